@@ -53,7 +53,8 @@ impl Folder {
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_seatgate"));
+        let built = || env!("CARGO_BIN_EXE_seatgate").into();
+        let mut command = Command::new(std::env::var_os("SEATGATE_BIN").unwrap_or_else(built));
         command
             .args(args)
             .current_dir(self.0.path())
