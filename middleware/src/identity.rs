@@ -128,6 +128,12 @@ impl Identity {
         self.principal().same_name(self.name(), name)
     }
 
+    /// Whether `name` could be meant for this caller, which is enough for a denial. Case is ignored at any
+    /// provider, and the mapped id counts too, since that is the one that people copy from a backend.
+    pub(crate) fn may_be_named(&self, name: &str) -> bool {
+        [self.name(), self.user_id()].into_iter().any(|own| unicase::eq(own, name))
+    }
+
     #[cfg(feature = "graph")]
     pub(crate) fn bind(&mut self, node_id: Arc<str>) {
         Arc::make_mut(&mut self.0).node_id = Some(node_id);

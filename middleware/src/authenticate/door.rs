@@ -61,8 +61,7 @@ impl Door {
             audience.check(&identity)?;
         }
         step("admit");
-        // The mapped id counts too, since that is the one that people copy from a backend.
-        if self.denied.iter().any(|name| identity.is_named(name) || name == identity.user_id()) {
+        if self.denied.iter().any(|name| identity.may_be_named(name)) {
             tracing::info!(received = ?identity.name(), fix = "take the name off deny_users", "a caller is denied");
             return Err(Refusal::NotAdmitted);
         }
