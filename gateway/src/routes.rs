@@ -5,7 +5,7 @@ use seatgate::{Body, Gate, GateBuilder, Guarded, SessionKey, Source, Sources};
 use secrecy::ExposeSecret;
 use tower::{Layer, Service};
 
-use crate::config::{Config, Context, Invalid, Span, authorize, graph, providers, seats};
+use crate::config::{Config, Context, Invalid, Span, authorize, graph, providers, proxies, route, seats};
 use crate::proxy::Upstream;
 
 pub struct Routes {
@@ -33,7 +33,7 @@ impl Routes {
         let mut all: Vec<Route> = Vec::new();
         for (index, route) in config.route.iter().enumerate() {
             let place = format!("route.{index}");
-            let gate = [seats::extend, graph::extend, authorize::extend]
+            let gate = [route::extend, proxies::extend, seats::extend, graph::extend, authorize::extend]
                 .into_iter()
                 .try_fold(gate(config, index, &sources, cx)?, |gate, extend| extend(gate, config, index, cx))?
                 .build()

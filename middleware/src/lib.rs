@@ -39,6 +39,7 @@ mod session;
 mod stage;
 mod stamp;
 pub mod stdio;
+mod tenancy;
 #[cfg(test)]
 mod testing;
 
@@ -76,6 +77,5 @@ pub use origin::OriginLayer;
 pub use refusal::Refusal;
 pub use session::{SessionKey, SessionLayer, SingleSessionLayer};
 pub use stage::Guarded;
-pub use stamp::StampLayer;
-#[cfg(feature = "assertion")]
-pub use stamp::{AssertionKeys, AssertionLayer};
+pub use stamp::*;
+pub use tenancy::*;

@@ -7,7 +7,8 @@ pub mod graph;
 mod limits;
 mod mistakes;
 pub mod providers;
-mod route;
+pub mod proxies;
+pub mod route;
 pub mod seats;
 mod secret;
 mod tls;
@@ -44,6 +45,8 @@ pub struct Config {
     pub allowed_hosts: Vec<String>,
     #[serde(default)]
     pub allowed_origins: Vec<String>,
+    #[serde(default)]
+    pub trusted_proxies: Vec<String>,
     pub secret_file: Option<PathBuf>,
     pub secret_env: Option<String>,
     #[serde(default)]

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use seatgate::{AntiSpoofLayer, ConfigError, GuardMode, Profile};
+use seatgate::{AntiSpoofLayer, ConfigError, GateBuilder, GuardMode, Profile};
 use serde::Deserialize;
 
-use super::authorize;
+use super::{Config, Context, Invalid, authorize};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -81,4 +81,14 @@ impl Guard {
             guard.allow(tool, keys)
         })
     }
+}
+
+/// Adds these settings to the gate of `config.route[index]`.
+pub fn extend(
+    gate: GateBuilder,
+    _config: &Config,
+    _index: usize,
+    _cx: &mut Context,
+) -> Result<GateBuilder, Invalid> {
+    Ok(gate)
 }

@@ -34,6 +34,7 @@ pub struct GateBuilder {
     guard: AntiSpoofLayer,
     session_key: Option<SessionKey>,
     grace: Duration,
+    pub(crate) stamp: StampLayer,
     pub(crate) optional: Optional,
 }
 
@@ -169,7 +170,7 @@ impl GateBuilder {
             // After the policy, so that a denied call uses up no allowance.
             optional.rate_limit,
             // Last, so that nothing the client sent can follow it.
-            stage(self.profile.map_or_else(StampLayer::default, StampLayer::new)),
+            stage(self.stamp.of_gate(&resource, self.profile)),
             optional.assertion,
         ];
         Ok(Gate { stages: stages.into_iter().flatten().collect(), paths, metadata, post })
@@ -191,6 +192,7 @@ impl GateBuilder {
             guard: AntiSpoofLayer::default(),
             session_key: None,
             grace: DEFAULT_GRACE,
+            stamp: StampLayer::default(),
             optional: Optional::default(),
         }
     }

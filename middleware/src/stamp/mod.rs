@@ -12,6 +12,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 #[cfg(feature = "assertion")]
 pub use assertion::{AssertionKeys, AssertionLayer};
 
+use crate::resource::Resource;
 use crate::stage::{Call, Check, Checked, stage_layer};
 use crate::{Identity, Profile, Refusal};
 
@@ -30,6 +31,11 @@ impl StampLayer {
     /// ids that it would have refused or mapped get a 500.
     pub fn new(profile: Profile) -> Self {
         Self { profile: Some(profile) }
+    }
+
+    /// The layer as the gate of `resource` mounts it.
+    pub(crate) fn of_gate(self, _resource: &Resource, profile: Option<Profile>) -> Self {
+        Self { profile }
     }
 
     fn stamp(&self, identity: &Identity, headers: &mut HeaderMap) -> Result<(), Refusal> {

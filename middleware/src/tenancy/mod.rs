@@ -1,0 +1,1 @@
+//! What keeps the tenants of a backend apart where the backend does not.
