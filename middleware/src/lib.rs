@@ -29,10 +29,12 @@ mod headers;
 mod identity;
 mod inspect;
 mod metadata;
+mod method;
 mod origin;
 #[cfg(feature = "redis")]
 mod redis;
 mod refusal;
+mod reply;
 mod resource;
 mod scopes;
 mod session;

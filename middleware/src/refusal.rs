@@ -88,6 +88,15 @@ pub enum Refusal {
     /// The session does not exist, or is someone else's.
     #[error("Session not found. Start a new one with `initialize`.")]
     UnknownSession,
+    /// The task does not exist, or is someone else's.
+    #[error("Task not found. Use a task id that this server gave you.")]
+    UnknownTask,
+    /// The `requestState` was not given to this caller.
+    #[error("This `requestState` was not given to you. Send the request again without it.")]
+    UnknownState,
+    /// The `Last-Event-ID` is not of a stream of this caller's.
+    #[error("No stream of yours has this `Last-Event-ID`. Open a stream without it.")]
+    UnknownStream,
     /// The path does not take this method. Holds those that it takes.
     #[error("This path takes only {0}.")]
     MethodNotAllowed(&'static str),
@@ -219,6 +228,7 @@ impl Refusal {
             Self::MalformedMessage(_) => -32600,
             Self::HeaderMismatch(_) => -32020,
             Self::UnknownSession => -32001,
+            Self::UnknownTask | Self::UnknownState => -32602,
             _ => i32::from(self.row().0) * 100,
         }
     }
@@ -246,6 +256,10 @@ impl Refusal {
             Self::DeniedByPolicy => (403, "denied-by-policy"),
             Self::CallInterrupted => (403, "call-interrupted"),
             Self::IdentitySpoof(_) => (403, "identity-spoof"),
+            // Not 404, on which a client would drop its session.
+            Self::UnknownTask => (403, "unknown-task"),
+            Self::UnknownState => (403, "unknown-state"),
+            Self::UnknownStream => (403, "unknown-stream"),
             Self::NotFound => (404, "not-found"),
             Self::UnknownSession => (404, "unknown-session"),
             Self::MethodNotAllowed(_) => (405, "method-not-allowed"),

@@ -1,9 +1,9 @@
 //! The layer that every credential goes through.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::door::Door;
+use crate::authorize::Policies;
 use crate::session::watch::{self, Post};
 use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
 use crate::{ConfigError, Profile, Source, Sources, Token, Verifier};
@@ -24,18 +24,18 @@ impl AuthenticateLayer {
 
     /// Asks each of `sources` in turn, until one claims the token.
     pub fn from_sources(sources: impl Into<Sources>) -> Result<Self, ConfigError> {
-        Ok(Self::at(Door::new(&sources.into())?, watch::DEFAULT_GRACE))
+        Ok(Self::at(Post::new(Door::new(&sources.into())?, watch::DEFAULT_GRACE, Policies::default())))
     }
 
     /// Applies a backend's naming rules. Give [`StampLayer`](crate::StampLayer) the same profile.
     pub fn profile(self, profile: Profile) -> Self {
         let mut door = self.0.door.clone();
         door.set_profile(Some(profile));
-        Self::at(door, self.0.grace)
+        Self::at(Post::new(door, self.0.grace, self.0.policies.clone()))
     }
 
-    pub(crate) fn at(door: Door, grace: Duration) -> Self {
-        Self(Arc::new(Post::new(door, grace)))
+    pub(crate) fn at(post: Post) -> Self {
+        Self(Arc::new(post))
     }
 
     pub(crate) fn post(&self) -> &Arc<Post> {

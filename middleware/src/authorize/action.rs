@@ -3,24 +3,11 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use super::elements;
-use super::list::Kind;
-use crate::inspect::json::{self, Key};
+use crate::inspect::json;
+use crate::method::{self, LIST_CHANGES, LISTEN, LONGEST_NAME, Names, TASKS_GET};
 use crate::{Message, Refusal};
 
-/// Of a name or URI. Matching takes time in proportion to it.
-pub(super) const LONGEST_NAME: usize = 8192;
 const MOST_SUBSCRIPTIONS: usize = 256;
-
-/// The methods that are always judged by the tool, prompt or resource that they name.
-pub(super) const NAMING: [&str; 6] = [
-    "tools/call",
-    "prompts/get",
-    "resources/read",
-    "resources/subscribe",
-    "resources/unsubscribe",
-    "completion/complete",
-];
 
 /// The thing that an action, or an entry of a list, is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +46,7 @@ pub struct Action<'a> {
     arguments: Option<&'a str>,
 }
 
-pub(super) type ToTarget = for<'n> fn(&'n str) -> Target<'n>;
+type ToTarget = for<'n> fn(&'n str) -> Target<'n>;
 
 impl<'a> Action<'a> {
     /// The message's method.
@@ -79,45 +66,78 @@ impl<'a> Action<'a> {
 
     /// All that `message` asks for: nothing, if it is one that no policy may block.
     pub(super) fn all_of(message: &'a Message) -> Result<Vec<Self>, Refusal> {
-        let Some(method) = message.method().filter(|method| !is_free(method)) else { return Ok(Vec::new()) };
-        let action = |target: ToTarget, name: Option<Cow<'a, str>>, arguments| match name {
+        let Some(method) = message.method() else { return Ok(Vec::new()) };
+        // Without a name it is judged as the empty one, and the service says in its own way what is missing.
+        let name = Some(message.tool().or(message.name()).unwrap_or_default().into());
+        let only = match method::names(method) {
+            Names::Free => return Ok(Vec::new()),
+            Names::Tool => Self::new(method, |name| Target::Tool(name), name, message.arguments()),
+            Names::Prompt => Self::new(method, |name| Target::Prompt(name), name, message.arguments()),
+            Names::Resource => {
+                let uri = if message.name().is_some() { name } else { text(message.params(), "uri")? };
+                Self::new(method, |uri| Target::Resource(uri), uri, None)
+            }
+            Names::Reference => Self::of_completion(method, message.params()),
+            Names::Subscriptions => return Self::of_subscriptions(message.params()),
+            _ if method::imitates_another(method) => {
+                Err(malformed("write the method in lower case, without spaces"))
+            }
+            Names::Nothing | Names::Task => Self::of_method(method),
+        };
+        Ok(vec![only?])
+    }
+
+    fn of_method(method: &'a str) -> Result<Self, Refusal> {
+        Self::new(method, |name| Target::Method(name), Some(method.into()), None)
+    }
+
+    fn of_completion(method: &'a str, params: Option<&'a str>) -> Result<Self, Refusal> {
+        let reference = member(params, "ref")?;
+        match text(reference, "type")?.as_deref() {
+            Some("ref/prompt") => {
+                let arguments = member(member(params, "context")?, "arguments")?;
+                Self::new(method, |name| Target::Prompt(name), text(reference, "name")?, arguments)
+            }
+            Some("ref/resource") => Self::new(method, resource_or_template, text(reference, "uri")?, None),
+            _ => Err(malformed("`ref.type` must be `ref/prompt` or `ref/resource`")),
+        }
+    }
+
+    fn of_subscriptions(params: Option<&'a str>) -> Result<Vec<Self>, Refusal> {
+        const RESOURCES: &str = "resourceSubscriptions";
+        const TASKS: &str = "taskIds";
+        let filter = member(params, "notifications")?;
+        let resource = |uri| Self::new(LISTEN, |uri| Target::Resource(uri), json::string(uri), None);
+        let mut actions =
+            subscribed(filter, RESOURCES)?.into_iter().map(resource).collect::<Result<Vec<_>, _>>()?;
+        // Its notifications hold all that `tasks/get` would return.
+        if !subscribed(filter, TASKS)?.is_empty() {
+            actions.push(Self::of_method(TASKS_GET)?);
+        }
+        let is_known = |key: &str| {
+            [RESOURCES, TASKS].contains(&key) || LIST_CHANGES.iter().any(|(flag, _)| *flag == key)
+        };
+        if actions.is_empty()
+            || json::members(filter.unwrap_or_default()).any(|(key, _)| !is_known(&key.decoded()))
+        {
+            actions.push(Self::of_method(LISTEN)?);
+        }
+        Ok(actions)
+    }
+
+    fn new(
+        method: &'a str,
+        target: ToTarget,
+        name: Option<Cow<'a, str>>,
+        arguments: Option<&'a str>,
+    ) -> Result<Self, Refusal> {
+        match name {
             Some(name) if name.len() <= LONGEST_NAME => Ok(Self { method, target, name, arguments }),
             Some(_) => {
                 Err(malformed(format!("a name or URI has at most {LONGEST_NAME} bytes, so shorten it")))
             }
             None => Err(malformed(format!("`{method}` must name what it is about, in a string"))),
-        };
-        // Without a name it is judged as the empty one, and the service says in its own way what is missing.
-        let name = Some(message.name().unwrap_or_default().into());
-        let only = match method {
-            "tools/call" => action(|name| Target::Tool(name), name, message.arguments()),
-            "prompts/get" => action(|name| Target::Prompt(name), name, message.arguments()),
-            "resources/read" => action(|uri| Target::Resource(uri), name, None),
-            "resources/subscribe" | "resources/unsubscribe" => {
-                action(|uri| Target::Resource(uri), text(message.params(), "uri")?, None)
-            }
-            "completion/complete" => {
-                let reference = member(message.params(), "ref")?;
-                match text(reference, "type")?.as_deref() {
-                    Some("ref/prompt") => {
-                        let arguments = member(member(message.params(), "context")?, "arguments")?;
-                        action(|name| Target::Prompt(name), text(reference, "name")?, arguments)
-                    }
-                    Some("ref/resource") => action(resource_or_template, text(reference, "uri")?, None),
-                    _ => Err(malformed("`ref.type` must be `ref/prompt` or `ref/resource`")),
-                }
-            }
-            "subscriptions/listen" => match subscriptions(message)? {
-                uris if uris.is_empty() => action(|name| Target::Method(name), Some(method.into()), None),
-                uris => {
-                    let resource = |uri| action(|uri| Target::Resource(uri), json::string(uri), None);
-                    return uris.into_iter().map(resource).collect();
-                }
-            },
-            _ if imitates_another(method) => Err(malformed("write the method in lower case, without spaces")),
-            _ => action(|name| Target::Method(name), Some(method.into()), None),
-        };
-        Ok(vec![only?])
+        }
     }
 }
 
@@ -131,33 +151,17 @@ impl fmt::Debug for Action<'_> {
     }
 }
 
-/// Whether a client needs `method` just to connect and look around.
-pub(super) fn is_free(method: &str) -> bool {
-    matches!(method, "initialize" | "server/discover" | "ping")
-        || method.starts_with("notifications/")
-        || Kind::of(method).is_some()
-}
-
-/// A lenient backend would run `Prompts/Get`, and it would have been judged as an unknown method.
-fn imitates_another(method: &str) -> bool {
-    let folded = Key::fold(method.trim());
-    NAMING.contains(&folded.as_str()) || folded == "subscriptions/listen" || Kind::of(&folded).is_some()
-}
-
 fn resource_or_template(uri: &str) -> Target<'_> {
     if uri.contains('{') { Target::Template(uri) } else { Target::Resource(uri) }
 }
 
-fn subscriptions(message: &Message) -> Result<Vec<&str>, Refusal> {
-    let filter = member(message.params(), "notifications")?;
-    let Some(array) = member(filter, "resourceSubscriptions")? else { return Ok(Vec::new()) };
-    let uris: Vec<&str> = elements(array).take(MOST_SUBSCRIPTIONS + 1).collect();
-    if !array.starts_with('[') || uris.len() > MOST_SUBSCRIPTIONS {
-        return Err(malformed(format!(
-            "`resourceSubscriptions` must list at most {MOST_SUBSCRIPTIONS} URIs"
-        )));
+fn subscribed<'a>(filter: Option<&'a str>, name: &'static str) -> Result<Vec<&'a str>, Refusal> {
+    let Some(array) = member(filter, name)? else { return Ok(Vec::new()) };
+    let entries: Vec<&str> = json::elements(array).take(MOST_SUBSCRIPTIONS + 1).collect();
+    if !array.starts_with('[') || entries.len() > MOST_SUBSCRIPTIONS {
+        return Err(malformed(format!("`{name}` must list at most {MOST_SUBSCRIPTIONS} entries")));
     }
-    Ok(uris)
+    Ok(entries)
 }
 
 /// Backends also take a key in other cases, or in snake case, and would then act on what was not judged.
@@ -169,7 +173,7 @@ fn member<'a>(object: Option<&'a str>, name: &'static str) -> Result<Option<&'a 
     for (key, value) in json::members(object.unwrap_or_default()) {
         if key.decoded() == name {
             found = Some(value).filter(|value| *value != "null");
-        } else if key.folded().replace('_', "").eq_ignore_ascii_case(name) {
+        } else if key.resembles(name) {
             return Err(malformed(format!("write the key exactly as `{name}`")));
         }
     }

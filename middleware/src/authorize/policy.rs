@@ -36,6 +36,12 @@ pub trait Policy: Send + Sync + 'static {
 
     /// Whether `caller` sees `target` in a list: whether some call of it could be allowed.
     fn lists(&self, caller: &Identity, target: Target<'_>) -> bool;
+
+    /// A number that two policies share only if they decide alike. When a gate [hands over](crate::Gate::hand_over)
+    /// to one whose policy has another number, or none, its open streams are judged again.
+    fn fingerprint(&self) -> Option<u64> {
+        None
+    }
 }
 
 /// A policy's answer.

@@ -6,13 +6,14 @@ use std::time::Duration;
 use super::paths::Paths;
 use super::whoami::Whoami;
 use crate::authenticate::door::Door;
+use crate::authorize::Policies;
 use crate::resource::Resource;
 use crate::scopes::{self, Implications};
-use crate::session::watch::DEFAULT_GRACE;
+use crate::session::watch::{DEFAULT_GRACE, Post};
 use crate::stage::{AnyStage, Stage};
 use crate::{
     AntiSpoofLayer, AudienceLayer, AuthenticateLayer, ConfigError, Gate, InspectLayer, Limits, MetadataLayer,
-    OriginLayer, Profile, SessionKey, SessionLayer, Sources, StampLayer,
+    OriginLayer, PolicyLayer, Profile, SessionKey, SessionLayer, Sources, StampLayer,
 };
 
 const LONGEST_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
@@ -44,7 +45,7 @@ pub(crate) struct Optional {
     pub audit: Option<AnyStage>,
     pub bind: Option<AnyStage>,
     pub lease: Option<AnyStage>,
-    pub policy: Option<AnyStage>,
+    pub policies: Policies,
     pub rate_limit: Option<AnyStage>,
     pub assertion: Option<AnyStage>,
     /// JSON that anyone may read, by path.
@@ -143,7 +144,8 @@ impl GateBuilder {
         if self.grace > LONGEST_GRACE {
             return Err(ConfigError::new("expiry_grace", "the grace can be at most 24h"));
         }
-        let authenticate = AuthenticateLayer::at(door, self.grace);
+        let policies = self.optional.policies.clone();
+        let authenticate = AuthenticateLayer::at(Post::new(door, self.grace, policies.clone()));
         let post = Arc::clone(authenticate.post());
         let optional = self.optional;
         let paths =
@@ -161,12 +163,12 @@ impl GateBuilder {
             stage(authenticate),
             optional.bind,
             stage(Whoami(Arc::clone(&paths))),
-            stage(InspectLayer::new(self.limits)),
+            stage(InspectLayer::new(self.limits.clone())),
             stage(self.guard),
-            stage(SessionLayer::new(paths.endpoint(), key)),
+            stage(SessionLayer::new(paths.endpoint(), key).within(self.limits)),
             // Inside the session stage, where ids are the upstream's own and known to be the caller's.
             optional.lease,
-            optional.policy,
+            stage(PolicyLayer::of(policies.clone())).filter(|_| !policies.is_empty()),
             // After the policy, so that a denied call uses up no allowance.
             optional.rate_limit,
             // Last, so that nothing the client sent can follow it.

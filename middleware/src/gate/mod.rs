@@ -40,7 +40,8 @@ impl Gate {
     }
 
     /// Has `successor` judge this gate's open streams from now on, as after a change of settings. Those of
-    /// callers that it refuses end; with `None`, all do.
+    /// callers or calls that it refuses end; with `None`, all do. If its policy differs, listeners are told that
+    /// their lists have changed.
     pub fn hand_over(&self, successor: Option<&Gate>) {
         match successor {
             // Handing over to oneself, or back again, would send streams round in a circle.

@@ -42,11 +42,16 @@ impl Share {
         Self { budget: Arc::clone(budget), slot, bytes: 0, most_in_all, most_for_caller }
     }
 
-    pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
-        // Counted first and checked after. A share that is refused is dropped, which gives it all back.
+    /// Counts `bytes` whatever the caps, and returns what is then held in all and by the caller.
+    pub fn count(&mut self, bytes: usize) -> (usize, usize) {
         self.bytes += bytes;
         let add = |count: &AtomicUsize| count.fetch_add(bytes, Ordering::Relaxed) + bytes;
-        let (in_all, of_caller) = (add(&self.budget.all), add(&self.budget.by_caller[self.slot]));
+        (add(&self.budget.all), add(&self.budget.by_caller[self.slot]))
+    }
+
+    pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
+        // Counted first and checked after. A share that is refused is dropped, which gives it all back.
+        let (in_all, of_caller) = self.count(bytes);
         if in_all <= self.most_in_all && of_caller <= self.most_for_caller {
             return Ok(());
         }

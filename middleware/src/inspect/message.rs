@@ -8,9 +8,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::json::{self, Key};
+use crate::method::{LONGEST_NAME, TOOLS_CALL};
 use crate::{Limits, Refusal};
 
-const TOOLS_CALL: &str = "tools/call";
 pub(super) const PROTO: &str = "__proto__";
 const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 /// The first revision without sessions and with mirrored headers. Revisions are dates, so they sort as text.
@@ -20,6 +20,7 @@ const FIRST_MODERN: &str = "2026-07-28";
 #[derive(Clone)]
 pub struct Message(Arc<Parsed>);
 
+#[derive(Clone)]
 struct Parsed {
     bytes: Bytes,
     id: Option<Range<usize>>,
@@ -27,6 +28,8 @@ struct Parsed {
     arguments: Option<Range<usize>>,
     method: Option<String>,
     name: Option<String>,
+    /// Where the backend runs another tool than `name`.
+    tool: Option<String>,
     version: Option<String>,
 }
 
@@ -68,15 +71,12 @@ impl Message {
         let Params { name, arguments, version } =
             method.as_deref().map(|method| read_params(method, id, params)).transpose()?.unwrap_or_default();
 
-        let span = |part: &str| {
-            let start = part.as_ptr().addr() - text.as_ptr().addr();
-            start..start + part.len()
-        };
+        let span = |part: &str| json::offset(text, part)..json::offset(text, part) + part.len();
         let (id, params, arguments) = (id.map(span), params.map(span), arguments.map(span));
-        Ok(Self(Arc::new(Parsed { bytes, id, params, arguments, method, name, version })))
+        Ok(Self(Arc::new(Parsed { bytes, id, params, arguments, method, name, tool: None, version })))
     }
 
-    /// The bytes as they were sent.
+    /// The bytes as they were sent, with any argument that a [`TenancyLayer`](crate::TenancyLayer) has added.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0.bytes
     }
@@ -96,9 +96,10 @@ impl Message {
         self.0.name.as_deref()
     }
 
-    /// The tool's name, if this is a `tools/call`.
+    /// The tool's name, if this is a `tools/call`. Behind a [`Profile`](crate::Profile) it is the tool that the
+    /// backend will run, which may be only a part of [`name`](Self::name).
     pub fn tool(&self) -> Option<&str> {
-        self.name().filter(|_| self.method() == Some(TOOLS_CALL))
+        self.0.tool.as_deref().or(self.name()).filter(|_| self.method() == Some(TOOLS_CALL))
     }
 
     /// The `params` object as JSON text.
@@ -116,22 +117,40 @@ impl Message {
         self.0.version.as_deref()
     }
 
+    /// Notes which tool the backend runs for the name that was called.
+    pub(crate) fn resolve_tool(&mut self, run_for: fn(&str) -> &str) {
+        if let Some(tool) = self.tool().map(run_for).filter(|tool| Some(*tool) != self.tool()) {
+            let tool = tool.to_owned();
+            Arc::make_mut(&mut self.0).tool = Some(tool);
+        }
+    }
+
     pub(super) fn bytes(&self) -> Bytes {
         self.0.bytes.clone()
     }
 
-    /// A copy that is good only for answering the message, and does not keep its body in memory.
+    /// A copy with only the id and the names, which does not keep the body in memory.
     pub(crate) fn stub(&self) -> Self {
         let id = self.id().unwrap_or_default();
+        let short = |name: &Option<String>| {
+            name.as_ref().map(|name| name[..name.floor_char_boundary(LONGEST_NAME)].into())
+        };
         Self(Arc::new(Parsed {
             bytes: Bytes::copy_from_slice(id.as_bytes()),
             id: self.0.id.as_ref().map(|_| 0..id.len()),
             params: None,
             arguments: None,
-            method: self.0.method.as_ref().map(|_| String::new()),
-            name: None,
+            method: short(&self.0.method),
+            name: short(&self.0.name),
+            tool: short(&self.0.tool),
             version: None,
         }))
+    }
+
+    /// Takes over from the message that this one replaces which tool the backend runs.
+    pub(super) fn replacing(mut self, earlier: Option<&Self>) -> Self {
+        Arc::make_mut(&mut self.0).tool = earlier.and_then(|earlier| earlier.0.tool.clone());
+        self
     }
 
     pub(crate) fn is_modern(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::message::name_key;
 use crate::headers::{Repeated, only};
@@ -32,6 +32,16 @@ pub(super) fn check(headers: &HeaderMap, message: &Message) -> Result<(), Refusa
         }
         // Extensions may mirror a member that we do not know.
         None => Ok(()),
+    }
+}
+
+/// Keeps `Mcp-Name` true for a message that takes the place of `earlier`.
+pub(super) fn follow(headers: &mut HeaderMap, earlier: Option<&Message>, message: &Message) {
+    let name = message.name().filter(|name| earlier.and_then(Message::name) != Some(name));
+    if let Some((name, sent)) = name.zip(headers.get_mut(&NAME.0)) {
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_graphic()) && !name.starts_with("=?");
+        let text = if is_plain { name.to_owned() } else { format!("=?base64?{}?=", STANDARD.encode(name)) };
+        *sent = HeaderValue::try_from(text).unwrap_or(HeaderValue::from_static(""));
     }
 }
 

@@ -11,6 +11,7 @@ mod read;
 mod tests;
 
 use http::Method;
+use http::header::CONTENT_LENGTH;
 
 pub use guard::{AntiSpoofLayer, GuardMode};
 pub use limits::Limits;
@@ -35,6 +36,10 @@ impl InspectLayer {
         Self { limits }
     }
 
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
     /// Inspects the request, unless a layer further out has.
     pub(crate) async fn ensure(&self, call: &mut Call) -> Result<(), Refusal> {
         call.identity()?;
@@ -51,6 +56,23 @@ impl InspectLayer {
             _ => Err(Refusal::MethodNotAllowed("GET, POST, DELETE")),
         }
     }
+}
+
+/// Puts `bytes` in the place of an inspected body, for later stages and the service.
+pub(crate) fn replace_message<'c>(
+    call: &'c mut Call,
+    bytes: Vec<u8>,
+    limits: &Limits,
+) -> Result<&'c mut Message, Refusal> {
+    let bytes = read::replacement(bytes, limits.share(call.identity()?));
+    // The limits are on what the caller sent, which has met them.
+    let mut wider = limits.clone();
+    (wider.body, wider.depth) = (bytes.len(), limits::DEEPEST);
+    let message = Message::parse(bytes.clone(), &wider)?.replacing(call.message.as_ref());
+    mirror::follow(call.request.headers_mut(), call.message.as_ref(), &message);
+    call.request.headers_mut().insert(CONTENT_LENGTH, bytes.len().into());
+    *call.request.body_mut() = Body::from(bytes);
+    Ok(call.message.insert(message))
 }
 
 stage_layer!(InspectLayer);

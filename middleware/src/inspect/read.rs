@@ -36,6 +36,12 @@ pub(super) async fn json_body(
     Ok(bytes)
 }
 
+/// Has `bytes` count against the budget. They replace a body that it admitted, so they are never refused.
+pub(super) fn replacement(bytes: Vec<u8>, mut share: Share) -> Bytes {
+    share.count(bytes.capacity());
+    Bytes::from_owner(Held { bytes, share })
+}
+
 /// Makes sure that a GET or DELETE smuggles no message past inspection.
 pub(super) async fn no_body(request: &mut Request<Body>, limits: &Limits) -> Result<(), Refusal> {
     let mut body = std::mem::take(request.body_mut());

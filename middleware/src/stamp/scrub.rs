@@ -80,10 +80,11 @@ const SINGLES: &[&str] = &[
 const FORWARDED: [&str; 4] = ["for", "host", "port", "proto"];
 
 /// These were checked in this spelling only.
-const CHECKED: [&str; 8] = [
+const CHECKED: [&str; 9] = [
     "content-encoding",
     "content-length",
     "content-type",
+    "last-event-id",
     "mcp-method",
     "mcp-name",
     "mcp-protocol-version",

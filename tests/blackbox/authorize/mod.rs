@@ -4,6 +4,8 @@ mod assertion;
 mod audit;
 mod config;
 mod limits;
+mod ownership;
+mod protocol;
 mod rules;
 
 use crate::support::{Folder, Gateway, Upstream};

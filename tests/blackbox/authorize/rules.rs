@@ -63,9 +63,11 @@ async fn lists_are_filtered_in_json_in_events_and_on_a_resumed_stream() {
     assert_eq!(gateway.call(&bob, &list).await.text, page(&["query_notes"]));
 
     upstream.script(move |_| Some(([("content-type", "text/event-stream")], events(&all)).into_response()));
-    assert_eq!(gateway.call(&bob, &list).await.text, events(&page(&["query_notes"])));
-    let resumed = send(http().get(gateway.mcp()).bearer_auth(&bob).header("last-event-id", "6")).await;
-    assert_eq!(resumed.text, events(&page(&["query_notes"])));
+    let text = gateway.call(&bob, &list).await.text;
+    let id = text.lines().find_map(|line| line.strip_prefix("id: ")).unwrap();
+    assert_eq!(text.replace(id, "7"), events(&page(&["query_notes"])));
+    let resumed = send(http().get(gateway.mcp()).bearer_auth(&bob).header("last-event-id", id)).await;
+    assert_eq!(resumed.text, text);
 }
 
 #[tokio::test]

@@ -14,8 +14,8 @@ use aws_lc_rs::digest::{SHA256, digest};
 use wildmatch::WildMatch;
 
 use self::memory::Buckets;
-use super::action::{LONGEST_NAME, is_free};
 use crate::inspect::json::Key;
+use crate::method::{LONGEST_NAME, is_free};
 use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
 use crate::{ConfigError, GateBuilder, Identity, InspectLayer, Message, Refusal};
 

@@ -1,151 +1,161 @@
-//! Taking out of a reply's lists what the caller could not call.
+//! Taking out of a reply what the caller could not call or read.
 
-mod edit;
-mod events;
 #[cfg(test)]
 #[cfg(feature = "rules")]
 mod tests;
 
-use std::time::Duration;
+use std::sync::LazyLock;
 
-use bytes::Bytes;
-use futures_util::{StreamExt, stream};
-use http::header::{CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH, ETAG};
-use http::{HeaderValue, Method, Response};
-use http_body::{Body as _, Frame};
-use http_body_util::{BodyExt, BodyStream, StreamBody};
+use http::Method;
 
-pub(super) use self::edit::Kind;
-use self::events::Events;
-use crate::body::is_event_stream;
+use crate::inspect::json;
+use crate::method::{self, Entries, LISTS, LONGEST_NAME, List, RESOURCE_UPDATED};
+use crate::reply::{Editor, Edits, Rewrite, Signs, Strictness, Unreadable};
 use crate::session::SESSION_ID;
-use crate::stage::{Call, Outcome};
-use crate::{Body, Message, Refusal, Target};
+use crate::stage::Call;
+use crate::{Message, Target};
 
-/// Of a JSON reply or one event, which has to be held whole to be filtered.
-const LARGEST_MESSAGE: usize = 16 << 20;
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
-
-/// What a response is expected to hold, which sets how much doubt it is given.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Reply {
-    /// The answer to a list call. It is filtered or withheld.
-    List(&'static Kind),
-    /// A stream on which any earlier answer can be replayed. What might be a list is filtered or withheld.
-    Replay,
-    /// The answer to a read, which shared caches must not keep. It passes if it cannot be parsed.
-    Read,
-    /// Any other answer in a session. Servers route those by request id, so a caller who uses one id twice
-    /// can have a list sent here. It passes if it cannot be parsed.
-    Other,
-}
-
-impl Reply {
-    /// `None` if no list can be in the response.
-    pub fn expected_by(call: &Call) -> Option<Self> {
-        let Some(message) = &call.message else {
-            return (call.method == Method::GET).then_some(Self::Replay);
-        };
-        let method = message.method()?;
-        if let Some(kind) = Kind::of(method) {
-            Some(Self::List(kind))
-        } else if method == "resources/read" && message.is_modern() {
-            Some(Self::Read)
-        } else {
-            (message.id().is_some() && call.request.headers().contains_key(SESSION_ID)).then_some(Self::Other)
-        }
-    }
-
-    fn is_strict(self) -> bool {
-        matches!(self, Self::List(_) | Self::Replay)
-    }
-}
+const PRIVATE: &str = r#""private""#;
+/// The member of a `skills/get` result that holds its one skill.
+const SKILL: &str = "skill";
 
 /// One caller's view of one response.
-pub(super) struct Filter {
-    reply: Reply,
-    /// Kept only for a list call, whose body is small: a stream would otherwise pin a large one.
-    request: Option<Message>,
+pub(crate) struct Filter {
+    /// The list that the result must have.
+    owed: Option<&'static List>,
+    /// The resource that the caller was allowed to read, and so sees even if it is not listed.
+    allowed: Option<String>,
     modern: bool,
     shows: Box<dyn Fn(Target<'_>) -> bool + Send + Sync>,
 }
 
-/// A message may hold a list and cannot be filtered. Holds why.
-#[derive(Debug)]
-struct Unreadable(&'static str);
-
-impl From<Unreadable> for Refusal {
-    fn from(Unreadable(cause): Unreadable) -> Self {
-        tracing::warn!(cause, "withheld a reply that may hold a list and cannot be filtered");
-        Self::UpstreamInvalid
-    }
-}
-
 impl Filter {
-    pub fn new(
-        reply: Reply,
-        request: Option<&Message>,
+    /// The filter for the reply to `call`, or `None` if that can hold nothing to take out.
+    pub fn for_reply_to(
+        call: &Call,
         shows: impl Fn(Target<'_>) -> bool + Send + Sync + 'static,
-    ) -> Self {
-        Self {
-            reply,
-            request: request.filter(|_| matches!(reply, Reply::List(_))).cloned(),
-            modern: request.is_some_and(Message::is_modern),
+    ) -> Option<Rewrite<Self>> {
+        let strictness = strictness(call)?;
+        let message = call.message.as_ref();
+        let filter = Self {
+            owed: message
+                .and_then(Message::method)
+                .filter(|name| method::is_free(name))
+                .and_then(method::returns),
+            allowed: message.and_then(resource_of),
+            modern: message.is_some_and(Message::is_modern),
             shows: Box::new(shows),
-        }
+        };
+        Some(Rewrite::new(filter, strictness))
     }
 
-    pub async fn apply(mut self, response: Response<Body>) -> Outcome {
-        let (mut head, mut body) = response.into_parts();
-        // Clients tell protocol eras apart by error pages, which need not be JSON.
-        if !head.status.is_success() && self.reply.is_strict() {
-            self.reply = Reply::Replay;
-        }
-        if head.headers.get_all(CONTENT_ENCODING).iter().any(|coding| coding != "identity") {
-            self.give_up("it is compressed")?;
-        } else if is_event_stream(&head.headers) {
-            head.headers.remove(CONTENT_LENGTH);
-            head.headers.remove(ETAG);
-            body = Body::new(Events::new(body, self));
-        } else {
-            let mut held = Vec::new();
-            let read = tokio::time::timeout(LONGEST_WAIT, read(&mut body, &mut held)).await;
-            if !read.unwrap_or(Ok(false))? {
-                self.give_up("it is over 16 MiB, or took over 60 s to arrive")?;
-                let held = stream::iter([Ok(Frame::data(Bytes::from(held)))]);
-                body = Body::new(StreamBody::new(held.chain(BodyStream::new(body))));
-            } else if let Some(edited) = self.edit(&held)? {
-                head.headers.remove(CONTENT_LENGTH);
-                head.headers.remove(ETAG);
-                head.headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-                body = edited.into();
-            } else {
-                body = Bytes::from(held).into();
-            }
-        }
-        Ok(Response::from_parts(head, body))
-    }
-
-    /// For what cannot be read: `Ok` if it may pass as it is.
-    fn give_up(&self, cause: &'static str) -> Result<(), Unreadable> {
-        if self.reply.is_strict() { Err(Unreadable(cause)) } else { Ok(()) }
-    }
-}
-
-/// Reads `body` into `held`, and tells whether all of it fitted.
-async fn read(body: &mut Body, held: &mut Vec<u8>) -> Result<bool, Refusal> {
-    if body.size_hint().lower() > LARGEST_MESSAGE as u64 {
-        return Ok(false);
-    }
-    while !body.is_end_stream()
-        && let Some(frame) = body.frame().await
-    {
-        if let Some(data) = frame.map_err(|_| Refusal::UpstreamUnavailable)?.data_ref() {
-            held.extend_from_slice(data);
-        }
-        if held.len() > LARGEST_MESSAGE {
+    /// False if the result is a skill that the caller may not see.
+    fn edit_result(&self, result: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
+        let [a, b, c, d, e, f] = LISTS.map(|list| list.array);
+        let [arrays @ .., skill, scope, result_type] =
+            json::pick(result, [a, b, c, d, e, f, SKILL, "cacheScope", "resultType"])?;
+        if skill.is_some_and(|skill| skill.starts_with('{') && !self.keeps(Entries::Skills, skill, edits)) {
             return Ok(false);
         }
+        let mut is_private = skill.is_some();
+        for (list, array) in LISTS.iter().zip(arrays) {
+            match array {
+                Some(array) if array.starts_with('[') => {
+                    is_private = true;
+                    edits.retain(array, |entry, edits| self.keeps(list.entries, entry, edits));
+                }
+                // Go writes an empty list so.
+                Some("null") => is_private = true,
+                _ if self.owed.is_some_and(|owed| owed.array == list.array) => {
+                    return Err(Unreadable("its result lacks the list"));
+                }
+                _ => {}
+            }
+        }
+        // Even on a page that lost nothing, since all pages must have one scope.
+        match scope {
+            Some(scope) if is_private && scope != PRIVATE => edits.replace(scope, PRIVATE),
+            None if is_private && (self.modern || result_type.is_some()) => {
+                edits.replace(&result[result.len() - 1..], r#","cacheScope":"private"}"#);
+            }
+            _ => {}
+        }
+        Ok(true)
     }
-    Ok(true)
+
+    fn keeps(&self, entries: Entries, entry: &str, edits: &mut Edits<'_>) -> bool {
+        let member = |name: &str| json::members(entry).find(|(key, _)| key.decoded() == name);
+        let name = member(entries.key()).and_then(|(_, name)| json::string(name));
+        let is_shown = name.filter(|name| name.len() <= LONGEST_NAME).is_some_and(|name| match entries {
+            Entries::Tools => (self.shows)(Target::Tool(&name)),
+            Entries::Prompts => (self.shows)(Target::Prompt(&name)),
+            Entries::Templates => (self.shows)(Target::Template(&name)),
+            Entries::Resources | Entries::Skills => {
+                self.allowed.as_deref() == Some(&name) || (self.shows)(Target::Resource(&name))
+            }
+        });
+        if is_shown
+            && entries == Entries::Skills
+            && let Some((_, files)) = member("resources")
+        {
+            edits.retain(files, |file, edits| self.keeps(Entries::Resources, file, edits));
+        }
+        is_shown
+    }
+
+    /// Filters a listener's news by whatever `shows` says at the time.
+    pub fn for_news(shows: impl Fn(Target<'_>) -> bool + Send + Sync + 'static) -> Rewrite<Self> {
+        Rewrite::new(
+            Self { owed: None, allowed: None, modern: true, shows: Box::new(shows) },
+            Strictness::Strict,
+        )
+    }
+}
+
+impl Editor for Filter {
+    fn signs(&self) -> &'static Signs {
+        static SIGNS: LazyLock<Signs> = LazyLock::new(|| {
+            let keys = LISTS.iter().map(|list| list.array).chain([SKILL]).map(|key| format!("\"{key}\""));
+            // The end of `RESOURCE_UPDATED`, and any escaped letter.
+            Signs::new(keys.chain(["/updated\"", r"\u005", r"\u006", r"\u007"].map(str::to_owned)))
+        });
+        &SIGNS
+    }
+
+    fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
+        let [result, error, method, params] = json::pick(message, ["result", "error", "method", "params"])?;
+        if let Some(result) = result.filter(|result| *result != "null") {
+            return self.edit_result(result, edits);
+        }
+        // An update may be about a resource below the one that was subscribed to, or one denied since.
+        if method.and_then(json::string).as_deref() == Some(RESOURCE_UPDATED) {
+            return Ok(self.keeps(Entries::Resources, params.unwrap_or_default(), edits));
+        }
+        error.or(method).map(|_| true).ok_or(Unreadable("it is not a JSON-RPC message"))
+    }
+}
+
+fn strictness(call: &Call) -> Option<Strictness> {
+    // Any earlier answer can be replayed on a GET stream.
+    let Some(message) = &call.message else {
+        return (call.method == Method::GET).then_some(Strictness::Strict);
+    };
+    let name = message.method()?;
+    if method::returns(name).is_some() {
+        Some(Strictness::Required(message.stub()))
+    } else if name == method::LISTEN {
+        Some(Strictness::Strict)
+    } else {
+        // Servers route a session's answers by request id, so a caller who uses one id twice can have a
+        // list sent here.
+        let is_routed = message.id().is_some() && call.request.headers().contains_key(SESSION_ID);
+        is_routed.then_some(Strictness::Lenient)
+    }
+}
+
+fn resource_of(message: &Message) -> Option<String> {
+    let params =
+        message.params().filter(|_| message.method().map(method::names) == Some(method::Names::Resource))?;
+    let [uri] = json::pick(params, ["uri"]).ok()?;
+    json::string(uri?).map(String::from)
 }

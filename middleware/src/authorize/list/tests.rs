@@ -1,6 +1,10 @@
 use std::convert::Infallible;
 
-use http::Request;
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{HeaderValue, Request, Response};
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value, json};
@@ -8,7 +12,8 @@ use tower::{Layer, ServiceExt};
 
 use super::*;
 use crate::authorize::testing::{backend, post, rpc, text, tool_call, user};
-use crate::{PolicyLayer, Rule, Rules};
+use crate::reply::LARGEST_MESSAGE;
+use crate::{Body, PolicyLayer, Rule, Rules};
 
 const SSE: &str = "text/event-stream";
 const JSON: &str = "application/json";
@@ -152,11 +157,32 @@ async fn a_list_sent_to_another_call_of_the_session_is_filtered_and_other_answer
 }
 
 #[tokio::test]
+async fn a_large_event_passes_unread_only_if_it_begins_with_no_list() {
+    let call = || {
+        let mut request = post(&user("alice"), tool_call("a", "{}"));
+        request.headers_mut().insert(SESSION_ID, HeaderValue::from_static("s"));
+        request
+    };
+    let large = format!("data: {}\r\n\r\n", result(&format!(r#""content":"{}""#, "x".repeat(100_000))));
+    let list = |tools| format!("data: {}\n\n", result(&format!(r#""tools":[{tools}]"#)));
+    let sent = large.clone() + &list(r#"{"name":"b"}"#);
+    for size in [1000, large.len() - 3, usize::MAX] {
+        let chunks = sent.as_bytes().chunks(size).map(<[u8]>::to_vec).collect();
+        assert!(text(respond(only_a(), call(), SSE, chunks).await).await == large.clone() + &list(""));
+    }
+    let read = result(&format!(r#""contents":[{{"uri":"b","text":"{}"}}]"#, "x".repeat(LARGEST_MESSAGE)));
+    for (kind, sent) in [(SSE, format!("data: {read}\n\n")), (JSON, read)] {
+        assert!(filtered(call(), kind, &sent).await.contains("upstream-invalid"));
+    }
+}
+
+#[tokio::test]
 async fn comments_and_whole_events_pass_without_waiting_for_more() {
     for sent in [": alive\n", "id: 1\ndata:\n\n", "data: {\"method\":\"m\"}\r\r"] {
         let first = stream::iter([Ok::<_, Infallible>(Frame::data(Bytes::from(sent)))]);
         let body = Body::new(StreamBody::new(first.chain(stream::pending())));
-        let mut events = Events::new(body, Filter::new(Reply::Replay, None, |_| false));
+        let response = Response::builder().header("content-type", SSE).body(body).unwrap();
+        let mut events = Filter::for_news(|_| false).apply(response).await.unwrap().into_body();
         let frame = futures_util::FutureExt::now_or_never(events.frame());
         assert_eq!(frame.unwrap().unwrap().unwrap().into_data().unwrap(), sent);
     }

@@ -7,13 +7,14 @@ mod rule;
 mod tests;
 mod uri;
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 pub use rule::Rule;
 
 use self::condition::Failure;
 use self::glob::{Reach, Subject};
-use crate::{Action, Decision, Identity, Policy, Refusal, Target};
+use crate::{Action, Decision, Identity, Policy, Refusal, Target, method};
 
 /// A [`Policy`] of [`Rule`]s. An action needs an allow rule, any deny rule wins, and order does not matter.
 ///
@@ -73,6 +74,11 @@ impl Rules {
             }
         }
 
+        // Its entries are judged one by one, so a list needs no allow rule of its own.
+        if matches!(action.target(), Target::Method(name) if method::returns(name).is_some()) {
+            return Ok(Decision::allow());
+        }
+
         let (mut nearest, mut unmet) = (None::<(usize, &Named)>, None);
         for named in
             self.allow.iter().filter(|Named { rule, .. }| rule.covers(&subject) && rule.is_for(caller))
@@ -125,6 +131,12 @@ impl Policy for Rules {
             }
         };
         !self.deny.iter().any(applies) && self.allow.iter().any(applies)
+    }
+
+    fn fingerprint(&self) -> Option<u64> {
+        let mut hasher = DefaultHasher::new();
+        format!("{self:?}").hash(&mut hasher);
+        Some(hasher.finish())
     }
 }
 

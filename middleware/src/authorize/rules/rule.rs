@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::condition::{Condition, Failure};
 use super::glob::{NameGlob, Subject};
 use super::uri::UriGlob;
-use crate::authorize::action::{NAMING, is_free};
+use crate::method::{self, Names, is_free};
 use crate::{ConfigError, Identity, Target, scopes};
 
 /// One of the [`Rules`](crate::Rules).
@@ -80,7 +80,10 @@ impl Rule {
         let globs = entries("methods", globs)?;
         let refuse = |message: String| Err(ConfigError::new("methods", message));
         for method in &globs {
-            if self.allows && NAMING.contains(&method.as_str()) {
+            let names = method::names(method);
+            if self.allows
+                && matches!(names, Names::Tool | Names::Prompt | Names::Resource | Names::Reference)
+            {
                 let fix = r#"allow that with `tools`, `prompts` or `resources`, such as tools = ["*"]"#;
                 return refuse(format!("{method:?} is allowed by what it names: {fix}"));
             }

@@ -71,7 +71,8 @@ async fn only_what_a_client_needs_to_connect_is_free_of_rules() {
 #[tokio::test]
 async fn allowing_methods_allows_no_tool_prompt_or_resource_but_denying_one_denies_them() {
     let (rules, alice) = (layer([Rule::allow().methods(["*"])]), user("alice"));
-    assert_eq!(verdict(&rules, &alice, rpc("skills/get", json!({}))).await, "served");
+    assert_eq!(verdict(&rules, &alice, rpc("tasks/get", json!({}))).await, "served");
+    assert_eq!(verdict(&rules, &alice, rpc("skills/get", json!({"uri": "skill://a"}))).await, DENIED);
     assert_eq!(verdict(&rules, &alice, tool_call("any", "{}")).await, DENIED);
     assert_eq!(verdict(&rules, &alice, read("a://b")).await, DENIED);
     for method in ["Prompts/Get", "resources/read ", "TOOLS/LIST"] {

@@ -45,6 +45,12 @@ impl<'a> Key<'a> {
         Self::fold(&self.decoded()).into()
     }
 
+    /// Whether some backend would take it for `name`: they also take a key in other cases, or in snake case.
+    pub fn resembles(self, name: &str) -> bool {
+        let letters = |byte: u8| (byte != b'_').then(|| byte.to_ascii_lowercase());
+        self.folded().bytes().filter_map(letters).eq(name.bytes().filter_map(letters))
+    }
+
     /// Unicode case folding, plus the two Turkish i's that Java and .NET equate with `i`, up to the first
     /// NUL, where C stops reading.
     pub fn fold(text: &str) -> String {

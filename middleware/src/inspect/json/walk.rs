@@ -39,6 +39,27 @@ pub(crate) fn members(object: &str) -> impl Iterator<Item = (Key<'_>, &str)> {
     })
 }
 
+/// The values of the members that some backend would take for `name`.
+pub(crate) fn alike<'a>(object: &'a str, name: &'static str) -> impl Iterator<Item = &'a str> {
+    members(object).filter(move |(key, _)| key.resembles(name)).map(|(_, value)| value)
+}
+
+/// The elements of an array, as they are written. Any other value has none.
+pub(crate) fn elements(array: &str) -> impl Iterator<Item = &str> {
+    let mut rest = array.strip_prefix('[').unwrap_or_default();
+    from_fn(move || {
+        let value = rest.trim_ascii_start();
+        let (element, after) = value.split_at_checked(value_end(value.as_bytes()))?;
+        rest = after.trim_ascii_start().strip_prefix(',').unwrap_or_default();
+        Some(element).filter(|element| !element.is_empty())
+    })
+}
+
+/// Where `part`, which is a slice of `whole`, begins.
+pub(crate) fn offset(whole: &str, part: &str) -> usize {
+    part.as_ptr().addr() - whole.as_ptr().addr()
+}
+
 /// The structure of the objects in a value. Arrays and scalars make no event.
 pub(crate) enum Event<'a> {
     Open,

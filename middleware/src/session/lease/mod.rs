@@ -124,7 +124,7 @@ async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> Outcome {
         lease.release().await;
         return outcome;
     }
-    Ok(cut::when(move || async move { lease.keep().await }, outcome?, call))
+    Ok(cut::when(move || async move { lease.keep().await }, outcome?, call, None))
 }
 
 /// One request's claim on a seat.

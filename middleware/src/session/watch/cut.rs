@@ -8,6 +8,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::Response;
 use http_body::{Body as _, Frame};
+use tokio::sync::mpsc::Receiver;
 use tokio::task::JoinHandle;
 
 use crate::body::{BoxError, is_event_stream};
@@ -17,17 +18,18 @@ use crate::{Body, Message, Refusal};
 /// Ends `response`, and drops the call behind it, when the future that `over` makes resolves.
 ///
 /// That future gets a task of its own. A body is not polled while its client does not read, and such a
-/// client must neither keep its call alive nor collect the backlog later.
+/// client must neither keep its call alive nor collect the backlog later. `own_events` go between the
+/// events of a stream, and before its end.
 pub(in crate::session) fn when<F>(
     over: impl FnOnce() -> F,
     response: Response<Body>,
     call: &Call,
+    own_events: Option<Receiver<String>>,
 ) -> Response<Body>
 where
     F: Future<Output = ()> + Send + 'static,
 {
-    // A reply of known length is already made, and only has to be delivered.
-    if response.body().size_hint().exact().is_some() {
+    if is_made(&response) {
         return response;
     }
     let ending = if is_event_stream(response.headers()) {
@@ -45,14 +47,20 @@ where
             over.await;
             drop(slot.upgrade().and_then(|slot| slot.lock().take()));
         });
-        Body::new(Cuttable { body, watcher, ending })
+        Body::new(Cuttable { body, watcher, ending, own_events })
     })
+}
+
+/// A reply of known length is already made, and only has to be delivered.
+pub(super) fn is_made(response: &Response<Body>) -> bool {
+    response.body().size_hint().exact().is_some()
 }
 
 struct Cuttable {
     body: Arc<Slot>,
     watcher: JoinHandle<()>,
     ending: Ending,
+    own_events: Option<Receiver<String>>,
 }
 
 struct Slot(Mutex<Option<Body>>);
@@ -77,11 +85,16 @@ impl http_body::Body for Cuttable {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self { body, watcher, ending } = self.get_mut();
+        let Self { body, watcher, ending, own_events } = self.get_mut();
         let mut body = body.lock();
         // A watcher that panicked has ended too, and nothing may flow unwatched.
         if body.is_some() && watcher.poll_unpin(cx).is_ready() {
             *body = None;
+        }
+        if let (Some(events), Ending::Events { line_ends: 2.., .. }) = (own_events, &ending)
+            && let Poll::Ready(Some(events)) = events.poll_recv(cx)
+        {
+            return Poll::Ready(Some(Ok(Frame::data(events.into()))));
         }
         let Some(body) = &mut *body else { return Poll::Ready(ending.last_frame()) };
         let frame = Pin::new(body).poll_frame(cx);

@@ -1,10 +1,11 @@
-//! Ends responses whose credential has died.
+//! Ends responses whose credential has died, or that the rules no longer allow.
 //!
 //! A credential that is withdrawn (revoked, rotated, no longer admitted) ends everything at once. One that
 //! merely expires, or cannot be checked, ends listening streams and leaves a running call its grace:
 //! cutting a call makes the client repeat its side effects.
 
 pub(super) mod cut;
+mod review;
 #[cfg(test)]
 pub(super) mod rig;
 #[cfg(test)]
@@ -20,7 +21,11 @@ use http::Method;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use self::review::Review;
 use crate::authenticate::door::Door;
+use crate::authorize::Policies;
+use crate::body::is_event_stream;
+use crate::method::LISTEN;
 use crate::stage::{Call, Next, Outcome};
 use crate::{Identity, Refusal, Token, clock};
 
@@ -38,6 +43,7 @@ const DEFAULT_FRESHNESS: Duration = Duration::from_secs(30);
 pub(crate) struct Post {
     pub door: Door,
     pub grace: Duration,
+    pub policies: Policies,
     fate: watch::Sender<Fate>,
 }
 
@@ -50,8 +56,8 @@ pub(crate) enum Fate {
 }
 
 impl Post {
-    pub fn new(door: Door, grace: Duration) -> Self {
-        Self { door, grace, fate: watch::Sender::new(Fate::Open) }
+    pub fn new(door: Door, grace: Duration, policies: Policies) -> Self {
+        Self { door, grace, policies, fate: watch::Sender::new(Fate::Open) }
     }
 
     /// Sets the fate. A post that is succeeded or removed stays so.
@@ -79,23 +85,36 @@ pub(crate) async fn serve(
     next: Next<'_>,
 ) -> Outcome {
     let first_look = Instant::now() + FIRST_LOOK;
-    let mut pass =
-        Pass { post, token, identity, listening: is_listening(call), first_look, outage_since: None };
-    let response = tokio::select! {
+    let (admitted_at, listening) = (Arc::clone(&post), is_listening(call));
+    let mut pass = Pass { post, token, identity, listening, first_look, outage_since: None, review: None };
+    let mut response = tokio::select! {
         biased;
         outcome = next.run(call) => outcome?,
         // Not a 401, which would invite the client to send the call again.
         () = pass.until_over() => return Err(Refusal::CallInterrupted),
     };
+    if cut::is_made(&response) {
+        return Ok(response);
+    }
     // Only now has the body been read.
     pass.listening = is_listening(call);
-    Ok(cut::when(move || async move { pass.until_over().await }, response, call))
+    let review =
+        pass.review.insert(Review::new(call.message.as_ref(), &admitted_at.policies, &pass.identity));
+    let mut own_events = None;
+    if pass.listening && is_event_stream(response.headers()) {
+        let (events, filter) = review.listen();
+        own_events = Some(events);
+        if let Some(filter) = filter {
+            response = Box::pin(filter.apply(response)).await?;
+        }
+    }
+    Ok(cut::when(move || async move { pass.until_over().await }, response, call, own_events))
 }
 
 /// Whether the response only waits for news, so that ending it loses no work.
 fn is_listening(call: &Call) -> bool {
     call.method == Method::GET
-        || call.message.as_ref().is_some_and(|message| message.method() == Some("subscriptions/listen"))
+        || call.message.as_ref().is_some_and(|message| message.method() == Some(LISTEN))
 }
 
 struct Pass {
@@ -105,6 +124,8 @@ struct Pass {
     listening: bool,
     first_look: Instant,
     outage_since: Option<Instant>,
+    /// `None` until the response has begun.
+    review: Option<Review>,
 }
 
 impl Pass {
@@ -135,13 +156,18 @@ impl Pass {
                 biased;
                 () = expiry(self.identity.clone(), grace) => return Refusal::ExpiredToken.reason(),
                 _ = fate.changed() => {}
-                cause = self.withdrawal(&post.door, grace) => return cause,
+                cause = self.withdrawal(&post, grace) => return cause,
             }
         }
     }
 
-    /// Resolves when `door` would no longer let this caller in, for any reason but expiry.
-    async fn withdrawal(&mut self, door: &Door, grace: Duration) -> &'static str {
+    /// Resolves when `post` would no longer serve this request, for any reason but expiry.
+    async fn withdrawal(&mut self, post: &Post, grace: Duration) -> &'static str {
+        let door = &post.door;
+        // New rules do not wait for a provider either.
+        if let Err(cause) = self.review(post).await {
+            return cause;
+        }
         loop {
             // Polled before the verdict, so that no change slips in between.
             let mut changed = pin!(select_all(door.sources().iter().map(|source| source.changed().boxed())));
@@ -155,11 +181,19 @@ impl Pass {
                 Ok(time) => time,
                 Err(cause) => return cause,
             };
+            if let Err(cause) = self.review(post).await {
+                return cause;
+            }
             tokio::select! {
                 () = sleep_until(look_again) => {}
                 () = async { if !missed { changed.await; } sleep(SETTLE).await } => {}
             }
         }
+    }
+
+    async fn review(&mut self, post: &Post) -> Result<(), &'static str> {
+        let Some(review) = &mut self.review else { return Ok(()) };
+        review.check(&post.policies, &self.identity).await
     }
 
     fn next_look(
@@ -173,6 +207,9 @@ impl Pass {
             Ok(current) => {
                 self.outage_since = None;
                 let fresh_until = current.principal().fresh_until().unwrap_or(now + DEFAULT_FRESHNESS);
+                if current.groups() != self.identity.groups() {
+                    self.identity = current;
+                }
                 Ok(if fresh_until > now { fresh_until } else { now + RETRY })
             }
             // A provider can find a token expired before our clock does.

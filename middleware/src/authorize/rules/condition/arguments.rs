@@ -9,8 +9,7 @@ use cel::common::value::Val;
 
 use super::Failure;
 use crate::Refusal;
-use crate::authorize::elements;
-use crate::inspect::json::{self, Key};
+use crate::inspect::json::{self, Key, elements};
 
 /// A value takes far more memory here than in JSON, and a condition may loop over all of them.
 const MOST_VALUES: usize = 10_000;

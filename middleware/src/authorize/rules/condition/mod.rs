@@ -2,6 +2,7 @@
 
 mod arguments;
 mod compile;
+mod paths;
 mod strict;
 mod variables;
 
@@ -21,6 +22,7 @@ static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     // These fail only on a name that is declared already, and the standard library has none of these.
     let _ = env.add_extension(cel::extensions::strings);
     let _ = strict::declare(&mut env);
+    let _ = paths::declare(&mut env);
     Arc::new(env)
 });
 
@@ -68,6 +70,9 @@ impl Condition {
 fn cause(error: &ExecutionError) -> &'static str {
     match error {
         ExecutionError::NoSuchKey(_) => "it reads a key that is absent, so test for that with has() first",
+        ExecutionError::FunctionError { function, .. } if function == paths::FUNCTION => {
+            "a path is not absolute, or not in its shortest form"
+        }
         ExecutionError::NoSuchOverload(_)
         | ExecutionError::UnexpectedType { .. }
         | ExecutionError::UnsupportedBinaryOperator(..)

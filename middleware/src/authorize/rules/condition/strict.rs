@@ -9,13 +9,15 @@ use cel::common::types::{CelBool, CelList, CelMap, CelOptional, CelString, DYN_T
 use cel::common::value::{CowVal, Val};
 use cel::{DeclarationError, Env, ExecutionError, IdedExpr};
 
+use super::paths;
+
 /// No source text can spell these names.
 const SAME: &str = "@same";
 const DIFFERENT: &str = "@different";
 const AMONG: &str = "@among";
 const COLLECTION: &str = "@collection";
 
-type Answer<'b, 'v> = Result<CowVal<'b, 'v>, ExecutionError>;
+pub(super) type Answer<'b, 'v> = Result<CowVal<'b, 'v>, ExecutionError>;
 
 pub(super) fn declare(env: &mut Env) -> Result<(), DeclarationError> {
     env.add_overload(SAME, SAME, vec![DYN_TYPE, DYN_TYPE], |pair| binary(&pair, equals))?;
@@ -28,6 +30,10 @@ pub(super) fn declare(env: &mut Env) -> Result<(), DeclarationError> {
 
 /// Puts the strict form of `call` in its place, if it has one.
 pub(super) fn substitute(call: &mut CallExpr) {
+    if let Some((_, strict)) = paths::STRICT.iter().find(|(name, _)| *name == call.func_name) {
+        call.args.splice(..0, call.target.take().map(|text| *text));
+        call.func_name = (*strict).to_owned();
+    }
     match (call.func_name.as_str(), call.args.first_mut()) {
         (EQUALS, _) => call.func_name = SAME.to_owned(),
         (NOT_EQUALS, _) => call.func_name = DIFFERENT.to_owned(),
@@ -70,6 +76,8 @@ fn binary<'b, 'v>(
 fn equals(one: &dyn Val, other: &dyn Val) -> Result<bool, ExecutionError> {
     if one.equals(other) {
         Ok(true)
+    } else if let Some((one, other)) = paths::text(one).zip(paths::text(other)) {
+        paths::check(one, other).and(paths::check(other, one)).map(|()| false)
     } else if are_comparable(one, other) {
         Ok(false)
     } else {

@@ -9,6 +9,7 @@ use cel::common::value::{CowVal, Val};
 use cel::context::VariableResolver;
 use regex::Regex;
 
+use super::paths::{self, text};
 use super::strict::{any_equals, wrong_type};
 use crate::Identity;
 use crate::authorize::rules::rule::is_in_group;
@@ -122,11 +123,10 @@ impl Container for Test<'_> {
             Self::User(_) => any_equals(self, value),
             Self::Groups(caller) => Ok(is_in_group(caller, text()?)),
             Self::Scopes(caller) => Ok(caller.has_scope(text()?)),
-            Self::Matches(regex) => Ok(regex.is_match(text()?)),
+            Self::Matches(regex) => {
+                let text = text()?;
+                paths::check(text, regex.as_str()).map(|()| regex.is_match(text))
+            }
         }
     }
-}
-
-fn text(value: &dyn Val) -> Option<&str> {
-    value.downcast_ref::<CelString>().map(CelString::inner)
 }

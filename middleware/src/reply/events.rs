@@ -1,4 +1,4 @@
-//! Filtering a stream of server-sent events, however it is framed and wherever it is split.
+//! Editing a stream of server-sent events, however it is framed and wherever it is split.
 //!
 //! Lines pass as soon as they are whole. Only an event with data is held, from its first `data` line to
 //! the blank line that ends it.
@@ -10,27 +10,26 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::Frame;
 
-use super::edit::may_hold_a_list;
-use super::{Filter, LARGEST_MESSAGE, Reply, Unreadable};
+use super::{Editor, LARGEST_MESSAGE, PEEK, Rewrite, Strictness, Unreadable};
 use crate::body::BoxError;
 use crate::{Body, Refusal};
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
-pub(super) struct Events {
+pub(super) struct Events<E> {
     /// `None` once the stream is over.
     body: Option<Body>,
-    filter: Filter,
+    rewrite: Rewrite<E>,
     /// The lines of the event in hand, then the line that is not whole yet, which begins at `line`.
     held: Vec<u8>,
     line: usize,
     /// Whether the last line ended in a CR, which an LF may still complete.
     after_cr: bool,
-    /// An answer that is no list was too large to hold, so the rest of its stream passes unread.
-    unread: bool,
+    /// While a large event passes unread: whether its current line has any text.
+    unread: Option<bool>,
 }
 
-impl http_body::Body for Events {
+impl<E: Editor> http_body::Body for Events<E> {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -42,9 +41,7 @@ impl http_body::Body for Events {
         while out.is_empty() {
             let Some(body) = &mut self.body else { return Poll::Ready(None) };
             let fed = match ready!(Pin::new(body).poll_frame(cx)) {
-                Some(Ok(frame)) if !self.unread => {
-                    frame.data_ref().map_or(Ok(()), |chunk| self.feed(chunk, &mut out))
-                }
+                Some(Ok(frame)) => frame.data_ref().map_or(Ok(()), |chunk| self.feed(chunk, &mut out)),
                 Some(other) => return Poll::Ready(Some(other)),
                 None => {
                     self.body = None;
@@ -63,9 +60,9 @@ impl http_body::Body for Events {
     }
 }
 
-impl Events {
-    pub fn new(body: Body, filter: Filter) -> Self {
-        Self { body: Some(body), filter, held: Vec::new(), line: 0, after_cr: false, unread: false }
+impl<E: Editor> Events<E> {
+    pub fn new(body: Body, rewrite: Rewrite<E>) -> Self {
+        Self { body: Some(body), rewrite, held: Vec::new(), line: 0, after_cr: false, unread: None }
     }
 
     fn feed(&mut self, mut chunk: &[u8], out: &mut Vec<u8>) -> Result<(), Unreadable> {
@@ -83,20 +80,32 @@ impl Events {
             }
             let end = memchr::memchr2(b'\r', b'\n', chunk);
             let (part, rest) = chunk.split_at(end.map_or(chunk.len(), |end| end + 1));
-            if self.held.len() + part.len() > LARGEST_MESSAGE {
-                self.filter.give_up("an event is over 16 MiB")?;
-                self.unread = true;
-                out.extend(std::mem::take(&mut self.held));
-                out.extend_from_slice(chunk);
-                self.line = 0;
-                return Ok(());
+            match self.unread {
+                Some(has_text) => {
+                    out.extend_from_slice(part);
+                    let has_text = has_text || end != Some(0);
+                    self.unread = if end.is_some() { has_text.then_some(false) } else { Some(true) };
+                }
+                None => self.hold(part, end.is_some(), out)?,
             }
-            self.held.extend_from_slice(part);
-            if end.is_some() {
-                self.end_line(out)?;
-                self.after_cr = part.ends_with(b"\r");
-            }
+            self.after_cr = part.ends_with(b"\r");
             chunk = rest;
+        }
+        Ok(())
+    }
+
+    fn hold(&mut self, part: &[u8], ends_line: bool, out: &mut Vec<u8>) -> Result<(), Unreadable> {
+        let before = self.held.len();
+        self.held.extend_from_slice(part);
+        let is_too_large = self.held.len() > LARGEST_MESSAGE;
+        if is_too_large || (before <= PEEK && self.held.len() > PEEK && !self.rewrite.must_hold(&self.held)) {
+            self.rewrite.release(&self.held, "an event is over 16 MiB")?;
+            let has_text = !Line::new(&self.held[self.line..]).text.is_empty();
+            self.unread = if ends_line { has_text.then_some(false) } else { Some(true) };
+            out.extend(std::mem::take(&mut self.held));
+            self.line = 0;
+        } else if ends_line {
+            self.end_line(out)?;
         }
         Ok(())
     }
@@ -110,7 +119,7 @@ impl Events {
     fn end_line(&mut self, out: &mut Vec<u8>) -> Result<(), Unreadable> {
         let line = Line::new(&self.held[self.line..]);
         let (is_blank, is_data) = (line.text.is_empty(), line.data().is_some());
-        if self.filter.reply.is_strict() && !line.has_a_plain_name() {
+        if self.rewrite.is_strict() && !line.has_a_plain_name() {
             // Such as JSON under the wrong media type. It becomes an empty comment: with the line gone, the
             // line ends around it could fuse into one CRLF, and two events into one.
             let text = self.line..self.held.len() - line.end.len();
@@ -129,14 +138,14 @@ impl Events {
         let event = std::mem::take(&mut self.held);
         let data = lines(&event).filter_map(|line| line.data()).collect::<Vec<_>>().join(&b'\n');
         // Some servers keep a stream alive with events of plain text.
-        let is_text =
-            !matches!(data.trim_ascii_start().first(), Some(b'{' | b'[')) && !may_hold_a_list(&data);
-        match if is_text { Ok(None) } else { self.filter.edit(&data) } {
+        let is_text = !matches!(data.trim_ascii_start().first(), Some(b'{' | b'['))
+            && !self.rewrite.editor.signs().are_in(&data);
+        match if is_text { Ok(None) } else { self.rewrite.edit(&data) } {
             Ok(None) => out.extend_from_slice(&event),
-            Ok(Some(edited)) => rewrite(&event, &edited, out),
+            Ok(Some(edited)) => with_data(&event, &edited, out),
             // The event keeps its id, or a client would have it replayed again and again.
-            Err(unreadable) if matches!(self.filter.reply, Reply::Replay) => {
-                rewrite(&event, &Refusal::from(unreadable).to_json(None), out);
+            Err(unreadable) if matches!(self.rewrite.strictness, Strictness::Strict) => {
+                with_data(&event, &Refusal::from(unreadable).to_json(None), out);
             }
             Err(unreadable) => return Err(unreadable),
         }
@@ -146,13 +155,16 @@ impl Events {
     /// The status has gone out already, so the refusal is the stream's last event.
     fn fail(&mut self, unreadable: Unreadable, out: &mut Vec<u8>) {
         self.body = None;
-        let error = Refusal::from(unreadable).to_json(self.filter.request.as_ref());
+        let request =
+            if let Strictness::Required(request) = &self.rewrite.strictness { Some(request) } else { None };
+        let error = Refusal::from(unreadable).to_json(request);
         out.extend(format!("event: message\ndata: {error}\n\n").bytes());
     }
 }
 
-/// Copies `event` with `data` in place of its own, where its last `data` line was and framed alike.
-fn rewrite(event: &[u8], data: &str, out: &mut Vec<u8>) {
+/// Copies `event` with `data` in place of its own, where its last `data` line was and framed alike. With
+/// no data, a client takes only its id.
+fn with_data(event: &[u8], data: &str, out: &mut Vec<u8>) {
     let mut left = lines(event).filter(|line| line.data().is_some()).count();
     for line in lines(event) {
         out.extend(line.mark);
@@ -161,7 +173,7 @@ fn rewrite(event: &[u8], data: &str, out: &mut Vec<u8>) {
             continue;
         }
         left -= 1;
-        if left == 0 {
+        if left == 0 && !data.is_empty() {
             let prefixed = data.split('\n').map(|part| {
                 let spaced = line.text.starts_with(b"data: ") || part.starts_with(' ');
                 [if spaced { "data: " } else { "data:" }, part].concat().into_bytes()

@@ -1,0 +1,48 @@
+//! The tasks that each caller has started through this process, which are those that `tasks/list` shows.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use tokio::time::Instant;
+
+use super::key::{Handle, Owner};
+
+const MOST_CALLERS: usize = 2048;
+const MOST_TASKS_EACH: usize = 256;
+
+/// A MAC stands for each caller and task, so one table serves every route and outlasts a reload.
+static STARTED: LazyLock<Mutex<HashMap<u128, Tasks>>> = LazyLock::new(Mutex::default);
+
+struct Tasks {
+    ids: VecDeque<u128>,
+    latest: Instant,
+}
+
+pub(super) fn add(owner: &Owner, task: &str) {
+    let (caller, task) = keys(owner, task);
+    let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+    if started.len() >= MOST_CALLERS
+        && !started.contains_key(&caller)
+        && let Some((&idlest, _)) = started.iter().min_by_key(|(_, tasks)| tasks.latest)
+    {
+        started.remove(&idlest);
+    }
+    let tasks =
+        started.entry(caller).or_insert_with(|| Tasks { ids: VecDeque::new(), latest: Instant::now() });
+    tasks.ids.truncate(MOST_TASKS_EACH - 1);
+    tasks.ids.push_front(task);
+    tasks.latest = Instant::now();
+}
+
+pub(super) fn has(owner: &Owner, task: &str) -> bool {
+    let (caller, task) = keys(owner, task);
+    let started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+    started.get(&caller).is_some_and(|tasks| tasks.ids.contains(&task))
+}
+
+fn keys(owner: &Owner, task: &str) -> (u128, u128) {
+    let key = |id: &str| {
+        owner.mac(Handle::Task, id.as_bytes()).as_ref().first_chunk().copied().map_or(0, u128::from_be_bytes)
+    };
+    (key(""), key(task))
+}
