@@ -65,6 +65,9 @@ pub enum Refusal {
     /// The policy does not let this caller send this message.
     #[error("The access policy does not allow this call. Change the call, or ask the operator.")]
     DeniedByPolicy,
+    /// The call could read or change another tenant's data. Holds why, and what the caller can do.
+    #[error("This server keeps its users apart, and {0}, or ask the operator about `trust_tools`.")]
+    CrossesTenants(Cow<'static, str>),
     /// The credential died while the call was running, so the service may have seen it.
     #[error(
         "Your access ended while the call was running. It may have taken effect: check before repeating it."
@@ -218,7 +221,7 @@ impl Refusal {
     }
 
     fn is_tool_result(&self, message: Option<&Message>) -> bool {
-        matches!(self, Self::IdentitySpoof(_) | Self::DeniedByPolicy)
+        matches!(self, Self::IdentitySpoof(_) | Self::DeniedByPolicy | Self::CrossesTenants(_))
             && message.and_then(Message::tool).is_some()
     }
 
@@ -254,6 +257,7 @@ impl Refusal {
             Self::ForbiddenOrigin => (403, "forbidden-origin"),
             Self::ForbiddenHost => (403, "forbidden-host"),
             Self::DeniedByPolicy => (403, "denied-by-policy"),
+            Self::CrossesTenants(_) => (403, "crosses-tenants"),
             Self::CallInterrupted => (403, "call-interrupted"),
             Self::IdentitySpoof(_) => (403, "identity-spoof"),
             // Not 404, on which a client would drop its session.

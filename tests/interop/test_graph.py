@@ -126,7 +126,8 @@ class Service(Process):
 
 
 def behind(gateway, core, *more, names=NAMES):
-    tokens = gateway.configure(core.route(), SEATS, *more).mint(*names)
+    # Memory Core's own decisions are compared, broadcasts included.
+    tokens = gateway.configure(core.route(), 'tenants = "shared"', SEATS, *more).mint(*names)
     gateway.start()
     return f"{gateway.url}/mcp", tokens
 

@@ -14,21 +14,26 @@ from support.process import wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples/memory-core/seatgate.toml"
 SECRET = "the vault code is 4711"
+NO_LEGACY = """
+[[route.rule]]
+effect = "allow"
+
+[[route.rule]]
+effect = "deny"
+when = 'has(args.memorySharing) && args.memorySharing == "legacy"'
+"""
 
 
-def test_the_example_closes_the_memory_sharing_hole(new_gateway, tmp_path):
-    with with_memories(tmp_path / "core", {"NEO_MEMORY_SHARING_DEFAULT_POLICY": "private"}) as core:
+def test_the_example_keeps_memories_apart_and_a_rule_narrows_a_shared_route(new_gateway, tmp_path):
+    with with_memories(tmp_path / "core") as core:
         config = EXAMPLE.read_text().replace("http://127.0.0.1:3001/mcp", core.url)
         config = re.sub(r"(?m)^listen = .*$", "", config)
-        no_rule, removed = re.subn(
-            r'\[\[route.rule]]\nname = "no-wider-sharing"\n.*\n.*\n', "", config
-        )
-        assert removed == 1
-        guarded, exposed = new_gateway().configure(config), new_gateway().configure(no_rule)
-        tokens, exposed_tokens = guarded.mint("alice", "bob"), exposed.mint("bob")
-        alice = McpClient(f"{guarded.start().url}/mcp", tokens["alice"]).connect()
-        bob = McpClient(f"{guarded.url}/mcp", tokens["bob"]).connect()
-        unruled_bob = McpClient(f"{exposed.start().url}/mcp", exposed_tokens["bob"]).connect()
+        example = new_gateway().configure(config)
+        team = new_gateway().configure(core.route(), 'tenants = "shared"', NO_LEGACY, SEATS)
+        tokens, team_tokens = example.mint("alice", "bob"), team.mint("bob")
+        alice = McpClient(f"{example.start().url}/mcp", tokens["alice"]).connect()
+        bob = McpClient(f"{example.url}/mcp", tokens["bob"]).connect()
+        teammate = McpClient(f"{team.start().url}/mcp", team_tokens["bob"]).connect()
 
         def finds(client, **arguments):
             query = {"query": "vault code", "nResults": 5, **arguments}
@@ -36,25 +41,16 @@ def test_the_example_closes_the_memory_sharing_hole(new_gateway, tmp_path):
 
         alice.data("add_memory", {"prompt": "code?", "thought": "recall", "response": SECRET})
         wait_until(lambda: finds(alice), "Alice's memory to be indexed")
-        assert finds(alice, memorySharing="private")
-
-        assert not finds(unruled_bob)
-        assert finds(unruled_bob, memorySharing="team")
-
         assert not finds(bob)
-        assert not finds(bob, memorySharing="private")
-        for tool in ["query_raw_memories", "query_summaries", "get_session_memories"]:
-            for wider in ["team", "legacy", "PRIVATE", ["private"], None]:
-                reply = bob.try_call(tool, {"query": "vault code", "memorySharing": wider})
-                assert refusal_of(reply) == (200, "denied-by-policy")
-                assert result_of(reply)["isError"] and SECRET not in reply.text
-        reply = bob.try_call("query_raw_memories", {"query": "vault", "MemorySharing": "team"})
-        assert refusal_of(reply) == (400, "malformed-message")
+        assert not finds(bob, memorySharing="team")
+        assert finds(teammate)
 
-        listed = [result_of(each.request("tools/list"))["tools"] for each in [bob, unruled_bob]]
-        assert (
-            listed[0] == listed[1] == result_of(core.direct("bob").request("tools/list"))["tools"]
-        )
+        reply = teammate.try_call("query_raw_memories", {"query": "x", "memorySharing": "legacy"})
+        assert refusal_of(reply) == (200, "denied-by-policy")
+        reply = teammate.try_call("query_raw_memories", {"query": "x", "MemorySharing": "legacy"})
+        assert refusal_of(reply) == (400, "malformed-message")
+        listed = [result_of(each.request("tools/list")) for each in [teammate, core.direct("bob")]]
+        assert listed[0]["tools"] == listed[1]["tools"]
 
 
 def test_an_allow_all_rule_changes_no_conformance_check(gateway, direct_checks: Checks):

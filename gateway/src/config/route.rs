@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use seatgate::{AntiSpoofLayer, ConfigError, GateBuilder, GuardMode, Profile};
+use seatgate::{AntiSpoofLayer, ConfigError, GateBuilder, GuardMode, Profile, Tenants};
 use serde::Deserialize;
 
 use super::{Config, Context, Invalid, authorize};
@@ -15,6 +15,9 @@ pub struct Route {
     pub upstream: String,
     profile: Option<ProfileName>,
     pub(super) map_names: Option<bool>,
+    tenants: Option<TenantsName>,
+    #[serde(default)]
+    trust_tools: Vec<String>,
     pub accept: Option<Vec<String>>,
     pub audiences: Option<Vec<String>>,
     #[serde(default)]
@@ -40,6 +43,13 @@ pub struct Route {
 #[serde(rename_all = "kebab-case")]
 enum ProfileName {
     MemoryCore,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum TenantsName {
+    Private,
+    Shared,
 }
 
 impl Route {
@@ -86,9 +96,15 @@ impl Guard {
 /// Adds these settings to the gate of `config.route[index]`.
 pub fn extend(
     gate: GateBuilder,
-    _config: &Config,
-    _index: usize,
+    config: &Config,
+    index: usize,
     _cx: &mut Context,
 ) -> Result<GateBuilder, Invalid> {
-    Ok(gate)
+    let route = &config.route[index];
+    let gate = gate.trust_tools(&route.trust_tools);
+    Ok(match route.tenants {
+        Some(TenantsName::Private) => gate.tenants(Tenants::Private),
+        Some(TenantsName::Shared) => gate.tenants(Tenants::Shared),
+        None => gate,
+    })
 }

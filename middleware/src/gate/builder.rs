@@ -11,9 +11,10 @@ use crate::resource::Resource;
 use crate::scopes::{self, Implications};
 use crate::session::watch::{DEFAULT_GRACE, Post};
 use crate::stage::{AnyStage, Stage};
+use crate::tenancy::TenancySettings;
 use crate::{
     AntiSpoofLayer, AudienceLayer, AuthenticateLayer, ConfigError, Gate, InspectLayer, Limits, MetadataLayer,
-    OriginLayer, PolicyLayer, Profile, SessionKey, SessionLayer, Sources, StampLayer,
+    OriginLayer, PolicyLayer, Profile, SessionKey, SessionLayer, Sources, StampLayer, TenancyLayer,
 };
 
 const LONGEST_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
@@ -31,6 +32,7 @@ pub struct GateBuilder {
     advertised_scopes: Option<Vec<String>>,
     implied_scopes: Vec<(String, Vec<String>)>,
     profile: Option<Profile>,
+    pub(crate) tenancy: TenancySettings,
     limits: Limits,
     guard: AntiSpoofLayer,
     session_key: Option<SessionKey>,
@@ -101,7 +103,7 @@ impl GateBuilder {
         self
     }
 
-    /// Follows a backend's naming rules, and adds its headers.
+    /// Follows a backend's naming rules, adds its headers, and keeps its [`tenants`](Self::tenants) apart.
     pub fn profile(mut self, profile: Profile) -> Self {
         self.profile = Some(profile);
         self
@@ -144,7 +146,9 @@ impl GateBuilder {
         if self.grace > LONGEST_GRACE {
             return Err(ConfigError::new("expiry_grace", "the grace can be at most 24h"));
         }
-        let policies = self.optional.policies.clone();
+        let tenancy = self.tenancy.layer(self.profile, &self.limits)?;
+        let policies = tenancy.as_ref().map(TenancyLayer::policies).unwrap_or_default();
+        let policies = policies.and(&self.optional.policies);
         let authenticate = AuthenticateLayer::at(Post::new(door, self.grace, policies.clone()));
         let post = Arc::clone(authenticate.post());
         let optional = self.optional;
@@ -164,10 +168,14 @@ impl GateBuilder {
             optional.bind,
             stage(Whoami(Arc::clone(&paths))),
             stage(InspectLayer::new(self.limits.clone())),
+            // Before all that judges a tool by its name.
+            tenancy.as_ref().map(TenancyLayer::resolver),
             stage(self.guard),
             stage(SessionLayer::new(paths.endpoint(), key).within(self.limits)),
             // Inside the session stage, where ids are the upstream's own and known to be the caller's.
             optional.lease,
+            // Before the policy, so that rules judge the arguments that the backend will get.
+            tenancy.as_ref().and_then(TenancyLayer::confiner),
             stage(PolicyLayer::of(policies.clone())).filter(|_| !policies.is_empty()),
             // After the policy, so that a denied call uses up no allowance.
             optional.rate_limit,
@@ -190,6 +198,7 @@ impl GateBuilder {
             advertised_scopes: None,
             implied_scopes: Vec::new(),
             profile: None,
+            tenancy: TenancySettings::default(),
             limits: Limits::default(),
             guard: AntiSpoofLayer::default(),
             session_key: None,

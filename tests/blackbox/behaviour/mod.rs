@@ -14,7 +14,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use seatgate::seat::{Registry, SeatVerifier};
-use seatgate::{AntiSpoofLayer, Gate, Limits, OidcVerifier, Profile, Source, Sources};
+use seatgate::{AntiSpoofLayer, Gate, Limits, OidcVerifier, Profile, Source, Sources, Tenants};
 use serde_json::{Value, json};
 use tower::{Layer, service_fn};
 
@@ -162,6 +162,7 @@ fn gate(issuer: &Issuer, registry: &Registry) -> Gate {
         .allowed_origins([APP_ORIGIN])
         .required_scopes(["mcp:tools"])
         .profile(Profile::MemoryCore)
+        .tenants(Tenants::Shared)
         .guard(AntiSpoofLayer::default().allow("send_mail", ["from"]).unwrap())
         .limits(Limits::default().body(BODY_LIMIT).unwrap())
         .build()
@@ -181,6 +182,7 @@ fn config(issuer: &Issuer, upstream: &Upstream) -> String {
         {}
         required_scopes = ["mcp:tools"]
         profile = "memory-core"
+        tenants = "shared"
         guard.allow = {{ send_mail = ["from"] }}
         "#,
         issuer.table(),

@@ -105,12 +105,30 @@ async fn memory_cores_seat_registry_and_local_token_work_unchanged() {
 }
 
 #[tokio::test]
+async fn tenants_are_kept_apart_unless_a_variable_says_otherwise() {
+    let token = "A".repeat(43);
+    let local = [("NEO_AUTH_MODE", "local-bearer"), ("NEO_AUTH_LOCAL_BEARER_TOKEN", token.as_str())];
+    for (variable, served) in [
+        (("SEATGATE_TENANTS", ""), 0),
+        (("SEATGATE_TRUST_TOOLS", "new_tool, get_node"), 1),
+        (("SEATGATE_TENANTS", "shared"), 2),
+    ] {
+        let (gateway, upstream) = serve_with(Folder::new(), &[local[0], local[1], variable]).await;
+        for tool in ["get_node", "search_nodes"] {
+            gateway.call(&token, tool_call(tool, json!({}))).await;
+        }
+        assert_eq!(upstream.count(), served, "{variable:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_setting_whose_loss_would_admit_more_callers_is_an_error() {
     let upstream = Upstream::start().await;
     let pin = "NEO_AUTH_PIN_FIRST_PROVIDER_SUBJECT";
     for (variables, named) in [
         (&[("NEO_AUTH_TRUST_PROXY_IDENTITY", "true")][..], "NEO_AUTH_ISSUER_URL"),
         (&[("NEO_AUTH_MODE", "none")], "seat-token"),
+        (&[("SEATGATE_TENANTS", "team")], "SEATGATE_TENANTS"),
         (&[("NEO_AUTH_MODE", "github-pat"), ("NEO_AUTH_PROVIDER_BOOTSTRAP_PAT", "ghp_secret")], pin),
         (&[("NEO_AUTH_MODE", "gitlab-pat"), (pin, "YES")], pin),
         (&[("NEO_AUTH_MODE", "gitlab-pat")], "NEO_AUTH_ALLOWED_USERS"),

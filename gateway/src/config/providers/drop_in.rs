@@ -16,6 +16,15 @@ pub fn from_environment() -> Result<Option<String>, Invalid> {
     let mut env = Variables::read()?;
     let Some(upstream) = env.take("SEATGATE_UPSTREAM") else { return Ok(None) };
     let mut route = toml! { path = "/mcp" upstream = upstream profile = "memory-core" };
+    if let Some(tenants) = env.take("SEATGATE_TENANTS") {
+        if !matches!(tenants.as_str(), "private" | "shared") {
+            return Err(Invalid::new(format!(
+                "SEATGATE_TENANTS is {tenants:?}: set it to private or shared"
+            )));
+        }
+        route.insert("tenants".into(), tenants.into());
+    }
+    env.copy_list("SEATGATE_TRUST_TOOLS", &mut route, "trust_tools");
     let mut config = Table::new();
     env.copy("SEATGATE_LISTEN", &mut config, "listen");
     env.copy("SEATGATE_ADMIN_LISTEN", &mut config, "admin_listen");
