@@ -1,15 +1,16 @@
 //! `trusted_proxies`.
 
-use seatgate::GateBuilder;
+use seatgate::{GateBuilder, TrustedProxies};
 
 use super::{Config, Context, Invalid};
 
 /// Adds these settings to the gate of `config.route[index]`.
 pub fn extend(
     gate: GateBuilder,
-    _config: &Config,
+    config: &Config,
     _index: usize,
-    _cx: &mut Context,
+    cx: &mut Context,
 ) -> Result<GateBuilder, Invalid> {
-    Ok(gate)
+    let proxies = TrustedProxies::new(&config.trusted_proxies).map_err(|error| cx.blame("", error))?;
+    Ok(gate.trusted_proxies(proxies.allowed_hosts(&config.allowed_hosts)))
 }

@@ -25,7 +25,7 @@ const LIFETIME: Duration = Duration::from_secs(5);
 pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
     let slots = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
-        let (stream, shared) = (accept(&listener).await, Arc::clone(&shared));
+        let (stream, shared) = (accept(&listener).await.0, Arc::clone(&shared));
         let service =
             service_fn(move |request| std::future::ready(Ok::<_, Infallible>(answer(&request, &shared))));
         let connection =

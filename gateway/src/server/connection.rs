@@ -1,5 +1,6 @@
 //! One client's connection, in HTTP/1.1 or HTTP/2, with or without TLS.
 
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
+use seatgate::PeerAddress;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
@@ -33,7 +35,8 @@ static PROTOCOLS: LazyLock<auto::Builder<TokioExecutor>> = LazyLock::new(|| {
     builder
 });
 
-pub(super) fn spawn(stream: TcpStream, shared: &Arc<Shared>) {
+pub(super) fn spawn((stream, peer): (TcpStream, SocketAddr), shared: &Arc<Shared>) {
+    let peer = PeerAddress(peer.ip());
     let setup = shared.setup.load();
     let over = (shared.connections.len() + 1).saturating_sub(setup.limits.connections);
     if over > MOST_TURNED_AWAY {
@@ -41,24 +44,25 @@ pub(super) fn spawn(stream: TcpStream, shared: &Arc<Shared>) {
     }
     let (connections, shared) = (&shared.connections, Arc::clone(shared));
     let Some(tls) = &setup.tls else {
-        connections.spawn(serve(stream, over > 0, shared));
+        connections.spawn(serve(stream, peer, over > 0, shared));
         return;
     };
     let handshake = Box::pin(timeout(setup.limits.header_timeout, tls.accept(stream)));
     connections.spawn(async move {
         if let Ok(Ok(stream)) = handshake.await {
-            serve(Box::new(stream), over > 0, shared).await;
+            serve(Box::new(stream), peer, over > 0, shared).await;
         }
     });
 }
 
 async fn serve(
     socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    peer: PeerAddress,
     turned_away: bool,
     shared: Arc<Shared>,
 ) {
     let activity = Activity::new();
-    let service = service_fn(|request| exchange::answer(request, turned_away, &activity, &shared));
+    let service = service_fn(|request| exchange::answer(request, peer, turned_away, &activity, &shared));
     let socket = TokioIo::new(Watched::new(socket, activity.clone()));
     let mut connection = pin!(PROTOCOLS.serve_connection(socket, service));
     let mut timer = pin!(sleep(Duration::ZERO));

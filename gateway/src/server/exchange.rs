@@ -14,7 +14,7 @@ use http::{HeaderValue, Request, Response, Version};
 use http_body::{Body as _, Frame, SizeHint};
 use hyper::body::Incoming;
 use prometheus_client::metrics::gauge::Gauge;
-use seatgate::{Body, Refusal};
+use seatgate::{Body, PeerAddress, Refusal};
 
 use super::Shared;
 use super::activity::{Activity, Busy};
@@ -22,6 +22,7 @@ use crate::telemetry::Trace;
 
 pub(super) fn answer(
     request: Request<Incoming>,
+    peer: PeerAddress,
     turned_away: bool,
     activity: &Activity,
     shared: &Arc<Shared>,
@@ -34,6 +35,7 @@ pub(super) fn answer(
     let measured = setup.metrics.get(index).map(|metrics| (Arc::clone(metrics), Instant::now()));
 
     let mut request = request.map(Body::new);
+    request.extensions_mut().insert(peer);
     let trace = shared.traces.then(|| Trace::start(&request, &route.path));
     if let Some(trace) = &trace {
         request.extensions_mut().insert(trace.clone());

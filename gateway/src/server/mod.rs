@@ -117,11 +117,10 @@ impl Server {
         reloads.abort();
         // Clients whose connections wait in the backlog take them for accepted.
         for _ in 0..BACKLOG {
-            let Some(Ok((stream, _))) = tokio::task::unconstrained(self.listener.accept()).now_or_never()
-            else {
+            let Some(Ok(accepted)) = tokio::task::unconstrained(self.listener.accept()).now_or_never() else {
                 break;
             };
-            connection::spawn(stream, &shared);
+            connection::spawn(accepted, &shared);
         }
         drop(self.listener);
 
@@ -173,10 +172,10 @@ fn listen(address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
     bind().with_context(|| format!("cannot listen on {address}; stop what uses it, or change `{key}`"))
 }
 
-async fn accept(listener: &TcpListener) -> TcpStream {
+async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => return stream,
+            Ok(accepted) => return accepted,
             Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 tracing::warn!(%error, fix = "raise the limit on open files, or lower limits.connections", "cannot accept");

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "assertion")]
 mod assertion;
+mod forwarded;
 mod scrub;
 
 use std::borrow::Cow;
@@ -11,31 +12,44 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 #[cfg(feature = "assertion")]
 pub use assertion::{AssertionKeys, AssertionLayer};
+pub use forwarded::{PeerAddress, TrustedProxies};
 
+use self::forwarded::Site;
 use crate::resource::Resource;
 use crate::stage::{Call, Check, Checked, stage_layer};
-use crate::{Identity, Profile, Refusal};
+use crate::{GateBuilder, Identity, Profile, Refusal};
 
 const IN_VALUE: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 const IN_LIST: &AsciiSet = &IN_VALUE.add(b',');
 
 /// Removes the client's `Authorization` and every header that could pass for an identity, then writes the
 /// caller's as `X-Auth-*` headers. It needs a credential layer outside it.
+///
+/// It also removes every header that could pass for the client's address, scheme, host or port, and writes
+/// the address if the request has a [`PeerAddress`]. In a gate it writes the other three too.
 #[derive(Clone, Debug, Default)]
 pub struct StampLayer {
     profile: Option<Profile>,
+    proxies: TrustedProxies,
+    site: Option<Site>,
 }
 
 impl StampLayer {
     /// Also writes the headers of a backend's profile. The credential layer must have the same profile, or
     /// ids that it would have refused or mapped get a 500.
     pub fn new(profile: Profile) -> Self {
-        Self { profile: Some(profile) }
+        Self { profile: Some(profile), ..Self::default() }
+    }
+
+    /// Believes what these proxies say of the client's address.
+    #[must_use]
+    pub fn trusted_proxies(self, proxies: TrustedProxies) -> Self {
+        Self { proxies, ..self }
     }
 
     /// The layer as the gate of `resource` mounts it.
-    pub(crate) fn of_gate(self, _resource: &Resource, profile: Option<Profile>) -> Self {
-        Self { profile }
+    pub(crate) fn of_gate(self, resource: &Resource, profile: Option<Profile>) -> Self {
+        Self { profile, site: Site::of(resource), ..self }
     }
 
     fn stamp(&self, identity: &Identity, headers: &mut HeaderMap) -> Result<(), Refusal> {
@@ -43,7 +57,7 @@ impl StampLayer {
             tracing::error!("StampLayer has a profile that the credential layer lacks: give both the same");
             return Err(Refusal::Misconfigured);
         }
-        headers.reserve(8);
+        headers.reserve(14);
         let mut put = |name: HeaderName, value: Option<HeaderValue>| {
             if let Some(value) = value {
                 headers.insert(name, value);
@@ -70,6 +84,15 @@ impl StampLayer {
     }
 }
 
+impl GateBuilder {
+    /// Believes what these proxies say of the client's address, scheme, host and port. Requests need a
+    /// [`PeerAddress`].
+    pub fn trusted_proxies(mut self, proxies: TrustedProxies) -> Self {
+        self.stamp.proxies = proxies;
+        self
+    }
+}
+
 stage_layer!(StampLayer);
 
 impl Check for StampLayer {
@@ -77,8 +100,10 @@ impl Check for StampLayer {
 
     fn check(&self, call: &mut Call) -> Checked {
         let identity = call.identity()?.clone();
+        let forwarded = self.proxies.resolve(&call.request, self.site.as_ref());
         scrub::scrub(call.request.headers_mut());
         self.stamp(&identity, call.request.headers_mut())?;
+        forwarded.write(call.request.headers_mut());
         Ok(None)
     }
 }

@@ -1,4 +1,5 @@
-//! Removing what a client sent that a backend could take for an identity, or that could undo a stamp.
+//! Removing what a client sent that a backend could take for an identity or an address, or that could undo
+//! a stamp.
 
 use http::header::CONNECTION;
 use http::{HeaderMap, HeaderName};
@@ -65,10 +66,6 @@ const SINGLES: &[&str] = &[
     "x-http-method",
     "x-http-method-override",
     "x-method-override",
-    "x-envoy-original-path",
-    "x-original-method",
-    "x-original-uri",
-    "x-original-url",
     "x-rewrite-url",
     // These act on the next hop, or announce headers that arrive after the body.
     "connection",
@@ -76,8 +73,31 @@ const SINGLES: &[&str] = &[
     "trailer",
 ];
 
-/// `X-Forwarded-*` headers that describe the connection. Any other may name a user.
-const FORWARDED: [&str; 4] = ["for", "host", "port", "proto"];
+/// Families in which a proxy states the client's address, or the scheme, host or port that it called.
+const FORWARDING: &[&str] = &[
+    "cf-connecting-",
+    "cf-ip",
+    "cf-visitor",
+    "cloudfront-",
+    "fastly-",
+    "fly-",
+    "front-end-https",
+    "x-arr-",
+    "x-azure-",
+    "x-envoy-",
+    "x-http-host-override",
+    // Also `X-Original-URL` and its like, which override the path.
+    "x-original-",
+    "x-real-",
+];
+
+/// Vendors have names of their own for the address, and they end alike: `True-Client-IP`, `X-ProxyUser-Ip`.
+const ADDRESS_ENDS: &[&str] = &["clientip", "ip", "ipaddress", "ipv4", "ipv6", "realip"];
+
+/// These endings count only alone or after one of `OWNERS`: `X-Url-Scheme` goes, `X-Database-Host` stays.
+const PARTS: &[&str] = &["addr", "address", "host", "https", "port", "proto", "protocol", "scheme", "ssl"];
+const OWNERS: &[&str] =
+    &["client", "http", "ip", "original", "proxy", "remote", "request", "source", "url", "x"];
 
 /// These were checked in this spelling only.
 const CHECKED: [&str; 9] = [
@@ -124,7 +144,17 @@ fn is_dangerous(name: &str) -> bool {
         let plain = name.replace(is_odd, "-");
         return is_dangerous(&plain) || CHECKED.contains(&plain.as_str());
     }
-    SINGLES.contains(&name)
-        || FAMILIES.iter().any(|family| name.starts_with(family))
-        || name.strip_prefix("x-forwarded-").is_some_and(|rest| !FORWARDED.contains(&rest))
+    SINGLES.contains(&name) || FAMILIES.iter().any(|family| name.starts_with(family)) || is_forwarding(name)
+}
+
+fn is_forwarding(name: &str) -> bool {
+    let mut words = name.rsplit('-');
+    let last = words.next().unwrap_or_default();
+    let ends_alike = ADDRESS_ENDS.contains(&last)
+        || (PARTS.contains(&last) && words.next().is_none_or(|word| OWNERS.contains(&word)));
+    // `Mcp-Param-Ip` mirrors a tool's argument.
+    !name.starts_with("mcp-param-")
+        && (ends_alike
+            || name.contains("forwarded")
+            || FORWARDING.iter().any(|family| name.starts_with(family)))
 }

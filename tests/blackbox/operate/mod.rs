@@ -4,6 +4,7 @@ mod admin;
 mod explain;
 mod lifecycle;
 mod limits;
+mod proxies;
 mod traces;
 
 use crate::support::*;
