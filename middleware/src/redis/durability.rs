@@ -29,6 +29,7 @@ impl Redis {
             let detail = format!("maxmemory-policy {policy} can evict the registry");
             findings.push(Finding::fail("redis eviction", detail, "set `maxmemory-policy noeviction`"));
         }
+        findings.extend(self.diagnose_failover().await);
         findings
     }
 

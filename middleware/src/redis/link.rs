@@ -12,13 +12,20 @@ use redis::{AsyncConnectionConfig, Client, RedisError, RedisResult};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
+use super::Unfit;
+
 /// After a failed attempt to connect, callers get its error for this long and do not dial.
 const BACK_OFF: Duration = Duration::from_millis(100);
+/// A former primary that looks healthy gives no other reason to resolve the name again.
+const RENEWAL: Duration = Duration::from_secs(10);
 
 /// Why Redis gave no answer. It holds no password.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct Failure(String);
+#[error("{text}")]
+pub(crate) struct Failure {
+    text: String,
+    pub unfit: Option<Unfit>,
+}
 
 pub(super) struct Link {
     client: Client,
@@ -26,11 +33,32 @@ pub(super) struct Link {
     open: ArcSwapOption<MultiplexedConnection>,
     /// Held while dialling. Holds the last failure to connect.
     dialling: Mutex<Option<(Instant, Failure)>>,
+    /// When the latest renewal began. Held until it ends.
+    renewed: Arc<Mutex<Instant>>,
 }
 
 impl Link {
     pub fn new(client: Client, timeout: Duration) -> Self {
-        Self { client, timeout, open: ArcSwapOption::empty(), dialling: Mutex::new(None) }
+        let renewed = Arc::new(Mutex::new(Instant::now()));
+        Self { client, timeout, open: ArcSwapOption::empty(), dialling: Mutex::new(None), renewed }
+    }
+
+    /// A link to the same server with a connection of its own, for an answer that takes `longer`.
+    pub fn separate(&self, longer: Duration) -> Self {
+        Self::new(self.client.clone(), self.timeout + longer)
+    }
+
+    /// The old connection serves until the new one is open, and finishes what was sent on it.
+    pub fn renew(self: &Arc<Self>) {
+        let Ok(mut renewed) = Arc::clone(&self.renewed).try_lock_owned() else { return };
+        if renewed.elapsed() < RENEWAL {
+            return;
+        }
+        let link = Arc::clone(self);
+        tokio::spawn(async move {
+            *renewed = Instant::now();
+            drop(timeout(link.timeout, link.dial()).await);
+        });
     }
 
     pub fn address(&self) -> String {
@@ -51,7 +79,7 @@ impl Link {
                     Ok(answer) => return Ok(answer),
                     Err(error) => error,
                 };
-                if error.code().is_none_or(|code| matches!(code, "READONLY" | "NOAUTH" | "MASTERDOWN")) {
+                if error.code().is_none_or(|code| code == "NOAUTH" || Unfit::of(code).is_some()) {
                     self.forget(connection);
                 }
                 // A connection that was closed while idle only shows it when it is used.
@@ -63,7 +91,8 @@ impl Link {
         let answer = timeout(self.timeout, exchange).await;
         answer.unwrap_or_else(|_| {
             used.into_iter().for_each(|connection| self.forget(connection));
-            Err(Failure(format!("Redis at {} gave no answer within {:?}", self.address(), self.timeout)))
+            let text = format!("Redis at {} gave no answer within {:?}", self.address(), self.timeout);
+            Err(Failure { text, unfit: None })
         })
     }
 
@@ -78,15 +107,16 @@ impl Link {
         if let Some((_, failure)) = last.as_ref().filter(|(time, _)| time.elapsed() < BACK_OFF) {
             return Err(failure.clone());
         }
+        self.dial().await.map_err(|error| last.insert((Instant::now(), self.failure(&error))).1.clone())
+    }
+
+    /// Resolves the server's name anew.
+    async fn dial(&self) -> RedisResult<Arc<MultiplexedConnection>> {
         let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        match Box::pin(self.client.get_multiplexed_async_connection_with_config(&config)).await {
-            Ok(connection) => {
-                let connection = Arc::new(connection);
-                self.open.store(Some(Arc::clone(&connection)));
-                Ok(connection)
-            }
-            Err(error) => Err(last.insert((Instant::now(), self.failure(&error))).1.clone()),
-        }
+        let connection =
+            Arc::new(Box::pin(self.client.get_multiplexed_async_connection_with_config(&config)).await?);
+        self.open.store(Some(Arc::clone(&connection)));
+        Ok(connection)
     }
 
     /// Leaves alone a newer connection that another caller has opened meanwhile.
@@ -96,11 +126,17 @@ impl Link {
 
     /// A server that does not know `AUTH` quotes its arguments back.
     fn failure(&self, error: &RedisError) -> Failure {
+        if let Some(unfit) = error.code().and_then(Unfit::of) {
+            return Failure {
+                text: format!("Redis at {} {}", self.address(), unfit.cause()),
+                unfit: Some(unfit),
+            };
+        }
         let mut cause = error.to_string();
         let password = self.client.get_connection_info().redis_settings().password();
         if let Some(password) = password.filter(|password| !password.is_empty()) {
             cause = cause.replace(password, "[password]");
         }
-        Failure(format!("Redis at {} failed: {cause}", self.address()))
+        Failure { text: format!("Redis at {} failed: {cause}", self.address()), unfit: None }
     }
 }

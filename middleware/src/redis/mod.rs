@@ -1,6 +1,7 @@
 //! The connection to the Redis that replicas share.
 
 mod durability;
+mod failover;
 mod link;
 
 use std::fmt;
@@ -13,6 +14,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use secrecy::{ExposeSecret, SecretString};
 
+pub(crate) use self::failover::{Unfit, Written, on_primary};
 pub(crate) use self::link::Failure as RedisFailure;
 use self::link::Link;
 use crate::ConfigError;
@@ -74,6 +76,11 @@ impl Redis {
     /// The same for a command that scripts may not call.
     pub(crate) async fn query<T: FromRedisValue>(&self, command: &redis::Cmd) -> Result<T, RedisFailure> {
         self.link.ask(|mut connection| async move { command.query_async(&mut connection).await }).await
+    }
+
+    /// Now and then replaces the connection in the background, so that a name which has moved is followed.
+    pub(crate) fn renew(&self) {
+        self.link.renew();
     }
 
     /// Host and port.

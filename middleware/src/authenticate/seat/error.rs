@@ -28,6 +28,10 @@ pub enum SeatError {
     /// The registry is damaged, from a later release, or full. Holds the cause and the fix.
     #[error("{0}")]
     Unusable(String),
+    /// The change is in force, but a Redis replica lacks it, so a failover could undo it. Holds the cause and
+    /// the fix.
+    #[error("{0}")]
+    Unconfirmed(String),
     /// A file or Redis could not be read or written. Holds the cause and the fix.
     #[error("{0}")]
     Storage(String),

@@ -161,21 +161,32 @@ impl Registry {
         let minted = change.apply(&mut document, &self.plane, &pending)?;
         // The old journal's tokens stay in the new one, in case this write is interrupted too.
         let journal: Vec<&Minted> = pending.iter().chain(&minted).collect();
-        if document.revision != revision {
+        let written = if document.revision != revision {
             let bytes = document.to_bytes()?;
             if let Some(files) = files {
                 files.prepare(&journal).await?;
             }
-            if !self.store.replace(&stamp, bytes).await? {
-                return Ok(None);
-            }
-        }
+            self.store.replace(&stamp, bytes).await
+        } else if matches!(change, Change::Revoke(_)) {
+            // This may be the second run of a revocation that replicas lacked.
+            self.store.confirm(&stamp).await
+        } else {
+            Ok(true)
+        };
+        // An unconfirmed change is in force, so its tokens are delivered all the same.
+        let doubt = match written {
+            Ok(true) => None,
+            Ok(false) => return Ok(None),
+            // A mint that is lost admits nobody.
+            Err(error @ SeatError::Unconfirmed(_)) => (!matches!(change, Change::Mint(_))).then_some(error),
+            Err(error) => return Err(error),
+        };
         let mut valid: Vec<Minted> =
             pending.into_iter().chain(minted).filter(|seat| seat.generation == document.generation).collect();
         if let Some(files) = files {
             valid = files.deliver(valid).await?;
         }
-        Ok(Some(change.answer(valid)))
+        doubt.map_or_else(|| Ok(Some(change.answer(valid))), Err)
     }
 }
 

@@ -69,6 +69,16 @@ impl Store {
         }
     }
 
+    /// Makes sure that what was read with `stamp` would outlast a failover. `false` if it has changed since.
+    #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
+    pub async fn confirm(&self, stamp: &str) -> Result<bool, SeatError> {
+        match self {
+            Self::File(_) => Ok(true),
+            #[cfg(feature = "redis")]
+            Self::Redis(hash) => hash.confirm(stamp).await,
+        }
+    }
+
     /// Whether a failed read can be a passing fault of the network.
     pub fn is_remote(&self) -> bool {
         !matches!(self, Self::File(_))
