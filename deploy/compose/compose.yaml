@@ -10,7 +10,7 @@ x-seatgate: &seatgate
   build:
     context: ../..
     dockerfile: deploy/Containerfile
-  # The owner of ./config and ./tokens, so that the secrets in them can have mode 0600.
+  # The owner of ./config, ./state and ./tokens, so that the secrets in them can have mode 0600.
   user: ${SEATGATE_USER:?write SEATGATE_USER=<your uid>:<your gid> into .env}
   read_only: true
 
@@ -22,7 +22,7 @@ services:
     ports: ["127.0.0.1:8080:8080"]
     networks: [default, backend]
     # The folder and not its files, because a mounted file is not followed when it is replaced.
-    volumes: ["./config:/etc/seatgate:ro"]
+    volumes: ["./config:/etc/seatgate:ro", "./state:/var/lib/seatgate/state"]
     # Compose stops the gateway first, so calls in flight still have their backend.
     depends_on:
       memory-core: {condition: service_healthy}
@@ -65,6 +65,7 @@ services:
       NEO_AUTH_TRUST_PROXY_IDENTITY: "true"
       NEO_AUTH_AUTO_PROVISION_IDENTITY_SOURCES: proxy-header
       NEO_MEMORY_SHARING_DEFAULT_POLICY: private
+      NEO_MAILBOX_DEFAULT_REPLY_POLICY: blocked
       NEO_NL_AUTO_CONNECT: "false"
       NEO_MEMORY_WAL_IN_PROCESS_DRAIN: "true"
       NEO_MESSAGE_WAL_IN_PROCESS_DRAIN: "true"

@@ -5,7 +5,9 @@ use seatgate::{Body, Gate, GateBuilder, Guarded, SessionKey, Source, Sources};
 use secrecy::ExposeSecret;
 use tower::{Layer, Service};
 
-use crate::config::{Config, Context, Invalid, Span, authorize, graph, providers, proxies, route, seats};
+use crate::config::{
+    Config, Context, Invalid, Span, authorize, graph, pins, providers, proxies, route, seats,
+};
 use crate::proxy::Upstream;
 
 pub struct Routes {
@@ -73,6 +75,9 @@ fn gate(config: &Config, index: usize, all: &[Source], cx: &mut Context) -> Resu
     let route = &config.route[index];
     let mut sources =
         Sources::new(all.to_vec()).shared_names(config.shared_names).deny_users(&config.deny_users);
+    if let Some(pins) = pins::open(config, cx)? {
+        sources = sources.user_pins(pins);
+    }
     if let Some(name) = &config.opaque_tokens {
         sources = sources.opaque_tokens(name);
     }

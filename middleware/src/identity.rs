@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use crate::authenticate::names::is_among;
 use crate::scopes::Implications;
 use crate::{Principal, ProviderAccount};
 
@@ -11,14 +12,17 @@ use crate::{Principal, ProviderAccount};
 /// It is in the extensions of every request that passed a credential layer, except for a local bearer
 /// token that has no user.
 #[derive(Clone, Debug)]
-pub struct Identity(Arc<Facts>);
+pub struct Identity(Arc<Facts>, Aliases);
+
+/// The other names that the account has had, if any. They count for denials alone.
+type Aliases = Option<Arc<[String]>>;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Facts {
     pub principal: Principal,
     pub source: &'static str,
     pub source_name: Arc<str>,
-    /// The login behind its source's prefix, if there is one.
+    /// The name, where a source's prefix or a pin makes it differ from the login.
     pub prefixed: Option<String>,
     /// What the profile made of the name, if it had to change it.
     pub mapped: Option<String>,
@@ -32,7 +36,8 @@ impl Identity {
         self.0.mapped.as_deref().unwrap_or_else(|| self.name())
     }
 
-    /// The id with its source's prefix, before a profile maps it. Rules and `deny_users` match this.
+    /// The id with its source's prefix, before a profile maps it. Rules and `deny_users` match this. With
+    /// [`UserPins`](crate::UserPins) it is the first that the account had.
     pub fn name(&self) -> &str {
         self.0.prefixed.as_deref().unwrap_or_else(|| self.principal().login())
     }
@@ -111,7 +116,16 @@ impl Identity {
     }
 
     pub(crate) fn new(facts: Facts) -> Self {
-        Self(Arc::new(facts))
+        Self(Arc::new(facts), None)
+    }
+
+    /// The same caller under the name that is pinned to them.
+    pub(crate) fn pinned(&self, name: String, mapped: Option<String>, aliases: Vec<String>) -> Self {
+        Self(Arc::new(Facts { prefixed: Some(name), mapped, ..Facts::clone(&self.0) }), Some(aliases.into()))
+    }
+
+    pub(crate) fn has_aliases(&self) -> bool {
+        self.1.is_some()
     }
 
     pub(crate) fn principal(&self) -> &Principal {
@@ -129,9 +143,11 @@ impl Identity {
     }
 
     /// Whether `name` could be meant for this caller, which is enough for a denial. Case is ignored at any
-    /// provider, and the mapped id counts too, since that is the one that people copy from a backend.
+    /// provider, and the mapped id counts too, since that is the one that people copy from a backend. So
+    /// does every name that the account has had.
     pub(crate) fn may_be_named(&self, name: &str) -> bool {
         [self.name(), self.user_id()].into_iter().any(|own| unicase::eq(own, name))
+            || self.1.as_ref().is_some_and(|aliases| is_among(aliases, name))
     }
 
     #[cfg(feature = "graph")]

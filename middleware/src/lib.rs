@@ -49,6 +49,7 @@ mod testing;
 pub use self::redis::{Redis, RedisBuilder};
 pub use audience::AudienceLayer;
 pub use audit::{AuditLayer, AuditLog};
+pub use authenticate::pins::{PinError, PinnedAccount, UserPins};
 #[cfg(any(feature = "gitlab", feature = "github"))]
 pub use authenticate::provider::GroupLookup;
 pub use authenticate::provider::LocalBearerVerifier;

@@ -7,6 +7,7 @@ mod gateway;
 mod graph;
 mod local;
 mod operate;
+mod pins;
 mod providers;
 mod seats;
 mod support;

@@ -6,6 +6,9 @@ from support.deployment import CHART, helm
 
 BASE = CHART / "ci/memory-core-values.yaml"
 GENERIC = {"kind": "generic"}
+NO_VOLUME = {"persistence": {"enabled": False}}
+REPLICAS = {"replicas": 2, "backend": GENERIC, **NO_VOLUME}
+PROVIDER = {"gitlab": {"url": "https://git.example.com"}}
 
 
 @pytest.mark.parametrize("example", sorted((CHART / "ci").iterdir()), ids=lambda path: path.name)
@@ -26,6 +29,10 @@ def test_the_examples_pass_the_linter(tmp_path, example):
         ({"replicas": 2}, "would split users' data"),
         ({"replicas": 2, "backend": GENERIC, "sharedSecret": {"name": ""}}, "sharedSecret.name"),
         ({"replicas": 2, "backend": GENERIC}, "cannot share the chart's volume"),
+        ({**REPLICAS, "config": PROVIDER}, "that every replica shares"),
+        ({**NO_VOLUME, "config": PROVIDER}, "a place that lasts"),
+        ({**REPLICAS, "config": {"user_pins": "/x/pins.sqlite"}}, "cannot share a file"),
+        ({"config": {"user_pins": False}}, "put it in quotes"),
         ({"ingress": {"enabled": True}}, "the Ingress needs a host"),
         ({"podMonitor": {"enabled": True}}, "networkPolicy.metricsFrom"),
         ({"networkPolicy": {"enable": False}}, "'enable' not allowed"),
@@ -78,6 +85,12 @@ def test_optional_values_reach_the_pod(restricted):
     assert pod["spec"]["nodeSelector"] == {"disk": "ssd"}
     assert "runAsUser" not in pod["spec"]["securityContext"]
     assert restricted.get("networkpolicies,persistentvolumeclaims")["items"] == []
+
+
+def test_a_team_that_shares_memories_gets_shared_tenants(tmp_path):
+    values = {"backend": {"privateMemories": False}}
+    text = helm(tmp_path, "template", "mcp", CHART, "-f", BASE, values=values).stdout
+    assert 'tenants = "shared"' in text
 
 
 def test_the_pod_monitor_scrapes_the_admin_port(tmp_path):

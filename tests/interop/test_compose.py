@@ -39,8 +39,9 @@ def test_only_the_gateway_is_published_and_only_the_seat_tool_sees_tokens(servic
     assert services["memory-core"]["networks"].keys() == {"backend"}
     assert services["chroma"]["networks"].keys() == {"backend"}
     assert all(service["cap_drop"] == ["ALL"] for service in services.values())
-    (mount,) = services["gateway"]["volumes"]
+    mount, state = services["gateway"]["volumes"]
     assert (mount["source"], mount["read_only"]) == (str(DEPLOY / "compose/config"), True)
+    assert state["source"] == str(DEPLOY / "compose/state")
 
 
 def test_a_missing_user_is_refused_with_the_fix(tmp_path):
@@ -51,10 +52,11 @@ def test_a_missing_user_is_refused_with_the_fix(tmp_path):
 
 
 def test_its_settings_protect_memory_core_and_serve_a_seat(services, tmp_path):
-    def mounts(name):
-        return Files(tmp_path / name, [each["target"] for each in services[name]["volumes"]])
+    def mounts(*names):
+        targets = [each["target"] for name in names for each in services[name]["volumes"]]
+        return Files(tmp_path / names[0], targets)
 
-    files = mounts("seat")
+    files = mounts("seat", "gateway")
     shutil.copy(DEPLOY / "compose/config/seatgate.toml", files.path("/etc/seatgate"))
     secret = files.path("/etc/seatgate/gateway.secret")
     secret.touch(0o600)
@@ -66,6 +68,7 @@ def test_its_settings_protect_memory_core_and_serve_a_seat(services, tmp_path):
 
     backend = services["memory-core"]
     env = {name: value for name, value in backend["environment"].items() if value is not None}
+    assert env["NEO_MAILBOX_DEFAULT_REPLY_POLICY"] == "blocked"
     core = deployed_memory_core(mounts("memory-core"), env)
     host = f"memory-core:{env['MCP_HTTP_PORT']}"
     addresses = {f"http://{host}/mcp": core.url, '"http://127.0.0.1:8080"': f'"{gateway.url}"'}
@@ -75,8 +78,9 @@ def test_its_settings_protect_memory_core_and_serve_a_seat(services, tmp_path):
         gateway.run(*health)
         alice = McpClient(f"{gateway.url}/mcp", token).connect()
         assert alice.data("list_permissions")["identity"] == "@alice"
+        assert files.path("/var/lib/seatgate/state/pins.sqlite").exists()
         wider = alice.try_call("query_raw_memories", {"query": "x", "memorySharing": "team"})
-        assert refusal_of(wider) == (200, "denied-by-policy")
+        assert refusal_of(wider) == (200, "crosses-tenants")
         # Between containers, the gateway calls it by the service's name.
         by_name = McpClient(core.url, headers={"Host": host, "X-Preferred-Username": "alice"})
         assert by_name.initialize().status_code == 200

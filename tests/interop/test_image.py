@@ -90,6 +90,13 @@ def test_the_image_has_ca_roots_no_other_program_and_one_writable_folder(buildah
     assert "no CA to trust" in buildah.run(*container.args, "check", check=False).stderr
 
 
+def test_the_image_does_not_keep_user_pins_where_they_would_be_lost(buildah, tmp_path):
+    route = '[[route]]\npath = "/mcp"\nupstream = "http://127.0.0.1:1/mcp"\n'
+    container = Container(buildah, tmp_path, f'{route}[gitlab]\nurl = "http://127.0.0.1:1"')
+    done = buildah.run(*container.args, "check", check=False)
+    assert "mount a volume at /var/lib/seatgate" in done.stderr
+
+
 def innermost(pid):
     """Returns the last of the processes that `buildah run` nests."""
     threads = Path(f"/proc/{pid}/task").iterdir()

@@ -44,6 +44,7 @@ def test_memory_core_is_protected_and_serves_a_seat(restricted, token, tool):
     gateway.run("check")
     files, env = pod.mount(pod.backend), pod.environment(pod.backend)
     assert env["NEO_MEMORY_SHARING_DEFAULT_POLICY"] == "private"
+    assert env["NEO_MAILBOX_DEFAULT_REPLY_POLICY"] == "blocked"
     assert env["NEO_MCP_LISTEN_HOST"] == "127.0.0.1"
     core = deployed_memory_core(files, env)
     probe = pod.backend["readinessProbe"]["exec"]["command"]
@@ -56,9 +57,11 @@ def test_memory_core_is_protected_and_serves_a_seat(restricted, token, tool):
         alice = McpClient(f"{gateway.url}/mcp", token, headers={"Host": "mcp:8080"}).connect()
         assert alice.data("list_permissions")["identity"] == "@alice"
         assert files.path("/data/graph.sqlite").exists()
+        assert '"alice"' in gateway.run("identity", "pins").stdout
+        assert "persistentVolumeClaim" in volume_at(pod, "/var/lib/seatgate")
 
         wider = alice.try_call("query_raw_memories", {"query": "x", "memorySharing": "team"})
-        assert refusal_of(wider) == (200, "denied-by-policy")
+        assert refusal_of(wider) == (200, "crosses-tenants")
         stranger = McpClient(alice.url, headers={"X-Preferred-Username": "alice"})
         assert refusal_of(stranger.initialize()) == (401, "missing-token")
         assert (core.stop(), gateway.stop()) == (0, 0)
@@ -87,10 +90,11 @@ def test_the_oidc_example_serves_a_token_for_its_public_url(
         headers = {"Host": rule["host"]}
         agent = McpClient(f"{gateway.url}/mcp", oidc_provider.token(resource), headers=headers)
         assert agent.connect().data("list_permissions")["identity"] == "@client.agent"
+        assert '"client.agent"' in gateway.run("identity", "pins").stdout
 
 
 def test_replicas_accept_each_others_sessions_for_a_service_account(
-    restricted, token, kubernetes, whoami_server
+    restricted, token, kubernetes, whoami_server, redis
 ):
     restricted.install("replicas")
     gateways = [sound_pod(restricted).gateway(), Pod(restricted).gateway()]
@@ -102,6 +106,7 @@ def test_replicas_accept_each_others_sessions_for_a_service_account(
         "https://kubernetes.default.svc.cluster.local": kubernetes.issuer,
         "https://kubernetes.default.svc": kubernetes.url,
         "http://127.0.0.1:8000/mcp": whoami_server.url,
+        "redis://redis:6379": redis.url,
     }
     first, second = (gateway.on_loopback(addresses) for gateway in gateways)
     with first, second:
@@ -111,6 +116,7 @@ def test_replicas_accept_each_others_sessions_for_a_service_account(
         client.url = f"{second.url}/mcp"
         user = client.data("whoami")["headers"]["x-auth-user"]
         assert user == "system:serviceaccount:agents:indexer"
+        assert redis.cli("HEXISTS", "seatgate:v1:pins", f"name:{user}") == "1"
 
 
 def test_the_overlay_fronts_another_backend(restricted, token, whoami_server):
@@ -119,6 +125,7 @@ def test_the_overlay_fronts_another_backend(restricted, token, whoami_server):
     assert restricted.get("service/mcp")["spec"]["sessionAffinity"] == "ClientIP"
     assert restricted.get("persistentvolumeclaims")["items"] == []
     assert pod.environment(pod.backend) == {"PORT": "8000"}
+    assert volume_at(pod, "/var/lib/seatgate") is None
 
     gateway = pod.gateway()
     gateway.run("check")
@@ -135,8 +142,7 @@ def test_new_rules_restart_no_pod_and_gain_no_blanket_allowance(restricted, toke
 
     assert restricted.pod_template() == before
     (route,) = tomllib.loads(restricted.get("configmap/mcp")["data"]["seatgate.toml"])["route"]
-    assert [rule for rule in route["rule"] if rule["effect"] == "allow"] == [own]
-    assert route["rule"][-1]["name"] == "no-wider-sharing"
+    assert route["rule"] == [own]
 
 
 def test_an_uninstall_keeps_the_data_and_the_policy_and_a_new_install_adopts_them(restricted):
@@ -157,6 +163,11 @@ def test_the_namespace_refuses_a_pod_that_is_not_restricted(restricted):
     assert 'violates PodSecurity "restricted' in restricted.create(pod, check=False).stderr
 
 
+def volume_at(pod, path):
+    names = [each["name"] for each in pod.sidecar["volumeMounts"] if each["mountPath"] == path]
+    return next((volume for volume in pod.spec["volumes"] if volume["name"] in names), None)
+
+
 def sound_pod(namespace, admitted_ports=(8080,)):
     """Has the API server admit the pod, and checks what every way to deploy promises."""
     pod = Pod(namespace)
@@ -168,7 +179,9 @@ def sound_pod(namespace, admitted_ports=(8080,)):
         assert {"startupProbe", "readinessProbe", "livenessProbe"} <= container.keys()
         assert container["resources"]["requests"].keys() == {"cpu", "memory"}
         assert container["securityContext"]["readOnlyRootFilesystem"]
-        assert not any("subPath" in mount for mount in container["volumeMounts"])
+        assert all(
+            each["name"] == "data" for each in container["volumeMounts"] if "subPath" in each
+        )
     assert [mount["name"] for mount in pod.backend["volumeMounts"]] == ["data", "tmp"]
 
     (service,) = namespace.get("services")["items"]

@@ -4,7 +4,7 @@
 # Default: the Service's, http://<name>.<namespace>.svc:<port>.
 publicUrl: ""
 
-# More than one needs sharedSecret. Memory Core runs as one.
+# More than one needs sharedSecret, and config.redis unless all callers are seats. Memory Core runs as one.
 replicas: 1
 
 # An existing Secret with 32 or more random bytes, which key sessions and assertions.
@@ -14,7 +14,7 @@ sharedSecret:
   key: gateway.secret
 
 # seatgate.toml as YAML; see docs/configuration.md. It needs at least one credential source.
-# The chart writes listen, admin_listen, public_url, secret_file and the route.
+# The chart writes listen, admin_listen, public_url, secret_file and the route, and user_pins unless it is set.
 config: {}
 
 # The keys of the backend's [[route]], such as accept, guard, rule and limit. The chart writes upstream.
@@ -52,7 +52,7 @@ backend:
   path: /mcp
   # Whether it keeps sessions in memory. If so, replicas get session affinity.
   stateful: true
-  # Memory Core only: keeps each user's memories from the others, and refuses calls that ask for more.
+  # Memory Core only: keeps users apart. False is one team that shares on purpose.
   privateMemories: true
   # How long it keeps running once the pod is told to stop, so that calls in flight finish.
   drainSeconds: 20
@@ -67,7 +67,7 @@ backend:
     requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 1Gi}
 
-# The backend's data. When off, it lasts as long as the pod.
+# The backend's data, and one replica's user pins. When off, it lasts as long as the pod.
 persistence:
   enabled: true
   mountPath: /data

@@ -9,6 +9,11 @@ spec:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   template:
     spec:
+      initContainers:
+        - name: gateway
+          # User pins on a volume of each pod's own would disagree, and be lost with it.
+          volumeMounts:
+            - {mountPath: /var/lib/seatgate, $patch: delete}
       containers:
         - name: backend
           startupProbe: {exec: null, tcpSocket: {port: 8000}}

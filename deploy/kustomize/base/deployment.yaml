@@ -53,10 +53,12 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-          # No subPath, because such a mount never sees an update.
+          # No subPath for these two, because such a mount never sees an update.
           volumeMounts:
             - {name: config, mountPath: /etc/seatgate, readOnly: true}
             - {name: secrets, mountPath: /run/secrets/seatgate, readOnly: true}
+            # User pins live, and are backed up, with the data that they guard. The gateway sees only them.
+            - {name: data, mountPath: /var/lib/seatgate, subPath: seatgate}
       containers:
         - name: backend
           image: backend

@@ -43,7 +43,7 @@ pub enum Command {
     Login(login::Args),
     /// Run a stdio MCP server behind the identity chain and the anti-spoof guard
     Stdio(stdio::Args),
-    /// Seed, list and normalize the identity graph
+    /// Manage user pins and the identity graph
     Identity(identity::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },

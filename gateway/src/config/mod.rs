@@ -6,6 +6,7 @@ mod files;
 pub mod graph;
 mod limits;
 mod mistakes;
+pub mod pins;
 pub mod providers;
 pub mod proxies;
 pub mod route;
@@ -53,6 +54,7 @@ pub struct Config {
     pub shared_names: bool,
     #[serde(default)]
     pub deny_users: Vec<String>,
+    pub user_pins: Option<String>,
     pub opaque_tokens: Option<String>,
     #[serde(default)]
     pub route: Vec<Route>,

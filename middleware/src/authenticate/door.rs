@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use super::names::Names;
+use futures_util::FutureExt;
+use futures_util::future::select_all;
+
+use super::names::{Names, is_among};
+use super::pins::{Claim, Record, UserPins};
 use super::token::Shape;
 use crate::identity::Facts;
 use crate::scopes::Implications;
@@ -20,6 +24,8 @@ pub(crate) struct Door {
     foreign: Vec<String>,
     denied: Vec<String>,
     names: Names,
+    pins: Option<UserPins>,
+    shared_names: bool,
     pub audience: Option<AudienceLayer>,
     pub implications: Option<Arc<Implications>>,
 }
@@ -36,6 +42,8 @@ impl Door {
             sources: accepted,
             denied: sources.denied.clone(),
             names: Names { prefixes: prefixes.collect(), profile: None },
+            pins: sources.pins.clone(),
+            shared_names: sources.shared_names,
             audience: None,
             implications: None,
         })
@@ -47,6 +55,12 @@ impl Door {
 
     pub fn sources(&self) -> &[Source] {
         &self.sources
+    }
+
+    /// Resolves when a verdict may have changed, at a source or in the pins.
+    pub async fn changed(&self) {
+        let sources = self.sources.iter().map(|source| source.changed().boxed());
+        select_all(sources.chain(self.pins.iter().map(|pins| pins.changed().boxed()))).await;
     }
 
     /// `proven` learns who the caller is even if they may not enter, for the audit trail.
@@ -61,14 +75,59 @@ impl Door {
             audience.check(&identity)?;
         }
         step("admit");
-        if self.denied.iter().any(|name| identity.may_be_named(name)) {
-            tracing::info!(received = ?identity.name(), fix = "take the name off deny_users", "a caller is denied");
-            return Err(Refusal::NotAdmitted);
+        let pins = self.pins.as_ref().filter(|_| !identity.is_anonymous());
+        let is_denied = self.denies(&identity);
+        if is_denied && pins.is_none() {
+            return Err(denied(&identity));
         }
+        // Before the pins, so that a stranger can neither take a name nor fill the store.
         if let Some(admission) = &source.admission {
-            admission.admit(identity.principal()).await?;
+            let verdict = admission.admit(identity.principal()).await;
+            verdict.map_err(|refusal| if is_denied { denied(&identity) } else { refusal })?;
         }
-        Ok(identity)
+        let Some(pins) = pins else { return Ok(identity) };
+        if is_denied {
+            // Remembered, so that the denial outlasts a rename. It stands whatever the store says.
+            drop(pins.settle(self.claim(&identity), |_| true).await);
+            return Err(denied(&identity));
+        }
+        step("pin");
+        match self.pin(pins, source, &identity).await? {
+            Some(pinned) => Ok(proven.insert(pinned).clone()),
+            None => Ok(identity),
+        }
+    }
+
+    /// The caller under their pinned name, if they have had another.
+    async fn pin(
+        &self,
+        pins: &UserPins,
+        source: &Source,
+        caller: &Identity,
+    ) -> Result<Option<Identity>, Refusal> {
+        let is_denied = |names: &[String]| self.denied.iter().any(|name| is_among(names, name));
+        let known = |record: &Record| self.names.with_ids(record.name.iter().chain(&record.aliases));
+        let denies = |record: &Record| !self.denied.is_empty() && is_denied(&known(record));
+        let record = pins.settle(self.claim(caller), denies).await?;
+        if record.aliases.is_empty() && record.name.as_deref() == Some(caller.name()) {
+            return Ok(None);
+        }
+        let names = known(&record);
+        let Some(name) = record.name.clone().filter(|_| !is_denied(&names)) else {
+            return Err(denied(caller));
+        };
+        tracing::debug!(pinned = ?name, received = ?caller.name(), "the account keeps its first user id");
+        let mapped = self.names.assign_pinned(&source.prefix, &name)?;
+        Ok(Some(caller.pinned(name, mapped, names)))
+    }
+
+    fn claim<'a>(&self, caller: &'a Identity) -> Claim<'a> {
+        let (issuer, subject, name) = (caller.issuer(), caller.subject(), caller.name());
+        Claim { issuer, subject, name, shared_names: self.shared_names }
+    }
+
+    fn denies(&self, caller: &Identity) -> bool {
+        self.denied.iter().any(|name| caller.may_be_named(name))
     }
 
     async fn verify(&self, token: &Token) -> Result<(&Source, Principal), Refusal> {
@@ -142,6 +201,12 @@ impl Door {
             implications: self.implications.clone(),
         }))
     }
+}
+
+fn denied(caller: &Identity) -> Refusal {
+    let fix = "take the name off deny_users; `seatgate identity pins` shows an account's earlier names";
+    tracing::info!(received = ?caller.name(), fix, "a caller is denied");
+    Refusal::NotAdmitted
 }
 
 fn decided(verdict: Verdict) -> Result<Option<Principal>, Refusal> {

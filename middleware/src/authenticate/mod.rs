@@ -4,6 +4,7 @@ pub(crate) mod admission;
 pub(crate) mod door;
 mod layer;
 pub(crate) mod names;
+pub(crate) mod pins;
 mod principal;
 pub(crate) mod provider;
 pub mod seat;

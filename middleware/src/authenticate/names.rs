@@ -23,6 +23,9 @@ pub enum Profile {
 impl Profile {
     /// Whether `identity` has the user id that this profile gives it.
     pub(crate) fn has_named(self, identity: &Identity) -> bool {
+        if self == Self::MemoryCore && identity.has_aliases() && looks_mapped(identity.name()) {
+            return true;
+        }
         !identity.is_anonymous()
             && self
                 .map(identity.name())
@@ -54,6 +57,20 @@ pub(super) struct Names {
 }
 
 impl Names {
+    /// The same as [`assign`](Self::assign) for a pinned name. A pin from the graph may be mapped already.
+    pub fn assign_pinned(&self, prefix: &str, name: &str) -> Result<Option<String>, Refusal> {
+        if self.profile == Some(Profile::MemoryCore) && looks_mapped(name) {
+            return Ok(None);
+        }
+        self.assign(prefix, name)
+    }
+
+    /// `names`, and the ids that the profile makes of them.
+    pub fn with_ids<'a>(&self, names: impl Iterator<Item = &'a String>) -> Vec<String> {
+        let id = |name: &str| self.profile?.map(name).ok()?;
+        names.flat_map(|name| [Some(name.clone()), id(name)]).flatten().collect()
+    }
+
     /// Checks `name`, which begins with `prefix`, and maps it if the profile has to.
     pub fn assign(&self, prefix: &str, name: &str) -> Result<Option<String>, Refusal> {
         let verdict = if name.len() > LONGEST_ID {
@@ -73,6 +90,11 @@ impl Names {
     }
 }
 
+/// Whether `name` could be meant for one of `known`, some of which may be known only as mapped ids.
+pub(crate) fn is_among(known: &[String], name: &str) -> bool {
+    known.iter().any(|own| unicase::eq(own.as_str(), name) || (looks_mapped(own) && *own == mapped(name)))
+}
+
 /// Ignores ASCII case, because a backend may.
 pub(super) fn begins_with(name: &str, prefix: &str) -> bool {
     name.as_bytes().get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
@@ -88,14 +110,14 @@ fn fits_memory_core(name: &str) -> bool {
         && name.chars().all(is_name_char)
 }
 
-fn looks_mapped(name: &str) -> bool {
+pub(crate) fn looks_mapped(name: &str) -> bool {
     name.rsplit_once(SEPARATOR).is_some_and(|(_, tail)| {
         tail.len() == DIGEST_DIGITS && tail.bytes().all(|byte| byte.is_ascii_hexdigit())
     })
 }
 
 /// Data is filed under the result, so this function must never change.
-fn mapped(name: &str) -> String {
+pub(crate) fn mapped(name: &str) -> String {
     let words: Vec<&str> = name.split(|char| !is_name_char(char)).filter(|word| !word.is_empty()).collect();
     let words = words.join("-");
     let not_alphanumeric = |char: char| !char.is_ascii_alphanumeric();

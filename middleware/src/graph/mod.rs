@@ -40,6 +40,7 @@ mod target;
 mod tenant;
 #[cfg(test)]
 mod tests;
+mod user_pins;
 
 use std::fmt;
 use std::path::Path;

@@ -9,6 +9,7 @@ use serde_json::json;
 use super::error::Done;
 use super::rows::{self, IDENTITY};
 use super::schema::{self, Content};
+use super::user_pins::forget_provider_account;
 use super::{Error, Grant, Graph, Scope, target};
 use crate::Finding;
 
@@ -55,6 +56,7 @@ impl Graph {
 
     /// Hands a user id, with all that is filed under it, to the next account that signs in with it. Returns
     /// the pins that it had. Other processes go on admitting the old account until they restart.
+    /// With [`UserPins`](crate::UserPins), call its `unpin`, which frees both and needs no restart.
     pub async fn unpin(&self, login: &str) -> Result<Vec<Pin>, Error> {
         let id = target::of_login(login)?;
         let removed = self.store.write(move |db| {
@@ -63,10 +65,7 @@ impl Graph {
                 rows::require_identity(db, &id)?;
             }
             db.execute("DELETE FROM SeatgatePins WHERE node_id = ?", [&id])?;
-            // It would go on standing in for a pin.
-            if rows::is_identity(db, &id)? && rows::property(db, &id, "providerUserId")?.is_some() {
-                rows::patch_node(db, &id, json!({"providerUserId": null}))?;
-            }
+            forget_provider_account(db, &id)?;
             Ok(pins)
         });
         removed.await.inspect(|_| self.bindings.forget())

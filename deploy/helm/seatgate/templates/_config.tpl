@@ -7,10 +7,8 @@
 {{- $_ := set $route "upstream" (printf "http://127.0.0.1:%d%s" (int $v.backend.port) $v.backend.path) }}
 {{- if eq $v.backend.kind "memory-core" }}
   {{- $_ := set $route "profile" "memory-core" }}
-  {{- if $v.backend.privateMemories }}
-    {{- /* Memory Core 13 lets a call widen the policy. Any rule makes denial the default, hence the allowance. */}}
-    {{- $widening := dict "name" "no-wider-sharing" "effect" "deny" "when" "has(args.memorySharing) && args.memorySharing != 'private'" }}
-    {{- $_ := set $route "rule" (append ($route.rule | default (list (dict "name" "everything-else" "effect" "allow"))) $widening) }}
+  {{- if not $v.backend.privateMemories }}
+    {{- $_ := set $route "tenants" ($route.tenants | default "shared") }}
   {{- end }}
 {{- end }}
 
@@ -24,6 +22,13 @@
 {{- $_ := set $config "allowed_hosts" (concat $hosts ($config.allowed_hosts | default list)) }}
 {{- with $v.sharedSecret.name }}
   {{- $_ := set $config "secret_file" (printf "/run/secrets/%s/%s" . $v.sharedSecret.key) }}
+{{- end }}
+{{- if not (hasKey $config "user_pins") }}
+  {{- if include "seatgate.hasState" . }}
+    {{- $_ := set $config "user_pins" "/var/lib/seatgate/pins.sqlite" }}
+  {{- else if $config.redis }}
+    {{- $_ := set $config "user_pins" "redis" }}
+  {{- end }}
 {{- end }}
 {{- /* A sidecar gets SIGTERM only after the backend has gone, when little is left to wait for. */}}
 {{- $_ := set $config "limits" (merge ($config.limits | default dict) (dict "shutdown_timeout" "5s")) }}

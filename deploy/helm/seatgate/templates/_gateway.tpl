@@ -35,6 +35,12 @@ volumeMounts:
   - name: config
     mountPath: /etc/seatgate
     readOnly: true
+  {{- if include "seatgate.hasState" . }}
+  # User pins live, and are backed up, with the data that they guard. The gateway sees only them.
+  - name: data
+    mountPath: /var/lib/seatgate
+    subPath: seatgate
+  {{- end }}
   {{- with include "seatgate.gatewaySecrets" . | fromJsonArray }}
   {{- include "seatgate.secretMounts" . | trim | nindent 2 }}
   {{- end }}

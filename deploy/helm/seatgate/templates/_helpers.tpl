@@ -64,3 +64,8 @@ secret-{{ sha256sum . | trunc 10 }}
   readOnly: true
 {{- end }}
 {{- end }}
+
+{{/* Not empty if the gateway has a volume that lasts and that no other pod writes. */}}
+{{- define "seatgate.hasState" -}}
+{{ if and .Values.persistence.enabled (le (int .Values.replicas) 1) }}true{{ end }}
+{{- end }}

@@ -46,6 +46,18 @@
   {{- end }}
 {{- end }}
 
+{{- $pins := $v.config.user_pins }}
+{{- if and (hasKey $v.config "user_pins") (not (kindIs "string" $pins)) }}
+  {{- fail "config.user_pins must be text: YAML reads a bare off as false, so put it in quotes" }}
+{{- end }}
+{{- if and $pins (gt (int $v.replicas) 1) (not (has $pins (list "redis" "off"))) }}
+  {{- fail "replicas cannot share a file of user pins: add config.redis, and drop config.user_pins" }}
+{{- end }}
+{{- $hasProvider := pick $v.config "oidc" "gitlab" "github" | keys }}
+{{- if and $hasProvider (not (or $pins $v.config.redis (include "seatgate.hasState" .))) }}
+  {{- fail "user pins need a place that lasts and that every replica shares: add config.redis, or run one replica with persistence.enabled" }}
+{{- end }}
+
 {{- if and $v.ingress.enabled (not (regexMatch "^https?://[^/]+/?$" $v.publicUrl)) }}
   {{- fail "the Ingress needs a host: set publicUrl to a URL without a path, such as https://mcp.example.com" }}
 {{- end }}

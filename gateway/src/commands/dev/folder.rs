@@ -71,8 +71,16 @@ pub(super) fn prepare(
     }
 
     // The folder may be one with other files in it, so only ours are ignored.
-    let ignored = [".gitignore", FILE_NAME, "gateway.secret", "registry.json*", "curl.header", "tokens/"]
-        .map(|name| format!("/{name}\n"));
+    let ignored = [
+        ".gitignore",
+        FILE_NAME,
+        "gateway.secret",
+        "registry.json*",
+        "pins.sqlite*",
+        "curl.header",
+        "tokens/",
+    ]
+    .map(|name| format!("/{name}\n"));
     let ignore_file = dir.join(".gitignore");
     let listed = std::fs::read_to_string(&ignore_file).unwrap_or_default();
     if !listed.contains("/gateway.secret") {

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use seatgate::{Finding, Profile};
 use serde_json::json;
 
-use crate::config::{ConfigFlag, Purpose, graph};
+use crate::config::{ConfigFlag, Purpose, graph, pins};
 use crate::server::Setup;
 
 #[derive(clap::Args)]
@@ -37,6 +37,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut local = vec![Finding::pass("configuration", format!("{} is valid", cx.name()))];
     local.extend(cx.files().secrets().map(file_mode));
     local.extend(graph::diagnose(&config, &cx));
+    local.extend(pins::diagnose(&config, &mut cx).await?);
     let sources = join_all(
         routes
             .sources

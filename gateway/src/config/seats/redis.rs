@@ -27,7 +27,7 @@ pub fn redis(config: &Config, cx: &mut Context) -> Result<Option<seatgate::Redis
 
 impl Redis {
     /// Differs whenever the settings do. It holds the URL, so it is never shown.
-    pub(super) fn key(&self) -> String {
+    pub fn key(&self) -> String {
         format!("{self:?} {:?}", self.url.as_ref().map(ExposeSecret::expose_secret))
     }
 

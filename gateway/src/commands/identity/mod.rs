@@ -1,4 +1,6 @@
-//! `seatgate identity`: the operator's side of the identity graph.
+//! `seatgate identity`: the operator's side of the identity graph and the user pins.
+
+mod pins;
 
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
@@ -44,25 +46,22 @@ enum Action {
         #[arg(long)]
         apply: bool,
     },
-    /// Hand a user id, with all its data, to the next account that signs in with it
-    Unpin {
-        /// The user id
-        login: String,
-    },
+    #[command(flatten)]
+    Pins(pins::Action),
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let path = match args.db {
+    let path = || match &args.db {
         // A configured graph may still await its first start, but a missing `--db` is a typo.
-        Some(path) if matches!(args.action, Action::List { .. }) => existing(&path)?.to_owned(),
-        Some(path) => path,
-        None => args.config.load(Purpose::Check).and_then(|(config, cx)| graph::path(&config, &cx))?,
+        Some(path) if matches!(args.action, Action::List { .. }) => existing(path).map(Path::to_owned),
+        Some(path) => Ok(path.clone()),
+        None => args.config.load(Purpose::Check).and_then(|(config, cx)| graph::path(&config, &cx)),
     };
-    let lines = match args.action {
-        Action::Seed { file } => seed(&path, &file),
-        Action::List { json } => list(&path, json).await,
-        Action::Normalize { alias, purge, apply } => normalize(&path, &alias, &purge, apply),
-        Action::Unpin { login } => unpin(&path, &login).await,
+    let lines = match &args.action {
+        Action::Seed { file } => seed(&path()?, file),
+        Action::List { json } => list(&path()?, *json).await,
+        Action::Normalize { alias, purge, apply } => normalize(&path()?, alias, purge, *apply),
+        Action::Pins(action) => pins::run(action, &args.config, args.db.as_deref()).await,
     };
     let lines = lines.map_err(|error| match error.downcast_ref() {
         None | Some(Error::Unavailable(_) | Error::Collision(_)) => error,
@@ -110,16 +109,6 @@ fn normalize(
         count => format!("changes planned: {count}; this was a dry run, so add --apply to make them"),
     };
     Ok(changes.iter().map(ToString::to_string).chain([summary]).collect())
-}
-
-async fn unpin(path: &Path, login: &str) -> anyhow::Result<Vec<String>> {
-    let pins = Graph::open(existing(path)?)?.unpin(login).await?;
-    let mut lines: Vec<String> =
-        pins.iter().map(|pin| format!("unpinned from {:?} at {:?}", pin.subject, pin.issuer)).collect();
-    lines.push(format!(
-        "the next account named {login} gets it; restart every server that has this graph open"
-    ));
-    Ok(lines)
 }
 
 fn existing(path: &Path) -> Result<&Path, Invalid> {
