@@ -5,7 +5,13 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
+use super::provider::unknown::{Fact, Text, Unknown};
+use crate::Identity;
+
 /// A proven subject, not yet admitted or named. Cheap to clone, so verifiers cache it.
+///
+/// It is known to have no groups, scopes or client but those that it is given. A verifier that could not
+/// find them all out says so, as with [`with_unknown_groups`](Self::with_unknown_groups).
 #[derive(Clone, Debug)]
 pub struct Principal(Arc<Claims>);
 
@@ -36,6 +42,8 @@ struct Claims {
     scopes: Box<[String]>,
     groups: Box<[String]>,
     client: Option<Box<str>>,
+    kept: Box<[(String, Vec<String>)]>,
+    unknown: Box<[Unknown]>,
     expires_at: Option<SystemTime>,
     fresh_until: Option<Instant>,
     seat: Option<(Box<str>, u64)>,
@@ -75,6 +83,32 @@ impl Principal {
     /// Adds the OAuth client that the token was issued to.
     pub fn with_client(self, client: impl Into<String>) -> Self {
         self.with(|claims| claims.client = Some(text(client)))
+    }
+
+    /// Adds the values of a claim, for [`Allowlist::claim`](crate::Allowlist::claim).
+    pub fn with_claim(self, name: impl Into<String>, values: Vec<String>) -> Self {
+        self.with(|claims| push(&mut claims.kept, (name.into(), values)))
+    }
+
+    /// Says that the holder may have more groups than those given, so that every deny rule on a group
+    /// applies. `cause` and `fix` are logged for the operator when that decides a call.
+    pub fn with_unknown_groups(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
+        self.with_unknown(Unknown::new(Fact::Groups, cause, fix))
+    }
+
+    /// The same for scopes.
+    pub fn with_unknown_scopes(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
+        self.with_unknown(Unknown::new(Fact::Scopes, cause, fix))
+    }
+
+    /// The same for the OAuth client.
+    pub fn with_unknown_client(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
+        self.with_unknown(Unknown::new(Fact::Client, cause, fix))
+    }
+
+    /// Says that the holder's other tokens may give another login, so that every denial of a user applies.
+    pub fn with_unknown_login(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
+        self.with_unknown(Unknown::new(Fact::Login, cause, fix))
     }
 
     /// From `time` on, the token is refused whatever the verifier says.
@@ -120,6 +154,34 @@ impl Principal {
     /// The OAuth client that the token was issued to.
     pub fn client(&self) -> Option<&str> {
         self.0.client.as_deref()
+    }
+
+    /// Whether [`groups`](Self::groups) are all that the holder has.
+    pub fn groups_known(&self) -> bool {
+        self.unknown(Fact::Groups).is_none()
+    }
+
+    /// Whether [`scopes`](Self::scopes) are all that the token has.
+    pub fn scopes_known(&self) -> bool {
+        self.unknown(Fact::Scopes).is_none()
+    }
+
+    /// Whether a [`client`](Self::client) of `None` means that the token belongs to none.
+    pub fn client_known(&self) -> bool {
+        self.unknown(Fact::Client).is_none()
+    }
+
+    pub(crate) fn with_unknown(self, unknown: Unknown) -> Self {
+        self.with(|claims| push(&mut claims.unknown, unknown))
+    }
+
+    pub(crate) fn unknown(&self, fact: Fact) -> Option<&Unknown> {
+        self.0.unknown.iter().find(|unknown| unknown.fact == fact)
+    }
+
+    /// Empty unless the verifier kept the claim.
+    pub(crate) fn claim(&self, name: &str) -> &[String] {
+        self.0.kept.iter().find(|(kept, _)| kept == name).map_or(&[], |(_, values)| values)
     }
 
     /// The holder of a local bearer token that has no user.
@@ -176,7 +238,12 @@ impl Principal {
         let texts = [&claims.issuer, &claims.subject, &claims.login].into_iter();
         let lists = claims.audiences.iter().flatten().chain(&claims.scopes).chain(&claims.groups);
         let texts = texts.chain(&claims.display_name).chain(&claims.client).map(|text| text.len());
-        texts.chain(lists.map(|text| size_of::<String>() + text.len())).sum()
+        let lists = lists.chain(claims.kept.iter().flat_map(|(name, values)| values.iter().chain([name])));
+        let unknown = claims.unknown.iter().map(|unknown| match &unknown.cause {
+            Text::Owned(cause) => size_of::<Unknown>() + cause.len(),
+            Text::Borrowed(_) => size_of::<Unknown>(),
+        });
+        texts.chain(lists.map(|text| size_of::<String>() + text.len())).chain(unknown).sum()
     }
 
     /// Compares two user or group names as this principal's provider does.
@@ -188,6 +255,27 @@ impl Principal {
         change(Arc::make_mut(&mut self.0));
         self
     }
+}
+
+impl Identity {
+    /// Whether [`groups`](Self::groups) are all that the caller has. If not, let no denial by group miss.
+    pub fn groups_known(&self) -> bool {
+        self.principal().groups_known()
+    }
+
+    /// Whether [`scopes`](Self::scopes) are all that the token has.
+    pub fn scopes_known(&self) -> bool {
+        self.principal().scopes_known()
+    }
+
+    /// Whether a [`client`](Self::client) of `None` means that the token belongs to none.
+    pub fn client_known(&self) -> bool {
+        self.principal().client_known()
+    }
+}
+
+fn push<T>(items: &mut Box<[T]>, item: T) {
+    *items = std::mem::take(items).into_iter().chain([item]).collect();
 }
 
 fn text(text: impl Into<String>) -> Box<str> {

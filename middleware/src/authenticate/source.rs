@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::admission::{AnyAdmission, bare_name};
+use super::admission::{AnyAdmission, KnownLogin, bare_name, may_have_prefix};
 use super::names::begins_with;
 use super::verifier::AnyVerifier;
 use crate::{Admission, ConfigError, Finding, Status, Verifier};
@@ -122,8 +122,10 @@ impl Sources {
     pub(super) fn checked(&self) -> Result<Vec<Source>, ConfigError> {
         for (at, source) in self.all.iter().enumerate() {
             self.all[..at].iter().try_for_each(|earlier| self.check_apart(earlier, source))?;
-            if source.verifier.is_public() && source.admission.is_none() {
-                let fix = "list who may enter in allow_users or allow_groups, or set allow_anyone = true";
+            let says_who =
+                source.admission.as_ref().is_some_and(|it| AnyAdmission::says_who_may_enter(&**it));
+            if source.verifier.is_public() && !says_who {
+                let fix = "say who may enter in allow_users, allow_groups or require_claims, or set allow_anyone = true";
                 let message = format!("anyone can get a token for the source {:?}: {fix}", source.name);
                 return Err(ConfigError::new("allow_anyone", message));
             }
@@ -135,7 +137,8 @@ impl Sources {
         let is_accepted = |source: &&Source| {
             self.accepted.as_ref().is_none_or(|names| names.iter().any(|name| name == source.name()))
         };
-        let accepted: Vec<Source> = self.all.iter().filter(is_accepted).cloned().collect();
+        let accepted: Vec<Source> =
+            self.all.iter().filter(is_accepted).map(|source| self.denying(source.clone())).collect();
         if accepted.is_empty() {
             return Err(ConfigError::new("accept", "no credential source is accepted: name at least one"));
         }
@@ -144,6 +147,19 @@ impl Sources {
             return Err(ConfigError::new("accept", message));
         }
         Ok(accepted)
+    }
+
+    /// `source`, refusing callers whose login is unknown if one of its users is denied.
+    fn denying(&self, mut source: Source) -> Source {
+        let is_anothers = |name: &str| {
+            self.all
+                .iter()
+                .any(|other| other.prefix.len() > source.prefix.len() && begins_with(name, &other.prefix))
+        };
+        if self.denied.iter().any(|name| may_have_prefix(name, &source.prefix) && !is_anothers(name)) {
+            source.admission = Some(Arc::new(KnownLogin(source.admission.take())));
+        }
+        source
     }
 
     fn check_known(&self, setting: &'static str, name: &str) -> Result<(), ConfigError> {

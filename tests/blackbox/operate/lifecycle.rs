@@ -110,7 +110,7 @@ async fn a_shutdown_waits_for_an_http2_client_that_reads_slowly() {
 #[tokio::test]
 async fn a_reload_keeps_a_providers_keys_and_ends_only_the_streams_that_it_refuses() {
     let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
-    let config = issuer.table() + &upstream.route();
+    let config = issuer.table() + "user_claim = \"sub\"\n" + &upstream.route();
     let gateway = Gateway::start(&config).await;
     let denied = listen(&gateway, &issuer.token("bob", &gateway.mcp())).await;
     let mut kept = listen(&gateway, &issuer.token("alice", &gateway.mcp())).await;

@@ -172,3 +172,88 @@ async fn one_github_users_spent_quota_holds_up_nobody_else() {
     github.recover();
     assert_eq!(gateway.ping("ghp_other").await.verdict(), SERVED);
 }
+
+#[tokio::test]
+async fn a_member_by_an_invited_group_counts_in_deny_rules_and_allowlists() {
+    let gitlab = Provider::start().await;
+    let below: Vec<String> = (0..150).map(|index| format!("acme/ext/{index}")).collect();
+    let invited = [vec!["acme/ext".to_owned()], below].concat();
+    gitlab.issue(
+        "glpat-invited",
+        "eve",
+        json!({"groups": ["agency"], "invited": invited, "visible": ["acme"]}),
+    );
+    gitlab.issue("glpat-project", "pat", json!({"groups": ["agency"], "visible": ["acme", "acme/ext"]}));
+    let rules = all_but("groups = [\"acme/ext\"]");
+    let (gateway, upstream) = start(&format!("{rules}{}read_groups = true", gitlab.gitlab())).await;
+    assert!(!reaches(&gateway, &upstream, "glpat-invited").await);
+    assert!(reaches(&gateway, &upstream, "glpat-project").await);
+
+    for entry in ["acme/ext", "acme/ext/149", "acme/*"] {
+        let (gateway, upstream) = start(&format!("{}allow_groups = [\"{entry}\"]", gitlab.gitlab())).await;
+        assert_eq!((gateway.ping("glpat-project").await.verdict(), upstream.count()), (NOT_ADMITTED, 0));
+        assert_eq!(gateway.ping("glpat-invited").await.verdict(), SERVED, "{entry}");
+    }
+}
+
+#[tokio::test]
+async fn groups_that_are_not_read_or_not_all_checked_pass_no_deny_rule() {
+    let gitlab = Provider::start().await;
+    let visible: Vec<String> = (0..300).map(|index| format!("g{index}")).collect();
+    gitlab.issue("glpat-busy", "alice", json!({"visible": visible}));
+    for keys in ["", "read_groups = true\ntimeout = \"1m\""] {
+        let rules = all_but("groups = [\"g299\"]");
+        let (gateway, upstream) = start(&format!("{rules}{}{keys}", gitlab.gitlab())).await;
+        assert!(!reaches(&gateway, &upstream, "glpat-busy").await, "{keys}");
+    }
+    assert!(gitlab.requests.count() < 80);
+}
+
+#[tokio::test]
+async fn a_github_token_that_may_not_see_every_organization_passes_no_deny_rule() {
+    let github = Provider::start().await;
+    let rules = all_but("groups = [\"rival\"]");
+    let (gateway, upstream) = start(&format!("{rules}{}read_groups = true", github.github())).await;
+    for (token, headers, passes) in [
+        ("github_pat_fine", json!({}), false),
+        ("ghp_narrow", json!({"x-oauth-scopes": "user"}), false),
+        ("gho_app", json!({"x-oauth-scopes": "read:org", "x-oauth-client-id": "app"}), false),
+        (
+            "ghp_saml",
+            json!({"x-oauth-scopes": "read:org", "x-github-sso": "partial-results; organizations=1"}),
+            false,
+        ),
+        ("ghp_classic", json!({"x-oauth-scopes": "gist, read:org"}), true),
+    ] {
+        github.issue(token, "eve", json!({"groups": ["acme"], "headers": headers}));
+        assert_eq!(reaches(&gateway, &upstream, token).await, passes, "{token}");
+    }
+}
+
+#[tokio::test]
+async fn a_github_token_stops_at_its_expiry_unless_that_is_wrongly_the_present() {
+    let github = Provider::start().await;
+    let (gateway, upstream) = start(&format!("{}stale_grace = \"1h\"", github.github())).await;
+    let now = i64::try_from(unix_time()).unwrap();
+    let ahead = |seconds: i64, zone: &str| {
+        format!(
+            "{} {zone}",
+            jiff::Timestamp::from_second(now + seconds).unwrap().strftime("%Y-%m-%d %H:%M:%S")
+        )
+    };
+    for (token, time) in [
+        ("ghp_utc", ahead(6, "UTC")),
+        ("ghp_offset", ahead(5 * 3600 + 6, "+0500")),
+        ("github_pat_present", ahead(5 * 3600, "+0500")),
+    ] {
+        github.issue(token, "alice", json!({"headers": {"github-authentication-token-expiration": time}}));
+        assert_eq!(gateway.ping(token).await.verdict(), SERVED, "{token}");
+    }
+    github.fail(503, &[]);
+    eventually("it has expired", async || gateway.ping("ghp_utc").await.verdict() != SERVED).await;
+    let before = upstream.count();
+    for token in ["ghp_utc", "ghp_offset"] {
+        assert_eq!((gateway.ping(token).await.verdict(), upstream.count()), ((401, "expired-token"), before));
+    }
+    assert_eq!(gateway.ping("github_pat_present").await.verdict(), SERVED);
+}

@@ -29,6 +29,8 @@ async fn only_an_active_reply_for_this_audience_that_names_someone_admits() {
         (json!({"aud": null}), "wrong-audience"),
         (json!({"aud": ["account"]}), "wrong-audience"),
         (json!({"sub": null, "preferred_username": null}), "invalid-token"),
+        // Her other tokens have it, and would give her another id.
+        (json!({"preferred_username": null}), "invalid-token"),
         // Only `username` tells this client's users apart.
         (json!({"sub": null, "preferred_username": null, "client_id": "app"}), "invalid-token"),
         (json!({"exp": unix_time() - 5}), "expired-token"),
@@ -43,12 +45,12 @@ async fn only_an_active_reply_for_this_audience_that_names_someone_admits() {
 }
 
 #[tokio::test]
-async fn the_user_is_the_username_else_the_subject_else_the_client() {
+async fn the_user_is_the_username_or_else_a_client_that_acts_for_itself() {
     let provider = Provider::start().await;
     let (gateway, upstream) = start(&provider.oidc("neo")).await;
     for (changes, user, subject) in [
         (json!({"aud": ["account", AUDIENCE]}), "alice", "id-alice"),
-        (json!({"preferred_username": null}), "id-alice", "id-alice"),
+        (json!({"preferred_username": null, "sub": "app", "client_id": "app"}), "app", "app"),
         (json!({"sub": null, "client_id": "app"}), "alice", "preferred_username:alice"),
         (
             json!({"sub": null, "preferred_username": null, "username": null, "client_id": "app"}),

@@ -190,12 +190,13 @@ async fn each_providers_token_shape_works_by_configuration_alone() {
     let keycloak = json!({"aud": ["account", AUDIENCE], "typ": "Bearer", "preferred_username": "u", "azp": "app",
         "scope": "read write", "realm_access": {"roles": ["staff"]}});
     let entra = json!({"oid": "u", "appid": "app", "scp": "read write", "roles": ["staff"]});
-    let auth0 = json!({"sub": "u", "azp": "app", "permissions": ["read", "write"], "https://example.com/groups": "staff"});
+    let auth0 =
+        json!({"sub": "u", "azp": "app", "scope": "read write", "https://example.com/groups": "staff"});
     let okta = json!({"uid": "u", "cid": "app", "scp": ["read", "write"], "groups": ["staff"]});
     for (keys, claims) in [
         ("groups_claim = \"realm_access.roles\"", keycloak),
         ("user_claim = [\"oid\"]\ngroups_claim = [\"groups\", \"roles\"]", entra),
-        ("scope_claim = [\"scope\", \"permissions\"]\ngroups_claim = \"https://example.com/groups\"", auth0),
+        ("groups_claim = \"https://example.com/groups\"", auth0),
         ("user_claim = [\"uid\", \"sub\"]", okta),
     ] {
         let (gateway, upstream) =

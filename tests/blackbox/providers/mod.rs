@@ -1,5 +1,7 @@
 //! Credentials from identity providers.
 
+mod admission;
+mod claims;
 mod diagnosis;
 mod drop_in;
 mod forges;
@@ -9,7 +11,7 @@ mod names;
 mod outages;
 mod stand_in;
 
-use crate::support::{Folder, Gateway, Upstream};
+use crate::support::{Folder, Gateway, Upstream, tool_call};
 
 /// The audience of every route here.
 const AUDIENCE: &str = "api://mcp";
@@ -24,6 +26,33 @@ fn folder(upstream: &Upstream, top: &str, tables: &str) -> Folder {
         Folder::with_config(&format!("{top}\n{}audiences = [\"{AUDIENCE}\"]\n{tables}", upstream.route()));
     folder.write("client.secret", format!("\u{feff}{}\r\n", stand_in::SECRET));
     folder
+}
+
+/// Rules that allow all but what `keys` narrow a deny rule to.
+fn all_but(keys: &str) -> String {
+    format!("[[route.rule]]\neffect = \"allow\"\n[[route.rule]]\neffect = \"deny\"\n{keys}\n")
+}
+
+/// Whether a tool call with `token` gets to the upstream. If it does not, a rule must have denied it.
+async fn reaches(gateway: &Gateway, upstream: &Upstream, token: &str) -> bool {
+    let before = upstream.count();
+    let reply = gateway.call(token, tool_call("search", serde_json::json!({}))).await;
+    let reached = upstream.count() > before;
+    assert_eq!(reply.verdict().1, if reached { "" } else { "denied-by-policy" }, "{reply:?}");
+    reached
+}
+
+/// The `[[oidc]]` table of a recipe in the docs, as it is written there.
+fn recipe(provider: &str) -> &'static str {
+    let section =
+        include_str!("../../../docs/providers.md").split_once(&format!("\n## {provider}\n")).unwrap().1;
+    section[section.find("[[oidc]]\n").unwrap()..].split_once("```").unwrap().0
+}
+
+/// That table for a stand-in issuer.
+fn recipe_at(provider: &str, issuer: &crate::support::Issuer) -> String {
+    let keys = recipe(provider).lines().skip(1).filter(|line| !line.starts_with("issuer"));
+    keys.fold(issuer.table(), |table, line| table + line + "\n")
 }
 
 async fn start(tables: &str) -> (Gateway, Upstream) {

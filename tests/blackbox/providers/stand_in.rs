@@ -30,6 +30,8 @@ pub struct Provider {
 #[derive(Default)]
 struct State {
     /// What is known of each token: introspection's claims, or the user with `groups`, `scope` and `app`.
+    /// At GitLab, `invited` are the groups that invited one of the user's, and `visible` those of their
+    /// projects. At GitHub, `headers` go with every reply.
     tokens: HashMap<String, Value>,
     failure: Option<(u16, Vec<(&'static str, String)>)>,
 }
@@ -110,12 +112,15 @@ impl State {
             return self.issuer(&format!("{url}/realms/{realm}"), path, seen);
         }
         let user = self.tokens.get(seen.header("authorization").trim_start_matches("Bearer "));
+        let names = |member: &str| -> Vec<&str> {
+            let names = user.and_then(|user| user[member].as_array()).into_iter().flatten();
+            names.filter_map(Value::as_str).collect()
+        };
         let groups = |entry: fn(&str) -> Option<Value>| -> Vec<Value> {
-            let groups = user.and_then(|user| user["groups"].as_array()).into_iter().flatten();
-            groups.filter_map(|group| entry(group.as_str()?)).collect()
+            names("groups").into_iter().filter_map(entry).collect()
         };
         let no_scope = || reply(403, json!({"error": "insufficient_scope", "scope": "api read_api"}));
-        match (path, user) {
+        let mut response = match (path, user) {
             ("/gitlab/api/v4/user" | "/api/v3/user", None) => {
                 reply(401, json!({"message": "401 Unauthorized"}))
             }
@@ -126,7 +131,21 @@ impl State {
             ("/gitlab/api/v4/user" | "/api/v3/user", Some(user)) => reply(200, user.clone()),
             ("/gitlab/api/v4/groups", Some(user)) if user["scope"] == "read_user" => no_scope(),
             ("/gitlab/api/v4/groups", Some(_)) => {
-                page(seen, &groups(|path| Some(json!({"full_path": path}))))
+                let query = seen.uri.query().unwrap();
+                let mut paths = names("groups");
+                if !query.contains("min_access_level") {
+                    assert!(query.contains("all_available=false"), "an administrator would get every group");
+                    paths.extend([names("invited"), names("visible")].concat());
+                }
+                page(seen, &paths.iter().map(|path| json!({"full_path": path})).collect::<Vec<_>>())
+            }
+            (_, Some(user)) if path.ends_with(&format!("/members/all/{}", user["id"])) => {
+                let group = path.split('/').nth(5).unwrap().replace("%2F", "/");
+                if [names("groups"), names("invited")].concat().contains(&group.as_str()) {
+                    reply(200, json!({"id": user["id"], "access_level": 30}))
+                } else {
+                    reply(404, json!({"message": "404 Not found"}))
+                }
             }
             ("/gitlab/oauth/token/info", Some(user)) if user["app"].is_string() => reply(
                 200,
@@ -144,7 +163,12 @@ impl State {
                 }),
             ),
             _ => reply(404, json!({"error": "404 Not Found"})),
+        };
+        for (name, value) in user.and_then(|user| user["headers"].as_object()).into_iter().flatten() {
+            let name: http::HeaderName = name.parse().unwrap();
+            response.headers_mut().insert(name, value.as_str().unwrap().parse().unwrap());
         }
+        response
     }
 
     fn issuer(&self, issuer: &str, path: &str, seen: &Seen) -> Response {
@@ -184,7 +208,6 @@ fn page(seen: &Seen, all: &[Value]) -> Response {
     let (size, page): (usize, usize) = (query["per_page"].parse().unwrap(), query["page"].parse().unwrap());
     let next = (all.len() > size * page).then_some(page + 1);
     let header = if seen.uri.path().starts_with("/gitlab") {
-        assert!(query.contains_key("min_access_level"), "an administrator would be in every group");
         ("x-next-page", next.map(|next| next.to_string()).unwrap_or_default())
     } else {
         (

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use seatgate::{Allowlist, ProviderSettings, Source, Verifier};
+use seatgate::{Admission, Allowlist, ProviderSettings, Source, Verifier};
 
 use crate::config::{Context, Invalid, Span};
 
@@ -51,6 +51,7 @@ macro_rules! provider_table {
                     users: self.allow_users.as_deref(),
                     groups: self.allow_groups.as_deref(),
                     clients: self.allow_clients.as_deref(),
+                    claims: None,
                     anyone: self.allow_anyone,
                     prefix: &self.user_prefix,
                 }
@@ -76,6 +77,8 @@ pub struct Entry<'a> {
     pub users: Option<&'a [String]>,
     pub groups: Option<&'a [String]>,
     pub clients: Option<&'a [String]>,
+    /// Each claim with the values that will do.
+    pub claims: Option<Vec<(&'a str, Vec<String>)>>,
     pub anyone: Option<bool>,
     pub prefix: &'a str,
 }
@@ -96,7 +99,9 @@ impl Link {
 
 impl Entry<'_> {
     pub fn is_unset(&self) -> bool {
-        self.users.or(self.groups).or(self.clients).is_none() && self.anyone.is_none()
+        self.users.or(self.groups).or(self.clients).is_none()
+            && self.claims.is_none()
+            && self.anyone.is_none()
     }
 
     /// A list that is there but empty admits nobody: taking the last name off must not let everyone in.
@@ -107,31 +112,40 @@ impl Entry<'_> {
         place: &str,
         cx: &Context,
     ) -> Result<Source, Invalid> {
-        if self.is_unset() && verifier.is_public() {
-            let fix = "list who may enter in allow_users or allow_groups, or set allow_anyone = true";
+        let allowlist = (!self.is_unset()).then(|| self.allowlist(name, place, cx)).transpose()?;
+        if verifier.is_public() && !allowlist.as_ref().is_some_and(Admission::says_who_may_enter) {
+            let fix = "say who may enter in allow_users, allow_groups or an issuer's require_claims, or set \
+                       allow_anyone = true";
             let variables = "NEO_AUTH_ALLOWED_USERS or SEATGATE_ALLOW_ANYONE=true";
-            return Err(
-                cx.error(place, format!("anyone can get a token here: {fix} (without a file: {variables})"))
-            );
+            let cause = match allowlist {
+                Some(_) => "anyone can get a token here, also with these clients and claims",
+                None => "anyone can get a token here",
+            };
+            return Err(cx.error(place, format!("{cause}: {fix} (without a file: {variables})")));
         }
-        let source = Source::new(name, verifier).user_prefix(self.prefix);
-        if self.is_unset() {
-            return Ok(source);
-        }
+        Ok(allowlist
+            .into_iter()
+            .fold(Source::new(name, verifier).user_prefix(self.prefix), Source::admission))
+    }
+
+    fn allowlist(&self, name: &str, place: &str, cx: &Context) -> Result<Allowlist, Invalid> {
         let [users, groups, clients] = [self.users, self.groups, self.clients].map(Option::unwrap_or_default);
+        let claims = self.claims.as_deref().unwrap_or_default();
         let has_people = !users.is_empty() || !groups.is_empty();
-        if self.anyone == Some(true) {
-            if has_people {
+        let is_emptied = self.users.or(self.groups).is_some() || (clients.is_empty() && claims.is_empty());
+        let people = match self.anyone {
+            Some(true) if has_people => {
                 let message = "allow_anyone contradicts allow_users and allow_groups: keep one or the other";
                 return Err(cx.error(&format!("{place}.allow_anyone"), message));
             }
-            return Ok(source.admission(Allowlist::anyone().clients(clients)));
-        }
-        if !has_people && (clients.is_empty() || self.users.or(self.groups).is_some()) {
-            let fix = "fill allow_users or allow_groups, or set allow_anyone = true";
-            tracing::warn!(source = source.name(), fix, "a source's allowlist is empty, so it admits nobody");
-            return Ok(source.admission(Allowlist::default()));
-        }
-        Ok(source.admission(Allowlist::default().users(users).groups(groups).clients(clients)))
+            Some(true) => Allowlist::anyone(),
+            _ if !has_people && is_emptied => {
+                let fix = "fill allow_users or allow_groups, or set allow_anyone = true";
+                tracing::warn!(source = name, fix, "a source's allowlist is empty, so it admits nobody");
+                return Ok(Allowlist::default());
+            }
+            _ => Allowlist::default().users(users).groups(groups),
+        };
+        Ok(claims.iter().fold(people.clients(clients), |list, (claim, values)| list.claim(*claim, values)))
     }
 }

@@ -72,7 +72,11 @@ impl Forge {
             true => GroupLookup::IfReadable,
             false if has_rule => {
                 let fix = "set read_groups = true, or give the rule `sources` that leave this one out";
-                tracing::warn!(source = name, fix, "a rule is about groups, and this source's are not read");
+                tracing::warn!(
+                    source = name,
+                    fix,
+                    "a rule is about groups, and this source's are not read: if it denies, it holds for all callers here"
+                );
                 GroupLookup::Off
             }
             false => GroupLookup::Off,

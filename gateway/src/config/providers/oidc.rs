@@ -1,13 +1,13 @@
 //! `[[oidc]]`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use seatgate::{ClientAuth, OidcBuilder, OidcVerifier, Source, Validation};
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 
-use super::common::provider_table;
+use super::common::{Entry, provider_table};
 use crate::config::{Config, Context, Invalid, Span, read_secret};
 
 provider_table! {
@@ -31,8 +31,14 @@ provider_table! {
         client_secret_env: Option<String>,
         client_auth: Option<ClientAuth>,
         user_claim: Option<Claims>,
+        subject_claim: Option<String>,
         groups_claim: Option<Claims>,
         scope_claim: Option<Claims>,
+        require_claims: Option<BTreeMap<String, toml::Value>>,
+        #[serde(default)]
+        service_clients: Vec<String>,
+        #[serde(default)]
+        assume_email_verified: bool,
     }
 }
 
@@ -61,7 +67,8 @@ impl Oidc {
             let builder = self.credentials(self.builder(&audiences, place, cx)?, place, cx)?;
             builder.build().map_err(|error| cx.blame(place, error))
         })?;
-        self.entry().apply(&self.name, verifier, place, cx)
+        let claims = self.require_claims.as_ref().map(|claims| required(claims, place, cx)).transpose()?;
+        Entry { claims, ..self.entry() }.apply(&self.name, verifier, place, cx)
     }
 
     fn builder(
@@ -75,6 +82,9 @@ impl Oidc {
         let mut builder = OidcVerifier::builder(&self.issuer, audiences)
             .adopt_issuer(self.adopt_issuer)
             .validate(self.validate)
+            .service_clients(&self.service_clients)
+            .assume_email_verified(self.assume_email_verified)
+            .keep_claims(self.require_claims.iter().flat_map(BTreeMap::keys))
             .settings(self.link().settings(place, cx)?);
         builder = self.discovery_url.iter().fold(builder, OidcBuilder::discovery_url);
         builder = self.jwks_url.iter().fold(builder, OidcBuilder::jwks_url);
@@ -83,6 +93,7 @@ impl Oidc {
         builder = self.introspection_url.iter().fold(builder, OidcBuilder::introspection_url);
         builder = self.client_auth.into_iter().fold(builder, OidcBuilder::client_auth);
         builder = self.user_claim.iter().map(Claims::names).fold(builder, OidcBuilder::user_claim);
+        builder = self.subject_claim.iter().fold(builder, OidcBuilder::subject_claim);
         builder = self.groups_claim.iter().map(Claims::names).fold(builder, OidcBuilder::groups_claim);
         Ok(self.scope_claim.iter().map(Claims::names).fold(builder, OidcBuilder::scope_claim))
     }
@@ -120,6 +131,31 @@ impl Claims {
             Self::Several(names) => names,
         }
     }
+}
+
+/// Each claim of `require_claims` with the values that will do, as text.
+fn required<'a>(
+    claims: &'a BTreeMap<String, toml::Value>,
+    place: &str,
+    cx: &Context,
+) -> Result<Vec<(&'a str, Vec<String>)>, Invalid> {
+    let text = |value: &toml::Value| match value {
+        toml::Value::String(text) if !text.trim().is_empty() => Some(text.clone()),
+        toml::Value::Integer(0..) | toml::Value::Boolean(_) => Some(value.to_string()),
+        _ => None,
+    };
+    let mut required = Vec::new();
+    for (claim, value) in claims {
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let values: Option<Vec<String>> = values.iter().map(text).collect();
+        let values = values.filter(|values| !values.is_empty()).ok_or_else(|| {
+            let fix =
+                "give a text, whole number or boolean, or a list of them; put a name with dots in quotes";
+            cx.error(&format!("{place}.require_claims"), format!("no token could match {claim:?}: {fix}"))
+        })?;
+        required.push((claim.as_str(), values));
+    }
+    Ok(required)
 }
 
 fn default_name() -> String {

@@ -7,6 +7,7 @@ mod local;
 mod oidc;
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
 mod remote;
+pub(crate) mod unknown;
 
 #[cfg(any(feature = "gitlab", feature = "github"))]
 pub use forge::GroupLookup;

@@ -14,6 +14,7 @@ pub use rule::Rule;
 
 use self::condition::Failure;
 use self::glob::{Reach, Subject};
+use crate::authenticate::provider::unknown::Unknown;
 use crate::{Action, Decision, Identity, Policy, Refusal, Target, method};
 
 /// A [`Policy`] of [`Rule`]s. An action needs an allow rule, any deny rule wins, and order does not matter.
@@ -69,6 +70,7 @@ impl Rules {
                 if outcome != Ok(false) {
                     let expected = || format!("no deny rule to apply, but {name} does{}", failure(outcome));
                     report(&expected, "change the call, or narrow that rule");
+                    explain_unknown(caller, [named]);
                     return Ok(Decision::deny().by(Arc::clone(name)));
                 }
             }
@@ -104,6 +106,7 @@ impl Rules {
             }
             None => report(&|| "an allow rule for this caller and call".into(), "add one, or widen one"),
         }
+        explain_unknown(caller, self.allow.iter().filter(|named| named.rule.covers(&subject)));
         Ok(Decision::deny())
     }
 }
@@ -152,6 +155,17 @@ fn explain(caller: &Identity, action: &Action<'_>, expected: &dyn Fn() -> String
         format!("{what} for user {user:?} of source {source:?}, with groups {groups:?} and scopes {scopes:?}")
     };
     tracing::debug!(expected = expected(), received = received(), fix, "the rules deny a call");
+}
+
+fn explain_unknown<'a>(caller: &Identity, rules: impl IntoIterator<Item = &'a Named>) {
+    let first = rules.into_iter().find_map(|Named { name, rule }| Some((name, rule.unknown(caller)?)));
+    if let Some((name, Unknown { cause, fix, .. })) = first {
+        tracing::debug!(
+            received = &**cause,
+            fix = &**fix,
+            "rule {name} asks what is not known of this caller"
+        );
+    }
 }
 
 fn failure(outcome: Result<bool, &'static str>) -> String {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use super::condition::{Condition, Failure};
 use super::glob::{NameGlob, Subject};
 use super::uri::UriGlob;
+use crate::authenticate::admission::may_have_prefix;
+use crate::authenticate::provider::unknown::{Fact, Unknown};
 use crate::method::{self, Names, is_free};
 use crate::{ConfigError, Identity, Target, scopes};
 
@@ -46,7 +48,8 @@ impl Rule {
         }
     }
 
-    /// Denies everything to everyone, until it is narrowed. Its globs ignore case, as some backends do.
+    /// Denies everything to everyone, until it is narrowed. Its globs ignore case, as some backends do,
+    /// and so do its users and groups. It also applies to a caller of whom that cannot be told.
     pub fn deny() -> Self {
         Self { allows: false, ..Self::allow() }
     }
@@ -143,13 +146,28 @@ impl Rule {
         let any = |names: &[String], fits: &dyn Fn(&str) -> bool| {
             names.is_empty() || names.iter().any(|name| fits(name))
         };
-        any(&self.users, &|name| caller.is_named(name))
-            && any(&self.groups, &|name| is_in_group(caller, name))
+        // A denial holds for whoever it could be meant for.
+        let is_user = |name: &str| caller.is_named(name) || (!self.allows && may_be_user(caller, name));
+        let is_member =
+            |name: &str| is_in_group(caller, name) || (!self.allows && may_be_in_group(caller, name));
+        any(&self.users, &is_user)
+            && any(&self.groups, &is_member)
             && any(&self.sources, &|name| caller.source_name() == name)
     }
 
     pub(super) fn missing_scopes(&self, caller: &Identity) -> usize {
+        if !self.allows && !caller.scopes_known() {
+            return 0;
+        }
         self.scopes.iter().filter(|scope| !caller.has_scope(scope)).count()
+    }
+
+    /// Something that the rule asks about `caller`, and that is not known.
+    pub(super) fn unknown<'a>(&self, caller: &'a Identity) -> Option<&'a Unknown> {
+        let lists = [(Fact::Login, &self.users), (Fact::Groups, &self.groups), (Fact::Scopes, &self.scopes)];
+        let listed = lists.into_iter().filter(|(_, list)| !list.is_empty()).map(|(fact, _)| fact);
+        let read = self.condition.iter().flat_map(|condition| condition.facts.iter().copied());
+        listed.chain(read).find_map(|fact| caller.principal().unknown(fact))
     }
 
     pub(super) fn reads_arguments(&self) -> bool {
@@ -173,6 +191,16 @@ impl Rule {
 
 pub(super) fn is_in_group(caller: &Identity, name: &str) -> bool {
     caller.groups().iter().any(|group| caller.principal().same_name(group, name))
+}
+
+pub(super) fn may_be_in_group(caller: &Identity, name: &str) -> bool {
+    !caller.groups_known() || caller.groups().iter().any(|group| unicase::eq(group.as_str(), name))
+}
+
+pub(super) fn may_be_user(caller: &Identity, name: &str) -> bool {
+    let principal = caller.principal();
+    let prefix = || caller.name().strip_suffix(principal.login()).unwrap_or_default();
+    caller.may_be_named(name) || (principal.unknown(Fact::Login).is_some() && may_have_prefix(name, prefix()))
 }
 
 /// An empty list could mean nothing or no restriction, and a wrong guess would open or close everything.

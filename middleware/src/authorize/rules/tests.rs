@@ -101,6 +101,47 @@ async fn all_that_a_rule_says_of_the_caller_must_hold() {
 }
 
 #[tokio::test]
+async fn what_cannot_be_told_of_a_caller_denies_and_never_allows_in_calls_and_lists() {
+    type Narrow = fn(Rule) -> Result<Rule, ConfigError>;
+    let pat = || principal("Pat").with_groups(vec!["Guests".into()]);
+    let groups = || pat().with_unknown_groups("cause", "fix");
+    let cases: [(Narrow, _); 11] = [
+        (|rule| rule.groups(["staff"]), groups()),
+        (|rule| rule.when("!('staff' in caller.groups)"), groups()),
+        (|rule| rule.when("!has(caller.groups)"), groups()),
+        (|rule| rule.scopes(["write"]), pat().with_unknown_scopes("cause", "fix")),
+        (|rule| rule.when("caller.client == 'app'"), pat().with_unknown_client("cause", "fix")),
+        (|rule| rule.users(["eve"]), pat().with_unknown_login("cause", "fix")),
+        (|rule| rule.users(["pat"]), pat()),
+        (|rule| rule.groups(["guests"]), pat()),
+        (|rule| rule.when("caller.user == 'pat'"), pat()),
+        (|rule| rule.when("caller.id != 'pat'"), pat()),
+        (|rule| rule.when("!('guests' in caller.groups)"), pat()),
+    ];
+    for (index, (narrow, caller)) in cases.into_iter().enumerate() {
+        let caller = identity(caller);
+        for rules in
+            [vec![narrow(Rule::allow()).unwrap()], vec![Rule::allow(), narrow(Rule::deny()).unwrap()]]
+        {
+            let rules = Rules::new(rules);
+            assert!(!rules.lists(&caller, Target::Tool("any")), "{index}");
+            assert_eq!(
+                verdict(&PolicyLayer::new(rules), &caller, tool_call("any", "{}")).await,
+                DENIED,
+                "{index}"
+            );
+        }
+    }
+    for condition in [
+        "'Guests' in caller.groups",
+        "'staff' in caller.groups || caller.user == 'Pat'",
+        "!has(caller.plane)",
+    ] {
+        assert_eq!(under(condition, &identity(groups()), "{}").await, "served", "{condition}");
+    }
+}
+
+#[tokio::test]
 async fn a_challenge_comes_only_when_a_scope_alone_is_missing_and_a_login_could_help() {
     let rules = layer([
         Rule::allow().scopes(["write"]).and_then(|rule| rule.when("args.ok")),

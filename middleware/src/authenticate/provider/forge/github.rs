@@ -1,13 +1,15 @@
 //! Users' tokens of GitHub or of one GitHub Enterprise instance.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use http::StatusCode;
 use serde::Deserialize;
 
+use super::visit::Listing;
 use super::{Api, Options, Visit};
 use crate::authenticate::provider::remote::client::{Outage, Reach, Reply};
 use crate::authenticate::provider::remote::{Failure, invalid};
+use crate::authenticate::provider::unknown::{Fact, Unknown};
 use crate::authenticate::token::Shape;
 use crate::{AuthenticateLayer, Principal, clock};
 
@@ -97,17 +99,50 @@ impl Api for GitHub {
             let fix = "use the token of a user who is not suspended";
             return Err(invalid("GitHub does not let it read its user", fix).into());
         };
-        let scopes = reply.header("x-oauth-scopes").unwrap_or_default().split(',').map(str::trim);
-        let scopes = scopes.filter(|scope| !scope.is_empty()).map(str::to_owned).collect();
-        let client = reply.header("x-oauth-client-id").filter(|_| visit.forge.options.clients);
-        let principal = visit.principal(user.id, user.login, user.name)?.with_scopes(scopes);
-        let principal = client.into_iter().fold(principal, Principal::with_client);
+        let principal = with_grant(visit, visit.principal(user.id, user.login, user.name)?, &reply);
+        let principal = expiry(&reply).into_iter().fold(principal, Principal::with_expiry);
 
-        let organizations: Vec<Organization> = visit.groups("/user/orgs?").await?;
-        let teams: Vec<Team> = visit.groups("/user/teams?").await?;
-        let teams = teams.into_iter().map(|team| format!("{}/{}", team.organization.login, team.slug));
-        Ok(visit.with_groups(principal, organizations.into_iter().map(|org| org.login).chain(teams)))
+        let organizations: Listing<Organization> = visit.groups("/user/orgs?").await?;
+        let teams: Listing<Team> = visit.groups("/user/teams?").await?;
+        let unknown = organizations.unknown.or(teams.unknown).or_else(|| hidden_groups(&principal, &reply));
+        let teams = teams.items.into_iter().map(|team| format!("{}/{}", team.organization.login, team.slug));
+        let items = organizations.items.into_iter().map(|org| org.login).chain(teams).collect();
+        Ok(visit.with_groups(principal, Listing { items, unknown }))
     }
+}
+
+fn with_grant(visit: &Visit<GitHub>, principal: Principal, reply: &Reply) -> Principal {
+    let principal = match reply.header("x-oauth-scopes") {
+        Some(list) => {
+            let scopes = list.split(',').map(str::trim).filter(|scope| !scope.is_empty());
+            principal.with_scopes(scopes.map(str::to_owned).collect())
+        }
+        None => {
+            principal.with_unknown_scopes("GitHub does not say what this token may do", super::OTHER_SOURCES)
+        }
+    };
+    match reply.header("x-oauth-client-id") {
+        Some(client) if visit.forge.options.clients => principal.with_client(client),
+        Some(_) => principal.with_unknown_client(super::CLIENT_NOT_READ, super::OTHER_SOURCES),
+        None => principal,
+    }
+}
+
+/// To a fine-grained token or an application, GitHub lists only the organizations that let it in.
+fn hidden_groups(principal: &Principal, reply: &Reply) -> Option<Unknown> {
+    let reads_all =
+        principal.scopes().iter().any(|scope| ["read:org", "write:org", "admin:org"].contains(&&**scope));
+    let cause = "GitHub may show this kind of token only some of its owner's organizations";
+    (!reads_all || reply.header("x-oauth-client-id").is_some())
+        .then(|| Unknown::new(Fact::Groups, cause, "use a classic personal token with the scope read:org"))
+}
+
+/// GitHub has been seen to send the present time in place of the expiry, so that is not believed.
+fn expiry(reply: &Reply) -> Option<SystemTime> {
+    let text = reply.header("github-authentication-token-expiration")?.replace("UTC", "+0000");
+    let seconds = jiff::Timestamp::strptime("%Y-%m-%d %H:%M:%S %z", text).ok()?.as_second();
+    let time = UNIX_EPOCH.checked_add(Duration::from_secs(seconds.try_into().ok()?))?;
+    (time > reply.date().unwrap_or_else(clock::now) + Duration::from_secs(1)).then_some(time)
 }
 
 fn is_throttle(reply: &Reply) -> bool {

@@ -1,16 +1,24 @@
 //! Personal, project, group and OAuth tokens of one GitLab instance.
 
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use http::StatusCode;
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 
-use super::{Api, Options, Visit};
+use super::visit::Listing;
+use super::{Api, CLIENT_NOT_READ, OTHER_SOURCES, Options, Visit};
 use crate::authenticate::provider::remote::client::{Outage, Reach, Reply};
 use crate::authenticate::provider::remote::{Failure, invalid};
+use crate::authenticate::provider::unknown::{Fact, Unknown};
 use crate::authenticate::token::Shape;
 use crate::{AuthenticateLayer, Principal, Refusal, clock};
+
+/// How many groups one token is asked about singly, in all and at a time.
+const MOST_CHECKS: usize = 64;
+const CHECKS_AT_ONCE: usize = 8;
 
 /// The credential layer over a [`GitLabVerifier`].
 pub type GitLabPatLayer = AuthenticateLayer;
@@ -51,6 +59,12 @@ struct User {
 #[derive(Deserialize)]
 struct Group {
     full_path: String,
+}
+
+#[derive(Deserialize)]
+struct Member {
+    access_level: u32,
+    membership_state: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -114,9 +128,73 @@ impl Api for GitLab {
         // A bot's name is its token's, which any maintainer can choose.
         let name = user.name.filter(|_| user.bot != Some(true));
         let principal = with_grant(visit, visit.principal(user.id, user.username, name)?).await?;
-        // Without the level, an administrator would be in every group.
-        let groups: Vec<Group> = visit.groups("/api/v4/groups?min_access_level=10&").await?;
-        Ok(visit.with_groups(principal, groups.into_iter().map(|group| group.full_path)))
+        let groups = groups(visit, &principal, user.id).await?;
+        Ok(visit.with_groups(principal, groups))
+    }
+}
+
+/// No one list has them all. That by access level lacks the groups that invited one of the user's. The
+/// other has those, but also mere parents and the groups of single projects, so each is checked.
+async fn groups(visit: &Visit<GitLab>, principal: &Principal, user: u64) -> Result<Listing<String>, Failure> {
+    let own: Listing<Group> = visit.groups("/api/v4/groups?min_access_level=10&").await?;
+    let items = own.items.into_iter().map(|group| group.full_path).collect();
+    let mut groups = Listing { items, unknown: own.unknown };
+    if groups.unknown.is_some() {
+        return Ok(groups);
+    }
+    // Without `all_available=false`, an administrator would get every group.
+    let related: Listing<Group> = visit.groups("/api/v4/groups?all_available=false&").await?;
+    groups.unknown = related.unknown;
+    let mut members: HashSet<String> = groups.items.iter().cloned().collect();
+    // Parents first, since their members are members of all below them.
+    let mut by_depth = BTreeMap::<usize, Vec<String>>::new();
+    for Group { full_path: path } in related.items {
+        if !members.contains(&path) && visit.wants(principal, &path) {
+            by_depth.entry(path.matches('/').count()).or_default().push(path);
+        }
+    }
+    let mut checks_left = MOST_CHECKS;
+    for paths in by_depth.into_values() {
+        let inherits = |path: &String| path.match_indices('/').any(|(at, _)| members.contains(&path[..at]));
+        let (mut found, mut open): (Vec<String>, Vec<String>) = paths.into_iter().partition(inherits);
+        if open.len() > checks_left {
+            let cause = "its owner can see too many groups without being a direct member";
+            groups.unknown = Some(Unknown::new(Fact::Groups, cause, "use an account with fewer groups"));
+            open.truncate(checks_left);
+        }
+        checks_left -= open.len();
+        for batch in open.chunks(CHECKS_AT_ONCE) {
+            let checks: Vec<_> = batch.iter().map(|path| is_member(visit, path, user)).collect();
+            for (path, answer) in batch.iter().zip(try_join_all(checks).await?) {
+                match answer {
+                    Some(true) => found.push(path.clone()),
+                    Some(false) => {}
+                    None => {
+                        let cause = format!("the token may not read the members of {path:?}");
+                        groups.unknown = Some(Unknown::new(Fact::Groups, cause, GitLab::GROUPS_FIX));
+                    }
+                }
+            }
+        }
+        members.extend(found.iter().cloned());
+        groups.items.extend(found);
+    }
+    Ok(groups)
+}
+
+/// Whether `user` is at least a guest of `group`, by any way. `None` if GitLab will not say.
+async fn is_member(visit: &Visit<GitLab>, group: &str, user: u64) -> Result<Option<bool>, Outage> {
+    let group: String = url::form_urlencoded::byte_serialize(group.as_bytes()).collect();
+    let reply = visit.send(&format!("/api/v4/groups/{group}/members/all/{user}")).await?;
+    match (reply.status, GitLab::outage(&reply)) {
+        // A proxy that decodes the `%2F` gets a 404 too, but one with `error` in place of `message`.
+        (StatusCode::NOT_FOUND, _) => Ok((!reply.member("message").is_empty()).then_some(false)),
+        (_, Some(outage)) => Err(outage),
+        (StatusCode::OK, None) => {
+            let member: Member = reply.json()?;
+            Ok(Some(member.access_level >= 10 && member.membership_state.as_deref() != Some("awaiting")))
+        }
+        (_, None) => Ok(None),
     }
 }
 
@@ -138,12 +216,18 @@ fn refusal(reply: &Reply) -> Refusal {
 
 /// Only an OAuth token belongs to an application, and those have no prefix.
 async fn with_grant(visit: &Visit<GitLab>, principal: Principal) -> Result<Principal, Outage> {
-    if !visit.forge.options.clients || visit.forge.has_prefix(visit.token.expose_secret()) {
-        return Ok(principal);
+    let unread = |principal: Principal| {
+        principal.with_unknown_scopes("this token's scopes are not read", OTHER_SOURCES)
+    };
+    if visit.forge.has_prefix(visit.token.expose_secret()) {
+        return Ok(unread(principal));
+    }
+    if !visit.forge.options.clients {
+        return Ok(unread(principal).with_unknown_client(CLIENT_NOT_READ, OTHER_SOURCES));
     }
     let reply = visit.send("/oauth/token/info").await?;
     if matches!(reply.status.as_u16(), 400 | 401 | 404) {
-        return Ok(principal);
+        return Ok(unread(principal));
     }
     let grant: Grant = GitLab::outage(&reply).map_or_else(|| reply.json(), Err)?;
     let expiry = grant.expires_in.map(|seconds| clock::now() + Duration::from_secs(seconds.into()));

@@ -33,6 +33,7 @@ macro_rules! forge_verifier {
 
             /// Keeps only the first group that each of `entries` stands for, as in an
             /// [`Allowlist`](crate::Allowlist). Hundreds of groups would overflow a backend's headers.
+            /// The others are then unknown to rules.
             pub fn only_groups(mut self, entries: impl IntoIterator<Item = impl Into<String>>) -> Self {
                 self.0.only_groups = Some(entries.into_iter().map(Into::into).collect());
                 self
@@ -106,20 +107,22 @@ use self::visit::Visit;
 use super::remote::client::{Client, Outage, Reply};
 use super::remote::{Failure, Remote};
 use crate::authenticate::token::Shape;
-use crate::{ConfigError, Finding, Principal, ProviderSettings, Token, Verdict};
+use crate::{ConfigError, Finding, Principal, ProviderSettings, Refusal, Token, Verdict};
 
 const USUAL_TTL: Duration = Duration::from_secs(5 * 60);
+const CLIENT_NOT_READ: &str = "a token's application is read only with allow_clients";
+const OTHER_SOURCES: &str = "leave this source out of the rule's `sources`";
 
 /// Whether a verifier asks GitLab or GitHub for a caller's groups, which takes a token with more scope.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GroupLookup {
-    /// Callers have no groups.
+    /// Callers' groups are unknown, so every deny rule on a group applies to them.
     #[default]
     Off,
-    /// A token that may not list its groups has none. Safe as long as a group only ever grants.
+    /// A token that may not list all its groups has those that it could list, and the rest are unknown.
     IfReadable,
-    /// A token that may not list all its groups is refused, so nobody can hide a group that denies.
+    /// A token that may not list its groups is refused.
     Required,
 }
 
@@ -196,7 +199,13 @@ impl<A: Api> Forge<A> {
             let visit = Visit { forge: Arc::clone(self), token };
             Box::pin(async move { A::identify(&visit).await })
         };
-        self.remote.judge(token, ask).await
+        // A forge never extends a token's life, so after its expiry no answer is needed.
+        let has_expired =
+            || self.remote.verdicts.known(token.digest()).is_some_and(|known| known.is_expired());
+        match self.remote.judge(token, ask).await {
+            Verdict::Unavailable(_) if has_expired() => Verdict::Invalid(Refusal::ExpiredToken),
+            verdict => verdict,
+        }
     }
 
     /// Appended as text, because `Url::join` would drop a relative URL root.

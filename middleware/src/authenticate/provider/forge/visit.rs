@@ -11,6 +11,7 @@ use super::{Api, Forge, GroupLookup};
 use crate::authenticate::admission::{bare_name, covers};
 use crate::authenticate::provider::remote::Failure;
 use crate::authenticate::provider::remote::client::{Outage, Reply};
+use crate::authenticate::provider::unknown::{Fact, Unknown};
 use crate::{Principal, ProviderAccount, Refusal};
 
 const PAGE: usize = 100;
@@ -19,6 +20,12 @@ const MOST_PAGES: usize = 20;
 pub(super) struct Visit<A> {
     pub forge: Arc<Forge<A>>,
     pub token: SecretString,
+}
+
+/// Groups, and why they may not be all.
+pub(super) struct Listing<T> {
+    pub items: Vec<T>,
+    pub unknown: Option<Unknown>,
 }
 
 impl<A: Api> Visit<A> {
@@ -57,16 +64,22 @@ impl<A: Api> Visit<A> {
     }
 
     /// Every page of a list of groups. `path` ends in `?` or `&`.
-    pub async fn groups<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>, Failure> {
-        let mut groups = Vec::new();
+    pub async fn groups<T: DeserializeOwned>(&self, path: &str) -> Result<Listing<T>, Failure> {
+        let (mut groups, mut unknown) = (Vec::new(), None);
         if self.forge.options.groups == GroupLookup::Off {
-            return Ok(groups);
+            let fix = "set read_groups = true, or leave this source out of the rule's `sources`";
+            return self.incomplete(groups, "this source's groups are not read", fix);
         }
         // Pages are counted here. A `Link` is never followed, since it could name another host.
         for page in 1..=MOST_PAGES {
             let reply = self.get(&format!("{path}per_page={PAGE}&page={page}")).await?;
             if reply.status != StatusCode::OK {
                 return self.incomplete(groups, "it may not list its groups", A::GROUPS_FIX);
+            }
+            if reply.header("x-github-sso").is_some_and(|sso| sso.starts_with("partial-results")) {
+                let fix = "authorize the token for single sign-on with each organization";
+                unknown =
+                    Some(Unknown::new(Fact::Groups, "GitHub left out organizations that use SAML", fix));
             }
             let batch: Vec<T> = reply.json()?;
             let goes_on = match (reply.header("x-next-page"), reply.header("link")) {
@@ -76,29 +89,47 @@ impl<A: Api> Visit<A> {
             };
             groups.extend(batch);
             if !goes_on {
-                return Ok(groups);
+                return Ok(Listing { items: groups, unknown });
             }
         }
         self.incomplete(groups, "its owner is in more than 2000 groups", "use an account with fewer groups")
     }
 
-    /// Gives `principal` those of `groups` that are wanted.
-    pub fn with_groups(&self, principal: Principal, groups: impl Iterator<Item = String>) -> Principal {
-        let mut groups: Vec<String> = groups.collect();
+    /// Whether `group` is one that [`with_groups`](Self::with_groups) could keep.
+    #[cfg(feature = "gitlab")]
+    pub fn wants(&self, principal: &Principal, group: &str) -> bool {
+        let entries = self.forge.options.only_groups.as_ref();
+        entries.is_none_or(|entries| entries.iter().any(|entry| covers(principal, bare_name(entry), group)))
+    }
+
+    /// Gives `principal` those of the groups that are wanted.
+    pub fn with_groups(&self, principal: Principal, listing: Listing<String>) -> Principal {
+        let Listing { items: mut groups, mut unknown } = listing;
         if let Some(entries) = &self.forge.options.only_groups {
             let first =
                 |entry: &String| groups.iter().find(|group| covers(&principal, bare_name(entry), group));
             let kept: BTreeSet<String> = entries.iter().filter_map(first).cloned().collect();
             groups = kept.into_iter().collect();
+            let cause = "only the groups in allow_groups are kept";
+            unknown.get_or_insert(Unknown::new(
+                Fact::Groups,
+                cause,
+                "set read_groups = true if rules need others",
+            ));
         }
-        principal.with_groups(groups)
+        unknown.into_iter().fold(principal.with_groups(groups), Principal::with_unknown)
     }
 
-    fn incomplete<T>(&self, groups: Vec<T>, cause: &'static str, fix: &str) -> Result<Vec<T>, Failure> {
-        tracing::debug!(provider = A::PROVIDER, fix, "a token's groups are not all known: {cause}");
-        match self.forge.options.groups {
-            GroupLookup::Required => Err(Refusal::InvalidToken(cause.into()).into()),
-            GroupLookup::Off | GroupLookup::IfReadable => Ok(groups),
+    fn incomplete<T>(
+        &self,
+        items: Vec<T>,
+        cause: &'static str,
+        fix: &'static str,
+    ) -> Result<Listing<T>, Failure> {
+        if self.forge.options.groups == GroupLookup::Required {
+            tracing::debug!(provider = A::PROVIDER, fix, "a token's groups are not all known: {cause}");
+            return Err(Refusal::InvalidToken(cause.into()).into());
         }
+        Ok(Listing { items, unknown: Some(Unknown::new(Fact::Groups, cause, fix)) })
     }
 }

@@ -11,10 +11,13 @@ use super::discovery::{Bearer, Locator, OPENID, well_known};
 use super::introspect::Introspection;
 use super::issuer::{Issuer, KeySource, no_usable_key};
 use super::keys::KeySet;
+use super::names::{Naming, USUAL_USER_CLAIMS};
+use super::values::List;
 use super::{Inner, OidcVerifier};
 use crate::audience::Audiences;
 use crate::authenticate::provider::remote::Remote;
 use crate::authenticate::provider::remote::client::Client;
+use crate::authenticate::provider::unknown::Fact;
 use crate::{ConfigError, ProviderSettings};
 
 const USUAL_TTL: Duration = Duration::from_secs(30);
@@ -65,6 +68,10 @@ pub struct OidcBuilder {
     client: Option<(String, Option<secrecy::SecretString>)>,
     client_auth: Option<ClientAuth>,
     user_claim: Option<Vec<String>>,
+    subject_claim: Option<String>,
+    service_clients: Vec<String>,
+    assume_email_verified: bool,
+    kept_claims: Vec<String>,
     groups_claim: Option<Vec<String>>,
     scope_claim: Option<Vec<String>>,
 }
@@ -130,12 +137,34 @@ impl OidcBuilder {
         Self { introspection_url: Some(url.into()), ..self }
     }
 
-    /// The claims of which the first one present is the user id: `preferred_username`, `sub`, `client_id`.
+    /// The claim that is a person's user id, then those to try for a client's own token. By default it is
+    /// `preferred_username`, or `sub` at an issuer that is not known to send that, and then `client_id`.
     pub fn user_claim(self, claims: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { user_claim: Some(strings(claims)), ..self }
     }
 
-    /// The claims that hold groups: `groups`.
+    /// The claim that names a person for good, where `sub` does not. A person's token must have it.
+    pub fn subject_claim(self, claim: impl Into<String>) -> Self {
+        Self { subject_claim: Some(claim.into()), ..self }
+    }
+
+    /// OAuth clients that only ever act for themselves, so that their tokens need no person's claims.
+    pub fn service_clients(self, clients: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { service_clients: strings(clients), ..self }
+    }
+
+    /// Relies on the `email` of a token that does not say whether it is verified.
+    pub fn assume_email_verified(self, assume_email_verified: bool) -> Self {
+        Self { assume_email_verified, ..self }
+    }
+
+    /// The claims to keep for [`Allowlist::claim`](crate::Allowlist::claim).
+    pub fn keep_claims(self, claims: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { kept_claims: strings(claims), ..self }
+    }
+
+    /// The claims that hold groups: `groups`. If a token lacks one, its groups are unknown. With none,
+    /// callers are known to have no groups.
     pub fn groups_claim(self, claims: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { groups_claim: Some(strings(claims)), ..self }
     }
@@ -149,15 +178,7 @@ impl OidcBuilder {
     /// this runs inside a tokio runtime, and otherwise from the first token on.
     pub fn build(mut self) -> Result<OidcVerifier, ConfigError> {
         self.check()?;
-        let rules = Rules {
-            audiences: Audiences::new(&self.audiences)?,
-            user: self
-                .user_claim
-                .take()
-                .unwrap_or_else(|| strings(["preferred_username", "sub", "client_id"])),
-            groups: self.groups_claim.take().unwrap_or_else(|| strings(["groups"])),
-            scopes: self.scope_claim.take().unwrap_or_else(|| strings(["scope", "scp"])),
-        };
+        let rules = self.rules()?;
         let client = Arc::new(Client::new(&self.issuer, self.settings.clone())?);
         let url = self.url("introspection_url", self.introspection_url.as_deref())?;
         let introspection =
@@ -183,6 +204,35 @@ impl OidcBuilder {
         Self { issuer: issuer.trim().to_owned(), audiences, ..Self::default() }
     }
 
+    pub(super) fn rules(&mut self) -> Result<Rules, ConfigError> {
+        let naming = Naming {
+            is_chosen: self.user_claim.is_some(),
+            user: self.user_claim.take().unwrap_or_else(|| strings(USUAL_USER_CLAIMS)),
+            subject: self.subject_claim.take(),
+            service_clients: std::mem::take(&mut self.service_clients),
+            assume_email_verified: self.assume_email_verified,
+        };
+        let list = |fact, chosen: Option<Vec<String>>, usual: &[&str]| List {
+            fact,
+            are_synonyms: chosen.as_ref().is_none_or(|claims| claims == usual),
+            claims: chosen.unwrap_or_else(|| strings(usual.iter().copied())),
+        };
+        let mut scopes = list(Fact::Scopes, self.scope_claim.take(), &["scope", "scp"]);
+        // Auth0's `permissions` are all that the person may do, whatever this client was granted.
+        if ["scope", "permissions"].iter().all(|name| scopes.claims.iter().any(|claim| claim == name)) {
+            let fix = "move `permissions` from scope_claim to groups_claim";
+            tracing::warn!(provider = self.issuer, fix, "`permissions` is not read beside `scope`");
+            scopes.claims.retain(|claim| claim != "permissions");
+        }
+        Ok(Rules {
+            audiences: Audiences::new(&self.audiences)?,
+            naming,
+            groups: list(Fact::Groups, self.groups_claim.take(), &["groups"]),
+            scopes,
+            kept: std::mem::take(&mut self.kept_claims),
+        })
+    }
+
     fn check(&self) -> Result<(), ConfigError> {
         let needs_client = self.validation == Validation::Introspect || self.introspection_url.is_some();
         let periods = Duration::from_secs(1)..=Duration::from_secs(24 * 60 * 60);
@@ -200,6 +250,8 @@ impl OidcBuilder {
             ("jwks_refresh", "jwks_refresh must be between 1s and 24h")
         } else if self.user_claim.as_ref().is_some_and(Vec::is_empty) {
             ("user_claim", r#"user_claim is empty: name at least one claim, such as "sub""#)
+        } else if self.subject_claim.as_ref().is_some_and(|claim| claim.trim().is_empty()) {
+            ("subject_claim", r#"subject_claim is empty: name a claim, such as "uid", or leave the key out"#)
         } else {
             return Ok(());
         };

@@ -37,6 +37,8 @@ pub enum Bearer {
 #[derive(Deserialize)]
 pub struct Document {
     pub issuer: String,
+    #[serde(default)]
+    pub claims_supported: serde_json::Value,
     pub jwks_uri: Option<String>,
     pub introspection_endpoint: Option<String>,
     pub authorization_endpoint: Option<String>,

@@ -45,7 +45,7 @@ impl Introspection {
             tracing::warn!(expected, %received, fix, "an introspected token names another issuer");
             return Err(Refusal::InvalidToken("this route does not trust its issuer".into()).into());
         }
-        Ok(rules.principal(&expected, &claims)?)
+        Ok(rules.principal(&expected, &claims, issuer.sends_usernames())?)
     }
 
     /// `Err` also if the provider refuses the gateway's own credentials, which no caller can mend.

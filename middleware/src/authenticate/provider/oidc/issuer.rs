@@ -12,6 +12,7 @@ use url::Url;
 
 use super::discovery::{Document, Locator};
 use super::keys::KeySet;
+use super::well_known::Address;
 use crate::Refusal;
 use crate::authenticate::provider::remote::budget::{Allowance, left};
 use crate::authenticate::provider::remote::cache::Verdicts;
@@ -27,6 +28,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(10);
 
 pub struct Issuer {
+    pub address: Address,
     pub locator: Locator,
     pub client: Arc<Client>,
     pub key_source: KeySource,
@@ -63,6 +65,7 @@ impl Issuer {
         discovers: bool,
     ) -> Self {
         Self {
+            address: Address::of(&locator.issuer),
             locator,
             client,
             key_source,
@@ -87,6 +90,16 @@ impl Issuer {
             .load()
             .as_ref()
             .map_or_else(|| self.locator.may_be(name), |document| document.issuer == name)
+    }
+
+    /// Whether its access tokens can have a `preferred_username`, if that is known.
+    pub fn sends_usernames(&self) -> Option<bool> {
+        self.address.sends_usernames().or_else(|| {
+            let document = self.document.load();
+            let claims =
+                document.as_ref()?.claims_supported.as_array().filter(|claims| !claims.is_empty())?;
+            Some(claims.iter().any(|claim| claim == "preferred_username"))
+        })
     }
 
     pub fn fetches(&self) -> bool {

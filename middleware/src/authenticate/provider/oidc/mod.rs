@@ -8,8 +8,11 @@ mod introspect;
 mod issuer;
 mod jwt;
 mod keys;
+mod names;
 #[cfg(test)]
 mod tests;
+mod values;
+mod well_known;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -27,14 +30,6 @@ use self::jwt::Jwt;
 use super::remote::{invalid, verdict};
 use crate::authenticate::token::Shape;
 use crate::{AuthenticateLayer, Finding, Principal, Refusal, Status, Token, Verdict, Verifier};
-
-/// Issuers that give a token, for an audience of the caller's choice or with no invitation, to anyone.
-const PUBLIC: [&str; 4] = [
-    "https://accounts.google.com",
-    "accounts.google.com",
-    "https://token.actions.githubusercontent.com",
-    "https://gitlab.com",
-];
 
 /// The credential layer over an [`OidcVerifier`].
 pub type BearerLayer = AuthenticateLayer;
@@ -104,7 +99,7 @@ impl OidcVerifier {
             let fix = "use a token with a lifetime, such as one from `kubectl create token`";
             return Err(invalid("it has no expiry", fix));
         }
-        let principal = self.0.rules.principal(name, &claims)?;
+        let principal = self.0.rules.principal(name, &claims, issuer.sends_usernames())?;
         Ok(issuer.verdicts.keep(*token.digest(), principal, SIGNATURE_TTL, epoch))
     }
 
@@ -169,7 +164,7 @@ impl Verifier for OidcVerifier {
     }
 
     fn is_public(&self) -> bool {
-        PUBLIC.contains(&self.0.issuer.locator.issuer.trim_end_matches('/'))
+        self.0.issuer.address.is_public()
     }
 
     fn authorization_server(&self) -> Option<String> {

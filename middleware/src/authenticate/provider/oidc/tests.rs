@@ -1,3 +1,6 @@
+#[cfg(feature = "rules")]
+mod fewer_claims;
+
 use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::rsa::KeySize;
@@ -8,7 +11,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::audience::Audiences;
+use crate::authenticate::provider::unknown::Fact;
 use crate::clock;
 
 const ISSUER: &str = "urn:issuer";
@@ -40,8 +43,7 @@ async fn is_valid(verifier: &OidcVerifier, token: &Token) -> bool {
 }
 
 fn rules(user: &str) -> Rules {
-    let audiences = Audiences::new(["mcp"]).unwrap();
-    Rules { audiences, user: vec![user.into()], groups: vec!["groups".into()], scopes: vec!["scope".into()] }
+    OidcVerifier::builder(ISSUER, ["mcp"]).user_claim([user]).rules().unwrap()
 }
 
 #[tokio::test]
@@ -113,15 +115,61 @@ async fn a_verdict_is_cached_until_its_token_expires() {
 #[test]
 fn an_unverified_address_is_nobodys_user_id() {
     let claims = |verified| json!({"aud": "mcp", "sub": "1", "email": "a@b", "email_verified": verified});
-    assert_eq!(rules("email").principal(ISSUER, &claims(json!(true))).unwrap().login(), "a@b");
-    for unverified in [json!(false), json!("false")] {
-        assert!(rules("email").principal(ISSUER, &claims(unverified)).is_err());
+    assert_eq!(rules("email").principal(ISSUER, &claims(json!(true)), None).unwrap().login(), "a@b");
+    for unverified in [json!(false), json!("false"), Value::Null] {
+        assert!(rules("email").principal(ISSUER, &claims(unverified), None).is_err());
+    }
+}
+
+#[test]
+fn an_address_without_a_word_on_it_counts_only_by_choice() {
+    let builder = OidcVerifier::builder(ISSUER, ["mcp"]).user_claim(["email"]);
+    let rules = builder.assume_email_verified(true).rules().unwrap();
+    let claims = |verified| json!({"aud": "mcp", "sub": "1", "email": "a@b", "email_verified": verified});
+    assert!(rules.principal(ISSUER, &claims(Value::Null), None).is_ok());
+    assert!(rules.principal(ISSUER, &claims(json!(false)), None).is_err());
+}
+
+#[test]
+fn a_user_id_falls_back_only_where_no_other_token_could_give_another() {
+    let rules = OidcVerifier::builder(ISSUER, ["mcp"]).service_clients(["job"]).rules().unwrap();
+    let (known, unknown, refused) = (Some(true), Some(false), None);
+    for (mut claims, sends_usernames, expected) in [
+        (json!({"sub": "1"}), Some(false), known),
+        (json!({"sub": "1"}), None, unknown),
+        (json!({"sub": "1", "azp": "app"}), Some(true), refused),
+        (json!({"sub": "1", "preferred_username": ["eve"]}), Some(true), refused),
+        (json!({"sub": "system:serviceaccount:a:b"}), None, known),
+        (json!({"sub": "app", "client_id": "app"}), Some(true), known),
+        (json!({"sub": "app@clients", "azp": "app"}), None, known),
+        (json!({"sub": "1", "oid": "1", "tid": "t", "azp": "app"}), Some(true), known),
+        (json!({"sub": "1", "azp": "job"}), Some(true), known),
+        (json!({"client_id": "job"}), Some(true), known),
+        (json!({"client_id": "app"}), Some(true), unknown),
+    ] {
+        claims["aud"] = "mcp".into();
+        let principal = rules.principal(ISSUER, &claims, sends_usernames).ok();
+        assert_eq!(principal.map(|it| it.unknown(Fact::Login).is_none()), expected, "{claims}");
+    }
+}
+
+#[test]
+fn an_issuers_url_tells_whether_it_sends_usernames() {
+    for (issuer, expected) in [
+        ("https://id.example.test/auth/realms/neo", Some(true)),
+        ("https://tenant.eu.auth0.com/", Some(false)),
+        ("https://login.example.test/oauth2/aus1a2b", Some(false)),
+        ("accounts.google.com", Some(false)),
+        ("https://notauth0.com/", None),
+        ("urn:issuer", None),
+    ] {
+        assert_eq!(well_known::Address::of(issuer).sends_usernames(), expected, "{issuer}");
     }
 }
 
 #[test]
 fn only_a_whole_number_can_be_a_user_id() {
-    let named = |id| rules("id").principal(ISSUER, &json!({"aud": "mcp", "id": id}));
+    let named = |id| rules("id").principal(ISSUER, &json!({"aud": "mcp", "id": id}), None);
     assert_eq!(named(json!(7)).unwrap().login(), "7");
     // Rounding would give two people one id.
     assert!(named(json!(1e30)).is_err());
@@ -159,7 +207,7 @@ proptest! {
     ) {
         let mut claims = json!({"aud": "mcp", "sub": "alice"});
         claims[name] = value;
-        if let Ok(principal) = rules("sub").principal(ISSUER, &claims) {
+        if let Ok(principal) = rules("sub").principal(ISSUER, &claims, None) {
             prop_assert!(principal.names_someone());
         }
     }

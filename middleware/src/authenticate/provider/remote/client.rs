@@ -206,9 +206,14 @@ impl Reply {
         .asking_for(self.header(RETRY_AFTER.as_str()).and_then(wait))
     }
 
+    /// When the provider sent it, by the provider's clock.
+    pub fn date(&self) -> Option<SystemTime> {
+        http_date(self.header(DATE.as_str())?)
+    }
+
     /// Compares the provider's clock with ours.
     pub fn clock(&self) -> Option<Finding> {
-        let (skew, side) = match http_date(self.header(DATE.as_str())?)?.duration_since(clock::now()) {
+        let (skew, side) = match self.date()?.duration_since(clock::now()) {
             Ok(skew) => (skew, "ahead of"),
             Err(behind) => (behind.duration(), "behind"),
         };

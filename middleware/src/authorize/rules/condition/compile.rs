@@ -3,14 +3,15 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use cel::common::ast::operators::{EQUALS, IN, INDEX, NOT_EQUALS, OPT_INDEX, OPT_SELECT};
-use cel::common::ast::{CallExpr, EntryExpr, Expr, LiteralValue, SelectExpr, SourceInfo};
+use cel::common::ast::operators::{EQUALS, IN, INDEX, LOGICAL_NOT, NOT_EQUALS, OPT_INDEX, OPT_SELECT};
+use cel::common::ast::{CallExpr, EntryExpr, Expr, ListExpr, LiteralValue, SelectExpr, SourceInfo};
 use cel::{Context, ExecutionError, IdedExpr};
 use regex::Regex;
 
 use super::arguments::Wanted;
-use super::variables::{CALLER_FIELDS, GROUPS, Pattern, SCOPES, USER};
+use super::variables::{CALLER_FIELDS, GROUPS, ID, Pattern, SCOPES, USER, fact_of};
 use super::{Condition, ENV, strict};
+use crate::authenticate::provider::unknown::Fact;
 
 const LONGEST: usize = 4096;
 const VARIABLES: [&str; 3] = ["args", "caller", "tool"];
@@ -34,6 +35,7 @@ impl Condition {
             wanted: Wanted::default(),
             strings: Vec::new(),
             patterns: Vec::new(),
+            facts: Vec::new(),
         };
         if is_never_boolean(&expression) {
             return Err(
@@ -42,7 +44,7 @@ impl Condition {
         }
         compiler.visit(&mut expression)?;
 
-        let Compiler { mut wanted, strings, patterns, loops, .. } = compiler;
+        let Compiler { mut wanted, strings, patterns, loops, facts, .. } = compiler;
         // A loop over an object's keys can compare them with any string that the condition holds.
         if loops {
             wanted.inner.extend(strings);
@@ -51,7 +53,7 @@ impl Condition {
             wanted.top.extend(wanted.inner.iter().cloned());
         }
         let wanted = (!wanted.is_empty()).then_some(wanted);
-        Ok(Self { expression, wanted, patterns })
+        Ok(Self { expression, wanted, patterns, facts })
     }
 }
 
@@ -64,6 +66,7 @@ struct Compiler<'a> {
     wanted: Wanted,
     strings: Vec<String>,
     patterns: Vec<Pattern>,
+    facts: Vec<Fact>,
 }
 
 impl Compiler<'_> {
@@ -74,6 +77,9 @@ impl Compiler<'_> {
             Expr::Literal(LiteralValue::String(text)) => self.strings.push(text.inner().to_owned()),
             Expr::Literal(_) => {}
             Expr::Ident(name) if name == "args" => self.wanted.whole = true,
+            Expr::Ident(name) if name == "caller" => {
+                self.facts.extend(CALLER_FIELDS.into_iter().filter_map(fact_of))
+            }
             Expr::Ident(name) if self.is_declared(name) => {}
             Expr::Ident(name) => {
                 return Err(
@@ -125,7 +131,7 @@ impl Compiler<'_> {
     fn visit_member(&mut self, id: u64, object: &mut IdedExpr, key: &str) -> Result<(), String> {
         match name_of(object) {
             Some("args") => drop(self.wanted.top.insert(key.to_owned())),
-            Some("caller") if CALLER_FIELDS.contains(&key) => {}
+            Some("caller") if CALLER_FIELDS.contains(&key) => self.facts.extend(fact_of(key)),
             Some("caller") => {
                 let fields = CALLER_FIELDS.join(", ");
                 return Err(self.mistake(id, format!("caller has no `{key}`: choose among {fields}")));
@@ -141,15 +147,27 @@ impl Compiler<'_> {
 
     fn visit_call(&mut self, id: u64, call: &mut CallExpr) -> Result<(), String> {
         call.args.iter_mut().for_each(spell_as_field);
+        self.facts.extend(call.args.iter().filter_map(field_of).filter_map(fact_of));
         let test = |name: &str| IdedExpr { id, expr: Expr::Ident(name.to_owned()) };
         match (call.func_name.as_str(), call.target.as_deref_mut(), call.args.as_mut_slice()) {
-            (EQUALS | NOT_EQUALS, None, [user, other] | [other, user]) if field_of(user) == Some("user") => {
+            // As `in`, which unlike `==` can fail.
+            (operator @ (EQUALS | NOT_EQUALS), None, [user, other] | [other, user])
+                if name_test(user).is_some() =>
+            {
                 self.visit(other)?;
-                call.args = vec![test(USER), std::mem::take(other)];
+                let names = IdedExpr { id, expr: Expr::List(ListExpr::new(vec![std::mem::take(other)])) };
+                let args = vec![names, test(name_test(user).unwrap_or(USER))];
+                let among = CallExpr { func_name: IN.to_owned(), target: None, args };
+                *call = if operator == EQUALS {
+                    among
+                } else {
+                    let args = vec![IdedExpr { id, expr: Expr::Call(among) }];
+                    CallExpr { func_name: LOGICAL_NOT.to_owned(), target: None, args }
+                };
             }
-            (IN, None, [user, names]) if field_of(user) == Some("user") => {
+            (IN, None, [user, names]) if name_test(user).is_some() => {
                 self.visit(names)?;
-                call.args = vec![std::mem::take(names), test(USER)];
+                call.args = vec![std::mem::take(names), test(name_test(user).unwrap_or(USER))];
             }
             (IN, None, [item, list]) if matches!(field_of(list), Some("groups" | "scopes")) => {
                 self.visit(item)?;
@@ -249,6 +267,15 @@ fn name_of(node: &IdedExpr) -> Option<&str> {
 
 fn string_of(node: &IdedExpr) -> Option<&str> {
     if let Expr::Literal(LiteralValue::String(text)) = &node.expr { Some(text.inner()) } else { None }
+}
+
+/// The test that stands in for `node`, if that is one of the caller's two names.
+fn name_test(node: &IdedExpr) -> Option<&'static str> {
+    match field_of(node)? {
+        "user" => Some(USER),
+        "id" => Some(ID),
+        _ => None,
+    }
 }
 
 /// The field of `caller` that `node` reads.

@@ -14,6 +14,7 @@ use cel::{Context, Env, ExecutionError, IdedExpr, Value};
 
 use self::arguments::Wanted;
 use self::variables::{Pattern, Variables};
+use crate::authenticate::provider::unknown::Fact;
 use crate::{Identity, Refusal};
 
 /// The functions and macros, which take far longer to declare than a condition takes to run.
@@ -32,6 +33,8 @@ pub(super) struct Condition {
     /// `None` if it does not read `args`.
     wanted: Option<Wanted>,
     patterns: Vec<Pattern>,
+    /// What it reads of the caller that could be unknown.
+    pub facts: Vec<Fact>,
 }
 
 /// Why a condition is neither true nor false.
@@ -49,7 +52,13 @@ impl Condition {
 
     pub fn holds(&self, caller: &Identity, tool: &str, arguments: Option<&str>) -> Result<bool, Failure> {
         let args = self.wanted.as_ref().map(|wanted| wanted.read(arguments.unwrap_or("{}"))).transpose()?;
-        let variables = Variables { caller, tool: CelString::from(tool), args, patterns: &self.patterns };
+        let variables = Variables {
+            caller,
+            tool: CelString::from(tool),
+            args,
+            patterns: &self.patterns,
+            facts: &self.facts,
+        };
         let evaluate = || {
             let mut context = Context::with_env(Arc::clone(&ENV));
             context.set_variable_resolver(&variables);
@@ -72,6 +81,10 @@ fn cause(error: &ExecutionError) -> &'static str {
         ExecutionError::NoSuchKey(_) => "it reads a key that is absent, so test for that with has() first",
         ExecutionError::FunctionError { function, .. } if function == paths::FUNCTION => {
             "a path is not absolute, or not in its shortest form"
+        }
+        // Compiling found every name, so this is one whose value is withheld.
+        ExecutionError::UndeclaredReference(_) => {
+            "it asks what is not known of the caller, or about a name that differs from theirs only in spelling"
         }
         ExecutionError::NoSuchOverload(_)
         | ExecutionError::UnexpectedType { .. }

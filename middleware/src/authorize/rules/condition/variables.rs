@@ -12,13 +12,15 @@ use regex::Regex;
 use super::paths::{self, text};
 use super::strict::{any_equals, wrong_type};
 use crate::Identity;
-use crate::authorize::rules::rule::is_in_group;
+use crate::authenticate::provider::unknown::Fact;
+use crate::authorize::rules::rule::{is_in_group, may_be_in_group, may_be_user};
 
 pub(super) const CALLER_FIELDS: [&str; 10] =
     ["user", "id", "subject", "issuer", "source", "groups", "scopes", "client", "agent", "plane"];
 
 /// The names under which compiling puts a [`Test`]. No source text can spell them.
 pub(super) const USER: &str = "@user";
+pub(super) const ID: &str = "@id";
 pub(super) const GROUPS: &str = "@groups";
 pub(super) const SCOPES: &str = "@scopes";
 
@@ -31,6 +33,7 @@ pub(super) struct Variables<'a> {
     pub tool: CelString<'a>,
     pub args: Option<CelMap<'a>>,
     pub patterns: &'a [Pattern],
+    pub facts: &'a [Fact],
 }
 
 impl VariableResolver for Variables<'_> {
@@ -38,8 +41,11 @@ impl VariableResolver for Variables<'_> {
         Some(match name {
             "args" => CowVal::Borrowed(self.args.as_ref()?),
             "tool" => CowVal::Borrowed(&self.tool),
+            // `has(caller.groups)` goes by way of the whole, and must not take unknown for empty.
+            "caller" if self.facts.iter().any(|fact| is_unknown(self.caller, *fact)) => return None,
             "caller" => CowVal::owned(whole(self.caller)),
             USER => CowVal::owned(Test::User(self.caller)),
+            ID => CowVal::owned(Test::Id(self.caller)),
             GROUPS => CowVal::owned(Test::Groups(self.caller)),
             SCOPES => CowVal::owned(Test::Scopes(self.caller)),
             // The interpreter asks for a dotted name before it asks for its parts.
@@ -51,7 +57,26 @@ impl VariableResolver for Variables<'_> {
     }
 }
 
+pub(super) fn fact_of(field: &str) -> Option<Fact> {
+    match field {
+        "user" | "id" | "agent" => Some(Fact::Login),
+        "subject" => Some(Fact::Subject),
+        "groups" => Some(Fact::Groups),
+        "scopes" => Some(Fact::Scopes),
+        "client" => Some(Fact::Client),
+        _ => None,
+    }
+}
+
+fn is_unknown(caller: &Identity, fact: Fact) -> bool {
+    caller.principal().unknown(fact).is_some()
+}
+
+/// What is unknown has no value, so that reading it fails.
 fn field<'a>(caller: &'a Identity, name: &str) -> Option<Box<dyn Val + 'a>> {
+    if fact_of(name).is_some_and(|fact| is_unknown(caller, fact)) {
+        return None;
+    }
     let text = |text: &'a str| Box::new(CelString::from(text)) as Box<dyn Val + 'a>;
     let list = |items: &'a [String]| {
         Box::new(CelList::from(items.iter().map(|item| text(item)).collect::<Vec<_>>())) as Box<dyn Val + 'a>
@@ -79,11 +104,14 @@ fn whole(caller: &Identity) -> CelMap<'_> {
     fields.filter(|(_, value)| is_set(value.as_ref())).collect::<HashMap<_, _>>().into()
 }
 
-/// A comparison that plain values would get wrong or make slow. It stands left of `==` or right of `in`.
+/// A comparison that plain values would get wrong or make slow. It stands right of `in`, and fails
+/// where the answer cannot be told: a condition may negate it, so neither yes nor no would be safe.
 #[derive(Clone, Copy, Debug)]
 enum Test<'a> {
     /// Equals the caller's name as its provider compares names, and "contains" a list that holds one.
     User(&'a Identity),
+    /// The same for the id that the backend gets, to the letter.
+    Id(&'a Identity),
     Groups(&'a Identity),
     /// Contains implied scopes too.
     Scopes(&'a Identity),
@@ -105,7 +133,11 @@ impl Val for Test<'_> {
     }
 
     fn equals(&self, other: &dyn Val) -> bool {
-        matches!((self, text(other)), (Self::User(caller), Some(name)) if caller.is_named(name))
+        match (self, text(other)) {
+            (Self::User(caller), Some(name)) => caller.is_named(name),
+            (Self::Id(caller), Some(id)) => caller.user_id() == id,
+            _ => false,
+        }
     }
 
     fn clone_as_boxed<'v>(&self) -> Box<dyn Val + 'v>
@@ -118,11 +150,30 @@ impl Val for Test<'_> {
 
 impl Container for Test<'_> {
     fn contains(&self, value: &dyn Val) -> Result<bool, ExecutionError> {
+        let names_any = |fits: &dyn Fn(&str) -> bool| {
+            let Some(mut items) = value.as_iterable().map(|items| items.iter()) else { return false };
+            while let Some(item) = items.next() {
+                if text(item).is_some_and(fits) {
+                    return true;
+                }
+            }
+            false
+        };
         let text = || text(value).ok_or_else(wrong_type);
+        let cannot_tell = || Err(ExecutionError::undeclared_reference("caller"));
         match *self {
-            Self::User(_) => any_equals(self, value),
-            Self::Groups(caller) => Ok(is_in_group(caller, text()?)),
-            Self::Scopes(caller) => Ok(caller.has_scope(text()?)),
+            Self::User(caller) | Self::Id(caller) => match any_equals(self, value)? {
+                false if names_any(&|name| may_be_user(caller, name)) => cannot_tell(),
+                found => Ok(found),
+            },
+            Self::Groups(caller) => match is_in_group(caller, text()?) {
+                false if may_be_in_group(caller, text()?) => cannot_tell(),
+                found => Ok(found),
+            },
+            Self::Scopes(caller) => match caller.has_scope(text()?) {
+                false if !caller.scopes_known() => cannot_tell(),
+                found => Ok(found),
+            },
             Self::Matches(regex) => {
                 let text = text()?;
                 paths::check(text, regex.as_str()).map(|()| regex.is_match(text))

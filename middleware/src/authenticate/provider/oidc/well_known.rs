@@ -1,0 +1,82 @@
+//! What an issuer's URL tells about it.
+
+use url::Url;
+
+/// Hosts that sign for all their customers' workloads under one issuer, or for anyone with an account.
+const SHARED: [&str; 12] = [
+    "accounts.google.com",
+    "agent.buildkite.com",
+    "api.pulumi.com",
+    "app.terraform.io",
+    "appleid.apple.com",
+    "gitlab.com",
+    "login.live.com",
+    "oidc.codefresh.io",
+    "scalr.io",
+    "vstoken.actions.githubusercontent.com",
+    "www.facebook.com",
+    "www.linkedin.com",
+];
+/// The same, unless a path names one customer.
+const SHARED_AT_ROOT: [&str; 2] = ["token.actions.githubusercontent.com", "oidc.vercel.com"];
+/// Domains of tenants that are made for people to sign themselves up.
+const SIGN_UP: [&str; 4] = ["auth0.com", "b2clogin.com", "ciamlogin.com", "securetoken.google.com"];
+const ENTRA: [&str; 4] =
+    ["login.microsoftonline.com", "login.microsoftonline.us", "login.windows.net", "sts.windows.net"];
+/// The ids are those of the tenants that personal Microsoft accounts sign in to.
+const ENTRA_SHARED: [&str; 5] = [
+    "common",
+    "consumers",
+    "organizations",
+    "9188040d-6c67-4c5b-b112-36a304b66dad",
+    "f8cdef31-a31e-4b4a-93e4-5f571e91255a",
+];
+/// Their access tokens have no `preferred_username`, whatever discovery says of their ID tokens.
+const WITHOUT_USERNAMES: [&str; 7] = [
+    "accounts.google.com",
+    "auth0.com",
+    "okta.com",
+    "okta-emea.com",
+    "oktapreview.com",
+    "token.actions.githubusercontent.com",
+    "zitadel.cloud",
+];
+
+/// An issuer's host and path, in lower case. Both are empty if it is no URL.
+#[derive(Default)]
+pub struct Address {
+    host: String,
+    path: String,
+}
+
+impl Address {
+    pub fn of(issuer: &str) -> Self {
+        // Google also spells its issuer without a scheme.
+        let Ok(url) = Url::parse(issuer).or_else(|_| Url::parse(&format!("https://{issuer}"))) else {
+            return Self::default();
+        };
+        let host = url.host_str().unwrap_or_default().trim_end_matches('.').to_owned();
+        Self { host, path: url.path().trim_matches('/').to_ascii_lowercase() }
+    }
+
+    /// Whether a stranger can get a token for our audience.
+    pub fn is_public(&self) -> bool {
+        let (host, tenant) = (self.host.as_str(), self.path.split('/').next().unwrap_or_default());
+        SHARED.contains(&host)
+            || (SHARED_AT_ROOT.contains(&host) && tenant.is_empty())
+            || (ENTRA.contains(&host) && ENTRA_SHARED.contains(&tenant))
+            || self.is_under(&SIGN_UP)
+    }
+
+    /// Whether its access tokens can have a `preferred_username`, if that is known.
+    pub fn sends_usernames(&self) -> Option<bool> {
+        let is_okta = self.path == "oauth2/default" || self.path.starts_with("oauth2/aus");
+        let is_keycloak = self.path.rsplit('/').nth(1) == Some("realms");
+        if is_okta || self.is_under(&WITHOUT_USERNAMES) { Some(false) } else { is_keycloak.then_some(true) }
+    }
+
+    fn is_under(&self, domains: &[&str]) -> bool {
+        let mut rests = domains.iter().filter_map(|domain| self.host.strip_suffix(domain));
+        rests.any(|rest| rest.is_empty() || rest.ends_with('.'))
+    }
+}

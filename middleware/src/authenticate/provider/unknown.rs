@@ -1,0 +1,32 @@
+//! What a provider did not tell about a caller. It is not the same as telling that there is nothing.
+
+use std::borrow::Cow;
+
+pub type Text = Cow<'static, str>;
+
+/// Something about a caller that a check can depend on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fact {
+    /// The name that the caller's other tokens give them.
+    Login,
+    #[cfg_attr(not(any(feature = "oidc", feature = "rules")), expect(dead_code))]
+    Subject,
+    Groups,
+    Scopes,
+    Client,
+}
+
+/// Why a [`Fact`] is missing or incomplete.
+#[derive(Clone, Debug)]
+pub struct Unknown {
+    pub fact: Fact,
+    /// Names the claim.
+    pub cause: Text,
+    pub fix: Text,
+}
+
+impl Unknown {
+    pub fn new(fact: Fact, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
+        Self { fact, cause: cause.into(), fix: fix.into() }
+    }
+}
