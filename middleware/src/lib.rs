@@ -80,5 +80,7 @@ pub use origin::OriginLayer;
 pub use refusal::Refusal;
 pub use session::{SessionKey, SessionLayer, SingleSessionLayer};
 pub use stage::Guarded;
-pub use stamp::*;
-pub use tenancy::*;
+#[cfg(feature = "assertion")]
+pub use stamp::{AssertionKeys, AssertionLayer};
+pub use stamp::{PeerAddress, StampLayer, TrustedProxies};
+pub use tenancy::{TenancyLayer, Tenants};

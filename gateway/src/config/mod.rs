@@ -12,13 +12,14 @@ pub mod proxies;
 pub mod route;
 pub mod seats;
 mod secret;
+mod state;
 mod tls;
 mod values;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use secrecy::SecretSlice;
+use secrecy::{ExposeSecret, SecretSlice};
 use serde::Deserialize;
 
 pub use context::{Context, Invalid, Purpose};
@@ -87,11 +88,13 @@ impl Config {
         route.audiences.clone().unwrap_or_else(|| vec![self.resource_url(route)])
     }
 
-    /// What keys sessions and assertions. Without one, it is random and lasts as long as the process.
+    /// What keys sessions, tasks and assertions.
     pub fn secret(&self, cx: &mut Context) -> Result<SecretSlice<u8>, Invalid> {
         match cx.key("secret", self.secret_file.as_deref(), self.secret_env.as_deref())? {
             Some(key) => Ok(key),
-            None => cx.reuse("random secret", |_| Ok(random_secret()?.into_bytes().into())),
+            None => cx.reuse("default secret", |cx| {
+                Ok(state::secret(cx)?.expose_secret().as_bytes().to_vec().into())
+            }),
         }
     }
 }

@@ -5,14 +5,12 @@ use std::path::{Path, PathBuf};
 
 use seatgate::{Finding, UserPins};
 
-use super::{Config, Context, Invalid, Purpose, graph, seats};
+use super::{Config, Context, Invalid, Purpose, graph, seats, state};
 
 const KEY: &str = "user_pins";
 const FILE_NAME: &str = "pins.sqlite";
 /// Stands in for the key where there is no configuration file.
 const VARIABLE: &str = "SEATGATE_USER_PINS";
-/// Set by the image, whose own file system lasts no longer than the container.
-const VOLUME: &str = "SEATGATE_STATE_VOLUME";
 
 #[derive(Debug, PartialEq)]
 pub enum Place {
@@ -93,8 +91,7 @@ fn chosen(config: &Config, cx: &Context) -> Option<String> {
 }
 
 fn default_place(config: &Config, cx: &Context) -> Result<Place, Invalid> {
-    let volume = std::env::var_os(VOLUME).filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    let file = volume.as_ref().map_or_else(|| cx.path(Path::new(FILE_NAME)), |folder| folder.join(FILE_NAME));
+    let (volume, file) = (state::volume(), state::path(FILE_NAME, cx));
     let shared = match (&config.graph, &config.redis) {
         (Some(_), _) => Some((Place::Graph, "graph")),
         (None, Some(_)) => Some((Place::Redis, "redis")),

@@ -85,6 +85,7 @@ pub struct Sources {
     pub(super) opaque: Option<String>,
     accepted: Option<Vec<String>>,
     pub(crate) shared_names: bool,
+    pub(super) pins: Option<super::pins::UserPins>,
 }
 
 impl Sources {

@@ -70,6 +70,17 @@ async fn a_task_is_unknown_to_anyone_but_the_caller_who_started_it() {
 }
 
 #[tokio::test]
+async fn a_task_outlasts_a_restart_of_a_gateway_that_was_given_no_secret() {
+    let mut stage = Stage::start("").await;
+    let task = start_task(&stage, &stage.alice, "t1").await;
+    stage.gateway = stage.gateway.folder.serve().await;
+    let reply = stage.gateway.call(&stage.alice, rpc("tasks/get", json!({"taskId": task}))).await;
+    assert_eq!((reply.verdict(), &stage.upstream.last().json()["params"]["taskId"]), (SERVED, &json!("t1")));
+    let secret = stage.gateway.folder.path("seatgate.secret").metadata().unwrap();
+    assert_eq!(std::os::unix::fs::PermissionsExt::mode(&secret.permissions()) & 0o777, 0o600);
+}
+
+#[tokio::test]
 async fn a_list_of_tasks_shows_only_the_callers_own() {
     let stage = Stage::start("").await;
     let (hers, his) =

@@ -37,7 +37,7 @@ everywhere! {
             let mut stream = request.bearer_auth(&mount.alice).send().await.unwrap();
             assert_eq!(stream.chunk().await.unwrap().unwrap(), "data: open\n\n");
             let upstream = mount.backend.stream();
-            for event in [": keep-alive\n\n", "id: 1\ndata: {}\n\n"] {
+            for event in [": keep-alive\n\n", "event: message\ndata: {}\n\n"] {
                 upstream.send(event.to_owned()).await.unwrap();
                 assert_eq!(stream.chunk().await.unwrap().unwrap(), event);
             }

@@ -55,7 +55,8 @@ async fn a_deny_rule_follows_a_person_through_a_rename() {
     let site = Site::new().await;
     let rules = "[[route.rule]]\neffect = \"allow\"\n[[route.rule]]\neffect = \"deny\"\nusers = [\"eve\"]";
     let gateway = site.configure("", rules, "").serve().await;
-    let call = async |subject, name| gateway.call(&site.token(subject, name), tool_call("read", json!({}))).await;
+    let call =
+        async |subject, name| gateway.call(&site.token(subject, name), tool_call("read", json!({}))).await;
     for name in ["eve", "eva"] {
         assert_eq!(call("1", name).await.verdict(), (200, "denied-by-policy"), "{name}");
     }

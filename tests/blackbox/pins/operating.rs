@@ -56,7 +56,8 @@ async fn a_new_issuer_gets_no_id_until_the_operator_moves_or_frees_the_pins() {
 async fn check_explain_and_doctor_report_and_write_nothing() {
     let site = Site::new().await;
     let folder = site.configure("", "", "");
-    let explain = async |subject, name| output(&mut folder.command(&["explain"]), &site.token(subject, name)).await;
+    let explain =
+        async |subject, name| output(&mut folder.command(&["explain"]), &site.token(subject, name)).await;
     assert_eq!(folder.run(&["check"]).await.status, Some(0));
     assert!(explain("2", "alice").await.stdout.contains("a real request would record it"));
     assert!(folder.run(&["doctor"]).await.stdout.contains("pins.sqlite; accounts: 0"));
