@@ -62,6 +62,8 @@ pub(super) fn hint(message: &str, line: &str) -> &'static str {
         "shared_names",
         "deny_users",
         "opaque_tokens",
+        "user_pins",
+        "trusted_proxies",
     ];
     if line.contains(['\u{a0}', '\u{201c}', '\u{201d}']) {
         "; the line has curly quotes or a no-break space, so type it again"

@@ -16,7 +16,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::select_all;
 use http::Method;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -170,7 +169,7 @@ impl Pass {
         }
         loop {
             // Polled before the verdict, so that no change slips in between.
-            let mut changed = pin!(select_all(door.sources().iter().map(|source| source.changed().boxed())));
+            let mut changed = pin!(door.changed());
             let missed = (&mut changed).now_or_never().is_some();
             let verdict = door.enter(&self.token, &mut None).await;
             if self.identity.principal().is_expired() {
