@@ -129,6 +129,11 @@ impl Message {
         self.0.bytes.clone()
     }
 
+    /// A copy that does not count against the budget for bodies.
+    pub(crate) fn detached(&self) -> Self {
+        Self(Arc::new(Parsed { bytes: Bytes::copy_from_slice(&self.0.bytes), ..Parsed::clone(&self.0) }))
+    }
+
     /// A copy with only the id and the names, which does not keep the body in memory.
     pub(crate) fn stub(&self) -> Self {
         let id = self.id().unwrap_or_default();

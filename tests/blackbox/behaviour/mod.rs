@@ -174,6 +174,7 @@ fn config(issuer: &Issuer, upstream: &Upstream) -> String {
     format!(
         r#"
         public_url = "https://mcp.example.com/mc"
+        user_pins = "off"
         allowed_hosts = ["seatgate.internal"]
         allowed_origins = ["{APP_ORIGIN}"]
         seats = {{ plane = "test", user_prefix = "seat." }}

@@ -51,7 +51,7 @@ async fn the_user_is_the_username_or_else_a_client_that_acts_for_itself() {
     for (changes, user, subject) in [
         (json!({"aud": ["account", AUDIENCE]}), "alice", "id-alice"),
         (json!({"preferred_username": null, "sub": "app", "client_id": "app"}), "app", "app"),
-        (json!({"sub": null, "client_id": "app"}), "alice", "preferred_username:alice"),
+        (json!({"sub": null, "preferred_username": "bo", "client_id": "app"}), "bo", "preferred_username:bo"),
         (
             json!({"sub": null, "preferred_username": null, "username": null, "client_id": "app"}),
             "client.app",

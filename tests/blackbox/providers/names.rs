@@ -54,7 +54,7 @@ async fn a_custom_prefix_keeps_a_token_from_other_providers_where_its_own_is_not
 #[tokio::test]
 async fn two_issuers_keep_their_users_apart() {
     let (staff, guests, upstream) = (Issuer::start().await, Issuer::start().await, Upstream::start().await);
-    let second = guests.table().replace("\"oidc\"", "\"guests\"");
+    let second = guests.table().replace("\"oidc\"", "\"guests\"") + "user_claim = \"sub\"\n";
     let tables =
         format!("{}{second}user_prefix = \"guest.\"\nallow_users = [\"alice\", \"eve\"]", staff.table());
     let gateway = folder(&upstream, "deny_users = [\"guest.eve\"]", &tables).serve().await;

@@ -12,7 +12,7 @@ use crate::method::{LIST_CHANGES, LISTEN};
 use crate::reply::Rewrite;
 use crate::{Identity, Message, Refusal};
 
-/// A larger request is not kept, since it would count against the budget for bodies while its stream is open.
+/// A request up to this size is copied out of the budget for bodies. Of a larger one only the names are kept.
 const LARGEST_KEPT: usize = 4096;
 
 pub(super) struct Review {
@@ -46,7 +46,9 @@ impl Review {
     /// `policies` have let `caller` send `request`.
     pub fn new(request: Option<&Message>, policies: &Policies, caller: &Identity) -> Self {
         let request = request.map(|message| {
-            if message.as_bytes().len() <= LARGEST_KEPT || message.method() == Some(LISTEN) {
+            if message.as_bytes().len() <= LARGEST_KEPT {
+                Request::Whole(message.detached())
+            } else if message.method() == Some(LISTEN) {
                 Request::Whole(message.clone())
             } else {
                 Request::Named(message.stub())
