@@ -182,7 +182,7 @@ impl Refusal {
     }
 
     pub(crate) fn respond(self, message: Option<&Message>, challenge: Option<&Challenge>) -> Response<Body> {
-        tracing::debug!(reason = self.reason(), "refused: {self}");
+        tracing::debug!(target: "seatgate::refusal", reason = self.reason(), "refused: {self}");
         let mut response = json_response(self.to_json(message));
         if !self.is_tool_result(message) {
             *response.status_mut() = self.status();

@@ -15,6 +15,10 @@ use tracing_subscriber::util::SubscriberInitExt;
 /// Steps that decide nothing about a token or a call.
 const PLUMBING: [&str; 5] = ["audit", "metadata", "path", "whoami", "service"];
 
+/// The report ends with the refusal itself, and a registry that loads is no news. The library names these
+/// targets, so they do not move with its files.
+const UNREPORTED: [&str; 2] = ["seatgate::refusal", "seatgate::progress"];
+
 #[derive(Serialize)]
 pub(super) struct Step {
     step: String,
@@ -58,9 +62,7 @@ impl Recorder {
 
 impl<S: Subscriber> Layer<S> for Recorder {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (target, level) = (event.metadata().target(), *event.metadata().level());
-        // The report ends with the refusal itself, and a registry that loads is no news.
-        if target != "seatgate::refusal" && !(target.ends_with("seat::follow") && level == Level::INFO) {
+        if !UNREPORTED.contains(&event.metadata().target()) {
             let mut note = Note::default();
             event.record(&mut note);
             self.0.lock().unwrap_or_else(PoisonError::into_inner).push(note);

@@ -153,7 +153,8 @@ fn report(old: &Result<Arc<Index>, SeatError>, new: &Result<Arc<Index>, SeatErro
         (Ok(old), Ok(new)) if Arc::ptr_eq(old, new) => return false,
         (Err(old), Err(new)) if old == new => return false,
         (_, Ok(new)) => {
-            tracing::info!(generation = new.generation, revision = new.revision, "loaded the seat registry");
+            let (generation, revision) = (new.generation, new.revision);
+            tracing::info!(target: "seatgate::progress", generation, revision, "loaded the seat registry");
         }
         (_, Err(error)) => tracing::error!("no seat can enter, because {error}"),
     }
