@@ -1,12 +1,15 @@
 //! The `seatgate` command: configuration, listeners, forwarding and tools. Every decision about a request
 //! is the library's.
 
+mod assemble;
+mod client;
 mod commands;
 mod config;
-mod proxy;
-mod routes;
+mod process;
+mod secrets;
 mod server;
 mod telemetry;
+mod upstream;
 
 use std::process::ExitCode;
 

@@ -15,72 +15,68 @@
 //! Handlers find the [`Identity`] and the [`Message`] in the request's extensions. With the `axum`
 //! feature, `Identity` is an extractor.
 
-mod audience;
-mod audit;
-mod authenticate;
-mod authorize;
-mod body;
-mod clock;
-mod error;
+mod base;
 mod gate;
 #[cfg(feature = "graph")]
 pub mod graph;
-mod headers;
 mod identity;
-mod inspect;
-mod metadata;
-mod method;
-mod origin;
-#[cfg(feature = "redis")]
-mod redis;
-mod refusal;
-mod reply;
-mod resource;
-mod scopes;
-mod session;
+mod layers;
+mod mcp;
+#[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
+mod outbound;
+mod policy;
 mod stage;
-mod stamp;
-pub mod stdio;
-mod tenancy;
-#[cfg(test)]
-mod testing;
+mod store;
+mod verifiers;
 
 #[cfg(feature = "redis")]
-pub use self::redis::{Redis, RedisBuilder};
-pub use audience::AudienceLayer;
-pub use audit::{AuditLayer, AuditLog};
-pub use authenticate::pins::{PinError, PinnedAccount, UserPins};
-#[cfg(any(feature = "gitlab", feature = "github"))]
-pub use authenticate::provider::GroupLookup;
-pub use authenticate::provider::LocalBearerVerifier;
-#[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
-pub use authenticate::provider::ProviderSettings;
-#[cfg(feature = "oidc")]
-pub use authenticate::provider::{BearerLayer, ClientAuth, OidcBuilder, OidcVerifier, Validation};
-#[cfg(feature = "github")]
-pub use authenticate::provider::{GitHubBuilder, GitHubPatLayer, GitHubVerifier};
-#[cfg(feature = "gitlab")]
-pub use authenticate::provider::{GitLabBuilder, GitLabPatLayer, GitLabVerifier};
-pub use authenticate::{
-    Admission, Allowlist, AuthenticateLayer, Finding, Principal, Profile, ProviderAccount, Source, Sources,
-    Status, Token, Verdict, Verifier, seat,
-};
-pub use authorize::{Action, Decision, Policy, PolicyLayer, Target};
-#[cfg(feature = "rate-limit")]
-pub use authorize::{RateLimit, RateLimitLayer};
-#[cfg(feature = "rules")]
-pub use authorize::{Rule, Rules};
-pub use body::Body;
-pub use error::ConfigError;
+pub use self::store::redis::{Redis, RedisBuilder};
+pub use base::body::Body;
+pub use base::error::ConfigError;
+pub use base::status::{Finding, Status};
 pub use gate::{Gate, GateBuilder};
 pub use identity::Identity;
-pub use inspect::{AntiSpoofLayer, GuardMode, InspectLayer, Limits, Message};
-pub use metadata::MetadataLayer;
-pub use origin::OriginLayer;
-pub use refusal::Refusal;
-pub use session::{SessionKey, SessionLayer, SingleSessionLayer};
-pub use stage::Guarded;
+pub use identity::admission::{Admission, Allowlist};
+pub use identity::names::Profile;
+pub use identity::pins::{PinError, PinnedAccount, UserPins};
+pub use identity::principal::{Principal, ProviderAccount};
+pub use identity::source::{Source, Sources};
+pub use identity::stdio;
+pub use identity::token::Token;
+pub use identity::verifier::{Verdict, Verifier};
 #[cfg(feature = "assertion")]
-pub use stamp::{AssertionKeys, AssertionLayer};
-pub use stamp::{PeerAddress, StampLayer, TrustedProxies};
-pub use tenancy::{TenancyLayer, Tenants};
+pub use layers::assertion::{AssertionKeys, AssertionLayer};
+pub use layers::audience::AudienceLayer;
+pub use layers::audit::{AuditLayer, AuditLog};
+pub use layers::authenticate::AuthenticateLayer;
+pub use layers::authorize::PolicyLayer;
+pub use layers::guard::{AntiSpoofLayer, GuardMode};
+pub use layers::inspect::InspectLayer;
+pub use layers::lease::SingleSessionLayer;
+pub use layers::metadata::MetadataLayer;
+pub use layers::origin::OriginLayer;
+#[cfg(feature = "rate-limit")]
+pub use layers::rate_limit::{RateLimit, RateLimitLayer};
+pub use layers::session::{SessionKey, SessionLayer};
+pub use layers::stamp::{PeerAddress, StampLayer, TrustedProxies};
+pub use layers::tenancy::{TenancyLayer, Tenants};
+pub use mcp::limits::Limits;
+pub use mcp::message::Message;
+pub use mcp::refusal::Refusal;
+#[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
+pub use outbound::ProviderSettings;
+pub use policy::action::{Action, Target};
+#[cfg(feature = "rules")]
+pub use policy::rules::{Rule, Rules};
+pub use policy::{Decision, Policy};
+pub use stage::Guarded;
+#[cfg(any(feature = "gitlab", feature = "github"))]
+pub use verifiers::forge::GroupLookup;
+#[cfg(feature = "github")]
+pub use verifiers::forge::github::{GitHubBuilder, GitHubPatLayer, GitHubVerifier};
+#[cfg(feature = "gitlab")]
+pub use verifiers::forge::gitlab::{GitLabBuilder, GitLabPatLayer, GitLabVerifier};
+pub use verifiers::local::LocalBearerVerifier;
+#[cfg(feature = "oidc")]
+pub use verifiers::oidc::{BearerLayer, ClientAuth, OidcBuilder, OidcVerifier, Validation};
+pub use verifiers::seat;

@@ -12,7 +12,7 @@ from support.deployment import REPOSITORY
 from support.mcp_client import MODERN, McpClient, refusal_of
 from support.process import free_port, wait_until
 
-FIXTURE = REPOSITORY / "middleware/src/authenticate/pins/tests/fixtures/redis-1.json"
+FIXTURE = REPOSITORY / "middleware/src/identity/pins/tests/fixtures/redis-1.json"
 KEY = "seatgate:v1:pins"
 TAKEN = (403, "identity-collision")
 DENIED = (403, "not-admitted")

@@ -70,8 +70,9 @@ def test_a_task_is_its_owners_alone_and_outlasts_a_restart(gateway, callers):
 
 def test_a_stream_is_resumed_by_its_owner_alone(callers):
     alice, bob = callers
-    reply = alice.try_call("echo", {"message": "for alice"})
+    reply = alice.try_call("echo", {"message": "seen"})
     first = re.findall(r"(?m)^id: (.+)$", reply.text)[0]
+    alice.call("echo", {"message": "for alice"})
     alice.headers["Last-Event-ID"] = bob.headers["Last-Event-ID"] = first
 
     with bob.listen() as stream:

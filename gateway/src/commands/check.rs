@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
+use crate::assemble::setup::Setup;
 use crate::config::{ConfigFlag, Purpose};
-use crate::server::Setup;
 
 pub fn run(flag: &ConfigFlag) -> anyhow::Result<ExitCode> {
     // Sources start background tasks. This runtime is never driven, so none of them reaches the network.

@@ -8,7 +8,6 @@ mod explain;
 mod identity;
 mod login;
 mod seat;
-mod seat_config;
 mod serve;
 mod stdio;
 

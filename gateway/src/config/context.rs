@@ -14,7 +14,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::files::{Files, Read};
 use super::mistakes::hint;
-use super::secret::{one_line, read_file, text_of};
+use crate::secrets::{one_line, read_file, text_of};
 
 /// Bad configuration or usage, which ends the program with status 2.
 #[derive(Debug, thiserror::Error)]

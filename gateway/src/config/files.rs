@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
-use super::secret::read_file;
+use crate::secrets::read_file;
 
 /// Contents are compared, not times, so a Kubernetes volume's symlink swap counts and a `touch` does not.
 #[derive(Clone, Debug, PartialEq, Eq)]

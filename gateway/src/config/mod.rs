@@ -11,7 +11,6 @@ pub mod providers;
 pub mod proxies;
 pub mod route;
 pub mod seats;
-mod secret;
 mod state;
 mod tls;
 mod values;
@@ -26,7 +25,6 @@ pub use context::{Context, Invalid, Purpose};
 pub use files::Files;
 pub use limits::{ConnectionLimits, Limits};
 pub use route::Route;
-pub use secret::{random_secret, read_secret};
 pub use tls::Tls;
 pub use values::{Size, Span};
 

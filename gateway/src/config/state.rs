@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use secrecy::SecretString;
 
-use super::{Context, Invalid, Purpose, random_secret, read_secret};
+use super::{Context, Invalid, Purpose};
+use crate::secrets::{random_secret, read_secret};
 
 const SECRET_FILE: &str = "seatgate.secret";
 

@@ -5,7 +5,6 @@ mod admin;
 mod connection;
 mod exchange;
 mod reload;
-mod setup;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -24,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing_appender::non_blocking::WorkerGuard;
 
-pub use setup::Setup;
+use crate::assemble::setup::Setup;
 
 use self::reload::Reloader;
 use crate::config::{ConfigFlag, Purpose};

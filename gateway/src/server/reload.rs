@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 
-use super::{Setup, Shared};
+use super::Shared;
+use crate::assemble::setup::Setup;
 use crate::config::{ConfigFlag, Context, Files, Invalid, Purpose};
 
 const POLL: Duration = Duration::from_millis(500);

@@ -3,19 +3,29 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Gate;
 use super::paths::Paths;
 use super::whoami::Whoami;
-use crate::authenticate::door::Door;
-use crate::authorize::Policies;
-use crate::resource::Resource;
-use crate::scopes::{self, Implications};
-use crate::session::watch::{DEFAULT_GRACE, Post};
+use crate::base::error::ConfigError;
+use crate::base::resource::Resource;
+use crate::base::scopes::{self, Implications};
+use crate::identity::authenticator::Door;
+use crate::identity::names::Profile;
+use crate::identity::source::Sources;
+use crate::layers::audience::AudienceLayer;
+use crate::layers::authenticate::AuthenticateLayer;
+use crate::layers::authenticate::watch::{DEFAULT_GRACE, Post};
+use crate::layers::authorize::PolicyLayer;
+use crate::layers::guard::AntiSpoofLayer;
+use crate::layers::inspect::InspectLayer;
+use crate::layers::metadata::MetadataLayer;
+use crate::layers::origin::OriginLayer;
+use crate::layers::session::{SessionKey, SessionLayer};
+use crate::layers::stamp::StampLayer;
+use crate::layers::tenancy::{TenancyLayer, TenancySettings};
+use crate::mcp::limits::Limits;
+use crate::policy::policies::Policies;
 use crate::stage::{AnyStage, Stage};
-use crate::tenancy::TenancySettings;
-use crate::{
-    AntiSpoofLayer, AudienceLayer, AuthenticateLayer, ConfigError, Gate, InspectLayer, Limits, MetadataLayer,
-    OriginLayer, PolicyLayer, Profile, SessionKey, SessionLayer, Sources, StampLayer, TenancyLayer,
-};
 
 const LONGEST_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
 

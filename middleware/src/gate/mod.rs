@@ -12,9 +12,10 @@ use tower::Layer;
 pub use builder::GateBuilder;
 
 use self::paths::Paths;
-use crate::session::watch::{Fate, Post};
-use crate::stage::AnyStage;
-use crate::{Guarded, MetadataLayer, Sources};
+use crate::identity::source::Sources;
+use crate::layers::authenticate::watch::{Fate, Post};
+use crate::layers::metadata::MetadataLayer;
+use crate::stage::{AnyStage, Guarded};
 
 /// Every layer of this crate around one MCP endpoint.
 ///

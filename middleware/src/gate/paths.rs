@@ -1,8 +1,9 @@
 //! The paths that a gate serves. No other gets past it.
 
-use crate::metadata::publish;
+use crate::base::error::ConfigError;
+use crate::layers::metadata::publish;
+use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Check, Checked};
-use crate::{ConfigError, Refusal};
 
 #[derive(Debug)]
 pub(super) struct Paths {

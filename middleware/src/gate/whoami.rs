@@ -7,8 +7,8 @@ use http::header::CACHE_CONTROL;
 use serde_json::{Value, json};
 
 use super::paths::Paths;
-use crate::Identity;
-use crate::metadata::publish;
+use crate::identity::Identity;
+use crate::layers::metadata::publish;
 use crate::stage::{Call, Check, Checked};
 
 pub(super) struct Whoami(pub Arc<Paths>);

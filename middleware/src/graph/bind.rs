@@ -8,9 +8,12 @@ use tokio::time::Instant;
 
 use super::provision::{Claim, Standing};
 use super::{Error, Graph, Tenant};
-use crate::authenticate::door::Door;
+use crate::base::error::ConfigError;
+use crate::gate::GateBuilder;
+use crate::identity::authenticator::Door;
+use crate::identity::{Identity, stdio};
+use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
-use crate::{ConfigError, GateBuilder, Identity, Refusal, stdio};
 
 /// How soon a caller who has no node, or was refused one, notices that the operator has acted.
 const RECHECK: Duration = Duration::from_secs(1);

@@ -10,7 +10,7 @@ use super::rows::{self, Edge};
 use super::target::{self, BROADCAST};
 use super::tenant::Bound;
 use super::{Error, Graph, Tenant, rules};
-use crate::clock;
+use crate::base::clock;
 
 const LARGEST_MESSAGE: usize = 256 << 10;
 /// Far inside what JSON parsers take, so that no sender can make an inbox unreadable for its owner's client.

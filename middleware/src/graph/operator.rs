@@ -11,7 +11,7 @@ use super::rows::{self, IDENTITY};
 use super::schema::{self, Content};
 use super::user_pins::forget_provider_account;
 use super::{Error, Grant, Graph, Scope, target};
-use crate::Finding;
+use crate::base::status::Finding;
 
 /// An identity in the graph.
 #[derive(Clone, Debug, Serialize)]

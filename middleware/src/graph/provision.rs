@@ -7,7 +7,7 @@ use super::error::{Done, Fault};
 use super::operator::pins;
 use super::rows::{self, IDENTITY, TRUST_TIER};
 use super::{Error, Tenant, target};
-use crate::clock;
+use crate::base::clock;
 
 /// A caller's claim to a node.
 #[derive(Clone)]

@@ -12,7 +12,7 @@ use super::schema::{self, Content};
 use super::store::transact;
 use super::target::{self, BROADCAST};
 use super::{Error, Grant, permission};
-use crate::clock;
+use crate::base::clock;
 
 /// Identities to create and grants to give or take, read with serde from three optional lists:
 ///

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::error::{Done, excerpt};
 use super::{Error, rows};
-use crate::clock;
+use crate::base::clock;
 
 pub(super) const BROADCAST: &str = "AGENT:*";
 /// The longest user id, and its `@`.

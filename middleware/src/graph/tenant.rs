@@ -6,7 +6,8 @@ use rusqlite::Connection;
 
 use super::error::Done;
 use super::{Error, rows};
-use crate::{Identity, ProviderAccount, stdio};
+use crate::identity::principal::ProviderAccount;
+use crate::identity::{Identity, stdio};
 
 /// The caller, as the graph and a service's own storage need to know them.
 ///

@@ -8,9 +8,8 @@ use serde_json::json;
 
 use super::error::Done;
 use super::{Error, Graph, rows, schema};
-use crate::UserPins;
-use crate::authenticate::pins::store::{Answer, NodePins, PinError, Store, Swap};
-use crate::authenticate::pins::{Holder, sql};
+use crate::identity::pins::store::{Answer, NodePins, PinError, Store, Swap};
+use crate::identity::pins::{Holder, UserPins, sql};
 
 struct Table(Arc<super::Store>);
 

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use secrecy::{ExposeSecret, SecretString};
 use tokio_util::task::TaskTracker;
 
-use crate::commands::login::Store;
-use crate::config::{Invalid, read_secret};
+use crate::client::login::Store;
+use crate::config::Invalid;
+use crate::secrets::read_secret;
 
 #[derive(Clone)]
 pub enum Credential {

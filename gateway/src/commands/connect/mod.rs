@@ -9,12 +9,11 @@
 //! know, so each message's own text travels beside them, and that text is what both ends get.
 
 mod credential;
-pub mod endpoint;
-mod gateway;
-mod inbox;
-mod link;
+mod gateway_client;
+mod pending;
 mod relay;
-mod wire;
+mod session;
+mod transport;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -27,12 +26,13 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use self::credential::Credential;
-use self::endpoint::Endpoint;
-use self::gateway::Gateway;
+use self::gateway_client::Gateway;
 use self::relay::Relay;
-use super::login::LoginDir;
-use super::stdio::{lines, signals};
+use super::stdio::signals;
+use crate::client::endpoint::Endpoint;
+use crate::client::login::LoginDir;
 use crate::config::Invalid;
+use crate::process::lines;
 
 /// In either direction.
 const LARGEST_MESSAGE: usize = 32 << 20;

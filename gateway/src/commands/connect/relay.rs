@@ -13,11 +13,11 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::LARGEST_MESSAGE;
-use super::gateway::Gateway;
-use super::inbox::{Answer, Kind};
-use super::link::{Link, Outgoing, Request, cancelled_by};
-use super::wire::{FIRST_PAUSE, LONGEST_PAUSE};
-use crate::commands::stdio::lines::Line;
+use super::gateway_client::Gateway;
+use super::pending::{Answer, Kind};
+use super::session::{Link, Outgoing, Request, cancelled_by};
+use super::transport::{FIRST_PAUSE, LONGEST_PAUSE};
+use crate::process::lines::Line;
 
 const MOST_REQUESTS: usize = 1024;
 const MOST_BYTES: usize = 2 * LARGEST_MESSAGE;

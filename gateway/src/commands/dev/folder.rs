@@ -9,7 +9,8 @@ use std::path::Path;
 use anyhow::Context as _;
 use toml_edit::{DocumentMut, value};
 
-use crate::config::{ConfigFlag, FILE_NAME, Invalid, Purpose, random_secret};
+use crate::config::{ConfigFlag, FILE_NAME, Invalid, Purpose};
+use crate::secrets::random_secret;
 
 /// Marks a configuration as ours to edit.
 const HEADING: &str = "# Written by `seatgate dev`.";

@@ -11,10 +11,11 @@ use anyhow::anyhow;
 use seatgate::seat::{Registry, SeatError};
 use secrecy::ExposeSecret;
 
-use super::seat_config::{Client, entry};
-use crate::config::{DEV_DIR, Invalid, Purpose, read_secret, seats};
-use crate::proxy;
+use crate::client::entry::{Client, entry};
+use crate::config::{DEV_DIR, Invalid, Purpose, seats};
+use crate::secrets::read_secret;
 use crate::server::Server;
+use crate::upstream::http;
 
 const WHOAMI_CALL: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"whoami"}}"#;
 
@@ -44,7 +45,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         );
     }
     let upstream = match &args.upstream {
-        Some(url) => proxy::parse_url(url).map(|_| url.clone()).map_err(Invalid::new)?,
+        Some(url) => http::parse_url(url).map(|_| url.clone()).map_err(Invalid::new)?,
         None => backend::start().await?,
     };
     let dir = std::path::absolute(&args.dir)?;

@@ -10,8 +10,8 @@ use futures_util::future::join_all;
 use seatgate::{Finding, Profile};
 use serde_json::json;
 
+use crate::assemble::setup::Setup;
 use crate::config::{ConfigFlag, Purpose, graph, pins};
-use crate::server::Setup;
 
 #[derive(clap::Args)]
 pub struct Args {

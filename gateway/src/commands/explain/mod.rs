@@ -14,8 +14,8 @@ use serde_json::value::RawValue;
 use tower::{Layer, ServiceExt, service_fn};
 
 use self::steps::{Recorder, Step};
+use crate::assemble::routes::Routes;
 use crate::config::{ConfigFlag, Invalid, Purpose};
-use crate::routes::Routes;
 
 const LONGEST_INPUT: u64 = 64 * 1024;
 

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use super::discovery::Server;
-use super::provider::{Http, Provider, printable};
+use crate::client::provider::{Http, Provider, printable};
 
 const PATIENCE: Duration = Duration::from_secs(10 * 60);
 /// Lets the page reach the browser before the listener goes.

@@ -6,7 +6,7 @@ use openidconnect::core::{CoreDeviceAuthorizationResponse, CoreTokenResponse};
 use openidconnect::{DeviceAuthorizationUrl, Scope};
 
 use super::discovery::Server;
-use super::provider::{Http, Provider, printable};
+use crate::client::provider::{Http, Provider, printable};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(30 * 60);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);

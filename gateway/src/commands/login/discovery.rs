@@ -6,8 +6,8 @@ use http::{Request, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::provider::{printable, send};
-use crate::commands::connect::endpoint::Endpoint;
+use crate::client::endpoint::Endpoint;
+use crate::client::provider::{printable, send};
 use crate::config::Invalid;
 
 const MOST_SERVERS: usize = 16;

@@ -3,8 +3,6 @@
 mod browser;
 mod device;
 mod discovery;
-mod provider;
-mod store;
 
 use std::process::ExitCode;
 
@@ -12,10 +10,9 @@ use anyhow::bail;
 use http::StatusCode;
 use serde_json::Value;
 
-use self::provider::{Provider, TIMEOUT, printable};
-use self::store::Login;
-pub use self::store::{LoginDir, Store};
-use super::connect::endpoint::{Endpoint, body_of};
+use crate::client::endpoint::{Endpoint, body_of};
+use crate::client::login::{Login, LoginDir};
+use crate::client::provider::{LARGEST_ANSWER, Provider, TIMEOUT, printable};
 use crate::config::Invalid;
 
 #[derive(clap::Args)]
@@ -88,7 +85,7 @@ async fn known_as(gateway: &Endpoint, token: &str) -> anyhow::Result<Option<Stri
     let Ok(response) = request.send().await else { return Ok(None) };
     let refused = matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
         && response.headers().contains_key("x-seatgate-reason");
-    let body = body_of(response, provider::LARGEST_ANSWER).await.unwrap_or_default();
+    let body = body_of(response, LARGEST_ANSWER).await.unwrap_or_default();
     let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
     if refused {
         let why = printable(answer["error"]["message"].as_str().unwrap_or_default());

@@ -1,5 +1,6 @@
 //! `seatgate seat`. Tokens go to their files, and never to the terminal.
 
+pub mod config;
 mod list;
 
 use std::fmt::Write as _;
@@ -8,7 +9,6 @@ use std::process::ExitCode;
 
 use seatgate::seat::{Minted, SeatError};
 
-use super::seat_config;
 use crate::config::{ConfigFlag, Invalid, Purpose, seats};
 
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ enum Command {
     #[command(flatten)]
     Registry(Operation),
     /// Print a seat's entry for an MCP client
-    Config(seat_config::Args),
+    Config(config::Args),
 }
 
 #[derive(clap::Subcommand)]
@@ -60,7 +60,7 @@ enum Operation {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let operation = match args.command {
         Command::Registry(operation) => operation,
-        Command::Config(args) => return seat_config::run(args).await,
+        Command::Config(args) => return config::run(args).await,
     };
     let (Operation::Mint { config, .. }
     | Operation::Rotate { config }

@@ -1,6 +1,5 @@
 //! `seatgate stdio`: a stdio MCP server behind the identity chain and the anti-spoof guard.
 
-pub mod lines;
 mod pipes;
 mod settings;
 

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::lines::{self, Line};
+use crate::process::lines::{self, Line};
 
 /// Whatever the server left running may hold its stdout open, so the end of output is not waited for
 /// beyond this silence, nor beyond what a pipe can hold.

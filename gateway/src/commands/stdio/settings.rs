@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use seatgate::{AntiSpoofLayer, ConfigError, GuardMode, Limits};
 
-use crate::commands::seat_config::choose_route;
+use crate::commands::seat::config::choose_route;
 use crate::config::{ConfigFlag, Invalid, Purpose};
 
 #[derive(clap::Args)]

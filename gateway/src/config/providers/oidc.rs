@@ -8,7 +8,8 @@ use secrecy::ExposeSecret;
 use serde::Deserialize;
 
 use super::common::{Entry, provider_table};
-use crate::config::{Config, Context, Invalid, Span, read_secret};
+use crate::config::{Config, Context, Invalid, Span};
+use crate::secrets::read_secret;
 
 provider_table! {
     pub struct Oidc {

@@ -5,7 +5,8 @@ use http::{Request, Response};
 use tower::{Layer, ServiceExt, service_fn};
 
 use super::*;
-use crate::{Body, Refusal};
+use crate::base::body::Body;
+use crate::mcp::refusal::Refusal;
 
 fn alice_at(issuer: &str, subject: &str) -> Identity {
     identity("sso", Principal::new(issuer, subject, "alice"))

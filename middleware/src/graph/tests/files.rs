@@ -1,7 +1,7 @@
 use std::sync::Barrier;
 
 use super::*;
-use crate::Refusal;
+use crate::mcp::refusal::Refusal;
 
 /// A dump of a file that the first release wrote. Every release has to open it, so it never changes.
 const VERSION_1: &str = include_str!("version-1.sql");

@@ -114,7 +114,7 @@ fn action() -> impl Strategy<Value = Action> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 16, ..crate::testing::seeded() })]
+    #![proptest_config(ProptestConfig { cases: 16, ..crate::base::test_support::seeded() })]
 
     #[test]
     fn tenants_read_and_send_exactly_what_the_rules_allow(
@@ -126,7 +126,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded())]
+    #![proptest_config(crate::base::test_support::seeded())]
 
     #[test]
     fn every_spelling_of_a_name_is_one_target(name in "[^@:]{1,20}", text in "[@:a\\PC]{0,6}") {

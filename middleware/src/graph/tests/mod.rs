@@ -12,8 +12,8 @@ use rusqlite::Connection;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::identity::Facts;
-use crate::{Identity, Principal};
+use crate::identity::principal::Principal;
+use crate::identity::{Facts, Identity};
 
 /// A graph in a temporary folder, whose source `sso` is provisioned.
 struct World {

@@ -1,0 +1,37 @@
+//! All that one version of the configuration decides. A reload replaces it whole.
+
+use std::sync::Arc;
+
+use seatgate::AuditLog;
+use tokio_rustls::TlsAcceptor;
+
+use super::routes::Routes;
+use crate::config::{Config, ConnectionLimits, Context, Invalid, authorize};
+use crate::telemetry::{Metrics, RouteMetrics};
+
+pub struct Setup {
+    pub routes: Routes,
+    pub tls: Option<TlsAcceptor>,
+    pub limits: ConnectionLimits,
+    pub audit: Option<AuditLog>,
+    /// One for each route, or none if nobody can read them.
+    pub metrics: Vec<Arc<RouteMetrics>>,
+}
+
+impl Setup {
+    pub fn build(config: &Config, cx: &mut Context) -> Result<Self, Invalid> {
+        Ok(Self {
+            routes: Routes::build(config, cx)?,
+            tls: config.tls.as_ref().map(|tls| tls.acceptor(cx)).transpose()?,
+            limits: config.limits.on_connections(),
+            audit: authorize::audit_log(config, cx)?,
+            metrics: Vec::new(),
+        })
+    }
+
+    pub fn measured_by(mut self, metrics: Option<&Metrics>) -> Self {
+        self.metrics =
+            self.routes.all.iter().filter_map(|route| Some(metrics?.of_route(&route.path))).collect();
+        self
+    }
+}

@@ -1,0 +1,212 @@
+//! Stored logins: one file for each gateway URL, shared by every `connect` of the user.
+
+use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use aws_lc_rs::digest::{SHA256, digest};
+use jiff::Timestamp;
+use openidconnect::OAuth2TokenResponse;
+use openidconnect::core::CoreTokenResponse;
+use secrecy::SecretString;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use tokio::time::{Instant, sleep};
+
+use super::endpoint::Endpoint;
+use super::provider::{Provider, TIMEOUT};
+use crate::config::Invalid;
+
+const VERSION: u64 = 1;
+const LARGEST_FILE: u64 = 1 << 20;
+/// A token is renewed in the last quarter of its life, and no earlier than this before its end.
+const EARLIEST_RENEWAL: Duration = Duration::from_secs(60);
+const LOCK_PATIENCE: Duration = TIMEOUT.saturating_mul(2);
+const LOCK_POLL: Duration = Duration::from_millis(20);
+
+#[derive(clap::Args)]
+pub struct LoginDir {
+    /// Where logins are stored [default: ~/.local/state/seatgate/logins]
+    #[arg(long, value_name = "DIR", env = "SEATGATE_LOGIN_DIR")]
+    login_dir: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    dir: PathBuf,
+    name: String,
+    url: String,
+}
+
+/// The right to write the login. The system takes it back from a process that dies.
+pub struct Lock {
+    _file: File,
+}
+
+/// The file's content. It has no `Debug`, because of the tokens.
+#[derive(Deserialize, Serialize)]
+pub struct Login {
+    version: u64,
+    url: String,
+    #[serde(flatten)]
+    provider: Provider,
+    pub access_token: String,
+    pub refresh_token: Option<String>,
+    renew_at: Option<Timestamp>,
+    expires_at: Option<Timestamp>,
+    /// What a later release added.
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
+}
+
+impl LoginDir {
+    pub fn store(&self, gateway: &Endpoint) -> Result<Store, Invalid> {
+        // Not XDG_STATE_HOME: MCP clients hand their servers little more than HOME and PATH.
+        let usual = || Some(std::env::home_dir()?.join(".local/state/seatgate/logins"));
+        let dir = self.login_dir.clone().or_else(usual);
+        let dir =
+            dir.ok_or_else(|| Invalid::new("there is no home folder: set HOME, or pass --login-dir"))?;
+        let url = gateway.resource();
+        let name = digest(&SHA256, url.as_bytes())
+            .as_ref()
+            .iter()
+            .take(16)
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+        Ok(Store { dir, name, url })
+    }
+}
+
+impl Store {
+    pub fn path(&self) -> PathBuf {
+        self.dir.join(&self.name).with_extension("json")
+    }
+
+    /// An access token, renewed if it is near its end or equals `refused`. Dropping this future could lose
+    /// a refresh token that works only once.
+    pub async fn access_token(&self, refused: Option<&str>) -> anyhow::Result<SecretString> {
+        let seen = self.load()?;
+        let is_refused = refused == Some(&seen.access_token);
+        if !is_refused && !has_passed(seen.renew_at) {
+            return Ok(seen.access_token.into());
+        }
+        match self.renew(&seen).await {
+            Ok(login) => Ok(login.access_token.into()),
+            Err(error) if !is_refused && !has_passed(seen.expires_at) => {
+                tracing::warn!("cannot renew the login, whose token is still good: {error:#}");
+                Ok(seen.access_token.into())
+            }
+            Err(error) => bail!("cannot renew the login: {error:#}; if this lasts, run `{}`", seen.command()),
+        }
+    }
+
+    pub fn load(&self) -> anyhow::Result<Login> {
+        let (path, again) = (self.path(), format!("run `seatgate login {} --client-id ID`", self.url));
+        let mut bytes = Vec::new();
+        match File::open(&path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                bail!("no login is stored for {}: {again}, or pass --token-file", self.url)
+            }
+            read => read.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        // The parser's own message could quote a token.
+        let damaged = |_| anyhow!("{} is not a stored login in UTF-8 JSON: {again}", path.display());
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let document: Value = serde_json::from_slice(text).map_err(damaged)?;
+        ensure!(
+            document["version"].as_u64().is_none_or(|version| version <= VERSION),
+            "{} was written by a later release: upgrade seatgate, or {again}",
+            path.display()
+        );
+        let login: Login = serde_json::from_value(document).map_err(damaged)?;
+        ensure!(login.url == self.url, "{} holds the login for another URL: {again}", path.display());
+        Ok(login)
+    }
+
+    pub async fn lock(&self) -> anyhow::Result<Lock> {
+        let path = self.path().with_extension("lock");
+        let file = DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.dir)
+            .and_then(|()| OpenOptions::new().create(true).append(true).mode(0o600).open(&path))
+            .with_context(|| cannot_write(&path))?;
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(Lock { _file: file }),
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => sleep(LOCK_POLL).await,
+                Err(error) => bail!("cannot lock {}: {error}; look for a stopped seatgate", path.display()),
+            }
+        }
+    }
+
+    /// Replaces the file in one step, so that readers need no lock.
+    pub fn save(&self, login: &Login, _: &Lock) -> anyhow::Result<()> {
+        let write = || -> io::Result<()> {
+            // Made with mode 0600.
+            let mut draft = tempfile::NamedTempFile::new_in(&self.dir)?;
+            draft.write_all(format!("{}\n", serde_json::to_string_pretty(login)?).as_bytes())?;
+            draft.as_file().sync_all()?;
+            draft.persist(self.path())?;
+            File::open(&self.dir)?.sync_all()
+        };
+        write().with_context(|| cannot_write(&self.path()))
+    }
+
+    /// Providers end the whole login when a refresh token is used twice, so one process does it for all.
+    async fn renew(&self, seen: &Login) -> anyhow::Result<Login> {
+        let lock = self.lock().await?;
+        let mut login = self.load()?;
+        if login.access_token == seen.access_token && login.renew_at == seen.renew_at {
+            let token = login.refresh_token.as_deref().context("the provider gave no refresh token")?;
+            let tokens = login.provider.refresh(token).await?;
+            login.take(&tokens);
+            self.save(&login, &lock)?;
+        }
+        Ok(login)
+    }
+}
+
+impl Login {
+    pub fn new(gateway: &Endpoint, provider: Provider, tokens: &CoreTokenResponse) -> Self {
+        let mut login = Self {
+            version: VERSION,
+            url: gateway.resource(),
+            provider,
+            access_token: String::new(),
+            refresh_token: None,
+            renew_at: None,
+            expires_at: None,
+            unknown: Map::new(),
+        };
+        login.take(tokens);
+        login
+    }
+
+    fn take(&mut self, tokens: &CoreTokenResponse) {
+        let after = |span: Duration| Timestamp::now().checked_add(span).ok();
+        self.access_token.clone_from(tokens.access_token().secret());
+        // Without a new one, the old one stays valid.
+        self.refresh_token =
+            tokens.refresh_token().map(|token| token.secret().clone()).or(self.refresh_token.take());
+        self.expires_at = tokens.expires_in().and_then(after);
+        let renewable = tokens.expires_in().filter(|_| self.refresh_token.is_some());
+        self.renew_at = renewable.and_then(|life| after(life - EARLIEST_RENEWAL.min(life / 4)));
+    }
+
+    fn command(&self) -> String {
+        format!("seatgate login {} --client-id {}", self.url, self.provider.client_id)
+    }
+}
+
+fn has_passed(time: Option<Timestamp>) -> bool {
+    time.is_some_and(|time| time <= Timestamp::now())
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}; check its folder's permissions, or pass --login-dir", path.display())
+}

@@ -1,0 +1,250 @@
+//! The HTTP side of rmcp's transport.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
+use reqwest::Response;
+use rmcp::model::{ClientJsonRpcMessage, GetExtensions};
+use rmcp::transport::common::client_side_sse::BoxedSseResponse;
+use rmcp::transport::streamable_http_client::{
+    StreamableHttpClient, StreamableHttpError, StreamableHttpPostResponse as Reply,
+};
+use seatgate::Message;
+use serde_json::{Value, json};
+use sse_stream::SseStream;
+use tokio::time::{Instant, sleep};
+
+use super::LARGEST_MESSAGE;
+use super::gateway_client::{Gateway, SESSION, is_passing};
+use super::pending::{Answer, Call, Inbox, Kind};
+use crate::client::endpoint::body_of;
+
+pub const FIRST_PAUSE: Duration = Duration::from_millis(250);
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// Everything else queues behind a handshake, so it gets less time than a call.
+const SHORT_PATIENCE: Duration = Duration::from_secs(60);
+const LONG_PATIENCE: Duration = Duration::from_secs(60 * 60);
+/// Marks the event ids of a call's stream, which unlike the listening stream is not resumed for ever. No
+/// server's id has this character.
+const OF_A_CALL: &str = "\0";
+
+type Error = StreamableHttpError<Infallible>;
+type Headers = HashMap<HeaderName, HeaderValue>;
+
+/// In a message's extensions: it only moves rmcp's transport along, and is not sent.
+#[derive(Clone)]
+pub struct Unsent;
+
+#[derive(Clone)]
+pub struct Wire {
+    gateway: Gateway,
+    inbox: Arc<Inbox>,
+    has_listened: Arc<AtomicBool>,
+}
+
+impl StreamableHttpClient for Wire {
+    type Error = Infallible;
+
+    async fn post_message(
+        &self,
+        _: Arc<str>,
+        message: ClientJsonRpcMessage,
+        session: Option<Arc<str>>,
+        _: Option<String>,
+        mirrored: Headers,
+    ) -> Result<Reply, Error> {
+        let mut headers = headers(mirrored, session.as_deref());
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        let original = match &message {
+            ClientJsonRpcMessage::Request(request) => {
+                return match request.request.extensions().get::<Call>() {
+                    Some(call) => self.ask(call, &headers).await,
+                    None => reply(json!({"jsonrpc": "2.0", "id": request.id, "result": {}}), None),
+                };
+            }
+            ClientJsonRpcMessage::Notification(notification) => {
+                let extensions = notification.notification.extensions();
+                if extensions.get::<Unsent>().is_some() {
+                    return Ok(Reply::Accepted);
+                }
+                extensions.get::<Message>()
+            }
+            _ => {
+                // rmcp leaves its first request's in place.
+                headers.remove("mcp-method");
+                None
+            }
+        };
+        let body =
+            original.map_or_else(|| serde_json::to_vec(&message), |text| Ok(text.as_bytes().to_vec()))?;
+        // Nobody waits for these, and rmcp would take a failure for the end of the transport.
+        match self.gateway.send(Method::POST, &headers, body.into(), SHORT_PATIENCE).await {
+            Ok(response) if response.status().is_success() => {}
+            Ok(response) => {
+                tracing::warn!(status = response.status().as_u16(), "a notification or reply was refused")
+            }
+            Err(cause) => tracing::warn!("a notification or reply was lost: {cause}"),
+        }
+        Ok(Reply::Accepted)
+    }
+
+    async fn delete_session(
+        &self,
+        _: Arc<str>,
+        session: Arc<str>,
+        _: Option<String>,
+        mirrored: Headers,
+    ) -> Result<(), Error> {
+        let headers = headers(mirrored, Some(&session));
+        if let Err(cause) = self.gateway.send(Method::DELETE, &headers, Bytes::new(), SHORT_PATIENCE).await {
+            tracing::warn!("the session was not ended: {cause}");
+        }
+        Ok(())
+    }
+
+    /// rmcp gives up on a first failure or a 401, but a new token may be on its way.
+    async fn get_stream(
+        &self,
+        _: Arc<str>,
+        session: Option<Arc<str>>,
+        last_event: Option<String>,
+        _: Option<String>,
+        mirrored: Headers,
+    ) -> Result<BoxedSseResponse, Error> {
+        let mut headers = headers(mirrored, session.as_deref());
+        let last_event = last_event.unwrap_or_default();
+        let of_a_call = last_event.starts_with(OF_A_CALL);
+        if let Ok(id) = HeaderValue::try_from(last_event.trim_start_matches(OF_A_CALL))
+            && !id.is_empty()
+        {
+            headers.insert("last-event-id", id);
+        }
+        let (deadline, mut pause) = (Instant::now() + SHORT_PATIENCE, FIRST_PAUSE);
+        while !of_a_call || Instant::now() < deadline {
+            match self.gateway.send(Method::GET, &headers, Bytes::new(), LONG_PATIENCE).await {
+                Ok(response) if response.status().is_success() && is_event_stream(&response) => {
+                    self.has_listened.store(true, Ordering::Relaxed);
+                    return Ok(self.events(response, None, of_a_call));
+                }
+                // From a server that never served a GET, a 404 says nothing of the session.
+                Ok(response)
+                    if response.status() == StatusCode::NOT_FOUND
+                        && self.has_listened.load(Ordering::Relaxed) =>
+                {
+                    return Err(Error::SessionExpired);
+                }
+                Ok(response) if is_passing(&response) => {
+                    tracing::debug!(status = %response.status(), "cannot listen")
+                }
+                Ok(_) => break,
+                Err(cause) => tracing::debug!("cannot listen: {cause}"),
+            }
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+        Err(Error::ServerDoesNotSupportSse)
+    }
+}
+
+impl Wire {
+    pub fn new(gateway: Gateway, inbox: Arc<Inbox>) -> Self {
+        Self { gateway, inbox, has_listened: Arc::default() }
+    }
+
+    /// Every failure becomes the call's answer, but for a lost session, which rmcp replaces.
+    async fn ask(&self, call: &Call, headers: &HeaderMap) -> Result<Reply, Error> {
+        let failed = |answer| reply(self.inbox.refuse(call, answer), None);
+        let fail = |kind, message: &str| {
+            tracing::warn!("{message}");
+            failed(Answer::failure(&call.id, kind, message))
+        };
+        let is_handshake = call.is("initialize") || call.is("server/discover");
+        let patience = if is_handshake { SHORT_PATIENCE } else { LONG_PATIENCE };
+        let body = Bytes::copy_from_slice(call.message.as_bytes());
+        let response = match self.gateway.send(Method::POST, headers, body, patience).await {
+            Ok(response) => response,
+            Err(message) => return fail(Kind::Passing, &message),
+        };
+        let status = response.status();
+        if status == StatusCode::NOT_FOUND && headers.contains_key(SESSION) {
+            return Err(Error::SessionExpired);
+        }
+        let session = response.headers().get(SESSION).and_then(|id| id.to_str().ok()).map(str::to_owned);
+        if status.is_success() && is_event_stream(&response) {
+            return Ok(Reply::Sse(self.events(response, Some(call.clone()), true), session));
+        }
+        let kind = if is_passing(&response) { Kind::Passing } else { Kind::Final };
+        let body = match body_of(response, LARGEST_MESSAGE).await {
+            Ok(body) => body,
+            Err(cause) => return fail(Kind::Passing, &self.gateway.broke_off(&cause.to_string())),
+        };
+        if status.is_success() {
+            return match self.inbox.receive(str::from_utf8(&body).unwrap_or_default(), Some(call)).await {
+                Some(shown) => reply(shown, session),
+                None => fail(kind, &self.gateway.broke_off("its reply is no JSON-RPC response to the call")),
+            };
+        }
+        // A refusal that came before the body was read has no id, which is all that a stdio client goes by.
+        let error = &serde_json::from_slice::<Value>(&body).unwrap_or_default()["error"];
+        if !(error["code"].is_i64() && error["message"].is_string()) {
+            return fail(kind, &self.gateway.describe(status));
+        }
+        let mismatch = status == StatusCode::BAD_REQUEST && error["code"] == -32020;
+        failed(Answer::error(&call.id, if mismatch { Kind::HeaderMismatch } else { kind }, error))
+    }
+
+    /// Hands each event's message to the inbox, and leaves rmcp what it needs to resume and to finish.
+    fn events(&self, response: Response, call: Option<Call>, of_a_call: bool) -> BoxedSseResponse {
+        let unparsed = Arc::new(AtomicUsize::new(0));
+        let counted = Arc::clone(&unparsed);
+        let bytes = response.bytes_stream().map(move |chunk| {
+            let chunk = chunk.map_err(|error| io::Error::other(error.without_url()))?;
+            if counted.fetch_add(chunk.len(), Ordering::Relaxed) > LARGEST_MESSAGE {
+                return Err(io::Error::other("an event is over the limit of 32MiB"));
+            }
+            Ok(chunk)
+        });
+        let inbox = Arc::clone(&self.inbox);
+        let events = SseStream::from_bytes_stream(bytes).then(move |event| {
+            unparsed.store(0, Ordering::Relaxed);
+            let (inbox, call) = (Arc::clone(&inbox), call.clone());
+            async move {
+                let mut event = event?;
+                let is_message = matches!(event.event.as_deref(), None | Some("" | "message"));
+                if let Some(text) = event.data.take().filter(|text| is_message && !text.trim().is_empty()) {
+                    event.data = inbox.receive(&text, call.as_ref()).await.map(|shown| shown.to_string());
+                }
+                // Revisions that put their version in the message have no resumption.
+                let resumable = call.is_none_or(|call| call.message.protocol_version().is_none());
+                let mark = if of_a_call { OF_A_CALL } else { "" };
+                event.id = event.id.filter(|id| resumable && !id.is_empty()).map(|id| format!("{mark}{id}"));
+                Ok(event)
+            }
+        });
+        events.boxed()
+    }
+}
+
+fn reply(message: Value, session: Option<String>) -> Result<Reply, Error> {
+    Ok(Reply::Json(serde_json::from_value(message)?, session))
+}
+
+fn headers(mirrored: Headers, session: Option<&str>) -> HeaderMap {
+    let session =
+        session.and_then(|id| Some((HeaderName::from_static(SESSION), HeaderValue::try_from(id).ok()?)));
+    mirrored.into_iter().chain(session).collect()
+}
+
+fn is_event_stream(response: &Response) -> bool {
+    let declared =
+        response.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+    declared.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("text/event-stream"))
+}

@@ -1,0 +1,3 @@
+//! This process's own input and signals.
+
+pub mod lines;

@@ -1,0 +1,11 @@
+//! What every floor uses, and that knows nothing of MCP or of callers.
+
+pub(crate) mod body;
+pub(crate) mod clock;
+pub(crate) mod error;
+pub(crate) mod headers;
+pub(crate) mod resource;
+pub(crate) mod scopes;
+pub(crate) mod status;
+#[cfg(test)]
+pub(crate) mod test_support;

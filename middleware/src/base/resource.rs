@@ -1,0 +1,49 @@
+//! The URL that clients call, from which every URL that we publish is made.
+
+use url::Url;
+
+use super::error::ConfigError;
+
+const METADATA: &str = "/.well-known/oauth-protected-resource";
+
+/// An `http` or `https` URL without credentials, query or fragment.
+#[derive(Clone, Debug)]
+pub(crate) struct Resource(Url);
+
+impl Resource {
+    pub fn parse(text: &str) -> Result<Self, ConfigError> {
+        let plain = |url: &Url| {
+            matches!(url.scheme(), "http" | "https")
+                && url.username().is_empty()
+                && url.password().is_none()
+                && url.query().is_none()
+                && url.fragment().is_none()
+        };
+        Url::parse(text).ok().filter(plain).map(Self).ok_or_else(|| {
+            let message =
+                "the public URL must begin like https://mcp.example.com, and have no user, query or fragment";
+            ConfigError::new("public_url", message)
+        })
+    }
+
+    /// The canonical form, which has no final slash.
+    pub fn url(&self) -> &str {
+        self.0.as_str().trim_end_matches('/')
+    }
+
+    pub fn path(&self) -> &str {
+        self.0.path().trim_end_matches('/')
+    }
+
+    pub fn host(&self) -> &str {
+        self.0.host_str().unwrap_or_default()
+    }
+
+    pub fn origin(&self) -> String {
+        self.0.origin().ascii_serialization()
+    }
+
+    pub fn metadata_path(&self) -> String {
+        format!("{METADATA}{}", self.path())
+    }
+}

@@ -1,0 +1,185 @@
+//! Whether a proven subject may enter. Authenticating is not admitting.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+
+use super::principal::{Principal, ProviderAccount};
+use super::unknown::{Fact, Unknown};
+use crate::mcp::refusal::Refusal;
+
+/// Claims that a stranger's token for the same audience has too.
+const IMPERSONAL: [&str; 9] =
+    ["iss", "aud", "email_verified", "client_id", "azp", "appid", "cid", "scope", "scp"];
+
+/// Decides who among a source's users may enter. It runs on every request, cached verdict or not.
+pub trait Admission: Send + Sync + 'static {
+    /// `Ok` admits. A no is usually [`Refusal::NotAdmitted`].
+    fn admit(&self, principal: &Principal) -> impl Future<Output = Result<(), Refusal>> + Send;
+
+    /// Whether it says which people may enter, as a source must where anyone can get a token.
+    fn says_who_may_enter(&self) -> bool {
+        true
+    }
+}
+
+/// Admits by the provider's own names for users, groups and OAuth clients.
+///
+/// A caller must be a listed user or in a listed group, if either list is given. If clients are listed,
+/// the token must also have been issued to one of them, so a token that belongs to no application is
+/// refused. It must also have every listed claim. An allowlist with no entries admits nobody.
+#[derive(Clone, Debug, Default)]
+pub struct Allowlist {
+    users: Vec<String>,
+    groups: Vec<String>,
+    clients: Vec<String>,
+    claims: Vec<(String, Vec<String>)>,
+    anyone: bool,
+}
+
+impl Allowlist {
+    /// Admits everyone whom the provider knows, unless lists are added.
+    pub fn anyone() -> Self {
+        Self { anyone: true, ..Self::default() }
+    }
+
+    /// Lists users. A leading `@` is dropped.
+    pub fn users(mut self, users: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.users.extend(users.into_iter().map(|user| bare_name(user.as_ref()).to_owned()));
+        self
+    }
+
+    /// Lists groups. A leading `@` is dropped, and `acme/*` stands for every group below `acme`.
+    pub fn groups(mut self, groups: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.groups.extend(groups.into_iter().map(|group| bare_name(group.as_ref()).to_owned()));
+        self
+    }
+
+    /// Lists OAuth clients.
+    pub fn clients(mut self, clients: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.clients.extend(clients.into_iter().map(|client| client.as_ref().trim().to_owned()));
+        self
+    }
+
+    /// Requires the claim `name` to equal, or list, one of `values`. The verifier must keep that claim:
+    /// see `OidcBuilder::keep_claims` and [`Principal::with_claim`].
+    pub fn claim(
+        mut self,
+        name: impl Into<String>,
+        values: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        self.claims.push((name.into(), values.into_iter().map(Into::into).collect()));
+        self
+    }
+
+    fn admits(&self, caller: &Principal) -> bool {
+        let person = if self.users.is_empty() && self.groups.is_empty() {
+            self.anyone || !self.clients.is_empty() || !self.claims.is_empty()
+        } else {
+            self.users.iter().any(|entry| is_user(caller, entry))
+                || self.groups.iter().any(|entry| is_member(caller, entry))
+        };
+        person
+            && (self.clients.is_empty() || self.clients.iter().any(|client| caller.client() == Some(client)))
+    }
+}
+
+impl Admission for Allowlist {
+    async fn admit(&self, principal: &Principal) -> Result<(), Refusal> {
+        for (claim, expected) in &self.claims {
+            let received = principal.claim(claim);
+            if !received.iter().any(|value| expected.contains(value)) {
+                let fix = "have the provider put the claim in this token, or change require_claims";
+                tracing::info!(claim, ?expected, ?received, fix, "a token lacks a required claim's value");
+                return Err(Refusal::NotAdmitted);
+            }
+        }
+        if self.admits(principal) {
+            return Ok(());
+        }
+        for (fact, list) in [(Fact::Groups, &self.groups), (Fact::Client, &self.clients)] {
+            if let Some(Unknown { cause, fix, .. }) = principal.unknown(fact).filter(|_| !list.is_empty()) {
+                tracing::debug!(received = &**cause, fix = &**fix, "the allowlist needs what is not known");
+            }
+        }
+        let received = (principal.login(), principal.groups(), principal.client());
+        let fix = "add the user, one of the groups or the client to the source's allow_users, allow_groups or allow_clients";
+        tracing::info!(expected = ?self, ?received, fix, "a caller is not on the allowlist");
+        Err(Refusal::NotAdmitted)
+    }
+
+    /// Clients do not: anyone with an account can sign in to one.
+    fn says_who_may_enter(&self) -> bool {
+        let is_personal = |(claim, _): &(String, _)| !IMPERSONAL.contains(&claim.as_str());
+        let admits_nobody = self.clients.is_empty() && self.claims.is_empty();
+        self.anyone
+            || admits_nobody
+            || !(self.users.is_empty() && self.groups.is_empty())
+            || self.claims.iter().any(is_personal)
+    }
+}
+
+/// Before a source's own admission, where `deny_users` names someone of that source: a caller whose login
+/// is unknown could be that person.
+pub(super) struct KnownLogin(pub Option<Arc<dyn AnyAdmission>>);
+
+impl Admission for KnownLogin {
+    async fn admit(&self, principal: &Principal) -> Result<(), Refusal> {
+        if let Some(Unknown { cause, fix, .. }) = principal.unknown(Fact::Login) {
+            let expected = "a user id that deny_users can be checked against";
+            tracing::warn!(expected, received = &**cause, fix = &**fix, "a caller could be a denied user");
+            return Err(Refusal::NotAdmitted);
+        }
+        match &self.0 {
+            Some(admission) => AnyAdmission::admit(&**admission, principal).await,
+            None => Ok(()),
+        }
+    }
+}
+
+/// Whether the denied `name` could be of a source with `prefix`. A profile's mapping may have changed the
+/// prefix in an id that has its `--`.
+pub(crate) fn may_have_prefix(name: &str, prefix: &str) -> bool {
+    super::names::begins_with(name, prefix) || name.contains("--")
+}
+
+/// Where the user id is a number, the account's name counts too, unless it could pass for such a number.
+fn is_user(caller: &Principal, entry: &str) -> bool {
+    let is_username = |account: &ProviderAccount| caller.same_name(entry, &account.username);
+    caller.same_name(entry, caller.login())
+        || (caller.provider().is_some_and(is_username) && !entry.bytes().all(|byte| byte.is_ascii_digit()))
+}
+
+fn is_member(caller: &Principal, entry: &str) -> bool {
+    caller.groups().iter().any(|group| covers(caller, entry, group))
+}
+
+/// Whether an entry of a list of groups stands for `group`, at the provider of `caller`.
+pub(crate) fn covers(caller: &Principal, entry: &str, group: &str) -> bool {
+    match entry.strip_suffix('*').filter(|parent| parent.ends_with('/')) {
+        Some(parent) => group.get(..parent.len()).is_some_and(|start| caller.same_name(parent, start)),
+        None => caller.same_name(entry, group),
+    }
+}
+
+/// A name as people write it in a list, without the spaces around it and one leading `@`.
+pub(crate) fn bare_name(name: &str) -> &str {
+    let name = name.trim();
+    name.strip_prefix('@').unwrap_or(name)
+}
+
+/// [`Admission`] as a trait object.
+pub(super) trait AnyAdmission: Send + Sync {
+    fn admit<'a>(&'a self, principal: &'a Principal) -> BoxFuture<'a, Result<(), Refusal>>;
+    fn says_who_may_enter(&self) -> bool;
+}
+
+impl<A: Admission> AnyAdmission for A {
+    fn admit<'a>(&'a self, principal: &'a Principal) -> BoxFuture<'a, Result<(), Refusal>> {
+        Box::pin(Admission::admit(self, principal))
+    }
+
+    fn says_who_may_enter(&self) -> bool {
+        Admission::says_who_may_enter(self)
+    }
+}

@@ -1,0 +1,248 @@
+//! The judgement of one token on one route. Requests pass it once; open streams pass it again and again.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::select_all;
+
+use super::names::{Names, Profile, is_among};
+use super::pins::{Claim, Record, UserPins};
+use super::principal::Principal;
+use super::source::{Source, Sources};
+use super::token::{Shape, Token};
+use super::verifier::Verdict;
+use super::{Facts, Identity};
+use crate::base::error::ConfigError;
+use crate::base::scopes::Implications;
+use crate::layers::audience::AudienceLayer;
+use crate::mcp::refusal::Refusal;
+use crate::stage::step;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Door {
+    sources: Vec<Source>,
+    /// The one source that gets tokens of no known shape.
+    opaque: Option<Source>,
+    /// The token prefixes of the sources that this route does not accept.
+    foreign: Vec<String>,
+    denied: Vec<String>,
+    names: Names,
+    pins: Option<UserPins>,
+    shared_names: bool,
+    pub audience: Option<AudienceLayer>,
+    pub implications: Option<Arc<Implications>>,
+}
+
+impl Door {
+    pub fn new(sources: &Sources) -> Result<Self, ConfigError> {
+        let accepted = sources.checked()?;
+        let prefixes =
+            sources.all.iter().map(|source| source.prefix.clone()).filter(|prefix| !prefix.is_empty());
+        let others = sources.all.iter().filter(|source| accepted.iter().all(|ours| ours.name != source.name));
+        Ok(Self {
+            opaque: choose_opaque(sources, &accepted)?,
+            foreign: others.flat_map(|source| source.reserved.clone()).collect(),
+            sources: accepted,
+            denied: sources.denied.clone(),
+            names: Names { prefixes: prefixes.collect(), profile: None },
+            pins: sources.pins.clone(),
+            shared_names: sources.shared_names,
+            audience: None,
+            implications: None,
+        })
+    }
+
+    pub fn set_profile(&mut self, profile: Option<Profile>) {
+        self.names.profile = profile;
+    }
+
+    pub fn sources(&self) -> &[Source] {
+        &self.sources
+    }
+
+    /// Resolves when a verdict may have changed, at a source or in the pins.
+    pub async fn changed(&self) {
+        let sources = self.sources.iter().map(|source| source.changed().boxed());
+        select_all(sources.chain(self.pins.iter().map(|pins| pins.changed().boxed()))).await;
+    }
+
+    /// `proven` learns who the caller is even if they may not enter, for the audit trail.
+    pub async fn enter(&self, token: &Token, proven: &mut Option<Identity>) -> Result<Identity, Refusal> {
+        let (source, principal) = self.verify(token).await?;
+        if principal.is_expired() {
+            return Err(Refusal::ExpiredToken);
+        }
+        let identity = proven.insert(self.name(source, principal)?).clone();
+        if let Some(audience) = &self.audience {
+            step("audience");
+            audience.check(&identity)?;
+        }
+        step("admit");
+        let pins = self.pins.as_ref().filter(|_| !identity.is_anonymous());
+        let is_denied = self.denies(&identity);
+        if is_denied && pins.is_none() {
+            return Err(denied(&identity));
+        }
+        // Before the pins, so that a stranger can neither take a name nor fill the store.
+        if let Some(admission) = &source.admission {
+            let verdict = admission.admit(identity.principal()).await;
+            verdict.map_err(|refusal| if is_denied { denied(&identity) } else { refusal })?;
+        }
+        let Some(pins) = pins else { return Ok(identity) };
+        if is_denied {
+            // Remembered, so that the denial outlasts a rename. It stands whatever the store says.
+            drop(pins.settle(self.claim(&identity), |_| true).await);
+            return Err(denied(&identity));
+        }
+        step("pin");
+        match self.pin(pins, source, &identity).await? {
+            Some(pinned) => Ok(proven.insert(pinned).clone()),
+            None => Ok(identity),
+        }
+    }
+
+    /// The caller under their pinned name, if they have had another.
+    async fn pin(
+        &self,
+        pins: &UserPins,
+        source: &Source,
+        caller: &Identity,
+    ) -> Result<Option<Identity>, Refusal> {
+        let is_denied = |names: &[String]| self.denied.iter().any(|name| is_among(names, name));
+        let known = |record: &Record| self.names.with_ids(record.name.iter().chain(&record.aliases));
+        let denies = |record: &Record| !self.denied.is_empty() && is_denied(&known(record));
+        let record = pins.settle(self.claim(caller), denies).await?;
+        if record.aliases.is_empty() && record.name.as_deref() == Some(caller.name()) {
+            return Ok(None);
+        }
+        let names = known(&record);
+        let Some(name) = record.name.clone().filter(|_| !is_denied(&names)) else {
+            return Err(denied(caller));
+        };
+        tracing::debug!(pinned = ?name, received = ?caller.name(), "the account keeps its first user id");
+        let mapped = self.names.assign_pinned(&source.prefix, &name)?;
+        Ok(Some(caller.pinned(name, mapped, names)))
+    }
+
+    fn claim<'a>(&self, caller: &'a Identity) -> Claim<'a> {
+        let (issuer, subject, name) = (caller.issuer(), caller.subject(), caller.name());
+        Claim { issuer, subject, name, shared_names: self.shared_names }
+    }
+
+    fn denies(&self, caller: &Identity) -> bool {
+        self.denied.iter().any(|name| caller.may_be_named(name))
+    }
+
+    async fn verify(&self, token: &Token) -> Result<(&Source, Principal), Refusal> {
+        if let Some(known) =
+            self.sources.iter().find_map(|source| Some((source, source.verifier.recall(token)?)))
+        {
+            return Ok(known);
+        }
+        for source in &self.sources {
+            if let Some(principal) = decided(source.verifier.verify(token).await)? {
+                return Ok((source, principal));
+            }
+        }
+        if self.foreign.iter().any(|prefix| token.expose().starts_with(prefix)) && token.is_opaque() {
+            return Err(Refusal::InvalidToken("this route takes no tokens with its prefix".into()));
+        }
+        if let Some(source) = self.opaque.as_ref().filter(|_| token.is_opaque())
+            && let Some(principal) = decided(source.verifier.verify_opaque(token).await)?
+        {
+            return Ok((source, principal));
+        }
+        Err(self.unclaimed(token))
+    }
+
+    fn unclaimed(&self, token: &Token) -> Refusal {
+        let has_seats = self.sources.iter().any(|source| source.verifier.kind() == "seat-token");
+        let invalid = |cause: &'static str| Refusal::InvalidToken(cause.into());
+        let issuers: Vec<String> = self.sources.iter().filter_map(Source::authorization_server).collect();
+        let (received, refusal) = match token.shape() {
+            Shape::Bare if has_seats => ("a seat token that is not in the registry", Refusal::UnknownToken),
+            Shape::Bare | Shape::Unknown => ("a token of no known shape", Refusal::MalformedToken),
+            Shape::Seat => ("a seat token, for [seats]", invalid("this route takes no seat tokens")),
+            Shape::GitLab => {
+                ("a GitLab token, for [gitlab]", invalid("this route takes no such GitLab tokens"))
+            }
+            Shape::GitHub => {
+                ("a GitHub token, for [github]", invalid("this route takes no such GitHub tokens"))
+            }
+            Shape::Jwt { .. } if issuers.is_empty() => {
+                ("a JWT, for [[oidc]]", invalid("this route takes no JWTs"))
+            }
+            Shape::Jwt { issuer } => {
+                let received: String = issuer.iter().flat_map(|issuer| issuer.chars()).take(200).collect();
+                let fix = "set `issuer` to the token's `iss` exactly, a final slash included";
+                tracing::debug!(expected = ?issuers, ?received, fix, "a token names an unknown issuer");
+                return invalid("this route does not trust its issuer");
+            }
+        };
+        let expected: Vec<&str> = self.sources.iter().map(Source::name).collect();
+        let fix =
+            "copy the token whole and without quotes, or add its source and list it in the route's `accept`";
+        tracing::debug!(?expected, received, fix, "no source of this route takes the token");
+        refusal
+    }
+
+    fn name(&self, source: &Source, principal: Principal) -> Result<Identity, Refusal> {
+        if !principal.names_someone() {
+            return Err(Refusal::InvalidToken("it names nobody".into()));
+        }
+        let login = principal.login();
+        let prefixed =
+            (!source.prefix.is_empty() && !login.is_empty()).then(|| [&source.prefix, login].concat());
+        let mapped = self.names.assign(&source.prefix, prefixed.as_deref().unwrap_or(login))?;
+        Ok(Identity::new(Facts {
+            principal,
+            source: source.verifier.kind(),
+            source_name: Arc::clone(&source.name),
+            prefixed,
+            mapped,
+            node_id: None,
+            implications: self.implications.clone(),
+        }))
+    }
+}
+
+fn denied(caller: &Identity) -> Refusal {
+    let fix = "take the name off deny_users; `seatgate identity pins` shows an account's earlier names";
+    tracing::info!(received = ?caller.name(), fix, "a caller is denied");
+    Refusal::NotAdmitted
+}
+
+fn decided(verdict: Verdict) -> Result<Option<Principal>, Refusal> {
+    match verdict {
+        Verdict::NotMine => Ok(None),
+        Verdict::Valid(principal) => Ok(Some(principal)),
+        Verdict::Invalid(refusal) | Verdict::Unavailable(refusal) => Err(refusal),
+    }
+}
+
+/// Trying one provider after another would hand each the secrets of the rest, so there is at most one.
+fn choose_opaque(sources: &Sources, accepted: &[Source]) -> Result<Option<Source>, ConfigError> {
+    let takers: Vec<&Source> =
+        accepted.iter().filter(|source| source.verifier.takes_opaque_tokens()).collect();
+    let is_chosen = |source: &Source| sources.opaque.as_deref() == Some(source.name());
+    if let Some(unfit) =
+        sources.all.iter().find(|source| is_chosen(source) && !source.verifier.takes_opaque_tokens())
+    {
+        let fix = "name a source that introspects, or GitLab or GitHub";
+        return Err(ConfigError::new(
+            "opaque_tokens",
+            format!("{:?} cannot check opaque tokens: {fix}", unfit.name()),
+        ));
+    }
+    match (takers.as_slice(), takers.iter().find(|source| is_chosen(source))) {
+        ([], _) => Ok(None),
+        ([source], _) | (_, Some(source)) => Ok(Some((*source).clone())),
+        (several, None) => {
+            let names: Vec<&str> = several.iter().map(|source| source.name()).collect();
+            let message = format!(
+                "{names:?} could each take a token of no known shape: set opaque_tokens to one of them"
+            );
+            Err(ConfigError::new("opaque_tokens", message))
+        }
+    }
+}

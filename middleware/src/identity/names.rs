@@ -1,0 +1,197 @@
+//! From a provider's login to a user id that no two people share.
+
+use aws_lc_rs::digest::{SHA256, digest};
+
+use super::Identity;
+use crate::mcp::refusal::Refusal;
+
+const LONGEST_ID: usize = 1024;
+const STEM: usize = 48;
+const SEPARATOR: &str = "--";
+const DIGEST_DIGITS: usize = 32;
+
+/// The naming rules and extra headers of a particular backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Profile {
+    /// Neo.mjs Memory Core. Adds `X-Preferred-Username`, refuses the ids `shared` and `system`, and maps an
+    /// id that it cannot take, such as an e-mail address, to a readable stem and a digest.
+    MemoryCore,
+    /// The same without the mapping, for data that is already filed under such ids.
+    MemoryCoreUnmapped,
+}
+
+impl Profile {
+    /// Whether `identity` has the user id that this profile gives it.
+    pub(crate) fn has_named(self, identity: &Identity) -> bool {
+        if self == Self::MemoryCore && identity.has_aliases() && looks_mapped(identity.name()) {
+            return true;
+        }
+        !identity.is_anonymous()
+            && self
+                .map(identity.name())
+                .is_ok_and(|id| id.as_deref().unwrap_or(identity.name()) == identity.user_id())
+    }
+
+    /// The id that stands in for `name`, or `None` if the name will do.
+    fn map(self, name: &str) -> Result<Option<String>, &'static str> {
+        if matches!(name, "shared" | "system") {
+            return Err("Memory Core reserves it");
+        }
+        if looks_mapped(name) {
+            return Err("it imitates a mapped id");
+        }
+        match self {
+            Self::MemoryCore => Ok((!fits_memory_core(name)).then(|| mapped(name))),
+            Self::MemoryCoreUnmapped if name.starts_with('@') => Err("Memory Core would drop its `@`"),
+            Self::MemoryCoreUnmapped => Ok(None),
+        }
+    }
+}
+
+/// The naming rules of one route.
+#[derive(Clone, Debug)]
+pub(super) struct Names {
+    /// The prefix of every source that has one.
+    pub prefixes: Vec<String>,
+    pub profile: Option<Profile>,
+}
+
+impl Names {
+    /// The same as [`assign`](Self::assign) for a pinned name. A pin from the graph may be mapped already.
+    pub fn assign_pinned(&self, prefix: &str, name: &str) -> Result<Option<String>, Refusal> {
+        if self.profile == Some(Profile::MemoryCore) && looks_mapped(name) {
+            return Ok(None);
+        }
+        self.assign(prefix, name)
+    }
+
+    /// `names`, and the ids that the profile makes of them.
+    pub fn with_ids<'a>(&self, names: impl Iterator<Item = &'a String>) -> Vec<String> {
+        let id = |name: &str| self.profile?.map(name).ok()?;
+        names.flat_map(|name| [Some(name.clone()), id(name)]).flatten().collect()
+    }
+
+    /// Checks `name`, which begins with `prefix`, and maps it if the profile has to.
+    pub fn assign(&self, prefix: &str, name: &str) -> Result<Option<String>, Refusal> {
+        let verdict = if name.len() > LONGEST_ID {
+            Err("it is longer than 1024 bytes")
+        } else if prefix.is_empty() && self.prefixes.iter().any(|other| begins_with(name, other)) {
+            Err("it falls into another source's user_prefix")
+        } else if name.is_empty() && self.profile.is_some() {
+            Err("the profile needs a user")
+        } else {
+            self.profile.map_or(Ok(None), |profile| profile.map(name))
+        };
+        verdict.map_err(|why| {
+            let fix = "rename the account, or change the source's user_prefix or user_claim";
+            tracing::info!(received = ?name, fix, "a user id is unusable: {why}");
+            Refusal::UnusableIdentity
+        })
+    }
+}
+
+/// Whether `name` could be meant for one of `known`, some of which may be known only as mapped ids.
+pub(crate) fn is_among(known: &[String], name: &str) -> bool {
+    known.iter().any(|own| unicase::eq(own.as_str(), name) || (looks_mapped(own) && *own == mapped(name)))
+}
+
+/// Ignores ASCII case, because a backend may.
+pub(crate) fn begins_with(name: &str, prefix: &str) -> bool {
+    name.as_bytes().get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
+}
+
+fn is_name_char(char: char) -> bool {
+    char.is_ascii_alphanumeric() || matches!(char, '.' | '_' | '-')
+}
+
+fn fits_memory_core(name: &str) -> bool {
+    name.len() <= 255
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.chars().all(is_name_char)
+}
+
+pub(crate) fn looks_mapped(name: &str) -> bool {
+    name.rsplit_once(SEPARATOR).is_some_and(|(_, tail)| {
+        tail.len() == DIGEST_DIGITS && tail.bytes().all(|byte| byte.is_ascii_hexdigit())
+    })
+}
+
+/// Data is filed under the result, so this function must never change.
+pub(crate) fn mapped(name: &str) -> String {
+    let words: Vec<&str> = name.split(|char| !is_name_char(char)).filter(|word| !word.is_empty()).collect();
+    let words = words.join("-");
+    let not_alphanumeric = |char: char| !char.is_ascii_alphanumeric();
+    let stem = words.trim_start_matches(not_alphanumeric);
+    let stem = stem[..stem.len().min(STEM)].trim_end_matches(not_alphanumeric);
+    let hash = digest(&SHA256, name.as_bytes()).as_ref()[..16]
+        .iter()
+        .fold(0, |sum, &byte| sum << 8 | u128::from(byte));
+    format!("{}{SEPARATOR}{hash:0DIGEST_DIGITS$x}", if stem.is_empty() { "user" } else { stem })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn mapped_ids_are_frozen() {
+        for (name, id) in [
+            ("a@example.com", "a-example.com--08168cd80dfd534ab0f10af10f1303fe"),
+            ("auth0|1", "auth0-1--b03e5d4509cd37476db38fb76f9b5b3c"),
+            ("@alice", "alice--5a1fff547b9dafdc95c1938a41e8951b"),
+            (
+                "system:serviceaccount:agents:planner",
+                "system-serviceaccount-agents-planner--5dc8c12f5a8e218c486f3fcf6621a91c",
+            ),
+            ("Zoë O'Neil", "Zo-O-Neil--5b7652dd78e957c599c73e3e93805034"),
+            ("名前", "user--7ec26292414bccefa35290004928d8cf"),
+        ] {
+            assert_eq!(Profile::MemoryCore.map(name), Ok(Some(id.to_owned())));
+        }
+    }
+
+    #[test]
+    fn reserved_and_imitated_ids_are_refused_with_or_without_mapping() {
+        for profile in [Profile::MemoryCore, Profile::MemoryCoreUnmapped] {
+            for name in ["shared", "system", &mapped("a@example.com")] {
+                assert!(profile.map(name).is_err(), "{name}");
+            }
+            for name in ["alice.b_c-d", "alice--cafe", &format!("alice--{}", "z".repeat(DIGEST_DIGITS))] {
+                assert_eq!(profile.map(name), Ok(None));
+            }
+        }
+        assert_eq!(Profile::MemoryCoreUnmapped.map("a@example.com"), Ok(None));
+        assert!(Profile::MemoryCoreUnmapped.map("@alice").is_err());
+    }
+
+    #[test]
+    fn an_id_inside_another_sources_prefix_is_refused() {
+        let names = Names { prefixes: vec!["gl.".into()], profile: None };
+        assert_eq!(names.assign("", "gl.bob"), Err(Refusal::UnusableIdentity));
+        assert_eq!(names.assign("", "GL.bob"), Err(Refusal::UnusableIdentity));
+        assert_eq!(names.assign("gl.", "gl.bob"), Ok(None));
+        assert_eq!(names.assign("", "glen"), Ok(None));
+    }
+
+    #[test]
+    fn only_a_profile_needs_a_user() {
+        let names = |profile| Names { prefixes: Vec::new(), profile };
+        assert_eq!(names(None).assign("", ""), Ok(None));
+        assert_eq!(names(Some(Profile::MemoryCore)).assign("", ""), Err(Refusal::UnusableIdentity));
+        assert_eq!(names(Some(Profile::MemoryCore)).assign("", "alice"), Ok(None));
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::test_support::seeded())]
+
+        #[test]
+        fn a_mapped_id_fits_memory_core_and_cannot_be_claimed(name in "\\PC{1,300}") {
+            let id = mapped(&name);
+            prop_assert!(fits_memory_core(&id));
+            prop_assert!(Profile::MemoryCore.map(&id).is_err());
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! What a verifier has proved about a token's holder.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::time::Instant;
+
+use super::Identity;
+use super::unknown::{Fact, Text, Unknown};
+
+/// A proven subject, not yet admitted or named. Cheap to clone, so verifiers cache it.
+///
+/// It is known to have no groups, scopes or client but those that it is given. A verifier that could not
+/// find them all out says so, as with [`with_unknown_groups`](Self::with_unknown_groups).
+#[derive(Clone, Debug)]
+pub struct Principal(Arc<Claims>);
+
+/// An account at GitLab or GitHub.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProviderAccount {
+    /// `gitlab` or `github`.
+    pub provider: &'static str,
+    /// The instance's URL.
+    pub base_url: String,
+    /// The numeric id, which never changes.
+    pub user_id: String,
+    /// The login, which its owner can change.
+    pub username: String,
+    /// The name on the profile.
+    pub display_name: String,
+}
+
+/// Caches hold thousands, so nothing here keeps spare room.
+#[derive(Clone, Debug, Default)]
+struct Claims {
+    issuer: Box<str>,
+    subject: Box<str>,
+    login: Box<str>,
+    display_name: Option<Box<str>>,
+    audiences: Option<Box<[String]>>,
+    scopes: Box<[String]>,
+    groups: Box<[String]>,
+    client: Option<Box<str>>,
+    kept: Box<[(String, Vec<String>)]>,
+    unknown: Box<[Unknown]>,
+    expires_at: Option<SystemTime>,
+    fresh_until: Option<Instant>,
+    seat: Option<(Box<str>, u64)>,
+    provider: Option<Box<ProviderAccount>>,
+    ignores_case: bool,
+    anonymous: bool,
+}
+
+impl Principal {
+    /// `issuer` and `subject` name the holder for good, and own its sessions. `login` becomes the user id.
+    /// If any of them is empty, the caller is refused.
+    pub fn new(issuer: impl Into<String>, subject: impl Into<String>, login: impl Into<String>) -> Self {
+        let (issuer, subject, login) = (text(issuer), text(subject), text(login));
+        Self(Arc::new(Claims { issuer, subject, login, ..Claims::default() }))
+    }
+
+    /// Adds a name to show to people.
+    pub fn with_display_name(self, name: impl Into<String>) -> Self {
+        self.with(|claims| claims.display_name = Some(text(name)))
+    }
+
+    /// Makes it an OAuth grant for `audiences`, so that a route's audiences apply.
+    pub fn with_audiences(self, audiences: Vec<String>) -> Self {
+        self.with(|claims| claims.audiences = Some(audiences.into()))
+    }
+
+    /// Adds the token's scopes.
+    pub fn with_scopes(self, scopes: Vec<String>) -> Self {
+        self.with(|claims| claims.scopes = scopes.into())
+    }
+
+    /// Adds the holder's groups.
+    pub fn with_groups(self, groups: Vec<String>) -> Self {
+        self.with(|claims| claims.groups = groups.into())
+    }
+
+    /// Adds the OAuth client that the token was issued to.
+    pub fn with_client(self, client: impl Into<String>) -> Self {
+        self.with(|claims| claims.client = Some(text(client)))
+    }
+
+    /// Adds the values of a claim, for [`Allowlist::claim`](crate::Allowlist::claim).
+    pub fn with_claim(self, name: impl Into<String>, values: Vec<String>) -> Self {
+        self.with(|claims| push(&mut claims.kept, (name.into(), values)))
+    }
+
+    /// Says that the holder may have more groups than those given, so that every deny rule on a group
+    /// applies. `cause` and `fix` are logged for the operator when that decides a call.
+    pub fn with_unknown_groups(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
+        self.with_unknown(Unknown::new(Fact::Groups, cause, fix))
+    }
+
+    /// The same for scopes.
+    pub fn with_unknown_scopes(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
+        self.with_unknown(Unknown::new(Fact::Scopes, cause, fix))
+    }
+
+    /// The same for the OAuth client.
+    pub fn with_unknown_client(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
+        self.with_unknown(Unknown::new(Fact::Client, cause, fix))
+    }
+
+    /// Says that the holder's other tokens may give another login, so that every denial of a user applies.
+    pub fn with_unknown_login(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
+        self.with_unknown(Unknown::new(Fact::Login, cause, fix))
+    }
+
+    /// From `time` on, the token is refused whatever the verifier says.
+    pub fn with_expiry(self, time: SystemTime) -> Self {
+        self.with(|claims| claims.expires_at = Some(time))
+    }
+
+    /// How long from now this verdict is cached. Open streams are judged again then; the default is 30 s.
+    pub fn fresh_for(self, lifetime: Duration) -> Self {
+        self.with(|claims| claims.fresh_until = Instant::now().checked_add(lifetime))
+    }
+
+    /// Says that the provider ignores ASCII case in user and group names.
+    pub fn ignoring_case(self) -> Self {
+        self.with(|claims| claims.ignores_case = true)
+    }
+
+    /// Who vouches for the subject.
+    pub fn issuer(&self) -> &str {
+        &self.0.issuer
+    }
+
+    /// The issuer's lasting id for the holder.
+    pub fn subject(&self) -> &str {
+        &self.0.subject
+    }
+
+    /// The provider's own name for the holder.
+    pub fn login(&self) -> &str {
+        &self.0.login
+    }
+
+    /// The token's scopes.
+    pub fn scopes(&self) -> &[String] {
+        &self.0.scopes
+    }
+
+    /// The holder's groups.
+    pub fn groups(&self) -> &[String] {
+        &self.0.groups
+    }
+
+    /// The OAuth client that the token was issued to.
+    pub fn client(&self) -> Option<&str> {
+        self.0.client.as_deref()
+    }
+
+    /// Whether [`groups`](Self::groups) are all that the holder has.
+    pub fn groups_known(&self) -> bool {
+        self.unknown(Fact::Groups).is_none()
+    }
+
+    /// Whether [`scopes`](Self::scopes) are all that the token has.
+    pub fn scopes_known(&self) -> bool {
+        self.unknown(Fact::Scopes).is_none()
+    }
+
+    /// Whether a [`client`](Self::client) of `None` means that the token belongs to none.
+    pub fn client_known(&self) -> bool {
+        self.unknown(Fact::Client).is_none()
+    }
+
+    pub(crate) fn with_unknown(self, unknown: Unknown) -> Self {
+        self.with(|claims| push(&mut claims.unknown, unknown))
+    }
+
+    pub(crate) fn unknown(&self, fact: Fact) -> Option<&Unknown> {
+        self.0.unknown.iter().find(|unknown| unknown.fact == fact)
+    }
+
+    /// Empty unless the verifier kept the claim.
+    pub(crate) fn claim(&self, name: &str) -> &[String] {
+        self.0.kept.iter().find(|(kept, _)| kept == name).map_or(&[], |(_, values)| values)
+    }
+
+    /// The holder of a local bearer token that has no user.
+    pub(crate) fn anonymous(issuer: &str) -> Self {
+        Self::new(issuer, "", "").with(|claims| claims.anonymous = true)
+    }
+
+    pub(crate) fn with_seat(self, plane: impl Into<String>, generation: u64) -> Self {
+        self.with(|claims| claims.seat = Some((text(plane), generation)))
+    }
+
+    #[cfg(any(feature = "gitlab", feature = "github"))]
+    pub(crate) fn with_provider(self, account: ProviderAccount) -> Self {
+        self.with(|claims| claims.provider = Some(Box::new(account)))
+    }
+
+    pub(crate) fn names_someone(&self) -> bool {
+        self.0.anonymous || ![self.issuer(), self.subject(), self.login()].contains(&"")
+    }
+
+    pub(crate) fn display_name(&self) -> Option<&str> {
+        self.0.display_name.as_deref().filter(|name| !name.is_empty())
+    }
+
+    /// `None` unless it is an OAuth grant.
+    pub(crate) fn audiences(&self) -> Option<&[String]> {
+        self.0.audiences.as_deref()
+    }
+
+    pub(crate) fn expires_at(&self) -> Option<SystemTime> {
+        self.0.expires_at
+    }
+
+    pub(crate) fn is_expired(&self) -> bool {
+        self.0.expires_at.is_some_and(|time| time <= crate::base::clock::now())
+    }
+
+    pub(crate) fn fresh_until(&self) -> Option<Instant> {
+        self.0.fresh_until
+    }
+
+    pub(crate) fn seat(&self) -> Option<(&str, u64)> {
+        self.0.seat.as_ref().map(|(plane, generation)| (&**plane, *generation))
+    }
+
+    pub(crate) fn provider(&self) -> Option<&ProviderAccount> {
+        self.0.provider.as_deref()
+    }
+
+    /// Roughly the bytes that its texts take.
+    #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
+    pub(crate) fn size(&self) -> usize {
+        let claims = &*self.0;
+        let texts = [&claims.issuer, &claims.subject, &claims.login].into_iter();
+        let lists = claims.audiences.iter().flatten().chain(&claims.scopes).chain(&claims.groups);
+        let texts = texts.chain(&claims.display_name).chain(&claims.client).map(|text| text.len());
+        let lists = lists.chain(claims.kept.iter().flat_map(|(name, values)| values.iter().chain([name])));
+        let unknown = claims.unknown.iter().map(|unknown| match &unknown.cause {
+            Text::Owned(cause) => size_of::<Unknown>() + cause.len(),
+            Text::Borrowed(_) => size_of::<Unknown>(),
+        });
+        texts.chain(lists.map(|text| size_of::<String>() + text.len())).chain(unknown).sum()
+    }
+
+    /// Compares two user or group names as this principal's provider does.
+    pub(crate) fn same_name(&self, one: &str, other: &str) -> bool {
+        if self.0.ignores_case { one.eq_ignore_ascii_case(other) } else { one == other }
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Claims)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+}
+
+impl Identity {
+    /// Whether [`groups`](Self::groups) are all that the caller has. If not, let no denial by group miss.
+    pub fn groups_known(&self) -> bool {
+        self.principal().groups_known()
+    }
+
+    /// Whether [`scopes`](Self::scopes) are all that the token has.
+    pub fn scopes_known(&self) -> bool {
+        self.principal().scopes_known()
+    }
+
+    /// Whether a [`client`](Self::client) of `None` means that the token belongs to none.
+    pub fn client_known(&self) -> bool {
+        self.principal().client_known()
+    }
+}
+
+fn push<T>(items: &mut Box<[T]>, item: T) {
+    *items = std::mem::take(items).into_iter().chain([item]).collect();
+}
+
+fn text(text: impl Into<String>) -> Box<str> {
+    text.into().into()
+}

@@ -1,0 +1,211 @@
+//! A named source of callers, and the set of them that shares one space of user ids.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::admission::{Admission, AnyAdmission, KnownLogin, bare_name, may_have_prefix};
+use super::names::begins_with;
+use super::verifier::{AnyVerifier, Verifier};
+use crate::base::error::ConfigError;
+use crate::base::status::{Finding, Status};
+
+/// A verifier under a name, with the rule for who may enter through it. Clones share the verifier's cache.
+#[derive(Clone)]
+pub struct Source {
+    pub(super) name: Arc<str>,
+    pub(super) verifier: Arc<dyn AnyVerifier>,
+    pub(super) admission: Option<Arc<dyn AnyAdmission>>,
+    pub(super) prefix: String,
+    pub(super) reserved: Vec<String>,
+}
+
+impl Source {
+    /// Admits everyone whom `verifier` proves, under their own login.
+    pub fn new(name: &str, verifier: impl Verifier) -> Self {
+        let verifier = Arc::new(verifier);
+        Self { name: name.into(), verifier, admission: None, prefix: String::new(), reserved: Vec::new() }
+    }
+
+    /// Admits only those whom `admission` lets in.
+    pub fn admission(mut self, admission: impl Admission) -> Self {
+        self.admission = Some(Arc::new(admission));
+        self
+    }
+
+    /// Puts `prefix` before every user id, to keep them apart from those of other sources.
+    pub fn user_prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.prefix = prefix.into();
+        self
+    }
+
+    /// Keeps tokens that begin with one of `prefixes` from the source of opaque tokens, on routes that do
+    /// not [`accept`](Sources::accept) this one. The usual seat, GitLab and GitHub prefixes need no mention.
+    pub fn reserve_token_prefixes(mut self, prefixes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.reserved.extend(prefixes.into_iter().map(Into::into));
+        self
+    }
+
+    /// The source's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// See [`Verifier::status`].
+    pub fn status(&self) -> Status {
+        self.verifier.status()
+    }
+
+    /// See [`Verifier::diagnose`].
+    pub async fn diagnose(&self) -> Vec<Finding> {
+        self.verifier.diagnose().await
+    }
+
+    pub(crate) fn authorization_server(&self) -> Option<String> {
+        self.verifier.authorization_server()
+    }
+
+    pub(crate) async fn changed(&self) {
+        self.verifier.changed().await;
+    }
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Source")
+            .field("name", &self.name)
+            .field("prefix", &self.prefix)
+            .finish_non_exhaustive()
+    }
+}
+
+/// All sources of a deployment. Their user ids must not collide, even where a route accepts only some.
+#[derive(Clone, Debug, Default)]
+pub struct Sources {
+    pub(super) all: Vec<Source>,
+    pub(super) denied: Vec<String>,
+    pub(super) opaque: Option<String>,
+    accepted: Option<Vec<String>>,
+    pub(crate) shared_names: bool,
+    pub(super) pins: Option<super::pins::UserPins>,
+}
+
+impl Sources {
+    /// With several sources, all but one need their own [`Source::user_prefix`].
+    pub fn new(sources: impl IntoIterator<Item = Source>) -> Self {
+        Self { all: sources.into_iter().collect(), ..Self::default() }
+    }
+
+    /// Says that equal names at different sources are the same person, so that no prefixes are needed.
+    pub fn shared_names(mut self, shared: bool) -> Self {
+        self.shared_names = shared;
+        self
+    }
+
+    /// Refuses these users, named with their source's prefix and before a profile maps them. A name that
+    /// no source could give is an error.
+    pub fn deny_users(mut self, users: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.denied.extend(users.into_iter().map(|user| bare_name(user.as_ref()).to_owned()));
+        self
+    }
+
+    /// Names the source that gets tokens of no known shape, where several could take them.
+    pub fn opaque_tokens(mut self, source: impl Into<String>) -> Self {
+        self.opaque = Some(source.into());
+        self
+    }
+
+    /// Asks only the named sources. The others still keep their prefixes to themselves.
+    pub fn accept(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.accepted = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// The accepted sources, once the whole set is known to be sound.
+    pub(super) fn checked(&self) -> Result<Vec<Source>, ConfigError> {
+        for (at, source) in self.all.iter().enumerate() {
+            self.all[..at].iter().try_for_each(|earlier| self.check_apart(earlier, source))?;
+            let says_who =
+                source.admission.as_ref().is_some_and(|it| AnyAdmission::says_who_may_enter(&**it));
+            if source.verifier.is_public() && !says_who {
+                let fix = "say who may enter in allow_users, allow_groups or require_claims, or set allow_anyone = true";
+                let message = format!("anyone can get a token for the source {:?}: {fix}", source.name);
+                return Err(ConfigError::new("allow_anyone", message));
+            }
+        }
+        self.denied.iter().try_for_each(|user| self.check_deniable(user))?;
+        self.opaque.iter().try_for_each(|name| self.check_known("opaque_tokens", name))?;
+        self.accepted.iter().flatten().try_for_each(|name| self.check_known("accept", name))?;
+
+        let is_accepted = |source: &&Source| {
+            self.accepted.as_ref().is_none_or(|names| names.iter().any(|name| name == source.name()))
+        };
+        let accepted: Vec<Source> =
+            self.all.iter().filter(is_accepted).map(|source| self.denying(source.clone())).collect();
+        if accepted.is_empty() {
+            return Err(ConfigError::new("accept", "no credential source is accepted: name at least one"));
+        }
+        if accepted.len() > 1 && accepted.iter().any(|source| source.verifier.kind() == "local-bearer") {
+            let message = "a local bearer token must be alone on its route: give each route an `accept` list";
+            return Err(ConfigError::new("accept", message));
+        }
+        Ok(accepted)
+    }
+
+    /// `source`, refusing callers whose login is unknown if one of its users is denied.
+    fn denying(&self, mut source: Source) -> Source {
+        let is_anothers = |name: &str| {
+            self.all
+                .iter()
+                .any(|other| other.prefix.len() > source.prefix.len() && begins_with(name, &other.prefix))
+        };
+        if self.denied.iter().any(|name| may_have_prefix(name, &source.prefix) && !is_anothers(name)) {
+            source.admission = Some(Arc::new(KnownLogin(source.admission.take())));
+        }
+        source
+    }
+
+    fn check_known(&self, setting: &'static str, name: &str) -> Result<(), ConfigError> {
+        let names: Vec<&str> = self.all.iter().map(Source::name).collect();
+        if names.contains(&name) {
+            return Ok(());
+        }
+        Err(ConfigError::new(setting, format!("there is no source {name:?}: choose among {names:?}")))
+    }
+
+    fn check_deniable(&self, user: &str) -> Result<(), ConfigError> {
+        let prefixes: Vec<&str> = self.all.iter().map(|source| source.prefix.as_str()).collect();
+        if prefixes.is_empty() || prefixes.iter().any(|prefix| begins_with(user, prefix)) {
+            return Ok(());
+        }
+        let fix = format!("begin it with its source's user_prefix, one of {prefixes:?}");
+        Err(ConfigError::new("deny_users", format!("{user:?} in deny_users would deny nobody: {fix}")))
+    }
+
+    fn check_apart(&self, one: &Source, other: &Source) -> Result<(), ConfigError> {
+        let (a, b) = (one.name(), other.name());
+        if a == b {
+            return Err(ConfigError::new("name", format!("two sources are named {a:?}: rename one")));
+        }
+        let nested = |x: &str, y: &str| !y.is_empty() && begins_with(x, y);
+        let message = if one.prefix == other.prefix {
+            if self.shared_names {
+                return Ok(());
+            }
+            format!(
+                "the sources {a:?} and {b:?} could give two people one user id: give one of them its own \
+                 user_prefix, or set shared_names = true if equal names are the same person"
+            )
+        } else if nested(&one.prefix, &other.prefix) || nested(&other.prefix, &one.prefix) {
+            format!("of the user_prefix values of {a:?} and {b:?}, one begins with the other: change either")
+        } else {
+            return Ok(());
+        };
+        Err(ConfigError::new("user_prefix", message))
+    }
+}
+
+impl From<Source> for Sources {
+    fn from(source: Source) -> Self {
+        Self::new([source])
+    }
+}

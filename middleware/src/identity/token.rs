@@ -1,0 +1,194 @@
+//! The bearer token of a request, and what its shape says about where it may be sent.
+
+use std::fmt;
+use std::sync::OnceLock;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use http::HeaderMap;
+use http::header::AUTHORIZATION;
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::base::headers::{Repeated, only};
+use crate::mcp::refusal::Refusal;
+
+const LONGEST: usize = 16 * 1024;
+
+/// Those after the first are not users' tokens. They are listed so that they reach no other provider.
+const GITLAB: [&str; 13] = [
+    "glpat-", "gloas-", "gldt-", "glrt-", "glrtr-", "glcbt-", "glptt-", "glft-", "glimt-", "glagent-",
+    "glsoat-", "glffct-", "glwt-",
+];
+const GITHUB: [&str; 6] = ["ghp_", "github_pat_", "gho_", "ghu_", "ghs_", "ghr_"];
+
+/// A bearer token: at most 16 KiB of visible ASCII. `Debug` does not show it.
+pub struct Token {
+    text: SecretString,
+    digest: [u8; 32],
+    shape: OnceLock<Shape>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Shape {
+    /// Begins with `sgs_`.
+    Seat,
+    /// 32 bytes in canonical base64url, as Memory Core's seat tokens and some providers' opaque ones are.
+    Bare,
+    /// Has a JOSE header. The issuer is unverified, and only picks the verifier.
+    Jwt {
+        issuer: Option<String>,
+    },
+    GitLab,
+    GitHub,
+    Unknown,
+}
+
+impl Token {
+    /// The secret itself. Keep it out of logs, errors and cache keys.
+    pub fn expose(&self) -> &str {
+        self.text.expose_secret()
+    }
+
+    /// The SHA-256 of the text, to look the token up by.
+    pub fn digest(&self) -> &[u8; 32] {
+        &self.digest
+    }
+
+    pub(crate) fn new(text: &str) -> Self {
+        let mut hash = [0; 32];
+        hash.copy_from_slice(digest(&SHA256, text.as_bytes()).as_ref());
+        Self { text: text.into(), digest: hash, shape: OnceLock::new() }
+    }
+
+    pub(crate) fn from_headers(headers: &HeaderMap) -> Result<Self, Refusal> {
+        let value = only(headers, &AUTHORIZATION)
+            .map_err(|Repeated| Refusal::BadRequest("send one Authorization header, not several".into()))?;
+        let (scheme, rest) = value.and_then(|value| value.as_bytes().split_at_checked(6)).unwrap_or_default();
+        if !scheme.eq_ignore_ascii_case(b"bearer") || rest.first().is_some_and(|&byte| byte != b' ') {
+            return Err(Refusal::MissingToken);
+        }
+        let text = rest.trim_ascii();
+        // `fold` has no early exit, so it is vectorised.
+        let visible = || text.iter().fold(true, |all, byte| all & byte.is_ascii_graphic());
+        if text.is_empty() || text.len() > LONGEST || !visible() {
+            return Err(Refusal::MalformedToken);
+        }
+        str::from_utf8(text).map(Self::new).map_err(|_| Refusal::MalformedToken)
+    }
+
+    /// Worked out on first use, so that a cached token is never decoded.
+    pub(crate) fn shape(&self) -> &Shape {
+        self.shape.get_or_init(|| Shape::of(self.expose()))
+    }
+
+    /// Whether it cannot be told whose it is. Only such a token may go to the source of opaque tokens.
+    pub(crate) fn is_opaque(&self) -> bool {
+        matches!(self.shape(), Shape::Bare | Shape::Unknown)
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Token").finish_non_exhaustive()
+    }
+}
+
+impl Shape {
+    fn of(text: &str) -> Self {
+        let begins = |prefixes: &[&str]| prefixes.iter().any(|prefix| text.starts_with(prefix));
+        if begins(&["sgs_"]) {
+            Self::Seat
+        } else if begins(&GITLAB) {
+            Self::GitLab
+        } else if begins(&GITHUB) {
+            Self::GitHub
+        } else if text.len() == 43 && URL_SAFE_NO_PAD.decode(text).is_ok() {
+            Self::Bare
+        } else {
+            Self::of_jwt(text).unwrap_or(Self::Unknown)
+        }
+    }
+
+    /// Some GitLab tokens have two dots too, so the header has to decode.
+    fn of_jwt(text: &str) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Claims {
+            iss: String,
+        }
+        fn read<T: DeserializeOwned>(part: &str) -> Option<T> {
+            serde_json::from_slice(&URL_SAFE_NO_PAD.decode(part).ok()?).ok()
+        }
+        let mut parts = text.split('.');
+        let (Some(header), Some(claims), Some(_), None) =
+            (parts.next(), parts.next(), parts.next(), parts.next())
+        else {
+            return None;
+        };
+        read::<Value>(header)?["alg"].as_str()?;
+        Some(Self::Jwt { issuer: read(claims).map(|Claims { iss }| iss) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http::HeaderValue;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn read(values: &[&[u8]]) -> Result<String, Refusal> {
+        let headers = values.iter().map(|value| (AUTHORIZATION, HeaderValue::from_bytes(value).unwrap()));
+        Token::from_headers(&headers.collect()).map(|token| token.expose().to_owned())
+    }
+
+    #[test]
+    fn only_one_header_with_one_token_within_the_limit_is_read() {
+        let of_length = |length: usize| format!("Bearer {}", "a".repeat(length));
+        assert!(read(&[of_length(LONGEST).as_bytes()]).is_ok());
+        for malformed in [&of_length(LONGEST + 1), "Bearer", "Bearer  ", "Bearer a b", "Bearer é"] {
+            assert_eq!(read(&[malformed.as_bytes()]), Err(Refusal::MalformedToken));
+        }
+        for missing in ["", "Basic YTpi", "Bearerx y", "token"] {
+            assert_eq!(read(&[missing.as_bytes()]), Err(Refusal::MissingToken));
+        }
+        assert!(matches!(read(&[b"Bearer a", b"Bearer a"]), Err(Refusal::BadRequest(_))));
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::test_support::seeded())]
+
+        #[test]
+        fn a_token_is_read_whole_in_any_case_and_spacing(
+            scheme in "[bB][eE][aA][rR][eE][rR] {1,3}",
+            token in "[!-~]{1,80}",
+            tail in "[ \t]{0,2}",
+        ) {
+            prop_assert_eq!(read(&[format!("{scheme}{token}{tail}").as_bytes()]), Ok(token));
+        }
+
+        #[test]
+        fn any_header_gives_a_refusal_or_its_second_word(
+            start in "(Bearer |Bearer|Bear|)",
+            rest in prop::collection::vec(prop_oneof![9 => 0x20..0x7f_u8, 1 => Just(b'\t'), 1 => 0x80_u8..], 0..12),
+        ) {
+            let value = [start.as_bytes(), &rest].concat();
+            if let Ok(token) = read(&[&value]) {
+                let words: Vec<&str> = str::from_utf8(&value).unwrap().split_ascii_whitespace().collect();
+                prop_assert_eq!(words, ["Bearer", &token]);
+                prop_assert!(token.is_ascii());
+            }
+        }
+
+        #[test]
+        fn a_known_prefix_is_never_opaque_whatever_follows(
+            prefix in prop::sample::select([&GITLAB[..], &GITHUB, &["sgs_"]].concat()),
+            rest in "[A-Za-z0-9_.-]{0,60}",
+        ) {
+            prop_assert!(!Token::new(&[prefix, &rest].concat()).is_opaque());
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The trait that every kind of credential implements.
+
+use futures_util::future::BoxFuture;
+
+use super::principal::Principal;
+use super::token::Token;
+use crate::base::status::{Finding, Status};
+use crate::mcp::refusal::Refusal;
+
+/// Decides whose token this is.
+///
+/// ```
+/// use seatgate::{Principal, Refusal, Token, Verdict, Verifier};
+///
+/// struct ApiKeys(std::collections::HashMap<[u8; 32], String>);
+///
+/// impl Verifier for ApiKeys {
+///     fn kind(&self) -> &'static str {
+///         "api-key"
+///     }
+///
+///     async fn verify(&self, token: &Token) -> Verdict {
+///         if !token.expose().starts_with("key_") {
+///             return Verdict::NotMine;
+///         }
+///         match self.0.get(token.digest()) {
+///             Some(user) => Verdict::Valid(Principal::new("urn:example:keys", user, user)),
+///             None => Verdict::Invalid(Refusal::InvalidToken("no such key".into())),
+///         }
+///     }
+/// }
+/// ```
+pub trait Verifier: Send + Sync + 'static {
+    /// The kind of credential, as `X-Auth-Source` names it.
+    fn kind(&self) -> &'static str;
+
+    /// Judges a token that this verifier can tell, without the network, to be its own. It runs on every
+    /// request, so it should cache what is costly.
+    fn verify(&self, token: &Token) -> impl Future<Output = Verdict> + Send;
+
+    /// What [`verify`](Self::verify) would prove, if that is in the cache. Every source of a route is asked
+    /// this before any has to look inside the token.
+    fn recall(&self, _token: &Token) -> Option<Principal> {
+        None
+    }
+
+    /// Whether [`verify_opaque`](Self::verify_opaque) can judge anything.
+    fn takes_opaque_tokens(&self) -> bool {
+        false
+    }
+
+    /// Judges a token of no known shape that every source has called [`Verdict::NotMine`]. At most one
+    /// verifier of a route is asked.
+    fn verify_opaque(&self, _token: &Token) -> impl Future<Output = Verdict> + Send {
+        async { Verdict::NotMine }
+    }
+
+    /// Whether anyone in the world can get a valid token, so that the source needs an [`Admission`](crate::Admission).
+    fn is_public(&self) -> bool {
+        false
+    }
+
+    /// The OAuth issuer that clients can get a token from, for the resource's metadata.
+    fn authorization_server(&self) -> Option<String> {
+        None
+    }
+
+    /// Resolves when earlier verdicts may no longer hold, so that open streams are judged again at once.
+    /// Without it they are judged when their [`Principal`] stops being fresh.
+    fn changed(&self) -> impl Future<Output = ()> + Send {
+        std::future::pending()
+    }
+
+    /// Readiness and counters, without I/O.
+    fn status(&self) -> Status {
+        Status::default()
+    }
+
+    /// Tries whatever the verifier depends on, and says what to fix.
+    fn diagnose(&self) -> impl Future<Output = Vec<Finding>> + Send {
+        async { Vec::new() }
+    }
+}
+
+/// A verifier's answer. Any but `NotMine` is final, so a token that fails at one provider never goes to another.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// The token is not of this verifier's kind.
+    NotMine,
+    /// The token proves this principal.
+    Valid(Principal),
+    /// The token is bad.
+    Invalid(Refusal),
+    /// There is no verdict now. The refusal should be a 503, because a 401 starts a login.
+    Unavailable(Refusal),
+}
+
+/// [`Verifier`] as a trait object.
+pub(super) trait AnyVerifier: Send + Sync {
+    fn kind(&self) -> &'static str;
+    fn verify<'a>(&'a self, token: &'a Token) -> BoxFuture<'a, Verdict>;
+    fn recall(&self, token: &Token) -> Option<Principal>;
+    fn takes_opaque_tokens(&self) -> bool;
+    fn verify_opaque<'a>(&'a self, token: &'a Token) -> BoxFuture<'a, Verdict>;
+    fn is_public(&self) -> bool;
+    fn authorization_server(&self) -> Option<String>;
+    fn changed(&self) -> BoxFuture<'_, ()>;
+    fn status(&self) -> Status;
+    fn diagnose(&self) -> BoxFuture<'_, Vec<Finding>>;
+}
+
+impl<V: Verifier> AnyVerifier for V {
+    fn kind(&self) -> &'static str {
+        Verifier::kind(self)
+    }
+
+    fn verify<'a>(&'a self, token: &'a Token) -> BoxFuture<'a, Verdict> {
+        Box::pin(Verifier::verify(self, token))
+    }
+
+    fn recall(&self, token: &Token) -> Option<Principal> {
+        Verifier::recall(self, token)
+    }
+
+    fn takes_opaque_tokens(&self) -> bool {
+        Verifier::takes_opaque_tokens(self)
+    }
+
+    fn verify_opaque<'a>(&'a self, token: &'a Token) -> BoxFuture<'a, Verdict> {
+        Box::pin(Verifier::verify_opaque(self, token))
+    }
+
+    fn is_public(&self) -> bool {
+        Verifier::is_public(self)
+    }
+
+    fn authorization_server(&self) -> Option<String> {
+        Verifier::authorization_server(self)
+    }
+
+    fn changed(&self) -> BoxFuture<'_, ()> {
+        Box::pin(Verifier::changed(self))
+    }
+
+    fn status(&self) -> Status {
+        Verifier::status(self)
+    }
+
+    fn diagnose(&self) -> BoxFuture<'_, Vec<Finding>> {
+        Box::pin(Verifier::diagnose(self))
+    }
+}

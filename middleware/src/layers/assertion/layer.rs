@@ -1,0 +1,198 @@
+//! Signing an identity, and keeping the result for its next requests.
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use http::{HeaderName, HeaderValue};
+use moka::sync::Cache;
+use serde::Serialize;
+
+use super::AssertionKeys;
+use crate::base::clock;
+use crate::base::error::ConfigError;
+use crate::gate::GateBuilder;
+use crate::identity::Identity;
+use crate::mcp::refusal::Refusal;
+use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+
+const HEADER: HeaderName = HeaderName::from_static("x-auth-assertion");
+const KEYS_PATH: &str = "/.well-known/seatgate/jwks.json";
+const DEFAULT_LIFETIME: u64 = 60;
+const LIFETIMES: RangeInclusive<u64> = 10..=3600;
+const CACHED_BYTES: u64 = 16 << 20;
+
+/// Writes the caller's whole identity into `X-Auth-Assertion`, as a short-lived JWT for one service. A
+/// service that checks it need not trust the network between itself and this layer.
+///
+/// It needs a credential layer outside it. Mount it inside [`StampLayer`](crate::StampLayer), which would
+/// take the header for a client's.
+///
+/// ```
+/// use seatgate::{AssertionKeys, AssertionLayer};
+///
+/// # let secret = [7; 32];
+/// let keys = AssertionKeys::new(&secret)?;
+/// let layer = AssertionLayer::new(keys, "https://mcp.example.com", "http://127.0.0.1:3001/mcp")?;
+/// # Ok::<(), seatgate::ConfigError>(())
+/// ```
+#[derive(Clone)]
+pub struct AssertionLayer {
+    keys: AssertionKeys,
+    issuer: String,
+    audience: String,
+    /// In seconds.
+    lifetime: u64,
+    hasher: RandomState,
+    /// By the hash of their claims.
+    signed: Cache<u64, Arc<Signed>>,
+}
+
+struct Signed {
+    identity: Identity,
+    header: HeaderValue,
+    /// The Unix times at which it is handed out.
+    fresh: Range<u64>,
+}
+
+impl AssertionLayer {
+    /// Signs with `keys`. The service must insist on this `issuer` and `audience`.
+    pub fn new(keys: AssertionKeys, issuer: &str, audience: &str) -> Result<Self, ConfigError> {
+        if issuer.trim().is_empty() || audience.trim().is_empty() {
+            let message =
+                "an assertion needs an issuer and an audience, or any service's would pass: name them";
+            return Err(ConfigError::new("assertion_audience", message));
+        }
+        Ok(Self {
+            keys,
+            issuer: issuer.to_owned(),
+            audience: audience.to_owned(),
+            lifetime: DEFAULT_LIFETIME,
+            hasher: RandomState::new(),
+            signed: cache(),
+        })
+    }
+
+    /// How long an assertion is valid: a minute unless set. It is reused for the first half of that.
+    pub fn lifetime(self, lifetime: Duration) -> Result<Self, ConfigError> {
+        if !LIFETIMES.contains(&lifetime.as_secs()) {
+            return Err(ConfigError::new("lifetime", "an assertion's lifetime must be between 10s and 1h"));
+        }
+        Ok(Self { lifetime: lifetime.as_secs(), signed: cache(), ..self })
+    }
+
+    pub(super) fn header(&self, identity: &Identity) -> Option<HeaderValue> {
+        let now = clock::now().duration_since(UNIX_EPOCH).ok()?.as_secs();
+        let caller = Caller::of(identity);
+        let key = self.hasher.hash_one(&caller);
+        // The hash only finds a candidate. Nobody gets an assertion whose claims are not exactly theirs.
+        let fits =
+            |signed: &Arc<Signed>| signed.fresh.contains(&now) && Caller::of(&signed.identity) == caller;
+        if let Some(signed) = self.signed.get(&key).filter(fits) {
+            return Some(signed.header.clone());
+        }
+        let claims =
+            Claims { iss: &self.issuer, aud: &self.audience, iat: now, exp: now + self.lifetime, caller };
+        let mut header = HeaderValue::try_from(self.keys.sign(&serde_json::to_vec(&claims).ok()?)?).ok()?;
+        header.set_sensitive(true);
+        let fresh = now..now + self.lifetime / 2;
+        self.signed
+            .insert(key, Arc::new(Signed { identity: identity.clone(), header: header.clone(), fresh }));
+        Some(header)
+    }
+}
+
+impl GateBuilder {
+    /// Signs the identity for the service, and publishes the keys at `/.well-known/seatgate/jwks.json`.
+    pub fn assertion(mut self, assertion: AssertionLayer) -> Self {
+        self.optional.documents.retain(|(path, _)| *path != KEYS_PATH);
+        self.optional.documents.push((KEYS_PATH, assertion.keys.jwks()));
+        self.optional.assertion = Some(Arc::new(assertion));
+        self
+    }
+}
+
+impl fmt::Debug for AssertionLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AssertionLayer")
+            .field("issuer", &self.issuer)
+            .field("audience", &self.audience)
+            .finish_non_exhaustive()
+    }
+}
+
+stage_layer!(AssertionLayer);
+
+impl Stage for AssertionLayer {
+    const NAME: &'static str = "assertion";
+
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+        let identity = call.identity()?;
+        if identity.is_anonymous() {
+            call.request.headers_mut().remove(HEADER);
+        } else {
+            let header = self.header(identity).ok_or_else(|| {
+                tracing::error!("an assertion could not be signed: check the system's clock");
+                Refusal::Misconfigured
+            })?;
+            call.request.headers_mut().insert(HEADER, header);
+        }
+        next.run(call).await
+    }
+}
+
+fn cache() -> Cache<u64, Arc<Signed>> {
+    // The identity that an entry keeps alive is about as large as its header.
+    let weight = |_: &u64, signed: &Arc<Signed>| u32::try_from(signed.header.len() * 2).unwrap_or(u32::MAX);
+    Cache::builder().max_capacity(CACHED_BYTES).weigher(weight).build()
+}
+
+#[derive(Serialize)]
+struct Claims<'a> {
+    iss: &'a str,
+    aud: &'a str,
+    iat: u64,
+    exp: u64,
+    #[serde(flatten)]
+    caller: Caller<'a>,
+}
+
+/// All that the `X-Auth-*` headers say, under the same names but for `sub`.
+#[derive(Hash, PartialEq, Serialize)]
+struct Caller<'a> {
+    sub: &'a str,
+    name: &'a str,
+    subject: &'a str,
+    issuer: &'a str,
+    source: &'a str,
+    scopes: &'a [String],
+    groups: &'a [String],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    client: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    agent: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    plane: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    generation: Option<u64>,
+}
+
+impl<'a> Caller<'a> {
+    fn of(identity: &'a Identity) -> Self {
+        Self {
+            sub: identity.user_id(),
+            name: identity.display_name(),
+            subject: identity.subject(),
+            issuer: identity.issuer(),
+            source: identity.source(),
+            scopes: identity.scopes(),
+            groups: identity.groups(),
+            client: identity.client(),
+            agent: identity.node_id(),
+            plane: identity.plane(),
+            generation: identity.generation(),
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! One line per decision.
+
+mod line;
+mod log;
+#[cfg(test)]
+mod tests;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::time::SystemTime;
+
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
+
+pub use log::AuditLog;
+
+use self::line::Facts;
+use crate::base::body::Body;
+use crate::base::{clock, headers};
+use crate::gate::GateBuilder;
+use crate::identity::Identity;
+use crate::mcp::message::Message;
+use crate::mcp::refusal::Refusal;
+use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const LONGEST_REQUEST_ID: usize = 128;
+
+/// Writes one JSON line for each request that the layers inside it allow or refuse, so mount it outermost.
+/// A line never holds a token or an argument's value.
+///
+/// The request and its response get the line's id as `X-Request-Id`.
+///
+/// ```no_run
+/// use seatgate::{AuditLayer, AuditLog};
+///
+/// # async fn serve(_: AuditLayer) {}
+/// # async fn run() -> Result<(), seatgate::ConfigError> {
+/// let log = AuditLog::open("audit.jsonl")?;
+/// serve(AuditLayer::new("/mcp", log.clone())).await;
+/// log.flush().await;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct AuditLayer {
+    route: Arc<str>,
+    log: AuditLog,
+    /// A gate's stages share one [`Call`]. Layers that are mounted one by one have to report back.
+    alone: bool,
+}
+
+impl AuditLayer {
+    /// `route` tells this endpoint's lines from those of others in the same log.
+    pub fn new(route: &str, log: AuditLog) -> Self {
+        Self { route: route.into(), log, alone: true }
+    }
+}
+
+impl GateBuilder {
+    /// Records every decision of the gate.
+    pub fn audit(mut self, audit: AuditLayer) -> Self {
+        self.optional.audit = Some(Arc::new(AuditLayer { alone: false, ..audit }));
+        self
+    }
+}
+
+stage_layer!(AuditLayer);
+
+impl Stage for AuditLayer {
+    const NAME: &'static str = "audit";
+
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+        let id = request_id(call.request.headers_mut());
+        let witness = self.alone.then(Witness::default);
+        if let Some(witness) = &witness {
+            call.request.extensions_mut().insert(witness.clone());
+        }
+        let mut entry = Entry { layer: self, call, id, time: clock::now(), witness, written: false };
+        let outcome = next.run(entry.call).await;
+        let mut response = entry.call.settle(outcome);
+        entry.write(Some(&response));
+        response.headers_mut().insert(REQUEST_ID, entry.id.clone());
+        Ok(response)
+    }
+}
+
+/// Travels with a request to gather what separately mounted layers learn about it.
+#[derive(Clone, Default)]
+pub(crate) struct Witness(Arc<Mutex<Learned>>);
+
+#[derive(Default)]
+struct Learned {
+    identity: Option<Identity>,
+    message: Option<Message>,
+    reported: Option<Refusal>,
+    rule: Option<Arc<str>>,
+    forwarded: Option<bool>,
+}
+
+impl Witness {
+    /// Layers finish from the inside out, and the innermost knows best.
+    pub(crate) fn note(&self, call: &Call) {
+        let mut learned = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        learned.identity = learned.identity.take().or_else(|| call.identity.clone());
+        learned.message = learned.message.take().or_else(|| call.message.clone());
+        learned.reported = learned.reported.take().or_else(|| call.reported.clone());
+        learned.rule = learned.rule.take().or_else(|| call.rule.clone());
+        learned.forwarded.get_or_insert(was_forwarded(call));
+    }
+}
+
+/// A line that is owed. A caller who hangs up drops the request's future, and must not get by unrecorded.
+struct Entry<'a> {
+    layer: &'a AuditLayer,
+    call: &'a mut Call,
+    id: HeaderValue,
+    time: SystemTime,
+    witness: Option<Witness>,
+    written: bool,
+}
+
+impl Entry<'_> {
+    fn write(&mut self, response: Option<&Response<Body>>) {
+        self.written = true;
+        let call = &*self.call;
+        let learned = self.witness.take().map(|witness| {
+            witness.note(call);
+            std::mem::take(&mut *witness.0.lock().unwrap_or_else(PoisonError::into_inner))
+        });
+        let (identity, message, reported, rule) = match &learned {
+            Some(learned) => (&learned.identity, &learned.message, &learned.reported, &learned.rule),
+            None => (&call.identity, &call.message, &call.reported, &call.rule),
+        };
+        let facts = Facts {
+            time: self.time,
+            request_id: self.id.to_str().unwrap_or_default(),
+            route: &self.layer.route,
+            http_method: &call.method,
+            identity: identity.as_ref(),
+            message: message.as_ref(),
+            reported: reported.as_ref(),
+            rule: rule.as_deref(),
+            forwarded: learned.as_ref().and_then(|all| all.forwarded).unwrap_or_else(|| was_forwarded(call)),
+            status: response.map(Response::status),
+            refusal: response.and_then(|response| response.extensions().get()),
+        };
+        if let Some(line) = facts.line() {
+            self.layer.log.append(&line);
+        }
+    }
+}
+
+impl Drop for Entry<'_> {
+    fn drop(&mut self) {
+        if !self.written {
+            self.write(None);
+        }
+    }
+}
+
+/// Every audited request has an id among its headers, until the inner service takes it.
+fn was_forwarded(call: &Call) -> bool {
+    call.request.headers().is_empty()
+}
+
+/// Keeps the id that an ingress gave the request, if it is a plain one, and otherwise gives it one.
+fn request_id(headers: &mut HeaderMap) -> HeaderValue {
+    static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+
+    let is_plain = |id: &&HeaderValue| {
+        (1..=LONGEST_REQUEST_ID).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic)
+    };
+    if let Some(id) = headers::only(headers, &REQUEST_ID).ok().flatten().filter(is_plain) {
+        return id.clone();
+    }
+    let number = u128::from(*PROCESS) << 64 | u128::from(COUNT.fetch_add(1, Ordering::Relaxed));
+    let id = HeaderValue::try_from(format!("{number:032x}")).unwrap_or(HeaderValue::from_static("-"));
+    headers.insert(REQUEST_ID, id.clone());
+    id
+}

@@ -1,0 +1,243 @@
+//! Ends responses whose credential has died, or that the rules no longer allow.
+//!
+//! A credential that is withdrawn (revoked, rotated, no longer admitted) ends everything at once. One that
+//! merely expires, or cannot be checked, ends listening streams and leaves a running call its grace:
+//! cutting a call makes the client repeat its side effects.
+
+mod review;
+#[cfg(test)]
+pub(crate) mod test_support;
+#[cfg(test)]
+mod tests;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use http::Method;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use self::review::Review;
+use crate::base::body::is_event_stream;
+use crate::base::clock;
+use crate::identity::Identity;
+use crate::identity::authenticator::Door;
+use crate::identity::token::Token;
+use crate::mcp::method::LISTEN;
+use crate::mcp::refusal::Refusal;
+use crate::policy::policies::Policies;
+use crate::stage::{Call, Next, Outcome, abort};
+
+pub(crate) const DEFAULT_GRACE: Duration = Duration::from_secs(300);
+
+/// Most calls are over by then, and are never judged twice.
+const FIRST_LOOK: Duration = Duration::from_millis(250);
+/// Keeps a source that changes all the time from making its streams spin.
+const SETTLE: Duration = Duration::from_millis(50);
+const RETRY: Duration = Duration::from_secs(1);
+const DEFAULT_FRESHNESS: Duration = Duration::from_secs(30);
+
+/// A route's door, and what has become of it since its streams were opened.
+#[derive(Debug)]
+pub(crate) struct Post {
+    pub door: Door,
+    pub grace: Duration,
+    pub policies: Policies,
+    fate: watch::Sender<Fate>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Fate {
+    Open,
+    Draining,
+    Succeeded(Arc<Post>),
+    Removed,
+}
+
+impl Post {
+    pub fn new(door: Door, grace: Duration, policies: Policies) -> Self {
+        Self { door, grace, policies, fate: watch::Sender::new(Fate::Open) }
+    }
+
+    /// Sets the fate. A post that is succeeded or removed stays so.
+    pub fn meet(&self, fate: Fate) {
+        self.fate.send_if_modified(|current| {
+            let live = matches!(current, Fate::Open | Fate::Draining);
+            if live {
+                *current = fate;
+            }
+            live
+        });
+    }
+
+    pub fn is_retired(&self) -> bool {
+        matches!(*self.fate.borrow(), Fate::Succeeded(_) | Fate::Removed)
+    }
+}
+
+/// Runs the rest of the stack under watch, first until the response begins and then until it ends.
+pub(crate) async fn serve(
+    post: Arc<Post>,
+    token: Token,
+    identity: Identity,
+    call: &mut Call,
+    next: Next<'_>,
+) -> Outcome {
+    let first_look = Instant::now() + FIRST_LOOK;
+    let (admitted_at, listening) = (Arc::clone(&post), is_listening(call));
+    let mut pass = Pass { post, token, identity, listening, first_look, outage_since: None, review: None };
+    let mut response = tokio::select! {
+        biased;
+        outcome = next.run(call) => outcome?,
+        // Not a 401, which would invite the client to send the call again.
+        () = pass.until_over() => return Err(Refusal::CallInterrupted),
+    };
+    if abort::is_made(&response) {
+        return Ok(response);
+    }
+    // Only now has the body been read.
+    pass.listening = is_listening(call);
+    let review =
+        pass.review.insert(Review::new(call.message.as_ref(), &admitted_at.policies, &pass.identity));
+    let mut own_events = None;
+    if pass.listening && is_event_stream(response.headers()) {
+        let (events, filter) = review.listen();
+        own_events = Some(events);
+        if let Some(filter) = filter {
+            response = Box::pin(filter.apply(response)).await?;
+        }
+    }
+    Ok(abort::when(move || async move { pass.until_over().await }, response, call, own_events))
+}
+
+/// Whether the response only waits for news, so that ending it loses no work.
+pub(crate) fn is_listening(call: &Call) -> bool {
+    call.method == Method::GET
+        || call.message.as_ref().is_some_and(|message| message.method() == Some(LISTEN))
+}
+
+struct Pass {
+    post: Arc<Post>,
+    token: Token,
+    identity: Identity,
+    listening: bool,
+    first_look: Instant,
+    outage_since: Option<Instant>,
+    /// `None` until the response has begun.
+    review: Option<Review>,
+}
+
+impl Pass {
+    async fn until_over(&mut self) {
+        sleep_until(self.first_look).await;
+        // Boxed, so that the many requests that never get here do not carry its state.
+        let cause = Box::pin(self.follow()).await;
+        tracing::info!(user = ?self.identity.user_id(), cause, "ended an open response");
+    }
+
+    /// Judges the token again whenever the verdict could have changed, and returns why it is over.
+    async fn follow(&mut self) -> &'static str {
+        loop {
+            let post = Arc::clone(&self.post);
+            let mut fate = post.fate.subscribe();
+            match &*fate.borrow_and_update() {
+                Fate::Succeeded(successor) => {
+                    self.post = Arc::clone(successor);
+                    continue;
+                }
+                Fate::Removed => return "route-removed",
+                Fate::Draining if self.listening => return "draining",
+                Fate::Draining | Fate::Open => {}
+            }
+            let grace = if self.listening { Duration::ZERO } else { post.grace };
+            // Neither the fate nor the expiry waits for a provider that is slow to answer.
+            tokio::select! {
+                biased;
+                () = expiry(self.identity.clone(), grace) => return Refusal::ExpiredToken.reason(),
+                _ = fate.changed() => {}
+                cause = self.withdrawal(&post, grace) => return cause,
+            }
+        }
+    }
+
+    /// Resolves when `post` would no longer serve this request, for any reason but expiry.
+    async fn withdrawal(&mut self, post: &Post, grace: Duration) -> &'static str {
+        let door = &post.door;
+        // New rules do not wait for a provider either.
+        if let Err(cause) = self.review(post).await {
+            return cause;
+        }
+        loop {
+            // Polled before the verdict, so that no change slips in between.
+            let mut changed = pin!(door.changed());
+            let missed = (&mut changed).now_or_never().is_some();
+            let verdict = door.enter(&self.token, &mut None).await;
+            if self.identity.principal().is_expired() {
+                // No verdict on an expired token says whether it was also withdrawn.
+                return std::future::pending().await;
+            }
+            let look_again = match self.next_look(verdict, grace) {
+                Ok(time) => time,
+                Err(cause) => return cause,
+            };
+            if let Err(cause) = self.review(post).await {
+                return cause;
+            }
+            tokio::select! {
+                () = sleep_until(look_again) => {}
+                () = async { if !missed { changed.await; } sleep(SETTLE).await } => {}
+            }
+        }
+    }
+
+    async fn review(&mut self, post: &Post) -> Result<(), &'static str> {
+        let Some(review) = &mut self.review else { return Ok(()) };
+        review.check(&post.policies, &self.identity).await
+    }
+
+    fn next_look(
+        &mut self,
+        verdict: Result<Identity, Refusal>,
+        grace: Duration,
+    ) -> Result<Instant, &'static str> {
+        let now = Instant::now();
+        match verdict {
+            Ok(current) if names(&current) != names(&self.identity) => Err("renamed"),
+            Ok(current) => {
+                self.outage_since = None;
+                let fresh_until = current.principal().fresh_until().unwrap_or(now + DEFAULT_FRESHNESS);
+                if current.groups() != self.identity.groups() {
+                    self.identity = current;
+                }
+                Ok(if fresh_until > now { fresh_until } else { now + RETRY })
+            }
+            // A provider can find a token expired before our clock does.
+            Err(
+                lapse @ (Refusal::ProviderUnavailable(_)
+                | Refusal::StoreUnavailable
+                | Refusal::Overloaded
+                | Refusal::ExpiredToken),
+            ) => {
+                let end = *self.outage_since.get_or_insert(now) + grace;
+                if end > now { Ok(end.min(now + RETRY)) } else { Err(lapse.reason()) }
+            }
+            Err(refusal) => Err(refusal.reason()),
+        }
+    }
+}
+
+fn names(identity: &Identity) -> [&str; 3] {
+    [identity.user_id(), identity.issuer(), identity.subject()]
+}
+
+/// Resolves `grace` after the credential expires. It sleeps in steps, since the wall clock can jump.
+async fn expiry(identity: Identity, grace: Duration) {
+    let Some(end) = identity.expires_at().and_then(|time| time.checked_add(grace)) else {
+        return std::future::pending().await;
+    };
+    while let Some(left) = end.duration_since(clock::now()).ok().filter(|left| !left.is_zero()) {
+        sleep(left.min(DEFAULT_FRESHNESS)).await;
+    }
+}

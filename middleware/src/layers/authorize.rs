@@ -1,0 +1,57 @@
+//! The stage that asks a policy about requests, and has replies filtered by it.
+
+use http::header::ACCEPT_ENCODING;
+
+use super::inspect::InspectLayer;
+use crate::gate::GateBuilder;
+use crate::policy::Policy;
+use crate::policy::filter::Filter;
+use crate::policy::policies::Policies;
+use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+
+/// Refuses what a [`Policy`] does not allow, and takes what it does not list out of replies: tools, prompts,
+/// resources, their contents and news of them. It needs a credential layer outside it.
+#[derive(Clone, Debug)]
+pub struct PolicyLayer {
+    policies: Policies,
+    inspect: InspectLayer,
+}
+
+impl PolicyLayer {
+    /// Enforces `policy`.
+    pub fn new(policy: impl Policy) -> Self {
+        Self::of(Policies::of(policy))
+    }
+
+    pub(crate) fn of(policies: Policies) -> Self {
+        Self { policies, inspect: InspectLayer::default() }
+    }
+}
+
+impl GateBuilder {
+    /// Lets callers do and see only what `policy` allows. Without one they may do all.
+    pub fn policy(mut self, policy: impl Policy) -> Self {
+        self.optional.policies = Policies::of(policy);
+        self
+    }
+}
+
+stage_layer!(PolicyLayer);
+
+impl Stage for PolicyLayer {
+    const NAME: &'static str = "authorize";
+
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+        self.inspect.ensure(call).await?;
+        let caller = call.identity()?.clone();
+        if let Some(message) = &call.message {
+            self.policies.judge(&caller, message, &mut call.rule).await?;
+        }
+        let policies = self.policies.clone();
+        let Some(filter) = Filter::for_reply_to(call, move |target| policies.lists(&caller, target)) else {
+            return next.run(call).await;
+        };
+        call.request.headers_mut().remove(ACCEPT_ENCODING);
+        filter.apply(next.run(call).await?).await
+    }
+}

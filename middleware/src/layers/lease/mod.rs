@@ -1,0 +1,204 @@
+//! One live session per seat.
+
+mod store;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use http::{HeaderMap, Method, StatusCode};
+use tokio::runtime::Handle;
+use tokio::time::{Instant, sleep_until};
+
+use self::store::{Ledger, Request, Slot};
+use super::session::SESSION_ID;
+use crate::base::error::ConfigError;
+use crate::gate::GateBuilder;
+use crate::mcp::message::Message;
+use crate::mcp::refusal::Refusal;
+use crate::stage::{Call, Next, Outcome, Stage, abort, stage_layer};
+
+const DEFAULT_TERM: Duration = Duration::from_secs(30);
+
+/// Refuses a seat's second live session on one route, with [`Refusal::SeatInUse`].
+///
+/// A session holds its seat's lease while it has a request or stream open, and for a term after that. It
+/// gives the lease up with `DELETE`, or when the service no longer knows it. Requests without a session,
+/// as all are from revision 2026-07-28 on, and callers that are not seats are not limited.
+///
+/// Mount it inside [`InspectLayer`](crate::InspectLayer) and [`SessionLayer`](crate::SessionLayer), or
+/// give it to [`GateBuilder::single_session`]. Clones share their leases.
+#[derive(Clone)]
+pub struct SingleSessionLayer {
+    route: Arc<str>,
+    ledger: Ledger,
+    term: Duration,
+}
+
+impl SingleSessionLayer {
+    /// Keeps leases in memory. A seat has one for each `route`.
+    pub fn new(route: &str) -> Self {
+        Self { route: route.into(), ledger: Ledger::Memory(Arc::default()), term: DEFAULT_TERM }
+    }
+
+    /// Keeps leases in Redis, so that replicas agree. It costs each request of a session one round trip.
+    #[cfg(feature = "redis")]
+    #[must_use]
+    pub fn redis(mut self, redis: &crate::store::redis::Redis) -> Self {
+        self.ledger = Ledger::Redis(redis.clone());
+        self
+    }
+
+    /// How long a silent session keeps its seat: 30 s unless set.
+    pub fn lease(mut self, term: Duration) -> Result<Self, ConfigError> {
+        if !(Duration::from_secs(1)..=Duration::from_secs(24 * 60 * 60)).contains(&term) {
+            return Err(ConfigError::new("session_lease", "the lease must be between 1s and 24h"));
+        }
+        self.term = term;
+        Ok(self)
+    }
+}
+
+impl GateBuilder {
+    /// Allows each seat one live session.
+    pub fn single_session(mut self, layer: SingleSessionLayer) -> Self {
+        self.optional.lease = Some(Arc::new(layer));
+        self
+    }
+}
+
+impl fmt::Debug for SingleSessionLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SingleSessionLayer").field("route", &self.route).finish_non_exhaustive()
+    }
+}
+
+stage_layer!(SingleSessionLayer);
+
+impl Stage for SingleSessionLayer {
+    const NAME: &'static str = "lease";
+
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+        let caller = call.identity()?;
+        if call.method == Method::POST && call.message.is_none() {
+            tracing::error!("SingleSessionLayer got an unread body: mount InspectLayer outside it");
+            return Err(Refusal::Misconfigured);
+        }
+        let session = holder_of(call.request.headers());
+        let opens = call.message.as_ref().and_then(Message::method) == Some("initialize");
+        let Some((plane, generation)) = caller.principal().seat().filter(|_| opens || session.is_some())
+        else {
+            return next.run(call).await;
+        };
+        let slot =
+            self.ledger.slot([plane, &generation.to_string(), &self.route, caller.subject()], self.term);
+        let lease = Lease::new(slot, session)?;
+        if call.method != Method::DELETE {
+            return serve(lease, call, next).await;
+        }
+        // A session that has lost its seat may still be ended. Whatever the service says, its client is done.
+        let outcome = next.run(call).await;
+        lease.release().await;
+        outcome
+    }
+}
+
+async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> Outcome {
+    lease.take(lease.holder.clone()).await?;
+    let outcome = tokio::select! {
+        biased;
+        outcome = next.run(call) => outcome,
+        () = lease.keep() => Err(Refusal::CallInterrupted),
+    };
+    let status = outcome.as_ref().ok().map(|response| response.status());
+    let accepted = outcome.as_ref().ok().filter(|response| response.status().is_success());
+    let opened = accepted.and_then(|response| holder_of(response.headers()));
+    if let Some(session) = opened.filter(|session| *session != lease.holder) {
+        lease.take(session).await?;
+        lease.provisional = false;
+    } else if lease.provisional || status == Some(StatusCode::NOT_FOUND) {
+        // Before the answer, because the client's next move is to initialize again.
+        lease.release().await;
+        return outcome;
+    }
+    Ok(abort::when(move || async move { lease.keep().await }, outcome?, call, None))
+}
+
+/// One request's claim on a seat.
+struct Lease {
+    slot: Slot,
+    holder: String,
+    /// Held for an `initialize`, whose session has no id yet.
+    provisional: bool,
+    renewed: Instant,
+}
+
+impl Lease {
+    fn new(slot: Slot, session: Option<String>) -> Result<Self, Refusal> {
+        let provisional = session.is_none();
+        Ok(Self {
+            slot,
+            holder: session.map_or_else(random_holder, Ok)?,
+            provisional,
+            renewed: Instant::now(),
+        })
+    }
+
+    /// Has `holder` hold the seat, if it is free or this request's.
+    async fn take(&mut self, holder: String) -> Result<(), Refusal> {
+        self.renewed = Instant::now();
+        if !self.slot.ask(&self.holder, Request::Give(&holder)).await? {
+            self.provisional = false;
+            let fix = "end the other session, wait for its lease to lapse, or mint a seat for each client";
+            tracing::debug!(expected = "a free seat", received = "a second session", fix, "a seat is in use");
+            return Err(Refusal::SeatInUse);
+        }
+        self.holder = holder;
+        Ok(())
+    }
+
+    /// Renews the lease, and resolves if another session has it.
+    async fn keep(&mut self) {
+        loop {
+            sleep_until(self.renewed + self.slot.term / 3).await;
+            self.renewed = Instant::now();
+            if self.slot.ask(&self.holder, Request::Renew).await == Ok(false) {
+                return tracing::info!(cause = Refusal::SeatInUse.reason(), "ended an open response");
+            }
+        }
+    }
+
+    /// If this fails, the lease lapses by itself.
+    async fn release(mut self) {
+        drop(self.slot.ask(&self.holder, Request::Release).await);
+        self.provisional = false;
+    }
+}
+
+/// A client that gives up on its `initialize` must be able to try again at once.
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.provisional
+            && let Ok(runtime) = Handle::try_current()
+        {
+            let (slot, holder) = (self.slot.clone(), std::mem::take(&mut self.holder));
+            runtime.spawn(async move { slot.ask(&holder, Request::Release).await });
+        }
+    }
+}
+
+/// A digest, so that a lease has a fixed size and Redis learns no session id.
+fn holder_of(headers: &HeaderMap) -> Option<String> {
+    headers.get(SESSION_ID).map(|id| URL_SAFE_NO_PAD.encode(digest(&SHA256, id.as_bytes())))
+}
+
+fn random_holder() -> Result<String, Refusal> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|_| Refusal::Overloaded)?;
+    Ok(URL_SAFE_NO_PAD.encode(bytes))
+}

@@ -1,0 +1,118 @@
+//! RFC 9728 metadata, and the `WWW-Authenticate` challenges that point at it.
+
+use std::sync::Arc;
+
+use http::{HeaderValue, Method};
+use serde_json::json;
+
+use crate::base::body::json_response;
+use crate::base::error::ConfigError;
+use crate::base::resource::Resource;
+use crate::base::scopes;
+use crate::identity::source::Source;
+use crate::mcp::refusal::Refusal;
+use crate::stage::{Call, Check, Checked, Outcome, stage_layer};
+
+/// Serves a resource's OAuth metadata without a token, and makes the challenges of the layers inside it
+/// point there. Every URL comes from the configured resource, never from a request.
+///
+/// If no source has an authorization server, the metadata path is 404 and challenges do not name it:
+/// a client with a static token would otherwise drop it and start a login.
+#[derive(Clone, Debug)]
+pub struct MetadataLayer {
+    resource: Resource,
+    path: String,
+    sources: Vec<Source>,
+    challenge: Arc<Challenge>,
+}
+
+impl MetadataLayer {
+    /// For the resource at `url`, whose tokens come from `sources` and should have `scopes`.
+    pub fn new(url: &str, sources: &[Source], scopes: &[String]) -> Result<Self, ConfigError> {
+        let resource = Resource::parse(url)?;
+        scopes::check("advertised_scopes", scopes)?;
+        let sources: Vec<Source> =
+            sources.iter().filter(|source| source.authorization_server().is_some()).cloned().collect();
+        let path = resource.metadata_path();
+        let mut challenge = Challenge::default();
+        if !sources.is_empty() {
+            challenge.metadata_url = Some(format!("{}{path}", resource.origin()));
+            challenge.scopes = scopes.iter().filter(|scope| is_advertisable(scope)).cloned().collect();
+        }
+        Ok(Self { resource, path, sources, challenge: Arc::new(challenge) })
+    }
+
+    pub(crate) fn serves(&self, path: &str) -> bool {
+        path.strip_suffix('/').unwrap_or(path) == self.path
+    }
+
+    fn document(&self) -> String {
+        let servers: Vec<String> = self.sources.iter().filter_map(Source::authorization_server).collect();
+        let mut document = json!({
+            "resource": self.resource.url(),
+            "authorization_servers": servers,
+            "bearer_methods_supported": ["header"],
+        });
+        if !self.challenge.scopes.is_empty() {
+            document["scopes_supported"] = json!(self.challenge.scopes);
+        }
+        document.to_string()
+    }
+}
+
+stage_layer!(MetadataLayer);
+
+impl Check for MetadataLayer {
+    const NAME: &'static str = "metadata";
+
+    fn check(&self, call: &mut Call) -> Checked {
+        if !self.serves(call.request.uri().path()) {
+            call.challenge = Some(Arc::clone(&self.challenge));
+            return Ok(None);
+        }
+        if self.sources.is_empty() {
+            return Err(Refusal::NotFound);
+        }
+        publish(&call.method, || self.document()).map(Some)
+    }
+}
+
+/// Answers a request for a JSON document that can only be read.
+pub(crate) fn publish(method: &Method, document: impl FnOnce() -> String) -> Outcome {
+    match *method {
+        Method::GET | Method::HEAD => Ok(json_response(document())),
+        _ => Err(Refusal::MethodNotAllowed("GET, HEAD")),
+    }
+}
+
+/// What a route tells clients about getting a token.
+#[derive(Debug, Default)]
+pub(crate) struct Challenge {
+    metadata_url: Option<String>,
+    scopes: Vec<String>,
+}
+
+impl Challenge {
+    /// The `WWW-Authenticate` value, asking for `scopes` or else the route's own.
+    pub fn header(&self, error: Option<&str>, scopes: Option<&[String]>) -> Option<HeaderValue> {
+        let scopes = scopes.unwrap_or(&self.scopes).iter().map(String::as_str);
+        let scope = scopes.filter(|scope| is_advertisable(scope)).collect::<Vec<_>>().join(" ");
+        let parameters: Vec<String> = [
+            ("error", error),
+            ("resource_metadata", self.metadata_url.as_deref()),
+            ("scope", Some(scope.as_str()).filter(|scope| !scope.is_empty())),
+        ]
+        .into_iter()
+        .filter_map(|(name, value)| Some(format!("{name}=\"{}\"", value?)))
+        .collect();
+        // RFC 6750 wants at least one parameter.
+        let parameters =
+            if parameters.is_empty() { "realm=\"mcp\"".to_owned() } else { parameters.join(", ") };
+        HeaderValue::try_from(format!("Bearer {parameters}")).ok()
+    }
+}
+
+/// A refresh token is the client's affair, so a resource does not ask for `offline_access`.
+fn is_advertisable(scope: &str) -> bool {
+    scopes::is_scope(scope) && scope != "offline_access"
+}

@@ -1,0 +1,232 @@
+//! Rate limits per caller and tool.
+
+mod memory;
+#[cfg(feature = "redis")]
+mod shared;
+#[cfg(test)]
+mod tests;
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use wildmatch::WildMatch;
+
+use self::memory::Buckets;
+use super::inspect::InspectLayer;
+use crate::base::error::ConfigError;
+use crate::gate::GateBuilder;
+use crate::identity::Identity;
+use crate::mcp::json::Key;
+use crate::mcp::message::Message;
+use crate::mcp::method::{LONGEST_NAME, is_free};
+use crate::mcp::refusal::Refusal;
+use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+
+const LONGEST_PERIOD: Duration = Duration::from_secs(366 * 24 * 60 * 60);
+/// Redis tells the time in microseconds.
+const SHORTEST_INTERVAL: Duration = Duration::from_micros(1);
+
+/// How many requests each caller may make. An allowance can be spent at once, and comes back evenly.
+///
+/// Clones share their counts, until one of them is changed.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RateLimit {
+    requests: NonZeroU32,
+    per: Duration,
+    tools: Vec<WildMatch>,
+    per_tool: bool,
+    buckets: Arc<Buckets>,
+}
+
+impl RateLimit {
+    /// Allows `requests` in each `per`, not counting the handshake, pings, list calls and notifications.
+    pub fn new(requests: u32, per: Duration) -> Result<Self, ConfigError> {
+        let requests = NonZeroU32::new(requests).ok_or_else(|| {
+            ConfigError::new(
+                "requests",
+                "a limit allows at least 1 request: to allow none, write a deny rule",
+            )
+        })?;
+        if per > LONGEST_PERIOD || per / requests.get() < SHORTEST_INTERVAL {
+            let message = "the period must be at most a year, and leave each request at least a microsecond";
+            return Err(ConfigError::new("per", message));
+        }
+        let buckets = Arc::new(Buckets::new(requests, per));
+        Ok(Self { requests, per, tools: Vec::new(), per_tool: false, buckets })
+    }
+
+    /// Counts only the calls of these tools. In a glob, `*` stands for any text and `?` for one character.
+    pub fn tools(self, globs: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
+        let glob = |text: &str| WildMatch::new(&Key::fold(text.trim()));
+        let tools: Vec<WildMatch> = globs.into_iter().map(|text| glob(text.as_ref())).collect();
+        if tools.is_empty() || tools.iter().any(|glob| glob.pattern_chars().is_empty()) {
+            return Err(ConfigError::new(
+                "tools",
+                "`tools` is empty or has an empty entry: fill it in, or leave it out",
+            ));
+        }
+        Ok(Self { tools, ..self.anew() })
+    }
+
+    /// Gives each tool an allowance of its own, in place of one for all of them together.
+    pub fn per_tool(self, per_tool: bool) -> Self {
+        Self { per_tool, ..self.anew() }
+    }
+
+    fn anew(self) -> Self {
+        Self { buckets: Arc::new(Buckets::new(self.requests, self.per)), ..self }
+    }
+
+    /// Equal for limits that count alike, so that replicas agree whatever the order of their limits.
+    fn id(&self, route: &str) -> Digest {
+        let mut globs: Vec<String> = self.tools.iter().map(WildMatch::pattern).collect();
+        globs.sort();
+        let terms = format!("{} {} {}", self.requests, self.per.as_micros(), self.per_tool);
+        hash([route, &terms].into_iter().chain(globs.iter().map(String::as_str)))
+    }
+}
+
+/// Refuses a caller who is over any of its [`RateLimit`]s, with 429 and `Retry-After`. A refused call uses
+/// up nothing. It needs a credential layer outside it.
+///
+/// ```
+/// use std::time::Duration;
+/// use seatgate::{RateLimit, RateLimitLayer};
+///
+/// let searches = RateLimit::new(100, Duration::from_secs(60))?.tools(["query_*"])?;
+/// let layer = RateLimitLayer::new("/mcp", [searches]);
+/// # Ok::<(), seatgate::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct RateLimitLayer {
+    limits: Arc<[Placed]>,
+    #[cfg(feature = "redis")]
+    shared: Option<Arc<shared::Shared>>,
+    inspect: InspectLayer,
+}
+
+/// A limit on a route.
+#[derive(Debug)]
+struct Placed {
+    id: Digest,
+    name: Arc<str>,
+    limit: RateLimit,
+}
+
+/// One request's claim on one allowance.
+struct Charge<'a> {
+    to: &'a Placed,
+    bucket: Digest,
+}
+
+type Digest = u128;
+
+impl RateLimitLayer {
+    /// `route` tells this endpoint's counts from those of others in the same Redis.
+    pub fn new(route: &str, limits: impl IntoIterator<Item = RateLimit>) -> Self {
+        let mut placed: Vec<Placed> = Vec::new();
+        for (limit, place) in limits.into_iter().zip(1..) {
+            let id = limit.id(route);
+            // A limit that is given twice would be charged twice.
+            if placed.iter().all(|other| other.id != id) {
+                placed.push(Placed { id, name: format!("limit #{place}").into(), limit });
+            }
+        }
+        Self {
+            limits: placed.into(),
+            #[cfg(feature = "redis")]
+            shared: None,
+            inspect: InspectLayer::default(),
+        }
+    }
+
+    /// Shares the counts with every replica on `redis`. While it is down, each counts by itself.
+    #[cfg(feature = "redis")]
+    #[must_use]
+    pub fn shared(self, redis: crate::store::redis::Redis) -> Self {
+        Self { shared: Some(Arc::new(shared::Shared::new(redis))), ..self }
+    }
+
+    fn charges(&self, caller: &Identity, message: &Message) -> Vec<Charge<'_>> {
+        if message.method().is_none_or(is_free) {
+            return Vec::new();
+        }
+        // Another spelling, which a lenient backend would take, must not be another allowance.
+        let tool =
+            message.tool().map(|name| Key::fold(name[..name.floor_char_boundary(LONGEST_NAME)].trim()));
+        let counts = |limit: &RateLimit| {
+            limit.tools.is_empty()
+                || tool.as_ref().is_some_and(|tool| limit.tools.iter().any(|glob| glob.matches(tool)))
+        };
+        let bucket = |limit: &RateLimit| {
+            let tool = tool.as_deref().filter(|_| limit.per_tool).unwrap_or_default();
+            hash([caller.issuer(), caller.subject(), tool])
+        };
+        let counting = self.limits.iter().filter(|placed| counts(&placed.limit));
+        counting.map(|to| Charge { to, bucket: bucket(&to.limit) }).collect()
+    }
+
+    /// Takes all of `charges` or none. The error is the limit that holds out longest, and for how long.
+    async fn take<'a>(&self, charges: &[Charge<'a>]) -> Result<(), (&'a Placed, Duration)> {
+        let longest_wait = |ask: fn(&Buckets, Digest) -> Result<(), Duration>| {
+            let waits = charges.iter().filter_map(|charge| {
+                ask(&charge.to.limit.buckets, charge.bucket).err().map(|wait| (charge.to, wait))
+            });
+            waits.max_by_key(|(_, wait)| *wait).map_or(Ok(()), Err)
+        };
+        #[cfg(feature = "redis")]
+        if let Some(shared) = &self.shared {
+            // Counting here too spares Redis a flood, and leaves no fresh allowance for an outage to hand out.
+            longest_wait(Buckets::peek)?;
+            if let Some(verdict) = shared.take(charges).await {
+                verdict?;
+                // Redis has decided, whatever other requests have taken here meanwhile.
+                return longest_wait(Buckets::take).or(Ok(()));
+            }
+        }
+        if charges.len() > 1 {
+            longest_wait(Buckets::peek)?;
+        }
+        longest_wait(Buckets::take)
+    }
+}
+
+impl GateBuilder {
+    /// Limits how often each caller may call.
+    pub fn rate_limits(mut self, limits: RateLimitLayer) -> Self {
+        self.optional.rate_limit = Some(Arc::new(limits));
+        self
+    }
+}
+
+stage_layer!(RateLimitLayer);
+
+impl Stage for RateLimitLayer {
+    const NAME: &'static str = "rate-limit";
+
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+        self.inspect.ensure(call).await?;
+        let caller = call.identity()?;
+        let charges = call.message.as_ref().map(|message| self.charges(caller, message)).unwrap_or_default();
+        if !charges.is_empty()
+            && let Err((placed, wait)) = self.take(&charges).await
+        {
+            call.rule = Some(Arc::clone(&placed.name));
+            return Err(Refusal::RateLimited(wait));
+        }
+        next.run(call).await
+    }
+}
+
+/// Keys in Redis are made of these, so the format must not change.
+fn hash<'a>(fields: impl IntoIterator<Item = &'a str>) -> Digest {
+    let mut input = Vec::with_capacity(128);
+    for field in fields {
+        input.extend((field.len() as u32).to_be_bytes());
+        input.extend(field.as_bytes());
+    }
+    digest(&SHA256, &input).as_ref().first_chunk().map_or(0, |half| Digest::from_be_bytes(*half))
+}

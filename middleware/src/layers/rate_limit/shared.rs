@@ -1,0 +1,94 @@
+//! Counts that replicas share through Redis.
+
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use redis::Script;
+use tokio::time::Instant;
+
+use super::{Charge, Placed};
+use crate::store::redis::Redis;
+
+const BETWEEN_PROBES: Duration = Duration::from_secs(1);
+
+/// The algorithm that governor uses, on Redis's clock, so that the replicas' clocks need not agree. A key
+/// holds the microsecond at which its allowance is full again, and expires then. The answer is the longest
+/// wait and the key that has it, or zeros once all keys are charged.
+static TAKE: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        r"
+        local time = redis.call('TIME')
+        local now = time[1] * 1000000 + time[2]
+        local full, longest, which = {}, 0, 0
+        for i, key in ipairs(KEYS) do
+            local interval, period = tonumber(ARGV[2 * i - 1]), tonumber(ARGV[2 * i])
+            full[i] = math.max(tonumber(redis.call('GET', key)) or 0, now) + interval
+            if full[i] - period - now > longest then
+                longest, which = full[i] - period - now, i
+            end
+        end
+        if which == 0 then
+            for i, key in ipairs(KEYS) do
+                local lifetime = math.ceil((full[i] - now) / 1000)
+                redis.call('SET', key, string.format('%.0f', full[i]), 'PX', string.format('%.0f', lifetime))
+            end
+        end
+        return {longest, which}
+        ",
+    )
+});
+
+#[derive(Debug)]
+pub(super) struct Shared {
+    redis: Redis,
+    /// During an outage, when Redis is tried next. Other requests do not wait for it meanwhile.
+    next_probe: Mutex<Option<Instant>>,
+}
+
+impl Shared {
+    pub fn new(redis: Redis) -> Self {
+        Self { redis, next_probe: Mutex::new(None) }
+    }
+
+    /// `None` while Redis is down.
+    pub async fn take<'a>(&self, charges: &[Charge<'a>]) -> Option<Result<(), (&'a Placed, Duration)>> {
+        if let Some(next) = &mut *self.next_probe() {
+            if Instant::now() < *next {
+                return None;
+            }
+            *next = Instant::now() + BETWEEN_PROBES;
+        }
+        let mut script = TAKE.prepare_invoke();
+        for charge in charges {
+            let limit = &charge.to.limit;
+            let interval = (limit.per / limit.requests.get()).as_micros() as u64;
+            script
+                .key(key(&self.redis, charge))
+                .arg(interval)
+                .arg(interval * u64::from(limit.requests.get()));
+        }
+        match self.redis.run::<(u64, usize)>(&script).await {
+            Ok((wait, which)) => {
+                if self.next_probe().take().is_some() {
+                    tracing::info!("rate limits are shared through Redis again");
+                }
+                let over = which.checked_sub(1).and_then(|index| charges.get(index));
+                Some(over.map_or(Ok(()), |charge| Err((charge.to, Duration::from_micros(wait)))))
+            }
+            Err(error) => {
+                if self.next_probe().replace(Instant::now() + BETWEEN_PROBES).is_none() {
+                    tracing::warn!(%error, "until Redis answers, each replica counts rate limits by itself");
+                }
+                None
+            }
+        }
+    }
+
+    fn next_probe(&self) -> MutexGuard<'_, Option<Instant>> {
+        self.next_probe.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(super) fn key(redis: &Redis, charge: &Charge<'_>) -> String {
+    redis.key(&["limit", &format!("{:032x}", charge.to.id), &format!("{:032x}", charge.bucket)])
+}

@@ -1,0 +1,164 @@
+//! Event ids carry a MAC over their owner, so that nobody resumes a stream of someone else's.
+//!
+//! The official SDKs' event stores replay whichever stream an id belongs to, in any session.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, ETAG};
+use http::{HeaderName, HeaderValue, Method, Response};
+use http_body::{Body as _, Frame};
+
+use super::key::{Handle, Owner};
+use crate::base::body::{Body, BoxError, is_event_stream};
+use crate::base::headers::{Repeated, only};
+use crate::mcp::refusal::Refusal;
+use crate::mcp::reply;
+use crate::stage::Call;
+
+pub(super) const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
+/// A longer line is left as it is, so its id resumes nothing.
+const LONGEST_LINE: usize = 4096;
+const BOM: &[u8] = "\u{feff}".as_bytes();
+
+/// Gives the service its own id back.
+pub(super) fn open(call: &mut Call, owner: &Owner) -> Result<(), Refusal> {
+    let headers = call.request.headers_mut();
+    let presented = only(headers, &LAST_EVENT_ID)
+        .map_err(|Repeated| Refusal::BadRequest("send one Last-Event-ID header, not several".into()))?;
+    match presented {
+        Some(sealed) if call.method == Method::GET && !sealed.is_empty() => {
+            let id =
+                owner.open(Handle::Event, sealed.as_bytes()).and_then(|id| HeaderValue::from_bytes(id).ok());
+            headers.insert(LAST_EVENT_ID, id.ok_or(Refusal::UnknownStream)?);
+        }
+        Some(_) => drop(headers.remove(LAST_EVENT_ID)),
+        None => {}
+    }
+    Ok(())
+}
+
+/// Adds the MAC to each id of an event stream.
+pub(super) async fn seal(response: Response<Body>, owner: Owner) -> Result<Response<Body>, Refusal> {
+    if !is_event_stream(response.headers()) {
+        return Ok(response);
+    }
+    let (mut head, mut body) = response.into_parts();
+    head.headers.remove(CONTENT_LENGTH);
+    head.headers.remove(ETAG);
+    let mut lines = IdLines { owner, line: Vec::new(), skipping: false };
+    // A reply that is already made keeps a known length, and so needs no watching.
+    if body.size_hint().exact().is_some_and(|length| length <= reply::PEEK as u64) {
+        let mut held = Vec::new();
+        if reply::read(&mut body, &mut held, reply::PEEK).await? {
+            return Ok(Response::from_parts(head, lines.seal(held.into()).into()));
+        }
+        body = reply::resume(held, body);
+    }
+    Ok(Response::from_parts(head, Body::new(SealedIds { body, lines })))
+}
+
+/// Holds nothing back: the MAC goes in where an `id` line ends.
+struct IdLines {
+    owner: Owner,
+    /// The line so far, while it may be an id's.
+    line: Vec<u8>,
+    skipping: bool,
+}
+
+impl IdLines {
+    fn seal(&mut self, chunk: Bytes) -> Bytes {
+        let (mut sealed, mut copied, mut start) = (Vec::new(), 0, 0);
+        for end in memchr::memchr2_iter(b'\r', b'\n', &chunk) {
+            self.follow(&chunk[start..end]);
+            if let Some(id) = self.id() {
+                sealed.extend_from_slice(&chunk[copied..end]);
+                sealed.extend(self.owner.suffix(Handle::Event, id).bytes());
+                copied = end;
+            }
+            self.line.clear();
+            (self.skipping, start) = (false, end + 1);
+        }
+        self.follow(&chunk[start..]);
+        if sealed.is_empty() {
+            return chunk;
+        }
+        sealed.extend_from_slice(&chunk[copied..]);
+        sealed.into()
+    }
+
+    fn follow(&mut self, part: &[u8]) {
+        let is_other =
+            self.line.is_empty() && part.first().is_some_and(|&first| first != b'i' && first != BOM[0]);
+        self.skipping |= is_other || self.line.len() + part.len() > LONGEST_LINE;
+        if !self.skipping {
+            self.line.extend_from_slice(part);
+        }
+    }
+
+    /// Without the spaces before it, which a header would lose.
+    fn id(&self) -> Option<&[u8]> {
+        let id = self.line.strip_prefix(BOM).unwrap_or(&self.line).strip_prefix(b"id:")?.trim_ascii_start();
+        Some(id).filter(|id| !id.is_empty() && !self.skipping)
+    }
+}
+
+struct SealedIds {
+    body: Body,
+    lines: IdLines,
+}
+
+impl http_body::Body for SealedIds {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let Self { body, lines } = self.get_mut();
+        let frame = ready!(Pin::new(body).poll_frame(cx));
+        Poll::Ready(frame.map(|frame| Ok(frame?.map_data(|chunk| lines.seal(chunk)))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+    use crate::identity::test_support::user;
+    use crate::layers::session::SessionKey;
+
+    proptest! {
+        #![proptest_config(crate::base::test_support::seeded())]
+
+        #[test]
+        fn each_id_and_nothing_else_is_sealed_wherever_the_stream_is_split(
+            lines in prop::collection::vec((
+                select(vec!["id: 7", "id:a.b", "\u{feff}id:  x ", "id:", "id", "ids: 1", "data: id: 1", ": id: 1", ""]),
+                select(vec!["\n", "\r", "\r\n"]),
+            ), 0..8),
+            size in 1..30_usize,
+        ) {
+            let owner = Owner::new(&SessionKey::new(&[7; 32]).unwrap(), &"/mcp".into(), &user("alice"));
+            let suffix = |line: &str| match line {
+                "id: 7" => owner.suffix(Handle::Event, b"7"),
+                "id:a.b" => owner.suffix(Handle::Event, b"a.b"),
+                "\u{feff}id:  x " => owner.suffix(Handle::Event, b"x "),
+                _ => String::new(),
+            };
+            let sent: String = lines.iter().flat_map(|(line, end)| [*line, end]).collect();
+            let expected: String = lines.iter().map(|(line, end)| [line, &*suffix(line), end].concat()).collect();
+            let mut ids = IdLines { owner, line: Vec::new(), skipping: false };
+            let got = sent.as_bytes().chunks(size).flat_map(|chunk| ids.seal(Bytes::copy_from_slice(chunk)));
+            prop_assert_eq!(String::from_utf8(got.collect()).unwrap(), expected);
+        }
+    }
+}

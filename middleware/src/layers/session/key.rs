@@ -1,0 +1,144 @@
+//! The MAC that seals a session id, or another handle on a server's state, to its owner.
+
+use std::fmt;
+use std::sync::Arc;
+
+use aws_lc_rs::{constant_time, hmac};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use crate::base::error::ConfigError;
+use crate::identity::Identity;
+
+const SHORTEST_SECRET: usize = 32;
+
+/// The key behind the ownership of sessions, tasks and streams. Replicas must share it, and those last only as
+/// long as it does.
+#[derive(Clone)]
+pub struct SessionKey(Arc<hmac::Key>);
+
+impl SessionKey {
+    /// From a secret of at least 32 bytes.
+    pub fn new(secret: &[u8]) -> Result<Self, ConfigError> {
+        if secret.len() < SHORTEST_SECRET {
+            let message = format!(
+                "the secret has {} bytes and needs {SHORTEST_SECRET}: make one with `openssl rand -base64 32`",
+                secret.len()
+            );
+            return Err(ConfigError::new("secret_file", message));
+        }
+        Ok(Self(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, secret))))
+    }
+
+    /// A key for this process alone.
+    pub fn random() -> Result<Self, ConfigError> {
+        let mut secret = [0; SHORTEST_SECRET];
+        getrandom::fill(&mut secret)
+            .map_err(|_| ConfigError::new("secret_file", "the system gave no random bytes"))?;
+        Self::new(&secret)
+    }
+}
+
+/// What a server gives a client to find its state again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Handle {
+    Session,
+    Event,
+    Task,
+    RequestState,
+}
+
+/// One caller on one route.
+#[derive(Clone)]
+pub(super) struct Owner {
+    key: SessionKey,
+    route: Arc<str>,
+    caller: Identity,
+}
+
+impl Owner {
+    pub fn new(key: &SessionKey, route: &Arc<str>, caller: &Identity) -> Self {
+        Self { key: key.clone(), route: Arc::clone(route), caller: caller.clone() }
+    }
+
+    /// What follows the service's `own` handle in the one that this owner gets.
+    pub fn suffix(&self, handle: Handle, own: &[u8]) -> String {
+        let mut suffix = String::from(".");
+        URL_SAFE_NO_PAD.encode_string(self.mac(handle, own), &mut suffix);
+        suffix
+    }
+
+    /// The service's own handle, if `sealed` is this owner's.
+    pub fn open<'a>(&self, handle: Handle, sealed: &'a [u8]) -> Option<&'a [u8]> {
+        let (own, suffix) = sealed.split_at(sealed.iter().rposition(|&byte| byte == b'.')?);
+        constant_time::verify_slices_are_equal(suffix, self.suffix(handle, own).as_bytes()).ok().map(|()| own)
+    }
+
+    /// Handles must outlive an upgrade, so this format must not change.
+    pub fn mac(&self, handle: Handle, own: &[u8]) -> hmac::Tag {
+        let label = match handle {
+            Handle::Session => "seatgate session 1",
+            Handle::Event => "seatgate event 1",
+            Handle::Task => "seatgate task 1",
+            Handle::RequestState => "seatgate request state 1",
+        };
+        let [route, issuer, subject] =
+            [&self.route, self.caller.issuer(), self.caller.subject()].map(str::as_bytes);
+        let mut input = Vec::with_capacity(256);
+        // Lengths keep one owner's fields from being read as another's.
+        for field in [label.as_bytes(), own, route, issuer, subject] {
+            input.extend((field.len() as u64).to_be_bytes());
+            input.extend(field);
+        }
+        hmac::sign(&self.key.0, &input)
+    }
+}
+
+impl fmt::Debug for SessionKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SessionKey").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    use crate::identity::principal::Principal;
+    use crate::identity::test_support::identity;
+
+    const ALICE: [&str; 3] = ["/mcp", "https://idp", "alice"];
+
+    fn owner(key: &SessionKey, [route, issuer, subject]: [&str; 3]) -> Owner {
+        Owner::new(key, &route.into(), &identity(Principal::new(issuer, subject, "any")))
+    }
+
+    #[test]
+    fn the_sealed_form_is_frozen() {
+        let alice = owner(&SessionKey::new(&[7; 32]).unwrap(), ALICE);
+        let sealed = format!("a.b{}", alice.suffix(Handle::Session, b"a.b"));
+        assert_eq!(sealed, "a.b.ohaE0p7F6hwa1LDeG5el-GY0Wj6BEGficS0nkAx-1Oo");
+        assert_eq!(alice.open(Handle::Session, sealed.as_bytes()).unwrap(), b"a.b");
+    }
+
+    #[test]
+    fn no_other_route_issuer_subject_or_key_opens_a_session() {
+        let key = SessionKey::random().unwrap();
+        let sealed = format!("id{}", owner(&key, ALICE).suffix(Handle::Session, b"id")).into_bytes();
+        for other in [
+            ["/kb", "https://idp", "alice"],
+            ["/mcp", "https://other", "alice"],
+            ["/mcp", "https://idp", "bob"],
+            ["/mcp", "https://idpa", "lice"],
+        ] {
+            assert_eq!(owner(&key, other).open(Handle::Session, &sealed), None);
+        }
+        assert_eq!(owner(&SessionKey::random().unwrap(), ALICE).open(Handle::Session, &sealed), None);
+        for other in [Handle::Event, Handle::Task, Handle::RequestState] {
+            assert_eq!(owner(&key, ALICE).open(other, &sealed), None);
+        }
+        for forged in ["", ".", "id", "id."] {
+            assert_eq!(owner(&key, ALICE).open(Handle::Session, forged.as_bytes()), None);
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Sessions, tasks and streams belong to whoever started them, and streams end with their credential.
+
+mod event_ids;
+mod handles;
+mod key;
+mod started;
+
+use std::sync::Arc;
+
+use http::{HeaderName, HeaderValue};
+
+pub use key::SessionKey;
+
+use self::key::{Handle, Owner};
+use super::inspect::InspectLayer;
+use crate::base::headers::{Repeated, only};
+use crate::mcp::limits::Limits;
+use crate::mcp::message::Message;
+use crate::mcp::refusal::Refusal;
+use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+
+pub(crate) const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
+
+/// Ties each `Mcp-Session-Id`, event id, task id and `requestState` to the caller who got it.
+///
+/// The client gets the service's id plus a MAC over that id, the route, the issuer and the subject; the
+/// service gets its own id back. So ownership needs no store, holds across replicas that share the key,
+/// and survives a token refresh. Someone else's session is answered like one that does not exist.
+/// It needs a credential layer outside it.
+#[derive(Clone, Debug)]
+pub struct SessionLayer {
+    route: Arc<str>,
+    key: SessionKey,
+    inspect: InspectLayer,
+}
+
+impl SessionLayer {
+    /// `route` tells this endpoint's sessions from those of others under the same key.
+    pub fn new(route: &str, key: SessionKey) -> Self {
+        Self { route: route.into(), key, inspect: InspectLayer::default() }
+    }
+
+    /// Counts the bodies that it rewrites against the budget of `limits`.
+    pub(crate) fn within(self, limits: Limits) -> Self {
+        Self { inspect: InspectLayer::new(limits), ..self }
+    }
+}
+
+stage_layer!(SessionLayer);
+
+impl Stage for SessionLayer {
+    const NAME: &'static str = "session";
+
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+        self.inspect.ensure(call).await?;
+        let owner = Owner::new(&self.key, &self.route, call.identity()?);
+        let known = open_session(call, &owner)?;
+        event_ids::open(call, &owner)?;
+        let sealer = handles::open(call, &owner, self.inspect.limits())?;
+
+        let mut response = next.run(call).await?;
+        if let Some(id) = response.headers().get(SESSION_ID) {
+            let sealed = known.filter(|(known, _)| known == id).map(|(_, sealed)| sealed).or_else(|| {
+                let suffix = owner.suffix(Handle::Session, id.as_bytes());
+                HeaderValue::from_bytes(&[id.as_bytes(), suffix.as_bytes()].concat()).ok()
+            });
+            response.headers_mut().insert(SESSION_ID, sealed.ok_or(Refusal::UpstreamInvalid)?);
+        }
+        if let Some(sealer) = sealer {
+            response = Box::pin(sealer.apply(response)).await?;
+        }
+        // From 2026-07-28 on, no stream can be resumed.
+        if call.message.as_ref().is_some_and(Message::is_modern) {
+            return Ok(response);
+        }
+        event_ids::seal(response, owner).await
+    }
+}
+
+/// Gives the service its own session id back, and returns that and the sealed one.
+fn open_session(call: &mut Call, owner: &Owner) -> Result<Option<(HeaderValue, HeaderValue)>, Refusal> {
+    let headers = call.request.headers_mut();
+    let presented = only(headers, &SESSION_ID)
+        .map_err(|Repeated| Refusal::BadRequest("send one Mcp-Session-Id header, not several".into()))?;
+    let Some(sealed) = presented.cloned() else { return Ok(None) };
+    // Some clients send the header empty until they have a session.
+    if sealed.is_empty() {
+        headers.remove(SESSION_ID);
+        return Ok(None);
+    }
+    let id = owner.open(Handle::Session, sealed.as_bytes()).and_then(|id| HeaderValue::from_bytes(id).ok());
+    let id = id.ok_or(Refusal::UnknownSession)?;
+    headers.insert(SESSION_ID, id.clone());
+    Ok(Some((id, sealed)))
+}

@@ -1,0 +1,140 @@
+//! Where a request came from: the client's address, and the scheme, host and port that it called.
+
+mod chain;
+mod site;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::Write as _;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::FORWARDED;
+use http::{HeaderMap, HeaderName, HeaderValue, Request};
+use ipnet::{IpNet, Ipv4Net};
+
+use self::chain::Report;
+pub(super) use self::site::Site;
+use crate::base::error::ConfigError;
+
+const X_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const X_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+const X_PORT: HeaderName = HeaderName::from_static("x-forwarded-port");
+const X_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+const X_REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
+
+/// The address at the other end of a request's connection. Put it in the request's extensions, outside the
+/// gate. Without it no proxy is trusted, and the service is told no address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PeerAddress(pub IpAddr);
+
+/// The peers whose `Forwarded` and `X-Forwarded-*` headers are believed. By default there are none.
+///
+/// ```
+/// use seatgate::{PeerAddress, TrustedProxies};
+///
+/// let request = http::Request::builder()
+///     .extension(PeerAddress([10, 0, 0, 1].into()))
+///     .header("x-forwarded-for", "192.0.2.66, 203.0.113.7")
+///     .body(())?;
+/// let proxies = TrustedProxies::new(["10.0.0.0/8"])?;
+/// assert_eq!(proxies.client_address(&request), Some([203, 0, 113, 7].into()));
+/// # Ok::<_, Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct TrustedProxies {
+    networks: Arc<[IpNet]>,
+    hosts: Arc<[String]>,
+}
+
+impl TrustedProxies {
+    /// Takes addresses, and networks such as `10.0.0.0/8`.
+    pub fn new(networks: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
+        let networks = networks.into_iter().map(|text| network(text.as_ref().trim()));
+        Ok(Self { networks: networks.collect::<Result<_, _>>()?, hosts: Arc::default() })
+    }
+
+    /// Host names that a proxy may report, besides that of the gate's URL. No other is believed, because most
+    /// proxies pass on a client's `X-Forwarded-Host`.
+    #[must_use]
+    pub fn allowed_hosts(mut self, hosts: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let name = |host: &str| Some(chain::split_port(host.trim())?.0.to_ascii_lowercase());
+        self.hosts = hosts.into_iter().filter_map(|host| name(host.as_ref())).collect();
+        self
+    }
+
+    /// The nearest address that is not a trusted proxy's, or that of the last proxy where the headers do not
+    /// tell. `None` without a [`PeerAddress`]. The answer is the same before and after the stamp.
+    pub fn client_address<B>(&self, request: &Request<B>) -> Option<IpAddr> {
+        self.report(request).map(|report| report.address)
+    }
+
+    /// What the service is to be told. `public` stands in for whatever no trusted proxy has reported.
+    pub(super) fn resolve<B>(&self, request: &Request<B>, public: Option<&Site>) -> Forwarded {
+        let report = self.report(request);
+        Forwarded {
+            address: report.map(|report| report.address),
+            site: public.map(|site| site.amended(report.as_ref(), &self.hosts)),
+        }
+    }
+
+    fn report<'a, B>(&self, request: &'a Request<B>) -> Option<Report<'a>> {
+        // A listener on `[::]` sees IPv4 peers as `::ffff:a.b.c.d`.
+        let peer = request.extensions().get::<PeerAddress>()?.0.to_canonical();
+        let trusts = |address: IpAddr| self.networks.iter().any(|network| network.contains(&address));
+        Some(if trusts(peer) { Report::read(request.headers(), peer, trusts) } else { Report::of(peer) })
+    }
+}
+
+pub(super) struct Forwarded {
+    address: Option<IpAddr>,
+    site: Option<Site>,
+}
+
+impl Forwarded {
+    /// Each header gets one value, so it does not matter which end of a chain the service reads.
+    pub fn write(self, headers: &mut HeaderMap) {
+        let mut line = String::with_capacity(128);
+        let mut bare = 0..0;
+        if let Some(address) = self.address {
+            let (open, close) = if address.is_ipv6() { ("for=\"[", "]\"") } else { ("for=", "") };
+            let _ = write!(line, "{open}{address}{close}");
+            bare = open.len()..line.len() - close.len();
+        }
+        if let Some(site) = self.site {
+            if !line.is_empty() {
+                line.push(';');
+            }
+            site.write(&mut line, headers);
+        }
+        let line = Bytes::from(line);
+        let value = |bytes| HeaderValue::from_maybe_shared(bytes).ok().filter(|value| !value.is_empty());
+        if let Some(address) = value(line.slice(bare)) {
+            headers.insert(X_FOR, address.clone());
+            headers.insert(X_REAL_IP, address);
+        }
+        if let Some(line) = value(line) {
+            headers.insert(FORWARDED, line);
+        }
+    }
+}
+
+fn network(text: &str) -> Result<IpNet, ConfigError> {
+    let refuse = |why: &str| ConfigError::new("trusted_proxies", format!("{text:?} {why}"));
+    let mut network =
+        (text.parse::<IpNet>().ok())
+            .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
+            .ok_or_else(|| refuse(r#"is not an IP address or network: write it like "10.0.0.0/8""#))?;
+    if network != network.trunc() {
+        let (one, all) = (network.addr(), network.trunc());
+        return Err(refuse(&format!(r#"could mean one address or many: write "{one}" or "{all}""#)));
+    }
+    if let (IpNet::V6(_), IpAddr::V4(address)) = (network, network.addr().to_canonical()) {
+        network = Ipv4Net::new(address, network.prefix_len().saturating_sub(96)).map_or(network, IpNet::V4);
+    }
+    if network.prefix_len() == 0 {
+        return Err(refuse("would let every client choose its own address: list only the proxies' networks"));
+    }
+    Ok(network)
+}

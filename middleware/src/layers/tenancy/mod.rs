@@ -1,0 +1,167 @@
+//! Keeping the callers of one backend out of each other's data, where the backend does not.
+
+mod arguments;
+mod memory_core;
+mod splice;
+mod stages;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use tower::Layer;
+
+use self::stages::{Confine, Resolve, Tools};
+use super::authorize::PolicyLayer;
+use super::inspect::InspectLayer;
+use crate::base::error::ConfigError;
+use crate::gate::GateBuilder;
+use crate::identity::names::Profile;
+use crate::mcp::limits::Limits;
+use crate::policy::policies::Policies;
+use crate::stage::{AnyStage, Guarded};
+
+/// Whether the callers of a backend are kept apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tenants {
+    /// No caller reads or changes another's data.
+    #[default]
+    Private,
+    /// The callers are one team that shares on purpose. Every tool passes as it was called.
+    Shared,
+}
+
+/// Refuses and unlists the tools of a [`Profile`]'s backend that cross tenants or that it does not know, and
+/// confines the others to the caller by their arguments. A [`Gate`](crate::Gate) with a profile has it.
+///
+/// It needs a credential layer with the same profile outside it. Mount the guard, policies and rate limits
+/// inside it: there, [`Message::tool`](crate::Message::tool) is the tool that the backend will run.
+///
+/// ```
+/// use seatgate::{Profile, TenancyLayer};
+///
+/// let layer = TenancyLayer::new(Profile::MemoryCore).trust_tools(["who_is_online"])?;
+/// # Ok::<(), seatgate::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct TenancyLayer {
+    profile: Profile,
+    tenants: Tenants,
+    trusted: BTreeSet<String>,
+    limits: Limits,
+}
+
+impl TenancyLayer {
+    /// Keeps apart the tenants of `profile`'s backend.
+    pub fn new(profile: Profile) -> Self {
+        Self { profile, tenants: Tenants::Private, trusted: BTreeSet::new(), limits: Limits::default() }
+    }
+
+    /// Sets whether callers are kept apart.
+    pub fn tenants(mut self, tenants: Tenants) -> Self {
+        self.tenants = tenants;
+        self
+    }
+
+    /// Lets `tools` through as they are called, though the profile does not know them or they cross tenants.
+    pub fn trust_tools(
+        mut self,
+        tools: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self, ConfigError> {
+        for tool in tools {
+            let tool = tool.as_ref().trim();
+            let run = memory_core::tool_run_for(tool);
+            let fault = if run.is_empty() || tool.contains(['*', '?', ',', ' ']) {
+                format!("{tool:?} is not a tool's name: name each tool exactly, by itself")
+            } else if run != tool {
+                format!("Memory Core runs {tool:?} as {run:?}: write that name")
+            } else {
+                self.trusted.insert(tool.to_owned());
+                continue;
+            };
+            return Err(ConfigError::new("trust_tools", fault));
+        }
+        Ok(self)
+    }
+
+    /// The budget that a body with an added argument counts against, and the bounds on one that no layer
+    /// further out has read.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
+    }
+
+    /// The stage after which a message names the tool that the backend will run.
+    pub(crate) fn resolver(&self) -> AnyStage {
+        Arc::new(Resolve(InspectLayer::new(self.limits.clone())))
+    }
+
+    /// The stage that checks and completes arguments.
+    pub(crate) fn confiner(&self) -> Option<AnyStage> {
+        let confine = Confine { tools: self.tools()?, profile: self.profile, limits: self.limits.clone() };
+        Some(Arc::new(confine))
+    }
+
+    /// What refuses and unlists whole tools.
+    pub(crate) fn policies(&self) -> Policies {
+        self.tools().map(Policies::of).unwrap_or_default()
+    }
+
+    fn tools(&self) -> Option<Tools> {
+        (self.tenants == Tenants::Private).then(|| Tools { trusted: self.trusted.clone() })
+    }
+}
+
+impl<S> Layer<S> for TenancyLayer {
+    type Service = Guarded<S>;
+
+    fn layer(&self, inner: S) -> Guarded<S> {
+        let policy = self.tools().map(|tools| Arc::new(PolicyLayer::new(tools)) as AnyStage);
+        let stages = [Some(self.resolver()), self.confiner(), policy];
+        Guarded::new(stages.into_iter().flatten().collect::<Vec<_>>(), inner)
+    }
+}
+
+impl GateBuilder {
+    /// Whether the callers of the [`profile`](Self::profile)'s backend are kept apart, as they are unless set.
+    pub fn tenants(mut self, tenants: Tenants) -> Self {
+        self.tenancy.tenants = Some(tenants);
+        self
+    }
+
+    /// Tools to let through as they are called, though the [`profile`](Self::profile) does not know them or
+    /// they cross tenants.
+    pub fn trust_tools(mut self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.tenancy.trusted.extend(tools.into_iter().map(Into::into));
+        self
+    }
+}
+
+/// What a gate's builder has been told.
+#[derive(Default)]
+pub(crate) struct TenancySettings {
+    tenants: Option<Tenants>,
+    trusted: Vec<String>,
+}
+
+impl TenancySettings {
+    pub fn layer(
+        &self,
+        profile: Option<Profile>,
+        limits: &Limits,
+    ) -> Result<Option<TenancyLayer>, ConfigError> {
+        let setting = match profile {
+            Some(profile) => {
+                let layer = TenancyLayer::new(profile).tenants(self.tenants.unwrap_or_default());
+                return layer.limits(limits.clone()).trust_tools(&self.trusted).map(Some);
+            }
+            None if self.tenants.is_some() => "tenants",
+            None if !self.trusted.is_empty() => "trust_tools",
+            None => return Ok(None),
+        };
+        let fix = r#"add profile = "memory-core", or drop this"#;
+        Err(ConfigError::new(setting, format!("`{setting}` needs a profile that knows the tools: {fix}")))
+    }
+}

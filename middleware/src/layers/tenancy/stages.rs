@@ -1,0 +1,103 @@
+//! The three steps: name the tool, judge it, and confine its arguments.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use http::HeaderValue;
+
+use super::arguments::Arguments;
+use super::memory_core::{self, Verdict, tool_run_for};
+use crate::identity::Identity;
+use crate::identity::names::Profile;
+use crate::layers::inspect::{InspectLayer, replace_message};
+use crate::layers::session::SESSION_ID;
+use crate::mcp::limits::Limits;
+use crate::mcp::refusal::Refusal;
+use crate::policy::action::{Action, Target};
+use crate::policy::{Decision, Policy};
+use crate::stage::{Call, Check, Checked, Next, Outcome, Stage};
+
+/// Has the message name the tool that the backend will run.
+pub(super) struct Resolve(pub InspectLayer);
+
+impl Stage for Resolve {
+    const NAME: &'static str = "tool";
+
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+        // Boxed, so that the usual call, which is inspected already, does not carry the state of reading.
+        if call.message.is_none() {
+            Box::pin(self.0.ensure(call)).await?;
+        }
+        if let Some(message) = &mut call.message {
+            message.resolve_tool(tool_run_for);
+        }
+        next.run(call).await
+    }
+}
+
+/// The profile's verdicts, less those that the operator has overruled.
+#[derive(Clone)]
+pub(super) struct Tools {
+    pub trusted: BTreeSet<String>,
+}
+
+impl Tools {
+    fn verdict(&self, name: &str) -> Verdict {
+        let tool = tool_run_for(name);
+        if self.trusted.contains(tool) { Verdict::Pass } else { memory_core::verdict(tool) }
+    }
+
+    /// What `target` does to other tenants, if no argument can prevent it.
+    fn harm(&self, target: Target<'_>) -> Option<&'static str> {
+        let Target::Tool(name) = target else { return None };
+        match self.verdict(name) {
+            Verdict::Refuse(harm) => Some(harm),
+            Verdict::Pass | Verdict::Confine(_) => None,
+        }
+    }
+}
+
+impl Policy for Tools {
+    async fn decide(&self, _: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
+        let Some(harm) = self.harm(action.target()) else { return Ok(Decision::allow()) };
+        Err(Refusal::CrossesTenants(format!("this tool {harm}. Use one that `tools/list` shows").into()))
+    }
+
+    fn lists(&self, _: &Identity, target: Target<'_>) -> bool {
+        self.harm(target).is_none()
+    }
+
+    fn fingerprint(&self) -> Option<u64> {
+        Some(BuildHasherDefault::<DefaultHasher>::default().hash_one(&self.trusted))
+    }
+}
+
+/// Checks and completes the arguments of the tools that are safe only with the right ones.
+pub(super) struct Confine {
+    pub tools: Tools,
+    pub profile: Profile,
+    pub limits: Limits,
+}
+
+impl Check for Confine {
+    const NAME: &'static str = "tenants";
+
+    fn check(&self, call: &mut Call) -> Checked {
+        let Some(message) = &call.message else { return Ok(None) };
+        let Some(Verdict::Confine(confine)) = message.tool().map(|tool| self.tools.verdict(tool)) else {
+            return Ok(None);
+        };
+        let caller = call.identity()?;
+        if !self.profile.has_named(caller) {
+            tracing::error!("TenancyLayer has a profile that the credential layer lacks: give both the same");
+            return Err(Refusal::Misconfigured);
+        }
+        let session = call.request.headers().get(SESSION_ID).map(HeaderValue::as_bytes);
+        let mut arguments = Arguments::new(message, caller.user_id(), session.unwrap_or_default());
+        confine(&mut arguments)?;
+        if let Some(bytes) = arguments.finish() {
+            replace_message(call, bytes, &self.limits)?.resolve_tool(tool_run_for);
+        }
+        Ok(None)
+    }
+}

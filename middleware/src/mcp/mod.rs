@@ -1,0 +1,10 @@
+//! The protocol: messages, their bounds, and the answers that refuse one.
+
+pub(crate) mod budget;
+pub(crate) mod json;
+pub(crate) mod limits;
+pub(crate) mod message;
+pub(crate) mod method;
+pub(crate) mod mirror;
+pub(crate) mod refusal;
+pub(crate) mod reply;

@@ -1,0 +1,297 @@
+//! Every way a request can be turned away, and the one mapping to status, challenge and body.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use http::header::{ALLOW, CACHE_CONTROL, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderValue, Response, StatusCode};
+use serde_json::json;
+
+use super::message::Message;
+use crate::base::body::{Body, json_response};
+use crate::layers::metadata::Challenge;
+
+/// Why a request was not served. `Display` tells the caller what to do, and never holds a secret.
+///
+/// A refusal's response has the refusal in its extensions, and the [`Message`] if one was read.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// No bearer token was sent.
+    #[error("No token was sent. Send one in the header `Authorization: Bearer <token>`.")]
+    MissingToken,
+    /// The token has a form that no source of this route takes.
+    #[error("The token is not in a form that this server takes. Check that it was copied whole.")]
+    MalformedToken,
+    /// A signature or claim failed, or the provider said no. Holds the cause.
+    #[error("The token was refused: {0}. Get a new token.")]
+    InvalidToken(Cow<'static, str>),
+    /// The token's lifetime is over.
+    #[error("The token has expired. Refresh it or sign in again.")]
+    ExpiredToken,
+    /// The token was issued for another resource.
+    #[error("The token was issued for another resource. Request one for this server's URL.")]
+    WrongAudience,
+    /// The seat registry does not hold the token.
+    #[error("This seat token is not in the registry. Ask the operator for a seat.")]
+    UnknownToken,
+    /// The seat token is from before a rotation.
+    #[error("This seat token was replaced by a rotation. Read the seat's token file again.")]
+    StaleGeneration,
+    /// The seat token, or the registry, belongs to another deployment.
+    #[error("This seat token and this server belong to different planes. Use this plane's token.")]
+    WrongPlane,
+    /// The seat was revoked.
+    #[error("This seat was revoked. Ask the operator for a new one.")]
+    RevokedToken,
+    /// The caller is who they say, and may not enter.
+    #[error("Your account is not admitted to this server. Ask the operator to allow it.")]
+    NotAdmitted,
+    /// The user id could be taken for someone else's.
+    #[error("Your user name is reserved or could be taken for someone else's. Use another account.")]
+    UnusableIdentity,
+    /// The identity graph holds the user id for someone or something else.
+    #[error("Your user name already belongs to someone else here. Ask the operator to resolve it.")]
+    IdentityCollision,
+    /// The token lacks a scope. Holds the scopes that a new token should have, held and missing alike.
+    #[error("The token lacks a scope. Get one with: {}.", .0.join(" "))]
+    InsufficientScope(Vec<String>),
+    /// The `Origin` is not allowed.
+    #[error("Requests from this origin are not allowed. Ask the operator to add it to `allowed_origins`.")]
+    ForbiddenOrigin,
+    /// The `Host` is not allowed.
+    #[error("This host name is not served. Use the public URL, or have it added to `allowed_hosts`.")]
+    ForbiddenHost,
+    /// The policy does not let this caller send this message.
+    #[error("The access policy does not allow this call. Change the call, or ask the operator.")]
+    DeniedByPolicy,
+    /// The call could read or change another tenant's data. Holds why, and what the caller can do.
+    #[error("This server keeps its users apart, and {0}, or ask the operator about `trust_tools`.")]
+    CrossesTenants(Cow<'static, str>),
+    /// The credential died while the call was running, so the service may have seen it.
+    #[error(
+        "Your access ended while the call was running. It may have taken effect: check before repeating it."
+    )]
+    CallInterrupted,
+    /// An argument claims an identity. Holds the guarded key.
+    #[error("Identity-override spoof rejected: '{0}' is set by the server. Call again without it.")]
+    IdentitySpoof(String),
+    /// The HTTP request is ill-formed. Holds the cause and the fix.
+    #[error("Bad request: {0}.")]
+    BadRequest(Cow<'static, str>),
+    /// The body is not one unambiguous JSON-RPC message. Holds the cause and the fix.
+    #[error("Malformed message: {0}.")]
+    MalformedMessage(Cow<'static, str>),
+    /// The named `Mcp-*` header is missing, or differs from the body.
+    #[error("The {0} header must be sent once and agree with the body.")]
+    HeaderMismatch(&'static str),
+    /// Nothing is served at this path.
+    #[error("Nothing is served at this path. Check the server's URL.")]
+    NotFound,
+    /// The session does not exist, or is someone else's.
+    #[error("Session not found. Start a new one with `initialize`.")]
+    UnknownSession,
+    /// The task does not exist, or is someone else's.
+    #[error("Task not found. Use a task id that this server gave you.")]
+    UnknownTask,
+    /// The `requestState` was not given to this caller.
+    #[error("This `requestState` was not given to you. Send the request again without it.")]
+    UnknownState,
+    /// The `Last-Event-ID` is not of a stream of this caller's.
+    #[error("No stream of yours has this `Last-Event-ID`. Open a stream without it.")]
+    UnknownStream,
+    /// The path does not take this method. Holds those that it takes.
+    #[error("This path takes only {0}.")]
+    MethodNotAllowed(&'static str),
+    /// The body did not arrive in time.
+    #[error("The request body did not arrive in time. Send it again.")]
+    RequestTimeout,
+    /// The seat already has a live session.
+    #[error("This seat already has a live session. End that one, or use another seat.")]
+    SeatInUse,
+    /// The body is over the limit. Holds the limit in bytes.
+    #[error("The request body is over the limit of {0} bytes. Send less.")]
+    TooLarge(usize),
+    /// The body is not declared as plain UTF-8 JSON.
+    #[error("Send the body as `Content-Type: application/json`, in UTF-8 and uncompressed.")]
+    UnsupportedMedia,
+    /// The caller is over a rate limit. Holds the wait.
+    #[error("You are over a rate limit. Try again in {} s.", seconds(.0))]
+    RateLimited(Duration),
+    /// The identity provider gave no verdict. Holds the wait.
+    #[error("The identity provider cannot be asked now. Keep your token and try again in {} s.", seconds(.0))]
+    ProviderUnavailable(Duration),
+    /// The seat registry, Redis or the identity graph cannot be used.
+    #[error("The server cannot reach its own records. Keep your token and try again shortly.")]
+    StoreUnavailable,
+    /// A bound on connections or buffered bytes was reached.
+    #[error("The server is overloaded. Try again shortly.")]
+    Overloaded,
+    /// A layer ran without its prerequisite, or a setting is wrong.
+    #[error("The server is set up wrongly. Its log tells the operator why.")]
+    Misconfigured,
+    /// The upstream could not be reached, or broke off.
+    #[error("The MCP server did not answer. The call may have taken effect: check before repeating it.")]
+    UpstreamUnavailable,
+    /// The upstream's reply cannot be passed on safely.
+    #[error("The MCP server sent a reply that cannot be passed on. Tell the operator.")]
+    UpstreamInvalid,
+    /// The upstream answered 401, which no client can fix.
+    #[error("The MCP server refused the gateway. Your token is fine: tell the operator.")]
+    UpstreamRefused,
+    /// The upstream did not answer in time.
+    #[error("The MCP server took too long. The call may have taken effect: check before repeating it.")]
+    UpstreamTimeout,
+}
+
+impl Refusal {
+    /// The stable name in `X-Seatgate-Reason`.
+    pub fn reason(&self) -> &'static str {
+        self.row().1
+    }
+
+    /// The HTTP status, which is 200 instead where the refusal is a tool result.
+    pub fn status(&self) -> StatusCode {
+        StatusCode::from_u16(self.row().0).unwrap_or(StatusCode::FORBIDDEN)
+    }
+
+    /// The response to a request that held `message`, for a service that refuses by itself.
+    pub fn into_reply(self, message: Option<&Message>) -> Response<Body> {
+        self.respond(message, None)
+    }
+
+    /// The JSON-RPC reply to `message`: an error, or a failed tool result where the model can correct itself.
+    pub fn to_json(&self, message: Option<&Message>) -> String {
+        let (reason, text) = (self.reason(), self.to_string());
+        let (member, value) = if self.is_tool_result(message) {
+            let mut result = json!({
+                "content": [{"type": "text", "text": text}],
+                "isError": true,
+                "_meta": {"seatgate/reason": reason},
+            });
+            if message.is_some_and(Message::is_modern) {
+                result["resultType"] = "complete".into();
+            }
+            ("result", result)
+        } else {
+            ("error", json!({"code": self.code(), "message": text, "data": {"reason": reason}}))
+        };
+        // The id is echoed as it was written, so that no number loses a digit.
+        let id = message.filter(|message| message.method().is_some()).and_then(Message::id).unwrap_or("null");
+        format!(r#"{{"jsonrpc":"2.0","id":{id},"{member}":{value}}}"#)
+    }
+
+    pub(crate) fn respond(self, message: Option<&Message>, challenge: Option<&Challenge>) -> Response<Body> {
+        tracing::debug!(target: "seatgate::refusal", reason = self.reason(), "refused: {self}");
+        let mut response = json_response(self.to_json(message));
+        if !self.is_tool_result(message) {
+            *response.status_mut() = self.status();
+        }
+        let headers = response.headers_mut();
+        headers.insert("x-seatgate-reason", HeaderValue::from_static(self.reason()));
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        let extra = match &self {
+            Self::RateLimited(wait) | Self::ProviderUnavailable(wait) => {
+                Some((RETRY_AFTER, seconds(wait).into()))
+            }
+            Self::StoreUnavailable | Self::Overloaded => Some((RETRY_AFTER, 1.into())),
+            Self::MethodNotAllowed(methods) => {
+                HeaderValue::from_str(methods).ok().map(|value| (ALLOW, value))
+            }
+            _ => self
+                .challenge(challenge.unwrap_or(&Challenge::default()))
+                .map(|value| (WWW_AUTHENTICATE, value)),
+        };
+        headers.extend(extra);
+        response.extensions_mut().insert(self);
+        if let Some(message) = message {
+            response.extensions_mut().insert(message.clone());
+        }
+        response
+    }
+
+    fn challenge(&self, challenge: &Challenge) -> Option<HeaderValue> {
+        match self {
+            Self::MissingToken => challenge.header(None, None),
+            Self::InsufficientScope(scopes) => challenge.header(Some("insufficient_scope"), Some(scopes)),
+            Self::BadRequest(_) => challenge.header(Some("invalid_request"), None),
+            _ if self.row().0 == 401 => challenge.header(Some("invalid_token"), None),
+            _ => None,
+        }
+    }
+
+    fn is_tool_result(&self, message: Option<&Message>) -> bool {
+        matches!(self, Self::IdentitySpoof(_) | Self::DeniedByPolicy | Self::CrossesTenants(_))
+            && message.and_then(Message::tool).is_some()
+    }
+
+    /// MCP reserves the negative range, so our own codes are the HTTP status times 100.
+    fn code(&self) -> i32 {
+        match self {
+            Self::MalformedMessage(_) => -32600,
+            Self::HeaderMismatch(_) => -32020,
+            Self::UnknownSession => -32001,
+            Self::UnknownTask | Self::UnknownState => -32602,
+            _ => i32::from(self.row().0) * 100,
+        }
+    }
+
+    fn row(&self) -> (u16, &'static str) {
+        match self {
+            Self::BadRequest(_) => (400, "bad-request"),
+            Self::MalformedMessage(_) => (400, "malformed-message"),
+            Self::HeaderMismatch(_) => (400, "header-mismatch"),
+            Self::MissingToken => (401, "missing-token"),
+            Self::MalformedToken => (401, "malformed-token"),
+            Self::InvalidToken(_) => (401, "invalid-token"),
+            Self::ExpiredToken => (401, "expired-token"),
+            Self::WrongAudience => (401, "wrong-audience"),
+            Self::UnknownToken => (401, "unknown-token"),
+            Self::StaleGeneration => (401, "stale-generation"),
+            Self::WrongPlane => (401, "wrong-plane"),
+            Self::RevokedToken => (401, "revoked-token"),
+            Self::NotAdmitted => (403, "not-admitted"),
+            Self::UnusableIdentity => (403, "unusable-identity"),
+            Self::IdentityCollision => (403, "identity-collision"),
+            Self::InsufficientScope(_) => (403, "insufficient-scope"),
+            Self::ForbiddenOrigin => (403, "forbidden-origin"),
+            Self::ForbiddenHost => (403, "forbidden-host"),
+            Self::DeniedByPolicy => (403, "denied-by-policy"),
+            Self::CrossesTenants(_) => (403, "crosses-tenants"),
+            Self::CallInterrupted => (403, "call-interrupted"),
+            Self::IdentitySpoof(_) => (403, "identity-spoof"),
+            // Not 404, on which a client would drop its session.
+            Self::UnknownTask => (403, "unknown-task"),
+            Self::UnknownState => (403, "unknown-state"),
+            Self::UnknownStream => (403, "unknown-stream"),
+            Self::NotFound => (404, "not-found"),
+            Self::UnknownSession => (404, "unknown-session"),
+            Self::MethodNotAllowed(_) => (405, "method-not-allowed"),
+            Self::RequestTimeout => (408, "request-timeout"),
+            Self::SeatInUse => (409, "seat-in-use"),
+            Self::TooLarge(_) => (413, "too-large"),
+            Self::UnsupportedMedia => (415, "unsupported-media"),
+            Self::RateLimited(_) => (429, "rate-limited"),
+            Self::Misconfigured => (500, "misconfigured"),
+            Self::UpstreamUnavailable => (502, "upstream-unavailable"),
+            Self::UpstreamInvalid => (502, "upstream-invalid"),
+            Self::UpstreamRefused => (502, "upstream-refused"),
+            Self::ProviderUnavailable(_) => (503, "provider-unavailable"),
+            Self::StoreUnavailable => (503, "store-unavailable"),
+            Self::Overloaded => (503, "overloaded"),
+            Self::UpstreamTimeout => (504, "upstream-timeout"),
+        }
+    }
+}
+
+#[cfg(feature = "axum")]
+impl axum_core::response::IntoResponse for Refusal {
+    fn into_response(self) -> axum_core::response::Response {
+        self.respond(None, None).map(axum_core::body::Body::new)
+    }
+}
+
+/// Rounded up, so that a client that obeys it is not early.
+fn seconds(wait: &Duration) -> u64 {
+    wait.as_secs().saturating_add(u64::from(wait.subsec_nanos() > 0)).max(1)
+}

@@ -1,0 +1,193 @@
+//! Editing the messages of a reply, whether it is JSON or a stream of events.
+
+mod edits;
+mod events;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::header::{CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH, ETAG};
+use http::{HeaderValue, Response};
+use http_body::{Body as _, Frame};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use memchr::memmem::Finder;
+
+pub(crate) use self::edits::Edits;
+use self::events::Events;
+use super::json;
+use super::message::Message;
+use super::refusal::Refusal;
+use crate::base::body::{Body, is_event_stream};
+
+/// Of a JSON reply or one event, which has to be held whole to be edited.
+pub(crate) const LARGEST_MESSAGE: usize = 16 << 20;
+/// How much of a message is searched for [`Signs`], where one without them may pass unread.
+pub(crate) const PEEK: usize = 64 << 10;
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const DEEPEST: usize = 512;
+
+/// What is done to each JSON-RPC message of one reply.
+pub(crate) trait Editor: Send + Unpin + 'static {
+    fn signs(&self) -> &'static Signs;
+
+    /// Notes the changes to `message`, which is valid JSON, and tells whether it is passed on at all.
+    fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable>;
+}
+
+/// Texts of which a message has at least one if it needs editing. They spare most messages a parse.
+pub(crate) struct Signs(Vec<Finder<'static>>);
+
+/// How much doubt a reply is given.
+#[derive(Clone, Debug)]
+pub(crate) enum Strictness {
+    /// It is the answer to this request, which is edited or withheld.
+    Required(Message),
+    /// What might need editing is edited or withheld.
+    Strict,
+    /// The same, but what is not JSON passes, and so does a large message that begins without a sign.
+    Lenient,
+    /// Whatever cannot be edited passes.
+    BestEffort,
+}
+
+/// A message may need editing and cannot be edited. Holds why.
+#[derive(Debug)]
+pub(crate) struct Unreadable(pub &'static str);
+
+/// An editor at work on one reply.
+pub(crate) struct Rewrite<E> {
+    editor: E,
+    strictness: Strictness,
+}
+
+impl<E: Editor> Rewrite<E> {
+    pub fn new(editor: E, strictness: Strictness) -> Self {
+        Self { editor, strictness }
+    }
+
+    pub async fn apply(mut self, response: Response<Body>) -> Result<Response<Body>, Refusal> {
+        let (mut head, mut body) = response.into_parts();
+        // Clients tell protocol eras apart by error pages, which need not be JSON.
+        if !head.status.is_success() && self.is_strict() {
+            self.strictness = Strictness::Strict;
+        }
+        if head.headers.get_all(CONTENT_ENCODING).iter().any(|coding| coding != "identity") {
+            self.give_up("it is compressed")?;
+        } else if is_event_stream(&head.headers) {
+            head.headers.remove(CONTENT_LENGTH);
+            head.headers.remove(ETAG);
+            body = Body::new(Events::new(body, self));
+        } else {
+            let mut held = Vec::new();
+            let is_whole = read(&mut body, &mut held, PEEK).await?
+                || (self.must_hold(&held) && read(&mut body, &mut held, LARGEST_MESSAGE).await?);
+            if !is_whole {
+                self.release(&held, "it is over 16 MiB, or took over 60 s to arrive")?;
+                body = resume(held, body);
+            } else if let Some(edited) = self.edit(&held)? {
+                head.headers.remove(CONTENT_LENGTH);
+                head.headers.remove(ETAG);
+                head.headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+                body = edited.into();
+            } else {
+                body = Bytes::from(held).into();
+            }
+        }
+        Ok(Response::from_parts(head, body))
+    }
+
+    /// The message as the caller may see it, or `None` if that is as it stands.
+    fn edit(&self, message: &[u8]) -> Result<Option<String>, Unreadable> {
+        let is_owed = matches!(self.strictness, Strictness::Required(_)) && !message.trim_ascii().is_empty();
+        if !is_owed && !self.editor.signs().are_in(message) {
+            return Ok(None);
+        }
+        self.try_edit(message).or_else(|Unreadable(cause)| self.give_up(cause).map(|()| None))
+    }
+
+    fn try_edit(&self, message: &[u8]) -> Result<Option<String>, Unreadable> {
+        let text = str::from_utf8(message).map_err(|_| Unreadable("it is not UTF-8"))?;
+        let value = text.trim_start_matches('\u{feff}').trim_ascii();
+        json::validate(value, DEEPEST, 0).map_err(|_| Unreadable("it is not JSON, or repeats a key"))?;
+        let mut edits = Edits::new(text);
+        if value.starts_with('[') {
+            let mut outcome = Ok(());
+            edits.retain(value, |message, edits| {
+                self.editor.edit(message, edits).unwrap_or_else(|unreadable| {
+                    outcome = Err(unreadable);
+                    true
+                })
+            });
+            outcome?;
+        } else if !self.editor.edit(value, &mut edits)? {
+            return Ok(Some(String::new()));
+        }
+        Ok(edits.applied())
+    }
+
+    fn is_strict(&self) -> bool {
+        matches!(self.strictness, Strictness::Required(_) | Strictness::Strict)
+    }
+
+    /// Whether the rest of a message that begins with `start` has to be waited for.
+    fn must_hold(&self, start: &[u8]) -> bool {
+        self.is_strict() || self.editor.signs().are_in(&start[..start.len().min(PEEK)])
+    }
+
+    /// For a message of which only `start` can be held: `Ok` if it may pass as it is.
+    fn release(&self, start: &[u8], cause: &'static str) -> Result<(), Unreadable> {
+        let may_pass = matches!(self.strictness, Strictness::BestEffort) || !self.must_hold(start);
+        if may_pass { Ok(()) } else { Err(Unreadable(cause)) }
+    }
+
+    /// For what cannot be read: `Ok` if it may pass as it is.
+    fn give_up(&self, cause: &'static str) -> Result<(), Unreadable> {
+        if self.is_strict() { Err(Unreadable(cause)) } else { Ok(()) }
+    }
+}
+
+impl Signs {
+    pub fn new(signs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self(signs.into_iter().map(|sign| Finder::new(sign.as_ref()).into_owned()).collect())
+    }
+
+    fn are_in(&self, text: &[u8]) -> bool {
+        self.0.iter().any(|sign| sign.find(text).is_some())
+    }
+}
+
+impl From<Unreadable> for Refusal {
+    fn from(Unreadable(cause): Unreadable) -> Self {
+        tracing::warn!(cause, "withheld a reply that may hold a list and cannot be filtered");
+        Self::UpstreamInvalid
+    }
+}
+
+impl From<json::Misspelt> for Unreadable {
+    fn from(_: json::Misspelt) -> Self {
+        Self("a key is in the wrong case")
+    }
+}
+
+/// Reads `body` into `held` until that has over `most` bytes, and tells whether all of it came, in time.
+pub(crate) async fn read(body: &mut Body, held: &mut Vec<u8>, most: usize) -> Result<bool, Refusal> {
+    let read = async {
+        while held.len() <= most
+            && !body.is_end_stream()
+            && let Some(frame) = body.frame().await
+        {
+            if let Some(data) = frame.map_err(|_| Refusal::UpstreamUnavailable)?.data_ref() {
+                held.extend_from_slice(data);
+            }
+        }
+        Ok(held.len() <= most)
+    };
+    tokio::time::timeout(LONGEST_WAIT, read).await.unwrap_or(Ok(false))
+}
+
+/// The body of which `held` was [`read`], from its start.
+pub(crate) fn resume(held: Vec<u8>, rest: Body) -> Body {
+    let held = stream::iter([Ok(Frame::data(Bytes::from(held)))]);
+    Body::new(StreamBody::new(held.chain(BodyStream::new(rest))))
+}

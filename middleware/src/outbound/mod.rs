@@ -1,0 +1,258 @@
+//! Asking a provider about a token, and riding out its bad days.
+//!
+//! Tokens that the provider once vouched for have a lane of their own, and rejections a cache of their own,
+//! so junk can neither starve nor evict a known caller.
+
+pub mod cache;
+pub mod client;
+pub mod queue;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
+use secrecy::SecretString;
+use tokio::time::{Instant, timeout};
+use tracing::Instrument;
+use tracing::instrument::WithSubscriber;
+
+use self::cache::{Digest, Verdicts};
+use self::client::{Client, Outage, Reach};
+use self::queue::{Allowance, Lane, left};
+pub use self::settings::ProviderSettings;
+use crate::base::status::Status;
+use crate::identity::principal::Principal;
+use crate::identity::token::Token;
+use crate::identity::verifier::Verdict;
+use crate::mcp::refusal::Refusal;
+
+/// Room for 10,000 callers with a dozen groups each.
+const CACHED_BYTES: u64 = 12 << 20;
+const REJECTION_TTL: Duration = Duration::from_secs(10);
+const MOST_REFUSALS: u64 = 4096;
+const LARGEST_BURST: u32 = 100;
+/// How long after its last verdict a token still counts as known.
+const MEMORY: Duration = Duration::from_secs(24 * 60 * 60);
+/// How long a caller within `stale_grace` waits for a provider that has just failed.
+const SHORT_WAIT: Duration = Duration::from_millis(250);
+const BUSY: Refusal = Refusal::ProviderUnavailable(Duration::from_secs(1));
+
+pub struct Remote {
+    pub client: Arc<Client>,
+    pub verdicts: Verdicts,
+    ttl: Duration,
+    /// Rejections and requests to wait, with when they end.
+    refusals: Cache<Digest, (Refusal, Instant)>,
+    flights: Mutex<HashMap<Digest, Flight>>,
+    known: Lane,
+    strangers: Lane,
+    waste: Allowance,
+}
+
+/// Why a token was not proven.
+pub enum Failure {
+    Rejected(Refusal),
+    Outage(Outage),
+}
+
+type Flight = Shared<BoxFuture<'static, Result<Principal, Refusal>>>;
+
+impl Remote {
+    pub fn new(client: Arc<Client>, usual_ttl: Duration) -> Arc<Self> {
+        let settings = &client.settings;
+        let (ttl, rate) = (settings.cache_ttl.unwrap_or(usual_ttl), settings.rejections_per_minute);
+        Arc::new(Self {
+            verdicts: Verdicts::new(CACHED_BYTES, ttl + settings.stale_grace + MEMORY),
+            ttl,
+            refusals: Cache::builder()
+                .max_capacity(MOST_REFUSALS)
+                .eviction_policy(EvictionPolicy::lru())
+                .build(),
+            flights: Mutex::default(),
+            known: Lane::new(),
+            strangers: Lane::new(),
+            waste: Allowance::new(rate.min(LARGEST_BURST), Duration::from_secs(60) / rate),
+            client,
+        })
+    }
+
+    /// The cached verdict, or else that of `ask`, which runs once for all who wait for it.
+    pub async fn judge<F>(self: &Arc<Self>, token: &Token, ask: impl FnOnce(SecretString) -> F) -> Verdict
+    where
+        F: Future<Output = Result<Principal, Failure>> + Send + 'static,
+    {
+        if let Some(principal) = self.verdicts.fresh(token.digest()) {
+            return Verdict::Valid(principal);
+        }
+        let flight = self.flight(token, ask);
+        let outcome = if self.client.is_failing() && self.stale(token.digest()).is_some() {
+            timeout(SHORT_WAIT, flight).await.unwrap_or(Err(BUSY))
+        } else {
+            flight.await
+        };
+        verdict(outcome.or_else(|refusal| match refusal {
+            Refusal::ProviderUnavailable(_) => self.stale(token.digest()).ok_or(refusal),
+            _ => Err(refusal),
+        }))
+    }
+
+    pub fn status(&self) -> Status {
+        self.verdicts.add_counts(self.client.status())
+    }
+
+    fn stale(&self, digest: &Digest) -> Option<Principal> {
+        let principal = self.verdicts.known(digest).filter(|principal| !principal.is_expired())?;
+        let grace = left(principal.fresh_until()? + self.client.settings.stale_grace)?;
+        Some(principal.fresh_for(grace.min(self.ttl)))
+    }
+
+    fn flight<F>(self: &Arc<Self>, token: &Token, ask: impl FnOnce(SecretString) -> F) -> Flight
+    where
+        F: Future<Output = Result<Principal, Failure>> + Send + 'static,
+    {
+        let settled = |outcome| std::future::ready(outcome).boxed().shared();
+        let digest = *token.digest();
+        let mut flights = lock(&self.flights);
+        if let Some(flight) = flights.get(&digest) {
+            return flight.clone();
+        }
+        // A flight that has just landed left its outcome in one of the caches.
+        if let Some(principal) = self.verdicts.fresh(&digest) {
+            return settled(Ok(principal));
+        }
+        let is_known = self.verdicts.known(&digest).is_some();
+        let place = match self.may_ask(&digest, is_known).and_then(|lane| lane.join().ok_or(BUSY)) {
+            Ok(place) => place,
+            Err(refusal) => return settled(Err(refusal)),
+        };
+        let (landing, answer) = (Landing(Arc::clone(self), digest), ask(token.expose().into()));
+        let task = async move {
+            let (landing, _place) = (landing, place);
+            landing.0.fly(digest, is_known, answer).await
+        };
+        // A task, so that a caller who hangs up neither wastes the call nor fails the others. It is spawned
+        // outside the lock, which its `Landing` takes even if a closing runtime drops it at once.
+        let (sender, outcome) = tokio::sync::oneshot::channel();
+        let flight = outcome.map(|outcome| outcome.unwrap_or(Err(BUSY))).boxed().shared();
+        flights.insert(digest, flight.clone());
+        drop(flights);
+        tokio::spawn(
+            task.map(|outcome| drop(sender.send(outcome))).in_current_span().with_current_subscriber(),
+        );
+        flight
+    }
+
+    fn may_ask(&self, digest: &Digest, is_known: bool) -> Result<&Lane, Refusal> {
+        if let Some((refusal, until)) = self.refusals.get(digest)
+            && let Some(wait) = left(until)
+        {
+            let waiting = matches!(refusal, Refusal::ProviderUnavailable(_));
+            return Err(if waiting { Refusal::ProviderUnavailable(wait) } else { refusal });
+        }
+        let lane = if is_known { &self.known } else { &self.strangers };
+        if let Some(wait) = lane.paused_for() {
+            tracing::debug!(received = ?wait, fix = "wait that long", "a provider asked for a pause");
+            return Err(Refusal::ProviderUnavailable(wait));
+        }
+        if !is_known && let Some(wait) = self.waste.wait() {
+            let fix = "find who sends bad tokens, or raise rejections_per_minute";
+            tracing::debug!(fix, "a new token has to wait, because too many were rejected");
+            return Err(Refusal::ProviderUnavailable(wait));
+        }
+        Ok(lane)
+    }
+
+    async fn fly(
+        &self,
+        digest: Digest,
+        is_known: bool,
+        answer: impl Future<Output = Result<Principal, Failure>>,
+    ) -> Result<Principal, Refusal> {
+        let patience = self.client.settings.timeout;
+        let _turn = self.may_ask(&digest, is_known)?.turn(patience).await.ok_or(BUSY)?;
+        // Those ahead in the queue may have spent the allowance.
+        self.may_ask(&digest, is_known)?;
+        let epoch = self.verdicts.miss();
+        let late = || Outage::new(format!("no verdict came within {patience:?}"), "wait, or raise `timeout`");
+        let outcome = timeout(patience, answer).await.unwrap_or_else(|_| Err(late().into()));
+        if outcome.is_err() && !is_known {
+            self.waste.spend();
+        }
+        match outcome {
+            Ok(principal) => {
+                self.client.succeeded();
+                Ok(self.verdicts.keep(digest, principal, self.ttl, epoch))
+            }
+            Err(Failure::Rejected(refusal)) => {
+                self.client.succeeded();
+                self.verdicts.forget(&digest);
+                self.refusals.insert(digest, (refusal.clone(), Instant::now() + REJECTION_TTL));
+                Err(refusal)
+            }
+            Err(Failure::Outage(outage)) => {
+                self.client.failed(&outage);
+                self.hold_back(digest, is_known, &outage);
+                Err(outage.refusal())
+            }
+        }
+    }
+
+    /// Honours `Retry-After`. What a provider says about an unknown token never pauses known callers.
+    fn hold_back(&self, digest: Digest, is_known: bool, outage: &Outage) {
+        let Some(wait) = outage.retry_after else { return };
+        self.refusals.insert(digest, (outage.refusal(), Instant::now() + wait));
+        if matches!(outage.reach, Reach::Everyone | Reach::Strangers) {
+            self.strangers.pause(wait);
+        }
+        if is_known && outage.reach == Reach::Everyone {
+            self.known.pause(wait);
+        }
+    }
+}
+
+/// Takes a flight off the list however it ends.
+struct Landing(Arc<Remote>, Digest);
+
+impl Drop for Landing {
+    fn drop(&mut self) {
+        lock(&self.0.flights).remove(&self.1);
+    }
+}
+
+impl From<Outage> for Failure {
+    fn from(outage: Outage) -> Self {
+        Self::Outage(outage)
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::Rejected(refusal)
+    }
+}
+
+pub fn verdict(outcome: Result<Principal, Refusal>) -> Verdict {
+    match outcome {
+        Ok(principal) => Verdict::Valid(principal),
+        Err(refusal @ Refusal::ProviderUnavailable(_)) => Verdict::Unavailable(refusal),
+        Err(refusal) => Verdict::Invalid(refusal),
+    }
+}
+
+/// Logs why a token is refused, for `seatgate explain`.
+pub fn invalid(cause: &'static str, fix: &str) -> Refusal {
+    tracing::debug!(fix, "a token is refused: {cause}");
+    Refusal::InvalidToken(cause.into())
+}
+
+/// No lock here guards anything that a panic could leave half done.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

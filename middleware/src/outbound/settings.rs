@@ -1,0 +1,86 @@
+//! What every provider has in common.
+
+use std::time::Duration;
+
+use url::{Host, Url};
+
+use crate::base::error::ConfigError;
+
+const YEAR: Duration = Duration::from_secs(366 * 24 * 60 * 60);
+
+/// How a provider is reached, and how long its answers hold. Start from `default()` and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ProviderSettings {
+    /// Certificates in PEM form, to trust in place of the system's.
+    pub ca_pem: Option<String>,
+    /// Permits plain http to a host that is not loopback.
+    pub allow_http: bool,
+    /// How long the provider has for one verdict: 5 s.
+    pub timeout: Duration,
+    /// How long the provider's yes holds. `None` is 30 s for introspection, and 5 minutes for GitLab and GitHub.
+    pub cache_ttl: Option<Duration>,
+    /// How much longer it holds while the provider is out: not at all.
+    pub stale_grace: Duration,
+    /// How many calls about unknown tokens may end in anything but a yes: 300 a minute.
+    pub rejections_per_minute: u32,
+}
+
+impl Default for ProviderSettings {
+    fn default() -> Self {
+        Self {
+            ca_pem: None,
+            allow_http: false,
+            timeout: Duration::from_secs(5),
+            cache_ttl: None,
+            stale_grace: Duration::ZERO,
+            rejections_per_minute: 300,
+        }
+    }
+}
+
+impl ProviderSettings {
+    /// Parses the value of `setting`. Errors do not quote it, since it may hold a password.
+    pub(crate) fn url(&self, setting: &'static str, text: &str) -> Result<Url, ConfigError> {
+        let usable = |url: &Url| {
+            matches!(url.scheme(), "http" | "https")
+                && url.username().is_empty()
+                && url.password().is_none()
+                && url.fragment().is_none()
+        };
+        let url = Url::parse(text).ok().filter(usable).ok_or_else(|| {
+            let message =
+                format!("{setting} must look like https://auth.example.com, with no user or fragment");
+            ConfigError::new(setting, message)
+        })?;
+        if url.scheme() == "http" && !self.allow_http && !is_loopback(&url) {
+            let fix = "use https, or set allow_http = true if the network between is trusted";
+            return Err(ConfigError::new(setting, format!("{setting} is plain http off loopback: {fix}")));
+        }
+        Ok(url)
+    }
+
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
+        let wrong = if self.timeout.is_zero() || self.timeout > Duration::from_secs(300) {
+            ("timeout", "more than 0s and at most 5m")
+        } else if self.cache_ttl.is_some_and(|ttl| ttl > YEAR) {
+            ("cache_ttl", "at most a year")
+        } else if self.stale_grace > YEAR {
+            ("stale_grace", "at most a year")
+        } else if self.rejections_per_minute == 0 {
+            ("rejections_per_minute", "at least 1")
+        } else {
+            return Ok(());
+        };
+        Err(ConfigError::new(wrong.0, format!("{} must be {}", wrong.0, wrong.1)))
+    }
+}
+
+pub(super) fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Domain(name)) => name == "localhost",
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        None => false,
+    }
+}

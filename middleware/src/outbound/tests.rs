@@ -1,0 +1,107 @@
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use tokio::time::advance;
+
+use super::*;
+use crate::base::clock;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+struct Bench {
+    remote: Arc<Remote>,
+    calls: Arc<AtomicUsize>,
+}
+
+impl Bench {
+    fn new(stale_grace: Duration) -> Self {
+        let settings = ProviderSettings { stale_grace, ..ProviderSettings::default() };
+        let remote = Remote::new(Arc::new(Client::new("provider", settings).unwrap()), 30 * SECOND);
+        Self { remote, calls: Arc::default() }
+    }
+
+    /// The reason for refusing `token` if the provider would give `answer`, and the calls so far.
+    async fn ask(&self, token: &str, answer: Result<Principal, Failure>) -> (&'static str, usize) {
+        let calls = Arc::clone(&self.calls);
+        let ask = |_| async move {
+            calls.fetch_add(1, SeqCst);
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            answer
+        };
+        let reason = match self.remote.judge(&Token::new(token), ask).await {
+            Verdict::Valid(_) => "valid",
+            Verdict::Invalid(refusal) | Verdict::Unavailable(refusal) => refusal.reason(),
+            Verdict::NotMine => "not mine",
+        };
+        (reason, self.calls.load(SeqCst))
+    }
+}
+
+fn alice() -> Principal {
+    Principal::new("issuer", "1", "alice")
+}
+
+fn no() -> Result<Principal, Failure> {
+    Err(Refusal::InvalidToken("no".into()).into())
+}
+
+fn out(retry_after: Option<Duration>) -> Result<Principal, Failure> {
+    Err(Outage::new("down", "wait").asking_for(retry_after).into())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_yes_holds_for_the_ttl_and_a_no_for_ten_seconds() {
+    let bench = Bench::new(Duration::ZERO);
+    assert_eq!(bench.ask("t", Ok(alice())).await, ("valid", 1));
+    advance(29 * SECOND).await;
+    assert_eq!(bench.ask("t", no()).await, ("valid", 1));
+    advance(SECOND).await;
+    assert_eq!(bench.ask("t", no()).await, ("invalid-token", 2));
+    advance(9 * SECOND).await;
+    assert_eq!(bench.ask("t", Ok(alice())).await, ("invalid-token", 2));
+    advance(SECOND).await;
+    assert_eq!(bench.ask("t", Ok(alice())).await, ("valid", 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn serving_a_stale_verdict_does_not_prolong_its_grace() {
+    let bench = Bench::new(60 * SECOND);
+    bench.ask("t", Ok(alice())).await;
+    advance(89 * SECOND).await;
+    assert_eq!(bench.ask("t", out(None)).await, ("valid", 2));
+    advance(SECOND).await;
+    assert_eq!(bench.ask("t", out(None)).await, ("provider-unavailable", 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn neither_ttl_nor_grace_outlasts_the_token() {
+    let bench = Bench::new(3600 * SECOND);
+    bench.ask("t", Ok(alice().with_expiry(clock::now() + 10 * SECOND))).await;
+    advance(20 * SECOND).await;
+    assert_eq!(bench.ask("t", out(None)).await, ("provider-unavailable", 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_provider_is_left_alone_for_as_long_as_it_asks() {
+    let bench = Bench::new(Duration::ZERO);
+    bench.ask("one", out(Some(60 * SECOND))).await;
+    advance(59 * SECOND).await;
+    assert_eq!(bench.ask("other", Ok(alice())).await, ("provider-unavailable", 1));
+    advance(SECOND).await;
+    assert_eq!(bench.ask("one", Ok(alice())).await, ("valid", 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn valid_tokens_do_not_spend_the_allowance() {
+    let bench = Bench::new(Duration::ZERO);
+    for index in 1..=500 {
+        assert_eq!(bench.ask(&index.to_string(), Ok(alice())).await, ("valid", index));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_who_hangs_up_does_not_waste_the_call() {
+    let bench = Bench::new(Duration::ZERO);
+    assert!(bench.ask("t", Ok(alice())).now_or_never().is_none());
+    assert_eq!(bench.ask("t", no()).await, ("valid", 1));
+    assert!(lock(&bench.remote.flights).is_empty());
+}

@@ -1,0 +1,96 @@
+//! The question that a policy answers, and its answer.
+
+pub(crate) mod action;
+pub(crate) mod filter;
+pub(crate) mod policies;
+#[cfg(feature = "rules")]
+pub(crate) mod rules;
+
+use std::sync::Arc;
+
+use self::action::{Action, Target};
+use crate::identity::Identity;
+use crate::mcp::refusal::Refusal;
+
+/// Decides what a caller may do. `Rules` is one; mount any with [`PolicyLayer`](crate::PolicyLayer).
+///
+/// A policy is not asked about the handshake, discovery, pings, list calls, notifications or a client's
+/// responses.
+///
+/// ```
+/// use seatgate::{Action, Decision, Identity, Policy, PolicyLayer, Refusal, Target};
+///
+/// struct ReadOnly;
+///
+/// impl Policy for ReadOnly {
+///     async fn decide(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
+///         Ok(if self.lists(caller, action.target()) { Decision::allow() } else { Decision::deny() })
+///     }
+///
+///     fn lists(&self, _: &Identity, target: Target<'_>) -> bool {
+///         matches!(target, Target::Tool(name) if name.starts_with("get_"))
+///     }
+/// }
+///
+/// let layer = PolicyLayer::new(ReadOnly);
+/// ```
+pub trait Policy: Send + Sync + 'static {
+    /// Whether `caller` may do `action`. An error denies, and is what the caller is told.
+    fn decide(
+        &self,
+        caller: &Identity,
+        action: &Action<'_>,
+    ) -> impl Future<Output = Result<Decision, Refusal>> + Send;
+
+    /// Whether `caller` sees `target` in a list: whether some call of it could be allowed.
+    fn lists(&self, caller: &Identity, target: Target<'_>) -> bool;
+
+    /// A number that two policies share only if they decide alike. When a gate [hands over](crate::Gate::hand_over)
+    /// to one whose policy has another number, or none, its open streams are judged again.
+    fn fingerprint(&self) -> Option<u64> {
+        None
+    }
+}
+
+/// A policy's answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Decision {
+    pub(super) effect: Effect,
+    pub(super) rule: Option<Arc<str>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Effect {
+    Allow,
+    Deny,
+    NeedsScopes(Vec<String>),
+}
+
+impl Decision {
+    /// The action may go ahead.
+    pub fn allow() -> Self {
+        Self { effect: Effect::Allow, rule: None }
+    }
+
+    /// It may not.
+    pub fn deny() -> Self {
+        Self { effect: Effect::Deny, rule: None }
+    }
+
+    /// It could with a token that held `scopes`. The holder of an OAuth token is challenged to get one;
+    /// any other caller cannot, and is denied.
+    pub fn needs_scopes(scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { effect: Effect::NeedsScopes(scopes.into_iter().map(Into::into).collect()), rule: None }
+    }
+
+    /// Names the rule that decided, for the audit trail.
+    pub fn by(self, rule: impl Into<Arc<str>>) -> Self {
+        Self { rule: Some(rule.into()), ..self }
+    }
+
+    /// Whether the action may go ahead.
+    pub fn is_allowed(&self) -> bool {
+        self.effect == Effect::Allow
+    }
+}

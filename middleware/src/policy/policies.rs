@@ -1,0 +1,121 @@
+//! The policies of one route, all of which must allow a message.
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+
+use super::action::{Action, Target};
+use super::{Decision, Effect, Policy};
+use crate::identity::Identity;
+use crate::layers::audience::step_up;
+use crate::mcp::message::Message;
+use crate::mcp::refusal::Refusal;
+
+/// Cheap to clone. With none, all is allowed.
+#[derive(Clone, Default)]
+pub(crate) struct Policies(Arc<[Mounted]>);
+
+#[derive(Clone)]
+struct Mounted {
+    policy: Arc<dyn AnyPolicy>,
+    fingerprint: Option<u64>,
+}
+
+impl Policies {
+    pub fn of(policy: impl Policy) -> Self {
+        Self([Mounted { fingerprint: policy.fingerprint(), policy: Arc::new(policy) }].into())
+    }
+
+    /// These, and then `others`.
+    pub fn and(&self, others: &Self) -> Self {
+        Self(self.0.iter().chain(&*others.0).cloned().collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether both are known to decide alike.
+    pub fn are_the_same_as(&self, others: &Self) -> bool {
+        let same = |(one, other): (&Mounted, &Mounted)| {
+            Arc::ptr_eq(&one.policy, &other.policy)
+                || (one.fingerprint.is_some() && one.fingerprint == other.fingerprint)
+        };
+        self.0.len() == others.0.len() && self.0.iter().zip(&*others.0).all(same)
+    }
+
+    pub fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
+        self.0.iter().all(|mounted| mounted.policy.lists(caller, target))
+    }
+
+    /// Whether some message with the same method and name would be allowed.
+    pub fn could_allow(&self, caller: &Identity, message: &Message) -> Result<(), Refusal> {
+        let could = self.is_empty()
+            || Action::all_of(message)?.iter().all(|action| self.lists(caller, action.target()));
+        if could { Ok(()) } else { Err(Refusal::DeniedByPolicy) }
+    }
+
+    /// `rule` learns which rule decided.
+    pub async fn judge(
+        &self,
+        caller: &Identity,
+        message: &Message,
+        rule: &mut Option<Arc<str>>,
+    ) -> Result<(), Refusal> {
+        let actions = if self.is_empty() { Vec::new() } else { Action::all_of(message)? };
+        // One challenge names every scope that the message needs.
+        let mut needed: Vec<String> = Vec::new();
+        for mounted in &*self.0 {
+            for action in &actions {
+                let decision = mounted.policy.decide(caller, action).await?;
+                if needed.is_empty() || decision.effect == Effect::Deny {
+                    *rule = decision.rule;
+                }
+                match decision.effect {
+                    Effect::Allow => {}
+                    Effect::NeedsScopes(scopes) if could_gain(caller, &scopes) => needed.extend(scopes),
+                    Effect::NeedsScopes(_) | Effect::Deny => return Err(Refusal::DeniedByPolicy),
+                }
+            }
+        }
+        needed.sort();
+        needed.dedup();
+        if needed.is_empty() { Ok(()) } else { Err(step_up(caller, &needed)) }
+    }
+}
+
+impl fmt::Debug for Policies {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Policies").finish_non_exhaustive()
+    }
+}
+
+/// A challenge that no login can meet would only start a pointless one.
+fn could_gain(caller: &Identity, scopes: &[String]) -> bool {
+    caller.principal().audiences().is_some() && !scopes.iter().all(|scope| caller.has_scope(scope))
+}
+
+/// [`Policy`] as a trait object.
+trait AnyPolicy: Send + Sync {
+    fn decide<'a>(
+        &'a self,
+        caller: &'a Identity,
+        action: &'a Action<'_>,
+    ) -> BoxFuture<'a, Result<Decision, Refusal>>;
+    fn lists(&self, caller: &Identity, target: Target<'_>) -> bool;
+}
+
+impl<P: Policy> AnyPolicy for P {
+    fn decide<'a>(
+        &'a self,
+        caller: &'a Identity,
+        action: &'a Action<'_>,
+    ) -> BoxFuture<'a, Result<Decision, Refusal>> {
+        Box::pin(Policy::decide(self, caller, action))
+    }
+
+    fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
+        Policy::lists(self, caller, target)
+    }
+}

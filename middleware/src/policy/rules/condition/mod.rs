@@ -1,0 +1,96 @@
+//! A rule's `when`: CEL over `args`, `caller` and `tool`.
+
+mod arguments;
+mod compile;
+mod paths;
+mod strict;
+mod variables;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, LazyLock};
+
+use cel::common::types::{CelBool, CelString};
+use cel::{Context, Env, ExecutionError, IdedExpr, Value};
+
+use self::arguments::Wanted;
+use self::variables::{Pattern, Variables};
+use crate::identity::Identity;
+use crate::identity::unknown::Fact;
+use crate::mcp::refusal::Refusal;
+
+/// The functions and macros, which take far longer to declare than a condition takes to run.
+static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
+    let mut env = Env::stdlib();
+    // These fail only on a name that is declared already, and the standard library has none of these.
+    let _ = env.add_extension(cel::extensions::strings);
+    let _ = strict::declare(&mut env);
+    let _ = paths::declare(&mut env);
+    Arc::new(env)
+});
+
+#[derive(Debug)]
+pub(super) struct Condition {
+    expression: IdedExpr,
+    /// `None` if it does not read `args`.
+    wanted: Option<Wanted>,
+    patterns: Vec<Pattern>,
+    /// What it reads of the caller that could be unknown.
+    pub facts: Vec<Fact>,
+}
+
+/// Why a condition is neither true nor false.
+pub(super) enum Failure {
+    /// It cannot be evaluated for this call. The cause never quotes an argument.
+    Failed(&'static str),
+    /// A backend could read the arguments differently, so the whole message is refused.
+    Ambiguous(Refusal),
+}
+
+impl Condition {
+    pub fn reads_arguments(&self) -> bool {
+        self.wanted.is_some()
+    }
+
+    pub fn holds(&self, caller: &Identity, tool: &str, arguments: Option<&str>) -> Result<bool, Failure> {
+        let args = self.wanted.as_ref().map(|wanted| wanted.read(arguments.unwrap_or("{}"))).transpose()?;
+        let variables = Variables {
+            caller,
+            tool: CelString::from(tool),
+            args,
+            patterns: &self.patterns,
+            facts: &self.facts,
+        };
+        let evaluate = || {
+            let mut context = Context::with_env(Arc::clone(&ENV));
+            context.set_variable_resolver(&variables);
+            let value = Value::resolve_val(&self.expression, &context).map_err(|error| cause(&error))?;
+            value
+                .downcast_ref::<CelBool>()
+                .map(|holds| *holds.inner())
+                .ok_or("its value is not true or false")
+        };
+        // The interpreter works on a caller's values, and a panic in it must deny like any other failure.
+        catch_unwind(AssertUnwindSafe(evaluate))
+            .unwrap_or(Err("it cannot be evaluated"))
+            .map_err(Failure::Failed)
+    }
+}
+
+/// The interpreter's own messages quote values.
+fn cause(error: &ExecutionError) -> &'static str {
+    match error {
+        ExecutionError::NoSuchKey(_) => "it reads a key that is absent, so test for that with has() first",
+        ExecutionError::FunctionError { function, .. } if function == paths::FUNCTION => {
+            "a path is not absolute, or not in its shortest form"
+        }
+        // Compiling found every name, so this is one whose value is withheld.
+        ExecutionError::UndeclaredReference(_) => {
+            "it asks what is not known of the caller, or about a name that differs from theirs only in spelling"
+        }
+        ExecutionError::NoSuchOverload(_)
+        | ExecutionError::UnexpectedType { .. }
+        | ExecutionError::UnsupportedBinaryOperator(..)
+        | ExecutionError::ValuesNotComparable(..) => "a value has the wrong type",
+        _ => "an operation is not defined for the values it got",
+    }
+}

@@ -1,0 +1,183 @@
+//! The values of a condition's names. They borrow from the request, and are made only when they are read.
+
+use std::collections::HashMap;
+
+use cel::ExecutionError;
+use cel::common::traits::Container;
+use cel::common::types::{CelList, CelMap, CelMapKey, CelString, DYN_TYPE, Type};
+use cel::common::value::{CowVal, Val};
+use cel::context::VariableResolver;
+use regex::Regex;
+
+use super::paths::{self, text};
+use super::strict::{any_equals, wrong_type};
+use crate::identity::Identity;
+use crate::identity::unknown::Fact;
+use crate::policy::rules::rule::{is_in_group, may_be_in_group, may_be_user};
+
+pub(super) const CALLER_FIELDS: [&str; 10] =
+    ["user", "id", "subject", "issuer", "source", "groups", "scopes", "client", "agent", "plane"];
+
+/// The names under which compiling puts a [`Test`]. No source text can spell them.
+pub(super) const USER: &str = "@user";
+pub(super) const ID: &str = "@id";
+pub(super) const GROUPS: &str = "@groups";
+pub(super) const SCOPES: &str = "@scopes";
+
+/// A regular expression of a condition, compiled once, and its name.
+#[derive(Debug)]
+pub(super) struct Pattern(pub String, pub Regex);
+
+pub(super) struct Variables<'a> {
+    pub caller: &'a Identity,
+    pub tool: CelString<'a>,
+    pub args: Option<CelMap<'a>>,
+    pub patterns: &'a [Pattern],
+    pub facts: &'a [Fact],
+}
+
+impl VariableResolver for Variables<'_> {
+    fn resolve<'b>(&'b self, name: &str) -> Option<CowVal<'b, 'b>> {
+        Some(match name {
+            "args" => CowVal::Borrowed(self.args.as_ref()?),
+            "tool" => CowVal::Borrowed(&self.tool),
+            // `has(caller.groups)` goes by way of the whole, and must not take unknown for empty.
+            "caller" if self.facts.iter().any(|fact| is_unknown(self.caller, *fact)) => return None,
+            "caller" => CowVal::owned(whole(self.caller)),
+            USER => CowVal::owned(Test::User(self.caller)),
+            ID => CowVal::owned(Test::Id(self.caller)),
+            GROUPS => CowVal::owned(Test::Groups(self.caller)),
+            SCOPES => CowVal::owned(Test::Scopes(self.caller)),
+            // The interpreter asks for a dotted name before it asks for its parts.
+            _ => match name.strip_prefix("caller.") {
+                Some(name) => CowVal::Owned(field(self.caller, name)?),
+                None => CowVal::owned(Test::Matches(&self.patterns.iter().find(|each| each.0 == name)?.1)),
+            },
+        })
+    }
+}
+
+pub(super) fn fact_of(field: &str) -> Option<Fact> {
+    match field {
+        "user" | "id" | "agent" => Some(Fact::Login),
+        "subject" => Some(Fact::Subject),
+        "groups" => Some(Fact::Groups),
+        "scopes" => Some(Fact::Scopes),
+        "client" => Some(Fact::Client),
+        _ => None,
+    }
+}
+
+fn is_unknown(caller: &Identity, fact: Fact) -> bool {
+    caller.principal().unknown(fact).is_some()
+}
+
+/// What is unknown has no value, so that reading it fails.
+fn field<'a>(caller: &'a Identity, name: &str) -> Option<Box<dyn Val + 'a>> {
+    if fact_of(name).is_some_and(|fact| is_unknown(caller, fact)) {
+        return None;
+    }
+    let text = |text: &'a str| Box::new(CelString::from(text)) as Box<dyn Val + 'a>;
+    let list = |items: &'a [String]| {
+        Box::new(CelList::from(items.iter().map(|item| text(item)).collect::<Vec<_>>())) as Box<dyn Val + 'a>
+    };
+    Some(match name {
+        "user" => text(caller.name()),
+        "id" => text(caller.user_id()),
+        "subject" => text(caller.subject()),
+        "issuer" => text(caller.issuer()),
+        "source" => text(caller.source_name()),
+        "groups" => list(caller.groups()),
+        "scopes" => list(caller.scopes()),
+        "client" => text(caller.client().unwrap_or_default()),
+        "agent" => text(caller.node_id().unwrap_or_default()),
+        "plane" => text(caller.plane().unwrap_or_default()),
+        _ => return None,
+    })
+}
+
+/// Without its empty fields, so that `has(caller.client)` tells something.
+fn whole(caller: &Identity) -> CelMap<'_> {
+    let fields =
+        CALLER_FIELDS.into_iter().filter_map(|name| Some((CelMapKey::from(name), field(caller, name)?)));
+    let is_set = |value: &dyn Val| value.as_zeroer().is_none_or(|value| !value.is_zero_value());
+    fields.filter(|(_, value)| is_set(value.as_ref())).collect::<HashMap<_, _>>().into()
+}
+
+/// A comparison that plain values would get wrong or make slow. It stands right of `in`, and fails
+/// where the answer cannot be told: a condition may negate it, so neither yes nor no would be safe.
+#[derive(Clone, Copy, Debug)]
+enum Test<'a> {
+    /// Equals the caller's name as its provider compares names, and "contains" a list that holds one.
+    User(&'a Identity),
+    /// The same for the id that the backend gets, to the letter.
+    Id(&'a Identity),
+    Groups(&'a Identity),
+    /// Contains implied scopes too.
+    Scopes(&'a Identity),
+    /// Contains the strings that match.
+    Matches(&'a Regex),
+}
+
+impl Val for Test<'_> {
+    fn get_type(&self) -> &Type {
+        &DYN_TYPE
+    }
+
+    fn cel_type() -> &'static Type {
+        &DYN_TYPE
+    }
+
+    fn as_container(&self) -> Option<&dyn Container> {
+        Some(self)
+    }
+
+    fn equals(&self, other: &dyn Val) -> bool {
+        match (self, text(other)) {
+            (Self::User(caller), Some(name)) => caller.is_named(name),
+            (Self::Id(caller), Some(id)) => caller.user_id() == id,
+            _ => false,
+        }
+    }
+
+    fn clone_as_boxed<'v>(&self) -> Box<dyn Val + 'v>
+    where
+        Self: 'v,
+    {
+        Box::new(*self)
+    }
+}
+
+impl Container for Test<'_> {
+    fn contains(&self, value: &dyn Val) -> Result<bool, ExecutionError> {
+        let names_any = |fits: &dyn Fn(&str) -> bool| {
+            let Some(mut items) = value.as_iterable().map(|items| items.iter()) else { return false };
+            while let Some(item) = items.next() {
+                if text(item).is_some_and(fits) {
+                    return true;
+                }
+            }
+            false
+        };
+        let text = || text(value).ok_or_else(wrong_type);
+        let cannot_tell = || Err(ExecutionError::undeclared_reference("caller"));
+        match *self {
+            Self::User(caller) | Self::Id(caller) => match any_equals(self, value)? {
+                false if names_any(&|name| may_be_user(caller, name)) => cannot_tell(),
+                found => Ok(found),
+            },
+            Self::Groups(caller) => match is_in_group(caller, text()?) {
+                false if may_be_in_group(caller, text()?) => cannot_tell(),
+                found => Ok(found),
+            },
+            Self::Scopes(caller) => match caller.has_scope(text()?) {
+                false if !caller.scopes_known() => cannot_tell(),
+                found => Ok(found),
+            },
+            Self::Matches(regex) => {
+                let text = text()?;
+                paths::check(text, regex.as_str()).map(|()| regex.is_match(text))
+            }
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The built-in policy: allow and deny rules, with conditions in CEL.
+
+mod condition;
+mod glob;
+mod rule;
+#[cfg(test)]
+mod tests;
+mod uri;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+pub use rule::Rule;
+
+use self::condition::Failure;
+use self::glob::{Reach, Subject};
+use super::action::{Action, Target};
+use super::{Decision, Policy};
+use crate::identity::Identity;
+use crate::identity::unknown::Unknown;
+use crate::mcp::method;
+use crate::mcp::refusal::Refusal;
+
+/// A [`Policy`] of [`Rule`]s. An action needs an allow rule, any deny rule wins, and order does not matter.
+///
+/// ```
+/// use seatgate::{PolicyLayer, Rule, Rules};
+///
+/// let rules = Rules::new([
+///     Rule::allow().tools(["query_*"])?.when("args.owner == caller.user")?,
+///     Rule::allow().groups(["admins"])?,
+///     Rule::deny().tools(["drop_*"])?.named("no-drops"),
+/// ]);
+/// let layer = PolicyLayer::new(rules);
+/// # Ok::<(), seatgate::ConfigError>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Rules {
+    allow: Vec<Named>,
+    deny: Vec<Named>,
+}
+
+#[derive(Clone, Debug)]
+struct Named {
+    name: Arc<str>,
+    rule: Rule,
+}
+
+impl Rules {
+    /// A rule without a name is known by its place: `#1`, `#2` and so on. With no rules, all is denied.
+    pub fn new(rules: impl IntoIterator<Item = Rule>) -> Self {
+        let named = rules.into_iter().zip(1..).map(|(rule, place)| Named {
+            name: rule.name.clone().unwrap_or_else(|| format!("#{place}").into()),
+            rule,
+        });
+        let (allow, deny) = named.partition(|named| named.rule.allows);
+        Self { allow, deny }
+    }
+
+    fn judge(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
+        // Completions tell of every resource that a template can name, so all of those must be allowed.
+        let subject = Subject::new(action.method(), action.target(), Reach::All);
+        let holds = |named: &Named| match named.rule.holds(caller, action.target(), action.arguments()) {
+            Ok(holds) => Ok(Ok(holds)),
+            Err(Failure::Failed(cause)) => Ok(Err(cause)),
+            Err(Failure::Ambiguous(refusal)) => Err(refusal),
+        };
+        let report = |expected: &dyn Fn() -> String, fix: &str| explain(caller, action, expected, fix);
+
+        for named in &self.deny {
+            let Named { name, rule } = named;
+            if rule.covers(&subject) && rule.is_for(caller) && rule.missing_scopes(caller) == 0 {
+                let outcome = holds(named)?;
+                if outcome != Ok(false) {
+                    let expected = || format!("no deny rule to apply, but {name} does{}", failure(outcome));
+                    report(&expected, "change the call, or narrow that rule");
+                    explain_unknown(caller, [named]);
+                    return Ok(Decision::deny().by(Arc::clone(name)));
+                }
+            }
+        }
+
+        // Its entries are judged one by one, so a list needs no allow rule of its own.
+        if matches!(action.target(), Target::Method(name) if method::returns(name).is_some()) {
+            return Ok(Decision::allow());
+        }
+
+        let (mut nearest, mut unmet) = (None::<(usize, &Named)>, None);
+        for named in
+            self.allow.iter().filter(|Named { rule, .. }| rule.covers(&subject) && rule.is_for(caller))
+        {
+            match (holds(named)?, named.rule.missing_scopes(caller)) {
+                (Ok(true), 0) => return Ok(Decision::allow().by(Arc::clone(&named.name))),
+                (Ok(true), missing) if nearest.is_none_or(|(fewest, _)| missing < fewest) => {
+                    nearest = Some((missing, named));
+                }
+                (Ok(true), _) => {}
+                (outcome, _) => unmet = unmet.or(Some((&named.name, outcome))),
+            }
+        }
+        if let Some((_, Named { name, rule })) = nearest {
+            let expected = || format!("the scopes {:?}, which rule {name} asks for", rule.scopes);
+            report(&expected, "get an OAuth token with them, or change that rule");
+            return Ok(Decision::needs_scopes(&rule.scopes).by(Arc::clone(name)));
+        }
+        match unmet {
+            Some((name, outcome)) => {
+                let expected = || format!("the condition of rule {name} to hold{}", failure(outcome));
+                report(&expected, "change the call, or that rule's `when`");
+            }
+            None => report(&|| "an allow rule for this caller and call".into(), "add one, or widen one"),
+        }
+        explain_unknown(caller, self.allow.iter().filter(|named| named.rule.covers(&subject)));
+        Ok(Decision::deny())
+    }
+}
+
+impl Policy for Rules {
+    async fn decide(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
+        self.judge(caller, action)
+    }
+
+    fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
+        let (method, takes_arguments) = match target {
+            Target::Tool(_) => ("tools/call", true),
+            Target::Prompt(_) => ("prompts/get", true),
+            Target::Resource(_) | Target::Template(_) => ("resources/read", false),
+            Target::Method(method) => (method, false),
+        };
+        let subject = Subject::new(method, target, Reach::Some);
+        let applies = |Named { rule, .. }: &Named| {
+            if !rule.covers(&subject) || !rule.is_for(caller) || rule.missing_scopes(caller) > 0 {
+                false
+            } else if takes_arguments && rule.reads_arguments() {
+                rule.allows
+            } else {
+                rule.holds(caller, target, None).unwrap_or(!rule.allows)
+            }
+        };
+        !self.deny.iter().any(applies) && self.allow.iter().any(applies)
+    }
+
+    fn fingerprint(&self) -> Option<u64> {
+        let mut hasher = DefaultHasher::new();
+        format!("{self:?}").hash(&mut hasher);
+        Some(hasher.finish())
+    }
+}
+
+fn explain(caller: &Identity, action: &Action<'_>, expected: &dyn Fn() -> String, fix: &str) {
+    let received = || {
+        // A URI can hold values of the caller's, as arguments do.
+        let what = match action.target() {
+            Target::Resource(_) | Target::Template(_) => "a resource".to_owned(),
+            named => format!("{:?}", named.name().chars().take(128).collect::<String>()),
+        };
+        let (user, source) = (caller.name(), caller.source_name());
+        let (groups, scopes) = (caller.groups(), caller.scopes());
+        format!("{what} for user {user:?} of source {source:?}, with groups {groups:?} and scopes {scopes:?}")
+    };
+    tracing::debug!(expected = expected(), received = received(), fix, "the rules deny a call");
+}
+
+fn explain_unknown<'a>(caller: &Identity, rules: impl IntoIterator<Item = &'a Named>) {
+    let first = rules.into_iter().find_map(|Named { name, rule }| Some((name, rule.unknown(caller)?)));
+    if let Some((name, Unknown { cause, fix, .. })) = first {
+        tracing::debug!(
+            received = &**cause,
+            fix = &**fix,
+            "rule {name} asks what is not known of this caller"
+        );
+    }
+}
+
+fn failure(outcome: Result<bool, &'static str>) -> String {
+    outcome.err().map(|cause| format!(" (the condition failed: {cause})")).unwrap_or_default()
+}

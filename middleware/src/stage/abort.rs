@@ -1,0 +1,150 @@
+//! A response body that ends when a future says so.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http::Response;
+use http_body::{Body as _, Frame};
+use tokio::sync::mpsc::Receiver;
+use tokio::task::JoinHandle;
+
+use super::Call;
+use crate::base::body::{Body, BoxError, is_event_stream};
+use crate::mcp::message::Message;
+use crate::mcp::refusal::Refusal;
+
+/// Ends `response`, and drops the call behind it, when the future that `over` makes resolves.
+///
+/// That future gets a task of its own. A body is not polled while its client does not read, and such a
+/// client must neither keep its call alive nor collect the backlog later. `own_events` go between the
+/// events of a stream, and before its end.
+pub(crate) fn when<F>(
+    over: impl FnOnce() -> F,
+    response: Response<Body>,
+    call: &Call,
+    own_events: Option<Receiver<String>>,
+) -> Response<Body>
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    if is_made(&response) {
+        return response;
+    }
+    let ending = if is_event_stream(response.headers()) {
+        let awaited = |message: &Message| message.method().is_some() && message.id().is_some();
+        let request = call
+            .message
+            .as_ref()
+            .filter(|message| awaited(message) && !crate::layers::authenticate::watch::is_listening(call));
+        // The whole message would count against the budget for bodies as long as the stream is open.
+        Ending::Events { request: request.map(Message::stub), line_ends: 2 }
+    } else {
+        Ending::Error
+    };
+    response.map(|body| {
+        let body = Arc::new(Slot(Mutex::new(Some(body))));
+        let (over, slot) = (over(), Arc::downgrade(&body));
+        let watcher = tokio::spawn(async move {
+            over.await;
+            drop(slot.upgrade().and_then(|slot| slot.lock().take()));
+        });
+        Body::new(Cuttable { body, watcher, ending, own_events })
+    })
+}
+
+/// A reply of known length is already made, and only has to be delivered.
+pub(crate) fn is_made(response: &Response<Body>) -> bool {
+    response.body().size_hint().exact().is_some()
+}
+
+struct Cuttable {
+    body: Arc<Slot>,
+    watcher: JoinHandle<()>,
+    ending: Ending,
+    own_events: Option<Receiver<String>>,
+}
+
+struct Slot(Mutex<Option<Body>>);
+
+enum Ending {
+    /// An event stream may end anywhere. Between events, the `request` that it answers is told why, so
+    /// that its client does not wait for a result.
+    Events {
+        request: Option<Message>,
+        line_ends: usize,
+    },
+    /// Anything else must not look complete.
+    Error,
+    Sent,
+}
+
+impl http_body::Body for Cuttable {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let Self { body, watcher, ending, own_events } = self.get_mut();
+        let mut body = body.lock();
+        // A watcher that panicked has ended too, and nothing may flow unwatched.
+        if body.is_some() && watcher.poll_unpin(cx).is_ready() {
+            *body = None;
+        }
+        if let (Some(events), Ending::Events { line_ends: 2.., .. }) = (own_events, &ending)
+            && let Poll::Ready(Some(events)) = events.poll_recv(cx)
+        {
+            return Poll::Ready(Some(Ok(Frame::data(events.into()))));
+        }
+        let Some(body) = &mut *body else { return Poll::Ready(ending.last_frame()) };
+        let frame = Pin::new(body).poll_frame(cx);
+        match &frame {
+            Poll::Ready(Some(Ok(frame))) => frame.data_ref().into_iter().for_each(|data| ending.follow(data)),
+            Poll::Ready(_) => *ending = Ending::Sent,
+            Poll::Pending => {}
+        }
+        frame
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.lock().as_ref().map_or(matches!(self.ending, Ending::Sent), Body::is_end_stream)
+    }
+}
+
+impl Drop for Cuttable {
+    fn drop(&mut self) {
+        self.watcher.abort();
+    }
+}
+
+impl Slot {
+    fn lock(&self) -> MutexGuard<'_, Option<Body>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Ending {
+    /// Counts the line ends that the stream so far ends with. Two of them close an event.
+    fn follow(&mut self, data: &[u8]) {
+        let Self::Events { line_ends, .. } = self else { return };
+        let text = data.iter().rposition(|byte| !matches!(byte, b'\r' | b'\n'));
+        let tail = &data[text.map_or(0, |last| last + 1)..];
+        *line_ends =
+            if text.is_some() { 0 } else { *line_ends } + memchr::memchr_iter(b'\n', tail).take(2).count();
+    }
+
+    fn last_frame(&mut self) -> Option<Result<Frame<Bytes>, BoxError>> {
+        match std::mem::replace(self, Self::Sent) {
+            Self::Events { request: Some(request), line_ends: 2.. } => {
+                let reply = Refusal::CallInterrupted.to_json(Some(&request));
+                Some(Ok(Frame::data(format!("event: message\ndata: {reply}\n\n").into())))
+            }
+            Self::Error => Some(Err(Refusal::CallInterrupted.into())),
+            Self::Events { .. } | Self::Sent => None,
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! What every layer shares: a [`Stage`] holds the decision, and [`Guarded`] makes stages a tower service.
+
+pub(crate) mod abort;
+pub(crate) mod read;
+
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{Method, Request, Response};
+use tower::Service;
+
+use crate::base::body::{Body, BoxError};
+use crate::identity::Identity;
+use crate::layers::audit::Witness;
+use crate::layers::metadata::Challenge;
+use crate::mcp::message::Message;
+use crate::mcp::refusal::Refusal;
+
+/// The service that each of this crate's layers wraps around `S`.
+#[derive(Clone)]
+pub struct Guarded<S> {
+    stages: Arc<[AnyStage]>,
+    inner: S,
+}
+
+impl<S, In, Out> Service<Request<In>> for Guarded<S>
+where
+    S: Service<Request<Body>, Response = Response<Out>> + Clone + Send + 'static,
+    S::Future: Send,
+    S::Error: Send,
+    In: http_body::Body<Data = Bytes> + Send + 'static,
+    In::Error: Into<BoxError>,
+    Out: http_body::Body<Data = Bytes> + Send + 'static,
+    Out::Error: Into<BoxError>,
+{
+    type Response = Response<Body>;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<Response<Body>, S::Error>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        // The service that was polled ready goes into the future; its clone stays behind.
+        let clone = self.inner.clone();
+        let mut inner = Readied { service: std::mem::replace(&mut self.inner, clone), error: None };
+        let stages = Arc::clone(&self.stages);
+        let mut call = Call::new(request.map(Body::new));
+        Box::pin(async move {
+            let outcome = Next { stages: &stages, inner: &mut inner }.run(&mut call).await;
+            inner.error.map_or_else(|| Ok(call.settle(outcome)), Err)
+        })
+    }
+}
+
+impl<S> fmt::Debug for Guarded<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.stages.iter().map(|stage| stage.name())).finish()
+    }
+}
+
+impl<S> Guarded<S> {
+    pub(crate) fn new(stages: impl Into<Arc<[AnyStage]>>, inner: S) -> Self {
+        Self { stages: stages.into(), inner }
+    }
+}
+
+/// One step on a request's path. It refuses, answers, or calls `next` and may then edit the response.
+pub(crate) trait Stage: Send + Sync + 'static {
+    /// The step's name in traces.
+    const NAME: &'static str;
+
+    fn run(&self, call: &mut Call, next: Next<'_>) -> impl Future<Output = Outcome> + Send;
+
+    fn boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, Outcome> {
+        Box::pin(self.run(call, next))
+    }
+}
+
+/// A stage that never waits and leaves the response alone, so that passing it takes no future of its own.
+pub(crate) trait Check: Send + Sync + 'static {
+    const NAME: &'static str;
+
+    fn check(&self, call: &mut Call) -> Checked;
+}
+
+/// A refusal, an answer, or `None` for a call that goes on.
+pub(crate) type Checked = Result<Option<Response<Body>>, Refusal>;
+
+impl<T: Check> Stage for T {
+    const NAME: &'static str = <T as Check>::NAME;
+
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+        self.boxed(call, Next { stages: next.stages, inner: next.inner }).await
+    }
+
+    fn boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, Outcome> {
+        match self.check(call).transpose() {
+            None => next.run(call),
+            Some(outcome) => Box::pin(std::future::ready(outcome)),
+        }
+    }
+}
+
+pub(crate) type Outcome = Result<Response<Body>, Refusal>;
+
+pub(crate) type AnyStage = Arc<dyn DynStage>;
+
+/// Makes a `Clone` stage a tower layer.
+macro_rules! stage_layer {
+    ($stage:ty) => {
+        impl<S> tower::Layer<S> for $stage {
+            type Service = $crate::stage::Guarded<S>;
+
+            fn layer(&self, inner: S) -> Self::Service {
+                $crate::stage::Guarded::new(
+                    [std::sync::Arc::new(self.clone()) as $crate::stage::AnyStage],
+                    inner,
+                )
+            }
+        }
+    };
+}
+pub(crate) use stage_layer;
+
+/// A request, and what the stages so far have learned about it.
+pub(crate) struct Call {
+    /// Empty once the inner service has it.
+    pub request: Request<Body>,
+    pub method: Method,
+    pub identity: Option<Identity>,
+    /// `None` before inspection, and for a GET or DELETE.
+    pub message: Option<Message>,
+    pub challenge: Option<Arc<Challenge>>,
+    /// What a guard in report mode would have refused.
+    pub reported: Option<Refusal>,
+    /// The rule that decided, for the audit trail.
+    pub rule: Option<Arc<str>>,
+    /// An audit layer that is mounted further out, by itself.
+    witness: Option<Witness>,
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if let Some(witness) = &self.witness {
+            witness.note(self);
+        }
+    }
+}
+
+/// Carries a caller without a user id between layers, where handlers cannot take it for an [`Identity`].
+#[derive(Clone)]
+struct Anonymous(Identity);
+
+impl Call {
+    /// The caller, or a 500 if no authentication ran before this stage.
+    pub fn identity(&self) -> Result<&Identity, Refusal> {
+        self.identity.as_ref().ok_or_else(|| {
+            tracing::error!("a layer that needs an identity ran first: mount a credential layer outside it");
+            Refusal::Misconfigured
+        })
+    }
+
+    /// Turns a refusal into its response, for a stage that edits every response.
+    pub fn settle(&self, outcome: Outcome) -> Response<Body> {
+        outcome.unwrap_or_else(|refusal| refusal.respond(self.message.as_ref(), self.challenge.as_deref()))
+    }
+
+    fn new(request: Request<Body>) -> Self {
+        let known = request.extensions();
+        Self {
+            method: request.method().clone(),
+            identity: known
+                .get::<Identity>()
+                .or_else(|| known.get().map(|Anonymous(caller)| caller))
+                .cloned(),
+            message: known.get().cloned(),
+            challenge: known.get().cloned(),
+            reported: None,
+            rule: None,
+            witness: known.get().cloned(),
+            request,
+        }
+    }
+
+    fn hand_on(&mut self) -> Request<Body> {
+        let mut request = std::mem::take(&mut self.request);
+        let known = request.extensions_mut();
+        match self.identity.clone() {
+            Some(caller) if caller.is_anonymous() => drop(known.insert(Anonymous(caller))),
+            Some(caller) => drop(known.insert(caller)),
+            None => {}
+        }
+        if let Some(message) = &self.message {
+            known.insert(message.clone());
+        }
+        if let Some(challenge) = &self.challenge {
+            known.insert(Arc::clone(challenge));
+        }
+        request
+    }
+}
+
+/// The remaining stages, then the inner service.
+pub(crate) struct Next<'a> {
+    stages: &'a [AnyStage],
+    inner: &'a mut dyn Inner,
+}
+
+impl<'a> Next<'a> {
+    pub fn run<'c>(self, call: &'c mut Call) -> BoxFuture<'c, Outcome>
+    where
+        'a: 'c,
+    {
+        let Some((stage, stages)) = self.stages.split_first() else {
+            step("service");
+            return self.inner.call(call.hand_on());
+        };
+        step(stage.name());
+        stage.run_boxed(call, Next { stages, inner: self.inner })
+    }
+}
+
+/// Marks the start of a step. The gateway's `explain` command follows these events.
+pub(crate) fn step(step: &'static str) {
+    tracing::trace!(target: "seatgate::step", step);
+}
+
+pub(crate) trait DynStage: Send + Sync {
+    fn name(&self) -> &'static str;
+    fn run_boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, Outcome>;
+}
+
+impl<T: Stage> DynStage for T {
+    fn name(&self) -> &'static str {
+        T::NAME
+    }
+
+    fn run_boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, Outcome> {
+        self.boxed(call, next)
+    }
+}
+
+trait Inner: Send {
+    fn call(&mut self, request: Request<Body>) -> BoxFuture<'_, Outcome>;
+}
+
+/// The inner service. Its error waits here while the stages unwind, so they need not be generic over it.
+struct Readied<S, E> {
+    service: S,
+    error: Option<E>,
+}
+
+impl<S, Out> Inner for Readied<S, S::Error>
+where
+    S: Service<Request<Body>, Response = Response<Out>> + Send,
+    S::Future: Send,
+    S::Error: Send,
+    Out: http_body::Body<Data = Bytes> + Send + 'static,
+    Out::Error: Into<BoxError>,
+{
+    fn call(&mut self, request: Request<Body>) -> BoxFuture<'_, Outcome> {
+        Box::pin(async {
+            self.service.call(request).await.map(|response| response.map(Body::new)).map_err(|error| {
+                self.error = Some(error);
+                Refusal::UpstreamUnavailable
+            })
+        })
+    }
+}

@@ -1,0 +1,4 @@
+//! Connections to the places where state is kept.
+
+#[cfg(feature = "redis")]
+pub(crate) mod redis;

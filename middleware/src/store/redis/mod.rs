@@ -1,0 +1,202 @@
+//! The connection to the Redis that replicas share.
+
+mod connection;
+mod durability;
+mod failover;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use redis::{Client, ConnectionAddr, FromRedisValue, IntoConnectionInfo, ScriptInvocation, TlsCertificates};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use secrecy::{ExposeSecret, SecretString};
+
+pub(crate) use self::connection::Failure as RedisFailure;
+use self::connection::Link;
+pub(crate) use self::failover::{Unfit, Written, on_primary};
+use crate::base::error::ConfigError;
+
+const KEY_PART: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/');
+const TIMEOUTS: std::ops::RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(60);
+
+/// One Redis server. It connects on first use and again after any failure. Clones share the connection.
+///
+/// ```
+/// let redis = seatgate::Redis::builder("rediss://redis.example.com:6379").password("from a file").build()?;
+/// # Ok::<_, seatgate::ConfigError>(())
+/// ```
+#[derive(Clone)]
+pub struct Redis {
+    link: Arc<Link>,
+    prefix: Arc<str>,
+}
+
+/// The settings of a [`Redis`].
+#[must_use]
+pub struct RedisBuilder {
+    url: SecretString,
+    password: Option<SecretString>,
+    authorities: Option<Vec<u8>>,
+    prefix: String,
+    timeout: Duration,
+}
+
+impl Redis {
+    /// Starts from `redis://[user[:password]@]host[:port][/database]`, or `rediss://` for TLS.
+    pub fn builder(url: &str) -> RedisBuilder {
+        RedisBuilder {
+            url: url.trim().into(),
+            password: None,
+            authorities: None,
+            prefix: "seatgate".to_owned(),
+            timeout: Duration::from_secs(2),
+        }
+    }
+
+    /// `<prefix>:v1:<part>:...`, where `v1` is the version of the layout and no part can pose as two.
+    pub(crate) fn key(&self, parts: &[&str]) -> String {
+        parts.iter().fold(format!("{}:v1", self.prefix), |mut key, part| {
+            key.push(':');
+            key.extend(utf8_percent_encode(part, KEY_PART));
+            key
+        })
+    }
+
+    /// Runs a script within the timeout. It runs twice if the connection is lost just before the answer.
+    pub(crate) async fn run<T: FromRedisValue>(
+        &self,
+        script: &ScriptInvocation<'_>,
+    ) -> Result<T, RedisFailure> {
+        self.link.ask(|mut connection| async move { script.invoke_async(&mut connection).await }).await
+    }
+
+    /// The same for a command that scripts may not call.
+    pub(crate) async fn query<T: FromRedisValue>(&self, command: &redis::Cmd) -> Result<T, RedisFailure> {
+        self.link.ask(|mut connection| async move { command.query_async(&mut connection).await }).await
+    }
+
+    /// Now and then replaces the connection in the background, so that a name which has moved is followed.
+    pub(crate) fn renew(&self) {
+        self.link.renew();
+    }
+
+    /// Host and port.
+    pub(crate) fn address(&self) -> String {
+        self.link.address()
+    }
+}
+
+impl fmt::Debug for Redis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Redis").field("address", &self.address()).field("prefix", &self.prefix).finish()
+    }
+}
+
+impl RedisBuilder {
+    /// The password, in place of one in the URL.
+    pub fn password(mut self, password: &str) -> Self {
+        self.password = Some(password.into());
+        self
+    }
+
+    /// The certificate authorities to trust, in place of the system's.
+    pub fn ca_pem(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.authorities = Some(pem.into());
+        self
+    }
+
+    /// What every key begins with, to keep deployments on one server apart: `seatgate` unless set.
+    pub fn key_prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.prefix = prefix.into();
+        self
+    }
+
+    /// The longest wait for one answer, connecting included: 2 s unless set.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Checks the settings, without connecting.
+    pub fn build(self) -> Result<Redis, ConfigError> {
+        if !TIMEOUTS.contains(&self.timeout) {
+            return Err(ConfigError::new("timeout", "the timeout must be between 10ms and 1m"));
+        }
+        if self.prefix.is_empty() || !self.prefix.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(ConfigError::new("key_prefix", "write the prefix in ASCII, without spaces"));
+        }
+        Ok(Redis { link: Arc::new(Link::new(self.client()?, self.timeout)), prefix: self.prefix.into() })
+    }
+
+    fn client(&self) -> Result<Client, ConfigError> {
+        // Neither the URL nor the parser's account of it is quoted, since it may hold the password.
+        let bad_url = |_| {
+            let form = "redis://HOST:PORT or rediss://HOST:PORT, with any password percent-encoded";
+            ConfigError::new("url", format!("this is not a Redis URL: write {form}"))
+        };
+        let mut info = self.url.expose_secret().into_connection_info().map_err(bad_url)?;
+        if let Some(password) = &self.password {
+            let login = info.redis_settings().clone().set_password(password.expose_secret());
+            info = info.set_redis_settings(login);
+        }
+        match info.addr() {
+            ConnectionAddr::TcpTls { insecure: true, .. } => {
+                let message = "certificates are always checked: drop #insecure, and name the CA in ca_file";
+                return Err(ConfigError::new("url", message));
+            }
+            // The client uses the process's provider, and panics if two are compiled in and none is chosen.
+            ConnectionAddr::TcpTls { .. } => {
+                drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
+            }
+            _ if self.authorities.is_some() => {
+                return Err(ConfigError::new(
+                    "ca_file",
+                    "a CA is only used with TLS: begin url with rediss://",
+                ));
+            }
+            _ => {}
+        }
+        let Some(pem) = &self.authorities else { return Client::open(info).map_err(bad_url) };
+        let certificates = TlsCertificates { client_tls: None, root_cert: Some(pem.clone()) };
+        Client::build_with_tls(info, certificates)
+            .ok()
+            .filter(|_| CertificateDer::pem_slice_iter(pem).next().is_some())
+            .ok_or_else(|| {
+                ConfigError::new("ca_file", "no certificate can be read here: give the CA's, as PEM")
+            })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_frozen_and_their_parts_cannot_run_together() {
+        let redis = Redis::builder("redis://127.0.0.1").build().unwrap();
+        assert_eq!(redis.key(&["seats", "local"]), "seatgate:v1:seats:local");
+        assert_eq!(redis.key(&["a:b", "/c d%"]), "seatgate:v1:a%3Ab:/c%20d%25");
+    }
+
+    #[test]
+    fn a_bad_setting_is_named_and_no_password_is_shown() {
+        for (builder, setting) in [
+            (Redis::builder("http://:hunter2@h"), "url"),
+            (Redis::builder("redis://:hunter2/x@h"), "url"),
+            (Redis::builder("rediss://:hunter2@h/#insecure"), "url"),
+            (Redis::builder("redis://:hunter2@h").ca_pem("x"), "ca_file"),
+            (Redis::builder("rediss://:hunter2@h").ca_pem("x"), "ca_file"),
+            (Redis::builder("redis://:hunter2@h").key_prefix("a b"), "key_prefix"),
+            (Redis::builder("redis://:hunter2@h").timeout(Duration::ZERO), "timeout"),
+        ] {
+            let error = builder.build().unwrap_err();
+            assert_eq!(error.setting(), setting);
+            assert!(!format!("{error:?}").contains("hunter2"), "{error}");
+        }
+        let redis = Redis::builder("redis://:hunter2@h").build().unwrap();
+        assert!(!format!("{redis:?}").contains("hunter2"));
+    }
+}

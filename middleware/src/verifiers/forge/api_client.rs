@@ -1,0 +1,136 @@
+//! The calls that one token makes to a forge's API.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use http::{Method, StatusCode};
+use secrecy::{ExposeSecret, SecretString};
+use serde::de::DeserializeOwned;
+
+use super::{Api, Forge, GroupLookup};
+use crate::identity::admission::{bare_name, covers};
+use crate::identity::principal::{Principal, ProviderAccount};
+use crate::identity::unknown::{Fact, Unknown};
+use crate::mcp::refusal::Refusal;
+use crate::outbound::Failure;
+use crate::outbound::client::{Outage, Reply};
+
+const PAGE: usize = 100;
+const MOST_PAGES: usize = 20;
+
+pub(super) struct Visit<A> {
+    pub forge: Arc<Forge<A>>,
+    pub token: SecretString,
+}
+
+/// Groups, and why they may not be all.
+pub(super) struct Listing<T> {
+    pub items: Vec<T>,
+    pub unknown: Option<Unknown>,
+}
+
+impl<A: Api> Visit<A> {
+    /// A 200, or the forge's no to the token.
+    pub async fn get(&self, path: &str) -> Result<Reply, Outage> {
+        let reply = self.send(path).await?;
+        A::outage(&reply).map_or(Ok(reply), Err)
+    }
+
+    pub async fn send(&self, path: &str) -> Result<Reply, Outage> {
+        let url = self.forge.url(path)?;
+        let reply = self.forge.remote.client.call(Method::GET, &url, |request| {
+            let request = request.bearer_auth(self.token.expose_secret());
+            A::HEADERS.iter().fold(request, |request, (name, value)| request.header(*name, *value))
+        });
+        reply.await
+    }
+
+    pub fn principal(&self, id: u64, username: String, name: Option<String>) -> Result<Principal, Refusal> {
+        if username.is_empty() {
+            return Err(Refusal::InvalidToken("it names nobody".into()));
+        }
+        let (base_url, user_id) = (self.forge.base.clone(), id.to_string());
+        let display_name = name.filter(|name| !name.is_empty()).unwrap_or_else(|| username.clone());
+        let login = if self.forge.options.numeric_ids { &user_id } else { &username };
+        Ok(Principal::new(&base_url, format!("{base_url}#{id}"), login)
+            .ignoring_case()
+            .with_display_name(&display_name)
+            .with_provider(ProviderAccount {
+                provider: A::PROVIDER,
+                base_url,
+                user_id,
+                username,
+                display_name,
+            }))
+    }
+
+    /// Every page of a list of groups. `path` ends in `?` or `&`.
+    pub async fn groups<T: DeserializeOwned>(&self, path: &str) -> Result<Listing<T>, Failure> {
+        let (mut groups, mut unknown) = (Vec::new(), None);
+        if self.forge.options.groups == GroupLookup::Off {
+            let fix = "set read_groups = true, or leave this source out of the rule's `sources`";
+            return self.incomplete(groups, "this source's groups are not read", fix);
+        }
+        // Pages are counted here. A `Link` is never followed, since it could name another host.
+        for page in 1..=MOST_PAGES {
+            let reply = self.get(&format!("{path}per_page={PAGE}&page={page}")).await?;
+            if reply.status != StatusCode::OK {
+                return self.incomplete(groups, "it may not list its groups", A::GROUPS_FIX);
+            }
+            if reply.header("x-github-sso").is_some_and(|sso| sso.starts_with("partial-results")) {
+                let fix = "authorize the token for single sign-on with each organization";
+                unknown =
+                    Some(Unknown::new(Fact::Groups, "GitHub left out organizations that use SAML", fix));
+            }
+            let batch: Vec<T> = reply.json()?;
+            let goes_on = match (reply.header("x-next-page"), reply.header("link")) {
+                (Some(next), _) => !next.is_empty(),
+                (None, Some(links)) => links.contains(r#"rel="next""#),
+                (None, None) => batch.len() == PAGE,
+            };
+            groups.extend(batch);
+            if !goes_on {
+                return Ok(Listing { items: groups, unknown });
+            }
+        }
+        self.incomplete(groups, "its owner is in more than 2000 groups", "use an account with fewer groups")
+    }
+
+    /// Whether `group` is one that [`with_groups`](Self::with_groups) could keep.
+    #[cfg(feature = "gitlab")]
+    pub fn wants(&self, principal: &Principal, group: &str) -> bool {
+        let entries = self.forge.options.only_groups.as_ref();
+        entries.is_none_or(|entries| entries.iter().any(|entry| covers(principal, bare_name(entry), group)))
+    }
+
+    /// Gives `principal` those of the groups that are wanted.
+    pub fn with_groups(&self, principal: Principal, listing: Listing<String>) -> Principal {
+        let Listing { items: mut groups, mut unknown } = listing;
+        if let Some(entries) = &self.forge.options.only_groups {
+            let first =
+                |entry: &String| groups.iter().find(|group| covers(&principal, bare_name(entry), group));
+            let kept: BTreeSet<String> = entries.iter().filter_map(first).cloned().collect();
+            groups = kept.into_iter().collect();
+            let cause = "only the groups in allow_groups are kept";
+            unknown.get_or_insert(Unknown::new(
+                Fact::Groups,
+                cause,
+                "set read_groups = true if rules need others",
+            ));
+        }
+        unknown.into_iter().fold(principal.with_groups(groups), Principal::with_unknown)
+    }
+
+    fn incomplete<T>(
+        &self,
+        items: Vec<T>,
+        cause: &'static str,
+        fix: &'static str,
+    ) -> Result<Listing<T>, Failure> {
+        if self.forge.options.groups == GroupLookup::Required {
+            tracing::debug!(provider = A::PROVIDER, fix, "a token's groups are not all known: {cause}");
+            return Err(Refusal::InvalidToken(cause.into()).into());
+        }
+        Ok(Listing { items, unknown: Some(Unknown::new(Fact::Groups, cause, fix)) })
+    }
+}

@@ -1,0 +1,170 @@
+//! Users' tokens of GitHub or of one GitHub Enterprise instance.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use http::StatusCode;
+use serde::Deserialize;
+
+use super::api_client::Listing;
+use super::{Api, Options, Visit};
+use crate::base::clock;
+use crate::identity::principal::Principal;
+use crate::identity::token::Shape;
+use crate::identity::unknown::{Fact, Unknown};
+use crate::layers::authenticate::AuthenticateLayer;
+use crate::outbound::client::{Outage, Reach, Reply};
+use crate::outbound::{Failure, invalid};
+
+/// The hourly quota of an address that shows no valid token.
+const ANONYMOUS_QUOTA: u64 = 60;
+
+/// The credential layer over a [`GitHubVerifier`].
+pub type GitHubPatLayer = AuthenticateLayer;
+
+forge_verifier! {
+    /// Verifies tokens at the `/user` of GitHub's API. Groups are organizations, and teams as `org/team`.
+    /// Clones share their cache.
+    ///
+    /// ```
+    /// use seatgate::{Allowlist, GitHubPatLayer, GitHubVerifier, Source};
+    ///
+    /// let verifier = GitHubVerifier::builder("https://api.github.com").build()?;
+    /// let source = Source::new("github", verifier).admission(Allowlist::default().users(["octocat"]));
+    /// let layer = GitHubPatLayer::from_sources(source)?;
+    /// # Ok::<(), seatgate::ConfigError>(())
+    /// ```
+    GitHubVerifier, GitHubBuilder, GitHub
+}
+
+impl GitHubVerifier {
+    /// `url` is the API's: `https://api.github.com`, or `https://HOST/api/v3` for Enterprise Server.
+    pub fn builder(url: impl Into<String>) -> GitHubBuilder {
+        GitHubBuilder(Options { url: url.into(), ..Options::default() })
+    }
+}
+
+struct GitHub;
+
+#[derive(Deserialize)]
+struct User {
+    id: u64,
+    login: String,
+    name: Option<String>,
+    suspended_at: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Organization {
+    login: String,
+}
+
+#[derive(Deserialize)]
+struct Team {
+    slug: String,
+    organization: Organization,
+}
+
+impl Api for GitHub {
+    const KIND: &'static str = "github-pat";
+    const PROVIDER: &'static str = "github";
+    const SHAPE: Shape = Shape::GitHub;
+    const PREFIXES: &'static [&'static str] = &["ghp_", "github_pat_", "gho_", "ghu_"];
+    const PUBLIC_HOSTS: &'static [&'static str] = &["api.github.com", "github.com", "www.github.com"];
+    const PUBLIC_API: &'static str = "https://api.github.com";
+    const USER_PATH: &'static str = "/user";
+    const HEADERS: &'static [(&'static str, &'static str)] =
+        &[("accept", "application/vnd.github+json"), ("x-github-api-version", "2022-11-28")];
+    const URL_FIX: &'static str = "set `url` to the API's address: https://HOST/api/v3 for Enterprise Server";
+    const GROUPS_FIX: &'static str = "create a token with the scope read:org";
+
+    /// GitHub throttles with a 403 as well as with a 429.
+    fn outage(reply: &Reply) -> Option<Outage> {
+        match reply.status {
+            StatusCode::OK | StatusCode::UNAUTHORIZED => None,
+            StatusCode::FORBIDDEN | StatusCode::TOO_MANY_REQUESTS if is_throttle(reply) => {
+                Some(throttle(reply))
+            }
+            StatusCode::FORBIDDEN if !reply.member("message").is_empty() => None,
+            status if status.is_server_error() => Some(reply.outage()),
+            _ => Some(Outage { fix: Self::URL_FIX.into(), ..reply.outage() }),
+        }
+    }
+
+    async fn identify(visit: &Visit<Self>) -> Result<Principal, Failure> {
+        let reply = visit.get(Self::USER_PATH).await?;
+        if reply.status == StatusCode::UNAUTHORIZED {
+            let fix = "create a new token, and check that `url` is the instance that issued it";
+            return Err(invalid("GitHub says that it is unknown, expired or revoked", fix).into());
+        }
+        let user: Option<User> = (reply.status == StatusCode::OK).then(|| reply.json()).transpose()?;
+        let Some(user) = user.filter(|user| user.suspended_at.is_none()) else {
+            let fix = "use the token of a user who is not suspended";
+            return Err(invalid("GitHub does not let it read its user", fix).into());
+        };
+        let principal = with_grant(visit, visit.principal(user.id, user.login, user.name)?, &reply);
+        let principal = expiry(&reply).into_iter().fold(principal, Principal::with_expiry);
+
+        let organizations: Listing<Organization> = visit.groups("/user/orgs?").await?;
+        let teams: Listing<Team> = visit.groups("/user/teams?").await?;
+        let unknown = organizations.unknown.or(teams.unknown).or_else(|| hidden_groups(&principal, &reply));
+        let teams = teams.items.into_iter().map(|team| format!("{}/{}", team.organization.login, team.slug));
+        let items = organizations.items.into_iter().map(|org| org.login).chain(teams).collect();
+        Ok(visit.with_groups(principal, Listing { items, unknown }))
+    }
+}
+
+fn with_grant(visit: &Visit<GitHub>, principal: Principal, reply: &Reply) -> Principal {
+    let principal = match reply.header("x-oauth-scopes") {
+        Some(list) => {
+            let scopes = list.split(',').map(str::trim).filter(|scope| !scope.is_empty());
+            principal.with_scopes(scopes.map(str::to_owned).collect())
+        }
+        None => {
+            principal.with_unknown_scopes("GitHub does not say what this token may do", super::OTHER_SOURCES)
+        }
+    };
+    match reply.header("x-oauth-client-id") {
+        Some(client) if visit.forge.options.clients => principal.with_client(client),
+        Some(_) => principal.with_unknown_client(super::CLIENT_NOT_READ, super::OTHER_SOURCES),
+        None => principal,
+    }
+}
+
+/// To a fine-grained token or an application, GitHub lists only the organizations that let it in.
+fn hidden_groups(principal: &Principal, reply: &Reply) -> Option<Unknown> {
+    let reads_all =
+        principal.scopes().iter().any(|scope| ["read:org", "write:org", "admin:org"].contains(&&**scope));
+    let cause = "GitHub may show this kind of token only some of its owner's organizations";
+    (!reads_all || reply.header("x-oauth-client-id").is_some())
+        .then(|| Unknown::new(Fact::Groups, cause, "use a classic personal token with the scope read:org"))
+}
+
+/// GitHub has been seen to send the present time in place of the expiry, so that is not believed.
+fn expiry(reply: &Reply) -> Option<SystemTime> {
+    let text = reply.header("github-authentication-token-expiration")?.replace("UTC", "+0000");
+    let seconds = jiff::Timestamp::strptime("%Y-%m-%d %H:%M:%S %z", text).ok()?.as_second();
+    let time = UNIX_EPOCH.checked_add(Duration::from_secs(seconds.try_into().ok()?))?;
+    (time > reply.date().unwrap_or_else(clock::now) + Duration::from_secs(1)).then_some(time)
+}
+
+fn is_throttle(reply: &Reply) -> bool {
+    let message = reply.member("message");
+    reply.status == StatusCode::TOO_MANY_REQUESTS
+        || reply.header("retry-after").is_some()
+        || reply.header("x-ratelimit-remaining") == Some("0")
+        || ["rate limit", "login attempts"].iter().any(|words| message.contains(words))
+}
+
+fn throttle(reply: &Reply) -> Outage {
+    let number = |name: &str| reply.header(name)?.parse::<u64>().ok();
+    let reset = || {
+        let time = number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0))?;
+        UNIX_EPOCH.checked_add(Duration::from_secs(time))?.duration_since(clock::now()).ok()
+    };
+    let is_personal = number("x-ratelimit-limit").is_some_and(|quota| quota > ANONYMOUS_QUOTA);
+    let outage = reply.outage();
+    let wait = outage.retry_after.or_else(reset);
+    let reach = if is_personal { Reach::Owner } else { Reach::Strangers };
+    Outage { reach, fix: "wait for GitHub's rate limit, or raise cache_ttl".into(), ..outage }
+        .asking_for(wait)
+}

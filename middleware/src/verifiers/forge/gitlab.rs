@@ -1,0 +1,243 @@
+//! Personal, project, group and OAuth tokens of one GitLab instance.
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use http::StatusCode;
+use secrecy::ExposeSecret;
+use serde::Deserialize;
+
+use super::api_client::Listing;
+use super::{Api, CLIENT_NOT_READ, OTHER_SOURCES, Options, Visit};
+use crate::base::clock;
+use crate::identity::principal::Principal;
+use crate::identity::token::Shape;
+use crate::identity::unknown::{Fact, Unknown};
+use crate::layers::authenticate::AuthenticateLayer;
+use crate::mcp::refusal::Refusal;
+use crate::outbound::client::{Outage, Reach, Reply};
+use crate::outbound::{Failure, invalid};
+
+/// How many groups one token is asked about singly, in all and at a time.
+const MOST_CHECKS: usize = 64;
+const CHECKS_AT_ONCE: usize = 8;
+
+/// The credential layer over a [`GitLabVerifier`].
+pub type GitLabPatLayer = AuthenticateLayer;
+
+forge_verifier! {
+    /// Verifies tokens at a GitLab instance's `/api/v4/user`. Clones share their cache.
+    ///
+    /// ```
+    /// use seatgate::{Allowlist, GitLabPatLayer, GitLabVerifier, GroupLookup, Source};
+    ///
+    /// let verifier = GitLabVerifier::builder("https://gitlab.example.com").groups(GroupLookup::IfReadable).build()?;
+    /// let source = Source::new("gitlab", verifier).admission(Allowlist::default().groups(["acme/agents"]));
+    /// let layer = GitLabPatLayer::from_sources(source)?;
+    /// # Ok::<(), seatgate::ConfigError>(())
+    /// ```
+    GitLabVerifier, GitLabBuilder, GitLab
+}
+
+impl GitLabVerifier {
+    /// `url` is the instance's, with its relative root if it has one, and without `/api/v4`.
+    pub fn builder(url: impl Into<String>) -> GitLabBuilder {
+        GitLabBuilder(Options { url: url.into(), ..Options::default() })
+    }
+}
+
+struct GitLab;
+
+#[derive(Deserialize)]
+struct User {
+    id: u64,
+    username: String,
+    name: Option<String>,
+    state: Option<String>,
+    locked: Option<bool>,
+    bot: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct Group {
+    full_path: String,
+}
+
+#[derive(Deserialize)]
+struct Member {
+    access_level: u32,
+    membership_state: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Grant {
+    application: Option<Application>,
+    scope: Option<Vec<String>>,
+    expires_in: Option<u32>,
+}
+
+#[derive(Deserialize)]
+struct Application {
+    uid: Option<String>,
+}
+
+impl Api for GitLab {
+    const KIND: &'static str = "gitlab-pat";
+    const PROVIDER: &'static str = "gitlab";
+    const SHAPE: Shape = Shape::GitLab;
+    const PREFIXES: &'static [&'static str] = &["glpat-"];
+    const PUBLIC_HOSTS: &'static [&'static str] = &["gitlab.com", "www.gitlab.com"];
+    const PUBLIC_API: &'static str = "https://gitlab.com";
+    const USER_PATH: &'static str = "/api/v4/user";
+    const HEADERS: &'static [(&'static str, &'static str)] = &[("accept", "application/json")];
+    const URL_FIX: &'static str =
+        "set `url` to the instance's address, with its relative root and without /api/v4";
+    const GROUPS_FIX: &'static str = "create a token with the scope read_api";
+
+    fn outage(reply: &Reply) -> Option<Outage> {
+        // The API's own 403s are JSON. Any other comes from a firewall or a ban on this address.
+        let is_from_api = || !(reply.member("error").is_empty() && reply.member("message").is_empty());
+        match reply.status {
+            StatusCode::OK | StatusCode::UNAUTHORIZED => None,
+            StatusCode::FORBIDDEN if is_from_api() => None,
+            _ if reply
+                .header("ratelimit-name")
+                .is_some_and(|name| name.starts_with("throttle_authenticated")) =>
+            {
+                Some(Outage { reach: Reach::Owner, ..reply.outage() })
+            }
+            _ => Some(reply.outage()),
+        }
+    }
+
+    async fn identify(visit: &Visit<Self>) -> Result<Principal, Failure> {
+        let reply = visit.get(Self::USER_PATH).await?;
+        if reply.status != StatusCode::OK {
+            return Err(refusal(&reply).into());
+        }
+        let user: User = reply.json()?;
+        // GitLab itself lets a locked account use the API.
+        if user.state.as_deref() != Some("active") || user.locked == Some(true) {
+            let (received, fix) = ((&user.state, user.locked), "have an administrator activate or unlock it");
+            tracing::debug!(
+                expected = "active and not locked",
+                ?received,
+                fix,
+                "a GitLab account is refused"
+            );
+            return Err(Refusal::InvalidToken("its GitLab account is locked or not active".into()).into());
+        }
+        // A bot's name is its token's, which any maintainer can choose.
+        let name = user.name.filter(|_| user.bot != Some(true));
+        let principal = with_grant(visit, visit.principal(user.id, user.username, name)?).await?;
+        let groups = groups(visit, &principal, user.id).await?;
+        Ok(visit.with_groups(principal, groups))
+    }
+}
+
+/// No one list has them all. That by access level lacks the groups that invited one of the user's. The
+/// other has those, but also mere parents and the groups of single projects, so each is checked.
+async fn groups(visit: &Visit<GitLab>, principal: &Principal, user: u64) -> Result<Listing<String>, Failure> {
+    let own: Listing<Group> = visit.groups("/api/v4/groups?min_access_level=10&").await?;
+    let items = own.items.into_iter().map(|group| group.full_path).collect();
+    let mut groups = Listing { items, unknown: own.unknown };
+    if groups.unknown.is_some() {
+        return Ok(groups);
+    }
+    // Without `all_available=false`, an administrator would get every group.
+    let related: Listing<Group> = visit.groups("/api/v4/groups?all_available=false&").await?;
+    groups.unknown = related.unknown;
+    let mut members: HashSet<String> = groups.items.iter().cloned().collect();
+    // Parents first, since their members are members of all below them.
+    let mut by_depth = BTreeMap::<usize, Vec<String>>::new();
+    for Group { full_path: path } in related.items {
+        if !members.contains(&path) && visit.wants(principal, &path) {
+            by_depth.entry(path.matches('/').count()).or_default().push(path);
+        }
+    }
+    let mut checks_left = MOST_CHECKS;
+    for paths in by_depth.into_values() {
+        let inherits = |path: &String| path.match_indices('/').any(|(at, _)| members.contains(&path[..at]));
+        let (mut found, mut open): (Vec<String>, Vec<String>) = paths.into_iter().partition(inherits);
+        if open.len() > checks_left {
+            let cause = "its owner can see too many groups without being a direct member";
+            groups.unknown = Some(Unknown::new(Fact::Groups, cause, "use an account with fewer groups"));
+            open.truncate(checks_left);
+        }
+        checks_left -= open.len();
+        for batch in open.chunks(CHECKS_AT_ONCE) {
+            let checks: Vec<_> = batch.iter().map(|path| is_member(visit, path, user)).collect();
+            for (path, answer) in batch.iter().zip(try_join_all(checks).await?) {
+                match answer {
+                    Some(true) => found.push(path.clone()),
+                    Some(false) => {}
+                    None => {
+                        let cause = format!("the token may not read the members of {path:?}");
+                        groups.unknown = Some(Unknown::new(Fact::Groups, cause, GitLab::GROUPS_FIX));
+                    }
+                }
+            }
+        }
+        members.extend(found.iter().cloned());
+        groups.items.extend(found);
+    }
+    Ok(groups)
+}
+
+/// Whether `user` is at least a guest of `group`, by any way. `None` if GitLab will not say.
+async fn is_member(visit: &Visit<GitLab>, group: &str, user: u64) -> Result<Option<bool>, Outage> {
+    let group: String = url::form_urlencoded::byte_serialize(group.as_bytes()).collect();
+    let reply = visit.send(&format!("/api/v4/groups/{group}/members/all/{user}")).await?;
+    match (reply.status, GitLab::outage(&reply)) {
+        // A proxy that decodes the `%2F` gets a 404 too, but one with `error` in place of `message`.
+        (StatusCode::NOT_FOUND, _) => Ok((!reply.member("message").is_empty()).then_some(false)),
+        (_, Some(outage)) => Err(outage),
+        (StatusCode::OK, None) => {
+            let member: Member = reply.json()?;
+            Ok(Some(member.access_level >= 10 && member.membership_state.as_deref() != Some("awaiting")))
+        }
+        (_, None) => Ok(None),
+    }
+}
+
+fn refusal(reply: &Reply) -> Refusal {
+    if reply.status == StatusCode::UNAUTHORIZED {
+        let fix = "create a new token, and check that `url` is the instance that issued it";
+        return invalid("GitLab says that it is unknown, expired or revoked", fix);
+    }
+    let received = reply.member("error");
+    if matches!(received.as_str(), "insufficient_scope" | "insufficient_granular_scope") {
+        let expected = "the scope read_user, read_api or api";
+        let fix = "create a token with the scope read_user, or with read_api if groups are checked";
+        tracing::debug!(expected, received, fix, "a GitLab token lacks a scope");
+        return Refusal::InvalidToken("it lacks the GitLab scope read_user, read_api or api".into());
+    }
+    let fix = "sign in to GitLab, which says whether the account is blocked or has a step to finish";
+    invalid("GitLab does not let its account use the API", fix)
+}
+
+/// Only an OAuth token belongs to an application, and those have no prefix.
+async fn with_grant(visit: &Visit<GitLab>, principal: Principal) -> Result<Principal, Outage> {
+    let unread = |principal: Principal| {
+        principal.with_unknown_scopes("this token's scopes are not read", OTHER_SOURCES)
+    };
+    if visit.forge.has_prefix(visit.token.expose_secret()) {
+        return Ok(unread(principal));
+    }
+    if !visit.forge.options.clients {
+        return Ok(unread(principal).with_unknown_client(CLIENT_NOT_READ, OTHER_SOURCES));
+    }
+    let reply = visit.send("/oauth/token/info").await?;
+    if matches!(reply.status.as_u16(), 400 | 401 | 404) {
+        return Ok(unread(principal));
+    }
+    let grant: Grant = GitLab::outage(&reply).map_or_else(|| reply.json(), Err)?;
+    let expiry = grant.expires_in.map(|seconds| clock::now() + Duration::from_secs(seconds.into()));
+    let principal = expiry.into_iter().fold(principal, Principal::with_expiry);
+    let client = grant.application.and_then(|application| application.uid);
+    Ok(client
+        .into_iter()
+        .fold(principal, Principal::with_client)
+        .with_scopes(grant.scope.unwrap_or_default()))
+}

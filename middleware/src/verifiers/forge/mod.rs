@@ -1,0 +1,242 @@
+//! GitLab and GitHub: providers that say whose a token is when it calls their API.
+
+/// Declares the public types of one forge over [`Forge`].
+macro_rules! forge_verifier {
+    ($(#[$doc:meta])* $verifier:ident, $builder:ident, $api:ty) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug)]
+        pub struct $verifier(std::sync::Arc<super::Forge<$api>>);
+
+        #[doc = concat!("The settings of a [`", stringify!($verifier), "`].")]
+        #[must_use]
+        #[derive(Debug)]
+        pub struct $builder(super::Options);
+
+        impl $builder {
+            /// How the instance is reached, and how long its answers hold.
+            pub fn settings(mut self, settings: $crate::ProviderSettings) -> Self {
+                self.0.settings = settings;
+                self
+            }
+
+            /// Prefixes that mark a token as this instance's, besides the usual ones.
+            pub fn token_prefixes(mut self, prefixes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+                self.0.prefixes.extend(prefixes.into_iter().map(Into::into));
+                self
+            }
+
+            /// Whether to ask for the holder's groups. An allowlist of groups needs them.
+            pub fn groups(mut self, lookup: super::GroupLookup) -> Self {
+                self.0.groups = lookup;
+                self
+            }
+
+            /// Keeps only the first group that each of `entries` stands for, as in an
+            /// [`Allowlist`](crate::Allowlist). Hundreds of groups would overflow a backend's headers.
+            /// The others are then unknown to rules.
+            pub fn only_groups(mut self, entries: impl IntoIterator<Item = impl Into<String>>) -> Self {
+                self.0.only_groups = Some(entries.into_iter().map(Into::into).collect());
+                self
+            }
+
+            /// Whether to find the OAuth application of a token. An allowlist of clients needs it.
+            pub fn clients(mut self, clients: bool) -> Self {
+                self.0.clients = clients;
+                self
+            }
+
+            /// Makes the numeric id the user id, so that renaming an account changes nothing.
+            pub fn numeric_ids(mut self, numeric: bool) -> Self {
+                self.0.numeric_ids = numeric;
+                self
+            }
+
+            /// Checks the settings, without the network.
+            pub fn build(self) -> Result<$verifier, $crate::ConfigError> {
+                super::Forge::new(self.0).map($verifier)
+            }
+        }
+
+        impl $crate::Verifier for $verifier {
+            fn kind(&self) -> &'static str {
+                <$api as super::Api>::KIND
+            }
+
+            async fn verify(&self, token: &$crate::Token) -> $crate::Verdict {
+                if self.0.claims(token) { self.0.judge(token).await } else { $crate::Verdict::NotMine }
+            }
+
+            fn takes_opaque_tokens(&self) -> bool {
+                true
+            }
+
+            async fn verify_opaque(&self, token: &$crate::Token) -> $crate::Verdict {
+                self.0.judge(token).await
+            }
+
+            fn is_public(&self) -> bool {
+                self.0.is_public
+            }
+
+            fn status(&self) -> $crate::Status {
+                self.0.remote.status()
+            }
+
+            async fn diagnose(&self) -> Vec<$crate::Finding> {
+                self.0.diagnose().await
+            }
+        }
+    };
+}
+
+mod api_client;
+#[cfg(feature = "github")]
+pub mod github;
+#[cfg(feature = "gitlab")]
+pub mod gitlab;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, StatusCode};
+use url::Url;
+
+use self::api_client::Visit;
+use crate::base::error::ConfigError;
+use crate::base::status::Finding;
+use crate::identity::principal::Principal;
+use crate::identity::token::{Shape, Token};
+use crate::identity::verifier::Verdict;
+use crate::mcp::refusal::Refusal;
+use crate::outbound::client::{Client, Outage, Reply};
+use crate::outbound::{Failure, ProviderSettings, Remote};
+
+const USUAL_TTL: Duration = Duration::from_secs(5 * 60);
+const CLIENT_NOT_READ: &str = "a token's application is read only with allow_clients";
+const OTHER_SOURCES: &str = "leave this source out of the rule's `sources`";
+
+/// Whether a verifier asks GitLab or GitHub for a caller's groups, which takes a token with more scope.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GroupLookup {
+    /// Callers' groups are unknown, so every deny rule on a group applies to them.
+    #[default]
+    Off,
+    /// A token that may not list all its groups has those that it could list, and the rest are unknown.
+    IfReadable,
+    /// A token that may not list its groups is refused.
+    Required,
+}
+
+/// What differs between forges.
+trait Api: Sized + Send + Sync + 'static {
+    const KIND: &'static str;
+    const PROVIDER: &'static str;
+    const SHAPE: Shape;
+    /// Those of users' tokens.
+    const PREFIXES: &'static [&'static str];
+    const PUBLIC_HOSTS: &'static [&'static str];
+    /// The API of the public instance, whichever of its hosts is configured.
+    const PUBLIC_API: &'static str;
+    const USER_PATH: &'static str;
+    const HEADERS: &'static [(&'static str, &'static str)];
+    const URL_FIX: &'static str;
+    const GROUPS_FIX: &'static str;
+
+    /// The outage that `reply` reports, if it is neither a 200 nor a no to the token.
+    fn outage(reply: &Reply) -> Option<Outage>;
+
+    fn identify(visit: &Visit<Self>) -> impl Future<Output = Result<Principal, Failure>> + Send;
+}
+
+#[derive(Debug, Default)]
+struct Options {
+    url: String,
+    settings: ProviderSettings,
+    prefixes: Vec<String>,
+    groups: GroupLookup,
+    only_groups: Option<Vec<String>>,
+    clients: bool,
+    numeric_ids: bool,
+}
+
+struct Forge<A> {
+    /// Without a final slash.
+    base: String,
+    is_public: bool,
+    options: Options,
+    remote: Arc<Remote>,
+    api: PhantomData<A>,
+}
+
+impl<A: Api> Forge<A> {
+    fn new(options: Options) -> Result<Arc<Self>, ConfigError> {
+        let url = options.settings.url("url", &options.url)?;
+        if url.query().is_some() || url.path().trim_end_matches('/').ends_with("/api/v4") {
+            return Err(ConfigError::new("url", format!("this URL will not do: {}", A::URL_FIX)));
+        }
+        if options.prefixes.iter().any(|prefix| prefix.is_empty() || prefix.contains(char::is_whitespace)) {
+            let message = r#"a prefix is empty or holds a space: write it as tokens begin, such as "acme-""#;
+            return Err(ConfigError::new("token_prefixes", message));
+        }
+        let is_public = A::PUBLIC_HOSTS.contains(&url.host_str().unwrap_or_default().trim_end_matches('.'));
+        let base = if is_public { A::PUBLIC_API } else { url.as_str().trim_end_matches('/') }.to_owned();
+        let remote = Remote::new(Arc::new(Client::new(&base, options.settings.clone())?), USUAL_TTL);
+        Ok(Arc::new(Self { base, is_public, options, remote, api: PhantomData }))
+    }
+
+    fn has_prefix(&self, token: &str) -> bool {
+        let mut prefixes =
+            A::PREFIXES.iter().copied().chain(self.options.prefixes.iter().map(String::as_str));
+        prefixes.any(|prefix| token.starts_with(prefix))
+    }
+
+    /// A custom prefix cannot claim what is plainly another provider's.
+    fn claims(&self, token: &Token) -> bool {
+        self.has_prefix(token.expose()) && (*token.shape() == A::SHAPE || token.is_opaque())
+    }
+
+    async fn judge(self: &Arc<Self>, token: &Token) -> Verdict {
+        let ask = |token| {
+            let visit = Visit { forge: Arc::clone(self), token };
+            Box::pin(async move { A::identify(&visit).await })
+        };
+        // A forge never extends a token's life, so after its expiry no answer is needed.
+        let has_expired =
+            || self.remote.verdicts.known(token.digest()).is_some_and(|known| known.is_expired());
+        match self.remote.judge(token, ask).await {
+            Verdict::Unavailable(_) if has_expired() => Verdict::Invalid(Refusal::ExpiredToken),
+            verdict => verdict,
+        }
+    }
+
+    /// Appended as text, because `Url::join` would drop a relative URL root.
+    fn url(&self, path: &str) -> Result<Url, Outage> {
+        Url::parse(&[&self.base, path].concat()).map_err(|error| Outage::new(error.to_string(), A::URL_FIX))
+    }
+
+    /// Without a token, the API must answer 401.
+    async fn diagnose(&self) -> Vec<Finding> {
+        let reply = async { self.remote.client.call(Method::GET, &self.url(A::USER_PATH)?, |get| get).await };
+        let reply = match reply.await {
+            Ok(reply) => reply,
+            Err(outage) => return vec![outage.finding(A::PROVIDER)],
+        };
+        let reached = match reply.status {
+            StatusCode::UNAUTHORIZED => {
+                Finding::pass(A::PROVIDER, format!("{} answers, and asks for a token", reply.url))
+            }
+            status if status.as_u16() >= 429 => reply.outage().finding(A::PROVIDER),
+            _ => Finding::fail(A::PROVIDER, format!("{} without a token", reply.outage().cause), A::URL_FIX),
+        };
+        [reached].into_iter().chain(reply.clock()).collect()
+    }
+}
+
+impl<A> fmt::Debug for Forge<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Forge").field("url", &self.base).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,122 @@
+//! From the claims of a JWT, or of an introspection reply, to a principal.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde_json::Value;
+
+use super::names::{Naming, client};
+use super::values::{List, each, find, text};
+use crate::base::clock;
+use crate::identity::principal::Principal;
+use crate::layers::audience::Audiences;
+use crate::mcp::refusal::Refusal;
+use crate::outbound::client::LEEWAY;
+use crate::outbound::invalid;
+
+/// The end of the year 9999.
+const LATEST: f64 = 253_402_300_799.0;
+
+pub struct Rules {
+    pub audiences: Audiences,
+    pub naming: Naming,
+    pub groups: List,
+    pub scopes: List,
+    /// The claims that an allowlist asks about.
+    pub kept: Vec<String>,
+}
+
+impl Rules {
+    /// `claims` must be known to come from `issuer`. For `sends_usernames`, see [`Naming::principal`].
+    pub fn principal(
+        &self,
+        issuer: &str,
+        claims: &Value,
+        sends_usernames: Option<bool>,
+    ) -> Result<Principal, Refusal> {
+        let expiry = check_times(claims)?;
+        check_kind(claims)?;
+        let audiences: Vec<String> = each(&claims["aud"]).iter().filter_map(text).collect();
+        self.audiences.check(&audiences)?;
+
+        let (groups, unknown_groups) = self.groups.read(claims);
+        let (scopes, unknown_scopes) = self.scopes.read(claims);
+        let mut principal = self
+            .naming
+            .principal(issuer, claims, sends_usernames)?
+            .with_audiences(audiences)
+            .with_scopes(scopes)
+            .with_groups(groups);
+        principal = unknown_groups.into_iter().chain(unknown_scopes).fold(principal, Principal::with_unknown);
+        if let Some(name) =
+            ["name", "preferred_username", "email"].iter().find_map(|name| text(&claims[name]))
+        {
+            principal = principal.with_display_name(name);
+        }
+        principal = match client(claims) {
+            Some(client) => principal.with_client(client),
+            None => principal.with_unknown_client(
+                "none of the claims `client_id`, `azp`, `appid` and `cid` is in the token",
+                "have the provider send one, or leave this source out of the rule's `sources`",
+            ),
+        };
+        for name in self.kept.iter().filter(|name| self.naming.can_rely_on(name, claims)) {
+            let values = find(claims, name).into_iter().flat_map(each);
+            let values =
+                values.filter_map(|value| text(value).or_else(|| Some(value.as_bool()?.to_string())));
+            principal = principal.with_claim(name, values.collect());
+        }
+        Ok(expiry.into_iter().fold(principal, Principal::with_expiry))
+    }
+}
+
+/// Returns the expiry.
+fn check_times(claims: &Value) -> Result<Option<SystemTime>, Refusal> {
+    let time = |name: &str| match &claims[name] {
+        Value::Null => Ok(None),
+        value => value
+            .as_f64()
+            .map(|seconds| Some(UNIX_EPOCH + Duration::from_secs_f64(seconds.clamp(0.0, LATEST))))
+            .ok_or_else(|| invalid("one of its times is not a number", "have the provider send seconds")),
+    };
+    let now = clock::now();
+    let expiry = time("exp")?;
+    if let Some(age) = expiry.and_then(|expiry| now.duration_since(expiry).ok()) {
+        let received = format!("an `exp` {} s in the past", age.as_secs());
+        let fix = "get a new token; if it is new, synchronise this machine's clock and the provider's";
+        tracing::debug!(expected = "an `exp` in the future", received, fix, "a token has expired");
+        return Err(Refusal::ExpiredToken);
+    }
+    for name in ["nbf", "iat"] {
+        if let Some(ahead) = time(name)?.and_then(|time| time.duration_since(now).ok())
+            && ahead > LEEWAY
+        {
+            let expected = format!("an `{name}` at most {} s ahead", LEEWAY.as_secs());
+            let received = format!("an `{name}` {} s ahead", ahead.as_secs());
+            let fix = "synchronise this machine's clock and the provider's with NTP";
+            tracing::warn!(expected, received, fix, "a token is not valid yet, which suggests clock skew");
+            return Err(Refusal::InvalidToken("it is not valid yet".into()));
+        }
+    }
+    Ok(expiry)
+}
+
+/// Providers sign and introspect more than bearer access tokens.
+fn check_kind(claims: &Value) -> Result<(), Refusal> {
+    let is = |claim: &str, kinds: &[&str]| {
+        claims[claim].as_str().is_some_and(|kind| kinds.iter().any(|other| kind.eq_ignore_ascii_case(other)))
+    };
+    if is("typ", &["ID", "Refresh", "Offline", "Logout"])
+        || ["token_type", "token_use"].iter().any(|claim| is(claim, &["refresh_token", "refresh", "id"]))
+        || claims["events"].is_object()
+    {
+        return Err(invalid(
+            "it is not an access token",
+            "send the access token, not the ID or refresh token",
+        ));
+    }
+    if !claims["cnf"].is_null() {
+        let fix = "have the provider issue plain bearer tokens, without DPoP or mutual TLS";
+        return Err(invalid("it is bound to a key, and no proof of that is checked here", fix));
+    }
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! Tries an issuer afresh, without touching what the verifier has cached.
+
+use serde_json::{Map, Value};
+
+use super::discovery::{Document, well_known};
+use super::introspect::{Introspection, is_about_the_token};
+use super::issuer::{Issuer, no_usable_key};
+use crate::base::status::Finding;
+use crate::outbound::client::Outage;
+
+/// No provider has issued this.
+const PROBE: &str = "seatgate-doctor-probe";
+
+pub async fn run(issuer: &Issuer, introspection: Option<&Introspection>, checks_keys: bool) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let document = discovery(issuer, &mut findings).await;
+    if issuer.discovers && document.is_none() {
+        return findings;
+    }
+    if checks_keys {
+        findings.push(keys(issuer, document.as_ref()).await.unwrap_or_else(|outage| outage.finding("keys")));
+    }
+    if let Some(introspection) = introspection {
+        let finding = introspect(issuer, introspection, document.as_ref()).await;
+        findings.push(finding.unwrap_or_else(|outage| outage.finding("introspection")));
+    }
+    findings
+}
+
+async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<Document> {
+    let (locator, client) = (&issuer.locator, &issuer.client);
+    // An issuer whose keys were handed over may be out of reach on purpose.
+    if !issuer.fetches() {
+        return None;
+    }
+    if !issuer.discovers {
+        let keys_url = issuer.keys_url(None).ok().flatten()?;
+        findings.extend(locator.find(client, &[keys_url]).await.ok().and_then(|reply| reply.clock()));
+        return None;
+    }
+    let reply = locator.find(client, &locator.documents).await;
+    let clock = reply.as_ref().ok().and_then(|reply| reply.clock());
+    let found = reply.and_then(|reply| Ok((locator.document(&reply)?, reply.url)));
+    let document = match found {
+        Ok((document, url)) => {
+            findings
+                .push(Finding::pass("discovery", format!("{url} names the issuer {:?}", document.issuer)));
+            findings.push(login(issuer, &document, &url));
+            Some(document)
+        }
+        Err(outage) => {
+            findings.push(outage.finding("discovery"));
+            None
+        }
+    };
+    findings.extend(clock);
+    document
+}
+
+/// What an MCP client needs of the document, which it looks for under the issuer's own URL.
+fn login(issuer: &Issuer, document: &Document, found_at: &url::Url) -> Finding {
+    let has_pkce = document.code_challenge_methods_supported.iter().flatten().any(|method| method == "S256");
+    let is_public = issuer.locator.issuer.parse().is_ok_and(|url| well_known(&url).contains(found_at));
+    if document.authorization_endpoint.is_none() {
+        Finding::pass("login", "the issuer has no interactive login, so clients must bring a token")
+    } else if !has_pkce {
+        let detail = "the issuer does not advertise PKCE with S256, so MCP clients refuse to sign in";
+        let fix = "have it list S256 in code_challenge_methods_supported, or give clients their tokens";
+        Finding::fail("login", detail, fix)
+    } else if is_public {
+        Finding::pass("login", "clients can discover the authorization-code flow with PKCE")
+    } else {
+        Finding::pass("login", "the issuer offers PKCE; its public URL, which clients use, was not tried")
+    }
+}
+
+async fn keys(issuer: &Issuer, document: Option<&Document>) -> Result<Finding, Outage> {
+    let keys = match issuer.keys_url(document)? {
+        Some(url) => issuer.locator.keys(&issuer.client, &url).await?.into(),
+        None => issuer.keys.load_full(),
+    };
+    if keys.is_empty() {
+        return Err(no_usable_key());
+    }
+    Ok(Finding::pass("keys", format!("usable signing keys: {:?}", keys.ids())))
+}
+
+async fn introspect(
+    issuer: &Issuer,
+    introspection: &Introspection,
+    document: Option<&Document>,
+) -> Result<Finding, Outage> {
+    let reply = introspection.send(issuer, document, PROBE).await?;
+    if !is_about_the_token(&reply) && reply.json::<Map<String, Value>>()?.get("active") == Some(&true.into())
+    {
+        return Err(Outage::new("the provider calls a made-up token active", "check introspection_url"));
+    }
+    Ok(Finding::pass(
+        "introspection",
+        format!("the provider accepts the client {:?}", introspection.client_id),
+    ))
+}

@@ -1,0 +1,104 @@
+//! RFC 7662: asking the issuer about a token.
+
+use std::sync::Arc;
+
+use http::header::ACCEPT;
+use http::{Method, StatusCode};
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::{Map, Value};
+use url::Url;
+use url::form_urlencoded::byte_serialize;
+
+use super::ClientAuth;
+use super::claims::Rules;
+use super::discovery::Document;
+use super::issuer::Issuer;
+use crate::identity::principal::Principal;
+use crate::mcp::refusal::Refusal;
+use crate::outbound::client::{Outage, Reply};
+use crate::outbound::{Failure, Remote, invalid};
+
+pub struct Introspection {
+    pub remote: Arc<Remote>,
+    pub client_id: String,
+    pub secret: Option<SecretString>,
+    pub auth: Option<ClientAuth>,
+    pub url: Option<Url>,
+}
+
+impl Introspection {
+    pub async fn ask(&self, issuer: &Arc<Issuer>, rules: &Rules, token: &str) -> Result<Principal, Failure> {
+        let reply = self.send(issuer, issuer.document.load_full().as_deref(), token).await?;
+        if is_about_the_token(&reply) {
+            let fix =
+                r#"if it is a JWT, set validate = "auto": some providers introspect only opaque tokens"#;
+            return Err(invalid("the provider does not introspect it", fix).into());
+        }
+        let claims = Value::Object(reply.json::<Map<String, Value>>()?);
+        if claims["active"] != true {
+            let fix =
+                "get a new token; Keycloak also says this unless client_id is among the token's audiences";
+            return Err(invalid("the provider says that it is not active", fix).into());
+        }
+        let (expected, received) = (issuer.name(), &claims["iss"]);
+        if !received.is_null() && !received.as_str().is_some_and(|name| issuer.locator.may_be(name)) {
+            let fix = "set `issuer` to the token's `iss` exactly, a final slash included";
+            tracing::warn!(expected, %received, fix, "an introspected token names another issuer");
+            return Err(Refusal::InvalidToken("this route does not trust its issuer".into()).into());
+        }
+        Ok(rules.principal(&expected, &claims, issuer.sends_usernames())?)
+    }
+
+    /// `Err` also if the provider refuses the gateway's own credentials, which no caller can mend.
+    pub async fn send(
+        &self,
+        issuer: &Issuer,
+        document: Option<&Document>,
+        token: &str,
+    ) -> Result<Reply, Outage> {
+        let url = match (&self.url, document.and_then(|document| document.introspection_endpoint.as_ref())) {
+            (Some(url), _) => url.clone(),
+            (None, Some(text)) => issuer.locator.endpoint(&issuer.client, "introspection_endpoint", text)?,
+            (None, None) => {
+                let fix = "set introspection_url, or remove client_id if the provider has no introspection";
+                return Err(Outage::new("the discovery document has no introspection_endpoint", fix));
+            }
+        };
+        let auth = self.auth.or(document.map(Document::client_auth)).unwrap_or(ClientAuth::Basic);
+        let reply = issuer.client.call(Method::POST, &url, |mut request| {
+            let mut form = vec![("token", token), ("token_type_hint", "access_token")];
+            match (self.secret.as_ref().map(ExposeSecret::expose_secret), auth) {
+                (Some(secret), ClientAuth::Basic) => {
+                    // RFC 6749 has both form-encoded before they are joined.
+                    let encoded = |text: &str| byte_serialize(text.as_bytes()).collect::<String>();
+                    request = request.basic_auth(encoded(&self.client_id), Some(encoded(secret)));
+                }
+                (Some(secret), ClientAuth::Form) => {
+                    form.extend([("client_id", &*self.client_id), ("client_secret", secret)])
+                }
+                (None, _) => form.push(("client_id", &self.client_id)),
+            }
+            request.header(ACCEPT, "application/json").form(&form)
+        });
+        let reply = reply.await?;
+        if matches!(reply.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+            || (reply.status == StatusCode::BAD_REQUEST && reply.member("error").ends_with("_client"))
+        {
+            let cause = format!(
+                "the provider refused the client {:?} or its client secret: {}",
+                self.client_id,
+                reply.outage().cause
+            );
+            let fix =
+                "check client_id, client_secret_file and client_auth, and that the client may introspect";
+            return Err(Outage::new(cause, fix));
+        }
+        Ok(reply)
+    }
+}
+
+/// Whether an error reply is the provider's no to the token.
+pub fn is_about_the_token(reply: &Reply) -> bool {
+    reply.status == StatusCode::BAD_REQUEST
+        && matches!(reply.member("error").as_str(), "unsupported_token_type" | "invalid_token")
+}

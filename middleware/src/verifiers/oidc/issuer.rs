@@ -1,0 +1,223 @@
+//! What is known of an issuer, and how that is kept current. A failed fetch changes nothing.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+use tokio::sync::{Mutex, Notify};
+use tokio::time::{Instant, sleep};
+use tracing::Instrument;
+use tracing::instrument::WithSubscriber;
+use url::Url;
+
+use super::discovery::{Document, Locator};
+use super::keys::KeySet;
+use super::well_known::Address;
+use crate::mcp::refusal::Refusal;
+use crate::outbound::cache::Verdicts;
+use crate::outbound::client::{Client, Outage};
+use crate::outbound::queue::{Allowance, left};
+
+/// The longest that a signature check is trusted without another.
+pub const SIGNATURE_TTL: Duration = Duration::from_secs(60 * 60);
+/// Less than for verdicts that take a call, since a signature is quickly checked again.
+const CACHED_BYTES: u64 = 8 << 20;
+const REFETCH_BURST: u32 = 3;
+const REFETCH_INTERVAL: Duration = Duration::from_secs(5);
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_secs(10);
+
+pub struct Issuer {
+    pub address: Address,
+    pub locator: Locator,
+    pub client: Arc<Client>,
+    pub key_source: KeySource,
+    pub discovers: bool,
+    pub document: ArcSwapOption<Document>,
+    pub keys: ArcSwap<KeySet>,
+    /// Tokens that these keys signed.
+    pub verdicts: Verdicts,
+    pub key_withdrawn: Notify,
+    refetches: Allowance,
+    /// Locked for as long as a fetch runs.
+    last: Arc<Mutex<Option<Fetch>>>,
+}
+
+pub enum KeySource {
+    /// The keys were given, or none are needed.
+    Fixed,
+    Url(Url),
+    Discovered,
+}
+
+struct Fetch {
+    began: Instant,
+    ended: Instant,
+    outcome: Result<(), Outage>,
+}
+
+impl Issuer {
+    pub fn new(
+        locator: Locator,
+        client: Arc<Client>,
+        key_source: KeySource,
+        keys: KeySet,
+        discovers: bool,
+    ) -> Self {
+        Self {
+            address: Address::of(&locator.issuer),
+            locator,
+            client,
+            key_source,
+            discovers,
+            document: ArcSwapOption::empty(),
+            keys: ArcSwap::from_pointee(keys),
+            verdicts: Verdicts::new(CACHED_BYTES, SIGNATURE_TTL),
+            key_withdrawn: Notify::new(),
+            refetches: Allowance::new(REFETCH_BURST, REFETCH_INTERVAL),
+            last: Arc::default(),
+        }
+    }
+
+    /// The issuer as its tokens spell it.
+    pub fn name(&self) -> String {
+        self.document.load().as_ref().map_or(&self.locator.issuer, |document| &document.issuer).clone()
+    }
+
+    /// Until discovery has settled the spelling, any that could be adopted will do.
+    pub fn is_called(&self, name: &str) -> bool {
+        self.document
+            .load()
+            .as_ref()
+            .map_or_else(|| self.locator.may_be(name), |document| document.issuer == name)
+    }
+
+    /// Whether its access tokens can have a `preferred_username`, if that is known.
+    pub fn sends_usernames(&self) -> Option<bool> {
+        self.address.sends_usernames().or_else(|| {
+            let document = self.document.load();
+            let claims =
+                document.as_ref()?.claims_supported.as_array().filter(|claims| !claims.is_empty())?;
+            Some(claims.iter().any(|claim| claim == "preferred_username"))
+        })
+    }
+
+    pub fn fetches(&self) -> bool {
+        self.discovers || !matches!(self.key_source, KeySource::Fixed)
+    }
+
+    /// Fetches now and every `period`, sooner after a failure, until the issuer is dropped.
+    pub async fn keep_current(this: Weak<Self>, period: Duration) {
+        let mut retry = FIRST_RETRY;
+        while let Some(issuer) = this.upgrade() {
+            let mut last = issuer.last.lock().await;
+            // A request may have got here first, or been told to wait.
+            let recent = |fetch: &Fetch| fetch.outcome.is_ok() && fetch.ended.elapsed() < period;
+            if !last.as_ref().is_some_and(|fetch| recent(fetch) || fetch.pause().is_some()) {
+                *last = Some(issuer.fetch(true).await);
+            }
+            let wait = match last.as_ref() {
+                Some(fetch) if fetch.outcome.is_err() => {
+                    retry = (retry * 2).min(LAST_RETRY);
+                    fetch.pause().unwrap_or(retry.min(period))
+                }
+                fetch => {
+                    retry = FIRST_RETRY;
+                    period.saturating_sub(fetch.map_or(Duration::ZERO, |fetch| fetch.ended.elapsed()))
+                }
+            };
+            drop(last);
+            drop(issuer);
+            sleep(wait).await;
+        }
+    }
+
+    /// Fetches for a request until `satisfied`, unless that was just tried. `Err` if what is known may be
+    /// out of date because the provider is out.
+    pub async fn refetch(self: &Arc<Self>, satisfied: impl Fn() -> bool) -> Result<(), Refusal> {
+        if satisfied() || !self.fetches() {
+            return Ok(());
+        }
+        let asked = Instant::now();
+        let mut last = Arc::clone(&self.last).lock_owned().await;
+        if satisfied() {
+            return Ok(());
+        }
+        let serves = |fetch: &Fetch| {
+            let since = if fetch.outcome.is_ok() { fetch.began } else { fetch.ended };
+            since > asked || fetch.pause().is_some() || self.refetches.wait().is_some()
+        };
+        if !last.as_ref().is_some_and(serves) {
+            self.refetches.spend();
+            // A task, so that a caller cannot spend the allowance and then call the fetch off.
+            let issuer = Arc::clone(self);
+            let task = async move {
+                *last = Some(issuer.fetch(false).await);
+                last
+            };
+            let task = tokio::spawn(task.in_current_span().with_current_subscriber());
+            last = task.await.map_err(|_| Refusal::ProviderUnavailable(REFETCH_INTERVAL))?;
+        }
+        match last.as_ref() {
+            Some(fetch @ Fetch { outcome: Err(outage), .. }) if !satisfied() => {
+                tracing::debug!(received = outage.cause, fix = outage.fix, "a token cannot be checked now");
+                Err(fetch.pause().map_or_else(|| outage.refusal(), Refusal::ProviderUnavailable))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// `None` if there are no keys to fetch, or no document yet to say where.
+    pub fn keys_url(&self, document: Option<&Document>) -> Result<Option<Url>, Outage> {
+        match (&self.key_source, document) {
+            (KeySource::Url(url), _) => Ok(Some(url.clone())),
+            (KeySource::Discovered, Some(Document { jwks_uri: Some(uri), .. })) => {
+                self.locator.endpoint(&self.client, "jwks_uri", uri).map(Some)
+            }
+            (KeySource::Discovered, Some(_)) => {
+                let fix = r#"set jwks_url or jwks_file, or validate = "introspect""#;
+                Err(Outage::new("the discovery document has no jwks_uri", fix))
+            }
+            (KeySource::Fixed | KeySource::Discovered, _) => Ok(None),
+        }
+    }
+
+    async fn fetch(&self, rediscover: bool) -> Fetch {
+        let began = Instant::now();
+        let discover = self.discovers && (rediscover || self.document.load().is_none());
+        let discovered = if discover { self.discover().await } else { Ok(()) };
+        // Keys are fetched from where they were last, even if discovery fails.
+        let outcome = self.fetch_keys().await.and(discovered);
+        outcome.as_ref().map_or_else(|outage| self.client.failed(outage), |()| self.client.succeeded());
+        Fetch { began, ended: Instant::now(), outcome }
+    }
+
+    async fn discover(&self) -> Result<(), Outage> {
+        let reply = self.locator.find(&self.client, &self.locator.documents).await?;
+        self.document.store(Some(Arc::new(self.locator.document(&reply)?)));
+        Ok(())
+    }
+
+    async fn fetch_keys(&self) -> Result<(), Outage> {
+        let Some(url) = self.keys_url(self.document.load_full().as_deref())? else { return Ok(()) };
+        let keys = Arc::new(self.locator.keys(&self.client, &url).await?);
+        if !keys.includes(&self.keys.swap(Arc::clone(&keys))) {
+            tracing::info!(provider = self.locator.issuer, keys = ?keys.ids(), "a signing key was withdrawn");
+            self.verdicts.void_all();
+            self.key_withdrawn.notify_waiters();
+        }
+        if keys.is_empty() { Err(no_usable_key()) } else { Ok(()) }
+    }
+}
+
+impl Fetch {
+    /// What is left of the provider's `Retry-After`.
+    fn pause(&self) -> Option<Duration> {
+        left(self.ended + self.outcome.as_ref().err()?.retry_after?)
+    }
+}
+
+pub fn no_usable_key() -> Outage {
+    let fix = "publish a signing key: RSA of 2048 bits or more, P-256, P-384 or Ed25519";
+    Outage::new("the key set holds no usable key", fix)
+}

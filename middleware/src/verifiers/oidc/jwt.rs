@@ -1,0 +1,72 @@
+//! Signed tokens.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::keys::{ALGORITHMS, KeySet, algorithm};
+use crate::mcp::refusal::Refusal;
+use crate::outbound::invalid;
+
+/// A JWT whose signature has not been checked.
+pub struct Jwt<'a> {
+    pub kid: Option<String>,
+    algorithm: &'static str,
+    signed: &'a str,
+    claims: &'a str,
+    signature: Vec<u8>,
+}
+
+/// Keys that a header offers (`jwk`, `jku`, `x5u`) are never read.
+#[derive(Deserialize)]
+struct Header {
+    alg: String,
+    kid: Option<String>,
+    typ: Option<String>,
+    crit: Option<Value>,
+}
+
+impl<'a> Jwt<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, Refusal> {
+        let parts = || {
+            let (signed, signature) = text.rsplit_once('.')?;
+            let (header, claims) = signed.split_once('.')?;
+            Some((decode::<Header>(header)?, signed, claims, URL_SAFE_NO_PAD.decode(signature).ok()?))
+        };
+        let (header, signed, claims, signature) = parts().ok_or_else(damaged)?;
+        let Some(algorithm) = algorithm(&header.alg) else {
+            let received: String = header.alg.chars().take(20).collect();
+            let expected = ALGORITHMS.join(", ");
+            let fix = r#"have the provider sign with one of these, or set validate = "introspect""#;
+            tracing::debug!(expected, ?received, fix, "a token's algorithm is not accepted");
+            return Err(Refusal::InvalidToken("its algorithm is not accepted".into()));
+        };
+        if header.crit.is_some() {
+            return Err(invalid("it needs a JWT extension", "have the provider leave out the `crit` header"));
+        }
+        let kind = header.typ.unwrap_or_default().to_ascii_lowercase();
+        if kind.ends_with("+jwt") && kind.trim_start_matches("application/") != "at+jwt" {
+            return Err(invalid("it is not an access token", "send the access token"));
+        }
+        Ok(Self { kid: header.kid, algorithm, signed, claims, signature })
+    }
+
+    /// The claims, if one of `keys` signed them.
+    pub fn verified(&self, keys: &KeySet) -> Result<Value, Refusal> {
+        if !keys.signed(self.kid.as_deref(), self.algorithm, self.signed.as_bytes(), &self.signature) {
+            let fix = "check that the token is whole, and that the keys are this issuer's";
+            return Err(invalid("its signature is wrong", fix));
+        }
+        decode(self.claims).ok_or_else(damaged)
+    }
+}
+
+fn decode<T: DeserializeOwned>(part: &str) -> Option<T> {
+    serde_json::from_slice(&URL_SAFE_NO_PAD.decode(part).ok()?).ok()
+}
+
+fn damaged() -> Refusal {
+    invalid("it is not a well-formed JWT", "check that it was copied whole")
+}

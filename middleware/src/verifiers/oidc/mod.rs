@@ -1,0 +1,221 @@
+//! Access tokens of an OAuth or OpenID Connect issuer.
+
+mod builder;
+mod claims;
+mod diagnose;
+mod discovery;
+mod introspect;
+mod issuer;
+mod jwt;
+mod keys;
+mod names;
+#[cfg(test)]
+mod tests;
+mod values;
+mod well_known;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use secrecy::ExposeSecret;
+use tokio::runtime::Handle;
+use tokio::task::AbortHandle;
+
+pub use self::builder::{ClientAuth, OidcBuilder, Validation};
+use self::claims::Rules;
+use self::introspect::Introspection;
+use self::issuer::{Issuer, SIGNATURE_TTL};
+use self::jwt::Jwt;
+use crate::base::status::{Finding, Status};
+use crate::identity::principal::Principal;
+use crate::identity::token::{Shape, Token};
+use crate::identity::verifier::{Verdict, Verifier};
+use crate::layers::authenticate::AuthenticateLayer;
+use crate::mcp::refusal::Refusal;
+use crate::outbound::{invalid, verdict};
+
+/// The credential layer over an [`OidcVerifier`].
+pub type BearerLayer = AuthenticateLayer;
+
+/// Verifies one issuer's tokens: JWTs by signature, and others by RFC 7662 introspection. Clones share
+/// their keys and cache.
+///
+/// ```
+/// use seatgate::{BearerLayer, OidcVerifier};
+///
+/// let verifier = OidcVerifier::builder("https://auth.example.com", ["https://mcp.example.com/mcp"]).build()?;
+/// let layer = BearerLayer::new(verifier)?;
+/// # Ok::<(), seatgate::ConfigError>(())
+/// ```
+#[derive(Clone)]
+pub struct OidcVerifier(Arc<Inner>);
+
+struct Inner {
+    issuer: Arc<Issuer>,
+    rules: Rules,
+    introspection: Option<Introspection>,
+    checks_signatures: bool,
+    refresh: Duration,
+    refresher: OnceLock<AbortHandle>,
+}
+
+impl OidcVerifier {
+    /// `issuer` is the `iss` of the tokens, to the letter. A token must name one of `audiences`.
+    pub fn builder(
+        issuer: impl Into<String>,
+        audiences: impl IntoIterator<Item = impl Into<String>>,
+    ) -> OidcBuilder {
+        OidcBuilder::new(issuer.into(), builder::strings(audiences))
+    }
+
+    fn start(inner: Inner) -> Self {
+        inner.keep_current();
+        Self(Arc::new(inner))
+    }
+
+    async fn check_signature(&self, token: &Token) -> Result<Principal, Refusal> {
+        self.0.keep_current();
+        let (issuer, jwt) = (&self.0.issuer, Jwt::parse(token.expose())?);
+        let kid = jwt.kid.as_deref();
+        issuer.refetch(|| issuer.keys.load().has(kid)).await?;
+        // Without a key id, a failed signature is the only sign of a new key.
+        if kid.is_none() {
+            issuer.refetch(|| jwt.verified(&issuer.keys.load()).is_ok()).await?;
+        }
+        // Nothing below waits, so of all who waited for the keys with this token, the first serves the rest.
+        if let Some(principal) = issuer.verdicts.fresh(token.digest()) {
+            return Ok(principal);
+        }
+        let epoch = issuer.verdicts.miss();
+        let keys = issuer.keys.load();
+        if !keys.has(kid) {
+            let received: String = kid.unwrap_or_default().chars().take(100).collect();
+            let fix = "get a new token, or check that the keys are this issuer's";
+            tracing::debug!(expected = ?keys.ids(), ?received, fix, "a token names an unknown key");
+            return Err(Refusal::InvalidToken("its signing key is not one of the issuer's".into()));
+        }
+        let claims = jwt.verified(&keys)?;
+        let name = claims["iss"].as_str().filter(|name| issuer.is_called(name)).ok_or_else(|| {
+            invalid("this route does not trust its issuer", "have `iss` agree with the discovery document")
+        })?;
+        if claims["exp"].is_null() {
+            let fix = "use a token with a lifetime, such as one from `kubectl create token`";
+            return Err(invalid("it has no expiry", fix));
+        }
+        let principal = self.0.rules.principal(name, &claims, issuer.sends_usernames())?;
+        Ok(issuer.verdicts.keep(*token.digest(), principal, SIGNATURE_TTL, epoch))
+    }
+
+    async fn introspect(&self, token: &Token) -> Verdict {
+        let Some(introspection) = &self.0.introspection else { return Verdict::NotMine };
+        self.0.keep_current();
+        let issuer = &self.0.issuer;
+        let located = || introspection.url.is_some() || issuer.document.load().is_some();
+        if let Err(refusal) = issuer.refetch(located).await {
+            return Verdict::Unavailable(refusal);
+        }
+        let ask = |token: secrecy::SecretString| {
+            let this = Arc::clone(&self.0);
+            async move {
+                let introspection = this.introspection.as_ref().ok_or(Refusal::Misconfigured)?;
+                introspection.ask(&this.issuer, &this.rules, token.expose_secret()).await
+            }
+        };
+        introspection.remote.judge(token, ask).await
+    }
+}
+
+impl Verifier for OidcVerifier {
+    fn kind(&self) -> &'static str {
+        "oidc"
+    }
+
+    async fn verify(&self, token: &Token) -> Verdict {
+        if let Some(principal) = self.recall(token) {
+            return Verdict::Valid(principal);
+        }
+        // Boxed, so that a cache hit does not carry their state.
+        match token.shape() {
+            Shape::Jwt { issuer: Some(name) } if self.0.issuer.locator.may_be(name) => {
+                if self.0.checks_signatures {
+                    verdict(Box::pin(self.check_signature(token)).await)
+                } else {
+                    Box::pin(self.introspect(token)).await
+                }
+            }
+            _ => Verdict::NotMine,
+        }
+    }
+
+    fn recall(&self, token: &Token) -> Option<Principal> {
+        match &self.0.introspection {
+            _ if self.0.checks_signatures => self.0.issuer.verdicts.fresh(token.digest()),
+            // That cache also holds opaque tokens, which are this source's only where a route says so.
+            Some(introspection) if token.expose().starts_with("eyJ") => {
+                introspection.remote.verdicts.fresh(token.digest())
+            }
+            _ => None,
+        }
+    }
+
+    fn takes_opaque_tokens(&self) -> bool {
+        self.0.introspection.is_some()
+    }
+
+    async fn verify_opaque(&self, token: &Token) -> Verdict {
+        self.introspect(token).await
+    }
+
+    fn is_public(&self) -> bool {
+        self.0.issuer.address.is_public()
+    }
+
+    fn authorization_server(&self) -> Option<String> {
+        Some(self.0.issuer.name())
+    }
+
+    async fn changed(&self) {
+        self.0.issuer.key_withdrawn.notified().await;
+    }
+
+    fn status(&self) -> Status {
+        let issuer = &self.0.issuer;
+        let introspection = self.0.introspection.as_ref();
+        let status = introspection.map_or_else(|| issuer.client.status(), |it| it.remote.status());
+        let discovered =
+            issuer.document.load().as_ref().is_some_and(|it| it.introspection_endpoint.is_some());
+        let ready = !issuer.keys.load().is_empty()
+            || introspection.is_some_and(|it| discovered || (it.url.is_some() && status.ready));
+        issuer.verdicts.add_counts(Status { ready, ..status })
+    }
+
+    async fn diagnose(&self) -> Vec<Finding> {
+        diagnose::run(&self.0.issuer, self.0.introspection.as_ref(), self.0.checks_signatures).await
+    }
+}
+
+impl fmt::Debug for OidcVerifier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OidcVerifier").field("issuer", &self.0.issuer.locator.issuer).finish_non_exhaustive()
+    }
+}
+
+impl Inner {
+    /// Starts the background task, at the first call that finds a runtime.
+    fn keep_current(&self) {
+        if self.refresher.get().is_none()
+            && self.issuer.fetches()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            let task = || runtime.spawn(Issuer::keep_current(Arc::downgrade(&self.issuer), self.refresh));
+            self.refresher.get_or_init(|| task().abort_handle());
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.refresher.get().inspect(|task| task.abort());
+    }
+}

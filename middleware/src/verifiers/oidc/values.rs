@@ -1,0 +1,110 @@
+//! Finding a claim, and reading the shapes that providers give it.
+
+use serde_json::Value;
+
+use crate::identity::unknown::{Fact, Unknown};
+
+/// The claims that together hold a caller's groups, or a token's scopes.
+pub struct List {
+    pub fact: Fact,
+    pub claims: Vec<String>,
+    /// The claims are spellings of one, so a token needs only one of them.
+    pub are_synonyms: bool,
+}
+
+impl List {
+    /// What could be read, and why that may not be all.
+    pub fn read(&self, claims: &Value) -> (Vec<String>, Option<Unknown>) {
+        let (mut items, mut unknown) = (Vec::new(), None);
+        let has_one = self.are_synonyms && self.claims.iter().any(|name| find(claims, name).is_some());
+        for name in &self.claims {
+            let value = find(claims, name);
+            let is_whole = value.is_none_or(|value| self.add(value, &mut items));
+            let (problem, fix) = match value {
+                _ if is_elsewhere(claims, name) => (
+                    "was too long for the token",
+                    "have the provider send fewer: at Entra ID, only the groups assigned to the application",
+                ),
+                None if !has_one => ("is not in the token", self.fix_for_missing()),
+                _ if !is_whole => (
+                    "has a shape that cannot be read",
+                    "have the provider send a list of strings, or name the claim inside it that is one",
+                ),
+                _ => continue,
+            };
+            unknown
+                .get_or_insert_with(|| Unknown::new(self.fact, format!("the claim `{name}` {problem}"), fix));
+        }
+        (items, unknown)
+    }
+
+    /// Returns whether all of `value` was understood.
+    fn add(&self, value: &Value, items: &mut Vec<String>) -> bool {
+        let is_scopes = self.fact == Fact::Scopes;
+        let mut is_whole = match value {
+            // One group, or several that were joined.
+            Value::String(text) => {
+                !text.contains([',', ';', '[']) && (is_scopes || !text.trim().contains(' '))
+            }
+            _ => true,
+        };
+        for item in each(value) {
+            match item {
+                Value::String(list) if is_scopes => {
+                    items.extend(list.split_ascii_whitespace().map(str::to_owned))
+                }
+                Value::String(_) => items.extend(text(item)),
+                Value::Number(number) if number.is_u64() => items.push(number.to_string()),
+                Value::Object(roles) if roles.values().all(is_zitadel_grant) => {
+                    items.extend(roles.keys().cloned())
+                }
+                _ => is_whole = false,
+            }
+        }
+        is_whole
+    }
+
+    fn fix_for_missing(&self) -> &'static str {
+        if self.fact == Fact::Scopes {
+            "have the provider put it in every token, or correct scope_claim"
+        } else {
+            "have the provider put it in every token, even if empty, or correct groups_claim; where a source \
+             has no groups, set groups_claim = [] or leave it out of the rule's `sources`"
+        }
+    }
+}
+
+/// Zitadel keys its roles by name, and gives each the ids and domains of the organizations that granted it.
+fn is_zitadel_grant(value: &Value) -> bool {
+    value.as_object().is_some_and(|organizations| organizations.values().all(Value::is_string))
+}
+
+/// OpenID Connect's distributed claims, which Entra ID uses for too many groups, and its older flag.
+fn is_elsewhere(claims: &Value, name: &str) -> bool {
+    !claims["_claim_names"][name].is_null() || (name == "groups" && is_true(&claims["hasgroups"]))
+}
+
+/// The claim of that very name, else one nested along its dots. Names hold dots too, as `kubernetes.io` does.
+pub fn find<'a>(claims: &'a Value, path: &str) -> Option<&'a Value> {
+    claims.get(path).filter(|value| !value.is_null()).or_else(|| {
+        path.rmatch_indices('.').find_map(|(at, _)| find(claims.get(&path[..at])?, &path[at + 1..]))
+    })
+}
+
+pub fn text(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) if !text.trim().is_empty() => Some(text.clone()),
+        Value::Number(number) if number.is_u64() => Some(number.to_string()),
+        _ => None,
+    }
+}
+
+/// The items of a list, or any other value alone.
+pub fn each(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+/// Some providers quote their booleans.
+pub fn is_true(value: &Value) -> bool {
+    value == true || value == "true"
+}

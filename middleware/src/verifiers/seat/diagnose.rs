@@ -1,0 +1,91 @@
+//! What an operator should know about a registry and its token files.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::digest::Digest;
+use super::disk::{self, blocking};
+use super::document::Document;
+use super::store::Store;
+use super::token_files::token_path;
+use super::{Registry, SeatError};
+use crate::base::status::Finding;
+
+pub(super) async fn diagnose(registry: &Registry) -> Vec<Finding> {
+    let mut findings = match &registry.store {
+        Store::File(path) => Vec::from_iter(registry_mode(path)),
+        #[cfg(feature = "redis")]
+        Store::Redis(hash) => hash.redis.diagnose_durability().await,
+    };
+    let document = match registry.load().await {
+        Ok((document, _)) => document,
+        Err(error) => {
+            findings.push(unusable(&error));
+            return findings;
+        }
+    };
+    let Document { generation, revision, .. } = document;
+    let seats = document.rows.len();
+    let detail = format!("{}: generation {generation}, revision {revision}, seats: {seats}", registry.store);
+    findings.push(Finding::pass("registry", detail));
+    findings.push(Finding::pass("plane", &document.plane_id));
+    // A gateway needs no token files, and usually has none.
+    if let Some(folder) = registry.tokens_dir.as_ref().filter(|folder| folder.exists()).map(Arc::clone) {
+        findings.extend(blocking(move || Ok(token_files(&folder, &document))).await.unwrap_or_default());
+    }
+    findings
+}
+
+fn unusable(error: &SeatError) -> Finding {
+    let check = if matches!(error, SeatError::WrongPlane(..)) { "plane" } else { "registry" };
+    // Each of these errors ends with its fix.
+    let text = error.to_string();
+    let (detail, fix) =
+        text.rsplit_once("; ").or_else(|| text.rsplit_once(": ")).unwrap_or((&text, "try again"));
+    Finding::fail(check, detail, fix)
+}
+
+fn registry_mode(path: &Path) -> Option<Finding> {
+    let mode = disk::mode(path)?;
+    let detail = format!("{} has mode {mode:04o}", path.display());
+    Some(if mode & 0o002 == 0 {
+        Finding::pass("registry mode", detail)
+    } else {
+        Finding::fail("registry mode", detail + ", so any user can add a seat", "run `chmod o-w` on it")
+    })
+}
+
+fn token_files(folder: &Path, document: &Document) -> Vec<Finding> {
+    let (mut present, mut exposed, mut outdated) = (0, Vec::new(), Vec::new());
+    for row in &document.rows {
+        let path = token_path(folder, row.name());
+        let Some(mode) = disk::mode(&path) else { continue };
+        present += 1;
+        if mode & 0o077 != 0 {
+            exposed.push(row.name());
+        }
+        let Ok(Some(bytes)) = disk::read(&path) else { continue };
+        if Digest::of(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim()) != row.token_hash
+        {
+            outdated.push(row.name());
+        }
+    }
+    let folder = folder.display();
+    let problem = |names: &[&str], flaw: &str, fix: &str| {
+        let detail = format!("{} in {folder} {flaw}, among them that of {:?}", names.len(), names.first()?);
+        Some(Finding::fail("token files", detail, fix))
+    };
+    let problems = [
+        problem(
+            &exposed,
+            "are open to other users",
+            "run `seat rotate`, which writes new ones with mode 0600",
+        ),
+        problem(&outdated, "hold no valid token", "run `seat rotate`"),
+    ];
+    let mut findings: Vec<Finding> = problems.into_iter().flatten().collect();
+    if findings.is_empty() {
+        findings.push(Finding::pass("token files", format!("{present} in {folder}, all valid and private")));
+    }
+    findings
+}

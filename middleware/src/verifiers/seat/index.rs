@@ -1,0 +1,34 @@
+//! One revision of the registry, laid out so that a verdict is one look-up.
+
+use super::digest::DigestMap;
+use super::document::Document;
+use super::plane::Plane;
+use crate::identity::principal::Principal;
+
+pub(super) struct Index {
+    pub generation: u64,
+    pub revision: u64,
+    pub tokens: DigestMap<Standing>,
+}
+
+pub(super) enum Standing {
+    Valid(Principal),
+    Stale,
+    Revoked,
+}
+
+impl Index {
+    pub fn of(document: &Document, plane: &Plane) -> Self {
+        let issuer = plane.issuer();
+        let stale = document.retired_hashes.iter().chain(&document.previous_generation_hashes);
+        let stale = stale.chain(document.revoked.iter().map(|row| &row.token_hash));
+        let valid = document.rows.iter().map(|row| {
+            let principal = Principal::new(&issuer, row.name(), row.name());
+            (row.token_hash, Standing::Valid(principal.with_seat(&plane.name, document.generation)))
+        });
+        let revoked = document.newly_revoked().map(|row| (row.token_hash, Standing::Revoked));
+        // A later entry replaces an earlier one, so a revocation beats a row.
+        let tokens = stale.map(|digest| (*digest, Standing::Stale)).chain(valid).chain(revoked).collect();
+        Self { generation: document.generation, revision: document.revision, tokens }
+    }
+}

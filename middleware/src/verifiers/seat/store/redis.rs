@@ -1,0 +1,103 @@
+//! The registry in Redis: a hash whose field `document` holds what the file would.
+
+use std::sync::LazyLock;
+
+use redis::{Script, ScriptInvocation};
+
+use super::Reading;
+use crate::store::redis::{Redis, RedisFailure, Unfit, Written, on_primary};
+use crate::verifiers::seat::SeatError;
+use crate::verifiers::seat::digest::Digest;
+
+/// A document that was imported with `HSET` has no stamp yet.
+const STAMP: &str = "
+local stamp = redis.call('HGET', KEYS[1], 'stamp')
+if redis.call('HEXISTS', KEYS[1], 'document') == 0 then
+  stamp = ''
+elseif not stamp then
+  stamp = redis.sha1hex(redis.call('HGET', KEYS[1], 'document'))
+end";
+
+static READ: LazyLock<Script> = LazyLock::new(|| {
+    on_primary(&format!(
+        "{STAMP}
+        if stamp == ARGV[1] then return {{stamp, false}} end
+        return {{stamp, redis.call('HGET', KEYS[1], 'document')}}"
+    ))
+});
+
+/// Finding its own stamp means that it ran before, and the answer was lost.
+static REPLACE: LazyLock<Script> = LazyLock::new(|| {
+    on_primary(&format!(
+        "{STAMP}
+        if stamp ~= ARGV[1] and stamp ~= ARGV[2] then return {{0, replicas}} end
+        redis.call('HSET', KEYS[1], 'stamp', ARGV[2], 'document', ARGV[3])
+        return {{1, replicas}}"
+    ))
+});
+
+/// Writes the stamp that is there. Replicas that have this write have every earlier one.
+static CONFIRM: LazyLock<Script> = LazyLock::new(|| {
+    on_primary(&format!(
+        "{STAMP}
+        if stamp ~= ARGV[1] then return {{0, replicas}} end
+        redis.call('HSET', KEYS[1], 'stamp', stamp)
+        return {{1, replicas}}"
+    ))
+});
+
+#[derive(Clone, Debug)]
+pub(in crate::verifiers::seat) struct Hash {
+    pub redis: Redis,
+    pub key: String,
+}
+
+impl Hash {
+    pub(super) async fn read(&self, known_stamp: &str) -> Result<Reading, SeatError> {
+        self.redis.renew();
+        let answer = self.redis.run(READ.key(&self.key).arg(known_stamp)).await;
+        let answer: (String, Option<Vec<u8>>) = answer.map_err(|failure| self.explain(&failure))?;
+        Ok(match answer {
+            (stamp, Some(bytes)) => Reading::Found { bytes, stamp },
+            (stamp, None) if stamp.is_empty() => Reading::Missing,
+            (_, None) => Reading::Unchanged,
+        })
+    }
+
+    pub(super) async fn replace(&self, stamp: &str, bytes: &[u8]) -> Result<bool, SeatError> {
+        self.write(REPLACE.key(&self.key).arg(stamp).arg(Digest::of(bytes).to_string()).arg(bytes)).await
+    }
+
+    pub(super) async fn confirm(&self, stamp: &str) -> Result<bool, SeatError> {
+        self.write(CONFIRM.key(&self.key).arg(stamp)).await
+    }
+
+    async fn write(&self, script: &ScriptInvocation<'_>) -> Result<bool, SeatError> {
+        match self.redis.run_replicated(script).await.map_err(|failure| self.explain(&failure))? {
+            Written::Declined => Ok(false),
+            Written::Everywhere => Ok(true),
+            Written::Partly { confirmed, replicas } => Err(SeatError::Unconfirmed(format!(
+                "Redis at {} has the change, but only {confirmed} of its {replicas} replicas confirmed it, so a \
+                 failover could undo it; bring the others back, or if they are gone for good run \
+                 `HDEL {} replicated` there, then run this command again",
+                self.redis.address(),
+                self.key
+            ))),
+        }
+    }
+
+    fn explain(&self, failure: &RedisFailure) -> SeatError {
+        let fix = match failure.unfit {
+            None => "check that it runs, and its URL, password and CA",
+            Some(Unfit::Loading) => "wait until it has finished",
+            Some(Unfit::Replica) => "point the URL at the current primary",
+            Some(Unfit::TooFewReplicas) => "point the URL at the current primary, or bring its replicas back",
+            Some(Unfit::CutOff) => &format!(
+                "point the URL at the current primary, or bring a replica back, or if this server is to be the \
+                 only one, run `HDEL {} replicated` on it",
+                self.key
+            ),
+        };
+        SeatError::Storage(format!("{failure}; {fix}"))
+    }
+}

@@ -1,0 +1,124 @@
+//! How a verifier follows its registry.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+
+use super::super::cache::View;
+use super::*;
+
+#[tokio::test]
+async fn a_token_works_as_soon_as_it_is_minted() {
+    let site = Site::new();
+    for name in ["alice", "bob"] {
+        assert_eq!(verdict(&site.verifier, &site.mint(name).await).await, name);
+    }
+    let seats = site.registry.rotate().await.unwrap();
+    assert_eq!(verdict(&site.verifier, seats[0].expose_token()).await, "alice");
+    let status = site.verifier.status();
+    assert_eq!((status.ready, status.generation), (true, Some(2)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_revocation_is_announced_within_a_second_and_nothing_else_is() {
+    let site = Site::new();
+    let token = site.mint("alice").await;
+    assert_eq!(site.verdict(&token).await, "alice");
+    assert!(timeout(Duration::from_secs(2), site.verifier.changed()).await.is_err());
+
+    let (changed, start) = (site.verifier.changed(), Instant::now());
+    site.registry.revoke("alice").await.unwrap();
+    changed.await;
+    assert_eq!(verdict(&site.verifier, &token).await, "revoked-token");
+    assert!(start.elapsed() < Duration::from_millis(500));
+}
+
+#[tokio::test]
+async fn a_restored_copy_cannot_undo_a_revocation_even_once_its_revision_has_caught_up() {
+    let site = Site::new();
+    let token = site.mint("alice").await;
+    let copy = site.read();
+    site.registry.revoke("alice").await.unwrap();
+    let newest = site.read();
+    assert_eq!(site.verdict(&token).await, "revoked-token");
+
+    site.write(copy);
+    for name in ["bob", "carol", "dave"] {
+        assert_eq!(site.verdict(&token).await, "store-unavailable");
+        site.mint(name).await;
+    }
+    site.write(newest);
+    assert_eq!(site.verdict(&token).await, "revoked-token");
+}
+
+#[tokio::test]
+async fn history_carries_over_to_the_next_verifier_and_a_fresh_one_trusts_what_it_finds() {
+    let (site, history) = (Site::new(), History::default());
+    let token = site.mint("alice").await;
+    let copy = site.read();
+    site.registry.rotate().await.unwrap();
+    let remembering = || SeatVerifier::with_history(&site.registry, history.clone()).unwrap();
+    assert_eq!(verdict(&remembering(), &token).await, "stale-generation");
+
+    site.write(copy);
+    assert_eq!(verdict(&remembering(), &token).await, "store-unavailable");
+    assert_eq!(verdict(&SeatVerifier::new(&site.registry).unwrap(), &token).await, "alice");
+}
+
+#[tokio::test]
+async fn a_registry_that_is_begun_anew_replaces_the_old_one_for_good() {
+    let site = Site::new();
+    site.mint("alice").await;
+    let old = site.registry.rotate().await.unwrap().remove(0);
+    let copy = site.read();
+    assert_eq!(site.verdict(old.expose_token()).await, "alice");
+
+    fs::remove_file(site.path("registry.json")).unwrap();
+    assert_eq!(site.verdict(&site.mint("alice").await).await, "alice");
+    assert_eq!(site.verdict(old.expose_token()).await, "unknown-token");
+    site.write(copy);
+    assert_eq!(site.verdict(old.expose_token()).await, "store-unavailable");
+}
+
+#[tokio::test]
+async fn an_earlier_copy_is_refused_even_if_no_token_that_it_holds_was_seen_withdrawn() {
+    for rotates in [false, true] {
+        let (site, history) = (Site::new(), History::default());
+        let token = site.mint("alice").await;
+        let copy = site.read();
+        if rotates {
+            site.registry.rotate().await.unwrap();
+            site.registry.rotate().await.unwrap();
+        }
+        let bob = site.mint("bob").await;
+        let remembering = || SeatVerifier::with_history(&site.registry, history.clone()).unwrap();
+        assert_eq!(verdict(&remembering(), &bob).await, "bob");
+
+        site.write(copy);
+        assert_eq!(verdict(&remembering(), &token).await, "store-unavailable");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_an_outage_the_copy_serves_until_its_grace_ends_and_calls_no_token_unknown() {
+    let site = Site::new();
+    let (token, unseen) = (site.mint("alice").await, Site::new().mint("bob").await);
+    assert_eq!(site.verdict(&token).await, "alice");
+    let view = &site.verifier.mirror.view;
+    let cut_off = |grace| {
+        let good_until = Some(Instant::now() + grace);
+        view.store(Arc::new(View { good_until, outage: true, ..View::clone(&view.load()) }));
+    };
+
+    cut_off(Duration::from_secs(1));
+    assert_eq!(verdict(&site.verifier, &token).await, "alice");
+    assert_eq!(verdict(&site.verifier, &unseen).await, "store-unavailable");
+    cut_off(Duration::ZERO);
+    assert_eq!(verdict(&site.verifier, &token).await, "store-unavailable");
+}
+
+#[test]
+fn a_verifier_outside_a_runtime_is_an_error_and_no_panic() {
+    assert!(SeatVerifier::new(&Registry::file("registry.json", "local").unwrap()).is_err());
+}

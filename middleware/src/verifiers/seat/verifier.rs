@@ -1,0 +1,180 @@
+//! Judging seat tokens.
+
+use std::fmt;
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tokio::task::AbortHandle;
+
+use super::cache::{Follower, Mirror, View};
+use super::digest::Digest;
+use super::index::{Index, Standing};
+use super::token::{Claims, PREFIX};
+use super::{History, Registry, SeatError};
+use crate::base::error::ConfigError;
+use crate::base::status::{Finding, Status};
+use crate::identity::token::{Shape, Token};
+use crate::identity::verifier::{Verdict, Verifier};
+use crate::mcp::refusal::Refusal;
+
+/// Verifies seat tokens against a copy of the [`Registry`] that follows it within a second.
+///
+/// A valid token costs one look-up in memory. While the registry is missing, unreadable or older than one
+/// that was seen before, every seat is answered 503. Clones share the copy.
+#[derive(Clone)]
+pub struct SeatVerifier {
+    pub(super) mirror: Arc<Mirror>,
+    _follower: Arc<AbortOnDrop>,
+}
+
+impl SeatVerifier {
+    /// Starts following `registry`, in a task on the current tokio runtime that ends with the last clone.
+    pub fn new(registry: &Registry) -> Result<Self, ConfigError> {
+        Self::with_history(registry, History::default())
+    }
+
+    /// The same, and also refuses a registry that is older than one in `history`.
+    pub fn with_history(registry: &Registry, history: History) -> Result<Self, ConfigError> {
+        let runtime = Handle::try_current()
+            .map_err(|_| ConfigError::new("seats", "a SeatVerifier must be made inside a tokio runtime"))?;
+        let mirror = Arc::new(Mirror::new(registry.clone()));
+        let task = runtime.spawn(Follower::new(Arc::clone(&mirror), history).run());
+        Ok(Self { mirror, _follower: Arc::new(AbortOnDrop(task.abort_handle())) })
+    }
+
+    /// Everything but a valid token.
+    async fn examine(&self, token: &Token) -> Verdict {
+        let plane = &self.mirror.registry.plane;
+        let claims = match token.shape() {
+            Shape::Bare => None,
+            Shape::Seat => match Claims::parse(token.expose()) {
+                Some(claims) if claims.plane_label == plane.label => Some(claims),
+                Some(claims) => {
+                    let received = claims.plane_label.chars().take(64).collect::<String>();
+                    let fix = "use a token that was minted for this plane, or correct `plane`";
+                    return refuse(Refusal::WrongPlane, &plane.label, received, fix);
+                }
+                None => {
+                    let (expected, fix) =
+                        ("a token with its checksum", "copy the whole line of the token file");
+                    return refuse(Refusal::MalformedToken, expected, "a cut or altered token", fix);
+                }
+            },
+            _ => return Verdict::NotMine,
+        };
+        if may_be_behind(&self.mirror.view.load(), token, claims.as_ref()) {
+            self.mirror.catch_up().await;
+        }
+        let view = self.mirror.view.load();
+        match &view.content {
+            Ok(index) if view.is_current() => judge(index, token, claims.as_ref(), view.outage),
+            Ok(_) => unavailable("no answer from the store", "check the registry's file system, or Redis"),
+            Err(SeatError::WrongPlane(theirs, ours)) => {
+                let received = format!("a registry of the plane {theirs}");
+                refuse(Refusal::WrongPlane, ours, received, "correct `plane` or `registry`")
+            }
+            Err(error) => unavailable("none that can be used", error),
+        }
+    }
+}
+
+impl Verifier for SeatVerifier {
+    fn kind(&self) -> &'static str {
+        "seat-token"
+    }
+
+    async fn verify(&self, token: &Token) -> Verdict {
+        // Spares other sources' tokens the decoding that finding their shape would take.
+        if !token.expose().starts_with(PREFIX) && token.expose().len() != 43 {
+            return Verdict::NotMine;
+        }
+        {
+            let view = self.mirror.view.load();
+            if let Ok(index) = &view.content
+                && let Some(Standing::Valid(seat)) = index.tokens.get(&Digest(*token.digest()))
+                && view.is_current()
+            {
+                return Verdict::Valid(seat.clone());
+            }
+        }
+        Box::pin(self.examine(token)).await
+    }
+
+    fn changed(&self) -> impl Future<Output = ()> + Send {
+        let mut changes = self.mirror.changes.subscribe();
+        async move { drop(changes.changed().await) }
+    }
+
+    fn status(&self) -> Status {
+        let view = self.mirror.view.load();
+        let generation = view.content.as_ref().ok().map(|index| index.generation);
+        Status { ready: generation.is_some() && view.is_current(), generation, ..Status::default() }
+    }
+
+    async fn diagnose(&self) -> Vec<Finding> {
+        super::diagnose::diagnose(&self.mirror.registry).await
+    }
+}
+
+impl fmt::Debug for SeatVerifier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SeatVerifier").field("registry", &self.mirror.registry).finish_non_exhaustive()
+    }
+}
+
+/// Whether another look at the store could change the verdict, so that a token works as soon as it is minted.
+fn may_be_behind(view: &View, token: &Token, claims: Option<&Claims<'_>>) -> bool {
+    let is_news = match &view.content {
+        _ if !view.is_current() => true,
+        // A token without claims may be another source's, and must not be kept waiting.
+        Ok(index) => claims.is_some() && !index.tokens.contains_key(&Digest(*token.digest())),
+        Err(_) => true,
+    };
+    is_news && !view.outage
+}
+
+fn judge(index: &Index, token: &Token, claims: Option<&Claims<'_>>, outage: bool) -> Verdict {
+    let expected = format!("a token of generation {}", index.generation);
+    let reread = "read the seat's token file again";
+    match (index.tokens.get(&Digest(*token.digest())), claims) {
+        (Some(Standing::Valid(seat)), _) => Verdict::Valid(seat.clone()),
+        (Some(Standing::Revoked), _) => {
+            let fix = "mint a seat under another name, or rotate and mint this one again";
+            refuse(Refusal::RevokedToken, "a seat that is not revoked", "a revoked seat's token", fix)
+        }
+        (_, Some(Claims { generation, .. })) if *generation < index.generation => {
+            refuse(Refusal::StaleGeneration, expected, format!("a token of generation {generation}"), reread)
+        }
+        (Some(Standing::Stale), _) => refuse(Refusal::StaleGeneration, expected, "an earlier one", reread),
+        // It may have been minted since the store last answered.
+        (None, Some(_)) if outage => unavailable("no answer from the store", "check Redis"),
+        (None, Some(Claims { generation, .. })) => {
+            let received = format!("a token of generation {generation} that the registry does not hold");
+            refuse(
+                Refusal::UnknownToken,
+                expected,
+                received,
+                "mint the seat in the registry that this gateway reads",
+            )
+        }
+        (None, None) => Verdict::NotMine,
+    }
+}
+
+fn refuse(refusal: Refusal, expected: impl fmt::Display, received: impl fmt::Display, fix: &str) -> Verdict {
+    tracing::debug!(%expected, %received, fix, "a seat token is refused");
+    Verdict::Invalid(refusal)
+}
+
+fn unavailable(received: &str, fix: impl fmt::Display) -> Verdict {
+    tracing::debug!(expected = "a seat registry", received, %fix, "a seat token cannot be checked");
+    Verdict::Unavailable(Refusal::StoreUnavailable)
+}
+
+struct AbortOnDrop(AbortHandle);
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
