@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use secrecy::SecretString;
 
-use crate::config::Invalid;
+use crate::config::UsageError;
 
 /// No configuration, key set or certificate bundle is near this size.
 const LARGEST_FILE: u64 = 4 << 20;
@@ -18,9 +18,9 @@ pub fn read_secret(path: &Path) -> Result<SecretString, String> {
 }
 
 /// 256 random bits as text.
-pub fn random_secret() -> Result<String, Invalid> {
+pub fn random_secret() -> Result<String, UsageError> {
     let mut bytes = [0; 32];
-    getrandom::fill(&mut bytes).map_err(|_| Invalid::new("the system gave no random bytes"))?;
+    getrandom::fill(&mut bytes).map_err(|_| UsageError::new("the system gave no random bytes"))?;
     Ok(URL_SAFE_NO_PAD.encode(bytes))
 }
 

@@ -6,7 +6,7 @@ use secrecy::ExposeSecret;
 use tower::{Layer, Service};
 
 use crate::config::{
-    Config, Context, Invalid, Span, authorize, graph, pins, providers, proxies, route, seats,
+    Config, Context, HumanDuration, UsageError, authorize, graph, pins, providers, proxies, route, seats,
 };
 use crate::upstream::http::Upstream;
 
@@ -24,7 +24,7 @@ pub struct Route {
 }
 
 impl Routes {
-    pub fn build(config: &Config, cx: &mut Context) -> Result<Self, Invalid> {
+    pub fn build(config: &Config, cx: &mut Context) -> Result<Self, UsageError> {
         config.review(cx)?;
         let sources = [seats::sources(config, cx)?, providers::sources(config, cx)?].concat();
         if sources.is_empty() {
@@ -39,7 +39,7 @@ impl Routes {
                 .into_iter()
                 .try_fold(gate(config, index, &sources, cx)?, |gate, extend| extend(gate, config, index, cx))?
                 .build()
-                .map_err(|error| cx.blame(&place, error))?;
+                .map_err(|error| cx.locate_error(&place, error))?;
             if let Some(other) =
                 all.iter().find(|other| other.gate.serves(&route.path) || gate.serves(&other.path))
             {
@@ -71,7 +71,7 @@ impl Route {
     }
 }
 
-fn gate(config: &Config, index: usize, all: &[Source], cx: &mut Context) -> Result<GateBuilder, Invalid> {
+fn gate(config: &Config, index: usize, all: &[Source], cx: &mut Context) -> Result<GateBuilder, UsageError> {
     let route = &config.route[index];
     let mut sources =
         Sources::new(all.to_vec()).shared_names(config.shared_names).deny_users(&config.deny_users);
@@ -92,7 +92,7 @@ fn gate(config: &Config, index: usize, all: &[Source], cx: &mut Context) -> Resu
         .required_scopes(&route.required_scopes)
         .advertised_scopes(route.advertised_scopes.as_ref().unwrap_or(&route.required_scopes))
         .limits(config.limits.on_bodies(cx)?)
-        .guard(route.guard.layer().map_err(|error| cx.blame(&format!("route.{index}.guard"), error))?)
+        .guard(route.guard.layer().map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?)
         .session_key(session_key(config, cx)?);
     for (scope, implied) in &route.implied_scopes {
         gate = gate.scope_implies(scope, implied);
@@ -100,13 +100,13 @@ fn gate(config: &Config, index: usize, all: &[Source], cx: &mut Context) -> Resu
     if let Some(profile) = route.profile() {
         gate = gate.profile(profile);
     }
-    if let Some(Span(grace)) = config.limits.expiry_grace {
+    if let Some(HumanDuration(grace)) = config.limits.expiry_grace {
         gate = gate.expiry_grace(grace);
     }
     Ok(gate)
 }
 
-fn session_key(config: &Config, cx: &mut Context) -> Result<SessionKey, Invalid> {
+fn session_key(config: &Config, cx: &mut Context) -> Result<SessionKey, UsageError> {
     let secret = config.secret(cx)?;
-    SessionKey::new(secret.expose_secret()).map_err(|error| cx.blame("", error))
+    SessionKey::new(secret.expose_secret()).map_err(|error| cx.locate_error("", error))
 }

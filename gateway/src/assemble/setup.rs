@@ -6,7 +6,7 @@ use seatgate::AuditLog;
 use tokio_rustls::TlsAcceptor;
 
 use super::routes::Routes;
-use crate::config::{Config, ConnectionLimits, Context, Invalid, authorize};
+use crate::config::{Config, ConnectionLimits, Context, UsageError, authorize};
 use crate::telemetry::{Metrics, RouteMetrics};
 
 pub struct Setup {
@@ -19,7 +19,7 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub fn build(config: &Config, cx: &mut Context) -> Result<Self, Invalid> {
+    pub fn build(config: &Config, cx: &mut Context) -> Result<Self, UsageError> {
         Ok(Self {
             routes: Routes::build(config, cx)?,
             tls: config.tls.as_ref().map(|tls| tls.acceptor(cx)).transpose()?,

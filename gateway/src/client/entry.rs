@@ -5,7 +5,7 @@ use std::path::Path;
 use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::json;
 
-use crate::config::Invalid;
+use crate::config::UsageError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Client {
@@ -52,7 +52,7 @@ fn render(client: Client, seat: &str, program: &str, args: &[&str]) -> anyhow::R
         && let Some(text) = args.iter().chain([&program]).find(|text| text.contains(mark))
     {
         let message = format!("this client would read the `{mark}` in {text:?} as a variable: rename that");
-        return Err(Invalid::new(message).into());
+        return Err(UsageError::new(message).into());
     }
     let name = server_name(seat);
     let mut server = json!({"command": program, "args": args});
@@ -79,9 +79,9 @@ fn server_name(seat: &str) -> String {
     format!("seatgate-{plain}-{tail}")
 }
 
-fn text_of(path: &Path) -> Result<&str, Invalid> {
+fn text_of(path: &Path) -> Result<&str, UsageError> {
     path.to_str().ok_or_else(|| {
-        Invalid::new(format!("{} is not UTF-8, so no client can name it: rename it", path.display()))
+        UsageError::new(format!("{} is not UTF-8, so no client can name it: rename it", path.display()))
     })
 }
 

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep};
 
 use super::endpoint::Endpoint;
 use super::provider::{Provider, TIMEOUT};
-use crate::config::Invalid;
+use crate::config::UsageError;
 
 const VERSION: u64 = 1;
 const LARGEST_FILE: u64 = 1 << 20;
@@ -35,7 +35,7 @@ pub struct LoginDir {
 }
 
 #[derive(Clone)]
-pub struct Store {
+pub struct LoginStore {
     dir: PathBuf,
     name: String,
     url: String,
@@ -63,12 +63,12 @@ pub struct Login {
 }
 
 impl LoginDir {
-    pub fn store(&self, gateway: &Endpoint) -> Result<Store, Invalid> {
+    pub fn store(&self, gateway: &Endpoint) -> Result<LoginStore, UsageError> {
         // Not XDG_STATE_HOME: MCP clients hand their servers little more than HOME and PATH.
         let usual = || Some(std::env::home_dir()?.join(".local/state/seatgate/logins"));
         let dir = self.login_dir.clone().or_else(usual);
         let dir =
-            dir.ok_or_else(|| Invalid::new("there is no home folder: set HOME, or pass --login-dir"))?;
+            dir.ok_or_else(|| UsageError::new("there is no home folder: set HOME, or pass --login-dir"))?;
         let url = gateway.resource();
         let name = digest(&SHA256, url.as_bytes())
             .as_ref()
@@ -76,11 +76,11 @@ impl LoginDir {
             .take(16)
             .map(|byte| format!("{byte:02x}"))
             .collect();
-        Ok(Store { dir, name, url })
+        Ok(LoginStore { dir, name, url })
     }
 }
 
-impl Store {
+impl LoginStore {
     pub fn path(&self) -> PathBuf {
         self.dir.join(&self.name).with_extension("json")
     }

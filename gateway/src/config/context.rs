@@ -19,9 +19,9 @@ use crate::secrets::{one_line, read_file, text_of};
 /// Bad configuration or usage, which ends the program with status 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Invalid(String);
+pub struct UsageError(String);
 
-impl Invalid {
+impl UsageError {
     pub fn new(message: impl Into<String>) -> Self {
         Self(message.into())
     }
@@ -53,10 +53,10 @@ struct Kept {
 }
 
 impl Context {
-    pub(super) fn of_file(file: PathBuf, purpose: Purpose) -> Result<Self, Invalid> {
+    pub(super) fn of_file(file: PathBuf, purpose: Purpose) -> Result<Self, UsageError> {
         let content = read_file(&file);
         let reads = vec![Read::new(&file, &content)];
-        let text = content.and_then(|bytes| text_of(&file, bytes)).map_err(Invalid)?;
+        let text = content.and_then(|bytes| text_of(&file, bytes)).map_err(UsageError)?;
         Ok(Self { file: Some(file), reads, ..Self::of_environment(text, purpose) })
     }
 
@@ -65,7 +65,7 @@ impl Context {
     }
 
     /// The parser's own rendering is not used: it quotes the line, which may hold a password.
-    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T, Invalid> {
+    pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T, UsageError> {
         toml::from_str(&self.text).map_err(|error| {
             let offset = error.span().map(|span| span.start);
             let before = offset.and_then(|offset| self.text.get(..offset)).unwrap_or_default();
@@ -89,12 +89,12 @@ impl Context {
     }
 
     /// An error on the line of `place`, or of as much of it as the file has.
-    pub fn error(&self, place: &str, message: impl Display) -> Invalid {
+    pub fn error(&self, place: &str, message: impl Display) -> UsageError {
         self.error_at(self.locate(place).0, message)
     }
 
     /// A library's error, on the line of the setting that it names: in the table `place`, or else at the top.
-    pub fn blame(&self, place: &str, error: ConfigError) -> Invalid {
+    pub fn locate_error(&self, place: &str, error: ConfigError) -> UsageError {
         let within = self.locate(&format!("{place}.{}", error.setting()));
         let top = self.locate(error.setting());
         self.error_at(if top.1 && !within.1 { top.0 } else { within.0 }, error)
@@ -106,7 +106,7 @@ impl Context {
     }
 
     /// The file that `place` names. A running gateway reloads when it changes.
-    pub fn bytes(&mut self, place: &str, path: &Path) -> Result<Vec<u8>, Invalid> {
+    pub fn bytes(&mut self, place: &str, path: &Path) -> Result<Vec<u8>, UsageError> {
         let path = self.path(path);
         let content = read_file(&path);
         self.reads.push(Read::new(&path, &content));
@@ -114,7 +114,7 @@ impl Context {
     }
 
     /// The same for a file that others should not be able to read.
-    pub fn secret_bytes(&mut self, place: &str, path: &Path) -> Result<Vec<u8>, Invalid> {
+    pub fn secret_bytes(&mut self, place: &str, path: &Path) -> Result<Vec<u8>, UsageError> {
         let bytes = self.bytes(place, path);
         self.reads.last_mut().into_iter().for_each(|read| read.is_secret = true);
         if matches!(self.path(path).try_exists(), Ok(true)) {
@@ -128,7 +128,7 @@ impl Context {
     }
 
     /// The file that `place` names as text, without a byte-order mark.
-    pub fn text(&mut self, place: &str, path: &Path) -> Result<String, Invalid> {
+    pub fn text(&mut self, place: &str, path: &Path) -> Result<String, UsageError> {
         let bytes = self.bytes(place, path)?;
         text_of(&self.path(path), bytes).map_err(|cause| self.error(place, cause))
     }
@@ -140,7 +140,7 @@ impl Context {
         stem: &str,
         file: Option<&Path>,
         env: Option<&str>,
-    ) -> Result<Option<SecretString>, Invalid> {
+    ) -> Result<Option<SecretString>, UsageError> {
         let (place, holder, text) = match (file, env) {
             (None, None) => return Ok(None),
             (Some(_), Some(_)) => {
@@ -172,7 +172,7 @@ impl Context {
         stem: &str,
         file: Option<&Path>,
         env: Option<&str>,
-    ) -> Result<Option<SecretSlice<u8>>, Invalid> {
+    ) -> Result<Option<SecretSlice<u8>>, UsageError> {
         let (Some(file), None) = (file, env) else {
             return Ok(self
                 .secret(stem, file, env)?
@@ -190,8 +190,8 @@ impl Context {
     pub fn reuse<T: Clone + Send + Sync + 'static>(
         &mut self,
         key: impl Debug,
-        make: impl FnOnce(&mut Self) -> Result<T, Invalid>,
-    ) -> Result<T, Invalid> {
+        make: impl FnOnce(&mut Self) -> Result<T, UsageError>,
+    ) -> Result<T, UsageError> {
         let key = format!("{} {key:?}", type_name::<T>());
         let inherited = || self.inherited.get(&key).filter(|old| old.reads.iter().all(Read::is_current));
         if let Some(kept) = self.kept.get(&key).or_else(inherited).cloned()
@@ -222,10 +222,10 @@ impl Context {
         self.reads.iter().cloned().collect()
     }
 
-    fn error_at(&self, offset: Option<usize>, message: impl Display) -> Invalid {
+    fn error_at(&self, offset: Option<usize>, message: impl Display) -> UsageError {
         let line = offset.filter(|_| self.file.is_some()).and_then(|offset| self.text.get(..offset));
         let line = line.map(|before| format!(":{}", before.matches('\n').count() + 1)).unwrap_or_default();
-        Invalid(format!("{}{line}: {message}", self.name()))
+        UsageError(format!("{}{line}: {message}", self.name()))
     }
 
     /// Where the longest part of `place` that is in the file starts, and whether that is all of it.

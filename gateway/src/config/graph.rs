@@ -6,7 +6,7 @@ use seatgate::graph::{self, BindLayer, Seed};
 use seatgate::{Finding, GateBuilder};
 use serde::Deserialize;
 
-use super::{Config, Context, Invalid, Purpose};
+use super::{Config, Context, Purpose, UsageError};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -23,14 +23,14 @@ pub fn extend(
     config: &Config,
     _index: usize,
     cx: &mut Context,
-) -> Result<GateBuilder, Invalid> {
+) -> Result<GateBuilder, UsageError> {
     let Some(table) = &config.graph else { return Ok(gate) };
     let layer = BindLayer::new(&open(config, cx)?).auto_provision(&table.auto_provision);
-    gate.graph(layer).map_err(|error| cx.blame("graph", error))
+    gate.graph(layer).map_err(|error| cx.locate_error("graph", error))
 }
 
 /// The configured graph. Under [`Purpose::Check`] it is read-only, and a missing file stays missing.
-pub fn open(config: &Config, cx: &mut Context) -> Result<graph::Graph, Invalid> {
+pub fn open(config: &Config, cx: &mut Context) -> Result<graph::Graph, UsageError> {
     let path = path(config, cx)?;
     cx.reuse((&path, cx.purpose), |cx| {
         match cx.purpose {
@@ -41,7 +41,7 @@ pub fn open(config: &Config, cx: &mut Context) -> Result<graph::Graph, Invalid> 
     })
 }
 
-pub fn path(config: &Config, cx: &Context) -> Result<PathBuf, Invalid> {
+pub fn path(config: &Config, cx: &Context) -> Result<PathBuf, UsageError> {
     let fix = r#"add [graph] with path = "graph.sqlite""#;
     let table = config
         .graph
@@ -56,7 +56,7 @@ pub fn diagnose(config: &Config, cx: &Context) -> Vec<Finding> {
 }
 
 /// A seed file is read like a configuration, so that its errors have a line too.
-pub fn read_seed(file: &Path) -> Result<Seed, Invalid> {
+pub fn read_seed(file: &Path) -> Result<Seed, UsageError> {
     Context::of_file(file.to_owned(), Purpose::Check)?.parse()
 }
 

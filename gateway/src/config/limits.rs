@@ -5,23 +5,23 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::{Context, Invalid, Size, Span};
+use super::{ByteSize, Context, HumanDuration, UsageError};
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
-    body: Option<Size>,
+    body: Option<ByteSize>,
     depth: Option<usize>,
-    body_timeout: Option<Span>,
-    buffered: Option<Size>,
-    pub expiry_grace: Option<Span>,
-    pub connect_timeout: Span,
-    pub response_timeout: Span,
-    header_timeout: Span,
-    idle_timeout: Span,
+    body_timeout: Option<HumanDuration>,
+    buffered: Option<ByteSize>,
+    pub expiry_grace: Option<HumanDuration>,
+    pub connect_timeout: HumanDuration,
+    pub response_timeout: HumanDuration,
+    header_timeout: HumanDuration,
+    idle_timeout: HumanDuration,
     connections: NonZeroUsize,
-    shutdown_delay: Span,
-    shutdown_timeout: Span,
+    shutdown_delay: HumanDuration,
+    shutdown_timeout: HumanDuration,
 }
 
 /// The bounds that the listener enforces.
@@ -36,7 +36,7 @@ pub struct ConnectionLimits {
 
 impl Default for Limits {
     fn default() -> Self {
-        let seconds = |count| Span(Duration::from_secs(count));
+        let seconds = |count| HumanDuration(Duration::from_secs(count));
         Self {
             body: None,
             depth: None,
@@ -68,7 +68,7 @@ impl Limits {
     }
 
     /// The bounds that the library enforces. Every route draws on the same budget.
-    pub fn on_bodies(&self, cx: &mut Context) -> Result<seatgate::Limits, Invalid> {
+    pub fn on_bodies(&self, cx: &mut Context) -> Result<seatgate::Limits, UsageError> {
         let times = [
             ("body_timeout", self.body_timeout),
             ("connect_timeout", Some(self.connect_timeout)),
@@ -76,23 +76,23 @@ impl Limits {
             ("idle_timeout", Some(self.idle_timeout)),
             ("response_timeout", Some(self.response_timeout)),
         ];
-        if let Some((key, _)) = times.iter().find(|(_, span)| *span == Some(Span(Duration::ZERO))) {
+        if let Some((key, _)) = times.iter().find(|(_, span)| *span == Some(HumanDuration(Duration::ZERO))) {
             return Err(
                 cx.error(&format!("limits.{key}"), format!("{key} would end every request: make it longer"))
             );
         }
         cx.reuse((self.body, self.depth, self.body_timeout, self.buffered), |cx| {
             let mut limits = seatgate::Limits::default();
-            if let Some(Size(bytes)) = self.body {
-                limits = limits.body(bytes).map_err(|error| cx.blame("limits", error))?;
+            if let Some(ByteSize(bytes)) = self.body {
+                limits = limits.body(bytes).map_err(|error| cx.locate_error("limits", error))?;
             }
             if let Some(levels) = self.depth {
-                limits = limits.depth(levels).map_err(|error| cx.blame("limits", error))?;
+                limits = limits.depth(levels).map_err(|error| cx.locate_error("limits", error))?;
             }
-            if let Some(Span(timeout)) = self.body_timeout {
+            if let Some(HumanDuration(timeout)) = self.body_timeout {
                 limits = limits.body_timeout(timeout);
             }
-            if let Some(Size(bytes)) = self.buffered {
+            if let Some(ByteSize(bytes)) = self.buffered {
                 limits = limits.buffered(bytes);
             }
             Ok(limits)

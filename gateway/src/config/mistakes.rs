@@ -1,10 +1,10 @@
 //! Settings that parse, and do not mean what their author thinks.
 
-use super::{Config, Context, Invalid};
+use super::{Config, Context, UsageError};
 
 impl Config {
     /// Fails on what cannot work, and warns of what is likely a slip.
-    pub fn review(&self, cx: &Context) -> Result<(), Invalid> {
+    pub fn review(&self, cx: &Context) -> Result<(), UsageError> {
         if self.public_url.is_none() && !self.listen.ip().is_loopback() {
             let fix = r#"add the URL that clients use, such as public_url = "https://mcp.example.com""#;
             return Err(cx.error("listen", format!("listening off loopback needs public_url: {fix}")));

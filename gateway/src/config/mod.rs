@@ -21,12 +21,12 @@ use std::path::{Path, PathBuf};
 use secrecy::{ExposeSecret, SecretSlice};
 use serde::Deserialize;
 
-pub use context::{Context, Invalid, Purpose};
+pub use context::{Context, Purpose, UsageError};
 pub use files::Files;
 pub use limits::{ConnectionLimits, Limits};
 pub use route::Route;
 pub use tls::Tls;
-pub use values::{Size, Span};
+pub use values::{ByteSize, HumanDuration};
 
 /// Where `seatgate dev` keeps its files.
 pub const DEV_DIR: &str = ".seatgate";
@@ -87,7 +87,7 @@ impl Config {
     }
 
     /// What keys sessions, tasks and assertions.
-    pub fn secret(&self, cx: &mut Context) -> Result<SecretSlice<u8>, Invalid> {
+    pub fn secret(&self, cx: &mut Context) -> Result<SecretSlice<u8>, UsageError> {
         match cx.key("secret", self.secret_file.as_deref(), self.secret_env.as_deref())? {
             Some(key) => Ok(key),
             None => cx.reuse("default secret", |cx| {
@@ -107,13 +107,13 @@ pub struct ConfigFlag {
 
 impl ConfigFlag {
     /// Finds the configuration and parses it. The context resolves its paths and secrets, and places errors.
-    pub fn load(&self, purpose: Purpose) -> Result<(Config, Context), Invalid> {
+    pub fn load(&self, purpose: Purpose) -> Result<(Config, Context), UsageError> {
         let usual = [PathBuf::from(FILE_NAME), Path::new(DEV_DIR).join(FILE_NAME)];
         let cx = match self.config.clone().or_else(|| usual.into_iter().find(|path| path.exists())) {
             Some(path) => Context::of_file(path, purpose)?,
             None => {
                 let text = providers::from_environment()?.ok_or_else(|| {
-                    Invalid::new(
+                    UsageError::new(
                         "no configuration was found: pass --config FILE, write seatgate.toml, set \
                          SEATGATE_UPSTREAM beside Memory Core's NEO_* variables, or try `seatgate dev`",
                     )

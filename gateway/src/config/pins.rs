@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use seatgate::{Finding, UserPins};
 
-use super::{Config, Context, Invalid, Purpose, graph, seats, state};
+use super::{Config, Context, Purpose, UsageError, graph, seats, state};
 
 const KEY: &str = "user_pins";
 const FILE_NAME: &str = "pins.sqlite";
@@ -21,12 +21,12 @@ pub enum Place {
 }
 
 /// The configured pins. Under [`Purpose::Check`] they are read-only, and a missing file stays missing.
-pub fn open(config: &Config, cx: &mut Context) -> Result<Option<UserPins>, Invalid> {
+pub fn open(config: &Config, cx: &mut Context) -> Result<Option<UserPins>, UsageError> {
     let place = place(config, cx)?;
     open_at(&place, config, cx)
 }
 
-pub fn place(config: &Config, cx: &Context) -> Result<Place, Invalid> {
+pub fn place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
     match chosen(config, cx).as_deref().map(str::trim) {
         None => default_place(config, cx),
         Some("off") => Ok(Place::Off),
@@ -41,7 +41,7 @@ pub fn place(config: &Config, cx: &Context) -> Result<Place, Invalid> {
 }
 
 /// What `seatgate doctor` reports about the pins.
-pub async fn diagnose(config: &Config, cx: &mut Context) -> Result<Vec<Finding>, Invalid> {
+pub async fn diagnose(config: &Config, cx: &mut Context) -> Result<Vec<Finding>, UsageError> {
     let Some(pins) = open(config, cx)? else {
         let detail = if has_provider(config) {
             "off, so whoever has a name at the provider gets its data"
@@ -62,7 +62,7 @@ pub async fn diagnose(config: &Config, cx: &mut Context) -> Result<Vec<Finding>,
     Ok(findings)
 }
 
-fn open_at(place: &Place, config: &Config, cx: &mut Context) -> Result<Option<UserPins>, Invalid> {
+fn open_at(place: &Place, config: &Config, cx: &mut Context) -> Result<Option<UserPins>, UsageError> {
     let graph = config.graph.as_ref().map(|_| graph::path(config, cx)).transpose()?;
     // Its settings are part of the key, and the files that it reads are noticed by `reuse`.
     let redis = config.redis.as_ref().filter(|_| *place == Place::Redis).map(seats::Redis::key);
@@ -90,7 +90,7 @@ fn chosen(config: &Config, cx: &Context) -> Option<String> {
     if cx.file().is_some() { config.user_pins.clone() } else { variable() }
 }
 
-fn default_place(config: &Config, cx: &Context) -> Result<Place, Invalid> {
+fn default_place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
     let (volume, file) = (state::volume(), state::path(FILE_NAME, cx));
     let shared = match (&config.graph, &config.redis) {
         (Some(_), _) => Some((Place::Graph, "graph")),

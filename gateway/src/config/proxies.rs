@@ -2,7 +2,7 @@
 
 use seatgate::{GateBuilder, TrustedProxies};
 
-use super::{Config, Context, Invalid};
+use super::{Config, Context, UsageError};
 
 /// Adds these settings to the gate of `config.route[index]`.
 pub fn extend(
@@ -10,7 +10,7 @@ pub fn extend(
     config: &Config,
     _index: usize,
     cx: &mut Context,
-) -> Result<GateBuilder, Invalid> {
-    let proxies = TrustedProxies::new(&config.trusted_proxies).map_err(|error| cx.blame("", error))?;
+) -> Result<GateBuilder, UsageError> {
+    let proxies = TrustedProxies::new(&config.trusted_proxies).map_err(|error| cx.locate_error("", error))?;
     Ok(gate.trusted_proxies(proxies.allowed_hosts(&config.allowed_hosts)))
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use seatgate::{AntiSpoofLayer, ConfigError, GateBuilder, GuardMode, Profile, Tenants};
 use serde::Deserialize;
 
-use super::{Config, Context, Invalid, authorize};
+use super::{Config, Context, UsageError, authorize};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -99,7 +99,7 @@ pub fn extend(
     config: &Config,
     index: usize,
     _cx: &mut Context,
-) -> Result<GateBuilder, Invalid> {
+) -> Result<GateBuilder, UsageError> {
     let route = &config.route[index];
     let gate = gate.trust_tools(&route.trust_tools);
     Ok(match route.tenants {

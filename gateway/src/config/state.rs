@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use secrecy::SecretString;
 
-use super::{Context, Invalid, Purpose};
+use super::{Context, Purpose, UsageError};
 use crate::secrets::{random_secret, read_secret};
 
 const SECRET_FILE: &str = "seatgate.secret";
@@ -20,7 +20,7 @@ pub fn path(name: &str, cx: &Context) -> PathBuf {
 }
 
 /// Made at the first start and kept, or a restart would cut every caller off from their running tasks.
-pub fn secret(cx: &Context) -> Result<SecretString, Invalid> {
+pub fn secret(cx: &Context) -> Result<SecretString, UsageError> {
     let (path, fresh) = (path(SECRET_FILE, cx), random_secret()?);
     if cx.purpose == Purpose::Run
         && !path.exists()
@@ -32,7 +32,7 @@ pub fn secret(cx: &Context) -> Result<SecretString, Invalid> {
             "cannot write {path}: {error}. Sessions and tasks end with this process: set secret_file"
         );
     }
-    if path.exists() { read_secret(&path).map_err(Invalid::new) } else { Ok(fresh.into()) }
+    if path.exists() { read_secret(&path).map_err(UsageError::new) } else { Ok(fresh.into()) }
 }
 
 /// Whole or not at all, with mode 0600, and never over that of a gateway which started at the same time.

@@ -10,7 +10,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::Deserialize;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Context, Invalid};
+use super::{Context, UsageError};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -21,7 +21,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    pub fn acceptor(&self, cx: &mut Context) -> Result<TlsAcceptor, Invalid> {
+    pub fn acceptor(&self, cx: &mut Context) -> Result<TlsAcceptor, UsageError> {
         let chain = certificates(cx, "tls.cert_file", &self.cert_file)?;
         let pem = match (&self.key_file, &self.key_env) {
             (Some(file), None) => cx.secret_bytes("tls.key_file", file)?,
@@ -49,7 +49,7 @@ impl Tls {
         place: &str,
         ca_file: Option<&Path>,
         https: bool,
-    ) -> Result<ClientConfig, Invalid> {
+    ) -> Result<ClientConfig, UsageError> {
         let trusted = match (ca_file, https) {
             (Some(_), false) => {
                 return Err(cx.error(place, "a CA is of no use with http: make the URL https"));
@@ -74,7 +74,11 @@ impl Tls {
     }
 }
 
-fn certificates(cx: &mut Context, place: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, Invalid> {
+fn certificates(
+    cx: &mut Context,
+    place: &str,
+    path: &Path,
+) -> Result<Vec<CertificateDer<'static>>, UsageError> {
     let pem = cx.text(place, path)?;
     let found = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
     found.ok().filter(|found| !found.is_empty()).ok_or_else(|| {

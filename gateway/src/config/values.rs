@@ -6,28 +6,28 @@ use std::time::Duration;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-const LONGEST_SPAN: Duration = Duration::from_secs(366 * 24 * 60 * 60);
+const LONGEST_DURATION: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
 /// A length of time such as `"30s"`, of at most a year.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span(pub Duration);
+pub struct HumanDuration(pub Duration);
 
 /// A number of bytes such as `"4MiB"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Size(pub usize);
+pub struct ByteSize(pub usize);
 
-impl<'de> Deserialize<'de> for Span {
+impl<'de> Deserialize<'de> for HumanDuration {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let expected =
             r#"a time of at most a year, with its unit and in quotes, such as "30s", "5m" or "1h""#;
         written(deserializer, expected, |text| {
-            humantime::parse_duration(text).ok().filter(|span| *span <= LONGEST_SPAN)
+            humantime::parse_duration(text).ok().filter(|span| *span <= LONGEST_DURATION)
         })
         .map(Self)
     }
 }
 
-impl<'de> Deserialize<'de> for Size {
+impl<'de> Deserialize<'de> for ByteSize {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let expected = r#"a size such as "512KiB" or "4MiB""#;
         written(deserializer, expected, |text| parse_size::parse_size(text).ok()?.try_into().ok()).map(Self)

@@ -48,11 +48,11 @@ impl Activity {
         Self(Arc::new(Mutex::new(state)))
     }
 
-    pub fn begin(&self, is_http2: bool) -> Busy {
+    pub fn begin(&self, is_http2: bool) -> RequestGuard {
         let mut state = self.state();
         state.requests += 1;
         (state.head_since, state.is_new, state.is_http2) = (None, false, is_http2);
-        Busy { activity: self.clone(), counted: true }
+        RequestGuard { activity: self.clone(), counted: true }
     }
 
     pub fn is_http2(&self) -> bool {
@@ -79,12 +79,12 @@ impl Activity {
 }
 
 /// A request in progress, until its response has ended.
-pub(super) struct Busy {
+pub(super) struct RequestGuard {
     activity: Activity,
     counted: bool,
 }
 
-impl Busy {
+impl RequestGuard {
     /// HTTP/2's flow control holds a reply back without blocking the socket. So there a request counts only
     /// while it waits for the upstream, and a connection on which all wait for the client is idle.
     pub fn count(&mut self, counted: bool) {
@@ -94,14 +94,14 @@ impl Busy {
     }
 }
 
-impl Drop for Busy {
+impl Drop for RequestGuard {
     fn drop(&mut self) {
         self.count(false);
     }
 }
 
 /// A socket that reports to an [`Activity`].
-pub(super) struct Watched<T> {
+pub(super) struct TrackedSocket<T> {
     socket: T,
     activity: Activity,
     blocked: bool,
@@ -109,7 +109,7 @@ pub(super) struct Watched<T> {
     linger: Option<Pin<Box<Sleep>>>,
 }
 
-impl<T> Watched<T> {
+impl<T> TrackedSocket<T> {
     pub fn new(socket: T, activity: Activity) -> Self {
         Self { socket, activity, blocked: false, linger: None }
     }
@@ -123,7 +123,7 @@ impl<T> Watched<T> {
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Watched<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for TrackedSocket<T> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -140,7 +140,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Watched<T> {
     }
 }
 
-impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for Watched<T> {
+impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TrackedSocket<T> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let result = Pin::new(&mut self.socket).poll_write(cx, bytes);
         self.wrote(result)
@@ -203,10 +203,10 @@ mod tests {
     async fn each_phase_has_its_own_deadline_and_a_trickle_extends_none() {
         let (mut client, socket) = tokio::io::duplex(4);
         let activity = Activity::new();
-        let mut socket = Watched::new(socket, activity.clone());
+        let mut socket = TrackedSocket::new(socket, activity.clone());
         assert_eq!(seconds_left(&activity), Some(10));
 
-        let busy = activity.begin(false);
+        let guard = activity.begin(false);
         assert_eq!(seconds_left(&activity), None);
         assert!(socket.write_all(b"too much").now_or_never().is_none());
         advance(SECOND).await;
@@ -215,7 +215,7 @@ mod tests {
         socket.write_all(b"more").await.unwrap();
         assert_eq!(seconds_left(&activity), None);
 
-        drop(busy);
+        drop(guard);
         assert_eq!(seconds_left(&activity), Some(120));
         for left in [10, 9, 8] {
             client.write_u8(b'P').await.unwrap();

@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::activity::{Activity, Watched};
+use super::activity::{Activity, TrackedSocket};
 use super::{Shared, exchange};
 
 const LARGEST_HEAD: u32 = 64 * 1024;
@@ -63,7 +63,7 @@ async fn serve(
 ) {
     let activity = Activity::new();
     let service = service_fn(|request| exchange::answer(request, peer, turned_away, &activity, &shared));
-    let socket = TokioIo::new(Watched::new(socket, activity.clone()));
+    let socket = TokioIo::new(TrackedSocket::new(socket, activity.clone()));
     let mut connection = pin!(PROTOCOLS.serve_connection(socket, service));
     let mut timer = pin!(sleep(Duration::ZERO));
     let mut shutdown = pin!(shared.draining.cancelled());

@@ -17,7 +17,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use seatgate::{Body, PeerAddress, Refusal};
 
 use super::Shared;
-use super::activity::{Activity, Busy};
+use super::activity::{Activity, RequestGuard};
 use crate::telemetry::Trace;
 
 pub(super) fn answer(
@@ -28,7 +28,7 @@ pub(super) fn answer(
     shared: &Arc<Shared>,
 ) -> impl Future<Output = Result<Response<Reply>, Infallible>> + Send + use<> {
     let is_http2 = request.version() == Version::HTTP_2;
-    let mut busy = activity.begin(is_http2);
+    let mut guard = activity.begin(is_http2);
     let setup = shared.setup.load();
     let index = setup.routes.find(request.uri().path());
     let route = &setup.routes.all[index];
@@ -57,21 +57,21 @@ pub(super) fn answer(
         if let Some((metrics, start)) = measured {
             metrics.answered(&response, start.elapsed());
             open_stream =
-                response.body().size_hint().exact().is_none().then(|| Counted::new(&metrics.streams));
+                response.body().size_hint().exact().is_none().then(|| GaugeGuard::new(&metrics.streams));
         }
         if is_http2 {
-            busy.count(false);
+            guard.count(false);
         }
-        Ok(response.map(|body| Reply { body, busy, is_http2, _open_stream: open_stream, _trace: trace }))
+        Ok(response.map(|body| Reply { body, guard, is_http2, _open_stream: open_stream, _trace: trace }))
     }
 }
 
 /// A response's body, and what lasts as long as it does.
 pub(super) struct Reply {
     body: Body,
-    busy: Busy,
+    guard: RequestGuard,
     is_http2: bool,
-    _open_stream: Option<Counted>,
+    _open_stream: Option<GaugeGuard>,
     _trace: Option<Trace>,
 }
 
@@ -85,7 +85,7 @@ impl http_body::Body for Reply {
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         let frame = Pin::new(&mut self.body).poll_frame(cx);
         if self.is_http2 {
-            self.busy.count(frame.is_pending());
+            self.guard.count(frame.is_pending());
         }
         frame
     }
@@ -99,16 +99,16 @@ impl http_body::Body for Reply {
     }
 }
 
-struct Counted(Gauge);
+struct GaugeGuard(Gauge);
 
-impl Counted {
+impl GaugeGuard {
     fn new(gauge: &Gauge) -> Self {
         gauge.inc();
         Self(gauge.clone())
     }
 }
 
-impl Drop for Counted {
+impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.dec();
     }

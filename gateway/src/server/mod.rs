@@ -52,14 +52,14 @@ pub struct Server {
     admin: Option<TcpListener>,
     reloader: Reloader,
     tracing: Option<Tracing>,
-    stop: Stop,
+    stop: StopSignals,
     _log: WorkerGuard,
 }
 
 impl Server {
     pub fn bind(flag: ConfigFlag) -> anyhow::Result<Self> {
         let (log, tracing) = telemetry::init_logs_and_traces()?;
-        let stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+        let stop = StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
         let (mut config, mut cx) = flag.load(Purpose::Run)?;
         // Each stream takes two descriptors, and the usual soft limit is 1024. Failing to raise it is no reason to stop.
         let files = getrlimit(Resource::Nofile);
@@ -147,9 +147,9 @@ impl Server {
     }
 }
 
-struct Stop([Signal; 2]);
+struct StopSignals([Signal; 2]);
 
-impl Stop {
+impl StopSignals {
     async fn next(&mut self) {
         let [terminate, interrupt] = &mut self.0;
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }

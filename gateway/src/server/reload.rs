@@ -9,7 +9,7 @@ use tokio::task::spawn_blocking;
 
 use super::Shared;
 use crate::assemble::setup::Setup;
-use crate::config::{ConfigFlag, Context, Files, Invalid, Purpose};
+use crate::config::{ConfigFlag, Context, Files, Purpose, UsageError};
 
 const POLL: Duration = Duration::from_millis(500);
 /// How long a changed source has to become ready, and how soon one that did not is tried again.
@@ -90,7 +90,7 @@ impl Loader {
         }
     }
 
-    fn reload(&mut self) -> Result<(), Invalid> {
+    fn reload(&mut self) -> Result<(), UsageError> {
         let (mut config, mut cx) = self.flag.load(Purpose::Run)?;
         if (config.listen, config.admin_listen) != self.asked {
             config.review(&cx)?;

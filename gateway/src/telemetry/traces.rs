@@ -19,7 +19,7 @@ use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::config::Invalid;
+use crate::config::UsageError;
 
 /// Only spans of this target are exported. They are never entered, so no log line ends up in a trace.
 const TARGET: &str = "mcp_request";
@@ -29,7 +29,7 @@ const LONGEST_ATTRIBUTE: usize = 128;
 pub struct Tracing(SdkTracerProvider);
 
 impl Tracing {
-    pub(super) fn from_environment() -> Result<Option<Self>, Invalid> {
+    pub(super) fn from_environment() -> Result<Option<Self>, UsageError> {
         let var = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let otlp = |name: &str| {
             var(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
@@ -40,7 +40,7 @@ impl Tracing {
             None => otlp("ENDPOINT").is_some(),
             Some("none") => false,
             Some("otlp") => true,
-            Some(_) => return Err(Invalid::new("OTEL_TRACES_EXPORTER must be otlp or none")),
+            Some(_) => return Err(UsageError::new("OTEL_TRACES_EXPORTER must be otlp or none")),
         };
         if !wanted {
             return Ok(None);
@@ -54,10 +54,12 @@ impl Tracing {
                     .build()
             }
             Some("grpc") => SpanExporter::builder().with_tonic().build(),
-            Some(_) => return Err(Invalid::new("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc")),
+            Some(_) => {
+                return Err(UsageError::new("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc"));
+            }
         };
         let exporter =
-            exporter.map_err(|error| Invalid::new(format!("check the OTEL_* variables: {error}")))?;
+            exporter.map_err(|error| UsageError::new(format!("check the OTEL_* variables: {error}")))?;
         let named = var("OTEL_SERVICE_NAME").is_some()
             || var("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains("service.name="));
         let resource =

@@ -9,12 +9,12 @@ use super::whoami::Whoami;
 use crate::base::error::ConfigError;
 use crate::base::resource::Resource;
 use crate::base::scopes::{self, Implications};
-use crate::identity::authenticator::Door;
+use crate::identity::authenticator::Authenticator;
 use crate::identity::names::Profile;
 use crate::identity::source::Sources;
 use crate::layers::audience::AudienceLayer;
 use crate::layers::authenticate::AuthenticateLayer;
-use crate::layers::authenticate::watch::{DEFAULT_GRACE, Post};
+use crate::layers::authenticate::watch::{DEFAULT_GRACE, RouteAuth};
 use crate::layers::authorize::PolicyLayer;
 use crate::layers::guard::AntiSpoofLayer;
 use crate::layers::inspect::InspectLayer;
@@ -150,17 +150,17 @@ impl GateBuilder {
         let origin =
             self.hosts.iter().try_fold(OriginLayer::new(&self.url)?, |layer, host| layer.allow_host(host))?;
         let origin = self.origins.iter().try_fold(origin, |layer, origin| layer.allow_origin(origin))?;
-        let door = self.door(&resource)?;
+        let authenticator = self.authenticator(&resource)?;
         let scopes = self.advertised_scopes.as_ref().unwrap_or(&self.required_scopes);
-        let metadata = MetadataLayer::new(&self.url, door.sources(), scopes)?;
+        let metadata = MetadataLayer::new(&self.url, authenticator.sources(), scopes)?;
         if self.grace > LONGEST_GRACE {
             return Err(ConfigError::new("expiry_grace", "the grace can be at most 24h"));
         }
         let tenancy = self.tenancy.layer(self.profile, &self.limits)?;
         let policies = tenancy.as_ref().map(TenancyLayer::policies).unwrap_or_default();
         let policies = policies.and(&self.optional.policies);
-        let authenticate = AuthenticateLayer::at(Post::new(door, self.grace, policies.clone()));
-        let post = Arc::clone(authenticate.post());
+        let authenticate = AuthenticateLayer::at(RouteAuth::new(authenticator, self.grace, policies.clone()));
+        let auth = Arc::clone(authenticate.auth());
         let optional = self.optional;
         let paths =
             Arc::new(Paths::new(self.path.as_deref().unwrap_or(resource.path()), optional.documents)?);
@@ -193,7 +193,7 @@ impl GateBuilder {
             stage(self.stamp.of_gate(&resource, self.profile)),
             optional.assertion,
         ];
-        Ok(Gate { stages: stages.into_iter().flatten().collect(), paths, metadata, post })
+        Ok(Gate { stages: stages.into_iter().flatten().collect(), paths, metadata, auth })
     }
 
     pub(super) fn new(url: &str, sources: Sources) -> Self {
@@ -218,19 +218,19 @@ impl GateBuilder {
         }
     }
 
-    fn door(&self, resource: &Resource) -> Result<Door, ConfigError> {
-        let mut door = Door::new(&self.sources)?;
-        door.set_profile(self.profile);
+    fn authenticator(&self, resource: &Resource) -> Result<Authenticator, ConfigError> {
+        let mut authenticator = Authenticator::new(&self.sources)?;
+        authenticator.set_profile(self.profile);
         let audiences = self.audiences.clone().unwrap_or_else(|| vec![resource.url().to_owned()]);
-        door.audience = Some(AudienceLayer::new(audiences)?.required_scopes(&self.required_scopes)?);
+        authenticator.audience = Some(AudienceLayer::new(audiences)?.required_scopes(&self.required_scopes)?);
         let mut implications = Implications::default();
         for (scope, implied) in &self.implied_scopes {
             scopes::check("implied_scopes", implied)
                 .and(scopes::check("implied_scopes", std::slice::from_ref(scope)))?;
             implied.iter().for_each(|narrow| implications.add(scope.clone(), narrow.clone()));
         }
-        door.implications = (!implications.is_empty()).then(|| Arc::new(implications));
-        Ok(door)
+        authenticator.implications = (!implications.is_empty()).then(|| Arc::new(implications));
+        Ok(authenticator)
     }
 }
 

@@ -13,7 +13,7 @@ pub use builder::GateBuilder;
 
 use self::paths::Paths;
 use crate::identity::source::Sources;
-use crate::layers::authenticate::watch::{Fate, Post};
+use crate::layers::authenticate::watch::{RouteAuth, RouteState};
 use crate::layers::metadata::MetadataLayer;
 use crate::stage::{AnyStage, Guarded};
 
@@ -26,7 +26,7 @@ pub struct Gate {
     stages: Arc<[AnyStage]>,
     paths: Arc<Paths>,
     metadata: MetadataLayer,
-    post: Arc<Post>,
+    auth: Arc<RouteAuth>,
 }
 
 impl Gate {
@@ -46,15 +46,17 @@ impl Gate {
     pub fn hand_over(&self, successor: Option<&Gate>) {
         match successor {
             // Handing over to oneself, or back again, would send streams round in a circle.
-            Some(next) if Arc::ptr_eq(&self.post, &next.post) => {}
-            Some(next) if !next.post.is_retired() => self.post.meet(Fate::Succeeded(Arc::clone(&next.post))),
-            _ => self.post.meet(Fate::Removed),
+            Some(next) if Arc::ptr_eq(&self.auth, &next.auth) => {}
+            Some(next) if !next.auth.is_retired() => {
+                self.auth.set_state(RouteState::Replaced(Arc::clone(&next.auth)))
+            }
+            _ => self.auth.set_state(RouteState::Removed),
         }
     }
 
     /// Ends the streams that only listen and lets running calls finish, as before a shutdown.
     pub fn drain(&self) {
-        self.post.meet(Fate::Draining);
+        self.auth.set_state(RouteState::Draining);
     }
 }
 

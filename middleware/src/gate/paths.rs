@@ -3,7 +3,7 @@
 use crate::base::error::ConfigError;
 use crate::layers::metadata::publish;
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Check, Checked};
+use crate::stage::{Call, Check, CheckResult};
 
 #[derive(Debug)]
 pub(super) struct Paths {
@@ -55,7 +55,7 @@ impl Paths {
 impl Check for Paths {
     const NAME: &'static str = "path";
 
-    fn check(&self, call: &mut Call) -> Checked {
+    fn check(&self, call: &mut Call) -> CheckResult {
         let path = call.request.uri().path();
         if self.is_guarded(path) {
             return Ok(None);

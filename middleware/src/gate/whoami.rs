@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 use super::paths::Paths;
 use crate::identity::Identity;
 use crate::layers::metadata::publish;
-use crate::stage::{Call, Check, Checked};
+use crate::stage::{Call, Check, CheckResult};
 
 pub(super) struct Whoami(pub Arc<Paths>);
 
 impl Check for Whoami {
     const NAME: &'static str = "whoami";
 
-    fn check(&self, call: &mut Call) -> Checked {
+    fn check(&self, call: &mut Call) -> CheckResult {
         if !self.0.is_whoami(call.request.uri().path()) {
             return Ok(None);
         }

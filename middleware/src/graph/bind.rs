@@ -6,14 +6,14 @@ use std::time::Duration;
 use moka::sync::Cache;
 use tokio::time::Instant;
 
-use super::provision::{Claim, Standing};
+use super::provision::{BindState, Claim};
 use super::{Error, Graph, Tenant};
 use crate::base::error::ConfigError;
 use crate::gate::GateBuilder;
-use crate::identity::authenticator::Door;
+use crate::identity::authenticator::Authenticator;
 use crate::identity::{Identity, stdio};
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 /// How soon a caller who has no node, or was refused one, notices that the operator has acted.
 const RECHECK: Duration = Duration::from_secs(1);
@@ -80,11 +80,11 @@ impl BindLayer {
         let (store, id) = (&self.graph.store, Arc::from(node.as_str()));
         let claim = Claim { tenant, node, may_provision, shared_names: self.shared_names };
         let looking = claim.clone();
-        let mut standing = store.read(move |db| looking.judge(db)).await?;
-        if standing == Standing::Unrecorded && !store.is_read_only() {
-            standing = store.write(move |db| claim.record(db)).await?;
+        let mut state = store.read(move |db| looking.judge(db)).await?;
+        if state == BindState::Unrecorded && !store.is_read_only() {
+            state = store.write(move |db| claim.record(db)).await?;
         }
-        Ok((standing != Standing::Unbound).then_some(id))
+        Ok((state != BindState::Unbound).then_some(id))
     }
 
     fn provisions(&self, source: &str) -> bool {
@@ -98,7 +98,7 @@ impl GateBuilder {
     pub fn graph(mut self, layer: BindLayer) -> Result<Self, ConfigError> {
         for name in &layer.provisioned {
             // The names that may be accepted are the names that exist. Any other fault is for `build`.
-            let unknown = Door::new(&self.sources.clone().accept([name])).err();
+            let unknown = Authenticator::new(&self.sources.clone().accept([name])).err();
             if let Some(error) = unknown.filter(|error| error.setting() == "accept") {
                 return Err(ConfigError::new("auto_provision", error.to_string()));
             }
@@ -113,7 +113,7 @@ stage_layer!(BindLayer);
 impl Stage for BindLayer {
     const NAME: &'static str = "bind";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let identity = call.identity()?;
         if !identity.is_anonymous()
             && let Some(node) = self.bind(identity).await?

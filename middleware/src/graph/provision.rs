@@ -19,7 +19,7 @@ pub(super) struct Claim {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum BindState {
     Unbound,
     Bound,
     /// Bound, once the node is made if it is missing, and the caller's pin is written.
@@ -27,7 +27,7 @@ pub(super) enum Standing {
 }
 
 impl Claim {
-    pub fn judge(&self, db: &Connection) -> Done<Standing> {
+    pub fn judge(&self, db: &Connection) -> Done<BindState> {
         let exists = match rows::label(db, &self.node)?.as_deref() {
             Some(IDENTITY) => true,
             Some(label) => return Err(self.collision(&format!("a node with the label {label:?}"))),
@@ -35,22 +35,22 @@ impl Claim {
         };
         let is_pinned = self.check_pins(db)?;
         if exists {
-            return Ok(if is_pinned { Standing::Bound } else { Standing::Unrecorded });
+            return Ok(if is_pinned { BindState::Bound } else { BindState::Unrecorded });
         }
         if !self.may_provision {
-            return Ok(Standing::Unbound);
+            return Ok(BindState::Unbound);
         }
         // Mail and grants meant for `@@name` would go to `@name`.
         if target::parse(&self.node)? != self.node {
             return Err(Error::Invalid("a user id that begins with `@` cannot have a node".into()).into());
         }
-        Ok(Standing::Unrecorded)
+        Ok(BindState::Unrecorded)
     }
 
     /// Judges again under the write lock, so that of several processes only the first writes.
-    pub fn record(&self, db: &Connection) -> Done<Standing> {
+    pub fn record(&self, db: &Connection) -> Done<BindState> {
         match self.judge(db)? {
-            Standing::Unrecorded => {}
+            BindState::Unrecorded => {}
             settled => return Ok(settled),
         }
         if rows::label(db, &self.node)?.is_none() {
@@ -60,7 +60,7 @@ impl Claim {
             let sql = "INSERT OR IGNORE INTO SeatgatePins (node_id, issuer, subject) VALUES (?, ?, ?)";
             db.execute(sql, [&self.node, identity.issuer(), identity.subject()])?;
         }
-        Ok(Standing::Bound)
+        Ok(BindState::Bound)
     }
 
     /// Returns whether the caller needs no new pin. On stdio there is no subject, and whoever starts the

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::error::Done;
 use super::{Error, Graph, rows, schema};
-use crate::identity::pins::store::{Answer, NodePins, PinError, Store, Swap};
+use crate::identity::pins::store::{NodePins, PinError, Store, StoreFuture, Swap};
 use crate::identity::pins::{Holder, UserPins, sql};
 
 struct Table(Arc<super::Store>);
@@ -31,21 +31,21 @@ impl Store for Table {
         "the identity graph".to_owned()
     }
 
-    fn read(&self, keys: Vec<String>) -> Answer<'_, Vec<Option<String>>> {
+    fn read(&self, keys: Vec<String>) -> StoreFuture<'_, Vec<Option<String>>> {
         self.0.read(move |db| Ok(sql::read(db, &keys)?)).map_err(failed).boxed()
     }
 
-    fn read_all(&self) -> Answer<'_, Vec<(String, String)>> {
+    fn read_all(&self) -> StoreFuture<'_, Vec<(String, String)>> {
         self.0.read(|db| Ok(sql::read_all(db)?)).map_err(failed).boxed()
     }
 
-    fn swap(&self, swaps: Vec<Swap>) -> Answer<'_, bool> {
+    fn swap(&self, swaps: Vec<Swap>) -> StoreFuture<'_, bool> {
         self.0.write(move |db| Ok(sql::swap(db, &swaps)?)).map_err(failed).boxed()
     }
 }
 
 impl NodePins for Graph {
-    fn around(&self, claimant: Holder, ids: [String; 2]) -> Answer<'_, Vec<Holder>> {
+    fn around(&self, claimant: Holder, ids: [String; 2]) -> StoreFuture<'_, Vec<Holder>> {
         let found = self.store.read(move |db| {
             let [name, mapped] = ids.map(|id| format!("@{id}"));
             let condition = "node_id COLLATE NOCASE IN (?, ?) OR (issuer = ? AND subject = ?)";
@@ -58,11 +58,11 @@ impl NodePins for Graph {
         found.map_err(failed).boxed()
     }
 
-    fn all(&self) -> Answer<'_, Vec<Holder>> {
+    fn all(&self) -> StoreFuture<'_, Vec<Holder>> {
         self.store.read(|db| select(db, "true", [])).map_err(failed).boxed()
     }
 
-    fn release(&self, pins: Vec<Holder>) -> Answer<'_, ()> {
+    fn release(&self, pins: Vec<Holder>) -> StoreFuture<'_, ()> {
         let released = self.store.write(move |db| {
             for Holder { name, issuer, .. } in pins {
                 let id = format!("@{name}");
@@ -75,7 +75,7 @@ impl NodePins for Graph {
     }
 }
 
-/// It would go on standing in for a pin.
+/// It would go on state in for a pin.
 pub(super) fn forget_provider_account(db: &Connection, id: &str) -> Done<()> {
     if rows::is_identity(db, id)? && rows::property(db, id, "providerUserId")?.is_some() {
         rows::patch_node(db, id, json!({"providerUserId": null}))?;

@@ -19,7 +19,7 @@ use crate::mcp::refusal::Refusal;
 use crate::stage::step;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Door {
+pub(crate) struct Authenticator {
     sources: Vec<Source>,
     /// The one source that gets tokens of no known shape.
     opaque: Option<Source>,
@@ -33,7 +33,7 @@ pub(crate) struct Door {
     pub implications: Option<Arc<Implications>>,
 }
 
-impl Door {
+impl Authenticator {
     pub fn new(sources: &Sources) -> Result<Self, ConfigError> {
         let accepted = sources.checked()?;
         let prefixes =
@@ -67,7 +67,11 @@ impl Door {
     }
 
     /// `proven` learns who the caller is even if they may not enter, for the audit trail.
-    pub async fn enter(&self, token: &Token, proven: &mut Option<Identity>) -> Result<Identity, Refusal> {
+    pub async fn authenticate(
+        &self,
+        token: &Token,
+        proven: &mut Option<Identity>,
+    ) -> Result<Identity, Refusal> {
         let (source, principal) = self.verify(token).await?;
         if principal.is_expired() {
             return Err(Refusal::ExpiredToken);

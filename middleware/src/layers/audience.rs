@@ -6,7 +6,7 @@ use crate::base::error::ConfigError;
 use crate::base::scopes;
 use crate::identity::Identity;
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Outcome, Stage, stage_layer, step};
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer, step};
 
 /// Narrows the audiences that a verifier accepts to those of one route, and asks for scopes.
 ///
@@ -54,7 +54,7 @@ stage_layer!(AudienceLayer);
 impl Stage for AudienceLayer {
     const NAME: &'static str = "audience";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         self.check(call.identity()?)?;
         next.run(call).await
     }

@@ -7,7 +7,7 @@ use crate::gate::GateBuilder;
 use crate::policy::Policy;
 use crate::policy::filter::Filter;
 use crate::policy::policies::Policies;
-use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 /// Refuses what a [`Policy`] does not allow, and takes what it does not list out of replies: tools, prompts,
 /// resources, their contents and news of them. It needs a credential layer outside it.
@@ -41,7 +41,7 @@ stage_layer!(PolicyLayer);
 impl Stage for PolicyLayer {
     const NAME: &'static str = "authorize";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         self.inspect.ensure(call).await?;
         let caller = call.identity()?.clone();
         if let Some(message) = &call.message {

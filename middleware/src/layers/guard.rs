@@ -9,7 +9,7 @@ use crate::mcp::json::{self, Event, Key};
 use crate::mcp::limits::DEEPEST;
 use crate::mcp::message::{Message, PROTO};
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 const DEFAULT_KEYS: [&str; 8] = [
     "userId",
@@ -40,9 +40,9 @@ const DEFAULT_KEYS: [&str; 8] = [
 pub struct AntiSpoofLayer {
     mode: GuardMode,
     nested: bool,
-    keys: Vec<Guarded>,
+    keys: Vec<GuardedKey>,
     /// For tools with exceptions, the keys that are left.
-    keys_of: HashMap<String, Vec<Guarded>>,
+    keys_of: HashMap<String, Vec<GuardedKey>>,
     inspect: InspectLayer,
 }
 
@@ -60,7 +60,7 @@ pub enum GuardMode {
 }
 
 #[derive(Clone, Debug)]
-struct Guarded {
+struct GuardedKey {
     name: String,
     folded: String,
     path: Vec<String>,
@@ -70,14 +70,15 @@ struct Guarded {
 /// `agent.authorLogin`.
 impl Default for AntiSpoofLayer {
     fn default() -> Self {
-        Self::guarding(DEFAULT_KEYS.map(Guarded::new).into())
+        Self::guarding(DEFAULT_KEYS.map(GuardedKey::new).into())
     }
 }
 
 impl AntiSpoofLayer {
     /// Guards `keys` in place of the default ones.
     pub fn new(keys: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
-        let keys: Vec<Guarded> = keys.into_iter().map(|key| Guarded::new(key.as_ref().trim())).collect();
+        let keys: Vec<GuardedKey> =
+            keys.into_iter().map(|key| GuardedKey::new(key.as_ref().trim())).collect();
         if keys.is_empty() {
             return Err(ConfigError::new("keys", "the guard has no keys: list some, or set its mode to off"));
         }
@@ -129,7 +130,7 @@ impl AntiSpoofLayer {
         self.judge(message).map(drop)
     }
 
-    fn guarding(keys: Vec<Guarded>) -> Self {
+    fn guarding(keys: Vec<GuardedKey>) -> Self {
         Self {
             mode: GuardMode::Enforce,
             nested: false,
@@ -165,7 +166,7 @@ impl AntiSpoofLayer {
             let text = Key(value.strip_prefix('"')?.strip_suffix('"')?);
             let key = key.folded();
             let leads_on =
-                |guarded: &Guarded| guarded.path.len() > 1 && key.eq_ignore_ascii_case(&guarded.path[0]);
+                |guarded: &GuardedKey| guarded.path.len() > 1 && key.eq_ignore_ascii_case(&guarded.path[0]);
             let text = (self.nested || keys.iter().any(leads_on)).then(|| text.decoded())?;
             text.trim_start().starts_with(['{', '[']).then(|| self.scan(keys, &text, vec![key]))?
         })
@@ -174,7 +175,7 @@ impl AntiSpoofLayer {
     /// The first of `keys` in `value`, which stands at `path`.
     fn scan<'k, 'a>(
         &self,
-        keys: &'k [Guarded],
+        keys: &'k [GuardedKey],
         value: &'a str,
         mut path: Vec<Cow<'a, str>>,
     ) -> Option<&'k str> {
@@ -210,7 +211,7 @@ stage_layer!(AntiSpoofLayer);
 impl Stage for AntiSpoofLayer {
     const NAME: &'static str = "guard";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         // Boxed, so that the usual call, which is inspected already, does not carry the state of reading.
         if call.message.is_none() || call.identity.is_none() {
             Box::pin(self.inspect.ensure(call)).await?;
@@ -222,7 +223,7 @@ impl Stage for AntiSpoofLayer {
     }
 }
 
-impl Guarded {
+impl GuardedKey {
     fn new(name: &str) -> Self {
         let folded = Key::fold(name);
         Self { name: name.to_owned(), path: folded.split('.').map(str::to_owned).collect(), folded }

@@ -11,7 +11,7 @@ use crate::base::resource::Resource;
 use crate::base::scopes;
 use crate::identity::source::Source;
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Check, Checked, Outcome, stage_layer};
+use crate::stage::{Call, Check, CheckResult, StageResult, stage_layer};
 
 /// Serves a resource's OAuth metadata without a token, and makes the challenges of the layers inside it
 /// point there. Every URL comes from the configured resource, never from a request.
@@ -65,7 +65,7 @@ stage_layer!(MetadataLayer);
 impl Check for MetadataLayer {
     const NAME: &'static str = "metadata";
 
-    fn check(&self, call: &mut Call) -> Checked {
+    fn check(&self, call: &mut Call) -> CheckResult {
         if !self.serves(call.request.uri().path()) {
             call.challenge = Some(Arc::clone(&self.challenge));
             return Ok(None);
@@ -78,7 +78,7 @@ impl Check for MetadataLayer {
 }
 
 /// Answers a request for a JSON document that can only be read.
-pub(crate) fn publish(method: &Method, document: impl FnOnce() -> String) -> Outcome {
+pub(crate) fn publish(method: &Method, document: impl FnOnce() -> String) -> StageResult {
     match *method {
         Method::GET | Method::HEAD => Ok(json_response(document())),
         _ => Err(Refusal::MethodNotAllowed("GET, HEAD")),

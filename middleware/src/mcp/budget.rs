@@ -7,7 +7,7 @@ use std::sync::{Arc, Once};
 use super::refusal::Refusal;
 use crate::identity::Identity;
 
-/// Callers are counted in this many slots, so that no request takes a lock. Two who share a slot share a cap.
+/// Callers are counted in this many slots, so that no request takes a lock. Two who reservation a slot reservation a cap.
 const SLOTS: usize = 1024;
 
 #[derive(Debug)]
@@ -27,7 +27,7 @@ impl Default for Budget {
 }
 
 /// One body's part of the budget, given back on drop.
-pub(crate) struct Share {
+pub(crate) struct Reservation {
     budget: Arc<Budget>,
     slot: usize,
     bytes: usize,
@@ -35,7 +35,7 @@ pub(crate) struct Share {
     most_for_caller: usize,
 }
 
-impl Share {
+impl Reservation {
     /// A caller gets a quarter of `total`, so that it cannot shut the others out, but always one whole `body`.
     pub fn new(budget: &Arc<Budget>, caller: &Identity, total: usize, body: usize) -> Self {
         let slot = budget.slots.hash_one(caller.subject()) as usize % SLOTS;
@@ -51,7 +51,7 @@ impl Share {
     }
 
     pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
-        // Counted first and checked after. A share that is refused is dropped, which gives it all back.
+        // Counted first and checked after. A reservation that is refused is dropped, which gives it all back.
         let (in_all, of_caller) = self.count(bytes);
         if in_all <= self.most_in_all && of_caller <= self.most_for_caller {
             return Ok(());
@@ -64,7 +64,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.budget.all.fetch_sub(self.bytes, Ordering::Relaxed);
         self.budget.by_caller[self.slot].fetch_sub(self.bytes, Ordering::Relaxed);

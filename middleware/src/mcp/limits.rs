@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::budget::{Budget, Share};
+use super::budget::{Budget, Reservation};
 use crate::base::error::ConfigError;
 use crate::identity::Identity;
 
@@ -69,7 +69,7 @@ impl Limits {
         self.body
     }
 
-    pub(crate) fn share(&self, caller: &Identity) -> Share {
-        Share::new(&self.budget, caller, self.buffered, self.body)
+    pub(crate) fn reserve(&self, caller: &Identity) -> Reservation {
+        Reservation::new(&self.budget, caller, self.buffered, self.body)
     }
 }

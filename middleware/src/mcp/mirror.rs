@@ -8,17 +8,20 @@ use super::message::{Message, name_key};
 use super::refusal::Refusal;
 use crate::base::headers::{Repeated, only};
 
-struct Mirror(HeaderName, &'static str);
+struct MirroredHeader(HeaderName, &'static str);
 
-static VERSION: Mirror = Mirror(HeaderName::from_static("mcp-protocol-version"), "MCP-Protocol-Version");
-static METHOD: Mirror = Mirror(HeaderName::from_static("mcp-method"), "Mcp-Method");
-static NAME: Mirror = Mirror(HeaderName::from_static("mcp-name"), "Mcp-Name");
+static VERSION: MirroredHeader =
+    MirroredHeader(HeaderName::from_static("mcp-protocol-version"), "MCP-Protocol-Version");
+static METHOD: MirroredHeader = MirroredHeader(HeaderName::from_static("mcp-method"), "Mcp-Method");
+static NAME: MirroredHeader = MirroredHeader(HeaderName::from_static("mcp-name"), "Mcp-Name");
 
 /// A header that is sent must agree with the body, in any revision. Modern requests must send all three.
 /// `Mcp-Param-*` is left to the upstream, which alone has the tools' schemas.
 pub(crate) fn check(headers: &HeaderMap, message: &Message) -> Result<(), Refusal> {
     let required = message.is_modern() && message.id().is_some();
-    let agrees = |Mirror(name, label): &Mirror, equals: &dyn Fn(&[u8]) -> bool| match only(headers, name) {
+    let agrees = |MirroredHeader(name, label): &MirroredHeader, equals: &dyn Fn(&[u8]) -> bool| match only(
+        headers, name,
+    ) {
         Ok(Some(value)) if equals(value.as_bytes().trim_ascii()) => Ok(()),
         Ok(None) if !required => Ok(()),
         Ok(_) | Err(Repeated) => Err(Refusal::HeaderMismatch(label)),

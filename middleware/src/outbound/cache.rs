@@ -17,15 +17,15 @@ const OVERHEAD: usize = 600;
 
 pub type Digest = [u8; 32];
 
-pub struct Verdicts {
-    entries: Cache<Digest, (Principal, u64), BuildHasherDefault<Prehashed>>,
+pub struct ValueCache {
+    entries: Cache<Digest, (Principal, u64), BuildHasherDefault<Unhashed>>,
     /// Only entries of this epoch hold.
     epoch: AtomicU64,
     hits: AtomicU64,
     misses: AtomicU64,
 }
 
-impl Verdicts {
+impl ValueCache {
     /// Holds about `bytes`. Entries are forgotten after `memory`, fresh or not.
     pub fn new(bytes: u64, memory: Duration) -> Self {
         let entries = Cache::builder()
@@ -89,9 +89,9 @@ impl Verdicts {
 
 /// A SHA-256 digest is as good a hash as any, so its first bytes are taken as they are.
 #[derive(Default)]
-struct Prehashed(u64);
+struct Unhashed(u64);
 
-impl Hasher for Prehashed {
+impl Hasher for Unhashed {
     fn write(&mut self, bytes: &[u8]) {
         self.0 ^= bytes.first_chunk().copied().map_or(0, u64::from_ne_bytes);
     }

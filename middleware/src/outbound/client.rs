@@ -59,16 +59,16 @@ pub struct Outage {
     pub fix: String,
     /// The provider's own wish.
     pub retry_after: Option<Duration>,
-    pub reach: Reach,
+    pub backoff: BackoffScope,
 }
 
 /// Whom a provider's request to wait is meant for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum BackoffScope {
     /// The provider is out.
     Everyone,
     /// A quota that junk may have spent.
-    Strangers,
+    UnknownTokens,
     /// The quota of the token's owner.
     #[cfg(any(feature = "gitlab", feature = "github"))]
     Owner,
@@ -203,7 +203,7 @@ impl Reply {
         };
         let throttled = self.status == StatusCode::TOO_MANY_REQUESTS;
         Outage {
-            reach: if throttled { Reach::Strangers } else { Reach::Everyone },
+            backoff: if throttled { BackoffScope::UnknownTokens } else { BackoffScope::Everyone },
             ..Outage::new(format!("{} answered {}", shown(&self.url), self.status), fix)
         }
         .asking_for(self.header(RETRY_AFTER.as_str()).and_then(wait))
@@ -231,7 +231,7 @@ impl Reply {
 
 impl Outage {
     pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { cause: cause.into(), fix: fix.into(), retry_after: None, reach: Reach::Everyone }
+        Self { cause: cause.into(), fix: fix.into(), retry_after: None, backoff: BackoffScope::Everyone }
     }
 
     pub fn asking_for(self, wait: Option<Duration>) -> Self {

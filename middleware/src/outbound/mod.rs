@@ -1,6 +1,6 @@
 //! Asking a provider about a token, and riding out its bad days.
 //!
-//! Tokens that the provider once vouched for have a lane of their own, and rejections a cache of their own,
+//! Tokens that the provider once vouched for have a queue of their own, and rejections a cache of their own,
 //! so junk can neither starve nor evict a known caller.
 
 pub mod cache;
@@ -23,9 +23,9 @@ use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 use tracing::instrument::WithSubscriber;
 
-use self::cache::{Digest, Verdicts};
-use self::client::{Client, Outage, Reach};
-use self::queue::{Allowance, Lane, left};
+use self::cache::{Digest, ValueCache};
+use self::client::{BackoffScope, Client, Outage};
+use self::queue::{CallQueue, RejectionLimiter, left};
 pub use self::settings::ProviderSettings;
 use crate::base::status::Status;
 use crate::identity::principal::Principal;
@@ -44,16 +44,16 @@ const MEMORY: Duration = Duration::from_secs(24 * 60 * 60);
 const SHORT_WAIT: Duration = Duration::from_millis(250);
 const BUSY: Refusal = Refusal::ProviderUnavailable(Duration::from_secs(1));
 
-pub struct Remote {
+pub struct CachedLookup {
     pub client: Arc<Client>,
-    pub verdicts: Verdicts,
+    pub cache: ValueCache,
     ttl: Duration,
     /// Rejections and requests to wait, with when they end.
     refusals: Cache<Digest, (Refusal, Instant)>,
-    flights: Mutex<HashMap<Digest, Flight>>,
-    known: Lane,
-    strangers: Lane,
-    waste: Allowance,
+    in_flight: Mutex<HashMap<Digest, InFlight>>,
+    known: CallQueue,
+    unknown: CallQueue,
+    rejections: RejectionLimiter,
 }
 
 /// Why a token was not proven.
@@ -62,36 +62,40 @@ pub enum Failure {
     Outage(Outage),
 }
 
-type Flight = Shared<BoxFuture<'static, Result<Principal, Refusal>>>;
+type InFlight = Shared<BoxFuture<'static, Result<Principal, Refusal>>>;
 
-impl Remote {
+impl CachedLookup {
     pub fn new(client: Arc<Client>, usual_ttl: Duration) -> Arc<Self> {
         let settings = &client.settings;
         let (ttl, rate) = (settings.cache_ttl.unwrap_or(usual_ttl), settings.rejections_per_minute);
         Arc::new(Self {
-            verdicts: Verdicts::new(CACHED_BYTES, ttl + settings.stale_grace + MEMORY),
+            cache: ValueCache::new(CACHED_BYTES, ttl + settings.stale_grace + MEMORY),
             ttl,
             refusals: Cache::builder()
                 .max_capacity(MOST_REFUSALS)
                 .eviction_policy(EvictionPolicy::lru())
                 .build(),
-            flights: Mutex::default(),
-            known: Lane::new(),
-            strangers: Lane::new(),
-            waste: Allowance::new(rate.min(LARGEST_BURST), Duration::from_secs(60) / rate),
+            in_flight: Mutex::default(),
+            known: CallQueue::new(),
+            unknown: CallQueue::new(),
+            rejections: RejectionLimiter::new(rate.min(LARGEST_BURST), Duration::from_secs(60) / rate),
             client,
         })
     }
 
     /// The cached verdict, or else that of `ask`, which runs once for all who wait for it.
-    pub async fn judge<F>(self: &Arc<Self>, token: &Token, ask: impl FnOnce(SecretString) -> F) -> Verdict
+    pub async fn get_or_fetch<F>(
+        self: &Arc<Self>,
+        token: &Token,
+        ask: impl FnOnce(SecretString) -> F,
+    ) -> Verdict
     where
         F: Future<Output = Result<Principal, Failure>> + Send + 'static,
     {
-        if let Some(principal) = self.verdicts.fresh(token.digest()) {
+        if let Some(principal) = self.cache.fresh(token.digest()) {
             return Verdict::Valid(principal);
         }
-        let flight = self.flight(token, ask);
+        let flight = self.join_or_start(token, ask);
         let outcome = if self.client.is_failing() && self.stale(token.digest()).is_some() {
             timeout(SHORT_WAIT, flight).await.unwrap_or(Err(BUSY))
         } else {
@@ -104,72 +108,72 @@ impl Remote {
     }
 
     pub fn status(&self) -> Status {
-        self.verdicts.add_counts(self.client.status())
+        self.cache.add_counts(self.client.status())
     }
 
     fn stale(&self, digest: &Digest) -> Option<Principal> {
-        let principal = self.verdicts.known(digest).filter(|principal| !principal.is_expired())?;
+        let principal = self.cache.known(digest).filter(|principal| !principal.is_expired())?;
         let grace = left(principal.fresh_until()? + self.client.settings.stale_grace)?;
         Some(principal.fresh_for(grace.min(self.ttl)))
     }
 
-    fn flight<F>(self: &Arc<Self>, token: &Token, ask: impl FnOnce(SecretString) -> F) -> Flight
+    fn join_or_start<F>(self: &Arc<Self>, token: &Token, ask: impl FnOnce(SecretString) -> F) -> InFlight
     where
         F: Future<Output = Result<Principal, Failure>> + Send + 'static,
     {
         let settled = |outcome| std::future::ready(outcome).boxed().shared();
         let digest = *token.digest();
-        let mut flights = lock(&self.flights);
-        if let Some(flight) = flights.get(&digest) {
+        let mut in_flight = lock(&self.in_flight);
+        if let Some(flight) = in_flight.get(&digest) {
             return flight.clone();
         }
         // A flight that has just landed left its outcome in one of the caches.
-        if let Some(principal) = self.verdicts.fresh(&digest) {
+        if let Some(principal) = self.cache.fresh(&digest) {
             return settled(Ok(principal));
         }
-        let is_known = self.verdicts.known(&digest).is_some();
-        let place = match self.may_ask(&digest, is_known).and_then(|lane| lane.join().ok_or(BUSY)) {
+        let is_known = self.cache.known(&digest).is_some();
+        let place = match self.may_ask(&digest, is_known).and_then(|queue| queue.join().ok_or(BUSY)) {
             Ok(place) => place,
             Err(refusal) => return settled(Err(refusal)),
         };
-        let (landing, answer) = (Landing(Arc::clone(self), digest), ask(token.expose().into()));
+        let (guard, answer) = (InFlightGuard(Arc::clone(self), digest), ask(token.expose().into()));
         let task = async move {
-            let (landing, _place) = (landing, place);
-            landing.0.fly(digest, is_known, answer).await
+            let (guard, _place) = (guard, place);
+            guard.0.fetch(digest, is_known, answer).await
         };
         // A task, so that a caller who hangs up neither wastes the call nor fails the others. It is spawned
-        // outside the lock, which its `Landing` takes even if a closing runtime drops it at once.
+        // outside the lock, which its `InFlightGuard` takes even if a closing runtime drops it at once.
         let (sender, outcome) = tokio::sync::oneshot::channel();
         let flight = outcome.map(|outcome| outcome.unwrap_or(Err(BUSY))).boxed().shared();
-        flights.insert(digest, flight.clone());
-        drop(flights);
+        in_flight.insert(digest, flight.clone());
+        drop(in_flight);
         tokio::spawn(
             task.map(|outcome| drop(sender.send(outcome))).in_current_span().with_current_subscriber(),
         );
         flight
     }
 
-    fn may_ask(&self, digest: &Digest, is_known: bool) -> Result<&Lane, Refusal> {
+    fn may_ask(&self, digest: &Digest, is_known: bool) -> Result<&CallQueue, Refusal> {
         if let Some((refusal, until)) = self.refusals.get(digest)
             && let Some(wait) = left(until)
         {
             let waiting = matches!(refusal, Refusal::ProviderUnavailable(_));
             return Err(if waiting { Refusal::ProviderUnavailable(wait) } else { refusal });
         }
-        let lane = if is_known { &self.known } else { &self.strangers };
-        if let Some(wait) = lane.paused_for() {
+        let queue = if is_known { &self.known } else { &self.unknown };
+        if let Some(wait) = queue.paused_for() {
             tracing::debug!(received = ?wait, fix = "wait that long", "a provider asked for a pause");
             return Err(Refusal::ProviderUnavailable(wait));
         }
-        if !is_known && let Some(wait) = self.waste.wait() {
+        if !is_known && let Some(wait) = self.rejections.wait() {
             let fix = "find who sends bad tokens, or raise rejections_per_minute";
             tracing::debug!(fix, "a new token has to wait, because too many were rejected");
             return Err(Refusal::ProviderUnavailable(wait));
         }
-        Ok(lane)
+        Ok(queue)
     }
 
-    async fn fly(
+    async fn fetch(
         &self,
         digest: Digest,
         is_known: bool,
@@ -179,20 +183,20 @@ impl Remote {
         let _turn = self.may_ask(&digest, is_known)?.turn(patience).await.ok_or(BUSY)?;
         // Those ahead in the queue may have spent the allowance.
         self.may_ask(&digest, is_known)?;
-        let epoch = self.verdicts.miss();
+        let epoch = self.cache.miss();
         let late = || Outage::new(format!("no verdict came within {patience:?}"), "wait, or raise `timeout`");
         let outcome = timeout(patience, answer).await.unwrap_or_else(|_| Err(late().into()));
         if outcome.is_err() && !is_known {
-            self.waste.spend();
+            self.rejections.spend();
         }
         match outcome {
             Ok(principal) => {
                 self.client.succeeded();
-                Ok(self.verdicts.keep(digest, principal, self.ttl, epoch))
+                Ok(self.cache.keep(digest, principal, self.ttl, epoch))
             }
             Err(Failure::Rejected(refusal)) => {
                 self.client.succeeded();
-                self.verdicts.forget(&digest);
+                self.cache.forget(&digest);
                 self.refusals.insert(digest, (refusal.clone(), Instant::now() + REJECTION_TTL));
                 Err(refusal)
             }
@@ -208,21 +212,21 @@ impl Remote {
     fn hold_back(&self, digest: Digest, is_known: bool, outage: &Outage) {
         let Some(wait) = outage.retry_after else { return };
         self.refusals.insert(digest, (outage.refusal(), Instant::now() + wait));
-        if matches!(outage.reach, Reach::Everyone | Reach::Strangers) {
-            self.strangers.pause(wait);
+        if matches!(outage.backoff, BackoffScope::Everyone | BackoffScope::UnknownTokens) {
+            self.unknown.pause(wait);
         }
-        if is_known && outage.reach == Reach::Everyone {
+        if is_known && outage.backoff == BackoffScope::Everyone {
             self.known.pause(wait);
         }
     }
 }
 
 /// Takes a flight off the list however it ends.
-struct Landing(Arc<Remote>, Digest);
+struct InFlightGuard(Arc<CachedLookup>, Digest);
 
-impl Drop for Landing {
+impl Drop for InFlightGuard {
     fn drop(&mut self) {
-        lock(&self.0.flights).remove(&self.1);
+        lock(&self.0.in_flight).remove(&self.1);
     }
 }
 

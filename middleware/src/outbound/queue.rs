@@ -12,14 +12,14 @@ const AT_ONCE: usize = 16;
 const WAITING: usize = 2048;
 
 /// A rate that is paid after the fact, so that only the calls that turn out wasted need count.
-pub struct Allowance {
+pub struct RejectionLimiter {
     interval: Duration,
     burst: Duration,
     /// When all that was spent is earned back.
     settled: Mutex<Instant>,
 }
 
-impl Allowance {
+impl RejectionLimiter {
     pub fn new(burst: u32, interval: Duration) -> Self {
         Self { interval, burst: interval * burst.saturating_sub(1), settled: Mutex::new(Instant::now()) }
     }
@@ -36,13 +36,13 @@ impl Allowance {
 }
 
 /// One queue of calls.
-pub struct Lane {
+pub struct CallQueue {
     places: Arc<Semaphore>,
     turns: Semaphore,
     paused_until: Mutex<Instant>,
 }
 
-impl Lane {
+impl CallQueue {
     pub fn new() -> Self {
         Self {
             places: Arc::new(Semaphore::new(WAITING)),

@@ -8,15 +8,15 @@ use crate::base::clock;
 const SECOND: Duration = Duration::from_secs(1);
 
 struct Bench {
-    remote: Arc<Remote>,
+    lookup: Arc<CachedLookup>,
     calls: Arc<AtomicUsize>,
 }
 
 impl Bench {
     fn new(stale_grace: Duration) -> Self {
         let settings = ProviderSettings { stale_grace, ..ProviderSettings::default() };
-        let remote = Remote::new(Arc::new(Client::new("provider", settings).unwrap()), 30 * SECOND);
-        Self { remote, calls: Arc::default() }
+        let lookup = CachedLookup::new(Arc::new(Client::new("provider", settings).unwrap()), 30 * SECOND);
+        Self { lookup, calls: Arc::default() }
     }
 
     /// The reason for refusing `token` if the provider would give `answer`, and the calls so far.
@@ -27,7 +27,7 @@ impl Bench {
             tokio::time::sleep(Duration::from_millis(1)).await;
             answer
         };
-        let reason = match self.remote.judge(&Token::new(token), ask).await {
+        let reason = match self.lookup.get_or_fetch(&Token::new(token), ask).await {
             Verdict::Valid(_) => "valid",
             Verdict::Invalid(refusal) | Verdict::Unavailable(refusal) => refusal.reason(),
             Verdict::NotMine => "not mine",
@@ -103,5 +103,5 @@ async fn a_caller_who_hangs_up_does_not_waste_the_call() {
     let bench = Bench::new(Duration::ZERO);
     assert!(bench.ask("t", Ok(alice())).now_or_never().is_none());
     assert_eq!(bench.ask("t", no()).await, ("valid", 1));
-    assert!(lock(&bench.remote.flights).is_empty());
+    assert!(lock(&bench.lookup.in_flight).is_empty());
 }

@@ -14,17 +14,17 @@ use crate::mcp::refusal::Refusal;
 
 /// Cheap to clone. With none, all is allowed.
 #[derive(Clone, Default)]
-pub(crate) struct Policies(Arc<[Mounted]>);
+pub(crate) struct Policies(Arc<[BoxPolicy]>);
 
 #[derive(Clone)]
-struct Mounted {
+struct BoxPolicy {
     policy: Arc<dyn AnyPolicy>,
     fingerprint: Option<u64>,
 }
 
 impl Policies {
     pub fn of(policy: impl Policy) -> Self {
-        Self([Mounted { fingerprint: policy.fingerprint(), policy: Arc::new(policy) }].into())
+        Self([BoxPolicy { fingerprint: policy.fingerprint(), policy: Arc::new(policy) }].into())
     }
 
     /// These, and then `others`.
@@ -38,7 +38,7 @@ impl Policies {
 
     /// Whether both are known to decide alike.
     pub fn are_the_same_as(&self, others: &Self) -> bool {
-        let same = |(one, other): (&Mounted, &Mounted)| {
+        let same = |(one, other): (&BoxPolicy, &BoxPolicy)| {
             Arc::ptr_eq(&one.policy, &other.policy)
                 || (one.fingerprint.is_some() && one.fingerprint == other.fingerprint)
         };
@@ -46,7 +46,7 @@ impl Policies {
     }
 
     pub fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
-        self.0.iter().all(|mounted| mounted.policy.lists(caller, target))
+        self.0.iter().all(|boxed| boxed.policy.lists(caller, target))
     }
 
     /// Whether some message with the same method and name would be allowed.
@@ -66,9 +66,9 @@ impl Policies {
         let actions = if self.is_empty() { Vec::new() } else { Action::all_of(message)? };
         // One challenge names every scope that the message needs.
         let mut needed: Vec<String> = Vec::new();
-        for mounted in &*self.0 {
+        for boxed in &*self.0 {
             for action in &actions {
-                let decision = mounted.policy.decide(caller, action).await?;
+                let decision = boxed.policy.decide(caller, action).await?;
                 if needed.is_empty() || decision.effect == Effect::Deny {
                     *rule = decision.rule;
                 }

@@ -21,7 +21,7 @@ use crate::mcp::refusal::Refusal;
 /// That future gets a task of its own. A body is not polled while its client does not read, and such a
 /// client must neither keep its call alive nor collect the backlog later. `own_events` go between the
 /// events of a stream, and before its end.
-pub(crate) fn when<F>(
+pub(crate) fn abort_when<F>(
     over: impl FnOnce() -> F,
     response: Response<Body>,
     call: &Call,
@@ -30,7 +30,7 @@ pub(crate) fn when<F>(
 where
     F: Future<Output = ()> + Send + 'static,
 {
-    if is_made(&response) {
+    if is_complete(&response) {
         return response;
     }
     let ending = if is_event_stream(response.headers()) {
@@ -45,29 +45,29 @@ where
         Ending::Error
     };
     response.map(|body| {
-        let body = Arc::new(Slot(Mutex::new(Some(body))));
+        let body = Arc::new(SharedBody(Mutex::new(Some(body))));
         let (over, slot) = (over(), Arc::downgrade(&body));
         let watcher = tokio::spawn(async move {
             over.await;
             drop(slot.upgrade().and_then(|slot| slot.lock().take()));
         });
-        Body::new(Cuttable { body, watcher, ending, own_events })
+        Body::new(AbortableBody { body, watcher, ending, own_events })
     })
 }
 
 /// A reply of known length is already made, and only has to be delivered.
-pub(crate) fn is_made(response: &Response<Body>) -> bool {
+pub(crate) fn is_complete(response: &Response<Body>) -> bool {
     response.body().size_hint().exact().is_some()
 }
 
-struct Cuttable {
-    body: Arc<Slot>,
+struct AbortableBody {
+    body: Arc<SharedBody>,
     watcher: JoinHandle<()>,
     ending: Ending,
     own_events: Option<Receiver<String>>,
 }
 
-struct Slot(Mutex<Option<Body>>);
+struct SharedBody(Mutex<Option<Body>>);
 
 enum Ending {
     /// An event stream may end anywhere. Between events, the `request` that it answers is told why, so
@@ -81,7 +81,7 @@ enum Ending {
     Sent,
 }
 
-impl http_body::Body for Cuttable {
+impl http_body::Body for AbortableBody {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -115,13 +115,13 @@ impl http_body::Body for Cuttable {
     }
 }
 
-impl Drop for Cuttable {
+impl Drop for AbortableBody {
     fn drop(&mut self) {
         self.watcher.abort();
     }
 }
 
-impl Slot {
+impl SharedBody {
     fn lock(&self) -> MutexGuard<'_, Option<Body>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -14,7 +14,7 @@ use tower::Service;
 
 use crate::base::body::{Body, BoxError};
 use crate::identity::Identity;
-use crate::layers::audit::Witness;
+use crate::layers::audit::AuditSlot;
 use crate::layers::metadata::Challenge;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
@@ -47,12 +47,12 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         // The service that was polled ready goes into the future; its clone stays behind.
         let clone = self.inner.clone();
-        let mut inner = Readied { service: std::mem::replace(&mut self.inner, clone), error: None };
+        let mut inner = ReadyService { service: std::mem::replace(&mut self.inner, clone), error: None };
         let stages = Arc::clone(&self.stages);
         let mut call = Call::new(request.map(Body::new));
         Box::pin(async move {
             let outcome = Next { stages: &stages, inner: &mut inner }.run(&mut call).await;
-            inner.error.map_or_else(|| Ok(call.settle(outcome)), Err)
+            inner.error.map_or_else(|| Ok(call.respond(outcome)), Err)
         })
     }
 }
@@ -74,9 +74,9 @@ pub(crate) trait Stage: Send + Sync + 'static {
     /// The step's name in traces.
     const NAME: &'static str;
 
-    fn run(&self, call: &mut Call, next: Next<'_>) -> impl Future<Output = Outcome> + Send;
+    fn run(&self, call: &mut Call, next: Next<'_>) -> impl Future<Output = StageResult> + Send;
 
-    fn boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, Outcome> {
+    fn boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, StageResult> {
         Box::pin(self.run(call, next))
     }
 }
@@ -85,20 +85,20 @@ pub(crate) trait Stage: Send + Sync + 'static {
 pub(crate) trait Check: Send + Sync + 'static {
     const NAME: &'static str;
 
-    fn check(&self, call: &mut Call) -> Checked;
+    fn check(&self, call: &mut Call) -> CheckResult;
 }
 
 /// A refusal, an answer, or `None` for a call that goes on.
-pub(crate) type Checked = Result<Option<Response<Body>>, Refusal>;
+pub(crate) type CheckResult = Result<Option<Response<Body>>, Refusal>;
 
 impl<T: Check> Stage for T {
     const NAME: &'static str = <T as Check>::NAME;
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         self.boxed(call, Next { stages: next.stages, inner: next.inner }).await
     }
 
-    fn boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, Outcome> {
+    fn boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, StageResult> {
         match self.check(call).transpose() {
             None => next.run(call),
             Some(outcome) => Box::pin(std::future::ready(outcome)),
@@ -106,7 +106,7 @@ impl<T: Check> Stage for T {
     }
 }
 
-pub(crate) type Outcome = Result<Response<Body>, Refusal>;
+pub(crate) type StageResult = Result<Response<Body>, Refusal>;
 
 pub(crate) type AnyStage = Arc<dyn DynStage>;
 
@@ -127,7 +127,7 @@ macro_rules! stage_layer {
 }
 pub(crate) use stage_layer;
 
-/// A request, and what the stages so far have learned about it.
+/// A request, and what the stages so far have fields about it.
 pub(crate) struct Call {
     /// Empty once the inner service has it.
     pub request: Request<Body>,
@@ -141,13 +141,13 @@ pub(crate) struct Call {
     /// The rule that decided, for the audit trail.
     pub rule: Option<Arc<str>>,
     /// An audit layer that is mounted further out, by itself.
-    witness: Option<Witness>,
+    audit_slot: Option<AuditSlot>,
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if let Some(witness) = &self.witness {
-            witness.note(self);
+        if let Some(audit_slot) = &self.audit_slot {
+            audit_slot.note(self);
         }
     }
 }
@@ -166,7 +166,7 @@ impl Call {
     }
 
     /// Turns a refusal into its response, for a stage that edits every response.
-    pub fn settle(&self, outcome: Outcome) -> Response<Body> {
+    pub fn respond(&self, outcome: StageResult) -> Response<Body> {
         outcome.unwrap_or_else(|refusal| refusal.respond(self.message.as_ref(), self.challenge.as_deref()))
     }
 
@@ -182,12 +182,12 @@ impl Call {
             challenge: known.get().cloned(),
             reported: None,
             rule: None,
-            witness: known.get().cloned(),
+            audit_slot: known.get().cloned(),
             request,
         }
     }
 
-    fn hand_on(&mut self) -> Request<Body> {
+    fn take_request(&mut self) -> Request<Body> {
         let mut request = std::mem::take(&mut self.request);
         let known = request.extensions_mut();
         match self.identity.clone() {
@@ -212,13 +212,13 @@ pub(crate) struct Next<'a> {
 }
 
 impl<'a> Next<'a> {
-    pub fn run<'c>(self, call: &'c mut Call) -> BoxFuture<'c, Outcome>
+    pub fn run<'c>(self, call: &'c mut Call) -> BoxFuture<'c, StageResult>
     where
         'a: 'c,
     {
         let Some((stage, stages)) = self.stages.split_first() else {
             step("service");
-            return self.inner.call(call.hand_on());
+            return self.inner.call(call.take_request());
         };
         step(stage.name());
         stage.run_boxed(call, Next { stages, inner: self.inner })
@@ -232,7 +232,7 @@ pub(crate) fn step(step: &'static str) {
 
 pub(crate) trait DynStage: Send + Sync {
     fn name(&self) -> &'static str;
-    fn run_boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, Outcome>;
+    fn run_boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, StageResult>;
 }
 
 impl<T: Stage> DynStage for T {
@@ -240,22 +240,22 @@ impl<T: Stage> DynStage for T {
         T::NAME
     }
 
-    fn run_boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, Outcome> {
+    fn run_boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, StageResult> {
         self.boxed(call, next)
     }
 }
 
 trait Inner: Send {
-    fn call(&mut self, request: Request<Body>) -> BoxFuture<'_, Outcome>;
+    fn call(&mut self, request: Request<Body>) -> BoxFuture<'_, StageResult>;
 }
 
 /// The inner service. Its error waits here while the stages unwind, so they need not be generic over it.
-struct Readied<S, E> {
+struct ReadyService<S, E> {
     service: S,
     error: Option<E>,
 }
 
-impl<S, Out> Inner for Readied<S, S::Error>
+impl<S, Out> Inner for ReadyService<S, S::Error>
 where
     S: Service<Request<Body>, Response = Response<Out>> + Send,
     S::Future: Send,
@@ -263,7 +263,7 @@ where
     Out: http_body::Body<Data = Bytes> + Send + 'static,
     Out::Error: Into<BoxError>,
 {
-    fn call(&mut self, request: Request<Body>) -> BoxFuture<'_, Outcome> {
+    fn call(&mut self, request: Request<Body>) -> BoxFuture<'_, StageResult> {
         Box::pin(async {
             self.service.call(request).await.map(|response| response.map(Body::new)).map_err(|error| {
                 self.error = Some(error);

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use crate::base::body::Body;
 use crate::base::headers::only;
-use crate::mcp::budget::Share;
+use crate::mcp::budget::Reservation;
 use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 
@@ -22,13 +22,13 @@ const GROWTH: usize = 16;
 pub(crate) async fn json_body(
     request: &mut Request<Body>,
     limits: &Limits,
-    share: Share,
+    reservation: Reservation,
 ) -> Result<Bytes, Refusal> {
     if !is_plain_json(request.headers()) {
         return Err(Refusal::UnsupportedMedia);
     }
     let body = std::mem::take(request.body_mut());
-    let bytes = timeout(limits.body_timeout, collect(body, limits, share))
+    let bytes = timeout(limits.body_timeout, collect(body, limits, reservation))
         .await
         .map_err(|_| Refusal::RequestTimeout)??;
     if request.headers_mut().remove(TRANSFER_ENCODING).is_some() {
@@ -38,9 +38,9 @@ pub(crate) async fn json_body(
 }
 
 /// Has `bytes` count against the budget. They replace a body that it admitted, so they are never refused.
-pub(crate) fn replacement(bytes: Vec<u8>, mut share: Share) -> Bytes {
-    share.count(bytes.capacity());
-    Bytes::from_owner(Held { bytes, share })
+pub(crate) fn replacement(bytes: Vec<u8>, mut reservation: Reservation) -> Bytes {
+    reservation.count(bytes.capacity());
+    Bytes::from_owner(ReservedBuffer { bytes, reservation })
 }
 
 /// Makes sure that a GET or DELETE smuggles no message past inspection.
@@ -64,13 +64,13 @@ fn is_plain_json(headers: &HeaderMap) -> bool {
         && headers.get_all(TRANSFER_ENCODING).iter().all(|coding| is(coding.as_bytes(), "chunked"))
 }
 
-async fn collect(mut body: Body, limits: &Limits, share: Share) -> Result<Bytes, Refusal> {
+async fn collect(mut body: Body, limits: &Limits, reservation: Reservation) -> Result<Bytes, Refusal> {
     let too_large = Refusal::TooLarge(limits.body);
     let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
     if declared > limits.body {
         return Err(too_large);
     }
-    let mut held = Held { bytes: Vec::new(), share };
+    let mut held = ReservedBuffer { bytes: Vec::new(), reservation };
     while let Some(data) = next_data(&mut body).await? {
         let needed = held.bytes.len() + data.len();
         if needed > limits.body {
@@ -80,7 +80,7 @@ async fn collect(mut body: Body, limits: &Limits, share: Share) -> Result<Bytes,
         let room = held.bytes.capacity();
         if needed > room {
             let wanted = room_for(needed, declared).unwrap_or_else(|| needed.max(room * 2).min(limits.body));
-            held.share.grow(wanted - room)?;
+            held.reservation.grow(wanted - room)?;
             held.bytes.reserve_exact(wanted - held.bytes.len());
         }
         held.bytes.extend_from_slice(&data);
@@ -107,12 +107,12 @@ async fn next_data(body: &mut Body) -> Result<Option<Bytes>, Refusal> {
     Ok(None)
 }
 
-struct Held {
+struct ReservedBuffer {
     bytes: Vec<u8>,
-    share: Share,
+    reservation: Reservation,
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for ReservedBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }

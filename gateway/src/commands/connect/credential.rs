@@ -5,30 +5,30 @@ use std::path::{Path, PathBuf};
 use secrecy::{ExposeSecret, SecretString};
 use tokio_util::task::TaskTracker;
 
-use crate::client::login::Store;
-use crate::config::Invalid;
+use crate::client::login::LoginStore;
+use crate::config::UsageError;
 use crate::secrets::read_secret;
 
 #[derive(Clone)]
 pub enum Credential {
     File(PathBuf),
-    Login { store: Store, renewals: TaskTracker },
+    Login { store: LoginStore, renewals: TaskTracker },
 }
 
 impl Credential {
-    pub fn file(path: PathBuf) -> Result<Self, Invalid> {
+    pub fn file(path: PathBuf) -> Result<Self, UsageError> {
         // The usual error quotes the path, and clients keep their servers' stderr in logs.
         if path.to_str().is_some_and(|text| text.starts_with("sgs_")) && !path.exists() {
-            return Err(Invalid::new(
+            return Err(UsageError::new(
                 "--token-file takes a file's path, and this looks like the token itself",
             ));
         }
-        read_token(&path).map_err(Invalid::new)?;
+        read_token(&path).map_err(UsageError::new)?;
         Ok(Self::File(path))
     }
 
-    pub fn login(store: Store) -> Result<Self, Invalid> {
-        store.load().map_err(|error| Invalid::new(format!("{error:#}")))?;
+    pub fn login(store: LoginStore) -> Result<Self, UsageError> {
+        store.load().map_err(|error| UsageError::new(format!("{error:#}")))?;
         Ok(Self::Login { store, renewals: TaskTracker::new() })
     }
 

@@ -18,13 +18,13 @@ pub const SESSION: &str = "mcp-session-id";
 const PAUSES: [u64; 6] = [50, 150, 300, 500, 1000, 1000];
 
 #[derive(Clone)]
-pub struct Gateway {
+pub struct GatewayClient {
     endpoint: Endpoint,
     http: Client,
     credential: Credential,
 }
 
-impl Gateway {
+impl GatewayClient {
     pub fn new(endpoint: Endpoint, credential: Credential) -> anyhow::Result<Self> {
         Ok(Self { http: endpoint.client()?, endpoint, credential })
     }
@@ -111,7 +111,7 @@ pub fn another_token_may_help(response: &Response) -> bool {
 }
 
 /// Whether the same request could succeed later.
-pub fn is_passing(response: &Response) -> bool {
+pub fn is_transient(response: &Response) -> bool {
     matches!(response.status().as_u16(), 408 | 409 | 429 | 500 | 502..=504)
         || another_token_may_help(response)
         || reason(response) == "call-interrupted"

@@ -1,8 +1,8 @@
 //! `seatgate connect`: a stdio MCP server that relays to a gateway.
 //!
 //! ```text
-//! stdin → relay → link (rmcp's transport) → wire → gateway (token, retries) → HTTP
-//! stdout ← inbox ←──────────────────────────┘
+//! stdin → relay → session (rmcp's transport) → transport → gateway (token, retries) → HTTP
+//! stdout ← pending ←──────────────────────────┘
 //! ```
 //!
 //! rmcp keeps the session, mirrors headers and resumes streams. Its types drop the fields that they do not
@@ -26,12 +26,12 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use self::credential::Credential;
-use self::gateway_client::Gateway;
+use self::gateway_client::GatewayClient;
 use self::relay::Relay;
 use super::stdio::signals;
 use crate::client::endpoint::Endpoint;
 use crate::client::login::LoginDir;
-use crate::config::Invalid;
+use crate::config::UsageError;
 use crate::process::lines;
 
 /// In either direction.
@@ -51,7 +51,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let endpoint = Endpoint::parse(&args.url).map_err(Invalid::new)?;
+    let endpoint = Endpoint::parse(&args.url).map_err(UsageError::new)?;
     let credential = match args.token_file {
         Some(path) => Credential::file(path)?,
         None => Credential::login(args.logins.store(&endpoint)?)?,
@@ -60,7 +60,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let limits = seatgate::Limits::default().body(LARGEST_MESSAGE)?;
     let (client, output) = mpsc::channel(QUEUED_LINES);
     let output = tokio::spawn(write_lines(output));
-    let mut relay = Relay::new(Gateway::new(endpoint, credential.clone())?, client);
+    let mut relay = Relay::new(GatewayClient::new(endpoint, credential.clone())?, client);
 
     let interrupted = tokio::select! {
         () = relay.run(lines::from_stdin(&limits), &limits) => false,

@@ -24,23 +24,23 @@ pub struct Call {
 /// How a request ended, with the reply for the client.
 pub struct Answer {
     pub text: String,
-    pub kind: Kind,
+    pub outcome: Outcome,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum Outcome {
     Final,
     /// The server did not run it, for want of the right `Mcp-*` headers.
     HeaderMismatch,
     /// A failure that may be over soon.
-    Passing,
+    Transient,
     /// The reply's stream ended early.
-    Cut,
+    Truncated,
 }
 
 /// An answer waits here until rmcp has seen it too. Otherwise the client could call a tool before rmcp
 /// knows which arguments to mirror.
-pub struct Inbox {
+pub struct PendingRequests {
     client: mpsc::Sender<String>,
     waiting: Mutex<HashMap<RequestId, Waiting>>,
 }
@@ -72,21 +72,21 @@ impl Call {
 }
 
 impl Answer {
-    pub fn failure(id: &RequestId, kind: Kind, message: &str) -> Self {
-        Self::error(id, kind, &json!({"code": -32603, "message": message}))
+    pub fn failure(id: &RequestId, outcome: Outcome, message: &str) -> Self {
+        Self::error(id, outcome, &json!({"code": -32603, "message": message}))
     }
 
-    pub fn cut(id: &RequestId) -> Self {
+    pub fn truncated(id: &RequestId) -> Self {
         let message = "The connection ended before the answer came. The call may have taken effect: check before repeating it.";
-        Self::failure(id, Kind::Cut, message)
+        Self::failure(id, Outcome::Truncated, message)
     }
 
-    pub fn error(id: &RequestId, kind: Kind, error: &Value) -> Self {
-        Self { text: json!({"jsonrpc": "2.0", "id": id, "error": error}).to_string(), kind }
+    pub fn error(id: &RequestId, outcome: Outcome, error: &Value) -> Self {
+        Self { text: json!({"jsonrpc": "2.0", "id": id, "error": error}).to_string(), outcome }
     }
 }
 
-impl Inbox {
+impl PendingRequests {
     pub fn new(client: mpsc::Sender<String>) -> Self {
         Self { client, waiting: Mutex::default() }
     }
@@ -121,10 +121,10 @@ impl Inbox {
         let id = RequestId::deserialize(&envelope.id).ok();
         let call = call.cloned().or_else(|| Some(self.waiting().get(id.as_ref()?)?.call.clone()))?;
         let is_its_own = id.as_ref() == Some(&call.id);
-        let answer = Answer { text: text.to_owned(), kind: Kind::Final };
+        let answer = Answer { text: text.to_owned(), outcome: Outcome::Final };
         match (envelope.result, envelope.error) {
             (_, Some(_)) if is_its_own => Some(self.refuse(&call, answer)),
-            (_, Some(error)) => Some(self.refuse(&call, Answer::error(&call.id, Kind::Final, &error))),
+            (_, Some(error)) => Some(self.refuse(&call, Answer::error(&call.id, Outcome::Final, &error))),
             (Some(result), None) if is_its_own => {
                 self.hold(&call, answer);
                 Some(json!({"jsonrpc": "2.0", "id": call.id, "result": gist(&call, result.get())}))
@@ -151,7 +151,7 @@ impl Inbox {
         let Some(Waiting { call, answer, asker }) = id.and_then(|id| self.waiting().remove(id)) else {
             return;
         };
-        let mut answer = answer.unwrap_or_else(|| Answer::cut(&call.id));
+        let mut answer = answer.unwrap_or_else(|| Answer::truncated(&call.id));
         if let Some(ServerResult::ListToolsResult(kept)) = result
             && let Ok(mut reply) = serde_json::from_str::<Value>(&answer.text)
             && let Some(Value::Array(tools)) = reply.pointer_mut("/result/tools")
@@ -167,7 +167,7 @@ impl Inbox {
     /// Ends one call that rmcp could not send.
     pub fn fail(&self, id: &RequestId, message: &str) {
         if let Some(waiting) = self.waiting().remove(id) {
-            let _ = waiting.asker.send(Answer::failure(id, Kind::Passing, message));
+            let _ = waiting.asker.send(Answer::failure(id, Outcome::Transient, message));
         }
     }
 

@@ -13,9 +13,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::LARGEST_MESSAGE;
-use super::gateway_client::Gateway;
-use super::pending::{Answer, Kind};
-use super::session::{Link, Outgoing, Request, cancelled_by};
+use super::gateway_client::GatewayClient;
+use super::pending::{Answer, Outcome};
+use super::session::{Outgoing, Request, Session, cancelled_by};
 use super::transport::{FIRST_PAUSE, LONGEST_PAUSE};
 use crate::process::lines::Line;
 
@@ -27,9 +27,9 @@ const LAST_ANSWERS: Duration = Duration::from_secs(60);
 const LISTEN: &str = "subscriptions/listen";
 
 pub struct Relay {
-    gateway: Gateway,
+    gateway: GatewayClient,
     client: mpsc::Sender<String>,
-    link: Option<Link>,
+    session: Option<Session>,
     open: HashMap<RequestId, Open>,
     running: FuturesUnordered<BoxFuture<'static, Option<(RequestId, Answer)>>>,
 }
@@ -40,8 +40,8 @@ struct Open {
 }
 
 impl Relay {
-    pub fn new(gateway: Gateway, client: mpsc::Sender<String>) -> Self {
-        Self { gateway, client, link: None, open: HashMap::new(), running: FuturesUnordered::new() }
+    pub fn new(gateway: GatewayClient, client: mpsc::Sender<String>) -> Self {
+        Self { gateway, client, session: None, open: HashMap::new(), running: FuturesUnordered::new() }
     }
 
     /// Returns when the input has ended and has been answered, or when the client stops reading.
@@ -77,8 +77,8 @@ impl Relay {
     }
 
     pub async fn close(self) {
-        if let Some(link) = self.link {
-            link.close().await;
+        if let Some(session) = self.session {
+            session.close().await;
         }
     }
 
@@ -99,11 +99,11 @@ impl Relay {
                 ));
             }
         }
-        let link = self.link_for(&outgoing).await;
+        let session = self.session_for(&outgoing).await;
         self.running.push(match outgoing {
             Outgoing::Request(request) => {
                 let (id, message) = (request.call.id.clone(), request.call.message.clone());
-                let (answer, task) = abortable(pursue(link.ask(&request), link, request));
+                let (answer, task) = abortable(pursue(session.ask(&request), session, request));
                 self.open.insert(id.clone(), Open { message, task });
                 answer.map(|answer| Some((id, answer.ok()?))).boxed()
             }
@@ -111,19 +111,19 @@ impl Relay {
                 if let Some(open) = cancelled_by(&message).and_then(|id| self.open.remove(id)) {
                     open.task.abort();
                 }
-                link.tell(*message).map(|()| None).boxed()
+                session.tell(*message).map(|()| None).boxed()
             }
         });
         Ok(())
     }
 
     /// Each `initialize` starts afresh, whether it follows a failed one or a `server/discover`.
-    async fn link_for(&mut self, outgoing: &Outgoing) -> Link {
-        if let Some(old) = self.link.take_if(|link| link.is_closed() || outgoing.is_initialize()) {
+    async fn session_for(&mut self, outgoing: &Outgoing) -> Session {
+        if let Some(old) = self.session.take_if(|session| session.is_closed() || outgoing.is_initialize()) {
             old.close().await;
         }
-        self.link
-            .get_or_insert_with(|| Link::open(self.gateway.clone(), self.client.clone(), outgoing))
+        self.session
+            .get_or_insert_with(|| Session::open(self.gateway.clone(), self.client.clone(), outgoing))
             .clone()
     }
 
@@ -136,20 +136,20 @@ impl Relay {
 }
 
 /// Sends a request again in the two cases where that repeats no effect.
-async fn pursue(first: impl Future<Output = Answer>, link: Link, request: Request) -> Answer {
+async fn pursue(first: impl Future<Output = Answer>, session: Session, request: Request) -> Answer {
     let mut answer = first.await;
     // A client on stdio knows nothing of headers, so it would not list the tools again by itself.
-    if answer.kind == Kind::HeaderMismatch && request.call.is("tools/call") {
-        list_tools(&link, &request).await;
-        return link.ask(&request).await;
+    if answer.outcome == Outcome::HeaderMismatch && request.call.is("tools/call") {
+        list_tools(&session, &request).await;
+        return session.ask(&request).await;
     }
     // A rotation or an expiry ends a listening stream.
-    if answer.kind == Kind::Cut && request.call.is(LISTEN) {
+    if answer.outcome == Outcome::Truncated && request.call.is(LISTEN) {
         let mut pause = FIRST_PAUSE;
-        while matches!(answer.kind, Kind::Cut | Kind::Passing) && !link.is_closed() {
+        while matches!(answer.outcome, Outcome::Truncated | Outcome::Transient) && !session.is_closed() {
             sleep(pause).await;
             let asked = Instant::now();
-            answer = link.ask(&request).await;
+            answer = session.ask(&request).await;
             pause = if asked.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
         }
     }
@@ -157,7 +157,7 @@ async fn pursue(first: impl Future<Output = Answer>, link: Link, request: Reques
 }
 
 /// Has rmcp see every page of the tool list, from which it learns the `Mcp-Param-*` headers.
-async fn list_tools(link: &Link, request: &Request) -> Option<()> {
+async fn list_tools(session: &Session, request: &Request) -> Option<()> {
     let mut meta =
         serde_json::from_str::<Value>(request.call.message.params()?).ok()?.get_mut("_meta")?.take();
     meta.as_object_mut()?.retain(|key, _| key.starts_with("io.modelcontextprotocol/"));
@@ -167,7 +167,7 @@ async fn list_tools(link: &Link, request: &Request) -> Option<()> {
         let list = json!({"jsonrpc": "2.0", "id": id, "method": "tools/list", "params": params});
         let list = Message::parse(list.to_string(), &Limits::default()).ok()?;
         let Outgoing::Request(list) = Outgoing::of(list).ok()? else { break };
-        let reply: Value = serde_json::from_str(&link.ask(&list).await.text).ok()?;
+        let reply: Value = serde_json::from_str(&session.ask(&list).await.text).ok()?;
         params["cursor"] = reply["result"]["nextCursor"].as_str()?.into();
     }
     None

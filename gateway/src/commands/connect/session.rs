@@ -18,9 +18,9 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::gateway_client::Gateway;
-use super::pending::{Answer, Call, Inbox};
-use super::transport::{FIRST_PAUSE, LONGEST_PAUSE, Unsent, Wire};
+use super::gateway_client::GatewayClient;
+use super::pending::{Answer, Call, PendingRequests};
+use super::transport::{FIRST_PAUSE, HttpTransport, LONGEST_PAUSE, Unsent};
 
 /// Requests whose response has not begun. Further ones wait their turn.
 const CONCURRENT_POSTS: usize = 128;
@@ -29,10 +29,10 @@ const INITIALIZED: &str = "notifications/initialized";
 
 /// Messages are queued in the order of the calls here, whenever their futures are polled.
 #[derive(Clone)]
-pub struct Link {
+pub struct Session {
     /// The relay bounds what is in flight.
-    queue: mpsc::UnboundedSender<Parcel>,
-    inbox: Arc<Inbox>,
+    queue: mpsc::UnboundedSender<Queued>,
+    pending: Arc<PendingRequests>,
     closing: CancellationToken,
 }
 
@@ -49,14 +49,14 @@ pub struct Request {
 }
 
 /// The sender is dropped once the message has gone out.
-type Parcel = (ClientJsonRpcMessage, Option<oneshot::Sender<()>>);
+type Queued = (ClientJsonRpcMessage, Option<oneshot::Sender<()>>);
 
-impl Link {
+impl Session {
     /// For a conversation that begins with `first`, which the caller still has to send.
-    pub fn open(gateway: Gateway, client: mpsc::Sender<String>, first: &Outgoing) -> Self {
+    pub fn open(gateway: GatewayClient, client: mpsc::Sender<String>, first: &Outgoing) -> Self {
         let mut backoff = ExponentialBackoff::default();
         (backoff.base_duration, backoff.max_delay) = (FIRST_PAUSE, Some(LONGEST_PAUSE));
-        // The wire knows the URL.
+        // The transport knows the URL.
         let mut config = StreamableHttpClientTransportConfig::with_uri("");
         config.retry_config = Arc::new(backoff);
         config.max_concurrent_requests = CONCURRENT_POSTS;
@@ -64,29 +64,31 @@ impl Link {
         config.session_recovery_timeout = LONGEST_PAUSE;
         (config.allow_stateless, config.reinit_on_expired_session) = (true, true);
 
-        let (inbox, closing) = (Arc::new(Inbox::new(client)), CancellationToken::new());
-        let transport =
-            StreamableHttpClientTransport::with_client(Wire::new(gateway, Arc::clone(&inbox)), config);
-        let (queue, parcels) = mpsc::unbounded_channel();
-        tokio::spawn(drive(transport, parcels, Arc::clone(&inbox), closing.clone()));
+        let (pending, closing) = (Arc::new(PendingRequests::new(client)), CancellationToken::new());
+        let transport = StreamableHttpClientTransport::with_client(
+            HttpTransport::new(gateway, Arc::clone(&pending)),
+            config,
+        );
+        let (queue, queued) = mpsc::unbounded_channel();
+        tokio::spawn(drive(transport, queued, Arc::clone(&pending), closing.clone()));
         if let Some(primer) = primer(first) {
             let _ = queue.send((primer, None));
         }
-        Self { queue, inbox, closing }
+        Self { queue, pending, closing }
     }
 
     pub fn ask(&self, request: &Request) -> impl Future<Output = Answer> + use<> {
-        let (id, answer) = (request.call.id.clone(), self.inbox.expect(request.call.clone()));
+        let (id, answer) = (request.call.id.clone(), self.pending.expect(request.call.clone()));
         if self.queue.send(((*request.typed).clone(), None)).is_err() {
-            self.inbox.forget(&id);
+            self.pending.forget(&id);
         }
-        async move { answer.await.unwrap_or_else(|_| Answer::cut(&id)) }
+        async move { answer.await.unwrap_or_else(|_| Answer::truncated(&id)) }
     }
 
     /// Sends a notification or a response.
     pub fn tell(&self, message: ClientJsonRpcMessage) -> impl Future<Output = ()> + use<> {
         if let Some(id) = cancelled_by(&message) {
-            self.inbox.forget(id);
+            self.pending.forget(id);
         }
         let (sending, sent) = oneshot::channel();
         let _ = self.queue.send((message, Some(sending)));
@@ -147,9 +149,9 @@ pub fn cancelled_by(message: &ClientJsonRpcMessage) -> Option<&RequestId> {
 }
 
 async fn drive(
-    mut transport: StreamableHttpClientTransport<Wire>,
-    mut parcels: mpsc::UnboundedReceiver<Parcel>,
-    inbox: Arc<Inbox>,
+    mut transport: StreamableHttpClientTransport<HttpTransport>,
+    mut queued: mpsc::UnboundedReceiver<Queued>,
+    pending: Arc<PendingRequests>,
     closing: CancellationToken,
 ) {
     let (mut sending, mut after_initialize) = (FuturesUnordered::new(), false);
@@ -158,22 +160,22 @@ async fn drive(
             biased;
             () = closing.cancelled() => break,
             seen = transport.receive() => match seen {
-                Some(seen) => inbox.release(&seen),
+                Some(seen) => pending.release(&seen),
                 None => break,
             },
             Some(()) = sending.next() => {}
-            parcel = parcels.recv() => {
-                let Some((message, sent)) = parcel else { break };
+            next = queued.recv() => {
+                let Some((message, sent)) = next else { break };
                 // rmcp takes whatever follows `initialize` for `initialized`, and would drop its answer.
                 let is_initialized = matches!(notification_in(&message), Some(ClientNotification::InitializedNotification(_)));
                 let filler = (after_initialize && !is_initialized).then(|| (unsent_initialized(), None));
                 after_initialize = is_initialize(&message);
                 for (message, sent) in filler.into_iter().chain([(message, sent)]) {
                     let id = if let ClientJsonRpcMessage::Request(request) = &message { Some(request.id.clone()) } else { None };
-                    let (send, inbox) = (transport.send(message), Arc::clone(&inbox));
+                    let (send, pending) = (transport.send(message), Arc::clone(&pending));
                     sending.push(async move {
                         if let (Err(error), Some(id)) = (send.await, id) {
-                            inbox.fail(&id, &format!("The session ended, and no new one could be opened: {error}"));
+                            pending.fail(&id, &format!("The session ended, and no new one could be opened: {error}"));
                         }
                         drop(sent);
                     });
@@ -189,12 +191,12 @@ async fn drive(
         transport.close().await
     };
     let _ = timeout(CLOSE_PATIENCE, close).await;
-    parcels.close();
-    inbox.close();
+    queued.close();
+    pending.close();
 }
 
 /// rmcp does nothing else until its first request is answered, and takes the revision from it. Unless that
-/// is `initialize`, it gets one that the wire answers at once.
+/// is `initialize`, it gets one that the transport answers at once.
 fn primer(first: &Outgoing) -> Option<ClientJsonRpcMessage> {
     let version = match first {
         _ if first.is_initialize() => return None,

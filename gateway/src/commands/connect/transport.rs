@@ -23,8 +23,8 @@ use sse_stream::SseStream;
 use tokio::time::{Instant, sleep};
 
 use super::LARGEST_MESSAGE;
-use super::gateway_client::{Gateway, SESSION, is_passing};
-use super::pending::{Answer, Call, Inbox, Kind};
+use super::gateway_client::{GatewayClient, SESSION, is_transient};
+use super::pending::{Answer, Call, Outcome, PendingRequests};
 use crate::client::endpoint::body_of;
 
 pub const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -44,13 +44,13 @@ type Headers = HashMap<HeaderName, HeaderValue>;
 pub struct Unsent;
 
 #[derive(Clone)]
-pub struct Wire {
-    gateway: Gateway,
-    inbox: Arc<Inbox>,
+pub struct HttpTransport {
+    gateway: GatewayClient,
+    pending: Arc<PendingRequests>,
     has_listened: Arc<AtomicBool>,
 }
 
-impl StreamableHttpClient for Wire {
+impl StreamableHttpClient for HttpTransport {
     type Error = Infallible;
 
     async fn post_message(
@@ -141,7 +141,7 @@ impl StreamableHttpClient for Wire {
                 {
                     return Err(Error::SessionExpired);
                 }
-                Ok(response) if is_passing(&response) => {
+                Ok(response) if is_transient(&response) => {
                     tracing::debug!(status = %response.status(), "cannot listen")
                 }
                 Ok(_) => break,
@@ -154,14 +154,14 @@ impl StreamableHttpClient for Wire {
     }
 }
 
-impl Wire {
-    pub fn new(gateway: Gateway, inbox: Arc<Inbox>) -> Self {
-        Self { gateway, inbox, has_listened: Arc::default() }
+impl HttpTransport {
+    pub fn new(gateway: GatewayClient, pending: Arc<PendingRequests>) -> Self {
+        Self { gateway, pending, has_listened: Arc::default() }
     }
 
     /// Every failure becomes the call's answer, but for a lost session, which rmcp replaces.
     async fn ask(&self, call: &Call, headers: &HeaderMap) -> Result<Reply, Error> {
-        let failed = |answer| reply(self.inbox.refuse(call, answer), None);
+        let failed = |answer| reply(self.pending.refuse(call, answer), None);
         let fail = |kind, message: &str| {
             tracing::warn!("{message}");
             failed(Answer::failure(&call.id, kind, message))
@@ -171,7 +171,7 @@ impl Wire {
         let body = Bytes::copy_from_slice(call.message.as_bytes());
         let response = match self.gateway.send(Method::POST, headers, body, patience).await {
             Ok(response) => response,
-            Err(message) => return fail(Kind::Passing, &message),
+            Err(message) => return fail(Outcome::Transient, &message),
         };
         let status = response.status();
         if status == StatusCode::NOT_FOUND && headers.contains_key(SESSION) {
@@ -181,13 +181,13 @@ impl Wire {
         if status.is_success() && is_event_stream(&response) {
             return Ok(Reply::Sse(self.events(response, Some(call.clone()), true), session));
         }
-        let kind = if is_passing(&response) { Kind::Passing } else { Kind::Final };
+        let kind = if is_transient(&response) { Outcome::Transient } else { Outcome::Final };
         let body = match body_of(response, LARGEST_MESSAGE).await {
             Ok(body) => body,
-            Err(cause) => return fail(Kind::Passing, &self.gateway.broke_off(&cause.to_string())),
+            Err(cause) => return fail(Outcome::Transient, &self.gateway.broke_off(&cause.to_string())),
         };
         if status.is_success() {
-            return match self.inbox.receive(str::from_utf8(&body).unwrap_or_default(), Some(call)).await {
+            return match self.pending.receive(str::from_utf8(&body).unwrap_or_default(), Some(call)).await {
                 Some(shown) => reply(shown, session),
                 None => fail(kind, &self.gateway.broke_off("its reply is no JSON-RPC response to the call")),
             };
@@ -198,10 +198,10 @@ impl Wire {
             return fail(kind, &self.gateway.describe(status));
         }
         let mismatch = status == StatusCode::BAD_REQUEST && error["code"] == -32020;
-        failed(Answer::error(&call.id, if mismatch { Kind::HeaderMismatch } else { kind }, error))
+        failed(Answer::error(&call.id, if mismatch { Outcome::HeaderMismatch } else { kind }, error))
     }
 
-    /// Hands each event's message to the inbox, and leaves rmcp what it needs to resume and to finish.
+    /// Hands each event's message to the pending, and leaves rmcp what it needs to resume and to finish.
     fn events(&self, response: Response, call: Option<Call>, of_a_call: bool) -> BoxedSseResponse {
         let unparsed = Arc::new(AtomicUsize::new(0));
         let counted = Arc::clone(&unparsed);
@@ -212,15 +212,15 @@ impl Wire {
             }
             Ok(chunk)
         });
-        let inbox = Arc::clone(&self.inbox);
+        let pending = Arc::clone(&self.pending);
         let events = SseStream::from_bytes_stream(bytes).then(move |event| {
             unparsed.store(0, Ordering::Relaxed);
-            let (inbox, call) = (Arc::clone(&inbox), call.clone());
+            let (pending, call) = (Arc::clone(&pending), call.clone());
             async move {
                 let mut event = event?;
                 let is_message = matches!(event.event.as_deref(), None | Some("" | "message"));
                 if let Some(text) = event.data.take().filter(|text| is_message && !text.trim().is_empty()) {
-                    event.data = inbox.receive(&text, call.as_ref()).await.map(|shown| shown.to_string());
+                    event.data = pending.receive(&text, call.as_ref()).await.map(|shown| shown.to_string());
                 }
                 // Revisions that put their version in the message have no resumption.
                 let resumable = call.is_none_or(|call| call.message.protocol_version().is_none());

@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::Context as _;
 use toml_edit::{DocumentMut, value};
 
-use crate::config::{ConfigFlag, FILE_NAME, Invalid, Purpose};
+use crate::config::{ConfigFlag, FILE_NAME, Purpose, UsageError};
 use crate::secrets::random_secret;
 
 /// Marks a configuration as ours to edit.
@@ -56,14 +56,14 @@ pub(super) fn prepare(
     if !text.starts_with(HEADING) {
         let fix = "run it with `seatgate serve --config`, or give `dev` another --dir";
         return Err(
-            Invalid::new(format!("{} was not written by `seatgate dev`: {fix}", file.display())).into()
+            UsageError::new(format!("{} was not written by `seatgate dev`: {fix}", file.display())).into()
         );
     }
     let mut config: DocumentMut = text.parse()?;
     config["listen"] = value(listen.to_string());
     let route = config.get_mut("route").and_then(|routes| routes.as_array_of_tables_mut()?.get_mut(0));
     let route = route.ok_or_else(|| {
-        Invalid::new(format!("{} has no [[route]]: add one, or delete the file", file.display()))
+        UsageError::new(format!("{} has no [[route]]: add one, or delete the file", file.display()))
     })?;
     route["upstream"] = value(upstream);
     match profile {

@@ -12,7 +12,7 @@ use seatgate::seat::{Registry, SeatError};
 use secrecy::ExposeSecret;
 
 use crate::client::entry::{Client, entry};
-use crate::config::{DEV_DIR, Invalid, Purpose, seats};
+use crate::config::{DEV_DIR, Purpose, UsageError, seats};
 use crate::secrets::read_secret;
 use crate::server::Server;
 use crate::upstream::http;
@@ -40,12 +40,13 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     if !args.listen.ip().is_loopback() {
-        return Err(
-            Invalid::new("`dev` serves on loopback only: for another address, use `seatgate serve`").into()
-        );
+        return Err(UsageError::new(
+            "`dev` serves on loopback only: for another address, use `seatgate serve`",
+        )
+        .into());
     }
     let upstream = match &args.upstream {
-        Some(url) => http::parse_url(url).map(|_| url.clone()).map_err(Invalid::new)?,
+        Some(url) => http::parse_url(url).map(|_| url.clone()).map_err(UsageError::new)?,
         None => backend::start().await?,
     };
     let dir = std::path::absolute(&args.dir)?;
@@ -98,7 +99,7 @@ async fn mint_missing(registry: &Registry, names: &[&str]) -> anyhow::Result<()>
         return Ok(());
     }
     match registry.mint(missing).await {
-        Err(error @ SeatError::BadName(_)) => Err(Invalid::new(error.to_string()).into()),
+        Err(error @ SeatError::BadName(_)) => Err(UsageError::new(error.to_string()).into()),
         minted => Ok(minted.map(drop)?),
     }
 }

@@ -15,7 +15,7 @@ use tower::{Layer, ServiceExt, service_fn};
 
 use self::steps::{Recorder, Step};
 use crate::assemble::routes::Routes;
-use crate::config::{ConfigFlag, Invalid, Purpose};
+use crate::config::{ConfigFlag, Purpose, UsageError};
 
 const LONGEST_INPUT: u64 = 64 * 1024;
 
@@ -48,7 +48,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let route = routes.all.iter().find(|route| wanted(&route.path)).ok_or_else(|| {
         let paths: Vec<&str> = routes.all.iter().map(|route| route.path.as_str()).collect();
-        Invalid::new(format!("there is no such route: choose among {paths:?}"))
+        UsageError::new(format!("there is no such route: choose among {paths:?}"))
     })?;
 
     let request = Request::post(&route.path)
@@ -89,26 +89,26 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(if refusal.is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn message(args: &Args) -> Result<String, Invalid> {
+fn message(args: &Args) -> Result<String, UsageError> {
     let Some(tool) = &args.tool else { return Ok(r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#.to_owned()) };
     // Kept as text, so that the gate sees repeated keys and long numbers as a client would send them.
     let arguments: &RawValue =
         serde_json::from_str(args.arguments.as_deref().unwrap_or("{}")).map_err(|error| {
-            Invalid::new(format!(r#"--arguments must be JSON, such as '{{"query": "x"}}': {error}"#))
+            UsageError::new(format!(r#"--arguments must be JSON, such as '{{"query": "x"}}': {error}"#))
         })?;
     let params = format!(r#"{{"name":{},"arguments":{arguments}}}"#, json!(tool));
     Ok(format!(r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{params}}}"#))
 }
 
 /// People paste a token with or without the header around it.
-fn authorization() -> Result<HeaderValue, Invalid> {
+fn authorization() -> Result<HeaderValue, UsageError> {
     if stdin().is_terminal() {
         eprintln!("Paste the token, then press Enter and Ctrl-D.");
     }
     let mut text = String::new();
     let read = stdin().take(LONGEST_INPUT).read_to_string(&mut text);
     read.map_err(|error| {
-        Invalid::new(format!("cannot read a token on stdin: {error}; give it as UTF-8 text"))
+        UsageError::new(format!("cannot read a token on stdin: {error}; give it as UTF-8 text"))
     })?;
     let is_label =
         |word: &&str| word.eq_ignore_ascii_case("authorization:") || word.eq_ignore_ascii_case("bearer");
@@ -118,5 +118,5 @@ fn authorization() -> Result<HeaderValue, Invalid> {
         [token] => HeaderValue::try_from(format!("Bearer {token}")).ok(),
         _ => None,
     }
-    .ok_or_else(|| Invalid::new("stdin must hold one token, as in `seatgate explain < NAME.token`"))
+    .ok_or_else(|| UsageError::new("stdin must hold one token, as in `seatgate explain < NAME.token`"))
 }

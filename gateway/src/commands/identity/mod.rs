@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use seatgate::graph::{Error, Grant, Graph, IdentityNode, Migration};
 
-use crate::config::{ConfigFlag, Invalid, Purpose, graph};
+use crate::config::{ConfigFlag, Purpose, UsageError, graph};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -65,7 +65,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let lines = lines.map_err(|error| match error.downcast_ref() {
         None | Some(Error::Unavailable(_) | Error::Collision(_)) => error,
-        Some(_) => Invalid::new(error.to_string()).into(),
+        Some(_) => UsageError::new(error.to_string()).into(),
     })?;
     writeln!(stdout(), "{}", lines.join("\n"))?;
     Ok(ExitCode::SUCCESS)
@@ -111,9 +111,9 @@ fn normalize(
     Ok(changes.iter().map(ToString::to_string).chain([summary]).collect())
 }
 
-fn existing(path: &Path) -> Result<&Path, Invalid> {
+fn existing(path: &Path) -> Result<&Path, UsageError> {
     let missing =
-        || Invalid::new(format!("there is no identity graph at {}: check the path", path.display()));
+        || UsageError::new(format!("there is no identity graph at {}: check the path", path.display()));
     path.exists().then_some(path).ok_or_else(missing)
 }
 

@@ -8,7 +8,7 @@ use seatgate::{PinError, PinnedAccount, UserPins};
 
 use super::existing;
 use crate::config::pins::{self, Place};
-use crate::config::{ConfigFlag, Invalid, Purpose, graph};
+use crate::config::{ConfigFlag, Purpose, UsageError, graph};
 
 const LONGEST_INPUT: u64 = 256 << 20;
 
@@ -51,7 +51,7 @@ pub async fn run(action: &Action, flag: &ConfigFlag, db: Option<&Path>) -> anyho
         }
     };
     lines.map_err(|error| match error.downcast_ref() {
-        Some(PinError::Invalid(cause)) => Invalid::new(cause).into(),
+        Some(PinError::Invalid(cause)) => UsageError::new(cause).into(),
         _ => error,
     })
 }
@@ -79,8 +79,8 @@ fn open(
     Ok((pins, graph, file))
 }
 
-fn existing_store(path: &Path) -> Result<(), Invalid> {
-    let missing = || Invalid::new(format!("there are no user pins at {}: check the path", path.display()));
+fn existing_store(path: &Path) -> Result<(), UsageError> {
+    let missing = || UsageError::new(format!("there are no user pins at {}: check the path", path.display()));
     path.exists().then_some(()).ok_or_else(missing)
 }
 
@@ -124,20 +124,20 @@ async fn unpin_issuer(pins: &UserPins, issuer: &str) -> anyhow::Result<Vec<Strin
 }
 
 fn not_pinned(what: &str) -> anyhow::Error {
-    Invalid::new(format!("there is no pin for {what}: `seatgate identity pins` shows the exact spelling"))
+    UsageError::new(format!("there is no pin for {what}: `seatgate identity pins` shows the exact spelling"))
         .into()
 }
 
-fn read(file: &Path) -> Result<Vec<PinnedAccount>, Invalid> {
+fn read(file: &Path) -> Result<Vec<PinnedAccount>, UsageError> {
     let (name, mut text) = (file.display(), String::new());
     let done = if file == Path::new("-") {
         std::io::stdin().take(LONGEST_INPUT).read_to_string(&mut text)
     } else {
         std::fs::File::open(file).and_then(|file| file.take(LONGEST_INPUT).read_to_string(&mut text))
     };
-    done.map_err(|error| Invalid::new(format!("cannot read {name} as UTF-8 text: {error}")))?;
+    done.map_err(|error| UsageError::new(format!("cannot read {name} as UTF-8 text: {error}")))?;
     serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
-        Invalid::new(format!("{name}: {error}; write a list as `seatgate identity pins --json` prints it"))
+        UsageError::new(format!("{name}: {error}; write a list as `seatgate identity pins --json` prints it"))
     })
 }
 

@@ -8,11 +8,11 @@ use serde::de::DeserializeOwned;
 
 use crate::client::endpoint::Endpoint;
 use crate::client::provider::{printable, send};
-use crate::config::Invalid;
+use crate::config::UsageError;
 
 const MOST_SERVERS: usize = 16;
 
-pub struct Found {
+pub struct Discovered {
     pub resource: String,
     pub server: Server,
     scopes: Vec<String>,
@@ -40,7 +40,7 @@ struct Resource {
     scopes_supported: Vec<String>,
 }
 
-pub async fn discover(gateway: &Endpoint, issuer: Option<&str>) -> anyhow::Result<Found> {
+pub async fn discover(gateway: &Endpoint, issuer: Option<&str>) -> anyhow::Result<Discovered> {
     let challenge = challenge(gateway).await?;
     let (origin, path) = split(gateway);
     let bare = format!("{origin}/.well-known/oauth-protected-resource");
@@ -58,10 +58,10 @@ pub async fn discover(gateway: &Endpoint, issuer: Option<&str>) -> anyhow::Resul
     let scopes = parameter(&challenge, "scope")
         .map_or(metadata.scopes_supported, |scopes| scopes.split_whitespace().map(str::to_owned).collect());
     let server = choose(&metadata.authorization_servers, issuer).await?;
-    Ok(Found { resource: metadata.resource, server, scopes })
+    Ok(Discovered { resource: metadata.resource, server, scopes })
 }
 
-impl Found {
+impl Discovered {
     /// The gateway's, and those for which providers give a refresh token.
     pub fn usual_scopes(&self) -> Vec<String> {
         let offered = self.server.scopes_supported.iter().flatten();
@@ -124,7 +124,7 @@ async fn choose(issuers: &[String], wanted: Option<&str>) -> anyhow::Result<Serv
     match (servers.pop(), failure) {
         (Some(server), _) if servers.is_empty() => Ok(server),
         (None, Some(failure)) => Err(failure),
-        _ => bail!(Invalid::new(format!("pass --issuer with one of: {}", printable(&issuers.join(", "))))),
+        _ => bail!(UsageError::new(format!("pass --issuer with one of: {}", printable(&issuers.join(", "))))),
     }
 }
 

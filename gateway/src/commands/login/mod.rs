@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::client::endpoint::{Endpoint, body_of};
 use crate::client::login::{Login, LoginDir};
 use crate::client::provider::{LARGEST_ANSWER, Provider, TIMEOUT, printable};
-use crate::config::Invalid;
+use crate::config::UsageError;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,7 +45,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let gateway = Endpoint::parse(&args.url).map_err(Invalid::new)?;
+    let gateway = Endpoint::parse(&args.url).map_err(UsageError::new)?;
     let store = args.dir.store(&gateway)?;
     // Before anyone types a password, find out whether the result can be kept.
     drop(store.lock().await?);

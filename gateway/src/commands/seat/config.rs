@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use seatgate::seat::SeatError;
 
 use crate::client::endpoint::Endpoint;
-use crate::config::{ConfigFlag, Invalid, Purpose, Route, seats};
+use crate::config::{ConfigFlag, Purpose, Route, UsageError, seats};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,7 +54,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 pub fn choose_route<'a>(
     routes: impl Iterator<Item = (usize, &'a Route)>,
     path: Option<&str>,
-) -> Result<(usize, &'a Route), Invalid> {
+) -> Result<(usize, &'a Route), UsageError> {
     let routes: Vec<_> = routes.collect();
     let is_named = |route: &Route| {
         path.is_none_or(|path| path.trim_end_matches('/') == route.path.trim_end_matches('/'))
@@ -62,10 +62,10 @@ pub fn choose_route<'a>(
     let mut named = routes.iter().filter(|(_, route)| is_named(route));
     match (named.next(), named.next()) {
         (Some(&only), None) => Ok(only),
-        _ if routes.is_empty() => Err(Invalid::new("no [[route]] fits: add one, or check its `accept`")),
+        _ if routes.is_empty() => Err(UsageError::new("no [[route]] fits: add one, or check its `accept`")),
         _ => {
             let paths: Vec<&str> = routes.iter().map(|(_, route)| route.path.as_str()).collect();
-            Err(Invalid::new(format!("pass --route with one of: {}", paths.join(", "))))
+            Err(UsageError::new(format!("pass --route with one of: {}", paths.join(", "))))
         }
     }
 }

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use seatgate::seat::{Minted, SeatError};
 
-use crate::config::{ConfigFlag, Invalid, Purpose, seats};
+use crate::config::{ConfigFlag, Purpose, UsageError, seats};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -72,7 +72,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         _ => &[],
     };
     if names.iter().any(|name| name.trim().starts_with("sgs_")) {
-        return Err(Invalid::new("that is a token: give the seat's name, which `seat list` shows").into());
+        return Err(UsageError::new("that is a token: give the seat's name, which `seat list` shows").into());
     }
     let (config, mut cx) = config.load(Purpose::Run)?;
     let registry = seats::registry(&config, &mut cx)?;
@@ -84,7 +84,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Operation::List { json, .. } => list::report(&registry, json).await,
     };
     let report = report.map_err(|error| match error {
-        SeatError::BadName(_) => Invalid::new(error.to_string()).into(),
+        SeatError::BadName(_) => UsageError::new(error.to_string()).into(),
         SeatError::WrongPlane(..) => cx.error("seats.plane", error).into(),
         _ => anyhow::Error::from(error),
     })?;

@@ -19,7 +19,7 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::Invalid;
+use crate::config::UsageError;
 
 const SOURCE_VARIABLE: &str = "SEATGATE_IDENTITY_SOURCE";
 const PASSED_ON: [Signal; 6] =
@@ -41,7 +41,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (guard, limits) = args.settings.load()?;
-    let caller = Caller::resolve().await.map_err(|error| Invalid::new(error.to_string()))?;
+    let caller = Caller::resolve().await.map_err(|error| UsageError::new(error.to_string()))?;
     // Before the server exists, so that no signal ends us and leaves it behind.
     let mut signals = pin!(signals(&PASSED_ON)?);
     let mut child = start(&args.command, &caller)?;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use seatgate::{AntiSpoofLayer, ConfigError, GuardMode, Limits};
 
 use crate::commands::seat::config::choose_route;
-use crate::config::{ConfigFlag, Invalid, Purpose};
+use crate::config::{ConfigFlag, Purpose, UsageError};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -34,9 +34,9 @@ pub struct Flags {
 
 impl Flags {
     /// A configuration is never looked for: one in the client's working folder could turn the guard off.
-    pub fn load(&self) -> Result<(AntiSpoofLayer, Limits), Invalid> {
+    pub fn load(&self) -> Result<(AntiSpoofLayer, Limits), UsageError> {
         if self.config.is_none() {
-            return self.of_flags().map_err(|error| Invalid::new(error.to_string()));
+            return self.of_flags().map_err(|error| UsageError::new(error.to_string()));
         }
         let (config, mut cx) = ConfigFlag { config: self.config.clone() }.load(Purpose::Check)?;
         let limits = config.limits.on_bodies(&mut cx)?;
@@ -45,7 +45,7 @@ impl Flags {
         }
         let (index, route) = choose_route(config.route.iter().enumerate(), self.route.as_deref())?;
         let guard = route.guard.layer();
-        Ok((guard.map_err(|error| cx.blame(&format!("route.{index}.guard"), error))?, limits))
+        Ok((guard.map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?, limits))
     }
 
     fn of_flags(&self) -> Result<(AntiSpoofLayer, Limits), ConfigError> {

@@ -6,12 +6,12 @@ use seatgate::{AssertionKeys, AssertionLayer};
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 
-use crate::config::{Config, Context, Invalid, Span};
+use crate::config::{Config, Context, HumanDuration, UsageError};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Assertion {
-    lifetime: Option<Span>,
+    lifetime: Option<HumanDuration>,
     secret_file: Option<PathBuf>,
     secret_env: Option<String>,
     overlap_secret_file: Option<PathBuf>,
@@ -23,7 +23,7 @@ pub(super) fn layer(
     config: &Config,
     index: usize,
     cx: &mut Context,
-) -> Result<Option<AssertionLayer>, Invalid> {
+) -> Result<Option<AssertionLayer>, UsageError> {
     let (route, place) = (&config.route[index], format!("route.{index}"));
     if config.assertion.is_some() && !config.route.iter().any(|route| route.assertion) {
         return Err(cx.error("assertion", "no route is signed: add assertion = true to a [[route]]"));
@@ -39,15 +39,15 @@ pub(super) fn layer(
     let upstream = route.upstream.trim().split(['?', '#']).next().unwrap_or_default();
     let audience = route.assertion_audience.as_deref().unwrap_or(upstream);
     let mut layer = AssertionLayer::new(settings.keys(config, cx)?, &config.public_url(), audience)
-        .map_err(|error| cx.blame(&place, error))?;
-    if let Some(Span(lifetime)) = settings.lifetime {
-        layer = layer.lifetime(lifetime).map_err(|error| cx.blame("assertion", error))?;
+        .map_err(|error| cx.locate_error(&place, error))?;
+    if let Some(HumanDuration(lifetime)) = settings.lifetime {
+        layer = layer.lifetime(lifetime).map_err(|error| cx.locate_error("assertion", error))?;
     }
     Ok(Some(layer))
 }
 
 impl Assertion {
-    fn keys(&self, config: &Config, cx: &mut Context) -> Result<AssertionKeys, Invalid> {
+    fn keys(&self, config: &Config, cx: &mut Context) -> Result<AssertionKeys, UsageError> {
         let own = cx.key("assertion.secret", self.secret_file.as_deref(), self.secret_env.as_deref())?;
         if own.is_none() && config.secret_file.is_none() && config.secret_env.is_none() {
             let fix = "set secret_file, so that it survives a restart and replicas agree on it";
@@ -60,6 +60,6 @@ impl Assertion {
             .and_then(|keys| {
                 overlap.iter().try_fold(keys, |keys, secret| keys.overlap(secret.expose_secret()))
             })
-            .map_err(|error| cx.blame("assertion", error))
+            .map_err(|error| cx.locate_error("assertion", error))
     }
 }

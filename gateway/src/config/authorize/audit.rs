@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use seatgate::AuditLog;
 use serde::Deserialize;
 
-use crate::config::{Config, Context, Invalid, Purpose};
+use crate::config::{Config, Context, Purpose, UsageError};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -14,7 +14,7 @@ pub struct Audit {
 }
 
 /// The log that every route writes to. A reload keeps it while its path stays the same.
-pub fn audit_log(config: &Config, cx: &mut Context) -> Result<Option<AuditLog>, Invalid> {
+pub fn audit_log(config: &Config, cx: &mut Context) -> Result<Option<AuditLog>, UsageError> {
     let Some(Audit { path }) = &config.audit else { return Ok(None) };
     let file = (path != Path::new("-")).then(|| cx.path(path));
     if path.as_os_str().is_empty() || file.as_deref().is_some_and(Path::is_dir) {
@@ -32,7 +32,7 @@ pub fn audit_log(config: &Config, cx: &mut Context) -> Result<Option<AuditLog>, 
     }
     let open = |cx: &mut Context| {
         let log = file.as_ref().map_or_else(|| AuditLog::new(std::io::stdout()), AuditLog::open);
-        log.map_err(|error| cx.blame("audit", error))
+        log.map_err(|error| cx.locate_error("audit", error))
     };
     cx.reuse(&file, open).map(Some)
 }

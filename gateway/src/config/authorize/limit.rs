@@ -3,14 +3,14 @@
 use seatgate::{ConfigError, RateLimit, RateLimitLayer};
 use serde::Deserialize;
 
-use crate::config::{Config, Context, Invalid, Purpose, Span, seats};
+use crate::config::{Config, Context, HumanDuration, Purpose, UsageError, seats};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Limit {
     tools: Option<Vec<String>>,
     requests: u32,
-    per: Span,
+    per: HumanDuration,
     #[serde(default)]
     per_tool: bool,
 }
@@ -20,7 +20,7 @@ pub(super) fn layer(
     config: &Config,
     index: usize,
     cx: &mut Context,
-) -> Result<Option<RateLimitLayer>, Invalid> {
+) -> Result<Option<RateLimitLayer>, UsageError> {
     let route = &config.route[index];
     if route.limit.is_empty() {
         return Ok(None);
@@ -29,7 +29,9 @@ pub(super) fn layer(
     let mut limits = Vec::new();
     for (number, limit) in route.limit.iter().enumerate() {
         let place = format!("route.{index}.limit.{number}");
-        limits.push(cx.reuse((path, limit), |cx| limit.build().map_err(|error| cx.blame(&place, error)))?);
+        limits.push(
+            cx.reuse((path, limit), |cx| limit.build().map_err(|error| cx.locate_error(&place, error)))?,
+        );
     }
     let layer = RateLimitLayer::new(path, limits);
     // `explain` must not spend the caller's real allowance.

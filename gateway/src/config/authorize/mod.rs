@@ -12,7 +12,7 @@ pub use audit::{Audit, audit_log};
 pub use limit::Limit;
 pub use rule::Rule;
 
-use super::{Config, Context, Invalid};
+use super::{Config, Context, UsageError};
 
 /// Adds these settings to the gate of `config.route[index]`.
 pub fn extend(
@@ -20,7 +20,7 @@ pub fn extend(
     config: &Config,
     index: usize,
     cx: &mut Context,
-) -> Result<GateBuilder, Invalid> {
+) -> Result<GateBuilder, UsageError> {
     if let Some(rules) = rule::rules(config, index, cx)? {
         gate = gate.policy(rules);
     }

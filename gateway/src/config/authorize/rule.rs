@@ -3,7 +3,7 @@
 use seatgate::{ConfigError, Rules};
 use serde::Deserialize;
 
-use crate::config::{Config, Context, Invalid, providers, seats};
+use crate::config::{Config, Context, UsageError, providers, seats};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -38,7 +38,7 @@ impl Rule {
 }
 
 /// The policy of `config.route[index]`, if it has rules.
-pub(super) fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<Option<Rules>, Invalid> {
+pub(super) fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<Option<Rules>, UsageError> {
     let route = &config.route[index];
     if route.rule.is_empty() {
         return Ok(None);
@@ -53,7 +53,7 @@ pub(super) fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<O
         if let Some(names) = &rule.sources {
             check_sources(names, &place, config, cx)?;
         }
-        rules.push(rule.compile().map_err(|error| cx.blame(&place, error))?);
+        rules.push(rule.compile().map_err(|error| cx.locate_error(&place, error))?);
     }
     Ok(Some(Rules::new(rules)))
 }
@@ -86,7 +86,7 @@ impl Rule {
 }
 
 /// A deny rule for a misspelt source would deny nobody.
-fn check_sources(names: &[String], place: &str, config: &Config, cx: &mut Context) -> Result<(), Invalid> {
+fn check_sources(names: &[String], place: &str, config: &Config, cx: &mut Context) -> Result<(), UsageError> {
     let sources = [seats::sources(config, cx)?, providers::sources(config, cx)?].concat();
     let known: Vec<&str> = sources.iter().map(|source| source.name()).collect();
     names.iter().find(|name| !known.contains(&name.trim())).map_or(Ok(()), |name| {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use seatgate::{Admission, Allowlist, ProviderSettings, Source, Verifier};
 
-use crate::config::{Context, Invalid, Span};
+use crate::config::{Context, HumanDuration, UsageError};
 
 /// Declares a table with the common keys after its own. Serde's `flatten` would lose the line of an error
 /// and the list of valid keys.
@@ -17,9 +17,9 @@ macro_rules! provider_table {
             ca_file: Option<std::path::PathBuf>,
             #[serde(default)]
             allow_http: bool,
-            timeout: Option<$crate::config::Span>,
-            cache_ttl: Option<$crate::config::Span>,
-            stale_grace: Option<$crate::config::Span>,
+            timeout: Option<$crate::config::HumanDuration>,
+            cache_ttl: Option<$crate::config::HumanDuration>,
+            stale_grace: Option<$crate::config::HumanDuration>,
             rejections_per_minute: Option<u32>,
             allow_users: Option<Vec<String>>,
             allow_groups: Option<Vec<String>>,
@@ -32,11 +32,11 @@ macro_rules! provider_table {
         impl $name {
             /// Everything that the verifier is made from. Who may enter can change without losing its cache.
             fn verifier_key(&self) -> String {
-                [$(format!("{:?}", self.$field),)* format!("{:?}", self.link())].join(" ")
+                [$(format!("{:?}", self.$field),)* format!("{:?}", self.http())].join(" ")
             }
 
-            fn link(&self) -> super::common::Link {
-                super::common::Link {
+            fn http(&self) -> super::common::HttpSettings {
+                super::common::HttpSettings {
                     ca_file: self.ca_file.clone(),
                     allow_http: self.allow_http,
                     timeout: self.timeout,
@@ -46,8 +46,8 @@ macro_rules! provider_table {
                 }
             }
 
-            fn entry(&self) -> super::common::Entry<'_> {
-                super::common::Entry {
+            fn admission(&self) -> super::common::AdmissionSettings<'_> {
+                super::common::AdmissionSettings {
                     users: self.allow_users.as_deref(),
                     groups: self.allow_groups.as_deref(),
                     clients: self.allow_clients.as_deref(),
@@ -63,17 +63,17 @@ pub(super) use provider_table;
 
 /// How the provider is reached.
 #[derive(Debug)]
-pub struct Link {
+pub struct HttpSettings {
     pub ca_file: Option<PathBuf>,
     pub allow_http: bool,
-    pub timeout: Option<Span>,
-    pub cache_ttl: Option<Span>,
-    pub stale_grace: Option<Span>,
+    pub timeout: Option<HumanDuration>,
+    pub cache_ttl: Option<HumanDuration>,
+    pub stale_grace: Option<HumanDuration>,
     pub rejections_per_minute: Option<u32>,
 }
 
 /// Who may enter, and under what name.
-pub struct Entry<'a> {
+pub struct AdmissionSettings<'a> {
     pub users: Option<&'a [String]>,
     pub groups: Option<&'a [String]>,
     pub clients: Option<&'a [String]>,
@@ -83,8 +83,8 @@ pub struct Entry<'a> {
     pub prefix: &'a str,
 }
 
-impl Link {
-    pub fn settings(&self, place: &str, cx: &mut Context) -> Result<ProviderSettings, Invalid> {
+impl HttpSettings {
+    pub fn settings(&self, place: &str, cx: &mut Context) -> Result<ProviderSettings, UsageError> {
         let mut settings = ProviderSettings::default();
         settings.ca_pem =
             self.ca_file.as_ref().map(|path| cx.text(&format!("{place}.ca_file"), path)).transpose()?;
@@ -97,7 +97,7 @@ impl Link {
     }
 }
 
-impl Entry<'_> {
+impl AdmissionSettings<'_> {
     pub fn is_unset(&self) -> bool {
         self.users.or(self.groups).or(self.clients).is_none()
             && self.claims.is_none()
@@ -111,7 +111,7 @@ impl Entry<'_> {
         verifier: impl Verifier,
         place: &str,
         cx: &Context,
-    ) -> Result<Source, Invalid> {
+    ) -> Result<Source, UsageError> {
         let allowlist = (!self.is_unset()).then(|| self.allowlist(name, place, cx)).transpose()?;
         if verifier.is_public() && !allowlist.as_ref().is_some_and(Admission::says_who_may_enter) {
             let fix = "say who may enter in allow_users, allow_groups or an issuer's require_claims, or set \
@@ -128,7 +128,7 @@ impl Entry<'_> {
             .fold(Source::new(name, verifier).user_prefix(self.prefix), Source::admission))
     }
 
-    fn allowlist(&self, name: &str, place: &str, cx: &Context) -> Result<Allowlist, Invalid> {
+    fn allowlist(&self, name: &str, place: &str, cx: &Context) -> Result<Allowlist, UsageError> {
         let [users, groups, clients] = [self.users, self.groups, self.clients].map(Option::unwrap_or_default);
         let claims = self.claims.as_deref().unwrap_or_default();
         let has_people = !users.is_empty() || !groups.is_empty();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use toml::{Table, toml};
 
-use crate::config::Invalid;
+use crate::config::UsageError;
 
 const MODES: &str = "oidc, gitlab-pat, github-pat, local-bearer or seat-token";
 const PIN: &str = "NEO_AUTH_PIN_FIRST_PROVIDER_SUBJECT";
@@ -12,13 +12,13 @@ const PIN: &str = "NEO_AUTH_PIN_FIRST_PROVIDER_SUBJECT";
 const NARROWING: [&str; 6] = ["ALLOW", "DENY", "DENIED", "BLOCK", "REQUIRE", "_PIN_"];
 
 /// The configuration that Memory Core's variables describe, as TOML. Secrets stay in their variables.
-pub fn from_environment() -> Result<Option<String>, Invalid> {
+pub fn from_environment() -> Result<Option<String>, UsageError> {
     let mut env = Variables::read()?;
     let Some(upstream) = env.take("SEATGATE_UPSTREAM") else { return Ok(None) };
     let mut route = toml! { path = "/mcp" upstream = upstream profile = "memory-core" };
     if let Some(tenants) = env.take("SEATGATE_TENANTS") {
         if !matches!(tenants.as_str(), "private" | "shared") {
-            return Err(Invalid::new(format!(
+            return Err(UsageError::new(format!(
                 "SEATGATE_TENANTS is {tenants:?}: set it to private or shared"
             )));
         }
@@ -52,13 +52,13 @@ pub fn from_environment() -> Result<Option<String>, Invalid> {
         }
         "local-bearer" => config.insert("local_bearer".into(), local(&mut env)?.into()),
         "seat-token" => config.insert("seats".into(), seats(&mut env).into()),
-        _ => return Err(Invalid::new(format!("NEO_AUTH_MODE is {mode:?}: set it to {MODES}"))),
+        _ => return Err(UsageError::new(format!("NEO_AUTH_MODE is {mode:?}: set it to {MODES}"))),
     };
     env.report_the_rest(&mode)?;
     Ok(Some(config.to_string()))
 }
 
-fn oidc(env: &mut Variables) -> Result<Table, Invalid> {
+fn oidc(env: &mut Variables) -> Result<Table, UsageError> {
     let mut table = toml! { validate = "introspect" client_auth = "form" adopt_issuer = true };
     let issuer = match env.take("NEO_AUTH_ISSUER_URL") {
         Some(issuer) => issuer,
@@ -73,7 +73,7 @@ fn oidc(env: &mut Variables) -> Result<Table, Invalid> {
     };
     table.insert("issuer".into(), issuer.into());
     let client = env.take("NEO_OAUTH_CLIENT_ID").ok_or_else(|| {
-        Invalid::new("introspection needs a client: set NEO_OAUTH_CLIENT_ID and NEO_OAUTH_CLIENT_SECRET")
+        UsageError::new("introspection needs a client: set NEO_OAUTH_CLIENT_ID and NEO_OAUTH_CLIENT_SECRET")
     })?;
     table.insert("client_id".into(), client.into());
     if env.take("NEO_OAUTH_CLIENT_SECRET").is_some() {
@@ -82,10 +82,10 @@ fn oidc(env: &mut Variables) -> Result<Table, Invalid> {
     common(env, table)
 }
 
-fn keycloak_realm(env: &mut Variables) -> Result<String, Invalid> {
+fn keycloak_realm(env: &mut Variables) -> Result<String, UsageError> {
     let host = env.take("NEO_AUTH_HOST").ok_or_else(|| {
         let fix = format!("set NEO_AUTH_ISSUER_URL or NEO_AUTH_HOST, or set NEO_AUTH_MODE to {MODES}");
-        Invalid::new(format!("there is no credential source, so nobody could enter: {fix}"))
+        UsageError::new(format!("there is no credential source, so nobody could enter: {fix}"))
     })?;
     let base = if host.contains("://") {
         host
@@ -95,13 +95,13 @@ fn keycloak_realm(env: &mut Variables) -> Result<String, Invalid> {
     };
     // Parsing drops a default port, as Keycloak does in its issuer.
     let base = url::Url::parse(&base).map_err(|_| {
-        Invalid::new("NEO_AUTH_HOST and NEO_AUTH_PORT make no URL: give a host name and a port")
+        UsageError::new("NEO_AUTH_HOST and NEO_AUTH_PORT make no URL: give a host name and a port")
     })?;
     let realm = env.take("NEO_AUTH_REALM").unwrap_or_else(|| "master".into());
     Ok(format!("{}/realms/{realm}", base.as_str().trim_end_matches('/')))
 }
 
-fn forge(env: &mut Variables, url: &str, pins_by_default: bool) -> Result<Table, Invalid> {
+fn forge(env: &mut Variables, url: &str, pins_by_default: bool) -> Result<Table, UsageError> {
     let mut table = Table::new();
     env.copy(url, &mut table, "url");
     for (name, key, unit) in [
@@ -113,7 +113,7 @@ fn forge(env: &mut Variables, url: &str, pins_by_default: bool) -> Result<Table,
     }
     let table = common(env, table)?;
     if env.flag(PIN)?.unwrap_or(pins_by_default && !table.contains_key("allow_users")) {
-        return Err(Invalid::new(format!(
+        return Err(UsageError::new(format!(
             "{PIN} is on, as it is by default for github-pat, and ignoring it would admit more callers: set it to \
              false, and name who may enter in NEO_AUTH_ALLOWED_USERS"
         )));
@@ -121,7 +121,7 @@ fn forge(env: &mut Variables, url: &str, pins_by_default: bool) -> Result<Table,
     Ok(table)
 }
 
-fn common(env: &mut Variables, mut table: Table) -> Result<Table, Invalid> {
+fn common(env: &mut Variables, mut table: Table) -> Result<Table, UsageError> {
     env.copy_list("NEO_AUTH_ALLOWED_USERS", &mut table, "allow_users");
     env.copy_list("NEO_AUTH_ALLOWED_CLIENT_IDS", &mut table, "allow_clients");
     env.copy("SEATGATE_CA_FILE", &mut table, "ca_file");
@@ -133,9 +133,9 @@ fn common(env: &mut Variables, mut table: Table) -> Result<Table, Invalid> {
     Ok(table)
 }
 
-fn local(env: &mut Variables) -> Result<Table, Invalid> {
+fn local(env: &mut Variables) -> Result<Table, UsageError> {
     env.take("NEO_AUTH_LOCAL_BEARER_TOKEN")
-        .ok_or_else(|| Invalid::new("local-bearer needs its token: set NEO_AUTH_LOCAL_BEARER_TOKEN"))?;
+        .ok_or_else(|| UsageError::new("local-bearer needs its token: set NEO_AUTH_LOCAL_BEARER_TOKEN"))?;
     // Behind a gateway, Memory Core serves nobody without a name.
     let user = env.take("NEO_AGENT_IDENTITY").unwrap_or_else(|| "local".into());
     Ok(toml! { token_env = "NEO_AUTH_LOCAL_BEARER_TOKEN" user = user })
@@ -153,13 +153,13 @@ fn seats(env: &mut Variables) -> Table {
 struct Variables(BTreeMap<String, String>);
 
 impl Variables {
-    fn read() -> Result<Self, Invalid> {
+    fn read() -> Result<Self, UsageError> {
         let mut variables = BTreeMap::new();
         for (name, value) in std::env::vars_os() {
             let name = name.to_string_lossy().into_owned();
             if name.starts_with("NEO_") || name.starts_with("SEATGATE_") {
                 let value =
-                    value.to_str().ok_or_else(|| Invalid::new(format!("{name} is not UTF-8 text")))?;
+                    value.to_str().ok_or_else(|| UsageError::new(format!("{name} is not UTF-8 text")))?;
                 variables.insert(name, value.trim().to_owned());
             }
         }
@@ -182,22 +182,23 @@ impl Variables {
         }
     }
 
-    fn number(&mut self, name: &str) -> Result<Option<u32>, Invalid> {
-        let parse =
-            |text: String| text.parse().map_err(|_| Invalid::new(format!("{name} must be a whole number")));
-        self.take(name).map(parse).transpose()
-    }
-
-    fn flag(&mut self, name: &str) -> Result<Option<bool>, Invalid> {
-        let parse = |text: String| match text.to_ascii_lowercase().as_str() {
-            "true" | "yes" | "on" | "1" => Ok(true),
-            "false" | "no" | "off" | "0" => Ok(false),
-            _ => Err(Invalid::new(format!("{name} must be true or false"))),
+    fn number(&mut self, name: &str) -> Result<Option<u32>, UsageError> {
+        let parse = |text: String| {
+            text.parse().map_err(|_| UsageError::new(format!("{name} must be a whole number")))
         };
         self.take(name).map(parse).transpose()
     }
 
-    fn report_the_rest(mut self, mode: &str) -> Result<(), Invalid> {
+    fn flag(&mut self, name: &str) -> Result<Option<bool>, UsageError> {
+        let parse = |text: String| match text.to_ascii_lowercase().as_str() {
+            "true" | "yes" | "on" | "1" => Ok(true),
+            "false" | "no" | "off" | "0" => Ok(false),
+            _ => Err(UsageError::new(format!("{name} must be true or false"))),
+        };
+        self.take(name).map(parse).transpose()
+    }
+
+    fn report_the_rest(mut self, mode: &str) -> Result<(), UsageError> {
         if self.0.contains_key(PIN) && self.flag(PIN)? == Some(true) {
             self.0.insert(PIN.into(), "true".into());
         }
@@ -205,7 +206,7 @@ impl Variables {
             self.0.keys().filter(|name| name.starts_with("NEO_AUTH_") || name.starts_with("NEO_OAUTH_"))
         {
             if NARROWING.iter().any(|word| name.contains(word)) {
-                return Err(Invalid::new(format!(
+                return Err(UsageError::new(format!(
                     "{name} is not honoured in {mode} mode, and ignoring it could admit more callers: unset it, \
                      or write a seatgate.toml"
                 )));

@@ -6,7 +6,7 @@ use seatgate::{LocalBearerVerifier, Source};
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 
-use crate::config::{Config, Context, Invalid};
+use crate::config::{Config, Context, UsageError};
 
 const NAME: &str = "local";
 const PLACE: &str = "local_bearer";
@@ -22,7 +22,7 @@ pub struct LocalBearer {
 }
 
 impl LocalBearer {
-    pub(super) fn source(&self, config: &Config, cx: &mut Context) -> Result<Source, Invalid> {
+    pub(super) fn source(&self, config: &Config, cx: &mut Context) -> Result<Source, UsageError> {
         if !config.listen.ip().is_loopback() {
             let fix = r#"set listen = "127.0.0.1:8080", or give each caller a seat"#;
             return Err(cx.error(PLACE, format!("a local bearer token is for loopback only: {fix}")));
@@ -37,7 +37,7 @@ impl LocalBearer {
             .ok_or_else(|| cx.error(PLACE, "there is no token: add token_file or token_env"))?;
         let verifier = LocalBearerVerifier::new(token.expose_secret())
             .and_then(|verifier| self.user.iter().try_fold(verifier, |verifier, user| verifier.user(user)))
-            .map_err(|error| cx.blame(PLACE, error))?;
+            .map_err(|error| cx.locate_error(PLACE, error))?;
         Ok(Source::new(NAME, verifier).user_prefix(&self.user_prefix))
     }
 }

@@ -12,9 +12,9 @@ pub use self::drop_in::from_environment;
 pub use self::forge::Forge;
 pub use self::local::LocalBearer;
 pub use self::oidc::Oidc;
-use super::{Config, Context, Invalid, seats};
+use super::{Config, Context, UsageError, seats};
 
-pub fn sources(config: &Config, cx: &mut Context) -> Result<Vec<Source>, Invalid> {
+pub fn sources(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageError> {
     let mut tables = Vec::new();
     for (index, oidc) in config.oidc.iter().enumerate() {
         let place = format!("oidc.{index}");
@@ -34,12 +34,12 @@ pub fn sources(config: &Config, cx: &mut Context) -> Result<Vec<Source>, Invalid
 }
 
 /// Adds the sources one by one, so that a clash of names is reported in the table that brings it.
-fn check_apart(tables: &[(Source, String)], config: &Config, cx: &mut Context) -> Result<(), Invalid> {
+fn check_apart(tables: &[(Source, String)], config: &Config, cx: &mut Context) -> Result<(), UsageError> {
     let mut all = seats::sources(config, cx)?;
     for (source, place) in tables {
         all.push(source.clone());
         let sources = Sources::new(all.clone()).shared_names(config.shared_names).accept([source.name()]);
-        AuthenticateLayer::from_sources(sources).map_err(|error| cx.blame(place, error))?;
+        AuthenticateLayer::from_sources(sources).map_err(|error| cx.locate_error(place, error))?;
     }
     Ok(())
 }

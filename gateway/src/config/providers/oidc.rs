@@ -7,8 +7,8 @@ use seatgate::{ClientAuth, OidcBuilder, OidcVerifier, Source, Validation};
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 
-use super::common::{Entry, provider_table};
-use crate::config::{Config, Context, Invalid, Span};
+use super::common::{AdmissionSettings, provider_table};
+use crate::config::{Config, Context, HumanDuration, UsageError};
 use crate::secrets::read_secret;
 
 provider_table! {
@@ -23,7 +23,7 @@ provider_table! {
         discovery_url: Option<String>,
         jwks_url: Option<String>,
         jwks_file: Option<PathBuf>,
-        jwks_refresh: Option<Span>,
+        jwks_refresh: Option<HumanDuration>,
         bearer_file: Option<PathBuf>,
         bearer_env: Option<String>,
         introspection_url: Option<String>,
@@ -51,7 +51,12 @@ pub(super) enum Claims {
 }
 
 impl Oidc {
-    pub(super) fn source(&self, place: &str, config: &Config, cx: &mut Context) -> Result<Source, Invalid> {
+    pub(super) fn source(
+        &self,
+        place: &str,
+        config: &Config,
+        cx: &mut Context,
+    ) -> Result<Source, UsageError> {
         if self.name.is_empty() || self.name == "seats" {
             let message = r#"this name cannot be an issuer's: choose another, such as "company""#;
             return Err(cx.error(&format!("{place}.name"), message));
@@ -66,10 +71,10 @@ impl Oidc {
         }
         let verifier = cx.reuse((self.verifier_key(), &audiences), |cx| {
             let builder = self.credentials(self.builder(&audiences, place, cx)?, place, cx)?;
-            builder.build().map_err(|error| cx.blame(place, error))
+            builder.build().map_err(|error| cx.locate_error(place, error))
         })?;
         let claims = self.require_claims.as_ref().map(|claims| required(claims, place, cx)).transpose()?;
-        Entry { claims, ..self.entry() }.apply(&self.name, verifier, place, cx)
+        AdmissionSettings { claims, ..self.admission() }.apply(&self.name, verifier, place, cx)
     }
 
     fn builder(
@@ -77,7 +82,7 @@ impl Oidc {
         audiences: &BTreeSet<String>,
         place: &str,
         cx: &mut Context,
-    ) -> Result<OidcBuilder, Invalid> {
+    ) -> Result<OidcBuilder, UsageError> {
         let jwks =
             self.jwks_file.as_ref().map(|path| cx.text(&format!("{place}.jwks_file"), path)).transpose()?;
         let mut builder = OidcVerifier::builder(&self.issuer, audiences)
@@ -86,7 +91,7 @@ impl Oidc {
             .service_clients(&self.service_clients)
             .assume_email_verified(self.assume_email_verified)
             .keep_claims(self.require_claims.iter().flat_map(BTreeMap::keys))
-            .settings(self.link().settings(place, cx)?);
+            .settings(self.http().settings(place, cx)?);
         builder = self.discovery_url.iter().fold(builder, OidcBuilder::discovery_url);
         builder = self.jwks_url.iter().fold(builder, OidcBuilder::jwks_url);
         builder = jwks.into_iter().fold(builder, OidcBuilder::jwks);
@@ -104,7 +109,7 @@ impl Oidc {
         mut builder: OidcBuilder,
         place: &str,
         cx: &mut Context,
-    ) -> Result<OidcBuilder, Invalid> {
+    ) -> Result<OidcBuilder, UsageError> {
         let (file, env) = (self.bearer_file.as_deref(), self.bearer_env.as_deref());
         if let (Some(file), None) = (file, env) {
             // The verifier follows this file by itself, so a renewed token costs it neither keys nor cache.
@@ -139,7 +144,7 @@ fn required<'a>(
     claims: &'a BTreeMap<String, toml::Value>,
     place: &str,
     cx: &Context,
-) -> Result<Vec<(&'a str, Vec<String>)>, Invalid> {
+) -> Result<Vec<(&'a str, Vec<String>)>, UsageError> {
     let text = |value: &toml::Value| match value {
         toml::Value::String(text) if !text.trim().is_empty() => Some(text.clone()),
         toml::Value::Integer(0..) | toml::Value::Boolean(_) => Some(value.to_string()),

@@ -9,7 +9,7 @@ use seatgate::{GateBuilder, SingleSessionLayer, Source};
 use serde::Deserialize;
 
 pub use self::redis::{Redis, redis};
-use super::{Config, Context, Invalid, Span};
+use super::{Config, Context, HumanDuration, UsageError};
 
 const SOURCE: &str = "seats";
 
@@ -20,9 +20,9 @@ pub struct Seats {
     registry: PathBuf,
     tokens_dir: PathBuf,
     single_session: bool,
-    session_lease: Option<Span>,
+    session_lease: Option<HumanDuration>,
     user_prefix: String,
-    stale_grace: Option<Span>,
+    stale_grace: Option<HumanDuration>,
 }
 
 impl Default for Seats {
@@ -46,7 +46,7 @@ impl Seats {
 }
 
 /// The registry that `[seats]` names, with its tokens folder.
-pub fn registry(config: &Config, cx: &mut Context) -> Result<Registry, Invalid> {
+pub fn registry(config: &Config, cx: &mut Context) -> Result<Registry, UsageError> {
     let Some(seats) = &config.seats else {
         return Err(cx.error("", "there are no seats in this configuration: add a [seats] table"));
     };
@@ -59,20 +59,21 @@ pub fn registry(config: &Config, cx: &mut Context) -> Result<Registry, Invalid> 
         Registry::file(cx.path(&seats.registry), &seats.plane)
     };
     let registry = match seats.stale_grace {
-        Some(Span(grace)) => registry.and_then(|registry| registry.stale_grace(grace)),
+        Some(HumanDuration(grace)) => registry.and_then(|registry| registry.stale_grace(grace)),
         None => registry,
     };
-    Ok(registry.map_err(|error| cx.blame("seats", error))?.tokens_dir(cx.path(&seats.tokens_dir)))
+    Ok(registry.map_err(|error| cx.locate_error("seats", error))?.tokens_dir(cx.path(&seats.tokens_dir)))
 }
 
-pub fn sources(config: &Config, cx: &mut Context) -> Result<Vec<Source>, Invalid> {
+pub fn sources(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageError> {
     // A mistake in [redis] is reported even if nothing uses it yet.
     redis(config, cx)?;
     let Some(seats) = &config.seats else { return Ok(Vec::new()) };
     // Kept apart from the verifier, so that no change of settings lets an older registry in.
     let history = cx.reuse(&seats.plane, |_| Ok(History::default()))?;
     let verifier = cx.reuse((seats, config.redis.as_ref().map(Redis::key)), |cx| {
-        SeatVerifier::with_history(&registry(config, cx)?, history).map_err(|error| cx.blame("seats", error))
+        SeatVerifier::with_history(&registry(config, cx)?, history)
+            .map_err(|error| cx.locate_error("seats", error))
     })?;
     Ok(vec![Source::new(SOURCE, verifier).user_prefix(&seats.user_prefix)])
 }
@@ -83,7 +84,7 @@ pub fn extend(
     config: &Config,
     index: usize,
     cx: &mut Context,
-) -> Result<GateBuilder, Invalid> {
+) -> Result<GateBuilder, UsageError> {
     let Some(seats) = &config.seats else { return Ok(gate) };
     if !seats.single_session {
         return match seats.session_lease {
@@ -103,8 +104,8 @@ pub fn extend(
         }
         leases = leases.redis(&redis);
     }
-    if let Some(Span(term)) = seats.session_lease {
-        leases = leases.lease(term).map_err(|error| cx.blame("seats", error))?;
+    if let Some(HumanDuration(term)) = seats.session_lease {
+        leases = leases.lease(term).map_err(|error| cx.locate_error("seats", error))?;
     }
     Ok(gate.single_session(leases))
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
-use crate::config::{Config, Context, Invalid, Span};
+use crate::config::{Config, Context, HumanDuration, UsageError};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -17,11 +17,11 @@ pub struct Redis {
     password_env: Option<String>,
     ca_file: Option<PathBuf>,
     key_prefix: Option<String>,
-    timeout: Option<Span>,
+    timeout: Option<HumanDuration>,
 }
 
 /// The one connection that everything in this configuration shares, if it has a `[redis]`.
-pub fn redis(config: &Config, cx: &mut Context) -> Result<Option<seatgate::Redis>, Invalid> {
+pub fn redis(config: &Config, cx: &mut Context) -> Result<Option<seatgate::Redis>, UsageError> {
     config.redis.as_ref().map(|redis| cx.reuse(redis.key(), |cx| redis.connection(cx))).transpose()
 }
 
@@ -31,7 +31,7 @@ impl Redis {
         format!("{self:?} {:?}", self.url.as_ref().map(ExposeSecret::expose_secret))
     }
 
-    fn connection(&self, cx: &mut Context) -> Result<seatgate::Redis, Invalid> {
+    fn connection(&self, cx: &mut Context) -> Result<seatgate::Redis, UsageError> {
         let hidden = cx.secret("redis.url", self.url_file.as_deref(), self.url_env.as_deref())?;
         let mut redis = match (&self.url, &hidden) {
             (Some(url), None) | (None, Some(url)) => seatgate::Redis::builder(url.expose_secret()),
@@ -48,9 +48,9 @@ impl Redis {
         if let Some(prefix) = &self.key_prefix {
             redis = redis.key_prefix(prefix);
         }
-        if let Some(Span(timeout)) = self.timeout {
+        if let Some(HumanDuration(timeout)) = self.timeout {
             redis = redis.timeout(timeout);
         }
-        redis.build().map_err(|error| cx.blame("redis", error))
+        redis.build().map_err(|error| cx.locate_error("redis", error))
     }
 }

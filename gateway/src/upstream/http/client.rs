@@ -13,7 +13,7 @@ use tower::ServiceExt;
 
 use super::connection::Connection;
 use super::pool::{Pool, ReplyBody};
-use crate::config::{Context, Invalid, Tls};
+use crate::config::{Context, Tls, UsageError};
 
 /// Clones share their connections.
 #[derive(Clone)]
@@ -31,7 +31,7 @@ impl Client {
         timeout: Duration,
         route: &str,
         cx: &mut Context,
-    ) -> Result<Self, Invalid> {
+    ) -> Result<Self, UsageError> {
         cx.reuse((uri, ca_file, timeout), |cx| {
             let is_https = uri.scheme_str() == Some("https");
             let tls = Tls::client(cx, &format!("{route}.upstream_ca_file"), ca_file, is_https)?;

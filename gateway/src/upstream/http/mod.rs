@@ -19,7 +19,7 @@ use secrecy::ExposeSecret;
 use tower::Service;
 
 use self::client::Client;
-use crate::config::{Config, Context, Invalid};
+use crate::config::{Config, Context, UsageError};
 use crate::telemetry::Trace;
 
 /// The MCP server behind one route. Clones share the pool of connections.
@@ -37,7 +37,7 @@ struct Target {
 }
 
 impl Upstream {
-    pub fn new(config: &Config, index: usize, cx: &mut Context) -> Result<Self, Invalid> {
+    pub fn new(config: &Config, index: usize, cx: &mut Context) -> Result<Self, UsageError> {
         let (route, place) = (&config.route[index], format!("route.{index}"));
         let uri =
             parse_url(&route.upstream).map_err(|cause| cx.error(&format!("{place}.upstream"), cause))?;

@@ -12,7 +12,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use tokio::sync::Mutex;
 
 use super::record::{FORMAT_KEY, check_format};
-use super::store::{Answer, PinError, Store, Swap};
+use super::store::{PinError, Store, StoreFuture, Swap};
 use super::{UserPins, sql};
 use crate::base::error::ConfigError;
 use crate::base::status::Finding;
@@ -64,7 +64,7 @@ impl File {
         &self,
         behavior: TransactionBehavior,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
-    ) -> Answer<'_, T> {
+    ) -> StoreFuture<'_, T> {
         Box::pin(async move {
             let failed = |cause: &dyn Display| PinError::Unavailable(format!("{}: {cause}", self.place()));
             let turn = tokio::time::timeout(LONGEST_WAIT, Arc::clone(&self.db).lock_owned()).await;
@@ -94,15 +94,15 @@ impl Store for File {
         self.path.display().to_string()
     }
 
-    fn read(&self, keys: Vec<String>) -> Answer<'_, Vec<Option<String>>> {
+    fn read(&self, keys: Vec<String>) -> StoreFuture<'_, Vec<Option<String>>> {
         self.run(Deferred, move |db| sql::read(db, &keys))
     }
 
-    fn read_all(&self) -> Answer<'_, Vec<(String, String)>> {
+    fn read_all(&self) -> StoreFuture<'_, Vec<(String, String)>> {
         self.run(Deferred, sql::read_all)
     }
 
-    fn swap(&self, swaps: Vec<Swap>) -> Answer<'_, bool> {
+    fn swap(&self, swaps: Vec<Swap>) -> StoreFuture<'_, bool> {
         self.run(Immediate, move |db| sql::swap(db, &swaps))
     }
 

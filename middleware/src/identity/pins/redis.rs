@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use redis::Script;
 
 use super::UserPins;
-use super::store::{Answer, PinError, Store, Swap};
+use super::store::{PinError, Store, StoreFuture, Swap};
 use crate::base::status::Finding;
 use crate::store::redis::{Redis, RedisFailure};
 
@@ -44,17 +44,17 @@ impl Store for Hash {
         format!("{} at {}", self.key, self.redis.address())
     }
 
-    fn read(&self, keys: Vec<String>) -> Answer<'_, Vec<Option<String>>> {
+    fn read(&self, keys: Vec<String>) -> StoreFuture<'_, Vec<Option<String>>> {
         Box::pin(async move {
             self.redis.query(redis::cmd("HMGET").arg(&self.key).arg(keys)).await.map_err(failed)
         })
     }
 
-    fn read_all(&self) -> Answer<'_, Vec<(String, String)>> {
+    fn read_all(&self) -> StoreFuture<'_, Vec<(String, String)>> {
         Box::pin(async { self.redis.query(redis::cmd("HGETALL").arg(&self.key)).await.map_err(failed) })
     }
 
-    fn swap(&self, swaps: Vec<Swap>) -> Answer<'_, bool> {
+    fn swap(&self, swaps: Vec<Swap>) -> StoreFuture<'_, bool> {
         Box::pin(async move {
             let mut script = SWAP.key(&self.key);
             for Swap { key, old, new } in swaps {

@@ -18,7 +18,7 @@ pub enum PinError {
     Unavailable(String),
 }
 
-pub(crate) type Answer<'a, T> = BoxFuture<'a, Result<T, PinError>>;
+pub(crate) type StoreFuture<'a, T> = BoxFuture<'a, Result<T, PinError>>;
 
 /// `None` is a key that is absent.
 pub(crate) struct Swap {
@@ -32,12 +32,12 @@ pub(crate) trait Store: Send + Sync + 'static {
     fn place(&self) -> String;
 
     /// The values of `keys`, at one moment.
-    fn read(&self, keys: Vec<String>) -> Answer<'_, Vec<Option<String>>>;
+    fn read(&self, keys: Vec<String>) -> StoreFuture<'_, Vec<Option<String>>>;
 
-    fn read_all(&self) -> Answer<'_, Vec<(String, String)>>;
+    fn read_all(&self) -> StoreFuture<'_, Vec<(String, String)>>;
 
     /// Writes every new value if every old one still holds, and says whether it did.
-    fn swap(&self, swaps: Vec<Swap>) -> Answer<'_, bool>;
+    fn swap(&self, swaps: Vec<Swap>) -> StoreFuture<'_, bool>;
 
     /// Whether it can be written, and keeps what is.
     fn diagnose(&self) -> BoxFuture<'_, Vec<Finding>> {
@@ -48,9 +48,9 @@ pub(crate) trait Store: Send + Sync + 'static {
 /// The pins on an identity graph's nodes. Their names are user ids, which a profile may have mapped.
 pub(crate) trait NodePins: Send + Sync + 'static {
     /// Those of the account of `claimant`, and those on any of `ids` in any case.
-    fn around(&self, claimant: Holder, ids: [String; 2]) -> Answer<'_, Vec<Holder>>;
+    fn around(&self, claimant: Holder, ids: [String; 2]) -> StoreFuture<'_, Vec<Holder>>;
 
-    fn all(&self) -> Answer<'_, Vec<Holder>>;
+    fn all(&self) -> StoreFuture<'_, Vec<Holder>>;
 
-    fn release(&self, pins: Vec<Holder>) -> Answer<'_, ()>;
+    fn release(&self, pins: Vec<Holder>) -> StoreFuture<'_, ()>;
 }

@@ -16,7 +16,7 @@ use crate::base::error::ConfigError;
 use crate::gate::GateBuilder;
 use crate::identity::Identity;
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 const HEADER: HeaderName = HeaderName::from_static("x-auth-assertion");
 const KEYS_PATH: &str = "/.well-known/seatgate/jwks.json";
@@ -58,7 +58,7 @@ struct Signed {
 }
 
 impl AssertionLayer {
-    /// Signs with `keys`. The service must insist on this `issuer` and `audience`.
+    /// Markers with `keys`. The service must insist on this `issuer` and `audience`.
     pub fn new(keys: AssertionKeys, issuer: &str, audience: &str) -> Result<Self, ConfigError> {
         if issuer.trim().is_empty() || audience.trim().is_empty() {
             let message =
@@ -105,7 +105,7 @@ impl AssertionLayer {
 }
 
 impl GateBuilder {
-    /// Signs the identity for the service, and publishes the keys at `/.well-known/seatgate/jwks.json`.
+    /// Markers the identity for the service, and publishes the keys at `/.well-known/seatgate/jwks.json`.
     pub fn assertion(mut self, assertion: AssertionLayer) -> Self {
         self.optional.documents.retain(|(path, _)| *path != KEYS_PATH);
         self.optional.documents.push((KEYS_PATH, assertion.keys.jwks()));
@@ -128,7 +128,7 @@ stage_layer!(AssertionLayer);
 impl Stage for AssertionLayer {
     const NAME: &'static str = "assertion";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let identity = call.identity()?;
         if identity.is_anonymous() {
             call.request.headers_mut().remove(HEADER);

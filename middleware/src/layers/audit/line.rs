@@ -13,7 +13,7 @@ use crate::mcp::refusal::Refusal;
 const LONGEST_TEXT: usize = 256;
 
 /// All that is known about a request once it is answered, or its caller has gone.
-pub(super) struct Facts<'a> {
+pub(super) struct RequestRecord<'a> {
     pub time: SystemTime,
     pub request_id: &'a str,
     pub route: &'a str,
@@ -49,7 +49,7 @@ struct Line<'a> {
     guarded_key: Option<&'a str>,
 }
 
-impl Facts<'_> {
+impl RequestRecord<'_> {
     /// `None` for what anyone may have: public documents and preflights.
     pub fn line(&self) -> Option<Vec<u8>> {
         let verdict = self.verdict()?;

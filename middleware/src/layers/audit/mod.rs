@@ -14,14 +14,14 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response};
 
 pub use log::AuditLog;
 
-use self::line::Facts;
+use self::line::RequestRecord;
 use crate::base::body::Body;
 use crate::base::{clock, headers};
 use crate::gate::GateBuilder;
 use crate::identity::Identity;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const LONGEST_REQUEST_ID: usize = 128;
@@ -70,15 +70,15 @@ stage_layer!(AuditLayer);
 impl Stage for AuditLayer {
     const NAME: &'static str = "audit";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let id = request_id(call.request.headers_mut());
-        let witness = self.alone.then(Witness::default);
-        if let Some(witness) = &witness {
-            call.request.extensions_mut().insert(witness.clone());
+        let audit_slot = self.alone.then(AuditSlot::default);
+        if let Some(audit_slot) = &audit_slot {
+            call.request.extensions_mut().insert(audit_slot.clone());
         }
-        let mut entry = Entry { layer: self, call, id, time: clock::now(), witness, written: false };
+        let mut entry = PendingLine { layer: self, call, id, time: clock::now(), audit_slot, written: false };
         let outcome = next.run(entry.call).await;
-        let mut response = entry.call.settle(outcome);
+        let mut response = entry.call.respond(outcome);
         entry.write(Some(&response));
         response.headers_mut().insert(REQUEST_ID, entry.id.clone());
         Ok(response)
@@ -87,10 +87,10 @@ impl Stage for AuditLayer {
 
 /// Travels with a request to gather what separately mounted layers learn about it.
 #[derive(Clone, Default)]
-pub(crate) struct Witness(Arc<Mutex<Learned>>);
+pub(crate) struct AuditSlot(Arc<Mutex<AuditFields>>);
 
 #[derive(Default)]
-struct Learned {
+struct AuditFields {
     identity: Option<Identity>,
     message: Option<Message>,
     reported: Option<Refusal>,
@@ -98,41 +98,41 @@ struct Learned {
     forwarded: Option<bool>,
 }
 
-impl Witness {
+impl AuditSlot {
     /// Layers finish from the inside out, and the innermost knows best.
     pub(crate) fn note(&self, call: &Call) {
-        let mut learned = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        learned.identity = learned.identity.take().or_else(|| call.identity.clone());
-        learned.message = learned.message.take().or_else(|| call.message.clone());
-        learned.reported = learned.reported.take().or_else(|| call.reported.clone());
-        learned.rule = learned.rule.take().or_else(|| call.rule.clone());
-        learned.forwarded.get_or_insert(was_forwarded(call));
+        let mut fields = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        fields.identity = fields.identity.take().or_else(|| call.identity.clone());
+        fields.message = fields.message.take().or_else(|| call.message.clone());
+        fields.reported = fields.reported.take().or_else(|| call.reported.clone());
+        fields.rule = fields.rule.take().or_else(|| call.rule.clone());
+        fields.forwarded.get_or_insert(was_forwarded(call));
     }
 }
 
 /// A line that is owed. A caller who hangs up drops the request's future, and must not get by unrecorded.
-struct Entry<'a> {
+struct PendingLine<'a> {
     layer: &'a AuditLayer,
     call: &'a mut Call,
     id: HeaderValue,
     time: SystemTime,
-    witness: Option<Witness>,
+    audit_slot: Option<AuditSlot>,
     written: bool,
 }
 
-impl Entry<'_> {
+impl PendingLine<'_> {
     fn write(&mut self, response: Option<&Response<Body>>) {
         self.written = true;
         let call = &*self.call;
-        let learned = self.witness.take().map(|witness| {
-            witness.note(call);
-            std::mem::take(&mut *witness.0.lock().unwrap_or_else(PoisonError::into_inner))
+        let fields = self.audit_slot.take().map(|audit_slot| {
+            audit_slot.note(call);
+            std::mem::take(&mut *audit_slot.0.lock().unwrap_or_else(PoisonError::into_inner))
         });
-        let (identity, message, reported, rule) = match &learned {
-            Some(learned) => (&learned.identity, &learned.message, &learned.reported, &learned.rule),
+        let (identity, message, reported, rule) = match &fields {
+            Some(fields) => (&fields.identity, &fields.message, &fields.reported, &fields.rule),
             None => (&call.identity, &call.message, &call.reported, &call.rule),
         };
-        let facts = Facts {
+        let facts = RequestRecord {
             time: self.time,
             request_id: self.id.to_str().unwrap_or_default(),
             route: &self.layer.route,
@@ -141,7 +141,7 @@ impl Entry<'_> {
             message: message.as_ref(),
             reported: reported.as_ref(),
             rule: rule.as_deref(),
-            forwarded: learned.as_ref().and_then(|all| all.forwarded).unwrap_or_else(|| was_forwarded(call)),
+            forwarded: fields.as_ref().and_then(|all| all.forwarded).unwrap_or_else(|| was_forwarded(call)),
             status: response.map(Response::status),
             refusal: response.and_then(|response| response.extensions().get()),
         };
@@ -151,7 +151,7 @@ impl Entry<'_> {
     }
 }
 
-impl Drop for Entry<'_> {
+impl Drop for PendingLine<'_> {
     fn drop(&mut self) {
         if !self.written {
             self.write(None);

@@ -4,22 +4,22 @@ pub(crate) mod watch;
 
 use std::sync::Arc;
 
-use self::watch::Post;
+use self::watch::RouteAuth;
 use crate::base::error::ConfigError;
-use crate::identity::authenticator::Door;
+use crate::identity::authenticator::Authenticator;
 use crate::identity::names::Profile;
 use crate::identity::source::{Source, Sources};
 use crate::identity::token::Token;
 use crate::identity::verifier::Verifier;
 use crate::policy::policies::Policies;
-use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 /// Verifies the bearer token, admits its holder, and puts the [`Identity`](crate::Identity) on the request.
 /// It also ends responses whose credential dies while they are still open.
 ///
 /// `BearerLayer`, `GitLabPatLayer` and [`SeatTokenLayer`](crate::seat::SeatTokenLayer) are this layer, for one verifier.
 #[derive(Clone, Debug)]
-pub struct AuthenticateLayer(Arc<Post>);
+pub struct AuthenticateLayer(Arc<RouteAuth>);
 
 impl AuthenticateLayer {
     /// Admits everyone whom `verifier` proves. Fails for a provider where anyone can sign up; give that
@@ -30,21 +30,25 @@ impl AuthenticateLayer {
 
     /// Asks each of `sources` in turn, until one claims the token.
     pub fn from_sources(sources: impl Into<Sources>) -> Result<Self, ConfigError> {
-        Ok(Self::at(Post::new(Door::new(&sources.into())?, watch::DEFAULT_GRACE, Policies::default())))
+        Ok(Self::at(RouteAuth::new(
+            Authenticator::new(&sources.into())?,
+            watch::DEFAULT_GRACE,
+            Policies::default(),
+        )))
     }
 
     /// Applies a backend's naming rules. Give [`StampLayer`](crate::StampLayer) the same profile.
     pub fn profile(self, profile: Profile) -> Self {
-        let mut door = self.0.door.clone();
-        door.set_profile(Some(profile));
-        Self::at(Post::new(door, self.0.grace, self.0.policies.clone()))
+        let mut authenticator = self.0.authenticator.clone();
+        authenticator.set_profile(Some(profile));
+        Self::at(RouteAuth::new(authenticator, self.0.grace, self.0.policies.clone()))
     }
 
-    pub(crate) fn at(post: Post) -> Self {
-        Self(Arc::new(post))
+    pub(crate) fn at(auth: RouteAuth) -> Self {
+        Self(Arc::new(auth))
     }
 
-    pub(crate) fn post(&self) -> &Arc<Post> {
+    pub(crate) fn auth(&self) -> &Arc<RouteAuth> {
         &self.0
     }
 }
@@ -54,9 +58,9 @@ stage_layer!(AuthenticateLayer);
 impl Stage for AuthenticateLayer {
     const NAME: &'static str = "authenticate";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let token = Token::from_headers(call.request.headers())?;
-        let identity = self.0.door.enter(&token, &mut call.identity).await?;
+        let identity = self.0.authenticator.authenticate(&token, &mut call.identity).await?;
         tracing::trace!(
             user = identity.user_id(),
             source = identity.source_name(),

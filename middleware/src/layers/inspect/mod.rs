@@ -12,7 +12,7 @@ use crate::mcp::message::Message;
 use crate::base::body::Body;
 use crate::mcp::refusal::Refusal;
 use crate::mcp::{limits, mirror};
-use crate::stage::{Call, Next, Outcome, Stage, read, stage_layer};
+use crate::stage::{Call, Next, Stage, StageResult, read, stage_layer};
 
 /// Reads a POST's body within [`Limits`], and puts it on the request as a [`Message`] or refuses it. The
 /// service gets the original bytes. A GET or DELETE must have no body, and other methods are refused.
@@ -40,8 +40,8 @@ impl InspectLayer {
         match call.method {
             Method::POST if call.message.is_some() => Ok(()),
             Method::POST => {
-                let share = self.limits.share(call.identity()?);
-                let bytes = read::json_body(&mut call.request, &self.limits, share).await?;
+                let reservation = self.limits.reserve(call.identity()?);
+                let bytes = read::json_body(&mut call.request, &self.limits, reservation).await?;
                 *call.request.body_mut() = Body::from(bytes.clone());
                 let message = call.message.insert(Message::parse(bytes, &self.limits)?);
                 mirror::check(call.request.headers(), message)
@@ -58,7 +58,7 @@ pub(crate) fn replace_message<'c>(
     bytes: Vec<u8>,
     limits: &Limits,
 ) -> Result<&'c mut Message, Refusal> {
-    let bytes = read::replacement(bytes, limits.share(call.identity()?));
+    let bytes = read::replacement(bytes, limits.reserve(call.identity()?));
     // The limits are on what the caller sent, which has met them.
     let mut wider = limits.clone();
     (wider.body, wider.depth) = (bytes.len(), limits::DEEPEST);
@@ -74,7 +74,7 @@ stage_layer!(InspectLayer);
 impl Stage for InspectLayer {
     const NAME: &'static str = "inspect";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         // A layer further out has inspected within its own limits, which may be wider.
         if let Some(message) = &call.message {
             Message::parse(message.bytes(), &self.limits)?;

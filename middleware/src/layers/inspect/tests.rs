@@ -29,7 +29,7 @@ async fn read_as(user: &str, mut request: Request<Body>, limits: &Limits) -> Res
         node_id: None,
         implications: None,
     });
-    read::json_body(&mut request, limits, limits.share(&caller)).await
+    read::json_body(&mut request, limits, limits.reserve(&caller)).await
 }
 
 #[tokio::test(start_paused = true)]

@@ -15,13 +15,13 @@ use http::{HeaderMap, Method, StatusCode};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 
-use self::store::{Ledger, Request, Slot};
+use self::store::{LeaseKey, LeaseStore, Operation};
 use super::session::SESSION_ID;
 use crate::base::error::ConfigError;
 use crate::gate::GateBuilder;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Outcome, Stage, abort, stage_layer};
+use crate::stage::{Call, Next, Stage, StageResult, abort, stage_layer};
 
 const DEFAULT_TERM: Duration = Duration::from_secs(30);
 
@@ -36,21 +36,21 @@ const DEFAULT_TERM: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct SingleSessionLayer {
     route: Arc<str>,
-    ledger: Ledger,
+    store: LeaseStore,
     term: Duration,
 }
 
 impl SingleSessionLayer {
     /// Keeps leases in memory. A seat has one for each `route`.
     pub fn new(route: &str) -> Self {
-        Self { route: route.into(), ledger: Ledger::Memory(Arc::default()), term: DEFAULT_TERM }
+        Self { route: route.into(), store: LeaseStore::Memory(Arc::default()), term: DEFAULT_TERM }
     }
 
     /// Keeps leases in Redis, so that replicas agree. It costs each request of a session one round trip.
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn redis(mut self, redis: &crate::store::redis::Redis) -> Self {
-        self.ledger = Ledger::Redis(redis.clone());
+        self.store = LeaseStore::Redis(redis.clone());
         self
     }
 
@@ -83,7 +83,7 @@ stage_layer!(SingleSessionLayer);
 impl Stage for SingleSessionLayer {
     const NAME: &'static str = "lease";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let caller = call.identity()?;
         if call.method == Method::POST && call.message.is_none() {
             tracing::error!("SingleSessionLayer got an unread body: mount InspectLayer outside it");
@@ -95,9 +95,8 @@ impl Stage for SingleSessionLayer {
         else {
             return next.run(call).await;
         };
-        let slot =
-            self.ledger.slot([plane, &generation.to_string(), &self.route, caller.subject()], self.term);
-        let lease = Lease::new(slot, session)?;
+        let key = self.store.key([plane, &generation.to_string(), &self.route, caller.subject()], self.term);
+        let lease = Lease::new(key, session)?;
         if call.method != Method::DELETE {
             return serve(lease, call, next).await;
         }
@@ -108,7 +107,7 @@ impl Stage for SingleSessionLayer {
     }
 }
 
-async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> Outcome {
+async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult {
     lease.take(lease.holder.clone()).await?;
     let outcome = tokio::select! {
         biased;
@@ -126,23 +125,23 @@ async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> Outcome {
         lease.release().await;
         return outcome;
     }
-    Ok(abort::when(move || async move { lease.keep().await }, outcome?, call, None))
+    Ok(abort::abort_when(move || async move { lease.keep().await }, outcome?, call, None))
 }
 
 /// One request's claim on a seat.
 struct Lease {
-    slot: Slot,
+    key: LeaseKey,
     holder: String,
-    /// Held for an `initialize`, whose session has no id yet.
+    /// ReservedBuffer for an `initialize`, whose session has no id yet.
     provisional: bool,
     renewed: Instant,
 }
 
 impl Lease {
-    fn new(slot: Slot, session: Option<String>) -> Result<Self, Refusal> {
+    fn new(key: LeaseKey, session: Option<String>) -> Result<Self, Refusal> {
         let provisional = session.is_none();
         Ok(Self {
-            slot,
+            key,
             holder: session.map_or_else(random_holder, Ok)?,
             provisional,
             renewed: Instant::now(),
@@ -152,7 +151,7 @@ impl Lease {
     /// Has `holder` hold the seat, if it is free or this request's.
     async fn take(&mut self, holder: String) -> Result<(), Refusal> {
         self.renewed = Instant::now();
-        if !self.slot.ask(&self.holder, Request::Give(&holder)).await? {
+        if !self.key.apply(&self.holder, Operation::Give(&holder)).await? {
             self.provisional = false;
             let fix = "end the other session, wait for its lease to lapse, or mint a seat for each client";
             tracing::debug!(expected = "a free seat", received = "a second session", fix, "a seat is in use");
@@ -165,9 +164,9 @@ impl Lease {
     /// Renews the lease, and resolves if another session has it.
     async fn keep(&mut self) {
         loop {
-            sleep_until(self.renewed + self.slot.term / 3).await;
+            sleep_until(self.renewed + self.key.term / 3).await;
             self.renewed = Instant::now();
-            if self.slot.ask(&self.holder, Request::Renew).await == Ok(false) {
+            if self.key.apply(&self.holder, Operation::Renew).await == Ok(false) {
                 return tracing::info!(cause = Refusal::SeatInUse.reason(), "ended an open response");
             }
         }
@@ -175,7 +174,7 @@ impl Lease {
 
     /// If this fails, the lease lapses by itself.
     async fn release(mut self) {
-        drop(self.slot.ask(&self.holder, Request::Release).await);
+        drop(self.key.apply(&self.holder, Operation::Release).await);
         self.provisional = false;
     }
 }
@@ -186,8 +185,8 @@ impl Drop for Lease {
         if self.provisional
             && let Ok(runtime) = Handle::try_current()
         {
-            let (slot, holder) = (self.slot.clone(), std::mem::take(&mut self.holder));
-            runtime.spawn(async move { slot.ask(&holder, Request::Release).await });
+            let (key, holder) = (self.key.clone(), std::mem::take(&mut self.holder));
+            runtime.spawn(async move { key.apply(&holder, Operation::Release).await });
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::mcp::refusal::Refusal;
 
 /// A lease that was just written is not written again, which spares a durable Redis a sync per request.
 #[cfg(feature = "redis")]
-static ASK: std::sync::LazyLock<redis::Script> = std::sync::LazyLock::new(|| {
+static APPLY: std::sync::LazyLock<redis::Script> = std::sync::LazyLock::new(|| {
     redis::Script::new(
         "local asker, request, next, term = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
         local holder = redis.call('GET', KEYS[1])
@@ -25,14 +25,14 @@ static ASK: std::sync::LazyLock<redis::Script> = std::sync::LazyLock::new(|| {
 });
 
 #[derive(Clone)]
-pub(super) enum Ledger {
-    Memory(Arc<Mutex<Table>>),
+pub(super) enum LeaseStore {
+    Memory(Arc<Mutex<MemoryTable>>),
     #[cfg(feature = "redis")]
     Redis(crate::store::redis::Redis),
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Request<'a> {
+pub(super) enum Operation<'a> {
     /// Sets the holder, also of a free seat.
     Give(&'a str),
     /// Leaves a free seat free, so that a stream that outlives its session does not take the seat back.
@@ -40,40 +40,40 @@ pub(super) enum Request<'a> {
     Release,
 }
 
-/// One seat's place in a ledger.
+/// One seat's place in a store.
 #[derive(Clone)]
-pub(super) struct Slot {
-    ledger: Ledger,
+pub(super) struct LeaseKey {
+    store: LeaseStore,
     key: String,
     pub term: Duration,
 }
 
-impl Ledger {
-    pub fn slot(&self, [plane, generation, route, seat]: [&str; 4], term: Duration) -> Slot {
+impl LeaseStore {
+    pub fn key(&self, [plane, generation, route, seat]: [&str; 4], term: Duration) -> LeaseKey {
         let key = match self {
             Self::Memory(_) => format!("{:?}", [plane, generation, route, seat]),
             #[cfg(feature = "redis")]
             Self::Redis(redis) => redis.key(&["lease", plane, generation, route, seat]),
         };
-        Slot { ledger: self.clone(), key, term }
+        LeaseKey { store: self.clone(), key, term }
     }
 }
 
-impl Slot {
+impl LeaseKey {
     /// Grants the request in one step, or answers `false` if someone other than `asker` holds the seat.
-    pub async fn ask(&self, asker: &str, request: Request<'_>) -> Result<bool, Refusal> {
-        match &self.ledger {
-            Ledger::Memory(table) => {
-                Ok(table.lock().unwrap_or_else(PoisonError::into_inner).ask(self, asker, request))
+    pub async fn apply(&self, asker: &str, request: Operation<'_>) -> Result<bool, Refusal> {
+        match &self.store {
+            LeaseStore::Memory(table) => {
+                Ok(table.lock().unwrap_or_else(PoisonError::into_inner).apply(self, asker, request))
             }
             #[cfg(feature = "redis")]
-            Ledger::Redis(redis) => {
+            LeaseStore::Redis(redis) => {
                 let (request, next) = match request {
-                    Request::Give(next) => ("give", next),
-                    Request::Renew => ("renew", asker),
-                    Request::Release => ("release", asker),
+                    Operation::Give(next) => ("give", next),
+                    Operation::Renew => ("renew", asker),
+                    Operation::Release => ("release", asker),
                 };
-                let mut script = ASK.key(&self.key);
+                let mut script = APPLY.key(&self.key);
                 script.arg(asker).arg(request).arg(next).arg(self.term.as_millis().to_string());
                 redis.run(&script).await.map_err(|error| {
                     tracing::warn!(%error, "cannot reach a seat's lease");
@@ -86,24 +86,24 @@ impl Slot {
 
 /// Holders, and when their leases lapse.
 #[derive(Default)]
-pub(super) struct Table(HashMap<String, (String, Instant)>);
+pub(super) struct MemoryTable(HashMap<String, (String, Instant)>);
 
-impl Table {
-    fn ask(&mut self, slot: &Slot, asker: &str, request: Request<'_>) -> bool {
+impl MemoryTable {
+    fn apply(&mut self, key: &LeaseKey, asker: &str, request: Operation<'_>) -> bool {
         let now = Instant::now();
-        let held = self.0.get_mut(&slot.key).filter(|(_, until)| *until > now);
+        let held = self.0.get_mut(&key.key).filter(|(_, until)| *until > now);
         match (held, request) {
             (Some((holder, _)), _) if holder != asker => return false,
-            (_, Request::Release) => drop(self.0.remove(&slot.key)),
-            (Some((_, until)), Request::Renew) => *until = now + slot.term,
-            (None, Request::Renew) => {}
-            (_, Request::Give(next)) => {
+            (_, Operation::Release) => drop(self.0.remove(&key.key)),
+            (Some((_, until)), Operation::Renew) => *until = now + key.term,
+            (None, Operation::Renew) => {}
+            (_, Operation::Give(next)) => {
                 // Lapsed leases make room before the table grows.
                 if self.0.len() == self.0.capacity() {
                     self.0.retain(|_, (_, until)| *until > now);
                     self.0.reserve(self.0.len());
                 }
-                self.0.insert(slot.key.clone(), (next.to_owned(), now + slot.term));
+                self.0.insert(key.key.clone(), (next.to_owned(), now + key.term));
             }
         }
         true

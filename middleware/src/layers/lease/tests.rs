@@ -10,11 +10,11 @@ use crate::base::body::Body;
 use crate::gate::Gate;
 use crate::identity::verifier::Verdict;
 use crate::layers::authenticate::AuthenticateLayer;
-use crate::layers::authenticate::watch::test_support::{Judge, Stream, person, reason, request, send};
+use crate::layers::authenticate::watch::test_support::{FakeVerifier, Stream, person, reason, request, send};
 
 /// The token `alice.2` is the seat alice in generation 2. A token without a dot is not a seat.
-fn judge() -> Judge {
-    Judge::new(|token| match token.split_once('.') {
+fn verifier() -> FakeVerifier {
+    FakeVerifier::new(|token| match token.split_once('.') {
         Some((name, generation)) => {
             Verdict::Valid(person(name).with_seat("local", generation.parse().unwrap()))
         }
@@ -23,7 +23,7 @@ fn judge() -> Judge {
 }
 
 fn gate() -> Gate {
-    judge().gate().single_session(SingleSessionLayer::new("/mcp")).build().unwrap()
+    verifier().gate().single_session(SingleSessionLayer::new("/mcp")).build().unwrap()
 }
 
 fn answer(status: u16) -> Response<Body> {
@@ -161,7 +161,7 @@ async fn without_its_prerequisites_it_lets_nothing_through() {
     let service =
         tower::service_fn(async |_| -> Result<Response<Body>, ()> { panic!("the service was called") });
     let alone = SingleSessionLayer::new("/mcp").layer(service);
-    let uninspected = AuthenticateLayer::new(judge()).unwrap().layer(alone.clone());
+    let uninspected = AuthenticateLayer::new(verifier()).unwrap().layer(alone.clone());
     assert_eq!(reason(&alone.oneshot(request("alice.1", "GET")).await.unwrap()), "misconfigured");
     assert_eq!(
         reason(&uninspected.oneshot(request("alice.1", "initialize")).await.unwrap()),

@@ -25,9 +25,9 @@ static CORS: LazyLock<CorsLayer> = LazyLock::new(|| {
         .max_age(Duration::from_secs(600))
 });
 
-pub(super) struct Grant(HeaderMap);
+pub(super) struct CorsHeaders(HeaderMap);
 
-impl Grant {
+impl CorsHeaders {
     /// Asks tower-http about a copy of the request's head, so that callers without an `Origin` pay nothing.
     pub fn new(request: &Request<Body>) -> Self {
         let mut head = Request::new(());

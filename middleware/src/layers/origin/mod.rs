@@ -12,7 +12,7 @@ use crate::base::error::ConfigError;
 use crate::base::headers::{Repeated, only};
 use crate::base::resource::Resource;
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 /// Refuses a foreign `Host` or `Origin`, answers preflights without a token, and lets scripts of an
 /// allowed origin read refusals. Mount it outermost.
@@ -89,20 +89,20 @@ stage_layer!(OriginLayer);
 impl Stage for OriginLayer {
     const NAME: &'static str = "origin";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         self.check_host(&call.request)?;
         let origin = only(call.request.headers(), &ORIGIN).map_err(|Repeated| Refusal::ForbiddenOrigin)?;
         let Some(origin) = origin else { return next.run(call).await };
         self.check_origin(origin)?;
 
-        let grant = cors::Grant::new(&call.request);
+        let grant = cors::CorsHeaders::new(&call.request);
         let mut response = if call.method == Method::OPTIONS {
             let mut preflight = Response::default();
             *preflight.status_mut() = StatusCode::NO_CONTENT;
             preflight
         } else {
             let outcome = next.run(call).await;
-            call.settle(outcome)
+            call.respond(outcome)
         };
         grant.apply(response.headers_mut());
         Ok(response)

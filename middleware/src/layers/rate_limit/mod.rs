@@ -22,7 +22,7 @@ use crate::mcp::json::Key;
 use crate::mcp::message::Message;
 use crate::mcp::method::{LONGEST_NAME, is_free};
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 const LONGEST_PERIOD: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 /// Redis tells the time in microseconds.
@@ -102,15 +102,15 @@ impl RateLimit {
 /// ```
 #[derive(Clone, Debug)]
 pub struct RateLimitLayer {
-    limits: Arc<[Placed]>,
+    limits: Arc<[RouteLimit]>,
     #[cfg(feature = "redis")]
-    shared: Option<Arc<shared::Shared>>,
+    shared: Option<Arc<shared::RedisCounts>>,
     inspect: InspectLayer,
 }
 
 /// A limit on a route.
 #[derive(Debug)]
-struct Placed {
+struct RouteLimit {
     id: Digest,
     name: Arc<str>,
     limit: RateLimit,
@@ -118,7 +118,7 @@ struct Placed {
 
 /// One request's claim on one allowance.
 struct Charge<'a> {
-    to: &'a Placed,
+    to: &'a RouteLimit,
     bucket: Digest,
 }
 
@@ -127,12 +127,12 @@ type Digest = u128;
 impl RateLimitLayer {
     /// `route` tells this endpoint's counts from those of others in the same Redis.
     pub fn new(route: &str, limits: impl IntoIterator<Item = RateLimit>) -> Self {
-        let mut placed: Vec<Placed> = Vec::new();
+        let mut placed: Vec<RouteLimit> = Vec::new();
         for (limit, place) in limits.into_iter().zip(1..) {
             let id = limit.id(route);
             // A limit that is given twice would be charged twice.
             if placed.iter().all(|other| other.id != id) {
-                placed.push(Placed { id, name: format!("limit #{place}").into(), limit });
+                placed.push(RouteLimit { id, name: format!("limit #{place}").into(), limit });
             }
         }
         Self {
@@ -147,7 +147,7 @@ impl RateLimitLayer {
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn shared(self, redis: crate::store::redis::Redis) -> Self {
-        Self { shared: Some(Arc::new(shared::Shared::new(redis))), ..self }
+        Self { shared: Some(Arc::new(shared::RedisCounts::new(redis))), ..self }
     }
 
     fn charges(&self, caller: &Identity, message: &Message) -> Vec<Charge<'_>> {
@@ -170,7 +170,7 @@ impl RateLimitLayer {
     }
 
     /// Takes all of `charges` or none. The error is the limit that holds out longest, and for how long.
-    async fn take<'a>(&self, charges: &[Charge<'a>]) -> Result<(), (&'a Placed, Duration)> {
+    async fn take<'a>(&self, charges: &[Charge<'a>]) -> Result<(), (&'a RouteLimit, Duration)> {
         let longest_wait = |ask: fn(&Buckets, Digest) -> Result<(), Duration>| {
             let waits = charges.iter().filter_map(|charge| {
                 ask(&charge.to.limit.buckets, charge.bucket).err().map(|wait| (charge.to, wait))
@@ -207,7 +207,7 @@ stage_layer!(RateLimitLayer);
 impl Stage for RateLimitLayer {
     const NAME: &'static str = "rate-limit";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         self.inspect.ensure(call).await?;
         let caller = call.identity()?;
         let charges = call.message.as_ref().map(|message| self.charges(caller, message)).unwrap_or_default();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use redis::Script;
 use tokio::time::Instant;
 
-use super::{Charge, Placed};
+use super::{Charge, RouteLimit};
 use crate::store::redis::Redis;
 
 const BETWEEN_PROBES: Duration = Duration::from_secs(1);
@@ -39,19 +39,19 @@ static TAKE: LazyLock<Script> = LazyLock::new(|| {
 });
 
 #[derive(Debug)]
-pub(super) struct Shared {
+pub(super) struct RedisCounts {
     redis: Redis,
     /// During an outage, when Redis is tried next. Other requests do not wait for it meanwhile.
     next_probe: Mutex<Option<Instant>>,
 }
 
-impl Shared {
+impl RedisCounts {
     pub fn new(redis: Redis) -> Self {
         Self { redis, next_probe: Mutex::new(None) }
     }
 
     /// `None` while Redis is down.
-    pub async fn take<'a>(&self, charges: &[Charge<'a>]) -> Option<Result<(), (&'a Placed, Duration)>> {
+    pub async fn take<'a>(&self, charges: &[Charge<'a>]) -> Option<Result<(), (&'a RouteLimit, Duration)>> {
         if let Some(next) = &mut *self.next_probe() {
             if Instant::now() < *next {
                 return None;

@@ -15,7 +15,7 @@ use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
 use crate::mcp::method::{self, LISTEN, Names, TASK_NOTIFICATIONS, TASKS_LIST};
 use crate::mcp::refusal::Refusal;
-use crate::mcp::reply::{Editor, Edits, Rewrite, Signs, Strictness, Unreadable};
+use crate::mcp::reply::{Editor, Edits, Markers, Rewrite, Strictness, Unreadable};
 use crate::stage::Call;
 
 const TASK_ID: &str = "taskId";
@@ -144,10 +144,10 @@ impl Sealer {
 }
 
 impl Editor for Sealer {
-    fn signs(&self) -> &'static Signs {
-        static SIGNS: LazyLock<Signs> =
-            LazyLock::new(|| Signs::new(["\"taskId", "\"requestState\"", "\"inputRequests\""]));
-        &SIGNS
+    fn markers(&self) -> &'static Markers {
+        static MARKERS: LazyLock<Markers> =
+            LazyLock::new(|| Markers::new(["\"taskId", "\"requestState\"", "\"inputRequests\""]));
+        &MARKERS
     }
 
     fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {

@@ -17,7 +17,7 @@ use crate::base::headers::{Repeated, only};
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Outcome, Stage, stage_layer};
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 pub(crate) const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
 
@@ -51,7 +51,7 @@ stage_layer!(SessionLayer);
 impl Stage for SessionLayer {
     const NAME: &'static str = "session";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         self.inspect.ensure(call).await?;
         let owner = Owner::new(&self.key, &self.route, call.identity()?);
         let known = open_session(call, &owner)?;

@@ -16,7 +16,7 @@ use crate::gate::GateBuilder;
 use crate::identity::Identity;
 use crate::identity::names::Profile;
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Check, Checked, stage_layer};
+use crate::stage::{Call, Check, CheckResult, stage_layer};
 
 const IN_VALUE: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 const IN_LIST: &AsciiSet = &IN_VALUE.add(b',');
@@ -97,7 +97,7 @@ stage_layer!(StampLayer);
 impl Check for StampLayer {
     const NAME: &'static str = "stamp";
 
-    fn check(&self, call: &mut Call) -> Checked {
+    fn check(&self, call: &mut Call) -> CheckResult {
         let identity = call.identity()?.clone();
         let forwarded = self.proxies.resolve(&call.request, self.site.as_ref());
         scrub::scrub(call.request.headers_mut());

@@ -15,7 +15,7 @@ use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 use crate::policy::action::{Action, Target};
 use crate::policy::{Decision, Policy};
-use crate::stage::{Call, Check, Checked, Next, Outcome, Stage};
+use crate::stage::{Call, Check, CheckResult, Next, Stage, StageResult};
 
 /// Has the message name the tool that the backend will run.
 pub(super) struct Resolve(pub InspectLayer);
@@ -23,7 +23,7 @@ pub(super) struct Resolve(pub InspectLayer);
 impl Stage for Resolve {
     const NAME: &'static str = "tool";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> Outcome {
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         // Boxed, so that the usual call, which is inspected already, does not carry the state of reading.
         if call.message.is_none() {
             Box::pin(self.0.ensure(call)).await?;
@@ -82,7 +82,7 @@ pub(super) struct Confine {
 impl Check for Confine {
     const NAME: &'static str = "tenants";
 
-    fn check(&self, call: &mut Call) -> Checked {
+    fn check(&self, call: &mut Call) -> CheckResult {
         let Some(message) = &call.message else { return Ok(None) };
         let Some(Verdict::Confine(confine)) = message.tool().map(|tool| self.tools.verdict(tool)) else {
             return Ok(None);

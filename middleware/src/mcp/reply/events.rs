@@ -139,7 +139,7 @@ impl<E: Editor> Events<E> {
         let data = lines(&event).filter_map(|line| line.data()).collect::<Vec<_>>().join(&b'\n');
         // Some servers keep a stream alive with events of plain text.
         let is_text = !matches!(data.trim_ascii_start().first(), Some(b'{' | b'['))
-            && !self.rewrite.editor.signs().are_in(&data);
+            && !self.rewrite.editor.markers().are_in(&data);
         match if is_text { Ok(None) } else { self.rewrite.edit(&data) } {
             Ok(None) => out.extend_from_slice(&event),
             Ok(Some(edited)) => with_data(&event, &edited, out),

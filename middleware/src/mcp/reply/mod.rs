@@ -22,21 +22,21 @@ use crate::base::body::{Body, is_event_stream};
 
 /// Of a JSON reply or one event, which has to be held whole to be edited.
 pub(crate) const LARGEST_MESSAGE: usize = 16 << 20;
-/// How much of a message is searched for [`Signs`], where one without them may pass unread.
+/// How much of a message is searched for [`Markers`], where one without them may pass unread.
 pub(crate) const PEEK: usize = 64 << 10;
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const DEEPEST: usize = 512;
 
 /// What is done to each JSON-RPC message of one reply.
 pub(crate) trait Editor: Send + Unpin + 'static {
-    fn signs(&self) -> &'static Signs;
+    fn markers(&self) -> &'static Markers;
 
     /// Notes the changes to `message`, which is valid JSON, and tells whether it is passed on at all.
     fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable>;
 }
 
 /// Texts of which a message has at least one if it needs editing. They spare most messages a parse.
-pub(crate) struct Signs(Vec<Finder<'static>>);
+pub(crate) struct Markers(Vec<Finder<'static>>);
 
 /// How much doubt a reply is given.
 #[derive(Clone, Debug)]
@@ -100,7 +100,7 @@ impl<E: Editor> Rewrite<E> {
     /// The message as the caller may see it, or `None` if that is as it stands.
     fn edit(&self, message: &[u8]) -> Result<Option<String>, Unreadable> {
         let is_owed = matches!(self.strictness, Strictness::Required(_)) && !message.trim_ascii().is_empty();
-        if !is_owed && !self.editor.signs().are_in(message) {
+        if !is_owed && !self.editor.markers().are_in(message) {
             return Ok(None);
         }
         self.try_edit(message).or_else(|Unreadable(cause)| self.give_up(cause).map(|()| None))
@@ -132,7 +132,7 @@ impl<E: Editor> Rewrite<E> {
 
     /// Whether the rest of a message that begins with `start` has to be waited for.
     fn must_hold(&self, start: &[u8]) -> bool {
-        self.is_strict() || self.editor.signs().are_in(&start[..start.len().min(PEEK)])
+        self.is_strict() || self.editor.markers().are_in(&start[..start.len().min(PEEK)])
     }
 
     /// For a message of which only `start` can be held: `Ok` if it may pass as it is.
@@ -147,9 +147,9 @@ impl<E: Editor> Rewrite<E> {
     }
 }
 
-impl Signs {
-    pub fn new(signs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        Self(signs.into_iter().map(|sign| Finder::new(sign.as_ref()).into_owned()).collect())
+impl Markers {
+    pub fn new(markers: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self(markers.into_iter().map(|sign| Finder::new(sign.as_ref()).into_owned()).collect())
     }
 
     fn are_in(&self, text: &[u8]) -> bool {

@@ -13,7 +13,7 @@ use crate::layers::session::SESSION_ID;
 use crate::mcp::json;
 use crate::mcp::message::Message;
 use crate::mcp::method::{self, Entries, LISTS, LONGEST_NAME, List, RESOURCE_UPDATED};
-use crate::mcp::reply::{Editor, Edits, Rewrite, Signs, Strictness, Unreadable};
+use crate::mcp::reply::{Editor, Edits, Markers, Rewrite, Strictness, Unreadable};
 use crate::stage::Call;
 
 const PRIVATE: &str = r#""private""#;
@@ -114,13 +114,13 @@ impl Filter {
 }
 
 impl Editor for Filter {
-    fn signs(&self) -> &'static Signs {
-        static SIGNS: LazyLock<Signs> = LazyLock::new(|| {
+    fn markers(&self) -> &'static Markers {
+        static MARKERS: LazyLock<Markers> = LazyLock::new(|| {
             let keys = LISTS.iter().map(|list| list.array).chain([SKILL]).map(|key| format!("\"{key}\""));
             // The end of `RESOURCE_UPDATED`, and any escaped letter.
-            Signs::new(keys.chain(["/updated\"", r"\u005", r"\u006", r"\u007"].map(str::to_owned)))
+            Markers::new(keys.chain(["/updated\"", r"\u005", r"\u006", r"\u007"].map(str::to_owned)))
         });
-        &SIGNS
+        &MARKERS
     }
 
     fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {

@@ -27,23 +27,23 @@ pub(crate) struct Failure {
     pub unfit: Option<Unfit>,
 }
 
-pub(super) struct Link {
+pub(super) struct Connection {
     client: Client,
     timeout: Duration,
     open: ArcSwapOption<MultiplexedConnection>,
-    /// Held while dialling. Holds the last failure to connect.
+    /// ReservedBuffer while dialling. Holds the last failure to connect.
     dialling: Mutex<Option<(Instant, Failure)>>,
-    /// When the latest renewal began. Held until it ends.
+    /// When the latest renewal began. ReservedBuffer until it ends.
     renewed: Arc<Mutex<Instant>>,
 }
 
-impl Link {
+impl Connection {
     pub fn new(client: Client, timeout: Duration) -> Self {
         let renewed = Arc::new(Mutex::new(Instant::now()));
         Self { client, timeout, open: ArcSwapOption::empty(), dialling: Mutex::new(None), renewed }
     }
 
-    /// A link to the same server with a connection of its own, for an answer that takes `longer`.
+    /// A connection to the same server with a connection of its own, for an answer that takes `longer`.
     pub fn separate(&self, longer: Duration) -> Self {
         Self::new(self.client.clone(), self.timeout + longer)
     }
@@ -54,10 +54,10 @@ impl Link {
         if renewed.elapsed() < RENEWAL {
             return;
         }
-        let link = Arc::clone(self);
+        let connection = Arc::clone(self);
         tokio::spawn(async move {
             *renewed = Instant::now();
-            drop(timeout(link.timeout, link.dial()).await);
+            drop(timeout(connection.timeout, connection.dial()).await);
         });
     }
 

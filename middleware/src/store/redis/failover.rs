@@ -71,25 +71,26 @@ impl Redis {
         script: &ScriptInvocation<'_>,
     ) -> Result<Written, RedisFailure> {
         // WAIT speaks of its own connection's writes, and holds up whatever else is sent there.
-        let link = self.link.separate(CONFIRMATION);
-        link.ask(|mut connection| async move {
-            let counted = wait(&mut connection, 0).await?;
-            let (wrote, listed): (bool, usize) = script.invoke_async(&mut connection).await?;
-            // A server may deny either of INFO and WAIT.
-            let replicas = listed.max(counted.unwrap_or(0));
-            let confirmed = match counted {
-                _ if !wrote => return Ok(Written::Declined),
-                _ if replicas == 0 => 0,
-                Some(_) => wait(&mut connection, replicas).await?.unwrap_or(0),
-                None => watch_offsets(&mut connection, replicas).await?,
-            };
-            Ok(if confirmed < replicas {
-                Written::Partly { confirmed, replicas }
-            } else {
-                Written::Everywhere
+        let connection = self.connection.separate(CONFIRMATION);
+        connection
+            .ask(|mut connection| async move {
+                let counted = wait(&mut connection, 0).await?;
+                let (wrote, listed): (bool, usize) = script.invoke_async(&mut connection).await?;
+                // A server may deny either of INFO and WAIT.
+                let replicas = listed.max(counted.unwrap_or(0));
+                let confirmed = match counted {
+                    _ if !wrote => return Ok(Written::Declined),
+                    _ if replicas == 0 => 0,
+                    Some(_) => wait(&mut connection, replicas).await?.unwrap_or(0),
+                    None => watch_offsets(&mut connection, replicas).await?,
+                };
+                Ok(if confirmed < replicas {
+                    Written::Partly { confirmed, replicas }
+                } else {
+                    Written::Everywhere
+                })
             })
-        })
-        .await
+            .await
     }
 
     /// Whether the loss of its replicas would be noticed. Reading shows whether it has happened.
@@ -98,7 +99,8 @@ impl Redis {
         if self.query::<String>(cmd("INFO").arg("replication")).await.is_ok() {
             return None;
         }
-        let replicas = self.link.ask(|mut connection| async move { wait(&mut connection, 0).await }).await;
+        let replicas =
+            self.connection.ask(|mut connection| async move { wait(&mut connection, 0).await }).await;
         Some(match replicas.ok()? {
             Some(0) => Finding::pass(check, "this server has no replicas"),
             Some(_) => Finding::fail(

@@ -14,8 +14,8 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use secrecy::{ExposeSecret, SecretString};
 
+use self::connection::Connection;
 pub(crate) use self::connection::Failure as RedisFailure;
-use self::connection::Link;
 pub(crate) use self::failover::{Unfit, Written, on_primary};
 use crate::base::error::ConfigError;
 
@@ -30,7 +30,7 @@ const TIMEOUTS: std::ops::RangeInclusive<Duration> = Duration::from_millis(10)..
 /// ```
 #[derive(Clone)]
 pub struct Redis {
-    link: Arc<Link>,
+    connection: Arc<Connection>,
     prefix: Arc<str>,
 }
 
@@ -70,22 +70,22 @@ impl Redis {
         &self,
         script: &ScriptInvocation<'_>,
     ) -> Result<T, RedisFailure> {
-        self.link.ask(|mut connection| async move { script.invoke_async(&mut connection).await }).await
+        self.connection.ask(|mut connection| async move { script.invoke_async(&mut connection).await }).await
     }
 
     /// The same for a command that scripts may not call.
     pub(crate) async fn query<T: FromRedisValue>(&self, command: &redis::Cmd) -> Result<T, RedisFailure> {
-        self.link.ask(|mut connection| async move { command.query_async(&mut connection).await }).await
+        self.connection.ask(|mut connection| async move { command.query_async(&mut connection).await }).await
     }
 
     /// Now and then replaces the connection in the background, so that a name which has moved is followed.
     pub(crate) fn renew(&self) {
-        self.link.renew();
+        self.connection.renew();
     }
 
     /// Host and port.
     pub(crate) fn address(&self) -> String {
-        self.link.address()
+        self.connection.address()
     }
 }
 
@@ -128,7 +128,10 @@ impl RedisBuilder {
         if self.prefix.is_empty() || !self.prefix.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(ConfigError::new("key_prefix", "write the prefix in ASCII, without spaces"));
         }
-        Ok(Redis { link: Arc::new(Link::new(self.client()?, self.timeout)), prefix: self.prefix.into() })
+        Ok(Redis {
+            connection: Arc::new(Connection::new(self.client()?, self.timeout)),
+            prefix: self.prefix.into(),
+        })
     }
 
     fn client(&self) -> Result<Client, ConfigError> {

@@ -18,7 +18,7 @@ use crate::outbound::client::{Outage, Reply};
 const PAGE: usize = 100;
 const MOST_PAGES: usize = 20;
 
-pub(super) struct Visit<A> {
+pub(super) struct ApiClient<A> {
     pub forge: Arc<Forge<A>>,
     pub token: SecretString,
 }
@@ -29,7 +29,7 @@ pub(super) struct Listing<T> {
     pub unknown: Option<Unknown>,
 }
 
-impl<A: Api> Visit<A> {
+impl<A: Api> ApiClient<A> {
     /// A 200, or the forge's no to the token.
     pub async fn get(&self, path: &str) -> Result<Reply, Outage> {
         let reply = self.send(path).await?;
@@ -38,7 +38,7 @@ impl<A: Api> Visit<A> {
 
     pub async fn send(&self, path: &str) -> Result<Reply, Outage> {
         let url = self.forge.url(path)?;
-        let reply = self.forge.remote.client.call(Method::GET, &url, |request| {
+        let reply = self.forge.lookup.client.call(Method::GET, &url, |request| {
             let request = request.bearer_auth(self.token.expose_secret());
             A::HEADERS.iter().fold(request, |request, (name, value)| request.header(*name, *value))
         });

@@ -6,13 +6,13 @@ use http::StatusCode;
 use serde::Deserialize;
 
 use super::api_client::Listing;
-use super::{Api, Options, Visit};
+use super::{Api, ApiClient, Options};
 use crate::base::clock;
 use crate::identity::principal::Principal;
 use crate::identity::token::Shape;
 use crate::identity::unknown::{Fact, Unknown};
 use crate::layers::authenticate::AuthenticateLayer;
-use crate::outbound::client::{Outage, Reach, Reply};
+use crate::outbound::client::{BackoffScope, Outage, Reply};
 use crate::outbound::{Failure, invalid};
 
 /// The hourly quota of an address that shows no valid token.
@@ -90,8 +90,8 @@ impl Api for GitHub {
         }
     }
 
-    async fn identify(visit: &Visit<Self>) -> Result<Principal, Failure> {
-        let reply = visit.get(Self::USER_PATH).await?;
+    async fn identify(api: &ApiClient<Self>) -> Result<Principal, Failure> {
+        let reply = api.get(Self::USER_PATH).await?;
         if reply.status == StatusCode::UNAUTHORIZED {
             let fix = "create a new token, and check that `url` is the instance that issued it";
             return Err(invalid("GitHub says that it is unknown, expired or revoked", fix).into());
@@ -101,19 +101,19 @@ impl Api for GitHub {
             let fix = "use the token of a user who is not suspended";
             return Err(invalid("GitHub does not let it read its user", fix).into());
         };
-        let principal = with_grant(visit, visit.principal(user.id, user.login, user.name)?, &reply);
+        let principal = with_grant(api, api.principal(user.id, user.login, user.name)?, &reply);
         let principal = expiry(&reply).into_iter().fold(principal, Principal::with_expiry);
 
-        let organizations: Listing<Organization> = visit.groups("/user/orgs?").await?;
-        let teams: Listing<Team> = visit.groups("/user/teams?").await?;
+        let organizations: Listing<Organization> = api.groups("/user/orgs?").await?;
+        let teams: Listing<Team> = api.groups("/user/teams?").await?;
         let unknown = organizations.unknown.or(teams.unknown).or_else(|| hidden_groups(&principal, &reply));
         let teams = teams.items.into_iter().map(|team| format!("{}/{}", team.organization.login, team.slug));
         let items = organizations.items.into_iter().map(|org| org.login).chain(teams).collect();
-        Ok(visit.with_groups(principal, Listing { items, unknown }))
+        Ok(api.with_groups(principal, Listing { items, unknown }))
     }
 }
 
-fn with_grant(visit: &Visit<GitHub>, principal: Principal, reply: &Reply) -> Principal {
+fn with_grant(api: &ApiClient<GitHub>, principal: Principal, reply: &Reply) -> Principal {
     let principal = match reply.header("x-oauth-scopes") {
         Some(list) => {
             let scopes = list.split(',').map(str::trim).filter(|scope| !scope.is_empty());
@@ -124,7 +124,7 @@ fn with_grant(visit: &Visit<GitHub>, principal: Principal, reply: &Reply) -> Pri
         }
     };
     match reply.header("x-oauth-client-id") {
-        Some(client) if visit.forge.options.clients => principal.with_client(client),
+        Some(client) if api.forge.options.clients => principal.with_client(client),
         Some(_) => principal.with_unknown_client(super::CLIENT_NOT_READ, super::OTHER_SOURCES),
         None => principal,
     }
@@ -164,7 +164,7 @@ fn throttle(reply: &Reply) -> Outage {
     let is_personal = number("x-ratelimit-limit").is_some_and(|quota| quota > ANONYMOUS_QUOTA);
     let outage = reply.outage();
     let wait = outage.retry_after.or_else(reset);
-    let reach = if is_personal { Reach::Owner } else { Reach::Strangers };
-    Outage { reach, fix: "wait for GitHub's rate limit, or raise cache_ttl".into(), ..outage }
+    let backoff = if is_personal { BackoffScope::Owner } else { BackoffScope::UnknownTokens };
+    Outage { backoff, fix: "wait for GitHub's rate limit, or raise cache_ttl".into(), ..outage }
         .asking_for(wait)
 }

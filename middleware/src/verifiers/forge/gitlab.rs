@@ -9,14 +9,14 @@ use secrecy::ExposeSecret;
 use serde::Deserialize;
 
 use super::api_client::Listing;
-use super::{Api, CLIENT_NOT_READ, OTHER_SOURCES, Options, Visit};
+use super::{Api, ApiClient, CLIENT_NOT_READ, OTHER_SOURCES, Options};
 use crate::base::clock;
 use crate::identity::principal::Principal;
 use crate::identity::token::Shape;
 use crate::identity::unknown::{Fact, Unknown};
 use crate::layers::authenticate::AuthenticateLayer;
 use crate::mcp::refusal::Refusal;
-use crate::outbound::client::{Outage, Reach, Reply};
+use crate::outbound::client::{BackoffScope, Outage, Reply};
 use crate::outbound::{Failure, invalid};
 
 /// How many groups one token is asked about singly, in all and at a time.
@@ -105,14 +105,14 @@ impl Api for GitLab {
                 .header("ratelimit-name")
                 .is_some_and(|name| name.starts_with("throttle_authenticated")) =>
             {
-                Some(Outage { reach: Reach::Owner, ..reply.outage() })
+                Some(Outage { backoff: BackoffScope::Owner, ..reply.outage() })
             }
             _ => Some(reply.outage()),
         }
     }
 
-    async fn identify(visit: &Visit<Self>) -> Result<Principal, Failure> {
-        let reply = visit.get(Self::USER_PATH).await?;
+    async fn identify(api: &ApiClient<Self>) -> Result<Principal, Failure> {
+        let reply = api.get(Self::USER_PATH).await?;
         if reply.status != StatusCode::OK {
             return Err(refusal(&reply).into());
         }
@@ -130,29 +130,33 @@ impl Api for GitLab {
         }
         // A bot's name is its token's, which any maintainer can choose.
         let name = user.name.filter(|_| user.bot != Some(true));
-        let principal = with_grant(visit, visit.principal(user.id, user.username, name)?).await?;
-        let groups = groups(visit, &principal, user.id).await?;
-        Ok(visit.with_groups(principal, groups))
+        let principal = with_grant(api, api.principal(user.id, user.username, name)?).await?;
+        let groups = groups(api, &principal, user.id).await?;
+        Ok(api.with_groups(principal, groups))
     }
 }
 
 /// No one list has them all. That by access level lacks the groups that invited one of the user's. The
 /// other has those, but also mere parents and the groups of single projects, so each is checked.
-async fn groups(visit: &Visit<GitLab>, principal: &Principal, user: u64) -> Result<Listing<String>, Failure> {
-    let own: Listing<Group> = visit.groups("/api/v4/groups?min_access_level=10&").await?;
+async fn groups(
+    api: &ApiClient<GitLab>,
+    principal: &Principal,
+    user: u64,
+) -> Result<Listing<String>, Failure> {
+    let own: Listing<Group> = api.groups("/api/v4/groups?min_access_level=10&").await?;
     let items = own.items.into_iter().map(|group| group.full_path).collect();
     let mut groups = Listing { items, unknown: own.unknown };
     if groups.unknown.is_some() {
         return Ok(groups);
     }
     // Without `all_available=false`, an administrator would get every group.
-    let related: Listing<Group> = visit.groups("/api/v4/groups?all_available=false&").await?;
+    let related: Listing<Group> = api.groups("/api/v4/groups?all_available=false&").await?;
     groups.unknown = related.unknown;
     let mut members: HashSet<String> = groups.items.iter().cloned().collect();
     // Parents first, since their members are members of all below them.
     let mut by_depth = BTreeMap::<usize, Vec<String>>::new();
     for Group { full_path: path } in related.items {
-        if !members.contains(&path) && visit.wants(principal, &path) {
+        if !members.contains(&path) && api.wants(principal, &path) {
             by_depth.entry(path.matches('/').count()).or_default().push(path);
         }
     }
@@ -167,7 +171,7 @@ async fn groups(visit: &Visit<GitLab>, principal: &Principal, user: u64) -> Resu
         }
         checks_left -= open.len();
         for batch in open.chunks(CHECKS_AT_ONCE) {
-            let checks: Vec<_> = batch.iter().map(|path| is_member(visit, path, user)).collect();
+            let checks: Vec<_> = batch.iter().map(|path| is_member(api, path, user)).collect();
             for (path, answer) in batch.iter().zip(try_join_all(checks).await?) {
                 match answer {
                     Some(true) => found.push(path.clone()),
@@ -186,9 +190,9 @@ async fn groups(visit: &Visit<GitLab>, principal: &Principal, user: u64) -> Resu
 }
 
 /// Whether `user` is at least a guest of `group`, by any way. `None` if GitLab will not say.
-async fn is_member(visit: &Visit<GitLab>, group: &str, user: u64) -> Result<Option<bool>, Outage> {
+async fn is_member(api: &ApiClient<GitLab>, group: &str, user: u64) -> Result<Option<bool>, Outage> {
     let group: String = url::form_urlencoded::byte_serialize(group.as_bytes()).collect();
-    let reply = visit.send(&format!("/api/v4/groups/{group}/members/all/{user}")).await?;
+    let reply = api.send(&format!("/api/v4/groups/{group}/members/all/{user}")).await?;
     match (reply.status, GitLab::outage(&reply)) {
         // A proxy that decodes the `%2F` gets a 404 too, but one with `error` in place of `message`.
         (StatusCode::NOT_FOUND, _) => Ok((!reply.member("message").is_empty()).then_some(false)),
@@ -218,17 +222,17 @@ fn refusal(reply: &Reply) -> Refusal {
 }
 
 /// Only an OAuth token belongs to an application, and those have no prefix.
-async fn with_grant(visit: &Visit<GitLab>, principal: Principal) -> Result<Principal, Outage> {
+async fn with_grant(api: &ApiClient<GitLab>, principal: Principal) -> Result<Principal, Outage> {
     let unread = |principal: Principal| {
         principal.with_unknown_scopes("this token's scopes are not read", OTHER_SOURCES)
     };
-    if visit.forge.has_prefix(visit.token.expose_secret()) {
+    if api.forge.has_prefix(api.token.expose_secret()) {
         return Ok(unread(principal));
     }
-    if !visit.forge.options.clients {
+    if !api.forge.options.clients {
         return Ok(unread(principal).with_unknown_client(CLIENT_NOT_READ, OTHER_SOURCES));
     }
-    let reply = visit.send("/oauth/token/info").await?;
+    let reply = api.send("/oauth/token/info").await?;
     if matches!(reply.status.as_u16(), 400 | 401 | 404) {
         return Ok(unread(principal));
     }

@@ -79,7 +79,7 @@ macro_rules! forge_verifier {
             }
 
             fn status(&self) -> $crate::Status {
-                self.0.remote.status()
+                self.0.lookup.status()
             }
 
             async fn diagnose(&self) -> Vec<$crate::Finding> {
@@ -103,7 +103,7 @@ use std::time::Duration;
 use http::{Method, StatusCode};
 use url::Url;
 
-use self::api_client::Visit;
+use self::api_client::ApiClient;
 use crate::base::error::ConfigError;
 use crate::base::status::Finding;
 use crate::identity::principal::Principal;
@@ -111,7 +111,7 @@ use crate::identity::token::{Shape, Token};
 use crate::identity::verifier::Verdict;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{Client, Outage, Reply};
-use crate::outbound::{Failure, ProviderSettings, Remote};
+use crate::outbound::{CachedLookup, Failure, ProviderSettings};
 
 const USUAL_TTL: Duration = Duration::from_secs(5 * 60);
 const CLIENT_NOT_READ: &str = "a token's application is read only with allow_clients";
@@ -148,7 +148,7 @@ trait Api: Sized + Send + Sync + 'static {
     /// The outage that `reply` reports, if it is neither a 200 nor a no to the token.
     fn outage(reply: &Reply) -> Option<Outage>;
 
-    fn identify(visit: &Visit<Self>) -> impl Future<Output = Result<Principal, Failure>> + Send;
+    fn identify(api: &ApiClient<Self>) -> impl Future<Output = Result<Principal, Failure>> + Send;
 }
 
 #[derive(Debug, Default)]
@@ -167,7 +167,7 @@ struct Forge<A> {
     base: String,
     is_public: bool,
     options: Options,
-    remote: Arc<Remote>,
+    lookup: Arc<CachedLookup>,
     api: PhantomData<A>,
 }
 
@@ -183,8 +183,8 @@ impl<A: Api> Forge<A> {
         }
         let is_public = A::PUBLIC_HOSTS.contains(&url.host_str().unwrap_or_default().trim_end_matches('.'));
         let base = if is_public { A::PUBLIC_API } else { url.as_str().trim_end_matches('/') }.to_owned();
-        let remote = Remote::new(Arc::new(Client::new(&base, options.settings.clone())?), USUAL_TTL);
-        Ok(Arc::new(Self { base, is_public, options, remote, api: PhantomData }))
+        let lookup = CachedLookup::new(Arc::new(Client::new(&base, options.settings.clone())?), USUAL_TTL);
+        Ok(Arc::new(Self { base, is_public, options, lookup, api: PhantomData }))
     }
 
     fn has_prefix(&self, token: &str) -> bool {
@@ -200,13 +200,12 @@ impl<A: Api> Forge<A> {
 
     async fn judge(self: &Arc<Self>, token: &Token) -> Verdict {
         let ask = |token| {
-            let visit = Visit { forge: Arc::clone(self), token };
-            Box::pin(async move { A::identify(&visit).await })
+            let api = ApiClient { forge: Arc::clone(self), token };
+            Box::pin(async move { A::identify(&api).await })
         };
         // A forge never extends a token's life, so after its expiry no answer is needed.
-        let has_expired =
-            || self.remote.verdicts.known(token.digest()).is_some_and(|known| known.is_expired());
-        match self.remote.judge(token, ask).await {
+        let has_expired = || self.lookup.cache.known(token.digest()).is_some_and(|known| known.is_expired());
+        match self.lookup.get_or_fetch(token, ask).await {
             Verdict::Unavailable(_) if has_expired() => Verdict::Invalid(Refusal::ExpiredToken),
             verdict => verdict,
         }
@@ -219,7 +218,7 @@ impl<A: Api> Forge<A> {
 
     /// Without a token, the API must answer 401.
     async fn diagnose(&self) -> Vec<Finding> {
-        let reply = async { self.remote.client.call(Method::GET, &self.url(A::USER_PATH)?, |get| get).await };
+        let reply = async { self.lookup.client.call(Method::GET, &self.url(A::USER_PATH)?, |get| get).await };
         let reply = match reply.await {
             Ok(reply) => reply,
             Err(outage) => return vec![outage.finding(A::PROVIDER)],

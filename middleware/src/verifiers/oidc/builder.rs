@@ -6,19 +6,19 @@ use std::time::Duration;
 
 use url::Url;
 
-use super::claims::Rules;
-use super::discovery::{Bearer, Locator, OPENID, well_known};
+use super::claims::ClaimRules;
+use super::discovery::{DiscoveryToken, Locator, OPENID, well_known};
 use super::introspect::Introspection;
 use super::issuer::{Issuer, KeySource, no_usable_key};
 use super::keys::KeySet;
 use super::names::{Naming, USUAL_USER_CLAIMS};
-use super::values::List;
+use super::values::ListClaim;
 use super::{Inner, OidcVerifier};
 use crate::base::error::ConfigError;
 use crate::identity::unknown::Fact;
 use crate::layers::audience::Audiences;
 use crate::outbound::client::Client;
-use crate::outbound::{ProviderSettings, Remote};
+use crate::outbound::{CachedLookup, ProviderSettings};
 
 const USUAL_TTL: Duration = Duration::from_secs(30);
 const USUAL_REFRESH: Duration = Duration::from_secs(5 * 60);
@@ -63,7 +63,7 @@ pub struct OidcBuilder {
     jwks_url: Option<String>,
     jwks: Option<String>,
     jwks_refresh: Option<Duration>,
-    bearer: Option<Bearer>,
+    bearer: Option<DiscoveryToken>,
     introspection_url: Option<String>,
     client: Option<(String, Option<secrecy::SecretString>)>,
     client_auth: Option<ClientAuth>,
@@ -114,12 +114,12 @@ impl OidcBuilder {
 
     /// A token to fetch the discovery document and the keys with.
     pub fn bearer(self, token: &str) -> Self {
-        Self { bearer: Some(Bearer::Text(token.into())), ..self }
+        Self { bearer: Some(DiscoveryToken::Text(token.into())), ..self }
     }
 
     /// The same from a file, which is read before each fetch.
     pub fn bearer_file(self, path: impl Into<PathBuf>) -> Self {
-        Self { bearer: Some(Bearer::File(path.into())), ..self }
+        Self { bearer: Some(DiscoveryToken::File(path.into())), ..self }
     }
 
     /// The OAuth client to introspect as.
@@ -183,8 +183,8 @@ impl OidcBuilder {
         let url = self.url("introspection_url", self.introspection_url.as_deref())?;
         let introspection =
             self.client.take().filter(|_| self.validation != Validation::Jwt).map(|(id, secret)| {
-                let remote = Remote::new(Arc::clone(&client), USUAL_TTL);
-                Introspection { remote, client_id: id, secret, auth: self.client_auth, url }
+                let lookup = CachedLookup::new(Arc::clone(&client), USUAL_TTL);
+                Introspection { lookup, client_id: id, secret, auth: self.client_auth, url }
             });
         let (key_source, keys) = self.keys()?;
         let discovers = matches!(key_source, KeySource::Discovered)
@@ -204,7 +204,7 @@ impl OidcBuilder {
         Self { issuer: issuer.trim().to_owned(), audiences, ..Self::default() }
     }
 
-    pub(super) fn rules(&mut self) -> Result<Rules, ConfigError> {
+    pub(super) fn rules(&mut self) -> Result<ClaimRules, ConfigError> {
         let naming = Naming {
             is_chosen: self.user_claim.is_some(),
             user: self.user_claim.take().unwrap_or_else(|| strings(USUAL_USER_CLAIMS)),
@@ -212,7 +212,7 @@ impl OidcBuilder {
             service_clients: std::mem::take(&mut self.service_clients),
             assume_email_verified: self.assume_email_verified,
         };
-        let list = |fact, chosen: Option<Vec<String>>, usual: &[&str]| List {
+        let list = |fact, chosen: Option<Vec<String>>, usual: &[&str]| ListClaim {
             fact,
             are_synonyms: chosen.as_ref().is_none_or(|claims| claims == usual),
             claims: chosen.unwrap_or_else(|| strings(usual.iter().copied())),
@@ -224,7 +224,7 @@ impl OidcBuilder {
             tracing::warn!(provider = self.issuer, fix, "`permissions` is not read beside `scope`");
             scopes.claims.retain(|claim| claim != "permissions");
         }
-        Ok(Rules {
+        Ok(ClaimRules {
             audiences: Audiences::new(&self.audiences)?,
             naming,
             groups: list(Fact::Groups, self.groups_claim.take(), &["groups"]),

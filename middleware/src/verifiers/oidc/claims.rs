@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde_json::Value;
 
 use super::names::{Naming, client};
-use super::values::{List, each, find, text};
+use super::values::{ListClaim, each, find, text};
 use crate::base::clock;
 use crate::identity::principal::Principal;
 use crate::layers::audience::Audiences;
@@ -16,16 +16,16 @@ use crate::outbound::invalid;
 /// The end of the year 9999.
 const LATEST: f64 = 253_402_300_799.0;
 
-pub struct Rules {
+pub struct ClaimRules {
     pub audiences: Audiences,
     pub naming: Naming,
-    pub groups: List,
-    pub scopes: List,
+    pub groups: ListClaim,
+    pub scopes: ListClaim,
     /// The claims that an allowlist asks about.
     pub kept: Vec<String>,
 }
 
-impl Rules {
+impl ClaimRules {
     /// `claims` must be known to come from `issuer`. For `sends_usernames`, see [`Naming::principal`].
     pub fn principal(
         &self,

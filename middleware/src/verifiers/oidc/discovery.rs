@@ -25,11 +25,11 @@ pub struct Locator {
     pub documents: Vec<Url>,
     /// What stands in for the issuer's URL on the gateway's own network.
     pub internal: Option<String>,
-    pub bearer: Option<Bearer>,
+    pub bearer: Option<DiscoveryToken>,
 }
 
 /// The gateway's credential for discovery and keys.
-pub enum Bearer {
+pub enum DiscoveryToken {
     Text(SecretString),
     File(PathBuf),
 }
@@ -133,7 +133,7 @@ impl Document {
     }
 }
 
-impl Bearer {
+impl DiscoveryToken {
     /// A file is read each time, because Kubernetes replaces its tokens.
     async fn read(&self) -> Result<SecretString, Outage> {
         let path = match self {

@@ -10,16 +10,16 @@ use url::Url;
 use url::form_urlencoded::byte_serialize;
 
 use super::ClientAuth;
-use super::claims::Rules;
+use super::claims::ClaimRules;
 use super::discovery::Document;
 use super::issuer::Issuer;
 use crate::identity::principal::Principal;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{Outage, Reply};
-use crate::outbound::{Failure, Remote, invalid};
+use crate::outbound::{CachedLookup, Failure, invalid};
 
 pub struct Introspection {
-    pub remote: Arc<Remote>,
+    pub lookup: Arc<CachedLookup>,
     pub client_id: String,
     pub secret: Option<SecretString>,
     pub auth: Option<ClientAuth>,
@@ -27,7 +27,12 @@ pub struct Introspection {
 }
 
 impl Introspection {
-    pub async fn ask(&self, issuer: &Arc<Issuer>, rules: &Rules, token: &str) -> Result<Principal, Failure> {
+    pub async fn ask(
+        &self,
+        issuer: &Arc<Issuer>,
+        rules: &ClaimRules,
+        token: &str,
+    ) -> Result<Principal, Failure> {
         let reply = self.send(issuer, issuer.document.load_full().as_deref(), token).await?;
         if is_about_the_token(&reply) {
             let fix =

@@ -12,11 +12,11 @@ use url::Url;
 
 use super::discovery::{Document, Locator};
 use super::keys::KeySet;
-use super::well_known::Address;
+use super::well_known::IssuerUrl;
 use crate::mcp::refusal::Refusal;
-use crate::outbound::cache::Verdicts;
+use crate::outbound::cache::ValueCache;
 use crate::outbound::client::{Client, Outage};
-use crate::outbound::queue::{Allowance, left};
+use crate::outbound::queue::{RejectionLimiter, left};
 
 /// The longest that a signature check is trusted without another.
 pub const SIGNATURE_TTL: Duration = Duration::from_secs(60 * 60);
@@ -28,7 +28,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(10);
 
 pub struct Issuer {
-    pub address: Address,
+    pub address: IssuerUrl,
     pub locator: Locator,
     pub client: Arc<Client>,
     pub key_source: KeySource,
@@ -36,11 +36,11 @@ pub struct Issuer {
     pub document: ArcSwapOption<Document>,
     pub keys: ArcSwap<KeySet>,
     /// Tokens that these keys signed.
-    pub verdicts: Verdicts,
+    pub cache: ValueCache,
     pub key_withdrawn: Notify,
-    refetches: Allowance,
+    refetches: RejectionLimiter,
     /// Locked for as long as a fetch runs.
-    last: Arc<Mutex<Option<Fetch>>>,
+    last: Arc<Mutex<Option<FetchRecord>>>,
 }
 
 pub enum KeySource {
@@ -50,7 +50,7 @@ pub enum KeySource {
     Discovered,
 }
 
-struct Fetch {
+struct FetchRecord {
     began: Instant,
     ended: Instant,
     outcome: Result<(), Outage>,
@@ -65,16 +65,16 @@ impl Issuer {
         discovers: bool,
     ) -> Self {
         Self {
-            address: Address::of(&locator.issuer),
+            address: IssuerUrl::of(&locator.issuer),
             locator,
             client,
             key_source,
             discovers,
             document: ArcSwapOption::empty(),
             keys: ArcSwap::from_pointee(keys),
-            verdicts: Verdicts::new(CACHED_BYTES, SIGNATURE_TTL),
+            cache: ValueCache::new(CACHED_BYTES, SIGNATURE_TTL),
             key_withdrawn: Notify::new(),
-            refetches: Allowance::new(REFETCH_BURST, REFETCH_INTERVAL),
+            refetches: RejectionLimiter::new(REFETCH_BURST, REFETCH_INTERVAL),
             last: Arc::default(),
         }
     }
@@ -112,7 +112,7 @@ impl Issuer {
         while let Some(issuer) = this.upgrade() {
             let mut last = issuer.last.lock().await;
             // A request may have got here first, or been told to wait.
-            let recent = |fetch: &Fetch| fetch.outcome.is_ok() && fetch.ended.elapsed() < period;
+            let recent = |fetch: &FetchRecord| fetch.outcome.is_ok() && fetch.ended.elapsed() < period;
             if !last.as_ref().is_some_and(|fetch| recent(fetch) || fetch.pause().is_some()) {
                 *last = Some(issuer.fetch(true).await);
             }
@@ -143,7 +143,7 @@ impl Issuer {
         if satisfied() {
             return Ok(());
         }
-        let serves = |fetch: &Fetch| {
+        let serves = |fetch: &FetchRecord| {
             let since = if fetch.outcome.is_ok() { fetch.began } else { fetch.ended };
             since > asked || fetch.pause().is_some() || self.refetches.wait().is_some()
         };
@@ -159,7 +159,7 @@ impl Issuer {
             last = task.await.map_err(|_| Refusal::ProviderUnavailable(REFETCH_INTERVAL))?;
         }
         match last.as_ref() {
-            Some(fetch @ Fetch { outcome: Err(outage), .. }) if !satisfied() => {
+            Some(fetch @ FetchRecord { outcome: Err(outage), .. }) if !satisfied() => {
                 tracing::debug!(received = outage.cause, fix = outage.fix, "a token cannot be checked now");
                 Err(fetch.pause().map_or_else(|| outage.refusal(), Refusal::ProviderUnavailable))
             }
@@ -182,14 +182,14 @@ impl Issuer {
         }
     }
 
-    async fn fetch(&self, rediscover: bool) -> Fetch {
+    async fn fetch(&self, rediscover: bool) -> FetchRecord {
         let began = Instant::now();
         let discover = self.discovers && (rediscover || self.document.load().is_none());
         let discovered = if discover { self.discover().await } else { Ok(()) };
         // Keys are fetched from where they were last, even if discovery fails.
         let outcome = self.fetch_keys().await.and(discovered);
         outcome.as_ref().map_or_else(|outage| self.client.failed(outage), |()| self.client.succeeded());
-        Fetch { began, ended: Instant::now(), outcome }
+        FetchRecord { began, ended: Instant::now(), outcome }
     }
 
     async fn discover(&self) -> Result<(), Outage> {
@@ -203,14 +203,14 @@ impl Issuer {
         let keys = Arc::new(self.locator.keys(&self.client, &url).await?);
         if !keys.includes(&self.keys.swap(Arc::clone(&keys))) {
             tracing::info!(provider = self.locator.issuer, keys = ?keys.ids(), "a signing key was withdrawn");
-            self.verdicts.void_all();
+            self.cache.void_all();
             self.key_withdrawn.notify_waiters();
         }
         if keys.is_empty() { Err(no_usable_key()) } else { Ok(()) }
     }
 }
 
-impl Fetch {
+impl FetchRecord {
     /// What is left of the provider's `Retry-After`.
     fn pause(&self) -> Option<Duration> {
         left(self.ended + self.outcome.as_ref().err()?.retry_after?)

@@ -23,7 +23,7 @@ use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
 pub use self::builder::{ClientAuth, OidcBuilder, Validation};
-use self::claims::Rules;
+use self::claims::ClaimRules;
 use self::introspect::Introspection;
 use self::issuer::{Issuer, SIGNATURE_TTL};
 use self::jwt::Jwt;
@@ -53,7 +53,7 @@ pub struct OidcVerifier(Arc<Inner>);
 
 struct Inner {
     issuer: Arc<Issuer>,
-    rules: Rules,
+    rules: ClaimRules,
     introspection: Option<Introspection>,
     checks_signatures: bool,
     refresh: Duration,
@@ -84,10 +84,10 @@ impl OidcVerifier {
             issuer.refetch(|| jwt.verified(&issuer.keys.load()).is_ok()).await?;
         }
         // Nothing below waits, so of all who waited for the keys with this token, the first serves the rest.
-        if let Some(principal) = issuer.verdicts.fresh(token.digest()) {
+        if let Some(principal) = issuer.cache.fresh(token.digest()) {
             return Ok(principal);
         }
-        let epoch = issuer.verdicts.miss();
+        let epoch = issuer.cache.miss();
         let keys = issuer.keys.load();
         if !keys.has(kid) {
             let received: String = kid.unwrap_or_default().chars().take(100).collect();
@@ -104,7 +104,7 @@ impl OidcVerifier {
             return Err(invalid("it has no expiry", fix));
         }
         let principal = self.0.rules.principal(name, &claims, issuer.sends_usernames())?;
-        Ok(issuer.verdicts.keep(*token.digest(), principal, SIGNATURE_TTL, epoch))
+        Ok(issuer.cache.keep(*token.digest(), principal, SIGNATURE_TTL, epoch))
     }
 
     async fn introspect(&self, token: &Token) -> Verdict {
@@ -122,7 +122,7 @@ impl OidcVerifier {
                 introspection.ask(&this.issuer, &this.rules, token.expose_secret()).await
             }
         };
-        introspection.remote.judge(token, ask).await
+        introspection.lookup.get_or_fetch(token, ask).await
     }
 }
 
@@ -150,10 +150,10 @@ impl Verifier for OidcVerifier {
 
     fn recall(&self, token: &Token) -> Option<Principal> {
         match &self.0.introspection {
-            _ if self.0.checks_signatures => self.0.issuer.verdicts.fresh(token.digest()),
+            _ if self.0.checks_signatures => self.0.issuer.cache.fresh(token.digest()),
             // That cache also holds opaque tokens, which are this source's only where a route says so.
             Some(introspection) if token.expose().starts_with("eyJ") => {
-                introspection.remote.verdicts.fresh(token.digest())
+                introspection.lookup.cache.fresh(token.digest())
             }
             _ => None,
         }
@@ -182,12 +182,12 @@ impl Verifier for OidcVerifier {
     fn status(&self) -> Status {
         let issuer = &self.0.issuer;
         let introspection = self.0.introspection.as_ref();
-        let status = introspection.map_or_else(|| issuer.client.status(), |it| it.remote.status());
+        let status = introspection.map_or_else(|| issuer.client.status(), |it| it.lookup.status());
         let discovered =
             issuer.document.load().as_ref().is_some_and(|it| it.introspection_endpoint.is_some());
         let ready = !issuer.keys.load().is_empty()
             || introspection.is_some_and(|it| discovered || (it.url.is_some() && status.ready));
-        issuer.verdicts.add_counts(Status { ready, ..status })
+        issuer.cache.add_counts(Status { ready, ..status })
     }
 
     async fn diagnose(&self) -> Vec<Finding> {

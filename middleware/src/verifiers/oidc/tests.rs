@@ -42,7 +42,7 @@ async fn is_valid(verifier: &OidcVerifier, token: &Token) -> bool {
     matches!(verifier.verify(token).await, Verdict::Valid(_))
 }
 
-fn rules(user: &str) -> Rules {
+fn rules(user: &str) -> ClaimRules {
     OidcVerifier::builder(ISSUER, ["mcp"]).user_claim([user]).rules().unwrap()
 }
 
@@ -163,7 +163,7 @@ fn an_issuers_url_tells_whether_it_sends_usernames() {
         ("https://notauth0.com/", None),
         ("urn:issuer", None),
     ] {
-        assert_eq!(well_known::Address::of(issuer).sends_usernames(), expected, "{issuer}");
+        assert_eq!(well_known::IssuerUrl::of(issuer).sends_usernames(), expected, "{issuer}");
     }
 }
 

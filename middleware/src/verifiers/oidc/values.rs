@@ -5,14 +5,14 @@ use serde_json::Value;
 use crate::identity::unknown::{Fact, Unknown};
 
 /// The claims that together hold a caller's groups, or a token's scopes.
-pub struct List {
+pub struct ListClaim {
     pub fact: Fact,
     pub claims: Vec<String>,
     /// The claims are spellings of one, so a token needs only one of them.
     pub are_synonyms: bool,
 }
 
-impl List {
+impl ListClaim {
     /// What could be read, and why that may not be all.
     pub fn read(&self, claims: &Value) -> (Vec<String>, Option<Unknown>) {
         let (mut items, mut unknown) = (Vec::new(), None);

@@ -44,12 +44,12 @@ const WITHOUT_USERNAMES: [&str; 7] = [
 
 /// An issuer's host and path, in lower case. Both are empty if it is no URL.
 #[derive(Default)]
-pub struct Address {
+pub struct IssuerUrl {
     host: String,
     path: String,
 }
 
-impl Address {
+impl IssuerUrl {
     pub fn of(issuer: &str) -> Self {
         // Google also spells its issuer without a scheme.
         let Ok(url) = Url::parse(issuer).or_else(|_| Url::parse(&format!("https://{issuer}"))) else {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::digest::Digest;
 use super::disk::blocking;
 use super::index::Index;
-use super::store::Reading;
+use super::store::ReadResult;
 use super::{History, Registry, SeatError};
 
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -19,9 +19,9 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 
 /// What the follower and its verifiers share.
-pub(super) struct Mirror {
+pub(super) struct RegistryCache {
     pub registry: Registry,
-    pub view: ArcSwap<View>,
+    pub snapshot: ArcSwap<Snapshot>,
     /// Fires when verdicts may have changed.
     pub changes: watch::Sender<()>,
     /// When the latest finished look began.
@@ -30,7 +30,7 @@ pub(super) struct Mirror {
 }
 
 #[derive(Clone)]
-pub(super) struct View {
+pub(super) struct Snapshot {
     pub content: Result<Arc<Index>, SeatError>,
     /// Until when the content may be used. `None` before the first look.
     pub good_until: Option<Instant>,
@@ -38,25 +38,25 @@ pub(super) struct View {
     pub outage: bool,
 }
 
-impl View {
+impl Snapshot {
     pub fn is_current(&self) -> bool {
         self.good_until.is_some_and(|time| Instant::now() < time)
     }
 }
 
-impl Mirror {
+impl RegistryCache {
     pub fn new(registry: Registry) -> Self {
         let content = Err(SeatError::Storage("the seat registry has not been read yet: try again".into()));
         Self {
             registry,
-            view: ArcSwap::from_pointee(View { content, good_until: None, outage: false }),
+            snapshot: ArcSwap::from_pointee(Snapshot { content, good_until: None, outage: false }),
             changes: watch::Sender::new(()),
             looks: watch::Sender::new(None),
             wanted: Notify::new(),
         }
     }
 
-    /// Waits, within a bound, until the view is at least as new as this call.
+    /// Waits, within a bound, until the snapshot is at least as new as this call.
     pub async fn catch_up(&self) {
         let asked = Some(Instant::now());
         let mut looks = self.looks.subscribe();
@@ -67,61 +67,61 @@ impl Mirror {
     }
 }
 
-pub(super) struct Follower {
-    mirror: Arc<Mirror>,
+pub(super) struct Poller {
+    cache: Arc<RegistryCache>,
     history: History,
-    stamp: String,
-    /// Of the bytes that the view was made from.
+    version: String,
+    /// Of the bytes that the snapshot was made from.
     digest: Option<Digest>,
 }
 
-impl Follower {
-    pub fn new(mirror: Arc<Mirror>, history: History) -> Self {
-        Self { mirror, history, stamp: String::new(), digest: None }
+impl Poller {
+    pub fn new(cache: Arc<RegistryCache>, history: History) -> Self {
+        Self { cache, history, version: String::new(), digest: None }
     }
 
     pub async fn run(mut self) {
         loop {
             let began = Instant::now();
             self.look(began).await;
-            self.mirror.looks.send_replace(Some(began));
+            self.cache.looks.send_replace(Some(began));
             sleep(SHORTEST_INTERVAL).await;
-            drop(timeout(INTERVAL - SHORTEST_INTERVAL, self.mirror.wanted.notified()).await);
+            drop(timeout(INTERVAL - SHORTEST_INTERVAL, self.cache.wanted.notified()).await);
         }
     }
 
     async fn look(&mut self, began: Instant) {
-        let mirror = Arc::clone(&self.mirror);
-        let (store, old) = (&mirror.registry.store, mirror.view.load_full());
-        let good_until = Some(began + mirror.registry.stale_grace);
-        let (content, outage) = match store.read(&self.stamp).await {
-            Ok(Reading::Unchanged) => (old.content.clone(), false),
-            Ok(Reading::Found { bytes, stamp }) => {
-                self.stamp = stamp;
+        let cache = Arc::clone(&self.cache);
+        let (store, old) = (&cache.registry.store, cache.snapshot.load_full());
+        let good_until = Some(began + cache.registry.stale_grace);
+        let (content, outage) = match store.read(&self.version).await {
+            Ok(ReadResult::Unchanged) => (old.content.clone(), false),
+            Ok(ReadResult::Found { bytes, version }) => {
+                self.version = version;
                 (self.take_in(bytes, &old).await, false)
             }
-            Ok(Reading::Missing) => (Err(self.forget(SeatError::NoRegistry(store.to_string()))), false),
+            Ok(ReadResult::Missing) => (Err(self.forget(SeatError::NoRegistry(store.to_string()))), false),
             Err(error) if store.is_remote() && old.content.is_ok() && old.is_current() => {
                 if !old.outage {
                     tracing::warn!(%error, "the seat registry does not answer, so its copy is used for now");
                 }
-                return mirror.view.store(Arc::new(View { outage: true, ..View::clone(&old) }));
+                return cache.snapshot.store(Arc::new(Snapshot { outage: true, ..Snapshot::clone(&old) }));
             }
             Err(error) => (Err(self.forget(error)), store.is_remote()),
         };
         let changed = report(&old.content, &content);
-        mirror.view.store(Arc::new(View { content, good_until, outage }));
+        cache.snapshot.store(Arc::new(Snapshot { content, good_until, outage }));
         if changed {
-            mirror.changes.send_replace(());
+            cache.changes.send_replace(());
         }
     }
 
-    async fn take_in(&mut self, bytes: Vec<u8>, old: &View) -> Result<Arc<Index>, SeatError> {
-        let (mirror, history) = (Arc::clone(&self.mirror), self.history.clone());
+    async fn take_in(&mut self, bytes: Vec<u8>, old: &Snapshot) -> Result<Arc<Index>, SeatError> {
+        let (cache, history) = (Arc::clone(&self.cache), self.history.clone());
         let (known, content) = (self.digest, old.content.clone());
         let (digest, content) = blocking(move || {
             let digest = Some(Digest::of(&bytes));
-            Ok((digest, if digest == known { content } else { index(&mirror.registry, &history, &bytes) }))
+            Ok((digest, if digest == known { content } else { index(&cache.registry, &history, &bytes) }))
         })
         .await
         .map_err(|error| self.forget(error))?;
@@ -131,7 +131,7 @@ impl Follower {
 
     /// Has the next look read everything again.
     fn forget(&mut self, error: SeatError) -> SeatError {
-        (self.stamp, self.digest) = (String::new(), None);
+        (self.version, self.digest) = (String::new(), None);
         error
     }
 }

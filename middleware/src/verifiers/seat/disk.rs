@@ -76,13 +76,13 @@ pub(super) fn lock(path: &Path) -> Result<File, SeatError> {
 }
 
 /// The next content of a file, written beside it. The caller holds the lock that guards `draft`.
-pub(super) struct Draft<'a> {
+pub(super) struct StagedFile<'a> {
     pub file: File,
     draft: &'a Path,
     path: &'a Path,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> StagedFile<'a> {
     /// It has mode 0600, and the owner of the file that it replaces where the system allows that.
     pub fn write(draft: &'a Path, path: &'a Path, bytes: &[u8]) -> io::Result<Self> {
         remove(draft)?;

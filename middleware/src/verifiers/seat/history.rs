@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::digest::DigestMap;
 use super::document::Document;
-use super::index::{Index, Standing};
+use super::index::{Index, TokenState};
 
 /// What verifiers have seen of a plane's registry, by which they refuse an older copy of it.
 ///
@@ -35,7 +35,7 @@ impl History {
             // The generation check covers older ones.
             withdrawn.retain(|_, generation| *generation == index.generation);
             let gone = seen.index.tokens.iter().filter(|(digest, standing)| {
-                !matches!(standing, Standing::Stale) && !index.tokens.contains_key(digest)
+                !matches!(standing, TokenState::Stale) && !index.tokens.contains_key(digest)
             });
             withdrawn.extend(gone.map(|(digest, _)| (*digest, index.generation)));
         }
@@ -71,10 +71,10 @@ impl Seen {
     /// Writes to a restored copy raise its revision again, so the counters alone would let it in.
     fn check_tokens(&self, next: &Index) -> Result<(), String> {
         for (digest, standing) in &next.tokens {
-            let Standing::Valid(seat) = standing else { continue };
+            let TokenState::Valid(seat) = standing else { continue };
             match self.index.tokens.get(digest) {
-                Some(Standing::Valid(before)) if before.login() == seat.login() => {}
-                Some(Standing::Valid(before)) => {
+                Some(TokenState::Valid(before)) if before.login() == seat.login() => {}
+                Some(TokenState::Valid(before)) => {
                     return Err(format!("it gives the token of {:?} to {:?}", before.login(), seat.login()));
                 }
                 None if !self.withdrawn.contains_key(digest) => {}

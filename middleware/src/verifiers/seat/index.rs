@@ -8,10 +8,10 @@ use crate::identity::principal::Principal;
 pub(super) struct Index {
     pub generation: u64,
     pub revision: u64,
-    pub tokens: DigestMap<Standing>,
+    pub tokens: DigestMap<TokenState>,
 }
 
-pub(super) enum Standing {
+pub(super) enum TokenState {
     Valid(Principal),
     Stale,
     Revoked,
@@ -24,11 +24,11 @@ impl Index {
         let stale = stale.chain(document.revoked.iter().map(|row| &row.token_hash));
         let valid = document.rows.iter().map(|row| {
             let principal = Principal::new(&issuer, row.name(), row.name());
-            (row.token_hash, Standing::Valid(principal.with_seat(&plane.name, document.generation)))
+            (row.token_hash, TokenState::Valid(principal.with_seat(&plane.name, document.generation)))
         });
-        let revoked = document.newly_revoked().map(|row| (row.token_hash, Standing::Revoked));
+        let revoked = document.newly_revoked().map(|row| (row.token_hash, TokenState::Revoked));
         // A later entry replaces an earlier one, so a revocation beats a row.
-        let tokens = stale.map(|digest| (*digest, Standing::Stale)).chain(valid).chain(revoked).collect();
+        let tokens = stale.map(|digest| (*digest, TokenState::Stale)).chain(valid).chain(revoked).collect();
         Self { generation: document.generation, revision: document.revision, tokens }
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::document::Document;
 use super::lifecycle::check_name;
 use super::plane::Plane;
-use super::store::{Reading, Store};
+use super::store::{ReadResult, Store};
 use super::token_files::{TokenFiles, token_path};
 use super::{Minted, Roster, SeatError};
 use crate::base::error::ConfigError;
@@ -96,12 +96,12 @@ impl Registry {
         Ok(Roster::of(&self.load().await?.0))
     }
 
-    /// The document and its stamp.
+    /// The document and its version.
     pub(super) async fn load(&self) -> Result<(Document, String), SeatError> {
-        let Reading::Found { bytes, stamp } = self.store.read("").await? else {
+        let ReadResult::Found { bytes, version } = self.store.read("").await? else {
             return Err(SeatError::NoRegistry(self.store.to_string()));
         };
-        Ok((self.parse(&bytes)?, stamp))
+        Ok((self.parse(&bytes)?, version))
     }
 
     pub(super) fn parse(&self, bytes: &[u8]) -> Result<Document, SeatError> {
@@ -149,7 +149,7 @@ impl Registry {
         change: &Change,
         files: Option<&TokenFiles>,
     ) -> Result<Option<Vec<Minted>>, SeatError> {
-        let (mut document, stamp) = match (self.load().await, change) {
+        let (mut document, version) = match (self.load().await, change) {
             (Err(SeatError::NoRegistry(_)), Change::Mint(_)) => (Document::begin(&self.plane), String::new()),
             (loaded, _) => loaded?,
         };
@@ -166,10 +166,10 @@ impl Registry {
             if let Some(files) = files {
                 files.prepare(&journal).await?;
             }
-            self.store.replace(&stamp, bytes).await
+            self.store.replace(&version, bytes).await
         } else if matches!(change, Change::Revoke(_)) {
             // This may be the second run of a revocation that replicas lacked.
-            self.store.confirm(&stamp).await
+            self.store.confirm(&version).await
         } else {
             Ok(true)
         };

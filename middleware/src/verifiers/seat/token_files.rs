@@ -13,7 +13,7 @@ use std::thread;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
-use super::disk::{self, Draft, blocking, failed};
+use super::disk::{self, StagedFile, blocking, failed};
 use super::document::Document;
 use super::{Minted, SeatError};
 
@@ -79,8 +79,12 @@ impl TokenFiles {
         let (draft, path) = (self.folder.join(DRAFT), self.folder.join(JOURNAL));
         blocking(move || {
             let write = || {
-                Draft::write(&draft, &path, &serde_json::to_vec(&Journal { format_version: 1, tokens })?)?
-                    .commit()
+                StagedFile::write(
+                    &draft,
+                    &path,
+                    &serde_json::to_vec(&Journal { format_version: 1, tokens })?,
+                )?
+                .commit()
             };
             write().map_err(|error| failed("write", &path, &error))
         })
@@ -120,7 +124,7 @@ fn write_files(folder: &Path, writer: usize, seats: &mut [Minted]) -> Result<(),
     for seat in seats {
         let path = token_path(folder, &seat.name);
         let line = format!("{}\n", seat.expose_token());
-        let written = Draft::write(&draft, &path, line.as_bytes()).and_then(Draft::publish);
+        let written = StagedFile::write(&draft, &path, line.as_bytes()).and_then(StagedFile::publish);
         outcome = outcome.and(written.map_err(|error| failed("write", &path, &error)));
         seat.path = Some(path);
     }

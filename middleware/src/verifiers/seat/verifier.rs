@@ -6,9 +6,9 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio::task::AbortHandle;
 
-use super::cache::{Follower, Mirror, View};
+use super::cache::{Poller, RegistryCache, Snapshot};
 use super::digest::Digest;
-use super::index::{Index, Standing};
+use super::index::{Index, TokenState};
 use super::token::{Claims, PREFIX};
 use super::{History, Registry, SeatError};
 use crate::base::error::ConfigError;
@@ -23,8 +23,8 @@ use crate::mcp::refusal::Refusal;
 /// that was seen before, every seat is answered 503. Clones share the copy.
 #[derive(Clone)]
 pub struct SeatVerifier {
-    pub(super) mirror: Arc<Mirror>,
-    _follower: Arc<AbortOnDrop>,
+    pub(super) cache: Arc<RegistryCache>,
+    _poller: Arc<AbortOnDrop>,
 }
 
 impl SeatVerifier {
@@ -37,14 +37,14 @@ impl SeatVerifier {
     pub fn with_history(registry: &Registry, history: History) -> Result<Self, ConfigError> {
         let runtime = Handle::try_current()
             .map_err(|_| ConfigError::new("seats", "a SeatVerifier must be made inside a tokio runtime"))?;
-        let mirror = Arc::new(Mirror::new(registry.clone()));
-        let task = runtime.spawn(Follower::new(Arc::clone(&mirror), history).run());
-        Ok(Self { mirror, _follower: Arc::new(AbortOnDrop(task.abort_handle())) })
+        let cache = Arc::new(RegistryCache::new(registry.clone()));
+        let task = runtime.spawn(Poller::new(Arc::clone(&cache), history).run());
+        Ok(Self { cache, _poller: Arc::new(AbortOnDrop(task.abort_handle())) })
     }
 
     /// Everything but a valid token.
     async fn examine(&self, token: &Token) -> Verdict {
-        let plane = &self.mirror.registry.plane;
+        let plane = &self.cache.registry.plane;
         let claims = match token.shape() {
             Shape::Bare => None,
             Shape::Seat => match Claims::parse(token.expose()) {
@@ -62,12 +62,12 @@ impl SeatVerifier {
             },
             _ => return Verdict::NotMine,
         };
-        if may_be_behind(&self.mirror.view.load(), token, claims.as_ref()) {
-            self.mirror.catch_up().await;
+        if may_be_behind(&self.cache.snapshot.load(), token, claims.as_ref()) {
+            self.cache.catch_up().await;
         }
-        let view = self.mirror.view.load();
-        match &view.content {
-            Ok(index) if view.is_current() => judge(index, token, claims.as_ref(), view.outage),
+        let snapshot = self.cache.snapshot.load();
+        match &snapshot.content {
+            Ok(index) if snapshot.is_current() => judge(index, token, claims.as_ref(), snapshot.outage),
             Ok(_) => unavailable("no answer from the store", "check the registry's file system, or Redis"),
             Err(SeatError::WrongPlane(theirs, ours)) => {
                 let received = format!("a registry of the plane {theirs}");
@@ -89,10 +89,10 @@ impl Verifier for SeatVerifier {
             return Verdict::NotMine;
         }
         {
-            let view = self.mirror.view.load();
-            if let Ok(index) = &view.content
-                && let Some(Standing::Valid(seat)) = index.tokens.get(&Digest(*token.digest()))
-                && view.is_current()
+            let snapshot = self.cache.snapshot.load();
+            if let Ok(index) = &snapshot.content
+                && let Some(TokenState::Valid(seat)) = index.tokens.get(&Digest(*token.digest()))
+                && snapshot.is_current()
             {
                 return Verdict::Valid(seat.clone());
             }
@@ -101,51 +101,51 @@ impl Verifier for SeatVerifier {
     }
 
     fn changed(&self) -> impl Future<Output = ()> + Send {
-        let mut changes = self.mirror.changes.subscribe();
+        let mut changes = self.cache.changes.subscribe();
         async move { drop(changes.changed().await) }
     }
 
     fn status(&self) -> Status {
-        let view = self.mirror.view.load();
-        let generation = view.content.as_ref().ok().map(|index| index.generation);
-        Status { ready: generation.is_some() && view.is_current(), generation, ..Status::default() }
+        let snapshot = self.cache.snapshot.load();
+        let generation = snapshot.content.as_ref().ok().map(|index| index.generation);
+        Status { ready: generation.is_some() && snapshot.is_current(), generation, ..Status::default() }
     }
 
     async fn diagnose(&self) -> Vec<Finding> {
-        super::diagnose::diagnose(&self.mirror.registry).await
+        super::diagnose::diagnose(&self.cache.registry).await
     }
 }
 
 impl fmt::Debug for SeatVerifier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SeatVerifier").field("registry", &self.mirror.registry).finish_non_exhaustive()
+        f.debug_struct("SeatVerifier").field("registry", &self.cache.registry).finish_non_exhaustive()
     }
 }
 
 /// Whether another look at the store could change the verdict, so that a token works as soon as it is minted.
-fn may_be_behind(view: &View, token: &Token, claims: Option<&Claims<'_>>) -> bool {
-    let is_news = match &view.content {
-        _ if !view.is_current() => true,
+fn may_be_behind(snapshot: &Snapshot, token: &Token, claims: Option<&Claims<'_>>) -> bool {
+    let is_news = match &snapshot.content {
+        _ if !snapshot.is_current() => true,
         // A token without claims may be another source's, and must not be kept waiting.
         Ok(index) => claims.is_some() && !index.tokens.contains_key(&Digest(*token.digest())),
         Err(_) => true,
     };
-    is_news && !view.outage
+    is_news && !snapshot.outage
 }
 
 fn judge(index: &Index, token: &Token, claims: Option<&Claims<'_>>, outage: bool) -> Verdict {
     let expected = format!("a token of generation {}", index.generation);
     let reread = "read the seat's token file again";
     match (index.tokens.get(&Digest(*token.digest())), claims) {
-        (Some(Standing::Valid(seat)), _) => Verdict::Valid(seat.clone()),
-        (Some(Standing::Revoked), _) => {
+        (Some(TokenState::Valid(seat)), _) => Verdict::Valid(seat.clone()),
+        (Some(TokenState::Revoked), _) => {
             let fix = "mint a seat under another name, or rotate and mint this one again";
             refuse(Refusal::RevokedToken, "a seat that is not revoked", "a revoked seat's token", fix)
         }
         (_, Some(Claims { generation, .. })) if *generation < index.generation => {
             refuse(Refusal::StaleGeneration, expected, format!("a token of generation {generation}"), reread)
         }
-        (Some(Standing::Stale), _) => refuse(Refusal::StaleGeneration, expected, "an earlier one", reread),
+        (Some(TokenState::Stale), _) => refuse(Refusal::StaleGeneration, expected, "an earlier one", reread),
         // It may have been minted since the store last answered.
         (None, Some(_)) if outage => unavailable("no answer from the store", "check Redis"),
         (None, Some(Claims { generation, .. })) => {

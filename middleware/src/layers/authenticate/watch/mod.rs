@@ -23,93 +23,94 @@ use self::review::Review;
 use crate::base::body::is_event_stream;
 use crate::base::clock;
 use crate::identity::Identity;
-use crate::identity::authenticator::Door;
+use crate::identity::authenticator::Authenticator;
 use crate::identity::token::Token;
 use crate::mcp::method::LISTEN;
 use crate::mcp::refusal::Refusal;
 use crate::policy::policies::Policies;
-use crate::stage::{Call, Next, Outcome, abort};
+use crate::stage::{Call, Next, StageResult, abort};
 
 pub(crate) const DEFAULT_GRACE: Duration = Duration::from_secs(300);
 
 /// Most calls are over by then, and are never judged twice.
-const FIRST_LOOK: Duration = Duration::from_millis(250);
+const FIRST_RECHECK: Duration = Duration::from_millis(250);
 /// Keeps a source that changes all the time from making its streams spin.
 const SETTLE: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_secs(1);
 const DEFAULT_FRESHNESS: Duration = Duration::from_secs(30);
 
-/// A route's door, and what has become of it since its streams were opened.
+/// A route's authenticator and policies, and what has become of it since its streams were opened.
 #[derive(Debug)]
-pub(crate) struct Post {
-    pub door: Door,
+pub(crate) struct RouteAuth {
+    pub authenticator: Authenticator,
     pub grace: Duration,
     pub policies: Policies,
-    fate: watch::Sender<Fate>,
+    state: watch::Sender<RouteState>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Fate {
+pub(crate) enum RouteState {
     Open,
     Draining,
-    Succeeded(Arc<Post>),
+    Replaced(Arc<RouteAuth>),
     Removed,
 }
 
-impl Post {
-    pub fn new(door: Door, grace: Duration, policies: Policies) -> Self {
-        Self { door, grace, policies, fate: watch::Sender::new(Fate::Open) }
+impl RouteAuth {
+    pub fn new(authenticator: Authenticator, grace: Duration, policies: Policies) -> Self {
+        Self { authenticator, grace, policies, state: watch::Sender::new(RouteState::Open) }
     }
 
-    /// Sets the fate. A post that is succeeded or removed stays so.
-    pub fn meet(&self, fate: Fate) {
-        self.fate.send_if_modified(|current| {
-            let live = matches!(current, Fate::Open | Fate::Draining);
+    /// Sets the state. One that is replaced or removed stays so.
+    pub fn set_state(&self, state: RouteState) {
+        self.state.send_if_modified(|current| {
+            let live = matches!(current, RouteState::Open | RouteState::Draining);
             if live {
-                *current = fate;
+                *current = state;
             }
             live
         });
     }
 
     pub fn is_retired(&self) -> bool {
-        matches!(*self.fate.borrow(), Fate::Succeeded(_) | Fate::Removed)
+        matches!(*self.state.borrow(), RouteState::Replaced(_) | RouteState::Removed)
     }
 }
 
 /// Runs the rest of the stack under watch, first until the response begins and then until it ends.
 pub(crate) async fn serve(
-    post: Arc<Post>,
+    auth: Arc<RouteAuth>,
     token: Token,
     identity: Identity,
     call: &mut Call,
     next: Next<'_>,
-) -> Outcome {
-    let first_look = Instant::now() + FIRST_LOOK;
-    let (admitted_at, listening) = (Arc::clone(&post), is_listening(call));
-    let mut pass = Pass { post, token, identity, listening, first_look, outage_since: None, review: None };
+) -> StageResult {
+    let first_recheck = Instant::now() + FIRST_RECHECK;
+    let (admitted_at, listening) = (Arc::clone(&auth), is_listening(call));
+    let mut watched =
+        CredentialWatch { auth, token, identity, listening, first_recheck, outage_since: None, review: None };
     let mut response = tokio::select! {
         biased;
         outcome = next.run(call) => outcome?,
         // Not a 401, which would invite the client to send the call again.
-        () = pass.until_over() => return Err(Refusal::CallInterrupted),
+        () = watched.until_over() => return Err(Refusal::CallInterrupted),
     };
-    if abort::is_made(&response) {
+    if abort::is_complete(&response) {
         return Ok(response);
     }
     // Only now has the body been read.
-    pass.listening = is_listening(call);
+    watched.listening = is_listening(call);
     let review =
-        pass.review.insert(Review::new(call.message.as_ref(), &admitted_at.policies, &pass.identity));
+        watched.review.insert(Review::new(call.message.as_ref(), &admitted_at.policies, &watched.identity));
     let mut own_events = None;
-    if pass.listening && is_event_stream(response.headers()) {
+    if watched.listening && is_event_stream(response.headers()) {
         let (events, filter) = review.listen();
         own_events = Some(events);
         if let Some(filter) = filter {
             response = Box::pin(filter.apply(response)).await?;
         }
     }
-    Ok(abort::when(move || async move { pass.until_over().await }, response, call, own_events))
+    Ok(abort::abort_when(move || async move { watched.until_over().await }, response, call, own_events))
 }
 
 /// Whether the response only waits for news, so that ending it loses no work.
@@ -118,20 +119,20 @@ pub(crate) fn is_listening(call: &Call) -> bool {
         || call.message.as_ref().is_some_and(|message| message.method() == Some(LISTEN))
 }
 
-struct Pass {
-    post: Arc<Post>,
+struct CredentialWatch {
+    auth: Arc<RouteAuth>,
     token: Token,
     identity: Identity,
     listening: bool,
-    first_look: Instant,
+    first_recheck: Instant,
     outage_since: Option<Instant>,
     /// `None` until the response has begun.
     review: Option<Review>,
 }
 
-impl Pass {
+impl CredentialWatch {
     async fn until_over(&mut self) {
-        sleep_until(self.first_look).await;
+        sleep_until(self.first_recheck).await;
         // Boxed, so that the many requests that never get here do not carry its state.
         let cause = Box::pin(self.follow()).await;
         tracing::info!(user = ?self.identity.user_id(), cause, "ended an open response");
@@ -140,64 +141,64 @@ impl Pass {
     /// Judges the token again whenever the verdict could have changed, and returns why it is over.
     async fn follow(&mut self) -> &'static str {
         loop {
-            let post = Arc::clone(&self.post);
-            let mut fate = post.fate.subscribe();
-            match &*fate.borrow_and_update() {
-                Fate::Succeeded(successor) => {
-                    self.post = Arc::clone(successor);
+            let auth = Arc::clone(&self.auth);
+            let mut state = auth.state.subscribe();
+            match &*state.borrow_and_update() {
+                RouteState::Replaced(successor) => {
+                    self.auth = Arc::clone(successor);
                     continue;
                 }
-                Fate::Removed => return "route-removed",
-                Fate::Draining if self.listening => return "draining",
-                Fate::Draining | Fate::Open => {}
+                RouteState::Removed => return "route-removed",
+                RouteState::Draining if self.listening => return "draining",
+                RouteState::Draining | RouteState::Open => {}
             }
-            let grace = if self.listening { Duration::ZERO } else { post.grace };
-            // Neither the fate nor the expiry waits for a provider that is slow to answer.
+            let grace = if self.listening { Duration::ZERO } else { auth.grace };
+            // Neither the state nor the expiry waits for a provider that is slow to answer.
             tokio::select! {
                 biased;
                 () = expiry(self.identity.clone(), grace) => return Refusal::ExpiredToken.reason(),
-                _ = fate.changed() => {}
-                cause = self.withdrawal(&post, grace) => return cause,
+                _ = state.changed() => {}
+                cause = self.withdrawal(&auth, grace) => return cause,
             }
         }
     }
 
-    /// Resolves when `post` would no longer serve this request, for any reason but expiry.
-    async fn withdrawal(&mut self, post: &Post, grace: Duration) -> &'static str {
-        let door = &post.door;
+    /// Resolves when `auth` would no longer serve this request, for any reason but expiry.
+    async fn withdrawal(&mut self, auth: &RouteAuth, grace: Duration) -> &'static str {
+        let authenticator = &auth.authenticator;
         // New rules do not wait for a provider either.
-        if let Err(cause) = self.review(post).await {
+        if let Err(cause) = self.review(auth).await {
             return cause;
         }
         loop {
             // Polled before the verdict, so that no change slips in between.
-            let mut changed = pin!(door.changed());
+            let mut changed = pin!(authenticator.changed());
             let missed = (&mut changed).now_or_never().is_some();
-            let verdict = door.enter(&self.token, &mut None).await;
+            let verdict = authenticator.authenticate(&self.token, &mut None).await;
             if self.identity.principal().is_expired() {
                 // No verdict on an expired token says whether it was also withdrawn.
                 return std::future::pending().await;
             }
-            let look_again = match self.next_look(verdict, grace) {
+            let recheck_at = match self.next_recheck(verdict, grace) {
                 Ok(time) => time,
                 Err(cause) => return cause,
             };
-            if let Err(cause) = self.review(post).await {
+            if let Err(cause) = self.review(auth).await {
                 return cause;
             }
             tokio::select! {
-                () = sleep_until(look_again) => {}
+                () = sleep_until(recheck_at) => {}
                 () = async { if !missed { changed.await; } sleep(SETTLE).await } => {}
             }
         }
     }
 
-    async fn review(&mut self, post: &Post) -> Result<(), &'static str> {
+    async fn review(&mut self, auth: &RouteAuth) -> Result<(), &'static str> {
         let Some(review) = &mut self.review else { return Ok(()) };
-        review.check(&post.policies, &self.identity).await
+        review.check(&auth.policies, &self.identity).await
     }
 
-    fn next_look(
+    fn next_recheck(
         &mut self,
         verdict: Result<Identity, Refusal>,
         grace: Duration,

@@ -21,7 +21,7 @@ use crate::identity::verifier::{Verdict, Verifier};
 
 /// Gives every token the verdict of the current rule.
 #[derive(Clone)]
-pub struct Judge {
+pub struct FakeVerifier {
     rule: Arc<Mutex<Rule>>,
     pub delay: Arc<Mutex<Duration>>,
     pub news: watch::Sender<()>,
@@ -29,7 +29,7 @@ pub struct Judge {
 
 type Rule = Box<dyn Fn(&str) -> Verdict + Send>;
 
-impl Judge {
+impl FakeVerifier {
     pub fn new(rule: impl Fn(&str) -> Verdict + Send + 'static) -> Self {
         Self {
             rule: Arc::new(Mutex::new(Box::new(rule))),
@@ -57,7 +57,7 @@ impl Judge {
     }
 }
 
-impl Verifier for Judge {
+impl Verifier for FakeVerifier {
     fn kind(&self) -> &'static str {
         "test"
     }

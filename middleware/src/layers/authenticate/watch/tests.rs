@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::test_support::{Judge, Stream, person, reason, request, send};
+use super::test_support::{FakeVerifier, Stream, person, reason, request, send};
 use crate::base::clock;
 use crate::gate::Gate;
 use crate::identity::verifier::Verdict;
@@ -24,17 +24,17 @@ fn expiring_in(seconds: u64) -> Verdict {
     Verdict::Valid(person("alice").with_expiry(clock::now() + Duration::from_millis(seconds * 1000 + 500)))
 }
 
-async fn open(judge: &Judge, what: &str) -> (Gate, Stream) {
-    let gate = judge.gate().build().unwrap();
+async fn open(verifier: &FakeVerifier, what: &str) -> (Gate, Stream) {
+    let gate = verifier.gate().build().unwrap();
     let stream = Stream::open(&gate, request("t", what)).await;
     (gate, stream)
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_stream_whose_credential_holds_has_no_deadline() {
-    let judge = Judge::always(alice());
-    let (_gate, mut stream) = open(&judge, "GET").await;
-    judge.announce(alice());
+    let verifier = FakeVerifier::always(alice());
+    let (_gate, mut stream) = open(&verifier, "GET").await;
+    verifier.announce(alice());
     assert_eq!(stream.lasts().await, None);
     stream.pass("data: still here\n\n").await;
 }
@@ -43,10 +43,10 @@ async fn a_stream_whose_credential_holds_has_no_deadline() {
 async fn a_withdrawal_ends_every_kind_of_stream_within_a_second() {
     for what in ["GET", "subscriptions/listen", CALL] {
         for age in [0, 100, 250, 10_000] {
-            let judge = Judge::always(alice());
-            let (_gate, stream) = open(&judge, what).await;
+            let verifier = FakeVerifier::always(alice());
+            let (_gate, stream) = open(&verifier, what).await;
             sleep(Duration::from_millis(age)).await;
-            judge.announce(REVOKED);
+            verifier.announce(REVOKED);
             assert_eq!(stream.lasts().await, Some(0), "{what} after {age} ms");
         }
     }
@@ -54,10 +54,10 @@ async fn a_withdrawal_ends_every_kind_of_stream_within_a_second() {
 
 #[tokio::test(start_paused = true)]
 async fn a_client_that_stops_reading_cannot_collect_the_backlog_after_a_withdrawal() {
-    let judge = Judge::always(alice());
-    let (_gate, mut stream) = open(&judge, "GET").await;
+    let verifier = FakeVerifier::always(alice());
+    let (_gate, mut stream) = open(&verifier, "GET").await;
     stream.pass("data: before\n\n").await;
-    judge.announce(REVOKED);
+    verifier.announce(REVOKED);
     stream.feed.send("data: after\n\n").unwrap();
     assert_eq!(stream.lasts().await, Some(0));
     assert_eq!(stream.rest().await.unwrap(), "");
@@ -65,29 +65,29 @@ async fn a_client_that_stops_reading_cannot_collect_the_backlog_after_a_withdraw
 
 #[tokio::test(start_paused = true)]
 async fn a_silent_withdrawal_ends_a_stream_within_the_cache_lifetime() {
-    let judge = Judge::always(Verdict::Valid(person("alice").fresh_for(Duration::from_secs(20))));
-    let (_gate, stream) = open(&judge, CALL).await;
+    let verifier = FakeVerifier::always(Verdict::Valid(person("alice").fresh_for(Duration::from_secs(20))));
+    let (_gate, stream) = open(&verifier, CALL).await;
     sleep(Duration::from_secs(5)).await;
-    judge.decide(Verdict::Invalid(Refusal::InvalidToken("inactive".into())));
+    verifier.decide(Verdict::Invalid(Refusal::InvalidToken("inactive".into())));
     assert_eq!(stream.lasts().await, Some(15));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_token_that_comes_to_name_someone_else_ends_its_stream() {
-    let judge = Judge::always(alice());
-    let (_gate, stream) = open(&judge, CALL).await;
-    judge.announce(Verdict::Valid(person("bob")));
+    let verifier = FakeVerifier::always(alice());
+    let (_gate, stream) = open(&verifier, CALL).await;
+    verifier.announce(Verdict::Valid(person("bob")));
     assert_eq!(stream.lasts().await, Some(0));
 }
 
 #[tokio::test(start_paused = true)]
 async fn expiry_ends_listening_streams_and_leaves_a_call_its_grace() {
     for what in LISTENERS {
-        let (_gate, stream) = open(&Judge::always(expiring_in(100)), what).await;
+        let (_gate, stream) = open(&FakeVerifier::always(expiring_in(100)), what).await;
         assert_eq!(stream.lasts().await, Some(100), "{what}");
         assert_eq!(stream.rest().await.unwrap(), "");
     }
-    let (_gate, mut stream) = open(&Judge::always(expiring_in(100)), CALL).await;
+    let (_gate, mut stream) = open(&FakeVerifier::always(expiring_in(100)), CALL).await;
     sleep(Duration::from_secs(200)).await;
     stream.pass("data: progress\n\n").await;
     assert_eq!(stream.lasts().await, Some(200));
@@ -95,9 +95,9 @@ async fn expiry_ends_listening_streams_and_leaves_a_call_its_grace() {
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_provider_does_not_delay_expiry() {
-    let judge = Judge::always(expiring_in(3));
-    let (_gate, stream) = open(&judge, "GET").await;
-    *judge.delay.lock().unwrap() = Duration::from_secs(60);
+    let verifier = FakeVerifier::always(expiring_in(3));
+    let (_gate, stream) = open(&verifier, "GET").await;
+    *verifier.delay.lock().unwrap() = Duration::from_secs(60);
     assert_eq!(stream.lasts().await, Some(3));
 }
 
@@ -105,9 +105,9 @@ async fn a_slow_provider_does_not_delay_expiry() {
 async fn an_outage_or_the_providers_word_of_expiry_is_treated_like_expiry() {
     for verdict in [OUTAGE, Verdict::Invalid(Refusal::ExpiredToken)] {
         for (what, seconds) in [("GET", 0), (CALL, 300)] {
-            let judge = Judge::always(alice());
-            let (_gate, stream) = open(&judge, what).await;
-            judge.announce(verdict.clone());
+            let verifier = FakeVerifier::always(alice());
+            let (_gate, stream) = open(&verifier, what).await;
+            verifier.announce(verdict.clone());
             assert_eq!(stream.lasts().await, Some(seconds), "{what}");
         }
     }
@@ -115,12 +115,12 @@ async fn an_outage_or_the_providers_word_of_expiry_is_treated_like_expiry() {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_outlasts_an_outage_that_ends_in_time() {
-    let judge = Judge::always(alice());
-    let (_gate, stream) = open(&judge, CALL).await;
+    let verifier = FakeVerifier::always(alice());
+    let (_gate, stream) = open(&verifier, CALL).await;
     for _ in 0..2 {
-        judge.announce(OUTAGE);
+        verifier.announce(OUTAGE);
         sleep(Duration::from_secs(200)).await;
-        judge.decide(alice());
+        verifier.decide(alice());
         sleep(Duration::from_secs(2)).await;
     }
     assert_eq!(stream.lasts().await, None);
@@ -128,11 +128,11 @@ async fn a_call_outlasts_an_outage_that_ends_in_time() {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_that_has_not_answered_yet_is_interrupted_without_a_401() {
-    let judge = Judge::always(alice());
-    let gate = judge.gate().build().unwrap();
+    let verifier = FakeVerifier::always(alice());
+    let gate = verifier.gate().build().unwrap();
     let start = Instant::now();
     let response = send(&gate, request("t", CALL), async move {
-        judge.announce(REVOKED);
+        verifier.announce(REVOKED);
         pending().await
     });
     let response = response.await;
@@ -149,12 +149,12 @@ async fn a_cut_call_is_told_why_unless_that_would_damage_an_event() {
         (&["data: a\n\n", "data: b"], false),
         (&["data: a\r\n"], false),
     ] {
-        let judge = Judge::always(alice());
-        let (_gate, mut stream) = open(&judge, CALL).await;
+        let verifier = FakeVerifier::always(alice());
+        let (_gate, mut stream) = open(&verifier, CALL).await;
         for chunk in chunks {
             stream.pass(chunk).await;
         }
-        judge.announce(REVOKED);
+        verifier.announce(REVOKED);
         let rest = stream.rest().await.unwrap();
         assert_eq!(rest.is_empty(), !told, "{chunks:?}");
         assert_eq!(rest.contains(r#""id":7,"error""#) && rest.contains("call-interrupted"), told, "{rest}");
@@ -163,11 +163,11 @@ async fn a_cut_call_is_told_why_unless_that_would_damage_an_event() {
 
 #[tokio::test(start_paused = true)]
 async fn a_cut_json_body_does_not_look_complete() {
-    let judge = Judge::always(alice());
-    let gate = judge.gate().build().unwrap();
+    let verifier = FakeVerifier::always(alice());
+    let gate = verifier.gate().build().unwrap();
     let mut stream = Stream::of_type("application/json", &gate, request("t", CALL)).await;
     stream.pass("{").await;
-    judge.announce(REVOKED);
+    verifier.announce(REVOKED);
     assert_eq!(stream.lasts().await, Some(0));
     assert!(!http_body::Body::is_end_stream(&stream.body));
     assert_eq!(stream.rest().await, None);
@@ -175,18 +175,18 @@ async fn a_cut_json_body_does_not_look_complete() {
 
 #[tokio::test(start_paused = true)]
 async fn a_successor_judges_the_streams_that_it_inherits() {
-    let (first, stream) = open(&Judge::always(alice()), "GET").await;
-    let second = Judge::always(alice()).gate().build().unwrap();
+    let (first, stream) = open(&FakeVerifier::always(alice()), "GET").await;
+    let second = FakeVerifier::always(alice()).gate().build().unwrap();
     first.hand_over(Some(&second));
     assert_eq!(stream.lasts().await, None);
-    second.hand_over(Some(&Judge::always(REVOKED).gate().build().unwrap()));
+    second.hand_over(Some(&FakeVerifier::always(REVOKED).gate().build().unwrap()));
     assert_eq!(stream.lasts().await, Some(0));
 }
 
 #[tokio::test(start_paused = true)]
 async fn handing_back_to_a_retired_gate_ends_the_streams() {
-    let (first, stream) = open(&Judge::always(alice()), "GET").await;
-    let second = Judge::always(alice()).gate().build().unwrap();
+    let (first, stream) = open(&FakeVerifier::always(alice()), "GET").await;
+    let second = FakeVerifier::always(alice()).gate().build().unwrap();
     first.hand_over(Some(&second));
     second.hand_over(Some(&first));
     assert_eq!(stream.lasts().await, Some(0));
@@ -194,7 +194,7 @@ async fn handing_back_to_a_retired_gate_ends_the_streams() {
 
 #[tokio::test(start_paused = true)]
 async fn removing_the_route_ends_a_call_even_in_its_grace() {
-    let (gate, stream) = open(&Judge::always(expiring_in(1)), CALL).await;
+    let (gate, stream) = open(&FakeVerifier::always(expiring_in(1)), CALL).await;
     sleep(Duration::from_secs(60)).await;
     gate.hand_over(None);
     assert_eq!(stream.lasts().await, Some(0));
@@ -202,7 +202,7 @@ async fn removing_the_route_ends_a_call_even_in_its_grace() {
 
 #[tokio::test(start_paused = true)]
 async fn draining_ends_listeners_and_lets_calls_finish() {
-    let (gate, listener) = open(&Judge::always(alice()), "GET").await;
+    let (gate, listener) = open(&FakeVerifier::always(alice()), "GET").await;
     let call = Stream::open(&gate, request("t", CALL)).await;
     gate.drain();
     assert_eq!((listener.lasts().await, call.lasts().await), (Some(0), None));
@@ -210,21 +210,21 @@ async fn draining_ends_listeners_and_lets_calls_finish() {
 
 #[tokio::test(start_paused = true)]
 async fn a_dropped_stream_leaves_no_watcher_behind() {
-    let judge = Judge::always(alice());
-    let (_gate, Stream { feed, body }) = open(&judge, "GET").await;
+    let verifier = FakeVerifier::always(alice());
+    let (_gate, Stream { feed, body }) = open(&verifier, "GET").await;
     sleep(Duration::from_secs(1)).await;
-    assert_eq!(judge.news.receiver_count(), 1);
+    assert_eq!(verifier.news.receiver_count(), 1);
     drop(body);
     assert!(feed.is_closed());
     sleep(Duration::from_secs(1)).await;
-    assert_eq!(judge.news.receiver_count(), 0);
+    assert_eq!(verifier.news.receiver_count(), 0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_open_stream_does_not_hold_its_body_against_the_budget() {
     // There is room for one such body, and not for two.
     let limits = Limits::default().body(100).unwrap().buffered(100);
-    let gate = Judge::always(alice()).gate().limits(limits).build().unwrap();
+    let gate = FakeVerifier::always(alice()).gate().limits(limits).build().unwrap();
     let mut first = Stream::open(&gate, request("t", CALL)).await;
     let mut second = Stream::open(&gate, request("t", CALL)).await;
     first.pass("data: one\n\n").await;

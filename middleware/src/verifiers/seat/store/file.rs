@@ -5,27 +5,27 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::Reading;
+use super::ReadResult;
 use crate::verifiers::seat::SeatError;
-use crate::verifiers::seat::disk::{self, Draft, failed};
+use crate::verifiers::seat::disk::{self, StagedFile, failed};
 
 /// The coarsest clock of a common file system. Two writes this close can leave the same metadata.
 const TICK: Duration = Duration::from_secs(2);
 
 /// Links are followed afresh each time, which is how a Kubernetes Secret's swap is seen.
-pub(super) fn read(path: &Path, known_stamp: &str) -> Result<Reading, SeatError> {
-    let stamp = match fs::metadata(path) {
-        Ok(file) if file.is_file() => stamp(&file),
+pub(super) fn read(path: &Path, known_version: &str) -> Result<ReadResult, SeatError> {
+    let version = match fs::metadata(path) {
+        Ok(file) if file.is_file() => version(&file),
         Ok(_) => {
             return Err(SeatError::Storage(format!("{} is not a file: correct `registry`", path.display())));
         }
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Reading::Missing),
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(ReadResult::Missing),
         Err(error) => return Err(failed("read", path, &error)),
     };
-    if !stamp.is_empty() && stamp == known_stamp {
-        return Ok(Reading::Unchanged);
+    if !version.is_empty() && version == known_version {
+        return Ok(ReadResult::Unchanged);
     }
-    Ok(disk::read(path)?.map_or(Reading::Missing, |bytes| Reading::Found { bytes, stamp }))
+    Ok(disk::read(path)?.map_or(ReadResult::Missing, |bytes| ReadResult::Found { bytes, version }))
 }
 
 pub(super) fn lock(path: &Path) -> Result<File, SeatError> {
@@ -37,7 +37,7 @@ pub(super) fn replace(path: &Path, bytes: &[u8]) -> Result<(), SeatError> {
     let path = target(path);
     let draft = path.with_added_extension("draft");
     let write = || {
-        let draft = Draft::write(&draft, &path, bytes)?;
+        let draft = StagedFile::write(&draft, &path, bytes)?;
         if let Ok(old) = fs::metadata(&path) {
             draft.file.set_permissions(old.permissions())?;
         }
@@ -51,7 +51,7 @@ fn target(path: &Path) -> PathBuf {
     fs::canonicalize(path).unwrap_or_else(|_| path.to_owned())
 }
 
-fn stamp(file: &Metadata) -> String {
+fn version(file: &Metadata) -> String {
     let Ok(modified) = file.modified() else { return String::new() };
     if SystemTime::now().duration_since(modified).unwrap_or_else(|ahead| ahead.duration()) < TICK {
         return String::new();

@@ -21,26 +21,26 @@ pub(super) enum Store {
     Redis(Hash),
 }
 
-pub(super) enum Reading {
+pub(super) enum ReadResult {
     Missing,
-    /// It still has the stamp that the reader knew.
+    /// It still has the version that the reader knew.
     Unchanged,
-    /// The stamp changes whenever the bytes do. An empty one promises nothing.
+    /// The version changes whenever the bytes do. An empty one promises nothing.
     Found {
         bytes: Vec<u8>,
-        stamp: String,
+        version: String,
     },
 }
 
 impl Store {
-    pub async fn read(&self, known_stamp: &str) -> Result<Reading, SeatError> {
+    pub async fn read(&self, known_version: &str) -> Result<ReadResult, SeatError> {
         match self {
             Self::File(path) => {
-                let (path, known) = (Arc::clone(path), known_stamp.to_owned());
+                let (path, known) = (Arc::clone(path), known_version.to_owned());
                 blocking(move || file::read(&path, &known)).await
             }
             #[cfg(feature = "redis")]
-            Self::Redis(hash) => hash.read(known_stamp).await,
+            Self::Redis(hash) => hash.read(known_version).await,
         }
     }
 
@@ -56,26 +56,26 @@ impl Store {
         }
     }
 
-    /// Replaces what was read with `stamp`, in one step. `false` if another writer came first.
+    /// Replaces what was read with `version`, in one step. `false` if another writer came first.
     #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
-    pub async fn replace(&self, stamp: &str, bytes: Vec<u8>) -> Result<bool, SeatError> {
+    pub async fn replace(&self, version: &str, bytes: Vec<u8>) -> Result<bool, SeatError> {
         match self {
             Self::File(path) => {
                 let path = Arc::clone(path);
                 blocking(move || file::replace(&path, &bytes).map(|()| true)).await
             }
             #[cfg(feature = "redis")]
-            Self::Redis(hash) => hash.replace(stamp, &bytes).await,
+            Self::Redis(hash) => hash.replace(version, &bytes).await,
         }
     }
 
-    /// Makes sure that what was read with `stamp` would outlast a failover. `false` if it has changed since.
+    /// Makes sure that what was read with `version` would outlast a failover. `false` if it has changed since.
     #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
-    pub async fn confirm(&self, stamp: &str) -> Result<bool, SeatError> {
+    pub async fn confirm(&self, version: &str) -> Result<bool, SeatError> {
         match self {
             Self::File(_) => Ok(true),
             #[cfg(feature = "redis")]
-            Self::Redis(hash) => hash.confirm(stamp).await,
+            Self::Redis(hash) => hash.confirm(version).await,
         }
     }
 

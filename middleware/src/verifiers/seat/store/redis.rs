@@ -4,44 +4,44 @@ use std::sync::LazyLock;
 
 use redis::{Script, ScriptInvocation};
 
-use super::Reading;
+use super::ReadResult;
 use crate::store::redis::{Redis, RedisFailure, Unfit, Written, on_primary};
 use crate::verifiers::seat::SeatError;
 use crate::verifiers::seat::digest::Digest;
 
-/// A document that was imported with `HSET` has no stamp yet.
+/// A document that was imported with `HSET` has no version yet.
 const STAMP: &str = "
-local stamp = redis.call('HGET', KEYS[1], 'stamp')
+local version = redis.call('HGET', KEYS[1], 'stamp')
 if redis.call('HEXISTS', KEYS[1], 'document') == 0 then
-  stamp = ''
-elseif not stamp then
-  stamp = redis.sha1hex(redis.call('HGET', KEYS[1], 'document'))
+  version = ''
+elseif not version then
+  version = redis.sha1hex(redis.call('HGET', KEYS[1], 'document'))
 end";
 
 static READ: LazyLock<Script> = LazyLock::new(|| {
     on_primary(&format!(
         "{STAMP}
-        if stamp == ARGV[1] then return {{stamp, false}} end
-        return {{stamp, redis.call('HGET', KEYS[1], 'document')}}"
+        if version == ARGV[1] then return {{version, false}} end
+        return {{version, redis.call('HGET', KEYS[1], 'document')}}"
     ))
 });
 
-/// Finding its own stamp means that it ran before, and the answer was lost.
+/// Finding its own version means that it ran before, and the answer was lost.
 static REPLACE: LazyLock<Script> = LazyLock::new(|| {
     on_primary(&format!(
         "{STAMP}
-        if stamp ~= ARGV[1] and stamp ~= ARGV[2] then return {{0, replicas}} end
+        if version ~= ARGV[1] and version ~= ARGV[2] then return {{0, replicas}} end
         redis.call('HSET', KEYS[1], 'stamp', ARGV[2], 'document', ARGV[3])
         return {{1, replicas}}"
     ))
 });
 
-/// Writes the stamp that is there. Replicas that have this write have every earlier one.
+/// Writes the version that is there. Replicas that have this write have every earlier one.
 static CONFIRM: LazyLock<Script> = LazyLock::new(|| {
     on_primary(&format!(
         "{STAMP}
-        if stamp ~= ARGV[1] then return {{0, replicas}} end
-        redis.call('HSET', KEYS[1], 'stamp', stamp)
+        if version ~= ARGV[1] then return {{0, replicas}} end
+        redis.call('HSET', KEYS[1], 'stamp', version)
         return {{1, replicas}}"
     ))
 });
@@ -53,23 +53,23 @@ pub(in crate::verifiers::seat) struct Hash {
 }
 
 impl Hash {
-    pub(super) async fn read(&self, known_stamp: &str) -> Result<Reading, SeatError> {
+    pub(super) async fn read(&self, known_version: &str) -> Result<ReadResult, SeatError> {
         self.redis.renew();
-        let answer = self.redis.run(READ.key(&self.key).arg(known_stamp)).await;
+        let answer = self.redis.run(READ.key(&self.key).arg(known_version)).await;
         let answer: (String, Option<Vec<u8>>) = answer.map_err(|failure| self.explain(&failure))?;
         Ok(match answer {
-            (stamp, Some(bytes)) => Reading::Found { bytes, stamp },
-            (stamp, None) if stamp.is_empty() => Reading::Missing,
-            (_, None) => Reading::Unchanged,
+            (version, Some(bytes)) => ReadResult::Found { bytes, version },
+            (version, None) if version.is_empty() => ReadResult::Missing,
+            (_, None) => ReadResult::Unchanged,
         })
     }
 
-    pub(super) async fn replace(&self, stamp: &str, bytes: &[u8]) -> Result<bool, SeatError> {
-        self.write(REPLACE.key(&self.key).arg(stamp).arg(Digest::of(bytes).to_string()).arg(bytes)).await
+    pub(super) async fn replace(&self, version: &str, bytes: &[u8]) -> Result<bool, SeatError> {
+        self.write(REPLACE.key(&self.key).arg(version).arg(Digest::of(bytes).to_string()).arg(bytes)).await
     }
 
-    pub(super) async fn confirm(&self, stamp: &str) -> Result<bool, SeatError> {
-        self.write(CONFIRM.key(&self.key).arg(stamp)).await
+    pub(super) async fn confirm(&self, version: &str) -> Result<bool, SeatError> {
+        self.write(CONFIRM.key(&self.key).arg(version)).await
     }
 
     async fn write(&self, script: &ScriptInvocation<'_>) -> Result<bool, SeatError> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::super::cache::View;
+use super::super::cache::Snapshot;
 use super::*;
 
 #[tokio::test]
@@ -105,10 +105,10 @@ async fn in_an_outage_the_copy_serves_until_its_grace_ends_and_calls_no_token_un
     let site = Site::new();
     let (token, unseen) = (site.mint("alice").await, Site::new().mint("bob").await);
     assert_eq!(site.verdict(&token).await, "alice");
-    let view = &site.verifier.mirror.view;
+    let snapshot = &site.verifier.cache.snapshot;
     let cut_off = |grace| {
         let good_until = Some(Instant::now() + grace);
-        view.store(Arc::new(View { good_until, outage: true, ..View::clone(&view.load()) }));
+        snapshot.store(Arc::new(Snapshot { good_until, outage: true, ..Snapshot::clone(&snapshot.load()) }));
     };
 
     cut_off(Duration::from_secs(1));
