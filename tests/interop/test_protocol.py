@@ -68,14 +68,15 @@ def test_a_task_is_its_owners_alone_and_outlasts_a_restart(gateway, callers):
     assert "otters" in json.dumps(result_of(alice.request("tasks/result", task)))
 
 
-def test_a_stream_is_resumed_by_its_owner_alone(callers):
+def test_a_stream_is_resumed_by_its_owner_alone(callers, tmp_path):
     alice, bob = callers
-    reply = alice.try_call("echo", {"message": "seen"})
+    reply = alice.try_call("echo", {"message": "for alice"})
     first = re.findall(r"(?m)^id: (.+)$", reply.text)[0]
-    alice.call("echo", {"message": "for alice"})
     alice.headers["Last-Event-ID"] = bob.headers["Last-Event-ID"] = first
 
     with bob.listen() as stream:
         assert refusal_of(stream) == (403, "unknown-stream")
     with alice.listen() as stream:
-        assert any("for alice" in line for line in stream.iter_lines())
+        assert refusal_of(stream)[1] is None
+    log = (tmp_path / "server/server-everything.log").read_text()
+    assert re.findall(r"Last-Event-ID: (.+)", log) == [first.split(".")[0]]

@@ -159,23 +159,34 @@ def test_ordinary_mail_calls_work_once_the_recipient_agrees(connect):
 
 def attempts(schema, ids):
     """Yields a tool's arguments with each id in each place, and each choice of an enumeration."""
-    choices = {}
-    for key, kind in schema.get("properties", {}).items():
+    choices, properties = {}, schema.get("properties", {})
+    for key, kind in properties.items():
         if key == "scope" or "enum" in kind:
             choices[key] = kind.get("enum", SCOPES)
-        elif kind.get("type") == "string":
+        elif kind.get("type") in ("string", "array", "object"):
             choices[key] = None
     required = [key for key in choices if key in schema.get("required", [])]
     seen = set()
     for each in ids:
-        values = {key: listed or [each] for key, listed in choices.items()}
+        values = {key: listed or [holding(each, properties[key])] for key, listed in choices.items()}
         least = {key: values[key][0] for key in required}
-        most = least | {key: each for key, listed in choices.items() if not listed}
+        most = least | {key: values[key][0] for key, listed in choices.items() if not listed}
         varied = [{key: value} for key in values for value in values[key]]
         for arguments in (base | one for base in (least, most) for one in [{}, *varied]):
             if (text := json.dumps(arguments, sort_keys=True)) not in seen:
                 seen.add(text)
                 yield arguments
+
+
+def holding(text, kind):
+    """A value of the schema `kind` with `text` wherever it takes free text."""
+    if kind.get("type") == "array":
+        return [holding(text, kind.get("items", {}))]
+    if kind.get("type") == "object":
+        members = kind.get("properties", {}).items()
+        free = ("string", "array")
+        return {k: holding(text, v) for k, v in members if v.get("type") in free and "enum" not in v}
+    return text
 
 
 def summarise(core, session, author):

@@ -39,8 +39,8 @@ struct Options {
     /// A seat to create, if it is new
     #[arg(long = "seat", value_name = "NAME", default_values = ["alice", "bob", "carol"])]
     seats: Vec<String>,
-    /// `open`, or `blocked` to make direct messages need consent; NEO_MAILBOX_DEFAULT_REPLY_POLICY overrides it
-    #[arg(long, value_name = "POLICY", default_value = "open")]
+    /// `blocked`, where direct messages need consent, or `open`; NEO_MAILBOX_DEFAULT_REPLY_POLICY overrides it
+    #[arg(long, value_name = "POLICY", default_value = "blocked")]
     reply_policy: ReplyPolicy,
 }
 

@@ -9,8 +9,16 @@ use super::unknown::{Fact, Unknown};
 use crate::mcp::refusal::Refusal;
 
 /// Claims that a stranger's token for the same audience has too.
-const IMPERSONAL: [&str; 9] =
-    ["iss", "aud", "email_verified", "client_id", "azp", "appid", "cid", "scope", "scp"];
+#[rustfmt::skip]
+const IMPERSONAL: &[&str] = &[
+    "iss", "aud", "client_id", "azp", "appid", "cid", "scope", "scp", "typ", "token_use", "gty", "ver", "idtyp",
+    "email_verified", "phone_number_verified", "amr", "acr", "name", "given_name", "family_name", "nickname", "locale",
+    // Whoever runs a CI job chooses these.
+    "ref", "ref_type", "ref_path", "ref_protected", "base_ref", "head_ref", "environment", "environment_protected",
+    "deployment_tier", "event_name", "workflow", "job_workflow_ref", "runner_environment", "repository_visibility",
+    "project_visibility", "pipeline_source", "user_access_level", "pipeline_slug", "build_branch", "step_key",
+    "project", "terraform_project_name", "terraform_workspace_name", "terraform_run_phase",
+];
 
 /// Decides who among a source's users may enter. It runs on every request, cached verdict or not.
 pub trait Admission: Send + Sync + 'static {
@@ -20,6 +28,11 @@ pub trait Admission: Send + Sync + 'static {
     /// Whether it says which people may enter, as a source must where anyone can get a token.
     fn says_who_may_enter(&self) -> bool {
         true
+    }
+
+    /// Whether it lists `principal` by name, as it must for a name that a [`Profile`](crate::Profile) reserves.
+    fn lists_by_name(&self, _principal: &Principal) -> bool {
+        false
     }
 }
 
@@ -108,6 +121,10 @@ impl Admission for Allowlist {
         Err(Refusal::NotAdmitted)
     }
 
+    fn lists_by_name(&self, principal: &Principal) -> bool {
+        self.users.iter().any(|entry| is_user(principal, entry))
+    }
+
     /// Clients do not: anyone with an account can sign in to one.
     fn says_who_may_enter(&self) -> bool {
         let is_personal = |(claim, _): &(String, _)| !IMPERSONAL.contains(&claim.as_str());
@@ -134,6 +151,10 @@ impl Admission for KnownLogin {
             Some(admission) => AnyAdmission::admit(&**admission, principal).await,
             None => Ok(()),
         }
+    }
+
+    fn lists_by_name(&self, principal: &Principal) -> bool {
+        self.0.as_ref().is_some_and(|admission| AnyAdmission::lists_by_name(&**admission, principal))
     }
 }
 
@@ -172,6 +193,7 @@ pub(crate) fn bare_name(name: &str) -> &str {
 pub(super) trait AnyAdmission: Send + Sync {
     fn admit<'a>(&'a self, principal: &'a Principal) -> BoxFuture<'a, Result<(), Refusal>>;
     fn says_who_may_enter(&self) -> bool;
+    fn lists_by_name(&self, principal: &Principal) -> bool;
 }
 
 impl<A: Admission> AnyAdmission for A {
@@ -181,5 +203,9 @@ impl<A: Admission> AnyAdmission for A {
 
     fn says_who_may_enter(&self) -> bool {
         Admission::says_who_may_enter(self)
+    }
+
+    fn lists_by_name(&self, principal: &Principal) -> bool {
+        Admission::lists_by_name(self, principal)
     }
 }

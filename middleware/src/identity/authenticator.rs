@@ -10,6 +10,7 @@ use super::pins::{Claim, Record, UserPins};
 use super::principal::Principal;
 use super::source::{Source, Sources};
 use super::token::{Shape, Token};
+use super::unknown::{Fact, Unknown};
 use super::verifier::Verdict;
 use super::{Facts, Identity};
 use crate::base::error::ConfigError;
@@ -83,6 +84,9 @@ impl Authenticator {
         }
         step("admit");
         let pins = self.pins.as_ref().filter(|_| !identity.is_anonymous());
+        if pins.is_some() {
+            require_subject(identity.principal())?;
+        }
         let is_denied = self.denies(&identity);
         if is_denied && pins.is_none() {
             return Err(denied(&identity));
@@ -92,6 +96,7 @@ impl Authenticator {
             let verdict = admission.admit(identity.principal()).await;
             verdict.map_err(|refusal| if is_denied { denied(&identity) } else { refusal })?;
         }
+        self.names.check_reserved(&identity, || source.names_outright(identity.principal()))?;
         let Some(pins) = pins else { return Ok(identity) };
         if is_denied {
             // Remembered, so that the denial outlasts a rename. It stands whatever the store says.
@@ -207,6 +212,17 @@ impl Authenticator {
             node_id: None,
             implications: self.implications.clone(),
         }))
+    }
+}
+
+/// Pins follow the subject, so a person's token without one would be a new account with a clean record.
+fn require_subject(principal: &Principal) -> Result<(), Refusal> {
+    match principal.unknown(Fact::Subject) {
+        Some(Unknown { cause, fix, .. }) if !principal.subject().starts_with("client_id:") => {
+            tracing::warn!(received = &**cause, fix = &**fix, "a token has no subject");
+            Err(Refusal::InvalidToken("it lacks the claim that holds its subject".into()))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -137,6 +137,10 @@ impl Identity {
         Self(Arc::new(Facts { prefixed: Some(name), mapped, ..Facts::clone(&self.0) }), Some(aliases.into()))
     }
 
+    pub(crate) fn aliases(&self) -> &[String] {
+        self.1.as_deref().unwrap_or_default()
+    }
+
     pub(crate) fn has_aliases(&self) -> bool {
         self.1.is_some()
     }
@@ -160,7 +164,7 @@ impl Identity {
     /// does every name that the account has had.
     pub(crate) fn may_be_named(&self, name: &str) -> bool {
         [self.name(), self.user_id()].into_iter().any(|own| unicase::eq(own, name))
-            || self.1.as_ref().is_some_and(|aliases| is_among(aliases, name))
+            || is_among(self.aliases(), name)
     }
 
     #[cfg(feature = "graph")]

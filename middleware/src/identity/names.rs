@@ -9,6 +9,17 @@ const LONGEST_ID: usize = 1024;
 const STEM: usize = 48;
 const SEPARATOR: &str = "--";
 const DIGEST_DIGITS: usize = 32;
+/// The identities that Memory Core makes at its first start, and trusts more than others.
+const SEEDED: [&str; 8] = [
+    "tobiu",
+    "neo-opus-ada",
+    "neo-opus-grace",
+    "neo-opus-vega",
+    "neo-fable",
+    "neo-fable-clio",
+    "neo-gemini-pro",
+    "neo-gpt",
+];
 
 /// The naming rules and extra headers of a particular backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +75,16 @@ impl Names {
             return Ok(None);
         }
         self.assign(prefix, name)
+    }
+
+    /// Refuses a name that the backend has given to someone, unless the operator means this caller by it.
+    pub fn check_reserved(&self, caller: &Identity, is_meant: impl FnOnce() -> bool) -> Result<(), Refusal> {
+        if self.profile.is_none() || !SEEDED.contains(&caller.name()) || is_meant() {
+            return Ok(());
+        }
+        let fix = "if this is that person, list the name in the source's allow_users";
+        tracing::info!(received = ?caller.name(), fix, "a user id is unusable: Memory Core seeds and trusts it");
+        Err(Refusal::UnusableIdentity)
     }
 
     /// `names`, and the ids that the profile makes of them.

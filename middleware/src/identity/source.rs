@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::admission::{Admission, AnyAdmission, KnownLogin, bare_name, may_have_prefix};
 use super::names::begins_with;
+use super::principal::Principal;
 use super::verifier::{AnyVerifier, Verifier};
 use crate::base::error::ConfigError;
 use crate::base::status::{Finding, Status};
@@ -58,6 +59,12 @@ impl Source {
     /// See [`Verifier::diagnose`].
     pub async fn diagnose(&self) -> Vec<Finding> {
         self.verifier.diagnose().await
+    }
+
+    /// Whether the operator has chosen this caller's name: a seat's, the local user's, or a listed one.
+    pub(super) fn names_outright(&self, principal: &Principal) -> bool {
+        matches!(self.verifier.kind(), "seat-token" | "local-bearer")
+            || self.admission.as_ref().is_some_and(|it| AnyAdmission::lists_by_name(&**it, principal))
     }
 
     pub(crate) fn authorization_server(&self) -> Option<String> {

@@ -4,6 +4,7 @@ use http::header::ACCEPT_ENCODING;
 
 use super::inspect::InspectLayer;
 use crate::gate::GateBuilder;
+use crate::mcp::refusal::Refusal;
 use crate::policy::Policy;
 use crate::policy::filter::Filter;
 use crate::policy::policies::Policies;
@@ -46,6 +47,13 @@ impl Stage for PolicyLayer {
         let caller = call.identity()?.clone();
         if let Some(message) = &call.message {
             self.policies.judge(&caller, message, &mut call.rule).await?;
+        }
+        if !call
+            .resumes
+            .iter()
+            .all(|earlier| earlier.is_allowed(|target| self.policies.lists(&caller, target)))
+        {
+            return Err(Refusal::DeniedByPolicy);
         }
         let policies = self.policies.clone();
         let Some(filter) = Filter::for_reply_to(call, move |target| policies.lists(&caller, target)) else {

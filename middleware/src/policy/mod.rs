@@ -5,6 +5,7 @@ pub(crate) mod filter;
 pub(crate) mod policies;
 #[cfg(feature = "rules")]
 pub(crate) mod rules;
+pub(crate) mod started_by;
 
 use std::sync::Arc;
 

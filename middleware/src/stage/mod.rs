@@ -18,6 +18,7 @@ use crate::layers::audit::AuditSlot;
 use crate::layers::metadata::Challenge;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
+use crate::policy::started_by::StartedBy;
 
 /// The service that each of this crate's layers wraps around `S`.
 #[derive(Clone)]
@@ -136,6 +137,8 @@ pub(crate) struct Call {
     /// `None` before inspection, and for a GET or DELETE.
     pub message: Option<Message>,
     pub challenge: Option<Arc<Challenge>>,
+    /// The earlier calls whose stream or tasks this one goes on with.
+    pub resumes: Vec<StartedBy>,
     /// What a guard in report mode would have refused.
     pub reported: Option<Refusal>,
     /// The rule that decided, for the audit trail.
@@ -155,6 +158,9 @@ impl Drop for Call {
 /// Carries a caller without a user id between layers, where handlers cannot take it for an [`Identity`].
 #[derive(Clone)]
 struct Anonymous(Identity);
+
+#[derive(Clone)]
+struct Resumes(Vec<StartedBy>);
 
 impl Call {
     /// The caller, or a 500 if no authentication ran before this stage.
@@ -180,6 +186,7 @@ impl Call {
                 .cloned(),
             message: known.get().cloned(),
             challenge: known.get().cloned(),
+            resumes: known.get().map_or_else(Vec::new, |Resumes(calls)| calls.clone()),
             reported: None,
             rule: None,
             audit_slot: known.get().cloned(),
@@ -197,6 +204,9 @@ impl Call {
         }
         if let Some(message) = &self.message {
             known.insert(message.clone());
+        }
+        if !self.resumes.is_empty() {
+            known.insert(Resumes(std::mem::take(&mut self.resumes)));
         }
         if let Some(challenge) = &self.challenge {
             known.insert(Arc::clone(challenge));

@@ -157,3 +157,60 @@ async fn a_stream_is_resumed_only_by_the_caller_who_started_it() {
     assert_eq!(resume(&alice, "last-event-id", id).await.verdict(), SERVED);
     assert_eq!(upstream.last().header("last-event-id"), "s1_7");
 }
+
+#[tokio::test]
+async fn anothers_task_arrives_on_no_stream_and_under_no_other_requests_id() {
+    let stage = Stage::start("").await;
+    let Stage { upstream, gateway, alice, bob } = &stage;
+    start_task(&stage, alice, "hers").await;
+    let task = json!({"taskId": "hers", "statusMessage": "private"});
+    let list = json!({"jsonrpc": "2.0", "id": 1, "result": {"tasks": [task]}});
+    let news = json!({"jsonrpc": "2.0", "method": "notifications/tasks/status", "params": task});
+    upstream.script(move |_| {
+        Some(
+            ([("content-type", "text/event-stream")], format!("data: {list}\n\ndata: {news}\n\n"))
+                .into_response(),
+        )
+    });
+    let heard = send(http().get(gateway.mcp()).bearer_auth(bob)).await.text;
+    assert!(heard.contains(r#""tasks":[]"#) && !heard.contains("hers"), "{heard}");
+
+    upstream.script(|seen| {
+        Some(
+            axum::Json(json!({"jsonrpc": "2.0", "id": seen.json()["id"], "result": {"tasks": []}}))
+                .into_response(),
+        )
+    });
+    let mut ids = Vec::new();
+    for _ in 0..2 {
+        assert_eq!(gateway.call(bob, rpc("tasks/list", json!({}))).await.json()["id"], 1);
+        ids.push(upstream.last().json()["id"].clone());
+    }
+    assert!(ids[0].is_string() && ids[0] != ids[1], "{ids:?}");
+}
+
+#[tokio::test]
+async fn a_call_that_is_now_denied_gives_no_result_by_its_stream_or_its_task() {
+    const ALLOW: &str = "[[route.rule]]\neffect = \"allow\"\n";
+    let stage = Stage::start(ALLOW).await;
+    let Stage { upstream, gateway, alice, .. } = &stage;
+    let task = start_task(&stage, alice, "t1").await;
+    upstream.script(|_| Some(([("content-type", "text/event-stream")], "id: 7\ndata: \n\n").into_response()));
+    let event_id =
+        |events: String| events.lines().find_map(|line| line.strip_prefix("id: ")).unwrap().to_owned();
+    let resume =
+        async |id: &str| send(http().get(gateway.mcp()).bearer_auth(alice).header("last-event-id", id)).await;
+    let fetch = async || gateway.call(alice, rpc("tasks/result", json!({"taskId": task}))).await;
+    let of_call = event_id(gateway.call(alice, tool_call("slow", json!({}))).await.text);
+    let later_ids = [event_id(resume(&of_call).await.text), event_id(fetch().await.text)];
+    let of_other = event_id(gateway.call(alice, tool_call("other", json!({}))).await.text);
+
+    stage.reconfigure(&format!("{ALLOW}[[route.rule]]\neffect = \"deny\"\ntools = [\"slow\"]"));
+    gateway.event("reloaded").await;
+    let before = upstream.count();
+    for id in later_ids.iter().chain([&of_call]) {
+        assert_eq!(resume(id).await.verdict(), (403, "denied-by-policy"));
+    }
+    assert_eq!((fetch().await.verdict(), upstream.count()), ((403, "denied-by-policy"), before));
+    assert_eq!(resume(&of_other).await.verdict(), SERVED);
+}

@@ -33,10 +33,17 @@ async fn a_public_issuer_needs_to_say_who_may_enter() {
 #[tokio::test]
 async fn what_every_stranger_has_does_not_say_who_may_enter() {
     let google = "[[oidc]]\nissuer = \"https://accounts.google.com\"\n";
+    let actions = "[[oidc]]\nissuer = \"https://token.actions.githubusercontent.com\"\n";
     for (table, keys, error) in [
         (google, "allow_clients = [\"app\"]", "anyone can get a token"),
         ("[github]\n", "allow_clients = [\"app\"]", "anyone can get a token"),
         (google, "require_claims = { email_verified = true }", "anyone can get a token"),
+        (
+            actions,
+            "require_claims = { ref = \"refs/heads/main\", environment = \"prod\" }",
+            "anyone can get a token",
+        ),
+        (actions, "require_claims = { ref = \"refs/heads/main\", repository_owner_id = 65 }", ""),
         (google, "require_claims = { hd = [] }", "no token could match"),
         (google, "require_claims = { org.id = \"1\" }", "in quotes"),
         (google, "require_claims = { hd = \"example.test\" }", ""),

@@ -182,3 +182,20 @@ async fn a_persons_permissions_at_auth0_are_not_their_clients_scopes() {
         assert_eq!(gateway.ping(&token(Some("write"))).await.verdict(), SERVED);
     }
 }
+
+#[tokio::test]
+async fn a_deny_condition_holds_in_another_case_and_after_a_rename() {
+    let issuer = Issuer::start().await;
+    let condition = r#"when = 'caller.user.endsWith("@ext.test") || caller.groups.exists(g, g == "guests")'"#;
+    let (gateway, upstream) = start(&(all_but(condition) + &issuer.table())).await;
+    for (subject, name, group, reached) in [
+        ("1", "pat@corp.test", "Staff", true),
+        ("2", "Sam@Ext.test", "Staff", false),
+        ("3", "lee@corp.test", "Guests", false),
+        ("1", "pat@ext.test", "Staff", false),
+    ] {
+        let token =
+            issuer.token_with(subject, AUDIENCE, json!({"preferred_username": name, "groups": [group]}));
+        assert_eq!(reaches(&gateway, &upstream, &token).await, reached, "{name}");
+    }
+}

@@ -51,7 +51,6 @@ async fn the_user_is_the_username_or_else_a_client_that_acts_for_itself() {
     for (changes, user, subject) in [
         (json!({"aud": ["account", AUDIENCE]}), "alice", "id-alice"),
         (json!({"preferred_username": null, "sub": "app", "client_id": "app"}), "app", "app"),
-        (json!({"sub": null, "preferred_username": "bo", "client_id": "app"}), "bo", "preferred_username:bo"),
         (
             json!({"sub": null, "preferred_username": null, "username": null, "client_id": "app"}),
             "client.app",
@@ -71,7 +70,12 @@ async fn the_user_is_the_username_or_else_a_client_that_acts_for_itself() {
     for token in ["as-client", "as-subject"] {
         assert_eq!(gateway.ping(token).await.verdict(), (403, "unusable-identity"));
     }
-    assert_eq!(upstream.count(), 4);
+    provider.issue("no-subject", "bo", json!({"sub": null, "client_id": "app"}));
+    assert_eq!((gateway.ping("no-subject").await.verdict(), upstream.count()), (INVALID, 3));
+
+    let (gateway, upstream) = start(&(provider.oidc("neo") + "subject_claim = \"preferred_username\"")).await;
+    assert_eq!(gateway.ping("no-subject").await.verdict(), SERVED);
+    assert_eq!(upstream.last().header("x-auth-subject"), "preferred_username:bo");
 }
 
 #[tokio::test]

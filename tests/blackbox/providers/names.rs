@@ -182,3 +182,14 @@ async fn an_unsafe_set_up_is_refused_with_its_fix() {
     folder.write("seatgate.toml", format!("{public}\n{}{LOCAL}", upstream.route()));
     assert!(folder.run(&["check"]).await.stderr.contains("loopback only"));
 }
+
+#[tokio::test]
+async fn a_name_that_memory_core_trusts_needs_to_be_listed() {
+    let issuer = Issuer::start().await;
+    for (keys, verdict) in [("", (403, "unusable-identity")), ("allow_users = [\"tobiu\"]", SERVED)] {
+        let (gateway, upstream) =
+            start(&format!("profile = \"memory-core\"\n{}{keys}", issuer.table())).await;
+        assert_eq!(gateway.ping(&issuer.token("tobiu", AUDIENCE)).await.verdict(), verdict);
+        assert_eq!(upstream.count(), usize::from(verdict == SERVED));
+    }
+}

@@ -86,11 +86,11 @@ async fn every_transport_gives_the_same_context() {
 }
 
 #[tokio::test]
-async fn the_variable_overrides_the_flag_and_a_misspelt_policy_stops_the_start() {
+async fn mail_needs_consent_unless_the_variable_says_otherwise_and_a_misspelt_policy_stops_the_start() {
     let folder = tempfile::tempdir().unwrap();
     for (variable, is_allowed) in [("", false), ("open", true)] {
         let mut command = command(folder.path());
-        command.args(["--reply-policy", "blocked"]).env("NEO_MAILBOX_DEFAULT_REPLY_POLICY", variable);
+        command.env("NEO_MAILBOX_DEFAULT_REPLY_POLICY", variable);
         let service = Http::start(folder.path(), &mut command).await;
         let sent =
             service.call("alice", "add_message", json!({"to": "@bob", "subject": "", "body": ""})).await;

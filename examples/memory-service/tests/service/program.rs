@@ -13,10 +13,15 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// A tool's structured content, or the text of its failure.
 pub type Outcome = Result<Value, String>;
 
-/// With a `PATH` on which there is no `gh`.
+/// With a `PATH` on which there is no `gh`, and mail that needs no consent.
 pub fn command(folder: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_memory-service"));
-    command.arg("--dir").arg(folder).env_clear().env("PATH", folder);
+    command
+        .arg("--dir")
+        .arg(folder)
+        .env_clear()
+        .env("PATH", folder)
+        .env("NEO_MAILBOX_DEFAULT_REPLY_POLICY", "open");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
     command
 }

@@ -44,6 +44,12 @@ impl Flags {
             return Ok((AntiSpoofLayer::default(), limits));
         }
         let (index, route) = choose_route(config.route.iter().enumerate(), self.route.as_deref())?;
+        if !route.rule.is_empty() || !route.limit.is_empty() {
+            tracing::warn!(
+                route = route.path,
+                "only the route's guard applies here, and not its rules or limits"
+            );
+        }
         let guard = route.guard.layer();
         Ok((guard.map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?, limits))
     }

@@ -28,6 +28,7 @@ pub fn from_environment() -> Result<Option<String>, UsageError> {
     let mut config = Table::new();
     env.copy("SEATGATE_LISTEN", &mut config, "listen");
     env.copy("SEATGATE_ADMIN_LISTEN", &mut config, "admin_listen");
+    env.copy_list("SEATGATE_TRUSTED_PROXIES", &mut config, "trusted_proxies");
     env.copy_list("NEO_MCP_ALLOWED_HOSTS", &mut config, "allowed_hosts");
     env.copy_list("NEO_FLEET_COCKPIT_ORIGIN", &mut config, "allowed_origins");
     if let Some(url) = env.take("NEO_PUBLIC_URL") {

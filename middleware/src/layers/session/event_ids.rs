@@ -15,6 +15,7 @@ use crate::base::body::{Body, BoxError, is_event_stream};
 use crate::base::headers::{Repeated, only};
 use crate::mcp::refusal::Refusal;
 use crate::mcp::reply;
+use crate::policy::started_by::StartedBy;
 use crate::stage::Call;
 
 pub(super) const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
@@ -22,16 +23,17 @@ pub(super) const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event
 const LONGEST_LINE: usize = 4096;
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
-/// Gives the service its own id back.
+/// Gives the service its own id back, and notes the call that its stream stems from.
 pub(super) fn open(call: &mut Call, owner: &Owner) -> Result<(), Refusal> {
     let headers = call.request.headers_mut();
     let presented = only(headers, &LAST_EVENT_ID)
         .map_err(|Repeated| Refusal::BadRequest("send one Last-Event-ID header, not several".into()))?;
     match presented {
         Some(sealed) if call.method == Method::GET && !sealed.is_empty() => {
-            let id =
-                owner.open(Handle::Event, sealed.as_bytes()).and_then(|id| HeaderValue::from_bytes(id).ok());
-            headers.insert(LAST_EVENT_ID, id.ok_or(Refusal::UnknownStream)?);
+            let (id, started_by) =
+                owner.open_with(Handle::Event, sealed.as_bytes()).ok_or(Refusal::UnknownStream)?;
+            headers.insert(LAST_EVENT_ID, HeaderValue::from_bytes(id).map_err(|_| Refusal::UnknownStream)?);
+            call.resumes.push(started_by);
         }
         Some(_) => drop(headers.remove(LAST_EVENT_ID)),
         None => {}
@@ -40,14 +42,18 @@ pub(super) fn open(call: &mut Call, owner: &Owner) -> Result<(), Refusal> {
 }
 
 /// Adds the MAC to each id of an event stream.
-pub(super) async fn seal(response: Response<Body>, owner: Owner) -> Result<Response<Body>, Refusal> {
+pub(super) async fn seal(
+    response: Response<Body>,
+    owner: Owner,
+    started_by: impl FnOnce() -> StartedBy,
+) -> Result<Response<Body>, Refusal> {
     if !is_event_stream(response.headers()) {
         return Ok(response);
     }
     let (mut head, mut body) = response.into_parts();
     head.headers.remove(CONTENT_LENGTH);
     head.headers.remove(ETAG);
-    let mut lines = IdLines { owner, line: Vec::new(), skipping: false };
+    let mut lines = IdLines { owner, started_by: started_by(), line: Vec::new(), skipping: false };
     // A reply that is already made keeps a known length, and so needs no watching.
     if body.size_hint().exact().is_some_and(|length| length <= reply::PEEK as u64) {
         let mut held = Vec::new();
@@ -62,6 +68,7 @@ pub(super) async fn seal(response: Response<Body>, owner: Owner) -> Result<Respo
 /// Holds nothing back: the MAC goes in where an `id` line ends.
 struct IdLines {
     owner: Owner,
+    started_by: StartedBy,
     /// The line so far, while it may be an id's.
     line: Vec<u8>,
     skipping: bool,
@@ -74,7 +81,7 @@ impl IdLines {
             self.follow(&chunk[start..end]);
             if let Some(id) = self.id() {
                 sealed.extend_from_slice(&chunk[copied..end]);
-                sealed.extend(self.owner.suffix(Handle::Event, id).bytes());
+                sealed.extend(self.owner.suffix_with(Handle::Event, id, &self.started_by).bytes());
                 copied = end;
             }
             self.line.clear();
@@ -149,14 +156,14 @@ mod tests {
         ) {
             let owner = Owner::new(&SessionKey::new(&[7; 32]).unwrap(), &"/mcp".into(), &user("alice"));
             let suffix = |line: &str| match line {
-                "id: 7" => owner.suffix(Handle::Event, b"7"),
-                "id:a.b" => owner.suffix(Handle::Event, b"a.b"),
-                "\u{feff}id:  x " => owner.suffix(Handle::Event, b"x "),
+                "id: 7" => owner.suffix_with(Handle::Event, b"7", &StartedBy::default()),
+                "id:a.b" => owner.suffix_with(Handle::Event, b"a.b", &StartedBy::default()),
+                "\u{feff}id:  x " => owner.suffix_with(Handle::Event, b"x ", &StartedBy::default()),
                 _ => String::new(),
             };
             let sent: String = lines.iter().flat_map(|(line, end)| [*line, end]).collect();
             let expected: String = lines.iter().map(|(line, end)| [line, &*suffix(line), end].concat()).collect();
-            let mut ids = IdLines { owner, line: Vec::new(), skipping: false };
+            let mut ids = IdLines { owner, started_by: StartedBy::default(), line: Vec::new(), skipping: false };
             let got = sent.as_bytes().chunks(size).flat_map(|chunk| ids.seal(Bytes::copy_from_slice(chunk)));
             prop_assert_eq!(String::from_utf8(got.collect()).unwrap(), expected);
         }

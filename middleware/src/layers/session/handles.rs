@@ -2,25 +2,24 @@
 //!
 //! MCP has a server tie both to the caller's credential, which a server behind a gateway never sees.
 
-use std::sync::LazyLock;
-
 use http::Method;
 use http::header::ACCEPT_ENCODING;
 
 use super::key::{Handle, Owner};
-use super::{SESSION_ID, started};
+use super::sealer::{Sealer, disguise_id};
 use crate::layers::inspect;
 use crate::mcp::json::{self, alike};
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
-use crate::mcp::method::{self, LISTEN, Names, TASK_NOTIFICATIONS, TASKS_LIST};
+use crate::mcp::method::{self, LISTEN, Names, TASKS_LIST};
 use crate::mcp::refusal::Refusal;
-use crate::mcp::reply::{Editor, Edits, Markers, Rewrite, Strictness, Unreadable};
+use crate::mcp::reply::{Edits, Rewrite, Strictness};
+use crate::policy::started_by::StartedBy;
 use crate::stage::Call;
 
-const TASK_ID: &str = "taskId";
-const RELATED_TASK: &str = "io.modelcontextprotocol/related-task";
-const REQUEST_STATE: &str = "requestState";
+pub(super) const TASK_ID: &str = "taskId";
+pub(super) const RELATED_TASK: &str = "io.modelcontextprotocol/related-task";
+pub(super) const REQUEST_STATE: &str = "requestState";
 const MOST_HANDLES: usize = 256;
 
 /// Gives the service its own handles back, and returns what seals those of its reply, if that can hold any.
@@ -29,18 +28,18 @@ pub(super) fn open(
     owner: &Owner,
     limits: &Limits,
 ) -> Result<Option<Rewrite<Sealer>>, Refusal> {
+    let mut tasks = Vec::new();
     let strictness = match call.message.clone() {
-        Some(message) => open_message(call, &message, owner, limits)?,
-        // Outside a session, such a stream is not known to be this caller's alone.
-        None if call.method == Method::GET && call.request.headers().contains_key(SESSION_ID) => {
-            Some(Strictness::BestEffort)
-        }
-        None => None,
+        Some(message) => open_message(call, &message, owner, limits, &mut tasks)?,
+        // Any earlier answer can be replayed on it.
+        None => (call.method == Method::GET).then_some(Strictness::Lenient),
     };
-    Ok(strictness.map(|strictness| {
-        call.request.headers_mut().remove(ACCEPT_ENCODING);
-        Rewrite::new(Sealer(owner.clone()), strictness)
-    }))
+    let Some(strictness) = strictness else { return Ok(None) };
+    let starts = call.message.as_ref().map(StartedBy::of).or_else(|| call.resumes.last().cloned());
+    call.resumes.extend(tasks.iter().map(|(_, started_by)| started_by.clone()));
+    call.request.headers_mut().remove(ACCEPT_ENCODING);
+    let starts = starts.filter(|started_by| *started_by != StartedBy::default());
+    Ok(Some(Rewrite::new(Sealer { owner: owner.clone(), tasks, starts }, strictness)))
 }
 
 fn open_message(
@@ -48,6 +47,7 @@ fn open_message(
     message: &Message,
     owner: &Owner,
     limits: &Limits,
+    tasks: &mut Vec<(String, StartedBy)>,
 ) -> Result<Option<Strictness>, Refusal> {
     // A response or notification about a task is about one that the client runs itself.
     let Some(name) = message.method().filter(|name| !name.starts_with("notifications/")) else {
@@ -77,9 +77,19 @@ fn open_message(
     }
     handles.retain(|(_, value)| *value != "null");
 
-    if !handles.is_empty() {
+    let list_id = message.id().filter(|_| name == TASKS_LIST);
+    if !handles.is_empty() || list_id.is_some() {
         let text = str::from_utf8(message.as_bytes()).unwrap_or_default();
-        inspect::replace_message(call, opened(text, &handles, owner)?.into(), limits)?;
+        let mut edits = Edits::new(text);
+        open_each(&handles, owner, &mut edits, tasks)?;
+        if let Some(id) = list_id {
+            edits.replace(id, disguise_id(id)?);
+        }
+        inspect::replace_message(call, edits.applied().unwrap_or_default().into(), limits)?;
+        if list_id.is_some() {
+            // Later stages answer the client, under the id that it knows.
+            call.message = Some(message.clone());
+        }
     }
     // From 2026-07-28 on, the server alone decides whether it answers with a task or asks for input.
     let may_get_one =
@@ -91,84 +101,26 @@ fn open_message(
     })
 }
 
-/// `text` with the service's own value in place of each of `handles`, which are slices of it.
-fn opened(text: &str, handles: &[(Handle, &str)], owner: &Owner) -> Result<String, Refusal> {
+/// Puts the service's own value in place of each of `handles`, and notes in `tasks` those that are tasks.
+fn open_each(
+    handles: &[(Handle, &str)],
+    owner: &Owner,
+    edits: &mut Edits<'_>,
+    tasks: &mut Vec<(String, StartedBy)>,
+) -> Result<(), Refusal> {
     if handles.len() > MOST_HANDLES {
         return Err(Refusal::MalformedMessage(format!("name at most {MOST_HANDLES} tasks").into()));
     }
-    let mut edits = Edits::new(text);
     for &(handle, value) in handles {
         let sealed = json::string(value).unwrap_or_default();
-        let own = owner.open(handle, sealed.as_bytes()).map(|own| &sealed[..own.len()]);
-        let own =
-            own.ok_or(if handle == Handle::Task { Refusal::UnknownTask } else { Refusal::UnknownState })?;
-        edits.replace(value, serde_json::Value::from(own).to_string());
+        let own = if handle == Handle::Task {
+            let (own, started_by) = owner.open_with(handle, sealed.as_bytes()).ok_or(Refusal::UnknownTask)?;
+            tasks.push((sealed[..own.len()].to_owned(), started_by));
+            own
+        } else {
+            owner.open(handle, sealed.as_bytes()).ok_or(Refusal::UnknownState)?
+        };
+        edits.replace(value, serde_json::Value::from(&sealed[..own.len()]).to_string());
     }
-    Ok(edits.applied().unwrap_or_default())
-}
-
-/// Seals the handles in a reply. One that it misses is of no use to anybody.
-pub(super) struct Sealer(Owner);
-
-impl Sealer {
-    fn seal(&self, handle: Handle, value: Option<&str>, edits: &mut Edits<'_>) {
-        if let Some((value, own)) = value.zip(value.and_then(json::string)) {
-            edits.replace(&value[value.len() - 1..], self.0.suffix(handle, own.as_bytes()) + "\"");
-        }
-    }
-
-    fn seal_related(&self, meta: Option<&str>, edits: &mut Edits<'_>) {
-        self.seal(Handle::Task, member(member(meta, RELATED_TASK), TASK_ID), edits);
-    }
-
-    fn seal_result(&self, result: &str, edits: &mut Edits<'_>) -> Result<(), Unreadable> {
-        let [id, task, tasks, state, meta] =
-            json::pick(result, [TASK_ID, "task", "tasks", REQUEST_STATE, "_meta"])?;
-        let created = member(task, TASK_ID);
-        if let Some(id) = created.and_then(json::string) {
-            started::add(&self.0, &id);
-        }
-        self.seal(Handle::Task, id, edits);
-        self.seal(Handle::Task, created, edits);
-        self.seal(Handle::RequestState, state, edits);
-        self.seal_related(meta, edits);
-        // A server that cannot tell callers apart lists everyone's.
-        edits.retain(tasks.unwrap_or_default(), |task, edits| {
-            let id = member(Some(task), TASK_ID);
-            let is_own = id.and_then(json::string).is_some_and(|id| started::has(&self.0, &id));
-            self.seal(Handle::Task, id.filter(|_| is_own), edits);
-            is_own
-        });
-        Ok(())
-    }
-}
-
-impl Editor for Sealer {
-    fn markers(&self) -> &'static Markers {
-        static MARKERS: LazyLock<Markers> =
-            LazyLock::new(|| Markers::new(["\"taskId", "\"requestState\"", "\"inputRequests\""]));
-        &MARKERS
-    }
-
-    fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
-        let [result, name, params] = json::pick(message, ["result", "method", "params"])?;
-        match (result, name.and_then(json::string)) {
-            (Some(result), _) => self.seal_result(result, edits)?,
-            // The server asks about a task of the client's, whose id the client chose.
-            (None, Some(name)) if name.starts_with("tasks/") => {}
-            (None, name) => {
-                if name.is_some_and(|name| TASK_NOTIFICATIONS.contains(&&*name)) {
-                    self.seal(Handle::Task, member(params, TASK_ID), edits);
-                }
-                let acknowledged = member(member(params, "notifications"), "taskIds").unwrap_or_default();
-                json::elements(acknowledged).for_each(|id| self.seal(Handle::Task, Some(id), edits));
-                self.seal_related(member(params, "_meta"), edits);
-            }
-        }
-        Ok(true)
-    }
-}
-
-fn member<'a>(object: Option<&'a str>, name: &str) -> Option<&'a str> {
-    json::members(object?).find(|(key, _)| key.decoded() == name).map(|(_, value)| value)
+    Ok(())
 }

@@ -9,6 +9,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 use crate::base::error::ConfigError;
 use crate::identity::Identity;
+use crate::policy::started_by::StartedBy;
 
 const SHORTEST_SECRET: usize = 32;
 
@@ -72,6 +73,20 @@ impl Owner {
     pub fn open<'a>(&self, handle: Handle, sealed: &'a [u8]) -> Option<&'a [u8]> {
         let (own, suffix) = sealed.split_at(sealed.iter().rposition(|&byte| byte == b'.')?);
         constant_time::verify_slices_are_equal(suffix, self.suffix(handle, own).as_bytes()).ok().map(|()| own)
+    }
+
+    /// The same as [`suffix`](Self::suffix) for a handle that also says which call it stems from.
+    pub fn suffix_with(&self, handle: Handle, own: &[u8], started_by: &StartedBy) -> String {
+        let call = format!(".{}", URL_SAFE_NO_PAD.encode(&*started_by.0));
+        let mac = self.suffix(handle, &[own, call.as_bytes()].concat());
+        call + &mac
+    }
+
+    pub fn open_with<'a>(&self, handle: Handle, sealed: &'a [u8]) -> Option<(&'a [u8], StartedBy)> {
+        let both = self.open(handle, sealed)?;
+        let dot = both.iter().rposition(|&byte| byte == b'.')?;
+        let call = String::from_utf8(URL_SAFE_NO_PAD.decode(&both[dot + 1..]).ok()?).ok()?;
+        Some((&both[..dot], StartedBy(call.into())))
     }
 
     /// Handles must outlive an upgrade, so this format must not change.

@@ -3,6 +3,7 @@
 mod event_ids;
 mod handles;
 mod key;
+mod sealer;
 mod started;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use crate::base::headers::{Repeated, only};
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
+use crate::policy::started_by::StartedBy;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 pub(crate) const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
@@ -57,6 +59,7 @@ impl Stage for SessionLayer {
         let known = open_session(call, &owner)?;
         event_ids::open(call, &owner)?;
         let sealer = handles::open(call, &owner, self.inspect.limits())?;
+        let earlier = call.resumes.last().cloned();
 
         let mut response = next.run(call).await?;
         if let Some(id) = response.headers().get(SESSION_ID) {
@@ -73,7 +76,9 @@ impl Stage for SessionLayer {
         if call.message.as_ref().is_some_and(Message::is_modern) {
             return Ok(response);
         }
-        event_ids::seal(response, owner).await
+        // The answer to `tasks/result` is the task's own.
+        let started_by = || earlier.or_else(|| call.message.as_ref().map(StartedBy::of)).unwrap_or_default();
+        event_ids::seal(response, owner, started_by).await
     }
 }
 

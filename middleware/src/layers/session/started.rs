@@ -6,19 +6,20 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use tokio::time::Instant;
 
 use super::key::{Handle, Owner};
+use crate::policy::started_by::StartedBy;
 
-const MOST_CALLERS: usize = 2048;
+const MOST_CALLERS: usize = 1024;
 const MOST_TASKS_EACH: usize = 256;
 
 /// A MAC stands for each caller and task, so one table serves every route and outlasts a reload.
 static STARTED: LazyLock<Mutex<HashMap<u128, Tasks>>> = LazyLock::new(Mutex::default);
 
 struct Tasks {
-    ids: VecDeque<u128>,
+    ids: VecDeque<(u128, StartedBy)>,
     latest: Instant,
 }
 
-pub(super) fn add(owner: &Owner, task: &str) {
+pub(super) fn add(owner: &Owner, task: &str, started_by: StartedBy) {
     let (caller, task) = keys(owner, task);
     let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
     if started.len() >= MOST_CALLERS
@@ -30,14 +31,14 @@ pub(super) fn add(owner: &Owner, task: &str) {
     let tasks =
         started.entry(caller).or_insert_with(|| Tasks { ids: VecDeque::new(), latest: Instant::now() });
     tasks.ids.truncate(MOST_TASKS_EACH - 1);
-    tasks.ids.push_front(task);
+    tasks.ids.push_front((task, started_by));
     tasks.latest = Instant::now();
 }
 
-pub(super) fn has(owner: &Owner, task: &str) -> bool {
+pub(super) fn find(owner: &Owner, task: &str) -> Option<StartedBy> {
     let (caller, task) = keys(owner, task);
     let started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
-    started.get(&caller).is_some_and(|tasks| tasks.ids.contains(&task))
+    started.get(&caller)?.ids.iter().find(|(id, _)| *id == task).map(|(_, started_by)| started_by.clone())
 }
 
 fn keys(owner: &Owner, task: &str) -> (u128, u128) {

@@ -184,7 +184,8 @@ impl Rule {
         arguments: Option<&str>,
     ) -> Result<bool, Failure> {
         let tool = if let Target::Tool(name) = target { name } else { "" };
-        self.condition.as_ref().map_or(Ok(true), |condition| condition.holds(caller, tool, arguments))
+        let holds = if self.allows { Condition::holds } else { Condition::may_hold };
+        self.condition.as_ref().map_or(Ok(true), |condition| holds(condition, caller, tool, arguments))
     }
 
     fn globs(&self, globs: &[String]) -> Vec<NameGlob> {

@@ -13,6 +13,7 @@ use super::issuer::{Issuer, KeySource, no_usable_key};
 use super::keys::KeySet;
 use super::names::{Naming, USUAL_USER_CLAIMS};
 use super::values::ListClaim;
+use super::well_known::IssuerUrl;
 use super::{Inner, OidcVerifier};
 use crate::base::error::ConfigError;
 use crate::identity::unknown::Fact;
@@ -205,10 +206,12 @@ impl OidcBuilder {
     }
 
     pub(super) fn rules(&mut self) -> Result<ClaimRules, ConfigError> {
+        // Okta's `sub` is the login, which can pass to someone else.
+        let usual_subject = || IssuerUrl::of(&self.issuer).is_okta().then(|| "uid".to_owned());
         let naming = Naming {
             is_chosen: self.user_claim.is_some(),
             user: self.user_claim.take().unwrap_or_else(|| strings(USUAL_USER_CLAIMS)),
-            subject: self.subject_claim.take(),
+            subject: self.subject_claim.take().or_else(usual_subject),
             service_clients: std::mem::take(&mut self.service_clients),
             assume_email_verified: self.assume_email_verified,
         };

@@ -10,6 +10,8 @@ use crate::mcp::refusal::Refusal;
 use crate::outbound::invalid;
 
 pub const USUAL_USER_CLAIMS: [&str; 3] = ["preferred_username", "sub", "client_id"];
+/// `username` is RFC 7662's member, and `user_name` is Spring's.
+const PERSON_CLAIMS: [&str; 4] = ["preferred_username", "username", "user_name", "email"];
 const CLIENT_PREFIX: &str = "client.";
 const ONE_CLAIM: &str = "have the provider put it in every access token; if it is in none, set user_claim to the \
                          claim that is, such as \"sub\"; if the token is a client's own, list that in service_clients";
@@ -107,11 +109,13 @@ impl Naming {
             if self.is_tagged(&subject) {
                 return Err(unusable(&subject, "it imitates a tagged subject"));
             }
-            return Ok((subject, None));
+            // As a token without `sub` has it, so that naming the claim keeps every pin.
+            let is_a_name = PERSON_CLAIMS.contains(&wanted);
+            return Ok((if is_a_name { format!("{wanted}:{subject}") } else { subject }, None));
         }
         let own_client = self.own_client(claims);
         let cause = format!("the claim `{wanted}` is not in the token");
-        let fix = "have the provider put it in every token, or correct subject_claim";
+        let fix = "have the provider put it in every token, or set subject_claim to a claim that always is";
         // A person comes before a client, or all users of one client would own each other's sessions.
         let subject = match (&own_client, text(&claims["preferred_username"])) {
             (Some(client), _) if self.subject.is_some() => format!("client_id:{client}"),
@@ -122,7 +126,7 @@ impl Naming {
             (_, Some(username)) => format!("preferred_username:{username}"),
             _ if claim == "client_id" && self.user.len() > 1 && names_a_person(claims) => {
                 let fix =
-                    "put the claim that names the person, `username` or `user_name`, first in user_claim";
+                    "put the claim that names the person, such as `username` or `email`, first in user_claim";
                 tracing::warn!(expected = ?self.user, fix, "all users of a client would share its id");
                 return Err(Refusal::InvalidToken("it names its user by a claim that is not read".into()));
             }
@@ -156,9 +160,8 @@ pub fn client(claims: &Value) -> Option<String> {
     ["client_id", "azp", "appid", "cid"].iter().find_map(|name| text(&claims[name]))
 }
 
-/// `username` is RFC 7662's member, and `user_name` is Spring's.
 fn names_a_person(claims: &Value) -> bool {
-    ["username", "user_name"].iter().any(|claim| text(&claims[claim]).is_some())
+    PERSON_CLAIMS.iter().any(|claim| text(&claims[claim]).is_some())
 }
 
 fn unusable(name: &str, why: &str) -> Refusal {

@@ -223,3 +223,28 @@ proptest! {
         prop_assert_eq!(verified.is_ok(), text == good.expose());
     }
 }
+
+#[test]
+fn at_okta_the_subject_is_the_lasting_id_by_default() {
+    let issuer = "https://login.example.test/oauth2/default";
+    let rules = OidcVerifier::builder(issuer, ["mcp"]).rules().unwrap();
+    let claims = json!({"aud": "mcp", "sub": "pat@example.test", "uid": "00u1", "cid": "app"});
+    let principal = rules.principal(issuer, &claims, Some(false)).unwrap();
+    assert_eq!((principal.login(), principal.subject()), ("pat@example.test", "00u1"));
+}
+
+#[test]
+fn only_zitadels_own_shape_of_object_is_read_as_groups() {
+    let rules = OidcVerifier::builder(ISSUER, ["mcp"]).rules().unwrap();
+    for (groups, is_known) in [
+        (json!({"guests": {"2134": "example.test"}}), true),
+        (json!([{"group": {"name": "guests"}}]), false),
+        (json!({"value": {"name": "guests"}}), false),
+        (json!({"value": {}}), false),
+        (json!([{}]), false),
+        (json!("a|guests"), false),
+    ] {
+        let claims = json!({"aud": "mcp", "sub": "1", "groups": groups});
+        assert_eq!(rules.principal(ISSUER, &claims, None).unwrap().groups_known(), is_known, "{groups}");
+    }
+}

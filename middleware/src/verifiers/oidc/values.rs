@@ -44,7 +44,7 @@ impl ListClaim {
         let mut is_whole = match value {
             // One group, or several that were joined.
             Value::String(text) => {
-                !text.contains([',', ';', '[']) && (is_scopes || !text.trim().contains(' '))
+                !text.contains([',', ';', '|', '[']) && (is_scopes || !text.trim().contains(' '))
             }
             _ => true,
         };
@@ -55,7 +55,7 @@ impl ListClaim {
                 }
                 Value::String(_) => items.extend(text(item)),
                 Value::Number(number) if number.is_u64() => items.push(number.to_string()),
-                Value::Object(roles) if roles.values().all(is_zitadel_grant) => {
+                Value::Object(roles) if !roles.is_empty() && roles.values().all(is_zitadel_grant) => {
                     items.extend(roles.keys().cloned())
                 }
                 _ => is_whole = false,
@@ -76,7 +76,10 @@ impl ListClaim {
 
 /// Zitadel keys its roles by name, and gives each the ids and domains of the organizations that granted it.
 fn is_zitadel_grant(value: &Value) -> bool {
-    value.as_object().is_some_and(|organizations| organizations.values().all(Value::is_string))
+    let is_one = |(id, domain): (&String, &Value)| id.parse::<u128>().is_ok() && domain.is_string();
+    value
+        .as_object()
+        .is_some_and(|organizations| !organizations.is_empty() && organizations.iter().all(is_one))
 }
 
 /// OpenID Connect's distributed claims, which Entra ID uses for too many groups, and its older flag.

@@ -70,9 +70,17 @@ impl IssuerUrl {
 
     /// Whether its access tokens can have a `preferred_username`, if that is known.
     pub fn sends_usernames(&self) -> Option<bool> {
-        let is_okta = self.path == "oauth2/default" || self.path.starts_with("oauth2/aus");
         let is_keycloak = self.path.rsplit('/').nth(1) == Some("realms");
-        if is_okta || self.is_under(&WITHOUT_USERNAMES) { Some(false) } else { is_keycloak.then_some(true) }
+        if self.is_okta() || self.is_under(&WITHOUT_USERNAMES) {
+            Some(false)
+        } else {
+            is_keycloak.then_some(true)
+        }
+    }
+
+    /// By the path of an authorization server, which is the same on a custom domain.
+    pub fn is_okta(&self) -> bool {
+        self.path == "oauth2/default" || self.path.starts_with("oauth2/aus")
     }
 
     fn is_under(&self, domains: &[&str]) -> bool {

@@ -9,6 +9,7 @@ use cel::{Context, ExecutionError, IdedExpr};
 use regex::Regex;
 
 use super::arguments::Wanted;
+use super::spelling::Literals;
 use super::variables::{CALLER_FIELDS, GROUPS, ID, Pattern, SCOPES, USER, fact_of};
 use super::{Condition, ENV, strict};
 use crate::identity::unknown::Fact;
@@ -32,6 +33,7 @@ impl Condition {
             places: program.source_info(),
             locals: Vec::new(),
             loops: false,
+            reads_names: false,
             wanted: Wanted::default(),
             strings: Vec::new(),
             patterns: Vec::new(),
@@ -44,7 +46,8 @@ impl Condition {
         }
         compiler.visit(&mut expression)?;
 
-        let Compiler { mut wanted, strings, patterns, loops, facts, .. } = compiler;
+        let Compiler { mut wanted, strings, patterns, loops, reads_names, facts, .. } = compiler;
+        let literals = reads_names.then(|| Literals::new(&strings));
         // A loop over an object's keys can compare them with any string that the condition holds.
         if loops {
             wanted.inner.extend(strings);
@@ -53,7 +56,7 @@ impl Condition {
             wanted.top.extend(wanted.inner.iter().cloned());
         }
         let wanted = (!wanted.is_empty()).then_some(wanted);
-        Ok(Self { expression, wanted, patterns, facts })
+        Ok(Self { expression, wanted, patterns, literals, facts })
     }
 }
 
@@ -63,6 +66,7 @@ struct Compiler<'a> {
     /// The variables of the macros around the current node.
     locals: Vec<String>,
     loops: bool,
+    reads_names: bool,
     wanted: Wanted,
     strings: Vec<String>,
     patterns: Vec<Pattern>,
@@ -78,6 +82,7 @@ impl Compiler<'_> {
             Expr::Literal(_) => {}
             Expr::Ident(name) if name == "args" => self.wanted.whole = true,
             Expr::Ident(name) if name == "caller" => {
+                self.reads_names = true;
                 self.facts.extend(CALLER_FIELDS.into_iter().filter_map(fact_of))
             }
             Expr::Ident(name) if self.is_declared(name) => {}
@@ -131,7 +136,10 @@ impl Compiler<'_> {
     fn visit_member(&mut self, id: u64, object: &mut IdedExpr, key: &str) -> Result<(), String> {
         match name_of(object) {
             Some("args") => drop(self.wanted.top.insert(key.to_owned())),
-            Some("caller") if CALLER_FIELDS.contains(&key) => self.facts.extend(fact_of(key)),
+            Some("caller") if CALLER_FIELDS.contains(&key) => {
+                self.reads_names |= matches!(key, "user" | "id" | "groups");
+                self.facts.extend(fact_of(key));
+            }
             Some("caller") => {
                 let fields = CALLER_FIELDS.join(", ");
                 return Err(self.mistake(id, format!("caller has no `{key}`: choose among {fields}")));

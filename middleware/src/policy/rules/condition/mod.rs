@@ -3,6 +3,7 @@
 mod arguments;
 mod compile;
 mod paths;
+mod spelling;
 mod strict;
 mod variables;
 
@@ -13,6 +14,7 @@ use cel::common::types::{CelBool, CelString};
 use cel::{Context, Env, ExecutionError, IdedExpr, Value};
 
 use self::arguments::Wanted;
+use self::spelling::{Literals, Spelling};
 use self::variables::{Pattern, Variables};
 use crate::identity::Identity;
 use crate::identity::unknown::Fact;
@@ -34,6 +36,8 @@ pub(super) struct Condition {
     /// `None` if it does not read `args`.
     wanted: Option<Wanted>,
     patterns: Vec<Pattern>,
+    /// `None` if it reads no name of the caller's as plain text.
+    literals: Option<Literals>,
     /// What it reads of the caller that could be unknown.
     pub facts: Vec<Fact>,
 }
@@ -52,9 +56,29 @@ impl Condition {
     }
 
     pub fn holds(&self, caller: &Identity, tool: &str, arguments: Option<&str>) -> Result<bool, Failure> {
+        self.evaluate(caller, None, tool, arguments)
+    }
+
+    /// Whether it holds under any name that the caller has had, in any case, which is enough for a denial.
+    pub fn may_hold(&self, caller: &Identity, tool: &str, arguments: Option<&str>) -> Result<bool, Failure> {
+        let mut holds = self.holds(caller, tool, arguments)?;
+        for spelling in self.literals.iter().flat_map(|literals| literals.spellings(caller)) {
+            holds = holds || self.evaluate(caller, Some(&spelling), tool, arguments)?;
+        }
+        Ok(holds)
+    }
+
+    fn evaluate(
+        &self,
+        caller: &Identity,
+        spelling: Option<&Spelling>,
+        tool: &str,
+        arguments: Option<&str>,
+    ) -> Result<bool, Failure> {
         let args = self.wanted.as_ref().map(|wanted| wanted.read(arguments.unwrap_or("{}"))).transpose()?;
         let variables = Variables {
             caller,
+            spelling,
             tool: CelString::from(tool),
             args,
             patterns: &self.patterns,

@@ -6,6 +6,7 @@ use cel::common::types::{CelBool, CelString, DYN_TYPE};
 use cel::common::value::{CowVal, Val};
 use cel::{DeclarationError, Env, ExecutionError};
 use percent_encoding::percent_decode_str;
+use regex::Regex;
 
 use super::strict::{Answer, wrong_type};
 
@@ -18,23 +19,52 @@ const SEPARATORS: [char; 2] = ['/', '\\'];
 pub(super) fn declare(env: &mut Env) -> Result<(), DeclarationError> {
     let [(_, starts), (_, ends), (_, contains)] = STRICT;
     env.add_overload(starts, starts, vec![DYN_TYPE, DYN_TYPE], |pair| on_texts(&pair, starts_with))?;
-    env.add_overload(ends, ends, vec![DYN_TYPE, DYN_TYPE], |pair| {
-        on_texts(&pair, |text, end| check(text, end).map(|()| text.ends_with(end)))
-    })?;
-    env.add_overload(contains, contains, vec![DYN_TYPE, DYN_TYPE], |pair| {
-        // A search for dots is the condition's own test for them.
-        on_texts(&pair, |text, part| {
-            check(text, if part.contains("..") { "" } else { part }).map(|()| text.contains(part))
-        })
-    })?;
+    env.add_overload(ends, ends, vec![DYN_TYPE, DYN_TYPE], |pair| on_texts(&pair, ends_with))?;
+    env.add_overload(contains, contains, vec![DYN_TYPE, DYN_TYPE], |pair| on_texts(&pair, contains_text))?;
     env.add_member_overload("isWithin", "string_is_within", DYN_TYPE, vec![DYN_TYPE], |pair| {
         on_texts(&pair, is_within)
     })
 }
 
-/// Fails if `other` is a path, or a pattern for one, and `text` is not written in its shortest form.
-pub(super) fn check(text: &str, other: &str) -> Result<(), ExecutionError> {
-    if other.contains('/') && is_roundabout(text) { Err(unclear()) } else { Ok(()) }
+/// What `test` says of `text`, unless that is a path of which a server could open another spelling, with another
+/// answer. `other` is what it is compared with.
+fn compare(text: &str, other: &str, test: impl Fn(&str) -> bool) -> Result<bool, ExecutionError> {
+    let is_unclear = if other.contains('/') {
+        is_roundabout(text)
+    } else {
+        // Prose may quote such a path, and base64 has doubled slashes.
+        let is_path = text.starts_with(['/', '~', '.']) || !text.contains(char::is_whitespace);
+        is_path
+            && text.contains(SEPARATORS)
+            && (climbs(text) || text.trim_end_matches(SEPARATORS).ends_with("/."))
+    };
+    if is_unclear {
+        return Err(unclear());
+    }
+    if test(text) {
+        return Ok(true);
+    }
+    let bare = text.trim_end_matches(SEPARATORS);
+    let could_hold = (bare.len() < text.len() && test(bare))
+        || (other.contains('/') && is_relative(text) && test(&format!("/{bare}")));
+    if could_hold { Err(unclear()) } else { Ok(false) }
+}
+
+/// For two texts that differ. Fails if a server could take them for one path.
+pub(super) fn check_distinct(one: &str, other: &str) -> Result<(), ExecutionError> {
+    for (text, other) in [(one, other), (other, one)] {
+        compare(text, other, |text| other.contains('/') && text == other)?;
+        if other.starts_with('/') && is_tail_of(text, other) {
+            return Err(unclear());
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn matches(text: &str, regex: &Regex) -> Result<bool, ExecutionError> {
+    let holds = compare(text, regex.as_str(), |text| regex.is_match(text))?;
+    let folder = regex.as_str().strip_prefix('^').unwrap_or_default();
+    if !holds && is_folder(folder) && is_relative(text) { Err(unclear()) } else { Ok(holds) }
 }
 
 fn starts_with(text: &str, prefix: &str) -> Result<bool, ExecutionError> {
@@ -42,12 +72,46 @@ fn starts_with(text: &str, prefix: &str) -> Result<bool, ExecutionError> {
         let rest = &text[prefix.rfind(SEPARATORS).unwrap_or(0)..];
         return if climbs(rest) { Err(unclear()) } else { Ok(true) };
     }
-    // A server takes a relative path from a folder of its own, which may be the very one.
-    let is_folder = prefix.strip_prefix('/').is_some_and(|rest| rest.contains('/'));
-    if climbs(text) || (is_folder && !text.starts_with('/')) {
+    if climbs(text) || (is_folder(prefix) && !text.starts_with('/')) {
         return Err(unclear());
     }
-    check(text, prefix).map(|()| false)
+    compare(text, prefix, |text| text.starts_with(prefix))
+}
+
+fn ends_with(text: &str, end: &str) -> Result<bool, ExecutionError> {
+    let holds = compare(text, end, |text| text.ends_with(end))?;
+    if !holds && is_tail_of(text, end) { Err(unclear()) } else { Ok(holds) }
+}
+
+fn contains_text(text: &str, part: &str) -> Result<bool, ExecutionError> {
+    // A search for dots is the condition's own test for them.
+    if part.contains("..") {
+        Ok(text.contains(part))
+    } else {
+        compare(text, part, |text| text.contains(part))
+    }
+}
+
+fn is_folder(prefix: &str) -> bool {
+    prefix.strip_prefix('/').is_some_and(|rest| rest.contains('/'))
+}
+
+/// A server takes such a path from a folder of its own, which may be any.
+fn is_relative(text: &str) -> bool {
+    !text.is_empty() && !text.starts_with('/') && without_scheme(text) == text
+}
+
+/// Whether the relative `text` names `path` from one of its folders.
+fn is_tail_of(text: &str, path: &str) -> bool {
+    let steps = text.strip_prefix("~/").unwrap_or(text).trim_end_matches(SEPARATORS);
+    is_relative(text)
+        && path.trim_end_matches('/').strip_suffix(steps).is_some_and(|rest| rest.ends_with('/'))
+}
+
+fn without_scheme(text: &str) -> &str {
+    let is_scheme =
+        |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-".contains(&byte));
+    text.split_once("://").filter(|(scheme, _)| is_scheme(scheme)).map_or(text, |(_, rest)| rest)
 }
 
 /// Whether `path` is `folder` or lies below it. `..` is not resolved, since a link would lead it elsewhere.
@@ -86,7 +150,7 @@ fn climbs(path: &str) -> bool {
 /// Whether a path has a step that leads up or nowhere.
 fn is_roundabout(path: &str) -> bool {
     let path = decoded(path);
-    let path = path.split_once("://").map_or(&*path, |(_, rest)| rest);
+    let path = without_scheme(&path);
     climbs(path)
         || path.contains("//")
         || (path.contains(SEPARATORS) && path.split(SEPARATORS).any(|step| step == "."))
@@ -139,6 +203,28 @@ mod tests {
         ] {
             assert_eq!(is_within(path, folder).ok(), expected, "{path} in {folder}");
         }
+    }
+
+    #[test]
+    fn no_other_spelling_of_a_denied_file_compares_as_another_file() {
+        let sales = Regex::new("^/share/sales/").unwrap();
+        for answer in [
+            ends_with("/share/.env/", ".env"),
+            ends_with("/share/.env/.", ".env"),
+            ends_with("/share/.env/x/..", ".env"),
+            ends_with("p.txt", "/sales/p.txt"),
+            contains_text("sales/p.txt", "/sales/"),
+            starts_with("secrets/k", "/secrets"),
+            matches("sales/p.txt", &sales),
+            matches("/share/sales/../eng/p.txt?x=://", &sales),
+            check_distinct("/share/sales/p.txt/", "/share/sales/p.txt").map(|()| false),
+            check_distinct("/share/sales/p.txt", "~/sales/p.txt").map(|()| false),
+        ] {
+            assert_eq!(answer, Err(unclear()));
+        }
+        assert_eq!(ends_with("/share/env/", ".env"), Ok(false));
+        assert_eq!(contains_text("see ../a, or QQ//w==", "secret"), Ok(false));
+        assert_eq!(check_distinct("fast", "/share/p.txt"), Ok(()));
     }
 
     #[test]

@@ -77,7 +77,7 @@ fn equals(one: &dyn Val, other: &dyn Val) -> Result<bool, ExecutionError> {
     if one.equals(other) {
         Ok(true)
     } else if let Some((one, other)) = paths::text(one).zip(paths::text(other)) {
-        paths::check(one, other).and(paths::check(other, one)).map(|()| false)
+        paths::check_distinct(one, other).map(|()| false)
     } else if are_comparable(one, other) {
         Ok(false)
     } else {

@@ -10,6 +10,7 @@ use cel::context::VariableResolver;
 use regex::Regex;
 
 use super::paths::{self, text};
+use super::spelling::Spelling;
 use super::strict::{any_equals, wrong_type};
 use crate::identity::Identity;
 use crate::identity::unknown::Fact;
@@ -30,6 +31,8 @@ pub(super) struct Pattern(pub String, pub Regex);
 
 pub(super) struct Variables<'a> {
     pub caller: &'a Identity,
+    /// In place of the caller's own names.
+    pub spelling: Option<&'a Spelling>,
     pub tool: CelString<'a>,
     pub args: Option<CelMap<'a>>,
     pub patterns: &'a [Pattern],
@@ -43,14 +46,14 @@ impl VariableResolver for Variables<'_> {
             "tool" => CowVal::Borrowed(&self.tool),
             // `has(caller.groups)` goes by way of the whole, and must not take unknown for empty.
             "caller" if self.facts.iter().any(|fact| is_unknown(self.caller, *fact)) => return None,
-            "caller" => CowVal::owned(whole(self.caller)),
+            "caller" => CowVal::owned(whole(self.caller, self.spelling)),
             USER => CowVal::owned(Test::User(self.caller)),
             ID => CowVal::owned(Test::Id(self.caller)),
             GROUPS => CowVal::owned(Test::Groups(self.caller)),
             SCOPES => CowVal::owned(Test::Scopes(self.caller)),
             // The interpreter asks for a dotted name before it asks for its parts.
             _ => match name.strip_prefix("caller.") {
-                Some(name) => CowVal::Owned(field(self.caller, name)?),
+                Some(name) => CowVal::Owned(field(self.caller, self.spelling, name)?),
                 None => CowVal::owned(Test::Matches(&self.patterns.iter().find(|each| each.0 == name)?.1)),
             },
         })
@@ -73,7 +76,7 @@ fn is_unknown(caller: &Identity, fact: Fact) -> bool {
 }
 
 /// What is unknown has no value, so that reading it fails.
-fn field<'a>(caller: &'a Identity, name: &str) -> Option<Box<dyn Val + 'a>> {
+fn field<'a>(caller: &'a Identity, spelling: Option<&'a Spelling>, name: &str) -> Option<Box<dyn Val + 'a>> {
     if fact_of(name).is_some_and(|fact| is_unknown(caller, fact)) {
         return None;
     }
@@ -82,12 +85,12 @@ fn field<'a>(caller: &'a Identity, name: &str) -> Option<Box<dyn Val + 'a>> {
         Box::new(CelList::from(items.iter().map(|item| text(item)).collect::<Vec<_>>())) as Box<dyn Val + 'a>
     };
     Some(match name {
-        "user" => text(caller.name()),
-        "id" => text(caller.user_id()),
+        "user" => text(spelling.map_or(caller.name(), |names| &names.user)),
+        "id" => text(spelling.map_or(caller.user_id(), |names| &names.id)),
         "subject" => text(caller.subject()),
         "issuer" => text(caller.issuer()),
         "source" => text(caller.source_name()),
-        "groups" => list(caller.groups()),
+        "groups" => list(spelling.map_or(caller.groups(), |names| &names.groups)),
         "scopes" => list(caller.scopes()),
         "client" => text(caller.client().unwrap_or_default()),
         "agent" => text(caller.node_id().unwrap_or_default()),
@@ -97,9 +100,10 @@ fn field<'a>(caller: &'a Identity, name: &str) -> Option<Box<dyn Val + 'a>> {
 }
 
 /// Without its empty fields, so that `has(caller.client)` tells something.
-fn whole(caller: &Identity) -> CelMap<'_> {
-    let fields =
-        CALLER_FIELDS.into_iter().filter_map(|name| Some((CelMapKey::from(name), field(caller, name)?)));
+fn whole<'a>(caller: &'a Identity, spelling: Option<&'a Spelling>) -> CelMap<'a> {
+    let fields = CALLER_FIELDS
+        .into_iter()
+        .filter_map(|name| Some((CelMapKey::from(name), field(caller, spelling, name)?)));
     let is_set = |value: &dyn Val| value.as_zeroer().is_none_or(|value| !value.is_zero_value());
     fields.filter(|(_, value)| is_set(value.as_ref())).collect::<HashMap<_, _>>().into()
 }
@@ -174,10 +178,7 @@ impl Container for Test<'_> {
                 false if !caller.scopes_known() => cannot_tell(),
                 found => Ok(found),
             },
-            Self::Matches(regex) => {
-                let text = text()?;
-                paths::check(text, regex.as_str()).map(|()| regex.is_match(text))
-            }
+            Self::Matches(regex) => paths::matches(text()?, regex),
         }
     }
 }

@@ -179,3 +179,32 @@ fn taking_claims_out_of_a_token_never_turns_a_refusal_into_a_pass() {
     });
     assert!(passes.get() > 150 && refusals.get() > 150, "{passes:?} {refusals:?}");
 }
+
+#[cfg(feature = "sqlite")]
+#[tokio::test]
+async fn no_missing_claim_lets_a_denied_person_in_under_a_new_name() {
+    let (key, folder) = (Ed25519KeyPair::generate().unwrap(), tempfile::tempdir().unwrap());
+    let pins = crate::UserPins::open(folder.path().join("pins.sqlite")).unwrap();
+    let keys = json!({"keys": [{"kty": "OKP", "crv": "Ed25519", "x": base64(key.public_key())}]});
+    let verifier = OidcVerifier::builder(ISSUER, ["mcp"]).jwks(keys.to_string()).build().unwrap();
+    let sources = Sources::from(Source::new("oidc", verifier)).deny_users(["eve"]).user_pins(pins);
+    let gate = Gate::builder("http://localhost/mcp", sources).audiences(["mcp"]).build().unwrap();
+    let setup = Setup {
+        issuer: ISSUER,
+        user_claim: None,
+        deny_users: None,
+        allowlist: None,
+        allow: Rule::allow(),
+        deny: None,
+    };
+    let named =
+        |name| json!({"sub": "1", "preferred_username": name, "client_id": "app", "email": "e@x.test"});
+
+    assert_eq!(setup.refusal(&gate, &key, named("eve")).await, Some("not-admitted"));
+    let claims = ["sub", "preferred_username", "client_id", "email"];
+    for mask in 0..16 {
+        let taken: Vec<&str> = (0..4).filter(|bit| mask >> bit & 1 == 1).map(|bit| claims[bit]).collect();
+        assert!(setup.refusal(&gate, &key, without(named("eve2"), &taken)).await.is_some(), "{taken:?}");
+    }
+    assert_eq!(setup.refusal(&gate, &key, json!({"sub": "2", "preferred_username": "pat"})).await, None);
+}

@@ -1,0 +1,121 @@
+//! Seals the task ids and `requestState` of a reply to their owner, and takes others' tasks out of it.
+
+use std::sync::LazyLock;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use super::handles::{RELATED_TASK, REQUEST_STATE, TASK_ID};
+use super::key::{Handle, Owner};
+use super::started;
+use crate::mcp::json;
+use crate::mcp::method::TASK_NOTIFICATIONS;
+use crate::mcp::refusal::Refusal;
+use crate::mcp::reply::{Editor, Edits, Markers, Unreadable};
+use crate::policy::started_by::StartedBy;
+
+const LIST_ID: &str = "\"seatgate-tasks/";
+
+/// A handle that it misses is of no use to anybody.
+pub(super) struct Sealer {
+    pub owner: Owner,
+    /// The tasks that the request has shown to be the caller's.
+    pub tasks: Vec<(String, StartedBy)>,
+    /// The call that is being answered, if it can start a task.
+    pub starts: Option<StartedBy>,
+}
+
+/// An id for a `tasks/list` that the caller cannot give to another request. Servers route answers by id, and
+/// other answers are not read.
+pub(super) fn disguise_id(id: &str) -> Result<String, Refusal> {
+    let mut nonce = [0; 16];
+    getrandom::fill(&mut nonce).map_err(|_| Refusal::Overloaded)?;
+    Ok(format!("{LIST_ID}{}/{}\"", URL_SAFE_NO_PAD.encode(nonce), URL_SAFE_NO_PAD.encode(id)))
+}
+
+fn original_id(id: &str) -> Option<String> {
+    let encoded = id.strip_prefix(LIST_ID)?.strip_suffix('"')?.rsplit('/').next()?;
+    let original = String::from_utf8(URL_SAFE_NO_PAD.decode(encoded).ok()?).ok()?;
+    json::validate(&original, 1, 0).ok().map(|()| original)
+}
+
+impl Sealer {
+    /// Whether `id` is absent or a task of the caller's, which is then sealed. With `may_be_new`, any task is
+    /// taken for the one that the call has started.
+    fn seal_task(&self, id: Option<&str>, may_be_new: bool, edits: &mut Edits<'_>) -> bool {
+        let Some((value, own)) = id.zip(id.and_then(json::string)) else { return id.is_none() };
+        let named = self.tasks.iter().find(|(known, _)| *known == own).map(|(_, call)| call.clone());
+        let new = || {
+            let call = self.starts.clone().filter(|_| may_be_new)?;
+            started::add(&self.owner, &own, call.clone());
+            Some(call)
+        };
+        let Some(call) = named.or_else(|| started::find(&self.owner, &own)).or_else(new) else {
+            return false;
+        };
+        append(value, self.owner.suffix_with(Handle::Task, own.as_bytes(), &call), edits);
+        true
+    }
+
+    fn seal_result(&self, result: &str, edits: &mut Edits<'_>) -> Result<(), Unreadable> {
+        let [id, task, tasks, state, meta] =
+            json::pick(result, [TASK_ID, "task", "tasks", REQUEST_STATE, "_meta"])?;
+        for id in [id, member(task, TASK_ID), related(meta)] {
+            self.seal_task(id, true, edits);
+        }
+        if let Some((value, own)) = state.zip(state.and_then(json::string)) {
+            append(value, self.owner.suffix(Handle::RequestState, own.as_bytes()), edits);
+        }
+        // A server that cannot tell callers apart lists everyone's.
+        edits.retain(tasks.unwrap_or_default(), |task, edits| {
+            let id = member(Some(task), TASK_ID);
+            id.is_some() && self.seal_task(id, false, edits)
+        });
+        Ok(())
+    }
+}
+
+impl Editor for Sealer {
+    fn markers(&self) -> &'static Markers {
+        static MARKERS: LazyLock<Markers> =
+            LazyLock::new(|| Markers::new(["\"taskId", "\"requestState\"", "\"inputRequests\"", LIST_ID]));
+        &MARKERS
+    }
+
+    fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
+        let [id, result, name, params] = json::pick(message, ["id", "result", "method", "params"])?;
+        if let Some((id, original)) = id.zip(id.and_then(original_id)) {
+            edits.replace(id, original);
+        }
+        match (result, name.and_then(json::string)) {
+            (Some(result), _) => self.seal_result(result, edits)?,
+            // The server asks about a task of the client's, whose id the client chose.
+            (None, Some(name)) if name.starts_with("tasks/") => {}
+            (None, name) => {
+                let is_news = name.is_some_and(|name| TASK_NOTIFICATIONS.contains(&&*name));
+                if is_news && !self.seal_task(member(params, TASK_ID), false, edits) {
+                    return Ok(false);
+                }
+                let acknowledged = member(member(params, "notifications"), "taskIds").unwrap_or_default();
+                for id in json::elements(acknowledged) {
+                    self.seal_task(Some(id), false, edits);
+                }
+                self.seal_task(related(member(params, "_meta")), true, edits);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Adds `suffix` inside the quotes of the string `value`.
+fn append(value: &str, suffix: String, edits: &mut Edits<'_>) {
+    edits.replace(&value[value.len() - 1..], suffix + "\"");
+}
+
+fn related(meta: Option<&str>) -> Option<&str> {
+    member(member(meta, RELATED_TASK), TASK_ID)
+}
+
+fn member<'a>(object: Option<&'a str>, name: &str) -> Option<&'a str> {
+    json::members(object?).find(|(key, _)| key.decoded() == name).map(|(_, value)| value)
+}
