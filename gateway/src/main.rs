@@ -5,6 +5,7 @@ mod assemble;
 mod client;
 mod commands;
 mod config;
+mod error;
 mod process;
 mod secrets;
 mod server;
@@ -24,6 +25,6 @@ fn main() -> ExitCode {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     command.run().unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
-        ExitCode::from(if error.is::<config::UsageError>() { 2 } else { 1 })
+        ExitCode::from(if error.is::<error::UsageError>() { 2 } else { 1 })
     })
 }

@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use secrecy::SecretString;
 
-use crate::config::UsageError;
+use crate::error::UsageError;
 
 /// No configuration, key set or certificate bundle is near this size.
 const LARGEST_FILE: u64 = 4 << 20;

@@ -25,6 +25,7 @@ mod mcp;
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
 mod outbound;
 mod policy;
+pub mod seat;
 mod stage;
 mod store;
 mod verifiers;
@@ -35,15 +36,14 @@ pub use base::body::Body;
 pub use base::error::ConfigError;
 pub use base::status::{Finding, Status};
 pub use gate::{Gate, GateBuilder};
-pub use identity::Identity;
 pub use identity::admission::{Admission, Allowlist};
 pub use identity::names::Profile;
 pub use identity::pins::{PinError, PinnedAccount, UserPins};
 pub use identity::principal::{Principal, ProviderAccount};
 pub use identity::source::{Source, Sources};
-pub use identity::stdio;
 pub use identity::token::Token;
 pub use identity::verifier::{Verdict, Verifier};
+pub use identity::{Identity, stdio};
 #[cfg(feature = "assertion")]
 pub use layers::assertion::{AssertionKeys, AssertionLayer};
 pub use layers::audience::AudienceLayer;
@@ -73,10 +73,21 @@ pub use stage::Guarded;
 #[cfg(any(feature = "gitlab", feature = "github"))]
 pub use verifiers::forge::GroupLookup;
 #[cfg(feature = "github")]
-pub use verifiers::forge::github::{GitHubBuilder, GitHubPatLayer, GitHubVerifier};
+pub use verifiers::forge::github::{GitHubBuilder, GitHubVerifier};
 #[cfg(feature = "gitlab")]
-pub use verifiers::forge::gitlab::{GitLabBuilder, GitLabPatLayer, GitLabVerifier};
+pub use verifiers::forge::gitlab::{GitLabBuilder, GitLabVerifier};
 pub use verifiers::local::LocalBearerVerifier;
 #[cfg(feature = "oidc")]
-pub use verifiers::oidc::{BearerLayer, ClientAuth, OidcBuilder, OidcVerifier, Validation};
-pub use verifiers::seat;
+pub use verifiers::oidc::{ClientAuth, OidcBuilder, OidcVerifier, Validation};
+
+/// The credential layer over an [`OidcVerifier`].
+#[cfg(feature = "oidc")]
+pub type BearerLayer = AuthenticateLayer;
+
+/// The credential layer over a [`GitHubVerifier`].
+#[cfg(feature = "github")]
+pub type GitHubPatLayer = AuthenticateLayer;
+
+/// The credential layer over a [`GitLabVerifier`].
+#[cfg(feature = "gitlab")]
+pub type GitLabPatLayer = AuthenticateLayer;

@@ -6,7 +6,9 @@ use seatgate::AuditLog;
 use tokio_rustls::TlsAcceptor;
 
 use super::routes::Routes;
-use crate::config::{Config, ConnectionLimits, Context, UsageError, authorize};
+use super::{audit, tls};
+use crate::config::{Config, ConnectionLimits, Context};
+use crate::error::UsageError;
 use crate::telemetry::{Metrics, RouteMetrics};
 
 pub struct Setup {
@@ -22,9 +24,9 @@ impl Setup {
     pub fn build(config: &Config, cx: &mut Context) -> Result<Self, UsageError> {
         Ok(Self {
             routes: Routes::build(config, cx)?,
-            tls: config.tls.as_ref().map(|tls| tls.acceptor(cx)).transpose()?,
+            tls: config.tls.as_ref().map(|table| tls::acceptor(table, cx)).transpose()?,
             limits: config.limits.on_connections(),
-            audit: authorize::audit_log(config, cx)?,
+            audit: audit::audit_log(config, cx)?,
             metrics: Vec::new(),
         })
     }

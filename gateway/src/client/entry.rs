@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::json;
 
-use crate::config::UsageError;
+use super::short_digest;
+use crate::error::UsageError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Client {
@@ -74,9 +74,7 @@ fn server_name(seat: &str) -> String {
     if plain == seat {
         return format!("seatgate-{seat}");
     }
-    let hash = digest(&SHA256, seat.as_bytes());
-    let tail: String = hash.as_ref().iter().take(3).map(|byte| format!("{byte:02x}")).collect();
-    format!("seatgate-{plain}-{tail}")
+    format!("seatgate-{plain}-{}", short_digest(seat, 3))
 }
 
 fn text_of(path: &Path) -> Result<&str, UsageError> {

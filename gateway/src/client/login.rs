@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
 use openidconnect::OAuth2TokenResponse;
 use openidconnect::core::CoreTokenResponse;
@@ -18,7 +17,8 @@ use tokio::time::{Instant, sleep};
 
 use super::endpoint::Endpoint;
 use super::provider::{Provider, TIMEOUT};
-use crate::config::UsageError;
+use super::short_digest;
+use crate::error::UsageError;
 
 const VERSION: u64 = 1;
 const LARGEST_FILE: u64 = 1 << 20;
@@ -70,12 +70,7 @@ impl LoginDir {
         let dir =
             dir.ok_or_else(|| UsageError::new("there is no home folder: set HOME, or pass --login-dir"))?;
         let url = gateway.resource();
-        let name = digest(&SHA256, url.as_bytes())
-            .as_ref()
-            .iter()
-            .take(16)
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
+        let name = short_digest(&url, 16);
         Ok(LoginStore { dir, name, url })
     }
 }

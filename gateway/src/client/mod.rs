@@ -1,6 +1,13 @@
 //! What `connect`, `login` and `seat config` share.
 
 pub mod endpoint;
-pub(crate) mod entry;
-pub(crate) mod login;
-pub(crate) mod provider;
+pub mod entry;
+pub mod login;
+pub mod provider;
+
+use aws_lc_rs::digest::{SHA256, digest};
+
+/// The first `bytes` of the SHA-256 of `text`, in hexadecimal.
+fn short_digest(text: &str, bytes: usize) -> String {
+    digest(&SHA256, text.as_bytes()).as_ref().iter().take(bytes).map(|byte| format!("{byte:02x}")).collect()
+}

@@ -14,18 +14,8 @@ use toml::de::{DeTable, DeValue};
 
 use super::files::{Files, Read};
 use super::mistakes::hint;
+use crate::error::UsageError;
 use crate::secrets::{one_line, read_file, text_of};
-
-/// Bad configuration or usage, which ends the program with status 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct UsageError(String);
-
-impl UsageError {
-    pub fn new(message: impl Into<String>) -> Self {
-        Self(message.into())
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -56,7 +46,7 @@ impl Context {
     pub(super) fn of_file(file: PathBuf, purpose: Purpose) -> Result<Self, UsageError> {
         let content = read_file(&file);
         let reads = vec![Read::new(&file, &content)];
-        let text = content.and_then(|bytes| text_of(&file, bytes)).map_err(UsageError)?;
+        let text = content.and_then(|bytes| text_of(&file, bytes)).map_err(UsageError::new)?;
         Ok(Self { file: Some(file), reads, ..Self::of_environment(text, purpose) })
     }
 
@@ -225,7 +215,7 @@ impl Context {
     fn error_at(&self, offset: Option<usize>, message: impl Display) -> UsageError {
         let line = offset.filter(|_| self.file.is_some()).and_then(|offset| self.text.get(..offset));
         let line = line.map(|before| format!(":{}", before.matches('\n').count() + 1)).unwrap_or_default();
-        UsageError(format!("{}{line}: {message}", self.name()))
+        UsageError::new(format!("{}{line}: {message}", self.name()))
     }
 
     /// Where the longest part of `place` that is in the file starts, and whether that is all of it.

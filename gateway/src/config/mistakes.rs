@@ -1,6 +1,7 @@
 //! Settings that parse, and do not mean what their author thinks.
 
-use super::{Config, Context, UsageError};
+use super::{Config, Context};
+use crate::error::UsageError;
 
 impl Config {
     /// Fails on what cannot work, and warns of what is likely a slip.

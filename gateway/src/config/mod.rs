@@ -1,27 +1,26 @@
-//! The configuration file: its keys, and where it is found.
+//! The configuration file: its keys, where it is found, and its mistakes. `assemble` builds what it describes.
 
-pub mod authorize;
+pub mod assertion;
 mod context;
 mod files;
-pub mod graph;
 mod limits;
 mod mistakes;
 pub mod pins;
 pub mod providers;
-pub mod proxies;
 pub mod route;
-pub mod seats;
-mod state;
+pub mod rule;
+pub mod state;
+pub mod stores;
 mod tls;
 mod values;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use secrecy::{ExposeSecret, SecretSlice};
 use serde::Deserialize;
 
-pub use context::{Context, Purpose, UsageError};
+use crate::error::UsageError;
+pub use context::{Context, Purpose};
 pub use files::Files;
 pub use limits::{ConnectionLimits, Limits};
 pub use route::Route;
@@ -62,11 +61,11 @@ pub struct Config {
     pub gitlab: Option<providers::Forge>,
     pub github: Option<providers::Forge>,
     pub local_bearer: Option<providers::LocalBearer>,
-    pub seats: Option<seats::Seats>,
-    pub redis: Option<seats::Redis>,
-    pub graph: Option<graph::Graph>,
-    pub assertion: Option<authorize::Assertion>,
-    pub audit: Option<authorize::Audit>,
+    pub seats: Option<stores::Seats>,
+    pub redis: Option<stores::Redis>,
+    pub graph: Option<stores::Graph>,
+    pub assertion: Option<assertion::Assertion>,
+    pub audit: Option<stores::Audit>,
     #[serde(default)]
     pub limits: Limits,
 }
@@ -84,16 +83,6 @@ impl Config {
 
     pub fn audiences(&self, route: &Route) -> Vec<String> {
         route.audiences.clone().unwrap_or_else(|| vec![self.resource_url(route)])
-    }
-
-    /// What keys sessions, tasks and assertions.
-    pub fn secret(&self, cx: &mut Context) -> Result<SecretSlice<u8>, UsageError> {
-        match cx.key("secret", self.secret_file.as_deref(), self.secret_env.as_deref())? {
-            Some(key) => Ok(key),
-            None => cx.reuse("default secret", |cx| {
-                Ok(state::secret(cx)?.expose_secret().as_bytes().to_vec().into())
-            }),
-        }
     }
 }
 

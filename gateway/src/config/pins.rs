@@ -3,11 +3,10 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use seatgate::{Finding, UserPins};
+use super::{Config, Context, state};
+use crate::error::UsageError;
 
-use super::{Config, Context, Purpose, UsageError, graph, seats, state};
-
-const KEY: &str = "user_pins";
+pub const KEY: &str = "user_pins";
 const FILE_NAME: &str = "pins.sqlite";
 /// Stands in for the key where there is no configuration file.
 const VARIABLE: &str = "SEATGATE_USER_PINS";
@@ -18,12 +17,6 @@ pub enum Place {
     Graph,
     Redis,
     File(PathBuf),
-}
-
-/// The configured pins. Under [`Purpose::Check`] they are read-only, and a missing file stays missing.
-pub fn open(config: &Config, cx: &mut Context) -> Result<Option<UserPins>, UsageError> {
-    let place = place(config, cx)?;
-    open_at(&place, config, cx)
 }
 
 pub fn place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
@@ -40,52 +33,7 @@ pub fn place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
     }
 }
 
-/// What `seatgate doctor` reports about the pins.
-pub async fn diagnose(config: &Config, cx: &mut Context) -> Result<Vec<Finding>, UsageError> {
-    let Some(pins) = open(config, cx)? else {
-        let detail = if has_provider(config) {
-            "off, so whoever has a name at the provider gets its data"
-        } else {
-            "none are kept, since the operator chooses every name"
-        };
-        return Ok(vec![Finding::pass("user pins", detail)]);
-    };
-    let mut findings = pins.diagnose().await;
-    if chosen(config, cx).is_none()
-        && config.graph.is_some()
-        && let Some(redis) = seats::redis(config, cx)?
-        && UserPins::in_redis(&redis).accounts().await.is_ok_and(|accounts| !accounts.is_empty())
-    {
-        let detail = "Redis holds user pins, which are not in force now that there is a graph";
-        findings.push(Finding::fail("user pins", detail, r#"set user_pins = "redis""#));
-    }
-    Ok(findings)
-}
-
-fn open_at(place: &Place, config: &Config, cx: &mut Context) -> Result<Option<UserPins>, UsageError> {
-    let graph = config.graph.as_ref().map(|_| graph::path(config, cx)).transpose()?;
-    // Its settings are part of the key, and the files that it reads are noticed by `reuse`.
-    let redis = config.redis.as_ref().filter(|_| *place == Place::Redis).map(seats::Redis::key);
-    cx.reuse((place, graph, redis, cx.purpose), |cx| {
-        let pins = match (place, cx.purpose) {
-            (Place::Off, _) => return Ok(None),
-            (Place::Graph, _) => return Ok(Some(UserPins::in_graph(&graph::open(config, cx)?))),
-            (Place::Redis, _) => {
-                let missing = "there is no Redis to keep user pins in: add [redis]";
-                Ok(UserPins::in_redis(&seats::redis(config, cx)?.ok_or_else(|| cx.error(KEY, missing))?))
-            }
-            (Place::File(path), Purpose::Run) => UserPins::open(path),
-            (Place::File(path), Purpose::Check) => UserPins::open_read_only(path),
-        };
-        let mut pins = pins.map_err(|error| cx.error(KEY, format!("{error}{}", without_file(cx))))?;
-        if config.graph.is_some() {
-            pins = pins.honouring(&graph::open(config, cx)?);
-        }
-        Ok(Some(if cx.purpose == Purpose::Check { pins.read_only() } else { pins }))
-    })
-}
-
-fn chosen(config: &Config, cx: &Context) -> Option<String> {
+pub fn chosen(config: &Config, cx: &Context) -> Option<String> {
     let variable = || std::env::var(VARIABLE).ok().filter(|value| !value.trim().is_empty());
     if cx.file().is_some() { config.user_pins.clone() } else { variable() }
 }
@@ -118,7 +66,7 @@ fn default_place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
 }
 
 /// Whether anyone but the operator chooses names.
-fn has_provider(config: &Config) -> bool {
+pub fn has_provider(config: &Config) -> bool {
     !config.oidc.is_empty() || config.gitlab.is_some() || config.github.is_some()
 }
 
@@ -127,6 +75,6 @@ fn is_on_a_volume(folder: &Path) -> bool {
     matches!((device(folder), device(Path::new("/"))), (Ok(own), Ok(root)) if own != root)
 }
 
-fn without_file(cx: &Context) -> String {
+pub fn without_file(cx: &Context) -> String {
     if cx.file().is_some() { String::new() } else { format!(" (without a file, that is {VARIABLE})") }
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use seatgate::{AntiSpoofLayer, ConfigError, GateBuilder, GuardMode, Profile, Tenants};
+use seatgate::{GuardMode, Profile};
 use serde::Deserialize;
 
-use super::{Config, Context, UsageError, authorize};
+use super::rule::{Limit, Rule};
+use crate::error::UsageError;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -14,10 +15,10 @@ pub struct Route {
     pub path: String,
     pub upstream: String,
     profile: Option<ProfileName>,
-    pub(super) map_names: Option<bool>,
-    tenants: Option<TenantsName>,
+    pub map_names: Option<bool>,
+    pub tenants: Option<TenantsName>,
     #[serde(default)]
-    trust_tools: Vec<String>,
+    pub trust_tools: Vec<String>,
     pub accept: Option<Vec<String>>,
     pub audiences: Option<Vec<String>>,
     #[serde(default)]
@@ -34,9 +35,9 @@ pub struct Route {
     #[serde(default)]
     pub guard: Guard,
     #[serde(default)]
-    pub rule: Vec<authorize::Rule>,
+    pub rule: Vec<Rule>,
     #[serde(default)]
-    pub limit: Vec<authorize::Limit>,
+    pub limit: Vec<Limit>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -47,7 +48,7 @@ enum ProfileName {
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum TenantsName {
+pub enum TenantsName {
     Private,
     Shared,
 }
@@ -70,10 +71,10 @@ impl Route {
 #[serde(default, deny_unknown_fields)]
 pub struct Guard {
     #[serde(with = "Mode")]
-    mode: GuardMode,
-    keys: Option<Vec<String>>,
-    nested: bool,
-    allow: BTreeMap<String, Vec<String>>,
+    pub mode: GuardMode,
+    pub keys: Option<Vec<String>>,
+    pub nested: bool,
+    pub allow: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -84,27 +85,22 @@ enum Mode {
     Off,
 }
 
-impl Guard {
-    pub fn layer(&self) -> Result<AntiSpoofLayer, ConfigError> {
-        let guard = self.keys.as_ref().map_or_else(|| Ok(AntiSpoofLayer::default()), AntiSpoofLayer::new)?;
-        self.allow.iter().try_fold(guard.mode(self.mode).nested(self.nested), |guard, (tool, keys)| {
-            guard.allow(tool, keys)
-        })
+/// The route that `--route` names, or else the only one, with its index.
+pub fn choose_route<'a>(
+    routes: impl Iterator<Item = (usize, &'a Route)>,
+    path: Option<&str>,
+) -> Result<(usize, &'a Route), UsageError> {
+    let routes: Vec<_> = routes.collect();
+    let is_named = |route: &Route| {
+        path.is_none_or(|path| path.trim_end_matches('/') == route.path.trim_end_matches('/'))
+    };
+    let mut named = routes.iter().filter(|(_, route)| is_named(route));
+    match (named.next(), named.next()) {
+        (Some(&only), None) => Ok(only),
+        _ if routes.is_empty() => Err(UsageError::new("no [[route]] fits: add one, or check its `accept`")),
+        _ => {
+            let paths: Vec<&str> = routes.iter().map(|(_, route)| route.path.as_str()).collect();
+            Err(UsageError::new(format!("pass --route with one of: {}", paths.join(", "))))
+        }
     }
-}
-
-/// Adds these settings to the gate of `config.route[index]`.
-pub fn extend(
-    gate: GateBuilder,
-    config: &Config,
-    index: usize,
-    _cx: &mut Context,
-) -> Result<GateBuilder, UsageError> {
-    let route = &config.route[index];
-    let gate = gate.trust_tools(&route.trust_tools);
-    Ok(match route.tenants {
-        Some(TenantsName::Private) => gate.tenants(Tenants::Private),
-        Some(TenantsName::Shared) => gate.tenants(Tenants::Shared),
-        None => gate,
-    })
 }

@@ -1,3 +1,4 @@
 //! This process's own input and signals.
 
 pub mod lines;
+pub mod signals;

@@ -9,7 +9,8 @@ use tokio::task::spawn_blocking;
 
 use super::Shared;
 use crate::assemble::setup::Setup;
-use crate::config::{ConfigFlag, Context, Files, Purpose, UsageError};
+use crate::config::{ConfigFlag, Context, Files, Purpose};
+use crate::error::UsageError;
 
 const POLL: Duration = Duration::from_millis(500);
 /// How long a changed source has to become ready, and how soon one that did not is tried again.

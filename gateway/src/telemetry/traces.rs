@@ -19,7 +19,7 @@ use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::config::UsageError;
+use crate::error::UsageError;
 
 /// Only spans of this target are exported. They are never entered, so no log line ends up in a trace.
 const TARGET: &str = "mcp_request";

@@ -2,6 +2,7 @@
 
 pub(crate) mod body;
 pub(crate) mod clock;
+pub(crate) mod digest;
 pub(crate) mod error;
 pub(crate) mod headers;
 pub(crate) mod resource;
@@ -9,3 +10,4 @@ pub(crate) mod scopes;
 pub(crate) mod status;
 #[cfg(test)]
 pub(crate) mod test_support;
+pub(crate) mod trace;

@@ -1,67 +1,58 @@
-//! A gate's settings, and the order of its stages.
+//! A gate's settings.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Gate;
-use super::paths::Paths;
-use super::whoami::Whoami;
+use super::{Gate, stack};
 use crate::base::error::ConfigError;
-use crate::base::resource::Resource;
-use crate::base::scopes::{self, Implications};
-use crate::identity::authenticator::Authenticator;
+#[cfg(feature = "graph")]
+use crate::graph::BindLayer;
 use crate::identity::names::Profile;
 use crate::identity::source::Sources;
-use crate::layers::audience::AudienceLayer;
-use crate::layers::authenticate::AuthenticateLayer;
-use crate::layers::authenticate::watch::{DEFAULT_GRACE, RouteAuth};
-use crate::layers::authorize::PolicyLayer;
+#[cfg(feature = "assertion")]
+use crate::layers::assertion::AssertionLayer;
+use crate::layers::audit::AuditLayer;
+use crate::layers::authenticate::watch::DEFAULT_GRACE;
 use crate::layers::guard::AntiSpoofLayer;
-use crate::layers::inspect::InspectLayer;
-use crate::layers::metadata::MetadataLayer;
-use crate::layers::origin::OriginLayer;
-use crate::layers::session::{SessionKey, SessionLayer};
-use crate::layers::stamp::StampLayer;
-use crate::layers::tenancy::{TenancyLayer, TenancySettings};
+use crate::layers::lease::SingleSessionLayer;
+#[cfg(feature = "rate-limit")]
+use crate::layers::rate_limit::RateLimitLayer;
+use crate::layers::session::SessionKey;
+use crate::layers::stamp::TrustedProxies;
+use crate::layers::tenancy::Tenants;
 use crate::mcp::limits::Limits;
+use crate::policy::Policy;
 use crate::policy::policies::Policies;
-use crate::stage::{AnyStage, Stage};
-
-const LONGEST_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
+use crate::stage::AnyStage;
 
 /// The settings of a [`Gate`]. Every default is the safe one.
 #[must_use]
 pub struct GateBuilder {
-    url: String,
-    pub(crate) sources: Sources,
-    path: Option<String>,
-    hosts: Vec<String>,
-    origins: Vec<String>,
-    audiences: Option<Vec<String>>,
-    required_scopes: Vec<String>,
-    advertised_scopes: Option<Vec<String>>,
-    implied_scopes: Vec<(String, Vec<String>)>,
-    profile: Option<Profile>,
-    pub(crate) tenancy: TenancySettings,
-    limits: Limits,
-    guard: AntiSpoofLayer,
-    session_key: Option<SessionKey>,
-    grace: Duration,
-    pub(crate) stamp: StampLayer,
-    pub(crate) optional: Optional,
-}
-
-/// The stages that a gate has only when asked. Each one's module adds the method that sets it.
-#[derive(Default)]
-pub(crate) struct Optional {
-    pub audit: Option<AnyStage>,
-    pub bind: Option<AnyStage>,
-    pub lease: Option<AnyStage>,
-    pub policies: Policies,
-    pub rate_limit: Option<AnyStage>,
-    pub assertion: Option<AnyStage>,
-    /// JSON that anyone may read, by path.
-    pub documents: Vec<(&'static str, String)>,
+    pub(super) url: String,
+    pub(super) sources: Sources,
+    pub(super) path: Option<String>,
+    pub(super) hosts: Vec<String>,
+    pub(super) origins: Vec<String>,
+    pub(super) proxies: TrustedProxies,
+    pub(super) audiences: Option<Vec<String>>,
+    pub(super) required_scopes: Vec<String>,
+    pub(super) advertised_scopes: Option<Vec<String>>,
+    pub(super) implied_scopes: Vec<(String, Vec<String>)>,
+    pub(super) profile: Option<Profile>,
+    pub(super) tenants: Option<Tenants>,
+    pub(super) trusted_tools: Vec<String>,
+    pub(super) limits: Limits,
+    pub(super) guard: AntiSpoofLayer,
+    pub(super) session_key: Option<SessionKey>,
+    pub(super) grace: Duration,
+    pub(super) policies: Policies,
+    pub(super) audit: Option<AnyStage>,
+    pub(super) bind: Option<AnyStage>,
+    pub(super) lease: Option<AnyStage>,
+    pub(super) rate_limit: Option<AnyStage>,
+    pub(super) assertion: Option<AnyStage>,
+    /// The assertion's public keys, as JSON.
+    pub(super) public_keys: Option<String>,
 }
 
 impl GateBuilder {
@@ -144,56 +135,71 @@ impl GateBuilder {
         self
     }
 
+    /// Believes what these proxies say of the client's address, scheme, host and port. Requests need a
+    /// [`PeerAddress`](crate::PeerAddress).
+    pub fn trusted_proxies(mut self, proxies: TrustedProxies) -> Self {
+        self.proxies = proxies;
+        self
+    }
+
+    /// Whether the callers of the [`profile`](Self::profile)'s backend are kept apart, as they are unless set.
+    pub fn tenants(mut self, tenants: Tenants) -> Self {
+        self.tenants = Some(tenants);
+        self
+    }
+
+    /// Tools to let through as they are called, though the [`profile`](Self::profile) does not know them or
+    /// they cross tenants.
+    pub fn trust_tools(mut self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.trusted_tools.extend(strings(tools));
+        self
+    }
+
+    /// Lets callers do and see only what `policy` allows. Without one they may do all.
+    pub fn policy(mut self, policy: impl Policy) -> Self {
+        self.policies = Policies::of(policy);
+        self
+    }
+
+    /// Limits how often each caller may call.
+    #[cfg(feature = "rate-limit")]
+    pub fn rate_limits(mut self, limits: RateLimitLayer) -> Self {
+        self.rate_limit = Some(Arc::new(limits));
+        self
+    }
+
+    /// Allows each seat one live session.
+    pub fn single_session(mut self, layer: SingleSessionLayer) -> Self {
+        self.lease = Some(Arc::new(layer));
+        self
+    }
+
+    /// Binds every admitted caller to their node in an identity graph. Fails if the layer provisions for a
+    /// source that the gate does not have.
+    #[cfg(feature = "graph")]
+    pub fn graph(mut self, layer: BindLayer) -> Result<Self, ConfigError> {
+        layer.provisioned.iter().try_for_each(|name| self.sources.check_known("auto_provision", name))?;
+        self.bind = Some(Arc::new(layer.shared_names(self.sources.shared_names)));
+        Ok(self)
+    }
+
+    /// Signs the identity for the service, and publishes the keys at `/.well-known/seatgate/jwks.json`.
+    #[cfg(feature = "assertion")]
+    pub fn assertion(mut self, assertion: AssertionLayer) -> Self {
+        self.public_keys = Some(assertion.keys().jwks());
+        self.assertion = Some(Arc::new(assertion));
+        self
+    }
+
+    /// Records every decision of the gate.
+    pub fn audit(mut self, audit: AuditLayer) -> Self {
+        self.audit = Some(Arc::new(audit.of_gate()));
+        self
+    }
+
     /// Checks the settings and makes the gate.
     pub fn build(self) -> Result<Gate, ConfigError> {
-        let resource = Resource::parse(&self.url)?;
-        let origin =
-            self.hosts.iter().try_fold(OriginLayer::new(&self.url)?, |layer, host| layer.allow_host(host))?;
-        let origin = self.origins.iter().try_fold(origin, |layer, origin| layer.allow_origin(origin))?;
-        let authenticator = self.authenticator(&resource)?;
-        let scopes = self.advertised_scopes.as_ref().unwrap_or(&self.required_scopes);
-        let metadata = MetadataLayer::new(&self.url, authenticator.sources(), scopes)?;
-        if self.grace > LONGEST_GRACE {
-            return Err(ConfigError::new("expiry_grace", "the grace can be at most 24h"));
-        }
-        let tenancy = self.tenancy.layer(self.profile, &self.limits)?;
-        let policies = tenancy.as_ref().map(TenancyLayer::policies).unwrap_or_default();
-        let policies = policies.and(&self.optional.policies);
-        let authenticate = AuthenticateLayer::at(RouteAuth::new(authenticator, self.grace, policies.clone()));
-        let auth = Arc::clone(authenticate.auth());
-        let optional = self.optional;
-        let paths =
-            Arc::new(Paths::new(self.path.as_deref().unwrap_or(resource.path()), optional.documents)?);
-        let key = self.session_key.map_or_else(SessionKey::random, Ok)?;
-
-        let stages = [
-            // Outermost, so that it sees every refusal.
-            optional.audit,
-            // Before anything is told to a foreign page, and around every answer that needs CORS headers.
-            stage(origin),
-            stage(metadata.clone()),
-            Some(Arc::clone(&paths) as AnyStage),
-            // Audience and admission too. Before inspection, so that a stranger cannot have a body buffered.
-            stage(authenticate),
-            optional.bind,
-            stage(Whoami(Arc::clone(&paths))),
-            stage(InspectLayer::new(self.limits.clone())),
-            // Before all that judges a tool by its name.
-            tenancy.as_ref().map(TenancyLayer::resolver),
-            stage(self.guard),
-            stage(SessionLayer::new(paths.endpoint(), key).within(self.limits)),
-            // Inside the session stage, where ids are the upstream's own and known to be the caller's.
-            optional.lease,
-            // Before the policy, so that rules judge the arguments that the backend will get.
-            tenancy.as_ref().and_then(TenancyLayer::confiner),
-            stage(PolicyLayer::of(policies.clone())).filter(|_| !policies.is_empty()),
-            // After the policy, so that a denied call uses up no allowance.
-            optional.rate_limit,
-            // Last, so that nothing the client sent can follow it.
-            stage(self.stamp.of_gate(&resource, self.profile)),
-            optional.assertion,
-        ];
-        Ok(Gate { stages: stages.into_iter().flatten().collect(), paths, metadata, auth })
+        stack::build(self)
     }
 
     pub(super) fn new(url: &str, sources: Sources) -> Self {
@@ -203,39 +209,27 @@ impl GateBuilder {
             path: None,
             hosts: Vec::new(),
             origins: Vec::new(),
+            proxies: TrustedProxies::default(),
             audiences: None,
             required_scopes: Vec::new(),
             advertised_scopes: None,
             implied_scopes: Vec::new(),
             profile: None,
-            tenancy: TenancySettings::default(),
+            tenants: None,
+            trusted_tools: Vec::new(),
             limits: Limits::default(),
             guard: AntiSpoofLayer::default(),
             session_key: None,
             grace: DEFAULT_GRACE,
-            stamp: StampLayer::default(),
-            optional: Optional::default(),
+            policies: Policies::default(),
+            audit: None,
+            bind: None,
+            lease: None,
+            rate_limit: None,
+            assertion: None,
+            public_keys: None,
         }
     }
-
-    fn authenticator(&self, resource: &Resource) -> Result<Authenticator, ConfigError> {
-        let mut authenticator = Authenticator::new(&self.sources)?;
-        authenticator.set_profile(self.profile);
-        let audiences = self.audiences.clone().unwrap_or_else(|| vec![resource.url().to_owned()]);
-        authenticator.audience = Some(AudienceLayer::new(audiences)?.required_scopes(&self.required_scopes)?);
-        let mut implications = Implications::default();
-        for (scope, implied) in &self.implied_scopes {
-            scopes::check("implied_scopes", implied)
-                .and(scopes::check("implied_scopes", std::slice::from_ref(scope)))?;
-            implied.iter().for_each(|narrow| implications.add(scope.clone(), narrow.clone()));
-        }
-        authenticator.implications = (!implications.is_empty()).then(|| Arc::new(implications));
-        Ok(authenticator)
-    }
-}
-
-fn stage(stage: impl Stage) -> Option<AnyStage> {
-    Some(Arc::new(stage))
 }
 
 fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {

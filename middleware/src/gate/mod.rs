@@ -2,6 +2,7 @@
 
 mod builder;
 mod paths;
+mod stack;
 mod whoami;
 
 use std::fmt;

@@ -8,9 +8,6 @@ use tokio::time::Instant;
 
 use super::provision::{BindState, Claim};
 use super::{Error, Graph, Tenant};
-use crate::base::error::ConfigError;
-use crate::gate::GateBuilder;
-use crate::identity::authenticator::Authenticator;
 use crate::identity::{Identity, stdio};
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
@@ -21,7 +18,7 @@ const REMEMBERED_BYTES: u64 = 32 << 20;
 const ENTRY_OVERHEAD: usize = 256;
 
 /// Binds each caller to the node `@<user id>`, which then shows in [`Identity::node_id`]. Mount it inside a
-/// credential layer, or give it to [`GateBuilder::graph`].
+/// credential layer, or give it to [`GateBuilder::graph`](crate::GateBuilder::graph).
 ///
 /// A caller without a node passes unbound. A node is pinned to the first issuer and subject that binds to
 /// it, and anyone else with that user id is refused. Once bound, a caller costs no disk access.
@@ -29,7 +26,7 @@ const ENTRY_OVERHEAD: usize = 256;
 #[must_use]
 pub struct BindLayer {
     graph: Graph,
-    provisioned: Vec<String>,
+    pub(crate) provisioned: Vec<String>,
     shared_names: bool,
 }
 
@@ -89,22 +86,6 @@ impl BindLayer {
 
     fn provisions(&self, source: &str) -> bool {
         self.provisioned.iter().any(|name| name == source)
-    }
-}
-
-impl GateBuilder {
-    /// Binds every admitted caller to their node in an identity graph. Fails if the layer provisions for a
-    /// source that the gate does not have.
-    pub fn graph(mut self, layer: BindLayer) -> Result<Self, ConfigError> {
-        for name in &layer.provisioned {
-            // The names that may be accepted are the names that exist. Any other fault is for `build`.
-            let unknown = Authenticator::new(&self.sources.clone().accept([name])).err();
-            if let Some(error) = unknown.filter(|error| error.setting() == "accept") {
-                return Err(ConfigError::new("auto_provision", error.to_string()));
-            }
-        }
-        self.optional.bind = Some(Arc::new(layer.shared_names(self.sources.shared_names)));
-        Ok(self)
     }
 }
 

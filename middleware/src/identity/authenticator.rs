@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::select_all;
 
+use super::audience::AudienceCheck;
 use super::names::{Names, Profile, is_among};
 use super::pins::{Claim, Record, UserPins};
 use super::principal::Principal;
@@ -15,9 +16,8 @@ use super::verifier::Verdict;
 use super::{Facts, Identity};
 use crate::base::error::ConfigError;
 use crate::base::scopes::Implications;
-use crate::layers::audience::AudienceLayer;
+use crate::base::trace::step;
 use crate::mcp::refusal::Refusal;
-use crate::stage::step;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Authenticator {
@@ -30,7 +30,7 @@ pub(crate) struct Authenticator {
     names: Names,
     pins: Option<UserPins>,
     shared_names: bool,
-    pub audience: Option<AudienceLayer>,
+    pub audience: Option<AudienceCheck>,
     pub implications: Option<Arc<Implications>>,
 }
 
@@ -79,7 +79,7 @@ impl Authenticator {
         }
         let identity = proven.insert(self.name(source, principal)?).clone();
         if let Some(audience) = &self.audience {
-            step("audience");
+            step(AudienceCheck::STEP);
             audience.check(&identity)?;
         }
         step("admit");

@@ -1,6 +1,7 @@
 //! Who is calling.
 
 pub(crate) mod admission;
+pub(crate) mod audience;
 pub(crate) mod authenticator;
 pub(crate) mod names;
 pub(crate) mod pins;
@@ -126,6 +127,21 @@ impl Identity {
     /// The caller's `@node` in the identity graph, if it is bound to one.
     pub fn node_id(&self) -> Option<&str> {
         self.0.node_id.as_deref()
+    }
+
+    /// Whether [`groups`](Self::groups) are all that the caller has. If not, let no denial by group miss.
+    pub fn groups_known(&self) -> bool {
+        self.principal().groups_known()
+    }
+
+    /// Whether [`scopes`](Self::scopes) are all that the token has.
+    pub fn scopes_known(&self) -> bool {
+        self.principal().scopes_known()
+    }
+
+    /// Whether a [`client`](Self::client) of `None` means that the token belongs to none.
+    pub fn client_known(&self) -> bool {
+        self.principal().client_known()
     }
 
     pub(crate) fn new(facts: Facts) -> Self {

@@ -1,8 +1,7 @@
 //! From a provider's login to a user id that no two people share.
 
-use aws_lc_rs::digest::{SHA256, digest};
-
 use super::Identity;
+use crate::base::digest::sha256_half;
 use crate::mcp::refusal::Refusal;
 
 const LONGEST_ID: usize = 1024;
@@ -145,9 +144,7 @@ pub(crate) fn mapped(name: &str) -> String {
     let not_alphanumeric = |char: char| !char.is_ascii_alphanumeric();
     let stem = words.trim_start_matches(not_alphanumeric);
     let stem = stem[..stem.len().min(STEM)].trim_end_matches(not_alphanumeric);
-    let hash = digest(&SHA256, name.as_bytes()).as_ref()[..16]
-        .iter()
-        .fold(0, |sum, &byte| sum << 8 | u128::from(byte));
+    let hash = sha256_half(name);
     format!("{}{SEPARATOR}{hash:0DIGEST_DIGITS$x}", if stem.is_empty() { "user" } else { stem })
 }
 

@@ -5,7 +5,6 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
-use super::Identity;
 use super::unknown::{Fact, Text, Unknown};
 
 /// A proven subject, not yet admitted or named. Cheap to clone, so verifiers cache it.
@@ -254,23 +253,6 @@ impl Principal {
     fn with(mut self, change: impl FnOnce(&mut Claims)) -> Self {
         change(Arc::make_mut(&mut self.0));
         self
-    }
-}
-
-impl Identity {
-    /// Whether [`groups`](Self::groups) are all that the caller has. If not, let no denial by group miss.
-    pub fn groups_known(&self) -> bool {
-        self.principal().groups_known()
-    }
-
-    /// Whether [`scopes`](Self::scopes) are all that the token has.
-    pub fn scopes_known(&self) -> bool {
-        self.principal().scopes_known()
-    }
-
-    /// Whether a [`client`](Self::client) of `None` means that the token belongs to none.
-    pub fn client_known(&self) -> bool {
-        self.principal().client_known()
     }
 }
 

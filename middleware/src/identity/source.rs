@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::admission::{Admission, AnyAdmission, KnownLogin, bare_name, may_have_prefix};
 use super::names::begins_with;
+use super::pins::UserPins;
 use super::principal::Principal;
 use super::verifier::{AnyVerifier, Verifier};
 use crate::base::error::ConfigError;
@@ -93,7 +94,7 @@ pub struct Sources {
     pub(super) opaque: Option<String>,
     accepted: Option<Vec<String>>,
     pub(crate) shared_names: bool,
-    pub(super) pins: Option<super::pins::UserPins>,
+    pub(super) pins: Option<UserPins>,
 }
 
 impl Sources {
@@ -112,6 +113,12 @@ impl Sources {
     /// no source could give is an error.
     pub fn deny_users(mut self, users: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.denied.extend(users.into_iter().map(|user| bare_name(user.as_ref()).to_owned()));
+        self
+    }
+
+    /// Keeps each user id with its first holder. Without this, whoever has a name now gets its data.
+    pub fn user_pins(mut self, pins: UserPins) -> Self {
+        self.pins = Some(pins);
         self
     }
 
@@ -171,7 +178,7 @@ impl Sources {
         source
     }
 
-    fn check_known(&self, setting: &'static str, name: &str) -> Result<(), ConfigError> {
+    pub(crate) fn check_known(&self, setting: &'static str, name: &str) -> Result<(), ConfigError> {
         let names: Vec<&str> = self.all.iter().map(Source::name).collect();
         if names.contains(&name) {
             return Ok(());

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::sync::OnceLock;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use http::HeaderMap;
@@ -13,6 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::base::digest::sha256;
 use crate::base::headers::{Repeated, only};
 use crate::mcp::refusal::Refusal;
 
@@ -59,9 +59,7 @@ impl Token {
     }
 
     pub(crate) fn new(text: &str) -> Self {
-        let mut hash = [0; 32];
-        hash.copy_from_slice(digest(&SHA256, text.as_bytes()).as_ref());
-        Self { text: text.into(), digest: hash, shape: OnceLock::new() }
+        Self { text: text.into(), digest: sha256(text), shape: OnceLock::new() }
     }
 
     pub(crate) fn from_headers(headers: &HeaderMap) -> Result<Self, Refusal> {

@@ -1,137 +1,38 @@
-//! Whether an OAuth token was issued for this resource, with the scopes that it needs.
-
-use url::Url;
+//! The layer for a route's audiences and scopes, where no gate checks them.
 
 use crate::base::error::ConfigError;
-use crate::base::scopes;
-use crate::identity::Identity;
-use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Stage, StageResult, stage_layer, step};
+use crate::identity::audience::AudienceCheck;
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 /// Narrows the audiences that a verifier accepts to those of one route, and asks for scopes.
 ///
 /// It needs a credential layer outside it, and runs on cached verdicts too. Seat, GitLab, GitHub and
 /// local tokens are not OAuth grants for a resource: they have neither audiences nor scopes, and pass.
 #[derive(Clone, Debug)]
-pub struct AudienceLayer {
-    audiences: Audiences,
-    scopes: Vec<String>,
-}
+pub struct AudienceLayer(AudienceCheck);
 
 impl AudienceLayer {
     /// Accepts a token that names any of `audiences`.
     pub fn new(audiences: impl IntoIterator<Item = impl Into<String>>) -> Result<Self, ConfigError> {
-        Ok(Self { audiences: Audiences::new(audiences)?, scopes: Vec::new() })
+        AudienceCheck::new(audiences).map(Self)
     }
 
     /// Also asks for all of `scopes`.
     pub fn required_scopes(
-        mut self,
+        self,
         scopes: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<Self, ConfigError> {
-        self.scopes = scopes.into_iter().map(Into::into).collect();
-        scopes::check("required_scopes", &self.scopes)?;
-        Ok(self)
-    }
-
-    pub(crate) fn check(&self, identity: &Identity) -> Result<(), Refusal> {
-        let principal = identity.principal();
-        principal.audiences().map_or(Ok(()), |received| self.audiences.check(received))?;
-        // Listed, and not inferred from missing scopes, so that no other verifier is exempt by omission.
-        let has_none = principal.seat().is_some()
-            || principal.provider().is_some()
-            || identity.source() == "local-bearer";
-        if has_none || self.scopes.iter().all(|scope| identity.has_scope(scope)) {
-            return Ok(());
-        }
-        tracing::info!(expected = ?self.scopes, received = ?identity.scopes(), fix = "request the expected scopes", "a token lacks a required scope");
-        Err(step_up(identity, &self.scopes))
+        self.0.required_scopes(scopes.into_iter().map(Into::into).collect()).map(Self)
     }
 }
 
 stage_layer!(AudienceLayer);
 
 impl Stage for AudienceLayer {
-    const NAME: &'static str = "audience";
+    const NAME: &'static str = AudienceCheck::STEP;
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        self.check(call.identity()?)?;
+        self.0.check(call.identity()?)?;
         next.run(call).await
-    }
-}
-
-/// Asks for the held scopes too, because some clients replace their scopes with those of a challenge.
-pub(crate) fn step_up(identity: &Identity, needed: &[String]) -> Refusal {
-    let missing = needed.iter().filter(|scope| !identity.has_scope(scope));
-    Refusal::InsufficientScope(identity.scopes().iter().chain(missing).cloned().collect())
-}
-
-/// One or more accepted audiences.
-#[derive(Clone, Debug)]
-pub(crate) struct Audiences(Vec<String>);
-
-impl Audiences {
-    pub fn new(audiences: impl IntoIterator<Item = impl Into<String>>) -> Result<Self, ConfigError> {
-        let audiences: Vec<String> = audiences.into_iter().map(Into::into).collect();
-        if audiences.is_empty() || audiences.iter().any(|audience| audience.trim().is_empty()) {
-            let message = "an audience is needed, or any service's token would pass: give this server's URL";
-            return Err(ConfigError::new("audiences", message));
-        }
-        Ok(Self(audiences))
-    }
-
-    pub fn check(&self, received: &[String]) -> Result<(), Refusal> {
-        let any = |same: fn(&str, &str) -> bool| {
-            received.iter().any(|theirs| self.0.iter().any(|ours| same(ours, theirs)))
-        };
-        if any(|ours, theirs| ours == theirs) || any(same_url) {
-            tracing::trace!(expected = ?self.0, ?received, "the audience fits");
-            return Ok(());
-        }
-        // A verifier checks audiences too, before this layer's own step begins.
-        step(AudienceLayer::NAME);
-        let fix = "have the provider put an expected value in `aud`, or add a received one to `audiences`";
-        tracing::warn!(expected = ?self.0, ?received, fix, "a token has the wrong audience");
-        Err(Refusal::WrongAudience)
-    }
-}
-
-/// Scheme and host ignore case, and an empty path is `/`. Any other path compares as it is written.
-fn same_url(ours: &str, theirs: &str) -> bool {
-    fn split(text: &str) -> Option<(url::Origin, &str)> {
-        let authority = text.find("://")? + 3;
-        let path = text[authority..].find(['/', '?', '#']).map_or(text.len(), |at| authority + at);
-        let (site, path) = text.split_at(path);
-        let plain = site.bytes().all(|byte| byte.is_ascii_graphic() && !matches!(byte, b'@' | b'\\' | b'%'));
-        let origin = Url::parse(site).ok().filter(|_| plain)?.origin();
-        Some((origin, if path == "/" { "" } else { path }))
-    }
-    split(ours).is_some_and(|ours| Some(ours) == split(theirs))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_scheme_host_and_the_root_slash_are_compared_loosely() {
-        for (ours, theirs, same) in [
-            ("https://h", "https://h/", true),
-            ("https://h/", "HTTPS://H", true),
-            ("https://h/mcp", "https://H:443/mcp", true),
-            ("https://h/mcp", "https://h/mcp/", false),
-            ("https://h/mcp", "https://h/MCP", false),
-            ("https://h/mcp", "https://h/x/../mcp", false),
-            ("https://h/mcp", "https://h/mcp#a", false),
-            ("https://h/mcp", "https://user@h/mcp", false),
-            ("https://h/mcp", "http://h/mcp", false),
-            ("https://h/mcp", "https://h", false),
-            ("api://mcp", "api://mcp", true),
-            ("api://mcp", "api://other", false),
-            ("client", "Client", false),
-        ] {
-            let verdict = Audiences::new([ours]).unwrap().check(&[theirs.to_owned()]);
-            assert_eq!(verdict.is_ok(), same, "{ours} against {theirs}");
-        }
     }
 }

@@ -2,8 +2,7 @@
 
 use http::header::ACCEPT_ENCODING;
 
-use super::inspect::InspectLayer;
-use crate::gate::GateBuilder;
+use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 use crate::policy::Policy;
 use crate::policy::filter::Filter;
@@ -15,7 +14,7 @@ use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 #[derive(Clone, Debug)]
 pub struct PolicyLayer {
     policies: Policies,
-    inspect: InspectLayer,
+    limits: Limits,
 }
 
 impl PolicyLayer {
@@ -25,15 +24,7 @@ impl PolicyLayer {
     }
 
     pub(crate) fn of(policies: Policies) -> Self {
-        Self { policies, inspect: InspectLayer::default() }
-    }
-}
-
-impl GateBuilder {
-    /// Lets callers do and see only what `policy` allows. Without one they may do all.
-    pub fn policy(mut self, policy: impl Policy) -> Self {
-        self.optional.policies = Policies::of(policy);
-        self
+        Self { policies, limits: Limits::default() }
     }
 }
 
@@ -43,10 +34,10 @@ impl Stage for PolicyLayer {
     const NAME: &'static str = "authorize";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        self.inspect.ensure(call).await?;
+        call.inspect(&self.limits).await?;
         let caller = call.identity()?.clone();
         if let Some(message) = &call.message {
-            self.policies.judge(&caller, message, &mut call.rule).await?;
+            self.policies.judge(&caller, message, &mut call.decision).await?;
         }
         if !call
             .resumes
@@ -56,7 +47,9 @@ impl Stage for PolicyLayer {
             return Err(Refusal::DeniedByPolicy);
         }
         let policies = self.policies.clone();
-        let Some(filter) = Filter::for_reply_to(call, move |target| policies.lists(&caller, target)) else {
+        let Some(filter) = Filter::for_reply_to(&call.request, call.message.as_ref(), move |target| {
+            policies.lists(&caller, target)
+        }) else {
             return next.run(call).await;
         };
         call.request.headers_mut().remove(ACCEPT_ENCODING);

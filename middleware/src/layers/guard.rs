@@ -3,10 +3,9 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use super::inspect::InspectLayer;
 use crate::base::error::ConfigError;
 use crate::mcp::json::{self, Event, Key};
-use crate::mcp::limits::DEEPEST;
+use crate::mcp::limits::{DEEPEST, Limits};
 use crate::mcp::message::{Message, PROTO};
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
@@ -43,7 +42,7 @@ pub struct AntiSpoofLayer {
     keys: Vec<GuardedKey>,
     /// For tools with exceptions, the keys that are left.
     keys_of: HashMap<String, Vec<GuardedKey>>,
-    inspect: InspectLayer,
+    limits: Limits,
 }
 
 /// What the guard does about a hit.
@@ -136,7 +135,7 @@ impl AntiSpoofLayer {
             nested: false,
             keys,
             keys_of: HashMap::new(),
-            inspect: InspectLayer::default(),
+            limits: Limits::default(),
         }
     }
 
@@ -214,7 +213,7 @@ impl Stage for AntiSpoofLayer {
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         // Boxed, so that the usual call, which is inspected already, does not carry the state of reading.
         if call.message.is_none() || call.identity.is_none() {
-            Box::pin(self.inspect.ensure(call)).await?;
+            Box::pin(call.inspect(&self.limits)).await?;
         }
         if let Some(message) = &call.message {
             call.reported = self.judge(message)?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{HeaderValue, Method};
+use http::Method;
 use serde_json::json;
 
 use crate::base::body::json_response;
@@ -10,6 +10,7 @@ use crate::base::error::ConfigError;
 use crate::base::resource::Resource;
 use crate::base::scopes;
 use crate::identity::source::Source;
+use crate::mcp::challenge::{Challenge, is_advertisable};
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Check, CheckResult, StageResult, stage_layer};
 
@@ -83,36 +84,4 @@ pub(crate) fn publish(method: &Method, document: impl FnOnce() -> String) -> Sta
         Method::GET | Method::HEAD => Ok(json_response(document())),
         _ => Err(Refusal::MethodNotAllowed("GET, HEAD")),
     }
-}
-
-/// What a route tells clients about getting a token.
-#[derive(Debug, Default)]
-pub(crate) struct Challenge {
-    metadata_url: Option<String>,
-    scopes: Vec<String>,
-}
-
-impl Challenge {
-    /// The `WWW-Authenticate` value, asking for `scopes` or else the route's own.
-    pub fn header(&self, error: Option<&str>, scopes: Option<&[String]>) -> Option<HeaderValue> {
-        let scopes = scopes.unwrap_or(&self.scopes).iter().map(String::as_str);
-        let scope = scopes.filter(|scope| is_advertisable(scope)).collect::<Vec<_>>().join(" ");
-        let parameters: Vec<String> = [
-            ("error", error),
-            ("resource_metadata", self.metadata_url.as_deref()),
-            ("scope", Some(scope.as_str()).filter(|scope| !scope.is_empty())),
-        ]
-        .into_iter()
-        .filter_map(|(name, value)| Some(format!("{name}=\"{}\"", value?)))
-        .collect();
-        // RFC 6750 wants at least one parameter.
-        let parameters =
-            if parameters.is_empty() { "realm=\"mcp\"".to_owned() } else { parameters.join(", ") };
-        HeaderValue::try_from(format!("Bearer {parameters}")).ok()
-    }
-}
-
-/// A refresh token is the client's affair, so a resource does not ask for `offline_access`.
-fn is_advertisable(scope: &str) -> bool {
-    scopes::is_scope(scope) && scope != "offline_access"
 }

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Once};
 
 use super::refusal::Refusal;
-use crate::identity::Identity;
 
 /// Callers are counted in this many slots, so that no request takes a lock. Two who reservation a slot reservation a cap.
 const SLOTS: usize = 1024;
@@ -37,8 +36,8 @@ pub(crate) struct Reservation {
 
 impl Reservation {
     /// A caller gets a quarter of `total`, so that it cannot shut the others out, but always one whole `body`.
-    pub fn new(budget: &Arc<Budget>, caller: &Identity, total: usize, body: usize) -> Self {
-        let slot = budget.slots.hash_one(caller.subject()) as usize % SLOTS;
+    pub fn new(budget: &Arc<Budget>, subject: &str, total: usize, body: usize) -> Self {
+        let slot = budget.slots.hash_one(subject) as usize % SLOTS;
         let (most_in_all, most_for_caller) = (total.max(body), (total / 4).max(body));
         Self { budget: Arc::clone(budget), slot, bytes: 0, most_in_all, most_for_caller }
     }

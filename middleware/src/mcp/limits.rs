@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use super::budget::{Budget, Reservation};
 use crate::base::error::ConfigError;
-use crate::identity::Identity;
 
 const MIB: usize = 1 << 20;
 const LARGEST_BODY: usize = 1024 * MIB;
@@ -69,7 +68,7 @@ impl Limits {
         self.body
     }
 
-    pub(crate) fn reserve(&self, caller: &Identity) -> Reservation {
-        Reservation::new(&self.budget, caller, self.buffered, self.body)
+    pub(crate) fn reserve(&self, subject: &str) -> Reservation {
+        Reservation::new(&self.budget, subject, self.buffered, self.body)
     }
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::json::{self, Key};
 use super::limits::Limits;
-use super::method::{LONGEST_NAME, TOOLS_CALL};
+use super::method::{LONGEST_NAME, TOOLS_CALL, name_key};
 use super::refusal::Refusal;
 
 pub(crate) const PROTO: &str = "__proto__";
@@ -175,16 +175,6 @@ impl fmt::Debug for Message {
             .field("method", &self.method())
             .field("tool", &self.tool())
             .finish_non_exhaustive()
-    }
-}
-
-/// The member of `params` that names what `method` acts on, for the methods that mirror it in `Mcp-Name`.
-pub(crate) fn name_key(method: &str) -> Option<&'static str> {
-    match method {
-        TOOLS_CALL | "prompts/get" => Some("name"),
-        "resources/read" => Some("uri"),
-        "tasks/get" | "tasks/update" | "tasks/cancel" => Some("taskId"),
-        _ => None,
     }
 }
 

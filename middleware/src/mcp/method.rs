@@ -28,6 +28,8 @@ pub(crate) struct Method {
     pub name: &'static str,
     pub names: Names,
     pub returns: Option<&'static List>,
+    /// The member of `params` that `Mcp-Name` mirrors.
+    mirrors: Option<&'static str>,
 }
 
 /// What a request names, and so what judges it.
@@ -75,7 +77,7 @@ pub(crate) static LISTS: [&List; 6] = [&TOOLS, &PROMPTS, &RESOURCES, &TEMPLATES,
 
 /// The most frequent first.
 pub(crate) static METHODS: [Method; 23] = [
-    row(TOOLS_CALL, Names::Tool, None),
+    row(TOOLS_CALL, Names::Tool, None).mirroring("name"),
     row(INITIALIZE, Names::Free, None),
     row("server/discover", Names::Free, None),
     row("ping", Names::Free, None),
@@ -83,8 +85,8 @@ pub(crate) static METHODS: [Method; 23] = [
     row("prompts/list", Names::Free, Some(&PROMPTS)),
     row("resources/list", Names::Free, Some(&RESOURCES)),
     row("resources/templates/list", Names::Free, Some(&TEMPLATES)),
-    row(PROMPTS_GET, Names::Prompt, None),
-    row(RESOURCES_READ, Names::Resource, Some(&CONTENTS)),
+    row(PROMPTS_GET, Names::Prompt, None).mirroring("name"),
+    row(RESOURCES_READ, Names::Resource, Some(&CONTENTS)).mirroring("uri"),
     row("resources/subscribe", Names::Resource, None),
     row("resources/unsubscribe", Names::Resource, None),
     row("resources/directory/read", Names::Resource, Some(&RESOURCES)),
@@ -93,15 +95,21 @@ pub(crate) static METHODS: [Method; 23] = [
     row("completion/complete", Names::Reference, None),
     row(LISTEN, Names::Subscriptions, None),
     row("logging/setLevel", Names::Nothing, None),
-    row(TASKS_GET, Names::Task, None),
+    row(TASKS_GET, Names::Task, None).mirroring("taskId"),
     row("tasks/result", Names::Task, None),
-    row("tasks/update", Names::Task, None),
-    row("tasks/cancel", Names::Task, None),
+    row("tasks/update", Names::Task, None).mirroring("taskId"),
+    row("tasks/cancel", Names::Task, None).mirroring("taskId"),
     row(TASKS_LIST, Names::Nothing, None),
 ];
 
 const fn row(name: &'static str, names: Names, returns: Option<&'static List>) -> Method {
-    Method { name, names, returns }
+    Method { name, names, returns, mirrors: None }
+}
+
+impl Method {
+    const fn mirroring(self, key: &'static str) -> Self {
+        Self { mirrors: Some(key), ..self }
+    }
 }
 
 impl Entries {
@@ -122,6 +130,10 @@ pub(crate) fn names(method: &str) -> Names {
 
 pub(crate) fn returns(method: &str) -> Option<&'static List> {
     find(method)?.returns
+}
+
+pub(crate) fn name_key(method: &str) -> Option<&'static str> {
+    find(method)?.mirrors
 }
 
 /// Whether no rule or limit may block `method`.

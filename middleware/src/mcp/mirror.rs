@@ -4,7 +4,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::message::{Message, name_key};
+use super::message::Message;
+use super::method::name_key;
 use super::refusal::Refusal;
 use crate::base::headers::{Repeated, only};
 

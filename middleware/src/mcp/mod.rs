@@ -1,6 +1,7 @@
 //! The protocol: messages, their bounds, and the answers that refuse one.
 
 pub(crate) mod budget;
+pub(crate) mod challenge;
 pub(crate) mod json;
 pub(crate) mod limits;
 pub(crate) mod message;
@@ -8,3 +9,7 @@ pub(crate) mod method;
 pub(crate) mod mirror;
 pub(crate) mod refusal;
 pub(crate) mod reply;
+
+use http::HeaderName;
+
+pub(crate) const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");

@@ -7,9 +7,9 @@ use http::header::{ALLOW, CACHE_CONTROL, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
 use serde_json::json;
 
+use super::challenge::Challenge;
 use super::message::Message;
 use crate::base::body::{Body, json_response};
-use crate::layers::metadata::Challenge;
 
 /// Why a request was not served. `Display` tells the caller what to do, and never holds a secret.
 ///

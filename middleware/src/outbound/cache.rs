@@ -1,38 +1,45 @@
-//! Proven principals by token digest. Only a valid token gets in, so junk evicts nobody.
+//! What a provider has proved, by token digest. Only a valid token gets in, so junk evicts nobody.
 
-use std::hash::{BuildHasherDefault, Hasher};
+use std::hash::BuildHasherDefault;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 use tokio::time::Instant;
 
 use crate::base::clock;
+use crate::base::digest::Unhashed;
 use crate::base::status::Status;
-use crate::identity::principal::Principal;
 
 /// What an entry costs beside its text.
 const OVERHEAD: usize = 600;
 
 pub type Digest = [u8; 32];
 
-pub struct ValueCache {
-    entries: Cache<Digest, (Principal, u64), BuildHasherDefault<Unhashed>>,
+/// What a provider has said about a token.
+pub trait Cacheable: Clone + Send + Sync + 'static {
+    /// Roughly the bytes that it takes.
+    fn size(&self) -> usize;
+    fn expires_at(&self) -> Option<SystemTime>;
+    fn fresh_until(&self) -> Option<Instant>;
+    fn fresh_for(self, lifetime: Duration) -> Self;
+}
+
+pub struct ValueCache<V> {
+    entries: Cache<Digest, (V, u64), BuildHasherDefault<Unhashed>>,
     /// Only entries of this epoch hold.
     epoch: AtomicU64,
     hits: AtomicU64,
     misses: AtomicU64,
 }
 
-impl ValueCache {
+impl<V: Cacheable> ValueCache<V> {
     /// Holds about `bytes`. Entries are forgotten after `memory`, fresh or not.
     pub fn new(bytes: u64, memory: Duration) -> Self {
         let entries = Cache::builder()
             .max_capacity(bytes)
-            .weigher(|_, (principal, _): &(Principal, u64)| {
-                u32::try_from(OVERHEAD + principal.size()).unwrap_or(u32::MAX)
-            })
+            .weigher(|_, (value, _): &(V, u64)| u32::try_from(OVERHEAD + value.size()).unwrap_or(u32::MAX))
             // A new token replaces an old one, so how often the old one was used says nothing.
             .eviction_policy(EvictionPolicy::lru())
             .time_to_live(memory)
@@ -40,16 +47,16 @@ impl ValueCache {
         Self { entries, epoch: AtomicU64::new(0), hits: AtomicU64::new(0), misses: AtomicU64::new(0) }
     }
 
-    pub fn fresh(&self, digest: &Digest) -> Option<Principal> {
-        let principal = self.known(digest)?;
-        principal.fresh_until().filter(|until| Instant::now() < *until)?;
+    pub fn fresh(&self, digest: &Digest) -> Option<V> {
+        let value = self.known(digest)?;
+        value.fresh_until().filter(|until| Instant::now() < *until)?;
         self.hits.fetch_add(1, Relaxed);
-        Some(principal)
+        Some(value)
     }
 
     /// The last verdict, however old.
-    pub fn known(&self, digest: &Digest) -> Option<Principal> {
-        self.entries.get(digest).filter(|(_, epoch)| *epoch == self.epoch()).map(|(principal, _)| principal)
+    pub fn known(&self, digest: &Digest) -> Option<V> {
+        self.entries.get(digest).filter(|(_, epoch)| *epoch == self.epoch()).map(|(value, _)| value)
     }
 
     /// Counts a miss. Returns the epoch to [`keep`](Self::keep) its verdict under, so that a verdict that
@@ -59,12 +66,12 @@ impl ValueCache {
         self.epoch()
     }
 
-    /// Makes `principal` fresh for `lifetime`, but never past its expiry.
-    pub fn keep(&self, digest: Digest, principal: Principal, lifetime: Duration, epoch: u64) -> Principal {
-        let left = principal.expires_at().map(|time| time.duration_since(clock::now()).unwrap_or_default());
-        let principal = principal.fresh_for(left.map_or(lifetime, |left| left.min(lifetime)));
-        self.entries.insert(digest, (principal.clone(), epoch));
-        principal
+    /// Makes `value` fresh for `lifetime`, but never past its expiry.
+    pub fn keep(&self, digest: Digest, value: V, lifetime: Duration, epoch: u64) -> V {
+        let left = value.expires_at().map(|time| time.duration_since(clock::now()).unwrap_or_default());
+        let value = value.fresh_for(left.map_or(lifetime, |left| left.min(lifetime)));
+        self.entries.insert(digest, (value.clone(), epoch));
+        value
     }
 
     pub fn forget(&self, digest: &Digest) {
@@ -84,19 +91,5 @@ impl ValueCache {
 
     fn epoch(&self) -> u64 {
         self.epoch.load(std::sync::atomic::Ordering::Acquire)
-    }
-}
-
-/// A SHA-256 digest is as good a hash as any, so its first bytes are taken as they are.
-#[derive(Default)]
-struct Unhashed(u64);
-
-impl Hasher for Unhashed {
-    fn write(&mut self, bytes: &[u8]) {
-        self.0 ^= bytes.first_chunk().copied().map_or(0, u64::from_ne_bytes);
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
     }
 }

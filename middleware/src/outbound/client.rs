@@ -1,21 +1,22 @@
 //! Calls to one provider: bounded in time and size, counted, and never redirected.
 
 use std::error::Error;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, Method, StatusCode};
 use http_body_util::{BodyExt, Limited};
+use parking_lot::Mutex;
 use reqwest::{Certificate, ClientBuilder, RequestBuilder};
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use url::Url;
 
+use super::ProviderSettings;
 use super::settings::is_loopback;
-use super::{ProviderSettings, lock};
 use crate::base::clock;
 use crate::base::error::ConfigError;
 use crate::base::status::{Finding, Status};
@@ -117,7 +118,7 @@ impl Client {
     /// Notes that the provider gave a usable answer.
     pub fn succeeded(&self) {
         self.answered.store(true, Relaxed);
-        if lock(&self.warned).take().is_some() {
+        if self.warned.lock().take().is_some() {
             tracing::info!(provider = self.name, "a provider answers again");
         }
     }
@@ -126,7 +127,7 @@ impl Client {
     pub fn failed(&self, outage: &Outage) {
         self.failures.fetch_add(1, Relaxed);
         let (provider, received, fix) = (&self.name, &outage.cause, &outage.fix);
-        let mut warned = lock(&self.warned);
+        let mut warned = self.warned.lock();
         if warned.as_ref().is_some_and(|(at, cause)| at.elapsed() < RECENT && cause == received) {
             tracing::debug!(provider, received, fix, "a provider gave no usable answer");
         } else {
@@ -136,7 +137,7 @@ impl Client {
     }
 
     pub fn is_failing(&self) -> bool {
-        lock(&self.warned).as_ref().is_some_and(|(at, _)| at.elapsed() < RECENT)
+        self.warned.lock().as_ref().is_some_and(|(at, _)| at.elapsed() < RECENT)
     }
 
     /// A provider that has answered once stays ready, because its cached callers can still be served.

@@ -1,12 +1,11 @@
 //! The caps on calls to a provider.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tokio::time::Instant;
-
-use super::lock;
 
 const AT_ONCE: usize = 16;
 const WAITING: usize = 2048;
@@ -26,11 +25,11 @@ impl RejectionLimiter {
 
     /// How long until there is something to spend, if there is nothing now.
     pub fn wait(&self) -> Option<Duration> {
-        left(*lock(&self.settled))?.checked_sub(self.burst).filter(|wait| !wait.is_zero())
+        left(*self.settled.lock())?.checked_sub(self.burst).filter(|wait| !wait.is_zero())
     }
 
     pub fn spend(&self) {
-        let mut settled = lock(&self.settled);
+        let mut settled = self.settled.lock();
         *settled = Instant::now().max(*settled) + self.interval;
     }
 }
@@ -61,12 +60,12 @@ impl CallQueue {
     }
 
     pub fn pause(&self, wait: Duration) {
-        let mut until = lock(&self.paused_until);
+        let mut until = self.paused_until.lock();
         *until = (*until).max(Instant::now() + wait);
     }
 
     pub fn paused_for(&self) -> Option<Duration> {
-        left(*lock(&self.paused_until))
+        left(*self.paused_until.lock())
     }
 }
 

@@ -90,6 +90,11 @@ impl Decision {
         Self { rule: Some(rule.into()), ..self }
     }
 
+    /// The rule that decided, if the policy named one.
+    pub fn rule(&self) -> Option<&str> {
+        self.rule.as_deref()
+    }
+
     /// Whether the action may go ahead.
     pub fn is_allowed(&self) -> bool {
         self.effect == Effect::Allow

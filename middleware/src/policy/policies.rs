@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use super::action::{Action, Target};
 use super::{Decision, Effect, Policy};
 use crate::identity::Identity;
-use crate::layers::audience::step_up;
+use crate::identity::audience::step_up;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
 
@@ -56,12 +56,12 @@ impl Policies {
         if could { Ok(()) } else { Err(Refusal::DeniedByPolicy) }
     }
 
-    /// `rule` learns which rule decided.
+    /// `decisive` learns which decision settled it.
     pub async fn judge(
         &self,
         caller: &Identity,
         message: &Message,
-        rule: &mut Option<Arc<str>>,
+        decisive: &mut Option<Decision>,
     ) -> Result<(), Refusal> {
         let actions = if self.is_empty() { Vec::new() } else { Action::all_of(message)? };
         // One challenge names every scope that the message needs.
@@ -70,7 +70,7 @@ impl Policies {
             for action in &actions {
                 let decision = boxed.policy.decide(caller, action).await?;
                 if needed.is_empty() || decision.effect == Effect::Deny {
-                    *rule = decision.rule;
+                    *decisive = Some(decision.clone());
                 }
                 match decision.effect {
                     Effect::Allow => {}

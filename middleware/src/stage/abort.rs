@@ -1,15 +1,16 @@
 //! A response body that ends when a future says so.
 
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::Response;
 use http_body::{Body as _, Frame};
+use parking_lot::Mutex;
 use tokio::sync::mpsc::Receiver;
-use tokio::task::JoinHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Call;
 use crate::base::body::{Body, BoxError, is_event_stream};
@@ -35,23 +36,20 @@ where
     }
     let ending = if is_event_stream(response.headers()) {
         let awaited = |message: &Message| message.method().is_some() && message.id().is_some();
-        let request = call
-            .message
-            .as_ref()
-            .filter(|message| awaited(message) && !crate::layers::authenticate::watch::is_listening(call));
+        let request = call.message.as_ref().filter(|message| awaited(message) && !call.is_listening());
         // The whole message would count against the budget for bodies as long as the stream is open.
         Ending::Events { request: request.map(Message::stub), line_ends: 2 }
     } else {
         Ending::Error
     };
     response.map(|body| {
-        let body = Arc::new(SharedBody(Mutex::new(Some(body))));
+        let body = Arc::new(Mutex::new(Some(body)));
         let (over, slot) = (over(), Arc::downgrade(&body));
         let watcher = tokio::spawn(async move {
             over.await;
             drop(slot.upgrade().and_then(|slot| slot.lock().take()));
         });
-        Body::new(AbortableBody { body, watcher, ending, own_events })
+        Body::new(AbortableBody { body, watcher: AbortOnDropHandle::new(watcher), ending, own_events })
     })
 }
 
@@ -61,13 +59,11 @@ pub(crate) fn is_complete(response: &Response<Body>) -> bool {
 }
 
 struct AbortableBody {
-    body: Arc<SharedBody>,
-    watcher: JoinHandle<()>,
+    body: Arc<Mutex<Option<Body>>>,
+    watcher: AbortOnDropHandle<()>,
     ending: Ending,
     own_events: Option<Receiver<String>>,
 }
-
-struct SharedBody(Mutex<Option<Body>>);
 
 enum Ending {
     /// An event stream may end anywhere. Between events, the `request` that it answers is told why, so
@@ -112,18 +108,6 @@ impl http_body::Body for AbortableBody {
 
     fn is_end_stream(&self) -> bool {
         self.body.lock().as_ref().map_or(matches!(self.ending, Ending::Sent), Body::is_end_stream)
-    }
-}
-
-impl Drop for AbortableBody {
-    fn drop(&mut self) {
-        self.watcher.abort();
-    }
-}
-
-impl SharedBody {
-    fn lock(&self) -> MutexGuard<'_, Option<Body>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

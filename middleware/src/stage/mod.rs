@@ -1,6 +1,8 @@
 //! What every layer shares: a [`Stage`] holds the decision, and [`Guarded`] makes stages a tower service.
 
 pub(crate) mod abort;
+pub(crate) mod audit_slot;
+pub(crate) mod inspect;
 pub(crate) mod read;
 
 use std::fmt;
@@ -12,12 +14,15 @@ use futures_util::future::BoxFuture;
 use http::{Method, Request, Response};
 use tower::Service;
 
+use self::audit_slot::AuditSlot;
 use crate::base::body::{Body, BoxError};
+use crate::base::trace::step;
 use crate::identity::Identity;
-use crate::layers::audit::AuditSlot;
-use crate::layers::metadata::Challenge;
+use crate::mcp::challenge::Challenge;
 use crate::mcp::message::Message;
+use crate::mcp::method::LISTEN;
 use crate::mcp::refusal::Refusal;
+use crate::policy::Decision;
 use crate::policy::started_by::StartedBy;
 
 /// The service that each of this crate's layers wraps around `S`.
@@ -141,8 +146,10 @@ pub(crate) struct Call {
     pub resumes: Vec<StartedBy>,
     /// What a guard in report mode would have refused.
     pub reported: Option<Refusal>,
-    /// The rule that decided, for the audit trail.
-    pub rule: Option<Arc<str>>,
+    /// What a policy or a limit decided.
+    pub decision: Option<Decision>,
+    /// Whether the inner service has got the request.
+    pub forwarded: bool,
     /// An audit layer that is mounted further out, by itself.
     audit_slot: Option<AuditSlot>,
 }
@@ -171,6 +178,11 @@ impl Call {
         })
     }
 
+    /// Whether the response only waits for news, so that ending it loses no work.
+    pub fn is_listening(&self) -> bool {
+        self.method == Method::GET || self.message.as_ref().and_then(Message::method) == Some(LISTEN)
+    }
+
     /// Turns a refusal into its response, for a stage that edits every response.
     pub fn respond(&self, outcome: StageResult) -> Response<Body> {
         outcome.unwrap_or_else(|refusal| refusal.respond(self.message.as_ref(), self.challenge.as_deref()))
@@ -188,13 +200,15 @@ impl Call {
             challenge: known.get().cloned(),
             resumes: known.get().map_or_else(Vec::new, |Resumes(calls)| calls.clone()),
             reported: None,
-            rule: None,
+            decision: None,
+            forwarded: false,
             audit_slot: known.get().cloned(),
             request,
         }
     }
 
     fn take_request(&mut self) -> Request<Body> {
+        self.forwarded = true;
         let mut request = std::mem::take(&mut self.request);
         let known = request.extensions_mut();
         match self.identity.clone() {
@@ -233,11 +247,6 @@ impl<'a> Next<'a> {
         step(stage.name());
         stage.run_boxed(call, Next { stages, inner: self.inner })
     }
-}
-
-/// Marks the start of a step. The gateway's `explain` command follows these events.
-pub(crate) fn step(step: &'static str) {
-    tracing::trace!(target: "seatgate::step", step);
 }
 
 pub(crate) trait DynStage: Send + Sync {

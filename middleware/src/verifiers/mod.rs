@@ -5,4 +5,6 @@ pub(crate) mod forge;
 pub(crate) mod local;
 #[cfg(feature = "oidc")]
 pub(crate) mod oidc;
-pub mod seat;
+#[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
+pub(crate) mod remote;
+pub(crate) mod seat;

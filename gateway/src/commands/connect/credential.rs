@@ -6,7 +6,7 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio_util::task::TaskTracker;
 
 use crate::client::login::LoginStore;
-use crate::config::UsageError;
+use crate::error::UsageError;
 use crate::secrets::read_secret;
 
 #[derive(Clone)]

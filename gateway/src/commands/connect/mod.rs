@@ -28,11 +28,11 @@ use tokio::time::timeout;
 use self::credential::Credential;
 use self::gateway_client::GatewayClient;
 use self::relay::Relay;
-use super::stdio::signals;
 use crate::client::endpoint::Endpoint;
 use crate::client::login::LoginDir;
-use crate::config::UsageError;
+use crate::error::UsageError;
 use crate::process::lines;
+use crate::process::signals::signals;
 
 /// In either direction.
 const LARGEST_MESSAGE: usize = 32 << 20;

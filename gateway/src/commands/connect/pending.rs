@@ -1,9 +1,10 @@
 //! What the server sends, on its way to the client in the server's own words.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use parking_lot::{Mutex, MutexGuard};
 use rmcp::model::{RequestId, ServerJsonRpcMessage, ServerResult};
 use seatgate::Message;
 use serde::Deserialize;
@@ -185,7 +186,7 @@ impl PendingRequests {
     }
 
     fn waiting(&self) -> MutexGuard<'_, HashMap<RequestId, Waiting>> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+        self.waiting.lock()
     }
 }
 

@@ -9,7 +9,8 @@ use std::path::Path;
 use anyhow::Context as _;
 use toml_edit::{DocumentMut, value};
 
-use crate::config::{ConfigFlag, FILE_NAME, Purpose, UsageError};
+use crate::config::{ConfigFlag, FILE_NAME, Purpose};
+use crate::error::UsageError;
 use crate::secrets::random_secret;
 
 /// Marks a configuration as ours to edit.

@@ -11,8 +11,10 @@ use anyhow::anyhow;
 use seatgate::seat::{Registry, SeatError};
 use secrecy::ExposeSecret;
 
+use crate::assemble::seats;
 use crate::client::entry::{Client, entry};
-use crate::config::{DEV_DIR, Purpose, UsageError, seats};
+use crate::config::{DEV_DIR, Purpose};
+use crate::error::UsageError;
 use crate::secrets::read_secret;
 use crate::server::Server;
 use crate::upstream::http;

@@ -11,7 +11,8 @@ use seatgate::{Finding, Profile};
 use serde_json::json;
 
 use crate::assemble::setup::Setup;
-use crate::config::{ConfigFlag, Purpose, graph, pins};
+use crate::assemble::{graph, pins};
+use crate::config::{ConfigFlag, Purpose};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -15,7 +15,8 @@ use tower::{Layer, ServiceExt, service_fn};
 
 use self::steps::{Recorder, Step};
 use crate::assemble::routes::Routes;
-use crate::config::{ConfigFlag, Purpose, UsageError};
+use crate::config::{ConfigFlag, Purpose};
+use crate::error::UsageError;
 
 const LONGEST_INPUT: u64 = 64 * 1024;
 

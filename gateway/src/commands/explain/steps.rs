@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};
@@ -45,7 +46,7 @@ impl Recorder {
     /// A step has passed if the next one began.
     pub fn finish(self, refused: bool) -> Vec<Step> {
         let mut steps = vec![Step { step: "configuration".to_owned(), verdict: "ok", notes: Vec::new() }];
-        for mut note in std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner)) {
+        for mut note in std::mem::take(&mut *self.0.lock()) {
             match (note.0.remove("step"), steps.last_mut()) {
                 (Some(step), Some(last)) if last.step == step || PLUMBING.contains(&step.as_str()) => {}
                 (Some(step), _) => steps.push(Step { step, verdict: "ok", notes: Vec::new() }),
@@ -65,7 +66,7 @@ impl<S: Subscriber> Layer<S> for Recorder {
         if !UNREPORTED.contains(&event.metadata().target()) {
             let mut note = Note::default();
             event.record(&mut note);
-            self.0.lock().unwrap_or_else(PoisonError::into_inner).push(note);
+            self.0.lock().push(note);
         }
     }
 }

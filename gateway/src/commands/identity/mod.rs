@@ -8,7 +8,10 @@ use std::process::ExitCode;
 
 use seatgate::graph::{Error, Grant, Graph, IdentityNode, Migration};
 
-use crate::config::{ConfigFlag, Purpose, UsageError, graph};
+use crate::assemble::graph;
+use crate::config::stores::read_seed;
+use crate::config::{ConfigFlag, Purpose};
+use crate::error::UsageError;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -72,7 +75,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 fn seed(path: &Path, file: &Path) -> anyhow::Result<Vec<String>> {
-    let report = graph::read_seed(file)?.apply(path)?;
+    let report = read_seed(file)?.apply(path)?;
     let mut lines: Vec<String> = (report.seeded.iter().map(|id| format!("seeded {id}")))
         .chain(report.granted.iter().map(|grant| format!("granted {}", sentence(grant))))
         .chain(report.revoked.iter().map(|grant| format!("revoked {}", sentence(grant))))

@@ -7,8 +7,10 @@ use seatgate::graph::Graph;
 use seatgate::{PinError, PinnedAccount, UserPins};
 
 use super::existing;
-use crate::config::pins::{self, Place};
-use crate::config::{ConfigFlag, Purpose, UsageError, graph};
+use crate::assemble::{graph, pins};
+use crate::config::pins::{Place, place};
+use crate::config::{ConfigFlag, Purpose};
+use crate::error::UsageError;
 
 const LONGEST_INPUT: u64 = 256 << 20;
 
@@ -68,7 +70,7 @@ fn open(
     }
     let (config, mut cx) = flag.load(purpose)?;
     let graph = config.graph.as_ref().map(|_| graph::open(&config, &mut cx)).transpose()?;
-    let file = match pins::place(&config, &cx)? {
+    let file = match place(&config, &cx)? {
         Place::File(path) => Some(path).filter(|_| graph.is_none()),
         Place::Graph | Place::Off => graph::path(&config, &cx).ok(),
         Place::Redis => None,

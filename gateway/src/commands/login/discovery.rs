@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use crate::client::endpoint::Endpoint;
 use crate::client::provider::{printable, send};
-use crate::config::UsageError;
+use crate::error::UsageError;
 
 const MOST_SERVERS: usize = 16;
 

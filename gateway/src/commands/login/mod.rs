@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::client::endpoint::{Endpoint, body_of};
 use crate::client::login::{Login, LoginDir};
 use crate::client::provider::{LARGEST_ANSWER, Provider, TIMEOUT, printable};
-use crate::config::UsageError;
+use crate::error::UsageError;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,12 +2,14 @@
 
 use std::process::ExitCode;
 
+use crate::assemble::seats;
 use crate::client::entry::{Client, entry};
+use crate::config::route::choose_route;
 use anyhow::{Context, bail};
 use seatgate::seat::SeatError;
 
 use crate::client::endpoint::Endpoint;
-use crate::config::{ConfigFlag, Purpose, Route, UsageError, seats};
+use crate::config::{ConfigFlag, Purpose};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,24 +50,4 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         eprintln!("Put the seat's token into {}, which does not exist yet.", token_file.display());
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// The route that `--route` names, or else the only one, with its index.
-pub fn choose_route<'a>(
-    routes: impl Iterator<Item = (usize, &'a Route)>,
-    path: Option<&str>,
-) -> Result<(usize, &'a Route), UsageError> {
-    let routes: Vec<_> = routes.collect();
-    let is_named = |route: &Route| {
-        path.is_none_or(|path| path.trim_end_matches('/') == route.path.trim_end_matches('/'))
-    };
-    let mut named = routes.iter().filter(|(_, route)| is_named(route));
-    match (named.next(), named.next()) {
-        (Some(&only), None) => Ok(only),
-        _ if routes.is_empty() => Err(UsageError::new("no [[route]] fits: add one, or check its `accept`")),
-        _ => {
-            let paths: Vec<&str> = routes.iter().map(|(_, route)| route.path.as_str()).collect();
-            Err(UsageError::new(format!("pass --route with one of: {}", paths.join(", "))))
-        }
-    }
 }

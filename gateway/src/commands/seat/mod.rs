@@ -9,7 +9,9 @@ use std::process::ExitCode;
 
 use seatgate::seat::{Minted, SeatError};
 
-use crate::config::{ConfigFlag, Purpose, UsageError, seats};
+use crate::assemble::seats;
+use crate::config::{ConfigFlag, Purpose};
+use crate::error::UsageError;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -10,16 +10,16 @@ use std::process::{ExitCode, ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::Context;
-use futures_util::stream::{self, Stream, StreamExt};
+use futures_util::stream::{self, StreamExt};
 use rustix::process::{Pid, Signal, kill_process};
 use seatgate::stdio::{Caller, IDENTITY_VARIABLE};
 use tokio::process::{Child, Command};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::UsageError;
+use crate::error::UsageError;
+use crate::process::signals::signals;
 
 const SOURCE_VARIABLE: &str = "SEATGATE_IDENTITY_SOURCE";
 const PASSED_ON: [Signal; 6] =
@@ -88,15 +88,6 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         () = sleep(args.grace.max(TERM_TO_KILL)) => tracing::warn!("the client left the last output unread"),
     }
     Ok(exit_code(status))
-}
-
-/// Takes over `kinds` from now on, and yields each as it arrives.
-pub fn signals(kinds: &[Signal]) -> std::io::Result<impl Stream<Item = Signal> + use<>> {
-    let streams = kinds.iter().map(|&kind| {
-        let mut arrivals = signal(SignalKind::from_raw(kind.as_raw()))?;
-        Ok(stream::poll_fn(move |cx| arrivals.poll_recv(cx).map(|arrived| arrived.map(|()| kind))))
-    });
-    Ok(stream::select_all(streams.collect::<std::io::Result<Vec<_>>>()?))
 }
 
 fn start(words: &[OsString], caller: &Caller) -> anyhow::Result<Child> {

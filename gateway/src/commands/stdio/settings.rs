@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use seatgate::{AntiSpoofLayer, ConfigError, GuardMode, Limits};
 
-use crate::commands::seat::config::choose_route;
-use crate::config::{ConfigFlag, Purpose, UsageError};
+use crate::assemble::gate;
+use crate::config::route::choose_route;
+use crate::config::{ConfigFlag, Purpose};
+use crate::error::UsageError;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -39,7 +41,7 @@ impl Flags {
             return self.of_flags().map_err(|error| UsageError::new(error.to_string()));
         }
         let (config, mut cx) = ConfigFlag { config: self.config.clone() }.load(Purpose::Check)?;
-        let limits = config.limits.on_bodies(&mut cx)?;
+        let limits = gate::body_limits(&config.limits, &mut cx)?;
         if config.route.is_empty() && self.route.is_none() {
             return Ok((AntiSpoofLayer::default(), limits));
         }
@@ -50,7 +52,7 @@ impl Flags {
                 "only the route's guard applies here, and not its rules or limits"
             );
         }
-        let guard = route.guard.layer();
+        let guard = gate::guard(&route.guard);
         Ok((guard.map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?, limits))
     }
 

@@ -2,9 +2,7 @@
 
 use std::path::PathBuf;
 
-use seatgate::{Admission, Allowlist, ProviderSettings, Source, Verifier};
-
-use crate::config::{Context, HumanDuration, UsageError};
+use crate::config::HumanDuration;
 
 /// Declares a table with the common keys after its own. Serde's `flatten` would lose the line of an error
 /// and the list of valid keys.
@@ -13,7 +11,7 @@ macro_rules! provider_table {
         #[derive(Debug, serde::Deserialize)]
         #[serde(deny_unknown_fields)]
         pub struct $name {
-            $($(#[$attribute])* $field: $kind,)*
+            $($(#[$attribute])* pub $field: $kind,)*
             ca_file: Option<std::path::PathBuf>,
             #[serde(default)]
             allow_http: bool,
@@ -31,11 +29,11 @@ macro_rules! provider_table {
 
         impl $name {
             /// Everything that the verifier is made from. Who may enter can change without losing its cache.
-            fn verifier_key(&self) -> String {
+            pub fn verifier_key(&self) -> String {
                 [$(format!("{:?}", self.$field),)* format!("{:?}", self.http())].join(" ")
             }
 
-            fn http(&self) -> super::common::HttpSettings {
+            pub fn http(&self) -> super::common::HttpSettings {
                 super::common::HttpSettings {
                     ca_file: self.ca_file.clone(),
                     allow_http: self.allow_http,
@@ -46,7 +44,7 @@ macro_rules! provider_table {
                 }
             }
 
-            fn admission(&self) -> super::common::AdmissionSettings<'_> {
+            pub fn admission(&self) -> super::common::AdmissionSettings<'_> {
                 super::common::AdmissionSettings {
                     users: self.allow_users.as_deref(),
                     groups: self.allow_groups.as_deref(),
@@ -83,69 +81,10 @@ pub struct AdmissionSettings<'a> {
     pub prefix: &'a str,
 }
 
-impl HttpSettings {
-    pub fn settings(&self, place: &str, cx: &mut Context) -> Result<ProviderSettings, UsageError> {
-        let mut settings = ProviderSettings::default();
-        settings.ca_pem =
-            self.ca_file.as_ref().map(|path| cx.text(&format!("{place}.ca_file"), path)).transpose()?;
-        settings.allow_http = self.allow_http;
-        settings.timeout = self.timeout.map_or(settings.timeout, |span| span.0);
-        settings.cache_ttl = self.cache_ttl.map(|span| span.0);
-        settings.stale_grace = self.stale_grace.map_or(settings.stale_grace, |span| span.0);
-        settings.rejections_per_minute = self.rejections_per_minute.unwrap_or(settings.rejections_per_minute);
-        Ok(settings)
-    }
-}
-
 impl AdmissionSettings<'_> {
     pub fn is_unset(&self) -> bool {
         self.users.or(self.groups).or(self.clients).is_none()
             && self.claims.is_none()
             && self.anyone.is_none()
-    }
-
-    /// A list that is there but empty admits nobody: taking the last name off must not let everyone in.
-    pub fn apply(
-        &self,
-        name: &str,
-        verifier: impl Verifier,
-        place: &str,
-        cx: &Context,
-    ) -> Result<Source, UsageError> {
-        let allowlist = (!self.is_unset()).then(|| self.allowlist(name, place, cx)).transpose()?;
-        if verifier.is_public() && !allowlist.as_ref().is_some_and(Admission::says_who_may_enter) {
-            let fix = "say who may enter in allow_users, allow_groups or an issuer's require_claims, or set \
-                       allow_anyone = true";
-            let variables = "NEO_AUTH_ALLOWED_USERS or SEATGATE_ALLOW_ANYONE=true";
-            let cause = match allowlist {
-                Some(_) => "anyone can get a token here, also with these clients and claims",
-                None => "anyone can get a token here",
-            };
-            return Err(cx.error(place, format!("{cause}: {fix} (without a file: {variables})")));
-        }
-        Ok(allowlist
-            .into_iter()
-            .fold(Source::new(name, verifier).user_prefix(self.prefix), Source::admission))
-    }
-
-    fn allowlist(&self, name: &str, place: &str, cx: &Context) -> Result<Allowlist, UsageError> {
-        let [users, groups, clients] = [self.users, self.groups, self.clients].map(Option::unwrap_or_default);
-        let claims = self.claims.as_deref().unwrap_or_default();
-        let has_people = !users.is_empty() || !groups.is_empty();
-        let is_emptied = self.users.or(self.groups).is_some() || (clients.is_empty() && claims.is_empty());
-        let people = match self.anyone {
-            Some(true) if has_people => {
-                let message = "allow_anyone contradicts allow_users and allow_groups: keep one or the other";
-                return Err(cx.error(&format!("{place}.allow_anyone"), message));
-            }
-            Some(true) => Allowlist::anyone(),
-            _ if !has_people && is_emptied => {
-                let fix = "fill allow_users or allow_groups, or set allow_anyone = true";
-                tracing::warn!(source = name, fix, "a source's allowlist is empty, so it admits nobody");
-                return Ok(Allowlist::default());
-            }
-            _ => Allowlist::default().users(users).groups(groups),
-        };
-        Ok(claims.iter().fold(people.clients(clients), |list, (claim, values)| list.claim(*claim, values)))
     }
 }

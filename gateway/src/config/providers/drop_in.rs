@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use toml::{Table, toml};
 
-use crate::config::UsageError;
+use crate::error::UsageError;
 
 const MODES: &str = "oidc, gitlab-pat, github-pat, local-bearer or seat-token";
 const PIN: &str = "NEO_AUTH_PIN_FIRST_PROVIDER_SUBJECT";

@@ -2,42 +2,14 @@
 
 use std::path::PathBuf;
 
-use seatgate::{LocalBearerVerifier, Source};
-use secrecy::ExposeSecret;
 use serde::Deserialize;
-
-use crate::config::{Config, Context, UsageError};
-
-const NAME: &str = "local";
-const PLACE: &str = "local_bearer";
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LocalBearer {
-    token_file: Option<PathBuf>,
-    token_env: Option<String>,
-    user: Option<String>,
+    pub token_file: Option<PathBuf>,
+    pub token_env: Option<String>,
+    pub user: Option<String>,
     #[serde(default)]
-    user_prefix: String,
-}
-
-impl LocalBearer {
-    pub(super) fn source(&self, config: &Config, cx: &mut Context) -> Result<Source, UsageError> {
-        if !config.listen.ip().is_loopback() {
-            let fix = r#"set listen = "127.0.0.1:8080", or give each caller a seat"#;
-            return Err(cx.error(PLACE, format!("a local bearer token is for loopback only: {fix}")));
-        }
-        if self.user.is_none()
-            && config.route.iter().any(|route| route.accepts(NAME) && route.profile().is_some())
-        {
-            return Err(cx.error(PLACE, r#"the memory-core profile needs a name to stamp: add user = "me""#));
-        }
-        let token = cx
-            .secret("local_bearer.token", self.token_file.as_deref(), self.token_env.as_deref())?
-            .ok_or_else(|| cx.error(PLACE, "there is no token: add token_file or token_env"))?;
-        let verifier = LocalBearerVerifier::new(token.expose_secret())
-            .and_then(|verifier| self.user.iter().try_fold(verifier, |verifier, user| verifier.user(user)))
-            .map_err(|error| cx.locate_error(PLACE, error))?;
-        Ok(Source::new(NAME, verifier).user_prefix(&self.user_prefix))
-    }
+    pub user_prefix: String,
 }

@@ -1,6 +1,5 @@
 //! The HTTP client of one upstream.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,16 +7,16 @@ use anyhow::anyhow;
 use http::{Request, Response, Uri};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
+use rustls::ClientConfig;
 use seatgate::Body;
 use tower::ServiceExt;
 
 use super::connection::Connection;
 use super::pool::{Pool, ReplyBody};
-use crate::config::{Context, Tls, UsageError};
 
 /// Clones share their connections.
 #[derive(Clone)]
-pub(super) struct Client {
+pub struct Client {
     uri: Uri,
     connector: HttpsConnector<HttpConnector>,
     connect_timeout: Duration,
@@ -25,34 +24,24 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn new(
-        uri: &Uri,
-        ca_file: Option<&Path>,
-        timeout: Duration,
-        route: &str,
-        cx: &mut Context,
-    ) -> Result<Self, UsageError> {
-        cx.reuse((uri, ca_file, timeout), |cx| {
-            let is_https = uri.scheme_str() == Some("https");
-            let tls = Tls::client(cx, &format!("{route}.upstream_ca_file"), ca_file, is_https)?;
-            let mut tcp = HttpConnector::new();
-            tcp.enforce_http(false);
-            tcp.set_nodelay(true);
-            // This divides the time among a name's addresses.
-            tcp.set_connect_timeout(Some(timeout));
-            // A silent stream has no deadline, so this is what notices an upstream that has vanished.
-            tcp.set_keepalive(Some(Duration::from_secs(60)));
-            let connector = HttpsConnectorBuilder::new()
-                .with_tls_config(tls)
-                .https_or_http()
-                .enable_http1()
-                .wrap_connector(tcp);
-            Ok(Self { uri: uri.clone(), connector, connect_timeout: timeout, pool: Arc::default() })
-        })
+    pub fn new(uri: &Uri, tls: ClientConfig, timeout: Duration) -> Self {
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        // This divides the time among a name's addresses.
+        tcp.set_connect_timeout(Some(timeout));
+        // A silent stream has no deadline, so this is what notices an upstream that has vanished.
+        tcp.set_keepalive(Some(Duration::from_secs(60)));
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls)
+            .https_or_http()
+            .enable_http1()
+            .wrap_connector(tcp);
+        Self { uri: uri.clone(), connector, connect_timeout: timeout, pool: Arc::default() }
     }
 
     /// A request goes to another connection only if none of it was written, so nothing is ever done twice.
-    pub async fn send(&self, mut request: Request<Body>) -> anyhow::Result<Response<ReplyBody>> {
+    pub(super) async fn send(&self, mut request: Request<Body>) -> anyhow::Result<Response<ReplyBody>> {
         loop {
             let (mut connection, is_new) = match self.pool.take() {
                 Some(connection) => (connection, false),

@@ -8,18 +8,16 @@ mod reply;
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::task::{Context as TaskContext, Poll};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use http::header::{self, HeaderName};
+use http::header::{self, HeaderName, InvalidHeaderValue};
 use http::{HeaderMap, HeaderValue, Request, Response, Uri, Version};
 use seatgate::{Body, Message, Refusal};
-use secrecy::ExposeSecret;
 use tower::Service;
 
-use self::client::Client;
-use crate::config::{Config, Context, UsageError};
+pub use self::client::Client;
 use crate::telemetry::Trace;
 
 /// The MCP server behind one route. Clones share the pool of connections.
@@ -37,38 +35,16 @@ struct Target {
 }
 
 impl Upstream {
-    pub fn new(config: &Config, index: usize, cx: &mut Context) -> Result<Self, UsageError> {
-        let (route, place) = (&config.route[index], format!("route.{index}"));
-        let uri =
-            parse_url(&route.upstream).map_err(|cause| cx.error(&format!("{place}.upstream"), cause))?;
-        let host = uri.authority().map_or("", |authority| authority.as_str());
-        let host =
-            HeaderValue::from_str(host).map_err(|error| cx.error(&format!("{place}.upstream"), error))?;
-        let stem = format!("{place}.upstream_bearer");
-        let token =
-            cx.secret(&stem, route.upstream_bearer_file.as_deref(), route.upstream_bearer_env.as_deref())?;
-        let mut bearer = token
-            .map(|token| HeaderValue::try_from(format!("Bearer {}", token.expose_secret())))
-            .transpose()
-            .map_err(|_| {
-                cx.error(&format!("{stem}_file"), "the upstream's token cannot stand in a header: check it")
-            })?;
-        bearer.iter_mut().for_each(|value| value.set_sensitive(true));
-        let client = Client::new(
-            &uri,
-            route.upstream_ca_file.as_deref(),
-            config.limits.connect_timeout.0,
-            &place,
-            cx,
-        )?;
-        Ok(Self(Arc::new(Target {
-            client,
-            path: uri.path_and_query().cloned().map(Uri::from).unwrap_or_default(),
-            uri,
-            host,
-            bearer,
-            response_timeout: config.limits.response_timeout.0,
-        })))
+    /// `bearer` is the whole `Authorization` value.
+    pub fn new(
+        uri: Uri,
+        client: Client,
+        bearer: Option<HeaderValue>,
+        response_timeout: Duration,
+    ) -> Result<Self, InvalidHeaderValue> {
+        let host = HeaderValue::from_str(uri.authority().map_or("", |authority| authority.as_str()))?;
+        let path = uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+        Ok(Self(Arc::new(Target { client, path, uri, host, bearer, response_timeout })))
     }
 }
 
@@ -77,7 +53,7 @@ impl Service<Request<Body>> for Upstream {
     type Error = Infallible;
     type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
 
-    fn poll_ready(&mut self, _: &mut TaskContext<'_>) -> Poll<Result<(), Infallible>> {
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
     }
 

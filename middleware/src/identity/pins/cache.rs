@@ -1,9 +1,10 @@
 //! The records of recent callers, and the task that keeps them true.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
+use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
@@ -59,13 +60,13 @@ impl Cache {
     }
 
     pub fn recent_refusal(&self, claim: Claim<'_>) -> Option<Refusal> {
-        let refusals = self.refusals.lock().unwrap_or_else(PoisonError::into_inner);
+        let refusals = self.refusals.lock();
         let (time, refusal) = refusals.get(&key(claim))?;
         (time.elapsed() < POLL).then(|| refusal.clone())
     }
 
     pub fn refuse(&self, claim: Claim<'_>, refusal: Refusal) {
-        let mut refusals = self.refusals.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut refusals = self.refusals.lock();
         if refusals.len() >= MOST_REFUSALS {
             refusals.clear();
         }
@@ -104,11 +105,11 @@ impl Cache {
     }
 
     fn read(&self) -> RwLockReadGuard<'_, Known> {
-        self.known.read().unwrap_or_else(PoisonError::into_inner)
+        self.known.read()
     }
 
     fn write(&self) -> RwLockWriteGuard<'_, Known> {
-        self.known.write().unwrap_or_else(PoisonError::into_inner)
+        self.known.write()
     }
 }
 

@@ -27,10 +27,9 @@ use self::claim::{Denies, Settled};
 pub(crate) use self::record::Holder;
 pub(super) use self::record::Record;
 use self::store::{NodePins, Store};
-use super::source::Sources;
 use crate::mcp::refusal::Refusal;
 
-/// Who first held each user id. Give it to [`Sources::user_pins`].
+/// Who first held each user id. Give it to [`Sources::user_pins`](crate::Sources::user_pins).
 ///
 /// An account is an issuer and a subject. Its first admitted request pins its user id. From then on nobody
 /// else gets that id, the account keeps it through renames at its provider, and a denial of any name that the
@@ -42,14 +41,6 @@ pub struct UserPins {
     nodes: Option<Arc<dyn NodePins>>,
     cache: Arc<Cache>,
     is_read_only: bool,
-}
-
-impl Sources {
-    /// Keeps each user id with its first holder. Without this, whoever has a name now gets its data.
-    pub fn user_pins(mut self, pins: UserPins) -> Self {
-        self.pins = Some(pins);
-        self
-    }
 }
 
 impl UserPins {

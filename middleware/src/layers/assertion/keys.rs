@@ -3,12 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use aws_lc_rs::hmac;
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
-use aws_lc_rs::{digest, hmac};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::{Value, json};
 
+use crate::base::digest::sha256;
 use crate::base::error::ConfigError;
 
 const SHORTEST_SECRET: usize = 32;
@@ -77,6 +78,6 @@ fn derive(setting: &'static str, secret: &[u8]) -> Result<Ed25519KeyPair, Config
 fn jwk(key: &Ed25519KeyPair) -> Value {
     let x = URL_SAFE_NO_PAD.encode(key.public_key());
     let canonical = format!(r#"{{"crv":"Ed25519","kty":"OKP","x":"{x}"}}"#);
-    let id = URL_SAFE_NO_PAD.encode(digest::digest(&digest::SHA256, canonical.as_bytes()));
+    let id = URL_SAFE_NO_PAD.encode(sha256(canonical));
     json!({"kty": "OKP", "crv": "Ed25519", "x": x, "kid": id, "alg": "EdDSA", "use": "sig"})
 }

@@ -13,13 +13,11 @@ use serde::Serialize;
 use super::AssertionKeys;
 use crate::base::clock;
 use crate::base::error::ConfigError;
-use crate::gate::GateBuilder;
 use crate::identity::Identity;
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 const HEADER: HeaderName = HeaderName::from_static("x-auth-assertion");
-const KEYS_PATH: &str = "/.well-known/seatgate/jwks.json";
 const DEFAULT_LIFETIME: u64 = 60;
 const LIFETIMES: RangeInclusive<u64> = 10..=3600;
 const CACHED_BYTES: u64 = 16 << 20;
@@ -83,6 +81,10 @@ impl AssertionLayer {
         Ok(Self { lifetime: lifetime.as_secs(), signed: cache(), ..self })
     }
 
+    pub(crate) fn keys(&self) -> &AssertionKeys {
+        &self.keys
+    }
+
     pub(super) fn header(&self, identity: &Identity) -> Option<HeaderValue> {
         let now = clock::now().duration_since(UNIX_EPOCH).ok()?.as_secs();
         let caller = Caller::of(identity);
@@ -101,16 +103,6 @@ impl AssertionLayer {
         self.signed
             .insert(key, Arc::new(Signed { identity: identity.clone(), header: header.clone(), fresh }));
         Some(header)
-    }
-}
-
-impl GateBuilder {
-    /// Markers the identity for the service, and publishes the keys at `/.well-known/seatgate/jwks.json`.
-    pub fn assertion(mut self, assertion: AssertionLayer) -> Self {
-        self.optional.documents.retain(|(path, _)| *path != KEYS_PATH);
-        self.optional.documents.push((KEYS_PATH, assertion.keys.jwks()));
-        self.optional.assertion = Some(Arc::new(assertion));
-        self
     }
 }
 

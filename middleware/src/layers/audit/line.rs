@@ -7,6 +7,7 @@ use serde::{Serialize, Serializer};
 
 use crate::identity::Identity;
 use crate::mcp::message::Message;
+use crate::mcp::method::PROMPTS_GET;
 use crate::mcp::refusal::Refusal;
 
 /// Of any text that a caller chose, so that a caller cannot choose the size of a line.
@@ -73,7 +74,7 @@ impl RequestRecord<'_> {
             status: self.status.map(|status| status.as_u16()),
             http_method: cut(self.http_method.as_str()),
             subject: caller.map(Identity::subject),
-            prompt: self.message.and_then(Message::name).filter(|_| method == Some("prompts/get")).map(cut),
+            prompt: self.message.and_then(Message::name).filter(|_| method == Some(PROMPTS_GET)).map(cut),
             guarded_key,
         }))
     }

@@ -4,10 +4,11 @@ use std::fmt;
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::watch;
 
 use super::line;
@@ -137,12 +138,12 @@ struct Queue {
 
 impl Shared {
     fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        self.queue.lock()
     }
 
     fn lose(&self, count: u64, cause: &dyn fmt::Display) {
         let total = self.lost.fetch_add(count, Ordering::Relaxed) + count;
-        let mut complained = self.complained.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut complained = self.complained.lock();
         if complained.is_none_or(|time| time.elapsed() >= BETWEEN_COMPLAINTS) {
             *complained = Some(Instant::now());
             tracing::error!(total, %cause, "audit lines were lost: check what the audit log writes to");
@@ -185,12 +186,9 @@ impl Writer {
         let is_urgent = |queue: &Queue| {
             queue.reopen || queue.closed || queue.flushes > work.flushes || queue.lines.len() >= BATCH
         };
-        let queue = wake
-            .wait_while(self.shared.queue(), |queue| queue.lines.is_empty() && !is_urgent(queue))
-            .unwrap_or_else(PoisonError::into_inner);
-        let (mut queue, _) = wake
-            .wait_timeout_while(queue, GATHER, |queue| !is_urgent(queue))
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut queue = self.shared.queue();
+        wake.wait_while(&mut queue, |queue| queue.lines.is_empty() && !is_urgent(queue));
+        wake.wait_while_for(&mut queue, |queue| !is_urgent(queue), GATHER);
         std::mem::swap(&mut work.lines, &mut queue.lines);
         (work.flushes, work.closed) = (queue.flushes, queue.closed);
         work.reopen = std::mem::take(&mut queue.reopen);

@@ -7,7 +7,7 @@ mod tests;
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
@@ -17,10 +17,8 @@ pub use log::AuditLog;
 use self::line::RequestRecord;
 use crate::base::body::Body;
 use crate::base::{clock, headers};
-use crate::gate::GateBuilder;
-use crate::identity::Identity;
-use crate::mcp::message::Message;
-use crate::mcp::refusal::Refusal;
+use crate::policy::Decision;
+use crate::stage::audit_slot::AuditSlot;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -55,13 +53,10 @@ impl AuditLayer {
     pub fn new(route: &str, log: AuditLog) -> Self {
         Self { route: route.into(), log, alone: true }
     }
-}
 
-impl GateBuilder {
-    /// Records every decision of the gate.
-    pub fn audit(mut self, audit: AuditLayer) -> Self {
-        self.optional.audit = Some(Arc::new(AuditLayer { alone: false, ..audit }));
-        self
+    /// The layer as a gate mounts it.
+    pub(crate) fn of_gate(self) -> Self {
+        Self { alone: false, ..self }
     }
 }
 
@@ -85,31 +80,6 @@ impl Stage for AuditLayer {
     }
 }
 
-/// Travels with a request to gather what separately mounted layers learn about it.
-#[derive(Clone, Default)]
-pub(crate) struct AuditSlot(Arc<Mutex<AuditFields>>);
-
-#[derive(Default)]
-struct AuditFields {
-    identity: Option<Identity>,
-    message: Option<Message>,
-    reported: Option<Refusal>,
-    rule: Option<Arc<str>>,
-    forwarded: Option<bool>,
-}
-
-impl AuditSlot {
-    /// Layers finish from the inside out, and the innermost knows best.
-    pub(crate) fn note(&self, call: &Call) {
-        let mut fields = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        fields.identity = fields.identity.take().or_else(|| call.identity.clone());
-        fields.message = fields.message.take().or_else(|| call.message.clone());
-        fields.reported = fields.reported.take().or_else(|| call.reported.clone());
-        fields.rule = fields.rule.take().or_else(|| call.rule.clone());
-        fields.forwarded.get_or_insert(was_forwarded(call));
-    }
-}
-
 /// A line that is owed. A caller who hangs up drops the request's future, and must not get by unrecorded.
 struct PendingLine<'a> {
     layer: &'a AuditLayer,
@@ -126,11 +96,11 @@ impl PendingLine<'_> {
         let call = &*self.call;
         let fields = self.audit_slot.take().map(|audit_slot| {
             audit_slot.note(call);
-            std::mem::take(&mut *audit_slot.0.lock().unwrap_or_else(PoisonError::into_inner))
+            audit_slot.take()
         });
-        let (identity, message, reported, rule) = match &fields {
-            Some(fields) => (&fields.identity, &fields.message, &fields.reported, &fields.rule),
-            None => (&call.identity, &call.message, &call.reported, &call.rule),
+        let (identity, message, reported, decision) = match &fields {
+            Some(fields) => (&fields.identity, &fields.message, &fields.reported, &fields.decision),
+            None => (&call.identity, &call.message, &call.reported, &call.decision),
         };
         let facts = RequestRecord {
             time: self.time,
@@ -140,8 +110,8 @@ impl PendingLine<'_> {
             identity: identity.as_ref(),
             message: message.as_ref(),
             reported: reported.as_ref(),
-            rule: rule.as_deref(),
-            forwarded: fields.as_ref().and_then(|all| all.forwarded).unwrap_or_else(|| was_forwarded(call)),
+            rule: decision.as_ref().and_then(Decision::rule),
+            forwarded: fields.as_ref().and_then(|all| all.forwarded).unwrap_or(call.forwarded),
             status: response.map(Response::status),
             refusal: response.and_then(|response| response.extensions().get()),
         };
@@ -157,11 +127,6 @@ impl Drop for PendingLine<'_> {
             self.write(None);
         }
     }
-}
-
-/// Every audited request has an id among its headers, until the inner service takes it.
-fn was_forwarded(call: &Call) -> bool {
-    call.request.headers().is_empty()
 }
 
 /// Keeps the id that an ingress gave the request, if it is a plain one, and otherwise gives it one.

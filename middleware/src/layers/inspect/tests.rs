@@ -12,7 +12,11 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::base::body::Body;
 use crate::layers::guard::AntiSpoofLayer;
+use crate::mcp::limits;
+use crate::mcp::refusal::Refusal;
+use crate::stage::read;
 
 fn posted(chunks: impl futures_util::Stream<Item = Bytes> + Send + 'static) -> Request<Body> {
     let body = StreamBody::new(chunks.map(|chunk| Ok::<_, Infallible>(Frame::data(chunk))));
@@ -20,16 +24,7 @@ fn posted(chunks: impl futures_util::Stream<Item = Bytes> + Send + 'static) -> R
 }
 
 async fn read_as(user: &str, mut request: Request<Body>, limits: &Limits) -> Result<Bytes, Refusal> {
-    let caller = crate::identity::Identity::new(crate::identity::Facts {
-        principal: crate::identity::principal::Principal::new("issuer", user, user),
-        source: "test",
-        source_name: "test".into(),
-        prefixed: None,
-        mapped: None,
-        node_id: None,
-        implications: None,
-    });
-    read::json_body(&mut request, limits, limits.reserve(&caller)).await
+    read::json_body(&mut request, limits, limits.reserve(user)).await
 }
 
 #[tokio::test(start_paused = true)]

@@ -8,7 +8,6 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use http::{HeaderMap, Method, StatusCode};
@@ -16,10 +15,11 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 
 use self::store::{LeaseKey, LeaseStore, Operation};
-use super::session::SESSION_ID;
+use crate::base::digest::sha256;
 use crate::base::error::ConfigError;
-use crate::gate::GateBuilder;
+use crate::mcp::SESSION_ID;
 use crate::mcp::message::Message;
+use crate::mcp::method::INITIALIZE;
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Next, Stage, StageResult, abort, stage_layer};
 
@@ -32,7 +32,7 @@ const DEFAULT_TERM: Duration = Duration::from_secs(30);
 /// as all are from revision 2026-07-28 on, and callers that are not seats are not limited.
 ///
 /// Mount it inside [`InspectLayer`](crate::InspectLayer) and [`SessionLayer`](crate::SessionLayer), or
-/// give it to [`GateBuilder::single_session`]. Clones share their leases.
+/// give it to [`GateBuilder::single_session`](crate::GateBuilder::single_session). Clones share their leases.
 #[derive(Clone)]
 pub struct SingleSessionLayer {
     route: Arc<str>,
@@ -64,14 +64,6 @@ impl SingleSessionLayer {
     }
 }
 
-impl GateBuilder {
-    /// Allows each seat one live session.
-    pub fn single_session(mut self, layer: SingleSessionLayer) -> Self {
-        self.optional.lease = Some(Arc::new(layer));
-        self
-    }
-}
-
 impl fmt::Debug for SingleSessionLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SingleSessionLayer").field("route", &self.route).finish_non_exhaustive()
@@ -90,7 +82,7 @@ impl Stage for SingleSessionLayer {
             return Err(Refusal::Misconfigured);
         }
         let session = holder_of(call.request.headers());
-        let opens = call.message.as_ref().and_then(Message::method) == Some("initialize");
+        let opens = call.message.as_ref().and_then(Message::method) == Some(INITIALIZE);
         let Some((plane, generation)) = caller.principal().seat().filter(|_| opens || session.is_some())
         else {
             return next.run(call).await;
@@ -193,7 +185,7 @@ impl Drop for Lease {
 
 /// A digest, so that a lease has a fixed size and Redis learns no session id.
 fn holder_of(headers: &HeaderMap) -> Option<String> {
-    headers.get(SESSION_ID).map(|id| URL_SAFE_NO_PAD.encode(digest(&SHA256, id.as_bytes())))
+    headers.get(SESSION_ID).map(|id| URL_SAFE_NO_PAD.encode(sha256(id)))
 }
 
 fn random_holder() -> Result<String, Refusal> {

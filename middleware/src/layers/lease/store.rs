@@ -1,9 +1,10 @@
 //! Who holds which seat, in memory or in Redis.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::mcp::refusal::Refusal;
@@ -63,9 +64,7 @@ impl LeaseKey {
     /// Grants the request in one step, or answers `false` if someone other than `asker` holds the seat.
     pub async fn apply(&self, asker: &str, request: Operation<'_>) -> Result<bool, Refusal> {
         match &self.store {
-            LeaseStore::Memory(table) => {
-                Ok(table.lock().unwrap_or_else(PoisonError::into_inner).apply(self, asker, request))
-            }
+            LeaseStore::Memory(table) => Ok(table.lock().apply(self, asker, request)),
             #[cfg(feature = "redis")]
             LeaseStore::Redis(redis) => {
                 let (request, next) = match request {

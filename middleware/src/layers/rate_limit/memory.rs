@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::num::NonZeroU32;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use governor::middleware::NoOpMiddleware;
@@ -11,6 +11,7 @@ use governor::state::StateStore;
 use governor::{Quota, RateLimiter, clock};
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Digest;
@@ -71,7 +72,7 @@ impl StateStore for Store {
         } else {
             self.0.get(&probe.bucket).unwrap_or_default()
         };
-        let mut state = bucket.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = bucket.lock();
         let (outcome, next) = decide(*state)?;
         if probe.takes {
             *state = Some(next);

@@ -10,18 +10,18 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use wildmatch::WildMatch;
 
 use self::memory::Buckets;
-use super::inspect::InspectLayer;
+use crate::base::digest::sha256_half;
 use crate::base::error::ConfigError;
-use crate::gate::GateBuilder;
 use crate::identity::Identity;
 use crate::mcp::json::Key;
+use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
 use crate::mcp::method::{LONGEST_NAME, is_free};
 use crate::mcp::refusal::Refusal;
+use crate::policy::Decision;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 const LONGEST_PERIOD: Duration = Duration::from_secs(366 * 24 * 60 * 60);
@@ -105,7 +105,7 @@ pub struct RateLimitLayer {
     limits: Arc<[RouteLimit]>,
     #[cfg(feature = "redis")]
     shared: Option<Arc<shared::RedisCounts>>,
-    inspect: InspectLayer,
+    body_limits: Limits,
 }
 
 /// A limit on a route.
@@ -139,7 +139,7 @@ impl RateLimitLayer {
             limits: placed.into(),
             #[cfg(feature = "redis")]
             shared: None,
-            inspect: InspectLayer::default(),
+            body_limits: Limits::default(),
         }
     }
 
@@ -194,27 +194,19 @@ impl RateLimitLayer {
     }
 }
 
-impl GateBuilder {
-    /// Limits how often each caller may call.
-    pub fn rate_limits(mut self, limits: RateLimitLayer) -> Self {
-        self.optional.rate_limit = Some(Arc::new(limits));
-        self
-    }
-}
-
 stage_layer!(RateLimitLayer);
 
 impl Stage for RateLimitLayer {
     const NAME: &'static str = "rate-limit";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        self.inspect.ensure(call).await?;
+        call.inspect(&self.body_limits).await?;
         let caller = call.identity()?;
         let charges = call.message.as_ref().map(|message| self.charges(caller, message)).unwrap_or_default();
         if !charges.is_empty()
             && let Err((placed, wait)) = self.take(&charges).await
         {
-            call.rule = Some(Arc::clone(&placed.name));
+            call.decision = Some(Decision::deny().by(Arc::clone(&placed.name)));
             return Err(Refusal::RateLimited(wait));
         }
         next.run(call).await
@@ -228,5 +220,5 @@ fn hash<'a>(fields: impl IntoIterator<Item = &'a str>) -> Digest {
         input.extend((field.len() as u32).to_be_bytes());
         input.extend(field.as_bytes());
     }
-    digest(&SHA256, &input).as_ref().first_chunk().map_or(0, |half| Digest::from_be_bytes(*half))
+    sha256_half(input)
 }

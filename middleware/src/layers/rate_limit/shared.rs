@@ -1,8 +1,9 @@
 //! Counts that replicas share through Redis.
 
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use redis::Script;
 use tokio::time::Instant;
 
@@ -85,7 +86,7 @@ impl RedisCounts {
     }
 
     fn next_probe(&self) -> MutexGuard<'_, Option<Instant>> {
-        self.next_probe.lock().unwrap_or_else(PoisonError::into_inner)
+        self.next_probe.lock()
     }
 }
 

@@ -7,7 +7,6 @@ use http::header::ACCEPT_ENCODING;
 
 use super::key::{Handle, Owner};
 use super::sealer::{Sealer, disguise_id};
-use crate::layers::inspect;
 use crate::mcp::json::{self, alike};
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
@@ -85,7 +84,7 @@ fn open_message(
         if let Some(id) = list_id {
             edits.replace(id, disguise_id(id)?);
         }
-        inspect::replace_message(call, edits.applied().unwrap_or_default().into(), limits)?;
+        call.replace_message(edits.applied().unwrap_or_default().into(), limits)?;
         if list_id.is_some() {
             // Later stages answer the client, under the id that it knows.
             call.message = Some(message.clone());

@@ -8,20 +8,18 @@ mod started;
 
 use std::sync::Arc;
 
-use http::{HeaderName, HeaderValue};
+use http::HeaderValue;
 
 pub use key::SessionKey;
 
 use self::key::{Handle, Owner};
-use super::inspect::InspectLayer;
 use crate::base::headers::{Repeated, only};
+use crate::mcp::SESSION_ID;
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
 use crate::policy::started_by::StartedBy;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
-
-pub(crate) const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
 
 /// Ties each `Mcp-Session-Id`, event id, task id and `requestState` to the caller who got it.
 ///
@@ -33,18 +31,18 @@ pub(crate) const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-i
 pub struct SessionLayer {
     route: Arc<str>,
     key: SessionKey,
-    inspect: InspectLayer,
+    limits: Limits,
 }
 
 impl SessionLayer {
     /// `route` tells this endpoint's sessions from those of others under the same key.
     pub fn new(route: &str, key: SessionKey) -> Self {
-        Self { route: route.into(), key, inspect: InspectLayer::default() }
+        Self { route: route.into(), key, limits: Limits::default() }
     }
 
     /// Counts the bodies that it rewrites against the budget of `limits`.
     pub(crate) fn within(self, limits: Limits) -> Self {
-        Self { inspect: InspectLayer::new(limits), ..self }
+        Self { limits, ..self }
     }
 }
 
@@ -54,11 +52,11 @@ impl Stage for SessionLayer {
     const NAME: &'static str = "session";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        self.inspect.ensure(call).await?;
+        call.inspect(&self.limits).await?;
         let owner = Owner::new(&self.key, &self.route, call.identity()?);
         let known = open_session(call, &owner)?;
         event_ids::open(call, &owner)?;
-        let sealer = handles::open(call, &owner, self.inspect.limits())?;
+        let sealer = handles::open(call, &owner, &self.limits)?;
         let earlier = call.resumes.last().cloned();
 
         let mut response = next.run(call).await?;

@@ -1,8 +1,9 @@
 //! The tasks that each caller has started through this process, which are those that `tasks/list` shows.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::key::{Handle, Owner};
@@ -21,7 +22,7 @@ struct Tasks {
 
 pub(super) fn add(owner: &Owner, task: &str, started_by: StartedBy) {
     let (caller, task) = keys(owner, task);
-    let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut started = STARTED.lock();
     if started.len() >= MOST_CALLERS
         && !started.contains_key(&caller)
         && let Some((&idlest, _)) = started.iter().min_by_key(|(_, tasks)| tasks.latest)
@@ -37,7 +38,7 @@ pub(super) fn add(owner: &Owner, task: &str, started_by: StartedBy) {
 
 pub(super) fn find(owner: &Owner, task: &str) -> Option<StartedBy> {
     let (caller, task) = keys(owner, task);
-    let started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let started = STARTED.lock();
     started.get(&caller)?.ids.iter().find(|(id, _)| *id == task).map(|(_, started_by)| started_by.clone())
 }
 

@@ -12,7 +12,6 @@ pub use forwarded::{PeerAddress, TrustedProxies};
 
 use self::forwarded::Site;
 use crate::base::resource::Resource;
-use crate::gate::GateBuilder;
 use crate::identity::Identity;
 use crate::identity::names::Profile;
 use crate::mcp::refusal::Refusal;
@@ -80,15 +79,6 @@ impl StampLayer {
         put(name!("x-auth-generation"), identity.generation().map(HeaderValue::from));
         put(name!("x-preferred-username"), self.profile.and_then(|_| value(identity.user_id())));
         Ok(())
-    }
-}
-
-impl GateBuilder {
-    /// Believes what these proxies say of the client's address, scheme, host and port. Requests need a
-    /// [`PeerAddress`].
-    pub fn trusted_proxies(mut self, proxies: TrustedProxies) -> Self {
-        self.stamp.proxies = proxies;
-        self
     }
 }
 

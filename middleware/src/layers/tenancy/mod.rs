@@ -14,9 +14,7 @@ use tower::Layer;
 
 use self::stages::{Confine, Resolve, Tools};
 use super::authorize::PolicyLayer;
-use super::inspect::InspectLayer;
 use crate::base::error::ConfigError;
-use crate::gate::GateBuilder;
 use crate::identity::names::Profile;
 use crate::mcp::limits::Limits;
 use crate::policy::policies::Policies;
@@ -95,7 +93,7 @@ impl TenancyLayer {
 
     /// The stage after which a message names the tool that the backend will run.
     pub(crate) fn resolver(&self) -> AnyStage {
-        Arc::new(Resolve(InspectLayer::new(self.limits.clone())))
+        Arc::new(Resolve(self.limits.clone()))
     }
 
     /// The stage that checks and completes arguments.
@@ -121,47 +119,5 @@ impl<S> Layer<S> for TenancyLayer {
         let policy = self.tools().map(|tools| Arc::new(PolicyLayer::new(tools)) as AnyStage);
         let stages = [Some(self.resolver()), self.confiner(), policy];
         Guarded::new(stages.into_iter().flatten().collect::<Vec<_>>(), inner)
-    }
-}
-
-impl GateBuilder {
-    /// Whether the callers of the [`profile`](Self::profile)'s backend are kept apart, as they are unless set.
-    pub fn tenants(mut self, tenants: Tenants) -> Self {
-        self.tenancy.tenants = Some(tenants);
-        self
-    }
-
-    /// Tools to let through as they are called, though the [`profile`](Self::profile) does not know them or
-    /// they cross tenants.
-    pub fn trust_tools(mut self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.tenancy.trusted.extend(tools.into_iter().map(Into::into));
-        self
-    }
-}
-
-/// What a gate's builder has been told.
-#[derive(Default)]
-pub(crate) struct TenancySettings {
-    tenants: Option<Tenants>,
-    trusted: Vec<String>,
-}
-
-impl TenancySettings {
-    pub fn layer(
-        &self,
-        profile: Option<Profile>,
-        limits: &Limits,
-    ) -> Result<Option<TenancyLayer>, ConfigError> {
-        let setting = match profile {
-            Some(profile) => {
-                let layer = TenancyLayer::new(profile).tenants(self.tenants.unwrap_or_default());
-                return layer.limits(limits.clone()).trust_tools(&self.trusted).map(Some);
-            }
-            None if self.tenants.is_some() => "tenants",
-            None if !self.trusted.is_empty() => "trust_tools",
-            None => return Ok(None),
-        };
-        let fix = r#"add profile = "memory-core", or drop this"#;
-        Err(ConfigError::new(setting, format!("`{setting}` needs a profile that knows the tools: {fix}")))
     }
 }

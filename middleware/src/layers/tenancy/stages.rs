@@ -9,8 +9,7 @@ use super::arguments::Arguments;
 use super::memory_core::{self, Verdict, tool_run_for};
 use crate::identity::Identity;
 use crate::identity::names::Profile;
-use crate::layers::inspect::{InspectLayer, replace_message};
-use crate::layers::session::SESSION_ID;
+use crate::mcp::SESSION_ID;
 use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 use crate::policy::action::{Action, Target};
@@ -18,7 +17,7 @@ use crate::policy::{Decision, Policy};
 use crate::stage::{Call, Check, CheckResult, Next, Stage, StageResult};
 
 /// Has the message name the tool that the backend will run.
-pub(super) struct Resolve(pub InspectLayer);
+pub(super) struct Resolve(pub Limits);
 
 impl Stage for Resolve {
     const NAME: &'static str = "tool";
@@ -26,7 +25,7 @@ impl Stage for Resolve {
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         // Boxed, so that the usual call, which is inspected already, does not carry the state of reading.
         if call.message.is_none() {
-            Box::pin(self.0.ensure(call)).await?;
+            Box::pin(call.inspect(&self.0)).await?;
         }
         if let Some(message) = &mut call.message {
             message.resolve_tool(tool_run_for);
@@ -96,7 +95,7 @@ impl Check for Confine {
         let mut arguments = Arguments::new(message, caller.user_id(), session.unwrap_or_default());
         confine(&mut arguments)?;
         if let Some(bytes) = arguments.finish() {
-            replace_message(call, bytes, &self.limits)?.resolve_tool(tool_run_for);
+            call.replace_message(bytes, &self.limits)?.resolve_tool(tool_run_for);
         }
         Ok(None)
     }

@@ -6,15 +6,14 @@ mod tests;
 
 use std::sync::LazyLock;
 
-use http::Method;
+use http::{Method, Request};
 
 use super::action::Target;
-use crate::layers::session::SESSION_ID;
-use crate::mcp::json;
+use crate::base::body::Body;
 use crate::mcp::message::Message;
 use crate::mcp::method::{self, Entries, LISTS, LONGEST_NAME, List, RESOURCE_UPDATED};
 use crate::mcp::reply::{Editor, Edits, Markers, Rewrite, Strictness, Unreadable};
-use crate::stage::Call;
+use crate::mcp::{SESSION_ID, json};
 
 const PRIVATE: &str = r#""private""#;
 /// The member of a `skills/get` result that holds its one skill.
@@ -31,13 +30,13 @@ pub(crate) struct Filter {
 }
 
 impl Filter {
-    /// The filter for the reply to `call`, or `None` if that can hold nothing to take out.
+    /// The filter for the reply to `request`, which holds `message`, or `None` if that can hold nothing to take out.
     pub fn for_reply_to(
-        call: &Call,
+        request: &Request<Body>,
+        message: Option<&Message>,
         shows: impl Fn(Target<'_>) -> bool + Send + Sync + 'static,
     ) -> Option<Rewrite<Self>> {
-        let strictness = strictness(call)?;
-        let message = call.message.as_ref();
+        let strictness = strictness(request, message)?;
         let filter = Self {
             owed: message
                 .and_then(Message::method)
@@ -136,10 +135,10 @@ impl Editor for Filter {
     }
 }
 
-fn strictness(call: &Call) -> Option<Strictness> {
+fn strictness(request: &Request<Body>, message: Option<&Message>) -> Option<Strictness> {
     // Any earlier answer can be replayed on a GET stream.
-    let Some(message) = &call.message else {
-        return (call.method == Method::GET).then_some(Strictness::Strict);
+    let Some(message) = message else {
+        return (request.method() == Method::GET).then_some(Strictness::Strict);
     };
     let name = message.method()?;
     if method::returns(name).is_some() {
@@ -149,7 +148,7 @@ fn strictness(call: &Call) -> Option<Strictness> {
     } else {
         // Servers route a session's answers by request id, so a caller who uses one id twice can have a
         // list sent here.
-        let is_routed = message.id().is_some() && call.request.headers().contains_key(SESSION_ID);
+        let is_routed = message.id().is_some() && request.headers().contains_key(SESSION_ID);
         is_routed.then_some(Strictness::Lenient)
     }
 }

@@ -122,9 +122,9 @@ impl Policy for Rules {
 
     fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
         let (method, takes_arguments) = match target {
-            Target::Tool(_) => ("tools/call", true),
-            Target::Prompt(_) => ("prompts/get", true),
-            Target::Resource(_) | Target::Template(_) => ("resources/read", false),
+            Target::Tool(_) => (method::TOOLS_CALL, true),
+            Target::Prompt(_) => (method::PROMPTS_GET, true),
+            Target::Resource(_) | Target::Template(_) => (method::RESOURCES_READ, false),
             Target::Method(method) => (method, false),
         };
         let subject = Subject::new(method, target, Reach::Some);

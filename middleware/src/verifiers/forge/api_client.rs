@@ -12,8 +12,8 @@ use crate::identity::admission::{bare_name, covers};
 use crate::identity::principal::{Principal, ProviderAccount};
 use crate::identity::unknown::{Fact, Unknown};
 use crate::mcp::refusal::Refusal;
-use crate::outbound::Failure;
 use crate::outbound::client::{Outage, Reply};
+use crate::outbound::lookup::Failure;
 
 const PAGE: usize = 100;
 const MOST_PAGES: usize = 20;

@@ -11,15 +11,12 @@ use crate::base::clock;
 use crate::identity::principal::Principal;
 use crate::identity::token::Shape;
 use crate::identity::unknown::{Fact, Unknown};
-use crate::layers::authenticate::AuthenticateLayer;
 use crate::outbound::client::{BackoffScope, Outage, Reply};
-use crate::outbound::{Failure, invalid};
+use crate::outbound::lookup::Failure;
+use crate::verifiers::remote::invalid;
 
 /// The hourly quota of an address that shows no valid token.
 const ANONYMOUS_QUOTA: u64 = 60;
-
-/// The credential layer over a [`GitHubVerifier`].
-pub type GitHubPatLayer = AuthenticateLayer;
 
 forge_verifier! {
     /// Verifies tokens at the `/user` of GitHub's API. Groups are organizations, and teams as `org/team`.

@@ -14,17 +14,14 @@ use crate::base::clock;
 use crate::identity::principal::Principal;
 use crate::identity::token::Shape;
 use crate::identity::unknown::{Fact, Unknown};
-use crate::layers::authenticate::AuthenticateLayer;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{BackoffScope, Outage, Reply};
-use crate::outbound::{Failure, invalid};
+use crate::outbound::lookup::Failure;
+use crate::verifiers::remote::invalid;
 
 /// How many groups one token is asked about singly, in all and at a time.
 const MOST_CHECKS: usize = 64;
 const CHECKS_AT_ONCE: usize = 8;
-
-/// The credential layer over a [`GitLabVerifier`].
-pub type GitLabPatLayer = AuthenticateLayer;
 
 forge_verifier! {
     /// Verifies tokens at a GitLab instance's `/api/v4/user`. Clones share their cache.

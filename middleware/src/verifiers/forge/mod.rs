@@ -14,7 +14,7 @@ macro_rules! forge_verifier {
 
         impl $builder {
             /// How the instance is reached, and how long its answers hold.
-            pub fn settings(mut self, settings: $crate::ProviderSettings) -> Self {
+            pub fn settings(mut self, settings: $crate::outbound::ProviderSettings) -> Self {
                 self.0.settings = settings;
                 self
             }
@@ -52,25 +52,25 @@ macro_rules! forge_verifier {
             }
 
             /// Checks the settings, without the network.
-            pub fn build(self) -> Result<$verifier, $crate::ConfigError> {
+            pub fn build(self) -> Result<$verifier, $crate::base::error::ConfigError> {
                 super::Forge::new(self.0).map($verifier)
             }
         }
 
-        impl $crate::Verifier for $verifier {
+        impl $crate::identity::verifier::Verifier for $verifier {
             fn kind(&self) -> &'static str {
                 <$api as super::Api>::KIND
             }
 
-            async fn verify(&self, token: &$crate::Token) -> $crate::Verdict {
-                if self.0.claims(token) { self.0.judge(token).await } else { $crate::Verdict::NotMine }
+            async fn verify(&self, token: &$crate::identity::token::Token) -> $crate::identity::verifier::Verdict {
+                if self.0.claims(token) { self.0.judge(token).await } else { $crate::identity::verifier::Verdict::NotMine }
             }
 
             fn takes_opaque_tokens(&self) -> bool {
                 true
             }
 
-            async fn verify_opaque(&self, token: &$crate::Token) -> $crate::Verdict {
+            async fn verify_opaque(&self, token: &$crate::identity::token::Token) -> $crate::identity::verifier::Verdict {
                 self.0.judge(token).await
             }
 
@@ -78,11 +78,11 @@ macro_rules! forge_verifier {
                 self.0.is_public
             }
 
-            fn status(&self) -> $crate::Status {
+            fn status(&self) -> $crate::base::status::Status {
                 self.0.lookup.status()
             }
 
-            async fn diagnose(&self) -> Vec<$crate::Finding> {
+            async fn diagnose(&self) -> Vec<$crate::base::status::Finding> {
                 self.0.diagnose().await
             }
         }
@@ -104,14 +104,16 @@ use http::{Method, StatusCode};
 use url::Url;
 
 use self::api_client::ApiClient;
+use super::remote::verdict;
 use crate::base::error::ConfigError;
 use crate::base::status::Finding;
 use crate::identity::principal::Principal;
 use crate::identity::token::{Shape, Token};
 use crate::identity::verifier::Verdict;
 use crate::mcp::refusal::Refusal;
+use crate::outbound::ProviderSettings;
 use crate::outbound::client::{Client, Outage, Reply};
-use crate::outbound::{CachedLookup, Failure, ProviderSettings};
+use crate::outbound::lookup::{CachedLookup, Failure};
 
 const USUAL_TTL: Duration = Duration::from_secs(5 * 60);
 const CLIENT_NOT_READ: &str = "a token's application is read only with allow_clients";
@@ -167,7 +169,7 @@ struct Forge<A> {
     base: String,
     is_public: bool,
     options: Options,
-    lookup: Arc<CachedLookup>,
+    lookup: Arc<CachedLookup<Principal>>,
     api: PhantomData<A>,
 }
 
@@ -199,13 +201,13 @@ impl<A: Api> Forge<A> {
     }
 
     async fn judge(self: &Arc<Self>, token: &Token) -> Verdict {
-        let ask = |token| {
-            let api = ApiClient { forge: Arc::clone(self), token };
+        let ask = || {
+            let api = ApiClient { forge: Arc::clone(self), token: token.expose().into() };
             Box::pin(async move { A::identify(&api).await })
         };
         // A forge never extends a token's life, so after its expiry no answer is needed.
         let has_expired = || self.lookup.cache.known(token.digest()).is_some_and(|known| known.is_expired());
-        match self.lookup.get_or_fetch(token, ask).await {
+        match verdict(self.lookup.get_or_fetch(token.digest(), ask).await) {
             Verdict::Unavailable(_) if has_expired() => Verdict::Invalid(Refusal::ExpiredToken),
             verdict => verdict,
         }

@@ -16,10 +16,11 @@ use super::values::ListClaim;
 use super::well_known::IssuerUrl;
 use super::{Inner, OidcVerifier};
 use crate::base::error::ConfigError;
+use crate::identity::audience::Audiences;
 use crate::identity::unknown::Fact;
-use crate::layers::audience::Audiences;
+use crate::outbound::ProviderSettings;
 use crate::outbound::client::Client;
-use crate::outbound::{CachedLookup, ProviderSettings};
+use crate::outbound::lookup::CachedLookup;
 
 const USUAL_TTL: Duration = Duration::from_secs(30);
 const USUAL_REFRESH: Duration = Duration::from_secs(5 * 60);

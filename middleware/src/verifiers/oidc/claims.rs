@@ -7,11 +7,11 @@ use serde_json::Value;
 use super::names::{Naming, client};
 use super::values::{ListClaim, each, find, text};
 use crate::base::clock;
+use crate::identity::audience::Audiences;
 use crate::identity::principal::Principal;
-use crate::layers::audience::Audiences;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::LEEWAY;
-use crate::outbound::invalid;
+use crate::verifiers::remote::invalid;
 
 /// The end of the year 9999.
 const LATEST: f64 = 253_402_300_799.0;

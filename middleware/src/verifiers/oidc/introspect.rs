@@ -16,10 +16,11 @@ use super::issuer::Issuer;
 use crate::identity::principal::Principal;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{Outage, Reply};
-use crate::outbound::{CachedLookup, Failure, invalid};
+use crate::outbound::lookup::{CachedLookup, Failure};
+use crate::verifiers::remote::invalid;
 
 pub struct Introspection {
-    pub lookup: Arc<CachedLookup>,
+    pub lookup: Arc<CachedLookup<Principal>>,
     pub client_id: String,
     pub secret: Option<SecretString>,
     pub auth: Option<ClientAuth>,

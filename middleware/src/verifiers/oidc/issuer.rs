@@ -13,6 +13,7 @@ use url::Url;
 use super::discovery::{Document, Locator};
 use super::keys::KeySet;
 use super::well_known::IssuerUrl;
+use crate::identity::principal::Principal;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::cache::ValueCache;
 use crate::outbound::client::{Client, Outage};
@@ -36,7 +37,7 @@ pub struct Issuer {
     pub document: ArcSwapOption<Document>,
     pub keys: ArcSwap<KeySet>,
     /// Tokens that these keys signed.
-    pub cache: ValueCache,
+    pub cache: ValueCache<Principal>,
     pub key_withdrawn: Notify,
     refetches: RejectionLimiter,
     /// Locked for as long as a fetch runs.

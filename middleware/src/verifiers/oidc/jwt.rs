@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::keys::{ALGORITHMS, KeySet, algorithm};
 use crate::mcp::refusal::Refusal;
-use crate::outbound::invalid;
+use crate::verifiers::remote::invalid;
 
 /// A JWT whose signature has not been checked.
 pub struct Jwt<'a> {

@@ -18,25 +18,21 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 use tokio::runtime::Handle;
-use tokio::task::AbortHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 pub use self::builder::{ClientAuth, OidcBuilder, Validation};
 use self::claims::ClaimRules;
 use self::introspect::Introspection;
 use self::issuer::{Issuer, SIGNATURE_TTL};
 use self::jwt::Jwt;
+use super::remote::{invalid, verdict};
 use crate::base::status::{Finding, Status};
 use crate::identity::principal::Principal;
 use crate::identity::token::{Shape, Token};
 use crate::identity::verifier::{Verdict, Verifier};
-use crate::layers::authenticate::AuthenticateLayer;
 use crate::mcp::refusal::Refusal;
-use crate::outbound::{invalid, verdict};
-
-/// The credential layer over an [`OidcVerifier`].
-pub type BearerLayer = AuthenticateLayer;
 
 /// Verifies one issuer's tokens: JWTs by signature, and others by RFC 7662 introspection. Clones share
 /// their keys and cache.
@@ -57,7 +53,7 @@ struct Inner {
     introspection: Option<Introspection>,
     checks_signatures: bool,
     refresh: Duration,
-    refresher: OnceLock<AbortHandle>,
+    refresher: OnceLock<AbortOnDropHandle<()>>,
 }
 
 impl OidcVerifier {
@@ -115,14 +111,14 @@ impl OidcVerifier {
         if let Err(refusal) = issuer.refetch(located).await {
             return Verdict::Unavailable(refusal);
         }
-        let ask = |token: secrecy::SecretString| {
-            let this = Arc::clone(&self.0);
+        let ask = || {
+            let (this, token) = (Arc::clone(&self.0), SecretString::from(token.expose()));
             async move {
                 let introspection = this.introspection.as_ref().ok_or(Refusal::Misconfigured)?;
                 introspection.ask(&this.issuer, &this.rules, token.expose_secret()).await
             }
         };
-        introspection.lookup.get_or_fetch(token, ask).await
+        verdict(introspection.lookup.get_or_fetch(token.digest(), ask).await)
     }
 }
 
@@ -209,13 +205,7 @@ impl Inner {
             && let Ok(runtime) = Handle::try_current()
         {
             let task = || runtime.spawn(Issuer::keep_current(Arc::downgrade(&self.issuer), self.refresh));
-            self.refresher.get_or_init(|| task().abort_handle());
+            self.refresher.get_or_init(|| AbortOnDropHandle::new(task()));
         }
-    }
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        self.refresher.get().inspect(|task| task.abort());
     }
 }

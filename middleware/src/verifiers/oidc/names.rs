@@ -7,7 +7,7 @@ use crate::identity::names::begins_with;
 use crate::identity::principal::Principal;
 use crate::identity::unknown::{Fact, Unknown};
 use crate::mcp::refusal::Refusal;
-use crate::outbound::invalid;
+use crate::verifiers::remote::invalid;
 
 pub const USUAL_USER_CLAIMS: [&str; 3] = ["preferred_username", "sub", "client_id"];
 /// `username` is RFC 7662's member, and `user_name` is Spring's.

@@ -4,22 +4,20 @@ use std::collections::HashMap;
 use std::fmt;
 use std::hash::{BuildHasherDefault, Hash, Hasher};
 
-use aws_lc_rs::digest::{SHA256, digest};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::base::digest::{Unhashed, sha256};
 
 /// Displays as lowercase hexadecimal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Digest(pub [u8; 32]);
 
-/// Digests are uniform and callers cannot insert any, so hashing them again would only cost time.
 pub(super) type DigestMap<V> = HashMap<Digest, V, BuildHasherDefault<Unhashed>>;
 
 impl Digest {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
-        let mut hash = [0; 32];
-        hash.copy_from_slice(digest(&SHA256, bytes.as_ref()).as_ref());
-        Self(hash)
+        Self(sha256(bytes))
     }
 
     fn parse(hex: &str) -> Option<Self> {
@@ -54,18 +52,5 @@ impl Serialize for Digest {
 impl<'de> Deserialize<'de> for Digest {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::parse(&String::deserialize(deserializer)?).ok_or_else(|| D::Error::custom("not a SHA-256"))
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Unhashed(u64);
-
-impl Hasher for Unhashed {
-    fn write(&mut self, bytes: &[u8]) {
-        self.0 = bytes.as_chunks().0.iter().fold(self.0, |sum, word| sum ^ u64::from_ne_bytes(*word));
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
     }
 }

@@ -1,9 +1,10 @@
 //! Telling a registry that moved on from one that went backwards.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 
 use super::digest::DigestMap;
 use super::document::Document;
@@ -26,7 +27,7 @@ struct Seen {
 impl History {
     /// Records `index` as the newest, or says how it went backwards.
     pub(super) fn advance(&self, document: &Document, index: &Arc<Index>) -> Result<(), String> {
-        let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut seen = self.0.lock();
         let mut withdrawn = DigestMap::default();
         if let Some(seen) = &mut *seen {
             seen.check_counters(document)?;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
-use tokio::task::AbortHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::cache::{Poller, RegistryCache, Snapshot};
 use super::digest::Digest;
@@ -24,7 +24,7 @@ use crate::mcp::refusal::Refusal;
 #[derive(Clone)]
 pub struct SeatVerifier {
     pub(super) cache: Arc<RegistryCache>,
-    _poller: Arc<AbortOnDrop>,
+    _poller: Arc<AbortOnDropHandle<()>>,
 }
 
 impl SeatVerifier {
@@ -39,7 +39,7 @@ impl SeatVerifier {
             .map_err(|_| ConfigError::new("seats", "a SeatVerifier must be made inside a tokio runtime"))?;
         let cache = Arc::new(RegistryCache::new(registry.clone()));
         let task = runtime.spawn(Poller::new(Arc::clone(&cache), history).run());
-        Ok(Self { cache, _poller: Arc::new(AbortOnDrop(task.abort_handle())) })
+        Ok(Self { cache, _poller: Arc::new(AbortOnDropHandle::new(task)) })
     }
 
     /// Everything but a valid token.
@@ -169,12 +169,4 @@ fn refuse(refusal: Refusal, expected: impl fmt::Display, received: impl fmt::Dis
 fn unavailable(received: &str, fix: impl fmt::Display) -> Verdict {
     tracing::debug!(expected = "a seat registry", received, %fix, "a seat token cannot be checked");
     Verdict::Unavailable(Refusal::StoreUnavailable)
-}
-
-struct AbortOnDrop(AbortHandle);
-
-impl Drop for AbortOnDrop {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
 }

@@ -15,7 +15,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use http::Method;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -25,7 +24,6 @@ use crate::base::clock;
 use crate::identity::Identity;
 use crate::identity::authenticator::Authenticator;
 use crate::identity::token::Token;
-use crate::mcp::method::LISTEN;
 use crate::mcp::refusal::Refusal;
 use crate::policy::policies::Policies;
 use crate::stage::{Call, Next, StageResult, abort};
@@ -86,7 +84,7 @@ pub(crate) async fn serve(
     next: Next<'_>,
 ) -> StageResult {
     let first_recheck = Instant::now() + FIRST_RECHECK;
-    let (admitted_at, listening) = (Arc::clone(&auth), is_listening(call));
+    let (admitted_at, listening) = (Arc::clone(&auth), call.is_listening());
     let mut watched =
         CredentialWatch { auth, token, identity, listening, first_recheck, outage_since: None, review: None };
     let mut response = tokio::select! {
@@ -99,7 +97,7 @@ pub(crate) async fn serve(
         return Ok(response);
     }
     // Only now has the body been read.
-    watched.listening = is_listening(call);
+    watched.listening = call.is_listening();
     let review =
         watched.review.insert(Review::new(call.message.as_ref(), &admitted_at.policies, &watched.identity));
     let mut own_events = None;
@@ -111,12 +109,6 @@ pub(crate) async fn serve(
         }
     }
     Ok(abort::abort_when(move || async move { watched.until_over().await }, response, call, own_events))
-}
-
-/// Whether the response only waits for news, so that ending it loses no work.
-pub(crate) fn is_listening(call: &Call) -> bool {
-    call.method == Method::GET
-        || call.message.as_ref().is_some_and(|message| message.method() == Some(LISTEN))
 }
 
 struct CredentialWatch {

@@ -184,7 +184,7 @@ fn taking_claims_out_of_a_token_never_turns_a_refusal_into_a_pass() {
 #[tokio::test]
 async fn no_missing_claim_lets_a_denied_person_in_under_a_new_name() {
     let (key, folder) = (Ed25519KeyPair::generate().unwrap(), tempfile::tempdir().unwrap());
-    let pins = crate::UserPins::open(folder.path().join("pins.sqlite")).unwrap();
+    let pins = crate::identity::pins::UserPins::open(folder.path().join("pins.sqlite")).unwrap();
     let keys = json!({"keys": [{"kty": "OKP", "crv": "Ed25519", "x": base64(key.public_key())}]});
     let verifier = OidcVerifier::builder(ISSUER, ["mcp"]).jwks(keys.to_string()).build().unwrap();
     let sources = Sources::from(Source::new("oidc", verifier)).deny_users(["eve"]).user_pins(pins);

@@ -1,19 +1,11 @@
-//! `[[route.limit]]`.
+//! A route's rate limits.
 
 use seatgate::{ConfigError, RateLimit, RateLimitLayer};
-use serde::Deserialize;
 
-use crate::config::{Config, Context, HumanDuration, Purpose, UsageError, seats};
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Limit {
-    tools: Option<Vec<String>>,
-    requests: u32,
-    per: HumanDuration,
-    #[serde(default)]
-    per_tool: bool,
-}
+use super::redis::redis;
+use crate::config::rule::Limit;
+use crate::config::{Config, Context, Purpose};
+use crate::error::UsageError;
 
 /// The limits of `config.route[index]`, if it has any. A reload keeps the counts of those that stay the same.
 pub(super) fn layer(
@@ -30,20 +22,18 @@ pub(super) fn layer(
     for (number, limit) in route.limit.iter().enumerate() {
         let place = format!("route.{index}.limit.{number}");
         limits.push(
-            cx.reuse((path, limit), |cx| limit.build().map_err(|error| cx.locate_error(&place, error)))?,
+            cx.reuse((path, limit), |cx| build(limit).map_err(|error| cx.locate_error(&place, error)))?,
         );
     }
     let layer = RateLimitLayer::new(path, limits);
     // `explain` must not spend the caller's real allowance.
-    Ok(Some(match seats::redis(config, cx)?.filter(|_| cx.purpose == Purpose::Run) {
+    Ok(Some(match redis(config, cx)?.filter(|_| cx.purpose == Purpose::Run) {
         Some(redis) => layer.shared(redis),
         None => layer,
     }))
 }
 
-impl Limit {
-    fn build(&self) -> Result<RateLimit, ConfigError> {
-        let limit = RateLimit::new(self.requests, self.per.0)?.per_tool(self.per_tool);
-        self.tools.iter().try_fold(limit, RateLimit::tools)
-    }
+fn build(table: &Limit) -> Result<RateLimit, ConfigError> {
+    let limit = RateLimit::new(table.requests, table.per.0)?.per_tool(table.per_tool);
+    table.tools.iter().try_fold(limit, RateLimit::tools)
 }

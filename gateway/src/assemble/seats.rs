@@ -1,49 +1,14 @@
-//! `[seats]` and `[redis]`.
-
-mod redis;
-
-use std::path::PathBuf;
+//! The seat registry, its verifier and its leases.
 
 use seatgate::seat::{History, Registry, SeatVerifier};
 use seatgate::{GateBuilder, SingleSessionLayer, Source};
-use serde::Deserialize;
 
-pub use self::redis::{Redis, redis};
-use super::{Config, Context, HumanDuration, UsageError};
+use super::redis::redis;
+use crate::config::stores::Redis;
+use crate::config::{Config, Context, HumanDuration};
+use crate::error::UsageError;
 
 const SOURCE: &str = "seats";
-
-#[derive(Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Seats {
-    plane: String,
-    registry: PathBuf,
-    tokens_dir: PathBuf,
-    single_session: bool,
-    session_lease: Option<HumanDuration>,
-    user_prefix: String,
-    stale_grace: Option<HumanDuration>,
-}
-
-impl Default for Seats {
-    fn default() -> Self {
-        Self {
-            plane: "local".into(),
-            registry: "registry.json".into(),
-            tokens_dir: "tokens".into(),
-            single_session: false,
-            session_lease: None,
-            user_prefix: String::new(),
-            stale_grace: None,
-        }
-    }
-}
-
-impl Seats {
-    fn in_redis(&self) -> bool {
-        self.registry.as_os_str() == "redis"
-    }
-}
 
 /// The registry that `[seats]` names, with its tokens folder.
 pub fn registry(config: &Config, cx: &mut Context) -> Result<Registry, UsageError> {
@@ -78,7 +43,7 @@ pub fn sources(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageEr
     Ok(vec![Source::new(SOURCE, verifier).user_prefix(&seats.user_prefix)])
 }
 
-/// Adds these settings to the gate of `config.route[index]`.
+/// Gives the gate of `config.route[index]` its leases, if seats have one session each.
 pub fn extend(
     gate: GateBuilder,
     config: &Config,

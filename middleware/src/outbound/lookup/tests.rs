@@ -3,12 +3,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use tokio::time::advance;
 
 use super::*;
-use crate::base::clock;
+use crate::identity::principal::Principal;
+use crate::identity::token::Token;
+use crate::outbound::ProviderSettings;
 
 const SECOND: Duration = Duration::from_secs(1);
 
 struct Bench {
-    lookup: Arc<CachedLookup>,
+    lookup: Arc<CachedLookup<Principal>>,
     calls: Arc<AtomicUsize>,
 }
 
@@ -22,16 +24,13 @@ impl Bench {
     /// The reason for refusing `token` if the provider would give `answer`, and the calls so far.
     async fn ask(&self, token: &str, answer: Result<Principal, Failure>) -> (&'static str, usize) {
         let calls = Arc::clone(&self.calls);
-        let ask = |_| async move {
+        let ask = || async move {
             calls.fetch_add(1, SeqCst);
             tokio::time::sleep(Duration::from_millis(1)).await;
             answer
         };
-        let reason = match self.lookup.get_or_fetch(&Token::new(token), ask).await {
-            Verdict::Valid(_) => "valid",
-            Verdict::Invalid(refusal) | Verdict::Unavailable(refusal) => refusal.reason(),
-            Verdict::NotMine => "not mine",
-        };
+        let outcome = self.lookup.get_or_fetch(Token::new(token).digest(), ask).await;
+        let reason = outcome.map_or_else(|refusal| refusal.reason(), |_| "valid");
         (reason, self.calls.load(SeqCst))
     }
 }
@@ -103,5 +102,5 @@ async fn a_caller_who_hangs_up_does_not_waste_the_call() {
     let bench = Bench::new(Duration::ZERO);
     assert!(bench.ask("t", Ok(alice())).now_or_never().is_none());
     assert_eq!(bench.ask("t", no()).await, ("valid", 1));
-    assert!(lock(&bench.lookup.in_flight).is_empty());
+    assert!(bench.lookup.in_flight.lock().is_empty());
 }

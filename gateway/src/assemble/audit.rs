@@ -1,17 +1,12 @@
-//! `[audit]`.
+//! The audit log.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use seatgate::AuditLog;
-use serde::Deserialize;
 
-use crate::config::{Config, Context, Purpose, UsageError};
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Audit {
-    path: PathBuf,
-}
+use crate::config::stores::Audit;
+use crate::config::{Config, Context, Purpose};
+use crate::error::UsageError;
 
 /// The log that every route writes to. A reload keeps it while its path stays the same.
 pub fn audit_log(config: &Config, cx: &mut Context) -> Result<Option<AuditLog>, UsageError> {

@@ -1,29 +1,15 @@
-//! `[graph]`.
+//! The identity graph.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use seatgate::graph::{self, BindLayer, Seed};
+use seatgate::graph::{self, BindLayer};
 use seatgate::{Finding, GateBuilder};
-use serde::Deserialize;
 
-use super::{Config, Context, Purpose, UsageError};
+use crate::config::{Config, Context, Purpose};
+use crate::error::UsageError;
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Graph {
-    #[serde(default = "default_path")]
-    path: PathBuf,
-    #[serde(default)]
-    auto_provision: Vec<String>,
-}
-
-/// Adds these settings to the gate of `config.route[index]`.
-pub fn extend(
-    gate: GateBuilder,
-    config: &Config,
-    _index: usize,
-    cx: &mut Context,
-) -> Result<GateBuilder, UsageError> {
+/// Has `gate` bind its callers, if there is a graph.
+pub fn extend(gate: GateBuilder, config: &Config, cx: &mut Context) -> Result<GateBuilder, UsageError> {
     let Some(table) = &config.graph else { return Ok(gate) };
     let layer = BindLayer::new(&open(config, cx)?).auto_provision(&table.auto_provision);
     gate.graph(layer).map_err(|error| cx.locate_error("graph", error))
@@ -53,13 +39,4 @@ pub fn path(config: &Config, cx: &Context) -> Result<PathBuf, UsageError> {
 /// What `seatgate doctor` reports about the graph, which is nothing without `[graph]`.
 pub fn diagnose(config: &Config, cx: &Context) -> Vec<Finding> {
     path(config, cx).map(graph::Graph::diagnose).unwrap_or_default()
-}
-
-/// A seed file is read like a configuration, so that its errors have a line too.
-pub fn read_seed(file: &Path) -> Result<Seed, UsageError> {
-    Context::of_file(file.to_owned(), Purpose::Check)?.parse()
-}
-
-fn default_path() -> PathBuf {
-    "graph.sqlite".into()
 }

@@ -1,0 +1,130 @@
+//! A route's gate.
+
+use std::time::Duration;
+
+use seatgate::{
+    AntiSpoofLayer, AuditLayer, ConfigError, Gate, GateBuilder, SessionKey, Source, Sources, Tenants,
+    TrustedProxies,
+};
+use secrecy::ExposeSecret;
+
+use super::{assertion, audit, graph, pins, rate_limits, rules, seats, secret};
+use crate::config::route::{Guard, TenantsName};
+use crate::config::{ByteSize, Config, Context, HumanDuration, Limits};
+use crate::error::UsageError;
+
+pub(super) fn build(
+    config: &Config,
+    index: usize,
+    sources: &[Source],
+    cx: &mut Context,
+) -> Result<Gate, UsageError> {
+    let mut gate = with_route_settings(config, index, sources, cx)?;
+    gate = seats::extend(gate, config, index, cx)?;
+    gate = graph::extend(gate, config, cx)?;
+    if let Some(rules) = rules::rules(config, index, cx)? {
+        gate = gate.policy(rules);
+    }
+    if let Some(limits) = rate_limits::layer(config, index, cx)? {
+        gate = gate.rate_limits(limits);
+    }
+    if let Some(assertion) = assertion::layer(config, index, cx)? {
+        gate = gate.assertion(assertion);
+    }
+    if let Some(log) = audit::audit_log(config, cx)? {
+        gate = gate.audit(AuditLayer::new(&config.route[index].path, log));
+    }
+    gate.build().map_err(|error| cx.locate_error(&format!("route.{index}"), error))
+}
+
+pub fn guard(table: &Guard) -> Result<AntiSpoofLayer, ConfigError> {
+    let guard = table.keys.as_ref().map_or_else(|| Ok(AntiSpoofLayer::default()), AntiSpoofLayer::new)?;
+    table
+        .allow
+        .iter()
+        .try_fold(guard.mode(table.mode).nested(table.nested), |guard, (tool, keys)| guard.allow(tool, keys))
+}
+
+/// The bounds that the library enforces. Every route draws on the same budget.
+pub fn body_limits(table: &Limits, cx: &mut Context) -> Result<seatgate::Limits, UsageError> {
+    let times = [
+        ("body_timeout", table.body_timeout),
+        ("connect_timeout", Some(table.connect_timeout)),
+        ("header_timeout", Some(table.header_timeout)),
+        ("idle_timeout", Some(table.idle_timeout)),
+        ("response_timeout", Some(table.response_timeout)),
+    ];
+    if let Some((key, _)) = times.iter().find(|(_, span)| *span == Some(HumanDuration(Duration::ZERO))) {
+        return Err(
+            cx.error(&format!("limits.{key}"), format!("{key} would end every request: make it longer"))
+        );
+    }
+    cx.reuse((table.body, table.depth, table.body_timeout, table.buffered), |cx| {
+        let mut limits = seatgate::Limits::default();
+        if let Some(ByteSize(bytes)) = table.body {
+            limits = limits.body(bytes).map_err(|error| cx.locate_error("limits", error))?;
+        }
+        if let Some(levels) = table.depth {
+            limits = limits.depth(levels).map_err(|error| cx.locate_error("limits", error))?;
+        }
+        if let Some(HumanDuration(timeout)) = table.body_timeout {
+            limits = limits.body_timeout(timeout);
+        }
+        if let Some(ByteSize(bytes)) = table.buffered {
+            limits = limits.buffered(bytes);
+        }
+        Ok(limits)
+    })
+}
+
+fn with_route_settings(
+    config: &Config,
+    index: usize,
+    all: &[Source],
+    cx: &mut Context,
+) -> Result<GateBuilder, UsageError> {
+    let route = &config.route[index];
+    let mut sources =
+        Sources::new(all.to_vec()).shared_names(config.shared_names).deny_users(&config.deny_users);
+    if let Some(pins) = pins::open(config, cx)? {
+        sources = sources.user_pins(pins);
+    }
+    if let Some(name) = &config.opaque_tokens {
+        sources = sources.opaque_tokens(name);
+    }
+    if let Some(names) = &route.accept {
+        sources = sources.accept(names);
+    }
+    let mut gate = Gate::builder(&config.resource_url(route), sources)
+        .path(&route.path)
+        .allowed_hosts(&config.allowed_hosts)
+        .allowed_origins(&config.allowed_origins)
+        .audiences(config.audiences(route))
+        .required_scopes(&route.required_scopes)
+        .advertised_scopes(route.advertised_scopes.as_ref().unwrap_or(&route.required_scopes))
+        .limits(body_limits(&config.limits, cx)?)
+        .guard(guard(&route.guard).map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?)
+        .trust_tools(&route.trust_tools)
+        .session_key(session_key(config, cx)?);
+    for (scope, implied) in &route.implied_scopes {
+        gate = gate.scope_implies(scope, implied);
+    }
+    if let Some(profile) = route.profile() {
+        gate = gate.profile(profile);
+    }
+    if let Some(HumanDuration(grace)) = config.limits.expiry_grace {
+        gate = gate.expiry_grace(grace);
+    }
+    let proxies = TrustedProxies::new(&config.trusted_proxies).map_err(|error| cx.locate_error("", error))?;
+    gate = gate.trusted_proxies(proxies.allowed_hosts(&config.allowed_hosts));
+    Ok(match route.tenants {
+        Some(TenantsName::Private) => gate.tenants(Tenants::Private),
+        Some(TenantsName::Shared) => gate.tenants(Tenants::Shared),
+        None => gate,
+    })
+}
+
+fn session_key(config: &Config, cx: &mut Context) -> Result<SessionKey, UsageError> {
+    let secret = secret::load(config, cx)?;
+    SessionKey::new(secret.expose_secret()).map_err(|error| cx.locate_error("", error))
+}

@@ -1,0 +1,35 @@
+//! The connection to Redis.
+
+use secrecy::ExposeSecret;
+
+use crate::config::stores::Redis;
+use crate::config::{Config, Context, HumanDuration};
+use crate::error::UsageError;
+
+/// The one connection that everything in this configuration shares, if it has a `[redis]`.
+pub fn redis(config: &Config, cx: &mut Context) -> Result<Option<seatgate::Redis>, UsageError> {
+    config.redis.as_ref().map(|redis| cx.reuse(redis.key(), |cx| connection(redis, cx))).transpose()
+}
+
+fn connection(table: &Redis, cx: &mut Context) -> Result<seatgate::Redis, UsageError> {
+    let hidden = cx.secret("redis.url", table.url_file.as_deref(), table.url_env.as_deref())?;
+    let mut redis = match (&table.url, &hidden) {
+        (Some(url), None) | (None, Some(url)) => seatgate::Redis::builder(url.expose_secret()),
+        _ => return Err(cx.error("redis.url", "give exactly one of url, url_file and url_env")),
+    };
+    let password =
+        cx.secret("redis.password", table.password_file.as_deref(), table.password_env.as_deref())?;
+    if let Some(password) = password {
+        redis = redis.password(password.expose_secret());
+    }
+    if let Some(file) = &table.ca_file {
+        redis = redis.ca_pem(cx.text("redis.ca_file", file)?);
+    }
+    if let Some(prefix) = &table.key_prefix {
+        redis = redis.key_prefix(prefix);
+    }
+    if let Some(HumanDuration(timeout)) = table.timeout {
+        redis = redis.timeout(timeout);
+    }
+    redis.build().map_err(|error| cx.locate_error("redis", error))
+}

@@ -1,0 +1,69 @@
+//! What every provider's source has: its HTTP settings, and who may enter.
+
+use seatgate::{Admission, Allowlist, ProviderSettings, Source, Verifier};
+
+use crate::config::Context;
+use crate::config::providers::{AdmissionSettings, HttpSettings};
+use crate::error::UsageError;
+
+pub fn settings(http: &HttpSettings, place: &str, cx: &mut Context) -> Result<ProviderSettings, UsageError> {
+    let mut settings = ProviderSettings::default();
+    settings.ca_pem =
+        http.ca_file.as_ref().map(|path| cx.text(&format!("{place}.ca_file"), path)).transpose()?;
+    settings.allow_http = http.allow_http;
+    settings.timeout = http.timeout.map_or(settings.timeout, |span| span.0);
+    settings.cache_ttl = http.cache_ttl.map(|span| span.0);
+    settings.stale_grace = http.stale_grace.map_or(settings.stale_grace, |span| span.0);
+    settings.rejections_per_minute = http.rejections_per_minute.unwrap_or(settings.rejections_per_minute);
+    Ok(settings)
+}
+
+/// A list that is there but empty admits nobody: taking the last name off must not let everyone in.
+pub fn source(
+    admission: &AdmissionSettings<'_>,
+    name: &str,
+    verifier: impl Verifier,
+    place: &str,
+    cx: &Context,
+) -> Result<Source, UsageError> {
+    let list = (!admission.is_unset()).then(|| allowlist(admission, name, place, cx)).transpose()?;
+    if verifier.is_public() && !list.as_ref().is_some_and(Admission::says_who_may_enter) {
+        let fix = "say who may enter in allow_users, allow_groups or an issuer's require_claims, or set \
+                   allow_anyone = true";
+        let variables = "NEO_AUTH_ALLOWED_USERS or SEATGATE_ALLOW_ANYONE=true";
+        let cause = match list {
+            Some(_) => "anyone can get a token here, also with these clients and claims",
+            None => "anyone can get a token here",
+        };
+        return Err(cx.error(place, format!("{cause}: {fix} (without a file: {variables})")));
+    }
+    Ok(list.into_iter().fold(Source::new(name, verifier).user_prefix(admission.prefix), Source::admission))
+}
+
+fn allowlist(
+    admission: &AdmissionSettings<'_>,
+    name: &str,
+    place: &str,
+    cx: &Context,
+) -> Result<Allowlist, UsageError> {
+    let [users, groups, clients] =
+        [admission.users, admission.groups, admission.clients].map(Option::unwrap_or_default);
+    let claims = admission.claims.as_deref().unwrap_or_default();
+    let has_people = !users.is_empty() || !groups.is_empty();
+    let is_emptied =
+        admission.users.or(admission.groups).is_some() || (clients.is_empty() && claims.is_empty());
+    let people = match admission.anyone {
+        Some(true) if has_people => {
+            let message = "allow_anyone contradicts allow_users and allow_groups: keep one or the other";
+            return Err(cx.error(&format!("{place}.allow_anyone"), message));
+        }
+        Some(true) => Allowlist::anyone(),
+        _ if !has_people && is_emptied => {
+            let fix = "fill allow_users or allow_groups, or set allow_anyone = true";
+            tracing::warn!(source = name, fix, "a source's allowlist is empty, so it admits nobody");
+            return Ok(Allowlist::default());
+        }
+        _ => Allowlist::default().users(users).groups(groups),
+    };
+    Ok(claims.iter().fold(people.clients(clients), |list, (claim, values)| list.claim(*claim, values)))
+}

@@ -1,0 +1,113 @@
+//! The order of a gate's stages.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::paths::Paths;
+use super::whoami::Whoami;
+use super::{Gate, GateBuilder};
+use crate::base::error::ConfigError;
+use crate::base::resource::Resource;
+use crate::base::scopes::{self, Implications};
+use crate::identity::audience::AudienceCheck;
+use crate::identity::authenticator::Authenticator;
+use crate::layers::authenticate::AuthenticateLayer;
+use crate::layers::authenticate::watch::RouteAuth;
+use crate::layers::authorize::PolicyLayer;
+use crate::layers::inspect::InspectLayer;
+use crate::layers::metadata::MetadataLayer;
+use crate::layers::origin::OriginLayer;
+use crate::layers::session::{SessionKey, SessionLayer};
+use crate::layers::stamp::StampLayer;
+use crate::layers::tenancy::TenancyLayer;
+use crate::stage::{AnyStage, Stage};
+
+const LONGEST_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
+const KEYS_PATH: &str = "/.well-known/seatgate/jwks.json";
+
+pub(super) fn build(settings: GateBuilder) -> Result<Gate, ConfigError> {
+    let resource = Resource::parse(&settings.url)?;
+    let origin = origin(&settings)?;
+    let authenticator = authenticator(&settings, &resource)?;
+    let scopes = settings.advertised_scopes.as_ref().unwrap_or(&settings.required_scopes);
+    let metadata = MetadataLayer::new(&settings.url, authenticator.sources(), scopes)?;
+    if settings.grace > LONGEST_GRACE {
+        return Err(ConfigError::new("expiry_grace", "the grace can be at most 24h"));
+    }
+    let tenancy = tenancy(&settings)?;
+    let policies = tenancy.as_ref().map(TenancyLayer::policies).unwrap_or_default().and(&settings.policies);
+    let authenticate = AuthenticateLayer::at(RouteAuth::new(authenticator, settings.grace, policies.clone()));
+    let auth = Arc::clone(authenticate.auth());
+    let documents = settings.public_keys.map(|keys| (KEYS_PATH, keys)).into_iter().collect();
+    let paths = Arc::new(Paths::new(settings.path.as_deref().unwrap_or(resource.path()), documents)?);
+    let key = settings.session_key.map_or_else(SessionKey::random, Ok)?;
+
+    let stages = [
+        // Outermost, so that it sees every refusal.
+        settings.audit,
+        // Before anything is told to a foreign page, and around every answer that needs CORS headers.
+        stage(origin),
+        stage(metadata.clone()),
+        Some(Arc::clone(&paths) as AnyStage),
+        // Audience and admission too. Before inspection, so that a stranger cannot have a body buffered.
+        stage(authenticate),
+        settings.bind,
+        stage(Whoami(Arc::clone(&paths))),
+        stage(InspectLayer::new(settings.limits.clone())),
+        // Before all that judges a tool by its name.
+        tenancy.as_ref().map(TenancyLayer::resolver),
+        stage(settings.guard),
+        stage(SessionLayer::new(paths.endpoint(), key).within(settings.limits)),
+        // Inside the session stage, where ids are the upstream's own and known to be the caller's.
+        settings.lease,
+        // Before the policy, so that rules judge the arguments that the backend will get.
+        tenancy.as_ref().and_then(TenancyLayer::confiner),
+        stage(PolicyLayer::of(policies.clone())).filter(|_| !policies.is_empty()),
+        // After the policy, so that a denied call uses up no allowance.
+        settings.rate_limit,
+        // Last, so that nothing the client sent can follow it.
+        stage(StampLayer::default().trusted_proxies(settings.proxies).of_gate(&resource, settings.profile)),
+        settings.assertion,
+    ];
+    Ok(Gate { stages: stages.into_iter().flatten().collect(), paths, metadata, auth })
+}
+
+fn stage(stage: impl Stage) -> Option<AnyStage> {
+    Some(Arc::new(stage))
+}
+
+fn origin(settings: &GateBuilder) -> Result<OriginLayer, ConfigError> {
+    let layer = OriginLayer::new(&settings.url)?;
+    let layer = settings.hosts.iter().try_fold(layer, |layer, host| layer.allow_host(host))?;
+    settings.origins.iter().try_fold(layer, |layer, origin| layer.allow_origin(origin))
+}
+
+fn authenticator(settings: &GateBuilder, resource: &Resource) -> Result<Authenticator, ConfigError> {
+    let mut authenticator = Authenticator::new(&settings.sources)?;
+    authenticator.set_profile(settings.profile);
+    let audiences = settings.audiences.clone().unwrap_or_else(|| vec![resource.url().to_owned()]);
+    authenticator.audience =
+        Some(AudienceCheck::new(audiences)?.required_scopes(settings.required_scopes.clone())?);
+    let mut implications = Implications::default();
+    for (scope, implied) in &settings.implied_scopes {
+        scopes::check("implied_scopes", implied)
+            .and(scopes::check("implied_scopes", std::slice::from_ref(scope)))?;
+        implied.iter().for_each(|narrow| implications.add(scope.clone(), narrow.clone()));
+    }
+    authenticator.implications = (!implications.is_empty()).then(|| Arc::new(implications));
+    Ok(authenticator)
+}
+
+fn tenancy(settings: &GateBuilder) -> Result<Option<TenancyLayer>, ConfigError> {
+    let setting = match settings.profile {
+        Some(profile) => {
+            let layer = TenancyLayer::new(profile).tenants(settings.tenants.unwrap_or_default());
+            return layer.limits(settings.limits.clone()).trust_tools(&settings.trusted_tools).map(Some);
+        }
+        None if settings.tenants.is_some() => "tenants",
+        None if !settings.trusted_tools.is_empty() => "trust_tools",
+        None => return Ok(None),
+    };
+    let fix = r#"add profile = "memory-core", or drop this"#;
+    Err(ConfigError::new(setting, format!("`{setting}` needs a profile that knows the tools: {fix}")))
+}

@@ -1,0 +1,119 @@
+//! Whether an OAuth token was issued for this resource, with the scopes that it needs.
+
+use url::Url;
+
+use super::Identity;
+use crate::base::error::ConfigError;
+use crate::base::scopes;
+use crate::base::trace::step;
+use crate::mcp::refusal::Refusal;
+
+/// What one route asks of an OAuth token.
+#[derive(Clone, Debug)]
+pub(crate) struct AudienceCheck {
+    audiences: Audiences,
+    scopes: Vec<String>,
+}
+
+impl AudienceCheck {
+    pub const STEP: &str = "audience";
+
+    pub fn new(audiences: impl IntoIterator<Item = impl Into<String>>) -> Result<Self, ConfigError> {
+        Ok(Self { audiences: Audiences::new(audiences)?, scopes: Vec::new() })
+    }
+
+    pub fn required_scopes(self, scopes: Vec<String>) -> Result<Self, ConfigError> {
+        scopes::check("required_scopes", &scopes)?;
+        Ok(Self { scopes, ..self })
+    }
+
+    pub fn check(&self, identity: &Identity) -> Result<(), Refusal> {
+        let principal = identity.principal();
+        principal.audiences().map_or(Ok(()), |received| self.audiences.check(received))?;
+        // Listed, and not inferred from missing scopes, so that no other verifier is exempt by omission.
+        let has_none = principal.seat().is_some()
+            || principal.provider().is_some()
+            || identity.source() == "local-bearer";
+        if has_none || self.scopes.iter().all(|scope| identity.has_scope(scope)) {
+            return Ok(());
+        }
+        tracing::info!(expected = ?self.scopes, received = ?identity.scopes(), fix = "request the expected scopes", "a token lacks a required scope");
+        Err(step_up(identity, &self.scopes))
+    }
+}
+
+/// Asks for the held scopes too, because some clients replace their scopes with those of a challenge.
+pub(crate) fn step_up(identity: &Identity, needed: &[String]) -> Refusal {
+    let missing = needed.iter().filter(|scope| !identity.has_scope(scope));
+    Refusal::InsufficientScope(identity.scopes().iter().chain(missing).cloned().collect())
+}
+
+/// One or more accepted audiences.
+#[derive(Clone, Debug)]
+pub(crate) struct Audiences(Vec<String>);
+
+impl Audiences {
+    pub fn new(audiences: impl IntoIterator<Item = impl Into<String>>) -> Result<Self, ConfigError> {
+        let audiences: Vec<String> = audiences.into_iter().map(Into::into).collect();
+        if audiences.is_empty() || audiences.iter().any(|audience| audience.trim().is_empty()) {
+            let message = "an audience is needed, or any service's token would pass: give this server's URL";
+            return Err(ConfigError::new("audiences", message));
+        }
+        Ok(Self(audiences))
+    }
+
+    pub fn check(&self, received: &[String]) -> Result<(), Refusal> {
+        let any = |same: fn(&str, &str) -> bool| {
+            received.iter().any(|theirs| self.0.iter().any(|ours| same(ours, theirs)))
+        };
+        if any(|ours, theirs| ours == theirs) || any(same_url) {
+            tracing::trace!(expected = ?self.0, ?received, "the audience fits");
+            return Ok(());
+        }
+        // A verifier checks audiences too, before the route's own check begins.
+        step(AudienceCheck::STEP);
+        let fix = "have the provider put an expected value in `aud`, or add a received one to `audiences`";
+        tracing::warn!(expected = ?self.0, ?received, fix, "a token has the wrong audience");
+        Err(Refusal::WrongAudience)
+    }
+}
+
+/// Scheme and host ignore case, and an empty path is `/`. Any other path compares as it is written.
+fn same_url(ours: &str, theirs: &str) -> bool {
+    fn split(text: &str) -> Option<(url::Origin, &str)> {
+        let authority = text.find("://")? + 3;
+        let path = text[authority..].find(['/', '?', '#']).map_or(text.len(), |at| authority + at);
+        let (site, path) = text.split_at(path);
+        let plain = site.bytes().all(|byte| byte.is_ascii_graphic() && !matches!(byte, b'@' | b'\\' | b'%'));
+        let origin = Url::parse(site).ok().filter(|_| plain)?.origin();
+        Some((origin, if path == "/" { "" } else { path }))
+    }
+    split(ours).is_some_and(|ours| Some(ours) == split(theirs))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_scheme_host_and_the_root_slash_are_compared_loosely() {
+        for (ours, theirs, same) in [
+            ("https://h", "https://h/", true),
+            ("https://h/", "HTTPS://H", true),
+            ("https://h/mcp", "https://H:443/mcp", true),
+            ("https://h/mcp", "https://h/mcp/", false),
+            ("https://h/mcp", "https://h/MCP", false),
+            ("https://h/mcp", "https://h/x/../mcp", false),
+            ("https://h/mcp", "https://h/mcp#a", false),
+            ("https://h/mcp", "https://user@h/mcp", false),
+            ("https://h/mcp", "http://h/mcp", false),
+            ("https://h/mcp", "https://h", false),
+            ("api://mcp", "api://mcp", true),
+            ("api://mcp", "api://other", false),
+            ("client", "Client", false),
+        ] {
+            let verdict = Audiences::new([ours]).unwrap().check(&[theirs.to_owned()]);
+            assert_eq!(verdict.is_ok(), same, "{ours} against {theirs}");
+        }
+    }
+}
