@@ -23,11 +23,16 @@ mod identity;
 mod layers;
 mod mcp;
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
+pub mod oauth;
+#[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
 mod outbound;
 mod policy;
 pub mod seat;
 mod stage;
 mod store;
+#[cfg(feature = "testing")]
+pub mod testing;
+pub mod util;
 mod verifiers;
 
 #[cfg(feature = "redis")]
@@ -49,7 +54,9 @@ pub use layers::assertion::{AssertionKeys, AssertionLayer};
 pub use layers::audience::AudienceLayer;
 pub use layers::audit::{AuditLayer, AuditLog};
 pub use layers::authenticate::AuthenticateLayer;
+pub use layers::authenticate::watch::CredentialWatch;
 pub use layers::authorize::PolicyLayer;
+pub use layers::custom::{Step, StepRequest};
 pub use layers::guard::{AntiSpoofLayer, GuardMode};
 pub use layers::inspect::InspectLayer;
 pub use layers::lease::SingleSessionLayer;
@@ -66,6 +73,7 @@ pub use mcp::refusal::Refusal;
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
 pub use outbound::ProviderSettings;
 pub use policy::action::{Action, Target};
+pub use policy::policies::BoxPolicy;
 #[cfg(feature = "rules")]
 pub use policy::rules::{Rule, Rules};
 pub use policy::{Decision, Policy};

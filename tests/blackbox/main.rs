@@ -3,6 +3,7 @@
 
 mod authorize;
 mod behaviour;
+mod floors;
 mod gateway;
 mod graph;
 mod local;

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use reqwest::{Client, Response, redirect};
+use seatgate::util::is_loopback;
 use serde::{Deserialize, Serialize};
-use url::{Host, Url};
+use url::Url;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Shorter than servers keep an idle connection, since a call that meets a closing one cannot be repeated.
@@ -29,7 +30,7 @@ impl Endpoint {
         }
         url.set_fragment(None);
         let endpoint = Self(url);
-        if endpoint.0.scheme() == "http" && !endpoint.is_loopback() {
+        if endpoint.0.scheme() == "http" && !is_loopback(&endpoint.0) {
             let origin = endpoint.0.origin().ascii_serialization();
             return Err(format!(
                 "{origin} is plain http off loopback, where a token could be read: use https"
@@ -55,7 +56,7 @@ impl Endpoint {
             .retry(reqwest::retry::never())
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT);
-        if self.is_loopback() {
+        if is_loopback(&self.0) {
             builder = builder.no_proxy();
         }
         if self.0.scheme() == "http" {
@@ -63,14 +64,6 @@ impl Endpoint {
             builder = builder.tls_certs_only([]);
         }
         builder.build().context("cannot set up TLS: install CA certificates, or set SSL_CERT_FILE")
-    }
-
-    fn is_loopback(&self) -> bool {
-        match self.0.host() {
-            Some(Host::Ipv4(address)) => address.is_loopback(),
-            Some(Host::Ipv6(address)) => address.is_loopback(),
-            host => host == Some(Host::Domain("localhost")),
-        }
     }
 }
 

@@ -6,14 +6,19 @@ use std::time::Duration;
 use anyhow::anyhow;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use http::HeaderMap;
+use http::header::WWW_AUTHENTICATE;
+use http_auth::ChallengeParser;
 use openidconnect::core::{CoreClient, CoreTokenResponse};
 use openidconnect::{
     AsyncHttpClient, ClientId, EndpointNotSet, EndpointSet, ErrorResponse, HttpRequest, HttpResponse,
     IssuerUrl, JsonWebKeySet, RefreshToken, RequestTokenError, TokenUrl,
 };
+use seatgate::ProviderSettings;
+use seatgate::oauth::ProviderClient;
 use serde::{Deserialize, Serialize};
 
-use super::endpoint::{Endpoint, body_of, cause};
+use super::endpoint::Endpoint;
 
 pub const TIMEOUT: Duration = Duration::from_secs(15);
 pub const LARGEST_ANSWER: usize = 1 << 20;
@@ -69,17 +74,39 @@ impl<'c> AsyncHttpClient<'c> for Http {
 }
 
 pub async fn send(request: HttpRequest) -> anyhow::Result<HttpResponse> {
-    let client = Endpoint::parse(&request.uri().to_string()).map_err(anyhow::Error::msg)?.client()?;
-    let mut request = reqwest::Request::try_from(request)?;
-    *request.timeout_mut() = Some(TIMEOUT);
-    let response = client.execute(request).await.map_err(|error| anyhow!(cause(&error)))?;
-    let mut answer = HttpResponse::default();
-    (*answer.status_mut(), *answer.headers_mut()) = (response.status(), response.headers().clone());
-    *answer.body_mut() = body_of(response, LARGEST_ANSWER).await?;
-    Ok(answer)
+    Ok(http_client(TIMEOUT)?.send(request).await?)
+}
+
+pub fn http_client(timeout: Duration) -> anyhow::Result<ProviderClient> {
+    let mut settings = ProviderSettings::default();
+    settings.timeout = timeout;
+    Ok(ProviderClient::new(settings)?)
+}
+
+/// The parameter `name` of the Bearer challenge among `headers`.
+pub fn challenge_parameter(headers: &HeaderMap, name: &str) -> Option<String> {
+    let lines = headers.get_all(WWW_AUTHENTICATE).iter().filter_map(|line| line.to_str().ok());
+    let challenges = lines.flat_map(|line| ChallengeParser::new(line).map_while(Result::ok));
+    let mut parameters =
+        challenges.filter(|it| it.scheme.eq_ignore_ascii_case("bearer")).flat_map(|it| it.params);
+    parameters.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.to_unescaped())
 }
 
 /// A server's text, short and with nothing that a terminal would obey.
 pub fn printable(text: &str) -> String {
     text.chars().take(500).map(|char| if char.is_control() { ' ' } else { char }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parameters_are_found_by_their_whole_name_and_outside_quotes() {
+        let line = r#"Basic realm="scope=\"no\"", Bearer my_scope=no,Scope = "a b", error=x"#;
+        let headers = HeaderMap::from_iter([(WWW_AUTHENTICATE, line.parse().unwrap())]);
+        assert_eq!(challenge_parameter(&headers, "scope").as_deref(), Some("a b"));
+        assert_eq!(challenge_parameter(&headers, "error").as_deref(), Some("x"));
+        assert_eq!(challenge_parameter(&headers, "resource_metadata"), None);
+    }
 }

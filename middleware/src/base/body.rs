@@ -100,7 +100,7 @@ pub(crate) fn json_response(json: String) -> Response<Body> {
 }
 
 /// Whether these headers announce server-sent events.
-pub(crate) fn is_event_stream(headers: &HeaderMap) -> bool {
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
     let kind =
         headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().split(|&byte| byte == b';').next());
     kind.is_some_and(|kind| kind.trim_ascii().eq_ignore_ascii_case(b"text/event-stream"))

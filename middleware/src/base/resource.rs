@@ -1,6 +1,6 @@
 //! The URL that clients call, from which every URL that we publish is made.
 
-use url::Url;
+use url::{Host, Url};
 
 use super::error::ConfigError;
 
@@ -45,5 +45,15 @@ impl Resource {
 
     pub fn metadata_path(&self) -> String {
         format!("{METADATA}{}", self.path())
+    }
+}
+
+/// Whether `url` names this machine, by address or as `localhost`.
+pub fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Domain(name)) => name == "localhost",
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        None => false,
     }
 }

@@ -13,6 +13,7 @@ use crate::identity::source::Sources;
 use crate::layers::assertion::AssertionLayer;
 use crate::layers::audit::AuditLayer;
 use crate::layers::authenticate::watch::DEFAULT_GRACE;
+use crate::layers::custom::{Step, StepStage};
 use crate::layers::guard::AntiSpoofLayer;
 use crate::layers::lease::SingleSessionLayer;
 #[cfg(feature = "rate-limit")]
@@ -49,6 +50,7 @@ pub struct GateBuilder {
     pub(super) audit: Option<AnyStage>,
     pub(super) bind: Option<AnyStage>,
     pub(super) lease: Option<AnyStage>,
+    pub(super) steps: Vec<AnyStage>,
     pub(super) rate_limit: Option<AnyStage>,
     pub(super) assertion: Option<AnyStage>,
     /// The assertion's public keys, as JSON.
@@ -161,6 +163,12 @@ impl GateBuilder {
         self
     }
 
+    /// Adds a check of your own, after the policy and before the rate limits. Steps run in the order given.
+    pub fn step(mut self, step: impl Step) -> Self {
+        self.steps.push(Arc::new(StepStage(step)));
+        self
+    }
+
     /// Limits how often each caller may call.
     #[cfg(feature = "rate-limit")]
     pub fn rate_limits(mut self, limits: RateLimitLayer) -> Self {
@@ -225,6 +233,7 @@ impl GateBuilder {
             audit: None,
             bind: None,
             lease: None,
+            steps: Vec::new(),
             rate_limit: None,
             assertion: None,
             public_keys: None,

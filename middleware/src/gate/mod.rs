@@ -13,9 +13,12 @@ use tower::Layer;
 pub use builder::GateBuilder;
 
 use self::paths::Paths;
+use crate::identity::Identity;
 use crate::identity::source::Sources;
-use crate::layers::authenticate::watch::{RouteAuth, RouteState};
+use crate::identity::token::Token;
+use crate::layers::authenticate::watch::{CredentialWatch, RouteAuth, RouteState};
 use crate::layers::metadata::MetadataLayer;
+use crate::mcp::refusal::Refusal;
 use crate::stage::{AnyStage, Guarded};
 
 /// Every layer of this crate around one MCP endpoint.
@@ -39,6 +42,19 @@ impl Gate {
     /// Whether `path` is one of this gate's, for choosing among several.
     pub fn serves(&self, path: &str) -> bool {
         self.paths.serves(path) || self.metadata.serves(path)
+    }
+
+    /// Verifies, admits and names the holder of `token` as for a request, on a transport other than HTTP. The
+    /// caller is not bound to a node of the graph, and no policy is asked.
+    pub async fn authenticate(&self, token: &str) -> Result<Identity, Refusal> {
+        self.auth.authenticator.authenticate(&Token::parse(token.as_bytes())?, &mut None).await
+    }
+
+    /// The same for something that goes on running, and has to end with the credential.
+    pub async fn watch(&self, token: &str) -> Result<CredentialWatch, Refusal> {
+        let token = Token::parse(token.as_bytes())?;
+        let identity = self.auth.authenticator.authenticate(&token, &mut None).await?;
+        Ok(CredentialWatch::new(Arc::clone(&self.auth), Arc::new(token), identity, false))
     }
 
     /// Has `successor` judge this gate's open streams from now on, as after a change of settings. Those of

@@ -63,13 +63,17 @@ pub(super) fn build(settings: GateBuilder) -> Result<Gate, ConfigError> {
         // Before the policy, so that rules judge the arguments that the backend will get.
         tenancy.as_ref().and_then(TenancyLayer::confiner),
         stage(PolicyLayer::of(policies.clone())).filter(|_| !policies.is_empty()),
+    ]
+    .into_iter()
+    .chain(settings.steps.into_iter().map(Some))
+    .chain([
         // After the policy, so that a denied call uses up no allowance.
         settings.rate_limit,
         // Last, so that nothing the client sent can follow it.
         stage(StampLayer::default().trusted_proxies(settings.proxies).of_gate(&resource, settings.profile)),
         settings.assertion,
-    ];
-    Ok(Gate { stages: stages.into_iter().flatten().collect(), paths, metadata, auth })
+    ]);
+    Ok(Gate { stages: stages.flatten().collect(), paths, metadata, auth })
 }
 
 fn stage(stage: impl Stage) -> Option<AnyStage> {

@@ -3,6 +3,7 @@
 use url::Url;
 
 use super::Identity;
+use super::principal::Credential;
 use crate::base::error::ConfigError;
 use crate::base::scopes;
 use crate::base::trace::step;
@@ -28,13 +29,12 @@ impl AudienceCheck {
     }
 
     pub fn check(&self, identity: &Identity) -> Result<(), Refusal> {
-        let principal = identity.principal();
-        principal.audiences().map_or(Ok(()), |received| self.audiences.check(received))?;
-        // Listed, and not inferred from missing scopes, so that no other verifier is exempt by omission.
-        let has_none = principal.seat().is_some()
-            || principal.provider().is_some()
-            || identity.source() == "local-bearer";
-        if has_none || self.scopes.iter().all(|scope| identity.has_scope(scope)) {
+        match identity.principal().credential() {
+            Credential::Static => return Ok(()),
+            Credential::OAuth(received) => self.audiences.check(received)?,
+            Credential::Unspecified => {}
+        }
+        if self.scopes.iter().all(|scope| identity.has_scope(scope)) {
             return Ok(());
         }
         tracing::info!(expected = ?self.scopes, received = ?identity.scopes(), fix = "request the expected scopes", "a token lacks a required scope");

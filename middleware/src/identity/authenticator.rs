@@ -143,14 +143,19 @@ impl Authenticator {
     }
 
     async fn verify(&self, token: &Token) -> Result<(&Source, Principal), Refusal> {
+        let verifiers = || {
+            self.sources.iter().flat_map(|source| source.verifiers().map(move |verifier| (source, verifier)))
+        };
         if let Some(known) =
-            self.sources.iter().find_map(|source| Some((source, source.verifier.recall(token)?)))
+            verifiers().find_map(|(source, verifier)| Some((source, verifier.recall(token)?)))
         {
             return Ok(known);
         }
         for source in &self.sources {
-            if let Some(principal) = decided(source.verifier.verify(token).await)? {
-                return Ok((source, principal));
+            for verifier in source.verifiers() {
+                if let Some(principal) = decided(verifier.verify(token).await)? {
+                    return Ok((source, principal));
+                }
             }
         }
         if self.foreign.iter().any(|prefix| token.expose().starts_with(prefix)) && token.is_opaque() {
@@ -167,11 +172,13 @@ impl Authenticator {
     fn unclaimed(&self, token: &Token) -> Refusal {
         let has_seats = self.sources.iter().any(|source| source.verifier.kind() == "seat-token");
         let invalid = |cause: &'static str| Refusal::InvalidToken(cause.into());
-        let issuers: Vec<String> = self.sources.iter().filter_map(Source::authorization_server).collect();
+        let issuers: Vec<String> = self.sources.iter().flat_map(Source::authorization_servers).collect();
         let (received, refusal) = match token.shape() {
             Shape::Bare if has_seats => ("a seat token that is not in the registry", Refusal::UnknownToken),
             Shape::Bare | Shape::Unknown => ("a token of no known shape", Refusal::MalformedToken),
             Shape::Seat => ("a seat token, for [seats]", invalid("this route takes no seat tokens")),
+            Shape::Access => ("a token from signing in", invalid("nobody signs in for this route")),
+            Shape::Refresh => ("a refresh token", invalid("it is not an access token")),
             Shape::GitLab => {
                 ("a GitLab token, for [gitlab]", invalid("this route takes no such GitLab tokens"))
             }

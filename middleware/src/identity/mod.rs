@@ -21,6 +21,9 @@ use self::names::is_among;
 use self::principal::{Principal, ProviderAccount};
 use crate::base::scopes::Implications;
 
+/// The source of an identity that a test has made up.
+pub(crate) const UNVERIFIED: &str = "testing";
+
 /// A verified and admitted caller. Immutable, cheap to clone, and made only by the authenticate layer.
 ///
 /// It is in the extensions of every request that passed a credential layer, except for a local bearer
@@ -163,6 +166,10 @@ impl Identity {
 
     pub(crate) fn principal(&self) -> &Principal {
         &self.0.principal
+    }
+
+    pub(crate) fn is_unverified(&self) -> bool {
+        cfg!(feature = "testing") && self.source() == UNVERIFIED && self.source_name() == UNVERIFIED
     }
 
     /// A local bearer token without a user: it may enter, and there is nobody to stamp.

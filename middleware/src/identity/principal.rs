@@ -30,6 +30,18 @@ pub struct ProviderAccount {
     pub display_name: String,
 }
 
+/// What kind of thing a token is, which decides whether a route's audiences and scopes apply to it.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Credential {
+    /// Issued to a client for these audiences. Its holder can get one with other scopes.
+    OAuth(Box<[String]>),
+    /// Made once and handed over, as a seat's or a personal token is. It has no audience, and is asked for no scope.
+    Static,
+    /// The verifier did not say. It is asked for scopes, so that none is exempt by omission.
+    #[default]
+    Unspecified,
+}
+
 /// Caches hold thousands, so nothing here keeps spare room.
 #[derive(Clone, Debug, Default)]
 struct Claims {
@@ -37,7 +49,7 @@ struct Claims {
     subject: Box<str>,
     login: Box<str>,
     display_name: Option<Box<str>>,
-    audiences: Option<Box<[String]>>,
+    credential: Credential,
     scopes: Box<[String]>,
     groups: Box<[String]>,
     client: Option<Box<str>>,
@@ -66,7 +78,12 @@ impl Principal {
 
     /// Makes it an OAuth grant for `audiences`, so that a route's audiences apply.
     pub fn with_audiences(self, audiences: Vec<String>) -> Self {
-        self.with(|claims| claims.audiences = Some(audiences.into()))
+        self.with(|claims| claims.credential = Credential::OAuth(audiences.into()))
+    }
+
+    /// Makes it a static credential, such as an API key, which a route's `required_scopes` do not apply to.
+    pub fn into_static(self) -> Self {
+        self.with(|claims| claims.credential = Credential::Static)
     }
 
     /// Adds the token's scopes.
@@ -185,11 +202,11 @@ impl Principal {
 
     /// The holder of a local bearer token that has no user.
     pub(crate) fn anonymous(issuer: &str) -> Self {
-        Self::new(issuer, "", "").with(|claims| claims.anonymous = true)
+        Self::new(issuer, "", "").into_static().with(|claims| claims.anonymous = true)
     }
 
     pub(crate) fn with_seat(self, plane: impl Into<String>, generation: u64) -> Self {
-        self.with(|claims| claims.seat = Some((text(plane), generation)))
+        self.into_static().with(|claims| claims.seat = Some((text(plane), generation)))
     }
 
     #[cfg(any(feature = "gitlab", feature = "github"))]
@@ -205,9 +222,8 @@ impl Principal {
         self.0.display_name.as_deref().filter(|name| !name.is_empty())
     }
 
-    /// `None` unless it is an OAuth grant.
-    pub(crate) fn audiences(&self) -> Option<&[String]> {
-        self.0.audiences.as_deref()
+    pub(crate) fn credential(&self) -> &Credential {
+        &self.0.credential
     }
 
     pub(crate) fn expires_at(&self) -> Option<SystemTime> {
@@ -235,7 +251,9 @@ impl Principal {
     pub(crate) fn size(&self) -> usize {
         let claims = &*self.0;
         let texts = [&claims.issuer, &claims.subject, &claims.login].into_iter();
-        let lists = claims.audiences.iter().flatten().chain(&claims.scopes).chain(&claims.groups);
+        let audiences =
+            if let Credential::OAuth(audiences) = &claims.credential { &audiences[..] } else { &[] };
+        let lists = audiences.iter().chain(&claims.scopes).chain(&claims.groups);
         let texts = texts.chain(&claims.display_name).chain(&claims.client).map(|text| text.len());
         let lists = lists.chain(claims.kept.iter().flat_map(|(name, values)| values.iter().chain([name])));
         let unknown = claims.unknown.iter().map(|unknown| match &unknown.cause {

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use futures_util::future::{join_all, select_all};
+
 use super::admission::{Admission, AnyAdmission, KnownLogin, bare_name, may_have_prefix};
 use super::names::begins_with;
 use super::pins::UserPins;
@@ -16,6 +18,8 @@ use crate::base::status::{Finding, Status};
 pub struct Source {
     pub(super) name: Arc<str>,
     pub(super) verifier: Arc<dyn AnyVerifier>,
+    /// For other tokens of the same people.
+    others: Vec<Arc<dyn AnyVerifier>>,
     pub(super) admission: Option<Arc<dyn AnyAdmission>>,
     pub(super) prefix: String,
     pub(super) reserved: Vec<String>,
@@ -25,7 +29,21 @@ impl Source {
     /// Admits everyone whom `verifier` proves, under their own login.
     pub fn new(name: &str, verifier: impl Verifier) -> Self {
         let verifier = Arc::new(verifier);
-        Self { name: name.into(), verifier, admission: None, prefix: String::new(), reserved: Vec::new() }
+        Self {
+            name: name.into(),
+            verifier,
+            others: Vec::new(),
+            admission: None,
+            prefix: String::new(),
+            reserved: Vec::new(),
+        }
+    }
+
+    /// Also takes the tokens of `verifier`, which must give a person the same issuer, subject and login as the
+    /// first does. They then have one user id, one kind of credential and one admission, whichever they send.
+    pub fn also(mut self, verifier: impl Verifier) -> Self {
+        self.others.push(Arc::new(verifier));
+        self
     }
 
     /// Admits only those whom `admission` lets in.
@@ -52,14 +70,14 @@ impl Source {
         &self.name
     }
 
-    /// See [`Verifier::status`].
+    /// See [`Verifier::status`]. It is that of the first verifier.
     pub fn status(&self) -> Status {
         self.verifier.status()
     }
 
     /// See [`Verifier::diagnose`].
     pub async fn diagnose(&self) -> Vec<Finding> {
-        self.verifier.diagnose().await
+        join_all(self.verifiers().map(|verifier| verifier.diagnose())).await.concat()
     }
 
     /// Whether the operator has chosen this caller's name: a seat's, the local user's, or a listed one.
@@ -68,12 +86,17 @@ impl Source {
             || self.admission.as_ref().is_some_and(|it| AnyAdmission::lists_by_name(&**it, principal))
     }
 
-    pub(crate) fn authorization_server(&self) -> Option<String> {
-        self.verifier.authorization_server()
+    pub(super) fn verifiers(&self) -> impl DoubleEndedIterator<Item = &Arc<dyn AnyVerifier>> {
+        std::iter::once(&self.verifier).chain(&self.others)
+    }
+
+    /// That of the verifier which was added last comes first.
+    pub(crate) fn authorization_servers(&self) -> Vec<String> {
+        self.verifiers().rev().filter_map(|verifier| verifier.authorization_server()).collect()
     }
 
     pub(crate) async fn changed(&self) {
-        self.verifier.changed().await;
+        select_all(self.verifiers().map(|verifier| verifier.changed())).await;
     }
 }
 
@@ -140,7 +163,7 @@ impl Sources {
             self.all[..at].iter().try_for_each(|earlier| self.check_apart(earlier, source))?;
             let says_who =
                 source.admission.as_ref().is_some_and(|it| AnyAdmission::says_who_may_enter(&**it));
-            if source.verifier.is_public() && !says_who {
+            if source.verifiers().any(|verifier| verifier.is_public()) && !says_who {
                 let fix = "say who may enter in allow_users, allow_groups or require_claims, or set allow_anyone = true";
                 let message = format!("anyone can get a token for the source {:?}: {fix}", source.name);
                 return Err(ConfigError::new("allow_anyone", message));

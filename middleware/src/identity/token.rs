@@ -36,6 +36,10 @@ pub struct Token {
 pub(crate) enum Shape {
     /// Begins with `sgs_`.
     Seat,
+    /// Begins with `sga_`: an access token from signing in here.
+    Access,
+    /// Begins with `sgr_`: the refresh token that goes with one.
+    Refresh,
     /// 32 bytes in canonical base64url, as Memory Core's seat tokens and some providers' opaque ones are.
     Bare,
     /// Has a JOSE header. The issuer is unverified, and only picks the verifier.
@@ -69,7 +73,11 @@ impl Token {
         if !scheme.eq_ignore_ascii_case(b"bearer") || rest.first().is_some_and(|&byte| byte != b' ') {
             return Err(Refusal::MissingToken);
         }
-        let text = rest.trim_ascii();
+        Self::parse(rest)
+    }
+
+    pub(crate) fn parse(text: &[u8]) -> Result<Self, Refusal> {
+        let text = text.trim_ascii();
         // `fold` has no early exit, so it is vectorised.
         let visible = || text.iter().fold(true, |all, byte| all & byte.is_ascii_graphic());
         if text.is_empty() || text.len() > LONGEST || !visible() {
@@ -100,6 +108,10 @@ impl Shape {
         let begins = |prefixes: &[&str]| prefixes.iter().any(|prefix| text.starts_with(prefix));
         if begins(&["sgs_"]) {
             Self::Seat
+        } else if begins(&["sga_"]) {
+            Self::Access
+        } else if begins(&["sgr_"]) {
+            Self::Refresh
         } else if begins(&GITLAB) {
             Self::GitLab
         } else if begins(&GITHUB) {
@@ -183,7 +195,7 @@ mod tests {
 
         #[test]
         fn a_known_prefix_is_never_opaque_whatever_follows(
-            prefix in prop::sample::select([&GITLAB[..], &GITHUB, &["sgs_"]].concat()),
+            prefix in prop::sample::select([&GITLAB[..], &GITHUB, &["sgs_", "sga_", "sgr_"]].concat()),
             rest in "[A-Za-z0-9_.-]{0,60}",
         ) {
             prop_assert!(!Token::new(&[prefix, &rest].concat()).is_opaque());

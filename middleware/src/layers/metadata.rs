@@ -33,7 +33,7 @@ impl MetadataLayer {
         let resource = Resource::parse(url)?;
         scopes::check("advertised_scopes", scopes)?;
         let sources: Vec<Source> =
-            sources.iter().filter(|source| source.authorization_server().is_some()).cloned().collect();
+            sources.iter().filter(|source| !source.authorization_servers().is_empty()).cloned().collect();
         let path = resource.metadata_path();
         let mut challenge = Challenge::default();
         if !sources.is_empty() {
@@ -48,7 +48,7 @@ impl MetadataLayer {
     }
 
     fn document(&self) -> String {
-        let servers: Vec<String> = self.sources.iter().filter_map(Source::authorization_server).collect();
+        let servers: Vec<String> = self.sources.iter().flat_map(Source::authorization_servers).collect();
         let mut document = json!({
             "resource": self.resource.url(),
             "authorization_servers": servers,

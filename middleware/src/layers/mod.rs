@@ -6,6 +6,7 @@ pub(crate) mod audience;
 pub(crate) mod audit;
 pub(crate) mod authenticate;
 pub(crate) mod authorize;
+pub(crate) mod custom;
 pub(crate) mod guard;
 pub(crate) mod inspect;
 pub(crate) mod lease;

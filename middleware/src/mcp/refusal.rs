@@ -13,7 +13,8 @@ use crate::base::body::{Body, json_response};
 
 /// Why a request was not served. `Display` tells the caller what to do, and never holds a secret.
 ///
-/// A refusal's response has the refusal in its extensions, and the [`Message`] if one was read.
+/// A refusal's response has the refusal in its extensions, the [`Message`] if one was read, and the
+/// [`Decision`](crate::Decision) of a policy that denied it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
@@ -210,7 +211,7 @@ impl Refusal {
         response
     }
 
-    fn challenge(&self, challenge: &Challenge) -> Option<HeaderValue> {
+    pub(crate) fn challenge(&self, challenge: &Challenge) -> Option<HeaderValue> {
         match self {
             Self::MissingToken => challenge.header(None, None),
             Self::InsufficientScope(scopes) => challenge.header(Some("insufficient_scope"), Some(scopes)),

@@ -16,9 +16,9 @@ use tokio::time::Instant;
 use url::Url;
 
 use super::ProviderSettings;
-use super::settings::is_loopback;
 use crate::base::clock;
 use crate::base::error::ConfigError;
+use crate::base::resource::is_loopback;
 use crate::base::status::{Finding, Status};
 use crate::mcp::refusal::Refusal;
 
@@ -50,17 +50,18 @@ pub struct Reply {
     pub url: Url,
     pub status: StatusCode,
     pub headers: HeaderMap,
-    body: Bytes,
+    pub body: Bytes,
 }
 
-/// Why the provider gave no verdict. It never holds a token, nor text from the provider's body.
-#[derive(Clone, Debug)]
+/// Why a provider gave no usable answer. It never holds a token, nor text from the provider's body.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{cause}")]
 pub struct Outage {
-    pub cause: String,
-    pub fix: String,
+    pub(crate) cause: String,
+    pub(crate) fix: String,
     /// The provider's own wish.
-    pub retry_after: Option<Duration>,
-    pub backoff: BackoffScope,
+    pub(crate) retry_after: Option<Duration>,
+    pub(crate) backoff: BackoffScope,
 }
 
 /// Whom a provider's request to wait is meant for.
@@ -210,6 +211,12 @@ impl Reply {
         .asking_for(self.header(RETRY_AFTER.as_str()).and_then(wait))
     }
 
+    /// `outage`, with the fix for a document or key set that the provider does not show to everyone.
+    pub fn explain_denial(&self, outage: Outage) -> Outage {
+        let fix = "give the gateway a token that may read it in bearer_file, or the keys in jwks_file";
+        if matches!(self.status.as_u16(), 401 | 403) { Outage { fix: fix.into(), ..outage } } else { outage }
+    }
+
     /// When the provider sent it, by the provider's clock.
     pub fn date(&self) -> Option<SystemTime> {
         http_date(self.header(DATE.as_str())?)
@@ -231,19 +238,19 @@ impl Reply {
 }
 
 impl Outage {
-    pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub(crate) fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { cause: cause.into(), fix: fix.into(), retry_after: None, backoff: BackoffScope::Everyone }
     }
 
-    pub fn asking_for(self, wait: Option<Duration>) -> Self {
+    pub(crate) fn asking_for(self, wait: Option<Duration>) -> Self {
         Self { retry_after: wait.map(|wait| wait.min(LONGEST_PAUSE)), ..self }
     }
 
-    pub fn refusal(&self) -> Refusal {
+    pub(crate) fn refusal(&self) -> Refusal {
         Refusal::ProviderUnavailable(self.retry_after.unwrap_or(USUAL_WAIT))
     }
 
-    pub fn finding(self, check: &'static str) -> Finding {
+    pub(crate) fn finding(self, check: &'static str) -> Finding {
         Finding::fail(check, self.cause, self.fix)
     }
 

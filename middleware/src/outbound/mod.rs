@@ -2,7 +2,9 @@
 
 pub mod cache;
 pub mod client;
+pub mod discovery;
 pub mod lookup;
+pub mod provider_client;
 pub mod queue;
 mod settings;
 

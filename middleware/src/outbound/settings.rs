@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use url::{Host, Url};
+use url::Url;
 
 use crate::base::error::ConfigError;
+use crate::base::resource::is_loopback;
 
 const YEAR: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
@@ -73,14 +74,5 @@ impl ProviderSettings {
             return Ok(());
         };
         Err(ConfigError::new(wrong.0, format!("{} must be {}", wrong.0, wrong.1)))
-    }
-}
-
-pub(super) fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Domain(name)) => name == "localhost",
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        None => false,
     }
 }

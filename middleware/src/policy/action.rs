@@ -66,7 +66,7 @@ impl<'a> Action<'a> {
     }
 
     /// All that `message` asks for: nothing, if it is one that no policy may block.
-    pub(super) fn all_of(message: &'a Message) -> Result<Vec<Self>, Refusal> {
+    pub(crate) fn all_of(message: &'a Message) -> Result<Vec<Self>, Refusal> {
         let Some(method) = message.method() else { return Ok(Vec::new()) };
         // Without a name it is judged as the empty one, and the service says in its own way what is missing.
         let name = Some(message.tool().or(message.name()).unwrap_or_default().into());

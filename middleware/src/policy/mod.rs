@@ -7,6 +7,7 @@ pub(crate) mod policies;
 pub(crate) mod rules;
 pub(crate) mod started_by;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use self::action::{Action, Target};
@@ -53,13 +54,22 @@ pub trait Policy: Send + Sync + 'static {
     }
 }
 
-/// A policy's answer.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A policy's answer. Two are equal whatever their [`cause`](Self::cause).
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct Decision {
     pub(super) effect: Effect,
     pub(super) rule: Option<Arc<str>>,
+    cause: Option<Cow<'static, str>>,
 }
+
+impl PartialEq for Decision {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.effect, &self.rule) == (&other.effect, &other.rule)
+    }
+}
+
+impl Eq for Decision {}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Effect {
@@ -71,23 +81,42 @@ pub(super) enum Effect {
 impl Decision {
     /// The action may go ahead.
     pub fn allow() -> Self {
-        Self { effect: Effect::Allow, rule: None }
+        Self { effect: Effect::Allow, rule: None, cause: None }
     }
 
     /// It may not.
     pub fn deny() -> Self {
-        Self { effect: Effect::Deny, rule: None }
+        Self { effect: Effect::Deny, rule: None, cause: None }
     }
 
     /// It could with a token that held `scopes`. The holder of an OAuth token is challenged to get one;
     /// any other caller cannot, and is denied.
     pub fn needs_scopes(scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { effect: Effect::NeedsScopes(scopes.into_iter().map(Into::into).collect()), rule: None }
+        Self {
+            effect: Effect::NeedsScopes(scopes.into_iter().map(Into::into).collect()),
+            rule: None,
+            cause: None,
+        }
     }
 
     /// Names the rule that decided, for the audit trail.
     pub fn by(self, rule: impl Into<Arc<str>>) -> Self {
         Self { rule: Some(rule.into()), ..self }
+    }
+
+    /// Says why, for the operator. The caller is not told.
+    pub fn because(self, cause: impl Into<Cow<'static, str>>) -> Self {
+        Self { cause: Some(cause.into()), ..self }
+    }
+
+    /// Why it was made, if the policy said. That of `Rules` never quotes an argument.
+    pub fn cause(&self) -> Option<&str> {
+        self.cause.as_deref()
+    }
+
+    /// The scopes with which the action could go ahead, if it lacks only those.
+    pub fn needed_scopes(&self) -> &[String] {
+        if let Effect::NeedsScopes(scopes) = &self.effect { scopes } else { &[] }
     }
 
     /// The rule that decided, if the policy named one.

@@ -9,6 +9,7 @@ use super::action::{Action, Target};
 use super::{Decision, Effect, Policy};
 use crate::identity::Identity;
 use crate::identity::audience::step_up;
+use crate::identity::principal::Credential;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
 
@@ -16,15 +17,43 @@ use crate::mcp::refusal::Refusal;
 #[derive(Clone, Default)]
 pub(crate) struct Policies(Arc<[BoxPolicy]>);
 
+/// Any [`Policy`] under one type, for choosing at run time. Cheap to clone.
 #[derive(Clone)]
-struct BoxPolicy {
+pub struct BoxPolicy {
     policy: Arc<dyn AnyPolicy>,
     fingerprint: Option<u64>,
 }
 
+impl BoxPolicy {
+    /// Decides as `policy` does.
+    pub fn new(policy: impl Policy) -> Self {
+        Self { fingerprint: policy.fingerprint(), policy: Arc::new(policy) }
+    }
+}
+
+impl Policy for BoxPolicy {
+    async fn decide(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
+        self.policy.decide(caller, action).await
+    }
+
+    fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
+        self.policy.lists(caller, target)
+    }
+
+    fn fingerprint(&self) -> Option<u64> {
+        self.fingerprint
+    }
+}
+
+impl fmt::Debug for BoxPolicy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BoxPolicy").finish_non_exhaustive()
+    }
+}
+
 impl Policies {
     pub fn of(policy: impl Policy) -> Self {
-        Self([BoxPolicy { fingerprint: policy.fingerprint(), policy: Arc::new(policy) }].into())
+        Self([BoxPolicy::new(policy)].into())
     }
 
     /// These, and then `others`.
@@ -93,7 +122,8 @@ impl fmt::Debug for Policies {
 
 /// A challenge that no login can meet would only start a pointless one.
 fn could_gain(caller: &Identity, scopes: &[String]) -> bool {
-    caller.principal().audiences().is_some() && !scopes.iter().all(|scope| caller.has_scope(scope))
+    matches!(caller.principal().credential(), Credential::OAuth(_))
+        && !scopes.iter().all(|scope| caller.has_scope(scope))
 }
 
 /// [`Policy`] as a trait object.

@@ -11,13 +11,15 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{Method, Request, Response};
+use http::header::WWW_AUTHENTICATE;
+use http::{Method, Request, Response, StatusCode};
 use tower::Service;
 
 use self::audit_slot::AuditSlot;
 use crate::base::body::{Body, BoxError};
 use crate::base::trace::step;
 use crate::identity::Identity;
+use crate::identity::token::Token;
 use crate::mcp::challenge::Challenge;
 use crate::mcp::message::Message;
 use crate::mcp::method::LISTEN;
@@ -139,6 +141,8 @@ pub(crate) struct Call {
     pub request: Request<Body>,
     pub method: Method,
     pub identity: Option<Identity>,
+    /// What proved the identity. It never leaves the layer that verified it.
+    pub token: Option<Arc<Token>>,
     /// `None` before inspection, and for a GET or DELETE.
     pub message: Option<Message>,
     pub challenge: Option<Arc<Challenge>>,
@@ -178,6 +182,16 @@ impl Call {
         })
     }
 
+    /// The same for a stage that vouches for the caller to the service.
+    pub fn verified_identity(&self) -> Result<&Identity, Refusal> {
+        let identity = self.identity()?;
+        if identity.is_unverified() {
+            tracing::error!("an identity from seatgate::testing is never stamped: mount a credential layer");
+            return Err(Refusal::Misconfigured);
+        }
+        Ok(identity)
+    }
+
     /// Whether the response only waits for news, so that ending it loses no work.
     pub fn is_listening(&self) -> bool {
         self.method == Method::GET || self.message.as_ref().and_then(Message::method) == Some(LISTEN)
@@ -185,7 +199,26 @@ impl Call {
 
     /// Turns a refusal into its response, for a stage that edits every response.
     pub fn respond(&self, outcome: StageResult) -> Response<Body> {
-        outcome.unwrap_or_else(|refusal| refusal.respond(self.message.as_ref(), self.challenge.as_deref()))
+        match outcome {
+            Ok(mut response) => {
+                // A service that refuses a token by itself does not know where clients get another.
+                if response.status() == StatusCode::UNAUTHORIZED
+                    && let Some((refusal, challenge)) =
+                        response.extensions().get::<Refusal>().zip(self.challenge.as_ref())
+                    && let Some(header) = refusal.challenge(challenge)
+                {
+                    response.headers_mut().insert(WWW_AUTHENTICATE, header);
+                }
+                response
+            }
+            Err(refusal) => {
+                let mut response = refusal.respond(self.message.as_ref(), self.challenge.as_deref());
+                if let Some(denial) = self.decision.clone().filter(|decision| !decision.is_allowed()) {
+                    response.extensions_mut().insert(denial);
+                }
+                response
+            }
+        }
     }
 
     fn new(request: Request<Body>) -> Self {
@@ -199,6 +232,7 @@ impl Call {
             message: known.get().cloned(),
             challenge: known.get().cloned(),
             resumes: known.get().map_or_else(Vec::new, |Resumes(calls)| calls.clone()),
+            token: None,
             reported: None,
             decision: None,
             forwarded: false,

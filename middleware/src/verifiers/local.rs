@@ -38,7 +38,7 @@ impl LocalBearerVerifier {
     pub fn user(self, user: &str) -> Result<Self, ConfigError> {
         match bare_name(user) {
             "" => Err(ConfigError::new("user", "the user is empty: give a name, or leave the key out")),
-            user => Ok(Self { principal: Principal::new(ISSUER, user, user), ..self }),
+            user => Ok(Self { principal: Principal::new(ISSUER, user, user).into_static(), ..self }),
         }
     }
 }

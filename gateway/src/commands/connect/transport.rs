@@ -18,6 +18,7 @@ use rmcp::transport::streamable_http_client::{
     StreamableHttpClient, StreamableHttpError, StreamableHttpPostResponse as Reply,
 };
 use seatgate::Message;
+use seatgate::util::is_event_stream;
 use serde_json::{Value, json};
 use sse_stream::SseStream;
 use tokio::time::{Instant, sleep};
@@ -130,7 +131,7 @@ impl StreamableHttpClient for HttpTransport {
         let (deadline, mut pause) = (Instant::now() + SHORT_PATIENCE, FIRST_PAUSE);
         while !of_a_call || Instant::now() < deadline {
             match self.gateway.send(Method::GET, &headers, Bytes::new(), LONG_PATIENCE).await {
-                Ok(response) if response.status().is_success() && is_event_stream(&response) => {
+                Ok(response) if response.status().is_success() && is_event_stream(response.headers()) => {
                     self.has_listened.store(true, Ordering::Relaxed);
                     return Ok(self.events(response, None, of_a_call));
                 }
@@ -178,7 +179,7 @@ impl HttpTransport {
             return Err(Error::SessionExpired);
         }
         let session = response.headers().get(SESSION).and_then(|id| id.to_str().ok()).map(str::to_owned);
-        if status.is_success() && is_event_stream(&response) {
+        if status.is_success() && is_event_stream(response.headers()) {
             return Ok(Reply::Sse(self.events(response, Some(call.clone()), true), session));
         }
         let kind = if is_transient(&response) { Outcome::Transient } else { Outcome::Final };
@@ -241,10 +242,4 @@ fn headers(mirrored: Headers, session: Option<&str>) -> HeaderMap {
     let session =
         session.and_then(|id| Some((HeaderName::from_static(SESSION), HeaderValue::try_from(id).ok()?)));
     mirrored.into_iter().chain(session).collect()
-}
-
-fn is_event_stream(response: &Response) -> bool {
-    let declared =
-        response.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
-    declared.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("text/event-stream"))
 }

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use http::header::WWW_AUTHENTICATE;
 use http_body_util::{BodyExt, Limited};
 use reqwest::Client;
-use seatgate::Finding;
+use seatgate::oauth::ProviderClient;
+use seatgate::{Finding, ProviderSettings};
 use serde_json::Value;
 use url::Url;
 
 use super::Outcome;
+use crate::client::provider::challenge_parameter;
 
 const LARGEST_DOCUMENT: usize = 1 << 20;
 
@@ -39,11 +40,8 @@ pub(super) async fn walk(resource: &str) -> Vec<Outcome> {
         return vec![Outcome::Found(Finding::fail("challenge", detail, fix))];
     }
     let mut findings = vec![Finding::pass("challenge", format!("{resource} asks for a token"))];
-    let challenge =
-        response.headers().get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    if let Some(url) = challenge.split("resource_metadata=\"").nth(1).and_then(|rest| rest.split('"').next())
-    {
-        findings.extend(metadata(&client, url, resource).await);
+    if let Some(url) = challenge_parameter(response.headers(), "resource_metadata") {
+        findings.extend(metadata(&client, &url, resource).await);
     }
     findings.into_iter().map(Outcome::Found).collect()
 }
@@ -76,41 +74,35 @@ async fn metadata(client: &Client, url: &str, resource: &str) -> Vec<Finding> {
     for issuer in
         document["authorization_servers"].as_array().into_iter().flatten().take(16).filter_map(Value::as_str)
     {
-        findings.push(authorization_server(client, issuer).await);
+        findings.push(authorization_server(issuer).await);
     }
     findings
 }
 
 /// A provider that clients cannot sign in at is no fault: its tokens may come another way, as Kubernetes' do.
-async fn authorization_server(client: &Client, issuer: &str) -> Finding {
+async fn authorization_server(issuer: &str) -> Finding {
     const CHECK: &str = "sign-in";
-    let (origin, path) = Url::parse(issuer)
-        .map(|url| (url.origin().ascii_serialization(), url.path().trim_end_matches('/').to_owned()))
-        .unwrap_or_default();
-    for url in [
-        format!("{origin}/.well-known/oauth-authorization-server{path}"),
-        format!("{origin}/.well-known/openid-configuration{path}"),
-        format!("{origin}{path}/.well-known/openid-configuration"),
-    ] {
-        let Some(document) = document(client, &url).await.filter(|document| document["issuer"].is_string())
-        else {
-            continue;
-        };
-        if document["issuer"] != issuer {
-            let detail = format!("{url} names the issuer {}, and the route {issuer:?}", document["issuer"]);
-            return Finding::fail(CHECK, detail, "set `issuer` to the provider's own spelling");
-        }
-        let has_pkce = document["code_challenge_methods_supported"]
-            .as_array()
-            .is_some_and(|methods| methods.contains(&"S256".into()));
-        let way = match (has_pkce, document["registration_endpoint"].is_string()) {
-            (false, _) => "announces no PKCE, so clients must bring a token",
-            (true, false) => "signs in clients that were registered with it, `seatgate login` among them",
-            (true, true) => "lets clients register and sign in",
-        };
-        return Finding::pass(CHECK, format!("{issuer} {way}"));
+    let mut settings = ProviderSettings::default();
+    settings.allow_http = true;
+    let found = async { ProviderClient::new(settings).ok()?.discover(issuer).await.ok() };
+    let Some(document) = found.await else {
+        return Finding::pass(
+            CHECK,
+            format!("{issuer} shows strangers here no metadata, so clients must bring a token"),
+        );
+    };
+    if document.issuer() != issuer {
+        let detail =
+            format!("the provider names the issuer {:?}, and the route {issuer:?}", document.issuer());
+        return Finding::fail(CHECK, detail, "set `issuer` to the provider's own spelling");
     }
-    Finding::pass(CHECK, format!("{issuer} shows strangers here no metadata, so clients must bring a token"))
+    let has_pkce = document.lists("code_challenge_methods_supported", "S256") == Some(true);
+    let way = match (has_pkce, document.text("registration_endpoint").is_some()) {
+        (false, _) => "announces no PKCE, so clients must bring a token",
+        (true, false) => "signs in clients that were registered with it, `seatgate login` among them",
+        (true, true) => "lets clients register and sign in",
+    };
+    Finding::pass(CHECK, format!("{issuer} {way}"))
 }
 
 async fn document(client: &Client, url: &str) -> Option<Value> {

@@ -108,10 +108,11 @@ async fn redirect(listener: TcpListener, state: CsrfToken) -> anyhow::Result<Par
 }
 
 fn code_in(mut parameters: Parameters, server: &Server) -> anyhow::Result<AuthorizationCode> {
-    let issuer = printable(&server.issuer);
+    let issuer = printable(server.0.issuer());
+    let names_itself = server.0.flag("authorization_response_iss_parameter_supported");
     // RFC 9207: a code from another provider must not be sent to this one.
     ensure!(
-        parameters.get("iss").map_or(!server.names_itself, |named| *named == server.issuer),
+        parameters.get("iss").map_or(!names_itself, |named| named == server.0.issuer()),
         "the redirect did not come from {issuer}: run this again"
     );
     if let Some(error) = parameters.get("error") {

@@ -54,7 +54,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let scopes = if args.scope.is_empty() { found.usual_scopes() } else { args.scope };
     let provider = Provider {
         token_endpoint: found.server.token_endpoint()?,
-        issuer: found.server.issuer.clone(),
+        issuer: found.server.0.issuer().to_owned(),
         client_id: args.client_id,
         resource: args.resource.unwrap_or(found.resource),
     };

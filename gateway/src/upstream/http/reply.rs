@@ -3,6 +3,7 @@
 use http::header::{self, HeaderName};
 use http::{HeaderValue, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
+use seatgate::util::is_event_stream;
 use seatgate::{Body, Refusal};
 
 use super::pool::ReplyBody;
@@ -42,8 +43,7 @@ pub(super) async fn relay(response: Response<ReplyBody>, target: &Target) -> Res
     head.extensions.clear();
     head.version = http::Version::default();
 
-    let media_type = head.headers.get(header::CONTENT_TYPE);
-    if media_type.is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream")) {
+    if is_event_stream(&head.headers) {
         head.headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
     } else if !status.is_success() {
         let bytes = Limited::new(body, LARGEST_ERROR)

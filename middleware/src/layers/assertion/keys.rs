@@ -7,6 +7,9 @@ use aws_lc_rs::hmac;
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use jsonwebtoken::crypto::{CryptoProvider, aws_lc};
+use jsonwebtoken::{Algorithm, EncodingKey, Header};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::base::digest::sha256;
@@ -18,9 +21,8 @@ const SHORTEST_SECRET: usize = 32;
 /// secret, so replicas that share the secret share the key.
 #[derive(Clone)]
 pub struct AssertionKeys {
-    signer: Arc<Ed25519KeyPair>,
-    /// The JWT header that names the signer, encoded.
-    header: String,
+    signer: Arc<EncodingKey>,
+    header: Arc<Header>,
     published: Vec<Value>,
 }
 
@@ -30,8 +32,14 @@ impl AssertionKeys {
         let signer = derive("secret_file", secret)?;
         let public = jwk(&signer);
         let header =
-            URL_SAFE_NO_PAD.encode(json!({"alg": "EdDSA", "kid": public["kid"], "typ": "JWT"}).to_string());
-        Ok(Self { signer: Arc::new(signer), header, published: vec![public] })
+            Header { kid: public["kid"].as_str().map(str::to_owned), ..Header::new(Algorithm::EdDSA) };
+        let document = signer.to_pkcs8().map_err(|error| unusable("secret_file", error))?;
+        // With two backends compiled in, it would choose none, and panic.
+        if CryptoProvider::try_get_default().is_none() {
+            let _ = aws_lc::DEFAULT_PROVIDER.install_default();
+        }
+        let signer = Arc::new(EncodingKey::from_ed_der(document.as_ref()));
+        Ok(Self { signer, header: Arc::new(header), published: vec![public] })
     }
 
     /// Also publishes the key of `secret`, without signing with it: the next one before a rotation, and the
@@ -49,10 +57,8 @@ impl AssertionKeys {
         json!({"keys": self.published}).to_string()
     }
 
-    pub(super) fn sign(&self, claims: &[u8]) -> Option<String> {
-        let signed = format!("{}.{}", self.header, URL_SAFE_NO_PAD.encode(claims));
-        let signature = self.signer.try_sign(signed.as_bytes()).ok()?;
-        Some(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature)))
+    pub(super) fn sign(&self, claims: &impl Serialize) -> Option<String> {
+        jsonwebtoken::encode(&self.header, claims, &self.signer).ok()
     }
 }
 
@@ -70,8 +76,11 @@ fn derive(setting: &'static str, secret: &[u8]) -> Result<Ed25519KeyPair, Config
         return Err(ConfigError::new(setting, message));
     }
     let seed = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), b"seatgate assertion key 1");
-    Ed25519KeyPair::from_seed_unchecked(seed.as_ref())
-        .map_err(|error| ConfigError::new(setting, format!("no key can be made of the secret: {error}")))
+    Ed25519KeyPair::from_seed_unchecked(seed.as_ref()).map_err(|error| unusable(setting, error))
+}
+
+fn unusable(setting: &'static str, error: impl fmt::Display) -> ConfigError {
+    ConfigError::new(setting, format!("no key can be made of the secret: {error}"))
 }
 
 /// Its id is its RFC 7638 thumbprint.

@@ -97,7 +97,7 @@ impl AssertionLayer {
         }
         let claims =
             Claims { iss: &self.issuer, aud: &self.audience, iat: now, exp: now + self.lifetime, caller };
-        let mut header = HeaderValue::try_from(self.keys.sign(&serde_json::to_vec(&claims).ok()?)?).ok()?;
+        let mut header = HeaderValue::try_from(self.keys.sign(&claims)?).ok()?;
         header.set_sensitive(true);
         let fresh = now..now + self.lifetime / 2;
         self.signed
@@ -121,7 +121,7 @@ impl Stage for AssertionLayer {
     const NAME: &'static str = "assertion";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        let identity = call.identity()?;
+        let identity = call.verified_identity()?;
         if identity.is_anonymous() {
             call.request.headers_mut().remove(HEADER);
         } else {

@@ -59,7 +59,7 @@ impl Stage for AuthenticateLayer {
     const NAME: &'static str = "authenticate";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        let token = Token::from_headers(call.request.headers())?;
+        let token = Arc::new(Token::from_headers(call.request.headers())?);
         let identity = self.0.authenticator.authenticate(&token, &mut call.identity).await?;
         tracing::trace!(
             user = identity.user_id(),
@@ -67,6 +67,7 @@ impl Stage for AuthenticateLayer {
             issuer = identity.issuer(),
             "admitted"
         );
+        call.token = Some(Arc::clone(&token));
         watch::serve(Arc::clone(&self.0), token, identity, call, next).await
     }
 }

@@ -1,17 +1,17 @@
 //! The CORS headers for an origin that has already been allowed.
 
 use std::convert::Infallible;
-use std::future::ready;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use http::header::{ACCESS_CONTROL_REQUEST_HEADERS, ORIGIN, RETRY_AFTER, VARY, WWW_AUTHENTICATE};
-use http::{HeaderMap, HeaderName, Method, Request, Response};
-use tower::{Layer, ServiceExt, service_fn};
+use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderName, Method, Response, StatusCode};
+use tower::{Layer, Service, service_fn};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::base::body::Body;
+use crate::mcp::refusal::Refusal;
+use crate::stage::{Call, Next};
 
 static CORS: LazyLock<CorsLayer> = LazyLock::new(|| {
     let ours = ["mcp-session-id", "mcp-protocol-version", "x-seatgate-reason", "x-request-id"];
@@ -25,28 +25,22 @@ static CORS: LazyLock<CorsLayer> = LazyLock::new(|| {
         .max_age(Duration::from_secs(600))
 });
 
-pub(super) struct CorsHeaders(HeaderMap);
-
-impl CorsHeaders {
-    /// Asks tower-http about a copy of the request's head, so that callers without an `Origin` pay nothing.
-    pub fn new(request: &Request<Body>) -> Self {
-        let mut head = Request::new(());
-        *head.method_mut() = request.method().clone();
-        for name in [ORIGIN, ACCESS_CONTROL_REQUEST_HEADERS] {
-            head.headers_mut().extend(request.headers().get(&name).map(|value| (name, value.clone())));
+/// Runs the rest of the stack inside tower-http's layer, which answers a preflight by itself.
+pub(super) async fn serve(call: &mut Call, next: Next<'_>) -> Response<Body> {
+    let (request, is_preflight) = (std::mem::take(&mut call.request), call.method == Method::OPTIONS);
+    let mut once = Some((call, next));
+    let rest = service_fn(move |request| {
+        let once = once.take();
+        async move {
+            let Some((call, next)) = once else { return Ok(Refusal::Misconfigured.into_reply(None)) };
+            call.request = request;
+            let outcome = next.run(call).await;
+            Ok::<_, Infallible>(call.respond(outcome))
         }
-        let nothing = service_fn(|_| ready(Ok::<_, Infallible>(Response::new(()))));
-        let answer = CORS.layer(nothing).oneshot(head).now_or_never().and_then(Result::ok);
-        Self(answer.unwrap_or_default().into_parts().0.headers)
+    });
+    let Ok(mut response) = CORS.layer(rest).call(request).await;
+    if is_preflight {
+        *response.status_mut() = StatusCode::NO_CONTENT;
     }
-
-    pub fn apply(&self, response: &mut HeaderMap) {
-        for (name, value) in &self.0 {
-            if name == VARY {
-                response.append(name, value.clone());
-            } else {
-                response.insert(name, value.clone());
-            }
-        }
-    }
+    response
 }

@@ -4,7 +4,7 @@ mod cors;
 
 use http::header::{HOST, ORIGIN};
 use http::uri::Authority;
-use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http::{HeaderValue, Request};
 use url::Url;
 
 use crate::base::body::Body;
@@ -94,18 +94,8 @@ impl Stage for OriginLayer {
         let origin = only(call.request.headers(), &ORIGIN).map_err(|Repeated| Refusal::ForbiddenOrigin)?;
         let Some(origin) = origin else { return next.run(call).await };
         self.check_origin(origin)?;
-
-        let grant = cors::CorsHeaders::new(&call.request);
-        let mut response = if call.method == Method::OPTIONS {
-            let mut preflight = Response::default();
-            *preflight.status_mut() = StatusCode::NO_CONTENT;
-            preflight
-        } else {
-            let outcome = next.run(call).await;
-            call.respond(outcome)
-        };
-        grant.apply(response.headers_mut());
-        Ok(response)
+        // Boxed, so that callers without an `Origin` do not carry its state.
+        Ok(Box::pin(cors::serve(call, next)).await)
     }
 }
 

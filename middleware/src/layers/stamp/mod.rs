@@ -88,7 +88,7 @@ impl Check for StampLayer {
     const NAME: &'static str = "stamp";
 
     fn check(&self, call: &mut Call) -> CheckResult {
-        let identity = call.identity()?.clone();
+        let identity = call.verified_identity()?.clone();
         let forwarded = self.proxies.resolve(&call.request, self.site.as_ref());
         scrub::scrub(call.request.headers_mut());
         self.stamp(&identity, call.request.headers_mut())?;

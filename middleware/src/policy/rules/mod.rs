@@ -75,7 +75,8 @@ impl Rules {
                     let expected = || format!("no deny rule to apply, but {name} does{}", failure(outcome));
                     report(&expected, "change the call, or narrow that rule");
                     explain_unknown(caller, [named]);
-                    return Ok(Decision::deny().by(Arc::clone(name)));
+                    let cause = format!("a deny rule applies{}", failure(outcome));
+                    return Ok(Decision::deny().by(Arc::clone(name)).because(cause));
                 }
             }
         }
@@ -101,8 +102,16 @@ impl Rules {
         if let Some((_, Named { name, rule })) = nearest {
             let expected = || format!("the scopes {:?}, which rule {name} asks for", rule.scopes);
             report(&expected, "get an OAuth token with them, or change that rule");
-            return Ok(Decision::needs_scopes(&rule.scopes).by(Arc::clone(name)));
+            return Ok(Decision::needs_scopes(&rule.scopes)
+                .by(Arc::clone(name))
+                .because("the token lacks a scope"));
         }
+        let cause = match unmet {
+            Some((name, outcome)) => {
+                format!("the condition of rule {name} does not hold{}", failure(outcome))
+            }
+            None => "no allow rule is for this caller and call".to_owned(),
+        };
         match unmet {
             Some((name, outcome)) => {
                 let expected = || format!("the condition of rule {name} to hold{}", failure(outcome));
@@ -111,7 +120,7 @@ impl Rules {
             None => report(&|| "an allow rule for this caller and call".into(), "add one, or widen one"),
         }
         explain_unknown(caller, self.allow.iter().filter(|named| named.rule.covers(&subject)));
-        Ok(Decision::deny())
+        Ok(Decision::deny().because(cause))
     }
 }
 

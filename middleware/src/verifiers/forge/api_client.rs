@@ -53,6 +53,7 @@ impl<A: Api> ApiClient<A> {
         let display_name = name.filter(|name| !name.is_empty()).unwrap_or_else(|| username.clone());
         let login = if self.forge.options.numeric_ids { &user_id } else { &username };
         Ok(Principal::new(&base_url, format!("{base_url}#{id}"), login)
+            .into_static()
             .ignoring_case()
             .with_display_name(&display_name)
             .with_provider(ProviderAccount {

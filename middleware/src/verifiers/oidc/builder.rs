@@ -7,7 +7,7 @@ use std::time::Duration;
 use url::Url;
 
 use super::claims::ClaimRules;
-use super::discovery::{DiscoveryToken, Locator, OPENID, well_known};
+use super::discovery::{DiscoveryToken, Locator};
 use super::introspect::Introspection;
 use super::issuer::{Issuer, KeySource, no_usable_key};
 use super::keys::KeySet;
@@ -20,6 +20,7 @@ use crate::identity::audience::Audiences;
 use crate::identity::unknown::Fact;
 use crate::outbound::ProviderSettings;
 use crate::outbound::client::Client;
+use crate::outbound::discovery::{OPENID, well_known};
 use crate::outbound::lookup::CachedLookup;
 
 const USUAL_TTL: Duration = Duration::from_secs(30);

@@ -2,11 +2,11 @@
 
 use serde_json::{Map, Value};
 
-use super::discovery::{Document, well_known};
 use super::introspect::{Introspection, is_about_the_token};
 use super::issuer::{Issuer, no_usable_key};
 use crate::base::status::Finding;
 use crate::outbound::client::Outage;
+use crate::outbound::discovery::{ServerMetadata, well_known};
 
 /// No provider has issued this.
 const PROBE: &str = "seatgate-doctor-probe";
@@ -27,7 +27,7 @@ pub async fn run(issuer: &Issuer, introspection: Option<&Introspection>, checks_
     findings
 }
 
-async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<Document> {
+async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<ServerMetadata> {
     let (locator, client) = (&issuer.locator, &issuer.client);
     // An issuer whose keys were handed over may be out of reach on purpose.
     if !issuer.fetches() {
@@ -35,16 +35,16 @@ async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<Docum
     }
     if !issuer.discovers {
         let keys_url = issuer.keys_url(None).ok().flatten()?;
-        findings.extend(locator.find(client, &[keys_url]).await.ok().and_then(|reply| reply.clock()));
+        findings.extend(locator.get(client, &keys_url).await.ok().and_then(|reply| reply.clock()));
         return None;
     }
-    let reply = locator.find(client, &locator.documents).await;
-    let clock = reply.as_ref().ok().and_then(|reply| reply.clock());
-    let found = reply.and_then(|reply| Ok((locator.document(&reply)?, reply.url)));
+    let found = locator.find(client).await;
+    let clock = found.as_ref().ok().and_then(|(_, reply)| reply.clock());
+    let found = found.and_then(|(document, reply)| Ok((locator.check(document)?, reply.url)));
     let document = match found {
         Ok((document, url)) => {
             findings
-                .push(Finding::pass("discovery", format!("{url} names the issuer {:?}", document.issuer)));
+                .push(Finding::pass("discovery", format!("{url} names the issuer {:?}", document.issuer())));
             findings.push(login(issuer, &document, &url));
             Some(document)
         }
@@ -58,10 +58,10 @@ async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<Docum
 }
 
 /// What an MCP client needs of the document, which it looks for under the issuer's own URL.
-fn login(issuer: &Issuer, document: &Document, found_at: &url::Url) -> Finding {
-    let has_pkce = document.code_challenge_methods_supported.iter().flatten().any(|method| method == "S256");
+fn login(issuer: &Issuer, document: &ServerMetadata, found_at: &url::Url) -> Finding {
+    let has_pkce = document.lists("code_challenge_methods_supported", "S256") == Some(true);
     let is_public = issuer.locator.issuer.parse().is_ok_and(|url| well_known(&url).contains(found_at));
-    if document.authorization_endpoint.is_none() {
+    if document.text("authorization_endpoint").is_none() {
         Finding::pass("login", "the issuer has no interactive login, so clients must bring a token")
     } else if !has_pkce {
         let detail = "the issuer does not advertise PKCE with S256, so MCP clients refuse to sign in";
@@ -74,7 +74,7 @@ fn login(issuer: &Issuer, document: &Document, found_at: &url::Url) -> Finding {
     }
 }
 
-async fn keys(issuer: &Issuer, document: Option<&Document>) -> Result<Finding, Outage> {
+async fn keys(issuer: &Issuer, document: Option<&ServerMetadata>) -> Result<Finding, Outage> {
     let keys = match issuer.keys_url(document)? {
         Some(url) => issuer.locator.keys(&issuer.client, &url).await?.into(),
         None => issuer.keys.load_full(),
@@ -88,7 +88,7 @@ async fn keys(issuer: &Issuer, document: Option<&Document>) -> Result<Finding, O
 async fn introspect(
     issuer: &Issuer,
     introspection: &Introspection,
-    document: Option<&Document>,
+    document: Option<&ServerMetadata>,
 ) -> Result<Finding, Outage> {
     let reply = introspection.send(issuer, document, PROBE).await?;
     if !is_about_the_token(&reply) && reply.json::<Map<String, Value>>()?.get("active") == Some(&true.into())

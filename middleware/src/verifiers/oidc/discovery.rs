@@ -2,19 +2,17 @@
 
 use std::path::PathBuf;
 
+use http::Method;
 use http::header::ACCEPT;
-use http::{Method, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
-use serde::Deserialize;
 use tokio::io::AsyncReadExt;
 use url::Url;
 
 use super::ClientAuth;
 use super::keys::{Jwks, KeySet};
 use crate::outbound::client::{Client, Outage, Reply};
+use crate::outbound::discovery::ServerMetadata;
 
-pub const OPENID: &str = "/.well-known/openid-configuration";
-const OAUTH: &str = "/.well-known/oauth-authorization-server";
 const LONGEST_BEARER: u64 = 64 * 1024;
 
 /// What is configured about where an issuer is.
@@ -34,45 +32,22 @@ pub enum DiscoveryToken {
     File(PathBuf),
 }
 
-#[derive(Deserialize)]
-pub struct Document {
-    pub issuer: String,
-    #[serde(default)]
-    pub claims_supported: serde_json::Value,
-    pub jwks_uri: Option<String>,
-    pub introspection_endpoint: Option<String>,
-    pub authorization_endpoint: Option<String>,
-    pub code_challenge_methods_supported: Option<Vec<String>>,
-    introspection_endpoint_auth_methods_supported: Option<Vec<String>>,
-    token_endpoint_auth_methods_supported: Option<Vec<String>>,
-}
-
 impl Locator {
     /// Whether `name` is the issuer, or could turn out to be.
     pub fn may_be(&self, name: &str) -> bool {
         name == self.issuer || (self.adopt_issuer && self.differs_by_slash(name))
     }
 
-    /// The first reply that is not a 404.
-    pub async fn find(&self, client: &Client, places: &[Url]) -> Result<Reply, Outage> {
-        let mut missing = None;
-        for url in places {
-            let reply = self.get(client, url).await?;
-            if reply.status != StatusCode::NOT_FOUND {
-                return Ok(reply);
-            }
-            missing.get_or_insert(reply.outage().cause);
-        }
-        let cause = missing.unwrap_or_else(|| "the issuer is not a URL that may be called".to_owned());
-        Err(Outage::new(cause, "check `issuer`, or set discovery_url or jwks_url"))
+    pub async fn find(&self, client: &Client) -> Result<(ServerMetadata, Reply), Outage> {
+        ServerMetadata::find(&self.documents, |url| self.get(client, url)).await
     }
 
-    pub fn document(&self, reply: &Reply) -> Result<Document, Outage> {
-        let document: Document = reply.json()?;
-        if self.may_be(&document.issuer) {
+    /// `document`, if it is this issuer's.
+    pub fn check(&self, document: ServerMetadata) -> Result<ServerMetadata, Outage> {
+        if self.may_be(document.issuer()) {
             return Ok(document);
         }
-        let theirs: String = document.issuer.chars().take(200).collect();
+        let theirs: String = document.issuer().chars().take(200).collect();
         let cause = format!("the provider calls itself {theirs:?}, not {:?}", self.issuer);
         Err(if self.differs_by_slash(&theirs) {
             Outage::new(format!("{cause}: the final slash differs"), format!("set issuer = {theirs:?}"))
@@ -93,14 +68,15 @@ impl Locator {
     }
 
     pub async fn keys(&self, client: &Client, url: &Url) -> Result<KeySet, Outage> {
-        Ok(KeySet::new(&self.get(client, url).await?.json::<Jwks>()?))
+        let reply = self.get(client, url).await?;
+        Ok(KeySet::new(&reply.json::<Jwks>().map_err(|outage| reply.explain_denial(outage))?))
     }
 
     fn differs_by_slash(&self, name: &str) -> bool {
         name.strip_suffix('/') == Some(&self.issuer) || self.issuer.strip_suffix('/') == Some(name)
     }
 
-    async fn get(&self, client: &Client, url: &Url) -> Result<Reply, Outage> {
+    pub async fn get(&self, client: &Client, url: &Url) -> Result<Reply, Outage> {
         let bearer = match &self.bearer {
             Some(bearer) => Some(bearer.read().await?),
             None => None,
@@ -110,26 +86,20 @@ impl Locator {
             let request = request.header(ACCEPT, "application/json, application/jwk-set+json");
             bearer.iter().fold(request, |request, bearer| request.bearer_auth(bearer.expose_secret()))
         });
-        let reply = reply.await?;
-        if matches!(reply.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
-            let fix = "give the gateway a token that may read it in bearer_file, or the keys in jwks_file";
-            return Err(Outage { fix: fix.into(), ..reply.outage() });
-        }
-        Ok(reply)
+        reply.await
     }
 }
 
-impl Document {
-    /// Basic is the default of RFC 8414.
-    pub fn client_auth(&self) -> ClientAuth {
-        let methods = self.introspection_endpoint_auth_methods_supported.as_ref();
-        let methods = methods.or(self.token_endpoint_auth_methods_supported.as_ref());
-        let offers = |name: &str| methods.into_iter().flatten().any(|method| method == name);
-        if offers("client_secret_post") && !offers("client_secret_basic") {
-            ClientAuth::Form
-        } else {
-            ClientAuth::Basic
-        }
+/// How the client authenticates for introspection. Basic is the default of RFC 8414.
+pub fn client_auth(document: &ServerMetadata) -> ClientAuth {
+    let offers = |method| {
+        let own = document.lists("introspection_endpoint_auth_methods_supported", method);
+        own.or_else(|| document.lists("token_endpoint_auth_methods_supported", method)) == Some(true)
+    };
+    if offers("client_secret_post") && !offers("client_secret_basic") {
+        ClientAuth::Form
+    } else {
+        ClientAuth::Basic
     }
 }
 
@@ -151,19 +121,4 @@ impl DiscoveryToken {
         })?;
         Ok(text.trim_start_matches('\u{feff}').trim().into())
     }
-}
-
-/// Where OpenID Connect and RFC 8414 put the document of `issuer`.
-pub fn well_known(issuer: &Url) -> Vec<Url> {
-    let path = issuer.path().trim_end_matches('/');
-    let at = |path: String| {
-        let mut url = issuer.clone();
-        url.set_path(&path);
-        url
-    };
-    let mut places = vec![at(format!("{path}{OPENID}")), at(format!("{OAUTH}{path}"))];
-    if !path.is_empty() {
-        places.extend([at(format!("{OPENID}{path}")), at(format!("{path}{OAUTH}"))]);
-    }
-    places
 }

@@ -11,11 +11,12 @@ use url::form_urlencoded::byte_serialize;
 
 use super::ClientAuth;
 use super::claims::ClaimRules;
-use super::discovery::Document;
+use super::discovery::client_auth;
 use super::issuer::Issuer;
 use crate::identity::principal::Principal;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{Outage, Reply};
+use crate::outbound::discovery::ServerMetadata;
 use crate::outbound::lookup::{CachedLookup, Failure};
 use crate::verifiers::remote::invalid;
 
@@ -59,10 +60,10 @@ impl Introspection {
     pub async fn send(
         &self,
         issuer: &Issuer,
-        document: Option<&Document>,
+        document: Option<&ServerMetadata>,
         token: &str,
     ) -> Result<Reply, Outage> {
-        let url = match (&self.url, document.and_then(|document| document.introspection_endpoint.as_ref())) {
+        let url = match (&self.url, document.and_then(|document| document.text("introspection_endpoint"))) {
             (Some(url), _) => url.clone(),
             (None, Some(text)) => issuer.locator.endpoint(&issuer.client, "introspection_endpoint", text)?,
             (None, None) => {
@@ -70,7 +71,7 @@ impl Introspection {
                 return Err(Outage::new("the discovery document has no introspection_endpoint", fix));
             }
         };
-        let auth = self.auth.or(document.map(Document::client_auth)).unwrap_or(ClientAuth::Basic);
+        let auth = self.auth.or(document.map(client_auth)).unwrap_or(ClientAuth::Basic);
         let reply = issuer.client.call(Method::POST, &url, |mut request| {
             let mut form = vec![("token", token), ("token_type_hint", "access_token")];
             match (self.secret.as_ref().map(ExposeSecret::expose_secret), auth) {

@@ -10,13 +10,14 @@ use tracing::Instrument;
 use tracing::instrument::WithSubscriber;
 use url::Url;
 
-use super::discovery::{Document, Locator};
+use super::discovery::Locator;
 use super::keys::KeySet;
 use super::well_known::IssuerUrl;
 use crate::identity::principal::Principal;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::cache::ValueCache;
 use crate::outbound::client::{Client, Outage};
+use crate::outbound::discovery::ServerMetadata;
 use crate::outbound::queue::{RejectionLimiter, left};
 
 /// The longest that a signature check is trusted without another.
@@ -34,7 +35,7 @@ pub struct Issuer {
     pub client: Arc<Client>,
     pub key_source: KeySource,
     pub discovers: bool,
-    pub document: ArcSwapOption<Document>,
+    pub document: ArcSwapOption<ServerMetadata>,
     pub keys: ArcSwap<KeySet>,
     /// Tokens that these keys signed.
     pub cache: ValueCache<Principal>,
@@ -82,7 +83,7 @@ impl Issuer {
 
     /// The issuer as its tokens spell it.
     pub fn name(&self) -> String {
-        self.document.load().as_ref().map_or(&self.locator.issuer, |document| &document.issuer).clone()
+        self.document.load().as_ref().map_or(&*self.locator.issuer, |document| document.issuer()).to_owned()
     }
 
     /// Until discovery has settled the spelling, any that could be adopted will do.
@@ -90,17 +91,13 @@ impl Issuer {
         self.document
             .load()
             .as_ref()
-            .map_or_else(|| self.locator.may_be(name), |document| document.issuer == name)
+            .map_or_else(|| self.locator.may_be(name), |document| document.issuer() == name)
     }
 
     /// Whether its access tokens can have a `preferred_username`, if that is known.
     pub fn sends_usernames(&self) -> Option<bool> {
-        self.address.sends_usernames().or_else(|| {
-            let document = self.document.load();
-            let claims =
-                document.as_ref()?.claims_supported.as_array().filter(|claims| !claims.is_empty())?;
-            Some(claims.iter().any(|claim| claim == "preferred_username"))
-        })
+        let announced = || self.document.load().as_ref()?.lists("claims_supported", "preferred_username");
+        self.address.sends_usernames().or_else(announced)
     }
 
     pub fn fetches(&self) -> bool {
@@ -169,13 +166,13 @@ impl Issuer {
     }
 
     /// `None` if there are no keys to fetch, or no document yet to say where.
-    pub fn keys_url(&self, document: Option<&Document>) -> Result<Option<Url>, Outage> {
-        match (&self.key_source, document) {
+    pub fn keys_url(&self, document: Option<&ServerMetadata>) -> Result<Option<Url>, Outage> {
+        match (&self.key_source, document.map(|document| document.text("jwks_uri"))) {
             (KeySource::Url(url), _) => Ok(Some(url.clone())),
-            (KeySource::Discovered, Some(Document { jwks_uri: Some(uri), .. })) => {
+            (KeySource::Discovered, Some(Some(uri))) => {
                 self.locator.endpoint(&self.client, "jwks_uri", uri).map(Some)
             }
-            (KeySource::Discovered, Some(_)) => {
+            (KeySource::Discovered, Some(None)) => {
                 let fix = r#"set jwks_url or jwks_file, or validate = "introspect""#;
                 Err(Outage::new("the discovery document has no jwks_uri", fix))
             }
@@ -194,8 +191,8 @@ impl Issuer {
     }
 
     async fn discover(&self) -> Result<(), Outage> {
-        let reply = self.locator.find(&self.client, &self.locator.documents).await?;
-        self.document.store(Some(Arc::new(self.locator.document(&reply)?)));
+        let (document, _) = self.locator.find(&self.client).await?;
+        self.document.store(Some(Arc::new(self.locator.check(document)?)));
         Ok(())
     }
 

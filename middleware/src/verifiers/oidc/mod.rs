@@ -180,7 +180,7 @@ impl Verifier for OidcVerifier {
         let introspection = self.0.introspection.as_ref();
         let status = introspection.map_or_else(|| issuer.client.status(), |it| it.lookup.status());
         let discovered =
-            issuer.document.load().as_ref().is_some_and(|it| it.introspection_endpoint.is_some());
+            issuer.document.load().as_ref().is_some_and(|it| it.text("introspection_endpoint").is_some());
         let ready = !issuer.keys.load().is_empty()
             || introspection.is_some_and(|it| discovered || (it.url.is_some() && status.ready));
         issuer.cache.add_counts(Status { ready, ..status })

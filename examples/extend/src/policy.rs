@@ -1,0 +1,27 @@
+//! A policy of one's own, and choosing between two at run time.
+
+use seatgate::{Action, BoxPolicy, ConfigError, Decision, Identity, Policy, Refusal, Rule, Rules, Target};
+
+pub fn choose(read_only: bool) -> Result<BoxPolicy, ConfigError> {
+    Ok(if read_only {
+        BoxPolicy::new(ReadOnly)
+    } else {
+        BoxPolicy::new(Rules::new([Rule::allow(), Rule::deny().tools(["drop_*"])?.named("no-drops")]))
+    })
+}
+
+pub struct ReadOnly;
+
+impl Policy for ReadOnly {
+    async fn decide(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
+        Ok(if self.lists(caller, action.target()) {
+            Decision::allow()
+        } else {
+            Decision::deny().by("read-only").because("only editors may write")
+        })
+    }
+
+    fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
+        target.name().starts_with("get_") || caller.groups().iter().any(|group| group == "editors")
+    }
+}

@@ -1,0 +1,19 @@
+//! A step of one's own, which refuses some callers and tells the handler about the others.
+
+use std::collections::HashMap;
+
+use seatgate::{Refusal, Step, StepRequest};
+
+#[derive(Clone, Copy)]
+pub struct Plan(pub &'static str);
+
+/// The plan that each user pays for.
+pub struct Plans(pub HashMap<&'static str, Plan>);
+
+impl Step for Plans {
+    async fn run(&self, request: StepRequest<'_>) -> Result<(), Refusal> {
+        let plan = self.0.get(request.caller.user_id()).ok_or(Refusal::NotAdmitted)?;
+        request.head.extensions.insert(*plan);
+        Ok(())
+    }
+}

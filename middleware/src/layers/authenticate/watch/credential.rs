@@ -1,0 +1,163 @@
+//! Verifying a token again whenever the verdict could have changed.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::review::Review;
+use super::route_auth::{RouteAuth, RouteState};
+use crate::base::clock;
+use crate::identity::Identity;
+use crate::identity::token::Token;
+use crate::mcp::refusal::Refusal;
+
+/// Most calls are over by then, and are never judged twice.
+const FIRST_RECHECK: Duration = Duration::from_millis(250);
+/// Keeps a source that changes all the time from making its streams spin.
+const SETTLE: Duration = Duration::from_millis(50);
+const RETRY: Duration = Duration::from_secs(1);
+const DEFAULT_FRESHNESS: Duration = Duration::from_secs(30);
+
+/// A caller, and the token that has to stay good for as long as something runs for them.
+pub struct CredentialWatch {
+    auth: Arc<RouteAuth>,
+    token: Arc<Token>,
+    pub(super) identity: Identity,
+    pub(super) listening: bool,
+    first_recheck: Instant,
+    outage_since: Option<Instant>,
+    /// `None` until the response has begun.
+    pub(super) review: Option<Review>,
+}
+
+impl CredentialWatch {
+    /// Who the token's holder is.
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// Resolves, with the cause, when the gate would end a running call of this caller's: at once for a
+    /// revocation, and after its `expiry_grace` for an expiry or an outage.
+    pub async fn ended(mut self) -> &'static str {
+        self.follow().await
+    }
+
+    pub(crate) fn new(auth: Arc<RouteAuth>, token: Arc<Token>, identity: Identity, listening: bool) -> Self {
+        let first_recheck = Instant::now() + FIRST_RECHECK;
+        Self { auth, token, identity, listening, first_recheck, outage_since: None, review: None }
+    }
+
+    pub(super) async fn until_over(&mut self) {
+        sleep_until(self.first_recheck).await;
+        // Boxed, so that the many requests that never get here do not carry its state.
+        let cause = Box::pin(self.follow()).await;
+        tracing::info!(user = ?self.identity.user_id(), cause, "ended an open response");
+    }
+
+    /// Judges the token again whenever the verdict could have changed, and returns why it is over.
+    async fn follow(&mut self) -> &'static str {
+        loop {
+            let auth = Arc::clone(&self.auth);
+            let mut state = auth.state.subscribe();
+            match &*state.borrow_and_update() {
+                RouteState::Replaced(successor) => {
+                    self.auth = Arc::clone(successor);
+                    continue;
+                }
+                RouteState::Removed => return "route-removed",
+                RouteState::Draining if self.listening => return "draining",
+                RouteState::Draining | RouteState::Open => {}
+            }
+            let grace = if self.listening { Duration::ZERO } else { auth.grace };
+            // Neither the state nor the expiry waits for a provider that is slow to answer.
+            tokio::select! {
+                biased;
+                () = expiry(self.identity.clone(), grace) => return Refusal::ExpiredToken.reason(),
+                _ = state.changed() => {}
+                cause = self.withdrawal(&auth, grace) => return cause,
+            }
+        }
+    }
+
+    /// Resolves when `auth` would no longer serve this request, for any reason but expiry.
+    async fn withdrawal(&mut self, auth: &RouteAuth, grace: Duration) -> &'static str {
+        let authenticator = &auth.authenticator;
+        // New rules do not wait for a provider either.
+        if let Err(cause) = self.review(auth).await {
+            return cause;
+        }
+        loop {
+            // Polled before the verdict, so that no change slips in between.
+            let mut changed = pin!(authenticator.changed());
+            let missed = (&mut changed).now_or_never().is_some();
+            let verdict = authenticator.authenticate(&self.token, &mut None).await;
+            if self.identity.principal().is_expired() {
+                // No verdict on an expired token says whether it was also withdrawn.
+                return std::future::pending().await;
+            }
+            let recheck_at = match self.next_recheck(verdict, grace) {
+                Ok(time) => time,
+                Err(cause) => return cause,
+            };
+            if let Err(cause) = self.review(auth).await {
+                return cause;
+            }
+            tokio::select! {
+                () = sleep_until(recheck_at) => {}
+                () = async { if !missed { changed.await; } sleep(SETTLE).await } => {}
+            }
+        }
+    }
+
+    async fn review(&mut self, auth: &RouteAuth) -> Result<(), &'static str> {
+        let Some(review) = &mut self.review else { return Ok(()) };
+        review.check(&auth.policies, &self.identity).await
+    }
+
+    fn next_recheck(
+        &mut self,
+        verdict: Result<Identity, Refusal>,
+        grace: Duration,
+    ) -> Result<Instant, &'static str> {
+        let now = Instant::now();
+        match verdict {
+            Ok(current) if names(&current) != names(&self.identity) => Err("renamed"),
+            Ok(current) => {
+                self.outage_since = None;
+                let fresh_until = current.principal().fresh_until().unwrap_or(now + DEFAULT_FRESHNESS);
+                if current.groups() != self.identity.groups() {
+                    self.identity = current;
+                }
+                Ok(if fresh_until > now { fresh_until } else { now + RETRY })
+            }
+            // A provider can find a token expired before our clock does.
+            Err(
+                lapse @ (Refusal::ProviderUnavailable(_)
+                | Refusal::StoreUnavailable
+                | Refusal::Overloaded
+                | Refusal::ExpiredToken),
+            ) => {
+                let end = *self.outage_since.get_or_insert(now) + grace;
+                if end > now { Ok(end.min(now + RETRY)) } else { Err(lapse.reason()) }
+            }
+            Err(refusal) => Err(refusal.reason()),
+        }
+    }
+}
+
+fn names(identity: &Identity) -> [&str; 3] {
+    [identity.user_id(), identity.issuer(), identity.subject()]
+}
+
+/// Resolves `grace` after the credential expires. It sleeps in steps, since the wall clock can jump.
+async fn expiry(identity: Identity, grace: Duration) {
+    let Some(end) = identity.expires_at().and_then(|time| time.checked_add(grace)) else {
+        return std::future::pending().await;
+    };
+    while let Some(left) = end.duration_since(clock::now()).ok().filter(|left| !left.is_zero()) {
+        sleep(left.min(DEFAULT_FRESHNESS)).await;
+    }
+}

@@ -1,0 +1,47 @@
+//! What judges a route's open responses, and what a reload has done to it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use crate::identity::authenticator::Authenticator;
+use crate::policy::policies::Policies;
+
+/// A route's authenticator and policies, and what has become of it since its streams were opened.
+#[derive(Debug)]
+pub(crate) struct RouteAuth {
+    pub authenticator: Authenticator,
+    pub grace: Duration,
+    pub policies: Policies,
+    pub(super) state: watch::Sender<RouteState>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum RouteState {
+    Open,
+    Draining,
+    Replaced(Arc<RouteAuth>),
+    Removed,
+}
+
+impl RouteAuth {
+    pub fn new(authenticator: Authenticator, grace: Duration, policies: Policies) -> Self {
+        Self { authenticator, grace, policies, state: watch::Sender::new(RouteState::Open) }
+    }
+
+    /// Sets the state. One that is replaced or removed stays so.
+    pub fn set_state(&self, state: RouteState) {
+        self.state.send_if_modified(|current| {
+            let live = matches!(current, RouteState::Open | RouteState::Draining);
+            if live {
+                *current = state;
+            }
+            live
+        });
+    }
+
+    pub fn is_retired(&self) -> bool {
+        matches!(*self.state.borrow(), RouteState::Replaced(_) | RouteState::Removed)
+    }
+}

@@ -1,0 +1,69 @@
+//! Callers, tokens and messages for testing your own [`Policy`], [`Verifier`](crate::Verifier) and handlers.
+//!
+//! Nothing here authenticates. An identity from this module has the [`source`](Identity::source) `testing`, a
+//! [`Gate`](crate::Gate) replaces it, and no layer will stamp or sign it. Enable the feature in
+//! `[dev-dependencies]` only.
+//!
+//! ```
+//! use seatgate::testing;
+//!
+//! let caller = testing::unverified_identity(testing::principal("ada").with_groups(vec!["eng".into()]));
+//! assert_eq!((caller.user_id(), caller.source()), ("ada", "testing"));
+//! ```
+
+use serde_json::{Value, json};
+
+use crate::identity::principal::Principal;
+use crate::identity::token::Token;
+use crate::identity::{Facts, Identity, UNVERIFIED};
+use crate::mcp::limits::Limits;
+use crate::mcp::message::Message;
+use crate::mcp::refusal::Refusal;
+use crate::policy::action::Action;
+use crate::policy::{Decision, Policy};
+
+/// A person with this login, to give groups and scopes to.
+pub fn principal(login: &str) -> Principal {
+    Principal::new("urn:seatgate:testing", login, login)
+}
+
+/// `principal` as a handler or a policy would get them, with no token checked.
+pub fn unverified_identity(principal: Principal) -> Identity {
+    Identity::new(Facts {
+        principal,
+        source: UNVERIFIED,
+        source_name: UNVERIFIED.into(),
+        prefixed: None,
+        mapped: None,
+        node_id: None,
+        implications: None,
+    })
+}
+
+/// `text` as a verifier would get it.
+pub fn token(text: &str) -> Token {
+    Token::new(text)
+}
+
+/// A request, or the refusal that a gate would give it.
+pub fn message(method: &str, params: Value) -> Result<Message, Refusal> {
+    let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
+    Message::parse(request.to_string(), &Limits::default())
+}
+
+/// A `tools/call`.
+pub fn tool_call(name: &str, arguments: Value) -> Result<Message, Refusal> {
+    message("tools/call", json!({"name": name, "arguments": arguments}))
+}
+
+/// What `policy` decides about `message`, asked as a gate asks it. The error is the policy's own.
+pub async fn decide(policy: &impl Policy, caller: &Identity, message: &Message) -> Result<Decision, Refusal> {
+    let mut decisive = Decision::allow();
+    for action in Action::all_of(message)? {
+        decisive = policy.decide(caller, &action).await?;
+        if !decisive.is_allowed() {
+            break;
+        }
+    }
+    Ok(decisive)
+}
