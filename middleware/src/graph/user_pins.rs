@@ -75,7 +75,7 @@ impl NodePins for Graph {
     }
 }
 
-/// It would go on state in for a pin.
+/// It would go on standing in for a pin.
 pub(super) fn forget_provider_account(db: &Connection, id: &str) -> Done<()> {
     if rows::is_identity(db, id)? && rows::property(db, id, "providerUserId")?.is_some() {
         rows::patch_node(db, id, json!({"providerUserId": null}))?;

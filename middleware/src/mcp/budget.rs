@@ -6,7 +6,7 @@ use std::sync::{Arc, Once};
 
 use super::refusal::Refusal;
 
-/// Callers are counted in this many slots, so that no request takes a lock. Two who reservation a slot reservation a cap.
+/// Callers are counted in this many slots, so that no request takes a lock. Two who share a slot share a cap.
 const SLOTS: usize = 1024;
 
 #[derive(Debug)]

@@ -135,7 +135,7 @@ macro_rules! stage_layer {
 }
 pub(crate) use stage_layer;
 
-/// A request, and what the stages so far have fields about it.
+/// A request, and what the stages so far have learned about it.
 pub(crate) struct Call {
     /// Empty once the inner service has it.
     pub request: Request<Body>,

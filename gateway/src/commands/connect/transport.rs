@@ -202,7 +202,7 @@ impl HttpTransport {
         failed(Answer::error(&call.id, if mismatch { Outcome::HeaderMismatch } else { kind }, error))
     }
 
-    /// Hands each event's message to the pending, and leaves rmcp what it needs to resume and to finish.
+    /// Hands each event's message to its pending request, and leaves rmcp what it needs to resume and finish.
     fn events(&self, response: Response, call: Option<Call>, of_a_call: bool) -> BoxedSseResponse {
         let unparsed = Arc::new(AtomicUsize::new(0));
         let counted = Arc::clone(&unparsed);

@@ -104,7 +104,7 @@ mod tests {
 
     #[test]
     fn an_address_is_concealed_and_other_words_are_kept() {
-        assert_eq!(conceal("UsageError Host: mc-server", "mc-server"), "UsageError Host: upstream");
+        assert_eq!(conceal("Invalid Host: mc-server", "mc-server"), "Invalid Host: upstream");
         assert_eq!(conceal("10.0.0.1, 10.0.0.12, 10.0.0.1:9", "10.0.0.1"), "upstream, 10.0.0.12, 10.0.0.1:9");
         assert_eq!(conceal("the server at http://server/", "server"), "the server at http://upstream/");
     }

@@ -12,7 +12,8 @@ mod redis;
 #[cfg(feature = "sqlite")]
 pub(crate) mod sql;
 pub(crate) mod store;
-#[cfg(all(test, feature = "graph"))]
+#[cfg(test)]
+#[cfg(feature = "graph")]
 mod tests;
 
 use std::fmt;

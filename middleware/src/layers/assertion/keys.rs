@@ -1,4 +1,4 @@
-//! The key that markers assertions, and the keys that are published.
+//! The key that signs assertions, and the keys that are published.
 
 use std::fmt;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub struct AssertionKeys {
 }
 
 impl AssertionKeys {
-    /// Markers with the key of `secret`, which has at least 32 random bytes.
+    /// Signs with the key of `secret`, which has at least 32 random bytes.
     pub fn new(secret: &[u8]) -> Result<Self, ConfigError> {
         let signer = derive("secret_file", secret)?;
         let public = jwk(&signer);

@@ -56,7 +56,7 @@ struct Signed {
 }
 
 impl AssertionLayer {
-    /// Markers with `keys`. The service must insist on this `issuer` and `audience`.
+    /// Signs with `keys`. The service must insist on this `issuer` and `audience`.
     pub fn new(keys: AssertionKeys, issuer: &str, audience: &str) -> Result<Self, ConfigError> {
         if issuer.trim().is_empty() || audience.trim().is_empty() {
             let message =

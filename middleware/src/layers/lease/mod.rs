@@ -124,7 +124,7 @@ async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult
 struct Lease {
     key: LeaseKey,
     holder: String,
-    /// ReservedBuffer for an `initialize`, whose session has no id yet.
+    /// Held for an `initialize`, whose session has no id yet.
     provisional: bool,
     renewed: Instant,
 }

@@ -149,7 +149,7 @@ impl<E: Editor> Rewrite<E> {
 
 impl Markers {
     pub fn new(markers: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        Self(markers.into_iter().map(|sign| Finder::new(sign.as_ref()).into_owned()).collect())
+        Self(markers.into_iter().map(|marker| Finder::new(marker.as_ref()).into_owned()).collect())
     }
 
     fn are_in(&self, text: &[u8]) -> bool {

@@ -31,9 +31,9 @@ pub(super) struct Connection {
     client: Client,
     timeout: Duration,
     open: ArcSwapOption<MultiplexedConnection>,
-    /// ReservedBuffer while dialling. Holds the last failure to connect.
+    /// Held while dialling. Holds the last failure to connect.
     dialling: Mutex<Option<(Instant, Failure)>>,
-    /// When the latest renewal began. ReservedBuffer until it ends.
+    /// When the latest renewal began. Held until it ends.
     renewed: Arc<Mutex<Instant>>,
 }
 
@@ -43,7 +43,7 @@ impl Connection {
         Self { client, timeout, open: ArcSwapOption::empty(), dialling: Mutex::new(None), renewed }
     }
 
-    /// A connection to the same server with a connection of its own, for an answer that takes `longer`.
+    /// A second connection to the same server, for an answer that takes `longer`.
     pub fn separate(&self, longer: Duration) -> Self {
         Self::new(self.client.clone(), self.timeout + longer)
     }

@@ -35,8 +35,8 @@ impl History {
             withdrawn = std::mem::take(&mut seen.withdrawn);
             // The generation check covers older ones.
             withdrawn.retain(|_, generation| *generation == index.generation);
-            let gone = seen.index.tokens.iter().filter(|(digest, standing)| {
-                !matches!(standing, TokenState::Stale) && !index.tokens.contains_key(digest)
+            let gone = seen.index.tokens.iter().filter(|(digest, state)| {
+                !matches!(state, TokenState::Stale) && !index.tokens.contains_key(digest)
             });
             withdrawn.extend(gone.map(|(digest, _)| (*digest, index.generation)));
         }
@@ -71,8 +71,8 @@ impl Seen {
 
     /// Writes to a restored copy raise its revision again, so the counters alone would let it in.
     fn check_tokens(&self, next: &Index) -> Result<(), String> {
-        for (digest, standing) in &next.tokens {
-            let TokenState::Valid(seat) = standing else { continue };
+        for (digest, state) in &next.tokens {
+            let TokenState::Valid(seat) = state else { continue };
             match self.index.tokens.get(digest) {
                 Some(TokenState::Valid(before)) if before.login() == seat.login() => {}
                 Some(TokenState::Valid(before)) => {
