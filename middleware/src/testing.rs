@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use crate::identity::principal::Principal;
 use crate::identity::token::Token;
-use crate::identity::{Facts, Identity, UNVERIFIED};
+use crate::identity::{Identity, IdentityInner, UNVERIFIED};
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
@@ -29,7 +29,7 @@ pub fn principal(login: &str) -> Principal {
 
 /// `principal` as a handler or a policy would get them, with no token checked.
 pub fn unverified_identity(principal: Principal) -> Identity {
-    Identity::new(Facts {
+    Identity::new(IdentityInner {
         principal,
         source: UNVERIFIED,
         source_name: UNVERIFIED.into(),

@@ -1,8 +1,8 @@
 //! What `connect`, `login` and `seat config` share.
 
 pub mod endpoint;
-pub mod entry;
 pub mod login;
+pub mod mcp_config;
 pub mod provider;
 
 use aws_lc_rs::digest::{SHA256, digest};

@@ -1,4 +1,4 @@
-//! What surrounds a configuration while it is built: its text, the files it names, and what an earlier
+//! What `assemble` needs beside a configuration: its text, the files it names, and what an earlier
 //! build left to keep.
 
 use std::any::{Any, type_name};
@@ -32,12 +32,12 @@ pub struct Context {
     file: Option<PathBuf>,
     text: String,
     reads: Vec<Read>,
-    kept: HashMap<String, Kept>,
-    inherited: HashMap<String, Kept>,
+    kept: HashMap<String, ReusedValue>,
+    inherited: HashMap<String, ReusedValue>,
 }
 
 #[derive(Clone)]
-struct Kept {
+struct ReusedValue {
     value: Arc<dyn Any + Send + Sync>,
     reads: Vec<Read>,
 }
@@ -193,7 +193,8 @@ impl Context {
         }
         let first = self.reads.len();
         let value = make(self)?;
-        self.kept.insert(key, Kept { value: Arc::new(value.clone()), reads: self.reads[first..].to_vec() });
+        self.kept
+            .insert(key, ReusedValue { value: Arc::new(value.clone()), reads: self.reads[first..].to_vec() });
         Ok(value)
     }
 

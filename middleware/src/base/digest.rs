@@ -17,9 +17,9 @@ pub(crate) fn sha256_half(bytes: impl AsRef<[u8]>) -> u128 {
 
 /// A digest is uniform, so hashing it again would only cost time.
 #[derive(Default)]
-pub(crate) struct Unhashed(u64);
+pub(crate) struct DigestHasher(u64);
 
-impl Hasher for Unhashed {
+impl Hasher for DigestHasher {
     fn write(&mut self, bytes: &[u8]) {
         self.0 = bytes.as_chunks().0.iter().fold(self.0, |sum, word| sum ^ u64::from_ne_bytes(*word));
     }

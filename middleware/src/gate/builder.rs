@@ -13,13 +13,13 @@ use crate::identity::source::Sources;
 use crate::layers::assertion::AssertionLayer;
 use crate::layers::audit::AuditLayer;
 use crate::layers::authenticate::watch::DEFAULT_GRACE;
-use crate::layers::custom::{Step, StepStage};
 use crate::layers::guard::AntiSpoofLayer;
 use crate::layers::lease::SingleSessionLayer;
 #[cfg(feature = "rate-limit")]
 use crate::layers::rate_limit::RateLimitLayer;
 use crate::layers::session::SessionKey;
 use crate::layers::stamp::TrustedProxies;
+use crate::layers::step::{Step, StepStage};
 use crate::layers::tenancy::Tenants;
 use crate::mcp::limits::Limits;
 use crate::policy::Policy;

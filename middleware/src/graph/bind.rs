@@ -6,7 +6,7 @@ use std::time::Duration;
 use moka::sync::Cache;
 use tokio::time::Instant;
 
-use super::provision::{BindState, Claim};
+use super::provision::{BindRequest, BindState};
 use super::{Error, Graph, Tenant};
 use crate::identity::{Identity, stdio};
 use crate::mcp::refusal::Refusal;
@@ -75,7 +75,7 @@ impl BindLayer {
     async fn look_up(&self, tenant: Tenant, may_provision: bool) -> Result<Option<Arc<str>>, Error> {
         let Some(node) = tenant.user_id().map(|user| format!("@{user}")) else { return Ok(None) };
         let (store, id) = (&self.graph.store, Arc::from(node.as_str()));
-        let claim = Claim { tenant, node, may_provision, shared_names: self.shared_names };
+        let claim = BindRequest { tenant, node, may_provision, shared_names: self.shared_names };
         let looking = claim.clone();
         let mut state = store.read(move |db| looking.judge(db)).await?;
         if state == BindState::Unrecorded && !store.is_read_only() {

@@ -29,23 +29,23 @@ pub enum Error {
 
 /// An [`Error`] that `?` can also make from SQLite's, without that conversion being public.
 #[derive(Debug)]
-pub(super) struct Fault(pub Error);
+pub(super) struct InternalError(pub Error);
 
-pub(super) type Done<T> = Result<T, Fault>;
+pub(super) type InternalResult<T> = Result<T, InternalError>;
 
-impl From<Error> for Fault {
+impl From<Error> for InternalError {
     fn from(error: Error) -> Self {
         Self(error)
     }
 }
 
-impl From<Fault> for Error {
-    fn from(Fault(error): Fault) -> Self {
+impl From<InternalError> for Error {
+    fn from(InternalError(error): InternalError) -> Self {
         error
     }
 }
 
-impl From<rusqlite::Error> for Fault {
+impl From<rusqlite::Error> for InternalError {
     fn from(error: rusqlite::Error) -> Self {
         Self(Error::Unavailable(error.to_string()))
     }

@@ -6,10 +6,10 @@ use std::collections::HashSet;
 use rusqlite::{Connection, named_params};
 use serde_json::json;
 
-use super::error::Done;
+use super::error::InternalResult;
 use super::mailbox::{self, VISIBLE, mark};
-use super::target::{self, BROADCAST};
-use super::tenant::Bound;
+use super::recipient::{self, BROADCAST};
+use super::tenant::BoundTenant;
 use super::{Error, Graph, Mail, Page, Paged, Tenant, rules};
 
 const MOST_CONCEPTS: usize = 32;
@@ -53,8 +53,8 @@ impl Graph {
     /// Lists messages without their bodies, the last stored first.
     pub async fn messages(&self, caller: &Tenant, mut query: MailQuery) -> Result<Paged<Mail>, Error> {
         let me = caller.bound()?;
-        let owner = query.owner.as_deref().map_or_else(|| Ok(me.node().to_owned()), target::parse)?;
-        query.from = query.from.as_deref().map(target::parse).transpose()?;
+        let owner = query.owner.as_deref().map_or_else(|| Ok(me.node().to_owned()), recipient::parse)?;
+        query.from = query.from.as_deref().map(recipient::parse).transpose()?;
         if query.concepts.len() > MOST_CONCEPTS {
             return Err(Error::Invalid(format!("too many concepts: filter by at most {MOST_CONCEPTS}")));
         }
@@ -90,9 +90,14 @@ pub(super) fn newest() -> String {
     )
 }
 
-pub(super) fn list(db: &Connection, me: &Bound, owner: &str, query: &MailQuery) -> Done<Paged<Mail>> {
+pub(super) fn list(
+    db: &Connection,
+    me: &BoundTenant,
+    owner: &str,
+    query: &MailQuery,
+) -> InternalResult<Paged<Mail>> {
     let (inbox, outbox) = (query.folder != Folder::Outbox, query.folder != Folder::Inbox);
-    let is_identity = target::shared_label(owner).is_none();
+    let is_identity = recipient::shared_label(owner).is_none();
     let reader = if is_identity { owner } else { me.node() };
     let streams = [
         inbox.then_some(("SENT_TO", owner, None)),
@@ -118,7 +123,7 @@ pub(super) fn list(db: &Connection, me: &Bound, owner: &str, query: &MailQuery) 
     // A note to oneself is on both sides.
     let mut seen = HashSet::new();
     let ids = found.iter().map(|(_, id)| id).filter(|id| seen.insert(*id));
-    let Paged { items: ids, next_offset } = query.page.cut(ids.map(Done::Ok))?;
+    let Paged { items: ids, next_offset } = query.page.cut(ids.map(InternalResult::Ok))?;
     let mut items = Vec::new();
     for id in ids {
         items.extend(mailbox::load(db, me, id, reader)?.map(|mail| Mail { body: None, ..mail }));

@@ -5,10 +5,10 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
-use super::error::{Done, excerpt};
+use super::error::{InternalResult, excerpt};
+use super::recipient::{self, BROADCAST};
 use super::rows::{self, Edge};
-use super::target::{self, BROADCAST};
-use super::tenant::Bound;
+use super::tenant::BoundTenant;
 use super::{Error, Graph, Tenant, rules};
 use crate::base::clock;
 
@@ -96,7 +96,7 @@ impl Graph {
     /// Stores a message from the caller, if the rules allow it. The decision and the write are one
     /// transaction, so nothing gets past a block that has been granted.
     pub async fn send(&self, caller: &Tenant, draft: Draft) -> Result<Mail, Error> {
-        let (me, to, policy) = (caller.bound()?, target::parse(&draft.to)?, self.policy);
+        let (me, to, policy) = (caller.bound()?, recipient::parse(&draft.to)?, self.policy);
         let properties = draft.into_properties()?;
         self.store
             .write(move |db| {
@@ -136,7 +136,12 @@ pub(super) fn mark(name: &str) -> String {
 }
 
 /// The message with the marks of `reader`. It applies no rule.
-pub(super) fn load(db: &Connection, me: &Bound, id: &str, reader: &str) -> Done<Option<Mail>> {
+pub(super) fn load(
+    db: &Connection,
+    me: &BoundTenant,
+    id: &str,
+    reader: &str,
+) -> InternalResult<Option<Mail>> {
     let end =
         |kind| format!("(SELECT target FROM Edges WHERE source = m.id AND type = '{kind}' ORDER BY +rowid)");
     let (from, to, read_at) = (end("SENT_BY"), end("SENT_TO"), mark("readAt"));
@@ -155,8 +160,13 @@ pub(super) fn load(db: &Connection, me: &Bound, id: &str, reader: &str) -> Done<
     Ok(mail.optional()?)
 }
 
-pub(super) fn deliver(db: &Connection, me: &Bound, to: &str, mut properties: Value) -> Done<String> {
-    target::ensure(db, to)?;
+pub(super) fn deliver(
+    db: &Connection,
+    me: &BoundTenant,
+    to: &str,
+    mut properties: Value,
+) -> InternalResult<String> {
+    recipient::ensure(db, to)?;
     let (id, now) = (format!("MESSAGE:{}", Uuid::new_v4()), clock::timestamp());
     for (key, value) in [
         ("name", properties["subject"].clone()),
@@ -176,7 +186,7 @@ pub(super) fn deliver(db: &Connection, me: &Bound, to: &str, mut properties: Val
     Ok(id)
 }
 
-fn readable(db: &Connection, me: &Bound, id: &str) -> Done<Mail> {
+fn readable(db: &Connection, me: &BoundTenant, id: &str) -> InternalResult<Mail> {
     match load(db, me, id, me.node())? {
         Some(mail) if mail.from == me.node() || rules::can_read(db, me.node(), &mail.to)? => Ok(mail),
         _ => {
@@ -186,7 +196,7 @@ fn readable(db: &Connection, me: &Bound, id: &str) -> Done<Mail> {
     }
 }
 
-fn mark_read(db: &Connection, me: &Bound, mail: Mail) -> Done<String> {
+fn mark_read(db: &Connection, me: &BoundTenant, mail: Mail) -> InternalResult<String> {
     let is_broadcast = mail.to == BROADCAST && mail.from != me.node();
     if !is_broadcast && mail.to != me.node() {
         return Err(Error::Unauthorized("only its recipient can mark a message read".into()).into());

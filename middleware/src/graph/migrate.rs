@@ -6,11 +6,11 @@ use std::path::Path;
 
 use rusqlite::{Connection, TransactionBehavior};
 
-use super::error::Done;
+use super::error::InternalResult;
+use super::recipient::{self, BROADCAST};
 use super::rows::{self, Edge};
-use super::schema::{self, Content};
+use super::schema::{self, SchemaState};
 use super::store::transact;
-use super::target::{self, BROADCAST};
 use super::{Error, Scope};
 
 /// Aliases to merge and nodes to purge. It works on a file, and adds nothing of Seatgate's to it.
@@ -26,15 +26,15 @@ pub struct Change(Step);
 
 #[derive(Clone, Debug)]
 enum Step {
-    Rewrite { edge: Stored, source: String, target: String },
-    DropDuplicate(Stored),
-    DropPurged(Stored),
+    Rewrite { edge: EdgeRow, source: String, target: String },
+    DropDuplicate(EdgeRow),
+    DropPurged(EdgeRow),
     Delete(String),
     Skip(String),
 }
 
 #[derive(Clone, Debug)]
-struct Stored {
+struct EdgeRow {
     id: String,
     source: String,
     kind: String,
@@ -88,7 +88,7 @@ impl Migration {
         Ok(self)
     }
 
-    fn changes(&self, db: &Connection) -> Done<Vec<Change>> {
+    fn changes(&self, db: &Connection) -> InternalResult<Vec<Change>> {
         let mut steps = Vec::new();
         // Each node that goes, and the node that gets its edges.
         let mut heirs: BTreeMap<&str, Option<&str>> = BTreeMap::new();
@@ -131,7 +131,7 @@ impl Change {
 
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let line = |edge: &Stored| format!("{} {} {}", edge.source, edge.kind, edge.target);
+        let line = |edge: &EdgeRow| format!("{} {} {}", edge.source, edge.kind, edge.target);
         let text = match &self.0 {
             Step::Rewrite { edge, source, target } => {
                 format!("rewrite edge {} as {source} {} {target}", line(edge), edge.kind)
@@ -147,7 +147,7 @@ impl fmt::Display for Change {
 }
 
 impl Step {
-    fn apply(&self, db: &Connection) -> Done<()> {
+    fn apply(&self, db: &Connection) -> InternalResult<()> {
         match self {
             Self::Rewrite { edge, source, target } => return edge.rewrite(db, source, target),
             Self::DropDuplicate(edge) | Self::DropPurged(edge) => {
@@ -160,8 +160,8 @@ impl Step {
     }
 }
 
-impl Stored {
-    fn rewrite(&self, db: &Connection, source: &str, target: &str) -> Done<()> {
+impl EdgeRow {
+    fn rewrite(&self, db: &Connection, source: &str, target: &str) -> InternalResult<()> {
         let ends =
             "UPDATE Edges SET source = ?2, target = ?3, data = json_set(data, '$.source', ?2, '$.target', ?3)
                     WHERE id = ?1";
@@ -184,25 +184,25 @@ impl Stored {
     }
 }
 
-fn obstacle(db: &Connection, id: &str, heir: Option<&str>) -> Done<Option<String>> {
+fn obstacle(db: &Connection, id: &str, heir: Option<&str>) -> InternalResult<Option<String>> {
     let Some(heir) = heir else {
         return Ok(rows::label(db, id)?.is_none().then(|| "there is no such node".to_owned()));
     };
     Ok(if rows::label(db, heir)?.is_none() {
         Some(format!("the canonical node {heir} is missing, so seed it first"))
-    } else if !rows::is_identity(db, heir)? && target::shared_label(heir).is_none() {
+    } else if !rows::is_identity(db, heir)? && recipient::shared_label(heir).is_none() {
         Some(format!("the canonical node {heir} is not an identity"))
     } else {
         obstacle(db, id, None)?
     })
 }
 
-fn edges_of(db: &Connection, id: &str) -> Done<Vec<Stored>> {
+fn edges_of(db: &Connection, id: &str) -> InternalResult<Vec<EdgeRow>> {
     db.prepare_cached(
         "SELECT id, source, type, target FROM Edges WHERE source = ?1 OR target = ?1 ORDER BY +rowid",
     )?
     .query_and_then([id], |row| {
-        Ok(Stored { id: row.get(0)?, source: row.get(1)?, kind: row.get(2)?, target: row.get(3)? })
+        Ok(EdgeRow { id: row.get(0)?, source: row.get(1)?, kind: row.get(2)?, target: row.get(3)? })
     })?
     .collect()
 }
@@ -211,7 +211,7 @@ fn edges_of(db: &Connection, id: &str) -> Done<Vec<Stored>> {
 fn movable(name: &str) -> Result<String, Error> {
     let name = name.trim();
     // `@@name` is how a leftover node may really be spelled, so it is taken as it is.
-    let id = if name.starts_with("@@") { name.to_owned() } else { target::parse(name)? };
+    let id = if name.starts_with("@@") { name.to_owned() } else { recipient::parse(name)? };
     if id == BROADCAST {
         return Err(Error::Invalid(format!("{BROADCAST} cannot be merged or purged: leave it out")));
     }
@@ -220,10 +220,10 @@ fn movable(name: &str) -> Result<String, Error> {
 
 fn existing(
     path: &Path,
-    connect: fn(&Path) -> Result<(Connection, Content), Error>,
+    connect: fn(&Path) -> Result<(Connection, SchemaState), Error>,
 ) -> Result<Connection, Error> {
     match path.exists().then(|| connect(path)).transpose()? {
-        None | Some((_, Content::Nothing)) => {
+        None | Some((_, SchemaState::Nothing)) => {
             Err(Error::File(format!("there is no identity graph at {}: check the path", path.display())))
         }
         Some((db, _)) => Ok(db),

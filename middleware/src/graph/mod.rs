@@ -31,12 +31,12 @@ mod operator;
 mod page;
 mod permission;
 mod provision;
+mod recipient;
 mod rows;
 mod rules;
 mod schema;
 mod seed;
 mod store;
-mod target;
 mod tenant;
 #[cfg(test)]
 mod tests;
@@ -54,9 +54,9 @@ pub use migrate::{Change, Migration};
 pub use operator::{IdentityNode, Pin};
 pub use page::{Page, Paged};
 pub use permission::{Grant, Scope};
+pub use recipient::normalize_target;
 pub use rules::ReplyPolicy;
 pub use seed::{Seed, Seeded};
-pub use target::normalize_target;
 pub use tenant::Tenant;
 
 use self::bind::Bindings;

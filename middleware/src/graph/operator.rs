@@ -6,11 +6,11 @@ use rusqlite::{Connection, MAIN_DB};
 use serde::Serialize;
 use serde_json::json;
 
-use super::error::Done;
+use super::error::InternalResult;
 use super::rows::{self, IDENTITY};
-use super::schema::{self, Content};
+use super::schema::{self, SchemaState};
 use super::user_pins::forget_provider_account;
-use super::{Error, Grant, Graph, Scope, target};
+use super::{Error, Grant, Graph, Scope, recipient};
 use crate::base::status::Finding;
 
 /// An identity in the graph.
@@ -58,7 +58,7 @@ impl Graph {
     /// the pins that it had. Other processes go on admitting the old account until they restart.
     /// With [`UserPins`](crate::UserPins), call its `unpin`, which frees both and needs no restart.
     pub async fn unpin(&self, login: &str) -> Result<Vec<Pin>, Error> {
-        let id = target::of_login(login)?;
+        let id = recipient::of_login(login)?;
         let removed = self.store.write(move |db| {
             let pins = pins(db, &id)?;
             if pins.is_empty() {
@@ -88,7 +88,7 @@ impl Graph {
     }
 }
 
-pub(super) fn pins(db: &Connection, id: &str) -> Done<Vec<Pin>> {
+pub(super) fn pins(db: &Connection, id: &str) -> InternalResult<Vec<Pin>> {
     // A graph that is open read-only may be Memory Core's alone.
     if !schema::has_table(db, "SeatgatePins")? {
         return Ok(Vec::new());
@@ -98,14 +98,14 @@ pub(super) fn pins(db: &Connection, id: &str) -> Done<Vec<Pin>> {
         .collect()
 }
 
-fn identity_ids(db: &Connection) -> Done<Vec<String>> {
+fn identity_ids(db: &Connection) -> InternalResult<Vec<String>> {
     // `A` follows `@`, so this reads only the ids that begin with one.
     let sql = "SELECT id FROM Nodes WHERE id >= '@' AND id < 'A'
                AND CASE WHEN json_valid(data) THEN data ->> '$.label' END = ? ORDER BY id";
     db.prepare(sql)?.query_and_then([IDENTITY], |row| Ok(row.get(0)?))?.collect()
 }
 
-fn describe(db: &Connection, id: String) -> Done<IdentityNode> {
+fn describe(db: &Connection, id: String) -> InternalResult<IdentityNode> {
     let property = |name| rows::property(db, &id, name);
     let mut held = db.prepare_cached(
         "SELECT source, target, type FROM Edges
@@ -120,12 +120,12 @@ fn describe(db: &Connection, id: String) -> Done<IdentityNode> {
         auto_provisioned: property("autoProvisioned")?.as_deref() == Some("1"),
         auth_source: property("authSource")?,
         pins: pins(db, &id)?,
-        grants: grants.collect::<Done<_>>()?,
+        grants: grants.collect::<InternalResult<_>>()?,
         node_id: id,
     })
 }
 
-fn examine(path: &Path) -> Done<Finding> {
+fn examine(path: &Path) -> InternalResult<Finding> {
     let name = path.display();
     let (db, content) = schema::connect_to_look(path)?;
     let damage: String = db.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
@@ -141,6 +141,6 @@ fn examine(path: &Path) -> Done<Finding> {
         let fix = "let this user write the file and its folder";
         return Ok(Finding::fail("graph", format!("{name} cannot be written"), fix));
     }
-    let count = if content == Content::Nothing { 0 } else { identity_ids(&db)?.len() };
+    let count = if content == SchemaState::Nothing { 0 } else { identity_ids(&db)?.len() };
     Ok(Finding::pass("graph", format!("{name} is sound; identities: {count}")))
 }

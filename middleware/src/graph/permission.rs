@@ -7,9 +7,9 @@ use rusqlite::Connection;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::json;
 
-use super::error::{Done, excerpt};
+use super::error::{InternalResult, excerpt};
 use super::rows::{self, Edge};
-use super::{Error, Graph, Page, Paged, Tenant, target};
+use super::{Error, Graph, Page, Paged, Tenant, recipient};
 
 /// What a grant means for the grantee. As text it is Memory Core's name, such as `CAN_REPLY_TO`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,7 +43,7 @@ pub struct Grant {
 impl Graph {
     /// Gives the identity `to` this scope on the caller. Returns whether that is new.
     pub async fn grant(&self, caller: &Tenant, to: &str, scope: Scope) -> Result<bool, Error> {
-        let (me, grantee) = (caller.bound()?, target::parse(to)?);
+        let (me, grantee) = (caller.bound()?, recipient::parse(to)?);
         self.store
             .write(move |db| {
                 me.require(db)?;
@@ -55,7 +55,7 @@ impl Graph {
 
     /// Takes this scope on the caller away from `to`. Returns whether `to` had it.
     pub async fn revoke(&self, caller: &Tenant, to: &str, scope: Scope) -> Result<bool, Error> {
-        let (me, grantee) = (caller.bound()?, target::parse(to)?);
+        let (me, grantee) = (caller.bound()?, recipient::parse(to)?);
         self.store.write(move |db| revoke(db, scope.edge(&grantee, me.node()))).await
     }
 
@@ -82,7 +82,7 @@ pub(super) const GRANTS: &str = "
     ORDER BY 4 LIMIT ?3";
 
 /// A mistyped name is an error, so that nobody believes a grant to be gone that still stands.
-pub(super) fn revoke(db: &Connection, edge: Edge<'_>) -> Done<bool> {
+pub(super) fn revoke(db: &Connection, edge: Edge<'_>) -> InternalResult<bool> {
     let existed = edge.remove(db)?;
     if !existed {
         rows::require_identity(db, edge.source)?;
@@ -91,7 +91,7 @@ pub(super) fn revoke(db: &Connection, edge: Edge<'_>) -> Done<bool> {
 }
 
 impl Grant {
-    pub(super) fn from_row(row: &rusqlite::Row<'_>) -> Done<Self> {
+    pub(super) fn from_row(row: &rusqlite::Row<'_>) -> InternalResult<Self> {
         Ok(Self { grantee: row.get(0)?, granter: row.get(1)?, scope: row.get::<_, String>(2)?.parse()? })
     }
 }

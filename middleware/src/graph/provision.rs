@@ -3,15 +3,15 @@
 use rusqlite::Connection;
 use serde_json::{Value, json};
 
-use super::error::{Done, Fault};
+use super::error::{InternalError, InternalResult};
 use super::operator::pins;
 use super::rows::{self, IDENTITY, TRUST_TIER};
-use super::{Error, Tenant, target};
+use super::{Error, Tenant, recipient};
 use crate::base::clock;
 
 /// A caller's claim to a node.
 #[derive(Clone)]
-pub(super) struct Claim {
+pub(super) struct BindRequest {
     pub tenant: Tenant,
     pub node: String,
     pub may_provision: bool,
@@ -26,8 +26,8 @@ pub(super) enum BindState {
     Unrecorded,
 }
 
-impl Claim {
-    pub fn judge(&self, db: &Connection) -> Done<BindState> {
+impl BindRequest {
+    pub fn judge(&self, db: &Connection) -> InternalResult<BindState> {
         let exists = match rows::label(db, &self.node)?.as_deref() {
             Some(IDENTITY) => true,
             Some(label) => return Err(self.collision(&format!("a node with the label {label:?}"))),
@@ -41,14 +41,14 @@ impl Claim {
             return Ok(BindState::Unbound);
         }
         // Mail and grants meant for `@@name` would go to `@name`.
-        if target::parse(&self.node)? != self.node {
+        if recipient::parse(&self.node)? != self.node {
             return Err(Error::Invalid("a user id that begins with `@` cannot have a node".into()).into());
         }
         Ok(BindState::Unrecorded)
     }
 
     /// Judges again under the write lock, so that of several processes only the first writes.
-    pub fn record(&self, db: &Connection) -> Done<BindState> {
+    pub fn record(&self, db: &Connection) -> InternalResult<BindState> {
         match self.judge(db)? {
             BindState::Unrecorded => {}
             settled => return Ok(settled),
@@ -65,7 +65,7 @@ impl Claim {
 
     /// Returns whether the caller needs no new pin. On stdio there is no subject, and whoever starts the
     /// process can open the file anyway.
-    fn check_pins(&self, db: &Connection) -> Done<bool> {
+    fn check_pins(&self, db: &Connection) -> InternalResult<bool> {
         let Some(identity) = self.tenant.identity() else { return Ok(true) };
         let pins = pins(db, &self.node)?;
         match pins.iter().find(|pin| pin.issuer == identity.issuer()) {
@@ -78,7 +78,7 @@ impl Claim {
     }
 
     /// A node from Memory Core's own GitLab login has no pin, but it has the account's lasting id.
-    fn is_another_account(&self, db: &Connection) -> Done<bool> {
+    fn is_another_account(&self, db: &Connection) -> InternalResult<bool> {
         let Some(account) = self.tenant.provider() else { return Ok(false) };
         let property = |name| rows::property(db, &self.node, name);
         let is_same_host = |url: String| url.trim_end_matches('/') == account.base_url.trim_end_matches('/');
@@ -86,7 +86,7 @@ impl Claim {
             && property("providerUserId")?.is_some_and(|id| id != account.user_id))
     }
 
-    fn collision(&self, what: &str) -> Fault {
+    fn collision(&self, what: &str) -> InternalError {
         Error::Collision(format!("{:?} is {what}", self.node)).into()
     }
 

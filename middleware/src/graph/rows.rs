@@ -5,30 +5,30 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::Error;
-use super::error::{Done, excerpt};
+use super::error::{InternalResult, excerpt};
 
 pub(super) const IDENTITY: &str = "AgentIdentity";
 /// Memory Core's tier for an account that a trusted party vouches for.
 pub(super) const TRUST_TIER: &str = "internal-authored";
 
 /// The label of the node `id`, which is empty if its JSON has none or is damaged.
-pub(super) fn label(db: &Connection, id: &str) -> Done<Option<String>> {
+pub(super) fn label(db: &Connection, id: &str) -> InternalResult<Option<String>> {
     let sql = "SELECT coalesce(CASE WHEN json_valid(data) THEN CAST(data ->> '$.label' AS TEXT) END, '')
                FROM Nodes WHERE id = ?";
     Ok(db.prepare_cached(sql)?.query_row([id], |row| row.get(0)).optional()?)
 }
 
-pub(super) fn property(db: &Connection, id: &str, name: &str) -> Done<Option<String>> {
+pub(super) fn property(db: &Connection, id: &str, name: &str) -> InternalResult<Option<String>> {
     let sql = "SELECT CAST(data ->> ('$.properties.' || ?2) AS TEXT) FROM Nodes WHERE id = ?1";
     Ok(db.prepare_cached(sql)?.query_row([id, name], |row| row.get(0)).optional()?.flatten())
 }
 
 /// Only an id with an `@` in front can be someone's, whatever the label says.
-pub(super) fn is_identity(db: &Connection, id: &str) -> Done<bool> {
+pub(super) fn is_identity(db: &Connection, id: &str) -> InternalResult<bool> {
     Ok(id.starts_with('@') && label(db, id)?.as_deref() == Some(IDENTITY))
 }
 
-pub(super) fn require_identity(db: &Connection, id: &str) -> Done<()> {
+pub(super) fn require_identity(db: &Connection, id: &str) -> InternalResult<()> {
     if is_identity(db, id)? { Ok(()) } else { Err(Error::UnknownIdentity(excerpt(id)).into()) }
 }
 
@@ -39,7 +39,7 @@ pub(super) fn add_node(
     label: &str,
     owner: Option<&str>,
     mut properties: Value,
-) -> Done<()> {
+) -> InternalResult<()> {
     properties["userId"] = json!(owner);
     let data = json!({"id": id, "label": label, "properties": properties});
     let sql = "INSERT INTO Nodes (id, user_id, data) VALUES (?, ?, ?)";
@@ -48,7 +48,7 @@ pub(super) fn add_node(
 }
 
 /// Merges `properties` into the node's. A null removes one.
-pub(super) fn patch_node(db: &Connection, id: &str, properties: Value) -> Done<()> {
+pub(super) fn patch_node(db: &Connection, id: &str, properties: Value) -> InternalResult<()> {
     let patch = json!({"properties": properties}).to_string();
     db.prepare_cached("UPDATE Nodes SET data = json_patch(data, ?) WHERE id = ?")?.execute([&patch, id])?;
     Ok(())
@@ -63,13 +63,13 @@ pub(super) struct Edge<'a> {
 }
 
 impl Edge<'_> {
-    pub fn exists(self, db: &Connection) -> Done<bool> {
+    pub fn exists(self, db: &Connection) -> InternalResult<bool> {
         let sql = "SELECT 1 FROM Edges WHERE source = ? AND type = ? AND target = ?";
         Ok(db.prepare_cached(sql)?.exists([self.source, self.kind, self.target])?)
     }
 
     /// Returns whether the edge is new.
-    pub fn add(self, db: &Connection, owner: Option<&str>, mut properties: Value) -> Done<bool> {
+    pub fn add(self, db: &Connection, owner: Option<&str>, mut properties: Value) -> InternalResult<bool> {
         if self.exists(db)? {
             return Ok(false);
         }
@@ -84,7 +84,7 @@ impl Edge<'_> {
     }
 
     /// Returns whether there was one.
-    pub fn remove(self, db: &Connection) -> Done<bool> {
+    pub fn remove(self, db: &Connection) -> InternalResult<bool> {
         let sql = "DELETE FROM Edges WHERE source = ? AND type = ? AND target = ?";
         Ok(db.prepare_cached(sql)?.execute([self.source, self.kind, self.target])? > 0)
     }

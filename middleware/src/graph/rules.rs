@@ -4,8 +4,8 @@ use std::str::FromStr;
 
 use rusqlite::Connection;
 
-use super::error::{Done, excerpt};
-use super::target::{self, BROADCAST};
+use super::error::{InternalResult, excerpt};
+use super::recipient::{self, BROADCAST};
 use super::{Error, Graph, Scope, Tenant, rows};
 
 const POLICY_VARIABLE: &str = "NEO_MAILBOX_DEFAULT_REPLY_POLICY";
@@ -49,20 +49,20 @@ impl FromStr for ReplyPolicy {
 impl Graph {
     /// Succeeds if the caller may send a message to `to` now. [`send`](Self::send) makes the same decision.
     pub async fn check_send(&self, caller: &Tenant, to: &str) -> Result<(), Error> {
-        let (me, to, policy) = (caller.bound()?, target::parse(to)?, self.policy);
+        let (me, to, policy) = (caller.bound()?, recipient::parse(to)?, self.policy);
         self.store.read(move |db| may_send(db, me.node(), &to, policy)).await
     }
 
     /// Succeeds if the caller may read the inbox of `owner` now. [`messages`](Self::messages) makes the same
     /// decision.
     pub async fn check_read(&self, caller: &Tenant, owner: &str) -> Result<(), Error> {
-        let (me, owner) = (caller.bound()?, target::parse(owner)?);
+        let (me, owner) = (caller.bound()?, recipient::parse(owner)?);
         self.store.read(move |db| may_read(db, me.node(), &owner)).await
     }
 }
 
-pub(super) fn may_send(db: &Connection, sender: &str, to: &str, policy: ReplyPolicy) -> Done<()> {
-    if to == sender || target::shared_label(to).is_some() {
+pub(super) fn may_send(db: &Connection, sender: &str, to: &str, policy: ReplyPolicy) -> InternalResult<()> {
+    if to == sender || recipient::shared_label(to).is_some() {
         return Ok(());
     }
     rows::require_identity(db, to)?;
@@ -79,19 +79,19 @@ pub(super) fn may_send(db: &Connection, sender: &str, to: &str, policy: ReplyPol
     Err(Error::Unauthorized(format!("{to} takes no messages from {sender}: {fix}")).into())
 }
 
-pub(super) fn may_read(db: &Connection, reader: &str, owner: &str) -> Done<()> {
+pub(super) fn may_read(db: &Connection, reader: &str, owner: &str) -> InternalResult<()> {
     if can_read(db, reader, owner)? {
         return Ok(());
     }
     Err(Error::Unauthorized(format!("no {} permission for {owner}", Scope::CanReadInboxOf)).into())
 }
 
-pub(super) fn can_read(db: &Connection, reader: &str, owner: &str) -> Done<bool> {
+pub(super) fn can_read(db: &Connection, reader: &str, owner: &str) -> InternalResult<bool> {
     Ok(owner == reader || owner == BROADCAST || Scope::CanReadInboxOf.edge(reader, owner).exists(db)?)
 }
 
 /// Walks the reader's inbox and not the author's outbox, so that its time tells nothing about the author.
-fn has_reached(db: &Connection, author: &str, reader: &str) -> Done<bool> {
+fn has_reached(db: &Connection, author: &str, reader: &str) -> InternalResult<bool> {
     let mut message = db.prepare_cached(
         "SELECT 1 FROM Edges received CROSS JOIN Edges sent ON sent.source = received.source
          WHERE received.target = ? AND received.type = 'SENT_TO' AND sent.type = 'SENT_BY' AND sent.target = ?

@@ -8,14 +8,14 @@ use std::time::Duration;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior};
 
 use super::Error;
-use super::error::Done;
+use super::error::InternalResult;
 
 const VERSION: i64 = 1;
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a file that may be used holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Content {
+pub(super) enum SchemaState {
     Nothing,
     /// A graph without Seatgate's table and indexes.
     MemoryCore,
@@ -23,12 +23,12 @@ pub(super) enum Content {
 }
 
 /// Connects to a file that exists, and examines it without changing it.
-pub(super) fn connect(path: &Path) -> Result<(Connection, Content), Error> {
+pub(super) fn connect(path: &Path) -> Result<(Connection, SchemaState), Error> {
     connect_with(path, OpenFlags::SQLITE_OPEN_READ_WRITE)
 }
 
 /// The same, for a connection that cannot write.
-pub(super) fn connect_to_look(path: &Path) -> Result<(Connection, Content), Error> {
+pub(super) fn connect_to_look(path: &Path) -> Result<(Connection, SchemaState), Error> {
     // A read-only connection leaves behind the write-ahead log that it makes, and a writable one folds a
     // log that it finds into the file. Each is used where it leaves no trace.
     let mut log = path.as_os_str().to_owned();
@@ -50,13 +50,13 @@ pub(super) fn create(path: &Path) -> Result<Connection, Error> {
         Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {}
         switched => switched.map_err(|error| unusable(path, error))?,
     }
-    if content != Content::Complete {
+    if content != SchemaState::Complete {
         install(&mut db).map_err(|error| unusable(path, error))?;
     }
     Ok(db)
 }
 
-pub(super) fn empty_in_memory() -> Done<Connection> {
+pub(super) fn empty_in_memory() -> InternalResult<Connection> {
     let mut db = Connection::open_in_memory()?;
     install(&mut db)?;
     Ok(db)
@@ -66,7 +66,7 @@ pub(super) fn has_table(db: &Connection, name: &str) -> rusqlite::Result<bool> {
     db.prepare_cached("SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = ?")?.exists([name])
 }
 
-fn connect_with(path: &Path, flags: OpenFlags) -> Result<(Connection, Content), Error> {
+fn connect_with(path: &Path, flags: OpenFlags) -> Result<(Connection, SchemaState), Error> {
     // SQLite gives names such as `:memory:` and `file:x` a meaning, but not as part of an absolute path.
     let absolute = std::path::absolute(path).map_err(|error| unusable(path, error))?;
     let attempt = || {
@@ -84,9 +84,9 @@ fn connect_with(path: &Path, flags: OpenFlags) -> Result<(Connection, Content), 
     verdict.map_err(|why| Error::File(format!("{} {why}", path.display())))
 }
 
-fn examine(db: &Connection) -> rusqlite::Result<Result<Content, String>> {
+fn examine(db: &Connection) -> rusqlite::Result<Result<SchemaState, String>> {
     if !db.prepare("SELECT 1 FROM sqlite_schema")?.exists([])? {
-        return Ok(Ok(Content::Nothing));
+        return Ok(Ok(SchemaState::Nothing));
     }
     let has_columns = |table: &str, wanted: &[&str]| {
         let mut column = db.prepare("SELECT 1 FROM pragma_table_info(?) WHERE name = ?")?;
@@ -94,12 +94,12 @@ fn examine(db: &Connection) -> rusqlite::Result<Result<Content, String>> {
             .iter()
             .try_fold(true, |all, name| Ok::<_, rusqlite::Error>(all && column.exists([table, name])?))
     };
-    let mut content = Content::MemoryCore;
+    let mut content = SchemaState::MemoryCore;
     if has_columns("SchemaVersion", &["id", "version"])? {
         for part in ["graph", "seatgate"] {
             let sql = "SELECT CAST(version AS INTEGER) FROM SchemaVersion WHERE id = ?";
             match db.query_row(sql, [part], |row| row.get::<_, i64>(0)).optional()? {
-                Some(VERSION) if part == "seatgate" => content = Content::Complete,
+                Some(VERSION) if part == "seatgate" => content = SchemaState::Complete,
                 Some(VERSION) | None => {}
                 Some(version) => {
                     return Ok(Err(format!(

@@ -6,11 +6,11 @@ use rusqlite::{Connection, TransactionBehavior};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use super::error::Done;
+use super::error::InternalResult;
+use super::recipient::{self, BROADCAST};
 use super::rows::{self, IDENTITY, TRUST_TIER};
-use super::schema::{self, Content};
+use super::schema::{self, SchemaState};
 use super::store::transact;
-use super::target::{self, BROADCAST};
 use super::{Error, Grant, permission};
 use crate::base::clock;
 
@@ -64,7 +64,7 @@ impl Seed {
     pub fn apply(&self, path: impl AsRef<Path>) -> Result<Seeded, Error> {
         let path = path.as_ref();
         let mut db = match path.exists().then(|| schema::connect(path)).transpose()? {
-            None | Some((_, Content::Nothing)) => {
+            None | Some((_, SchemaState::Nothing)) => {
                 // A rehearsal, since a file that another process may have opened cannot be taken back.
                 self.write(&schema::empty_in_memory()?)?;
                 schema::create(path)?
@@ -74,7 +74,7 @@ impl Seed {
         Ok(transact(&mut db, TransactionBehavior::Immediate, |db| self.write(db))?)
     }
 
-    fn write(&self, db: &Connection) -> Done<Seeded> {
+    fn write(&self, db: &Connection) -> InternalResult<Seeded> {
         let mut report = Seeded::default();
         let mut listed = std::collections::HashSet::new();
         for entry in &self.identity {
@@ -93,7 +93,7 @@ impl Seed {
                 return Err(Error::Invalid(message).into());
             }
             rows::require_identity(db, &grant.grantee)?;
-            target::ensure(db, &grant.granter)?;
+            recipient::ensure(db, &grant.granter)?;
             if grant.scope.edge(&grant.grantee, &grant.granter).add(db, None, json!({}))? {
                 report.granted.push(grant);
             }
@@ -111,7 +111,7 @@ impl Seed {
 
 impl Entry {
     /// Returns whether it wrote the node.
-    fn apply(&self, db: &Connection) -> Done<bool> {
+    fn apply(&self, db: &Connection) -> InternalResult<bool> {
         let id = &self.id;
         match rows::label(db, id)?.as_deref() {
             None => {
@@ -146,7 +146,7 @@ impl Entry {
 }
 
 fn normalized(grant: &Grant) -> Result<Grant, Error> {
-    let (grantee, granter) = (target::parse(&grant.grantee)?, target::parse(&grant.granter)?);
+    let (grantee, granter) = (recipient::parse(&grant.grantee)?, recipient::parse(&grant.granter)?);
     if granter == BROADCAST {
         return Err(Error::Invalid(format!("everyone reads and sends to {BROADCAST}: name another granter")));
     }
@@ -154,5 +154,5 @@ fn normalized(grant: &Grant) -> Result<Grant, Error> {
 }
 
 fn node_of_login<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    target::of_login(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    recipient::of_login(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }

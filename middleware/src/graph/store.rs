@@ -9,8 +9,8 @@ use rusqlite::{Connection, TransactionBehavior};
 use tokio::sync::Mutex;
 
 use super::Error;
-use super::error::Done;
-use super::schema::{self, Content};
+use super::error::InternalResult;
+use super::schema::{self, SchemaState};
 
 const READERS: usize = 4;
 /// How long a call waits for a connection, before any wait for another process.
@@ -34,7 +34,7 @@ impl Store {
     pub fn open_read_only(path: &Path) -> Result<Self, Error> {
         let is_missing = path.try_exists().is_ok_and(|exists| !exists);
         let db = match (!is_missing).then(|| schema::connect_to_look(path)).transpose()? {
-            None | Some((_, Content::Nothing)) => schema::empty_in_memory()?,
+            None | Some((_, SchemaState::Nothing)) => schema::empty_in_memory()?,
             Some((db, _)) => db,
         };
         Ok(Self { readers: vec![share(db)], writer: None })
@@ -47,7 +47,7 @@ impl Store {
     /// Runs `work` on one snapshot.
     pub async fn read<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Connection) -> Done<T> + Send + 'static,
+        work: impl FnOnce(&Connection) -> InternalResult<T> + Send + 'static,
     ) -> Result<T, Error> {
         run(&self.readers, TransactionBehavior::Deferred, work).await
     }
@@ -55,7 +55,7 @@ impl Store {
     /// Runs `work` all or nothing. It holds the write lock from the start, so what it checks stays true.
     pub async fn write<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Connection) -> Done<T> + Send + 'static,
+        work: impl FnOnce(&Connection) -> InternalResult<T> + Send + 'static,
     ) -> Result<T, Error> {
         if self.is_read_only() {
             return Err(Error::Unavailable("it was opened read-only".into()));
@@ -67,8 +67,8 @@ impl Store {
 pub(super) fn transact<T>(
     db: &mut Connection,
     behavior: TransactionBehavior,
-    work: impl FnOnce(&Connection) -> Done<T>,
-) -> Done<T> {
+    work: impl FnOnce(&Connection) -> InternalResult<T>,
+) -> InternalResult<T> {
     let transaction = db.transaction_with_behavior(behavior)?;
     let value = work(&transaction)?;
     transaction.commit()?;
@@ -79,7 +79,7 @@ pub(super) fn transact<T>(
 async fn run<T: Send + 'static>(
     pool: &[Shared],
     behavior: TransactionBehavior,
-    work: impl FnOnce(&Connection) -> Done<T> + Send + 'static,
+    work: impl FnOnce(&Connection) -> InternalResult<T> + Send + 'static,
 ) -> Result<T, Error> {
     let first_free = select_all(pool.iter().map(|db| Box::pin(Arc::clone(db).lock_owned())));
     let mut db = tokio::time::timeout(LONGEST_QUEUE, first_free)

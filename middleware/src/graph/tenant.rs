@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rusqlite::Connection;
 
-use super::error::Done;
+use super::error::InternalResult;
 use super::{Error, rows};
 use crate::identity::principal::ProviderAccount;
 use crate::identity::{Identity, stdio};
@@ -14,48 +14,48 @@ use crate::identity::{Identity, stdio};
 /// It comes from a request's [`Identity`], or from [`BindLayer::bind_stdio`](super::BindLayer::bind_stdio),
 /// and from nowhere else. A function that takes one cannot be told by an argument who is calling.
 #[derive(Clone, Debug)]
-pub struct Tenant(Origin);
+pub struct Tenant(Transport);
 
 #[derive(Clone, Debug)]
-enum Origin {
+enum Transport {
     Http(Identity),
     Stdio(Arc<stdio::Caller>, Option<Arc<str>>),
 }
 
 /// A tenant with a node, whose id is `@<user id>`.
-pub(super) struct Bound(String);
+pub(super) struct BoundTenant(String);
 
 impl Tenant {
     /// The id to tag every write with and to filter every read by. `None` is single-tenant mode, in which
     /// nothing is tagged or filtered. It arises only for an unresolved caller on stdio.
     pub fn user_id(&self) -> Option<&str> {
         match &self.0 {
-            Origin::Http(identity) => Some(identity.user_id()),
-            Origin::Stdio(caller, _) => caller.user_id(),
+            Transport::Http(identity) => Some(identity.user_id()),
+            Transport::Stdio(caller, _) => caller.user_id(),
         }
     }
 
     /// A name to show to people. Decide nothing by it.
     pub fn display_name(&self) -> Option<&str> {
         match &self.0 {
-            Origin::Http(identity) => Some(identity.display_name()),
-            Origin::Stdio(caller, _) => caller.display_name(),
+            Transport::Http(identity) => Some(identity.display_name()),
+            Transport::Stdio(caller, _) => caller.display_name(),
         }
     }
 
     /// The caller's `@node`. Without one, the mailbox and permissions answer [`Error::Unbound`].
     pub fn node_id(&self) -> Option<&str> {
         match &self.0 {
-            Origin::Http(identity) => identity.node_id(),
-            Origin::Stdio(_, node) => node.as_deref(),
+            Transport::Http(identity) => identity.node_id(),
+            Transport::Stdio(_, node) => node.as_deref(),
         }
     }
 
     /// See [`Identity::source`] and [`stdio::Caller::source`].
     pub fn source(&self) -> &'static str {
         match &self.0 {
-            Origin::Http(identity) => identity.source(),
-            Origin::Stdio(caller, _) => caller.source(),
+            Transport::Http(identity) => identity.source(),
+            Transport::Stdio(caller, _) => caller.source(),
         }
     }
 
@@ -65,28 +65,28 @@ impl Tenant {
     }
 
     pub(super) fn on_stdio(caller: stdio::Caller, node: Option<Arc<str>>) -> Self {
-        Self(Origin::Stdio(Arc::new(caller), node))
+        Self(Transport::Stdio(Arc::new(caller), node))
     }
 
     pub(super) fn identity(&self) -> Option<&Identity> {
         match &self.0 {
-            Origin::Http(identity) => Some(identity),
-            Origin::Stdio(..) => None,
+            Transport::Http(identity) => Some(identity),
+            Transport::Stdio(..) => None,
         }
     }
 
-    pub(super) fn bound(&self) -> Result<Bound, Error> {
-        self.node_id().map(|node| Bound(node.to_owned())).ok_or(Error::Unbound)
+    pub(super) fn bound(&self) -> Result<BoundTenant, Error> {
+        self.node_id().map(|node| BoundTenant(node.to_owned())).ok_or(Error::Unbound)
     }
 }
 
 impl From<Identity> for Tenant {
     fn from(identity: Identity) -> Self {
-        Self(Origin::Http(identity))
+        Self(Transport::Http(identity))
     }
 }
 
-impl Bound {
+impl BoundTenant {
     pub fn node(&self) -> &str {
         &self.0
     }
@@ -96,7 +96,7 @@ impl Bound {
     }
 
     /// Before a write: a migration may have deleted the node since the caller was bound to it.
-    pub fn require(&self, db: &Connection) -> Done<()> {
+    pub fn require(&self, db: &Connection) -> InternalResult<()> {
         if rows::is_identity(db, self.node())? { Ok(()) } else { Err(Error::Unbound.into()) }
     }
 }

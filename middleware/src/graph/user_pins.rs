@@ -6,7 +6,7 @@ use futures_util::{FutureExt, TryFutureExt};
 use rusqlite::{Connection, Params};
 use serde_json::json;
 
-use super::error::Done;
+use super::error::InternalResult;
 use super::{Error, Graph, rows, schema};
 use crate::identity::pins::store::{NodePins, PinError, Store, StoreFuture, Swap};
 use crate::identity::pins::{Holder, UserPins, sql};
@@ -76,14 +76,14 @@ impl NodePins for Graph {
 }
 
 /// It would go on standing in for a pin.
-pub(super) fn forget_provider_account(db: &Connection, id: &str) -> Done<()> {
+pub(super) fn forget_provider_account(db: &Connection, id: &str) -> InternalResult<()> {
     if rows::is_identity(db, id)? && rows::property(db, id, "providerUserId")?.is_some() {
         rows::patch_node(db, id, json!({"providerUserId": null}))?;
     }
     Ok(())
 }
 
-fn select(db: &Connection, condition: &str, values: impl Params) -> Done<Vec<Holder>> {
+fn select(db: &Connection, condition: &str, values: impl Params) -> InternalResult<Vec<Holder>> {
     if !schema::has_table(db, "SeatgatePins")? {
         return Ok(Vec::new());
     }
@@ -97,7 +97,7 @@ fn select(db: &Connection, condition: &str, values: impl Params) -> Done<Vec<Hol
 }
 
 /// A node from Memory Core's own GitLab login has no pin, but it has the account's lasting id.
-fn provider_account(db: &Connection, id: &str, claimant: Holder) -> Done<Option<Holder>> {
+fn provider_account(db: &Connection, id: &str, claimant: Holder) -> InternalResult<Option<Holder>> {
     let Some((base, _)) = claimant.subject.rsplit_once('#').filter(|(base, _)| *base == claimant.issuer)
     else {
         return Ok(None);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 use super::principal::{Principal, ProviderAccount};
-use super::unknown::{Fact, Unknown};
+use super::unknown::{ClaimKind, Unknown};
 use crate::mcp::refusal::Refusal;
 
 /// Claims that a stranger's token for the same audience has too.
@@ -110,7 +110,7 @@ impl Admission for Allowlist {
         if self.admits(principal) {
             return Ok(());
         }
-        for (fact, list) in [(Fact::Groups, &self.groups), (Fact::Client, &self.clients)] {
+        for (fact, list) in [(ClaimKind::Groups, &self.groups), (ClaimKind::Client, &self.clients)] {
             if let Some(Unknown { cause, fix, .. }) = principal.unknown(fact).filter(|_| !list.is_empty()) {
                 tracing::debug!(received = &**cause, fix = &**fix, "the allowlist needs what is not known");
             }
@@ -138,23 +138,23 @@ impl Admission for Allowlist {
 
 /// Before a source's own admission, where `deny_users` names someone of that source: a caller whose login
 /// is unknown could be that person.
-pub(super) struct KnownLogin(pub Option<Arc<dyn AnyAdmission>>);
+pub(super) struct RequireLogin(pub Option<Arc<dyn DynAdmission>>);
 
-impl Admission for KnownLogin {
+impl Admission for RequireLogin {
     async fn admit(&self, principal: &Principal) -> Result<(), Refusal> {
-        if let Some(Unknown { cause, fix, .. }) = principal.unknown(Fact::Login) {
+        if let Some(Unknown { cause, fix, .. }) = principal.unknown(ClaimKind::Login) {
             let expected = "a user id that deny_users can be checked against";
             tracing::warn!(expected, received = &**cause, fix = &**fix, "a caller could be a denied user");
             return Err(Refusal::NotAdmitted);
         }
         match &self.0 {
-            Some(admission) => AnyAdmission::admit(&**admission, principal).await,
+            Some(admission) => DynAdmission::admit(&**admission, principal).await,
             None => Ok(()),
         }
     }
 
     fn lists_by_name(&self, principal: &Principal) -> bool {
-        self.0.as_ref().is_some_and(|admission| AnyAdmission::lists_by_name(&**admission, principal))
+        self.0.as_ref().is_some_and(|admission| DynAdmission::lists_by_name(&**admission, principal))
     }
 }
 
@@ -190,13 +190,13 @@ pub(crate) fn bare_name(name: &str) -> &str {
 }
 
 /// [`Admission`] as a trait object.
-pub(super) trait AnyAdmission: Send + Sync {
+pub(super) trait DynAdmission: Send + Sync {
     fn admit<'a>(&'a self, principal: &'a Principal) -> BoxFuture<'a, Result<(), Refusal>>;
     fn says_who_may_enter(&self) -> bool;
     fn lists_by_name(&self, principal: &Principal) -> bool;
 }
 
-impl<A: Admission> AnyAdmission for A {
+impl<A: Admission> DynAdmission for A {
     fn admit<'a>(&'a self, principal: &'a Principal) -> BoxFuture<'a, Result<(), Refusal>> {
         Box::pin(Admission::admit(self, principal))
     }

@@ -6,14 +6,14 @@ use futures_util::FutureExt;
 use futures_util::future::select_all;
 
 use super::audience::AudienceCheck;
-use super::names::{Names, Profile, is_among};
-use super::pins::{Claim, Record, UserPins};
+use super::names::{NamingRules, Profile, is_among};
+use super::pins::{PinRequest, Record, UserPins};
 use super::principal::Principal;
 use super::source::{Source, Sources};
 use super::token::{Shape, Token};
-use super::unknown::{Fact, Unknown};
+use super::unknown::{ClaimKind, Unknown};
 use super::verifier::Verdict;
-use super::{Facts, Identity};
+use super::{Identity, IdentityInner};
 use crate::base::error::ConfigError;
 use crate::base::scopes::Implications;
 use crate::base::trace::step;
@@ -27,7 +27,7 @@ pub(crate) struct Authenticator {
     /// The token prefixes of the sources that this route does not accept.
     foreign: Vec<String>,
     denied: Vec<String>,
-    names: Names,
+    names: NamingRules,
     pins: Option<UserPins>,
     shared_names: bool,
     pub audience: Option<AudienceCheck>,
@@ -45,7 +45,7 @@ impl Authenticator {
             foreign: others.flat_map(|source| source.reserved.clone()).collect(),
             sources: accepted,
             denied: sources.denied.clone(),
-            names: Names { prefixes: prefixes.collect(), profile: None },
+            names: NamingRules { prefixes: prefixes.collect(), profile: None },
             pins: sources.pins.clone(),
             shared_names: sources.shared_names,
             audience: None,
@@ -133,9 +133,9 @@ impl Authenticator {
         Ok(Some(caller.pinned(name, mapped, names)))
     }
 
-    fn claim<'a>(&self, caller: &'a Identity) -> Claim<'a> {
+    fn claim<'a>(&self, caller: &'a Identity) -> PinRequest<'a> {
         let (issuer, subject, name) = (caller.issuer(), caller.subject(), caller.name());
-        Claim { issuer, subject, name, shared_names: self.shared_names }
+        PinRequest { issuer, subject, name, shared_names: self.shared_names }
     }
 
     fn denies(&self, caller: &Identity) -> bool {
@@ -210,7 +210,7 @@ impl Authenticator {
         let prefixed =
             (!source.prefix.is_empty() && !login.is_empty()).then(|| [&source.prefix, login].concat());
         let mapped = self.names.assign(&source.prefix, prefixed.as_deref().unwrap_or(login))?;
-        Ok(Identity::new(Facts {
+        Ok(Identity::new(IdentityInner {
             principal,
             source: source.verifier.kind(),
             source_name: Arc::clone(&source.name),
@@ -224,7 +224,7 @@ impl Authenticator {
 
 /// Pins follow the subject, so a person's token without one would be a new account with a clean record.
 fn require_subject(principal: &Principal) -> Result<(), Refusal> {
-    match principal.unknown(Fact::Subject) {
+    match principal.unknown(ClaimKind::Subject) {
         Some(Unknown { cause, fix, .. }) if !principal.subject().starts_with("client_id:") => {
             tracing::warn!(received = &**cause, fix = &**fix, "a token has no subject");
             Err(Refusal::InvalidToken("it lacks the claim that holds its subject".into()))

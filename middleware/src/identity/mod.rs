@@ -29,13 +29,13 @@ pub(crate) const UNVERIFIED: &str = "testing";
 /// It is in the extensions of every request that passed a credential layer, except for a local bearer
 /// token that has no user.
 #[derive(Clone, Debug)]
-pub struct Identity(Arc<Facts>, Aliases);
+pub struct Identity(Arc<IdentityInner>, Aliases);
 
 /// The other names that the account has had, if any. They count for denials alone.
 type Aliases = Option<Arc<[String]>>;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Facts {
+pub(crate) struct IdentityInner {
     pub principal: Principal,
     pub source: &'static str,
     pub source_name: Arc<str>,
@@ -147,13 +147,16 @@ impl Identity {
         self.principal().client_known()
     }
 
-    pub(crate) fn new(facts: Facts) -> Self {
+    pub(crate) fn new(facts: IdentityInner) -> Self {
         Self(Arc::new(facts), None)
     }
 
     /// The same caller under the name that is pinned to them.
     pub(crate) fn pinned(&self, name: String, mapped: Option<String>, aliases: Vec<String>) -> Self {
-        Self(Arc::new(Facts { prefixed: Some(name), mapped, ..Facts::clone(&self.0) }), Some(aliases.into()))
+        Self(
+            Arc::new(IdentityInner { prefixed: Some(name), mapped, ..IdentityInner::clone(&self.0) }),
+            Some(aliases.into()),
+        )
     }
 
     pub(crate) fn aliases(&self) -> &[String] {

@@ -61,13 +61,13 @@ impl Profile {
 
 /// The naming rules of one route.
 #[derive(Clone, Debug)]
-pub(super) struct Names {
+pub(super) struct NamingRules {
     /// The prefix of every source that has one.
     pub prefixes: Vec<String>,
     pub profile: Option<Profile>,
 }
 
-impl Names {
+impl NamingRules {
     /// The same as [`assign`](Self::assign) for a pinned name. A pin from the graph may be mapped already.
     pub fn assign_pinned(&self, prefix: &str, name: &str) -> Result<Option<String>, Refusal> {
         if self.profile == Some(Profile::MemoryCore) && looks_mapped(name) {
@@ -187,7 +187,7 @@ mod tests {
 
     #[test]
     fn an_id_inside_another_sources_prefix_is_refused() {
-        let names = Names { prefixes: vec!["gl.".into()], profile: None };
+        let names = NamingRules { prefixes: vec!["gl.".into()], profile: None };
         assert_eq!(names.assign("", "gl.bob"), Err(Refusal::UnusableIdentity));
         assert_eq!(names.assign("", "GL.bob"), Err(Refusal::UnusableIdentity));
         assert_eq!(names.assign("gl.", "gl.bob"), Ok(None));
@@ -196,7 +196,7 @@ mod tests {
 
     #[test]
     fn only_a_profile_needs_a_user() {
-        let names = |profile| Names { prefixes: Vec::new(), profile };
+        let names = |profile| NamingRules { prefixes: Vec::new(), profile };
         assert_eq!(names(None).assign("", ""), Ok(None));
         assert_eq!(names(Some(Profile::MemoryCore)).assign("", ""), Err(Refusal::UnusableIdentity));
         assert_eq!(names(Some(Profile::MemoryCore)).assign("", "alice"), Ok(None));

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
-use super::unknown::{Fact, Text, Unknown};
+use super::unknown::{ClaimKind, Text, Unknown};
 
 /// A proven subject, not yet admitted or named. Cheap to clone, so verifiers cache it.
 ///
@@ -109,22 +109,22 @@ impl Principal {
     /// Says that the holder may have more groups than those given, so that every deny rule on a group
     /// applies. `cause` and `fix` are logged for the operator when that decides a call.
     pub fn with_unknown_groups(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
-        self.with_unknown(Unknown::new(Fact::Groups, cause, fix))
+        self.with_unknown(Unknown::new(ClaimKind::Groups, cause, fix))
     }
 
     /// The same for scopes.
     pub fn with_unknown_scopes(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
-        self.with_unknown(Unknown::new(Fact::Scopes, cause, fix))
+        self.with_unknown(Unknown::new(ClaimKind::Scopes, cause, fix))
     }
 
     /// The same for the OAuth client.
     pub fn with_unknown_client(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
-        self.with_unknown(Unknown::new(Fact::Client, cause, fix))
+        self.with_unknown(Unknown::new(ClaimKind::Client, cause, fix))
     }
 
     /// Says that the holder's other tokens may give another login, so that every denial of a user applies.
     pub fn with_unknown_login(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
-        self.with_unknown(Unknown::new(Fact::Login, cause, fix))
+        self.with_unknown(Unknown::new(ClaimKind::Login, cause, fix))
     }
 
     /// From `time` on, the token is refused whatever the verifier says.
@@ -174,24 +174,24 @@ impl Principal {
 
     /// Whether [`groups`](Self::groups) are all that the holder has.
     pub fn groups_known(&self) -> bool {
-        self.unknown(Fact::Groups).is_none()
+        self.unknown(ClaimKind::Groups).is_none()
     }
 
     /// Whether [`scopes`](Self::scopes) are all that the token has.
     pub fn scopes_known(&self) -> bool {
-        self.unknown(Fact::Scopes).is_none()
+        self.unknown(ClaimKind::Scopes).is_none()
     }
 
     /// Whether a [`client`](Self::client) of `None` means that the token belongs to none.
     pub fn client_known(&self) -> bool {
-        self.unknown(Fact::Client).is_none()
+        self.unknown(ClaimKind::Client).is_none()
     }
 
     pub(crate) fn with_unknown(self, unknown: Unknown) -> Self {
         self.with(|claims| push(&mut claims.unknown, unknown))
     }
 
-    pub(crate) fn unknown(&self, fact: Fact) -> Option<&Unknown> {
+    pub(crate) fn unknown(&self, fact: ClaimKind) -> Option<&Unknown> {
         self.0.unknown.iter().find(|unknown| unknown.fact == fact)
     }
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use futures_util::future::{join_all, select_all};
 
-use super::admission::{Admission, AnyAdmission, KnownLogin, bare_name, may_have_prefix};
+use super::admission::{Admission, DynAdmission, RequireLogin, bare_name, may_have_prefix};
 use super::names::begins_with;
 use super::pins::UserPins;
 use super::principal::Principal;
-use super::verifier::{AnyVerifier, Verifier};
+use super::verifier::{DynVerifier, Verifier};
 use crate::base::error::ConfigError;
 use crate::base::status::{Finding, Status};
 
@@ -17,10 +17,10 @@ use crate::base::status::{Finding, Status};
 #[derive(Clone)]
 pub struct Source {
     pub(super) name: Arc<str>,
-    pub(super) verifier: Arc<dyn AnyVerifier>,
+    pub(super) verifier: Arc<dyn DynVerifier>,
     /// For other tokens of the same people.
-    others: Vec<Arc<dyn AnyVerifier>>,
-    pub(super) admission: Option<Arc<dyn AnyAdmission>>,
+    others: Vec<Arc<dyn DynVerifier>>,
+    pub(super) admission: Option<Arc<dyn DynAdmission>>,
     pub(super) prefix: String,
     pub(super) reserved: Vec<String>,
 }
@@ -83,10 +83,10 @@ impl Source {
     /// Whether the operator has chosen this caller's name: a seat's, the local user's, or a listed one.
     pub(super) fn names_outright(&self, principal: &Principal) -> bool {
         matches!(self.verifier.kind(), "seat-token" | "local-bearer")
-            || self.admission.as_ref().is_some_and(|it| AnyAdmission::lists_by_name(&**it, principal))
+            || self.admission.as_ref().is_some_and(|it| DynAdmission::lists_by_name(&**it, principal))
     }
 
-    pub(super) fn verifiers(&self) -> impl DoubleEndedIterator<Item = &Arc<dyn AnyVerifier>> {
+    pub(super) fn verifiers(&self) -> impl DoubleEndedIterator<Item = &Arc<dyn DynVerifier>> {
         std::iter::once(&self.verifier).chain(&self.others)
     }
 
@@ -162,7 +162,7 @@ impl Sources {
         for (at, source) in self.all.iter().enumerate() {
             self.all[..at].iter().try_for_each(|earlier| self.check_apart(earlier, source))?;
             let says_who =
-                source.admission.as_ref().is_some_and(|it| AnyAdmission::says_who_may_enter(&**it));
+                source.admission.as_ref().is_some_and(|it| DynAdmission::says_who_may_enter(&**it));
             if source.verifiers().any(|verifier| verifier.is_public()) && !says_who {
                 let fix = "say who may enter in allow_users, allow_groups or require_claims, or set allow_anyone = true";
                 let message = format!("anyone can get a token for the source {:?}: {fix}", source.name);
@@ -196,7 +196,7 @@ impl Sources {
                 .any(|other| other.prefix.len() > source.prefix.len() && begins_with(name, &other.prefix))
         };
         if self.denied.iter().any(|name| may_have_prefix(name, &source.prefix) && !is_anothers(name)) {
-            source.admission = Some(Arc::new(KnownLogin(source.admission.take())));
+            source.admission = Some(Arc::new(RequireLogin(source.admission.take())));
         }
         source
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tower::{Layer, Service, ServiceExt, service_fn, util::BoxCloneService};
 
 use super::principal::Principal;
-use super::{Facts, Identity};
+use super::{Identity, IdentityInner};
 use crate::base::body::Body;
 
 pub type Backend = BoxCloneService<Request<Body>, Response<Body>, Infallible>;
@@ -19,7 +19,7 @@ pub fn principal(login: &str) -> Principal {
 }
 
 pub fn identity(principal: Principal) -> Identity {
-    Identity::new(Facts {
+    Identity::new(IdentityInner {
         principal,
         source: "oidc",
         source_name: "corp".into(),

@@ -6,7 +6,7 @@ pub type Text = Cow<'static, str>;
 
 /// Something about a caller that a check can depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fact {
+pub enum ClaimKind {
     /// The name that the caller's other tokens give them.
     Login,
     #[cfg_attr(not(any(feature = "oidc", feature = "rules")), expect(dead_code))]
@@ -16,17 +16,17 @@ pub enum Fact {
     Client,
 }
 
-/// Why a [`Fact`] is missing or incomplete.
+/// Why a [`ClaimKind`] is missing or incomplete.
 #[derive(Clone, Debug)]
 pub struct Unknown {
-    pub fact: Fact,
+    pub fact: ClaimKind,
     /// Names the claim.
     pub cause: Text,
     pub fix: Text,
 }
 
 impl Unknown {
-    pub fn new(fact: Fact, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
+    pub fn new(fact: ClaimKind, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
         Self { fact, cause: cause.into(), fix: fix.into() }
     }
 }

@@ -97,7 +97,7 @@ pub enum Verdict {
 }
 
 /// [`Verifier`] as a trait object.
-pub(super) trait AnyVerifier: Send + Sync {
+pub(super) trait DynVerifier: Send + Sync {
     fn kind(&self) -> &'static str;
     fn verify<'a>(&'a self, token: &'a Token) -> BoxFuture<'a, Verdict>;
     fn recall(&self, token: &Token) -> Option<Principal>;
@@ -110,7 +110,7 @@ pub(super) trait AnyVerifier: Send + Sync {
     fn diagnose(&self) -> BoxFuture<'_, Vec<Finding>>;
 }
 
-impl<V: Verifier> AnyVerifier for V {
+impl<V: Verifier> DynVerifier for V {
     fn kind(&self) -> &'static str {
         Verifier::kind(self)
     }

@@ -213,7 +213,7 @@ fn pick<'a, const N: usize>(
     names: [&'static str; N],
 ) -> Result<[Option<&'a str>; N], Refusal> {
     json::pick(object, names)
-        .map_err(|json::Misspelt(name)| malformed(format!("write the key exactly as `{name}`")))
+        .map_err(|json::CaseMismatch(name)| malformed(format!("write the key exactly as `{name}`")))
 }
 
 /// Copying an object in JavaScript can turn the members of `__proto__` into inherited ones.

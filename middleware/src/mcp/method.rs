@@ -26,7 +26,7 @@ pub(crate) const LONGEST_NAME: usize = 8192;
 #[derive(Debug)]
 pub(crate) struct Method {
     pub name: &'static str,
-    pub names: Names,
+    pub names: TargetKind,
     pub returns: Option<&'static List>,
     /// The member of `params` that `Mcp-Name` mirrors.
     mirrors: Option<&'static str>,
@@ -34,7 +34,7 @@ pub(crate) struct Method {
 
 /// What a request names, and so what judges it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Names {
+pub(crate) enum TargetKind {
     /// Nothing, and a client needs it just to connect and look around.
     Free,
     /// Nothing, so it is judged by its method. So is any method that the table lacks.
@@ -77,32 +77,32 @@ pub(crate) static LISTS: [&List; 6] = [&TOOLS, &PROMPTS, &RESOURCES, &TEMPLATES,
 
 /// The most frequent first.
 pub(crate) static METHODS: [Method; 23] = [
-    row(TOOLS_CALL, Names::Tool, None).mirroring("name"),
-    row(INITIALIZE, Names::Free, None),
-    row("server/discover", Names::Free, None),
-    row("ping", Names::Free, None),
-    row("tools/list", Names::Free, Some(&TOOLS)),
-    row("prompts/list", Names::Free, Some(&PROMPTS)),
-    row("resources/list", Names::Free, Some(&RESOURCES)),
-    row("resources/templates/list", Names::Free, Some(&TEMPLATES)),
-    row(PROMPTS_GET, Names::Prompt, None).mirroring("name"),
-    row(RESOURCES_READ, Names::Resource, Some(&CONTENTS)).mirroring("uri"),
-    row("resources/subscribe", Names::Resource, None),
-    row("resources/unsubscribe", Names::Resource, None),
-    row("resources/directory/read", Names::Resource, Some(&RESOURCES)),
-    row("skills/list", Names::Nothing, Some(&SKILLS)),
-    row("skills/get", Names::Resource, Some(&SKILLS)),
-    row("completion/complete", Names::Reference, None),
-    row(LISTEN, Names::Subscriptions, None),
-    row("logging/setLevel", Names::Nothing, None),
-    row(TASKS_GET, Names::Task, None).mirroring("taskId"),
-    row("tasks/result", Names::Task, None),
-    row("tasks/update", Names::Task, None).mirroring("taskId"),
-    row("tasks/cancel", Names::Task, None).mirroring("taskId"),
-    row(TASKS_LIST, Names::Nothing, None),
+    row(TOOLS_CALL, TargetKind::Tool, None).mirroring("name"),
+    row(INITIALIZE, TargetKind::Free, None),
+    row("server/discover", TargetKind::Free, None),
+    row("ping", TargetKind::Free, None),
+    row("tools/list", TargetKind::Free, Some(&TOOLS)),
+    row("prompts/list", TargetKind::Free, Some(&PROMPTS)),
+    row("resources/list", TargetKind::Free, Some(&RESOURCES)),
+    row("resources/templates/list", TargetKind::Free, Some(&TEMPLATES)),
+    row(PROMPTS_GET, TargetKind::Prompt, None).mirroring("name"),
+    row(RESOURCES_READ, TargetKind::Resource, Some(&CONTENTS)).mirroring("uri"),
+    row("resources/subscribe", TargetKind::Resource, None),
+    row("resources/unsubscribe", TargetKind::Resource, None),
+    row("resources/directory/read", TargetKind::Resource, Some(&RESOURCES)),
+    row("skills/list", TargetKind::Nothing, Some(&SKILLS)),
+    row("skills/get", TargetKind::Resource, Some(&SKILLS)),
+    row("completion/complete", TargetKind::Reference, None),
+    row(LISTEN, TargetKind::Subscriptions, None),
+    row("logging/setLevel", TargetKind::Nothing, None),
+    row(TASKS_GET, TargetKind::Task, None).mirroring("taskId"),
+    row("tasks/result", TargetKind::Task, None),
+    row("tasks/update", TargetKind::Task, None).mirroring("taskId"),
+    row("tasks/cancel", TargetKind::Task, None).mirroring("taskId"),
+    row(TASKS_LIST, TargetKind::Nothing, None),
 ];
 
-const fn row(name: &'static str, names: Names, returns: Option<&'static List>) -> Method {
+const fn row(name: &'static str, names: TargetKind, returns: Option<&'static List>) -> Method {
     Method { name, names, returns, mirrors: None }
 }
 
@@ -123,8 +123,8 @@ impl Entries {
     }
 }
 
-pub(crate) fn names(method: &str) -> Names {
-    let usual = if method.starts_with("notifications/") { Names::Free } else { Names::Nothing };
+pub(crate) fn names(method: &str) -> TargetKind {
+    let usual = if method.starts_with("notifications/") { TargetKind::Free } else { TargetKind::Nothing };
     find(method).map_or(usual, |method| method.names)
 }
 
@@ -138,13 +138,13 @@ pub(crate) fn name_key(method: &str) -> Option<&'static str> {
 
 /// Whether no rule or limit may block `method`.
 pub(crate) fn is_free(method: &str) -> bool {
-    names(method) == Names::Free
+    names(method) == TargetKind::Free
 }
 
 /// Whether a lenient backend would take `method`, such as `Prompts/Get`, for one whose request or result
 /// has to be checked.
 pub(crate) fn imitates_another(method: &str) -> bool {
-    let is_checked = |known: &Method| known.names != Names::Free || known.returns.is_some();
+    let is_checked = |known: &Method| known.names != TargetKind::Free || known.returns.is_some();
     find(method).is_none() && {
         let folded = Key::fold(method.trim());
         METHODS.iter().any(|known| is_checked(known) && known.name.eq_ignore_ascii_case(&folded))

@@ -9,7 +9,7 @@ use moka::sync::Cache;
 use tokio::time::Instant;
 
 use crate::base::clock;
-use crate::base::digest::Unhashed;
+use crate::base::digest::DigestHasher;
 use crate::base::status::Status;
 
 /// What an entry costs beside its text.
@@ -27,7 +27,7 @@ pub trait Cacheable: Clone + Send + Sync + 'static {
 }
 
 pub struct ValueCache<V> {
-    entries: Cache<Digest, (V, u64), BuildHasherDefault<Unhashed>>,
+    entries: Cache<Digest, (V, u64), BuildHasherDefault<DigestHasher>>,
     /// Only entries of this epoch hold.
     epoch: AtomicU64,
     hits: AtomicU64,

@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::mcp::json;
 use crate::mcp::message::Message;
-use crate::mcp::method::{self, LIST_CHANGES, LISTEN, LONGEST_NAME, Names, TASKS_GET};
+use crate::mcp::method::{self, LIST_CHANGES, LISTEN, LONGEST_NAME, TASKS_GET, TargetKind};
 use crate::mcp::refusal::Refusal;
 
 const MOST_SUBSCRIPTIONS: usize = 256;
@@ -71,19 +71,19 @@ impl<'a> Action<'a> {
         // Without a name it is judged as the empty one, and the service says in its own way what is missing.
         let name = Some(message.tool().or(message.name()).unwrap_or_default().into());
         let only = match method::names(method) {
-            Names::Free => return Ok(Vec::new()),
-            Names::Tool => Self::new(method, |name| Target::Tool(name), name, message.arguments()),
-            Names::Prompt => Self::new(method, |name| Target::Prompt(name), name, message.arguments()),
-            Names::Resource => {
+            TargetKind::Free => return Ok(Vec::new()),
+            TargetKind::Tool => Self::new(method, |name| Target::Tool(name), name, message.arguments()),
+            TargetKind::Prompt => Self::new(method, |name| Target::Prompt(name), name, message.arguments()),
+            TargetKind::Resource => {
                 let uri = if message.name().is_some() { name } else { text(message.params(), "uri")? };
                 Self::new(method, |uri| Target::Resource(uri), uri, None)
             }
-            Names::Reference => Self::of_completion(method, message.params()),
-            Names::Subscriptions => return Self::of_subscriptions(message.params()),
+            TargetKind::Reference => Self::of_completion(method, message.params()),
+            TargetKind::Subscriptions => return Self::of_subscriptions(message.params()),
             _ if method::imitates_another(method) => {
                 Err(malformed("write the method in lower case, without spaces"))
             }
-            Names::Nothing | Names::Task => Self::of_method(method),
+            TargetKind::Nothing | TargetKind::Task => Self::of_method(method),
         };
         Ok(vec![only?])
     }

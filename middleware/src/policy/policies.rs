@@ -20,7 +20,7 @@ pub(crate) struct Policies(Arc<[BoxPolicy]>);
 /// Any [`Policy`] under one type, for choosing at run time. Cheap to clone.
 #[derive(Clone)]
 pub struct BoxPolicy {
-    policy: Arc<dyn AnyPolicy>,
+    policy: Arc<dyn DynPolicy>,
     fingerprint: Option<u64>,
 }
 
@@ -127,7 +127,7 @@ fn could_gain(caller: &Identity, scopes: &[String]) -> bool {
 }
 
 /// [`Policy`] as a trait object.
-trait AnyPolicy: Send + Sync {
+trait DynPolicy: Send + Sync {
     fn decide<'a>(
         &'a self,
         caller: &'a Identity,
@@ -136,7 +136,7 @@ trait AnyPolicy: Send + Sync {
     fn lists(&self, caller: &Identity, target: Target<'_>) -> bool;
 }
 
-impl<P: Policy> AnyPolicy for P {
+impl<P: Policy> DynPolicy for P {
     fn decide<'a>(
         &'a self,
         caller: &'a Identity,

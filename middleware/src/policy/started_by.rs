@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::action::Target;
 use crate::mcp::message::Message;
-use crate::mcp::method::{self, Names};
+use crate::mcp::method::{self, TargetKind};
 
 const LONGEST_NAME: usize = 256;
 const TOO_LONG: &str = "?";
@@ -17,9 +17,9 @@ pub(crate) struct StartedBy(pub Arc<str>);
 impl StartedBy {
     pub fn of(message: &Message) -> Self {
         let kind = match message.method().map(method::names) {
-            Some(Names::Tool) => "t",
-            Some(Names::Prompt) => "p",
-            Some(Names::Resource) => "r",
+            Some(TargetKind::Tool) => "t",
+            Some(TargetKind::Prompt) => "p",
+            Some(TargetKind::Resource) => "r",
             _ => return Self::default(),
         };
         match message.tool().or(message.name()) {

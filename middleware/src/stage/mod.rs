@@ -168,10 +168,10 @@ impl Drop for Call {
 
 /// Carries a caller without a user id between layers, where handlers cannot take it for an [`Identity`].
 #[derive(Clone)]
-struct Anonymous(Identity);
+struct AnonymousIdentity(Identity);
 
 #[derive(Clone)]
-struct Resumes(Vec<StartedBy>);
+struct ResumedCalls(Vec<StartedBy>);
 
 impl Call {
     /// The caller, or a 500 if no authentication ran before this stage.
@@ -227,11 +227,11 @@ impl Call {
             method: request.method().clone(),
             identity: known
                 .get::<Identity>()
-                .or_else(|| known.get().map(|Anonymous(caller)| caller))
+                .or_else(|| known.get().map(|AnonymousIdentity(caller)| caller))
                 .cloned(),
             message: known.get().cloned(),
             challenge: known.get().cloned(),
-            resumes: known.get().map_or_else(Vec::new, |Resumes(calls)| calls.clone()),
+            resumes: known.get().map_or_else(Vec::new, |ResumedCalls(calls)| calls.clone()),
             token: None,
             reported: None,
             decision: None,
@@ -246,7 +246,7 @@ impl Call {
         let mut request = std::mem::take(&mut self.request);
         let known = request.extensions_mut();
         match self.identity.clone() {
-            Some(caller) if caller.is_anonymous() => drop(known.insert(Anonymous(caller))),
+            Some(caller) if caller.is_anonymous() => drop(known.insert(AnonymousIdentity(caller))),
             Some(caller) => drop(known.insert(caller)),
             None => {}
         }
@@ -254,7 +254,7 @@ impl Call {
             known.insert(message.clone());
         }
         if !self.resumes.is_empty() {
-            known.insert(Resumes(std::mem::take(&mut self.resumes)));
+            known.insert(ResumedCalls(std::mem::take(&mut self.resumes)));
         }
         if let Some(challenge) = &self.challenge {
             known.insert(Arc::clone(challenge));

@@ -3,7 +3,7 @@
 use seatgate::{GitHubVerifier, GitLabVerifier, GroupLookup, Source, Verifier};
 
 use super::common;
-use crate::config::providers::{Claims, Forge};
+use crate::config::providers::{ClaimNames, Forge};
 use crate::config::{Config, Context};
 use crate::error::UsageError;
 
@@ -71,7 +71,7 @@ fn group_lookup(table: &Forge, name: &str, config: &Config) -> GroupLookup {
 }
 
 fn numeric_ids(table: &Forge, place: &str, cx: &Context) -> Result<bool, UsageError> {
-    let Some(claims) = table.user_claim.as_ref().map(Claims::names) else { return Ok(false) };
+    let Some(claims) = table.user_claim.as_ref().map(ClaimNames::names) else { return Ok(false) };
     if claims.is_empty() || claims.iter().any(|claim| !matches!(claim.as_str(), "id" | "username" | "login"))
     {
         return Err(cx.error(&format!("{place}.user_claim"), r#"write ["username"] or ["id"]"#));

@@ -6,7 +6,7 @@ use seatgate::{OidcBuilder, OidcVerifier, Source};
 use secrecy::ExposeSecret;
 
 use super::common;
-use crate::config::providers::{AdmissionSettings, Claims, Oidc};
+use crate::config::providers::{AdmissionSettings, ClaimNames, Oidc};
 use crate::config::{Config, Context};
 use crate::error::UsageError;
 use crate::secrets::read_secret;
@@ -53,10 +53,10 @@ fn builder(
     builder = table.jwks_refresh.iter().map(|span| span.0).fold(builder, OidcBuilder::jwks_refresh);
     builder = table.introspection_url.iter().fold(builder, OidcBuilder::introspection_url);
     builder = table.client_auth.into_iter().fold(builder, OidcBuilder::client_auth);
-    builder = table.user_claim.iter().map(Claims::names).fold(builder, OidcBuilder::user_claim);
+    builder = table.user_claim.iter().map(ClaimNames::names).fold(builder, OidcBuilder::user_claim);
     builder = table.subject_claim.iter().fold(builder, OidcBuilder::subject_claim);
-    builder = table.groups_claim.iter().map(Claims::names).fold(builder, OidcBuilder::groups_claim);
-    Ok(table.scope_claim.iter().map(Claims::names).fold(builder, OidcBuilder::scope_claim))
+    builder = table.groups_claim.iter().map(ClaimNames::names).fold(builder, OidcBuilder::groups_claim);
+    Ok(table.scope_claim.iter().map(ClaimNames::names).fold(builder, OidcBuilder::scope_claim))
 }
 
 fn credentials(

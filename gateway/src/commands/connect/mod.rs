@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! stdin → relay → session (rmcp's transport) → transport → gateway (token, retries) → HTTP
-//! stdout ← pending ←──────────────────────────┘
+//! stdout ← pending ←─────────────────────────────┘
 //! ```
 //!
 //! rmcp keeps the session, mirrors headers and resumes streams. Its types drop the fields that they do not

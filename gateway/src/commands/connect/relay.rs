@@ -30,11 +30,11 @@ pub struct Relay {
     gateway: GatewayClient,
     client: mpsc::Sender<String>,
     session: Option<Session>,
-    open: HashMap<RequestId, Open>,
+    open: HashMap<RequestId, InFlightRequest>,
     running: FuturesUnordered<BoxFuture<'static, Option<(RequestId, Answer)>>>,
 }
 
-struct Open {
+struct InFlightRequest {
     message: Message,
     task: AbortHandle,
 }
@@ -104,7 +104,7 @@ impl Relay {
             Outgoing::Request(request) => {
                 let (id, message) = (request.call.id.clone(), request.call.message.clone());
                 let (answer, task) = abortable(pursue(session.ask(&request), session, request));
-                self.open.insert(id.clone(), Open { message, task });
+                self.open.insert(id.clone(), InFlightRequest { message, task });
                 answer.map(|answer| Some((id, answer.ok()?))).boxed()
             }
             Outgoing::Other(message) => {

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::gateway_client::GatewayClient;
 use super::pending::{Answer, Call, PendingRequests};
-use super::transport::{FIRST_PAUSE, HttpTransport, LONGEST_PAUSE, Unsent};
+use super::transport::{FIRST_PAUSE, HttpTransport, LONGEST_PAUSE, LocalOnly};
 
 /// Requests whose response has not begun. Further ones wait their turn.
 const CONCURRENT_POSTS: usize = 128;
@@ -212,7 +212,7 @@ fn primer(first: &Outgoing) -> Option<ClientJsonRpcMessage> {
 
 fn unsent_initialized() -> ClientJsonRpcMessage {
     let mut notification = CustomNotification::new(INITIALIZED, None);
-    notification.extensions.insert(Unsent);
+    notification.extensions.insert(LocalOnly);
     ClientJsonRpcMessage::notification(ClientNotification::CustomNotification(notification))
 }
 

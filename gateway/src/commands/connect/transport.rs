@@ -42,7 +42,7 @@ type Headers = HashMap<HeaderName, HeaderValue>;
 
 /// In a message's extensions: it only moves rmcp's transport along, and is not sent.
 #[derive(Clone)]
-pub struct Unsent;
+pub struct LocalOnly;
 
 #[derive(Clone)]
 pub struct HttpTransport {
@@ -73,7 +73,7 @@ impl StreamableHttpClient for HttpTransport {
             }
             ClientJsonRpcMessage::Notification(notification) => {
                 let extensions = notification.notification.extensions();
-                if extensions.get::<Unsent>().is_some() {
+                if extensions.get::<LocalOnly>().is_some() {
                     return Ok(Reply::Accepted);
                 }
                 extensions.get::<Message>()

@@ -12,7 +12,7 @@ use seatgate::seat::{Registry, SeatError};
 use secrecy::ExposeSecret;
 
 use crate::assemble::seats;
-use crate::client::entry::{Client, entry};
+use crate::client::mcp_config::{McpClientKind, entry};
 use crate::config::{DEV_DIR, Purpose};
 use crate::error::UsageError;
 use crate::secrets::read_secret;
@@ -71,7 +71,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let server = Server::bind(flag)?;
     config.listen = server.address()?;
     let url = config.route.first().map(|route| config.resource_url(route)).unwrap_or_default();
-    let client = Client::ClaudeCode;
+    let client = McpClientKind::ClaudeCode;
     println!(
         "Seatgate serves {url} in front of {}.\n\nCall it as the seat {seat}:\n\n{}\n\nOr add this to {}:\n\n{}\n",
         args.upstream.as_ref().map_or("a built-in MCP server", |_| "your MCP server"),

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use crate::assemble::seats;
-use crate::client::entry::{Client, entry};
+use crate::client::mcp_config::{McpClientKind, entry};
 use crate::config::route::choose_route;
 use anyhow::{Context, bail};
 use seatgate::seat::SeatError;
@@ -17,7 +17,7 @@ pub struct Args {
     name: String,
     /// The MCP client whose format to print
     #[arg(long)]
-    client: Client,
+    client: McpClientKind,
     /// The route to connect to, if several accept seats
     #[arg(long, value_name = "PATH")]
     route: Option<String>,

@@ -1,7 +1,7 @@
 //! `[gitlab]` and `[github]`.
 
 use super::common::provider_table;
-use super::oidc::Claims;
+use super::oidc::ClaimNames;
 
 provider_table! {
     pub struct Forge {
@@ -10,6 +10,6 @@ provider_table! {
         token_prefixes: Vec<String>,
         #[serde(default)]
         read_groups: bool,
-        user_claim: Option<Claims>,
+        user_claim: Option<ClaimNames>,
     }
 }

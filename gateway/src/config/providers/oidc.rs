@@ -29,10 +29,10 @@ provider_table! {
         client_secret_file: Option<PathBuf>,
         client_secret_env: Option<String>,
         client_auth: Option<ClientAuth>,
-        user_claim: Option<Claims>,
+        user_claim: Option<ClaimNames>,
         subject_claim: Option<String>,
-        groups_claim: Option<Claims>,
-        scope_claim: Option<Claims>,
+        groups_claim: Option<ClaimNames>,
+        scope_claim: Option<ClaimNames>,
         require_claims: Option<BTreeMap<String, toml::Value>>,
         #[serde(default)]
         service_clients: Vec<String>,
@@ -43,12 +43,12 @@ provider_table! {
 
 #[derive(Debug, Deserialize)]
 #[serde(untagged, expecting = "write a claim's name in quotes, or a list of them")]
-pub enum Claims {
+pub enum ClaimNames {
     One(String),
     Several(Vec<String>),
 }
 
-impl Claims {
+impl ClaimNames {
     pub fn names(&self) -> &[String] {
         match self {
             Self::One(name) => std::slice::from_ref(name),

@@ -23,10 +23,10 @@ const IDLE: Duration = Duration::from_secs(4);
 const MOST_IDLE: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Pool(Mutex<Free>);
+pub(super) struct Pool(Mutex<IdleConnections>);
 
 #[derive(Default)]
-struct Free {
+struct IdleConnections {
     /// With when each is given up, soonest first.
     connections: VecDeque<(Connection, Instant)>,
     is_swept: bool,
@@ -69,7 +69,7 @@ impl Pool {
         }
     }
 
-    fn free(&self) -> MutexGuard<'_, Free> {
+    fn free(&self) -> MutexGuard<'_, IdleConnections> {
         self.0.lock()
     }
 }

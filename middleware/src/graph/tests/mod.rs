@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::identity::principal::Principal;
-use crate::identity::{Facts, Identity};
+use crate::identity::{Identity, IdentityInner};
 
 /// A graph in a temporary folder, whose source `sso` is provisioned.
 struct World {
@@ -92,7 +92,7 @@ fn person(name: &str) -> Identity {
 }
 
 fn identity(source: &str, principal: Principal) -> Identity {
-    Identity::new(Facts {
+    Identity::new(IdentityInner {
         principal,
         source: "oidc",
         source_name: source.into(),

@@ -8,7 +8,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use super::claim::Claim;
+use super::claim::PinRequest;
 use super::record::{Record, Transaction, account_key};
 use super::store::{PinError, Store};
 use crate::mcp::refusal::Refusal;
@@ -21,7 +21,7 @@ const MOST_REFUSALS: usize = 1024;
 const BATCH: usize = 500;
 
 pub(super) struct Cache {
-    known: RwLock<Known>,
+    known: RwLock<CachedRecords>,
     /// Keeps a refused caller who retries from crowding newcomers out of the store.
     refusals: Mutex<HashMap<[String; 3], (Instant, Refusal)>>,
     changed: Notify,
@@ -29,7 +29,7 @@ pub(super) struct Cache {
 }
 
 #[derive(Default)]
-struct Known {
+struct CachedRecords {
     /// By issuer, then by subject.
     records: HashMap<String, HashMap<String, Arc<Record>>>,
     bytes: usize,
@@ -59,13 +59,13 @@ impl Cache {
         known.records.entry(issuer.to_owned()).or_default().insert(subject.to_owned(), record);
     }
 
-    pub fn recent_refusal(&self, claim: Claim<'_>) -> Option<Refusal> {
+    pub fn recent_refusal(&self, claim: PinRequest<'_>) -> Option<Refusal> {
         let refusals = self.refusals.lock();
         let (time, refusal) = refusals.get(&key(claim))?;
         (time.elapsed() < POLL).then(|| refusal.clone())
     }
 
-    pub fn refuse(&self, claim: Claim<'_>, refusal: Refusal) {
+    pub fn refuse(&self, claim: PinRequest<'_>, refusal: Refusal) {
         let mut refusals = self.refusals.lock();
         if refusals.len() >= MOST_REFUSALS {
             refusals.clear();
@@ -104,11 +104,11 @@ impl Cache {
         Ok(())
     }
 
-    fn read(&self) -> RwLockReadGuard<'_, Known> {
+    fn read(&self) -> RwLockReadGuard<'_, CachedRecords> {
         self.known.read()
     }
 
-    fn write(&self) -> RwLockWriteGuard<'_, Known> {
+    fn write(&self) -> RwLockWriteGuard<'_, CachedRecords> {
         self.known.write()
     }
 }
@@ -120,7 +120,7 @@ impl Default for Cache {
     }
 }
 
-impl Known {
+impl CachedRecords {
     fn remove(&mut self, issuer: &str, subject: &str) {
         if let Some(record) = self.records.get_mut(issuer).and_then(|records| records.remove(subject)) {
             self.bytes -= weight(subject, &record);
@@ -166,7 +166,7 @@ async fn poll(cache: Weak<Cache>, store: Arc<dyn Store>) {
     }
 }
 
-fn key(claim: Claim<'_>) -> [String; 3] {
+fn key(claim: PinRequest<'_>) -> [String; 3] {
     [claim.issuer, claim.subject, claim.name].map(str::to_owned)
 }
 

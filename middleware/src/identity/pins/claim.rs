@@ -12,7 +12,7 @@ const LONGEST_SUBJECT: usize = 2048;
 
 /// An account that its source admits, and the name that it has there now.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Claim<'a> {
+pub(crate) struct PinRequest<'a> {
     pub issuer: &'a str,
     pub subject: &'a str,
     pub name: &'a str,
@@ -27,7 +27,7 @@ pub(super) enum Settled {
     Refused(Refusal),
 }
 
-impl Claim<'_> {
+impl PinRequest<'_> {
     pub(super) fn is_met_by(&self, record: &Record, denies: Denies<'_>) -> bool {
         record.knows(self.name) && (record.name.is_some() || denies(record))
     }

@@ -23,7 +23,7 @@ pub use operator::PinnedAccount;
 pub use store::PinError;
 
 use self::cache::Cache;
-pub(super) use self::claim::Claim;
+pub(super) use self::claim::PinRequest;
 use self::claim::{Denies, Settled};
 pub(crate) use self::record::Holder;
 pub(super) use self::record::Record;
@@ -63,7 +63,7 @@ impl UserPins {
     /// was known before.
     pub(super) async fn settle(
         &self,
-        claim: Claim<'_>,
+        claim: PinRequest<'_>,
         denies: impl Fn(&Record) -> bool + Sync,
     ) -> Result<Arc<Record>, Refusal> {
         match self.cache.get(claim.issuer, claim.subject) {
@@ -78,7 +78,7 @@ impl UserPins {
         self.cache.changed().await;
     }
 
-    async fn ask_store(&self, claim: Claim<'_>, denies: Denies<'_>) -> Result<Arc<Record>, Refusal> {
+    async fn ask_store(&self, claim: PinRequest<'_>, denies: Denies<'_>) -> Result<Arc<Record>, Refusal> {
         if let Some(refusal) = self.cache.recent_refusal(claim) {
             return Err(refusal);
         }

@@ -18,7 +18,7 @@ use super::Digest;
 
 const MOST_BUCKETS: u64 = 100_000;
 
-pub(super) struct Buckets(RateLimiter<Probe, Store, Clock, NoOpMiddleware<Duration>>);
+pub(super) struct Buckets(RateLimiter<BucketKey, Store, Clock, NoOpMiddleware<Duration>>);
 
 impl Buckets {
     pub fn new(requests: NonZeroU32, per: Duration) -> Self {
@@ -32,15 +32,15 @@ impl Buckets {
 
     /// Uses up one request, or tells how long until there is one.
     pub fn take(&self, bucket: Digest) -> Result<(), Duration> {
-        self.check(Probe { bucket, takes: true })
+        self.check(BucketKey { bucket, takes: true })
     }
 
     /// The same without using it up.
     pub fn peek(&self, bucket: Digest) -> Result<(), Duration> {
-        self.check(Probe { bucket, takes: false })
+        self.check(BucketKey { bucket, takes: false })
     }
 
-    fn check(&self, probe: Probe) -> Result<(), Duration> {
+    fn check(&self, probe: BucketKey) -> Result<(), Duration> {
         self.0.check_key(&probe).map_err(|until| until.wait_time_from(clock::Clock::now(self.0.clock())))
     }
 }
@@ -52,7 +52,7 @@ impl fmt::Debug for Buckets {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Probe {
+struct BucketKey {
     bucket: Digest,
     takes: bool,
 }
@@ -60,9 +60,9 @@ struct Probe {
 struct Store(Cache<Digest, Arc<Mutex<Option<Nanos>>>>);
 
 impl StateStore for Store {
-    type Key = Probe;
+    type Key = BucketKey;
 
-    fn measure_and_replace<T, F, E>(&self, probe: &Probe, decide: F) -> Result<T, E>
+    fn measure_and_replace<T, F, E>(&self, probe: &BucketKey, decide: F) -> Result<T, E>
     where
         F: Fn(Option<Nanos>) -> Result<(T, Nanos), E>,
     {
@@ -100,7 +100,7 @@ mod tests {
     fn only_a_call_that_is_counted_takes_up_room() {
         let store = Store(Cache::new(MOST_BUCKETS));
         for takes in [false, true] {
-            let probe = Probe { bucket: 1, takes };
+            let probe = BucketKey { bucket: 1, takes };
             store.measure_and_replace(&probe, |_| Ok::<_, ()>(((), Nanos::new(1)))).unwrap();
             assert_eq!(store.0.contains_key(&1), takes);
         }

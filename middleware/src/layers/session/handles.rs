@@ -10,7 +10,7 @@ use super::sealer::{Sealer, disguise_id};
 use crate::mcp::json::{self, alike};
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
-use crate::mcp::method::{self, LISTEN, Names, TASKS_LIST};
+use crate::mcp::method::{self, LISTEN, TASKS_LIST, TargetKind};
 use crate::mcp::refusal::Refusal;
 use crate::mcp::reply::{Edits, Rewrite, Strictness};
 use crate::policy::started_by::StartedBy;
@@ -92,7 +92,7 @@ fn open_message(
     }
     // From 2026-07-28 on, the server alone decides whether it answers with a task or asks for input.
     let may_get_one =
-        message.is_modern() && !matches!(method::names(name), Names::Free | Names::Subscriptions);
+        message.is_modern() && !matches!(method::names(name), TargetKind::Free | TargetKind::Subscriptions);
     Ok(if name == TASKS_LIST {
         Some(Strictness::Required(message.stub()))
     } else {

@@ -11,7 +11,7 @@ use super::started;
 use crate::mcp::json;
 use crate::mcp::method::TASK_NOTIFICATIONS;
 use crate::mcp::refusal::Refusal;
-use crate::mcp::reply::{Editor, Edits, Markers, Unreadable};
+use crate::mcp::reply::{Editor, Edits, Prefilter, Unreadable};
 use crate::policy::started_by::StartedBy;
 
 const LIST_ID: &str = "\"seatgate-tasks/";
@@ -76,9 +76,9 @@ impl Sealer {
 }
 
 impl Editor for Sealer {
-    fn markers(&self) -> &'static Markers {
-        static MARKERS: LazyLock<Markers> =
-            LazyLock::new(|| Markers::new(["\"taskId", "\"requestState\"", "\"inputRequests\"", LIST_ID]));
+    fn markers(&self) -> &'static Prefilter {
+        static MARKERS: LazyLock<Prefilter> =
+            LazyLock::new(|| Prefilter::new(["\"taskId", "\"requestState\"", "\"inputRequests\"", LIST_ID]));
         &MARKERS
     }
 

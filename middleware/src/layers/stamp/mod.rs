@@ -10,7 +10,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 pub use forwarded::{PeerAddress, TrustedProxies};
 
-use self::forwarded::Site;
+use self::forwarded::RequestOrigin;
 use crate::base::resource::Resource;
 use crate::identity::Identity;
 use crate::identity::names::Profile;
@@ -29,7 +29,7 @@ const IN_LIST: &AsciiSet = &IN_VALUE.add(b',');
 pub struct StampLayer {
     profile: Option<Profile>,
     proxies: TrustedProxies,
-    site: Option<Site>,
+    site: Option<RequestOrigin>,
 }
 
 impl StampLayer {
@@ -47,7 +47,7 @@ impl StampLayer {
 
     /// The layer as the gate of `resource` mounts it.
     pub(crate) fn of_gate(self, resource: &Resource, profile: Option<Profile>) -> Self {
-        Self { profile, site: Site::of(resource), ..self }
+        Self { profile, site: RequestOrigin::of(resource), ..self }
     }
 
     fn stamp(&self, identity: &Identity, headers: &mut HeaderMap) -> Result<(), Refusal> {

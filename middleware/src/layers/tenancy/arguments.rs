@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 use super::splice::Splice;
-use crate::mcp::json::{self, Misspelt};
+use crate::mcp::json::{self, CaseMismatch};
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
 
@@ -76,7 +76,9 @@ impl<'a> Arguments<'a> {
             Ok([Some(value), None]) => json::string(value)
                 .map(|text| Some((value, text)))
                 .ok_or_else(|| unclear(format!("Give `{key}` as a string, or leave it out"))),
-            Err(Misspelt(name)) if name == key => Err(unclear(format!("Write the key exactly as `{key}`"))),
+            Err(CaseMismatch(name)) if name == key => {
+                Err(unclear(format!("Write the key exactly as `{key}`")))
+            }
             // In JavaScript its members can become those of the object around it.
             Ok([_, Some(_)]) | Err(_) => Err(unclear("Leave out `__proto__`".to_owned())),
         }

@@ -4,7 +4,7 @@ use super::arguments::{Arguments, Confinement};
 use crate::mcp::refusal::Refusal;
 
 #[derive(Clone, Copy)]
-pub(super) enum Verdict {
+pub(super) enum ToolRule {
     /// It keeps to its caller by itself.
     Pass,
     /// It keeps to its caller once this has checked or completed its arguments.
@@ -13,13 +13,13 @@ pub(super) enum Verdict {
     Refuse(&'static str),
 }
 
-use Verdict::{Confine, Pass, Refuse};
+use ToolRule::{Confine, Pass, Refuse};
 
-const READS_GRAPH: Verdict = Refuse("shows the subject, sender and recipient of other users' messages");
-const SHOWS_HOST: Verdict = Refuse("shows the server's paths and processes");
+const READS_GRAPH: ToolRule = Refuse("shows the subject, sender and recipient of other users' messages");
+const SHOWS_HOST: ToolRule = Refuse("shows the server's paths and processes");
 const BROADCAST: &str = "AGENT:*";
 
-pub(super) const TOOLS: [(&str, Verdict); 36] = [
+pub(super) const TOOLS: [(&str, ToolRule); 36] = [
     // Sessions have no owner in Memory Core, and under its `team` policy an id is all that it asks for.
     ("add_memory", Confine(|call| call.own_session(true))),
     ("get_session_memories", Confine(|call| call.own_session(false))),
@@ -66,7 +66,7 @@ pub(super) const TOOLS: [(&str, Verdict); 36] = [
     ("get_sqlite_holder_diagnostics", SHOWS_HOST),
 ];
 
-pub(super) fn verdict(tool: &str) -> Verdict {
+pub(super) fn verdict(tool: &str) -> ToolRule {
     let known = TOOLS.iter().find(|(name, _)| *name == tool);
     known.map_or(Refuse("is not known to keep to its caller"), |(_, verdict)| *verdict)
 }

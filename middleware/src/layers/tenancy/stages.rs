@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use http::HeaderValue;
 
 use super::arguments::Arguments;
-use super::memory_core::{self, Verdict, tool_run_for};
+use super::memory_core::{self, ToolRule, tool_run_for};
 use crate::identity::Identity;
 use crate::identity::names::Profile;
 use crate::mcp::SESSION_ID;
@@ -41,17 +41,17 @@ pub(super) struct Tools {
 }
 
 impl Tools {
-    fn verdict(&self, name: &str) -> Verdict {
+    fn verdict(&self, name: &str) -> ToolRule {
         let tool = tool_run_for(name);
-        if self.trusted.contains(tool) { Verdict::Pass } else { memory_core::verdict(tool) }
+        if self.trusted.contains(tool) { ToolRule::Pass } else { memory_core::verdict(tool) }
     }
 
     /// What `target` does to other tenants, if no argument can prevent it.
     fn harm(&self, target: Target<'_>) -> Option<&'static str> {
         let Target::Tool(name) = target else { return None };
         match self.verdict(name) {
-            Verdict::Refuse(harm) => Some(harm),
-            Verdict::Pass | Verdict::Confine(_) => None,
+            ToolRule::Refuse(harm) => Some(harm),
+            ToolRule::Pass | ToolRule::Confine(_) => None,
         }
     }
 }
@@ -83,7 +83,7 @@ impl Check for Confine {
 
     fn check(&self, call: &mut Call) -> CheckResult {
         let Some(message) = &call.message else { return Ok(None) };
-        let Some(Verdict::Confine(confine)) = message.tool().map(|tool| self.tools.verdict(tool)) else {
+        let Some(ToolRule::Confine(confine)) = message.tool().map(|tool| self.tools.verdict(tool)) else {
             return Ok(None);
         };
         let caller = call.identity()?;

@@ -8,7 +8,7 @@ use tower::{Layer, ServiceExt, service_fn};
 
 use super::TenancyLayer;
 use super::arguments::Arguments;
-use super::memory_core::{TOOLS, Verdict};
+use super::memory_core::{TOOLS, ToolRule};
 use super::splice::Splice;
 use crate::base::body::Body;
 use crate::base::test_support::seeded;
@@ -78,9 +78,9 @@ fn the_docs_give_every_tool_its_verdict() {
         std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/memory-core.md")).unwrap();
     for (tool, verdict) in TOOLS {
         let heading = match verdict {
-            Verdict::Pass => "Passed",
-            Verdict::Confine(_) => "Confined",
-            Verdict::Refuse(_) => "Refused",
+            ToolRule::Pass => "Passed",
+            ToolRule::Confine(_) => "Confined",
+            ToolRule::Refuse(_) => "Refused",
         };
         let section = page.split("\n### ").find(|section| section.starts_with(heading)).unwrap();
         let mut first_cells = section.lines().filter_map(|row| row.split('|').nth(1));

@@ -9,4 +9,4 @@ mod walk;
 
 pub(crate) use key::{Key, string};
 pub(crate) use validate::validate;
-pub(crate) use walk::{Event, Misspelt, alike, elements, events, members, offset, pick};
+pub(crate) use walk::{CaseMismatch, Event, alike, elements, events, members, offset, pick};

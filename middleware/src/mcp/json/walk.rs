@@ -6,19 +6,19 @@ use super::Key;
 
 /// An object has this key in a spelling that only a backend which ignores case would match.
 #[derive(Debug)]
-pub(crate) struct Misspelt(pub &'static str);
+pub(crate) struct CaseMismatch(pub &'static str);
 
 /// The values of `object`'s members `names`, in one pass.
 pub(crate) fn pick<'a, const N: usize>(
     object: &'a str,
     names: [&'static str; N],
-) -> Result<[Option<&'a str>; N], Misspelt> {
+) -> Result<[Option<&'a str>; N], CaseMismatch> {
     let mut values = [None; N];
     for (key, value) in members(object) {
         let folded = key.folded();
         if let Some(index) = names.iter().position(|name| folded.eq_ignore_ascii_case(name)) {
             if key.0 != names[index] && key.decoded() != names[index] {
-                return Err(Misspelt(names[index]));
+                return Err(CaseMismatch(names[index]));
             }
             values[index] = Some(value);
         }

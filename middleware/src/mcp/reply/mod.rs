@@ -22,21 +22,21 @@ use crate::base::body::{Body, is_event_stream};
 
 /// Of a JSON reply or one event, which has to be held whole to be edited.
 pub(crate) const LARGEST_MESSAGE: usize = 16 << 20;
-/// How much of a message is searched for [`Markers`], where one without them may pass unread.
+/// How much of a message is searched for [`Prefilter`], where one without them may pass unread.
 pub(crate) const PEEK: usize = 64 << 10;
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const DEEPEST: usize = 512;
 
 /// What is done to each JSON-RPC message of one reply.
 pub(crate) trait Editor: Send + Unpin + 'static {
-    fn markers(&self) -> &'static Markers;
+    fn markers(&self) -> &'static Prefilter;
 
     /// Notes the changes to `message`, which is valid JSON, and tells whether it is passed on at all.
     fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable>;
 }
 
 /// Texts of which a message has at least one if it needs editing. They spare most messages a parse.
-pub(crate) struct Markers(Vec<Finder<'static>>);
+pub(crate) struct Prefilter(Vec<Finder<'static>>);
 
 /// How much doubt a reply is given.
 #[derive(Clone, Debug)]
@@ -147,7 +147,7 @@ impl<E: Editor> Rewrite<E> {
     }
 }
 
-impl Markers {
+impl Prefilter {
     pub fn new(markers: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         Self(markers.into_iter().map(|marker| Finder::new(marker.as_ref()).into_owned()).collect())
     }
@@ -164,8 +164,8 @@ impl From<Unreadable> for Refusal {
     }
 }
 
-impl From<json::Misspelt> for Unreadable {
-    fn from(_: json::Misspelt) -> Self {
+impl From<json::CaseMismatch> for Unreadable {
+    fn from(_: json::CaseMismatch) -> Self {
         Self("a key is in the wrong case")
     }
 }

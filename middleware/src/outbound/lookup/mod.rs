@@ -122,7 +122,7 @@ impl<V: Cacheable> CachedLookup<V> {
         if let Some(flight) = in_flight.get(&digest) {
             return flight.clone();
         }
-        // A flight that has just landed left its outcome in one of the caches.
+        // A call that has just ended left its outcome in one of the caches.
         if let Some(value) = self.cache.fresh(&digest) {
             return settled(Ok(value));
         }
@@ -216,7 +216,7 @@ impl<V: Cacheable> CachedLookup<V> {
     }
 }
 
-/// Takes a flight off the list however it ends.
+/// Takes a call off the list however it ends.
 struct InFlightGuard<V>(Arc<CachedLookup<V>>, Digest);
 
 impl<V> Drop for InFlightGuard<V> {

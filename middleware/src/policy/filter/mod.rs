@@ -12,7 +12,7 @@ use super::action::Target;
 use crate::base::body::Body;
 use crate::mcp::message::Message;
 use crate::mcp::method::{self, Entries, LISTS, LONGEST_NAME, List, RESOURCE_UPDATED};
-use crate::mcp::reply::{Editor, Edits, Markers, Rewrite, Strictness, Unreadable};
+use crate::mcp::reply::{Editor, Edits, Prefilter, Rewrite, Strictness, Unreadable};
 use crate::mcp::{SESSION_ID, json};
 
 const PRIVATE: &str = r#""private""#;
@@ -113,11 +113,11 @@ impl Filter {
 }
 
 impl Editor for Filter {
-    fn markers(&self) -> &'static Markers {
-        static MARKERS: LazyLock<Markers> = LazyLock::new(|| {
+    fn markers(&self) -> &'static Prefilter {
+        static MARKERS: LazyLock<Prefilter> = LazyLock::new(|| {
             let keys = LISTS.iter().map(|list| list.array).chain([SKILL]).map(|key| format!("\"{key}\""));
             // The end of `RESOURCE_UPDATED`, and any escaped letter.
-            Markers::new(keys.chain(["/updated\"", r"\u005", r"\u006", r"\u007"].map(str::to_owned)))
+            Prefilter::new(keys.chain(["/updated\"", r"\u005", r"\u006", r"\u007"].map(str::to_owned)))
         });
         &MARKERS
     }
@@ -154,8 +154,9 @@ fn strictness(request: &Request<Body>, message: Option<&Message>) -> Option<Stri
 }
 
 fn resource_of(message: &Message) -> Option<String> {
-    let params =
-        message.params().filter(|_| message.method().map(method::names) == Some(method::Names::Resource))?;
+    let params = message
+        .params()
+        .filter(|_| message.method().map(method::names) == Some(method::TargetKind::Resource))?;
     let [uri] = json::pick(params, ["uri"]).ok()?;
     json::string(uri?).map(String::from)
 }

@@ -33,21 +33,21 @@ impl NameGlob {
 
 /// How many of the resources that a template can name must be allowed, for it to be.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Reach {
+pub(super) enum Quantifier {
     All,
     Some,
 }
 
 /// What is being judged, with its URI read once for all rules.
-pub(super) struct Subject<'a> {
+pub(super) struct MatchInput<'a> {
     pub method: &'a str,
     pub target: Target<'a>,
-    reach: Reach,
+    reach: Quantifier,
     readings: OnceCell<Readings>,
 }
 
-impl<'a> Subject<'a> {
-    pub fn new(method: &'a str, target: Target<'a>, reach: Reach) -> Self {
+impl<'a> MatchInput<'a> {
+    pub fn new(method: &'a str, target: Target<'a>, reach: Quantifier) -> Self {
         Self { method, target, reach, readings: OnceCell::new() }
     }
 
@@ -58,7 +58,7 @@ impl<'a> Subject<'a> {
         let readings = self.readings.get_or_init(|| Readings::new(uri));
         let covers = if allows { glob.surely_matches(readings) } else { glob.may_match(readings) };
         // To allow some, or to deny that all are allowed, one resource in common is enough.
-        let overlap_counts = allows == (self.reach == Reach::Some);
+        let overlap_counts = allows == (self.reach == Quantifier::Some);
         covers || (overlap_counts && template.is_some_and(|template| glob.overlaps(&template, !allows)))
     }
 }

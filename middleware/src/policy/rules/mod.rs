@@ -13,7 +13,7 @@ use std::sync::Arc;
 pub use rule::Rule;
 
 use self::condition::Failure;
-use self::glob::{Reach, Subject};
+use self::glob::{MatchInput, Quantifier};
 use super::action::{Action, Target};
 use super::{Decision, Policy};
 use crate::identity::Identity;
@@ -59,7 +59,7 @@ impl Rules {
 
     fn judge(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
         // Completions tell of every resource that a template can name, so all of those must be allowed.
-        let subject = Subject::new(action.method(), action.target(), Reach::All);
+        let subject = MatchInput::new(action.method(), action.target(), Quantifier::All);
         let holds = |named: &Named| match named.rule.holds(caller, action.target(), action.arguments()) {
             Ok(holds) => Ok(Ok(holds)),
             Err(Failure::Failed(cause)) => Ok(Err(cause)),
@@ -136,7 +136,7 @@ impl Policy for Rules {
             Target::Resource(_) | Target::Template(_) => (method::RESOURCES_READ, false),
             Target::Method(method) => (method, false),
         };
-        let subject = Subject::new(method, target, Reach::Some);
+        let subject = MatchInput::new(method, target, Quantifier::Some);
         let applies = |Named { rule, .. }: &Named| {
             if !rule.covers(&subject) || !rule.is_for(caller) || rule.missing_scopes(caller) > 0 {
                 false

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::condition::{Condition, Failure};
-use super::glob::{NameGlob, Subject};
+use super::glob::{MatchInput, NameGlob};
 use super::uri::UriGlob;
 use crate::base::error::ConfigError;
 use crate::base::scopes;
 use crate::identity::Identity;
 use crate::identity::admission::may_have_prefix;
-use crate::identity::unknown::{Fact, Unknown};
-use crate::mcp::method::{self, Names, is_free};
+use crate::identity::unknown::{ClaimKind, Unknown};
+use crate::mcp::method::{self, TargetKind, is_free};
 use crate::policy::action::Target;
 
 /// One of the [`Rules`](crate::Rules).
@@ -88,7 +88,10 @@ impl Rule {
         for method in &globs {
             let names = method::names(method);
             if self.allows
-                && matches!(names, Names::Tool | Names::Prompt | Names::Resource | Names::Reference)
+                && matches!(
+                    names,
+                    TargetKind::Tool | TargetKind::Prompt | TargetKind::Resource | TargetKind::Reference
+                )
             {
                 let fix = r#"allow that with `tools`, `prompts` or `resources`, such as tools = ["*"]"#;
                 return refuse(format!("{method:?} is allowed by what it names: {fix}"));
@@ -130,7 +133,7 @@ impl Rule {
         Ok(Self { condition: Some(Arc::new(condition)), ..self })
     }
 
-    pub(super) fn covers(&self, subject: &Subject<'_>) -> bool {
+    pub(super) fn covers(&self, subject: &MatchInput<'_>) -> bool {
         let any = |globs: &[NameGlob], name: &str| globs.iter().any(|glob| glob.matches(name));
         let by_target = match subject.target {
             Target::Tool(name) => any(&self.tools, name),
@@ -167,7 +170,11 @@ impl Rule {
 
     /// Something that the rule asks about `caller`, and that is not known.
     pub(super) fn unknown<'a>(&self, caller: &'a Identity) -> Option<&'a Unknown> {
-        let lists = [(Fact::Login, &self.users), (Fact::Groups, &self.groups), (Fact::Scopes, &self.scopes)];
+        let lists = [
+            (ClaimKind::Login, &self.users),
+            (ClaimKind::Groups, &self.groups),
+            (ClaimKind::Scopes, &self.scopes),
+        ];
         let listed = lists.into_iter().filter(|(_, list)| !list.is_empty()).map(|(fact, _)| fact);
         let read = self.condition.iter().flat_map(|condition| condition.facts.iter().copied());
         listed.chain(read).find_map(|fact| caller.principal().unknown(fact))
@@ -204,7 +211,8 @@ pub(super) fn may_be_in_group(caller: &Identity, name: &str) -> bool {
 pub(super) fn may_be_user(caller: &Identity, name: &str) -> bool {
     let principal = caller.principal();
     let prefix = || caller.name().strip_suffix(principal.login()).unwrap_or_default();
-    caller.may_be_named(name) || (principal.unknown(Fact::Login).is_some() && may_have_prefix(name, prefix()))
+    caller.may_be_named(name)
+        || (principal.unknown(ClaimKind::Login).is_some() && may_have_prefix(name, prefix()))
 }
 
 /// An empty list could mean nothing or no restriction, and a wrong guess would open or close everything.

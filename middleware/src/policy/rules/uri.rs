@@ -35,7 +35,7 @@ impl UriGlob {
     }
 
     pub fn surely_matches(&self, readings: &Readings) -> bool {
-        let all = |uri: &Plain| self.exact.iter().zip(&uri.exact).all(|(glob, text)| glob.matches(text));
+        let all = |uri: &UriForms| self.exact.iter().zip(&uri.exact).all(|(glob, text)| glob.matches(text));
         self.text == "*" || readings.0.as_ref().is_some_and(all)
     }
 
@@ -58,9 +58,9 @@ impl UriGlob {
 
 /// The ways to read a URI. There are none if it could lead anywhere: it is empty, has a dot segment or a
 /// control character at some level of encoding, or does not decode to text.
-pub(super) struct Readings(Option<Plain>);
+pub(super) struct Readings(Option<UriForms>);
 
-struct Plain {
+struct UriForms {
     /// As sent and decoded, each with and without query and fragment.
     exact: [String; 4],
     /// Those, and what a URL parser makes of it, with spellings evened out.
@@ -82,7 +82,7 @@ impl Readings {
         loose.sort();
         loose.dedup();
         let exact = [uri, without_query(uri), &decoded, without_query(&decoded)].map(str::to_owned);
-        Self(Some(Plain { exact, loose }))
+        Self(Some(UriForms { exact, loose }))
     }
 }
 

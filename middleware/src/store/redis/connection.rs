@@ -12,7 +12,7 @@ use redis::{AsyncConnectionConfig, Client, RedisError, RedisResult};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::Unfit;
+use super::UntrustedServer;
 
 /// After a failed attempt to connect, callers get its error for this long and do not dial.
 const BACK_OFF: Duration = Duration::from_millis(100);
@@ -24,7 +24,7 @@ const RENEWAL: Duration = Duration::from_secs(10);
 #[error("{text}")]
 pub(crate) struct Failure {
     text: String,
-    pub unfit: Option<Unfit>,
+    pub unfit: Option<UntrustedServer>,
 }
 
 pub(super) struct Connection {
@@ -79,7 +79,7 @@ impl Connection {
                     Ok(answer) => return Ok(answer),
                     Err(error) => error,
                 };
-                if error.code().is_none_or(|code| code == "NOAUTH" || Unfit::of(code).is_some()) {
+                if error.code().is_none_or(|code| code == "NOAUTH" || UntrustedServer::of(code).is_some()) {
                     self.forget(connection);
                 }
                 // A connection that was closed while idle only shows it when it is used.
@@ -126,7 +126,7 @@ impl Connection {
 
     /// A server that does not know `AUTH` quotes its arguments back.
     fn failure(&self, error: &RedisError) -> Failure {
-        if let Some(unfit) = error.code().and_then(Unfit::of) {
+        if let Some(unfit) = error.code().and_then(UntrustedServer::of) {
             return Failure {
                 text: format!("Redis at {} {}", self.address(), unfit.cause()),
                 unfit: Some(unfit),

@@ -21,7 +21,7 @@ pub(crate) fn on_primary(body: &str) -> Script {
 
 /// Why a server that answers is not to be believed.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Unfit {
+pub(crate) enum UntrustedServer {
     Replica,
     Loading,
     /// It had replicas and has none, so one of them may have taken over.
@@ -29,7 +29,7 @@ pub(crate) enum Unfit {
     TooFewReplicas,
 }
 
-pub(crate) enum Written {
+pub(crate) enum WriteOutcome {
     Declined,
     /// The primary has it, and so has every replica.
     Everywhere,
@@ -40,7 +40,7 @@ pub(crate) enum Written {
     },
 }
 
-impl Unfit {
+impl UntrustedServer {
     pub(super) fn of(code: &str) -> Option<Self> {
         match code {
             "READONLY" | "MASTERDOWN" => Some(Self::Replica),
@@ -69,7 +69,7 @@ impl Redis {
     pub(crate) async fn run_replicated(
         &self,
         script: &ScriptInvocation<'_>,
-    ) -> Result<Written, RedisFailure> {
+    ) -> Result<WriteOutcome, RedisFailure> {
         // WAIT speaks of its own connection's writes, and holds up whatever else is sent there.
         let connection = self.connection.separate(CONFIRMATION);
         connection
@@ -79,15 +79,15 @@ impl Redis {
                 // A server may deny either of INFO and WAIT.
                 let replicas = listed.max(counted.unwrap_or(0));
                 let confirmed = match counted {
-                    _ if !wrote => return Ok(Written::Declined),
+                    _ if !wrote => return Ok(WriteOutcome::Declined),
                     _ if replicas == 0 => 0,
                     Some(_) => wait(&mut connection, replicas).await?.unwrap_or(0),
                     None => watch_offsets(&mut connection, replicas).await?,
                 };
                 Ok(if confirmed < replicas {
-                    Written::Partly { confirmed, replicas }
+                    WriteOutcome::Partly { confirmed, replicas }
                 } else {
-                    Written::Everywhere
+                    WriteOutcome::Everywhere
                 })
             })
             .await

@@ -16,7 +16,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use self::connection::Connection;
 pub(crate) use self::connection::Failure as RedisFailure;
-pub(crate) use self::failover::{Unfit, Written, on_primary};
+pub(crate) use self::failover::{UntrustedServer, WriteOutcome, on_primary};
 use crate::base::error::ConfigError;
 
 const KEY_PART: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/');

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::{Api, Forge, GroupLookup};
 use crate::identity::admission::{bare_name, covers};
 use crate::identity::principal::{Principal, ProviderAccount};
-use crate::identity::unknown::{Fact, Unknown};
+use crate::identity::unknown::{ClaimKind, Unknown};
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{Outage, Reply};
 use crate::outbound::lookup::Failure;
@@ -81,7 +81,7 @@ impl<A: Api> ApiClient<A> {
             if reply.header("x-github-sso").is_some_and(|sso| sso.starts_with("partial-results")) {
                 let fix = "authorize the token for single sign-on with each organization";
                 unknown =
-                    Some(Unknown::new(Fact::Groups, "GitHub left out organizations that use SAML", fix));
+                    Some(Unknown::new(ClaimKind::Groups, "GitHub left out organizations that use SAML", fix));
             }
             let batch: Vec<T> = reply.json()?;
             let goes_on = match (reply.header("x-next-page"), reply.header("link")) {
@@ -114,7 +114,7 @@ impl<A: Api> ApiClient<A> {
             groups = kept.into_iter().collect();
             let cause = "only the groups in allow_groups are kept";
             unknown.get_or_insert(Unknown::new(
-                Fact::Groups,
+                ClaimKind::Groups,
                 cause,
                 "set read_groups = true if rules need others",
             ));
@@ -132,6 +132,6 @@ impl<A: Api> ApiClient<A> {
             tracing::debug!(provider = A::PROVIDER, fix, "a token's groups are not all known: {cause}");
             return Err(Refusal::InvalidToken(cause.into()).into());
         }
-        Ok(Listing { items, unknown: Some(Unknown::new(Fact::Groups, cause, fix)) })
+        Ok(Listing { items, unknown: Some(Unknown::new(ClaimKind::Groups, cause, fix)) })
     }
 }

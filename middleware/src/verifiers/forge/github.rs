@@ -10,7 +10,7 @@ use super::{Api, ApiClient, Options};
 use crate::base::clock;
 use crate::identity::principal::Principal;
 use crate::identity::token::Shape;
-use crate::identity::unknown::{Fact, Unknown};
+use crate::identity::unknown::{ClaimKind, Unknown};
 use crate::outbound::client::{BackoffScope, Outage, Reply};
 use crate::outbound::lookup::Failure;
 use crate::verifiers::remote::invalid;
@@ -132,8 +132,9 @@ fn hidden_groups(principal: &Principal, reply: &Reply) -> Option<Unknown> {
     let reads_all =
         principal.scopes().iter().any(|scope| ["read:org", "write:org", "admin:org"].contains(&&**scope));
     let cause = "GitHub may show this kind of token only some of its owner's organizations";
-    (!reads_all || reply.header("x-oauth-client-id").is_some())
-        .then(|| Unknown::new(Fact::Groups, cause, "use a classic personal token with the scope read:org"))
+    (!reads_all || reply.header("x-oauth-client-id").is_some()).then(|| {
+        Unknown::new(ClaimKind::Groups, cause, "use a classic personal token with the scope read:org")
+    })
 }
 
 /// GitHub has been seen to send the present time in place of the expiry, so that is not believed.

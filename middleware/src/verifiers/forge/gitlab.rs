@@ -13,7 +13,7 @@ use super::{Api, ApiClient, CLIENT_NOT_READ, OTHER_SOURCES, Options};
 use crate::base::clock;
 use crate::identity::principal::Principal;
 use crate::identity::token::Shape;
-use crate::identity::unknown::{Fact, Unknown};
+use crate::identity::unknown::{ClaimKind, Unknown};
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{BackoffScope, Outage, Reply};
 use crate::outbound::lookup::Failure;
@@ -163,7 +163,7 @@ async fn groups(
         let (mut found, mut open): (Vec<String>, Vec<String>) = paths.into_iter().partition(inherits);
         if open.len() > checks_left {
             let cause = "its owner can see too many groups without being a direct member";
-            groups.unknown = Some(Unknown::new(Fact::Groups, cause, "use an account with fewer groups"));
+            groups.unknown = Some(Unknown::new(ClaimKind::Groups, cause, "use an account with fewer groups"));
             open.truncate(checks_left);
         }
         checks_left -= open.len();
@@ -175,7 +175,7 @@ async fn groups(
                     Some(false) => {}
                     None => {
                         let cause = format!("the token may not read the members of {path:?}");
-                        groups.unknown = Some(Unknown::new(Fact::Groups, cause, GitLab::GROUPS_FIX));
+                        groups.unknown = Some(Unknown::new(ClaimKind::Groups, cause, GitLab::GROUPS_FIX));
                     }
                 }
             }

@@ -17,7 +17,7 @@ use super::well_known::IssuerUrl;
 use super::{Inner, OidcVerifier};
 use crate::base::error::ConfigError;
 use crate::identity::audience::Audiences;
-use crate::identity::unknown::Fact;
+use crate::identity::unknown::ClaimKind;
 use crate::outbound::ProviderSettings;
 use crate::outbound::client::Client;
 use crate::outbound::discovery::{OPENID, well_known};
@@ -222,7 +222,7 @@ impl OidcBuilder {
             are_synonyms: chosen.as_ref().is_none_or(|claims| claims == usual),
             claims: chosen.unwrap_or_else(|| strings(usual.iter().copied())),
         };
-        let mut scopes = list(Fact::Scopes, self.scope_claim.take(), &["scope", "scp"]);
+        let mut scopes = list(ClaimKind::Scopes, self.scope_claim.take(), &["scope", "scp"]);
         // Auth0's `permissions` are all that the person may do, whatever this client was granted.
         if ["scope", "permissions"].iter().all(|name| scopes.claims.iter().any(|claim| claim == name)) {
             let fix = "move `permissions` from scope_claim to groups_claim";
@@ -232,7 +232,7 @@ impl OidcBuilder {
         Ok(ClaimRules {
             audiences: Audiences::new(&self.audiences)?,
             naming,
-            groups: list(Fact::Groups, self.groups_claim.take(), &["groups"]),
+            groups: list(ClaimKind::Groups, self.groups_claim.take(), &["groups"]),
             scopes,
             kept: std::mem::take(&mut self.kept_claims),
         })

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::values::{find, is_true, text};
 use crate::identity::names::begins_with;
 use crate::identity::principal::Principal;
-use crate::identity::unknown::{Fact, Unknown};
+use crate::identity::unknown::{ClaimKind, Unknown};
 use crate::mcp::refusal::Refusal;
 use crate::verifiers::remote::invalid;
 
@@ -91,7 +91,7 @@ impl Naming {
             || format!("the claim `{first}` is not in the token, so the user id would be from `{claim}`");
         match is_expected {
             Some(false) => Ok(None),
-            None => Ok(Some(Unknown::new(Fact::Login, cause(), ONE_CLAIM))),
+            None => Ok(Some(Unknown::new(ClaimKind::Login, cause(), ONE_CLAIM))),
             Some(true) => {
                 tracing::warn!(
                     received = cause(),
@@ -132,7 +132,7 @@ impl Naming {
             }
             _ => format!("{claim}:{name}"),
         };
-        Ok((subject, own_client.is_none().then(|| Unknown::new(Fact::Subject, cause, fix))))
+        Ok((subject, own_client.is_none().then(|| Unknown::new(ClaimKind::Subject, cause, fix))))
     }
 
     /// The client, if something shows that it acts for itself. What a token lacks never shows that.

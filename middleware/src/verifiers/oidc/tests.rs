@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::base::clock;
-use crate::identity::unknown::Fact;
+use crate::identity::unknown::ClaimKind;
 
 const ISSUER: &str = "urn:issuer";
 
@@ -149,7 +149,7 @@ fn a_user_id_falls_back_only_where_no_other_token_could_give_another() {
     ] {
         claims["aud"] = "mcp".into();
         let principal = rules.principal(ISSUER, &claims, sends_usernames).ok();
-        assert_eq!(principal.map(|it| it.unknown(Fact::Login).is_none()), expected, "{claims}");
+        assert_eq!(principal.map(|it| it.unknown(ClaimKind::Login).is_none()), expected, "{claims}");
     }
 }
 

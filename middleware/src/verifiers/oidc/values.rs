@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use crate::identity::unknown::{Fact, Unknown};
+use crate::identity::unknown::{ClaimKind, Unknown};
 
 /// The claims that together hold a caller's groups, or a token's scopes.
 pub struct ListClaim {
-    pub fact: Fact,
+    pub fact: ClaimKind,
     pub claims: Vec<String>,
     /// The claims are spellings of one, so a token needs only one of them.
     pub are_synonyms: bool,
@@ -40,7 +40,7 @@ impl ListClaim {
 
     /// Returns whether all of `value` was understood.
     fn add(&self, value: &Value, items: &mut Vec<String>) -> bool {
-        let is_scopes = self.fact == Fact::Scopes;
+        let is_scopes = self.fact == ClaimKind::Scopes;
         let mut is_whole = match value {
             // One group, or several that were joined.
             Value::String(text) => {
@@ -65,7 +65,7 @@ impl ListClaim {
     }
 
     fn fix_for_missing(&self) -> &'static str {
-        if self.fact == Fact::Scopes {
+        if self.fact == ClaimKind::Scopes {
             "have the provider put it in every token, or correct scope_claim"
         } else {
             "have the provider put it in every token, even if empty, or correct groups_claim; where a source \

@@ -18,7 +18,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 
-/// What the follower and its verifiers share.
+/// What the poller and its verifiers share.
 pub(super) struct RegistryCache {
     pub registry: Registry,
     pub snapshot: ArcSwap<Snapshot>,

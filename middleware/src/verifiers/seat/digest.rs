@@ -7,13 +7,13 @@ use std::hash::{BuildHasherDefault, Hash, Hasher};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::base::digest::{Unhashed, sha256};
+use crate::base::digest::{DigestHasher, sha256};
 
 /// Displays as lowercase hexadecimal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Digest(pub [u8; 32]);
 
-pub(super) type DigestMap<V> = HashMap<Digest, V, BuildHasherDefault<Unhashed>>;
+pub(super) type DigestMap<V> = HashMap<Digest, V, BuildHasherDefault<DigestHasher>>;
 
 impl Digest {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {

@@ -75,18 +75,18 @@ pub(super) fn lock(path: &Path) -> Result<File, SeatError> {
     }
 }
 
-/// The next content of a file, written beside it. The caller holds the lock that guards `draft`.
+/// The next content of a file, written beside it. The caller holds the lock that guards `staged`.
 pub(super) struct StagedFile<'a> {
     pub file: File,
-    draft: &'a Path,
+    staged: &'a Path,
     path: &'a Path,
 }
 
 impl<'a> StagedFile<'a> {
     /// It has mode 0600, and the owner of the file that it replaces where the system allows that.
-    pub fn write(draft: &'a Path, path: &'a Path, bytes: &[u8]) -> io::Result<Self> {
-        remove(draft)?;
-        let mut file = private().create_new(true).open(draft)?;
+    pub fn write(staged: &'a Path, path: &'a Path, bytes: &[u8]) -> io::Result<Self> {
+        remove(staged)?;
+        let mut file = private().create_new(true).open(staged)?;
         file.write_all(bytes)?;
         #[cfg(unix)]
         if let Ok(old) = fs::symlink_metadata(path) {
@@ -95,12 +95,12 @@ impl<'a> StagedFile<'a> {
                     .or_else(|_| fchown(&file, None, Some(old.gid()))),
             );
         }
-        Ok(Self { file, draft, path })
+        Ok(Self { file, staged, path })
     }
 
     /// Takes the file's place in one step.
     pub fn publish(self) -> io::Result<()> {
-        fs::rename(self.draft, self.path)
+        fs::rename(self.staged, self.path)
     }
 
     /// The same, and returns once a power cut could not undo it.

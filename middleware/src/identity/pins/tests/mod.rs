@@ -23,11 +23,11 @@ fn restored(sql: &str) -> (TempDir, PathBuf) {
     (folder, path)
 }
 
-fn claim<'a>(subject: &'a str, name: &'a str) -> Claim<'a> {
-    Claim { issuer: SSO, subject, name, shared_names: false }
+fn claim<'a>(subject: &'a str, name: &'a str) -> PinRequest<'a> {
+    PinRequest { issuer: SSO, subject, name, shared_names: false }
 }
 
-async fn enter(pins: &UserPins, claim: Claim<'_>) -> Result<String, Refusal> {
+async fn enter(pins: &UserPins, claim: PinRequest<'_>) -> Result<String, Refusal> {
     Ok(pins.settle(claim, |_| false).await?.name.clone().unwrap())
 }
 
@@ -101,7 +101,7 @@ async fn a_failing_store_admits_nobody_new_and_a_known_caller_does_not_need_it()
 async fn shared_names_give_a_name_one_subject_at_each_issuer_in_one_spelling() {
     let (_folder, path) = restored("");
     let pins = UserPins::open(path).unwrap();
-    let at = |issuer, subject, name| Claim { issuer, subject, name, shared_names: true };
+    let at = |issuer, subject, name| PinRequest { issuer, subject, name, shared_names: true };
     for caller in [at("a", "1", "zoë"), at("b", "7", "zoë")] {
         assert_eq!(enter(&pins, caller).await.unwrap(), "zoë");
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::review::Review;
+use super::review::PolicyRecheck;
 use super::route_auth::{RouteAuth, RouteState};
 use crate::base::clock;
 use crate::identity::Identity;
@@ -30,7 +30,7 @@ pub struct CredentialWatch {
     first_recheck: Instant,
     outage_since: Option<Instant>,
     /// `None` until the response has begun.
-    pub(super) review: Option<Review>,
+    pub(super) review: Option<PolicyRecheck>,
 }
 
 impl CredentialWatch {

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::credential::CredentialWatch;
-use self::review::Review;
+use self::review::PolicyRecheck;
 pub(crate) use self::route_auth::{RouteAuth, RouteState};
 use crate::base::body::is_event_stream;
 use crate::identity::Identity;
@@ -47,8 +47,11 @@ pub(crate) async fn serve(
     }
     // Only now has the body been read.
     watched.listening = call.is_listening();
-    let review =
-        watched.review.insert(Review::new(call.message.as_ref(), &admitted_at.policies, &watched.identity));
+    let review = watched.review.insert(PolicyRecheck::new(
+        call.message.as_ref(),
+        &admitted_at.policies,
+        &watched.identity,
+    ));
     let mut own_events = None;
     if watched.listening && is_event_stream(response.headers()) {
         let (events, filter) = review.listen();

@@ -18,11 +18,11 @@ use crate::policy::policies::Policies;
 /// A request up to this size is copied out of the budget for bodies. Of a larger one only the names are kept.
 const LARGEST_KEPT: usize = 4096;
 
-pub(super) struct Review {
+pub(super) struct PolicyRecheck {
     /// `None` for a GET.
     request: Option<Request>,
-    judged: Judged,
-    listener: Option<Listener>,
+    judged: PolicyContext,
+    listener: Option<ListeningStream>,
 }
 
 enum Request {
@@ -32,20 +32,20 @@ enum Request {
 }
 
 #[derive(Clone)]
-struct Judged {
+struct PolicyContext {
     policies: Policies,
     caller: Identity,
 }
 
 /// A stream that only waits for news.
-struct Listener {
+struct ListeningStream {
     /// Events of our own for it.
     events: mpsc::Sender<String>,
     /// What filters its news.
-    view: Arc<ArcSwap<Judged>>,
+    view: Arc<ArcSwap<PolicyContext>>,
 }
 
-impl Review {
+impl PolicyRecheck {
     /// `policies` have let `caller` send `request`.
     pub fn new(request: Option<&Message>, policies: &Policies, caller: &Identity) -> Self {
         let request = request.map(|message| {
@@ -59,7 +59,7 @@ impl Review {
         });
         Self {
             request,
-            judged: Judged { policies: policies.clone(), caller: caller.clone() },
+            judged: PolicyContext { policies: policies.clone(), caller: caller.clone() },
             listener: None,
         }
     }
@@ -68,7 +68,7 @@ impl Review {
     pub fn listen(&mut self) -> (mpsc::Receiver<String>, Option<Rewrite<Filter>>) {
         let (events, receiver) = mpsc::channel(2);
         let view = Arc::new(ArcSwap::from_pointee(self.judged.clone()));
-        self.listener = Some(Listener { events, view: Arc::clone(&view) });
+        self.listener = Some(ListeningStream { events, view: Arc::clone(&view) });
         let filter = self.wanted("resourceSubscriptions").map(|_| {
             Filter::for_news(move |target| {
                 let view = view.load();
@@ -89,7 +89,7 @@ impl Review {
             Some(Request::Named(message)) => policies.could_allow(caller, message),
             None => Ok(()),
         };
-        self.judged = Judged { policies: policies.clone(), caller: caller.clone() };
+        self.judged = PolicyContext { policies: policies.clone(), caller: caller.clone() };
         if let Some(listener) = &self.listener {
             listener.view.store(Arc::new(self.judged.clone()));
             let news = self.news(verdict.as_ref().err());

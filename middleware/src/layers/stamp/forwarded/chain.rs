@@ -13,14 +13,14 @@ const LONGEST_HOP: usize = 1024;
 
 /// What a proxy says of its client.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Report<'a> {
+pub(super) struct ForwardedHop<'a> {
     pub address: IpAddr,
     pub scheme: Option<&'a str>,
     pub host: Option<&'a str>,
     pub port: Option<u16>,
 }
 
-impl<'a> Report<'a> {
+impl<'a> ForwardedHop<'a> {
     pub fn of(address: IpAddr) -> Self {
         Self { address, scheme: None, host: None, port: None }
     }
@@ -71,10 +71,10 @@ pub(super) fn split_port(authority: &str) -> Option<(&str, Option<u16>)> {
 fn walk<'a>(
     peer: IpAddr,
     hops: impl Iterator<Item = &'a [u8]>,
-    parse: impl Fn(&'a [u8]) -> Option<Report<'a>>,
+    parse: impl Fn(&'a [u8]) -> Option<ForwardedHop<'a>>,
     trusts: impl Fn(IpAddr) -> bool,
-) -> Report<'a> {
-    let mut nearest = Report::of(peer);
+) -> ForwardedHop<'a> {
+    let mut nearest = ForwardedHop::of(peer);
     for hop in hops.take(MOST_HOPS).map_while(parse) {
         nearest = hop;
         if !trusts(hop.address) {
@@ -103,7 +103,7 @@ fn split_outside_quotes(bytes: &[u8], separator: u8) -> impl Iterator<Item = &[u
 }
 
 /// One element of RFC 7239's `Forwarded`.
-fn element(bytes: &[u8]) -> Option<Report<'_>> {
+fn element(bytes: &[u8]) -> Option<ForwardedHop<'_>> {
     // No address, scheme or host needs an escape, and an escaped quote would have misled the split.
     if text(bytes)?.contains('\\') {
         return None;
@@ -118,7 +118,7 @@ fn element(bytes: &[u8]) -> Option<Report<'_>> {
         }
     }
     let [node, scheme, host] = found.map(|(_, value)| value);
-    Some(Report { address: address(node?)?, scheme, host, port: None })
+    Some(ForwardedHop { address: address(node?)?, scheme, host, port: None })
 }
 
 /// With or without a port, which RFC 7239 lets a proxy obfuscate as `_name`.

@@ -14,8 +14,8 @@ use http::header::FORWARDED;
 use http::{HeaderMap, HeaderName, HeaderValue, Request};
 use ipnet::{IpNet, Ipv4Net};
 
-use self::chain::Report;
-pub(super) use self::site::Site;
+use self::chain::ForwardedHop;
+pub(super) use self::site::RequestOrigin;
 use crate::base::error::ConfigError;
 
 const X_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -71,7 +71,7 @@ impl TrustedProxies {
     }
 
     /// What the service is to be told. `public` stands in for whatever no trusted proxy has reported.
-    pub(super) fn resolve<B>(&self, request: &Request<B>, public: Option<&Site>) -> Forwarded {
+    pub(super) fn resolve<B>(&self, request: &Request<B>, public: Option<&RequestOrigin>) -> Forwarded {
         let report = self.report(request);
         Forwarded {
             address: report.map(|report| report.address),
@@ -79,17 +79,21 @@ impl TrustedProxies {
         }
     }
 
-    fn report<'a, B>(&self, request: &'a Request<B>) -> Option<Report<'a>> {
+    fn report<'a, B>(&self, request: &'a Request<B>) -> Option<ForwardedHop<'a>> {
         // A listener on `[::]` sees IPv4 peers as `::ffff:a.b.c.d`.
         let peer = request.extensions().get::<PeerAddress>()?.0.to_canonical();
         let trusts = |address: IpAddr| self.networks.iter().any(|network| network.contains(&address));
-        Some(if trusts(peer) { Report::read(request.headers(), peer, trusts) } else { Report::of(peer) })
+        Some(if trusts(peer) {
+            ForwardedHop::read(request.headers(), peer, trusts)
+        } else {
+            ForwardedHop::of(peer)
+        })
     }
 }
 
 pub(super) struct Forwarded {
     address: Option<IpAddr>,
-    site: Option<Site>,
+    site: Option<RequestOrigin>,
 }
 
 impl Forwarded {

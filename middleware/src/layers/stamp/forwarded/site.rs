@@ -2,20 +2,20 @@
 
 use http::{HeaderMap, HeaderValue};
 
-use super::chain::{Report, split_port};
+use super::chain::{ForwardedHop, split_port};
 use super::{X_HOST, X_PORT, X_PROTO};
 use crate::base::resource::Resource;
 
 /// Kept as header values, so that the usual request formats none of them.
 #[derive(Clone, Debug)]
-pub(in crate::layers::stamp) struct Site {
+pub(in crate::layers::stamp) struct RequestOrigin {
     is_https: bool,
     /// With the port, unless that is the scheme's own.
     host: HeaderValue,
     port: HeaderValue,
 }
 
-impl Site {
+impl RequestOrigin {
     pub fn of(resource: &Resource) -> Option<Self> {
         let origin = resource.origin();
         let (scheme, authority) = origin.split_once("://")?;
@@ -24,8 +24,8 @@ impl Site {
     }
 
     /// With what a trusted proxy has reported. Its host must be this one, or among `hosts`.
-    pub(super) fn amended(&self, report: Option<&Report<'_>>, hosts: &[String]) -> Self {
-        let amend = |report: &Report<'_>| {
+    pub(super) fn amended(&self, report: Option<&ForwardedHop<'_>>, hosts: &[String]) -> Self {
+        let amend = |report: &ForwardedHop<'_>| {
             let own = split_port(self.host.to_str().ok()?)?;
             let known = |(name, port): (&str, Option<u16>)| {
                 let mut names = hosts.iter().map(String::as_str).chain([own.0]);

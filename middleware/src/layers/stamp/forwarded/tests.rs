@@ -25,7 +25,7 @@ fn request(peer: Option<&str>, lines: &[(&'static str, impl AsRef<[u8]>)]) -> Re
 }
 
 fn stamped(mut request: Request<()>) -> Request<()> {
-    let site = Site::of(&Resource::parse("https://mcp.example.com/mcp").unwrap());
+    let site = RequestOrigin::of(&Resource::parse("https://mcp.example.com/mcp").unwrap());
     let forwarded = proxies().resolve(&request, site.as_ref());
     crate::layers::stamp::scrub::scrub(request.headers_mut());
     forwarded.write(request.headers_mut());

@@ -12,7 +12,7 @@ use super::arguments::Wanted;
 use super::spelling::Literals;
 use super::variables::{CALLER_FIELDS, GROUPS, ID, Pattern, SCOPES, USER, fact_of};
 use super::{Condition, ENV, strict};
-use crate::identity::unknown::Fact;
+use crate::identity::unknown::ClaimKind;
 
 const LONGEST: usize = 4096;
 const VARIABLES: [&str; 3] = ["args", "caller", "tool"];
@@ -70,7 +70,7 @@ struct Compiler<'a> {
     wanted: Wanted,
     strings: Vec<String>,
     patterns: Vec<Pattern>,
-    facts: Vec<Fact>,
+    facts: Vec<ClaimKind>,
 }
 
 impl Compiler<'_> {

@@ -14,10 +14,10 @@ use cel::common::types::{CelBool, CelString};
 use cel::{Context, Env, ExecutionError, IdedExpr, Value};
 
 use self::arguments::Wanted;
-use self::spelling::{Literals, Spelling};
+use self::spelling::{CallerAlias, Literals};
 use self::variables::{Pattern, Variables};
 use crate::identity::Identity;
-use crate::identity::unknown::Fact;
+use crate::identity::unknown::ClaimKind;
 use crate::mcp::refusal::Refusal;
 
 /// The functions and macros, which take far longer to declare than a condition takes to run.
@@ -39,7 +39,7 @@ pub(super) struct Condition {
     /// `None` if it reads no name of the caller's as plain text.
     literals: Option<Literals>,
     /// What it reads of the caller that could be unknown.
-    pub facts: Vec<Fact>,
+    pub facts: Vec<ClaimKind>,
 }
 
 /// Why a condition is neither true nor false.
@@ -71,7 +71,7 @@ impl Condition {
     fn evaluate(
         &self,
         caller: &Identity,
-        spelling: Option<&Spelling>,
+        spelling: Option<&CallerAlias>,
         tool: &str,
         arguments: Option<&str>,
     ) -> Result<bool, Failure> {

@@ -5,7 +5,7 @@ use regex::{NoExpand, Regex, RegexBuilder};
 use crate::identity::Identity;
 
 /// A caller's names, as a condition reads them.
-pub(super) struct Spelling {
+pub(super) struct CallerAlias {
     pub user: String,
     pub id: String,
     pub groups: Vec<String>,
@@ -23,9 +23,9 @@ impl Literals {
     }
 
     /// Each name that `caller` has had, in the condition's own case. None, if that changes nothing.
-    pub fn spellings(&self, caller: &Identity) -> Vec<Spelling> {
+    pub fn spellings(&self, caller: &Identity) -> Vec<CallerAlias> {
         let groups: Vec<String> = caller.groups().iter().map(|group| self.respell(group)).collect();
-        let spelling = |user: &str, id: &str| Spelling {
+        let spelling = |user: &str, id: &str| CallerAlias {
             user: self.respell(user),
             id: self.respell(id),
             groups: groups.clone(),

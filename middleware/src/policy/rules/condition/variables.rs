@@ -10,16 +10,16 @@ use cel::context::VariableResolver;
 use regex::Regex;
 
 use super::paths::{self, text};
-use super::spelling::Spelling;
+use super::spelling::CallerAlias;
 use super::strict::{any_equals, wrong_type};
 use crate::identity::Identity;
-use crate::identity::unknown::Fact;
+use crate::identity::unknown::ClaimKind;
 use crate::policy::rules::rule::{is_in_group, may_be_in_group, may_be_user};
 
 pub(super) const CALLER_FIELDS: [&str; 10] =
     ["user", "id", "subject", "issuer", "source", "groups", "scopes", "client", "agent", "plane"];
 
-/// The names under which compiling puts a [`Test`]. No source text can spell them.
+/// The names under which compiling puts a [`Comparison`]. No source text can spell them.
 pub(super) const USER: &str = "@user";
 pub(super) const ID: &str = "@id";
 pub(super) const GROUPS: &str = "@groups";
@@ -32,11 +32,11 @@ pub(super) struct Pattern(pub String, pub Regex);
 pub(super) struct Variables<'a> {
     pub caller: &'a Identity,
     /// In place of the caller's own names.
-    pub spelling: Option<&'a Spelling>,
+    pub spelling: Option<&'a CallerAlias>,
     pub tool: CelString<'a>,
     pub args: Option<CelMap<'a>>,
     pub patterns: &'a [Pattern],
-    pub facts: &'a [Fact],
+    pub facts: &'a [ClaimKind],
 }
 
 impl VariableResolver for Variables<'_> {
@@ -47,36 +47,42 @@ impl VariableResolver for Variables<'_> {
             // `has(caller.groups)` goes by way of the whole, and must not take unknown for empty.
             "caller" if self.facts.iter().any(|fact| is_unknown(self.caller, *fact)) => return None,
             "caller" => CowVal::owned(whole(self.caller, self.spelling)),
-            USER => CowVal::owned(Test::User(self.caller)),
-            ID => CowVal::owned(Test::Id(self.caller)),
-            GROUPS => CowVal::owned(Test::Groups(self.caller)),
-            SCOPES => CowVal::owned(Test::Scopes(self.caller)),
+            USER => CowVal::owned(Comparison::User(self.caller)),
+            ID => CowVal::owned(Comparison::Id(self.caller)),
+            GROUPS => CowVal::owned(Comparison::Groups(self.caller)),
+            SCOPES => CowVal::owned(Comparison::Scopes(self.caller)),
             // The interpreter asks for a dotted name before it asks for its parts.
             _ => match name.strip_prefix("caller.") {
                 Some(name) => CowVal::Owned(field(self.caller, self.spelling, name)?),
-                None => CowVal::owned(Test::Matches(&self.patterns.iter().find(|each| each.0 == name)?.1)),
+                None => {
+                    CowVal::owned(Comparison::Matches(&self.patterns.iter().find(|each| each.0 == name)?.1))
+                }
             },
         })
     }
 }
 
-pub(super) fn fact_of(field: &str) -> Option<Fact> {
+pub(super) fn fact_of(field: &str) -> Option<ClaimKind> {
     match field {
-        "user" | "id" | "agent" => Some(Fact::Login),
-        "subject" => Some(Fact::Subject),
-        "groups" => Some(Fact::Groups),
-        "scopes" => Some(Fact::Scopes),
-        "client" => Some(Fact::Client),
+        "user" | "id" | "agent" => Some(ClaimKind::Login),
+        "subject" => Some(ClaimKind::Subject),
+        "groups" => Some(ClaimKind::Groups),
+        "scopes" => Some(ClaimKind::Scopes),
+        "client" => Some(ClaimKind::Client),
         _ => None,
     }
 }
 
-fn is_unknown(caller: &Identity, fact: Fact) -> bool {
+fn is_unknown(caller: &Identity, fact: ClaimKind) -> bool {
     caller.principal().unknown(fact).is_some()
 }
 
 /// What is unknown has no value, so that reading it fails.
-fn field<'a>(caller: &'a Identity, spelling: Option<&'a Spelling>, name: &str) -> Option<Box<dyn Val + 'a>> {
+fn field<'a>(
+    caller: &'a Identity,
+    spelling: Option<&'a CallerAlias>,
+    name: &str,
+) -> Option<Box<dyn Val + 'a>> {
     if fact_of(name).is_some_and(|fact| is_unknown(caller, fact)) {
         return None;
     }
@@ -100,7 +106,7 @@ fn field<'a>(caller: &'a Identity, spelling: Option<&'a Spelling>, name: &str) -
 }
 
 /// Without its empty fields, so that `has(caller.client)` tells something.
-fn whole<'a>(caller: &'a Identity, spelling: Option<&'a Spelling>) -> CelMap<'a> {
+fn whole<'a>(caller: &'a Identity, spelling: Option<&'a CallerAlias>) -> CelMap<'a> {
     let fields = CALLER_FIELDS
         .into_iter()
         .filter_map(|name| Some((CelMapKey::from(name), field(caller, spelling, name)?)));
@@ -111,7 +117,7 @@ fn whole<'a>(caller: &'a Identity, spelling: Option<&'a Spelling>) -> CelMap<'a>
 /// A comparison that plain values would get wrong or make slow. It stands right of `in`, and fails
 /// where the answer cannot be told: a condition may negate it, so neither yes nor no would be safe.
 #[derive(Clone, Copy, Debug)]
-enum Test<'a> {
+enum Comparison<'a> {
     /// Equals the caller's name as its provider compares names, and "contains" a list that holds one.
     User(&'a Identity),
     /// The same for the id that the backend gets, to the letter.
@@ -123,7 +129,7 @@ enum Test<'a> {
     Matches(&'a Regex),
 }
 
-impl Val for Test<'_> {
+impl Val for Comparison<'_> {
     fn get_type(&self) -> &Type {
         &DYN_TYPE
     }
@@ -152,7 +158,7 @@ impl Val for Test<'_> {
     }
 }
 
-impl Container for Test<'_> {
+impl Container for Comparison<'_> {
     fn contains(&self, value: &dyn Val) -> Result<bool, ExecutionError> {
         let names_any = |fits: &dyn Fn(&str) -> bool| {
             let Some(mut items) = value.as_iterable().map(|items| items.iter()) else { return false };

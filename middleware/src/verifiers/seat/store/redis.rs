@@ -5,11 +5,11 @@ use std::sync::LazyLock;
 use redis::{Script, ScriptInvocation};
 
 use super::ReadResult;
-use crate::store::redis::{Redis, RedisFailure, Unfit, Written, on_primary};
+use crate::store::redis::{Redis, RedisFailure, UntrustedServer, WriteOutcome, on_primary};
 use crate::verifiers::seat::SeatError;
 use crate::verifiers::seat::digest::Digest;
 
-/// A document that was imported with `HSET` has no version yet.
+/// The field `stamp` holds the version. A document that was imported with `HSET` has none yet.
 const STAMP: &str = "
 local version = redis.call('HGET', KEYS[1], 'stamp')
 if redis.call('HEXISTS', KEYS[1], 'document') == 0 then
@@ -74,9 +74,9 @@ impl Hash {
 
     async fn write(&self, script: &ScriptInvocation<'_>) -> Result<bool, SeatError> {
         match self.redis.run_replicated(script).await.map_err(|failure| self.explain(&failure))? {
-            Written::Declined => Ok(false),
-            Written::Everywhere => Ok(true),
-            Written::Partly { confirmed, replicas } => Err(SeatError::Unconfirmed(format!(
+            WriteOutcome::Declined => Ok(false),
+            WriteOutcome::Everywhere => Ok(true),
+            WriteOutcome::Partly { confirmed, replicas } => Err(SeatError::Unconfirmed(format!(
                 "Redis at {} has the change, but only {confirmed} of its {replicas} replicas confirmed it, so a \
                  failover could undo it; bring the others back, or if they are gone for good run \
                  `HDEL {} replicated` there, then run this command again",
@@ -89,10 +89,12 @@ impl Hash {
     fn explain(&self, failure: &RedisFailure) -> SeatError {
         let fix = match failure.unfit {
             None => "check that it runs, and its URL, password and CA",
-            Some(Unfit::Loading) => "wait until it has finished",
-            Some(Unfit::Replica) => "point the URL at the current primary",
-            Some(Unfit::TooFewReplicas) => "point the URL at the current primary, or bring its replicas back",
-            Some(Unfit::CutOff) => &format!(
+            Some(UntrustedServer::Loading) => "wait until it has finished",
+            Some(UntrustedServer::Replica) => "point the URL at the current primary",
+            Some(UntrustedServer::TooFewReplicas) => {
+                "point the URL at the current primary, or bring its replicas back"
+            }
+            Some(UntrustedServer::CutOff) => &format!(
                 "point the URL at the current primary, or bring a replica back, or if this server is to be the \
                  only one, run `HDEL {} replicated` on it",
                 self.key

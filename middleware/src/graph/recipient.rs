@@ -3,7 +3,7 @@
 use rusqlite::Connection;
 use serde_json::json;
 
-use super::error::{Done, excerpt};
+use super::error::{InternalResult, excerpt};
 use super::{Error, rows};
 use crate::base::clock;
 
@@ -64,7 +64,7 @@ pub(super) fn shared_label(id: &str) -> Option<&'static str> {
 }
 
 /// Makes the node of a shared address. Any other has to be an identity already.
-pub(super) fn ensure(db: &Connection, id: &str) -> Done<()> {
+pub(super) fn ensure(db: &Connection, id: &str) -> InternalResult<()> {
     match shared_label(id) {
         Some(label) if rows::label(db, id)?.is_none() => {
             rows::add_node(db, id, label, None, json!({"name": id, "createdAt": clock::timestamp()}))

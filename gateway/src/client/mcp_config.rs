@@ -8,7 +8,7 @@ use super::short_digest;
 use crate::error::UsageError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Client {
+pub enum McpClientKind {
     ClaudeCode,
     ClaudeDesktop,
     Vscode,
@@ -18,13 +18,13 @@ pub enum Client {
 }
 
 /// What to merge into `client`'s configuration so that it reaches `url` as `seat`, without a final newline.
-pub fn entry(client: Client, seat: &str, url: &str, token_file: &Path) -> anyhow::Result<String> {
+pub fn entry(client: McpClientKind, seat: &str, url: &str, token_file: &Path) -> anyhow::Result<String> {
     // Clients start their servers in a folder, and with a PATH, of their own choosing.
     let (program, token_file) = (std::env::current_exe()?, std::path::absolute(token_file)?);
     render(client, seat, text_of(&program)?, &["connect", url, "--token-file", text_of(&token_file)?])
 }
 
-impl Client {
+impl McpClientKind {
     /// Where the entry goes.
     pub fn file(self) -> &'static str {
         match self {
@@ -47,7 +47,7 @@ impl Client {
     }
 }
 
-fn render(client: Client, seat: &str, program: &str, args: &[&str]) -> anyhow::Result<String> {
+fn render(client: McpClientKind, seat: &str, program: &str, args: &[&str]) -> anyhow::Result<String> {
     if let Some(mark) = client.variable_mark()
         && let Some(text) = args.iter().chain([&program]).find(|text| text.contains(mark))
     {
@@ -56,12 +56,14 @@ fn render(client: Client, seat: &str, program: &str, args: &[&str]) -> anyhow::R
     }
     let name = server_name(seat);
     let mut server = json!({"command": program, "args": args});
-    if matches!(client, Client::ClaudeCode | Client::Vscode | Client::Cursor) {
+    if matches!(client, McpClientKind::ClaudeCode | McpClientKind::Vscode | McpClientKind::Cursor) {
         server["type"] = "stdio".into();
     }
     Ok(match client {
-        Client::Codex => toml::to_string(&json!({"mcp_servers": {name: server}}))?.trim_end().to_owned(),
-        Client::Vscode => format!("{:#}", json!({"servers": {name: server}})),
+        McpClientKind::Codex => {
+            toml::to_string(&json!({"mcp_servers": {name: server}}))?.trim_end().to_owned()
+        }
+        McpClientKind::Vscode => format!("{:#}", json!({"servers": {name: server}})),
         _ => format!("{:#}", json!({"mcpServers": {name: server}})),
     })
 }
@@ -93,10 +95,10 @@ mod tests {
     #[test]
     fn quotes_backslashes_and_line_breaks_stay_text_for_every_client() {
         let path = "/a \"b\"\\c'''\n[d]\u{7f}/zoë.token";
-        for &client in Client::value_variants() {
+        for &client in McpClientKind::value_variants() {
             let text = render(client, "a\"]\n.b", path, &["connect", path]).unwrap();
             let config: Value = match client {
-                Client::Codex => toml::from_str(&text).unwrap(),
+                McpClientKind::Codex => toml::from_str(&text).unwrap(),
                 _ => serde_json::from_str(&text).unwrap(),
             };
             let servers = config.as_object().unwrap().values().next().unwrap();
@@ -107,9 +109,9 @@ mod tests {
 
     #[test]
     fn a_path_that_the_client_would_expand_is_refused() {
-        assert!(render(Client::Gemini, "a", "seatgate", &["/$HOME/a"]).is_err());
-        assert!(render(Client::Vscode, "a", "/${command:x}/seatgate", &[]).is_err());
-        assert!(render(Client::Vscode, "a", "seatgate", &["/$HOME/a"]).is_ok());
+        assert!(render(McpClientKind::Gemini, "a", "seatgate", &["/$HOME/a"]).is_err());
+        assert!(render(McpClientKind::Vscode, "a", "/${command:x}/seatgate", &[]).is_err());
+        assert!(render(McpClientKind::Vscode, "a", "seatgate", &["/$HOME/a"]).is_ok());
     }
 
     #[test]

@@ -13,7 +13,7 @@ const NARROWING: [&str; 6] = ["ALLOW", "DENY", "DENIED", "BLOCK", "REQUIRE", "_P
 
 /// The configuration that Memory Core's variables describe, as TOML. Secrets stay in their variables.
 pub fn from_environment() -> Result<Option<String>, UsageError> {
-    let mut env = Variables::read()?;
+    let mut env = EnvVars::read()?;
     let Some(upstream) = env.take("SEATGATE_UPSTREAM") else { return Ok(None) };
     let mut route = toml! { path = "/mcp" upstream = upstream profile = "memory-core" };
     if let Some(tenants) = env.take("SEATGATE_TENANTS") {
@@ -59,7 +59,7 @@ pub fn from_environment() -> Result<Option<String>, UsageError> {
     Ok(Some(config.to_string()))
 }
 
-fn oidc(env: &mut Variables) -> Result<Table, UsageError> {
+fn oidc(env: &mut EnvVars) -> Result<Table, UsageError> {
     let mut table = toml! { validate = "introspect" client_auth = "form" adopt_issuer = true };
     let issuer = match env.take("NEO_AUTH_ISSUER_URL") {
         Some(issuer) => issuer,
@@ -83,7 +83,7 @@ fn oidc(env: &mut Variables) -> Result<Table, UsageError> {
     common(env, table)
 }
 
-fn keycloak_realm(env: &mut Variables) -> Result<String, UsageError> {
+fn keycloak_realm(env: &mut EnvVars) -> Result<String, UsageError> {
     let host = env.take("NEO_AUTH_HOST").ok_or_else(|| {
         let fix = format!("set NEO_AUTH_ISSUER_URL or NEO_AUTH_HOST, or set NEO_AUTH_MODE to {MODES}");
         UsageError::new(format!("there is no credential source, so nobody could enter: {fix}"))
@@ -102,7 +102,7 @@ fn keycloak_realm(env: &mut Variables) -> Result<String, UsageError> {
     Ok(format!("{}/realms/{realm}", base.as_str().trim_end_matches('/')))
 }
 
-fn forge(env: &mut Variables, url: &str, pins_by_default: bool) -> Result<Table, UsageError> {
+fn forge(env: &mut EnvVars, url: &str, pins_by_default: bool) -> Result<Table, UsageError> {
     let mut table = Table::new();
     env.copy(url, &mut table, "url");
     for (name, key, unit) in [
@@ -122,7 +122,7 @@ fn forge(env: &mut Variables, url: &str, pins_by_default: bool) -> Result<Table,
     Ok(table)
 }
 
-fn common(env: &mut Variables, mut table: Table) -> Result<Table, UsageError> {
+fn common(env: &mut EnvVars, mut table: Table) -> Result<Table, UsageError> {
     env.copy_list("NEO_AUTH_ALLOWED_USERS", &mut table, "allow_users");
     env.copy_list("NEO_AUTH_ALLOWED_CLIENT_IDS", &mut table, "allow_clients");
     env.copy("SEATGATE_CA_FILE", &mut table, "ca_file");
@@ -134,7 +134,7 @@ fn common(env: &mut Variables, mut table: Table) -> Result<Table, UsageError> {
     Ok(table)
 }
 
-fn local(env: &mut Variables) -> Result<Table, UsageError> {
+fn local(env: &mut EnvVars) -> Result<Table, UsageError> {
     env.take("NEO_AUTH_LOCAL_BEARER_TOKEN")
         .ok_or_else(|| UsageError::new("local-bearer needs its token: set NEO_AUTH_LOCAL_BEARER_TOKEN"))?;
     // Behind a gateway, Memory Core serves nobody without a name.
@@ -142,7 +142,7 @@ fn local(env: &mut Variables) -> Result<Table, UsageError> {
     Ok(toml! { token_env = "NEO_AUTH_LOCAL_BEARER_TOKEN" user = user })
 }
 
-fn seats(env: &mut Variables) -> Table {
+fn seats(env: &mut EnvVars) -> Table {
     let plane = env.take("NEO_PLANE_ID").unwrap_or_else(|| "neo-local-canonical".into());
     let root = env.take("NEO_PLANE_DATA_ROOT").unwrap_or_else(|| ".neo-ai-data".into());
     let registry = env.take("NEO_AUTH_SEAT_TOKEN_REGISTRY_PATH");
@@ -151,9 +151,9 @@ fn seats(env: &mut Variables) -> Table {
 }
 
 /// The variables that have not been honoured yet. An empty one counts as unset.
-struct Variables(BTreeMap<String, String>);
+struct EnvVars(BTreeMap<String, String>);
 
-impl Variables {
+impl EnvVars {
     fn read() -> Result<Self, UsageError> {
         let mut variables = BTreeMap::new();
         for (name, value) in std::env::vars_os() {
