@@ -11,11 +11,14 @@
 //! assert_eq!((caller.user_id(), caller.source()), ("ada", "testing"));
 //! ```
 
+use http::request::Parts;
+use http::{Method, Request};
 use serde_json::{Value, json};
 
 use crate::identity::principal::Principal;
 use crate::identity::token::Token;
 use crate::identity::{Identity, IdentityInner, UNVERIFIED};
+use crate::layers::step::{Step, StepRequest};
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
@@ -66,4 +69,13 @@ pub async fn decide(policy: &impl Policy, caller: &Identity, message: &Message) 
         }
     }
     Ok(decisive)
+}
+
+/// Runs `step` for a POST of `message`, and returns the head that the service would get.
+pub async fn run_step(step: &impl Step, caller: &Identity, message: &Message) -> Result<Parts, Refusal> {
+    let (mut head, ()) = Request::new(()).into_parts();
+    head.method = Method::POST;
+    step.run(StepRequest { caller, token: &token("testing"), message: Some(message), head: &mut head })
+        .await?;
+    Ok(head)
 }

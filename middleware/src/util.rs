@@ -1,4 +1,4 @@
-//! Tests that a proxy or client around the layers must make as they do.
+//! Helpers for a proxy or client around the layers, which has to read a URL or a reply as they do.
 
 pub use crate::base::body::is_event_stream;
 pub use crate::base::resource::is_loopback;

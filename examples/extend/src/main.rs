@@ -10,6 +10,7 @@ mod tests;
 use std::convert::Infallible;
 
 use http::{Request, Response};
+use http_body_util::BodyExt;
 use seatgate::{Body, Decision, Gate, Identity, Refusal, Source};
 use serde_json::json;
 use tower::{Layer, ServiceExt, service_fn};
@@ -24,8 +25,14 @@ async fn main() -> anyhow::Result<()> {
     for (key, tool) in [("key_1", "put_note"), ("key_1", "drop_notes"), ("key_2", "get_note")] {
         println!("{tool}: {}", call(&gate, key, tool).await?);
     }
-    println!("{}", outside_http::run_job(&gate, "key_1", async || keys.revoke("key_1")).await?);
+    println!("{}", outside_http::run_job(&gate, "key_1", revoked_midway(&keys)).await?);
     Ok(())
+}
+
+/// A job that would never end.
+async fn revoked_midway(keys: &ApiKeys) {
+    keys.revoke("key_1");
+    std::future::pending().await
 }
 
 fn gate(keys: &ApiKeys, read_only: bool) -> anyhow::Result<Gate> {
@@ -45,22 +52,20 @@ async fn call(gate: &Gate, key: &str, tool: &str) -> anyhow::Result<String> {
         .header("content-type", "application/json")
         .body(Body::from(message.to_string()))?;
     let service = service_fn(async |request: Request<Body>| {
-        let known = request.extensions().get().zip(request.extensions().get());
-        let mut response = Response::new(Body::default());
-        response
-            .extensions_mut()
-            .insert(known.map(|(caller, plan)| handler(caller, *plan)).unwrap_or_default());
-        Ok::<_, Infallible>(response)
+        let known = request.extensions();
+        let text = known.get().zip(known.get()).map(|(caller, plan)| handler(caller, *plan));
+        Ok::<_, Infallible>(Response::new(Body::from(text.unwrap_or_default())))
     });
-    let response = gate.layer(service).oneshot(request).await?;
+    let (head, body) = gate.layer(service).oneshot(request).await?.into_parts();
 
     // A refusal's response carries the refusal, and the decision behind it.
-    let known = response.extensions();
-    Ok(match (known.get::<Decision>(), known.get::<Refusal>()) {
-        (Some(denial), _) => {
+    Ok(match (head.extensions.get::<Refusal>(), head.extensions.get::<Decision>()) {
+        (Some(Refusal::DeniedByPolicy), Some(denial)) => {
             format!("{}: {}", denial.rule().unwrap_or("no rule"), denial.cause().unwrap_or("denied"))
         }
-        (None, Some(refusal)) => refusal.reason().to_owned(),
-        (None, None) => known.get::<String>().cloned().unwrap_or_default(),
+        (Some(refusal), _) => refusal.to_string(),
+        (None, _) => {
+            String::from_utf8(body.collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes().into())?
+        }
     })
 }

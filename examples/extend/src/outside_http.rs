@@ -2,18 +2,14 @@
 
 use seatgate::{Gate, Refusal};
 
-/// Runs `job`, and then waits for more work, for as long as `token` stays good.
-pub async fn run_job(gate: &Gate, token: &str, job: impl AsyncFnOnce()) -> Result<String, Refusal> {
+/// Runs `job` for the holder of `token`, and drops it if the token stops being good.
+pub async fn run_job(gate: &Gate, token: &str, job: impl Future<Output = ()>) -> Result<String, Refusal> {
     // For one decision, `gate.authenticate(token)` is enough.
     let watch = gate.watch(token).await?;
     let user = watch.identity().user_id().to_owned();
-    let work = async {
-        job().await;
-        std::future::pending().await
-    };
-    let cause = tokio::select! {
+    let outcome = tokio::select! {
         cause = watch.ended() => cause,
-        () = work => "done",
+        () = job => "done",
     };
-    Ok(format!("the job of {user} ended: {cause}"))
+    Ok(format!("the job of {user} ended: {outcome}"))
 }

@@ -12,7 +12,8 @@ pub struct Plans(pub HashMap<&'static str, Plan>);
 
 impl Step for Plans {
     async fn run(&self, request: StepRequest<'_>) -> Result<(), Refusal> {
-        let plan = self.0.get(request.caller.user_id()).ok_or(Refusal::NotAdmitted)?;
+        let no_plan = Refusal::Denied("You have no plan. Choose one on the billing page.".into());
+        let plan = self.0.get(request.caller.user_id()).ok_or(no_plan)?;
         request.head.extensions.insert(*plan);
         Ok(())
     }

@@ -49,7 +49,7 @@ async fn the_gate_asks_the_chosen_policy_and_then_the_step() {
         (false, "key_1", "put_note", "served ada on the team plan"),
         (false, "key_1", "drop_notes", "no-drops: a deny rule applies"),
         (true, "key_1", "put_note", "read-only: only editors may write"),
-        (true, "key_2", "get_note", "not-admitted"),
+        (true, "key_2", "get_note", "You have no plan. Choose one on the billing page."),
     ] {
         assert_eq!(call(&gate(&keys, read_only).unwrap(), key, tool).await.unwrap(), expected);
     }
@@ -60,7 +60,18 @@ async fn a_job_ends_with_its_key() {
     let keys = ApiKeys::of([("key_1", "ada")]);
     let gate = gate(&keys, false).unwrap();
     assert_eq!(gate.authenticate("key_1").await.unwrap().user_id(), "ada");
-    let ending = outside_http::run_job(&gate, "key_1", async || keys.revoke("key_1")).await;
+    assert_eq!(outside_http::run_job(&gate, "key_1", async {}).await.unwrap(), "the job of ada ended: done");
+    let ending = outside_http::run_job(&gate, "key_1", revoked_midway(&keys)).await;
     assert_eq!(ending.unwrap(), "the job of ada ended: invalid-token");
     assert_eq!(gate.authenticate("key_1").await.unwrap_err().reason(), "invalid-token");
+}
+
+#[tokio::test]
+async fn the_step_hands_on_the_plan_or_refuses() {
+    let (step, call) =
+        (Plans([("ada", Plan("team"))].into()), testing::tool_call("get_note", json!({})).unwrap());
+    let caller = |login| testing::unverified_identity(testing::principal(login));
+    let head = testing::run_step(&step, &caller("ada"), &call).await.unwrap();
+    assert_eq!(head.extensions.get::<Plan>().unwrap().0, "team");
+    assert!(matches!(testing::run_step(&step, &caller("bob"), &call).await, Err(Refusal::Denied(_))));
 }

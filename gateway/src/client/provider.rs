@@ -84,8 +84,11 @@ pub fn http_client(timeout: Duration) -> anyhow::Result<ProviderClient> {
 }
 
 /// The parameter `name` of the Bearer challenge among `headers`.
-pub fn challenge_parameter(headers: &HeaderMap, name: &str) -> Option<String> {
+pub fn challenge_parameter<'a>(headers: &'a HeaderMap, name: &str) -> Option<String> {
     let lines = headers.get_all(WWW_AUTHENTICATE).iter().filter_map(|line| line.to_str().ok());
+    // The parser stops at a challenge that is one token, as Negotiate's is.
+    let from_bearer = |line: &'a str| &line[line.to_ascii_lowercase().rfind("bearer ").unwrap_or(0)..];
+    let lines = lines.flat_map(|line| [line, from_bearer(line)]);
     let challenges = lines.flat_map(|line| ChallengeParser::new(line).map_while(Result::ok));
     let mut parameters =
         challenges.filter(|it| it.scheme.eq_ignore_ascii_case("bearer")).flat_map(|it| it.params);
@@ -108,5 +111,8 @@ mod tests {
         assert_eq!(challenge_parameter(&headers, "scope").as_deref(), Some("a b"));
         assert_eq!(challenge_parameter(&headers, "error").as_deref(), Some("x"));
         assert_eq!(challenge_parameter(&headers, "resource_metadata"), None);
+        let line = r#"Negotiate YQ==, Bearer scope="a""#;
+        let headers = HeaderMap::from_iter([(WWW_AUTHENTICATE, line.parse().unwrap())]);
+        assert_eq!(challenge_parameter(&headers, "scope").as_deref(), Some("a"));
     }
 }

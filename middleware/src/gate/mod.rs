@@ -3,6 +3,8 @@
 mod builder;
 mod paths;
 mod stack;
+#[cfg(test)]
+mod tests;
 mod whoami;
 
 use std::fmt;

@@ -95,7 +95,7 @@ impl Stage for BindLayer {
     const NAME: &'static str = "bind";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        let identity = call.identity()?;
+        let identity = call.verified_identity()?;
         if !identity.is_anonymous()
             && let Some(node) = self.bind(identity).await?
             && let Some(identity) = &mut call.identity

@@ -24,7 +24,8 @@ use crate::base::scopes::Implications;
 /// The source of an identity that a test has made up.
 pub(crate) const UNVERIFIED: &str = "testing";
 
-/// A verified and admitted caller. Immutable, cheap to clone, and made only by the authenticate layer.
+/// A verified and admitted caller. Immutable, cheap to clone, and made only by the authenticate layer
+/// or, marked as unverified, by `seatgate::testing`.
 ///
 /// It is in the extensions of every request that passed a credential layer, except for a local bearer
 /// token that has no user.

@@ -40,7 +40,8 @@ impl Source {
     }
 
     /// Also takes the tokens of `verifier`, which must give a person the same issuer, subject and login as the
-    /// first does. They then have one user id, one kind of credential and one admission, whichever they send.
+    /// first does. They then have one user id, one admission and the first verifier's [`kind`](Verifier::kind),
+    /// whichever they send. Only the first verifier gets tokens of no known shape.
     pub fn also(mut self, verifier: impl Verifier) -> Self {
         self.others.push(Arc::new(verifier));
         self
@@ -82,7 +83,7 @@ impl Source {
 
     /// Whether the operator has chosen this caller's name: a seat's, the local user's, or a listed one.
     pub(super) fn names_outright(&self, principal: &Principal) -> bool {
-        matches!(self.verifier.kind(), "seat-token" | "local-bearer")
+        self.verifiers().all(|verifier| matches!(verifier.kind(), "seat-token" | "local-bearer"))
             || self.admission.as_ref().is_some_and(|it| DynAdmission::lists_by_name(&**it, principal))
     }
 
@@ -181,7 +182,8 @@ impl Sources {
         if accepted.is_empty() {
             return Err(ConfigError::new("accept", "no credential source is accepted: name at least one"));
         }
-        if accepted.len() > 1 && accepted.iter().any(|source| source.verifier.kind() == "local-bearer") {
+        let verifiers = || accepted.iter().flat_map(Source::verifiers);
+        if verifiers().count() > 1 && verifiers().any(|verifier| verifier.kind() == "local-bearer") {
             let message = "a local bearer token must be alone on its route: give each route an `accept` list";
             return Err(ConfigError::new("accept", message));
         }

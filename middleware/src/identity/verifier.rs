@@ -24,7 +24,7 @@ use crate::mcp::refusal::Refusal;
 ///             return Verdict::NotMine;
 ///         }
 ///         match self.0.get(token.digest()) {
-///             Some(user) => Verdict::Valid(Principal::new("urn:example:keys", user, user)),
+///             Some(user) => Verdict::Valid(Principal::new("urn:example:keys", user, user).into_static()),
 ///             None => Verdict::Invalid(Refusal::InvalidToken("no such key".into())),
 ///         }
 ///     }

@@ -10,6 +10,8 @@ use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Next, Stage, StageResult};
 
 /// A check of your own inside a [`Gate`](crate::Gate), added with [`GateBuilder::step`](crate::GateBuilder::step).
+///
+/// It runs once for each request that is about to be forwarded: not for `whoami`, nor again for an open stream.
 pub trait Step: Send + Sync + 'static {
     /// `Ok` lets the request go on. An error is what the caller is told, and the service never sees the request.
     fn run(&self, request: StepRequest<'_>) -> impl Future<Output = Result<(), Refusal>> + Send;

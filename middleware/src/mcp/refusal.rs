@@ -14,7 +14,7 @@ use crate::base::body::{Body, json_response};
 /// Why a request was not served. `Display` tells the caller what to do, and never holds a secret.
 ///
 /// A refusal's response has the refusal in its extensions, the [`Message`] if one was read, and the
-/// [`Decision`](crate::Decision) of a policy that denied it.
+/// [`Decision`](crate::Decision) of a policy or rate limit that denied it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
@@ -66,6 +66,9 @@ pub enum Refusal {
     /// The policy does not let this caller send this message.
     #[error("The access policy does not allow this call. Change the call, or ask the operator.")]
     DeniedByPolicy,
+    /// The same from a [`Step`](crate::Step) or a handler, which tells the caller why and what to do.
+    #[error("{0}")]
+    Denied(Cow<'static, str>),
     /// The call could read or change another tenant's data. Holds why, and what the caller can do.
     #[error("This server keeps its users apart, and {0}, or ask the operator about `trust_tools`.")]
     CrossesTenants(Cow<'static, str>),
@@ -222,8 +225,10 @@ impl Refusal {
     }
 
     fn is_tool_result(&self, message: Option<&Message>) -> bool {
-        matches!(self, Self::IdentitySpoof(_) | Self::DeniedByPolicy | Self::CrossesTenants(_))
-            && message.and_then(Message::tool).is_some()
+        matches!(
+            self,
+            Self::IdentitySpoof(_) | Self::DeniedByPolicy | Self::Denied(_) | Self::CrossesTenants(_)
+        ) && message.and_then(Message::tool).is_some()
     }
 
     /// MCP reserves the negative range, so our own codes are the HTTP status times 100.
@@ -257,7 +262,7 @@ impl Refusal {
             Self::InsufficientScope(_) => (403, "insufficient-scope"),
             Self::ForbiddenOrigin => (403, "forbidden-origin"),
             Self::ForbiddenHost => (403, "forbidden-host"),
-            Self::DeniedByPolicy => (403, "denied-by-policy"),
+            Self::DeniedByPolicy | Self::Denied(_) => (403, "denied-by-policy"),
             Self::CrossesTenants(_) => (403, "crosses-tenants"),
             Self::CallInterrupted => (403, "call-interrupted"),
             Self::IdentitySpoof(_) => (403, "identity-spoof"),

@@ -38,6 +38,8 @@ impl ProviderClient {
     /// [`issuer`](ServerMetadata::issuer) before relying on it.
     pub async fn discover(&self, issuer: &str) -> Result<ServerMetadata, Outage> {
         let mut places = well_known(&self.url(issuer)?);
+        // They know the first three, and begin with RFC 8414's.
+        places.truncate(3);
         places.rotate_left(1);
         let get = |url| self.0.call(Method::GET, url, |request| request.header(ACCEPT, "application/json"));
         Ok(ServerMetadata::find(&places, get).await?.0)

@@ -104,7 +104,7 @@ impl Decision {
         Self { rule: Some(rule.into()), ..self }
     }
 
-    /// Says why, for the operator. The caller is not told.
+    /// Says why, for whoever reads [`cause`](Self::cause). The caller is not told.
     pub fn because(self, cause: impl Into<Cow<'static, str>>) -> Self {
         Self { cause: Some(cause.into()), ..self }
     }

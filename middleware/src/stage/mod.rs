@@ -186,7 +186,9 @@ impl Call {
     pub fn verified_identity(&self) -> Result<&Identity, Refusal> {
         let identity = self.identity()?;
         if identity.is_unverified() {
-            tracing::error!("an identity from seatgate::testing is never stamped: mount a credential layer");
+            tracing::error!(
+                "an identity from seatgate::testing is never stamped or bound: mount a credential layer"
+            );
             return Err(Refusal::Misconfigured);
         }
         Ok(identity)
@@ -252,6 +254,9 @@ impl Call {
         }
         if let Some(message) = &self.message {
             known.insert(message.clone());
+        }
+        if let Some(decision) = &self.decision {
+            known.insert(decision.clone());
         }
         if !self.resumes.is_empty() {
             known.insert(ResumedCalls(std::mem::take(&mut self.resumes)));

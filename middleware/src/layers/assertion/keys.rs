@@ -28,6 +28,8 @@ pub struct AssertionKeys {
 
 impl AssertionKeys {
     /// Signs with the key of `secret`, which has at least 32 random bytes.
+    ///
+    /// It makes aws-lc `jsonwebtoken`'s provider, unless the program has installed one before.
     pub fn new(secret: &[u8]) -> Result<Self, ConfigError> {
         let signer = derive("secret_file", secret)?;
         let public = jwk(&signer);

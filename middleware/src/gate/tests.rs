@@ -1,0 +1,104 @@
+use std::convert::Infallible;
+
+use http::{Request, Response};
+use tower::{Layer, ServiceExt, service_fn};
+
+use crate::*;
+
+const URL: &str = "http://localhost/mcp";
+
+/// Takes the tokens with its prefix, or all opaque ones if that is empty, as ada's.
+struct Prefixed(&'static str, fn(Principal) -> Principal);
+
+impl Verifier for Prefixed {
+    fn kind(&self) -> &'static str {
+        "prefixed"
+    }
+
+    async fn verify(&self, token: &Token) -> Verdict {
+        let is_mine = !self.0.is_empty() && token.expose().starts_with(self.0);
+        if is_mine { self.verify_opaque(token).await } else { Verdict::NotMine }
+    }
+
+    fn takes_opaque_tokens(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    async fn verify_opaque(&self, _: &Token) -> Verdict {
+        Verdict::Valid(self.1(Principal::new("urn:test", "1", "ada")))
+    }
+
+    fn authorization_server(&self) -> Option<String> {
+        Some("https://auth.example".to_owned())
+    }
+}
+
+async fn ping(gate: &Gate, serve: fn(Request<Body>) -> Response<Body>) -> Response<Body> {
+    let request =
+        Request::post(URL).header("authorization", "Bearer a1").header("content-type", "application/json");
+    let body = Body::from(r#"{"jsonrpc":"2.0","id":1,"method":"tools/list"}"#.to_owned());
+    let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(serve(request))));
+    gate.layer(service).oneshot(request.body(body).unwrap()).await.unwrap()
+}
+
+#[tokio::test]
+async fn every_verifier_of_a_source_gives_one_user_id_and_only_a_static_credential_needs_no_scope() {
+    let source = Source::new("keys", Prefixed("a", Principal::into_static))
+        .also(Prefixed("b", |principal| {
+            principal.with_audiences(vec![URL.into()]).with_scopes(vec!["mcp".into()])
+        }))
+        .also(Prefixed("c", |principal| principal.with_audiences(vec![URL.into()])))
+        .also(Prefixed("d", |principal| principal));
+    let gate = Gate::builder(URL, source.user_prefix("k.")).required_scopes(["mcp"]).build().unwrap();
+    for token in ["a1", "b1"] {
+        assert_eq!(gate.authenticate(token).await.unwrap().user_id(), "k.ada");
+    }
+    for token in ["c1", "d1"] {
+        assert_eq!(gate.authenticate(token).await.unwrap_err().reason(), "insufficient-scope");
+    }
+}
+
+#[test]
+fn a_local_bearer_token_cannot_hide_behind_another_verifier() {
+    let local = LocalBearerVerifier::new("0123456789abcdef").unwrap();
+    let source = Source::new("keys", Prefixed("a", Principal::into_static)).also(local);
+    assert_eq!(Gate::builder(URL, source).build().unwrap_err().setting(), "accept");
+}
+
+#[tokio::test]
+async fn our_own_tokens_never_go_to_the_source_of_opaque_ones() {
+    let gate = Gate::builder(URL, Source::new("any", Prefixed("", Principal::into_static))).build().unwrap();
+    assert!(gate.authenticate("other").await.is_ok());
+    for token in ["sga_1", "sgr_1", "sgs_1"] {
+        assert_eq!(gate.authenticate(token).await.unwrap_err().reason(), "invalid-token");
+    }
+}
+
+#[tokio::test]
+async fn a_401_from_the_service_says_where_to_sign_in() {
+    let gate =
+        Gate::builder(URL, Source::new("keys", Prefixed("a", Principal::into_static))).build().unwrap();
+    let response = ping(&gate, |_| Refusal::ExpiredToken.into_reply(None)).await;
+    assert!(response.headers()["www-authenticate"].to_str().unwrap().contains("resource_metadata="));
+}
+
+#[tokio::test]
+async fn the_service_can_read_which_rule_let_a_call_through() {
+    struct Named;
+    impl Policy for Named {
+        async fn decide(&self, _: &Identity, _: &Action<'_>) -> Result<Decision, Refusal> {
+            Ok(Decision::allow().by("staff"))
+        }
+
+        fn lists(&self, _: &Identity, _: Target<'_>) -> bool {
+            true
+        }
+    }
+    let source = Source::new("keys", Prefixed("a", Principal::into_static));
+    let gate = Gate::builder(URL, source).policy(Named).build().unwrap();
+    let response = ping(&gate, |request| {
+        assert_eq!(request.extensions().get::<Decision>().unwrap().rule(), Some("staff"));
+        Refusal::NotFound.into_reply(None)
+    });
+    assert_eq!(response.await.status(), 404);
+}
