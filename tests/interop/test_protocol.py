@@ -48,9 +48,8 @@ def test_a_path_cannot_leave_its_folder(gateway, tmp_path, rules):
 def callers(gateway, tmp_path):
     with reference_servers.everything(tmp_path / "server") as server:
         tokens = gateway.configure(SEATS, server.route()).mint("alice", "bob")
-        yield [McpClient(f"{gateway.start().url}/mcp", tokens["alice"]).connect()] + [
-            McpClient(f"{gateway.url}/mcp", tokens["bob"]).connect()
-        ]
+        url = f"{gateway.start().url}/mcp"
+        yield [McpClient(url, tokens[name]).connect() for name in ("alice", "bob")]
 
 
 def test_a_task_is_its_owners_alone_and_outlasts_a_restart(gateway, callers):

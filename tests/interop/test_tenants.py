@@ -168,7 +168,9 @@ def attempts(schema, ids):
     required = [key for key in choices if key in schema.get("required", [])]
     seen = set()
     for each in ids:
-        values = {key: listed or [holding(each, properties[key])] for key, listed in choices.items()}
+        values = {
+            key: listed or [holding(each, properties[key])] for key, listed in choices.items()
+        }
         least = {key: values[key][0] for key in required}
         most = least | {key: values[key][0] for key, listed in choices.items() if not listed}
         varied = [{key: value} for key in values for value in values[key]]
@@ -185,7 +187,9 @@ def holding(text, kind):
     if kind.get("type") == "object":
         members = kind.get("properties", {}).items()
         free = ("string", "array")
-        return {k: holding(text, v) for k, v in members if v.get("type") in free and "enum" not in v}
+        return {
+            k: holding(text, v) for k, v in members if v.get("type") in free and "enum" not in v
+        }
     return text
 
 
