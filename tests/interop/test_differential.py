@@ -1,4 +1,4 @@
-"""Node and Python read every admitted body as the gateway did. See docs/robustness.md.
+"""Node, Python and Go read every admitted body as the gateway did. See docs/robustness.md.
 
 The gateway shows its reading of the method and tool in the audit trail. It shows its reading of
 the arguments' keys through one route for each key, whose guard refuses that key alone.
@@ -15,7 +15,7 @@ from threading import Thread
 
 import pytest
 
-from support import install, process
+from support import go_sdk, install, process
 from support.bodies import KEYS, bodies
 from support.gateway import SEATS
 from support.load import FULL
@@ -45,7 +45,7 @@ def upstream():
         server.shutdown()
 
 
-def test_node_and_python_see_what_the_gateway_saw(gateway, upstream, tmp_path):
+def test_node_python_and_go_see_what_the_gateway_saw(gateway, upstream, tmp_path):
     def route(path):
         return f'[[route]]\npath = "{path}"\nupstream = "http://127.0.0.1:{upstream.server_port}"\n'
 
@@ -85,13 +85,17 @@ def test_node_and_python_see_what_the_gateway_saw(gateway, upstream, tmp_path):
     stdin = "\n".join(b64encode(body).decode() for body, _, _ in readable)
     node = process.run([install.node(), install.SCRIPTS / "read_bodies.mjs"], tmp_path, stdin=stdin)
     nodes = map(json.loads, lines(node.stdout))
+    go = process.run([go_sdk.program("readbodies")], tmp_path, stdin=stdin)
+    gos, folded = map(json.loads, lines(go.stdout)), 0
 
-    for (body, reason, seen), our, node in zip(readable, ours, nodes, strict=True):
+    for (body, reason, seen), our, node, go in zip(readable, ours, nodes, gos, strict=True):
         method, tool, arguments = read(body)
-        assert (our["method"], our["tool"]) == (node["method"], node["tool"]) == (method, tool), (
-            body
-        )
-        assert sorted(node["keys"]) == sorted(arguments), body
+        for reader in (our, node, go["map"], go["struct"]):
+            assert (reader["method"], reader["tool"]) == (method, tool), body
+        assert sorted(node["keys"]) == sorted(go["map"]["keys"]) == sorted(arguments), body
+        fields = set(go["struct"]["keys"])
+        assert fields <= seen and (reason or GUARDED.isdisjoint(fields)), body
+        folded += any(key not in arguments and "." not in key for key in fields)
         arguments, is_certain = with_strings_decoded(arguments)
         # JavaScript knows one spelling of `__proto__`. The guard may see through the others too.
         least, most = (set(paths(arguments, spelling)) for spelling in (str, fold))
@@ -101,6 +105,7 @@ def test_node_and_python_see_what_the_gateway_saw(gateway, upstream, tmp_path):
             else:
                 assert least.isdisjoint(map(fold, keys)), body
         assert reason or GUARDED.isdisjoint([*node["keys"], *node["inherited"]]), body
+    assert folded, "no field of Go's struct took a key in another case"
 
 
 def lines(text):

@@ -2,11 +2,10 @@
 
 import json
 import os
-import re
-import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
@@ -15,45 +14,13 @@ import pytest
 from support import install, process, python_sdk
 from support.certificates import Certificates
 from support.gateway import SEATS, binary
-from support.mcp_client import LEGACY, MODERN
+from support.local import Agent, Login
 from support.oidc_provider import LOGIN_CLIENT
-from support.process import PATIENCE, Process, wait_until
+from support.process import PATIENCE, wait_until
 
 both_eras = pytest.mark.parametrize("mode", ["legacy", "auto"])
 ROUTE = '[[route]]\npath = "/mcp"\nupstream = "{}"\n'
 STDIO_SERVER = install.SCRIPTS / "stdio_server.py"
-
-
-class Agent(Process):
-    """The Python client, connected to `seatgate ARGS` for as long as it runs."""
-
-    def __init__(self, home, mode, *args, env=None):
-        name = f"agent-{mode}"
-        script = install.SCRIPTS / "stdio_client.py"
-        argv = [python_sdk.python(), script, mode, f"{name}.sock", binary(), *args]
-        revision = LEGACY if mode == "legacy" else MODERN
-        super().__init__(
-            name, argv, home, env=env, ready=lambda: f"revision {revision}" in self.log()
-        )
-
-    def call(self, tool, **arguments):
-        with socket.socket(socket.AF_UNIX) as line:
-            line.settimeout(PATIENCE)
-            # A socket's path may be only about 100 bytes long.
-            with chdir(self.directory):
-                line.connect(f"{self.name}.sock")
-            line.sendall(json.dumps({"tool": tool, "arguments": arguments}).encode() + b"\n")
-            result = json.loads(line.makefile().readline())
-        assert "exception" not in result, result
-        return result
-
-    def text(self, tool, **arguments):
-        result = self.call(tool, **arguments)
-        assert not result["isError"], result
-        return result["content"][0]["text"]
-
-    def headers(self):
-        return json.loads(self.text("whoami"))["headers"]
 
 
 def on_path(folder, name, script):
@@ -132,26 +99,18 @@ def test_clients_share_a_login_across_its_tokens_expiry(
     gateway.configure(route, oidc_provider.source(introspect=True)).start()
     oidc_provider.issue_for(url, "jwt" if flow == "device" else "opaque", lifetime=lifetime)
 
-    def shown(pattern):
-        found = re.search(pattern, login.log())
-        return found and found[1]
-
-    argv = [binary(), "login", url, "--client-id", LOGIN_CLIENT]
+    argv = ["login", url, "--client-id", LOGIN_CLIENT]
     argv += ["--device"] if flow == "device" else []
     env, opened = on_path(tmp_path, "browser", 'echo "$1" > opened'), tmp_path / "opened"
     env["BROWSER"] = "browser"
-    login = Process("login", argv, tmp_path, env=env, ready=lambda: shown(r"  (http\S+)\n"))
-    with login:
-        page = shown(r"  (http\S+)\n")
-        if flow == "device":
-            code = wait_until(lambda: shown(r"the code (\S+)\n"), "the code")
-            oidc_provider.consent(page, "alice", user_code=code)
-        else:
-            wait_until(lambda: opened.exists() and opened.read_text() == f"{page}\n", "the browser")
-            httpx.get(oidc_provider.consent(page, "alice"), timeout=PATIENCE, trust_env=False)
-        assert login.wait() == 0 and " as alice." in login.log()
+    with Login(tmp_path, *argv, env=env) as login:
+        if flow == "browser":
+            page = f"{login.page}\n"
+            wait_until(lambda: opened.exists() and opened.read_text() == page, "the browser")
+        login.finish(partial(oidc_provider.consent, user="alice"))
+    assert " as alice." in login.log()
 
-    (stored,) = tmp_path.glob(".local/state/seatgate/logins/*.json")
+    stored = login.stored()
     assert stored.stat().st_mode & 0o777 == 0o600
     first = json.loads(stored.read_text())["access_token"]
 

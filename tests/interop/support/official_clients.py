@@ -1,4 +1,4 @@
-"""The official TypeScript and Python clients. Each connects, lists tools, calls one and leaves."""
+"""The official TypeScript, Python and Go clients. Each lists the tools, calls one and leaves."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Literal
 
 import httpx
 
-from support import install, process, python_sdk
+from support import go_sdk, install, process, python_sdk
 from support.mcp_client import LEGACY, MODERN, Json
 from support.process import PATIENCE, Process, free_port
 
@@ -20,7 +20,7 @@ PACKAGES = ["@modelcontextprotocol/sdk@1.32.3", "@modelcontextprotocol/client@2.
 class OfficialClient:
     """An SDK in one mode of version negotiation. Its calls return `tools` and `result`."""
 
-    sdk: Literal["typescript-v1", "typescript-v2", "python"]
+    sdk: Literal["typescript-v1", "typescript-v2", "python", "go"]
     mode: Literal["legacy", "auto"]
 
     def __str__(self) -> str:
@@ -59,6 +59,8 @@ class OfficialClient:
         return _report(client.log())
 
     def _command(self, directory: Path) -> list[str | Path]:
+        if self.sdk == "go":
+            return [go_sdk.program("client"), self.mode]
         if self.sdk == "python":
             return [python_sdk.python(), install.SCRIPTS / "python_client.py", self.mode]
         packages = install.npm("typescript-clients", *PACKAGES)
@@ -72,7 +74,8 @@ TYPESCRIPT_CLIENTS = [
     OfficialClient("typescript-v2", "auto"),
 ]
 PYTHON_CLIENTS = [OfficialClient("python", "legacy"), OfficialClient("python", "auto")]
-CLIENTS = TYPESCRIPT_CLIENTS + PYTHON_CLIENTS
+GO_CLIENTS = [OfficialClient("go", "legacy"), OfficialClient("go", "auto")]
+CLIENTS = TYPESCRIPT_CLIENTS + PYTHON_CLIENTS + GO_CLIENTS
 
 
 def _report(output: str) -> Json:
