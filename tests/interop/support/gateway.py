@@ -32,6 +32,11 @@ class Gateway(Process):
         argv: list[str | Path] = [binary(), "serve", "--config", self.config]
         super().__init__("seatgate", argv, directory, env=env, ready=lambda: listening(self.port))
 
+    def move_to(self, port: int) -> Self:
+        """Takes a port that a provider already knows, before `configure`."""
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        return self
+
     def configure(self, *parts: str) -> Self:
         """Writes the configuration: a `listen` line, then these pieces of TOML."""
         listen = f'listen = "127.0.0.1:{self.port}"'

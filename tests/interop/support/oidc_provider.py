@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from html.parser import HTMLParser
 from pathlib import Path
 from typing import Literal, Self
 
@@ -10,6 +9,7 @@ import httpx
 import pytest
 
 from support import install
+from support.browser import Form
 from support.process import PATIENCE, Process, free_port, listening
 
 PACKAGE = "oidc-provider@9.16.1"
@@ -112,7 +112,7 @@ class OidcProvider(Process):
                     page = browser.send(page.next_request)
                     continue
                 assert page.is_success, f"{page.url} answered {page.status_code}: {page.text}"
-                form = _Form(page.text)
+                form = Form(page.text)
                 if form.action is None or "request was interrupted" in page.text:
                     return str(page.url)
                 if deny and form.fields.get("prompt") == "consent":
@@ -140,23 +140,6 @@ def oidc_provider(tmp_path: Path) -> Iterator[OidcProvider]:
     """A provider of the test's own, which issues ten-minute JWTs for any resource."""
     with OidcProvider(tmp_path / "oidc-provider") as provider:
         yield provider
-
-
-class _Form(HTMLParser):
-    """The action and the inputs of a page's only form."""
-
-    def __init__(self, html: str) -> None:
-        super().__init__()
-        self.action: str | None = None
-        self.fields: dict[str, str | None] = {}
-        self.feed(html)
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        attributes = dict(attrs)
-        if tag == "form":
-            self.action = attributes["action"]
-        elif tag == "input" and (name := attributes.get("name")):
-            self.fields[name] = attributes.get("value")
 
 
 def _clients() -> list[dict[str, object]]:
