@@ -39,7 +39,7 @@ pub fn unverified_identity(principal: Principal) -> Identity {
         prefixed: None,
         mapped: None,
         node_id: None,
-        implications: None,
+        route_scopes: None,
     })
 }
 

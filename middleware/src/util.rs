@@ -2,3 +2,6 @@
 
 pub use crate::base::body::is_event_stream;
 pub use crate::base::resource::is_loopback;
+pub use crate::mcp::lost_session::says_session_is_lost;
+#[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
+pub use crate::outbound::tls::tls_trusting;

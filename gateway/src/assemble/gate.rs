@@ -99,6 +99,7 @@ fn with_route_settings(
         .path(&route.path)
         .allowed_hosts(&config.allowed_hosts)
         .allowed_origins(&config.allowed_origins)
+        .token_headers(&config.token_headers)
         .audiences(config.audiences(route))
         .required_scopes(&route.required_scopes)
         .advertised_scopes(route.advertised_scopes.as_ref().unwrap_or(&route.required_scopes))
@@ -115,6 +116,8 @@ fn with_route_settings(
     if let Some(HumanDuration(grace)) = config.limits.expiry_grace {
         gate = gate.expiry_grace(grace);
     }
+    gate = config.limits.keep_alive.iter().map(|interval| interval.0).fold(gate, GateBuilder::keep_alive);
+    gate = route.forward_groups.iter().fold(gate, GateBuilder::forward_groups);
     let proxies = TrustedProxies::new(&config.trusted_proxies).map_err(|error| cx.locate_error("", error))?;
     gate = gate.trusted_proxies(proxies.allowed_hosts(&config.allowed_hosts));
     Ok(match route.tenants {

@@ -41,22 +41,23 @@ pub fn client(
     ca_file: Option<&Path>,
     https: bool,
 ) -> Result<ClientConfig, UsageError> {
+    let no_ca = |cx: &Context| {
+        cx.error(place, "there is no CA to trust: set upstream_ca_file, or install the system's")
+    };
     let trusted = match (ca_file, https) {
         (Some(_), false) => {
             return Err(cx.error(place, "a CA is of no use with http: make the URL https"));
         }
         (Some(path), true) => certificates(cx, place, path)?,
         (None, true) => rustls_native_certs::load_native_certs().certs,
-        (None, false) => Vec::new(),
+        (None, false) => {
+            let builder = ClientConfig::builder_with_provider(default_provider().into());
+            let builder =
+                builder.with_safe_default_protocol_versions().map_err(|error| cx.error(place, error))?;
+            return Ok(builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth());
+        }
     };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(trusted);
-    if https && roots.is_empty() {
-        return Err(cx.error(place, "there is no CA to trust: set upstream_ca_file, or install the system's"));
-    }
-    let builder =
-        ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions();
-    Ok(builder.map_err(|error| cx.error(place, error))?.with_root_certificates(roots).with_no_client_auth())
+    Ok(seatgate::util::tls_trusting(trusted).ok_or_else(|| no_ca(cx))?.with_no_client_auth())
 }
 
 fn certificates(

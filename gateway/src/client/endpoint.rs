@@ -14,7 +14,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Shorter than servers keep an idle connection, since a call that meets a closing one cannot be repeated.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// An `https` URL, or an `http` one on loopback.
+/// An `https` URL, or an `http` one that is on loopback or was allowed.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(try_from = "String")]
 pub struct Endpoint(Url);
@@ -22,6 +22,32 @@ pub struct Endpoint(Url);
 impl Endpoint {
     /// The error does not quote what may be a secret.
     pub fn parse(text: &str) -> Result<Self, String> {
+        let endpoint = Self::of_any_scheme(text)?;
+        if endpoint.is_exposed() {
+            let origin = endpoint.0.origin().ascii_serialization();
+            return Err(format!(
+                "{origin} is plain http off loopback, where a token could be read: use https"
+            ));
+        }
+        Ok(endpoint)
+    }
+
+    /// The same for a command that has the flag `--allow-http`.
+    pub fn parse_allowing(text: &str, allow_http: bool) -> Result<Self, String> {
+        let endpoint = Self::of_any_scheme(text)?;
+        if allow_http {
+            return Ok(endpoint);
+        }
+        Self::parse(text)
+            .map_err(|cause| format!("{cause}, or pass --allow-http if the network between is trusted"))
+    }
+
+    /// Whether it is plain http off loopback.
+    pub fn is_exposed(&self) -> bool {
+        self.0.scheme() == "http" && !is_loopback(&self.0)
+    }
+
+    fn of_any_scheme(text: &str) -> Result<Self, String> {
         let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let mut url =
             url.ok_or("that is not a web address: write one such as https://mcp.example.com/mcp")?;
@@ -29,14 +55,7 @@ impl Endpoint {
             return Err("the URL holds a user name or password: leave that out".to_owned());
         }
         url.set_fragment(None);
-        let endpoint = Self(url);
-        if endpoint.0.scheme() == "http" && !is_loopback(&endpoint.0) {
-            let origin = endpoint.0.origin().ascii_serialization();
-            return Err(format!(
-                "{origin} is plain http off loopback, where a token could be read: use https"
-            ));
-        }
-        Ok(endpoint)
+        Ok(Self(url))
     }
 
     pub fn url(&self) -> &Url {
@@ -48,7 +67,7 @@ impl Endpoint {
         self.0.origin().ascii_serialization() + self.0.path().trim_end_matches('/')
     }
 
-    /// Follows no redirect, and uses no proxy for loopback.
+    /// Follows no redirect, and uses no proxy for loopback or plain http.
     pub fn client(&self) -> anyhow::Result<Client> {
         let mut builder = Client::builder()
             .user_agent(concat!("seatgate/", env!("CARGO_PKG_VERSION")))
@@ -56,7 +75,7 @@ impl Endpoint {
             .retry(reqwest::retry::never())
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT);
-        if is_loopback(&self.0) {
+        if is_loopback(&self.0) || self.is_exposed() {
             builder = builder.no_proxy();
         }
         if self.0.scheme() == "http" {

@@ -194,7 +194,9 @@ impl Login {
     }
 
     fn command(&self) -> String {
-        format!("seatgate login {} --client-id {}", self.url, self.provider.client_id)
+        let secret = if self.provider.client_secret.is_some() { " --client-secret-file FILE" } else { "" };
+        let id_token = if self.provider.sends_id_token { " --id-token" } else { "" };
+        format!("seatgate login {} --client-id {}{secret}{id_token}", self.url, self.provider.client_id)
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
+use super::endpoint::Endpoint;
 use super::short_digest;
 use crate::error::UsageError;
 
@@ -21,7 +22,11 @@ pub enum McpClientKind {
 pub fn entry(client: McpClientKind, seat: &str, url: &str, token_file: &Path) -> anyhow::Result<String> {
     // Clients start their servers in a folder, and with a PATH, of their own choosing.
     let (program, token_file) = (std::env::current_exe()?, std::path::absolute(token_file)?);
-    render(client, seat, text_of(&program)?, &["connect", url, "--token-file", text_of(&token_file)?])
+    let mut args = vec!["connect", url, "--token-file", text_of(&token_file)?];
+    args.extend(
+        Endpoint::parse_allowing(url, true).is_ok_and(|url| url.is_exposed()).then_some("--allow-http"),
+    );
+    render(client, seat, text_of(&program)?, &args)
 }
 
 impl McpClientKind {

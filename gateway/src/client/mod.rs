@@ -3,6 +3,7 @@
 pub mod endpoint;
 pub mod login;
 pub mod mcp_config;
+mod oauth_reply;
 pub mod provider;
 
 use aws_lc_rs::digest::{SHA256, digest};

@@ -11,14 +11,16 @@ use http::header::WWW_AUTHENTICATE;
 use http_auth::ChallengeParser;
 use openidconnect::core::{CoreClient, CoreTokenResponse};
 use openidconnect::{
-    AsyncHttpClient, ClientId, EndpointNotSet, EndpointSet, ErrorResponse, HttpRequest, HttpResponse,
-    IssuerUrl, JsonWebKeySet, RefreshToken, RequestTokenError, TokenUrl,
+    AsyncHttpClient, AuthType, ClientId, ClientSecret, EndpointNotSet, EndpointSet, ErrorResponse,
+    HttpRequest, HttpResponse, IssuerUrl, JsonWebKeySet, RefreshToken, RefreshTokenRequest,
+    RequestTokenError, Scope, TokenUrl,
 };
 use seatgate::ProviderSettings;
 use seatgate::oauth::ProviderClient;
 use serde::{Deserialize, Serialize};
 
 use super::endpoint::Endpoint;
+use super::oauth_reply;
 
 pub const TIMEOUT: Duration = Duration::from_secs(15);
 pub const LARGEST_ANSWER: usize = 1 << 20;
@@ -29,7 +31,17 @@ pub struct Provider {
     pub issuer: String,
     pub token_endpoint: Endpoint,
     pub client_id: String,
+    /// For a provider that gives one to every client, as Google does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_secret: Option<String>,
+    /// The resource indicator. If it is empty, none is sent.
     pub resource: String,
+    /// What a renewal asks for in place of the resource, at a provider that wants that.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refresh_scopes: Vec<String>,
+    /// The gateway gets the ID token, because it cannot check this provider's access tokens.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sends_id_token: bool,
 }
 
 type TokenClient = CoreClient<EndpointNotSet, EndpointNotSet, EndpointNotSet, EndpointNotSet, EndpointSet>;
@@ -39,15 +51,29 @@ impl Provider {
     pub fn client(&self) -> anyhow::Result<TokenClient> {
         let (id, issuer) = (ClientId::new(self.client_id.clone()), IssuerUrl::new(self.issuer.clone())?);
         let token_url = TokenUrl::from_url(self.token_endpoint.url().clone());
-        Ok(CoreClient::new(id, issuer, JsonWebKeySet::default())
-            .set_token_uri(token_url)
-            .disable_openid_scope())
+        let client = CoreClient::new(id, issuer, JsonWebKeySet::default()).set_token_uri(token_url);
+        let client = client.set_auth_type(AuthType::RequestBody).disable_openid_scope();
+        Ok(self
+            .client_secret
+            .iter()
+            .cloned()
+            .map(ClientSecret::new)
+            .fold(client, TokenClient::set_client_secret))
+    }
+
+    /// `request` with the resource indicator, if there is one.
+    pub fn with_resource<'a, R>(&'a self, request: R, add: impl FnOnce(R, &'a str, &'a str) -> R) -> R {
+        if self.resource.is_empty() { request } else { add(request, "resource", &self.resource) }
     }
 
     pub async fn refresh(&self, token: &str) -> anyhow::Result<CoreTokenResponse> {
         let (client, token) = (self.client()?, RefreshToken::new(token.to_owned()));
-        let request = client.exchange_refresh_token(&token).add_extra_param("resource", &self.resource);
-        request.request_async(&Http).await.map_err(|error| self.failure(error))
+        let request = client.exchange_refresh_token(&token);
+        let request = match self.refresh_scopes.as_slice() {
+            [] => self.with_resource(request, RefreshTokenRequest::add_extra_param),
+            scopes => request.add_scopes(scopes.iter().cloned().map(Scope::new)),
+        };
+        request.request_async(self).await.map_err(|error| self.failure(error))
     }
 
     /// Leaves out an answer that could not be parsed, which may hold tokens.
@@ -61,15 +87,15 @@ impl Provider {
     }
 }
 
-/// Sends `openidconnect`'s requests under the rules of an [`Endpoint`].
-pub struct Http;
-
-impl<'c> AsyncHttpClient<'c> for Http {
+/// Sends `openidconnect`'s requests under the rules of an [`Endpoint`], and shows it only what is used of a reply.
+impl<'c> AsyncHttpClient<'c> for Provider {
     type Error = io::Error;
     type Future = BoxFuture<'static, io::Result<HttpResponse>>;
 
     fn call(&'c self, request: HttpRequest) -> Self::Future {
-        send(request).map(|result| result.map_err(io::Error::other)).boxed()
+        let token_member = if self.sends_id_token { "id_token" } else { "access_token" };
+        let read = move |response| oauth_reply::normalize(response, token_member);
+        send(request).map(move |result| result.map(read).map_err(io::Error::other)).boxed()
     }
 }
 

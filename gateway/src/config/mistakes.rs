@@ -65,6 +65,7 @@ pub(super) fn hint(message: &str, line: &str) -> &'static str {
         "opaque_tokens",
         "user_pins",
         "trusted_proxies",
+        "token_headers",
     ];
     if line.contains(['\u{a0}', '\u{201c}', '\u{201d}']) {
         "; the line has curly quotes or a no-break space, so type it again"

@@ -46,6 +46,8 @@ pub struct Config {
     pub allowed_origins: Vec<String>,
     #[serde(default)]
     pub trusted_proxies: Vec<String>,
+    #[serde(default)]
+    pub token_headers: Vec<String>,
     pub secret_file: Option<PathBuf>,
     pub secret_env: Option<String>,
     #[serde(default)]

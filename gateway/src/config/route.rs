@@ -26,6 +26,7 @@ pub struct Route {
     pub advertised_scopes: Option<Vec<String>>,
     #[serde(default)]
     pub implied_scopes: BTreeMap<String, Vec<String>>,
+    pub forward_groups: Option<Vec<String>>,
     #[serde(default)]
     pub assertion: bool,
     pub assertion_audience: Option<String>,

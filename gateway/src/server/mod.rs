@@ -58,7 +58,7 @@ pub struct Server {
 
 impl Server {
     pub fn bind(flag: ConfigFlag) -> anyhow::Result<Self> {
-        let (log, tracing) = telemetry::init_logs_and_traces()?;
+        let (log, tracing) = telemetry::init_logs_and_traces();
         let stop = StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
         let (mut config, mut cx) = flag.load(Purpose::Run)?;
         // Each stream takes two descriptors, and the usual soft limit is 1024. Failing to raise it is no reason to stop.

@@ -26,15 +26,17 @@ pub fn init_logs() {
 
 /// For a server, which must not stand still when nobody reads its log: lines are queued, dropped when the
 /// queue is full, and flushed when the guard is dropped. Traces are exported if `OTEL_*` asks for it.
-pub fn init_logs_and_traces() -> anyhow::Result<(WorkerGuard, Option<Tracing>)> {
-    let tracing = Tracing::from_environment()?;
+pub fn init_logs_and_traces() -> (WorkerGuard, Option<Tracing>) {
+    let mut warnings = Vec::new();
+    let tracing = Tracing::from_environment(&mut warnings);
     let (queue, guard) = NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).finish(stderr());
     let subscriber = tracing_subscriber::registry().with(logs(queue));
     match &tracing {
         Some(tracing) => subscriber.with(tracing.layer()).init(),
         None => subscriber.init(),
     }
-    Ok((guard, tracing))
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    (guard, tracing)
 }
 
 /// Readable on a terminal, and JSON otherwise.

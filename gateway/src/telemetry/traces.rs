@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{TraceContextExt, TracerProvider};
 use opentelemetry_otlp::tonic_types::transport::ClientTlsConfig;
-use opentelemetry_otlp::{SpanExporter, WithTonicConfig};
+use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithTonicConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::SdkTracerProvider;
@@ -19,8 +19,6 @@ use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::error::UsageError;
-
 /// Only spans of this target are exported. They are never entered, so no log line ends up in a trace.
 const TARGET: &str = "mcp_request";
 const CONTEXT_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
@@ -29,47 +27,57 @@ const LONGEST_ATTRIBUTE: usize = 128;
 pub struct Tracing(SdkTracerProvider);
 
 impl Tracing {
-    pub(super) fn from_environment() -> Result<Option<Self>, UsageError> {
-        let var = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    /// OpenTelemetry's specification has a value that cannot be used ignored, with one of `warnings`.
+    pub(super) fn from_environment(warnings: &mut Vec<String>) -> Option<Self> {
+        let var = |name: &str| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
         let otlp = |name: &str| {
             var(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
                 .or_else(|| var(&format!("OTEL_EXPORTER_OTLP_{name}")))
         };
-        let wanted = match var("OTEL_TRACES_EXPORTER").as_deref() {
-            _ if var("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true")) => false,
-            None => otlp("ENDPOINT").is_some(),
-            Some("none") => false,
-            Some("otlp") => true,
-            Some(_) => return Err(UsageError::new("OTEL_TRACES_EXPORTER must be otlp or none")),
-        };
-        if !wanted {
-            return Ok(None);
+        if var("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+            return None;
         }
-        let exporter = match otlp("PROTOCOL").as_deref() {
-            None | Some("http/protobuf") => SpanExporter::builder().with_http().build(),
-            Some("grpc") if otlp("ENDPOINT").is_some_and(|url| url.starts_with("https:")) => {
+        let exporters = var("OTEL_TRACES_EXPORTER").unwrap_or_default().to_lowercase();
+        let names = || exporters.split(',').map(str::trim);
+        for name in names().filter(|name| !matches!(*name, "" | "otlp" | "none")) {
+            warnings.push(format!("{name:?} in OTEL_TRACES_EXPORTER is ignored: set it to otlp or none"));
+        }
+        let is_named = |wanted| names().any(|name| name == wanted);
+        if !is_named("otlp") && (is_named("none") || otlp("ENDPOINT").is_none()) {
+            return None;
+        }
+        let exporter = match otlp("PROTOCOL").unwrap_or_default().trim().to_lowercase().as_str() {
+            "grpc" if otlp("ENDPOINT").is_some_and(|url| url.starts_with("https:")) => {
+                let tls = ClientTlsConfig::new().with_native_roots();
                 SpanExporter::builder()
                     .with_tonic()
-                    .with_tls_config(ClientTlsConfig::new().with_native_roots())
+                    .with_protocol(Protocol::Grpc)
+                    .with_tls_config(tls)
                     .build()
             }
-            Some("grpc") => SpanExporter::builder().with_tonic().build(),
-            Some(_) => {
-                return Err(UsageError::new("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc"));
+            "grpc" => SpanExporter::builder().with_tonic().with_protocol(Protocol::Grpc).build(),
+            protocol => {
+                if !matches!(protocol, "" | "http/protobuf") {
+                    warnings.push(format!(
+                        "{protocol:?} in OTEL_EXPORTER_OTLP_PROTOCOL is ignored: http/protobuf is used"
+                    ));
+                }
+                SpanExporter::builder().with_http().with_protocol(Protocol::HttpBinary).build()
             }
         };
-        let exporter =
-            exporter.map_err(|error| UsageError::new(format!("check the OTEL_* variables: {error}")))?;
+        let failed =
+            |error| warnings.push(format!("no traces are exported: check the OTEL_* variables: {error}"));
+        let exporter = exporter.map_err(failed).ok()?;
         let named = var("OTEL_SERVICE_NAME").is_some()
             || var("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains("service.name="));
         let resource =
             if named { Resource::builder() } else { Resource::builder().with_service_name("seatgate") };
-        Ok(Some(Self(
+        Some(Self(
             SdkTracerProvider::builder()
                 .with_resource(resource.build())
                 .with_batch_exporter(exporter)
                 .build(),
-        )))
+        ))
     }
 
     pub(super) fn layer<S: Subscriber + for<'a> LookupSpan<'a>>(&self) -> impl Layer<S> + use<S> {

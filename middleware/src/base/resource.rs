@@ -4,7 +4,7 @@ use url::{Host, Url};
 
 use super::error::ConfigError;
 
-const METADATA: &str = "/.well-known/oauth-protected-resource";
+pub(crate) const METADATA: &str = "/.well-known/oauth-protected-resource";
 
 /// An `http` or `https` URL without credentials, query or fragment.
 #[derive(Clone, Debug)]

@@ -1,19 +1,28 @@
-//! Scopes that imply others, and what a scope may look like.
+//! A route's scopes: which imply others, how clients ask for them, and what one may look like.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::error::ConfigError;
 
-/// For each scope, all that it implies, directly or through others.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Implications(BTreeMap<String, BTreeSet<String>>);
+/// These are asked for by their short names at every provider.
+const OPENID: [&str; 4] = ["openid", "profile", "email", "offline_access"];
 
-impl Implications {
+#[derive(Clone, Debug, Default)]
+pub(crate) struct RouteScopes {
+    /// For each scope, all that it implies, directly or through others.
+    implied: BTreeMap<String, BTreeSet<String>>,
+    /// What clients are told to request, if that is not what tokens hold.
+    advertised: Vec<String>,
+    /// What a client puts before the name that a token holds, as Entra ID's put the application's URI.
+    prefix: String,
+}
+
+impl RouteScopes {
     pub fn add(&mut self, broad: String, narrow: String) {
-        let mut gained = self.0.get(&narrow).cloned().unwrap_or_default();
+        let mut gained = self.implied.get(&narrow).cloned().unwrap_or_default();
         gained.insert(narrow);
-        self.0.entry(broad.clone()).or_default();
-        for (scope, implied) in &mut self.0 {
+        self.implied.entry(broad.clone()).or_default();
+        for (scope, implied) in &mut self.implied {
             if *scope == broad || implied.contains(&broad) {
                 implied.extend(gained.iter().cloned());
             }
@@ -21,11 +30,35 @@ impl Implications {
     }
 
     pub fn implies(&self, held: &str, wanted: &str) -> bool {
-        self.0.get(held).is_some_and(|implied| implied.contains(wanted))
+        self.implied.get(held).is_some_and(|implied| implied.contains(wanted))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.implied.is_empty() && self.advertised.is_empty()
+    }
+
+    pub fn advertise(&mut self, advertised: &[String], required: &[String]) {
+        let mut prefixes =
+            advertised.iter().flat_map(|full| required.iter().filter_map(|short| full.strip_suffix(short)));
+        self.prefix = prefixes.find(|prefix| prefix.ends_with('/')).unwrap_or_default().to_owned();
+        self.advertised = advertised.to_vec();
+    }
+
+    /// What a client must request for its token to hold `scopes`.
+    pub fn to_request<'a>(&self, scopes: impl Iterator<Item = &'a String>) -> Vec<String> {
+        let mut request = self.advertised.clone();
+        // It stands for all that the client was granted, and Entra ID refuses any other beside it.
+        if request.iter().any(|scope| scope.ends_with("/.default")) {
+            return request;
+        }
+        for scope in scopes {
+            let is_whole = scope.contains("://") || OPENID.contains(&scope.as_str());
+            let spelled = if is_whole { scope.clone() } else { format!("{}{scope}", self.prefix) };
+            if !request.contains(&spelled) {
+                request.push(spelled);
+            }
+        }
+        request
     }
 }
 
@@ -48,7 +81,7 @@ mod tests {
     #[test]
     fn implication_is_transitive_in_any_order_and_never_upward() {
         for pairs in [[("admin", "write"), ("write", "read")], [("write", "read"), ("admin", "write")]] {
-            let mut table = Implications::default();
+            let mut table = RouteScopes::default();
             for (broad, narrow) in pairs {
                 table.add(broad.into(), narrow.into());
             }

@@ -7,12 +7,13 @@ use super::{Gate, stack};
 use crate::base::error::ConfigError;
 #[cfg(feature = "graph")]
 use crate::graph::BindLayer;
+use crate::identity::groups::ForwardGroups;
 use crate::identity::names::Profile;
 use crate::identity::source::Sources;
 #[cfg(feature = "assertion")]
 use crate::layers::assertion::AssertionLayer;
 use crate::layers::audit::AuditLayer;
-use crate::layers::authenticate::watch::DEFAULT_GRACE;
+use crate::layers::authenticate::watch::{DEFAULT_GRACE, DEFAULT_KEEP_ALIVE};
 use crate::layers::guard::AntiSpoofLayer;
 use crate::layers::lease::SingleSessionLayer;
 #[cfg(feature = "rate-limit")]
@@ -35,6 +36,9 @@ pub struct GateBuilder {
     pub(super) hosts: Vec<String>,
     pub(super) origins: Vec<String>,
     pub(super) proxies: TrustedProxies,
+    pub(super) token_headers: Vec<String>,
+    pub(super) groups: ForwardGroups,
+    pub(super) keep_alive: Duration,
     pub(super) audiences: Option<Vec<String>>,
     pub(super) required_scopes: Vec<String>,
     pub(super) advertised_scopes: Option<Vec<String>>,
@@ -52,7 +56,8 @@ pub struct GateBuilder {
     pub(super) lease: Option<AnyStage>,
     pub(super) steps: Vec<AnyStage>,
     pub(super) rate_limit: Option<AnyStage>,
-    pub(super) assertion: Option<AnyStage>,
+    #[cfg(feature = "assertion")]
+    pub(super) assertion: Option<AssertionLayer>,
     /// The assertion's public keys, as JSON.
     pub(super) public_keys: Option<String>,
 }
@@ -74,6 +79,26 @@ impl GateBuilder {
     /// Origins whose pages may call, besides the URL's.
     pub fn allowed_origins(mut self, origins: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.origins.extend(strings(origins));
+        self
+    }
+
+    /// Headers that may carry the token in place of `Authorization`. The service never gets them.
+    pub fn token_headers(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.token_headers.extend(strings(names));
+        self
+    }
+
+    /// Globs for the groups that are stamped and signed, however many those are. Unless set, it is as many as
+    /// fit in 4 KiB. Policies see all groups.
+    pub fn forward_groups(mut self, globs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.groups = ForwardGroups::matching(globs);
+        self
+    }
+
+    /// How long an event stream may be silent before it gets a comment, so that no proxy cuts it: 15 s unless
+    /// set. Zero sends none.
+    pub fn keep_alive(mut self, interval: Duration) -> Self {
+        self.keep_alive = interval;
         self
     }
 
@@ -195,7 +220,7 @@ impl GateBuilder {
     #[cfg(feature = "assertion")]
     pub fn assertion(mut self, assertion: AssertionLayer) -> Self {
         self.public_keys = Some(assertion.keys().jwks());
-        self.assertion = Some(Arc::new(assertion));
+        self.assertion = Some(assertion);
         self
     }
 
@@ -218,6 +243,9 @@ impl GateBuilder {
             hosts: Vec::new(),
             origins: Vec::new(),
             proxies: TrustedProxies::default(),
+            token_headers: Vec::new(),
+            groups: ForwardGroups::default(),
+            keep_alive: DEFAULT_KEEP_ALIVE,
             audiences: None,
             required_scopes: Vec::new(),
             advertised_scopes: None,
@@ -235,6 +263,7 @@ impl GateBuilder {
             lease: None,
             steps: Vec::new(),
             rate_limit: None,
+            #[cfg(feature = "assertion")]
             assertion: None,
             public_keys: None,
         }

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::HeaderName;
+
 use super::paths::Paths;
 use super::whoami::Whoami;
 use super::{Gate, GateBuilder};
 use crate::base::error::ConfigError;
 use crate::base::resource::Resource;
-use crate::base::scopes::{self, Implications};
+use crate::base::scopes::{self, RouteScopes};
 use crate::identity::audience::AudienceCheck;
 use crate::identity::authenticator::Authenticator;
 use crate::layers::authenticate::AuthenticateLayer;
@@ -36,11 +38,14 @@ pub(super) fn build(settings: GateBuilder) -> Result<Gate, ConfigError> {
     }
     let tenancy = tenancy(&settings)?;
     let policies = tenancy.as_ref().map(TenancyLayer::policies).unwrap_or_default().and(&settings.policies);
-    let authenticate = AuthenticateLayer::at(RouteAuth::new(authenticator, settings.grace, policies.clone()));
+    let auth = RouteAuth::new(authenticator, settings.grace, policies.clone());
+    let authenticate = AuthenticateLayer::at(auth.keep_alive(settings.keep_alive));
     let auth = Arc::clone(authenticate.auth());
     let documents = settings.public_keys.map(|keys| (KEYS_PATH, keys)).into_iter().collect();
     let paths = Arc::new(Paths::new(settings.path.as_deref().unwrap_or(resource.path()), documents)?);
+    let metadata = metadata.beside(paths.endpoint());
     let key = settings.session_key.map_or_else(SessionKey::random, Ok)?;
+    let stamp = StampLayer::default().trusted_proxies(settings.proxies);
 
     let stages = [
         // Outermost, so that it sees every refusal.
@@ -70,8 +75,9 @@ pub(super) fn build(settings: GateBuilder) -> Result<Gate, ConfigError> {
         // After the policy, so that a denied call uses up no allowance.
         settings.rate_limit,
         // Last, so that nothing the client sent can follow it.
-        stage(StampLayer::default().trusted_proxies(settings.proxies).of_gate(&resource, settings.profile)),
-        settings.assertion,
+        stage(stamp.of_gate(&resource, settings.profile, settings.groups.clone())),
+        #[cfg(feature = "assertion")]
+        settings.assertion.and_then(|assertion| stage(assertion.of_gate(settings.groups))),
     ]);
     Ok(Gate { stages: stages.flatten().collect(), paths, metadata, auth })
 }
@@ -89,17 +95,36 @@ fn origin(settings: &GateBuilder) -> Result<OriginLayer, ConfigError> {
 fn authenticator(settings: &GateBuilder, resource: &Resource) -> Result<Authenticator, ConfigError> {
     let mut authenticator = Authenticator::new(&settings.sources)?;
     authenticator.set_profile(settings.profile);
+    authenticator.token_headers =
+        settings.token_headers.iter().map(|name| token_header(name)).collect::<Result<_, _>>()?;
     let audiences = settings.audiences.clone().unwrap_or_else(|| vec![resource.url().to_owned()]);
     authenticator.audience =
         Some(AudienceCheck::new(audiences)?.required_scopes(settings.required_scopes.clone())?);
-    let mut implications = Implications::default();
+    let mut route_scopes = RouteScopes::default();
     for (scope, implied) in &settings.implied_scopes {
         scopes::check("implied_scopes", implied)
             .and(scopes::check("implied_scopes", std::slice::from_ref(scope)))?;
-        implied.iter().for_each(|narrow| implications.add(scope.clone(), narrow.clone()));
+        implied.iter().for_each(|narrow| route_scopes.add(scope.clone(), narrow.clone()));
     }
-    authenticator.implications = (!implications.is_empty()).then(|| Arc::new(implications));
+    if let Some(advertised) =
+        settings.advertised_scopes.as_ref().filter(|it| **it != settings.required_scopes)
+    {
+        route_scopes.advertise(advertised, &settings.required_scopes);
+    }
+    authenticator.route_scopes = (!route_scopes.is_empty()).then(|| Arc::new(route_scopes));
     Ok(authenticator)
+}
+
+fn token_header(name: &str) -> Result<HeaderName, ConfigError> {
+    let has_a_job = |name: &HeaderName| {
+        let standard = ["accept", "authorization", "connection", "cookie", "host", "last-event-id", "origin"];
+        standard.contains(&name.as_str())
+            || ["mcp-", "content-"].iter().any(|start| name.as_str().starts_with(start))
+    };
+    name.trim().parse().ok().filter(|name| !has_a_job(name)).ok_or_else(|| {
+        let fix = r#"name a header with no other use, such as "X-Api-Key"; Authorization is always read"#;
+        ConfigError::new("token_headers", format!("{name:?} cannot carry a token: {fix}"))
+    })
 }
 
 fn tenancy(settings: &GateBuilder) -> Result<Option<TenancyLayer>, ConfigError> {

@@ -36,7 +36,8 @@ impl Verifier for Prefixed {
 async fn ping(gate: &Gate, serve: fn(Request<Body>) -> Response<Body>) -> Response<Body> {
     let request =
         Request::post(URL).header("authorization", "Bearer a1").header("content-type", "application/json");
-    let body = Body::from(r#"{"jsonrpc":"2.0","id":1,"method":"tools/list"}"#.to_owned());
+    let body =
+        Body::from(r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a"}}"#.to_owned());
     let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(serve(request))));
     gate.layer(service).oneshot(request.body(body).unwrap()).await.unwrap()
 }

@@ -45,7 +45,12 @@ impl AudienceCheck {
 /// Asks for the held scopes too, because some clients replace their scopes with those of a challenge.
 pub(crate) fn step_up(identity: &Identity, needed: &[String]) -> Refusal {
     let missing = needed.iter().filter(|scope| !identity.has_scope(scope));
-    Refusal::InsufficientScope(identity.scopes().iter().chain(missing).cloned().collect())
+    let scopes =
+        identity.scopes().iter().filter(|scope| identity.principal().was_requested(scope)).chain(missing);
+    Refusal::InsufficientScope(match &identity.0.route_scopes {
+        Some(route) => route.to_request(scopes),
+        None => scopes.cloned().collect(),
+    })
 }
 
 /// One or more accepted audiences.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::select_all;
+use http::HeaderName;
 
 use super::audience::AudienceCheck;
 use super::names::{NamingRules, Profile, is_among};
@@ -15,7 +16,7 @@ use super::unknown::{ClaimKind, Unknown};
 use super::verifier::Verdict;
 use super::{Identity, IdentityInner};
 use crate::base::error::ConfigError;
-use crate::base::scopes::Implications;
+use crate::base::scopes::RouteScopes;
 use crate::base::trace::step;
 use crate::mcp::refusal::Refusal;
 
@@ -30,8 +31,10 @@ pub(crate) struct Authenticator {
     names: NamingRules,
     pins: Option<UserPins>,
     shared_names: bool,
+    /// Where a token may be, beside `Authorization`.
+    pub token_headers: Vec<HeaderName>,
     pub audience: Option<AudienceCheck>,
-    pub implications: Option<Arc<Implications>>,
+    pub route_scopes: Option<Arc<RouteScopes>>,
 }
 
 impl Authenticator {
@@ -48,8 +51,9 @@ impl Authenticator {
             names: NamingRules { prefixes: prefixes.collect(), profile: None },
             pins: sources.pins.clone(),
             shared_names: sources.shared_names,
+            token_headers: Vec::new(),
             audience: None,
-            implications: None,
+            route_scopes: None,
         })
     }
 
@@ -176,6 +180,10 @@ impl Authenticator {
         let (received, refusal) = match token.shape() {
             Shape::Bare if has_seats => ("a seat token that is not in the registry", Refusal::UnknownToken),
             Shape::Bare | Shape::Unknown => ("a token of no known shape", Refusal::MalformedToken),
+            Shape::Mistyped => (
+                "a placeholder, or a token with something around it",
+                invalid("it holds a stray quote, a label or a variable that was not filled in"),
+            ),
             Shape::Seat => ("a seat token, for [seats]", invalid("this route takes no seat tokens")),
             Shape::Access => ("a token from signing in", invalid("nobody signs in for this route")),
             Shape::Refresh => ("a refresh token", invalid("it is not an access token")),
@@ -217,7 +225,7 @@ impl Authenticator {
             prefixed,
             mapped,
             node_id: None,
-            implications: self.implications.clone(),
+            route_scopes: self.route_scopes.clone(),
         }))
     }
 }

@@ -3,6 +3,7 @@
 pub(crate) mod admission;
 pub(crate) mod audience;
 pub(crate) mod authenticator;
+pub(crate) mod groups;
 pub(crate) mod names;
 pub(crate) mod pins;
 pub(crate) mod principal;
@@ -19,7 +20,7 @@ use std::time::SystemTime;
 
 use self::names::is_among;
 use self::principal::{Principal, ProviderAccount};
-use crate::base::scopes::Implications;
+use crate::base::scopes::RouteScopes;
 
 /// The source of an identity that a test has made up.
 pub(crate) const UNVERIFIED: &str = "testing";
@@ -45,7 +46,7 @@ pub(crate) struct IdentityInner {
     /// What the profile made of the name, if it had to change it.
     pub mapped: Option<String>,
     pub node_id: Option<Arc<str>>,
-    pub implications: Option<Arc<Implications>>,
+    pub route_scopes: Option<Arc<RouteScopes>>,
 }
 
 impl Identity {
@@ -94,7 +95,7 @@ impl Identity {
     /// Whether the token holds `scope`, or one that implies it.
     pub fn has_scope(&self, scope: &str) -> bool {
         let implies =
-            |held: &str| self.0.implications.as_ref().is_some_and(|table| table.implies(held, scope));
+            |held: &str| self.0.route_scopes.as_ref().is_some_and(|table| table.implies(held, scope));
         self.scopes().iter().any(|held| held == scope || implies(held))
     }
 

@@ -51,6 +51,8 @@ struct Claims {
     display_name: Option<Box<str>>,
     credential: Credential,
     scopes: Box<[String]>,
+    /// Those of the scopes that an administrator assigned, and no client can ask for.
+    roles: Box<[String]>,
     groups: Box<[String]>,
     client: Option<Box<str>>,
     kept: Box<[(String, Vec<String>)]>,
@@ -191,6 +193,15 @@ impl Principal {
         self.with(|claims| push(&mut claims.unknown, unknown))
     }
 
+    #[cfg(feature = "oidc")]
+    pub(crate) fn with_roles(self, roles: Vec<String>) -> Self {
+        self.with(|claims| claims.roles = roles.into())
+    }
+
+    pub(crate) fn was_requested(&self, scope: &String) -> bool {
+        !self.0.roles.contains(scope)
+    }
+
     pub(crate) fn unknown(&self, fact: ClaimKind) -> Option<&Unknown> {
         self.0.unknown.iter().find(|unknown| unknown.fact == fact)
     }
@@ -253,7 +264,7 @@ impl Principal {
         let texts = [&claims.issuer, &claims.subject, &claims.login].into_iter();
         let audiences =
             if let Credential::OAuth(audiences) = &claims.credential { &audiences[..] } else { &[] };
-        let lists = audiences.iter().chain(&claims.scopes).chain(&claims.groups);
+        let lists = audiences.iter().chain(&claims.scopes).chain(&claims.roles).chain(&claims.groups);
         let texts = texts.chain(&claims.display_name).chain(&claims.client).map(|text| text.len());
         let lists = lists.chain(claims.kept.iter().flat_map(|(name, values)| values.iter().chain([name])));
         let unknown = claims.unknown.iter().map(|unknown| match &unknown.cause {

@@ -96,6 +96,11 @@ impl Source {
         self.verifiers().rev().filter_map(|verifier| verifier.authorization_server()).collect()
     }
 
+    pub(crate) fn signs_people_in(&self) -> bool {
+        self.verifiers()
+            .any(|verifier| verifier.authorization_server().is_some() && verifier.signs_people_in())
+    }
+
     pub(crate) async fn changed(&self) {
         select_all(self.verifiers().map(|verifier| verifier.changed())).await;
     }

@@ -26,7 +26,7 @@ pub fn identity(principal: Principal) -> Identity {
         prefixed: None,
         mapped: None,
         node_id: None,
-        implications: None,
+        route_scopes: None,
     })
 }
 

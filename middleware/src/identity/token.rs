@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use http::HeaderMap;
 use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderName, HeaderValue};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -48,6 +48,8 @@ pub(crate) enum Shape {
     },
     GitLab,
     GitHub,
+    /// A placeholder such as `${TOKEN}`, or a token with a stray quote or a label before it.
+    Mistyped,
     Unknown,
 }
 
@@ -66,18 +68,26 @@ impl Token {
         Self { text: text.into(), digest: sha256(text), shape: OnceLock::new() }
     }
 
-    pub(crate) fn from_headers(headers: &HeaderMap) -> Result<Self, Refusal> {
-        let value = only(headers, &AUTHORIZATION)
-            .map_err(|Repeated| Refusal::BadRequest("send one Authorization header, not several".into()))?;
-        let (scheme, rest) = value.and_then(|value| value.as_bytes().split_at_checked(6)).unwrap_or_default();
-        if !scheme.eq_ignore_ascii_case(b"bearer") || rest.first().is_some_and(|&byte| byte != b' ') {
-            return Err(Refusal::MissingToken);
+    /// The token in `Authorization` or one of `others`. If several hold one, it must be the same.
+    pub(crate) fn from_headers(headers: &HeaderMap, others: &[HeaderName]) -> Result<Self, Refusal> {
+        let once = |name: &HeaderName| {
+            let repeated =
+                |Repeated| Refusal::BadRequest(format!("send one {name} header, not several").into());
+            only(headers, name).map(|value| value.map(HeaderValue::as_bytes)).map_err(repeated)
+        };
+        let mut found = once(&AUTHORIZATION)?.and_then(after_scheme).map(unwrapped);
+        for name in others {
+            let Some(text) = once(name)?.map(unwrapped).filter(|text| !text.is_empty()) else { continue };
+            if found.replace(text).is_some_and(|earlier| !earlier.is_empty() && earlier != text) {
+                let message = format!("{name} and another header hold different tokens: send one");
+                return Err(Refusal::BadRequest(message.into()));
+            }
         }
-        Self::parse(rest)
+        Self::parse(found.ok_or(Refusal::MissingToken)?)
     }
 
     pub(crate) fn parse(text: &[u8]) -> Result<Self, Refusal> {
-        let text = text.trim_ascii();
+        let text = unwrapped(text);
         // `fold` has no early exit, so it is vectorised.
         let visible = || text.iter().fold(true, |all, byte| all & byte.is_ascii_graphic());
         if text.is_empty() || text.len() > LONGEST || !visible() {
@@ -95,6 +105,31 @@ impl Token {
     pub(crate) fn is_opaque(&self) -> bool {
         matches!(self.shape(), Shape::Bare | Shape::Unknown)
     }
+}
+
+/// What follows `Bearer`, if `value` begins with that word.
+fn after_scheme(value: &[u8]) -> Option<&[u8]> {
+    let (scheme, rest) = unquoted(value).unwrap_or(value).split_at_checked(6)?;
+    let rest = [&b" "[..], b": ", b"%20"]
+        .iter()
+        .find_map(|gap| rest.strip_prefix(*gap))
+        .or(rest.is_empty().then_some(rest));
+    rest.filter(|_| scheme.eq_ignore_ascii_case(b"bearer"))
+}
+
+fn unquoted(text: &[u8]) -> Option<&[u8]> {
+    match text {
+        [b'"', inner @ .., b'"'] | [b'\'', inner @ .., b'\''] => Some(inner),
+        _ => None,
+    }
+}
+
+/// Without the quotes of a `.env` file, and the `Bearer` that people paste into a field which adds its own.
+fn unwrapped(mut text: &[u8]) -> &[u8] {
+    while let Some(inner) = unquoted(text.trim_ascii()).or_else(|| after_scheme(text.trim_ascii())) {
+        text = inner;
+    }
+    text.trim_ascii()
 }
 
 impl fmt::Debug for Token {
@@ -116,11 +151,25 @@ impl Shape {
             Self::GitLab
         } else if begins(&GITHUB) {
             Self::GitHub
+        } else if Self::is_mistyped(text) {
+            Self::Mistyped
         } else if text.len() == 43 && URL_SAFE_NO_PAD.decode(text).is_ok() {
             Self::Bare
         } else {
             Self::of_jwt(text).unwrap_or(Self::Unknown)
         }
+    }
+
+    /// Whatever secret it holds may be anyone's, so no provider gets it.
+    fn is_mistyped(text: &str) -> bool {
+        let known = ["sgs_", "sga_", "sgr_"].iter().chain(&GITLAB).chain(&GITHUB);
+        let mut rests = text.match_indices(['=', ':']).map(|(at, _)| &text[at + 1..]);
+        let labelled = rests.next().is_some_and(|rest| known.clone().any(|prefix| rest.starts_with(prefix)));
+        let glued = text.get(..6).is_some_and(|start| start.eq_ignore_ascii_case("bearer"));
+        labelled
+            || glued
+            || text.starts_with(['$', '%'])
+            || text.contains(['"', '\'', '`', '<', '>', '{', '}'])
     }
 
     /// Some GitLab tokens have two dots too, so the header has to decode.
@@ -145,14 +194,13 @@ impl Shape {
 
 #[cfg(test)]
 mod tests {
-    use http::HeaderValue;
     use proptest::prelude::*;
 
     use super::*;
 
     fn read(values: &[&[u8]]) -> Result<String, Refusal> {
         let headers = values.iter().map(|value| (AUTHORIZATION, HeaderValue::from_bytes(value).unwrap()));
-        Token::from_headers(&headers.collect()).map(|token| token.expose().to_owned())
+        Token::from_headers(&headers.collect(), &[]).map(|token| token.expose().to_owned())
     }
 
     #[test]
@@ -174,22 +222,25 @@ mod tests {
         #[test]
         fn a_token_is_read_whole_in_any_case_and_spacing(
             scheme in "[bB][eE][aA][rR][eE][rR] {1,3}",
-            token in "[!-~]{1,80}",
+            token in "[A-Za-z0-9][!-~]{6,80}",
+            quote in "[\"']?",
+            again in "(Bearer |bearer%20)?",
             tail in "[ \t]{0,2}",
         ) {
-            prop_assert_eq!(read(&[format!("{scheme}{token}{tail}").as_bytes()]), Ok(token));
+            prop_assert_eq!(read(&[format!("{scheme}{quote}{again}{token}{quote}{tail}").as_bytes()]), Ok(token));
         }
 
         #[test]
-        fn any_header_gives_a_refusal_or_its_second_word(
+        fn any_header_gives_a_refusal_or_its_token(
             start in "(Bearer |Bearer|Bear|)",
             rest in prop::collection::vec(prop_oneof![9 => 0x20..0x7f_u8, 1 => Just(b'\t'), 1 => 0x80_u8..], 0..12),
         ) {
             let value = [start.as_bytes(), &rest].concat();
             if let Ok(token) = read(&[&value]) {
-                let words: Vec<&str> = str::from_utf8(&value).unwrap().split_ascii_whitespace().collect();
-                prop_assert_eq!(words, ["Bearer", &token]);
-                prop_assert!(token.is_ascii());
+                let text = str::from_utf8(&value).unwrap();
+                let around = text.strip_prefix("Bearer").unwrap().rsplit_once(&token).unwrap();
+                prop_assert!([around.0, around.1].concat().chars().all(|char| " \t\"':".contains(char)));
+                prop_assert!(token.bytes().all(|byte| byte.is_ascii_graphic()));
             }
         }
 

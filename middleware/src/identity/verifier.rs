@@ -65,6 +65,11 @@ pub trait Verifier: Send + Sync + 'static {
         None
     }
 
+    /// Whether a person can sign in at that issuer. Clients try the first in the metadata, so these go first.
+    fn signs_people_in(&self) -> bool {
+        true
+    }
+
     /// Resolves when earlier verdicts may no longer hold, so that open streams are judged again at once.
     /// Without it they are judged when their [`Principal`] stops being fresh.
     fn changed(&self) -> impl Future<Output = ()> + Send {
@@ -105,6 +110,7 @@ pub(super) trait DynVerifier: Send + Sync {
     fn verify_opaque<'a>(&'a self, token: &'a Token) -> BoxFuture<'a, Verdict>;
     fn is_public(&self) -> bool;
     fn authorization_server(&self) -> Option<String>;
+    fn signs_people_in(&self) -> bool;
     fn changed(&self) -> BoxFuture<'_, ()>;
     fn status(&self) -> Status;
     fn diagnose(&self) -> BoxFuture<'_, Vec<Finding>>;
@@ -137,6 +143,10 @@ impl<V: Verifier> DynVerifier for V {
 
     fn authorization_server(&self) -> Option<String> {
         Verifier::authorization_server(self)
+    }
+
+    fn signs_people_in(&self) -> bool {
+        Verifier::signs_people_in(self)
     }
 
     fn changed(&self) -> BoxFuture<'_, ()> {

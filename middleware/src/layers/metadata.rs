@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::base::body::json_response;
 use crate::base::error::ConfigError;
-use crate::base::resource::Resource;
+use crate::base::resource::{METADATA, Resource};
 use crate::base::scopes;
 use crate::identity::source::Source;
 use crate::mcp::challenge::{Challenge, is_advertisable};
@@ -23,6 +23,8 @@ use crate::stage::{Call, Check, CheckResult, StageResult, stage_layer};
 pub struct MetadataLayer {
     resource: Resource,
     path: String,
+    /// Where it also is, for an ingress that strips a prefix and routes nothing outside it.
+    beside: Option<String>,
     sources: Vec<Source>,
     challenge: Arc<Challenge>,
 }
@@ -40,15 +42,28 @@ impl MetadataLayer {
             challenge.metadata_url = Some(format!("{}{path}", resource.origin()));
             challenge.scopes = scopes.iter().filter(|scope| is_advertisable(scope)).cloned().collect();
         }
-        Ok(Self { resource, path, sources, challenge: Arc::new(challenge) })
+        Ok(Self { resource, path, beside: None, sources, challenge: Arc::new(challenge) })
+    }
+
+    /// For an endpoint that requests reach at `endpoint`, which may be less than the resource's path.
+    pub(crate) fn beside(self, endpoint: &str) -> Self {
+        if endpoint == self.resource.path() || self.sources.is_empty() {
+            return self;
+        }
+        let metadata_url = Some(format!("{}{METADATA}", self.resource.url()));
+        let challenge = Arc::new(Challenge { metadata_url, scopes: self.challenge.scopes.clone() });
+        Self { beside: Some(format!("{endpoint}{METADATA}")), challenge, ..self }
     }
 
     pub(crate) fn serves(&self, path: &str) -> bool {
-        path.strip_suffix('/').unwrap_or(path) == self.path
+        let path = path.strip_suffix('/').unwrap_or(path);
+        path == self.path || self.beside.as_deref() == Some(path)
     }
 
     fn document(&self) -> String {
-        let servers: Vec<String> = self.sources.iter().flat_map(Source::authorization_servers).collect();
+        let mut sources: Vec<&Source> = self.sources.iter().collect();
+        sources.sort_by_cached_key(|source| !source.signs_people_in());
+        let servers: Vec<String> = sources.into_iter().flat_map(Source::authorization_servers).collect();
         let mut document = json!({
             "resource": self.resource.url(),
             "authorization_servers": servers,

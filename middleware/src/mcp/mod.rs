@@ -4,6 +4,7 @@ pub(crate) mod budget;
 pub(crate) mod challenge;
 pub(crate) mod json;
 pub(crate) mod limits;
+pub(crate) mod lost_session;
 pub(crate) mod message;
 pub(crate) mod method;
 pub(crate) mod mirror;

@@ -143,6 +143,12 @@ pub enum Refusal {
     /// The upstream answered 401, which no client can fix.
     #[error("The MCP server refused the gateway. Your token is fine: tell the operator.")]
     UpstreamRefused,
+    /// The upstream found the request's head too large.
+    #[error(
+        "The MCP server refused the request's headers as too large. Send fewer cookies, or ask the operator to \
+         narrow `forward_groups`."
+    )]
+    HeadersTooLarge,
     /// The upstream did not answer in time.
     #[error("The MCP server took too long. The call may have taken effect: check before repeating it.")]
     UpstreamTimeout,
@@ -278,6 +284,7 @@ impl Refusal {
             Self::TooLarge(_) => (413, "too-large"),
             Self::UnsupportedMedia => (415, "unsupported-media"),
             Self::RateLimited(_) => (429, "rate-limited"),
+            Self::HeadersTooLarge => (431, "headers-too-large"),
             Self::Misconfigured => (500, "misconfigured"),
             Self::UpstreamUnavailable => (502, "upstream-unavailable"),
             Self::UpstreamInvalid => (502, "upstream-invalid"),

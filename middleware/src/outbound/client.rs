@@ -10,12 +10,16 @@ use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, Method, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use parking_lot::Mutex;
-use reqwest::{Certificate, ClientBuilder, RequestBuilder};
+use reqwest::{ClientBuilder, RequestBuilder};
+use rustls::ClientConfig;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use url::Url;
 
 use super::ProviderSettings;
+use super::tls::tls_trusting;
 use crate::base::clock;
 use crate::base::error::ConfigError;
 use crate::base::resource::is_loopback;
@@ -34,7 +38,8 @@ pub struct Client {
     /// The provider's URL, for logs.
     name: String,
     pub settings: ProviderSettings,
-    roots: Option<Vec<Certificate>>,
+    /// `None` for the system's certificates.
+    tls: Option<ClientConfig>,
     /// Made on first use: loading the system's certificates is slow, and fails where there are none.
     secure: OnceLock<reqwest::Client>,
     local: OnceLock<reqwest::Client>,
@@ -71,23 +76,31 @@ pub enum BackoffScope {
     Everyone,
     /// A quota that junk may have spent.
     UnknownTokens,
-    /// The quota of the token's owner.
-    #[cfg(any(feature = "gitlab", feature = "github"))]
+    /// The quota of the token's owner, or other trouble that is theirs alone.
+    #[cfg_attr(not(any(feature = "gitlab", feature = "github")), expect(dead_code))]
     Owner,
 }
 
 impl Client {
     pub fn new(name: &str, settings: ProviderSettings) -> Result<Self, ConfigError> {
         settings.check()?;
-        let roots = |pem: &str| {
-            let roots = Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|roots| !roots.is_empty());
-            roots.filter(|roots| builder().tls_certs_only(roots.clone()).build().is_ok()).ok_or_else(|| {
-                ConfigError::new("ca_file", "no CA certificate was found: point ca_file at one in PEM form")
-            })
+        let trusting = |pem: &str| {
+            let roots = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>().ok();
+            let mut tls = roots
+                .and_then(tls_trusting)
+                .map(|builder| builder.with_no_client_auth())
+                .ok_or_else(|| {
+                    ConfigError::new(
+                        "ca_file",
+                        "no CA certificate was found: point ca_file at one in PEM form",
+                    )
+                })?;
+            tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+            Ok(tls)
         };
         Ok(Self {
             name: name.to_owned(),
-            roots: settings.ca_pem.as_deref().map(roots).transpose()?,
+            tls: settings.ca_pem.as_deref().map(trusting).transpose()?,
             settings,
             secure: OnceLock::new(),
             local: OnceLock::new(),
@@ -153,8 +166,8 @@ impl Client {
 
     /// `HTTPS_PROXY` applies to https off loopback only: a proxy could read anything sent as plain http.
     fn client(&self, url: &Url) -> reqwest::Result<&reqwest::Client> {
-        let trusting = || match &self.roots {
-            Some(roots) => builder().tls_certs_only(roots.clone()),
+        let trusting = || match &self.tls {
+            Some(tls) => builder().tls_backend_preconfigured(tls.clone()),
             None => builder(),
         };
         let (cell, make): (_, &dyn Fn() -> ClientBuilder) = match url.scheme() {

@@ -7,5 +7,6 @@ pub mod lookup;
 pub mod provider_client;
 pub mod queue;
 mod settings;
+pub(crate) mod tls;
 
 pub use self::settings::ProviderSettings;

@@ -85,7 +85,7 @@ everywhere! {
         let forged = mount.post("{}").header("x-forwarded-host", "evil.example").header("x-forwarded-proto", "http");
         let reply = mount.refused(forged).await;
         let path = "/.well-known/oauth-protected-resource/mc/mcp";
-        let challenge = format!(r#"Bearer resource_metadata="https://mcp.example.com{path}", scope="mcp:tools""#);
+        let challenge = format!(r#"Bearer resource_metadata="{PUBLIC_MCP}/.well-known/oauth-protected-resource", scope="mcp:tools""#);
         assert_eq!((reply.verdict(), reply.header("www-authenticate")), ((401, "missing-token"), challenge.as_str()));
 
         let metadata = send(http().get(format!("{}{path}", mount.url))).await;

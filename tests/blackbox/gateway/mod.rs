@@ -4,6 +4,7 @@ mod config;
 mod dev;
 mod forwarding;
 mod routes;
+mod surroundings;
 mod tenants;
 
 use crate::support::*;

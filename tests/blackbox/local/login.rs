@@ -15,9 +15,18 @@ use crate::support::{Folder, Output, PATIENCE, http, send};
 /// Runs `login`, and comes back to its redirect URI with the right state and `query`, after a visit
 /// with the wrong state. Returns the authorization request too.
 async fn sign_in(provider: &Provider, folder: &Folder, query: &[(&str, &str)]) -> (Output, Form) {
+    sign_in_with(provider, folder, query, &[]).await
+}
+
+pub async fn sign_in_with(
+    provider: &Provider,
+    folder: &Folder,
+    query: &[(&str, &str)],
+    flags: &[&str],
+) -> (Output, Form) {
     let flow = async {
         let args = ["login", &provider.server.url(), "--client-id", "cli", "--no-browser"];
-        let mut child = folder.command(&args).spawn().unwrap();
+        let mut child = folder.command(&args).args(flags).spawn().unwrap();
         let (mut prompt, mut stderr) = (BufReader::new(child.stderr.take().unwrap()), String::new());
         while !stderr.contains("/auth?") {
             assert!(prompt.read_line(&mut stderr).await.unwrap() > 0, "{stderr}");

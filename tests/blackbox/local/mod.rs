@@ -2,8 +2,10 @@
 
 mod connect;
 mod connect_leases;
+mod connect_networks;
 mod connect_streams;
 mod login;
+mod login_providers;
 mod peer;
 mod provider;
 mod seat_config;

@@ -29,6 +29,8 @@ pub struct State {
     pub forms: Vec<Form>,
     pub down: bool,
     pub admits: bool,
+    /// Members that replace those of each grant.
+    pub granted: Value,
 }
 
 impl Provider {
@@ -49,6 +51,7 @@ impl Provider {
             forms: Vec::new(),
             down: false,
             admits: true,
+            granted: json!({}),
         }));
         let shared = Arc::clone(&state);
         server.script(move |seen| shared.lock().unwrap().answer(seen, &origin));
@@ -111,7 +114,8 @@ impl State {
         }
         self.issued += 1;
         let (access, refresh) = (format!("access-{}", self.issued), format!("refresh-{}", self.issued));
-        Json(json!({"access_token": access, "refresh_token": refresh, "token_type": "Bearer", "expires_in": 3600}))
-            .into_response()
+        let mut grant = json!({"access_token": access, "refresh_token": refresh, "token_type": "Bearer", "expires_in": 3600});
+        grant.as_object_mut().unwrap().extend(self.granted.as_object().unwrap().clone());
+        grant.to_string().replace("access-N", &access).into_response()
     }
 }

@@ -190,7 +190,7 @@ async fn doctor_walks_discovery_through_the_public_url() {
         Router::new().route("/mcp", post(async || (StatusCode::UNAUTHORIZED, headers)))
     });
     let ingress = ingress.await;
-    mentions(&failures(&through(&ingress.url)).await, &["have the ingress send /.well-known"]);
+    mentions(&failures(&through(&ingress.url)).await, &["have the ingress send this URL"]);
     mentions(&failures(&through(&upstream.url())).await, &["not the gateway's 401"]);
 }
 

@@ -39,10 +39,10 @@ async fn a_group_claim_of_another_shape_passes_no_deny_rule() {
 #[tokio::test]
 async fn zitadels_roles_admit() {
     let issuer = Issuer::start().await;
-    let (gateway, upstream) = start(&(recipe_at("Zitadel", &issuer) + "allow_groups = [\"staff\"]")).await;
-    let roles = json!({"urn:zitadel:iam:org:project:roles": {"staff": {"1": "example.test"}}});
+    let (gateway, upstream) = start(&recipe_at("Zitadel", &issuer)).await;
+    let roles = json!({"client_id": "CLIENT-ID", "urn:zitadel:iam:org:project:roles": {"mcp": {"1": "example.test"}}});
     assert_eq!(gateway.ping(&issuer.token_with("1", AUDIENCE, roles)).await.verdict(), SERVED);
-    assert_eq!(upstream.last().header("x-auth-groups"), "staff");
+    assert_eq!(upstream.last().header("x-auth-groups"), "mcp");
 }
 
 #[tokio::test]

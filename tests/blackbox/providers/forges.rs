@@ -33,12 +33,11 @@ async fn gitlab_refusals_and_dead_accounts_never_reach_the_upstream() {
     gitlab.issue("glpat-blocked", "alice", json!({"state": "blocked"}));
     gitlab.issue("glpat-banned", "alice", json!({"state": "banned"}));
     gitlab.issue("glpat-stateless", "alice", json!({"state": null}));
-    gitlab.issue("glpat-locked", "alice", json!({"locked": true}));
-    for token in ["unknown", "scope", "blocked", "banned", "stateless", "locked"] {
+    for token in ["unknown", "scope", "blocked", "banned", "stateless"] {
         assert_eq!(gateway.ping(&format!("glpat-{token}")).await.verdict(), INVALID, "{token}");
     }
     assert!(gateway.ping("glpat-scope").await.text.contains("read_user"));
-    assert_eq!((gitlab.requests.count(), upstream.count()), (6, 0));
+    assert_eq!((gitlab.requests.count(), upstream.count()), (5, 0));
 }
 
 #[tokio::test]
@@ -79,7 +78,8 @@ async fn an_allowlist_alone_passes_on_one_group_for_each_entry() {
     let list = "allow_groups = [\"@Acme\", \"lab/*\", \"other\"]";
     for (keys, stamped) in [("", "acme,lab/team-0".to_owned()), ("read_groups = true", groups.join(","))] {
         let (gateway, upstream) =
-            start(&format!("{}timeout = \"1m\"\n{list}\n{keys}", gitlab.gitlab())).await;
+            start(&format!("forward_groups = [\"*\"]\n{}timeout = \"1m\"\n{list}\n{keys}", gitlab.gitlab()))
+                .await;
         assert_eq!(gateway.ping("glpat-busy").await.verdict(), SERVED);
         assert_eq!(upstream.last().header("x-auth-groups"), stamped);
     }

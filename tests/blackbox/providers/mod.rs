@@ -5,10 +5,15 @@ mod claims;
 mod diagnosis;
 mod drop_in;
 mod forges;
+mod groups;
 mod introspection;
+mod issuers;
 mod jwt;
 mod names;
+mod one_user;
 mod outages;
+mod recipes;
+mod sending;
 mod stand_in;
 
 use crate::support::{Folder, Gateway, Upstream, tool_call};

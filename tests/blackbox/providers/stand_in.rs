@@ -31,7 +31,7 @@ pub struct Provider {
 struct State {
     /// What is known of each token: introspection's claims, or the user with `groups`, `scope` and `app`.
     /// At GitLab, `invited` are the groups that invited one of the user's, and `visible` those of their
-    /// projects. At GitHub, `headers` go with every reply.
+    /// projects. At GitHub, `headers` go with every reply. `fails` maps the end of a path to a status and a message.
     tokens: HashMap<String, Value>,
     failure: Option<(u16, Vec<(&'static str, String)>)>,
 }
@@ -120,6 +120,10 @@ impl State {
             names("groups").into_iter().filter_map(entry).collect()
         };
         let no_scope = || reply(403, json!({"error": "insufficient_scope", "scope": "api read_api"}));
+        let mut faults = user.and_then(|user| user["fails"].as_object()).into_iter().flatten();
+        if let Some((_, fault)) = faults.find(|(end, _)| path.ends_with(*end)) {
+            return reply(fault[0].as_u64().unwrap() as u16, json!({"message": fault[1]}));
+        }
         let mut response = match (path, user) {
             ("/gitlab/api/v4/user" | "/api/v3/user", None) => {
                 reply(401, json!({"message": "401 Unauthorized"}))

@@ -16,6 +16,17 @@ impl Certificate {
         Self(rcgen::generate_simple_self_signed(["127.0.0.1".to_owned(), "localhost".to_owned()]).unwrap())
     }
 
+    /// Marked as a CA, as `openssl req -x509` makes it, for `names` and valid until `year`.
+    pub fn of_openssl(names: &[&str], year: i32) -> Self {
+        let mut params =
+            rcgen::CertificateParams::new(names.iter().map(|name| (*name).to_owned()).collect::<Vec<_>>())
+                .unwrap();
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        params.not_after = rcgen::date_time_ymd(year, 1, 1);
+        let signing_key = rcgen::KeyPair::generate().unwrap();
+        Self(rcgen::CertifiedKey { cert: params.self_signed(&signing_key).unwrap(), signing_key })
+    }
+
     pub fn pem(&self) -> String {
         self.0.cert.pem()
     }

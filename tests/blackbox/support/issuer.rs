@@ -23,6 +23,8 @@ pub struct Issuer {
 #[derive(Default)]
 struct State {
     keys: Mutex<Vec<EcdsaKeyPair>>,
+    /// Members that replace those of the discovery document.
+    discovery: Mutex<serde_json::Map<String, Value>>,
     down: AtomicBool,
     key_fetches: AtomicUsize,
 }
@@ -36,7 +38,7 @@ impl Issuer {
             Router::new()
                 .route(
                     "/.well-known/openid-configuration",
-                    get(async move || for_discovery.answer(discovery)),
+                    get(async move || for_discovery.answer(for_discovery.amended(discovery))),
                 )
                 .route("/jwks", get(async move || for_keys.answer(for_keys.key_set())))
         });
@@ -87,6 +89,14 @@ impl Issuer {
             .push(EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING).unwrap());
     }
 
+    pub fn announce(&self, members: Value) {
+        self.state.discovery.lock().unwrap().extend(members.as_object().unwrap().clone());
+    }
+
+    pub fn key_set(&self) -> Value {
+        self.state.key_set()
+    }
+
     /// While it is down, it answers 503.
     pub fn set_down(&self, down: bool) {
         self.state.down.store(down, Ordering::SeqCst);
@@ -98,6 +108,11 @@ impl Issuer {
 }
 
 impl State {
+    fn amended(&self, mut document: Value) -> Value {
+        document.as_object_mut().unwrap().extend(self.discovery.lock().unwrap().clone());
+        document
+    }
+
     fn answer(&self, document: Value) -> Result<Json<Value>, StatusCode> {
         if self.down.load(Ordering::SeqCst) {
             Err(StatusCode::SERVICE_UNAVAILABLE)

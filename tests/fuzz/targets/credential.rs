@@ -21,8 +21,10 @@ use tower::ServiceBuilder;
 
 const LONGEST_TOKEN: usize = 16 * 1024;
 const LONGEST_USER: usize = 1024;
-const PREFIXES: [&str; 20] = [
+const PREFIXES: [&str; 22] = [
     "sgs_",
+    "sga_",
+    "sgr_",
     "glpat-",
     "gloas-",
     "gldt-",
@@ -67,7 +69,11 @@ fuzz_target!(|bytes: &[u8]| {
     }
     if let Ok(token) = expected {
         let is_known = PREFIXES.iter().any(|prefix| token.starts_with(prefix.as_bytes())) || is_jwt(token);
-        assert_eq!(reason(&send(&OPAQUE)), is_known.then_some("invalid-token"));
+        // Any other may be taken for a mistyped one.
+        let is_plain = token.iter().all(u8::is_ascii_alphanumeric) && !token.to_ascii_lowercase().starts_with(b"bearer");
+        if is_known || is_plain {
+            assert_eq!(reason(&send(&OPAQUE)), is_known.then_some("invalid-token"));
+        }
     }
 });
 
@@ -113,14 +119,27 @@ fn model(headers: &HeaderMap) -> Result<&[u8], &'static str> {
         [value] => value.as_bytes(),
         _ => return Err("bad-request"),
     };
-    let mut words = value.splitn(2, |&byte| byte == b' ');
-    if !words.next().is_some_and(|scheme| scheme.eq_ignore_ascii_case(b"Bearer")) {
+    let Some(mut token) = without_scheme(without_quotes(value).unwrap_or(value)) else {
         return Err("missing-token");
+    };
+    loop {
+        token = token.trim_ascii();
+        let Some(inner) = without_quotes(token).or_else(|| without_scheme(token)) else { break };
+        token = inner;
     }
-    let token = words.next().unwrap_or_default().trim_ascii();
     let is_sound =
         (1..=LONGEST_TOKEN).contains(&token.len()) && token.iter().all(|byte| (33..127).contains(byte));
     if is_sound { Ok(token) } else { Err("malformed-token") }
+}
+
+fn without_quotes(text: &[u8]) -> Option<&[u8]> {
+    [b"\"", b"'"].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote))
+}
+
+fn without_scheme(text: &[u8]) -> Option<&[u8]> {
+    let lower = text.to_ascii_lowercase();
+    let start = ["bearer ", "bearer: ", "bearer%20"].into_iter().find(|start| lower.starts_with(start.as_bytes()));
+    start.or((lower == b"bearer").then_some("bearer")).map(|start| &text[start.len()..])
 }
 
 fn is_jwt(token: &[u8]) -> bool {

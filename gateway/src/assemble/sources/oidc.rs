@@ -55,6 +55,7 @@ fn builder(
     builder = table.client_auth.into_iter().fold(builder, OidcBuilder::client_auth);
     builder = table.user_claim.iter().map(ClaimNames::names).fold(builder, OidcBuilder::user_claim);
     builder = table.subject_claim.iter().fold(builder, OidcBuilder::subject_claim);
+    builder = table.audience_claim.iter().fold(builder, OidcBuilder::audience_claim);
     builder = table.groups_claim.iter().map(ClaimNames::names).fold(builder, OidcBuilder::groups_claim);
     Ok(table.scope_claim.iter().map(ClaimNames::names).fold(builder, OidcBuilder::scope_claim))
 }

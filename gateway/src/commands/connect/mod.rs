@@ -46,12 +46,15 @@ pub struct Args {
     /// A file with the token, read again for every request [default: the login stored for URL]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Permit plain http off loopback, as inside a cluster
+    #[arg(long)]
+    allow_http: bool,
     #[command(flatten)]
     logins: LoginDir,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let endpoint = Endpoint::parse(&args.url).map_err(UsageError::new)?;
+    let endpoint = Endpoint::parse_allowing(&args.url, args.allow_http).map_err(UsageError::new)?;
     let credential = match args.token_file {
         Some(path) => Credential::file(path)?,
         None => Credential::login(args.logins.store(&endpoint)?)?,

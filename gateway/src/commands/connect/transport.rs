@@ -18,7 +18,7 @@ use rmcp::transport::streamable_http_client::{
     StreamableHttpClient, StreamableHttpError, StreamableHttpPostResponse as Reply,
 };
 use seatgate::Message;
-use seatgate::util::is_event_stream;
+use seatgate::util::{is_event_stream, says_session_is_lost};
 use serde_json::{Value, json};
 use sse_stream::SseStream;
 use tokio::time::{Instant, sleep};
@@ -192,6 +192,9 @@ impl HttpTransport {
                 Some(shown) => reply(shown, session),
                 None => fail(kind, &self.gateway.broke_off("its reply is no JSON-RPC response to the call")),
             };
+        }
+        if status == StatusCode::BAD_REQUEST && headers.contains_key(SESSION) && says_session_is_lost(&body) {
+            return Err(Error::SessionExpired);
         }
         // A refusal that came before the body was read has no id, which is all that a stdio client goes by.
         let error = &serde_json::from_slice::<Value>(&body).unwrap_or_default()["error"];

@@ -67,7 +67,7 @@ async fn metadata(client: &Client, url: &str, resource: &str) -> Vec<Finding> {
     let document = document(client, url).await.unwrap_or_default();
     let named = document["resource"].as_str().and_then(|named| Url::parse(named).ok());
     if named.is_none() || named != Url::parse(resource).ok() {
-        let fix = "have the ingress send /.well-known/oauth-protected-resource to the gateway, with the path unchanged";
+        let fix = "have the ingress send this URL to the gateway as it does the route's own";
         return vec![Finding::fail("metadata", format!("{url} does not describe {resource}"), fix)];
     }
     let mut findings = vec![Finding::pass("metadata", format!("{url} describes the route"))];

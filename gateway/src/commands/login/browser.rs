@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use super::discovery::Server;
-use crate::client::provider::{Http, Provider, printable};
+use crate::client::provider::{Provider, printable};
 
 const PATIENCE: Duration = Duration::from_secs(10 * 60);
 /// Lets the page reach the browser before the listener goes.
@@ -32,7 +32,7 @@ pub async fn sign_in(
     provider: &Provider,
     server: &Server,
     scopes: &[String],
-    port: u16,
+    (host, port): (&str, u16),
     open_browser: bool,
 ) -> anyhow::Result<CoreTokenResponse> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
@@ -41,16 +41,19 @@ pub async fn sign_in(
     let client = provider
         .client()?
         .set_auth_uri(AuthUrl::from_url(server.authorization_endpoint()?.url().clone()))
-        .set_redirect_uri(RedirectUrl::new(format!("http://{}/callback", listener.local_addr()?))?);
+        .set_redirect_uri(RedirectUrl::new(format!(
+            "http://{host}:{}/callback",
+            listener.local_addr()?.port()
+        ))?);
 
     let (challenge, verifier) = PkceCodeChallenge::new_random_sha256();
-    let mut request = client
+    let request = client
         .authorize_url(CoreAuthenticationFlow::AuthorizationCode, CsrfToken::new_random, Nonce::new_random)
         .set_pkce_challenge(challenge)
-        .add_scopes(scopes.iter().cloned().map(Scope::new))
-        .add_extra_param("resource", &provider.resource);
-    if scopes.iter().any(|scope| scope == "offline_access") {
-        // Without it, OpenID providers ignore that scope.
+        .add_scopes(scopes.iter().cloned().map(Scope::new));
+    let mut request =
+        provider.with_resource(request, |request, name, value| request.add_extra_param(name, value));
+    if scopes.iter().any(|scope| scope == "offline_access") && server.needs_consent_to_refresh() {
         request = request.add_prompt(CoreAuthPrompt::Consent);
     }
     let (url, state, _) = request.url();
@@ -61,11 +64,10 @@ pub async fn sign_in(
     }
 
     let code = code_in(redirect(listener, state).await?, server)?;
-    let exchange = client
-        .exchange_code(code)
-        .set_pkce_verifier(verifier)
-        .add_extra_param("resource", &provider.resource);
-    exchange.request_async(&Http).await.map_err(|error| provider.failure(error))
+    let exchange = client.exchange_code(code).set_pkce_verifier(verifier);
+    let exchange =
+        provider.with_resource(exchange, |request, name, value| request.add_extra_param(name, value));
+    exchange.request_async(provider).await.map_err(|error| provider.failure(error))
 }
 
 /// `openidconnect` always adds `scope` and `nonce`, and providers refuse an empty scope or a nonce outside OpenID.

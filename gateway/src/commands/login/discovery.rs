@@ -77,6 +77,19 @@ impl Server {
         self.endpoint(url, "has no browser sign-in with PKCE (S256): try --device")
     }
 
+    /// By its second generation of endpoints, which names a resource by the URIs of its scopes.
+    pub fn is_entra(&self) -> bool {
+        self.0.issuer().trim_end_matches('/').ends_with("/v2.0")
+            || self.0.text("cloud_instance_name").is_some()
+    }
+
+    /// OpenID has a provider ignore `offline_access` without `prompt=consent`. Entra ID, Keycloak, Okta and Auth0 do
+    /// not, and Entra ID refuses the prompt where users may not consent.
+    pub fn needs_consent_to_refresh(&self) -> bool {
+        let marks = ["/realms/", "/oauth2/aus", "/oauth2/default", ".auth0.com/"];
+        !self.is_entra() && !marks.iter().any(|mark| self.0.issuer().contains(mark))
+    }
+
     fn endpoint(&self, url: Option<&str>, lack: &str) -> anyhow::Result<Endpoint> {
         let issuer = printable(self.0.issuer());
         let url = url.with_context(|| format!("{issuer} {lack}"))?;

@@ -4,16 +4,19 @@ mod browser;
 mod device;
 mod discovery;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::bail;
 use http::StatusCode;
+use secrecy::ExposeSecret;
 use serde_json::Value;
 
 use crate::client::endpoint::{Endpoint, body_of};
 use crate::client::login::{Login, LoginDir};
 use crate::client::provider::{LARGEST_ANSWER, Provider, TIMEOUT, printable};
 use crate::error::UsageError;
+use crate::secrets::read_secret;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,6 +25,12 @@ pub struct Args {
     /// A public client that is registered at the provider
     #[arg(long, value_name = "ID")]
     client_id: String,
+    /// A file with that client's secret, for a provider that gives every client one
+    #[arg(long, value_name = "FILE")]
+    client_secret_file: Option<PathBuf>,
+    /// Send the gateway the ID token, for a provider whose access tokens cannot be checked
+    #[arg(long)]
+    id_token: bool,
     /// Show a code to enter on any device, in place of a redirect to this one
     #[arg(long)]
     device: bool,
@@ -31,13 +40,16 @@ pub struct Args {
     /// The port of the redirect URI http://127.0.0.1:PORT/callback [default: a free one]
     #[arg(long, conflicts_with = "device")]
     port: Option<u16>,
+    /// The host of the redirect URI
+    #[arg(long, value_name = "HOST", default_value = "127.0.0.1", value_parser = ["127.0.0.1", "localhost"])]
+    redirect_host: String,
     /// Ask for this scope; repeatable [default: the gateway's, with openid and offline_access]
     #[arg(long)]
     scope: Vec<String>,
     /// The provider to use, if the gateway names several
     #[arg(long, value_name = "URL")]
     issuer: Option<String>,
-    /// The resource indicator, if the provider knows the gateway by another name [default: URL]
+    /// The resource indicator, if the provider knows the gateway by another name; '' sends none [default: URL]
     #[arg(long, value_name = "URI")]
     resource: Option<String>,
     #[command(flatten)]
@@ -47,21 +59,27 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let gateway = Endpoint::parse(&args.url).map_err(UsageError::new)?;
     let store = args.dir.store(&gateway)?;
+    let secret = args.client_secret_file.as_deref().map(read_secret).transpose().map_err(UsageError::new)?;
     // Before anyone types a password, find out whether the result can be kept.
     drop(store.lock().await?);
 
     let found = discovery::discover(&gateway, args.issuer.as_deref()).await?;
     let scopes = if args.scope.is_empty() { found.usual_scopes() } else { args.scope };
+    let is_entra = found.server.is_entra();
     let provider = Provider {
         token_endpoint: found.server.token_endpoint()?,
         issuer: found.server.0.issuer().to_owned(),
         client_id: args.client_id,
-        resource: args.resource.unwrap_or(found.resource),
+        client_secret: secret.map(|secret| secret.expose_secret().to_owned()),
+        resource: args.resource.or((!is_entra).then_some(found.resource)).unwrap_or_default(),
+        refresh_scopes: if is_entra { scopes.clone() } else { Vec::new() },
+        sends_id_token: args.id_token,
     };
     let tokens = if args.device {
         device::sign_in(&provider, &found.server, &scopes).await?
     } else {
-        browser::sign_in(&provider, &found.server, &scopes, args.port.unwrap_or(0), !args.no_browser).await?
+        let redirect = (args.redirect_host.as_str(), args.port.unwrap_or(0));
+        browser::sign_in(&provider, &found.server, &scopes, redirect, !args.no_browser).await?
     };
     let login = Login::new(&gateway, provider, &tokens);
     let user = known_as(&gateway, &login.access_token).await?;

@@ -21,6 +21,9 @@ pub struct Args {
     /// The route to connect to, if several accept seats
     #[arg(long, value_name = "PATH")]
     route: Option<String>,
+    /// Permit plain http off loopback, as inside a cluster
+    #[arg(long)]
+    allow_http: bool,
     #[command(flatten)]
     config: ConfigFlag,
 }
@@ -30,7 +33,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let registry = seats::registry(&config, &mut cx)?;
     let routes = config.route.iter().enumerate().filter(|(_, route)| route.accepts("seats"));
     let url = config.resource_url(choose_route(routes, args.route.as_deref())?.1);
-    Endpoint::parse(&url)
+    Endpoint::parse_allowing(&url, args.allow_http)
         .map_err(|cause| cx.error("public_url", format!("`connect` would refuse this: {cause}")))?;
 
     let name = args.name.strip_prefix('@').unwrap_or(&args.name);

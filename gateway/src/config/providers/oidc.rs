@@ -31,6 +31,7 @@ provider_table! {
         client_auth: Option<ClientAuth>,
         user_claim: Option<ClaimNames>,
         subject_claim: Option<String>,
+        audience_claim: Option<String>,
         groups_claim: Option<ClaimNames>,
         scope_claim: Option<ClaimNames>,
         require_claims: Option<BTreeMap<String, toml::Value>>,

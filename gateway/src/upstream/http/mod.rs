@@ -78,6 +78,7 @@ impl Service<Request<Body>> for Upstream {
 impl Target {
     /// Dropping the future, or the reply's body, closes the call at the upstream.
     async fn forward(&self, request: Request<Body>) -> Result<Response<Body>, Refusal> {
+        let in_session = request.headers().contains_key("mcp-session-id");
         let response = self.client.send(self.address(request)).await.map_err(|error| {
             let fix = "check that it runs, and the route's `upstream`";
             tracing::warn!(
@@ -88,7 +89,7 @@ impl Target {
             );
             Refusal::UpstreamUnavailable
         })?;
-        reply::relay(response, self).await
+        reply::relay(response, self, in_session).await
     }
 
     fn address(&self, mut request: Request<Body>) -> Request<Body> {
@@ -100,6 +101,7 @@ impl Target {
         // Replies must stay readable here, so none may be compressed.
         let ours = [header::ORIGIN, header::EXPECT, header::ACCEPT_ENCODING];
         remove(headers, |name, _| is_hop_by_hop(name) || ours.contains(name));
+        join_cookies(headers);
         headers.insert(header::HOST, self.host.clone());
         headers.extend(self.bearer.clone().map(|bearer| (header::AUTHORIZATION, bearer)));
         request
@@ -119,6 +121,15 @@ pub fn parse_url(text: &str) -> Result<Uri, &'static str> {
         return Err("the upstream's URL takes no credentials: use upstream_bearer_file");
     }
     url.as_str().parse().map_err(|_| expected)
+}
+
+/// HTTP/2 may split them, and HTTP/1.1 has them on one line.
+fn join_cookies(headers: &mut HeaderMap) {
+    let cookies = headers.get_all(header::COOKIE);
+    if cookies.iter().nth(1).is_some() {
+        let line = cookies.iter().map(HeaderValue::as_bytes).collect::<Vec<_>>().join(&b"; "[..]);
+        HeaderValue::try_from(line).into_iter().for_each(|line| drop(headers.insert(header::COOKIE, line)));
+    }
 }
 
 fn is_hop_by_hop(name: &HeaderName) -> bool {

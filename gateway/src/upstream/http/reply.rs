@@ -3,7 +3,7 @@
 use http::header::{self, HeaderName};
 use http::{HeaderValue, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
-use seatgate::util::is_event_stream;
+use seatgate::util::{is_event_stream, says_session_is_lost};
 use seatgate::{Body, Refusal};
 
 use super::pool::ReplyBody;
@@ -11,13 +11,20 @@ use super::{Target, is_hop_by_hop, remove};
 
 const LARGEST_ERROR: usize = 1 << 20;
 
-pub(super) async fn relay(response: Response<ReplyBody>, target: &Target) -> Result<Response<Body>, Refusal> {
+pub(super) async fn relay(
+    response: Response<ReplyBody>,
+    target: &Target,
+    in_session: bool,
+) -> Result<Response<Body>, Refusal> {
     let (mut head, body) = response.into_parts();
     let (upstream, status) = (target.name(), head.status);
     if status == StatusCode::UNAUTHORIZED {
         let fix = "turn its own authentication off, have it trust the gateway's headers, or set upstream_bearer_file";
         tracing::warn!(upstream, fix, "the upstream answered 401");
         return Err(Refusal::UpstreamRefused);
+    }
+    if status == StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE {
+        return Err(too_large(upstream));
     }
     // Following a redirect would take the client round the gateway.
     if status.is_redirection() || status.is_informational() {
@@ -51,12 +58,28 @@ pub(super) async fn relay(response: Response<ReplyBody>, target: &Target) -> Res
             .await
             .map_err(|_| Refusal::UpstreamInvalid)?
             .to_bytes();
-        head.headers.remove(header::CONTENT_LENGTH);
         let text = String::from_utf8_lossy(&bytes);
+        match status {
+            // Clients start a new session only on a 404.
+            StatusCode::BAD_REQUEST if in_session && says_session_is_lost(&bytes) => {
+                return Err(Refusal::UnknownSession);
+            }
+            // nginx's way.
+            StatusCode::BAD_REQUEST if text.contains("Request Header Or Cookie Too Large") => {
+                return Err(too_large(upstream));
+            }
+            _ => head.headers.remove(header::CONTENT_LENGTH),
+        };
         let host = target.uri.host().unwrap_or(upstream);
         return Ok(Response::from_parts(head, conceal(&conceal(&text, upstream), host).into()));
     }
     Ok(Response::from_parts(head, Body::new(body)))
+}
+
+fn too_large(upstream: &str) -> Refusal {
+    let fix = "narrow the route's forward_groups, or raise the server's limit on headers";
+    tracing::warn!(upstream, fix, "the upstream finds a request's headers too large");
+    Refusal::HeadersTooLarge
 }
 
 /// Headers that point at where the upstream lives, or speak for the gateway.

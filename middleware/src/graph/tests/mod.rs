@@ -99,7 +99,7 @@ fn identity(source: &str, principal: Principal) -> Identity {
         prefixed: None,
         mapped: None,
         node_id: None,
-        implications: None,
+        route_scopes: None,
     })
 }
 

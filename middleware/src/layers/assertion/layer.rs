@@ -1,5 +1,6 @@
 //! Signing an identity, and keeping the result for its next requests.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{Range, RangeInclusive};
@@ -14,6 +15,7 @@ use super::AssertionKeys;
 use crate::base::clock;
 use crate::base::error::ConfigError;
 use crate::identity::Identity;
+use crate::identity::groups::ForwardGroups;
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
@@ -43,6 +45,7 @@ pub struct AssertionLayer {
     audience: String,
     /// In seconds.
     lifetime: u64,
+    groups: ForwardGroups,
     hasher: RandomState,
     /// By the hash of their claims.
     signed: Cache<u64, Arc<Signed>>,
@@ -68,6 +71,7 @@ impl AssertionLayer {
             issuer: issuer.to_owned(),
             audience: audience.to_owned(),
             lifetime: DEFAULT_LIFETIME,
+            groups: ForwardGroups::default(),
             hasher: RandomState::new(),
             signed: cache(),
         })
@@ -81,17 +85,22 @@ impl AssertionLayer {
         Ok(Self { lifetime: lifetime.as_secs(), signed: cache(), ..self })
     }
 
+    pub(crate) fn of_gate(self, groups: ForwardGroups) -> Self {
+        Self { groups, ..self }
+    }
+
     pub(crate) fn keys(&self) -> &AssertionKeys {
         &self.keys
     }
 
     pub(super) fn header(&self, identity: &Identity) -> Option<HeaderValue> {
         let now = clock::now().duration_since(UNIX_EPOCH).ok()?.as_secs();
-        let caller = Caller::of(identity);
+        let caller = Caller::of(identity, &self.groups);
         let key = self.hasher.hash_one(&caller);
         // The hash only finds a candidate. Nobody gets an assertion whose claims are not exactly theirs.
-        let fits =
-            |signed: &Arc<Signed>| signed.fresh.contains(&now) && Caller::of(&signed.identity) == caller;
+        let fits = |signed: &Arc<Signed>| {
+            signed.fresh.contains(&now) && Caller::of(&signed.identity, &self.groups) == caller
+        };
         if let Some(signed) = self.signed.get(&key).filter(fits) {
             return Some(signed.header.clone());
         }
@@ -136,8 +145,11 @@ impl Stage for AssertionLayer {
 }
 
 fn cache() -> Cache<u64, Arc<Signed>> {
-    // The identity that an entry keeps alive is about as large as its header.
-    let weight = |_: &u64, signed: &Arc<Signed>| u32::try_from(signed.header.len() * 2).unwrap_or(u32::MAX);
+    // The identity that an entry keeps alive is about as large as its header, but for groups that were left out.
+    let weight = |_: &u64, signed: &Arc<Signed>| {
+        let groups: usize = signed.identity.groups().iter().map(String::len).sum();
+        u32::try_from(signed.header.len() * 2 + groups).unwrap_or(u32::MAX)
+    };
     Cache::builder().max_capacity(CACHED_BYTES).weigher(weight).build()
 }
 
@@ -160,7 +172,9 @@ struct Caller<'a> {
     issuer: &'a str,
     source: &'a str,
     scopes: &'a [String],
-    groups: &'a [String],
+    groups: Cow<'a, [String]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    groups_partial: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     client: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -172,7 +186,8 @@ struct Caller<'a> {
 }
 
 impl<'a> Caller<'a> {
-    fn of(identity: &'a Identity) -> Self {
+    fn of(identity: &'a Identity, forwarded: &ForwardGroups) -> Self {
+        let (groups, groups_partial) = forwarded.of(identity);
         Self {
             sub: identity.user_id(),
             name: identity.display_name(),
@@ -180,7 +195,8 @@ impl<'a> Caller<'a> {
             issuer: identity.issuer(),
             source: identity.source(),
             scopes: identity.scopes(),
-            groups: identity.groups(),
+            groups,
+            groups_partial,
             client: identity.client(),
             agent: identity.node_id(),
             plane: identity.plane(),

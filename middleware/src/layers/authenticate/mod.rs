@@ -59,7 +59,9 @@ impl Stage for AuthenticateLayer {
     const NAME: &'static str = "authenticate";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        let token = Arc::new(Token::from_headers(call.request.headers())?);
+        let others = &self.0.authenticator.token_headers;
+        let token = Arc::new(Token::from_headers(call.request.headers(), others)?);
+        others.iter().for_each(|name| drop(call.request.headers_mut().remove(name)));
         let identity = self.0.authenticator.authenticate(&token, &mut call.identity).await?;
         tracing::trace!(
             user = identity.user_id(),

@@ -117,7 +117,12 @@ async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult
         lease.release().await;
         return outcome;
     }
-    Ok(abort::abort_when(move || async move { lease.keep().await }, outcome?, call, None))
+    Ok(abort::abort_when(
+        move || async move { lease.keep().await },
+        outcome?,
+        call,
+        abort::OwnEvents::default(),
+    ))
 }
 
 /// One request's claim on a seat.

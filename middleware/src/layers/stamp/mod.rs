@@ -13,6 +13,7 @@ pub use forwarded::{PeerAddress, TrustedProxies};
 use self::forwarded::RequestOrigin;
 use crate::base::resource::Resource;
 use crate::identity::Identity;
+use crate::identity::groups::ForwardGroups;
 use crate::identity::names::Profile;
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Check, CheckResult, stage_layer};
@@ -29,6 +30,7 @@ const IN_LIST: &AsciiSet = &IN_VALUE.add(b',');
 pub struct StampLayer {
     profile: Option<Profile>,
     proxies: TrustedProxies,
+    groups: ForwardGroups,
     site: Option<RequestOrigin>,
 }
 
@@ -46,8 +48,13 @@ impl StampLayer {
     }
 
     /// The layer as the gate of `resource` mounts it.
-    pub(crate) fn of_gate(self, resource: &Resource, profile: Option<Profile>) -> Self {
-        Self { profile, site: RequestOrigin::of(resource), ..self }
+    pub(crate) fn of_gate(
+        self,
+        resource: &Resource,
+        profile: Option<Profile>,
+        groups: ForwardGroups,
+    ) -> Self {
+        Self { profile, groups, site: RequestOrigin::of(resource), ..self }
     }
 
     fn stamp(&self, identity: &Identity, headers: &mut HeaderMap) -> Result<(), Refusal> {
@@ -55,6 +62,7 @@ impl StampLayer {
             tracing::error!("StampLayer has a profile that the credential layer lacks: give both the same");
             return Err(Refusal::Misconfigured);
         }
+        let (groups, partial) = self.groups.of(identity);
         headers.reserve(14);
         let mut put = |name: HeaderName, value: Option<HeaderValue>| {
             if let Some(value) = value {
@@ -72,7 +80,8 @@ impl StampLayer {
         put(name!("x-auth-issuer"), value(identity.issuer()));
         put(name!("x-auth-source"), value(identity.source()));
         put(name!("x-auth-scopes"), list(identity.scopes()));
-        put(name!("x-auth-groups"), list(identity.groups()));
+        put(name!("x-auth-groups"), list(&groups));
+        put(name!("x-auth-groups-partial"), partial.map(HeaderValue::from_static));
         put(name!("x-auth-client"), identity.client().and_then(value));
         put(name!("x-auth-agent"), identity.node_id().and_then(value));
         put(name!("x-auth-plane"), identity.plane().and_then(value));

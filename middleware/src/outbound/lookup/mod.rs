@@ -181,7 +181,9 @@ impl<V: Cacheable> CachedLookup<V> {
         let epoch = self.cache.miss();
         let late = || Outage::new(format!("no verdict came within {patience:?}"), "wait, or raise `timeout`");
         let outcome = timeout(patience, answer).await.unwrap_or_else(|_| Err(late().into()));
-        if outcome.is_err() && !is_known {
+        let is_personal =
+            matches!(&outcome, Err(Failure::Outage(outage)) if outage.backoff == BackoffScope::Owner);
+        if outcome.is_err() && !is_known && !is_personal {
             self.rejections.spend();
         }
         match outcome {
@@ -196,7 +198,11 @@ impl<V: Cacheable> CachedLookup<V> {
                 Err(refusal)
             }
             Err(Failure::Outage(outage)) => {
-                self.client.failed(&outage);
+                if is_personal {
+                    tracing::warn!(received = outage.cause, fix = outage.fix, "a provider holds up one user");
+                } else {
+                    self.client.failed(&outage);
+                }
                 self.hold_back(digest, is_known, &outage);
                 Err(outage.refusal())
             }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{Method, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
@@ -12,11 +13,14 @@ use crate::identity::admission::{bare_name, covers};
 use crate::identity::principal::{Principal, ProviderAccount};
 use crate::identity::unknown::{ClaimKind, Unknown};
 use crate::mcp::refusal::Refusal;
-use crate::outbound::client::{Outage, Reply};
+use crate::outbound::client::{BackoffScope, Outage, Reply};
 use crate::outbound::lookup::Failure;
 
 const PAGE: usize = 100;
 const MOST_PAGES: usize = 20;
+/// Both forges count by the minute, and GitHub bans clients that keep asking.
+pub(super) const THROTTLE_WAIT: Duration = Duration::from_secs(60);
+const FAULT_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) struct ApiClient<A> {
     pub forge: Arc<Forge<A>>,
@@ -34,6 +38,17 @@ impl<A: Api> ApiClient<A> {
     pub async fn get(&self, path: &str) -> Result<Reply, Outage> {
         let reply = self.send(path).await?;
         A::outage(&reply).map_or(Ok(reply), Err)
+    }
+
+    /// The same after the forge has named the token's owner, so that a failure is about them.
+    pub async fn get_own(&self, path: &str) -> Result<Reply, Outage> {
+        let reply = self.send(path).await?;
+        let is_refusal = matches!(reply.status.as_u16(), 400 | 404 | 410 | 422)
+            && !(reply.member("message").is_empty() && reply.member("error").is_empty());
+        A::outage(&reply)
+            .filter(|_| !is_refusal)
+            .map(|outage| personal(outage, &reply))
+            .map_or(Ok(reply), Err)
     }
 
     pub async fn send(&self, path: &str) -> Result<Reply, Outage> {
@@ -74,7 +89,7 @@ impl<A: Api> ApiClient<A> {
         }
         // Pages are counted here. A `Link` is never followed, since it could name another host.
         for page in 1..=MOST_PAGES {
-            let reply = self.get(&format!("{path}per_page={PAGE}&page={page}")).await?;
+            let reply = self.get_own(&format!("{path}per_page={PAGE}&page={page}")).await?;
             if reply.status != StatusCode::OK {
                 return self.incomplete(groups, "it may not list its groups", A::GROUPS_FIX);
             }
@@ -134,4 +149,11 @@ impl<A: Api> ApiClient<A> {
         }
         Ok(Listing { items, unknown: Some(Unknown::new(ClaimKind::Groups, cause, fix)) })
     }
+}
+
+/// `outage` as one that holds up this token, and no other.
+pub(super) fn personal(outage: Outage, reply: &Reply) -> Outage {
+    let usual = if reply.status == StatusCode::TOO_MANY_REQUESTS { THROTTLE_WAIT } else { FAULT_WAIT };
+    let wait = outage.retry_after.unwrap_or(usual);
+    Outage { backoff: BackoffScope::Owner, ..outage }.asking_for(Some(wait))
 }

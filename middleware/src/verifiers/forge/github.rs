@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use http::StatusCode;
 use serde::Deserialize;
 
-use super::api_client::Listing;
+use super::api_client::{Listing, THROTTLE_WAIT};
 use super::{Api, ApiClient, Options};
 use crate::base::clock;
 use crate::identity::principal::Principal;
@@ -150,7 +150,7 @@ fn is_throttle(reply: &Reply) -> bool {
     reply.status == StatusCode::TOO_MANY_REQUESTS
         || reply.header("retry-after").is_some()
         || reply.header("x-ratelimit-remaining") == Some("0")
-        || ["rate limit", "login attempts"].iter().any(|words| message.contains(words))
+        || ["rate limit", "abuse detection", "login attempts"].iter().any(|words| message.contains(words))
 }
 
 fn throttle(reply: &Reply) -> Outage {
@@ -159,9 +159,13 @@ fn throttle(reply: &Reply) -> Outage {
         let time = number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0))?;
         UNIX_EPOCH.checked_add(Duration::from_secs(time))?.duration_since(clock::now()).ok()
     };
-    let is_personal = number("x-ratelimit-limit").is_some_and(|quota| quota > ANONYMOUS_QUOTA);
+    let is_personal = number("x-ratelimit-limit").is_some_and(|quota| quota > ANONYMOUS_QUOTA)
+        || ["secondary rate limit", "abuse detection"]
+            .iter()
+            .any(|words| reply.member("message").contains(words));
     let outage = reply.outage();
-    let wait = outage.retry_after.or_else(reset);
+    let wait =
+        outage.retry_after.or_else(reset).or((!reply.member("message").is_empty()).then_some(THROTTLE_WAIT));
     let backoff = if is_personal { BackoffScope::Owner } else { BackoffScope::UnknownTokens };
     Outage { backoff, fix: "wait for GitHub's rate limit, or raise cache_ttl".into(), ..outage }
         .asking_for(wait)

@@ -8,14 +8,14 @@ use http::StatusCode;
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 
-use super::api_client::Listing;
+use super::api_client::{Listing, personal};
 use super::{Api, ApiClient, CLIENT_NOT_READ, OTHER_SOURCES, Options};
 use crate::base::clock;
 use crate::identity::principal::Principal;
 use crate::identity::token::Shape;
 use crate::identity::unknown::{ClaimKind, Unknown};
 use crate::mcp::refusal::Refusal;
-use crate::outbound::client::{BackoffScope, Outage, Reply};
+use crate::outbound::client::{Outage, Reply};
 use crate::outbound::lookup::Failure;
 use crate::verifiers::remote::invalid;
 
@@ -52,7 +52,6 @@ struct User {
     username: String,
     name: Option<String>,
     state: Option<String>,
-    locked: Option<bool>,
     bot: Option<bool>,
 }
 
@@ -95,15 +94,15 @@ impl Api for GitLab {
     fn outage(reply: &Reply) -> Option<Outage> {
         // The API's own 403s are JSON. Any other comes from a firewall or a ban on this address.
         let is_from_api = || !(reply.member("error").is_empty() && reply.member("message").is_empty());
+        // The limits of single endpoints are per user, and unlike the throttles they answer in JSON.
+        let is_owners_limit = || match reply.header("ratelimit-name") {
+            Some(name) => name.starts_with("throttle_authenticated"),
+            None => reply.status == StatusCode::TOO_MANY_REQUESTS && reply.body.starts_with(b"{"),
+        };
         match reply.status {
             StatusCode::OK | StatusCode::UNAUTHORIZED => None,
             StatusCode::FORBIDDEN if is_from_api() => None,
-            _ if reply
-                .header("ratelimit-name")
-                .is_some_and(|name| name.starts_with("throttle_authenticated")) =>
-            {
-                Some(Outage { backoff: BackoffScope::Owner, ..reply.outage() })
-            }
+            _ if is_owners_limit() => Some(personal(reply.outage(), reply)),
             _ => Some(reply.outage()),
         }
     }
@@ -114,16 +113,11 @@ impl Api for GitLab {
             return Err(refusal(&reply).into());
         }
         let user: User = reply.json()?;
-        // GitLab itself lets a locked account use the API.
-        if user.state.as_deref() != Some("active") || user.locked == Some(true) {
-            let (received, fix) = ((&user.state, user.locked), "have an administrator activate or unlock it");
-            tracing::debug!(
-                expected = "active and not locked",
-                ?received,
-                fix,
-                "a GitLab account is refused"
-            );
-            return Err(Refusal::InvalidToken("its GitLab account is locked or not active".into()).into());
+        // `locked` is not read. It stops only passwords, and any stranger can cause it with three wrong ones.
+        if user.state.as_deref() != Some("active") {
+            let fix = "have an administrator activate it";
+            tracing::debug!(expected = "active", received = ?user.state, fix, "a GitLab account is refused");
+            return Err(Refusal::InvalidToken("its GitLab account is not active".into()).into());
         }
         // A bot's name is its token's, which any maintainer can choose.
         let name = user.name.filter(|_| user.bot != Some(true));
@@ -193,7 +187,7 @@ async fn is_member(api: &ApiClient<GitLab>, group: &str, user: u64) -> Result<Op
     match (reply.status, GitLab::outage(&reply)) {
         // A proxy that decodes the `%2F` gets a 404 too, but one with `error` in place of `message`.
         (StatusCode::NOT_FOUND, _) => Ok((!reply.member("message").is_empty()).then_some(false)),
-        (_, Some(outage)) => Err(outage),
+        (_, Some(outage)) => Err(personal(outage, &reply)),
         (StatusCode::OK, None) => {
             let member: Member = reply.json()?;
             Ok(Some(member.access_level >= 10 && member.membership_state.as_deref() != Some("awaiting")))
@@ -233,7 +227,8 @@ async fn with_grant(api: &ApiClient<GitLab>, principal: Principal) -> Result<Pri
     if matches!(reply.status.as_u16(), 400 | 401 | 404) {
         return Ok(unread(principal));
     }
-    let grant: Grant = GitLab::outage(&reply).map_or_else(|| reply.json(), Err)?;
+    let grant: Grant =
+        GitLab::outage(&reply).map_or_else(|| reply.json(), |outage| Err(personal(outage, &reply)))?;
     let expiry = grant.expires_in.map(|seconds| clock::now() + Duration::from_secs(seconds.into()));
     let principal = expiry.into_iter().fold(principal, Principal::with_expiry);
     let client = grant.application.and_then(|application| application.uid);

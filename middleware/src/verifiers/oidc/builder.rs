@@ -72,6 +72,7 @@ pub struct OidcBuilder {
     client_auth: Option<ClientAuth>,
     user_claim: Option<Vec<String>>,
     subject_claim: Option<String>,
+    audience_claim: Option<String>,
     service_clients: Vec<String>,
     assume_email_verified: bool,
     kept_claims: Vec<String>,
@@ -149,6 +150,11 @@ impl OidcBuilder {
     /// The claim that names a person for good, where `sub` does not. A person's token must have it.
     pub fn subject_claim(self, claim: impl Into<String>) -> Self {
         Self { subject_claim: Some(claim.into()), ..self }
+    }
+
+    /// The claim that must name an audience, where tokens have no `aud`: at Cognito, `client_id`.
+    pub fn audience_claim(self, claim: impl Into<String>) -> Self {
+        Self { audience_claim: Some(claim.into()), ..self }
     }
 
     /// OAuth clients that only ever act for themselves, so that their tokens need no person's claims.
@@ -231,6 +237,7 @@ impl OidcBuilder {
         }
         Ok(ClaimRules {
             audiences: Audiences::new(&self.audiences)?,
+            audience_claim: self.audience_claim.take().unwrap_or_else(|| "aud".to_owned()),
             naming,
             groups: list(ClaimKind::Groups, self.groups_claim.take(), &["groups"]),
             scopes,
@@ -257,6 +264,11 @@ impl OidcBuilder {
             ("user_claim", r#"user_claim is empty: name at least one claim, such as "sub""#)
         } else if self.subject_claim.as_ref().is_some_and(|claim| claim.trim().is_empty()) {
             ("subject_claim", r#"subject_claim is empty: name a claim, such as "uid", or leave the key out"#)
+        } else if self.audience_claim.as_ref().is_some_and(|claim| matches!(claim.trim(), "" | "iss")) {
+            (
+                "audience_claim",
+                r#"audience_claim must tell one service's tokens from another's, as "client_id" does"#,
+            )
         } else {
             return Ok(());
         };

@@ -18,6 +18,7 @@ const LATEST: f64 = 253_402_300_799.0;
 
 pub struct ClaimRules {
     pub audiences: Audiences,
+    pub audience_claim: String,
     pub naming: Naming,
     pub groups: ListClaim,
     pub scopes: ListClaim,
@@ -35,16 +36,24 @@ impl ClaimRules {
     ) -> Result<Principal, Refusal> {
         let expiry = check_times(claims)?;
         check_kind(claims)?;
-        let audiences: Vec<String> = each(&claims["aud"]).iter().filter_map(text).collect();
+        let audiences: Vec<String> =
+            find(claims, &self.audience_claim).into_iter().flat_map(each).filter_map(text).collect();
+        if audiences.is_empty() && !claims["client_id"].is_null() {
+            let fix = r#"if the provider never sends one, set audience_claim = "client_id""#;
+            tracing::debug!(expected = self.audience_claim, fix, "a token names no audience");
+        }
         self.audiences.check(&audiences)?;
 
         let (groups, unknown_groups) = self.groups.read(claims);
         let (scopes, unknown_scopes) = self.scopes.read(claims);
+        let is_role = |scope: &&String| each(&claims["roles"]).iter().any(|role| role == *scope);
+        let roles = scopes.iter().filter(is_role).cloned().collect();
         let mut principal = self
             .naming
             .principal(issuer, claims, sends_usernames)?
             .with_audiences(audiences)
             .with_scopes(scopes)
+            .with_roles(roles)
             .with_groups(groups);
         principal = unknown_groups.into_iter().chain(unknown_scopes).fold(principal, Principal::with_unknown);
         if let Some(name) =

@@ -42,9 +42,14 @@ impl Locator {
         ServerMetadata::find(&self.documents, |url| self.get(client, url)).await
     }
 
+    /// The `iss` of the tokens, by `document`. AD FS gives its access tokens another than its own.
+    pub fn name_in<'a>(&self, document: &'a ServerMetadata) -> &'a str {
+        document.text("access_token_issuer").filter(|name| *name == self.issuer).unwrap_or(document.issuer())
+    }
+
     /// `document`, if it is this issuer's.
     pub fn check(&self, document: ServerMetadata) -> Result<ServerMetadata, Outage> {
-        if self.may_be(document.issuer()) {
+        if self.may_be(self.name_in(&document)) {
             return Ok(document);
         }
         let theirs: String = document.issuer().chars().take(200).collect();

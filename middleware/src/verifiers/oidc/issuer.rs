@@ -83,15 +83,28 @@ impl Issuer {
 
     /// The issuer as its tokens spell it.
     pub fn name(&self) -> String {
-        self.document.load().as_ref().map_or(&*self.locator.issuer, |document| document.issuer()).to_owned()
+        self.document.load().as_ref().map_or(&*self.locator.issuer, |it| self.locator.name_in(it)).to_owned()
     }
 
     /// Until discovery has settled the spelling, any that could be adopted will do.
     pub fn is_called(&self, name: &str) -> bool {
-        self.document
-            .load()
-            .as_ref()
-            .map_or_else(|| self.locator.may_be(name), |document| document.issuer() == name)
+        let document = self.document.load();
+        document.as_ref().map_or_else(|| self.locator.may_be(name), |it| self.locator.name_in(it) == name)
+    }
+
+    /// The issuer as clients discover it.
+    pub fn authorization_server(&self) -> String {
+        self.document.load().as_ref().map_or(&*self.locator.issuer, |document| document.issuer()).to_owned()
+    }
+
+    /// As far as is known now. An issuer whose documents take a token to read is no place to sign in at.
+    pub fn signs_people_in(&self) -> bool {
+        match self.document.load().as_ref() {
+            Some(document) => {
+                document.text("authorization_endpoint").and(document.text("token_endpoint")).is_some()
+            }
+            None => self.locator.bearer.is_none() && !self.address.is_cluster(),
+        }
     }
 
     /// Whether its access tokens can have a `preferred_username`, if that is known.
@@ -216,6 +229,6 @@ impl FetchRecord {
 }
 
 pub fn no_usable_key() -> Outage {
-    let fix = "publish a signing key: RSA of 2048 bits or more, P-256, P-384 or Ed25519";
+    let fix = "publish a signing key: RSA of 2048 bits or more, P-256, P-384, P-521 or Ed25519";
     Outage::new("the key set holds no usable key", fix)
 }

@@ -14,8 +14,8 @@ const SHORTEST_MODULUS: usize = 256;
 const UNCOMPRESSED: u8 = 4;
 
 /// None is symmetric, since with such a one a public key could serve as the secret.
-pub const ALGORITHMS: [&str; 9] =
-    ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "EdDSA"];
+pub const ALGORITHMS: [&str; 10] =
+    ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"];
 
 static RSA: [(&str, &RsaParameters); 6] = [
     ("RS256", &signature::RSA_PKCS1_2048_8192_SHA256),
@@ -94,7 +94,13 @@ impl Key {
         if member("use").is_some_and(|purpose| purpose != "sig") || !verifies {
             return None;
         }
-        let point = || Some([vec![UNCOMPRESSED], bytes("x")?, bytes("y")?].concat());
+        // Some leave out a coordinate's leading zeros, which half of P-521's have.
+        let coordinate = |name: &str, size: usize| {
+            let number = unsigned(bytes(name)?);
+            Some([vec![0; size.checked_sub(number.len())?], number].concat())
+        };
+        let point =
+            |size| Some([vec![UNCOMPRESSED], coordinate("x", size)?, coordinate("y", size)?].concat());
         let possible = match (member("kty")?, member("crv")) {
             ("RSA", _) => {
                 let n = Some(unsigned(bytes("n")?)).filter(|modulus| modulus.len() >= SHORTEST_MODULUS)?;
@@ -102,10 +108,13 @@ impl Key {
                 RSA.map(|(name, parameters)| (name, key.to_parsed_public_key(parameters))).into()
             }
             ("EC", Some("P-256")) => {
-                vec![("ES256", ParsedPublicKey::new(&signature::ECDSA_P256_SHA256_FIXED, point()?))]
+                vec![("ES256", ParsedPublicKey::new(&signature::ECDSA_P256_SHA256_FIXED, point(32)?))]
             }
             ("EC", Some("P-384")) => {
-                vec![("ES384", ParsedPublicKey::new(&signature::ECDSA_P384_SHA384_FIXED, point()?))]
+                vec![("ES384", ParsedPublicKey::new(&signature::ECDSA_P384_SHA384_FIXED, point(48)?))]
+            }
+            ("EC", Some("P-521")) => {
+                vec![("ES512", ParsedPublicKey::new(&signature::ECDSA_P521_SHA512_FIXED, point(66)?))]
             }
             ("OKP", Some("Ed25519")) => {
                 vec![("EdDSA", ParsedPublicKey::new(&signature::ED25519, bytes("x")?))]

@@ -168,7 +168,11 @@ impl Verifier for OidcVerifier {
     }
 
     fn authorization_server(&self) -> Option<String> {
-        Some(self.0.issuer.name())
+        Some(self.0.issuer.authorization_server())
+    }
+
+    fn signs_people_in(&self) -> bool {
+        self.0.issuer.signs_people_in()
     }
 
     async fn changed(&self) {

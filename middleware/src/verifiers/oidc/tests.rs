@@ -77,7 +77,8 @@ async fn every_algorithm_checks_what_another_library_signed() {
     let curve = |kind| {
         EncodingKey::from_ec_der(EcdsaKeyPair::generate_pkcs8(kind, &SystemRandom::new()).unwrap().as_ref())
     };
-    for name in keys::ALGORITHMS.into_iter().filter(|name| *name != "EdDSA") {
+    // That library has no ES512, which a black-box test signs.
+    for name in keys::ALGORITHMS.into_iter().filter(|name| !matches!(*name, "EdDSA" | "ES512")) {
         let algorithm: Algorithm = name.parse().unwrap();
         let key = match name {
             "ES256" => curve(&signature::ECDSA_P256_SHA256_FIXED_SIGNING),

@@ -66,12 +66,25 @@ impl IssuerUrl {
             || (SHARED_AT_ROOT.contains(&host) && tenant.is_empty())
             || (ENTRA.contains(&host) && ENTRA_SHARED.contains(&tenant))
             || self.is_under(&SIGN_UP)
+            || self.is_cognito()
+    }
+
+    /// Whether it is a Kubernetes cluster's, by the usual names.
+    pub fn is_cluster(&self) -> bool {
+        self.host.starts_with("kubernetes.default")
+            || self.host.starts_with("oidc.eks.")
+            || self.is_under(&["container.googleapis.com", "oic.prod-aks.azure.com"])
+    }
+
+    /// A user pool lets people sign themselves up unless it is told not to.
+    fn is_cognito(&self) -> bool {
+        self.host.contains("cognito-idp.") && self.is_under(&["amazonaws.com"])
     }
 
     /// Whether its access tokens can have a `preferred_username`, if that is known.
     pub fn sends_usernames(&self) -> Option<bool> {
         let is_keycloak = self.path.rsplit('/').nth(1) == Some("realms");
-        if self.is_okta() || self.is_under(&WITHOUT_USERNAMES) {
+        if self.is_okta() || self.is_cognito() || self.is_under(&WITHOUT_USERNAMES) {
             Some(false)
         } else {
             is_keycloak.then_some(true)

@@ -22,9 +22,12 @@ use crate::base::body::is_event_stream;
 use crate::identity::Identity;
 use crate::identity::token::Token;
 use crate::mcp::refusal::Refusal;
+use crate::stage::abort::OwnEvents;
 use crate::stage::{Call, Next, StageResult, abort};
 
 pub(crate) const DEFAULT_GRACE: Duration = Duration::from_secs(300);
+/// Load balancers cut a silent connection after 30 s or more.
+pub(crate) const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// Runs the rest of the stack under watch, first until the response begins and then until it ends.
 pub(crate) async fn serve(
@@ -60,5 +63,6 @@ pub(crate) async fn serve(
             response = Box::pin(filter.apply(response)).await?;
         }
     }
-    Ok(abort::abort_when(move || async move { watched.until_over().await }, response, call, own_events))
+    let own = OwnEvents { events: own_events, keep_alive: admitted_at.keep_alive };
+    Ok(abort::abort_when(move || async move { watched.until_over().await }, response, call, own))
 }

@@ -13,6 +13,7 @@ use crate::policy::policies::Policies;
 pub(crate) struct RouteAuth {
     pub authenticator: Authenticator,
     pub grace: Duration,
+    pub keep_alive: Duration,
     pub policies: Policies,
     pub(super) state: watch::Sender<RouteState>,
 }
@@ -27,7 +28,12 @@ pub(crate) enum RouteState {
 
 impl RouteAuth {
     pub fn new(authenticator: Authenticator, grace: Duration, policies: Policies) -> Self {
-        Self { authenticator, grace, policies, state: watch::Sender::new(RouteState::Open) }
+        let state = watch::Sender::new(RouteState::Open);
+        Self { authenticator, grace, keep_alive: super::DEFAULT_KEEP_ALIVE, policies, state }
+    }
+
+    pub fn keep_alive(self, keep_alive: Duration) -> Self {
+        Self { keep_alive, ..self }
     }
 
     /// Sets the state. One that is replaced or removed stays so.
