@@ -1,7 +1,9 @@
 //! Helpers for a proxy or client around the layers, which has to read a URL or a reply as they do.
 
-pub use crate::base::body::is_event_stream;
+pub use crate::base::body::{Framed, is_event_stream};
 pub use crate::base::resource::is_loopback;
+pub use crate::base::share::client_network;
+pub use crate::base::work::{Offloadable, wait_for_turn};
 pub use crate::mcp::lost_session::says_session_is_lost;
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
 pub use crate::outbound::tls::tls_trusting;

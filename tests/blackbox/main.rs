@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a failed unwrap is a failed test")]
 
 mod authorize;
+mod bad_days;
 mod behaviour;
 mod floors;
 mod gateway;

@@ -59,8 +59,15 @@ pub fn body_limits(table: &Limits, cx: &mut Context) -> Result<seatgate::Limits,
             cx.error(&format!("limits.{key}"), format!("{key} would end every request: make it longer"))
         );
     }
-    cx.reuse((table.body, table.depth, table.body_timeout, table.buffered), |cx| {
-        let mut limits = seatgate::Limits::default();
+    // Over HTTP/2 a connection carries many requests, and each needs a connection to the upstream.
+    let requests = table.on_connections().connections;
+    let key =
+        (table.body, table.depth, table.body_timeout, table.buffered, requests, table.requests_per_caller);
+    cx.reuse(key, |cx| {
+        let mut limits = seatgate::Limits::default().requests(requests);
+        if let Some(count) = table.requests_per_caller {
+            limits = limits.requests_per_caller(count.get());
+        }
         if let Some(ByteSize(bytes)) = table.body {
             limits = limits.body(bytes).map_err(|error| cx.locate_error("limits", error))?;
         }

@@ -15,8 +15,20 @@ fn connection(table: &Redis, cx: &mut Context) -> Result<seatgate::Redis, UsageE
     let hidden = cx.secret("redis.url", table.url_file.as_deref(), table.url_env.as_deref())?;
     let mut redis = match (&table.url, &hidden) {
         (Some(url), None) | (None, Some(url)) => seatgate::Redis::builder(url.expose_secret()),
-        _ => return Err(cx.error("redis.url", "give exactly one of url, url_file and url_env")),
+        (None, None) if let Some(first) = table.sentinels.iter().flatten().next() => {
+            let is_tls = first.expose_secret().trim().starts_with("rediss:");
+            seatgate::Redis::builder(if is_tls { "rediss://primary" } else { "redis://primary" })
+        }
+        _ => return Err(cx.error("redis.url", "give exactly one of url, url_file and url_env, or sentinels")),
     };
+    if table.sentinels.is_some() || table.sentinel_name.is_some() {
+        let urls = table.sentinels.iter().flatten().map(ExposeSecret::expose_secret);
+        redis = redis.sentinels(table.sentinel_name.as_deref().unwrap_or_default(), urls);
+    }
+    let (file, env) = (table.sentinel_password_file.as_deref(), table.sentinel_password_env.as_deref());
+    if let Some(password) = cx.secret("redis.sentinel_password", file, env)? {
+        redis = redis.sentinel_password(password.expose_secret());
+    }
     let password =
         cx.secret("redis.password", table.password_file.as_deref(), table.password_env.as_deref())?;
     if let Some(password) = password {

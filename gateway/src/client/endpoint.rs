@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use reqwest::{Client, Response, redirect};
-use seatgate::util::is_loopback;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use seatgate::util::{is_loopback, tls_trusting};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
@@ -81,6 +83,13 @@ impl Endpoint {
         if self.0.scheme() == "http" {
             // The machine may have no certificates, and needs none for this.
             builder = builder.tls_certs_only([]);
+        } else if let Some(pem) = ca_file()
+            && let Some(tls) =
+                tls_trusting(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect())
+        {
+            let mut tls = tls.with_no_client_auth();
+            tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+            builder = builder.tls_backend_preconfigured(tls);
         }
         builder.build().context("cannot set up TLS: install CA certificates, or set SSL_CERT_FILE")
     }
@@ -98,6 +107,12 @@ impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.resource())
     }
+}
+
+/// What `SSL_CERT_FILE` holds, where it names all that is trusted. That may be a server's own certificate.
+pub fn ca_file() -> Option<String> {
+    let path = std::env::var_os("SSL_CERT_FILE").filter(|_| std::env::var_os("SSL_CERT_DIR").is_none())?;
+    std::fs::read_to_string(path).ok()
 }
 
 /// The whole body, if it has at most `limit` bytes.

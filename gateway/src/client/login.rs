@@ -10,7 +10,6 @@ use anyhow::{Context, anyhow, bail, ensure};
 use jiff::Timestamp;
 use openidconnect::OAuth2TokenResponse;
 use openidconnect::core::CoreTokenResponse;
-use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokio::time::{Instant, sleep};
@@ -34,7 +33,6 @@ pub struct LoginDir {
     login_dir: Option<PathBuf>,
 }
 
-#[derive(Clone)]
 pub struct LoginStore {
     dir: PathBuf,
     name: String,
@@ -47,7 +45,7 @@ pub struct Lock {
 }
 
 /// The file's content. It has no `Debug`, because of the tokens.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Login {
     version: u64,
     url: String,
@@ -55,8 +53,11 @@ pub struct Login {
     provider: Provider,
     pub access_token: String,
     pub refresh_token: Option<String>,
-    renew_at: Option<Timestamp>,
-    expires_at: Option<Timestamp>,
+    pub renew_at: Option<Timestamp>,
+    pub expires_at: Option<Timestamp>,
+    /// Those of the command that made it, to say how to sign in again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub arguments: Vec<String>,
     /// What a later release added.
     #[serde(flatten)]
     unknown: Map<String, Value>,
@@ -78,24 +79,6 @@ impl LoginDir {
 impl LoginStore {
     pub fn path(&self) -> PathBuf {
         self.dir.join(&self.name).with_extension("json")
-    }
-
-    /// An access token, renewed if it is near its end or equals `refused`. Dropping this future could lose
-    /// a refresh token that works only once.
-    pub async fn access_token(&self, refused: Option<&str>) -> anyhow::Result<SecretString> {
-        let seen = self.load()?;
-        let is_refused = refused == Some(&seen.access_token);
-        if !is_refused && !has_passed(seen.renew_at) {
-            return Ok(seen.access_token.into());
-        }
-        match self.renew(&seen).await {
-            Ok(login) => Ok(login.access_token.into()),
-            Err(error) if !is_refused && !has_passed(seen.expires_at) => {
-                tracing::warn!("cannot renew the login, whose token is still good: {error:#}");
-                Ok(seen.access_token.into())
-            }
-            Err(error) => bail!("cannot renew the login: {error:#}; if this lasts, run `{}`", seen.command()),
-        }
     }
 
     pub fn load(&self) -> anyhow::Result<Login> {
@@ -128,6 +111,7 @@ impl LoginStore {
             .mode(0o700)
             .create(&self.dir)
             .and_then(|()| OpenOptions::new().create(true).append(true).mode(0o600).open(&path))
+            .or_else(|error| File::open(&path).map_err(|_| error))
             .with_context(|| cannot_write(&path))?;
         let deadline = Instant::now() + LOCK_PATIENCE;
         loop {
@@ -151,19 +135,6 @@ impl LoginStore {
         };
         write().with_context(|| cannot_write(&self.path()))
     }
-
-    /// Providers end the whole login when a refresh token is used twice, so one process does it for all.
-    async fn renew(&self, seen: &Login) -> anyhow::Result<Login> {
-        let lock = self.lock().await?;
-        let mut login = self.load()?;
-        if login.access_token == seen.access_token && login.renew_at == seen.renew_at {
-            let token = login.refresh_token.as_deref().context("the provider gave no refresh token")?;
-            let tokens = login.provider.refresh(token).await?;
-            login.take(&tokens);
-            self.save(&login, &lock)?;
-        }
-        Ok(login)
-    }
 }
 
 impl Login {
@@ -176,10 +147,19 @@ impl Login {
             refresh_token: None,
             renew_at: None,
             expires_at: None,
+            arguments: Vec::new(),
             unknown: Map::new(),
         };
         login.take(tokens);
         login
+    }
+
+    /// The login after its refresh token is spent.
+    pub async fn renewed(mut self) -> anyhow::Result<Self> {
+        let token = self.refresh_token.as_deref().context("the provider gave no refresh token")?;
+        let tokens = self.provider.refresh(token).await?;
+        self.take(&tokens);
+        Ok(self)
     }
 
     fn take(&mut self, tokens: &CoreTokenResponse) {
@@ -193,15 +173,12 @@ impl Login {
         self.renew_at = renewable.and_then(|life| after(life - EARLIEST_RENEWAL.min(life / 4)));
     }
 
-    fn command(&self) -> String {
-        let secret = if self.provider.client_secret.is_some() { " --client-secret-file FILE" } else { "" };
-        let id_token = if self.provider.sends_id_token { " --id-token" } else { "" };
-        format!("seatgate login {} --client-id {}{secret}{id_token}", self.url, self.provider.client_id)
+    pub fn command(&self) -> String {
+        match shlex::try_join(self.arguments.iter().map(String::as_str)) {
+            Ok(words) if !words.is_empty() => format!("seatgate {words}"),
+            _ => format!("seatgate login {} --client-id {}", self.url, self.provider.client_id),
+        }
     }
-}
-
-fn has_passed(time: Option<Timestamp>) -> bool {
-    time.is_some_and(|time| time <= Timestamp::now())
 }
 
 fn cannot_write(path: &Path) -> String {

@@ -19,10 +19,12 @@ use seatgate::ProviderSettings;
 use seatgate::oauth::ProviderClient;
 use serde::{Deserialize, Serialize};
 
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, ca_file};
 use super::oauth_reply;
 
 pub const TIMEOUT: Duration = Duration::from_secs(15);
+/// An answer that is given up on may hold the only refresh token that still works.
+const TOKEN_TIMEOUT: Duration = Duration::from_secs(60);
 pub const LARGEST_ANSWER: usize = 1 << 20;
 
 /// All that it takes to get tokens for one gateway.
@@ -36,7 +38,7 @@ pub struct Provider {
     pub client_secret: Option<String>,
     /// The resource indicator. If it is empty, none is sent.
     pub resource: String,
-    /// What a renewal asks for in place of the resource, at a provider that wants that.
+    /// What a renewal asks for, at a provider that wants to be told again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refresh_scopes: Vec<String>,
     /// The gateway gets the ID token, because it cannot check this provider's access tokens.
@@ -68,11 +70,10 @@ impl Provider {
 
     pub async fn refresh(&self, token: &str) -> anyhow::Result<CoreTokenResponse> {
         let (client, token) = (self.client()?, RefreshToken::new(token.to_owned()));
-        let request = client.exchange_refresh_token(&token);
-        let request = match self.refresh_scopes.as_slice() {
-            [] => self.with_resource(request, RefreshTokenRequest::add_extra_param),
-            scopes => request.add_scopes(scopes.iter().cloned().map(Scope::new)),
-        };
+        let request = client
+            .exchange_refresh_token(&token)
+            .add_scopes(self.refresh_scopes.iter().cloned().map(Scope::new));
+        let request = self.with_resource(request, RefreshTokenRequest::add_extra_param);
         request.request_async(self).await.map_err(|error| self.failure(error))
     }
 
@@ -95,7 +96,8 @@ impl<'c> AsyncHttpClient<'c> for Provider {
     fn call(&'c self, request: HttpRequest) -> Self::Future {
         let token_member = if self.sends_id_token { "id_token" } else { "access_token" };
         let read = move |response| oauth_reply::normalize(response, token_member);
-        send(request).map(move |result| result.map(read).map_err(io::Error::other)).boxed()
+        let send = async move { anyhow::Ok(http_client(TOKEN_TIMEOUT)?.send(request).await?) };
+        send.map(move |result| result.map(read).map_err(io::Error::other)).boxed()
     }
 }
 
@@ -105,7 +107,7 @@ pub async fn send(request: HttpRequest) -> anyhow::Result<HttpResponse> {
 
 pub fn http_client(timeout: Duration) -> anyhow::Result<ProviderClient> {
     let mut settings = ProviderSettings::default();
-    settings.timeout = timeout;
+    (settings.timeout, settings.ca_pem) = (timeout, ca_file());
     Ok(ProviderClient::new(settings)?)
 }
 

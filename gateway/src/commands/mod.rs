@@ -18,6 +18,7 @@ use clap::CommandFactory;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::config::ConfigFlag;
+use crate::process::group;
 use crate::telemetry;
 
 /// Puts one verified identity on every MCP request.
@@ -44,6 +45,9 @@ pub enum Command {
     Stdio(stdio::Args),
     /// Manage user pins and the identity graph
     Identity(identity::Args),
+    /// End the process groups named on stdin when it closes
+    #[command(name = group::REAPER, hide = true)]
+    Reap,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -65,6 +69,10 @@ impl Command {
             Self::Login(args) => block_on(login::run(args)),
             Self::Stdio(args) => block_on(stdio::run(args)),
             Self::Identity(args) => block_on(identity::run(args)),
+            Self::Reap => {
+                group::reap();
+                Ok(ExitCode::SUCCESS)
+            }
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "seatgate", &mut script);

@@ -198,6 +198,14 @@ impl Context {
         Ok(value)
     }
 
+    /// Notes `value` for the next build, and returns what the one before noted under `key`.
+    pub fn succeed<T: Clone + Send + Sync + 'static>(&mut self, key: impl Debug, value: &T) -> Option<T> {
+        let key = format!("successor {} {key:?}", type_name::<T>());
+        let earlier = self.inherited.get(&key).and_then(|earlier| earlier.value.downcast_ref::<T>().cloned());
+        self.kept.insert(key, ReusedValue { value: Arc::new(value.clone()), reads: Vec::new() });
+        earlier
+    }
+
     /// Offers [`reuse`](Self::reuse) what the build before this one made.
     pub fn inherit(&mut self, earlier: &Self) {
         self.inherited = earlier.kept.clone();

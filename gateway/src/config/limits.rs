@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::{ByteSize, HumanDuration};
+use crate::process::descriptors;
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,6 +22,7 @@ pub struct Limits {
     pub header_timeout: HumanDuration,
     pub idle_timeout: HumanDuration,
     pub connections: NonZeroUsize,
+    pub requests_per_caller: Option<NonZeroUsize>,
     pub shutdown_delay: HumanDuration,
     pub shutdown_timeout: HumanDuration,
 }
@@ -45,6 +47,7 @@ impl Default for Limits {
             buffered: None,
             expiry_grace: None,
             keep_alive: None,
+            requests_per_caller: None,
             connect_timeout: seconds(5),
             response_timeout: seconds(600),
             header_timeout: seconds(10),
@@ -63,7 +66,7 @@ impl Limits {
         ConnectionLimits {
             header_timeout: self.header_timeout.0,
             idle_timeout: self.idle_timeout.0,
-            connections: self.connections.get(),
+            connections: self.connections.get().min(descriptors::most_connections()),
             shutdown_delay: self.shutdown_delay.0,
             shutdown_timeout: self.shutdown_timeout.0,
         }

@@ -49,6 +49,10 @@ pub struct Redis {
     pub url_env: Option<String>,
     pub password_file: Option<PathBuf>,
     pub password_env: Option<String>,
+    pub sentinels: Option<Vec<SecretString>>,
+    pub sentinel_name: Option<String>,
+    pub sentinel_password_file: Option<PathBuf>,
+    pub sentinel_password_env: Option<String>,
     pub ca_file: Option<PathBuf>,
     pub key_prefix: Option<String>,
     pub timeout: Option<HumanDuration>,
@@ -57,7 +61,8 @@ pub struct Redis {
 impl Redis {
     /// Differs whenever the settings do. It holds the URL, so it is never shown.
     pub fn key(&self) -> String {
-        format!("{self:?} {:?}", self.url.as_ref().map(ExposeSecret::expose_secret))
+        let urls = self.url.iter().chain(self.sentinels.iter().flatten());
+        format!("{self:?} {:?}", urls.map(ExposeSecret::expose_secret).collect::<Vec<_>>())
     }
 }
 

@@ -5,18 +5,21 @@
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use seatgate::util::client_network;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
 use crate::config::ConnectionLimits;
 
 const LINGER: Duration = Duration::from_secs(2);
+const STUCK: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub(super) struct Activity(Arc<Mutex<State>>);
@@ -33,10 +36,20 @@ struct State {
     is_new: bool,
     /// Between requests, HTTP/2 exchanges frames that begin none.
     is_http2: bool,
+    holder: Holder,
+    is_evicted: bool,
+}
+
+/// Whose connection it is.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Holder {
+    Address(IpAddr),
+    /// By the hash of the first credentials that were served on it.
+    Caller(u64),
 }
 
 impl Activity {
-    pub fn new() -> Self {
+    pub fn new(peer: IpAddr) -> Self {
         let now = Instant::now();
         let state = State {
             requests: 0,
@@ -45,6 +58,8 @@ impl Activity {
             is_new: true,
             blocked_since: None,
             is_http2: false,
+            holder: Holder::Address(client_network(peer)),
+            is_evicted: false,
         };
         Self(Arc::new(Mutex::new(state)))
     }
@@ -53,7 +68,29 @@ impl Activity {
         let mut state = self.state();
         state.requests += 1;
         (state.head_since, state.is_new, state.is_http2) = (None, false, is_http2);
-        RequestGuard { activity: self.clone(), counted: true }
+        RequestGuard {
+            activity: self.clone(),
+            counted: true,
+            is_evicted: state.is_evicted,
+            is_unknown: matches!(state.holder, Holder::Address(_)),
+        }
+    }
+
+    /// Whose it is and since when it is idle, if it is. One whose client has stopped reading counts too.
+    pub fn idle(&self) -> Option<(Holder, Instant)> {
+        let state = self.state();
+        state.is_idle().then_some((state.holder, state.idle_since))
+    }
+
+    /// Marks it to be closed, if it is still idle. A request that begins after this is not forwarded.
+    pub fn evict(&self) -> bool {
+        let mut state = self.state();
+        state.is_evicted = state.is_idle();
+        state.is_evicted
+    }
+
+    pub fn is_evicted(&self) -> bool {
+        self.state().is_evicted
     }
 
     pub fn is_http2(&self) -> bool {
@@ -79,13 +116,26 @@ impl Activity {
     }
 }
 
+impl State {
+    fn is_idle(&self) -> bool {
+        self.blocked_since.map_or(self.requests == 0, |since| since.elapsed() > STUCK)
+    }
+}
+
 /// A request in progress, until its response has ended.
 pub(super) struct RequestGuard {
     activity: Activity,
     counted: bool,
+    pub is_evicted: bool,
+    /// Whether the connection still counts against its address.
+    pub is_unknown: bool,
 }
 
 impl RequestGuard {
+    pub fn served(&self, caller: Holder) {
+        self.activity.state().holder = caller;
+    }
+
     /// HTTP/2's flow control holds a reply back without blocking the socket. So there a request counts only
     /// while it waits for the upstream, and a connection on which all wait for the client is idle.
     pub fn count(&mut self, counted: bool) {
@@ -203,7 +253,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn each_phase_has_its_own_deadline_and_a_trickle_extends_none() {
         let (mut client, socket) = tokio::io::duplex(4);
-        let activity = Activity::new();
+        let activity = Activity::new([127, 0, 0, 1].into());
         let mut socket = TrackedSocket::new(socket, activity.clone());
         assert_eq!(seconds_left(&activity), Some(10));
 

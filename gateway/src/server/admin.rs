@@ -1,5 +1,6 @@
 //! The admin listener: `/healthz`, `/readyz` and `/metrics`.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,26 +15,29 @@ use prometheus_client::encoding::prometheus_text;
 use seatgate::{AuditLog, Body, Refusal};
 use serde_json::json;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Shared, accept};
 
-const MOST_CONNECTIONS: usize = 256;
 /// A connection serves one request, so this bounds everything about it.
 const LIFETIME: Duration = Duration::from_secs(5);
 
+/// A probe is answered at once, so where connections run out it is the oldest that goes.
 pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
-    let slots = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-    while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
+    let mut open = VecDeque::<AbortOnDropHandle<_>>::new();
+    loop {
         let (stream, shared) = (accept(&listener).await.0, Arc::clone(&shared));
+        open.retain(|task| !task.is_finished());
+        if open.len() >= shared.spare {
+            open.pop_front();
+        }
         let service =
             service_fn(move |request| std::future::ready(Ok::<_, Infallible>(answer(&request, &shared))));
-        let connection =
-            http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(async move {
-            let _ = tokio::time::timeout(LIFETIME, connection).await;
-            drop(slot);
-        });
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .max_buf_size(16 << 10)
+            .serve_connection(TokioIo::new(stream), service);
+        open.push_back(AbortOnDropHandle::new(tokio::spawn(tokio::time::timeout(LIFETIME, connection))));
     }
 }
 

@@ -14,54 +14,63 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::activity::{Activity, TrackedSocket};
+use super::admission::Admitted;
+use super::exchange::LARGEST_HEAD;
 use super::{Shared, exchange};
 
-const LARGEST_HEAD: u32 = 64 * 1024;
-/// How many connections over the limit are told so. Any more are just closed.
-const MOST_TURNED_AWAY: usize = 256;
 /// At shutdown, how long a connection stays open for a request that may already be on its way.
 const LAST_CALL: Duration = Duration::from_secs(1);
 
 static PROTOCOLS: LazyLock<auto::Builder<TokioExecutor>> = LazyLock::new(|| {
     let mut builder = auto::Builder::new(TokioExecutor::new());
     // `Activity` times heads. Replies are small, so one copied buffer is cheaper to write than several.
-    builder.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD as usize).writev(false);
+    builder.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD).writev(false);
     builder
         .http2()
         .timer(TokioTimer::new())
         .keep_alive_interval(Duration::from_secs(60))
-        .max_header_list_size(LARGEST_HEAD)
+        .max_header_list_size(LARGEST_HEAD as u32)
+        .max_send_buf_size(LARGEST_HEAD)
         .max_concurrent_streams(200);
     builder
 });
 
-pub(super) fn spawn((stream, peer): (TcpStream, SocketAddr), shared: &Arc<Shared>) {
-    let peer = PeerAddress(peer.ip());
-    let setup = shared.setup.load();
-    let over = (shared.connections.len() + 1).saturating_sub(setup.limits.connections);
-    if over > MOST_TURNED_AWAY {
+/// A few connections over the limit are told so. Any more are just closed.
+pub(super) fn spawn((stream, peer): (TcpStream, SocketAddr), admitted: &mut Admitted, shared: &Arc<Shared>) {
+    let (peer, activity) = (PeerAddress(peer.ip()), Activity::new(peer.ip()));
+    let (setup, running) = (shared.setup.load(), shared.connections.len());
+    let turned_away = !admitted.make_room(setup.limits.connections, running);
+    if turned_away && running >= setup.limits.connections + shared.spare {
         return;
     }
-    let (connections, shared) = (&shared.connections, Arc::clone(shared));
-    let Some(tls) = &setup.tls else {
-        connections.spawn(serve(stream, peer, over > 0, shared));
-        return;
-    };
-    let handshake = Box::pin(timeout(setup.limits.header_timeout, tls.accept(stream)));
-    connections.spawn(async move {
-        if let Ok(Ok(stream)) = handshake.await {
-            serve(Box::new(stream), peer, over > 0, shared).await;
+    let (connections, tracked, shared) = (&shared.connections, activity.clone(), Arc::clone(shared));
+    let task = match setup.tls.clone() {
+        None => connections.spawn(serve(stream, peer, tracked, turned_away, shared)),
+        Some(tls) => {
+            let handshake = Box::pin(timeout(setup.limits.header_timeout, async move {
+                stream.readable().await?;
+                seatgate::util::wait_for_turn(peer.0).await;
+                tls.accept(stream).await
+            }));
+            connections.spawn(async move {
+                if let Ok(Ok(stream)) = handshake.await {
+                    serve(Box::new(stream), peer, tracked, turned_away, shared).await;
+                }
+            })
         }
-    });
+    };
+    if !turned_away {
+        admitted.add(activity, task.abort_handle());
+    }
 }
 
 async fn serve(
     socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     peer: PeerAddress,
+    activity: Activity,
     turned_away: bool,
     shared: Arc<Shared>,
 ) {
-    let activity = Activity::new();
     let service = service_fn(|request| exchange::answer(request, peer, turned_away, &activity, &shared));
     let socket = TokioIo::new(TrackedSocket::new(socket, activity.clone()));
     let mut connection = pin!(PROTOCOLS.serve_connection(socket, service));

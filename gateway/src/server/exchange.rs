@@ -1,24 +1,31 @@
 //! One request and its response: to the route's gate, with the accounts kept.
 
 use std::convert::Infallible;
+use std::future::ready;
+use std::hash::{BuildHasher, RandomState};
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::future::Either;
-use http::header::CONNECTION;
-use http::{HeaderValue, Request, Response, Version};
+use http::header::{AUTHORIZATION, CONNECTION};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body::{Body as _, Frame, SizeHint};
 use hyper::body::Incoming;
 use prometheus_client::metrics::gauge::Gauge;
+use seatgate::util::Framed;
 use seatgate::{Body, PeerAddress, Refusal};
 
 use super::Shared;
-use super::activity::{Activity, RequestGuard};
+use super::activity::{Activity, Holder, RequestGuard};
 use crate::telemetry::Trace;
+
+pub(super) const LARGEST_HEAD: usize = 64 << 10;
+/// hyper's own limit for HTTP/1.1.
+const MOST_FIELDS: usize = 100;
 
 pub(super) fn answer(
     request: Request<Incoming>,
@@ -34,6 +41,9 @@ pub(super) fn answer(
     let route = &setup.routes.all[index];
     let measured = setup.metrics.get(index).map(|metrics| (Arc::clone(metrics), Instant::now()));
 
+    let turned_away = turned_away || guard.is_evicted;
+    let is_post = request.method() == Method::POST;
+    let caller = guard.is_unknown.then(|| caller_of(request.headers(), peer));
     let mut request = request.map(Body::new);
     request.extensions_mut().insert(peer);
     let trace = shared.traces.then(|| Trace::start(&request, &route.path));
@@ -41,7 +51,11 @@ pub(super) fn answer(
         request.extensions_mut().insert(trace.clone());
     }
     let response = if turned_away {
-        Either::Left(async { Refusal::Overloaded.into_reply(None) })
+        Either::Left(ready(Refusal::Overloaded.into_reply(None)))
+    } else if is_too_large(&request) {
+        let mut response = Response::default();
+        *response.status_mut() = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
+        Either::Left(ready(response))
     } else {
         Either::Right(route.call(request))
     };
@@ -52,6 +66,11 @@ pub(super) fn answer(
         if !is_http2 && (turned_away || shared.leaving.load(Ordering::Relaxed)) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
+        // Metadata and preflights are served to anyone, but not in answer to a POST.
+        caller
+            .filter(|_| is_post && response.status().is_success())
+            .into_iter()
+            .for_each(|caller| guard.served(caller));
         trace.iter().for_each(|trace| trace.answer(&response));
         let mut open_stream = None;
         if let Some((metrics, start)) = measured {
@@ -62,13 +81,31 @@ pub(super) fn answer(
         if is_http2 {
             guard.count(false);
         }
-        Ok(response.map(|body| Reply { body, guard, is_http2, _open_stream: open_stream, _trace: trace }))
+        Ok(response.map(|body| Reply {
+            body: Framed::new(body),
+            guard,
+            is_http2,
+            _open_stream: open_stream,
+            _trace: trace,
+        }))
     }
+}
+
+fn caller_of(headers: &HeaderMap, peer: PeerAddress) -> Holder {
+    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    Holder::Caller(KEY.hash_one(headers.get(AUTHORIZATION).ok_or(peer.0)))
+}
+
+/// hyper's limit is on its buffer, which one read can overshoot.
+fn is_too_large<B>(request: &Request<B>) -> bool {
+    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+    let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
+    request.headers().len() > MOST_FIELDS || target + fields.sum::<usize>() > LARGEST_HEAD
 }
 
 /// A response's body, and what lasts as long as it does.
 pub(super) struct Reply {
-    body: Body,
+    body: Framed,
     guard: RequestGuard,
     is_http2: bool,
     _open_stream: Option<GaugeGuard>,

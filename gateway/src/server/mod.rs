@@ -2,6 +2,7 @@
 
 mod activity;
 mod admin;
+mod admission;
 mod connection;
 mod exchange;
 mod reload;
@@ -14,28 +15,31 @@ use std::time::Duration;
 use anyhow::Context as _;
 use arc_swap::ArcSwap;
 use futures_util::FutureExt;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tracing_appender::non_blocking::WorkerGuard;
 
-use crate::assemble::setup::Setup;
-
+use self::admission::Admitted;
 use self::reload::Reloader;
+use crate::assemble::setup::Setup;
 use crate::config::{ConfigFlag, Purpose};
-use crate::telemetry::{self, Metrics, Tracing};
+use crate::process::descriptors;
+use crate::telemetry::{self, LogGuard, Metrics, Tracing};
 
 const BACKLOG: u32 = 4096;
+/// For the audit lines of calls that are cut at the end of `shutdown_timeout`.
+const LAST_WRITES: Duration = Duration::from_secs(1);
 
 /// What all connections share.
 struct Shared {
     setup: ArcSwap<Setup>,
     metrics: Metrics,
     traces: bool,
+    /// See [`descriptors::spare`].
+    spare: usize,
     /// Set as soon as a shutdown is asked for.
     leaving: AtomicBool,
     /// Cancelled when connections are to wind down.
@@ -53,7 +57,7 @@ pub struct Server {
     reloader: Reloader,
     tracing: Option<Tracing>,
     stop: StopSignals,
-    _log: WorkerGuard,
+    _log: LogGuard,
 }
 
 impl Server {
@@ -61,9 +65,7 @@ impl Server {
         let (log, tracing) = telemetry::init_logs_and_traces();
         let stop = StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
         let (mut config, mut cx) = flag.load(Purpose::Run)?;
-        // Each stream takes two descriptors, and the usual soft limit is 1024. Failing to raise it is no reason to stop.
-        let files = getrlimit(Resource::Nofile);
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+        descriptors::raise_limit();
 
         let asked = (config.listen, config.admin_listen);
         let listener = listen(config.listen, "listen")?;
@@ -76,6 +78,7 @@ impl Server {
             setup: ArcSwap::from_pointee(setup),
             metrics,
             traces: tracing.is_some(),
+            spare: descriptors::spare(),
             leaving: AtomicBool::new(false),
             draining: CancellationToken::new(),
             cut: CancellationToken::new(),
@@ -99,17 +102,19 @@ impl Server {
             .for_each(|listener| drop(tokio::spawn(admin::serve(listener, Arc::clone(&shared)))));
         let reloads = tokio::spawn(self.reloader.run());
 
+        let mut admitted = Admitted::new();
         let leave = async {
             self.stop.next().await;
             tracing::info!("shutting down");
             shared.leaving.store(true, Ordering::Relaxed);
             // Load balancers go on sending for a moment after they are told to stop.
-            let delay = shared.setup.load().limits.shutdown_delay;
-            let _ = timeout(delay, self.stop.next()).await;
+            let limits = shared.setup.load().limits;
+            exit_after(limits.shutdown_delay + limits.shutdown_timeout + LAST_WRITES);
+            let _ = timeout(limits.shutdown_delay, self.stop.next()).await;
         };
         let serve = async {
             loop {
-                connection::spawn(accept(&self.listener).await, &shared);
+                connection::spawn(accept(&self.listener).await, &mut admitted, &shared);
             }
         };
         tokio::select! { () = leave => {}, () = serve => {} }
@@ -119,7 +124,7 @@ impl Server {
             let Some(Ok(accepted)) = tokio::task::unconstrained(self.listener.accept()).now_or_never() else {
                 break;
             };
-            connection::spawn(accepted, &shared);
+            connection::spawn(accepted, &mut admitted, &shared);
         }
         drop(self.listener);
 
@@ -147,6 +152,14 @@ impl Server {
     }
 }
 
+/// Whatever is stuck by then, such as a write to a full pipe.
+fn exit_after(time: Duration) {
+    std::thread::spawn(move || {
+        std::thread::sleep(time);
+        std::process::exit(0)
+    });
+}
+
 struct StopSignals([Signal; 2]);
 
 impl StopSignals {
@@ -172,6 +185,8 @@ fn listen(address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
 }
 
 async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    // In a flood, those that were accepted are served, and those that were closed let go, before more come.
+    tokio::task::yield_now().await;
     loop {
         match listener.accept().await {
             Ok(accepted) => return accepted,

@@ -26,7 +26,7 @@ pub fn init_logs() {
 
 /// For a server, which must not stand still when nobody reads its log: lines are queued, dropped when the
 /// queue is full, and flushed when the guard is dropped. Traces are exported if `OTEL_*` asks for it.
-pub fn init_logs_and_traces() -> (WorkerGuard, Option<Tracing>) {
+pub fn init_logs_and_traces() -> (LogGuard, Option<Tracing>) {
     let mut warnings = Vec::new();
     let tracing = Tracing::from_environment(&mut warnings);
     let (queue, guard) = NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).finish(stderr());
@@ -36,7 +36,19 @@ pub fn init_logs_and_traces() -> (WorkerGuard, Option<Tracing>) {
         None => subscriber.init(),
     }
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    (guard, tracing)
+    (LogGuard(Some(guard)), tracing)
+}
+
+/// Flushes the log when it is dropped, for at most a second.
+pub struct LogGuard(Option<WorkerGuard>);
+
+impl Drop for LogGuard {
+    fn drop(&mut self) {
+        // The guard complains on stdout when it runs out of time, and that may be the same full pipe.
+        let (guard, (done, finished)) = (self.0.take(), std::sync::mpsc::channel::<()>());
+        std::thread::spawn(move || drop((guard, done)));
+        let _ = finished.recv_timeout(std::time::Duration::from_secs(1));
+    }
 }
 
 /// Readable on a terminal, and JSON otherwise.

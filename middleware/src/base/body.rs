@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
@@ -35,6 +35,11 @@ impl Body {
         }
         slot.filter(|body| !body.is_end_stream())
             .map_or_else(Self::default, |body| Self(Kind::Stream(body.map_err(Into::into).boxed_unsync())))
+    }
+
+    /// The same body in frames that are soon taken, with `guard` dropped after the last.
+    pub(crate) fn keeping(self, guard: impl Send + Unpin + 'static) -> Self {
+        Self::new(Keeping { body: Framed::new(self), _guard: guard })
     }
 }
 
@@ -89,6 +94,75 @@ impl http_body::Body for Body {
             Kind::Read(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Kind::Stream(stream) => stream.size_hint(),
         }
+    }
+}
+
+/// A body in frames of at most 32 KiB. hyper copies each frame into a buffer that never shrinks.
+#[derive(Debug)]
+pub struct Framed {
+    body: Body,
+    rest: Bytes,
+}
+
+impl Framed {
+    const LARGEST: usize = 32 << 10;
+
+    /// Splits the larger frames of `body`, without copying them.
+    pub fn new(body: Body) -> Self {
+        Self { body, rest: Bytes::new() }
+    }
+}
+
+impl http_body::Body for Framed {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if self.rest.is_empty() {
+            match ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?.map(Frame::into_data) {
+                Some(Ok(data)) => self.rest = data,
+                other => return Poll::Ready(other.and_then(Result::err).map(Ok)),
+            }
+        }
+        let length = self.rest.len().min(Self::LARGEST);
+        Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(length)))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.rest.is_empty() && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let exact = self.body.size_hint().exact();
+        exact.map(|length| SizeHint::with_exact(length + self.rest.len() as u64)).unwrap_or_default()
+    }
+}
+
+struct Keeping<T> {
+    body: Framed,
+    _guard: T,
+}
+
+impl<T: Unpin> http_body::Body for Keeping<T> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        Pin::new(&mut self.body).poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }
 

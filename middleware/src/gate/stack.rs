@@ -27,7 +27,8 @@ use crate::stage::{AnyStage, Stage};
 const LONGEST_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
 const KEYS_PATH: &str = "/.well-known/seatgate/jwks.json";
 
-pub(super) fn build(settings: GateBuilder) -> Result<Gate, ConfigError> {
+pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
+    settings.limits = settings.limits.of_route(&settings.url);
     let resource = Resource::parse(&settings.url)?;
     let origin = origin(&settings)?;
     let authenticator = authenticator(&settings, &resource)?;
@@ -38,8 +39,10 @@ pub(super) fn build(settings: GateBuilder) -> Result<Gate, ConfigError> {
     }
     let tenancy = tenancy(&settings)?;
     let policies = tenancy.as_ref().map(TenancyLayer::policies).unwrap_or_default().and(&settings.policies);
-    let auth = RouteAuth::new(authenticator, settings.grace, policies.clone());
-    let authenticate = AuthenticateLayer::at(auth.keep_alive(settings.keep_alive));
+    let mut auth = RouteAuth::new(authenticator, settings.grace, policies.clone());
+    (auth.keep_alive, auth.limits, auth.proxies) =
+        (settings.keep_alive, settings.limits.clone(), settings.proxies.clone());
+    let authenticate = AuthenticateLayer::at(auth);
     let auth = Arc::clone(authenticate.auth());
     let documents = settings.public_keys.map(|keys| (KEYS_PATH, keys)).into_iter().collect();
     let paths = Arc::new(Paths::new(settings.path.as_deref().unwrap_or(resource.path()), documents)?);
@@ -62,12 +65,12 @@ pub(super) fn build(settings: GateBuilder) -> Result<Gate, ConfigError> {
         // Before all that judges a tool by its name.
         tenancy.as_ref().map(TenancyLayer::resolver),
         stage(settings.guard),
-        stage(SessionLayer::new(paths.endpoint(), key).within(settings.limits)),
+        stage(SessionLayer::new(paths.endpoint(), key).within(settings.limits.clone())),
         // Inside the session stage, where ids are the upstream's own and known to be the caller's.
         settings.lease,
         // Before the policy, so that rules judge the arguments that the backend will get.
         tenancy.as_ref().and_then(TenancyLayer::confiner),
-        stage(PolicyLayer::of(policies.clone())).filter(|_| !policies.is_empty()),
+        stage(PolicyLayer::of(policies.clone()).within(settings.limits)).filter(|_| !policies.is_empty()),
     ]
     .into_iter()
     .chain(settings.steps.into_iter().map(Some))

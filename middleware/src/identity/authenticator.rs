@@ -78,6 +78,23 @@ impl Authenticator {
         proven: &mut Option<Identity>,
     ) -> Result<Identity, Refusal> {
         let (source, principal) = self.verify(token).await?;
+        self.admit(source, principal, proven).await
+    }
+
+    /// The same for a `caller` whose token was replaced, by what their source now knows of them.
+    pub async fn authenticate_successor(&self, caller: &Identity) -> Result<Identity, Refusal> {
+        let source = self.sources.iter().find(|source| source.name() == caller.source_name());
+        let found = source.and_then(|source| Some((source, source.verifier.successor(caller.principal())?)));
+        let (source, principal) = found.ok_or(Refusal::RevokedToken)?;
+        self.admit(source, principal, &mut None).await
+    }
+
+    async fn admit(
+        &self,
+        source: &Source,
+        principal: Principal,
+        proven: &mut Option<Identity>,
+    ) -> Result<Identity, Refusal> {
         if principal.is_expired() {
             return Err(Refusal::ExpiredToken);
         }

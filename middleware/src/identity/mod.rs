@@ -21,6 +21,7 @@ use std::time::SystemTime;
 use self::names::is_among;
 use self::principal::{Principal, ProviderAccount};
 use crate::base::scopes::RouteScopes;
+use crate::base::share::Holder;
 
 /// The source of an identity that a test has made up.
 pub(crate) const UNVERIFIED: &str = "testing";
@@ -167,6 +168,10 @@ impl Identity {
 
     pub(crate) fn has_aliases(&self) -> bool {
         self.1.is_some()
+    }
+
+    pub(crate) fn holder(&self) -> Holder {
+        Holder::of((self.issuer(), self.subject()))
     }
 
     pub(crate) fn principal(&self) -> &Principal {

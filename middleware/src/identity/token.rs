@@ -1,6 +1,7 @@
 //! The bearer token of a request, and what its shape says about where it may be sent.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::OnceLock;
 
 use base64::Engine;
@@ -14,9 +15,10 @@ use serde_json::Value;
 
 use crate::base::digest::sha256;
 use crate::base::headers::{Repeated, only};
+use crate::base::share::Holder;
 use crate::mcp::refusal::Refusal;
 
-const LONGEST: usize = 16 * 1024;
+const LONGEST: usize = 48 * 1024;
 
 /// Those after the first are not users' tokens. They are listed so that they reach no other provider.
 const GITLAB: [&str; 13] = [
@@ -25,11 +27,12 @@ const GITLAB: [&str; 13] = [
 ];
 const GITHUB: [&str; 6] = ["ghp_", "github_pat_", "gho_", "ghu_", "ghs_", "ghr_"];
 
-/// A bearer token: at most 16 KiB of visible ASCII. `Debug` does not show it.
+/// A bearer token: at most 48 KiB of visible ASCII. `Debug` does not show it.
 pub struct Token {
     text: SecretString,
     digest: [u8; 32],
     shape: OnceLock<Shape>,
+    address: Option<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,7 +68,16 @@ impl Token {
     }
 
     pub(crate) fn new(text: &str) -> Self {
-        Self { text: text.into(), digest: sha256(text), shape: OnceLock::new() }
+        Self { text: text.into(), digest: sha256(text), shape: OnceLock::new(), address: None }
+    }
+
+    pub(crate) fn sent_from(self, address: Option<IpAddr>) -> Self {
+        Self { address, ..self }
+    }
+
+    /// Whose share the token's check counts against.
+    pub(crate) fn sender(&self) -> Holder {
+        Holder::of_address(self.address)
     }
 
     /// The token in `Authorization` or one of `others`. If several hold one, it must be the same.
@@ -162,9 +174,15 @@ impl Shape {
 
     /// Whatever secret it holds may be anyone's, so no provider gets it.
     fn is_mistyped(text: &str) -> bool {
-        let known = ["sgs_", "sga_", "sgr_"].iter().chain(&GITLAB).chain(&GITHUB);
-        let mut rests = text.match_indices(['=', ':']).map(|(at, _)| &text[at + 1..]);
-        let labelled = rests.next().is_some_and(|rest| known.clone().any(|prefix| rest.starts_with(prefix)));
+        let known = || ["sgs_", "sga_", "sgr_", "eyJ"].iter().chain(&GITLAB).chain(&GITHUB);
+        let is_variable = |name: &str| {
+            name.len() < 64 && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
+        };
+        let labelled = text.match_indices(['=', ':']).take(4).any(|(at, sign)| {
+            let (label, rest) = (&text[..at], text[at + 1..].trim_start_matches('='));
+            known().any(|prefix| rest.starts_with(prefix))
+                || (sign == "=" && is_variable(label) && !rest.is_empty())
+        });
         let glued = text.get(..6).is_some_and(|start| start.eq_ignore_ascii_case("bearer"));
         labelled
             || glued

@@ -76,6 +76,12 @@ pub trait Verifier: Send + Sync + 'static {
         std::future::pending()
     }
 
+    /// For a token that now gets [`Refusal::StaleGeneration`]: its holder, if they have been given another. Their
+    /// running calls then go on as after an expiry.
+    fn successor(&self, _replaced: &Principal) -> Option<Principal> {
+        None
+    }
+
     /// Readiness and counters, without I/O.
     fn status(&self) -> Status {
         Status::default()
@@ -112,6 +118,7 @@ pub(super) trait DynVerifier: Send + Sync {
     fn authorization_server(&self) -> Option<String>;
     fn signs_people_in(&self) -> bool;
     fn changed(&self) -> BoxFuture<'_, ()>;
+    fn successor(&self, replaced: &Principal) -> Option<Principal>;
     fn status(&self) -> Status;
     fn diagnose(&self) -> BoxFuture<'_, Vec<Finding>>;
 }
@@ -151,6 +158,10 @@ impl<V: Verifier> DynVerifier for V {
 
     fn changed(&self) -> BoxFuture<'_, ()> {
         Box::pin(Verifier::changed(self))
+    }
+
+    fn successor(&self, replaced: &Principal) -> Option<Principal> {
+        Verifier::successor(self, replaced)
     }
 
     fn status(&self) -> Status {

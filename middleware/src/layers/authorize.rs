@@ -2,6 +2,7 @@
 
 use http::header::ACCEPT_ENCODING;
 
+use crate::base::work;
 use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 use crate::policy::Policy;
@@ -26,6 +27,11 @@ impl PolicyLayer {
     pub(crate) fn of(policies: Policies) -> Self {
         Self { policies, limits: Limits::default() }
     }
+
+    /// Counts the replies that it holds against the budget of `limits`.
+    pub(crate) fn within(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
 }
 
 stage_layer!(PolicyLayer);
@@ -36,7 +42,9 @@ impl Stage for PolicyLayer {
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         call.inspect(&self.limits).await?;
         let caller = call.identity()?.clone();
+        let holder = caller.holder();
         if let Some(message) = &call.message {
+            work::turn(holder, message.as_bytes().len()).await;
             self.policies.judge(&caller, message, &mut call.decision).await?;
         }
         if !call
@@ -53,6 +61,6 @@ impl Stage for PolicyLayer {
             return next.run(call).await;
         };
         call.request.headers_mut().remove(ACCEPT_ENCODING);
-        filter.apply(next.run(call).await?).await
+        filter.apply(next.run(call).await?, self.limits.reserve(holder)).await
     }
 }

@@ -1,71 +1,90 @@
-//! The bytes of request bodies that are in memory, in all and for each caller.
+//! The bytes of requests and replies that are in memory.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Once};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
 
 use super::refusal::Refusal;
+use crate::base::share::{Holder, Pool, Share};
 
-/// Callers are counted in this many slots, so that no request takes a lock. Two who share a slot share a cap.
-const SLOTS: usize = 1024;
+/// Less than a connection's own buffers, and so bounded with the open requests.
+const UNCOUNTED: usize = 2 << 10;
+/// Up to this size, messages have a quarter of the budget to themselves.
+pub(crate) const SMALL: usize = 256 << 10;
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const OVER: Refusal = Refusal::OverShare("memory for large messages");
 
 #[derive(Debug)]
 pub(crate) struct Budget {
-    all: AtomicUsize,
-    by_caller: [AtomicUsize; SLOTS],
-    /// Keyed, so that nobody can aim for another's slot.
-    slots: RandomState,
-    warned: Once,
+    small: Arc<Pool>,
+    large: Arc<Pool>,
 }
 
-impl Default for Budget {
-    fn default() -> Self {
-        let by_caller = [const { AtomicUsize::new(0) }; SLOTS];
-        Self { all: AtomicUsize::new(0), by_caller, slots: RandomState::new(), warned: Once::new() }
+impl Budget {
+    pub fn new(total: usize) -> Arc<Self> {
+        Arc::new(Self { small: Pool::new(total / 4), large: Pool::new(total - total / 4) })
     }
 }
 
-/// One body's part of the budget, given back on drop.
+/// One message's part of the budget, given back on drop.
 pub(crate) struct Reservation {
     budget: Arc<Budget>,
-    slot: usize,
-    bytes: usize,
-    most_in_all: usize,
-    most_for_caller: usize,
+    pub holder: Holder,
+    /// With whether it is of the pool for large messages.
+    share: Option<(Share, bool)>,
 }
 
 impl Reservation {
-    /// A caller gets a quarter of `total`, so that it cannot shut the others out, but always one whole `body`.
-    pub fn new(budget: &Arc<Budget>, subject: &str, total: usize, body: usize) -> Self {
-        let slot = budget.slots.hash_one(subject) as usize % SLOTS;
-        let (most_in_all, most_for_caller) = (total.max(body), (total / 4).max(body));
-        Self { budget: Arc::clone(budget), slot, bytes: 0, most_in_all, most_for_caller }
+    pub fn new(budget: &Arc<Budget>, holder: Holder) -> Self {
+        Self { budget: Arc::clone(budget), holder, share: None }
     }
 
-    /// Counts `bytes` whatever the caps, and returns what is then held in all and by the caller.
-    pub fn count(&mut self, bytes: usize) -> (usize, usize) {
-        self.bytes += bytes;
-        let add = |count: &AtomicUsize| count.fetch_add(bytes, Ordering::Relaxed) + bytes;
-        (add(&self.budget.all), add(&self.budget.by_caller[self.slot]))
+    /// Makes it `bytes` in all, or refuses. A request can be sent again.
+    pub fn resize(&mut self, bytes: usize) -> Result<(), Refusal> {
+        if self.share_for(bytes).is_none_or(|share| share.resize(bytes)) { Ok(()) } else { Err(OVER) }
     }
 
-    pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
-        // Counted first and checked after. A reservation that is refused is dropped, which gives it all back.
-        let (in_all, of_caller) = self.count(bytes);
-        if in_all <= self.most_in_all && of_caller <= self.most_for_caller {
-            return Ok(());
+    /// The same within a minute, for a reply. Ask once for a small and once for a large size, each the most that
+    /// it can come to, so that nobody who holds a large share waits.
+    pub async fn wait_for(&mut self, bytes: usize) -> Result<(), Refusal> {
+        let _earlier = self.share.take();
+        let Some(share) = self.share_for(bytes) else { return Ok(()) };
+        tokio::time::timeout(LONGEST_WAIT, share.wait_for(bytes)).await.map_err(|_| OVER)
+    }
+
+    /// Counts `bytes` that replace a message which was admitted, and so are never refused.
+    pub fn force(&mut self, bytes: usize) {
+        self.share_for(bytes).into_iter().for_each(|share| share.force(bytes));
+    }
+
+    /// `bytes`, which keep the share until their last copy is dropped. The reservation is then empty.
+    pub fn attach(&mut self, bytes: Vec<u8>) -> Bytes {
+        if self.share.is_some() {
+            self.force(bytes.len());
         }
-        let fix = "raise limits.buffered; further cases are only counted, as `overloaded`";
-        self.budget
-            .warned
-            .call_once(|| tracing::warn!(in_all, of_caller, fix, "too many body bytes are in memory"));
-        Err(Refusal::Overloaded)
+        match self.share.take() {
+            Some((share, _)) => Bytes::from_owner(ReservedBuffer { bytes, _share: share }),
+            None => bytes.into(),
+        }
+    }
+
+    fn share_for(&mut self, bytes: usize) -> Option<&mut Share> {
+        let is_large = bytes > SMALL;
+        self.share.take_if(|(_, was_large)| bytes <= UNCOUNTED || *was_large != is_large);
+        let pool = if is_large { &self.budget.large } else { &self.budget.small };
+        (bytes > UNCOUNTED)
+            .then(|| &mut self.share.get_or_insert_with(|| (pool.share(self.holder), is_large)).0)
     }
 }
 
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.budget.all.fetch_sub(self.bytes, Ordering::Relaxed);
-        self.budget.by_caller[self.slot].fetch_sub(self.bytes, Ordering::Relaxed);
+struct ReservedBuffer {
+    bytes: Vec<u8>,
+    _share: Share,
+}
+
+impl AsRef<[u8]> for ReservedBuffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
     }
 }

@@ -1,30 +1,43 @@
-//! The bounds on request bodies.
+//! The bounds on requests, and on what they hold in memory.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::budget::{Budget, Reservation};
+use super::refusal::Refusal;
 use crate::base::error::ConfigError;
+use crate::base::share::{Holder, Pool, Share};
 
 const MIB: usize = 1 << 20;
 const LARGEST_BODY: usize = 1024 * MIB;
 /// The parser recurses once per level.
 pub(crate) const DEEPEST: usize = 1024;
 
-/// Bounds on request bodies. Clones draw on one budget of buffered bytes.
+/// Bounds on requests. Clones draw on one budget of buffered bytes and open requests, of which no caller can take
+/// more than they leave free.
 #[derive(Clone, Debug)]
 pub struct Limits {
     pub(crate) body: usize,
     pub(crate) depth: usize,
     pub(crate) body_timeout: Duration,
-    buffered: usize,
     budget: Arc<Budget>,
+    requests: Arc<Pool>,
+    requests_per_caller: usize,
+    /// A caller has a share on each route, so that one stuck upstream leaves them the others.
+    route: Holder,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        let body_timeout = Duration::from_secs(30);
-        Self { body: 4 * MIB, depth: 128, body_timeout, buffered: 64 * MIB, budget: Arc::default() }
+        Self {
+            body: 4 * MIB,
+            depth: 128,
+            body_timeout: Duration::from_secs(30),
+            budget: Budget::new(64 * MIB),
+            requests: Pool::new(16_384),
+            requests_per_caller: 512,
+            route: Holder::default(),
+        }
     }
 }
 
@@ -56,10 +69,22 @@ impl Limits {
         self
     }
 
-    /// How many bytes of bodies may be held at once: 64 MiB unless set. One caller may hold a quarter
-    /// of that. Neither is ever less than one body.
+    /// How many bytes of requests and replies may be held at once: 64 MiB unless set. A quarter of that is kept
+    /// for messages of up to 256 KiB. One message always fits where no other is held.
     pub fn buffered(mut self, bytes: usize) -> Self {
-        self.buffered = bytes;
+        self.budget = Budget::new(bytes);
+        self
+    }
+
+    /// How many requests may be open at once, streams included: 16,384 unless set.
+    pub fn requests(mut self, count: usize) -> Self {
+        self.requests = Pool::new(count);
+        self
+    }
+
+    /// How many of those may be one caller's, at one gate: 512 unless set.
+    pub fn requests_per_caller(mut self, count: usize) -> Self {
+        self.requests_per_caller = count;
         self
     }
 
@@ -68,7 +93,22 @@ impl Limits {
         self.body
     }
 
-    pub(crate) fn reserve(&self, subject: &str) -> Reservation {
-        Reservation::new(&self.budget, subject, self.buffered, self.body)
+    pub(crate) fn of_route(self, route: &str) -> Self {
+        Self { route: Holder::of(route), ..self }
+    }
+
+    pub(crate) fn reserve(&self, caller: Holder) -> Reservation {
+        Reservation::new(&self.budget, caller.within(self.route))
+    }
+
+    pub(crate) fn open_request(&self, caller: Holder) -> Result<Share, Refusal> {
+        let share = self.requests.take_one(caller.within(self.route), self.requests_per_caller);
+        share.ok_or(Refusal::OverShare("open requests and streams"))
+    }
+
+    /// For a request whose token is still being checked. An address may be a whole company's.
+    pub(crate) fn wait_for_verdict(&self, address: Holder) -> Result<Share, Refusal> {
+        let share = self.requests.take_one(address.within(self.route), usize::MAX);
+        share.ok_or(Refusal::OverShare("requests that wait for their token's check"))
     }
 }

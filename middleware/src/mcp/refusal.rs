@@ -19,10 +19,14 @@ use crate::base::body::{Body, json_response};
 #[non_exhaustive]
 pub enum Refusal {
     /// No bearer token was sent.
-    #[error("No token was sent. Send one in the header `Authorization: Bearer <token>`.")]
+    #[error(
+        "No token was sent. Send one in the header `Authorization: Bearer <token>`, with the word `Bearer`."
+    )]
     MissingToken,
     /// The token has a form that no source of this route takes.
-    #[error("The token is not in a form that this server takes. Check that it was copied whole.")]
+    #[error(
+        "The token is not in a form that this server takes. Check that it was copied whole, and is under 48 KiB."
+    )]
     MalformedToken,
     /// A signature or claim failed, or the provider said no. Holds the cause.
     #[error("The token was refused: {0}. Get a new token.")]
@@ -125,12 +129,22 @@ pub enum Refusal {
     /// The identity provider gave no verdict. Holds the wait.
     #[error("The identity provider cannot be asked now. Keep your token and try again in {} s.", seconds(.0))]
     ProviderUnavailable(Duration),
+    /// The same, where its answer points at a wrong URL or secret.
+    #[error(
+        "The identity provider refuses this server, or is not where it looks. Keep your token, and tell the operator."
+    )]
+    ProviderMisconfigured(Duration),
     /// The seat registry, Redis or the identity graph cannot be used.
     #[error("The server cannot reach its own records. Keep your token and try again shortly.")]
     StoreUnavailable,
     /// A bound on connections or buffered bytes was reached.
     #[error("The server is overloaded. Try again shortly.")]
     Overloaded,
+    /// The caller has as much of something that all share as they can have now. Holds what that is.
+    #[error(
+        "You have reached your share of this server's {0}. End some of your calls, or try again shortly."
+    )]
+    OverShare(&'static str),
     /// A layer ran without its prerequisite, or a setting is wrong.
     #[error("The server is set up wrongly. Its log tells the operator why.")]
     Misconfigured,
@@ -201,10 +215,10 @@ impl Refusal {
         headers.insert("x-seatgate-reason", HeaderValue::from_static(self.reason()));
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         let extra = match &self {
-            Self::RateLimited(wait) | Self::ProviderUnavailable(wait) => {
+            Self::RateLimited(wait) | Self::ProviderUnavailable(wait) | Self::ProviderMisconfigured(wait) => {
                 Some((RETRY_AFTER, seconds(wait).into()))
             }
-            Self::StoreUnavailable | Self::Overloaded => Some((RETRY_AFTER, 1.into())),
+            Self::StoreUnavailable | Self::Overloaded | Self::OverShare(_) => Some((RETRY_AFTER, 1.into())),
             Self::MethodNotAllowed(methods) => {
                 HeaderValue::from_str(methods).ok().map(|value| (ALLOW, value))
             }
@@ -289,9 +303,9 @@ impl Refusal {
             Self::UpstreamUnavailable => (502, "upstream-unavailable"),
             Self::UpstreamInvalid => (502, "upstream-invalid"),
             Self::UpstreamRefused => (502, "upstream-refused"),
-            Self::ProviderUnavailable(_) => (503, "provider-unavailable"),
+            Self::ProviderUnavailable(_) | Self::ProviderMisconfigured(_) => (503, "provider-unavailable"),
             Self::StoreUnavailable => (503, "store-unavailable"),
-            Self::Overloaded => (503, "overloaded"),
+            Self::Overloaded | Self::OverShare(_) => (503, "overloaded"),
             Self::UpstreamTimeout => (504, "upstream-timeout"),
         }
     }

@@ -74,6 +74,16 @@ impl<V: Cacheable> ValueCache<V> {
         value
     }
 
+    /// Copies what `earlier` holds, fresh for at most `lifetime`.
+    pub fn take_over(&self, earlier: &Self, lifetime: Duration) {
+        let latest = Instant::now() + lifetime;
+        for (digest, (value, _)) in earlier.entries.iter().filter(|(_, (_, epoch))| *epoch == earlier.epoch())
+        {
+            let value = if value.fresh_until() > Some(latest) { value.fresh_for(lifetime) } else { value };
+            self.entries.insert(*digest, (value, self.epoch()));
+        }
+    }
+
     pub fn forget(&self, digest: &Digest) {
         self.entries.invalidate(digest);
     }

@@ -47,6 +47,8 @@ pub struct Client {
     calls: AtomicU64,
     failures: AtomicU64,
     answered: AtomicBool,
+    /// Whether the latest failure was one that waiting does not mend.
+    is_set_up_wrongly: AtomicBool,
     warned: Mutex<Option<(Instant, String)>>,
 }
 
@@ -67,6 +69,8 @@ pub struct Outage {
     /// The provider's own wish.
     pub(crate) retry_after: Option<Duration>,
     pub(crate) backoff: BackoffScope,
+    /// It answered, and the answer points at a wrong URL or secret.
+    pub(crate) is_lasting: bool,
 }
 
 /// Whom a provider's request to wait is meant for.
@@ -108,6 +112,7 @@ impl Client {
             calls: AtomicU64::new(0),
             failures: AtomicU64::new(0),
             answered: AtomicBool::new(false),
+            is_set_up_wrongly: AtomicBool::new(false),
             warned: Mutex::new(None),
         })
     }
@@ -140,6 +145,7 @@ impl Client {
     /// Counts and logs a failure. A repeated one is not a warning, so that an outage cannot flood the log.
     pub fn failed(&self, outage: &Outage) {
         self.failures.fetch_add(1, Relaxed);
+        self.is_set_up_wrongly.store(outage.is_lasting, Relaxed);
         let (provider, received, fix) = (&self.name, &outage.cause, &outage.fix);
         let mut warned = self.warned.lock();
         if warned.as_ref().is_some_and(|(at, cause)| at.elapsed() < RECENT && cause == received) {
@@ -148,6 +154,14 @@ impl Client {
             *warned = Some((Instant::now(), received.clone()));
             tracing::warn!(provider, received, fix, "a provider gave no usable answer");
         }
+    }
+
+    /// For a caller who gets no verdict.
+    pub fn refusal(&self, wait: Duration) -> Refusal {
+        if self.is_set_up_wrongly.load(Relaxed) && self.is_failing() {
+            return Refusal::ProviderMisconfigured(wait);
+        }
+        Refusal::ProviderUnavailable(wait)
     }
 
     pub fn is_failing(&self) -> bool {
@@ -219,6 +233,7 @@ impl Reply {
         let throttled = self.status == StatusCode::TOO_MANY_REQUESTS;
         Outage {
             backoff: if throttled { BackoffScope::UnknownTokens } else { BackoffScope::Everyone },
+            is_lasting: matches!(self.status.as_u16(), 300..=405),
             ..Outage::new(format!("{} answered {}", shown(&self.url), self.status), fix)
         }
         .asking_for(self.header(RETRY_AFTER.as_str()).and_then(wait))
@@ -252,7 +267,13 @@ impl Reply {
 
 impl Outage {
     pub(crate) fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { cause: cause.into(), fix: fix.into(), retry_after: None, backoff: BackoffScope::Everyone }
+        Self {
+            cause: cause.into(),
+            fix: fix.into(),
+            retry_after: None,
+            backoff: BackoffScope::Everyone,
+            is_lasting: false,
+        }
     }
 
     pub(crate) fn asking_for(self, wait: Option<Duration>) -> Self {

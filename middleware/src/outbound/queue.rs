@@ -4,11 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 
-const AT_ONCE: usize = 16;
-const WAITING: usize = 2048;
+use crate::base::share::{Holder, Pool, Share};
+
+const AT_ONCE: usize = 32;
+const WAITING: usize = 4096;
+const ADDRESS_SLOTS: usize = 256;
+const LARGEST_BURST: u32 = 300;
+const SEVERAL: u32 = 10;
+const MINUTE: Duration = Duration::from_secs(60);
 
 /// A rate that is paid after the fact, so that only the calls that turn out wasted need count.
 pub struct RejectionLimiter {
@@ -34,29 +40,67 @@ impl RejectionLimiter {
     }
 }
 
-/// One queue of calls.
+/// How many calls about new tokens may come to nothing. An address that has had several such lately can use only
+/// half of that, so that it keeps no newcomer elsewhere waiting.
+pub struct Allowance {
+    all: RejectionLimiter,
+    /// The same rate with half the burst.
+    half: RejectionLimiter,
+    by_address: [RejectionLimiter; ADDRESS_SLOTS],
+}
+
+impl Allowance {
+    pub fn new(per_minute: u32) -> Self {
+        let (burst, interval) = (per_minute.min(LARGEST_BURST), MINUTE / per_minute);
+        Self {
+            all: RejectionLimiter::new(burst, interval),
+            half: RejectionLimiter::new(burst.div_ceil(2), interval),
+            by_address: std::array::from_fn(|_| RejectionLimiter::new(SEVERAL, MINUTE / SEVERAL)),
+        }
+    }
+
+    pub fn wait(&self, address: Holder) -> Option<Duration> {
+        self.all.wait().max(address.slot(&self.by_address).wait().and(self.half.wait()))
+    }
+
+    pub fn spend(&self, address: Holder) {
+        self.all.spend();
+        self.half.spend();
+        // At most two minutes' worth, so that an address is soon forgiven.
+        let own = address.slot(&self.by_address);
+        if own.wait().is_none_or(|wait| wait < MINUTE) {
+            own.spend();
+        }
+    }
+}
+
+/// One queue of calls, in which an address gets a fair share of the places and half of the turns.
 pub struct CallQueue {
-    places: Arc<Semaphore>,
+    places: Arc<Pool>,
     turns: Semaphore,
+    own_turns: [Semaphore; ADDRESS_SLOTS],
     paused_until: Mutex<Instant>,
 }
 
 impl CallQueue {
     pub fn new() -> Self {
         Self {
-            places: Arc::new(Semaphore::new(WAITING)),
+            places: Pool::new(WAITING),
             turns: Semaphore::new(AT_ONCE),
+            own_turns: [const { Semaphore::const_new(AT_ONCE / 2) }; ADDRESS_SLOTS],
             paused_until: Mutex::new(Instant::now()),
         }
     }
 
-    /// A place in the queue, unless it is full.
-    pub fn join(&self) -> Option<OwnedSemaphorePermit> {
-        Arc::clone(&self.places).try_acquire_owned().ok()
+    pub fn join(&self, address: Holder) -> Option<Share> {
+        self.places.take_one(address, usize::MAX)
     }
 
-    pub async fn turn(&self, patience: Duration) -> Option<SemaphorePermit<'_>> {
-        tokio::time::timeout(patience, self.turns.acquire()).await.ok()?.ok()
+    pub async fn turn(&self, address: Holder, patience: Duration) -> Option<[SemaphorePermit<'_>; 2]> {
+        let both = async {
+            Some([address.slot(&self.own_turns).acquire().await.ok()?, self.turns.acquire().await.ok()?])
+        };
+        tokio::time::timeout(patience, both).await.ok()?
     }
 
     pub fn pause(&self, wait: Duration) {

@@ -5,6 +5,7 @@ use http::header::CONTENT_LENGTH;
 
 use super::{Call, read};
 use crate::base::body::Body;
+use crate::base::work;
 use crate::mcp::limits::{DEEPEST, Limits};
 use crate::mcp::message::Message;
 use crate::mcp::mirror;
@@ -17,8 +18,9 @@ impl Call {
         match self.method {
             Method::POST if self.message.is_some() => Ok(()),
             Method::POST => {
-                let reservation = limits.reserve(self.identity()?.subject());
-                let bytes = read::json_body(&mut self.request, limits, reservation).await?;
+                let caller = self.identity()?.holder();
+                let bytes = read::json_body(&mut self.request, limits, limits.reserve(caller)).await?;
+                work::turn(caller, bytes.len()).await;
                 *self.request.body_mut() = Body::from(bytes.clone());
                 let message = self.message.insert(Message::parse(bytes, limits)?);
                 mirror::check(self.request.headers(), message)
@@ -30,7 +32,9 @@ impl Call {
 
     /// Puts `bytes` in the place of an inspected body, for later stages and the service.
     pub fn replace_message(&mut self, bytes: Vec<u8>, limits: &Limits) -> Result<&mut Message, Refusal> {
-        let bytes = read::replacement(bytes, limits.reserve(self.identity()?.subject()));
+        let mut reservation = limits.reserve(self.identity()?.holder());
+        reservation.force(bytes.len());
+        let bytes = reservation.attach(bytes);
         // The limits are on what the caller sent, which has met them.
         let mut wider = limits.clone();
         (wider.body, wider.depth) = (bytes.len(), DEEPEST);

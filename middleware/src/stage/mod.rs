@@ -6,6 +6,7 @@ pub(crate) mod inspect;
 pub(crate) mod read;
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -18,6 +19,7 @@ use tower::Service;
 use self::audit_slot::AuditSlot;
 use crate::base::body::{Body, BoxError};
 use crate::base::trace::step;
+use crate::base::work::Offloadable;
 use crate::identity::Identity;
 use crate::identity::token::Token;
 use crate::mcp::challenge::Challenge;
@@ -38,7 +40,7 @@ impl<S, In, Out> Service<Request<In>> for Guarded<S>
 where
     S: Service<Request<Body>, Response = Response<Out>> + Clone + Send + 'static,
     S::Future: Send,
-    S::Error: Send,
+    S::Error: Send + 'static,
     In: http_body::Body<Data = Bytes> + Send + 'static,
     In::Error: Into<BoxError>,
     Out: http_body::Body<Data = Bytes> + Send + 'static,
@@ -46,7 +48,7 @@ where
 {
     type Response = Response<Body>;
     type Error = S::Error;
-    type Future = BoxFuture<'static, Result<Response<Body>, S::Error>>;
+    type Future = Offloadable<Result<Response<Body>, S::Error>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -58,7 +60,7 @@ where
         let mut inner = ReadyService { service: std::mem::replace(&mut self.inner, clone), error: None };
         let stages = Arc::clone(&self.stages);
         let mut call = Call::new(request.map(Body::new));
-        Box::pin(async move {
+        Offloadable::new(async move {
             let outcome = Next { stages: &stages, inner: &mut inner }.run(&mut call).await;
             inner.error.map_or_else(|| Ok(call.respond(outcome)), Err)
         })
@@ -140,6 +142,8 @@ pub(crate) struct Call {
     /// Empty once the inner service has it.
     pub request: Request<Body>,
     pub method: Method,
+    /// The client's, once the authenticate stage has looked.
+    pub address: Option<IpAddr>,
     pub identity: Option<Identity>,
     /// What proved the identity. It never leaves the layer that verified it.
     pub token: Option<Arc<Token>>,
@@ -234,6 +238,7 @@ impl Call {
             message: known.get().cloned(),
             challenge: known.get().cloned(),
             resumes: known.get().map_or_else(Vec::new, |ResumedCalls(calls)| calls.clone()),
+            address: None,
             token: None,
             reported: None,
             decision: None,

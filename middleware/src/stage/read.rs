@@ -37,12 +37,6 @@ pub(crate) async fn json_body(
     Ok(bytes)
 }
 
-/// Has `bytes` count against the budget. They replace a body that it admitted, so they are never refused.
-pub(crate) fn replacement(bytes: Vec<u8>, mut reservation: Reservation) -> Bytes {
-    reservation.count(bytes.capacity());
-    Bytes::from_owner(ReservedBuffer { bytes, reservation })
-}
-
 /// Makes sure that a GET or DELETE smuggles no message past inspection.
 pub(crate) async fn no_body(request: &mut Request<Body>, limits: &Limits) -> Result<(), Refusal> {
     let mut body = std::mem::take(request.body_mut());
@@ -64,28 +58,28 @@ fn is_plain_json(headers: &HeaderMap) -> bool {
         && headers.get_all(TRANSFER_ENCODING).iter().all(|coding| is(coding.as_bytes(), "chunked"))
 }
 
-async fn collect(mut body: Body, limits: &Limits, reservation: Reservation) -> Result<Bytes, Refusal> {
+async fn collect(mut body: Body, limits: &Limits, mut reservation: Reservation) -> Result<Bytes, Refusal> {
     let too_large = Refusal::TooLarge(limits.body);
     let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
     if declared > limits.body {
         return Err(too_large);
     }
-    let mut held = ReservedBuffer { bytes: Vec::new(), reservation };
+    let mut held = Vec::new();
     while let Some(data) = next_data(&mut body).await? {
-        let needed = held.bytes.len() + data.len();
+        let needed = held.len() + data.len();
         if needed > limits.body {
             return Err(too_large);
         }
         // Room is taken as bytes arrive, so that a declared length alone cannot use up the budget.
-        let room = held.bytes.capacity();
+        let room = held.capacity();
         if needed > room {
             let wanted = room_for(needed, declared).unwrap_or_else(|| needed.max(room * 2).min(limits.body));
-            held.reservation.grow(wanted - room)?;
-            held.bytes.reserve_exact(wanted - held.bytes.len());
+            reservation.resize(wanted)?;
+            held.reserve_exact(wanted - held.len());
         }
-        held.bytes.extend_from_slice(&data);
+        held.extend_from_slice(&data);
     }
-    Ok(Bytes::from_owner(held))
+    Ok(reservation.attach(held))
 }
 
 /// Steps that end at the declared length. They are few and large, since the allocator keeps the memory
@@ -105,15 +99,4 @@ async fn next_data(body: &mut Body) -> Result<Option<Bytes>, Refusal> {
         }
     }
     Ok(None)
-}
-
-struct ReservedBuffer {
-    bytes: Vec<u8>,
-    reservation: Reservation,
-}
-
-impl AsRef<[u8]> for ReservedBuffer {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
 }

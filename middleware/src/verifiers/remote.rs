@@ -30,7 +30,9 @@ impl Cacheable for Principal {
 pub fn verdict(outcome: Result<Principal, Refusal>) -> Verdict {
     match outcome {
         Ok(principal) => Verdict::Valid(principal),
-        Err(refusal @ Refusal::ProviderUnavailable(_)) => Verdict::Unavailable(refusal),
+        Err(refusal @ (Refusal::ProviderUnavailable(_) | Refusal::ProviderMisconfigured(_))) => {
+            Verdict::Unavailable(refusal)
+        }
         Err(refusal) => Verdict::Invalid(refusal),
     }
 }

@@ -57,10 +57,10 @@ async fn a_restarted_backends_400_becomes_the_404_on_which_clients_start_again()
         (in_session().await.verdict(), send(ping()).await.verdict()),
         ((404, "unknown-session"), (400, ""))
     );
-    upstream.script(|_| {
-        Some((StatusCode::BAD_REQUEST, "Bad Request: Unsupported protocol version").into_response())
-    });
+    upstream.script(|_| Some((StatusCode::BAD_REQUEST, "browser session not found: tab 7").into_response()));
     assert_eq!(in_session().await.verdict(), (400, ""));
+    upstream.script(|_| Some((StatusCode::UNAUTHORIZED, "Unauthorized: Session not found").into_response()));
+    assert_eq!(in_session().await.verdict(), (404, "unknown-session"));
 }
 
 #[tokio::test]

@@ -40,3 +40,14 @@ async fn a_400_for_a_lost_session_starts_a_new_one() {
     server.script(move |seen| (seen.header("mcp-session-id") == "session-1").then(&refusal));
     assert_eq!(peer.ask(request(1, "tools/list", json!({}))).await["result"], json!({}));
 }
+
+#[tokio::test]
+async fn a_servers_own_self_signed_certificate_can_be_the_ca_file() {
+    let (certificate, folder) = (Certificate::of_openssl(&["127.0.0.1"], 2100), Folder::new());
+    let server = certificate.serve(Backend::default().router()).await;
+    folder.write("ca.pem", certificate.pem());
+    folder.write("token", "first");
+    let mut command = folder.command(&["connect", &server.url, "--token-file", "token"]);
+    let mut peer = Peer::start(command.env("SSL_CERT_FILE", "ca.pem"));
+    assert_eq!(peer.ask(request(1, "ping", json!({}))).await["result"], json!({}));
+}

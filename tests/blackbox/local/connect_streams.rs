@@ -120,12 +120,12 @@ async fn a_cut_call_with_event_ids_is_resumed_and_not_repeated() {
 }
 
 #[tokio::test]
-async fn a_call_that_a_rotation_cuts_is_reported_and_not_repeated() {
+async fn a_call_that_a_revocation_cuts_is_reported_and_not_repeated() {
     let (gateway, upstream) = seated_gateway().await;
     let mut peer = Peer::seated(&gateway);
     peer.send(modern(1, "tools/call", json!({"name": "stream"}))).await;
     reached(&upstream, 1).await;
-    gateway.folder.run(&["seat", "rotate"]).await;
+    gateway.folder.run(&["seat", "revoke", "alice"]).await;
     assert!(error_text(&peer.next().await).contains("may have taken effect"));
     peer.end().await;
     assert_eq!(upstream.count(), 1);

@@ -10,4 +10,6 @@ mod peer;
 mod provider;
 mod seat_config;
 mod stdio;
+#[cfg(target_os = "linux")]
+mod stdio_children;
 mod stored_login;

@@ -52,8 +52,49 @@ async fn a_token_that_is_refused_before_its_time_is_renewed() {
 async fn a_token_that_is_still_good_outlives_the_providers_outage() {
     let (provider, folder) = stored(json!({"expires_at": FUTURE})).await;
     provider.state().down = true;
-    assert_eq!(ping(&provider, &folder).await["result"], json!({}));
+    let mut peer = Peer::start(&mut folder.command(&["connect", &provider.server.url()]));
+    assert_eq!(peer.ask(request(1, "ping", json!({}))).await["result"], json!({}));
+    peer.end().await;
     assert_eq!(provider.state().forms.len(), 1);
+}
+
+#[tokio::test]
+async fn calls_are_answered_while_a_renewal_hangs() {
+    let (asked, mut requests) = tokio::sync::mpsc::channel(8);
+    let silent = crate::support::serve_with("http", move |socket| {
+        asked.try_send(socket).unwrap();
+        async {}
+    });
+    let silent = silent.await;
+    let (provider, folder) = stored(json!({"expires_at": FUTURE, "token_endpoint": silent.url})).await;
+    let mut peer = Peer::start(&mut folder.command(&["connect", &provider.server.url()]));
+    for id in 1..=5 {
+        assert_eq!(peer.ask(request(id, "ping", json!({}))).await["result"], json!({}));
+    }
+    let _renewal = requests.recv().await;
+    assert!(requests.is_empty());
+}
+
+#[tokio::test]
+async fn a_refresh_token_is_spent_once_where_its_successor_cannot_be_written() {
+    let (provider, folder) = stored(json!({})).await;
+    let ours = folder.command(&["connect", &provider.server.url()]);
+    let mut shell = tokio::process::Command::new("/bin/sh");
+    // As on a full disk, every write to a file fails.
+    shell.args(["-c", r#"trap '' XFSZ; ulimit -f 0; exec "$0" "$@""#]).arg(ours.as_std().get_program());
+    let pipe = std::process::Stdio::piped;
+    shell
+        .args(ours.as_std().get_args())
+        .env("HOME", folder.path(""))
+        .stdin(pipe())
+        .stdout(pipe())
+        .stderr(pipe());
+    let mut peer = Peer::start(&mut shell);
+    for id in 1..=3 {
+        assert_eq!(peer.ask(request(id, "ping", json!({}))).await["result"], json!({}));
+    }
+    assert!(peer.end().await.stderr.contains("seatgate login"));
+    assert!(provider.state().forms.len() == 1 && !provider.login_path(&folder).exists());
 }
 
 #[tokio::test]

@@ -69,3 +69,23 @@ async fn a_github_token_without_read_org_is_judged_by_its_name() {
         assert_eq!(gateway.ping("ghp_ada").await.verdict(), SERVED);
     }
 }
+
+#[tokio::test]
+async fn retries_of_a_token_that_meets_a_fault_leave_the_allowance_to_others() {
+    let gitlab = Provider::start().await;
+    let (gateway, _upstream) = start(&(gitlab.gitlab() + "rejections_per_minute = 4")).await;
+    gitlab.issue("glpat-broken", "ada", json!({"fails": {"/user": [500, "500 Internal Server Error"]}}));
+    gitlab.issue("glpat-other", "bob", json!({"id": 7}));
+    for _ in 0..20 {
+        assert_eq!(gateway.ping("glpat-broken").await.verdict(), UNAVAILABLE);
+    }
+    assert_eq!(gateway.ping("glpat-other").await.verdict(), SERVED);
+}
+
+#[tokio::test]
+async fn a_wrong_url_is_not_called_an_outage() {
+    let github = Provider::start().await;
+    let (gateway, upstream) = start(&github.github().replace("/api/v3", "/v3")).await;
+    let reply = gateway.ping("ghp_ada").await;
+    assert!(reply.text.contains("tell the operator") && upstream.count() == 0, "{reply:?}");
+}

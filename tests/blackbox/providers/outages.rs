@@ -126,9 +126,27 @@ async fn known_callers_are_served_during_ten_thousand_junk_tokens() {
     flood.await;
     assert_eq!(upstream.count(), 101);
     // The known caller's calls, the burst, those in flight when it ran out, and five a second.
-    let allowed = 101 + 100 + 16 + 5 * (began.elapsed().as_secs() + 1);
+    let allowed = 101 + 150 + 16 + 5 * (began.elapsed().as_secs() + 1);
     assert!(gitlab.requests.count() as u64 <= allowed, "{} calls", gitlab.requests.count());
     gitlab.issue("glpat-newcomer", "bob", json!({}));
     eventually("a new caller gets in", async || gateway.ping("glpat-newcomer").await.verdict() == SERVED)
         .await;
+}
+
+#[tokio::test]
+async fn a_grace_that_is_set_during_the_outage_serves_known_callers() {
+    let provider = Provider::start().await;
+    for table in [provider.gitlab(), provider.oidc("neo")] {
+        provider.recover();
+        provider.issue("known", "alice", json!({}));
+        let (gateway, upstream) = start(&(table + "cache_ttl = \"1ms\"\n")).await;
+        assert_eq!(gateway.ping("known").await.verdict(), SERVED);
+        provider.fail(503, &[]);
+        eventually("the outage was felt", async || gateway.ping("known").await.verdict() == UNAVAILABLE)
+            .await;
+        let more = format!("stale_grace = \"1h\"\n{}", upstream.route().replace("/mcp", "/new"));
+        gateway.folder.write("seatgate.toml", gateway.folder.read("seatgate.toml") + &more);
+        gateway.event("reloaded the configuration").await;
+        assert_eq!(gateway.ping("known").await.verdict(), SERVED);
+    }
 }

@@ -21,9 +21,16 @@ async fn quotes_and_a_second_bearer_are_dropped_and_no_provider_sees_a_mistyped_
     {
         assert_eq!(with(value).await.verdict(), SERVED, "{value}");
     }
-    for value in
-        ["Bearer \"*", "Bearer <*>", "Bearer TOKEN=*", "Bearer Bearer*", "Bearer ${TOKEN}", "Bearer $TOKEN"]
-    {
+    for value in [
+        "Bearer \"*",
+        "Bearer <*>",
+        "Bearer TOKEN=*",
+        "Bearer env:TOKEN=*",
+        "Bearer TOKEN=0123abcd",
+        "Bearer Bearer*",
+        "Bearer ${TOKEN}",
+        "Bearer $TOKEN",
+    ] {
         let reply = with(value).await;
         assert!(reply.verdict() == INVALID && reply.text.contains("stray quote"), "{value}: {reply:?}");
     }
@@ -46,11 +53,11 @@ async fn a_token_header_stands_in_for_authorization_and_is_not_forwarded() {
         with_key(&format!("Bearer {alice}")),
         with_key(&alice).bearer_auth(&alice),
         with_key(&alice).basic_auth("proxy", Some("password")),
-        with_key("").bearer_auth(&alice),
+        with_key("").bearer_auth(&alice).header("x_api.key", &alice),
     ] {
         assert_eq!(send(request).await.verdict(), SERVED);
         let seen = upstream.last();
-        assert!(seen.header("x-auth-user") == "alice" && !seen.headers.contains_key("x-api-key"));
+        assert!(seen.header("x-auth-user") == "alice" && seen.headers.values().all(|value| *value != alice));
     }
     let refused =
         super::folder(&upstream, r#"token_headers = ["Mcp-Session-Id"]"#, SEATS).run(&["check"]).await;

@@ -19,7 +19,7 @@ use seatgate::{AuthenticateLayer, Body, Principal, StampLayer, Token, Verdict, V
 use seatgate_fuzz::{Anyone, call, reason, reflect};
 use tower::ServiceBuilder;
 
-const LONGEST_TOKEN: usize = 16 * 1024;
+const LONGEST_TOKEN: usize = 48 * 1024;
 const LONGEST_USER: usize = 1024;
 const PREFIXES: [&str; 22] = [
     "sgs_",

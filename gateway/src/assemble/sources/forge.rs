@@ -13,7 +13,9 @@ macro_rules! source {
         let (groups, clients) =
             (group_lookup($table, $name, $config), has_entries($table.admission().clients));
         let only = $table.admission().groups.filter(|_| groups == GroupLookup::IfReadable);
+        let mut is_new = false;
         let verifier = $cx.reuse(($table.verifier_key(), groups, only, clients), |cx| {
+            is_new = true;
             let builder = $verifier::builder($table.url.as_deref().unwrap_or($default_url));
             only.into_iter()
                 .fold(builder, |builder, entries| builder.only_groups(entries))
@@ -25,6 +27,11 @@ macro_rules! source {
                 .build()
                 .map_err(|error| cx.locate_error($name, error))
         })?;
+        if let Some(earlier) =
+            $cx.succeed(($table.verdict_key(), groups, only, clients), &verifier).filter(|_| is_new)
+        {
+            verifier.take_over(&earlier);
+        }
         source($table, $name, verifier, $cx)
     }};
 }

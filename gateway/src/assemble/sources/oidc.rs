@@ -24,10 +24,15 @@ pub fn source(table: &Oidc, place: &str, config: &Config, cx: &mut Context) -> R
         // No route will ask it, or the route's own check is about to report the line.
         audiences.insert(config.public_url());
     }
+    let mut is_new = false;
     let verifier = cx.reuse((table.verifier_key(), &audiences), |cx| {
+        is_new = true;
         let builder = credentials(table, builder(table, &audiences, place, cx)?, place, cx)?;
         builder.build().map_err(|error| cx.locate_error(place, error))
     })?;
+    if let Some(earlier) = cx.succeed(table.verdict_key(), &verifier).filter(|_| is_new) {
+        verifier.take_over(&earlier);
+    }
     let claims = table.require_claims.as_ref().map(|claims| required(claims, place, cx)).transpose()?;
     common::source(&AdmissionSettings { claims, ..table.admission() }, &table.name, verifier, place, cx)
 }

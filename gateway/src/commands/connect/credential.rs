@@ -1,10 +1,11 @@
 //! Where each request's token comes from.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
-use tokio_util::task::TaskTracker;
 
+use super::renewal::Renewer;
 use crate::client::login::LoginStore;
 use crate::error::UsageError;
 use crate::secrets::read_secret;
@@ -12,7 +13,7 @@ use crate::secrets::read_secret;
 #[derive(Clone)]
 pub enum Credential {
     File(PathBuf),
-    Login { store: LoginStore, renewals: TaskTracker },
+    Login(Arc<Renewer>),
 }
 
 impl Credential {
@@ -29,29 +30,21 @@ impl Credential {
 
     pub fn login(store: LoginStore) -> Result<Self, UsageError> {
         store.load().map_err(|error| UsageError::new(format!("{error:#}")))?;
-        Ok(Self::Login { store, renewals: TaskTracker::new() })
+        Ok(Self::Login(Renewer::new(store)))
     }
 
     /// The token as it is now. A login is renewed if it still has the one that was `refused`.
     pub async fn token(&self, refused: Option<SecretString>) -> Result<SecretString, String> {
         match self {
             Self::File(path) => read_token(path),
-            Self::Login { store, renewals } => {
-                let store = store.clone();
-                // A task of its own, so that a cancelled request cannot cut a renewal short.
-                let task = renewals.spawn(async move {
-                    store.access_token(refused.as_ref().map(ExposeSecret::expose_secret)).await
-                });
-                task.await.map_err(|error| error.to_string())?.map_err(|error| format!("{error:#}"))
-            }
+            Self::Login(login) => login.access_token(refused.as_ref().map(ExposeSecret::expose_secret)).await,
         }
     }
 
     /// Waits until a renewal that is under way has been stored.
     pub async fn settle(&self) {
-        if let Self::Login { renewals, .. } = self {
-            renewals.close();
-            renewals.wait().await;
+        if let Self::Login(login) = self {
+            login.settle().await;
         }
     }
 }

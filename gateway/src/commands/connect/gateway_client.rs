@@ -98,6 +98,9 @@ impl GatewayClient {
         let advice = match status.as_u16() {
             300..400 => "A token is never sent across a redirect: give `seatgate connect` the final URL.",
             401 | 403 => "Check the token, or sign in again.",
+            400 | 431 | 494 => {
+                "Check the request. A proxy may also find the token too long for its header buffers."
+            }
             400..500 => "Check the URL and the request.",
             _ => "The call may have taken effect: check before repeating it.",
         };

@@ -12,6 +12,7 @@ mod credential;
 mod gateway_client;
 mod pending;
 mod relay;
+mod renewal;
 mod session;
 mod transport;
 

@@ -83,6 +83,10 @@ impl Server {
             || self.0.text("cloud_instance_name").is_some()
     }
 
+    pub fn is_ad_fs(&self) -> bool {
+        self.0.text("access_token_issuer").is_some()
+    }
+
     /// OpenID has a provider ignore `offline_access` without `prompt=consent`. Entra ID, Keycloak, Okta and Auth0 do
     /// not, and Entra ID refuses the prompt where users may not consent.
     pub fn needs_consent_to_refresh(&self) -> bool {

@@ -66,13 +66,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let found = discovery::discover(&gateway, args.issuer.as_deref()).await?;
     let scopes = if args.scope.is_empty() { found.usual_scopes() } else { args.scope };
     let is_entra = found.server.is_entra();
-    let provider = Provider {
+    let mut provider = Provider {
         token_endpoint: found.server.token_endpoint()?,
         issuer: found.server.0.issuer().to_owned(),
         client_id: args.client_id,
         client_secret: secret.map(|secret| secret.expose_secret().to_owned()),
         resource: args.resource.or((!is_entra).then_some(found.resource)).unwrap_or_default(),
-        refresh_scopes: if is_entra { scopes.clone() } else { Vec::new() },
+        refresh_scopes: if is_entra || found.server.is_ad_fs() { scopes.clone() } else { Vec::new() },
         sends_id_token: args.id_token,
     };
     let tokens = if args.device {
@@ -81,7 +81,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         let redirect = (args.redirect_host.as_str(), args.port.unwrap_or(0));
         browser::sign_in(&provider, &found.server, &scopes, redirect, !args.no_browser).await?
     };
-    let login = Login::new(&gateway, provider, &tokens);
+    if is_entra {
+        // It refuses one at a renewal, even if it took it just now.
+        provider.resource.clear();
+    }
+    let mut login = Login::new(&gateway, provider, &tokens);
+    login.arguments = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     let user = known_as(&gateway, &login.access_token).await?;
     store.save(&login, &store.lock().await?)?;
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::stream::{self, StreamExt};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use seatgate::stdio::{Caller, IDENTITY_VARIABLE};
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
@@ -19,6 +19,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::UsageError;
+use crate::process::group::Group;
 use crate::process::signals::signals;
 
 const SOURCE_VARIABLE: &str = "SEATGATE_IDENTITY_SOURCE";
@@ -44,7 +45,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let caller = Caller::resolve().await.map_err(|error| UsageError::new(error.to_string()))?;
     // Before the server exists, so that no signal ends us and leaves it behind.
     let mut signals = pin!(signals(&PASSED_ON)?);
-    let mut child = start(&args.command, &caller)?;
+    let (mut child, group) = start(&args.command, &caller)?;
     tracing::info!(
         user = caller.user_id().map(tracing::field::debug),
         source = caller.source(),
@@ -60,9 +61,17 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let mut stops = pin!(
         stream::once(async {
-            let _ = input.await;
-            sleep(args.grace).await;
-            tracing::warn!("the server outlived its input by more than --grace, so it is being stopped");
+            // A write to a server that is stuck never gets as far as the end of the input.
+            let input_ended = async {
+                tokio::select! { _ = input => {}, () = pipes::hang_up(std::io::stdin()) => {} }
+                sleep(args.grace).await;
+            };
+            let client_left = async {
+                pipes::hang_up(std::io::stdout()).await;
+                sleep(args.grace.min(TERM_TO_KILL)).await;
+            };
+            tokio::select! { () = input_ended => {}, () = client_left => {} }
+            tracing::warn!("the server has outlived its client, or its input by more than --grace, so it is being stopped");
             Signal::TERM
         })
         .chain(stream::once(async {
@@ -76,11 +85,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             Some(signal) = signals.next() => signal,
             Some(signal) = stops.next() => signal,
         };
-        // The id stays the server's until we have waited for it, and it may be dead by now.
-        if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
-            let _ = kill_process(pid, signal);
-        }
+        group.signal(signal);
     };
+    group.signal(Signal::TERM);
     exited.cancel();
     tokio::select! {
         _ = output => {}
@@ -90,7 +97,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(exit_code(status))
 }
 
-fn start(words: &[OsString], caller: &Caller) -> anyhow::Result<Child> {
+fn start(words: &[OsString], caller: &Caller) -> anyhow::Result<(Child, Group)> {
     let (program, args) = words.split_first().context("name the server after `--`")?;
     let mut command = Command::new(program);
     match caller.user_id() {
@@ -98,7 +105,7 @@ fn start(words: &[OsString], caller: &Caller) -> anyhow::Result<Child> {
         None => command.env_remove(IDENTITY_VARIABLE),
     };
     command.args(args).env(SOURCE_VARIABLE, caller.source()).stdin(Stdio::piped()).stdout(Stdio::piped());
-    command.kill_on_drop(true).spawn().map_err(|error| {
+    Group::spawn(&mut command).map_err(|error| {
         anyhow::anyhow!("cannot start {}: {error}; check its name and PATH", program.display())
     })
 }

@@ -1,8 +1,10 @@
 //! The two directions between the client and the server.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use seatgate::{AntiSpoofLayer, Limits, Refusal};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Stdout, stdout};
 use tokio::process::{ChildStdin, ChildStdout};
@@ -72,6 +74,18 @@ pub async fn to_client(
         reply_with(&mut client, &reply, &mut between_lines).await?;
     }
     client.flush().await
+}
+
+/// Resolves when the other end of `pipe` is closed, whatever is still in it.
+pub async fn hang_up(pipe: impl AsFd + Send + 'static) {
+    let wait = move || {
+        let mut watched = [PollFd::new(&pipe, PollFlags::empty())];
+        let polled = rustix::io::retry_on_intr(|| poll(&mut watched, None));
+        polled.is_ok() && watched[0].revents().intersects(PollFlags::HUP | PollFlags::ERR)
+    };
+    if !tokio::task::spawn_blocking(wait).await.unwrap_or(false) {
+        std::future::pending().await
+    }
 }
 
 async fn reply_with(client: &mut Stdout, reply: &str, between_lines: &mut bool) -> io::Result<()> {

@@ -30,7 +30,12 @@ macro_rules! provider_table {
         impl $name {
             /// Everything that the verifier is made from. Who may enter can change without losing its cache.
             pub fn verifier_key(&self) -> String {
-                [$(format!("{:?}", self.$field),)* format!("{:?}", self.http())].join(" ")
+                format!("{} {:?}", self.verdict_key(), self.http())
+            }
+
+            /// What its verdicts depend on. While that stays, a new verifier can start with the old one's.
+            pub fn verdict_key(&self) -> String {
+                [$(format!("{:?}", self.$field),)* format!("{:?}", (&self.ca_file, self.allow_http))].join(" ")
             }
 
             pub fn http(&self) -> super::common::HttpSettings {

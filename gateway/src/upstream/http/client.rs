@@ -13,19 +13,20 @@ use tower::ServiceExt;
 
 use super::connection::Connection;
 use super::pool::{Pool, ReplyBody};
+use super::resolver::Resolver;
 
 /// Clones share their connections.
 #[derive(Clone)]
 pub struct Client {
     uri: Uri,
-    connector: HttpsConnector<HttpConnector>,
+    connector: HttpsConnector<HttpConnector<Resolver>>,
     connect_timeout: Duration,
     pool: Arc<Pool>,
 }
 
 impl Client {
     pub fn new(uri: &Uri, tls: ClientConfig, timeout: Duration) -> Self {
-        let mut tcp = HttpConnector::new();
+        let mut tcp = HttpConnector::new_with_resolver(Resolver::system());
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         // This divides the time among a name's addresses.
@@ -49,7 +50,10 @@ impl Client {
                 None => (Box::pin(self.connect()).await?, true),
             };
             match connection.sender.try_send_request(request).await {
-                Ok(response) => return Ok(response.map(|body| self.pool.keep_after(connection, body))),
+                Ok(response) => {
+                    self.pool.heed(response.headers());
+                    return Ok(response.map(|body| self.pool.keep_after(connection, body)));
+                }
                 Err(mut error) => match error.take_message() {
                     Some(unsent) if !is_new => request = unsent,
                     _ => return Err(error.into_error().into()),

@@ -5,6 +5,7 @@ mod connection;
 mod pool;
 mod probe;
 mod reply;
+mod resolver;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -80,7 +81,11 @@ impl Target {
     async fn forward(&self, request: Request<Body>) -> Result<Response<Body>, Refusal> {
         let in_session = request.headers().contains_key("mcp-session-id");
         let response = self.client.send(self.address(request)).await.map_err(|error| {
-            let fix = "check that it runs, and the route's `upstream`";
+            let fix = if format!("{error:#}").contains("certificate") {
+                "set upstream_ca_file; the certificate must be of version 3, with the host in subjectAltName"
+            } else {
+                "check that it runs, and the route's `upstream`"
+            };
             tracing::warn!(
                 upstream = self.name(),
                 error = format!("{error:#}"),

@@ -10,6 +10,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::{HeaderMap, HeaderName};
 use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
 use parking_lot::{Mutex, MutexGuard};
@@ -20,6 +21,8 @@ use super::connection::Connection;
 /// Node and uvicorn close an idle connection after 5 s. A request that crossed that close could not be
 /// retried, so connections are given up sooner.
 const IDLE: Duration = Duration::from_secs(4);
+/// So that a restart, which closes connections at any age, does not end their reuse.
+const SHORTEST_IDLE: Duration = Duration::from_millis(50);
 const MOST_IDLE: usize = 256;
 
 #[derive(Default)]
@@ -27,16 +30,47 @@ pub(super) struct Pool(Mutex<IdleConnections>);
 
 #[derive(Default)]
 struct IdleConnections {
-    /// With when each is given up, soonest first.
+    /// With since when each is free, longest first.
     connections: VecDeque<(Connection, Instant)>,
+    /// The soonest that the upstream has closed a free connection, or said that it would.
+    upstreams_timeout: Option<Duration>,
     is_swept: bool,
+}
+
+impl IdleConnections {
+    fn note_timeout(&mut self, timeout: Duration) {
+        self.upstreams_timeout = Some(self.upstreams_timeout.map_or(timeout, |known| known.min(timeout)));
+    }
+
+    fn is_usable(&mut self, connection: &Connection, since: Instant) -> bool {
+        if let Some(closed_at) = connection.closed_at.get() {
+            self.note_timeout(closed_at.duration_since(since));
+            return false;
+        }
+        let margin = |timeout: Duration| timeout - (timeout / 2).min(Duration::from_secs(1));
+        since.elapsed()
+            < self.upstreams_timeout.map_or(IDLE, |timeout| margin(timeout).clamp(SHORTEST_IDLE, IDLE))
+    }
 }
 
 impl Pool {
     /// The connection that was used last, so that those which a burst left over can lapse.
     pub fn take(&self) -> Option<Connection> {
-        let (connection, until) = self.free().connections.pop_back()?;
-        (Instant::now() < until).then_some(connection)
+        let mut free = self.free();
+        let (connection, since) = free.connections.pop_back()?;
+        free.is_usable(&connection, since).then_some(connection)
+    }
+
+    /// Reads `Keep-Alive: timeout=N` from a reply.
+    pub fn heed(&self, headers: &HeaderMap) {
+        let line =
+            headers.get(const { HeaderName::from_static("keep-alive") }).and_then(|line| line.to_str().ok());
+        let seconds = line.and_then(|line| {
+            line.split(',').find_map(|part| part.trim().strip_prefix("timeout=")?.parse().ok())
+        });
+        if let Some(timeout) = seconds.map(Duration::from_secs).filter(|timeout| *timeout <= IDLE) {
+            self.free().note_timeout(timeout);
+        }
     }
 
     /// Keeps `connection` for another request, from when `body` has been read to the end.
@@ -49,7 +83,7 @@ impl Pool {
         if free.connections.len() == MOST_IDLE {
             free.connections.pop_front();
         }
-        free.connections.push_back((connection, Instant::now() + IDLE));
+        free.connections.push_back((connection, Instant::now()));
         if !std::mem::replace(&mut free.is_swept, true) {
             tokio::spawn(Self::sweep(Arc::downgrade(self)));
         }
@@ -60,8 +94,10 @@ impl Pool {
         loop {
             sleep(IDLE).await;
             let Some(pool) = pool.upgrade() else { return };
-            let (mut free, now) = (pool.free(), Instant::now());
-            free.connections.retain(|(_, until)| now < *until);
+            let mut free = pool.free();
+            let mut connections = std::mem::take(&mut free.connections);
+            connections.retain(|(connection, since)| free.is_usable(connection, *since));
+            free.connections = connections;
             if free.connections.is_empty() {
                 free.is_swept = false;
                 return;
@@ -189,6 +225,31 @@ mod tests {
             assert!(is_closed(&mut unasked));
             assert!(pool.take().is_none());
             sleep(IDLE).await;
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_is_given_up_well_before_the_upstream_closes_it_whether_it_says_when_or_not() {
+        for says_when in [true, false] {
+            let pool = Arc::<Pool>::default();
+            if says_when {
+                pool.heed(&HeaderMap::from_iter([(
+                    "keep-alive".parse().unwrap(),
+                    "max=9, timeout=2".parse().unwrap(),
+                )]));
+            } else {
+                let (connection, upstream) = connect().await;
+                pool.keep(connection);
+                sleep(Duration::from_secs(2)).await;
+                drop(upstream);
+                sleep(IDLE).await;
+            }
+            for (idle, is_used) in [(900, true), (1100, false)] {
+                let (connection, _upstream) = connect().await;
+                pool.keep(connection);
+                sleep(Duration::from_millis(idle)).await;
+                assert_eq!(pool.take().is_some(), is_used);
+            }
         }
     }
 

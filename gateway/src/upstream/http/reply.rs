@@ -1,5 +1,7 @@
 //! What of an upstream's reply reaches the client.
 
+use std::time::Duration;
+
 use http::header::{self, HeaderName};
 use http::{HeaderValue, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
@@ -19,6 +21,13 @@ pub(super) async fn relay(
     let (mut head, body) = response.into_parts();
     let (upstream, status) = (target.name(), head.status);
     if status == StatusCode::UNAUTHORIZED {
+        let page = tokio::time::timeout(Duration::from_secs(1), Limited::new(body, 1024).collect());
+        if in_session
+            && let Ok(Ok(page)) = page.await
+            && says_session_is_lost(&page.to_bytes())
+        {
+            return Err(Refusal::UnknownSession);
+        }
         let fix = "turn its own authentication off, have it trust the gateway's headers, or set upstream_bearer_file";
         tracing::warn!(upstream, fix, "the upstream answered 401");
         return Err(Refusal::UpstreamRefused);

@@ -13,17 +13,19 @@ use tokio::sync::watch;
 
 use super::line;
 use crate::base::error::ConfigError;
+use crate::base::share::{ByHolder, Holder};
 
 /// How long lines gather before they are written, unless there are `BATCH` bytes of them sooner.
 const GATHER: Duration = Duration::from_millis(100);
 const BATCH: usize = 256 << 10;
+const BACKLOG: usize = 2 * BATCH;
 const LARGEST_QUEUE: usize = 8 << 20;
 const LONGEST_FLUSH: Duration = Duration::from_secs(5);
 const BETWEEN_COMPLAINTS: Duration = Duration::from_secs(10);
 
 /// Where audit lines go. Clones share one queue and one writing thread, so no request waits for a disk.
 ///
-/// A line that cannot be written, or finds 8 MiB queued before it, is counted in [`lost`](Self::lost) and
+/// A line that cannot be written, or finds its caller's share of an 8 MiB queue used up, is counted in [`lost`](Self::lost) and
 /// logged as an error, and the trail gets a line that marks the gap.
 #[derive(Clone)]
 pub struct AuditLog(Arc<Handle>);
@@ -71,14 +73,18 @@ impl AuditLog {
         self.shared().lost.load(Ordering::Relaxed)
     }
 
-    pub(super) fn append(&self, line: &[u8]) {
+    /// While lines back up, `holder` gets no more of the queue than is left of it.
+    pub(super) fn append(&self, line: &[u8], holder: impl FnOnce() -> Holder) {
         let shared = self.shared();
         let mut queue = shared.queue();
         let before = queue.lines.len();
-        if before + line.len() > LARGEST_QUEUE {
+        let mut uncounted = 0;
+        let held = if before < BACKLOG { &mut uncounted } else { queue.held.entry(holder()).or_default() };
+        if before + *held + 2 * line.len() > LARGEST_QUEUE {
             drop(queue);
             return shared.lose(1, &"lines come faster than they can be written");
         }
+        *held += line.len();
         queue.lines.extend_from_slice(line);
         shared.unwritten.fetch_add(1, Ordering::Relaxed);
         drop(queue);
@@ -131,6 +137,8 @@ struct Shared {
 #[derive(Default)]
 struct Queue {
     lines: Vec<u8>,
+    /// The bytes that each has added to a backlog.
+    held: ByHolder<usize>,
     flushes: u64,
     reopen: bool,
     closed: bool,
@@ -190,6 +198,7 @@ impl Writer {
         wake.wait_while(&mut queue, |queue| queue.lines.is_empty() && !is_urgent(queue));
         wake.wait_while_for(&mut queue, |queue| !is_urgent(queue), GATHER);
         std::mem::swap(&mut work.lines, &mut queue.lines);
+        queue.held = ByHolder::default();
         (work.flushes, work.closed) = (queue.flushes, queue.closed);
         work.reopen = std::mem::take(&mut queue.reopen);
     }

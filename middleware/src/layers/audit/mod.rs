@@ -16,7 +16,9 @@ pub use log::AuditLog;
 
 use self::line::RequestRecord;
 use crate::base::body::Body;
+use crate::base::share::Holder;
 use crate::base::{clock, headers};
+use crate::identity::Identity;
 use crate::policy::Decision;
 use crate::stage::audit_slot::AuditSlot;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
@@ -116,7 +118,9 @@ impl PendingLine<'_> {
             refusal: response.and_then(|response| response.extensions().get()),
         };
         if let Some(line) = facts.line() {
-            self.layer.log.append(&line);
+            self.layer.log.append(&line, || {
+                identity.as_ref().map_or_else(|| Holder::of_address(call.address), Identity::holder)
+            });
         }
     }
 }

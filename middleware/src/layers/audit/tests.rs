@@ -37,12 +37,12 @@ impl Write for Disk {
 async fn a_full_disk_loses_lines_openly_and_spoils_no_later_one() {
     let disk = Disk::with_room(6);
     let log = AuditLog::new(disk.clone()).unwrap();
-    [b"one\n", b"two\n", b"six\n"].iter().for_each(|line| log.append(*line));
+    [b"one\n", b"two\n", b"six\n"].iter().for_each(|line| log.append(*line, Default::default));
     log.flush().await;
     assert_eq!(log.lost(), 2);
 
     disk.0.lock().unwrap().1 = usize::MAX;
-    log.append(b"ten\n");
+    log.append(b"ten\n", Default::default);
     log.flush().await;
     let text = disk.text();
     let lines: Vec<&str> = text.lines().collect();
@@ -57,11 +57,12 @@ async fn a_stalled_disk_blocks_no_request_and_every_line_is_written_or_counted()
     let line = [&[b'x'; 4095][..], b"\n"].concat();
     {
         let _stall = disk.0.lock().unwrap();
-        (0..5000).for_each(|_| log.append(&line));
+        (0..5000).for_each(|_| log.append(&line, Default::default));
+        log.append(b"quiet\n", || crate::base::share::Holder::of("quiet"));
     }
     log.flush().await;
     let written = disk.text().lines().filter(|line| line.starts_with('x')).count() as u64;
-    assert!(log.lost() > 0);
+    assert!(log.lost() > 0 && disk.text().contains("quiet"));
     assert_eq!(written + log.lost(), 5000);
 }
 
@@ -73,12 +74,12 @@ async fn reopening_follows_the_path_and_keeps_the_old_file_if_it_cannot() {
     std::fs::rename(&path, &rotated).unwrap();
     std::fs::create_dir(&path).unwrap();
     log.reopen();
-    log.append(b"old\n");
+    log.append(b"old\n", Default::default);
     log.flush().await;
 
     std::fs::remove_dir(&path).unwrap();
     log.reopen();
-    log.append(b"new\n");
+    log.append(b"new\n", Default::default);
     log.flush().await;
     assert_eq!([rotated, path].map(|path| std::fs::read_to_string(path).unwrap()), ["old\n", "new\n"]);
 }

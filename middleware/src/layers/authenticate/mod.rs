@@ -2,7 +2,12 @@
 
 pub(crate) mod watch;
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
+
+use futures_util::poll;
+use http::{HeaderMap, HeaderName};
 
 use self::watch::RouteAuth;
 use crate::base::error::ConfigError;
@@ -60,9 +65,19 @@ impl Stage for AuthenticateLayer {
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let others = &self.0.authenticator.token_headers;
-        let token = Arc::new(Token::from_headers(call.request.headers(), others)?);
-        others.iter().for_each(|name| drop(call.request.headers_mut().remove(name)));
-        let identity = self.0.authenticator.authenticate(&token, &mut call.identity).await?;
+        call.address = self.0.proxies.client_address(&call.request);
+        let token = Arc::new(Token::from_headers(call.request.headers(), others)?.sent_from(call.address));
+        others.iter().for_each(|name| remove_in_any_spelling(call.request.headers_mut(), name));
+        let identity = {
+            let mut verdict = pin!(self.0.authenticator.authenticate(&token, &mut call.identity));
+            match poll!(&mut verdict) {
+                Poll::Ready(verdict) => verdict?,
+                Poll::Pending => {
+                    let _waiting = self.0.limits.wait_for_verdict(token.sender())?;
+                    verdict.await?
+                }
+            }
+        };
         tracing::trace!(
             user = identity.user_id(),
             source = identity.source_name(),
@@ -71,5 +86,15 @@ impl Stage for AuthenticateLayer {
         );
         call.token = Some(Arc::clone(&token));
         watch::serve(Arc::clone(&self.0), token, identity, call, next).await
+    }
+}
+
+/// CGI and its heirs take any punctuation in a name for `_`.
+fn remove_in_any_spelling(headers: &mut HeaderMap, name: &HeaderName) {
+    fn words(name: &HeaderName) -> impl Iterator<Item = &str> {
+        name.as_str().split(|char: char| !char.is_ascii_alphanumeric())
+    }
+    while let Some(spelling) = headers.keys().find(|other| words(other).eq(words(name))).cloned() {
+        headers.remove(spelling);
     }
 }

@@ -24,7 +24,7 @@ fn posted(chunks: impl futures_util::Stream<Item = Bytes> + Send + 'static) -> R
 }
 
 async fn read_as(user: &str, mut request: Request<Body>, limits: &Limits) -> Result<Bytes, Refusal> {
-    read::json_body(&mut request, limits, limits.reserve(user)).await
+    read::json_body(&mut request, limits, limits.reserve(crate::base::share::Holder::of(user))).await
 }
 
 #[tokio::test(start_paused = true)]
@@ -40,17 +40,20 @@ async fn a_trickle_does_not_extend_the_time_for_a_body() {
 
 #[tokio::test]
 async fn a_body_counts_against_its_caller_and_the_whole_until_its_last_copy_is_gone() {
-    let limits = Limits::default().body(100).unwrap().buffered(400);
-    let read =
-        async |user: &str| read_as(user, posted(stream::iter([vec![b' '; 100].into()])), &limits).await;
-    let mut copies = vec![read("alice").await.unwrap().slice(..1)];
-    assert_eq!(read("alice").await, Err(Refusal::Overloaded));
-    for other in 0..100 {
-        copies.extend(read(&other.to_string()).await);
+    let limits = Limits::default();
+    let read = async |user: &str, size| {
+        read_as(user, posted(stream::iter([vec![b' '; size].into()])), &limits).await
+    };
+    let mut copies = Vec::new();
+    for user in ["a", "b", "c", "d", "e", "f"].repeat(4) {
+        copies.extend(read(user, 4 << 20).await.map(|body| body.slice(..1)));
     }
-    assert_eq!(copies.len(), 4);
+    assert_eq!((copies.len(), read("a", 4 << 20).await.unwrap_err().reason()), (10, "overloaded"));
+    for (user, size) in [("a", 90), ("a", 100 << 10), ("quiet", 4 << 20)] {
+        assert!(read(user, size).await.is_ok());
+    }
     drop(copies);
-    assert!(read("alice").await.is_ok());
+    assert!(read("a", 4 << 20).await.is_ok());
 }
 
 #[tokio::test]
@@ -68,16 +71,16 @@ async fn a_declared_length_takes_little_of_the_budget_until_its_bytes_come() {
         }
 
         fn size_hint(&self) -> SizeHint {
-            SizeHint::with_exact(16_000)
+            SizeHint::with_exact(160_000)
         }
     }
-    let limits = Limits::default().body(16_000).unwrap().buffered(0);
+    let limits = Limits::default().body(160_000).unwrap().buffered(640_000);
     let spaces = |count| Bytes::from(vec![b' '; count]);
-    for (sent, fits) in [(1000, true), (1001, false)] {
+    for (sent, fits) in [(10_000, true), (10_001, false)] {
         let request = posted(stream::empty()).map(|_| Body::new(Stalled(Some(spaces(sent)))));
         let mut stalled = pin!(read_as("alice", request, &limits));
         assert!((&mut stalled).now_or_never().is_none());
-        let other = read_as("bob", posted(stream::iter([spaces(15_000)])), &limits).await;
+        let other = read_as("bob", posted(stream::iter([spaces(150_000)])), &limits).await;
         assert_eq!(other.is_ok(), fits);
     }
 }

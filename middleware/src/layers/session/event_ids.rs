@@ -60,7 +60,7 @@ pub(super) async fn seal(
         if reply::read(&mut body, &mut held, reply::PEEK).await? {
             return Ok(Response::from_parts(head, lines.seal(held.into()).into()));
         }
-        body = reply::resume(held, body);
+        body = reply::resume(held.into(), body);
     }
     Ok(Response::from_parts(head, Body::new(SealedIds { body, lines })))
 }

@@ -3,15 +3,19 @@
 //! Lines pass as soon as they are whole. Only an event with data is held, from its first `data` line to
 //! the blank line that ends it.
 
+use std::borrow::Cow;
 use std::iter::from_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::Frame;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Editor, LARGEST_MESSAGE, PEEK, Rewrite, Strictness, Unreadable};
 use crate::base::body::{Body, BoxError};
+use crate::base::work::{self, Offloadable};
+use crate::mcp::budget::{Reservation, SMALL};
 use crate::mcp::refusal::Refusal;
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
@@ -19,7 +23,18 @@ const BOM: &[u8] = "\u{feff}".as_bytes();
 pub(super) struct Events<E> {
     /// `None` once the stream is over.
     body: Option<Body>,
+    /// `None` while `task` has it.
+    parser: Option<Parser<E>>,
+    /// Work that has to wait for memory or for its turn. It is a task, because a body whose client does not read
+    /// is not polled, and would hold up the queue.
+    task: Option<AbortOnDropHandle<(Parser<E>, Output)>>,
+}
+
+struct Parser<E> {
     rewrite: Rewrite<E>,
+    reservation: Reservation,
+    /// How much of that has been granted.
+    room: usize,
     /// The lines of the event in hand, then the line that is not whole yet, which begins at `line`.
     held: Vec<u8>,
     line: usize,
@@ -29,6 +44,9 @@ pub(super) struct Events<E> {
     unread: Option<bool>,
 }
 
+/// What goes to the client, and whether the stream may go on.
+type Output = (Bytes, bool);
+
 impl<E: Editor> http_body::Body for Events<E> {
     type Data = Bytes;
     type Error = BoxError;
@@ -37,22 +55,34 @@ impl<E: Editor> http_body::Body for Events<E> {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let mut out = Vec::new();
-        while out.is_empty() {
-            let Some(body) = &mut self.body else { return Poll::Ready(None) };
-            let fed = match ready!(Pin::new(body).poll_frame(cx)) {
-                Some(Ok(frame)) => frame.data_ref().map_or(Ok(()), |chunk| self.feed(chunk, &mut out)),
-                Some(other) => return Poll::Ready(Some(other)),
-                None => {
-                    self.body = None;
-                    self.finish(&mut out)
+        let this = &mut *self;
+        loop {
+            let (out, goes_on) = if let Some(task) = &mut this.task {
+                let returned = ready!(Pin::new(task).poll(cx));
+                this.task = None;
+                let (parser, output) = returned?;
+                this.parser = Some(parser);
+                output
+            } else {
+                let (Some(body), Some(parser)) = (&mut this.body, &mut this.parser) else {
+                    return Poll::Ready(None);
+                };
+                let chunk = ready!(Pin::new(body).poll_frame(cx)).transpose()?;
+                let chunk = chunk.map(|frame| frame.into_data().unwrap_or_default());
+                if parser.held.len() + chunk.as_ref().map_or(0, Bytes::len) >= work::SHORT {
+                    let work = |parser: Parser<E>| tokio::spawn(Offloadable::new(parser.take_in_turn(chunk)));
+                    this.task = this.parser.take().map(work).map(AbortOnDropHandle::new);
+                    continue;
                 }
+                parser.take(chunk.as_deref())
             };
-            if let Err(unreadable) = fed {
-                self.fail(unreadable, &mut out);
+            if !goes_on {
+                this.body = None;
+            }
+            if !out.is_empty() {
+                return Poll::Ready(Some(Ok(Frame::data(out))));
             }
         }
-        Poll::Ready(Some(Ok(Frame::data(out.into()))))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -61,8 +91,56 @@ impl<E: Editor> http_body::Body for Events<E> {
 }
 
 impl<E: Editor> Events<E> {
-    pub fn new(body: Body, rewrite: Rewrite<E>) -> Self {
-        Self { body: Some(body), rewrite, held: Vec::new(), line: 0, after_cr: false, unread: None }
+    pub fn new(body: Body, rewrite: Rewrite<E>, reservation: Reservation) -> Self {
+        let parser = Parser {
+            rewrite,
+            reservation,
+            room: PEEK,
+            held: Vec::new(),
+            line: 0,
+            after_cr: false,
+            unread: None,
+        };
+        Self { body: Some(body), parser: Some(parser), task: None }
+    }
+}
+
+impl<E: Editor> Parser<E> {
+    async fn take_in_turn(mut self, chunk: Option<Bytes>) -> (Self, Output) {
+        let bytes = chunk.as_deref().unwrap_or_default();
+        let size = self.held.len() + bytes.len();
+        if self.held.len() > PEEK && self.room < size.min(LARGEST_MESSAGE) {
+            self.room = if size <= SMALL { SMALL } else { LARGEST_MESSAGE };
+            if let Err(refusal) = self.reservation.wait_for(self.room).await {
+                let last = self.last_event(&refusal);
+                return (self, (last.into(), false));
+            }
+            self.held.reserve_exact(self.room - self.held.len());
+        }
+        if self.unread.is_none() && (chunk.is_none() || memchr::memchr2(b'\r', b'\n', bytes).is_some()) {
+            work::turn(self.reservation.holder, size).await;
+        }
+        let output = self.take(chunk.as_deref());
+        (self, output)
+    }
+
+    /// Takes the next chunk, or with `None` the end of the stream.
+    fn take(&mut self, chunk: Option<&[u8]>) -> Output {
+        let mut out = Vec::new();
+        let fed = match chunk {
+            Some(chunk) => self.feed(chunk, &mut out),
+            None => self.finish(&mut out),
+        };
+        let goes_on =
+            fed.map_err(|unreadable| out.extend(self.last_event(&unreadable.into()).bytes())).is_ok();
+        // Only a whole event is this large, and it takes its share along.
+        let out = if out.len() > PEEK || self.held.len() <= PEEK {
+            self.room = PEEK;
+            self.reservation.attach(out)
+        } else {
+            out.into()
+        };
+        (out, goes_on && chunk.is_some())
     }
 
     fn feed(&mut self, mut chunk: &[u8], out: &mut Vec<u8>) -> Result<(), Unreadable> {
@@ -136,11 +214,19 @@ impl<E: Editor> Events<E> {
 
     fn end_event(&mut self, out: &mut Vec<u8>) -> Result<(), Unreadable> {
         let event = std::mem::take(&mut self.held);
-        let data = lines(&event).filter_map(|line| line.data()).collect::<Vec<_>>().join(&b'\n');
+        let data = match lines(&event).filter_map(|line| line.data()).collect::<Vec<_>>()[..] {
+            [one] => Cow::Borrowed(one),
+            ref several => several.join(&b'\n').into(),
+        };
         // Some servers keep a stream alive with events of plain text.
         let is_text = !matches!(data.trim_ascii_start().first(), Some(b'{' | b'['))
             && !self.rewrite.editor.markers().are_in(&data);
         match if is_text { Ok(None) } else { self.rewrite.edit(&data) } {
+            Ok(None) if event.len() > PEEK => {
+                let mut event = event;
+                event.splice(..0, std::mem::take(out));
+                *out = event;
+            }
             Ok(None) => out.extend_from_slice(&event),
             Ok(Some(edited)) => with_data(&event, &edited, out),
             // The event keeps its id, or a client would have it replayed again and again.
@@ -153,12 +239,10 @@ impl<E: Editor> Events<E> {
     }
 
     /// The status has gone out already, so the refusal is the stream's last event.
-    fn fail(&mut self, unreadable: Unreadable, out: &mut Vec<u8>) {
-        self.body = None;
+    fn last_event(&self, refusal: &Refusal) -> String {
         let request =
             if let Strictness::Required(request) = &self.rewrite.strictness { Some(request) } else { None };
-        let error = Refusal::from(unreadable).to_json(request);
-        out.extend(format!("event: message\ndata: {error}\n\n").bytes());
+        format!("event: message\ndata: {}\n\n", refusal.to_json(request))
     }
 }
 
@@ -174,11 +258,15 @@ fn with_data(event: &[u8], data: &str, out: &mut Vec<u8>) {
         }
         left -= 1;
         if left == 0 && !data.is_empty() {
-            let prefixed = data.split('\n').map(|part| {
+            out.reserve(data.len() + 64);
+            for (index, part) in data.split('\n').enumerate() {
+                if index > 0 {
+                    out.extend(if line.end.is_empty() { b"\n" } else { line.end });
+                }
                 let spaced = line.text.starts_with(b"data: ") || part.starts_with(' ');
-                [if spaced { "data: " } else { "data:" }, part].concat().into_bytes()
-            });
-            out.extend(prefixed.collect::<Vec<_>>().join(if line.end.is_empty() { b"\n" } else { line.end }));
+                out.extend(if spaced { &b"data: "[..] } else { b"data:" });
+                out.extend(part.as_bytes());
+            }
             out.extend(line.end);
         }
     }

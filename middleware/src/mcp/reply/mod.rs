@@ -15,10 +15,12 @@ use memchr::memmem::Finder;
 
 pub(crate) use self::edits::Edits;
 use self::events::Events;
+use super::budget::{Reservation, SMALL};
 use super::json;
 use super::message::Message;
 use super::refusal::Refusal;
 use crate::base::body::{Body, is_event_stream};
+use crate::base::work;
 
 /// Of a JSON reply or one event, which has to be held whole to be edited.
 pub(crate) const LARGEST_MESSAGE: usize = 16 << 20;
@@ -66,7 +68,12 @@ impl<E: Editor> Rewrite<E> {
         Self { editor, strictness }
     }
 
-    pub async fn apply(mut self, response: Response<Body>) -> Result<Response<Body>, Refusal> {
+    /// What has to be held whole counts against `reservation` until the client has it.
+    pub async fn apply(
+        mut self,
+        response: Response<Body>,
+        mut reservation: Reservation,
+    ) -> Result<Response<Body>, Refusal> {
         let (mut head, mut body) = response.into_parts();
         // Clients tell protocol eras apart by error pages, which need not be JSON.
         if !head.status.is_success() && self.is_strict() {
@@ -77,22 +84,28 @@ impl<E: Editor> Rewrite<E> {
         } else if is_event_stream(&head.headers) {
             head.headers.remove(CONTENT_LENGTH);
             head.headers.remove(ETAG);
-            body = Body::new(Events::new(body, self));
+            body = Body::new(Events::new(body, self, reservation));
         } else {
             let mut held = Vec::new();
-            let is_whole = read(&mut body, &mut held, PEEK).await?
-                || (self.must_hold(&held) && read(&mut body, &mut held, LARGEST_MESSAGE).await?);
+            let mut is_whole = read(&mut body, &mut held, PEEK).await?;
+            if !is_whole && self.must_hold(&held) {
+                is_whole = match Box::pin(read_large(&mut body, &mut held, &mut reservation)).await {
+                    Err(Refusal::OverShare(_)) if matches!(self.strictness, Strictness::BestEffort) => false,
+                    outcome => outcome?,
+                };
+            }
             if !is_whole {
                 self.release(&held, "it is over 16 MiB, or took over 60 s to arrive")?;
-                body = resume(held, body);
-            } else if let Some(edited) = self.edit(&held)? {
+                return Ok(Response::from_parts(head, resume(reservation.attach(held), body)));
+            }
+            work::turn(reservation.holder, held.len()).await;
+            if let Some(edited) = self.edit(&held)? {
                 head.headers.remove(CONTENT_LENGTH);
                 head.headers.remove(ETAG);
                 head.headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-                body = edited.into();
-            } else {
-                body = Bytes::from(held).into();
+                held = edited.into_bytes();
             }
+            body = reservation.attach(held).into();
         }
         Ok(Response::from_parts(head, body))
     }
@@ -186,8 +199,29 @@ pub(crate) async fn read(body: &mut Body, held: &mut Vec<u8>, most: usize) -> Re
     tokio::time::timeout(LONGEST_WAIT, read).await.unwrap_or(Ok(false))
 }
 
+/// The same for a message that may be up to [`LARGEST_MESSAGE`], once there is room for it.
+async fn read_large(
+    body: &mut Body,
+    held: &mut Vec<u8>,
+    reservation: &mut Reservation,
+) -> Result<bool, Refusal> {
+    let declared = body.size_hint().exact().map(|rest| held.len().saturating_add(rest as usize));
+    for most in [SMALL, LARGEST_MESSAGE] {
+        let room = declared.unwrap_or(most);
+        if (held.len()..=most).contains(&room) {
+            reservation.wait_for(room).await?;
+            // Pages that are never written cost nothing, whereas each doubling would leave a copy behind.
+            held.reserve_exact(room - held.len());
+            if read(body, held, most).await? {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
+}
+
 /// The body of which `held` was [`read`], from its start.
-pub(crate) fn resume(held: Vec<u8>, rest: Body) -> Body {
-    let held = stream::iter([Ok(Frame::data(Bytes::from(held)))]);
+pub(crate) fn resume(held: Bytes, rest: Body) -> Body {
+    let held = stream::iter([Ok(Frame::data(held))]);
     Body::new(StreamBody::new(held.chain(BodyStream::new(rest))))
 }

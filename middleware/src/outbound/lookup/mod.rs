@@ -20,8 +20,9 @@ use tracing::instrument::WithSubscriber;
 
 use super::cache::{Cacheable, Digest, ValueCache};
 use super::client::{BackoffScope, Client, Outage};
-use super::queue::{CallQueue, RejectionLimiter, left};
+use super::queue::{Allowance, CallQueue, RejectionLimiter, left};
 use crate::base::clock;
+use crate::base::share::Holder;
 use crate::base::status::Status;
 use crate::mcp::refusal::Refusal;
 use parking_lot::Mutex;
@@ -29,8 +30,9 @@ use parking_lot::Mutex;
 /// Room for 10,000 callers with a dozen groups each.
 const CACHED_BYTES: u64 = 12 << 20;
 const REJECTION_TTL: Duration = Duration::from_secs(10);
-const MOST_REFUSALS: u64 = 4096;
-const LARGEST_BURST: u32 = 100;
+const MOST_REFUSALS: u64 = 16_384;
+/// A token that is rejected again is left alone six times as long, up to this.
+const LONGEST_REJECTION: Duration = Duration::from_secs(10 * 60);
 /// How long after its last verdict a token still counts as known.
 const MEMORY: Duration = Duration::from_secs(24 * 60 * 60);
 /// How long a caller within `stale_grace` waits for a provider that has just failed.
@@ -41,12 +43,14 @@ pub struct CachedLookup<V> {
     pub client: Arc<Client>,
     pub cache: ValueCache<V>,
     ttl: Duration,
-    /// Rejections and requests to wait, with when they end.
-    refusals: Cache<Digest, (Refusal, Instant)>,
+    /// Rejections and requests to wait, with when they began and how long they hold.
+    refusals: Cache<Digest, (Refusal, Instant, Duration)>,
     in_flight: Mutex<HashMap<Digest, InFlight<V>>>,
     known: CallQueue,
     unknown: CallQueue,
-    rejections: RejectionLimiter,
+    rejections: Allowance,
+    /// For asking again about tokens that were rejected.
+    repeats: RejectionLimiter,
 }
 
 /// Why a token was not proven.
@@ -71,7 +75,8 @@ impl<V: Cacheable> CachedLookup<V> {
             in_flight: Mutex::default(),
             known: CallQueue::new(),
             unknown: CallQueue::new(),
-            rejections: RejectionLimiter::new(rate.min(LARGEST_BURST), Duration::from_secs(60) / rate),
+            rejections: Allowance::new(rate),
+            repeats: RejectionLimiter::new(rate.min(10), Duration::from_secs(60) / rate),
             client,
         })
     }
@@ -80,6 +85,7 @@ impl<V: Cacheable> CachedLookup<V> {
     pub async fn get_or_fetch<F>(
         self: &Arc<Self>,
         digest: &Digest,
+        sender: impl FnOnce() -> Holder,
         fetch: impl FnOnce() -> F,
     ) -> Result<V, Refusal>
     where
@@ -88,16 +94,20 @@ impl<V: Cacheable> CachedLookup<V> {
         if let Some(value) = self.cache.fresh(digest) {
             return Ok(value);
         }
-        let flight = self.join_or_start(*digest, fetch);
+        let flight = self.join_or_start(*digest, sender(), fetch);
         let outcome = if self.client.is_failing() && self.stale(digest).is_some() {
             timeout(SHORT_WAIT, flight).await.unwrap_or(Err(BUSY))
         } else {
             flight.await
         };
         outcome.or_else(|refusal| match refusal {
-            Refusal::ProviderUnavailable(_) => self.stale(digest).ok_or(refusal),
+            Refusal::ProviderUnavailable(wait) => self.stale(digest).ok_or_else(|| self.client.refusal(wait)),
             _ => Err(refusal),
         })
+    }
+
+    pub fn take_over(&self, earlier: &Self) {
+        self.cache.take_over(&earlier.cache, self.ttl);
     }
 
     pub fn status(&self) -> Status {
@@ -113,7 +123,12 @@ impl<V: Cacheable> CachedLookup<V> {
         Some(value.fresh_for(grace.min(self.ttl)))
     }
 
-    fn join_or_start<F>(self: &Arc<Self>, digest: Digest, ask: impl FnOnce() -> F) -> InFlight<V>
+    fn join_or_start<F>(
+        self: &Arc<Self>,
+        digest: Digest,
+        sender: Holder,
+        ask: impl FnOnce() -> F,
+    ) -> InFlight<V>
     where
         F: Future<Output = Result<V, Failure>> + Send + 'static,
     {
@@ -127,40 +142,44 @@ impl<V: Cacheable> CachedLookup<V> {
             return settled(Ok(value));
         }
         let is_known = self.cache.known(&digest).is_some();
-        let place = match self.may_ask(&digest, is_known).and_then(|queue| queue.join().ok_or(BUSY)) {
-            Ok(place) => place,
-            Err(refusal) => return settled(Err(refusal)),
-        };
+        let place =
+            match self.may_ask(&digest, sender, is_known).and_then(|queue| queue.join(sender).ok_or(BUSY)) {
+                Ok(place) => place,
+                Err(refusal) => return settled(Err(refusal)),
+            };
         let (guard, answer) = (InFlightGuard(Arc::clone(self), digest), ask());
         let task = async move {
             let (guard, _place) = (guard, place);
-            guard.0.fetch(digest, is_known, answer).await
+            guard.0.fetch(digest, sender, is_known, answer).await
         };
         // A task, so that a caller who hangs up neither wastes the call nor fails the others. It is spawned
         // outside the lock, which its `InFlightGuard` takes even if a closing runtime drops it at once.
-        let (sender, outcome) = tokio::sync::oneshot::channel();
+        let (finish, outcome) = tokio::sync::oneshot::channel();
         let flight = outcome.map(|outcome| outcome.unwrap_or(Err(BUSY))).boxed().shared();
         in_flight.insert(digest, flight.clone());
         drop(in_flight);
         tokio::spawn(
-            task.map(|outcome| drop(sender.send(outcome))).in_current_span().with_current_subscriber(),
+            task.map(|outcome| drop(finish.send(outcome))).in_current_span().with_current_subscriber(),
         );
         flight
     }
 
-    fn may_ask(&self, digest: &Digest, is_known: bool) -> Result<&CallQueue, Refusal> {
-        if let Some((refusal, until)) = self.refusals.get(digest)
-            && let Some(wait) = left(until)
-        {
-            let waiting = matches!(refusal, Refusal::ProviderUnavailable(_));
-            return Err(if waiting { Refusal::ProviderUnavailable(wait) } else { refusal });
+    fn may_ask(&self, digest: &Digest, sender: Holder, is_known: bool) -> Result<&CallQueue, Refusal> {
+        let mut is_new = !is_known;
+        match self.refusals.get(digest).map(|(refusal, since, time)| (refusal, left(since + time))) {
+            Some((Refusal::ProviderUnavailable(_), Some(wait))) => {
+                return Err(Refusal::ProviderUnavailable(wait));
+            }
+            Some((Refusal::ProviderUnavailable(_), None)) | None => {}
+            Some((refusal, wait)) if wait.or(self.repeats.wait()).is_some() => return Err(refusal),
+            Some(_) => is_new = false,
         }
         let queue = if is_known { &self.known } else { &self.unknown };
         if let Some(wait) = queue.paused_for() {
             tracing::debug!(received = ?wait, fix = "wait that long", "a provider asked for a pause");
             return Err(Refusal::ProviderUnavailable(wait));
         }
-        if !is_known && let Some(wait) = self.rejections.wait() {
+        if is_new && let Some(wait) = self.rejections.wait(sender) {
             let fix = "find who sends bad tokens, or raise rejections_per_minute";
             tracing::debug!(fix, "a new token has to wait, because too many were rejected");
             return Err(Refusal::ProviderUnavailable(wait));
@@ -171,30 +190,41 @@ impl<V: Cacheable> CachedLookup<V> {
     async fn fetch(
         &self,
         digest: Digest,
+        sender: Holder,
         is_known: bool,
         answer: impl Future<Output = Result<V, Failure>>,
     ) -> Result<V, Refusal> {
         let patience = self.client.settings.timeout;
-        let _turn = self.may_ask(&digest, is_known)?.turn(patience).await.ok_or(BUSY)?;
+        let _turn = self.may_ask(&digest, sender, is_known)?.turn(sender, patience).await.ok_or(BUSY)?;
         // Those ahead in the queue may have spent the allowance.
-        self.may_ask(&digest, is_known)?;
+        self.may_ask(&digest, sender, is_known)?;
+        let is_rejection =
+            |(refusal, ..): &(Refusal, _, _)| !matches!(refusal, Refusal::ProviderUnavailable(_));
+        let earlier = self.refusals.get(&digest);
+        // A token that keeps meeting a fault is paid for once, or its retries would keep all newcomers out.
+        let is_new = !is_known && earlier.is_none();
+        let rejected_for = earlier.filter(is_rejection).map(|(.., time)| time);
         let epoch = self.cache.miss();
         let late = || Outage::new(format!("no verdict came within {patience:?}"), "wait, or raise `timeout`");
         let outcome = timeout(patience, answer).await.unwrap_or_else(|_| Err(late().into()));
         let is_personal =
             matches!(&outcome, Err(Failure::Outage(outage)) if outage.backoff == BackoffScope::Owner);
-        if outcome.is_err() && !is_known && !is_personal {
-            self.rejections.spend();
+        if rejected_for.is_some() {
+            self.repeats.spend();
+        } else if outcome.is_err() && is_new && !is_personal {
+            self.rejections.spend(sender);
         }
         match outcome {
             Ok(value) => {
                 self.client.succeeded();
+                self.refusals.invalidate(&digest);
                 Ok(self.cache.keep(digest, value, self.ttl, epoch))
             }
             Err(Failure::Rejected(refusal)) => {
                 self.client.succeeded();
                 self.cache.forget(&digest);
-                self.refusals.insert(digest, (refusal.clone(), Instant::now() + REJECTION_TTL));
+                let time = rejected_for.map_or(REJECTION_TTL, |time| LONGEST_REJECTION.min(time * 6));
+                self.refusals.insert(digest, (refusal.clone(), Instant::now(), time));
                 Err(refusal)
             }
             Err(Failure::Outage(outage)) => {
@@ -211,8 +241,8 @@ impl<V: Cacheable> CachedLookup<V> {
 
     /// Honours `Retry-After`. What a provider says about an unknown token never pauses known callers.
     fn hold_back(&self, digest: Digest, is_known: bool, outage: &Outage) {
-        let Some(wait) = outage.retry_after else { return };
-        self.refusals.insert(digest, (outage.refusal(), Instant::now() + wait));
+        let wait = outage.retry_after.unwrap_or_default();
+        self.refusals.insert(digest, (outage.refusal(), Instant::now(), wait));
         if matches!(outage.backoff, BackoffScope::Everyone | BackoffScope::UnknownTokens) {
             self.unknown.pause(wait);
         }

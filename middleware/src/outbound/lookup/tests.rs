@@ -23,13 +23,22 @@ impl Bench {
 
     /// The reason for refusing `token` if the provider would give `answer`, and the calls so far.
     async fn ask(&self, token: &str, answer: Result<Principal, Failure>) -> (&'static str, usize) {
+        self.ask_from(Holder::default(), token, answer).await
+    }
+
+    async fn ask_from(
+        &self,
+        address: Holder,
+        token: &str,
+        answer: Result<Principal, Failure>,
+    ) -> (&'static str, usize) {
         let calls = Arc::clone(&self.calls);
         let ask = || async move {
             calls.fetch_add(1, SeqCst);
             tokio::time::sleep(Duration::from_millis(1)).await;
             answer
         };
-        let outcome = self.lookup.get_or_fetch(Token::new(token).digest(), ask).await;
+        let outcome = self.lookup.get_or_fetch(Token::new(token).digest(), || address, ask).await;
         let reason = outcome.map_or_else(|refusal| refusal.reason(), |_| "valid");
         (reason, self.calls.load(SeqCst))
     }
@@ -103,4 +112,32 @@ async fn a_caller_who_hangs_up_does_not_waste_the_call() {
     assert!(bench.ask("t", Ok(alice())).now_or_never().is_none());
     assert_eq!(bench.ask("t", no()).await, ("valid", 1));
     assert!(bench.lookup.in_flight.lock().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn revoked_tokens_that_are_retried_every_second_keep_no_newcomer_out() {
+    let bench = Bench::new(Duration::ZERO);
+    for second in 0..100 {
+        for agent in 0..120 {
+            assert_eq!(bench.ask(&format!("revoked {agent}"), no()).await.0, "invalid-token");
+        }
+        assert_eq!(bench.ask(&format!("new {second}"), Ok(alice())).await.0, "valid");
+        advance(SECOND).await;
+    }
+    assert!(bench.calls.load(SeqCst) <= 100 + 3 * 120);
+}
+
+#[tokio::test(start_paused = true)]
+async fn endless_junk_from_one_address_keeps_out_no_newcomer_from_another() {
+    let (bench, slots) = (Bench::new(Duration::ZERO), [0; 256]);
+    let is_apart = |other: &Holder| !std::ptr::eq(other.slot(&slots), Holder::default().slot(&slots));
+    let elsewhere = (0..).map(Holder::of).find(is_apart).unwrap();
+    for second in 0..120 {
+        for junk in 0..50 {
+            bench.ask(&format!("junk {second} {junk}"), no()).await;
+        }
+        assert_eq!(bench.ask_from(elsewhere, &format!("new {second}"), Ok(alice())).await.0, "valid");
+        advance(SECOND).await;
+    }
+    assert!(bench.calls.load(SeqCst) <= 120 + 150 + 5 * 125);
 }

@@ -184,7 +184,11 @@ async fn comments_and_whole_events_pass_without_waiting_for_more() {
         let first = stream::iter([Ok::<_, Infallible>(Frame::data(Bytes::from(sent)))]);
         let body = Body::new(StreamBody::new(first.chain(stream::pending())));
         let response = Response::builder().header("content-type", SSE).body(body).unwrap();
-        let mut events = Filter::for_news(|_| false).apply(response).await.unwrap().into_body();
+        let mut events = Filter::for_news(|_| false)
+            .apply(response, crate::Limits::default().reserve(Default::default()))
+            .await
+            .unwrap()
+            .into_body();
         let frame = futures_util::FutureExt::now_or_never(events.frame());
         assert_eq!(frame.unwrap().unwrap().unwrap().into_data().unwrap(), sent);
     }

@@ -7,17 +7,19 @@ mod rule;
 mod tests;
 mod uri;
 
+use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 pub use rule::Rule;
 
-use self::condition::Failure;
+use self::condition::{Arguments, Failure};
 use self::glob::{MatchInput, Quantifier};
 use super::action::{Action, Target};
 use super::{Decision, Policy};
 use crate::identity::Identity;
 use crate::identity::unknown::Unknown;
+use crate::mcp::json::Key;
 use crate::mcp::method;
 use crate::mcp::refusal::Refusal;
 
@@ -36,6 +38,8 @@ use crate::mcp::refusal::Refusal;
 /// ```
 #[derive(Clone, Debug)]
 pub struct Rules {
+    /// See [`Arguments`].
+    mentioned: HashSet<String>,
     allow: Vec<Named>,
     deny: Vec<Named>,
 }
@@ -53,14 +57,16 @@ impl Rules {
             name: rule.name.clone().unwrap_or_else(|| format!("#{place}").into()),
             rule,
         });
-        let (allow, deny) = named.partition(|named| named.rule.allows);
-        Self { allow, deny }
+        let (allow, deny): (Vec<Named>, _) = named.partition(|named| named.rule.allows);
+        let keys = allow.iter().chain(&deny).flat_map(|named| named.rule.mentions());
+        Self { mentioned: keys.map(|key| Key::fold(key).to_ascii_lowercase()).collect(), allow, deny }
     }
 
     fn judge(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
         // Completions tell of every resource that a template can name, so all of those must be allowed.
         let subject = MatchInput::new(action.method(), action.target(), Quantifier::All);
-        let holds = |named: &Named| match named.rule.holds(caller, action.target(), action.arguments()) {
+        let arguments = Arguments::new(action.arguments(), &self.mentioned);
+        let holds = |named: &Named| match named.rule.holds(caller, action.target(), &arguments) {
             Ok(holds) => Ok(Ok(holds)),
             Err(Failure::Failed(cause)) => Ok(Err(cause)),
             Err(Failure::Ambiguous(refusal)) => Err(refusal),
@@ -143,7 +149,7 @@ impl Policy for Rules {
             } else if takes_arguments && rule.reads_arguments() {
                 rule.allows
             } else {
-                rule.holds(caller, target, None).unwrap_or(!rule.allows)
+                rule.holds(caller, target, &Arguments::new(None, &self.mentioned)).unwrap_or(!rule.allows)
             }
         };
         !self.deny.iter().any(applies) && self.allow.iter().any(applies)
@@ -151,7 +157,7 @@ impl Policy for Rules {
 
     fn fingerprint(&self) -> Option<u64> {
         let mut hasher = DefaultHasher::new();
-        format!("{self:?}").hash(&mut hasher);
+        format!("{:?}", (&self.allow, &self.deny)).hash(&mut hasher);
         Some(hasher.finish())
     }
 }

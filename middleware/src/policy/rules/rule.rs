@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::condition::{Condition, Failure};
+use super::condition::{Arguments, Condition, Failure};
 use super::glob::{MatchInput, NameGlob};
 use super::uri::UriGlob;
 use crate::base::error::ConfigError;
@@ -184,11 +184,15 @@ impl Rule {
         self.condition.as_ref().is_some_and(|condition| condition.reads_arguments())
     }
 
+    pub(super) fn mentions(&self) -> impl Iterator<Item = &String> {
+        self.condition.iter().flat_map(|condition| condition.mentions())
+    }
+
     pub(super) fn holds(
         &self,
         caller: &Identity,
         target: Target<'_>,
-        arguments: Option<&str>,
+        arguments: &Arguments<'_>,
     ) -> Result<bool, Failure> {
         let tool = if let Target::Tool(name) = target { name } else { "" };
         let holds = if self.allows { Condition::holds } else { Condition::may_hold };

@@ -13,11 +13,15 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::UntrustedServer;
+use super::sentinel::Sentinels;
 
 /// After a failed attempt to connect, callers get its error for this long and do not dial.
 const BACK_OFF: Duration = Duration::from_millis(100);
 /// A former primary that looks healthy gives no other reason to resolve the name again.
 const RENEWAL: Duration = Duration::from_secs(10);
+const SENTINEL_POLL: Duration = Duration::from_millis(500);
+/// One that hangs must not hold up the others' answer.
+const SENTINEL_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Why Redis gave no answer. It holds no password.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -29,6 +33,9 @@ pub(crate) struct Failure {
 
 pub(super) struct Connection {
     client: Client,
+    sentinels: Option<Sentinels>,
+    /// The primary that they named last.
+    primary: ArcSwapOption<String>,
     timeout: Duration,
     open: ArcSwapOption<MultiplexedConnection>,
     /// Held while dialling. Holds the last failure to connect.
@@ -38,20 +45,28 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(client: Client, timeout: Duration) -> Self {
+    pub fn new(client: Client, sentinels: Option<Sentinels>, timeout: Duration) -> Self {
         let renewed = Arc::new(Mutex::new(Instant::now()));
-        Self { client, timeout, open: ArcSwapOption::empty(), dialling: Mutex::new(None), renewed }
+        Self {
+            client,
+            sentinels,
+            primary: ArcSwapOption::empty(),
+            timeout,
+            open: ArcSwapOption::empty(),
+            dialling: Mutex::new(None),
+            renewed,
+        }
     }
 
     /// A second connection to the same server, for an answer that takes `longer`.
     pub fn separate(&self, longer: Duration) -> Self {
-        Self::new(self.client.clone(), self.timeout + longer)
+        Self::new(self.client.clone(), self.sentinels.clone(), self.timeout + longer)
     }
 
     /// The old connection serves until the new one is open, and finishes what was sent on it.
     pub fn renew(self: &Arc<Self>) {
         let Ok(mut renewed) = Arc::clone(&self.renewed).try_lock_owned() else { return };
-        if renewed.elapsed() < RENEWAL {
+        if renewed.elapsed() < if self.sentinels.is_some() { SENTINEL_POLL } else { RENEWAL } {
             return;
         }
         let connection = Arc::clone(self);
@@ -62,7 +77,11 @@ impl Connection {
     }
 
     pub fn address(&self) -> String {
-        self.client.get_connection_info().addr().to_string()
+        match (self.primary.load().as_deref(), &self.sentinels) {
+            (Some(primary), _) => primary.clone(),
+            (None, Some(sentinels)) => format!("the sentinels' {:?}", sentinels.name),
+            (None, None) => self.client.get_connection_info().addr().to_string(),
+        }
     }
 
     pub async fn ask<T, F>(&self, send: impl Fn(MultiplexedConnection) -> F) -> Result<T, Failure>
@@ -113,8 +132,18 @@ impl Connection {
     /// Resolves the server's name anew.
     async fn dial(&self) -> RedisResult<Arc<MultiplexedConnection>> {
         let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let mut client = self.client.clone();
+        if let Some(sentinels) = &self.sentinels {
+            client = Box::pin(sentinels.primary(&client, SENTINEL_PATIENCE.min(self.timeout / 2))).await?;
+            let address = Some(Arc::new(client.get_connection_info().addr().to_string()));
+            if self.primary.swap(address.clone()) != address {
+                self.open.store(None);
+            } else if let Some(connection) = self.open.load_full() {
+                return Ok(connection);
+            }
+        }
         let connection =
-            Arc::new(Box::pin(self.client.get_multiplexed_async_connection_with_config(&config)).await?);
+            Arc::new(Box::pin(client.get_multiplexed_async_connection_with_config(&config)).await?);
         self.open.store(Some(Arc::clone(&connection)));
         Ok(connection)
     }
@@ -133,8 +162,9 @@ impl Connection {
             };
         }
         let mut cause = error.to_string();
-        let password = self.client.get_connection_info().redis_settings().password();
-        if let Some(password) = password.filter(|password| !password.is_empty()) {
+        let clients = self.sentinels.iter().flat_map(|sentinels| &sentinels.clients).chain([&self.client]);
+        let passwords = clients.filter_map(|client| client.get_connection_info().redis_settings().password());
+        for password in passwords.filter(|password| !password.is_empty()) {
             cause = cause.replace(password, "[password]");
         }
         Failure { text: format!("Redis at {} failed: {cause}", self.address()), unfit: None }

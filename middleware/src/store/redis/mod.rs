@@ -3,6 +3,7 @@
 mod connection;
 mod durability;
 mod failover;
+mod sentinel;
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use secrecy::{ExposeSecret, SecretString};
 use self::connection::Connection;
 pub(crate) use self::connection::Failure as RedisFailure;
 pub(crate) use self::failover::{UntrustedServer, WriteOutcome, on_primary};
+use self::sentinel::Sentinels;
 use crate::base::error::ConfigError;
 
 const KEY_PART: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/');
@@ -39,6 +41,8 @@ pub struct Redis {
 pub struct RedisBuilder {
     url: SecretString,
     password: Option<SecretString>,
+    sentinels: Option<(String, Vec<SecretString>)>,
+    sentinel_password: Option<SecretString>,
     authorities: Option<Vec<u8>>,
     prefix: String,
     timeout: Duration,
@@ -50,6 +54,8 @@ impl Redis {
         RedisBuilder {
             url: url.trim().into(),
             password: None,
+            sentinels: None,
+            sentinel_password: None,
             authorities: None,
             prefix: "seatgate".to_owned(),
             timeout: Duration::from_secs(2),
@@ -102,6 +108,19 @@ impl RedisBuilder {
         self
     }
 
+    /// Asks the sentinels at `urls` for the primary of `name`. Of the first URL, all but host and port still count.
+    pub fn sentinels(mut self, name: &str, urls: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.sentinels =
+            Some((name.trim().to_owned(), urls.into_iter().map(|url| url.as_ref().trim().into()).collect()));
+        self
+    }
+
+    /// The sentinels' own password, in place of those in their URLs.
+    pub fn sentinel_password(mut self, password: &str) -> Self {
+        self.sentinel_password = Some(password.into());
+        self
+    }
+
     /// The certificate authorities to trust, in place of the system's.
     pub fn ca_pem(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.authorities = Some(pem.into());
@@ -128,32 +147,48 @@ impl RedisBuilder {
         if self.prefix.is_empty() || !self.prefix.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(ConfigError::new("key_prefix", "write the prefix in ASCII, without spaces"));
         }
-        Ok(Redis {
-            connection: Arc::new(Connection::new(self.client()?, self.timeout)),
-            prefix: self.prefix.into(),
-        })
+        let client = self.client("url", &self.url, self.password.as_ref())?;
+        let connection = Connection::new(client, self.sentinel_clients()?, self.timeout);
+        Ok(Redis { connection: Arc::new(connection), prefix: self.prefix.into() })
     }
 
-    fn client(&self) -> Result<Client, ConfigError> {
+    fn sentinel_clients(&self) -> Result<Option<Sentinels>, ConfigError> {
+        let Some((name, urls)) = &self.sentinels else { return Ok(None) };
+        if name.is_empty() || !(1..=16).contains(&urls.len()) {
+            let message =
+                r#"list 1 to 16 sentinels, and give sentinel_name as in their `sentinel monitor` line"#;
+            return Err(ConfigError::new("sentinels", message));
+        }
+        let clients = urls.iter().map(|url| self.client("sentinels", url, self.sentinel_password.as_ref()));
+        Ok(Some(Sentinels { name: name.clone(), clients: clients.collect::<Result<_, _>>()? }))
+    }
+
+    fn client(
+        &self,
+        setting: &'static str,
+        url: &SecretString,
+        password: Option<&SecretString>,
+    ) -> Result<Client, ConfigError> {
         // Neither the URL nor the parser's account of it is quoted, since it may hold the password.
         let bad_url = |_| {
             let form = "redis://HOST:PORT or rediss://HOST:PORT, with any password percent-encoded";
-            ConfigError::new("url", format!("this is not a Redis URL: write {form}"))
+            ConfigError::new(setting, format!("this is not a Redis URL: write {form}"))
         };
-        let mut info = self.url.expose_secret().into_connection_info().map_err(bad_url)?;
-        if let Some(password) = &self.password {
+        let mut info = url.expose_secret().into_connection_info().map_err(bad_url)?;
+        if let Some(password) = password {
             let login = info.redis_settings().clone().set_password(password.expose_secret());
             info = info.set_redis_settings(login);
         }
         match info.addr() {
             ConnectionAddr::TcpTls { insecure: true, .. } => {
                 let message = "certificates are always checked: drop #insecure, and name the CA in ca_file";
-                return Err(ConfigError::new("url", message));
+                return Err(ConfigError::new(setting, message));
             }
             // The client uses the process's provider, and panics if two are compiled in and none is chosen.
             ConnectionAddr::TcpTls { .. } => {
                 drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
             }
+            _ if setting == "sentinels" => return Client::open(info).map_err(bad_url),
             _ if self.authorities.is_some() => {
                 return Err(ConfigError::new(
                     "ca_file",

@@ -160,7 +160,7 @@ fn throttle(reply: &Reply) -> Outage {
         UNIX_EPOCH.checked_add(Duration::from_secs(time))?.duration_since(clock::now()).ok()
     };
     let is_personal = number("x-ratelimit-limit").is_some_and(|quota| quota > ANONYMOUS_QUOTA)
-        || ["secondary rate limit", "abuse detection"]
+        || ["secondary rate limit", "abuse detection", "for user"]
             .iter()
             .any(|words| reply.member("message").contains(words));
     let outage = reply.outage();

@@ -57,6 +57,13 @@ macro_rules! forge_verifier {
             }
         }
 
+        impl $verifier {
+            /// Starts with what `earlier` has learned, whose settings may differ only in times and limits.
+            pub fn take_over(&self, earlier: &Self) {
+                self.0.lookup.take_over(&earlier.0.lookup);
+            }
+        }
+
         impl $crate::identity::verifier::Verifier for $verifier {
             fn kind(&self) -> &'static str {
                 <$api as super::Api>::KIND
@@ -207,7 +214,7 @@ impl<A: Api> Forge<A> {
         };
         // A forge never extends a token's life, so after its expiry no answer is needed.
         let has_expired = || self.lookup.cache.known(token.digest()).is_some_and(|known| known.is_expired());
-        match verdict(self.lookup.get_or_fetch(token.digest(), ask).await) {
+        match verdict(self.lookup.get_or_fetch(token.digest(), || token.sender(), ask).await) {
             Verdict::Unavailable(_) if has_expired() => Verdict::Invalid(Refusal::ExpiredToken),
             verdict => verdict,
         }

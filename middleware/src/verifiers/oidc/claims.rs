@@ -46,7 +46,8 @@ impl ClaimRules {
 
         let (groups, unknown_groups) = self.groups.read(claims);
         let (scopes, unknown_scopes) = self.scopes.read(claims);
-        let is_role = |scope: &&String| each(&claims["roles"]).iter().any(|role| role == *scope);
+        let has_roles = self.scopes.claims.iter().any(|claim| claim == "roles");
+        let is_role = |scope: &&String| has_roles && each(&claims["roles"]).iter().any(|role| role == *scope);
         let roles = scopes.iter().filter(is_role).cloned().collect();
         let mut principal = self
             .naming

@@ -113,6 +113,14 @@ impl Issuer {
         self.address.sends_usernames().or_else(announced)
     }
 
+    /// Keeps whatever has been fetched already. Signatures are checked anew.
+    pub fn take_over(&self, earlier: &Self) {
+        self.document.rcu(|ours| ours.clone().or_else(|| earlier.document.load_full()));
+        if !matches!(self.key_source, KeySource::Fixed) {
+            self.keys.rcu(|ours| if ours.is_empty() { earlier.keys.load_full() } else { Arc::clone(ours) });
+        }
+    }
+
     pub fn fetches(&self) -> bool {
         self.discovers || !matches!(self.key_source, KeySource::Fixed)
     }

@@ -29,6 +29,7 @@ use self::issuer::{Issuer, SIGNATURE_TTL};
 use self::jwt::Jwt;
 use super::remote::{invalid, verdict};
 use crate::base::status::{Finding, Status};
+use crate::base::work;
 use crate::identity::principal::Principal;
 use crate::identity::token::{Shape, Token};
 use crate::identity::verifier::{Verdict, Verifier};
@@ -65,6 +66,15 @@ impl OidcVerifier {
         OidcBuilder::new(issuer.into(), builder::strings(audiences))
     }
 
+    /// Starts with the keys and verdicts of `earlier`, whose settings may differ only in audiences, times and
+    /// limits. Verdicts are kept with their audiences, which a [`Gate`](crate::Gate) checks again.
+    pub fn take_over(&self, earlier: &Self) {
+        self.0.issuer.take_over(&earlier.0.issuer);
+        if let Some((ours, theirs)) = self.0.introspection.as_ref().zip(earlier.0.introspection.as_ref()) {
+            ours.lookup.take_over(&theirs.lookup);
+        }
+    }
+
     fn start(inner: Inner) -> Self {
         inner.keep_current();
         Self(Arc::new(inner))
@@ -75,6 +85,7 @@ impl OidcVerifier {
         let (issuer, jwt) = (&self.0.issuer, Jwt::parse(token.expose())?);
         let kid = jwt.kid.as_deref();
         issuer.refetch(|| issuer.keys.load().has(kid)).await?;
+        work::turn(token.sender(), work::SHORT).await;
         // Without a key id, a failed signature is the only sign of a new key.
         if kid.is_none() {
             issuer.refetch(|| jwt.verified(&issuer.keys.load()).is_ok()).await?;
@@ -118,7 +129,7 @@ impl OidcVerifier {
                 introspection.ask(&this.issuer, &this.rules, token.expose_secret()).await
             }
         };
-        verdict(introspection.lookup.get_or_fetch(token.digest(), ask).await)
+        verdict(introspection.lookup.get_or_fetch(token.digest(), || token.sender(), ask).await)
     }
 }
 

@@ -13,6 +13,7 @@ use super::token::{Claims, PREFIX};
 use super::{History, Registry, SeatError};
 use crate::base::error::ConfigError;
 use crate::base::status::{Finding, Status};
+use crate::identity::principal::Principal;
 use crate::identity::token::{Shape, Token};
 use crate::identity::verifier::{Verdict, Verifier};
 use crate::mcp::refusal::Refusal;
@@ -103,6 +104,10 @@ impl Verifier for SeatVerifier {
     fn changed(&self) -> impl Future<Output = ()> + Send {
         let mut changes = self.cache.changes.subscribe();
         async move { drop(changes.changed().await) }
+    }
+
+    fn successor(&self, replaced: &Principal) -> Option<Principal> {
+        self.cache.snapshot.load().content.as_ref().ok()?.seat(replaced.subject()).cloned()
     }
 
     fn status(&self) -> Status {

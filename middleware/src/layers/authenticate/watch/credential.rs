@@ -40,7 +40,7 @@ impl CredentialWatch {
     }
 
     /// Resolves, with the cause, when the gate would end a running call of this caller's: at once for a
-    /// revocation, and after its `expiry_grace` for an expiry or an outage.
+    /// revocation, and after its `expiry_grace` for an expiry, a rotation or an outage.
     pub async fn ended(mut self) -> &'static str {
         self.follow().await
     }
@@ -93,7 +93,13 @@ impl CredentialWatch {
             // Polled before the verdict, so that no change slips in between.
             let mut changed = pin!(authenticator.changed());
             let missed = (&mut changed).now_or_never().is_some();
-            let verdict = authenticator.authenticate(&self.token, &mut None).await;
+            let verdict = match authenticator.authenticate(&self.token, &mut None).await {
+                Err(Refusal::StaleGeneration) => authenticator
+                    .authenticate_successor(&self.identity)
+                    .await
+                    .and(Err(Refusal::StaleGeneration)),
+                verdict => verdict,
+            };
             if self.identity.principal().is_expired() {
                 // No verdict on an expired token says whether it was also withdrawn.
                 return std::future::pending().await;
@@ -136,8 +142,10 @@ impl CredentialWatch {
             // A provider can find a token expired before our clock does.
             Err(
                 lapse @ (Refusal::ProviderUnavailable(_)
+                | Refusal::ProviderMisconfigured(_)
                 | Refusal::StoreUnavailable
                 | Refusal::Overloaded
+                | Refusal::StaleGeneration
                 | Refusal::ExpiredToken),
             ) => {
                 let end = *self.outage_since.get_or_insert(now) + grace;

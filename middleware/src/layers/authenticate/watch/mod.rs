@@ -1,7 +1,7 @@
 //! Ends responses whose credential has died, or that the rules no longer allow.
 //!
-//! A credential that is withdrawn (revoked, rotated, no longer admitted) ends everything at once. One that
-//! merely expires, or cannot be checked, ends listening streams and leaves a running call its grace:
+//! A credential that is withdrawn (revoked, no longer admitted) ends everything at once. One that merely
+//! expires, is rotated or cannot be checked, ends listening streams and leaves a running call its grace:
 //! cutting a call makes the client repeat its side effects.
 
 mod credential;
@@ -16,12 +16,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::credential::CredentialWatch;
+use http_body::Body as _;
+
 use self::review::PolicyRecheck;
 pub(crate) use self::route_auth::{RouteAuth, RouteState};
 use crate::base::body::is_event_stream;
 use crate::identity::Identity;
 use crate::identity::token::Token;
 use crate::mcp::refusal::Refusal;
+use crate::mcp::reply::PEEK;
 use crate::stage::abort::OwnEvents;
 use crate::stage::{Call, Next, StageResult, abort};
 
@@ -37,6 +40,7 @@ pub(crate) async fn serve(
     call: &mut Call,
     next: Next<'_>,
 ) -> StageResult {
+    let open = auth.limits.open_request(identity.holder())?;
     let admitted_at = Arc::clone(&auth);
     let mut watched = CredentialWatch::new(auth, token, identity, call.is_listening());
     let mut response = tokio::select! {
@@ -46,7 +50,11 @@ pub(crate) async fn serve(
         () = watched.until_over() => return Err(Refusal::CallInterrupted),
     };
     if abort::is_complete(&response) {
-        return Ok(response);
+        // A small reply fits into the socket. A larger one keeps its upstream's connection until the client has it.
+        if response.body().size_hint().lower() <= PEEK as u64 {
+            return Ok(response);
+        }
+        return Ok(response.map(|body| body.keeping(open)));
     }
     // Only now has the body been read.
     watched.listening = call.is_listening();
@@ -60,9 +68,15 @@ pub(crate) async fn serve(
         let (events, filter) = review.listen();
         own_events = Some(events);
         if let Some(filter) = filter {
-            response = Box::pin(filter.apply(response)).await?;
+            response =
+                Box::pin(filter.apply(response, admitted_at.limits.reserve(watched.identity.holder())))
+                    .await?;
         }
     }
     let own = OwnEvents { events: own_events, keep_alive: admitted_at.keep_alive };
-    Ok(abort::abort_when(move || async move { watched.until_over().await }, response, call, own))
+    let over = move || async move {
+        let _open = open;
+        watched.until_over().await
+    };
+    Ok(abort::abort_when(over, response, call, own))
 }

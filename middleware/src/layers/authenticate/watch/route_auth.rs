@@ -6,6 +6,8 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use crate::identity::authenticator::Authenticator;
+use crate::layers::stamp::TrustedProxies;
+use crate::mcp::limits::Limits;
 use crate::policy::policies::Policies;
 
 /// A route's authenticator and policies, and what has become of it since its streams were opened.
@@ -14,6 +16,8 @@ pub(crate) struct RouteAuth {
     pub authenticator: Authenticator,
     pub grace: Duration,
     pub keep_alive: Duration,
+    pub limits: Limits,
+    pub proxies: TrustedProxies,
     pub policies: Policies,
     pub(super) state: watch::Sender<RouteState>,
 }
@@ -29,11 +33,15 @@ pub(crate) enum RouteState {
 impl RouteAuth {
     pub fn new(authenticator: Authenticator, grace: Duration, policies: Policies) -> Self {
         let state = watch::Sender::new(RouteState::Open);
-        Self { authenticator, grace, keep_alive: super::DEFAULT_KEEP_ALIVE, policies, state }
-    }
-
-    pub fn keep_alive(self, keep_alive: Duration) -> Self {
-        Self { keep_alive, ..self }
+        Self {
+            authenticator,
+            grace,
+            keep_alive: super::DEFAULT_KEEP_ALIVE,
+            limits: Limits::default(),
+            proxies: TrustedProxies::default(),
+            policies,
+            state,
+        }
     }
 
     /// Sets the state. One that is replaced or removed stays so.

@@ -1,6 +1,7 @@
 //! `args`: as much of a call's arguments as a condition reads, as CEL values.
 
-use std::collections::{BTreeSet, HashMap};
+use std::cell::OnceCell;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use cel::common::types::{
     CelBool, CelDouble, CelInt, CelList, CelMap, CelMapKey, CelNull, CelString, CelUInt,
@@ -31,12 +32,40 @@ impl Wanted {
         !self.whole && self.top.is_empty()
     }
 
-    pub fn read<'a>(&self, arguments: &'a str) -> Result<CelMap<'a>, Failure> {
-        // The message's depth was bounded when it was parsed.
-        if json::validate(arguments, usize::MAX, usize::MAX).is_err() {
-            return Err(ambiguous("two keys of the arguments differ only in case, so send each once".into()));
-        }
-        Reader { wanted: self, room: MOST_VALUES }.object(arguments, 0)
+    pub fn read<'a>(&self, arguments: &Arguments<'a>) -> Result<CelMap<'a>, Failure> {
+        let twins = || ambiguous("two keys of the arguments differ only in case, so send each once".into());
+        let members = arguments.members().ok_or_else(twins)?;
+        Reader { wanted: self, room: MOST_VALUES }.object(members.iter().copied(), 0)
+    }
+}
+
+/// A call's arguments, walked once for all conditions.
+pub(in crate::policy::rules) struct Arguments<'a> {
+    text: &'a str,
+    /// The top-level keys that any condition mentions, folded and in lower case.
+    mentioned: &'a HashSet<String>,
+    members: OnceCell<Option<Vec<(Key<'a>, &'a str)>>>,
+}
+
+impl<'a> Arguments<'a> {
+    pub fn new(text: Option<&'a str>, mentioned: &'a HashSet<String>) -> Self {
+        Self { text: text.unwrap_or("{}"), mentioned, members: OnceCell::new() }
+    }
+
+    /// Of more than a condition can read, only those that one asks for. `None` if keys differ only in case.
+    fn members(&self) -> Option<&[(Key<'a>, &'a str)]> {
+        let matters = |(index, (key, _)): &(usize, (Key<'_>, &str))| {
+            *index <= MOST_VALUES || {
+                let folded = key.folded().to_ascii_lowercase();
+                folded == "__proto__" || self.mentioned.contains(&folded)
+            }
+        };
+        let walk = || {
+            // The message's depth was bounded when it was parsed.
+            json::validate(self.text, usize::MAX, usize::MAX).ok()?;
+            Some(json::members(self.text).enumerate().filter(matters).map(|(_, member)| member).collect())
+        };
+        self.members.get_or_init(walk).as_deref()
     }
 }
 
@@ -46,10 +75,14 @@ struct Reader<'w> {
 }
 
 impl Reader<'_> {
-    fn object<'a>(&mut self, object: &'a str, depth: usize) -> Result<CelMap<'a>, Failure> {
+    fn object<'a>(
+        &mut self,
+        members: impl Iterator<Item = (Key<'a>, &'a str)>,
+        depth: usize,
+    ) -> Result<CelMap<'a>, Failure> {
         let mentioned = if depth == 0 { &self.wanted.top } else { &self.wanted.inner };
         let mut map = HashMap::new();
-        for (key, value) in json::members(object) {
+        for (key, value) in members {
             let name = key.decoded();
             let is_mentioned = mentioned.contains(&*name);
             if !is_mentioned {
@@ -69,7 +102,7 @@ impl Reader<'_> {
             .filter(|_| depth <= DEEPEST)
             .ok_or(Failure::Failed("the arguments that it reads have over 10,000 values or 32 levels"))?;
         Ok(match value.as_bytes().first() {
-            Some(b'{') => Box::new(self.object(value, depth)?),
+            Some(b'{') => Box::new(self.object(json::members(value), depth)?),
             Some(b'[') => {
                 let items = elements(value).map(|item| self.value(item, depth + 1));
                 Box::new(CelList::from(items.collect::<Result<Vec<_>, _>>()?))
@@ -117,4 +150,22 @@ fn refuse_look_alike(key: Key<'_>, mentioned: &BTreeSet<String>) -> Result<(), F
 
 fn ambiguous(cause: String) -> Failure {
     Failure::Ambiguous(Refusal::MalformedMessage(cause.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_many_keys_each_condition_sees_a_bounded_number_and_every_one_that_matters() {
+        let many: String = (0..30_000).map(|index| format!(r#""k{index}":0,"#)).collect();
+        let (wanted, mentioned) =
+            (Wanted { top: ["owner".into()].into(), ..Wanted::default() }, ["owner".into()].into());
+        for (last, is_read) in [("owner", true), ("Owner", false), ("__proto__", false)] {
+            let text = format!(r#"{{{many}"{last}":1}}"#);
+            let arguments = Arguments::new(Some(&text), &mentioned);
+            assert_eq!(wanted.read(&arguments).is_ok(), is_read);
+            assert_eq!(arguments.members.get().unwrap().as_ref().unwrap().len(), MOST_VALUES + 2);
+        }
+    }
 }

@@ -13,6 +13,7 @@ use std::sync::{Arc, LazyLock};
 use cel::common::types::{CelBool, CelString};
 use cel::{Context, Env, ExecutionError, IdedExpr, Value};
 
+pub(super) use self::arguments::Arguments;
 use self::arguments::Wanted;
 use self::spelling::{CallerAlias, Literals};
 use self::variables::{Pattern, Variables};
@@ -55,12 +56,22 @@ impl Condition {
         self.wanted.is_some()
     }
 
-    pub fn holds(&self, caller: &Identity, tool: &str, arguments: Option<&str>) -> Result<bool, Failure> {
+    /// The top-level keys of `args` that it reads.
+    pub fn mentions(&self) -> impl Iterator<Item = &String> {
+        self.wanted.iter().flat_map(|wanted| &wanted.top)
+    }
+
+    pub fn holds(&self, caller: &Identity, tool: &str, arguments: &Arguments<'_>) -> Result<bool, Failure> {
         self.evaluate(caller, None, tool, arguments)
     }
 
     /// Whether it holds under any name that the caller has had, in any case, which is enough for a denial.
-    pub fn may_hold(&self, caller: &Identity, tool: &str, arguments: Option<&str>) -> Result<bool, Failure> {
+    pub fn may_hold(
+        &self,
+        caller: &Identity,
+        tool: &str,
+        arguments: &Arguments<'_>,
+    ) -> Result<bool, Failure> {
         let mut holds = self.holds(caller, tool, arguments)?;
         for spelling in self.literals.iter().flat_map(|literals| literals.spellings(caller)) {
             holds = holds || self.evaluate(caller, Some(&spelling), tool, arguments)?;
@@ -73,9 +84,9 @@ impl Condition {
         caller: &Identity,
         spelling: Option<&CallerAlias>,
         tool: &str,
-        arguments: Option<&str>,
+        arguments: &Arguments<'_>,
     ) -> Result<bool, Failure> {
-        let args = self.wanted.as_ref().map(|wanted| wanted.read(arguments.unwrap_or("{}"))).transpose()?;
+        let args = self.wanted.as_ref().map(|wanted| wanted.read(arguments)).transpose()?;
         let variables = Variables {
             caller,
             spelling,

@@ -9,13 +9,15 @@ use crate::store::redis::{Redis, RedisFailure, UntrustedServer, WriteOutcome, on
 use crate::verifiers::seat::SeatError;
 use crate::verifiers::seat::digest::Digest;
 
-/// The field `stamp` holds the version. A document that was imported with `HSET` has none yet.
+/// The field `stamp` holds the version. A document that was imported with `HSET` gets one
+/// from its first reader, so that it is not hashed at every poll.
 const STAMP: &str = "
 local version = redis.call('HGET', KEYS[1], 'stamp')
 if redis.call('HEXISTS', KEYS[1], 'document') == 0 then
   version = ''
 elseif not version then
   version = redis.sha1hex(redis.call('HGET', KEYS[1], 'document'))
+  redis.pcall('HSET', KEYS[1], 'stamp', version)
 end";
 
 static READ: LazyLock<Script> = LazyLock::new(|| {

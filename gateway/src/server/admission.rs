@@ -1,0 +1,110 @@
+//! Which connections are kept when there are too many.
+//!
+//! Only a connection without a request in progress is ever closed, and those of whoever has the most go first.
+//! Requests have their own shares, in the gate.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tokio::task::AbortHandle;
+use tokio::time::Instant;
+
+use super::activity::Activity;
+
+/// Of one caller, or of one address before it has shown a good token.
+const MOST_IDLE_OF_ONE: usize = 1024;
+const SWEEP_EVERY: usize = 256;
+/// After finding every connection busy, how long nobody looks again.
+const BUSY_FOR: Duration = Duration::from_millis(50);
+
+/// The connections that a listener has let in.
+pub(super) struct Admitted {
+    open: Vec<(Activity, AbortHandle)>,
+    since_sweep: usize,
+    busy_until: Instant,
+}
+
+impl Admitted {
+    pub fn new() -> Self {
+        Self { open: Vec::new(), since_sweep: 0, busy_until: Instant::now() }
+    }
+
+    pub fn add(&mut self, activity: Activity, task: AbortHandle) {
+        self.open.push((activity, task));
+        self.since_sweep += 1;
+    }
+
+    /// Whether one more fits within `most`, after closing idle ones if need be. At most `running` are still open.
+    pub fn make_room(&mut self, most: usize, running: usize) -> bool {
+        if self.open.len().min(running) < most && self.since_sweep < SWEEP_EVERY {
+            return true;
+        }
+        if Instant::now() < self.busy_until && running >= most {
+            return false;
+        }
+        self.since_sweep = 0;
+        self.open.retain(|(_, task)| !task.is_finished());
+        // Several at once, so that a flood does not cost a sweep for each connection.
+        let needed = (self.open.len() + 1)
+            .checked_sub(most)
+            .filter(|over| *over > 0)
+            .map_or(0, |over| over + most / 32);
+        self.close_idle(needed);
+        let has_room = self.open.len() < most;
+        if !has_room {
+            self.busy_until = Instant::now() + BUSY_FOR;
+        }
+        has_room
+    }
+
+    fn close_idle(&mut self, needed: usize) {
+        let states =
+            self.open.iter().enumerate().filter_map(|(index, (activity, _))| Some((activity.idle()?, index)));
+        let mut idle: Vec<_> = states.collect();
+        idle.sort_unstable_by_key(|((_, since), _)| Reverse(*since));
+        // A connection's rank is the number of its holder's that have been idle for less long.
+        let mut counts = HashMap::new();
+        let rank = |((holder, since), index)| {
+            (Reverse(*counts.entry(holder).and_modify(|count| *count += 1).or_insert(0)), since, index)
+        };
+        let mut ranked: Vec<(Reverse<usize>, _, _)> = idle.into_iter().map(rank).collect();
+        ranked.sort_unstable();
+        for (closed, (Reverse(rank), _, index)) in ranked.into_iter().enumerate() {
+            let (activity, task) = &self.open[index];
+            if (closed < needed || rank >= MOST_IDLE_OF_ONE) && activity.evict() {
+                task.abort();
+            }
+        }
+        self.open.retain(|(activity, _)| !activity.is_evicted());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn room_is_made_among_the_idle_connections_of_whoever_has_most() {
+        let mut admitted = Admitted::new();
+        let mut connect = async |address: u8, most| {
+            let activity = Activity::new([10, 0, 0, address].into());
+            assert!(admitted.make_room(most, usize::MAX));
+            admitted.add(activity.clone(), tokio::spawn(std::future::pending::<()>()).abort_handle());
+            tokio::time::advance(Duration::from_millis(1)).await;
+            activity
+        };
+        let (quiet, busy) = (connect(1, 8).await, connect(2, 8).await);
+        let _request = busy.begin(false);
+        for (count, most, kept) in
+            [(100, 8, 6..=6), (3000, 16_384, MOST_IDLE_OF_ONE..=MOST_IDLE_OF_ONE + SWEEP_EVERY)]
+        {
+            let mut flood = Vec::new();
+            for _ in 0..count {
+                flood.push(connect(2, most).await);
+            }
+            assert!(kept.contains(&flood.iter().filter(|activity| !activity.is_evicted()).count()));
+            assert!(flood[0].is_evicted() && !quiet.is_evicted() && !busy.is_evicted());
+        }
+    }
+}
