@@ -1,9 +1,11 @@
 """Seats and their leases on a real Redis, shared by two gateways."""
 
 import json
+import re
 import shutil
 import signal
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -156,6 +158,32 @@ def test_an_emptied_redis_admits_nobody_until_it_is_restored_or_minted_anew(redi
     redis.cli("FLUSHALL")
     comes_to(gateway, gateway.mint("alice")["alice"], SERVED)
     assert verdict(gateway, token) == (401, "unknown-token")
+
+
+def test_a_restored_registry_is_not_read_at_every_poll(redis, replica):
+    gateway = replica(redis.url)
+    token = gateway.mint("alice")["alice"]
+    comes_to(gateway.start(), token, SERVED)
+
+    def calls():
+        counts = re.findall(r"cmdstat_(\w+):calls=(\d+)", redis.cli("INFO", "commandstats"))
+        return Counter({command: int(count) for command, count in counts})
+
+    def reads_per_poll():
+        start = calls()
+        wait_until(lambda: (calls() - start)["evalsha"] >= 3, "some polls")
+        since = calls() - start
+        return since["hget"] / since["evalsha"]
+
+    usual = reads_per_poll()
+    # `redis-cli HGET` ends the backup with a newline.
+    backup = redis.cli("HGET", KEY, "document") + "\n"
+    redis.cli("DEL", KEY)
+    comes_to(gateway, token, UNAVAILABLE)
+    redis.cli("HSET", KEY, "document", backup)
+    comes_to(gateway, token, SERVED)
+    assert redis.cli("HEXISTS", KEY, "stamp") == "1"
+    assert reads_per_poll() == usual
 
 
 def test_commands_on_several_hosts_lose_no_update(redis, replica):
