@@ -3,9 +3,12 @@
 Each test ends with `finish`, which checks every request's stamp and outcome against the upstream.
 """
 
+import json
+import select
 import signal
 import socket
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.client import HTTPResponse
@@ -14,8 +17,9 @@ from statistics import median
 import httpx
 
 from support.load import ADMISSIBLE, CASES, FULL, INADMISSIBLE, UPSTREAM_FAULTS, descriptors, memory
-from support.process import PATIENCE, wait_until
-from support.rig import call
+from support.peers import answer, trickle, verdict, without_window
+from support.process import PATIENCE, answers, wait_until
+from support.rig import OUTSIDERS, call
 
 ROUNDS = 3 if FULL else 1
 PEERS = 100 if FULL else 8
@@ -161,10 +165,115 @@ def test_oversized_and_over_deep_bodies_fit_under_a_memory_cap(rig):
         assert outcome == {expected}
 
     rig.all_are_served()
-    load.finish(rig.witness, "overloaded")
+    load.finish(rig.witness)
     peak = memory(rig.gateway, "VmHWM")
     print(f"the peak was {peak:.0f} MiB")
     assert peak < cap / 2
+
+
+def test_leaked_streams_and_silent_connections_leave_descriptors_for_the_others(rig):
+    rig.gateway.argv[:0] = ["prlimit", "--nofile=512"]
+    load = rig.start()
+    listen = rig.head(ADMISSIBLE, 0, OUTSIDERS[0], "GET")
+    leaked = Counter(verdict(rig.connect(listen, "127.0.0.2")) for _ in range(260))
+    assert set(leaked) == {200, "overloaded"}
+    rig.all_are_served()
+
+    silent = [rig.connect(source="127.0.0.2") for _ in range(520)]
+    assert answers(f"http://{rig.admin}/healthz")
+    rig.all_are_served()
+    assert silent[0].recv(1) == b""
+    load.finish(rig.witness)
+    assert rig.witness.arrivals().count(ADMISSIBLE) == leaked[200]
+    assert "cannot accept" not in rig.gateway.log()
+
+
+def test_unread_results_and_stalled_bodies_stay_within_the_budget_and_cost_no_small_call(rig):
+    load = rig.start()
+    before = memory(rig.gateway)
+    listing = b'{"jsonrpc":"2.0","id":%d,"method":"tools/list"}' % ADMISSIBLE
+    unread = [rig.post(ADMISSIBLE, listing, OUTSIDERS[0]) for _ in range(28)]
+    wait_until(lambda: rig.witness.arrivals().count(ADMISSIBLE) == len(unread), "every list")
+    wait_until(lambda: select.select(unread, [], [], 0)[0], "a result to begin")
+    with HTTPResponse(rig.post(ADMISSIBLE, listing, OUTSIDERS[1])) as response:
+        response.begin()
+        assert [tool["name"] for tool in json.load(response)["result"]["tools"]] == ["echo"]
+
+    for seat in OUTSIDERS * 4:
+        with suppress(ConnectionError):
+            rig.connect(rig.head(INADMISSIBLE, 4 * MIB, seat) + b" " * (4 * MIB - 1))
+    assert rig.gauge('refusals_total{route="/mcp",reason="overloaded"}') > 0
+    rig.all_are_served()
+    load.finish(rig.witness)
+    growth = memory(rig.gateway, "VmHWM") - before
+    print(f"the peak was {growth:.0f} MiB above the start")
+    assert growth < 64 + 64
+
+
+def test_an_upstream_that_closes_idle_connections_or_answers_early_costs_no_call(rig):
+    rig.witness.argv.append("2")
+    rig.witness.restart()
+    load = rig.start()
+    early = call(ADMISSIBLE, "early", f'{{"text":"{"x" * 4_000_000}"}}')
+    for _ in range(ROUNDS):
+        # A lull that is longer than the upstream's patience, and shorter than the gateway's usual.
+        with stalled(load):
+            time.sleep(2.2)
+        rig.all_are_served()
+        assert {answer(rig.post(ADMISSIBLE, early)) for _ in range(PEERS)} == {413}
+    load.finish(rig.witness)
+    assert rig.witness.arrivals().count(ADMISSIBLE) == ROUNDS * PEERS
+
+
+def test_a_full_disk_costs_only_audit_lines_and_the_trail_marks_the_gap(rig):
+    load = rig.start()
+    trail = rig.gateway.directory / "audit.jsonl"
+    trail.unlink()
+    trail.symlink_to("/dev/full")
+    rig.gateway.send(signal.SIGHUP)
+    wait_until(lambda: rig.gauge("audit_lines_lost_total") > 0, "lines to be lost")
+    rig.all_are_served()
+
+    trail.unlink()
+    rig.gateway.send(signal.SIGHUP)
+    wait_until(lambda: trail.exists() and b'"lost":' in trail.read_bytes(), "the gap's mark")
+    load.finish(rig.witness)
+
+
+def test_a_reload_during_the_providers_outage_keeps_its_callers_and_can_grant_grace(rig):
+    load = rig.start(oidc='cache_ttl = "1s"\ntimeout = "60s"')
+    rig.provider.kill()
+    load.sees("provider-unavailable", "opaque")
+    config = rig.gateway.config.read_text().replace("cache_ttl", 'stale_grace = "1h"\ncache_ttl')
+    route = f'[[route]]\npath = "/new"\nupstream = "{rig.witness.url}"\n'
+    draft = rig.gateway.config.with_suffix(".new")
+    draft.write_text(config + route)
+    draft.replace(rig.gateway.config)
+    rig.gateway.send(signal.SIGHUP)
+    rig.all_are_served()
+    tally = load.finish(rig.witness, "provider-unavailable")
+    assert sources_with("provider-unavailable", tally) == {"opaque"}
+
+
+def test_a_rotation_lets_running_calls_finish_unless_their_seat_is_then_revoked(rig):
+    load = rig.start()
+    kept, revoked = (
+        HTTPResponse(rig.post(ADMISSIBLE, call(ADMISSIBLE, "held"), seat)) for seat in OUTSIDERS[:2]
+    )
+    kept.begin(), revoked.begin()
+    listening = HTTPResponse(rig.connect(rig.head(ADMISSIBLE, 0, OUTSIDERS[0], "GET")))
+    listening.begin()
+    rig.gateway.run("seat", "rotate")
+    listening.read()
+    assert answer(rig.post(INADMISSIBLE, call(INADMISSIBLE, "echo"))) == "stale-generation"
+    rig.all_are_served()
+
+    rig.gateway.run("seat", "revoke", OUTSIDERS[1])
+    assert b"call-interrupted" in revoked.read()
+    rig.witness.send(signal.SIGUSR2)
+    assert f'"stamp":"seat-token seat.{OUTSIDERS[0]} '.encode() in kept.read()
+    tally = load.finish(rig.witness, "stale-generation")
+    assert sources_with("stale-generation", tally) == {"seat"}
 
 
 def test_a_soak_with_reloads_keeps_memory_and_descriptors_flat(rig):
@@ -220,44 +329,9 @@ def sources_with(outcome, tally):
     return {kind.source for kind in tally if kind.outcome == outcome and kind.case not in borrowed}
 
 
-def trickle(peers):
-    """Sends each peer one more byte, and tells whether any is still connected."""
-    connected = False
-    for peer in peers:
-        with suppress(ConnectionError):
-            peer.send(b"x")
-            connected = True
-    return connected
-
-
 def send(rig, serial, length, parts):
     peer = rig.connect(rig.head(serial, length))
     with suppress(ConnectionError):
         for part in parts:
             peer.sendall(part)
     return peer
-
-
-def answer(peer):
-    """The reason for the refusal, or else the status, or `reset`."""
-    with peer, HTTPResponse(peer) as response:
-        try:
-            response.begin()
-        except ConnectionError:
-            return "reset"
-        return response.getheader("x-seatgate-reason") or response.status
-
-
-def without_window(headers, body):
-    """An HTTP/2 connection's first bytes: one POST, and no room for the body of its reply."""
-
-    def frame(kind, flags, stream, payload):
-        return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
-
-    target = {":method": "POST", ":scheme": "http", ":path": "/mcp", ":authority": "localhost"}
-    fields = (
-        f"\0{len(name):c}{name}{len(value):c}{value}" for name, value in (target | headers).items()
-    )
-    settings = frame(4, 0, 0, b"\0\4" + bytes(4)) + frame(4, 1, 0, b"")
-    request = frame(1, 4, 1, "".join(fields).encode()) + frame(0, 1, 1, body)
-    return b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + settings + request

@@ -54,7 +54,11 @@ class Kind(NamedTuple):
 
 
 class Witness(Process):
-    """The upstream. Its tools `stream`, `hang` and `flood` answer with events."""
+    """The upstream. Its tools `stream`, `hang`, `held` and `flood` answer with events, as does GET.
+
+    `held` ends on SIGUSR2, `early` answers 413 without reading, and `tools/list` has 12 MiB.
+    A further argument is the seconds after which it closes an idle connection.
+    """
 
     def __init__(self, directory: Path) -> None:
         port = free_port()
@@ -75,7 +79,7 @@ class Load(Process):
     """Requests over HTTP/1.1 and HTTP/2 until `stop`, within a fixed count and time.
 
     `plan` has the gateway's `url`, the `callers` of each source, the `key` that signs the claims of
-    those under `jwt`, and a `revoked` seat token.
+    those under `jwt`, and a `revoked` seat token. A seat reads its `file` when its token is stale.
     """
 
     def __init__(self, directory: Path, plan: Mapping[str, object]) -> None:

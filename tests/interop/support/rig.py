@@ -18,11 +18,13 @@ from support.process import PATIENCE, free_port, wait_until
 from support.redis import Redis
 
 CALLERS = 500 if FULL else 20
+#: Seats that the load does not use.
+OUTSIDERS = [f"outsider{n}" for n in range(6)]
 
 POLICY = """
 [[route.rule]]
 effect = "allow"
-tools = ["echo", "stream", "hang", "flood", "metered"]
+tools = ["echo", "stream", "hang", "held", "early", "flood", "metered"]
 
 [[route.rule]]
 effect = "allow"
@@ -51,9 +53,10 @@ class Rig:
     ) -> None:
         self.gateway, self.provider, self.redis, self.witness = gateway, provider, redis, witness
         self.url = f"{gateway.url}/mcp"
-        self._admin = f"127.0.0.1:{free_port()}"
+        self.admin = f"127.0.0.1:{free_port()}"
         self._stack = stack
-        self._seats: Iterator[tuple[str, str]] = iter([])
+        self._tokens: dict[str, str] = {}
+        self._seats = cycle(f"s{n}" for n in range(CALLERS))
 
     def start(
         self,
@@ -68,7 +71,7 @@ class Rig:
         The defaults keep a busy machine from passing for an outage.
         """
         self.gateway.configure(
-            f'admin_listen = "{self._admin}"',
+            f'admin_listen = "{self.admin}"',
             f'[[route]]\npath = "/mcp"\nupstream = "{self.witness.url}"\nassertion = true',
             POLICY,
             self.provider.source(introspect=True) + oidc,
@@ -88,49 +91,63 @@ class Rig:
         """Waits until callers of every source are being served."""
         self.load.sees("served", "seat", "jwt", "opaque")
 
-    def connect(self, first: bytes = b"") -> socket.socket:
+    def connect(self, first: bytes = b"", source: str = "127.0.0.1") -> socket.socket:
         """Opens a connection that lasts until the test ends, and sends `first` on it."""
-        peer = socket.create_connection(("127.0.0.1", self.gateway.port), PATIENCE)
+        peer = socket.create_connection(("127.0.0.1", self.gateway.port), PATIENCE, (source, 0))
         self._stack.enter_context(peer).sendall(first)
         return peer
 
-    def headers(self, serial: int) -> dict[str, str]:
-        """Returns the headers of a request, of each seat in turn."""
-        name, token = next(self._seats)
+    def headers(self, serial: int, seat: str = "") -> dict[str, str]:
+        """Returns the headers of a request with a seat's first token, by default each in turn."""
+        name = seat or next(self._seats)
         return {
-            "authorization": f"Bearer {token}",
+            "authorization": f"Bearer {self._tokens[name]}",
             "content-type": "application/json",
             "x-serial": str(serial),
             "x-sender": _seat_stamp(name),
         }
 
-    def head(self, serial: int, length: int | None) -> bytes:
+    def head(self, serial: int, length: int | None, seat: str = "", method: str = "POST") -> bytes:
         """Returns the HTTP/1.1 head of a seat's request, which is chunked if it has no length."""
         framing = "transfer-encoding: chunked" if length is None else f"content-length: {length}"
-        lines = [f"{name}: {value}" for name, value in self.headers(serial).items()]
+        lines = [f"{name}: {value}" for name, value in self.headers(serial, seat).items()]
         return "\r\n".join(
-            ["POST /mcp HTTP/1.1", "host: localhost", framing, *lines, "\r\n"]
+            [f"{method} /mcp HTTP/1.1", "host: localhost", framing, *lines, "\r\n"]
         ).encode()
+
+    def post(self, serial: int, body: bytes, seat: str = "") -> socket.socket:
+        """Sends a seat's request on a connection of its own, and reads nothing."""
+        return self.connect(self.head(serial, len(body), seat) + body)
 
     def gauge(self, name: str) -> float:
         """Returns the sum of one of the gateway's metrics."""
-        page = httpx.get(f"http://{self._admin}/metrics", timeout=PATIENCE, trust_env=False).text
+        page = httpx.get(f"http://{self.admin}/metrics", timeout=PATIENCE, trust_env=False).text
         rows = [line for line in page.splitlines() if line.startswith(f"seatgate_{name}")]
         assert rows, f"there is no metric {name}"
         return sum(float(row.split()[-1]) for row in rows)
 
     def _plan(self) -> dict[str, object]:
-        seats = self.gateway.mint("gone", *(f"s{n}" for n in range(CALLERS)))
+        seats = [f"s{n}" for n in range(CALLERS)]
+        self._tokens = self.gateway.mint("gone", *seats, *OUTSIDERS)
         self.gateway.run("seat", "revoke", "gone")
-        revoked = seats.pop("gone")
-        self._seats = cycle(seats.items())
+        revoked = self._tokens["gone"]
         self.provider.issue_for(self.url, "opaque", lifetime=7200)
         claims = {"iss": self.provider.issuer, "aud": self.url, "exp": int(time.time()) + 7200}
         callers = {
-            "seat": [{"token": token, "stamp": _seat_stamp(name)} for name, token in seats.items()],
+            "seat": [
+                {
+                    "token": self._tokens[name],
+                    "stamp": _seat_stamp(name),
+                    "file": str(self.gateway.token_file(name)),
+                }
+                for name in seats
+            ],
             # Signed with the provider's key, since signing this many people in would take minutes.
             "jwt": [
-                {"claims": {**claims, "sub": f"u{n}"}, "stamp": f"oidc u{n} u{n}"}
+                {
+                    "claims": {**claims, "sub": f"id-u{n}", "preferred_username": f"u{n}"},
+                    "stamp": f"oidc u{n} id-u{n}",
+                }
                 for n in range(CALLERS)
             ],
             "opaque": [

@@ -29,7 +29,7 @@ const call = (id, tool, args = '{"text":"hello"}') =>
   `{"jsonrpc":"2.0","id":${id},"method":"tools/call","params":{"name":"${tool}","arguments":${args}}}`;
 const bearer = (token) => ({ authorization: `Bearer ${token}` });
 const forged = Object.fromEntries(
-  ['x-auth-user', 'x_auth_user', 'x-auth-groups', 'remote-user'].map((name) => [name, 'forged']),
+  ['x-auth-user', 'x_auth_user', 'x-auth-groups', 'remote-user', 'x-forwarded-for'].map((name) => [name, 'forged']),
 );
 const session = (caller) => (caller.session ? { 'mcp-session-id': caller.session } : {});
 
@@ -122,6 +122,7 @@ async function work(send) {
     const outcome = reply.reason ?? (isOurs ? 'served' : 'wrong-reply');
     if (outcome === 'wrong-reply') console.log(id, caller.stamp, reply);
     if (isOurs) caller.session = reply.session;
+    if (outcome === 'stale-generation' && caller.file) caller.token = readFileSync(caller.file, 'utf8').trim();
 
     const label = `${source} ${name} ${outcome}`;
     if (!tally.has(label)) tally.set(label, { index: tally.size, count: 0 });
