@@ -28,6 +28,8 @@ pub mod oauth;
 mod outbound;
 mod policy;
 pub mod seat;
+#[cfg(feature = "sign-in")]
+pub mod sign_in;
 mod stage;
 mod store;
 #[cfg(feature = "testing")]

@@ -1,6 +1,7 @@
 //! Helpers for a proxy or client around the layers, which has to read a URL or a reply as they do.
 
 pub use crate::base::body::{Framed, is_event_stream};
+pub use crate::base::headers::is_sign_in_cookie;
 pub use crate::base::resource::is_loopback;
 pub use crate::base::share::client_network;
 pub use crate::base::work::{Offloadable, wait_for_turn};

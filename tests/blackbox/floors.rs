@@ -12,6 +12,7 @@ const LIBRARY: &[&[&str]] = &[
     &["stage"],
     &["layers", "graph"],
     &["gate"],
+    &["sign_in"],
     &["lib", "oauth", "seat", "testing", "util"],
 ];
 const GATEWAY: &[&[&str]] = &[

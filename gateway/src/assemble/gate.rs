@@ -10,6 +10,7 @@ use secrecy::ExposeSecret;
 
 use super::{assertion, audit, graph, pins, rate_limits, rules, seats, secret};
 use crate::config::route::{Guard, TenantsName};
+use crate::config::rule::Effect;
 use crate::config::{ByteSize, Config, Context, HumanDuration, Limits};
 use crate::error::UsageError;
 
@@ -102,6 +103,7 @@ fn with_route_settings(
     if let Some(names) = &route.accept {
         sources = sources.accept(names);
     }
+    let allowing = route.rule.iter().filter(|rule| rule.effect == Effect::Allow);
     let mut gate = Gate::builder(&config.resource_url(route), sources)
         .path(&route.path)
         .allowed_hosts(&config.allowed_hosts)
@@ -109,6 +111,7 @@ fn with_route_settings(
         .token_headers(&config.token_headers)
         .audiences(config.audiences(route))
         .required_scopes(&route.required_scopes)
+        .optional_scopes(allowing.flat_map(|rule| rule.scopes.iter().flatten()).map(|scope| scope.trim()))
         .advertised_scopes(route.advertised_scopes.as_ref().unwrap_or(&route.required_scopes))
         .limits(body_limits(&config.limits, cx)?)
         .guard(guard(&route.guard).map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?)

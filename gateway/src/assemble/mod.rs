@@ -1,7 +1,7 @@
 //! From a configuration to gates and upstreams.
 
 mod assertion;
-mod audit;
+pub mod audit;
 pub mod gate;
 pub mod graph;
 pub mod pins;
@@ -12,6 +12,7 @@ mod rules;
 pub mod seats;
 mod secret;
 pub mod setup;
+pub mod sign_in;
 mod sources;
 mod tls;
 mod upstream;

@@ -1,6 +1,7 @@
 //! A configuration, assembled: one gate and one upstream for each route.
 
 use http::{Request, Response};
+use seatgate::sign_in::{Grants, SignIn, SignInLayer};
 use seatgate::{Body, Gate, Guarded, Source};
 use tower::{Layer, Service};
 
@@ -13,6 +14,7 @@ pub struct Routes {
     pub sources: Vec<Source>,
     /// Never empty.
     pub all: Vec<Route>,
+    pub sign_in: Option<(SignInLayer, Grants)>,
 }
 
 pub struct Route {
@@ -49,13 +51,29 @@ impl Routes {
                 upstream,
             });
         }
-        Ok(Self { sources, all })
+        let sign_in = sign_in(config, &all, cx)?;
+        Ok(Self { sources, all, sign_in })
     }
 
     /// The index of the route that serves `path`. Otherwise the first, whose gate checks the host and answers 404.
     pub fn find(&self, path: &str) -> usize {
         (1..self.all.len()).find(|&index| self.all[index].gate.serves(path)).unwrap_or(0)
     }
+}
+
+fn sign_in(
+    config: &Config,
+    routes: &[Route],
+    cx: &Context,
+) -> Result<Option<(SignInLayer, Grants)>, UsageError> {
+    config.sign_in.as_ref().map(|table| table.source(config, cx)).transpose()?;
+    let Some(sign_in) = cx.first::<SignIn>() else { return Ok(None) };
+    let endpoints = sign_in.endpoints(routes.iter().map(|route| &route.gate));
+    let endpoints = endpoints.map_err(|error| cx.locate_error("sign_in", error))?;
+    if let Some(index) = routes.iter().position(|route| endpoints.serves(route.path.trim_end_matches('/'))) {
+        return Err(cx.error(&format!("route.{index}.path"), "sign-in answers at this path: choose another"));
+    }
+    Ok(Some((endpoints, sign_in.grants().clone())))
 }
 
 impl Route {

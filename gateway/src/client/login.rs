@@ -50,7 +50,7 @@ pub struct Login {
     version: u64,
     url: String,
     #[serde(flatten)]
-    provider: Provider,
+    pub provider: Provider,
     pub access_token: String,
     pub refresh_token: Option<String>,
     pub renew_at: Option<Timestamp>,
@@ -82,7 +82,7 @@ impl LoginStore {
     }
 
     pub fn load(&self) -> anyhow::Result<Login> {
-        let (path, again) = (self.path(), format!("run `seatgate login {} --client-id ID`", self.url));
+        let (path, again) = (self.path(), format!("run `seatgate login {}`", self.url));
         let mut bytes = Vec::new();
         match File::open(&path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {

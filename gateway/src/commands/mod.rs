@@ -5,8 +5,10 @@ mod connect;
 mod dev;
 mod doctor;
 mod explain;
+mod grant;
 mod identity;
 mod login;
+mod logout;
 mod seat;
 mod serve;
 mod stdio;
@@ -41,6 +43,10 @@ pub enum Command {
     Connect(connect::Args),
     /// Sign a person in for `connect`
     Login(login::Args),
+    /// Revoke and delete a stored login
+    Logout(logout::Args),
+    /// List and revoke people's sign-ins
+    Grant(grant::Args),
     /// Run a stdio MCP server behind the identity chain and the anti-spoof guard
     Stdio(stdio::Args),
     /// Manage user pins and the identity graph
@@ -67,6 +73,8 @@ impl Command {
             Self::Seat(args) => block_on(seat::run(args)),
             Self::Connect(args) => block_on(connect::run(args)),
             Self::Login(args) => block_on(login::run(args)),
+            Self::Logout(args) => block_on(logout::run(args)),
+            Self::Grant(args) => block_on(grant::run(args)),
             Self::Stdio(args) => block_on(stdio::run(args)),
             Self::Identity(args) => block_on(identity::run(args)),
             Self::Reap => {

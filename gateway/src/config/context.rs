@@ -198,6 +198,21 @@ impl Context {
         Ok(value)
     }
 
+    /// The first value of this type that this build has offered, which is `value` if there was none.
+    pub fn once<T: Clone + Send + Sync + 'static>(&mut self, value: T) -> T {
+        let first = self.first().unwrap_or(value);
+        self.kept.insert(
+            type_name::<T>().to_owned(),
+            ReusedValue { value: Arc::new(first.clone()), reads: Vec::new() },
+        );
+        first
+    }
+
+    /// What [`once`](Self::once) was offered, if anything.
+    pub fn first<T: Clone + 'static>(&self) -> Option<T> {
+        self.kept.get(type_name::<T>())?.value.downcast_ref().cloned()
+    }
+
     /// Notes `value` for the next build, and returns what the one before noted under `key`.
     pub fn succeed<T: Clone + Send + Sync + 'static>(&mut self, key: impl Debug, value: &T) -> Option<T> {
         let key = format!("successor {} {key:?}", type_name::<T>());

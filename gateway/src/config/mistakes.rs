@@ -32,7 +32,7 @@ impl Config {
                     r#"only a profile maps names: add profile = "memory-core", or drop this"#,
                 ));
             }
-            if !route.required_scopes.is_empty() && self.oidc.is_empty() {
+            if !route.required_scopes.is_empty() && self.oidc.is_empty() && self.sign_in.is_none() {
                 let message =
                     "only OIDC tokens are asked for scopes, and there is no [[oidc]]: use rules instead";
                 tracing::warn!("{}", at("required_scopes", message));

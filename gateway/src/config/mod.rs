@@ -9,6 +9,7 @@ pub mod pins;
 pub mod providers;
 pub mod route;
 pub mod rule;
+pub mod sign_in;
 pub mod state;
 pub mod stores;
 mod tls;
@@ -63,6 +64,7 @@ pub struct Config {
     pub gitlab: Option<providers::Forge>,
     pub github: Option<providers::Forge>,
     pub local_bearer: Option<providers::LocalBearer>,
+    pub sign_in: Option<sign_in::SignIn>,
     pub seats: Option<stores::Seats>,
     pub redis: Option<stores::Redis>,
     pub graph: Option<stores::Graph>,

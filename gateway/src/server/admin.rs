@@ -68,7 +68,11 @@ fn answer<B>(request: &Request<B>, shared: &Shared) -> Response<Body> {
             (
                 true,
                 prometheus_text::CONTENT_TYPE,
-                shared.metrics.render(sources, setup.audit.as_ref().map_or(0, AuditLog::lost)),
+                shared.metrics.render(
+                    sources,
+                    setup.routes.sign_in.as_ref().map(|(_, grants)| grants),
+                    setup.audit.as_ref().map_or(0, AuditLog::lost),
+                ),
             )
         }
         _ => return Refusal::NotFound.into_reply(None),

@@ -10,6 +10,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::Either;
 use http::header::{AUTHORIZATION, CONNECTION};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
@@ -42,7 +43,9 @@ pub(super) fn answer(
     let measured = setup.metrics.get(index).map(|metrics| (Arc::clone(metrics), Instant::now()));
 
     let turned_away = turned_away || guard.is_evicted;
-    let is_post = request.method() == Method::POST;
+    let sign_in =
+        setup.routes.sign_in.as_ref().filter(|(endpoints, _)| endpoints.serves(request.uri().path()));
+    let is_post = request.method() == Method::POST && sign_in.is_none();
     let caller = guard.is_unknown.then(|| caller_of(request.headers(), peer));
     let mut request = request.map(Body::new);
     request.extensions_mut().insert(peer);
@@ -51,11 +54,13 @@ pub(super) fn answer(
         request.extensions_mut().insert(trace.clone());
     }
     let response = if turned_away {
-        Either::Left(ready(Refusal::Overloaded.into_reply(None)))
+        Either::Left(ready(Refusal::Overloaded.into_reply(None)).boxed())
     } else if is_too_large(&request) {
         let mut response = Response::default();
         *response.status_mut() = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
-        Either::Left(ready(response))
+        Either::Left(ready(response).boxed())
+    } else if let Some((sign_in, _)) = sign_in {
+        Either::Left(sign_in.clone().answer(request).boxed())
     } else {
         Either::Right(route.call(request))
     };

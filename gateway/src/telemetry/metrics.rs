@@ -10,6 +10,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
+use seatgate::sign_in::{Event, Grants};
 use seatgate::{Refusal, Source, Status};
 
 const SECONDS: [f64; 13] =
@@ -75,7 +76,7 @@ impl Metrics {
     }
 
     /// The text for a scrape. Sources and the audit log keep their own counts, which are read here.
-    pub fn render(&self, sources: &[Source], audit_lost: u64) -> String {
+    pub fn render(&self, sources: &[Source], grants: Option<&Grants>, audit_lost: u64) -> String {
         let statuses: Vec<(Labels, Status)> = sources
             .iter()
             .map(|source| (vec![("source", source.name().to_owned())], source.status()))
@@ -134,6 +135,17 @@ impl Metrics {
             self.config_current.clone(),
         );
         all.register("audit_lines_lost", "Audit lines that could not be written", lost);
+        if let Some(grants) = grants {
+            let events = Family::<Labels, Counter>::default();
+            for (event, (succeeded, result)) in Event::ALL
+                .into_iter()
+                .flat_map(|event| [(event, (true, "success")), (event, (false, "failure"))])
+            {
+                let labels = vec![("event", event.name().to_owned()), ("result", result.to_owned())];
+                events.get_or_create(&labels).inc_by(grants.count(event, succeeded));
+            }
+            all.register("grant_events", "Sign-ins, refreshes and revocations", events);
+        }
         let mut text = String::new();
         // Writing to a string cannot fail.
         let _ = prometheus_text::encode(&mut text, &all);

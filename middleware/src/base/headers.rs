@@ -14,3 +14,11 @@ pub(crate) fn only<'a>(
     let first = values.next();
     values.next().map_or(Ok(first), |_| Err(Repeated))
 }
+
+/// What the names of sign-in's cookies have after any `__Host-`.
+pub(crate) const COOKIE_PREFIX: &str = "seatgate-oauth-";
+
+/// Whether a `Cookie` or `Set-Cookie` value has one of sign-in's cookies, which no upstream may read or set.
+pub fn is_sign_in_cookie(value: &[u8]) -> bool {
+    memchr::memmem::find(value, COOKIE_PREFIX.as_bytes()).is_some()
+}

@@ -43,6 +43,12 @@ impl Resource {
         self.0.origin().ascii_serialization()
     }
 
+    /// Whether nobody else can read what is sent there.
+    #[cfg(feature = "sign-in")]
+    pub fn is_confidential(&self) -> bool {
+        self.0.scheme() == "https" || is_loopback(&self.0)
+    }
+
     pub fn metadata_path(&self) -> String {
         format!("{METADATA}{}", self.path())
     }

@@ -41,6 +41,7 @@ pub struct GateBuilder {
     pub(super) keep_alive: Duration,
     pub(super) audiences: Option<Vec<String>>,
     pub(super) required_scopes: Vec<String>,
+    pub(super) optional_scopes: Vec<String>,
     pub(super) advertised_scopes: Option<Vec<String>>,
     pub(super) implied_scopes: Vec<(String, Vec<String>)>,
     pub(super) profile: Option<Profile>,
@@ -111,6 +112,12 @@ impl GateBuilder {
     /// The scopes that an OAuth token must hold.
     pub fn required_scopes(mut self, scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.required_scopes.extend(strings(scopes));
+        self
+    }
+
+    /// Further scopes that a person who signs in can grant a client, such as those that a policy asks for.
+    pub fn optional_scopes(mut self, scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.optional_scopes.extend(strings(scopes));
         self
     }
 
@@ -248,6 +255,7 @@ impl GateBuilder {
             keep_alive: DEFAULT_KEEP_ALIVE,
             audiences: None,
             required_scopes: Vec::new(),
+            optional_scopes: Vec::new(),
             advertised_scopes: None,
             implied_scopes: Vec::new(),
             profile: None,

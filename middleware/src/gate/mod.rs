@@ -32,7 +32,9 @@ pub struct Gate {
     stages: Arc<[AnyStage]>,
     paths: Arc<Paths>,
     metadata: MetadataLayer,
-    auth: Arc<RouteAuth>,
+    pub(crate) auth: Arc<RouteAuth>,
+    #[cfg_attr(not(feature = "sign-in"), expect(dead_code))]
+    pub(crate) optional_scopes: Arc<[String]>,
 }
 
 impl Gate {

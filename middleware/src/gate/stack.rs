@@ -48,6 +48,10 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
     let paths = Arc::new(Paths::new(settings.path.as_deref().unwrap_or(resource.path()), documents)?);
     let metadata = metadata.beside(paths.endpoint());
     let key = settings.session_key.map_or_else(SessionKey::random, Ok)?;
+    scopes::check("scopes", &settings.optional_scopes)?;
+    let implied =
+        settings.implied_scopes.into_iter().flat_map(|(scope, implied)| implied.into_iter().chain([scope]));
+    let optional_scopes = settings.optional_scopes.into_iter().chain(implied).collect();
     let stamp = StampLayer::default().trusted_proxies(settings.proxies);
 
     let stages = [
@@ -82,7 +86,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         #[cfg(feature = "assertion")]
         settings.assertion.and_then(|assertion| stage(assertion.of_gate(settings.groups))),
     ]);
-    Ok(Gate { stages: stages.flatten().collect(), paths, metadata, auth })
+    Ok(Gate { stages: stages.flatten().collect(), paths, metadata, auth, optional_scopes })
 }
 
 fn stage(stage: impl Stage) -> Option<AnyStage> {
@@ -101,8 +105,9 @@ fn authenticator(settings: &GateBuilder, resource: &Resource) -> Result<Authenti
     authenticator.token_headers =
         settings.token_headers.iter().map(|name| token_header(name)).collect::<Result<_, _>>()?;
     let audiences = settings.audiences.clone().unwrap_or_else(|| vec![resource.url().to_owned()]);
-    authenticator.audience =
-        Some(AudienceCheck::new(audiences)?.required_scopes(settings.required_scopes.clone())?);
+    let mut audience = AudienceCheck::new(audiences)?.required_scopes(settings.required_scopes.clone())?;
+    audience.resource = Some(resource.url().to_owned());
+    authenticator.audience = Some(audience);
     let mut route_scopes = RouteScopes::default();
     for (scope, implied) in &settings.implied_scopes {
         scopes::check("implied_scopes", implied)

@@ -92,8 +92,7 @@ impl Allowlist {
             self.users.iter().any(|entry| is_user(caller, entry))
                 || self.groups.iter().any(|entry| is_member(caller, entry))
         };
-        person
-            && (self.clients.is_empty() || self.clients.iter().any(|client| caller.client() == Some(client)))
+        person && (self.clients.is_empty() || self.clients.iter().any(|client| caller.came_through(client)))
     }
 }
 

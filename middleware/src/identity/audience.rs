@@ -13,14 +13,16 @@ use crate::mcp::refusal::Refusal;
 #[derive(Clone, Debug)]
 pub(crate) struct AudienceCheck {
     audiences: Audiences,
-    scopes: Vec<String>,
+    /// The route's own URL, in a gate.
+    pub resource: Option<String>,
+    pub scopes: Vec<String>,
 }
 
 impl AudienceCheck {
     pub const STEP: &str = "audience";
 
     pub fn new(audiences: impl IntoIterator<Item = impl Into<String>>) -> Result<Self, ConfigError> {
-        Ok(Self { audiences: Audiences::new(audiences)?, scopes: Vec::new() })
+        Ok(Self { audiences: Audiences::new(audiences)?, resource: None, scopes: Vec::new() })
     }
 
     pub fn required_scopes(self, scopes: Vec<String>) -> Result<Self, ConfigError> {
@@ -32,6 +34,20 @@ impl AudienceCheck {
         match identity.principal().credential() {
             Credential::Static => return Ok(()),
             Credential::OAuth(received) => self.audiences.check(received)?,
+            Credential::Granted(resource) => match &self.resource {
+                Some(own) if **own == **resource => {}
+                Some(own) => {
+                    let fix = "sign in with this route's URL";
+                    tracing::debug!(
+                        expected = own,
+                        received = &**resource,
+                        fix,
+                        "a token is for another route"
+                    );
+                    return Err(Refusal::WrongAudience);
+                }
+                None => self.audiences.check(&[resource.to_string()])?,
+            },
             Credential::Unspecified => {}
         }
         if self.scopes.iter().all(|scope| identity.has_scope(scope)) {

@@ -89,7 +89,8 @@ impl Authenticator {
         self.admit(source, principal, &mut None).await
     }
 
-    async fn admit(
+    /// Names and admits one whom `source` has proved.
+    pub async fn admit(
         &self,
         source: &Source,
         principal: Principal,

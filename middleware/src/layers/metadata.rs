@@ -63,7 +63,9 @@ impl MetadataLayer {
     fn document(&self) -> String {
         let mut sources: Vec<&Source> = self.sources.iter().collect();
         sources.sort_by_cached_key(|source| !source.signs_people_in());
-        let servers: Vec<String> = sources.into_iter().flat_map(Source::authorization_servers).collect();
+        let mut servers: Vec<String> = sources.into_iter().flat_map(Source::authorization_servers).collect();
+        // The gateway's own goes before all.
+        servers.sort_by_key(|server| !format!("{}/", self.resource.url()).starts_with(&format!("{server}/")));
         let mut document = json!({
             "resource": self.resource.url(),
             "authorization_servers": servers,

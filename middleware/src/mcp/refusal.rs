@@ -46,8 +46,8 @@ pub enum Refusal {
     /// The seat token, or the registry, belongs to another deployment.
     #[error("This seat token and this server belong to different planes. Use this plane's token.")]
     WrongPlane,
-    /// The seat was revoked.
-    #[error("This seat was revoked. Ask the operator for a new one.")]
+    /// The seat, or the sign-in, was revoked.
+    #[error("This token was revoked. Sign in again, or ask the operator for a new seat.")]
     RevokedToken,
     /// The caller is who they say, and may not enter.
     #[error("Your account is not admitted to this server. Ask the operator to allow it.")]

@@ -35,6 +35,23 @@ impl ServerMetadata {
         self.0.get(member).is_some_and(|value| value == true)
     }
 
+    /// Whether it is Entra ID's second generation of endpoints, which names a resource by the URIs of its scopes.
+    pub fn is_entra(&self) -> bool {
+        self.issuer().trim_end_matches('/').ends_with("/v2.0") || self.text("cloud_instance_name").is_some()
+    }
+
+    /// Whether a refresh has to name the scopes again, as at Entra ID and AD FS.
+    pub fn refreshes_by_scope(&self) -> bool {
+        self.is_entra() || self.text("access_token_issuer").is_some()
+    }
+
+    /// OpenID has a provider ignore `offline_access` without `prompt=consent`. Entra ID, Keycloak, Okta and Auth0 do
+    /// not, and Entra ID refuses the prompt where users may not consent.
+    pub fn needs_consent_to_refresh(&self) -> bool {
+        let marks = ["/realms/", "/oauth2/aus", "/oauth2/default", ".auth0.com/"];
+        !self.is_entra() && !marks.iter().any(|mark| self.issuer().contains(mark))
+    }
+
     /// The first document at `places`, with the reply that held it. Servers and their firewalls answer a path
     /// that they lack in any way, so only a sign of an outage ends the search.
     pub(crate) async fn find<'a, F>(

@@ -122,7 +122,7 @@ impl fmt::Debug for Policies {
 
 /// A challenge that no login can meet would only start a pointless one.
 fn could_gain(caller: &Identity, scopes: &[String]) -> bool {
-    matches!(caller.principal().credential(), Credential::OAuth(_))
+    matches!(caller.principal().credential(), Credential::OAuth(_) | Credential::Granted(_))
         && !scopes.iter().all(|scope| caller.has_scope(scope))
 }
 

@@ -3,6 +3,7 @@
 use seatgate::{GitHubVerifier, GitLabVerifier, GroupLookup, Source, Verifier};
 
 use super::common;
+use crate::assemble::sign_in;
 use crate::config::providers::{ClaimNames, Forge};
 use crate::config::{Config, Context};
 use crate::error::UsageError;
@@ -32,7 +33,8 @@ macro_rules! source {
         {
             verifier.take_over(&earlier);
         }
-        source($table, $name, verifier, $cx)
+        let provider = (&verifier).into();
+        sign_in::extend(source($table, $name, verifier, $cx)?, provider, $config, $cx)
     }};
 }
 

@@ -6,6 +6,7 @@ use seatgate::{OidcBuilder, OidcVerifier, Source};
 use secrecy::ExposeSecret;
 
 use super::common;
+use crate::assemble::sign_in;
 use crate::config::providers::{AdmissionSettings, ClaimNames, Oidc};
 use crate::config::{Config, Context};
 use crate::error::UsageError;
@@ -34,7 +35,10 @@ pub fn source(table: &Oidc, place: &str, config: &Config, cx: &mut Context) -> R
         verifier.take_over(&earlier);
     }
     let claims = table.require_claims.as_ref().map(|claims| required(claims, place, cx)).transpose()?;
-    common::source(&AdmissionSettings { claims, ..table.admission() }, &table.name, verifier, place, cx)
+    let provider = (&verifier).into();
+    let source =
+        common::source(&AdmissionSettings { claims, ..table.admission() }, &table.name, verifier, place, cx)?;
+    sign_in::extend(source, provider, config, cx)
 }
 
 fn builder(

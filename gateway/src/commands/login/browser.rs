@@ -28,23 +28,32 @@ const LAST_PAGE: Duration = Duration::from_secs(1);
 
 type Parameters = HashMap<String, String>;
 
+/// Where the browser comes back to.
+pub struct Redirect {
+    listener: TcpListener,
+    pub uri: String,
+}
+
+impl Redirect {
+    pub async fn listen(host: &str, port: u16) -> anyhow::Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.with_context(|| {
+            format!("cannot listen on 127.0.0.1:{port}; free it, or choose another --port")
+        })?;
+        Ok(Self { uri: format!("http://{host}:{}/callback", listener.local_addr()?.port()), listener })
+    }
+}
+
 pub async fn sign_in(
     provider: &Provider,
     server: &Server,
     scopes: &[String],
-    (host, port): (&str, u16),
+    Redirect { listener, uri }: Redirect,
     open_browser: bool,
 ) -> anyhow::Result<CoreTokenResponse> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
-        .await
-        .with_context(|| format!("cannot listen on 127.0.0.1:{port}; free it, or choose another --port"))?;
     let client = provider
         .client()?
         .set_auth_uri(AuthUrl::from_url(server.authorization_endpoint()?.url().clone()))
-        .set_redirect_uri(RedirectUrl::new(format!(
-            "http://{host}:{}/callback",
-            listener.local_addr()?.port()
-        ))?);
+        .set_redirect_uri(RedirectUrl::new(uri)?);
 
     let (challenge, verifier) = PkceCodeChallenge::new_random_sha256();
     let request = client
@@ -53,7 +62,7 @@ pub async fn sign_in(
         .add_scopes(scopes.iter().cloned().map(Scope::new));
     let mut request =
         provider.with_resource(request, |request, name, value| request.add_extra_param(name, value));
-    if scopes.iter().any(|scope| scope == "offline_access") && server.needs_consent_to_refresh() {
+    if scopes.iter().any(|scope| scope == "offline_access") && server.0.needs_consent_to_refresh() {
         request = request.add_prompt(CoreAuthPrompt::Consent);
     }
     let (url, state, _) = request.url();

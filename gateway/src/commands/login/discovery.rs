@@ -31,7 +31,11 @@ struct Resource {
     scopes_supported: Vec<String>,
 }
 
-pub async fn discover(gateway: &Endpoint, issuer: Option<&str>) -> anyhow::Result<Discovered> {
+pub async fn discover(
+    gateway: &Endpoint,
+    issuer: Option<&str>,
+    has_client: bool,
+) -> anyhow::Result<Discovered> {
     let challenge = challenge(gateway).await?;
     let (origin, path) = split(gateway);
     let bare = format!("{origin}/.well-known/oauth-protected-resource");
@@ -48,7 +52,13 @@ pub async fn discover(gateway: &Endpoint, issuer: Option<&str>) -> anyhow::Resul
     );
     let scopes = challenge_parameter(&challenge, "scope")
         .map_or(metadata.scopes_supported, |scopes| scopes.split_whitespace().map(str::to_owned).collect());
-    let server = choose(&metadata.authorization_servers, issuer).await?;
+    // A gateway's own sign-in takes any client, whereas a client id is most likely the provider's.
+    let is_own = |issuer: &String| format!("{}/", gateway.resource()).starts_with(&format!("{issuer}/"));
+    let mut issuers = metadata.authorization_servers;
+    if issuer.is_none() && issuers.iter().any(|issuer| is_own(issuer) != has_client) {
+        issuers.retain(|issuer| is_own(issuer) != has_client);
+    }
+    let server = choose(&issuers, issuer).await?;
     Ok(Discovered { resource: metadata.resource, server, scopes })
 }
 
@@ -75,23 +85,6 @@ impl Server {
         let pkce = self.0.lists("code_challenge_methods_supported", "S256") != Some(false);
         let url = self.0.text("authorization_endpoint").filter(|_| pkce);
         self.endpoint(url, "has no browser sign-in with PKCE (S256): try --device")
-    }
-
-    /// By its second generation of endpoints, which names a resource by the URIs of its scopes.
-    pub fn is_entra(&self) -> bool {
-        self.0.issuer().trim_end_matches('/').ends_with("/v2.0")
-            || self.0.text("cloud_instance_name").is_some()
-    }
-
-    pub fn is_ad_fs(&self) -> bool {
-        self.0.text("access_token_issuer").is_some()
-    }
-
-    /// OpenID has a provider ignore `offline_access` without `prompt=consent`. Entra ID, Keycloak, Okta and Auth0 do
-    /// not, and Entra ID refuses the prompt where users may not consent.
-    pub fn needs_consent_to_refresh(&self) -> bool {
-        let marks = ["/realms/", "/oauth2/aus", "/oauth2/default", ".auth0.com/"];
-        !self.is_entra() && !marks.iter().any(|mark| self.0.issuer().contains(mark))
     }
 
     fn endpoint(&self, url: Option<&str>, lack: &str) -> anyhow::Result<Endpoint> {

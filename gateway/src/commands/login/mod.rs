@@ -3,6 +3,7 @@
 mod browser;
 mod device;
 mod discovery;
+mod register;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -22,11 +23,11 @@ use crate::secrets::read_secret;
 pub struct Args {
     /// The MCP endpoint, such as https://mcp.example.com/mcp
     url: String,
-    /// A public client that is registered at the provider
+    /// A public client that is registered at the provider [default: register one]
     #[arg(long, value_name = "ID")]
-    client_id: String,
+    client_id: Option<String>,
     /// A file with that client's secret, for a provider that gives every client one
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", requires = "client_id")]
     client_secret_file: Option<PathBuf>,
     /// Send the gateway the ID token, for a provider whose access tokens cannot be checked
     #[arg(long)]
@@ -63,23 +64,35 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     // Before anyone types a password, find out whether the result can be kept.
     drop(store.lock().await?);
 
-    let found = discovery::discover(&gateway, args.issuer.as_deref()).await?;
+    let found = discovery::discover(&gateway, args.issuer.as_deref(), args.client_id.is_some()).await?;
     let scopes = if args.scope.is_empty() { found.usual_scopes() } else { args.scope };
-    let is_entra = found.server.is_entra();
+    let redirect = if args.device {
+        found.server.device_endpoint()?;
+        None
+    } else {
+        Some(browser::Redirect::listen(&args.redirect_host, args.port.unwrap_or(0)).await?)
+    };
+    let (client_id, client_secret) = match args.client_id {
+        Some(id) => (id, secret.map(|secret| secret.expose_secret().to_owned())),
+        None => {
+            register::register(&found.server, redirect.as_ref().map(|redirect| redirect.uri.as_str())).await?
+        }
+    };
+    let is_entra = found.server.0.is_entra();
     let mut provider = Provider {
         token_endpoint: found.server.token_endpoint()?,
         issuer: found.server.0.issuer().to_owned(),
-        client_id: args.client_id,
-        client_secret: secret.map(|secret| secret.expose_secret().to_owned()),
+        client_id,
+        client_secret,
         resource: args.resource.or((!is_entra).then_some(found.resource)).unwrap_or_default(),
-        refresh_scopes: if is_entra || found.server.is_ad_fs() { scopes.clone() } else { Vec::new() },
+        refresh_scopes: if found.server.0.refreshes_by_scope() { scopes.clone() } else { Vec::new() },
         sends_id_token: args.id_token,
     };
-    let tokens = if args.device {
-        device::sign_in(&provider, &found.server, &scopes).await?
-    } else {
-        let redirect = (args.redirect_host.as_str(), args.port.unwrap_or(0));
-        browser::sign_in(&provider, &found.server, &scopes, redirect, !args.no_browser).await?
+    let tokens = match redirect {
+        Some(redirect) => {
+            browser::sign_in(&provider, &found.server, &scopes, redirect, !args.no_browser).await?
+        }
+        None => device::sign_in(&provider, &found.server, &scopes).await?,
     };
     if is_entra {
         // It refuses one at a renewal, even if it took it just now.

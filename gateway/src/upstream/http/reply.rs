@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::header::{self, HeaderName};
 use http::{HeaderValue, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
-use seatgate::util::{is_event_stream, says_session_is_lost};
+use seatgate::util::{is_event_stream, is_sign_in_cookie, says_session_is_lost};
 use seatgate::{Body, Refusal};
 
 use super::pool::ReplyBody;
@@ -54,6 +54,7 @@ pub(super) async fn relay(
         is_hop_by_hop(name)
             || one_hop.split(',').any(|listed| name == listed.trim())
             || is_the_gateways(name)
+            || (name == header::SET_COOKIE && is_sign_in_cookie(value.as_bytes()))
             || names_upstream(name, value)
     });
     head.extensions.clear();

@@ -16,6 +16,7 @@ use super::store::{PinError, Store, StoreFuture, Swap};
 use super::{UserPins, sql};
 use crate::base::error::ConfigError;
 use crate::base::status::Finding;
+use crate::store::sqlite::create_private;
 
 /// `SGUP`, which tells this file from other SQLite files.
 const APPLICATION_ID: i32 = 0x5347_5550;
@@ -34,7 +35,7 @@ impl UserPins {
     /// one machine may share it. This blocks, so call it at start.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
-        create(path).map_err(|error| unusable(path, error))?;
+        create_private(path).map_err(|error| unusable(path, error))?;
         let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         // Written at every start, so that a read-only folder shows now and not at someone's first request.
         let install =
@@ -114,17 +115,6 @@ impl Store for File {
             let failure = self.check_writable().err();
             failure.map(|error| Finding::fail("user pins", detail(error), WRITABLE)).into_iter().collect()
         })
-    }
-}
-
-fn create(path: &Path) -> std::io::Result<()> {
-    path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-    let mut options = OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    match options.write(true).create_new(true).open(path) {
-        Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(()),
     }
 }
 

@@ -86,6 +86,9 @@ impl RequestRecord<'_> {
             None
             | Some(
                 Refusal::CallInterrupted
+                | Refusal::HeadersTooLarge
+                | Refusal::OverShare(_)
+                | Refusal::UnknownSession
                 | Refusal::UpstreamInvalid
                 | Refusal::UpstreamRefused
                 | Refusal::UpstreamTimeout

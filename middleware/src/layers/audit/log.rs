@@ -74,7 +74,7 @@ impl AuditLog {
     }
 
     /// While lines back up, `holder` gets no more of the queue than is left of it.
-    pub(super) fn append(&self, line: &[u8], holder: impl FnOnce() -> Holder) {
+    pub(crate) fn append(&self, line: &[u8], holder: impl FnOnce() -> Holder) {
         let shared = self.shared();
         let mut queue = shared.queue();
         let before = queue.lines.len();

@@ -1,8 +1,10 @@
 //! Removing what a client sent that a backend could take for an identity or an address, or that could undo
 //! a stamp.
 
-use http::header::CONNECTION;
-use http::{HeaderMap, HeaderName};
+use http::header::{CONNECTION, COOKIE};
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use crate::base::headers::is_sign_in_cookie;
 
 /// Families of headers in which this gateway or another proxy states an identity.
 const FAMILIES: &[&str] = &[
@@ -121,6 +123,15 @@ pub(super) fn scrub(headers: &mut HeaderMap) {
     doomed.extend(headers.keys().filter(|name| is_dangerous(name.as_str())).cloned());
     for name in doomed {
         headers.remove(name);
+    }
+    if headers.get_all(COOKIE).iter().any(|line| is_sign_in_cookie(line.as_bytes())) {
+        let all = headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+        let others: Vec<&[u8]> =
+            all.map(<[u8]>::trim_ascii).filter(|cookie| !is_sign_in_cookie(cookie)).collect();
+        match HeaderValue::try_from(others.join(&b"; "[..])).ok().filter(|line| !line.is_empty()) {
+            Some(line) => headers.insert(COOKIE, line),
+            None => headers.remove(COOKIE),
+        };
     }
 }
 

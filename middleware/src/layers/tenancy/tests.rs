@@ -49,7 +49,7 @@ async fn mounted_alone_it_hands_on_the_new_message_under_the_tools_real_name() {
 
 #[tokio::test(start_paused = true)]
 async fn a_body_at_the_limit_takes_an_argument_and_counts_against_the_budget_while_it_is_held() {
-    let call = tool_call("query_summaries", "{}");
+    let call = tool_call("query_summaries", &format!("{{{:4000}}}", ""));
     let limits = Limits::default().body(call.len()).unwrap().buffered(0);
     let layer = TenancyLayer::new(Profile::MemoryCore).limits(limits);
     let stalls = service_fn(async |request: Request<Body>| {

@@ -73,6 +73,10 @@ impl Api for GitHub {
         &[("accept", "application/vnd.github+json"), ("x-github-api-version", "2022-11-28")];
     const URL_FIX: &'static str = "set `url` to the API's address: https://HOST/api/v3 for Enterprise Server";
     const GROUPS_FIX: &'static str = "create a token with the scope read:org";
+    #[cfg(feature = "sign-in")]
+    const OAUTH_PATHS: [&'static str; 2] = ["/login/oauth/authorize", "/login/oauth/access_token"];
+    #[cfg(feature = "sign-in")]
+    const OAUTH_SCOPES: [&'static str; 2] = ["read:user", "read:org"];
 
     /// GitHub throttles with a 403 as well as with a 429.
     fn outage(reply: &Reply) -> Option<Outage> {

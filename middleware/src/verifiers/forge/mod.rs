@@ -58,6 +58,11 @@ macro_rules! forge_verifier {
         }
 
         impl $verifier {
+            #[cfg(feature = "sign-in")]
+            pub(crate) fn as_provider(&self) -> std::sync::Arc<dyn super::OAuthForge> {
+                std::sync::Arc::new(std::sync::Arc::clone(&self.0))
+            }
+
             /// Starts with what `earlier` has learned, whose settings may differ only in times and limits.
             pub fn take_over(&self, earlier: &Self) {
                 self.0.lookup.take_over(&earlier.0.lookup);
@@ -153,6 +158,12 @@ trait Api: Sized + Send + Sync + 'static {
     const HEADERS: &'static [(&'static str, &'static str)];
     const URL_FIX: &'static str;
     const GROUPS_FIX: &'static str;
+    /// Below the instance's web address.
+    #[cfg(feature = "sign-in")]
+    const OAUTH_PATHS: [&'static str; 2];
+    /// What a token needs without groups, and with them.
+    #[cfg(feature = "sign-in")]
+    const OAUTH_SCOPES: [&'static str; 2];
 
     /// The outage that `reply` reports, if it is neither a 200 nor a no to the token.
     fn outage(reply: &Reply) -> Option<Outage>;
@@ -240,6 +251,47 @@ impl<A: Api> Forge<A> {
             _ => Finding::fail(A::PROVIDER, format!("{} without a token", reply.outage().cause), A::URL_FIX),
         };
         [reached].into_iter().chain(reply.clock()).collect()
+    }
+}
+
+/// A forge as the place where people sign in.
+#[cfg(feature = "sign-in")]
+pub(crate) trait OAuthForge: Send + Sync {
+    fn client(&self) -> &Client;
+    fn name(&self) -> &str;
+    /// For authorization, and for tokens.
+    fn endpoints(&self) -> [String; 2];
+    fn usual_scope(&self) -> &'static str;
+    fn person(&self, token: &str) -> futures_util::future::BoxFuture<'static, Result<Principal, Failure>>;
+}
+
+#[cfg(feature = "sign-in")]
+impl<A: Api> OAuthForge for Arc<Forge<A>> {
+    fn client(&self) -> &Client {
+        &self.lookup.client
+    }
+
+    fn name(&self) -> &str {
+        &self.base
+    }
+
+    fn endpoints(&self) -> [String; 2] {
+        // GitHub's API is below /api/v3, or on a host of its own.
+        let web = self.base.trim_end_matches("/api/v3").replacen(
+            "://api.",
+            "://",
+            usize::from(A::PROVIDER == "github"),
+        );
+        A::OAUTH_PATHS.map(|path| [&web, path].concat())
+    }
+
+    fn usual_scope(&self) -> &'static str {
+        A::OAUTH_SCOPES[usize::from(self.options.groups != GroupLookup::Off)]
+    }
+
+    fn person(&self, token: &str) -> futures_util::future::BoxFuture<'static, Result<Principal, Failure>> {
+        let api = ApiClient { forge: Arc::clone(self), token: token.into() };
+        Box::pin(async move { A::identify(&api).await })
     }
 }
 

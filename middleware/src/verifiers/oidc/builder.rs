@@ -20,6 +20,7 @@ use crate::identity::audience::Audiences;
 use crate::identity::unknown::ClaimKind;
 use crate::outbound::ProviderSettings;
 use crate::outbound::client::Client;
+use crate::outbound::credentials::ClientCredentials;
 use crate::outbound::discovery::{OPENID, well_known};
 use crate::outbound::lookup::CachedLookup;
 
@@ -193,7 +194,12 @@ impl OidcBuilder {
         let introspection =
             self.client.take().filter(|_| self.validation != Validation::Jwt).map(|(id, secret)| {
                 let lookup = CachedLookup::new(Arc::clone(&client), USUAL_TTL);
-                Introspection { lookup, client_id: id, secret, auth: self.client_auth, url }
+                Introspection {
+                    lookup,
+                    client: ClientCredentials { id, secret },
+                    auth: self.client_auth,
+                    url,
+                }
             });
         let (key_source, keys) = self.keys()?;
         let discovers = matches!(key_source, KeySource::Discovered)
@@ -303,7 +309,8 @@ impl OidcBuilder {
             }
             Some(base) => (well_known(&base), Some(base.as_str().trim_end_matches('/').to_owned())),
             None if discovers => (well_known(&self.settings.url("issuer", &self.issuer)?), None),
-            None => (Vec::new(), None),
+            // Only sign-in reads it then.
+            None => (self.settings.url("issuer", &self.issuer).iter().flat_map(well_known).collect(), None),
         };
         let (issuer, bearer) = (self.issuer.clone(), self.bearer.take());
         Ok(Locator { issuer, adopt_issuer: self.adopt_issuer, documents, internal, bearer })

@@ -44,43 +44,50 @@ impl ClaimRules {
         }
         self.audiences.check(&audiences)?;
 
-        let (groups, unknown_groups) = self.groups.read(claims);
         let (scopes, unknown_scopes) = self.scopes.read(claims);
         let has_roles = self.scopes.claims.iter().any(|claim| claim == "roles");
         let is_role = |scope: &&String| has_roles && each(&claims["roles"]).iter().any(|role| role == *scope);
         let roles = scopes.iter().filter(is_role).cloned().collect();
-        let mut principal = self
-            .naming
-            .principal(issuer, claims, sends_usernames)?
-            .with_audiences(audiences)
-            .with_scopes(scopes)
-            .with_roles(roles)
-            .with_groups(groups);
-        principal = unknown_groups.into_iter().chain(unknown_scopes).fold(principal, Principal::with_unknown);
-        if let Some(name) =
-            ["name", "preferred_username", "email"].iter().find_map(|name| text(&claims[name]))
-        {
-            principal = principal.with_display_name(name);
-        }
-        principal = match client(claims) {
+        let principal = self.person(issuer, claims, sends_usernames)?;
+        let principal = principal.with_audiences(audiences).with_scopes(scopes).with_roles(roles);
+        let principal = match client(claims) {
             Some(client) => principal.with_client(client),
             None => principal.with_unknown_client(
                 "none of the claims `client_id`, `azp`, `appid` and `cid` is in the token",
                 "have the provider send one, or leave this source out of the rule's `sources`",
             ),
         };
+        let principal = unknown_scopes.into_iter().fold(principal, Principal::with_unknown);
+        Ok(expiry.into_iter().fold(principal, Principal::with_expiry))
+    }
+
+    /// What `claims` say of their subject, whatever token they came in.
+    pub fn person(
+        &self,
+        issuer: &str,
+        claims: &Value,
+        sends_usernames: Option<bool>,
+    ) -> Result<Principal, Refusal> {
+        let (groups, unknown_groups) = self.groups.read(claims);
+        let principal = self.naming.principal(issuer, claims, sends_usernames)?.with_groups(groups);
+        let mut principal = unknown_groups.into_iter().fold(principal, Principal::with_unknown);
+        if let Some(name) =
+            ["name", "preferred_username", "email"].iter().find_map(|name| text(&claims[name]))
+        {
+            principal = principal.with_display_name(name);
+        }
         for name in self.kept.iter().filter(|name| self.naming.can_rely_on(name, claims)) {
             let values = find(claims, name).into_iter().flat_map(each);
             let values =
                 values.filter_map(|value| text(value).or_else(|| Some(value.as_bool()?.to_string())));
             principal = principal.with_claim(name, values.collect());
         }
-        Ok(expiry.into_iter().fold(principal, Principal::with_expiry))
+        Ok(principal)
     }
 }
 
 /// Returns the expiry.
-fn check_times(claims: &Value) -> Result<Option<SystemTime>, Refusal> {
+pub fn check_times(claims: &Value) -> Result<Option<SystemTime>, Refusal> {
     let time = |name: &str| match &claims[name] {
         Value::Null => Ok(None),
         value => value

@@ -97,6 +97,6 @@ async fn introspect(
     }
     Ok(Finding::pass(
         "introspection",
-        format!("the provider accepts the client {:?}", introspection.client_id),
+        format!("the provider accepts the client {:?}", introspection.client.id),
     ))
 }

@@ -2,12 +2,9 @@
 
 use std::sync::Arc;
 
-use http::header::ACCEPT;
-use http::{Method, StatusCode};
-use secrecy::{ExposeSecret, SecretString};
+use http::StatusCode;
 use serde_json::{Map, Value};
 use url::Url;
-use url::form_urlencoded::byte_serialize;
 
 use super::ClientAuth;
 use super::claims::ClaimRules;
@@ -16,14 +13,14 @@ use super::issuer::Issuer;
 use crate::identity::principal::Principal;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{Outage, Reply};
+use crate::outbound::credentials::ClientCredentials;
 use crate::outbound::discovery::ServerMetadata;
 use crate::outbound::lookup::{CachedLookup, Failure};
 use crate::verifiers::remote::invalid;
 
 pub struct Introspection {
     pub lookup: Arc<CachedLookup<Principal>>,
-    pub client_id: String,
-    pub secret: Option<SecretString>,
+    pub client: ClientCredentials,
     pub auth: Option<ClientAuth>,
     pub url: Option<Url>,
 }
@@ -72,33 +69,19 @@ impl Introspection {
             }
         };
         let auth = self.auth.or(document.map(client_auth)).unwrap_or(ClientAuth::Basic);
-        let reply = issuer.client.call(Method::POST, &url, |mut request| {
-            let mut form = vec![("token", token), ("token_type_hint", "access_token")];
-            match (self.secret.as_ref().map(ExposeSecret::expose_secret), auth) {
-                (Some(secret), ClientAuth::Basic) => {
-                    // RFC 6749 has both form-encoded before they are joined.
-                    let encoded = |text: &str| byte_serialize(text.as_bytes()).collect::<String>();
-                    request = request.basic_auth(encoded(&self.client_id), Some(encoded(secret)));
-                }
-                (Some(secret), ClientAuth::Form) => {
-                    form.extend([("client_id", &*self.client_id), ("client_secret", secret)])
-                }
-                (None, _) => form.push(("client_id", &self.client_id)),
-            }
-            request.header(ACCEPT, "application/json").form(&form)
-        });
-        let reply = reply.await?;
+        let form = [("token", token), ("token_type_hint", "access_token")];
+        let reply = self.client.post(&issuer.client, &url, auth == ClientAuth::Basic, &form).await?;
         if matches!(reply.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
             || (reply.status == StatusCode::BAD_REQUEST && reply.member("error").ends_with("_client"))
         {
             let cause = format!(
                 "the provider refused the client {:?} or its client secret: {}",
-                self.client_id,
+                self.client.id,
                 reply.outage().cause
             );
             let fix =
                 "check client_id, client_secret_file and client_auth, and that the client may introspect";
-            return Err(Outage::new(cause, fix));
+            return Err(Outage { is_lasting: true, ..Outage::new(cause, fix) });
         }
         Ok(reply)
     }

@@ -59,6 +59,10 @@ impl<'a> Jwt<'a> {
             let fix = "check that the token is whole, and that the keys are this issuer's";
             return Err(invalid("its signature is wrong", fix));
         }
+        self.unverified()
+    }
+
+    pub fn unverified(&self) -> Result<Value, Refusal> {
         decode(self.claims).ok_or_else(damaged)
     }
 }

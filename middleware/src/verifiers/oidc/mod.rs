@@ -9,6 +9,8 @@ mod issuer;
 mod jwt;
 mod keys;
 mod names;
+#[cfg(feature = "sign-in")]
+mod relying_party;
 #[cfg(test)]
 mod tests;
 mod values;

@@ -100,9 +100,15 @@ impl CredentialWatch {
                     .and(Err(Refusal::StaleGeneration)),
                 verdict => verdict,
             };
-            if self.identity.principal().is_expired() {
-                // No verdict on an expired token says whether it was also withdrawn.
-                return std::future::pending().await;
+            // Few verdicts on an expired token say whether it was also withdrawn.
+            if self.identity.principal().is_expired()
+                && verdict.as_ref().err() != Some(&Refusal::RevokedToken)
+            {
+                if !missed {
+                    changed.await;
+                }
+                sleep(SETTLE).await;
+                continue;
             }
             let recheck_at = match self.next_recheck(verdict, grace) {
                 Ok(time) => time,

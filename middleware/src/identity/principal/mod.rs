@@ -1,5 +1,8 @@
 //! What a verifier has proved about a token's holder.
 
+#[cfg(feature = "sign-in")]
+pub(crate) mod stored;
+
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -35,6 +38,9 @@ pub struct ProviderAccount {
 pub(crate) enum Credential {
     /// Issued to a client for these audiences. Its holder can get one with other scopes.
     OAuth(Box<[String]>),
+    /// Issued by us for the one route with this URL, whatever audiences that takes from others.
+    #[cfg_attr(not(feature = "sign-in"), expect(dead_code))]
+    Granted(Box<str>),
     /// Made once and handed over, as a seat's or a personal token is. It has no audience, and is asked for no scope.
     Static,
     /// The verifier did not say. It is asked for scopes, so that none is exempt by omission.
@@ -55,6 +61,8 @@ struct Claims {
     roles: Box<[String]>,
     groups: Box<[String]>,
     client: Option<Box<str>>,
+    /// The gateway's own client at the provider, through which the holder signed in.
+    application: Option<Box<str>>,
     kept: Box<[(String, Vec<String>)]>,
     unknown: Box<[Unknown]>,
     expires_at: Option<SystemTime>,
@@ -196,6 +204,10 @@ impl Principal {
     #[cfg(feature = "oidc")]
     pub(crate) fn with_roles(self, roles: Vec<String>) -> Self {
         self.with(|claims| claims.roles = roles.into())
+    }
+
+    pub(crate) fn came_through(&self, client: &str) -> bool {
+        self.client() == Some(client) || self.0.application.as_deref() == Some(client)
     }
 
     pub(crate) fn was_requested(&self, scope: &String) -> bool {

@@ -1,0 +1,89 @@
+//! Sign-in, and its store of grants.
+
+use std::path::Path;
+
+use seatgate::Source;
+use seatgate::sign_in::{Grants, Provider, SignIn, SignInBuilder};
+use secrecy::ExposeSecret;
+
+use super::redis::redis;
+use super::{audit, secret};
+use crate::config::stores::Redis;
+use crate::config::{Config, Context, Purpose, sign_in, state};
+use crate::error::UsageError;
+
+/// A reload keeps the store, with its copy and counts, while its place stays the same.
+pub fn grants(config: &Config, cx: &mut Context) -> Result<Grants, UsageError> {
+    let table = config
+        .sign_in
+        .as_ref()
+        .ok_or_else(|| cx.error("", "there is no [sign_in], so there are no grants"))?;
+    if table.store.as_deref() == Some(Path::new("redis")) {
+        if config.secret_file.is_none() && config.secret_env.is_none() {
+            return Err(cx.error(
+                "sign_in.store",
+                "replicas must share the secret behind their grants: set secret_file",
+            ));
+        }
+        return cx.reuse(config.redis.as_ref().map(Redis::key), |cx| {
+            let missing = "there is no Redis to keep grants in: add [redis]";
+            Ok(Grants::in_redis(&redis(config, cx)?.ok_or_else(|| cx.error("sign_in.store", missing))?))
+        });
+    }
+    let path = table.store.as_ref().map_or_else(|| state::path("grants.sqlite", cx), |path| cx.path(path));
+    cx.reuse(&path, |cx| {
+        let grants =
+            if cx.purpose == Purpose::Run { Grants::open(&path) } else { Grants::open_read_only(&path) };
+        grants.map_err(|error| cx.locate_error("sign_in", error))
+    })
+}
+
+/// `source`, also with the tokens from signing in if it is the one that people sign in at.
+pub(super) fn extend(
+    source: Source,
+    provider: Provider,
+    config: &Config,
+    cx: &mut Context,
+) -> Result<Source, UsageError> {
+    match &config.sign_in {
+        Some(table) if table.source(config, cx)? == source.name() => {
+            let builder = builder(table, provider, config, cx)?;
+            let (grants, secret) = (grants(config, cx)?, secret::load(config, cx)?);
+            let sign_in = builder
+                .build(grants, secret.expose_secret())
+                .map_err(|error| cx.locate_error("sign_in", error))?;
+            Ok(source.also(cx.once(sign_in)))
+        }
+        _ => Ok(source),
+    }
+}
+
+fn builder(
+    table: &sign_in::SignIn,
+    provider: Provider,
+    config: &Config,
+    cx: &mut Context,
+) -> Result<SignInBuilder, UsageError> {
+    let mut builder = SignIn::builder(&config.public_url(), provider, table.client_id.trim())
+        .allow_redirects(&table.allow_redirects)
+        .client_document_hosts(&table.client_document_hosts);
+    let (file, env) = (table.client_secret_file.as_deref(), table.client_secret_env.as_deref());
+    let secret = cx.secret("sign_in.client_secret", file, env)?;
+    builder = secret.iter().map(ExposeSecret::expose_secret).fold(builder, SignInBuilder::client_secret);
+    builder = table.scopes.iter().fold(builder, SignInBuilder::scopes);
+    builder = table.token_ttl.iter().map(|time| time.0).fold(builder, SignInBuilder::token_ttl);
+    builder = table.grant_ttl.iter().map(|time| time.0).fold(builder, SignInBuilder::grant_ttl);
+    builder = audit::audit_log(config, cx)?.into_iter().fold(builder, SignInBuilder::audit);
+    for (index, client) in table.client.iter().enumerate() {
+        let stem = format!("sign_in.client.{index}.secret");
+        let secret = cx.secret(&stem, client.secret_file.as_deref(), client.secret_env.as_deref())?;
+        let name = client.name.as_ref().unwrap_or(&client.id);
+        builder = builder.client(
+            &client.id,
+            name,
+            &client.redirects,
+            secret.as_ref().map(ExposeSecret::expose_secret),
+        );
+    }
+    Ok(builder)
+}

@@ -1,0 +1,110 @@
+//! `seatgate grant`: who has signed in, with which client.
+
+use std::process::ExitCode;
+use std::time::SystemTime;
+
+use anyhow::ensure;
+use seatgate::sign_in::GrantSummary;
+use serde_json::json;
+
+use crate::assemble::{audit, sign_in};
+use crate::config::{ConfigFlag, Purpose};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigFlag,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Show who has signed in, with which client
+    List {
+        /// Only this user's
+        #[arg(long, value_name = "USER")]
+        user: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Sign a client, or all of a user's, out
+    #[command(group = clap::ArgGroup::new("which").required(true))]
+    Revoke {
+        /// As `grant list` shows it
+        #[arg(group = "which", allow_hyphen_values = true)]
+        id: Option<String>,
+        /// Every grant of this user
+        #[arg(long, value_name = "USER", group = "which")]
+        user: Option<String>,
+    },
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let purpose = if matches!(args.command, Command::List { .. }) { Purpose::Check } else { Purpose::Run };
+    let (config, mut cx) = args.config.load(purpose)?;
+    let store = sign_in::grants(&config, &mut cx)?;
+    let mut grants = store.list().await?;
+    let (Command::List { user, .. } | Command::Revoke { user, .. }) = &args.command;
+    if let Some(user) = user {
+        grants.retain(|grant| grant.user == user.trim_start_matches('@'));
+    }
+    match args.command {
+        Command::List { json: true, .. } => {
+            println!("{:#}", json!({"grants": grants.iter().map(document).collect::<Vec<_>>()}))
+        }
+        Command::List { .. } => print!("{}", table(&grants)),
+        Command::Revoke { id, .. } => {
+            grants.retain(|grant| id.as_ref().is_none_or(|id| grant.id == *id));
+            ensure!(!grants.is_empty(), "no grant matches: `seatgate grant list` shows ids and users");
+            let audit = audit::audit_log(&config, &mut cx)?;
+            for grant in &grants {
+                store.revoke(&grant.id, audit.as_ref()).await?;
+                println!("Revoked {} of {:?}, for {:?}.", grant.id, grant.user, grant.client_name);
+            }
+            if let Some(audit) = audit {
+                audit.flush().await;
+            }
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn document(grant: &GrantSummary) -> serde_json::Value {
+    json!({
+        "id": grant.id,
+        "user": grant.user,
+        "subject": grant.subject,
+        "client": grant.client,
+        "clientName": grant.client_name,
+        "resource": grant.resource,
+        "scopes": grant.scopes,
+        "createdAt": time(grant.created_at),
+        "expiresAt": time(grant.expires_at),
+    })
+}
+
+fn table(grants: &[GrantSummary]) -> String {
+    // A client chooses its name, and must not drive the terminal.
+    let row = |grant: &GrantSummary| {
+        [&grant.id, &grant.user, &grant.client_name, &grant.resource, &time(grant.created_at)]
+            .map(|text| text.replace(char::is_control, " "))
+    };
+    let rows: Vec<_> = [["ID", "USER", "CLIENT", "RESOURCE", "SINCE"].map(str::to_owned)]
+        .into_iter()
+        .chain(grants.iter().map(row))
+        .collect();
+    let widths: [usize; 5] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; 5]| {
+        let cells: Vec<String> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        cells.join("  ").trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+fn time(time: SystemTime) -> String {
+    jiff::Timestamp::try_from(time).unwrap_or_default().to_string()
+}

@@ -1,0 +1,129 @@
+//! The settings of a [`SignIn`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use secrecy::SecretString;
+
+use super::clients::{Clients, ListedClient};
+use super::keys::Keys;
+use super::provider::{Application, Provider};
+use super::redirects::Redirects;
+use super::{Grants, Server, SignIn};
+use crate::base::error::ConfigError;
+use crate::base::resource::Resource;
+use crate::base::scopes;
+use crate::layers::audit::AuditLog;
+use crate::outbound::credentials::ClientCredentials;
+
+const DAY: u64 = 24 * 60 * 60;
+
+/// The settings of a [`SignIn`].
+#[must_use]
+pub struct SignInBuilder {
+    url: String,
+    provider: Provider,
+    credentials: ClientCredentials,
+    scopes: Option<Vec<String>>,
+    token_ttl: u64,
+    grant_ttl: u64,
+    redirects: Vec<String>,
+    document_hosts: Vec<String>,
+    listed: Vec<ListedClient>,
+    audit: Option<AuditLog>,
+}
+
+impl SignInBuilder {
+    /// The secret of the application at the provider.
+    pub fn client_secret(mut self, secret: &str) -> Self {
+        self.credentials.secret = Some(secret.into());
+        self
+    }
+
+    /// What is asked of the provider, in place of what suits its kind. A client gets a scope that is among these only
+    /// if the provider grants it.
+    pub fn scopes(self, scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { scopes: Some(scopes.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// How long an access token lasts, and so how soon the provider is asked again: an hour unless set.
+    pub fn token_ttl(self, time: Duration) -> Self {
+        Self { token_ttl: time.as_secs(), ..self }
+    }
+
+    /// How long a sign-in lasts: 30 days unless set.
+    pub fn grant_ttl(self, time: Duration) -> Self {
+        Self { grant_ttl: time.as_secs(), ..self }
+    }
+
+    /// Redirect URIs that any client may use, beside loopback and the well-known clients'.
+    pub fn allow_redirects(mut self, uris: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.redirects.extend(uris.into_iter().map(Into::into));
+        self
+    }
+
+    /// Hosts whose client ID metadata documents are fetched, beside the well-known clients'.
+    pub fn client_document_hosts(mut self, hosts: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.document_hosts.extend(hosts.into_iter().map(Into::into));
+        self
+    }
+
+    /// Adds a client that cannot register itself.
+    pub fn client(mut self, id: &str, name: &str, redirects: &[String], secret: Option<&str>) -> Self {
+        let (id, name, redirects) = (id.to_owned(), name.to_owned(), redirects.to_vec());
+        self.listed.push(ListedClient { id, name, redirects, secret: secret.map(SecretString::from) });
+        self
+    }
+
+    /// Records sign-ins, refreshes and revocations.
+    pub fn audit(self, log: AuditLog) -> Self {
+        Self { audit: Some(log), ..self }
+    }
+
+    /// Checks the settings, without the network. `secret` has at least 32 random bytes, and has to last as long as
+    /// `grants` do. Replicas share both.
+    pub fn build(self, grants: Grants, secret: &[u8]) -> Result<SignIn, ConfigError> {
+        let url = Resource::parse(&self.url)?;
+        if !url.is_confidential() {
+            let message =
+                "signing in over plain http off loopback would expose every token: make public_url https";
+            return Err(ConfigError::new("public_url", message));
+        }
+        if self.credentials.id.trim().is_empty() {
+            return Err(ConfigError::new("client_id", "give the id of the application at the provider"));
+        }
+        if !(1..=DAY).contains(&self.token_ttl) {
+            return Err(ConfigError::new("token_ttl", "token_ttl must be between 1s and 24h"));
+        }
+        if !(1..=366 * DAY).contains(&self.grant_ttl) {
+            return Err(ConfigError::new("grant_ttl", "grant_ttl must be between 1s and a year"));
+        }
+        self.scopes.iter().try_for_each(|list| scopes::check("scopes", list))?;
+        let callback = format!("{}/oauth/callback", url.url());
+        Ok(SignIn(Arc::new(Server {
+            application: Application::new(self.provider, self.credentials, self.scopes, callback)?,
+            clients: Clients::new(self.listed, Redirects::new(self.redirects)?, self.document_hosts)?,
+            keys: Keys::new(secret)?,
+            token_ttl: self.token_ttl,
+            grant_ttl: self.grant_ttl,
+            audit: self.audit,
+            grants,
+            url,
+        })))
+    }
+
+    pub(super) fn new(url: &str, provider: Provider, client_id: &str) -> Self {
+        Self {
+            url: url.to_owned(),
+            provider,
+            credentials: ClientCredentials { id: client_id.to_owned(), secret: None },
+            scopes: None,
+            token_ttl: 60 * 60,
+            grant_ttl: 30 * DAY,
+            redirects: Vec::new(),
+            document_hosts: Vec::new(),
+            listed: Vec::new(),
+            audit: None,
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! `/oauth/callback`: the person is back from the provider.
+
+use http::Response;
+
+use super::Endpoints;
+use super::authorize::{Authorization, Flow};
+use super::cookies::LIFETIME;
+use super::pages::Problem;
+use super::request::Incoming;
+use crate::base::body::Body;
+use crate::base::clock;
+use crate::base::digest::sha256_half;
+use crate::mcp::refusal::Refusal;
+use crate::outbound::lookup::Failure;
+use crate::outbound::tokens::ProviderTokens;
+use crate::sign_in::Event;
+use crate::sign_in::grant::{Code, Grant, VERSION};
+use crate::sign_in::keys::{CODE, GrantId, digest, encode, is_same};
+use crate::sign_in::provider::Proof;
+
+/// In seconds.
+const CODE_LIFETIME: u64 = 60;
+const MOST_PER_PERSON: usize = 100;
+
+impl Endpoints {
+    pub(super) async fn callback(&self, request: &Incoming) -> Result<Response<Body>, Problem> {
+        let state = request.get("state").unwrap_or_default();
+        let flow =
+            self.cookie(request, &Flow::cookie(state)).filter(|flow: &Flow| is_same(&flow.state, state));
+        let flow = flow.ok_or_else(Problem::other_browser)?;
+        let mut response = self.finish(request, &flow).await.unwrap_or_else(|problem| {
+            // A client waits for an answer, so the person can take it one.
+            let error = [(
+                "error",
+                if problem.status.is_server_error() { "temporarily_unavailable" } else { "access_denied" },
+            )];
+            let back = flow.authorization.as_ref().and_then(|asked| self.address_of(asked, &error).ok());
+            Problem { back, ..problem }.page()
+        });
+        self.set_cookie(&mut response, &Flow::cookie(state), None::<&()>);
+        Ok(response)
+    }
+
+    /// Logs an outage, and says what it means for the caller.
+    pub(super) fn refusal(&self, failure: Failure) -> Refusal {
+        match failure {
+            Failure::Rejected(refusal) => refusal,
+            Failure::Outage(outage) => {
+                let client = self.server.application.client();
+                client.failed(&outage);
+                client.refusal(outage.retry_after.unwrap_or(std::time::Duration::from_secs(2)))
+            }
+        }
+    }
+
+    async fn finish(&self, request: &Incoming, flow: &Flow) -> Result<Response<Body>, Problem> {
+        let application = &self.server.application;
+        let Some(code) = request.get("code") else {
+            return match (&flow.authorization, request.get("error").unwrap_or_default()) {
+                (Some(asked), "access_denied") => self.back_to(asked, &[("error", "access_denied")]),
+                (_, error) => {
+                    Err(Problem::provider_said(error, request.get("error_description").unwrap_or_default()))
+                }
+            };
+        };
+        // Anyone can begin a flow and make up a code.
+        if application.junk.wait(request.address).is_some() {
+            return Err(Refusal::OverShare("failed sign-ins").into());
+        }
+        // A state makes one grant, so that it is good once.
+        let id = sha256_half(format!("grant {}", flow.state)).to_be_bytes();
+        let ask = async {
+            let is_new = matches!(self.server.grants.load(&encode(id)).await, Ok(None));
+            if !is_new || !application.could_have_sent(request.get("iss")).await? {
+                return Err(Refusal::InvalidToken(
+                    "its answer was used before, or came from another provider".into(),
+                )
+                .into());
+            }
+            let tokens = application.redeem(code, &flow.verifier).await?;
+            Ok((application.identify(&tokens, Some(&flow.verifier)).await?, tokens))
+        };
+        let (proof, tokens) = application.for_stranger(request.address, ask).await.map_err(|failure| {
+            application.junk.spend(request.address);
+            self.refusal(failure)
+        })?;
+        match (&flow.authorization, &proof.person) {
+            (Some(authorization), _) => self.grant(id, authorization, &proof, &tokens).await,
+            (None, Some(person)) => Ok(self.open_account(person)),
+            (None, None) => Err(Refusal::Misconfigured.into()),
+        }
+    }
+
+    async fn grant(
+        &self,
+        id: GrantId,
+        asked: &Authorization,
+        proof: &Proof,
+        tokens: &ProviderTokens,
+    ) -> Result<Response<Body>, Problem> {
+        let (server, now) = (&self.server, clock::unix());
+        let route =
+            self.routes.iter().find(|route| route.resource == asked.resource).ok_or(Refusal::NotFound)?;
+        let permitted = |scopes: &[String]| {
+            scopes.iter().filter(|scope| server.application.permits(scope, tokens, proof)).cloned().collect()
+        };
+        let code = server.keys.mint(CODE, &id, now + CODE_LIFETIME);
+        let mut grant = Grant {
+            version: VERSION,
+            id: encode(id),
+            provider: server.application.name().to_owned(),
+            person: proof.person.clone().ok_or(Refusal::Misconfigured)?,
+            source: route.source.name().to_owned(),
+            client: asked.client.clone(),
+            redirect: asked.redirect.clone(),
+            resource: asked.resource.clone(),
+            scopes: permitted(&asked.scopes),
+            created_at: now,
+            // Until the code is redeemed, as long as its state could come again.
+            expires_at: now + LIFETIME,
+            code: Some(Code { digest: digest(&code), challenge: asked.challenge.clone() }),
+            checked_at: now,
+            ..Grant::default()
+        };
+        grant.tokens = server.keys.seal(&grant.seal_purpose(), tokens);
+
+        // A client that asked for too little can ask again. A person who could not get enough cannot.
+        let mut named = None;
+        let verdict = route.admit(server.principal(&grant, permitted(&route.required)), &mut named).await;
+        grant.user =
+            named.map_or_else(|| grant.person.login.clone(), |identity| identity.user_id().to_owned());
+        if let Err(refusal) = verdict {
+            server.grants.record(server.audit.as_ref(), Event::SignIn, false, Some(refusal.reason()), &grant);
+            return Err(Problem::not_admitted(&grant.person.login, refusal));
+        }
+        let response = self.back_to(asked, &[("code", &code)])?;
+        let earlier = server.grants.of(Some(Grant::owner(&grant.person))).await.map_err(Refusal::from)?;
+        for oldest in earlier.iter().rev().skip(MOST_PER_PERSON - 1) {
+            server.grants.end(oldest, "too-many", server.audit.as_ref()).await.map_err(Refusal::from)?;
+        }
+        if !server.grants.insert(&grant).await.map_err(Refusal::from)? {
+            return Err(Problem::expired());
+        }
+        server.grants.record(server.audit.as_ref(), Event::SignIn, true, None, &grant);
+        Ok(response)
+    }
+}

@@ -1,0 +1,275 @@
+//! The endpoints, which strangers can reach. They hold nothing for one, and each request has a bound.
+
+mod account;
+mod authorize;
+mod callback;
+mod cookies;
+mod pages;
+mod refresh;
+mod request;
+mod route;
+mod token;
+
+use std::fmt;
+use std::sync::Arc;
+
+use http::header::{self, HeaderValue};
+use http::{Method, Request, Response, StatusCode};
+use serde_json::{Value, json};
+
+use self::pages::Problem;
+use self::request::Incoming;
+use self::route::Route;
+use super::Server;
+use crate::base::body::{Body, json_response};
+use crate::base::error::ConfigError;
+use crate::base::share::{Holder, Pool};
+use crate::gate::Gate;
+use crate::mcp::refusal::Refusal;
+use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
+
+const METADATA: &str = "/.well-known/oauth-authorization-server";
+const MOST_REQUESTS: usize = 1024;
+
+/// Answers the endpoints of a [`SignIn`](super::SignIn), and passes every other request on.
+#[derive(Clone)]
+pub struct SignInLayer(Arc<Endpoints>);
+
+struct Endpoints {
+    server: Arc<Server>,
+    /// Never empty.
+    routes: Vec<Route>,
+    requests: Arc<Pool>,
+    refreshes: refresh::Pace,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Endpoint {
+    Metadata,
+    OpenIdMetadata,
+    Register,
+    Token,
+    Revoke,
+    Authorize,
+    Callback,
+    Grants,
+}
+
+/// An error of RFC 6749, for a client.
+struct OAuthError(&'static str, String);
+
+impl SignInLayer {
+    /// Whether `path` is one of its own. Requests come without any path of the public URL's.
+    pub fn serves(&self, path: &str) -> bool {
+        self.0.endpoint(path).is_some()
+    }
+
+    /// The answer to a request for one of its paths.
+    pub async fn answer(self, request: Request<Body>) -> Response<Body> {
+        let Some(endpoint) = self.0.endpoint(request.uri().path()) else {
+            return Refusal::NotFound.into_reply(None);
+        };
+        let is_page = matches!(endpoint, Endpoint::Authorize | Endpoint::Callback | Endpoint::Grants);
+        let address = Holder::of_address(self.0.routes[0].gate.auth.proxies.client_address(&request));
+        let request = async {
+            let share = self
+                .0
+                .requests
+                .take_one(address, usize::MAX)
+                .ok_or(Refusal::OverShare("sign-in requests"))?;
+            Ok::<_, Refusal>((Incoming::read(request, address).await?, share))
+        };
+        let mut response = match request.await {
+            Ok((request, _share)) if is_page => {
+                self.0.page(endpoint, &request).await.unwrap_or_else(Problem::page)
+            }
+            Ok((request, _share)) => {
+                self.0.api(endpoint, &request).await.unwrap_or_else(OAuthError::response)
+            }
+            Err(refusal) if is_page => Problem::from(refusal).page(),
+            Err(refusal) => OAuthError::from(refusal).response(),
+        };
+        let headers = response.headers_mut();
+        headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        headers.insert(header::PRAGMA, HeaderValue::from_static("no-cache"));
+        // Clients in a browser call these. No cookie counts there, so any origin may.
+        if !is_page {
+            headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
+            headers
+                .insert(header::ACCESS_CONTROL_ALLOW_HEADERS, HeaderValue::from_static("authorization, *"));
+        }
+        response
+    }
+
+    pub(super) fn new<'a>(
+        server: Arc<Server>,
+        gates: impl IntoIterator<Item = &'a Gate>,
+    ) -> Result<Self, ConfigError> {
+        let routes: Vec<Route> =
+            gates.into_iter().filter_map(|gate| Route::of(gate, server.url.url())).collect();
+        if routes.is_empty() {
+            return Err(ConfigError::new(
+                "source",
+                "no route accepts the source that people sign in at: check `accept`",
+            ));
+        }
+        Ok(Self(Arc::new(Endpoints {
+            server,
+            routes,
+            requests: Pool::new(MOST_REQUESTS),
+            refreshes: refresh::Pace::new(),
+        })))
+    }
+}
+
+impl fmt::Debug for SignInLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SignInLayer").finish_non_exhaustive()
+    }
+}
+
+stage_layer!(SignInLayer);
+
+impl Stage for SignInLayer {
+    const NAME: &'static str = "sign-in";
+
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
+        if !self.serves(call.request.uri().path()) {
+            return next.run(call).await;
+        }
+        Ok(Box::pin(self.clone().answer(std::mem::take(&mut call.request))).await)
+    }
+}
+
+impl Endpoints {
+    fn endpoint(&self, path: &str) -> Option<Endpoint> {
+        let prefix = self.server.url.path();
+        Some(match path {
+            "/oauth/register" => Endpoint::Register,
+            "/oauth/token" => Endpoint::Token,
+            "/oauth/revoke" => Endpoint::Revoke,
+            "/oauth/authorize" => Endpoint::Authorize,
+            "/oauth/callback" => Endpoint::Callback,
+            "/oauth/grants" => Endpoint::Grants,
+            // The only place inside a prefix at which clients look.
+            "/.well-known/openid-configuration" if !prefix.is_empty() => Endpoint::OpenIdMetadata,
+            _ if ["", prefix].contains(&path.strip_prefix(METADATA)?.trim_end_matches('/')) => {
+                Endpoint::Metadata
+            }
+            _ => return None,
+        })
+    }
+
+    async fn page(&self, endpoint: Endpoint, request: &Incoming) -> Result<Response<Body>, Problem> {
+        if request.method == Method::POST && !request.is_from(&self.server.url.origin()) {
+            return Err(Problem::other_browser());
+        }
+        match (endpoint, &request.method) {
+            (Endpoint::Authorize, &Method::GET) => self.ask_consent(request).await,
+            (Endpoint::Authorize, &Method::POST) => self.take_decision(request).await,
+            (Endpoint::Callback, &Method::GET) => self.callback(request).await,
+            (Endpoint::Grants, &Method::GET) => self.show_grants(request).await,
+            (Endpoint::Grants, &Method::POST) => self.disconnect(request).await,
+            _ => Err(Refusal::MethodNotAllowed("GET").into()),
+        }
+    }
+
+    async fn api(&self, endpoint: Endpoint, request: &Incoming) -> Result<Response<Body>, OAuthError> {
+        match (endpoint, &request.method) {
+            (_, &Method::OPTIONS) => Ok(with_status(StatusCode::NO_CONTENT, Response::default())),
+            (Endpoint::Metadata | Endpoint::OpenIdMetadata, &Method::GET | &Method::HEAD) => {
+                Ok(json(&self.metadata(endpoint)))
+            }
+            (Endpoint::Register, &Method::POST) => self.register(request),
+            (Endpoint::Token, &Method::POST) => self.token(request).await,
+            (Endpoint::Revoke, &Method::POST) => self.revoke(request).await,
+            _ => Err(OAuthError("invalid_request", "This endpoint does not take that HTTP method.".into())),
+        }
+    }
+
+    fn metadata(&self, endpoint: Endpoint) -> Value {
+        let (url, methods) = (self.server.url.url(), ["none", "client_secret_basic", "client_secret_post"]);
+        let mut document = json!({
+            "issuer": url,
+            "authorization_endpoint": format!("{url}/oauth/authorize"),
+            "token_endpoint": format!("{url}/oauth/token"),
+            "registration_endpoint": format!("{url}/oauth/register"),
+            "revocation_endpoint": format!("{url}/oauth/revoke"),
+            "response_types_supported": ["code"],
+            "response_modes_supported": ["query"],
+            "grant_types_supported": ["authorization_code", "refresh_token"],
+            "code_challenge_methods_supported": ["S256"],
+            "token_endpoint_auth_methods_supported": methods,
+            "revocation_endpoint_auth_methods_supported": methods,
+            "client_id_metadata_document_supported": true,
+            "authorization_response_iss_parameter_supported": true,
+        });
+        // Some clients ask for all that is listed, so the optional ones are not.
+        let required: std::collections::BTreeSet<_> =
+            self.routes.iter().flat_map(|route| &route.required).collect();
+        if !required.is_empty() {
+            document["scopes_supported"] = json!(required);
+        }
+        // Clients refuse a document at this place without them, though no ID token is ever issued.
+        if endpoint == Endpoint::OpenIdMetadata {
+            document["jwks_uri"] = format!("{url}/.well-known/seatgate/jwks.json").into();
+            (document["subject_types_supported"], document["id_token_signing_alg_values_supported"]) =
+                (json!(["public"]), json!([]));
+        }
+        document
+    }
+
+    fn register(&self, request: &Incoming) -> Result<Response<Body>, OAuthError> {
+        let asked: Value = serde_json::from_slice(&request.body).unwrap_or_default();
+        let registered = self.server.clients.register(&self.server.keys, &asked);
+        let (id, secret, metadata) = registered.map_err(|(error, why)| OAuthError(error, why))?;
+        let mut reply = json!({
+            "client_id": id,
+            "client_id_issued_at": crate::base::clock::unix(),
+            "client_name": metadata.name,
+            "redirect_uris": metadata.redirects,
+            "grant_types": ["authorization_code", "refresh_token"],
+            "response_types": ["code"],
+            "token_endpoint_auth_method": "none",
+        });
+        if let Some(secret) = secret {
+            (reply["client_secret"], reply["client_secret_expires_at"]) = (secret.into(), 0.into());
+            reply["token_endpoint_auth_method"] = asked["token_endpoint_auth_method"].clone();
+        }
+        Ok(with_status(StatusCode::CREATED, json(&reply)))
+    }
+}
+
+impl OAuthError {
+    fn response(self) -> Response<Body> {
+        let Self(error, description) = self;
+        let mut response = json(&json!({"error": error, "error_description": description}));
+        let (status, header) = match error {
+            "invalid_client" => {
+                (StatusCode::UNAUTHORIZED, Some((header::WWW_AUTHENTICATE, r#"Basic realm="oauth""#)))
+            }
+            "temporarily_unavailable" => (StatusCode::SERVICE_UNAVAILABLE, Some((header::RETRY_AFTER, "2"))),
+            _ => (StatusCode::BAD_REQUEST, None),
+        };
+        response.headers_mut().extend(header.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        with_status(status, response)
+    }
+}
+
+impl From<Refusal> for OAuthError {
+    fn from(refusal: Refusal) -> Self {
+        Self(
+            if refusal.status().is_server_error() { "temporarily_unavailable" } else { "invalid_request" },
+            refusal.to_string(),
+        )
+    }
+}
+
+fn json(value: &Value) -> Response<Body> {
+    json_response(value.to_string())
+}
+
+fn with_status(status: StatusCode, mut response: Response<Body>) -> Response<Body> {
+    *response.status_mut() = status;
+    response
+}

@@ -1,0 +1,61 @@
+//! A route as sign-in sees it: its URL, its scopes, and whom it admits.
+
+use crate::gate::Gate;
+use crate::identity::Identity;
+use crate::identity::principal::Principal;
+use crate::identity::source::Source;
+use crate::mcp::refusal::Refusal;
+use crate::sign_in::provider::is_spelling_of;
+
+/// Clients add these by habit. They mean nothing here.
+const OPENID: [&str; 4] = ["openid", "profile", "email", "offline_access"];
+
+pub(super) struct Route {
+    pub gate: Gate,
+    pub source: Source,
+    pub resource: String,
+    pub required: Vec<String>,
+}
+
+impl Route {
+    /// `None` if the gate does not take the tokens of `issuer`.
+    pub fn of(gate: &Gate, issuer: &str) -> Option<Self> {
+        let authenticator = &gate.auth.authenticator;
+        let signs_in =
+            |source: &&Source| source.authorization_servers().iter().any(|server| server == issuer);
+        let (source, audience) =
+            (authenticator.sources().iter().find(signs_in)?, authenticator.audience.as_ref()?);
+        let (resource, required) = (audience.resource.clone()?, audience.scopes.clone());
+        Some(Self { gate: gate.clone(), source: source.clone(), resource, required })
+    }
+
+    /// Scheme and host in any case, with or without a final slash or a query.
+    pub fn is_at(&self, url: &str) -> bool {
+        url::Url::parse(url).is_ok_and(|url| {
+            url.fragment().is_none() && url[..url::Position::AfterPath].trim_end_matches('/') == self.resource
+        })
+    }
+
+    /// Those of `asked` that the route knows, or the required ones if nothing is asked for. A backend reads the rest
+    /// of `X-Auth-Scopes` too, so a client cannot make one up.
+    pub fn grantable(&self, asked: Option<&str>) -> Vec<String> {
+        let asked: Vec<&str> = asked.unwrap_or_default().split_ascii_whitespace().collect();
+        let is_default = asked.iter().all(|scope| OPENID.contains(scope));
+        let is_asked = |scope: &&String| asked.iter().any(|full| is_spelling_of(full, scope));
+        let required = self.required.iter().filter(|scope| is_default || is_asked(scope));
+        let mut scopes: Vec<String> =
+            required.chain(self.gate.optional_scopes.iter().filter(is_asked)).cloned().collect();
+        scopes.sort();
+        scopes.dedup();
+        scopes
+    }
+
+    /// As for a request. `named` learns who it is even if they may not enter.
+    pub async fn admit(
+        &self,
+        principal: Principal,
+        named: &mut Option<Identity>,
+    ) -> Result<Identity, Refusal> {
+        self.gate.auth.authenticator.admit(&self.source, principal, named).await
+    }
+}

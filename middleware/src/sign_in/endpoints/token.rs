@@ -1,0 +1,148 @@
+//! `/oauth/token` and `/oauth/revoke`.
+
+use http::Response;
+
+use super::request::Incoming;
+use super::route::Route;
+use super::{Endpoints, OAuthError, json};
+use crate::base::body::Body;
+use crate::base::clock;
+use crate::mcp::refusal::Refusal;
+use crate::sign_in::GrantError;
+use crate::sign_in::grant::Grant;
+use crate::sign_in::grants::Loaded;
+use crate::sign_in::keys::{ACCESS, CODE, GrantId, REFRESH, digest, encode, is_same};
+use crate::sign_in::redirects::Redirect;
+
+const PARAMETERS: [&str; 7] =
+    ["grant_type", "code", "code_verifier", "redirect_uri", "refresh_token", "resource", "scope"];
+
+impl Endpoints {
+    pub(super) async fn token(&self, request: &Incoming) -> Result<Response<Body>, OAuthError> {
+        if PARAMETERS.iter().any(|name| request.is_repeated(name)) {
+            return Err(OAuthError("invalid_request", "Send each parameter once.".into()));
+        }
+        match required(request, "grant_type")? {
+            "authorization_code" => self.redeem(request, &self.client(request)?).await,
+            "refresh_token" => self.refresh(request, &self.client(request)?).await,
+            _ => Err(OAuthError("unsupported_grant_type", "Use authorization_code or refresh_token.".into())),
+        }
+    }
+
+    /// Either kind of token ends the whole grant. RFC 7009 has an unknown one succeed.
+    pub(super) async fn revoke(&self, request: &Incoming) -> Result<Response<Body>, OAuthError> {
+        let (client, token, server) = (self.client(request)?, required(request, "token")?, &self.server);
+        if let Some(parts) = server.keys.minted(REFRESH, token).or_else(|| server.keys.minted(ACCESS, token))
+            && let Some(Loaded { grant, .. }) = server.grants.load(&encode(parts.grant)).await?
+        {
+            if grant.client.id != client {
+                return Err(invalid_grant("The token was issued to another client."));
+            }
+            server.grants.end(&grant, "by-client", server.audit.as_ref()).await?;
+        }
+        Ok(json(&serde_json::json!({})))
+    }
+
+    /// The grant `id` and its route, if that is `client`'s and for the resource that the request names.
+    pub(super) async fn load(
+        &self,
+        id: &GrantId,
+        client: &str,
+        request: &Incoming,
+    ) -> Result<(Loaded, &Route), OAuthError> {
+        let is_theirs = |loaded: &Loaded| {
+            loaded.grant.client.id == client && loaded.grant.provider == self.server.application.name()
+        };
+        let loaded = self.server.grants.load(&encode(id)).await?.filter(is_theirs).ok_or_else(ended)?;
+        let route =
+            self.routes.iter().find(|route| route.resource == loaded.grant.resource).ok_or_else(ended)?;
+        if request
+            .get("resource")
+            .is_some_and(|url| !route.is_at(url) && url.trim_end_matches('/') != self.server.url.url())
+        {
+            return Err(OAuthError(
+                "invalid_target",
+                "The grant is for another resource. Sign in for this one.".into(),
+            ));
+        }
+        Ok((loaded, route))
+    }
+
+    /// The reply with a new pair of tokens, or `None` if the grant has changed since it was loaded.
+    pub(super) async fn issue(
+        &self,
+        id: &GrantId,
+        loaded: &mut Loaded,
+        scopes: Vec<String>,
+        replaces: bool,
+    ) -> Result<Option<Response<Body>>, GrantError> {
+        let (server, now, scope) = (&self.server, clock::unix(), scopes.join(" "));
+        let lifetime = server.token_ttl.min(loaded.grant.expires_at.saturating_sub(now));
+        // `now` is rounded down, and a client counts the whole lifetime from here.
+        let expires_at = (now + lifetime + 1).min(loaded.grant.expires_at);
+        let [access, refresh] = loaded.grant.issue(&server.keys, id, (expires_at, scopes), replaces, now);
+        let reply = serde_json::json!({"access_token": access, "token_type": "Bearer", "expires_in": lifetime, "refresh_token": refresh, "scope": scope});
+        Ok(server.grants.save(loaded).await?.then(|| json(&reply)))
+    }
+
+    /// Ends `grant`, and says so to its client.
+    pub(super) async fn end(&self, grant: &Grant, reason: &'static str) -> OAuthError {
+        self.server
+            .grants
+            .end(grant, reason, self.server.audit.as_ref())
+            .await
+            .map_or_else(Into::into, |()| ended())
+    }
+
+    fn client(&self, request: &Incoming) -> Result<String, OAuthError> {
+        let authenticate = |(id, secret): (String, Option<String>)| {
+            self.server.clients.authenticate(&self.server.keys, &id, secret.as_deref())
+        };
+        let unknown =
+            || OAuthError("invalid_client", "The client is unknown, or its secret is wrong.".into());
+        request.client().and_then(authenticate).ok_or_else(unknown)
+    }
+
+    async fn redeem(&self, request: &Incoming, client: &str) -> Result<Response<Body>, OAuthError> {
+        let (code, verifier) = (required(request, "code")?, required(request, "code_verifier")?);
+        let parts =
+            self.server.keys.minted(CODE, code).ok_or_else(|| invalid_grant("The code is unknown."))?;
+        let (mut loaded, _) = self.load(&parts.grant, client, request).await?;
+        let grant = &mut loaded.grant;
+        let Some(issued) = grant.code.take() else { return Err(self.end(grant, "code-reused").await) };
+        let is_same_redirect = |uri| Redirect::parse(uri).is_some_and(|uri| uri.0.as_str() == grant.redirect);
+        if !is_same(&issued.digest, digest(code)) || parts.expires_at <= clock::unix() {
+            return Err(invalid_grant("The code has expired. Sign in again."));
+        }
+        if !(43..=128).contains(&verifier.len()) || !is_same(&issued.challenge, digest(verifier)) {
+            return Err(invalid_grant("The code_verifier does not match the code_challenge."));
+        }
+        if !request.get("redirect_uri").is_none_or(is_same_redirect) {
+            return Err(invalid_grant("The redirect_uri is not that of the authorization request."));
+        }
+        grant.expires_at = clock::unix() + self.server.grant_ttl;
+        let scopes = grant.scopes.clone();
+        match self.issue(&parts.grant, &mut loaded, scopes, false).await? {
+            Some(response) => Ok(response),
+            None => Err(self.end(&loaded.grant, "code-reused").await),
+        }
+    }
+}
+
+impl From<GrantError> for OAuthError {
+    fn from(error: GrantError) -> Self {
+        Refusal::from(error).into()
+    }
+}
+
+pub(super) fn required<'a>(request: &'a Incoming, name: &str) -> Result<&'a str, OAuthError> {
+    request.get(name).ok_or_else(|| OAuthError("invalid_request", format!("Send {name} once, in a form.")))
+}
+
+pub(super) fn invalid_grant(why: &str) -> OAuthError {
+    OAuthError("invalid_grant", why.to_owned())
+}
+
+pub(super) fn ended() -> OAuthError {
+    invalid_grant("This sign-in has ended, or is another client's. Sign in again.")
+}

@@ -1,0 +1,117 @@
+//! One person's consent for one client on one route, as it is stored.
+
+use serde::{Deserialize, Serialize};
+
+use super::clients::Client;
+use super::keys::{ACCESS, GrantId, Keys, REFRESH, digest};
+use super::store::GrantError;
+use crate::identity::principal::stored::Person;
+
+pub(super) const VERSION: u64 = 1;
+/// Clients refresh from several processes at once, and lose replies.
+const REPLACED_GRACE: u64 = 120;
+/// Of each kind.
+const MOST_TOKENS: usize = 32;
+
+/// Times are Unix seconds. Tokens are kept as digests, so a copy of the store admits nobody.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(super) struct Grant {
+    pub version: u64,
+    pub id: String,
+    /// The provider's configured URL.
+    pub provider: String,
+    pub person: Person,
+    pub user: String,
+    pub source: String,
+    pub client: Client,
+    pub redirect: String,
+    pub resource: String,
+    pub scopes: Vec<String>,
+    pub created_at: u64,
+    pub expires_at: u64,
+    /// Until it is redeemed.
+    pub code: Option<Code>,
+    pub access: Vec<AccessToken>,
+    pub refresh: Vec<RefreshToken>,
+    /// The provider's, sealed.
+    pub tokens: String,
+    /// When the provider last vouched for the person, and how often it has.
+    pub checked_at: u64,
+    pub checks: u64,
+    /// While one replica asks the provider, which takes each of its refresh tokens once.
+    pub checking_until: u64,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(super) struct Code {
+    pub digest: String,
+    pub challenge: String,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(super) struct AccessToken {
+    pub digest: String,
+    pub expires_at: u64,
+    pub scopes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(super) struct RefreshToken {
+    digest: String,
+    pub replaced_at: Option<u64>,
+}
+
+impl Grant {
+    pub fn parse(text: &str) -> Result<Self, GrantError> {
+        let grant = serde_json::from_str::<Self>(text).ok().filter(|grant| grant.version == VERSION);
+        grant.ok_or_else(|| {
+            GrantError("a grant is damaged, or was written by a later release: upgrade seatgate".into())
+        })
+    }
+
+    /// Groups a person's grants.
+    pub fn owner(person: &Person) -> String {
+        digest(&format!("{}\0{}", person.issuer, person.subject))
+    }
+
+    /// What [`tokens`](Self::tokens) are sealed for, so that they open in no other grant.
+    pub fn seal_purpose(&self) -> String {
+        format!("provider tokens {}", self.id)
+    }
+
+    /// The entry of `token`, if that may still be used.
+    pub fn refresh_token(&self, token: &str, now: u64) -> Option<&RefreshToken> {
+        let digest = digest(token);
+        self.refresh.iter().find(|known| known.digest == digest && known.is_good(now))
+    }
+
+    /// Adds an access token that lasts until `expires_at`, and a refresh token. With `replaces`, the grace of the
+    /// earlier refresh tokens begins.
+    pub fn issue(
+        &mut self,
+        keys: &Keys,
+        id: &GrantId,
+        access: (u64, Vec<String>),
+        replaces: bool,
+        now: u64,
+    ) -> [String; 2] {
+        let (expires_at, scopes) = access;
+        let tokens = [keys.mint(ACCESS, id, expires_at), keys.mint(REFRESH, id, self.expires_at)];
+        for earlier in self.refresh.iter_mut().filter(|_| replaces) {
+            earlier.replaced_at.get_or_insert(now);
+        }
+        self.access.retain(|token| token.expires_at > now);
+        self.refresh.retain(|token| token.is_good(now));
+        self.access.push(AccessToken { digest: digest(&tokens[0]), expires_at, scopes });
+        self.refresh.push(RefreshToken { digest: digest(&tokens[1]), replaced_at: None });
+        self.access.drain(..self.access.len().saturating_sub(MOST_TOKENS));
+        self.refresh.drain(..self.refresh.len().saturating_sub(MOST_TOKENS));
+        tokens
+    }
+}
+
+impl RefreshToken {
+    fn is_good(&self, now: u64) -> bool {
+        self.replaced_at.is_none_or(|time| now <= time + REPLACED_GRACE)
+    }
+}

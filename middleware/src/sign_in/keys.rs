@@ -1,0 +1,120 @@
+//! Everything that is keyed by the secret: tokens, client ids, cookies and the provider's tokens.
+
+use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use aws_lc_rs::{constant_time, hmac};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::base::digest::sha256;
+use crate::base::error::ConfigError;
+
+pub(super) const ACCESS: &str = "sga_";
+pub(super) const REFRESH: &str = "sgr_";
+pub(super) const CODE: &str = "sgc_";
+
+pub(super) type GrantId = [u8; 16];
+
+/// Stored grants and clients' ids depend on the labels and layouts here, so none may change.
+pub(super) struct Keys {
+    mac: hmac::Key,
+    seal: LessSafeKey,
+}
+
+/// What a token says of itself: its grant and expiry, then 24 random bytes and 12 of a MAC.
+pub(super) struct TokenParts {
+    pub grant: GrantId,
+    pub expires_at: u64,
+    bytes: [u8; 60],
+}
+
+impl TokenParts {
+    pub fn of(prefix: &str, token: &str) -> Option<Self> {
+        let mut bytes = [0; 60];
+        let length = URL_SAFE_NO_PAD.decode_slice(token.strip_prefix(prefix)?, &mut bytes).ok()?;
+        let (grant, rest) = bytes.split_first_chunk().filter(|_| length == bytes.len())?;
+        Some(Self { grant: *grant, expires_at: u64::from_be_bytes(*rest.first_chunk()?), bytes })
+    }
+}
+
+impl Keys {
+    pub fn new(secret: &[u8]) -> Result<Self, ConfigError> {
+        let derive = |label: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), label.as_bytes());
+        let seal = UnboundKey::new(&AES_256_GCM_SIV, derive("seatgate sign-in seal 1").as_ref());
+        let seal = seal.ok().filter(|_| secret.len() >= 32).ok_or_else(|| {
+            ConfigError::new(
+                "secret_file",
+                "the secret needs 32 bytes: make one with `openssl rand -base64 32`",
+            )
+        })?;
+        let mac = hmac::Key::new(hmac::HMAC_SHA256, derive("seatgate sign-in mac 1").as_ref());
+        Ok(Self { mac, seal: LessSafeKey::new(seal) })
+    }
+
+    /// The MAC only spares the store a look at junk. What admits is the token's digest in its grant.
+    pub fn mint(&self, prefix: &str, grant: &GrantId, expires_at: u64) -> String {
+        let signed = [&grant[..], &expires_at.to_be_bytes(), &random::<24>()].concat();
+        [prefix, &encode([&signed[..], &self.tag(prefix, &signed).as_ref()[..12]].concat())].concat()
+    }
+
+    /// The parts of a token that was minted here with `prefix`.
+    pub fn minted(&self, prefix: &str, token: &str) -> Option<TokenParts> {
+        let parts = TokenParts::of(prefix, token)?;
+        let (signed, tag) = parts.bytes.split_at(48);
+        is_same(tag, &self.tag(prefix, signed).as_ref()[..12]).then_some(parts)
+    }
+
+    pub fn sign(&self, purpose: &str, text: &str) -> String {
+        encode(&self.tag(purpose, text.as_bytes()).as_ref()[..24])
+    }
+
+    /// `value`, readable only by [`open`](Self::open) with the same `purpose`.
+    pub fn seal(&self, purpose: &str, value: &impl Serialize) -> String {
+        let (nonce, mut bytes) = (random::<NONCE_LEN>(), serde_json::to_vec(value).unwrap_or_default());
+        match self.seal.seal_in_place_append_tag(
+            Nonce::assume_unique_for_key(nonce),
+            Aad::from(purpose),
+            &mut bytes,
+        ) {
+            Ok(()) => encode([&nonce[..], &bytes].concat()),
+            Err(_) => String::new(),
+        }
+    }
+
+    pub fn open<T: DeserializeOwned>(&self, purpose: &str, sealed: &str) -> Option<T> {
+        let mut bytes = decode(sealed)?;
+        let (nonce, rest) = bytes.split_first_chunk_mut()?;
+        let plain =
+            self.seal.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(purpose), rest).ok()?;
+        serde_json::from_slice(plain).ok()
+    }
+
+    fn tag(&self, purpose: &str, bytes: &[u8]) -> hmac::Tag {
+        hmac::sign(&self.mac, &[purpose.as_bytes(), b"\0", bytes].concat())
+    }
+}
+
+pub(super) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    // aws-lc ends the process if the system has no randomness, and so never returns an error.
+    let _ = aws_lc_rs::rand::fill(&mut bytes);
+    bytes
+}
+
+pub(super) fn encode(bytes: impl AsRef<[u8]>) -> String {
+    URL_SAFE_NO_PAD.encode(bytes)
+}
+
+pub(super) fn decode(text: &str) -> Option<Vec<u8>> {
+    URL_SAFE_NO_PAD.decode(text).ok()
+}
+
+/// As tokens are stored, and as PKCE's S256 has it.
+pub(super) fn digest(text: &str) -> String {
+    encode(sha256(text))
+}
+
+pub(super) fn is_same(one: impl AsRef<[u8]>, other: impl AsRef<[u8]>) -> bool {
+    constant_time::verify_slices_are_equal(one.as_ref(), other.as_ref()).is_ok()
+}

@@ -1,0 +1,96 @@
+//! A small authorization server, so that a person can sign in from any MCP client with only the URL.
+//!
+//! Toward the provider it is one registered application, and toward MCP it takes any number of clients. It keeps no
+//! passwords and no users: the provider says who someone is, and the source's admission who may enter.
+//!
+//! ```no_run
+//! use seatgate::sign_in::{Grants, SignIn};
+//! use seatgate::{Gate, OidcVerifier, Source};
+//! use tower::Layer;
+//!
+//! # let (secret, client_secret, mcp) = ([7; 32], "", tower::service_fn(async |()| Ok::<_, ()>(())));
+//! let url = "https://mcp.example.com/mcp";
+//! let oidc = OidcVerifier::builder("https://auth.example.com", [url]).build()?;
+//! let sign_in = SignIn::builder("https://mcp.example.com", &oidc, "seatgate")
+//!     .client_secret(client_secret)
+//!     .build(Grants::open("grants.sqlite")?, &secret)?;
+//! let gate = Gate::builder(url, Source::new("oidc", oidc).also(sign_in.clone())).build()?;
+//! let service = sign_in.endpoints([&gate])?.layer(gate.layer(mcp));
+//! # Ok::<(), seatgate::ConfigError>(())
+//! ```
+
+mod builder;
+mod clients;
+mod endpoints;
+mod events;
+mod grant;
+mod grants;
+mod keys;
+mod provider;
+mod redirects;
+mod store;
+#[cfg(test)]
+mod tests;
+mod verifier;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use self::builder::SignInBuilder;
+use self::clients::Clients;
+pub use self::endpoints::SignInLayer;
+pub use self::events::Event;
+pub use self::grants::{GrantSummary, Grants};
+use self::keys::Keys;
+use self::provider::Application;
+pub use self::provider::Provider;
+pub use self::store::GrantError;
+use crate::base::error::ConfigError;
+use crate::base::resource::Resource;
+use crate::gate::Gate;
+use crate::layers::audit::AuditLog;
+
+/// Issues tokens, and is the [`Verifier`](crate::Verifier) for them. Give it to the provider's source with
+/// [`Source::also`](crate::Source::also).
+#[derive(Clone)]
+pub struct SignIn(Arc<Server>);
+
+struct Server {
+    url: Resource,
+    application: Application,
+    clients: Clients,
+    grants: Grants,
+    keys: Keys,
+    /// In seconds.
+    token_ttl: u64,
+    grant_ttl: u64,
+    audit: Option<AuditLog>,
+}
+
+impl SignIn {
+    /// For the server at `public_url`, which is registered at `provider` as `client_id`, with the redirect URI
+    /// `<public_url>/oauth/callback`.
+    pub fn builder(public_url: &str, provider: impl Into<Provider>, client_id: &str) -> SignInBuilder {
+        SignInBuilder::new(public_url, provider.into(), client_id)
+    }
+
+    /// The layer that answers `/oauth/*` and the metadata, for those of `gates` that take these tokens. Mount it
+    /// outside them.
+    pub fn endpoints<'a>(
+        &self,
+        gates: impl IntoIterator<Item = &'a Gate>,
+    ) -> Result<SignInLayer, ConfigError> {
+        SignInLayer::new(Arc::clone(&self.0), gates)
+    }
+
+    /// Its store.
+    pub fn grants(&self) -> &Grants {
+        &self.0.grants
+    }
+}
+
+impl fmt::Debug for SignIn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SignIn").field("url", &self.0.url.url()).finish_non_exhaustive()
+    }
+}
