@@ -7,13 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 import cost
+import neighbours
 import shapes
 from stage import Stage
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="cases of the first table, or cost, latency, bodies or streams")
+    parser.add_argument(
+        "only", nargs="*", help="cases of the first table, or cost, latency, bodies, streams or neighbours"
+    )
     parser.add_argument("--gateway", required=True)
     parser.add_argument("--rounds", type=int, default=11, choices=range(2, 101), metavar="2..100")
     parser.add_argument("--seconds", type=int, default=1, help="of each turn under load")
@@ -27,10 +30,11 @@ def main() -> None:
             "latency": lambda: shapes.latency(stage),
             "bodies": lambda: shapes.bodies(stage),
             "streams": lambda: shapes.streams(stage),
+            "neighbours": lambda: neighbours.report(stage),
         }
         if unknown := set(args.only) - {*parts, *cases}:
             parser.error(f"unknown: {', '.join(unknown)}; choose among {', '.join([*parts, *cost.cases(stage)])}")
-        with stage.run(stage.backend_command(), core=1, address=stage.backend):
+        with stage.run(stage.backend_command(), cores="1", address=stage.backend):
             for name, part in parts.items():
                 if not args.only or name in args.only or (name == "cost" and cases):
                     part()

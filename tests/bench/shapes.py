@@ -6,10 +6,12 @@ import socket
 import statistics
 import time
 
+from noise import STREAM
 from stage import Running, Stage, post, tool_call
 
 RATE = 1000
 STREAMS = 10_000
+STREAMS_PER_CALLER = 100
 MIB = 1 << 20
 
 
@@ -64,23 +66,23 @@ def bodies(stage: Stage) -> None:
 def streams(stage: Stage) -> None:
     """This process is both the clients and the upstream, which sends one event and then nothing."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    # Both this process and the gateway hold two descriptors for each stream.
-    count = min(STREAMS, (hard - 100) // 2)
+    # Both this process and the gateway hold two descriptors for each stream. The gateway keeps 1,024 for itself, and
+    # lets the last caller have only as many streams as stay free.
+    count = min(STREAMS, (hard - 1024) // 2 - STREAMS_PER_CALLER)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    token = stage.issuer.token("alice")
-    request = f"GET /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\n\r\n"
-    reply = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n6\r\n: hi\n\n\r\n"
+    tokens = [stage.issuer.token(f"user{index}") for index in range(0, count, STREAMS_PER_CALLER)]
     with contextlib.ExitStack() as open_things:
         upstream = open_things.enter_context(socket.create_server(("127.0.0.1", 0)))
         upstream.settimeout(10)
         proxy = open_things.enter_context(stage.run(stage.seatgate(upstream=f"127.0.0.1:{upstream.getsockname()[1]}")))
         idle, (host, port) = proxy.memory(), proxy.address.split(":")
-        for _ in range(count):
+        for index in range(count):
+            token = tokens[index // STREAMS_PER_CALLER]
             client = open_things.enter_context(socket.create_connection((host, int(port)), timeout=10))
-            client.sendall(request.encode())
+            client.sendall(f"GET /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\n\r\n".encode())
             call = open_things.enter_context(upstream.accept()[0])
             call.recv(4096)
-            call.sendall(reply)
+            call.sendall(STREAM)
             if not client.recv(4096).startswith(b"HTTP/1.1 200"):
                 raise SystemExit("a stream was refused")
         time.sleep(2)

@@ -85,11 +85,11 @@ class Stage:
         return str(path)
 
     @contextlib.contextmanager
-    def run(self, command: list[str], core: int = 0, address: str = "") -> Iterator[Running]:
+    def run(self, command: list[str], cores: str = "0", address: str = "") -> Iterator[Running]:
         address = address or self.proxy
         log = self.folder / f"{address}.log"
         with log.open("w") as output:
-            process = subprocess.Popen(["taskset", "-c", str(core), *command], stdout=output, stderr=output)
+            process = subprocess.Popen(["taskset", "-c", cores, *command], stdout=output, stderr=output)
         try:
             running = Running(address, [process.pid])
             for _ in range(200):
@@ -190,6 +190,7 @@ class Stage:
             "many-seats": '[seats]\nregistry = "many.json"',
             "gitlab": f'[gitlab]\nurl = "http://{self.backend}"\nallow_users = ["alice"]',
         }
+        sources["gitlab-1s"] = f'{sources["gitlab"]}\ncache_ttl = "1s"'
         route = f'[[route]]\npath = "/mcp"\nupstream = "http://{upstream or self.backend}/mcp"'
         config = f'listen = "{self.proxy}"\n{sources[source]}\n{route}\n{more}'
         return [self.gateway, "serve", "--config", self.write("seatgate.toml", config)]
