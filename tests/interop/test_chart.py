@@ -1,10 +1,16 @@
 """The chart's schema and its messages for values that cannot work."""
 
+import secrets
+import textwrap
+import tomllib
+
 import pytest
 
-from support.deployment import CHART, helm
+from support.deployment import CHART, DeployedGateway, Files, helm
 
 BASE = CHART / "ci/memory-core-values.yaml"
+SIGN_IN = CHART / "ci/sign-in-values.yaml"
+REDIS = {"redis": {"url": "redis://redis:6379"}}
 GENERIC = {"kind": "generic"}
 NO_VOLUME = {"persistence": {"enabled": False}}
 REPLICAS = {"replicas": 2, "backend": GENERIC, **NO_VOLUME}
@@ -102,3 +108,65 @@ def test_the_pod_monitor_scrapes_the_admin_port(tmp_path):
     text = helm(tmp_path, "template", "mcp", CHART, "-f", BASE, only, values=values).stdout
     assert "\n    release: prometheus\n" in text
     assert "- port: admin" in text
+
+
+def sign_in(**keys):
+    return {"config": {"sign_in": keys}}
+
+
+def sign_in_settings(tmp_path, values=None):
+    only = "--show-only=templates/configmap.yaml"
+    text = helm(tmp_path, "template", "mcp", CHART, "-f", SIGN_IN, only, values=values).stdout
+    return textwrap.dedent(text.split("seatgate.toml: |", 1)[1].split("\n", 1)[1])
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"config": {"oidc": [], "seats": {"plane": "a"}}}, "no provider to sign in at"),
+        ({"publicUrl": ""}, "set publicUrl to its https URL"),
+        ({"publicUrl": "http://localhost.example.com"}, "its https URL"),
+        ({"sharedSecret": {"name": ""}}, "would sign everyone out"),
+        (sign_in(client_secret_file=""), "needs the application's secret"),
+        ({"gateway": {"secrets": []}}, "add oidc to gateway.secrets"),
+        (NO_VOLUME, "grants need a place that lasts"),
+        (REPLICAS, "grants need a place"),
+        (sign_in(store="redis"), "add config.redis"),
+        ({**REPLICAS, **sign_in(store="/x/grants.sqlite")}, "cannot share a file of grants"),
+        (sign_in(store="/var/lib/seatgate/../grants.sqlite"), "is on no volume"),
+        (sign_in(store="grants.sqlite"), "/config/sign_in/store"),
+        (sign_in(client_id=12345), "/config/sign_in/client_id"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_sign_in_that_cannot_work_is_refused_with_the_cause(tmp_path, values, message):
+    done = helm(tmp_path, "template", "mcp", CHART, "-f", SIGN_IN, values=values, check=False)
+    assert done.returncode != 0
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "store"),
+    [
+        ({}, "/var/lib/seatgate/grants.sqlite"),
+        ({**REPLICAS, "config": REDIS}, "redis"),
+        ({"config": {**REDIS, "sign_in": {"store": "redis"}}}, "redis"),
+    ],
+)
+def test_grants_are_on_the_volume_or_in_redis(tmp_path, values, store):
+    assert tomllib.loads(sign_in_settings(tmp_path, values))["sign_in"]["store"] == store
+
+
+def test_the_gateway_takes_the_sign_in_example_and_the_ingress_routes_all_paths(tmp_path):
+    mounts = ["/etc/seatgate", "/var/lib/seatgate", "/run/secrets/seatgate", "/run/secrets/oidc"]
+    files = Files(tmp_path / "pod", mounts)
+    files.path("/etc/seatgate/seatgate.toml").write_text(sign_in_settings(tmp_path))
+    for name in ["seatgate/gateway.secret", "oidc/client.secret"]:
+        secret = files.path(f"/run/secrets/{name}")
+        secret.touch(0o600)
+        secret.write_text(secrets.token_hex(32))
+    DeployedGateway(files, ["serve"]).run("check")
+
+    only = "--show-only=templates/ingress.yaml"
+    ingress = helm(tmp_path, "template", "mcp", CHART, "-f", SIGN_IN, only).stdout
+    assert "- path: /\n            pathType: Prefix\n" in ingress

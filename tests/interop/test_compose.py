@@ -1,6 +1,7 @@
 """The Compose file as Docker Compose reads it, and its settings in the real programs."""
 
 import json
+import re
 import secrets
 import shutil
 
@@ -87,6 +88,25 @@ def test_its_settings_protect_memory_core_and_serve_a_seat(services, tmp_path):
 
         core.stop()
         assert gateway.run(*health, check=False).returncode == 1
+
+
+def test_the_commented_lines_turn_sign_in_on_with_grants_on_the_state_volume(services, tmp_path):
+    targets = [each["target"] for name in ["seat", "gateway"] for each in services[name]["volumes"]]
+    files = Files(tmp_path / "gateway", targets)
+    text = (DEPLOY / "compose/config/seatgate.toml").read_text()
+    text = re.sub(r"(?m)^# (?=\[|\w+ = )", "", text)
+    files.path("/etc/seatgate/seatgate.toml").write_text(text)
+    for name in ["gateway.secret", "sign-in.secret"]:
+        secret = files.path(f"/etc/seatgate/{name}")
+        secret.touch(0o600)
+        secret.write_text(secrets.token_hex(32))
+    gateway = DeployedGateway(files, ["serve"])
+    gateway.run("seat", "mint", "alice")
+    gateway.run("check")
+    assert json.loads(gateway.run("grant", "list", "--json").stdout) == {"grants": []}
+    # Revoking opens the store for writing, as serving does.
+    assert "no grant matches" in gateway.run("grant", "revoke", "--user=bob", check=False).stderr
+    assert files.path("/var/lib/seatgate/state/grants.sqlite").exists()
 
 
 def test_memory_cores_image_has_the_versions_that_these_tests_run():

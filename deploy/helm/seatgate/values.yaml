@@ -7,14 +7,15 @@ publicUrl: ""
 # More than one needs sharedSecret, and config.redis unless all callers are seats. Memory Core runs as one.
 replicas: 1
 
-# An existing Secret with 32 or more random bytes, which key sessions and assertions.
-# Without it, every start of the gateway makes its own.
+# An existing Secret with 32 or more random bytes, which key sessions, assertions and sign-ins.
+# Without it, every start of the gateway makes its own. config.sign_in needs it.
 sharedSecret:
   name: ""
   key: gateway.secret
 
 # seatgate.toml as YAML; see docs/configuration.md. It needs at least one credential source.
-# The chart writes listen, admin_listen, public_url, secret_file and the route, and user_pins unless it is set.
+# The chart writes listen, admin_listen, public_url, secret_file and the route,
+# and user_pins and sign_in.store unless they are set.
 config: {}
 
 # The keys of the backend's [[route]], such as accept, guard, rule and limit. The chart writes upstream.
@@ -67,7 +68,7 @@ backend:
     requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 1Gi}
 
-# The backend's data, and one replica's user pins. When off, it lasts as long as the pod.
+# The backend's data, and one replica's user pins and grants. When off, it lasts as long as the pod.
 persistence:
   enabled: true
   mountPath: /data

@@ -30,6 +30,10 @@
     {{- $_ := set $config "user_pins" "redis" }}
   {{- end }}
 {{- end }}
+{{- if and $config.sign_in (not (hasKey $config.sign_in "store")) }}
+  {{- $store := include "seatgate.hasState" . | empty | ternary "redis" "/var/lib/seatgate/grants.sqlite" }}
+  {{- $_ := set $config.sign_in "store" $store }}
+{{- end }}
 {{- /* A sidecar gets SIGTERM only after the backend has gone, when little is left to wait for. */}}
 {{- $_ := set $config "limits" (merge ($config.limits | default dict) (dict "shutdown_timeout" "5s")) }}
 

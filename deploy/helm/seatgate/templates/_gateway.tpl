@@ -36,7 +36,7 @@ volumeMounts:
     mountPath: /etc/seatgate
     readOnly: true
   {{- if include "seatgate.hasState" . }}
-  # User pins live, and are backed up, with the data that they guard. The gateway sees only them.
+  # User pins and grants live, and are backed up, with the data that they guard. The gateway sees only them.
   - name: data
     mountPath: /var/lib/seatgate
     subPath: seatgate

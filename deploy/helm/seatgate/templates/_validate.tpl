@@ -46,6 +46,44 @@
   {{- end }}
 {{- end }}
 
+{{- with $v.config.sign_in }}
+  {{- if not (pick $v.config "oidc" "gitlab" "github" | values | compact) }}
+    {{- fail "config.sign_in has no provider to sign in at: add config.oidc, gitlab or github" }}
+  {{- end }}
+  {{- if not (regexMatch "^(https://|http://(localhost|127\\.0\\.0\\.1|\\[::1\\])(:[0-9]+)?(/|$))" $v.publicUrl) }}
+    {{- fail "browsers come to the gateway to sign in: set publicUrl to its https URL" }}
+  {{- end }}
+  {{- if not $v.sharedSecret.name }}
+    {{- fail "a restart would sign everyone out: set sharedSecret.name to a Secret with 32 random bytes" }}
+  {{- end }}
+  {{- if not (or .client_secret_file .client_secret_env) }}
+    {{- fail "config.sign_in needs the application's secret: list its Secret in gateway.secrets, and set client_secret_file to /run/secrets/<Secret>/<key>" }}
+  {{- end }}
+  {{- $path := splitList "/" (.client_secret_file | default "") }}
+  {{- if and (hasPrefix "/run/secrets/" (join "/" $path)) (not $v.gateway.volumeMounts) }}
+    {{- if not (has (index $path 3) (include "seatgate.gatewaySecrets" $ | fromJsonArray)) }}
+      {{- fail (printf "config.sign_in.client_secret_file is not mounted: add %s to gateway.secrets" (index $path 3)) }}
+    {{- end }}
+  {{- end }}
+  {{- $hasState := include "seatgate.hasState" $ }}
+  {{- $store := .store | default (empty $hasState | ternary "redis" "/var/lib/seatgate/grants.sqlite") }}
+  {{- if eq $store "redis" }}
+    {{- if not $v.config.redis }}
+      {{- fail "grants need a place that lasts and that every replica shares: add config.redis, or keep them on the volume of one replica with persistence.enabled" }}
+    {{- end }}
+  {{- else if gt (int $v.replicas) 1 }}
+    {{- fail "replicas cannot share a file of grants: add config.redis, and drop config.sign_in.store" }}
+  {{- else }}
+    {{- $lasts := and $hasState (hasPrefix "/var/lib/seatgate/" (clean $store)) }}
+    {{- range $v.gateway.volumeMounts }}
+      {{- $lasts = or $lasts (hasPrefix (print (clean .mountPath) "/") (clean $store)) }}
+    {{- end }}
+    {{- if not $lasts }}
+      {{- fail "config.sign_in.store is on no volume: drop it, or name a file below one of gateway.volumeMounts" }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
 {{- $pins := $v.config.user_pins }}
 {{- if and (hasKey $v.config "user_pins") (not (kindIs "string" $pins)) }}
   {{- fail "config.user_pins must be text: YAML reads a bare off as false, so put it in quotes" }}

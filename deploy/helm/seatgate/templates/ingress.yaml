@@ -21,7 +21,7 @@ spec:
     - host: {{ quote $host }}
       http:
         paths:
-          # The whole host, because OAuth discovery is under /.well-known.
+          # The whole host, because OAuth discovery is under /.well-known, and sign-in under /oauth.
           - path: /
             pathType: Prefix
             backend:
