@@ -34,6 +34,8 @@ mod stage;
 mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
+#[cfg(feature = "sign-in")]
+pub mod upstream_token;
 pub mod util;
 mod verifiers;
 

@@ -1,10 +1,11 @@
 //! Helpers for a proxy or client around the layers, which has to read a URL or a reply as they do.
 
 pub use crate::base::body::{Framed, is_event_stream};
-pub use crate::base::headers::is_sign_in_cookie;
+pub use crate::base::headers::{is_sign_in_cookie, is_spelling_of};
 pub use crate::base::resource::is_loopback;
 pub use crate::base::share::client_network;
 pub use crate::base::work::{Offloadable, wait_for_turn};
+pub use crate::layers::stamp::is_stamp;
 pub use crate::mcp::lost_session::says_session_is_lost;
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
 pub use crate::outbound::tls::tls_trusting;

@@ -13,6 +13,7 @@ const LIBRARY: &[&[&str]] = &[
     &["layers", "graph"],
     &["gate"],
     &["sign_in"],
+    &["upstream_token"],
     &["lib", "oauth", "seat", "testing", "util"],
 ];
 const GATEWAY: &[&[&str]] = &[

@@ -118,3 +118,20 @@ def test_without_a_sentinels_answer_commands_fail_and_a_running_gateway_goes_on(
     direct.run("seat", "revoke", "bob")
     comes_to(gateway, tokens["bob"], REVOKED)
     assert verdict(gateway, tokens["alice"]) == SERVED
+
+
+def test_the_new_primary_is_used_while_another_replica_holds_up_the_failovers_end(
+    watched, configured
+):
+    slow = watched.add_replica("slow")
+    slow.cli("CONFIG", "SET", "replica-priority", "0", "masterauth", "never-in-step-again")
+    leader = watched.sentinels[-1]
+    wait_until(lambda: "slave-priority\n0" in leader.cli("SENTINEL", "REPLICAS", NAME), "the news")
+    gateway = configured()
+    gateway.mint("alice")
+    wait_until(lambda: leader.cli("SENTINEL", "FAILOVER", NAME, check=False) == "OK", "a failover")
+    ask, port = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", NAME), str(watched.replica.port)
+    wait_until(lambda: all(port in each.cli(*ask) for each in watched.sentinels), "the promotion")
+    watched.primary.kill()
+    assert "failover_in_progress" in leader.cli("SENTINEL", "MASTER", NAME)
+    gateway.run("seat", "list")

@@ -8,11 +8,12 @@ use seatgate::{
 };
 use secrecy::ExposeSecret;
 
-use super::{assertion, audit, graph, pins, rate_limits, rules, seats, secret};
+use super::{assertion, audit, graph, pins, rate_limits, rules, seats, secret, upstream_token};
 use crate::config::route::{Guard, TenantsName};
 use crate::config::rule::Effect;
 use crate::config::{ByteSize, Config, Context, HumanDuration, Limits};
 use crate::error::UsageError;
+use crate::upstream::bridge::KeepCredential;
 
 pub(super) fn build(
     config: &Config,
@@ -25,6 +26,10 @@ pub(super) fn build(
     gate = graph::extend(gate, config, cx)?;
     if let Some(rules) = rules::rules(config, index, cx)? {
         gate = gate.policy(rules);
+    }
+    gate = upstream_token::source(config, index, cx)?.into_iter().fold(gate, GateBuilder::step);
+    if config.route[index].is_bridged() {
+        gate = gate.step(KeepCredential);
     }
     if let Some(limits) = rate_limits::layer(config, index, cx)? {
         gate = gate.rate_limits(limits);

@@ -8,7 +8,7 @@ use tower::{Layer, Service};
 use super::{gate, sources, upstream};
 use crate::config::{Config, Context};
 use crate::error::UsageError;
-use crate::upstream::http::Upstream;
+use crate::upstream::Upstream;
 
 pub struct Routes {
     pub sources: Vec<Source>,
@@ -43,7 +43,7 @@ impl Routes {
                 let message = format!("this path overlaps the route {:?}: change one of them", other.path);
                 return Err(cx.error(&format!("{place}.path"), message));
             }
-            let upstream = upstream::build(config, index, cx)?;
+            let upstream = upstream::build(config, index, &gate, cx)?;
             all.push(Route {
                 path: route.path.clone(),
                 service: gate.layer(upstream.clone()),

@@ -23,7 +23,12 @@ impl Config {
             if !route.path.starts_with('/') {
                 return Err(at("path", r#"a path begins with a slash, such as "/mcp""#));
             }
-            if route.upstream.split('/').nth(2) == Some(&self.listen.to_string()) {
+            if let Some((key, message)) = route.upstream_mistake() {
+                return Err(at(key, &message));
+            }
+            if route.upstream_socket.is_none()
+                && route.upstream.split('/').nth(2) == Some(&self.listen.to_string())
+            {
                 return Err(at("upstream", "this is the gateway's own address: give the MCP server's"));
             }
             if route.map_names.is_some() && route.profile().is_none() {

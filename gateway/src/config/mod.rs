@@ -13,6 +13,7 @@ pub mod sign_in;
 pub mod state;
 pub mod stores;
 mod tls;
+pub mod upstream;
 mod values;
 
 use std::net::SocketAddr;

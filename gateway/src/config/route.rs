@@ -7,13 +7,19 @@ use seatgate::{GuardMode, Profile};
 use serde::Deserialize;
 
 use super::rule::{Limit, Rule};
+use super::upstream::{Header, Process, Token, Transport};
 use crate::error::UsageError;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
     pub path: String,
+    /// Empty with `command`.
+    #[serde(default)]
     pub upstream: String,
+    pub transport: Option<Transport>,
+    pub command: Option<Vec<String>>,
+    pub process: Option<Process>,
     profile: Option<ProfileName>,
     pub map_names: Option<bool>,
     pub tenants: Option<TenantsName>,
@@ -33,6 +39,15 @@ pub struct Route {
     pub upstream_bearer_file: Option<PathBuf>,
     pub upstream_bearer_env: Option<String>,
     pub upstream_ca_file: Option<PathBuf>,
+    pub upstream_cert_file: Option<PathBuf>,
+    pub upstream_key_file: Option<PathBuf>,
+    pub upstream_socket: Option<PathBuf>,
+    pub upstream_proxy: Option<String>,
+    pub upstream_proxy_credentials_file: Option<PathBuf>,
+    pub upstream_proxy_credentials_env: Option<String>,
+    #[serde(default)]
+    pub upstream_header: Vec<Header>,
+    pub upstream_token: Option<Token>,
     #[serde(default)]
     pub guard: Guard,
     #[serde(default)]

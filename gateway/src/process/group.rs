@@ -77,6 +77,9 @@ pub fn reap() {
 }
 
 fn start_reaper() -> io::Result<ChildStdin> {
+    // Otherwise a child, which has the same user, could read our variables and memory through /proc.
+    #[cfg(target_os = "linux")]
+    rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
     // An upgrade may have replaced the file since we started.
     let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
     let mut command = std::process::Command::new(program);

@@ -1,3 +1,69 @@
-//! The MCP servers behind the routes. Each kind is a tower `Service`.
+//! The MCP servers behind the routes, as one tower `Service`.
 
+pub mod bridge;
 pub mod http;
+pub mod sse;
+pub mod stdio;
+
+use std::convert::Infallible;
+use std::task::{Context, Poll};
+
+use ::http::{Request, Response};
+use futures_util::future::BoxFuture;
+use seatgate::{Body, Finding, Message, Refusal};
+use tower::Service;
+
+use self::bridge::Bridged;
+use crate::telemetry::Trace;
+
+/// Stands for an upstream token wherever a server repeats it.
+const REDACTED: &str = "[redacted]";
+
+#[derive(Clone)]
+pub enum Upstream {
+    StreamableHttp(http::Upstream),
+    /// A process, or a server of revision 2024-11-05.
+    Bridged(Bridged),
+}
+
+impl Upstream {
+    pub async fn diagnose(&self, is_memory_core: bool, acts_as_caller: bool) -> Finding {
+        match self {
+            Self::StreamableHttp(upstream) => upstream.diagnose(is_memory_core, acts_as_caller).await,
+            Self::Bridged(upstream) => upstream.diagnose(acts_as_caller).await,
+        }
+    }
+}
+
+impl Service<Request<Body>> for Upstream {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        let upstream = self.clone();
+        Box::pin(async move {
+            let message = request.extensions_mut().remove::<Message>();
+            if let Some(trace) = request.extensions_mut().remove::<Trace>() {
+                trace.forward(message.as_ref(), request.headers_mut());
+            }
+            let outcome = match &upstream {
+                Self::StreamableHttp(upstream) => upstream.send(request, None).await,
+                Self::Bridged(upstream) => {
+                    Box::pin(upstream.send(request.into_parts().0, message.as_ref())).await
+                }
+            };
+            Ok(outcome.unwrap_or_else(|refusal| refusal.into_reply(message.as_ref())))
+        })
+    }
+}
+
+fn timed_out(upstream: &str) -> Refusal {
+    let fix = "raise limits.response_timeout if calls really take this long";
+    tracing::warn!(upstream, fix, "the upstream did not begin its reply in time");
+    Refusal::UpstreamTimeout
+}

@@ -1,7 +1,7 @@
 //! Fair shares of anything that can be counted.
 //!
-//! There is one rule: nobody takes more than they leave free. One holder can so have half, two a third each, and
-//! whoever holds little always finds room.
+//! There is one rule: nobody takes more than they leave free. The first holder can so have half, and the next
+//! half of the rest.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, Hash, RandomState};

@@ -44,7 +44,8 @@ impl Stage for PolicyLayer {
         let caller = call.identity()?.clone();
         let holder = caller.holder();
         if let Some(message) = &call.message {
-            work::turn(holder, message.as_bytes().len()).await;
+            // Each condition may read all of it.
+            work::turn(holder, if message.as_bytes().len() < work::SHORT { 0 } else { usize::MAX }).await;
             self.policies.judge(&caller, message, &mut call.decision).await?;
         }
         if !call
@@ -61,6 +62,6 @@ impl Stage for PolicyLayer {
             return next.run(call).await;
         };
         call.request.headers_mut().remove(ACCEPT_ENCODING);
-        filter.apply(next.run(call).await?, self.limits.reserve(holder)).await
+        filter.apply(next.run(call).await?, self.limits.reserve_reply(holder)).await
     }
 }

@@ -101,6 +101,11 @@ impl Limits {
         Reservation::new(&self.budget, caller.within(self.route))
     }
 
+    /// A caller has one share for replies on all routes, apart from those for the requests that wait for them.
+    pub(crate) fn reserve_reply(&self, caller: Holder) -> Reservation {
+        Reservation::new(&self.budget, caller)
+    }
+
     pub(crate) fn open_request(&self, caller: Holder) -> Result<Share, Refusal> {
         let share = self.requests.take_one(caller.within(self.route), self.requests_per_caller);
         share.ok_or(Refusal::OverShare("open requests and streams"))

@@ -49,6 +49,12 @@ pub enum Refusal {
     /// The seat, or the sign-in, was revoked.
     #[error("This token was revoked. Sign in again, or ask the operator for a new seat.")]
     RevokedToken,
+    /// The provider wants more of the caller before it issues a token for the upstream. Holds its challenge, in base64.
+    #[error("Your identity provider asks for more before this server may act as you. Sign in again.")]
+    InsufficientClaims(String),
+    /// There is no token with which the upstream could act as the caller. Holds why, and what the caller can do.
+    #[error("This server acts as you, and has no token for that: {0}.")]
+    NoUpstreamToken(Cow<'static, str>),
     /// The caller is who they say, and may not enter.
     #[error("Your account is not admitted to this server. Ask the operator to allow it.")]
     NotAdmitted,
@@ -238,6 +244,10 @@ impl Refusal {
         match self {
             Self::MissingToken => challenge.header(None, None),
             Self::InsufficientScope(scopes) => challenge.header(Some("insufficient_scope"), Some(scopes)),
+            Self::InsufficientClaims(claims) => {
+                let start = challenge.header(Some("insufficient_claims"), None)?;
+                HeaderValue::try_from(format!("{}, claims=\"{claims}\"", start.to_str().ok()?)).ok()
+            }
             Self::BadRequest(_) => challenge.header(Some("invalid_request"), None),
             _ if self.row().0 == 401 => challenge.header(Some("invalid_token"), None),
             _ => None,
@@ -276,6 +286,8 @@ impl Refusal {
             Self::StaleGeneration => (401, "stale-generation"),
             Self::WrongPlane => (401, "wrong-plane"),
             Self::RevokedToken => (401, "revoked-token"),
+            Self::InsufficientClaims(_) => (401, "insufficient-claims"),
+            Self::NoUpstreamToken(_) => (403, "no-upstream-token"),
             Self::NotAdmitted => (403, "not-admitted"),
             Self::UnusableIdentity => (403, "unusable-identity"),
             Self::IdentityCollision => (403, "identity-collision"),

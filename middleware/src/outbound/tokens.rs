@@ -41,9 +41,12 @@ impl ProviderTokens {
             return Err(Refusal::InvalidToken("the provider has ended the sign-in".into()).into());
         }
         if !error.is_empty() && !reply.status.is_server_error() && reply.status != 429 {
-            let code: String =
-                error.chars().filter(|char| char.is_ascii_alphabetic() || *char == '_').take(40).collect();
-            let fix = "check client_id, client_secret_file, scopes and the application's redirect URI";
+            let code = error_code(reply);
+            let fix = match code.as_str() {
+                // Keycloak's word for it.
+                "not_allowed" => "give people the role offline_access, or leave that out of `scopes`",
+                _ => "check client_id, client_secret_file, scopes and the application's redirect URI",
+            };
             let outage = Outage::new(format!("the provider refused the gateway's application: {code}"), fix);
             return Err(Outage { is_lasting: true, ..outage }.into());
         }
@@ -61,4 +64,9 @@ impl ProviderTokens {
             id_token: text("id_token"),
         })
     }
+}
+
+/// The reply's `error`, fit for a log or a caller.
+pub(crate) fn error_code(reply: &Reply) -> String {
+    reply.member("error").chars().filter(|char| char.is_ascii_alphabetic() || *char == '_').take(40).collect()
 }

@@ -23,8 +23,8 @@ use crate::outbound::client::Client as HttpClient;
 use crate::outbound::lookup::{CachedLookup, Failure};
 
 const REGISTERED: &str = "sgd_";
-const DOCUMENT_HOSTS: [&str; 5] =
-    ["chatgpt.com", "claude.ai", "claude.com", "insiders.vscode.dev", "vscode.dev"];
+const DOCUMENT_HOSTS: [&str; 6] =
+    ["chatgpt.com", "claude.ai", "claude.com", "insiders.vscode.dev", "opencode.ai", "vscode.dev"];
 const LARGEST_DOCUMENT: usize = 16 << 10;
 const LONGEST_NAME: usize = 80;
 const LONGEST_URL: usize = 512;
@@ -118,9 +118,16 @@ impl Clients {
             ));
         }
         let is_allowed = |uri: &String| Redirect::parse(uri).is_some_and(|uri| self.redirects.allow(&uri));
-        if metadata.redirects.is_empty() || !metadata.redirects.iter().all(is_allowed) {
-            let fix = "Use loopback redirect URIs, or ask the operator to list yours in allow_redirects.";
-            return Err(("invalid_redirect_uri", fix.into()));
+        if metadata.redirects.is_empty() {
+            return Err((
+                "invalid_redirect_uri",
+                "Send redirect_uris: only the authorization code flow is offered.".into(),
+            ));
+        }
+        if let Some(uri) = metadata.redirects.iter().find(|uri| !is_allowed(uri)) {
+            let uri = uri.replace(|char: char| !char.is_ascii_graphic() || matches!(char, '"' | '\\'), "?");
+            let fix = "Use a loopback address, or ask the operator to list it in allow_redirects.";
+            return Err(("invalid_redirect_uri", format!("{uri} is not allowed. {fix}")));
         }
         if matches!(
             request["token_endpoint_auth_method"].as_str(),
@@ -193,9 +200,12 @@ impl Clients {
     }
 
     async fn document(&self, id: &str, address: Holder) -> Result<Metadata, Refusal> {
-        let url = self
-            .listed_url(id)
-            .ok_or_else(|| refuse("the application's host is not in client_document_hosts"))?;
+        let url = self.listed_url(id).ok_or_else(|| {
+            let host = document_url(id).map(|url| format!(", {},", url.authority())).unwrap_or_default();
+            Refusal::BadRequest(
+                format!("the application's host{host} is not in client_document_hosts").into(),
+            )
+        })?;
         let fetch = || {
             let client = Arc::clone(&self.documents.client);
             async move {

@@ -29,8 +29,7 @@ pub(super) struct Grant {
     pub scopes: Vec<String>,
     pub created_at: u64,
     pub expires_at: u64,
-    /// Until it is redeemed.
-    pub code: Option<Code>,
+    pub code: Code,
     pub access: Vec<AccessToken>,
     pub refresh: Vec<RefreshToken>,
     /// The provider's, sealed.
@@ -42,10 +41,11 @@ pub(super) struct Grant {
     pub checking_until: u64,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(super) struct Code {
     pub digest: String,
     pub challenge: String,
+    pub is_spent: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -85,28 +85,43 @@ impl Grant {
         self.refresh.iter().find(|known| known.digest == digest && known.is_good(now))
     }
 
-    /// Adds an access token that lasts until `expires_at`, and a refresh token. With `replaces`, the grace of the
-    /// earlier refresh tokens begins.
+    /// An access token that lasts until `expires_at`, and the refresh token that follows `presented`.
+    ///
+    /// All who present one token get the same successor, so a client's processes never hold rival tokens.
     pub fn issue(
         &mut self,
         keys: &Keys,
         id: &GrantId,
         access: (u64, Vec<String>),
-        replaces: bool,
+        presented: Option<&str>,
         now: u64,
     ) -> [String; 2] {
         let (expires_at, scopes) = access;
-        let tokens = [keys.mint(ACCESS, id, expires_at), keys.mint(REFRESH, id, self.expires_at)];
-        for earlier in self.refresh.iter_mut().filter(|_| replaces) {
-            earlier.replaced_at.get_or_insert(now);
-        }
-        self.access.retain(|token| token.expires_at > now);
-        self.refresh.retain(|token| token.is_good(now));
-        self.access.push(AccessToken { digest: digest(&tokens[0]), expires_at, scopes });
-        self.refresh.push(RefreshToken { digest: digest(&tokens[1]), replaced_at: None });
+        let refresh = match presented {
+            Some(token) => self.replace(keys, id, token, now),
+            None => keys.mint(REFRESH, id, self.expires_at),
+        };
+        let access = keys.derive(ACCESS, id, expires_at, &format!("{refresh} {expires_at} {scopes:?}"));
+        let [access_digest, refresh_digest] = [digest(&access), digest(&refresh)];
+        self.access.retain(|token| token.expires_at > now && token.digest != access_digest);
+        self.refresh.retain(|token| token.is_good(now) && token.digest != refresh_digest);
+        self.access.push(AccessToken { digest: access_digest, expires_at, scopes });
+        self.refresh.push(RefreshToken { digest: refresh_digest, replaced_at: None });
         self.access.drain(..self.access.len().saturating_sub(MOST_TOKENS));
         self.refresh.drain(..self.refresh.len().saturating_sub(MOST_TOKENS));
-        tokens
+        [access, refresh]
+    }
+
+    /// Begins the grace of `token`, and returns the newest of its successors.
+    fn replace(&mut self, keys: &Keys, id: &GrantId, token: &str, now: u64) -> String {
+        for known in self.refresh.iter_mut().filter(|known| known.digest == digest(token)) {
+            known.replaced_at.get_or_insert(now);
+        }
+        let mut token = token.to_owned();
+        while self.refresh_token(&token, now).is_some_and(|known| known.replaced_at.is_some()) {
+            token = keys.derive(REFRESH, id, self.expires_at, &token);
+        }
+        token
     }
 }
 

@@ -126,7 +126,10 @@ impl Grants {
     /// Those of `owner`, or of all, that have not expired. Oldest first.
     pub(super) async fn of(&self, owner: Option<String>) -> Result<Vec<Grant>, GrantError> {
         let texts = self.0.store.list(owner).await?;
-        let mut grants = texts.iter().map(|text| Grant::parse(text)).collect::<Result<Vec<_>, _>>()?;
+        let parse = |text: &String| {
+            Grant::parse(text).inspect_err(|error| tracing::warn!(%error, "a grant is left out")).ok()
+        };
+        let mut grants: Vec<Grant> = texts.iter().filter_map(parse).collect();
         grants.retain(|grant| grant.expires_at > clock::unix());
         grants.sort_by_key(|grant| grant.created_at);
         Ok(grants)
@@ -145,7 +148,8 @@ impl Grants {
 
     /// False if it has changed since it was loaded.
     pub(super) async fn save(&self, loaded: &Loaded) -> Result<bool, GrantError> {
-        self.0.store.swap(Some(loaded.text.clone()), row(&loaded.grant)).await
+        let row = row(&loaded.grant);
+        Ok(row.text == loaded.text || self.0.store.swap(Some(loaded.text.clone()), row).await?)
     }
 
     pub(super) async fn end(

@@ -54,8 +54,12 @@ impl Keys {
 
     /// The MAC only spares the store a look at junk. What admits is the token's digest in its grant.
     pub fn mint(&self, prefix: &str, grant: &GrantId, expires_at: u64) -> String {
-        let signed = [&grant[..], &expires_at.to_be_bytes(), &random::<24>()].concat();
-        [prefix, &encode([&signed[..], &self.tag(prefix, &signed).as_ref()[..12]].concat())].concat()
+        self.assemble(prefix, grant, expires_at, &random::<24>())
+    }
+
+    /// The token that follows from `seed`, which holds another token. It is the same on every replica.
+    pub fn derive(&self, prefix: &str, grant: &GrantId, expires_at: u64, seed: &str) -> String {
+        self.assemble(prefix, grant, expires_at, &self.tag("successor", seed.as_bytes()).as_ref()[..24])
     }
 
     /// The parts of a token that was minted here with `prefix`.
@@ -88,6 +92,11 @@ impl Keys {
         let plain =
             self.seal.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(purpose), rest).ok()?;
         serde_json::from_slice(plain).ok()
+    }
+
+    fn assemble(&self, prefix: &str, grant: &GrantId, expires_at: u64, secret: &[u8]) -> String {
+        let signed = [&grant[..], &expires_at.to_be_bytes(), secret].concat();
+        [prefix, &encode([&signed[..], &self.tag(prefix, &signed).as_ref()[..12]].concat())].concat()
     }
 
     fn tag(&self, purpose: &str, bytes: &[u8]) -> hmac::Tag {

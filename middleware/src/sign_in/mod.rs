@@ -27,6 +27,7 @@ mod grant;
 mod grants;
 mod keys;
 mod provider;
+mod recheck;
 mod redirects;
 mod store;
 #[cfg(test)]

@@ -116,9 +116,22 @@ impl Application {
         call.await
     }
 
-    /// Where the browser goes. Without `is_lasting`, no refresh token is asked for.
-    pub async fn login_url(&self, state: &str, verifier: &str, is_lasting: bool) -> Result<Url, Failure> {
-        let mut scopes = self.scopes().await?;
+    /// Where the browser goes. A client `wants` scopes; a person who only looks at their grants needs no refresh token.
+    pub async fn login_url(
+        &self,
+        state: &str,
+        verifier: &str,
+        wants: Option<&[String]>,
+    ) -> Result<Url, Failure> {
+        let (mut scopes, is_lasting) = (self.scopes().await?, wants.is_some());
+        if let Kind::Oidc(oidc) = &self.kind {
+            oidc.metadata().await?;
+            let more = wants
+                .unwrap_or_default()
+                .iter()
+                .filter(|scope| oidc.offers(scope) && !scopes.contains(scope));
+            scopes.append(&mut more.cloned().collect());
+        }
         scopes.retain(|scope| is_lasting || scope != OFFLINE);
         let (scope, challenge, nonce) = (scopes.join(" "), digest(verifier), nonce(verifier));
         let mut query = vec![
@@ -203,7 +216,8 @@ impl Application {
     /// Whether a client may have `scope`. One that is the provider's to give, it must have given.
     pub fn permits(&self, scope: &str, tokens: &ProviderTokens, proof: &Proof) -> bool {
         let holds = |list: &[String]| list.iter().any(|full| is_spelling_of(full, scope));
-        let is_asked = self.scopes.as_deref().is_some_and(holds);
+        let is_asked = self.scopes.as_deref().is_some_and(holds)
+            || matches!(&self.kind, Kind::Oidc(oidc) if oidc.offers(scope));
         let is_assigned = matches!(&self.kind, Kind::Oidc(oidc) if oidc.assigns_scopes());
         holds(&proof.scopes)
             || if is_asked { tokens.scopes.as_deref().is_none_or(holds) } else { !is_assigned }

@@ -8,6 +8,7 @@ mod oidc;
 use seatgate::{AuthenticateLayer, Source, Sources};
 
 use super::seats;
+use super::upstream_token::Issuers;
 use crate::config::{Config, Context};
 use crate::error::UsageError;
 
@@ -16,11 +17,14 @@ pub fn all(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageError>
 }
 
 fn providers(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageError> {
-    let mut tables = Vec::new();
+    let (mut tables, mut issuers) = (Vec::new(), Vec::new());
     for (index, table) in config.oidc.iter().enumerate() {
         let place = format!("oidc.{index}");
-        tables.push((oidc::source(table, &place, config, cx)?, place));
+        let (source, verifier) = oidc::source(table, &place, config, cx)?;
+        tables.push((source, place));
+        issuers.push(verifier);
     }
+    cx.once(Issuers(issuers));
     if let Some(gitlab) = &config.gitlab {
         tables.push((forge::gitlab(gitlab, config, cx)?, "gitlab".into()));
     }

@@ -12,7 +12,12 @@ use crate::config::{Config, Context};
 use crate::error::UsageError;
 use crate::secrets::read_secret;
 
-pub fn source(table: &Oidc, place: &str, config: &Config, cx: &mut Context) -> Result<Source, UsageError> {
+pub fn source(
+    table: &Oidc,
+    place: &str,
+    config: &Config,
+    cx: &mut Context,
+) -> Result<(Source, OidcVerifier), UsageError> {
     if table.name.is_empty() || table.name == "seats" {
         let message = r#"this name cannot be an issuer's: choose another, such as "company""#;
         return Err(cx.error(&format!("{place}.name"), message));
@@ -36,9 +41,14 @@ pub fn source(table: &Oidc, place: &str, config: &Config, cx: &mut Context) -> R
     }
     let claims = table.require_claims.as_ref().map(|claims| required(claims, place, cx)).transpose()?;
     let provider = (&verifier).into();
-    let source =
-        common::source(&AdmissionSettings { claims, ..table.admission() }, &table.name, verifier, place, cx)?;
-    sign_in::extend(source, provider, config, cx)
+    let source = common::source(
+        &AdmissionSettings { claims, ..table.admission() },
+        &table.name,
+        verifier.clone(),
+        place,
+        cx,
+    )?;
+    Ok((sign_in::extend(source, provider, config, cx)?, verifier))
 }
 
 fn builder(

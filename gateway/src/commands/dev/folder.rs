@@ -15,7 +15,7 @@ use crate::secrets::random_secret;
 
 /// Marks a configuration as ours to edit.
 const HEADING: &str = "# Written by `seatgate dev`.";
-const TEMPLATE: &str = r#" Each run sets listen, upstream and profile from its flags, and keeps other edits.
+const TEMPLATE: &str = r#" Each run sets listen, the upstream and profile from its flags, and keeps other edits.
 listen = ""
 secret_file = "gateway.secret"
 
@@ -28,6 +28,11 @@ plane = "local"
 registry = "registry.json"
 tokens_dir = "tokens"
 "#;
+
+pub(super) enum Target<'a> {
+    Url(String),
+    Command(&'a [String]),
+}
 
 /// Keeps `dir` to this process. A second run would point the first, which follows the file, at its own upstream.
 pub(super) fn claim(dir: &Path) -> anyhow::Result<File> {
@@ -44,7 +49,7 @@ pub(super) fn claim(dir: &Path) -> anyhow::Result<File> {
 pub(super) fn prepare(
     dir: &Path,
     listen: SocketAddr,
-    upstream: &str,
+    upstream: &Target<'_>,
     profile: Option<&str>,
 ) -> anyhow::Result<ConfigFlag> {
     let file = dir.join(FILE_NAME);
@@ -66,7 +71,19 @@ pub(super) fn prepare(
     let route = route.ok_or_else(|| {
         UsageError::new(format!("{} has no [[route]]: add one, or delete the file", file.display()))
     })?;
-    route["upstream"] = value(upstream);
+    match upstream {
+        Target::Url(url) => {
+            route.retain(|key, _| !matches!(key, "command" | "process"));
+            route["upstream"] = value(url);
+        }
+        Target::Command(words) => {
+            route.remove("upstream");
+            route["command"] = value(words.iter().collect::<toml_edit::Array>());
+            let process = route.entry("process").or_insert_with(toml_edit::table);
+            process["dir"] =
+                value(std::env::current_dir()?.to_str().context("this folder's path is not UTF-8")?);
+        }
+    }
     match profile {
         Some(profile) => route["profile"] = value(profile),
         None => drop(route.remove("profile")),

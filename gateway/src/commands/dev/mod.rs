@@ -11,6 +11,7 @@ use anyhow::anyhow;
 use seatgate::seat::{Registry, SeatError};
 use secrecy::ExposeSecret;
 
+use self::folder::Target;
 use crate::assemble::seats;
 use crate::client::mcp_config::{McpClientKind, entry};
 use crate::config::{DEV_DIR, Purpose};
@@ -38,6 +39,9 @@ pub struct Args {
     /// Where the configuration, registry and tokens are kept
     #[arg(long, default_value = DEV_DIR)]
     dir: PathBuf,
+    /// A stdio server to front, with one process for each seat
+    #[arg(last = true, conflicts_with = "upstream")]
+    command: Vec<String>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -47,9 +51,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         )
         .into());
     }
+    let is_built_in = args.upstream.is_none() && args.command.is_empty();
     let upstream = match &args.upstream {
-        Some(url) => http::parse_url(url).map(|_| url.clone()).map_err(UsageError::new)?,
-        None => backend::start().await?,
+        Some(url) => Target::Url(http::parse_url(url).map(|_| url.clone()).map_err(UsageError::new)?),
+        None if is_built_in => Target::Url(backend::start().await?),
+        None => Target::Command(&args.command),
     };
     let dir = std::path::absolute(&args.dir)?;
     let _claim = folder::claim(&dir)?;
@@ -74,8 +80,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let client = McpClientKind::ClaudeCode;
     println!(
         "Seatgate serves {url} in front of {}.\n\nCall it as the seat {seat}:\n\n{}\n\nOr add this to {}:\n\n{}\n",
-        args.upstream.as_ref().map_or("a built-in MCP server", |_| "your MCP server"),
-        curl_line(&url, &header_file, args.upstream.is_none())?,
+        if is_built_in { "a built-in MCP server" } else { "your MCP server" },
+        curl_line(&url, &header_file, is_built_in)?,
         client.file(),
         entry(client, seat, &url, &token_file)?,
     );

@@ -49,8 +49,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         let is_memory_core =
             matches!(settings.profile(), Some(Profile::MemoryCore | Profile::MemoryCoreUnmapped));
         let url = config.resource_url(settings);
-        let (upstream, discovery) =
-            tokio::join!(route.upstream.diagnose(is_memory_core), discovery::walk(&url));
+        let (upstream, discovery) = tokio::join!(
+            route.upstream.diagnose(is_memory_core, settings.upstream_token.is_some()),
+            discovery::walk(&url)
+        );
         (format!("route {}", route.path), [Outcome::Found(upstream)].into_iter().chain(discovery).collect())
     }));
     let (sources, upstreams) = tokio::join!(sources, upstreams);

@@ -1,14 +1,20 @@
 //! The HTTP client of one upstream.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::anyhow;
-use http::{Request, Response, Uri};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use anyhow::{Context, anyhow};
+use http::{HeaderValue, Request, Response, Uri};
 use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
 use seatgate::Body;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::UnixStream;
+use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
 use super::connection::Connection;
@@ -19,13 +25,24 @@ use super::resolver::Resolver;
 #[derive(Clone)]
 pub struct Client {
     uri: Uri,
-    connector: HttpsConnector<HttpConnector<Resolver>>,
+    via: Via,
+    tcp: HttpConnector<Resolver>,
+    tls: TlsConnector,
     connect_timeout: Duration,
     pool: Arc<Pool>,
 }
 
+/// The way to an upstream.
+#[derive(Clone)]
+pub enum Via {
+    Direct,
+    Socket(PathBuf),
+    /// With its `Proxy-Authorization`.
+    Proxy(Uri, Option<HeaderValue>),
+}
+
 impl Client {
-    pub fn new(uri: &Uri, tls: ClientConfig, timeout: Duration) -> Self {
+    pub fn new(uri: &Uri, via: Via, tls: ClientConfig, timeout: Duration) -> Self {
         let mut tcp = HttpConnector::new_with_resolver(Resolver::system());
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -33,12 +50,22 @@ impl Client {
         tcp.set_connect_timeout(Some(timeout));
         // A silent stream has no deadline, so this is what notices an upstream that has vanished.
         tcp.set_keepalive(Some(Duration::from_secs(60)));
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_or_http()
-            .enable_http1()
-            .wrap_connector(tcp);
-        Self { uri: uri.clone(), connector, connect_timeout: timeout, pool: Arc::default() }
+        Self {
+            uri: uri.clone(),
+            via,
+            tcp,
+            tls: Arc::new(tls).into(),
+            connect_timeout: timeout,
+            pool: Arc::default(),
+        }
+    }
+
+    /// The authorization of a proxy that reads each request, which then has to name its whole URL.
+    pub(super) fn plain_proxy(&self) -> Option<Option<&HeaderValue>> {
+        match &self.via {
+            Via::Proxy(_, authorization) if !self.is_https() => Some(authorization.as_ref()),
+            _ => None,
+        }
     }
 
     /// A request goes to another connection only if none of it was written, so nothing is ever done twice.
@@ -63,11 +90,41 @@ impl Client {
     }
 
     async fn connect(&self) -> anyhow::Result<Connection> {
-        let socket =
-            tokio::time::timeout(self.connect_timeout, self.connector.clone().oneshot(self.uri.clone()))
-                .await
-                .map_err(|_| anyhow!("no connection within limits.connect_timeout"))?
-                .map_err(anyhow::Error::from_boxed)?;
-        Ok(Connection::over(socket).await?)
+        let connect = async {
+            let (tcp, uri) = (self.tcp.clone(), self.uri.clone());
+            let socket = match &self.via {
+                Via::Socket(path) => return self.over(UnixStream::connect(path).await?).await,
+                Via::Direct => tcp.oneshot(uri).await?,
+                Via::Proxy(proxy, _) if !self.is_https() => {
+                    tcp.oneshot(proxy.clone()).await.context("at the proxy")?
+                }
+                Via::Proxy(proxy, authorization) => {
+                    let tunnel = authorization
+                        .iter()
+                        .cloned()
+                        .fold(Tunnel::new(proxy.clone(), tcp), Tunnel::with_auth);
+                    tunnel.oneshot(uri).await.context("at the proxy")?
+                }
+            };
+            self.over(socket.into_inner()).await
+        };
+        let connection = tokio::time::timeout(self.connect_timeout, connect).await;
+        connection.map_err(|_| anyhow!("no connection within limits.connect_timeout"))?
+    }
+
+    async fn over(
+        &self,
+        socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> anyhow::Result<Connection> {
+        if !self.is_https() {
+            return Ok(Connection::over(TokioIo::new(socket)).await?);
+        }
+        let name =
+            ServerName::try_from(self.uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned())?;
+        Ok(Connection::over(TokioIo::new(self.tls.connect(name, socket).await?)).await?)
+    }
+
+    fn is_https(&self) -> bool {
+        self.uri.scheme_str() == Some("https")
     }
 }

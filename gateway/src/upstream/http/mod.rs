@@ -7,80 +7,80 @@ mod probe;
 mod reply;
 mod resolver;
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use http::header::{self, HeaderName, InvalidHeaderValue};
-use http::{HeaderMap, HeaderValue, Request, Response, Uri, Version};
-use seatgate::{Body, Message, Refusal};
-use tower::Service;
+use http::header::{self, HeaderName};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri, Version};
+use seatgate::upstream_token::UpstreamToken;
+use seatgate::util::is_spelling_of;
+use seatgate::{Body, Refusal};
 
-pub use self::client::Client;
-use crate::telemetry::Trace;
+pub use self::client::{Client, Via};
 
-/// The MCP server behind one route. Clones share the pool of connections.
+/// An MCP server that speaks HTTP. Clones share the pool of connections.
 #[derive(Clone)]
 pub struct Upstream(Arc<Target>);
 
 struct Target {
     client: Client,
     uri: Uri,
-    /// The path and query alone, as a request line has them.
+    /// As a request line has it.
     path: Uri,
     host: HeaderValue,
-    bearer: Option<HeaderValue>,
+    /// The operator's, which replace a client's.
+    headers: HeaderMap,
     response_timeout: Duration,
 }
 
 impl Upstream {
-    /// `bearer` is the whole `Authorization` value.
     pub fn new(
         uri: Uri,
         client: Client,
-        bearer: Option<HeaderValue>,
+        mut headers: HeaderMap,
         response_timeout: Duration,
-    ) -> Result<Self, InvalidHeaderValue> {
+    ) -> Result<Self, http::Error> {
         let host = HeaderValue::from_str(uri.authority().map_or("", |authority| authority.as_str()))?;
-        let path = uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
-        Ok(Self(Arc::new(Target { client, path, uri, host, bearer, response_timeout })))
-    }
-}
-
-impl Service<Request<Body>> for Upstream {
-    type Response = Response<Body>;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
+        headers
+            .extend(client.plain_proxy().flatten().map(|value| (header::PROXY_AUTHORIZATION, value.clone())));
+        let path = request_target(&client, &uri);
+        Ok(Self(Arc::new(Target { client, path, uri, host, headers, response_timeout })))
     }
 
-    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
-        let target = Arc::clone(&self.0);
-        Box::pin(async move {
-            let message = request.extensions_mut().remove::<Message>();
-            if let Some(trace) = request.extensions_mut().remove::<Trace>() {
-                trace.forward(message.as_ref(), request.headers_mut());
-            }
-            let outcome = tokio::time::timeout(target.response_timeout, target.forward(request)).await;
-            let outcome = outcome.unwrap_or_else(|_| {
-                let fix = "raise limits.response_timeout if calls really take this long";
-                tracing::warn!(upstream = target.name(), fix, "the upstream did not begin its reply in time");
-                Err(Refusal::UpstreamTimeout)
-            });
-            Ok(outcome.unwrap_or_else(|refusal| refusal.into_reply(message.as_ref())))
-        })
+    pub(super) fn uri(&self) -> &Uri {
+        &self.0.uri
+    }
+
+    /// Sends `request` to the upstream's URL, or to `other` on the same origin. Dropping the future, or the reply's
+    /// body, closes the call there.
+    pub(super) async fn send(
+        &self,
+        request: Request<Body>,
+        other: Option<&Uri>,
+    ) -> Result<Response<Body>, Refusal> {
+        let target = &self.0;
+        let outcome = tokio::time::timeout(target.response_timeout, target.forward(request, other)).await;
+        outcome.unwrap_or_else(|_| Err(super::timed_out(target.name())))
     }
 }
 
 impl Target {
-    /// Dropping the future, or the reply's body, closes the call at the upstream.
-    async fn forward(&self, request: Request<Body>) -> Result<Response<Body>, Refusal> {
+    async fn forward(
+        &self,
+        mut request: Request<Body>,
+        other: Option<&Uri>,
+    ) -> Result<Response<Body>, Refusal> {
         let in_session = request.headers().contains_key("mcp-session-id");
-        let response = self.client.send(self.address(request)).await.map_err(|error| {
+        let token = request.extensions_mut().remove::<UpstreamToken>();
+        let mut request = self.address(request);
+        if let Some(uri) = other {
+            *request.uri_mut() = request_target(&self.client, uri);
+        }
+        if let Some(token) = &token {
+            let bearer = HeaderValue::try_from(format!("Bearer {}", token.expose()));
+            request.headers_mut().insert(header::AUTHORIZATION, bearer.map_err(|_| Refusal::Misconfigured)?);
+        }
+        let response = self.client.send(request).await.map_err(|error| {
             let fix = if format!("{error:#}").contains("certificate") {
                 "set upstream_ca_file; the certificate must be of version 3, with the host in subjectAltName"
             } else {
@@ -94,7 +94,18 @@ impl Target {
             );
             Refusal::UpstreamUnavailable
         })?;
-        reply::relay(response, self, in_session).await
+        if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+            tracing::warn!(
+                upstream = self.name(),
+                fix = "check upstream_proxy_credentials_file",
+                "the proxy answered 407"
+            );
+            return Err(Refusal::UpstreamRefused);
+        }
+        match (reply::relay(response, self, in_session, token.as_ref()).await, token) {
+            (Err(Refusal::UpstreamRefused), Some(token)) => Err(Box::pin(token.refused()).await),
+            (outcome, _) => outcome,
+        }
     }
 
     fn address(&self, mut request: Request<Body>) -> Request<Body> {
@@ -105,10 +116,14 @@ impl Target {
         let headers = request.headers_mut();
         // Replies must stay readable here, so none may be compressed.
         let ours = [header::ORIGIN, header::EXPECT, header::ACCEPT_ENCODING];
-        remove(headers, |name, _| is_hop_by_hop(name) || ours.contains(name));
+        remove(headers, |name, _| {
+            is_hop_by_hop(name)
+                || ours.contains(name)
+                || self.headers.keys().any(|own| is_spelling_of(name, own))
+        });
         join_cookies(headers);
         headers.insert(header::HOST, self.host.clone());
-        headers.extend(self.bearer.clone().map(|bearer| (header::AUTHORIZATION, bearer)));
+        headers.extend(self.headers.iter().map(|(name, value)| (name.clone(), value.clone())));
         request
     }
 
@@ -126,6 +141,20 @@ pub fn parse_url(text: &str) -> Result<Uri, &'static str> {
         return Err("the upstream's URL takes no credentials: use upstream_bearer_file");
     }
     url.as_str().parse().map_err(|_| expected)
+}
+
+/// Whether an operator may set the header `name`.
+pub fn is_settable(name: &HeaderName) -> bool {
+    let standard =
+        [header::ACCEPT, header::ACCEPT_ENCODING, header::EXPECT, header::HOST, header::PROXY_AUTHORIZATION];
+    let has_a_job =
+        ["mcp-", "content-", "last-event-id"].iter().any(|start| name.as_str().starts_with(start));
+    !(has_a_job || standard.contains(name) || is_hop_by_hop(name) || seatgate::util::is_stamp(name))
+}
+
+fn request_target(client: &Client, uri: &Uri) -> Uri {
+    let path = || uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    client.plain_proxy().map_or_else(path, |_| uri.clone())
 }
 
 /// HTTP/2 may split them, and HTTP/1.1 has them on one line.

@@ -14,15 +14,18 @@ use http::{HeaderMap, HeaderName};
 use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
 use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::Connection;
+use crate::process::descriptors;
 
 /// Node and uvicorn close an idle connection after 5 s. A request that crossed that close could not be
 /// retried, so connections are given up sooner.
 const IDLE: Duration = Duration::from_secs(4);
 /// So that a restart, which closes connections at any age, does not end their reuse.
 const SHORTEST_IDLE: Duration = Duration::from_millis(50);
+const MEMORY: Duration = Duration::from_secs(60);
 const MOST_IDLE: usize = 256;
 
 #[derive(Default)]
@@ -31,15 +34,21 @@ pub(super) struct Pool(Mutex<IdleConnections>);
 #[derive(Default)]
 struct IdleConnections {
     /// With since when each is free, longest first.
-    connections: VecDeque<(Connection, Instant)>,
-    /// The soonest that the upstream has closed a free connection, or said that it would.
-    upstreams_timeout: Option<Duration>,
+    connections: VecDeque<(Connection, Instant, SemaphorePermit<'static>)>,
+    /// The soonest that the upstream has closed a free connection, or said that it would, and when that was.
+    upstreams_timeout: Option<(Duration, Instant)>,
     is_swept: bool,
 }
 
 impl IdleConnections {
     fn note_timeout(&mut self, timeout: Duration) {
-        self.upstreams_timeout = Some(self.upstreams_timeout.map_or(timeout, |known| known.min(timeout)));
+        if self.known_timeout().is_none_or(|known| timeout <= known) {
+            self.upstreams_timeout = Some((timeout, Instant::now()));
+        }
+    }
+
+    fn known_timeout(&self) -> Option<Duration> {
+        self.upstreams_timeout.filter(|(_, noted_at)| noted_at.elapsed() < MEMORY).map(|(timeout, _)| timeout)
     }
 
     fn is_usable(&mut self, connection: &Connection, since: Instant) -> bool {
@@ -49,7 +58,7 @@ impl IdleConnections {
         }
         let margin = |timeout: Duration| timeout - (timeout / 2).min(Duration::from_secs(1));
         since.elapsed()
-            < self.upstreams_timeout.map_or(IDLE, |timeout| margin(timeout).clamp(SHORTEST_IDLE, IDLE))
+            < self.known_timeout().map_or(IDLE, |timeout| margin(timeout).clamp(SHORTEST_IDLE, IDLE))
     }
 }
 
@@ -57,7 +66,7 @@ impl Pool {
     /// The connection that was used last, so that those which a burst left over can lapse.
     pub fn take(&self) -> Option<Connection> {
         let mut free = self.free();
-        let (connection, since) = free.connections.pop_back()?;
+        let (connection, since, _) = free.connections.pop_back()?;
         free.is_usable(&connection, since).then_some(connection)
     }
 
@@ -83,7 +92,7 @@ impl Pool {
         if free.connections.len() == MOST_IDLE {
             free.connections.pop_front();
         }
-        free.connections.push_back((connection, Instant::now()));
+        free.connections.extend(descriptors::for_idle().map(|room| (connection, Instant::now(), room)));
         if !std::mem::replace(&mut free.is_swept, true) {
             tokio::spawn(Self::sweep(Arc::downgrade(self)));
         }
@@ -96,7 +105,7 @@ impl Pool {
             let Some(pool) = pool.upgrade() else { return };
             let mut free = pool.free();
             let mut connections = std::mem::take(&mut free.connections);
-            connections.retain(|(connection, since)| free.is_usable(connection, *since));
+            connections.retain(|(connection, since, _)| free.is_usable(connection, *since));
             free.connections = connections;
             if free.connections.is_empty() {
                 free.is_swept = false;
@@ -244,7 +253,8 @@ mod tests {
                 drop(upstream);
                 sleep(IDLE).await;
             }
-            for (idle, is_used) in [(900, true), (1100, false)] {
+            for (pause, idle, is_used) in [(0, 900, true), (0, 1100, false), (60, 1100, true)] {
+                sleep(Duration::from_secs(pause)).await;
                 let (connection, _upstream) = connect().await;
                 pool.keep(connection);
                 sleep(Duration::from_millis(idle)).await;

@@ -13,7 +13,7 @@ const PING: &str = r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#;
 
 impl Upstream {
     /// Sends a ping without a session or an identity, which creates nothing at any server.
-    pub async fn diagnose(&self, is_memory_core: bool) -> Finding {
+    pub async fn diagnose(&self, is_memory_core: bool, acts_as_caller: bool) -> Finding {
         let mut request = Request::new(PING.to_owned().into());
         *request.method_mut() = Method::POST;
         request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -38,10 +38,10 @@ impl Upstream {
             .get(CONTENT_TYPE)
             .is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
         let fix = match status.as_u16() {
-            401 if response.headers().contains_key(WWW_AUTHENTICATE) => {
+            401 if response.headers().contains_key(WWW_AUTHENTICATE) && !acts_as_caller => {
                 "it wants a token: turn its own authentication off, or set upstream_bearer_file"
             }
-            401 if self.0.bearer.is_some() && !is_memory_core => {
+            401 if self.0.headers.contains_key(http::header::AUTHORIZATION) && !is_memory_core => {
                 let detail = format!(
                     "{name} answers 401, either for want of an identity or to the gateway's own token"
                 );

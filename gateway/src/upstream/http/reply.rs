@@ -5,11 +5,13 @@ use std::time::Duration;
 use http::header::{self, HeaderName};
 use http::{HeaderValue, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
+use seatgate::upstream_token::UpstreamToken;
 use seatgate::util::{is_event_stream, is_sign_in_cookie, says_session_is_lost};
 use seatgate::{Body, Refusal};
 
 use super::pool::ReplyBody;
 use super::{Target, is_hop_by_hop, remove};
+use crate::upstream::REDACTED;
 
 const LARGEST_ERROR: usize = 1 << 20;
 
@@ -17,6 +19,7 @@ pub(super) async fn relay(
     response: Response<ReplyBody>,
     target: &Target,
     in_session: bool,
+    token: Option<&UpstreamToken>,
 ) -> Result<Response<Body>, Refusal> {
     let (mut head, body) = response.into_parts();
     let (upstream, status) = (target.name(), head.status);
@@ -56,6 +59,7 @@ pub(super) async fn relay(
             || is_the_gateways(name)
             || (name == header::SET_COOKIE && is_sign_in_cookie(value.as_bytes()))
             || names_upstream(name, value)
+            || token.is_some_and(|token| value.to_str().is_ok_and(|value| value.contains(token.expose())))
     });
     head.extensions.clear();
     head.version = http::Version::default();
@@ -68,7 +72,10 @@ pub(super) async fn relay(
             .await
             .map_err(|_| Refusal::UpstreamInvalid)?
             .to_bytes();
-        let text = String::from_utf8_lossy(&bytes);
+        let mut text = String::from_utf8_lossy(&bytes);
+        if let Some(token) = token {
+            text = text.replace(token.expose(), REDACTED).into();
+        }
         match status {
             // Clients start a new session only on a 404.
             StatusCode::BAD_REQUEST if in_session && says_session_is_lost(&bytes) => {

@@ -6,11 +6,12 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
-use futures_util::poll;
+use futures_util::{pending, poll};
 use http::{HeaderMap, HeaderName};
 
 use self::watch::RouteAuth;
 use crate::base::error::ConfigError;
+use crate::base::headers::is_spelling_of;
 use crate::identity::authenticator::Authenticator;
 use crate::identity::names::Profile;
 use crate::identity::source::{Source, Sources};
@@ -74,6 +75,8 @@ impl Stage for AuthenticateLayer {
                 Poll::Ready(verdict) => verdict?,
                 Poll::Pending => {
                     let _waiting = self.0.limits.wait_for_verdict(token.sender())?;
+                    // Polling it again at once would cut short a turn that it has yielded.
+                    pending!();
                     verdict.await?
                 }
             }
@@ -89,12 +92,8 @@ impl Stage for AuthenticateLayer {
     }
 }
 
-/// CGI and its heirs take any punctuation in a name for `_`.
 fn remove_in_any_spelling(headers: &mut HeaderMap, name: &HeaderName) {
-    fn words(name: &HeaderName) -> impl Iterator<Item = &str> {
-        name.as_str().split(|char: char| !char.is_ascii_alphanumeric())
-    }
-    while let Some(spelling) = headers.keys().find(|other| words(other).eq(words(name))).cloned() {
+    while let Some(spelling) = headers.keys().find(|other| is_spelling_of(other, name)).cloned() {
         headers.remove(spelling);
     }
 }

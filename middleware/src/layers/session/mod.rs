@@ -68,8 +68,8 @@ impl Stage for SessionLayer {
             response.headers_mut().insert(SESSION_ID, sealed.ok_or(Refusal::UpstreamInvalid)?);
         }
         if let Some(sealer) = sealer {
-            response =
-                Box::pin(sealer.apply(response, self.limits.reserve(call.identity()?.holder()))).await?;
+            response = Box::pin(sealer.apply(response, self.limits.reserve_reply(call.identity()?.holder())))
+                .await?;
         }
         // From 2026-07-28 on, no stream can be resumed.
         if call.message.as_ref().is_some_and(Message::is_modern) {

@@ -124,3 +124,10 @@ fn list(items: &[String]) -> Option<HeaderValue> {
     }
     HeaderValue::try_from(joined).ok().filter(|value| !value.is_empty())
 }
+
+/// Whether a backend could take the header `name` for one that a gate writes.
+pub fn is_stamp(name: &HeaderName) -> bool {
+    let name = name.as_str().replace(|char: char| !char.is_ascii_alphanumeric(), "-");
+    ["x-auth-", "x-forwarded-"].iter().any(|family| name.starts_with(family))
+        || ["forwarded", "x-preferred-username", "x-real-ip"].contains(&name.as_str())
+}

@@ -91,6 +91,8 @@ impl<E: Editor> Rewrite<E> {
             if !is_whole && self.must_hold(&held) {
                 is_whole = match Box::pin(read_large(&mut body, &mut held, &mut reservation)).await {
                     Err(Refusal::OverShare(_)) if matches!(self.strictness, Strictness::BestEffort) => false,
+                    // The call has run, so this must not invite a retry.
+                    Err(Refusal::OverShare(_)) => return Err(Refusal::UpstreamTimeout),
                     outcome => outcome?,
                 };
             }

@@ -53,7 +53,7 @@ impl Endpoints {
             scopes: grant.scopes.join(", "),
         };
         let grants = self.server.grants.of(Some(account.owner)).await.map_err(Refusal::from)?;
-        let clients = grants.into_iter().rev().filter(|grant| grant.code.is_none()).map(shown).collect();
+        let clients = grants.into_iter().rev().filter(|grant| grant.code.is_spent).map(shown).collect();
         Ok(pages::render(&Connected {
             base: self.server.url.url(),
             login: &account.login,

@@ -116,9 +116,15 @@ impl Endpoints {
     ) -> Result<Response<Body>, Problem> {
         let flow = Flow { state: encode(random::<32>()), verifier: encode(random::<32>()), authorization };
         let application = &self.server.application;
-        let url = application.login_url(&flow.state, &flow.verifier, flow.authorization.is_some());
-        let url =
-            application.for_stranger(request.address, url).await.map_err(|failure| self.refusal(failure))?;
+        let url = application.login_url(
+            &flow.state,
+            &flow.verifier,
+            flow.authorization.as_ref().map(|asked| &asked.scopes[..]),
+        );
+        let url = application
+            .for_stranger(request.address, url)
+            .await
+            .map_err(|failure| self.server.refusal(failure))?;
         let mut response = pages::redirect(url.as_str());
         self.set_cookie(&mut response, &Flow::cookie(&flow.state), Some(&flow));
         Ok(response)

@@ -11,7 +11,6 @@ use crate::base::body::Body;
 use crate::base::clock;
 use crate::base::digest::sha256_half;
 use crate::mcp::refusal::Refusal;
-use crate::outbound::lookup::Failure;
 use crate::outbound::tokens::ProviderTokens;
 use crate::sign_in::Event;
 use crate::sign_in::grant::{Code, Grant, VERSION};
@@ -39,18 +38,6 @@ impl Endpoints {
         });
         self.set_cookie(&mut response, &Flow::cookie(state), None::<&()>);
         Ok(response)
-    }
-
-    /// Logs an outage, and says what it means for the caller.
-    pub(super) fn refusal(&self, failure: Failure) -> Refusal {
-        match failure {
-            Failure::Rejected(refusal) => refusal,
-            Failure::Outage(outage) => {
-                let client = self.server.application.client();
-                client.failed(&outage);
-                client.refusal(outage.retry_after.unwrap_or(std::time::Duration::from_secs(2)))
-            }
-        }
     }
 
     async fn finish(&self, request: &Incoming, flow: &Flow) -> Result<Response<Body>, Problem> {
@@ -82,7 +69,7 @@ impl Endpoints {
         };
         let (proof, tokens) = application.for_stranger(request.address, ask).await.map_err(|failure| {
             application.junk.spend(request.address);
-            self.refusal(failure)
+            self.server.refusal(failure)
         })?;
         match (&flow.authorization, &proof.person) {
             (Some(authorization), _) => self.grant(id, authorization, &proof, &tokens).await,
@@ -118,15 +105,14 @@ impl Endpoints {
             created_at: now,
             // Until the code is redeemed, as long as its state could come again.
             expires_at: now + LIFETIME,
-            code: Some(Code { digest: digest(&code), challenge: asked.challenge.clone() }),
+            code: Code { digest: digest(&code), challenge: asked.challenge.clone(), is_spent: false },
             checked_at: now,
             ..Grant::default()
         };
         grant.tokens = server.keys.seal(&grant.seal_purpose(), tokens);
 
-        // A client that asked for too little can ask again. A person who could not get enough cannot.
         let mut named = None;
-        let verdict = route.admit(server.principal(&grant, permitted(&route.required)), &mut named).await;
+        let verdict = route.admit(server.principal(&grant, grant.scopes.clone()), &mut named).await;
         grant.user =
             named.map_or_else(|| grant.person.login.clone(), |identity| identity.user_id().to_owned());
         if let Err(refusal) = verdict {

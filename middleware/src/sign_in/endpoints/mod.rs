@@ -183,7 +183,16 @@ impl Endpoints {
             (Endpoint::Register, &Method::POST) => self.register(request),
             (Endpoint::Token, &Method::POST) => self.token(request).await,
             (Endpoint::Revoke, &Method::POST) => self.revoke(request).await,
-            _ => Err(OAuthError("invalid_request", "This endpoint does not take that HTTP method.".into())),
+            _ => {
+                let allowed = if matches!(endpoint, Endpoint::Metadata | Endpoint::OpenIdMetadata) {
+                    "GET"
+                } else {
+                    "POST"
+                };
+                let mut response = OAuthError("invalid_request", format!("Use {allowed}.")).response();
+                response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(allowed));
+                Ok(with_status(StatusCode::METHOD_NOT_ALLOWED, response))
+            }
         }
     }
 

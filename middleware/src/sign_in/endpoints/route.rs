@@ -7,9 +7,6 @@ use crate::identity::source::Source;
 use crate::mcp::refusal::Refusal;
 use crate::sign_in::provider::is_spelling_of;
 
-/// Clients add these by habit. They mean nothing here.
-const OPENID: [&str; 4] = ["openid", "profile", "email", "offline_access"];
-
 pub(super) struct Route {
     pub gate: Gate,
     pub source: Source,
@@ -36,13 +33,12 @@ impl Route {
         })
     }
 
-    /// Those of `asked` that the route knows, or the required ones if nothing is asked for. A backend reads the rest
-    /// of `X-Auth-Scopes` too, so a client cannot make one up.
+    /// The required scopes, and those of `asked` that the route knows. A backend reads the rest of `X-Auth-Scopes`
+    /// too, so a client cannot make one up.
     pub fn grantable(&self, asked: Option<&str>) -> Vec<String> {
-        let asked: Vec<&str> = asked.unwrap_or_default().split_ascii_whitespace().collect();
-        let is_default = asked.iter().all(|scope| OPENID.contains(scope));
-        let is_asked = |scope: &&String| asked.iter().any(|full| is_spelling_of(full, scope));
-        let required = self.required.iter().filter(|scope| is_default || is_asked(scope));
+        let is_asked =
+            |scope: &&String| asked.unwrap_or_default().split(' ').any(|full| is_spelling_of(full, scope));
+        let required = self.required.iter();
         let mut scopes: Vec<String> =
             required.chain(self.gate.optional_scopes.iter().filter(is_asked)).cloned().collect();
         scopes.sort();

@@ -74,14 +74,17 @@ impl Endpoints {
         id: &GrantId,
         loaded: &mut Loaded,
         scopes: Vec<String>,
-        replaces: bool,
+        presented: Option<&str>,
     ) -> Result<Option<Response<Body>>, GrantError> {
         let (server, now, scope) = (&self.server, clock::unix(), scopes.join(" "));
         let lifetime = server.token_ttl.min(loaded.grant.expires_at.saturating_sub(now));
         // `now` is rounded down, and a client counts the whole lifetime from here.
         let expires_at = (now + lifetime + 1).min(loaded.grant.expires_at);
-        let [access, refresh] = loaded.grant.issue(&server.keys, id, (expires_at, scopes), replaces, now);
-        let reply = serde_json::json!({"access_token": access, "token_type": "Bearer", "expires_in": lifetime, "refresh_token": refresh, "scope": scope});
+        let [access, refresh] = loaded.grant.issue(&server.keys, id, (expires_at, scopes), presented, now);
+        let mut reply = serde_json::json!({"access_token": access, "token_type": "Bearer", "expires_in": lifetime, "refresh_token": refresh});
+        if !scope.is_empty() {
+            reply["scope"] = scope.into();
+        }
         Ok(server.grants.save(loaded).await?.then(|| json(&reply)))
     }
 
@@ -109,20 +112,23 @@ impl Endpoints {
             self.server.keys.minted(CODE, code).ok_or_else(|| invalid_grant("The code is unknown."))?;
         let (mut loaded, _) = self.load(&parts.grant, client, request).await?;
         let grant = &mut loaded.grant;
-        let Some(issued) = grant.code.take() else { return Err(self.end(grant, "code-reused").await) };
         let is_same_redirect = |uri| Redirect::parse(uri).is_some_and(|uri| uri.0.as_str() == grant.redirect);
-        if !is_same(&issued.digest, digest(code)) || parts.expires_at <= clock::unix() {
-            return Err(invalid_grant("The code has expired. Sign in again."));
-        }
-        if !(43..=128).contains(&verifier.len()) || !is_same(&issued.challenge, digest(verifier)) {
+        // First, or a code from a browser's history would be enough to sign someone out.
+        if !(43..=128).contains(&verifier.len()) || !is_same(&grant.code.challenge, digest(verifier)) {
             return Err(invalid_grant("The code_verifier does not match the code_challenge."));
+        }
+        if std::mem::replace(&mut grant.code.is_spent, true) {
+            return Err(self.end(grant, "code-reused").await);
+        }
+        if !is_same(&grant.code.digest, digest(code)) || parts.expires_at <= clock::unix() {
+            return Err(invalid_grant("The code has expired. Sign in again."));
         }
         if !request.get("redirect_uri").is_none_or(is_same_redirect) {
             return Err(invalid_grant("The redirect_uri is not that of the authorization request."));
         }
         grant.expires_at = clock::unix() + self.server.grant_ttl;
         let scopes = grant.scopes.clone();
-        match self.issue(&parts.grant, &mut loaded, scopes, false).await? {
+        match self.issue(&parts.grant, &mut loaded, scopes, None).await? {
             Some(response) => Ok(response),
             None => Err(self.end(&loaded.grant, "code-reused").await),
         }

@@ -21,7 +21,11 @@ impl Sentinels {
             tokio::time::timeout(patience, self.ask(sentinel)).await.map_err(late)?
         });
         let answers = join_all(asked).await.into_iter();
-        let latest = answers.max_by_key(|answer| answer.as_ref().ok().map(|(epoch, ..)| *epoch));
+        // Failing that, a sentinel's own words say more than a dead one's silence.
+        let latest = answers.max_by_key(|answer| match answer {
+            Ok((epoch, ..)) => (Some(*epoch), true),
+            Err(error) => (None, !error.is_io_error()),
+        });
         let (_, host, port) = latest.ok_or((ErrorKind::InvalidClientConfig, "there is no sentinel"))??;
         let info = like.get_connection_info().clone();
         let address = match info.addr().clone() {
@@ -35,15 +39,15 @@ impl Sentinels {
 
     async fn ask(&self, sentinel: &Client) -> RedisResult<(u64, String, u16)> {
         let mut connection = sentinel.get_multiplexed_async_connection().await?;
-        let mut facts: HashMap<String, String> =
+        let facts: HashMap<String, String> =
             cmd("SENTINEL").arg("MASTER").arg(&self.name).query_async(&mut connection).await?;
-        let mut read = || {
-            Some((
-                facts.get("config-epoch")?.parse().ok()?,
-                facts.remove("ip")?,
-                facts.get("port")?.parse().ok()?,
-            ))
-        };
-        read().ok_or_else(|| (ErrorKind::Parse, "a sentinel named no primary").into())
+        // Until a failover is over, its leader has the old address among the facts, beside the new epoch.
+        let (host, port) = cmd("SENTINEL")
+            .arg("GET-MASTER-ADDR-BY-NAME")
+            .arg(&self.name)
+            .query_async(&mut connection)
+            .await?;
+        let epoch = facts.get("config-epoch").and_then(|epoch| epoch.parse().ok());
+        Ok((epoch.ok_or((ErrorKind::Parse, "a sentinel named no primary"))?, host, port))
     }
 }

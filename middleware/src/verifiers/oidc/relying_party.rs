@@ -34,6 +34,16 @@ impl OidcVerifier {
         self.0.rules.scopes.claims.iter().any(|claim| !matches!(claim.as_str(), "scope" | "scp"))
     }
 
+    /// Whether its discovery document, once that is read, lists `scope`.
+    pub(crate) fn offers(&self, scope: &str) -> bool {
+        self.0
+            .issuer
+            .document
+            .load()
+            .as_ref()
+            .is_some_and(|it| it.lists("scopes_supported", scope) == Some(true))
+    }
+
     pub(crate) async fn metadata(&self) -> Result<Arc<ServerMetadata>, Outage> {
         self.0.keep_current();
         let issuer = &self.0.issuer;
@@ -72,7 +82,10 @@ impl OidcVerifier {
         };
         let issuer = &self.0.issuer;
         let is_ours = |claims: &Value| claims["iss"].as_str().is_some_and(|name| issuer.is_called(name));
-        let access = self.claims(&tokens.access).await.ok().filter(is_ours);
+        let access = match self.claims(&tokens.access).await {
+            Err(outage @ Refusal::ProviderUnavailable(_)) => return Err(outage.into()),
+            claims => claims.ok().filter(is_ours),
+        };
         let profile = if access.is_none() { self.user_info(&tokens.access).await? } else { None };
         let profile = profile
             .filter(|profile| identity.as_ref().is_none_or(|identity| identity["sub"] == profile["sub"]));
@@ -90,6 +103,8 @@ impl OidcVerifier {
         }
         let claims = Value::Object(claims);
         match self.0.rules.person(&issuer.name(), &claims, issuer.sends_usernames()) {
+            // Many put groups into ID tokens alone, and send none with a refresh.
+            Ok(person) if is_partial && !person.groups_known() => Ok(None),
             Ok(person) => Ok(Some((person, self.0.rules.scopes.read(&claims).0))),
             Err(_) if is_partial => Ok(None),
             Err(refusal) => Err(refusal.into()),

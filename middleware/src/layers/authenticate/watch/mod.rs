@@ -69,7 +69,7 @@ pub(crate) async fn serve(
         own_events = Some(events);
         if let Some(filter) = filter {
             response =
-                Box::pin(filter.apply(response, admitted_at.limits.reserve(watched.identity.holder())))
+                Box::pin(filter.apply(response, admitted_at.limits.reserve_reply(watched.identity.holder())))
                     .await?;
         }
     }

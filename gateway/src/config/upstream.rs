@@ -1,0 +1,161 @@
+//! The tables of a route that describe its upstream, and which keys go together.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::{HumanDuration, Route};
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "kebab-case")]
+pub enum Transport {
+    StreamableHttp,
+    Sse,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Process {
+    pub env: BTreeMap<String, String>,
+    pub pass_env: Vec<String>,
+    pub dir: Option<PathBuf>,
+    pub home: Option<PathBuf>,
+    pub idle: Option<HumanDuration>,
+    pub max: Option<NonZeroUsize>,
+    pub max_per_caller: Option<NonZeroUsize>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Header {
+    pub name: String,
+    pub value: Option<String>,
+    pub value_file: Option<PathBuf>,
+    pub value_env: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Token {
+    pub kind: TokenKind,
+    pub audience: Option<String>,
+    #[serde(default)]
+    pub scopes: Vec<String>,
+    pub env: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "kebab-case")]
+pub enum TokenKind {
+    Provider,
+    Exchange,
+    OnBehalfOf,
+}
+
+impl Route {
+    /// Whether each session or caller has a process or a connection to itself.
+    pub fn is_bridged(&self) -> bool {
+        self.command.is_some() || self.transport == Some(Transport::Sse)
+    }
+
+    /// The first key that does not go with the others, and why.
+    pub(super) fn upstream_mistake(&self) -> Option<(&'static str, String)> {
+        let (is_process, token) = (self.command.is_some(), self.upstream_token.as_ref());
+        let has_bearer = self.upstream_bearer_file.is_some() || self.upstream_bearer_env.is_some();
+        let has_credentials =
+            self.upstream_proxy_credentials_file.is_some() || self.upstream_proxy_credentials_env.is_some();
+        let for_http = [
+            ("upstream", !self.upstream.is_empty()),
+            ("transport", self.transport.is_some()),
+            ("assertion", self.assertion),
+            ("upstream_bearer_file", has_bearer),
+            ("upstream_ca_file", self.upstream_ca_file.is_some()),
+            ("upstream_cert_file", self.upstream_cert_file.is_some()),
+            ("upstream_socket", self.upstream_socket.is_some()),
+            ("upstream_proxy", self.upstream_proxy.is_some()),
+            ("upstream_header", !self.upstream_header.is_empty()),
+        ];
+        if let Some((key, _)) = for_http.into_iter().find(|(_, is_set)| is_process && *is_set) {
+            return Some((key, format!("`{key}` is for a server that speaks HTTP: drop it, or `command`")));
+        }
+        let process = self.process.clone().unwrap_or_default();
+        let sets_up_a_process = !process.env.is_empty()
+            || !process.pass_env.is_empty()
+            || process.home.is_some()
+            || process.dir.is_some();
+        let authorizations = self
+            .upstream_header
+            .iter()
+            .filter(|header| header.name.trim().eq_ignore_ascii_case("authorization"));
+        let mistakes = [
+            (
+                !is_process && self.upstream.is_empty(),
+                "path",
+                "the route leads nowhere: add `upstream` or `command`",
+            ),
+            (
+                self.command
+                    .as_ref()
+                    .is_some_and(|words| words.first().is_none_or(|program| program.trim().is_empty())),
+                "command",
+                r#"give the program and each argument, as in ["npx", "-y", "some-server"]"#,
+            ),
+            (
+                !is_process && (sets_up_a_process || (self.process.is_some() && !self.is_bridged())),
+                "process",
+                "there is no process: add `command`, or drop this",
+            ),
+            (
+                process.idle.is_some_and(|idle| idle.0.is_zero()),
+                "process.idle",
+                "idle would end every server at once: make it longer",
+            ),
+            (
+                process.home.is_none() && process.env.values().any(|value| value.contains("{home}")),
+                "process.env",
+                r#"{home} needs a folder: add home = "homes""#,
+            ),
+            (
+                self.command.iter().flatten().any(|word| word.contains("{home}")),
+                "command",
+                r#"{home} works only in `env`: the home is the working folder, so write ".""#,
+            ),
+            (
+                self.upstream_cert_file.is_some() != self.upstream_key_file.is_some(),
+                "upstream_cert_file",
+                "give both upstream_cert_file and upstream_key_file",
+            ),
+            (
+                self.upstream_socket.is_some() && self.upstream_proxy.is_some(),
+                "upstream_proxy",
+                "keep only one of upstream_socket and upstream_proxy",
+            ),
+            (
+                has_credentials && self.upstream_proxy.is_none(),
+                "upstream_proxy_credentials_file",
+                "there is no proxy: add upstream_proxy",
+            ),
+            (
+                usize::from(has_bearer) + usize::from(token.is_some()) + authorizations.count() > 1,
+                "upstream_token",
+                "keep only one of upstream_bearer_file, upstream_token and an Authorization header",
+            ),
+            (
+                token.is_some_and(|token| token.env.is_some() != is_process),
+                "upstream_token.env",
+                "`env` names the token's variable: set it with `command`, and only then",
+            ),
+            (
+                token.is_some_and(|token| {
+                    token.kind == TokenKind::Provider
+                        && (token.audience.is_some() || !token.scopes.is_empty())
+                }),
+                "upstream_token.kind",
+                "the provider's token has the `scopes` of [sign_in]: drop audience and scopes here",
+            ),
+        ];
+        mistakes.into_iter().find(|(is_made, ..)| *is_made).map(|(_, key, message)| (key, message.to_owned()))
+    }
+}

@@ -1,0 +1,224 @@
+//! Tokens with which the service behind a gate acts as the caller. The caller's own token never reaches it.
+//!
+//! ```
+//! use seatgate::upstream_token::{Exchange, TokenSource};
+//! use seatgate::{Gate, OidcVerifier, Source};
+//!
+//! let url = "https://mcp.example.com/mcp";
+//! let oidc = OidcVerifier::builder("https://auth.example.com", [url]).build()?;
+//! let exchange = Exchange::rfc8693().audience("billing").issuer("oidc", &oidc, "seatgate", Some("secret"));
+//! let gate = Gate::builder(url, Source::new("oidc", oidc)).step(TokenSource::exchange(exchange, None)?).build()?;
+//! # Ok::<(), seatgate::ConfigError>(())
+//! ```
+
+mod exchange;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use moka::sync::Cache;
+use secrecy::{ExposeSecret, SecretString};
+use tokio::time::Instant;
+
+pub use self::exchange::Exchange;
+use crate::base::clock;
+use crate::base::error::ConfigError;
+use crate::identity::Identity;
+use crate::identity::principal::Credential;
+use crate::layers::step::{Step, StepRequest};
+use crate::mcp::refusal::Refusal;
+use crate::outbound::ProviderSettings;
+use crate::outbound::cache::{Cacheable, Digest};
+use crate::outbound::client::Client;
+use crate::outbound::lookup::{CachedLookup, Failure};
+use crate::outbound::tokens::ProviderTokens;
+use crate::sign_in::SignIn;
+
+/// Of a token whose provider names no expiry.
+const USUAL_LIFETIME: u64 = 60 * 60;
+/// In seconds: how long before its expiry a token is given up.
+const MARGIN: u64 = 30;
+/// A backend that refuses every token costs the provider one call per caller in this time.
+const PACE: Duration = Duration::from_secs(5);
+
+/// A [`Step`] that puts an [`UpstreamToken`] into each request's extensions, and refuses a caller for whom there is
+/// none. It keeps one token for each of the callers' own, so give every route its own source.
+#[derive(Clone)]
+pub struct TokenSource(Arc<Inner>);
+
+struct Inner {
+    exchange: Option<Exchange>,
+    sign_in: Option<SignIn>,
+    lookup: Arc<CachedLookup<Issued>>,
+    recently_refused: Cache<Digest, ()>,
+}
+
+/// The token for one request.
+#[derive(Clone)]
+pub struct UpstreamToken {
+    issued: Issued,
+    source: TokenSource,
+    subject: Subject,
+}
+
+/// A caller, and what proved them.
+#[derive(Clone)]
+struct Subject {
+    caller: Identity,
+    token: Arc<SecretString>,
+    digest: Digest,
+}
+
+#[derive(Clone)]
+struct Issued {
+    token: Arc<SecretString>,
+    good_until: SystemTime,
+    fresh_until: Option<Instant>,
+}
+
+impl TokenSource {
+    /// The provider's access token from the caller's sign-in.
+    pub fn provider(sign_in: &SignIn) -> Result<Self, ConfigError> {
+        Self::new(None, Some(sign_in))
+    }
+
+    /// One that the caller's issuer gives in exchange for theirs, or for the provider's from their `sign_in`.
+    pub fn exchange(exchange: Exchange, sign_in: Option<&SignIn>) -> Result<Self, ConfigError> {
+        exchange.check()?;
+        Self::new(Some(exchange), sign_in)
+    }
+
+    /// Starts with the tokens of `earlier`, which has the same settings.
+    pub fn take_over(&self, earlier: &Self) {
+        self.0.lookup.take_over(&earlier.0.lookup);
+    }
+
+    fn new(exchange: Option<Exchange>, sign_in: Option<&SignIn>) -> Result<Self, ConfigError> {
+        // Room for a refresh and then an exchange, each of which has its provider's own timeout.
+        let settings = ProviderSettings { timeout: Duration::from_secs(20), ..ProviderSettings::default() };
+        let client = Arc::new(Client::new("upstream tokens", settings)?);
+        Ok(Self(Arc::new(Inner {
+            exchange,
+            sign_in: sign_in.cloned(),
+            lookup: CachedLookup::new(client, Duration::from_secs(24 * USUAL_LIFETIME)),
+            recently_refused: Cache::builder().max_capacity(16_384).time_to_live(PACE).build(),
+        })))
+    }
+
+    async fn get(&self, subject: &Subject, refused: Option<&Issued>) -> Result<Issued, Refusal> {
+        let fetch = || Arc::clone(&self.0).fetch(subject.clone(), refused.cloned());
+        self.0.lookup.get_or_fetch(&subject.digest, || subject.caller.holder(), fetch).await
+    }
+}
+
+impl Step for TokenSource {
+    async fn run(&self, request: StepRequest<'_>) -> Result<(), Refusal> {
+        let token = Arc::new(request.token.expose().into());
+        let subject = Subject { caller: request.caller.clone(), token, digest: *request.token.digest() };
+        let issued = self.get(&subject, None).await?;
+        request.head.extensions.insert(UpstreamToken { issued, source: self.clone(), subject });
+        Ok(())
+    }
+}
+
+impl Inner {
+    async fn fetch(self: Arc<Self>, subject: Subject, refused: Option<Issued>) -> Result<Issued, Failure> {
+        let (caller, token) = (&subject.caller, subject.token.expose_secret());
+        let sign_in = self
+            .sign_in
+            .as_ref()
+            .filter(|_| matches!(caller.principal().credential(), Credential::Granted(_)));
+        let tokens = match (&self.exchange, sign_in) {
+            (None, None) => {
+                return Err(Refusal::NoUpstreamToken("sign in through this server's own pages".into()).into());
+            }
+            (None, Some(sign_in)) => {
+                sign_in
+                    .provider_tokens(token, refused.as_ref().map(|issued| issued.token.expose_secret()))
+                    .await?
+            }
+            (Some(exchange), None) => exchange.run(caller, token, None).await?,
+            (Some(exchange), Some(sign_in)) => {
+                let own = sign_in.provider_tokens(token, None).await?.access;
+                match exchange.run(caller, &own, Some(sign_in.credentials())).await {
+                    // A refresh tells whether it is the grant that is dead.
+                    Err(Failure::Rejected(Refusal::NoUpstreamToken(_))) => {
+                        let renewed = sign_in.provider_tokens(token, Some(&own)).await?.access;
+                        exchange.run(caller, &renewed, Some(sign_in.credentials())).await?
+                    }
+                    outcome => outcome?,
+                }
+            }
+        };
+        if tokens.access == token || !tokens.access.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(Refusal::NoUpstreamToken(
+                "the provider's answer cannot be used, so tell the operator".into(),
+            )
+            .into());
+        }
+        Ok(Issued::of(tokens))
+    }
+}
+
+impl UpstreamToken {
+    /// The token itself. Never log it, or show it to a client.
+    pub fn expose(&self) -> &str {
+        self.issued.token.expose_secret()
+    }
+
+    /// For when the backend has answered 401 to it. Replaces it for the next call, and returns what to tell the
+    /// caller: a 401 if their sign-in is dead.
+    pub async fn refused(&self) -> Refusal {
+        let (inner, digest) = (&self.source.0, self.subject.digest);
+        if !inner.recently_refused.entry(digest).or_insert(()).is_fresh() {
+            return Refusal::UpstreamRefused;
+        }
+        inner.lookup.cache.forget(&digest);
+        let replaced = self.source.get(&self.subject, Some(&self.issued)).await;
+        replaced.err().filter(|refusal| refusal.status() == 401).unwrap_or(Refusal::UpstreamRefused)
+    }
+}
+
+impl Issued {
+    fn of(tokens: ProviderTokens) -> Self {
+        let now = clock::unix();
+        let left = tokens
+            .expires_at
+            .map_or(USUAL_LIFETIME, |time| time.saturating_sub(now))
+            .min(24 * USUAL_LIFETIME);
+        let good_until = UNIX_EPOCH + Duration::from_secs(now + left - MARGIN.min(left / 2));
+        Self { token: Arc::new(tokens.access.into()), good_until, fresh_until: None }
+    }
+}
+
+impl Cacheable for Issued {
+    fn size(&self) -> usize {
+        self.token.expose_secret().len()
+    }
+
+    fn expires_at(&self) -> Option<SystemTime> {
+        Some(self.good_until)
+    }
+
+    fn fresh_until(&self) -> Option<Instant> {
+        self.fresh_until
+    }
+
+    fn fresh_for(mut self, lifetime: Duration) -> Self {
+        self.fresh_until = Some(Instant::now() + lifetime);
+        self
+    }
+}
+
+impl fmt::Debug for TokenSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TokenSource").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for UpstreamToken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("UpstreamToken").finish_non_exhaustive()
+    }
+}
