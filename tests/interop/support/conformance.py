@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
@@ -18,6 +19,8 @@ PACKAGE = "@modelcontextprotocol/conformance@0.2.0-alpha.12"
 SEAT = "conformance"
 #: How many checks the pinned server passes directly. The rest need the tasks extension.
 PASSING = 207
+#: A check that the server fails and the gateway passes, as it refuses unknown task ids itself.
+GAINED = "tasks-dispatch-and-envelope/sep-2663-tasks-get-invalid-task-id-32602#1"
 
 #: Each check's status and error message, by scenario and check id.
 Checks = dict[str, tuple[str, str]]
@@ -26,29 +29,29 @@ Checks = dict[str, tuple[str, str]]
 def assert_conforms(
     gateway: Gateway, direct: Checks, *, top: str = "", route: str = "", tables: str = ""
 ) -> None:
-    """Fails unless each check ends through `gateway` as it does in `direct`.
+    """Fails unless each check but `GAINED` ends through `gateway` as it does in `direct`.
 
     The gateway is configured here with one seat and one route to a new everything-server. `top`
     adds top-level keys, `route` adds keys and tables of that route, and `tables` adds other
     tables; it directly follows `[seats]`.
     """
     server = EverythingServer(gateway.directory / "server")
+    with server:
+        routes = f'[[route]]\npath = "/mcp"\nupstream = "{server.url}"\n{dedent(route)}'
+        through = checks_through(gateway, routes, top=top, tables=tables)
+    found = differences({**direct, GAINED: ("SUCCESS", "")}, through)
+    assert not found, "\n".join(["These checks end differently through the gateway:", *found])
+
+
+def checks_through(gateway: Gateway, route: str, *, top: str = "", tables: str = "") -> Checks:
+    """Starts `gateway` with one seat and `route`, whose path is `/mcp`, and runs the suite."""
     hop_port = free_port()
-    gateway.configure(
-        # One scenario sends the address that it called as `Origin`, and expects success.
-        f'public_url = "http://127.0.0.1:{hop_port}"',
-        top,
-        f'[[route]]\npath = "/mcp"\nupstream = "{server.url}"',
-        route,
-        SEATS,
-        tables,
-    )
+    # One scenario sends the address that it called as `Origin`, and expects success.
+    gateway.configure(f'public_url = "http://127.0.0.1:{hop_port}"', top, route, SEATS, tables)
     token = gateway.mint(SEAT)[SEAT]
     gateway.start()
-    with server, bearer_hop(gateway.directory, hop_port, gateway.port, token):
-        through = run_suite(f"http://127.0.0.1:{hop_port}/mcp", gateway.directory / "suite")
-    found = differences(direct, through)
-    assert not found, "\n".join(["These checks end differently through the gateway:", *found])
+    with bearer_hop(gateway.directory, hop_port, gateway.port, token):
+        return run_suite(f"http://127.0.0.1:{hop_port}/mcp", gateway.directory / "suite")
 
 
 def differences(direct: Checks, through: Checks) -> list[str]:

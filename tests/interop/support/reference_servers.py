@@ -11,8 +11,10 @@ VERSION = "2026.8.31"
 class ReferenceServer(Process):
     """A server at `url`."""
 
-    def __init__(self, name: str, argv: list[str | Path], directory: Path, port: int) -> None:
-        self.url = f"http://127.0.0.1:{port}/mcp"
+    def __init__(
+        self, name: str, argv: list[str | Path], directory: Path, port: int, path: str = "/mcp"
+    ) -> None:
+        self.url = f"http://127.0.0.1:{port}{path}"
         env = {"PORT": str(port)}
         super().__init__(name, argv, directory, env=env, ready=lambda: listening(port))
 
@@ -28,11 +30,19 @@ def script(name: str) -> Path:
     return installed / "node_modules" / package / "dist/index.js"
 
 
+def command(name: str) -> list[str | Path]:
+    """Returns the command that runs `server-<name>` over stdio."""
+    return [install.node(), script(name)]
+
+
 def everything(directory: Path) -> ReferenceServer:
     """Returns `server-everything`, which has sessions, tasks and resumable streams."""
-    loopback = ["--import", str(install.SCRIPTS / "listen_on_loopback.mjs")]
-    argv: list[str | Path] = [install.node(), *loopback, script("everything"), "streamableHttp"]
-    return ReferenceServer("server-everything", argv, directory, free_port())
+    return _everything(directory, "streamableHttp", "/mcp")
+
+
+def everything_over_sse(directory: Path) -> ReferenceServer:
+    """Returns `server-everything` on the transport of revision 2024-11-05."""
+    return _everything(directory, "sse", "/sse")
 
 
 def filesystem(directory: Path, root: Path) -> ReferenceServer:
@@ -40,3 +50,9 @@ def filesystem(directory: Path, root: Path) -> ReferenceServer:
     port, bridge = free_port(), install.SCRIPTS / "stdio_over_http.mjs"
     argv: list[str | Path] = [install.node(), bridge, str(port), script("filesystem"), root]
     return ReferenceServer("server-filesystem", argv, directory, port)
+
+
+def _everything(directory: Path, transport: str, path: str) -> ReferenceServer:
+    loopback = ["--import", str(install.SCRIPTS / "listen_on_loopback.mjs")]
+    argv: list[str | Path] = [install.node(), *loopback, script("everything"), transport]
+    return ReferenceServer("server-everything", argv, directory, free_port(), path)
