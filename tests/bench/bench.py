@@ -9,13 +9,14 @@ from pathlib import Path
 import cost
 import neighbours
 import shapes
+import stdio
 from stage import Stage
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "only", nargs="*", help="cases of the first table, or cost, latency, bodies, streams or neighbours"
+        "only", nargs="*", help="cases of the first table, or cost, latency, bodies, streams, neighbours or stdio"
     )
     parser.add_argument("--gateway", required=True)
     parser.add_argument("--rounds", type=int, default=11, choices=range(2, 101), metavar="2..100")
@@ -31,6 +32,7 @@ def main() -> None:
             "bodies": lambda: shapes.bodies(stage),
             "streams": lambda: shapes.streams(stage),
             "neighbours": lambda: neighbours.report(stage),
+            "stdio": lambda: stdio.report(stage, args.rounds),
         }
         if unknown := set(args.only) - {*parts, *cases}:
             parser.error(f"unknown: {', '.join(unknown)}; choose among {', '.join([*parts, *cost.cases(stage)])}")

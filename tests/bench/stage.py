@@ -184,6 +184,10 @@ class Stage:
 
     def seatgate(self, source: str = "jwt", more: str = "", upstream: str = "") -> list[str]:
         """`more` follows the route's own keys."""
+        return self.seatgate_with(f'upstream = "http://{upstream or self.backend}/mcp"\n{more}', source)
+
+    def seatgate_with(self, route: str, source: str = "jwt") -> list[str]:
+        """`route` follows the route's `path`."""
         sources = {
             "jwt": f'[[oidc]]\nissuer = "{self.issuer.url}"\njwks_url = "{self.issuer.url}/jwks.json"',
             "seats": '[seats]\nregistry = "one.json"',
@@ -191,8 +195,7 @@ class Stage:
             "gitlab": f'[gitlab]\nurl = "http://{self.backend}"\nallow_users = ["alice"]',
         }
         sources["gitlab-1s"] = f'{sources["gitlab"]}\ncache_ttl = "1s"'
-        route = f'[[route]]\npath = "/mcp"\nupstream = "http://{upstream or self.backend}/mcp"'
-        config = f'listen = "{self.proxy}"\n{sources[source]}\n{route}\n{more}'
+        config = f'listen = "{self.proxy}"\n{sources[source]}\n[[route]]\npath = "/mcp"\n{route}'
         return [self.gateway, "serve", "--config", self.write("seatgate.toml", config)]
 
     def mint(self, source: str, names: list[str]) -> list[str]:

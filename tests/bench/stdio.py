@@ -1,0 +1,161 @@
+"""What a bridge adds to a stdio server: time for each call, and memory for each running server."""
+
+import contextlib
+import http.client
+import itertools
+import json
+import shlex
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from stage import Running, Stage
+
+SUPERGATEWAY = "supergateway@4.0.0"
+HERE = Path(__file__).resolve().parent
+SERVER = [sys.executable, "-I", "-S", str(HERE / "echo.py")]
+SERVERS = 128
+WARM_UP = 2000
+TURN = 200
+REVISION = "2025-11-25"
+QUERY = "x" * 180
+MIB = 1 << 20
+
+Call = Callable[[], None]
+_ids = itertools.count(1)
+
+
+def report(stage: Stage, rounds: int) -> None:
+    token = stage.issuer.token("alice")
+    route = f"command = {json.dumps(SERVER)}\n[route.process]\nmax = {SERVERS + 1}\nmax_per_caller = {SERVERS + 1}"
+    commands = {"seatgate": (stage.seatgate_with(route), stage.proxy), SUPERGATEWAY: (supergateway(stage), stage.floor)}
+
+    with contextlib.ExitStack() as stack:
+        calls, bridges = {"no bridge": stack.enter_context(piped())}, {}
+        for name, (command, address) in commands.items():
+            bridges[name] = stack.enter_context(stage.run(command, address=address))
+            calls[name] = session(stack.enter_context(bridges[name].connect()), token)
+        times(calls, bridges, rounds)
+
+    print(f"\n| Bridge | Resident with one server | With {SERVERS} more | Growth per server |\n|---|---|---|---|")
+    for name, (command, address) in commands.items():
+        with stage.run(command, address=address) as bridge:
+            memory(name, bridge, token)
+
+
+def times(calls: dict[str, Call], bridges: dict[str, Running], rounds: int) -> None:
+    """The ways take turns, so that a machine's changing speed falls on all alike."""
+    for _ in range(WARM_UP // TURN):
+        for call in calls.values():
+            timed(call, TURN)
+    before = {name: bridge.cpu_seconds() for name, bridge in bridges.items()}
+    taken: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            taken[name] += timed(call, TURN)
+
+    print("| Through | Median | 99th percentile | Added to the median | CPU per call |\n|---|---|---|---|---|")
+    for name, seconds in taken.items():
+        cells = [statistics.median(seconds), statistics.quantiles(seconds, n=100)[98]]
+        if name in bridges:
+            cells.append(cells[0] - statistics.median(taken["no bridge"]))
+            cells.append((bridges[name].cpu_seconds() - before[name]) / len(seconds))
+        print("|", " | ".join([name, *(f"{cell * 1e6:.0f} µs" for cell in cells), "", ""][:5]), "|", flush=True)
+
+
+def timed(call: Call, count: int) -> list[float]:
+    seconds = []
+    for _ in range(count):
+        sent = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - sent)
+    return seconds
+
+
+def memory(name: str, bridge: Running, token: str) -> None:
+    """The bridge's own processes count, such as the gateway's reaper. The servers do not."""
+    sizes = []
+    with bridge.connect() as connection:
+        for more, total in ((1, 1), (SERVERS, SERVERS + 1)):
+            for _ in range(more):
+                session(connection, token)()
+            lists = Path(f"/proc/{bridge.pids[0]}/task").glob("*/children")
+            children = [int(pid) for each in lists for pid in each.read_text().split()]
+            helpers = [pid for pid in children if SERVER[-1] not in Path(f"/proc/{pid}/cmdline").read_text()]
+            if len(children) - len(helpers) != total:
+                raise SystemExit(f"{name} does not run one server for each of {total} sessions")
+            sizes.append(Running(bridge.address, [bridge.pids[0], *helpers]).memory())
+    few, many = sizes
+    growth = (many - few) / SERVERS
+    print(f"| {name} | {few / MIB:.1f} MiB | {many / MIB:.1f} MiB | {growth / 1024:.0f} KiB |", flush=True)
+
+
+@contextlib.contextmanager
+def piped() -> Iterator[Call]:
+    """The server with no bridge, on the core where a bridge would run it."""
+    with subprocess.Popen(["taskset", "-c", "0", *SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+
+        def exchange(message: bytes) -> bytes:
+            assert server.stdin and server.stdout
+            server.stdin.write(message + b"\n")
+            server.stdin.flush()
+            return server.stdout.readline()
+
+        yield caller(exchange)
+
+
+def session(connection: http.client.HTTPConnection, token: str) -> Call:
+    """Opens a session, which starts a server."""
+    headers = {
+        "Content-Type": "application/json",
+        "Accept": "application/json, text/event-stream",
+        "Authorization": f"Bearer {token}",
+    }
+
+    def exchange(message: bytes) -> bytes:
+        connection.request("POST", "/mcp", message, headers)
+        response = connection.getresponse()
+        body = response.read()
+        if response.status not in (200, 202):
+            raise SystemExit(f"a bridge answered {response.status}: {body!r}")
+        if opened := response.getheader("Mcp-Session-Id"):
+            headers.update({"Mcp-Session-Id": opened, "MCP-Protocol-Version": REVISION})
+        return body
+
+    client = {"name": "bench", "version": "1"}
+    exchange(request("initialize", {"protocolVersion": REVISION, "capabilities": {}, "clientInfo": client}))
+    exchange(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}')
+    return caller(exchange)
+
+
+def caller(exchange: Callable[[bytes], bytes]) -> Call:
+    def call() -> None:
+        reply = exchange(request("tools/call", {"name": "search", "arguments": {"query": QUERY}}))
+        if QUERY.encode() not in reply:
+            raise SystemExit(f"a call was not answered by the server: {reply!r}")
+
+    return call
+
+
+def request(method: str, params: dict[str, object]) -> bytes:
+    return json.dumps({"jsonrpc": "2.0", "id": next(_ids), "method": method, "params": params}).encode()
+
+
+def supergateway(stage: Stage) -> list[str]:
+    """At `floor`, with a process for each session and no log. It is installed beside our Python packages."""
+    if not shutil.which("npm"):
+        raise SystemExit("npm is missing; the stdio part needs it, and Node.js 20 or later")
+    folder = Path(sys.prefix, SUPERGATEWAY)
+    script = folder / "node_modules/supergateway/dist/index.js"
+    if not script.exists():
+        flags = ["--silent", "--ignore-scripts", "--no-audit", "--no-fund"]
+        subprocess.run(["npm", "install", "--prefix", folder, *flags, SUPERGATEWAY], check=True)
+    # It has no option for its address, and starts a server through a shell, which `exec` does away with.
+    loopback = HERE.parent / "interop/support/scripts/listen_on_loopback.mjs"
+    options = ["--outputTransport", "streamableHttp", "--stateful", "--logLevel", "none"]
+    options += ["--port", stage.floor.split(":")[1], "--stdio", f"exec {shlex.join(SERVER)}"]
+    return ["node", "--import", str(loopback), str(script), *options]
