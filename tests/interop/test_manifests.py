@@ -11,7 +11,7 @@ from support.mcp_client import MODERN, McpClient, refusal_of
 from support.pod import Pod
 from support.process import answers
 
-EXAMPLES = ["memory-core", "oidc", "replicas"]
+EXAMPLES = ["memory-core", "oidc", "replicas", "sign-in"]
 
 
 @pytest.fixture

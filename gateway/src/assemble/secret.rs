@@ -14,13 +14,14 @@ const SECRET_FILE: &str = "seatgate.secret";
 pub fn load(config: &Config, cx: &mut Context) -> Result<SecretSlice<u8>, UsageError> {
     match cx.key("secret", config.secret_file.as_deref(), config.secret_env.as_deref())? {
         Some(key) => Ok(key),
-        None => cx
-            .reuse("default secret", |cx| Ok(default_secret(cx)?.expose_secret().as_bytes().to_vec().into())),
+        None => cx.reuse("default secret", |cx| {
+            Ok(default_secret(config, cx)?.expose_secret().as_bytes().to_vec().into())
+        }),
     }
 }
 
 /// Made at the first start and kept, or a restart would cut every caller off from their running tasks.
-fn default_secret(cx: &Context) -> Result<SecretString, UsageError> {
+fn default_secret(config: &Config, cx: &Context) -> Result<SecretString, UsageError> {
     let (path, fresh) = (state::path(SECRET_FILE, cx), random_secret()?);
     if cx.purpose == Purpose::Run
         && !path.exists()
@@ -28,6 +29,12 @@ fn default_secret(cx: &Context) -> Result<SecretString, UsageError> {
         && !path.exists()
     {
         let path = path.display();
+        if config.sign_in.is_some() {
+            return Err(cx.error(
+                "sign_in",
+                format!("cannot write {path}: {error}. A restart would sign everyone out: set secret_file"),
+            ));
+        }
         tracing::warn!(
             "cannot write {path}: {error}. Sessions and tasks end with this process: set secret_file"
         );

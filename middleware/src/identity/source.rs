@@ -78,7 +78,12 @@ impl Source {
 
     /// See [`Verifier::diagnose`].
     pub async fn diagnose(&self) -> Vec<Finding> {
-        join_all(self.verifiers().map(|verifier| verifier.diagnose())).await.concat()
+        let mut findings = join_all(self.verifiers().map(|verifier| verifier.diagnose())).await.concat();
+        // With sign-in, clients never see the provider's own login.
+        if findings.iter().any(|finding| finding.check == "sign-in") {
+            findings.retain(|finding| finding.check != "login");
+        }
+        findings
     }
 
     /// Whether the operator has chosen this caller's name: a seat's, the local user's, or a listed one.

@@ -41,7 +41,7 @@ pub(crate) enum Shape {
     Seat,
     /// Begins with `sga_`: an access token from signing in here.
     Access,
-    /// Begins with `sgr_`: the refresh token that goes with one.
+    /// Begins with `sgr_` or `sgc_`: the refresh token or the code that goes with one.
     Refresh,
     /// 32 bytes in canonical base64url, as Memory Core's seat tokens and some providers' opaque ones are.
     Bare,
@@ -157,7 +157,7 @@ impl Shape {
             Self::Seat
         } else if begins(&["sga_"]) {
             Self::Access
-        } else if begins(&["sgr_"]) {
+        } else if begins(&["sgr_", "sgc_"]) {
             Self::Refresh
         } else if begins(&GITLAB) {
             Self::GitLab

@@ -38,7 +38,7 @@ impl ProviderTokens {
     pub fn of(reply: &Reply) -> Result<Self, Failure> {
         let error = reply.member("error");
         if REFUSALS.contains(&error.as_str()) {
-            return Err(Refusal::InvalidToken("the provider has ended the sign-in".into()).into());
+            return Err(Refusal::InvalidToken("the provider does not accept this sign-in".into()).into());
         }
         if !error.is_empty() && !reply.status.is_server_error() && reply.status != 429 {
             let code = error_code(reply);

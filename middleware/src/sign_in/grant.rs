@@ -39,6 +39,8 @@ pub(super) struct Grant {
     pub checks: u64,
     /// While one replica asks the provider, which takes each of its refresh tokens once.
     pub checking_until: u64,
+    /// Random, so that no two claims to that turn are the same text.
+    pub checker: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -59,6 +61,8 @@ pub(super) struct AccessToken {
 pub(super) struct RefreshToken {
     digest: String,
     pub replaced_at: Option<u64>,
+    /// The grant's, when this was issued.
+    pub checks: u64,
 }
 
 impl Grant {
@@ -106,7 +110,7 @@ impl Grant {
         self.access.retain(|token| token.expires_at > now && token.digest != access_digest);
         self.refresh.retain(|token| token.is_good(now) && token.digest != refresh_digest);
         self.access.push(AccessToken { digest: access_digest, expires_at, scopes });
-        self.refresh.push(RefreshToken { digest: refresh_digest, replaced_at: None });
+        self.refresh.push(RefreshToken { digest: refresh_digest, replaced_at: None, checks: self.checks });
         self.access.drain(..self.access.len().saturating_sub(MOST_TOKENS));
         self.refresh.drain(..self.refresh.len().saturating_sub(MOST_TOKENS));
         [access, refresh]

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::grant::Grant;
 use super::grants::Loaded;
-use super::keys::{ACCESS, encode};
+use super::keys::{ACCESS, encode, random};
 use super::provider::Proof;
 use super::{Server, SignIn};
 use crate::base::clock;
@@ -92,6 +92,7 @@ impl Server {
             self.keys.open(&purpose, &loaded.grant.tokens).ok_or(Refusal::ExpiredToken)?;
         // Long enough for discovery, the refresh and storing its answer.
         loaded.grant.checking_until = clock::unix() + 3 * patience.as_secs() + 5;
+        loaded.grant.checker = encode(random::<12>());
         if !self.grants.save(&loaded).await.map_err(Refusal::from)? {
             return Ok(());
         }

@@ -1,1 +1,184 @@
+use std::time::Duration;
 
+use http::Request;
+use http_body_util::BodyExt;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::Value;
+use tokio::time::sleep;
+
+use super::clients::Client;
+use super::grant::{Code, Grant, VERSION};
+use super::keys::{ACCESS, CODE, REFRESH, digest, encode};
+use super::redirects::{Redirect, Redirects};
+use super::*;
+use crate::base::clock;
+use crate::outbound::tokens::ProviderTokens;
+use crate::{OidcVerifier, Refusal, Source};
+
+const ISSUER: &str = "http://127.0.0.1:1";
+const URL: &str = "https://mcp.example.com/mcp";
+const VERIFIER: &str = "a-verifier-that-has-at-least-forty-three-characters";
+const ID: [u8; 16] = [1; 16];
+
+struct Site {
+    sign_in: SignIn,
+    gate: Gate,
+    _folder: tempfile::TempDir,
+}
+
+impl Site {
+    /// Its store begins as `sql` makes it.
+    fn new(sql: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("grants.sqlite");
+        rusqlite::Connection::open(&path).unwrap().execute_batch(sql).unwrap();
+        let oidc = OidcVerifier::builder(ISSUER, [URL]).build().unwrap();
+        let builder = SignIn::builder("https://mcp.example.com", &oidc, "gateway").client(
+            "app",
+            "App",
+            &["https://app.example.com/".into()],
+            None,
+        );
+        let sign_in = builder.build(Grants::open(path).unwrap(), &[7; 32]).unwrap();
+        let gate = Gate::builder(URL, Source::new("oidc", oidc).also(sign_in.clone())).build().unwrap();
+        Self { sign_in, gate, _folder: folder }
+    }
+
+    /// A grant as the callback leaves it.
+    fn grant(&self) -> (Grant, String) {
+        let (keys, now) = (&self.sign_in.0.keys, clock::unix());
+        let code = keys.mint(CODE, &ID, now + 60);
+        let mut grant = Grant {
+            version: VERSION,
+            id: encode(ID),
+            provider: ISSUER.into(),
+            client: Client { id: "app".into(), name: "App".into() },
+            resource: URL.into(),
+            expires_at: now + 900,
+            code: Code { digest: digest(&code), challenge: digest(VERIFIER), is_spent: false },
+            ..Grant::default()
+        };
+        [grant.person.issuer, grant.person.subject, grant.person.login] =
+            [ISSUER, "7", "alice"].map(String::from);
+        grant.tokens = keys.seal(
+            &grant.seal_purpose(),
+            &ProviderTokens { access: "providers".into(), ..Default::default() },
+        );
+        (grant, code)
+    }
+
+    async fn post(&self, path: &str, body: String) -> Value {
+        let endpoints = self.sign_in.endpoints([&self.gate]).unwrap();
+        let response = endpoints.answer(Request::post(path).body(body.into()).unwrap()).await;
+        serde_json::from_slice(&response.into_body().collect().await.unwrap().to_bytes()).unwrap()
+    }
+
+    async fn redeem(&self, code: &str) -> Value {
+        self.post(
+            "/oauth/token",
+            format!("client_id=app&grant_type=authorization_code&code={code}&code_verifier={VERIFIER}"),
+        )
+        .await
+    }
+
+    async fn user(&self, token: &str) -> Result<String, Refusal> {
+        Ok(self.gate.authenticate(token).await?.user_id().to_owned())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_code_lasts_a_minute() {
+    for (seconds, works) in [(50, true), (61, false)] {
+        let site = Site::new("");
+        let (grant, code) = site.grant();
+        site.sign_in.grants().insert(&grant).await.unwrap();
+        sleep(Duration::from_secs(seconds)).await;
+        assert_eq!(site.redeem(&code).await["access_token"].is_string(), works);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_access_token_lasts_its_ttl() {
+    let site = Site::new("");
+    let (grant, code) = site.grant();
+    site.sign_in.grants().insert(&grant).await.unwrap();
+    let token = site.redeem(&code).await["access_token"].as_str().unwrap().to_owned();
+    for (seconds, verdict) in [(3500, Ok("alice".to_owned())), (102, Err(Refusal::ExpiredToken))] {
+        tokio::time::advance(Duration::from_secs(seconds)).await;
+        assert_eq!(site.user(&token).await, verdict);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replaced_refresh_token_yields_the_newest_for_two_minutes_and_then_ends_the_grant() {
+    let site = Site::new("");
+    let ((mut grant, _), now) = (site.grant(), clock::unix());
+    let mut issue =
+        |after: Option<&str>| grant.issue(&site.sign_in.0.keys, &ID, (now + 600, Vec::new()), after, now);
+    let [_, first] = issue(None);
+    let [_, second] = issue(Some(&first));
+    let [access, third] = issue(Some(&second));
+    site.sign_in.grants().insert(&grant).await.unwrap();
+    let refresh =
+        || site.post("/oauth/token", format!("client_id=app&grant_type=refresh_token&refresh_token={first}"));
+    sleep(Duration::from_secs(110)).await;
+    assert_eq!(refresh().await["refresh_token"], third);
+    sleep(Duration::from_secs(12)).await;
+    assert_eq!(refresh().await["error"], "invalid_grant");
+    assert_eq!(site.user(&access).await, Err(Refusal::RevokedToken));
+}
+
+#[tokio::test]
+async fn a_store_of_format_1_opens_whole_with_its_tokens_and_clients() {
+    let fixture = include_str!("fixtures/grants-1.sql");
+    let noted =
+        |name: &str| fixture.lines().find_map(|line| line.strip_prefix(&format!("-- {name}: "))).unwrap();
+    let site = Site::new(fixture);
+    assert_eq!(site.sign_in.grants().list().await.unwrap()[0].client_name, "App");
+    assert_eq!(site.user(noted("access")).await.unwrap(), "alice");
+    assert_eq!(site.sign_in.provider_tokens(noted("access"), None).await.unwrap().access, "providers");
+    let revoke =
+        |client: &str| site.post("/oauth/revoke", format!("client_id={client}&token={}", noted("refresh")));
+    assert_eq!(
+        revoke(noted("client")).await["error"],
+        "invalid_grant",
+        "a known client, and not the grant's"
+    );
+    revoke("app").await;
+    assert_eq!(site.user(noted("access")).await, Err(Refusal::RevokedToken));
+}
+
+#[tokio::test]
+async fn a_grant_of_a_later_format_admits_nobody_and_hides_no_other() {
+    let fixture = include_str!("fixtures/grants-1.sql");
+    let site = Site::new(&fixture.replace(r#""version":1"#, r#""version":2"#));
+    let access = fixture.lines().find_map(|line| line.strip_prefix("-- access: ")).unwrap();
+    assert_eq!(site.user(access).await, Err(Refusal::StoreUnavailable));
+    site.sign_in.grants().insert(&Grant { id: "other".into(), ..site.grant().0 }).await.unwrap();
+    assert_eq!(site.sign_in.grants().list().await.unwrap().len(), 1);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn an_allowed_redirect_leads_to_loopback_or_the_listed_address(
+        text in "( |https?:|HTTP:|javascript:)[/\\\\]{0,3}(localhost|127.0.0.1|app.example.com|evil.example|@|:80|\\.|/|/back|/\\.\\.|%2e|#|\\?|\t){1,5}",
+    ) {
+        let allowed = Redirects::new(vec!["https://app.example.com/back".into()]).unwrap();
+        if let Some(Redirect(url)) = Redirect::parse(&text).filter(|redirect| allowed.allow(redirect)) {
+            let host = url.host_str().unwrap().trim_end_matches('.');
+            prop_assert!(text == "https://app.example.com/back" || host.ends_with("localhost") || host.starts_with("127."), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_token_with_one_character_changed_or_of_another_kind_is_not_ours(at in 4..84_usize, other in "[A-Za-z0-9_-]") {
+        let keys = Keys::new(&[7; 32]).unwrap();
+        let token = keys.mint(ACCESS, &ID, 9);
+        let changed = [&token[..at], &other, &token[at + 1..]].concat();
+        prop_assert_eq!(keys.minted(ACCESS, &changed).is_some(), changed == token);
+        prop_assert!(keys.minted(REFRESH, &token.replacen(ACCESS, REFRESH, 1)).is_none());
+    }
+}

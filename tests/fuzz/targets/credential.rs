@@ -21,10 +21,11 @@ use tower::ServiceBuilder;
 
 const LONGEST_TOKEN: usize = 48 * 1024;
 const LONGEST_USER: usize = 1024;
-const PREFIXES: [&str; 22] = [
+const PREFIXES: [&str; 23] = [
     "sgs_",
     "sga_",
     "sgr_",
+    "sgc_",
     "glpat-",
     "gloas-",
     "gldt-",
@@ -70,7 +71,8 @@ fuzz_target!(|bytes: &[u8]| {
     if let Ok(token) = expected {
         let is_known = PREFIXES.iter().any(|prefix| token.starts_with(prefix.as_bytes())) || is_jwt(token);
         // Any other may be taken for a mistyped one.
-        let is_plain = token.iter().all(u8::is_ascii_alphanumeric) && !token.to_ascii_lowercase().starts_with(b"bearer");
+        let is_plain =
+            token.iter().all(u8::is_ascii_alphanumeric) && !token.to_ascii_lowercase().starts_with(b"bearer");
         if is_known || is_plain {
             assert_eq!(reason(&send(&OPAQUE)), is_known.then_some("invalid-token"));
         }
@@ -138,7 +140,8 @@ fn without_quotes(text: &[u8]) -> Option<&[u8]> {
 
 fn without_scheme(text: &[u8]) -> Option<&[u8]> {
     let lower = text.to_ascii_lowercase();
-    let start = ["bearer ", "bearer: ", "bearer%20"].into_iter().find(|start| lower.starts_with(start.as_bytes()));
+    let start =
+        ["bearer ", "bearer: ", "bearer%20"].into_iter().find(|start| lower.starts_with(start.as_bytes()));
     start.or((lower == b"bearer").then_some("bearer")).map(|start| &text[start.len()..])
 }
 

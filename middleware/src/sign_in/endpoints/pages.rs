@@ -79,7 +79,7 @@ impl Problem {
     }
 
     pub fn provider_said(error: &str, description: &str) -> Self {
-        let words: String = format!("{error} {description}").chars().take(300).collect();
+        let words: String = format!("{error}. {description}").chars().take(300).collect();
         let next = "Connect again. If this comes back, show this page to whoever runs this server.";
         Self::new(
             StatusCode::BAD_REQUEST,
@@ -147,6 +147,11 @@ impl From<Refusal> for Problem {
                 "Sign-in is unavailable right now",
                 "This server is busy, or cannot reach a service that it needs.".to_owned(),
                 "Wait a moment, then connect again from your application.",
+            ),
+            Refusal::NotFound => (
+                "The sign-in could not go on",
+                "This server no longer has the address that it was for.".to_owned(),
+                tell,
             ),
             refusal => ("The sign-in could not go on", refusal.to_string(), AGAIN),
         };

@@ -48,6 +48,8 @@ impl Endpoints {
             let pace = holder(grant).slot(&self.refreshes.0);
             let is_checked = *checks_before.get_or_insert(grant.checks) != grant.checks
                 || entry.replaced_at.is_some()
+                // Its check is over, and the first who waited for that has not stored the successor yet.
+                || (entry.checks != grant.checks && now <= grant.checked_at + 1)
                 || (pace.wait().is_some() && now <= grant.checked_at + 10);
             if is_checked {
                 match route.admit(server.principal(grant, grant.scopes.clone()), &mut None).await {

@@ -1,0 +1,133 @@
+//! A stand-in for an OpenID provider's login and token endpoint: OpenID Connect Core 3.1 and 12, RFC 7636, RFC 8693,
+//! and Entra ID's on-behalf-of flow.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use aws_lc_rs::digest::{SHA256, digest};
+use axum::Json;
+use axum::response::{IntoResponse, Redirect, Response};
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use crate::support::{Issuer, Seen, Upstream};
+
+pub type Form = HashMap<String, String>;
+
+/// Whoever visits its login is `user`. Each refresh token is good once.
+pub struct Provider {
+    pub issuer: Arc<Issuer>,
+    state: Arc<Mutex<State>>,
+    _server: Upstream,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub user: String,
+    /// Scopes that this user does not get.
+    pub withheld: Vec<&'static str>,
+    /// Changes to the ID token.
+    pub claims: Option<Value>,
+    /// The answer to every token request.
+    pub failure: Option<(u16, Value)>,
+    pub lifetime: u64,
+    /// Every token request.
+    pub forms: Vec<Form>,
+    /// Every access token.
+    pub issued: Vec<String>,
+    /// By code or refresh token: the user, and their authorization request.
+    grants: HashMap<String, (String, Form)>,
+}
+
+impl Provider {
+    pub async fn start() -> Self {
+        let (issuer, server) = (Arc::new(Issuer::start().await), Upstream::start().await);
+        let (login, token) = (server.url() + "/login", server.url() + "/token");
+        let scopes = ["openid", "profile", "offline_access", "admin"];
+        issuer.announce(
+            json!({"authorization_endpoint": login, "token_endpoint": token, "scopes_supported": scopes}),
+        );
+        let state = Arc::new(Mutex::new(State { user: "alice".into(), lifetime: 3600, ..State::default() }));
+        let (shared, signer) = (Arc::clone(&state), Arc::clone(&issuer));
+        server.script(move |seen| Some(shared.lock().unwrap().answer(seen, &signer)));
+        Self { issuer, state, _server: server }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn token(&self, user: &str, audience: &str) -> String {
+        self.issuer.token_with(&format!("id-{user}"), audience, json!({"preferred_username": user}))
+    }
+}
+
+impl State {
+    /// As when the user is disabled.
+    pub fn end_grants(&mut self) {
+        self.grants.clear();
+    }
+
+    fn answer(&mut self, seen: &Seen, issuer: &Issuer) -> Response {
+        if seen.uri.path().ends_with("/login") {
+            let asked = form(seen.uri.query().unwrap());
+            let back = format!("{}?code=c-{1}&state={1}", asked["redirect_uri"], asked["state"]);
+            self.grants.insert(format!("c-{}", asked["state"]), (self.user.clone(), asked));
+            return Redirect::to(&back).into_response();
+        }
+        let sent = form(str::from_utf8(&seen.body).unwrap());
+        self.forms.push(sent.clone());
+        let is_client = seen.header("authorization") == format!("Basic {}", STANDARD.encode("gateway:hush"))
+            || sent.get("client_secret").is_some_and(|secret| secret == "hush");
+        let (status, body) = match self.failure.clone() {
+            Some(failure) => failure,
+            None if !is_client => (401, json!({"error": "invalid_client"})),
+            None => self
+                .tokens(&sent, issuer)
+                .map_or((400, json!({"error": "invalid_grant"})), |tokens| (200, tokens)),
+        };
+        self.issued.extend(body["access_token"].as_str().map(str::to_owned));
+        (StatusCode::from_u16(status).unwrap(), Json(body)).into_response()
+    }
+
+    fn tokens(&mut self, sent: &Form, issuer: &Issuer) -> Option<Value> {
+        let number = self.forms.len();
+        if let Some(subject) = sent.get("subject_token").or(sent.get("assertion")) {
+            let claims: Value =
+                serde_json::from_slice(&URL_SAFE_NO_PAD.decode(subject.split('.').nth(1)?).ok()?).ok()?;
+            let token = format!("exchanged-{}-{number}", claims["sub"].as_str()?);
+            return Some(json!({"access_token": token, "token_type": "Bearer", "expires_in": self.lifetime}));
+        }
+        let (user, asked) = self.grants.remove(sent.get("code").or(sent.get("refresh_token"))?)?;
+        if sent.contains_key("code") && challenge(sent.get("code_verifier")?) != asked["code_challenge"] {
+            return None;
+        }
+        let scope = asked["scope"]
+            .split(' ')
+            .filter(|scope| !self.withheld.contains(scope))
+            .collect::<Vec<_>>()
+            .join(" ");
+        let subject = format!("id-{user}");
+        let mut claims = json!({"preferred_username": user, "nonce": asked["nonce"]});
+        claims
+            .as_object_mut()?
+            .extend(self.claims.iter().flat_map(|changes| changes.as_object().unwrap().clone()));
+        let access =
+            issuer.token_with(&subject, "provider", json!({"preferred_username": user, "scope": scope}));
+        self.grants.insert(format!("r-{number}"), (user, asked));
+        Some(json!({
+            "access_token": access, "token_type": "Bearer", "expires_in": self.lifetime, "scope": scope,
+            "refresh_token": format!("r-{number}"), "id_token": issuer.token_with(&subject, "gateway", claims),
+        }))
+    }
+}
+
+pub fn form(text: &str) -> Form {
+    url::form_urlencoded::parse(text.as_bytes()).into_owned().collect()
+}
+
+pub fn challenge(verifier: &str) -> String {
+    URL_SAFE_NO_PAD.encode(digest(&SHA256, verifier.as_bytes()))
+}
