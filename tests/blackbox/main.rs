@@ -12,4 +12,6 @@ mod operate;
 mod pins;
 mod providers;
 mod seats;
+mod sign_in;
 mod support;
+mod upstreams;

@@ -43,11 +43,9 @@ pub(super) fn build(
             None => Bridge::new(Sse(http(config, route, place, cx)?), capacity(route, 1024, 16)),
         })
     })?;
-    Ok(Upstream::Bridged(Bridged {
-        bridge,
-        gate: gate.clone(),
-        response_timeout: config.limits.response_timeout.0,
-    }))
+    Ok(Upstream::Bridged(
+        Bridged { bridge, gate: gate.clone(), response_timeout: config.limits.response_timeout.0 }.into(),
+    ))
 }
 
 fn capacity(route: &Route, max: usize, max_per_caller: usize) -> Capacity {

@@ -6,6 +6,7 @@ pub mod sse;
 pub mod stdio;
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use ::http::{Request, Response};
@@ -23,7 +24,7 @@ const REDACTED: &str = "[redacted]";
 pub enum Upstream {
     StreamableHttp(http::Upstream),
     /// A process, or a server of revision 2024-11-05.
-    Bridged(Bridged),
+    Bridged(Arc<Bridged>),
 }
 
 impl Upstream {

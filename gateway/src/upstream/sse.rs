@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryStreamExt};
@@ -15,7 +16,7 @@ use seatgate::{Body, Refusal};
 use sse_stream::SseStream;
 use url::Url;
 
-use super::bridge::{Caller, Channel, LARGEST_MESSAGE, Transport};
+use super::bridge::{Caller, Channel, LARGEST_MESSAGE, Peer, Transport};
 use super::http::Upstream;
 
 /// Messages go out in order. But some servers answer a POST only when its call is over, which may take another.
@@ -52,8 +53,8 @@ impl Transport for Sse {
 
 impl Sse {
     async fn converse(&self, Channel { caller, mut outgoing, peer }: Channel) -> Result<(), Ending> {
-        let open = request(&caller.borrow(), None);
-        let response = self.0.send(open, None).await.map_err(failed)?;
+        let opener = caller.borrow().clone();
+        let response = self.0.send(request(&opener, None), None).await.map_err(failed)?;
         if !response.status().is_success() || !is_event_stream(response.headers()) {
             return Err(invalid(format!("it answered {} and no event stream", response.status())));
         }
@@ -84,7 +85,9 @@ impl Sse {
         let read = async {
             while let Some(event) = events.try_next().await? {
                 if event.event.as_deref().is_none_or(|kind| kind == "message") {
-                    peer.receive(event.data.unwrap_or_default().as_bytes()).await;
+                    let data = event.data.unwrap_or_default();
+                    let data = caller.borrow().redact(opener.redact(data.as_bytes()).as_bytes()).into_owned();
+                    peer.receive(&data).await;
                 }
             }
             Ok(())
@@ -94,7 +97,7 @@ impl Sse {
             loop {
                 tokio::select! {
                     Some(line) = outgoing.recv(), if is_ready && posts.len() < MOST_POSTS => {
-                        posts.push(self.post(request(&caller.borrow(), Some(line.into())), &endpoint));
+                        posts.push(self.post(request(&caller.borrow(), Some(line.clone().into())), line, &endpoint, &peer));
                         is_ready = false;
                     }
                     Some(outcome) = posts.next() => is_ready = outcome.map(|()| true)?,
@@ -106,7 +109,13 @@ impl Sse {
         tokio::select! { outcome = read => outcome, outcome = write => outcome }
     }
 
-    async fn post(&self, request: Request<Body>, endpoint: &Uri) -> Result<(), Ending> {
+    async fn post(
+        &self,
+        request: Request<Body>,
+        line: Bytes,
+        endpoint: &Uri,
+        peer: &Peer,
+    ) -> Result<(), Ending> {
         let response = self.0.send(request, Some(endpoint)).await.map_err(failed)?;
         let status = response.status();
         // So that the connection can be used again.
@@ -117,7 +126,15 @@ impl Sse {
             )
             .await,
         );
-        if status.is_success() { Ok(()) } else { Err(invalid(format!("it answered {status} to a message"))) }
+        match status.as_u16() {
+            200..300 => {}
+            404 | 410 => return Err((Refusal::UnknownSession, "it has lost the session".into())),
+            status => {
+                tracing::warn!(upstream = self.name(), status, "an SSE upstream refused a message");
+                peer.fail(&line, &Refusal::UpstreamInvalid);
+            }
+        }
+        Ok(())
     }
 }
 

@@ -1,6 +1,5 @@
 //! A server that is a process, with one message on each line of its stdin and stdout.
 
-use std::borrow::Cow;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -18,7 +17,6 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWri
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::REDACTED;
 use super::bridge::{Caller, Channel, LARGEST_MESSAGE, Peer, Transport};
 use crate::process::group::Group;
 
@@ -169,12 +167,10 @@ async fn read_messages(stdout: impl AsyncRead + Unpin, peer: &Peer, log: &Log<'_
             // Nothing tells which call it answers.
             return peer.end(Refusal::UpstreamInvalid, "it sent a message of over 16 MiB");
         }
-        let text = log.redact(&line);
+        let text = log.caller.redact(&line);
         // A banner may lack its line ending.
         let after_banner = text.find("{\"").filter(|start| *start > 0).map(|start| &text[start..]);
-        if !peer.receive(text.as_bytes()).await
-            && !peer.receive(after_banner.unwrap_or_default().as_bytes()).await
-        {
+        if !peer.receive(&text).await && !peer.receive(after_banner.unwrap_or_default()).await {
             log.write("stdout", &text);
         }
     }
@@ -184,7 +180,7 @@ async fn read_log(stderr: impl AsyncRead + Unpin, log: &Log<'_>) {
     let (mut stderr, mut is_new_line) = (BufReader::new(stderr), true);
     while let Some(line) = read_line(&mut stderr, LONGEST_READ_LINE).await {
         if std::mem::replace(&mut is_new_line, line.ends_with(b"\n")) {
-            log.write("stderr", &log.redact(&line));
+            log.write("stderr", &log.caller.redact(&line));
         }
     }
 }
@@ -204,14 +200,6 @@ async fn read_line(input: &mut (impl AsyncBufRead + Unpin), limit: usize) -> Opt
 }
 
 impl Log<'_> {
-    fn redact<'a>(&self, line: &'a [u8]) -> Cow<'a, str> {
-        let text = String::from_utf8_lossy(line);
-        match &self.caller.upstream_token {
-            Some(token) if text.contains(token.expose()) => text.replace(token.expose(), REDACTED).into(),
-            _ => text,
-        }
-    }
-
     fn write(&self, stream: &str, line: &str) {
         let (line, mut written) = (line.trim_end(), self.written.lock());
         if line.is_empty() {

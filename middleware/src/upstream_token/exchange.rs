@@ -112,6 +112,14 @@ impl Exchange {
 /// A no that is about this caller. Only a challenge makes it a 401, since signing in again mends no other.
 fn refusal(reply: &Reply) -> Option<Refusal> {
     let (code, claims) = (error_code(reply), reply.member("claims"));
+    let is_bearer = ["", "bearer"].contains(&reply.member("token_type").to_lowercase().as_str());
+    if reply.status.is_success()
+        && (!is_bearer || reply.member("issued_token_type").ends_with(":refresh_token"))
+    {
+        return Some(Refusal::NoUpstreamToken(
+            "your identity provider sent no bearer token, so tell the operator".into(),
+        ));
+    }
     if !matches!(reply.status.as_u16(), 400 | 401 | 403) || matches!(code.as_str(), "" | "invalid_client") {
         return None;
     }

@@ -98,6 +98,7 @@ pub(super) fn prepare(
         "pins.sqlite*",
         "curl.header",
         "tokens/",
+        "homes/",
     ]
     .map(|name| format!("/{name}\n"));
     let ignore_file = dir.join(".gitignore");

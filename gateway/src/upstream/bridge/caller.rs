@@ -1,5 +1,6 @@
 //! A caller, as the server behind a bridge learns of them.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use http::HeaderMap;
@@ -7,6 +8,8 @@ use http::request::Parts;
 use seatgate::upstream_token::UpstreamToken;
 use seatgate::{Refusal, Step, StepRequest};
 use secrecy::SecretString;
+
+use crate::upstream::REDACTED;
 
 /// The variables of a process, and the stamps that they are copied from.
 const VARIABLES: [(&str, &str); 9] = [
@@ -73,6 +76,15 @@ impl Caller {
     /// Whether the gateway sets the variable `name`.
     pub fn is_variable(name: &str) -> bool {
         VARIABLES.iter().any(|(variable, _)| *variable == name)
+    }
+
+    /// What their server has sent, as text and without their upstream token.
+    pub fn redact<'a>(&self, sent: &'a [u8]) -> Cow<'a, str> {
+        let text = String::from_utf8_lossy(sent);
+        match &self.upstream_token {
+            Some(token) if text.contains(token.expose()) => text.replace(token.expose(), REDACTED).into(),
+            _ => text,
+        }
     }
 
     pub(super) fn key(&self) -> [String; 3] {

@@ -19,11 +19,24 @@ use super::legacy_client::LegacyClient;
 use super::modern_client::ParkedCalls;
 use super::peer::Peer;
 
+/// Held while an instance runs. Its successor shares it, and so starts when it is gone.
+pub type Place = Arc<tokio::sync::Mutex<()>>;
+
+/// Digests of what a server is told at its start, and cannot be told again.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Fingerprint {
+    pub caller: [u8; 32],
+    pub upstream_token: [u8; 32],
+    /// Of a modern client.
+    pub capabilities: Option<[u8; 32]>,
+}
+
 pub struct Instance {
     /// `None` for one that a caller's requests without a session share.
     pub session: Option<String>,
-    /// Of all that the server was told at its start, and cannot be told again.
-    pub fingerprint: [u8; 32],
+    pub fingerprint: Fingerprint,
+    pub place: Place,
+    started: Instant,
     pub opening: Opening,
     pub peer: Arc<Peer>,
     pub greeting: Shared<BoxFuture<'static, Result<Arc<Greeting>, Refusal>>>,
@@ -52,8 +65,9 @@ pub struct Lease {
 impl Instance {
     pub fn new(
         session: Option<String>,
-        fingerprint: [u8; 32],
+        fingerprint: Fingerprint,
         opening: Opening,
+        place: Place,
         caller: &Caller,
     ) -> (Arc<Self>, Channel) {
         let (peer, outgoing) = Peer::new(session.is_some());
@@ -65,6 +79,8 @@ impl Instance {
         let instance = Self {
             session,
             fingerprint,
+            place,
+            started: Instant::now(),
             opening,
             peer,
             greeting,
@@ -75,6 +91,24 @@ impl Instance {
             credential_watch,
         };
         (Arc::new(instance), channel)
+    }
+
+    /// Ends it if that has not come within `patience` of its start.
+    pub async fn greeted(&self, patience: Duration) -> Result<Arc<Greeting>, Refusal> {
+        tokio::time::timeout_at(self.started + patience, self.greeting.clone()).await.unwrap_or_else(|_| {
+            self.peer.end(Refusal::UpstreamTimeout, "it did not answer within limits.response_timeout");
+            Err(Refusal::UpstreamTimeout)
+        })
+    }
+
+    /// A modern server reads a client's capabilities from each request.
+    pub fn fits(&self, wanted: Fingerprint) -> bool {
+        let is_modern = || matches!(self.greeting.peek(), Some(Ok(greeting)) if matches!(**greeting, Greeting::Modern(_)));
+        let capabilities = self.fingerprint.capabilities;
+        self.fingerprint == wanted
+            || (capabilities.and(wanted.capabilities).is_some()
+                && self.fingerprint == Fingerprint { capabilities, ..wanted }
+                && is_modern())
     }
 
     /// `None` if it is ending.
@@ -140,12 +174,17 @@ impl Instance {
 
     fn settle(&self, usage: &Usage) {
         if usage.is_retired && usage.calls == 0 {
-            self.end("replaced");
+            self.end("its route changed");
         }
     }
 }
 
 impl Lease {
+    /// Whether no other call is running.
+    pub fn is_alone(&self) -> bool {
+        self.instance.usage.lock().calls == 1
+    }
+
     /// From now on the instance may make room for another.
     pub fn only_listen(&mut self) {
         let mut usage = self.instance.usage.lock();

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use seatgate::Refusal;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -40,6 +41,10 @@ impl Object {
 
     pub fn error(&self, code: i32, message: &str) -> Self {
         self.response().with(&["error"], &json!({"code": code, "message": message}))
+    }
+
+    pub fn refusal(&self, refusal: &Refusal) -> Self {
+        Self::parse(refusal.to_json(None).as_bytes()).unwrap_or_default().with(&["id"], &self.id())
     }
 
     pub fn id(&self) -> Option<&RawValue> {

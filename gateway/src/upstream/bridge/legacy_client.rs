@@ -40,10 +40,16 @@ pub fn initialized(request: &Object, greeting: &Object) -> Object {
     request.result(&result.with(&["protocolVersion"], &version).with(&["serverInfo"], &server))
 }
 
+/// Starts listening for news, once.
+pub async fn begin(instance: &Instance) -> Result<(), Refusal> {
+    let has_begun = instance.legacy_client.lock().subscription.is_some();
+    if has_begun { Ok(()) } else { subscribe(instance).await }
+}
+
 /// Takes a notification or a response.
 pub async fn take(instance: &Instance, message: Object) -> Result<(), Refusal> {
     if message.method() == INITIALIZED {
-        subscribe(instance).await?;
+        begin(instance).await?;
     } else if message.is_response() {
         let waiting = message.get(&["id"]).and_then(|id| instance.legacy_client.lock().questions.remove(&id));
         drop(waiting.map(|waiting| waiting.send(message)));
@@ -120,10 +126,7 @@ async fn ask(instance: &Instance, question: Object, client: &ToClient) -> Result
         state.last_id
     };
     client.send(question.with(&["jsonrpc"], &"2.0").with(&["id"], &id)).await?;
-    tokio::select! {
-        answer = answer => answer.map_err(|_| Refusal::UpstreamUnavailable),
-        () = instance.peer.ended() => Err(Refusal::UpstreamUnavailable),
-    }
+    instance.peer.until_ended(answer).await.and_then(Result::ok).ok_or(Refusal::UpstreamUnavailable)
 }
 
 /// Listens for all that the client would be told, in place of any earlier subscription.

@@ -29,7 +29,7 @@ use tokio::sync::{mpsc, watch};
 
 pub use self::caller::{Caller, KeepCredential};
 use self::handshake::{Greeting, Opening};
-use self::instance::Lease;
+use self::instance::{Fingerprint, Lease};
 use self::json::Object;
 use self::peer::Role;
 pub use self::peer::{LARGEST_MESSAGE, Peer};
@@ -142,6 +142,9 @@ impl Bridged {
         let lease = match (is_modern, request.is_request(), session) {
             // Closing its stream is what cancels a call.
             (true, false, _) => return Ok(reply::empty(StatusCode::ACCEPTED)),
+            (true, true, _) if request.method() == INITIALIZE => {
+                return Ok(reply::json(request.error(METHOD_NOT_FOUND, "Method not found"), true));
+            }
             (true, true, _) => {
                 let Some(capabilities) =
                     request.get(CAPABILITIES).filter(|_| message.protocol_version().is_some())
@@ -157,14 +160,18 @@ impl Bridged {
             (false, true, _) if request.method() == INITIALIZE => {
                 return self.initialize(caller, request, message).await;
             }
-            (false, _, Some(id)) => self.resume(caller, id).await?,
+            (false, true, Some(id)) => self.resume(caller, id).await?,
+            // An answer is for the instance that asked, whatever has changed since.
+            (false, false, Some(_)) => {
+                self.bridge.0.table.find(&self.wanted(caller, session, "")).ok_or(Refusal::UnknownSession)?
+            }
             (false, true, None) => self.shared(caller, None).await?,
             (false, false, None) => match self.bridge.0.table.find(&self.wanted(caller, None, "")) {
                 Some(lease) => lease,
                 None => return Ok(reply::empty(StatusCode::ACCEPTED)),
             },
         };
-        let greeting = lease.greeting.clone().await?;
+        let greeting = lease.greeted(self.response_timeout).await?;
         if !request.is_request() {
             match &*greeting {
                 _ if request.method() == CANCELLED => lease.peer.cancel(request).await?,
@@ -178,6 +185,7 @@ impl Bridged {
         let takes_events =
             accept.is_empty() || accept.contains("text/event-stream") || accept.contains("*/*");
         let messages = reply::messages(move |client| call(lease, greeting, request, is_modern, client));
+        let messages = reply::beginning_within(self.response_timeout, messages);
         reply::respond(messages, envelope, takes_events, is_modern).await
     }
 
@@ -193,7 +201,7 @@ impl Bridged {
         let id = random_secret().map_err(|_| Refusal::Misconfigured)?;
         let opening = Opening { initialize: request.clone(), probes: false, confirms: false };
         let lease = self.start(&self.wanted(caller, Some(&id), ""), opening).await?;
-        let answer = match &*lease.greeting.clone().await? {
+        let answer = match &*lease.greeted(self.response_timeout).await? {
             Greeting::Legacy(answer) => answer.clone(),
             Greeting::Modern(answer) => legacy_client::initialized(&request, answer),
             Greeting::Refused(error) => {
@@ -208,20 +216,14 @@ impl Bridged {
         Ok(response)
     }
 
-    /// The session's instance. If that was told other groups, scopes or another token, a new one takes its place.
     async fn resume(&self, caller: &Caller, id: &str) -> Result<Lease, Refusal> {
-        let wanted = self.wanted(caller, Some(id), "");
-        let lease = self.bridge.0.table.find(&wanted).ok_or(Refusal::UnknownSession)?;
-        if lease.fingerprint == wanted.fingerprint {
-            lease.follow(caller, &self.gate);
-            return Ok(lease);
-        }
-        let opening = Opening { confirms: true, ..lease.opening.clone() };
-        lease.retire();
-        drop(lease);
-        let lease = self.start(&wanted, opening).await?;
-        if matches!(*lease.greeting.clone().await?, Greeting::Modern(_)) {
-            legacy_client::take(&lease, Object::calling(INITIALIZED, &())).await?;
+        let lease = self.bridge.0.table.resume(&self.wanted(caller, Some(id), ""))?;
+        lease.follow(caller, &self.gate);
+        // A successor is not told `notifications/initialized` by its client.
+        if lease.opening.confirms
+            && matches!(*lease.greeted(self.response_timeout).await?, Greeting::Modern(_))
+        {
+            legacy_client::begin(&lease).await?;
         }
         Ok(lease)
     }
@@ -237,13 +239,13 @@ impl Bridged {
         let opening =
             Opening::own(&capabilities.unwrap_or_default(), !text.is_empty() && probes.load(Relaxed));
         let lease = self.start(&wanted, opening.clone()).await?;
-        if !lease.opening.probes || lease.greeting.clone().await.is_ok() {
+        if !lease.opening.probes || lease.greeted(self.response_timeout).await.is_ok() {
             return Ok(lease);
         }
         // Some servers exit on any first message but `initialize`.
         drop(lease);
         let lease = self.start(&wanted, Opening { probes: false, ..opening }).await?;
-        probes.store(!matches!(*lease.greeting.clone().await?, Greeting::Legacy(_)), Relaxed);
+        probes.store(!matches!(*lease.greeted(self.response_timeout).await?, Greeting::Legacy(_)), Relaxed);
         Ok(lease)
     }
 
@@ -255,15 +257,19 @@ impl Bridged {
 
     fn wanted<'a>(&self, caller: &'a Caller, session: Option<&'a str>, capabilities: &str) -> Wanted<'a> {
         let token = caller.upstream_token.as_ref().filter(|_| self.bridge.0.table.transport.is_process());
-        let told = caller.variables().flat_map(|(name, value)| [name, value]);
-        let (mut digest, mut fingerprint) = (Context::new(&SHA256), [0; 32]);
-        for part in told.chain([token.map_or("", |token| token.expose()), capabilities]) {
-            digest.update(part.as_bytes());
-            digest.update(b"\0");
-        }
-        fingerprint.copy_from_slice(digest.finish().as_ref());
+        let fingerprint = Fingerprint {
+            caller: digest(caller.variables().flat_map(|(name, value)| [name, value])),
+            upstream_token: digest(token.map(|token| token.expose())),
+            capabilities: (!capabilities.is_empty()).then(|| digest([capabilities])),
+        };
         Wanted { caller, session, fingerprint }
     }
+}
+
+fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> [u8; 32] {
+    let mut digest = Context::new(&SHA256);
+    parts.into_iter().flat_map(|part| [part, "\0"]).for_each(|part| digest.update(part.as_bytes()));
+    digest.finish().as_ref().try_into().unwrap_or_default()
 }
 
 async fn call(

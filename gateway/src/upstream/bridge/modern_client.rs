@@ -1,9 +1,12 @@
 //! A client of revision 2026-07-28 at a server of an earlier one.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
 
 use seatgate::Refusal;
 use serde_json::json;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::instance::Lease;
 use super::json::Object;
@@ -12,6 +15,7 @@ use super::protocol::*;
 use super::reply::ToClient;
 use crate::secrets::random_secret;
 
+const LONGEST_PARKED: Duration = Duration::from_secs(10 * 60);
 const MOST_PARKED: usize = 64;
 const MOST_SUBSCRIPTIONS: usize = 256;
 /// The key of the one question in an `input_required` result.
@@ -28,6 +32,7 @@ struct Parked {
     target: [Option<String>; 3],
     call: Call,
     question: Object,
+    _deadline: AbortOnDropHandle<()>,
 }
 
 /// `greeting` is the server's answer to `initialize`.
@@ -58,7 +63,7 @@ pub async fn call(
             client.send(complete(response, DISCOVER)).await
         }
         LISTEN => listen(lease, greeting, &request, client).await,
-        INITIALIZE | PING | SET_LEVEL | SUBSCRIBE | UNSUBSCRIBE => {
+        PING | SET_LEVEL | SUBSCRIBE | UNSUBSCRIBE => {
             client.send(request.error(METHOD_NOT_FOUND, "Method not found")).await
         }
         _ => relay(&lease, request, client).await,
@@ -67,13 +72,14 @@ pub async fn call(
 
 async fn relay(lease: &Lease, request: Object, client: &ToClient) -> Result<(), Refusal> {
     let (method, peer) = (request.method(), &lease.peer);
+    let can_be_asked = matches!(method.as_str(), "tools/call" | "prompts/get" | "resources/read");
     let target = [Some(method.clone()), request.get(&["params", "name"]), request.get(URI)];
     let mut call = match request.get::<String>(REQUEST_STATE) {
         None => {
             let plain = [VERSION, CLIENT_INFO, CAPABILITIES, LOG_LEVEL]
                 .into_iter()
                 .fold(request.clone(), Object::without);
-            peer.call(plain, Role::Running).await?
+            peer.call(plain, if can_be_asked { Role::Running } else { Role::Unasked }).await?
         }
         Some(state) => {
             let Some(parked) = lease.parked.lock().take(&state, &target) else {
@@ -108,17 +114,27 @@ async fn relay(lease: &Lease, request: Object, client: &ToClient) -> Result<(), 
                 }
                 _ => {}
             }
-        } else if matches!(method.as_str(), "tools/call" | "prompts/get" | "resources/read") {
+        } else {
             let state = random_secret().map_err(|_| Refusal::Misconfigured)?;
             message.room = None;
-            let response =
-                lease.parked.lock().put(Parked { state, target, call, question: message }, &request);
+            let _deadline = deadline(lease, state.clone(), target.clone());
+            let response = lease
+                .parked
+                .lock()
+                .put(Parked { state, target, call, question: message, _deadline }, &request);
             return client.send(response).await;
-        } else {
-            peer.send(message.error(INTERNAL_ERROR, "The client cannot be asked now.")).await?;
         }
     }
     Ok(())
+}
+
+/// Keeps the server from making room while a person thinks, and gives the call up after that.
+fn deadline(lease: &Lease, state: String, target: [Option<String>; 3]) -> AbortOnDropHandle<()> {
+    let (instance, lease) = (Arc::clone(lease), lease.lease());
+    AbortOnDropHandle::new(tokio::spawn(async move {
+        instance.peer.until_ended(tokio::time::sleep(LONGEST_PARKED)).await;
+        drop((instance.parked.lock().take(&state, &target), lease));
+    }))
 }
 
 async fn listen(

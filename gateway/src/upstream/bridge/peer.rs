@@ -50,6 +50,8 @@ struct Slot {
 pub enum Role {
     /// Also carries what the server says without naming a call.
     Running,
+    /// The same, but its client cannot be asked anything.
+    Unasked,
     /// Waits for its client to come back, and takes no notifications.
     Parked,
     /// Takes only what names it.
@@ -85,19 +87,43 @@ impl Peer {
         self.over.cancelled().await;
     }
 
+    pub(super) async fn until_ended<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.over.run_until_cancelled(work).await
+    }
+
     pub fn ending(&self) -> Option<&(Refusal, String)> {
         self.ending.get()
     }
 
-    /// Takes what the server has sent. False if that is not JSON-RPC.
-    pub async fn receive(&self, bytes: &[u8]) -> bool {
+    /// Fails the call that `request` began, which the server did not take.
+    pub fn fail(&self, request: &[u8], refusal: &Refusal) {
+        if let Some(request) = Object::parse(request).filter(Object::is_request) {
+            self.route(request.refusal(refusal), 0);
+        }
+    }
+
+    /// Takes what the server has sent. False if that is not meant as JSON-RPC.
+    pub async fn receive(&self, text: &str) -> bool {
+        let bytes = text.as_bytes();
         let messages = if bytes.trim_ascii_start().starts_with(b"[") {
             serde_json::from_slice(bytes).ok().filter(|batch: &Vec<Object>| !batch.is_empty())
         } else {
             Object::parse(bytes).map(|message| vec![message])
         };
         let is_rpc = |message: &Object| message.raw(&["jsonrpc"]).is_some();
-        let Some(messages) = messages.filter(|messages| messages.iter().all(is_rpc)) else { return false };
+        let Some(messages) = messages.filter(|messages| messages.iter().all(is_rpc)) else {
+            // Python writes NaN, for one. The id comes before the result, and tells which call to fail.
+            let start = text.split_once(r#""result""#).map(|(start, _)| format!(r#"{start}"result":0}}"#));
+            let Some(broken) = start.and_then(|start| Object::parse(start.as_bytes())).filter(is_rpc) else {
+                return false;
+            };
+            tracing::warn!(
+                fix = "have it send no NaN, and one message on each line",
+                "a server's result is not JSON"
+            );
+            self.route(broken.refusal(&Refusal::UpstreamInvalid), 0);
+            return true;
+        };
         let size = (bytes.len() + 512 * messages.len()).min(LARGEST_MESSAGE);
         let room = Arc::clone(&self.room).acquire_many_owned(size as u32).await.ok().map(Arc::new);
         for mut message in messages {
@@ -110,7 +136,7 @@ impl Peer {
     }
 
     pub(super) async fn send(&self, message: Object) -> Result<(), Refusal> {
-        let sent = self.over.run_until_cancelled(self.outgoing.send(message.framed("", "\n"))).await;
+        let sent = self.until_ended(self.outgoing.send(message.framed("", "\n"))).await;
         if !matches!(sent, Some(Ok(()))) {
             self.ended().await;
             return Err(self.refusal());
@@ -173,7 +199,7 @@ impl Peer {
     fn route(&self, mut message: Object, size: usize) -> Option<Object> {
         let (method, mut named) = (message.method(), None);
         if message.is_response() {
-            let slot = self.state.lock().calls.remove(&message.get(&["id"])?)?;
+            let slot = self.state.lock().calls.remove(&own_id(&message)?)?;
             slot.deliver(message, Some(&["id"]));
             return None;
         } else if method == PING {
@@ -193,9 +219,12 @@ impl Peer {
         let newest = |role| state.calls.values().rev().find(|slot| slot.role == role);
         let is_news = method.ends_with("/list_changed") || method == UPDATED;
         let slot = match named {
-            Some(id) => state.calls.get(&id).filter(|slot| slot.role == Role::Running),
+            Some(id) => {
+                state.calls.get(&id).filter(|slot| matches!(slot.role, Role::Running | Role::Unasked))
+            }
             None if is_news && !(self.has_session && state.listeners.is_empty()) => None,
-            None => newest(Role::Running).or_else(|| newest(Role::Parked).filter(|_| message.is_request())),
+            None => newest(Role::Running)
+                .or_else(|| newest(if message.is_request() { Role::Parked } else { Role::Unasked })),
         };
         let can_wait = self.has_session && size <= LARGEST_UNHEARD && state.unheard.len() < MOST_UNHEARD;
         if let Some(slot) = slot {
@@ -215,6 +244,11 @@ impl Peer {
     fn refusal(&self) -> Refusal {
         self.ending().map_or(Refusal::UpstreamUnavailable, |(refusal, _)| refusal.clone())
     }
+}
+
+/// Some servers turn a number into a string.
+fn own_id(response: &Object) -> Option<u64> {
+    response.id()?.get().trim_matches('"').parse().ok()
 }
 
 impl Slot {

@@ -23,8 +23,13 @@ impl Bridged {
         if transport.is_process() {
             caller.headers.insert("x-auth-user", HeaderValue::from_static("seatgate-doctor"));
         }
-        let (instance, channel) =
-            Instance::new(None, [0; 32], Opening::own(&Object::default(), false), &caller);
+        let (instance, channel) = Instance::new(
+            None,
+            Default::default(),
+            Opening::own(&Object::default(), false),
+            Default::default(),
+            &caller,
+        );
         let list = async {
             let tools = tokio::time::timeout(PATIENCE, tools(&instance)).await;
             instance.end("it did not answer within a minute");
@@ -38,7 +43,7 @@ impl Bridged {
                     tools.iter().take(MOST_NAMES).map(|tool| tool["name"].to_string()).collect();
                 Finding::pass(
                     CHECK,
-                    format!("{name} starts, and has {} tools: {}", tools.len(), names.join(", ")),
+                    format!("{name} answers, and lists {} tool(s): {}", tools.len(), names.join(", ")),
                 )
             }
             Ok(Ok(None)) => {

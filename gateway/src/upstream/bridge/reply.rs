@@ -53,6 +53,15 @@ where
     stream::select(stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Ok), failure).boxed()
 }
 
+/// `messages`, or a failure if the first does not come in time.
+pub fn beginning_within(time: Duration, messages: Messages) -> Messages {
+    let begun = tokio::time::timeout(time, messages.into_future()).map(|begun| match begun {
+        Ok((first, rest)) => stream::iter(first).chain(rest).boxed(),
+        Err(_) => stream::iter([Err(crate::upstream::timed_out("a bridged server"))]).boxed(),
+    });
+    begun.flatten_stream().boxed()
+}
+
 /// `envelope` has the id of the request.
 pub async fn respond(
     mut messages: Messages,
@@ -87,8 +96,7 @@ pub fn json(message: Object, is_modern: bool) -> Response<Body> {
 
 pub fn events(messages: Messages, envelope: Object) -> Response<Body> {
     let frames = messages.map(move |message| {
-        let failure = |refusal: Refusal| Object::parse(refusal.to_json(None).as_bytes()).unwrap_or_default();
-        let message = message.unwrap_or_else(|refusal| failure(refusal).with(&["id"], &envelope.id()));
+        let message = message.unwrap_or_else(|refusal| envelope.refusal(&refusal));
         Ok::<_, Infallible>(Frame::data(message.framed("event: message\ndata: ", "\n\n")))
     });
     let mut response = Response::new(Body::new(StreamBody::new(frames)));

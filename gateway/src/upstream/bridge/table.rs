@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::caller::Caller;
 use super::handshake::Opening;
-use super::instance::{Instance, Lease};
+use super::instance::{Fingerprint, Instance, Lease, Place};
 use super::{Capacity, Channel, Transport};
 
 /// Longer than any instance takes to end.
@@ -31,7 +31,7 @@ pub struct Table {
 pub struct Wanted<'a> {
     pub caller: &'a Caller,
     pub session: Option<&'a str>,
-    pub fingerprint: [u8; 32],
+    pub fingerprint: Fingerprint,
 }
 
 impl Table {
@@ -63,21 +63,49 @@ impl Table {
                     return Ok(lease);
                 }
                 if self.has_room(&instances, &key)? {
-                    let session = wanted.session.map(str::to_owned);
-                    let (instance, channel) =
-                        Instance::new(session, wanted.fingerprint, opening, wanted.caller);
-                    let lease = instance.lease().ok_or(Refusal::UpstreamUnavailable)?;
-                    instances.entry(key.clone()).or_default().push(Arc::clone(&instance));
-                    tokio::spawn(Arc::clone(self).supervise(key, instance, channel));
-                    return Ok(lease);
+                    return self.start(&mut instances, wanted, opening, Arc::default());
                 }
             }
             timeout_at(deadline, freed).await.map_err(|_| Refusal::Overloaded)?;
         }
     }
 
+    /// The session's instance, or a successor if that was told something else. A new upstream token alone waits for a
+    /// moment with no call.
+    pub fn resume(self: &Arc<Self>, wanted: &Wanted<'_>) -> Result<Lease, Refusal> {
+        let mut instances = self.instances.lock();
+        let old = find(&instances, wanted).ok_or(Refusal::UnknownSession)?;
+        if old.fingerprint == wanted.fingerprint
+            || (old.fingerprint.caller == wanted.fingerprint.caller && !old.is_alone())
+        {
+            return Ok(old);
+        }
+        old.peer.end(Refusal::CallInterrupted, "its caller's groups, scopes or token changed");
+        self.start(
+            &mut instances,
+            wanted,
+            Opening { confirms: true, ..old.opening.clone() },
+            Arc::clone(&old.place),
+        )
+    }
+
     pub fn retire_all(&self) {
         self.instances.lock().values().flatten().for_each(|instance| instance.retire());
+    }
+
+    fn start(
+        self: &Arc<Self>,
+        instances: &mut Instances,
+        wanted: &Wanted<'_>,
+        opening: Opening,
+        place: Place,
+    ) -> Result<Lease, Refusal> {
+        let (key, session) = (wanted.caller.key(), wanted.session.map(str::to_owned));
+        let (instance, channel) = Instance::new(session, wanted.fingerprint, opening, place, wanted.caller);
+        instances.entry(key.clone()).or_default().push(Arc::clone(&instance));
+        let lease = instance.lease().ok_or(Refusal::UpstreamUnavailable);
+        tokio::spawn(Arc::clone(self).supervise(key, instance, channel));
+        lease
     }
 
     /// False if there will be, once an instance is gone.
@@ -106,7 +134,9 @@ impl Table {
             instance.end_when_idle(self.capacity.idle).await;
             std::future::pending().await
         };
-        tokio::select! { () = self.transport.run(channel) => {}, () = idle => {} }
+        if let Some(_place) = instance.peer.until_ended(instance.place.lock()).await {
+            tokio::select! { () = self.transport.run(channel) => {}, () = idle => {} }
+        }
         instance.end("it closed the connection");
         let cause = instance.peer.ending().map(|(_, cause)| cause.as_str());
         tracing::info!(upstream = self.transport.name(), user = key[2], cause, "a server has ended");
@@ -123,7 +153,7 @@ impl Table {
 fn find(instances: &Instances, wanted: &Wanted<'_>) -> Option<Lease> {
     let fits = |instance: &&Arc<Instance>| {
         instance.session.as_deref() == wanted.session
-            && (wanted.session.is_some() || instance.fingerprint == wanted.fingerprint)
+            && (wanted.session.is_some() || instance.fits(wanted.fingerprint))
     };
     instances.get(&wanted.caller.key())?.iter().filter(fits).find_map(Instance::lease)
 }

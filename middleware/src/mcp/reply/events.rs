@@ -111,8 +111,8 @@ impl<E: Editor> Parser<E> {
         let size = self.held.len() + bytes.len();
         if self.held.len() > PEEK && self.room < size.min(LARGEST_MESSAGE) {
             self.room = if size <= SMALL { SMALL } else { LARGEST_MESSAGE };
-            if let Err(refusal) = self.reservation.wait_for(self.room).await {
-                let last = self.last_event(&refusal);
+            if self.reservation.wait_for(self.room).await.is_err() {
+                let last = self.last_event(&Refusal::UpstreamTimeout);
                 return (self, (last.into(), false));
             }
             self.held.reserve_exact(self.room - self.held.len());
