@@ -5,13 +5,17 @@ mod assemble;
 mod client;
 mod commands;
 mod config;
+mod control;
 mod error;
+mod operator;
 mod process;
 mod secrets;
 mod server;
 mod telemetry;
+mod trail;
 mod upstream;
 
+use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -24,6 +28,12 @@ fn main() -> ExitCode {
     // Fails only if one is installed already. With two compiled in, rustls would not choose by itself.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     command.run().unwrap_or_else(|error| {
+        // The work is done, whether or not `head` reads all about it.
+        if error.chain().count() == 1
+            && error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
         eprintln!("error: {error:#}");
         ExitCode::from(if error.is::<error::UsageError>() { 2 } else { 1 })
     })

@@ -46,8 +46,10 @@ pub use base::error::ConfigError;
 pub use base::status::{Finding, Status};
 pub use gate::{Gate, GateBuilder};
 pub use identity::admission::{Admission, Allowlist};
+pub use identity::blocks::{Block, BlockError, UserBlocks};
 pub use identity::names::Profile;
 pub use identity::pins::{PinError, PinnedAccount, UserPins};
+pub use identity::presence::{Presence, Present};
 pub use identity::principal::{Principal, ProviderAccount};
 pub use identity::source::{Source, Sources};
 pub use identity::token::Token;
@@ -79,7 +81,7 @@ pub use outbound::ProviderSettings;
 pub use policy::action::{Action, Target};
 pub use policy::policies::BoxPolicy;
 #[cfg(feature = "rules")]
-pub use policy::rules::{Rule, Rules};
+pub use policy::rules::{KnownCall, Prediction, Rule, Rules};
 pub use policy::{Decision, Policy};
 pub use stage::Guarded;
 #[cfg(any(feature = "gitlab", feature = "github"))]

@@ -19,7 +19,9 @@
 //! # }
 //! ```
 
-pub use crate::verifiers::seat::{History, Minted, Registry, Roster, Seat, SeatError, SeatVerifier};
+pub use crate::verifiers::seat::{
+    History, Minted, Registry, Restored, Roster, Seat, SeatBackup, SeatError, SeatVerifier,
+};
 
 /// The credential layer for seat tokens: `SeatTokenLayer::new(verifier)`.
 pub type SeatTokenLayer = crate::layers::authenticate::AuthenticateLayer;

@@ -18,10 +18,10 @@ const LIBRARY: &[&[&str]] = &[
 ];
 const GATEWAY: &[&[&str]] = &[
     &["error"],
-    &["process", "secrets", "telemetry"],
-    &["client", "config", "upstream"],
+    &["control", "process", "secrets", "telemetry"],
+    &["client", "config", "trail", "upstream"],
     &["assemble"],
-    &["server"],
+    &["operator", "server"],
     &["commands"],
     &["main"],
 ];

@@ -9,6 +9,7 @@ mod gateway;
 mod graph;
 mod local;
 mod operate;
+mod operators;
 mod pins;
 mod providers;
 mod seats;

@@ -42,10 +42,16 @@ fn keys(settings: &Assertion, config: &Config, cx: &mut Context) -> Result<Asser
         let fix = "set secret_file, so that it survives a restart and replicas agree on it";
         tracing::warn!(fix, "assertions are signed with a random key");
     }
+    let previous = secret::previous(config, cx)?.filter(|_| own.is_none());
     let signing = own.map_or_else(|| secret::load(config, cx), Ok)?;
     let (file, env) = (settings.overlap_secret_file.as_deref(), settings.overlap_secret_env.as_deref());
     let overlap = cx.key("assertion.overlap_secret", file, env)?;
     AssertionKeys::new(signing.expose_secret())
-        .and_then(|keys| overlap.iter().try_fold(keys, |keys, secret| keys.overlap(secret.expose_secret())))
+        .and_then(|keys| {
+            overlap
+                .iter()
+                .chain(&previous)
+                .try_fold(keys, |keys, secret| keys.overlap(secret.expose_secret()))
+        })
         .map_err(|error| cx.locate_error("assertion", error))
 }

@@ -1,6 +1,6 @@
 //! The audit log.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use seatgate::AuditLog;
 
@@ -10,8 +10,8 @@ use crate::error::UsageError;
 
 /// The log that every route writes to. A reload keeps it while its path stays the same.
 pub fn audit_log(config: &Config, cx: &mut Context) -> Result<Option<AuditLog>, UsageError> {
-    let Some(Audit { path }) = &config.audit else { return Ok(None) };
-    let file = (path != Path::new("-")).then(|| cx.path(path));
+    let Some(Audit { path, .. }) = &config.audit else { return Ok(None) };
+    let file = audit_file(config, cx);
     if path.as_os_str().is_empty() || file.as_deref().is_some_and(Path::is_dir) {
         return Err(cx.error("audit.path", r#"the audit path must name a file, or be "-" for stdout"#));
     }
@@ -30,4 +30,9 @@ pub fn audit_log(config: &Config, cx: &mut Context) -> Result<Option<AuditLog>, 
         log.map_err(|error| cx.locate_error("audit", error))
     };
     cx.reuse(&file, open).map(Some)
+}
+
+/// `None` without a trail, and for one on stdout.
+pub fn audit_file(config: &Config, cx: &Context) -> Option<PathBuf> {
+    config.audit.as_ref().filter(|table| table.path != Path::new("-")).map(|table| cx.path(&table.path))
 }

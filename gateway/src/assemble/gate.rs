@@ -8,7 +8,7 @@ use seatgate::{
 };
 use secrecy::ExposeSecret;
 
-use super::{assertion, audit, graph, pins, rate_limits, rules, seats, secret, upstream_token};
+use super::{assertion, audit, blocks, graph, pins, rate_limits, rules, seats, secret, upstream_token};
 use crate::config::route::{Guard, TenantsName};
 use crate::config::rule::Effect;
 use crate::config::{ByteSize, Config, Context, HumanDuration, Limits};
@@ -38,8 +38,10 @@ pub(super) fn build(
         gate = gate.assertion(assertion);
     }
     if let Some(log) = audit::audit_log(config, cx)? {
-        gate = gate.audit(AuditLayer::new(&config.route[index].path, log));
+        let arguments = config.audit.iter().flat_map(|table| &table.arguments);
+        gate = gate.audit(AuditLayer::new(&config.route[index].path, log).arguments(arguments));
     }
+    gate = cx.first().into_iter().fold(gate, GateBuilder::presence);
     gate.build().map_err(|error| cx.locate_error(&format!("route.{index}"), error))
 }
 
@@ -102,6 +104,7 @@ fn with_route_settings(
     if let Some(pins) = pins::open(config, cx)? {
         sources = sources.user_pins(pins);
     }
+    sources = blocks::open(config, cx)?.into_iter().fold(sources, Sources::user_blocks);
     if let Some(name) = &config.opaque_tokens {
         sources = sources.opaque_tokens(name);
     }
@@ -111,6 +114,13 @@ fn with_route_settings(
     let allowing = route.rule.iter().filter(|rule| rule.effect == Effect::Allow);
     let mut gate = Gate::builder(&config.resource_url(route), sources)
         .path(&route.path)
+        .other_routes(
+            config
+                .route
+                .iter()
+                .filter(|other| other.path != route.path)
+                .map(|other| config.resource_url(other)),
+        )
         .allowed_hosts(&config.allowed_hosts)
         .allowed_origins(&config.allowed_origins)
         .token_headers(&config.token_headers)
@@ -144,5 +154,9 @@ fn with_route_settings(
 
 fn session_key(config: &Config, cx: &mut Context) -> Result<SessionKey, UsageError> {
     let secret = secret::load(config, cx)?;
-    SessionKey::new(secret.expose_secret()).map_err(|error| cx.locate_error("", error))
+    let key = SessionKey::new(secret.expose_secret()).map_err(|error| cx.locate_error("", error))?;
+    let Some(previous) = secret::previous(config, cx)? else { return Ok(key) };
+    let previous =
+        SessionKey::new(previous.expose_secret()).map_err(|error| cx.error("previous_secret_file", error))?;
+    Ok(key.also_opening(&previous))
 }

@@ -2,6 +2,7 @@
 
 mod assertion;
 pub mod audit;
+pub mod blocks;
 pub mod gate;
 pub mod graph;
 pub mod pins;
@@ -9,11 +10,12 @@ mod program;
 mod rate_limits;
 mod redis;
 pub mod routes;
-mod rules;
+pub mod rules;
 pub mod seats;
-mod secret;
+pub mod secret;
 pub mod setup;
 pub mod sign_in;
+pub mod simulation;
 mod sources;
 mod tls;
 mod upstream;

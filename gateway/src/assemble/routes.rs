@@ -1,8 +1,13 @@
 //! A configuration, assembled: one gate and one upstream for each route.
 
+use super::simulation::Simulation;
+use crate::config::rule::Effect;
+use crate::telemetry::{Failures, Metrics, RouteMetrics};
+use crate::upstream::metered::Metered;
 use http::{Request, Response};
 use seatgate::sign_in::{Grants, SignIn, SignInLayer};
 use seatgate::{Body, Gate, Guarded, Source};
+use std::sync::Arc;
 use tower::{Layer, Service};
 
 use super::{gate, sources, upstream};
@@ -21,13 +26,28 @@ pub struct Route {
     pub path: String,
     pub gate: Gate,
     pub upstream: Upstream,
-    service: Guarded<Upstream>,
+    /// `None` if nobody can read them.
+    pub metrics: Option<Arc<RouteMetrics>>,
+    pub failures: Arc<Failures>,
+    service: Guarded<Metered>,
 }
 
 impl Routes {
     pub fn build(config: &Config, cx: &mut Context) -> Result<Self, UsageError> {
+        Self::build_for(config, None, cx)
+    }
+
+    /// With a `simulation`, its caller stands in for every token.
+    pub fn build_for(
+        config: &Config,
+        simulation: Option<&Simulation>,
+        cx: &mut Context,
+    ) -> Result<Self, UsageError> {
         config.review(cx)?;
-        let sources = sources::all(config, cx)?;
+        let mut sources = sources::all(config, cx)?;
+        if let Some(simulation) = simulation {
+            sources = sources.into_iter().map(|source| simulation.source(source)).collect();
+        }
         if sources.is_empty() {
             let fix = "add [seats], [[oidc]], [gitlab], [github] or [local_bearer]";
             return Err(cx.error("", format!("there is no credential source, so nobody could enter: {fix}")));
@@ -44,14 +64,20 @@ impl Routes {
                 return Err(cx.error(&format!("{place}.path"), message));
             }
             let upstream = upstream::build(config, index, &gate, cx)?;
+            let rules: Vec<_> =
+                route.named_rules().map(|(name, rule)| (name, rule.effect == Effect::Allow)).collect();
+            let metrics = cx.first::<Metrics>().map(|metrics| metrics.of_route(&route.path, &rules));
+            let calls = metrics.as_ref().map(|metrics| Arc::clone(&metrics.calls));
             all.push(Route {
+                metrics,
+                failures: Arc::default(),
                 path: route.path.clone(),
-                service: gate.layer(upstream.clone()),
+                service: gate.layer(Metered { upstream: upstream.clone(), calls }),
                 gate,
                 upstream,
             });
         }
-        let sign_in = sign_in(config, &all, cx)?;
+        let sign_in = if simulation.is_some() { None } else { sign_in(config, &all, cx)? };
         Ok(Self { sources, all, sign_in })
     }
 

@@ -1,5 +1,6 @@
 //! A route's rules.
 
+use crate::config::route::RulesMode;
 use seatgate::{ConfigError, Rules};
 
 use super::sources;
@@ -8,12 +9,12 @@ use crate::config::{Config, Context};
 use crate::error::UsageError;
 
 /// The policy of `config.route[index]`, if it has rules.
-pub(super) fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<Option<Rules>, UsageError> {
+pub fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<Option<Rules>, UsageError> {
     let route = &config.route[index];
     if route.rule.is_empty() {
         return Ok(None);
     }
-    if route.rule.iter().all(|rule| rule.effect == Effect::Deny) {
+    if route.allows_nothing() {
         let fix = r#"to allow the rest, add a rule that has only effect = "allow""#;
         tracing::warn!(route = route.path, fix, "a route has deny rules only, so it allows no call");
     }
@@ -25,7 +26,8 @@ pub(super) fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<O
         }
         rules.push(compile(rule).map_err(|error| cx.locate_error(&place, error))?);
     }
-    Ok(Some(Rules::new(rules)))
+    let rules = Rules::new(rules);
+    Ok(Some(if route.rules_mode == RulesMode::Report { rules.only_report() } else { rules }))
 }
 
 /// A deny rule for a misspelt source would deny nobody.

@@ -9,7 +9,7 @@ use crate::config::{Config, Context, Purpose, state};
 use crate::error::UsageError;
 use crate::secrets::{random_secret, read_secret};
 
-const SECRET_FILE: &str = "seatgate.secret";
+pub const SECRET_FILE: &str = "seatgate.secret";
 
 pub fn load(config: &Config, cx: &mut Context) -> Result<SecretSlice<u8>, UsageError> {
     match cx.key("secret", config.secret_file.as_deref(), config.secret_env.as_deref())? {
@@ -18,6 +18,11 @@ pub fn load(config: &Config, cx: &mut Context) -> Result<SecretSlice<u8>, UsageE
             Ok(default_secret(config, cx)?.expose_secret().as_bytes().to_vec().into())
         }),
     }
+}
+
+/// The secret that a rotation is leaving, or is about to take.
+pub fn previous(config: &Config, cx: &mut Context) -> Result<Option<SecretSlice<u8>>, UsageError> {
+    cx.key("previous_secret", config.previous_secret_file.as_deref(), config.previous_secret_env.as_deref())
 }
 
 /// Made at the first start and kept, or a restart would cut every caller off from their running tasks.
@@ -43,7 +48,7 @@ fn default_secret(config: &Config, cx: &Context) -> Result<SecretString, UsageEr
 }
 
 /// Whole or not at all, with mode 0600, and never over that of a gateway which started at the same time.
-fn create(path: &Path, secret: &str) -> std::io::Result<()> {
+pub fn create(path: &Path, secret: &str) -> std::io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(Path::new(".").join(path).parent().unwrap_or(path))?;
     writeln!(file, "{secret}")?;
     file.as_file().sync_all()?;

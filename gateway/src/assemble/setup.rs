@@ -1,7 +1,5 @@
 //! All that one version of the configuration decides. A reload replaces it whole.
 
-use std::sync::Arc;
-
 use seatgate::AuditLog;
 use tokio_rustls::TlsAcceptor;
 
@@ -9,15 +7,12 @@ use super::routes::Routes;
 use super::{audit, tls};
 use crate::config::{Config, ConnectionLimits, Context};
 use crate::error::UsageError;
-use crate::telemetry::{Metrics, RouteMetrics};
 
 pub struct Setup {
     pub routes: Routes,
     pub tls: Option<TlsAcceptor>,
     pub limits: ConnectionLimits,
     pub audit: Option<AuditLog>,
-    /// One for each route, or none if nobody can read them.
-    pub metrics: Vec<Arc<RouteMetrics>>,
 }
 
 impl Setup {
@@ -27,13 +22,6 @@ impl Setup {
             tls: config.tls.as_ref().map(|table| tls::acceptor(table, cx)).transpose()?,
             limits: config.limits.on_connections(),
             audit: audit::audit_log(config, cx)?,
-            metrics: Vec::new(),
         })
-    }
-
-    pub fn measured_by(mut self, metrics: Option<&Metrics>) -> Self {
-        self.metrics =
-            self.routes.all.iter().filter_map(|route| Some(metrics?.of_route(&route.path))).collect();
-        self
     }
 }

@@ -70,6 +70,10 @@ fn builder(
     let (file, env) = (table.client_secret_file.as_deref(), table.client_secret_env.as_deref());
     let secret = cx.secret("sign_in.client_secret", file, env)?;
     builder = secret.iter().map(ExposeSecret::expose_secret).fold(builder, SignInBuilder::client_secret);
+    builder = secret::previous(config, cx)?
+        .iter()
+        .map(ExposeSecret::expose_secret)
+        .fold(builder, SignInBuilder::previous_secret);
     builder = table.scopes.iter().fold(builder, SignInBuilder::scopes);
     builder = table.token_ttl.iter().map(|time| time.0).fold(builder, SignInBuilder::token_ttl);
     builder = table.grant_ttl.iter().map(|time| time.0).fold(builder, SignInBuilder::grant_ttl);

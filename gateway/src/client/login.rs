@@ -77,6 +77,23 @@ impl LoginDir {
 }
 
 impl LoginStore {
+    /// The other URLs of its origin that have a login here.
+    pub fn neighbours(&self) -> Vec<Endpoint> {
+        let url_in = |entry: std::fs::DirEntry| {
+            let file =
+                File::open(Some(entry.path()).filter(|path| path.extension() == Some("json".as_ref()))?)
+                    .ok()?;
+            let document: Value =
+                serde_json::from_reader(io::BufReader::new(file.take(LARGEST_FILE))).ok()?;
+            Endpoint::parse(document["url"].as_str().filter(|url| *url != self.url)?).ok()
+        };
+        let origin = Endpoint::parse(&self.url).map(|own| own.url().origin());
+        let all = std::fs::read_dir(&self.dir).into_iter().flatten().flatten().filter_map(url_in);
+        let mut neighbours: Vec<Endpoint> = all.filter(|other| Ok(other.url().origin()) == origin).collect();
+        neighbours.sort_by_key(Endpoint::resource);
+        neighbours
+    }
+
     pub fn path(&self) -> PathBuf {
         self.dir.join(&self.name).with_extension("json")
     }

@@ -1,8 +1,8 @@
-//! The entry that makes an MCP client start `seatgate connect`.
+//! The entries with which an MCP client reaches a gateway.
 
 use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::endpoint::Endpoint;
 use super::short_digest;
@@ -18,15 +18,63 @@ pub enum McpClientKind {
     Gemini,
 }
 
-/// What to merge into `client`'s configuration so that it reaches `url` as `seat`, without a final newline.
-pub fn entry(client: McpClientKind, seat: &str, url: &str, token_file: &Path) -> anyhow::Result<String> {
-    // Clients start their servers in a folder, and with a PATH, of their own choosing.
-    let (program, token_file) = (std::env::current_exe()?, std::path::absolute(token_file)?);
-    let mut args = vec!["connect", url, "--token-file", text_of(&token_file)?];
-    args.extend(
-        Endpoint::parse_allowing(url, true).is_ok_and(|url| url.is_exposed()).then_some("--allow-http"),
-    );
-    render(client, seat, text_of(&program)?, &args)
+/// One server in a client's configuration.
+pub struct Entry {
+    name: String,
+    way: Way,
+}
+
+enum Way {
+    /// The client signs in by itself.
+    Url(String),
+    Command(String, Vec<String>),
+}
+
+impl Entry {
+    /// `route` tells it from the seat's other entries, where there are any.
+    pub fn of_seat(seat: &str, route: Option<&str>, url: &str, token_file: &Path) -> anyhow::Result<Self> {
+        // Clients start their servers in a folder, and with a PATH, of their own choosing.
+        let (program, token_file) = (std::env::current_exe()?, std::path::absolute(token_file)?);
+        let mut args = vec!["connect", url, "--token-file", text_of(&token_file)?];
+        args.extend(
+            Endpoint::parse_allowing(url, true).is_ok_and(|url| url.is_exposed()).then_some("--allow-http"),
+        );
+        let way = Way::Command(text_of(&program)?.to_owned(), args.into_iter().map(str::to_owned).collect());
+        Ok(Self { name: server_name(seat) + &route.map(route_suffix).unwrap_or_default(), way })
+    }
+
+    /// For someone on another machine, who has `seatgate` on their PATH if the entry has to `connect`.
+    pub fn of_person(route: &str, url: &str, connects: bool) -> Self {
+        let command = || Way::Command("seatgate".to_owned(), vec!["connect".to_owned(), url.to_owned()]);
+        Self {
+            name: format!("seatgate{}", route_suffix(route)),
+            way: if connects { command() } else { Way::Url(url.to_owned()) },
+        }
+    }
+
+    fn to_json(&self, client: McpClientKind) -> Result<Value, UsageError> {
+        let (kind, mut server, texts) = match &self.way {
+            Way::Url(url) if client == McpClientKind::Gemini => ("http", json!({"httpUrl": url}), vec![url]),
+            Way::Url(url) => ("http", json!({"url": url}), vec![url]),
+            Way::Command(program, args) => {
+                ("stdio", json!({"command": program, "args": args}), args.iter().chain([program]).collect())
+            }
+        };
+        if let Some(mark) = client.variable_mark()
+            && let Some(text) = texts.iter().find(|text| text.contains(mark))
+        {
+            let message =
+                format!("this client would read the `{mark}` in {text:?} as a variable: rename that");
+            return Err(UsageError::new(message));
+        }
+        if matches!(
+            (client, kind),
+            (McpClientKind::ClaudeCode | McpClientKind::Vscode, _) | (McpClientKind::Cursor, "stdio")
+        ) {
+            server["type"] = kind.into();
+        }
+        Ok(server)
+    }
 }
 
 impl McpClientKind {
@@ -52,25 +100,22 @@ impl McpClientKind {
     }
 }
 
-fn render(client: McpClientKind, seat: &str, program: &str, args: &[&str]) -> anyhow::Result<String> {
-    if let Some(mark) = client.variable_mark()
-        && let Some(text) = args.iter().chain([&program]).find(|text| text.contains(mark))
-    {
-        let message = format!("this client would read the `{mark}` in {text:?} as a variable: rename that");
-        return Err(UsageError::new(message).into());
-    }
-    let name = server_name(seat);
-    let mut server = json!({"command": program, "args": args});
-    if matches!(client, McpClientKind::ClaudeCode | McpClientKind::Vscode | McpClientKind::Cursor) {
-        server["type"] = "stdio".into();
-    }
+/// What to merge into `client`'s configuration, without a final newline.
+pub fn render(client: McpClientKind, entries: &[Entry]) -> anyhow::Result<String> {
+    let servers = entries.iter().map(|entry| Ok((entry.name.clone(), entry.to_json(client)?)));
+    let servers: serde_json::Map<_, _> = servers.collect::<Result<_, UsageError>>()?;
     Ok(match client {
-        McpClientKind::Codex => {
-            toml::to_string(&json!({"mcp_servers": {name: server}}))?.trim_end().to_owned()
-        }
-        McpClientKind::Vscode => format!("{:#}", json!({"servers": {name: server}})),
-        _ => format!("{:#}", json!({"mcpServers": {name: server}})),
+        McpClientKind::Codex => toml::to_string(&json!({"mcp_servers": servers}))?.trim_end().to_owned(),
+        McpClientKind::Vscode => format!("{:#}", json!({"servers": servers})),
+        _ => format!("{:#}", json!({"mcpServers": servers})),
     })
+}
+
+/// `/docs/mcp` gives `-docs-mcp`. A digest keeps apart the paths that could give the same.
+fn route_suffix(path: &str) -> String {
+    let path = path.trim_end_matches('/');
+    let plain = path.replace(|char: char| !char.is_ascii_alphanumeric(), "-");
+    if plain.replace('-', "/") == path { plain } else { format!("{plain}-{}", short_digest(path, 2)) }
 }
 
 /// Clients build tool names from this, and only letters, digits and `-` suit them all. A digest keeps
@@ -93,9 +138,13 @@ fn text_of(path: &Path) -> Result<&str, UsageError> {
 #[cfg(test)]
 mod tests {
     use clap::ValueEnum;
-    use serde_json::Value;
 
     use super::*;
+
+    fn render(client: McpClientKind, seat: &str, program: &str, args: &[&str]) -> anyhow::Result<String> {
+        let way = Way::Command(program.to_owned(), args.iter().map(ToString::to_string).collect());
+        super::render(client, &[Entry { name: server_name(seat), way }])
+    }
 
     #[test]
     fn quotes_backslashes_and_line_breaks_stay_text_for_every_client() {

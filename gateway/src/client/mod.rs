@@ -5,6 +5,8 @@ pub mod login;
 pub mod mcp_config;
 mod oauth_reply;
 pub mod provider;
+pub mod renewal;
+pub mod shared_login;
 
 use aws_lc_rs::digest::{SHA256, digest};
 

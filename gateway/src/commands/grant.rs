@@ -7,8 +7,10 @@ use anyhow::ensure;
 use seatgate::sign_in::GrantSummary;
 use serde_json::json;
 
-use crate::assemble::{audit, sign_in};
+use crate::assemble::sign_in;
 use crate::config::{ConfigFlag, Purpose};
+use crate::operator::journal;
+use crate::operator::table::table;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,17 +56,16 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Command::List { json: true, .. } => {
             println!("{:#}", json!({"grants": grants.iter().map(document).collect::<Vec<_>>()}))
         }
-        Command::List { .. } => print!("{}", table(&grants)),
+        Command::List { .. } => {
+            print!("{}", table(["ID", "USER", "CLIENT", "RESOURCE", "SINCE"], grants.iter().map(row)))
+        }
         Command::Revoke { id, .. } => {
             grants.retain(|grant| id.as_ref().is_none_or(|id| grant.id == *id));
             ensure!(!grants.is_empty(), "no grant matches: `seatgate grant list` shows ids and users");
-            let audit = audit::audit_log(&config, &mut cx)?;
             for grant in &grants {
-                store.revoke(&grant.id, audit.as_ref()).await?;
+                store.revoke(&grant.id, None).await?;
+                journal::record_revocation(&config, &cx, grant).await;
                 println!("Revoked {} of {:?}, for {:?}.", grant.id, grant.user, grant.client_name);
-            }
-            if let Some(audit) = audit {
-                audit.flush().await;
             }
         }
     }
@@ -85,24 +86,8 @@ fn document(grant: &GrantSummary) -> serde_json::Value {
     })
 }
 
-fn table(grants: &[GrantSummary]) -> String {
-    // A client chooses its name, and must not drive the terminal.
-    let row = |grant: &GrantSummary| {
-        [&grant.id, &grant.user, &grant.client_name, &grant.resource, &time(grant.created_at)]
-            .map(|text| text.replace(char::is_control, " "))
-    };
-    let rows: Vec<_> = [["ID", "USER", "CLIENT", "RESOURCE", "SINCE"].map(str::to_owned)]
-        .into_iter()
-        .chain(grants.iter().map(row))
-        .collect();
-    let widths: [usize; 5] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; 5]| {
-        let cells: Vec<String> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        cells.join("  ").trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+fn row(grant: &GrantSummary) -> [String; 5] {
+    [&grant.id, &grant.user, &grant.client_name, &grant.resource, &time(grant.created_at)].map(String::clone)
 }
 
 fn time(time: SystemTime) -> String {

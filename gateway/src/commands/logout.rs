@@ -1,5 +1,6 @@
 //! `seatgate logout`: revokes a stored login where the server can, and deletes it.
 
+use crate::client::shared_login;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
@@ -21,7 +22,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let gateway = Endpoint::parse(&args.url).map_err(UsageError::new)?;
-    let store = args.dir.store(&gateway)?;
+    let store = shared_login::store_for(&args.dir, &gateway).await?;
     if !store.path().exists() {
         println!("No login is stored for {gateway}.");
         return Ok(ExitCode::SUCCESS);

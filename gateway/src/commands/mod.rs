@@ -1,6 +1,9 @@
 //! The command line. Results go to stdout, and logs to stderr.
 
+mod audit;
+mod backup;
 mod check;
+mod client_config;
 mod connect;
 mod dev;
 mod doctor;
@@ -9,9 +12,13 @@ mod grant;
 mod identity;
 mod login;
 mod logout;
+mod ready;
+mod schema;
 mod seat;
 mod serve;
 mod stdio;
+mod user;
+mod who;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -31,12 +38,28 @@ pub enum Command {
     Dev(dev::Args),
     /// Run the gateway
     Serve(ConfigFlag),
-    /// Validate the configuration offline
-    Check(ConfigFlag),
+    /// Validate the configuration and read its stores, or replay an audit trail through it
+    Check(check::Args),
     /// Try every provider, store and upstream, and say what to fix
     Doctor(doctor::Args),
-    /// Read a token on stdin, run the real layers and print each step's verdict
+    /// Say what the gateway decides for a token on stdin, or for a user by name
     Explain(explain::Args),
+    /// Show the callers and open streams of the running gateway
+    Who(who::Args),
+    /// Succeed if the gateway that runs here is ready
+    Ready(ConfigFlag),
+    /// Search the audit trail
+    Audit(audit::Args),
+    /// Block, unblock and list users
+    User(user::Args),
+    /// Write all state into one file, while the gateway runs
+    Backup(backup::BackupArgs),
+    /// Put back what a backup has and the stores have lost
+    Restore(backup::RestoreArgs),
+    /// Print the entries with which a person's MCP client reaches every route
+    ClientConfig(client_config::Args),
+    /// Print the configuration's JSON Schema
+    Schema,
     /// Mint, rotate, revoke and list seat tokens
     Seat(seat::Args),
     /// Relay a stdio MCP client to a gateway, with a seat's token or a stored login
@@ -67,7 +90,15 @@ impl Command {
         match self {
             Self::Dev(args) => block_on(dev::run(args)),
             Self::Serve(flag) => block_on(serve::run(flag)),
-            Self::Check(flag) => check::run(&flag),
+            Self::Check(args) => check::run(&args),
+            Self::Who(args) => block_on(who::run(args)),
+            Self::Ready(flag) => block_on(ready::run(flag)),
+            Self::Audit(args) => audit::run(args),
+            Self::User(args) => block_on(user::run(args)),
+            Self::Backup(args) => block_on(backup::backup(args)),
+            Self::Restore(args) => block_on(backup::restore(args)),
+            Self::ClientConfig(args) => client_config::run(&args),
+            Self::Schema => schema::run(),
             Self::Doctor(args) => block_on(doctor::run(args)),
             Self::Explain(args) => block_on(explain::run(args)),
             Self::Seat(args) => block_on(seat::run(args)),

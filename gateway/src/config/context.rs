@@ -72,6 +72,17 @@ impl Context {
         self.file.as_deref()
     }
 
+    /// The same for a gateway and the commands that are run with its configuration, from whichever folder.
+    pub fn identity(&self) -> String {
+        // Not the file's own link, which Kubernetes points elsewhere with each change.
+        let resolved =
+            |file: &PathBuf| Some(self.path(Path::new(".")).canonicalize().ok()?.join(file.file_name()?));
+        self.file
+            .as_ref()
+            .and_then(resolved)
+            .map_or_else(|| self.text.clone(), |path| path.display().to_string())
+    }
+
     pub fn name(&self) -> String {
         self.file
             .as_ref()

@@ -1,5 +1,6 @@
 //! `[limits]`.
 
+use schemars::JsonSchema;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
@@ -8,22 +9,36 @@ use serde::Deserialize;
 use super::{ByteSize, HumanDuration};
 use crate::process::descriptors;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    /// The largest request body.
     pub body: Option<ByteSize>,
+    /// The deepest nesting of JSON.
     pub depth: Option<usize>,
+    /// How long a body may take to arrive.
     pub body_timeout: Option<HumanDuration>,
+    /// The memory for requests and replies in flight.
     pub buffered: Option<ByteSize>,
+    /// How long a running call outlives its token.
     pub expiry_grace: Option<HumanDuration>,
+    /// The silence after which a stream gets a comment.
     pub keep_alive: Option<HumanDuration>,
+    /// For a connection to an upstream.
     pub connect_timeout: HumanDuration,
+    /// Until an upstream's reply begins.
     pub response_timeout: HumanDuration,
+    /// For a request's head.
     pub header_timeout: HumanDuration,
+    /// For a client's idle connection.
     pub idle_timeout: HumanDuration,
+    /// How many may be open.
     pub connections: NonZeroUsize,
+    /// One caller's open requests and streams on a route.
     pub requests_per_caller: Option<NonZeroUsize>,
+    /// How long to go on accepting after SIGTERM.
     pub shutdown_delay: HumanDuration,
+    /// How long running calls then have.
     pub shutdown_timeout: HumanDuration,
 }
 

@@ -1,5 +1,6 @@
 //! Settings that parse, and do not mean what their author thinks.
 
+use super::route::RulesMode;
 use super::{Config, Context};
 use crate::error::UsageError;
 
@@ -30,6 +31,15 @@ impl Config {
                 && route.upstream.split('/').nth(2) == Some(&self.listen.to_string())
             {
                 return Err(at("upstream", "this is the gateway's own address: give the MCP server's"));
+            }
+            if route.rules_mode == RulesMode::Report && route.rule.is_empty() {
+                return Err(at("rules_mode", "there are no rules to report on: add some, or drop this"));
+            }
+            if route.rules_mode == RulesMode::Report && self.audit.is_none() {
+                tracing::warn!(
+                    "{}",
+                    at("rules_mode", "what would be denied is only counted: add [audit] to see it")
+                );
             }
             if route.map_names.is_some() && route.profile().is_none() {
                 return Err(at(
@@ -69,6 +79,9 @@ pub(super) fn hint(message: &str, line: &str) -> &'static str {
         "deny_users",
         "opaque_tokens",
         "user_pins",
+        "user_blocks",
+        "previous_secret_file",
+        "previous_secret_env",
         "trusted_proxies",
         "token_headers",
     ];

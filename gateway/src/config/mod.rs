@@ -16,6 +16,7 @@ mod tls;
 pub mod upstream;
 mod values;
 
+use schemars::JsonSchema;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -33,44 +34,78 @@ pub use values::{ByteSize, HumanDuration};
 pub const DEV_DIR: &str = ".seatgate";
 pub const FILE_NAME: &str = "seatgate.toml";
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
+    /// The address and port to serve on.
     #[serde(default = "default_listen", deserialize_with = "values::address")]
+    #[schemars(with = "String")]
     pub listen: SocketAddr,
+    /// The URL at which clients reach the gateway, without a route's path.
     pub public_url: Option<String>,
+    /// The address and port for probes and metrics.
     #[serde(default, deserialize_with = "values::some_address")]
+    #[schemars(with = "Option<String>")]
     pub admin_listen: Option<SocketAddr>,
+    /// Serves HTTPS.
     pub tls: Option<Tls>,
+    /// Host names to serve, beside that of `public_url`.
     #[serde(default)]
     pub allowed_hosts: Vec<String>,
+    /// Origins whose pages may call.
     #[serde(default)]
     pub allowed_origins: Vec<String>,
+    /// Peers whose `Forwarded` and `X-Forwarded-*` headers are believed.
     #[serde(default)]
     pub trusted_proxies: Vec<String>,
+    /// Headers that may carry the token in place of `Authorization`.
     #[serde(default)]
     pub token_headers: Vec<String>,
+    /// Keys sessions, tasks, grants and assertions. Replicas share it.
     pub secret_file: Option<PathBuf>,
+    /// The variable that stands in for `secret_file`.
     pub secret_env: Option<String>,
+    /// Equal names at different sources are the same person.
     #[serde(default)]
     pub shared_names: bool,
+    /// Still opens what it keyed or sealed, during a rotation.
+    pub previous_secret_file: Option<PathBuf>,
+    /// The variable that stands in for `previous_secret_file`.
+    pub previous_secret_env: Option<String>,
+    /// User ids that never enter.
     #[serde(default)]
     pub deny_users: Vec<String>,
+    /// Who first held each user id: a file, "graph", "redis" or "off".
     pub user_pins: Option<String>,
+    /// Where `seatgate user block` keeps its list: a file, "redis" or "off".
+    pub user_blocks: Option<String>,
+    /// The source that gets tokens of no known shape.
     pub opaque_tokens: Option<String>,
+    /// An MCP endpoint, and the server behind it.
     #[serde(default)]
     pub route: Vec<Route>,
+    /// An OAuth or OpenID Connect issuer.
     #[serde(default)]
     pub oidc: Vec<providers::Oidc>,
+    /// Takes GitLab tokens.
     pub gitlab: Option<providers::Forge>,
+    /// Takes GitHub tokens.
     pub github: Option<providers::Forge>,
+    /// One fixed token, on loopback only.
     pub local_bearer: Option<providers::LocalBearer>,
+    /// Lets people sign in from any client with only the URL.
     pub sign_in: Option<sign_in::SignIn>,
+    /// One token for each agent.
     pub seats: Option<stores::Seats>,
+    /// What replicas share.
     pub redis: Option<stores::Redis>,
+    /// The identity graph.
     pub graph: Option<stores::Graph>,
+    /// The signed identity, for routes with `assertion = true`.
     pub assertion: Option<assertion::Assertion>,
+    /// One line for each decision.
     pub audit: Option<stores::Audit>,
+    /// Bounds on requests and connections.
     #[serde(default)]
     pub limits: Limits,
 }

@@ -1,5 +1,7 @@
 //! `[[route]]` and its guard.
 
+use super::rule::Effect;
+use schemars::JsonSchema;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -10,66 +12,125 @@ use super::rule::{Limit, Rule};
 use super::upstream::{Header, Process, Token, Transport};
 use crate::error::UsageError;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
+    /// Where clients call it, such as `/mcp`.
     pub path: String,
-    /// Empty with `command`.
+    /// The MCP server's URL. Empty with `command`.
     #[serde(default)]
     pub upstream: String,
+    /// How the upstream speaks.
     pub transport: Option<Transport>,
+    /// A stdio server and its arguments, run for each caller.
     pub command: Option<Vec<String>>,
+    /// How `command` is run.
     pub process: Option<Process>,
+    /// Follows a backend's naming rules, and keeps its tenants apart.
     profile: Option<ProfileName>,
+    /// With a profile: maps user ids that the backend cannot take.
     pub map_names: Option<bool>,
+    /// With a profile: whether callers are kept apart.
     pub tenants: Option<TenantsName>,
+    /// With a profile: tools to let through as they are called.
     #[serde(default)]
     pub trust_tools: Vec<String>,
+    /// The sources whose tokens it takes. By default all.
     pub accept: Option<Vec<String>>,
+    /// An OAuth token must name one. By default the route's URL.
     pub audiences: Option<Vec<String>>,
+    /// An OAuth token must hold all.
     #[serde(default)]
     pub required_scopes: Vec<String>,
+    /// What clients are told to request.
     pub advertised_scopes: Option<Vec<String>>,
+    /// For a scope, those that it counts as too.
     #[serde(default)]
     pub implied_scopes: BTreeMap<String, Vec<String>>,
+    /// Globs for the groups that the upstream is told.
     pub forward_groups: Option<Vec<String>>,
+    /// Sends the identity as a signed JWT too.
     #[serde(default)]
     pub assertion: bool,
+    /// The assertion's `aud`. By default the upstream's URL.
     pub assertion_audience: Option<String>,
+    /// The gateway's own token at the upstream.
     pub upstream_bearer_file: Option<PathBuf>,
+    /// The variable that stands in for `upstream_bearer_file`.
     pub upstream_bearer_env: Option<String>,
+    /// The authorities to trust for the upstream, as PEM.
     pub upstream_ca_file: Option<PathBuf>,
+    /// A client certificate, as PEM.
     pub upstream_cert_file: Option<PathBuf>,
+    /// Its key.
     pub upstream_key_file: Option<PathBuf>,
+    /// A Unix socket to connect to.
     pub upstream_socket: Option<PathBuf>,
+    /// An HTTP proxy's URL.
     pub upstream_proxy: Option<String>,
+    /// `user:password` for the proxy.
     pub upstream_proxy_credentials_file: Option<PathBuf>,
+    /// The variable that stands in for `upstream_proxy_credentials_file`.
     pub upstream_proxy_credentials_env: Option<String>,
+    /// A header that the upstream always gets.
     #[serde(default)]
     pub upstream_header: Vec<Header>,
+    /// Has the upstream act as the caller.
     pub upstream_token: Option<Token>,
+    /// Refuses arguments that claim an identity.
     #[serde(default)]
     pub guard: Guard,
+    /// With any rule, a call needs one that allows it, and none that denies it.
     #[serde(default)]
     pub rule: Vec<Rule>,
+    /// "report" forwards every call, and records what would have been denied.
+    #[serde(default)]
+    pub rules_mode: RulesMode,
+    /// How often each caller may call.
     #[serde(default)]
     pub limit: Vec<Limit>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 enum ProfileName {
     MemoryCore,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum TenantsName {
     Private,
     Shared,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum RulesMode {
+    #[default]
+    Enforce,
+    Report,
+}
+
 impl Route {
+    /// Its rules, each with the name that the audit trail has for it.
+    pub fn named_rules(&self) -> impl Iterator<Item = (String, &Rule)> {
+        self.rule
+            .iter()
+            .zip(1..)
+            .map(|(rule, place)| (rule.name.clone().unwrap_or(format!("#{place}")), rule))
+    }
+
+    /// Whether it enforces rules of which none allows anything.
+    pub fn allows_nothing(&self) -> bool {
+        let only_denies = !self.rule.is_empty() && self.rule.iter().all(|rule| rule.effect == Effect::Deny);
+        only_denies && self.rules_mode == RulesMode::Enforce
+    }
+
+    pub fn is_at(&self, path: &str) -> bool {
+        path.trim_end_matches('/') == self.path.trim_end_matches('/')
+    }
+
     pub fn profile(&self) -> Option<Profile> {
         self.profile.map(|ProfileName::MemoryCore| match self.map_names {
             Some(false) => Profile::MemoryCoreUnmapped,
@@ -83,17 +144,22 @@ impl Route {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Guard {
-    #[serde(with = "Mode")]
+    /// What happens on a hit.
+    #[serde(deserialize_with = "Mode::deserialize")]
+    #[schemars(with = "Mode")]
     pub mode: GuardMode,
+    /// The guarded keys, in place of the usual ones.
     pub keys: Option<Vec<String>>,
+    /// Looks at every depth.
     pub nested: bool,
+    /// For a tool, the guarded keys that it may take.
     pub allow: BTreeMap<String, Vec<String>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(remote = "GuardMode", rename_all = "lowercase")]
 enum Mode {
     Enforce,
@@ -101,22 +167,21 @@ enum Mode {
     Off,
 }
 
-/// The route that `--route` names, or else the only one, with its index.
-pub fn choose_route<'a>(
+/// The route that `--route` names, or else all, with their indexes.
+pub fn choose_routes<'a>(
     routes: impl Iterator<Item = (usize, &'a Route)>,
     path: Option<&str>,
-) -> Result<(usize, &'a Route), UsageError> {
-    let routes: Vec<_> = routes.collect();
-    let is_named = |route: &Route| {
-        path.is_none_or(|path| path.trim_end_matches('/') == route.path.trim_end_matches('/'))
-    };
-    let mut named = routes.iter().filter(|(_, route)| is_named(route));
-    match (named.next(), named.next()) {
-        (Some(&only), None) => Ok(only),
-        _ if routes.is_empty() => Err(UsageError::new("no [[route]] fits: add one, or check its `accept`")),
-        _ => {
-            let paths: Vec<&str> = routes.iter().map(|(_, route)| route.path.as_str()).collect();
-            Err(UsageError::new(format!("pass --route with one of: {}", paths.join(", "))))
-        }
+) -> Result<Vec<(usize, &'a Route)>, UsageError> {
+    let mut routes: Vec<_> = routes.collect();
+    let paths: Vec<&str> = routes.iter().map(|(_, route)| route.path.as_str()).collect();
+    routes.retain(|(_, route)| path.is_none_or(|path| route.is_at(path)));
+    if paths.is_empty() {
+        return Err(UsageError::new("no [[route]] fits: add one, or check its `accept`"));
+    } else if routes.is_empty() {
+        return Err(UsageError::new(format!(
+            "there is no such route: pass --route with one of: {}",
+            paths.join(", ")
+        )));
     }
+    Ok(routes)
 }

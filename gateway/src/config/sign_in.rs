@@ -1,5 +1,6 @@
 //! `[sign_in]`.
 
+use schemars::JsonSchema;
 use std::path::PathBuf;
 
 use serde::Deserialize;
@@ -7,32 +8,48 @@ use serde::Deserialize;
 use super::{Config, Context, HumanDuration};
 use crate::error::UsageError;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SignIn {
+    /// The source that people sign in at, if there are several.
     source: Option<String>,
+    /// The application at the provider.
     pub client_id: String,
+    /// Its secret.
     pub client_secret_file: Option<PathBuf>,
+    /// The variable that stands in for `client_secret_file`.
     pub client_secret_env: Option<String>,
+    /// What is asked of the provider.
     pub scopes: Option<Vec<String>>,
+    /// Where grants are kept: a file, or "redis".
     pub store: Option<PathBuf>,
+    /// How long an access token lasts.
     pub token_ttl: Option<HumanDuration>,
+    /// How long a sign-in lasts.
     pub grant_ttl: Option<HumanDuration>,
+    /// Redirect URIs beside loopback and the well-known clients'.
     #[serde(default)]
     pub allow_redirects: Vec<String>,
+    /// Further hosts whose client ID metadata documents are fetched.
     #[serde(default)]
     pub client_document_hosts: Vec<String>,
+    /// A client that cannot register.
     #[serde(default)]
     pub client: Vec<Client>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Client {
+    /// Its client id.
     pub id: String,
+    /// What the consent page calls it.
     pub name: Option<String>,
+    /// Its redirect URIs.
     pub redirects: Vec<String>,
+    /// Its secret, if it has one.
     pub secret_file: Option<PathBuf>,
+    /// The variable that stands in for `secret_file`.
     pub secret_env: Option<String>,
 }
 

@@ -1,5 +1,6 @@
 //! `[seats]`, `[redis]`, `[graph]` and `[audit]`.
 
+use schemars::JsonSchema;
 use std::path::{Path, PathBuf};
 
 use seatgate::graph::Seed;
@@ -9,15 +10,22 @@ use serde::Deserialize;
 use super::{Context, HumanDuration, Purpose};
 use crate::error::UsageError;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Seats {
+    /// The name of this deployment.
     pub plane: String,
+    /// A file, or "redis".
     pub registry: PathBuf,
+    /// Where token files are written.
     pub tokens_dir: PathBuf,
+    /// Allows each seat one live session.
     pub single_session: bool,
+    /// How long an idle session holds its seat.
     pub session_lease: Option<HumanDuration>,
+    /// Stands before each user id.
     pub user_prefix: String,
+    /// How long a copy is trusted while the store does not answer.
     pub stale_grace: Option<HumanDuration>,
 }
 
@@ -41,20 +49,34 @@ impl Seats {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Redis {
+    /// `redis://` or `rediss://`.
+    #[schemars(with = "Option<String>")]
     pub url: Option<SecretString>,
+    /// The URL, where it holds a password.
     pub url_file: Option<PathBuf>,
+    /// The variable that stands in for `url_file`.
     pub url_env: Option<String>,
+    /// The password.
     pub password_file: Option<PathBuf>,
+    /// The variable that stands in for `password_file`.
     pub password_env: Option<String>,
+    /// The sentinels' URLs.
+    #[schemars(with = "Option<Vec<String>>")]
     pub sentinels: Option<Vec<SecretString>>,
+    /// The primary's name at the sentinels.
     pub sentinel_name: Option<String>,
+    /// The sentinels' own password.
     pub sentinel_password_file: Option<PathBuf>,
+    /// The variable that stands in for `sentinel_password_file`.
     pub sentinel_password_env: Option<String>,
+    /// The authorities to trust, as PEM.
     pub ca_file: Option<PathBuf>,
+    /// What every key begins with.
     pub key_prefix: Option<String>,
+    /// For one answer.
     pub timeout: Option<HumanDuration>,
 }
 
@@ -66,19 +88,25 @@ impl Redis {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Graph {
+    /// Its SQLite file.
     #[serde(default = "default_path")]
     pub path: PathBuf,
+    /// The sources whose callers get a node at their first request.
     #[serde(default)]
     pub auto_provision: Vec<String>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Audit {
+    /// A file, or "-" for stdout.
     pub path: PathBuf,
+    /// Globs for the top-level keys of the arguments to record.
+    #[serde(default)]
+    pub arguments: Vec<String>,
 }
 
 /// A seed file is read like a configuration, so that its errors have a line too.

@@ -1,5 +1,6 @@
 //! The tables of a route that describe its upstream, and which keys go together.
 
+use schemars::JsonSchema;
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -8,45 +9,60 @@ use serde::Deserialize;
 
 use super::{HumanDuration, Route};
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Transport {
     StreamableHttp,
     Sse,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Process {
+    /// Variables to set. `{home}` is the caller's folder.
     pub env: BTreeMap<String, String>,
+    /// The gateway's own variables to pass on.
     pub pass_env: Vec<String>,
+    /// The working folder.
     pub dir: Option<PathBuf>,
+    /// Each caller gets a lasting folder below it.
     pub home: Option<PathBuf>,
+    /// After how long an idle process ends.
     pub idle: Option<HumanDuration>,
+    /// How many may run.
     pub max: Option<NonZeroUsize>,
+    /// How many of those may be one caller's.
     pub max_per_caller: Option<NonZeroUsize>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Header {
+    /// The header's name.
     pub name: String,
+    /// Its value.
     pub value: Option<String>,
+    /// Its value, where that is a secret.
     pub value_file: Option<PathBuf>,
+    /// The variable that stands in for `value_file`.
     pub value_env: Option<String>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Token {
+    /// Where the token comes from.
     pub kind: TokenKind,
+    /// Whom it is for.
     pub audience: Option<String>,
+    /// What it may do.
     #[serde(default)]
     pub scopes: Vec<String>,
+    /// With `command`: the variable that holds it.
     pub env: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum TokenKind {
     Provider,

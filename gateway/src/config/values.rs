@@ -1,5 +1,6 @@
 //! Values that are written with a unit, or in a form of their own.
 
+use schemars::JsonSchema;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -9,12 +10,14 @@ use serde::{Deserialize, Deserializer};
 const LONGEST_DURATION: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
 /// A length of time such as `"30s"`, of at most a year.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct HumanDuration(pub Duration);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, JsonSchema)]
+#[schemars(extend("pattern" = r"^\s*(0|([0-9.]+\s*[a-zA-Zµ]+\s*)+)\s*$"))]
+pub struct HumanDuration(#[schemars(with = "String")] pub Duration);
 
 /// A number of bytes such as `"4MiB"`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ByteSize(pub usize);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, JsonSchema)]
+#[schemars(extend("type" = ["string", "integer"]))]
+pub struct ByteSize(#[schemars(with = "String")] pub usize);
 
 impl<'de> Deserialize<'de> for HumanDuration {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

@@ -40,7 +40,8 @@ pub(super) fn answer(
     let setup = shared.setup.load();
     let index = setup.routes.find(request.uri().path());
     let route = &setup.routes.all[index];
-    let measured = setup.metrics.get(index).map(|metrics| (Arc::clone(metrics), Instant::now()));
+    let measured = route.metrics.clone().map(|metrics| (metrics, Instant::now()));
+    let failures = Arc::clone(&route.failures);
 
     let turned_away = turned_away || guard.is_evicted;
     let sign_in =
@@ -76,6 +77,9 @@ pub(super) fn answer(
             .filter(|_| is_post && response.status().is_success())
             .into_iter()
             .for_each(|caller| guard.served(caller));
+        if is_post {
+            failures.note(&response);
+        }
         trace.iter().for_each(|trace| trace.answer(&response));
         let mut open_stream = None;
         if let Some((metrics, start)) = measured {

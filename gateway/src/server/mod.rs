@@ -4,9 +4,12 @@ mod activity;
 mod admin;
 mod admission;
 mod connection;
+mod control;
 mod exchange;
 mod reload;
 
+use parking_lot::Mutex;
+use seatgate::Presence;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -37,6 +40,9 @@ const LAST_WRITES: Duration = Duration::from_secs(1);
 struct Shared {
     setup: ArcSwap<Setup>,
     metrics: Metrics,
+    presence: Presence,
+    /// Why the latest reload was refused.
+    reload_error: Mutex<Option<String>>,
     traces: bool,
     /// See [`descriptors::spare`].
     spare: usize,
@@ -73,10 +79,14 @@ impl Server {
         // Port 0 has become a real one, which the default public URL needs.
         config.listen = listener.local_addr()?;
         let metrics = Metrics::new();
-        let setup = Setup::build(&config, &mut cx)?.measured_by(admin.is_some().then_some(&metrics));
+        let presence = cx.once(Presence::default());
+        admin.iter().for_each(|_| drop(cx.once(metrics.clone())));
+        let setup = Setup::build(&config, &mut cx)?;
         let shared = Arc::new(Shared {
             setup: ArcSwap::from_pointee(setup),
             metrics,
+            presence,
+            reload_error: Mutex::default(),
             traces: tracing.is_some(),
             spare: descriptors::spare(),
             leaving: AtomicBool::new(false),
@@ -84,6 +94,10 @@ impl Server {
             cut: CancellationToken::new(),
             connections: TaskTracker::new(),
         });
+        match crate::control::listen(&cx.identity()) {
+            Ok(listener) => drop(tokio::spawn(control::serve(listener, Arc::clone(&shared)))),
+            Err(error) => tracing::warn!(%error, "`seatgate who` and `doctor` cannot ask this gateway"),
+        }
         let reloader = Reloader::new(flag, cx, asked, config.listen, Arc::clone(&shared))?;
         Ok(Self { shared, listener, admin, reloader, tracing, stop, _log: log })
     }

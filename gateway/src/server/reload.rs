@@ -85,6 +85,7 @@ impl Loader {
         (self.tried, self.retry) = (now, None);
         let outcome = self.reload();
         self.shared.metrics.reloaded(outcome.is_ok());
+        *self.shared.reload_error.lock() = outcome.as_ref().err().map(ToString::to_string);
         match outcome {
             Ok(()) => tracing::info!("reloaded the configuration"),
             Err(error) => tracing::error!(%error, "kept the old configuration, because the new one is bad"),
@@ -99,11 +100,13 @@ impl Loader {
         }
         (config.listen, config.admin_listen) = (self.bound, self.asked.1);
         cx.inherit(&self.cx);
+        cx.once(self.shared.presence.clone());
+        self.asked.1.iter().for_each(|_| drop(cx.once(self.shared.metrics.clone())));
         let built = Setup::build(&config, &mut cx);
         cx.drop_inherited();
         // A file that only the bad configuration names may be the one that gets mended.
         self.tried = cx.files().including(self.tried.clone());
-        let setup = Arc::new(built?.measured_by(self.asked.1.map(|_| &self.shared.metrics)));
+        let setup = Arc::new(built?);
 
         if let Some(name) = lost_source(&self.shared.setup.load_full(), &setup) {
             self.retry = Some(Instant::now() + RETRY);

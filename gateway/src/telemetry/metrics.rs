@@ -1,5 +1,6 @@
 //! Prometheus metrics. Every label's values come from the configuration or a fixed list, never from a caller.
 
+use super::calls::{CallMetrics, Families};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,9 +18,11 @@ const SECONDS: [f64; 13] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0];
 const CLASSES: [&str; 4] = ["2xx", "3xx", "4xx", "5xx"];
 
-type Labels = Vec<(&'static str, String)>;
+pub(super) type Labels = Vec<(&'static str, String)>;
 
+#[derive(Clone)]
 pub struct Metrics {
+    calls: Families,
     requests: Family<Labels, Counter>,
     refusals: Family<Labels, Counter>,
     latency: Family<Labels, Histogram>,
@@ -36,11 +39,13 @@ pub struct RouteMetrics {
     refusals: Family<Labels, Counter>,
     latency: Histogram,
     pub streams: Gauge,
+    pub calls: Arc<CallMetrics>,
 }
 
 impl Metrics {
     pub fn new() -> Self {
         let metrics = Self {
+            calls: Families::default(),
             requests: Family::default(),
             refusals: Family::default(),
             latency: Family::new_with_constructor(|| Histogram::new(SECONDS)),
@@ -56,7 +61,13 @@ impl Metrics {
         metrics
     }
 
-    pub fn of_route(&self, route: &str) -> Arc<RouteMetrics> {
+    /// Every series starts at 0, since a rate misses the first step of one that did not. For `rules`, see
+    /// [`CallMetrics::new`].
+    pub fn of_route(&self, route: &str, rules: &[(String, bool)]) -> Arc<RouteMetrics> {
+        for reason in Refusal::REASONS {
+            self.refusals
+                .get_or_create_owned(&vec![("route", route.to_owned()), ("reason", (*reason).to_owned())]);
+        }
         let labels = vec![("route", route.to_owned())];
         let requests = |class: &str| {
             self.requests.get_or_create_owned(&vec![labels[0].clone(), ("status", class.to_owned())])
@@ -64,6 +75,7 @@ impl Metrics {
         Arc::new(RouteMetrics {
             route: route.to_owned(),
             requests: CLASSES.map(requests),
+            calls: Arc::new(CallMetrics::new(&self.calls, route, rules)),
             refusals: self.refusals.clone(),
             latency: self.latency.get_or_create_owned(&labels),
             streams: self.streams.get_or_create_owned(&labels),
@@ -103,6 +115,12 @@ impl Metrics {
         let mut all = Registry::with_prefix("seatgate");
         all.register("requests", "Requests answered, by class of status", self.requests.clone());
         all.register("refusals", "Requests refused, by reason", self.refusals.clone());
+        all.register("rule_decisions", "Calls that a rule decided", self.calls.decisions.clone());
+        all.register(
+            "tool_calls",
+            "Calls of each tool that the upstream lists",
+            self.calls.tool_calls.clone(),
+        );
         all.register("request_duration_seconds", "Time until the response began", self.latency.clone());
         all.register("open_streams", "Responses of unknown length that are still open", self.streams.clone());
         all.register("open_connections", "Connections from clients", self.connections.clone());
@@ -163,6 +181,12 @@ impl RouteMetrics {
         self.requests[usize::from(response.status().as_u16() / 100).clamp(2, 5) - 2].inc();
         self.latency.observe(after.as_secs_f64());
         if let Some(refusal) = response.extensions().get::<Refusal>() {
+            // The others are no verdict on a call, or come after it was counted as forwarded.
+            if ["denied-by-policy", "insufficient-scope", "identity-spoof", "crosses-tenants", "rate-limited"]
+                .contains(&refusal.reason())
+            {
+                self.calls.count(response.extensions().get(), response.extensions().get(), false);
+            }
             self.refusals
                 .get_or_create(&vec![("route", self.route.clone()), ("reason", refusal.reason().to_owned())])
                 .inc();

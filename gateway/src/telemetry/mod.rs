@@ -1,5 +1,7 @@
 //! Logs, traces and metrics.
 
+mod calls;
+mod failures;
 mod metrics;
 mod traces;
 
@@ -14,6 +16,8 @@ use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{EnvFilter, Layer, fmt};
 
+pub use calls::CallMetrics;
+pub use failures::Failures;
 pub use metrics::{Metrics, RouteMetrics};
 pub use traces::{Trace, Tracing};
 

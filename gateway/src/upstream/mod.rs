@@ -2,9 +2,11 @@
 
 pub mod bridge;
 pub mod http;
+pub mod metered;
 pub mod sse;
 pub mod stdio;
 
+use serde_json::Value;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -19,6 +21,8 @@ use crate::telemetry::Trace;
 
 /// Stands for an upstream token wherever a server repeats it.
 const REDACTED: &str = "[redacted]";
+/// Of a list that a command reads.
+pub const MOST_PAGES: usize = 100;
 
 #[derive(Clone)]
 pub enum Upstream {
@@ -28,12 +32,26 @@ pub enum Upstream {
 }
 
 impl Upstream {
-    pub async fn diagnose(&self, is_memory_core: bool, acts_as_caller: bool) -> Finding {
+    /// With its tools, where trying it lists them.
+    pub async fn diagnose(
+        &self,
+        is_memory_core: bool,
+        acts_as_caller: bool,
+    ) -> (Finding, Option<Vec<Value>>) {
         match self {
-            Self::StreamableHttp(upstream) => upstream.diagnose(is_memory_core, acts_as_caller).await,
+            Self::StreamableHttp(upstream) => (upstream.diagnose(is_memory_core, acts_as_caller).await, None),
             Self::Bridged(upstream) => upstream.diagnose(acts_as_caller).await,
         }
     }
+}
+
+/// The result or error in a reply of JSON, or among the whole events of a stream.
+pub fn answer_in(reply: &[u8]) -> Option<Value> {
+    let text = String::from_utf8_lossy(reply).replace("\r\n", "\n");
+    let data = |event: &str| event.lines().filter_map(|line| line.strip_prefix("data:")).collect::<String>();
+    let messages = text.split("\n\n").map(data).chain([text.clone()]);
+    let mut messages = messages.filter_map(|message| serde_json::from_str::<Value>(&message).ok());
+    messages.find(|message| message.get("result").or(message.get("error")).is_some())
 }
 
 impl Service<Request<Body>> for Upstream {

@@ -19,7 +19,6 @@ pub(crate) fn now() -> SystemTime {
 }
 
 /// In seconds.
-#[cfg(feature = "sign-in")]
 pub(crate) fn unix() -> u64 {
     now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
 }

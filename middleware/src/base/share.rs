@@ -36,7 +36,8 @@ impl Holder {
     }
 
     pub fn slot<T>(self, slots: &[T]) -> &T {
-        &slots[self.0 as usize % slots.len()]
+        // Not by the bits that choose a bucket, since a slot may hold a table.
+        &slots[(self.0 >> 32) as usize % slots.len()]
     }
 }
 

@@ -1,5 +1,6 @@
 //! A gate's settings.
 
+use crate::identity::presence::Presence;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -53,6 +54,8 @@ pub struct GateBuilder {
     pub(super) grace: Duration,
     pub(super) policies: Policies,
     pub(super) audit: Option<AnyStage>,
+    pub(super) presence: Option<Presence>,
+    pub(super) other_routes: Vec<String>,
     pub(super) bind: Option<AnyStage>,
     pub(super) lease: Option<AnyStage>,
     pub(super) steps: Vec<AnyStage>,
@@ -237,6 +240,18 @@ impl GateBuilder {
         self
     }
 
+    /// Notes in `presence` who is calling.
+    pub fn presence(mut self, presence: Presence) -> Self {
+        self.presence = Some(presence);
+        self
+    }
+
+    /// The URLs of this server's other gates. `whoami` lists them, as places where a client may try its token.
+    pub fn other_routes(mut self, urls: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.other_routes.extend(strings(urls));
+        self
+    }
+
     /// Checks the settings and makes the gate.
     pub fn build(self) -> Result<Gate, ConfigError> {
         stack::build(self)
@@ -267,6 +282,8 @@ impl GateBuilder {
             grace: DEFAULT_GRACE,
             policies: Policies::default(),
             audit: None,
+            presence: None,
+            other_routes: Vec::new(),
             bind: None,
             lease: None,
             steps: Vec::new(),

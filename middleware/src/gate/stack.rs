@@ -42,6 +42,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
     let mut auth = RouteAuth::new(authenticator, settings.grace, policies.clone());
     (auth.keep_alive, auth.limits, auth.proxies) =
         (settings.keep_alive, settings.limits.clone(), settings.proxies.clone());
+    auth.presence = settings.presence.map(|presence| presence.at(resource.url()));
     let authenticate = AuthenticateLayer::at(auth);
     let auth = Arc::clone(authenticate.auth());
     let documents = settings.public_keys.map(|keys| (KEYS_PATH, keys)).into_iter().collect();
@@ -64,7 +65,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         // Audience and admission too. Before inspection, so that a stranger cannot have a body buffered.
         stage(authenticate),
         settings.bind,
-        stage(Whoami(Arc::clone(&paths))),
+        stage(Whoami { paths: Arc::clone(&paths), other_routes: settings.other_routes }),
         stage(InspectLayer::new(settings.limits.clone())),
         // Before all that judges a tool by its name.
         tenancy.as_ref().map(TenancyLayer::resolver),

@@ -11,17 +11,23 @@ use crate::identity::Identity;
 use crate::layers::metadata::publish;
 use crate::stage::{Call, Check, CheckResult};
 
-pub(super) struct Whoami(pub Arc<Paths>);
+pub(super) struct Whoami {
+    pub paths: Arc<Paths>,
+    pub other_routes: Vec<String>,
+}
 
 impl Check for Whoami {
     const NAME: &'static str = "whoami";
 
     fn check(&self, call: &mut Call) -> CheckResult {
-        if !self.0.is_whoami(call.request.uri().path()) {
+        if !self.paths.is_whoami(call.request.uri().path()) {
             return Ok(None);
         }
-        let identity = call.identity()?;
-        let mut response = publish(&call.method, || format!("{}\n", describe(identity)))?;
+        let mut answer = describe(call.identity()?);
+        if !self.other_routes.is_empty() {
+            answer["otherRoutes"] = json!(self.other_routes);
+        }
+        let mut response = publish(&call.method, || format!("{answer}\n"))?;
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         Ok(Some(response))
     }

@@ -1,5 +1,6 @@
 //! The judgement of one token on one route. Requests pass it once; open streams pass it again and again.
 
+use super::blocks::UserBlocks;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -30,6 +31,7 @@ pub(crate) struct Authenticator {
     denied: Vec<String>,
     names: NamingRules,
     pins: Option<UserPins>,
+    blocks: Option<UserBlocks>,
     shared_names: bool,
     /// Where a token may be, beside `Authorization`.
     pub token_headers: Vec<HeaderName>,
@@ -50,6 +52,7 @@ impl Authenticator {
             denied: sources.denied.clone(),
             names: NamingRules { prefixes: prefixes.collect(), profile: None },
             pins: sources.pins.clone(),
+            blocks: sources.blocks.clone(),
             shared_names: sources.shared_names,
             token_headers: Vec::new(),
             audience: None,
@@ -105,6 +108,7 @@ impl Authenticator {
             audience.check(&identity)?;
         }
         step("admit");
+        self.check_blocks(&identity).await?;
         let pins = self.pins.as_ref().filter(|_| !identity.is_anonymous());
         if pins.is_some() {
             require_subject(identity.principal())?;
@@ -127,9 +131,32 @@ impl Authenticator {
         }
         step("pin");
         match self.pin(pins, source, &identity).await? {
-            Some(pinned) => Ok(proven.insert(pinned).clone()),
+            Some(pinned) => self.check_blocks(proven.insert(pinned.clone())).await.map(|()| pinned),
             None => Ok(identity),
         }
+    }
+
+    /// Whose a token was that `refusal` calls expired, replaced or revoked.
+    pub fn former_holder(&self, token: &Token, refusal: &Refusal) -> Option<Identity> {
+        if !matches!(refusal, Refusal::ExpiredToken | Refusal::StaleGeneration | Refusal::RevokedToken) {
+            return None;
+        }
+        self.sources.iter().find_map(|source| {
+            self.name(source, source.verifiers().find_map(|verifier| verifier.former_holder(token))?).ok()
+        })
+    }
+
+    /// Resolves once `caller` is blocked, whatever has become of their token.
+    pub async fn until_blocked(&self, caller: &Identity) {
+        match &self.blocks {
+            Some(blocks) => blocks.until_blocked(caller).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    async fn check_blocks(&self, caller: &Identity) -> Result<(), Refusal> {
+        let Some(blocks) = &self.blocks else { return Ok(()) };
+        blocks.check(caller).await
     }
 
     /// The caller under their pinned name, if they have had another.

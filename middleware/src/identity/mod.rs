@@ -3,9 +3,11 @@
 pub(crate) mod admission;
 pub(crate) mod audience;
 pub(crate) mod authenticator;
+pub(crate) mod blocks;
 pub(crate) mod groups;
 pub(crate) mod names;
 pub(crate) mod pins;
+pub(crate) mod presence;
 pub(crate) mod principal;
 pub(crate) mod source;
 pub mod stdio;

@@ -1,5 +1,6 @@
 //! A named source of callers, and the set of them that shares one space of user ids.
 
+use super::blocks::UserBlocks;
 use std::fmt;
 use std::sync::Arc;
 
@@ -66,6 +67,21 @@ impl Source {
         self
     }
 
+    /// The same name, prefix and admission, for the tokens of `verifier` alone.
+    pub fn with_verifier(self, verifier: impl Verifier) -> Self {
+        Self { verifier: Arc::new(verifier), others: Vec::new(), ..self }
+    }
+
+    /// What stands before each of its user ids.
+    pub fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
+    /// See [`Verifier::kind`]. It is that of the first verifier.
+    pub fn kind(&self) -> &'static str {
+        self.verifier.kind()
+    }
+
     /// The source's name.
     pub fn name(&self) -> &str {
         &self.name
@@ -129,6 +145,7 @@ pub struct Sources {
     accepted: Option<Vec<String>>,
     pub(crate) shared_names: bool,
     pub(super) pins: Option<UserPins>,
+    pub(super) blocks: Option<UserBlocks>,
 }
 
 impl Sources {
@@ -153,6 +170,12 @@ impl Sources {
     /// Keeps each user id with its first holder. Without this, whoever has a name now gets its data.
     pub fn user_pins(mut self, pins: UserPins) -> Self {
         self.pins = Some(pins);
+        self
+    }
+
+    /// Refuses the users in `blocks`, which can change while the gate runs.
+    pub fn user_blocks(mut self, blocks: UserBlocks) -> Self {
+        self.blocks = Some(blocks);
         self
     }
 

@@ -82,6 +82,12 @@ pub trait Verifier: Send + Sync + 'static {
         None
     }
 
+    /// For a token that was refused as expired, replaced or revoked: whom it provably was issued to. It names them in
+    /// the audit trail, and admits nobody.
+    fn former_holder(&self, _token: &Token) -> Option<Principal> {
+        None
+    }
+
     /// Readiness and counters, without I/O.
     fn status(&self) -> Status {
         Status::default()
@@ -119,6 +125,7 @@ pub(super) trait DynVerifier: Send + Sync {
     fn signs_people_in(&self) -> bool;
     fn changed(&self) -> BoxFuture<'_, ()>;
     fn successor(&self, replaced: &Principal) -> Option<Principal>;
+    fn former_holder(&self, token: &Token) -> Option<Principal>;
     fn status(&self) -> Status;
     fn diagnose(&self) -> BoxFuture<'_, Vec<Finding>>;
 }
@@ -162,6 +169,10 @@ impl<V: Verifier> DynVerifier for V {
 
     fn successor(&self, replaced: &Principal) -> Option<Principal> {
         Verifier::successor(self, replaced)
+    }
+
+    fn former_holder(&self, token: &Token) -> Option<Principal> {
+        Verifier::former_holder(self, token)
     }
 
     fn status(&self) -> Status {

@@ -8,6 +8,7 @@ pub(crate) const PROMPTS_GET: &str = "prompts/get";
 pub(crate) const RESOURCES_READ: &str = "resources/read";
 pub(crate) const LISTEN: &str = "subscriptions/listen";
 pub(crate) const TASKS_GET: &str = "tasks/get";
+pub(crate) const TASKS_RESULT: &str = "tasks/result";
 pub(crate) const TASKS_LIST: &str = "tasks/list";
 pub(crate) const RESOURCE_UPDATED: &str = "notifications/resources/updated";
 /// As revision 2025-11-25 calls it, and as the extension does.
@@ -96,7 +97,7 @@ pub(crate) static METHODS: [Method; 23] = [
     row(LISTEN, TargetKind::Subscriptions, None),
     row("logging/setLevel", TargetKind::Nothing, None),
     row(TASKS_GET, TargetKind::Task, None).mirroring("taskId"),
-    row("tasks/result", TargetKind::Task, None),
+    row(TASKS_RESULT, TargetKind::Task, None),
     row("tasks/update", TargetKind::Task, None).mirroring("taskId"),
     row("tasks/cancel", TargetKind::Task, None).mirroring("taskId"),
     row(TASKS_LIST, TargetKind::Nothing, None),

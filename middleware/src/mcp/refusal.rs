@@ -58,6 +58,9 @@ pub enum Refusal {
     /// The caller is who they say, and may not enter.
     #[error("Your account is not admitted to this server. Ask the operator to allow it.")]
     NotAdmitted,
+    /// An operator has blocked the caller.
+    #[error("Your access to this server has been ended. If that is a mistake, ask the operator.")]
+    UserBlocked,
     /// The user id could be taken for someone else's.
     #[error("Your user name is reserved or could be taken for someone else's. Use another account.")]
     UnusableIdentity,
@@ -108,6 +111,9 @@ pub enum Refusal {
     /// The task does not exist, or is someone else's.
     #[error("Task not found. Use a task id that this server gave you.")]
     UnknownTask,
+    /// The revision that the request names has no such method.
+    #[error("Method not found in this revision of MCP.")]
+    UnknownMethod,
     /// The `requestState` was not given to this caller.
     #[error("This `requestState` was not given to you. Send the request again without it.")]
     UnknownState,
@@ -175,6 +181,21 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    /// Every [`reason`](Self::reason).
+    #[rustfmt::skip]
+    pub const REASONS: &[&str] = &[
+        "bad-request", "call-interrupted", "crosses-tenants", "denied-by-policy", "expired-token",
+        "forbidden-host", "forbidden-origin", "header-mismatch", "headers-too-large", "identity-collision",
+        "identity-spoof", "insufficient-claims", "insufficient-scope", "invalid-token", "malformed-message",
+        "malformed-token", "method-not-allowed", "misconfigured", "missing-token", "no-upstream-token",
+        "not-admitted", "not-found", "overloaded", "provider-unavailable", "rate-limited", "request-timeout",
+        "revoked-token", "seat-in-use", "stale-generation", "store-unavailable", "too-large",
+        "unknown-method",
+        "unknown-session", "unknown-state", "unknown-stream", "unknown-task", "unknown-token",
+        "unsupported-media", "unusable-identity", "upstream-invalid", "upstream-refused", "upstream-timeout",
+        "upstream-unavailable", "user-blocked", "wrong-audience", "wrong-plane",
+    ];
+
     /// The stable name in `X-Seatgate-Reason`.
     pub fn reason(&self) -> &'static str {
         self.row().1
@@ -192,7 +213,17 @@ impl Refusal {
 
     /// The JSON-RPC reply to `message`: an error, or a failed tool result where the model can correct itself.
     pub fn to_json(&self, message: Option<&Message>) -> String {
-        let (reason, text) = (self.reason(), self.to_string());
+        self.to_traceable_json(message, None)
+    }
+
+    /// The same with the id of its audit line. That is in the text too, since clients show little else.
+    pub(crate) fn to_traceable_json(
+        &self,
+        message: Option<&Message>,
+        request_id: Option<&HeaderValue>,
+    ) -> String {
+        let (reason, request_id) = (self.reason(), request_id.and_then(|id| id.to_str().ok()));
+        let text = request_id.map_or_else(|| self.to_string(), |id| format!("{self} (Request id: {id})"));
         let (member, value) = if self.is_tool_result(message) {
             let mut result = json!({
                 "content": [{"type": "text", "text": text}],
@@ -202,9 +233,12 @@ impl Refusal {
             if message.is_some_and(Message::is_modern) {
                 result["resultType"] = "complete".into();
             }
+            request_id.into_iter().for_each(|id| result["_meta"]["seatgate/requestId"] = id.into());
             ("result", result)
         } else {
-            ("error", json!({"code": self.code(), "message": text, "data": {"reason": reason}}))
+            let mut error = json!({"code": self.code(), "message": text, "data": {"reason": reason}});
+            request_id.into_iter().for_each(|id| error["data"]["requestId"] = id.into());
+            ("error", error)
         };
         // The id is echoed as it was written, so that no number loses a digit.
         let id = message.filter(|message| message.method().is_some()).and_then(Message::id).unwrap_or("null");
@@ -267,6 +301,7 @@ impl Refusal {
             Self::MalformedMessage(_) => -32600,
             Self::HeaderMismatch(_) => -32020,
             Self::UnknownSession => -32001,
+            Self::UnknownMethod => -32601,
             Self::UnknownTask | Self::UnknownState => -32602,
             _ => i32::from(self.row().0) * 100,
         }
@@ -289,6 +324,7 @@ impl Refusal {
             Self::InsufficientClaims(_) => (401, "insufficient-claims"),
             Self::NoUpstreamToken(_) => (403, "no-upstream-token"),
             Self::NotAdmitted => (403, "not-admitted"),
+            Self::UserBlocked => (403, "user-blocked"),
             Self::UnusableIdentity => (403, "unusable-identity"),
             Self::IdentityCollision => (403, "identity-collision"),
             Self::InsufficientScope(_) => (403, "insufficient-scope"),
@@ -303,6 +339,7 @@ impl Refusal {
             Self::UnknownState => (403, "unknown-state"),
             Self::UnknownStream => (403, "unknown-stream"),
             Self::NotFound => (404, "not-found"),
+            Self::UnknownMethod => (404, "unknown-method"),
             Self::UnknownSession => (404, "unknown-session"),
             Self::MethodNotAllowed(_) => (405, "method-not-allowed"),
             Self::RequestTimeout => (408, "request-timeout"),
@@ -333,4 +370,20 @@ impl axum_core::response::IntoResponse for Refusal {
 /// Rounded up, so that a client that obeys it is not early.
 fn seconds(wait: &Duration) -> u64 {
     wait.as_secs().saturating_add(u64::from(wait.subsec_nanos() > 0)).max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn the_list_of_reasons_is_that_of_the_table() {
+        let rows = include_str!("refusal.rs")
+            .lines()
+            .filter_map(|line| line.split_once("=> (")?.1.split('"').nth(1));
+        let rows: BTreeSet<&str> = rows
+            .filter(|reason| reason.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-'))
+            .collect();
+        assert_eq!(Vec::from_iter(rows), super::Refusal::REASONS);
+    }
 }

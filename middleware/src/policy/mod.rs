@@ -61,6 +61,7 @@ pub struct Decision {
     pub(super) effect: Effect,
     pub(super) rule: Option<Arc<str>>,
     cause: Option<Cow<'static, str>>,
+    is_only_reported: bool,
 }
 
 impl PartialEq for Decision {
@@ -81,12 +82,12 @@ pub(super) enum Effect {
 impl Decision {
     /// The action may go ahead.
     pub fn allow() -> Self {
-        Self { effect: Effect::Allow, rule: None, cause: None }
+        Self { effect: Effect::Allow, rule: None, cause: None, is_only_reported: false }
     }
 
     /// It may not.
     pub fn deny() -> Self {
-        Self { effect: Effect::Deny, rule: None, cause: None }
+        Self { effect: Effect::Deny, rule: None, cause: None, is_only_reported: false }
     }
 
     /// It could with a token that held `scopes`. The holder of an OAuth token is challenged to get one;
@@ -96,6 +97,7 @@ impl Decision {
             effect: Effect::NeedsScopes(scopes.into_iter().map(Into::into).collect()),
             rule: None,
             cause: None,
+            is_only_reported: false,
         }
     }
 
@@ -107,6 +109,16 @@ impl Decision {
     /// Says why, for whoever reads [`cause`](Self::cause). The caller is not told.
     pub fn because(self, cause: impl Into<Cow<'static, str>>) -> Self {
         Self { cause: Some(cause.into()), ..self }
+    }
+
+    /// Turns a denial into an allowance that the audit trail marks `report`, with the same rule and cause.
+    pub fn only_reported(self) -> Self {
+        Self { is_only_reported: self.is_only_reported || !self.is_allowed(), effect: Effect::Allow, ..self }
+    }
+
+    /// Whether it allows what the policy would have denied.
+    pub fn is_only_reported(&self) -> bool {
+        self.is_only_reported
     }
 
     /// Why it was made, if the policy said. That of `Rules` never quotes an argument.

@@ -98,7 +98,9 @@ impl Policies {
         for boxed in &*self.0 {
             for action in &actions {
                 let decision = boxed.policy.decide(caller, action).await?;
-                if needed.is_empty() || decision.effect == Effect::Deny {
+                let stands = !needed.is_empty()
+                    || (decision.is_allowed() && decisive.as_ref().is_some_and(Decision::is_only_reported));
+                if !stands || decision.effect == Effect::Deny {
                     *decisive = Some(decision.clone());
                 }
                 match decision.effect {

@@ -1,5 +1,6 @@
 //! The settings of a [`SignIn`].
 
+use secrecy::{ExposeSecret, SecretSlice};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,6 +32,7 @@ pub struct SignInBuilder {
     document_hosts: Vec<String>,
     listed: Vec<ListedClient>,
     audit: Option<AuditLog>,
+    previous_secret: Option<SecretSlice<u8>>,
 }
 
 impl SignInBuilder {
@@ -80,6 +82,11 @@ impl SignInBuilder {
         Self { audit: Some(log), ..self }
     }
 
+    /// Still takes the tokens and clients of `secret`, and opens what it sealed, during a rotation.
+    pub fn previous_secret(self, secret: &[u8]) -> Self {
+        Self { previous_secret: Some(secret.to_vec().into()), ..self }
+    }
+
     /// Checks the settings, without the network. `secret` has at least 32 random bytes, and has to last as long as
     /// `grants` do. Replicas share both.
     pub fn build(self, grants: Grants, secret: &[u8]) -> Result<SignIn, ConfigError> {
@@ -99,11 +106,14 @@ impl SignInBuilder {
             return Err(ConfigError::new("grant_ttl", "grant_ttl must be between 1s and a year"));
         }
         self.scopes.iter().try_for_each(|list| scopes::check("scopes", list))?;
+        let mut keys = Keys::new(secret)?;
+        keys.previous =
+            self.previous_secret.map(|secret| Keys::new(secret.expose_secret()).map(Box::new)).transpose()?;
         let callback = format!("{}/oauth/callback", url.url());
         Ok(SignIn(Arc::new(Server {
             application: Application::new(self.provider, self.credentials, self.scopes, callback)?,
             clients: Clients::new(self.listed, Redirects::new(self.redirects)?, self.document_hosts)?,
-            keys: Keys::new(secret)?,
+            keys,
             token_ttl: self.token_ttl,
             grant_ttl: self.grant_ttl,
             audit: self.audit,
@@ -124,6 +134,7 @@ impl SignInBuilder {
             document_hosts: Vec::new(),
             listed: Vec::new(),
             audit: None,
+            previous_secret: None,
         }
     }
 }

@@ -185,14 +185,14 @@ impl Clients {
 
     /// The client's short id, if it exists and has shown any secret that it has.
     pub fn authenticate(&self, keys: &Keys, id: &str, secret: Option<&str>) -> Option<String> {
-        let expected = match self.listed.iter().find(|client| client.id == id) {
-            Some(client) => client.secret.as_ref().map(|secret| secret.expose_secret().to_owned()),
-            None if self.listed_url(id).is_some() => None,
-            None => (!registered(keys, id)?.salt.is_empty()).then(|| keys.sign("client secret", id)),
+        let is_right = match self.listed.iter().find(|client| client.id == id) {
+            Some(client) => client.secret.as_ref().is_none_or(|expected| {
+                secret.is_some_and(|secret| is_same(sha256(secret), sha256(expected.expose_secret())))
+            }),
+            None if self.listed_url(id).is_some() || registered(keys, id)?.salt.is_empty() => true,
+            None => secret.is_some_and(|secret| keys.has_signed("client secret", id, secret)),
         };
-        let is_right =
-            |expected: String| secret.is_some_and(|secret| is_same(sha256(secret), sha256(expected)));
-        expected.is_none_or(is_right).then(|| short_id(id))
+        is_right.then(|| short_id(id))
     }
 
     fn listed_url(&self, id: &str) -> Option<Url> {
@@ -274,7 +274,7 @@ impl Cacheable for Metadata {
 
 fn registered(keys: &Keys, id: &str) -> Option<Metadata> {
     let (text, mac) = id.strip_prefix(REGISTERED)?.split_once('.')?;
-    is_same(mac, keys.sign("client id", text)).then(|| serde_json::from_slice(&decode(text)?).ok())?
+    keys.has_signed("client id", text, mac).then(|| serde_json::from_slice(&decode(text)?).ok())?
 }
 
 fn short_id(id: &str) -> String {

@@ -36,6 +36,8 @@ pub struct GrantSummary {
     pub id: String,
     /// The person's user id.
     pub user: String,
+    /// Who vouches for the subject.
+    pub issuer: String,
     /// Their lasting id at the provider.
     pub subject: String,
     /// The client's id, as in `X-Auth-Client`.
@@ -84,6 +86,7 @@ impl Grants {
         let summary = |grant: Grant| GrantSummary {
             id: grant.id,
             user: grant.user,
+            issuer: grant.person.issuer,
             subject: grant.person.subject,
             client: grant.client.id,
             client_name: grant.client.name,
@@ -187,8 +190,8 @@ impl Grants {
         let (began, before) = (Instant::now(), seen.load(SeqCst));
         let (count, ids) = store.endings(before).await?;
         seen.store(count, SeqCst);
-        // After a gap, or a store that went backwards, any grant may have ended.
-        if count.checked_sub(before) == Some(ids.len() as u64) {
+        // After a gap, a restore or a store that went backwards, any grant may have ended.
+        if count.checked_sub(before) == Some(ids.len() as u64) && !ids.iter().any(String::is_empty) {
             ids.iter()
                 .filter_map(|id| GrantId::try_from(decode(id)?).ok())
                 .for_each(|id| in_use.invalidate(&id));

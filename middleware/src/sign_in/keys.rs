@@ -20,6 +20,8 @@ pub(super) type GrantId = [u8; 16];
 pub(super) struct Keys {
     mac: hmac::Key,
     seal: LessSafeKey,
+    /// During a rotation. It only checks and opens.
+    pub previous: Option<Box<Self>>,
 }
 
 /// What a token says of itself: its grant and expiry, then 24 random bytes and 12 of a MAC.
@@ -49,7 +51,7 @@ impl Keys {
             )
         })?;
         let mac = hmac::Key::new(hmac::HMAC_SHA256, derive("seatgate sign-in mac 1").as_ref());
-        Ok(Self { mac, seal: LessSafeKey::new(seal) })
+        Ok(Self { mac, seal: LessSafeKey::new(seal), previous: None })
     }
 
     /// The MAC only spares the store a look at junk. What admits is the token's digest in its grant.
@@ -66,11 +68,15 @@ impl Keys {
     pub fn minted(&self, prefix: &str, token: &str) -> Option<TokenParts> {
         let parts = TokenParts::of(prefix, token)?;
         let (signed, tag) = parts.bytes.split_at(48);
-        is_same(tag, &self.tag(prefix, signed).as_ref()[..12]).then_some(parts)
+        self.all().any(|keys| is_same(tag, &keys.tag(prefix, signed).as_ref()[..12])).then_some(parts)
     }
 
     pub fn sign(&self, purpose: &str, text: &str) -> String {
         encode(&self.tag(purpose, text.as_bytes()).as_ref()[..24])
+    }
+
+    pub fn has_signed(&self, purpose: &str, text: &str, signature: &str) -> bool {
+        self.all().any(|keys| is_same(signature, keys.sign(purpose, text)))
     }
 
     /// `value`, readable only by [`open`](Self::open) with the same `purpose`.
@@ -87,11 +93,16 @@ impl Keys {
     }
 
     pub fn open<T: DeserializeOwned>(&self, purpose: &str, sealed: &str) -> Option<T> {
-        let mut bytes = decode(sealed)?;
-        let (nonce, rest) = bytes.split_first_chunk_mut()?;
-        let plain =
-            self.seal.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(purpose), rest).ok()?;
-        serde_json::from_slice(plain).ok()
+        self.all().find_map(|keys| {
+            let mut bytes = decode(sealed)?;
+            let (nonce, rest) = bytes.split_first_chunk_mut()?;
+            let nonce = Nonce::assume_unique_for_key(*nonce);
+            serde_json::from_slice(keys.seal.open_in_place(nonce, Aad::from(purpose), rest).ok()?).ok()
+        })
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.previous.as_deref())
     }
 
     fn assemble(&self, prefix: &str, grant: &GrantId, expires_at: u64, secret: &[u8]) -> String {

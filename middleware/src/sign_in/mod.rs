@@ -19,6 +19,7 @@
 //! # Ok::<(), seatgate::ConfigError>(())
 //! ```
 
+mod backup;
 mod builder;
 mod clients;
 mod endpoints;
@@ -37,6 +38,7 @@ mod verifier;
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::backup::GrantBackup;
 pub use self::builder::SignInBuilder;
 use self::clients::Clients;
 pub use self::endpoints::SignInLayer;

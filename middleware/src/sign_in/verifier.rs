@@ -45,6 +45,11 @@ impl Verifier for SignIn {
         self.holder(&*self.0.grants.0.in_use.get(&parts.grant)??, token)
     }
 
+    fn former_holder(&self, token: &Token) -> Option<Principal> {
+        let grant = self.0.grants.0.in_use.get(&self.0.keys.minted(ACCESS, token.expose())?.grant)??;
+        grant.tokens.first().map(|(_, holder)| holder.clone())
+    }
+
     fn authorization_server(&self) -> Option<String> {
         Some(self.0.url.url().to_owned())
     }

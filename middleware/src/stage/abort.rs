@@ -1,5 +1,6 @@
 //! A response body that ends when a future says so.
 
+use http::HeaderValue;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -47,7 +48,10 @@ where
         let awaited = |message: &Message| message.method().is_some() && message.id().is_some();
         let request = call.message.as_ref().filter(|message| awaited(message) && !call.is_listening());
         // The whole message would count against the budget for bodies as long as the stream is open.
-        Ending::Events { request: request.map(Message::stub), line_ends: 2 }
+        Ending::Events {
+            request: request.map(|message| (message.stub(), call.request_id.clone())),
+            line_ends: 2,
+        }
     } else {
         Ending::Error
     };
@@ -86,7 +90,7 @@ enum Ending {
     /// An event stream may end anywhere. Between events, the `request` that it answers is told why, so
     /// that its client does not wait for a result.
     Events {
-        request: Option<Message>,
+        request: Option<(Message, Option<HeaderValue>)>,
         line_ends: usize,
     },
     /// Anything else must not look complete.
@@ -151,8 +155,8 @@ impl Ending {
 
     fn last_frame(&mut self) -> Option<Result<Frame<Bytes>, BoxError>> {
         match std::mem::replace(self, Self::Sent) {
-            Self::Events { request: Some(request), line_ends: 2.. } => {
-                let reply = Refusal::CallInterrupted.to_json(Some(&request));
+            Self::Events { request: Some((request, id)), line_ends: 2.. } => {
+                let reply = Refusal::CallInterrupted.to_traceable_json(Some(&request), id.as_ref());
                 Some(Ok(Frame::data(format!("event: message\ndata: {reply}\n\n").into())))
             }
             Self::Error => Some(Err(Refusal::CallInterrupted.into())),

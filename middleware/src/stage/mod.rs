@@ -5,9 +5,11 @@ pub(crate) mod audit_slot;
 pub(crate) mod inspect;
 pub(crate) mod read;
 
+use http::HeaderValue;
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::OnceLock;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -156,6 +158,12 @@ pub(crate) struct Call {
     pub reported: Option<Refusal>,
     /// What a policy or a limit decided.
     pub decision: Option<Decision>,
+    /// The id of its audit line, if it gets one.
+    pub request_id: Option<HeaderValue>,
+    /// Whose the refused token was.
+    pub former_holder: Option<Identity>,
+    /// Learns why the call was cut, if it is audited.
+    pub cut: Option<Arc<OnceLock<&'static str>>>,
     /// Whether the inner service has got the request.
     pub forwarded: bool,
     /// An audit layer that is mounted further out, by itself.
@@ -242,6 +250,9 @@ impl Call {
             token: None,
             reported: None,
             decision: None,
+            request_id: known.get().map(|audit_slot: &AuditSlot| audit_slot.request_id.clone()),
+            former_holder: None,
+            cut: None,
             forwarded: false,
             audit_slot: known.get().cloned(),
             request,

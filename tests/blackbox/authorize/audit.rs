@@ -7,13 +7,20 @@ use crate::support::*;
 
 const AUDIT: &str = "[audit]\npath = \"audit.jsonl\"\n";
 
+/// The lines of requests, without those of the seats' minting.
 fn parse(text: &str) -> Vec<Value> {
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    text.lines()
+        .filter(|line| !line.contains("seat-mint"))
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 async fn trail(folder: &Folder, count: usize) -> Vec<Value> {
     let read = || std::fs::read_to_string(folder.path("audit.jsonl")).unwrap_or_default();
-    eventually("the lines are written", async || read().matches('\n').count() >= count).await;
+    eventually("the lines are written", async || {
+        read().matches("\"verdict\"").count() >= count && read().ends_with('\n')
+    })
+    .await;
     parse(&read())
 }
 
@@ -45,7 +52,7 @@ async fn each_decision_is_one_line_without_tokens_or_values_and_shutdown_loses_n
     assert!(gateway.child.wait().await.unwrap().success());
 
     let text = gateway.folder.read("audit.jsonl");
-    assert!(!text.contains("hunter2") && !text.contains(&alice) && text.len() < 3000, "{text}");
+    assert!(!text.contains("hunter2") && !text.contains(&alice) && text.len() < 4000, "{text}");
     let lines = parse(&text);
     let gist = |line: &Value| json!(["caller", "verdict", "reason", "rule", "status"].map(|key| &line[key]));
     assert_eq!(

@@ -130,7 +130,7 @@ async fn the_guard_limits_and_audit_judge_the_tool_that_will_run() {
         let reply = gateway.call(&alice, tool_call("b__add_memory", json!({}))).await;
         assert_eq!((reply.verdict(), upstream.count()), ((429, "rate-limited"), 1));
         let trail = || gateway.folder.read("audit.jsonl");
-        eventually("both calls are recorded", async || trail().lines().count() == 2).await;
+        eventually("both calls are recorded", async || trail().matches("verdict").count() == 2).await;
         assert_eq!(trail().matches("\"add_memory\"").count(), 2, "{}", trail());
     }
 }

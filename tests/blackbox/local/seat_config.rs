@@ -50,7 +50,7 @@ async fn an_entry_that_could_not_work_is_not_printed() {
     };
     refused(&["alice", "--route", "/b"], 1, "seat mint").await;
     folder.mint("alice").await;
-    refused(&["alice"], 2, "--route with one of: /a, /b").await;
+    refused(&["alice", "--route", "/c"], 2, "--route with one of: /a, /b").await;
     folder.run(&["seat", "revoke", "alice"]).await;
     refused(&["alice", "--route", "/b"], 1, "revoked").await;
     folder.configure(&format!("public_url = \"http://mcp.invalid\"\n{ROUTE}\"/a\"\n[seats]"));

@@ -59,6 +59,44 @@ async fn an_operator_lists_explains_and_revokes_and_all_of_it_is_audited_and_cou
 }
 
 #[tokio::test]
+async fn grants_and_clients_outlast_a_rotation_of_the_secret() {
+    let mut site = Site::start("", "", "").await;
+    let ([access, refresh], folder) = (site.sign_in(&[]).await, site.gateway.folder.clone());
+    folder.write("new.secret", "a-new-secret-of-at-least-thirty-two-bytes");
+    let keys = "secret_file = 'new.secret'\nprevious_secret_file = 'seatgate.secret'";
+    folder.write("seatgate.toml", format!("{keys}\n{}", folder.read("seatgate.toml")));
+    site.gateway = folder.serve().await;
+    assert_eq!(site.gateway.ping(&access).await.verdict(), SERVED);
+    let [access, _] = site.refresh(&refresh, &[]).await.pair();
+    folder.write("seatgate.toml", folder.read("seatgate.toml").replace("previous_", "# "));
+    site.gateway = folder.serve().await;
+    assert_eq!(site.gateway.ping(&access).await.verdict(), SERVED);
+}
+
+#[tokio::test]
+async fn a_restore_brings_back_lost_grants_and_none_that_was_revoked_or_renewed_since() {
+    let mut site = Site::start("", "", "").await;
+    let folder = site.gateway.folder.clone();
+    let [kept, revoked, renewed] =
+        [site.sign_in(&[]).await, site.sign_in(&[]).await, site.sign_in(&[]).await];
+    assert_eq!(folder.run(&["backup", "saved"]).await.status, Some(0));
+    site.post("/oauth/revoke", &[("token", &revoked[1])], &[]).await;
+    site.refresh(&renewed[1], &[]).await.pair();
+    eventually("it is recorded", async || folder.read("audit.log").contains(r#""event":"refresh""#)).await;
+    assert!(folder.run(&["restore", "saved"]).await.stdout.contains("grants: 0 restored"));
+
+    site.gateway.child.kill().await.unwrap();
+    ["", "-wal", "-shm"]
+        .iter()
+        .for_each(|end| std::fs::remove_file(folder.path(&format!("grants.sqlite{end}"))).unwrap());
+    site.gateway = folder.serve().await;
+    assert_eq!(site.refusal(&kept[0]).await, "revoked-token");
+    assert!(folder.run(&["restore", "saved"]).await.stdout.contains("grants: 1 restored"));
+    eventually("it is back", async || site.gateway.ping(&kept[0]).await.verdict() == SERVED).await;
+    assert_eq!([site.refusal(&revoked[0]).await, site.refusal(&renewed[0]).await], ["revoked-token"; 2]);
+}
+
+#[tokio::test]
 async fn doctor_tries_the_application_and_prints_its_redirect_uri() {
     let site = Site::start("", "", "").await;
     // So that doctor calls nothing but loopback.

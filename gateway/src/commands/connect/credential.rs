@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
 
-use super::renewal::Renewer;
 use crate::client::login::LoginStore;
+use crate::client::renewal::Renewer;
 use crate::error::UsageError;
 use crate::secrets::read_secret;
 

@@ -12,10 +12,10 @@ mod credential;
 mod gateway_client;
 mod pending;
 mod relay;
-mod renewal;
 mod session;
 mod transport;
 
+use crate::client::shared_login;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -58,7 +58,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let endpoint = Endpoint::parse_allowing(&args.url, args.allow_http).map_err(UsageError::new)?;
     let credential = match args.token_file {
         Some(path) => Credential::file(path)?,
-        None => Credential::login(args.logins.store(&endpoint)?)?,
+        None => Credential::login(shared_login::store_for(&args.logins, &endpoint).await?)?,
     };
     let mut signals = signals(&[Signal::HUP, Signal::INT, Signal::TERM])?;
     let limits = seatgate::Limits::default().body(LARGEST_MESSAGE)?;

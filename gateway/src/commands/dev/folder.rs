@@ -99,6 +99,8 @@ pub(super) fn prepare(
         "curl.header",
         "tokens/",
         "homes/",
+        "blocks.json*",
+        "audit.jsonl*",
     ]
     .map(|name| format!("/{name}\n"));
     let ignore_file = dir.join(".gitignore");

@@ -13,7 +13,7 @@ use secrecy::ExposeSecret;
 
 use self::folder::Target;
 use crate::assemble::seats;
-use crate::client::mcp_config::{McpClientKind, entry};
+use crate::client::mcp_config::{Entry, McpClientKind, render};
 use crate::config::{DEV_DIR, Purpose};
 use crate::error::UsageError;
 use crate::secrets::read_secret;
@@ -83,7 +83,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         if is_built_in { "a built-in MCP server" } else { "your MCP server" },
         curl_line(&url, &header_file, is_built_in)?,
         client.file(),
-        entry(client, seat, &url, &token_file)?,
+        render(client, &[Entry::of_seat(seat, None, &url, &token_file)?])?,
     );
     server.run().await?;
     Ok(ExitCode::SUCCESS)

@@ -1,18 +1,21 @@
 //! `seatgate doctor`: tries everything that the configuration depends on.
 
 mod discovery;
+mod tools;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::ExitCode;
 
 use futures_util::future::join_all;
-use seatgate::{Finding, Profile};
+use seatgate::Finding;
 use serde_json::json;
 
 use crate::assemble::setup::Setup;
-use crate::assemble::{graph, pins};
+use crate::assemble::simulation::doctors_gate;
+use crate::assemble::{blocks, graph, pins};
 use crate::config::{ConfigFlag, Purpose};
+use crate::operator::{catalog, health};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,25 +42,52 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     local.extend(cx.files().secrets().map(file_mode));
     local.extend(graph::diagnose(&config, &cx));
     local.extend(pins::diagnose(&config, &mut cx).await?);
+    if let Some(blocks) = blocks::open(&config, &mut cx)? {
+        let findings = blocks.diagnose().await;
+        // What Redis says of itself is shown once.
+        let is_said = |new: &Finding| local.iter().any(|old| old.detail == new.detail);
+        let seats_say_it = config.seats.as_ref().is_some_and(|seats| seats.in_redis());
+        let is_new = |new: &Finding| !is_said(new) && (new.check == "user blocks" || !seats_say_it);
+        local.extend(findings.into_iter().filter(is_new).collect::<Vec<_>>());
+    }
+    local.extend(health::older_registry(&config, &mut cx).await);
+    let mut local = found(local);
+    local.extend(
+        health::idle_denials(&config, &mut cx)
+            .await
+            .into_iter()
+            .map(|note| Outcome::Skipped("deny_users", note)),
+    );
+    local.extend(match health::running(&cx, None).await {
+        None => {
+            vec![Outcome::Skipped("running gateway", "none runs here with this configuration".to_owned())]
+        }
+        Some(faults) if faults.is_empty() => {
+            found(vec![Finding::pass("running gateway", "it reports no fault")])
+        }
+        Some(faults) => found(faults),
+    });
+    let gates = (0..config.route.len())
+        .map(|index| doctors_gate(&config, index, &mut cx))
+        .collect::<Result<Vec<_>, _>>()?;
     let sources = join_all(
         routes
             .sources
             .iter()
             .map(async |source| (format!("source {}", source.name()), found(source.diagnose().await))),
     );
-    let upstreams = join_all(routes.all.iter().zip(&config.route).map(async |(route, settings)| {
-        let is_memory_core =
-            matches!(settings.profile(), Some(Profile::MemoryCore | Profile::MemoryCoreUnmapped));
-        let url = config.resource_url(settings);
-        let (upstream, discovery) = tokio::join!(
-            route.upstream.diagnose(is_memory_core, settings.upstream_token.is_some()),
-            discovery::walk(&url)
-        );
-        (format!("route {}", route.path), [Outcome::Found(upstream)].into_iter().chain(discovery).collect())
-    }));
+    let upstreams =
+        join_all(routes.all.iter().zip(&config.route).zip(&gates).map(async |((route, settings), gate)| {
+            let url = config.resource_url(settings);
+            let ((upstream, listed), discovery) =
+                tokio::join!(catalog::try_upstream(&route.upstream, settings, gate), discovery::walk(&url));
+            let outcomes =
+                [Outcome::Found(upstream)].into_iter().chain(tools::compare(settings, listed.as_deref()));
+            (format!("route {}", route.path), outcomes.chain(discovery).collect())
+        }));
     let (sources, upstreams) = tokio::join!(sources, upstreams);
     let groups: Vec<(String, Vec<Outcome>)> =
-        [("gateway".to_owned(), found(local))].into_iter().chain(sources).chain(upstreams).collect();
+        [("gateway".to_owned(), local)].into_iter().chain(sources).chain(upstreams).collect();
 
     let rows = groups
         .iter()

@@ -1,22 +1,27 @@
-//! `seatgate explain`: one token through a route's real gate, with nothing behind it.
+//! `seatgate explain`: one token, or a made-up caller, through a route's real gate, with nothing behind it.
 
+mod access;
+mod caller;
 mod steps;
 
 use std::convert::Infallible;
 use std::io::{IsTerminal, Read, stdin};
 use std::process::ExitCode;
 
-use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST};
-use http::{HeaderValue, Request, Response};
-use seatgate::{Body, Identity, Refusal};
+use http::{Request, Response};
+use seatgate::{Body, Decision, Identity, Refusal};
 use serde_json::json;
 use serde_json::value::RawValue;
 use tower::{Layer, ServiceExt, service_fn};
 
+use self::caller::MadeUp;
 use self::steps::{Recorder, Step};
-use crate::assemble::routes::Routes;
+use crate::assemble::routes::{Route, Routes};
+use crate::assemble::simulation::{self, Simulation, TOKEN};
+use crate::config::route::choose_routes;
 use crate::config::{ConfigFlag, Purpose};
 use crate::error::UsageError;
+use crate::operator::health;
 
 const LONGEST_INPUT: u64 = 64 * 1024;
 
@@ -24,7 +29,9 @@ const LONGEST_INPUT: u64 = 64 * 1024;
 pub struct Args {
     #[command(flatten)]
     flag: ConfigFlag,
-    /// The route to try [default: the first]
+    #[command(flatten)]
+    caller: caller::Args,
+    /// The route to try [default: the first, or all where --as has no --tool]
     #[arg(long, value_name = "PATH")]
     route: Option<String>,
     /// Try a call of this tool, not a ping. The upstream is never called
@@ -39,45 +46,47 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (config, mut cx) = args.flag.load(Purpose::Check)?;
+    let (mut config, mut cx) = args.flag.load(Purpose::Check)?;
     let message = message(&args)?;
-    let authorization = authorization()?;
+    let simulation = args.caller.user.is_some().then(|| Simulation::new(&mut config));
+    let token = if simulation.is_some() { TOKEN.to_owned() } else { token()? };
     let recorder = Recorder::install();
-    let routes = Routes::build(&config, &mut cx)?;
-    let wanted = |path: &str| {
-        args.route.as_ref().is_none_or(|asked| asked.trim_end_matches('/') == path.trim_end_matches('/'))
-    };
-    let route = routes.all.iter().find(|route| wanted(&route.path)).ok_or_else(|| {
-        let paths: Vec<&str> = routes.all.iter().map(|route| route.path.as_str()).collect();
-        UsageError::new(format!("there is no such route: choose among {paths:?}"))
-    })?;
-
-    let request = Request::post(&route.path)
-        .header(HOST, "localhost")
-        .header(AUTHORIZATION, authorization)
-        .header(CONTENT_TYPE, "application/json")
-        .header(ACCEPT, "application/json, text/event-stream")
-        .body(Body::from(message))?;
-    let end = service_fn(async |request: Request<Body>| {
-        let mut response = Response::new(Body::default());
-        response.extensions_mut().insert(request.extensions().get::<Identity>().cloned());
-        Ok::<_, Infallible>(response)
-    });
-    let response = route.gate.layer(end).oneshot(request).await?;
+    let routes = Routes::build_for(&config, simulation.as_ref(), &mut cx)?;
+    let chosen = choose_routes(config.route.iter().enumerate(), args.route.as_deref())?;
+    let (index, settings) = chosen[0];
+    let mut made_up = None;
+    if let Some(simulation) = simulation {
+        let caller = made_up.insert(MadeUp::new(&args.caller, simulation, &routes, &config, &mut cx).await?);
+        if args.tool.is_none() {
+            return access::report(caller, &routes, &chosen, &config, &mut cx, args.json).await;
+        }
+        caller.enter(&config, settings).map_err(anyhow::Error::msg)?;
+    }
+    let route = &routes.all[index];
+    let response = pass(route, &token, message, String::new()).await?;
     let refusal = response.extensions().get::<Refusal>();
-    let user =
-        response.extensions().get::<Option<Identity>>().and_then(Option::as_ref).map(Identity::user_id);
+    let user = response.extensions().get::<Identity>().map(Identity::user_id);
+    let decision = response.extensions().get::<Decision>();
+    let (rule, cause) = (decision.and_then(Decision::rule), decision.and_then(Decision::cause));
+    let would_deny = decision.is_some_and(Decision::is_only_reported);
     let steps = recorder.finish(refusal.is_some());
-
+    let mut faults = health::running(&cx, Some(&route.path)).await.unwrap_or_default();
+    faults.extend(health::older_registry(&config, &mut cx).await);
+    let warnings = faults
+        .iter()
+        .map(|it| format!("{}: {}; {}", it.check, it.detail, it.fix.as_deref().unwrap_or_default()));
+    let warnings: Vec<String> = warnings.collect();
     if args.json {
         let (reason, message) = (refusal.map(Refusal::reason), refusal.map(Refusal::to_string));
         let (admitted, status) = (refusal.is_none(), response.status().as_u16());
         let report = json!({
             "route": route.path, "admitted": admitted, "userId": user, "status": status,
             "reason": reason, "message": message, "steps": steps,
+        "rule": rule, "cause": cause, "wouldDeny": would_deny, "warnings": warnings, "as": made_up,
         });
         println!("{report:#}");
     } else {
+        made_up.iter().for_each(|caller| println!("{caller}\n"));
         steps.iter().for_each(Step::print);
         match (refusal, user) {
             (Some(refusal), _) => {
@@ -86,8 +95,26 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             (None, Some(user)) => println!("\nAdmitted to {} as {user:?}.", route.path),
             (None, None) => println!("\nAdmitted to {} without an identity.", route.path),
         }
+        let why: Vec<String> =
+            rule.map(|rule| format!("rule {rule}")).into_iter().chain(cause.map(str::to_owned)).collect();
+        if !why.is_empty() {
+            let lead = if would_deny { "The rules only report, and would deny it" } else { "Why" };
+            println!("{lead}: {}.", why.join("; "));
+        }
+        warnings.iter().for_each(|warning| println!("warning: {warning}"));
     }
     Ok(if refusal.is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Sends `message` through the route's gate to a service that answers `reply`, and tells whom it served and why.
+async fn pass(route: &Route, token: &str, message: String, reply: String) -> anyhow::Result<Response<Body>> {
+    let request = simulation::request(&route.path, token).body(Body::from(message))?;
+    let end = service_fn(move |request: Request<Body>| {
+        let mut response = Response::new(Body::from(reply.clone()));
+        *response.extensions_mut() = request.into_parts().0.extensions;
+        std::future::ready(Ok::<_, Infallible>(response))
+    });
+    Ok(route.gate.layer(end).oneshot(request).await?)
 }
 
 fn message(args: &Args) -> Result<String, UsageError> {
@@ -102,7 +129,7 @@ fn message(args: &Args) -> Result<String, UsageError> {
 }
 
 /// People paste a token with or without the header around it.
-fn authorization() -> Result<HeaderValue, UsageError> {
+fn token() -> Result<String, UsageError> {
     if stdin().is_terminal() {
         eprintln!("Paste the token, then press Enter and Ctrl-D.");
     }
@@ -116,8 +143,10 @@ fn authorization() -> Result<HeaderValue, UsageError> {
     let words: Vec<&str> =
         text.trim_start_matches('\u{feff}').split_whitespace().skip_while(is_label).collect();
     match words[..] {
-        [token] => HeaderValue::try_from(format!("Bearer {token}")).ok(),
+        [token] if !token.contains(char::is_control) => Some(token.to_owned()),
         _ => None,
     }
-    .ok_or_else(|| UsageError::new("stdin must hold one token, as in `seatgate explain < NAME.token`"))
+    .ok_or_else(|| {
+        UsageError::new("stdin must hold one token, as in `seatgate explain < NAME.token`, or pass --as USER")
+    })
 }

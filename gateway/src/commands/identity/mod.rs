@@ -2,6 +2,8 @@
 
 mod pins;
 
+use crate::operator::journal;
+use serde_json::json;
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -70,6 +72,21 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         None | Some(Error::Unavailable(_) | Error::Collision(_)) => error,
         Some(_) => UsageError::new(error.to_string()).into(),
     })?;
+    let event = match &args.action {
+        Action::Seed { .. } => Some(("identity-seed", json!({}))),
+        Action::Normalize { apply: true, alias, purge } => {
+            Some(("identity-normalize", json!({"aliases": alias, "purged": purge})))
+        }
+        Action::Pins(pins::Action::Pin { .. }) => Some(("identity-pin", json!({}))),
+        Action::Pins(pins::Action::Unpin { login, issuer }) => {
+            Some(("identity-unpin", json!({"caller": login, "issuer": issuer})))
+        }
+        _ => None,
+    };
+    if let Some((event, details)) = event.filter(|_| args.db.is_none()) {
+        let (config, cx) = args.config.load(Purpose::Check)?;
+        journal::record(&config, &cx, event, details).await;
+    }
     writeln!(stdout(), "{}", lines.join("\n"))?;
     Ok(ExitCode::SUCCESS)
 }

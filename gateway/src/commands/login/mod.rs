@@ -5,6 +5,7 @@ mod device;
 mod discovery;
 mod register;
 
+use crate::client::shared_login;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -21,8 +22,12 @@ use crate::secrets::read_secret;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The MCP endpoint, such as https://mcp.example.com/mcp
-    url: String,
+    /// The MCP endpoint, such as https://mcp.example.com/mcp. Several share a login where its token fits
+    #[arg(required = true, value_name = "URL")]
+    urls: Vec<String>,
+    /// Sign in even if the login for another route fits, as for a second account
+    #[arg(long)]
+    separate: bool,
     /// A public client that is registered at the provider [default: register one]
     #[arg(long, value_name = "ID")]
     client_id: Option<String>,
@@ -58,21 +63,31 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let gateway = Endpoint::parse(&args.url).map_err(UsageError::new)?;
+    let routes = args.urls.iter().map(|url| Endpoint::parse(url).map_err(UsageError::new));
+    for route in routes.collect::<Result<Vec<_>, _>>()? {
+        match if args.separate { None } else { shared_login::lender(&args.dir, &route).await } {
+            Some(other) => println!("{route} takes the login for {other}, so `connect` uses that."),
+            None => sign_in(route, &args).await?,
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn sign_in(gateway: Endpoint, args: &Args) -> anyhow::Result<()> {
     let store = args.dir.store(&gateway)?;
     let secret = args.client_secret_file.as_deref().map(read_secret).transpose().map_err(UsageError::new)?;
     // Before anyone types a password, find out whether the result can be kept.
     drop(store.lock().await?);
 
     let found = discovery::discover(&gateway, args.issuer.as_deref(), args.client_id.is_some()).await?;
-    let scopes = if args.scope.is_empty() { found.usual_scopes() } else { args.scope };
+    let scopes = if args.scope.is_empty() { found.usual_scopes() } else { args.scope.clone() };
     let redirect = if args.device {
         found.server.device_endpoint()?;
         None
     } else {
         Some(browser::Redirect::listen(&args.redirect_host, args.port.unwrap_or(0)).await?)
     };
-    let (client_id, client_secret) = match args.client_id {
+    let (client_id, client_secret) = match args.client_id.clone() {
         Some(id) => (id, secret.map(|secret| secret.expose_secret().to_owned())),
         None => {
             register::register(&found.server, redirect.as_ref().map(|redirect| redirect.uri.as_str())).await?
@@ -84,7 +99,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         issuer: found.server.0.issuer().to_owned(),
         client_id,
         client_secret,
-        resource: args.resource.or((!is_entra).then_some(found.resource)).unwrap_or_default(),
+        resource: args.resource.clone().or((!is_entra).then_some(found.resource)).unwrap_or_default(),
         refresh_scopes: if found.server.0.refreshes_by_scope() { scopes.clone() } else { Vec::new() },
         sends_id_token: args.id_token,
     };
@@ -111,7 +126,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let user = user.map(|user| format!(" as {}", printable(&user))).unwrap_or_default();
     println!("Signed in to {gateway}{user}. The login is stored in {}", store.path().display());
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// Tries the token now, while a person is there to read why it fails. Only a refusal is an error: the

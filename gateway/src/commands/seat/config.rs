@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use crate::assemble::seats;
-use crate::client::mcp_config::{McpClientKind, entry};
-use crate::config::route::choose_route;
+use crate::client::mcp_config::{Entry, McpClientKind, render};
+use crate::config::route::choose_routes;
 use anyhow::{Context, bail};
 use seatgate::seat::SeatError;
 
@@ -18,7 +18,7 @@ pub struct Args {
     /// The MCP client whose format to print
     #[arg(long)]
     client: McpClientKind,
-    /// The route to connect to, if several accept seats
+    /// Only this route [default: all that accept seats]
     #[arg(long, value_name = "PATH")]
     route: Option<String>,
     /// Permit plain http off loopback, as inside a cluster
@@ -32,8 +32,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (config, mut cx) = args.config.load(Purpose::Check)?;
     let registry = seats::registry(&config, &mut cx)?;
     let routes = config.route.iter().enumerate().filter(|(_, route)| route.accepts("seats"));
-    let url = config.resource_url(choose_route(routes, args.route.as_deref())?.1);
-    Endpoint::parse_allowing(&url, args.allow_http)
+    let are_several = routes.clone().count() > 1;
+    let routes = choose_routes(routes, args.route.as_deref())?;
+    Endpoint::parse_allowing(&config.public_url(), args.allow_http)
         .map_err(|cause| cx.error("public_url", format!("`connect` would refuse this: {cause}")))?;
 
     let name = args.name.strip_prefix('@').unwrap_or(&args.name);
@@ -47,7 +48,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Some(_) => {}
     }
     let token_file = registry.token_path(name).context("[seats] has no tokens_dir")?;
-    println!("{}", entry(args.client, name, &url, &token_file)?);
+    let entries = routes.iter().map(|(_, route)| {
+        Entry::of_seat(name, are_several.then_some(&*route.path), &config.resource_url(route), &token_file)
+    });
+    println!("{}", render(args.client, &entries.collect::<Result<Vec<_>, _>>()?)?);
     eprintln!("Merge this into {}.", args.client.file());
     if !token_file.exists() {
         eprintln!("Put the seat's token into {}, which does not exist yet.", token_file.display());

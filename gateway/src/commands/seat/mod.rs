@@ -3,9 +3,11 @@
 pub mod config;
 mod list;
 
+use crate::operator::journal;
 use std::fmt::Write as _;
-use std::io::{ErrorKind, Write as _};
+use std::io::Write as _;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use seatgate::seat::{Minted, SeatError};
 
@@ -37,8 +39,16 @@ enum Operation {
         #[command(flatten)]
         config: ConfigFlag,
     },
-    /// Open the next generation, with a new token for every seat that is not revoked
+    /// Replace one seat's token, or without a name open the next generation, with a new token for every seat
     Rotate {
+        /// The seat
+        name: Option<String>,
+        /// How long its old token still works, such as 10m [default: not at all]
+        #[arg(long, value_name = "TIME", requires = "name", value_parser = humantime::parse_duration)]
+        overlap: Option<Duration>,
+        /// Give it a token even if it is revoked
+        #[arg(long, requires = "name", conflicts_with = "overlap")]
+        reinstate: bool,
         #[command(flatten)]
         config: ConfigFlag,
     },
@@ -65,12 +75,14 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Command::Config(args) => return config::run(args).await,
     };
     let (Operation::Mint { config, .. }
-    | Operation::Rotate { config }
+    | Operation::Rotate { config, .. }
     | Operation::Revoke { config, .. }
     | Operation::List { config, .. }) = &operation;
     let names = match &operation {
         Operation::Mint { names, .. } => names.as_slice(),
-        Operation::Revoke { name, .. } => std::slice::from_ref(name),
+        Operation::Revoke { name, .. } | Operation::Rotate { name: Some(name), .. } => {
+            std::slice::from_ref(name)
+        }
         _ => &[],
     };
     if names.iter().any(|name| name.trim().starts_with("sgs_")) {
@@ -79,22 +91,45 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (config, mut cx) = config.load(Purpose::Run)?;
     let registry = seats::registry(&config, &mut cx)?;
 
-    let report = match operation {
-        Operation::Mint { names, .. } => registry.mint(names).await.map(|seats| minted(&seats)),
-        Operation::Rotate { .. } => registry.rotate().await.map(|seats| minted(&seats)),
-        Operation::Revoke { name, .. } => registry.revoke(&name).await.map(|()| format!("revoked {name}\n")),
-        Operation::List { json, .. } => list::report(&registry, json).await,
+    let (event, report) = match &operation {
+        Operation::Mint { names, .. } => {
+            (Some("seat-mint"), registry.mint(names).await.map(|seats| minted(&seats)))
+        }
+        Operation::Rotate { name: Some(name), reinstate: true, .. } => {
+            (Some("seat-reinstate"), registry.reinstate(name).await.map(|seat| minted(&[seat])))
+        }
+        Operation::Rotate { name: Some(name), overlap, .. } => {
+            let old = overlap.map_or("no longer works".to_owned(), |time| {
+                format!("works for {}", humantime::format_duration(time))
+            });
+            let seat = registry.rotate_seat(name, overlap.unwrap_or_default()).await;
+            (Some("seat-rotate"), seat.map(|seat| format!("{}its old token {old}\n", minted(&[seat]))))
+        }
+        Operation::Rotate { .. } => {
+            (Some("seat-rotate"), registry.rotate().await.map(|seats| minted(&seats)))
+        }
+        Operation::Revoke { name, .. } => {
+            (Some("seat-revoke"), registry.revoke(name).await.map(|()| format!("revoked {name}\n")))
+        }
+        Operation::List { json, .. } => (None, list::report(&registry, *json).await),
     };
+    if let Some(event) = event.filter(|_| matches!(report, Ok(_) | Err(SeatError::Unconfirmed(_)))) {
+        journal::record_seats(
+            &config,
+            &cx,
+            &registry,
+            event,
+            &Vec::from_iter(names.iter().map(String::as_str)),
+        )
+        .await;
+    }
     let report = report.map_err(|error| match error {
         SeatError::BadName(_) => UsageError::new(error.to_string()).into(),
         SeatError::WrongPlane(..) => cx.error("seats.plane", error).into(),
         _ => anyhow::Error::from(error),
     })?;
-    match std::io::stdout().write_all(report.as_bytes()) {
-        // The work is done, whether or not `head` reads all about it.
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
-    }
+    std::io::stdout().write_all(report.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn minted(seats: &[Minted]) -> String {

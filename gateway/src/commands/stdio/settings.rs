@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use seatgate::{AntiSpoofLayer, ConfigError, GuardMode, Limits};
 
 use crate::assemble::gate;
-use crate::config::route::choose_route;
+use crate::config::route::choose_routes;
 use crate::config::{ConfigFlag, Purpose};
 use crate::error::UsageError;
 
@@ -45,7 +45,11 @@ impl Flags {
         if config.route.is_empty() && self.route.is_none() {
             return Ok((AntiSpoofLayer::default(), limits));
         }
-        let (index, route) = choose_route(config.route.iter().enumerate(), self.route.as_deref())?;
+        let routes = choose_routes(config.route.iter().enumerate(), self.route.as_deref())?;
+        let [(index, route)] = routes[..] else {
+            let paths: Vec<&str> = routes.iter().map(|(_, route)| route.path.as_str()).collect();
+            return Err(UsageError::new(format!("pass --route with one of: {}", paths.join(", "))));
+        };
         if !route.rule.is_empty() || !route.limit.is_empty() {
             tracing::warn!(
                 route = route.path,

@@ -8,21 +8,32 @@ use crate::config::HumanDuration;
 /// and the list of valid keys.
 macro_rules! provider_table {
     (pub struct $name:ident { $($(#[$attribute:meta])* $field:ident: $kind:ty,)* }) => {
-        #[derive(Debug, serde::Deserialize)]
+        #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
         #[serde(deny_unknown_fields)]
         pub struct $name {
             $($(#[$attribute])* pub $field: $kind,)*
+            /// The authorities to trust, as PEM.
             ca_file: Option<std::path::PathBuf>,
+            /// Permits plain HTTP off loopback.
             #[serde(default)]
             allow_http: bool,
+            /// For one call to the provider.
             timeout: Option<$crate::config::HumanDuration>,
+            /// How long a verdict is kept.
             cache_ttl: Option<$crate::config::HumanDuration>,
+            /// How long a verdict outlasts an outage.
             stale_grace: Option<$crate::config::HumanDuration>,
+            /// How many bad tokens may cost a call.
             rejections_per_minute: Option<u32>,
+            /// Who may enter.
             allow_users: Option<Vec<String>>,
+            /// Whose members may enter.
             allow_groups: Option<Vec<String>>,
+            /// The OAuth clients whose tokens are taken.
             allow_clients: Option<Vec<String>>,
+            /// Admits everyone whom the provider knows.
             allow_anyone: Option<bool>,
+            /// Stands before each user id.
             #[serde(default)]
             user_prefix: String,
         }

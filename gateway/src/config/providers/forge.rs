@@ -5,11 +5,15 @@ use super::oidc::ClaimNames;
 
 provider_table! {
     pub struct Forge {
+        /// The instance's URL.
         url: Option<String>,
+        /// Further prefixes of its tokens.
         #[serde(default)]
         token_prefixes: Vec<String>,
+        /// Reads every caller's groups.
         #[serde(default)]
         read_groups: bool,
+        /// "username" or "id".
         user_claim: Option<ClaimNames>,
     }
 }

@@ -1,5 +1,6 @@
 //! Trying a bridged server for `seatgate doctor`.
 
+use crate::upstream::MOST_PAGES;
 use std::time::Duration;
 
 use http::HeaderValue;
@@ -18,7 +19,7 @@ const MOST_NAMES: usize = 20;
 
 impl Bridged {
     /// Starts the server for a made-up caller, and lists its tools.
-    pub async fn diagnose(&self, acts_as_caller: bool) -> Finding {
+    pub async fn diagnose(&self, acts_as_caller: bool) -> (Finding, Option<Vec<Value>>) {
         let (transport, mut caller) = (&self.bridge.0.table.transport, Caller::default());
         if transport.is_process() {
             caller.headers.insert("x-auth-user", HeaderValue::from_static("seatgate-doctor"));
@@ -37,7 +38,7 @@ impl Bridged {
         };
         let (name, (tools, ())) = (transport.name(), tokio::join!(list, transport.run(channel)));
         let cause = instance.peer.ending().map_or("", |(_, cause)| cause);
-        match tools {
+        let finding = match &tools {
             Ok(Ok(Some(tools))) => {
                 let names: Vec<_> =
                     tools.iter().take(MOST_NAMES).map(|tool| tool["name"].to_string()).collect();
@@ -62,16 +63,24 @@ impl Bridged {
                 format!("{name} lists no tools: {cause}"),
                 "set `upstream` to its event stream, often /sse",
             ),
-        }
+        };
+        (finding, tools.ok().and_then(Result::ok).flatten())
     }
 }
 
 async fn tools(instance: &Instance) -> Result<Option<Vec<Value>>, Refusal> {
-    let request = Object::calling("tools/list", &json!({}));
-    let request = match &*instance.greeting.clone().await? {
-        Greeting::Legacy(_) => request,
-        Greeting::Modern(_) => instance.opening.modernize(request),
-        Greeting::Refused(_) => return Ok(None),
-    };
-    Ok(Some(instance.peer.ask(request).await?.get(&["result", "tools"]).unwrap_or_default()))
+    let (mut all, mut params) = (Vec::new(), json!({}));
+    for _ in 0..MOST_PAGES {
+        let request = Object::calling("tools/list", &params);
+        let request = match &*instance.greeting.clone().await? {
+            Greeting::Legacy(_) => request,
+            Greeting::Modern(_) => instance.opening.modernize(request),
+            Greeting::Refused(_) => return Ok(None),
+        };
+        let page = instance.peer.ask(request).await?;
+        all.extend(page.get::<Vec<Value>>(&["result", "tools"]).unwrap_or_default());
+        let Some(cursor) = page.get::<String>(&["result", "nextCursor"]) else { break };
+        params = json!({"cursor": cursor});
+    }
+    Ok(Some(all))
 }

@@ -135,6 +135,11 @@ impl UserPins {
 }
 
 impl PinnedAccount {
+    /// Its name as [`Profile::MemoryCore`](crate::Profile::MemoryCore) maps it, where that changes it.
+    pub fn mapped_id(&self) -> Option<String> {
+        self.name.as_deref().map(mapped)
+    }
+
     fn holds(&self) -> impl Iterator<Item = Holder> {
         let names = self.name.iter().chain(&self.reserved).cloned();
         names.map(|name| Holder { name, issuer: self.issuer.clone(), subject: self.subject.clone() })

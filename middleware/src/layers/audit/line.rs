@@ -1,29 +1,35 @@
 //! What a line says.
 
+use std::borrow::Cow;
 use std::time::SystemTime;
 
-use http::{Method, StatusCode};
+use http::StatusCode;
 use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
+use wildmatch::WildMatch;
 
 use crate::identity::Identity;
+use crate::identity::unknown::ClaimKind;
+use crate::mcp::json;
 use crate::mcp::message::Message;
 use crate::mcp::method::PROMPTS_GET;
 use crate::mcp::refusal::Refusal;
+use crate::policy::Decision;
+use crate::stage::Call;
 
 /// Of any text that a caller chose, so that a caller cannot choose the size of a line.
 const LONGEST_TEXT: usize = 256;
+const LONGEST_LIST: usize = 2048;
+const LONGEST_ARGUMENTS: usize = 4096;
+const MOST_ARGUMENTS: usize = 64;
 
 /// All that is known about a request once it is answered, or its caller has gone.
 pub(super) struct RequestRecord<'a> {
     pub time: SystemTime,
     pub request_id: &'a str,
     pub route: &'a str,
-    pub http_method: &'a Method,
-    pub identity: Option<&'a Identity>,
-    pub message: Option<&'a Message>,
-    pub reported: Option<&'a Refusal>,
-    pub rule: Option<&'a str>,
-    pub forwarded: bool,
+    pub call: &'a Call,
+    pub arguments: Option<Arguments<'a>>,
     pub status: Option<StatusCode>,
     pub refusal: Option<&'a Refusal>,
 }
@@ -42,45 +48,151 @@ struct Line<'a> {
     rule: Option<&'a str>,
     status: Option<u16>,
     http_method: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    subject: Option<&'a str>,
+    #[serde(flatten)]
+    credential: Option<Credential<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     guarded_key: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cause: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_of: Option<FormerHolder<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    arguments: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    omitted: &'a [Cow<'a, str>],
+}
+
+/// What rules can ask about a caller, so that the call can be judged again.
+#[derive(Serialize)]
+struct Credential<'a> {
+    subject: &'a str,
+    issuer: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<&'a str>,
+    /// `None` if they are too long.
+    groups: Option<&'a [String]>,
+    scopes: Option<&'a [String]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    client: Option<&'a str>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    unknown: Vec<&'static str>,
+}
+
+#[derive(Serialize)]
+struct FormerHolder<'a> {
+    user: &'a str,
+    source: &'a str,
+    subject: &'a str,
+}
+
+/// Those of a call's arguments that the operator has asked for.
+pub(super) struct Arguments<'a> {
+    kept: Box<RawValue>,
+    /// The other keys, or `*` for any more.
+    omitted: Vec<Cow<'a, str>>,
+}
+
+impl<'a> Arguments<'a> {
+    pub fn of(message: Option<&'a Message>, globs: &[WildMatch]) -> Option<Self> {
+        let message = message.filter(|message| !globs.is_empty() && message.name().is_some())?;
+        let (mut kept, mut omitted) = (String::new(), Vec::new());
+        for (index, (key, value)) in json::members(message.arguments().unwrap_or_default()).enumerate() {
+            if index == MOST_ARGUMENTS || key.0.len() > LONGEST_TEXT / 4 {
+                omitted.push("*".into());
+                break;
+            }
+            let (name, fits) = (key.decoded(), kept.len() + key.0.len() + value.len() < LONGEST_ARGUMENTS);
+            if fits && globs.iter().any(|glob| glob.matches(&name)) {
+                // JSON has line breaks only as white space.
+                kept.extend([",\"", key.0, "\":", &value.replace(['\r', '\n'], " ")]);
+            } else {
+                omitted.push(name);
+            }
+        }
+        let kept = RawValue::from_string(format!("{{{}}}", kept.trim_start_matches(','))).ok()?;
+        Some(Self { kept, omitted })
+    }
+}
+
+impl<'a> Credential<'a> {
+    fn of(caller: &'a Identity) -> Self {
+        let short = |list: &&[String]| list.iter().map(|item| item.len() + 3).sum::<usize>() <= LONGEST_LIST;
+        let facts = [
+            (ClaimKind::Login, "login"),
+            (ClaimKind::Groups, "groups"),
+            (ClaimKind::Scopes, "scopes"),
+            (ClaimKind::Client, "client"),
+        ];
+        let unknown = facts.into_iter().filter(|(fact, _)| caller.principal().unknown(*fact).is_some());
+        Self {
+            subject: caller.subject(),
+            issuer: caller.issuer(),
+            name: Some(caller.name()).filter(|name| *name != caller.user_id()),
+            groups: Some(caller.groups()).filter(short),
+            scopes: Some(caller.scopes()).filter(short),
+            client: caller.client().map(cut),
+            unknown: unknown.map(|(_, name)| name).collect(),
+        }
+    }
 }
 
 impl RequestRecord<'_> {
     /// `None` for what anyone may have: public documents and preflights.
     pub fn line(&self) -> Option<Vec<u8>> {
-        let verdict = self.verdict()?;
-        let caller = self.identity.filter(|identity| !identity.is_anonymous());
-        let method = self.message.and_then(Message::method);
-        let guarded_key = [self.refusal, self.reported].into_iter().find_map(|refusal| match refusal {
-            Some(Refusal::IdentitySpoof(key)) => Some(key.as_str()),
+        let (verdict, call) = (self.verdict()?, self.call);
+        let (message, decision) = (call.message.as_ref(), call.decision.as_ref());
+        let caller = call.identity.as_ref().filter(|identity| !identity.is_anonymous());
+        let method = message.and_then(Message::method);
+        let refusals = || self.refusal.into_iter().chain(&call.reported);
+        let guarded_key = refusals().find_map(|refusal| match refusal {
+            Refusal::IdentitySpoof(key) => Some(key.as_str()),
             _ => None,
         });
+        let cause = match self.refusal {
+            Some(Refusal::InvalidToken(cause) | Refusal::CrossesTenants(cause)) => Some(&**cause),
+            Some(Refusal::OverShare(what)) => Some(*what),
+            _ => call.cut.as_ref().and_then(|cut| cut.get().copied()).or(decision.and_then(Decision::cause)),
+        };
+        let would_deny = self.would_deny().then(|| Refusal::DeniedByPolicy.reason());
         Some(encode(&Line {
             time: Time(self.time),
             request_id: self.request_id,
             caller: caller.map(Identity::user_id),
-            source: self.identity.map(Identity::source_name),
+            source: call.identity.as_ref().map(Identity::source_name),
             route: self.route,
             method: method.map(cut),
-            tool: self.message.and_then(Message::tool).map(cut),
+            tool: message.and_then(Message::tool).map(cut),
             verdict,
-            reason: self.refusal.or(self.reported).map(Refusal::reason),
-            rule: self.rule,
+            reason: self
+                .refusal
+                .map(Refusal::reason)
+                .or(would_deny)
+                .or(call.reported.as_ref().map(Refusal::reason)),
+            rule: decision.and_then(Decision::rule),
             status: self.status.map(|status| status.as_u16()),
-            http_method: cut(self.http_method.as_str()),
-            subject: caller.map(Identity::subject),
-            prompt: self.message.and_then(Message::name).filter(|_| method == Some(PROMPTS_GET)).map(cut),
+            http_method: cut(call.method.as_str()),
+            credential: caller.map(Credential::of),
+            prompt: message.and_then(Message::name).filter(|_| method == Some(PROMPTS_GET)).map(cut),
             guarded_key,
+            cause: cause.map(cut),
+            token_of: call.former_holder.as_ref().map(|holder| FormerHolder {
+                user: holder.user_id(),
+                source: holder.source_name(),
+                subject: holder.subject(),
+            }),
+            arguments: self.arguments.as_ref().map(|arguments| &*arguments.kept),
+            omitted: self.arguments.as_ref().map_or(&[], |arguments| &arguments.omitted),
         }))
     }
 
+    fn would_deny(&self) -> bool {
+        self.call.decision.as_ref().is_some_and(Decision::is_only_reported)
+    }
+
     fn verdict(&self) -> Option<&'static str> {
-        let passed = if self.reported.is_some() { "report" } else { "allow" };
+        let passed = if self.call.reported.is_some() || self.would_deny() { "report" } else { "allow" };
         match self.refusal {
             // The service may have acted, whatever became of its answer.
             None
@@ -93,10 +205,10 @@ impl RequestRecord<'_> {
                 | Refusal::UpstreamRefused
                 | Refusal::UpstreamTimeout
                 | Refusal::UpstreamUnavailable,
-            ) if self.forwarded => Some(passed),
+            ) if self.call.forwarded => Some(passed),
             Some(_) => Some("deny"),
             None if self.status.is_none() => Some("abandoned"),
-            None => self.identity.map(|_| passed),
+            None => self.call.identity.as_ref().map(|_| passed),
         }
     }
 }
@@ -111,6 +223,17 @@ pub(super) fn gap(count: u64) -> Vec<u8> {
     encode(&Gap { time: Time(SystemTime::now()), lost: count })
 }
 
+pub(super) fn event(event: &str, details: &impl Serialize) -> Vec<u8> {
+    #[derive(Serialize)]
+    struct Event<'a, T> {
+        time: Time,
+        event: &'a str,
+        #[serde(flatten)]
+        details: T,
+    }
+    encode(&Event { time: Time(SystemTime::now()), event, details })
+}
+
 fn encode(line: &impl Serialize) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(512);
     // Text and numbers always serialize, and a vector takes any write.
@@ -119,7 +242,7 @@ fn encode(line: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-fn cut(text: &str) -> &str {
+pub(super) fn cut(text: &str) -> &str {
     &text[..text.floor_char_boundary(LONGEST_TEXT)]
 }
 

@@ -68,6 +68,11 @@ impl AuditLog {
         }
     }
 
+    /// Adds a line of your own, such as what an operator did. It gets `time` and `event` before the members of `details`.
+    pub fn record(&self, event: &str, details: &serde_json::Map<String, serde_json::Value>) {
+        self.append(&line::event(event, details), Holder::default);
+    }
+
     /// How many lines could not be written.
     pub fn lost(&self) -> u64 {
         self.shared().lost.load(Ordering::Relaxed)

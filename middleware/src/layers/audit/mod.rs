@@ -2,13 +2,19 @@
 
 mod line;
 mod log;
+mod outcome;
 #[cfg(test)]
 mod tests;
 
+use self::line::Arguments;
+use self::outcome::Watched;
+use crate::mcp::refusal::Refusal;
+use http::header::CONTENT_LENGTH;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
+use wildmatch::WildMatch;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 
@@ -19,7 +25,6 @@ use crate::base::body::Body;
 use crate::base::share::Holder;
 use crate::base::{clock, headers};
 use crate::identity::Identity;
-use crate::policy::Decision;
 use crate::stage::audit_slot::AuditSlot;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
@@ -27,9 +32,10 @@ const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const LONGEST_REQUEST_ID: usize = 128;
 
 /// Writes one JSON line for each request that the layers inside it allow or refuse, so mount it outermost.
-/// A line never holds a token or an argument's value.
+/// A line never holds a token, and only the [`arguments`](Self::arguments) that were asked for. A tool call that fails
+/// or is cut after its reply began gets a second line, with the outcome.
 ///
-/// The request and its response get the line's id as `X-Request-Id`.
+/// The request and its response get the line's id as `X-Request-Id`, and a refusal's text ends with it.
 ///
 /// ```no_run
 /// use seatgate::{AuditLayer, AuditLog};
@@ -46,6 +52,7 @@ const LONGEST_REQUEST_ID: usize = 128;
 pub struct AuditLayer {
     route: Arc<str>,
     log: AuditLog,
+    arguments: Arc<[WildMatch]>,
     /// A gate's stages share one [`Call`]. Layers that are mounted one by one have to report back.
     alone: bool,
 }
@@ -53,7 +60,16 @@ pub struct AuditLayer {
 impl AuditLayer {
     /// `route` tells this endpoint's lines from those of others in the same log.
     pub fn new(route: &str, log: AuditLog) -> Self {
-        Self { route: route.into(), log, alone: true }
+        Self { route: route.into(), log, arguments: Arc::default(), alone: true }
+    }
+
+    /// Records the arguments whose top-level keys match one of `globs`, up to 4 KiB for a call.
+    #[must_use]
+    pub fn arguments(self, globs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self {
+            arguments: globs.into_iter().map(|glob| WildMatch::new(glob.as_ref().trim())).collect(),
+            ..self
+        }
     }
 
     /// The layer as a gate mounts it.
@@ -69,14 +85,22 @@ impl Stage for AuditLayer {
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let id = request_id(call.request.headers_mut());
-        let audit_slot = self.alone.then(AuditSlot::default);
+        call.request_id = Some(id.clone());
+        let audit_slot = self.alone.then(|| AuditSlot::new(id.clone()));
         if let Some(audit_slot) = &audit_slot {
             call.request.extensions_mut().insert(audit_slot.clone());
         }
         let mut entry = PendingLine { layer: self, call, id, time: clock::now(), audit_slot, written: false };
         let outcome = next.run(entry.call).await;
         let mut response = entry.call.respond(outcome);
-        entry.write(Some(&response));
+        let watched = entry.write(Some(&response));
+        if let Some(refusal) = response.extensions().get::<Refusal>() {
+            *response.body_mut() =
+                refusal.to_traceable_json(response.extensions().get(), Some(&entry.id)).into();
+            response.headers_mut().remove(CONTENT_LENGTH);
+        } else if let Some(watched) = watched.filter(|_| response.status().is_success()) {
+            response = response.map(|body| watched.over(body));
+        }
         response.headers_mut().insert(REQUEST_ID, entry.id.clone());
         Ok(response)
     }
@@ -93,35 +117,31 @@ struct PendingLine<'a> {
 }
 
 impl PendingLine<'_> {
-    fn write(&mut self, response: Option<&Response<Body>>) {
+    /// Returns what records the outcome, where there can be one.
+    fn write(&mut self, response: Option<&Response<Body>>) -> Option<Watched> {
         self.written = true;
-        let call = &*self.call;
-        let fields = self.audit_slot.take().map(|audit_slot| {
+        let call = &mut *self.call;
+        if let Some(audit_slot) = self.audit_slot.take() {
             audit_slot.note(call);
-            audit_slot.take()
-        });
-        let (identity, message, reported, decision) = match &fields {
-            Some(fields) => (&fields.identity, &fields.message, &fields.reported, &fields.decision),
-            None => (&call.identity, &call.message, &call.reported, &call.decision),
-        };
+            let inner = audit_slot.take();
+            (call.identity, call.message, call.former_holder) =
+                (inner.identity, inner.message, inner.former_holder);
+            (call.reported, call.decision, call.cut) = (inner.reported, inner.decision, inner.cut);
+            call.forwarded = inner.forwarded.unwrap_or(call.forwarded);
+        }
         let facts = RequestRecord {
             time: self.time,
             request_id: self.id.to_str().unwrap_or_default(),
             route: &self.layer.route,
-            http_method: &call.method,
-            identity: identity.as_ref(),
-            message: message.as_ref(),
-            reported: reported.as_ref(),
-            rule: decision.as_ref().and_then(Decision::rule),
-            forwarded: fields.as_ref().and_then(|all| all.forwarded).unwrap_or(call.forwarded),
+            arguments: Arguments::of(call.message.as_ref(), &self.layer.arguments),
             status: response.map(Response::status),
             refusal: response.and_then(|response| response.extensions().get()),
+            call,
         };
-        if let Some(line) = facts.line() {
-            self.layer.log.append(&line, || {
-                identity.as_ref().map_or_else(|| Holder::of_address(call.address), Identity::holder)
-            });
-        }
+        self.layer.log.append(&facts.line()?, || {
+            call.identity.as_ref().map_or_else(|| Holder::of_address(call.address), Identity::holder)
+        });
+        Watched::of(self.layer, call, &self.id)
     }
 }
 

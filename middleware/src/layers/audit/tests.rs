@@ -105,5 +105,9 @@ async fn mounted_alone_it_records_what_the_layers_inside_it_decided() {
         let line: Value = serde_json::from_str(line).unwrap();
         ["caller", "tool", "verdict", "rule"].map(|key| line[key].as_str().unwrap_or("-")).join(" ")
     };
-    assert_eq!(disk.text().lines().map(gist).collect::<Vec<_>>(), ["alice a allow #1", "alice b deny -"]);
+    // The second line says that the empty reply held no answer.
+    assert_eq!(
+        disk.text().lines().map(gist).collect::<Vec<_>>(),
+        ["alice a allow #1", "alice a - -", "alice b deny -"]
+    );
 }

@@ -69,18 +69,23 @@ impl Stage for AuthenticateLayer {
         call.address = self.0.proxies.client_address(&call.request);
         let token = Arc::new(Token::from_headers(call.request.headers(), others)?.sent_from(call.address));
         others.iter().for_each(|name| remove_in_any_spelling(call.request.headers_mut(), name));
-        let identity = {
+        let verdict = {
             let mut verdict = pin!(self.0.authenticator.authenticate(&token, &mut call.identity));
             match poll!(&mut verdict) {
-                Poll::Ready(verdict) => verdict?,
+                Poll::Ready(verdict) => verdict,
                 Poll::Pending => {
                     let _waiting = self.0.limits.wait_for_verdict(token.sender())?;
                     // Polling it again at once would cut short a turn that it has yielded.
                     pending!();
-                    verdict.await?
+                    verdict.await
                 }
             }
         };
+        let identity = verdict.inspect_err(|refusal| {
+            if call.request_id.is_some() {
+                call.former_holder = self.0.authenticator.former_holder(&token, refusal);
+            }
+        })?;
         tracing::trace!(
             user = identity.user_id(),
             source = identity.source_name(),

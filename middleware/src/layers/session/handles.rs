@@ -55,6 +55,10 @@ fn open_message(
     if method::imitates_another(name) {
         return Err(Refusal::MalformedMessage("write the method in lower case, without spaces".into()));
     }
+    // The server would say the same, but the id must not reach one of an earlier revision unchecked.
+    if name == method::TASKS_RESULT && message.is_modern() {
+        return Err(Refusal::UnknownMethod);
+    }
     let (mut handles, mut asks_for_a_task) = (Vec::new(), false);
     let names_a_task = name.get(..6).is_some_and(|start| start.eq_ignore_ascii_case("tasks/"));
     for (key, value) in json::members(message.params().unwrap_or_default()) {

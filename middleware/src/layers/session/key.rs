@@ -16,7 +16,7 @@ const SHORTEST_SECRET: usize = 32;
 /// The key behind the ownership of sessions, tasks and streams. Replicas must share it, and those last only as
 /// long as it does.
 #[derive(Clone)]
-pub struct SessionKey(Arc<hmac::Key>);
+pub struct SessionKey(Arc<[hmac::Key]>);
 
 impl SessionKey {
     /// From a secret of at least 32 bytes.
@@ -28,7 +28,13 @@ impl SessionKey {
             );
             return Err(ConfigError::new("secret_file", message));
         }
-        Ok(Self(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, secret))))
+        Ok(Self([hmac::Key::new(hmac::HMAC_SHA256, secret)].into()))
+    }
+
+    /// Also opens what was sealed under `previous`, during a rotation.
+    #[must_use]
+    pub fn also_opening(self, previous: &Self) -> Self {
+        Self(self.0.iter().chain(&*previous.0).cloned().collect())
     }
 
     /// A key for this process alone.
@@ -64,15 +70,22 @@ impl Owner {
 
     /// What follows the service's `own` handle in the one that this owner gets.
     pub fn suffix(&self, handle: Handle, own: &[u8]) -> String {
+        self.suffix_under(&self.key.0[0], handle, own)
+    }
+
+    fn suffix_under(&self, key: &hmac::Key, handle: Handle, own: &[u8]) -> String {
         let mut suffix = String::from(".");
-        URL_SAFE_NO_PAD.encode_string(self.mac(handle, own), &mut suffix);
+        URL_SAFE_NO_PAD.encode_string(hmac::sign(key, &self.signed(handle, own)), &mut suffix);
         suffix
     }
 
     /// The service's own handle, if `sealed` is this owner's.
     pub fn open<'a>(&self, handle: Handle, sealed: &'a [u8]) -> Option<&'a [u8]> {
         let (own, suffix) = sealed.split_at(sealed.iter().rposition(|&byte| byte == b'.')?);
-        constant_time::verify_slices_are_equal(suffix, self.suffix(handle, own).as_bytes()).ok().map(|()| own)
+        let fits = |key| {
+            constant_time::verify_slices_are_equal(suffix, self.suffix_under(key, handle, own).as_bytes())
+        };
+        self.key.0.iter().any(|key| fits(key).is_ok()).then_some(own)
     }
 
     /// The same as [`suffix`](Self::suffix) for a handle that also says which call it stems from.
@@ -89,8 +102,8 @@ impl Owner {
         Some((&both[..dot], StartedBy(call.into())))
     }
 
-    /// Handles must outlive an upgrade, so this format must not change.
-    pub fn mac(&self, handle: Handle, own: &[u8]) -> hmac::Tag {
+    /// What the MAC is over. Handles must outlive an upgrade, so this format must not change.
+    pub fn signed(&self, handle: Handle, own: &[u8]) -> Vec<u8> {
         let label = match handle {
             Handle::Session => "seatgate session 1",
             Handle::Event => "seatgate event 1",
@@ -105,7 +118,7 @@ impl Owner {
             input.extend((field.len() as u64).to_be_bytes());
             input.extend(field);
         }
-        hmac::sign(&self.key.0, &input)
+        input
     }
 }
 

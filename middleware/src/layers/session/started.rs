@@ -1,5 +1,6 @@
 //! The tasks that each caller has started through this process, which are those that `tasks/list` shows.
 
+use crate::base::digest::sha256_half;
 use std::collections::{HashMap, VecDeque};
 use std::sync::LazyLock;
 
@@ -12,7 +13,7 @@ use crate::policy::started_by::StartedBy;
 const MOST_CALLERS: usize = 1024;
 const MOST_TASKS_EACH: usize = 256;
 
-/// A MAC stands for each caller and task, so one table serves every route and outlasts a reload.
+/// A digest stands for each caller and task, so one table serves every route and outlasts a reload.
 static STARTED: LazyLock<Mutex<HashMap<u128, Tasks>>> = LazyLock::new(Mutex::default);
 
 struct Tasks {
@@ -43,8 +44,6 @@ pub(super) fn find(owner: &Owner, task: &str) -> Option<StartedBy> {
 }
 
 fn keys(owner: &Owner, task: &str) -> (u128, u128) {
-    let key = |id: &str| {
-        owner.mac(Handle::Task, id.as_bytes()).as_ref().first_chunk().copied().map_or(0, u128::from_be_bytes)
-    };
+    let key = |id: &str| sha256_half(owner.signed(Handle::Task, id.as_bytes()));
     (key(""), key(task))
 }

@@ -1,5 +1,6 @@
 //! Editing the messages of a reply, whether it is JSON or a stream of events.
 
+mod answer;
 mod edits;
 mod events;
 
@@ -13,6 +14,7 @@ use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use memchr::memmem::Finder;
 
+pub(crate) use self::answer::{Answer, AnswerScanner};
 pub(crate) use self::edits::Edits;
 use self::events::Events;
 use super::budget::{Reservation, SMALL};

@@ -2,6 +2,7 @@
 
 mod condition;
 mod glob;
+mod prediction;
 mod rule;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
+pub use prediction::{KnownCall, Prediction};
 pub use rule::Rule;
 
 use self::condition::{Arguments, Failure};
@@ -42,6 +44,7 @@ pub struct Rules {
     mentioned: HashSet<String>,
     allow: Vec<Named>,
     deny: Vec<Named>,
+    only_report: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -59,7 +62,18 @@ impl Rules {
         });
         let (allow, deny): (Vec<Named>, _) = named.partition(|named| named.rule.allows);
         let keys = allow.iter().chain(&deny).flat_map(|named| named.rule.mentions());
-        Self { mentioned: keys.map(|key| Key::fold(key).to_ascii_lowercase()).collect(), allow, deny }
+        Self {
+            mentioned: keys.map(|key| Key::fold(key).to_ascii_lowercase()).collect(),
+            allow,
+            deny,
+            only_report: false,
+        }
+    }
+
+    /// Allows and lists everything, and has the audit trail say what would have been denied.
+    #[must_use]
+    pub fn only_report(self) -> Self {
+        Self { only_report: true, ..self }
     }
 
     fn judge(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
@@ -132,7 +146,13 @@ impl Rules {
 
 impl Policy for Rules {
     async fn decide(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
-        self.judge(caller, action)
+        match self.judge(caller, action) {
+            decision if !self.only_report => decision,
+            Ok(decision) => Ok(decision.only_reported()),
+            Err(_) => Ok(Decision::deny()
+                .because("a backend could read the arguments in another way")
+                .only_reported()),
+        }
     }
 
     fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
@@ -152,12 +172,12 @@ impl Policy for Rules {
                 rule.holds(caller, target, &Arguments::new(None, &self.mentioned)).unwrap_or(!rule.allows)
             }
         };
-        !self.deny.iter().any(applies) && self.allow.iter().any(applies)
+        self.only_report || (!self.deny.iter().any(applies) && self.allow.iter().any(applies))
     }
 
     fn fingerprint(&self) -> Option<u64> {
         let mut hasher = DefaultHasher::new();
-        format!("{:?}", (&self.allow, &self.deny)).hash(&mut hasher);
+        format!("{:?}", (&self.allow, &self.deny, self.only_report)).hash(&mut hasher);
         Some(hasher.finish())
     }
 }

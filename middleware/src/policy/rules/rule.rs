@@ -1,5 +1,6 @@
 //! One rule: what it is about, whom it is for, and its condition.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::condition::{Arguments, Condition, Failure};
@@ -178,6 +179,42 @@ impl Rule {
         let listed = lists.into_iter().filter(|(_, list)| !list.is_empty()).map(|(fact, _)| fact);
         let read = self.condition.iter().flat_map(|condition| condition.facts.iter().copied());
         listed.chain(read).find_map(|fact| caller.principal().unknown(fact))
+    }
+
+    /// Whether it is about `subject` and for `caller` with their scopes, or else the one of `missing` that this
+    /// depends on.
+    pub(super) fn applies<'a>(
+        &self,
+        caller: &Identity,
+        subject: &MatchInput<'_>,
+        arguments: &Arguments<'_>,
+        missing: &[&'a str],
+    ) -> Result<bool, &'a str> {
+        let (mut known, mut open) = (Cow::Borrowed(self), None);
+        for &name in missing {
+            match name {
+                "uri" if !self.resources.is_empty() && matches!(subject.target, Target::Resource(_)) => {
+                    known.to_mut().resources = vec![UriGlob::new(subject.target.name())];
+                }
+                "caller.groups" if !self.groups.is_empty() => known.to_mut().groups.clear(),
+                "caller.scopes" if !self.scopes.is_empty() => known.to_mut().scopes.clear(),
+                _ if !self.condition.as_ref().is_some_and(|condition| condition.may_read(name)) => continue,
+                _ => {}
+            }
+            if self.condition.as_ref().is_some_and(|condition| condition.may_read(name)) {
+                known.to_mut().condition = None;
+            }
+            open = open.or(Some(name));
+        }
+        let may_apply = known.covers(subject)
+            && known.is_for(caller)
+            && known.missing_scopes(caller) == 0
+            && known.holds(caller, subject.target, arguments).unwrap_or(!self.allows);
+        open.filter(|_| may_apply).map_or(Ok(may_apply), Err)
+    }
+
+    pub(super) fn names_prompts(&self) -> bool {
+        !self.prompts.is_empty()
     }
 
     pub(super) fn reads_arguments(&self) -> bool {

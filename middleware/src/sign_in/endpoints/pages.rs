@@ -91,7 +91,7 @@ impl Problem {
 
     pub fn not_admitted(login: &str, refusal: Refusal) -> Self {
         let why = match refusal {
-            Refusal::NotAdmitted | Refusal::InsufficientScope(_) => {
+            Refusal::NotAdmitted | Refusal::UserBlocked | Refusal::InsufficientScope(_) => {
                 "That account may not use this server.".to_owned()
             }
             refusal if refusal.status().is_server_error() => return refusal.into(),

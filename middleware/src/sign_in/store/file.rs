@@ -138,6 +138,10 @@ impl Store for File {
         })
     }
 
+    fn forget_copies(&self) -> StoreFuture<'_, ()> {
+        self.run(true, |db| db.execute("INSERT INTO endings (id) VALUES ('')", []).map(drop))
+    }
+
     fn prune(&self, now: u64) -> StoreFuture<'_, ()> {
         self.run(true, move |db| {
             db.execute("DELETE FROM grants WHERE expires_at < ?", [now as i64]).map(drop)

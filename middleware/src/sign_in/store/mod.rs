@@ -39,6 +39,9 @@ pub(super) trait Store: Send + Sync + 'static {
     /// How many grants have ever been ended, and the ids of those after the first `seen`, as far as it remembers.
     fn endings(&self, seen: u64) -> StoreFuture<'_, (u64, Vec<String>)>;
 
+    /// Notes an ending without an id, on which every replica reads its grants again.
+    fn forget_copies(&self) -> StoreFuture<'_, ()>;
+
     /// Deletes those that expired before `now`.
     fn prune(&self, now: u64) -> StoreFuture<'_, ()>;
 

@@ -126,6 +126,11 @@ impl Store for Keys {
         self.run(self.call(script, [seen.to_string()]))
     }
 
+    fn forget_copies(&self) -> StoreFuture<'_, ()> {
+        let script = script!("redis.call('HINCRBY', grants, 'ended', 1) redis.call('LPUSH', endings, '')");
+        self.run(self.call(script, []))
+    }
+
     fn prune(&self, now: u64) -> StoreFuture<'_, ()> {
         let script = script!(
             "for _, id in ipairs(redis.call('ZRANGEBYSCORE', by_expiry, 0, '(' .. ARGV[1], 'LIMIT', 0, 1000)) do

@@ -24,10 +24,10 @@ impl Redis {
             ),
             _ => Finding::pass("redis persistence", "not checked, because this server refuses CONFIG GET"),
         });
-        if let Some(policy) =
-            self.setting("maxmemory-policy").await.filter(|name| name.starts_with("allkeys"))
-        {
-            let detail = format!("maxmemory-policy {policy} can evict the registry");
+        if let Some(policy) = self.setting("maxmemory-policy").await.filter(|name| name != "noeviction") {
+            let keys =
+                if policy.starts_with("allkeys") { "the registry" } else { "leases and rate limits' counts" };
+            let detail = format!("maxmemory-policy {policy} can evict {keys}");
             findings.push(Finding::fail("redis eviction", detail, "set `maxmemory-policy noeviction`"));
         }
         findings.extend(self.diagnose_failover().await);

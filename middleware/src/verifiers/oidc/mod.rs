@@ -168,6 +168,13 @@ impl Verifier for OidcVerifier {
         }
     }
 
+    fn former_holder(&self, token: &Token) -> Option<Principal> {
+        let Inner { issuer, rules, .. } = &*self.0;
+        let Shape::Jwt { issuer: Some(name) } = token.shape() else { return None };
+        let jwt = Jwt::parse(token.expose()).ok().filter(|_| issuer.is_called(name))?;
+        rules.naming.principal(name, &jwt.verified(&issuer.keys.load()).ok()?, issuer.sends_usernames()).ok()
+    }
+
     fn takes_opaque_tokens(&self) -> bool {
         self.0.introspection.is_some()
     }

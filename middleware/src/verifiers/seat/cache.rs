@@ -8,10 +8,10 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::digest::Digest;
-use super::disk::blocking;
 use super::index::Index;
-use super::store::ReadResult;
 use super::{History, Registry, SeatError};
+use crate::store::disk::blocking;
+use crate::store::document::ReadResult;
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// However many callers ask for a fresh look, the store is read at most this often.
@@ -107,7 +107,7 @@ impl Poller {
                 }
                 return cache.snapshot.store(Arc::new(Snapshot { outage: true, ..Snapshot::clone(&old) }));
             }
-            Err(error) => (Err(self.forget(error)), store.is_remote()),
+            Err(error) => (Err(self.forget(error.into())), store.is_remote()),
         };
         let changed = report(&old.content, &content);
         cache.snapshot.store(Arc::new(Snapshot { content, good_until, outage }));
@@ -124,7 +124,7 @@ impl Poller {
             Ok((digest, if digest == known { content } else { index(&cache.registry, &history, &bytes) }))
         })
         .await
-        .map_err(|error| self.forget(error))?;
+        .map_err(|error| self.forget(error.into()))?;
         self.digest = digest;
         content
     }

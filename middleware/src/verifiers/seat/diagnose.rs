@@ -4,12 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::digest::Digest;
-use super::disk::{self, blocking};
 use super::document::Document;
-use super::store::Store;
 use super::token_files::token_path;
 use super::{Registry, SeatError};
 use crate::base::status::Finding;
+use crate::store::disk::{self, blocking};
+use crate::store::document::Store;
 
 pub(super) async fn diagnose(registry: &Registry) -> Vec<Finding> {
     let mut findings = match &registry.store {

@@ -1,5 +1,6 @@
 //! The registry as it is stored: Memory Core's JSON, plus members that Memory Core ignores.
 
+use crate::store::disk::LARGEST;
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
@@ -11,7 +12,6 @@ use super::SeatError;
 use super::digest::{Digest, DigestMap};
 
 pub(super) const FORMAT_VERSION: u64 = 1;
-pub(super) const LARGEST: usize = 64 << 20;
 
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -28,6 +28,9 @@ pub(super) struct Document {
     pub previous_generation_hashes: Vec<Digest>,
     /// Outside `rows`, so that Memory Core refuses them too.
     pub revoked: Vec<Row>,
+    /// Tokens of this generation that their seats were given another for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub replaced: Vec<Row>,
     /// Memory Core's tokens of all earlier generations, which cannot say themselves that they are stale.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub retired_hashes: Vec<Digest>,
@@ -49,6 +52,9 @@ pub(super) struct Row {
     pub revoked_at: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revoked_in_generation: Option<u64>,
+    /// For a replaced token that still works.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub valid_until: Option<Timestamp>,
     #[serde(flatten)]
     pub unknown: Members,
 }
@@ -108,6 +114,7 @@ impl Document {
             rows: rows(required(&mut top, "rows", objects)?)?,
             previous_generation_hashes: required(&mut top, "previousGenerationHashes", digests)?,
             revoked: rows(optional(&mut top, "revoked", objects)?.unwrap_or_default())?,
+            replaced: rows(optional(&mut top, "replaced", objects)?.unwrap_or_default())?,
             retired_hashes: optional(&mut top, "retiredHashes", digests)?.unwrap_or_default(),
             unknown: rest(top),
         };
@@ -117,7 +124,7 @@ impl Document {
 
     fn check_one_identity_per_token(&self) -> Result<(), String> {
         let mut owners = DigestMap::default();
-        for row in &self.rows {
+        for row in self.rows.iter().chain(&self.replaced) {
             if let Some(other) =
                 owners.insert(row.token_hash, row.name()).filter(|other| *other != row.name())
             {
@@ -145,6 +152,7 @@ impl Row {
             token_generation: optional(&mut row, "tokenGeneration", "a whole number")?,
             revoked_at: optional(&mut row, "revokedAt", "a string")?,
             revoked_in_generation: optional(&mut row, "revokedInGeneration", "a whole number")?,
+            valid_until: optional(&mut row, "validUntil", "a time")?,
             unknown: rest(row),
         })
     }

@@ -1,5 +1,6 @@
 //! Why an operation on the registry failed.
 
+use crate::store::StoreError;
 /// The text names the cause and the fix, and holds no token.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -14,11 +15,14 @@ pub enum SeatError {
     #[error("{0:?} differs from the seat {1:?} only in case: choose another name")]
     SimilarName(String, String),
     /// This seat has had its token of the current generation.
-    #[error("the seat {0:?} already had a token in this generation: `seat rotate` opens the next one")]
+    #[error("the seat {0:?} already had a token in this generation: `seat rotate NAME` replaces it")]
     AlreadyMinted(String),
     /// The registry has no seat of this name.
     #[error("there is no seat {0:?}: `seat list` shows the names")]
     UnknownSeat(String),
+    /// This seat has no token to replace.
+    #[error("the seat {0:?} is revoked: `seat rotate NAME --reinstate` gives it a token again")]
+    Revoked(String),
     /// Nothing has been minted at this place.
     #[error("there is no seat registry at {0}: `seat mint NAME` creates it")]
     NoRegistry(String),
@@ -35,4 +39,13 @@ pub enum SeatError {
     /// A file or Redis could not be read or written. Holds the cause and the fix.
     #[error("{0}")]
     Storage(String),
+}
+
+impl From<StoreError> for SeatError {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::Unconfirmed(text) => Self::Unconfirmed(text),
+            StoreError::Storage(text) => Self::Storage(text),
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! What minting, rotating and revoking do to the document.
 
 use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use jiff::Timestamp;
 
@@ -10,6 +11,8 @@ use super::{Minted, SeatError};
 use crate::base::clock;
 
 const LONGEST_NAME: usize = 128;
+/// Of one seat. An earlier token is then unknown, and no longer stale.
+const MOST_REPLACED: usize = 8;
 const MOST_SEATS: usize = 100_000;
 
 impl Document {
@@ -48,6 +51,7 @@ impl Document {
                 token_generation: Some(self.generation),
                 revoked_at: None,
                 revoked_in_generation: None,
+                valid_until: None,
                 unknown: Members::new(),
             });
             Ok(minted)
@@ -57,12 +61,13 @@ impl Document {
 
     pub fn rotate(&mut self, plane: &Plane) -> Result<Vec<Minted>, SeatError> {
         self.revise()?;
-        let ending = || self.rows.iter().chain(self.newly_revoked());
+        let ending = || self.rows.iter().chain(self.newly_revoked()).chain(&self.replaced);
         let previous = ending().map(|row| row.token_hash).collect();
         let retired: Vec<_> =
             ending().filter(|row| row.token_generation.is_none()).map(|row| row.token_hash).collect();
         self.previous_generation_hashes = previous;
         self.retired_hashes.extend(retired);
+        self.replaced.clear();
 
         // Memory Core can give a seat several rows. A row that is also revoked stays revoked.
         let mut done: HashSet<String> = self.newly_revoked().map(|row| row.name().to_owned()).collect();
@@ -83,6 +88,35 @@ impl Document {
         self.rows.iter_mut().map(renew).collect()
     }
 
+    /// Gives a revoked seat a new token. Those that it had stay withdrawn.
+    pub fn reinstate(&mut self, name: &str, plane: &Plane) -> Result<Minted, SeatError> {
+        let revoked = self.revoked.extract_if(.., |row| row.name() == name);
+        self.rows.extend(revoked.map(|row| Row { revoked_at: None, revoked_in_generation: None, ..row }));
+        self.replace(name, Duration::ZERO, plane)
+    }
+
+    /// Gives one seat a new token. Its latest stays valid for `overlap`, and all before that end now.
+    pub fn replace(&mut self, name: &str, overlap: Duration, plane: &Plane) -> Result<Minted, SeatError> {
+        let old: Vec<Row> = self.rows.extract_if(.., |row| row.name() == name).collect();
+        let is_revoked = self.revoked.iter().any(|row| row.name() == name);
+        let row = match old.first() {
+            Some(row) if !is_revoked => row.clone(),
+            _ if is_revoked => return Err(SeatError::Revoked(name.to_owned())),
+            _ => return Err(SeatError::UnknownSeat(name.to_owned())),
+        };
+        self.revise()?;
+        let valid_until = Timestamp::try_from(clock::now() + overlap).ok().filter(|_| !overlap.is_zero());
+        let earlier: Vec<Row> = self.replaced.extract_if(.., |row| row.name() == name).collect();
+        let earlier = earlier.into_iter().rev().take(MOST_REPLACED - 1).rev();
+        self.replaced.extend(earlier.map(|row| Row { valid_until: None, ..row }));
+        self.replaced.extend(old.into_iter().map(|row| Row { valid_until, ..row }));
+
+        let minted = Minted::new(name, plane, self.generation)?;
+        let (minted_at, token_generation) = (Some(clock::timestamp()), Some(self.generation));
+        self.rows.push(Row { token_hash: minted.digest(), minted_at, token_generation, ..row });
+        Ok(minted)
+    }
+
     /// Revoking a seat again changes nothing.
     pub fn revoke(&mut self, name: &str) -> Result<(), SeatError> {
         let rows: Vec<Row> = self.rows.extract_if(.., |row| row.name() == name).collect();
@@ -91,6 +125,7 @@ impl Document {
             return if known { Ok(()) } else { Err(SeatError::UnknownSeat(name.to_owned())) };
         }
         self.revise()?;
+        self.replaced.iter_mut().filter(|row| row.name() == name).for_each(|row| row.valid_until = None);
         let revoked_in_generation = Some(self.generation);
         self.revoked.extend(rows.into_iter().map(|row| Row {
             revoked_at: Some(clock::timestamp()),

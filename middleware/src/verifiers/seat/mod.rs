@@ -3,7 +3,6 @@
 mod cache;
 mod diagnose;
 mod digest;
-mod disk;
 mod document;
 mod error;
 mod history;
@@ -11,8 +10,8 @@ mod index;
 mod lifecycle;
 mod plane;
 mod registry;
+mod restore;
 mod roster;
-mod store;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -22,6 +21,7 @@ mod verifier;
 pub use error::SeatError;
 pub use history::History;
 pub use registry::Registry;
+pub use restore::{Restored, SeatBackup};
 pub use roster::{Roster, Seat};
 pub use token::Minted;
 pub use verifier::SeatVerifier;

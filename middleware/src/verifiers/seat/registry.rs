@@ -10,12 +10,13 @@ use tokio::time::{Instant, sleep};
 use super::document::Document;
 use super::lifecycle::check_name;
 use super::plane::Plane;
-use super::store::{ReadResult, Store};
 use super::token_files::{TokenFiles, token_path};
 use super::{Minted, Roster, SeatError};
 use crate::base::error::ConfigError;
 use crate::identity::admission::bare_name;
+use crate::store::document::{ReadResult, Store};
 
+const LONGEST_OVERLAP: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 const STALE_GRACE: Duration = Duration::from_secs(5);
 /// How long a writer to Redis goes on losing races before it gives up.
 const CONTENTION: Duration = Duration::from_secs(60);
@@ -40,7 +41,7 @@ impl Registry {
     /// The registry in Redis, for replicas.
     #[cfg(feature = "redis")]
     pub fn redis(redis: &crate::store::redis::Redis, plane: &str) -> Result<Self, ConfigError> {
-        let hash = super::store::Hash { redis: redis.clone(), key: redis.key(&["seats", plane]) };
+        let hash = crate::store::document::Hash { redis: redis.clone(), key: redis.key(&["seats", plane]) };
         Self::new(Store::Redis(hash), plane)
     }
 
@@ -84,6 +85,22 @@ impl Registry {
         self.apply(Change::Rotate).await
     }
 
+    /// Gives one seat a new token, and leaves the others theirs. Its old one works for `overlap` more, at most 30
+    /// days.
+    pub async fn rotate_seat(&self, name: &str, overlap: Duration) -> Result<Minted, SeatError> {
+        if overlap > LONGEST_OVERLAP {
+            return Err(SeatError::Unusable("an overlap is at most 30 days: shorten it".into()));
+        }
+        let mut minted = self.apply(Change::Replace(bare_name(name).to_owned(), overlap)).await?;
+        minted.pop().ok_or_else(|| SeatError::UnknownSeat(name.to_owned()))
+    }
+
+    /// The same for a seat that may be revoked, which it no longer is then.
+    pub async fn reinstate(&self, name: &str) -> Result<Minted, SeatError> {
+        let mut minted = self.apply(Change::Reinstate(bare_name(name).to_owned())).await?;
+        minted.pop().ok_or_else(|| SeatError::UnknownSeat(name.to_owned()))
+    }
+
     /// Withdraws the seat's token, and leaves the seat out of later rotations.
     pub async fn revoke(&self, name: &str) -> Result<(), SeatError> {
         // Trouble with the token files must never stand in the way of a revocation.
@@ -93,7 +110,7 @@ impl Registry {
 
     /// The seats, revoked ones included. Fails with [`SeatError::NoRegistry`] before the first mint.
     pub async fn list(&self) -> Result<Roster, SeatError> {
-        Ok(Roster::of(&self.load().await?.0))
+        Ok(Roster::of(&self.load().await?.0, self.plane.issuer()))
     }
 
     /// The document and its version.
@@ -174,15 +191,16 @@ impl Registry {
             Ok(true)
         };
         // An unconfirmed change is in force, so its tokens are delivered all the same.
-        let doubt = match written {
+        let doubt = match written.map_err(SeatError::from) {
             Ok(true) => None,
             Ok(false) => return Ok(None),
             // A mint that is lost admits nobody.
             Err(error @ SeatError::Unconfirmed(_)) => (!matches!(change, Change::Mint(_))).then_some(error),
             Err(error) => return Err(error),
         };
+        let live: HashSet<_> = document.rows.iter().map(|row| row.token_hash).collect();
         let mut valid: Vec<Minted> =
-            pending.into_iter().chain(minted).filter(|seat| seat.generation == document.generation).collect();
+            pending.into_iter().chain(minted).filter(|seat| live.contains(&seat.digest())).collect();
         if let Some(files) = files {
             valid = files.deliver(valid).await?;
         }
@@ -193,6 +211,8 @@ impl Registry {
 enum Change {
     Mint(Vec<String>),
     Rotate,
+    Replace(String, Duration),
+    Reinstate(String),
     Revoke(String),
 }
 
@@ -212,13 +232,21 @@ impl Change {
                 document.mint(&names, plane)
             }
             Self::Rotate => document.rotate(plane),
+            Self::Reinstate(name) => document.reinstate(name, plane).map(|minted| vec![minted]),
+            Self::Replace(name, overlap) => {
+                document.replace(name, *overlap, plane).map(|minted| vec![minted])
+            }
             Self::Revoke(name) => document.revoke(name).map(|()| Vec::new()),
         }
     }
 
     /// The tokens that were asked for, in the order of asking.
     fn answer(&self, delivered: Vec<Minted>) -> Vec<Minted> {
-        let Self::Mint(names) = self else { return delivered };
+        let names = match self {
+            Self::Mint(names) => names.as_slice(),
+            Self::Replace(name, _) | Self::Reinstate(name) => std::slice::from_ref(name),
+            Self::Rotate | Self::Revoke(_) => return delivered,
+        };
         let mut by_name: HashMap<String, Minted> =
             delivered.into_iter().map(|seat| (seat.name.clone(), seat)).collect();
         names.iter().filter_map(|name| by_name.remove(name)).collect()

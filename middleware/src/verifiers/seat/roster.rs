@@ -12,6 +12,8 @@ pub struct Roster {
     pub plane: String,
     /// The current generation.
     pub generation: u64,
+    /// The [`issuer`](crate::Identity::issuer) of its seats.
+    pub issuer: String,
     /// Rises with every write.
     pub revision: u64,
     /// Sorted by name.
@@ -35,7 +37,7 @@ pub struct Seat {
 }
 
 impl Roster {
-    pub(super) fn of(document: &Document) -> Self {
+    pub(super) fn of(document: &Document, issuer: String) -> Self {
         let seat = |row: &Row, revoked| Seat {
             name: row.name().to_owned(),
             generation: row.revoked_in_generation.unwrap_or(document.generation),
@@ -50,6 +52,7 @@ impl Roster {
             plane: document.plane_id.clone(),
             generation: document.generation,
             revision: document.revision,
+            issuer,
             seats: by_name.into_values().collect(),
         }
     }

@@ -3,6 +3,7 @@
 //! New tokens go into a journal, then into the registry, and only then into their files. Whatever step a
 //! kill interrupts, the next command finds in the journal every token that the registry has taken.
 
+use crate::store::StoreError;
 use std::collections::HashSet;
 use std::fs::File;
 use std::panic::resume_unwind;
@@ -13,9 +14,9 @@ use std::thread;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
-use super::disk::{self, StagedFile, blocking, failed};
+use super::Minted;
 use super::document::Document;
-use super::{Minted, SeatError};
+use crate::store::disk::{self, StagedFile, blocking, failed};
 
 const JOURNAL: &str = ".pending";
 const DRAFT: &str = ".draft";
@@ -46,17 +47,17 @@ struct Journal {
 }
 
 impl TokenFiles {
-    pub async fn lock(folder: Arc<Path>) -> Result<Self, SeatError> {
+    pub async fn lock(folder: Arc<Path>) -> Result<Self, StoreError> {
         blocking(move || Ok(Self { _lock: Arc::new(disk::lock(&folder.join(LOCK))?), folder })).await
     }
 
     /// The tokens that an interrupted command got into `document`.
-    pub async fn pending(&self, document: &Document) -> Result<Vec<Minted>, SeatError> {
+    pub async fn pending(&self, document: &Document) -> Result<Vec<Minted>, StoreError> {
         let path = self.folder.join(JOURNAL);
         let journal = blocking(move || {
             let Some(bytes) = disk::read(&path)? else { return Ok(Vec::new()) };
             serde_json::from_slice(&bytes).map(|journal: Journal| journal.tokens).map_err(|_| {
-                SeatError::Storage(format!(
+                StoreError::Storage(format!(
                     "{} is damaged: delete it, then run `seat rotate`",
                     path.display()
                 ))
@@ -74,7 +75,7 @@ impl TokenFiles {
     }
 
     /// Writes the journal.
-    pub async fn prepare(&self, seats: &[&Minted]) -> Result<(), SeatError> {
+    pub async fn prepare(&self, seats: &[&Minted]) -> Result<(), StoreError> {
         let tokens = seats.iter().map(|seat| (seat.name.clone(), seat.expose_token().to_owned())).collect();
         let (draft, path) = (self.folder.join(DRAFT), self.folder.join(JOURNAL));
         blocking(move || {
@@ -92,7 +93,7 @@ impl TokenFiles {
     }
 
     /// Writes each token's file, and then drops the journal.
-    pub async fn deliver(&self, mut seats: Vec<Minted>) -> Result<Vec<Minted>, SeatError> {
+    pub async fn deliver(&self, mut seats: Vec<Minted>) -> Result<Vec<Minted>, StoreError> {
         let folder = Arc::clone(&self.folder);
         blocking(move || {
             let share = seats.len().div_ceil(WRITERS).max(SMALLEST_SHARE);
@@ -107,7 +108,7 @@ impl TokenFiles {
                     .collect()
             });
             if let Some(failure) = outcomes.into_iter().find_map(Result::err) {
-                return Err(SeatError::Storage(format!("{failure}, then run the command again")));
+                return Err(StoreError::Storage(format!("{failure}, then run the command again")));
             }
             let journal = folder.join(JOURNAL);
             disk::remove(&journal).map_err(|error| failed("remove", &journal, &error))?;
@@ -118,7 +119,7 @@ impl TokenFiles {
 }
 
 /// One file that fails does not hold up the rest.
-fn write_files(folder: &Path, writer: usize, seats: &mut [Minted]) -> Result<(), SeatError> {
+fn write_files(folder: &Path, writer: usize, seats: &mut [Minted]) -> Result<(), StoreError> {
     let draft = folder.join(format!("{DRAFT}{writer}"));
     let mut outcome = Ok(());
     for seat in seats {

@@ -110,6 +110,13 @@ impl Verifier for SeatVerifier {
         self.cache.snapshot.load().content.as_ref().ok()?.seat(replaced.subject()).cloned()
     }
 
+    fn former_holder(&self, token: &Token) -> Option<Principal> {
+        match self.cache.snapshot.load().content.as_ref().ok()?.tokens.get(&Digest(*token.digest()))? {
+            TokenState::Replaced(seat) | TokenState::Revoked(seat) => Some(seat.clone()),
+            TokenState::Valid(_) | TokenState::Stale => None,
+        }
+    }
+
     fn status(&self) -> Status {
         let snapshot = self.cache.snapshot.load();
         let generation = snapshot.content.as_ref().ok().map(|index| index.generation);
@@ -143,8 +150,12 @@ fn judge(index: &Index, token: &Token, claims: Option<&Claims<'_>>, outage: bool
     let reread = "read the seat's token file again";
     match (index.tokens.get(&Digest(*token.digest())), claims) {
         (Some(TokenState::Valid(seat)), _) => Verdict::Valid(seat.clone()),
-        (Some(TokenState::Revoked), _) => {
-            let fix = "mint a seat under another name, or rotate and mint this one again";
+        (Some(TokenState::Replaced(seat)), _) if !seat.is_expired() => Verdict::Valid(seat.clone()),
+        (Some(TokenState::Replaced(_)), _) => {
+            refuse(Refusal::StaleGeneration, "the seat's latest token", "one that was replaced", reread)
+        }
+        (Some(TokenState::Revoked(_)), _) => {
+            let fix = "mint a seat under another name, or run `seat rotate NAME --reinstate`";
             refuse(Refusal::RevokedToken, "a seat that is not revoked", "a revoked seat's token", fix)
         }
         (_, Some(Claims { generation, .. })) if *generation < index.generation => {

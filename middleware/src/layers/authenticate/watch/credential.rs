@@ -50,11 +50,12 @@ impl CredentialWatch {
         Self { auth, token, identity, listening, first_recheck, outage_since: None, review: None }
     }
 
-    pub(super) async fn until_over(&mut self) {
+    pub(super) async fn until_over(&mut self) -> &'static str {
         sleep_until(self.first_recheck).await;
         // Boxed, so that the many requests that never get here do not carry its state.
         let cause = Box::pin(self.follow()).await;
         tracing::info!(user = ?self.identity.user_id(), cause, "ended an open response");
+        cause
     }
 
     /// Judges the token again whenever the verdict could have changed, and returns why it is over.
@@ -72,10 +73,12 @@ impl CredentialWatch {
                 RouteState::Draining | RouteState::Open => {}
             }
             let grace = if self.listening { Duration::ZERO } else { auth.grace };
-            // Neither the state nor the expiry waits for a provider that is slow to answer.
+            let caller = self.identity.clone();
+            // Neither the state, the expiry nor a block waits for a provider that is slow to answer.
             tokio::select! {
                 biased;
-                () = expiry(self.identity.clone(), grace) => return Refusal::ExpiredToken.reason(),
+                () = auth.authenticator.until_blocked(&caller) => return Refusal::UserBlocked.reason(),
+                () = expiry(&caller, grace) => return Refusal::ExpiredToken.reason(),
                 _ = state.changed() => {}
                 cause = self.withdrawal(&auth, grace) => return cause,
             }
@@ -167,7 +170,7 @@ fn names(identity: &Identity) -> [&str; 3] {
 }
 
 /// Resolves `grace` after the credential expires. It sleeps in steps, since the wall clock can jump.
-async fn expiry(identity: Identity, grace: Duration) {
+async fn expiry(identity: &Identity, grace: Duration) {
     let Some(end) = identity.expires_at().and_then(|time| time.checked_add(grace)) else {
         return std::future::pending().await;
     };

@@ -12,6 +12,7 @@ pub(crate) mod test_support;
 #[cfg(test)]
 mod tests;
 
+use crate::identity::presence::OpenRequest;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,20 +42,24 @@ pub(crate) async fn serve(
     next: Next<'_>,
 ) -> StageResult {
     let open = auth.limits.open_request(identity.holder())?;
+    let mut present = auth.presence.as_ref().map(|presence| presence.enter(&identity));
     let admitted_at = Arc::clone(&auth);
     let mut watched = CredentialWatch::new(auth, token, identity, call.is_listening());
     let mut response = tokio::select! {
         biased;
         outcome = next.run(call) => outcome?,
         // Not a 401, which would invite the client to send the call again.
-        () = watched.until_over() => return Err(Refusal::CallInterrupted),
+        cause = watched.until_over() => {
+            call.cut = Some(Arc::new(cause.into()));
+            return Err(Refusal::CallInterrupted);
+        }
     };
     if abort::is_complete(&response) {
         // A small reply fits into the socket. A larger one keeps its upstream's connection until the client has it.
         if response.body().size_hint().lower() <= PEEK as u64 {
             return Ok(response);
         }
-        return Ok(response.map(|body| body.keeping(open)));
+        return Ok(response.map(|body| body.keeping((open, present))));
     }
     // Only now has the body been read.
     watched.listening = call.is_listening();
@@ -74,9 +79,13 @@ pub(crate) async fn serve(
         }
     }
     let own = OwnEvents { events: own_events, keep_alive: admitted_at.keep_alive };
+    present.iter_mut().filter(|_| watched.listening).for_each(OpenRequest::count_as_stream);
+    call.cut = call.request_id.as_ref().map(|_| Arc::default());
+    let cut = call.cut.clone();
     let over = move || async move {
-        let _open = open;
-        watched.until_over().await
+        let _open = (open, present);
+        let cause = watched.until_over().await;
+        cut.inspect(|cut| _ = cut.set(cause));
     };
     Ok(abort::abort_when(over, response, call, own))
 }

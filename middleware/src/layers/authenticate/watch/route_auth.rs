@@ -1,5 +1,6 @@
 //! What judges a route's open responses, and what a reload has done to it.
 
+use crate::identity::presence::RoutePresence;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ pub(crate) struct RouteAuth {
     pub limits: Limits,
     pub proxies: TrustedProxies,
     pub policies: Policies,
+    pub presence: Option<RoutePresence>,
     pub(super) state: watch::Sender<RouteState>,
 }
 
@@ -40,6 +42,7 @@ impl RouteAuth {
             limits: Limits::default(),
             proxies: TrustedProxies::default(),
             policies,
+            presence: None,
             state,
         }
     }

@@ -56,7 +56,7 @@ impl Condition {
             wanted.top.extend(wanted.inner.iter().cloned());
         }
         let wanted = (!wanted.is_empty()).then_some(wanted);
-        Ok(Self { expression, wanted, patterns, literals, facts })
+        Ok(Self { source: source.to_owned(), expression, wanted, patterns, literals, facts })
     }
 }
 

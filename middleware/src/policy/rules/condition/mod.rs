@@ -33,6 +33,7 @@ static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
 
 #[derive(Debug)]
 pub(super) struct Condition {
+    source: String,
     expression: IdedExpr,
     /// `None` if it does not read `args`.
     wanted: Option<Wanted>,
@@ -54,6 +55,17 @@ pub(super) enum Failure {
 impl Condition {
     pub fn reads_arguments(&self) -> bool {
         self.wanted.is_some()
+    }
+
+    /// Whether it may read `name`, which is `args`, a key of that, or a field of `caller`.
+    pub fn may_read(&self, name: &str) -> bool {
+        match (name.split_once('.'), &self.wanted) {
+            (Some(("caller", field)), _) => self.source.contains(field),
+            (Some(("args", key)), Some(wanted)) => {
+                wanted.whole || wanted.top.iter().any(|own| unicase::eq(&**own, key))
+            }
+            (_, wanted) => name == "args" && wanted.is_some(),
+        }
     }
 
     /// The top-level keys of `args` that it reads.

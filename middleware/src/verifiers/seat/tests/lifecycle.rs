@@ -1,6 +1,7 @@
 //! Minting, rotating and revoking. The first five tests are the five promises of a seat token.
 
 use super::*;
+use crate::store::disk;
 use crate::verifiers::seat::digest::Digest;
 
 #[tokio::test]

@@ -1,13 +1,13 @@
-//! The registry in Redis: a hash whose field `document` holds what the file would.
+//! A document in Redis: a hash whose field `document` holds what the file would.
 
 use std::sync::LazyLock;
 
 use redis::{Script, ScriptInvocation};
 
 use super::ReadResult;
+use crate::base::digest::sha256;
+use crate::store::StoreError;
 use crate::store::redis::{Redis, RedisFailure, UntrustedServer, WriteOutcome, on_primary};
-use crate::verifiers::seat::SeatError;
-use crate::verifiers::seat::digest::Digest;
 
 /// The field `stamp` holds the version. A document that was imported with `HSET` gets one
 /// from its first reader, so that it is not hashed at every poll.
@@ -49,13 +49,13 @@ static CONFIRM: LazyLock<Script> = LazyLock::new(|| {
 });
 
 #[derive(Clone, Debug)]
-pub(in crate::verifiers::seat) struct Hash {
+pub(crate) struct Hash {
     pub redis: Redis,
     pub key: String,
 }
 
 impl Hash {
-    pub(super) async fn read(&self, known_version: &str) -> Result<ReadResult, SeatError> {
+    pub(super) async fn read(&self, known_version: &str) -> Result<ReadResult, StoreError> {
         self.redis.renew();
         let answer = self.redis.run(READ.key(&self.key).arg(known_version)).await;
         let answer: (String, Option<Vec<u8>>) = answer.map_err(|failure| self.explain(&failure))?;
@@ -66,19 +66,26 @@ impl Hash {
         })
     }
 
-    pub(super) async fn replace(&self, version: &str, bytes: &[u8]) -> Result<bool, SeatError> {
-        self.write(REPLACE.key(&self.key).arg(version).arg(Digest::of(bytes).to_string()).arg(bytes)).await
+    pub(super) async fn replace(&self, version: &str, bytes: &[u8]) -> Result<bool, StoreError> {
+        self.write(
+            REPLACE
+                .key(&self.key)
+                .arg(version)
+                .arg(sha256(bytes).map(|byte| format!("{byte:02x}")).concat())
+                .arg(bytes),
+        )
+        .await
     }
 
-    pub(super) async fn confirm(&self, version: &str) -> Result<bool, SeatError> {
+    pub(super) async fn confirm(&self, version: &str) -> Result<bool, StoreError> {
         self.write(CONFIRM.key(&self.key).arg(version)).await
     }
 
-    async fn write(&self, script: &ScriptInvocation<'_>) -> Result<bool, SeatError> {
+    async fn write(&self, script: &ScriptInvocation<'_>) -> Result<bool, StoreError> {
         match self.redis.run_replicated(script).await.map_err(|failure| self.explain(&failure))? {
             WriteOutcome::Declined => Ok(false),
             WriteOutcome::Everywhere => Ok(true),
-            WriteOutcome::Partly { confirmed, replicas } => Err(SeatError::Unconfirmed(format!(
+            WriteOutcome::Partly { confirmed, replicas } => Err(StoreError::Unconfirmed(format!(
                 "Redis at {} has the change, but only {confirmed} of its {replicas} replicas confirmed it, so a \
                  failover could undo it; bring the others back, or if they are gone for good run \
                  `HDEL {} replicated` there, then run this command again",
@@ -88,7 +95,7 @@ impl Hash {
         }
     }
 
-    fn explain(&self, failure: &RedisFailure) -> SeatError {
+    fn explain(&self, failure: &RedisFailure) -> StoreError {
         let fix = match failure.unfit {
             None => "check that it runs, and its URL, password and CA",
             Some(UntrustedServer::Loading) => "wait until it has finished",
@@ -102,6 +109,6 @@ impl Hash {
                 self.key
             ),
         };
-        SeatError::Storage(format!("{failure}; {fix}"))
+        StoreError::Storage(format!("{failure}; {fix}"))
     }
 }

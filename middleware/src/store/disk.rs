@@ -7,27 +7,27 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::SeatError;
-use super::document::LARGEST;
+use crate::store::StoreError;
 
+pub(crate) const LARGEST: usize = 64 << 20;
 const LOCK_WAIT: Duration = Duration::from_secs(60);
 
 /// Runs file work off the runtime's threads.
-pub(super) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, SeatError> + Send + 'static,
-) -> Result<T, SeatError> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| SeatError::Storage(error.to_string()))?
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
+) -> Result<T, StoreError> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| StoreError::Storage(error.to_string()))?
 }
 
-pub(super) fn failed(action: &str, path: &Path, error: &io::Error) -> SeatError {
-    SeatError::Storage(format!(
+pub(crate) fn failed(action: &str, path: &Path, error: &io::Error) -> StoreError {
+    StoreError::Storage(format!(
         "cannot {action} {}: {error}; check the path and its permissions",
         path.display()
     ))
 }
 
-/// At most one byte more than a registry may have, or `None` if there is no such file.
-pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, SeatError> {
+/// At most one byte more than a document may have, or `None` if there is no such file.
+pub(crate) fn read(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {
     let most = LARGEST as u64 + 1;
     let read = |file: File| {
         // Sized at once, since growing would leave as much again behind in the allocator.
@@ -42,7 +42,7 @@ pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, SeatError> {
 }
 
 /// Takes the lock that lasts until the file is dropped, or the process dies.
-pub(super) fn lock(path: &Path) -> Result<File, SeatError> {
+pub(crate) fn lock(path: &Path) -> Result<File, StoreError> {
     let folder = folder_of(path);
     let mut folders = DirBuilder::new();
     #[cfg(unix)]
@@ -69,27 +69,27 @@ pub(super) fn lock(path: &Path) -> Result<File, SeatError> {
             Err(TryLockError::WouldBlock) => {
                 let message =
                     format!("another command has held {} for a minute: end it first", path.display());
-                return Err(SeatError::Storage(message));
+                return Err(StoreError::Storage(message));
             }
         }
     }
 }
 
 /// The next content of a file, written beside it. The caller holds the lock that guards `staged`.
-pub(super) struct StagedFile<'a> {
+pub(crate) struct StagedFile<'a> {
     pub file: File,
     staged: &'a Path,
     path: &'a Path,
 }
 
 impl<'a> StagedFile<'a> {
-    /// It has mode 0600, and the owner of the file that it replaces where the system allows that.
+    /// It has mode 0600, and the owner of the file that it replaces, or else of its folder, where the system allows that.
     pub fn write(staged: &'a Path, path: &'a Path, bytes: &[u8]) -> io::Result<Self> {
         remove(staged)?;
         let mut file = private().create_new(true).open(staged)?;
         file.write_all(bytes)?;
         #[cfg(unix)]
-        if let Ok(old) = fs::symlink_metadata(path) {
+        if let Ok(old) = fs::symlink_metadata(path).or_else(|_| fs::metadata(folder_of(path))) {
             drop(
                 fchown(&file, Some(old.uid()), Some(old.gid()))
                     .or_else(|_| fchown(&file, None, Some(old.gid()))),
@@ -112,13 +112,13 @@ impl<'a> StagedFile<'a> {
     }
 }
 
-pub(super) fn remove(path: &Path) -> io::Result<()> {
+pub(crate) fn remove(path: &Path) -> io::Result<()> {
     fs::remove_file(path)
         .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 /// The permission bits, on systems that have them.
-pub(super) fn mode(path: &Path) -> Option<u32> {
+pub(crate) fn mode(path: &Path) -> Option<u32> {
     #[cfg(unix)]
     return fs::metadata(path).ok().map(|file| file.mode() & 0o777);
     #[cfg(not(unix))]

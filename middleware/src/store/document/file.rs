@@ -1,4 +1,4 @@
-//! The registry in a file.
+//! A document in a file.
 
 use std::fs::{self, File, Metadata};
 use std::io::ErrorKind;
@@ -6,18 +6,18 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::ReadResult;
-use crate::verifiers::seat::SeatError;
-use crate::verifiers::seat::disk::{self, StagedFile, failed};
+use crate::store::StoreError;
+use crate::store::disk::{self, StagedFile, failed};
 
 /// The coarsest clock of a common file system. Two writes this close can leave the same metadata.
 const TICK: Duration = Duration::from_secs(2);
 
 /// Links are followed afresh each time, which is how a Kubernetes Secret's swap is seen.
-pub(super) fn read(path: &Path, known_version: &str) -> Result<ReadResult, SeatError> {
+pub(super) fn read(path: &Path, known_version: &str) -> Result<ReadResult, StoreError> {
     let version = match fs::metadata(path) {
         Ok(file) if file.is_file() => version(&file),
         Ok(_) => {
-            return Err(SeatError::Storage(format!("{} is not a file: correct `registry`", path.display())));
+            return Err(StoreError::Storage(format!("{} is not a file: correct the path", path.display())));
         }
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(ReadResult::Missing),
         Err(error) => return Err(failed("read", path, &error)),
@@ -28,12 +28,12 @@ pub(super) fn read(path: &Path, known_version: &str) -> Result<ReadResult, SeatE
     Ok(disk::read(path)?.map_or(ReadResult::Missing, |bytes| ReadResult::Found { bytes, version }))
 }
 
-pub(super) fn lock(path: &Path) -> Result<File, SeatError> {
+pub(super) fn lock(path: &Path) -> Result<File, StoreError> {
     disk::lock(&target(path).with_added_extension("lock"))
 }
 
 /// Keeps the file's mode, since the gateway may run as another user.
-pub(super) fn replace(path: &Path, bytes: &[u8]) -> Result<(), SeatError> {
+pub(super) fn replace(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
     let path = target(path);
     let draft = path.with_added_extension("draft");
     let write = || {

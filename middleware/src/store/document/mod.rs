@@ -1,4 +1,4 @@
-//! Where the registry's bytes live.
+//! One document that replicas follow, such as the seat registry.
 
 mod file;
 #[cfg(feature = "redis")]
@@ -10,18 +10,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 #[cfg(feature = "redis")]
-pub(super) use self::redis::Hash;
-use super::SeatError;
-use super::disk::blocking;
+pub(crate) use self::redis::Hash;
+use crate::store::StoreError;
+use crate::store::disk::blocking;
 
 #[derive(Clone, Debug)]
-pub(super) enum Store {
+pub(crate) enum Store {
     File(Arc<Path>),
     #[cfg(feature = "redis")]
     Redis(Hash),
 }
 
-pub(super) enum ReadResult {
+pub(crate) enum ReadResult {
     Missing,
     /// It still has the version that the reader knew.
     Unchanged,
@@ -33,7 +33,7 @@ pub(super) enum ReadResult {
 }
 
 impl Store {
-    pub async fn read(&self, known_version: &str) -> Result<ReadResult, SeatError> {
+    pub async fn read(&self, known_version: &str) -> Result<ReadResult, StoreError> {
         match self {
             Self::File(path) => {
                 let (path, known) = (Arc::clone(path), known_version.to_owned());
@@ -45,7 +45,7 @@ impl Store {
     }
 
     /// Keeps other writers of a file waiting. Writers to Redis race instead, and the loser starts again.
-    pub async fn lock(&self) -> Result<Option<File>, SeatError> {
+    pub async fn lock(&self) -> Result<Option<File>, StoreError> {
         match self {
             Self::File(path) => {
                 let path = Arc::clone(path);
@@ -58,7 +58,7 @@ impl Store {
 
     /// Replaces what was read with `version`, in one step. `false` if another writer came first.
     #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
-    pub async fn replace(&self, version: &str, bytes: Vec<u8>) -> Result<bool, SeatError> {
+    pub async fn replace(&self, version: &str, bytes: Vec<u8>) -> Result<bool, StoreError> {
         match self {
             Self::File(path) => {
                 let path = Arc::clone(path);
@@ -71,7 +71,7 @@ impl Store {
 
     /// Makes sure that what was read with `version` would outlast a failover. `false` if it has changed since.
     #[cfg_attr(not(feature = "redis"), expect(unused_variables))]
-    pub async fn confirm(&self, version: &str) -> Result<bool, SeatError> {
+    pub async fn confirm(&self, version: &str) -> Result<bool, StoreError> {
         match self {
             Self::File(_) => Ok(true),
             #[cfg(feature = "redis")]

@@ -1,0 +1,187 @@
+//! `seatgate restore`. It adds what the stores have lost, and takes nothing back that they or the audit trail know.
+
+use jiff::Timestamp;
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use seatgate::{Block, PinnedAccount, UserBlocks, UserPins};
+use secrecy::ExposeSecret;
+use serde_json::json;
+
+use super::archive::{Archive, Manifest};
+use super::history::History;
+use crate::assemble::secret::{self, SECRET_FILE};
+use crate::assemble::{blocks, graph, pins, seats, sign_in};
+use crate::config::{Config, ConfigFlag, Context, Purpose, state};
+use crate::operator::journal;
+use crate::secrets::read_secret;
+
+#[derive(clap::Args)]
+pub struct RestoreArgs {
+    /// What `backup` wrote, or - for stdin
+    file: PathBuf,
+    /// Also take what was revoked since from this audit file; repeatable
+    #[arg(long, value_name = "FILE")]
+    audit: Vec<PathBuf>,
+    #[command(flatten)]
+    config: ConfigFlag,
+}
+
+pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
+    let (config, mut cx) = args.config.load(Purpose::Run)?;
+    let archive = Archive::read(&args.file, &cx)?;
+    let (manifest, store) = (&archive.manifest, blocks::open(&config, &mut cx)?);
+    let places = [
+        (manifest.seats.is_some() && config.seats.is_none(), "[seats]"),
+        (manifest.grants.is_some() && config.sign_in.is_none(), "[sign_in]"),
+        (manifest.has_graph && config.graph.is_none(), "[graph]"),
+        (manifest.blocks.iter().any(|block| block.in_force) && store.is_none(), "user_blocks"),
+    ];
+    if let Some((_, table)) = places.iter().find(|(is_missing, _)| *is_missing) {
+        return Err(cx
+            .error("", format!("the backup has state for {table}, and this has none: add it"))
+            .into());
+    }
+    let history = History::since(manifest.made_at, &[journal::files(&config, &cx), args.audit].concat())?;
+    println!("The backup is of {:.0}.", manifest.made_at);
+
+    // First, so that nothing that comes back lets a blocked user in.
+    let (mut blocked, mut was_lost) = (Vec::new(), false);
+    if let Some(store) = &store {
+        blocked = restore_blocks(store, manifest, &history).await?;
+    }
+    let is_blocked = |issuer: &str, subject: &str| {
+        blocked
+            .iter()
+            .flat_map(|block| &block.accounts)
+            .any(|account| (&*account.0, &*account.1) == (issuer, subject))
+    };
+    let (mut revision, mut status) = (None, ExitCode::SUCCESS);
+    if let Some((backup, table)) = manifest.seats.as_ref().zip(config.seats.as_ref()) {
+        let theirs =
+            blocked.iter().filter_map(|block| block.user.strip_prefix(&table.user_prefix).map(str::to_owned));
+        let revoked: Vec<String> = theirs.chain(history.revoked_seats.clone()).collect();
+        let was_rotated = |name: &str| [name, ""].iter().any(|name| history.rotated_seats.contains(*name));
+        let registry = seats::registry(&config, &mut cx)?;
+        // The other stores do not depend on it.
+        match registry.restore(backup, &revoked, was_rotated).await {
+            Ok(restored) => {
+                let verb = if restored.registry { "restored" } else { "kept, since it is no older" };
+                println!("seat registry: {verb}; token files written: {:?}", restored.token_files);
+                (was_lost, revision) = (restored.registry, Some(registry.list().await?.revision));
+            }
+            Err(error) => {
+                eprintln!(
+                    "seat registry: not restored: {error}. If it is made elsewhere, revoke {revoked:?} there."
+                );
+                status = ExitCode::FAILURE;
+            }
+        }
+    }
+    if manifest.has_graph {
+        if archive.restore_graph(&graph::path(&config, &cx)?)? {
+            let again =
+                if history.has_graph_changes { "; run `identity seed` and `normalize` again" } else { "" };
+            println!("identity graph: restored, with its permissions as they were then{again}");
+        } else {
+            println!(
+                "identity graph: kept, since it has nodes; for the backup's, move it away and restore again"
+            );
+        }
+    }
+    if let Some(pins) = pins::open(&config, &mut cx)? {
+        restore_pins(&pins, manifest, &history).await?;
+    }
+    if let Some(backup) = &manifest.grants {
+        let has_ended = |id: &str, issuer: &str, subject: &str| {
+            history.grants.contains(id) || is_blocked(issuer, subject)
+        };
+        let added = sign_in::grants(&config, &mut cx)?.restore(backup, has_ended).await?;
+        println!("grants: {added} restored");
+        was_lost |= added > 0;
+    }
+    if let Some(saved) = &manifest.secret {
+        restore_secret(saved, &config, &cx)?;
+    }
+    journal::record(&config, &cx, "restore", json!({"backup_of": manifest.made_at, "revision": revision}))
+        .await;
+    if was_lost && !history.is_whole {
+        eprintln!(
+            "A store was lost, and no audit trail covers the time since the backup. Block, revoke and rotate again \
+             whatever was since then, or run this again with --audit FILE."
+        );
+    }
+    println!("Restart any gateway whose SQLite files or secret were lost while it ran.");
+    Ok(status)
+}
+
+/// Returns those that are in force afterwards.
+async fn restore_blocks(
+    store: &UserBlocks,
+    manifest: &Manifest,
+    history: &History,
+) -> anyhow::Result<Vec<Block>> {
+    let mut saved = manifest.blocks.clone();
+    saved.retain(|block| !matches!(history.blocks.get(&block.user), Some(None)));
+    let (mut added, known) = (store.restore(&saved).await?, store.list().await?);
+    for (user, blocked) in history.blocks.iter().filter_map(|(user, blocked)| Some((user, blocked.as_ref()?)))
+    {
+        let is_settled = |block: &Block| {
+            block.user == *user
+                && (block.in_force
+                    || Timestamp::try_from(block.changed_at()).is_ok_and(|time| time > blocked.time))
+        };
+        if !known.iter().any(is_settled) {
+            store.block(user, &blocked.accounts).await?;
+            added += 1;
+        }
+    }
+    let in_force: Vec<Block> = store.list().await?.into_iter().filter(|block| block.in_force).collect();
+    println!("user blocks: {added} restored, {} in force", in_force.len());
+    Ok(in_force)
+}
+
+async fn restore_pins(pins: &UserPins, manifest: &Manifest, history: &History) -> anyhow::Result<()> {
+    let live = pins.accounts().await?;
+    let names =
+        |account: &PinnedAccount| account.name.iter().chain(&account.reserved).cloned().collect::<Vec<_>>();
+    let accounts: HashSet<_> = live.iter().map(|account| (&account.issuer, &account.subject)).collect();
+    let held: HashSet<String> = live.iter().flat_map(names).collect();
+    let is_lost = |account: &&PinnedAccount| {
+        let mut marks = names(account).into_iter().chain(account.mapped_id()).chain([account.issuer.clone()]);
+        !accounts.contains(&(&account.issuer, &account.subject))
+            && !marks.any(|mark| history.unpinned.contains(&mark))
+    };
+    let (taken, free): (Vec<PinnedAccount>, Vec<_>) = manifest
+        .pins
+        .iter()
+        .filter(is_lost)
+        .cloned()
+        .partition(|it| names(it).iter().any(|name| held.contains(name)));
+    pins.pin(&free).await?;
+    println!("user pins: {} restored", free.len());
+    for account in taken {
+        let fix = "if that is wrong, use `seatgate identity pin`";
+        println!("  {:?} was {:?}'s, and is now another account's; {fix}", names(&account), account.subject);
+    }
+    Ok(())
+}
+
+/// A secret that is in use stays: it may have replaced one that leaked.
+fn restore_secret(saved: &str, config: &Config, cx: &Context) -> anyhow::Result<()> {
+    let path = state::path(SECRET_FILE, cx);
+    let is_configured = config.secret_file.is_some() || config.secret_env.is_some();
+    if !is_configured && !path.exists() {
+        secret::create(&path, saved)?;
+        println!("{SECRET_FILE}: restored");
+    } else if !read_secret(&path).is_ok_and(|live| live.expose_secret() == saved) {
+        let path = path.with_added_extension("restored");
+        drop(std::fs::remove_file(&path));
+        secret::create(&path, saved)?;
+        println!(
+            "{SECRET_FILE}: another is in use; for the backup's grants, set previous_secret_file = {path:?}"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! `seatgate check`: builds everything that `serve` would, runs none of it, and says what it would do.
+
+mod replay;
+mod report;
+mod stores;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use tokio::runtime::{Builder, Runtime};
+
+use crate::assemble::setup::Setup;
+use crate::config::route::RulesMode;
+use crate::config::{ConfigFlag, Purpose};
+use crate::operator::health::{ALLOW_THE_REST, ALLOWS_NOTHING};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigFlag,
+    /// Read no store, and so reach no Redis
+    #[arg(long)]
+    offline: bool,
+    /// Say who would lose or gain what, of the calls in these audit files; - is stdin
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    replay: Vec<PathBuf>,
+    /// Print the replay as JSON
+    #[arg(long, requires = "replay")]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    // Sources start background tasks. This runtime is never driven, so none of them reaches the network.
+    let idle = runtime()?;
+    let _entered = idle.enter();
+    let (config, mut cx) = args.config.load(Purpose::Check)?;
+    if !args.replay.is_empty() {
+        return replay::run(config, cx, &args.replay, args.json);
+    }
+    let routes = Setup::build(&config, &mut cx)?.routes;
+    let stores =
+        if args.offline { Vec::new() } else { runtime()?.block_on(stores::read(&config, &mut cx))? };
+    let names: Vec<&str> = routes.sources.iter().map(seatgate::Source::name).collect();
+    println!("{} is valid", cx.name());
+    for route in &config.route {
+        let accepted = route.accept.as_ref().map_or_else(|| names.join(", "), |accept| accept.join(", "));
+        println!("  {} accepts {accepted}", config.resource_url(route));
+        if route.allows_nothing() {
+            println!("    warning: {ALLOWS_NOTHING}; {ALLOW_THE_REST}");
+        } else if route.rules_mode == RulesMode::Report {
+            println!("    its rules only report, so they deny nothing");
+        }
+    }
+    stores.iter().for_each(|line| println!("  {line}"));
+    Ok(ExitCode::SUCCESS)
+}
+
+fn runtime() -> std::io::Result<Runtime> {
+    Builder::new_current_thread().enable_all().build()
+}

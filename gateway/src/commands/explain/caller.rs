@@ -1,0 +1,179 @@
+//! The caller that `--as` describes.
+
+use std::fmt;
+
+use anyhow::bail;
+use seatgate::{Principal, Source};
+use serde::Serialize;
+
+use crate::assemble::routes::Routes;
+use crate::assemble::simulation::Simulation;
+use crate::config::{Config, Context, Route};
+use crate::error::UsageError;
+use crate::operator::journal;
+use crate::operator::people::People;
+use crate::trail::{self, Line};
+
+#[derive(clap::Args)]
+#[group(id = "made-up")]
+pub struct Args {
+    /// Ask about this user, with no token. Without --tool, list all that they may use
+    #[arg(long = "as", value_name = "USER")]
+    pub user: Option<String>,
+    /// Their source [default: the one whose prefix the name has]
+    #[arg(long, value_name = "NAME", requires = "user")]
+    source: Option<String>,
+    /// One of their groups; repeatable [default: those of their latest audit line]
+    #[arg(long, value_name = "GROUP", requires = "user")]
+    group: Vec<String>,
+    /// One of their token's scopes; repeatable [default: those of that line, and the route's required ones]
+    #[arg(long, value_name = "SCOPE", requires = "user")]
+    scope: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MadeUp {
+    user: String,
+    #[serde(rename = "source")]
+    source_name: String,
+    groups: Vec<String>,
+    scopes: Vec<String>,
+    /// The time of the audit line that some of this was taken from.
+    as_of: Option<String>,
+    is_known: bool,
+    #[serde(skip)]
+    has_given_scopes: bool,
+    #[serde(skip)]
+    has_revoked_seat: bool,
+    #[serde(skip)]
+    through: (Simulation, Source, Principal),
+}
+
+impl MadeUp {
+    pub async fn new(
+        args: &Args,
+        simulation: Simulation,
+        routes: &Routes,
+        config: &Config,
+        cx: &mut Context,
+    ) -> anyhow::Result<Self> {
+        let asked = args.user.as_deref().unwrap_or_default().trim().trim_start_matches('@');
+        let people = People::load(config, cx).await?;
+        let named = args.source.as_deref().map(|name| source_named(routes, name)).transpose()?;
+        let mut user = match (named, people.find(asked).as_slice()) {
+            (Some(source), _) if !asked.starts_with(source.prefix()) => format!("{}{asked}", source.prefix()),
+            (None, [person]) => person.name.clone(),
+            _ => asked.to_owned(),
+        };
+        let person = people.all().find(|person| person.name == user);
+        let latest = latest_line(&user, named.map(Source::name), config, cx)?;
+        let seen_at = latest.source.as_str();
+        let has_seat = person.is_some_and(|person| person.seat.is_some());
+        let fitting = routes.sources.iter().filter(|source| user.starts_with(source.prefix()));
+        let likeliest = |source: &&Source| {
+            (source.prefix().len(), source.name() == seen_at, (source.name() == "seats") == has_seat)
+        };
+        let source = match (named.or(fitting.rev().max_by_key(likeliest)), routes.sources.as_slice()) {
+            (Some(source), _) => source,
+            (None, [only]) => {
+                user.insert_str(0, only.prefix());
+                only
+            }
+            (None, _) => {
+                bail!(UsageError::new(format!("no source has the prefix of {user:?}: pass --source")))
+            }
+        };
+        let (login, is_seat) = (&user[source.prefix().len()..], source.name() == "seats");
+        let mut accounts = person.iter().flat_map(|person| &person.accounts);
+        let account = accounts.find(|(issuer, _)| issuer.starts_with("urn:seatgate:plane:") == is_seat);
+        let table = config.oidc.iter().find(|table| table.name == source.name());
+        let issuer = table.map_or("urn:seatgate:unknown", |table| &table.issuer);
+        let (issuer, subject) = account.map_or((issuer, login), |(issuer, subject)| (issuer, subject));
+        let listed_client = table.and_then(|table| table.admission().clients?.first().cloned());
+        let principal = Principal::new(issuer, subject, login);
+        let principal = latest.client.or(listed_client).into_iter().fold(principal, Principal::with_client);
+        let or_latest = |given: &Vec<String>, seen| if given.is_empty() { seen } else { given.clone() };
+        Ok(Self {
+            source_name: source.name().to_owned(),
+            groups: or_latest(&args.group, latest.groups),
+            scopes: or_latest(&args.scope, latest.scopes),
+            as_of: latest.time.filter(|_| args.group.is_empty() || args.scope.is_empty()),
+            is_known: person.is_some(),
+            has_given_scopes: !args.scope.is_empty(),
+            has_revoked_seat: is_seat && person.is_some_and(|person| matches!(person.seat, Some((_, true)))),
+            through: (simulation, source.clone(), principal),
+            user,
+        })
+    }
+
+    /// Makes them the caller of `route`, or says why no token of theirs would be taken there.
+    pub fn enter(&self, config: &Config, route: &Route) -> Result<(), String> {
+        let (simulation, source, principal) = &self.through;
+        if self.has_revoked_seat {
+            return Err(format!("the seat of {:?} is revoked", self.user));
+        } else if !route.accepts(source.name()) {
+            return Err(format!("{} takes no tokens from {}", route.path, source.name()));
+        }
+        let is_asked = !self.has_given_scopes && config.oidc.iter().any(|table| table.name == source.name());
+        let scopes =
+            self.scopes.iter().chain(route.required_scopes.iter().filter(|_| is_asked)).cloned().collect();
+        simulation.set(
+            config,
+            route,
+            source,
+            principal.clone().with_groups(self.groups.clone()).with_scopes(scopes),
+        );
+        Ok(())
+    }
+}
+
+impl fmt::Display for MadeUp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { user, source_name, groups, scopes, .. } = self;
+        write!(f, "As {user:?} from {source_name}, with groups {groups:?} and scopes {scopes:?}")?;
+        match &self.as_of {
+            Some(time) => write!(f, ", as of their call at {time}."),
+            None if self.is_known => write!(f, "."),
+            None => write!(f, ". Nobody has called under that name, or has such a seat."),
+        }
+    }
+}
+
+fn source_named<'a>(routes: &'a Routes, name: &str) -> Result<&'a Source, UsageError> {
+    routes.sources.iter().find(|source| source.name() == name).ok_or_else(|| {
+        let names: Vec<&str> = routes.sources.iter().map(Source::name).collect();
+        UsageError::new(format!("there is no source {name:?}: choose among {names:?}"))
+    })
+}
+
+#[derive(Default)]
+struct Latest {
+    time: Option<String>,
+    source: String,
+    groups: Vec<String>,
+    scopes: Vec<String>,
+    client: Option<String>,
+}
+
+fn latest_line(user: &str, source: Option<&str>, config: &Config, cx: &Context) -> anyhow::Result<Latest> {
+    let (mut bytes, quoted) = (Vec::new(), serde_json::to_string(user)?);
+    for file in journal::files(config, cx).into_iter().rev() {
+        trail::read(&[file], &quoted, |line, text| {
+            if line.rule_name() == user
+                && line.groups.is_some()
+                && source.is_none_or(|name| *line.source == *name)
+            {
+                text.clone_into(&mut bytes);
+            }
+            Ok(())
+        })?;
+        if let Ok(line) = serde_json::from_slice::<Line<'_>>(&bytes) {
+            let [groups, scopes] =
+                [line.groups, line.scopes].map(|list| Line::list(list).unwrap_or_default());
+            let [time, client] = [&line.time, &line.client].map(|text| text.get().map(str::to_owned));
+            return Ok(Latest { time, source: line.source.to_string(), groups, scopes, client });
+        }
+    }
+    Ok(Latest::default())
+}

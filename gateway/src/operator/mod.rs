@@ -1,0 +1,7 @@
+//! What the operator's commands share.
+
+pub mod catalog;
+pub mod health;
+pub mod journal;
+pub mod people;
+pub mod table;

@@ -1,0 +1,142 @@
+//! `backup`, `restore`, and rotating the secret.
+
+use std::os::unix::fs::PermissionsExt;
+
+use super::*;
+
+const GRAPH: &str = "[graph]\nauto_provision = ['oidc']";
+
+/// With a backup in `saved` of alice, bob and three seats, after which bob, `ci` and the token of `leaky` were withdrawn.
+async fn week_after_a_backup() -> (Team, [String; 2]) {
+    let team = Team::start(GRAPH).await;
+    let seats = [team.folder.mint("leaky").await, team.folder.mint("kept").await];
+    for user in ["alice", "bob"] {
+        assert_eq!(team.gateway.ping(&team.token(user, &[])).await.verdict(), SERVED);
+    }
+    for line in ["backup saved", "user block bob", "seat revoke ci", "seat rotate leaky"] {
+        team.run(line).await;
+    }
+    (team, seats)
+}
+
+impl Team {
+    async fn has_revived_nothing(&self, [leaky, kept]: &[String; 2]) {
+        for token in [kept, &self.token("alice", &[]), self.folder.read("tokens/leaky.token").trim()] {
+            eventually("it is served", async || self.gateway.ping(token).await.verdict() == SERVED).await;
+        }
+        self.refuses(&self.token("bob", &[]), "user-blocked").await;
+        self.refuses(&self.ci, "revoked-token").await;
+        self.refuses(leaky, "stale-generation").await;
+    }
+
+    async fn lose(&mut self, keep: &[&str]) {
+        self.gateway.child.kill().await.unwrap();
+        for entry in std::fs::read_dir(self.folder.path("")).unwrap().map(Result::unwrap) {
+            if !keep.iter().any(|name| entry.file_name() == *name) {
+                std::fs::remove_file(entry.path())
+                    .or_else(|_| std::fs::remove_dir_all(entry.path()))
+                    .unwrap();
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_restore_over_running_stores_revives_nothing() {
+    let (team, seats) = week_after_a_backup().await;
+    std::fs::remove_file(team.folder.path("audit.jsonl")).unwrap();
+    std::fs::remove_file(team.folder.path("tokens/kept.token")).unwrap();
+    team.run("restore saved").await;
+    team.has_revived_nothing(&seats).await;
+    assert_eq!(team.folder.read("tokens/kept.token").trim(), seats[1]);
+    assert_eq!(team.folder.path("saved").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[tokio::test]
+async fn after_a_total_loss_all_comes_back_but_what_the_trail_shows_as_withdrawn() {
+    let (mut team, seats) = week_after_a_backup().await;
+    let (secret, nodes) = (team.folder.read("seatgate.secret"), team.run("identity list").await);
+    team.lose(&["seatgate.toml", "saved", "audit.jsonl"]).await;
+    assert_eq!(team.attempt("restore saved").await.stderr, "");
+    assert!(nodes.contains("@alice") && team.run("identity list").await == nodes);
+    assert_eq!(team.folder.read("seatgate.secret"), secret);
+    team.gateway = team.folder.serve().await;
+    let impostor = team.issuer.token_with("id-mallory", AUDIENCE, json!({"preferred_username": "alice"}));
+    team.refuses(&impostor, "identity-collision").await;
+    team.has_revived_nothing(&seats).await;
+    let graph = ["graph.sqlite", "graph.sqlite-wal"]
+        .map(|name| std::fs::read(team.folder.path(name)).unwrap_or_default());
+    assert!(!String::from_utf8_lossy(&graph.concat()).contains(secret.trim()));
+    assert!(!team.run("check").await.contains("warning"));
+}
+
+#[tokio::test]
+async fn without_a_trail_a_restore_says_what_it_cannot_know_and_takes_the_trail_later() {
+    let (mut team, seats) = week_after_a_backup().await;
+    std::fs::rename(team.folder.path("audit.jsonl"), team.folder.path("shipped")).unwrap();
+    team.lose(&["seatgate.toml", "saved", "shipped"]).await;
+    assert!(team.attempt("restore saved").await.stderr.contains("no audit trail covers"));
+    team.gateway = team.folder.serve().await;
+    team.run("restore saved --audit shipped").await;
+    team.has_revived_nothing(&seats).await;
+}
+
+#[tokio::test]
+async fn what_is_no_whole_backup_changes_nothing_and_is_not_overwritten() {
+    let team = Team::start("").await;
+    team.run("backup saved").await;
+    let (bytes, registry) =
+        (std::fs::read(team.folder.path("saved")).unwrap(), team.folder.read("registry.json"));
+    team.folder.write("cut", &bytes[..bytes.len() / 2]);
+    for line in ["restore cut", "restore registry.json", "restore missing", "backup registry.json"] {
+        assert_eq!(team.attempt(line).await.status, Some(1), "{line}");
+    }
+    assert_eq!(team.folder.read("registry.json"), registry);
+}
+
+#[tokio::test]
+async fn a_backup_of_format_1_opens_whole() {
+    let upstream = Upstream::start().await;
+    let folder = Folder::with_config(&format!("user_pins = 'pins.sqlite'\n[seats]\n{}", upstream.route()));
+    rusqlite::Connection::open(folder.path("saved"))
+        .unwrap()
+        .execute_batch(include_str!("fixtures/backup-1.sql"))
+        .unwrap();
+    assert_eq!(folder.run(&["restore", "saved"]).await.status, Some(0));
+    assert_eq!(folder.serve().await.ping(folder.read("tokens/ci.token").trim()).await.verdict(), SERVED);
+    let users = folder.run(&["user", "list", "--blocked"]).await.stdout;
+    assert!(users.contains("gone") && users.contains("revoked"), "{users}");
+    assert!(
+        folder.run(&["identity", "pins"]).await.stdout.contains("\"ci\"")
+            && folder.path("seatgate.secret").exists()
+    );
+}
+
+#[tokio::test]
+async fn sessions_and_assertion_keys_outlast_a_rotation_of_the_secret_and_end_with_the_previous_one() {
+    let team = Team::start("assertion = true").await;
+    let initialize = async || {
+        team.gateway.call(&team.ci, rpc("initialize", json!({}))).await.header("mcp-session-id").to_owned()
+    };
+    let status = async |session: &str| {
+        send(
+            post(&team.gateway.mcp(), rpc("ping", json!({})))
+                .bearer_auth(&team.ci)
+                .header("mcp-session-id", session),
+        )
+        .await
+        .status
+    };
+    let keys = async || {
+        send(http().get(format!("{}/.well-known/seatgate/jwks.json", team.gateway.url))).await.json()["keys"]
+            .take()
+    };
+    let (old, old_key) = (initialize().await, keys().await[0].take());
+    team.folder.write("new.secret", "a-new-secret-of-at-least-thirty-two-bytes\r\n");
+    team.reload("secret_file = 'new.secret'\nprevious_secret_file = 'seatgate.secret'", "assertion = true")
+        .await;
+    let (new, both) = (initialize().await, keys().await);
+    assert!(status(&old).await == 200 && both[0] != old_key && both[1] == old_key);
+    team.reload("secret_file = 'new.secret'", "assertion = true").await;
+    assert_eq!((status(&old).await, status(&new).await), (404, 200));
+}
