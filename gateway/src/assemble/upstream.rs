@@ -68,8 +68,7 @@ fn http(
         let tls = tls::client(route, place, uri.scheme_str() == Some("https"), cx)?;
         Ok(Client::new(&uri, via(route, place, cx)?, tls, config.limits.connect_timeout.0))
     })?;
-    over_http::Upstream::new(uri, client, headers(route, place, cx)?, config.limits.response_timeout.0)
-        .map_err(|error| cx.error(&format!("{place}.upstream"), error))
+    Ok(over_http::Upstream::new(uri, client, headers(route, place, cx)?, config.limits.response_timeout.0))
 }
 
 fn client_key<'a>(config: &Config, route: &'a Route) -> impl std::fmt::Debug + use<'a> {

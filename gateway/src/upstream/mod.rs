@@ -6,6 +6,7 @@ pub mod metered;
 pub mod sse;
 pub mod stdio;
 
+use futures_util::FutureExt;
 use serde_json::Value;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -64,20 +65,24 @@ impl Service<Request<Body>> for Upstream {
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
-        let upstream = self.clone();
-        Box::pin(async move {
-            let message = request.extensions_mut().remove::<Message>();
-            if let Some(trace) = request.extensions_mut().remove::<Trace>() {
-                trace.forward(message.as_ref(), request.headers_mut());
-            }
-            let outcome = match &upstream {
-                Self::StreamableHttp(upstream) => upstream.send(request, None).await,
-                Self::Bridged(upstream) => {
-                    Box::pin(upstream.send(request.into_parts().0, message.as_ref())).await
-                }
-            };
+        let message = request.extensions_mut().remove::<Message>();
+        if let Some(trace) = request.extensions_mut().remove::<Trace>() {
+            trace.forward(message.as_ref(), request.headers_mut());
+        }
+        let reply = |outcome: Result<_, Refusal>, message: Option<Message>| {
             Ok(outcome.unwrap_or_else(|refusal| refusal.into_reply(message.as_ref())))
-        })
+        };
+        match self {
+            Self::StreamableHttp(upstream) => {
+                Box::pin(upstream.send(request, None).map(move |outcome| reply(outcome, message)))
+            }
+            Self::Bridged(upstream) => {
+                let upstream = Arc::clone(upstream);
+                Box::pin(async move {
+                    reply(upstream.send(request.into_parts().0, message.as_ref()).await, message)
+                })
+            }
+        }
     }
 }
 

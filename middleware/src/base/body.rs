@@ -37,6 +37,11 @@ impl Body {
             .map_or_else(Self::default, |body| Self(Kind::Stream(body.map_err(Into::into).boxed_unsync())))
     }
 
+    /// All its bytes, if it was made from bytes and is not a stream.
+    pub fn whole(&self) -> Option<&Bytes> {
+        if let Kind::Read(bytes) = &self.0 { Some(bytes) } else { None }
+    }
+
     /// The same body in frames that are soon taken, with `guard` dropped after the last.
     pub(crate) fn keeping(self, guard: impl Send + Unpin + 'static) -> Self {
         Self::new(Keeping { body: Framed::new(self), _guard: guard })

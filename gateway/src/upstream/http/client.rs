@@ -5,20 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use http::{HeaderValue, Request, Response, Uri};
+use http::{HeaderValue, Response, Uri};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::Tunnel;
-use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use seatgate::Body;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
+use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsConnector;
 use tower::ServiceExt;
 
-use super::connection::Connection;
-use super::pool::{Pool, ReplyBody};
+use super::connection::{Connection, Socket};
+use super::exchange::{Failure, exchange};
+use super::pool::Pool;
+use super::request::Outgoing;
 use super::resolver::Resolver;
 
 /// Clones share their connections.
@@ -69,27 +70,28 @@ impl Client {
     }
 
     /// A request goes to another connection only if none of it was written, so nothing is ever done twice.
-    pub(super) async fn send(&self, mut request: Request<Body>) -> anyhow::Result<Response<ReplyBody>> {
+    pub(super) async fn send(
+        &self,
+        mut request: Outgoing,
+        deadline: Instant,
+    ) -> Result<Response<Body>, Failure> {
         loop {
-            let (mut connection, is_new) = match self.pool.take() {
+            let (connection, is_new) = match self.pool.take() {
                 Some(connection) => (connection, false),
-                // Boxed, so that the usual request does not carry the state of a handshake.
-                None => (Box::pin(self.connect()).await?, true),
-            };
-            match connection.sender.try_send_request(request).await {
-                Ok(response) => {
-                    self.pool.heed(response.headers());
-                    return Ok(response.map(|body| self.pool.keep_after(connection, body)));
+                None => {
+                    // Boxed, so that the usual request does not carry the state of a handshake.
+                    let connected = Box::pin(timeout_at(deadline, self.connect())).await;
+                    (connected.map_err(|_| Failure::Late)?.map_err(Failure::Broken)?, true)
                 }
-                Err(mut error) => match error.take_message() {
-                    Some(unsent) if !is_new => request = unsent,
-                    _ => return Err(error.into_error().into()),
-                },
+            };
+            match exchange(connection, request, deadline, &self.pool).await {
+                Err(Failure::Unsent(unsent, _)) if !is_new => request = unsent,
+                outcome => return outcome,
             }
         }
     }
 
-    async fn connect(&self) -> anyhow::Result<Connection> {
+    async fn connect(&self) -> anyhow::Result<Box<Connection>> {
         let connect = async {
             let (tcp, uri) = (self.tcp.clone(), self.uri.clone());
             let socket = match &self.via {
@@ -112,16 +114,13 @@ impl Client {
         connection.map_err(|_| anyhow!("no connection within limits.connect_timeout"))?
     }
 
-    async fn over(
-        &self,
-        socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    ) -> anyhow::Result<Connection> {
+    async fn over(&self, socket: impl Socket) -> anyhow::Result<Box<Connection>> {
         if !self.is_https() {
-            return Ok(Connection::over(TokioIo::new(socket)).await?);
+            return Ok(Connection::new(socket));
         }
         let name =
             ServerName::try_from(self.uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned())?;
-        Ok(Connection::over(TokioIo::new(self.tls.connect(name, socket).await?)).await?)
+        Ok(Connection::new(self.tls.connect(name, socket).await?))
     }
 
     fn is_https(&self) -> bool {

@@ -1,101 +1,108 @@
-//! One HTTP/1.1 connection to an upstream, which does not outlive its owner.
+//! One HTTP/1.1 connection to an upstream. Whoever waits for its reply drives it, so it has no task, and between two
+//! reads no buffer.
 
-use std::io::{self, ErrorKind, IoSlice};
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
+use std::mem::MaybeUninit;
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker, ready};
+use std::time::Duration;
 
-use hyper::client::conn::http1::{Builder, SendRequest};
-use hyper::rt::{Read, ReadBufCursor, Write};
-use seatgate::Body;
-use tokio::task::AbortHandle;
-use tokio::time::Instant;
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Instant, Sleep, sleep};
 
-/// What a reply that its client does not read can keep in memory here, and the largest head.
-const BUFFER: usize = 64 << 10;
+use super::request::Outgoing;
+
+const READ_SIZE: usize = 32 << 10;
+
+pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Socket for T {}
 
 pub(super) struct Connection {
-    pub sender: SendRequest<Body>,
-    pub closed_at: Arc<OnceLock<Instant>>,
-    driver: AbortHandle,
+    socket: Box<dyn Socket>,
+    /// The request that is going out, and how many of its bytes have.
+    sending: Option<(Outgoing, usize)>,
+    has_failed: bool,
+    /// Kept from call to call, since putting a timer off costs far less than setting one.
+    pub deadline: Pin<Box<Sleep>>,
+    stirred_at: Arc<Stirring>,
+}
+
+/// Notes when something happens on a free connection.
+#[derive(Default)]
+struct Stirring(Mutex<Option<Instant>>);
+
+impl Wake for Stirring {
+    fn wake(self: Arc<Self>) {
+        self.0.lock().get_or_insert_with(Instant::now);
+    }
 }
 
 impl Connection {
-    pub async fn over(socket: impl Read + Write + Send + Unpin + 'static) -> hyper::Result<Self> {
-        let (sender, driver) = Builder::new().max_buf_size(BUFFER).handshake(ReadToTheEnd(socket)).await?;
-        let closed_at = Arc::<OnceLock<_>>::default();
-        let noted = Arc::clone(&closed_at);
-        // Its errors reach whoever waits for the reply, or reads it.
-        let driver = tokio::spawn(async move {
-            drop(driver.await);
-            noted.get_or_init(Instant::now);
-        });
-        let mut connection = Self { sender, closed_at, driver: driver.abort_handle() };
-        // A request that overtook the driver's start could leave a busy connection looking free.
-        connection.sender.ready().await?;
-        Ok(connection)
+    pub fn new(socket: impl Socket) -> Box<Self> {
+        let (socket, deadline) = (Box::new(socket), Box::pin(sleep(Duration::ZERO)));
+        Box::new(Self { socket, sending: None, has_failed: false, deadline, stirred_at: Arc::default() })
     }
-}
 
-/// hyper closes a free connection in good order. On a busy one it would first finish writing, and so keep
-/// the socket and the request's body for as long as the upstream does not read.
-impl Drop for Connection {
-    fn drop(&mut self) {
-        if !self.sender.is_ready() {
-            self.driver.abort();
+    pub fn begin(&mut self, request: Outgoing) {
+        self.sending = Some((request, 0));
+    }
+
+    /// The request, if none of it was written.
+    pub fn take_unsent(&mut self) -> Option<Outgoing> {
+        self.sending.take_if(|(_, sent)| *sent == 0).map(|(request, _)| request)
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.sending.is_some()
+    }
+
+    pub fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Some((request, sent)) = &mut self.sending else { return Poll::Ready(Ok(())) };
+        while let rest @ [_, ..] = request.after(*sent) {
+            match ready!(Pin::new(&mut self.socket).poll_write(cx, rest))? {
+                0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
+                written => *sent += written,
+            }
         }
+        ready!(Pin::new(&mut self.socket).poll_flush(cx))?;
+        self.sending = None;
+        Poll::Ready(Ok(()))
     }
-}
 
-/// An upstream may answer and close before it has read the body. hyper would report the failed write and never
-/// look at the answer, so such writes count as done, and reading tells how it ended.
-struct ReadToTheEnd<T>(T);
-
-fn unless_closed<T>(written: Poll<io::Result<T>>, all: impl FnOnce() -> T) -> Poll<io::Result<T>> {
-    match written {
-        Poll::Ready(Err(error))
-            if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
-        {
-            Poll::Ready(Ok(all()))
+    /// The next bytes of the reply, which are none at the end. It goes on sending meanwhile.
+    pub fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
+        if let Poll::Ready(Err(error)) = self.poll_send(cx) {
+            // An upstream may answer and close before it has read the body, so reading tells how it ended.
+            let is_closed = matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset);
+            if !is_closed || matches!(self.sending, Some((_, 0))) {
+                return Poll::Ready(Err(error));
+            }
+            (self.sending, self.has_failed) = (None, true);
         }
-        written => written,
-    }
-}
-
-impl<T: Read + Unpin> Read for ReadToTheEnd<T> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: ReadBufCursor<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, buffer)
-    }
-}
-
-impl<T: Write + Unpin> Write for ReadToTheEnd<T> {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        unless_closed(Pin::new(&mut self.0).poll_write(cx, bytes), || bytes.len())
+        let mut scratch = [MaybeUninit::uninit(); READ_SIZE];
+        let mut buffer = ReadBuf::uninit(&mut scratch);
+        ready!(Pin::new(&mut self.socket).poll_read(cx, &mut buffer))?;
+        Poll::Ready(Ok(Bytes::copy_from_slice(buffer.filled())))
     }
 
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        unless_closed(Pin::new(&mut self.0).poll_write_vectored(cx, slices), || {
-            slices.iter().map(|slice| slice.len()).sum()
-        })
+    /// Whether it is open and silent, as far as the runtime knows. If so, it notes when that ends.
+    pub fn watch(&mut self) -> bool {
+        *self.stirred_at.0.lock() = None;
+        let (waker, mut byte) = (Waker::from(Arc::clone(&self.stirred_at)), [0]);
+        let read = poll_fn(|cx| Pin::new(&mut self.socket).poll_read(cx, &mut ReadBuf::new(&mut byte)));
+        // A task that has used up its turn would be told that nothing has come.
+        let read = Pin::new(&mut tokio::task::unconstrained(read)).poll(&mut Context::from_waker(&waker));
+        read.is_pending() && !self.has_failed
     }
 
-    fn is_write_vectored(&self) -> bool {
-        self.0.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        unless_closed(Pin::new(&mut self.0).poll_flush(cx), || ())
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+    /// For a watched connection: when the upstream closed it, or sent what nobody asked for.
+    pub fn closed_at(&mut self) -> Option<Instant> {
+        let stirred_at = *self.stirred_at.0.lock();
+        stirred_at.filter(|_| !self.watch())
     }
 }

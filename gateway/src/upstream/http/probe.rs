@@ -1,9 +1,11 @@
 //! Trying an upstream for `seatgate doctor`.
 
+use super::exchange::Failure;
 use std::time::Duration;
+use tokio::time::Instant;
 
 use http::header::{ACCEPT, CONTENT_TYPE, WWW_AUTHENTICATE};
-use http::{HeaderValue, Method, Request};
+use http::{HeaderMap, HeaderValue, Method};
 use seatgate::Finding;
 
 use super::Upstream;
@@ -14,23 +16,22 @@ const PING: &str = r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#;
 impl Upstream {
     /// Sends a ping without a session or an identity, which creates nothing at any server.
     pub async fn diagnose(&self, is_memory_core: bool, acts_as_caller: bool) -> Finding {
-        let mut request = Request::new(PING.to_owned().into());
-        *request.method_mut() = Method::POST;
-        request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        request.headers_mut().insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
-        let name = self.0.name();
-        let start = "start the MCP server, or correct the route's `upstream`";
-        let call = self.0.client.send(self.0.address(request));
-        let response = match tokio::time::timeout(Duration::from_secs(10), call).await {
-            Ok(Ok(response)) => response,
-            Ok(Err(cause)) => {
-                return Finding::fail(
-                    CHECK,
-                    format!("{name} cannot be reached: {}", cause.root_cause()),
-                    start,
-                );
+        let headers = HeaderMap::from_iter([
+            (CONTENT_TYPE, HeaderValue::from_static("application/json")),
+            (ACCEPT, HeaderValue::from_static("application/json, text/event-stream")),
+        ]);
+        let request = self.0.envelope.around(&Method::POST, &self.0.path, &headers, &PING.into());
+        let (name, start) = (self.0.name(), "start the MCP server, or correct the route's `upstream`");
+        let unreachable = |cause: &dyn std::error::Error| {
+            Finding::fail(CHECK, format!("{name} cannot be reached: {cause}"), start)
+        };
+        let response = match self.0.client.send(request, Instant::now() + Duration::from_secs(10)).await {
+            Ok(response) => response,
+            Err(Failure::Unsent(_, cause)) => return unreachable(&cause),
+            Err(Failure::Broken(cause)) => return unreachable(cause.root_cause()),
+            Err(Failure::Late) => {
+                return Finding::fail(CHECK, format!("{name} did not answer within 10 s"), start);
             }
-            Err(_) => return Finding::fail(CHECK, format!("{name} did not answer within 10 s"), start),
         };
         let status = response.status();
         let is_page = response
@@ -41,7 +42,7 @@ impl Upstream {
             401 if response.headers().contains_key(WWW_AUTHENTICATE) && !acts_as_caller => {
                 "it wants a token: turn its own authentication off, or set upstream_bearer_file"
             }
-            401 if self.0.headers.contains_key(http::header::AUTHORIZATION) && !is_memory_core => {
+            401 if self.0.envelope.own.contains_key(http::header::AUTHORIZATION) && !is_memory_core => {
                 let detail = format!(
                     "{name} answers 401, either for want of an identity or to the gateway's own token"
                 );

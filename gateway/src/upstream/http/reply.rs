@@ -9,19 +9,47 @@ use seatgate::upstream_token::UpstreamToken;
 use seatgate::util::{is_event_stream, is_sign_in_cookie, says_session_is_lost};
 use seatgate::{Body, Refusal};
 
-use super::pool::ReplyBody;
-use super::{Target, is_hop_by_hop, remove};
+use super::Target;
 use crate::upstream::REDACTED;
 
 const LARGEST_ERROR: usize = 1 << 20;
 
-pub(super) async fn relay(
-    response: Response<ReplyBody>,
+/// Without the headers that tell where the upstream lives, repeat its token or speak for the gateway.
+pub(super) fn without_secrets(
+    mut response: Response<Body>,
+    target: &Target,
+    token: Option<&UpstreamToken>,
+) -> Response<Body> {
+    let holds = |value: &HeaderValue, text: &str| {
+        value.len() >= text.len() && memchr::memmem::find(value.as_bytes(), text.as_bytes()).is_some()
+    };
+    let is_unwanted = |(name, value): &(&HeaderName, &HeaderValue)| {
+        // A short host name can be part of a session id or a media type by chance.
+        let is_exempt = matches!(name.as_str(), "content-type" | "cache-control" | "date")
+            || name.as_str().starts_with("mcp-");
+        (!is_exempt && (is_the_gateways(name) || holds(value, target.name())))
+            || (*name == header::SET_COOKIE && is_sign_in_cookie(value.as_bytes()))
+            || token.is_some_and(|token| holds(value, token.expose()))
+    };
+    let headers = response.headers_mut();
+    for name in headers.iter().filter(is_unwanted).map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+    if is_event_stream(headers) {
+        headers
+            .insert(const { HeaderName::from_static("x-accel-buffering") }, HeaderValue::from_static("no"));
+    }
+    response
+}
+
+/// For any status but a success.
+pub(super) async fn error(
+    response: Response<Body>,
     target: &Target,
     in_session: bool,
     token: Option<&UpstreamToken>,
 ) -> Result<Response<Body>, Refusal> {
-    let (mut head, body) = response.into_parts();
+    let (head, body) = without_secrets(response, target, token).into_parts();
     let (upstream, status) = (target.name(), head.status);
     if status == StatusCode::UNAUTHORIZED {
         let page = tokio::time::timeout(Duration::from_secs(1), Limited::new(body, 1024).collect());
@@ -45,52 +73,27 @@ pub(super) async fn relay(
         return Err(Refusal::UpstreamInvalid);
     }
 
-    let names_upstream = |name: &HeaderName, value: &HeaderValue| {
-        // A short host name can be part of a session id or a media type by chance.
-        !name.as_str().starts_with("mcp-")
-            && ![header::CONTENT_TYPE, header::CACHE_CONTROL, header::DATE].contains(name)
-            && str::from_utf8(value.as_bytes()).is_ok_and(|value| value.contains(upstream))
-    };
-    let connection = head.headers.get(header::CONNECTION).cloned();
-    let one_hop = connection.as_ref().and_then(|value| value.to_str().ok()).unwrap_or_default();
-    remove(&mut head.headers, |name, value| {
-        is_hop_by_hop(name)
-            || one_hop.split(',').any(|listed| name == listed.trim())
-            || is_the_gateways(name)
-            || (name == header::SET_COOKIE && is_sign_in_cookie(value.as_bytes()))
-            || names_upstream(name, value)
-            || token.is_some_and(|token| value.to_str().is_ok_and(|value| value.contains(token.expose())))
-    });
-    head.extensions.clear();
-    head.version = http::Version::default();
-
     if is_event_stream(&head.headers) {
-        head.headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
-    } else if !status.is_success() {
-        let bytes = Limited::new(body, LARGEST_ERROR)
-            .collect()
-            .await
-            .map_err(|_| Refusal::UpstreamInvalid)?
-            .to_bytes();
-        let mut text = String::from_utf8_lossy(&bytes);
-        if let Some(token) = token {
-            text = text.replace(token.expose(), REDACTED).into();
-        }
-        match status {
-            // Clients start a new session only on a 404.
-            StatusCode::BAD_REQUEST if in_session && says_session_is_lost(&bytes) => {
-                return Err(Refusal::UnknownSession);
-            }
-            // nginx's way.
-            StatusCode::BAD_REQUEST if text.contains("Request Header Or Cookie Too Large") => {
-                return Err(too_large(upstream));
-            }
-            _ => head.headers.remove(header::CONTENT_LENGTH),
-        };
-        let host = target.uri.host().unwrap_or(upstream);
-        return Ok(Response::from_parts(head, conceal(&conceal(&text, upstream), host).into()));
+        return Ok(Response::from_parts(head, body));
     }
-    Ok(Response::from_parts(head, Body::new(body)))
+    let bytes =
+        Limited::new(body, LARGEST_ERROR).collect().await.map_err(|_| Refusal::UpstreamInvalid)?.to_bytes();
+    let mut text = String::from_utf8_lossy(&bytes);
+    if let Some(token) = token {
+        text = text.replace(token.expose(), REDACTED).into();
+    }
+    match status {
+        // Clients start a new session only on a 404.
+        StatusCode::BAD_REQUEST if in_session && says_session_is_lost(&bytes) => Err(Refusal::UnknownSession),
+        // nginx's way.
+        StatusCode::BAD_REQUEST if text.contains("Request Header Or Cookie Too Large") => {
+            Err(too_large(upstream))
+        }
+        _ => {
+            let host = target.uri.host().unwrap_or(upstream);
+            Ok(Response::from_parts(head, conceal(&conceal(&text, upstream), host).into()))
+        }
+    }
 }
 
 fn too_large(upstream: &str) -> Refusal {
@@ -106,7 +109,6 @@ fn is_the_gateways(name: &HeaderName) -> bool {
         header::CONTENT_LOCATION,
         header::LOCATION,
         header::REFRESH,
-        header::SERVER,
         header::VIA,
         header::WWW_AUTHENTICATE,
     ];
