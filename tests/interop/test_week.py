@@ -152,7 +152,8 @@ def answer_questions(team, seats):
     assert tools_in(as_bob) == dict.fromkeys(TOOLS, "allowed")
     one_call = "seatgate explain --as alice --route /mcp --tool query_notes --arguments"
     judged = team.follow(f"""{one_call} '{{"owner": "bob"}}'""", status=1)
-    assert "Decided by: the condition of rule own-notes does not hold." in judged
+    assert "Refused with 200 denied-by-policy" in judged
+    assert "the condition of rule own-notes does not hold" in judged
     assert len(team.notes.calls) == calls
 
 
