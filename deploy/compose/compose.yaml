@@ -27,16 +27,17 @@ services:
     depends_on:
       memory-core: {condition: service_healthy}
     stop_grace_period: 30s
+    # Asks the running gateway and nothing else. `doctor` would open a session at Memory Core each time.
     healthcheck:
-      test: [CMD, seatgate, doctor]
-      interval: 1m
+      test: [CMD, seatgate, ready]
+      interval: 15s
       start_period: 20s
     deploy:
       resources:
         reservations: {memory: 64M}
         limits: {memory: 512M}
 
-  # docker compose run --rm seat mint NAME. It alone can write the registry and see the tokens.
+  # docker compose run --rm seat mint NAME. The gateway cannot write the registry or see the tokens.
   seat:
     <<: *seatgate
     profiles: [tools]
@@ -44,6 +45,19 @@ services:
     command: [list]
     network_mode: none
     volumes: ["./config:/etc/seatgate", "./tokens:/var/lib/seatgate/tokens"]
+
+  # docker compose run --rm admin user block NAME, and any other command, beside the running gateway.
+  admin:
+    <<: *seatgate
+    profiles: [tools]
+    command: [doctor]
+    # The gateway's control socket belongs to its network namespace.
+    network_mode: service:gateway
+    volumes:
+      - ./config:/etc/seatgate
+      - ./state:/var/lib/seatgate/state
+      - ./tokens:/var/lib/seatgate/tokens
+    tmpfs: [/tmp]
 
   # It believes the identity header of whoever reaches it: publish no port, and add nothing to its network.
   memory-core:

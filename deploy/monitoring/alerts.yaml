@@ -52,6 +52,17 @@ groups:
           summary: "Over a quarter of requests to {{ $labels.route }} carry a bad token"
           description: Suspect a changed audience, or rotated seats that were not handed out. Run `seatgate explain`.
 
+      - alert: SeatgateCallsDenied
+        # Not the verdict "report", under which calls still go through.
+        expr: |
+          sum by (job, route) (rate(seatgate_rule_decisions_total{verdict="deny"}[10m]))
+            / sum by (job, route) (rate(seatgate_rule_decisions_total[10m])) > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The rules deny most calls to {{ $labels.route }}"
+          description: Suspect a changed rule or group. `seatgate audit --verdict deny` shows whose, and why.
+
       - alert: SeatgateReloadFailed
         expr: seatgate_config_last_reload_successful == 0
         for: 5m

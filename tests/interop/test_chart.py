@@ -7,6 +7,7 @@ import tomllib
 import pytest
 
 from support.deployment import CHART, DeployedGateway, Files, helm
+from support.pod import Pod
 
 BASE = CHART / "ci/memory-core-values.yaml"
 SIGN_IN = CHART / "ci/sign-in-values.yaml"
@@ -15,6 +16,13 @@ GENERIC = {"kind": "generic"}
 NO_VOLUME = {"persistence": {"enabled": False}}
 REPLICAS = {"replicas": 2, "backend": GENERIC, **NO_VOLUME}
 PROVIDER = {"gitlab": {"url": "https://git.example.com"}}
+ROUTES = CHART / "ci/routes-values.yaml"
+SCALED = {"autoscaling": {"enabled": True}}
+OTHER = {"name": "other", "image": "other:1"}
+
+
+def route(**keys):
+    return {"routes": [{"path": "/other", **keys}]}
 
 
 @pytest.mark.parametrize("example", sorted((CHART / "ci").iterdir()), ids=lambda path: path.name)
@@ -40,6 +48,28 @@ def test_the_examples_pass_the_linter(tmp_path, example):
         ({**REPLICAS, "config": {"user_pins": "/x/pins.sqlite"}}, "cannot share a file"),
         ({"config": {"user_pins": False}}, "put it in quotes"),
         ({"ingress": {"enabled": True}}, "the Ingress needs a host"),
+        (SCALED, "with autoscaling off"),
+        ({**SCALED, "backend": GENERIC}, "cannot share the chart's volume"),
+        ({**SCALED, **NO_VOLUME, "backend": GENERIC}, "user blocks need a place"),
+        ({**REPLICAS, "config": {**PROVIDER, "user_pins": "off"}}, "user blocks need a place"),
+        ({**REPLICAS, "config": {"user_blocks": "/x/b.json"}}, "a file of user blocks"),
+        ({"config": {"user_blocks": False}}, "user_blocks must be text"),
+        ({"config": {"user_blocks": "redis"}}, "add config.redis"),
+        ({"config": {"user_blocks": "blocks.json"}}, "user_blocks is on no volume"),
+        ({"config": {"audit": {"path": "audit.jsonl"}}}, "audit.path is on no volume"),
+        ({"sharedSecret": {"previousKey": "gateway.secret"}}, "is the key in use"),
+        ({"sharedSecret": {"name": "", "previousKey": "old"}}, "set sharedSecret.name"),
+        ({"backend": {"enabled": False}}, "there is no route"),
+        (route(), "either upstream or command"),
+        (route(path="/mcp/", upstream="http://a/mcp"), "two routes have the path /mcp"),
+        (route(upstream="http://localhost:9090/mcp"), "leads back to the gateway"),
+        (route(upstream="http://127.0.0.1:8001/mcp"), "nothing in the pod serves"),
+        (route(upstream="wiki:8000"), "/routes/0/upstream"),
+        ({"pod": {"containers": [{**OTHER, "name": "backend"}]}}, "two containers are named"),
+        ({"pod": {"containers": [{**OTHER, "ports": [{"containerPort": 3001}]}]}}, "is taken"),
+        ({"pod": {"volumes": [{"name": "data"}]}}, "has a volume named data"),
+        ({"serviceAccount": {"create": False}}, "set serviceAccount.name"),
+        ({"networkPolicy": {"upstreams": [{}]}}, "/networkPolicy/upstreams/0"),
         ({"podMonitor": {"enabled": True}}, "networkPolicy.metricsFrom"),
         ({"networkPolicy": {"enable": False}}, "'enable' not allowed"),
         ({"networkPolicy": {"enabled": None}}, "missing property 'enabled'"),
@@ -52,6 +82,90 @@ def test_values_that_cannot_work_are_refused_with_the_cause(tmp_path, values, me
     done = helm(tmp_path, "template", "mcp", CHART, "-f", BASE, values=values, check=False)
     assert done.returncode != 0
     assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"sharedSecret": {"name": ""}}, "set sharedSecret.name"),
+        ({"config": {"redis": None}}, "add config.redis"),
+        ({"autoscaling": {"minReplicas": 7}}, "raise autoscaling.maxReplicas"),
+        ({"pod": {"containers": [OTHER]}}, "set resources.requests.cpu on other"),
+        ({"route": {"rule": [{"effect": "deny"}]}}, "would guard nothing"),
+        ({"networkPolicy": {"enabled": False}}, "would protect nothing"),
+        ({"publicUrl": ""}, "the HTTPRoute needs a host"),
+        ({"publicUrl": "https://192.0.2.1/tools"}, "the HTTPRoute needs a host"),
+        ({"publicUrl": "https://example.com/a/../b"}, "cannot match publicUrl's path"),
+        ({"httpRoute": {"parentRefs": []}}, "name your Gateway"),
+        ({"httpRoute": {"timeout": "9m59s"}}, "would cut streams"),
+        ({"httpRoute": {"timeout": "1 hour"}}, "/httpRoute/timeout"),
+        ({"httpRoute": {"filters": [{"type": "URLRewrite"}]}}, "rewrites the URL itself"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_routing_and_scaling_that_cannot_work_are_refused(tmp_path, values, message):
+    done = helm(tmp_path, "template", "mcp", CHART, "-f", ROUTES, values=values, check=False)
+    assert done.returncode != 0
+    assert message in done.stderr
+
+
+def test_the_usual_values_reach_the_pod(restricted):
+    source = [{"secretRef": {"name": "settings"}}]
+    role = {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/mcp"}
+    own = {"readOnlyRootFilesystem": False}
+    values = {
+        "serviceAccount": {"name": "identity", "annotations": role},
+        "deploymentAnnotations": {"team": "agents"},
+        "gateway": {"envFrom": source, "volumeMounts": [{"name": "big", "mountPath": "/tmp"}]},
+        "backend": {"envFrom": source},
+        "pod": {
+            "volumes": [{"name": "big", "emptyDir": {}}],
+            "initContainers": [{**OTHER, "name": "prepare"}],
+            "containers": [{**OTHER, "securityContext": own}],
+        },
+    }
+    restricted.install("memory-core", values)
+
+    pod = Pod(restricted)
+    assert list(pod.containers) == ["prepare", "gateway", "backend", "other"]
+    assert pod.sidecar["envFrom"] == pod.backend["envFrom"] == source
+    assert pod.containers["other"]["securityContext"].items() >= own.items()
+    assert pod.containers["other"]["lifecycle"] == pod.backend["lifecycle"]
+    assert pod.spec["serviceAccountName"] == "identity"
+    for name, wanted in [("serviceaccount/identity", role), ("deployment/mcp", {"team": "agents"})]:
+        assert restricted.get(name)["metadata"]["annotations"].items() >= wanted.items()
+
+
+@pytest.mark.parametrize(
+    ("audit", "written"),
+    [
+        (None, {"path": "-"}),
+        (True, {"path": "-"}),
+        (False, None),
+        ({"arguments": ["query"]}, {"path": "-", "arguments": ["query"]}),
+        ({"path": "/var/lib/seatgate/audit.jsonl"}, {"path": "/var/lib/seatgate/audit.jsonl"}),
+    ],
+)
+def test_audit_is_on_unless_it_is_turned_off(tmp_path, audit, written):
+    values = None if audit is None else {"config": {"audit": audit}}
+    assert tomllib.loads(sign_in_settings(tmp_path, values)).get("audit") == written
+
+
+def test_a_second_route_to_memory_core_gets_its_profile_too(tmp_path):
+    text = sign_in_settings(tmp_path, route(upstream="http://localhost:3001/mcp"))
+    assert [each["profile"] for each in tomllib.loads(text)["route"]] == ["memory-core"] * 2
+
+
+def test_replicas_for_seats_alone_need_no_redis_and_say_what_they_lack(restricted):
+    assert "`seatgate user block` is off" in restricted.install("memory-core", REPLICAS)
+
+
+def test_nginx_gets_the_gateways_limits_unless_it_is_given_others(tmp_path):
+    annotations = {"nginx.ingress.kubernetes.io/proxy-body-size": "9m"}
+    values = {"ingress": {"className": "nginx", "annotations": annotations}}
+    text = helm(tmp_path, "template", "mcp", CHART, "-f", SIGN_IN, values=values).stdout
+    assert 'proxy-read-timeout: "600"' in text
+    assert "proxy-body-size: 9m" in text
 
 
 def test_optional_values_reach_the_pod(restricted):
@@ -78,7 +192,7 @@ def test_optional_values_reach_the_pod(restricted):
     pod = restricted.pod_template()
     restricted.create(pod)
     (gateway,), (backend,) = pod["spec"]["initContainers"], pod["spec"]["containers"]
-    assert gateway["env"] == [{"name": "OTEL_BSP_EXPORT_TIMEOUT", "value": "1000000"}]
+    assert {"name": "OTEL_BSP_EXPORT_TIMEOUT", "value": "1000000"} in gateway["env"]
     assert "/run/secrets/a.dotted.name" in [each["mountPath"] for each in gateway["volumeMounts"]]
     assert backend["args"] == ["--flag"]
     assert {"name": "NEO_TRANSPORT", "value": "streamable-http"} in backend["env"]
@@ -126,6 +240,7 @@ def sign_in_settings(tmp_path, values=None):
         ({"config": {"oidc": [], "seats": {"plane": "a"}}}, "no provider to sign in at"),
         ({"publicUrl": ""}, "set publicUrl to its https URL"),
         ({"publicUrl": "http://localhost.example.com"}, "its https URL"),
+        ({"publicUrl": "https://example.com/tools"}, "set ingress.stripsPrefix"),
         ({"sharedSecret": {"name": ""}}, "would sign everyone out"),
         (sign_in(client_secret_file=""), "needs the application's secret"),
         ({"gateway": {"secrets": []}}, "add oidc to gateway.secrets"),
@@ -165,7 +280,7 @@ def test_the_gateway_takes_the_sign_in_example_and_the_ingress_routes_all_paths(
         secret = files.path(f"/run/secrets/{name}")
         secret.touch(0o600)
         secret.write_text(secrets.token_hex(32))
-    DeployedGateway(files, ["serve"]).run("check")
+    DeployedGateway(files, ["serve"]).run("check", "--offline")
 
     only = "--show-only=templates/ingress.yaml"
     ingress = helm(tmp_path, "template", "mcp", CHART, "-f", SIGN_IN, only).stdout

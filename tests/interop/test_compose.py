@@ -15,8 +15,10 @@ from support.deployment import (
     deployed_memory_core,
     node_probe_passes,
 )
+from support.docs import block
 from support.mcp_client import McpClient, refusal_of
 from support.memory_core import DEPENDENCIES, PACKAGE
+from support.process import wait_until
 
 FILE = DEPLOY / "compose/compose.yaml"
 
@@ -30,7 +32,7 @@ def services(tmp_path):
     return json.loads(done.stdout)["services"]
 
 
-def test_only_the_gateway_is_published_and_only_the_seat_tool_sees_tokens(services):
+def test_only_the_gateway_is_published_and_only_the_tools_see_tokens(services):
     ports = [
         (name, port["host_ip"], port["target"])
         for name, service in services.items()
@@ -64,7 +66,7 @@ def test_its_settings_protect_memory_core_and_serve_a_seat(services, tmp_path):
     secret.write_text(secrets.token_hex(32))
     gateway = DeployedGateway(files, ["serve"])
     gateway.run(*services["seat"]["entrypoint"][1:], "mint", "alice")
-    gateway.run("check")
+    gateway.run("check", "--offline")
     token = files.path("/var/lib/seatgate/tokens/alice.token").read_text().strip()
 
     backend = services["memory-core"]
@@ -87,7 +89,32 @@ def test_its_settings_protect_memory_core_and_serve_a_seat(services, tmp_path):
         assert by_name.initialize().status_code == 200
 
         core.stop()
-        assert gateway.run(*health, check=False).returncode == 1
+        assert gateway.run("doctor", check=False).returncode == 1
+        gateway.run(*health)
+    assert gateway.run(*health, check=False).returncode == 1
+
+
+def test_the_operators_commands_in_the_docs_work(services, tmp_path, whoami_server):
+    admin = services["admin"]
+    assert admin["network_mode"] == "service:gateway"
+    assert not any(each.get("read_only") for each in admin["volumes"])
+    files = Files(tmp_path / "admin", [*(v["target"] for v in admin["volumes"]), *admin["tmpfs"]])
+    shutil.copy(DEPLOY / "compose/config/seatgate.toml", files.path("/etc/seatgate"))
+    files.path("/etc/seatgate/gateway.secret").write_text(secrets.token_hex(32))
+    gateway = DeployedGateway(files, ["serve"])
+    gateway.run("seat", "mint", "alice")
+    token = files.path("/var/lib/seatgate/tokens/alice.token").read_text().strip()
+
+    with gateway.on_loopback({"http://memory-core:3001/mcp": whoami_server.url}):
+        alice = McpClient(f"{gateway.url}/mcp", token).connect()
+        wait_until(lambda: '"initialize"' in gateway.log(), "the call's audit line")
+        commands = block("deploy.md", "### Operating it", "sh")
+        printed = gateway.shell(commands).stdout
+        for expected in ["LAST CALL", "revoked the seat", "1 in force", "initialize"]:
+            assert expected in printed
+        wait_until(lambda: '"event":"user-block"' in gateway.log(), "the block's audit line")
+        assert files.path("/var/lib/seatgate/state/blocks.json").exists()
+        wait_until(lambda: alice.initialize().is_client_error, "the block")
 
 
 def test_the_commented_lines_turn_sign_in_on_with_grants_on_the_state_volume(services, tmp_path):
@@ -102,7 +129,7 @@ def test_the_commented_lines_turn_sign_in_on_with_grants_on_the_state_volume(ser
         secret.write_text(secrets.token_hex(32))
     gateway = DeployedGateway(files, ["serve"])
     gateway.run("seat", "mint", "alice")
-    gateway.run("check")
+    gateway.run("check", "--offline")
     assert json.loads(gateway.run("grant", "list", "--json").stdout) == {"grants": []}
     # Revoking opens the store for writing, as serving does.
     assert "no grant matches" in gateway.run("grant", "revoke", "--user=bob", check=False).stderr

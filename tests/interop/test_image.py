@@ -76,7 +76,7 @@ def test_the_image_serves_a_call_as_a_user_other_than_root(buildah, tmp_path, wh
 
 
 def test_the_image_has_ca_roots_no_other_program_and_one_writable_folder(buildah, tmp_path):
-    # `check` is offline, and refuses an https upstream when there is no CA to trust.
+    # `check` refuses an https upstream when there is no CA to trust.
     route = '[[route]]\npath = "/mcp"\nupstream = "https://127.0.0.1/mcp"\n'
     container = Container(buildah, tmp_path, f"{route}[seats]")
     files = {str(path.relative_to(container.root)): path for path in container.root.rglob("*")}
@@ -85,15 +85,17 @@ def test_the_image_has_ca_roots_no_other_program_and_one_writable_folder(buildah
     assert owned == ["var/lib/seatgate"]
     assert [name for name, path in files.items() if path.stat().st_mode & 0o022] == []
 
-    assert "is valid" in buildah.run(*container.args, "check").stdout
+    assert "is valid" in buildah.run(*container.args, "check", "--offline").stdout
     files["etc/ssl/certs/ca-certificates.crt"].unlink()
-    assert "no CA to trust" in buildah.run(*container.args, "check", check=False).stderr
+    assert (
+        "no CA to trust" in buildah.run(*container.args, "check", "--offline", check=False).stderr
+    )
 
 
 def test_the_image_does_not_keep_user_pins_where_they_would_be_lost(buildah, tmp_path):
     route = '[[route]]\npath = "/mcp"\nupstream = "http://127.0.0.1:1/mcp"\n'
     container = Container(buildah, tmp_path, f'{route}[gitlab]\nurl = "http://127.0.0.1:1"')
-    done = buildah.run(*container.args, "check", check=False)
+    done = buildah.run(*container.args, "check", "--offline", check=False)
     assert "mount a volume at /var/lib/seatgate" in done.stderr
 
 

@@ -1,28 +1,34 @@
 """The chart and the Kustomize base on a real API server, and their settings in a real gateway."""
 
-import secrets
+import json
 import tomllib
+from urllib.parse import urlsplit
 
 import pytest
 
 from support.deployment import CHART, DEPLOY, deployed_memory_core, node_probe_passes
-from support.gateway import Gateway
-from support.mcp_client import MODERN, McpClient, refusal_of
+from support.docs import block
+from support.gateway import binary
+from support.ingress import Router, Rule
+from support.mcp_client import LEGACY, MODERN, McpClient, refusal_of
 from support.pod import Pod
-from support.process import answers
+from support.process import answers, run, wait_until
 
-EXAMPLES = ["memory-core", "oidc", "replicas", "sign-in"]
+EXAMPLES = ["memory-core", "oidc", "replicas", "routes", "sign-in"]
+OVERLAYS_REDIS = "redis://mcp-redis:6379"
+SELECTOR = ["app.kubernetes.io/name", "app.kubernetes.io/instance"]
+GENERIC = {"backend": {"kind": "generic"}}
+SHARED = {"replicas": 2, "persistence": {"enabled": False}, **GENERIC}
+#: A restore that can write all but the registry, which is a Secret, exits with 1.
+RESTORE = """
+restoring() { "$@" 2> errors || grep "seat registry: not restored" errors; }
+"""
+REDIS = {"redis": {"url": OVERLAYS_REDIS}}
 
 
 @pytest.fixture
-def token(restricted, tmp_path):
-    """Makes the Secret `seatgate` as docs/deploy.md does, and returns Alice's seat token."""
-    seats = Gateway(tmp_path / "seats").configure('[seats]\nplane = "production"')
-    token = seats.mint("alice")["alice"]
-    (seats.directory / "gateway.secret").write_text(secrets.token_hex(32) + "\n")
-    files = [f"--from-file={seats.directory / f}" for f in ("registry.json", "gateway.secret")]
-    restricted.kubectl("create", "secret", "generic", "seatgate", *files)
-    return token
+def token(seat_secret):
+    return seat_secret["alice"]
 
 
 def test_every_example_of_the_chart_is_tested_here():
@@ -41,7 +47,7 @@ def test_memory_core_is_protected_and_serves_a_seat(restricted, token, tool):
     assert restricted.get("deployment/mcp")["spec"]["strategy"] == {"type": "Recreate"}
 
     gateway = pod.gateway()
-    gateway.run("check")
+    gateway.run("check", "--offline")
     files, env = pod.mount(pod.backend), pod.environment(pod.backend)
     assert env["NEO_MEMORY_SHARING_DEFAULT_POLICY"] == "private"
     assert env["NEO_MAILBOX_DEFAULT_REPLY_POLICY"] == "blocked"
@@ -79,7 +85,7 @@ def test_the_oidc_example_serves_a_token_for_its_public_url(
     assert rule["host"] == "mcp.example.com"
 
     gateway = pod.gateway()
-    gateway.run("check")
+    gateway.run("check", "--offline")
     addresses = {
         "https://auth.example.com/realms/agents": oidc_provider.issuer,
         "http://127.0.0.1:3001/mcp": memory_core.url,
@@ -101,7 +107,7 @@ def test_replicas_accept_each_others_sessions_for_a_service_account(
     assert restricted.get("service/mcp")["spec"]["sessionAffinity"] == "ClientIP"
     assert restricted.get("poddisruptionbudget/mcp")["spec"]["maxUnavailable"] == 1
 
-    gateways[0].run("check")
+    gateways[0].run("check", "--offline")
     addresses = {
         "https://kubernetes.default.svc.cluster.local": kubernetes.issuer,
         "https://kubernetes.default.svc": kubernetes.url,
@@ -119,7 +125,7 @@ def test_replicas_accept_each_others_sessions_for_a_service_account(
         assert redis.cli("HEXISTS", "seatgate:v1:pins", f"name:{user}") == "1"
 
 
-def test_the_overlay_fronts_another_backend(restricted, token, whoami_server):
+def test_the_overlay_fronts_another_backend(restricted, token, whoami_server, redis):
     restricted.kubectl("apply", "--server-side", "-k", DEPLOY / "kustomize/any-backend")
     pod = sound_pod(restricted)
     assert restricted.get("service/mcp")["spec"]["sessionAffinity"] == "ClientIP"
@@ -128,10 +134,126 @@ def test_the_overlay_fronts_another_backend(restricted, token, whoami_server):
     assert volume_at(pod, "/var/lib/seatgate") is None
 
     gateway = pod.gateway()
-    gateway.run("check")
-    with gateway.on_loopback({"http://127.0.0.1:8000/mcp": whoami_server.url}):
+    gateway.run("check", "--offline")
+    addresses = {"http://127.0.0.1:8000/mcp": whoami_server.url, OVERLAYS_REDIS: redis.url}
+    with gateway.on_loopback(addresses):
         alice = McpClient(f"{gateway.url}/mcp", token, revision=MODERN)
         assert alice.data("whoami")["headers"]["x-auth-user"] == "alice"
+
+
+@pytest.mark.parametrize("setup", ["helm", "helm-replicas", "base", "any-backend"])
+def test_the_operators_commands_in_the_docs_work_and_a_block_lasts(
+    restricted, seat_secret, whoami_server, redis, setup
+):
+    if setup.startswith("helm"):
+        values = GENERIC if setup == "helm" else {**SHARED, "config": REDIS}
+        restricted.install("memory-core", values)
+    else:
+        restricted.kubectl("apply", "--server-side", "-k", DEPLOY / "kustomize" / setup)
+    addresses = {f"http://127.0.0.1:{8000 if 'any' in setup else 3001}/mcp": whoami_server.url}
+    is_shared = setup in ("helm-replicas", "any-backend")
+    if is_shared:
+        addresses[OVERLAYS_REDIS] = redis.url
+    pod = Pod(restricted)
+    commands = block("deploy.md", "## Operating", "sh")
+    assert ",".join(f"{key}={pod.labels[key]}" for key in SELECTOR) in commands
+
+    with pod.gateway().on_loopback(addresses) as gateway:
+        McpClient(f"{gateway.url}/mcp", seat_secret["alice"]).connect()
+        wait_until(lambda: '"initialize"' in gateway.log(), "the call's audit line")
+        printed = gateway.shell(RESTORE + commands.replace("gw restore", "restoring gw restore"))
+        for expected in ["LAST CALL", 'Blocked "alice"', "1 in force", "initialize"]:
+            assert expected in printed.stdout
+        wait_until(lambda: '"event":"user-block"' in gateway.log(), "the block's audit line")
+
+    if is_shared:
+        gateway = Pod(restricted).gateway().on_loopback(addresses)
+    else:
+        assert gateway.files.path("/var/lib/seatgate/blocks.json").exists()
+        assert "persistentVolumeClaim" in volume_at(pod, "/var/lib/seatgate")
+    with gateway:
+        alice, bob = (McpClient(f"{gateway.url}/mcp", each) for each in seat_secret.values())
+        bob.connect()
+        assert refusal_of(alice.initialize()) == (403, "user-blocked")
+
+
+def test_backup_and_restore_take_blocks_from_the_volume_to_redis(
+    restricted, seat_secret, whoami_server, redis
+):
+    addresses = {"http://127.0.0.1:3001/mcp": whoami_server.url}
+    restricted.install("memory-core", GENERIC)
+    backup = restricted.directory / "backup"
+    alone = Pod(restricted).gateway().on_loopback(addresses)
+    alone.shell(f"seatgate user block alice; seatgate backup - > {backup}")
+
+    restricted.install("memory-core", {**SHARED, "config": REDIS})
+    with Pod(restricted).gateway().on_loopback({**addresses, OVERLAYS_REDIS: redis.url}) as replica:
+        replica.shell(f"{RESTORE}restoring seatgate restore - < {backup}")
+        alice = McpClient(f"{replica.url}/mcp", seat_secret["alice"])
+        wait_until(lambda: refusal_of(alice.initialize()) == (403, "user-blocked"), "the block")
+
+
+def test_the_secret_is_rotated_with_no_restart_and_no_lost_session(
+    restricted, token, whoami_server
+):
+    restricted.install("memory-core", SHARED)
+    before = restricted.pod_template()
+    addresses = {"http://127.0.0.1:3001/mcp": whoami_server.url}
+    first, second = (Pod(restricted).gateway().on_loopback(addresses) for _ in range(2))
+
+    def step(key, previous, *replicas):
+        keys = {"key": key, "previousKey": previous}
+        restricted.install("memory-core", {**SHARED, "sharedSecret": keys})
+        assert restricted.pod_template() == before
+        for replica in replicas:
+            replica.reconfigure(restricted.get("configmap/mcp")["data"]["seatgate.toml"])
+
+    def status(client, replica):
+        client.url = f"{replica.url}/mcp"
+        return client.try_call("whoami").status_code
+
+    with first, second:
+        old = McpClient(f"{first.url}/mcp", token).connect()
+        step("gateway.secret", "next.secret", first, second)
+        # The kubelets do not deliver a change at the same time.
+        step("next.secret", "gateway.secret", first)
+        new = McpClient(f"{first.url}/mcp", token).connect()
+        assert {status(client, each) for client in (old, new) for each in (first, second)} == {200}
+        step("next.secret", "", first)
+        assert (status(old, first), status(new, first)) == (404, 200)
+
+
+@pytest.mark.parametrize("tool", ["helm", "kustomize"])
+def test_a_client_in_the_cluster_does_as_the_docs_say(restricted, token, whoami_server, tool):
+    addresses = {"http://127.0.0.1:3001/mcp": whoami_server.url}
+    if tool == "helm":
+        assert "needs --allow-http" in restricted.install("memory-core")
+        addresses[restricted.name] = "mcp"
+    else:
+        restricted.kubectl("apply", "--server-side", "-k", DEPLOY / "kustomize/base")
+    command = block("deploy.md", "## Clients in the cluster", "sh").split()
+    url = urlsplit(command[2])
+    mounted = restricted.directory / "alice.token"
+    mounted.write_text(token + "\n")
+    mounted.chmod(0o644)
+    hello = {
+        "protocolVersion": LEGACY,
+        "capabilities": {},
+        "clientInfo": {"name": "a", "version": "1"},
+    }
+    message = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello})
+
+    gateway = Pod(restricted).gateway().on_loopback(addresses)
+    with gateway, Router(url.netloc, [Rule("/", gateway.port)]) as service:
+        McpClient(service.url + url.path, token).connect()
+        # No test can own the Service's name. This address too is this machine, and is no loopback.
+        command[2] = f"http://0.0.0.0:{service.server_port}{url.path}"
+        command[0], command[-1] = binary(), mounted
+        done = run(command, restricted.directory, stdin=message + "\n")
+        assert "serverInfo" in json.loads(done.stdout)["result"]
+
+        command.remove("--allow-http")
+        assert "--allow-http" in run(command, restricted.directory, check=False).stderr
 
 
 def test_new_rules_restart_no_pod_and_gain_no_blanket_allowance(restricted, token):
@@ -184,7 +306,7 @@ def sound_pod(namespace, admitted_ports=(8080,)):
         )
     assert [mount["name"] for mount in pod.backend["volumeMounts"]] == ["data", "tmp"]
 
-    (service,) = namespace.get("services")["items"]
+    service = namespace.get("service/mcp")
     assert service["spec"]["selector"].items() <= pod.labels.items()
     assert [port["targetPort"] for port in service["spec"]["ports"]] == [8080]
     policy = namespace.get("networkpolicy/mcp")["spec"]

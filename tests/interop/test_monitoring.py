@@ -33,6 +33,11 @@ CASES = {
         'refusals_total{reason="missing-token"}': ("0+50x30", "0x30"),
         'refusals_total{reason="wrong-audience"}': ("0+1x30", "0+50x30"),
     },
+    "SeatgateCallsDenied": {
+        'rule_decisions_total{verdict="allow"}': ("0+10x30", "0+10x30"),
+        'rule_decisions_total{verdict="report"}': ("0+90x30", "0x30"),
+        'rule_decisions_total{verdict="deny"}': ("0+5x30", "0+90x30"),
+    },
     "SeatgateReloadFailed": {"config_last_reload_successful{}": ("1x30", "0x30")},
     "SeatgateSeatGenerationsDiffer": {
         'seat_generation{instance="a"}': ("1x10 2x20", "1x10 2x20"),
@@ -40,6 +45,15 @@ CASES = {
     },
     "SeatgateAuditLinesLost": {"audit_lines_lost_total{}": ("3x30", "0x25 3x5")},
 }
+
+RULES = """
+[[route.rule]]
+effect = "allow"
+
+[[route.rule]]
+effect = "deny"
+tools = ["drop"]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +64,16 @@ def watched(tmp_path_factory, whoami_server):
     with OidcProvider(directory / "provider") as provider:
         gateway = Gateway(directory / "gateway")
         top = f'admin_listen = "{admin}"\nshared_names = true'
-        seat = gateway.configure(top, whoami_server.route(), SEATS, provider.source()).mint("alice")
+        gateway.configure(top, whoami_server.route(), RULES, SEATS, provider.source())
+        seat = gateway.mint("alice")
         url = f"{gateway.url}/mcp"
 
         def traffic():
             for token in [seat["alice"], provider.token(url)]:
-                McpClient(url, token).connect().data("whoami")
+                client = McpClient(url, token).connect()
+                client.request("tools/list")
+                client.data("whoami")
+                assert refusal_of(client.try_call("drop"))[1] == "denied-by-policy"
             assert refusal_of(McpClient(url).initialize()) == (401, "missing-token")
 
         with gateway:
@@ -79,6 +97,12 @@ def test_every_metric_that_is_named_exists(scrape, file):
     named = set(re.findall(r"seatgate_\w+", file.read_text()))
     assert named
     assert named <= set(re.findall(r"^seatgate_\w+", scrape, re.MULTILINE))
+
+
+def test_every_reason_that_an_alert_names_is_counted_from_zero(scrape):
+    (reasons,) = re.findall(r'reason=~"(.*?)"', ALERTS.read_text())
+    for reason in reasons.split("|"):
+        assert f'seatgate_refusals_total{{route="/mcp",reason="{reason}"}} 0\n' in scrape
 
 
 def test_every_panel_of_the_dashboard_has_data_for_its_legend(watched, tmp_path):
@@ -107,7 +131,7 @@ def test_every_panel_of_the_dashboard_has_data_for_its_legend(watched, tmp_path)
 def test_each_alert_fires_in_its_own_trouble_and_not_in_good_health(tmp_path):
     def case(name, alert, column, firing):
         series = [
-            {"series": f"seatgate_{metric}", "values": values[column]}
+            {"series": f"seatgate_{metric}", "values": "0x30" if column is None else values[column]}
             for metric, values in CASES[alert].items()
         ]
         check = {
@@ -119,6 +143,11 @@ def test_each_alert_fires_in_its_own_trouble_and_not_in_good_health(tmp_path):
 
     tests = [case(f"{alert} in health", alert, 0, []) for alert in CASES]
     tests += [case(f"{alert} in trouble", alert, 1, [alert]) for alert in CASES]
+    tests += [
+        case(f"{alert} with counters at zero", alert, None, [])
+        for alert, series in CASES.items()
+        if all("_total{" in metric for metric in series)
+    ]
     file = tmp_path / "cases.json"
     file.write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": tests}))
     assert "SUCCESS" in promtool(tmp_path, "test", "rules", file).stdout

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: seatgate
-description: An MCP server, such as Memory Core, behind the Seatgate gateway as a native sidecar
+description: The Seatgate gateway in front of MCP servers, in its pod or elsewhere
 type: application
 version: 0.1.0
 appVersion: 0.1.0

@@ -1,26 +1,44 @@
 # docs/deploy.md explains these, and ci/ holds working examples.
 
 # The URL at which clients reach the gateway. Tokens' audience is this plus the route's path.
-# Default: the Service's, http://<name>.<namespace>.svc:<port>.
+# It may have a path. Default: the Service's, http://<name>.<namespace>.svc:<port>.
 publicUrl: ""
 
 # More than one needs sharedSecret, and config.redis unless all callers are seats. Memory Core runs as one.
 replicas: 1
+
+# Takes the place of replicas. Needs sharedSecret and config.redis.
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 6
+  # Percent of the pod's CPU requests.
+  targetCPU: 75
+  # A HorizontalPodAutoscaler's metrics, in place of targetCPU, and its behavior.
+  metrics: []
+  behavior: {}
+  # Leaves the number of replicas to an autoscaler of your own, such as KEDA.
+  external: false
 
 # An existing Secret with 32 or more random bytes, which key sessions, assertions and sign-ins.
 # Without it, every start of the gateway makes its own. config.sign_in needs it.
 sharedSecret:
   name: ""
   key: gateway.secret
+  # During a rotation: another key of that Secret, which still opens what it made.
+  previousKey: ""
 
 # seatgate.toml as YAML; see docs/configuration.md. It needs at least one credential source.
-# The chart writes listen, admin_listen, public_url, secret_file and the route,
-# and user_pins and sign_in.store unless they are set.
+# The chart writes listen, admin_listen, public_url, secret_file and the routes, and gives user_pins,
+# user_blocks, sign_in.store and seats.tokens_dir a place. Audit lines go to stdout; `audit: false` stops them.
 config: {}
 
 # The keys of the backend's [[route]], such as accept, guard, rule and limit. The chart writes upstream.
 route:
   path: /mcp
+
+# Further [[route]] tables, whole. A server of pod.containers is at http://127.0.0.1:<its port>.
+routes: []
 
 gateway:
   # No image is published: build deploy/Containerfile and give its name.
@@ -36,12 +54,15 @@ gateway:
   clusterCredentials: false
   # Name: value, or name: {valueFrom: ...}. For SEATGATE_LOG, OTEL_* and HTTPS_PROXY.
   env: {}
+  envFrom: []
   volumeMounts: []
   resources:
     requests: {cpu: 50m, memory: 64Mi}
     limits: {memory: 512Mi}
 
 backend:
+  # False leaves out this container and its route, so that routes names every server.
+  enabled: true
   # "memory-core" brings its settings, the route's profile and probes. "generic" is any other server.
   kind: memory-core
   # For Memory Core, build deploy/memory-core/Containerfile and give its name.
@@ -51,7 +72,7 @@ backend:
   args: []
   port: 3001
   path: /mcp
-  # Whether it keeps sessions in memory. If so, replicas get session affinity.
+  # Whether a server in the pod keeps sessions in memory. If so, replicas get session affinity.
   stateful: true
   # Memory Core only: keeps users apart. False is one team that shares on purpose.
   privateMemories: true
@@ -59,6 +80,7 @@ backend:
   drainSeconds: 20
   # As for the gateway. These win over the chart's own settings for Memory Core.
   env: {}
+  envFrom: []
   secrets: []
   volumeMounts: []
   # startupProbe, readinessProbe and livenessProbe, each replacing the chart's check of the port.
@@ -68,7 +90,7 @@ backend:
     requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 1Gi}
 
-# The backend's data, and one replica's user pins and grants. When off, it lasts as long as the pod.
+# The backend's data, and one replica's user pins, blocks and grants. When off, it lasts as long as the pod.
 persistence:
   enabled: true
   mountPath: /data
@@ -81,12 +103,34 @@ service:
   port: 8080
   annotations: {}
 
-# Sends publicUrl's host to the Service.
+serviceAccount:
+  # False uses an existing one, by name.
+  create: true
+  name: ""
+  # For workload identity, such as eks.amazonaws.com/role-arn.
+  annotations: {}
+  # Gives every container a token for the API server. The gateway needs none.
+  automountToken: false
+
+# Sends publicUrl to the Service, with the OAuth metadata that belongs to it.
 ingress:
   enabled: false
   className: ""
   annotations: {}
   tlsSecret: ""
+  # Whether your annotations take publicUrl's path off each request. Only sign-in under a path needs that.
+  stripsPrefix: false
+
+# The same with Gateway API.
+httpRoute:
+  enabled: false
+  # Such as [{name: public, namespace: gateways, sectionName: https}].
+  parentRefs: []
+  labels: {}
+  annotations: {}
+  # It bounds a whole stream, and Envoy's default is 15s. "0s" is none; "" leaves the field out.
+  timeout: 0s
+  filters: []
 
 # The backend trusts whoever reaches its port. This policy admits only the gateway's.
 networkPolicy:
@@ -95,6 +139,8 @@ networkPolicy:
   from: []
   # Peers that may reach the admin port, such as Prometheus. Empty: nobody. Probes need no entry.
   metricsFrom: []
+  # Labels of other pods in this namespace that only this gateway may reach, such as [{app: wiki}].
+  upstreams: []
 
 # For the Prometheus Operator. Needs networkPolicy.metricsFrom.
 podMonitor:
@@ -111,11 +157,18 @@ pod:
     fsGroup: 65532
   imagePullSecrets: []
   volumes: []
+  # Further containers. Unless they say otherwise, they are confined and drained as the backend is.
+  containers: []
+  # These run before the gateway starts, and are confined likewise.
+  initContainers: []
   nodeSelector: {}
   tolerations: []
   affinity: {}
   topologySpreadConstraints: []
   priorityClassName: ""
 
-# Names every object. Default: the release's name.
+# On the Deployment itself.
+deploymentAnnotations: {}
+
+# Names every object. Default: the release's name, and under an alias <release>-<alias>.
 fullnameOverride: ""

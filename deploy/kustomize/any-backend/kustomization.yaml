@@ -1,7 +1,7 @@
 # An example overlay: two replicas of another MCP server, which keeps sessions in memory and no data.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [../base]
+resources: [../base, redis.yaml]
 # The names that you gave them.
 images:
   - {name: seatgate, newName: seatgate, newTag: 0.1.0}

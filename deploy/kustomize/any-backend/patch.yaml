@@ -11,7 +11,7 @@ spec:
     spec:
       initContainers:
         - name: gateway
-          # User pins on a volume of each pod's own would disagree, and be lost with it.
+          # User pins and blocks on a volume of each pod's own would disagree, and be lost with it.
           volumeMounts:
             - {mountPath: /var/lib/seatgate, $patch: delete}
       containers:

@@ -57,7 +57,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/seatgate, readOnly: true}
             - {name: secrets, mountPath: /run/secrets/seatgate, readOnly: true}
-            # User pins live, and are backed up, with the data that they guard. The gateway sees only them.
+            # For the drafts of `backup` and `restore`, which the backend must not see.
+            - {name: gateway-tmp, mountPath: /tmp}
+            # User pins and blocks live, and are backed up, with the data that they guard. The gateway sees only them.
             - {name: data, mountPath: /var/lib/seatgate, subPath: seatgate}
       containers:
         - name: backend
@@ -105,4 +107,6 @@ spec:
         - name: data
           persistentVolumeClaim: {claimName: mcp}
         - name: tmp
+          emptyDir: {}
+        - name: gateway-tmp
           emptyDir: {}

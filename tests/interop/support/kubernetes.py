@@ -11,9 +11,11 @@ import trustme
 
 from support import install, process
 from support.certificates import Certificates
+from support.go_sdk import GO
 from support.process import Process, answers, free_port
 
 PACKAGES = ["kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd=3.4.16"]
+GATEWAY_API = "sigs.k8s.io/gateway-api@v1.4.0"
 
 
 class Etcd(Process):
@@ -114,6 +116,21 @@ def kubernetes(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Kubernetes]
     directory = tmp_path_factory.mktemp("kubernetes")
     with Etcd(directory) as etcd, Kubernetes(directory, etcd) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def gateway_api(kubernetes: Kubernetes) -> None:
+    """Teaches the cluster the HTTPRoute of Gateway API's standard channel, with its validation."""
+
+    def download(folder: Path) -> None:
+        go = install.conda("go", GO) / "bin/go"
+        env = {"GOMODCACHE": str(folder), "GOFLAGS": "-modcacherw", "GOROOT": "", "GOWORK": "off"}
+        install.step([go, "mod", "download", GATEWAY_API], folder, env)
+
+    module = install.cached("gateway-api", [GATEWAY_API], download) / GATEWAY_API
+    definition = module / "config/crd/standard/gateway.networking.k8s.io_httproutes.yaml"
+    kubernetes.kubectl("apply", "--server-side", "-f", definition)
+    kubernetes.kubectl("wait", "--for=condition=Established", "-f", definition)
 
 
 def _program(name: str) -> Path:

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from support.deployment import CHART, DeployedGateway, Files, helm
+from support.gateway import Gateway
 from support.kubernetes import Kubernetes
 
 Json = dict[str, Any]
@@ -59,22 +60,24 @@ class Namespace:
         file = CHART / f"ci/{example}-values.yaml"
         return self.helm("upgrade", "--install", "mcp", CHART, "--values", file, values=values)
 
-    def pod_template(self) -> Json:
-        """Returns the pod that the Deployment `mcp` asks for."""
-        template = self.get("deployment/mcp")["spec"]["template"]
+    def pod_template(self, deployment: str = "mcp") -> Json:
+        """Returns the pod that a Deployment asks for."""
+        template = self.get(f"deployment/{deployment}")["spec"]["template"]
         metadata = {**template["metadata"], "generateName": "mcp-"}
         return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
 class Pod:
-    """A pod of the Deployment `mcp` that the API server has admitted. No container of it runs."""
+    """A pod of a Deployment that the API server has admitted. No container of it runs."""
 
-    def __init__(self, namespace: Namespace) -> None:
-        admitted = json.loads(namespace.create(namespace.pod_template()).stdout)
+    def __init__(self, namespace: Namespace, deployment: str = "mcp") -> None:
+        admitted = json.loads(namespace.create(namespace.pod_template(deployment)).stdout)
         self.labels: Json = admitted["metadata"]["labels"]
         self.spec: Json = admitted["spec"]
-        (self.sidecar,) = self.spec["initContainers"]
-        (self.backend,) = self.spec["containers"]
+        containers = [*self.spec.get("initContainers", []), *self.spec["containers"]]
+        self.containers: dict[str, Json] = {each["name"]: each for each in containers}
+        self.sidecar = self.containers["gateway"]
+        self.backend = self.containers.get("backend", {})
         self._namespace = namespace
         self._directory = namespace.directory / admitted["metadata"]["name"]
 
@@ -85,11 +88,15 @@ class Pod:
     def mount(self, container: Json) -> Files:
         """Fills a container's mounts from the cluster's ConfigMaps and Secrets."""
         mounts = container["volumeMounts"]
-        files = Files(self._directory / container["name"], [each["mountPath"] for each in mounts])
+        paths = [each["mountPath"] for each in mounts]
+        read_only = [each["mountPath"] for each in mounts if each.get("readOnly")]
+        files = Files(self._directory / container["name"], paths, read_only)
         volumes = {volume["name"]: volume for volume in self.spec["volumes"]}
         for mount in mounts:
             for name, content in self._contents(volumes[mount["name"]]).items():
-                (files.path(mount["mountPath"]) / name).write_bytes(content)
+                file = files.path(mount["mountPath"]) / name
+                file.write_bytes(content)
+                file.chmod(0o644 if "configMap" in volumes[mount["name"]] else 0o440)
         return files
 
     def environment(self, container: Json) -> dict[str, str]:
@@ -117,3 +124,16 @@ class Pod:
 def restricted(kubernetes: Kubernetes, tmp_path: Path) -> Namespace:
     """A namespace of the test's own."""
     return Namespace(kubernetes, tmp_path)
+
+
+@pytest.fixture
+def seat_secret(restricted: Namespace, tmp_path: Path) -> dict[str, str]:
+    """Makes the Secret `seatgate` as docs/deploy.md does, and returns Alice's and Bob's tokens."""
+    seats = Gateway(tmp_path / "seats").configure('[seats]\nplane = "production"')
+    tokens = seats.mint("alice", "bob")
+    for name in ["gateway.secret", "next.secret"]:
+        (seats.directory / name).write_text(secrets.token_hex(32) + "\n")
+    names = ["registry.json", "gateway.secret", "next.secret"]
+    files = [f"--from-file={seats.directory / name}" for name in names]
+    restricted.kubectl("create", "secret", "generic", "seatgate", *files)
+    return tokens

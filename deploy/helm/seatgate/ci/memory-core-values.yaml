@@ -10,5 +10,3 @@ config:
   seats:
     plane: production
     registry: /run/secrets/seatgate/registry.json
-  audit:
-    path: "-"

@@ -21,7 +21,7 @@ config:
       ca_file: /run/cluster/ca.crt
       bearer_file: /run/cluster/token
       allow_users: ["system:serviceaccount:agents:indexer"]
-  # Holds the user pins, so it must persist its data.
+  # Holds the user pins and blocks, so it must persist its data.
   redis:
     url: redis://redis:6379
   limits:

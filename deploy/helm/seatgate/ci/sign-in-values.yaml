@@ -15,8 +15,6 @@ config:
   sign_in:
     client_id: seatgate
     client_secret_file: /run/secrets/oidc/client.secret
-  audit:
-    path: "-"
 ingress:
   enabled: true
   tlsSecret: mcp-tls

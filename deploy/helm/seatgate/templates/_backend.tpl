@@ -35,6 +35,20 @@ HOME: {{ $data }}
 {{- toYaml $probes }}
 {{- end }}
 
+{{/* Takes a container of the user's, and defaults for its other keys. What it sets itself stays, even to false. */}}
+{{- define "seatgate.extraContainer" -}}
+{{- $own := first . }}
+{{- $context := include "seatgate.securityContext" true | fromYaml }}
+{{- range $key, $value := $own.securityContext }}
+  {{- $_ := set $context $key $value }}
+{{- end }}
+{{- $container := deepCopy (last .) }}
+{{- range $key, $value := $own }}
+  {{- $_ := set $container $key $value }}
+{{- end }}
+{{- set $container "securityContext" $context | toYaml }}
+{{- end }}
+
 {{- define "seatgate.backend" -}}
 {{- $backend := .Values.backend }}
 {{- $env := dict }}
@@ -55,6 +69,10 @@ imagePullPolicy: {{ $backend.imagePullPolicy }}
 {{- with $env }}
 env:
   {{- include "seatgate.env" . | trim | nindent 2 }}
+{{- end }}
+{{- with $backend.envFrom }}
+envFrom:
+  {{- toYaml . | nindent 2 }}
 {{- end }}
 {{ include "seatgate.backendProbes" . }}
 # Kubernetes stops a sidecar last, so it is the backend that has to wait for calls in flight.

@@ -1,14 +1,25 @@
+{{/* Takes volume mounts. */}}
+{{- define "seatgate.mountsTmp" -}}
+{{ range . }}{{ if eq (clean .mountPath) "/tmp" }}true{{ end }}{{ end }}
+{{- end }}
+
 {{- define "seatgate.gateway" -}}
 {{- $gateway := .Values.gateway -}}
 name: gateway
 image: {{ $gateway.image | quote }}
 imagePullPolicy: {{ $gateway.imagePullPolicy }}
+{{- if include "seatgate.isSidecar" . }}
 # This makes it a native sidecar.
 restartPolicy: Always
+{{- end }}
 args: [serve, --config, /etc/seatgate/seatgate.toml]
-{{- with $gateway.env }}
+{{- /* As in the image, for one that is built on another base. Commands under `kubectl exec` read them too. */}}
+{{- $env := dict "SEATGATE_CONFIG" "/etc/seatgate/seatgate.toml" "SEATGATE_STATE_VOLUME" "/var/lib/seatgate" }}
 env:
-  {{- include "seatgate.env" . | trim | nindent 2 }}
+  {{- include "seatgate.env" (mergeOverwrite $env ($gateway.env | default dict)) | trim | nindent 2 }}
+{{- with $gateway.envFrom }}
+envFrom:
+  {{- toYaml . | nindent 2 }}
 {{- end }}
 ports:
   - name: mcp
@@ -35,8 +46,13 @@ volumeMounts:
   - name: config
     mountPath: /etc/seatgate
     readOnly: true
+  {{- if not (include "seatgate.mountsTmp" $gateway.volumeMounts) }}
+  # For the drafts of `backup` and `restore`, which the backend must not see.
+  - name: gateway-tmp
+    mountPath: /tmp
+  {{- end }}
   {{- if include "seatgate.hasState" . }}
-  # User pins and grants live, and are backed up, with the data that they guard. The gateway sees only them.
+  # User pins, blocks and grants live, and are backed up, with the data that they guard. The gateway sees only them.
   - name: data
     mountPath: /var/lib/seatgate
     subPath: seatgate

@@ -5,10 +5,17 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "seatgate.metadata" . | nindent 2 }}
+  {{- with .Values.deploymentAnnotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
+  {{- /* A number here would undo the autoscaler's at every upgrade. */}}
+  {{- if not .Values.autoscaling.enabled }}
   replicas: {{ int .Values.replicas }}
+  {{- end }}
   strategy:
-    {{- if and .Values.persistence.enabled (le (int .Values.replicas) 1) }}
+    {{- if include "seatgate.hasState" . }}
     # Two pods must not open the same data.
     type: Recreate
     {{- else }}
@@ -27,23 +34,39 @@ spec:
       annotations:
         {{- merge (dict) $pod.annotations (dict "kubectl.kubernetes.io/default-container" "gateway") | toYaml | nindent 8 }}
     spec:
-      serviceAccountName: {{ $name | quote }}
-      automountServiceAccountToken: false
+      serviceAccountName: {{ include "seatgate.serviceAccount" . | quote }}
+      automountServiceAccountToken: {{ .Values.serviceAccount.automountToken }}
       # A Service named "seatgate" or "neo" would otherwise set variables that look like settings.
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add .Values.backend.drainSeconds 20 }}
       securityContext:
         {{- $restricted := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
         {{- merge (dict) $pod.securityContext $restricted | toYaml | nindent 8 }}
-      {{- range $key, $value := omit $pod "labels" "annotations" "securityContext" "volumes" }}
+      {{- range $key, $value := omit $pod "labels" "annotations" "securityContext" "volumes" "containers" "initContainers" }}
       {{- with $value }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
+      {{- $isSidecar := include "seatgate.isSidecar" . }}
+      {{- if or $isSidecar $pod.initContainers }}
       initContainers:
+        {{- range $pod.initContainers }}
+        - {{ include "seatgate.extraContainer" (list . dict) | indent 10 | trim }}
+        {{- end }}
+        {{- if $isSidecar }}
         - {{ include "seatgate.gateway" . | indent 10 | trim }}
+        {{- end }}
+      {{- end }}
       containers:
+        {{- if not $isSidecar }}
+        - {{ include "seatgate.gateway" . | indent 10 | trim }}
+        {{- else if .Values.backend.enabled }}
         - {{ include "seatgate.backend" . | indent 10 | trim }}
+        {{- end }}
+        {{- $drain := dict "lifecycle" (dict "preStop" (dict "sleep" (dict "seconds" (int .Values.backend.drainSeconds)))) }}
+        {{- range $pod.containers }}
+        - {{ include "seatgate.extraContainer" (list . $drain) | indent 10 | trim }}
+        {{- end }}
       volumes:
         - name: config
           configMap:
@@ -57,7 +80,10 @@ spec:
           {{- end }}
         - name: tmp
           emptyDir: {}
-        {{- range concat (include "seatgate.gatewaySecrets" . | fromJsonArray) .Values.backend.secrets | uniq }}
+        - name: gateway-tmp
+          emptyDir: {}
+        {{- $backendSecrets := .Values.backend.enabled | ternary .Values.backend.secrets list }}
+        {{- range concat (include "seatgate.gatewaySecrets" . | fromJsonArray) $backendSecrets | uniq }}
         - name: {{ include "seatgate.secretVolume" . }}
           secret:
             secretName: {{ quote . }}

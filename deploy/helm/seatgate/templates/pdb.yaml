@@ -1,4 +1,4 @@
-{{- if gt (int .Values.replicas) 1 -}}
+{{- if include "seatgate.replicated" . -}}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

@@ -8,7 +8,12 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
-  {{- if and .Values.backend.stateful (gt (int .Values.replicas) 1) }}
+  {{- $hasSessions := and .Values.backend.stateful (include "seatgate.isSidecar" .) }}
+  {{- range .Values.routes }}
+    {{- /* The gateway itself holds these routes' sessions. */}}
+    {{- $hasSessions = or $hasSessions .command (eq (.transport | default "") "sse") }}
+  {{- end }}
+  {{- if and $hasSessions (include "seatgate.replicated" .) }}
   sessionAffinity: ClientIP
   {{- end }}
   selector:

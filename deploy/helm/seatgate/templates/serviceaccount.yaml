@@ -1,5 +1,14 @@
+{{- if .Values.serviceAccount.create -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "seatgate.metadata" . | nindent 2 }}
+  name: {{ include "seatgate.serviceAccount" . | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "seatgate.labels" . | nindent 4 }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 automountServiceAccountToken: false
+{{- end }}
