@@ -1,6 +1,14 @@
 //! The `seatgate` command: configuration, listeners, forwarding and tools. Every decision about a request
 //! is the library's.
 
+/// `println!` that goes on when nobody reads, so that `| head` cannot stop a command halfway.
+macro_rules! say {
+    ($($text:tt)*) => {{
+        use std::io::Write as _;
+        _ = writeln!(std::io::stdout(), $($text)*);
+    }};
+}
+
 mod assemble;
 mod client;
 mod commands;

@@ -17,6 +17,7 @@ use crate::operator::table::row;
 use crate::trail::{self, Line, Text};
 
 const HEADINGS: [&str; 7] = ["TIME", "REQUEST", "USER", "ROUTE", "CALL", "VERDICT", "WHY"];
+const MOST_ACCOUNTS: usize = 16;
 const WIDTHS: [usize; 7] = [24, 32, 16, 10, 24, 10, 0];
 
 #[derive(clap::Args)]
@@ -69,7 +70,18 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     }
     let tool = args.tool.as_deref().map(WildMatch::new);
     let (mut out, mut is_first) = (BufWriter::with_capacity(64 << 10, std::io::stdout().lock()), true);
+    let mut accounts: Vec<[String; 2]> = Vec::new();
     let gaps = trail::read(&args.files, "", |line, bytes| {
+        // An account is followed through a rename.
+        let is_known =
+            accounts.iter().any(|[source, subject]| *line.subject == **subject && *line.source == **source);
+        if !is_known && let Some(user) = &args.user {
+            if !line.is_about(user.trim_start_matches('@')) {
+                return Ok(());
+            } else if line.subject.is_some() && accounts.len() < MOST_ACCOUNTS {
+                accounts.push([line.source.to_string(), line.subject.to_string()]);
+            }
+        }
         if !args.matches(line)
             || tool.as_ref().is_some_and(|glob| !line.tool.get().is_some_and(|it| glob.matches(it)))
         {
@@ -95,8 +107,7 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
 impl Args {
     fn matches(&self, line: &Line<'_>) -> bool {
         let holds = |wanted: &Option<String>, fits: &dyn Fn(&str) -> bool| wanted.as_deref().is_none_or(fits);
-        holds(&self.user, &|user| line.is_about(user.trim_start_matches('@')))
-            && holds(&self.verdict, &|verdict| *line.verdict == *verdict)
+        holds(&self.verdict, &|verdict| *line.verdict == *verdict)
             && holds(&self.route, &|path| line.route.trim_end_matches('/') == path.trim_end_matches('/'))
             && holds(&self.event, &|start| line.event.get().is_some_and(|event| event.starts_with(start)))
             && holds(&self.since, &|time| *line.time >= *time)

@@ -41,7 +41,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         entries.push(Entry::of_person(&route.path, &config.resource_url(route), connects));
         logins.extend(connects.then(|| config.resource_url(route)));
     }
-    println!("{}", render(args.client, &entries)?);
+    say!("{}", render(args.client, &entries)?);
     eprintln!("Merge this into {}.", args.client.file());
     if !logins.is_empty() {
         eprintln!("Each person first runs: seatgate login {}", logins.join(" "));

@@ -54,7 +54,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     match args.command {
         Command::List { json: true, .. } => {
-            println!("{:#}", json!({"grants": grants.iter().map(document).collect::<Vec<_>>()}))
+            say!("{:#}", json!({"grants": grants.iter().map(document).collect::<Vec<_>>()}))
         }
         Command::List { .. } => {
             print!("{}", table(["ID", "USER", "CLIENT", "RESOURCE", "SINCE"], grants.iter().map(row)))
@@ -65,7 +65,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             for grant in &grants {
                 store.revoke(&grant.id, None).await?;
                 journal::record_revocation(&config, &cx, grant).await;
-                println!("Revoked {} of {:?}, for {:?}.", grant.id, grant.user, grant.client_name);
+                say!("Revoked {} of {:?}, for {:?}.", grant.id, grant.user, grant.client_name);
             }
         }
     }

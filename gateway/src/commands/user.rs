@@ -1,5 +1,6 @@
 //! `seatgate user`: off-boarding someone everywhere at once.
 
+use crate::config::pins::has_provider;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -83,7 +84,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 let mut others = people.resembling(&person.name);
                 others.retain(|name| chosen.iter().all(|person| person.name != *name));
                 if !others.is_empty() {
-                    println!("  not blocked, though named alike: {others:?}");
+                    say!("  not blocked, though named alike: {others:?}");
                 }
             }
         }
@@ -92,14 +93,16 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             let names = [stranger(&user).name]
                 .into_iter()
                 .chain(people.find(&user).into_iter().map(|it| it.name.clone()));
-            let mut blocked =
-                names.filter(|name| blocks.iter().any(|block| block.in_force && block.user == *name));
+            let lost = journal::lost_blocks(&config, &cx, &blocks);
+            let mut blocked = names.filter(|name| {
+                lost.contains(name) || blocks.iter().any(|block| block.in_force && block.user == *name)
+            });
             let name = blocked
                 .next()
                 .with_context(|| format!("{user:?} is not blocked: see `seatgate user list`"))?;
             store.unblock(&name).await?;
             journal::record(&config, &cx, "user-unblock", json!({"caller": name})).await;
-            println!("Unblocked {name:?}. A revoked seat or grant stays revoked.");
+            say!("Unblocked {name:?}. A revoked seat or grant stays revoked.");
         }
         Command::List { blocked, json } => list(&people?, &store.list().await?, blocked, json)?,
     }
@@ -130,8 +133,11 @@ async fn block(person: &Person, store: &UserBlocks, config: &Config, cx: &Contex
     let accounts: Vec<_> = person.accounts.iter().cloned().collect();
     store.block(&person.name, &accounts).await?;
     journal::record(config, cx, "user-block", json!({"caller": person.name, "accounts": accounts})).await;
-    println!("Blocked {:?}.", person.name);
-    accounts.iter().for_each(|(issuer, subject)| println!("  under any name: {subject:?} at {issuer:?}"));
+    say!("Blocked {:?}.", person.name);
+    accounts.iter().for_each(|(issuer, subject)| say!("  under any name: {subject:?} at {issuer:?}"));
+    if accounts.is_empty() && has_provider(config) {
+        say!("  by name alone, and with it any token that lacks the claim of its user id");
+    }
     Ok(())
 }
 
@@ -143,18 +149,18 @@ async fn revoke(person: &Person, config: &Config, cx: &mut Context) -> anyhow::R
         match registry.revoke(seat).await {
             Ok(()) => {
                 journal::record_seats(config, cx, &registry, "seat-revoke", &[seat]).await;
-                println!("  revoked the seat {seat:?}");
+                say!("  revoked the seat {seat:?}");
             }
             // Such as a Kubernetes Secret. The block keeps the seat out all the same.
-            Err(error) => println!(
-                "  the seat {seat:?} is blocked, but revoke it too where the registry is made: {error}"
-            ),
+            Err(error) => {
+                say!("  the seat {seat:?} is blocked, but revoke it too where the registry is made: {error}")
+            }
         }
     }
     for grant in &person.grants {
         sign_in::grants(config, cx)?.revoke(&grant.id, None).await.with_context(unfinished)?;
         journal::record_revocation(config, cx, grant).await;
-        println!("  revoked the grant of {:?} for {:?}", person.name, grant.client_name);
+        say!("  revoked the grant of {:?} for {:?}", person.name, grant.client_name);
     }
     Ok(())
 }

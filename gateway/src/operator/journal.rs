@@ -1,8 +1,10 @@
 //! What operators have done: writing it into the audit trail, and reading it back.
 
+use seatgate::Block;
 use seatgate::seat::Registry;
 use seatgate::sign_in::GrantSummary;
 use serde_json::json;
+use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
@@ -92,4 +94,19 @@ pub fn seat_revision(config: &Config, cx: &Context) -> Option<u64> {
         Ok(())
     });
     read.ok().and(latest)
+}
+
+/// The users whom the trail has as blocked, and of whom `blocks` have no word at all.
+pub fn lost_blocks(config: &Config, cx: &Context, blocks: &[Block]) -> BTreeSet<String> {
+    let mut users = BTreeSet::new();
+    drop(trail::read(&files(config, cx), r#""event":"user-"#, |line, _| {
+        match &*line.event {
+            "user-block" => users.insert(line.caller.to_string()),
+            "user-unblock" => users.remove(&*line.caller),
+            _ => false,
+        };
+        Ok(())
+    }));
+    users.retain(|user| blocks.iter().all(|block| block.user != *user));
+    users
 }

@@ -1,5 +1,6 @@
 //! One line of the trail, of any kind and from any release.
 
+use seatgate::Principal;
 use std::borrow::Cow;
 use std::ops::Deref;
 
@@ -28,6 +29,7 @@ pub struct Line<'a> {
     pub client: Text<'a>,
     pub prompt: Text<'a>,
     pub cause: Text<'a>,
+    pub backup_of: Text<'a>,
     pub event: Text<'a>,
     pub outcome: Text<'a>,
     pub operator: Text<'a>,
@@ -88,6 +90,18 @@ impl Line<'_> {
         let former = self.token_of.iter().flat_map(|holder| [&holder.user, &holder.subject]);
         let mut names = [&self.caller, &self.name, &self.subject, &self.seat].into_iter().chain(former);
         names.any(|name| name.eq_ignore_ascii_case(user))
+    }
+
+    /// `principal`, marked with what their provider had not told.
+    pub fn with_unknown(principal: Principal, facts: &[String]) -> Principal {
+        let (cause, fix) =
+            ("their token did not tell, as the audit trail has it", "have the provider send the claim");
+        facts.iter().fold(principal, |principal, fact| match fact.as_str() {
+            "groups" => principal.with_unknown_groups(cause, fix),
+            "scopes" => principal.with_unknown_scopes(cause, fix),
+            "client" => principal.with_unknown_client(cause, fix),
+            _ => principal.with_unknown_login(cause, fix),
+        })
     }
 
     /// One of its lists, or `None` if that was not recorded.

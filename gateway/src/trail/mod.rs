@@ -36,7 +36,13 @@ pub fn with_rotated(path: &Path) -> Vec<PathBuf> {
         })
         .collect();
     rotated.sort();
-    let rotated = rotated.into_iter().map(|(_, name)| path.with_file_name(name.0));
+    let rotated = rotated.into_iter().map(|(_, name)| path.with_file_name(name.0)).filter(|path| {
+        let is_readable = !is_packed_otherwise(path);
+        if !is_readable {
+            eprintln!("{} is left out: only gzip is read, so unpack it.", path.display());
+        }
+        is_readable
+    });
     rotated.chain(path.is_file().then(|| path.to_owned())).collect()
 }
 
@@ -88,11 +94,17 @@ pub fn read(
     Ok(gaps)
 }
 
+fn is_packed_otherwise(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| ["xz", "bz2", "zst"].iter().any(|other| extension == *other))
+}
+
 fn open(path: &Path) -> anyhow::Result<Box<dyn Read>> {
     Ok(match path.extension().and_then(|extension| extension.to_str()) {
         _ if path == Path::new("-") => Box::new(std::io::stdin()),
         Some("gz") => Box::new(MultiGzDecoder::new(File::open(path)?)),
-        Some("xz" | "bz2" | "zst") => anyhow::bail!("only gzip is read: unpack it, or pipe it in and pass -"),
+        _ if is_packed_otherwise(path) => {
+            anyhow::bail!("only gzip is read: unpack it, or pipe it in and pass -")
+        }
         _ => Box::new(File::open(path)?),
     })
 }

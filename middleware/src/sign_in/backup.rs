@@ -14,6 +14,13 @@ pub struct GrantBackup {
     grants: Vec<String>,
 }
 
+impl GrantBackup {
+    /// Whether it has no grant.
+    pub fn is_empty(&self) -> bool {
+        self.grants.is_empty()
+    }
+}
+
 impl Grants {
     /// A copy of all that are in force.
     pub async fn backup(&self) -> Result<GrantBackup, GrantError> {

@@ -113,6 +113,7 @@ impl SignInBuilder {
         Ok(SignIn(Arc::new(Server {
             application: Application::new(self.provider, self.credentials, self.scopes, callback)?,
             clients: Clients::new(self.listed, Redirects::new(self.redirects)?, self.document_hosts)?,
+            keys_fingerprint: keys.fingerprint(),
             keys,
             token_ttl: self.token_ttl,
             grant_ttl: self.grant_ttl,

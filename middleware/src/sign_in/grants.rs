@@ -70,6 +70,8 @@ pub(super) struct Shared {
 /// The holder of each of a grant's access tokens, by its digest.
 pub(super) struct InUse {
     pub provider: String,
+    /// Of the keys under which one of its tokens was checked. The copy outlasts a change of the secret.
+    pub keys: u128,
     pub tokens: Vec<(Vec<u8>, Principal)>,
 }
 

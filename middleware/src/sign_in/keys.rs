@@ -7,7 +7,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::base::digest::sha256;
+use crate::base::digest::{sha256, sha256_half};
 use crate::base::error::ConfigError;
 
 pub(super) const ACCESS: &str = "sga_";
@@ -73,6 +73,11 @@ impl Keys {
 
     pub fn sign(&self, purpose: &str, text: &str) -> String {
         encode(&self.tag(purpose, text.as_bytes()).as_ref()[..24])
+    }
+
+    /// Changes when either secret does.
+    pub fn fingerprint(&self) -> u128 {
+        sha256_half(self.all().map(|keys| keys.sign("fingerprint", "")).collect::<String>())
     }
 
     pub fn has_signed(&self, purpose: &str, text: &str, signature: &str) -> bool {

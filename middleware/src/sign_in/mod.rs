@@ -64,6 +64,7 @@ struct Server {
     clients: Clients,
     grants: Grants,
     keys: Keys,
+    keys_fingerprint: u128,
     /// In seconds.
     token_ttl: u64,
     grant_ttl: u64,

@@ -115,13 +115,20 @@ impl SignIn {
                 principal.with_expiry(UNIX_EPOCH + Duration::from_secs(token.expires_at)),
             ))
         };
-        InUse { provider: grant.provider.clone(), tokens: grant.access.iter().filter_map(holder).collect() }
+        InUse {
+            provider: grant.provider.clone(),
+            keys: self.0.keys_fingerprint,
+            tokens: grant.access.iter().filter_map(holder).collect(),
+        }
     }
 
     /// A grant from another provider names nobody here.
     fn holder(&self, grant: &InUse, token: &Token) -> Option<Principal> {
         let (_, principal) = grant.tokens.iter().find(|(digest, _)| digest == token.digest())?;
-        (grant.provider == self.0.application.name() && !principal.is_expired()).then(|| principal.clone())
+        (grant.provider == self.0.application.name()
+            && grant.keys == self.0.keys_fingerprint
+            && !principal.is_expired())
+        .then(|| principal.clone())
     }
 }
 

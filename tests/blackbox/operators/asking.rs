@@ -26,6 +26,24 @@ async fn explain_as_lists_all_that_a_caller_may_use_by_the_groups_of_their_lates
 }
 
 #[tokio::test]
+async fn explain_as_does_not_take_groups_that_are_not_known_for_none() {
+    let team =
+        Team::start("[[route.rule]]\neffect = 'allow'\n[[route.rule]]\neffect = 'deny'\ngroups = ['guests']")
+            .await;
+    let many: Vec<String> =
+        (0..300).map(|number| format!("group-{number}")).chain(["guests".into()]).collect();
+    for (user, claims) in [("ann", json!({})), ("bob", json!({"groups": many}))] {
+        let reply = team
+            .gateway
+            .call(&team.issuer.token_with(user, AUDIENCE, claims), tool_call("search", json!({})))
+            .await;
+        assert_eq!(team.line_of(&reply).await["verdict"], "deny");
+        assert_eq!(team.json(&format!("explain --as {user} --tool search")).await["admitted"], false);
+    }
+    assert!(team.run("explain --as cy --tool search").await.contains("give each with --group"));
+}
+
+#[tokio::test]
 async fn explain_as_judges_one_call_and_never_sends_it() {
     let team = Team::start(RULES).await;
     let ask = async |rest: &str| {

@@ -73,8 +73,12 @@ async fn after_a_total_loss_all_comes_back_but_what_the_trail_shows_as_withdrawn
 #[tokio::test]
 async fn without_a_trail_a_restore_says_what_it_cannot_know_and_takes_the_trail_later() {
     let (mut team, seats) = week_after_a_backup().await;
-    std::fs::rename(team.folder.path("audit.jsonl"), team.folder.path("shipped")).unwrap();
-    team.lose(&["seatgate.toml", "saved", "shipped"]).await;
+    std::fs::rename(team.folder.path("audit.jsonl"), team.folder.path("shipped.1")).unwrap();
+    team.lose(&["seatgate.toml", "saved", "shipped.1"]).await;
+    team.folder.write("shipped", "");
+    assert!(team.attempt("backup saved").await.stderr.contains("is empty now"));
+    team.run("backup later").await;
+    assert_eq!(team.attempt("restore saved --audit seatgate.toml").await.status, Some(1));
     assert!(team.attempt("restore saved").await.stderr.contains("no audit trail covers"));
     team.gateway = team.folder.serve().await;
     team.run("restore saved --audit shipped").await;

@@ -70,6 +70,12 @@ async fn a_lost_file_lifts_no_block_and_a_damaged_one_lets_nobody_in() {
     team.folder.write("blocks.json", before);
     eventually("it serves", async || team.gateway.ping(&team.ci).await.verdict() == SERVED).await;
     team.refuses(&team.token("alice", &[]), "user-blocked").await;
+    assert!(team.attempt("doctor").await.stdout.contains("has lost the blocks"));
+    team.run("user unblock alice").await;
+    eventually("she is back", async || {
+        team.gateway.ping(&team.token("alice", &[])).await.verdict() == SERVED
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -74,6 +74,17 @@ async fn grants_and_clients_outlast_a_rotation_of_the_secret() {
 }
 
 #[tokio::test]
+async fn a_secret_that_is_replaced_outright_ends_the_tokens_in_use() {
+    let site = Site::start("", "", "").await;
+    let ([access, _], folder) = (site.sign_in(&[]).await, &site.gateway.folder);
+    let stream = http().get(site.gateway.mcp()).bearer_auth(&access).send().await.unwrap();
+    folder.write("new.secret", "a-new-secret-of-at-least-thirty-two-bytes");
+    folder.write("seatgate.toml", format!("secret_file = 'new.secret'\n{}", folder.read("seatgate.toml")));
+    ended(stream).await;
+    assert_eq!(site.refusal(&access).await, "invalid-token");
+}
+
+#[tokio::test]
 async fn a_restore_brings_back_lost_grants_and_none_that_was_revoked_or_renewed_since() {
     let mut site = Site::start("", "", "").await;
     let folder = site.gateway.folder.clone();

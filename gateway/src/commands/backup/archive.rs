@@ -45,11 +45,18 @@ pub struct Archive {
 pub fn write(path: &Path, manifest: &Manifest, graph: Option<&Path>, cx: &Context) -> anyhow::Result<()> {
     let is_stdout = path == Path::new("-");
     ensure!(!is_stdout || !std::io::stdout().is_terminal(), "stdout is a terminal: redirect it to a file");
-    ensure!(
-        is_stdout || path.metadata().map_or(true, |file| file.len() == 0) || manifest_in(path).is_ok(),
-        "{} exists and is no backup: choose another name",
-        path.display()
-    );
+    if !is_stdout && path.metadata().is_ok_and(|file| file.len() > 0) {
+        let earlier = manifest_in(path).ok().and_then(|text| serde_json::from_str::<Manifest>(&text).ok());
+        let earlier = earlier
+            .with_context(|| format!("{} exists and is no backup: choose another name", path.display()))?;
+        let has =
+            |it: &Manifest| [it.seats.is_some(), !it.pins.is_empty(), !it.blocks.is_empty(), it.has_graph];
+        ensure!(
+            has(&earlier).into_iter().zip(has(manifest)).all(|(then, now)| now || !then),
+            "{} has a store that is empty now, so it stays: restore it, or choose another name",
+            path.display()
+        );
+    }
     let failed = || format!("cannot write {}", path.display());
     let mut draft = if is_stdout {
         scratch(cx)?

@@ -1,5 +1,6 @@
 //! What the audit trail says was withdrawn since a backup. Where a store is lost, nothing else can.
 
+use anyhow::ensure;
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
@@ -11,13 +12,15 @@ use crate::trail::{self, Line};
 pub struct History {
     /// Whether the trail reaches back to the backup, without a gap.
     pub is_whole: bool,
+    pub files: Vec<PathBuf>,
     pub revoked_seats: Vec<String>,
     /// An empty name stands for all.
     pub rotated_seats: HashSet<String>,
     /// For each user, their latest block, or `None` if that was lifted.
     pub blocks: BTreeMap<String, Option<Blocked>>,
-    /// Ended, or renewed, which withdraws the tokens that the backup knows.
-    pub grants: HashSet<String>,
+    pub revoked_grants: HashSet<String>,
+    /// A renewal withdraws the tokens that the backup knows.
+    pub renewed_grants: HashSet<String>,
     /// User ids and issuers.
     pub unpinned: HashSet<String>,
     pub has_graph_changes: bool,
@@ -29,24 +32,42 @@ pub struct Blocked {
 }
 
 impl History {
-    pub fn since(time: Timestamp, files: &[PathBuf]) -> anyhow::Result<Self> {
-        let (mut history, time) = (Self::default(), trail::written(time));
-        // The trails of several replicas come one after another, so the latest word is told by its time.
-        let mut latest: BTreeMap<String, String> = BTreeMap::new();
-        let gaps = trail::read(files, "", |line, _| {
-            history.is_whole |= *line.time < *time || *line.event == *"backup";
-            let is_superseded = line.event.starts_with("user-") && {
-                let known = latest.entry(line.caller.to_string()).or_default();
-                *known = line.time.to_string().max(std::mem::take(known));
-                **known > *line.time
-            };
-            if *line.time >= *time && !is_superseded {
-                history.note(line);
-            }
-            Ok(())
-        })?;
-        history.is_whole &= gaps.lost == 0;
-        Ok(history)
+    /// `named` are the files that the operator gave, each of which stands for its rotated ones too.
+    pub fn since(made_at: Timestamp, mut files: Vec<PathBuf>, named: &[PathBuf]) -> anyhow::Result<Self> {
+        for path in named {
+            let all = if path.is_file() { trail::with_rotated(path) } else { vec![path.clone()] };
+            files.retain(|known| all.iter().all(|new| new.canonicalize().ok() != known.canonicalize().ok()));
+            files.extend(all);
+        }
+        let (mut history, time) = (Self::default(), trail::written(made_at));
+        let (mut events, mut lost) = (Vec::new(), 0);
+        for file in &files {
+            let mut count = 0;
+            let gaps = trail::read(std::slice::from_ref(file), "", |line, bytes| {
+                count += 1;
+                history.is_whole |= *line.event == *"backup" && *line.backup_of == *time;
+                if line.operator.is_some() && *line.time >= *time {
+                    events.push((line.time.to_string(), bytes.to_vec()));
+                } else if *line.time >= *time {
+                    history.note(line);
+                }
+                Ok(())
+            })?;
+            ensure!(
+                count > 0 || gaps.damaged == 0,
+                "{} holds no audit line: give it as UTF-8 text",
+                file.display()
+            );
+            gaps.report();
+            lost += gaps.lost;
+        }
+        // The trails of several replicas come one after another, and the latest word counts.
+        events.sort_by(|one, other| one.0.cmp(&other.0));
+        events
+            .iter()
+            .flat_map(|(_, bytes)| serde_json::from_slice(bytes))
+            .for_each(|line| history.note(&line));
+        Ok(Self { is_whole: history.is_whole && lost == 0, files, ..history })
     }
 
     fn note(&mut self, line: &Line<'_>) {
@@ -63,9 +84,8 @@ impl History {
                 self.blocks.insert(line.caller.to_string(), Some(blocked));
             }
             "user-unblock" => drop(self.blocks.insert(line.caller.to_string(), None)),
-            "revocation" | "refresh" if *line.verdict == *"allow" => {
-                _ = self.grants.insert(line.grant.to_string())
-            }
+            "revocation" => _ = self.revoked_grants.insert(line.grant.to_string()),
+            "refresh" if *line.verdict == *"allow" => _ = self.renewed_grants.insert(line.grant.to_string()),
             "identity-unpin" => {
                 self.unpinned.extend(
                     line.caller.get().or(line.issuer.get()).map(|it| it.trim_start_matches('@').into()),

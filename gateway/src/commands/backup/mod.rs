@@ -4,6 +4,7 @@ mod archive;
 mod history;
 mod restore;
 
+use crate::trail;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -51,13 +52,13 @@ pub async fn backup(args: BackupArgs) -> anyhow::Result<ExitCode> {
     let graph = graph::path(&config, &cx).ok().filter(|path| path.exists());
     manifest.has_graph = graph.is_some();
     archive::write(&args.file, &manifest, graph.as_deref(), &cx)?;
-    journal::record(&config, &cx, "backup", json!({})).await;
+    journal::record(&config, &cx, "backup", json!({"backup_of": trail::written(manifest.made_at)})).await;
 
     let parts = [
         (manifest.seats.is_some(), "the seat registry and its token files"),
         (!manifest.pins.is_empty(), "user pins"),
         (!manifest.blocks.is_empty(), "user blocks"),
-        (manifest.grants.is_some(), "grants"),
+        (manifest.grants.as_ref().is_some_and(|grants| !grants.is_empty()), "grants"),
         (manifest.has_graph, "the identity graph"),
         (manifest.secret.is_some(), SECRET_FILE),
     ];

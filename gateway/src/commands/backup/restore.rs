@@ -1,5 +1,6 @@
 //! `seatgate restore`. It adds what the stores have lost, and takes nothing back that they or the audit trail know.
 
+use crate::trail;
 use jiff::Timestamp;
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -43,8 +44,8 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
             .error("", format!("the backup has state for {table}, and this has none: add it"))
             .into());
     }
-    let history = History::since(manifest.made_at, &[journal::files(&config, &cx), args.audit].concat())?;
-    println!("The backup is of {:.0}.", manifest.made_at);
+    let history = History::since(manifest.made_at, journal::files(&config, &cx), &args.audit)?;
+    say!("The backup is of {:.0}.", manifest.made_at);
 
     // First, so that nothing that comes back lets a blocked user in.
     let (mut blocked, mut was_lost) = (Vec::new(), false);
@@ -68,7 +69,11 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
         match registry.restore(backup, &revoked, was_rotated).await {
             Ok(restored) => {
                 let verb = if restored.registry { "restored" } else { "kept, since it is no older" };
-                println!("seat registry: {verb}; token files written: {:?}", restored.token_files);
+                say!("seat registry: {verb}; token files written: {:?}", restored.token_files);
+                if !restored.missing.is_empty() {
+                    let fix = "for the backup's, remove the registry and restore again";
+                    say!("  it was begun anew, and lacks the seats {:?}; {fix}", restored.missing);
+                }
                 (was_lost, revision) = (restored.registry, Some(registry.list().await?.revision));
             }
             Err(error) => {
@@ -83,9 +88,9 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
         if archive.restore_graph(&graph::path(&config, &cx)?)? {
             let again =
                 if history.has_graph_changes { "; run `identity seed` and `normalize` again" } else { "" };
-            println!("identity graph: restored, with its permissions as they were then{again}");
+            say!("identity graph: restored, with its permissions as they were then{again}");
         } else {
-            println!(
+            say!(
                 "identity graph: kept, since it has nodes; for the backup's, move it away and restore again"
             );
         }
@@ -94,25 +99,46 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
         restore_pins(&pins, manifest, &history).await?;
     }
     if let Some(backup) = &manifest.grants {
-        let has_ended = |id: &str, issuer: &str, subject: &str| {
-            history.grants.contains(id) || is_blocked(issuer, subject)
+        let is_revoked = |id: &str, issuer: &str, subject: &str| {
+            history.revoked_grants.contains(id) || is_blocked(issuer, subject)
         };
-        let added = sign_in::grants(&config, &mut cx)?.restore(backup, has_ended).await?;
-        println!("grants: {added} restored");
+        let has_ended = |id: &str, issuer: &str, subject: &str| {
+            history.renewed_grants.contains(id) || is_revoked(id, issuer, subject)
+        };
+        let grants = sign_in::grants(&config, &mut cx)?;
+        let added = grants.restore(backup, has_ended).await?;
+        // An earlier restore may have had less of the trail.
+        for grant in
+            grants.list().await?.iter().filter(|grant| is_revoked(&grant.id, &grant.issuer, &grant.subject))
+        {
+            grants.revoke(&grant.id, None).await?;
+        }
+        say!("grants: {added} restored");
         was_lost |= added > 0;
     }
     if let Some(saved) = &manifest.secret {
         restore_secret(saved, &config, &cx)?;
     }
-    journal::record(&config, &cx, "restore", json!({"backup_of": manifest.made_at, "revision": revision}))
-        .await;
+    journal::record(
+        &config,
+        &cx,
+        "restore",
+        json!({"backup_of": trail::written(manifest.made_at), "revision": revision}),
+    )
+    .await;
     if was_lost && !history.is_whole {
         eprintln!(
             "A store was lost, and no audit trail covers the time since the backup. Block, revoke and rotate again \
              whatever was since then, or run this again with --audit FILE."
         );
     }
-    println!("Restart any gateway whose SQLite files or secret were lost while it ran.");
+    if was_lost && config.redis.is_some() {
+        say!(
+            "Read for what was revoked since: {:?}. Each replica's trail counts: add any other with --audit.",
+            history.files
+        );
+    }
+    say!("Restart any gateway whose SQLite files or secret were lost while it ran.");
     Ok(status)
 }
 
@@ -138,7 +164,7 @@ async fn restore_blocks(
         }
     }
     let in_force: Vec<Block> = store.list().await?.into_iter().filter(|block| block.in_force).collect();
-    println!("user blocks: {added} restored, {} in force", in_force.len());
+    say!("user blocks: {added} restored, {} in force", in_force.len());
     Ok(in_force)
 }
 
@@ -160,10 +186,10 @@ async fn restore_pins(pins: &UserPins, manifest: &Manifest, history: &History) -
         .cloned()
         .partition(|it| names(it).iter().any(|name| held.contains(name)));
     pins.pin(&free).await?;
-    println!("user pins: {} restored", free.len());
+    say!("user pins: {} restored", free.len());
     for account in taken {
         let fix = "if that is wrong, use `seatgate identity pin`";
-        println!("  {:?} was {:?}'s, and is now another account's; {fix}", names(&account), account.subject);
+        say!("  {:?} was {:?}'s, and is now another account's; {fix}", names(&account), account.subject);
     }
     Ok(())
 }
@@ -174,12 +200,12 @@ fn restore_secret(saved: &str, config: &Config, cx: &Context) -> anyhow::Result<
     let is_configured = config.secret_file.is_some() || config.secret_env.is_some();
     if !is_configured && !path.exists() {
         secret::create(&path, saved)?;
-        println!("{SECRET_FILE}: restored");
+        say!("{SECRET_FILE}: restored");
     } else if !read_secret(&path).is_ok_and(|live| live.expose_secret() == saved) {
         let path = path.with_added_extension("restored");
         drop(std::fs::remove_file(&path));
         secret::create(&path, saved)?;
-        println!(
+        say!(
             "{SECRET_FILE}: another is in use; for the backup's grants, set previous_secret_file = {path:?}"
         );
     }

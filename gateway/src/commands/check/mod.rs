@@ -41,17 +41,17 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let stores =
         if args.offline { Vec::new() } else { runtime()?.block_on(stores::read(&config, &mut cx))? };
     let names: Vec<&str> = routes.sources.iter().map(seatgate::Source::name).collect();
-    println!("{} is valid", cx.name());
+    say!("{} is valid", cx.name());
     for route in &config.route {
         let accepted = route.accept.as_ref().map_or_else(|| names.join(", "), |accept| accept.join(", "));
-        println!("  {} accepts {accepted}", config.resource_url(route));
+        say!("  {} accepts {accepted}", config.resource_url(route));
         if route.allows_nothing() {
-            println!("    warning: {ALLOWS_NOTHING}; {ALLOW_THE_REST}");
+            say!("    warning: {ALLOWS_NOTHING}; {ALLOW_THE_REST}");
         } else if route.rules_mode == RulesMode::Report {
-            println!("    its rules only report, so they deny nothing");
+            say!("    its rules only report, so they deny nothing");
         }
     }
-    stores.iter().for_each(|line| println!("  {line}"));
+    stores.iter().for_each(|line| say!("  {line}"));
     Ok(ExitCode::SUCCESS)
 }
 

@@ -172,12 +172,5 @@ fn principal(line: &Line<'_>, login: &str) -> Principal {
     let principal =
         Principal::new(line.issuer.get().unwrap_or("unknown"), line.subject.get().unwrap_or(login), login);
     let principal = line.client.get().into_iter().fold(principal, Principal::with_client);
-    unknown.iter().fold(principal.with_groups(groups).with_scopes(scopes), |principal, fact| {
-        match fact.as_str() {
-            "groups" => principal.with_unknown_groups("", ""),
-            "scopes" => principal.with_unknown_scopes("", ""),
-            "client" => principal.with_unknown_client("", ""),
-            _ => principal.with_unknown_login("", ""),
-        }
-    })
+    Line::with_unknown(principal.with_groups(groups).with_scopes(scopes), &unknown)
 }

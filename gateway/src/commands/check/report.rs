@@ -80,7 +80,7 @@ impl Report {
                 cells(rows).filter_map(|(cells, _)| cells.get(column).map(|it| it.len())).max()
             };
             let widths =
-                std::array::from_fn(|column| widest(column).unwrap_or(0).clamp(HEADINGS[column].len(), 60));
+                std::array::from_fn(|column| widest(column).unwrap_or(0).clamp(HEADINGS[column].len(), 100));
             write!(out, "{title}:\n  {}", row(HEADINGS, widths))?;
             for ([user, route, call, why], calls) in cells(rows) {
                 write!(out, "  {}", row([user, route, call, why, &calls.to_string()], widths))?;

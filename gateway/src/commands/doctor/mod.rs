@@ -3,6 +3,7 @@
 mod discovery;
 mod tools;
 
+use std::collections::HashSet;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::ExitCode;
@@ -15,7 +16,7 @@ use crate::assemble::setup::Setup;
 use crate::assemble::simulation::doctors_gate;
 use crate::assemble::{blocks, graph, pins};
 use crate::config::{ConfigFlag, Purpose};
-use crate::operator::{catalog, health};
+use crate::operator::{catalog, health, journal};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,12 +44,17 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     local.extend(graph::diagnose(&config, &cx));
     local.extend(pins::diagnose(&config, &mut cx).await?);
     if let Some(blocks) = blocks::open(&config, &mut cx)? {
-        let findings = blocks.diagnose().await;
-        // What Redis says of itself is shown once.
-        let is_said = |new: &Finding| local.iter().any(|old| old.detail == new.detail);
-        let seats_say_it = config.seats.as_ref().is_some_and(|seats| seats.in_redis());
-        let is_new = |new: &Finding| !is_said(new) && (new.check == "user blocks" || !seats_say_it);
-        local.extend(findings.into_iter().filter(is_new).collect::<Vec<_>>());
+        local.extend(blocks.diagnose().await);
+        let lost =
+            blocks.list().await.map(|blocks| journal::lost_blocks(&config, &cx, &blocks)).unwrap_or_default();
+        if !lost.is_empty() {
+            let detail = format!("the store has lost the blocks of {lost:?}, so a restart lets them in");
+            local.push(Finding::fail(
+                "user blocks",
+                detail,
+                "run `seatgate restore`, or block or unblock each again",
+            ));
+        }
     }
     local.extend(health::older_registry(&config, &mut cx).await);
     let mut local = found(local);
@@ -86,9 +92,16 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             (format!("route {}", route.path), outcomes.chain(discovery).collect())
         }));
     let (sources, upstreams) = tokio::join!(sources, upstreams);
-    let groups: Vec<(String, Vec<Outcome>)> =
+    let mut groups: Vec<(String, Vec<Outcome>)> =
         [("gateway".to_owned(), local)].into_iter().chain(sources).chain(upstreams).collect();
 
+    // Each store in Redis reports on it.
+    let mut said = HashSet::new();
+    for (_, outcomes) in groups.iter_mut().rev() {
+        outcomes.retain(|outcome| {
+            !outcome.row().1.starts_with("redis") || said.insert(outcome.row().2.to_owned())
+        });
+    }
     let rows = groups
         .iter()
         .flat_map(|(subject, outcomes)| outcomes.iter().map(move |outcome| (subject, outcome.row())));
@@ -97,13 +110,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         let checks = rows.map(|(subject, (status, check, detail, fix))| {
             json!({"subject": subject, "check": check, "status": status, "detail": detail, "fix": fix})
         });
-        println!("{:#}", json!({"ok": failures == 0, "checks": checks.collect::<Vec<_>>()}));
+        say!("{:#}", json!({"ok": failures == 0, "checks": checks.collect::<Vec<_>>()}));
     } else {
         for (subject, (status, check, detail, fix)) in rows {
-            println!("{status:<8}{subject}, {check}: {detail}");
-            fix.into_iter().for_each(|fix| println!("{:<8}fix: {fix}", ""));
+            say!("{status:<8}{subject}, {check}: {detail}");
+            fix.into_iter().for_each(|fix| say!("{:<8}fix: {fix}", ""));
         }
-        println!(
+        say!(
             "\n{}",
             if failures == 0 { "Nothing to fix.".to_owned() } else { format!("{failures} to fix.") }
         );

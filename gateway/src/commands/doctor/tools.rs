@@ -1,5 +1,6 @@
 //! A route's rules, limits and guard, beside the tools that its upstream lists.
 
+use crate::config::route::RulesMode;
 use seatgate::{Finding, Limits, Message};
 use serde_json::{Value, json};
 use wildmatch::WildMatch;
@@ -16,6 +17,8 @@ pub(super) fn compare(route: &Route, tools: Option<&[Value]>) -> Vec<Outcome> {
     let rules = route
         .allows_nothing()
         .then(|| Outcome::Found(Finding::fail("rules", ALLOWS_NOTHING, ALLOW_THE_REST)));
+    let reports = || Outcome::Skipped("rules", "they only report, and deny nothing".to_owned());
+    let rules = rules.or((route.rules_mode == RulesMode::Report).then(reports));
     let Some(tools) = tools else {
         let why = "the upstream gave no list, so the rules and the guard were not compared with it";
         return rules.into_iter().chain([Outcome::Skipped(CHECK, why.to_owned())]).collect();

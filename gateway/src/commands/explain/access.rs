@@ -60,9 +60,9 @@ pub async fn report(
         all.push(Access { route: route.path.clone(), ..access });
     }
     if as_json {
-        println!("{:#}", json!({"as": caller, "routes": all}));
+        say!("{:#}", json!({"as": caller, "routes": all}));
     } else {
-        println!("{caller}");
+        say!("{caller}");
         all.iter().for_each(Access::print);
     }
     Ok(if all.iter().any(|access| access.refusal.is_none()) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -139,20 +139,20 @@ fn describe((name, rule): (String, &Rule)) -> String {
 
 impl Access {
     fn print(&self) {
-        println!("\n{}", self.route);
+        say!("\n{}", self.route);
         match (&self.refusal, self.rules.as_deref()) {
-            (Some(refusal), _) => return println!("  refused: {refusal}"),
-            (None, None) => println!("  It has no rules."),
-            (None, Some([])) => println!("  No rule is for them."),
-            (None, Some(rules)) => rules.iter().for_each(|rule| println!("  rule {rule}")),
+            (Some(refusal), _) => return say!("  refused: {refusal}"),
+            (None, None) => say!("  It has no rules."),
+            (None, Some([])) => say!("  No rule is for them."),
+            (None, Some(rules)) => rules.iter().for_each(|rule| say!("  rule {rule}")),
         }
         if self.only_reports {
-            println!("  The rules only report, so what they deny still works.");
+            say!("  The rules only report, so what they deny still works.");
         }
         let Some(tools) = &self.tools else {
-            return println!("  The upstream gave no list of tools: try `seatgate doctor`.");
+            return say!("  The upstream gave no list of tools: try `seatgate doctor`.");
         };
         let rows = tools.iter().map(|tool| [tool.name.clone(), tool.verdict.to_owned(), tool.why.clone()]);
-        table(["TOOL", "VERDICT", "WHY"], rows).lines().for_each(|line| println!("  {line}"));
+        table(["TOOL", "VERDICT", "WHY"], rows).lines().for_each(|line| say!("  {line}"));
     }
 }

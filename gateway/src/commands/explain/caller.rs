@@ -42,6 +42,10 @@ pub struct MadeUp {
     /// The time of the audit line that some of this was taken from.
     as_of: Option<String>,
     is_known: bool,
+    /// What their token did not tell, or the trail has not recorded. Deny rules take it for a match.
+    unknown: Vec<String>,
+    /// Whether nothing says which groups they have.
+    lacks_groups: bool,
     #[serde(skip)]
     has_given_scopes: bool,
     #[serde(skip)]
@@ -94,7 +98,16 @@ impl MadeUp {
         let principal = Principal::new(issuer, subject, login);
         let principal = latest.client.or(listed_client).into_iter().fold(principal, Principal::with_client);
         let or_latest = |given: &Vec<String>, seen| if given.is_empty() { seen } else { given.clone() };
+        let is_given = |fact: &str| {
+            (fact == "groups" && !args.group.is_empty()) || (fact == "scopes" && !args.scope.is_empty())
+        };
+        let unknown: Vec<String> = latest.unknown.into_iter().filter(|fact| !is_given(fact)).collect();
+        let principal = Line::with_unknown(principal, &unknown);
         Ok(Self {
+            unknown,
+            lacks_groups: args.group.is_empty()
+                && !latest.has_groups
+                && !matches!(source.name(), "seats" | "local"),
             source_name: source.name().to_owned(),
             groups: or_latest(&args.group, latest.groups),
             scopes: or_latest(&args.scope, latest.scopes),
@@ -136,7 +149,17 @@ impl fmt::Display for MadeUp {
             Some(time) => write!(f, ", as of their call at {time}."),
             None if self.is_known => write!(f, "."),
             None => write!(f, ". Nobody has called under that name, or has such a seat."),
+        }?;
+        if !self.unknown.is_empty() {
+            write!(f, "\nNot known, so that any deny rule about it applies: {}.", self.unknown.join(", "))?;
         }
+        if self.lacks_groups {
+            write!(
+                f,
+                "\nNo audit line here has their groups, so this can be wrong: give each with --group."
+            )?;
+        }
+        Ok(())
     }
 }
 
@@ -154,6 +177,8 @@ struct Latest {
     groups: Vec<String>,
     scopes: Vec<String>,
     client: Option<String>,
+    unknown: Vec<String>,
+    has_groups: bool,
 }
 
 fn latest_line(user: &str, source: Option<&str>, config: &Config, cx: &Context) -> anyhow::Result<Latest> {
@@ -161,7 +186,8 @@ fn latest_line(user: &str, source: Option<&str>, config: &Config, cx: &Context) 
     for file in journal::files(config, cx).into_iter().rev() {
         trail::read(&[file], &quoted, |line, text| {
             if line.rule_name() == user
-                && line.groups.is_some()
+                && line.issuer.is_some()
+                && !line.event.is_some()
                 && source.is_none_or(|name| *line.source == *name)
             {
                 text.clone_into(&mut bytes);
@@ -169,10 +195,20 @@ fn latest_line(user: &str, source: Option<&str>, config: &Config, cx: &Context) 
             Ok(())
         })?;
         if let Ok(line) = serde_json::from_slice::<Line<'_>>(&bytes) {
-            let [groups, scopes] =
-                [line.groups, line.scopes].map(|list| Line::list(list).unwrap_or_default());
+            let [groups, scopes, mut unknown] =
+                [line.groups, line.scopes, line.unknown].map(|list| Line::list(list).unwrap_or_default());
+            let has_groups = line.groups.is_some();
+            unknown.extend((!has_groups).then(|| "groups".to_owned()));
             let [time, client] = [&line.time, &line.client].map(|text| text.get().map(str::to_owned));
-            return Ok(Latest { time, source: line.source.to_string(), groups, scopes, client });
+            return Ok(Latest {
+                time,
+                source: line.source.to_string(),
+                groups,
+                scopes,
+                client,
+                unknown,
+                has_groups,
+            });
         }
     }
     Ok(Latest::default())

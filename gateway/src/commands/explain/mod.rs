@@ -84,24 +84,24 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             "reason": reason, "message": message, "steps": steps,
         "rule": rule, "cause": cause, "wouldDeny": would_deny, "warnings": warnings, "as": made_up,
         });
-        println!("{report:#}");
+        say!("{report:#}");
     } else {
-        made_up.iter().for_each(|caller| println!("{caller}\n"));
+        made_up.iter().for_each(|caller| say!("{caller}\n"));
         steps.iter().for_each(Step::print);
         match (refusal, user) {
             (Some(refusal), _) => {
-                println!("\nRefused with {} {}. {refusal}", response.status().as_u16(), refusal.reason())
+                say!("\nRefused with {} {}. {refusal}", response.status().as_u16(), refusal.reason())
             }
-            (None, Some(user)) => println!("\nAdmitted to {} as {user:?}.", route.path),
-            (None, None) => println!("\nAdmitted to {} without an identity.", route.path),
+            (None, Some(user)) => say!("\nAdmitted to {} as {user:?}.", route.path),
+            (None, None) => say!("\nAdmitted to {} without an identity.", route.path),
         }
         let why: Vec<String> =
             rule.map(|rule| format!("rule {rule}")).into_iter().chain(cause.map(str::to_owned)).collect();
         if !why.is_empty() {
             let lead = if would_deny { "The rules only report, and would deny it" } else { "Why" };
-            println!("{lead}: {}.", why.join("; "));
+            say!("{lead}: {}.", why.join("; "));
         }
-        warnings.iter().for_each(|warning| println!("warning: {warning}"));
+        warnings.iter().for_each(|warning| say!("warning: {warning}"));
     }
     Ok(if refusal.is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -83,7 +83,7 @@ impl Visit for Note {
 
 impl Step {
     pub fn print(&self) {
-        println!("{:<9}{}", self.verdict, self.step);
+        say!("{:<9}{}", self.verdict, self.step);
         for Note(fields) in &self.notes {
             let place = |name: &str| {
                 ["message", "expected", "received", "", "fix"]
@@ -97,9 +97,9 @@ impl Step {
                 // A token's claims are its issuer's text, and must not drive the terminal.
                 let value = value.replace(char::is_control, "\u{fffd}");
                 if *name == "message" {
-                    println!("{:<11}{value}", "")
+                    say!("{:<11}{value}", "")
                 } else {
-                    println!("{:<13}{:<10}{value}", "", format!("{name}: "))
+                    say!("{:<13}{:<10}{value}", "", format!("{name}: "))
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! Copying a registry with its token files, and putting the copy back without going backwards.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::digest::Digest;
-use super::document::{Document, FORMAT_VERSION};
+use super::document::{Document, FORMAT_VERSION, Row};
 use super::token_files::{TokenFiles, token_path};
 use super::{Minted, Registry, SeatError};
 use crate::store::disk::{self, blocking};
@@ -29,6 +29,8 @@ pub struct Restored {
     pub registry: bool,
     /// The seats whose token file was missing or out of date, and has been written.
     pub token_files: Vec<String>,
+    /// The backup's seats that a registry which stays has never had.
+    pub missing: Vec<String>,
 }
 
 impl Registry {
@@ -90,8 +92,10 @@ impl Registry {
             let (name, token) = (row.name().to_owned(), token.as_str().into());
             Some(Minted { name, generation: document.generation, token, path: None })
         });
+        // A gateway needs no token files, so only a new token has to reach its file.
+        let files = if minted.is_empty() { files.unwrap_or_default() } else { files? };
         minted.extend(saved);
-        let files = if minted.is_empty() { None } else { files? };
+        let files = files.filter(|_| !minted.is_empty());
         if let Some(files) = &files {
             files.prepare(&minted.iter().collect::<Vec<_>>()).await?;
         }
@@ -106,7 +110,18 @@ impl Registry {
             Some(files) => files.deliver(minted).await?,
             None => Vec::new(),
         };
-        Ok(Restored { registry: !is_kept, token_files: written.into_iter().map(|seat| seat.name).collect() })
+        let known: HashSet<&str> = document.rows.iter().chain(&document.revoked).map(Row::name).collect();
+        Ok(Restored {
+            registry: !is_kept,
+            token_files: written.into_iter().map(|seat| seat.name).collect(),
+            missing: copy
+                .rows
+                .iter()
+                .map(Row::name)
+                .filter(|name| !known.contains(name))
+                .map(Into::into)
+                .collect(),
+        })
     }
 
     /// `None` for a registry that is not even JSON. One of another plane or a later release is an error.
