@@ -19,10 +19,6 @@ OVERLAYS_REDIS = "redis://mcp-redis:6379"
 SELECTOR = ["app.kubernetes.io/name", "app.kubernetes.io/instance"]
 GENERIC = {"backend": {"kind": "generic"}}
 SHARED = {"replicas": 2, "persistence": {"enabled": False}, **GENERIC}
-#: A restore that can write all but the registry, which is a Secret, exits with 1.
-RESTORE = """
-restoring() { "$@" 2> errors || grep "seat registry: not restored" errors; }
-"""
 REDIS = {"redis": {"url": OVERLAYS_REDIS}}
 
 
@@ -161,7 +157,7 @@ def test_the_operators_commands_in_the_docs_work_and_a_block_lasts(
     with pod.gateway().on_loopback(addresses) as gateway:
         McpClient(f"{gateway.url}/mcp", seat_secret["alice"]).connect()
         wait_until(lambda: '"initialize"' in gateway.log(), "the call's audit line")
-        printed = gateway.shell(RESTORE + commands.replace("gw restore", "restoring gw restore"))
+        printed = gateway.shell(commands)
         for expected in ["LAST CALL", 'Blocked "alice"', "1 in force", "initialize"]:
             assert expected in printed.stdout
         wait_until(lambda: '"event":"user-block"' in gateway.log(), "the block's audit line")
@@ -188,7 +184,7 @@ def test_backup_and_restore_take_blocks_from_the_volume_to_redis(
 
     restricted.install("memory-core", {**SHARED, "config": REDIS})
     with Pod(restricted).gateway().on_loopback({**addresses, OVERLAYS_REDIS: redis.url}) as replica:
-        replica.shell(f"{RESTORE}restoring seatgate restore - < {backup}")
+        replica.shell(f"seatgate restore - < {backup}")
         alice = McpClient(f"{replica.url}/mcp", seat_secret["alice"])
         wait_until(lambda: refusal_of(alice.initialize()) == (403, "user-blocked"), "the block")
 
