@@ -1,120 +1,102 @@
-"""Proxy CPU per request under full load, for each peer and kind of credential."""
+"""Proxy CPU per request under full load, for each peer and kind of credential.
+
+All proxies that get the same traffic run at once, and are loaded one at a time. In a round each has one turn, and
+nginx has one after every second of them. A turn is divided by the mean of the nginx turns before and after it, so
+that a machine's changing speed cancels out. Against its peer, a case is compared by those ratios, round by round.
+"""
 
 import contextlib
-import functools
 import statistics
-import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
-from stage import BODY, GITLAB_TOKEN, RULES, Running, Stage, tool_call
+from cases import Case, floor, started
+from stage import Stage
+from traffic import Client
 
-CALLERS = 10_000
-NEW_TOKENS = 30_000
 MIB = 1 << 20
 
 
 @dataclass
-class Case:
-    command: Callable[[], list[str]]
-    tokens: Callable[[], list[str]]
-    once: bool = False
-    body: bytes = BODY
-    connections: int = 64
-    upstream: str = ""
+class Turn:
+    cpu: float
+    memory: list[int]
+    nginx: float = 0.0
+
+    @property
+    def ratio(self) -> float:
+        return self.cpu / self.nginx
 
 
-def cases(stage: Stage) -> dict[str, Case]:
-    issuer, cache = stage.issuer, functools.cache
-    one = cache(lambda: [issuer.token("alice")])
-    new = cache(lambda: [issuer.token(f"user{index}") for index in range(NEW_TOKENS)])
-    seat = cache(lambda: stage.mint("seats", ["alice"]))
-    seats = cache(lambda: stage.mint("many-seats", [f"seat{index}" for index in range(CALLERS)]))
-    large = tool_call({"query": "x" * MIB})
-    return {
-        "haproxy-cached": Case(lambda: stage.haproxy(cached=True), one),
-        "jwt": Case(stage.seatgate, one),
-        "seat": Case(lambda: stage.seatgate("seats"), seat),
-        "gitlab": Case(lambda: stage.seatgate("gitlab"), lambda: [GITLAB_TOKEN]),
-        "jwt-10000": Case(stage.seatgate, lambda: new()[:CALLERS]),
-        "seat-10000": Case(lambda: stage.seatgate("many-seats"), seats),
-        "rules": Case(lambda: stage.seatgate(more=RULES), one),
-        "haproxy-new-jwt": Case(lambda: stage.haproxy(cached=False), new, once=True),
-        "new-jwt": Case(stage.seatgate, new, once=True),
-        "jwt-1mib": Case(
-            lambda: stage.seatgate(upstream=stage.reader), one, body=large, connections=4, upstream=stage.reader
-        ),
-    }
+def report(stage: Stage, cases: dict[str, Case], names: list[str], rounds: int, seconds: int) -> None:
+    """Of the cases in `names` and their peers, or else of all."""
+    wanted = {*names, *(cases[name].peer for name in names)} or set(cases)
+    print("| Case | CPU | nginx | Ratio (quartiles) | Peer | Against it | Resident | Of that, not files | Peak |")
+    print("|---|---|---|---|---|---|---|---|---|")
+    for traffic in dict.fromkeys(case.traffic for name, case in cases.items() if name in wanted):
+        group = {name: case for name, case in cases.items() if name in wanted and case.traffic == traffic}
+        with contextlib.ExitStack() as stack:
+            nginx = stack.enter_context(floor(stage.aside(f"nginx-for-{next(iter(group))}"), traffic))
+            nginx.warm_up()
+            takers = {name: prepare(stack, stage.aside(name), case, seconds) for name, case in group.items()}
+            turns = take_turns(takers, nginx, rounds, seconds)
+        for name, case in group.items():
+            print("|", " | ".join(row(name, case.peer, turns)), "|", flush=True)
 
 
-def report(stage: Stage, names: list[str], rounds: int, seconds: int) -> None:
-    """Each turn of a case stands between two of nginx, so that a machine's changing speed cancels out."""
-    print("| Case | CPU per request | nginx beside it | Ratio (quartiles) | Resident | Of that, not files | Peak |")
-    print("|---|---|---|---|---|---|---|")
-    for name, case in cases(stage).items():
-        if names and name not in names:
-            continue
-        with stage.run(stage.nginx(case.upstream), address=stage.floor) as nginx:
-            floor = functools.partial(cpu_per_request, stage, nginx, case, case.tokens(), seconds, once=False)
-            floor()
-            floors, costs, sizes = [], [], []
-            # A token is new only to a new process.
-            for turns in [1] * rounds if case.once else [rounds]:
-                with started(stage, name, case) as proxy:
-                    for _ in range(turns):
-                        before = floor()
-                        costs.append(cpu_per_request(stage, proxy, case, case.tokens(), seconds, once=case.once))
-                        sizes.append([proxy.memory(field) / MIB for field in ("VmRSS", "RssAnon", "VmHWM")])
-                        floors.append((before + floor()) / 2)
-        low, ratio, high = statistics.quantiles(cost / floor for cost, floor in zip(costs, floors, strict=True))
-        times = [f"{statistics.median(values) * 1e6:.1f} µs" for values in (costs, floors)]
-        memory = [f"{max(values):.1f} MiB" for values in zip(*sizes, strict=True)]
-        print("|", " | ".join([name, *times, f"{ratio:.2f} ({low:.2f} to {high:.2f})", *memory]), "|", flush=True)
+def prepare(stack: contextlib.ExitStack, stage: Stage, case: Case, seconds: int) -> Callable[[], Turn]:
+    """Warms a proxy up, and returns what takes its turn."""
+    client = stack.enter_context(running := contextlib.ExitStack()).enter_context(started(stage, case))
+    client.warm_up()
+    if not case.once:
+        return lambda: measure(client, seconds)
+    # A token is new only to a new process. The first one has pinned the users, so that no turn waits for the disk.
+    tokens = case.tokens(stage, client.proxy)
+    running.close()
+
+    def afresh() -> Turn:
+        with started(stage, case, only_one=True) as fresh:
+            fresh.warm_up()
+            return measure(fresh, seconds, tokens)
+
+    return afresh
 
 
-@contextlib.contextmanager
-def started(stage: Stage, name: str, case: Case) -> Iterator[Running]:
-    """A proxy that has shown that it authenticates, and has its caches filled."""
-    tokens = [stage.issuer.token("warm-up")] if case.once else case.tokens()
-    with stage.run(case.command()) as proxy:
-        status, user = proxy.post(tokens[0])
-        altered = tokens[0][:-12] + tokens[0][-12:].swapcase()
-        refuses = all(proxy.post(bad)[0] == 401 for bad in [altered, *stage.issuer.bad_tokens()])
-        if status != 200 or user not in ("alice", "user0", "seat0", "warm-up") or not refuses:
-            raise SystemExit(f"{name} let a bad token in, or did not stamp a good one")
-        load(stage, proxy, case, tokens, 1 if len(tokens) == 1 else 3, once=False)
-        yield proxy
+def take_turns(
+    takers: dict[str, Callable[[], Turn]], nginx: Client, rounds: int, seconds: int
+) -> dict[str, list[Turn]]:
+    names = list(takers)
+    turns: dict[str, list[Turn]] = {name: [] for name in names}
+    before = measure(nginx, seconds).cpu
+    for _ in range(rounds):
+        for first in range(0, len(names), 2):
+            pair = {name: takers[name]() for name in names[first : first + 2]}
+            after = measure(nginx, seconds).cpu
+            for name, turn in pair.items():
+                turn.nginx = (before + after) / 2
+                turns[name].append(turn)
+            before = after
+    return turns
 
 
-def cpu_per_request(stage: Stage, proxy: Running, case: Case, tokens: list[str], seconds: int, once: bool) -> float:
-    before = proxy.cpu_seconds()
-    requests = load(stage, proxy, case, tokens, seconds, once)
-    return (proxy.cpu_seconds() - before) / requests
+def measure(client: Client, seconds: int, new_tokens: list[str] | None = None) -> Turn:
+    before = client.proxy.cpu_seconds()
+    requests = client.for_seconds(seconds, new_tokens)
+    cpu = (client.proxy.cpu_seconds() - before) / requests
+    return Turn(cpu, [client.proxy.memory(field) for field in ("VmRSS", "RssAnon", "VmHWM")])
 
 
-def load(stage: Stage, proxy: Running, case: Case, tokens: list[str], seconds: int, once: bool) -> int:
-    files = [stage.write("tokens.txt", "\n".join(tokens)), stage.write("body.json", case.body)]
-    wrk = [
-        "wrk",
-        "-t1",
-        f"-c{case.connections}",
-        f"-d{seconds}s",
-        "-s",
-        str(Path(__file__).with_name("load.lua")),
-    ]
-    command = [
-        "taskset",
-        "-c",
-        "1",
-        *wrk,
-        f"http://{proxy.address}/mcp",
-        "--",
-        *files,
-        "once" if once else "again",
-    ]
-    output = subprocess.check_output(command, text=True, timeout=seconds + 30)
-    requests, failed = map(int, output.split("RESULT")[1].split())
-    if failed:
-        raise SystemExit(f"{failed} of {requests} requests failed under load")
-    return requests
+def row(name: str, peer: str, turns: dict[str, list[Turn]]) -> list[str]:
+    own = turns[name]
+    times = [statistics.median(turn.cpu for turn in own), statistics.median(turn.nginx for turn in own)]
+    cells = [name, *(f"{time * 1e6:.1f} µs" for time in times), quartiles([turn.ratio for turn in own])]
+    if peer in turns:
+        cells += [peer, quartiles([ours.ratio / theirs.ratio for ours, theirs in zip(own, turns[peer], strict=True)])]
+    else:
+        cells += ["", ""]
+    return cells + [f"{max(sizes) / MIB:.1f} MiB" for sizes in zip(*(turn.memory for turn in own), strict=True)]
+
+
+def quartiles(values: list[float]) -> str:
+    low, median, high = statistics.quantiles(values, method="inclusive")
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"

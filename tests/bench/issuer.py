@@ -24,6 +24,7 @@ class Issuer:
             "iss": self.url,
             "aud": self.audience,
             "sub": subject,
+            "preferred_username": subject,
             "client_id": "agent-1",
             "scope": "mcp:tools mcp:read",
             "iat": now - 7200,

@@ -1,14 +1,12 @@
 -- wrk script. Arguments: a file of tokens, a file with the body, and "once" to use each token only once.
+-- The other headers are those of wrk's -H.
 local requests, position, once = {}, 0, false
 
 function init(args)
   local body = io.open(args[2]):read("*a")
   for token in io.lines(args[1]) do
-    requests[#requests + 1] = wrk.format("POST", nil, {
-      ["Content-Type"] = "application/json",
-      ["Accept"] = "application/json, text/event-stream",
-      ["Authorization"] = "Bearer " .. token,
-    }, body)
+    wrk.headers["Authorization"] = "Bearer " .. token
+    requests[#requests + 1] = wrk.format("POST", nil, nil, body)
   end
   once = args[3] == "once"
 end

@@ -5,14 +5,31 @@ import resource
 import socket
 import statistics
 import time
+from collections.abc import Callable
 
 from noise import STREAM
 from stage import Running, Stage, post, tool_call
 
 RATE = 1000
-STREAMS = 10_000
+LATENCY_SECONDS = 3
 STREAMS_PER_CALLER = 100
 MIB = 1 << 20
+#: With the message around it, just within the default `limits.depth`.
+NESTED = b'[{"a":' * 60 + b"0" + b"}]" * 60
+
+
+def array(item: bytes, size: int) -> bytes:
+    return tool_call({"query": []}).replace(b"[]", b"[%b]" % b",".join([item] * (size // (len(item) + 1))))
+
+
+SHAPES: dict[str, Callable[[int], bytes]] = {
+    "one string": lambda size: tool_call({"query": "x" * size}),
+    "one string, chunked": lambda size: tool_call({"query": "x" * size}),
+    "escapes": lambda size: tool_call({"query": "\u00e9\n" * (size // 8)}),
+    "short keys": lambda size: tool_call({f"k{index:08}": 0 for index in range(size // 16)}),
+    "numbers": lambda size: array(b"7,-0.25,1e9", size),
+    "nested 120 deep": lambda size: array(NESTED, size),
+}
 
 
 def latency(stage: Stage) -> None:
@@ -22,7 +39,7 @@ def latency(stage: Stage) -> None:
         times = []
         with server.connect() as connection:
             start = time.perf_counter()
-            for index in range(RATE * 10):
+            for index in range(RATE * LATENCY_SECONDS):
                 time.sleep(max(0.0, start + index / RATE - time.perf_counter()))
                 sent = time.perf_counter()
                 if post(connection, token)[0] != 200:
@@ -41,34 +58,41 @@ def latency(stage: Stage) -> None:
             row(name, proxy)
 
 
-def bodies(stage: Stage) -> None:
-    """One request at a time, on a fresh gateway for each size."""
+def bodies(stage: Stage, mebibytes: int) -> None:
+    """One request at a time, `mebibytes` in all, on a fresh gateway for each size. CPU is the median request's."""
     token = stage.issuer.token("alice")
     print("| Body | CPU per request | Against a tenth | Peak memory over idle, against the body |\n|---|---|---|---|")
-    for shape in ("one string", "one string, chunked", "short keys"):
+    for shape, make in SHAPES.items():
         earlier = 0.0
         for size in (MIB, 10 * MIB):
-            keys: dict[str, object] = {f"k{index:08}": 0 for index in range(size // 16)}
-            body = tool_call(keys if shape == "short keys" else {"query": "x" * size})
+            body, costs = make(size), []
             sent = [body] if "chunked" in shape else body
             with stage.run(stage.seatgate(more='[limits]\nbody = "12MiB"', upstream=stage.reader)) as proxy:
                 proxy.post(token)
-                idle, before, count = proxy.memory(), proxy.cpu_seconds(), 400 * MIB // size
+                idle = proxy.memory()
                 with proxy.connect() as connection:
-                    if any(post(connection, token, sent)[0] != 200 for _ in range(count)):
-                        raise SystemExit("a large body was refused")
-                cpu, growth = (proxy.cpu_seconds() - before) / count, proxy.memory("VmHWM") - idle
+                    for _ in range(max(1, mebibytes * MIB // size)):
+                        before = proxy.cpu_seconds()
+                        if post(connection, token, sent)[0] != 200:
+                            raise SystemExit(f"a large body was refused: {shape}")
+                        # The kernel adds up a thread's time when it goes to sleep.
+                        time.sleep(0.002)
+                        costs.append(proxy.cpu_seconds() - before)
+                cpu, growth = statistics.median(costs), proxy.memory("VmHWM") - idle
             against = f"{cpu / earlier:.1f}" if earlier else ""
             print(f"| {size // MIB} MiB, {shape} | {cpu * 1e3:.2f} ms | {against} | {growth / len(body):.2f} |")
             earlier = cpu
 
 
-def streams(stage: Stage) -> None:
-    """This process is both the clients and the upstream, which sends one event and then nothing."""
+def streams(stage: Stage, wanted: int, window: int) -> None:
+    """This process is both the clients and the upstream, which sends one event and then nothing.
+
+    CPU is taken over `window` seconds. Thirty take in every periodic look at a stream's credential.
+    """
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     # Both this process and the gateway hold two descriptors for each stream. The gateway keeps 1,024 for itself, and
     # lets the last caller have only as many streams as stay free.
-    count = min(STREAMS, (hard - 1024) // 2 - STREAMS_PER_CALLER)
+    count = min(wanted, (hard - 1024) // 2 - STREAMS_PER_CALLER)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     tokens = [stage.issuer.token(f"user{index}") for index in range(0, count, STREAMS_PER_CALLER)]
     with contextlib.ExitStack() as open_things:
@@ -86,8 +110,7 @@ def streams(stage: Stage) -> None:
             if not client.recv(4096).startswith(b"HTTP/1.1 200"):
                 raise SystemExit("a stream was refused")
         time.sleep(2)
-        # Long enough to take in every periodic look at a stream's credential.
-        before, window = proxy.cpu_seconds(), 30
+        before = proxy.cpu_seconds()
         time.sleep(window)
         each, busy = (proxy.memory() - idle) / count, (proxy.cpu_seconds() - before) / window
     print("| Idle streams | Resident memory each | CPU for all |\n|---|---|---|")

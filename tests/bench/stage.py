@@ -4,20 +4,26 @@ The proxy under load has core 0 to itself. The backend and the load share core 1
 """
 
 import contextlib
+import copy
 import http.client
 import json
 import socket
+import ssl
 import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import certificate
 from issuer import Issuer
 
 REPLY = json.dumps({"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": "x" * 118}]}})
+TOOL_ERROR = json.dumps({"jsonrpc": "2.0", "id": 1, "result": {"content": [], "isError": True}})
+SESSION = "0f8fad5bd9cb469fa16570867728950e"
 GITLAB_TOKEN = "glpat-" + "x" * 20
 GITLAB_USER = json.dumps({"id": 7, "username": "alice", "name": "Alice", "state": "active"})
+GITLAB_GRANT = json.dumps({"access_token": GITLAB_TOKEN, "token_type": "bearer", "expires_in": 7200})
 RULES = """assertion = true
 [[route.rule]]
 effect = "allow"
@@ -28,8 +34,8 @@ path = "audit.jsonl"
 """
 
 
-def tool_call(arguments: dict[str, object]) -> bytes:
-    params = {"name": "search", "arguments": arguments}
+def tool_call(arguments: dict[str, object], name: str = "search") -> bytes:
+    params = {"name": name, "arguments": arguments}
     return json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).encode()
 
 
@@ -54,8 +60,13 @@ def post(connection: http.client.HTTPConnection, token: str, body: bytes | list[
 class Running:
     address: str
     pids: list[int]
+    #: The file of its certificate, if it speaks TLS.
+    certificate: str = ""
 
     def connect(self) -> contextlib.closing[http.client.HTTPConnection]:
+        if self.certificate:
+            context = ssl.create_default_context(cafile=self.certificate)
+            return contextlib.closing(http.client.HTTPSConnection(self.address, timeout=30, context=context))
         return contextlib.closing(http.client.HTTPConnection(self.address, timeout=30))
 
     def post(self, token: str) -> tuple[int, str]:
@@ -77,7 +88,17 @@ class Stage:
         self.folder = folder
         self.gateway = gateway
         self.backend, self.reader, self.proxy, self.floor = (free_address() for _ in range(4))
+        #: Backends that answer with an event stream: in one packet, and with the event a millisecond after the head.
+        self.events, self.late_events = free_address(), free_address()
+        self.certificate, self.key = map(self.write, ("certificate.pem", "key.pem"), certificate.self_signed())
         self.issuer = Issuer(f"http://{self.backend}", f"http://{self.proxy}/mcp")
+
+    def aside(self, name: str) -> "Stage":
+        """The same backend and issuer, with a folder and addresses for one more proxy to run at the same time."""
+        other = copy.copy(self)
+        other.folder, other.proxy, other.floor = self.folder / name, free_address(), free_address()
+        other.folder.mkdir()
+        return other
 
     def write(self, name: str, content: str | bytes) -> str:
         path = self.folder / name
@@ -85,20 +106,21 @@ class Stage:
         return str(path)
 
     @contextlib.contextmanager
-    def run(self, command: list[str], cores: str = "0", address: str = "") -> Iterator[Running]:
+    def run(self, command: list[str], cores: str = "0", address: str = "", tls: bool = False) -> Iterator[Running]:
         address = address or self.proxy
         log = self.folder / f"{address}.log"
         with log.open("w") as output:
             process = subprocess.Popen(["taskset", "-c", cores, *command], stdout=output, stderr=output)
         try:
-            running = Running(address, [process.pid])
-            for _ in range(200):
+            running = Running(address, [process.pid], self.certificate if tls else "")
+            deadline = time.monotonic() + 120
+            while True:
                 with contextlib.suppress(OSError):
                     running.post("probe")
                     break
-                time.sleep(0.05)
-            else:
-                raise SystemExit(f"{command[0]} did not start:\n{log.read_text()}")
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise SystemExit(f"{command[0]} did not start:\n{log.read_text()}")
+                time.sleep(0.02)
             running.pids += map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split())
             yield running
         finally:
@@ -110,7 +132,11 @@ class Stage:
         """A fixed reply that echoes the stamp, with the issuer's keys and GitLab's answer beside it.
 
         `return` answers before the body has come, so large bodies go to a server that reads them first.
+        What passes the SSI filter loses its length, and so is sent chunked. The late stream says
+        `X-Accel-Buffering: no`, as the Python SDK does, so that nginx as a proxy also passes its head on at once.
         """
+        stream = f"""default_type text/event-stream; add_header Cache-Control no-cache;
+            add_header Mcp-Session-Id {SESSION}; add_header X-Seen $http_x_auth_user;"""
         return self._nginx(
             "backend",
             f"""
@@ -118,6 +144,8 @@ class Stage:
             server {{
               listen {self.backend} backlog=4096;
               location = /mcp {{ add_header X-Seen $http_x_auth_user; return 200 '{REPLY}'; }}
+              location = /fallible {{ if ($http_x_fail) {{ return 200 '{TOOL_ERROR}'; }} return 200 '{REPLY}'; }}
+              location = /oauth/token {{ return 200 '{GITLAB_GRANT}'; }}
               location = /jwks.json {{ return 200 '{self.issuer.jwks()}'; }}
               location = /api/v4/user {{
                 if ($http_authorization != "Bearer {GITLAB_TOKEN}") {{ return 401; }}
@@ -128,19 +156,34 @@ class Stage:
               listen {self.reader};
               location / {{ proxy_pass http://fixed; proxy_pass_request_body off; proxy_set_header Content-Length "";
                             proxy_set_header Connection ""; }}
+            }}
+            server {{
+              listen {self.events} backlog=4096; {stream}
+              location / {{ ssi on; ssi_types text/event-stream; return 200 'event: message\\ndata: {REPLY}\\n\\n'; }}
+            }}
+            server {{
+              listen {self.late_events} backlog=4096; {stream} add_header X-Accel-Buffering no;
+              location / {{
+                echo_read_request_body; echo_duplicate 1 ""; echo_flush; echo_sleep 0.001;
+                echo 'event: message\\nid: {SESSION}_$connection_requests\\ndata: {REPLY}\\n';
+              }}
             }}""",
+            modules="include /etc/nginx/modules-enabled/*echo.conf;",
         )
 
-    def nginx(self, upstream: str = "") -> list[str]:
+    def nginx(self, upstream: str = "", tls: bool = False) -> list[str]:
         """A plain proxy with no authentication, at `floor`, so that it can run beside another."""
+        secure = (
+            f" ssl http2; ssl_protocols TLSv1.3; ssl_certificate {self.certificate}; ssl_certificate_key {self.key}"
+        )
         return self._nginx(
             "proxy",
             f"""
             upstream mcp {{ server {upstream or self.backend}; keepalive 128; keepalive_requests 100000000; }}
-            server {{ listen {self.floor}; location / {{ proxy_pass http://mcp; }} }}""",
+            server {{ listen {self.floor}{secure if tls else ""}; location / {{ proxy_pass http://mcp; }} }}""",
         )
 
-    def haproxy(self, cached: bool) -> list[str]:
+    def haproxy(self, cached: bool, upstream: str = "") -> list[str]:
         """Checks the signature, issuer, audience and expiry.
 
         If `cached`, it remembers a good signature by the token's digest, and reads the method and tool too.
@@ -164,7 +207,7 @@ class Stage:
             timeout server 30s
             http-reuse always
           backend mcp
-            server one {self.backend}
+            server one {upstream or self.backend}
           backend seen
             stick-table type binary len 32 size 100k expire 60s store gpt0
           frontend gate
@@ -191,10 +234,11 @@ class Stage:
         sources = {
             "jwt": f'[[oidc]]\nissuer = "{self.issuer.url}"\njwks_url = "{self.issuer.url}/jwks.json"',
             "seats": '[seats]\nregistry = "one.json"',
-            "many-seats": '[seats]\nregistry = "many.json"',
             "gitlab": f'[gitlab]\nurl = "http://{self.backend}"\nallow_users = ["alice"]',
         }
         sources["gitlab-1s"] = f'{sources["gitlab"]}\ncache_ttl = "1s"'
+        # One token is good at every proxy, whatever its address.
+        route = f'audiences = ["{self.issuer.audience}"]\n{route}' if source == "jwt" else route
         config = f'listen = "{self.proxy}"\n{sources[source]}\n[[route]]\npath = "/mcp"\n{route}'
         return [self.gateway, "serve", "--config", self.write("seatgate.toml", config)]
 
@@ -203,9 +247,10 @@ class Stage:
         subprocess.run([self.gateway, "seat", "mint", "--config", config, *names], check=True, capture_output=True)
         return [(self.folder / "tokens" / f"{name}.token").read_text().strip() for name in names]
 
-    def _nginx(self, name: str, servers: str) -> list[str]:
+    def _nginx(self, name: str, servers: str, modules: str = "") -> list[str]:
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         config = f"""
+          {modules}
           daemon off; worker_processes 1; pid {self.folder}/{name}.pid; error_log stderr warn;
           events {{ worker_connections 4096; }}
           http {{

@@ -1,0 +1,63 @@
+"""Gets one of the gateway's own access tokens, as a client and a person's browser would.
+
+It registers a client, consents, returns from the provider with a code, and redeems the gateway's code with PKCE. The
+provider is the backend's GitLab stand-in, which takes any code and says that the person is alice.
+"""
+
+import hashlib
+import html
+import json
+import os
+import re
+import secrets
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from issuer import b64
+from stage import Running, Stage
+
+#: Nothing is sent there: the code is read from the redirect itself.
+REDIRECT = "http://127.0.0.1/callback"
+
+
+def command(stage: Stage) -> list[str]:
+    os.chmod(stage.write("sign-in.secret", secrets.token_hex(16)), 0o600)
+    return stage.seatgate("gitlab", '[sign_in]\nclient_id = "bench"\nclient_secret_file = "sign-in.secret"')
+
+
+def token(gateway: Running) -> str:
+    origin, cookies = f"http://{gateway.address}", dict[str, str]()
+
+    def visit(path: str, body: str | None = None) -> tuple[str, dict[str, str]]:
+        """The page, and the query of the address that it redirects to."""
+        kind = "json" if body and body.startswith("{") else "x-www-form-urlencoded"
+        headers = {"Content-Type": f"application/{kind}", "Origin": origin} if body else {}
+        headers["Cookie"] = "; ".join(f"{name}={value}" for name, value in cookies.items())
+        with gateway.connect() as connection:
+            connection.request("POST" if body else "GET", f"/oauth/{path}", body, headers)
+            response = connection.getresponse()
+            page = response.read().decode()
+        if response.status >= 400:
+            raise SystemExit(f"signing in failed at {path.partition('?')[0]} with {response.status}: {page}")
+        for cookie in response.headers.get_all("Set-Cookie", []):
+            name, _, value = cookie.split(";")[0].partition("=")
+            cookies[name] = value
+        return page, dict(parse_qsl(urlsplit(response.getheader("Location", "")).query))
+
+    metadata = {"client_name": "bench", "redirect_uris": [REDIRECT], "token_endpoint_auth_method": "none"}
+    client = {
+        "client_id": json.loads(visit("register", json.dumps(metadata))[0])["client_id"],
+        "redirect_uri": REDIRECT,
+    }
+    verifier = secrets.token_urlsafe(32)
+    proof = {"code_challenge": b64(hashlib.sha256(verifier.encode()).digest()), "code_challenge_method": "S256"}
+    consent, _ = visit(
+        "authorize?" + urlencode(client | proof | {"response_type": "code", "resource": f"{origin}/mcp"})
+    )
+    sealed = html.unescape(re.findall(r'name="request" value="([^"]+)"', consent)[0])
+    _, to_provider = visit("authorize", urlencode({"request": sealed, "decision": "allow"}))
+    _, to_client = visit("callback?" + urlencode({"code": "any", "state": to_provider["state"]}))
+    redemption = {"grant_type": "authorization_code", "code": to_client["code"], "code_verifier": verifier}
+    access: str = json.loads(visit("token", urlencode(client | redemption))[0])["access_token"]
+    if not access.startswith("sga_"):
+        raise SystemExit("signing in did not give a token of the gateway's own")
+    return access
