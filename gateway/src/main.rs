@@ -28,6 +28,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+// The tests have one that counts.
+#[cfg(not(test))]
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -9,3 +9,4 @@ pub use crate::layers::stamp::is_stamp;
 pub use crate::mcp::lost_session::says_session_is_lost;
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
 pub use crate::outbound::tls::tls_trusting;
+pub use crate::stage::forward::{Admitted, ClientConnection};

@@ -29,6 +29,8 @@ def all_cases(stage: Stage, callers: int) -> dict[str, Case]:
     events, late = Traffic(stage.events, events=True), Traffic(stage.late_events, events=True)
     large = Traffic(stage.reader, tool_call({"query": "x" * MIB}), in_flight=4)
     signed = functools.cache(lambda: [stage.issuer.token(f"user{index}") for index in range(callers)])
+    # A new user would also be written to the pins, which the peer has no part like.
+    renewed = functools.cache(lambda: [stage.issuer.token("alice", jti=str(index)) for index in range(callers)])
     tls = f'[tls]\ncert_file = "{stage.certificate}"\nkey_file = "{stage.key}"'
 
     def one(*_: object) -> list[str]:
@@ -61,8 +63,8 @@ def all_cases(stage: Stage, callers: int) -> dict[str, Case]:
         "jwt": gateway(plain, "haproxy-cached"),
         "jwt-10000": Case(plain, Stage.seatgate, many, "jwt"),
         "two-threads": Case(plain, Stage.seatgate, one, "jwt", cores="0,1"),
-        "haproxy-new-jwt": Case(plain, lambda at: at.haproxy(cached=False), many, once=True),
-        "new-jwt": Case(plain, Stage.seatgate, many, "haproxy-new-jwt", once=True),
+        "haproxy-new-jwt": Case(plain, lambda at: at.haproxy(cached=False), lambda *_: renewed(), once=True),
+        "new-jwt": Case(plain, Stage.seatgate, lambda *_: renewed(), "haproxy-new-jwt", once=True),
         "rules": gateway(plain, more=RULES),
         "haproxy-events": haproxy(events),
         "events": gateway(events, "haproxy-events"),

@@ -3,12 +3,14 @@
 use super::simulation::Simulation;
 use crate::config::rule::Effect;
 use crate::telemetry::{Failures, Metrics, RouteMetrics};
-use crate::upstream::metered::Metered;
+use crate::upstream::metered;
+use futures_util::FutureExt;
 use http::{Request, Response};
 use seatgate::sign_in::{Grants, SignIn, SignInLayer};
-use seatgate::{Body, Gate, Guarded, Source};
+use seatgate::util::ClientConnection;
+use seatgate::{Body, Gate, PeerAddress, Source};
 use std::sync::Arc;
-use tower::{Layer, Service};
+use tower::{Layer, Service, ServiceExt, service_fn};
 
 use super::{gate, sources, upstream};
 use crate::config::{Config, Context};
@@ -29,7 +31,6 @@ pub struct Route {
     /// `None` if nobody can read them.
     pub metrics: Option<Arc<RouteMetrics>>,
     pub failures: Arc<Failures>,
-    service: Guarded<Metered>,
 }
 
 impl Routes {
@@ -67,15 +68,7 @@ impl Routes {
             let rules: Vec<_> =
                 route.named_rules().map(|(name, rule)| (name, rule.effect == Effect::Allow)).collect();
             let metrics = cx.first::<Metrics>().map(|metrics| metrics.of_route(&route.path, &rules));
-            let calls = metrics.as_ref().map(|metrics| Arc::clone(&metrics.calls));
-            all.push(Route {
-                metrics,
-                failures: Arc::default(),
-                path: route.path.clone(),
-                service: gate.layer(Metered { upstream: upstream.clone(), calls }),
-                gate,
-                upstream,
-            });
+            all.push(Route { metrics, failures: Arc::default(), path: route.path.clone(), gate, upstream });
         }
         let sign_in = if simulation.is_some() { None } else { sign_in(config, &all, cx)? };
         Ok(Self { sources, all, sign_in })
@@ -103,9 +96,30 @@ fn sign_in(
 }
 
 impl Route {
-    pub fn call(&self, request: Request<Body>) -> impl Future<Output = Response<Body>> + Send + use<> {
-        // An upstream is always ready, so there is nothing to poll first.
-        let response = self.service.clone().call(request);
-        async { response.await.unwrap_or_else(|never| match never {}) }
+    pub fn call(
+        &self,
+        mut request: Request<Body>,
+        connection: &Arc<ClientConnection>,
+    ) -> impl Future<Output = Response<Body>> + Send + Unpin + use<> {
+        let calls = self.metrics.as_ref().map(|metrics| Arc::clone(&metrics.calls));
+        let mut upstream = match self.upstream.clone() {
+            Upstream::StreamableHttp(upstream) => {
+                let response = self.gate.forward(request, connection, move |admitted| {
+                    let counted =
+                        metered::count(calls.as_ref(), admitted.message.as_ref(), admitted.decision.as_ref());
+                    upstream.forward(admitted).map(counted)
+                });
+                return response.left_future();
+            }
+            // A process learns its caller from the stamp's headers.
+            bridged => bridged,
+        };
+        request.extensions_mut().insert(PeerAddress(connection.peer()));
+        let service = service_fn(move |request: Request<Body>| {
+            let counted =
+                metered::count(calls.as_ref(), request.extensions().get(), request.extensions().get());
+            upstream.call(request).map(|outcome| outcome.map(counted))
+        });
+        self.gate.layer(service).oneshot(request).map(|Ok(response)| response).boxed().right_future()
     }
 }

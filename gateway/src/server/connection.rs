@@ -1,8 +1,12 @@
 //! One client's connection, in HTTP/1.1 or HTTP/2, with or without TLS.
 
+use seatgate::util::ClientConnection;
+use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::pin;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
+use std::task::Poll;
 use std::time::Duration;
 
 use hyper::service::service_fn;
@@ -71,7 +75,8 @@ async fn serve(
     turned_away: bool,
     shared: Arc<Shared>,
 ) {
-    let service = service_fn(|request| exchange::answer(request, peer, turned_away, &activity, &shared));
+    let client = ClientConnection::new(peer.0);
+    let service = service_fn(|request| exchange::answer(request, &client, turned_away, &activity, &shared));
     let socket = TokioIo::new(TrackedSocket::new(socket, activity.clone()));
     let mut connection = pin!(PROTOCOLS.serve_connection(socket, service));
     let mut timer = pin!(sleep(Duration::ZERO));
@@ -96,16 +101,29 @@ async fn serve(
         // No deadline that arises in the meantime can fall before this.
         let soonest = now + limits.header_timeout.min(between_requests);
         timer.as_mut().reset(deadline.map_or(soonest, |deadline| deadline.min(soonest)));
-        tokio::select! {
+        // Both keep this task's waker once they have it, and polling either takes a lock that all connections share.
+        let mut is_first = true;
+        let interruption = poll_fn(|cx| {
+            let is_first = std::mem::take(&mut is_first);
+            if (is_first || timer.is_elapsed()) && timer.as_mut().poll(cx).is_ready() {
+                Poll::Ready(false)
+            } else if is_first || shared.leaving.load(Ordering::Acquire) {
+                shutdown.as_mut().poll(cx).map(|()| true)
+            } else {
+                Poll::Pending
+            }
+        });
+        let is_shutdown = tokio::select! {
             biased;
             _ = &mut connection => return,
-            () = &mut timer => {}
-            () = &mut shutdown => {
-                if std::mem::replace(&mut draining, true) {
-                    return;
-                }
-                shutdown.set(shared.cut.cancelled());
+            // A task that has used up its turn would be woken once more, and not be heard then.
+            is_shutdown = tokio::task::unconstrained(interruption) => is_shutdown,
+        };
+        if is_shutdown {
+            if std::mem::replace(&mut draining, true) {
+                return;
             }
+            shutdown.set(shared.cut.cancelled());
         }
     }
 }

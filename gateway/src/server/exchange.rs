@@ -1,5 +1,6 @@
 //! One request and its response: to the route's gate, with the accounts kept.
 
+use seatgate::util::ClientConnection;
 use std::convert::Infallible;
 use std::future::ready;
 use std::hash::{BuildHasher, RandomState};
@@ -30,11 +31,12 @@ const MOST_FIELDS: usize = 100;
 
 pub(super) fn answer(
     request: Request<Incoming>,
-    peer: PeerAddress,
+    connection: &Arc<ClientConnection>,
     turned_away: bool,
     activity: &Activity,
     shared: &Arc<Shared>,
 ) -> impl Future<Output = Result<Response<Reply>, Infallible>> + Send + use<> {
+    let peer = PeerAddress(connection.peer());
     let is_http2 = request.version() == Version::HTTP_2;
     let mut guard = activity.begin(is_http2);
     let setup = shared.setup.load();
@@ -49,7 +51,6 @@ pub(super) fn answer(
     let is_post = request.method() == Method::POST && sign_in.is_none();
     let caller = guard.is_unknown.then(|| caller_of(request.headers(), peer));
     let mut request = request.map(Body::new);
-    request.extensions_mut().insert(peer);
     let trace = shared.traces.then(|| Trace::start(&request, &route.path));
     if let Some(trace) = &trace {
         request.extensions_mut().insert(trace.clone());
@@ -61,9 +62,10 @@ pub(super) fn answer(
         *response.status_mut() = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
         Either::Left(ready(response).boxed())
     } else if let Some((sign_in, _)) = sign_in {
+        request.extensions_mut().insert(peer);
         Either::Left(sign_in.clone().answer(request).boxed())
     } else {
-        Either::Right(route.call(request))
+        Either::Right(route.call(request, connection))
     };
 
     let shared = Arc::clone(shared);

@@ -7,6 +7,8 @@ mod connection;
 mod control;
 mod exchange;
 mod reload;
+#[cfg(test)]
+mod tests;
 
 use parking_lot::Mutex;
 use seatgate::Presence;

@@ -1,28 +1,16 @@
 //! Counting the calls that reach an upstream, and learning its tools' names from its lists.
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
-use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, TryFutureExt};
-use http::{Request, Response};
+use http::Response;
 use http_body_util::BodyExt;
-use seatgate::{Body, Message};
-use tower::Service;
+use seatgate::{Body, Decision, Message};
 
-use super::{Upstream, answer_in};
+use super::answer_in;
 use crate::telemetry::CallMetrics;
 
 /// A longer list teaches nothing.
 const LARGEST_LIST: usize = 2 << 20;
-
-#[derive(Clone)]
-pub struct Metered {
-    pub upstream: Upstream,
-    /// `None` if nobody can read them.
-    pub calls: Option<Arc<CallMetrics>>,
-}
 
 /// Reads the copy once the reply is over.
 struct ListCopy {
@@ -30,25 +18,20 @@ struct ListCopy {
     calls: Arc<CallMetrics>,
 }
 
-impl Service<Request<Body>> for Metered {
-    type Response = Response<Body>;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        self.upstream.poll_ready(cx)
-    }
-
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let Some(calls) = &self.calls else { return self.upstream.call(request) };
-        let message = request.extensions().get::<Message>();
-        calls.count(message, request.extensions().get(), true);
-        if message.and_then(Message::method) != Some("tools/list") || !calls.wants_a_list() {
-            return self.upstream.call(request);
-        }
-        let mut copy = ListCopy { bytes: Vec::new(), calls: Arc::clone(calls) };
-        let copied = |body: Body| Body::new(body.inspect_frame(move |frame| copy.add(frame.data_ref())));
-        self.upstream.call(request).map_ok(|response| response.map(copied)).boxed()
+/// Counts a call that is being forwarded, if anyone can read the count. Its response has to go through what this returns.
+pub fn count(
+    calls: Option<&Arc<CallMetrics>>,
+    message: Option<&Message>,
+    decision: Option<&Decision>,
+) -> impl FnOnce(Response<Body>) -> Response<Body> + use<> {
+    calls.inspect(|calls| calls.count(message, decision, true));
+    let learner =
+        calls.filter(|calls| message.and_then(Message::method) == Some("tools/list") && calls.wants_a_list());
+    let learner = learner.cloned();
+    move |response| {
+        let Some(calls) = learner else { return response };
+        let mut copy = ListCopy { bytes: Vec::new(), calls };
+        response.map(|body| Body::new(body.inspect_frame(move |frame| copy.add(frame.data_ref()))))
     }
 }
 

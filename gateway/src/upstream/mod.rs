@@ -66,15 +66,13 @@ impl Service<Request<Body>> for Upstream {
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let message = request.extensions_mut().remove::<Message>();
-        if let Some(trace) = request.extensions_mut().remove::<Trace>() {
-            trace.forward(message.as_ref(), request.headers_mut());
-        }
+        trace(&mut request, message.as_ref());
         let reply = |outcome: Result<_, Refusal>, message: Option<Message>| {
             Ok(outcome.unwrap_or_else(|refusal| refusal.into_reply(message.as_ref())))
         };
         match self {
             Self::StreamableHttp(upstream) => {
-                Box::pin(upstream.send(request, None).map(move |outcome| reply(outcome, message)))
+                Box::pin(upstream.send(request, "", None).map(move |outcome| reply(outcome, message)))
             }
             Self::Bridged(upstream) => {
                 let upstream = Arc::clone(upstream);
@@ -83,6 +81,12 @@ impl Service<Request<Body>> for Upstream {
                 })
             }
         }
+    }
+}
+
+fn trace(request: &mut Request<Body>, message: Option<&Message>) {
+    if let Some(trace) = request.extensions_mut().remove::<Trace>() {
+        trace.forward(message, request.headers_mut());
     }
 }
 

@@ -54,7 +54,7 @@ impl Transport for Sse {
 impl Sse {
     async fn converse(&self, Channel { caller, mut outgoing, peer }: Channel) -> Result<(), Ending> {
         let opener = caller.borrow().clone();
-        let response = self.0.send(request(&opener, None), None).await.map_err(failed)?;
+        let response = self.0.send(request(&opener, None), "", None).await.map_err(failed)?;
         if !response.status().is_success() || !is_event_stream(response.headers()) {
             return Err(invalid(format!("it answered {} and no event stream", response.status())));
         }
@@ -116,7 +116,7 @@ impl Sse {
         endpoint: &Uri,
         peer: &Peer,
     ) -> Result<(), Ending> {
-        let response = self.0.send(request, Some(endpoint)).await.map_err(failed)?;
+        let response = self.0.send(request, "", Some(endpoint)).await.map_err(failed)?;
         let status = response.status();
         // So that the connection can be used again.
         drop(

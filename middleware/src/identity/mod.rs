@@ -173,7 +173,7 @@ impl Identity {
     }
 
     pub(crate) fn holder(&self) -> Holder {
-        Holder::of((self.issuer(), self.subject()))
+        self.principal().holder()
     }
 
     pub(crate) fn principal(&self) -> &Principal {

@@ -81,7 +81,7 @@ impl Token {
     }
 
     /// The token in `Authorization` or one of `others`. If several hold one, it must be the same.
-    pub(crate) fn from_headers(headers: &HeaderMap, others: &[HeaderName]) -> Result<Self, Refusal> {
+    pub(crate) fn text_in<'a>(headers: &'a HeaderMap, others: &[HeaderName]) -> Result<&'a [u8], Refusal> {
         let once = |name: &HeaderName| {
             let repeated =
                 |Repeated| Refusal::BadRequest(format!("send one {name} header, not several").into());
@@ -95,7 +95,15 @@ impl Token {
                 return Err(Refusal::BadRequest(message.into()));
             }
         }
-        Self::parse(found.ok_or(Refusal::MissingToken)?)
+        found.ok_or(Refusal::MissingToken)
+    }
+
+    /// Whether parsing `text` from `address` would give this again. The time that it takes tells only the length,
+    /// since a proxy's connection carries several callers' tokens.
+    pub(crate) fn is(&self, text: &[u8], address: Option<IpAddr>) -> bool {
+        let own = self.expose().as_bytes();
+        let difference = || own.iter().zip(text).fold(0, |all, (one, other)| all | (one ^ other));
+        own.len() == text.len() && self.address == address && std::hint::black_box(difference()) == 0
     }
 
     pub(crate) fn parse(text: &[u8]) -> Result<Self, Refusal> {
@@ -218,7 +226,7 @@ mod tests {
 
     fn read(values: &[&[u8]]) -> Result<String, Refusal> {
         let headers = values.iter().map(|value| (AUTHORIZATION, HeaderValue::from_bytes(value).unwrap()));
-        Token::from_headers(&headers.collect(), &[]).map(|token| token.expose().to_owned())
+        Token::text_in(&headers.collect(), &[]).and_then(Token::parse).map(|token| token.expose().to_owned())
     }
 
     #[test]

@@ -40,7 +40,7 @@ impl Stage for PolicyLayer {
     const NAME: &'static str = "authorize";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        call.inspect(&self.limits).await?;
+        call.ensure_inspected(&self.limits).await?;
         let caller = call.identity()?.clone();
         let holder = caller.holder();
         if let Some(message) = &call.message {
@@ -62,6 +62,10 @@ impl Stage for PolicyLayer {
             return next.run(call).await;
         };
         call.request.headers_mut().remove(ACCEPT_ENCODING);
-        filter.apply(next.run(call).await?, self.limits.reserve_reply(holder)).await
+        let response = next.run(call).await?;
+        if filter.spares(&response) {
+            return Ok(response);
+        }
+        Box::pin(filter.apply(response, self.limits.reserve_reply(holder))).await
     }
 }

@@ -8,7 +8,7 @@ use crate::mcp::json::{self, Event, Key};
 use crate::mcp::limits::{DEEPEST, Limits};
 use crate::mcp::message::{Message, PROTO};
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
+use crate::stage::{Call, CheckResult, Next, Stage, StageResult, stage_layer};
 
 const DEFAULT_KEYS: [&str; 8] = [
     "userId",
@@ -210,14 +210,14 @@ stage_layer!(AntiSpoofLayer);
 impl Stage for AntiSpoofLayer {
     const NAME: &'static str = "guard";
 
+    fn at_once(&self, call: &mut Call) -> Option<CheckResult> {
+        let verdict = self.judge(call.message.as_ref().filter(|_| call.identity.is_some())?);
+        Some(verdict.map(|reported| call.reported = reported).map(|()| None))
+    }
+
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        // Boxed, so that the usual call, which is inspected already, does not carry the state of reading.
-        if call.message.is_none() || call.identity.is_none() {
-            Box::pin(call.inspect(&self.limits)).await?;
-        }
-        if let Some(message) = &call.message {
-            call.reported = self.judge(message)?;
-        }
+        call.inspect(&self.limits).await?;
+        self.at_once(call).transpose()?;
         next.run(call).await
     }
 }

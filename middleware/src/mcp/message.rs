@@ -1,5 +1,6 @@
 //! One JSON-RPC message: the original bytes, and what was read from them.
 
+use bytestring::ByteString;
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
@@ -23,15 +24,23 @@ pub struct Message(Arc<Parsed>);
 
 #[derive(Clone)]
 struct Parsed {
-    bytes: Bytes,
+    text: ByteString,
     id: Option<Range<usize>>,
     params: Option<Range<usize>>,
     arguments: Option<Range<usize>>,
-    method: Option<String>,
-    name: Option<String>,
+    method: Option<Name>,
+    name: Option<Name>,
     /// Where the backend runs another tool than `name`.
     tool: Option<String>,
     version: Option<String>,
+}
+
+/// A string of the message.
+#[derive(Clone)]
+enum Name {
+    At(Range<usize>),
+    /// One with escapes, or one whose message is not kept.
+    Copied(Box<str>),
 }
 
 impl Message {
@@ -42,8 +51,9 @@ impl Message {
         if bytes.len() > limits.body {
             return Err(Refusal::TooLarge(limits.body));
         }
-        let text =
-            str::from_utf8(&bytes).map_err(|_| malformed("the body is not UTF-8, so encode it as that"))?;
+        let whole = ByteString::try_from(bytes)
+            .map_err(|_| malformed("the body is not UTF-8, so encode it as that"))?;
+        let text = &*whole;
         match text.trim_ascii_start().chars().next() {
             Some('{') => {}
             Some('[') => return Err(malformed("batches are not taken, so send each message by itself")),
@@ -52,10 +62,11 @@ impl Message {
             }
             _ => return Err(malformed("the body must be one JSON-RPC object")),
         }
-        json::validate(text, limits.depth, 2).map_err(|invalid| malformed(invalid.to_string()))?;
+        let outline =
+            json::outline(text, limits.depth, 2).map_err(|invalid| malformed(invalid.to_string()))?;
 
         let [version, id, method, params, result, error, proto] =
-            pick(text, ["jsonrpc", "id", "method", "params", "result", "error", PROTO])?;
+            pick(outline.members(text), ["jsonrpc", "id", "method", "params", "result", "error", PROTO])?;
         refuse_proto(proto)?;
         if version.and_then(json::string).as_deref() != Some("2.0") {
             return Err(malformed("`jsonrpc` must be \"2.0\""));
@@ -69,17 +80,24 @@ impl Message {
         }
         let method = method.map(|method| text_of("method", method)).transpose()?;
         let params = object("params", params)?;
-        let Params { name, arguments, version } =
-            method.as_deref().map(|method| read_params(method, id, params)).transpose()?.unwrap_or_default();
+        let Params { name, arguments, version } = method
+            .as_deref()
+            .map(|method| read_params(method, id, outline.members(params.unwrap_or_default())))
+            .transpose()?
+            .unwrap_or_default();
 
         let span = |part: &str| json::offset(text, part)..json::offset(text, part) + part.len();
         let (id, params, arguments) = (id.map(span), params.map(span), arguments.map(span));
-        Ok(Self(Arc::new(Parsed { bytes, id, params, arguments, method, name, tool: None, version })))
+        let [method, name] = [method, name].map(|name| match name? {
+            Cow::Borrowed(name) => Some(Name::At(span(name))),
+            Cow::Owned(name) => Some(Name::Copied(name.into())),
+        });
+        Ok(Self(Arc::new(Parsed { text: whole, id, params, arguments, method, name, tool: None, version })))
     }
 
     /// The bytes as they were sent, with any argument that a [`TenancyLayer`](crate::TenancyLayer) has added.
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0.bytes
+        self.0.text.as_bytes()
     }
 
     /// The id as JSON text, such as `7` or `"a"`. A notification has none.
@@ -89,12 +107,12 @@ impl Message {
 
     /// The method. A response has none.
     pub fn method(&self) -> Option<&str> {
-        self.0.method.as_deref()
+        self.text_of(&self.0.method)
     }
 
     /// What the method acts on, as `Mcp-Name` mirrors it: a tool's or prompt's name, a resource's URI or a task's id.
     pub fn name(&self) -> Option<&str> {
-        self.0.name.as_deref()
+        self.text_of(&self.0.name)
     }
 
     /// The tool's name, if this is a `tools/call`. Behind a [`Profile`](crate::Profile) it is the tool that the
@@ -127,28 +145,27 @@ impl Message {
     }
 
     pub(crate) fn bytes(&self) -> Bytes {
-        self.0.bytes.clone()
+        self.0.text.as_bytes().clone()
     }
 
     /// A copy that does not count against the budget for bodies.
     pub(crate) fn detached(&self) -> Self {
-        Self(Arc::new(Parsed { bytes: Bytes::copy_from_slice(&self.0.bytes), ..Parsed::clone(&self.0) }))
+        Self(Arc::new(Parsed { text: ByteString::from(&*self.0.text), ..Parsed::clone(&self.0) }))
     }
 
     /// A copy with only the id and the names, which does not keep the body in memory.
     pub(crate) fn stub(&self) -> Self {
         let id = self.id().unwrap_or_default();
-        let short = |name: &Option<String>| {
-            name.as_ref().map(|name| name[..name.floor_char_boundary(LONGEST_NAME)].into())
-        };
+        let short = |name: &str| name[..name.floor_char_boundary(LONGEST_NAME)].to_owned();
+        let copied = |name: &str| Name::Copied(short(name).into());
         Self(Arc::new(Parsed {
-            bytes: Bytes::copy_from_slice(id.as_bytes()),
+            text: id.into(),
             id: self.0.id.as_ref().map(|_| 0..id.len()),
             params: None,
             arguments: None,
-            method: short(&self.0.method),
-            name: short(&self.0.name),
-            tool: short(&self.0.tool),
+            method: self.method().map(copied),
+            name: self.name().map(copied),
+            tool: self.0.tool.as_deref().map(short),
             version: None,
         }))
     }
@@ -164,7 +181,14 @@ impl Message {
     }
 
     fn part(&self, span: &Option<Range<usize>>) -> Option<&str> {
-        str::from_utf8(self.0.bytes.get(span.clone()?)?).ok()
+        self.0.text.get(span.clone()?)
+    }
+
+    fn text_of<'a>(&'a self, name: &'a Option<Name>) -> Option<&'a str> {
+        match name.as_ref()? {
+            Name::At(span) => self.0.text.get(span.clone()),
+            Name::Copied(name) => Some(name),
+        }
     }
 }
 
@@ -180,12 +204,16 @@ impl fmt::Debug for Message {
 
 #[derive(Default)]
 struct Params<'a> {
-    name: Option<String>,
+    name: Option<Cow<'a, str>>,
     arguments: Option<&'a str>,
     version: Option<String>,
 }
 
-fn read_params<'a>(method: &str, id: Option<&str>, params: Option<&'a str>) -> Result<Params<'a>, Refusal> {
+fn read_params<'a>(
+    method: &str,
+    id: Option<&str>,
+    params: impl Iterator<Item = (Key<'a>, &'a str)>,
+) -> Result<Params<'a>, Refusal> {
     let is_call = method == TOOLS_CALL;
     // A lenient backend would run it, and the guard would not have looked.
     if !is_call && Key::fold(method.trim()) == TOOLS_CALL {
@@ -193,13 +221,13 @@ fn read_params<'a>(method: &str, id: Option<&str>, params: Option<&'a str>) -> R
     }
     let name_key = name_key(method);
     let [meta, name, arguments, proto] =
-        pick(params.unwrap_or_default(), ["_meta", name_key.unwrap_or("_meta"), "arguments", PROTO])?;
+        pick(params, ["_meta", name_key.unwrap_or("_meta"), "arguments", PROTO])?;
     refuse_proto(proto)?;
     let name = name_key.zip(name).map(|(key, name)| text_of(key, name)).transpose()?;
     if is_call && (id.is_none() || name.is_none()) {
         return Err(malformed("a `tools/call` needs an `id` and `params.name`"));
     }
-    let [version] = pick(meta.unwrap_or_default(), [VERSION_KEY])?;
+    let [version] = pick(json::members(meta.unwrap_or_default()), [VERSION_KEY])?;
     Ok(Params {
         name,
         arguments: if name_key == Some("name") { object("arguments", arguments)? } else { None },
@@ -207,12 +235,11 @@ fn read_params<'a>(method: &str, id: Option<&str>, params: Option<&'a str>) -> R
     })
 }
 
-/// The values of `object`'s members `names`, in one pass.
 fn pick<'a, const N: usize>(
-    object: &'a str,
+    members: impl Iterator<Item = (Key<'a>, &'a str)>,
     names: [&'static str; N],
 ) -> Result<[Option<&'a str>; N], Refusal> {
-    json::pick(object, names)
+    json::pick_among(members, names)
         .map_err(|json::CaseMismatch(name)| malformed(format!("write the key exactly as `{name}`")))
 }
 
@@ -221,10 +248,8 @@ fn refuse_proto(value: Option<&str>) -> Result<(), Refusal> {
     value.map_or(Ok(()), |_| Err(malformed("`__proto__` cannot be a key of the message or of `params`")))
 }
 
-fn text_of(key: &str, value: &str) -> Result<String, Refusal> {
-    json::string(value)
-        .map(Cow::into_owned)
-        .ok_or_else(|| malformed(format!("`{key}` must be a string of valid text")))
+fn text_of<'a>(key: &str, value: &'a str) -> Result<Cow<'a, str>, Refusal> {
+    json::string(value).ok_or_else(|| malformed(format!("`{key}` must be a string of valid text")))
 }
 
 /// Positional or stringified arguments have no keys to guard, yet some backends take them.

@@ -7,7 +7,6 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::message::Message;
 use super::method::name_key;
 use super::refusal::Refusal;
-use crate::base::headers::{Repeated, only};
 
 struct MirroredHeader(HeaderName, &'static str);
 
@@ -20,18 +19,26 @@ static NAME: MirroredHeader = MirroredHeader(HeaderName::from_static("mcp-name")
 /// `Mcp-Param-*` is left to the upstream, which alone has the tools' schemas.
 pub(crate) fn check(headers: &HeaderMap, message: &Message) -> Result<(), Refusal> {
     let required = message.is_modern() && message.id().is_some();
-    let agrees = |MirroredHeader(name, label): &MirroredHeader, equals: &dyn Fn(&[u8]) -> bool| match only(
-        headers, name,
-    ) {
-        Ok(Some(value)) if equals(value.as_bytes().trim_ascii()) => Ok(()),
-        Ok(None) if !required => Ok(()),
-        Ok(_) | Err(Repeated) => Err(Refusal::HeaderMismatch(label)),
+    // For each, whether it was sent and what it holds, unless it was sent twice.
+    let mut sent: [Option<Option<&[u8]>>; 3] = [None; 3];
+    for (name, value) in headers.iter().filter(|(name, _)| name.as_str().starts_with("mcp-")) {
+        if let Some(index) = [&VERSION, &METHOD, &NAME].iter().position(|mirrored| mirrored.0 == name) {
+            sent[index] = Some(sent[index].is_none().then(|| value.as_bytes().trim_ascii()));
+        }
+    }
+    let [version, method, name] = sent;
+    let agrees = |header: &MirroredHeader, sent: Option<Option<&[u8]>>, equals: &dyn Fn(&[u8]) -> bool| {
+        sent.map_or(!required, |value| value.is_some_and(equals))
+            .then_some(())
+            .ok_or(Refusal::HeaderMismatch(header.1))
     };
-    agrees(&VERSION, &|sent| message.protocol_version().is_none_or(|version| sent == version.as_bytes()))?;
-    agrees(&METHOD, &|sent| message.method().map(str::as_bytes) == Some(sent))?;
+    agrees(&VERSION, version, &|sent| {
+        message.protocol_version().is_none_or(|version| sent == version.as_bytes())
+    })?;
+    agrees(&METHOD, method, &|sent| message.method().map(str::as_bytes) == Some(sent))?;
     match message.name() {
-        Some(name) => agrees(&NAME, &|sent| is_encoding_of(sent, name)),
-        None if message.method().and_then(name_key).is_some() && headers.contains_key(&NAME.0) => {
+        Some(own) => agrees(&NAME, name, &|sent| is_encoding_of(sent, own)),
+        None if name.is_some() && message.method().and_then(name_key).is_some() => {
             Err(Refusal::HeaderMismatch(NAME.1))
         }
         // Extensions may mirror a member that we do not know.

@@ -1,11 +1,11 @@
 //! What a provider has proved, by token digest. Only a valid token gets in, so junk evicts nobody.
 
+use quick_cache::Weighter;
+use quick_cache::sync::{Cache, DefaultLifecycle};
 use std::hash::BuildHasherDefault;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
-use moka::policy::EvictionPolicy;
-use moka::sync::Cache;
 use tokio::time::Instant;
 
 use crate::base::clock;
@@ -13,7 +13,7 @@ use crate::base::digest::DigestHasher;
 use crate::base::status::Status;
 
 /// What an entry costs beside its text.
-const OVERHEAD: usize = 600;
+const OVERHEAD: usize = 500;
 
 pub type Digest = [u8; 32];
 
@@ -27,36 +27,49 @@ pub trait Cacheable: Clone + Send + Sync + 'static {
 }
 
 pub struct ValueCache<V> {
-    entries: Cache<Digest, (V, u64), BuildHasherDefault<DigestHasher>>,
+    entries: Cache<Digest, Entry<V>, BySize, BuildHasherDefault<DigestHasher>>,
+    memory: Duration,
     /// Only entries of this epoch hold.
     epoch: AtomicU64,
     hits: AtomicU64,
     misses: AtomicU64,
 }
 
+#[derive(Clone)]
+struct Entry<V> {
+    value: V,
+    epoch: u64,
+    kept_at: Instant,
+}
+
+#[derive(Clone)]
+struct BySize;
+
+impl<V: Cacheable> Weighter<Digest, Entry<V>> for BySize {
+    fn weight(&self, _: &Digest, entry: &Entry<V>) -> u64 {
+        (OVERHEAD + entry.value.size()) as u64
+    }
+}
+
 impl<V: Cacheable> ValueCache<V> {
     /// Holds about `bytes`. Entries are forgotten after `memory`, fresh or not.
     pub fn new(bytes: u64, memory: Duration) -> Self {
-        let entries = Cache::builder()
-            .max_capacity(bytes)
-            .weigher(|_, (value, _): &(V, u64)| u32::try_from(OVERHEAD + value.size()).unwrap_or(u32::MAX))
-            // A new token replaces an old one, so how often the old one was used says nothing.
-            .eviction_policy(EvictionPolicy::lru())
-            .time_to_live(memory)
-            .build_with_hasher(BuildHasherDefault::default());
-        Self { entries, epoch: AtomicU64::new(0), hits: AtomicU64::new(0), misses: AtomicU64::new(0) }
+        let (most, hasher) = (bytes as usize / OVERHEAD, BuildHasherDefault::default());
+        let entries = Cache::with(most, bytes, BySize, hasher, DefaultLifecycle::default());
+        Self { entries, memory, epoch: AtomicU64::new(0), hits: AtomicU64::new(0), misses: AtomicU64::new(0) }
     }
 
     pub fn fresh(&self, digest: &Digest) -> Option<V> {
-        let value = self.known(digest)?;
+        let Entry { value, .. } = self.entries.get(digest).filter(|entry| entry.epoch == self.epoch())?;
         value.fresh_until().filter(|until| Instant::now() < *until)?;
         self.hits.fetch_add(1, Relaxed);
         Some(value)
     }
 
-    /// The last verdict, however old.
+    /// The last verdict, fresh or not.
     pub fn known(&self, digest: &Digest) -> Option<V> {
-        self.entries.get(digest).filter(|(_, epoch)| *epoch == self.epoch()).map(|(value, _)| value)
+        let holds = |entry: &Entry<V>| entry.epoch == self.epoch() && entry.kept_at.elapsed() < self.memory;
+        self.entries.get(digest).filter(holds).map(|entry| entry.value)
     }
 
     /// Counts a miss. Returns the epoch to [`keep`](Self::keep) its verdict under, so that a verdict that
@@ -70,22 +83,23 @@ impl<V: Cacheable> ValueCache<V> {
     pub fn keep(&self, digest: Digest, value: V, lifetime: Duration, epoch: u64) -> V {
         let left = value.expires_at().map(|time| time.duration_since(clock::now()).unwrap_or_default());
         let value = value.fresh_for(left.map_or(lifetime, |left| left.min(lifetime)));
-        self.entries.insert(digest, (value.clone(), epoch));
+        self.entries.insert(digest, Entry { value: value.clone(), epoch, kept_at: Instant::now() });
         value
     }
 
     /// Copies what `earlier` holds, fresh for at most `lifetime`.
     pub fn take_over(&self, earlier: &Self, lifetime: Duration) {
         let latest = Instant::now() + lifetime;
-        for (digest, (value, _)) in earlier.entries.iter().filter(|(_, (_, epoch))| *epoch == earlier.epoch())
+        for (digest, Entry { value, kept_at, .. }) in
+            earlier.entries.iter().filter(|(_, entry)| entry.epoch == earlier.epoch())
         {
             let value = if value.fresh_until() > Some(latest) { value.fresh_for(lifetime) } else { value };
-            self.entries.insert(*digest, (value, self.epoch()));
+            self.entries.insert(digest, Entry { value, epoch: self.epoch(), kept_at });
         }
     }
 
     pub fn forget(&self, digest: &Digest) {
-        self.entries.invalidate(digest);
+        self.entries.remove(digest);
     }
 
     #[cfg(feature = "oidc")]

@@ -12,6 +12,14 @@ use crate::mcp::mirror;
 use crate::mcp::refusal::Refusal;
 
 impl Call {
+    /// For a stage that usually finds the request inspected, and so should not carry the state of reading it.
+    pub async fn ensure_inspected(&mut self, limits: &Limits) -> Result<(), Refusal> {
+        if self.message.is_some() && self.identity.is_some() && self.method == Method::POST {
+            return Ok(());
+        }
+        Box::pin(self.inspect(limits)).await
+    }
+
     /// Inspects the request, unless a stage further out has.
     pub async fn inspect(&mut self, limits: &Limits) -> Result<(), Refusal> {
         self.identity()?;

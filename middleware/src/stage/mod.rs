@@ -2,9 +2,11 @@
 
 pub(crate) mod abort;
 pub(crate) mod audit_slot;
+pub(crate) mod forward;
 pub(crate) mod inspect;
 pub(crate) mod read;
 
+use self::forward::ClientConnection;
 use http::HeaderValue;
 use std::fmt;
 use std::net::IpAddr;
@@ -88,8 +90,9 @@ pub(crate) trait Stage: Send + Sync + 'static {
 
     fn run(&self, call: &mut Call, next: Next<'_>) -> impl Future<Output = StageResult> + Send;
 
-    fn boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, StageResult> {
-        Box::pin(self.run(call, next))
+    /// The outcome for a call that needs no wait and whose response stays as it is. Passing the stage then takes no future.
+    fn at_once(&self, _call: &mut Call) -> Option<CheckResult> {
+        None
     }
 }
 
@@ -107,14 +110,14 @@ impl<T: Check> Stage for T {
     const NAME: &'static str = <T as Check>::NAME;
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        self.boxed(call, Next { stages: next.stages, inner: next.inner }).await
+        match self.check(call)? {
+            Some(response) => Ok(response),
+            None => next.run(call).await,
+        }
     }
 
-    fn boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, StageResult> {
-        match self.check(call).transpose() {
-            None => next.run(call),
-            Some(outcome) => Box::pin(std::future::ready(outcome)),
-        }
+    fn at_once(&self, call: &mut Call) -> Option<CheckResult> {
+        Some(self.check(call))
     }
 }
 
@@ -144,6 +147,10 @@ pub(crate) struct Call {
     /// Empty once the inner service has it.
     pub request: Request<Body>,
     pub method: Method,
+    /// Only for a call that is [forwarded](crate::Gate::forward).
+    pub connection: Option<Arc<ClientConnection>>,
+    /// The stamp of such a call, as header lines.
+    pub stamp: String,
     /// The client's, once the authenticate stage has looked.
     pub address: Option<IpAddr>,
     pub identity: Option<Identity>,
@@ -246,6 +253,8 @@ impl Call {
             message: known.get().cloned(),
             challenge: known.get().cloned(),
             resumes: known.get().map_or_else(Vec::new, |ResumedCalls(calls)| calls.clone()),
+            connection: None,
+            stamp: String::new(),
             address: None,
             token: None,
             reported: None,
@@ -260,7 +269,6 @@ impl Call {
     }
 
     fn take_request(&mut self) -> Request<Body> {
-        self.forwarded = true;
         let mut request = std::mem::take(&mut self.request);
         let known = request.extensions_mut();
         match self.identity.clone() {
@@ -297,7 +305,8 @@ impl<'a> Next<'a> {
     {
         let Some((stage, stages)) = self.stages.split_first() else {
             step("service");
-            return self.inner.call(call.take_request());
+            call.forwarded = true;
+            return self.inner.call(call);
         };
         step(stage.name());
         stage.run_boxed(call, Next { stages, inner: self.inner })
@@ -315,12 +324,16 @@ impl<T: Stage> DynStage for T {
     }
 
     fn run_boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, StageResult> {
-        self.boxed(call, next)
+        match self.at_once(call).map(Result::transpose) {
+            None => Box::pin(self.run(call, next)),
+            Some(None) => next.run(call),
+            Some(Some(outcome)) => Box::pin(std::future::ready(outcome)),
+        }
     }
 }
 
 trait Inner: Send {
-    fn call(&mut self, request: Request<Body>) -> BoxFuture<'_, StageResult>;
+    fn call(&mut self, call: &mut Call) -> BoxFuture<'_, StageResult>;
 }
 
 /// The inner service. Its error waits here while the stages unwind, so they need not be generic over it.
@@ -337,7 +350,8 @@ where
     Out: http_body::Body<Data = Bytes> + Send + 'static,
     Out::Error: Into<BoxError>,
 {
-    fn call(&mut self, request: Request<Body>) -> BoxFuture<'_, StageResult> {
+    fn call(&mut self, call: &mut Call) -> BoxFuture<'_, StageResult> {
+        let request = call.take_request();
         Box::pin(async {
             self.service.call(request).await.map(|response| response.map(Body::new)).map_err(|error| {
                 self.error = Some(error);

@@ -1,6 +1,9 @@
 //! Getting a request's body into memory, within limits.
 
+use futures_util::poll;
 use std::iter::successors;
+use std::pin::pin;
+use std::task::Poll;
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
@@ -10,8 +13,7 @@ use http_body_util::BodyExt;
 use tokio::time::timeout;
 
 use crate::base::body::Body;
-use crate::base::headers::only;
-use crate::mcp::budget::Reservation;
+use crate::mcp::budget::{Reservation, SMALL};
 use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 
@@ -24,14 +26,17 @@ pub(crate) async fn json_body(
     limits: &Limits,
     reservation: Reservation,
 ) -> Result<Bytes, Refusal> {
-    if !is_plain_json(request.headers()) {
-        return Err(Refusal::UnsupportedMedia);
-    }
-    let body = std::mem::take(request.body_mut());
-    let bytes = timeout(limits.body_timeout, collect(body, limits, reservation))
-        .await
-        .map_err(|_| Refusal::RequestTimeout)??;
-    if request.headers_mut().remove(TRANSFER_ENCODING).is_some() {
+    let is_chunked = check_media(request.headers()).ok_or(Refusal::UnsupportedMedia)?;
+    let mut collecting = pin!(collect(std::mem::take(request.body_mut()), limits, reservation));
+    // The usual body has come with its head, and needs no timer.
+    let bytes = match poll!(&mut collecting) {
+        Poll::Ready(bytes) => bytes?,
+        Poll::Pending => Box::pin(timeout(limits.body_timeout, collecting))
+            .await
+            .map_err(|_| Refusal::RequestTimeout)??,
+    };
+    if is_chunked {
+        request.headers_mut().remove(TRANSFER_ENCODING);
         request.headers_mut().insert(CONTENT_LENGTH, bytes.len().into());
     }
     Ok(bytes)
@@ -41,21 +46,36 @@ pub(crate) async fn json_body(
 pub(crate) async fn no_body(request: &mut Request<Body>, limits: &Limits) -> Result<(), Refusal> {
     let mut body = std::mem::take(request.body_mut());
     request.headers_mut().remove(TRANSFER_ENCODING);
-    let first =
-        timeout(limits.body_timeout, next_data(&mut body)).await.map_err(|_| Refusal::RequestTimeout)??;
+    let first = Box::pin(timeout(limits.body_timeout, next_data(&mut body)))
+        .await
+        .map_err(|_| Refusal::RequestTimeout)??;
     first.map_or(Ok(()), |_| Err(Refusal::BadRequest("only a POST may have a body".into())))
 }
 
-/// Backends decode other charsets and encodings, and would then read what we did not.
-fn is_plain_json(headers: &HeaderMap) -> bool {
+/// Whether it is chunked, or `None` unless it is plain JSON. Backends decode other charsets and encodings, and would
+/// then read what we did not.
+fn check_media(headers: &HeaderMap) -> Option<bool> {
     let is = |text: &[u8], expected: &str| text.trim_ascii().eq_ignore_ascii_case(expected.as_bytes());
-    let Ok(Some(declared)) = only(headers, &CONTENT_TYPE) else { return false };
-    let mut parts = declared.as_bytes().split(|&byte| byte == b';');
-    let harmless = ["", "charset=utf-8", "charset=\"utf-8\"", "charset=utf8"];
-    parts.next().is_some_and(|kind| is(kind, "application/json"))
-        && parts.all(|parameter| harmless.iter().any(|expected| is(parameter, expected)))
-        && headers.get_all(CONTENT_ENCODING).iter().all(|coding| is(coding.as_bytes(), "identity"))
-        && headers.get_all(TRANSFER_ENCODING).iter().all(|coding| is(coding.as_bytes(), "chunked"))
+    let is_json = |declared: &[u8]| {
+        let mut parts = declared.split(|&byte| byte == b';');
+        let harmless = ["", "charset=utf-8", "charset=\"utf-8\"", "charset=utf8"];
+        parts.next().is_some_and(|kind| is(kind, "application/json"))
+            && parts.all(|parameter| harmless.iter().any(|expected| is(parameter, expected)))
+    };
+    let (mut types, mut is_chunked) = (0, false);
+    for (name, value) in headers {
+        let is_plain = if name == CONTENT_TYPE {
+            types += 1;
+            value == "application/json" || is_json(value.as_bytes())
+        } else if name == TRANSFER_ENCODING {
+            is_chunked = true;
+            is(value.as_bytes(), "chunked")
+        } else {
+            name != CONTENT_ENCODING || is(value.as_bytes(), "identity")
+        };
+        is_plain.then_some(())?;
+    }
+    (types == 1).then_some(is_chunked)
 }
 
 async fn collect(mut body: Body, limits: &Limits, mut reservation: Reservation) -> Result<Bytes, Refusal> {
@@ -64,18 +84,25 @@ async fn collect(mut body: Body, limits: &Limits, mut reservation: Reservation) 
     if declared > limits.body {
         return Err(too_large);
     }
-    let mut held = Vec::new();
+    let (mut held, mut room) = (Vec::new(), 0);
     while let Some(data) = next_data(&mut body).await? {
         let needed = held.len() + data.len();
         if needed > limits.body {
             return Err(too_large);
         }
         // Room is taken as bytes arrive, so that a declared length alone cannot use up the budget.
-        let room = held.capacity();
         if needed > room {
-            let wanted = room_for(needed, declared).unwrap_or_else(|| needed.max(room * 2).min(limits.body));
-            reservation.resize(wanted)?;
-            held.reserve_exact(wanted - held.len());
+            room = room_for(needed, declared).unwrap_or_else(|| needed.max(room * 2).min(limits.body));
+            reservation.resize(room)?;
+            // Pages that are never written cost nothing, whereas each step would leave a copy behind.
+            let most = if declared >= needed {
+                declared
+            } else {
+                limits.body.min(room.saturating_mul(GROWTH * GROWTH))
+            };
+            if room > held.capacity() {
+                held.reserve_exact(if room > SMALL { most } else { room } - held.len());
+            }
         }
         held.extend_from_slice(&data);
     }

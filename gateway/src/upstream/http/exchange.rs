@@ -162,7 +162,7 @@ mod tests {
         let (ours, mut upstream) = tokio::io::duplex(1024);
         upstream.write_all(reply.replace('|', "\r\n").as_bytes()).await.unwrap();
         let request =
-            Envelope::new("a", Default::default()).around(&Method::POST, "/", &Default::default(), body);
+            Envelope::new("a", Default::default()).around(&Method::POST, "/", &Default::default(), "", body);
         (exchange(Connection::new(ours), request, Instant::now() + IDLE, pool).await, upstream)
     }
 

@@ -13,6 +13,8 @@ mod resolver;
 
 use self::exchange::Failure;
 use self::request::{Envelope, Outgoing, is_hop_by_hop};
+use futures_util::TryFutureExt;
+use seatgate::util::Admitted;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::Instant;
@@ -23,8 +25,6 @@ use seatgate::upstream_token::UpstreamToken;
 use seatgate::{Body, Refusal};
 
 pub use self::client::{Client, Via};
-
-const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
 
 /// An MCP server that speaks HTTP. Clones share the pool of connections.
 #[derive(Clone)]
@@ -53,6 +53,13 @@ impl Upstream {
         }))
     }
 
+    /// Sends on a request that has passed its gate.
+    pub fn forward(&self, admitted: Admitted) -> impl Future<Output = Response<Body>> + use<> {
+        let Admitted { mut request, stamp, message, .. } = admitted;
+        super::trace(&mut request, message.as_ref());
+        self.send(request, &stamp, None).unwrap_or_else(move |refusal| refusal.into_reply(message.as_ref()))
+    }
+
     pub(super) fn uri(&self) -> &Uri {
         &self.0.uri
     }
@@ -62,11 +69,13 @@ impl Upstream {
     pub(super) fn send(
         &self,
         mut request: Request<Body>,
+        stamp: &str,
         other: Option<&Uri>,
     ) -> impl Future<Output = Result<Response<Body>, Refusal>> + use<> {
-        let (target, in_session) = (Arc::clone(&self.0), request.headers().contains_key(SESSION_ID));
+        let (target, in_session) =
+            (Arc::clone(&self.0), request.headers().keys().any(|name| name.as_str() == "mcp-session-id"));
         let token = request.extensions_mut().remove::<UpstreamToken>();
-        let outgoing = target.address(request, other, token.as_ref());
+        let outgoing = target.address(request, stamp, other, token.as_ref());
         async move {
             let deadline = Instant::now() + target.response_timeout;
             let response =
@@ -85,6 +94,7 @@ impl Target {
     fn address(
         &self,
         mut request: Request<Body>,
+        stamp: &str,
         other: Option<&Uri>,
         token: Option<&UpstreamToken>,
     ) -> Result<Outgoing, Refusal> {
@@ -98,6 +108,7 @@ impl Target {
             request.method(),
             other.as_ref().unwrap_or(&self.path),
             request.headers(),
+            stamp,
             body,
         ))
     }

@@ -20,7 +20,7 @@ impl Upstream {
             (CONTENT_TYPE, HeaderValue::from_static("application/json")),
             (ACCEPT, HeaderValue::from_static("application/json, text/event-stream")),
         ]);
-        let request = self.0.envelope.around(&Method::POST, &self.0.path, &headers, &PING.into());
+        let request = self.0.envelope.around(&Method::POST, &self.0.path, &headers, "", &PING.into());
         let (name, start) = (self.0.name(), "start the MCP server, or correct the route's `upstream`");
         let unreachable = |cause: &dyn std::error::Error| {
             Finding::fail(CHECK, format!("{name} cannot be reached: {cause}"), start)

@@ -31,11 +31,25 @@ impl Envelope {
     }
 
     /// No name or value of a `HeaderMap` can hold a line break, and the framing is ours alone.
-    pub fn around(&self, method: &Method, target: &str, headers: &HeaderMap, body: &Bytes) -> Outgoing {
+    pub fn around(
+        &self,
+        method: &Method,
+        target: &str,
+        headers: &HeaderMap,
+        stamp: &str,
+        body: &Bytes,
+    ) -> Outgoing {
         let (copied, rest) =
             if body.len() <= LARGEST_COPIED { (&body[..], Bytes::new()) } else { (&[][..], body.clone()) };
-        let mut start = Vec::with_capacity(1000 + copied.len());
-        for part in [method.as_str().as_bytes(), b" ", target.as_bytes(), b" HTTP/1.1\r\n", &self.lines] {
+        let mut start = Vec::with_capacity(320 + self.lines.len() + stamp.len() + copied.len());
+        for part in [
+            method.as_str().as_bytes(),
+            b" ",
+            target.as_bytes(),
+            b" HTTP/1.1\r\n",
+            &self.lines,
+            stamp.as_bytes(),
+        ] {
             start.extend_from_slice(part);
         }
         let mut cookies: Vec<&[u8]> = Vec::new();
@@ -89,8 +103,8 @@ fn is_ours(name: &HeaderName) -> bool {
 }
 
 fn line(lines: &mut Vec<u8>, name: &str, value: &[u8]) {
-    lines.reserve(name.len() + value.len() + 4);
-    for part in [name.as_bytes(), b": ", value, b"\r\n"] {
-        lines.extend_from_slice(part);
-    }
+    lines.extend_from_slice(name.as_bytes());
+    lines.extend_from_slice(b": ");
+    lines.extend_from_slice(value);
+    lines.extend_from_slice(b"\r\n");
 }

@@ -1,6 +1,6 @@
 //! The records of recent callers, and the task that keeps them true.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 

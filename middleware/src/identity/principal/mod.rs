@@ -3,6 +3,7 @@
 #[cfg(feature = "sign-in")]
 pub(crate) mod stored;
 
+use crate::base::share::Holder;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -71,6 +72,8 @@ struct Claims {
     provider: Option<Box<ProviderAccount>>,
     ignores_case: bool,
     anonymous: bool,
+    /// Of the issuer and subject, which never change.
+    holder: Holder,
 }
 
 impl Principal {
@@ -78,7 +81,8 @@ impl Principal {
     /// If any of them is empty, the caller is refused.
     pub fn new(issuer: impl Into<String>, subject: impl Into<String>, login: impl Into<String>) -> Self {
         let (issuer, subject, login) = (text(issuer), text(subject), text(login));
-        Self(Arc::new(Claims { issuer, subject, login, ..Claims::default() }))
+        let holder = Holder::of((&issuer, &subject));
+        Self(Arc::new(Claims { issuer, subject, login, holder, ..Claims::default() }))
     }
 
     /// Adds a name to show to people.
@@ -235,6 +239,10 @@ impl Principal {
     #[cfg(any(feature = "gitlab", feature = "github"))]
     pub(crate) fn with_provider(self, account: ProviderAccount) -> Self {
         self.with(|claims| claims.provider = Some(Box::new(account)))
+    }
+
+    pub(crate) fn holder(&self) -> Holder {
+        self.0.holder
     }
 
     pub(crate) fn names_someone(&self) -> bool {

@@ -1,8 +1,10 @@
 //! Signing an identity, and keeping the result for its next requests.
 
+use crate::base::digest::DigestHasher;
+use foldhash::quality::RandomState;
 use std::borrow::Cow;
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, BuildHasherDefault};
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -17,7 +19,7 @@ use crate::base::error::ConfigError;
 use crate::identity::Identity;
 use crate::identity::groups::ForwardGroups;
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
+use crate::stage::{Call, Check, CheckResult, stage_layer};
 
 const HEADER: HeaderName = HeaderName::from_static("x-auth-assertion");
 const DEFAULT_LIFETIME: u64 = 60;
@@ -48,7 +50,7 @@ pub struct AssertionLayer {
     groups: ForwardGroups,
     hasher: RandomState,
     /// By the hash of their claims.
-    signed: Cache<u64, Arc<Signed>>,
+    signed: Cache<u64, Arc<Signed>, BuildHasherDefault<DigestHasher>>,
 }
 
 struct Signed {
@@ -72,7 +74,7 @@ impl AssertionLayer {
             audience: audience.to_owned(),
             lifetime: DEFAULT_LIFETIME,
             groups: ForwardGroups::default(),
-            hasher: RandomState::new(),
+            hasher: RandomState::default(),
             signed: cache(),
         })
     }
@@ -126,10 +128,10 @@ impl fmt::Debug for AssertionLayer {
 
 stage_layer!(AssertionLayer);
 
-impl Stage for AssertionLayer {
+impl Check for AssertionLayer {
     const NAME: &'static str = "assertion";
 
-    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
+    fn check(&self, call: &mut Call) -> CheckResult {
         let identity = call.verified_identity()?;
         if identity.is_anonymous() {
             call.request.headers_mut().remove(HEADER);
@@ -140,17 +142,20 @@ impl Stage for AssertionLayer {
             })?;
             call.request.headers_mut().insert(HEADER, header);
         }
-        next.run(call).await
+        Ok(None)
     }
 }
 
-fn cache() -> Cache<u64, Arc<Signed>> {
+fn cache() -> Cache<u64, Arc<Signed>, BuildHasherDefault<DigestHasher>> {
     // The identity that an entry keeps alive is about as large as its header, but for groups that were left out.
     let weight = |_: &u64, signed: &Arc<Signed>| {
         let groups: usize = signed.identity.groups().iter().map(String::len).sum();
         u32::try_from(signed.header.len() * 2 + groups).unwrap_or(u32::MAX)
     };
-    Cache::builder().max_capacity(CACHED_BYTES).weigher(weight).build()
+    Cache::builder()
+        .max_capacity(CACHED_BYTES)
+        .weigher(weight)
+        .build_with_hasher(BuildHasherDefault::default())
 }
 
 #[derive(Serialize)]

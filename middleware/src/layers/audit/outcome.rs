@@ -1,6 +1,8 @@
 //! A second line for a call that fails or is cut after its reply has begun.
 
+use memchr::memmem::Finder;
 use std::pin::Pin;
+use std::sync::LazyLock;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
@@ -13,7 +15,7 @@ use super::{AuditLayer, AuditLog, line};
 use crate::base::body::{Body, BoxError, Framed};
 use crate::identity::Identity;
 use crate::mcp::message::Message;
-use crate::mcp::reply::{Answer, AnswerScanner};
+use crate::mcp::reply::{Answer, AnswerScanner, PEEK};
 use crate::stage::Call;
 
 /// Writes its line when it is dropped, unless all went well.
@@ -56,6 +58,13 @@ impl Watched {
     }
 
     pub fn over(mut self, body: Body) -> Body {
+        // Most replies are whole, and have no key that ends like `error` or `isError`.
+        static SIGNS: LazyLock<[Finder<'static>; 2]> =
+            LazyLock::new(|| ["\"result\"", "rror\""].map(Finder::new));
+        let whole = body.whole().filter(|bytes| bytes.len() <= PEEK);
+        if whole.is_some_and(|bytes| SIGNS[0].find(bytes).is_some() && SIGNS[1].find(bytes).is_none()) {
+            return body;
+        }
         self.is_passed_on = true;
         Body::new(WatchedBody { body: Framed::new(body), watched: Some(self) })
     }

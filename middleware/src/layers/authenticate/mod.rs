@@ -66,8 +66,16 @@ impl Stage for AuthenticateLayer {
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let others = &self.0.authenticator.token_headers;
-        call.address = self.0.proxies.client_address(&call.request);
-        let token = Arc::new(Token::from_headers(call.request.headers(), others)?.sent_from(call.address));
+        call.address = self.0.proxies.client_of(call);
+        let text = Token::text_in(call.request.headers(), others)?;
+        let repeated = call
+            .connection
+            .as_ref()
+            .and_then(|it| it.token.lock().clone())
+            .filter(|it| it.is(text, call.address));
+        let is_new = repeated.is_none();
+        let token =
+            repeated.map_or_else(|| Token::parse(text).map(|it| Arc::new(it.sent_from(call.address))), Ok)?;
         others.iter().for_each(|name| remove_in_any_spelling(call.request.headers_mut(), name));
         let verdict = {
             let mut verdict = pin!(self.0.authenticator.authenticate(&token, &mut call.identity));
@@ -92,6 +100,7 @@ impl Stage for AuthenticateLayer {
             issuer = identity.issuer(),
             "admitted"
         );
+        call.connection.iter().filter(|_| is_new).for_each(|connection| connection.remember(&token));
         call.token = Some(Arc::clone(&token));
         watch::serve(Arc::clone(&self.0), token, identity, call, next).await
     }

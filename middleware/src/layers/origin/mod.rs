@@ -12,7 +12,7 @@ use crate::base::error::ConfigError;
 use crate::base::headers::{Repeated, only};
 use crate::base::resource::Resource;
 use crate::mcp::refusal::Refusal;
-use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
+use crate::stage::{Call, CheckResult, Next, Stage, StageResult, stage_layer};
 
 /// Refuses a foreign `Host` or `Origin`, answers preflights without a token, and lets scripts of an
 /// allowed origin read refusals. Mount it outermost.
@@ -89,13 +89,16 @@ stage_layer!(OriginLayer);
 impl Stage for OriginLayer {
     const NAME: &'static str = "origin";
 
+    fn at_once(&self, call: &mut Call) -> Option<CheckResult> {
+        (!call.request.headers().contains_key(ORIGIN)).then(|| self.check_host(&call.request).map(|()| None))
+    }
+
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         self.check_host(&call.request)?;
         let origin = only(call.request.headers(), &ORIGIN).map_err(|Repeated| Refusal::ForbiddenOrigin)?;
         let Some(origin) = origin else { return next.run(call).await };
         self.check_origin(origin)?;
-        // Boxed, so that callers without an `Origin` do not carry its state.
-        Ok(Box::pin(cors::serve(call, next)).await)
+        Ok(cors::serve(call, next).await)
     }
 }
 

@@ -2,13 +2,15 @@
 //!
 //! The official SDKs' event stores replay whichever stream an id belongs to, in any session.
 
+use memchr::memmem::Finder;
 use std::pin::Pin;
+use std::sync::LazyLock;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, ETAG};
 use http::{HeaderName, HeaderValue, Method, Response};
-use http_body::{Body as _, Frame};
+use http_body::Frame;
 
 use super::key::{Handle, Owner};
 use crate::base::body::{Body, BoxError, is_event_stream};
@@ -41,28 +43,26 @@ pub(super) fn open(call: &mut Call, owner: &Owner) -> Result<(), Refusal> {
     Ok(())
 }
 
+pub(super) fn may_be_in(response: &Response<Body>) -> bool {
+    static ID: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("id:"));
+    is_event_stream(response.headers())
+        && response.body().whole().is_none_or(|bytes| ID.find(bytes).is_some())
+}
+
 /// Adds the MAC to each id of an event stream.
-pub(super) async fn seal(
-    response: Response<Body>,
+pub(super) fn seal(
+    mut response: Response<Body>,
     owner: Owner,
     started_by: impl FnOnce() -> StartedBy,
-) -> Result<Response<Body>, Refusal> {
-    if !is_event_stream(response.headers()) {
-        return Ok(response);
-    }
-    let (mut head, mut body) = response.into_parts();
-    head.headers.remove(CONTENT_LENGTH);
-    head.headers.remove(ETAG);
+) -> Response<Body> {
+    response.headers_mut().remove(CONTENT_LENGTH);
+    response.headers_mut().remove(ETAG);
     let mut lines = IdLines { owner, started_by: started_by(), line: Vec::new(), skipping: false };
-    // A reply that is already made keeps a known length, and so needs no watching.
-    if body.size_hint().exact().is_some_and(|length| length <= reply::PEEK as u64) {
-        let mut held = Vec::new();
-        if reply::read(&mut body, &mut held, reply::PEEK).await? {
-            return Ok(Response::from_parts(head, lines.seal(held.into()).into()));
-        }
-        body = reply::resume(held.into(), body);
-    }
-    Ok(Response::from_parts(head, Body::new(SealedIds { body, lines })))
+    response.map(|body| match body.whole() {
+        // A reply that is already made keeps a known length, and so needs no watching.
+        Some(bytes) if bytes.len() <= reply::PEEK => lines.seal(bytes.clone()).into(),
+        _ => Body::new(SealedIds { body, lines }),
+    })
 }
 
 /// Holds nothing back: the MAC goes in where an `id` line ends.

@@ -62,7 +62,9 @@ fn open_message(
     let (mut handles, mut asks_for_a_task) = (Vec::new(), false);
     let names_a_task = name.get(..6).is_some_and(|start| start.eq_ignore_ascii_case("tasks/"));
     for (key, value) in json::members(message.params().unwrap_or_default()) {
-        if key.resembles("meta") {
+        if matches!(key.0, "name" | "arguments") {
+            continue;
+        } else if key.resembles("meta") {
             let related = alike(value, RELATED_TASK).flat_map(|related| alike(related, TASK_ID));
             handles.extend(related.map(|id| (Handle::Task, id)));
         } else if key.resembles(REQUEST_STATE) {

@@ -52,7 +52,7 @@ impl Stage for SessionLayer {
     const NAME: &'static str = "session";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        call.inspect(&self.limits).await?;
+        call.ensure_inspected(&self.limits).await?;
         let owner = Owner::new(&self.key, &self.route, call.identity()?);
         let known = open_session(call, &owner)?;
         event_ids::open(call, &owner)?;
@@ -67,17 +67,17 @@ impl Stage for SessionLayer {
             });
             response.headers_mut().insert(SESSION_ID, sealed.ok_or(Refusal::UpstreamInvalid)?);
         }
-        if let Some(sealer) = sealer {
+        if let Some(sealer) = sealer.filter(|sealer| !sealer.spares(&response)) {
             response = Box::pin(sealer.apply(response, self.limits.reserve_reply(call.identity()?.holder())))
                 .await?;
         }
         // From 2026-07-28 on, no stream can be resumed.
-        if call.message.as_ref().is_some_and(Message::is_modern) {
+        if call.message.as_ref().is_some_and(Message::is_modern) || !event_ids::may_be_in(&response) {
             return Ok(response);
         }
         // The answer to `tasks/result` is the task's own.
         let started_by = || earlier.or_else(|| call.message.as_ref().map(StartedBy::of)).unwrap_or_default();
-        event_ids::seal(response, owner, started_by).await
+        Ok(event_ids::seal(response, owner, started_by))
     }
 }
 

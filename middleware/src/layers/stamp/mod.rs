@@ -2,11 +2,10 @@
 
 mod forwarded;
 mod scrub;
+mod writer;
 
-use std::borrow::Cow;
-
-use http::{HeaderMap, HeaderName, HeaderValue};
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use self::writer::Writer;
+use http::HeaderName;
 
 pub use forwarded::{PeerAddress, TrustedProxies};
 
@@ -17,9 +16,6 @@ use crate::identity::groups::ForwardGroups;
 use crate::identity::names::Profile;
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Check, CheckResult, stage_layer};
-
-const IN_VALUE: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
-const IN_LIST: &AsciiSet = &IN_VALUE.add(b',');
 
 /// Removes the client's `Authorization` and every header that could pass for an identity, then writes the
 /// caller's as `X-Auth-*` headers. It needs a credential layer outside it.
@@ -57,36 +53,31 @@ impl StampLayer {
         Self { profile, groups, site: RequestOrigin::of(resource), ..self }
     }
 
-    fn stamp(&self, identity: &Identity, headers: &mut HeaderMap) -> Result<(), Refusal> {
+    fn stamp(&self, identity: &Identity, stamp: &mut Writer<'_>) -> Result<(), Refusal> {
         if self.profile.is_some_and(|profile| !profile.has_named(identity)) {
             tracing::error!("StampLayer has a profile that the credential layer lacks: give both the same");
             return Err(Refusal::Misconfigured);
         }
         let (groups, partial) = self.groups.of(identity);
-        headers.reserve(14);
-        let mut put = |name: HeaderName, value: Option<HeaderValue>| {
-            if let Some(value) = value {
-                headers.insert(name, value);
-            }
-        };
-        macro_rules! name {
-            ($name:literal) => {
-                const { HeaderName::from_static($name) }
-            };
+        stamp.put("x-auth-user", identity.user_id());
+        stamp.put("x-auth-name", identity.display_name());
+        stamp.put("x-auth-subject", identity.subject());
+        stamp.put("x-auth-issuer", identity.issuer());
+        stamp.put("x-auth-source", identity.source());
+        stamp.put_list("x-auth-scopes", identity.scopes());
+        stamp.put_list("x-auth-groups", &groups);
+        let generation = identity.generation().map(|number| number.to_string());
+        let optional = [
+            ("x-auth-groups-partial", partial),
+            ("x-auth-client", identity.client()),
+            ("x-auth-agent", identity.node_id()),
+            ("x-auth-plane", identity.plane()),
+            ("x-auth-generation", generation.as_deref()),
+            ("x-preferred-username", self.profile.map(|_| identity.user_id())),
+        ];
+        for (name, text) in optional {
+            text.into_iter().for_each(|text| stamp.put(name, text));
         }
-        put(name!("x-auth-user"), value(identity.user_id()));
-        put(name!("x-auth-name"), value(identity.display_name()));
-        put(name!("x-auth-subject"), value(identity.subject()));
-        put(name!("x-auth-issuer"), value(identity.issuer()));
-        put(name!("x-auth-source"), value(identity.source()));
-        put(name!("x-auth-scopes"), list(identity.scopes()));
-        put(name!("x-auth-groups"), list(&groups));
-        put(name!("x-auth-groups-partial"), partial.map(HeaderValue::from_static));
-        put(name!("x-auth-client"), identity.client().and_then(value));
-        put(name!("x-auth-agent"), identity.node_id().and_then(value));
-        put(name!("x-auth-plane"), identity.plane().and_then(value));
-        put(name!("x-auth-generation"), identity.generation().map(HeaderValue::from));
-        put(name!("x-preferred-username"), self.profile.and_then(|_| value(identity.user_id())));
         Ok(())
     }
 }
@@ -98,31 +89,20 @@ impl Check for StampLayer {
 
     fn check(&self, call: &mut Call) -> CheckResult {
         let identity = call.verified_identity()?.clone();
-        let forwarded = self.proxies.resolve(&call.request, self.site.as_ref());
+        let forwarded =
+            self.proxies.resolve(call.request.headers(), forwarded::peer_of_call(call), self.site.as_ref());
         scrub::scrub(call.request.headers_mut());
-        self.stamp(&identity, call.request.headers_mut())?;
-        forwarded.write(call.request.headers_mut());
+        let mut stamp = if call.connection.is_some() {
+            call.stamp.reserve(512);
+            Writer::Lines(&mut call.stamp)
+        } else {
+            call.request.headers_mut().reserve(14);
+            Writer::Map(call.request.headers_mut())
+        };
+        self.stamp(&identity, &mut stamp)?;
+        forwarded.write(&mut stamp, call.connection.as_deref());
         Ok(None)
     }
-}
-
-fn value(text: &str) -> Option<HeaderValue> {
-    // `fold` has no early exit, so the usual value is cleared in a few vector instructions.
-    let is_plain = text.bytes().fold(true, |all, byte| all & byte.is_ascii_graphic() & (byte != b'%'));
-    let encoded: Cow<'_, str> =
-        if is_plain { text.into() } else { utf8_percent_encode(text, IN_VALUE).into() };
-    HeaderValue::from_str(&encoded).ok().filter(|value| !value.is_empty())
-}
-
-fn list(items: &[String]) -> Option<HeaderValue> {
-    let mut joined = String::with_capacity(items.iter().map(|item| item.len() + 1).sum());
-    for item in items.iter().filter(|item| !item.is_empty()) {
-        if !joined.is_empty() {
-            joined.push(',');
-        }
-        joined.extend(utf8_percent_encode(item, IN_LIST));
-    }
-    HeaderValue::try_from(joined).ok().filter(|value| !value.is_empty())
 }
 
 /// Whether a backend could take the header `name` for one that a gate writes.

@@ -1,7 +1,7 @@
 //! Removing what a client sent that a backend could take for an identity or an address, or that could undo
 //! a stamp.
 
-use http::header::{CONNECTION, COOKIE};
+use http::header::{AUTHORIZATION, CONNECTION, COOKIE};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::base::headers::is_sign_in_cookie;
@@ -115,16 +115,23 @@ const CHECKED: [&str; 9] = [
 ];
 
 pub(super) fn scrub(headers: &mut HeaderMap) {
-    // The next hop would drop whatever `Connection` names. Doing it here leaves it nothing to do to a stamp.
-    let named =
-        headers.get_all(CONNECTION).iter().flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
-    let named = named.filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok());
-    let mut doomed: Vec<HeaderName> = named.filter(|name| !CHECKED.contains(&name.as_str())).collect();
-    doomed.extend(headers.keys().filter(|name| is_dangerous(name.as_str())).cloned());
+    headers.remove(AUTHORIZATION);
+    let (mut doomed, mut has_our_cookie) = (Vec::new(), false);
+    for (name, value) in &*headers {
+        if name == CONNECTION {
+            // The next hop would drop whatever it names. Doing it here leaves it nothing to do to a stamp.
+            let named = value.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
+            doomed.extend(
+                named.flat_map(HeaderName::from_bytes).filter(|name| !CHECKED.contains(&name.as_str())),
+            );
+        }
+        has_our_cookie |= name == COOKIE && is_sign_in_cookie(value.as_bytes());
+        doomed.extend(is_dangerous(name.as_str()).then(|| name.clone()));
+    }
     for name in doomed {
         headers.remove(name);
     }
-    if headers.get_all(COOKIE).iter().any(|line| is_sign_in_cookie(line.as_bytes())) {
+    if has_our_cookie {
         let all = headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
         let others: Vec<&[u8]> =
             all.map(<[u8]>::trim_ascii).filter(|cookie| !is_sign_in_cookie(cookie)).collect();
@@ -147,6 +154,12 @@ fn is_dangerous(name: &str) -> bool {
             | "content-length"
             | "mcp-protocol-version"
             | "mcp-session-id"
+            | "mcp-method"
+            | "mcp-name"
+            | "accept-encoding"
+            | "accept-language"
+            | "sec-fetch-mode"
+            | "x-request-id"
     ) {
         return false;
     }

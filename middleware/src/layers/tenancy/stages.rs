@@ -22,14 +22,14 @@ pub(super) struct Resolve(pub Limits);
 impl Stage for Resolve {
     const NAME: &'static str = "tool";
 
+    fn at_once(&self, call: &mut Call) -> Option<CheckResult> {
+        call.message.as_mut()?.resolve_tool(tool_run_for);
+        Some(Ok(None))
+    }
+
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        // Boxed, so that the usual call, which is inspected already, does not carry the state of reading.
-        if call.message.is_none() {
-            Box::pin(call.inspect(&self.0)).await?;
-        }
-        if let Some(message) = &mut call.message {
-            message.resolve_tool(tool_run_for);
-        }
+        call.inspect(&self.0).await?;
+        self.at_once(call);
         next.run(call).await
     }
 }

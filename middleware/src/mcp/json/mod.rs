@@ -8,5 +8,5 @@ mod validate;
 mod walk;
 
 pub(crate) use key::{Key, string};
-pub(crate) use validate::validate;
-pub(crate) use walk::{CaseMismatch, Event, alike, elements, events, members, offset, pick};
+pub(crate) use validate::{outline, validate};
+pub(crate) use walk::{CaseMismatch, Event, alike, elements, events, members, offset, pick, pick_among};

@@ -1,5 +1,6 @@
 //! RFC 8259's grammar, a depth limit, and no key twice in one object.
 
+use super::walk::{members, offset};
 use std::hash::{BuildHasher, Hasher, RandomState};
 
 use super::Key;
@@ -9,6 +10,7 @@ use super::walk::string_end;
 const FEW_KEYS: usize = 8;
 /// With this many keys open, room is taken for as many as the text could hold.
 const MANY_KEYS: usize = 4096;
+const MOST_OUTLINED: usize = 12;
 
 /// Why a text was refused, and at which byte. It never quotes the text.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -24,10 +26,39 @@ pub(crate) enum Invalid {
 /// Checks that `text`, which is under 4 GiB, is one JSON value at most `depth` levels deep. In the outer
 /// `caseless` levels, keys that differ only in case count as the same.
 pub(crate) fn validate(text: &str, depth: usize, caseless: usize) -> Result<(), Invalid> {
-    let mut parser = Parser { text, at: 0, depth, caseless, keys: Vec::with_capacity(16) };
+    outline(text, depth, caseless).map(drop)
+}
+
+/// The same, and notes where the members of the two outer levels are.
+pub(crate) fn outline(text: &str, depth: usize, caseless: usize) -> Result<Outline<'_>, Invalid> {
+    let outline = Outline { text, members: [[0; 5]; MOST_OUTLINED], count: 0 };
+    let mut parser = Parser { text, at: 0, depth, caseless, keys: Vec::with_capacity(16), outline };
     parser.value(0)?;
     parser.skip_space();
-    if parser.at == text.len() { Ok(()) } else { Err(parser.syntax()) }
+    if parser.at == text.len() { Ok(parser.outline) } else { Err(parser.syntax()) }
+}
+
+/// Spares a message's envelope and `params` a second walk.
+pub(crate) struct Outline<'a> {
+    text: &'a str,
+    /// Where the object of each starts, and where its key and its value start and end.
+    members: [[u32; 5]; MOST_OUTLINED],
+    /// Of all, even if they did not fit.
+    count: usize,
+}
+
+impl<'a> Outline<'a> {
+    /// What [`members`] gives for `object`, which is a slice of the text at one of its two outer levels, or empty.
+    pub fn members(&self, object: &'a str) -> impl Iterator<Item = (Key<'a>, &'a str)> {
+        let (object, noted) = (object.trim_ascii_start(), self.members.get(..self.count));
+        let start = (!object.is_empty()).then(|| offset(self.text, object) as u32);
+        let part = |start: u32, end: u32| &self.text[start as usize..end as usize];
+        let own = noted.unwrap_or_default().iter().filter(move |member| Some(member[0]) == start);
+        let own = own.map(move |&[_, key, key_end, value, value_end]| {
+            (Key(part(key, key_end)), part(value, value_end))
+        });
+        own.chain(members(if noted.is_some() { "" } else { object }))
+    }
 }
 
 struct Parser<'a> {
@@ -37,6 +68,7 @@ struct Parser<'a> {
     caseless: usize,
     /// For each key of the open objects, its length (later its hash) and where it starts.
     keys: Vec<(u32, u32)>,
+    outline: Outline<'a>,
 }
 
 impl<'a> Parser<'a> {
@@ -55,15 +87,27 @@ impl<'a> Parser<'a> {
     }
 
     fn object(&mut self, level: usize) -> Result<(), Invalid> {
-        let first = self.keys.len();
+        let (first, object) = (self.keys.len(), self.at);
         self.sequence(b'}', |parser| {
             parser.skip_space();
             let start = parser.at + 1;
             parser.string()?;
             parser.note_key(start);
+            let end = parser.at - 1;
             parser.skip_space();
             parser.expect(b':')?;
-            parser.value(level)
+            parser.skip_space();
+            let value = parser.at;
+            parser.value(level)?;
+            if level <= 2 {
+                let Outline { members, count, .. } = &mut parser.outline;
+                members
+                    .get_mut(*count)
+                    .into_iter()
+                    .for_each(|slot| *slot = [object, start, end, value, parser.at].map(|at| at as u32));
+                *count += 1;
+            }
+            Ok(())
         })?;
         let twin = find_twin(self.text, &mut self.keys[first..], level <= self.caseless);
         self.keys.truncate(first);
@@ -71,9 +115,10 @@ impl<'a> Parser<'a> {
     }
 
     fn note_key(&mut self, start: usize) {
-        if self.keys.len() == MANY_KEYS {
-            // Room that is never written costs no memory, whereas each doubling leaves a copy behind.
-            self.keys.reserve_exact(self.rest().len() / r#""":0,"#.len() + 1);
+        if self.keys.len() == MANY_KEYS && self.keys.capacity() == MANY_KEYS {
+            // Each doubling would leave a copy behind.
+            let colons = memchr::memchr_iter(b':', self.rest()).count();
+            self.keys.reserve_exact(colons.min(self.rest().len() / r#""":0,"#.len()) + 1);
         }
         self.keys.push(((self.at - 1 - start) as u32, start as u32));
     }
@@ -169,11 +214,26 @@ impl<'a> Parser<'a> {
 
 /// How many bytes come before the first quote, backslash or control character.
 fn plain_run(bytes: &[u8]) -> usize {
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    // The lowest set bit is in the first byte below `limit`.
+    let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7);
+    let special =
+        |word: u64| below(word ^ (ONES * 0x22), 1) | below(word ^ (ONES * 0x5c), 1) | below(word, 0x20);
     let is_special = |byte: u8| (byte == b'"') | (byte == b'\\') | (byte < 0x20);
     // `fold` has no early exit, so each block is tested in a few vector instructions.
-    let is_plain = |block: &&[u8; 16]| !block.iter().fold(false, |any, &byte| any | is_special(byte));
-    let whole = bytes.as_chunks().0.iter().take_while(is_plain).count() * 16;
-    whole + bytes[whole..].iter().take_while(|&&byte| !is_special(byte)).count()
+    let is_plain = |block: &&[u8; 32]| !block.iter().fold(false, |any, &byte| any | is_special(byte));
+    let mut at = 0;
+    while let Some(word) = bytes[at..].first_chunk() {
+        match special(u64::from_le_bytes(*word)) {
+            0 => at += 8,
+            found => return at + found.trailing_zeros() as usize / 8,
+        }
+        // Most strings have ended by now.
+        if at == 16 {
+            at += bytes[at..].as_chunks().0.iter().take_while(is_plain).count() * 32;
+        }
+    }
+    at + bytes[at..].iter().take_while(|&&byte| !is_special(byte)).count()
 }
 
 /// Where a key starts that equals an earlier one.

@@ -13,11 +13,22 @@ pub(crate) fn pick<'a, const N: usize>(
     object: &'a str,
     names: [&'static str; N],
 ) -> Result<[Option<&'a str>; N], CaseMismatch> {
+    pick_among(members(object), names)
+}
+
+pub(crate) fn pick_among<'a, const N: usize>(
+    members: impl Iterator<Item = (Key<'a>, &'a str)>,
+    names: [&'static str; N],
+) -> Result<[Option<&'a str>; N], CaseMismatch> {
     let mut values = [None; N];
-    for (key, value) in members(object) {
+    for (key, value) in members {
+        if let Some(index) = names.iter().position(|name| key.0 == *name) {
+            values[index] = Some(value);
+            continue;
+        }
         let folded = key.folded();
         if let Some(index) = names.iter().position(|name| folded.eq_ignore_ascii_case(name)) {
-            if key.0 != names[index] && key.decoded() != names[index] {
+            if key.decoded() != names[index] {
                 return Err(CaseMismatch(names[index]));
             }
             values[index] = Some(value);

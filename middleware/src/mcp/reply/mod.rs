@@ -70,6 +70,12 @@ impl<E: Editor> Rewrite<E> {
         Self { editor, strictness }
     }
 
+    /// Whether `response` is whole and short, and [`apply`](Self::apply) would find nothing to do.
+    pub fn spares(&self, response: &Response<Body>) -> bool {
+        let whole = response.body().whole().filter(|bytes| bytes.len() < work::SHORT);
+        !self.is_strict() && whole.is_some_and(|bytes| !self.editor.markers().are_in(bytes))
+    }
+
     /// What has to be held whole counts against `reservation` until the client has it.
     pub async fn apply(
         mut self,

@@ -22,8 +22,8 @@ use crate::outbound::queue::{RejectionLimiter, left};
 
 /// The longest that a signature check is trusted without another.
 pub const SIGNATURE_TTL: Duration = Duration::from_secs(60 * 60);
-/// Less than for verdicts that take a call, since a signature is quickly checked again.
-const CACHED_BYTES: u64 = 8 << 20;
+/// Room for 10,000 callers with a dozen groups each.
+const CACHED_BYTES: u64 = 12 << 20;
 const REFETCH_BURST: u32 = 3;
 const REFETCH_INTERVAL: Duration = Duration::from_secs(5);
 const FIRST_RETRY: Duration = Duration::from_millis(500);

@@ -89,16 +89,18 @@ impl Verifier for SeatVerifier {
         if !token.expose().starts_with(PREFIX) && token.expose().len() != 43 {
             return Verdict::NotMine;
         }
-        {
-            let snapshot = self.cache.snapshot.load();
-            if let Ok(index) = &snapshot.content
-                && let Some(TokenState::Valid(seat)) = index.tokens.get(&Digest(*token.digest()))
-                && snapshot.is_current()
-            {
-                return Verdict::Valid(seat.clone());
-            }
+        match self.recall(token) {
+            Some(seat) => Verdict::Valid(seat),
+            None => self.examine(token).await,
         }
-        Box::pin(self.examine(token)).await
+    }
+
+    fn recall(&self, token: &Token) -> Option<Principal> {
+        let snapshot = self.cache.snapshot.load();
+        match snapshot.content.as_ref().ok()?.tokens.get(&Digest(*token.digest()))? {
+            TokenState::Valid(seat) if snapshot.is_current() => Some(seat.clone()),
+            _ => None,
+        }
     }
 
     fn changed(&self) -> impl Future<Output = ()> + Send {

@@ -5,13 +5,14 @@ mod site;
 #[cfg(test)]
 mod tests;
 
-use std::fmt::Write as _;
+use super::writer::Writer;
+use crate::stage::Call;
+use crate::stage::forward::ClientConnection;
+use std::borrow::Cow;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use http::header::FORWARDED;
-use http::{HeaderMap, HeaderName, HeaderValue, Request};
+use http::{HeaderMap, HeaderName, Request};
 use ipnet::{IpNet, Ipv4Net};
 
 use self::chain::ForwardedHop;
@@ -22,7 +23,6 @@ const X_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const X_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const X_PORT: HeaderName = HeaderName::from_static("x-forwarded-port");
 const X_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
-const X_REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 
 /// The address at the other end of a request's connection. Put it in the request's extensions, outside the
 /// gate. Without it no proxy is trusted, and the service is told no address.
@@ -67,60 +67,68 @@ impl TrustedProxies {
     /// The nearest address that is not a trusted proxy's, or that of the last proxy where the headers do not
     /// tell. `None` without a [`PeerAddress`]. The answer is the same before and after the stamp.
     pub fn client_address<B>(&self, request: &Request<B>) -> Option<IpAddr> {
-        self.report(request).map(|report| report.address)
+        self.report(request.headers(), peer_of(request)).map(|report| report.address)
+    }
+
+    pub(crate) fn client_of(&self, call: &Call) -> Option<IpAddr> {
+        self.report(call.request.headers(), peer_of_call(call)).map(|report| report.address)
     }
 
     /// What the service is to be told. `public` stands in for whatever no trusted proxy has reported.
-    pub(super) fn resolve<B>(&self, request: &Request<B>, public: Option<&RequestOrigin>) -> Forwarded {
-        let report = self.report(request);
+    pub(super) fn resolve<'a>(
+        &self,
+        headers: &HeaderMap,
+        peer: Option<IpAddr>,
+        public: Option<&'a RequestOrigin>,
+    ) -> Forwarded<'a> {
+        let report = self.report(headers, peer);
         Forwarded {
             address: report.map(|report| report.address),
             site: public.map(|site| site.amended(report.as_ref(), &self.hosts)),
         }
     }
 
-    fn report<'a, B>(&self, request: &'a Request<B>) -> Option<ForwardedHop<'a>> {
-        // A listener on `[::]` sees IPv4 peers as `::ffff:a.b.c.d`.
-        let peer = request.extensions().get::<PeerAddress>()?.0.to_canonical();
+    fn report<'a>(&self, headers: &'a HeaderMap, peer: Option<IpAddr>) -> Option<ForwardedHop<'a>> {
         let trusts = |address: IpAddr| self.networks.iter().any(|network| network.contains(&address));
-        Some(if trusts(peer) {
-            ForwardedHop::read(request.headers(), peer, trusts)
-        } else {
-            ForwardedHop::of(peer)
+        peer.map(|peer| {
+            if trusts(peer) { ForwardedHop::read(headers, peer, trusts) } else { ForwardedHop::of(peer) }
         })
     }
 }
 
-pub(super) struct Forwarded {
-    address: Option<IpAddr>,
-    site: Option<RequestOrigin>,
+pub(super) fn peer_of_call(call: &Call) -> Option<IpAddr> {
+    call.connection.as_ref().map(|connection| connection.peer).or_else(|| peer_of(&call.request))
 }
 
-impl Forwarded {
+/// A listener on `[::]` sees IPv4 peers as `::ffff:a.b.c.d`.
+fn peer_of<B>(request: &Request<B>) -> Option<IpAddr> {
+    Some(request.extensions().get::<PeerAddress>()?.0.to_canonical())
+}
+
+pub(super) struct Forwarded<'a> {
+    address: Option<IpAddr>,
+    site: Option<Cow<'a, RequestOrigin>>,
+}
+
+impl Forwarded<'_> {
     /// Each header gets one value, so it does not matter which end of a chain the service reads.
-    pub fn write(self, headers: &mut HeaderMap) {
-        let mut line = String::with_capacity(128);
-        let mut bare = 0..0;
-        if let Some(address) = self.address {
-            let (open, close) = if address.is_ipv6() { ("for=\"[", "]\"") } else { ("for=", "") };
-            let _ = write!(line, "{open}{address}{close}");
-            bare = open.len()..line.len() - close.len();
+    pub fn write(self, stamp: &mut Writer<'_>, connection: Option<&ClientConnection>) {
+        let address = self.address.map(|address| match connection.filter(|it| it.peer == address) {
+            Some(connection) => Cow::Borrowed(&*connection.peer_text),
+            None => address.to_string().into(),
+        });
+        if let Some(address) = &address {
+            stamp.put_plain("x-forwarded-for", address);
+            stamp.put_plain("x-real-ip", address);
         }
-        if let Some(site) = self.site {
-            if !line.is_empty() {
-                line.push(';');
+        self.site.iter().for_each(|site| site.write(stamp));
+        stamp.put_with("forwarded", |line| {
+            if let Some(address) = &address {
+                let (open, close) = if address.contains(':') { ("for=\"[", "]\"") } else { ("for=", "") };
+                line.extend([open, address, close, if self.site.is_some() { ";" } else { "" }]);
             }
-            site.write(&mut line, headers);
-        }
-        let line = Bytes::from(line);
-        let value = |bytes| HeaderValue::from_maybe_shared(bytes).ok().filter(|value| !value.is_empty());
-        if let Some(address) = value(line.slice(bare)) {
-            headers.insert(X_FOR, address.clone());
-            headers.insert(X_REAL_IP, address);
-        }
-        if let Some(line) = value(line) {
-            headers.insert(FORWARDED, line);
-        }
+            self.site.iter().for_each(|site| line.push_str(&site.parameters));
+        });
     }
 }
 

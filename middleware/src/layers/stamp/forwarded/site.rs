@@ -1,18 +1,20 @@
 //! The scheme, host and port that a client called.
 
-use http::{HeaderMap, HeaderValue};
+use crate::layers::stamp::writer::Writer;
+use std::borrow::Cow;
 
 use super::chain::{ForwardedHop, split_port};
-use super::{X_HOST, X_PORT, X_PROTO};
 use crate::base::resource::Resource;
 
-/// Kept as header values, so that the usual request formats none of them.
+/// Kept as text, so that the usual request formats none of them.
 #[derive(Clone, Debug)]
 pub(in crate::layers::stamp) struct RequestOrigin {
     is_https: bool,
     /// With the port, unless that is the scheme's own.
-    host: HeaderValue,
-    port: HeaderValue,
+    host: String,
+    port: String,
+    /// Its part of the `Forwarded` line.
+    pub parameters: String,
 }
 
 impl RequestOrigin {
@@ -24,9 +26,9 @@ impl RequestOrigin {
     }
 
     /// With what a trusted proxy has reported. Its host must be this one, or among `hosts`.
-    pub(super) fn amended(&self, report: Option<&ForwardedHop<'_>>, hosts: &[String]) -> Self {
+    pub(super) fn amended(&self, report: Option<&ForwardedHop<'_>>, hosts: &[String]) -> Cow<'_, Self> {
         let amend = |report: &ForwardedHop<'_>| {
-            let own = split_port(self.host.to_str().ok()?)?;
+            let own = split_port(&self.host)?;
             let known = |(name, port): (&str, Option<u16>)| {
                 let mut names = hosts.iter().map(String::as_str).chain([own.0]);
                 Some((names.find(|known| known.eq_ignore_ascii_case(name))?, port.or(report.port)))
@@ -39,22 +41,25 @@ impl RequestOrigin {
         report
             .filter(|report| report.scheme.is_some() || report.host.is_some() || report.port.is_some())
             .and_then(amend)
-            .unwrap_or_else(|| self.clone())
+            .map_or(Cow::Borrowed(self), Cow::Owned)
     }
 
-    /// Adds its parameters to the `Forwarded` line, and its own headers to the rest.
-    pub(super) fn write(self, line: &mut String, headers: &mut HeaderMap) {
-        let scheme = if self.is_https { "https" } else { "http" };
-        line.extend(["proto=", scheme, ";host=\"", self.host.to_str().unwrap_or_default(), "\""]);
-        headers.insert(X_PROTO, HeaderValue::from_static(scheme));
-        headers.insert(X_HOST, self.host);
-        headers.insert(X_PORT, self.port);
+    pub(super) fn write(&self, stamp: &mut Writer<'_>) {
+        stamp.put_plain("x-forwarded-proto", scheme(self.is_https));
+        stamp.put_plain("x-forwarded-host", &self.host);
+        stamp.put_plain("x-forwarded-port", &self.port);
     }
 
     fn new(is_https: bool, name: &str, port: Option<u16>) -> Option<Self> {
         let usual = if is_https { 443 } else { 80 };
         let port = port.filter(|port| *port != 0).unwrap_or(usual);
         let host = if port == usual { name.to_owned() } else { format!("{name}:{port}") };
-        Some(Self { is_https, host: host.try_into().ok()?, port: port.into() })
+        let parameters = format!("proto={};host=\"{host}\"", scheme(is_https));
+        let is_plain = host.bytes().all(|byte| byte.is_ascii_graphic());
+        is_plain.then(|| Self { is_https, host, port: port.to_string(), parameters })
     }
+}
+
+fn scheme(is_https: bool) -> &'static str {
+    if is_https { "https" } else { "http" }
 }

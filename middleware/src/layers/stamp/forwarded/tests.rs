@@ -1,3 +1,4 @@
+use http::HeaderValue;
 use std::net::SocketAddr;
 
 use proptest::prelude::*;
@@ -26,9 +27,9 @@ fn request(peer: Option<&str>, lines: &[(&'static str, impl AsRef<[u8]>)]) -> Re
 
 fn stamped(mut request: Request<()>) -> Request<()> {
     let site = RequestOrigin::of(&Resource::parse("https://mcp.example.com/mcp").unwrap());
-    let forwarded = proxies().resolve(&request, site.as_ref());
+    let forwarded = proxies().resolve(request.headers(), peer_of(&request), site.as_ref());
     crate::layers::stamp::scrub::scrub(request.headers_mut());
-    forwarded.write(request.headers_mut());
+    forwarded.write(&mut Writer::Map(request.headers_mut()), None);
     request
 }
 
