@@ -236,3 +236,51 @@ async fn trailers_carry_no_header_past_the_stamp() {
 async fn hold_unread(_stream: tokio::net::TcpStream) {
     std::future::pending().await
 }
+
+/// A gateway with a seat, before an upstream that answers each read with `reply` and then closes, or not.
+async fn before_a_bare_upstream(
+    reply: &'static str,
+    closes: bool,
+) -> (Gateway, String, Served, Arc<AtomicUsize>) {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let connections = Arc::<AtomicUsize>::default();
+    let counted = Arc::clone(&connections);
+    let served = serve_with("http", move |mut stream| {
+        counted.fetch_add(1, Ordering::SeqCst);
+        async move {
+            while stream.read(&mut [0; 8192]).await.is_ok_and(|length| length > 0) {
+                if stream.write_all(reply.as_bytes()).await.is_err() || closes {
+                    break;
+                }
+            }
+        }
+    });
+    let served = served.await;
+    let (gateway, token) =
+        with_seat(&format!("[[route]]\npath = '/mcp'\nupstream = '{}'\n", served.url)).await;
+    (gateway, token, served, connections)
+}
+
+#[tokio::test]
+async fn a_connection_that_may_hold_an_unread_body_serves_no_other_call() {
+    let (gateway, token, _upstream, connections) =
+        before_a_bare_upstream("HTTP/1.1 403 No\r\ncontent-length: 0\r\n\r\n", false).await;
+    assert_eq!([gateway.ping(&token).await.status, gateway.ping(&token).await.status], [403; 2]);
+    assert_eq!(connections.load(Ordering::SeqCst), 2);
+}
+
+#[tokio::test]
+async fn the_last_event_before_an_upstream_breaks_off_reaches_the_client() {
+    for reply in [
+        "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n9\r\ndata: a\n\n\r\n",
+        "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n9\r\ndata: a\n\n\r\n?",
+    ] {
+        let (gateway, token, _upstream, _) = before_a_bare_upstream(reply, true).await;
+        for _ in 0..10 {
+            let mut stream =
+                post(&gateway.mcp(), rpc("ping", json!({}))).bearer_auth(&token).send().await.unwrap();
+            assert_eq!(stream.chunk().await.unwrap().unwrap(), "data: a\n\n");
+            assert!(stream.chunk().await.is_err());
+        }
+    }
+}

@@ -37,6 +37,7 @@ struct ReplyBody {
     connection: Option<Box<Connection>>,
     /// `None` if the connection cannot be used again.
     pool: Option<Arc<Pool>>,
+    failure: Option<std::io::Error>,
 }
 
 /// A reply that has come whole is bytes of a known length, however it was framed, and needs no more watching.
@@ -73,8 +74,13 @@ pub(super) async fn exchange(
     };
     head.idle_timeout.into_iter().for_each(|timeout| pool.heed(timeout));
     let pool = head.is_reusable.then(|| Arc::clone(pool));
-    let mut body =
-        ReplyBody { first: Bytes::new(), framing: head.framing, connection: Some(connection), pool };
+    let mut body = ReplyBody {
+        first: Bytes::new(),
+        framing: head.framing,
+        connection: Some(connection),
+        pool,
+        failure: None,
+    };
     let first = body.take_in(input).map_err(|error| Failure::Broken(error.into()))?;
     let mut response = Response::new(if body.framing.is_over() {
         first.into()
@@ -96,6 +102,27 @@ fn final_head(input: &mut Bytes) -> anyhow::Result<Option<Head>> {
 }
 
 impl ReplyBody {
+    /// Empty at the end.
+    fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<std::io::Result<Bytes>> {
+        let mut data = std::mem::take(&mut self.first);
+        while let Some(connection) = self.connection.as_mut().filter(|_| data.is_empty()) {
+            let input = match self.framing {
+                Framing::Broken => return Poll::Ready(self.framing.decode(&mut data)),
+                _ => match ready!(connection.poll_receive(cx)) {
+                    // Many servers close TLS without saying so. The framing tells whether something is missing.
+                    Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => Bytes::new(),
+                    input => input?,
+                },
+            };
+            if input.is_empty() {
+                self.pool = None;
+                self.framing.close()?;
+            }
+            data = self.take_in(input)?;
+        }
+        Poll::Ready(Ok(data))
+    }
+
     /// The body's part of `input`. At the body's end the connection is freed.
     fn take_in(&mut self, mut input: Bytes) -> std::io::Result<Bytes> {
         let data = self.framing.decode(&mut input)?;
@@ -119,17 +146,18 @@ impl http_body::Body for ReplyBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<std::io::Result<Frame<Bytes>>>> {
-        let mut data = std::mem::take(&mut self.first);
-        while data.is_empty() {
-            let Some(connection) = &mut self.connection else { return Poll::Ready(None) };
-            let input = ready!(connection.poll_receive(cx))?;
-            if input.is_empty() {
-                self.pool = None;
-                self.framing.close()?;
-            }
-            data = self.take_in(input)?;
+        if let Some(error) = self.failure.take() {
+            return Poll::Ready(Some(Err(error)));
         }
-        Poll::Ready(Some(Ok(Frame::data(data))))
+        match ready!(self.poll_data(cx)) {
+            Ok(data) => Poll::Ready((!data.is_empty()).then(|| Ok(Frame::data(data)))),
+            // On an error hyper drops what it has not written yet, so it first gets a turn to write that.
+            Err(error) => {
+                (self.failure, self.connection) = (Some(error), None);
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
+        }
     }
 
     fn is_end_stream(&self) -> bool {

@@ -17,6 +17,8 @@ pub(super) enum Framing {
         overhead: usize,
     },
     UntilClosed,
+    /// A chunk was malformed, after data that has been handed on.
+    Broken,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,6 +48,9 @@ impl Framing {
     /// Takes the body's bytes out of `input`, and leaves there whatever follows the body. Trailers are dropped.
     pub fn decode(&mut self, input: &mut Bytes) -> io::Result<Bytes> {
         let (next, left, overhead) = match self {
+            Self::Broken => {
+                return Err(io::Error::new(ErrorKind::InvalidData, "a chunk of its reply is malformed"));
+            }
             Self::UntilClosed => return Ok(std::mem::take(input)),
             Self::Length(left) => return Ok(take(input, left)),
             Self::Chunked { next, left, overhead } => (next, left, overhead),
@@ -70,9 +75,11 @@ impl Framing {
                 break;
             }
             *overhead += 1;
-            let step = next.after(byte, left).filter(|_| *overhead <= MOST_OVERHEAD);
-            *next = step
-                .ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "a chunk of its reply is malformed"))?;
+            let Some(step) = next.after(byte, left).filter(|_| *overhead <= MOST_OVERHEAD) else {
+                *self = Self::Broken;
+                break;
+            };
+            *next = step;
         }
         Ok(if joined.is_empty() { first } else { joined.into() })
     }
@@ -130,6 +137,7 @@ mod tests {
             body.extend(framing.decode(&mut part)?);
             rest.extend(part);
         }
+        framing.decode(&mut Bytes::new())?;
         Ok(framing.is_over().then_some((body, rest)))
     }
 

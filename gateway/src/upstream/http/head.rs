@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use bytes::{Buf, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
@@ -37,7 +37,7 @@ impl Head {
         };
         let status = StatusCode::from_u16(parsed.code.unwrap_or_default())?;
         let mut headers = HeaderMap::with_capacity(parsed.headers.len());
-        let (mut declared, mut is_chunked, mut idle_timeout) = (None, false, None);
+        let (mut declared, mut is_chunked, mut codings, mut idle_timeout) = (None, false, 0, None);
         let (mut is_reusable, mut closes, mut one_hop) = (parsed.version == Some(1), false, Vec::new());
         for &httparse::Header { name, value } in &*parsed.headers {
             let is = |expected: &str| name.eq_ignore_ascii_case(expected);
@@ -51,10 +51,14 @@ impl Head {
                     );
                 }
             } else if is("transfer-encoding") {
-                let is_plain =
-                    !is_chunked && parsed.version == Some(1) && value.eq_ignore_ascii_case(b"chunked");
-                ensure!(is_plain, "its reply has another Transfer-Encoding than chunked");
-                is_chunked = true;
+                for item in items() {
+                    let is_known = item.eq_ignore_ascii_case(b"chunked") && parsed.version == Some(1);
+                    ensure!(
+                        is_known || item.eq_ignore_ascii_case(b"identity"),
+                        "its Transfer-Encoding is not chunked"
+                    );
+                    (is_chunked, codings) = (is_chunked || is_known, codings + 1);
+                }
             } else if is("connection") {
                 for item in items() {
                     if item.eq_ignore_ascii_case(b"keep-alive") {
@@ -78,14 +82,15 @@ impl Head {
         one_hop.into_iter().for_each(|name| drop(headers.remove(name)));
         let framing = match (status.as_u16(), is_chunked, declared) {
             (100..200 | 204 | 304, ..) => Framing::Length(0),
-            (_, true, Some(_)) => bail!("its reply is both chunked and of a declared length"),
-            (_, true, None) => Framing::chunked(),
+            (_, true, _) => Framing::chunked(),
             (_, false, Some(length)) => Framing::Length(length),
             (_, false, None) => Framing::UntilClosed,
         };
-        // A body may follow all the same, and must not be taken for the next caller's reply.
-        let is_doubtful = matches!(framing, Framing::Length(0)) && (is_chunked || declared > Some(0));
-        is_reusable &= !closes && !is_doubtful && !status.is_informational();
+        // More may follow than this framing says, and must not be taken for the next caller's reply.
+        let is_doubtful = (framing.is_over() && (is_chunked || declared > Some(0)))
+            || codings + usize::from(declared.is_some()) > 1;
+        // A server that refuses may leave the body unread, and quote it to the next caller as a bad request.
+        is_reusable &= !closes && !is_doubtful && status.is_success();
         bytes.advance(length);
         Ok(Some(Self { status, headers, framing, is_reusable, idle_timeout }))
     }
@@ -111,9 +116,7 @@ mod tests {
             "content-length: +1",
             "content-length: 99999999999999999999",
             "content-length : 1",
-            "content-length: 1|transfer-encoding: chunked",
             "transfer-encoding: gzip, chunked",
-            "transfer-encoding: chunked|transfer-encoding: chunked",
             "a: b| folded",
         ] {
             assert!(parse(&format!("1.1 200 OK|{fields}")).is_err(), "{fields}");
@@ -131,6 +134,9 @@ mod tests {
             ("1.1 200 OK|content-length: 2|connection: close, keep-alive", false),
             ("1.1 204 No Content|content-length: 2", false),
             ("1.1 101 Switching Protocols", false),
+            ("1.1 403 Forbidden|content-length: 0", false),
+            ("1.1 200 OK|content-length: 1|transfer-encoding: chunked", false),
+            ("1.1 200 OK|transfer-encoding: chunked|transfer-encoding: chunked", false),
         ] {
             assert_eq!(parse(head).unwrap().unwrap().is_reusable, is_reusable, "{head}");
         }

@@ -58,11 +58,13 @@ impl Watched {
     }
 
     pub fn over(mut self, body: Body) -> Body {
-        // Most replies are whole, and have no key that ends like `error` or `isError`.
-        static SIGNS: LazyLock<[Finder<'static>; 2]> =
-            LazyLock::new(|| ["\"result\"", "rror\""].map(Finder::new));
+        // Most replies are whole, with a result, no other message, and no key that ends like `error` or `isError`.
+        static SIGNS: LazyLock<[Finder<'static>; 3]> =
+            LazyLock::new(|| ["\"result\"", "rror\"", "\"method\""].map(Finder::new));
         let whole = body.whole().filter(|bytes| bytes.len() <= PEEK);
-        if whole.is_some_and(|bytes| SIGNS[0].find(bytes).is_some() && SIGNS[1].find(bytes).is_none()) {
+        if whole.is_some_and(|bytes| {
+            SIGNS.each_ref().map(|sign| sign.find(bytes).is_some()) == [true, false, false]
+        }) {
             return body;
         }
         self.is_passed_on = true;
