@@ -117,6 +117,28 @@ async fn a_backup_of_format_1_opens_whole() {
 }
 
 #[tokio::test]
+async fn what_a_connection_remembers_serves_no_other_caller_and_outlasts_no_change() {
+    let (team, one_connection) = (Team::start("").await, client().pool_max_idle_per_host(1).build().unwrap());
+    let alice = team.token("alice", &[]);
+    let session =
+        team.gateway.call(&alice, rpc("initialize", json!({}))).await.header("mcp-session-id").to_owned();
+    let status = async |token: &str| {
+        let (before, request) =
+            (team.upstream.count(), one_connection.post(team.gateway.mcp()).bearer_auth(token));
+        let status =
+            send(request.header("mcp-session-id", &session).json(&rpc("ping", json!({})))).await.status;
+        assert_eq!(team.upstream.count() - before, usize::from(status == 200));
+        status
+    };
+    assert_eq!([status(&alice).await, status(&team.ci).await, status(&alice).await], [200, 404, 200]);
+    team.folder.write("new.secret", "a-new-secret-of-at-least-thirty-two-bytes");
+    team.reload("secret_file = 'new.secret'", "").await;
+    assert_eq!(status(&alice).await, 404);
+    team.run("user block alice").await;
+    eventually("she is out", async || status(&alice).await == 403).await;
+}
+
+#[tokio::test]
 async fn sessions_and_assertion_keys_outlast_a_rotation_of_the_secret_and_end_with_the_previous_one() {
     let team = Team::start("assertion = true").await;
     let initialize = async || {
