@@ -28,3 +28,10 @@ impl Hasher for DigestHasher {
         self.0
     }
 }
+
+/// The time that it takes tells only the lengths.
+pub(crate) fn are_equal(one: &[u8], other: &[u8]) -> bool {
+    // `fold` has no early exit, and is vectorised.
+    let difference = || one.iter().zip(other).fold(0, |all, (one, other)| all | (one ^ other));
+    one.len() == other.len() && std::hint::black_box(difference()) == 0
+}

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::base::digest::sha256;
+use crate::base::digest::{are_equal, sha256};
 use crate::base::headers::{Repeated, only};
 use crate::base::share::Holder;
 use crate::mcp::refusal::Refusal;
@@ -101,9 +101,7 @@ impl Token {
     /// Whether parsing `text` from `address` would give this again. The time that it takes tells only the length,
     /// since a proxy's connection carries several callers' tokens.
     pub(crate) fn is(&self, text: &[u8], address: Option<IpAddr>) -> bool {
-        let own = self.expose().as_bytes();
-        let difference = || own.iter().zip(text).fold(0, |all, (one, other)| all | (one ^ other));
-        own.len() == text.len() && self.address == address && std::hint::black_box(difference()) == 0
+        self.address == address && are_equal(self.expose().as_bytes(), text)
     }
 
     pub(crate) fn parse(text: &[u8]) -> Result<Self, Refusal> {

@@ -1,11 +1,12 @@
 //! Running stages for a proxy, which wants bytes to send on and no extensions.
 
+use crate::identity::principal::Principal;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response};
 use parking_lot::Mutex;
 
 use super::{AnyStage, Call, Inner, Next, StageResult};
@@ -19,13 +20,24 @@ use crate::policy::Decision;
 /// An idle connection keeps no more than this.
 const LONGEST_REMEMBERED: usize = 8 << 10;
 
-/// One client's connection. It remembers its last good token, so that repeating that costs a comparison and no hash.
+/// One client's connection. It remembers its last good token and session id, so that repeating either costs a comparison and no hash.
 /// Every request's token is judged all the same.
 #[derive(Debug)]
 pub struct ClientConnection {
     pub(crate) peer: IpAddr,
     pub(crate) peer_text: String,
     pub(crate) token: Mutex<Option<Arc<Token>>>,
+    pub(crate) session: Mutex<Option<OpenedSession>>,
+}
+
+/// A session id whose MAC has been checked.
+#[derive(Debug)]
+pub(crate) struct OpenedSession {
+    /// That of the layer which checked it. No other layer has this very allocation, or another key with it.
+    pub route: Arc<str>,
+    pub caller: Principal,
+    pub sealed: HeaderValue,
+    pub own: HeaderValue,
 }
 
 /// A request that has passed a gate.
@@ -47,7 +59,12 @@ impl ClientConnection {
     pub fn new(peer: IpAddr) -> Arc<Self> {
         // A listener on `[::]` sees IPv4 peers as `::ffff:a.b.c.d`.
         let peer = peer.to_canonical();
-        Arc::new(Self { peer, peer_text: peer.to_string(), token: Mutex::default() })
+        Arc::new(Self {
+            peer,
+            peer_text: peer.to_string(),
+            token: Mutex::default(),
+            session: Mutex::default(),
+        })
     }
 
     /// The address at its other end.

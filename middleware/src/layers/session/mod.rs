@@ -6,6 +6,8 @@ mod key;
 mod sealer;
 mod started;
 
+use crate::base::digest::are_equal;
+use crate::stage::forward::OpenedSession;
 use std::sync::Arc;
 
 use http::HeaderValue;
@@ -54,7 +56,7 @@ impl Stage for SessionLayer {
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         call.ensure_inspected(&self.limits).await?;
         let owner = Owner::new(&self.key, &self.route, call.identity()?);
-        let known = open_session(call, &owner)?;
+        let known = open_session(call, &owner, &self.route)?;
         event_ids::open(call, &owner)?;
         let sealer = handles::open(call, &owner, &self.limits)?;
         let earlier = call.resumes.last().cloned();
@@ -82,7 +84,11 @@ impl Stage for SessionLayer {
 }
 
 /// Gives the service its own session id back, and returns that and the sealed one.
-fn open_session(call: &mut Call, owner: &Owner) -> Result<Option<(HeaderValue, HeaderValue)>, Refusal> {
+fn open_session(
+    call: &mut Call,
+    owner: &Owner,
+    route: &Arc<str>,
+) -> Result<Option<(HeaderValue, HeaderValue)>, Refusal> {
     let headers = call.request.headers_mut();
     let presented = only(headers, &SESSION_ID)
         .map_err(|Repeated| Refusal::BadRequest("send one Mcp-Session-Id header, not several".into()))?;
@@ -92,8 +98,31 @@ fn open_session(call: &mut Call, owner: &Owner) -> Result<Option<(HeaderValue, H
         headers.remove(SESSION_ID);
         return Ok(None);
     }
-    let id = owner.open(Handle::Session, sealed.as_bytes()).and_then(|id| HeaderValue::from_bytes(id).ok());
-    let id = id.ok_or(Refusal::UnknownSession)?;
+    let caller = call.identity.as_ref().ok_or(Refusal::Misconfigured)?.principal();
+    let is_the_same = |last: &&OpenedSession| {
+        Arc::ptr_eq(&last.route, route)
+            && (last.caller.issuer(), last.caller.subject()) == (caller.issuer(), caller.subject())
+            && are_equal(last.sealed.as_bytes(), sealed.as_bytes())
+    };
+    let mut last = call.connection.as_ref().map(|connection| connection.session.lock());
+    let (id, sealed) = match last.as_deref().and_then(Option::as_ref).filter(is_the_same) {
+        Some(last) => (last.own.clone(), last.sealed.clone()),
+        None => {
+            // Copies, since a header keeps the whole buffer that it was read into.
+            let copy = |bytes| HeaderValue::from_bytes(bytes).map_err(|_| Refusal::UnknownSession);
+            let own = copy(owner.open(Handle::Session, sealed.as_bytes()).ok_or(Refusal::UnknownSession)?)?;
+            let sealed = copy(sealed.as_bytes())?;
+            if let Some(last) = last.as_deref_mut() {
+                *last = Some(OpenedSession {
+                    route: Arc::clone(route),
+                    caller: caller.clone(),
+                    sealed: sealed.clone(),
+                    own: own.clone(),
+                });
+            }
+            (own, sealed)
+        }
+    };
     headers.insert(SESSION_ID, id.clone());
     Ok(Some((id, sealed)))
 }
