@@ -190,6 +190,7 @@ impl Identity {
     }
 
     /// Whether `name` is this caller's, ignoring case where the provider does.
+    #[cfg(feature = "rules")]
     pub(crate) fn is_named(&self, name: &str) -> bool {
         self.principal().same_name(self.name(), name)
     }

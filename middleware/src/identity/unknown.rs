@@ -9,7 +9,6 @@ pub type Text = Cow<'static, str>;
 pub enum ClaimKind {
     /// The name that the caller's other tokens give them.
     Login,
-    #[cfg_attr(not(any(feature = "oidc", feature = "rules")), expect(dead_code))]
     Subject,
     Groups,
     Scopes,

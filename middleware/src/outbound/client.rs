@@ -81,7 +81,6 @@ pub enum BackoffScope {
     /// A quota that junk may have spent.
     UnknownTokens,
     /// The quota of the token's owner, or other trouble that is theirs alone.
-    #[cfg_attr(not(any(feature = "gitlab", feature = "github")), expect(dead_code))]
     Owner,
 }
 
