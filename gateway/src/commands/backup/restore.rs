@@ -60,13 +60,24 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
     };
     let (mut revision, mut status) = (None, ExitCode::SUCCESS);
     if let Some((backup, table)) = manifest.seats.as_ref().zip(config.seats.as_ref()) {
-        let theirs =
-            blocked.iter().filter_map(|block| block.user.strip_prefix(&table.user_prefix).map(str::to_owned));
-        let revoked: Vec<String> = theirs.chain(history.revoked_seats.clone()).collect();
+        let theirs: Vec<String> = blocked
+            .iter()
+            .filter_map(|block| block.user.strip_prefix(&table.user_prefix).map(str::to_owned))
+            .collect();
+        let on_trail = Vec::from_iter(history.revoked_seats.clone());
+        let revoked = [&theirs[..], &on_trail].concat();
         let was_rotated = |name: &str| [name, ""].iter().any(|name| history.rotated_seats.contains(*name));
         let registry = seats::registry(&config, &mut cx)?;
+        let mut outcome = registry.restore(backup, &revoked, was_rotated).await;
+        // It may be a Kubernetes Secret. As after `user block`, the blocks keep their seats out all the same.
+        if let Err(error) = &outcome
+            && let Ok(unchanged) = registry.restore(backup, &on_trail, was_rotated).await
+        {
+            say!("{theirs:?} are blocked, but revoke their seats too where the registry is made: {error}");
+            outcome = Ok(unchanged);
+        }
         // The other stores do not depend on it.
-        match registry.restore(backup, &revoked, was_rotated).await {
+        match outcome {
             Ok(restored) => {
                 let verb = if restored.registry { "restored" } else { "kept, since it is no older" };
                 say!("seat registry: {verb}; token files written: {:?}", restored.token_files);
