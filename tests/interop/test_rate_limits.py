@@ -72,6 +72,7 @@ def test_two_gateways_share_one_limit(replicas, redis, whoami_server):
 def test_each_gateway_limits_by_itself_while_redis_is_down(replicas, redis, outage):
     gateways, call = replicas
     assert served(call(0, "alice") for _ in range(4)) == 4
+    wait_until(lambda: gateways[1].run("ready", check=False).returncode == 0, "the idle gateway")
 
     if outage == "crash":
         redis.kill()

@@ -8,12 +8,12 @@ use futures_util::FutureExt;
 use http::{Request, Response};
 use seatgate::sign_in::{Grants, SignIn, SignInLayer};
 use seatgate::util::ClientConnection;
-use seatgate::{Body, Gate, PeerAddress, Source};
+use seatgate::{Body, Gate, PeerAddress, Source, UserBlocks};
 use std::sync::Arc;
 use tower::{Layer, Service, ServiceExt, service_fn};
 
-use super::{gate, sources, upstream};
-use crate::config::{Config, Context};
+use super::{blocks, gate, sources, upstream};
+use crate::config::{Config, Context, Purpose};
 use crate::error::UsageError;
 use crate::upstream::Upstream;
 
@@ -22,6 +22,7 @@ pub struct Routes {
     /// Never empty.
     pub all: Vec<Route>,
     pub sign_in: Option<(SignInLayer, Grants)>,
+    blocks: Option<UserBlocks>,
 }
 
 pub struct Route {
@@ -71,7 +72,18 @@ impl Routes {
             all.push(Route { metrics, failures: Arc::default(), path: route.path.clone(), gate, upstream });
         }
         let sign_in = if simulation.is_some() { None } else { sign_in(config, &all, cx)? };
-        Ok(Self { sources, all, sign_in })
+        let blocks = blocks::open(config, cx)?;
+        blocks.iter().filter(|_| cx.purpose == Purpose::Run).for_each(UserBlocks::follow);
+        Ok(Self { sources, all, sign_in, blocks })
+    }
+
+    /// Whether anyone can enter. One provider's outage must not take the other sources out of service.
+    pub fn is_ready(&self) -> bool {
+        self.knows_blocks() && self.sources.iter().any(|source| source.status().ready)
+    }
+
+    pub fn knows_blocks(&self) -> bool {
+        self.blocks.as_ref().is_none_or(UserBlocks::is_ready)
     }
 
     /// The index of the route that serves `path`. Otherwise the first, whose gate checks the host and answers 404.

@@ -55,13 +55,10 @@ fn answer<B>(request: &Request<B>, shared: &Shared) -> Response<Body> {
                 .map(|source| (source.name().to_owned(), source.status().ready.into()))
                 .collect();
             let leaving = shared.leaving.load(Ordering::Relaxed);
-            // One provider's outage must not take the other sources out of service.
-            let ready = !leaving && states.values().any(|ready| ready == true);
-            (
-                ready,
-                "application/json",
-                format!("{}\n", json!({"ready": ready, "shuttingDown": leaving, "sources": states})),
-            )
+            let (ready, blocks) = (!leaving && setup.routes.is_ready(), setup.routes.knows_blocks());
+            let body =
+                json!({"ready": ready, "shuttingDown": leaving, "sources": states, "userBlocks": blocks});
+            (ready, "application/json", format!("{body}\n"))
         }
         "/metrics" => {
             shared.metrics.connections.set(shared.connections.len() as i64);

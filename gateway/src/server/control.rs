@@ -48,8 +48,7 @@ async fn answer(mut stream: UnixStream, shared: &Shared) -> io::Result<()> {
                     .map(|(reason, count)| (route.path.clone(), reason.into(), count))
             });
             let health = Health {
-                is_ready: !shared.leaving.load(Ordering::Relaxed)
-                    && setup.routes.sources.iter().any(|source| source.status().ready),
+                is_ready: !shared.leaving.load(Ordering::Relaxed) && setup.routes.is_ready(),
                 unready_sources: unready.map(|source| source.name().to_owned()).collect(),
                 reload_error: shared.reload_error.lock().clone(),
                 audit_lines_lost: setup.audit.as_ref().map_or(0, AuditLog::lost),

@@ -14,6 +14,7 @@ async fn readiness_needs_one_source_that_works() {
     let config = format!("{ADMIN}shared_names = true\n{}{}", issuer.table(), upstream.route());
     let (alone, (beside_seats, _)) = (Gateway::start(&config).await, with_seat(&config).await);
     assert_eq!((admin(&alone, "/healthz").await.status, admin(&alone, "/readyz").await.status), (200, 503));
+    eventually("the seats serve", async || admin(&beside_seats, "/readyz").await.status == 200).await;
     let ready = admin(&beside_seats, "/readyz").await;
     assert_eq!((ready.status, &ready.json()["sources"]), (200, &json!({"oidc": false, "seats": true})));
 
@@ -21,6 +22,20 @@ async fn readiness_needs_one_source_that_works() {
     eventually("it became ready", async || admin(&alone, "/readyz").await.status == 200).await;
     assert_eq!(send(http().get(format!("{}/metrics", alone.url))).await.status, 404);
     assert_eq!(admin(&alone, "/mcp").await.status, 404);
+}
+
+#[tokio::test]
+async fn readiness_follows_the_user_blocks_without_any_request() {
+    let upstream = Upstream::start().await;
+    let (gateway, _) = with_seat(&format!("{ADMIN}{}", upstream.route())).await;
+    for (blocks, status) in [("{", 503), (r#"{"formatVersion":1,"blocks":[]}"#, 200)] {
+        gateway.folder.write("blocks.json", blocks);
+        eventually("readiness followed", async || {
+            let ready = admin(&gateway, "/readyz").await;
+            (ready.status, &ready.json()["userBlocks"]) == (status, &json!(status == 200))
+        })
+        .await;
+    }
 }
 
 #[tokio::test]

@@ -66,6 +66,17 @@ impl UserBlocks {
         }))
     }
 
+    /// Begins to follow the store now, and not with the first caller, so that an outage before then keeps nobody out.
+    /// Call it inside a Tokio runtime.
+    pub fn follow(&self) {
+        self.0.poller.call_once(|| drop(tokio::spawn(follow(Arc::downgrade(&self.0)))));
+    }
+
+    /// Whether there is a copy to judge callers by.
+    pub fn is_ready(&self) -> bool {
+        self.0.index.load().is_some()
+    }
+
     /// Refuses the name `user`, and these issuers' subjects under any name. Their open streams and calls end.
     pub async fn block(&self, user: &str, accounts: &[(String, String)]) -> Result<(), BlockError> {
         self.change(|list| list.set(user, accounts, true)).await
@@ -108,8 +119,8 @@ impl UserBlocks {
     }
 
     pub(super) async fn check(&self, caller: &Identity) -> Result<(), Refusal> {
-        if self.0.index.load().is_none() {
-            self.0.poller.call_once(|| drop(tokio::spawn(follow(Arc::downgrade(&self.0)))));
+        if !self.is_ready() {
+            self.follow();
             let mut tried = self.0.tried.subscribe();
             drop(Box::pin(timeout(LONGEST_WAIT, tried.wait_for(|tried| *tried))).await);
         }
