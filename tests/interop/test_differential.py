@@ -79,9 +79,8 @@ def test_node_python_and_go_see_what_the_gateway_saw(gateway, upstream, tmp_path
     assert min(outcomes.values()) > COUNT / 10
 
     trail = map(json.loads, lines((gateway.directory / "audit.jsonl").read_text()))
-    ours = [
-        line for line in trail if line["route"] == "/mcp" and line["reason"] != "malformed-message"
-    ]
+    calls = (line for line in trail if "event" not in line and line["route"] == "/mcp")
+    ours = [line for line in calls if line["reason"] != "malformed-message"]
     stdin = "\n".join(b64encode(body).decode() for body, _, _ in readable)
     node = process.run([install.node(), install.SCRIPTS / "read_bodies.mjs"], tmp_path, stdin=stdin)
     nodes = map(json.loads, lines(node.stdout))

@@ -238,7 +238,8 @@ def test_memory_core_delivers_to_the_canonical_inbox_after_normalize(gateway, tm
 
 
 def test_each_program_carries_on_with_the_others_file(gateway, tmp_path):
-    service, core = Service(tmp_path), MemoryCore(tmp_path)
+    env = {"NEO_MAILBOX_DEFAULT_REPLY_POLICY": "open"}
+    service, core = Service(tmp_path, env), MemoryCore(tmp_path, env)
     with service:
         ours = Players(service.url, service.tokens())
         for step in steps("alice send @bob first; alice send AGENT:* news; bob mark news"):

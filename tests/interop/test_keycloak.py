@@ -114,7 +114,8 @@ def test_a_person_reaches_memory_core_by_the_commands_in_the_docs(
     alice = realm.add_user("alice")
     gateway.run("doctor")
 
-    command = docs.block("clients.md", "## `login`", "sh")
+    # The form for a client that is registered at the provider.
+    _, command = docs.block("clients.md", "## `login`", "sh").splitlines()
     _, *args = shlex.split(docs.localised(command, {"https://mcp.example.com/mcp": url}))
     login = sign_in(realm, alice, tmp_path, *args, *flow)
 
