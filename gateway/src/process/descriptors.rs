@@ -1,16 +1,23 @@
 //! How many connections the limit on open files leaves room for.
 
+use std::os::fd::RawFd;
 use std::sync::OnceLock;
 
+use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+/// The size that the table of descriptors gets at start. It costs the kernel eight bytes for each.
+const RESERVED: usize = 1 << 16;
+
 static IDLE: OnceLock<Semaphore> = OnceLock::new();
 
-/// Raises the usual soft limit of 1024. Failing to is no reason to stop.
+/// Raises the usual soft limit of 1024, and makes room for that many. Failing to is no reason to stop.
 pub fn raise_limit() {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    // Linux doubles the table as it fills, and each time stops every thread that opens a socket for 10 ms or more.
+    let _ = fcntl_dupfd_cloexec(std::io::stderr(), limit().min(RESERVED) as RawFd - 1);
     IDLE.get_or_init(|| Semaphore::new((limit() / 16).clamp(1, Semaphore::MAX_PERMITS)));
 }
 
@@ -31,4 +38,17 @@ pub fn most_connections() -> usize {
 
 fn limit() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_does_not_have_to_grow_under_load() {
+        raise_limit();
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let size = status.lines().find_map(|line| line.strip_prefix("FDSize:")).unwrap();
+        assert!(size.trim().parse::<usize>().unwrap() >= limit().min(RESERVED));
+    }
 }
