@@ -11,8 +11,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use parking_lot::{Mutex, MutexGuard};
-use seatgate::util::client_network;
+use seatgate::util::{client_network, wait_for_turn};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
@@ -20,6 +21,10 @@ use crate::config::ConnectionLimits;
 
 const LINGER: Duration = Duration::from_secs(2);
 const STUCK: Duration = Duration::from_secs(5);
+/// A read or write of this many bytes is part of a large transfer.
+const BULK: usize = 8 << 10;
+/// How much of those a connection moves before it lets others go first.
+const BULK_PER_TURN: usize = 32 << 10;
 
 #[derive(Clone)]
 pub(super) struct Activity(Arc<Mutex<State>>);
@@ -136,6 +141,10 @@ impl RequestGuard {
         self.activity.state().holder = caller;
     }
 
+    pub fn holder(&self) -> Holder {
+        self.activity.state().holder
+    }
+
     /// HTTP/2's flow control holds a reply back without blocking the socket. So there a request counts only
     /// while it waits for the upstream, and a connection on which all wait for the client is idle.
     pub fn count(&mut self, counted: bool) {
@@ -151,21 +160,44 @@ impl Drop for RequestGuard {
     }
 }
 
-/// A socket that reports to an [`Activity`].
+/// A socket that reports to an [`Activity`], and whose large transfers take turns.
 pub(super) struct TrackedSocket<T> {
     socket: T,
     activity: Activity,
     blocked: bool,
     /// Once our side is closed, until when the client's is read.
     linger: Option<Pin<Box<Sleep>>>,
+    bulk_since_turn: usize,
+    turn: Option<BoxFuture<'static, ()>>,
 }
 
 impl<T> TrackedSocket<T> {
     pub fn new(socket: T, activity: Activity) -> Self {
-        Self { socket, activity, blocked: false, linger: None }
+        Self { socket, activity, blocked: false, linger: None, bulk_since_turn: 0, turn: None }
     }
 
-    fn wrote<R>(&mut self, result: Poll<R>) -> Poll<R> {
+    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(turn) = &mut self.turn {
+            ready!(turn.as_mut().poll(cx));
+            self.turn = None;
+        }
+        Poll::Ready(())
+    }
+
+    fn moved(&mut self, bytes: usize) {
+        if bytes >= BULK {
+            self.bulk_since_turn += bytes;
+            if self.bulk_since_turn >= BULK_PER_TURN {
+                let holder = self.activity.state().holder;
+                self.turn = Some(wait_for_turn(holder, std::mem::take(&mut self.bulk_since_turn)));
+            }
+        }
+    }
+
+    fn wrote(&mut self, result: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        if let Poll::Ready(Ok(bytes)) = result {
+            self.moved(bytes);
+        }
         if self.blocked != result.is_pending() {
             self.blocked = result.is_pending();
             self.activity.state().blocked_since = self.blocked.then(Instant::now);
@@ -180,8 +212,11 @@ impl<T: AsyncRead + Unpin> AsyncRead for TrackedSocket<T> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        ready!(self.poll_turn(cx));
+        let before = buffer.filled().len();
         let result = Pin::new(&mut self.socket).poll_read(cx, buffer);
         if result.is_ready() {
+            self.moved(buffer.filled().len() - before);
             let mut state = self.activity.state();
             if state.requests == 0 && !state.is_http2 {
                 state.head_since.get_or_insert_with(Instant::now);
@@ -193,6 +228,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for TrackedSocket<T> {
 
 impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TrackedSocket<T> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        ready!(self.poll_turn(cx));
         let result = Pin::new(&mut self.socket).poll_write(cx, bytes);
         self.wrote(result)
     }
@@ -202,6 +238,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TrackedSocket<T> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        ready!(self.poll_turn(cx));
         let result = Pin::new(&mut self.socket).poll_write_vectored(cx, slices);
         self.wrote(result)
     }
@@ -274,5 +311,20 @@ mod tests {
             assert_eq!(seconds_left(&activity), Some(left));
             advance(SECOND).await;
         }
+    }
+
+    #[tokio::test]
+    async fn a_large_transfer_gives_way_without_counting_as_blocked_and_loses_nothing() {
+        let (mut client, socket) = tokio::io::duplex(4 * BULK_PER_TURN);
+        let activity = Activity::new([127, 0, 0, 1].into());
+        let (mut socket, _guard) = (TrackedSocket::new(socket, activity.clone()), activity.begin(false));
+        socket.write_all(&[1; 2 * BULK_PER_TURN]).await.unwrap();
+        assert!(socket.write_u8(2).now_or_never().is_none());
+        assert_eq!(seconds_left(&activity), None);
+        socket.write_u8(2).await.unwrap();
+        drop(socket);
+        let mut received = Vec::new();
+        client.read_to_end(&mut received).await.unwrap();
+        assert_eq!((received.len(), received.last()), (2 * BULK_PER_TURN + 1, Some(&2)));
     }
 }

@@ -14,7 +14,9 @@ use super::activity::Activity;
 
 /// Of one caller, or of one address before it has shown a good token.
 const MOST_IDLE_OF_ONE: usize = 1024;
-const SWEEP_EVERY: usize = 256;
+/// A sweep holds up the worker for what it closes, and for what it looks at. So it comes after this many new
+/// connections, or after this fraction of the open ones if that is more.
+const SWEEP_EVERY: usize = 64;
 /// After finding every connection busy, how long nobody looks again.
 const BUSY_FOR: Duration = Duration::from_millis(50);
 
@@ -37,7 +39,9 @@ impl Admitted {
 
     /// Whether one more fits within `most`, after closing idle ones if need be. At most `running` are still open.
     pub fn make_room(&mut self, most: usize, running: usize) -> bool {
-        if self.open.len().min(running) < most && self.since_sweep < SWEEP_EVERY {
+        if self.open.len().min(running) < most
+            && self.since_sweep < SWEEP_EVERY.max(self.open.len() / SWEEP_EVERY)
+        {
             return true;
         }
         if Instant::now() < self.busy_until && running >= most {

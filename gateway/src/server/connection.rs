@@ -1,6 +1,5 @@
 //! One client's connection, in HTTP/1.1 or HTTP/2, with or without TLS.
 
-use seatgate::util::ClientConnection;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -9,12 +8,15 @@ use std::sync::{Arc, LazyLock};
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use seatgate::PeerAddress;
+use seatgate::util::{ClientConnection, client_network, wait_for_turn};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::activity::{Activity, TrackedSocket};
@@ -24,6 +26,8 @@ use super::{Shared, exchange};
 
 /// At shutdown, how long a connection stays open for a request that may already be on its way.
 const LAST_CALL: Duration = Duration::from_secs(1);
+/// The size of the turn that a new connection takes, and a TLS handshake again.
+const OPENING: usize = 8 << 10;
 
 static PROTOCOLS: LazyLock<auto::Builder<TokioExecutor>> = LazyLock::new(|| {
     let mut builder = auto::Builder::new(TokioExecutor::new());
@@ -39,8 +43,14 @@ static PROTOCOLS: LazyLock<auto::Builder<TokioExecutor>> = LazyLock::new(|| {
     builder
 });
 
-/// A few connections over the limit are told so. Any more are just closed.
-pub(super) fn spawn((stream, peer): (TcpStream, SocketAddr), admitted: &mut Admitted, shared: &Arc<Shared>) {
+/// A few connections over the limit are told so. Any more are just closed. `waiting` is held until the
+/// connection's turn has come.
+pub(super) fn spawn(
+    (stream, peer): (TcpStream, SocketAddr),
+    waiting: Option<OwnedSemaphorePermit>,
+    admitted: &mut Admitted,
+    shared: &Arc<Shared>,
+) {
     let (peer, activity) = (PeerAddress(peer.ip()), Activity::new(peer.ip()));
     let (setup, running) = (shared.setup.load(), shared.connections.len());
     let turned_away = !admitted.make_room(setup.limits.connections, running);
@@ -48,12 +58,15 @@ pub(super) fn spawn((stream, peer): (TcpStream, SocketAddr), admitted: &mut Admi
         return;
     }
     let (connections, tracked, shared) = (&shared.connections, activity.clone(), Arc::clone(shared));
+    let turn = move || wait_for_turn(client_network(peer.0), OPENING);
+    let opening = turn().map(|()| drop(waiting));
     let task = match setup.tls.clone() {
-        None => connections.spawn(serve(stream, peer, tracked, turned_away, shared)),
+        None => connections.spawn(opening.then(move |()| serve(stream, peer, tracked, turned_away, shared))),
         Some(tls) => {
             let handshake = Box::pin(timeout(setup.limits.header_timeout, async move {
+                opening.await;
                 stream.readable().await?;
-                seatgate::util::wait_for_turn(peer.0).await;
+                turn().await;
                 tls.accept(stream).await
             }));
             connections.spawn(async move {

@@ -1,6 +1,5 @@
 //! One request and its response: to the route's gate, with the accounts kept.
 
-use seatgate::util::ClientConnection;
 use std::convert::Infallible;
 use std::future::ready;
 use std::hash::{BuildHasher, RandomState};
@@ -18,7 +17,7 @@ use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Versio
 use http_body::{Body as _, Frame, SizeHint};
 use hyper::body::Incoming;
 use prometheus_client::metrics::gauge::Gauge;
-use seatgate::util::Framed;
+use seatgate::util::{ClientConnection, Framed, wait_for_turn};
 use seatgate::{Body, PeerAddress, Refusal};
 
 use super::Shared;
@@ -28,6 +27,8 @@ use crate::telemetry::Trace;
 pub(super) const LARGEST_HEAD: usize = 64 << 10;
 /// hyper's own limit for HTTP/1.1.
 const MOST_FIELDS: usize = 100;
+/// No upstream paces a client that repeats a refused request, so each refusal takes a turn of this size.
+const REFUSAL: usize = 8 << 10;
 
 pub(super) fn answer(
     request: Request<Incoming>,
@@ -71,6 +72,9 @@ pub(super) fn answer(
     let shared = Arc::clone(shared);
     async move {
         let mut response = response.await;
+        if response.extensions().get::<Refusal>().is_some() {
+            wait_for_turn(guard.holder(), REFUSAL).await;
+        }
         if !is_http2 && (turned_away || shared.leaving.load(Ordering::Relaxed)) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }

@@ -23,6 +23,7 @@ use futures_util::FutureExt;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -129,8 +130,13 @@ impl Server {
             let _ = timeout(limits.shutdown_delay, self.stop.next()).await;
         };
         let serve = async {
+            // In a flood, connections wait by address here and not in the backlog's one line. They look idle
+            // meanwhile, so there are too few of them to be closed for that.
+            let most_waiting = shared.spare.min(shared.setup.load().limits.connections / 32);
+            let waiting = Arc::new(Semaphore::new(most_waiting.max(1)));
             loop {
-                connection::spawn(accept(&self.listener).await, &mut admitted, &shared);
+                let place = Arc::clone(&waiting).acquire_owned().await.ok();
+                connection::spawn(accept(&self.listener).await, place, &mut admitted, &shared);
             }
         };
         tokio::select! { () = leave => {}, () = serve => {} }
@@ -140,7 +146,7 @@ impl Server {
             let Some(Ok(accepted)) = tokio::task::unconstrained(self.listener.accept()).now_or_never() else {
                 break;
             };
-            connection::spawn(accepted, &mut admitted, &shared);
+            connection::spawn(accepted, None, &mut admitted, &shared);
         }
         drop(self.listener);
 
@@ -201,8 +207,6 @@ fn listen(address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
 }
 
 async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
-    // In a flood, those that were accepted are served, and those that were closed let go, before more come.
-    tokio::task::yield_now().await;
     loop {
         match listener.accept().await {
             Ok(accepted) => return accepted,

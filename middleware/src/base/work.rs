@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fmt;
 use std::future::poll_fn;
-use std::net::IpAddr;
+use std::hash::Hash;
 use std::pin::Pin;
 use std::sync::LazyLock;
 use std::task::{Context, Poll, ready};
@@ -12,6 +12,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::{Mutex, MutexGuard, Semaphore, SemaphorePermit};
 use tokio::task::{JoinHandle, spawn_blocking, yield_now};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::share::Holder;
 
@@ -20,7 +21,8 @@ pub(crate) const SHORT: usize = 4 << 10;
 /// Reading this many can take a millisecond.
 const LONG: usize = 32 << 10;
 
-static SHORT_QUEUES: [Mutex<()>; 256] = [const { Mutex::const_new(()) }; 256];
+/// Each holds the bytes that were let through since it last gave way.
+static SHORT_QUEUES: [Mutex<usize>; 256] = [const { Mutex::const_new(0) }; 256];
 static LONG_QUEUES: [Mutex<()>; 256] = [const { Mutex::const_new(()) }; 256];
 /// Half the cores stay with the small calls.
 static THREADS: LazyLock<Semaphore> = LazyLock::new(|| {
@@ -46,15 +48,37 @@ pub(crate) async fn turn(holder: Holder, bytes: usize) {
     }
 }
 
-/// Lets others go first before costly work for a client that is not yet known, such as a TLS handshake.
-pub async fn wait_for_turn(client: IpAddr) {
-    turn(Holder::of_address(Some(client)), SHORT).await;
+/// Lets others go first before work for `holder` that stays on this thread, and costs as much as reading `bytes`.
+/// A signature is about 4 KiB.
+pub fn wait_for_turn(holder: impl Hash, bytes: usize) -> BoxFuture<'static, ()> {
+    short_turn(Holder::of(holder), bytes).boxed()
+}
+
+/// A holder gets [`LONG`] bytes for each time that the worker looks for others' requests.
+pub(crate) async fn short_turn(holder: Holder, bytes: usize) {
+    let queue = holder.slot(&SHORT_QUEUES);
+    if let Ok(mut spent) = queue.try_lock()
+        && *spent + bytes <= LONG
+    {
+        *spent += bytes;
+        return;
+    }
+    // A task of its own: any other wake of the caller's would end the yield, and a caller that is not polled
+    // would keep the queue.
+    let turn = tokio::spawn(async move {
+        let mut spent = queue.lock().await;
+        if *spent + bytes > LONG {
+            yield_now().await;
+            *spent = 0;
+        }
+        *spent += bytes;
+    });
+    let _ = AbortOnDropHandle::new(turn).await;
 }
 
 async fn queue(holder: Holder, bytes: usize) {
     if bytes < LONG {
-        let _own = holder.slot(&SHORT_QUEUES).lock().await;
-        return yield_now().await;
+        return short_turn(holder, bytes).await;
     }
     if !MAY_MOVE.get() {
         return;
@@ -166,5 +190,13 @@ mod tests {
         });
         futures_util::future::join_all(pieces.collect::<Vec<_>>()).await;
         assert!(order.lock().iter().position(|number| *number == 2).unwrap() < 25);
+    }
+
+    #[tokio::test]
+    async fn a_turn_that_nobody_polls_does_not_stop_the_holders_next() {
+        let mut forgotten = wait_for_turn("stalled", 2 * LONG);
+        assert!((&mut forgotten).now_or_never().is_none());
+        let next = tokio::time::timeout(std::time::Duration::from_secs(30), wait_for_turn("stalled", SHORT));
+        assert!(next.await.is_ok());
     }
 }

@@ -22,6 +22,7 @@ use super::json;
 use super::message::Message;
 use super::refusal::Refusal;
 use crate::base::body::{Body, is_event_stream};
+use crate::base::share::Holder;
 use crate::base::work;
 
 /// Of a JSON reply or one event, which has to be held whole to be edited.
@@ -95,7 +96,7 @@ impl<E: Editor> Rewrite<E> {
             body = Body::new(Events::new(body, self, reservation));
         } else {
             let mut held = Vec::new();
-            let mut is_whole = read(&mut body, &mut held, PEEK).await?;
+            let mut is_whole = read(&mut body, &mut held, PEEK, reservation.holder).await?;
             if !is_whole && self.must_hold(&held) {
                 is_whole = match Box::pin(read_large(&mut body, &mut held, &mut reservation)).await {
                     Err(Refusal::OverShare(_)) if matches!(self.strictness, Strictness::BestEffort) => false,
@@ -194,7 +195,7 @@ impl From<json::CaseMismatch> for Unreadable {
 }
 
 /// Reads `body` into `held` until that has over `most` bytes, and tells whether all of it came, in time.
-pub(crate) async fn read(body: &mut Body, held: &mut Vec<u8>, most: usize) -> Result<bool, Refusal> {
+async fn read(body: &mut Body, held: &mut Vec<u8>, most: usize, holder: Holder) -> Result<bool, Refusal> {
     let read = async {
         while held.len() <= most
             && !body.is_end_stream()
@@ -202,6 +203,9 @@ pub(crate) async fn read(body: &mut Body, held: &mut Vec<u8>, most: usize) -> Re
         {
             if let Some(data) = frame.map_err(|_| Refusal::UpstreamUnavailable)?.data_ref() {
                 held.extend_from_slice(data);
+                if held.len() > PEEK {
+                    Box::pin(work::short_turn(holder, data.len())).await;
+                }
             }
         }
         Ok(held.len() <= most)
@@ -222,7 +226,7 @@ async fn read_large(
             reservation.wait_for(room).await?;
             // Pages that are never written cost nothing, whereas each doubling would leave a copy behind.
             held.reserve_exact(room - held.len());
-            if read(body, held, most).await? {
+            if read(body, held, most, reservation.holder).await? {
                 return Ok(true);
             }
         }
@@ -231,7 +235,7 @@ async fn read_large(
 }
 
 /// The body of which `held` was [`read`], from its start.
-pub(crate) fn resume(held: Bytes, rest: Body) -> Body {
+fn resume(held: Bytes, rest: Body) -> Body {
     let held = stream::iter([Ok(Frame::data(held))]);
     Body::new(StreamBody::new(held.chain(BodyStream::new(rest))))
 }
