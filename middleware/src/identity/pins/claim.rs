@@ -97,7 +97,8 @@ impl PinRequest<'_> {
         if pins.is_read_only {
             tracing::debug!(received = ?self.name, "this name is new, and a real request would record it");
         } else if change.commit().await? {
-            tracing::info!(name = ?record.name, seen_as = ?self.name, subject = ?self.subject, "recorded an account");
+            let name = record.name.as_deref().unwrap_or_default();
+            tracing::info!(?name, seen_as = ?self.name, subject = ?self.subject, "recorded an account");
         } else {
             return Ok(None);
         }
