@@ -58,6 +58,9 @@ def main() -> None:
         with stage.run(stage.backend_command(), cores="1", address=stage.backend):
             for name, part in parts.items():
                 if not args.only or name in args.only or (name == "cost" and chosen):
+                    # Or a part's alice would keep the name from the next part's, who has another issuer.
+                    for pins in stage.folder.glob("pins.sqlite*"):
+                        pins.unlink()
                     start = time.monotonic()
                     part()
                     print(flush=True)

@@ -82,10 +82,12 @@ def started(stage: Stage, case: Case, under: tuple[str, ...] = (), only_one: boo
     with stage.run([*under, *case.command(stage)], case.cores, tls=case.traffic.tls) as proxy:
         tokens = [stage.issuer.token("warm-up")] if only_one else case.tokens(stage, proxy)
         status, user = proxy.post(tokens[0])
-        altered = tokens[0][:-12] + tokens[0][-12:].swapcase()
-        refuses = all(proxy.post(bad)[0] == 401 for bad in [altered, *stage.issuer.bad_tokens()])
-        if status != 200 or user not in ("alice", "user0", "seat0", "warm-up") or not refuses:
-            raise SystemExit(f"{stage.folder.name} let a bad token in, or did not stamp a good one: {status} {user}")
+        if status != 200 or user not in ("alice", "user0", "seat0", "warm-up"):
+            raise SystemExit(f"{stage.folder.name} did not stamp a good token: {status} {user}")
+        altered = tokens[0][:-12] + ("1" if tokens[0][-12] == "0" else "0") + tokens[0][-11:]
+        answers = [proxy.post(bad)[0] for bad in [altered, *stage.issuer.bad_tokens()]]
+        if set(answers) != {401}:
+            raise SystemExit(f"{stage.folder.name} did not answer every bad token with 401: {answers}")
         yield Client(stage, proxy, case.traffic, tokens)
 
 
