@@ -13,7 +13,7 @@ use crate::config::{ConfigFlag, Context, Files, Purpose};
 use crate::error::UsageError;
 
 const POLL: Duration = Duration::from_millis(500);
-/// How long a changed source has to become ready, and how soon one that did not is tried again.
+/// How long a changed source or store has to become ready, and how soon one that did not is tried again.
 const WARM_UP: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(15);
 
@@ -108,11 +108,10 @@ impl Loader {
         self.tried = cx.files().including(self.tried.clone());
         let setup = Arc::new(built?);
 
-        if let Some(name) = lost_source(&self.shared.setup.load_full(), &setup) {
+        if let Some(part) = lost_part(&self.shared.setup.load_full(), &setup) {
             self.retry = Some(Instant::now() + RETRY);
-            let message = format!(
-                "the source {name:?} works now, and would not with these settings: run `seatgate doctor`"
-            );
+            let message =
+                format!("{part} works now, and would not with these settings: run `seatgate doctor`");
             return Err(cx.error("", message));
         }
 
@@ -126,16 +125,20 @@ impl Loader {
     }
 }
 
-/// A source that is ready in `old`, and does not become so in `new`. A mistyped issuer, plane or registry
-/// parses well, and would lock all its callers out.
-fn lost_source(old: &Setup, new: &Setup) -> Option<String> {
+/// A source or the store of blocks, if it is ready in `old` and does not become so in `new`. A mistyped issuer,
+/// plane or file parses well, and would lock callers out.
+fn lost_part(old: &Setup, new: &Setup) -> Option<String> {
     let was_ready =
         |name: &str| old.routes.sources.iter().any(|old| old.name() == name && old.status().ready);
     let deadline = Instant::now() + WARM_UP;
     loop {
-        let lost = new.routes.sources.iter().find(|new| !new.status().ready && was_ready(new.name()))?;
+        let source = new.routes.sources.iter().find(|new| !new.status().ready && was_ready(new.name()));
+        let loses_blocks = old.routes.knows_blocks() && !new.routes.knows_blocks();
+        let lost = source
+            .map(|source| format!("the source {:?}", source.name()))
+            .or_else(|| loses_blocks.then(|| "the store of `user_blocks`".to_owned()))?;
         if Instant::now() >= deadline {
-            return Some(lost.name().to_owned());
+            return Some(lost);
         }
         std::thread::sleep(Duration::from_millis(20));
     }

@@ -91,6 +91,16 @@ async fn settings_that_would_lock_out_a_working_source_are_not_taken() {
 }
 
 #[tokio::test]
+async fn a_store_of_blocks_that_cannot_be_read_is_not_taken() {
+    let upstream = Upstream::start().await;
+    let (gateway, token) = with_seat(&upstream.route()).await;
+    assert_eq!(gateway.ping(&token).await.verdict(), SERVED);
+    gateway.folder.configure(&format!("user_blocks = 'tokens/'\n{}{SEATS}", upstream.route()));
+    assert!(gateway.event("kept the old").await["error"].as_str().unwrap().contains("user_blocks"));
+    assert_eq!(gateway.ping(&token).await.verdict(), SERVED);
+}
+
+#[tokio::test]
 async fn a_shutdown_waits_for_an_http2_client_that_reads_slowly() {
     let upstream = Upstream::start().await;
     upstream.script(|_| Some(axum::response::Response::new("x".repeat(1 << 20).into())));
