@@ -38,6 +38,8 @@ pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
             .max_buf_size(16 << 10)
             .serve_connection(TokioIo::new(stream), service);
         open.push_back(AbortOnDropHandle::new(tokio::spawn(tokio::time::timeout(LIFETIME, connection))));
+        // Or a burst would push out probes that have not been looked at yet.
+        tokio::task::yield_now().await;
     }
 }
 

@@ -71,6 +71,22 @@ async fn connections_that_never_send_a_request_shut_out_neither_callers_nor_prob
 }
 
 #[tokio::test]
+async fn a_burst_of_probes_is_answered_whole() {
+    let upstream = Upstream::start().await;
+    let (folder, _, _) = two_seats(&upstream.route()).await;
+    let gateway =
+        folder.start(&mut in_shell(&folder, "ulimit -n 256; export TOKIO_WORKER_THREADS=1", "serve")).await;
+    let admin = gateway.event("listening").await["admin"].as_str().unwrap().to_owned();
+    gateway.signal(rustix::process::Signal::STOP);
+    let probes =
+        join_all((0..120).map(|_| Raw::send(&admin, "GET /healthz HTTP/1.1\r\nhost: a\r\n\r\n"))).await;
+    gateway.signal(rustix::process::Signal::CONT);
+    for mut probe in probes {
+        assert!(probe.until_closed().await.starts_with("HTTP/1.1 200"));
+    }
+}
+
+#[tokio::test]
 async fn a_caller_has_a_share_of_requests_on_each_route() {
     let upstream = Upstream::start().await;
     let routes = upstream.route() + &upstream.route().replace("/mcp", "/other");
