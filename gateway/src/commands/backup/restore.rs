@@ -73,7 +73,9 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
         if let Err(error) = &outcome
             && let Ok(unchanged) = registry.restore(backup, &on_trail, was_rotated).await
         {
-            say!("{theirs:?} are blocked, but revoke their seats too where the registry is made: {error}");
+            let seats = registry.list().await?.seats.into_iter().filter(|seat| !seat.revoked);
+            let names: Vec<_> = seats.map(|seat| seat.name).filter(|name| theirs.contains(name)).collect();
+            say!("{names:?} are blocked, but revoke their seats too where the registry is made: {error}");
             outcome = Ok(unchanged);
         }
         // The other stores do not depend on it.
