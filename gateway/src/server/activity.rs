@@ -11,11 +11,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::{Mutex, MutexGuard};
 use seatgate::util::{client_network, wait_for_turn};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use crate::config::ConnectionLimits;
 
@@ -25,6 +26,7 @@ const STUCK: Duration = Duration::from_secs(5);
 const BULK: usize = 8 << 10;
 /// How much of those a connection moves before it lets others go first.
 const BULK_PER_TURN: usize = 32 << 10;
+const FLUSH_POLL: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub(super) struct Activity(Arc<Mutex<State>>);
@@ -43,6 +45,10 @@ struct State {
     is_http2: bool,
     holder: Holder,
     is_evicted: bool,
+    /// Whether a write has had to wait, for the client or for its turn, since the last flush.
+    is_unflushed: bool,
+    /// Work that the connection has caused, in bytes, and that its reads have yet to take a turn for.
+    charged: usize,
 }
 
 /// Whose connection it is.
@@ -65,6 +71,8 @@ impl Activity {
             is_http2: false,
             holder: Holder::Address(client_network(peer)),
             is_evicted: false,
+            is_unflushed: false,
+            charged: 0,
         };
         Self(Arc::new(Mutex::new(state)))
     }
@@ -145,6 +153,23 @@ impl RequestGuard {
         self.activity.state().holder
     }
 
+    /// Makes the connection's reads wait as if it had moved `bytes` more.
+    pub fn charge(&self, bytes: usize) {
+        self.activity.state().charged += bytes;
+    }
+
+    /// Resolves once what hyper holds has been written, or the client has had its time to take it.
+    pub fn flushed(&self) -> impl Future<Output = ()> + Send + use<> {
+        let activity = self.activity.clone();
+        let flushed = async move {
+            sleep(FLUSH_POLL).await;
+            while activity.state().is_unflushed {
+                sleep(FLUSH_POLL).await;
+            }
+        };
+        timeout(STUCK, flushed).map(drop)
+    }
+
     /// HTTP/2's flow control holds a reply back without blocking the socket. So there a request counts only
     /// while it waits for the upstream, and a connection on which all wait for the client is idle.
     pub fn count(&mut self, counted: bool) {
@@ -160,22 +185,14 @@ impl Drop for RequestGuard {
     }
 }
 
-/// A socket that reports to an [`Activity`], and whose large transfers take turns.
-pub(super) struct TrackedSocket<T> {
-    socket: T,
-    activity: Activity,
-    blocked: bool,
-    /// Once our side is closed, until when the client's is read.
-    linger: Option<Pin<Box<Sleep>>>,
-    bulk_since_turn: usize,
+/// The turns that one direction of a connection takes.
+#[derive(Default)]
+struct Pace {
+    since_turn: usize,
     turn: Option<BoxFuture<'static, ()>>,
 }
 
-impl<T> TrackedSocket<T> {
-    pub fn new(socket: T, activity: Activity) -> Self {
-        Self { socket, activity, blocked: false, linger: None, bulk_since_turn: 0, turn: None }
-    }
-
+impl Pace {
     fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if let Some(turn) = &mut self.turn {
             ready!(turn.as_mut().poll(cx));
@@ -184,19 +201,54 @@ impl<T> TrackedSocket<T> {
         Poll::Ready(())
     }
 
-    fn moved(&mut self, bytes: usize) {
+    fn moved(&mut self, bytes: usize, activity: &Activity) {
         if bytes >= BULK {
-            self.bulk_since_turn += bytes;
-            if self.bulk_since_turn >= BULK_PER_TURN {
-                let holder = self.activity.state().holder;
-                self.turn = Some(wait_for_turn(holder, std::mem::take(&mut self.bulk_since_turn)));
+            self.since_turn += bytes;
+            if self.since_turn >= BULK_PER_TURN {
+                let holder = activity.state().holder;
+                self.turn = Some(wait_for_turn(holder, std::mem::take(&mut self.since_turn)));
             }
         }
     }
+}
 
-    fn wrote(&mut self, result: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        if let Poll::Ready(Ok(bytes)) = result {
-            self.moved(bytes);
+/// A socket that reports to an [`Activity`], and whose large transfers take turns.
+pub(super) struct TrackedSocket<T> {
+    socket: T,
+    activity: Activity,
+    blocked: bool,
+    is_unflushed: bool,
+    /// Once our side is closed, until when the client's is read.
+    linger: Option<Pin<Box<Sleep>>>,
+    reads: Pace,
+    writes: Pace,
+}
+
+impl<T> TrackedSocket<T> {
+    pub fn new(socket: T, activity: Activity) -> Self {
+        let (reads, writes) = Default::default();
+        Self { socket, activity, blocked: false, is_unflushed: false, linger: None, reads, writes }
+    }
+
+    fn set_unflushed(&mut self, is_unflushed: bool) {
+        if std::mem::replace(&mut self.is_unflushed, is_unflushed) != is_unflushed {
+            self.activity.state().is_unflushed = is_unflushed;
+        }
+    }
+
+    fn poll_write_with(
+        &mut self,
+        cx: &mut Context<'_>,
+        write: impl FnOnce(&mut T, &mut Context<'_>) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        if self.writes.poll_turn(cx).is_pending() {
+            self.set_unflushed(true);
+            return Poll::Pending;
+        }
+        let result = write(&mut self.socket, cx);
+        match result {
+            Poll::Ready(Ok(bytes)) => self.writes.moved(bytes, &self.activity),
+            _ => self.set_unflushed(true),
         }
         if self.blocked != result.is_pending() {
             self.blocked = result.is_pending();
@@ -208,19 +260,22 @@ impl<T> TrackedSocket<T> {
 
 impl<T: AsyncRead + Unpin> AsyncRead for TrackedSocket<T> {
     fn poll_read(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(self.poll_turn(cx));
+        let Self { socket, activity, reads, .. } = self.get_mut();
+        ready!(reads.poll_turn(cx));
         let before = buffer.filled().len();
-        let result = Pin::new(&mut self.socket).poll_read(cx, buffer);
+        let result = Pin::new(socket).poll_read(cx, buffer);
         if result.is_ready() {
-            self.moved(buffer.filled().len() - before);
-            let mut state = self.activity.state();
+            let mut state = activity.state();
             if state.requests == 0 && !state.is_http2 {
                 state.head_since.get_or_insert_with(Instant::now);
             }
+            let charged = std::mem::take(&mut state.charged);
+            drop(state);
+            reads.moved(buffer.filled().len() - before + charged, activity);
         }
         result
     }
@@ -228,9 +283,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for TrackedSocket<T> {
 
 impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TrackedSocket<T> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        ready!(self.poll_turn(cx));
-        let result = Pin::new(&mut self.socket).poll_write(cx, bytes);
-        self.wrote(result)
+        self.poll_write_with(cx, |socket, cx| Pin::new(socket).poll_write(cx, bytes))
     }
 
     fn poll_write_vectored(
@@ -238,9 +291,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TrackedSocket<T> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        ready!(self.poll_turn(cx));
-        let result = Pin::new(&mut self.socket).poll_write_vectored(cx, slices);
-        self.wrote(result)
+        self.poll_write_with(cx, |socket, cx| Pin::new(socket).poll_write_vectored(cx, slices))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -248,7 +299,9 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TrackedSocket<T> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
+        let result = Pin::new(&mut self.socket).poll_flush(cx);
+        self.set_unflushed(result.is_pending());
+        result
     }
 
     /// Closing with unread bytes resets the connection, and a client that is still sending a refused
@@ -274,7 +327,6 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TrackedSocket<T> {
 
 #[cfg(test)]
 mod tests {
-    use futures_util::FutureExt;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     use tokio::time::advance;
 
@@ -326,5 +378,34 @@ mod tests {
         let mut received = Vec::new();
         client.read_to_end(&mut received).await.unwrap();
         assert_eq!((received.len(), received.last()), (2 * BULK_PER_TURN + 1, Some(&2)));
+    }
+
+    #[tokio::test]
+    async fn a_charged_connection_is_read_later_and_can_be_evicted_meanwhile() {
+        let (mut client, socket) = tokio::io::duplex(8);
+        let activity = Activity::new([127, 0, 0, 2].into());
+        let mut socket = TrackedSocket::new(socket, activity.clone());
+        activity.begin(true).charge(2 * BULK_PER_TURN);
+        client.write_all(b"ab").await.unwrap();
+        socket.read_u8().await.unwrap();
+        assert!(socket.read_u8().now_or_never().is_none() && activity.idle().is_some());
+        assert!(socket.write_u8(1).now_or_never().is_some());
+        assert_eq!(socket.read_u8().await.unwrap(), b'b');
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flush_is_waited_for_but_not_for_ever() {
+        let (mut client, socket) = tokio::io::duplex(4);
+        let activity = Activity::new([127, 0, 0, 1].into());
+        let (mut socket, guard) = (TrackedSocket::new(socket, activity.clone()), activity.begin(false));
+        assert!(socket.write_all(b"too much").now_or_never().is_none());
+        let start = Instant::now();
+        guard.flushed().await;
+        assert_eq!(start.elapsed(), STUCK);
+        client.read_u32().await.unwrap();
+        socket.write_all(b"much").await.unwrap();
+        socket.flush().await.unwrap();
+        guard.flushed().await;
+        assert_eq!(start.elapsed(), STUCK + FLUSH_POLL);
     }
 }

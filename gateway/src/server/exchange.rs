@@ -11,13 +11,13 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::Either;
+use futures_util::future::{BoxFuture, Either};
 use http::header::{AUTHORIZATION, CONNECTION};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body::{Body as _, Frame, SizeHint};
 use hyper::body::Incoming;
 use prometheus_client::metrics::gauge::Gauge;
-use seatgate::util::{ClientConnection, Framed, wait_for_turn};
+use seatgate::util::{ClientConnection, Framed, refused_sender, wait_for_turn};
 use seatgate::{Body, PeerAddress, Refusal};
 
 use super::Shared;
@@ -72,8 +72,12 @@ pub(super) fn answer(
     let shared = Arc::clone(shared);
     async move {
         let mut response = response.await;
-        if response.extensions().get::<Refusal>().is_some() {
-            wait_for_turn(guard.holder(), REFUSAL).await;
+        // 502 and 504 were paced by the upstream, and the call may have arrived there.
+        if response.extensions().get::<Refusal>().is_some()
+            && !matches!(response.status().as_u16(), 502 | 504)
+        {
+            let sender = refused_sender(&response);
+            Box::pin(pace_refusal(&mut guard, sender, is_http2)).await;
         }
         if !is_http2 && (turned_away || shared.leaving.load(Ordering::Relaxed)) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -98,12 +102,24 @@ pub(super) fn answer(
         }
         Ok(response.map(|body| Reply {
             body: Framed::new(body),
+            failure: None,
             guard,
             is_http2,
             _open_stream: open_stream,
             _trace: trace,
         }))
     }
+}
+
+/// A waiting refusal never keeps its connection from being closed for room, and a connection holds only one.
+/// So in HTTP/2, where there could be 200, they are sent at once and the next requests wait unread.
+async fn pace_refusal(guard: &mut RequestGuard, sender: Option<u64>, is_http2: bool) {
+    if is_http2 {
+        return guard.charge(REFUSAL);
+    }
+    guard.count(false);
+    wait_for_turn(sender.ok_or(guard.holder()), REFUSAL).await;
+    guard.count(true);
 }
 
 fn caller_of(headers: &HeaderMap, peer: PeerAddress) -> Holder {
@@ -121,6 +137,8 @@ fn is_too_large<B>(request: &Request<B>) -> bool {
 /// A response's body, and what lasts as long as it does.
 pub(super) struct Reply {
     body: Framed,
+    /// The body's error. hyper drops what it has not yet written when it gets one, so it is held until then.
+    failure: Option<BoxFuture<'static, <Body as http_body::Body>::Error>>,
     guard: RequestGuard,
     is_http2: bool,
     _open_stream: Option<GaugeGuard>,
@@ -135,7 +153,17 @@ impl http_body::Body for Reply {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        if let Some(failure) = &mut self.failure {
+            let error = std::task::ready!(failure.as_mut().poll(cx));
+            self.failure = None;
+            return Poll::Ready(Some(Err(error)));
+        }
         let frame = Pin::new(&mut self.body).poll_frame(cx);
+        if let Poll::Ready(Some(Err(error))) = frame {
+            self.body = Framed::new(Body::default());
+            self.failure = Some(self.guard.flushed().map(|()| error).boxed());
+            return self.poll_frame(cx);
+        }
         if self.is_http2 {
             self.guard.count(frame.is_pending());
         }
@@ -143,11 +171,11 @@ impl http_body::Body for Reply {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.failure.is_none() && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        if self.failure.is_some() { SizeHint::default() } else { self.body.size_hint() }
     }
 }
 
@@ -163,5 +191,25 @@ impl GaugeGuard {
 impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.dec();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn refusals_never_keep_a_connection_from_being_closed_for_room() {
+        let mut waited = [0, 0];
+        for is_http2 in [false, true].repeat(50) {
+            let activity = Activity::new([192, 0, 2, 1].into());
+            let mut guard = activity.begin(is_http2);
+            let mut refusal = Box::pin(pace_refusal(&mut guard, None, is_http2));
+            if refusal.as_mut().now_or_never().is_none() {
+                assert!(activity.evict());
+                waited[usize::from(is_http2)] += 1;
+            }
+        }
+        assert!(waited[0] > 0 && waited[1] == 0, "{waited:?}");
     }
 }

@@ -49,6 +49,11 @@ pub fn client_network(address: IpAddr) -> IpAddr {
     }
 }
 
+/// A number that stands for whom a gate refused with `response`: the caller, or else the client's address.
+pub fn refused_sender<B>(response: &http::Response<B>) -> Option<u64> {
+    response.extensions().get::<Holder>().map(|holder| holder.0)
+}
+
 #[derive(Debug)]
 pub(crate) struct Pool {
     total: usize,

@@ -103,3 +103,19 @@ async fn the_service_can_read_which_rule_let_a_call_through() {
     });
     assert_eq!(response.await.status(), 404);
 }
+
+#[tokio::test]
+async fn refusals_behind_a_trusted_proxy_are_each_clients_own() {
+    let gate = Gate::builder(URL, Source::new("keys", Prefixed("a", Principal::into_static)));
+    let gate = gate.trusted_proxies(TrustedProxies::new(["10.0.0.1"]).unwrap()).build().unwrap();
+    let sender = async |peer: u8, client: &str| {
+        let peer = PeerAddress([10, 0, 0, peer].into());
+        let request = Request::post(URL).header("x-forwarded-for", client).extension(peer);
+        let service = service_fn(async |_| Ok::<_, Infallible>(Response::<Body>::default()));
+        let response = gate.layer(service).oneshot(request.body(Body::default()).unwrap()).await.unwrap();
+        util::refused_sender(&response).unwrap()
+    };
+    assert_eq!(sender(1, "192.0.2.1").await, sender(1, "192.0.2.1").await);
+    assert_ne!(sender(1, "192.0.2.1").await, sender(1, "192.0.2.2").await);
+    assert_eq!(sender(2, "192.0.2.1").await, sender(2, "192.0.2.2").await);
+}

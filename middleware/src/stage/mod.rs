@@ -22,6 +22,7 @@ use tower::Service;
 
 use self::audit_slot::AuditSlot;
 use crate::base::body::{Body, BoxError};
+use crate::base::share::Holder;
 use crate::base::trace::step;
 use crate::base::work::Offloadable;
 use crate::identity::Identity;
@@ -236,6 +237,10 @@ impl Call {
                 let mut response = refusal.respond(self.message.as_ref(), self.challenge.as_deref());
                 if let Some(denial) = self.decision.clone().filter(|decision| !decision.is_allowed()) {
                     response.extensions_mut().insert(denial);
+                }
+                let address = || self.address.map(|address| Holder::of_address(Some(address)));
+                if let Some(sender) = self.identity.as_ref().map(Identity::holder).or_else(address) {
+                    response.extensions_mut().insert(sender);
                 }
                 response
             }

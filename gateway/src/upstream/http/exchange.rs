@@ -37,7 +37,6 @@ struct ReplyBody {
     connection: Option<Box<Connection>>,
     /// `None` if the connection cannot be used again.
     pool: Option<Arc<Pool>>,
-    failure: Option<std::io::Error>,
 }
 
 /// A reply that has come whole is bytes of a known length, however it was framed, and needs no more watching.
@@ -74,13 +73,8 @@ pub(super) async fn exchange(
     };
     head.idle_timeout.into_iter().for_each(|timeout| pool.heed(timeout));
     let pool = head.is_reusable.then(|| Arc::clone(pool));
-    let mut body = ReplyBody {
-        first: Bytes::new(),
-        framing: head.framing,
-        connection: Some(connection),
-        pool,
-        failure: None,
-    };
+    let mut body =
+        ReplyBody { first: Bytes::new(), framing: head.framing, connection: Some(connection), pool };
     let first = body.take_in(input).map_err(|error| Failure::Broken(error.into()))?;
     let mut response = Response::new(if body.framing.is_over() {
         first.into()
@@ -146,18 +140,8 @@ impl http_body::Body for ReplyBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<std::io::Result<Frame<Bytes>>>> {
-        if let Some(error) = self.failure.take() {
-            return Poll::Ready(Some(Err(error)));
-        }
-        match ready!(self.poll_data(cx)) {
-            Ok(data) => Poll::Ready((!data.is_empty()).then(|| Ok(Frame::data(data)))),
-            // On an error hyper drops what it has not written yet, so it first gets a turn to write that.
-            Err(error) => {
-                (self.failure, self.connection) = (Some(error), None);
-                cx.waker().wake_by_ref();
-                Poll::Pending
-            }
-        }
+        let data = ready!(self.poll_data(cx))?;
+        Poll::Ready((!data.is_empty()).then(|| Ok(Frame::data(data))))
     }
 
     fn is_end_stream(&self) -> bool {
