@@ -78,8 +78,11 @@ async fn a_burst_of_probes_is_answered_whole() {
         folder.start(&mut in_shell(&folder, "ulimit -n 256; export TOKIO_WORKER_THREADS=1", "serve")).await;
     let admin = gateway.event("listening").await["admin"].as_str().unwrap().to_owned();
     gateway.signal(rustix::process::Signal::STOP);
-    let probes =
-        join_all((0..120).map(|_| Raw::send(&admin, "GET /healthz HTTP/1.1\r\nhost: a\r\n\r\n"))).await;
+    // One by one, since the signal takes a moment, and connections that are still silent may be closed.
+    let mut probes = Vec::new();
+    for _ in 0..120 {
+        probes.push(Raw::send(&admin, "GET /healthz HTTP/1.1\r\nhost: a\r\n\r\n").await);
+    }
     gateway.signal(rustix::process::Signal::CONT);
     for mut probe in probes {
         assert!(probe.until_closed().await.starts_with("HTTP/1.1 200"));
