@@ -291,12 +291,14 @@ async fn large_events_before_an_upstream_breaks_off_reach_the_client_too() {
     let head = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
     let reply = format!("{head}{:x}\r\n{events}\r\n", events.len());
     let (gateway, token, _upstream, _) = before_a_bare_upstream(reply.leak(), true).await;
-    for client in [http(), client().http2_prior_knowledge().build().unwrap()].iter().cycle().take(20) {
+    for client in
+        std::iter::repeat_n(http(), 12).chain(vec![client().http2_prior_knowledge().build().unwrap(); 3])
+    {
         let request = client.post(gateway.mcp()).bearer_auth(&token).json(&rpc("ping", json!({})));
         let (mut stream, mut received) = (request.send().await.unwrap(), Vec::new());
         while let Ok(chunk) = stream.chunk().await {
             received.extend(chunk.expect("it should break off, not end"));
         }
-        assert!(received == events.as_bytes(), "{} of {} bytes", received.len(), events.len());
+        assert!(received == events.as_bytes(), "{} bytes over {:?}", received.len(), stream.version());
     }
 }

@@ -19,6 +19,8 @@ use crate::config::ConnectionLimits;
 
 const STUCK: Duration = Duration::from_secs(5);
 const FLUSH_POLL: Duration = Duration::from_millis(10);
+/// HTTP/2 writes from another task and as flow control allows, and hyper shows neither. So it is given this long.
+const HTTP2_HANDOVER: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub(super) struct Activity(Arc<Mutex<State>>);
@@ -154,7 +156,7 @@ impl RequestGuard {
     pub fn flushed(&self) -> impl Future<Output = ()> + Send + use<> {
         let activity = self.activity.clone();
         let flushed = async move {
-            sleep(FLUSH_POLL).await;
+            sleep(if activity.is_http2() { HTTP2_HANDOVER } else { FLUSH_POLL }).await;
             while activity.state().is_unflushed {
                 sleep(FLUSH_POLL).await;
             }
