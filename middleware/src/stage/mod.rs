@@ -219,6 +219,12 @@ impl Call {
         self.method == Method::GET || self.message.as_ref().and_then(Message::method) == Some(LISTEN)
     }
 
+    /// Whose share the call counts against: the caller's, or else that of the client's address.
+    pub fn holder(&self) -> Option<Holder> {
+        let address = || self.address.map(|address| Holder::of_address(Some(address)));
+        self.identity.as_ref().map(Identity::holder).or_else(address)
+    }
+
     /// Turns a refusal into its response, for a stage that edits every response.
     pub fn respond(&self, outcome: StageResult) -> Response<Body> {
         match outcome {
@@ -238,8 +244,7 @@ impl Call {
                 if let Some(denial) = self.decision.clone().filter(|decision| !decision.is_allowed()) {
                     response.extensions_mut().insert(denial);
                 }
-                let address = || self.address.map(|address| Holder::of_address(Some(address)));
-                if let Some(sender) = self.identity.as_ref().map(Identity::holder).or_else(address) {
+                if let Some(sender) = self.holder() {
                     response.extensions_mut().insert(sender);
                 }
                 response

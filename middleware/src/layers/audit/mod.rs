@@ -24,7 +24,6 @@ use self::line::RequestRecord;
 use crate::base::body::Body;
 use crate::base::share::Holder;
 use crate::base::{clock, headers};
-use crate::identity::Identity;
 use crate::stage::audit_slot::AuditSlot;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
@@ -138,9 +137,7 @@ impl PendingLine<'_> {
             refusal: response.and_then(|response| response.extensions().get()),
             call,
         };
-        self.layer.log.append(&facts.line()?, || {
-            call.identity.as_ref().map_or_else(|| Holder::of_address(call.address), Identity::holder)
-        });
+        self.layer.log.append(&facts.line()?, || call.holder().unwrap_or_else(|| Holder::of_address(None)));
         Watched::of(self.layer, call, &self.id)
     }
 }
