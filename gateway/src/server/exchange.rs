@@ -196,6 +196,9 @@ impl Drop for GaugeGuard {
 
 #[cfg(test)]
 mod tests {
+    use tokio::io::AsyncReadExt;
+
+    use super::super::activity::TrackedSocket;
     use super::*;
 
     #[tokio::test]
@@ -211,5 +214,17 @@ mod tests {
             }
         }
         assert!(waited[0] > 0 && waited[1] == 0, "{waited:?}");
+    }
+
+    #[tokio::test]
+    async fn refusals_in_http2_make_the_next_requests_wait_unread() {
+        let activity = Activity::new([192, 0, 2, 2].into());
+        let mut socket = TrackedSocket::new(&b"ab"[..], activity.clone());
+        for _ in 0..8 {
+            pace_refusal(&mut activity.begin(true), None, true).await;
+        }
+        socket.read_u8().await.unwrap();
+        assert!(socket.read_u8().now_or_never().is_none());
+        assert_eq!(socket.read_u8().await.unwrap(), b'b');
     }
 }
