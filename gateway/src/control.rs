@@ -61,14 +61,19 @@ pub fn listen(identity: &str) -> io::Result<UnixListener> {
         }
         UnixListener::bind(path)
     };
-    addresses(identity).map(bind).find(Result::is_ok).unwrap_or(Err(io::ErrorKind::AddrInUse.into()))
+    addresses(identity)
+        .map(bind)
+        .find(Result::is_ok)
+        .unwrap_or(Err(io::ErrorKind::AddrInUse.into()))
 }
 
 /// The answer of each gateway that runs here with this configuration.
 pub async fn ask<T: DeserializeOwned>(identity: &str, question: &Question) -> io::Result<Vec<T>> {
     let mut answers = Vec::new();
     for address in addresses(identity) {
-        let Ok(mut stream) = UnixStream::connect(address).await else { continue };
+        let Ok(mut stream) = UnixStream::connect(address).await else {
+            continue;
+        };
         // Anyone can take the name. Root can be told nothing that it could not be told by a file of theirs.
         if !(rustix::process::geteuid().is_root() || is_trusted(&stream)) {
             let message = "the gateway runs as another user: run this as that user, or as root";
@@ -87,7 +92,9 @@ pub async fn ask<T: DeserializeOwned>(identity: &str, question: &Question) -> io
 }
 
 pub fn is_trusted(stream: &UnixStream) -> bool {
-    stream.peer_cred().is_ok_and(|peer| [0, rustix::process::geteuid().as_raw()].contains(&peer.uid()))
+    stream
+        .peer_cred()
+        .is_ok_and(|peer| [0, rustix::process::geteuid().as_raw()].contains(&peer.uid()))
 }
 
 pub async fn read<T: DeserializeOwned>(stream: &mut UnixStream) -> io::Result<T> {
@@ -104,7 +111,13 @@ pub async fn write(stream: &mut UnixStream, message: &impl Serialize) -> io::Res
 /// On Linux they are abstract, and so need no writable folder.
 fn addresses(identity: &str) -> impl Iterator<Item = PathBuf> {
     let name = URL_SAFE_NO_PAD.encode(&digest(&SHA256, identity.as_bytes()).as_ref()[..12]);
-    (0..MOST_GATEWAYS).map(move |number| format!("seatgate-{name}-{number}")).map(|name| {
-        if cfg!(target_os = "linux") { format!("\0{name}").into() } else { std::env::temp_dir().join(name) }
-    })
+    (0..MOST_GATEWAYS)
+        .map(move |number| format!("seatgate-{name}-{number}"))
+        .map(|name| {
+            if cfg!(target_os = "linux") {
+                format!("\0{name}").into()
+            } else {
+                std::env::temp_dir().join(name)
+            }
+        })
 }

@@ -40,11 +40,17 @@ fn main() -> ExitCode {
     command.run().unwrap_or_else(|error| {
         // The work is done, whether or not `head` reads all about it.
         if error.chain().count() == 1
-            && error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
+            && error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
         {
             return ExitCode::SUCCESS;
         }
         eprintln!("error: {error:#}");
-        ExitCode::from(if error.is::<error::UsageError>() { 2 } else { 1 })
+        ExitCode::from(if error.is::<error::UsageError>() {
+            2
+        } else {
+            1
+        })
     })
 }

@@ -14,7 +14,8 @@ const LARGEST_FILE: u64 = 4 << 20;
 
 /// The one-line secret in `path`. The error names the cause and the fix, and never the content.
 pub fn read_secret(path: &Path) -> Result<SecretString, String> {
-    one_line(&text_of(path, read_file(path)?)?).map_err(|cause| format!("{} {cause}", path.display()))
+    one_line(&text_of(path, read_file(path)?)?)
+        .map_err(|cause| format!("{} {cause}", path.display()))
 }
 
 /// 256 random bits as text.
@@ -26,11 +27,19 @@ pub fn random_secret() -> Result<String, UsageError> {
 
 pub(super) fn read_file(path: &Path) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
-    std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)).map_err(
-        |error| format!("cannot read {}: {error}; check the path and its permissions", path.display()),
-    )?;
+    std::fs::File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+        .map_err(|error| {
+            format!(
+                "cannot read {}: {error}; check the path and its permissions",
+                path.display()
+            )
+        })?;
     if bytes.len() as u64 > LARGEST_FILE {
-        return Err(format!("{} is larger than 4MiB: check that it is the right file", path.display()));
+        return Err(format!(
+            "{} is larger than 4MiB: check that it is the right file",
+            path.display()
+        ));
     }
     Ok(bytes)
 }

@@ -60,7 +60,11 @@ pub fn tool_call(name: &str, arguments: Value) -> Result<Message, Refusal> {
 }
 
 /// What `policy` decides about `message`, asked as a gate asks it. The error is the policy's own.
-pub async fn decide(policy: &impl Policy, caller: &Identity, message: &Message) -> Result<Decision, Refusal> {
+pub async fn decide(
+    policy: &impl Policy,
+    caller: &Identity,
+    message: &Message,
+) -> Result<Decision, Refusal> {
     let mut decisive = Decision::allow();
     for action in Action::all_of(message)? {
         decisive = policy.decide(caller, &action).await?;
@@ -72,10 +76,19 @@ pub async fn decide(policy: &impl Policy, caller: &Identity, message: &Message) 
 }
 
 /// Runs `step` for a POST of `message`, and returns the head that the service would get.
-pub async fn run_step(step: &impl Step, caller: &Identity, message: &Message) -> Result<Parts, Refusal> {
+pub async fn run_step(
+    step: &impl Step,
+    caller: &Identity,
+    message: &Message,
+) -> Result<Parts, Refusal> {
     let (mut head, ()) = Request::new(()).into_parts();
     head.method = Method::POST;
-    step.run(StepRequest { caller, token: &token("testing"), message: Some(message), head: &mut head })
-        .await?;
+    step.run(StepRequest {
+        caller,
+        token: &token("testing"),
+        message: Some(message),
+        head: &mut head,
+    })
+    .await?;
     Ok(head)
 }

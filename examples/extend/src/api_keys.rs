@@ -15,7 +15,8 @@ impl ApiKeys {
     }
 
     pub fn revoke(&self, key: &str) {
-        self.0.send_modify(|keys| keys.retain(|known, _| *known != key));
+        self.0
+            .send_modify(|keys| keys.retain(|known, _| *known != key));
     }
 }
 
@@ -26,7 +27,9 @@ impl Verifier for ApiKeys {
 
     async fn verify(&self, token: &Token) -> Verdict {
         match self.0.borrow().get(token.expose()) {
-            Some(&user) => Verdict::Valid(Principal::new("urn:example:keys", user, user).into_static()),
+            Some(&user) => {
+                Verdict::Valid(Principal::new("urn:example:keys", user, user).into_static())
+            }
             None if token.expose().starts_with("key_") => {
                 Verdict::Invalid(Refusal::InvalidToken("no such key".into()))
             }

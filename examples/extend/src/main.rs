@@ -22,10 +22,17 @@ use crate::step::{Plan, Plans};
 async fn main() -> anyhow::Result<()> {
     let keys = ApiKeys::of([("key_1", "ada"), ("key_2", "bob")]);
     let gate = gate(&keys, std::env::args().any(|flag| flag == "--read-only"))?;
-    for (key, tool) in [("key_1", "put_note"), ("key_1", "drop_notes"), ("key_2", "get_note")] {
+    for (key, tool) in [
+        ("key_1", "put_note"),
+        ("key_1", "drop_notes"),
+        ("key_2", "get_note"),
+    ] {
         println!("{tool}: {}", call(&gate, key, tool).await?);
     }
-    println!("{}", outside_http::run_job(&gate, "key_1", revoked_midway(&keys)).await?);
+    println!(
+        "{}",
+        outside_http::run_job(&gate, "key_1", revoked_midway(&keys)).await?
+    );
     Ok(())
 }
 
@@ -37,7 +44,10 @@ async fn revoked_midway(keys: &ApiKeys) {
 
 fn gate(keys: &ApiKeys, read_only: bool) -> anyhow::Result<Gate> {
     let builder = Gate::builder("http://localhost/mcp", Source::new("keys", keys.clone()));
-    Ok(builder.policy(policy::choose(read_only)?).step(Plans([("ada", Plan("team"))].into())).build()?)
+    Ok(builder
+        .policy(policy::choose(read_only)?)
+        .step(Plans([("ada", Plan("team"))].into()))
+        .build()?)
 }
 
 fn handler(caller: &Identity, plan: Plan) -> String {
@@ -46,26 +56,43 @@ fn handler(caller: &Identity, plan: Plan) -> String {
 
 /// What the handler said, or why it was not asked.
 async fn call(gate: &Gate, key: &str, tool: &str) -> anyhow::Result<String> {
-    let message = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool}});
+    let message =
+        json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool}});
     let request = Request::post("http://localhost/mcp")
         .header("authorization", format!("Bearer {key}"))
         .header("content-type", "application/json")
         .body(Body::from(message.to_string()))?;
     let service = service_fn(async |request: Request<Body>| {
         let known = request.extensions();
-        let text = known.get().zip(known.get()).map(|(caller, plan)| handler(caller, *plan));
+        let text = known
+            .get()
+            .zip(known.get())
+            .map(|(caller, plan)| handler(caller, *plan));
         Ok::<_, Infallible>(Response::new(Body::from(text.unwrap_or_default())))
     });
     let (head, body) = gate.layer(service).oneshot(request).await?.into_parts();
 
     // A refusal's response carries the refusal, and the decision behind it.
-    Ok(match (head.extensions.get::<Refusal>(), head.extensions.get::<Decision>()) {
-        (Some(Refusal::DeniedByPolicy), Some(denial)) => {
-            format!("{}: {}", denial.rule().unwrap_or("no rule"), denial.cause().unwrap_or("denied"))
-        }
-        (Some(refusal), _) => refusal.to_string(),
-        (None, _) => {
-            String::from_utf8(body.collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes().into())?
-        }
-    })
+    Ok(
+        match (
+            head.extensions.get::<Refusal>(),
+            head.extensions.get::<Decision>(),
+        ) {
+            (Some(Refusal::DeniedByPolicy), Some(denial)) => {
+                format!(
+                    "{}: {}",
+                    denial.rule().unwrap_or("no rule"),
+                    denial.cause().unwrap_or("denied")
+                )
+            }
+            (Some(refusal), _) => refusal.to_string(),
+            (None, _) => String::from_utf8(
+                body.collect()
+                    .await
+                    .map_err(anyhow::Error::from_boxed)?
+                    .to_bytes()
+                    .into(),
+            )?,
+        },
+    )
 }

@@ -3,7 +3,11 @@
 use seatgate::{Gate, Refusal};
 
 /// Runs `job` for the holder of `token`, and drops it if the token stops being good.
-pub async fn run_job(gate: &Gate, token: &str, job: impl Future<Output = ()>) -> Result<String, Refusal> {
+pub async fn run_job(
+    gate: &Gate,
+    token: &str,
+    job: impl Future<Output = ()>,
+) -> Result<String, Refusal> {
     // For one decision, `gate.authenticate(token)` is enough.
     let watch = gate.watch(token).await?;
     let user = watch.identity().user_id().to_owned();

@@ -1,12 +1,17 @@
 //! A policy of one's own, and choosing between two at run time.
 
-use seatgate::{Action, BoxPolicy, ConfigError, Decision, Identity, Policy, Refusal, Rule, Rules, Target};
+use seatgate::{
+    Action, BoxPolicy, ConfigError, Decision, Identity, Policy, Refusal, Rule, Rules, Target,
+};
 
 pub fn choose(read_only: bool) -> Result<BoxPolicy, ConfigError> {
     Ok(if read_only {
         BoxPolicy::new(ReadOnly)
     } else {
-        BoxPolicy::new(Rules::new([Rule::allow(), Rule::deny().tools(["drop_*"])?.named("no-drops")]))
+        BoxPolicy::new(Rules::new([
+            Rule::allow(),
+            Rule::deny().tools(["drop_*"])?.named("no-drops"),
+        ]))
     })
 }
 
@@ -17,7 +22,9 @@ impl Policy for ReadOnly {
         Ok(if self.lists(caller, action.target()) {
             Decision::allow()
         } else {
-            Decision::deny().by("read-only").because("only editors may write")
+            Decision::deny()
+                .by("read-only")
+                .because("only editors may write")
         })
     }
 

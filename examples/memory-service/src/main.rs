@@ -48,18 +48,33 @@ struct Options {
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn".into());
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .init();
 
     let policy = options.reply_policy.unless_overridden()?;
     let graph_file = options.dir.join("graph.sqlite");
     let graph = Graph::open(&graph_file)?.reply_policy(policy);
     let memories = Memories::open(&options.dir.join("memories.sqlite"))?;
-    let registry = if options.stdio { None } else { Some(mint_seats(&options).await?) };
+    let registry = if options.stdio {
+        None
+    } else {
+        Some(mint_seats(&options).await?)
+    };
     // So that the demo seats can be written to before their first request.
-    let identities: Vec<_> = options.seats.iter().map(|name| json!({"login": name})).collect();
+    let identities: Vec<_> = options
+        .seats
+        .iter()
+        .map(|name| json!({"login": name}))
+        .collect();
     serde_json::from_value::<Seed>(json!({"identity": identities}))?.apply(graph_file)?;
 
-    let server = Server { graph, memories, stdio_tenant: None };
+    let server = Server {
+        graph,
+        memories,
+        stdio_tenant: None,
+    };
     match registry {
         Some(registry) => serve_http(server, &registry, options.listen).await,
         None => serve_stdio(server).await,
@@ -67,13 +82,26 @@ async fn main() -> anyhow::Result<()> {
 }
 
 async fn serve_stdio(server: Server) -> anyhow::Result<()> {
-    let tenant = BindLayer::new(&server.graph).bind_stdio(stdio::Caller::resolve().await?).await?;
-    let server = Server { stdio_tenant: Some(tenant), ..server };
-    server.serve(rmcp::transport::stdio()).await?.waiting().await?;
+    let tenant = BindLayer::new(&server.graph)
+        .bind_stdio(stdio::Caller::resolve().await?)
+        .await?;
+    let server = Server {
+        stdio_tenant: Some(tenant),
+        ..server
+    };
+    server
+        .serve(rmcp::transport::stdio())
+        .await?
+        .waiting()
+        .await?;
     Ok(())
 }
 
-async fn serve_http(server: Server, registry: &Registry, address: SocketAddr) -> anyhow::Result<()> {
+async fn serve_http(
+    server: Server,
+    registry: &Registry,
+    address: SocketAddr,
+) -> anyhow::Result<()> {
     // To take OIDC or GitLab tokens, give the gate another source. Nothing behind it changes.
     let seats = Source::new("seats", SeatVerifier::new(registry)?);
     let listener = TcpListener::bind(address)
@@ -88,8 +116,11 @@ async fn serve_http(server: Server, registry: &Registry, address: SocketAddr) ->
         .with_legacy_session_mode(false)
         .with_json_response(true)
         .disable_allowed_hosts();
-    let mcp =
-        StreamableHttpService::new(move || Ok(server.clone()), NeverSessionManager::default().into(), config);
+    let mcp = StreamableHttpService::new(
+        move || Ok(server.clone()),
+        NeverSessionManager::default().into(),
+        config,
+    );
     let app = axum::Router::new().fallback_service(mcp).layer(gate);
 
     println!("listening on {url}");
@@ -105,7 +136,10 @@ async fn mint_seats(options: &Options) -> anyhow::Result<Registry> {
         roster => roster?.seats,
     };
     for name in &options.seats {
-        if !seats.iter().any(|seat| seat.name == name.trim_start_matches('@')) {
+        if !seats
+            .iter()
+            .any(|seat| seat.name == name.trim_start_matches('@'))
+        {
             registry.mint([name]).await?;
         }
         if let Some(file) = registry.token_path(name).filter(|file| file.exists()) {

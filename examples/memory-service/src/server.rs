@@ -29,10 +29,14 @@ impl ServerHandler for Server {
         match self.tenant(&request, &context) {
             Ok(tenant) => context.extensions.insert(tenant),
             Err(refusal) => {
-                return Ok(CallToolResult::error(vec![ContentBlock::text(refusal.to_string())]).into());
+                return Ok(
+                    CallToolResult::error(vec![ContentBlock::text(refusal.to_string())]).into(),
+                );
             }
         };
-        Self::tool_router().call(ToolCallContext::new(self, request, context)).await
+        Self::tool_router()
+            .call(ToolCallContext::new(self, request, context))
+            .await
     }
 }
 
@@ -44,12 +48,20 @@ impl Server {
     ) -> Result<Tenant, Refusal> {
         if let Some(tenant) = &self.stdio_tenant {
             // Stdio has no gate in front, so the gate's guard runs here.
-            let message = json!({"jsonrpc": "2.0", "id": 0, "method": "tools/call", "params": call});
-            AntiSpoofLayer::default().check(&Message::parse(message.to_string(), &Limits::default())?)?;
+            let message =
+                json!({"jsonrpc": "2.0", "id": 0, "method": "tools/call", "params": call});
+            AntiSpoofLayer::default()
+                .check(&Message::parse(message.to_string(), &Limits::default())?)?;
             return Ok(tenant.clone());
         }
         // A request that missed the gate fails. It never falls back to single-tenant mode.
-        let identity = context.extensions.get::<Parts>().and_then(|http| http.extensions.get::<Identity>());
-        identity.cloned().map(Tenant::from).ok_or(Refusal::Misconfigured)
+        let identity = context
+            .extensions
+            .get::<Parts>()
+            .and_then(|http| http.extensions.get::<Identity>());
+        identity
+            .cloned()
+            .map(Tenant::from)
+            .ok_or(Refusal::Misconfigured)
     }
 }

@@ -8,7 +8,8 @@ use seatgate::graph::{self, Draft, Folder, MailQuery, Page, Tenant, normalize_ta
 use serde_json::{Value, json};
 
 use crate::arguments::{
-    AddMemory, AddMessage, ListMessages, ListPermissions, OneMessage, Permission, QueryMemories, Side, Status,
+    AddMemory, AddMessage, ListMessages, ListPermissions, OneMessage, Permission, QueryMemories,
+    Side, Status,
 };
 use crate::server::Server;
 
@@ -141,10 +142,19 @@ impl Server {
         Parameters(args): Parameters<ListPermissions>,
     ) -> Reply {
         let node = me.node_id().ok_or(graph::Error::Unbound)?;
-        if args.for_identity.is_some_and(|name| normalize_target(&name) != node) {
-            return Err(graph::Error::Unauthorized("you can list only your own permissions".into()).into());
+        if args
+            .for_identity
+            .is_some_and(|name| normalize_target(&name) != node)
+        {
+            return Err(graph::Error::Unauthorized(
+                "you can list only your own permissions".into(),
+            )
+            .into());
         }
-        let page = self.graph.permissions(&me, Page::new(args.limit, args.offset)?).await?;
+        let page = self
+            .graph
+            .permissions(&me, Page::new(args.limit, args.offset)?)
+            .await?;
         let held = page.items.iter().filter(|grant| grant.grantee == node);
         let given = page.items.iter().filter(|grant| grant.granter == node);
         reply(json!({

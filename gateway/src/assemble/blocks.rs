@@ -19,25 +19,38 @@ pub fn open(config: &Config, cx: &mut Context) -> Result<Option<UserBlocks>, Usa
         None if config.redis.is_none() => Some(usual),
         // Adding a table must not silently let everyone back in.
         None if usual.exists() => {
-            let fix =
-                r#"set user_blocks to that file, or to "redis" between `seatgate backup` and `restore`"#;
+            let fix = r#"set user_blocks to that file, or to "redis" between `seatgate backup` and `restore`"#;
             return Err(cx.error(
                 KEY,
-                format!("[redis] would take over from {} without its blocks: {fix}", usual.display()),
+                format!(
+                    "[redis] would take over from {} without its blocks: {fix}",
+                    usual.display()
+                ),
             ));
         }
         None | Some("redis") => None,
-        Some(path) if path.contains(['.', '/']) && !path.contains("://") => Some(cx.path(Path::new(path))),
+        Some(path) if path.contains(['.', '/']) && !path.contains("://") => {
+            Some(cx.path(Path::new(path)))
+        }
         Some(_) => {
-            return Err(cx.error(KEY, r#"user_blocks is a file such as "blocks.json", or "redis" or "off""#));
+            return Err(cx.error(
+                KEY,
+                r#"user_blocks is a file such as "blocks.json", or "redis" or "off""#,
+            ));
         }
     };
-    let settings = config.redis.as_ref().filter(|_| file.is_none()).map(Redis::key);
+    let settings = config
+        .redis
+        .as_ref()
+        .filter(|_| file.is_none())
+        .map(Redis::key);
     cx.reuse((&file, settings), |cx| match &file {
         Some(file) => Ok(Some(UserBlocks::file(file))),
         None => {
             let missing = "there is no Redis to keep user blocks in: add [redis]";
-            Ok(Some(UserBlocks::in_redis(&redis(config, cx)?.ok_or_else(|| cx.error(KEY, missing))?)))
+            Ok(Some(UserBlocks::in_redis(
+                &redis(config, cx)?.ok_or_else(|| cx.error(KEY, missing))?,
+            )))
         }
     })
 }

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use seatgate::{
-    AntiSpoofLayer, AuditLayer, ConfigError, Gate, GateBuilder, SessionKey, Source, Sources, Tenants,
-    TrustedProxies,
+    AntiSpoofLayer, AuditLayer, ConfigError, Gate, GateBuilder, SessionKey, Source, Sources,
+    Tenants, TrustedProxies,
 };
 use secrecy::ExposeSecret;
 
-use super::{assertion, audit, blocks, graph, pins, rate_limits, rules, seats, secret, upstream_token};
+use super::{
+    assertion, audit, blocks, graph, pins, rate_limits, rules, seats, secret, upstream_token,
+};
 use crate::config::route::{Guard, TenantsName};
 use crate::config::rule::Effect;
 use crate::config::{ByteSize, Config, Context, HumanDuration, Limits};
@@ -27,7 +29,9 @@ pub(super) fn build(
     if let Some(rules) = rules::rules(config, index, cx)? {
         gate = gate.policy(rules);
     }
-    gate = upstream_token::source(config, index, cx)?.into_iter().fold(gate, GateBuilder::step);
+    gate = upstream_token::source(config, index, cx)?
+        .into_iter()
+        .fold(gate, GateBuilder::step);
     if config.route[index].is_bridged() {
         gate = gate.step(KeepCredential);
     }
@@ -42,15 +46,19 @@ pub(super) fn build(
         gate = gate.audit(AuditLayer::new(&config.route[index].path, log).arguments(arguments));
     }
     gate = cx.first().into_iter().fold(gate, GateBuilder::presence);
-    gate.build().map_err(|error| cx.locate_error(&format!("route.{index}"), error))
+    gate.build()
+        .map_err(|error| cx.locate_error(&format!("route.{index}"), error))
 }
 
 pub fn guard(table: &Guard) -> Result<AntiSpoofLayer, ConfigError> {
-    let guard = table.keys.as_ref().map_or_else(|| Ok(AntiSpoofLayer::default()), AntiSpoofLayer::new)?;
-    table
-        .allow
-        .iter()
-        .try_fold(guard.mode(table.mode).nested(table.nested), |guard, (tool, keys)| guard.allow(tool, keys))
+    let guard = table
+        .keys
+        .as_ref()
+        .map_or_else(|| Ok(AntiSpoofLayer::default()), AntiSpoofLayer::new)?;
+    table.allow.iter().try_fold(
+        guard.mode(table.mode).nested(table.nested),
+        |guard, (tool, keys)| guard.allow(tool, keys),
+    )
 }
 
 /// The bounds that the library enforces. Every route draws on the same budget.
@@ -62,25 +70,39 @@ pub fn body_limits(table: &Limits, cx: &mut Context) -> Result<seatgate::Limits,
         ("idle_timeout", Some(table.idle_timeout)),
         ("response_timeout", Some(table.response_timeout)),
     ];
-    if let Some((key, _)) = times.iter().find(|(_, span)| *span == Some(HumanDuration(Duration::ZERO))) {
-        return Err(
-            cx.error(&format!("limits.{key}"), format!("{key} would end every request: make it longer"))
-        );
+    if let Some((key, _)) = times
+        .iter()
+        .find(|(_, span)| *span == Some(HumanDuration(Duration::ZERO)))
+    {
+        return Err(cx.error(
+            &format!("limits.{key}"),
+            format!("{key} would end every request: make it longer"),
+        ));
     }
     // Over HTTP/2 a connection carries many requests, and each needs a connection to the upstream.
     let requests = table.on_connections().connections;
-    let key =
-        (table.body, table.depth, table.body_timeout, table.buffered, requests, table.requests_per_caller);
+    let key = (
+        table.body,
+        table.depth,
+        table.body_timeout,
+        table.buffered,
+        requests,
+        table.requests_per_caller,
+    );
     cx.reuse(key, |cx| {
         let mut limits = seatgate::Limits::default().requests(requests);
         if let Some(count) = table.requests_per_caller {
             limits = limits.requests_per_caller(count.get());
         }
         if let Some(ByteSize(bytes)) = table.body {
-            limits = limits.body(bytes).map_err(|error| cx.locate_error("limits", error))?;
+            limits = limits
+                .body(bytes)
+                .map_err(|error| cx.locate_error("limits", error))?;
         }
         if let Some(levels) = table.depth {
-            limits = limits.depth(levels).map_err(|error| cx.locate_error("limits", error))?;
+            limits = limits
+                .depth(levels)
+                .map_err(|error| cx.locate_error("limits", error))?;
         }
         if let Some(HumanDuration(timeout)) = table.body_timeout {
             limits = limits.body_timeout(timeout);
@@ -99,19 +121,25 @@ fn with_route_settings(
     cx: &mut Context,
 ) -> Result<GateBuilder, UsageError> {
     let route = &config.route[index];
-    let mut sources =
-        Sources::new(all.to_vec()).shared_names(config.shared_names).deny_users(&config.deny_users);
+    let mut sources = Sources::new(all.to_vec())
+        .shared_names(config.shared_names)
+        .deny_users(&config.deny_users);
     if let Some(pins) = pins::open(config, cx)? {
         sources = sources.user_pins(pins);
     }
-    sources = blocks::open(config, cx)?.into_iter().fold(sources, Sources::user_blocks);
+    sources = blocks::open(config, cx)?
+        .into_iter()
+        .fold(sources, Sources::user_blocks);
     if let Some(name) = &config.opaque_tokens {
         sources = sources.opaque_tokens(name);
     }
     if let Some(names) = &route.accept {
         sources = sources.accept(names);
     }
-    let allowing = route.rule.iter().filter(|rule| rule.effect == Effect::Allow);
+    let allowing = route
+        .rule
+        .iter()
+        .filter(|rule| rule.effect == Effect::Allow);
     let mut gate = Gate::builder(&config.resource_url(route), sources)
         .path(&route.path)
         .other_routes(
@@ -126,10 +154,22 @@ fn with_route_settings(
         .token_headers(&config.token_headers)
         .audiences(config.audiences(route))
         .required_scopes(&route.required_scopes)
-        .optional_scopes(allowing.flat_map(|rule| rule.scopes.iter().flatten()).map(|scope| scope.trim()))
-        .advertised_scopes(route.advertised_scopes.as_ref().unwrap_or(&route.required_scopes))
+        .optional_scopes(
+            allowing
+                .flat_map(|rule| rule.scopes.iter().flatten())
+                .map(|scope| scope.trim()),
+        )
+        .advertised_scopes(
+            route
+                .advertised_scopes
+                .as_ref()
+                .unwrap_or(&route.required_scopes),
+        )
         .limits(body_limits(&config.limits, cx)?)
-        .guard(guard(&route.guard).map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?)
+        .guard(
+            guard(&route.guard)
+                .map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?,
+        )
         .trust_tools(&route.trust_tools)
         .session_key(session_key(config, cx)?);
     for (scope, implied) in &route.implied_scopes {
@@ -141,9 +181,18 @@ fn with_route_settings(
     if let Some(HumanDuration(grace)) = config.limits.expiry_grace {
         gate = gate.expiry_grace(grace);
     }
-    gate = config.limits.keep_alive.iter().map(|interval| interval.0).fold(gate, GateBuilder::keep_alive);
-    gate = route.forward_groups.iter().fold(gate, GateBuilder::forward_groups);
-    let proxies = TrustedProxies::new(&config.trusted_proxies).map_err(|error| cx.locate_error("", error))?;
+    gate = config
+        .limits
+        .keep_alive
+        .iter()
+        .map(|interval| interval.0)
+        .fold(gate, GateBuilder::keep_alive);
+    gate = route
+        .forward_groups
+        .iter()
+        .fold(gate, GateBuilder::forward_groups);
+    let proxies =
+        TrustedProxies::new(&config.trusted_proxies).map_err(|error| cx.locate_error("", error))?;
     gate = gate.trusted_proxies(proxies.allowed_hosts(&config.allowed_hosts));
     Ok(match route.tenants {
         Some(TenantsName::Private) => gate.tenants(Tenants::Private),
@@ -154,9 +203,12 @@ fn with_route_settings(
 
 fn session_key(config: &Config, cx: &mut Context) -> Result<SessionKey, UsageError> {
     let secret = secret::load(config, cx)?;
-    let key = SessionKey::new(secret.expose_secret()).map_err(|error| cx.locate_error("", error))?;
-    let Some(previous) = secret::previous(config, cx)? else { return Ok(key) };
-    let previous =
-        SessionKey::new(previous.expose_secret()).map_err(|error| cx.error("previous_secret_file", error))?;
+    let key =
+        SessionKey::new(secret.expose_secret()).map_err(|error| cx.locate_error("", error))?;
+    let Some(previous) = secret::previous(config, cx)? else {
+        return Ok(key);
+    };
+    let previous = SessionKey::new(previous.expose_secret())
+        .map_err(|error| cx.error("previous_secret_file", error))?;
     Ok(key.also_opening(&previous))
 }

@@ -9,10 +9,17 @@ use crate::config::{Config, Context, Purpose};
 use crate::error::UsageError;
 
 /// Has `gate` bind its callers, if there is a graph.
-pub fn extend(gate: GateBuilder, config: &Config, cx: &mut Context) -> Result<GateBuilder, UsageError> {
-    let Some(table) = &config.graph else { return Ok(gate) };
+pub fn extend(
+    gate: GateBuilder,
+    config: &Config,
+    cx: &mut Context,
+) -> Result<GateBuilder, UsageError> {
+    let Some(table) = &config.graph else {
+        return Ok(gate);
+    };
     let layer = BindLayer::new(&open(config, cx)?).auto_provision(&table.auto_provision);
-    gate.graph(layer).map_err(|error| cx.locate_error("graph", error))
+    gate.graph(layer)
+        .map_err(|error| cx.locate_error("graph", error))
 }
 
 /// The configured graph. Under [`Purpose::Check`] it is read-only, and a missing file stays missing.
@@ -38,5 +45,7 @@ pub fn path(config: &Config, cx: &Context) -> Result<PathBuf, UsageError> {
 
 /// What `seatgate doctor` reports about the graph, which is nothing without `[graph]`.
 pub fn diagnose(config: &Config, cx: &Context) -> Vec<Finding> {
-    path(config, cx).map(graph::Graph::diagnose).unwrap_or_default()
+    path(config, cx)
+        .map(graph::Graph::diagnose)
+        .unwrap_or_default()
 }

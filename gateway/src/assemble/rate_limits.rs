@@ -21,16 +21,18 @@ pub(super) fn layer(
     let mut limits = Vec::new();
     for (number, limit) in route.limit.iter().enumerate() {
         let place = format!("route.{index}.limit.{number}");
-        limits.push(
-            cx.reuse((path, limit), |cx| build(limit).map_err(|error| cx.locate_error(&place, error)))?,
-        );
+        limits.push(cx.reuse((path, limit), |cx| {
+            build(limit).map_err(|error| cx.locate_error(&place, error))
+        })?);
     }
     let layer = RateLimitLayer::new(path, limits);
     // `explain` must not spend the caller's real allowance.
-    Ok(Some(match redis(config, cx)?.filter(|_| cx.purpose == Purpose::Run) {
-        Some(redis) => layer.shared(redis),
-        None => layer,
-    }))
+    Ok(Some(
+        match redis(config, cx)?.filter(|_| cx.purpose == Purpose::Run) {
+            Some(redis) => layer.shared(redis),
+            None => layer,
+        },
+    ))
 }
 
 fn build(table: &Limit) -> Result<RateLimit, ConfigError> {

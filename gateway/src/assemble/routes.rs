@@ -48,33 +48,65 @@ impl Routes {
         config.review(cx)?;
         let mut sources = sources::all(config, cx)?;
         if let Some(simulation) = simulation {
-            sources = sources.into_iter().map(|source| simulation.source(source)).collect();
+            sources = sources
+                .into_iter()
+                .map(|source| simulation.source(source))
+                .collect();
         }
         if sources.is_empty() {
             let fix = "add [seats], [[oidc]], [gitlab], [github] or [local_bearer]";
-            return Err(cx.error("", format!("there is no credential source, so nobody could enter: {fix}")));
+            return Err(cx.error(
+                "",
+                format!("there is no credential source, so nobody could enter: {fix}"),
+            ));
         }
 
         let mut all: Vec<Route> = Vec::new();
         for (index, route) in config.route.iter().enumerate() {
             let place = format!("route.{index}");
             let gate = gate::build(config, index, &sources, cx)?;
-            if let Some(other) =
-                all.iter().find(|other| other.gate.serves(&route.path) || gate.serves(&other.path))
+            if let Some(other) = all
+                .iter()
+                .find(|other| other.gate.serves(&route.path) || gate.serves(&other.path))
             {
-                let message = format!("this path overlaps the route {:?}: change one of them", other.path);
+                let message = format!(
+                    "this path overlaps the route {:?}: change one of them",
+                    other.path
+                );
                 return Err(cx.error(&format!("{place}.path"), message));
             }
             let upstream = upstream::build(config, index, &gate, cx)?;
-            let rules: Vec<_> =
-                route.named_rules().map(|(name, rule)| (name, rule.effect == Effect::Allow)).collect();
-            let metrics = cx.first::<Metrics>().map(|metrics| metrics.of_route(&route.path, &rules));
-            all.push(Route { metrics, failures: Arc::default(), path: route.path.clone(), gate, upstream });
+            let rules: Vec<_> = route
+                .named_rules()
+                .map(|(name, rule)| (name, rule.effect == Effect::Allow))
+                .collect();
+            let metrics = cx
+                .first::<Metrics>()
+                .map(|metrics| metrics.of_route(&route.path, &rules));
+            all.push(Route {
+                metrics,
+                failures: Arc::default(),
+                path: route.path.clone(),
+                gate,
+                upstream,
+            });
         }
-        let sign_in = if simulation.is_some() { None } else { sign_in(config, &all, cx)? };
+        let sign_in = if simulation.is_some() {
+            None
+        } else {
+            sign_in(config, &all, cx)?
+        };
         let blocks = blocks::open(config, cx)?;
-        blocks.iter().filter(|_| cx.purpose == Purpose::Run).for_each(UserBlocks::follow);
-        Ok(Self { sources, all, sign_in, blocks })
+        blocks
+            .iter()
+            .filter(|_| cx.purpose == Purpose::Run)
+            .for_each(UserBlocks::follow);
+        Ok(Self {
+            sources,
+            all,
+            sign_in,
+            blocks,
+        })
     }
 
     /// Whether anyone can enter. One provider's outage must not take the other sources out of service.
@@ -88,7 +120,9 @@ impl Routes {
 
     /// The index of the route that serves `path`. Otherwise the first, whose gate checks the host and answers 404.
     pub fn find(&self, path: &str) -> usize {
-        (1..self.all.len()).find(|&index| self.all[index].gate.serves(path)).unwrap_or(0)
+        (1..self.all.len())
+            .find(|&index| self.all[index].gate.serves(path))
+            .unwrap_or(0)
     }
 }
 
@@ -97,12 +131,24 @@ fn sign_in(
     routes: &[Route],
     cx: &Context,
 ) -> Result<Option<(SignInLayer, Grants)>, UsageError> {
-    config.sign_in.as_ref().map(|table| table.source(config, cx)).transpose()?;
-    let Some(sign_in) = cx.first::<SignIn>() else { return Ok(None) };
+    config
+        .sign_in
+        .as_ref()
+        .map(|table| table.source(config, cx))
+        .transpose()?;
+    let Some(sign_in) = cx.first::<SignIn>() else {
+        return Ok(None);
+    };
     let endpoints = sign_in.endpoints(routes.iter().map(|route| &route.gate));
     let endpoints = endpoints.map_err(|error| cx.locate_error("sign_in", error))?;
-    if let Some(index) = routes.iter().position(|route| endpoints.serves(route.path.trim_end_matches('/'))) {
-        return Err(cx.error(&format!("route.{index}.path"), "sign-in answers at this path: choose another"));
+    if let Some(index) = routes
+        .iter()
+        .position(|route| endpoints.serves(route.path.trim_end_matches('/')))
+    {
+        return Err(cx.error(
+            &format!("route.{index}.path"),
+            "sign-in answers at this path: choose another",
+        ));
     }
     Ok(Some((endpoints, sign_in.grants().clone())))
 }
@@ -113,12 +159,18 @@ impl Route {
         mut request: Request<Body>,
         connection: &Arc<ClientConnection>,
     ) -> impl Future<Output = Response<Body>> + Send + Unpin + use<> {
-        let calls = self.metrics.as_ref().map(|metrics| Arc::clone(&metrics.calls));
+        let calls = self
+            .metrics
+            .as_ref()
+            .map(|metrics| Arc::clone(&metrics.calls));
         let mut upstream = match self.upstream.clone() {
             Upstream::StreamableHttp(upstream) => {
                 let response = self.gate.forward(request, connection, move |admitted| {
-                    let counted =
-                        metered::count(calls.as_ref(), admitted.message.as_ref(), admitted.decision.as_ref());
+                    let counted = metered::count(
+                        calls.as_ref(),
+                        admitted.message.as_ref(),
+                        admitted.decision.as_ref(),
+                    );
                     upstream.forward(admitted).map(counted)
                 });
                 return response.left_future();
@@ -126,12 +178,22 @@ impl Route {
             // A process learns its caller from the stamp's headers.
             bridged => bridged,
         };
-        request.extensions_mut().insert(PeerAddress(connection.peer()));
+        request
+            .extensions_mut()
+            .insert(PeerAddress(connection.peer()));
         let service = service_fn(move |request: Request<Body>| {
-            let counted =
-                metered::count(calls.as_ref(), request.extensions().get(), request.extensions().get());
+            let counted = metered::count(
+                calls.as_ref(),
+                request.extensions().get(),
+                request.extensions().get(),
+            );
             upstream.call(request).map(|outcome| outcome.map(counted))
         });
-        self.gate.layer(service).oneshot(request).map(|Ok(response)| response).boxed().right_future()
+        self.gate
+            .layer(service)
+            .oneshot(request)
+            .map(|Ok(response)| response)
+            .boxed()
+            .right_future()
     }
 }

@@ -16,7 +16,11 @@ pub fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<Option<R
     }
     if route.allows_nothing() {
         let fix = r#"to allow the rest, add a rule that has only effect = "allow""#;
-        tracing::warn!(route = route.path, fix, "a route has deny rules only, so it allows no call");
+        tracing::warn!(
+            route = route.path,
+            fix,
+            "a route has deny rules only, so it allows no call"
+        );
     }
     let mut rules = Vec::new();
     for (number, rule) in route.rule.iter().enumerate() {
@@ -27,19 +31,31 @@ pub fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<Option<R
         rules.push(compile(rule).map_err(|error| cx.locate_error(&place, error))?);
     }
     let rules = Rules::new(rules);
-    Ok(Some(if route.rules_mode == RulesMode::Report { rules.only_report() } else { rules }))
+    Ok(Some(if route.rules_mode == RulesMode::Report {
+        rules.only_report()
+    } else {
+        rules
+    }))
 }
 
 /// A deny rule for a misspelt source would deny nobody.
-fn check_sources(names: &[String], place: &str, config: &Config, cx: &mut Context) -> Result<(), UsageError> {
+fn check_sources(
+    names: &[String],
+    place: &str,
+    config: &Config,
+    cx: &mut Context,
+) -> Result<(), UsageError> {
     let sources = sources::all(config, cx)?;
     let known: Vec<&str> = sources.iter().map(|source| source.name()).collect();
-    names.iter().find(|name| !known.contains(&name.trim())).map_or(Ok(()), |name| {
-        Err(cx.error(
-            &format!("{place}.sources"),
-            format!("there is no source {name:?}: choose among {known:?}"),
-        ))
-    })
+    names
+        .iter()
+        .find(|name| !known.contains(&name.trim()))
+        .map_or(Ok(()), |name| {
+            Err(cx.error(
+                &format!("{place}.sources"),
+                format!("there is no source {name:?}: choose among {known:?}"),
+            ))
+        })
 }
 
 fn compile(table: &Rule) -> Result<seatgate::Rule, ConfigError> {
@@ -55,7 +71,11 @@ fn compile(table: &Rule) -> Result<seatgate::Rule, ConfigError> {
         (&table.sources, |rule, list| rule.sources(list)),
         (&table.scopes, |rule, list| rule.scopes(list)),
     ];
-    let mut rule = if table.effect == Effect::Allow { Rule::allow() } else { Rule::deny() };
+    let mut rule = if table.effect == Effect::Allow {
+        Rule::allow()
+    } else {
+        Rule::deny()
+    };
     for (list, narrow) in lists {
         if let Some(list) = list {
             rule = narrow(rule, list)?;
@@ -64,5 +84,8 @@ fn compile(table: &Rule) -> Result<seatgate::Rule, ConfigError> {
     if let Some(name) = &table.name {
         rule = rule.named(name);
     }
-    table.when.iter().try_fold(rule, |rule, condition| rule.when(condition))
+    table
+        .when
+        .iter()
+        .try_fold(rule, |rule, condition| rule.when(condition))
 }

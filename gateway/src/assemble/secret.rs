@@ -12,17 +12,29 @@ use crate::secrets::{random_secret, read_secret};
 pub const SECRET_FILE: &str = "seatgate.secret";
 
 pub fn load(config: &Config, cx: &mut Context) -> Result<SecretSlice<u8>, UsageError> {
-    match cx.key("secret", config.secret_file.as_deref(), config.secret_env.as_deref())? {
+    match cx.key(
+        "secret",
+        config.secret_file.as_deref(),
+        config.secret_env.as_deref(),
+    )? {
         Some(key) => Ok(key),
         None => cx.reuse("default secret", |cx| {
-            Ok(default_secret(config, cx)?.expose_secret().as_bytes().to_vec().into())
+            Ok(default_secret(config, cx)?
+                .expose_secret()
+                .as_bytes()
+                .to_vec()
+                .into())
         }),
     }
 }
 
 /// The secret that a rotation is leaving, or is about to take.
 pub fn previous(config: &Config, cx: &mut Context) -> Result<Option<SecretSlice<u8>>, UsageError> {
-    cx.key("previous_secret", config.previous_secret_file.as_deref(), config.previous_secret_env.as_deref())
+    cx.key(
+        "previous_secret",
+        config.previous_secret_file.as_deref(),
+        config.previous_secret_env.as_deref(),
+    )
 }
 
 /// Made at the first start and kept, or a restart would cut every caller off from their running tasks.
@@ -44,12 +56,17 @@ fn default_secret(config: &Config, cx: &Context) -> Result<SecretString, UsageEr
             "cannot write {path}: {error}. Sessions and tasks end with this process: set secret_file"
         );
     }
-    if path.exists() { read_secret(&path).map_err(UsageError::new) } else { Ok(fresh.into()) }
+    if path.exists() {
+        read_secret(&path).map_err(UsageError::new)
+    } else {
+        Ok(fresh.into())
+    }
 }
 
 /// Whole or not at all, with mode 0600, and never over that of a gateway which started at the same time.
 pub fn create(path: &Path, secret: &str) -> std::io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(Path::new(".").join(path).parent().unwrap_or(path))?;
+    let mut file =
+        tempfile::NamedTempFile::new_in(Path::new(".").join(path).parent().unwrap_or(path))?;
     writeln!(file, "{secret}")?;
     file.as_file().sync_all()?;
     file.persist_noclobber(path)?;

@@ -19,7 +19,11 @@ impl Setup {
     pub fn build(config: &Config, cx: &mut Context) -> Result<Self, UsageError> {
         Ok(Self {
             routes: Routes::build(config, cx)?,
-            tls: config.tls.as_ref().map(|table| tls::acceptor(table, cx)).transpose()?,
+            tls: config
+                .tls
+                .as_ref()
+                .map(|table| tls::acceptor(table, cx))
+                .transpose()?,
             limits: config.limits.on_connections(),
             audit: audit::audit_log(config, cx)?,
         })

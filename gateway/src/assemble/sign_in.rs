@@ -27,13 +27,21 @@ pub fn grants(config: &Config, cx: &mut Context) -> Result<Grants, UsageError> {
         }
         return cx.reuse(config.redis.as_ref().map(Redis::key), |cx| {
             let missing = "there is no Redis to keep grants in: add [redis]";
-            Ok(Grants::in_redis(&redis(config, cx)?.ok_or_else(|| cx.error("sign_in.store", missing))?))
+            Ok(Grants::in_redis(
+                &redis(config, cx)?.ok_or_else(|| cx.error("sign_in.store", missing))?,
+            ))
         });
     }
-    let path = table.store.as_ref().map_or_else(|| state::path("grants.sqlite", cx), |path| cx.path(path));
+    let path = table
+        .store
+        .as_ref()
+        .map_or_else(|| state::path("grants.sqlite", cx), |path| cx.path(path));
     cx.reuse(&path, |cx| {
-        let grants =
-            if cx.purpose == Purpose::Run { Grants::open(&path) } else { Grants::open_read_only(&path) };
+        let grants = if cx.purpose == Purpose::Run {
+            Grants::open(&path)
+        } else {
+            Grants::open_read_only(&path)
+        };
         grants.map_err(|error| cx.locate_error("sign_in", error))
     })
 }
@@ -67,20 +75,40 @@ fn builder(
     let mut builder = SignIn::builder(&config.public_url(), provider, table.client_id.trim())
         .allow_redirects(&table.allow_redirects)
         .client_document_hosts(&table.client_document_hosts);
-    let (file, env) = (table.client_secret_file.as_deref(), table.client_secret_env.as_deref());
+    let (file, env) = (
+        table.client_secret_file.as_deref(),
+        table.client_secret_env.as_deref(),
+    );
     let secret = cx.secret("sign_in.client_secret", file, env)?;
-    builder = secret.iter().map(ExposeSecret::expose_secret).fold(builder, SignInBuilder::client_secret);
+    builder = secret
+        .iter()
+        .map(ExposeSecret::expose_secret)
+        .fold(builder, SignInBuilder::client_secret);
     builder = secret::previous(config, cx)?
         .iter()
         .map(ExposeSecret::expose_secret)
         .fold(builder, SignInBuilder::previous_secret);
     builder = table.scopes.iter().fold(builder, SignInBuilder::scopes);
-    builder = table.token_ttl.iter().map(|time| time.0).fold(builder, SignInBuilder::token_ttl);
-    builder = table.grant_ttl.iter().map(|time| time.0).fold(builder, SignInBuilder::grant_ttl);
-    builder = audit::audit_log(config, cx)?.into_iter().fold(builder, SignInBuilder::audit);
+    builder = table
+        .token_ttl
+        .iter()
+        .map(|time| time.0)
+        .fold(builder, SignInBuilder::token_ttl);
+    builder = table
+        .grant_ttl
+        .iter()
+        .map(|time| time.0)
+        .fold(builder, SignInBuilder::grant_ttl);
+    builder = audit::audit_log(config, cx)?
+        .into_iter()
+        .fold(builder, SignInBuilder::audit);
     for (index, client) in table.client.iter().enumerate() {
         let stem = format!("sign_in.client.{index}.secret");
-        let secret = cx.secret(&stem, client.secret_file.as_deref(), client.secret_env.as_deref())?;
+        let secret = cx.secret(
+            &stem,
+            client.secret_file.as_deref(),
+            client.secret_env.as_deref(),
+        )?;
         let name = client.name.as_ref().unwrap_or(&client.id);
         builder = builder.client(
             &client.id,

@@ -29,7 +29,10 @@ impl Simulation {
     /// Takes out of `config` all that would act on a caller's behalf.
     pub fn new(config: &mut Config) -> Self {
         config.opaque_tokens = None;
-        config.route.iter_mut().for_each(|route| (route.upstream_token, route.limit) = (None, Vec::new()));
+        config
+            .route
+            .iter_mut()
+            .for_each(|route| (route.upstream_token, route.limit) = (None, Vec::new()));
         Self::default()
     }
 
@@ -40,8 +43,13 @@ impl Simulation {
             Some(table) => {
                 principal = principal.with_audiences(config.audiences(route));
                 for (claim, value) in table.require_claims.iter().flatten() {
-                    let value = value.as_array().and_then(|values| values.first()).unwrap_or(value);
-                    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+                    let value = value
+                        .as_array()
+                        .and_then(|values| values.first())
+                        .unwrap_or(value);
+                    let text = value
+                        .as_str()
+                        .map_or_else(|| value.to_string(), str::to_owned);
                     principal = principal.with_claim(claim, vec![text]);
                 }
             }
@@ -54,8 +62,11 @@ impl Simulation {
     }
 
     pub(super) fn source(&self, real: Source) -> Source {
-        let verifier =
-            Simulated { source: real.name().to_owned(), kind: real.kind(), simulation: self.clone() };
+        let verifier = Simulated {
+            source: real.name().to_owned(),
+            kind: real.kind(),
+            simulation: self.clone(),
+        };
         real.with_verifier(verifier)
     }
 }
@@ -66,24 +77,40 @@ impl Verifier for Simulated {
     }
 
     async fn verify(&self, _: &Token) -> Verdict {
-        let caller = self.simulation.0.lock().clone().filter(|(source, _)| *source == self.source);
+        let caller = self
+            .simulation
+            .0
+            .lock()
+            .clone()
+            .filter(|(source, _)| *source == self.source);
         caller.map_or(Verdict::NotMine, |(_, principal)| Verdict::Valid(principal))
     }
 }
 
 /// A gate without rules, which stamps and signs as that of `config.route[index]` does, for the caller `seatgate-doctor`.
 pub fn doctors_gate(config: &Config, index: usize, cx: &mut Context) -> Result<Gate, UsageError> {
-    let (route, caller) =
-        (&config.route[index], Principal::new("urn:seatgate:doctor", DOCTOR, DOCTOR).into_static());
+    let (route, caller) = (
+        &config.route[index],
+        Principal::new("urn:seatgate:doctor", DOCTOR, DOCTOR).into_static(),
+    );
     let simulation = Simulation(Arc::new(Some((DOCTOR.to_owned(), caller)).into()));
-    let source = Source::new(DOCTOR, Simulated { source: DOCTOR.to_owned(), kind: DOCTOR, simulation });
+    let source = Source::new(
+        DOCTOR,
+        Simulated {
+            source: DOCTOR.to_owned(),
+            kind: DOCTOR,
+            simulation,
+        },
+    );
     let gate = Gate::builder(&config.resource_url(route), source).path(&route.path);
-    let gate = route
-        .profile()
+    let gate = route.profile().into_iter().fold(gate, |gate, profile| {
+        gate.profile(profile).tenants(Tenants::Shared)
+    });
+    let gate = assertion::layer(config, index, cx)?
         .into_iter()
-        .fold(gate, |gate, profile| gate.profile(profile).tenants(Tenants::Shared));
-    let gate = assertion::layer(config, index, cx)?.into_iter().fold(gate, GateBuilder::assertion);
-    gate.build().map_err(|error| cx.locate_error(&format!("route.{index}"), error))
+        .fold(gate, GateBuilder::assertion);
+    gate.build()
+        .map_err(|error| cx.locate_error(&format!("route.{index}"), error))
 }
 
 /// A POST as an MCP client sends it.

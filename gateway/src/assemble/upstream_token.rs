@@ -18,22 +18,42 @@ pub(super) fn source(
     index: usize,
     cx: &mut Context,
 ) -> Result<Option<TokenSource>, UsageError> {
-    let (route, place) = (&config.route[index], &format!("route.{index}.upstream_token"));
-    let Some(table) = &route.upstream_token else { return Ok(None) };
+    let (route, place) = (
+        &config.route[index],
+        &format!("route.{index}.upstream_token"),
+    );
+    let Some(table) = &route.upstream_token else {
+        return Ok(None);
+    };
     let sign_in = cx.first::<SignIn>();
-    let exchange =
-        if table.kind == TokenKind::OnBehalfOf { Exchange::on_behalf_of() } else { Exchange::rfc8693() };
-    let exchange = table.audience.iter().fold(exchange.scopes(&table.scopes), Exchange::audience);
+    let exchange = if table.kind == TokenKind::OnBehalfOf {
+        Exchange::on_behalf_of()
+    } else {
+        Exchange::rfc8693()
+    };
+    let exchange = table
+        .audience
+        .iter()
+        .fold(exchange.scopes(&table.scopes), Exchange::audience);
     let source = match (table.kind, &sign_in) {
         (TokenKind::Provider, None) => {
-            return Err(cx.error(place, "the provider's token comes from signing in: add [sign_in]"));
+            return Err(cx.error(
+                place,
+                "the provider's token comes from signing in: add [sign_in]",
+            ));
         }
         (TokenKind::Provider, Some(sign_in)) => TokenSource::provider(sign_in),
         _ => TokenSource::exchange(with_issuers(exchange, config, index, cx)?, sign_in.as_ref()),
     };
     let source = source.map_err(|error| cx.locate_error(place, error))?;
-    let issuers: Vec<_> = config.oidc.iter().map(|table| (&table.issuer, &table.client_id)).collect();
-    cx.succeed((&route.path, table, issuers), &source).iter().for_each(|earlier| source.take_over(earlier));
+    let issuers: Vec<_> = config
+        .oidc
+        .iter()
+        .map(|table| (&table.issuer, &table.client_id))
+        .collect();
+    cx.succeed((&route.path, table, issuers), &source)
+        .iter()
+        .for_each(|earlier| source.take_over(earlier));
     Ok(Some(source))
 }
 
@@ -46,17 +66,33 @@ fn with_issuers(
 ) -> Result<Exchange, UsageError> {
     let Issuers(verifiers) = cx.first().unwrap_or_default();
     let tables = config.oidc.iter().zip(verifiers).enumerate();
-    for (at, (table, verifier)) in tables.filter(|(_, (table, _))| config.route[index].accepts(&table.name)) {
-        let sign_in =
-            config.sign_in.as_ref().filter(|it| it.source(config, cx).is_ok_and(|name| name == table.name));
+    for (at, (table, verifier)) in
+        tables.filter(|(_, (table, _))| config.route[index].accepts(&table.name))
+    {
+        let sign_in = config
+            .sign_in
+            .as_ref()
+            .filter(|it| it.source(config, cx).is_ok_and(|name| name == table.name));
         let (place, id, file, env) = match (&table.client_id, sign_in) {
-            (Some(id), _) => (format!("oidc.{at}"), id, &table.client_secret_file, &table.client_secret_env),
-            (None, Some(it)) => {
-                ("sign_in".to_owned(), &it.client_id, &it.client_secret_file, &it.client_secret_env)
-            }
+            (Some(id), _) => (
+                format!("oidc.{at}"),
+                id,
+                &table.client_secret_file,
+                &table.client_secret_env,
+            ),
+            (None, Some(it)) => (
+                "sign_in".to_owned(),
+                &it.client_id,
+                &it.client_secret_file,
+                &it.client_secret_env,
+            ),
             (None, None) => continue,
         };
-        let secret = cx.secret(&format!("{place}.client_secret"), file.as_deref(), env.as_deref())?;
+        let secret = cx.secret(
+            &format!("{place}.client_secret"),
+            file.as_deref(),
+            env.as_deref(),
+        )?;
         exchange = exchange.issuer(
             &table.name,
             &verifier,

@@ -40,8 +40,9 @@ impl Endpoint {
         if allow_http {
             return Ok(endpoint);
         }
-        Self::parse(text)
-            .map_err(|cause| format!("{cause}, or pass --allow-http if the network between is trusted"))
+        Self::parse(text).map_err(|cause| {
+            format!("{cause}, or pass --allow-http if the network between is trusted")
+        })
     }
 
     /// Whether it is plain http off loopback.
@@ -50,7 +51,9 @@ impl Endpoint {
     }
 
     fn of_any_scheme(text: &str) -> Result<Self, String> {
-        let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = Url::parse(text.trim())
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"));
         let mut url =
             url.ok_or("that is not a web address: write one such as https://mcp.example.com/mcp")?;
         if !url.username().is_empty() || url.password().is_some() {
@@ -84,14 +87,19 @@ impl Endpoint {
             // The machine may have no certificates, and needs none for this.
             builder = builder.tls_certs_only([]);
         } else if let Some(pem) = ca_file()
-            && let Some(tls) =
-                tls_trusting(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect())
+            && let Some(tls) = tls_trusting(
+                CertificateDer::pem_slice_iter(pem.as_bytes())
+                    .flatten()
+                    .collect(),
+            )
         {
             let mut tls = tls.with_no_client_auth();
             tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
             builder = builder.tls_backend_preconfigured(tls);
         }
-        builder.build().context("cannot set up TLS: install CA certificates, or set SSL_CERT_FILE")
+        builder
+            .build()
+            .context("cannot set up TLS: install CA certificates, or set SSL_CERT_FILE")
     }
 }
 
@@ -111,15 +119,23 @@ impl fmt::Display for Endpoint {
 
 /// What `SSL_CERT_FILE` holds, where it names all that is trusted. That may be a server's own certificate.
 pub fn ca_file() -> Option<String> {
-    let path = std::env::var_os("SSL_CERT_FILE").filter(|_| std::env::var_os("SSL_CERT_DIR").is_none())?;
+    let path =
+        std::env::var_os("SSL_CERT_FILE").filter(|_| std::env::var_os("SSL_CERT_DIR").is_none())?;
     std::fs::read_to_string(path).ok()
 }
 
 /// The whole body, if it has at most `limit` bytes.
 pub async fn body_of(mut response: Response, limit: usize) -> anyhow::Result<Vec<u8>> {
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(|error| anyhow::anyhow!(cause(&error)))? {
-        ensure!(body.len() + chunk.len() <= limit, "the answer is over the limit of {limit} bytes");
+    while let Some(chunk) = response
+        .chunk()
+        .await
+        .map_err(|error| anyhow::anyhow!(cause(&error)))?
+    {
+        ensure!(
+            body.len() + chunk.len() <= limit,
+            "the answer is over the limit of {limit} bytes"
+        );
         body.extend_from_slice(&chunk);
     }
     Ok(body)
@@ -136,7 +152,12 @@ mod tests {
 
     #[test]
     fn plain_http_is_taken_only_on_loopback() {
-        for url in ["http://127.0.0.1:1/mcp", "http://[::1]/", "http://LOCALHOST/", "https://mcp.example/"] {
+        for url in [
+            "http://127.0.0.1:1/mcp",
+            "http://[::1]/",
+            "http://LOCALHOST/",
+            "https://mcp.example/",
+        ] {
             assert!(Endpoint::parse(url).is_ok(), "{url}");
         }
         for url in [
@@ -145,20 +166,29 @@ mod tests {
             "http://127.0.0.1.example/",
             "http://0.0.0.0/",
         ] {
-            assert!(Endpoint::parse(url).unwrap_err().contains("use https"), "{url}");
+            assert!(
+                Endpoint::parse(url).unwrap_err().contains("use https"),
+                "{url}"
+            );
         }
     }
 
     #[test]
     fn a_secret_in_place_of_the_url_or_inside_it_is_not_quoted() {
-        for url in ["hunter2", "https://me:hunter2@mcp.example/", "http://mcp.example/?key=hunter2"] {
+        for url in [
+            "hunter2",
+            "https://me:hunter2@mcp.example/",
+            "http://mcp.example/?key=hunter2",
+        ] {
             assert!(!Endpoint::parse(url).unwrap_err().contains("hunter2"));
         }
     }
 
     #[test]
     fn spellings_of_one_url_name_one_resource() {
-        let resource = Endpoint::parse(" HTTPS://Mcp.Example:443/a/mcp/#x").unwrap().resource();
+        let resource = Endpoint::parse(" HTTPS://Mcp.Example:443/a/mcp/#x")
+            .unwrap()
+            .resource();
         assert_eq!(resource, "https://mcp.example/a/mcp");
     }
 }

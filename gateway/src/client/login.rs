@@ -68,8 +68,9 @@ impl LoginDir {
         // Not XDG_STATE_HOME: MCP clients hand their servers little more than HOME and PATH.
         let usual = || Some(std::env::home_dir()?.join(".local/state/seatgate/logins"));
         let dir = self.login_dir.clone().or_else(usual);
-        let dir =
-            dir.ok_or_else(|| UsageError::new("there is no home folder: set HOME, or pass --login-dir"))?;
+        let dir = dir.ok_or_else(|| {
+            UsageError::new("there is no home folder: set HOME, or pass --login-dir")
+        })?;
         let url = gateway.resource();
         let name = short_digest(&url, 16);
         Ok(LoginStore { dir, name, url })
@@ -80,16 +81,23 @@ impl LoginStore {
     /// The other URLs of its origin that have a login here.
     pub fn neighbours(&self) -> Vec<Endpoint> {
         let url_in = |entry: std::fs::DirEntry| {
-            let file =
-                File::open(Some(entry.path()).filter(|path| path.extension() == Some("json".as_ref()))?)
-                    .ok()?;
+            let file = File::open(
+                Some(entry.path()).filter(|path| path.extension() == Some("json".as_ref()))?,
+            )
+            .ok()?;
             let document: Value =
                 serde_json::from_reader(io::BufReader::new(file.take(LARGEST_FILE))).ok()?;
             Endpoint::parse(document["url"].as_str().filter(|url| *url != self.url)?).ok()
         };
         let origin = Endpoint::parse(&self.url).map(|own| own.url().origin());
-        let all = std::fs::read_dir(&self.dir).into_iter().flatten().flatten().filter_map(url_in);
-        let mut neighbours: Vec<Endpoint> = all.filter(|other| Ok(other.url().origin()) == origin).collect();
+        let all = std::fs::read_dir(&self.dir)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(url_in);
+        let mut neighbours: Vec<Endpoint> = all
+            .filter(|other| Ok(other.url().origin()) == origin)
+            .collect();
         neighbours.sort_by_key(Endpoint::resource);
         neighbours
     }
@@ -103,21 +111,35 @@ impl LoginStore {
         let mut bytes = Vec::new();
         match File::open(&path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                bail!("no login is stored for {}: {again}, or pass --token-file", self.url)
+                bail!(
+                    "no login is stored for {}: {again}, or pass --token-file",
+                    self.url
+                )
             }
             read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
         // The parser's own message could quote a token.
-        let damaged = |_| anyhow!("{} is not a stored login in UTF-8 JSON: {again}", path.display());
+        let damaged = |_| {
+            anyhow!(
+                "{} is not a stored login in UTF-8 JSON: {again}",
+                path.display()
+            )
+        };
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         let document: Value = serde_json::from_slice(text).map_err(damaged)?;
         ensure!(
-            document["version"].as_u64().is_none_or(|version| version <= VERSION),
+            document["version"]
+                .as_u64()
+                .is_none_or(|version| version <= VERSION),
             "{} was written by a later release: upgrade seatgate, or {again}",
             path.display()
         );
         let login: Login = serde_json::from_value(document).map_err(damaged)?;
-        ensure!(login.url == self.url, "{} holds the login for another URL: {again}", path.display());
+        ensure!(
+            login.url == self.url,
+            "{} holds the login for another URL: {again}",
+            path.display()
+        );
         Ok(login)
     }
 
@@ -127,15 +149,26 @@ impl LoginStore {
             .recursive(true)
             .mode(0o700)
             .create(&self.dir)
-            .and_then(|()| OpenOptions::new().create(true).append(true).mode(0o600).open(&path))
+            .and_then(|()| {
+                OpenOptions::new()
+                    .create(true)
+                    .append(true)
+                    .mode(0o600)
+                    .open(&path)
+            })
             .or_else(|error| File::open(&path).map_err(|_| error))
             .with_context(|| cannot_write(&path))?;
         let deadline = Instant::now() + LOCK_PATIENCE;
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(Lock { _file: file }),
-                Err(TryLockError::WouldBlock) if Instant::now() < deadline => sleep(LOCK_POLL).await,
-                Err(error) => bail!("cannot lock {}: {error}; look for a stopped seatgate", path.display()),
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                    sleep(LOCK_POLL).await
+                }
+                Err(error) => bail!(
+                    "cannot lock {}: {error}; look for a stopped seatgate",
+                    path.display()
+                ),
             }
         }
     }
@@ -173,7 +206,10 @@ impl Login {
 
     /// The login after its refresh token is spent.
     pub async fn renewed(mut self) -> anyhow::Result<Self> {
-        let token = self.refresh_token.as_deref().context("the provider gave no refresh token")?;
+        let token = self
+            .refresh_token
+            .as_deref()
+            .context("the provider gave no refresh token")?;
         let tokens = self.provider.refresh(token).await?;
         self.take(&tokens);
         Ok(self)
@@ -183,8 +219,10 @@ impl Login {
         let after = |span: Duration| Timestamp::now().checked_add(span).ok();
         self.access_token.clone_from(tokens.access_token().secret());
         // Without a new one, the old one stays valid.
-        self.refresh_token =
-            tokens.refresh_token().map(|token| token.secret().clone()).or(self.refresh_token.take());
+        self.refresh_token = tokens
+            .refresh_token()
+            .map(|token| token.secret().clone())
+            .or(self.refresh_token.take());
         self.expires_at = tokens.expires_in().and_then(after);
         let renewable = tokens.expires_in().filter(|_| self.refresh_token.is_some());
         self.renew_at = renewable.and_then(|life| after(life - EARLIEST_RENEWAL.min(life / 4)));
@@ -193,11 +231,17 @@ impl Login {
     pub fn command(&self) -> String {
         match shlex::try_join(self.arguments.iter().map(String::as_str)) {
             Ok(words) if !words.is_empty() => format!("seatgate {words}"),
-            _ => format!("seatgate login {} --client-id {}", self.url, self.provider.client_id),
+            _ => format!(
+                "seatgate login {} --client-id {}",
+                self.url, self.provider.client_id
+            ),
         }
     }
 }
 
 fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}; check its folder's permissions, or pass --login-dir", path.display())
+    format!(
+        "cannot write {}; check its folder's permissions, or pass --login-dir",
+        path.display()
+    )
 }

@@ -32,44 +32,72 @@ enum Way {
 
 impl Entry {
     /// `route` tells it from the seat's other entries, where there are any.
-    pub fn of_seat(seat: &str, route: Option<&str>, url: &str, token_file: &Path) -> anyhow::Result<Self> {
+    pub fn of_seat(
+        seat: &str,
+        route: Option<&str>,
+        url: &str,
+        token_file: &Path,
+    ) -> anyhow::Result<Self> {
         // Clients start their servers in a folder, and with a PATH, of their own choosing.
         let (program, token_file) = (std::env::current_exe()?, std::path::absolute(token_file)?);
         let mut args = vec!["connect", url, "--token-file", text_of(&token_file)?];
         args.extend(
-            Endpoint::parse_allowing(url, true).is_ok_and(|url| url.is_exposed()).then_some("--allow-http"),
+            Endpoint::parse_allowing(url, true)
+                .is_ok_and(|url| url.is_exposed())
+                .then_some("--allow-http"),
         );
-        let way = Way::Command(text_of(&program)?.to_owned(), args.into_iter().map(str::to_owned).collect());
-        Ok(Self { name: server_name(seat) + &route.map(route_suffix).unwrap_or_default(), way })
+        let way = Way::Command(
+            text_of(&program)?.to_owned(),
+            args.into_iter().map(str::to_owned).collect(),
+        );
+        Ok(Self {
+            name: server_name(seat) + &route.map(route_suffix).unwrap_or_default(),
+            way,
+        })
     }
 
     /// For someone on another machine, who has `seatgate` on their PATH if the entry has to `connect`.
     pub fn of_person(route: &str, url: &str, connects: bool) -> Self {
-        let command = || Way::Command("seatgate".to_owned(), vec!["connect".to_owned(), url.to_owned()]);
+        let command = || {
+            Way::Command(
+                "seatgate".to_owned(),
+                vec!["connect".to_owned(), url.to_owned()],
+            )
+        };
         Self {
             name: format!("seatgate{}", route_suffix(route)),
-            way: if connects { command() } else { Way::Url(url.to_owned()) },
+            way: if connects {
+                command()
+            } else {
+                Way::Url(url.to_owned())
+            },
         }
     }
 
     fn to_json(&self, client: McpClientKind) -> Result<Value, UsageError> {
         let (kind, mut server, texts) = match &self.way {
-            Way::Url(url) if client == McpClientKind::Gemini => ("http", json!({"httpUrl": url}), vec![url]),
-            Way::Url(url) => ("http", json!({"url": url}), vec![url]),
-            Way::Command(program, args) => {
-                ("stdio", json!({"command": program, "args": args}), args.iter().chain([program]).collect())
+            Way::Url(url) if client == McpClientKind::Gemini => {
+                ("http", json!({"httpUrl": url}), vec![url])
             }
+            Way::Url(url) => ("http", json!({"url": url}), vec![url]),
+            Way::Command(program, args) => (
+                "stdio",
+                json!({"command": program, "args": args}),
+                args.iter().chain([program]).collect(),
+            ),
         };
         if let Some(mark) = client.variable_mark()
             && let Some(text) = texts.iter().find(|text| text.contains(mark))
         {
-            let message =
-                format!("this client would read the `{mark}` in {text:?} as a variable: rename that");
+            let message = format!(
+                "this client would read the `{mark}` in {text:?} as a variable: rename that"
+            );
             return Err(UsageError::new(message));
         }
         if matches!(
             (client, kind),
-            (McpClientKind::ClaudeCode | McpClientKind::Vscode, _) | (McpClientKind::Cursor, "stdio")
+            (McpClientKind::ClaudeCode | McpClientKind::Vscode, _)
+                | (McpClientKind::Cursor, "stdio")
         ) {
             server["type"] = kind.into();
         }
@@ -102,10 +130,14 @@ impl McpClientKind {
 
 /// What to merge into `client`'s configuration, without a final newline.
 pub fn render(client: McpClientKind, entries: &[Entry]) -> anyhow::Result<String> {
-    let servers = entries.iter().map(|entry| Ok((entry.name.clone(), entry.to_json(client)?)));
+    let servers = entries
+        .iter()
+        .map(|entry| Ok((entry.name.clone(), entry.to_json(client)?)));
     let servers: serde_json::Map<_, _> = servers.collect::<Result<_, UsageError>>()?;
     Ok(match client {
-        McpClientKind::Codex => toml::to_string(&json!({"mcp_servers": servers}))?.trim_end().to_owned(),
+        McpClientKind::Codex => toml::to_string(&json!({"mcp_servers": servers}))?
+            .trim_end()
+            .to_owned(),
         McpClientKind::Vscode => format!("{:#}", json!({"servers": servers})),
         _ => format!("{:#}", json!({"mcpServers": servers})),
     })
@@ -115,7 +147,11 @@ pub fn render(client: McpClientKind, entries: &[Entry]) -> anyhow::Result<String
 fn route_suffix(path: &str) -> String {
     let path = path.trim_end_matches('/');
     let plain = path.replace(|char: char| !char.is_ascii_alphanumeric(), "-");
-    if plain.replace('-', "/") == path { plain } else { format!("{plain}-{}", short_digest(path, 2)) }
+    if plain.replace('-', "/") == path {
+        plain
+    } else {
+        format!("{plain}-{}", short_digest(path, 2))
+    }
 }
 
 /// Clients build tool names from this, and only letters, digits and `-` suit them all. A digest keeps
@@ -131,7 +167,10 @@ fn server_name(seat: &str) -> String {
 
 fn text_of(path: &Path) -> Result<&str, UsageError> {
     path.to_str().ok_or_else(|| {
-        UsageError::new(format!("{} is not UTF-8, so no client can name it: rename it", path.display()))
+        UsageError::new(format!(
+            "{} is not UTF-8, so no client can name it: rename it",
+            path.display()
+        ))
     })
 }
 
@@ -141,9 +180,23 @@ mod tests {
 
     use super::*;
 
-    fn render(client: McpClientKind, seat: &str, program: &str, args: &[&str]) -> anyhow::Result<String> {
-        let way = Way::Command(program.to_owned(), args.iter().map(ToString::to_string).collect());
-        super::render(client, &[Entry { name: server_name(seat), way }])
+    fn render(
+        client: McpClientKind,
+        seat: &str,
+        program: &str,
+        args: &[&str],
+    ) -> anyhow::Result<String> {
+        let way = Way::Command(
+            program.to_owned(),
+            args.iter().map(ToString::to_string).collect(),
+        );
+        super::render(
+            client,
+            &[Entry {
+                name: server_name(seat),
+                way,
+            }],
+        )
     }
 
     #[test]
@@ -157,7 +210,10 @@ mod tests {
             };
             let servers = config.as_object().unwrap().values().next().unwrap();
             let server = &servers[server_name("a\"]\n.b")];
-            assert_eq!((&server["command"], &server["args"]), (&json!(path), &json!(["connect", path])));
+            assert_eq!(
+                (&server["command"], &server["args"]),
+                (&json!(path), &json!(["connect", path]))
+            );
         }
     }
 
@@ -172,6 +228,10 @@ mod tests {
     fn server_names_suit_every_client_and_stay_distinct() {
         assert_eq!(server_name("@a-b"), "seatgate-a-b");
         assert_ne!(server_name("a.b"), server_name("a_b"));
-        assert!(server_name("a_b.ë").chars().all(|char| char.is_ascii_alphanumeric() || char == '-'));
+        assert!(
+            server_name("a_b.ë")
+                .chars()
+                .all(|char| char.is_ascii_alphanumeric() || char == '-')
+        );
     }
 }

@@ -12,5 +12,10 @@ use aws_lc_rs::digest::{SHA256, digest};
 
 /// The first `bytes` of the SHA-256 of `text`, in hexadecimal.
 fn short_digest(text: &str, bytes: usize) -> String {
-    digest(&SHA256, text.as_bytes()).as_ref().iter().take(bytes).map(|byte| format!("{byte:02x}")).collect()
+    digest(&SHA256, text.as_bytes())
+        .as_ref()
+        .iter()
+        .take(bytes)
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }

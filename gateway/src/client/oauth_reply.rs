@@ -7,17 +7,29 @@ use http::{HeaderValue, StatusCode};
 use openidconnect::HttpResponse;
 use serde_json::{Value, json};
 
-const TEXTS: [&str; 5] = ["refresh_token", "error", "error_description", "device_code", "user_code"];
+const TEXTS: [&str; 5] = [
+    "refresh_token",
+    "error",
+    "error_description",
+    "device_code",
+    "user_code",
+];
 /// For a device code whose lifetime is not stated.
 const USUAL_LIFETIME: u64 = 600;
 
 /// `token_member` holds the token that the gateway will get.
 pub(super) fn normalize(mut response: HttpResponse, token_member: &str) -> HttpResponse {
-    let Ok(reply @ Value::Object(_)) = serde_json::from_slice(response.body()) else { return response };
+    let Ok(reply @ Value::Object(_)) = serde_json::from_slice(response.body()) else {
+        return response;
+    };
     let text = |name: &str| reply[name].as_str().filter(|text| !text.is_empty());
     let seconds = |name: &str| {
-        let number = reply[name].as_f64().or_else(|| text(name)?.trim().parse().ok());
-        number.filter(|seconds| *seconds >= 1.0).map(|seconds| seconds as u64)
+        let number = reply[name]
+            .as_f64()
+            .or_else(|| text(name)?.trim().parse().ok());
+        number
+            .filter(|seconds| *seconds >= 1.0)
+            .map(|seconds| seconds as u64)
     };
     let mut used = json!({
         "access_token": text(token_member),
@@ -27,13 +39,20 @@ pub(super) fn normalize(mut response: HttpResponse, token_member: &str) -> HttpR
         "interval": seconds("interval").or(reply["interval"].as_u64()),
     });
     TEXTS.iter().for_each(|name| used[name] = text(name).into());
-    used.as_object_mut().into_iter().for_each(|members| members.retain(|_, value| !value.is_null()));
+    used.as_object_mut()
+        .into_iter()
+        .for_each(|members| members.retain(|_, value| !value.is_null()));
 
     // GitHub refuses with a 200.
     if response.status().is_success() {
-        *response.status_mut() =
-            if text("error").is_some() { StatusCode::BAD_REQUEST } else { StatusCode::OK };
+        *response.status_mut() = if text("error").is_some() {
+            StatusCode::BAD_REQUEST
+        } else {
+            StatusCode::OK
+        };
     }
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response.map(|_| used.to_string().into_bytes())
 }

@@ -31,15 +31,24 @@ pub struct Renewer {
 
 impl Renewer {
     pub fn new(store: LoginStore) -> Arc<Self> {
-        Arc::new(Self { store, latest: Mutex::default(), unsaved: Mutex::default() })
+        Arc::new(Self {
+            store,
+            latest: Mutex::default(),
+            unsaved: Mutex::default(),
+        })
     }
 
     /// An access token. One that is near its end is renewed meanwhile, and one that is over or `refused` first.
-    pub async fn access_token(self: &Arc<Self>, refused: Option<&str>) -> Result<SecretString, String> {
+    pub async fn access_token(
+        self: &Arc<Self>,
+        refused: Option<&str>,
+    ) -> Result<SecretString, String> {
         let seen = self.current().map_err(|error| format!("{error:#}"))?;
         let now = Timestamp::now();
         let is_over = seen.refresh_token.is_some()
-            && seen.expires_at.is_some_and(|time| time.duration_since(now) < MARGIN);
+            && seen
+                .expires_at
+                .is_some_and(|time| time.duration_since(now) < MARGIN);
         let is_good = refused != Some(&seen.access_token) && !is_over;
         if is_good {
             if seen.renew_at.is_some_and(|time| time <= now) {
@@ -52,7 +61,10 @@ impl Renewer {
             .unwrap_or_else(|_| Err("the provider has not answered yet".to_owned()))
             .map(Into::into)
             .map_err(|cause| {
-                format!("cannot renew the login: {cause}; if this lasts, run `{}`", seen.command())
+                format!(
+                    "cannot renew the login: {cause}; if this lasts, run `{}`",
+                    seen.command()
+                )
             })
     }
 
@@ -65,14 +77,19 @@ impl Renewer {
         drop(self.current());
         if let Some((login, _lock)) = self.unsaved.lock().take() {
             let _ = std::fs::remove_file(self.store.path());
-            tracing::error!("the renewed login could not be stored: run `{}`", login.command());
+            tracing::error!(
+                "the renewed login could not be stored: run `{}`",
+                login.command()
+            );
         }
     }
 
     fn current(&self) -> anyhow::Result<Login> {
         let mut unsaved = self.unsaved.lock();
         unsaved.take_if(|(login, lock)| self.store.save(login, lock).is_ok());
-        unsaved.as_ref().map_or_else(|| self.store.load(), |(login, _)| Ok(login.clone()))
+        unsaved
+            .as_ref()
+            .map_or_else(|| self.store.load(), |(login, _)| Ok(login.clone()))
     }
 
     /// The renewal that is under way or began within `pause`, or else a new one.
@@ -81,7 +98,11 @@ impl Renewer {
         latest.take_if(|(renewing, began)| renewing.peek().is_some() && began.elapsed() >= pause);
         let (renewing, _) = latest.get_or_insert_with(|| {
             let (this, seen) = (Arc::clone(self), seen.clone());
-            let renew = async move { this.renew(&seen).await.map_err(|error| format!("{error:#}")) };
+            let renew = async move {
+                this.renew(&seen)
+                    .await
+                    .map_err(|error| format!("{error:#}"))
+            };
             let renewing = renew.inspect(|outcome| {
                 outcome
                     .as_ref()
@@ -98,7 +119,11 @@ impl Renewer {
     }
 
     async fn renew(&self, seen: &Login) -> anyhow::Result<String> {
-        let held = self.unsaved.lock().as_ref().map(|(_, lock)| Arc::clone(lock));
+        let held = self
+            .unsaved
+            .lock()
+            .as_ref()
+            .map(|(_, lock)| Arc::clone(lock));
         let lock = match held {
             Some(lock) => lock,
             None => Arc::new(self.store.lock().await?),

@@ -61,20 +61,25 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         let (config, cx) = args.config.load(Purpose::Check)?;
         args.files = journal::files(&config, &cx);
         if args.files.is_empty() {
-            let fix =
-                "name a file, or pipe a trail in and pass -, as in `kubectl logs POD | seatgate audit -`";
-            return Err(
-                UsageError::new(format!("{} has no audit file, or none yet: {fix}", cx.name())).into()
-            );
+            let fix = "name a file, or pipe a trail in and pass -, as in `kubectl logs POD | seatgate audit -`";
+            return Err(UsageError::new(format!(
+                "{} has no audit file, or none yet: {fix}",
+                cx.name()
+            ))
+            .into());
         }
     }
     let tool = args.tool.as_deref().map(WildMatch::new);
-    let (mut out, mut is_first) = (BufWriter::with_capacity(64 << 10, std::io::stdout().lock()), true);
+    let (mut out, mut is_first) = (
+        BufWriter::with_capacity(64 << 10, std::io::stdout().lock()),
+        true,
+    );
     let mut accounts: Vec<[String; 2]> = Vec::new();
     let gaps = trail::read(&args.files, "", |line, bytes| {
         // An account is followed through a rename.
-        let is_known =
-            accounts.iter().any(|[source, subject]| *line.subject == **subject && *line.source == **source);
+        let is_known = accounts
+            .iter()
+            .any(|[source, subject]| *line.subject == **subject && *line.source == **source);
         if !is_known && let Some(user) = &args.user {
             if !line.is_about(user.trim_start_matches('@')) {
                 return Ok(());
@@ -83,7 +88,9 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
             }
         }
         if !args.matches(line)
-            || tool.as_ref().is_some_and(|glob| !line.tool.get().is_some_and(|it| glob.matches(it)))
+            || tool
+                .as_ref()
+                .is_some_and(|glob| !line.tool.get().is_some_and(|it| glob.matches(it)))
         {
             return Ok(());
         }
@@ -106,13 +113,23 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
 
 impl Args {
     fn matches(&self, line: &Line<'_>) -> bool {
-        let holds = |wanted: &Option<String>, fits: &dyn Fn(&str) -> bool| wanted.as_deref().is_none_or(fits);
+        let holds = |wanted: &Option<String>, fits: &dyn Fn(&str) -> bool| {
+            wanted.as_deref().is_none_or(fits)
+        };
         holds(&self.verdict, &|verdict| *line.verdict == *verdict)
-            && holds(&self.route, &|path| line.route.trim_end_matches('/') == path.trim_end_matches('/'))
-            && holds(&self.event, &|start| line.event.get().is_some_and(|event| event.starts_with(start)))
+            && holds(&self.route, &|path| {
+                line.route.trim_end_matches('/') == path.trim_end_matches('/')
+            })
+            && holds(&self.event, &|start| {
+                line.event
+                    .get()
+                    .is_some_and(|event| event.starts_with(start))
+            })
             && holds(&self.since, &|time| *line.time >= *time)
             && holds(&self.until, &|time| *line.time < *time)
-            && holds(&self.request, &|id| *line.request_id == *id.trim_end_matches(')'))
+            && holds(&self.request, &|id| {
+                *line.request_id == *id.trim_end_matches(')')
+            })
     }
 }
 
@@ -120,16 +137,32 @@ fn describe(line: &Line<'_>) -> String {
     fn first<'a>(texts: &[&'a Text<'_>]) -> &'a str {
         texts.iter().find_map(|text| text.get()).unwrap_or("-")
     }
-    let former = line.token_of.as_ref().map(|holder| format!("({})", &*holder.user));
-    let labelled = [("", &line.reason), ("rule ", &line.rule), ("", &line.cause), ("by ", &line.operator)];
-    let why = labelled.into_iter().filter_map(|(label, text)| Some([label, text.get()?].concat()));
+    let former = line
+        .token_of
+        .as_ref()
+        .map(|holder| format!("({})", &*holder.user));
+    let labelled = [
+        ("", &line.reason),
+        ("rule ", &line.rule),
+        ("", &line.cause),
+        ("by ", &line.operator),
+    ];
+    let why = labelled
+        .into_iter()
+        .filter_map(|(label, text)| Some([label, text.get()?].concat()));
     let why: Vec<String> = why
-        .chain(line.arguments.map(|arguments| arguments.get().to_owned()).filter(|text| text != "{}"))
+        .chain(
+            line.arguments
+                .map(|arguments| arguments.get().to_owned())
+                .filter(|text| text != "{}"),
+        )
         .collect();
     let cells = [
         &*line.time,
         first(&[&line.request_id]),
-        former.as_deref().unwrap_or(first(&[&line.caller, &line.seat])),
+        former
+            .as_deref()
+            .unwrap_or(first(&[&line.caller, &line.seat])),
         first(&[&line.route]),
         first(&[&line.tool, &line.prompt, &line.method, &line.event]),
         first(&[&line.outcome, &line.verdict]),
@@ -141,14 +174,26 @@ fn describe(line: &Line<'_>) -> String {
 fn time(text: &str) -> Result<String, &'static str> {
     let (text, now) = (text.trim(), Timestamp::now());
     let day = |ago: u64| {
-        Some(TimeZone::UTC.to_datetime(now.checked_sub(Duration::from_secs(ago * 86_400)).ok()?).date())
+        Some(
+            TimeZone::UTC
+                .to_datetime(now.checked_sub(Duration::from_secs(ago * 86_400)).ok()?)
+                .date(),
+        )
     };
     let civil = match text {
         "today" => day(0).map(DateTime::from),
         "yesterday" => day(1).map(DateTime::from),
         _ => text.parse().ok(),
     };
-    let ago = || now.checked_sub(humantime::parse_duration(text.trim_end_matches(" ago")).ok()?).ok();
-    let time = text.parse().ok().or_else(|| TimeZone::UTC.to_timestamp(civil?).ok()).or_else(ago);
-    time.map(trail::written).ok_or("write a time such as 2h, yesterday, 2026-12-28 or 2026-12-28T09:00+01:00")
+    let ago = || {
+        now.checked_sub(humantime::parse_duration(text.trim_end_matches(" ago")).ok()?)
+            .ok()
+    };
+    let time = text
+        .parse()
+        .ok()
+        .or_else(|| TimeZone::UTC.to_timestamp(civil?).ok())
+        .or_else(ago);
+    time.map(trail::written)
+        .ok_or("write a time such as 2h, yesterday, 2026-12-28 or 2026-12-28T09:00+01:00")
 }

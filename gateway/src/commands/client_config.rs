@@ -24,27 +24,49 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let (config, cx) = args.config.load(Purpose::Check)?;
-    let signs_in_at = config.sign_in.as_ref().map(|table| table.source(&config, &cx)).transpose()?;
-    let sources: Vec<&str> = config.oidc.iter().map(|table| table.name.as_str()).chain(signs_in_at).collect();
+    let signs_in_at = config
+        .sign_in
+        .as_ref()
+        .map(|table| table.source(&config, &cx))
+        .transpose()?;
+    let sources: Vec<&str> = config
+        .oidc
+        .iter()
+        .map(|table| table.name.as_str())
+        .chain(signs_in_at)
+        .collect();
     if sources.is_empty() {
         let fix = "add [sign_in] or [[oidc]], or use `seatgate seat config`";
-        return Err(cx.error("", format!("people cannot sign in here: {fix}")).into());
+        return Err(cx
+            .error("", format!("people cannot sign in here: {fix}"))
+            .into());
     }
     Endpoint::parse(&config.public_url()).map_err(|cause| cx.error("public_url", cause))?;
-    let routes =
-        config.route.iter().enumerate().filter(|(_, route)| sources.iter().any(|name| route.accepts(name)));
+    let routes = config
+        .route
+        .iter()
+        .enumerate()
+        .filter(|(_, route)| sources.iter().any(|name| route.accepts(name)));
     let (mut entries, mut logins) = (Vec::new(), Vec::new());
     for (_, route) in choose_routes(routes, args.route.as_deref())? {
         // Claude Desktop's file takes only commands.
         let takes_urls = args.client != McpClientKind::ClaudeDesktop;
-        let connects = args.connect || !takes_urls || !signs_in_at.is_some_and(|name| route.accepts(name));
-        entries.push(Entry::of_person(&route.path, &config.resource_url(route), connects));
+        let connects =
+            args.connect || !takes_urls || !signs_in_at.is_some_and(|name| route.accepts(name));
+        entries.push(Entry::of_person(
+            &route.path,
+            &config.resource_url(route),
+            connects,
+        ));
         logins.extend(connects.then(|| config.resource_url(route)));
     }
     say!("{}", render(args.client, &entries)?);
     eprintln!("Merge this into {}.", args.client.file());
     if !logins.is_empty() {
-        eprintln!("Each person first runs: seatgate login {}", logins.join(" "));
+        eprintln!(
+            "Each person first runs: seatgate login {}",
+            logins.join(" ")
+        );
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -44,7 +44,11 @@ enum Command {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let purpose = if matches!(args.command, Command::List { .. }) { Purpose::Check } else { Purpose::Run };
+    let purpose = if matches!(args.command, Command::List { .. }) {
+        Purpose::Check
+    } else {
+        Purpose::Run
+    };
     let (config, mut cx) = args.config.load(purpose)?;
     let store = sign_in::grants(&config, &mut cx)?;
     let mut grants = store.list().await?;
@@ -54,18 +58,35 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     match args.command {
         Command::List { json: true, .. } => {
-            say!("{:#}", json!({"grants": grants.iter().map(document).collect::<Vec<_>>()}))
+            say!(
+                "{:#}",
+                json!({"grants": grants.iter().map(document).collect::<Vec<_>>()})
+            )
         }
         Command::List { .. } => {
-            print!("{}", table(["ID", "USER", "CLIENT", "RESOURCE", "SINCE"], grants.iter().map(row)))
+            print!(
+                "{}",
+                table(
+                    ["ID", "USER", "CLIENT", "RESOURCE", "SINCE"],
+                    grants.iter().map(row)
+                )
+            )
         }
         Command::Revoke { id, .. } => {
             grants.retain(|grant| id.as_ref().is_none_or(|id| grant.id == *id));
-            ensure!(!grants.is_empty(), "no grant matches: `seatgate grant list` shows ids and users");
+            ensure!(
+                !grants.is_empty(),
+                "no grant matches: `seatgate grant list` shows ids and users"
+            );
             for grant in &grants {
                 store.revoke(&grant.id, None).await?;
                 journal::record_revocation(&config, &cx, grant).await;
-                say!("Revoked {} of {:?}, for {:?}.", grant.id, grant.user, grant.client_name);
+                say!(
+                    "Revoked {} of {:?}, for {:?}.",
+                    grant.id,
+                    grant.user,
+                    grant.client_name
+                );
             }
         }
     }
@@ -87,9 +108,18 @@ fn document(grant: &GrantSummary) -> serde_json::Value {
 }
 
 fn row(grant: &GrantSummary) -> [String; 5] {
-    [&grant.id, &grant.user, &grant.client_name, &grant.resource, &time(grant.created_at)].map(String::clone)
+    [
+        &grant.id,
+        &grant.user,
+        &grant.client_name,
+        &grant.resource,
+        &time(grant.created_at),
+    ]
+    .map(String::clone)
 }
 
 fn time(time: SystemTime) -> String {
-    jiff::Timestamp::try_from(time).unwrap_or_default().to_string()
+    jiff::Timestamp::try_from(time)
+        .unwrap_or_default()
+        .to_string()
 }

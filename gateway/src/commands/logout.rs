@@ -51,11 +51,21 @@ async fn revoke(login: &Login) -> anyhow::Result<bool> {
         "the provider now calls itself {}",
         printable(metadata.issuer())
     );
-    let Some(url) = metadata.text("revocation_endpoint") else { return Ok(false) };
+    let Some(url) = metadata.text("revocation_endpoint") else {
+        return Ok(false);
+    };
     let form = url::form_urlencoded::Serializer::new(String::new())
-        .append_pair("token", login.refresh_token.as_ref().unwrap_or(&login.access_token))
+        .append_pair(
+            "token",
+            login.refresh_token.as_ref().unwrap_or(&login.access_token),
+        )
         .append_pair("client_id", &provider.client_id)
-        .extend_pairs(provider.client_secret.iter().map(|secret| ("client_secret", secret)))
+        .extend_pairs(
+            provider
+                .client_secret
+                .iter()
+                .map(|secret| ("client_secret", secret)),
+        )
         .finish();
     let request = Request::post(url)
         .header(CONTENT_TYPE, "application/x-www-form-urlencoded")

@@ -133,5 +133,11 @@ fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::
 /// On one core, a work-stealing scheduler only adds cost.
 fn runtime() -> std::io::Result<Runtime> {
     let one_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() == 1);
-    if one_core { Builder::new_current_thread() } else { Builder::new_multi_thread() }.enable_all().build()
+    if one_core {
+        Builder::new_current_thread()
+    } else {
+        Builder::new_multi_thread()
+    }
+    .enable_all()
+    .build()
 }

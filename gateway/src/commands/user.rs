@@ -63,16 +63,17 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                     eprintln!("Their accounts, seat and grants cannot be looked up: {error:#}");
                     People::default()
                 }
-                people => {
-                    people.context("cannot tell who that is; --unseen blocks a user id as it is written")?
-                }
+                people => people.context(
+                    "cannot tell who that is; --unseen blocks a user id as it is written",
+                )?,
             };
             let strangers: Vec<Person> = users.iter().map(|user| stranger(user)).collect();
-            let chosen =
-                strangers.iter().map(|stranger| match people.all().find(|it| it.name == stranger.name) {
+            let chosen = strangers.iter().map(|stranger| {
+                match people.all().find(|it| it.name == stranger.name) {
                     known if unseen => Ok(known.unwrap_or(stranger)),
                     _ => only(&people, &stranger.name),
-                });
+                }
+            });
             let chosen = chosen.collect::<anyhow::Result<Vec<_>>>()?;
             let (_, mut cx) = args.config.load(Purpose::Run)?;
             // All are shut out before anything else can fail.
@@ -95,7 +96,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 .chain(people.find(&user).into_iter().map(|it| it.name.clone()));
             let lost = journal::lost_blocks(&config, &cx, &blocks);
             let mut blocked = names.filter(|name| {
-                lost.contains(name) || blocks.iter().any(|block| block.in_force && block.user == *name)
+                lost.contains(name)
+                    || blocks
+                        .iter()
+                        .any(|block| block.in_force && block.user == *name)
             });
             let name = blocked
                 .next()
@@ -110,16 +114,22 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 fn stranger(user: &str) -> Person {
-    Person { name: user.trim().trim_start_matches('@').to_owned(), ..Person::default() }
+    Person {
+        name: user.trim().trim_start_matches('@').to_owned(),
+        ..Person::default()
+    }
 }
 
 fn only<'a>(people: &'a People, text: &str) -> anyhow::Result<&'a Person> {
     match (people.find(text).as_slice(), people.resembling(text)) {
         ([person], _) => Ok(person),
         ([], alike) => {
-            let hint = if alike.is_empty() { String::new() } else { format!(" Named alike: {alike:?}.") };
-            let fix =
-                "`seatgate user list` shows the user ids, and --unseen blocks one that has never called";
+            let hint = if alike.is_empty() {
+                String::new()
+            } else {
+                format!(" Named alike: {alike:?}.")
+            };
+            let fix = "`seatgate user list` shows the user ids, and --unseen blocks one that has never called";
             bail!("{text:?} matches nobody, so nobody was blocked.{hint} {fix}")
         }
         (several, _) => {
@@ -129,12 +139,25 @@ fn only<'a>(people: &'a People, text: &str) -> anyhow::Result<&'a Person> {
     }
 }
 
-async fn block(person: &Person, store: &UserBlocks, config: &Config, cx: &Context) -> anyhow::Result<()> {
+async fn block(
+    person: &Person,
+    store: &UserBlocks,
+    config: &Config,
+    cx: &Context,
+) -> anyhow::Result<()> {
     let accounts: Vec<_> = person.accounts.iter().cloned().collect();
     store.block(&person.name, &accounts).await?;
-    journal::record(config, cx, "user-block", json!({"caller": person.name, "accounts": accounts})).await;
+    journal::record(
+        config,
+        cx,
+        "user-block",
+        json!({"caller": person.name, "accounts": accounts}),
+    )
+    .await;
     say!("Blocked {:?}.", person.name);
-    accounts.iter().for_each(|(issuer, subject)| say!("  under any name: {subject:?} at {issuer:?}"));
+    accounts
+        .iter()
+        .for_each(|(issuer, subject)| say!("  under any name: {subject:?} at {issuer:?}"));
     if accounts.is_empty() && has_provider(config) {
         say!("  by name alone, and with it any token that lacks the claim of its user id");
     }
@@ -142,8 +165,12 @@ async fn block(person: &Person, store: &UserBlocks, config: &Config, cx: &Contex
 }
 
 async fn revoke(person: &Person, config: &Config, cx: &mut Context) -> anyhow::Result<()> {
-    let unfinished =
-        || format!("{:?} is blocked, but not all of theirs is revoked: run this again", person.name);
+    let unfinished = || {
+        format!(
+            "{:?} is blocked, but not all of theirs is revoked: run this again",
+            person.name
+        )
+    };
     if let Some((seat, false)) = &person.seat {
         let registry = seats::registry(config, cx)?;
         match registry.revoke(seat).await {
@@ -153,38 +180,65 @@ async fn revoke(person: &Person, config: &Config, cx: &mut Context) -> anyhow::R
             }
             // Such as a Kubernetes Secret. The block keeps the seat out all the same.
             Err(error) => {
-                say!("  the seat {seat:?} is blocked, but revoke it too where the registry is made: {error}")
+                say!(
+                    "  the seat {seat:?} is blocked, but revoke it too where the registry is made: {error}"
+                )
             }
         }
     }
     for grant in &person.grants {
-        sign_in::grants(config, cx)?.revoke(&grant.id, None).await.with_context(unfinished)?;
+        sign_in::grants(config, cx)?
+            .revoke(&grant.id, None)
+            .await
+            .with_context(unfinished)?;
         journal::record_revocation(config, cx, grant).await;
-        say!("  revoked the grant of {:?} for {:?}", person.name, grant.client_name);
+        say!(
+            "  revoked the grant of {:?} for {:?}",
+            person.name,
+            grant.client_name
+        );
     }
     Ok(())
 }
 
-fn list(people: &People, blocks: &[Block], only_blocked: bool, as_json: bool) -> std::io::Result<()> {
+fn list(
+    people: &People,
+    blocks: &[Block],
+    only_blocked: bool,
+    as_json: bool,
+) -> std::io::Result<()> {
     let blocks = || blocks.iter().filter(|block| block.in_force);
     let unseen = blocks().filter(|block| people.all().all(|person| person.name != block.user));
     let unseen: Vec<Person> = unseen.map(|block| stranger(&block.user)).collect();
     let blocked_at = |person: &Person| {
         let is_theirs = |block: &&Block| {
             block.user == person.name
-                || block.accounts.iter().any(|account| person.accounts.contains(account))
+                || block
+                    .accounts
+                    .iter()
+                    .any(|account| person.accounts.contains(account))
         };
-        blocks().find(is_theirs).and_then(|block| Timestamp::try_from(block.changed_at()).ok())
+        blocks()
+            .find(is_theirs)
+            .and_then(|block| Timestamp::try_from(block.changed_at()).ok())
     };
-    let all = people.all().chain(&unseen).map(|person| (person, blocked_at(person)));
+    let all = people
+        .all()
+        .chain(&unseen)
+        .map(|person| (person, blocked_at(person)));
     let all = all.filter(|(_, blocked_at)| !only_blocked || blocked_at.is_some());
     let seat = |person: &Person| {
-        person.seat.as_ref().map(|(_, revoked)| if *revoked { "revoked" } else { "active" })
+        person
+            .seat
+            .as_ref()
+            .map(|(_, revoked)| if *revoked { "revoked" } else { "active" })
     };
     if as_json {
         let users = all.map(|(person, blocked_at)| {
-            let accounts =
-                person.accounts.iter().map(|(issuer, subject)| json!({"issuer": issuer, "subject": subject}));
+            let accounts = person
+                .accounts
+                .iter()
+                .map(|(issuer, subject)| json!({"issuer": issuer, "subject": subject}));
             json!({
                 "user": person.name,
                 "blocked": blocked_at.is_some(),
@@ -194,13 +248,36 @@ fn list(people: &People, blocks: &[Block], only_blocked: bool, as_json: bool) ->
                 "grants": person.grants.len(),
             })
         });
-        return writeln!(std::io::stdout(), "{:#}", json!({"users": users.collect::<Vec<_>>()}));
+        return writeln!(
+            std::io::stdout(),
+            "{:#}",
+            json!({"users": users.collect::<Vec<_>>()})
+        );
     }
     let rows = all.map(|(person, blocked_at)| {
-        let subjects: Vec<&str> = person.accounts.iter().map(|(_, subject)| subject.as_str()).collect();
-        let status = blocked_at.map_or("active".to_owned(), |time| format!("blocked since {time:.0}"));
-        let (seat, grants) = (seat(person).unwrap_or("-").to_owned(), person.grants.len().to_string());
-        [person.name.clone(), status, seat, grants, subjects.join(", ")]
+        let subjects: Vec<&str> = person
+            .accounts
+            .iter()
+            .map(|(_, subject)| subject.as_str())
+            .collect();
+        let status = blocked_at.map_or("active".to_owned(), |time| {
+            format!("blocked since {time:.0}")
+        });
+        let (seat, grants) = (
+            seat(person).unwrap_or("-").to_owned(),
+            person.grants.len().to_string(),
+        );
+        [
+            person.name.clone(),
+            status,
+            seat,
+            grants,
+            subjects.join(", "),
+        ]
     });
-    write!(std::io::stdout(), "{}", table(["USER", "STATUS", "SEAT", "GRANTS", "SUBJECTS"], rows))
+    write!(
+        std::io::stdout(),
+        "{}",
+        table(["USER", "STATUS", "SEAT", "GRANTS", "SUBJECTS"], rows)
+    )
 }

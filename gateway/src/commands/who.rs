@@ -29,15 +29,32 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         cx.name()
     );
     let callers: Vec<Caller> = answers.into_iter().flatten().collect();
-    let row = |Caller { user, source, url, calls, streams, last_seen }| {
-        [user, source, url, calls.to_string(), streams.to_string(), last_seen.to_string()]
+    let row = |Caller {
+                   user,
+                   source,
+                   url,
+                   calls,
+                   streams,
+                   last_seen,
+               }| {
+        [
+            user,
+            source,
+            url,
+            calls.to_string(),
+            streams.to_string(),
+            last_seen.to_string(),
+        ]
     };
     let text = if args.json {
         format!("{:#}\n", json!({"callers": callers}))
     } else if callers.is_empty() {
         "Nobody is connected, or has called in the last five minutes.\n".to_owned()
     } else {
-        table(["USER", "SOURCE", "ROUTE", "CALLS", "STREAMS", "LAST CALL"], callers.into_iter().map(row))
+        table(
+            ["USER", "SOURCE", "ROUTE", "CALLS", "STREAMS", "LAST CALL"],
+            callers.into_iter().map(row),
+        )
     };
     std::io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)

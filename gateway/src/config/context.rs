@@ -46,21 +46,43 @@ impl Context {
     pub(super) fn of_file(file: PathBuf, purpose: Purpose) -> Result<Self, UsageError> {
         let content = read_file(&file);
         let reads = vec![Read::new(&file, &content)];
-        let text = content.and_then(|bytes| text_of(&file, bytes)).map_err(UsageError::new)?;
-        Ok(Self { file: Some(file), reads, ..Self::of_environment(text, purpose) })
+        let text = content
+            .and_then(|bytes| text_of(&file, bytes))
+            .map_err(UsageError::new)?;
+        Ok(Self {
+            file: Some(file),
+            reads,
+            ..Self::of_environment(text, purpose)
+        })
     }
 
     pub(super) fn of_environment(text: String, purpose: Purpose) -> Self {
-        Self { purpose, file: None, text, reads: Vec::new(), kept: HashMap::new(), inherited: HashMap::new() }
+        Self {
+            purpose,
+            file: None,
+            text,
+            reads: Vec::new(),
+            kept: HashMap::new(),
+            inherited: HashMap::new(),
+        }
     }
 
     /// The parser's own rendering is not used: it quotes the line, which may hold a password.
     pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T, UsageError> {
         toml::from_str(&self.text).map_err(|error| {
             let offset = error.span().map(|span| span.start);
-            let before = offset.and_then(|offset| self.text.get(..offset)).unwrap_or_default();
-            let line = self.text.lines().nth(before.matches('\n').count()).unwrap_or_default();
-            self.error_at(offset, format!("{}{}", error.message(), hint(error.message(), line)))
+            let before = offset
+                .and_then(|offset| self.text.get(..offset))
+                .unwrap_or_default();
+            let line = self
+                .text
+                .lines()
+                .nth(before.matches('\n').count())
+                .unwrap_or_default();
+            self.error_at(
+                offset,
+                format!("{}{}", error.message(), hint(error.message(), line)),
+            )
         })
     }
 
@@ -75,8 +97,14 @@ impl Context {
     /// The same for a gateway and the commands that are run with its configuration, from whichever folder.
     pub fn identity(&self) -> String {
         // Not the file's own link, which Kubernetes points elsewhere with each change.
-        let resolved =
-            |file: &PathBuf| Some(self.path(Path::new(".")).canonicalize().ok()?.join(file.file_name()?));
+        let resolved = |file: &PathBuf| {
+            Some(
+                self.path(Path::new("."))
+                    .canonicalize()
+                    .ok()?
+                    .join(file.file_name()?),
+            )
+        };
         self.file
             .as_ref()
             .and_then(resolved)
@@ -84,9 +112,10 @@ impl Context {
     }
 
     pub fn name(&self) -> String {
-        self.file
-            .as_ref()
-            .map_or_else(|| "the environment's configuration".to_owned(), |file| file.display().to_string())
+        self.file.as_ref().map_or_else(
+            || "the environment's configuration".to_owned(),
+            |file| file.display().to_string(),
+        )
     }
 
     /// An error on the line of `place`, or of as much of it as the file has.
@@ -103,7 +132,11 @@ impl Context {
 
     /// Relative paths start at the file's folder.
     pub fn path(&self, path: &Path) -> PathBuf {
-        self.file.as_ref().and_then(|file| file.parent()).unwrap_or(Path::new("")).join(path)
+        self.file
+            .as_ref()
+            .and_then(|file| file.parent())
+            .unwrap_or(Path::new(""))
+            .join(path)
     }
 
     /// The file that `place` names. A running gateway reloads when it changes.
@@ -117,7 +150,10 @@ impl Context {
     /// The same for a file that others should not be able to read.
     pub fn secret_bytes(&mut self, place: &str, path: &Path) -> Result<Vec<u8>, UsageError> {
         let bytes = self.bytes(place, path);
-        self.reads.last_mut().into_iter().for_each(|read| read.is_secret = true);
+        self.reads
+            .last_mut()
+            .into_iter()
+            .for_each(|read| read.is_secret = true);
         if matches!(self.path(path).try_exists(), Ok(true)) {
             return bytes;
         }
@@ -146,25 +182,30 @@ impl Context {
             (None, None) => return Ok(None),
             (Some(_), Some(_)) => {
                 let key = stem.rsplit('.').next().unwrap_or(stem);
-                return Err(
-                    self.error(&format!("{stem}_env"), format!("keep only one of {key}_file and {key}_env"))
-                );
+                return Err(self.error(
+                    &format!("{stem}_env"),
+                    format!("keep only one of {key}_file and {key}_env"),
+                ));
             }
             (Some(file), None) => {
                 let place = format!("{stem}_file");
                 let bytes = self.secret_bytes(&place, file)?;
-                let text = text_of(&self.path(file), bytes).map_err(|cause| self.error(&place, cause))?;
+                let text =
+                    text_of(&self.path(file), bytes).map_err(|cause| self.error(&place, cause))?;
                 (place, self.path(file).display().to_string(), text)
             }
             (None, Some(name)) => {
                 let place = format!("{stem}_env");
                 // Not quoted, because people paste the secret itself here.
-                let unset = "the environment variable named here is not set: give its name, and export it";
+                let unset =
+                    "the environment variable named here is not set: give its name, and export it";
                 let text = std::env::var(name).map_err(|_| self.error(&place, unset))?;
                 (place, format!("the variable {name}"), text)
             }
         };
-        one_line(&text).map(Some).map_err(|cause| self.error(&place, format!("{holder} {cause}")))
+        one_line(&text)
+            .map(Some)
+            .map_err(|cause| self.error(&place, format!("{holder} {cause}")))
     }
 
     /// The same for key material, which may be several lines of text or raw random bytes.
@@ -181,9 +222,19 @@ impl Context {
         };
         let bytes = self.secret_bytes(&format!("{stem}_file"), file)?;
         // Text must give one key however an editor saved it.
-        let lines =
-            |text: &str| text.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n").into_bytes();
-        Ok(Some(str::from_utf8(&bytes).ok().map(lines).unwrap_or(bytes).into()))
+        let lines = |text: &str| {
+            text.trim_start_matches('\u{feff}')
+                .trim()
+                .replace("\r\n", "\n")
+                .into_bytes()
+        };
+        Ok(Some(
+            str::from_utf8(&bytes)
+                .ok()
+                .map(lines)
+                .unwrap_or(bytes)
+                .into(),
+        ))
     }
 
     /// Makes a value once for each `key`. After a reload the old one is kept, with its caches and
@@ -194,7 +245,11 @@ impl Context {
         make: impl FnOnce(&mut Self) -> Result<T, UsageError>,
     ) -> Result<T, UsageError> {
         let key = format!("{} {key:?}", type_name::<T>());
-        let inherited = || self.inherited.get(&key).filter(|old| old.reads.iter().all(Read::is_current));
+        let inherited = || {
+            self.inherited
+                .get(&key)
+                .filter(|old| old.reads.iter().all(Read::is_current))
+        };
         if let Some(kept) = self.kept.get(&key).or_else(inherited).cloned()
             && let Some(value) = kept.value.downcast_ref::<T>().cloned()
         {
@@ -204,8 +259,13 @@ impl Context {
         }
         let first = self.reads.len();
         let value = make(self)?;
-        self.kept
-            .insert(key, ReusedValue { value: Arc::new(value.clone()), reads: self.reads[first..].to_vec() });
+        self.kept.insert(
+            key,
+            ReusedValue {
+                value: Arc::new(value.clone()),
+                reads: self.reads[first..].to_vec(),
+            },
+        );
         Ok(value)
     }
 
@@ -214,21 +274,41 @@ impl Context {
         let first = self.first().unwrap_or(value);
         self.kept.insert(
             type_name::<T>().to_owned(),
-            ReusedValue { value: Arc::new(first.clone()), reads: Vec::new() },
+            ReusedValue {
+                value: Arc::new(first.clone()),
+                reads: Vec::new(),
+            },
         );
         first
     }
 
     /// What [`once`](Self::once) was offered, if anything.
     pub fn first<T: Clone + 'static>(&self) -> Option<T> {
-        self.kept.get(type_name::<T>())?.value.downcast_ref().cloned()
+        self.kept
+            .get(type_name::<T>())?
+            .value
+            .downcast_ref()
+            .cloned()
     }
 
     /// Notes `value` for the next build, and returns what the one before noted under `key`.
-    pub fn succeed<T: Clone + Send + Sync + 'static>(&mut self, key: impl Debug, value: &T) -> Option<T> {
+    pub fn succeed<T: Clone + Send + Sync + 'static>(
+        &mut self,
+        key: impl Debug,
+        value: &T,
+    ) -> Option<T> {
         let key = format!("successor {} {key:?}", type_name::<T>());
-        let earlier = self.inherited.get(&key).and_then(|earlier| earlier.value.downcast_ref::<T>().cloned());
-        self.kept.insert(key, ReusedValue { value: Arc::new(value.clone()), reads: Vec::new() });
+        let earlier = self
+            .inherited
+            .get(&key)
+            .and_then(|earlier| earlier.value.downcast_ref::<T>().cloned());
+        self.kept.insert(
+            key,
+            ReusedValue {
+                value: Arc::new(value.clone()),
+                reads: Vec::new(),
+            },
+        );
         earlier
     }
 
@@ -248,18 +328,26 @@ impl Context {
     }
 
     fn error_at(&self, offset: Option<usize>, message: impl Display) -> UsageError {
-        let line = offset.filter(|_| self.file.is_some()).and_then(|offset| self.text.get(..offset));
-        let line = line.map(|before| format!(":{}", before.matches('\n').count() + 1)).unwrap_or_default();
+        let line = offset
+            .filter(|_| self.file.is_some())
+            .and_then(|offset| self.text.get(..offset));
+        let line = line
+            .map(|before| format!(":{}", before.matches('\n').count() + 1))
+            .unwrap_or_default();
         UsageError::new(format!("{}{line}: {message}", self.name()))
     }
 
     /// Where the longest part of `place` that is in the file starts, and whether that is all of it.
     fn locate(&self, place: &str) -> (Option<usize>, bool) {
-        let Ok(root) = DeTable::parse(&self.text) else { return (None, false) };
+        let Ok(root) = DeTable::parse(&self.text) else {
+            return (None, false);
+        };
         let root = DeValue::Table(root.into_inner());
         let (mut value, mut offset) = (&root, None);
         for step in place.split('.').filter(|step| !step.is_empty()) {
-            let Some(next) = step.parse::<usize>().map_or_else(|_| value.get(step), |index| value.get(index))
+            let Some(next) = step
+                .parse::<usize>()
+                .map_or_else(|_| value.get(step), |index| value.get(index))
             else {
                 return (offset, false);
             };

@@ -27,12 +27,20 @@ impl Files {
     /// Also holds those of `other`'s files that this lacks.
     pub fn including(mut self, other: Self) -> Self {
         let known: BTreeSet<PathBuf> = self.0.iter().map(|read| read.path.clone()).collect();
-        self.0.extend(other.0.into_iter().filter(|read| !known.contains(&read.path)));
+        self.0.extend(
+            other
+                .0
+                .into_iter()
+                .filter(|read| !known.contains(&read.path)),
+        );
         self
     }
 
     pub fn secrets(&self) -> impl Iterator<Item = &Path> {
-        self.0.iter().filter(|read| read.is_secret).map(|read| read.path.as_path())
+        self.0
+            .iter()
+            .filter(|read| read.is_secret)
+            .map(|read| read.path.as_path())
     }
 }
 
@@ -46,7 +54,11 @@ impl Read {
     pub(super) fn new(path: &Path, content: &Result<Vec<u8>, String>) -> Self {
         let mut hasher = DefaultHasher::new();
         content.hash(&mut hasher);
-        Self { path: path.to_owned(), digest: hasher.finish(), is_secret: false }
+        Self {
+            path: path.to_owned(),
+            digest: hasher.finish(),
+            is_secret: false,
+        }
     }
 
     pub(super) fn is_current(&self) -> bool {
@@ -54,6 +66,9 @@ impl Read {
     }
 
     fn again(&self) -> Self {
-        Self { is_secret: self.is_secret, ..Self::new(&self.path, &read_file(&self.path)) }
+        Self {
+            is_secret: self.is_secret,
+            ..Self::new(&self.path, &read_file(&self.path))
+        }
     }
 }

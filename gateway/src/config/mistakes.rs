@@ -8,16 +8,27 @@ impl Config {
     /// Fails on what cannot work, and warns of what is likely a slip.
     pub fn review(&self, cx: &Context) -> Result<(), UsageError> {
         if self.public_url.is_none() && !self.listen.ip().is_loopback() {
-            let fix = r#"add the URL that clients use, such as public_url = "https://mcp.example.com""#;
-            return Err(cx.error("listen", format!("listening off loopback needs public_url: {fix}")));
+            let fix =
+                r#"add the URL that clients use, such as public_url = "https://mcp.example.com""#;
+            return Err(cx.error(
+                "listen",
+                format!("listening off loopback needs public_url: {fix}"),
+            ));
         }
-        if self.admin_listen.is_some_and(|admin| admin == self.listen && admin.port() != 0) {
-            return Err(
-                cx.error("admin_listen", "admin_listen is the same as listen: give it a port of its own")
-            );
+        if self
+            .admin_listen
+            .is_some_and(|admin| admin == self.listen && admin.port() != 0)
+        {
+            return Err(cx.error(
+                "admin_listen",
+                "admin_listen is the same as listen: give it a port of its own",
+            ));
         }
         if self.route.is_empty() {
-            return Err(cx.error("route", "there is no route: add a [[route]] with a path and an upstream"));
+            return Err(cx.error(
+                "route",
+                "there is no route: add a [[route]] with a path and an upstream",
+            ));
         }
         for (index, route) in self.route.iter().enumerate() {
             let at = |key: &str, message: &str| cx.error(&format!("route.{index}.{key}"), message);
@@ -30,15 +41,24 @@ impl Config {
             if route.upstream_socket.is_none()
                 && route.upstream.split('/').nth(2) == Some(&self.listen.to_string())
             {
-                return Err(at("upstream", "this is the gateway's own address: give the MCP server's"));
+                return Err(at(
+                    "upstream",
+                    "this is the gateway's own address: give the MCP server's",
+                ));
             }
             if route.rules_mode == RulesMode::Report && route.rule.is_empty() {
-                return Err(at("rules_mode", "there are no rules to report on: add some, or drop this"));
+                return Err(at(
+                    "rules_mode",
+                    "there are no rules to report on: add some, or drop this",
+                ));
             }
             if route.rules_mode == RulesMode::Report && self.audit.is_none() {
                 tracing::warn!(
                     "{}",
-                    at("rules_mode", "what would be denied is only counted: add [audit] to see it")
+                    at(
+                        "rules_mode",
+                        "what would be denied is only counted: add [audit] to see it"
+                    )
                 );
             }
             if route.map_names.is_some() && route.profile().is_none() {
@@ -48,11 +68,14 @@ impl Config {
                 ));
             }
             if !route.required_scopes.is_empty() && self.oidc.is_empty() && self.sign_in.is_none() {
-                let message =
-                    "only OIDC tokens are asked for scopes, and there is no [[oidc]]: use rules instead";
+                let message = "only OIDC tokens are asked for scopes, and there is no [[oidc]]: use rules instead";
                 tracing::warn!("{}", at("required_scopes", message));
             }
-            if route.path.len() > 1 && self.public_url().ends_with(route.path.trim_end_matches('/')) {
+            if route.path.len() > 1
+                && self
+                    .public_url()
+                    .ends_with(route.path.trim_end_matches('/'))
+            {
                 let message = format!(
                     "clients must call {}: leave the route's path out of public_url",
                     self.resource_url(route)
@@ -93,7 +116,10 @@ pub(super) fn hint(message: &str, line: &str) -> &'static str {
         r#"; write a list, as in ["one"]"#
     } else if message.starts_with("invalid") && line.trim_start().starts_with("[[") {
         "; there is only one of these, so write the heading with single brackets"
-    } else if top_level.iter().any(|key| message.starts_with(&format!("unknown field `{key}`"))) {
+    } else if top_level
+        .iter()
+        .any(|key| message.starts_with(&format!("unknown field `{key}`")))
+    {
         "; this key belongs above the first table"
     } else {
         ""

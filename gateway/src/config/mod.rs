@@ -113,8 +113,16 @@ pub struct Config {
 impl Config {
     /// The URL at which clients reach the gateway, without a final slash.
     pub fn public_url(&self) -> String {
-        let default = || format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.listen);
-        self.public_url.as_ref().map_or_else(default, |url| url.trim().trim_end_matches('/').to_owned())
+        let default = || {
+            format!(
+                "{}://{}",
+                if self.tls.is_some() { "https" } else { "http" },
+                self.listen
+            )
+        };
+        self.public_url
+            .as_ref()
+            .map_or_else(default, |url| url.trim().trim_end_matches('/').to_owned())
     }
 
     pub fn resource_url(&self, route: &Route) -> String {
@@ -122,7 +130,10 @@ impl Config {
     }
 
     pub fn audiences(&self, route: &Route) -> Vec<String> {
-        route.audiences.clone().unwrap_or_else(|| vec![self.resource_url(route)])
+        route
+            .audiences
+            .clone()
+            .unwrap_or_else(|| vec![self.resource_url(route)])
     }
 }
 
@@ -130,7 +141,13 @@ impl Config {
 #[derive(Clone, Debug, clap::Args)]
 pub struct ConfigFlag {
     /// The configuration [default: seatgate.toml, else .seatgate/seatgate.toml, else Memory Core's NEO_* variables]
-    #[arg(long, short, global = true, env = "SEATGATE_CONFIG", value_name = "FILE")]
+    #[arg(
+        long,
+        short,
+        global = true,
+        env = "SEATGATE_CONFIG",
+        value_name = "FILE"
+    )]
     pub config: Option<PathBuf>,
 }
 
@@ -138,7 +155,11 @@ impl ConfigFlag {
     /// Finds the configuration and parses it. The context resolves its paths and secrets, and places errors.
     pub fn load(&self, purpose: Purpose) -> Result<(Config, Context), UsageError> {
         let usual = [PathBuf::from(FILE_NAME), Path::new(DEV_DIR).join(FILE_NAME)];
-        let cx = match self.config.clone().or_else(|| usual.into_iter().find(|path| path.exists())) {
+        let cx = match self
+            .config
+            .clone()
+            .or_else(|| usual.into_iter().find(|path| path.exists()))
+        {
             Some(path) => Context::of_file(path, purpose)?,
             None => {
                 let text = providers::from_environment()?.ok_or_else(|| {

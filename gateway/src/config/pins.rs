@@ -26,16 +26,25 @@ pub fn place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
         Some("graph") => Ok(Place::Graph),
         Some("redis") => Ok(Place::Redis),
         // These would otherwise name a file, which is never what was meant.
-        Some(word) if !word.contains(['.', '/']) || word.contains("://") => {
-            Err(cx.error(KEY, r#"user_pins is a file such as "pins.sqlite", or "graph", "redis" or "off""#))
-        }
+        Some(word) if !word.contains(['.', '/']) || word.contains("://") => Err(cx.error(
+            KEY,
+            r#"user_pins is a file such as "pins.sqlite", or "graph", "redis" or "off""#,
+        )),
         Some(path) => Ok(Place::File(cx.path(Path::new(path)))),
     }
 }
 
 pub fn chosen(config: &Config, cx: &Context) -> Option<String> {
-    let variable = || std::env::var(VARIABLE).ok().filter(|value| !value.trim().is_empty());
-    if cx.file().is_some() { config.user_pins.clone() } else { variable() }
+    let variable = || {
+        std::env::var(VARIABLE)
+            .ok()
+            .filter(|value| !value.trim().is_empty())
+    };
+    if cx.file().is_some() {
+        config.user_pins.clone()
+    } else {
+        variable()
+    }
 }
 
 fn default_place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
@@ -76,5 +85,9 @@ fn is_on_a_volume(folder: &Path) -> bool {
 }
 
 pub fn without_file(cx: &Context) -> String {
-    if cx.file().is_some() { String::new() } else { format!(" (without a file, that is {VARIABLE})") }
+    if cx.file().is_some() {
+        String::new()
+    } else {
+        format!(" (without a file, that is {VARIABLE})")
+    }
 }

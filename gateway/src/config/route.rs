@@ -123,7 +123,8 @@ impl Route {
 
     /// Whether it enforces rules of which none allows anything.
     pub fn allows_nothing(&self) -> bool {
-        let only_denies = !self.rule.is_empty() && self.rule.iter().all(|rule| rule.effect == Effect::Deny);
+        let only_denies =
+            !self.rule.is_empty() && self.rule.iter().all(|rule| rule.effect == Effect::Deny);
         only_denies && self.rules_mode == RulesMode::Enforce
     }
 
@@ -132,15 +133,18 @@ impl Route {
     }
 
     pub fn profile(&self) -> Option<Profile> {
-        self.profile.map(|ProfileName::MemoryCore| match self.map_names {
-            Some(false) => Profile::MemoryCoreUnmapped,
-            Some(true) | None => Profile::MemoryCore,
-        })
+        self.profile
+            .map(|ProfileName::MemoryCore| match self.map_names {
+                Some(false) => Profile::MemoryCoreUnmapped,
+                Some(true) | None => Profile::MemoryCore,
+            })
     }
 
     /// Whether the route asks the source `name`.
     pub fn accepts(&self, name: &str) -> bool {
-        self.accept.as_ref().is_none_or(|names| names.iter().any(|accepted| accepted == name))
+        self.accept
+            .as_ref()
+            .is_none_or(|names| names.iter().any(|accepted| accepted == name))
     }
 }
 
@@ -173,10 +177,15 @@ pub fn choose_routes<'a>(
     path: Option<&str>,
 ) -> Result<Vec<(usize, &'a Route)>, UsageError> {
     let mut routes: Vec<_> = routes.collect();
-    let paths: Vec<&str> = routes.iter().map(|(_, route)| route.path.as_str()).collect();
+    let paths: Vec<&str> = routes
+        .iter()
+        .map(|(_, route)| route.path.as_str())
+        .collect();
     routes.retain(|(_, route)| path.is_none_or(|path| route.is_at(path)));
     if paths.is_empty() {
-        return Err(UsageError::new("no [[route]] fits: add one, or check its `accept`"));
+        return Err(UsageError::new(
+            "no [[route]] fits: add one, or check its `accept`",
+        ));
     } else if routes.is_empty() {
         return Err(UsageError::new(format!(
             "there is no such route: pass --route with one of: {}",

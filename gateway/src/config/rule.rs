@@ -42,9 +42,16 @@ pub enum Effect {
 impl Rule {
     /// Whether it needs to know the groups of callers from `source`.
     pub fn asks_groups_of(&self, source: &str) -> bool {
-        let applies =
-            self.sources.as_ref().is_none_or(|names| names.iter().any(|name| name.trim() == source));
-        applies && (self.groups.is_some() || self.when.as_ref().is_some_and(|when| when.contains("groups")))
+        let applies = self
+            .sources
+            .as_ref()
+            .is_none_or(|names| names.iter().any(|name| name.trim() == source));
+        applies
+            && (self.groups.is_some()
+                || self
+                    .when
+                    .as_ref()
+                    .is_some_and(|when| when.contains("groups")))
     }
 }
 

@@ -56,20 +56,30 @@ pub struct Client {
 impl SignIn {
     /// The name of the source that people sign in at.
     pub fn source<'a>(&self, config: &'a Config, cx: &Context) -> Result<&'a str, UsageError> {
-        let forges = [config.gitlab.as_ref().map(|_| "gitlab"), config.github.as_ref().map(|_| "github")];
-        let all: Vec<&str> =
-            config.oidc.iter().map(|table| table.name.as_str()).chain(forges.into_iter().flatten()).collect();
+        let forges = [
+            config.gitlab.as_ref().map(|_| "gitlab"),
+            config.github.as_ref().map(|_| "github"),
+        ];
+        let all: Vec<&str> = config
+            .oidc
+            .iter()
+            .map(|table| table.name.as_str())
+            .chain(forges.into_iter().flatten())
+            .collect();
         match (self.source.as_deref(), all.as_slice()) {
-            (_, []) => Err(
-                cx.error("sign_in", "there is no provider to sign in at: add [[oidc]], [gitlab] or [github]")
-            ),
+            (_, []) => Err(cx.error(
+                "sign_in",
+                "there is no provider to sign in at: add [[oidc]], [gitlab] or [github]",
+            )),
             (None, [only]) => Ok(only),
-            (wanted, _) => (all.iter().copied().find(|name| Some(*name) == wanted)).ok_or_else(|| {
-                cx.error(
-                    "sign_in.source",
-                    format!("say where people sign in: set `source` to one of {all:?}"),
-                )
-            }),
+            (wanted, _) => {
+                (all.iter().copied().find(|name| Some(*name) == wanted)).ok_or_else(|| {
+                    cx.error(
+                        "sign_in.source",
+                        format!("say where people sign in: set `source` to one of {all:?}"),
+                    )
+                })
+            }
         }
     }
 }

@@ -6,7 +6,9 @@ use super::Context;
 
 /// The folder that the image sets aside, since its own file system lasts no longer than the container.
 pub fn volume() -> Option<PathBuf> {
-    std::env::var_os("SEATGATE_STATE_VOLUME").filter(|folder| !folder.is_empty()).map(PathBuf::from)
+    std::env::var_os("SEATGATE_STATE_VOLUME")
+        .filter(|folder| !folder.is_empty())
+        .map(PathBuf::from)
 }
 
 pub fn path(name: &str, cx: &Context) -> PathBuf {

@@ -84,7 +84,10 @@ impl Redis {
     /// Differs whenever the settings do. It holds the URL, so it is never shown.
     pub fn key(&self) -> String {
         let urls = self.url.iter().chain(self.sentinels.iter().flatten());
-        format!("{self:?} {:?}", urls.map(ExposeSecret::expose_secret).collect::<Vec<_>>())
+        format!(
+            "{self:?} {:?}",
+            urls.map(ExposeSecret::expose_secret).collect::<Vec<_>>()
+        )
     }
 }
 

@@ -80,8 +80,8 @@ impl Route {
     pub(super) fn upstream_mistake(&self) -> Option<(&'static str, String)> {
         let (is_process, token) = (self.command.is_some(), self.upstream_token.as_ref());
         let has_bearer = self.upstream_bearer_file.is_some() || self.upstream_bearer_env.is_some();
-        let has_credentials =
-            self.upstream_proxy_credentials_file.is_some() || self.upstream_proxy_credentials_env.is_some();
+        let has_credentials = self.upstream_proxy_credentials_file.is_some()
+            || self.upstream_proxy_credentials_env.is_some();
         let for_http = [
             ("upstream", !self.upstream.is_empty()),
             ("transport", self.transport.is_some()),
@@ -93,8 +93,14 @@ impl Route {
             ("upstream_proxy", self.upstream_proxy.is_some()),
             ("upstream_header", !self.upstream_header.is_empty()),
         ];
-        if let Some((key, _)) = for_http.into_iter().find(|(_, is_set)| is_process && *is_set) {
-            return Some((key, format!("`{key}` is for a server that speaks HTTP: drop it, or `command`")));
+        if let Some((key, _)) = for_http
+            .into_iter()
+            .find(|(_, is_set)| is_process && *is_set)
+        {
+            return Some((
+                key,
+                format!("`{key}` is for a server that speaks HTTP: drop it, or `command`"),
+            ));
         }
         let process = self.process.clone().unwrap_or_default();
         let sets_up_a_process = !process.env.is_empty()
@@ -112,14 +118,17 @@ impl Route {
                 "the route leads nowhere: add `upstream` or `command`",
             ),
             (
-                self.command
-                    .as_ref()
-                    .is_some_and(|words| words.first().is_none_or(|program| program.trim().is_empty())),
+                self.command.as_ref().is_some_and(|words| {
+                    words
+                        .first()
+                        .is_none_or(|program| program.trim().is_empty())
+                }),
                 "command",
                 r#"give the program and each argument, as in ["npx", "-y", "some-server"]"#,
             ),
             (
-                !is_process && (sets_up_a_process || (self.process.is_some() && !self.is_bridged())),
+                !is_process
+                    && (sets_up_a_process || (self.process.is_some() && !self.is_bridged())),
                 "process",
                 "there is no process: add `command`, or drop this",
             ),
@@ -129,12 +138,16 @@ impl Route {
                 "idle would end every server at once: make it longer",
             ),
             (
-                process.home.is_none() && process.env.values().any(|value| value.contains("{home}")),
+                process.home.is_none()
+                    && process.env.values().any(|value| value.contains("{home}")),
                 "process.env",
                 r#"{home} needs a folder: add home = "homes""#,
             ),
             (
-                self.command.iter().flatten().any(|word| word.contains("{home}")),
+                self.command
+                    .iter()
+                    .flatten()
+                    .any(|word| word.contains("{home}")),
                 "command",
                 r#"{home} works only in `env`: the home is the working folder, so write ".""#,
             ),
@@ -172,6 +185,9 @@ impl Route {
                 "the provider's token has the `scopes` of [sign_in]: drop audience and scopes here",
             ),
         ];
-        mistakes.into_iter().find(|(is_made, ..)| *is_made).map(|(_, key, message)| (key, message.to_owned()))
+        mistakes
+            .into_iter()
+            .find(|(is_made, ..)| *is_made)
+            .map(|(_, key, message)| (key, message.to_owned()))
     }
 }

@@ -24,7 +24,9 @@ impl<'de> Deserialize<'de> for HumanDuration {
         let expected =
             r#"a time of at most a year, with its unit and in quotes, such as "30s", "5m" or "1h""#;
         written(deserializer, expected, |text| {
-            humantime::parse_duration(text).ok().filter(|span| *span <= LONGEST_DURATION)
+            humantime::parse_duration(text)
+                .ok()
+                .filter(|span| *span <= LONGEST_DURATION)
         })
         .map(Self)
     }
@@ -33,7 +35,10 @@ impl<'de> Deserialize<'de> for HumanDuration {
 impl<'de> Deserialize<'de> for ByteSize {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let expected = r#"a size such as "512KiB" or "4MiB""#;
-        written(deserializer, expected, |text| parse_size::parse_size(text).ok()?.try_into().ok()).map(Self)
+        written(deserializer, expected, |text| {
+            parse_size::parse_size(text).ok()?.try_into().ok()
+        })
+        .map(Self)
     }
 }
 
@@ -42,7 +47,9 @@ pub fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr,
     written(deserializer, expected, |text| text.parse().ok())
 }
 
-pub fn some_address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SocketAddr>, D::Error> {
+pub fn some_address<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<SocketAddr>, D::Error> {
     address(deserializer).map(Some)
 }
 

@@ -18,14 +18,28 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const LARGEST_PAGE: usize = 16 << 20;
 
 /// Whether the upstream works, and its tools if it lists them. `gate` is [`simulation::doctors_gate`].
-pub async fn try_upstream(upstream: &Upstream, route: &Route, gate: &Gate) -> (Finding, Option<Vec<Value>>) {
+pub async fn try_upstream(
+    upstream: &Upstream,
+    route: &Route,
+    gate: &Gate,
+) -> (Finding, Option<Vec<Value>>) {
     let acts_as_caller = route.upstream_token.is_some();
-    let (finding, tools) = upstream.diagnose(route.profile().is_some(), acts_as_caller).await;
+    let (finding, tools) = upstream
+        .diagnose(route.profile().is_some(), acts_as_caller)
+        .await;
     if finding.fix.is_some() || route.is_bridged() {
         return (finding, tools);
     }
-    let mut client = Client { upstream, gate, path: &route.path, session: None, version: None };
-    let tools = tokio::time::timeout(PATIENCE, client.tools()).await.unwrap_or(Err(Refusal::UpstreamTimeout));
+    let mut client = Client {
+        upstream,
+        gate,
+        path: &route.path,
+        session: None,
+        version: None,
+    };
+    let tools = tokio::time::timeout(PATIENCE, client.tools())
+        .await
+        .unwrap_or(Err(Refusal::UpstreamTimeout));
     if client.session.is_some() {
         drop(tokio::time::timeout(PATIENCE, client.send(None)).await);
     }
@@ -38,7 +52,14 @@ pub async fn try_upstream(upstream: &Upstream, route: &Route, gate: &Gate) -> (F
         Err(_) => "read its log",
     };
     let reason = tools.err().map_or("", |refusal| refusal.reason());
-    (Finding::fail("upstream", format!("a call with an identity fails with {reason}"), fix), None)
+    (
+        Finding::fail(
+            "upstream",
+            format!("a call with an identity fails with {reason}"),
+            fix,
+        ),
+        None,
+    )
 }
 
 struct Client<'a> {
@@ -56,8 +77,16 @@ impl Client<'_> {
         let greeting = self.ask("initialize", params).await?;
         let mut params = json!({});
         if greeting.is_object() {
-            self.version = Some(greeting["protocolVersion"].as_str().unwrap_or(LEGACY).to_owned());
-            self.send(Some(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}))).await?;
+            self.version = Some(
+                greeting["protocolVersion"]
+                    .as_str()
+                    .unwrap_or(LEGACY)
+                    .to_owned(),
+            );
+            self.send(Some(
+                json!({"jsonrpc": "2.0", "method": "notifications/initialized"}),
+            ))
+            .await?;
         } else {
             self.version = Some(MODERN.to_owned());
             params["_meta"] = json!({
@@ -69,7 +98,9 @@ impl Client<'_> {
         let mut all = Vec::new();
         for _ in 0..MOST_PAGES {
             let mut page = self.ask("tools/list", params.clone()).await?;
-            let Value::Array(tools) = page["tools"].take() else { return Ok(None) };
+            let Value::Array(tools) = page["tools"].take() else {
+                return Ok(None);
+            };
             all.extend(tools);
             params["cursor"] = page["nextCursor"].take();
             if !params["cursor"].is_string() {
@@ -81,8 +112,11 @@ impl Client<'_> {
 
     /// The result, or `null` where that is no object.
     async fn ask(&mut self, method: &str, params: Value) -> Result<Value, Refusal> {
-        let mut body =
-            self.send(Some(json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}))).await?;
+        let mut body = self
+            .send(Some(
+                json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}),
+            ))
+            .await?;
         let mut bytes = Vec::new();
         // A stream may stay open after its answer.
         while let Some(Ok(frame)) = body.frame().await.filter(|_| bytes.len() < LARGEST_PAGE) {
@@ -100,24 +134,40 @@ impl Client<'_> {
     /// Without a message, it ends the session.
     async fn send(&mut self, message: Option<Value>) -> Result<Body, Refusal> {
         let mut request = simulation::request(self.path, TOKEN);
-        request = self.session.iter().fold(request, |request, id| request.header("mcp-session-id", id));
         request = self
-            .version
+            .session
             .iter()
-            .fold(request, |request, version| request.header("mcp-protocol-version", version));
+            .fold(request, |request, id| request.header("mcp-session-id", id));
+        request = self.version.iter().fold(request, |request, version| {
+            request.header("mcp-protocol-version", version)
+        });
         let request = match message {
             Some(message) => {
                 let method = message["method"].as_str().unwrap_or_default();
-                request.header("mcp-method", method).body(Body::from(message.to_string()))
+                request
+                    .header("mcp-method", method)
+                    .body(Body::from(message.to_string()))
             }
             None => request.method(Method::DELETE).body(Body::default()),
         };
         let request = request.map_err(|_| Refusal::UpstreamInvalid)?;
-        let Ok(response) = self.gate.layer(self.upstream.clone()).oneshot(request).await;
+        let Ok(response) = self
+            .gate
+            .layer(self.upstream.clone())
+            .oneshot(request)
+            .await;
         if response.status().is_server_error() {
-            return Err(response.extensions().get().cloned().unwrap_or(Refusal::UpstreamInvalid));
+            return Err(response
+                .extensions()
+                .get()
+                .cloned()
+                .unwrap_or(Refusal::UpstreamInvalid));
         }
-        self.session = response.headers().get("mcp-session-id").cloned().or(self.session.take());
+        self.session = response
+            .headers()
+            .get("mcp-session-id")
+            .cloned()
+            .or(self.session.take());
         Ok(response.into_body())
     }
 }

@@ -18,17 +18,23 @@ use crate::trail;
 
 /// The configured trail with its rotated files, oldest first.
 pub fn files(config: &Config, cx: &Context) -> Vec<PathBuf> {
-    audit_file(config, cx).map(|path| trail::with_rotated(&path)).unwrap_or_default()
+    audit_file(config, cx)
+        .map(|path| trail::with_rotated(&path))
+        .unwrap_or_default()
 }
 
 /// Adds a line, if there is a trail. The action has been done by now, so a failure is only a warning.
 pub async fn record(config: &Config, cx: &Context, event: &str, details: Value) {
-    let (Some(_), Value::Object(mut details)) = (&config.audit, details) else { return };
-    let user =
-        ["SEATGATE_OPERATOR", "SUDO_USER", "USER"].into_iter().find_map(|name| std::env::var(name).ok());
+    let (Some(_), Value::Object(mut details)) = (&config.audit, details) else {
+        return;
+    };
+    let user = ["SEATGATE_OPERATOR", "SUDO_USER", "USER"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok());
     details.insert(
         "operator".into(),
-        user.unwrap_or(format!("uid {}", rustix::process::getuid().as_raw())).into(),
+        user.unwrap_or(format!("uid {}", rustix::process::getuid().as_raw()))
+            .into(),
     );
     let log = match audit_file(config, cx) {
         Some(path) => {
@@ -40,8 +46,11 @@ pub async fn record(config: &Config, cx: &Context, event: &str, details: Value) 
             log
         }
         // The trail is the running gateway's stdout, and not this command's.
-        None => match control::ask::<bool>(&cx.identity(), &Question::Record(event.into(), details.clone()))
-            .await
+        None => match control::ask::<bool>(
+            &cx.identity(),
+            &Question::Record(event.into(), details.clone()),
+        )
+        .await
         {
             Ok(answers) if answers.contains(&true) => return,
             _ => AuditLog::new(std::io::stderr()),
@@ -57,8 +66,16 @@ pub async fn record(config: &Config, cx: &Context, event: &str, details: Value) 
 }
 
 /// The same for a change to the seats `names`, or without any to all.
-pub async fn record_seats(config: &Config, cx: &Context, registry: &Registry, event: &str, names: &[&str]) {
-    let Some(table) = config.seats.as_ref().filter(|_| config.audit.is_some()) else { return };
+pub async fn record_seats(
+    config: &Config,
+    cx: &Context,
+    registry: &Registry,
+    event: &str,
+    names: &[&str],
+) {
+    let Some(table) = config.seats.as_ref().filter(|_| config.audit.is_some()) else {
+        return;
+    };
     let revision = registry.list().await.ok().map(|roster| roster.revision);
     let names = names
         .iter()
@@ -66,7 +83,13 @@ pub async fn record_seats(config: &Config, cx: &Context, registry: &Registry, ev
         .chain(names.is_empty().then_some(None));
     for name in names {
         let caller = name.map(|name| format!("{}{name}", table.user_prefix));
-        record(config, cx, event, json!({"caller": caller, "seat": name, "revision": revision})).await;
+        record(
+            config,
+            cx,
+            event,
+            json!({"caller": caller, "seat": name, "revision": revision}),
+        )
+        .await;
     }
 }
 
@@ -99,14 +122,18 @@ pub fn seat_revision(config: &Config, cx: &Context) -> Option<u64> {
 /// The users whom the trail has as blocked, and of whom `blocks` have no word at all.
 pub fn lost_blocks(config: &Config, cx: &Context, blocks: &[Block]) -> BTreeSet<String> {
     let mut users = BTreeSet::new();
-    drop(trail::read(&files(config, cx), r#""event":"user-"#, |line, _| {
-        match &*line.event {
-            "user-block" => users.insert(line.caller.to_string()),
-            "user-unblock" => users.remove(&*line.caller),
-            _ => false,
-        };
-        Ok(())
-    }));
+    drop(trail::read(
+        &files(config, cx),
+        r#""event":"user-"#,
+        |line, _| {
+            match &*line.event {
+                "user-block" => users.insert(line.caller.to_string()),
+                "user-unblock" => users.remove(&*line.caller),
+                _ => false,
+            };
+            Ok(())
+        },
+    ));
     users.retain(|user| blocks.iter().all(|block| block.user != *user));
     users
 }

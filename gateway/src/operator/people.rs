@@ -37,9 +37,16 @@ impl People {
         match pins::open(config, cx)? {
             Some(pins) => {
                 for account in pins.accounts().await? {
-                    let Some(name) = account.name.as_ref().or(account.aliases.first()) else { continue };
+                    let Some(name) = account.name.as_ref().or(account.aliases.first()) else {
+                        continue;
+                    };
                     let person = people.entry(name);
-                    person.aliases.extend(account.mapped_id().into_iter().chain(account.aliases.clone()));
+                    person.aliases.extend(
+                        account
+                            .mapped_id()
+                            .into_iter()
+                            .chain(account.aliases.clone()),
+                    );
                     person.accounts.insert((account.issuer, account.subject));
                 }
             }
@@ -49,21 +56,29 @@ impl People {
         if let Some((table, roster)) = config.seats.as_ref().zip(roster(config, cx).await?) {
             for seat in roster.seats {
                 let person = people.entry(&format!("{}{}", table.user_prefix, seat.name));
-                person.accounts.insert((roster.issuer.clone(), seat.name.clone()));
+                person
+                    .accounts
+                    .insert((roster.issuer.clone(), seat.name.clone()));
                 person.seat = Some((seat.name, seat.revoked));
             }
         }
         if config.sign_in.is_some() {
             for grant in sign_in::grants(config, cx)?.list().await? {
                 let account = (grant.issuer.clone(), grant.subject.clone());
-                let known = people.all().find(|person| person.accounts.contains(&account));
-                let person = people.entry(&known.map_or(&grant.user, |person| &person.name).clone());
+                let known = people
+                    .all()
+                    .find(|person| person.accounts.contains(&account));
+                let person =
+                    people.entry(&known.map_or(&grant.user, |person| &person.name).clone());
                 person.accounts.insert(account);
                 person.grants.push(grant);
             }
         }
         if let Some(local) = &config.local_bearer {
-            local.user.iter().for_each(|user| _ = people.entry(&format!("{}{user}", local.user_prefix)));
+            local
+                .user
+                .iter()
+                .for_each(|user| _ = people.entry(&format!("{}{user}", local.user_prefix)));
         }
         Ok(people)
     }
@@ -77,31 +92,48 @@ impl People {
         let text = text.trim().trim_start_matches('@');
         let fits: [&dyn Fn(&Person) -> bool; 3] = [
             &|person| person.name == text,
-            &|person| person.is_called(text) || person.accounts.iter().any(|(_, subject)| subject == text),
+            &|person| {
+                person.is_called(text) || person.accounts.iter().any(|(_, subject)| subject == text)
+            },
             &|person| person.is_called_after_a_prefix(text),
         ];
-        let mut found = fits.iter().map(|fits| self.all().filter(|person| fits(person)).collect::<Vec<_>>());
+        let mut found = fits
+            .iter()
+            .map(|fits| self.all().filter(|person| fits(person)).collect::<Vec<_>>());
         found.find(|people| !people.is_empty()).unwrap_or_default()
     }
 
     /// The names that have `text` in them, or for an e-mail address what stands before its `@`.
     pub fn resembling(&self, text: &str) -> Vec<&str> {
-        let part = text.trim().trim_start_matches('@').split('@').next().unwrap_or_default().to_lowercase();
-        let alike =
-            self.all().filter(|person| !part.is_empty() && person.name.to_lowercase().contains(&part));
+        let part = text
+            .trim()
+            .trim_start_matches('@')
+            .split('@')
+            .next()
+            .unwrap_or_default()
+            .to_lowercase();
+        let alike = self
+            .all()
+            .filter(|person| !part.is_empty() && person.name.to_lowercase().contains(&part));
         alike.map(|person| person.name.as_str()).take(10).collect()
     }
 
     fn entry(&mut self, name: &str) -> &mut Person {
-        self.0.entry(name.to_owned()).or_insert_with(|| Person { name: name.to_owned(), ..Person::default() })
+        self.0.entry(name.to_owned()).or_insert_with(|| Person {
+            name: name.to_owned(),
+            ..Person::default()
+        })
     }
 
     fn add_callers(&mut self, config: &Config, cx: &Context) -> anyhow::Result<()> {
         trail::read(&journal::files(config, cx), "\"issuer\":", |line, _| {
-            if line.caller.is_some() && line.subject.is_some() && self.0.len() < MOST_FROM_THE_TRAIL {
+            if line.caller.is_some() && line.subject.is_some() && self.0.len() < MOST_FROM_THE_TRAIL
+            {
                 let person = self.entry(line.rule_name());
                 person.aliases.insert(line.caller.to_string());
-                person.accounts.insert((line.issuer.to_string(), line.subject.to_string()));
+                person
+                    .accounts
+                    .insert((line.issuer.to_string(), line.subject.to_string()));
             }
             Ok(())
         })
@@ -112,7 +144,10 @@ impl People {
 impl Person {
     /// As `deny_users` matches.
     pub fn is_called(&self, text: &str) -> bool {
-        self.aliases.iter().chain([&self.name]).any(|name| name.to_lowercase() == text.to_lowercase())
+        self.aliases
+            .iter()
+            .chain([&self.name])
+            .any(|name| name.to_lowercase() == text.to_lowercase())
     }
 
     fn is_called_after_a_prefix(&self, text: &str) -> bool {

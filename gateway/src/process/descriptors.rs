@@ -15,7 +15,13 @@ static IDLE: OnceLock<Semaphore> = OnceLock::new();
 /// Raises the usual soft limit of 1024, and makes room for that many. Failing to is no reason to stop.
 pub fn raise_limit() {
     let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: files.maximum,
+            ..files
+        },
+    );
     // Linux doubles the table as it fills, and each time stops every thread that opens a socket for 10 ms or more.
     let _ = fcntl_dupfd_cloexec(std::io::stderr(), limit().min(RESERVED) as RawFd - 1);
     IDLE.get_or_init(|| Semaphore::new((limit() / 16).clamp(1, Semaphore::MAX_PERMITS)));
@@ -23,7 +29,9 @@ pub fn raise_limit() {
 
 /// Room for one connection to an upstream that no call uses, among those of all routes.
 pub fn for_idle() -> Option<SemaphorePermit<'static>> {
-    IDLE.get_or_init(|| Semaphore::new(Semaphore::MAX_PERMITS)).try_acquire().ok()
+    IDLE.get_or_init(|| Semaphore::new(Semaphore::MAX_PERMITS))
+        .try_acquire()
+        .ok()
 }
 
 /// For connections that are only told to come back, and again for probes.
@@ -37,7 +45,9 @@ pub fn most_connections() -> usize {
 }
 
 fn limit() -> usize {
-    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+    getrlimit(Resource::Nofile)
+        .current
+        .map_or(usize::MAX, |limit| limit as usize)
 }
 
 #[cfg(all(test, target_os = "linux"))]
@@ -48,7 +58,10 @@ mod tests {
     fn the_table_does_not_have_to_grow_under_load() {
         raise_limit();
         let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        let size = status.lines().find_map(|line| line.strip_prefix("FDSize:")).unwrap();
+        let size = status
+            .lines()
+            .find_map(|line| line.strip_prefix("FDSize:"))
+            .unwrap();
         assert!(size.trim().parse::<usize>().unwrap() >= limit().min(RESERVED));
     }
 }

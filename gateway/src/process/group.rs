@@ -30,8 +30,10 @@ impl Group {
             none => none.insert(start_reaper()?),
         };
         let child = command.process_group(0).kill_on_drop(true).spawn()?;
-        let leader =
-            child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).ok_or(io::ErrorKind::NotFound)?;
+        let leader = child
+            .id()
+            .and_then(|id| Pid::from_raw(id.try_into().ok()?))
+            .ok_or(io::ErrorKind::NotFound)?;
         if let Err(error) = reaper.write_all(format!("{}\n", leader.as_raw_pid()).as_bytes()) {
             tracing::warn!(%error, "the reaper is gone, so this child would outlive a SIGKILL");
         }
@@ -56,8 +58,14 @@ impl Drop for Group {
 /// The reaper's life: a line with a group's id adds it, and one with the negative takes it away.
 pub fn reap() {
     let mut groups = HashSet::new();
-    for id in io::stdin().lock().lines().map_while(Result::ok).filter_map(|line| line.parse::<i32>().ok()) {
-        let Some(group) = Pid::from_raw(id.saturating_abs()).filter(|group| !group.is_init()) else {
+    for id in io::stdin()
+        .lock()
+        .lines()
+        .map_while(Result::ok)
+        .filter_map(|line| line.parse::<i32>().ok())
+    {
+        let Some(group) = Pid::from_raw(id.saturating_abs()).filter(|group| !group.is_init())
+        else {
             continue;
         };
         if id > 0 {
@@ -81,9 +89,21 @@ fn start_reaper() -> io::Result<ChildStdin> {
     #[cfg(target_os = "linux")]
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
     // An upgrade may have replaced the file since we started.
-    let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+    let program = if cfg!(target_os = "linux") {
+        "/proc/self/exe".into()
+    } else {
+        std::env::current_exe()?
+    };
     let mut command = std::process::Command::new(program);
-    command.arg0("seatgate").arg(REAPER).env_clear().process_group(0);
-    let mut reaper = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    command
+        .arg0("seatgate")
+        .arg(REAPER)
+        .env_clear()
+        .process_group(0);
+    let mut reaper = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()?;
     reaper.stdin.take().ok_or(io::ErrorKind::BrokenPipe.into())
 }

@@ -20,7 +20,9 @@ pub fn from_stdin(limits: &Limits) -> mpsc::Receiver<Line> {
     let (sender, receiver) = mpsc::channel(1);
     let limit = limits.max_body();
     std::thread::spawn(move || {
-        if let Err(error) = split(io::stdin().lock(), limit, |line| sender.blocking_send(line).is_ok()) {
+        if let Err(error) = split(io::stdin().lock(), limit, |line| {
+            sender.blocking_send(line).is_ok()
+        }) {
             tracing::warn!(%error, "cannot read stdin, so the input has ended");
         }
     });
@@ -41,7 +43,11 @@ impl Line {
             return Err(Refusal::TooLarge(limits.max_body()));
         }
         let content = self.bytes.strip_suffix(b"\n").unwrap_or(&self.bytes);
-        Message::parse(self.bytes.slice_ref(content.strip_suffix(b"\r").unwrap_or(content)), limits)
+        Message::parse(
+            self.bytes
+                .slice_ref(content.strip_suffix(b"\r").unwrap_or(content)),
+            limits,
+        )
     }
 
     /// Logs the refusal and returns the reply. Only the id ties a reply to its request here, so it is
@@ -49,22 +55,41 @@ impl Line {
     pub fn refuse(&self, refusal: &Refusal) -> String {
         tracing::warn!(reason = refusal.reason(), "refused a line: {refusal}");
         let mut envelope = Envelope::default();
-        let text = self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes);
+        let text = self
+            .bytes
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(&self.bytes);
         let _ = serde_json::Deserializer::from_slice(text).deserialize_map(&mut envelope);
         let request = envelope.id.filter(|_| envelope.has_method).and_then(|id| {
-            Message::parse(format!(r#"{{"jsonrpc":"2.0","id":{id},"method":""}}"#), &Limits::default()).ok()
+            Message::parse(
+                format!(r#"{{"jsonrpc":"2.0","id":{id},"method":""}}"#),
+                &Limits::default(),
+            )
+            .ok()
         });
         refusal.to_json(request.as_ref())
     }
 }
 
-fn split(mut input: impl BufRead, limit: usize, mut take: impl FnMut(Line) -> bool) -> io::Result<()> {
+fn split(
+    mut input: impl BufRead,
+    limit: usize,
+    mut take: impl FnMut(Line) -> bool,
+) -> io::Result<()> {
     let room = limit + "\r\n".len();
     loop {
         let mut bytes = Vec::new();
-        input.by_ref().take(room as u64).read_until(b'\n', &mut bytes)?;
+        input
+            .by_ref()
+            .take(room as u64)
+            .read_until(b'\n', &mut bytes)?;
         let cut = bytes.len() == room && !bytes.ends_with(b"\n");
-        if bytes.is_empty() || !take(Line { bytes: bytes.into(), cut }) {
+        if bytes.is_empty()
+            || !take(Line {
+                bytes: bytes.into(),
+                cut,
+            })
+        {
             return Ok(());
         }
         if cut {
@@ -122,7 +147,11 @@ mod tests {
         for ending in ["", "\n", "\r\n"] {
             for (limit, fits) in [(message.len(), true), (message.len() - 1, false)] {
                 let line = lines(format!("{message}{ending}").as_bytes(), limit).remove(0);
-                assert_eq!(line.parse(&Limits::default().body(limit).unwrap()).is_ok(), fits, "{ending:?}");
+                assert_eq!(
+                    line.parse(&Limits::default().body(limit).unwrap()).is_ok(),
+                    fits,
+                    "{ending:?}"
+                );
             }
         }
     }

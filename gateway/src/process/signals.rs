@@ -8,7 +8,11 @@ use tokio::signal::unix::{SignalKind, signal};
 pub fn signals(kinds: &[Signal]) -> std::io::Result<impl Stream<Item = Signal> + use<>> {
     let streams = kinds.iter().map(|&kind| {
         let mut arrivals = signal(SignalKind::from_raw(kind.as_raw()))?;
-        Ok(stream::poll_fn(move |cx| arrivals.poll_recv(cx).map(|arrived| arrived.map(|()| kind))))
+        Ok(stream::poll_fn(move |cx| {
+            arrivals.poll_recv(cx).map(|arrived| arrived.map(|()| kind))
+        }))
     });
-    Ok(stream::select_all(streams.collect::<std::io::Result<Vec<_>>>()?))
+    Ok(stream::select_all(
+        streams.collect::<std::io::Result<Vec<_>>>()?,
+    ))
 }

@@ -31,13 +31,16 @@ pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
         if open.len() >= shared.spare {
             open.pop_front();
         }
-        let service =
-            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(answer(&request, &shared))));
+        let service = service_fn(move |request| {
+            std::future::ready(Ok::<_, Infallible>(answer(&request, &shared)))
+        });
         let connection = http1::Builder::new()
             .keep_alive(false)
             .max_buf_size(16 << 10)
             .serve_connection(TokioIo::new(stream), service);
-        open.push_back(AbortOnDropHandle::new(tokio::spawn(tokio::time::timeout(LIFETIME, connection))));
+        open.push_back(AbortOnDropHandle::new(tokio::spawn(tokio::time::timeout(
+            LIFETIME, connection,
+        ))));
         // Or a burst would push out probes that have not been looked at yet.
         tokio::task::yield_now().await;
     }
@@ -57,13 +60,18 @@ fn answer<B>(request: &Request<B>, shared: &Shared) -> Response<Body> {
                 .map(|source| (source.name().to_owned(), source.status().ready.into()))
                 .collect();
             let leaving = shared.leaving.load(Ordering::Relaxed);
-            let (ready, blocks) = (!leaving && setup.routes.is_ready(), setup.routes.knows_blocks());
-            let body =
-                json!({"ready": ready, "shuttingDown": leaving, "sources": states, "userBlocks": blocks});
+            let (ready, blocks) = (
+                !leaving && setup.routes.is_ready(),
+                setup.routes.knows_blocks(),
+            );
+            let body = json!({"ready": ready, "shuttingDown": leaving, "sources": states, "userBlocks": blocks});
             (ready, "application/json", format!("{body}\n"))
         }
         "/metrics" => {
-            shared.metrics.connections.set(shared.connections.len() as i64);
+            shared
+                .metrics
+                .connections
+                .set(shared.connections.len() as i64);
             (
                 true,
                 prometheus_text::CONTENT_TYPE,
@@ -77,7 +85,13 @@ fn answer<B>(request: &Request<B>, shared: &Shared) -> Response<Body> {
         _ => return Refusal::NotFound.into_reply(None),
     };
     let mut response = Response::new(text.into());
-    *response.status_mut() = if ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    *response.status_mut() = if ok {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    };
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     response
 }

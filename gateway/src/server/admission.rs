@@ -29,7 +29,11 @@ pub(super) struct Admitted {
 
 impl Admitted {
     pub fn new() -> Self {
-        Self { open: Vec::new(), since_sweep: 0, busy_until: Instant::now() }
+        Self {
+            open: Vec::new(),
+            since_sweep: 0,
+            busy_until: Instant::now(),
+        }
     }
 
     pub fn add(&mut self, activity: Activity, task: AbortHandle) {
@@ -63,14 +67,26 @@ impl Admitted {
     }
 
     fn close_idle(&mut self, needed: usize) {
-        let states =
-            self.open.iter().enumerate().filter_map(|(index, (activity, _))| Some((activity.idle()?, index)));
+        let states = self
+            .open
+            .iter()
+            .enumerate()
+            .filter_map(|(index, (activity, _))| Some((activity.idle()?, index)));
         let mut idle: Vec<_> = states.collect();
         idle.sort_unstable_by_key(|((_, since), _)| Reverse(*since));
         // A connection's rank is the number of its holder's that have been idle for less long.
         let mut counts = HashMap::new();
         let rank = |((holder, since), index)| {
-            (Reverse(*counts.entry(holder).and_modify(|count| *count += 1).or_insert(0)), since, index)
+            (
+                Reverse(
+                    *counts
+                        .entry(holder)
+                        .and_modify(|count| *count += 1)
+                        .or_insert(0),
+                ),
+                since,
+                index,
+            )
         };
         let mut ranked: Vec<(Reverse<usize>, _, _)> = idle.into_iter().map(rank).collect();
         ranked.sort_unstable();
@@ -94,20 +110,35 @@ mod tests {
         let mut connect = async |address: u8, most| {
             let activity = Activity::new([10, 0, 0, address].into());
             assert!(admitted.make_room(most, usize::MAX));
-            admitted.add(activity.clone(), tokio::spawn(std::future::pending::<()>()).abort_handle());
+            admitted.add(
+                activity.clone(),
+                tokio::spawn(std::future::pending::<()>()).abort_handle(),
+            );
             tokio::time::advance(Duration::from_millis(1)).await;
             activity
         };
         let (quiet, busy) = (connect(1, 8).await, connect(2, 8).await);
         let _request = busy.begin(false);
-        for (count, most, kept) in
-            [(100, 8, 6..=6), (3000, 16_384, MOST_IDLE_OF_ONE..=MOST_IDLE_OF_ONE + SWEEP_EVERY)]
-        {
+        for (count, most, kept) in [
+            (100, 8, 6..=6),
+            (
+                3000,
+                16_384,
+                MOST_IDLE_OF_ONE..=MOST_IDLE_OF_ONE + SWEEP_EVERY,
+            ),
+        ] {
             let mut flood = Vec::new();
             for _ in 0..count {
                 flood.push(connect(2, most).await);
             }
-            assert!(kept.contains(&flood.iter().filter(|activity| !activity.is_evicted()).count()));
+            assert!(
+                kept.contains(
+                    &flood
+                        .iter()
+                        .filter(|activity| !activity.is_evicted())
+                        .count()
+                )
+            );
             assert!(flood[0].is_evicted() && !quiet.is_evicted() && !busy.is_evicted());
         }
     }

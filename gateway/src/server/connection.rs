@@ -32,7 +32,11 @@ const OPENING: usize = 8 << 10;
 static PROTOCOLS: LazyLock<auto::Builder<TokioExecutor>> = LazyLock::new(|| {
     let mut builder = auto::Builder::new(TokioExecutor::new());
     // `Activity` times heads. Replies are small, so one copied buffer is cheaper to write than several.
-    builder.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD).writev(false);
+    builder
+        .http1()
+        .header_read_timeout(None)
+        .max_buf_size(LARGEST_HEAD)
+        .writev(false);
     builder
         .http2()
         .timer(TokioTimer::new())
@@ -57,11 +61,13 @@ pub(super) fn spawn(
     if turned_away && running >= setup.limits.connections + shared.spare {
         return;
     }
-    let (connections, tracked, shared) = (&shared.connections, activity.clone(), Arc::clone(shared));
+    let (connections, tracked, shared) =
+        (&shared.connections, activity.clone(), Arc::clone(shared));
     let turn = move || wait_for_turn(client_network(peer.0), OPENING);
     let opening = turn().map(|()| drop(waiting));
     let task = match setup.tls.clone() {
-        None => connections.spawn(opening.then(move |()| serve(stream, peer, tracked, turned_away, shared))),
+        None => connections
+            .spawn(opening.then(move |()| serve(stream, peer, tracked, turned_away, shared))),
         Some(tls) => {
             let handshake = Box::pin(timeout(setup.limits.header_timeout, async move {
                 opening.await;
@@ -89,7 +95,8 @@ async fn serve(
     shared: Arc<Shared>,
 ) {
     let client = ClientConnection::new(peer.0);
-    let service = service_fn(|request| exchange::answer(request, &client, turned_away, &activity, &shared));
+    let service =
+        service_fn(|request| exchange::answer(request, &client, turned_away, &activity, &shared));
     let socket = TokioIo::new(TrackedSocket::new(socket, activity.clone()));
     let mut connection = pin!(PROTOCOLS.serve_connection(socket, service));
     let mut timer = pin!(sleep(Duration::ZERO));
@@ -99,7 +106,11 @@ async fn serve(
         let limits = shared.setup.load().limits;
         // HTTP/2 closes by itself once its streams end, and until then a slow reader looks idle.
         let hurried = turned_away || (draining && !activity.is_http2());
-        let between_requests = if hurried { LAST_CALL } else { limits.idle_timeout };
+        let between_requests = if hurried {
+            LAST_CALL
+        } else {
+            limits.idle_timeout
+        };
         // HTTP/1.1 can close safely only in a response, which `exchange` sees to.
         if activity.is_http2() && (draining || turned_away) {
             connection.as_mut().graceful_shutdown();
@@ -113,7 +124,9 @@ async fn serve(
         }
         // No deadline that arises in the meantime can fall before this.
         let soonest = now + limits.header_timeout.min(between_requests);
-        timer.as_mut().reset(deadline.map_or(soonest, |deadline| deadline.min(soonest)));
+        timer
+            .as_mut()
+            .reset(deadline.map_or(soonest, |deadline| deadline.min(soonest)));
         // Both keep this task's waker once they have it, and polling either takes a lock that all connections share.
         let mut is_first = true;
         let interruption = poll_fn(|cx| {

@@ -39,7 +39,11 @@ async fn answer(mut stream: UnixStream, shared: &Shared) -> io::Result<()> {
             control::write(&mut stream, &callers.collect::<Vec<_>>()).await
         }
         Question::Health => {
-            let unready = setup.routes.sources.iter().filter(|source| !source.status().ready);
+            let unready = setup
+                .routes
+                .sources
+                .iter()
+                .filter(|source| !source.status().ready);
             let failures = setup.routes.all.iter().flat_map(|route| {
                 route
                     .failures
@@ -57,7 +61,10 @@ async fn answer(mut stream: UnixStream, shared: &Shared) -> io::Result<()> {
             control::write(&mut stream, &health).await
         }
         Question::Record(event, details) => {
-            setup.audit.iter().for_each(|audit| audit.record(&event, &details));
+            setup
+                .audit
+                .iter()
+                .for_each(|audit| audit.record(&event, &details));
             control::write(&mut stream, &setup.audit.is_some()).await
         }
     }

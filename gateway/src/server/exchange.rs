@@ -43,12 +43,18 @@ pub(super) fn answer(
     let setup = shared.setup.load();
     let index = setup.routes.find(request.uri().path());
     let route = &setup.routes.all[index];
-    let measured = route.metrics.clone().map(|metrics| (metrics, Instant::now()));
+    let measured = route
+        .metrics
+        .clone()
+        .map(|metrics| (metrics, Instant::now()));
     let failures = Arc::clone(&route.failures);
 
     let turned_away = turned_away || guard.is_evicted;
-    let sign_in =
-        setup.routes.sign_in.as_ref().filter(|(endpoints, _)| endpoints.serves(request.uri().path()));
+    let sign_in = setup
+        .routes
+        .sign_in
+        .as_ref()
+        .filter(|(endpoints, _)| endpoints.serves(request.uri().path()));
     let is_post = request.method() == Method::POST && sign_in.is_none();
     let caller = guard.is_unknown.then(|| caller_of(request.headers(), peer));
     let mut request = request.map(Body::new);
@@ -80,7 +86,9 @@ pub(super) fn answer(
             Box::pin(pace_refusal(&mut guard, sender, is_http2)).await;
         }
         if !is_http2 && (turned_away || shared.leaving.load(Ordering::Relaxed)) {
-            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            response
+                .headers_mut()
+                .insert(CONNECTION, HeaderValue::from_static("close"));
         }
         // Metadata and preflights are served to anyone, but not in answer to a POST.
         caller
@@ -94,8 +102,12 @@ pub(super) fn answer(
         let mut open_stream = None;
         if let Some((metrics, start)) = measured {
             metrics.answered(&response, start.elapsed());
-            open_stream =
-                response.body().size_hint().exact().is_none().then(|| GaugeGuard::new(&metrics.streams));
+            open_stream = response
+                .body()
+                .size_hint()
+                .exact()
+                .is_none()
+                .then(|| GaugeGuard::new(&metrics.streams));
         }
         if is_http2 {
             guard.count(false);
@@ -129,8 +141,14 @@ fn caller_of(headers: &HeaderMap, peer: PeerAddress) -> Holder {
 
 /// hyper's limit is on its buffer, which one read can overshoot.
 fn is_too_large<B>(request: &Request<B>) -> bool {
-    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
-    let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
+    let target = request
+        .uri()
+        .path_and_query()
+        .map_or(0, |target| target.as_str().len());
+    let fields = request
+        .headers()
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len() + 4);
     request.headers().len() > MOST_FIELDS || target + fields.sum::<usize>() > LARGEST_HEAD
 }
 
@@ -175,7 +193,11 @@ impl http_body::Body for Reply {
     }
 
     fn size_hint(&self) -> SizeHint {
-        if self.failure.is_some() { SizeHint::default() } else { self.body.size_hint() }
+        if self.failure.is_some() {
+            SizeHint::default()
+        } else {
+            self.body.size_hint()
+        }
     }
 }
 

@@ -72,13 +72,19 @@ pub struct Server {
 impl Server {
     pub fn bind(flag: ConfigFlag) -> anyhow::Result<Self> {
         let (log, tracing) = telemetry::init_logs_and_traces();
-        let stop = StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+        let stop = StopSignals([
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        ]);
         let (mut config, mut cx) = flag.load(Purpose::Run)?;
         descriptors::raise_limit();
 
         let asked = (config.listen, config.admin_listen);
         let listener = listen(config.listen, "listen")?;
-        let admin = config.admin_listen.map(|address| listen(address, "admin_listen")).transpose()?;
+        let admin = config
+            .admin_listen
+            .map(|address| listen(address, "admin_listen"))
+            .transpose()?;
         // Port 0 has become a real one, which the default public URL needs.
         config.listen = listener.local_addr()?;
         let metrics = Metrics::new();
@@ -99,10 +105,20 @@ impl Server {
         });
         match crate::control::listen(&cx.identity()) {
             Ok(listener) => drop(tokio::spawn(control::serve(listener, Arc::clone(&shared)))),
-            Err(error) => tracing::warn!(%error, "`seatgate who` and `doctor` cannot ask this gateway"),
+            Err(error) => {
+                tracing::warn!(%error, "`seatgate who` and `doctor` cannot ask this gateway")
+            }
         }
         let reloader = Reloader::new(flag, cx, asked, config.listen, Arc::clone(&shared))?;
-        Ok(Self { shared, listener, admin, reloader, tracing, stop, _log: log })
+        Ok(Self {
+            shared,
+            listener,
+            admin,
+            reloader,
+            tracing,
+            stop,
+            _log: log,
+        })
     }
 
     pub fn address(&self) -> std::io::Result<SocketAddr> {
@@ -112,7 +128,11 @@ impl Server {
     /// Serves until SIGTERM or SIGINT, then lets calls in flight finish.
     pub async fn run(mut self) -> anyhow::Result<()> {
         let shared = self.shared;
-        let admin = self.admin.as_ref().map(TcpListener::local_addr).transpose()?;
+        let admin = self
+            .admin
+            .as_ref()
+            .map(TcpListener::local_addr)
+            .transpose()?;
         tracing::info!(address = %self.listener.local_addr()?, admin = admin.map(tracing::field::display), "listening");
         self.admin
             .into_iter()
@@ -132,7 +152,9 @@ impl Server {
         let serve = async {
             // In a flood, connections wait by address here and not in the backlog's one line. They look idle
             // meanwhile, so there are too few of them to be closed for that.
-            let most_waiting = shared.spare.min(shared.setup.load().limits.connections / 32);
+            let most_waiting = shared
+                .spare
+                .min(shared.setup.load().limits.connections / 32);
             let waiting = Arc::new(Semaphore::new(most_waiting.max(1)));
             loop {
                 let place = Arc::clone(&waiting).acquire_owned().await.ok();
@@ -143,7 +165,9 @@ impl Server {
         reloads.abort();
         // Clients whose connections wait in the backlog take them for accepted.
         for _ in 0..BACKLOG {
-            let Some(Ok(accepted)) = tokio::task::unconstrained(self.listener.accept()).now_or_never() else {
+            let Some(Ok(accepted)) =
+                tokio::task::unconstrained(self.listener.accept()).now_or_never()
+            else {
                 break;
             };
             connection::spawn(accepted, None, &mut admitted, &shared);
@@ -159,7 +183,10 @@ impl Server {
             () = self.stop.next() => {}
         }
         if !shared.connections.is_empty() {
-            tracing::warn!(connections = shared.connections.len(), "cutting calls that are still running");
+            tracing::warn!(
+                connections = shared.connections.len(),
+                "cutting calls that are still running"
+            );
             // A call writes its audit line when it is dropped, which has to come before the flush.
             shared.cut.cancel();
             let _ = timeout(Duration::from_secs(2), shared.connections.wait()).await;
@@ -193,17 +220,24 @@ impl StopSignals {
 
 fn listen(address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
     let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
         socket.set_reuseaddr(true)?;
         // Connections inherit these. A silent stream has no deadline, so keep-alive is what notices a vanished client.
         socket.set_nodelay(true)?;
-        let probes =
-            TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
+        let probes = TcpKeepalive::new()
+            .with_time(Duration::from_secs(30))
+            .with_interval(Duration::from_secs(10));
         SockRef::from(&socket).set_tcp_keepalive(&probes.with_retries(3))?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };
-    bind().with_context(|| format!("cannot listen on {address}; stop what uses it, or change `{key}`"))
+    bind().with_context(|| {
+        format!("cannot listen on {address}; stop what uses it, or change `{key}`")
+    })
 }
 
 async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {

@@ -47,14 +47,30 @@ impl Reloader {
         shared: Arc<Shared>,
     ) -> std::io::Result<Self> {
         // Pinned, so that a file which goes missing is an error, and not a switch to the next in line.
-        let flag = ConfigFlag { config: cx.file().map(ToOwned::to_owned).or(flag.config) };
-        let loader =
-            Loader { flag, tried: cx.files(), polled: cx.files(), cx, asked, bound, retry: None, shared };
-        Ok(Self { hangup: signal(SignalKind::hangup())?, loader })
+        let flag = ConfigFlag {
+            config: cx.file().map(ToOwned::to_owned).or(flag.config),
+        };
+        let loader = Loader {
+            flag,
+            tried: cx.files(),
+            polled: cx.files(),
+            cx,
+            asked,
+            bound,
+            retry: None,
+            shared,
+        };
+        Ok(Self {
+            hangup: signal(SignalKind::hangup())?,
+            loader,
+        })
     }
 
     pub async fn run(self) {
-        let Self { mut hangup, mut loader } = self;
+        let Self {
+            mut hangup,
+            mut loader,
+        } = self;
         loop {
             let signalled = tokio::time::timeout(POLL, hangup.recv()).await.is_ok();
             let turn = spawn_blocking(move || {
@@ -78,8 +94,15 @@ impl Loader {
         // so a change has to be seen twice.
         let settled = std::mem::replace(&mut self.polled, now.clone()) == now;
         if signalled {
-            self.shared.setup.load().audit.iter().for_each(seatgate::AuditLog::reopen);
-        } else if !settled || (now == self.tried && self.retry.is_none_or(|time| Instant::now() < time)) {
+            self.shared
+                .setup
+                .load()
+                .audit
+                .iter()
+                .for_each(seatgate::AuditLog::reopen);
+        } else if !settled
+            || (now == self.tried && self.retry.is_none_or(|time| Instant::now() < time))
+        {
             return;
         }
         (self.tried, self.retry) = (now, None);
@@ -88,7 +111,9 @@ impl Loader {
         *self.shared.reload_error.lock() = outcome.as_ref().err().map(ToString::to_string);
         match outcome {
             Ok(()) => tracing::info!("reloaded the configuration"),
-            Err(error) => tracing::error!(%error, "kept the old configuration, because the new one is bad"),
+            Err(error) => {
+                tracing::error!(%error, "kept the old configuration, because the new one is bad")
+            }
         }
     }
 
@@ -101,7 +126,10 @@ impl Loader {
         (config.listen, config.admin_listen) = (self.bound, self.asked.1);
         cx.inherit(&self.cx);
         cx.once(self.shared.presence.clone());
-        self.asked.1.iter().for_each(|_| drop(cx.once(self.shared.metrics.clone())));
+        self.asked
+            .1
+            .iter()
+            .for_each(|_| drop(cx.once(self.shared.metrics.clone())));
         let built = Setup::build(&config, &mut cx);
         cx.drop_inherited();
         // A file that only the bad configuration names may be the one that gets mended.
@@ -110,8 +138,9 @@ impl Loader {
 
         if let Some(part) = lost_part(&self.shared.setup.load_full(), &setup) {
             self.retry = Some(Instant::now() + RETRY);
-            let message =
-                format!("{part} works now, and would not with these settings: run `seatgate doctor`");
+            let message = format!(
+                "{part} works now, and would not with these settings: run `seatgate doctor`"
+            );
             return Err(cx.error("", message));
         }
 
@@ -128,11 +157,19 @@ impl Loader {
 /// A source or the store of blocks, if it is ready in `old` and does not become so in `new`. A mistyped issuer,
 /// plane or file parses well, and would lock callers out.
 fn lost_part(old: &Setup, new: &Setup) -> Option<String> {
-    let was_ready =
-        |name: &str| old.routes.sources.iter().any(|old| old.name() == name && old.status().ready);
+    let was_ready = |name: &str| {
+        old.routes
+            .sources
+            .iter()
+            .any(|old| old.name() == name && old.status().ready)
+    };
     let deadline = Instant::now() + WARM_UP;
     loop {
-        let source = new.routes.sources.iter().find(|new| !new.status().ready && was_ready(new.name()));
+        let source = new
+            .routes
+            .sources
+            .iter()
+            .find(|new| !new.status().ready && was_ready(new.name()));
         let loses_blocks = old.routes.knows_blocks() && !new.routes.knows_blocks();
         let lost = source
             .map(|source| format!("the source {:?}", source.name()))

@@ -13,55 +13,80 @@ use super::*;
 
 /// A route, and the most that a call on it may allocate. Lower a number when a change allows it.
 const BUDGETS: [(&str, u64); 3] = [("/json", 25), ("/events", 28), ("/rules", 41)];
-const CALL: &str =
-    r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a","arguments":{"limit":1}}}"#;
+const CALL: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a","arguments":{"limit":1}}}"#;
 const RESULT: &str = r#"{"jsonrpc":"2.0","id":1,"result":{}}"#;
 
 #[test]
 fn a_warm_request_allocates_no_more_often_than_its_budget() {
-    let (folder, key) = (tempfile::tempdir().unwrap(), Ed25519KeyPair::generate().unwrap());
+    let (folder, key) = (
+        tempfile::tempdir().unwrap(),
+        Ed25519KeyPair::generate().unwrap(),
+    );
     let route = |path: &str| {
-        format!("[[route]]\npath = '{path}'\naudiences = ['a']\nupstream = 'http://{}{path}'\n", upstream())
+        format!(
+            "[[route]]\npath = '{path}'\naudiences = ['a']\nupstream = 'http://{}{path}'\n",
+            upstream()
+        )
     };
     let config = format!(
         "listen = '127.0.0.1:0'\n[[oidc]]\nissuer = 'https://issuer.invalid'\njwks_file = 'keys'\n{}\
          assertion = true\n[[route.rule]]\neffect = 'allow'\nwhen = 'args.limit < 9'",
         BUDGETS.map(|(path, _)| route(path)).concat()
     );
-    let keys =
-        json!({"keys": [{"kty": "OKP", "crv": "Ed25519", "x": URL_SAFE_NO_PAD.encode(key.public_key())}]});
+    let keys = json!({"keys": [{"kty": "OKP", "crv": "Ed25519", "x": URL_SAFE_NO_PAD.encode(key.public_key())}]});
     std::fs::write(folder.path().join("keys"), keys.to_string()).unwrap();
     std::fs::write(folder.path().join("config"), config).unwrap();
     let claims = json!({"iss": "https://issuer.invalid", "aud": "a", "sub": "a", "preferred_username": "a", "exp": u32::MAX});
-    let signed =
-        [json!({"alg": "EdDSA"}), claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
-    let token = format!("{signed}.{}", URL_SAFE_NO_PAD.encode(key.sign(signed.as_bytes())));
+    let signed = [json!({"alg": "EdDSA"}), claims]
+        .map(|part| URL_SAFE_NO_PAD.encode(part.to_string()))
+        .join(".");
+    let token = format!(
+        "{signed}.{}",
+        URL_SAFE_NO_PAD.encode(key.sign(signed.as_bytes()))
+    );
 
     // Only this thread is counted, and all of the gateway runs on it.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let server =
-        runtime.block_on(async { Server::bind(ConfigFlag { config: Some(folder.path().join("config")) }) });
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
+    let server = runtime.block_on(async {
+        Server::bind(ConfigFlag {
+            config: Some(folder.path().join("config")),
+        })
+    });
     let address = server.as_ref().unwrap().address().unwrap();
     runtime.spawn(server.unwrap().run());
     let counts = BUDGETS.map(|(path, _)| {
         let ((go, turns), (done, mut answers)) = (mpsc::channel(), tokio::sync::mpsc::channel(1));
-        let start = format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\n");
+        let start =
+            format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\n");
         std::thread::spawn(move || {
-            let (mut socket, mut session) =
-                (BufReader::new(TcpStream::connect(address).unwrap()), String::new());
+            let (mut socket, mut session) = (
+                BufReader::new(TcpStream::connect(address).unwrap()),
+                String::new(),
+            );
             for () in turns {
-                let rest =
-                    format!("content-type: application/json\r\ncontent-length: {}\r\n\r\n{CALL}", CALL.len());
-                socket.get_mut().write_all(format!("{start}{session}{rest}").as_bytes()).unwrap();
+                let rest = format!(
+                    "content-type: application/json\r\ncontent-length: {}\r\n\r\n{CALL}",
+                    CALL.len()
+                );
+                socket
+                    .get_mut()
+                    .write_all(format!("{start}{session}{rest}").as_bytes())
+                    .unwrap();
                 let (head, body) = read_message(&mut socket).unwrap();
-                session =
-                    head.split_inclusive('\n').filter(|line| line.starts_with("mcp-session-id")).collect();
+                session = head
+                    .split_inclusive('\n')
+                    .filter(|line| line.starts_with("mcp-session-id"))
+                    .collect();
                 done.blocking_send(body.contains(RESULT)).unwrap();
             }
         });
         let mut call = || {
             go.send(()).unwrap();
-            allocation_counter::measure(|| assert!(runtime.block_on(answers.recv()).unwrap())).count_total
+            allocation_counter::measure(|| assert!(runtime.block_on(answers.recv()).unwrap()))
+                .count_total
         };
         // The median leaves out the first call, and those that meet a poll in the background.
         let mut counts: Vec<u64> = (0..101).map(|_| call()).collect();
@@ -69,7 +94,10 @@ fn a_warm_request_allocates_no_more_often_than_its_budget() {
         (path, counts[50])
     });
     assert!(
-        counts.iter().zip(BUDGETS).all(|((_, count), (_, most))| (1..=most).contains(count)),
+        counts
+            .iter()
+            .zip(BUDGETS)
+            .all(|((_, count), (_, most))| (1..=most).contains(count)),
         "{counts:?}"
     );
 }
@@ -83,8 +111,7 @@ fn upstream() -> SocketAddr {
             while let Some((head, _)) = read_message(&mut socket) {
                 let event = format!("data: {RESULT}\n\n");
                 let rest = if head.contains("/events") {
-                    let fields =
-                        "content-type: text/event-stream\r\nmcp-session-id: a\r\ntransfer-encoding: chunked";
+                    let fields = "content-type: text/event-stream\r\nmcp-session-id: a\r\ntransfer-encoding: chunked";
                     format!("{fields}\r\n\r\n{:x}\r\n{event}\r\n0\r\n\r\n", event.len())
                 } else {
                     format!(
@@ -92,7 +119,10 @@ fn upstream() -> SocketAddr {
                         RESULT.len()
                     )
                 };
-                socket.get_mut().write_all(format!("HTTP/1.1 200 OK\r\n{rest}").as_bytes()).unwrap();
+                socket
+                    .get_mut()
+                    .write_all(format!("HTTP/1.1 200 OK\r\n{rest}").as_bytes())
+                    .unwrap();
             }
         }
     });
@@ -102,8 +132,17 @@ fn upstream() -> SocketAddr {
 fn read_message(socket: &mut BufReader<TcpStream>) -> Option<(String, String)> {
     let (mut head, mut body) = (String::new(), String::new());
     while !head.ends_with("\r\n\r\n") {
-        socket.read_line(&mut head).ok().filter(|length| *length > 0)?;
+        socket
+            .read_line(&mut head)
+            .ok()
+            .filter(|length| *length > 0)?;
     }
-    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok())?;
-    socket.take(length).read_to_string(&mut body).ok().map(|_| (head, body))
+    let length = head
+        .lines()
+        .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok())?;
+    socket
+        .take(length)
+        .read_to_string(&mut body)
+        .ok()
+        .map(|_| (head, body))
 }

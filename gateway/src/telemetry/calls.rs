@@ -46,20 +46,33 @@ impl CallMetrics {
     /// `rules` holds each rule's name, and whether it allows.
     pub(super) fn new(families: &Families, route: &str, rules: &[(String, bool)]) -> Self {
         let tools = Arc::clone(families.tools.lock().entry(route.to_owned()).or_default());
-        let mut metrics =
-            Self { route: route.to_owned(), families: families.clone(), allowed: HashMap::new(), tools };
-        let denying = rules.iter().filter(|(_, allows)| !allows).map(|(name, _)| name.as_str());
+        let mut metrics = Self {
+            route: route.to_owned(),
+            families: families.clone(),
+            allowed: HashMap::new(),
+            tools,
+        };
+        let denying = rules
+            .iter()
+            .filter(|(_, allows)| !allows)
+            .map(|(name, _)| name.as_str());
         for name in denying.chain((!rules.is_empty()).then_some(NO_RULE)) {
             drop(["deny", "report"].map(|verdict| metrics.rule_counter(name, verdict)));
         }
         let allowing = rules.iter().filter(|(_, allows)| *allows);
-        metrics.allowed =
-            allowing.map(|(name, _)| (name.clone(), metrics.rule_counter(name, "allow"))).collect();
+        metrics.allowed = allowing
+            .map(|(name, _)| (name.clone(), metrics.rule_counter(name, "allow")))
+            .collect();
         metrics.add_tools([UNLISTED]);
         metrics
     }
 
-    pub fn count(&self, message: Option<&Message>, decision: Option<&Decision>, is_forwarded: bool) {
+    pub fn count(
+        &self,
+        message: Option<&Message>,
+        decision: Option<&Decision>,
+        is_forwarded: bool,
+    ) {
         if let Some(tool) = message.and_then(Message::tool) {
             let counters = self.tools.counters.read();
             counters
@@ -91,9 +104,13 @@ impl CallMetrics {
     /// A list with news may have another page.
     pub fn add_tools<'a>(&self, names: impl IntoIterator<Item = &'a str>) {
         let mut counters = self.tools.counters.write();
-        for name in names.into_iter().filter(|name| name.len() <= LONGEST_NAME && is_plain(name)) {
+        for name in names
+            .into_iter()
+            .filter(|name| name.len() <= LONGEST_NAME && is_plain(name))
+        {
             if counters.len() <= MOST_TOOLS && !counters.contains_key(name) {
-                let counter = |verdict| self.counter(&self.families.tool_calls, ("tool", name), verdict);
+                let counter =
+                    |verdict| self.counter(&self.families.tool_calls, ("tool", name), verdict);
                 counters.insert(name.to_owned(), ["deny", "allow"].map(counter));
                 *self.tools.next_look.lock() = None;
             }

@@ -22,13 +22,17 @@ pub struct Failures {
 impl Failures {
     pub fn note<B>(&self, response: &Response<B>) {
         let refusal = || response.extensions().get::<Refusal>();
-        if response.status().is_server_error() && !matches!(refusal(), Some(Refusal::OverShare(_))) {
+        if response.status().is_server_error() && !matches!(refusal(), Some(Refusal::OverShare(_)))
+        {
             let mut by_reason = self.by_reason.lock();
             let reason = refusal().map_or("the upstream's own 5xx", Refusal::reason);
             let count = by_reason.get(reason).map_or(0, |(count, _)| *count);
             by_reason.insert(reason, (count + 1, Instant::now()));
             self.is_failing.store(true, Relaxed);
-        } else if self.is_failing.load(Relaxed) && response.status().is_success() && refusal().is_none() {
+        } else if self.is_failing.load(Relaxed)
+            && response.status().is_success()
+            && refusal().is_none()
+        {
             self.is_failing.store(false, Relaxed);
             self.by_reason.lock().clear();
         }
@@ -36,7 +40,11 @@ impl Failures {
 
     pub fn recent(&self) -> Vec<(&'static str, u64)> {
         let by_reason = self.by_reason.lock();
-        let recent = by_reason.iter().filter(|(_, (_, latest))| latest.elapsed() < MEMORY);
-        recent.map(|(reason, (count, _))| (*reason, *count)).collect()
+        let recent = by_reason
+            .iter()
+            .filter(|(_, (_, latest))| latest.elapsed() < MEMORY);
+        recent
+            .map(|(reason, (count, _))| (*reason, *count))
+            .collect()
     }
 }

@@ -14,8 +14,9 @@ use prometheus_client::registry::Registry;
 use seatgate::sign_in::{Event, Grants};
 use seatgate::{Refusal, Source, Status};
 
-const SECONDS: [f64; 13] =
-    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0];
+const SECONDS: [f64; 13] = [
+    0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0,
+];
 const CLASSES: [&str; 4] = ["2xx", "3xx", "4xx", "5xx"];
 
 pub(super) type Labels = Vec<(&'static str, String)>;
@@ -65,12 +66,15 @@ impl Metrics {
     /// [`CallMetrics::new`].
     pub fn of_route(&self, route: &str, rules: &[(String, bool)]) -> Arc<RouteMetrics> {
         for reason in Refusal::REASONS {
-            self.refusals
-                .get_or_create_owned(&vec![("route", route.to_owned()), ("reason", (*reason).to_owned())]);
+            self.refusals.get_or_create_owned(&vec![
+                ("route", route.to_owned()),
+                ("reason", (*reason).to_owned()),
+            ]);
         }
         let labels = vec![("route", route.to_owned())];
         let requests = |class: &str| {
-            self.requests.get_or_create_owned(&vec![labels[0].clone(), ("status", class.to_owned())])
+            self.requests
+                .get_or_create_owned(&vec![labels[0].clone(), ("status", class.to_owned())])
         };
         Arc::new(RouteMetrics {
             route: route.to_owned(),
@@ -102,8 +106,9 @@ impl Metrics {
         };
         let gauge = |level: fn(&Status) -> Option<i64>| {
             let family = Family::<Labels, Gauge>::default();
-            for (labels, level) in
-                statuses.iter().filter_map(|(labels, status)| Some((labels, level(status)?)))
+            for (labels, level) in statuses
+                .iter()
+                .filter_map(|(labels, status)| Some((labels, level(status)?)))
             {
                 family.get_or_create(labels).set(level);
             }
@@ -113,24 +118,56 @@ impl Metrics {
         lost.inc_by(audit_lost);
 
         let mut all = Registry::with_prefix("seatgate");
-        all.register("requests", "Requests answered, by class of status", self.requests.clone());
-        all.register("refusals", "Requests refused, by reason", self.refusals.clone());
-        all.register("rule_decisions", "Calls that a rule decided", self.calls.decisions.clone());
+        all.register(
+            "requests",
+            "Requests answered, by class of status",
+            self.requests.clone(),
+        );
+        all.register(
+            "refusals",
+            "Requests refused, by reason",
+            self.refusals.clone(),
+        );
+        all.register(
+            "rule_decisions",
+            "Calls that a rule decided",
+            self.calls.decisions.clone(),
+        );
         all.register(
             "tool_calls",
             "Calls of each tool that the upstream lists",
             self.calls.tool_calls.clone(),
         );
-        all.register("request_duration_seconds", "Time until the response began", self.latency.clone());
-        all.register("open_streams", "Responses of unknown length that are still open", self.streams.clone());
-        all.register("open_connections", "Connections from clients", self.connections.clone());
+        all.register(
+            "request_duration_seconds",
+            "Time until the response began",
+            self.latency.clone(),
+        );
+        all.register(
+            "open_streams",
+            "Responses of unknown length that are still open",
+            self.streams.clone(),
+        );
+        all.register(
+            "open_connections",
+            "Connections from clients",
+            self.connections.clone(),
+        );
         all.register(
             "source_ready",
             "Whether a source can give verdicts",
             gauge(|status| Some(status.ready.into())),
         );
-        all.register("cache_hits", "Tokens answered from a cache", counter(|status| status.cache_hits));
-        all.register("cache_misses", "Tokens that had to be verified", counter(|status| status.cache_misses));
+        all.register(
+            "cache_hits",
+            "Tokens answered from a cache",
+            counter(|status| status.cache_hits),
+        );
+        all.register(
+            "cache_misses",
+            "Tokens that had to be verified",
+            counter(|status| status.cache_misses),
+        );
         all.register(
             "provider_calls",
             "Requests sent to a provider",
@@ -146,23 +183,40 @@ impl Metrics {
             "The seat registry's generation",
             gauge(|status| status.generation?.try_into().ok()),
         );
-        all.register("config_reloads", "Attempts to reload, by result", self.reloads.clone());
+        all.register(
+            "config_reloads",
+            "Attempts to reload, by result",
+            self.reloads.clone(),
+        );
         all.register(
             "config_last_reload_successful",
             "Whether the files on disk are in force",
             self.config_current.clone(),
         );
-        all.register("audit_lines_lost", "Audit lines that could not be written", lost);
+        all.register(
+            "audit_lines_lost",
+            "Audit lines that could not be written",
+            lost,
+        );
         if let Some(grants) = grants {
             let events = Family::<Labels, Counter>::default();
             for (event, (succeeded, result)) in Event::ALL
                 .into_iter()
                 .flat_map(|event| [(event, (true, "success")), (event, (false, "failure"))])
             {
-                let labels = vec![("event", event.name().to_owned()), ("result", result.to_owned())];
-                events.get_or_create(&labels).inc_by(grants.count(event, succeeded));
+                let labels = vec![
+                    ("event", event.name().to_owned()),
+                    ("result", result.to_owned()),
+                ];
+                events
+                    .get_or_create(&labels)
+                    .inc_by(grants.count(event, succeeded));
             }
-            all.register("grant_events", "Sign-ins, refreshes and revocations", events);
+            all.register(
+                "grant_events",
+                "Sign-ins, refreshes and revocations",
+                events,
+            );
         }
         let mut text = String::new();
         // Writing to a string cannot fail.
@@ -171,8 +225,10 @@ impl Metrics {
     }
 
     fn reload_counter(&self, succeeded: bool) -> Counter {
-        self.reloads
-            .get_or_create_owned(&vec![("result", if succeeded { "success" } else { "failure" }.to_owned())])
+        self.reloads.get_or_create_owned(&vec![(
+            "result",
+            if succeeded { "success" } else { "failure" }.to_owned(),
+        )])
     }
 }
 
@@ -182,13 +238,26 @@ impl RouteMetrics {
         self.latency.observe(after.as_secs_f64());
         if let Some(refusal) = response.extensions().get::<Refusal>() {
             // The others are no verdict on a call, or come after it was counted as forwarded.
-            if ["denied-by-policy", "insufficient-scope", "identity-spoof", "crosses-tenants", "rate-limited"]
-                .contains(&refusal.reason())
+            if [
+                "denied-by-policy",
+                "insufficient-scope",
+                "identity-spoof",
+                "crosses-tenants",
+                "rate-limited",
+            ]
+            .contains(&refusal.reason())
             {
-                self.calls.count(response.extensions().get(), response.extensions().get(), false);
+                self.calls.count(
+                    response.extensions().get(),
+                    response.extensions().get(),
+                    false,
+                );
             }
             self.refusals
-                .get_or_create(&vec![("route", self.route.clone()), ("reason", refusal.reason().to_owned())])
+                .get_or_create(&vec![
+                    ("route", self.route.clone()),
+                    ("reason", refusal.reason().to_owned()),
+                ])
                 .inc();
         }
     }

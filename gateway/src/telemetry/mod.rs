@@ -33,13 +33,17 @@ pub fn init_logs() {
 pub fn init_logs_and_traces() -> (LogGuard, Option<Tracing>) {
     let mut warnings = Vec::new();
     let tracing = Tracing::from_environment(&mut warnings);
-    let (queue, guard) = NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).finish(stderr());
+    let (queue, guard) = NonBlockingBuilder::default()
+        .buffered_lines_limit(QUEUED_LINES)
+        .finish(stderr());
     let subscriber = tracing_subscriber::registry().with(logs(queue));
     match &tracing {
         Some(tracing) => subscriber.with(tracing.layer()).init(),
         None => subscriber.init(),
     }
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
     (LogGuard(Some(guard)), tracing)
 }
 
@@ -61,11 +65,17 @@ where
     S: Subscriber + for<'a> LookupSpan<'a>,
     W: for<'a> MakeWriter<'a> + Send + Sync + 'static,
 {
-    let asked = std::env::var("SEATGATE_LOG").ok().filter(|filter| !filter.trim().is_empty());
+    let asked = std::env::var("SEATGATE_LOG")
+        .ok()
+        .filter(|filter| !filter.trim().is_empty());
     // A misspelt level reads as a target's name, which alone would silence even errors.
-    let wanted = EnvFilter::new(format!("warn,{}", asked.as_deref().unwrap_or("seatgate=info")));
+    let wanted = EnvFilter::new(format!(
+        "warn,{}",
+        asked.as_deref().unwrap_or("seatgate=info")
+    ));
     // Dependencies dump headers and messages at their finer levels, so those stay off whatever is asked for.
-    let safe = filter_fn(|event| event.target().starts_with("seatgate") || *event.level() <= Level::WARN);
+    let safe =
+        filter_fn(|event| event.target().starts_with("seatgate") || *event.level() <= Level::WARN);
     let lines = fmt::layer().with_writer(writer);
     let lines = if stderr().is_terminal() {
         lines.with_target(false).boxed()

@@ -87,21 +87,30 @@ impl Line<'_> {
 
     /// Whether it is about `user`, by id, name or subject, or about a token that was theirs.
     pub fn is_about(&self, user: &str) -> bool {
-        let former = self.token_of.iter().flat_map(|holder| [&holder.user, &holder.subject]);
-        let mut names = [&self.caller, &self.name, &self.subject, &self.seat].into_iter().chain(former);
+        let former = self
+            .token_of
+            .iter()
+            .flat_map(|holder| [&holder.user, &holder.subject]);
+        let mut names = [&self.caller, &self.name, &self.subject, &self.seat]
+            .into_iter()
+            .chain(former);
         names.any(|name| name.eq_ignore_ascii_case(user))
     }
 
     /// `principal`, marked with what their provider had not told.
     pub fn with_unknown(principal: Principal, facts: &[String]) -> Principal {
-        let (cause, fix) =
-            ("their token did not tell, as the audit trail has it", "have the provider send the claim");
-        facts.iter().fold(principal, |principal, fact| match fact.as_str() {
-            "groups" => principal.with_unknown_groups(cause, fix),
-            "scopes" => principal.with_unknown_scopes(cause, fix),
-            "client" => principal.with_unknown_client(cause, fix),
-            _ => principal.with_unknown_login(cause, fix),
-        })
+        let (cause, fix) = (
+            "their token did not tell, as the audit trail has it",
+            "have the provider send the claim",
+        );
+        facts
+            .iter()
+            .fold(principal, |principal, fact| match fact.as_str() {
+                "groups" => principal.with_unknown_groups(cause, fix),
+                "scopes" => principal.with_unknown_scopes(cause, fix),
+                "client" => principal.with_unknown_client(cause, fix),
+                _ => principal.with_unknown_login(cause, fix),
+            })
     }
 
     /// One of its lists, or `None` if that was not recorded.

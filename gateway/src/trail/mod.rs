@@ -18,32 +18,55 @@ const LONGEST_LINE: u64 = 1 << 20;
 /// `path` and what rotation has made of it, such as `audit.jsonl.1`, `audit.jsonl-20261229.gz` and `audit-2026.jsonl`,
 /// oldest first.
 pub fn with_rotated(path: &Path) -> Vec<PathBuf> {
-    let text = |part: Option<&std::ffi::OsStr>| part.unwrap_or_default().to_string_lossy().into_owned();
+    let text =
+        |part: Option<&std::ffi::OsStr>| part.unwrap_or_default().to_string_lossy().into_owned();
     let (stem, extension) = (text(path.file_stem()), text(path.extension()));
     let is_rotated = |name: &str| {
-        let middle = name.strip_prefix(&stem).filter(|rest| rest.starts_with(['.', '-', '_']));
+        let middle = name
+            .strip_prefix(&stem)
+            .filter(|rest| rest.starts_with(['.', '-', '_']));
         let is_filler = |word: &str| [&*extension, "gz", "old", "xz", "bz2", "zst"].contains(&word);
-        let is_stamp = |word: &str| word.chars().all(|char| char.is_ascii_digit() || "TZ:".contains(char));
-        middle
-            .is_some_and(|middle| middle.split(['.', '-', '_']).all(|word| is_filler(word) || is_stamp(word)))
+        let is_stamp = |word: &str| {
+            word.chars()
+                .all(|char| char.is_ascii_digit() || "TZ:".contains(char))
+        };
+        middle.is_some_and(|middle| {
+            middle
+                .split(['.', '-', '_'])
+                .all(|word| is_filler(word) || is_stamp(word))
+        })
     };
-    let entries = std::fs::read_dir(path.with_file_name(".")).into_iter().flatten().flatten();
+    let entries = std::fs::read_dir(path.with_file_name("."))
+        .into_iter()
+        .flatten()
+        .flatten();
     let others = entries.filter(|entry| Some(&*entry.file_name()) != path.file_name());
     let mut rotated: Vec<_> = others
         .filter(|entry| is_rotated(&entry.file_name().to_string_lossy()) && entry.path().is_file())
         .map(|entry| {
-            (entry.metadata().and_then(|file| file.modified()).ok(), std::cmp::Reverse(entry.file_name()))
+            (
+                entry.metadata().and_then(|file| file.modified()).ok(),
+                std::cmp::Reverse(entry.file_name()),
+            )
         })
         .collect();
     rotated.sort();
-    let rotated = rotated.into_iter().map(|(_, name)| path.with_file_name(name.0)).filter(|path| {
-        let is_readable = !is_packed_otherwise(path);
-        if !is_readable {
-            eprintln!("{} is left out: only gzip is read, so unpack it.", path.display());
-        }
-        is_readable
-    });
-    rotated.chain(path.is_file().then(|| path.to_owned())).collect()
+    let rotated = rotated
+        .into_iter()
+        .map(|(_, name)| path.with_file_name(name.0))
+        .filter(|path| {
+            let is_readable = !is_packed_otherwise(path);
+            if !is_readable {
+                eprintln!(
+                    "{} is left out: only gzip is read, so unpack it.",
+                    path.display()
+                );
+            }
+            is_readable
+        });
+    rotated
+        .chain(path.is_file().then(|| path.to_owned()))
+        .collect()
 }
 
 /// What a reading has passed over.
@@ -58,10 +81,16 @@ pub struct Gaps {
 impl Gaps {
     pub fn report(&self) {
         if self.damaged > 0 {
-            eprintln!("{} line(s) were not audit lines, and were left out.", self.damaged);
+            eprintln!(
+                "{} line(s) were not audit lines, and were left out.",
+                self.damaged
+            );
         }
         if self.lost > 0 {
-            eprintln!("The trail has gaps: the gateway could not write {} line(s).", self.lost);
+            eprintln!(
+                "The trail has gaps: the gateway could not write {} line(s).",
+                self.lost
+            );
         }
     }
 }
@@ -76,13 +105,27 @@ pub fn read(
     for path in files {
         let failed = || format!("cannot read {}", path.display());
         let mut file = BufReader::with_capacity(256 << 10, open(path).with_context(failed)?);
-        while (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut bytes).with_context(failed)? > 0 {
+        while (&mut file)
+            .take(LONGEST_LINE)
+            .read_until(b'\n', &mut bytes)
+            .with_context(failed)?
+            > 0
+        {
             // A container's log has a time or a pod's name before each line.
-            let text = memchr::memchr(b'{', &bytes).map_or(&*bytes, |start| &bytes[start..]).trim_ascii();
+            let text = memchr::memchr(b'{', &bytes)
+                .map_or(&*bytes, |start| &bytes[start..])
+                .trim_ascii();
             if !text.is_empty() && finder.find(text).is_some() {
-                match str::from_utf8(text).ok().and_then(|text| serde_json::from_str::<Line<'_>>(text).ok()) {
-                    Some(Line { lost: Some(count), .. }) => gaps.lost = gaps.lost.saturating_add(count),
-                    Some(line) if line.verdict.is_some() || line.event.is_some() => each(&line, text)?,
+                match str::from_utf8(text)
+                    .ok()
+                    .and_then(|text| serde_json::from_str::<Line<'_>>(text).ok())
+                {
+                    Some(Line {
+                        lost: Some(count), ..
+                    }) => gaps.lost = gaps.lost.saturating_add(count),
+                    Some(line) if line.verdict.is_some() || line.event.is_some() => {
+                        each(&line, text)?
+                    }
                     // The gateway's own log, in the same stream.
                     Some(_) => {}
                     None => gaps.damaged += 1,
@@ -95,18 +138,21 @@ pub fn read(
 }
 
 fn is_packed_otherwise(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| ["xz", "bz2", "zst"].iter().any(|other| extension == *other))
+    path.extension()
+        .is_some_and(|extension| ["xz", "bz2", "zst"].iter().any(|other| extension == *other))
 }
 
 fn open(path: &Path) -> anyhow::Result<Box<dyn Read>> {
-    Ok(match path.extension().and_then(|extension| extension.to_str()) {
-        _ if path == Path::new("-") => Box::new(std::io::stdin()),
-        Some("gz") => Box::new(MultiGzDecoder::new(File::open(path)?)),
-        _ if is_packed_otherwise(path) => {
-            anyhow::bail!("only gzip is read: unpack it, or pipe it in and pass -")
-        }
-        _ => Box::new(File::open(path)?),
-    })
+    Ok(
+        match path.extension().and_then(|extension| extension.to_str()) {
+            _ if path == Path::new("-") => Box::new(std::io::stdin()),
+            Some("gz") => Box::new(MultiGzDecoder::new(File::open(path)?)),
+            _ if is_packed_otherwise(path) => {
+                anyhow::bail!("only gzip is read: unpack it, or pipe it in and pass -")
+            }
+            _ => Box::new(File::open(path)?),
+        },
+    )
 }
 
 #[cfg(test)]

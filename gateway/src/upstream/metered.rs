@@ -25,12 +25,18 @@ pub fn count(
     decision: Option<&Decision>,
 ) -> impl FnOnce(Response<Body>) -> Response<Body> + use<> {
     calls.inspect(|calls| calls.count(message, decision, true));
-    let learner =
-        calls.filter(|calls| message.and_then(Message::method) == Some("tools/list") && calls.wants_a_list());
+    let learner = calls.filter(|calls| {
+        message.and_then(Message::method) == Some("tools/list") && calls.wants_a_list()
+    });
     let learner = learner.cloned();
     move |response| {
-        let Some(calls) = learner else { return response };
-        let mut copy = ListCopy { bytes: Vec::new(), calls };
+        let Some(calls) = learner else {
+            return response;
+        };
+        let mut copy = ListCopy {
+            bytes: Vec::new(),
+            calls,
+        };
         response.map(|body| Body::new(body.inspect_frame(move |frame| copy.add(frame.data_ref()))))
     }
 }

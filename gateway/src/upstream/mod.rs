@@ -40,7 +40,10 @@ impl Upstream {
         acts_as_caller: bool,
     ) -> (Finding, Option<Vec<Value>>) {
         match self {
-            Self::StreamableHttp(upstream) => (upstream.diagnose(is_memory_core, acts_as_caller).await, None),
+            Self::StreamableHttp(upstream) => (
+                upstream.diagnose(is_memory_core, acts_as_caller).await,
+                None,
+            ),
             Self::Bridged(upstream) => upstream.diagnose(acts_as_caller).await,
         }
     }
@@ -49,7 +52,12 @@ impl Upstream {
 /// The result or error in a reply of JSON, or among the whole events of a stream.
 pub fn answer_in(reply: &[u8]) -> Option<Value> {
     let text = String::from_utf8_lossy(reply).replace("\r\n", "\n");
-    let data = |event: &str| event.lines().filter_map(|line| line.strip_prefix("data:")).collect::<String>();
+    let data = |event: &str| {
+        event
+            .lines()
+            .filter_map(|line| line.strip_prefix("data:"))
+            .collect::<String>()
+    };
     let messages = text.split("\n\n").map(data).chain([text.clone()]);
     let mut messages = messages.filter_map(|message| serde_json::from_str::<Value>(&message).ok());
     messages.find(|message| message.get("result").or(message.get("error")).is_some())
@@ -71,13 +79,20 @@ impl Service<Request<Body>> for Upstream {
             Ok(outcome.unwrap_or_else(|refusal| refusal.into_reply(message.as_ref())))
         };
         match self {
-            Self::StreamableHttp(upstream) => {
-                Box::pin(upstream.send(request, "", None).map(move |outcome| reply(outcome, message)))
-            }
+            Self::StreamableHttp(upstream) => Box::pin(
+                upstream
+                    .send(request, "", None)
+                    .map(move |outcome| reply(outcome, message)),
+            ),
             Self::Bridged(upstream) => {
                 let upstream = Arc::clone(upstream);
                 Box::pin(async move {
-                    reply(upstream.send(request.into_parts().0, message.as_ref()).await, message)
+                    reply(
+                        upstream
+                            .send(request.into_parts().0, message.as_ref())
+                            .await,
+                        message,
+                    )
                 })
             }
         }
@@ -92,6 +107,10 @@ fn trace(request: &mut Request<Body>, message: Option<&Message>) {
 
 fn timed_out(upstream: &str) -> Refusal {
     let fix = "raise limits.response_timeout if calls really take this long";
-    tracing::warn!(upstream, fix, "the upstream did not begin its reply in time");
+    tracing::warn!(
+        upstream,
+        fix,
+        "the upstream did not begin its reply in time"
+    );
     Refusal::UpstreamTimeout
 }

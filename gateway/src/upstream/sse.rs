@@ -30,7 +30,10 @@ type Ending = (Refusal, String);
 
 impl Transport for Sse {
     fn name(&self) -> &str {
-        self.0.uri().authority().map_or("", |authority| authority.as_str())
+        self.0
+            .uri()
+            .authority()
+            .map_or("", |authority| authority.as_str())
     }
 
     fn is_process(&self) -> bool {
@@ -52,17 +55,34 @@ impl Transport for Sse {
 }
 
 impl Sse {
-    async fn converse(&self, Channel { caller, mut outgoing, peer }: Channel) -> Result<(), Ending> {
+    async fn converse(
+        &self,
+        Channel {
+            caller,
+            mut outgoing,
+            peer,
+        }: Channel,
+    ) -> Result<(), Ending> {
         let opener = caller.borrow().clone();
-        let response = self.0.send(request(&opener, None), "", None).await.map_err(failed)?;
+        let response = self
+            .0
+            .send(request(&opener, None), "", None)
+            .await
+            .map_err(failed)?;
         if !response.status().is_success() || !is_event_stream(response.headers()) {
-            return Err(invalid(format!("it answered {} and no event stream", response.status())));
+            return Err(invalid(format!(
+                "it answered {} and no event stream",
+                response.status()
+            )));
         }
         // Since the last event.
         let pending = Arc::new(AtomicUsize::new(0));
         let counted = Arc::clone(&pending);
-        let bytes =
-            response.into_body().into_data_stream().map_err(std::io::Error::other).and_then(move |bytes| {
+        let bytes = response
+            .into_body()
+            .into_data_stream()
+            .map_err(std::io::Error::other)
+            .and_then(move |bytes| {
                 let fits = counted.fetch_add(bytes.len(), Relaxed) <= LARGEST_MESSAGE;
                 std::future::ready(if fits {
                     Ok(bytes)
@@ -72,13 +92,21 @@ impl Sse {
             });
         let events = SseStream::from_bytes_stream(bytes).inspect(|_| pending.store(0, Relaxed));
         let mut events = events
-            .map_err(|error| (Refusal::UpstreamUnavailable, format!("its stream broke: {error}")))
+            .map_err(|error| {
+                (
+                    Refusal::UpstreamUnavailable,
+                    format!("its stream broke: {error}"),
+                )
+            })
             .boxed();
         let endpoint = loop {
-            let Some(event) = events.try_next().await? else { return Ok(()) };
+            let Some(event) = events.try_next().await? else {
+                return Ok(());
+            };
             if event.event.as_deref() == Some("endpoint") {
                 let named = endpoint(self.0.uri(), &event.data.unwrap_or_default());
-                break named.ok_or_else(|| invalid("its endpoint event leads to another origin".into()))?;
+                break named
+                    .ok_or_else(|| invalid("its endpoint event leads to another origin".into()))?;
             }
         };
 
@@ -86,7 +114,10 @@ impl Sse {
             while let Some(event) = events.try_next().await? {
                 if event.event.as_deref().is_none_or(|kind| kind == "message") {
                     let data = event.data.unwrap_or_default();
-                    let data = caller.borrow().redact(opener.redact(data.as_bytes()).as_bytes()).into_owned();
+                    let data = caller
+                        .borrow()
+                        .redact(opener.redact(data.as_bytes()).as_bytes())
+                        .into_owned();
                     peer.receive(&data).await;
                 }
             }
@@ -116,7 +147,11 @@ impl Sse {
         endpoint: &Uri,
         peer: &Peer,
     ) -> Result<(), Ending> {
-        let response = self.0.send(request, "", Some(endpoint)).await.map_err(failed)?;
+        let response = self
+            .0
+            .send(request, "", Some(endpoint))
+            .await
+            .map_err(failed)?;
         let status = response.status();
         // So that the connection can be used again.
         drop(
@@ -130,7 +165,11 @@ impl Sse {
             200..300 => {}
             404 | 410 => return Err((Refusal::UnknownSession, "it has lost the session".into())),
             status => {
-                tracing::warn!(upstream = self.name(), status, "an SSE upstream refused a message");
+                tracing::warn!(
+                    upstream = self.name(),
+                    status,
+                    "an SSE upstream refused a message"
+                );
                 peer.fail(&line, &Refusal::UpstreamInvalid);
             }
         }
@@ -158,7 +197,9 @@ fn request(caller: &Caller, body: Option<Body>) -> Request<Body> {
         .filter(|(name, _)| is_kept(name))
         .map(|(name, value)| (name.clone(), value.clone()))
         .collect();
-    request.headers_mut().insert(name, HeaderValue::from_static(value));
+    request
+        .headers_mut()
+        .insert(name, HeaderValue::from_static(value));
     if let Some(token) = &caller.upstream_token {
         request.extensions_mut().insert(token.clone());
     }
@@ -170,7 +211,10 @@ fn endpoint(stream: &Uri, data: &str) -> Option<Uri> {
     let stream = Url::parse(&stream.to_string()).ok()?;
     let url = stream.join(data.trim()).ok()?;
     let is_own = url.scheme() == stream.scheme() && url.authority() == stream.authority();
-    url[..url::Position::AfterQuery].parse().ok().filter(|_| is_own)
+    url[..url::Position::AfterQuery]
+        .parse()
+        .ok()
+        .filter(|_| is_own)
 }
 
 fn failed(refusal: Refusal) -> Ending {

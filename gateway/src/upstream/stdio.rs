@@ -66,20 +66,38 @@ impl Transport for Program {
             if let Err(error) = self.serve(&caller, channel).await {
                 let fix = "check `command`, PATH and `home`, with `seatgate doctor`";
                 tracing::warn!(upstream = self.name, %error, fix, "a server cannot be started");
-                peer.end(Refusal::UpstreamUnavailable, format!("it cannot be started: {error}"));
+                peer.end(
+                    Refusal::UpstreamUnavailable,
+                    format!("it cannot be started: {error}"),
+                );
             }
         })
     }
 }
 
 impl Program {
-    async fn serve(&self, caller: &Caller, Channel { mut outgoing, peer, .. }: Channel) -> io::Result<()> {
-        let scratch =
-            self.homes.as_ref().filter(|_| caller.is_doctor()).map(|_| tempfile::tempdir()).transpose()?;
-        let homes = scratch.as_ref().map(tempfile::TempDir::path).or(self.homes.as_deref());
+    async fn serve(
+        &self,
+        caller: &Caller,
+        Channel {
+            mut outgoing, peer, ..
+        }: Channel,
+    ) -> io::Result<()> {
+        let scratch = self
+            .homes
+            .as_ref()
+            .filter(|_| caller.is_doctor())
+            .map(|_| tempfile::tempdir())
+            .transpose()?;
+        let homes = scratch
+            .as_ref()
+            .map(tempfile::TempDir::path)
+            .or(self.homes.as_deref());
         let home = homes.map(|homes| home(homes, caller.user())).transpose()?;
         let (mut child, group) = Group::spawn(&mut self.command(caller, home.as_deref()))?;
-        let shown = home.as_ref().map(|home| tracing::field::display(home.display()));
+        let shown = home
+            .as_ref()
+            .map(|home| tracing::field::display(home.display()));
         tracing::info!(
             upstream = self.name,
             user = caller.user(),
@@ -87,10 +105,18 @@ impl Program {
             home = shown,
             "started a server"
         );
-        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let pipes = child
+            .stdin
+            .take()
+            .zip(child.stdout.take())
+            .zip(child.stderr.take());
         let ((mut stdin, stdout), stderr) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
 
-        let log = Log { program: &self.name, caller, written: Mutex::new((Instant::now(), 0)) };
+        let log = Log {
+            program: &self.name,
+            caller,
+            written: Mutex::new((Instant::now(), 0)),
+        };
         let write = async move {
             while let Some(line) = outgoing.recv().await
                 && stdin.write_all(&line).await.is_ok()
@@ -103,13 +129,22 @@ impl Program {
             };
             tokio::select! { () = peer.ended() => {}, () = write => {}, _ = child.wait() => {} }
             if peer.ending().is_none() {
-                let (status, _) =
-                    tokio::join!(timeout(LAST_WORDS, child.wait()), timeout(LAST_WORDS, read.clone()));
+                let (status, _) = tokio::join!(
+                    timeout(LAST_WORDS, child.wait()),
+                    timeout(LAST_WORDS, read.clone())
+                );
                 let cause = status
                     .ok()
                     .and_then(Result::ok)
-                    .map_or("it closed its stdin or stdout".into(), |status| status.to_string());
-                tracing::warn!(upstream = self.name, user = caller.user(), cause, "a server ended by itself");
+                    .map_or("it closed its stdin or stdout".into(), |status| {
+                        status.to_string()
+                    });
+                tracing::warn!(
+                    upstream = self.name,
+                    user = caller.user(),
+                    cause,
+                    "a server ended by itself"
+                );
                 peer.end(Refusal::UpstreamUnavailable, cause);
             }
             stop(&mut child, group).await;
@@ -128,25 +163,46 @@ impl Program {
         let folder = home.unwrap_or(&self.folder);
         let expand = |text: &String| text.replace("{home}", &folder.to_string_lossy());
         let token = self.token_variable.as_ref().map(|name| {
-            (name, caller.upstream_token.as_ref().map_or("seatgate-doctor", |token| token.expose()))
+            (
+                name,
+                caller
+                    .upstream_token
+                    .as_ref()
+                    .map_or("seatgate-doctor", |token| token.expose()),
+            )
         });
         let mut command = Command::new(&self.path);
-        command.args(&self.arguments).current_dir(folder).env_clear().envs(self.inherited.iter().cloned());
         command
-            .envs(home.map(|home| ("HOME", home)))
-            .envs(self.variables.iter().map(|(name, value)| (name, expand(value))));
+            .args(&self.arguments)
+            .current_dir(folder)
+            .env_clear()
+            .envs(self.inherited.iter().cloned());
+        command.envs(home.map(|home| ("HOME", home))).envs(
+            self.variables
+                .iter()
+                .map(|(name, value)| (name, expand(value))),
+        );
         command.envs(caller.variables()).envs(token);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         command
     }
 }
 
 /// Its name is part of what users store: the first half of the user id's SHA-256, in hex.
 fn home(homes: &Path, user: &str) -> io::Result<PathBuf> {
-    let name: String =
-        digest(&SHA256, user.as_bytes()).as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    let name: String = digest(&SHA256, user.as_bytes()).as_ref()[..16]
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
     let home = homes.join(name);
-    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&home).map(|()| home)
+    std::fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&home)
+        .map(|()| home)
 }
 
 /// Its stdin is closed by now. Dropping the group ends whatever it leaves behind.
@@ -169,7 +225,10 @@ async fn read_messages(stdout: impl AsyncRead + Unpin, peer: &Peer, log: &Log<'_
         }
         let text = log.caller.redact(&line);
         // A banner may lack its line ending.
-        let after_banner = text.find("{\"").filter(|start| *start > 0).map(|start| &text[start..]);
+        let after_banner = text
+            .find("{\"")
+            .filter(|start| *start > 0)
+            .map(|start| &text[start..]);
         if !peer.receive(&text).await && !peer.receive(after_banner.unwrap_or_default()).await {
             log.write("stdout", &text);
         }

@@ -34,17 +34,26 @@ impl Body {
             return ours.take().unwrap_or_default();
         }
         slot.filter(|body| !body.is_end_stream())
-            .map_or_else(Self::default, |body| Self(Kind::Stream(body.map_err(Into::into).boxed_unsync())))
+            .map_or_else(Self::default, |body| {
+                Self(Kind::Stream(body.map_err(Into::into).boxed_unsync()))
+            })
     }
 
     /// All its bytes, if it was made from bytes and is not a stream.
     pub fn whole(&self) -> Option<&Bytes> {
-        if let Kind::Read(bytes) = &self.0 { Some(bytes) } else { None }
+        if let Kind::Read(bytes) = &self.0 {
+            Some(bytes)
+        } else {
+            None
+        }
     }
 
     /// The same body in frames that are soon taken, with `guard` dropped after the last.
     pub(crate) fn keeping(self, guard: impl Send + Unpin + 'static) -> Self {
-        Self::new(Keeping { body: Framed::new(self), _guard: guard })
+        Self::new(Keeping {
+            body: Framed::new(self),
+            _guard: guard,
+        })
     }
 }
 
@@ -114,7 +123,10 @@ impl Framed {
 
     /// Splits the larger frames of `body`, without copying them.
     pub fn new(body: Body) -> Self {
-        Self { body, rest: Bytes::new() }
+        Self {
+            body,
+            rest: Bytes::new(),
+        }
     }
 }
 
@@ -127,7 +139,10 @@ impl http_body::Body for Framed {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         if self.rest.is_empty() {
-            match ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?.map(Frame::into_data) {
+            match ready!(Pin::new(&mut self.body).poll_frame(cx))
+                .transpose()?
+                .map(Frame::into_data)
+            {
                 Some(Ok(data)) => self.rest = data,
                 other => return Poll::Ready(other.and_then(Result::err).map(Ok)),
             }
@@ -142,7 +157,9 @@ impl http_body::Body for Framed {
 
     fn size_hint(&self) -> SizeHint {
         let exact = self.body.size_hint().exact();
-        exact.map(|length| SizeHint::with_exact(length + self.rest.len() as u64)).unwrap_or_default()
+        exact
+            .map(|length| SizeHint::with_exact(length + self.rest.len() as u64))
+            .unwrap_or_default()
     }
 }
 
@@ -174,13 +191,16 @@ impl<T: Unpin> http_body::Body for Keeping<T> {
 /// A 200 with a JSON body.
 pub(crate) fn json_response(json: String) -> Response<Body> {
     let mut response = Response::new(json.into());
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
 }
 
 /// Whether these headers announce server-sent events.
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
-    let kind =
-        headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().split(|&byte| byte == b';').next());
+    let kind = headers
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.as_bytes().split(|&byte| byte == b';').next());
     kind.is_some_and(|kind| kind.trim_ascii().eq_ignore_ascii_case(b"text/event-stream"))
 }

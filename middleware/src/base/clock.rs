@@ -14,11 +14,18 @@ pub(crate) fn now() -> SystemTime {
 
 #[cfg(test)]
 pub(crate) fn now() -> SystemTime {
-    let (real, paused) = (std::time::Instant::now(), tokio::time::Instant::now().into_std());
-    SystemTime::now() + paused.saturating_duration_since(real) - real.saturating_duration_since(paused)
+    let (real, paused) = (
+        std::time::Instant::now(),
+        tokio::time::Instant::now().into_std(),
+    );
+    SystemTime::now() + paused.saturating_duration_since(real)
+        - real.saturating_duration_since(paused)
 }
 
 /// In seconds.
 pub(crate) fn unix() -> u64 {
-    now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
+    now()
+        .duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_secs()
 }

@@ -12,7 +12,9 @@ pub(crate) fn sha256(bytes: impl AsRef<[u8]>) -> [u8; 32] {
 
 /// The first half of the digest. Stored ids and keys are made of it.
 pub(crate) fn sha256_half(bytes: impl AsRef<[u8]>) -> u128 {
-    sha256(bytes).first_chunk().map_or(0, |half| u128::from_be_bytes(*half))
+    sha256(bytes)
+        .first_chunk()
+        .map_or(0, |half| u128::from_be_bytes(*half))
 }
 
 /// A digest is uniform, so hashing it again would only cost time.
@@ -21,7 +23,11 @@ pub(crate) struct DigestHasher(u64);
 
 impl Hasher for DigestHasher {
     fn write(&mut self, bytes: &[u8]) {
-        self.0 = bytes.as_chunks().0.iter().fold(self.0, |sum, word| sum ^ u64::from_ne_bytes(*word));
+        self.0 = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .fold(self.0, |sum, word| sum ^ u64::from_ne_bytes(*word));
     }
 
     fn finish(&self) -> u64 {
@@ -32,6 +38,10 @@ impl Hasher for DigestHasher {
 /// The time that it takes tells only the lengths.
 pub(crate) fn are_equal(one: &[u8], other: &[u8]) -> bool {
     // `fold` has no early exit, and is vectorised.
-    let difference = || one.iter().zip(other).fold(0, |all, (one, other)| all | (one ^ other));
+    let difference = || {
+        one.iter()
+            .zip(other)
+            .fold(0, |all, (one, other)| all | (one ^ other))
+    };
     one.len() == other.len() && std::hint::black_box(difference()) == 0
 }

@@ -26,7 +26,8 @@ pub fn is_sign_in_cookie(value: &[u8]) -> bool {
 /// Whether a backend could take the two names for one. CGI and its heirs take any punctuation for `_`.
 pub fn is_spelling_of(one: &HeaderName, other: &HeaderName) -> bool {
     fn words(name: &HeaderName) -> impl Iterator<Item = &str> {
-        name.as_str().split(|char: char| !char.is_ascii_alphanumeric())
+        name.as_str()
+            .split(|char: char| !char.is_ascii_alphanumeric())
     }
     words(one).eq(words(other))
 }

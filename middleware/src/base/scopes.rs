@@ -30,7 +30,9 @@ impl RouteScopes {
     }
 
     pub fn implies(&self, held: &str, wanted: &str) -> bool {
-        self.implied.get(held).is_some_and(|implied| implied.contains(wanted))
+        self.implied
+            .get(held)
+            .is_some_and(|implied| implied.contains(wanted))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -38,9 +40,13 @@ impl RouteScopes {
     }
 
     pub fn advertise(&mut self, advertised: &[String], required: &[String]) {
-        let mut prefixes =
-            advertised.iter().flat_map(|full| required.iter().filter_map(|short| full.strip_suffix(short)));
-        self.prefix = prefixes.find(|prefix| prefix.ends_with('/')).unwrap_or_default().to_owned();
+        let mut prefixes = advertised
+            .iter()
+            .flat_map(|full| required.iter().filter_map(|short| full.strip_suffix(short)));
+        self.prefix = prefixes
+            .find(|prefix| prefix.ends_with('/'))
+            .unwrap_or_default()
+            .to_owned();
         self.advertised = advertised.to_vec();
     }
 
@@ -53,7 +59,11 @@ impl RouteScopes {
         }
         for scope in scopes {
             let is_whole = scope.contains("://") || OPENID.contains(&scope.as_str());
-            let spelled = if is_whole { scope.clone() } else { format!("{}{scope}", self.prefix) };
+            let spelled = if is_whole {
+                scope.clone()
+            } else {
+                format!("{}{scope}", self.prefix)
+            };
             if !request.contains(&spelled) {
                 request.push(spelled);
             }
@@ -64,14 +74,23 @@ impl RouteScopes {
 
 /// RFC 6749's `scope-token`, which is also what can stand inside a challenge's quotes.
 pub(crate) fn is_scope(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\\'))
+    !text.is_empty()
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\\'))
 }
 
 pub(crate) fn check(setting: &'static str, scopes: &[String]) -> Result<(), ConfigError> {
-    scopes.iter().find(|scope| !is_scope(scope)).map_or(Ok(()), |scope| {
-        let fix = "give each scope as its own entry, without spaces or quotes";
-        Err(ConfigError::new(setting, format!("{scope:?} is not a scope: {fix}")))
-    })
+    scopes
+        .iter()
+        .find(|scope| !is_scope(scope))
+        .map_or(Ok(()), |scope| {
+            let fix = "give each scope as its own entry, without spaces or quotes";
+            Err(ConfigError::new(
+                setting,
+                format!("{scope:?} is not a scope: {fix}"),
+            ))
+        })
 }
 
 #[cfg(test)]
@@ -80,7 +99,10 @@ mod tests {
 
     #[test]
     fn implication_is_transitive_in_any_order_and_never_upward() {
-        for pairs in [[("admin", "write"), ("write", "read")], [("write", "read"), ("admin", "write")]] {
+        for pairs in [
+            [("admin", "write"), ("write", "read")],
+            [("write", "read"), ("admin", "write")],
+        ] {
             let mut table = RouteScopes::default();
             for (broad, narrow) in pairs {
                 table.add(broad.into(), narrow.into());

@@ -77,12 +77,20 @@ pub(crate) struct Share {
 
 impl Pool {
     pub fn new(total: usize) -> Arc<Self> {
-        Arc::new(Self { total, counts: Mutex::default(), freed: Notify::new() })
+        Arc::new(Self {
+            total,
+            counts: Mutex::default(),
+            freed: Notify::new(),
+        })
     }
 
     /// Nothing yet, for `holder`.
     pub fn share(self: &Arc<Self>, holder: Holder) -> Share {
-        Share { pool: Arc::clone(self), holder, amount: 0 }
+        Share {
+            pool: Arc::clone(self),
+            holder,
+            amount: 0,
+        }
     }
 
     /// One more for `holder`, who may have at most `most`, and a few whenever there are any.
@@ -162,9 +170,13 @@ mod tests {
     #[test]
     fn however_many_take_all_they_can_a_newcomer_finds_room() {
         let pool = Pool::new(1024);
-        let take_all = |name| std::iter::from_fn(|| pool.take_one(Holder::of(name), 400)).collect::<Vec<_>>();
+        let take_all =
+            |name| std::iter::from_fn(|| pool.take_one(Holder::of(name), 400)).collect::<Vec<_>>();
         let greedy: Vec<_> = (0..6).map(take_all).collect();
-        assert_eq!(greedy.iter().map(Vec::len).collect::<Vec<_>>(), [400, 312, 156, 78, 39, 19]);
+        assert_eq!(
+            greedy.iter().map(Vec::len).collect::<Vec<_>>(),
+            [400, 312, 156, 78, 39, 19]
+        );
         assert!(pool.take_one(Holder::of("quiet"), 400).is_some());
         drop(greedy);
         assert!(pool.counts.lock().held.is_empty());
@@ -183,9 +195,12 @@ mod tests {
     #[test]
     fn the_addresses_of_one_ipv6_network_share() {
         let of = |text: &str| Holder::of_address(text.parse().ok());
-        assert!(of("2001:db8::1") == of("2001:db8::f:2") && of("::ffff:192.0.2.1") == of("192.0.2.1"));
         assert!(
-            of("2001:db8::1") != of("2001:db8:0:1::1") && of("::ffff:192.0.2.1") != of("::ffff:192.0.2.2")
+            of("2001:db8::1") == of("2001:db8::f:2") && of("::ffff:192.0.2.1") == of("192.0.2.1")
+        );
+        assert!(
+            of("2001:db8::1") != of("2001:db8:0:1::1")
+                && of("::ffff:192.0.2.1") != of("::ffff:192.0.2.2")
         );
     }
 }

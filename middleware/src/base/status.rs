@@ -46,11 +46,19 @@ pub struct Finding {
 impl Finding {
     /// A check that passed.
     pub fn pass(check: &'static str, detail: impl Into<String>) -> Self {
-        Self { check, detail: detail.into(), fix: None }
+        Self {
+            check,
+            detail: detail.into(),
+            fix: None,
+        }
     }
 
     /// A check that failed.
     pub fn fail(check: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { check, detail: detail.into(), fix: Some(fix.into()) }
+        Self {
+            check,
+            detail: detail.into(),
+            fix: Some(fix.into()),
+        }
     }
 }

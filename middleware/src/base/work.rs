@@ -104,7 +104,10 @@ pub struct Offloadable<T> {
 
 impl<T> Offloadable<T> {
     pub(crate) fn new(future: impl Future<Output = T> + Send + 'static) -> Self {
-        Self { future: Some(Box::pin(future)), away: None }
+        Self {
+            future: Some(Box::pin(future)),
+            away: None,
+        }
     }
 }
 
@@ -124,12 +127,16 @@ impl<T: Send + 'static> Future for Offloadable<T> {
                     Err(Err(_)) => {}
                 }
             }
-            let Some(future) = &mut self.future else { return Poll::Pending };
+            let Some(future) = &mut self.future else {
+                return Poll::Pending;
+            };
             let polled = {
                 let _polling = Polling(MAY_MOVE.replace(true));
                 future.poll_unpin(cx)
             };
-            let Some(turn) = GRANTED.take().filter(|_| polled.is_pending()) else { return polled };
+            let Some(turn) = GRANTED.take().filter(|_| polled.is_pending()) else {
+                return polled;
+            };
             let waker = cx.waker().clone();
             self.away = self.future.take().map(|mut future| {
                 spawn_blocking(move || {
@@ -165,7 +172,8 @@ mod tests {
 
     #[tokio::test]
     async fn on_one_thread_long_work_ends_only_after_a_small_call_that_it_waits_for() {
-        let ((began, has_begun), (answer, answered)) = (tokio::sync::oneshot::channel(), mpsc::channel());
+        let ((began, has_begun), (answer, answered)) =
+            (tokio::sync::oneshot::channel(), mpsc::channel());
         let long = tokio::spawn(Offloadable::new(async move {
             turn(Holder::of("noisy"), LONG).await;
             began.send(()).unwrap();
@@ -181,7 +189,8 @@ mod tests {
         let order = Arc::new(parking_lot::Mutex::new(Vec::new()));
         let pieces = [1; 50].into_iter().chain([2]).map(|number| {
             let order = Arc::clone(&order);
-            let is_apart = |holder: &Holder| std::ptr::eq(holder.slot(&SHORT_QUEUES), &SHORT_QUEUES[number]);
+            let is_apart =
+                |holder: &Holder| std::ptr::eq(holder.slot(&SHORT_QUEUES), &SHORT_QUEUES[number]);
             let holder = (0..).map(Holder::of).find(is_apart).unwrap();
             tokio::spawn(async move {
                 turn(holder, SHORT).await;
@@ -196,7 +205,10 @@ mod tests {
     async fn a_turn_that_nobody_polls_does_not_stop_the_holders_next() {
         let mut forgotten = wait_for_turn("stalled", 2 * LONG);
         assert!((&mut forgotten).now_or_never().is_none());
-        let next = tokio::time::timeout(std::time::Duration::from_secs(30), wait_for_turn("stalled", SHORT));
+        let next = tokio::time::timeout(
+            std::time::Duration::from_secs(30),
+            wait_for_turn("stalled", SHORT),
+        );
         assert!(next.await.is_ok());
     }
 }

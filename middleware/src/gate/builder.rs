@@ -126,7 +126,10 @@ impl GateBuilder {
 
     /// The scopes that clients are told to request, where a provider spells them differently from the
     /// required ones that it puts in tokens.
-    pub fn advertised_scopes(mut self, scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn advertised_scopes(
+        mut self,
+        scopes: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
         self.advertised_scopes = Some(strings(scopes));
         self
     }
@@ -221,7 +224,10 @@ impl GateBuilder {
     /// source that the gate does not have.
     #[cfg(feature = "graph")]
     pub fn graph(mut self, layer: BindLayer) -> Result<Self, ConfigError> {
-        layer.provisioned.iter().try_for_each(|name| self.sources.check_known("auto_provision", name))?;
+        layer
+            .provisioned
+            .iter()
+            .try_for_each(|name| self.sources.check_known("auto_provision", name))?;
         self.bind = Some(Arc::new(layer.shared_names(self.sources.shared_names)));
         Ok(self)
     }

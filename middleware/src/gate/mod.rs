@@ -63,20 +63,37 @@ impl Gate {
     where
         F: Future<Output = Response<Body>> + Send + 'static,
     {
-        forward::forward(Arc::clone(&self.stages), request, Arc::clone(connection), send)
+        forward::forward(
+            Arc::clone(&self.stages),
+            request,
+            Arc::clone(connection),
+            send,
+        )
     }
 
     /// Verifies, admits and names the holder of `token` as for a request, on a transport other than HTTP. The
     /// caller is not bound to a node of the graph, and no policy is asked.
     pub async fn authenticate(&self, token: &str) -> Result<Identity, Refusal> {
-        self.auth.authenticator.authenticate(&Token::parse(token.as_bytes())?, &mut None).await
+        self.auth
+            .authenticator
+            .authenticate(&Token::parse(token.as_bytes())?, &mut None)
+            .await
     }
 
     /// The same for something that goes on running, and has to end with the credential.
     pub async fn watch(&self, token: &str) -> Result<CredentialWatch, Refusal> {
         let token = Token::parse(token.as_bytes())?;
-        let identity = self.auth.authenticator.authenticate(&token, &mut None).await?;
-        Ok(CredentialWatch::new(Arc::clone(&self.auth), Arc::new(token), identity, false))
+        let identity = self
+            .auth
+            .authenticator
+            .authenticate(&token, &mut None)
+            .await?;
+        Ok(CredentialWatch::new(
+            Arc::clone(&self.auth),
+            Arc::new(token),
+            identity,
+            false,
+        ))
     }
 
     /// Has `successor` judge this gate's open streams from now on, as after a change of settings. Those of
@@ -86,9 +103,9 @@ impl Gate {
         match successor {
             // Handing over to oneself, or back again, would send streams round in a circle.
             Some(next) if Arc::ptr_eq(&self.auth, &next.auth) => {}
-            Some(next) if !next.auth.is_retired() => {
-                self.auth.set_state(RouteState::Replaced(Arc::clone(&next.auth)))
-            }
+            Some(next) if !next.auth.is_retired() => self
+                .auth
+                .set_state(RouteState::Replaced(Arc::clone(&next.auth))),
             _ => self.auth.set_state(RouteState::Removed),
         }
     }
@@ -109,6 +126,8 @@ impl<S> Layer<S> for Gate {
 
 impl fmt::Debug for Gate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Gate").field("paths", &self.paths).finish_non_exhaustive()
+        f.debug_struct("Gate")
+            .field("paths", &self.paths)
+            .finish_non_exhaustive()
     }
 }

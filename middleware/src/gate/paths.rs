@@ -14,21 +14,30 @@ pub(super) struct Paths {
 }
 
 impl Paths {
-    pub fn new(endpoint: &str, documents: Vec<(&'static str, String)>) -> Result<Self, ConfigError> {
+    pub fn new(
+        endpoint: &str,
+        documents: Vec<(&'static str, String)>,
+    ) -> Result<Self, ConfigError> {
         let endpoint = endpoint.strip_suffix('/').unwrap_or(endpoint);
         let is_plain = |segment: &str| {
             !matches!(segment, "" | "." | ".." | ".well-known")
-                && segment.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~:@".contains(&byte))
+                && segment
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-._~:@".contains(&byte))
         };
         let mut segments = endpoint.split('/');
         if segments.next() != Some("") || !segments.all(is_plain) {
-            let fix = "write one such as /mcp, of letters, digits and `-._~:@` between single slashes";
+            let fix =
+                "write one such as /mcp, of letters, digits and `-._~:@` between single slashes";
             return Err(ConfigError::new(
                 "path",
                 format!("{endpoint:?} cannot be an endpoint's path: {fix}"),
             ));
         }
-        Ok(Self { endpoint: endpoint.to_owned(), documents })
+        Ok(Self {
+            endpoint: endpoint.to_owned(),
+            documents,
+        })
     }
 
     pub fn endpoint(&self) -> &str {
@@ -40,7 +49,10 @@ impl Paths {
     }
 
     pub fn is_whoami(&self, path: &str) -> bool {
-        matches!(path.strip_prefix(&self.endpoint), Some("/whoami" | "/whoami/"))
+        matches!(
+            path.strip_prefix(&self.endpoint),
+            Some("/whoami" | "/whoami/")
+        )
     }
 
     fn is_guarded(&self, path: &str) -> bool {
@@ -48,7 +60,10 @@ impl Paths {
     }
 
     fn document(&self, path: &str) -> Option<&String> {
-        self.documents.iter().find(|(at, _)| *at == path).map(|(_, json)| json)
+        self.documents
+            .iter()
+            .find(|(at, _)| *at == path)
+            .map(|(_, json)| json)
     }
 }
 

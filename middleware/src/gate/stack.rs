@@ -32,27 +32,55 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
     let resource = Resource::parse(&settings.url)?;
     let origin = origin(&settings)?;
     let authenticator = authenticator(&settings, &resource)?;
-    let scopes = settings.advertised_scopes.as_ref().unwrap_or(&settings.required_scopes);
+    let scopes = settings
+        .advertised_scopes
+        .as_ref()
+        .unwrap_or(&settings.required_scopes);
     let metadata = MetadataLayer::new(&settings.url, authenticator.sources(), scopes)?;
     if settings.grace > LONGEST_GRACE {
-        return Err(ConfigError::new("expiry_grace", "the grace can be at most 24h"));
+        return Err(ConfigError::new(
+            "expiry_grace",
+            "the grace can be at most 24h",
+        ));
     }
     let tenancy = tenancy(&settings)?;
-    let policies = tenancy.as_ref().map(TenancyLayer::policies).unwrap_or_default().and(&settings.policies);
+    let policies = tenancy
+        .as_ref()
+        .map(TenancyLayer::policies)
+        .unwrap_or_default()
+        .and(&settings.policies);
     let mut auth = RouteAuth::new(authenticator, settings.grace, policies.clone());
-    (auth.keep_alive, auth.limits, auth.proxies) =
-        (settings.keep_alive, settings.limits.clone(), settings.proxies.clone());
-    auth.presence = settings.presence.map(|presence| presence.at(resource.url()));
+    (auth.keep_alive, auth.limits, auth.proxies) = (
+        settings.keep_alive,
+        settings.limits.clone(),
+        settings.proxies.clone(),
+    );
+    auth.presence = settings
+        .presence
+        .map(|presence| presence.at(resource.url()));
     let authenticate = AuthenticateLayer::at(auth);
     let auth = Arc::clone(authenticate.auth());
-    let documents = settings.public_keys.map(|keys| (KEYS_PATH, keys)).into_iter().collect();
-    let paths = Arc::new(Paths::new(settings.path.as_deref().unwrap_or(resource.path()), documents)?);
+    let documents = settings
+        .public_keys
+        .map(|keys| (KEYS_PATH, keys))
+        .into_iter()
+        .collect();
+    let paths = Arc::new(Paths::new(
+        settings.path.as_deref().unwrap_or(resource.path()),
+        documents,
+    )?);
     let metadata = metadata.beside(paths.endpoint());
     let key = settings.session_key.map_or_else(SessionKey::random, Ok)?;
     scopes::check("scopes", &settings.optional_scopes)?;
-    let implied =
-        settings.implied_scopes.into_iter().flat_map(|(scope, implied)| implied.into_iter().chain([scope]));
-    let optional_scopes = settings.optional_scopes.into_iter().chain(implied).collect();
+    let implied = settings
+        .implied_scopes
+        .into_iter()
+        .flat_map(|(scope, implied)| implied.into_iter().chain([scope]));
+    let optional_scopes = settings
+        .optional_scopes
+        .into_iter()
+        .chain(implied)
+        .collect();
     let stamp = StampLayer::default().trusted_proxies(settings.proxies);
 
     let stages = [
@@ -65,7 +93,10 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         // Audience and admission too. Before inspection, so that a stranger cannot have a body buffered.
         stage(authenticate),
         settings.bind,
-        stage(Whoami { paths: Arc::clone(&paths), other_routes: settings.other_routes }),
+        stage(Whoami {
+            paths: Arc::clone(&paths),
+            other_routes: settings.other_routes,
+        }),
         stage(InspectLayer::new(settings.limits.clone())),
         // Before all that judges a tool by its name.
         tenancy.as_ref().map(TenancyLayer::resolver),
@@ -75,7 +106,8 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         settings.lease,
         // Before the policy, so that rules judge the arguments that the backend will get.
         tenancy.as_ref().and_then(TenancyLayer::confiner),
-        stage(PolicyLayer::of(policies.clone()).within(settings.limits)).filter(|_| !policies.is_empty()),
+        stage(PolicyLayer::of(policies.clone()).within(settings.limits))
+            .filter(|_| !policies.is_empty()),
     ]
     .into_iter()
     .chain(settings.steps.into_iter().map(Some))
@@ -85,9 +117,17 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         // Last, so that nothing the client sent can follow it.
         stage(stamp.of_gate(&resource, settings.profile, settings.groups.clone())),
         #[cfg(feature = "assertion")]
-        settings.assertion.and_then(|assertion| stage(assertion.of_gate(settings.groups))),
+        settings
+            .assertion
+            .and_then(|assertion| stage(assertion.of_gate(settings.groups))),
     ]);
-    Ok(Gate { stages: stages.flatten().collect(), paths, metadata, auth, optional_scopes })
+    Ok(Gate {
+        stages: stages.flatten().collect(),
+        paths,
+        metadata,
+        auth,
+        optional_scopes,
+    })
 }
 
 fn stage(stage: impl Stage) -> Option<AnyStage> {
@@ -96,27 +136,47 @@ fn stage(stage: impl Stage) -> Option<AnyStage> {
 
 fn origin(settings: &GateBuilder) -> Result<OriginLayer, ConfigError> {
     let layer = OriginLayer::new(&settings.url)?;
-    let layer = settings.hosts.iter().try_fold(layer, |layer, host| layer.allow_host(host))?;
-    settings.origins.iter().try_fold(layer, |layer, origin| layer.allow_origin(origin))
+    let layer = settings
+        .hosts
+        .iter()
+        .try_fold(layer, |layer, host| layer.allow_host(host))?;
+    settings
+        .origins
+        .iter()
+        .try_fold(layer, |layer, origin| layer.allow_origin(origin))
 }
 
-fn authenticator(settings: &GateBuilder, resource: &Resource) -> Result<Authenticator, ConfigError> {
+fn authenticator(
+    settings: &GateBuilder,
+    resource: &Resource,
+) -> Result<Authenticator, ConfigError> {
     let mut authenticator = Authenticator::new(&settings.sources)?;
     authenticator.set_profile(settings.profile);
-    authenticator.token_headers =
-        settings.token_headers.iter().map(|name| token_header(name)).collect::<Result<_, _>>()?;
-    let audiences = settings.audiences.clone().unwrap_or_else(|| vec![resource.url().to_owned()]);
-    let mut audience = AudienceCheck::new(audiences)?.required_scopes(settings.required_scopes.clone())?;
+    authenticator.token_headers = settings
+        .token_headers
+        .iter()
+        .map(|name| token_header(name))
+        .collect::<Result<_, _>>()?;
+    let audiences = settings
+        .audiences
+        .clone()
+        .unwrap_or_else(|| vec![resource.url().to_owned()]);
+    let mut audience =
+        AudienceCheck::new(audiences)?.required_scopes(settings.required_scopes.clone())?;
     audience.resource = Some(resource.url().to_owned());
     authenticator.audience = Some(audience);
     let mut route_scopes = RouteScopes::default();
     for (scope, implied) in &settings.implied_scopes {
         scopes::check("implied_scopes", implied)
             .and(scopes::check("implied_scopes", std::slice::from_ref(scope)))?;
-        implied.iter().for_each(|narrow| route_scopes.add(scope.clone(), narrow.clone()));
+        implied
+            .iter()
+            .for_each(|narrow| route_scopes.add(scope.clone(), narrow.clone()));
     }
-    if let Some(advertised) =
-        settings.advertised_scopes.as_ref().filter(|it| **it != settings.required_scopes)
+    if let Some(advertised) = settings
+        .advertised_scopes
+        .as_ref()
+        .filter(|it| **it != settings.required_scopes)
     {
         route_scopes.advertise(advertised, &settings.required_scopes);
     }
@@ -126,9 +186,19 @@ fn authenticator(settings: &GateBuilder, resource: &Resource) -> Result<Authenti
 
 fn token_header(name: &str) -> Result<HeaderName, ConfigError> {
     let has_a_job = |name: &HeaderName| {
-        let standard = ["accept", "authorization", "connection", "cookie", "host", "last-event-id", "origin"];
+        let standard = [
+            "accept",
+            "authorization",
+            "connection",
+            "cookie",
+            "host",
+            "last-event-id",
+            "origin",
+        ];
         standard.contains(&name.as_str())
-            || ["mcp-", "content-"].iter().any(|start| name.as_str().starts_with(start))
+            || ["mcp-", "content-"]
+                .iter()
+                .any(|start| name.as_str().starts_with(start))
     };
     name.trim().parse().ok().filter(|name| !has_a_job(name)).ok_or_else(|| {
         let fix = r#"name a header with no other use, such as "X-Api-Key"; Authorization is always read"#;
@@ -140,12 +210,18 @@ fn tenancy(settings: &GateBuilder) -> Result<Option<TenancyLayer>, ConfigError> 
     let setting = match settings.profile {
         Some(profile) => {
             let layer = TenancyLayer::new(profile).tenants(settings.tenants.unwrap_or_default());
-            return layer.limits(settings.limits.clone()).trust_tools(&settings.trusted_tools).map(Some);
+            return layer
+                .limits(settings.limits.clone())
+                .trust_tools(&settings.trusted_tools)
+                .map(Some);
         }
         None if settings.tenants.is_some() => "tenants",
         None if !settings.trusted_tools.is_empty() => "trust_tools",
         None => return Ok(None),
     };
     let fix = r#"add profile = "memory-core", or drop this"#;
-    Err(ConfigError::new(setting, format!("`{setting}` needs a profile that knows the tools: {fix}")))
+    Err(ConfigError::new(
+        setting,
+        format!("`{setting}` needs a profile that knows the tools: {fix}"),
+    ))
 }

@@ -17,7 +17,11 @@ impl Verifier for Prefixed {
 
     async fn verify(&self, token: &Token) -> Verdict {
         let is_mine = !self.0.is_empty() && token.expose().starts_with(self.0);
-        if is_mine { self.verify_opaque(token).await } else { Verdict::NotMine }
+        if is_mine {
+            self.verify_opaque(token).await
+        } else {
+            Verdict::NotMine
+        }
     }
 
     fn takes_opaque_tokens(&self) -> bool {
@@ -34,28 +38,45 @@ impl Verifier for Prefixed {
 }
 
 async fn ping(gate: &Gate, serve: fn(Request<Body>) -> Response<Body>) -> Response<Body> {
-    let request =
-        Request::post(URL).header("authorization", "Bearer a1").header("content-type", "application/json");
-    let body =
-        Body::from(r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a"}}"#.to_owned());
-    let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(serve(request))));
-    gate.layer(service).oneshot(request.body(body).unwrap()).await.unwrap()
+    let request = Request::post(URL)
+        .header("authorization", "Bearer a1")
+        .header("content-type", "application/json");
+    let body = Body::from(
+        r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a"}}"#.to_owned(),
+    );
+    let service =
+        service_fn(move |request| std::future::ready(Ok::<_, Infallible>(serve(request))));
+    gate.layer(service)
+        .oneshot(request.body(body).unwrap())
+        .await
+        .unwrap()
 }
 
 #[tokio::test]
-async fn every_verifier_of_a_source_gives_one_user_id_and_only_a_static_credential_needs_no_scope() {
+async fn every_verifier_of_a_source_gives_one_user_id_and_only_a_static_credential_needs_no_scope()
+{
     let source = Source::new("keys", Prefixed("a", Principal::into_static))
         .also(Prefixed("b", |principal| {
-            principal.with_audiences(vec![URL.into()]).with_scopes(vec!["mcp".into()])
+            principal
+                .with_audiences(vec![URL.into()])
+                .with_scopes(vec!["mcp".into()])
         }))
-        .also(Prefixed("c", |principal| principal.with_audiences(vec![URL.into()])))
+        .also(Prefixed("c", |principal| {
+            principal.with_audiences(vec![URL.into()])
+        }))
         .also(Prefixed("d", |principal| principal));
-    let gate = Gate::builder(URL, source.user_prefix("k.")).required_scopes(["mcp"]).build().unwrap();
+    let gate = Gate::builder(URL, source.user_prefix("k."))
+        .required_scopes(["mcp"])
+        .build()
+        .unwrap();
     for token in ["a1", "b1"] {
         assert_eq!(gate.authenticate(token).await.unwrap().user_id(), "k.ada");
     }
     for token in ["c1", "d1"] {
-        assert_eq!(gate.authenticate(token).await.unwrap_err().reason(), "insufficient-scope");
+        assert_eq!(
+            gate.authenticate(token).await.unwrap_err().reason(),
+            "insufficient-scope"
+        );
     }
 }
 
@@ -63,24 +84,44 @@ async fn every_verifier_of_a_source_gives_one_user_id_and_only_a_static_credenti
 fn a_local_bearer_token_cannot_hide_behind_another_verifier() {
     let local = LocalBearerVerifier::new("0123456789abcdef").unwrap();
     let source = Source::new("keys", Prefixed("a", Principal::into_static)).also(local);
-    assert_eq!(Gate::builder(URL, source).build().unwrap_err().setting(), "accept");
+    assert_eq!(
+        Gate::builder(URL, source).build().unwrap_err().setting(),
+        "accept"
+    );
 }
 
 #[tokio::test]
 async fn our_own_tokens_never_go_to_the_source_of_opaque_ones() {
-    let gate = Gate::builder(URL, Source::new("any", Prefixed("", Principal::into_static))).build().unwrap();
+    let gate = Gate::builder(
+        URL,
+        Source::new("any", Prefixed("", Principal::into_static)),
+    )
+    .build()
+    .unwrap();
     assert!(gate.authenticate("other").await.is_ok());
     for token in ["sga_1", "sgr_1", "sgs_1"] {
-        assert_eq!(gate.authenticate(token).await.unwrap_err().reason(), "invalid-token");
+        assert_eq!(
+            gate.authenticate(token).await.unwrap_err().reason(),
+            "invalid-token"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_401_from_the_service_says_where_to_sign_in() {
-    let gate =
-        Gate::builder(URL, Source::new("keys", Prefixed("a", Principal::into_static))).build().unwrap();
+    let gate = Gate::builder(
+        URL,
+        Source::new("keys", Prefixed("a", Principal::into_static)),
+    )
+    .build()
+    .unwrap();
     let response = ping(&gate, |_| Refusal::ExpiredToken.into_reply(None)).await;
-    assert!(response.headers()["www-authenticate"].to_str().unwrap().contains("resource_metadata="));
+    assert!(
+        response.headers()["www-authenticate"]
+            .to_str()
+            .unwrap()
+            .contains("resource_metadata=")
+    );
 }
 
 #[tokio::test]
@@ -98,7 +139,10 @@ async fn the_service_can_read_which_rule_let_a_call_through() {
     let source = Source::new("keys", Prefixed("a", Principal::into_static));
     let gate = Gate::builder(URL, source).policy(Named).build().unwrap();
     let response = ping(&gate, |request| {
-        assert_eq!(request.extensions().get::<Decision>().unwrap().rule(), Some("staff"));
+        assert_eq!(
+            request.extensions().get::<Decision>().unwrap().rule(),
+            Some("staff")
+        );
         Refusal::NotFound.into_reply(None)
     });
     assert_eq!(response.await.status(), 404);
@@ -106,13 +150,25 @@ async fn the_service_can_read_which_rule_let_a_call_through() {
 
 #[tokio::test]
 async fn refusals_behind_a_trusted_proxy_are_each_clients_own() {
-    let gate = Gate::builder(URL, Source::new("keys", Prefixed("a", Principal::into_static)));
-    let gate = gate.trusted_proxies(TrustedProxies::new(["10.0.0.1"]).unwrap()).build().unwrap();
+    let gate = Gate::builder(
+        URL,
+        Source::new("keys", Prefixed("a", Principal::into_static)),
+    );
+    let gate = gate
+        .trusted_proxies(TrustedProxies::new(["10.0.0.1"]).unwrap())
+        .build()
+        .unwrap();
     let sender = async |peer: u8, client: &str| {
         let peer = PeerAddress([10, 0, 0, peer].into());
-        let request = Request::post(URL).header("x-forwarded-for", client).extension(peer);
+        let request = Request::post(URL)
+            .header("x-forwarded-for", client)
+            .extension(peer);
         let service = service_fn(async |_| Ok::<_, Infallible>(Response::<Body>::default()));
-        let response = gate.layer(service).oneshot(request.body(Body::default()).unwrap()).await.unwrap();
+        let response = gate
+            .layer(service)
+            .oneshot(request.body(Body::default()).unwrap())
+            .await
+            .unwrap();
         util::refused_sender(&response).unwrap()
     };
     assert_eq!(sender(1, "192.0.2.1").await, sender(1, "192.0.2.1").await);

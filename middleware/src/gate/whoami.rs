@@ -28,7 +28,9 @@ impl Check for Whoami {
             answer["otherRoutes"] = json!(self.other_routes);
         }
         let mut response = publish(&call.method, || format!("{answer}\n"))?;
-        response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        response
+            .headers_mut()
+            .insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         Ok(Some(response))
     }
 }
@@ -49,12 +51,27 @@ fn describe(caller: &Identity) -> Value {
         ("client", json!(caller.client())),
         ("plane", json!(caller.plane())),
         ("generation", json!(caller.generation())),
-        ("authProvider", json!(account.map(|account| account.provider))),
+        (
+            "authProvider",
+            json!(account.map(|account| account.provider)),
+        ),
         ("authSource", json!(account.map(|_| caller.source()))),
-        ("providerBaseUrl", json!(account.map(|account| &account.base_url))),
-        ("providerUserId", json!(account.map(|account| &account.user_id))),
-        ("providerUsername", json!(account.map(|account| &account.username))),
-        ("providerDisplayName", json!(account.map(|account| &account.display_name))),
+        (
+            "providerBaseUrl",
+            json!(account.map(|account| &account.base_url)),
+        ),
+        (
+            "providerUserId",
+            json!(account.map(|account| &account.user_id)),
+        ),
+        (
+            "providerUsername",
+            json!(account.map(|account| &account.username)),
+        ),
+        (
+            "providerDisplayName",
+            json!(account.map(|account| &account.display_name)),
+        ),
     ];
     for (key, value) in details.into_iter().filter(|(_, value)| !value.is_null()) {
         answer[key] = value;

@@ -33,7 +33,11 @@ pub struct BindLayer {
 impl BindLayer {
     /// Binds callers to the nodes that `graph` has, and creates none.
     pub fn new(graph: &Graph) -> Self {
-        Self { graph: graph.clone(), provisioned: Vec::new(), shared_names: false }
+        Self {
+            graph: graph.clone(),
+            provisioned: Vec::new(),
+            shared_names: false,
+        }
     }
 
     /// Creates the missing node of a caller from one of these sources. They are named as in
@@ -45,13 +49,18 @@ impl BindLayer {
 
     /// Lets a node have one subject at each issuer. A gate takes this from its [`Sources`](crate::Sources).
     pub fn shared_names(self, shared_names: bool) -> Self {
-        Self { shared_names, ..self }
+        Self {
+            shared_names,
+            ..self
+        }
     }
 
     /// Binds the one caller of a stdio server, as the layer does a request's.
     pub async fn bind_stdio(&self, caller: stdio::Caller) -> Result<Tenant, Error> {
         let may_provision = self.provisions(caller.source());
-        let node = self.look_up(Tenant::on_stdio(caller.clone(), None), may_provision).await?;
+        let node = self
+            .look_up(Tenant::on_stdio(caller.clone(), None), may_provision)
+            .await?;
         Ok(Tenant::on_stdio(caller, node))
     }
 
@@ -60,22 +69,48 @@ impl BindLayer {
         // No UTF-8 text holds the byte 0xFF, so no two callers share a key.
         let [user, issuer, subject] =
             [identity.user_id(), identity.issuer(), identity.subject()].map(str::as_bytes);
-        let key = [user, issuer, subject, &[may_provision.into(), self.shared_names.into()]].join(&0xFF);
+        let key = [
+            user,
+            issuer,
+            subject,
+            &[may_provision.into(), self.shared_names.into()],
+        ]
+        .join(&0xFF);
         let known = &self.graph.bindings.0;
         if let Some(binding) = known.get(&key).filter(Binding::holds) {
             return binding.verdict;
         }
-        let verdict = self.look_up(identity.clone().into(), may_provision).await.map_err(refusal);
+        let verdict = self
+            .look_up(identity.clone().into(), may_provision)
+            .await
+            .map_err(refusal);
         if verdict != Err(Refusal::StoreUnavailable) {
-            known.insert(key, Binding { verdict: verdict.clone(), since: Instant::now() });
+            known.insert(
+                key,
+                Binding {
+                    verdict: verdict.clone(),
+                    since: Instant::now(),
+                },
+            );
         }
         verdict
     }
 
-    async fn look_up(&self, tenant: Tenant, may_provision: bool) -> Result<Option<Arc<str>>, Error> {
-        let Some(node) = tenant.user_id().map(|user| format!("@{user}")) else { return Ok(None) };
+    async fn look_up(
+        &self,
+        tenant: Tenant,
+        may_provision: bool,
+    ) -> Result<Option<Arc<str>>, Error> {
+        let Some(node) = tenant.user_id().map(|user| format!("@{user}")) else {
+            return Ok(None);
+        };
         let (store, id) = (&self.graph.store, Arc::from(node.as_str()));
-        let claim = BindRequest { tenant, node, may_provision, shared_names: self.shared_names };
+        let claim = BindRequest {
+            tenant,
+            node,
+            may_provision,
+            shared_names: self.shared_names,
+        };
         let looking = claim.clone();
         let mut state = store.read(move |db| looking.judge(db)).await?;
         if state == BindState::Unrecorded && !store.is_read_only() {
@@ -124,8 +159,15 @@ impl Bindings {
 
 impl Default for Bindings {
     fn default() -> Self {
-        let weight = |key: &Vec<u8>, _: &Binding| (key.len() + ENTRY_OVERHEAD).try_into().unwrap_or(u32::MAX);
-        Self(Cache::builder().weigher(weight).max_capacity(REMEMBERED_BYTES).build())
+        let weight = |key: &Vec<u8>, _: &Binding| {
+            (key.len() + ENTRY_OVERHEAD).try_into().unwrap_or(u32::MAX)
+        };
+        Self(
+            Cache::builder()
+                .weigher(weight)
+                .max_capacity(REMEMBERED_BYTES)
+                .build(),
+        )
     }
 }
 
@@ -148,7 +190,10 @@ fn refusal(error: Error) -> Refusal {
             Refusal::UnusableIdentity
         }
         error => {
-            tracing::error!(fix = "check the file and its disk with `seatgate doctor`", "{error}");
+            tracing::error!(
+                fix = "check the file and its disk with `seatgate doctor`",
+                "{error}"
+            );
             Refusal::StoreUnavailable
         }
     }

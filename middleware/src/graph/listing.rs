@@ -51,12 +51,21 @@ pub struct MailQuery {
 
 impl Graph {
     /// Lists messages without their bodies, the last stored first.
-    pub async fn messages(&self, caller: &Tenant, mut query: MailQuery) -> Result<Paged<Mail>, Error> {
+    pub async fn messages(
+        &self,
+        caller: &Tenant,
+        mut query: MailQuery,
+    ) -> Result<Paged<Mail>, Error> {
         let me = caller.bound()?;
-        let owner = query.owner.as_deref().map_or_else(|| Ok(me.node().to_owned()), recipient::parse)?;
+        let owner = query
+            .owner
+            .as_deref()
+            .map_or_else(|| Ok(me.node().to_owned()), recipient::parse)?;
         query.from = query.from.as_deref().map(recipient::parse).transpose()?;
         if query.concepts.len() > MOST_CONCEPTS {
-            return Err(Error::Invalid(format!("too many concepts: filter by at most {MOST_CONCEPTS}")));
+            return Err(Error::Invalid(format!(
+                "too many concepts: filter by at most {MOST_CONCEPTS}"
+            )));
         }
         if query.folder != Folder::Inbox && owner != me.node() {
             return Err(Error::Unauthorized(format!(
@@ -96,7 +105,10 @@ pub(super) fn list(
     owner: &str,
     query: &MailQuery,
 ) -> InternalResult<Paged<Mail>> {
-    let (inbox, outbox) = (query.folder != Folder::Outbox, query.folder != Folder::Inbox);
+    let (inbox, outbox) = (
+        query.folder != Folder::Outbox,
+        query.folder != Folder::Inbox,
+    );
     let is_identity = recipient::shared_label(owner).is_none();
     let reader = if is_identity { owner } else { me.node() };
     let streams = [
@@ -123,7 +135,10 @@ pub(super) fn list(
     // A note to oneself is on both sides.
     let mut seen = HashSet::new();
     let ids = found.iter().map(|(_, id)| id).filter(|id| seen.insert(*id));
-    let Paged { items: ids, next_offset } = query.page.cut(ids.map(InternalResult::Ok))?;
+    let Paged {
+        items: ids,
+        next_offset,
+    } = query.page.cut(ids.map(InternalResult::Ok))?;
     let mut items = Vec::new();
     for id in ids {
         items.extend(mailbox::load(db, me, id, reader)?.map(|mail| Mail { body: None, ..mail }));

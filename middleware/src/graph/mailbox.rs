@@ -73,20 +73,35 @@ pub struct Mail {
 impl Draft {
     /// A message without details. With them it may take 256 KiB as JSON, nested at most 32 deep.
     pub fn new(to: impl Into<String>, subject: impl Into<String>, body: impl Into<String>) -> Self {
-        Self { to: to.into(), subject: subject.into(), body: body.into(), details: Map::new() }
+        Self {
+            to: to.into(),
+            subject: subject.into(),
+            body: body.into(),
+            details: Map::new(),
+        }
     }
 
     fn into_properties(self) -> Result<Value, Error> {
         if let Some(key) = RESERVED.iter().find(|key| self.details.contains_key(**key)) {
-            return Err(Error::Invalid(format!("a message's `{key}` is set by the server: leave it out")));
+            return Err(Error::Invalid(format!(
+                "a message's `{key}` is set by the server: leave it out"
+            )));
         }
-        if self.details.values().any(|value| is_deeper_than(DEEPEST_DETAIL, value)) {
-            return Err(Error::Invalid(format!("the message nests over {DEEPEST_DETAIL} deep: flatten it")));
+        if self
+            .details
+            .values()
+            .any(|value| is_deeper_than(DEEPEST_DETAIL, value))
+        {
+            return Err(Error::Invalid(format!(
+                "the message nests over {DEEPEST_DETAIL} deep: flatten it"
+            )));
         }
         let mut properties = Value::Object(self.details);
         (properties["subject"], properties["bodyText"]) = (self.subject.into(), self.body.into());
         if properties.to_string().len() > LARGEST_MESSAGE {
-            return Err(Error::Invalid(format!("the message is over {LARGEST_MESSAGE} bytes: send less")));
+            return Err(Error::Invalid(format!(
+                "the message is over {LARGEST_MESSAGE} bytes: send less"
+            )));
         }
         Ok(properties)
     }
@@ -118,7 +133,9 @@ impl Graph {
     /// Marks a message in the caller's own inbox read, and returns when it first was.
     pub async fn mark_read(&self, caller: &Tenant, message_id: &str) -> Result<String, Error> {
         let (me, id) = (caller.bound()?, message_id.to_owned());
-        self.store.write(move |db| mark_read(db, &me, readable(db, &me, &id)?)).await
+        self.store
+            .write(move |db| mark_read(db, &me, readable(db, &me, &id)?))
+            .await
     }
 }
 
@@ -142,20 +159,42 @@ pub(super) fn load(
     id: &str,
     reader: &str,
 ) -> InternalResult<Option<Mail>> {
-    let end =
-        |kind| format!("(SELECT target FROM Edges WHERE source = m.id AND type = '{kind}' ORDER BY +rowid)");
+    let end = |kind| {
+        format!(
+            "(SELECT target FROM Edges WHERE source = m.id AND type = '{kind}' ORDER BY +rowid)"
+        )
+    };
     let (from, to, read_at) = (end("SENT_BY"), end("SENT_TO"), mark("readAt"));
-    let sql = format!("SELECT data, {from}, {to}, {read_at} FROM Nodes m WHERE id = :id AND {VISIBLE}");
+    let sql =
+        format!("SELECT data, {from}, {to}, {read_at} FROM Nodes m WHERE id = :id AND {VISIBLE}");
     let parameters = named_params! {":id": id, ":user": me.user(), ":reader": reader};
     let mail = db.prepare_cached(&sql)?.query_row(parameters, |row| {
         let mut details = properties_of(id, &row.get::<_, String>(0)?);
-        let text = |key| details.get(key).and_then(Value::as_str).unwrap_or_default().to_owned();
+        let text = |key| {
+            details
+                .get(key)
+                .and_then(Value::as_str)
+                .unwrap_or_default()
+                .to_owned()
+        };
         let (subject, body, sent_at) = (text("subject"), Some(text("bodyText")), text("sentAt"));
         details.retain(|key, value| !value.is_null() && !RESERVED.contains(&key.as_str()));
         // The edges decide who may read, so they also say who the parties are. A purged party has none.
-        let party = |column| row.get::<_, Option<String>>(column).map(Option::unwrap_or_default);
+        let party = |column| {
+            row.get::<_, Option<String>>(column)
+                .map(Option::unwrap_or_default)
+        };
         let (from, to, read_at) = (party(1)?, party(2)?, row.get(3)?);
-        Ok(Mail { message_id: id.to_owned(), from, to, subject, body, sent_at, read_at, details })
+        Ok(Mail {
+            message_id: id.to_owned(),
+            from,
+            to,
+            subject,
+            body,
+            sent_at,
+            read_at,
+            details,
+        })
     });
     Ok(mail.optional()?)
 }
@@ -181,25 +220,35 @@ pub(super) fn deliver(
     rows::add_node(db, &id, "MESSAGE", Some(me.user()), properties)?;
     for (kind, target) in [("SENT_BY", me.node()), ("SENT_TO", to)] {
         let properties = json!({"timestamp": now, "sharedEntity": true});
-        Edge { source: &id, kind, target }.add(db, Some(me.user()), properties)?;
+        Edge {
+            source: &id,
+            kind,
+            target,
+        }
+        .add(db, Some(me.user()), properties)?;
     }
     Ok(id)
 }
 
 fn readable(db: &Connection, me: &BoundTenant, id: &str) -> InternalResult<Mail> {
     match load(db, me, id, me.node())? {
-        Some(mail) if mail.from == me.node() || rules::can_read(db, me.node(), &mail.to)? => Ok(mail),
-        _ => {
-            Err(Error::Unauthorized(format!("there is no message {:?} that you may read", excerpt(id)))
-                .into())
+        Some(mail) if mail.from == me.node() || rules::can_read(db, me.node(), &mail.to)? => {
+            Ok(mail)
         }
+        _ => Err(Error::Unauthorized(format!(
+            "there is no message {:?} that you may read",
+            excerpt(id)
+        ))
+        .into()),
     }
 }
 
 fn mark_read(db: &Connection, me: &BoundTenant, mail: Mail) -> InternalResult<String> {
     let is_broadcast = mail.to == BROADCAST && mail.from != me.node();
     if !is_broadcast && mail.to != me.node() {
-        return Err(Error::Unauthorized("only its recipient can mark a message read".into()).into());
+        return Err(
+            Error::Unauthorized("only its recipient can mark a message read".into()).into(),
+        );
     }
     if let Some(earlier) = mail.read_at {
         return Ok(earlier);
@@ -214,7 +263,11 @@ fn mark_read(db: &Connection, me: &BoundTenant, mail: Mail) -> InternalResult<St
     if db.prepare_cached(sql)?.execute([&now, id, me.node()])? == 0 {
         // Not a first DELIVERED_TO edge, which would make Memory Core hide the broadcast from everyone else.
         me.require(db)?;
-        let edge = Edge { source: id, kind: "READ_BY", target: me.node() };
+        let edge = Edge {
+            source: id,
+            kind: "READ_BY",
+            target: me.node(),
+        };
         edge.add(db, Some(me.user()), json!({"readAt": now}))?;
     }
     Ok(now)
@@ -226,7 +279,10 @@ fn properties_of(id: &str, data: &str) -> Map<String, Value> {
     match node.map(|mut node| node.remove("properties")) {
         Ok(Some(Value::Object(properties))) => properties,
         _ => {
-            tracing::warn!(?id, "a message's content cannot be read, so it is shown empty");
+            tracing::warn!(
+                ?id,
+                "a message's content cannot be read, so it is shown empty"
+            );
             Map::new()
         }
     }
@@ -234,8 +290,12 @@ fn properties_of(id: &str, data: &str) -> Map<String, Value> {
 
 fn is_deeper_than(limit: usize, value: &Value) -> bool {
     match value {
-        Value::Array(items) => limit == 0 || items.iter().any(|item| is_deeper_than(limit - 1, item)),
-        Value::Object(items) => limit == 0 || items.values().any(|item| is_deeper_than(limit - 1, item)),
+        Value::Array(items) => {
+            limit == 0 || items.iter().any(|item| is_deeper_than(limit - 1, item))
+        }
+        Value::Object(items) => {
+            limit == 0 || items.values().any(|item| is_deeper_than(limit - 1, item))
+        }
         _ => false,
     }
 }

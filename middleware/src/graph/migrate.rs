@@ -26,7 +26,11 @@ pub struct Change(Step);
 
 #[derive(Clone, Debug)]
 enum Step {
-    Rewrite { edge: EdgeRow, source: String, target: String },
+    Rewrite {
+        edge: EdgeRow,
+        source: String,
+        target: String,
+    },
     DropDuplicate(EdgeRow),
     DropPurged(EdgeRow),
     Delete(String),
@@ -45,8 +49,14 @@ impl Migration {
     /// Moves every edge of `old` to `canonical`, and deletes `old`.
     pub fn alias(mut self, old: &str, canonical: &str) -> Result<Self, Error> {
         let (old, canonical) = (movable(old)?, movable(canonical)?);
-        if self.aliases.insert(old.clone(), canonical.clone()).is_some_and(|other| other != canonical) {
-            return Err(Error::Invalid(format!("{old} is an alias of two identities: keep one")));
+        if self
+            .aliases
+            .insert(old.clone(), canonical.clone())
+            .is_some_and(|other| other != canonical)
+        {
+            return Err(Error::Invalid(format!(
+                "{old} is an alias of two identities: keep one"
+            )));
         }
         self.checked()
     }
@@ -60,7 +70,9 @@ impl Migration {
     /// What [`apply`](Self::apply) would do to the graph at `path`. This blocks.
     pub fn plan(&self, path: impl AsRef<Path>) -> Result<Vec<Change>, Error> {
         let mut db = existing(path.as_ref(), schema::connect_to_look)?;
-        Ok(transact(&mut db, TransactionBehavior::Deferred, |db| self.changes(db))?)
+        Ok(transact(&mut db, TransactionBehavior::Deferred, |db| {
+            self.changes(db)
+        })?)
     }
 
     /// Makes the changes in one transaction, and returns them. Servers that have the graph open need a
@@ -79,10 +91,17 @@ impl Migration {
         for (old, canonical) in &self.aliases {
             if self.aliases.contains_key(canonical) {
                 let fix = "point each alias straight at the identity that stays";
-                return Err(Error::Invalid(format!("{canonical} is both an alias and canonical: {fix}")));
+                return Err(Error::Invalid(format!(
+                    "{canonical} is both an alias and canonical: {fix}"
+                )));
             }
-            if let Some(id) = [old, canonical].into_iter().find(|id| self.purges.contains(*id)) {
-                return Err(Error::Invalid(format!("{id} is both merged and purged: choose one")));
+            if let Some(id) = [old, canonical]
+                .into_iter()
+                .find(|id| self.purges.contains(*id))
+            {
+                return Err(Error::Invalid(format!(
+                    "{id} is both merged and purged: choose one"
+                )));
             }
         }
         Ok(self)
@@ -92,7 +111,10 @@ impl Migration {
         let mut steps = Vec::new();
         // Each node that goes, and the node that gets its edges.
         let mut heirs: BTreeMap<&str, Option<&str>> = BTreeMap::new();
-        let merges = self.aliases.iter().map(|(old, canonical)| (old, Some(canonical.as_str())));
+        let merges = self
+            .aliases
+            .iter()
+            .map(|(old, canonical)| (old, Some(canonical.as_str())));
         for (id, heir) in merges.chain(self.purges.iter().map(|id| (id, None))) {
             match obstacle(db, id, heir)? {
                 Some(why) => steps.push(Step::Skip(format!("{id}: {why}"))),
@@ -100,18 +122,36 @@ impl Migration {
             }
         }
 
-        let heir = |id: &str| heirs.get(id).copied().unwrap_or(Some(id)).map(str::to_owned);
+        let heir = |id: &str| {
+            heirs
+                .get(id)
+                .copied()
+                .unwrap_or(Some(id))
+                .map(str::to_owned)
+        };
         let (mut seen, mut made) = (HashSet::new(), HashSet::new());
         for id in heirs.keys() {
-            for edge in edges_of(db, id)?.into_iter().filter(|edge| seen.insert(edge.id.clone())) {
+            for edge in edges_of(db, id)?
+                .into_iter()
+                .filter(|edge| seen.insert(edge.id.clone()))
+            {
                 let (Some(source), Some(target)) = (heir(&edge.source), heir(&edge.target)) else {
                     steps.push(Step::DropPurged(edge));
                     continue;
                 };
-                let is_new = !Edge { source: &source, kind: &edge.kind, target: &target }.exists(db)?
+                let is_new = !Edge {
+                    source: &source,
+                    kind: &edge.kind,
+                    target: &target,
+                }
+                .exists(db)?
                     && made.insert([source.clone(), edge.kind.clone(), target.clone()]);
                 steps.push(if is_new {
-                    Step::Rewrite { edge, source, target }
+                    Step::Rewrite {
+                        edge,
+                        source,
+                        target,
+                    }
                 } else {
                     Step::DropDuplicate(edge)
                 });
@@ -133,8 +173,16 @@ impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let line = |edge: &EdgeRow| format!("{} {} {}", edge.source, edge.kind, edge.target);
         let text = match &self.0 {
-            Step::Rewrite { edge, source, target } => {
-                format!("rewrite edge {} as {source} {} {target}", line(edge), edge.kind)
+            Step::Rewrite {
+                edge,
+                source,
+                target,
+            } => {
+                format!(
+                    "rewrite edge {} as {source} {} {target}",
+                    line(edge),
+                    edge.kind
+                )
             }
             Step::DropDuplicate(edge) => format!("drop duplicate edge {}", line(edge)),
             Step::DropPurged(edge) => format!("drop edge {} with its purged node", line(edge)),
@@ -149,10 +197,14 @@ impl fmt::Display for Change {
 impl Step {
     fn apply(&self, db: &Connection) -> InternalResult<()> {
         match self {
-            Self::Rewrite { edge, source, target } => return edge.rewrite(db, source, target),
-            Self::DropDuplicate(edge) | Self::DropPurged(edge) => {
-                db.prepare_cached("DELETE FROM Edges WHERE id = ?")?.execute([&edge.id])?
-            }
+            Self::Rewrite {
+                edge,
+                source,
+                target,
+            } => return edge.rewrite(db, source, target),
+            Self::DropDuplicate(edge) | Self::DropPurged(edge) => db
+                .prepare_cached("DELETE FROM Edges WHERE id = ?")?
+                .execute([&edge.id])?,
             Self::Delete(id) => db.execute("DELETE FROM Nodes WHERE id = ?", [id])?,
             Self::Skip(_) => 0,
         };
@@ -165,7 +217,8 @@ impl EdgeRow {
         let ends =
             "UPDATE Edges SET source = ?2, target = ?3, data = json_set(data, '$.source', ?2, '$.target', ?3)
                     WHERE id = ?1";
-        db.prepare_cached(ends)?.execute([&self.id, source, target])?;
+        db.prepare_cached(ends)?
+            .execute([&self.id, source, target])?;
         if target == self.target {
             return Ok(());
         }
@@ -176,7 +229,8 @@ impl EdgeRow {
             kind if kind.parse::<Scope>().is_ok() => {
                 let owner = "UPDATE Edges SET user_id = ?2, data = json_set(data, '$.properties.userId', ?2)
                              WHERE id = ?1 AND user_id IS NOT NULL";
-                db.prepare_cached(owner)?.execute((&self.id, target.strip_prefix('@')))?;
+                db.prepare_cached(owner)?
+                    .execute((&self.id, target.strip_prefix('@')))?;
             }
             _ => {}
         }
@@ -186,10 +240,14 @@ impl EdgeRow {
 
 fn obstacle(db: &Connection, id: &str, heir: Option<&str>) -> InternalResult<Option<String>> {
     let Some(heir) = heir else {
-        return Ok(rows::label(db, id)?.is_none().then(|| "there is no such node".to_owned()));
+        return Ok(rows::label(db, id)?
+            .is_none()
+            .then(|| "there is no such node".to_owned()));
     };
     Ok(if rows::label(db, heir)?.is_none() {
-        Some(format!("the canonical node {heir} is missing, so seed it first"))
+        Some(format!(
+            "the canonical node {heir} is missing, so seed it first"
+        ))
     } else if !rows::is_identity(db, heir)? && recipient::shared_label(heir).is_none() {
         Some(format!("the canonical node {heir} is not an identity"))
     } else {
@@ -211,9 +269,15 @@ fn edges_of(db: &Connection, id: &str) -> InternalResult<Vec<EdgeRow>> {
 fn movable(name: &str) -> Result<String, Error> {
     let name = name.trim();
     // `@@name` is how a leftover node may really be spelled, so it is taken as it is.
-    let id = if name.starts_with("@@") { name.to_owned() } else { recipient::parse(name)? };
+    let id = if name.starts_with("@@") {
+        name.to_owned()
+    } else {
+        recipient::parse(name)?
+    };
     if id == BROADCAST {
-        return Err(Error::Invalid(format!("{BROADCAST} cannot be merged or purged: leave it out")));
+        return Err(Error::Invalid(format!(
+            "{BROADCAST} cannot be merged or purged: leave it out"
+        )));
     }
     Ok(id)
 }
@@ -223,9 +287,10 @@ fn existing(
     connect: fn(&Path) -> Result<(Connection, SchemaState), Error>,
 ) -> Result<Connection, Error> {
     match path.exists().then(|| connect(path)).transpose()? {
-        None | Some((_, SchemaState::Nothing)) => {
-            Err(Error::File(format!("there is no identity graph at {}: check the path", path.display())))
-        }
+        None | Some((_, SchemaState::Nothing)) => Err(Error::File(format!(
+            "there is no identity graph at {}: check the path",
+            path.display()
+        ))),
         Some((db, _)) => Ok(db),
     }
 }

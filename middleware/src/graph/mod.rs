@@ -92,12 +92,18 @@ impl Graph {
     }
 
     fn new(store: Store) -> Self {
-        Self { store: Arc::new(store), bindings: Bindings::default(), policy: ReplyPolicy::default() }
+        Self {
+            store: Arc::new(store),
+            bindings: Bindings::default(),
+            policy: ReplyPolicy::default(),
+        }
     }
 }
 
 impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Graph").field("policy", &self.policy).finish_non_exhaustive()
+        f.debug_struct("Graph")
+            .field("policy", &self.policy)
+            .finish_non_exhaustive()
     }
 }

@@ -51,7 +51,14 @@ pub struct Pin {
 impl Graph {
     /// Every identity, in the order of their ids.
     pub async fn identities(&self) -> Result<Vec<IdentityNode>, Error> {
-        self.store.read(|db| identity_ids(db)?.into_iter().map(|id| describe(db, id)).collect()).await
+        self.store
+            .read(|db| {
+                identity_ids(db)?
+                    .into_iter()
+                    .map(|id| describe(db, id))
+                    .collect()
+            })
+            .await
     }
 
     /// Hands a user id, with all that is filed under it, to the next account that signs in with it. Returns
@@ -75,7 +82,10 @@ impl Graph {
     pub fn diagnose(path: impl AsRef<Path>) -> Vec<Finding> {
         let (path, name) = (path.as_ref(), path.as_ref().display());
         if path.try_exists().is_ok_and(|exists| !exists) {
-            return vec![Finding::pass("graph", format!("{name} will be created at the first start"))];
+            return vec![Finding::pass(
+                "graph",
+                format!("{name} will be created at the first start"),
+            )];
         }
         let finding = examine(path).unwrap_or_else(|fault| {
             Finding::fail(
@@ -94,7 +104,12 @@ pub(super) fn pins(db: &Connection, id: &str) -> InternalResult<Vec<Pin>> {
         return Ok(Vec::new());
     }
     db.prepare_cached("SELECT issuer, subject FROM SeatgatePins WHERE node_id = ? ORDER BY issuer")?
-        .query_and_then([id], |row| Ok(Pin { issuer: row.get(0)?, subject: row.get(1)? }))?
+        .query_and_then([id], |row| {
+            Ok(Pin {
+                issuer: row.get(0)?,
+                subject: row.get(1)?,
+            })
+        })?
         .collect()
 }
 
@@ -102,7 +117,9 @@ fn identity_ids(db: &Connection) -> InternalResult<Vec<String>> {
     // `A` follows `@`, so this reads only the ids that begin with one.
     let sql = "SELECT id FROM Nodes WHERE id >= '@' AND id < 'A'
                AND CASE WHEN json_valid(data) THEN data ->> '$.label' END = ? ORDER BY id";
-    db.prepare(sql)?.query_and_then([IDENTITY], |row| Ok(row.get(0)?))?.collect()
+    db.prepare(sql)?
+        .query_and_then([IDENTITY], |row| Ok(row.get(0)?))?
+        .collect()
 }
 
 fn describe(db: &Connection, id: String) -> InternalResult<IdentityNode> {
@@ -137,10 +154,23 @@ fn examine(path: &Path) -> InternalResult<Finding> {
         ));
     }
     // A connection that reads nothing opens no log, and so folds none into the file.
-    if Connection::open(std::path::absolute(path).as_deref().unwrap_or(path))?.is_readonly(MAIN_DB)? {
+    if Connection::open(std::path::absolute(path).as_deref().unwrap_or(path))?
+        .is_readonly(MAIN_DB)?
+    {
         let fix = "let this user write the file and its folder";
-        return Ok(Finding::fail("graph", format!("{name} cannot be written"), fix));
+        return Ok(Finding::fail(
+            "graph",
+            format!("{name} cannot be written"),
+            fix,
+        ));
     }
-    let count = if content == SchemaState::Nothing { 0 } else { identity_ids(&db)?.len() };
-    Ok(Finding::pass("graph", format!("{name} is sound; identities: {count}")))
+    let count = if content == SchemaState::Nothing {
+        0
+    } else {
+        identity_ids(&db)?.len()
+    };
+    Ok(Finding::pass(
+        "graph",
+        format!("{name} is sound; identities: {count}"),
+    ))
 }

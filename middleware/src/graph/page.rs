@@ -25,10 +25,14 @@ pub struct Paged<T> {
 impl Page {
     /// Up to `limit` items (1 to 200, or else 50), after skipping `offset` (at most a million, or else none).
     pub fn new(limit: Option<u32>, offset: Option<u32>) -> Result<Self, Error> {
-        let page = Self { limit: limit.unwrap_or(Self::default().limit), offset: offset.unwrap_or(0) };
+        let page = Self {
+            limit: limit.unwrap_or(Self::default().limit),
+            offset: offset.unwrap_or(0),
+        };
         if !(1..=LARGEST_LIMIT).contains(&page.limit) || page.offset > LARGEST_OFFSET {
-            let fix =
-                format!("give a limit of 1 to {LARGEST_LIMIT} and an offset of at most {LARGEST_OFFSET}");
+            let fix = format!(
+                "give a limit of 1 to {LARGEST_LIMIT} and an offset of at most {LARGEST_OFFSET}"
+            );
             return Err(Error::Invalid(format!("the page is out of range: {fix}")));
         }
         Ok(page)
@@ -44,18 +48,27 @@ impl Page {
         for (at, item) in (0..).zip(list) {
             let item = item?;
             if at == self.offset + self.limit {
-                return Ok(Paged { items, next_offset: Some(at) });
+                return Ok(Paged {
+                    items,
+                    next_offset: Some(at),
+                });
             }
             if at >= self.offset {
                 items.push(item);
             }
         }
-        Ok(Paged { items, next_offset: None })
+        Ok(Paged {
+            items,
+            next_offset: None,
+        })
     }
 }
 
 impl Default for Page {
     fn default() -> Self {
-        Self { limit: 50, offset: 0 }
+        Self {
+            limit: 50,
+            offset: 0,
+        }
     }
 }

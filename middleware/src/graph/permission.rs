@@ -48,7 +48,9 @@ impl Graph {
             .write(move |db| {
                 me.require(db)?;
                 rows::require_identity(db, &grantee)?;
-                scope.edge(&grantee, me.node()).add(db, Some(me.user()), json!({}))
+                scope
+                    .edge(&grantee, me.node())
+                    .add(db, Some(me.user()), json!({}))
             })
             .await
     }
@@ -56,7 +58,9 @@ impl Graph {
     /// Takes this scope on the caller away from `to`. Returns whether `to` had it.
     pub async fn revoke(&self, caller: &Tenant, to: &str, scope: Scope) -> Result<bool, Error> {
         let (me, grantee) = (caller.bound()?, recipient::parse(to)?);
-        self.store.write(move |db| revoke(db, scope.edge(&grantee, me.node()))).await
+        self.store
+            .write(move |db| revoke(db, scope.edge(&grantee, me.node())))
+            .await
     }
 
     /// The grants that the caller holds or has given, oldest first.
@@ -92,7 +96,11 @@ pub(super) fn revoke(db: &Connection, edge: Edge<'_>) -> InternalResult<bool> {
 
 impl Grant {
     pub(super) fn from_row(row: &rusqlite::Row<'_>) -> InternalResult<Self> {
-        Ok(Self { grantee: row.get(0)?, granter: row.get(1)?, scope: row.get::<_, String>(2)?.parse()? })
+        Ok(Self {
+            grantee: row.get(0)?,
+            granter: row.get(1)?,
+            scope: row.get::<_, String>(2)?.parse()?,
+        })
     }
 }
 
@@ -106,7 +114,11 @@ impl Scope {
     ];
 
     pub(super) fn edge<'a>(self, grantee: &'a str, granter: &'a str) -> Edge<'a> {
-        Edge { source: grantee, kind: self.name(), target: granter }
+        Edge {
+            source: grantee,
+            kind: self.name(),
+            target: granter,
+        }
     }
 
     fn name(self) -> &'static str {
@@ -130,10 +142,16 @@ impl FromStr for Scope {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        Self::ALL.into_iter().find(|scope| scope.name() == text).ok_or_else(|| {
-            let names = Self::ALL.map(Self::name).join(", ");
-            Error::Invalid(format!("{:?} is not a scope: choose among {names}", excerpt(text)))
-        })
+        Self::ALL
+            .into_iter()
+            .find(|scope| scope.name() == text)
+            .ok_or_else(|| {
+                let names = Self::ALL.map(Self::name).join(", ");
+                Error::Invalid(format!(
+                    "{:?} is not a scope: choose among {names}",
+                    excerpt(text)
+                ))
+            })
     }
 }
 
@@ -145,6 +163,8 @@ impl Serialize for Scope {
 
 impl<'de> Deserialize<'de> for Scope {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
     }
 }

@@ -35,14 +35,20 @@ impl BindRequest {
         };
         let is_pinned = self.check_pins(db)?;
         if exists {
-            return Ok(if is_pinned { BindState::Bound } else { BindState::Unrecorded });
+            return Ok(if is_pinned {
+                BindState::Bound
+            } else {
+                BindState::Unrecorded
+            });
         }
         if !self.may_provision {
             return Ok(BindState::Unbound);
         }
         // Mail and grants meant for `@@name` would go to `@name`.
         if recipient::parse(&self.node)? != self.node {
-            return Err(Error::Invalid("a user id that begins with `@` cannot have a node".into()).into());
+            return Err(
+                Error::Invalid("a user id that begins with `@` cannot have a node".into()).into(),
+            );
         }
         Ok(BindState::Unrecorded)
     }
@@ -57,7 +63,8 @@ impl BindRequest {
             rows::add_node(db, &self.node, IDENTITY, None, self.properties())?;
         }
         if let Some(identity) = self.tenant.identity() {
-            let sql = "INSERT OR IGNORE INTO SeatgatePins (node_id, issuer, subject) VALUES (?, ?, ?)";
+            let sql =
+                "INSERT OR IGNORE INTO SeatgatePins (node_id, issuer, subject) VALUES (?, ?, ?)";
             db.execute(sql, [&self.node, identity.issuer(), identity.subject()])?;
         }
         Ok(BindState::Bound)
@@ -66,22 +73,31 @@ impl BindRequest {
     /// Returns whether the caller needs no new pin. On stdio there is no subject, and whoever starts the
     /// process can open the file anyway.
     fn check_pins(&self, db: &Connection) -> InternalResult<bool> {
-        let Some(identity) = self.tenant.identity() else { return Ok(true) };
+        let Some(identity) = self.tenant.identity() else {
+            return Ok(true);
+        };
         let pins = pins(db, &self.node)?;
         match pins.iter().find(|pin| pin.issuer == identity.issuer()) {
             Some(pin) if pin.subject == identity.subject() => Ok(true),
             Some(_) => Err(self.collision("pinned to another subject")),
-            None if !pins.is_empty() && !self.shared_names => Err(self.collision("pinned to another issuer")),
-            None if self.is_another_account(db)? => Err(self.collision("another account's at this provider")),
+            None if !pins.is_empty() && !self.shared_names => {
+                Err(self.collision("pinned to another issuer"))
+            }
+            None if self.is_another_account(db)? => {
+                Err(self.collision("another account's at this provider"))
+            }
             None => Ok(false),
         }
     }
 
     /// A node from Memory Core's own GitLab login has no pin, but it has the account's lasting id.
     fn is_another_account(&self, db: &Connection) -> InternalResult<bool> {
-        let Some(account) = self.tenant.provider() else { return Ok(false) };
+        let Some(account) = self.tenant.provider() else {
+            return Ok(false);
+        };
         let property = |name| rows::property(db, &self.node, name);
-        let is_same_host = |url: String| url.trim_end_matches('/') == account.base_url.trim_end_matches('/');
+        let is_same_host =
+            |url: String| url.trim_end_matches('/') == account.base_url.trim_end_matches('/');
         Ok(property("providerBaseUrl")?.is_some_and(is_same_host)
             && property("providerUserId")?.is_some_and(|id| id != account.user_id))
     }

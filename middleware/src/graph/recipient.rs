@@ -31,7 +31,10 @@ pub fn normalize_target(target: &str) -> String {
 /// The same, for a name that has to name something.
 pub(super) fn parse(target: &str) -> Result<String, Error> {
     let id = normalize_target(target);
-    if id.len() > LONGEST || id.contains(char::is_control) || matches!(&*id, "@" | "role:" | "human:") {
+    if id.len() > LONGEST
+        || id.contains(char::is_control)
+        || matches!(&*id, "@" | "role:" | "human:")
+    {
         return Err(Error::Invalid(format!(
             "{:?} is not a name: write one of at most {LONGEST} bytes, such as @bob, role:reviewer or {BROADCAST}",
             excerpt(target)
@@ -66,9 +69,13 @@ pub(super) fn shared_label(id: &str) -> Option<&'static str> {
 /// Makes the node of a shared address. Any other has to be an identity already.
 pub(super) fn ensure(db: &Connection, id: &str) -> InternalResult<()> {
     match shared_label(id) {
-        Some(label) if rows::label(db, id)?.is_none() => {
-            rows::add_node(db, id, label, None, json!({"name": id, "createdAt": clock::timestamp()}))
-        }
+        Some(label) if rows::label(db, id)?.is_none() => rows::add_node(
+            db,
+            id,
+            label,
+            None,
+            json!({"name": id, "createdAt": clock::timestamp()}),
+        ),
         Some(_) => Ok(()),
         None => rows::require_identity(db, id),
     }

@@ -13,14 +13,22 @@ pub(super) const TRUST_TIER: &str = "internal-authored";
 
 /// The label of the node `id`, which is empty if its JSON has none or is damaged.
 pub(super) fn label(db: &Connection, id: &str) -> InternalResult<Option<String>> {
-    let sql = "SELECT coalesce(CASE WHEN json_valid(data) THEN CAST(data ->> '$.label' AS TEXT) END, '')
+    let sql =
+        "SELECT coalesce(CASE WHEN json_valid(data) THEN CAST(data ->> '$.label' AS TEXT) END, '')
                FROM Nodes WHERE id = ?";
-    Ok(db.prepare_cached(sql)?.query_row([id], |row| row.get(0)).optional()?)
+    Ok(db
+        .prepare_cached(sql)?
+        .query_row([id], |row| row.get(0))
+        .optional()?)
 }
 
 pub(super) fn property(db: &Connection, id: &str, name: &str) -> InternalResult<Option<String>> {
     let sql = "SELECT CAST(data ->> ('$.properties.' || ?2) AS TEXT) FROM Nodes WHERE id = ?1";
-    Ok(db.prepare_cached(sql)?.query_row([id, name], |row| row.get(0)).optional()?.flatten())
+    Ok(db
+        .prepare_cached(sql)?
+        .query_row([id, name], |row| row.get(0))
+        .optional()?
+        .flatten())
 }
 
 /// Only an id with an `@` in front can be someone's, whatever the label says.
@@ -29,7 +37,11 @@ pub(super) fn is_identity(db: &Connection, id: &str) -> InternalResult<bool> {
 }
 
 pub(super) fn require_identity(db: &Connection, id: &str) -> InternalResult<()> {
-    if is_identity(db, id)? { Ok(()) } else { Err(Error::UnknownIdentity(excerpt(id)).into()) }
+    if is_identity(db, id)? {
+        Ok(())
+    } else {
+        Err(Error::UnknownIdentity(excerpt(id)).into())
+    }
 }
 
 /// A node without an `owner` is visible to all.
@@ -43,14 +55,16 @@ pub(super) fn add_node(
     properties["userId"] = json!(owner);
     let data = json!({"id": id, "label": label, "properties": properties});
     let sql = "INSERT INTO Nodes (id, user_id, data) VALUES (?, ?, ?)";
-    db.prepare_cached(sql)?.execute((id, owner, data.to_string()))?;
+    db.prepare_cached(sql)?
+        .execute((id, owner, data.to_string()))?;
     Ok(())
 }
 
 /// Merges `properties` into the node's. A null removes one.
 pub(super) fn patch_node(db: &Connection, id: &str, properties: Value) -> InternalResult<()> {
     let patch = json!({"properties": properties}).to_string();
-    db.prepare_cached("UPDATE Nodes SET data = json_patch(data, ?) WHERE id = ?")?.execute([&patch, id])?;
+    db.prepare_cached("UPDATE Nodes SET data = json_patch(data, ?) WHERE id = ?")?
+        .execute([&patch, id])?;
     Ok(())
 }
 
@@ -65,27 +79,42 @@ pub(super) struct Edge<'a> {
 impl Edge<'_> {
     pub fn exists(self, db: &Connection) -> InternalResult<bool> {
         let sql = "SELECT 1 FROM Edges WHERE source = ? AND type = ? AND target = ?";
-        Ok(db.prepare_cached(sql)?.exists([self.source, self.kind, self.target])?)
+        Ok(db
+            .prepare_cached(sql)?
+            .exists([self.source, self.kind, self.target])?)
     }
 
     /// Returns whether the edge is new.
-    pub fn add(self, db: &Connection, owner: Option<&str>, mut properties: Value) -> InternalResult<bool> {
+    pub fn add(
+        self,
+        db: &Connection,
+        owner: Option<&str>,
+        mut properties: Value,
+    ) -> InternalResult<bool> {
         if self.exists(db)? {
             return Ok(false);
         }
-        let Self { source, kind, target } = self;
+        let Self {
+            source,
+            kind,
+            target,
+        } = self;
         let id = Uuid::new_v4().to_string();
         (properties["weight"], properties["userId"]) = (json!(1), json!(owner));
-        let data =
-            json!({"id": id, "source": source, "target": target, "type": kind, "properties": properties});
-        let sql = "INSERT INTO Edges (id, user_id, source, target, type, data) VALUES (?, ?, ?, ?, ?, ?)";
-        db.prepare_cached(sql)?.execute((&id, owner, source, target, kind, data.to_string()))?;
+        let data = json!({"id": id, "source": source, "target": target, "type": kind, "properties": properties});
+        let sql =
+            "INSERT INTO Edges (id, user_id, source, target, type, data) VALUES (?, ?, ?, ?, ?, ?)";
+        db.prepare_cached(sql)?
+            .execute((&id, owner, source, target, kind, data.to_string()))?;
         Ok(true)
     }
 
     /// Returns whether there was one.
     pub fn remove(self, db: &Connection) -> InternalResult<bool> {
         let sql = "DELETE FROM Edges WHERE source = ? AND type = ? AND target = ?";
-        Ok(db.prepare_cached(sql)?.execute([self.source, self.kind, self.target])? > 0)
+        Ok(db
+            .prepare_cached(sql)?
+            .execute([self.source, self.kind, self.target])?
+            > 0)
     }
 }

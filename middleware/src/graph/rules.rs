@@ -24,9 +24,15 @@ pub enum ReplyPolicy {
 impl ReplyPolicy {
     /// The policy that `NEO_MAILBOX_DEFAULT_REPLY_POLICY` names, or this one if that is unset or empty.
     pub fn unless_overridden(self) -> Result<Self, Error> {
-        match std::env::var_os(POLICY_VARIABLE).unwrap_or_default().to_string_lossy().trim() {
+        match std::env::var_os(POLICY_VARIABLE)
+            .unwrap_or_default()
+            .to_string_lossy()
+            .trim()
+        {
             "" => Ok(self),
-            text => text.parse().map_err(|error| Error::Invalid(format!("{POLICY_VARIABLE}: {error}"))),
+            text => text
+                .parse()
+                .map_err(|error| Error::Invalid(format!("{POLICY_VARIABLE}: {error}"))),
         }
     }
 }
@@ -50,18 +56,27 @@ impl Graph {
     /// Succeeds if the caller may send a message to `to` now. [`send`](Self::send) makes the same decision.
     pub async fn check_send(&self, caller: &Tenant, to: &str) -> Result<(), Error> {
         let (me, to, policy) = (caller.bound()?, recipient::parse(to)?, self.policy);
-        self.store.read(move |db| may_send(db, me.node(), &to, policy)).await
+        self.store
+            .read(move |db| may_send(db, me.node(), &to, policy))
+            .await
     }
 
     /// Succeeds if the caller may read the inbox of `owner` now. [`messages`](Self::messages) makes the same
     /// decision.
     pub async fn check_read(&self, caller: &Tenant, owner: &str) -> Result<(), Error> {
         let (me, owner) = (caller.bound()?, recipient::parse(owner)?);
-        self.store.read(move |db| may_read(db, me.node(), &owner)).await
+        self.store
+            .read(move |db| may_read(db, me.node(), &owner))
+            .await
     }
 }
 
-pub(super) fn may_send(db: &Connection, sender: &str, to: &str, policy: ReplyPolicy) -> InternalResult<()> {
+pub(super) fn may_send(
+    db: &Connection,
+    sender: &str,
+    to: &str,
+    policy: ReplyPolicy,
+) -> InternalResult<()> {
     if to == sender || recipient::shared_label(to).is_some() {
         return Ok(());
     }
@@ -75,7 +90,10 @@ pub(super) fn may_send(db: &Connection, sender: &str, to: &str, policy: ReplyPol
     {
         return Ok(());
     }
-    let fix = format!("ask for {}, or wait for a message from them", Scope::CanReplyTo);
+    let fix = format!(
+        "ask for {}, or wait for a message from them",
+        Scope::CanReplyTo
+    );
     Err(Error::Unauthorized(format!("{to} takes no messages from {sender}: {fix}")).into())
 }
 
@@ -83,11 +101,17 @@ pub(super) fn may_read(db: &Connection, reader: &str, owner: &str) -> InternalRe
     if can_read(db, reader, owner)? {
         return Ok(());
     }
-    Err(Error::Unauthorized(format!("no {} permission for {owner}", Scope::CanReadInboxOf)).into())
+    Err(Error::Unauthorized(format!(
+        "no {} permission for {owner}",
+        Scope::CanReadInboxOf
+    ))
+    .into())
 }
 
 pub(super) fn can_read(db: &Connection, reader: &str, owner: &str) -> InternalResult<bool> {
-    Ok(owner == reader || owner == BROADCAST || Scope::CanReadInboxOf.edge(reader, owner).exists(db)?)
+    Ok(owner == reader
+        || owner == BROADCAST
+        || Scope::CanReadInboxOf.edge(reader, owner).exists(db)?)
 }
 
 /// Walks the reader's inbox and not the author's outbox, so that its time tells nothing about the author.

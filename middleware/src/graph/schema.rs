@@ -37,7 +37,8 @@ pub(super) fn connect_to_look(path: &Path) -> Result<(Connection, SchemaState), 
         return connect_with(path, OpenFlags::SQLITE_OPEN_READ_ONLY);
     }
     let (db, content) = connect(path)?;
-    db.pragma_update(None, "query_only", true).map_err(|error| unusable(path, error))?;
+    db.pragma_update(None, "query_only", true)
+        .map_err(|error| unusable(path, error))?;
     Ok((db, content))
 }
 
@@ -63,7 +64,8 @@ pub(super) fn empty_in_memory() -> InternalResult<Connection> {
 }
 
 pub(super) fn has_table(db: &Connection, name: &str) -> rusqlite::Result<bool> {
-    db.prepare_cached("SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = ?")?.exists([name])
+    db.prepare_cached("SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = ?")?
+        .exists([name])
 }
 
 fn connect_with(path: &Path, flags: OpenFlags) -> Result<(Connection, SchemaState), Error> {
@@ -90,15 +92,18 @@ fn examine(db: &Connection) -> rusqlite::Result<Result<SchemaState, String>> {
     }
     let has_columns = |table: &str, wanted: &[&str]| {
         let mut column = db.prepare("SELECT 1 FROM pragma_table_info(?) WHERE name = ?")?;
-        wanted
-            .iter()
-            .try_fold(true, |all, name| Ok::<_, rusqlite::Error>(all && column.exists([table, name])?))
+        wanted.iter().try_fold(true, |all, name| {
+            Ok::<_, rusqlite::Error>(all && column.exists([table, name])?)
+        })
     };
     let mut content = SchemaState::MemoryCore;
     if has_columns("SchemaVersion", &["id", "version"])? {
         for part in ["graph", "seatgate"] {
             let sql = "SELECT CAST(version AS INTEGER) FROM SchemaVersion WHERE id = ?";
-            match db.query_row(sql, [part], |row| row.get::<_, i64>(0)).optional()? {
+            match db
+                .query_row(sql, [part], |row| row.get::<_, i64>(0))
+                .optional()?
+            {
                 Some(VERSION) if part == "seatgate" => content = SchemaState::Complete,
                 Some(VERSION) | None => {}
                 Some(version) => {
@@ -111,8 +116,15 @@ fn examine(db: &Connection) -> rusqlite::Result<Result<SchemaState, String>> {
         }
     }
     let is_graph = has_columns("Nodes", &["id", "user_id", "data"])?
-        && has_columns("Edges", &["id", "user_id", "source", "target", "type", "data"])?;
-    Ok(if is_graph { Ok(content) } else { Err(foreign()) })
+        && has_columns(
+            "Edges",
+            &["id", "user_id", "source", "target", "type", "data"],
+        )?;
+    Ok(if is_graph {
+        Ok(content)
+    } else {
+        Err(foreign())
+    })
 }
 
 fn install(db: &mut Connection) -> rusqlite::Result<()> {
@@ -147,5 +159,8 @@ fn foreign() -> String {
 }
 
 fn unusable(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::File(format!("cannot open {}: {cause}; check the path and its permissions", path.display()))
+    Error::File(format!(
+        "cannot open {}: {cause}; check the path and its permissions",
+        path.display()
+    ))
 }

@@ -71,7 +71,9 @@ impl Seed {
             }
             Some((db, _)) => db,
         };
-        Ok(transact(&mut db, TransactionBehavior::Immediate, |db| self.write(db))?)
+        Ok(transact(&mut db, TransactionBehavior::Immediate, |db| {
+            self.write(db)
+        })?)
     }
 
     fn write(&self, db: &Connection) -> InternalResult<Seeded> {
@@ -79,22 +81,44 @@ impl Seed {
         let mut listed = std::collections::HashSet::new();
         for entry in &self.identity {
             if !listed.insert(&entry.id) {
-                return Err(Error::Invalid(format!("{} is listed twice: keep one entry", entry.id)).into());
+                return Err(Error::Invalid(format!(
+                    "{} is listed twice: keep one entry",
+                    entry.id
+                ))
+                .into());
             }
-            if entry.apply(db)? { &mut report.seeded } else { &mut report.kept }.push(entry.id.clone());
+            if entry.apply(db)? {
+                &mut report.seeded
+            } else {
+                &mut report.kept
+            }
+            .push(entry.id.clone());
         }
-        let revokes = self.revoke.iter().map(normalized).collect::<Result<Vec<_>, _>>()?;
+        let revokes = self
+            .revoke
+            .iter()
+            .map(normalized)
+            .collect::<Result<Vec<_>, _>>()?;
         for grant in &self.grant {
             let grant = normalized(grant)?;
             if revokes.contains(&grant) {
-                let Grant { grantee, granter, scope } = grant;
-                let message =
-                    format!("{grantee} {scope} {granter} is both granted and revoked: keep one entry");
+                let Grant {
+                    grantee,
+                    granter,
+                    scope,
+                } = grant;
+                let message = format!(
+                    "{grantee} {scope} {granter} is both granted and revoked: keep one entry"
+                );
                 return Err(Error::Invalid(message).into());
             }
             rows::require_identity(db, &grant.grantee)?;
             recipient::ensure(db, &grant.granter)?;
-            if grant.scope.edge(&grant.grantee, &grant.granter).add(db, None, json!({}))? {
+            if grant
+                .scope
+                .edge(&grant.grantee, &grant.granter)
+                .add(db, None, json!({}))?
+            {
                 report.granted.push(grant);
             }
         }
@@ -120,14 +144,17 @@ impl Entry {
                     (json!(TRUST_TIER), json!(clock::timestamp()));
                 rows::add_node(db, id, IDENTITY, None, properties)?;
             }
-            Some(IDENTITY) if rows::property(db, id, "autoProvisioned")?.as_deref() == Some("1") => {
+            Some(IDENTITY)
+                if rows::property(db, id, "autoProvisioned")?.as_deref() == Some("1") =>
+            {
                 let mut properties = self.properties();
                 properties["autoProvisioned"] = Value::Null;
                 rows::patch_node(db, id, properties)?;
             }
             Some(IDENTITY) => return Ok(false),
             Some(label) => {
-                let message = format!("{id} is a node with the label {label:?}: choose another login");
+                let message =
+                    format!("{id} is a node with the label {label:?}: choose another login");
                 return Err(Error::Collision(message).into());
             }
         }
@@ -146,11 +173,20 @@ impl Entry {
 }
 
 fn normalized(grant: &Grant) -> Result<Grant, Error> {
-    let (grantee, granter) = (recipient::parse(&grant.grantee)?, recipient::parse(&grant.granter)?);
+    let (grantee, granter) = (
+        recipient::parse(&grant.grantee)?,
+        recipient::parse(&grant.granter)?,
+    );
     if granter == BROADCAST {
-        return Err(Error::Invalid(format!("everyone reads and sends to {BROADCAST}: name another granter")));
+        return Err(Error::Invalid(format!(
+            "everyone reads and sends to {BROADCAST}: name another granter"
+        )));
     }
-    Ok(Grant { grantee, granter, scope: grant.scope })
+    Ok(Grant {
+        grantee,
+        granter,
+        scope: grant.scope,
+    })
 }
 
 fn node_of_login<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {

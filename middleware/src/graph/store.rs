@@ -28,16 +28,25 @@ impl Store {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let writer = Some(share(schema::create(path)?));
         let readers = (0..READERS).map(|_| schema::connect(path).map(|(db, _)| share(db)));
-        Ok(Self { readers: readers.collect::<Result<_, _>>()?, writer })
+        Ok(Self {
+            readers: readers.collect::<Result<_, _>>()?,
+            writer,
+        })
     }
 
     pub fn open_read_only(path: &Path) -> Result<Self, Error> {
         let is_missing = path.try_exists().is_ok_and(|exists| !exists);
-        let db = match (!is_missing).then(|| schema::connect_to_look(path)).transpose()? {
+        let db = match (!is_missing)
+            .then(|| schema::connect_to_look(path))
+            .transpose()?
+        {
             None | Some((_, SchemaState::Nothing)) => schema::empty_in_memory()?,
             Some((db, _)) => db,
         };
-        Ok(Self { readers: vec![share(db)], writer: None })
+        Ok(Self {
+            readers: vec![share(db)],
+            writer: None,
+        })
     }
 
     pub fn is_read_only(&self) -> bool {

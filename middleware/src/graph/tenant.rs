@@ -76,7 +76,9 @@ impl Tenant {
     }
 
     pub(super) fn bound(&self) -> Result<BoundTenant, Error> {
-        self.node_id().map(|node| BoundTenant(node.to_owned())).ok_or(Error::Unbound)
+        self.node_id()
+            .map(|node| BoundTenant(node.to_owned()))
+            .ok_or(Error::Unbound)
     }
 }
 
@@ -97,6 +99,10 @@ impl BoundTenant {
 
     /// Before a write: a migration may have deleted the node since the caller was bound to it.
     pub fn require(&self, db: &Connection) -> InternalResult<()> {
-        if rows::is_identity(db, self.node())? { Ok(()) } else { Err(Error::Unbound.into()) }
+        if rows::is_identity(db, self.node())? {
+            Ok(())
+        } else {
+            Err(Error::Unbound.into())
+        }
     }
 }

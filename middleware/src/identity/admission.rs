@@ -53,24 +53,39 @@ pub struct Allowlist {
 impl Allowlist {
     /// Admits everyone whom the provider knows, unless lists are added.
     pub fn anyone() -> Self {
-        Self { anyone: true, ..Self::default() }
+        Self {
+            anyone: true,
+            ..Self::default()
+        }
     }
 
     /// Lists users. A leading `@` is dropped.
     pub fn users(mut self, users: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        self.users.extend(users.into_iter().map(|user| bare_name(user.as_ref()).to_owned()));
+        self.users.extend(
+            users
+                .into_iter()
+                .map(|user| bare_name(user.as_ref()).to_owned()),
+        );
         self
     }
 
     /// Lists groups. A leading `@` is dropped, and `acme/*` stands for every group below `acme`.
     pub fn groups(mut self, groups: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        self.groups.extend(groups.into_iter().map(|group| bare_name(group.as_ref()).to_owned()));
+        self.groups.extend(
+            groups
+                .into_iter()
+                .map(|group| bare_name(group.as_ref()).to_owned()),
+        );
         self
     }
 
     /// Lists OAuth clients.
     pub fn clients(mut self, clients: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        self.clients.extend(clients.into_iter().map(|client| client.as_ref().trim().to_owned()));
+        self.clients.extend(
+            clients
+                .into_iter()
+                .map(|client| client.as_ref().trim().to_owned()),
+        );
         self
     }
 
@@ -81,7 +96,8 @@ impl Allowlist {
         name: impl Into<String>,
         values: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
-        self.claims.push((name.into(), values.into_iter().map(Into::into).collect()));
+        self.claims
+            .push((name.into(), values.into_iter().map(Into::into).collect()));
         self
     }
 
@@ -92,7 +108,12 @@ impl Allowlist {
             self.users.iter().any(|entry| is_user(caller, entry))
                 || self.groups.iter().any(|entry| is_member(caller, entry))
         };
-        person && (self.clients.is_empty() || self.clients.iter().any(|client| caller.came_through(client)))
+        person
+            && (self.clients.is_empty()
+                || self
+                    .clients
+                    .iter()
+                    .any(|client| caller.came_through(client)))
     }
 }
 
@@ -102,16 +123,31 @@ impl Admission for Allowlist {
             let received = principal.claim(claim);
             if !received.iter().any(|value| expected.contains(value)) {
                 let fix = "have the provider put the claim in this token, or change require_claims";
-                tracing::info!(claim, ?expected, ?received, fix, "a token lacks a required claim's value");
+                tracing::info!(
+                    claim,
+                    ?expected,
+                    ?received,
+                    fix,
+                    "a token lacks a required claim's value"
+                );
                 return Err(Refusal::NotAdmitted);
             }
         }
         if self.admits(principal) {
             return Ok(());
         }
-        for (fact, list) in [(ClaimKind::Groups, &self.groups), (ClaimKind::Client, &self.clients)] {
-            if let Some(Unknown { cause, fix, .. }) = principal.unknown(fact).filter(|_| !list.is_empty()) {
-                tracing::debug!(received = &**cause, fix = &**fix, "the allowlist needs what is not known");
+        for (fact, list) in [
+            (ClaimKind::Groups, &self.groups),
+            (ClaimKind::Client, &self.clients),
+        ] {
+            if let Some(Unknown { cause, fix, .. }) =
+                principal.unknown(fact).filter(|_| !list.is_empty())
+            {
+                tracing::debug!(
+                    received = &**cause,
+                    fix = &**fix,
+                    "the allowlist needs what is not known"
+                );
             }
         }
         let received = (principal.login(), principal.groups(), principal.client());
@@ -143,7 +179,12 @@ impl Admission for RequireLogin {
     async fn admit(&self, principal: &Principal) -> Result<(), Refusal> {
         if let Some(Unknown { cause, fix, .. }) = principal.unknown(ClaimKind::Login) {
             let expected = "a user id that deny_users can be checked against";
-            tracing::warn!(expected, received = &**cause, fix = &**fix, "a caller could be a denied user");
+            tracing::warn!(
+                expected,
+                received = &**cause,
+                fix = &**fix,
+                "a caller could be a denied user"
+            );
             return Err(Refusal::NotAdmitted);
         }
         match &self.0 {
@@ -153,7 +194,9 @@ impl Admission for RequireLogin {
     }
 
     fn lists_by_name(&self, principal: &Principal) -> bool {
-        self.0.as_ref().is_some_and(|admission| DynAdmission::lists_by_name(&**admission, principal))
+        self.0
+            .as_ref()
+            .is_some_and(|admission| DynAdmission::lists_by_name(&**admission, principal))
     }
 }
 
@@ -167,17 +210,26 @@ pub(crate) fn may_have_prefix(name: &str, prefix: &str) -> bool {
 fn is_user(caller: &Principal, entry: &str) -> bool {
     let is_username = |account: &ProviderAccount| caller.same_name(entry, &account.username);
     caller.same_name(entry, caller.login())
-        || (caller.provider().is_some_and(is_username) && !entry.bytes().all(|byte| byte.is_ascii_digit()))
+        || (caller.provider().is_some_and(is_username)
+            && !entry.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
 fn is_member(caller: &Principal, entry: &str) -> bool {
-    caller.groups().iter().any(|group| covers(caller, entry, group))
+    caller
+        .groups()
+        .iter()
+        .any(|group| covers(caller, entry, group))
 }
 
 /// Whether an entry of a list of groups stands for `group`, at the provider of `caller`.
 pub(crate) fn covers(caller: &Principal, entry: &str, group: &str) -> bool {
-    match entry.strip_suffix('*').filter(|parent| parent.ends_with('/')) {
-        Some(parent) => group.get(..parent.len()).is_some_and(|start| caller.same_name(parent, start)),
+    match entry
+        .strip_suffix('*')
+        .filter(|parent| parent.ends_with('/'))
+    {
+        Some(parent) => group
+            .get(..parent.len())
+            .is_some_and(|start| caller.same_name(parent, start)),
         None => caller.same_name(entry, group),
     }
 }

@@ -21,8 +21,14 @@ pub(crate) struct AudienceCheck {
 impl AudienceCheck {
     pub const STEP: &str = "audience";
 
-    pub fn new(audiences: impl IntoIterator<Item = impl Into<String>>) -> Result<Self, ConfigError> {
-        Ok(Self { audiences: Audiences::new(audiences)?, resource: None, scopes: Vec::new() })
+    pub fn new(
+        audiences: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Self, ConfigError> {
+        Ok(Self {
+            audiences: Audiences::new(audiences)?,
+            resource: None,
+            scopes: Vec::new(),
+        })
     }
 
     pub fn required_scopes(self, scopes: Vec<String>) -> Result<Self, ConfigError> {
@@ -61,8 +67,11 @@ impl AudienceCheck {
 /// Asks for the held scopes too, because some clients replace their scopes with those of a challenge.
 pub(crate) fn step_up(identity: &Identity, needed: &[String]) -> Refusal {
     let missing = needed.iter().filter(|scope| !identity.has_scope(scope));
-    let scopes =
-        identity.scopes().iter().filter(|scope| identity.principal().was_requested(scope)).chain(missing);
+    let scopes = identity
+        .scopes()
+        .iter()
+        .filter(|scope| identity.principal().was_requested(scope))
+        .chain(missing);
     Refusal::InsufficientScope(match &identity.0.route_scopes {
         Some(route) => route.to_request(scopes),
         None => scopes.cloned().collect(),
@@ -74,10 +83,13 @@ pub(crate) fn step_up(identity: &Identity, needed: &[String]) -> Refusal {
 pub(crate) struct Audiences(Vec<String>);
 
 impl Audiences {
-    pub fn new(audiences: impl IntoIterator<Item = impl Into<String>>) -> Result<Self, ConfigError> {
+    pub fn new(
+        audiences: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Self, ConfigError> {
         let audiences: Vec<String> = audiences.into_iter().map(Into::into).collect();
         if audiences.is_empty() || audiences.iter().any(|audience| audience.trim().is_empty()) {
-            let message = "an audience is needed, or any service's token would pass: give this server's URL";
+            let message =
+                "an audience is needed, or any service's token would pass: give this server's URL";
             return Err(ConfigError::new("audiences", message));
         }
         Ok(Self(audiences))
@@ -85,7 +97,9 @@ impl Audiences {
 
     pub fn check(&self, received: &[String]) -> Result<(), Refusal> {
         let any = |same: fn(&str, &str) -> bool| {
-            received.iter().any(|theirs| self.0.iter().any(|ours| same(ours, theirs)))
+            received
+                .iter()
+                .any(|theirs| self.0.iter().any(|ours| same(ours, theirs)))
         };
         if any(|ours, theirs| ours == theirs) || any(same_url) {
             tracing::trace!(expected = ?self.0, ?received, "the audience fits");
@@ -103,9 +117,13 @@ impl Audiences {
 fn same_url(ours: &str, theirs: &str) -> bool {
     fn split(text: &str) -> Option<(url::Origin, &str)> {
         let authority = text.find("://")? + 3;
-        let path = text[authority..].find(['/', '?', '#']).map_or(text.len(), |at| authority + at);
+        let path = text[authority..]
+            .find(['/', '?', '#'])
+            .map_or(text.len(), |at| authority + at);
         let (site, path) = text.split_at(path);
-        let plain = site.bytes().all(|byte| byte.is_ascii_graphic() && !matches!(byte, b'@' | b'\\' | b'%'));
+        let plain = site
+            .bytes()
+            .all(|byte| byte.is_ascii_graphic() && !matches!(byte, b'@' | b'\\' | b'%'));
         let origin = Url::parse(site).ok().filter(|_| plain)?.origin();
         Some((origin, if path == "/" { "" } else { path }))
     }

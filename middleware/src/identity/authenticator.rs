@@ -42,15 +42,24 @@ pub(crate) struct Authenticator {
 impl Authenticator {
     pub fn new(sources: &Sources) -> Result<Self, ConfigError> {
         let accepted = sources.checked()?;
-        let prefixes =
-            sources.all.iter().map(|source| source.prefix.clone()).filter(|prefix| !prefix.is_empty());
-        let others = sources.all.iter().filter(|source| accepted.iter().all(|ours| ours.name != source.name));
+        let prefixes = sources
+            .all
+            .iter()
+            .map(|source| source.prefix.clone())
+            .filter(|prefix| !prefix.is_empty());
+        let others = sources
+            .all
+            .iter()
+            .filter(|source| accepted.iter().all(|ours| ours.name != source.name));
         Ok(Self {
             opaque: choose_opaque(sources, &accepted)?,
             foreign: others.flat_map(|source| source.reserved.clone()).collect(),
             sources: accepted,
             denied: sources.denied.clone(),
-            names: NamingRules { prefixes: prefixes.collect(), profile: None },
+            names: NamingRules {
+                prefixes: prefixes.collect(),
+                profile: None,
+            },
             pins: sources.pins.clone(),
             blocks: sources.blocks.clone(),
             shared_names: sources.shared_names,
@@ -86,8 +95,12 @@ impl Authenticator {
 
     /// The same for a `caller` whose token was replaced, by what their source now knows of them.
     pub async fn authenticate_successor(&self, caller: &Identity) -> Result<Identity, Refusal> {
-        let source = self.sources.iter().find(|source| source.name() == caller.source_name());
-        let found = source.and_then(|source| Some((source, source.verifier.successor(caller.principal())?)));
+        let source = self
+            .sources
+            .iter()
+            .find(|source| source.name() == caller.source_name());
+        let found = source
+            .and_then(|source| Some((source, source.verifier.successor(caller.principal())?)));
         let (source, principal) = found.ok_or(Refusal::RevokedToken)?;
         self.admit(source, principal, &mut None).await
     }
@@ -120,10 +133,19 @@ impl Authenticator {
         // Before the pins, so that a stranger can neither take a name nor fill the store.
         if let Some(admission) = &source.admission {
             let verdict = admission.admit(identity.principal()).await;
-            verdict.map_err(|refusal| if is_denied { denied(&identity) } else { refusal })?;
+            verdict.map_err(|refusal| {
+                if is_denied {
+                    denied(&identity)
+                } else {
+                    refusal
+                }
+            })?;
         }
-        self.names.check_reserved(&identity, || source.names_outright(identity.principal()))?;
-        let Some(pins) = pins else { return Ok(identity) };
+        self.names
+            .check_reserved(&identity, || source.names_outright(identity.principal()))?;
+        let Some(pins) = pins else {
+            return Ok(identity);
+        };
         if is_denied {
             // Remembered, so that the denial outlasts a rename. It stands whatever the store says.
             drop(pins.settle(self.claim(&identity), |_| true).await);
@@ -131,18 +153,30 @@ impl Authenticator {
         }
         step("pin");
         match self.pin(pins, source, &identity).await? {
-            Some(pinned) => self.check_blocks(proven.insert(pinned.clone())).await.map(|()| pinned),
+            Some(pinned) => self
+                .check_blocks(proven.insert(pinned.clone()))
+                .await
+                .map(|()| pinned),
             None => Ok(identity),
         }
     }
 
     /// Whose a token was that `refusal` calls expired, replaced or revoked.
     pub fn former_holder(&self, token: &Token, refusal: &Refusal) -> Option<Identity> {
-        if !matches!(refusal, Refusal::ExpiredToken | Refusal::StaleGeneration | Refusal::RevokedToken) {
+        if !matches!(
+            refusal,
+            Refusal::ExpiredToken | Refusal::StaleGeneration | Refusal::RevokedToken
+        ) {
             return None;
         }
         self.sources.iter().find_map(|source| {
-            self.name(source, source.verifiers().find_map(|verifier| verifier.former_holder(token))?).ok()
+            self.name(
+                source,
+                source
+                    .verifiers()
+                    .find_map(|verifier| verifier.former_holder(token))?,
+            )
+            .ok()
         })
     }
 
@@ -155,7 +189,9 @@ impl Authenticator {
     }
 
     async fn check_blocks(&self, caller: &Identity) -> Result<(), Refusal> {
-        let Some(blocks) = &self.blocks else { return Ok(()) };
+        let Some(blocks) = &self.blocks else {
+            return Ok(());
+        };
         blocks.check(caller).await
     }
 
@@ -167,7 +203,10 @@ impl Authenticator {
         caller: &Identity,
     ) -> Result<Option<Identity>, Refusal> {
         let is_denied = |names: &[String]| self.denied.iter().any(|name| is_among(names, name));
-        let known = |record: &Record| self.names.with_ids(record.name.iter().chain(&record.aliases));
+        let known = |record: &Record| {
+            self.names
+                .with_ids(record.name.iter().chain(&record.aliases))
+        };
         let denies = |record: &Record| !self.denied.is_empty() && is_denied(&known(record));
         let record = pins.settle(self.claim(caller), denies).await?;
         if record.aliases.is_empty() && record.name.as_deref() == Some(caller.name()) {
@@ -184,7 +223,12 @@ impl Authenticator {
 
     fn claim<'a>(&self, caller: &'a Identity) -> PinRequest<'a> {
         let (issuer, subject, name) = (caller.issuer(), caller.subject(), caller.name());
-        PinRequest { issuer, subject, name, shared_names: self.shared_names }
+        PinRequest {
+            issuer,
+            subject,
+            name,
+            shared_names: self.shared_names,
+        }
     }
 
     fn denies(&self, caller: &Identity) -> bool {
@@ -193,7 +237,9 @@ impl Authenticator {
 
     async fn verify(&self, token: &Token) -> Result<(&Source, Principal), Refusal> {
         let verifiers = || {
-            self.sources.iter().flat_map(|source| source.verifiers().map(move |verifier| (source, verifier)))
+            self.sources
+                .iter()
+                .flat_map(|source| source.verifiers().map(move |verifier| (source, verifier)))
         };
         if let Some(known) =
             verifiers().find_map(|(source, verifier)| Some((source, verifier.recall(token)?)))
@@ -207,8 +253,15 @@ impl Authenticator {
                 }
             }
         }
-        if self.foreign.iter().any(|prefix| token.expose().starts_with(prefix)) && token.is_opaque() {
-            return Err(Refusal::InvalidToken("this route takes no tokens with its prefix".into()));
+        if self
+            .foreign
+            .iter()
+            .any(|prefix| token.expose().starts_with(prefix))
+            && token.is_opaque()
+        {
+            return Err(Refusal::InvalidToken(
+                "this route takes no tokens with its prefix".into(),
+            ));
         }
         if let Some(source) = self.opaque.as_ref().filter(|_| token.is_opaque())
             && let Some(principal) = decided(source.verifier.verify_opaque(token).await)?
@@ -219,39 +272,65 @@ impl Authenticator {
     }
 
     fn unclaimed(&self, token: &Token) -> Refusal {
-        let has_seats = self.sources.iter().any(|source| source.verifier.kind() == "seat-token");
+        let has_seats = self
+            .sources
+            .iter()
+            .any(|source| source.verifier.kind() == "seat-token");
         let invalid = |cause: &'static str| Refusal::InvalidToken(cause.into());
-        let issuers: Vec<String> = self.sources.iter().flat_map(Source::authorization_servers).collect();
+        let issuers: Vec<String> = self
+            .sources
+            .iter()
+            .flat_map(Source::authorization_servers)
+            .collect();
         let (received, refusal) = match token.shape() {
-            Shape::Bare if has_seats => ("a seat token that is not in the registry", Refusal::UnknownToken),
+            Shape::Bare if has_seats => (
+                "a seat token that is not in the registry",
+                Refusal::UnknownToken,
+            ),
             Shape::Bare | Shape::Unknown => ("a token of no known shape", Refusal::MalformedToken),
             Shape::Mistyped => (
                 "a placeholder, or a token with something around it",
                 invalid("it holds a stray quote, a label or a variable that was not filled in"),
             ),
-            Shape::Seat => ("a seat token, for [seats]", invalid("this route takes no seat tokens")),
-            Shape::Access => ("a token from signing in", invalid("nobody signs in for this route")),
+            Shape::Seat => (
+                "a seat token, for [seats]",
+                invalid("this route takes no seat tokens"),
+            ),
+            Shape::Access => (
+                "a token from signing in",
+                invalid("nobody signs in for this route"),
+            ),
             Shape::Refresh => ("a refresh token", invalid("it is not an access token")),
-            Shape::GitLab => {
-                ("a GitLab token, for [gitlab]", invalid("this route takes no such GitLab tokens"))
-            }
-            Shape::GitHub => {
-                ("a GitHub token, for [github]", invalid("this route takes no such GitHub tokens"))
-            }
+            Shape::GitLab => (
+                "a GitLab token, for [gitlab]",
+                invalid("this route takes no such GitLab tokens"),
+            ),
+            Shape::GitHub => (
+                "a GitHub token, for [github]",
+                invalid("this route takes no such GitHub tokens"),
+            ),
             Shape::Jwt { .. } if issuers.is_empty() => {
                 ("a JWT, for [[oidc]]", invalid("this route takes no JWTs"))
             }
             Shape::Jwt { issuer } => {
-                let received: String = issuer.iter().flat_map(|issuer| issuer.chars()).take(200).collect();
+                let received: String = issuer
+                    .iter()
+                    .flat_map(|issuer| issuer.chars())
+                    .take(200)
+                    .collect();
                 let fix = "set `issuer` to the token's `iss` exactly, a final slash included";
                 tracing::debug!(expected = ?issuers, ?received, fix, "a token names an unknown issuer");
                 return invalid("this route does not trust its issuer");
             }
         };
         let expected: Vec<&str> = self.sources.iter().map(Source::name).collect();
-        let fix =
-            "copy the token whole and without quotes, or add its source and list it in the route's `accept`";
-        tracing::debug!(?expected, received, fix, "no source of this route takes the token");
+        let fix = "copy the token whole and without quotes, or add its source and list it in the route's `accept`";
+        tracing::debug!(
+            ?expected,
+            received,
+            fix,
+            "no source of this route takes the token"
+        );
         refusal
     }
 
@@ -260,9 +339,11 @@ impl Authenticator {
             return Err(Refusal::InvalidToken("it names nobody".into()));
         }
         let login = principal.login();
-        let prefixed =
-            (!source.prefix.is_empty() && !login.is_empty()).then(|| [&source.prefix, login].concat());
-        let mapped = self.names.assign(&source.prefix, prefixed.as_deref().unwrap_or(login))?;
+        let prefixed = (!source.prefix.is_empty() && !login.is_empty())
+            .then(|| [&source.prefix, login].concat());
+        let mapped = self
+            .names
+            .assign(&source.prefix, prefixed.as_deref().unwrap_or(login))?;
         Ok(Identity::new(IdentityInner {
             principal,
             source: source.verifier.kind(),
@@ -280,14 +361,17 @@ fn require_subject(principal: &Principal) -> Result<(), Refusal> {
     match principal.unknown(ClaimKind::Subject) {
         Some(Unknown { cause, fix, .. }) if !principal.subject().starts_with("client_id:") => {
             tracing::warn!(received = &**cause, fix = &**fix, "a token has no subject");
-            Err(Refusal::InvalidToken("it lacks the claim that holds its subject".into()))
+            Err(Refusal::InvalidToken(
+                "it lacks the claim that holds its subject".into(),
+            ))
         }
         _ => Ok(()),
     }
 }
 
 fn denied(caller: &Identity) -> Refusal {
-    let fix = "take the name off deny_users; `seatgate identity pins` shows an account's earlier names";
+    let fix =
+        "take the name off deny_users; `seatgate identity pins` shows an account's earlier names";
     tracing::info!(received = ?caller.name(), fix, "a caller is denied");
     Refusal::NotAdmitted
 }
@@ -302,11 +386,15 @@ fn decided(verdict: Verdict) -> Result<Option<Principal>, Refusal> {
 
 /// Trying one provider after another would hand each the secrets of the rest, so there is at most one.
 fn choose_opaque(sources: &Sources, accepted: &[Source]) -> Result<Option<Source>, ConfigError> {
-    let takers: Vec<&Source> =
-        accepted.iter().filter(|source| source.verifier.takes_opaque_tokens()).collect();
+    let takers: Vec<&Source> = accepted
+        .iter()
+        .filter(|source| source.verifier.takes_opaque_tokens())
+        .collect();
     let is_chosen = |source: &Source| sources.opaque.as_deref() == Some(source.name());
-    if let Some(unfit) =
-        sources.all.iter().find(|source| is_chosen(source) && !source.verifier.takes_opaque_tokens())
+    if let Some(unfit) = sources
+        .all
+        .iter()
+        .find(|source| is_chosen(source) && !source.verifier.takes_opaque_tokens())
     {
         let fix = "name a source that introspects, or GitLab or GitHub";
         return Err(ConfigError::new(
@@ -314,7 +402,10 @@ fn choose_opaque(sources: &Sources, accepted: &[Source]) -> Result<Option<Source
             format!("{:?} cannot check opaque tokens: {fix}", unfit.name()),
         ));
     }
-    match (takers.as_slice(), takers.iter().find(|source| is_chosen(source))) {
+    match (
+        takers.as_slice(),
+        takers.iter().find(|source| is_chosen(source)),
+    ) {
         ([], _) => Ok(None),
         ([source], _) | (_, Some(source)) => Ok(Some((*source).clone())),
         (several, None) => {

@@ -16,12 +16,20 @@ pub(crate) struct ForwardGroups(Option<Arc<[WildMatch]>>);
 
 impl ForwardGroups {
     pub fn matching(globs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        Self(Some(globs.into_iter().map(|glob| WildMatch::new_case_insensitive(glob.as_ref())).collect()))
+        Self(Some(
+            globs
+                .into_iter()
+                .map(|glob| WildMatch::new_case_insensitive(glob.as_ref()))
+                .collect(),
+        ))
     }
 
     /// The groups, and why they are not all that the caller has.
     pub fn of<'a>(&self, caller: &'a Identity) -> (Cow<'a, [String]>, Option<&'static str>) {
-        let (all, unknown) = (caller.groups(), (!caller.groups_known()).then_some("unknown"));
+        let (all, unknown) = (
+            caller.groups(),
+            (!caller.groups_known()).then_some("unknown"),
+        );
         let Some(globs) = &self.0 else {
             let mut used = 0;
             let is_over = |group: &String| {
@@ -33,13 +41,24 @@ impl ForwardGroups {
                 None => (all.into(), unknown),
             };
         };
-        let chosen: Vec<String> =
-            all.iter().filter(|group| globs.iter().any(|glob| glob.matches(group))).cloned().collect();
+        let chosen: Vec<String> = all
+            .iter()
+            .filter(|group| globs.iter().any(|glob| glob.matches(group)))
+            .cloned()
+            .collect();
         let filtered = (chosen.len() < all.len()).then_some("filtered");
         (chosen.into(), unknown.or(filtered))
     }
 }
 
 fn encoded_length(text: &str) -> usize {
-    text.bytes().map(|byte| if byte.is_ascii_graphic() && !matches!(byte, b'%' | b',') { 1 } else { 3 }).sum()
+    text.bytes()
+        .map(|byte| {
+            if byte.is_ascii_graphic() && !matches!(byte, b'%' | b',') {
+                1
+            } else {
+                3
+            }
+        })
+        .sum()
 }

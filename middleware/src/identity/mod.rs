@@ -61,12 +61,17 @@ impl Identity {
     /// The id with its source's prefix, before a profile maps it. Rules and `deny_users` match this. With
     /// [`UserPins`](crate::UserPins) it is the first that the account had.
     pub fn name(&self) -> &str {
-        self.0.prefixed.as_deref().unwrap_or_else(|| self.principal().login())
+        self.0
+            .prefixed
+            .as_deref()
+            .unwrap_or_else(|| self.principal().login())
     }
 
     /// A name to show to people. The caller may have chosen it, so decide nothing by it.
     pub fn display_name(&self) -> &str {
-        self.principal().display_name().unwrap_or_else(|| self.name())
+        self.principal()
+            .display_name()
+            .unwrap_or_else(|| self.name())
     }
 
     /// The issuer's own lasting id for the caller.
@@ -97,9 +102,15 @@ impl Identity {
 
     /// Whether the token holds `scope`, or one that implies it.
     pub fn has_scope(&self, scope: &str) -> bool {
-        let implies =
-            |held: &str| self.0.route_scopes.as_ref().is_some_and(|table| table.implies(held, scope));
-        self.scopes().iter().any(|held| held == scope || implies(held))
+        let implies = |held: &str| {
+            self.0
+                .route_scopes
+                .as_ref()
+                .is_some_and(|table| table.implies(held, scope))
+        };
+        self.scopes()
+            .iter()
+            .any(|held| held == scope || implies(held))
     }
 
     /// The groups that the provider named.
@@ -157,9 +168,18 @@ impl Identity {
     }
 
     /// The same caller under the name that is pinned to them.
-    pub(crate) fn pinned(&self, name: String, mapped: Option<String>, aliases: Vec<String>) -> Self {
+    pub(crate) fn pinned(
+        &self,
+        name: String,
+        mapped: Option<String>,
+        aliases: Vec<String>,
+    ) -> Self {
         Self(
-            Arc::new(IdentityInner { prefixed: Some(name), mapped, ..IdentityInner::clone(&self.0) }),
+            Arc::new(IdentityInner {
+                prefixed: Some(name),
+                mapped,
+                ..IdentityInner::clone(&self.0)
+            }),
             Some(aliases.into()),
         )
     }
@@ -199,7 +219,9 @@ impl Identity {
     /// provider, and the mapped id counts too, since that is the one that people copy from a backend. So
     /// does every name that the account has had.
     pub(crate) fn may_be_named(&self, name: &str) -> bool {
-        [self.name(), self.user_id()].into_iter().any(|own| unicase::eq(own, name))
+        [self.name(), self.user_id()]
+            .into_iter()
+            .any(|own| unicase::eq(own, name))
             || is_among(self.aliases(), name)
     }
 
@@ -213,9 +235,14 @@ impl Identity {
 impl<S: Sync> axum_core::extract::FromRequestParts<S> for Identity {
     type Rejection = crate::mcp::refusal::Refusal;
 
-    async fn from_request_parts(parts: &mut http::request::Parts, _: &S) -> Result<Self, Self::Rejection> {
+    async fn from_request_parts(
+        parts: &mut http::request::Parts,
+        _: &S,
+    ) -> Result<Self, Self::Rejection> {
         parts.extensions.get().cloned().ok_or_else(|| {
-            tracing::error!("a handler asked for an identity: mount a Gate or a credential layer around it");
+            tracing::error!(
+                "a handler asked for an identity: mount a Gate or a credential layer around it"
+            );
             crate::mcp::refusal::Refusal::Misconfigured
         })
     }

@@ -53,7 +53,9 @@ impl Profile {
         }
         match self {
             Self::MemoryCore => Ok((!fits_memory_core(name)).then(|| mapped(name))),
-            Self::MemoryCoreUnmapped if name.starts_with('@') => Err("Memory Core would drop its `@`"),
+            Self::MemoryCoreUnmapped if name.starts_with('@') => {
+                Err("Memory Core would drop its `@`")
+            }
             Self::MemoryCoreUnmapped => Ok(None),
         }
     }
@@ -77,7 +79,11 @@ impl NamingRules {
     }
 
     /// Refuses a name that the backend has given to someone, unless the operator means this caller by it.
-    pub fn check_reserved(&self, caller: &Identity, is_meant: impl FnOnce() -> bool) -> Result<(), Refusal> {
+    pub fn check_reserved(
+        &self,
+        caller: &Identity,
+        is_meant: impl FnOnce() -> bool,
+    ) -> Result<(), Refusal> {
         if self.profile.is_none() || !SEEDED.contains(&caller.name()) || is_meant() {
             return Ok(());
         }
@@ -89,7 +95,10 @@ impl NamingRules {
     /// `names`, and the ids that the profile makes of them.
     pub fn with_ids<'a>(&self, names: impl Iterator<Item = &'a String>) -> Vec<String> {
         let id = |name: &str| self.profile?.map(name).ok()?;
-        names.flat_map(|name| [Some(name.clone()), id(name)]).flatten().collect()
+        names
+            .flat_map(|name| [Some(name.clone()), id(name)])
+            .flatten()
+            .collect()
     }
 
     /// Checks `name`, which begins with `prefix`, and maps it if the profile has to.
@@ -113,12 +122,16 @@ impl NamingRules {
 
 /// Whether `name` could be meant for one of `known`, some of which may be known only as mapped ids.
 pub(crate) fn is_among(known: &[String], name: &str) -> bool {
-    known.iter().any(|own| unicase::eq(own.as_str(), name) || (looks_mapped(own) && *own == mapped(name)))
+    known
+        .iter()
+        .any(|own| unicase::eq(own.as_str(), name) || (looks_mapped(own) && *own == mapped(name)))
 }
 
 /// Ignores ASCII case, because a backend may.
 pub(crate) fn begins_with(name: &str, prefix: &str) -> bool {
-    name.as_bytes().get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
+    name.as_bytes()
+        .get(..prefix.len())
+        .is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
 }
 
 fn is_name_char(char: char) -> bool {
@@ -139,13 +152,19 @@ pub(crate) fn looks_mapped(name: &str) -> bool {
 
 /// Data is filed under the result, so this function must never change.
 pub(crate) fn mapped(name: &str) -> String {
-    let words: Vec<&str> = name.split(|char| !is_name_char(char)).filter(|word| !word.is_empty()).collect();
+    let words: Vec<&str> = name
+        .split(|char| !is_name_char(char))
+        .filter(|word| !word.is_empty())
+        .collect();
     let words = words.join("-");
     let not_alphanumeric = |char: char| !char.is_ascii_alphanumeric();
     let stem = words.trim_start_matches(not_alphanumeric);
     let stem = stem[..stem.len().min(STEM)].trim_end_matches(not_alphanumeric);
     let hash = sha256_half(name);
-    format!("{}{SEPARATOR}{hash:0DIGEST_DIGITS$x}", if stem.is_empty() { "user" } else { stem })
+    format!(
+        "{}{SEPARATOR}{hash:0DIGEST_DIGITS$x}",
+        if stem.is_empty() { "user" } else { stem }
+    )
 }
 
 #[cfg(test)]
@@ -157,7 +176,10 @@ mod tests {
     #[test]
     fn mapped_ids_are_frozen() {
         for (name, id) in [
-            ("a@example.com", "a-example.com--08168cd80dfd534ab0f10af10f1303fe"),
+            (
+                "a@example.com",
+                "a-example.com--08168cd80dfd534ab0f10af10f1303fe",
+            ),
             ("auth0|1", "auth0-1--b03e5d4509cd37476db38fb76f9b5b3c"),
             ("@alice", "alice--5a1fff547b9dafdc95c1938a41e8951b"),
             (
@@ -177,7 +199,11 @@ mod tests {
             for name in ["shared", "system", &mapped("a@example.com")] {
                 assert!(profile.map(name).is_err(), "{name}");
             }
-            for name in ["alice.b_c-d", "alice--cafe", &format!("alice--{}", "z".repeat(DIGEST_DIGITS))] {
+            for name in [
+                "alice.b_c-d",
+                "alice--cafe",
+                &format!("alice--{}", "z".repeat(DIGEST_DIGITS)),
+            ] {
                 assert_eq!(profile.map(name), Ok(None));
             }
         }
@@ -187,7 +213,10 @@ mod tests {
 
     #[test]
     fn an_id_inside_another_sources_prefix_is_refused() {
-        let names = NamingRules { prefixes: vec!["gl.".into()], profile: None };
+        let names = NamingRules {
+            prefixes: vec!["gl.".into()],
+            profile: None,
+        };
         assert_eq!(names.assign("", "gl.bob"), Err(Refusal::UnusableIdentity));
         assert_eq!(names.assign("", "GL.bob"), Err(Refusal::UnusableIdentity));
         assert_eq!(names.assign("gl.", "gl.bob"), Ok(None));
@@ -196,10 +225,19 @@ mod tests {
 
     #[test]
     fn only_a_profile_needs_a_user() {
-        let names = |profile| NamingRules { prefixes: Vec::new(), profile };
+        let names = |profile| NamingRules {
+            prefixes: Vec::new(),
+            profile,
+        };
         assert_eq!(names(None).assign("", ""), Ok(None));
-        assert_eq!(names(Some(Profile::MemoryCore)).assign("", ""), Err(Refusal::UnusableIdentity));
-        assert_eq!(names(Some(Profile::MemoryCore)).assign("", "alice"), Ok(None));
+        assert_eq!(
+            names(Some(Profile::MemoryCore)).assign("", ""),
+            Err(Refusal::UnusableIdentity)
+        );
+        assert_eq!(
+            names(Some(Profile::MemoryCore)).assign("", "alice"),
+            Ok(None)
+        );
     }
 
     proptest! {

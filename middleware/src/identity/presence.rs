@@ -84,13 +84,19 @@ impl Presence {
                 last_seen: UNIX_EPOCH + Duration::from_secs(entry.last_seen.load(Relaxed)),
             }));
         }
-        all.retain(|caller| caller.calls + caller.streams > 0 || caller.last_seen + MEMORY > clock::now());
+        all.retain(|caller| {
+            caller.calls + caller.streams > 0 || caller.last_seen + MEMORY > clock::now()
+        });
         all.sort_by(|one, other| (&one.user, &one.url).cmp(&(&other.user, &other.url)));
         all
     }
 
     pub(crate) fn at(self, url: &str) -> RoutePresence {
-        RoutePresence { table: self, url: url.into(), scope: Holder::of(url) }
+        RoutePresence {
+            table: self,
+            url: url.into(),
+            scope: Holder::of(url),
+        }
     }
 }
 
@@ -98,16 +104,28 @@ impl RoutePresence {
     pub fn enter(&self, caller: &Identity) -> OpenRequest {
         let key = caller.holder().within(self.scope);
         let mut shard = key.slot(&*self.table.0).lock();
-        let entry = match shard.callers.get(&key).filter(|entry| *entry.user == *caller.user_id()) {
+        let entry = match shard
+            .callers
+            .get(&key)
+            .filter(|entry| *entry.user == *caller.user_id())
+        {
             Some(entry) => Arc::clone(entry),
             None => {
                 if shard.callers.len() >= shard.busy + MOST_IDLE {
-                    shard.callers.retain(|_, entry| Arc::strong_count(entry) > 1);
+                    shard
+                        .callers
+                        .retain(|_, entry| Arc::strong_count(entry) > 1);
                     shard.busy = shard.callers.len();
                 }
                 let (user, source) = (caller.user_id().into(), Arc::clone(&caller.0.source_name));
                 let (open, last_seen) = Default::default();
-                let entry = Arc::new(Entry { user, source, url: Arc::clone(&self.url), open, last_seen });
+                let entry = Arc::new(Entry {
+                    user,
+                    source,
+                    url: Arc::clone(&self.url),
+                    open,
+                    last_seen,
+                });
                 shard.callers.insert(key, Arc::clone(&entry));
                 entry
             }
@@ -115,7 +133,10 @@ impl RoutePresence {
         drop(shard);
         entry.open[0].fetch_add(1, Relaxed);
         entry.last_seen.store(clock::unix(), Relaxed);
-        OpenRequest { entry, is_stream: false }
+        OpenRequest {
+            entry,
+            is_stream: false,
+        }
     }
 }
 

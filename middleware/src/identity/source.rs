@@ -62,14 +62,21 @@ impl Source {
 
     /// Keeps tokens that begin with one of `prefixes` from the source of opaque tokens, on routes that do
     /// not [`accept`](Sources::accept) this one. The usual seat, GitLab and GitHub prefixes need no mention.
-    pub fn reserve_token_prefixes(mut self, prefixes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn reserve_token_prefixes(
+        mut self,
+        prefixes: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
         self.reserved.extend(prefixes.into_iter().map(Into::into));
         self
     }
 
     /// The same name, prefix and admission, for the tokens of `verifier` alone.
     pub fn with_verifier(self, verifier: impl Verifier) -> Self {
-        Self { verifier: Arc::new(verifier), others: Vec::new(), ..self }
+        Self {
+            verifier: Arc::new(verifier),
+            others: Vec::new(),
+            ..self
+        }
     }
 
     /// What stands before each of its user ids.
@@ -94,7 +101,9 @@ impl Source {
 
     /// See [`Verifier::diagnose`].
     pub async fn diagnose(&self) -> Vec<Finding> {
-        let mut findings = join_all(self.verifiers().map(|verifier| verifier.diagnose())).await.concat();
+        let mut findings = join_all(self.verifiers().map(|verifier| verifier.diagnose()))
+            .await
+            .concat();
         // With sign-in, clients never see the provider's own login.
         if findings.iter().any(|finding| finding.check == "sign-in") {
             findings.retain(|finding| finding.check != "login");
@@ -104,8 +113,12 @@ impl Source {
 
     /// Whether the operator has chosen this caller's name: a seat's, the local user's, or a listed one.
     pub(super) fn names_outright(&self, principal: &Principal) -> bool {
-        self.verifiers().all(|verifier| matches!(verifier.kind(), "seat-token" | "local-bearer"))
-            || self.admission.as_ref().is_some_and(|it| DynAdmission::lists_by_name(&**it, principal))
+        self.verifiers()
+            .all(|verifier| matches!(verifier.kind(), "seat-token" | "local-bearer"))
+            || self
+                .admission
+                .as_ref()
+                .is_some_and(|it| DynAdmission::lists_by_name(&**it, principal))
     }
 
     pub(super) fn verifiers(&self) -> impl DoubleEndedIterator<Item = &Arc<dyn DynVerifier>> {
@@ -114,7 +127,10 @@ impl Source {
 
     /// That of the verifier which was added last comes first.
     pub(crate) fn authorization_servers(&self) -> Vec<String> {
-        self.verifiers().rev().filter_map(|verifier| verifier.authorization_server()).collect()
+        self.verifiers()
+            .rev()
+            .filter_map(|verifier| verifier.authorization_server())
+            .collect()
     }
 
     pub(crate) fn signs_people_in(&self) -> bool {
@@ -151,7 +167,10 @@ pub struct Sources {
 impl Sources {
     /// With several sources, all but one need their own [`Source::user_prefix`].
     pub fn new(sources: impl IntoIterator<Item = Source>) -> Self {
-        Self { all: sources.into_iter().collect(), ..Self::default() }
+        Self {
+            all: sources.into_iter().collect(),
+            ..Self::default()
+        }
     }
 
     /// Says that equal names at different sources are the same person, so that no prefixes are needed.
@@ -163,7 +182,11 @@ impl Sources {
     /// Refuses these users, named with their source's prefix and before a profile maps them. A name that
     /// no source could give is an error.
     pub fn deny_users(mut self, users: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        self.denied.extend(users.into_iter().map(|user| bare_name(user.as_ref()).to_owned()));
+        self.denied.extend(
+            users
+                .into_iter()
+                .map(|user| bare_name(user.as_ref()).to_owned()),
+        );
         self
     }
 
@@ -194,30 +217,55 @@ impl Sources {
     /// The accepted sources, once the whole set is known to be sound.
     pub(super) fn checked(&self) -> Result<Vec<Source>, ConfigError> {
         for (at, source) in self.all.iter().enumerate() {
-            self.all[..at].iter().try_for_each(|earlier| self.check_apart(earlier, source))?;
-            let says_who =
-                source.admission.as_ref().is_some_and(|it| DynAdmission::says_who_may_enter(&**it));
+            self.all[..at]
+                .iter()
+                .try_for_each(|earlier| self.check_apart(earlier, source))?;
+            let says_who = source
+                .admission
+                .as_ref()
+                .is_some_and(|it| DynAdmission::says_who_may_enter(&**it));
             if source.verifiers().any(|verifier| verifier.is_public()) && !says_who {
                 let fix = "say who may enter in allow_users, allow_groups or require_claims, or set allow_anyone = true";
-                let message = format!("anyone can get a token for the source {:?}: {fix}", source.name);
+                let message = format!(
+                    "anyone can get a token for the source {:?}: {fix}",
+                    source.name
+                );
                 return Err(ConfigError::new("allow_anyone", message));
             }
         }
-        self.denied.iter().try_for_each(|user| self.check_deniable(user))?;
-        self.opaque.iter().try_for_each(|name| self.check_known("opaque_tokens", name))?;
-        self.accepted.iter().flatten().try_for_each(|name| self.check_known("accept", name))?;
+        self.denied
+            .iter()
+            .try_for_each(|user| self.check_deniable(user))?;
+        self.opaque
+            .iter()
+            .try_for_each(|name| self.check_known("opaque_tokens", name))?;
+        self.accepted
+            .iter()
+            .flatten()
+            .try_for_each(|name| self.check_known("accept", name))?;
 
         let is_accepted = |source: &&Source| {
-            self.accepted.as_ref().is_none_or(|names| names.iter().any(|name| name == source.name()))
+            self.accepted
+                .as_ref()
+                .is_none_or(|names| names.iter().any(|name| name == source.name()))
         };
-        let accepted: Vec<Source> =
-            self.all.iter().filter(is_accepted).map(|source| self.denying(source.clone())).collect();
+        let accepted: Vec<Source> = self
+            .all
+            .iter()
+            .filter(is_accepted)
+            .map(|source| self.denying(source.clone()))
+            .collect();
         if accepted.is_empty() {
-            return Err(ConfigError::new("accept", "no credential source is accepted: name at least one"));
+            return Err(ConfigError::new(
+                "accept",
+                "no credential source is accepted: name at least one",
+            ));
         }
         let verifiers = || accepted.iter().flat_map(Source::verifiers);
-        if verifiers().count() > 1 && verifiers().any(|verifier| verifier.kind() == "local-bearer") {
-            let message = "a local bearer token must be alone on its route: give each route an `accept` list";
+        if verifiers().count() > 1 && verifiers().any(|verifier| verifier.kind() == "local-bearer")
+        {
+            let message =
+                "a local bearer token must be alone on its route: give each route an `accept` list";
             return Err(ConfigError::new("accept", message));
         }
         Ok(accepted)
@@ -226,11 +274,15 @@ impl Sources {
     /// `source`, refusing callers whose login is unknown if one of its users is denied.
     fn denying(&self, mut source: Source) -> Source {
         let is_anothers = |name: &str| {
-            self.all
-                .iter()
-                .any(|other| other.prefix.len() > source.prefix.len() && begins_with(name, &other.prefix))
+            self.all.iter().any(|other| {
+                other.prefix.len() > source.prefix.len() && begins_with(name, &other.prefix)
+            })
         };
-        if self.denied.iter().any(|name| may_have_prefix(name, &source.prefix) && !is_anothers(name)) {
+        if self
+            .denied
+            .iter()
+            .any(|name| may_have_prefix(name, &source.prefix) && !is_anothers(name))
+        {
             source.admission = Some(Arc::new(RequireLogin(source.admission.take())));
         }
         source
@@ -241,22 +293,35 @@ impl Sources {
         if names.contains(&name) {
             return Ok(());
         }
-        Err(ConfigError::new(setting, format!("there is no source {name:?}: choose among {names:?}")))
+        Err(ConfigError::new(
+            setting,
+            format!("there is no source {name:?}: choose among {names:?}"),
+        ))
     }
 
     fn check_deniable(&self, user: &str) -> Result<(), ConfigError> {
-        let prefixes: Vec<&str> = self.all.iter().map(|source| source.prefix.as_str()).collect();
+        let prefixes: Vec<&str> = self
+            .all
+            .iter()
+            .map(|source| source.prefix.as_str())
+            .collect();
         if prefixes.is_empty() || prefixes.iter().any(|prefix| begins_with(user, prefix)) {
             return Ok(());
         }
         let fix = format!("begin it with its source's user_prefix, one of {prefixes:?}");
-        Err(ConfigError::new("deny_users", format!("{user:?} in deny_users would deny nobody: {fix}")))
+        Err(ConfigError::new(
+            "deny_users",
+            format!("{user:?} in deny_users would deny nobody: {fix}"),
+        ))
     }
 
     fn check_apart(&self, one: &Source, other: &Source) -> Result<(), ConfigError> {
         let (a, b) = (one.name(), other.name());
         if a == b {
-            return Err(ConfigError::new("name", format!("two sources are named {a:?}: rename one")));
+            return Err(ConfigError::new(
+                "name",
+                format!("two sources are named {a:?}: rename one"),
+            ));
         }
         let nested = |x: &str, y: &str| !y.is_empty() && begins_with(x, y);
         let message = if one.prefix == other.prefix {
@@ -268,7 +333,9 @@ impl Sources {
                  user_prefix, or set shared_names = true if equal names are the same person"
             )
         } else if nested(&one.prefix, &other.prefix) || nested(&other.prefix, &one.prefix) {
-            format!("of the user_prefix values of {a:?} and {b:?}, one begins with the other: change either")
+            format!(
+                "of the user_prefix values of {a:?} and {b:?}, one begins with the other: change either"
+            )
         } else {
             return Ok(());
         };

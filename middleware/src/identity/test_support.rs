@@ -46,7 +46,10 @@ pub fn tool_call(name: &str, arguments: &str) -> String {
 /// As a credential layer would hand it on.
 pub fn post(caller: &Identity, message: String) -> Request<Body> {
     let request = Request::post("/mcp").header("content-type", "application/json");
-    request.extension(caller.clone()).body(message.into()).unwrap()
+    request
+        .extension(caller.clone())
+        .body(message.into())
+        .unwrap()
 }
 
 pub fn backend(answer: impl Fn() -> Response<Body> + Clone + Send + 'static) -> Backend {
@@ -56,9 +59,17 @@ pub fn backend(answer: impl Fn() -> Response<Body> + Clone + Send + 'static) -> 
 /// The reason of `layer`'s refusal, or "served" if the service behind it got the request.
 pub async fn verdict<L>(layer: &L, caller: &Identity, message: String) -> &'static str
 where
-    L: Layer<Backend, Service: Service<Request<Body>, Response = Response<Body>, Error = Infallible>>,
+    L: Layer<
+            Backend,
+            Service: Service<Request<Body>, Response = Response<Body>, Error = Infallible>,
+        >,
 {
-    let service = layer.layer(backend(|| Response::builder().status(202).body(Body::default()).unwrap()));
+    let service = layer.layer(backend(|| {
+        Response::builder()
+            .status(202)
+            .body(Body::default())
+            .unwrap()
+    }));
     let response = service.oneshot(post(caller, message)).await.unwrap();
     match response.extensions().get::<crate::mcp::refusal::Refusal>() {
         Some(refusal) => refusal.reason(),
@@ -67,5 +78,14 @@ where
 }
 
 pub async fn text(response: Response<Body>) -> String {
-    String::from_utf8(response.into_body().collect().await.unwrap().to_bytes().into()).unwrap()
+    String::from_utf8(
+        response
+            .into_body()
+            .collect()
+            .await
+            .unwrap()
+            .to_bytes()
+            .into(),
+    )
+    .unwrap()
 }

@@ -22,8 +22,8 @@ const LONGEST: usize = 48 * 1024;
 
 /// Those after the first are not users' tokens. They are listed so that they reach no other provider.
 const GITLAB: [&str; 13] = [
-    "glpat-", "gloas-", "gldt-", "glrt-", "glrtr-", "glcbt-", "glptt-", "glft-", "glimt-", "glagent-",
-    "glsoat-", "glffct-", "glwt-",
+    "glpat-", "gloas-", "gldt-", "glrt-", "glrtr-", "glcbt-", "glptt-", "glft-", "glimt-",
+    "glagent-", "glsoat-", "glffct-", "glwt-",
 ];
 const GITHUB: [&str; 6] = ["ghp_", "github_pat_", "gho_", "ghu_", "ghs_", "ghr_"];
 
@@ -68,7 +68,12 @@ impl Token {
     }
 
     pub(crate) fn new(text: &str) -> Self {
-        Self { text: text.into(), digest: sha256(text), shape: OnceLock::new(), address: None }
+        Self {
+            text: text.into(),
+            digest: sha256(text),
+            shape: OnceLock::new(),
+            address: None,
+        }
     }
 
     pub(crate) fn sent_from(self, address: Option<IpAddr>) -> Self {
@@ -81,16 +86,27 @@ impl Token {
     }
 
     /// The token in `Authorization` or one of `others`. If several hold one, it must be the same.
-    pub(crate) fn text_in<'a>(headers: &'a HeaderMap, others: &[HeaderName]) -> Result<&'a [u8], Refusal> {
+    pub(crate) fn text_in<'a>(
+        headers: &'a HeaderMap,
+        others: &[HeaderName],
+    ) -> Result<&'a [u8], Refusal> {
         let once = |name: &HeaderName| {
-            let repeated =
-                |Repeated| Refusal::BadRequest(format!("send one {name} header, not several").into());
-            only(headers, name).map(|value| value.map(HeaderValue::as_bytes)).map_err(repeated)
+            let repeated = |Repeated| {
+                Refusal::BadRequest(format!("send one {name} header, not several").into())
+            };
+            only(headers, name)
+                .map(|value| value.map(HeaderValue::as_bytes))
+                .map_err(repeated)
         };
         let mut found = once(&AUTHORIZATION)?.and_then(after_scheme).map(unwrapped);
         for name in others {
-            let Some(text) = once(name)?.map(unwrapped).filter(|text| !text.is_empty()) else { continue };
-            if found.replace(text).is_some_and(|earlier| !earlier.is_empty() && earlier != text) {
+            let Some(text) = once(name)?.map(unwrapped).filter(|text| !text.is_empty()) else {
+                continue;
+            };
+            if found
+                .replace(text)
+                .is_some_and(|earlier| !earlier.is_empty() && earlier != text)
+            {
                 let message = format!("{name} and another header hold different tokens: send one");
                 return Err(Refusal::BadRequest(message.into()));
             }
@@ -107,11 +123,16 @@ impl Token {
     pub(crate) fn parse(text: &[u8]) -> Result<Self, Refusal> {
         let text = unwrapped(text);
         // `fold` has no early exit, so it is vectorised.
-        let visible = || text.iter().fold(true, |all, byte| all & byte.is_ascii_graphic());
+        let visible = || {
+            text.iter()
+                .fold(true, |all, byte| all & byte.is_ascii_graphic())
+        };
         if text.is_empty() || text.len() > LONGEST || !visible() {
             return Err(Refusal::MalformedToken);
         }
-        str::from_utf8(text).map(Self::new).map_err(|_| Refusal::MalformedToken)
+        str::from_utf8(text)
+            .map(Self::new)
+            .map_err(|_| Refusal::MalformedToken)
     }
 
     /// Worked out on first use, so that a cached token is never decoded.
@@ -144,7 +165,8 @@ fn unquoted(text: &[u8]) -> Option<&[u8]> {
 
 /// Without the quotes of a `.env` file, and the `Bearer` that people paste into a field which adds its own.
 fn unwrapped(mut text: &[u8]) -> &[u8] {
-    while let Some(inner) = unquoted(text.trim_ascii()).or_else(|| after_scheme(text.trim_ascii())) {
+    while let Some(inner) = unquoted(text.trim_ascii()).or_else(|| after_scheme(text.trim_ascii()))
+    {
         text = inner;
     }
     text.trim_ascii()
@@ -180,16 +202,26 @@ impl Shape {
 
     /// Whatever secret it holds may be anyone's, so no provider gets it.
     fn is_mistyped(text: &str) -> bool {
-        let known = || ["sgs_", "sga_", "sgr_", "eyJ"].iter().chain(&GITLAB).chain(&GITHUB);
+        let known = || {
+            ["sgs_", "sga_", "sgr_", "eyJ"]
+                .iter()
+                .chain(&GITLAB)
+                .chain(&GITHUB)
+        };
         let is_variable = |name: &str| {
-            name.len() < 64 && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
+            name.len() < 64
+                && name
+                    .bytes()
+                    .all(|byte| byte.is_ascii_uppercase() || byte == b'_')
         };
         let labelled = text.match_indices(['=', ':']).take(4).any(|(at, sign)| {
             let (label, rest) = (&text[..at], text[at + 1..].trim_start_matches('='));
             known().any(|prefix| rest.starts_with(prefix))
                 || (sign == "=" && is_variable(label) && !rest.is_empty())
         });
-        let glued = text.get(..6).is_some_and(|start| start.eq_ignore_ascii_case("bearer"));
+        let glued = text
+            .get(..6)
+            .is_some_and(|start| start.eq_ignore_ascii_case("bearer"));
         labelled
             || glued
             || text.starts_with(['$', '%'])
@@ -212,7 +244,9 @@ impl Shape {
             return None;
         };
         read::<Value>(header)?["alg"].as_str()?;
-        Some(Self::Jwt { issuer: read(claims).map(|Claims { iss }| iss) })
+        Some(Self::Jwt {
+            issuer: read(claims).map(|Claims { iss }| iss),
+        })
     }
 }
 
@@ -223,21 +257,34 @@ mod tests {
     use super::*;
 
     fn read(values: &[&[u8]]) -> Result<String, Refusal> {
-        let headers = values.iter().map(|value| (AUTHORIZATION, HeaderValue::from_bytes(value).unwrap()));
-        Token::text_in(&headers.collect(), &[]).and_then(Token::parse).map(|token| token.expose().to_owned())
+        let headers = values
+            .iter()
+            .map(|value| (AUTHORIZATION, HeaderValue::from_bytes(value).unwrap()));
+        Token::text_in(&headers.collect(), &[])
+            .and_then(Token::parse)
+            .map(|token| token.expose().to_owned())
     }
 
     #[test]
     fn only_one_header_with_one_token_within_the_limit_is_read() {
         let of_length = |length: usize| format!("Bearer {}", "a".repeat(length));
         assert!(read(&[of_length(LONGEST).as_bytes()]).is_ok());
-        for malformed in [&of_length(LONGEST + 1), "Bearer", "Bearer  ", "Bearer a b", "Bearer é"] {
+        for malformed in [
+            &of_length(LONGEST + 1),
+            "Bearer",
+            "Bearer  ",
+            "Bearer a b",
+            "Bearer é",
+        ] {
             assert_eq!(read(&[malformed.as_bytes()]), Err(Refusal::MalformedToken));
         }
         for missing in ["", "Basic YTpi", "Bearerx y", "token"] {
             assert_eq!(read(&[missing.as_bytes()]), Err(Refusal::MissingToken));
         }
-        assert!(matches!(read(&[b"Bearer a", b"Bearer a"]), Err(Refusal::BadRequest(_))));
+        assert!(matches!(
+            read(&[b"Bearer a", b"Bearer a"]),
+            Err(Refusal::BadRequest(_))
+        ));
     }
 
     proptest! {

@@ -26,6 +26,10 @@ pub struct Unknown {
 
 impl Unknown {
     pub fn new(fact: ClaimKind, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
-        Self { fact, cause: cause.into(), fix: fix.into() }
+        Self {
+            fact,
+            cause: cause.into(),
+            fix: fix.into(),
+        }
     }
 }

@@ -13,7 +13,9 @@ pub struct AudienceLayer(AudienceCheck);
 
 impl AudienceLayer {
     /// Accepts a token that names any of `audiences`.
-    pub fn new(audiences: impl IntoIterator<Item = impl Into<String>>) -> Result<Self, ConfigError> {
+    pub fn new(
+        audiences: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Self, ConfigError> {
         AudienceCheck::new(audiences).map(Self)
     }
 
@@ -22,7 +24,9 @@ impl AudienceLayer {
         self,
         scopes: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<Self, ConfigError> {
-        self.0.required_scopes(scopes.into_iter().map(Into::into).collect()).map(Self)
+        self.0
+            .required_scopes(scopes.into_iter().map(Into::into).collect())
+            .map(Self)
     }
 }
 

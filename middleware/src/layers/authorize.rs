@@ -25,7 +25,10 @@ impl PolicyLayer {
     }
 
     pub(crate) fn of(policies: Policies) -> Self {
-        Self { policies, limits: Limits::default() }
+        Self {
+            policies,
+            limits: Limits::default(),
+        }
     }
 
     /// Counts the replies that it holds against the budget of `limits`.
@@ -45,8 +48,18 @@ impl Stage for PolicyLayer {
         let holder = caller.holder();
         if let Some(message) = &call.message {
             // Each condition may read all of it.
-            work::turn(holder, if message.as_bytes().len() < work::SHORT { 0 } else { usize::MAX }).await;
-            self.policies.judge(&caller, message, &mut call.decision).await?;
+            work::turn(
+                holder,
+                if message.as_bytes().len() < work::SHORT {
+                    0
+                } else {
+                    usize::MAX
+                },
+            )
+            .await;
+            self.policies
+                .judge(&caller, message, &mut call.decision)
+                .await?;
         }
         if !call
             .resumes
@@ -56,9 +69,11 @@ impl Stage for PolicyLayer {
             return Err(Refusal::DeniedByPolicy);
         }
         let policies = self.policies.clone();
-        let Some(filter) = Filter::for_reply_to(&call.request, call.message.as_ref(), move |target| {
-            policies.lists(&caller, target)
-        }) else {
+        let Some(filter) =
+            Filter::for_reply_to(&call.request, call.message.as_ref(), move |target| {
+                policies.lists(&caller, target)
+            })
+        else {
             return next.run(call).await;
         };
         call.request.headers_mut().remove(ACCEPT_ENCODING);

@@ -76,14 +76,24 @@ impl Default for AntiSpoofLayer {
 impl AntiSpoofLayer {
     /// Guards `keys` in place of the default ones.
     pub fn new(keys: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
-        let keys: Vec<GuardedKey> =
-            keys.into_iter().map(|key| GuardedKey::new(key.as_ref().trim())).collect();
+        let keys: Vec<GuardedKey> = keys
+            .into_iter()
+            .map(|key| GuardedKey::new(key.as_ref().trim()))
+            .collect();
         if keys.is_empty() {
-            return Err(ConfigError::new("keys", "the guard has no keys: list some, or set its mode to off"));
+            return Err(ConfigError::new(
+                "keys",
+                "the guard has no keys: list some, or set its mode to off",
+            ));
         }
-        if let Some(key) = keys.iter().find(|key| key.path.iter().any(String::is_empty)) {
-            let message =
-                format!("{:?} is not a key: write a name, or names joined by single dots", key.name);
+        if let Some(key) = keys
+            .iter()
+            .find(|key| key.path.iter().any(String::is_empty))
+        {
+            let message = format!(
+                "{:?} is not a key: write a name, or names joined by single dots",
+                key.name
+            );
             return Err(ConfigError::new("keys", message));
         }
         Ok(Self::guarding(keys))
@@ -108,15 +118,26 @@ impl AntiSpoofLayer {
         keys: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, ConfigError> {
         if tool.contains(['*', '?']) {
-            return Err(ConfigError::new("allow", format!("{tool:?} is a pattern: name each tool exactly")));
+            return Err(ConfigError::new(
+                "allow",
+                format!("{tool:?} is a pattern: name each tool exactly"),
+            ));
         }
-        let left = self.keys_of.entry(tool.to_owned()).or_insert_with(|| self.keys.clone());
+        let left = self
+            .keys_of
+            .entry(tool.to_owned())
+            .or_insert_with(|| self.keys.clone());
         for key in keys {
             let (key, folded) = (key.as_ref(), Key::fold(key.as_ref().trim()));
             if self.keys.iter().all(|guarded| guarded.folded != folded) {
-                let names: Vec<&str> = self.keys.iter().map(|guarded| guarded.name.as_str()).collect();
-                let message =
-                    format!("{key:?} is allowed for {tool:?} but is not guarded: choose among {names:?}");
+                let names: Vec<&str> = self
+                    .keys
+                    .iter()
+                    .map(|guarded| guarded.name.as_str())
+                    .collect();
+                let message = format!(
+                    "{key:?} is allowed for {tool:?} but is not guarded: choose among {names:?}"
+                );
                 return Err(ConfigError::new("allow", message));
             }
             left.retain(|guarded| guarded.folded != folded);
@@ -141,13 +162,24 @@ impl AntiSpoofLayer {
 
     /// `Ok` holds what report mode let through.
     fn judge(&self, message: &Message) -> Result<Option<Refusal>, Refusal> {
-        let Some(key) = self.find(message) else { return Ok(None) };
+        let Some(key) = self.find(message) else {
+            return Ok(None);
+        };
         let refusal = Refusal::IdentitySpoof(key.to_owned());
         if self.mode == GuardMode::Enforce {
             return Err(refusal);
         }
-        let tool: String = message.tool().unwrap_or_default().chars().take(128).collect();
-        tracing::warn!(?tool, key, "an argument claims an identity, and the guard only reports");
+        let tool: String = message
+            .tool()
+            .unwrap_or_default()
+            .chars()
+            .take(128)
+            .collect();
+        tracing::warn!(
+            ?tool,
+            key,
+            "an argument claims an identity, and the guard only reports"
+        );
         Ok(Some(refusal))
     }
 
@@ -164,10 +196,13 @@ impl AntiSpoofLayer {
         json::members(arguments).find_map(|(key, value)| {
             let text = Key(value.strip_prefix('"')?.strip_suffix('"')?);
             let key = key.folded();
-            let leads_on =
-                |guarded: &GuardedKey| guarded.path.len() > 1 && key.eq_ignore_ascii_case(&guarded.path[0]);
+            let leads_on = |guarded: &GuardedKey| {
+                guarded.path.len() > 1 && key.eq_ignore_ascii_case(&guarded.path[0])
+            };
             let text = (self.nested || keys.iter().any(leads_on)).then(|| text.decoded())?;
-            text.trim_start().starts_with(['{', '[']).then(|| self.scan(keys, &text, vec![key]))?
+            text.trim_start()
+                .starts_with(['{', '['])
+                .then(|| self.scan(keys, &text, vec![key]))?
         })
     }
 
@@ -194,7 +229,10 @@ impl AntiSpoofLayer {
                     // In JavaScript its members can become those of the object around it.
                     if !key.eq_ignore_ascii_case(PROTO) {
                         path.push(key);
-                        if let Some(hit) = keys.iter().find(|guarded| guarded.is_at(&path, self.nested)) {
+                        if let Some(hit) = keys
+                            .iter()
+                            .find(|guarded| guarded.is_at(&path, self.nested))
+                        {
                             return Some(&hit.name);
                         }
                     }
@@ -212,7 +250,11 @@ impl Stage for AntiSpoofLayer {
 
     fn at_once(&self, call: &mut Call) -> Option<CheckResult> {
         let verdict = self.judge(call.message.as_ref().filter(|_| call.identity.is_some())?);
-        Some(verdict.map(|reported| call.reported = reported).map(|()| None))
+        Some(
+            verdict
+                .map(|reported| call.reported = reported)
+                .map(|()| None),
+        )
     }
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
@@ -225,7 +267,11 @@ impl Stage for AntiSpoofLayer {
 impl GuardedKey {
     fn new(name: &str) -> Self {
         let folded = Key::fold(name);
-        Self { name: name.to_owned(), path: folded.split('.').map(str::to_owned).collect(), folded }
+        Self {
+            name: name.to_owned(),
+            path: folded.split('.').map(str::to_owned).collect(),
+            folded,
+        }
     }
 
     /// A dotted name matches nested keys, and also one key that holds the dots.
@@ -233,9 +279,13 @@ impl GuardedKey {
         let ends_with = |names: &[String]| {
             path.len().checked_sub(names.len()).is_some_and(|start| {
                 (nested || start == 0)
-                    && path[start..].iter().zip(names).all(|(key, name)| key.eq_ignore_ascii_case(name))
+                    && path[start..]
+                        .iter()
+                        .zip(names)
+                        .all(|(key, name)| key.eq_ignore_ascii_case(name))
             })
         };
-        ends_with(&self.path) || (self.path.len() > 1 && ends_with(std::slice::from_ref(&self.folded)))
+        ends_with(&self.path)
+            || (self.path.len() > 1 && ends_with(std::slice::from_ref(&self.folded)))
     }
 }

@@ -34,15 +34,28 @@ impl MetadataLayer {
     pub fn new(url: &str, sources: &[Source], scopes: &[String]) -> Result<Self, ConfigError> {
         let resource = Resource::parse(url)?;
         scopes::check("advertised_scopes", scopes)?;
-        let sources: Vec<Source> =
-            sources.iter().filter(|source| !source.authorization_servers().is_empty()).cloned().collect();
+        let sources: Vec<Source> = sources
+            .iter()
+            .filter(|source| !source.authorization_servers().is_empty())
+            .cloned()
+            .collect();
         let path = resource.metadata_path();
         let mut challenge = Challenge::default();
         if !sources.is_empty() {
             challenge.metadata_url = Some(format!("{}{path}", resource.origin()));
-            challenge.scopes = scopes.iter().filter(|scope| is_advertisable(scope)).cloned().collect();
+            challenge.scopes = scopes
+                .iter()
+                .filter(|scope| is_advertisable(scope))
+                .cloned()
+                .collect();
         }
-        Ok(Self { resource, path, beside: None, sources, challenge: Arc::new(challenge) })
+        Ok(Self {
+            resource,
+            path,
+            beside: None,
+            sources,
+            challenge: Arc::new(challenge),
+        })
     }
 
     /// For an endpoint that requests reach at `endpoint`, which may be less than the resource's path.
@@ -51,8 +64,15 @@ impl MetadataLayer {
             return self;
         }
         let metadata_url = Some(format!("{}{METADATA}", self.resource.url()));
-        let challenge = Arc::new(Challenge { metadata_url, scopes: self.challenge.scopes.clone() });
-        Self { beside: Some(format!("{endpoint}{METADATA}")), challenge, ..self }
+        let challenge = Arc::new(Challenge {
+            metadata_url,
+            scopes: self.challenge.scopes.clone(),
+        });
+        Self {
+            beside: Some(format!("{endpoint}{METADATA}")),
+            challenge,
+            ..self
+        }
     }
 
     pub(crate) fn serves(&self, path: &str) -> bool {
@@ -63,9 +83,14 @@ impl MetadataLayer {
     fn document(&self) -> String {
         let mut sources: Vec<&Source> = self.sources.iter().collect();
         sources.sort_by_cached_key(|source| !source.signs_people_in());
-        let mut servers: Vec<String> = sources.into_iter().flat_map(Source::authorization_servers).collect();
+        let mut servers: Vec<String> = sources
+            .into_iter()
+            .flat_map(Source::authorization_servers)
+            .collect();
         // The gateway's own goes before all.
-        servers.sort_by_key(|server| !format!("{}/", self.resource.url()).starts_with(&format!("{server}/")));
+        servers.sort_by_key(|server| {
+            !format!("{}/", self.resource.url()).starts_with(&format!("{server}/"))
+        });
         let mut document = json!({
             "resource": self.resource.url(),
             "authorization_servers": servers,

@@ -38,8 +38,16 @@ impl<T: Step> Stage for StepStage<T> {
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let (mut head, body) = std::mem::take(&mut call.request).into_parts();
-        let (caller, token) = (call.identity()?, call.token.as_deref().ok_or(Refusal::Misconfigured)?);
-        let request = StepRequest { caller, token, message: call.message.as_ref(), head: &mut head };
+        let (caller, token) = (
+            call.identity()?,
+            call.token.as_deref().ok_or(Refusal::Misconfigured)?,
+        );
+        let request = StepRequest {
+            caller,
+            token,
+            message: call.message.as_ref(),
+            head: &mut head,
+        };
         self.0.run(request).await?;
         call.request = Request::from_parts(head, body);
         next.run(call).await

@@ -23,7 +23,10 @@ pub(crate) struct Budget {
 
 impl Budget {
     pub fn new(total: usize) -> Arc<Self> {
-        Arc::new(Self { small: Pool::new(total / 4), large: Pool::new(total - total / 4) })
+        Arc::new(Self {
+            small: Pool::new(total / 4),
+            large: Pool::new(total - total / 4),
+        })
     }
 }
 
@@ -37,25 +40,42 @@ pub(crate) struct Reservation {
 
 impl Reservation {
     pub fn new(budget: &Arc<Budget>, holder: Holder) -> Self {
-        Self { budget: Arc::clone(budget), holder, share: None }
+        Self {
+            budget: Arc::clone(budget),
+            holder,
+            share: None,
+        }
     }
 
     /// Makes it `bytes` in all, or refuses. A request can be sent again.
     pub fn resize(&mut self, bytes: usize) -> Result<(), Refusal> {
-        if self.share_for(bytes).is_none_or(|share| share.resize(bytes)) { Ok(()) } else { Err(OVER) }
+        if self
+            .share_for(bytes)
+            .is_none_or(|share| share.resize(bytes))
+        {
+            Ok(())
+        } else {
+            Err(OVER)
+        }
     }
 
     /// The same within a minute, for a reply. Ask once for a small and once for a large size, each the most that
     /// it can come to, so that nobody who holds a large share waits.
     pub async fn wait_for(&mut self, bytes: usize) -> Result<(), Refusal> {
         let _earlier = self.share.take();
-        let Some(share) = self.share_for(bytes) else { return Ok(()) };
-        tokio::time::timeout(LONGEST_WAIT, share.wait_for(bytes)).await.map_err(|_| OVER)
+        let Some(share) = self.share_for(bytes) else {
+            return Ok(());
+        };
+        tokio::time::timeout(LONGEST_WAIT, share.wait_for(bytes))
+            .await
+            .map_err(|_| OVER)
     }
 
     /// Counts `bytes` that replace a message which was admitted, and so are never refused.
     pub fn force(&mut self, bytes: usize) {
-        self.share_for(bytes).into_iter().for_each(|share| share.force(bytes));
+        self.share_for(bytes)
+            .into_iter()
+            .for_each(|share| share.force(bytes));
     }
 
     /// `bytes`, which keep the share until their last copy is dropped. The reservation is then empty.
@@ -64,17 +84,29 @@ impl Reservation {
             self.force(bytes.len());
         }
         match self.share.take() {
-            Some((share, _)) => Bytes::from_owner(ReservedBuffer { bytes, _share: share }),
+            Some((share, _)) => Bytes::from_owner(ReservedBuffer {
+                bytes,
+                _share: share,
+            }),
             None => bytes.into(),
         }
     }
 
     fn share_for(&mut self, bytes: usize) -> Option<&mut Share> {
         let is_large = bytes > SMALL;
-        self.share.take_if(|(_, was_large)| bytes <= UNCOUNTED || *was_large != is_large);
-        let pool = if is_large { &self.budget.large } else { &self.budget.small };
-        (bytes > UNCOUNTED)
-            .then(|| &mut self.share.get_or_insert_with(|| (pool.share(self.holder), is_large)).0)
+        self.share
+            .take_if(|(_, was_large)| bytes <= UNCOUNTED || *was_large != is_large);
+        let pool = if is_large {
+            &self.budget.large
+        } else {
+            &self.budget.small
+        };
+        (bytes > UNCOUNTED).then(|| {
+            &mut self
+                .share
+                .get_or_insert_with(|| (pool.share(self.holder), is_large))
+                .0
+        })
     }
 }
 

@@ -45,7 +45,10 @@ impl Limits {
     /// The largest body in bytes: 4 MiB unless set, and at most 1 GiB.
     pub fn body(mut self, bytes: usize) -> Result<Self, ConfigError> {
         if !(1..=LARGEST_BODY).contains(&bytes) {
-            return Err(ConfigError::new("body", "the body limit must be between 1 byte and 1GiB"));
+            return Err(ConfigError::new(
+                "body",
+                "the body limit must be between 1 byte and 1GiB",
+            ));
         }
         self.body = bytes;
         Ok(self)
@@ -94,7 +97,10 @@ impl Limits {
     }
 
     pub(crate) fn of_route(self, route: &str) -> Self {
-        Self { route: Holder::of(route), ..self }
+        Self {
+            route: Holder::of(route),
+            ..self
+        }
     }
 
     pub(crate) fn reserve(&self, caller: Holder) -> Reservation {
@@ -107,13 +113,19 @@ impl Limits {
     }
 
     pub(crate) fn open_request(&self, caller: Holder) -> Result<Share, Refusal> {
-        let share = self.requests.take_one(caller.within(self.route), self.requests_per_caller);
+        let share = self
+            .requests
+            .take_one(caller.within(self.route), self.requests_per_caller);
         share.ok_or(Refusal::OverShare("open requests and streams"))
     }
 
     /// For a request whose token is still being checked. An address may be a whole company's.
     pub(crate) fn wait_for_verdict(&self, address: Holder) -> Result<Share, Refusal> {
-        let share = self.requests.take_one(address.within(self.route), usize::MAX);
-        share.ok_or(Refusal::OverShare("requests that wait for their token's check"))
+        let share = self
+            .requests
+            .take_one(address.within(self.route), usize::MAX);
+        share.ok_or(Refusal::OverShare(
+            "requests that wait for their token's check",
+        ))
     }
 }

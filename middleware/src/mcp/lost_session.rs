@@ -16,9 +16,19 @@ const MESSAGES: [&str; 7] = [
 /// Whether the body of such a reply, to a request that named a session, says that the session is gone. Clients then
 /// send the request again, so a tool's own error that merely mentions a session does not count.
 pub fn says_session_is_lost(body: &[u8]) -> bool {
-    let text = str::from_utf8(body).ok().filter(|text| text.len() <= 1024).unwrap_or_default();
+    let text = str::from_utf8(body)
+        .ok()
+        .filter(|text| text.len() <= 1024)
+        .unwrap_or_default();
     let json: Value = serde_json::from_str(text).unwrap_or_default();
-    let message = json["error"]["message"].as_str().or(json["error"].as_str()).unwrap_or(text).to_lowercase();
-    let message = message.trim().trim_start_matches("bad request: ").trim_start_matches("unauthorized: ");
+    let message = json["error"]["message"]
+        .as_str()
+        .or(json["error"].as_str())
+        .unwrap_or(text)
+        .to_lowercase();
+    let message = message
+        .trim()
+        .trim_start_matches("bad request: ")
+        .trim_start_matches("unauthorized: ");
     MESSAGES.contains(&message.trim_end_matches('.'))
 }

@@ -56,23 +56,35 @@ impl Message {
         let text = &*whole;
         match text.trim_ascii_start().chars().next() {
             Some('{') => {}
-            Some('[') => return Err(malformed("batches are not taken, so send each message by itself")),
+            Some('[') => {
+                return Err(malformed(
+                    "batches are not taken, so send each message by itself",
+                ));
+            }
             Some('\u{feff}') => {
-                return Err(malformed("the body begins with a byte-order mark, so leave that out"));
+                return Err(malformed(
+                    "the body begins with a byte-order mark, so leave that out",
+                ));
             }
             _ => return Err(malformed("the body must be one JSON-RPC object")),
         }
-        let outline =
-            json::outline(text, limits.depth, 2).map_err(|invalid| malformed(invalid.to_string()))?;
+        let outline = json::outline(text, limits.depth, 2)
+            .map_err(|invalid| malformed(invalid.to_string()))?;
 
-        let [version, id, method, params, result, error, proto] =
-            pick(outline.members(text), ["jsonrpc", "id", "method", "params", "result", "error", PROTO])?;
+        let [version, id, method, params, result, error, proto] = pick(
+            outline.members(text),
+            [
+                "jsonrpc", "id", "method", "params", "result", "error", PROTO,
+            ],
+        )?;
         refuse_proto(proto)?;
         if version.and_then(json::string).as_deref() != Some("2.0") {
             return Err(malformed("`jsonrpc` must be \"2.0\""));
         }
         if [method, result, error].iter().flatten().count() != 1 {
-            return Err(malformed("a message has exactly one of `method`, `result` and `error`"));
+            return Err(malformed(
+                "a message has exactly one of `method`, `result` and `error`",
+            ));
         }
         let is_id = |id: &str| id.starts_with(|first: char| matches!(first, '"' | '-' | '0'..='9'));
         if id.is_some_and(|id| !(is_id(id) || id == "null" && error.is_some())) {
@@ -80,7 +92,11 @@ impl Message {
         }
         let method = method.map(|method| text_of("method", method)).transpose()?;
         let params = object("params", params)?;
-        let Params { name, arguments, version } = method
+        let Params {
+            name,
+            arguments,
+            version,
+        } = method
             .as_deref()
             .map(|method| read_params(method, id, outline.members(params.unwrap_or_default())))
             .transpose()?
@@ -92,7 +108,16 @@ impl Message {
             Cow::Borrowed(name) => Some(Name::At(span(name))),
             Cow::Owned(name) => Some(Name::Copied(name.into())),
         });
-        Ok(Self(Arc::new(Parsed { text: whole, id, params, arguments, method, name, tool: None, version })))
+        Ok(Self(Arc::new(Parsed {
+            text: whole,
+            id,
+            params,
+            arguments,
+            method,
+            name,
+            tool: None,
+            version,
+        })))
     }
 
     /// The bytes as they were sent, with any argument that a [`TenancyLayer`](crate::TenancyLayer) has added.
@@ -118,7 +143,11 @@ impl Message {
     /// The tool's name, if this is a `tools/call`. Behind a [`Profile`](crate::Profile) it is the tool that the
     /// backend will run, which may be only a part of [`name`](Self::name).
     pub fn tool(&self) -> Option<&str> {
-        self.0.tool.as_deref().or(self.name()).filter(|_| self.method() == Some(TOOLS_CALL))
+        self.0
+            .tool
+            .as_deref()
+            .or(self.name())
+            .filter(|_| self.method() == Some(TOOLS_CALL))
     }
 
     /// The `params` object as JSON text.
@@ -138,7 +167,11 @@ impl Message {
 
     /// Notes which tool the backend runs for the name that was called.
     pub(crate) fn resolve_tool(&mut self, run_for: fn(&str) -> &str) {
-        if let Some(tool) = self.tool().map(run_for).filter(|tool| Some(*tool) != self.tool()) {
+        if let Some(tool) = self
+            .tool()
+            .map(run_for)
+            .filter(|tool| Some(*tool) != self.tool())
+        {
             let tool = tool.to_owned();
             Arc::make_mut(&mut self.0).tool = Some(tool);
         }
@@ -150,7 +183,10 @@ impl Message {
 
     /// A copy that does not count against the budget for bodies.
     pub(crate) fn detached(&self) -> Self {
-        Self(Arc::new(Parsed { text: ByteString::from(&*self.0.text), ..Parsed::clone(&self.0) }))
+        Self(Arc::new(Parsed {
+            text: ByteString::from(&*self.0.text),
+            ..Parsed::clone(&self.0)
+        }))
     }
 
     /// A copy with only the id and the names, which does not keep the body in memory.
@@ -177,7 +213,8 @@ impl Message {
     }
 
     pub(crate) fn is_modern(&self) -> bool {
-        self.protocol_version().is_some_and(|version| version >= FIRST_MODERN)
+        self.protocol_version()
+            .is_some_and(|version| version >= FIRST_MODERN)
     }
 
     fn part(&self, span: &Option<Range<usize>>) -> Option<&str> {
@@ -220,17 +257,26 @@ fn read_params<'a>(
         return Err(malformed("write the method exactly as `tools/call`"));
     }
     let name_key = name_key(method);
-    let [meta, name, arguments, proto] =
-        pick(params, ["_meta", name_key.unwrap_or("_meta"), "arguments", PROTO])?;
+    let [meta, name, arguments, proto] = pick(
+        params,
+        ["_meta", name_key.unwrap_or("_meta"), "arguments", PROTO],
+    )?;
     refuse_proto(proto)?;
-    let name = name_key.zip(name).map(|(key, name)| text_of(key, name)).transpose()?;
+    let name = name_key
+        .zip(name)
+        .map(|(key, name)| text_of(key, name))
+        .transpose()?;
     if is_call && (id.is_none() || name.is_none()) {
         return Err(malformed("a `tools/call` needs an `id` and `params.name`"));
     }
     let [version] = pick(json::members(meta.unwrap_or_default()), [VERSION_KEY])?;
     Ok(Params {
         name,
-        arguments: if name_key == Some("name") { object("arguments", arguments)? } else { None },
+        arguments: if name_key == Some("name") {
+            object("arguments", arguments)?
+        } else {
+            None
+        },
         version: version.and_then(json::string).map(Cow::into_owned),
     })
 }
@@ -245,7 +291,11 @@ fn pick<'a, const N: usize>(
 
 /// Copying an object in JavaScript can turn the members of `__proto__` into inherited ones.
 fn refuse_proto(value: Option<&str>) -> Result<(), Refusal> {
-    value.map_or(Ok(()), |_| Err(malformed("`__proto__` cannot be a key of the message or of `params`")))
+    value.map_or(Ok(()), |_| {
+        Err(malformed(
+            "`__proto__` cannot be a key of the message or of `params`",
+        ))
+    })
 }
 
 fn text_of<'a>(key: &str, value: &'a str) -> Result<Cow<'a, str>, Refusal> {

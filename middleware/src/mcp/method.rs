@@ -12,12 +12,16 @@ pub(crate) const TASKS_RESULT: &str = "tasks/result";
 pub(crate) const TASKS_LIST: &str = "tasks/list";
 pub(crate) const RESOURCE_UPDATED: &str = "notifications/resources/updated";
 /// As revision 2025-11-25 calls it, and as the extension does.
-pub(crate) const TASK_NOTIFICATIONS: [&str; 2] = ["notifications/tasks/status", "notifications/tasks"];
+pub(crate) const TASK_NOTIFICATIONS: [&str; 2] =
+    ["notifications/tasks/status", "notifications/tasks"];
 /// The flag with which a listener asks to hear that a list has changed, and the notification.
 pub(crate) const LIST_CHANGES: [(&str, &str); 3] = [
     ("toolsListChanged", "notifications/tools/list_changed"),
     ("promptsListChanged", "notifications/prompts/list_changed"),
-    ("resourcesListChanged", "notifications/resources/list_changed"),
+    (
+        "resourcesListChanged",
+        "notifications/resources/list_changed",
+    ),
 ];
 
 /// Of a name or URI. Matching takes time in proportion to it.
@@ -68,13 +72,32 @@ pub(crate) enum Entries {
     Skills,
 }
 
-static TOOLS: List = List { array: "tools", entries: Entries::Tools };
-static PROMPTS: List = List { array: "prompts", entries: Entries::Prompts };
-static RESOURCES: List = List { array: "resources", entries: Entries::Resources };
-static TEMPLATES: List = List { array: "resourceTemplates", entries: Entries::Templates };
-static SKILLS: List = List { array: "skills", entries: Entries::Skills };
-static CONTENTS: List = List { array: "contents", entries: Entries::Resources };
-pub(crate) static LISTS: [&List; 6] = [&TOOLS, &PROMPTS, &RESOURCES, &TEMPLATES, &SKILLS, &CONTENTS];
+static TOOLS: List = List {
+    array: "tools",
+    entries: Entries::Tools,
+};
+static PROMPTS: List = List {
+    array: "prompts",
+    entries: Entries::Prompts,
+};
+static RESOURCES: List = List {
+    array: "resources",
+    entries: Entries::Resources,
+};
+static TEMPLATES: List = List {
+    array: "resourceTemplates",
+    entries: Entries::Templates,
+};
+static SKILLS: List = List {
+    array: "skills",
+    entries: Entries::Skills,
+};
+static CONTENTS: List = List {
+    array: "contents",
+    entries: Entries::Resources,
+};
+pub(crate) static LISTS: [&List; 6] =
+    [&TOOLS, &PROMPTS, &RESOURCES, &TEMPLATES, &SKILLS, &CONTENTS];
 
 /// The most frequent first.
 pub(crate) static METHODS: [Method; 23] = [
@@ -85,12 +108,20 @@ pub(crate) static METHODS: [Method; 23] = [
     row("tools/list", TargetKind::Free, Some(&TOOLS)),
     row("prompts/list", TargetKind::Free, Some(&PROMPTS)),
     row("resources/list", TargetKind::Free, Some(&RESOURCES)),
-    row("resources/templates/list", TargetKind::Free, Some(&TEMPLATES)),
+    row(
+        "resources/templates/list",
+        TargetKind::Free,
+        Some(&TEMPLATES),
+    ),
     row(PROMPTS_GET, TargetKind::Prompt, None).mirroring("name"),
     row(RESOURCES_READ, TargetKind::Resource, Some(&CONTENTS)).mirroring("uri"),
     row("resources/subscribe", TargetKind::Resource, None),
     row("resources/unsubscribe", TargetKind::Resource, None),
-    row("resources/directory/read", TargetKind::Resource, Some(&RESOURCES)),
+    row(
+        "resources/directory/read",
+        TargetKind::Resource,
+        Some(&RESOURCES),
+    ),
     row("skills/list", TargetKind::Nothing, Some(&SKILLS)),
     row("skills/get", TargetKind::Resource, Some(&SKILLS)),
     row("completion/complete", TargetKind::Reference, None),
@@ -104,12 +135,20 @@ pub(crate) static METHODS: [Method; 23] = [
 ];
 
 const fn row(name: &'static str, names: TargetKind, returns: Option<&'static List>) -> Method {
-    Method { name, names, returns, mirrors: None }
+    Method {
+        name,
+        names,
+        returns,
+        mirrors: None,
+    }
 }
 
 impl Method {
     const fn mirroring(self, key: &'static str) -> Self {
-        Self { mirrors: Some(key), ..self }
+        Self {
+            mirrors: Some(key),
+            ..self
+        }
     }
 }
 
@@ -125,7 +164,11 @@ impl Entries {
 }
 
 pub(crate) fn names(method: &str) -> TargetKind {
-    let usual = if method.starts_with("notifications/") { TargetKind::Free } else { TargetKind::Nothing };
+    let usual = if method.starts_with("notifications/") {
+        TargetKind::Free
+    } else {
+        TargetKind::Nothing
+    };
     find(method).map_or(usual, |method| method.names)
 }
 
@@ -148,7 +191,9 @@ pub(crate) fn imitates_another(method: &str) -> bool {
     let is_checked = |known: &Method| known.names != TargetKind::Free || known.returns.is_some();
     find(method).is_none() && {
         let folded = Key::fold(method.trim());
-        METHODS.iter().any(|known| is_checked(known) && known.name.eq_ignore_ascii_case(&folded))
+        METHODS
+            .iter()
+            .any(|known| is_checked(known) && known.name.eq_ignore_ascii_case(&folded))
     }
 }
 

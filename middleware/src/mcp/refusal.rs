@@ -50,7 +50,9 @@ pub enum Refusal {
     #[error("This token was revoked. Sign in again, or ask the operator for a new seat.")]
     RevokedToken,
     /// The provider wants more of the caller before it issues a token for the upstream. Holds its challenge, in base64.
-    #[error("Your identity provider asks for more before this server may act as you. Sign in again.")]
+    #[error(
+        "Your identity provider asks for more before this server may act as you. Sign in again."
+    )]
     InsufficientClaims(String),
     /// There is no token with which the upstream could act as the caller. Holds why, and what the caller can do.
     #[error("This server acts as you, and has no token for that: {0}.")]
@@ -62,7 +64,9 @@ pub enum Refusal {
     #[error("Your access to this server has been ended. If that is a mistake, ask the operator.")]
     UserBlocked,
     /// The user id could be taken for someone else's.
-    #[error("Your user name is reserved or could be taken for someone else's. Use another account.")]
+    #[error(
+        "Your user name is reserved or could be taken for someone else's. Use another account."
+    )]
     UnusableIdentity,
     /// The identity graph holds the user id for someone or something else.
     #[error("Your user name already belongs to someone else here. Ask the operator to resolve it.")]
@@ -71,10 +75,14 @@ pub enum Refusal {
     #[error("The token lacks a scope. Get one with: {}.", .0.join(" "))]
     InsufficientScope(Vec<String>),
     /// The `Origin` is not allowed.
-    #[error("Requests from this origin are not allowed. Ask the operator to add it to `allowed_origins`.")]
+    #[error(
+        "Requests from this origin are not allowed. Ask the operator to add it to `allowed_origins`."
+    )]
     ForbiddenOrigin,
     /// The `Host` is not allowed.
-    #[error("This host name is not served. Use the public URL, or have it added to `allowed_hosts`.")]
+    #[error(
+        "This host name is not served. Use the public URL, or have it added to `allowed_hosts`."
+    )]
     ForbiddenHost,
     /// The policy does not let this caller send this message.
     #[error("The access policy does not allow this call. Change the call, or ask the operator.")]
@@ -161,7 +169,9 @@ pub enum Refusal {
     #[error("The server is set up wrongly. Its log tells the operator why.")]
     Misconfigured,
     /// The upstream could not be reached, or broke off.
-    #[error("The MCP server did not answer. The call may have taken effect: check before repeating it.")]
+    #[error(
+        "The MCP server did not answer. The call may have taken effect: check before repeating it."
+    )]
     UpstreamUnavailable,
     /// The upstream's reply cannot be passed on safely.
     #[error("The MCP server sent a reply that cannot be passed on. Tell the operator.")]
@@ -176,7 +186,9 @@ pub enum Refusal {
     )]
     HeadersTooLarge,
     /// The upstream did not answer in time.
-    #[error("The MCP server took too long. The call may have taken effect: check before repeating it.")]
+    #[error(
+        "The MCP server took too long. The call may have taken effect: check before repeating it."
+    )]
     UpstreamTimeout,
 }
 
@@ -223,7 +235,10 @@ impl Refusal {
         request_id: Option<&HeaderValue>,
     ) -> String {
         let (reason, request_id) = (self.reason(), request_id.and_then(|id| id.to_str().ok()));
-        let text = request_id.map_or_else(|| self.to_string(), |id| format!("{self} (Request id: {id})"));
+        let text = request_id.map_or_else(
+            || self.to_string(),
+            |id| format!("{self} (Request id: {id})"),
+        );
         let (member, value) = if self.is_tool_result(message) {
             let mut result = json!({
                 "content": [{"type": "text", "text": text}],
@@ -233,19 +248,31 @@ impl Refusal {
             if message.is_some_and(Message::is_modern) {
                 result["resultType"] = "complete".into();
             }
-            request_id.into_iter().for_each(|id| result["_meta"]["seatgate/requestId"] = id.into());
+            request_id
+                .into_iter()
+                .for_each(|id| result["_meta"]["seatgate/requestId"] = id.into());
             ("result", result)
         } else {
-            let mut error = json!({"code": self.code(), "message": text, "data": {"reason": reason}});
-            request_id.into_iter().for_each(|id| error["data"]["requestId"] = id.into());
+            let mut error =
+                json!({"code": self.code(), "message": text, "data": {"reason": reason}});
+            request_id
+                .into_iter()
+                .for_each(|id| error["data"]["requestId"] = id.into());
             ("error", error)
         };
         // The id is echoed as it was written, so that no number loses a digit.
-        let id = message.filter(|message| message.method().is_some()).and_then(Message::id).unwrap_or("null");
+        let id = message
+            .filter(|message| message.method().is_some())
+            .and_then(Message::id)
+            .unwrap_or("null");
         format!(r#"{{"jsonrpc":"2.0","id":{id},"{member}":{value}}}"#)
     }
 
-    pub(crate) fn respond(self, message: Option<&Message>, challenge: Option<&Challenge>) -> Response<Body> {
+    pub(crate) fn respond(
+        self,
+        message: Option<&Message>,
+        challenge: Option<&Challenge>,
+    ) -> Response<Body> {
         tracing::debug!(target: "seatgate::refusal", reason = self.reason(), "refused: {self}");
         let mut response = json_response(self.to_json(message));
         if !self.is_tool_result(message) {
@@ -255,13 +282,15 @@ impl Refusal {
         headers.insert("x-seatgate-reason", HeaderValue::from_static(self.reason()));
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         let extra = match &self {
-            Self::RateLimited(wait) | Self::ProviderUnavailable(wait) | Self::ProviderMisconfigured(wait) => {
-                Some((RETRY_AFTER, seconds(wait).into()))
+            Self::RateLimited(wait)
+            | Self::ProviderUnavailable(wait)
+            | Self::ProviderMisconfigured(wait) => Some((RETRY_AFTER, seconds(wait).into())),
+            Self::StoreUnavailable | Self::Overloaded | Self::OverShare(_) => {
+                Some((RETRY_AFTER, 1.into()))
             }
-            Self::StoreUnavailable | Self::Overloaded | Self::OverShare(_) => Some((RETRY_AFTER, 1.into())),
-            Self::MethodNotAllowed(methods) => {
-                HeaderValue::from_str(methods).ok().map(|value| (ALLOW, value))
-            }
+            Self::MethodNotAllowed(methods) => HeaderValue::from_str(methods)
+                .ok()
+                .map(|value| (ALLOW, value)),
             _ => self
                 .challenge(challenge.unwrap_or(&Challenge::default()))
                 .map(|value| (WWW_AUTHENTICATE, value)),
@@ -277,7 +306,9 @@ impl Refusal {
     pub(crate) fn challenge(&self, challenge: &Challenge) -> Option<HeaderValue> {
         match self {
             Self::MissingToken => challenge.header(None, None),
-            Self::InsufficientScope(scopes) => challenge.header(Some("insufficient_scope"), Some(scopes)),
+            Self::InsufficientScope(scopes) => {
+                challenge.header(Some("insufficient_scope"), Some(scopes))
+            }
             Self::InsufficientClaims(claims) => {
                 let start = challenge.header(Some("insufficient_claims"), None)?;
                 HeaderValue::try_from(format!("{}, claims=\"{claims}\"", start.to_str().ok()?)).ok()
@@ -291,7 +322,10 @@ impl Refusal {
     fn is_tool_result(&self, message: Option<&Message>) -> bool {
         matches!(
             self,
-            Self::IdentitySpoof(_) | Self::DeniedByPolicy | Self::Denied(_) | Self::CrossesTenants(_)
+            Self::IdentitySpoof(_)
+                | Self::DeniedByPolicy
+                | Self::Denied(_)
+                | Self::CrossesTenants(_)
         ) && message.and_then(Message::tool).is_some()
     }
 
@@ -352,7 +386,9 @@ impl Refusal {
             Self::UpstreamUnavailable => (502, "upstream-unavailable"),
             Self::UpstreamInvalid => (502, "upstream-invalid"),
             Self::UpstreamRefused => (502, "upstream-refused"),
-            Self::ProviderUnavailable(_) | Self::ProviderMisconfigured(_) => (503, "provider-unavailable"),
+            Self::ProviderUnavailable(_) | Self::ProviderMisconfigured(_) => {
+                (503, "provider-unavailable")
+            }
             Self::StoreUnavailable => (503, "store-unavailable"),
             Self::Overloaded | Self::OverShare(_) => (503, "overloaded"),
             Self::UpstreamTimeout => (504, "upstream-timeout"),
@@ -369,7 +405,9 @@ impl axum_core::response::IntoResponse for Refusal {
 
 /// Rounded up, so that a client that obeys it is not early.
 fn seconds(wait: &Duration) -> u64 {
-    wait.as_secs().saturating_add(u64::from(wait.subsec_nanos() > 0)).max(1)
+    wait.as_secs()
+        .saturating_add(u64::from(wait.subsec_nanos() > 0))
+        .max(1)
 }
 
 #[cfg(test)]
@@ -382,7 +420,11 @@ mod tests {
             .lines()
             .filter_map(|line| line.split_once("=> (")?.1.split('"').nth(1));
         let rows: BTreeSet<&str> = rows
-            .filter(|reason| reason.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-'))
+            .filter(|reason| {
+                reason
+                    .bytes()
+                    .all(|byte| byte.is_ascii_lowercase() || byte == b'-')
+            })
             .collect();
         assert_eq!(Vec::from_iter(rows), super::Refusal::REASONS);
     }

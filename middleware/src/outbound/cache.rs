@@ -56,20 +56,35 @@ impl<V: Cacheable> ValueCache<V> {
     pub fn new(bytes: u64, memory: Duration) -> Self {
         let (most, hasher) = (bytes as usize / OVERHEAD, BuildHasherDefault::default());
         let entries = Cache::with(most, bytes, BySize, hasher, DefaultLifecycle::default());
-        Self { entries, memory, epoch: AtomicU64::new(0), hits: AtomicU64::new(0), misses: AtomicU64::new(0) }
+        Self {
+            entries,
+            memory,
+            epoch: AtomicU64::new(0),
+            hits: AtomicU64::new(0),
+            misses: AtomicU64::new(0),
+        }
     }
 
     pub fn fresh(&self, digest: &Digest) -> Option<V> {
-        let Entry { value, .. } = self.entries.get(digest).filter(|entry| entry.epoch == self.epoch())?;
-        value.fresh_until().filter(|until| Instant::now() < *until)?;
+        let Entry { value, .. } = self
+            .entries
+            .get(digest)
+            .filter(|entry| entry.epoch == self.epoch())?;
+        value
+            .fresh_until()
+            .filter(|until| Instant::now() < *until)?;
         self.hits.fetch_add(1, Relaxed);
         Some(value)
     }
 
     /// The last verdict, fresh or not.
     pub fn known(&self, digest: &Digest) -> Option<V> {
-        let holds = |entry: &Entry<V>| entry.epoch == self.epoch() && entry.kept_at.elapsed() < self.memory;
-        self.entries.get(digest).filter(holds).map(|entry| entry.value)
+        let holds =
+            |entry: &Entry<V>| entry.epoch == self.epoch() && entry.kept_at.elapsed() < self.memory;
+        self.entries
+            .get(digest)
+            .filter(holds)
+            .map(|entry| entry.value)
     }
 
     /// Counts a miss. Returns the epoch to [`keep`](Self::keep) its verdict under, so that a verdict that
@@ -81,20 +96,42 @@ impl<V: Cacheable> ValueCache<V> {
 
     /// Makes `value` fresh for `lifetime`, but never past its expiry.
     pub fn keep(&self, digest: Digest, value: V, lifetime: Duration, epoch: u64) -> V {
-        let left = value.expires_at().map(|time| time.duration_since(clock::now()).unwrap_or_default());
+        let left = value
+            .expires_at()
+            .map(|time| time.duration_since(clock::now()).unwrap_or_default());
         let value = value.fresh_for(left.map_or(lifetime, |left| left.min(lifetime)));
-        self.entries.insert(digest, Entry { value: value.clone(), epoch, kept_at: Instant::now() });
+        self.entries.insert(
+            digest,
+            Entry {
+                value: value.clone(),
+                epoch,
+                kept_at: Instant::now(),
+            },
+        );
         value
     }
 
     /// Copies what `earlier` holds, fresh for at most `lifetime`.
     pub fn take_over(&self, earlier: &Self, lifetime: Duration) {
         let latest = Instant::now() + lifetime;
-        for (digest, Entry { value, kept_at, .. }) in
-            earlier.entries.iter().filter(|(_, entry)| entry.epoch == earlier.epoch())
+        for (digest, Entry { value, kept_at, .. }) in earlier
+            .entries
+            .iter()
+            .filter(|(_, entry)| entry.epoch == earlier.epoch())
         {
-            let value = if value.fresh_until() > Some(latest) { value.fresh_for(lifetime) } else { value };
-            self.entries.insert(digest, Entry { value, epoch: self.epoch(), kept_at });
+            let value = if value.fresh_until() > Some(latest) {
+                value.fresh_for(lifetime)
+            } else {
+                value
+            };
+            self.entries.insert(
+                digest,
+                Entry {
+                    value,
+                    epoch: self.epoch(),
+                    kept_at,
+                },
+            );
         }
     }
 
@@ -104,7 +141,8 @@ impl<V: Cacheable> ValueCache<V> {
 
     #[cfg(feature = "oidc")]
     pub fn void_all(&self) {
-        self.epoch.fetch_add(1, std::sync::atomic::Ordering::Release);
+        self.epoch
+            .fetch_add(1, std::sync::atomic::Ordering::Release);
     }
 
     pub fn add_counts(&self, mut status: Status) -> Status {

@@ -88,7 +88,9 @@ impl Client {
     pub fn new(name: &str, settings: ProviderSettings) -> Result<Self, ConfigError> {
         settings.check()?;
         let trusting = |pem: &str| {
-            let roots = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>().ok();
+            let roots = CertificateDer::pem_slice_iter(pem.as_bytes())
+                .collect::<Result<_, _>>()
+                .ok();
             let mut tls = roots
                 .and_then(tls_trusting)
                 .map(|builder| builder.with_no_client_auth())
@@ -125,12 +127,24 @@ impl Client {
     ) -> Result<Reply, Outage> {
         let failed = |error: &(dyn Error + 'static)| Outage::of_transport(url, error);
         let client = self.client(url).map_err(|error| failed(&error))?;
-        let request = shape(client.request(method, url.clone()).timeout(self.settings.timeout));
+        let request = shape(
+            client
+                .request(method, url.clone())
+                .timeout(self.settings.timeout),
+        );
         self.calls.fetch_add(1, Relaxed);
         let response = request.send().await.map_err(|error| failed(&error))?;
         let (head, body) = http::Response::from(response).into_parts();
-        let body = Limited::new(body, LARGEST_REPLY).collect().await.map_err(|error| failed(&*error))?;
-        Ok(Reply { url: url.clone(), status: head.status, headers: head.headers, body: body.to_bytes() })
+        let body = Limited::new(body, LARGEST_REPLY)
+            .collect()
+            .await
+            .map_err(|error| failed(&*error))?;
+        Ok(Reply {
+            url: url.clone(),
+            status: head.status,
+            headers: head.headers,
+            body: body.to_bytes(),
+        })
     }
 
     /// Notes that the provider gave a usable answer.
@@ -147,7 +161,10 @@ impl Client {
         self.is_set_up_wrongly.store(outage.is_lasting, Relaxed);
         let (provider, received, fix) = (&self.name, &outage.cause, &outage.fix);
         let mut warned = self.warned.lock();
-        if warned.as_ref().is_some_and(|(at, cause)| at.elapsed() < RECENT && cause == received) {
+        if warned
+            .as_ref()
+            .is_some_and(|(at, cause)| at.elapsed() < RECENT && cause == received)
+        {
             tracing::debug!(provider, received, fix, "a provider gave no usable answer");
         } else {
             *warned = Some((Instant::now(), received.clone()));
@@ -164,7 +181,10 @@ impl Client {
     }
 
     pub fn is_failing(&self) -> bool {
-        self.warned.lock().as_ref().is_some_and(|(at, _)| at.elapsed() < RECENT)
+        self.warned
+            .lock()
+            .as_ref()
+            .is_some_and(|(at, _)| at.elapsed() < RECENT)
     }
 
     /// A provider that has answered once stays ready, because its cached callers can still be served.
@@ -207,7 +227,10 @@ impl Reply {
         }
         serde_json::from_slice(&self.body).map_err(|_| {
             let cause = format!("{} did not answer with the expected JSON", shown(&self.url));
-            Outage::new(cause, "check the URL, and that no login page or proxy stands before the provider")
+            Outage::new(
+                cause,
+                "check the URL, and that no login page or proxy stands before the provider",
+            )
         })
     }
 
@@ -227,21 +250,39 @@ impl Reply {
         };
         let wait = |text: &str| {
             let until = |time: SystemTime| time.duration_since(clock::now()).unwrap_or_default();
-            text.parse().map(Duration::from_secs).ok().or_else(|| http_date(text).map(until))
+            text.parse()
+                .map(Duration::from_secs)
+                .ok()
+                .or_else(|| http_date(text).map(until))
         };
         let throttled = self.status == StatusCode::TOO_MANY_REQUESTS;
         Outage {
-            backoff: if throttled { BackoffScope::UnknownTokens } else { BackoffScope::Everyone },
+            backoff: if throttled {
+                BackoffScope::UnknownTokens
+            } else {
+                BackoffScope::Everyone
+            },
             is_lasting: matches!(self.status.as_u16(), 300..=405),
-            ..Outage::new(format!("{} answered {}", shown(&self.url), self.status), fix)
+            ..Outage::new(
+                format!("{} answered {}", shown(&self.url), self.status),
+                fix,
+            )
         }
         .asking_for(self.header(RETRY_AFTER.as_str()).and_then(wait))
     }
 
     /// `outage`, with the fix for a document or key set that the provider does not show to everyone.
     pub fn explain_denial(&self, outage: Outage) -> Outage {
-        let fix = "give the gateway a token that may read it in bearer_file, or the keys in jwks_file";
-        if matches!(self.status.as_u16(), 401 | 403) { Outage { fix: fix.into(), ..outage } } else { outage }
+        let fix =
+            "give the gateway a token that may read it in bearer_file, or the keys in jwks_file";
+        if matches!(self.status.as_u16(), 401 | 403) {
+            Outage {
+                fix: fix.into(),
+                ..outage
+            }
+        } else {
+            outage
+        }
     }
 
     /// When the provider sent it, by the provider's clock.
@@ -256,11 +297,20 @@ impl Reply {
             Err(behind) => (behind.duration(), "behind"),
         };
         if skew <= LEEWAY {
-            return Some(Finding::pass("clock", "the provider's clock agrees with this machine's"));
+            return Some(Finding::pass(
+                "clock",
+                "the provider's clock agrees with this machine's",
+            ));
         }
-        let detail =
-            format!("clock skew: the provider's clock is {} s {side} this machine's", skew.as_secs());
-        Some(Finding::fail("clock", detail, "synchronise both clocks with NTP"))
+        let detail = format!(
+            "clock skew: the provider's clock is {} s {side} this machine's",
+            skew.as_secs()
+        );
+        Some(Finding::fail(
+            "clock",
+            detail,
+            "synchronise both clocks with NTP",
+        ))
     }
 }
 
@@ -276,7 +326,10 @@ impl Outage {
     }
 
     pub(crate) fn asking_for(self, wait: Option<Duration>) -> Self {
-        Self { retry_after: wait.map(|wait| wait.min(LONGEST_PAUSE)), ..self }
+        Self {
+            retry_after: wait.map(|wait| wait.min(LONGEST_PAUSE)),
+            ..self
+        }
     }
 
     pub(crate) fn refusal(&self) -> Refusal {
@@ -288,7 +341,9 @@ impl Outage {
     }
 
     fn of_transport(url: &Url, error: &(dyn Error + 'static)) -> Self {
-        let root = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
+        let root = std::iter::successors(Some(error), |&error| error.source())
+            .last()
+            .unwrap_or(error);
         let fix = "check the URL, the network and `timeout`; a private CA needs ca_file";
         Self::new(format!("{} cannot be read: {root}", shown(url)), fix)
     }
@@ -308,6 +363,8 @@ fn shown(url: &Url) -> &str {
 }
 
 fn http_date(text: &str) -> Option<SystemTime> {
-    let time = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
+    let time = jiff::fmt::rfc2822::DateTimeParser::new()
+        .parse_timestamp(text)
+        .ok()?;
     SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(time.as_second().try_into().ok()?))
 }

@@ -26,7 +26,11 @@ impl ServerMetadata {
 
     /// Whether the list `member` holds `value`, or `None` if there is no such list.
     pub fn lists(&self, member: &str, value: &str) -> Option<bool> {
-        let list = self.0.get(member)?.as_array().filter(|list| !list.is_empty())?;
+        let list = self
+            .0
+            .get(member)?
+            .as_array()
+            .filter(|list| !list.is_empty())?;
         Some(list.iter().any(|entry| entry == value))
     }
 
@@ -37,7 +41,8 @@ impl ServerMetadata {
 
     /// Whether it is Entra ID's second generation of endpoints, which names a resource by the URIs of its scopes.
     pub fn is_entra(&self) -> bool {
-        self.issuer().trim_end_matches('/').ends_with("/v2.0") || self.text("cloud_instance_name").is_some()
+        self.issuer().trim_end_matches('/').ends_with("/v2.0")
+            || self.text("cloud_instance_name").is_some()
     }
 
     /// Whether a refresh has to name the scopes again, as at Entra ID and AD FS.
@@ -76,7 +81,8 @@ impl ServerMetadata {
             }
         }
         Err(telling.unwrap_or_else(|| {
-            let cause = missing.unwrap_or_else(|| "the issuer is not a URL that may be called".to_owned());
+            let cause =
+                missing.unwrap_or_else(|| "the issuer is not a URL that may be called".to_owned());
             Outage::new(cause, "check `issuer`, or set discovery_url or jwks_url")
         }))
     }

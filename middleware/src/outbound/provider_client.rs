@@ -27,8 +27,12 @@ impl ProviderClient {
     pub async fn send(&self, request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, Outage> {
         let (head, body) = request.into_parts();
         let url = self.url(&head.uri.to_string())?;
-        let reply =
-            self.0.call(head.method, &url, |request| request.headers(head.headers).body(body)).await?;
+        let reply = self
+            .0
+            .call(head.method, &url, |request| {
+                request.headers(head.headers).body(body)
+            })
+            .await?;
         let mut response = Response::new(reply.body.into());
         (*response.status_mut(), *response.headers_mut()) = (reply.status, reply.headers);
         Ok(response)
@@ -41,7 +45,11 @@ impl ProviderClient {
         // They know the first three, and begin with RFC 8414's.
         places.truncate(3);
         places.rotate_left(1);
-        let get = |url| self.0.call(Method::GET, url, |request| request.header(ACCEPT, "application/json"));
+        let get = |url| {
+            self.0.call(Method::GET, url, |request| {
+                request.header(ACCEPT, "application/json")
+            })
+        };
         Ok(ServerMetadata::find(&places, get).await?.0)
     }
 

@@ -26,12 +26,18 @@ pub struct RejectionLimiter {
 
 impl RejectionLimiter {
     pub fn new(burst: u32, interval: Duration) -> Self {
-        Self { interval, burst: interval * burst.saturating_sub(1), settled: Mutex::new(Instant::now()) }
+        Self {
+            interval,
+            burst: interval * burst.saturating_sub(1),
+            settled: Mutex::new(Instant::now()),
+        }
     }
 
     /// How long until there is something to spend, if there is nothing now.
     pub fn wait(&self) -> Option<Duration> {
-        left(*self.settled.lock())?.checked_sub(self.burst).filter(|wait| !wait.is_zero())
+        left(*self.settled.lock())?
+            .checked_sub(self.burst)
+            .filter(|wait| !wait.is_zero())
     }
 
     pub fn spend(&self) {
@@ -60,7 +66,9 @@ impl Allowance {
     }
 
     pub fn wait(&self, address: Holder) -> Option<Duration> {
-        self.all.wait().max(address.slot(&self.by_address).wait().and(self.half.wait()))
+        self.all
+            .wait()
+            .max(address.slot(&self.by_address).wait().and(self.half.wait()))
     }
 
     pub fn spend(&self, address: Holder) {
@@ -96,9 +104,16 @@ impl CallQueue {
         self.places.take_one(address, usize::MAX)
     }
 
-    pub async fn turn(&self, address: Holder, patience: Duration) -> Option<[SemaphorePermit<'_>; 2]> {
+    pub async fn turn(
+        &self,
+        address: Holder,
+        patience: Duration,
+    ) -> Option<[SemaphorePermit<'_>; 2]> {
         let both = async {
-            Some([address.slot(&self.own_turns).acquire().await.ok()?, self.turns.acquire().await.ok()?])
+            Some([
+                address.slot(&self.own_turns).acquire().await.ok()?,
+                self.turns.acquire().await.ok()?,
+            ])
         };
         tokio::time::timeout(patience, both).await.ok()?
     }
@@ -115,5 +130,7 @@ impl CallQueue {
 
 /// The time until `deadline`, if it is still ahead.
 pub fn left(deadline: Instant) -> Option<Duration> {
-    deadline.checked_duration_since(Instant::now()).filter(|wait| !wait.is_zero())
+    deadline
+        .checked_duration_since(Instant::now())
+        .filter(|wait| !wait.is_zero())
 }

@@ -50,13 +50,17 @@ impl ProviderSettings {
                 && url.fragment().is_none()
         };
         let url = Url::parse(text).ok().filter(usable).ok_or_else(|| {
-            let message =
-                format!("{setting} must look like https://auth.example.com, with no user or fragment");
+            let message = format!(
+                "{setting} must look like https://auth.example.com, with no user or fragment"
+            );
             ConfigError::new(setting, message)
         })?;
         if url.scheme() == "http" && !self.allow_http && !is_loopback(&url) {
             let fix = "use https, or set allow_http = true if the network between is trusted";
-            return Err(ConfigError::new(setting, format!("{setting} is plain http off loopback: {fix}")));
+            return Err(ConfigError::new(
+                setting,
+                format!("{setting} is plain http off loopback: {fix}"),
+            ));
         }
         Ok(url)
     }
@@ -73,6 +77,9 @@ impl ProviderSettings {
         } else {
             return Ok(());
         };
-        Err(ConfigError::new(wrong.0, format!("{} must be {}", wrong.0, wrong.1)))
+        Err(ConfigError::new(
+            wrong.0,
+            format!("{} must be {}", wrong.0, wrong.1),
+        ))
     }
 }

@@ -21,13 +21,19 @@ pub fn tls_trusting(
 ) -> Option<ConfigBuilder<ClientConfig, WantsClientCert>> {
     let (mut roots, provider) = (RootCertStore::empty(), Arc::new(default_provider()));
     roots.add_parsable_certificates(certificates.iter().cloned());
-    let chains =
-        WebPkiServerVerifier::builder_with_provider(roots.into(), Arc::clone(&provider)).build().ok()?;
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().ok()?;
+    let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), Arc::clone(&provider))
+        .build()
+        .ok()?;
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .ok()?;
     Some(
         builder
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(CaFileVerifier { chains, certificates })),
+            .with_custom_certificate_verifier(Arc::new(CaFileVerifier {
+                chains,
+                certificates,
+            })),
     )
 }
 
@@ -46,7 +52,10 @@ impl ServerCertVerifier for CaFileVerifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        match self.chains.verify_server_cert(presented, intermediates, name, ocsp, now) {
+        match self
+            .chains
+            .verify_server_cert(presented, intermediates, name, ocsp, now)
+        {
             // webpki checks the dates before this, so only the name is left.
             Err(Error::InvalidCertificate(CertificateError::Other(cause)))
                 if cause.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity)
@@ -64,7 +73,8 @@ impl ServerCertVerifier for CaFileVerifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.chains.verify_tls12_signature(message, certificate, signature)
+        self.chains
+            .verify_tls12_signature(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -73,7 +83,8 @@ impl ServerCertVerifier for CaFileVerifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.chains.verify_tls13_signature(message, certificate, signature)
+        self.chains
+            .verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -84,11 +95,10 @@ impl ServerCertVerifier for CaFileVerifier {
 /// One with no names at all passes: its key is a trusted CA's, and could sign itself any name.
 fn check_name(certificate: &CertificateDer<'_>, name: &ServerName<'_>) -> Result<(), Error> {
     match verify_server_name(&ParsedCertificate::try_from(certificate)?, name) {
-        Err(Error::InvalidCertificate(CertificateError::NotValidForNameContext { presented, .. }))
-            if presented.is_empty() =>
-        {
-            Ok(())
-        }
+        Err(Error::InvalidCertificate(CertificateError::NotValidForNameContext {
+            presented,
+            ..
+        })) if presented.is_empty() => Ok(()),
         verdict => verdict,
     }
 }

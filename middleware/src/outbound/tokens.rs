@@ -38,21 +38,41 @@ impl ProviderTokens {
     pub fn of(reply: &Reply) -> Result<Self, Failure> {
         let error = reply.member("error");
         if REFUSALS.contains(&error.as_str()) {
-            return Err(Refusal::InvalidToken("the provider does not accept this sign-in".into()).into());
+            return Err(
+                Refusal::InvalidToken("the provider does not accept this sign-in".into()).into(),
+            );
         }
         if !error.is_empty() && !reply.status.is_server_error() && reply.status != 429 {
             let code = error_code(reply);
             let fix = match code.as_str() {
                 // Keycloak's word for it.
-                "not_allowed" => "give people the role offline_access, or leave that out of `scopes`",
-                _ => "check client_id, client_secret_file, scopes and the application's redirect URI",
+                "not_allowed" => {
+                    "give people the role offline_access, or leave that out of `scopes`"
+                }
+                _ => {
+                    "check client_id, client_secret_file, scopes and the application's redirect URI"
+                }
             };
-            let outage = Outage::new(format!("the provider refused the gateway's application: {code}"), fix);
-            return Err(Outage { is_lasting: true, ..outage }.into());
+            let outage = Outage::new(
+                format!("the provider refused the gateway's application: {code}"),
+                fix,
+            );
+            return Err(Outage {
+                is_lasting: true,
+                ..outage
+            }
+            .into());
         }
         let body: Value = reply.json()?;
-        let text = |name: &str| body[name].as_str().filter(|text| !text.is_empty()).map(str::to_owned);
-        let lifetime = body["expires_in"].as_u64().or_else(|| text("expires_in")?.parse().ok());
+        let text = |name: &str| {
+            body[name]
+                .as_str()
+                .filter(|text| !text.is_empty())
+                .map(str::to_owned)
+        };
+        let lifetime = body["expires_in"]
+            .as_u64()
+            .or_else(|| text("expires_in")?.parse().ok());
         Ok(Self {
             access: text("access_token")
                 .ok_or_else(|| Outage::new("the provider sent no token", "check the provider"))?,
@@ -60,7 +80,9 @@ impl ProviderTokens {
             expires_at: lifetime
                 .filter(|seconds| *seconds > 0)
                 .map(|seconds| clock::unix().saturating_add(seconds)),
-            scopes: body["scope"].as_str().map(|list| list.split([' ', ',']).map(str::to_owned).collect()),
+            scopes: body["scope"]
+                .as_str()
+                .map(|list| list.split([' ', ',']).map(str::to_owned).collect()),
             id_token: text("id_token"),
         })
     }
@@ -68,5 +90,10 @@ impl ProviderTokens {
 
 /// The reply's `error`, fit for a log or a caller.
 pub(crate) fn error_code(reply: &Reply) -> String {
-    reply.member("error").chars().filter(|char| char.is_ascii_alphabetic() || *char == '_').take(40).collect()
+    reply
+        .member("error")
+        .chars()
+        .filter(|char| char.is_ascii_alphabetic() || *char == '_')
+        .take(40)
+        .collect()
 }

@@ -67,15 +67,28 @@ impl<'a> Action<'a> {
 
     /// All that `message` asks for: nothing, if it is one that no policy may block.
     pub(crate) fn all_of(message: &'a Message) -> Result<Vec<Self>, Refusal> {
-        let Some(method) = message.method() else { return Ok(Vec::new()) };
+        let Some(method) = message.method() else {
+            return Ok(Vec::new());
+        };
         // Without a name it is judged as the empty one, and the service says in its own way what is missing.
         let name = Some(message.tool().or(message.name()).unwrap_or_default().into());
         let only = match method::names(method) {
             TargetKind::Free => return Ok(Vec::new()),
-            TargetKind::Tool => Self::new(method, |name| Target::Tool(name), name, message.arguments()),
-            TargetKind::Prompt => Self::new(method, |name| Target::Prompt(name), name, message.arguments()),
+            TargetKind::Tool => {
+                Self::new(method, |name| Target::Tool(name), name, message.arguments())
+            }
+            TargetKind::Prompt => Self::new(
+                method,
+                |name| Target::Prompt(name),
+                name,
+                message.arguments(),
+            ),
             TargetKind::Resource => {
-                let uri = if message.name().is_some() { name } else { text(message.params(), "uri")? };
+                let uri = if message.name().is_some() {
+                    name
+                } else {
+                    text(message.params(), "uri")?
+                };
                 Self::new(method, |uri| Target::Resource(uri), uri, None)
             }
             TargetKind::Reference => Self::of_completion(method, message.params()),
@@ -89,7 +102,12 @@ impl<'a> Action<'a> {
     }
 
     fn of_method(method: &'a str) -> Result<Self, Refusal> {
-        Self::new(method, |name| Target::Method(name), Some(method.into()), None)
+        Self::new(
+            method,
+            |name| Target::Method(name),
+            Some(method.into()),
+            None,
+        )
     }
 
     fn of_completion(method: &'a str, params: Option<&'a str>) -> Result<Self, Refusal> {
@@ -97,10 +115,19 @@ impl<'a> Action<'a> {
         match text(reference, "type")?.as_deref() {
             Some("ref/prompt") => {
                 let arguments = member(member(params, "context")?, "arguments")?;
-                Self::new(method, |name| Target::Prompt(name), text(reference, "name")?, arguments)
+                Self::new(
+                    method,
+                    |name| Target::Prompt(name),
+                    text(reference, "name")?,
+                    arguments,
+                )
             }
-            Some("ref/resource") => Self::new(method, resource_or_template, text(reference, "uri")?, None),
-            _ => Err(malformed("`ref.type` must be `ref/prompt` or `ref/resource`")),
+            Some("ref/resource") => {
+                Self::new(method, resource_or_template, text(reference, "uri")?, None)
+            }
+            _ => Err(malformed(
+                "`ref.type` must be `ref/prompt` or `ref/resource`",
+            )),
         }
     }
 
@@ -108,9 +135,12 @@ impl<'a> Action<'a> {
         const RESOURCES: &str = "resourceSubscriptions";
         const TASKS: &str = "taskIds";
         let filter = member(params, "notifications")?;
-        let resource = |uri| Self::new(LISTEN, |uri| Target::Resource(uri), json::string(uri), None);
-        let mut actions =
-            subscribed(filter, RESOURCES)?.into_iter().map(resource).collect::<Result<Vec<_>, _>>()?;
+        let resource =
+            |uri| Self::new(LISTEN, |uri| Target::Resource(uri), json::string(uri), None);
+        let mut actions = subscribed(filter, RESOURCES)?
+            .into_iter()
+            .map(resource)
+            .collect::<Result<Vec<_>, _>>()?;
         // Its notifications hold all that `tasks/get` would return.
         if !subscribed(filter, TASKS)?.is_empty() {
             actions.push(Self::of_method(TASKS_GET)?);
@@ -133,11 +163,18 @@ impl<'a> Action<'a> {
         arguments: Option<&'a str>,
     ) -> Result<Self, Refusal> {
         match name {
-            Some(name) if name.len() <= LONGEST_NAME => Ok(Self { method, target, name, arguments }),
-            Some(_) => {
-                Err(malformed(format!("a name or URI has at most {LONGEST_NAME} bytes, so shorten it")))
-            }
-            None => Err(malformed(format!("`{method}` must name what it is about, in a string"))),
+            Some(name) if name.len() <= LONGEST_NAME => Ok(Self {
+                method,
+                target,
+                name,
+                arguments,
+            }),
+            Some(_) => Err(malformed(format!(
+                "a name or URI has at most {LONGEST_NAME} bytes, so shorten it"
+            ))),
+            None => Err(malformed(format!(
+                "`{method}` must name what it is about, in a string"
+            ))),
         }
     }
 }
@@ -153,14 +190,22 @@ impl fmt::Debug for Action<'_> {
 }
 
 fn resource_or_template(uri: &str) -> Target<'_> {
-    if uri.contains('{') { Target::Template(uri) } else { Target::Resource(uri) }
+    if uri.contains('{') {
+        Target::Template(uri)
+    } else {
+        Target::Resource(uri)
+    }
 }
 
 fn subscribed<'a>(filter: Option<&'a str>, name: &'static str) -> Result<Vec<&'a str>, Refusal> {
-    let Some(array) = member(filter, name)? else { return Ok(Vec::new()) };
+    let Some(array) = member(filter, name)? else {
+        return Ok(Vec::new());
+    };
     let entries: Vec<&str> = json::elements(array).take(MOST_SUBSCRIPTIONS + 1).collect();
     if !array.starts_with('[') || entries.len() > MOST_SUBSCRIPTIONS {
-        return Err(malformed(format!("`{name}` must list at most {MOST_SUBSCRIPTIONS} entries")));
+        return Err(malformed(format!(
+            "`{name}` must list at most {MOST_SUBSCRIPTIONS} entries"
+        )));
     }
     Ok(entries)
 }

@@ -82,12 +82,22 @@ pub(super) enum Effect {
 impl Decision {
     /// The action may go ahead.
     pub fn allow() -> Self {
-        Self { effect: Effect::Allow, rule: None, cause: None, is_only_reported: false }
+        Self {
+            effect: Effect::Allow,
+            rule: None,
+            cause: None,
+            is_only_reported: false,
+        }
     }
 
     /// It may not.
     pub fn deny() -> Self {
-        Self { effect: Effect::Deny, rule: None, cause: None, is_only_reported: false }
+        Self {
+            effect: Effect::Deny,
+            rule: None,
+            cause: None,
+            is_only_reported: false,
+        }
     }
 
     /// It could with a token that held `scopes`. The holder of an OAuth token is challenged to get one;
@@ -103,17 +113,27 @@ impl Decision {
 
     /// Names the rule that decided, for the audit trail.
     pub fn by(self, rule: impl Into<Arc<str>>) -> Self {
-        Self { rule: Some(rule.into()), ..self }
+        Self {
+            rule: Some(rule.into()),
+            ..self
+        }
     }
 
     /// Says why, for whoever reads [`cause`](Self::cause). The caller is not told.
     pub fn because(self, cause: impl Into<Cow<'static, str>>) -> Self {
-        Self { cause: Some(cause.into()), ..self }
+        Self {
+            cause: Some(cause.into()),
+            ..self
+        }
     }
 
     /// Turns a denial into an allowance that the audit trail marks `report`, with the same rule and cause.
     pub fn only_reported(self) -> Self {
-        Self { is_only_reported: self.is_only_reported || !self.is_allowed(), effect: Effect::Allow, ..self }
+        Self {
+            is_only_reported: self.is_only_reported || !self.is_allowed(),
+            effect: Effect::Allow,
+            ..self
+        }
     }
 
     /// Whether it allows what the policy would have denied.
@@ -128,7 +148,11 @@ impl Decision {
 
     /// The scopes with which the action could go ahead, if it lacks only those.
     pub fn needed_scopes(&self) -> &[String] {
-        if let Effect::NeedsScopes(scopes) = &self.effect { scopes } else { &[] }
+        if let Effect::NeedsScopes(scopes) = &self.effect {
+            scopes
+        } else {
+            &[]
+        }
     }
 
     /// The rule that decided, if the policy named one.

@@ -27,7 +27,10 @@ pub struct BoxPolicy {
 impl BoxPolicy {
     /// Decides as `policy` does.
     pub fn new(policy: impl Policy) -> Self {
-        Self { fingerprint: policy.fingerprint(), policy: Arc::new(policy) }
+        Self {
+            fingerprint: policy.fingerprint(),
+            policy: Arc::new(policy),
+        }
     }
 }
 
@@ -75,14 +78,22 @@ impl Policies {
     }
 
     pub fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
-        self.0.iter().all(|boxed| boxed.policy.lists(caller, target))
+        self.0
+            .iter()
+            .all(|boxed| boxed.policy.lists(caller, target))
     }
 
     /// Whether some message with the same method and name would be allowed.
     pub fn could_allow(&self, caller: &Identity, message: &Message) -> Result<(), Refusal> {
         let could = self.is_empty()
-            || Action::all_of(message)?.iter().all(|action| self.lists(caller, action.target()));
-        if could { Ok(()) } else { Err(Refusal::DeniedByPolicy) }
+            || Action::all_of(message)?
+                .iter()
+                .all(|action| self.lists(caller, action.target()));
+        if could {
+            Ok(())
+        } else {
+            Err(Refusal::DeniedByPolicy)
+        }
     }
 
     /// `decisive` learns which decision settled it.
@@ -92,27 +103,38 @@ impl Policies {
         message: &Message,
         decisive: &mut Option<Decision>,
     ) -> Result<(), Refusal> {
-        let actions = if self.is_empty() { Vec::new() } else { Action::all_of(message)? };
+        let actions = if self.is_empty() {
+            Vec::new()
+        } else {
+            Action::all_of(message)?
+        };
         // One challenge names every scope that the message needs.
         let mut needed: Vec<String> = Vec::new();
         for boxed in &*self.0 {
             for action in &actions {
                 let decision = boxed.policy.decide(caller, action).await?;
                 let stands = !needed.is_empty()
-                    || (decision.is_allowed() && decisive.as_ref().is_some_and(Decision::is_only_reported));
+                    || (decision.is_allowed()
+                        && decisive.as_ref().is_some_and(Decision::is_only_reported));
                 if !stands || decision.effect == Effect::Deny {
                     *decisive = Some(decision.clone());
                 }
                 match decision.effect {
                     Effect::Allow => {}
-                    Effect::NeedsScopes(scopes) if could_gain(caller, &scopes) => needed.extend(scopes),
+                    Effect::NeedsScopes(scopes) if could_gain(caller, &scopes) => {
+                        needed.extend(scopes)
+                    }
                     Effect::NeedsScopes(_) | Effect::Deny => return Err(Refusal::DeniedByPolicy),
                 }
             }
         }
         needed.sort();
         needed.dedup();
-        if needed.is_empty() { Ok(()) } else { Err(step_up(caller, &needed)) }
+        if needed.is_empty() {
+            Ok(())
+        } else {
+            Err(step_up(caller, &needed))
+        }
     }
 }
 
@@ -124,8 +146,10 @@ impl fmt::Debug for Policies {
 
 /// A challenge that no login can meet would only start a pointless one.
 fn could_gain(caller: &Identity, scopes: &[String]) -> bool {
-    matches!(caller.principal().credential(), Credential::OAuth(_) | Credential::Granted(_))
-        && !scopes.iter().all(|scope| caller.has_scope(scope))
+    matches!(
+        caller.principal().credential(),
+        Credential::OAuth(_) | Credential::Granted(_)
+    ) && !scopes.iter().all(|scope| caller.has_scope(scope))
 }
 
 /// [`Policy`] as a trait object.

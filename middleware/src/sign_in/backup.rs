@@ -25,7 +25,10 @@ impl Grants {
     /// A copy of all that are in force.
     pub async fn backup(&self) -> Result<GrantBackup, GrantError> {
         let endings = self.0.store.endings(0).await?.0;
-        Ok(GrantBackup { endings, grants: self.0.store.list(None).await? })
+        Ok(GrantBackup {
+            endings,
+            grants: self.0.store.list(None).await?,
+        })
     }
 
     /// Adds the grants of `backup` that the store lacks, and returns how many. It leaves out those that the store has

@@ -45,17 +45,26 @@ impl SignInBuilder {
     /// What is asked of the provider, in place of what suits its kind. A client gets a scope that is among these only
     /// if the provider grants it.
     pub fn scopes(self, scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { scopes: Some(scopes.into_iter().map(Into::into).collect()), ..self }
+        Self {
+            scopes: Some(scopes.into_iter().map(Into::into).collect()),
+            ..self
+        }
     }
 
     /// How long an access token lasts, and so how soon the provider is asked again: an hour unless set.
     pub fn token_ttl(self, time: Duration) -> Self {
-        Self { token_ttl: time.as_secs(), ..self }
+        Self {
+            token_ttl: time.as_secs(),
+            ..self
+        }
     }
 
     /// How long a sign-in lasts: 30 days unless set.
     pub fn grant_ttl(self, time: Duration) -> Self {
-        Self { grant_ttl: time.as_secs(), ..self }
+        Self {
+            grant_ttl: time.as_secs(),
+            ..self
+        }
     }
 
     /// Redirect URIs that any client may use, beside loopback and the well-known clients'.
@@ -65,26 +74,47 @@ impl SignInBuilder {
     }
 
     /// Hosts whose client ID metadata documents are fetched, beside the well-known clients'.
-    pub fn client_document_hosts(mut self, hosts: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.document_hosts.extend(hosts.into_iter().map(Into::into));
+    pub fn client_document_hosts(
+        mut self,
+        hosts: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        self.document_hosts
+            .extend(hosts.into_iter().map(Into::into));
         self
     }
 
     /// Adds a client that cannot register itself.
-    pub fn client(mut self, id: &str, name: &str, redirects: &[String], secret: Option<&str>) -> Self {
+    pub fn client(
+        mut self,
+        id: &str,
+        name: &str,
+        redirects: &[String],
+        secret: Option<&str>,
+    ) -> Self {
         let (id, name, redirects) = (id.to_owned(), name.to_owned(), redirects.to_vec());
-        self.listed.push(ListedClient { id, name, redirects, secret: secret.map(SecretString::from) });
+        self.listed.push(ListedClient {
+            id,
+            name,
+            redirects,
+            secret: secret.map(SecretString::from),
+        });
         self
     }
 
     /// Records sign-ins, refreshes and revocations.
     pub fn audit(self, log: AuditLog) -> Self {
-        Self { audit: Some(log), ..self }
+        Self {
+            audit: Some(log),
+            ..self
+        }
     }
 
     /// Still takes the tokens and clients of `secret`, and opens what it sealed, during a rotation.
     pub fn previous_secret(self, secret: &[u8]) -> Self {
-        Self { previous_secret: Some(secret.to_vec().into()), ..self }
+        Self {
+            previous_secret: Some(secret.to_vec().into()),
+            ..self
+        }
     }
 
     /// Checks the settings, without the network. `secret` has at least 32 random bytes, and has to last as long as
@@ -92,27 +122,43 @@ impl SignInBuilder {
     pub fn build(self, grants: Grants, secret: &[u8]) -> Result<SignIn, ConfigError> {
         let url = Resource::parse(&self.url)?;
         if !url.is_confidential() {
-            let message =
-                "signing in over plain http off loopback would expose every token: make public_url https";
+            let message = "signing in over plain http off loopback would expose every token: make public_url https";
             return Err(ConfigError::new("public_url", message));
         }
         if self.credentials.id.trim().is_empty() {
-            return Err(ConfigError::new("client_id", "give the id of the application at the provider"));
+            return Err(ConfigError::new(
+                "client_id",
+                "give the id of the application at the provider",
+            ));
         }
         if !(1..=DAY).contains(&self.token_ttl) {
-            return Err(ConfigError::new("token_ttl", "token_ttl must be between 1s and 24h"));
+            return Err(ConfigError::new(
+                "token_ttl",
+                "token_ttl must be between 1s and 24h",
+            ));
         }
         if !(1..=366 * DAY).contains(&self.grant_ttl) {
-            return Err(ConfigError::new("grant_ttl", "grant_ttl must be between 1s and a year"));
+            return Err(ConfigError::new(
+                "grant_ttl",
+                "grant_ttl must be between 1s and a year",
+            ));
         }
-        self.scopes.iter().try_for_each(|list| scopes::check("scopes", list))?;
+        self.scopes
+            .iter()
+            .try_for_each(|list| scopes::check("scopes", list))?;
         let mut keys = Keys::new(secret)?;
-        keys.previous =
-            self.previous_secret.map(|secret| Keys::new(secret.expose_secret()).map(Box::new)).transpose()?;
+        keys.previous = self
+            .previous_secret
+            .map(|secret| Keys::new(secret.expose_secret()).map(Box::new))
+            .transpose()?;
         let callback = format!("{}/oauth/callback", url.url());
         Ok(SignIn(Arc::new(Server {
             application: Application::new(self.provider, self.credentials, self.scopes, callback)?,
-            clients: Clients::new(self.listed, Redirects::new(self.redirects)?, self.document_hosts)?,
+            clients: Clients::new(
+                self.listed,
+                Redirects::new(self.redirects)?,
+                self.document_hosts,
+            )?,
             keys_fingerprint: keys.fingerprint(),
             keys,
             token_ttl: self.token_ttl,
@@ -127,7 +173,10 @@ impl SignInBuilder {
         Self {
             url: url.to_owned(),
             provider,
-            credentials: ClientCredentials { id: client_id.to_owned(), secret: None },
+            credentials: ClientCredentials {
+                id: client_id.to_owned(),
+                secret: None,
+            },
             scopes: None,
             token_ttl: 60 * 60,
             grant_ttl: 30 * DAY,

@@ -23,8 +23,14 @@ use crate::outbound::client::Client as HttpClient;
 use crate::outbound::lookup::{CachedLookup, Failure};
 
 const REGISTERED: &str = "sgd_";
-const DOCUMENT_HOSTS: [&str; 6] =
-    ["chatgpt.com", "claude.ai", "claude.com", "insiders.vscode.dev", "opencode.ai", "vscode.dev"];
+const DOCUMENT_HOSTS: [&str; 6] = [
+    "chatgpt.com",
+    "claude.ai",
+    "claude.com",
+    "insiders.vscode.dev",
+    "opencode.ai",
+    "vscode.dev",
+];
 const LARGEST_DOCUMENT: usize = 16 << 10;
 const LONGEST_NAME: usize = 80;
 const LONGEST_URL: usize = 512;
@@ -74,21 +80,32 @@ impl Clients {
         hosts: Vec<String>,
     ) -> Result<Self, ConfigError> {
         for (at, client) in listed.iter().enumerate() {
-            let is_plain = !client.id.is_empty() && client.id.bytes().all(|byte| byte.is_ascii_graphic());
-            let is_taken =
-                client.id.starts_with(REGISTERED) || listed[..at].iter().any(|other| other.id == client.id);
+            let is_plain =
+                !client.id.is_empty() && client.id.bytes().all(|byte| byte.is_ascii_graphic());
+            let is_taken = client.id.starts_with(REGISTERED)
+                || listed[..at].iter().any(|other| other.id == client.id);
             if !is_plain || is_taken || client.redirects.is_empty() {
                 let fix = "give each client an id of its own, without spaces, and at least one redirect URI";
-                return Err(ConfigError::new("client", format!("{:?} cannot be a client: {fix}", client.id)));
+                return Err(ConfigError::new(
+                    "client",
+                    format!("{:?} cannot be a client: {fix}", client.id),
+                ));
             }
             redirects::check("client", &client.redirects)?;
         }
         let is_host = |host: &&String| {
             document_url(&format!("https://{host}/x")).is_some_and(|url| url.authority() == *host)
         };
-        if let Some(host) = hosts.iter().find(|host| !is_host(host) || host.contains('*')) {
-            let fix = "write a name such as app.example.com, in lower case, with no scheme or wildcard";
-            return Err(ConfigError::new("client_document_hosts", format!("{host:?} is not a host: {fix}")));
+        if let Some(host) = hosts
+            .iter()
+            .find(|host| !is_host(host) || host.contains('*'))
+        {
+            let fix =
+                "write a name such as app.example.com, in lower case, with no scheme or wildcard";
+            return Err(ConfigError::new(
+                "client_document_hosts",
+                format!("{host:?} is not a host: {fix}"),
+            ));
         }
         let settings = ProviderSettings {
             stale_grace: Duration::from_secs(24 * 60 * 60),
@@ -98,8 +115,17 @@ impl Clients {
             Arc::new(HttpClient::new("client documents", settings)?),
             Duration::from_secs(300),
         );
-        let document_hosts = DOCUMENT_HOSTS.map(str::to_owned).into_iter().chain(hosts).collect();
-        Ok(Self { listed, redirects, document_hosts, documents })
+        let document_hosts = DOCUMENT_HOSTS
+            .map(str::to_owned)
+            .into_iter()
+            .chain(hosts)
+            .collect();
+        Ok(Self {
+            listed,
+            redirects,
+            document_hosts,
+            documents,
+        })
     }
 
     /// The id and any secret for the client that `request` describes, or RFC 7591's error and why.
@@ -110,14 +136,20 @@ impl Clients {
     ) -> Result<(String, Option<String>, Metadata), (&'static str, String)> {
         let mut metadata = Metadata::of(request);
         if !request.is_object()
-            || metadata.redirects.iter().map(|uri| uri.len() + 3).sum::<usize>() > LONGEST_REDIRECTS
+            || metadata
+                .redirects
+                .iter()
+                .map(|uri| uri.len() + 3)
+                .sum::<usize>()
+                > LONGEST_REDIRECTS
         {
             return Err((
                 "invalid_client_metadata",
                 "Send one JSON object, with few and short redirect_uris.".into(),
             ));
         }
-        let is_allowed = |uri: &String| Redirect::parse(uri).is_some_and(|uri| self.redirects.allow(&uri));
+        let is_allowed =
+            |uri: &String| Redirect::parse(uri).is_some_and(|uri| self.redirects.allow(&uri));
         if metadata.redirects.is_empty() {
             return Err((
                 "invalid_redirect_uri",
@@ -125,9 +157,15 @@ impl Clients {
             ));
         }
         if let Some(uri) = metadata.redirects.iter().find(|uri| !is_allowed(uri)) {
-            let uri = uri.replace(|char: char| !char.is_ascii_graphic() || matches!(char, '"' | '\\'), "?");
+            let uri = uri.replace(
+                |char: char| !char.is_ascii_graphic() || matches!(char, '"' | '\\'),
+                "?",
+            );
             let fix = "Use a loopback address, or ask the operator to list it in allow_redirects.";
-            return Err(("invalid_redirect_uri", format!("{uri} is not allowed. {fix}")));
+            return Err((
+                "invalid_redirect_uri",
+                format!("{uri} is not allowed. {fix}"),
+            ));
         }
         if matches!(
             request["token_endpoint_auth_method"].as_str(),
@@ -161,17 +199,27 @@ impl Clients {
             None => registered(keys, id)
                 .ok_or_else(|| refuse("this server does not know the application's client id"))?,
         };
-        let only = metadata.redirects.first().filter(|_| metadata.redirects.len() == 1);
-        let redirect = wanted.or(only.map(String::as_str)).and_then(Redirect::parse);
-        let client = Client { id: short_id(id), name: metadata.name };
+        let only = metadata
+            .redirects
+            .first()
+            .filter(|_| metadata.redirects.len() == 1);
+        let redirect = wanted
+            .or(only.map(String::as_str))
+            .and_then(Redirect::parse);
+        let client = Client {
+            id: short_id(id),
+            name: metadata.name,
+        };
         let redirect = redirect.filter(|redirect| {
-            metadata.redirects.iter().any(|own| redirect.is(own)) && self.allow(&client.id, redirect)
+            metadata.redirects.iter().any(|own| redirect.is(own))
+                && self.allow(&client.id, redirect)
         });
         Ok((
             client,
             listed.is_none(),
-            redirect
-                .ok_or_else(|| refuse("the application asks to return to an address that is not allowed"))?,
+            redirect.ok_or_else(|| {
+                refuse("the application asks to return to an address that is not allowed")
+            })?,
         ))
     }
 
@@ -187,7 +235,8 @@ impl Clients {
     pub fn authenticate(&self, keys: &Keys, id: &str, secret: Option<&str>) -> Option<String> {
         let is_right = match self.listed.iter().find(|client| client.id == id) {
             Some(client) => client.secret.as_ref().is_none_or(|expected| {
-                secret.is_some_and(|secret| is_same(sha256(secret), sha256(expected.expose_secret())))
+                secret
+                    .is_some_and(|secret| is_same(sha256(secret), sha256(expected.expose_secret())))
             }),
             None if self.listed_url(id).is_some() || registered(keys, id)?.salt.is_empty() => true,
             None => secret.is_some_and(|secret| keys.has_signed("client secret", id, secret)),
@@ -196,12 +245,18 @@ impl Clients {
     }
 
     fn listed_url(&self, id: &str) -> Option<Url> {
-        document_url(id).filter(|url| self.document_hosts.iter().any(|host| host == url.authority()))
+        document_url(id).filter(|url| {
+            self.document_hosts
+                .iter()
+                .any(|host| host == url.authority())
+        })
     }
 
     async fn document(&self, id: &str, address: Holder) -> Result<Metadata, Refusal> {
         let url = self.listed_url(id).ok_or_else(|| {
-            let host = document_url(id).map(|url| format!(", {},", url.authority())).unwrap_or_default();
+            let host = document_url(id)
+                .map(|url| format!(", {},", url.authority()))
+                .unwrap_or_default();
             Refusal::BadRequest(
                 format!("the application's host{host} is not in client_document_hosts").into(),
             )
@@ -210,21 +265,27 @@ impl Clients {
             let client = Arc::clone(&self.documents.client);
             async move {
                 let reply = client
-                    .call(Method::GET, &url, |request| request.header(ACCEPT, "application/json"))
+                    .call(Method::GET, &url, |request| {
+                        request.header(ACCEPT, "application/json")
+                    })
                     .await?;
                 if reply.status.is_server_error() {
                     return Err(Failure::from(reply.outage().asking_for(None)));
                 }
-                let document = reply.json::<Value>().ok().filter(|_| reply.body.len() <= LARGEST_DOCUMENT);
-                let document =
-                    document.filter(|it| it["client_id"] == url.as_str() && it["client_name"].is_string());
-                Ok(Metadata::of(
-                    &document
-                        .ok_or_else(|| refuse("the application's address holds no valid description"))?,
-                ))
+                let document = reply
+                    .json::<Value>()
+                    .ok()
+                    .filter(|_| reply.body.len() <= LARGEST_DOCUMENT);
+                let document = document
+                    .filter(|it| it["client_id"] == url.as_str() && it["client_name"].is_string());
+                Ok(Metadata::of(&document.ok_or_else(|| {
+                    refuse("the application's address holds no valid description")
+                })?))
             }
         };
-        self.documents.get_or_fetch(&sha256(id), || address, fetch).await
+        self.documents
+            .get_or_fetch(&sha256(id), || address, fetch)
+            .await
     }
 }
 
@@ -248,7 +309,9 @@ impl Metadata {
                 .filter(|name| !name.is_empty())
                 .unwrap_or("An unnamed application")
                 .to_owned(),
-            redirects: redirects.map(|uri| uri.as_str().unwrap_or_default().to_owned()).collect(),
+            redirects: redirects
+                .map(|uri| uri.as_str().unwrap_or_default().to_owned())
+                .collect(),
             ..Self::default()
         }
     }
@@ -256,7 +319,10 @@ impl Metadata {
 
 impl Cacheable for Metadata {
     fn size(&self) -> usize {
-        self.redirects.iter().map(|uri| uri.len() + size_of::<String>()).sum()
+        self.redirects
+            .iter()
+            .map(|uri| uri.len() + size_of::<String>())
+            .sum()
     }
 
     fn expires_at(&self) -> Option<SystemTime> {
@@ -268,22 +334,32 @@ impl Cacheable for Metadata {
     }
 
     fn fresh_for(self, lifetime: Duration) -> Self {
-        Self { fresh_until: Instant::now().checked_add(lifetime), ..self }
+        Self {
+            fresh_until: Instant::now().checked_add(lifetime),
+            ..self
+        }
     }
 }
 
 fn registered(keys: &Keys, id: &str) -> Option<Metadata> {
     let (text, mac) = id.strip_prefix(REGISTERED)?.split_once('.')?;
-    keys.has_signed("client id", text, mac).then(|| serde_json::from_slice(&decode(text)?).ok())?
+    keys.has_signed("client id", text, mac)
+        .then(|| serde_json::from_slice(&decode(text)?).ok())?
 }
 
 fn short_id(id: &str) -> String {
-    if id.starts_with(REGISTERED) { format!("{REGISTERED}{}", &digest(id)[..22]) } else { id.to_owned() }
+    if id.starts_with(REGISTERED) {
+        format!("{REGISTERED}{}", &digest(id)[..22])
+    } else {
+        id.to_owned()
+    }
 }
 
 /// https with a path, in the one spelling that a parser leaves alone.
 fn document_url(id: &str) -> Option<Url> {
-    let url = Url::parse(id).ok().filter(|url| id.len() <= LONGEST_URL && url.as_str() == id)?;
+    let url = Url::parse(id)
+        .ok()
+        .filter(|url| id.len() <= LONGEST_URL && url.as_str() == id)?;
     let is_plain = url.scheme() == "https"
         && url.path() != "/"
         && url.fragment().is_none()

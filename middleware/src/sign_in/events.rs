@@ -61,6 +61,8 @@ impl Grants {
             "verdict": if succeeded { "allow" } else { "deny" },
             "reason": reason,
         });
-        audit.append(format!("{line}\n").as_bytes(), || Holder::of(&grant.person.subject));
+        audit.append(format!("{line}\n").as_bytes(), || {
+            Holder::of(&grant.person.subject)
+        });
     }
 }

@@ -67,9 +67,13 @@ pub(super) struct RefreshToken {
 
 impl Grant {
     pub fn parse(text: &str) -> Result<Self, GrantError> {
-        let grant = serde_json::from_str::<Self>(text).ok().filter(|grant| grant.version == VERSION);
+        let grant = serde_json::from_str::<Self>(text)
+            .ok()
+            .filter(|grant| grant.version == VERSION);
         grant.ok_or_else(|| {
-            GrantError("a grant is damaged, or was written by a later release: upgrade seatgate".into())
+            GrantError(
+                "a grant is damaged, or was written by a later release: upgrade seatgate".into(),
+            )
         })
     }
 
@@ -86,7 +90,9 @@ impl Grant {
     /// The entry of `token`, if that may still be used.
     pub fn refresh_token(&self, token: &str, now: u64) -> Option<&RefreshToken> {
         let digest = digest(token);
-        self.refresh.iter().find(|known| known.digest == digest && known.is_good(now))
+        self.refresh
+            .iter()
+            .find(|known| known.digest == digest && known.is_good(now))
     }
 
     /// An access token that lasts until `expires_at`, and the refresh token that follows `presented`.
@@ -105,24 +111,48 @@ impl Grant {
             Some(token) => self.replace(keys, id, token, now),
             None => keys.mint(REFRESH, id, self.expires_at),
         };
-        let access = keys.derive(ACCESS, id, expires_at, &format!("{refresh} {expires_at} {scopes:?}"));
+        let access = keys.derive(
+            ACCESS,
+            id,
+            expires_at,
+            &format!("{refresh} {expires_at} {scopes:?}"),
+        );
         let [access_digest, refresh_digest] = [digest(&access), digest(&refresh)];
-        self.access.retain(|token| token.expires_at > now && token.digest != access_digest);
-        self.refresh.retain(|token| token.is_good(now) && token.digest != refresh_digest);
-        self.access.push(AccessToken { digest: access_digest, expires_at, scopes });
-        self.refresh.push(RefreshToken { digest: refresh_digest, replaced_at: None, checks: self.checks });
-        self.access.drain(..self.access.len().saturating_sub(MOST_TOKENS));
-        self.refresh.drain(..self.refresh.len().saturating_sub(MOST_TOKENS));
+        self.access
+            .retain(|token| token.expires_at > now && token.digest != access_digest);
+        self.refresh
+            .retain(|token| token.is_good(now) && token.digest != refresh_digest);
+        self.access.push(AccessToken {
+            digest: access_digest,
+            expires_at,
+            scopes,
+        });
+        self.refresh.push(RefreshToken {
+            digest: refresh_digest,
+            replaced_at: None,
+            checks: self.checks,
+        });
+        self.access
+            .drain(..self.access.len().saturating_sub(MOST_TOKENS));
+        self.refresh
+            .drain(..self.refresh.len().saturating_sub(MOST_TOKENS));
         [access, refresh]
     }
 
     /// Begins the grace of `token`, and returns the newest of its successors.
     fn replace(&mut self, keys: &Keys, id: &GrantId, token: &str, now: u64) -> String {
-        for known in self.refresh.iter_mut().filter(|known| known.digest == digest(token)) {
+        for known in self
+            .refresh
+            .iter_mut()
+            .filter(|known| known.digest == digest(token))
+        {
             known.replaced_at.get_or_insert(now);
         }
         let mut token = token.to_owned();
-        while self.refresh_token(&token, now).is_some_and(|known| known.replaced_at.is_some()) {
+        while self
+            .refresh_token(&token, now)
+            .is_some_and(|known| known.replaced_at.is_some())
+        {
             token = keys.derive(REFRESH, id, self.expires_at, &token);
         }
         token
@@ -131,6 +161,7 @@ impl Grant {
 
 impl RefreshToken {
     fn is_good(&self, now: u64) -> bool {
-        self.replaced_at.is_none_or(|time| now <= time + REPLACED_GRACE)
+        self.replaced_at
+            .is_none_or(|time| now <= time + REPLACED_GRACE)
     }
 }

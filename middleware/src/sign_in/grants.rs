@@ -102,14 +102,18 @@ impl Grants {
 
     /// Ends a grant on every replica within a second, and records that in `audit`. False if there is none.
     pub async fn revoke(&self, id: &str, audit: Option<&AuditLog>) -> Result<bool, GrantError> {
-        let Some(Loaded { grant, .. }) = self.load(id).await? else { return Ok(false) };
+        let Some(Loaded { grant, .. }) = self.load(id).await? else {
+            return Ok(false);
+        };
         self.end(&grant, "by-operator", audit).await.map(|()| true)
     }
 
     pub(super) fn new(store: impl Store) -> Self {
         let weight = |_: &GrantId, grant: &Option<Arc<InUse>>| {
-            let tokens =
-                grant.iter().flat_map(|grant| &grant.tokens).map(|(_, principal)| 500 + principal.size());
+            let tokens = grant
+                .iter()
+                .flat_map(|grant| &grant.tokens)
+                .map(|(_, principal)| 500 + principal.size());
             u32::try_from(300 + tokens.sum::<usize>()).unwrap_or(u32::MAX)
         };
         Self(Arc::new(Shared {
@@ -132,7 +136,9 @@ impl Grants {
     pub(super) async fn of(&self, owner: Option<String>) -> Result<Vec<Grant>, GrantError> {
         let texts = self.0.store.list(owner).await?;
         let parse = |text: &String| {
-            Grant::parse(text).inspect_err(|error| tracing::warn!(%error, "a grant is left out")).ok()
+            Grant::parse(text)
+                .inspect_err(|error| tracing::warn!(%error, "a grant is left out"))
+                .ok()
         };
         let mut grants: Vec<Grant> = texts.iter().filter_map(parse).collect();
         grants.retain(|grant| grant.expires_at > clock::unix());
@@ -141,9 +147,14 @@ impl Grants {
     }
 
     pub(super) async fn load(&self, id: &str) -> Result<Option<Loaded>, GrantError> {
-        let Some(text) = self.0.store.get(id.to_owned()).await? else { return Ok(None) };
-        Ok(Some(Loaded { grant: Grant::parse(&text)?, text })
-            .filter(|loaded| loaded.grant.expires_at > clock::unix()))
+        let Some(text) = self.0.store.get(id.to_owned()).await? else {
+            return Ok(None);
+        };
+        Ok(Some(Loaded {
+            grant: Grant::parse(&text)?,
+            text,
+        })
+        .filter(|loaded| loaded.grant.expires_at > clock::unix()))
     }
 
     /// False if there is one with its id.
@@ -172,17 +183,30 @@ impl Grants {
 
     /// Whether the copy can be relied on.
     pub(super) fn is_current(&self) -> bool {
-        self.0.confirmed_at.lock().is_some_and(|time| time.elapsed() < STALE_GRACE)
+        self.0
+            .confirmed_at
+            .lock()
+            .is_some_and(|time| time.elapsed() < STALE_GRACE)
     }
 
     /// Catches up with the store's endings, and keeps doing so from now on.
     pub(super) async fn follow(&self) -> Result<(), GrantError> {
-        self.0.poller.call_once(|| drop(tokio::spawn(Self::poll(Arc::downgrade(&self.0)))));
+        self.0
+            .poller
+            .call_once(|| drop(tokio::spawn(Self::poll(Arc::downgrade(&self.0)))));
         self.catch_up().await
     }
 
     async fn catch_up(&self) -> Result<(), GrantError> {
-        let Shared { store, in_use, seen, changed, confirmed_at, following, .. } = &*self.0;
+        let Shared {
+            store,
+            in_use,
+            seen,
+            changed,
+            confirmed_at,
+            following,
+            ..
+        } = &*self.0;
         let asked_at = Instant::now();
         let turn = tokio::time::timeout(STALE_GRACE, following.lock()).await;
         let _turn = turn.map_err(|_| GrantError("the store does not answer".into()))?;
@@ -193,7 +217,8 @@ impl Grants {
         let (count, ids) = store.endings(before).await?;
         seen.store(count, SeqCst);
         // After a gap, a restore or a store that went backwards, any grant may have ended.
-        if count.checked_sub(before) == Some(ids.len() as u64) && !ids.iter().any(String::is_empty) {
+        if count.checked_sub(before) == Some(ids.len() as u64) && !ids.iter().any(String::is_empty)
+        {
             ids.iter()
                 .filter_map(|id| GrantId::try_from(decode(id)?).ok())
                 .for_each(|id| in_use.invalidate(&id));
@@ -211,7 +236,9 @@ impl Grants {
         let mut was_failing = false;
         for turn in (0..POLLS_PER_PRUNE).cycle() {
             sleep(POLL).await;
-            let Some(grants) = shared.upgrade().map(Self) else { return };
+            let Some(grants) = shared.upgrade().map(Self) else {
+                return;
+            };
             let failure = grants.catch_up().await.err();
             if let Some(error) = failure.as_ref().filter(|_| !was_failing) {
                 tracing::error!(%error, "tokens from signing in get 503 until the store answers");
@@ -234,5 +261,10 @@ impl fmt::Debug for Grants {
 
 fn row(grant: &Grant) -> Row {
     let text = serde_json::to_string(grant).unwrap_or_default();
-    Row { id: grant.id.clone(), owner: Grant::owner(&grant.person), expires_at: grant.expires_at, text }
+    Row {
+        id: grant.id.clone(),
+        owner: Grant::owner(&grant.person),
+        expires_at: grant.expires_at,
+        text,
+    }
 }

@@ -34,15 +34,24 @@ pub(super) struct TokenParts {
 impl TokenParts {
     pub fn of(prefix: &str, token: &str) -> Option<Self> {
         let mut bytes = [0; 60];
-        let length = URL_SAFE_NO_PAD.decode_slice(token.strip_prefix(prefix)?, &mut bytes).ok()?;
-        let (grant, rest) = bytes.split_first_chunk().filter(|_| length == bytes.len())?;
-        Some(Self { grant: *grant, expires_at: u64::from_be_bytes(*rest.first_chunk()?), bytes })
+        let length = URL_SAFE_NO_PAD
+            .decode_slice(token.strip_prefix(prefix)?, &mut bytes)
+            .ok()?;
+        let (grant, rest) = bytes
+            .split_first_chunk()
+            .filter(|_| length == bytes.len())?;
+        Some(Self {
+            grant: *grant,
+            expires_at: u64::from_be_bytes(*rest.first_chunk()?),
+            bytes,
+        })
     }
 }
 
 impl Keys {
     pub fn new(secret: &[u8]) -> Result<Self, ConfigError> {
-        let derive = |label: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), label.as_bytes());
+        let derive =
+            |label: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), label.as_bytes());
         let seal = UnboundKey::new(&AES_256_GCM_SIV, derive("seatgate sign-in seal 1").as_ref());
         let seal = seal.ok().filter(|_| secret.len() >= 32).ok_or_else(|| {
             ConfigError::new(
@@ -51,7 +60,11 @@ impl Keys {
             )
         })?;
         let mac = hmac::Key::new(hmac::HMAC_SHA256, derive("seatgate sign-in mac 1").as_ref());
-        Ok(Self { mac, seal: LessSafeKey::new(seal), previous: None })
+        Ok(Self {
+            mac,
+            seal: LessSafeKey::new(seal),
+            previous: None,
+        })
     }
 
     /// The MAC only spares the store a look at junk. What admits is the token's digest in its grant.
@@ -61,14 +74,21 @@ impl Keys {
 
     /// The token that follows from `seed`, which holds another token. It is the same on every replica.
     pub fn derive(&self, prefix: &str, grant: &GrantId, expires_at: u64, seed: &str) -> String {
-        self.assemble(prefix, grant, expires_at, &self.tag("successor", seed.as_bytes()).as_ref()[..24])
+        self.assemble(
+            prefix,
+            grant,
+            expires_at,
+            &self.tag("successor", seed.as_bytes()).as_ref()[..24],
+        )
     }
 
     /// The parts of a token that was minted here with `prefix`.
     pub fn minted(&self, prefix: &str, token: &str) -> Option<TokenParts> {
         let parts = TokenParts::of(prefix, token)?;
         let (signed, tag) = parts.bytes.split_at(48);
-        self.all().any(|keys| is_same(tag, &keys.tag(prefix, signed).as_ref()[..12])).then_some(parts)
+        self.all()
+            .any(|keys| is_same(tag, &keys.tag(prefix, signed).as_ref()[..12]))
+            .then_some(parts)
     }
 
     pub fn sign(&self, purpose: &str, text: &str) -> String {
@@ -77,16 +97,24 @@ impl Keys {
 
     /// Changes when either secret does.
     pub fn fingerprint(&self) -> u128 {
-        sha256_half(self.all().map(|keys| keys.sign("fingerprint", "")).collect::<String>())
+        sha256_half(
+            self.all()
+                .map(|keys| keys.sign("fingerprint", ""))
+                .collect::<String>(),
+        )
     }
 
     pub fn has_signed(&self, purpose: &str, text: &str, signature: &str) -> bool {
-        self.all().any(|keys| is_same(signature, keys.sign(purpose, text)))
+        self.all()
+            .any(|keys| is_same(signature, keys.sign(purpose, text)))
     }
 
     /// `value`, readable only by [`open`](Self::open) with the same `purpose`.
     pub fn seal(&self, purpose: &str, value: &impl Serialize) -> String {
-        let (nonce, mut bytes) = (random::<NONCE_LEN>(), serde_json::to_vec(value).unwrap_or_default());
+        let (nonce, mut bytes) = (
+            random::<NONCE_LEN>(),
+            serde_json::to_vec(value).unwrap_or_default(),
+        );
         match self.seal.seal_in_place_append_tag(
             Nonce::assume_unique_for_key(nonce),
             Aad::from(purpose),
@@ -102,7 +130,12 @@ impl Keys {
             let mut bytes = decode(sealed)?;
             let (nonce, rest) = bytes.split_first_chunk_mut()?;
             let nonce = Nonce::assume_unique_for_key(*nonce);
-            serde_json::from_slice(keys.seal.open_in_place(nonce, Aad::from(purpose), rest).ok()?).ok()
+            serde_json::from_slice(
+                keys.seal
+                    .open_in_place(nonce, Aad::from(purpose), rest)
+                    .ok()?,
+            )
+            .ok()
         })
     }
 
@@ -112,7 +145,11 @@ impl Keys {
 
     fn assemble(&self, prefix: &str, grant: &GrantId, expires_at: u64, secret: &[u8]) -> String {
         let signed = [&grant[..], &expires_at.to_be_bytes(), secret].concat();
-        [prefix, &encode([&signed[..], &self.tag(prefix, &signed).as_ref()[..12]].concat())].concat()
+        [
+            prefix,
+            &encode([&signed[..], &self.tag(prefix, &signed).as_ref()[..12]].concat()),
+        ]
+        .concat()
     }
 
     fn tag(&self, purpose: &str, bytes: &[u8]) -> hmac::Tag {

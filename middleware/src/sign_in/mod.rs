@@ -74,7 +74,11 @@ struct Server {
 impl SignIn {
     /// For the server at `public_url`, which is registered at `provider` as `client_id`, with the redirect URI
     /// `<public_url>/oauth/callback`.
-    pub fn builder(public_url: &str, provider: impl Into<Provider>, client_id: &str) -> SignInBuilder {
+    pub fn builder(
+        public_url: &str,
+        provider: impl Into<Provider>,
+        client_id: &str,
+    ) -> SignInBuilder {
         SignInBuilder::new(public_url, provider.into(), client_id)
     }
 
@@ -95,6 +99,8 @@ impl SignIn {
 
 impl fmt::Debug for SignIn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SignIn").field("url", &self.0.url.url()).finish_non_exhaustive()
+        f.debug_struct("SignIn")
+            .field("url", &self.0.url.url())
+            .finish_non_exhaustive()
     }
 }

@@ -79,15 +79,26 @@ impl Application {
     ) -> Result<Self, ConfigError> {
         let Provider(kind) = provider;
         if matches!(kind, Kind::Oidc(_))
-            && scopes.as_ref().is_some_and(|list| list.iter().all(|scope| scope != "openid"))
+            && scopes
+                .as_ref()
+                .is_some_and(|list| list.iter().all(|scope| scope != "openid"))
         {
             return Err(ConfigError::new(
                 "scopes",
                 "an OIDC provider names nobody without the scope openid: add it",
             ));
         }
-        let (strangers, refreshes, junk) = (CallQueue::new(), CallQueue::new(), Allowance::new(300));
-        Ok(Self { kind, credentials, scopes, callback, strangers, junk, refreshes })
+        let (strangers, refreshes, junk) =
+            (CallQueue::new(), CallQueue::new(), Allowance::new(300));
+        Ok(Self {
+            kind,
+            credentials,
+            scopes,
+            callback,
+            strangers,
+            junk,
+            refreshes,
+        })
     }
 
     /// Its configured URL, which a grant is tied to.
@@ -111,8 +122,12 @@ impl Application {
         address: Holder,
         call: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        let turn = self.strangers.turn(address, self.client().settings.timeout).await;
-        let _turn = turn.ok_or_else(|| Outage::new("too many sign-ins wait for the provider", "wait"))?;
+        let turn = self
+            .strangers
+            .turn(address, self.client().settings.timeout)
+            .await;
+        let _turn =
+            turn.ok_or_else(|| Outage::new("too many sign-ins wait for the provider", "wait"))?;
         call.await
     }
 
@@ -150,21 +165,31 @@ impl Application {
                 query.push(("nonce", &nonce));
                 if is_lasting && metadata.issuer() == "https://accounts.google.com" {
                     query.extend([("access_type", "offline"), ("prompt", "consent")]);
-                } else if scopes.iter().any(|scope| scope == OFFLINE) && metadata.needs_consent_to_refresh() {
+                } else if scopes.iter().any(|scope| scope == OFFLINE)
+                    && metadata.needs_consent_to_refresh()
+                {
                     query.push(("prompt", "consent"));
                 }
-                metadata.text("authorization_endpoint").unwrap_or_default().to_owned()
+                metadata
+                    .text("authorization_endpoint")
+                    .unwrap_or_default()
+                    .to_owned()
             }
         };
-        let mut url =
-            self.client().settings.url("authorization_endpoint", &endpoint).map_err(|_| no_sign_in())?;
+        let mut url = self
+            .client()
+            .settings
+            .url("authorization_endpoint", &endpoint)
+            .map_err(|_| no_sign_in())?;
         url.query_pairs_mut().extend_pairs(query);
         Ok(url)
     }
 
     /// RFC 9207: whether an answer that names `issuer`, or none, can be from this provider.
     pub async fn could_have_sent(&self, issuer: Option<&str>) -> Result<bool, Failure> {
-        let Kind::Oidc(oidc) = &self.kind else { return Ok(true) };
+        let Kind::Oidc(oidc) = &self.kind else {
+            return Ok(true);
+        };
         let metadata = oidc.metadata().await?;
         let always_says = metadata.flag("authorization_response_iss_parameter_supported");
         Ok(issuer.map_or(!always_says, |issuer| issuer == metadata.issuer()))
@@ -191,26 +216,42 @@ impl Application {
             }
             return Ok(old);
         };
-        let (mut form, scope) =
-            (vec![("grant_type", "refresh_token"), ("refresh_token", token)], self.scopes().await?.join(" "));
+        let (mut form, scope) = (
+            vec![("grant_type", "refresh_token"), ("refresh_token", token)],
+            self.scopes().await?.join(" "),
+        );
         match &self.kind {
-            Kind::Oidc(oidc) if oidc.metadata().await?.refreshes_by_scope() => form.push(("scope", &scope)),
+            Kind::Oidc(oidc) if oidc.metadata().await?.refreshes_by_scope() => {
+                form.push(("scope", &scope))
+            }
             Kind::Oidc(_) => {}
             Kind::Forge(_) => form.push(("redirect_uri", &self.callback)),
         }
         let new = self.post(&form).await?;
-        Ok(ProviderTokens { refresh: new.refresh.or(old.refresh), scopes: new.scopes.or(old.scopes), ..new })
+        Ok(ProviderTokens {
+            refresh: new.refresh.or(old.refresh),
+            scopes: new.scopes.or(old.scopes),
+            ..new
+        })
     }
 
     /// `verifier` is that of a new sign-in.
-    pub async fn identify(&self, tokens: &ProviderTokens, verifier: Option<&str>) -> Result<Proof, Failure> {
+    pub async fn identify(
+        &self,
+        tokens: &ProviderTokens,
+        verifier: Option<&str>,
+    ) -> Result<Proof, Failure> {
         let (principal, scopes) = match &self.kind {
             Kind::Forge(forge) => (Some(forge.person(&tokens.access).await?), None),
-            Kind::Oidc(oidc) => {
-                oidc.person(tokens, &self.credentials.id, verifier.map(nonce).as_deref()).await?.unzip()
-            }
+            Kind::Oidc(oidc) => oidc
+                .person(tokens, &self.credentials.id, verifier.map(nonce).as_deref())
+                .await?
+                .unzip(),
         };
-        Ok(Proof { person: principal.as_ref().map(Person::of), scopes: scopes.unwrap_or_default() })
+        Ok(Proof {
+            person: principal.as_ref().map(Person::of),
+            scopes: scopes.unwrap_or_default(),
+        })
     }
 
     /// Whether a client may have `scope`. One that is the provider's to give, it must have given.
@@ -220,19 +261,28 @@ impl Application {
             || matches!(&self.kind, Kind::Oidc(oidc) if oidc.offers(scope));
         let is_assigned = matches!(&self.kind, Kind::Oidc(oidc) if oidc.assigns_scopes());
         holds(&proof.scopes)
-            || if is_asked { tokens.scopes.as_deref().is_none_or(holds) } else { !is_assigned }
+            || if is_asked {
+                tokens.scopes.as_deref().is_none_or(holds)
+            } else {
+                !is_assigned
+            }
     }
 
     /// A made-up code is refused as a code only if the application itself is in order.
     pub async fn diagnose(&self) -> Finding {
         let register = format!("its redirect URI must be {}", self.callback);
         match self.redeem("seatgate-doctor", &digest("")).await {
-            Err(Failure::Outage(outage)) => {
-                Finding::fail("sign-in", format!("{}; {register}", outage.cause), outage.fix)
-            }
+            Err(Failure::Outage(outage)) => Finding::fail(
+                "sign-in",
+                format!("{}; {register}", outage.cause),
+                outage.fix,
+            ),
             _ => Finding::pass(
                 "sign-in",
-                format!("the provider takes the application {:?}; {register}", self.credentials.id),
+                format!(
+                    "the provider takes the application {:?}; {register}",
+                    self.credentials.id
+                ),
             ),
         }
     }
@@ -243,8 +293,11 @@ impl Application {
             (None, Kind::Forge(forge)) => vec![forge.usual_scope().to_owned()],
             (None, Kind::Oidc(oidc)) => {
                 let metadata = oidc.metadata().await?;
-                let is_offered =
-                    |scope: &&str| metadata.lists("scopes_supported", scope).unwrap_or(*scope != OFFLINE);
+                let is_offered = |scope: &&str| {
+                    metadata
+                        .lists("scopes_supported", scope)
+                        .unwrap_or(*scope != OFFLINE)
+                };
                 ["openid"]
                     .into_iter()
                     .chain(["profile", "email", OFFLINE].into_iter().filter(is_offered))
@@ -256,10 +309,21 @@ impl Application {
 
     async fn post(&self, form: &[(&str, &str)]) -> Result<ProviderTokens, Failure> {
         let (url, basic) = match &self.kind {
-            Kind::Oidc(oidc) => oidc.endpoint("token_endpoint").await?.ok_or_else(no_sign_in)?,
-            Kind::Forge(forge) => (Url::parse(&forge.endpoints()[1]).map_err(|_| no_sign_in())?, false),
+            Kind::Oidc(oidc) => oidc
+                .endpoint("token_endpoint")
+                .await?
+                .ok_or_else(no_sign_in)?,
+            Kind::Forge(forge) => (
+                Url::parse(&forge.endpoints()[1]).map_err(|_| no_sign_in())?,
+                false,
+            ),
         };
-        ProviderTokens::of(&self.credentials.post(self.client(), &url, basic, form).await?)
+        ProviderTokens::of(
+            &self
+                .credentials
+                .post(self.client(), &url, basic, form)
+                .await?,
+        )
     }
 }
 
@@ -278,5 +342,8 @@ fn no_sign_in() -> Outage {
         "the provider names no endpoints at which a person can sign in",
         "choose another `source`",
     );
-    Outage { is_lasting: true, ..outage }
+    Outage {
+        is_lasting: true,
+        ..outage
+    }
 }

@@ -33,15 +33,28 @@ impl SignIn {
         refused: Option<&str>,
     ) -> Result<ProviderTokens, Refusal> {
         let server = &self.0;
-        let id = encode(server.keys.minted(ACCESS, token).ok_or(Refusal::RevokedToken)?.grant);
+        let id = encode(
+            server
+                .keys
+                .minted(ACCESS, token)
+                .ok_or(Refusal::RevokedToken)?
+                .grant,
+        );
         let (deadline, mut checks_before) = (Instant::now() + PATIENCE, None);
         while Instant::now() < deadline {
-            let loaded = server.grants.load(&id).await?.ok_or(Refusal::RevokedToken)?;
+            let loaded = server
+                .grants
+                .load(&id)
+                .await?
+                .ok_or(Refusal::RevokedToken)?;
             let (grant, now) = (loaded.grant.clone(), clock::unix());
-            let tokens: ProviderTokens =
-                server.keys.open(&grant.seal_purpose(), &grant.tokens).ok_or(Refusal::ExpiredToken)?;
+            let tokens: ProviderTokens = server
+                .keys
+                .open(&grant.seal_purpose(), &grant.tokens)
+                .ok_or(Refusal::ExpiredToken)?;
             let lasts = |seconds| {
-                refused != Some(&tokens.access) && tokens.expires_at.is_none_or(|time| time > now + seconds)
+                refused != Some(&tokens.access)
+                    && tokens.expires_at.is_none_or(|time| time > now + seconds)
             };
             if *checks_before.get_or_insert(grant.checks) != grant.checks || lasts(RENEWAL_MARGIN) {
                 return Ok(tokens);
@@ -52,7 +65,10 @@ impl SignIn {
                 if refusal.status().is_server_error() {
                     return if lasts(1) { Ok(tokens) } else { Err(refusal) };
                 }
-                server.grants.end(&grant, "by-provider", server.audit.as_ref()).await?;
+                server
+                    .grants
+                    .end(&grant, "by-provider", server.audit.as_ref())
+                    .await?;
             }
         }
         Err(BUSY)
@@ -68,7 +84,11 @@ impl Server {
     /// Runs as a task, so that a client that hangs up cannot make us lose the provider's only refresh token.
     pub(super) async fn recheck(self: &Arc<Self>, loaded: Loaded) -> Result<(), Refusal> {
         let check = timeout(PATIENCE, tokio::spawn(Arc::clone(self).check(loaded))).await;
-        check.ok().and_then(Result::ok).ok_or(BUSY)?.map_err(|failure| self.refusal(failure))
+        check
+            .ok()
+            .and_then(Result::ok)
+            .ok_or(BUSY)?
+            .map_err(|failure| self.refusal(failure))
     }
 
     /// Logs an outage, and says what it means for the caller.
@@ -87,9 +107,15 @@ impl Server {
     async fn check(self: Arc<Self>, mut loaded: Loaded) -> Result<(), Failure> {
         let (application, purpose) = (&self.application, loaded.grant.seal_purpose());
         let patience = application.client().settings.timeout;
-        let _turn = application.refreshes.turn(holder(&loaded.grant), patience).await.ok_or(BUSY)?;
-        let old: ProviderTokens =
-            self.keys.open(&purpose, &loaded.grant.tokens).ok_or(Refusal::ExpiredToken)?;
+        let _turn = application
+            .refreshes
+            .turn(holder(&loaded.grant), patience)
+            .await
+            .ok_or(BUSY)?;
+        let old: ProviderTokens = self
+            .keys
+            .open(&purpose, &loaded.grant.tokens)
+            .ok_or(Refusal::ExpiredToken)?;
         // Long enough for discovery, the refresh and storing its answer.
         loaded.grant.checking_until = clock::unix() + 3 * patience.as_secs() + 5;
         loaded.grant.checker = encode(random::<12>());
@@ -100,9 +126,16 @@ impl Server {
         let proof = async {
             let tokens = application.refresh(old).await?;
             // At once, since the old ones may be dead now.
-            self.update(id, |grant| grant.tokens = self.keys.seal(&purpose, &tokens)).await?;
-            let proof = timeout(patience, application.identify(&tokens, None)).await.map_err(|_| BUSY)??;
-            if proof.person.as_ref().is_some_and(|person| person.subject != loaded.grant.person.subject) {
+            self.update(id, |grant| grant.tokens = self.keys.seal(&purpose, &tokens))
+                .await?;
+            let proof = timeout(patience, application.identify(&tokens, None))
+                .await
+                .map_err(|_| BUSY)??;
+            if proof
+                .person
+                .as_ref()
+                .is_some_and(|person| person.subject != loaded.grant.person.subject)
+            {
                 return Err(Failure::from(Refusal::InvalidToken(
                     "the provider now names someone else".into(),
                 )));
@@ -111,19 +144,25 @@ impl Server {
         };
         let proof = proof.await;
         // After a no, the others wait on until the grant is gone.
-        if !matches!(&proof, Err(Failure::Rejected(refusal)) if !refusal.status().is_server_error()) {
-            self.update(id, |grant| self.note(grant, proof.as_ref().ok())).await?;
+        if !matches!(&proof, Err(Failure::Rejected(refusal)) if !refusal.status().is_server_error())
+        {
+            self.update(id, |grant| self.note(grant, proof.as_ref().ok()))
+                .await?;
         }
         proof.map(drop)
     }
 
     fn note(&self, grant: &mut Grant, answer: Option<&(Proof, ProviderTokens)>) {
         grant.checking_until = 0;
-        let Some((proof, tokens)) = answer else { return };
+        let Some((proof, tokens)) = answer else {
+            return;
+        };
         (grant.checked_at, grant.checks) = (clock::unix(), grant.checks + 1);
         if let Some(person) = &proof.person {
             grant.person = person.clone();
-            grant.scopes.retain(|scope| self.application.permits(scope, tokens, proof));
+            grant
+                .scopes
+                .retain(|scope| self.application.permits(scope, tokens, proof));
         }
     }
 
@@ -132,7 +171,9 @@ impl Server {
         let (deadline, mut failure) = (Instant::now() + PATIENCE, None);
         while Instant::now() < deadline {
             let attempt = async {
-                let Some(mut loaded) = self.grants.load(id).await? else { return Ok(true) };
+                let Some(mut loaded) = self.grants.load(id).await? else {
+                    return Ok(true);
+                };
                 change(&mut loaded.grant);
                 self.grants.save(&loaded).await
             };

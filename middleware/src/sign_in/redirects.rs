@@ -18,8 +18,17 @@ const WELL_KNOWN: [&str; 7] = [
 /// A connector's id follows.
 const CHATGPT: &str = "https://chatgpt.com/connector/oauth/";
 /// A browser runs these, or reads them from somewhere else.
-const UNSAFE_SCHEMES: [&str; 9] =
-    ["about", "blob", "data", "file", "ftp", "javascript", "vbscript", "ws", "wss"];
+const UNSAFE_SCHEMES: [&str; 9] = [
+    "about",
+    "blob",
+    "data",
+    "file",
+    "ftp",
+    "javascript",
+    "vbscript",
+    "ws",
+    "wss",
+];
 
 /// A URI that is written as a browser would write it, so that both read it alike.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,14 +39,19 @@ impl Redirect {
         let url = Url::parse(text).ok().filter(|_| text.len() <= LONGEST)?;
         // The parser drops a default port, and gives an empty path a slash.
         let written = text.replacen(":80/", "/", usize::from(url.scheme() == "http"));
-        let is_plain = [url.as_str(), url.as_str().strip_suffix('/').unwrap_or_default()]
-            .contains(&written.as_str())
-            && text.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\')
+        let is_plain = [
+            url.as_str(),
+            url.as_str().strip_suffix('/').unwrap_or_default(),
+        ]
+        .contains(&written.as_str())
+            && text
+                .bytes()
+                .all(|byte| byte.is_ascii_graphic() && byte != b'\\')
             && url.username().is_empty()
             && url.password().is_none()
             && url.fragment().is_none();
-        let is_safe =
-            !UNSAFE_SCHEMES.contains(&url.scheme()) && (url.scheme() != "http" || is_loopback(&url));
+        let is_safe = !UNSAFE_SCHEMES.contains(&url.scheme())
+            && (url.scheme() != "http" || is_loopback(&url));
         (is_plain && is_safe).then_some(Self(url))
     }
 
@@ -74,11 +88,17 @@ impl Redirects {
 
     pub fn allow(&self, redirect: &Redirect) -> bool {
         let is_id = |id: &str| {
-            !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+            !id.is_empty()
+                && id
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
         redirect.is_loopback()
             || redirect.0.as_str().strip_prefix(CHATGPT).is_some_and(is_id)
-            || WELL_KNOWN.into_iter().chain(self.0.iter().map(String::as_str)).any(|known| redirect.is(known))
+            || WELL_KNOWN
+                .into_iter()
+                .chain(self.0.iter().map(String::as_str))
+                .any(|known| redirect.is(known))
     }
 }
 

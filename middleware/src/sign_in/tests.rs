@@ -32,7 +32,10 @@ impl Site {
     fn new(sql: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("grants.sqlite");
-        rusqlite::Connection::open(&path).unwrap().execute_batch(sql).unwrap();
+        rusqlite::Connection::open(&path)
+            .unwrap()
+            .execute_batch(sql)
+            .unwrap();
         let oidc = OidcVerifier::builder(ISSUER, [URL]).build().unwrap();
         let builder = SignIn::builder("https://mcp.example.com", &oidc, "gateway").client(
             "app",
@@ -40,9 +43,17 @@ impl Site {
             &["https://app.example.com/".into()],
             None,
         );
-        let sign_in = builder.build(Grants::open(path).unwrap(), &[7; 32]).unwrap();
-        let gate = Gate::builder(URL, Source::new("oidc", oidc).also(sign_in.clone())).build().unwrap();
-        Self { sign_in, gate, _folder: folder }
+        let sign_in = builder
+            .build(Grants::open(path).unwrap(), &[7; 32])
+            .unwrap();
+        let gate = Gate::builder(URL, Source::new("oidc", oidc).also(sign_in.clone()))
+            .build()
+            .unwrap();
+        Self {
+            sign_in,
+            gate,
+            _folder: folder,
+        }
     }
 
     /// A grant as the callback leaves it.
@@ -53,31 +64,48 @@ impl Site {
             version: VERSION,
             id: encode(ID),
             provider: ISSUER.into(),
-            client: Client { id: "app".into(), name: "App".into() },
+            client: Client {
+                id: "app".into(),
+                name: "App".into(),
+            },
             resource: URL.into(),
             expires_at: now + 900,
-            code: Code { digest: digest(&code), challenge: digest(VERIFIER), is_spent: false },
+            code: Code {
+                digest: digest(&code),
+                challenge: digest(VERIFIER),
+                is_spent: false,
+            },
             ..Grant::default()
         };
-        [grant.person.issuer, grant.person.subject, grant.person.login] =
-            [ISSUER, "7", "alice"].map(String::from);
+        [
+            grant.person.issuer,
+            grant.person.subject,
+            grant.person.login,
+        ] = [ISSUER, "7", "alice"].map(String::from);
         grant.tokens = keys.seal(
             &grant.seal_purpose(),
-            &ProviderTokens { access: "providers".into(), ..Default::default() },
+            &ProviderTokens {
+                access: "providers".into(),
+                ..Default::default()
+            },
         );
         (grant, code)
     }
 
     async fn post(&self, path: &str, body: String) -> Value {
         let endpoints = self.sign_in.endpoints([&self.gate]).unwrap();
-        let response = endpoints.answer(Request::post(path).body(body.into()).unwrap()).await;
+        let response = endpoints
+            .answer(Request::post(path).body(body.into()).unwrap())
+            .await;
         serde_json::from_slice(&response.into_body().collect().await.unwrap().to_bytes()).unwrap()
     }
 
     async fn redeem(&self, code: &str) -> Value {
         self.post(
             "/oauth/token",
-            format!("client_id=app&grant_type=authorization_code&code={code}&code_verifier={VERIFIER}"),
+            format!(
+                "client_id=app&grant_type=authorization_code&code={code}&code_verifier={VERIFIER}"
+            ),
         )
         .await
     }
@@ -103,8 +131,14 @@ async fn an_access_token_lasts_its_ttl() {
     let site = Site::new("");
     let (grant, code) = site.grant();
     site.sign_in.grants().insert(&grant).await.unwrap();
-    let token = site.redeem(&code).await["access_token"].as_str().unwrap().to_owned();
-    for (seconds, verdict) in [(3500, Ok("alice".to_owned())), (102, Err(Refusal::ExpiredToken))] {
+    let token = site.redeem(&code).await["access_token"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    for (seconds, verdict) in [
+        (3500, Ok("alice".to_owned())),
+        (102, Err(Refusal::ExpiredToken)),
+    ] {
         tokio::time::advance(Duration::from_secs(seconds)).await;
         assert_eq!(site.user(&token).await, verdict);
     }
@@ -114,14 +148,25 @@ async fn an_access_token_lasts_its_ttl() {
 async fn a_replaced_refresh_token_yields_the_newest_for_two_minutes_and_then_ends_the_grant() {
     let site = Site::new("");
     let ((mut grant, _), now) = (site.grant(), clock::unix());
-    let mut issue =
-        |after: Option<&str>| grant.issue(&site.sign_in.0.keys, &ID, (now + 600, Vec::new()), after, now);
+    let mut issue = |after: Option<&str>| {
+        grant.issue(
+            &site.sign_in.0.keys,
+            &ID,
+            (now + 600, Vec::new()),
+            after,
+            now,
+        )
+    };
     let [_, first] = issue(None);
     let [_, second] = issue(Some(&first));
     let [access, third] = issue(Some(&second));
     site.sign_in.grants().insert(&grant).await.unwrap();
-    let refresh =
-        || site.post("/oauth/token", format!("client_id=app&grant_type=refresh_token&refresh_token={first}"));
+    let refresh = || {
+        site.post(
+            "/oauth/token",
+            format!("client_id=app&grant_type=refresh_token&refresh_token={first}"),
+        )
+    };
     sleep(Duration::from_secs(110)).await;
     assert_eq!(refresh().await["refresh_token"], third);
     sleep(Duration::from_secs(12)).await;
@@ -132,14 +177,32 @@ async fn a_replaced_refresh_token_yields_the_newest_for_two_minutes_and_then_end
 #[tokio::test]
 async fn a_store_of_format_1_opens_whole_with_its_tokens_and_clients() {
     let fixture = include_str!("fixtures/grants-1.sql");
-    let noted =
-        |name: &str| fixture.lines().find_map(|line| line.strip_prefix(&format!("-- {name}: "))).unwrap();
+    let noted = |name: &str| {
+        fixture
+            .lines()
+            .find_map(|line| line.strip_prefix(&format!("-- {name}: ")))
+            .unwrap()
+    };
     let site = Site::new(fixture);
-    assert_eq!(site.sign_in.grants().list().await.unwrap()[0].client_name, "App");
+    assert_eq!(
+        site.sign_in.grants().list().await.unwrap()[0].client_name,
+        "App"
+    );
     assert_eq!(site.user(noted("access")).await.unwrap(), "alice");
-    assert_eq!(site.sign_in.provider_tokens(noted("access"), None).await.unwrap().access, "providers");
-    let revoke =
-        |client: &str| site.post("/oauth/revoke", format!("client_id={client}&token={}", noted("refresh")));
+    assert_eq!(
+        site.sign_in
+            .provider_tokens(noted("access"), None)
+            .await
+            .unwrap()
+            .access,
+        "providers"
+    );
+    let revoke = |client: &str| {
+        site.post(
+            "/oauth/revoke",
+            format!("client_id={client}&token={}", noted("refresh")),
+        )
+    };
     assert_eq!(
         revoke(noted("client")).await["error"],
         "invalid_grant",
@@ -153,9 +216,19 @@ async fn a_store_of_format_1_opens_whole_with_its_tokens_and_clients() {
 async fn a_grant_of_a_later_format_admits_nobody_and_hides_no_other() {
     let fixture = include_str!("fixtures/grants-1.sql");
     let site = Site::new(&fixture.replace(r#""version":1"#, r#""version":2"#));
-    let access = fixture.lines().find_map(|line| line.strip_prefix("-- access: ")).unwrap();
+    let access = fixture
+        .lines()
+        .find_map(|line| line.strip_prefix("-- access: "))
+        .unwrap();
     assert_eq!(site.user(access).await, Err(Refusal::StoreUnavailable));
-    site.sign_in.grants().insert(&Grant { id: "other".into(), ..site.grant().0 }).await.unwrap();
+    site.sign_in
+        .grants()
+        .insert(&Grant {
+            id: "other".into(),
+            ..site.grant().0
+        })
+        .await
+        .unwrap();
     assert_eq!(site.sign_in.grants().list().await.unwrap().len(), 1);
 }
 

@@ -41,12 +41,18 @@ impl Verifier for SignIn {
     }
 
     fn recall(&self, token: &Token) -> Option<Principal> {
-        let parts = TokenParts::of(ACCESS, token.expose()).filter(|_| self.0.grants.is_current())?;
+        let parts =
+            TokenParts::of(ACCESS, token.expose()).filter(|_| self.0.grants.is_current())?;
         self.holder(&*self.0.grants.0.in_use.get(&parts.grant)??, token)
     }
 
     fn former_holder(&self, token: &Token) -> Option<Principal> {
-        let grant = self.0.grants.0.in_use.get(&self.0.keys.minted(ACCESS, token.expose())?.grant)??;
+        let grant = self
+            .0
+            .grants
+            .0
+            .in_use
+            .get(&self.0.keys.minted(ACCESS, token.expose())?.grant)??;
         grant.tokens.first().map(|(_, holder)| holder.clone())
     }
 
@@ -79,7 +85,9 @@ impl SignIn {
         let is_expired = parts.expires_at <= clock::unix();
         // A token that the copy lacks may be another replica's latest.
         let is_enough = |grant: &Option<Arc<InUse>>| {
-            grant.as_ref().is_none_or(|grant| is_expired || self.holder(grant, token).is_some())
+            grant
+                .as_ref()
+                .is_none_or(|grant| is_expired || self.holder(grant, token).is_some())
         };
         let grant = match grants.0.in_use.get(&parts.grant).filter(is_enough) {
             Some(grant) => grant,
@@ -98,7 +106,12 @@ impl SignIn {
     async fn read(&self, id: GrantId) -> Result<Option<Arc<InUse>>, GrantError> {
         let shared = &self.0.grants.0;
         let seen = shared.seen.load(SeqCst);
-        let grant = self.0.grants.load(&encode(id)).await?.map(|loaded| Arc::new(self.in_use(&loaded.grant)));
+        let grant = self
+            .0
+            .grants
+            .load(&encode(id))
+            .await?
+            .map(|loaded| Arc::new(self.in_use(&loaded.grant)));
         shared.in_use.insert(id, grant.clone());
         // It may have ended, and been looked for in the copy, between the read and now.
         if shared.seen.load(SeqCst) != seen {
@@ -124,7 +137,10 @@ impl SignIn {
 
     /// A grant from another provider names nobody here.
     fn holder(&self, grant: &InUse, token: &Token) -> Option<Principal> {
-        let (_, principal) = grant.tokens.iter().find(|(digest, _)| digest == token.digest())?;
+        let (_, principal) = grant
+            .tokens
+            .iter()
+            .find(|(digest, _)| digest == token.digest())?;
         (grant.provider == self.0.application.name()
             && grant.keys == self.0.keys_fingerprint
             && !principal.is_expired())
@@ -134,11 +150,20 @@ impl SignIn {
 
 impl super::Server {
     pub(super) fn principal(&self, grant: &Grant, scopes: Vec<String>) -> Principal {
-        grant.person.principal(&grant.resource, scopes, &grant.client.id, &self.application.credentials.id)
+        grant.person.principal(
+            &grant.resource,
+            scopes,
+            &grant.client.id,
+            &self.application.credentials.id,
+        )
     }
 }
 
 fn refuse(refusal: Refusal, fix: &str) -> Verdict {
-    tracing::debug!(received = refusal.reason(), fix, "a token from signing in is refused");
+    tracing::debug!(
+        received = refusal.reason(),
+        fix,
+        "a token from signing in is refused"
+    );
     Verdict::Invalid(refusal)
 }

@@ -46,7 +46,10 @@ where
     }
     let ending = if is_event_stream(response.headers()) {
         let awaited = |message: &Message| message.method().is_some() && message.id().is_some();
-        let request = call.message.as_ref().filter(|message| awaited(message) && !call.is_listening());
+        let request = call
+            .message
+            .as_ref()
+            .filter(|message| awaited(message) && !call.is_listening());
         // The whole message would count against the budget for bodies as long as the stream is open.
         Ending::Events {
             request: request.map(|message| (message.stub(), call.request_id.clone())),
@@ -106,7 +109,13 @@ impl http_body::Body for AbortableBody {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self { body, watcher, ending, own, silence } = self.get_mut();
+        let Self {
+            body,
+            watcher,
+            ending,
+            own,
+            silence,
+        } = self.get_mut();
         let mut body = body.lock();
         // A watcher that panicked has ended too, and nothing may flow unwatched.
         if body.is_some() && watcher.poll_unpin(cx).is_ready() {
@@ -117,20 +126,32 @@ impl http_body::Body for AbortableBody {
         {
             return Poll::Ready(Some(Ok(Frame::data(events.into()))));
         }
-        let Some(body) = &mut *body else { return Poll::Ready(ending.last_frame()) };
+        let Some(body) = &mut *body else {
+            return Poll::Ready(ending.last_frame());
+        };
         let frame = Pin::new(body).poll_frame(cx);
         match &frame {
             Poll::Ready(Some(Ok(frame))) => {
-                frame.data_ref().into_iter().for_each(|data| ending.follow(data));
+                frame
+                    .data_ref()
+                    .into_iter()
+                    .for_each(|data| ending.follow(data));
                 *silence = None;
             }
             Poll::Ready(_) => *ending = Ending::Sent,
             Poll::Pending
-                if matches!(ending, Ending::Events { line_ends: 2.., .. }) && !own.keep_alive.is_zero() =>
+                if matches!(ending, Ending::Events { line_ends: 2.., .. })
+                    && !own.keep_alive.is_zero() =>
             {
-                if silence.get_or_insert_with(|| Box::pin(sleep(own.keep_alive))).poll_unpin(cx).is_ready() {
+                if silence
+                    .get_or_insert_with(|| Box::pin(sleep(own.keep_alive)))
+                    .poll_unpin(cx)
+                    .is_ready()
+                {
                     *silence = None;
-                    return Poll::Ready(Some(Ok(Frame::data(Bytes::from_static(b": keep-alive\n\n")))));
+                    return Poll::Ready(Some(Ok(Frame::data(Bytes::from_static(
+                        b": keep-alive\n\n",
+                    )))));
                 }
             }
             Poll::Pending => {}
@@ -139,25 +160,35 @@ impl http_body::Body for AbortableBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.lock().as_ref().map_or(matches!(self.ending, Ending::Sent), Body::is_end_stream)
+        self.body
+            .lock()
+            .as_ref()
+            .map_or(matches!(self.ending, Ending::Sent), Body::is_end_stream)
     }
 }
 
 impl Ending {
     /// Counts the line ends that the stream so far ends with. Two of them close an event.
     fn follow(&mut self, data: &[u8]) {
-        let Self::Events { line_ends, .. } = self else { return };
+        let Self::Events { line_ends, .. } = self else {
+            return;
+        };
         let text = data.iter().rposition(|byte| !matches!(byte, b'\r' | b'\n'));
         let tail = &data[text.map_or(0, |last| last + 1)..];
-        *line_ends =
-            if text.is_some() { 0 } else { *line_ends } + memchr::memchr_iter(b'\n', tail).take(2).count();
+        *line_ends = if text.is_some() { 0 } else { *line_ends }
+            + memchr::memchr_iter(b'\n', tail).take(2).count();
     }
 
     fn last_frame(&mut self) -> Option<Result<Frame<Bytes>, BoxError>> {
         match std::mem::replace(self, Self::Sent) {
-            Self::Events { request: Some((request, id)), line_ends: 2.. } => {
+            Self::Events {
+                request: Some((request, id)),
+                line_ends: 2..,
+            } => {
                 let reply = Refusal::CallInterrupted.to_traceable_json(Some(&request), id.as_ref());
-                Some(Ok(Frame::data(format!("event: message\ndata: {reply}\n\n").into())))
+                Some(Ok(Frame::data(
+                    format!("event: message\ndata: {reply}\n\n").into(),
+                )))
             }
             Self::Error => Some(Err(Refusal::CallInterrupted.into())),
             Self::Events { .. } | Self::Sent => None,
@@ -176,20 +207,35 @@ mod tests {
     async fn a_silent_stream_gets_comments_between_events_and_never_inside_one() {
         let (upstream, mut chunks) = tokio::sync::mpsc::channel::<&str>(1);
         let frame = |text: &'static str| Ok::<_, BoxError>(Frame::data(Bytes::from(text)));
-        let frames =
-            futures_util::stream::poll_fn(move |cx| chunks.poll_recv(cx).map(|text| text.map(frame)));
+        let frames = futures_util::stream::poll_fn(move |cx| {
+            chunks.poll_recv(cx).map(|text| text.map(frame))
+        });
         let response = Response::builder().header("content-type", "text/event-stream");
         let response = response.body(Body::new(StreamBody::new(frames))).unwrap();
-        let own = OwnEvents { events: None, keep_alive: Duration::from_secs(15) };
-        let mut body =
-            abort_when(std::future::pending, response, &Call::new(Default::default()), own).into_body();
+        let own = OwnEvents {
+            events: None,
+            keep_alive: Duration::from_secs(15),
+        };
+        let mut body = abort_when(
+            std::future::pending,
+            response,
+            &Call::new(Default::default()),
+            own,
+        )
+        .into_body();
         let mut next = async || {
             let began = Instant::now();
             let frame = timeout(Duration::from_secs(60), body.frame()).await.ok()?;
-            Some((frame?.unwrap().into_data().unwrap(), began.elapsed().as_secs()))
+            Some((
+                frame?.unwrap().into_data().unwrap(),
+                began.elapsed().as_secs(),
+            ))
         };
         let comment = Some((Bytes::from(": keep-alive\n\n"), 15));
-        assert_eq!([next().await, next().await], [comment.clone(), comment.clone()]);
+        assert_eq!(
+            [next().await, next().await],
+            [comment.clone(), comment.clone()]
+        );
         for (text, then) in [("data: {", None), ("}\r\n", None), ("\r\n", comment)] {
             upstream.send(text).await.unwrap();
             assert_eq!([next().await, next().await], [Some((text.into(), 0)), then]);

@@ -32,7 +32,10 @@ pub(crate) struct AuditFields {
 
 impl AuditSlot {
     pub fn new(request_id: HeaderValue) -> Self {
-        Self { request_id, fields: Arc::default() }
+        Self {
+            request_id,
+            fields: Arc::default(),
+        }
     }
 
     /// Layers finish from the inside out, and the innermost knows best.
@@ -42,7 +45,10 @@ impl AuditSlot {
         fields.message = fields.message.take().or_else(|| call.message.clone());
         fields.reported = fields.reported.take().or_else(|| call.reported.clone());
         fields.decision = fields.decision.take().or_else(|| call.decision.clone());
-        fields.former_holder = fields.former_holder.take().or_else(|| call.former_holder.clone());
+        fields.former_holder = fields
+            .former_holder
+            .take()
+            .or_else(|| call.former_holder.clone());
         fields.cut = fields.cut.take().or_else(|| call.cut.clone());
         fields.forwarded.get_or_insert(call.forwarded);
     }

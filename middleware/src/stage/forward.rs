@@ -73,7 +73,8 @@ impl ClientConnection {
     }
 
     pub(crate) fn remember(&self, token: &Arc<Token>) {
-        *self.token.lock() = (token.expose().len() <= LONGEST_REMEMBERED).then(|| Arc::clone(token));
+        *self.token.lock() =
+            (token.expose().len() <= LONGEST_REMEMBERED).then(|| Arc::clone(token));
     }
 }
 
@@ -89,7 +90,12 @@ where
     let (mut call, mut inner) = (Call::new(request), Sender(Some(send)));
     call.connection = Some(connection);
     Offloadable::new(async move {
-        let outcome = Next { stages: &stages, inner: &mut inner }.run(&mut call).await;
+        let outcome = Next {
+            stages: &stages,
+            inner: &mut inner,
+        }
+        .run(&mut call)
+        .await;
         call.respond(outcome)
     })
 }
@@ -102,11 +108,21 @@ where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     fn call(&mut self, call: &mut Call) -> BoxFuture<'_, StageResult> {
-        let Some(send) = self.0.take() else { return Box::pin(async { Err(Refusal::Misconfigured) }) };
-        let (request, stamp) = (std::mem::take(&mut call.request), std::mem::take(&mut call.stamp));
+        let Some(send) = self.0.take() else {
+            return Box::pin(async { Err(Refusal::Misconfigured) });
+        };
+        let (request, stamp) = (
+            std::mem::take(&mut call.request),
+            std::mem::take(&mut call.stamp),
+        );
         Box::pin(
-            send(Admitted { request, stamp, message: call.message.clone(), decision: call.decision.clone() })
-                .map(Ok),
+            send(Admitted {
+                request,
+                stamp,
+                message: call.message.clone(),
+                decision: call.decision.clone(),
+            })
+            .map(Ok),
         )
     }
 }

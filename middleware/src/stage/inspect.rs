@@ -27,7 +27,8 @@ impl Call {
             Method::POST if self.message.is_some() => Ok(()),
             Method::POST => {
                 let caller = self.identity()?.holder();
-                let bytes = read::json_body(&mut self.request, limits, limits.reserve(caller)).await?;
+                let bytes =
+                    read::json_body(&mut self.request, limits, limits.reserve(caller)).await?;
                 work::turn(caller, bytes.len()).await;
                 *self.request.body_mut() = Body::from(bytes.clone());
                 let message = self.message.insert(Message::parse(bytes, limits)?);
@@ -39,7 +40,11 @@ impl Call {
     }
 
     /// Puts `bytes` in the place of an inspected body, for later stages and the service.
-    pub fn replace_message(&mut self, bytes: Vec<u8>, limits: &Limits) -> Result<&mut Message, Refusal> {
+    pub fn replace_message(
+        &mut self,
+        bytes: Vec<u8>,
+        limits: &Limits,
+    ) -> Result<&mut Message, Refusal> {
         let mut reservation = limits.reserve(self.identity()?.holder());
         reservation.force(bytes.len());
         let bytes = reservation.attach(bytes);
@@ -48,7 +53,9 @@ impl Call {
         (wider.body, wider.depth) = (bytes.len(), DEEPEST);
         let message = Message::parse(bytes.clone(), &wider)?.replacing(self.message.as_ref());
         mirror::follow(self.request.headers_mut(), self.message.as_ref(), &message);
-        self.request.headers_mut().insert(CONTENT_LENGTH, bytes.len().into());
+        self.request
+            .headers_mut()
+            .insert(CONTENT_LENGTH, bytes.len().into());
         *self.request.body_mut() = Body::from(bytes);
         Ok(self.message.insert(message))
     }

@@ -62,11 +62,19 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         // The service that was polled ready goes into the future; its clone stays behind.
         let clone = self.inner.clone();
-        let mut inner = ReadyService { service: std::mem::replace(&mut self.inner, clone), error: None };
+        let mut inner = ReadyService {
+            service: std::mem::replace(&mut self.inner, clone),
+            error: None,
+        };
         let stages = Arc::clone(&self.stages);
         let mut call = Call::new(request.map(Body::new));
         Offloadable::new(async move {
-            let outcome = Next { stages: &stages, inner: &mut inner }.run(&mut call).await;
+            let outcome = Next {
+                stages: &stages,
+                inner: &mut inner,
+            }
+            .run(&mut call)
+            .await;
             inner.error.map_or_else(|| Ok(call.respond(outcome)), Err)
         })
     }
@@ -74,13 +82,18 @@ where
 
 impl<S> fmt::Debug for Guarded<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.stages.iter().map(|stage| stage.name())).finish()
+        f.debug_list()
+            .entries(self.stages.iter().map(|stage| stage.name()))
+            .finish()
     }
 }
 
 impl<S> Guarded<S> {
     pub(crate) fn new(stages: impl Into<Arc<[AnyStage]>>, inner: S) -> Self {
-        Self { stages: stages.into(), inner }
+        Self {
+            stages: stages.into(),
+            inner,
+        }
     }
 }
 
@@ -197,7 +210,9 @@ impl Call {
     /// The caller, or a 500 if no authentication ran before this stage.
     pub fn identity(&self) -> Result<&Identity, Refusal> {
         self.identity.as_ref().ok_or_else(|| {
-            tracing::error!("a layer that needs an identity ran first: mount a credential layer outside it");
+            tracing::error!(
+                "a layer that needs an identity ran first: mount a credential layer outside it"
+            );
             Refusal::Misconfigured
         })
     }
@@ -216,13 +231,20 @@ impl Call {
 
     /// Whether the response only waits for news, so that ending it loses no work.
     pub fn is_listening(&self) -> bool {
-        self.method == Method::GET || self.message.as_ref().and_then(Message::method) == Some(LISTEN)
+        self.method == Method::GET
+            || self.message.as_ref().and_then(Message::method) == Some(LISTEN)
     }
 
     /// Whose share the call counts against: the caller's, or else that of the client's address.
     pub fn holder(&self) -> Option<Holder> {
-        let address = || self.address.map(|address| Holder::of_address(Some(address)));
-        self.identity.as_ref().map(Identity::holder).or_else(address)
+        let address = || {
+            self.address
+                .map(|address| Holder::of_address(Some(address)))
+        };
+        self.identity
+            .as_ref()
+            .map(Identity::holder)
+            .or_else(address)
     }
 
     /// Turns a refusal into its response, for a stage that edits every response.
@@ -231,8 +253,10 @@ impl Call {
             Ok(mut response) => {
                 // A service that refuses a token by itself does not know where clients get another.
                 if response.status() == StatusCode::UNAUTHORIZED
-                    && let Some((refusal, challenge)) =
-                        response.extensions().get::<Refusal>().zip(self.challenge.as_ref())
+                    && let Some((refusal, challenge)) = response
+                        .extensions()
+                        .get::<Refusal>()
+                        .zip(self.challenge.as_ref())
                     && let Some(header) = refusal.challenge(challenge)
                 {
                     response.headers_mut().insert(WWW_AUTHENTICATE, header);
@@ -240,8 +264,13 @@ impl Call {
                 response
             }
             Err(refusal) => {
-                let mut response = refusal.respond(self.message.as_ref(), self.challenge.as_deref());
-                if let Some(denial) = self.decision.clone().filter(|decision| !decision.is_allowed()) {
+                let mut response =
+                    refusal.respond(self.message.as_ref(), self.challenge.as_deref());
+                if let Some(denial) = self
+                    .decision
+                    .clone()
+                    .filter(|decision| !decision.is_allowed())
+                {
                     response.extensions_mut().insert(denial);
                 }
                 if let Some(sender) = self.holder() {
@@ -262,14 +291,18 @@ impl Call {
                 .cloned(),
             message: known.get().cloned(),
             challenge: known.get().cloned(),
-            resumes: known.get().map_or_else(Vec::new, |ResumedCalls(calls)| calls.clone()),
+            resumes: known
+                .get()
+                .map_or_else(Vec::new, |ResumedCalls(calls)| calls.clone()),
             connection: None,
             stamp: String::new(),
             address: None,
             token: None,
             reported: None,
             decision: None,
-            request_id: known.get().map(|audit_slot: &AuditSlot| audit_slot.request_id.clone()),
+            request_id: known
+                .get()
+                .map(|audit_slot: &AuditSlot| audit_slot.request_id.clone()),
             former_holder: None,
             cut: None,
             forwarded: false,
@@ -319,7 +352,13 @@ impl<'a> Next<'a> {
             return self.inner.call(call);
         };
         step(stage.name());
-        stage.run_boxed(call, Next { stages, inner: self.inner })
+        stage.run_boxed(
+            call,
+            Next {
+                stages,
+                inner: self.inner,
+            },
+        )
     }
 }
 
@@ -363,10 +402,14 @@ where
     fn call(&mut self, call: &mut Call) -> BoxFuture<'_, StageResult> {
         let request = call.take_request();
         Box::pin(async {
-            self.service.call(request).await.map(|response| response.map(Body::new)).map_err(|error| {
-                self.error = Some(error);
-                Refusal::UpstreamUnavailable
-            })
+            self.service
+                .call(request)
+                .await
+                .map(|response| response.map(Body::new))
+                .map_err(|error| {
+                    self.error = Some(error);
+                    Refusal::UpstreamUnavailable
+                })
         })
     }
 }

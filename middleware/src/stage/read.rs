@@ -27,7 +27,11 @@ pub(crate) async fn json_body(
     reservation: Reservation,
 ) -> Result<Bytes, Refusal> {
     let is_chunked = check_media(request.headers()).ok_or(Refusal::UnsupportedMedia)?;
-    let mut collecting = pin!(collect(std::mem::take(request.body_mut()), limits, reservation));
+    let mut collecting = pin!(collect(
+        std::mem::take(request.body_mut()),
+        limits,
+        reservation
+    ));
     // The usual body has come with its head, and needs no timer.
     let bytes = match poll!(&mut collecting) {
         Poll::Ready(bytes) => bytes?,
@@ -37,7 +41,9 @@ pub(crate) async fn json_body(
     };
     if is_chunked {
         request.headers_mut().remove(TRANSFER_ENCODING);
-        request.headers_mut().insert(CONTENT_LENGTH, bytes.len().into());
+        request
+            .headers_mut()
+            .insert(CONTENT_LENGTH, bytes.len().into());
     }
     Ok(bytes)
 }
@@ -49,17 +55,22 @@ pub(crate) async fn no_body(request: &mut Request<Body>, limits: &Limits) -> Res
     let first = Box::pin(timeout(limits.body_timeout, next_data(&mut body)))
         .await
         .map_err(|_| Refusal::RequestTimeout)??;
-    first.map_or(Ok(()), |_| Err(Refusal::BadRequest("only a POST may have a body".into())))
+    first.map_or(Ok(()), |_| {
+        Err(Refusal::BadRequest("only a POST may have a body".into()))
+    })
 }
 
 /// Whether it is chunked, or `None` unless it is plain JSON. Backends decode other charsets and encodings, and would
 /// then read what we did not.
 fn check_media(headers: &HeaderMap) -> Option<bool> {
-    let is = |text: &[u8], expected: &str| text.trim_ascii().eq_ignore_ascii_case(expected.as_bytes());
+    let is =
+        |text: &[u8], expected: &str| text.trim_ascii().eq_ignore_ascii_case(expected.as_bytes());
     let is_json = |declared: &[u8]| {
         let mut parts = declared.split(|&byte| byte == b';');
         let harmless = ["", "charset=utf-8", "charset=\"utf-8\"", "charset=utf8"];
-        parts.next().is_some_and(|kind| is(kind, "application/json"))
+        parts
+            .next()
+            .is_some_and(|kind| is(kind, "application/json"))
             && parts.all(|parameter| harmless.iter().any(|expected| is(parameter, expected)))
     };
     let (mut types, mut is_chunked) = (0, false);
@@ -78,7 +89,11 @@ fn check_media(headers: &HeaderMap) -> Option<bool> {
     (types == 1).then_some(is_chunked)
 }
 
-async fn collect(mut body: Body, limits: &Limits, mut reservation: Reservation) -> Result<Bytes, Refusal> {
+async fn collect(
+    mut body: Body,
+    limits: &Limits,
+    mut reservation: Reservation,
+) -> Result<Bytes, Refusal> {
     let too_large = Refusal::TooLarge(limits.body);
     let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
     if declared > limits.body {
@@ -92,7 +107,8 @@ async fn collect(mut body: Body, limits: &Limits, mut reservation: Reservation) 
         }
         // Room is taken as bytes arrive, so that a declared length alone cannot use up the budget.
         if needed > room {
-            room = room_for(needed, declared).unwrap_or_else(|| needed.max(room * 2).min(limits.body));
+            room =
+                room_for(needed, declared).unwrap_or_else(|| needed.max(room * 2).min(limits.body));
             reservation.resize(room)?;
             // Pages that are never written cost nothing, whereas each step would leave a copy behind.
             let most = if declared >= needed {
@@ -112,7 +128,9 @@ async fn collect(mut body: Body, limits: &Limits, mut reservation: Reservation) 
 /// Steps that end at the declared length. They are few and large, since the allocator keeps the memory
 /// of each earlier one for a while.
 fn room_for(needed: usize, declared: usize) -> Option<usize> {
-    successors(Some(declared), |room| Some(room / GROWTH)).take_while(|room| *room >= needed).last()
+    successors(Some(declared), |room| Some(room / GROWTH))
+        .take_while(|room| *room >= needed)
+        .last()
 }
 
 /// The next bytes, if any. Trailers are dropped: they could carry headers past the stamp.
@@ -120,7 +138,8 @@ async fn next_data(body: &mut Body) -> Result<Option<Bytes>, Refusal> {
     while !body.is_end_stream()
         && let Some(frame) = body.frame().await
     {
-        let frame = frame.map_err(|_| Refusal::BadRequest("the body broke off, so send it again".into()))?;
+        let frame = frame
+            .map_err(|_| Refusal::BadRequest("the body broke off, so send it again".into()))?;
         if let Some(data) = frame.into_data().ok().filter(|data| !data.is_empty()) {
             return Ok(Some(data));
         }

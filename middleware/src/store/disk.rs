@@ -16,7 +16,9 @@ const LOCK_WAIT: Duration = Duration::from_secs(60);
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
 ) -> Result<T, StoreError> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| StoreError::Storage(error.to_string()))?
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| StoreError::Storage(error.to_string()))?
 }
 
 pub(crate) fn failed(action: &str, path: &Path, error: &io::Error) -> StoreError {
@@ -47,8 +49,14 @@ pub(crate) fn lock(path: &Path) -> Result<File, StoreError> {
     let mut folders = DirBuilder::new();
     #[cfg(unix)]
     folders.mode(0o700);
-    folders.recursive(true).create(folder).map_err(|error| failed("create", folder, &error))?;
-    let file = private().create(true).open(path).map_err(|error| failed("open", path, &error))?;
+    folders
+        .recursive(true)
+        .create(folder)
+        .map_err(|error| failed("create", folder, &error))?;
+    let file = private()
+        .create(true)
+        .open(path)
+        .map_err(|error| failed("open", path, &error))?;
     // A lock that root has made must still open for the folder's owner.
     #[cfg(unix)]
     if let (Ok(folder), Ok(lock)) = (fs::metadata(folder), fs::symlink_metadata(path))
@@ -67,8 +75,10 @@ pub(crate) fn lock(path: &Path) -> Result<File, StoreError> {
                 std::thread::sleep(Duration::from_millis(5));
             }
             Err(TryLockError::WouldBlock) => {
-                let message =
-                    format!("another command has held {} for a minute: end it first", path.display());
+                let message = format!(
+                    "another command has held {} for a minute: end it first",
+                    path.display()
+                );
                 return Err(StoreError::Storage(message));
             }
         }
@@ -108,13 +118,22 @@ impl<'a> StagedFile<'a> {
         self.file.sync_all()?;
         let folder = folder_of(self.path);
         self.publish()?;
-        if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
+        if cfg!(unix) {
+            File::open(folder)?.sync_all()
+        } else {
+            Ok(())
+        }
     }
 }
 
 pub(crate) fn remove(path: &Path) -> io::Result<()> {
-    fs::remove_file(path)
-        .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    fs::remove_file(path).or_else(|error| {
+        if error.kind() == ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 /// The permission bits, on systems that have them.
@@ -134,5 +153,7 @@ fn private() -> OpenOptions {
 }
 
 fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }

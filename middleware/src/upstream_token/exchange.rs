@@ -34,17 +34,26 @@ impl Exchange {
 
     /// Entra ID's variant, which takes scopes and no audience.
     pub fn on_behalf_of() -> Self {
-        Self { is_on_behalf_of: true, ..Self::default() }
+        Self {
+            is_on_behalf_of: true,
+            ..Self::default()
+        }
     }
 
     /// Whom the new token is for, as the issuer names them.
     pub fn audience(self, audience: impl Into<String>) -> Self {
-        Self { audience: Some(audience.into()), ..self }
+        Self {
+            audience: Some(audience.into()),
+            ..self
+        }
     }
 
     /// The new token's scopes.
     pub fn scopes(self, scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { scopes: scopes.into_iter().map(Into::into).collect(), ..self }
+        Self {
+            scopes: scopes.into_iter().map(Into::into).collect(),
+            ..self
+        }
     }
 
     /// Exchanges the tokens of the source named `source` at its `issuer`, as the client `client_id`. For those who
@@ -56,15 +65,22 @@ impl Exchange {
         client_id: &str,
         secret: Option<&str>,
     ) -> Self {
-        let credentials = ClientCredentials { id: client_id.to_owned(), secret: secret.map(Into::into) };
-        self.issuers.push((source.to_owned(), issuer.clone(), credentials));
+        let credentials = ClientCredentials {
+            id: client_id.to_owned(),
+            secret: secret.map(Into::into),
+        };
+        self.issuers
+            .push((source.to_owned(), issuer.clone(), credentials));
         self
     }
 
     pub(super) fn check(&self) -> Result<(), ConfigError> {
         if self.issuers.is_empty() {
             let fix = "give an [[oidc]] that the route accepts client_id and client_secret_file";
-            return Err(ConfigError::new("kind", format!("there is no issuer to exchange tokens at: {fix}")));
+            return Err(ConfigError::new(
+                "kind",
+                format!("there is no issuer to exchange tokens at: {fix}"),
+            ));
         }
         if self.is_on_behalf_of && (self.scopes.is_empty() || self.audience.is_some()) {
             let fix = r#"write scopes = ["api://billing/.default"], and no audience"#;
@@ -82,9 +98,13 @@ impl Exchange {
         token: &str,
         client: Option<&ClientCredentials>,
     ) -> Result<ProviderTokens, Failure> {
-        let found = self.issuers.iter().find(|(source, ..)| source == caller.source_name());
-        let (_, issuer, usual) =
-            found.ok_or(Refusal::NoUpstreamToken("use a token of its identity provider".into()))?;
+        let found = self
+            .issuers
+            .iter()
+            .find(|(source, ..)| source == caller.source_name());
+        let (_, issuer, usual) = found.ok_or(Refusal::NoUpstreamToken(
+            "use a token of its identity provider".into(),
+        ))?;
         let mut form = if self.is_on_behalf_of {
             vec![
                 ("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"),
@@ -93,18 +113,36 @@ impl Exchange {
             ]
         } else {
             vec![
-                ("grant_type", "urn:ietf:params:oauth:grant-type:token-exchange"),
+                (
+                    "grant_type",
+                    "urn:ietf:params:oauth:grant-type:token-exchange",
+                ),
                 ("subject_token", token),
                 ("subject_token_type", ACCESS_TOKEN),
                 ("requested_token_type", ACCESS_TOKEN),
             ]
         };
         let scope = self.scopes.join(" ");
-        form.extend(self.audience.as_deref().map(|audience| ("audience", audience)));
+        form.extend(
+            self.audience
+                .as_deref()
+                .map(|audience| ("audience", audience)),
+        );
         form.extend((!scope.is_empty()).then_some(("scope", scope.as_str())));
-        let nowhere = || Outage::new("the issuer names no token endpoint", "check its discovery document");
-        let (url, basic) = issuer.endpoint("token_endpoint").await?.ok_or_else(nowhere)?;
-        let reply = client.unwrap_or(usual).post(issuer.client(), &url, basic, &form).await?;
+        let nowhere = || {
+            Outage::new(
+                "the issuer names no token endpoint",
+                "check its discovery document",
+            )
+        };
+        let (url, basic) = issuer
+            .endpoint("token_endpoint")
+            .await?
+            .ok_or_else(nowhere)?;
+        let reply = client
+            .unwrap_or(usual)
+            .post(issuer.client(), &url, basic, &form)
+            .await?;
         refusal(&reply).map_or_else(|| ProviderTokens::of(&reply), |refusal| Err(refusal.into()))
     }
 }
@@ -114,21 +152,29 @@ fn refusal(reply: &Reply) -> Option<Refusal> {
     let (code, claims) = (error_code(reply), reply.member("claims"));
     let is_bearer = ["", "bearer"].contains(&reply.member("token_type").to_lowercase().as_str());
     if reply.status.is_success()
-        && (!is_bearer || reply.member("issued_token_type").ends_with(":refresh_token"))
+        && (!is_bearer
+            || reply
+                .member("issued_token_type")
+                .ends_with(":refresh_token"))
     {
         return Some(Refusal::NoUpstreamToken(
             "your identity provider sent no bearer token, so tell the operator".into(),
         ));
     }
-    if !matches!(reply.status.as_u16(), 400 | 401 | 403) || matches!(code.as_str(), "" | "invalid_client") {
+    if !matches!(reply.status.as_u16(), 400 | 401 | 403)
+        || matches!(code.as_str(), "" | "invalid_client")
+    {
         return None;
     }
     if (1..=LONGEST_CHALLENGE).contains(&claims.len()) {
         return Some(Refusal::InsufficientClaims(STANDARD.encode(claims)));
     }
-    let fix =
-        "let the gateway's client exchange tokens, put it in their `aud`, and check `audience` and `scopes`";
-    tracing::warn!(received = code, fix, "an issuer refused to exchange a token");
+    let fix = "let the gateway's client exchange tokens, put it in their `aud`, and check `audience` and `scopes`";
+    tracing::warn!(
+        received = code,
+        fix,
+        "an issuer refused to exchange a token"
+    );
     Some(Refusal::NoUpstreamToken(
         format!("your identity provider answered {code}, so tell the operator").into(),
     ))

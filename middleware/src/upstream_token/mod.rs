@@ -96,34 +96,55 @@ impl TokenSource {
 
     fn new(exchange: Option<Exchange>, sign_in: Option<&SignIn>) -> Result<Self, ConfigError> {
         // Room for a refresh and then an exchange, each of which has its provider's own timeout.
-        let settings = ProviderSettings { timeout: Duration::from_secs(20), ..ProviderSettings::default() };
+        let settings = ProviderSettings {
+            timeout: Duration::from_secs(20),
+            ..ProviderSettings::default()
+        };
         let client = Arc::new(Client::new("upstream tokens", settings)?);
         Ok(Self(Arc::new(Inner {
             exchange,
             sign_in: sign_in.cloned(),
             lookup: CachedLookup::new(client, Duration::from_secs(24 * USUAL_LIFETIME)),
-            recently_refused: Cache::builder().max_capacity(16_384).time_to_live(PACE).build(),
+            recently_refused: Cache::builder()
+                .max_capacity(16_384)
+                .time_to_live(PACE)
+                .build(),
         })))
     }
 
     async fn get(&self, subject: &Subject, refused: Option<&Issued>) -> Result<Issued, Refusal> {
         let fetch = || Arc::clone(&self.0).fetch(subject.clone(), refused.cloned());
-        self.0.lookup.get_or_fetch(&subject.digest, || subject.caller.holder(), fetch).await
+        self.0
+            .lookup
+            .get_or_fetch(&subject.digest, || subject.caller.holder(), fetch)
+            .await
     }
 }
 
 impl Step for TokenSource {
     async fn run(&self, request: StepRequest<'_>) -> Result<(), Refusal> {
         let token = Arc::new(request.token.expose().into());
-        let subject = Subject { caller: request.caller.clone(), token, digest: *request.token.digest() };
+        let subject = Subject {
+            caller: request.caller.clone(),
+            token,
+            digest: *request.token.digest(),
+        };
         let issued = self.get(&subject, None).await?;
-        request.head.extensions.insert(UpstreamToken { issued, source: self.clone(), subject });
+        request.head.extensions.insert(UpstreamToken {
+            issued,
+            source: self.clone(),
+            subject,
+        });
         Ok(())
     }
 }
 
 impl Inner {
-    async fn fetch(self: Arc<Self>, subject: Subject, refused: Option<Issued>) -> Result<Issued, Failure> {
+    async fn fetch(
+        self: Arc<Self>,
+        subject: Subject,
+        refused: Option<Issued>,
+    ) -> Result<Issued, Failure> {
         let (caller, token) = (&subject.caller, subject.token.expose_secret());
         let sign_in = self
             .sign_in
@@ -131,21 +152,32 @@ impl Inner {
             .filter(|_| matches!(caller.principal().credential(), Credential::Granted(_)));
         let tokens = match (&self.exchange, sign_in) {
             (None, None) => {
-                return Err(Refusal::NoUpstreamToken("sign in through this server's own pages".into()).into());
+                return Err(Refusal::NoUpstreamToken(
+                    "sign in through this server's own pages".into(),
+                )
+                .into());
             }
             (None, Some(sign_in)) => {
                 sign_in
-                    .provider_tokens(token, refused.as_ref().map(|issued| issued.token.expose_secret()))
+                    .provider_tokens(
+                        token,
+                        refused.as_ref().map(|issued| issued.token.expose_secret()),
+                    )
                     .await?
             }
             (Some(exchange), None) => exchange.run(caller, token, None).await?,
             (Some(exchange), Some(sign_in)) => {
                 let own = sign_in.provider_tokens(token, None).await?.access;
-                match exchange.run(caller, &own, Some(sign_in.credentials())).await {
+                match exchange
+                    .run(caller, &own, Some(sign_in.credentials()))
+                    .await
+                {
                     // A refresh tells whether it is the grant that is dead.
                     Err(Failure::Rejected(Refusal::NoUpstreamToken(_))) => {
                         let renewed = sign_in.provider_tokens(token, Some(&own)).await?.access;
-                        exchange.run(caller, &renewed, Some(sign_in.credentials())).await?
+                        exchange
+                            .run(caller, &renewed, Some(sign_in.credentials()))
+                            .await?
                     }
                     outcome => outcome?,
                 }
@@ -171,12 +203,20 @@ impl UpstreamToken {
     /// caller: a 401 if their sign-in is dead.
     pub async fn refused(&self) -> Refusal {
         let (inner, digest) = (&self.source.0, self.subject.digest);
-        if !inner.recently_refused.entry(digest).or_insert(()).is_fresh() {
+        if !inner
+            .recently_refused
+            .entry(digest)
+            .or_insert(())
+            .is_fresh()
+        {
             return Refusal::UpstreamRefused;
         }
         inner.lookup.cache.forget(&digest);
         let replaced = self.source.get(&self.subject, Some(&self.issued)).await;
-        replaced.err().filter(|refusal| refusal.status() == 401).unwrap_or(Refusal::UpstreamRefused)
+        replaced
+            .err()
+            .filter(|refusal| refusal.status() == 401)
+            .unwrap_or(Refusal::UpstreamRefused)
     }
 }
 
@@ -188,7 +228,11 @@ impl Issued {
             .map_or(USUAL_LIFETIME, |time| time.saturating_sub(now))
             .min(24 * USUAL_LIFETIME);
         let good_until = UNIX_EPOCH + Duration::from_secs(now + left - MARGIN.min(left / 2));
-        Self { token: Arc::new(tokens.access.into()), good_until, fresh_until: None }
+        Self {
+            token: Arc::new(tokens.access.into()),
+            good_until,
+            fresh_until: None,
+        }
     }
 }
 

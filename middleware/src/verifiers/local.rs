@@ -31,14 +31,23 @@ impl LocalBearerVerifier {
                            `openssl rand -hex 32`";
             return Err(ConfigError::new("token_file", message));
         }
-        Ok(Self { digest: *Token::new(token).digest(), principal: Principal::anonymous(ISSUER) })
+        Ok(Self {
+            digest: *Token::new(token).digest(),
+            principal: Principal::anonymous(ISSUER),
+        })
     }
 
     /// Names the holder. A leading `@` is dropped.
     pub fn user(self, user: &str) -> Result<Self, ConfigError> {
         match bare_name(user) {
-            "" => Err(ConfigError::new("user", "the user is empty: give a name, or leave the key out")),
-            user => Ok(Self { principal: Principal::new(ISSUER, user, user).into_static(), ..self }),
+            "" => Err(ConfigError::new(
+                "user",
+                "the user is empty: give a name, or leave the key out",
+            )),
+            user => Ok(Self {
+                principal: Principal::new(ISSUER, user, user).into_static(),
+                ..self
+            }),
         }
     }
 }
@@ -56,12 +65,16 @@ impl Verifier for LocalBearerVerifier {
             fix = "send the token in [local_bearer]'s token_file",
             "a local bearer token is wrong"
         );
-        Verdict::Invalid(Refusal::InvalidToken("it is not the local bearer token".into()))
+        Verdict::Invalid(Refusal::InvalidToken(
+            "it is not the local bearer token".into(),
+        ))
     }
 }
 
 impl fmt::Debug for LocalBearerVerifier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LocalBearerVerifier").field("user", &self.principal.login()).finish_non_exhaustive()
+        f.debug_struct("LocalBearerVerifier")
+            .field("user", &self.principal.login())
+            .finish_non_exhaustive()
     }
 }

@@ -39,22 +39,48 @@ async fn each_decision_is_one_line_without_tokens_or_values_and_shutdown_loses_n
         requests = 2
         per = "1h"
     "#;
-    let Stage { upstream, mut gateway, alice, .. } = Stage::start(&format!("{settings}{AUDIT}")).await;
-    let first = gateway.call(&alice, tool_call("search", json!({"query": "hunter2"}))).await;
-    assert_eq!(upstream.last().header("x-request-id"), first.header("x-request-id"));
-    gateway.call(&alice, tool_call("mail", json!({"from": "hunter2"}))).await;
+    let Stage {
+        upstream,
+        mut gateway,
+        alice,
+        ..
+    } = Stage::start(&format!("{settings}{AUDIT}")).await;
+    let first = gateway
+        .call(&alice, tool_call("search", json!({"query": "hunter2"})))
+        .await;
+    assert_eq!(
+        upstream.last().header("x-request-id"),
+        first.header("x-request-id")
+    );
+    gateway
+        .call(&alice, tool_call("mail", json!({"from": "hunter2"})))
+        .await;
     let noisy = format!("drop\"\n{{\"verdict\":\"allow\"}}{}", "é".repeat(4000));
-    gateway.call(&alice, tool_call(&noisy, json!({"from": "hunter2"}))).await;
-    gateway.call(&alice, rpc("resources/read", json!({"uri": "a://hunter2"}))).await;
+    gateway
+        .call(&alice, tool_call(&noisy, json!({"from": "hunter2"})))
+        .await;
+    gateway
+        .call(&alice, rpc("resources/read", json!({"uri": "a://hunter2"})))
+        .await;
     let stranger = post(&format!("{}?key=hunter2", gateway.mcp()), "hunter2");
-    send(stranger.bearer_auth("sgs_hunter2").header("x-request-id", "from-the-ingress")).await;
+    send(
+        stranger
+            .bearer_auth("sgs_hunter2")
+            .header("x-request-id", "from-the-ingress"),
+    )
+    .await;
     gateway.signal(Signal::TERM);
     assert!(gateway.child.wait().await.unwrap().success());
 
     let text = gateway.folder.read("audit.jsonl");
-    assert!(!text.contains("hunter2") && !text.contains(&alice) && text.len() < 4000, "{text}");
+    assert!(
+        !text.contains("hunter2") && !text.contains(&alice) && text.len() < 4000,
+        "{text}"
+    );
     let lines = parse(&text);
-    let gist = |line: &Value| json!(["caller", "verdict", "reason", "rule", "status"].map(|key| &line[key]));
+    let gist = |line: &Value| {
+        json!(["caller", "verdict", "reason", "rule", "status"].map(|key| &line[key]))
+    };
     assert_eq!(
         lines.iter().map(gist).collect::<Vec<_>>(),
         [
@@ -71,16 +97,25 @@ async fn each_decision_is_one_line_without_tokens_or_values_and_shutdown_loses_n
         json!(["seats", "/mcp", "tools/call", "search"])
     );
     assert_eq!(line["request_id"], first.header("x-request-id"));
-    line["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
-    assert_eq!((&lines[1]["guarded_key"], &lines[2]["guarded_key"]), (&json!("from"), &json!("from")));
+    line["time"]
+        .as_str()
+        .unwrap()
+        .parse::<jiff::Timestamp>()
+        .unwrap();
+    assert_eq!(
+        (&lines[1]["guarded_key"], &lines[2]["guarded_key"]),
+        (&json!("from"), &json!("from"))
+    );
     assert_eq!(lines[4]["request_id"], "from-the-ingress");
 }
 
 #[tokio::test]
 async fn a_caller_who_hangs_up_is_still_recorded() {
     let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let route =
-        format!("[[route]]\npath = \"/mcp\"\nupstream = \"http://{}\"\n", silent.local_addr().unwrap());
+    let route = format!(
+        "[[route]]\npath = \"/mcp\"\nupstream = \"http://{}\"\n",
+        silent.local_addr().unwrap()
+    );
     let folder = Folder::with_config(&format!("{SEATS}{route}{AUDIT}"));
     let (token, gateway) = (folder.mint("alice").await, folder.serve().await);
     let _forwarded = tokio::select! {
@@ -88,18 +123,29 @@ async fn a_caller_who_hangs_up_is_still_recorded() {
         accepted = silent.accept() => accepted.unwrap(),
     };
     let line = &trail(&folder, 1).await[0];
-    assert_eq!(json!([line["tool"], line["verdict"], line["status"]]), json!(["slow", "allow", null]));
+    assert_eq!(
+        json!([line["tool"], line["verdict"], line["status"]]),
+        json!(["slow", "allow", null])
+    );
 }
 
 #[tokio::test]
 async fn sighup_starts_a_new_file_after_rotation() {
-    let Stage { upstream: _upstream, gateway, alice, bob } = Stage::start(AUDIT).await;
+    let Stage {
+        upstream: _upstream,
+        gateway,
+        alice,
+        bob,
+    } = Stage::start(AUDIT).await;
     let folder = &gateway.folder;
     gateway.ping(&alice).await;
     trail(folder, 1).await;
     std::fs::rename(folder.path("audit.jsonl"), folder.path("audit.1")).unwrap();
     gateway.signal(Signal::HUP);
-    eventually("there is a new file", async || folder.path("audit.jsonl").exists()).await;
+    eventually("there is a new file", async || {
+        folder.path("audit.jsonl").exists()
+    })
+    .await;
     gateway.ping(&bob).await;
     assert_eq!(trail(folder, 1).await[0]["caller"], "bob");
     assert_eq!(parse(&folder.read("audit.1")).len(), 1);
@@ -109,7 +155,10 @@ async fn sighup_starts_a_new_file_after_rotation() {
 async fn a_dash_writes_the_trail_to_stdout() {
     let stage = Stage::start("[audit]\npath = \"-\"\n").await;
     stage.gateway.ping(&stage.alice).await;
-    eventually("the line is out", async || !stage.gateway.stdout().is_empty()).await;
+    eventually("the line is out", async || {
+        !stage.gateway.stdout().is_empty()
+    })
+    .await;
     assert_eq!(parse(&stage.gateway.stdout())[0]["method"], "ping");
 }
 
@@ -118,6 +167,9 @@ async fn a_dash_writes_the_trail_to_stdout() {
 async fn a_full_disk_is_reported_and_stops_no_call() {
     let stage = Stage::start("[audit]\npath = \"/dev/full\"\n").await;
     assert_eq!(stage.gateway.ping(&stage.alice).await.verdict(), SERVED);
-    assert_eq!(stage.gateway.event("audit lines were lost").await["total"], 1);
+    assert_eq!(
+        stage.gateway.event("audit lines were lost").await["total"],
+        1
+    );
     assert_eq!(stage.gateway.ping(&stage.alice).await.verdict(), SERVED);
 }

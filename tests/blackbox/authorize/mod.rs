@@ -10,7 +10,8 @@ mod rules;
 
 use crate::support::{Folder, Gateway, Upstream};
 
-const SEATS: &str = "[seats]\nplane = \"local\"\nregistry = \"registry.json\"\ntokens_dir = \"tokens\"\n";
+const SEATS: &str =
+    "[seats]\nplane = \"local\"\nregistry = \"registry.json\"\ntokens_dir = \"tokens\"\n";
 
 /// A gateway with the seats alice and bob.
 struct Stage {
@@ -30,11 +31,18 @@ impl Stage {
         let upstream = Upstream::start().await;
         folder.configure(&format!("{SEATS}{}{rest}", upstream.route()));
         let (alice, bob) = (folder.mint("alice").await, folder.mint("bob").await);
-        Self { upstream, gateway: folder.serve().await, alice, bob }
+        Self {
+            upstream,
+            gateway: folder.serve().await,
+            alice,
+            bob,
+        }
     }
 
     /// The gateway sees the change by itself. Wait for its effect.
     fn reconfigure(&self, rest: &str) {
-        self.gateway.folder.configure(&format!("{SEATS}{}{rest}", self.upstream.route()));
+        self.gateway
+            .folder
+            .configure(&format!("{SEATS}{}{rest}", self.upstream.route()));
     }
 }

@@ -11,7 +11,9 @@ const RULE: &str = "[[route.rule]]\neffect = \"allow\"\n";
 
 /// A folder with `config`, an admin port, and the tokens of the seats `noisy` and `quiet`.
 async fn two_seats(config: &str) -> (Folder, String, String) {
-    let folder = Folder::with_config(&format!("admin_listen = \"127.0.0.1:0\"\n{config}\n{SEATS}"));
+    let folder = Folder::with_config(&format!(
+        "admin_listen = \"127.0.0.1:0\"\n{config}\n{SEATS}"
+    ));
     let (noisy, quiet) = (folder.mint("noisy").await, folder.mint("quiet").await);
     (folder, noisy, quiet)
 }
@@ -20,8 +22,13 @@ async fn two_seats(config: &str) -> (Folder, String, String) {
 fn in_shell(folder: &Folder, before: &str, args: &str) -> tokio::process::Command {
     let ours = folder.command(&[]);
     let mut shell = tokio::process::Command::new("/bin/sh");
-    shell.arg("-c").arg(format!("{before}; exec \"$0\" {args}")).arg(ours.as_std().get_program());
+    shell
+        .arg("-c")
+        .arg(format!("{before}; exec \"$0\" {args}"))
+        .arg(ours.as_std().get_program());
     shell.current_dir(folder.path("")).kill_on_drop(true);
-    shell.stdout(std::process::Stdio::piped()).stderr(std::process::Stdio::piped());
+    shell
+        .stdout(std::process::Stdio::piped())
+        .stderr(std::process::Stdio::piped());
     shell
 }

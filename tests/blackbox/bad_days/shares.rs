@@ -7,18 +7,36 @@ use serde_json::json;
 use super::*;
 
 async fn healthz(gateway: &Gateway) -> u16 {
-    let address = gateway.event("listening").await["admin"].as_str().unwrap().to_owned();
-    send(http().get(format!("http://{address}/healthz"))).await.status
+    let address = gateway.event("listening").await["admin"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    send(http().get(format!("http://{address}/healthz")))
+        .await
+        .status
 }
 
 /// In MiB.
 #[cfg(target_os = "linux")]
 fn memory(gateway: &Gateway, field: &str) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.child.id().unwrap())).unwrap();
-    status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse::<usize>().unwrap() / 1024
+    let status =
+        std::fs::read_to_string(format!("/proc/{}/status", gateway.child.id().unwrap())).unwrap();
+    status
+        .split_once(field)
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse::<usize>()
+        .unwrap()
+        / 1024
 }
 
-fn large_result(mebibytes: usize, as_event: bool) -> impl Fn(&Seen) -> Option<axum::response::Response> {
+fn large_result(
+    mebibytes: usize,
+    as_event: bool,
+) -> impl Fn(&Seen) -> Option<axum::response::Response> {
     let text = format!(
         r#"{{"jsonrpc":"2.0","id":1,"result":{{"contents":[{{"uri":"a:b","text":"{}"}}]}}}}"#,
         "x".repeat(mebibytes << 20)
@@ -37,46 +55,80 @@ fn large_result(mebibytes: usize, as_event: bool) -> impl Fn(&Seen) -> Option<ax
 
 fn read_request(token: &str) -> String {
     let body = rpc("resources/read", json!({"uri": "a:b"})).to_string();
-    format!("{}content-length: {}\r\n\r\n{body}", Raw::head(token), body.len())
+    format!(
+        "{}content-length: {}\r\n\r\n{body}",
+        Raw::head(token),
+        body.len()
+    )
 }
 
 #[tokio::test]
 async fn with_few_descriptors_a_seat_that_leaks_streams_is_refused_and_others_are_served() {
     let upstream = Upstream::start().await;
     let (folder, noisy, quiet) = two_seats(&upstream.route()).await;
-    let gateway = folder.start(&mut in_shell(&folder, "ulimit -n 256", "serve")).await;
+    let gateway = folder
+        .start(&mut in_shell(&folder, "ulimit -n 256", "serve"))
+        .await;
     let (mut leaked, mut refused) = (Vec::new(), 0);
     for _ in 0..300 {
-        let head = format!("GET /mcp HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {noisy}\r\n\r\n");
+        let head = format!(
+            "GET /mcp HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {noisy}\r\n\r\n"
+        );
         let mut stream = Raw::send(&gateway.url, head).await;
         let answer = stream.until("\r\n\r\n").await;
         refused += usize::from(answer.contains("overloaded") && answer.contains("retry-after"));
         leaked.push(stream);
     }
     assert_eq!((upstream.count(), refused), (48, 252));
-    assert_eq!((gateway.ping(&quiet).await.verdict(), healthz(&gateway).await), (SERVED, 200));
+    assert_eq!(
+        (
+            gateway.ping(&quiet).await.verdict(),
+            healthz(&gateway).await
+        ),
+        (SERVED, 200)
+    );
 }
 
 #[tokio::test]
 async fn connections_that_never_send_a_request_shut_out_neither_callers_nor_probes() {
     let upstream = Upstream::start().await;
-    let (folder, _, quiet) = two_seats(&(upstream.route() + "[limits]\nheader_timeout = \"1m\"")).await;
-    let gateway = folder.start(&mut in_shell(&folder, "ulimit -n 256", "serve")).await;
-    let admin = gateway.event("listening").await["admin"].as_str().unwrap().to_owned();
+    let (folder, _, quiet) =
+        two_seats(&(upstream.route() + "[limits]\nheader_timeout = \"1m\"")).await;
+    let gateway = folder
+        .start(&mut in_shell(&folder, "ulimit -n 256", "serve"))
+        .await;
+    let admin = gateway.event("listening").await["admin"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     let mut silent = Vec::new();
     for url in [&gateway.url, &admin].repeat(200) {
         silent.push(Raw::send(url, "").await);
     }
-    assert_eq!((gateway.ping(&quiet).await.verdict(), healthz(&gateway).await), (SERVED, 200));
+    assert_eq!(
+        (
+            gateway.ping(&quiet).await.verdict(),
+            healthz(&gateway).await
+        ),
+        (SERVED, 200)
+    );
 }
 
 #[tokio::test]
 async fn a_burst_of_probes_is_answered_whole() {
     let upstream = Upstream::start().await;
     let (folder, _, _) = two_seats(&upstream.route()).await;
-    let gateway =
-        folder.start(&mut in_shell(&folder, "ulimit -n 256; export TOKIO_WORKER_THREADS=1", "serve")).await;
-    let admin = gateway.event("listening").await["admin"].as_str().unwrap().to_owned();
+    let gateway = folder
+        .start(&mut in_shell(
+            &folder,
+            "ulimit -n 256; export TOKIO_WORKER_THREADS=1",
+            "serve",
+        ))
+        .await;
+    let admin = gateway.event("listening").await["admin"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     gateway.signal(rustix::process::Signal::STOP);
     // One by one, since the signal takes a moment, and connections that are still silent may be closed.
     let mut probes = Vec::new();
@@ -95,13 +147,26 @@ async fn a_caller_has_a_share_of_requests_on_each_route() {
     let routes = upstream.route() + &upstream.route().replace("/mcp", "/other");
     let (folder, noisy, _) = two_seats(&(routes + "[limits]\nrequests_per_caller = 2")).await;
     let gateway = folder.serve().await;
-    let listen = async || http().get(gateway.mcp()).bearer_auth(&noisy).send().await.unwrap();
+    let listen = async || {
+        http()
+            .get(gateway.mcp())
+            .bearer_auth(&noisy)
+            .send()
+            .await
+            .unwrap()
+    };
     let streams = [listen().await, listen().await];
-    assert_eq!((gateway.ping(&noisy).await.verdict(), upstream.count()), (OVERLOADED, 2));
+    assert_eq!(
+        (gateway.ping(&noisy).await.verdict(), upstream.count()),
+        (OVERLOADED, 2)
+    );
     let other = post(&format!("{}/other", gateway.url), rpc("ping", json!({}))).bearer_auth(&noisy);
     assert_eq!(send(other).await.verdict(), SERVED);
     drop(streams);
-    eventually("the share was given back", async || gateway.ping(&noisy).await.verdict() == SERVED).await;
+    eventually("the share was given back", async || {
+        gateway.ping(&noisy).await.verdict() == SERVED
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -113,15 +178,29 @@ async fn stalled_large_bodies_of_many_seats_leave_small_calls_alone() {
     let stall = |token| {
         Raw::send(
             &gateway.url,
-            format!("{}content-length: 4194304\r\n\r\n{}", Raw::head(token), " ".repeat(300_000)),
+            format!(
+                "{}content-length: 4194304\r\n\r\n{}",
+                Raw::head(token),
+                " ".repeat(300_000)
+            ),
         )
     };
     let mut stalled = join_all(tokens.iter().cycle().take(24).map(|token| stall(token))).await;
-    let answers = stalled.iter_mut().map(|body| Box::pin(body.until("overloaded")));
-    assert!(futures_util::future::select_all(answers).await.0.contains("overloaded"));
+    let answers = stalled
+        .iter_mut()
+        .map(|body| Box::pin(body.until("overloaded")));
+    assert!(
+        futures_util::future::select_all(answers)
+            .await
+            .0
+            .contains("overloaded")
+    );
     for token in [&quiet, &tokens[0]] {
         assert_eq!(
-            gateway.call(token, tool_call("put", json!({"text": "x".repeat(50_000)}))).await.verdict(),
+            gateway
+                .call(token, tool_call("put", json!({"text": "x".repeat(50_000)})))
+                .await
+                .verdict(),
             SERVED
         );
     }
@@ -155,9 +234,12 @@ async fn results_that_a_seat_leaves_unread_are_bounded_and_another_gets_theirs()
         let (folder, noisy, quiet) = two_seats(&(upstream.route() + RULE)).await;
         let gateway = folder.serve().await;
         let before = memory(&gateway, "RssAnon:");
-        let _unread = join_all((0..28).map(|_| Raw::send(&gateway.url, read_request(&noisy)))).await;
+        let _unread =
+            join_all((0..28).map(|_| Raw::send(&gateway.url, read_request(&noisy)))).await;
         eventually("all were forwarded", async || upstream.count() == 28).await;
-        let reply = gateway.call(&quiet, rpc("resources/read", json!({"uri": "a:b"}))).await;
+        let reply = gateway
+            .call(&quiet, rpc("resources/read", json!({"uri": "a:b"})))
+            .await;
         assert!(reply.text.len() > 12 << 20 && memory(&gateway, "RssAnon:") < before + 100);
     }
 }
@@ -182,11 +264,18 @@ async fn a_head_is_held_to_the_documented_limits() {
     let upstream = Upstream::start().await;
     let (folder, token, _) = two_seats(&upstream.route()).await;
     let gateway = folder.serve().await;
-    for (fields, size, status) in
-        [(1, 60 << 10, "200"), (1, 66 << 10, "431"), (1, 100 << 10, "431"), (80, 1, "200"), (97, 1, "431")]
-    {
-        let more: String = (0..fields).map(|n| format!("x-{n}: {}\r\n", "x".repeat(size))).collect();
-        let request = read_request(&token).replacen("content-length", &(more + "content-length"), 1);
+    for (fields, size, status) in [
+        (1, 60 << 10, "200"),
+        (1, 66 << 10, "431"),
+        (1, 100 << 10, "431"),
+        (80, 1, "200"),
+        (97, 1, "431"),
+    ] {
+        let more: String = (0..fields)
+            .map(|n| format!("x-{n}: {}\r\n", "x".repeat(size)))
+            .collect();
+        let request =
+            read_request(&token).replacen("content-length", &(more + "content-length"), 1);
         assert_eq!(
             &Raw::send(&gateway.url, request).await.until("\r\n").await[9..12],
             status,

@@ -13,7 +13,10 @@ fn call_with(params: &str) -> String {
 
 fn modern(name: &str, arguments: Value) -> Value {
     let meta = json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28"});
-    rpc("tools/call", json!({"name": name, "arguments": arguments, "_meta": meta}))
+    rpc(
+        "tools/call",
+        json!({"name": name, "arguments": arguments, "_meta": meta}),
+    )
 }
 
 everywhere! {

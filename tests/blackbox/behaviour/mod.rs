@@ -70,7 +70,11 @@ struct Mount {
 
 impl Mount {
     async fn start(way: Way) -> Self {
-        let (issuer, upstream, folder) = (Issuer::start().await, Upstream::start().await, Folder::new());
+        let (issuer, upstream, folder) = (
+            Issuer::start().await,
+            Upstream::start().await,
+            Folder::new(),
+        );
         let registry = Registry::file(folder.path("registry.json"), "test").unwrap();
         let seats = registry.mint(["alice", "bob"]).await.unwrap();
         let backend = Backend::clone(&upstream);
@@ -86,7 +90,9 @@ impl Mount {
                     move |request: http::Request<seatgate::Body>| {
                         let backend = backend.clone();
                         async move {
-                            Ok::<_, Infallible>(backend.answer(request.map(axum::body::Body::new)).await)
+                            Ok::<_, Infallible>(
+                                backend.answer(request.map(axum::body::Body::new)).await,
+                            )
                         }
                     },
                 ));
@@ -110,7 +116,14 @@ impl Mount {
             }
         };
         let [alice, bob] = [0, 1].map(|index| seats[index].expose_token().to_owned());
-        Self { url, issuer, backend, alice, bob, _running: (folder, running) }
+        Self {
+            url,
+            issuer,
+            backend,
+            alice,
+            bob,
+            _running: (folder, running),
+        }
     }
 
     fn mcp(&self) -> String {
@@ -122,7 +135,11 @@ impl Mount {
     }
 
     fn jwt_with(&self, subject: &str, mut changes: Value) -> String {
-        changes.as_object_mut().unwrap().entry("scope").or_insert("mcp:tools".into());
+        changes
+            .as_object_mut()
+            .unwrap()
+            .entry("scope")
+            .or_insert("mcp:tools".into());
         self.issuer.token_with(subject, PUBLIC_MCP, changes)
     }
 
@@ -142,7 +159,12 @@ impl Mount {
     async fn refused(&self, request: reqwest::RequestBuilder) -> Reply {
         let before = self.backend.count();
         let reply = send(request).await;
-        assert_eq!(self.backend.count(), before, "the service saw {:?}", self.backend.last());
+        assert_eq!(
+            self.backend.count(),
+            before,
+            "the service saw {:?}",
+            self.backend.last()
+        );
         assert!(
             !reply.verdict().1.is_empty() && reply.json().to_string().contains(reply.verdict().1),
             "{reply:?}"
@@ -153,7 +175,12 @@ impl Mount {
 
 fn gate(issuer: &Issuer, registry: &Registry) -> Gate {
     let sources = Sources::new([
-        Source::new("oidc", OidcVerifier::builder(issuer.url(), [PUBLIC_MCP]).build().unwrap()),
+        Source::new(
+            "oidc",
+            OidcVerifier::builder(issuer.url(), [PUBLIC_MCP])
+                .build()
+                .unwrap(),
+        ),
         Source::new("seats", SeatVerifier::new(registry).unwrap()).user_prefix("seat."),
     ]);
     Gate::builder(PUBLIC_MCP, sources)
@@ -163,7 +190,11 @@ fn gate(issuer: &Issuer, registry: &Registry) -> Gate {
         .required_scopes(["mcp:tools"])
         .profile(Profile::MemoryCore)
         .tenants(Tenants::Shared)
-        .guard(AntiSpoofLayer::default().allow("send_mail", ["from"]).unwrap())
+        .guard(
+            AntiSpoofLayer::default()
+                .allow("send_mail", ["from"])
+                .unwrap(),
+        )
         .limits(Limits::default().body(BODY_LIMIT).unwrap())
         .build()
         .unwrap()

@@ -21,12 +21,19 @@ async fn the_upstream_gets_its_own_host_path_and_credential_and_no_origin_or_que
     folder.write("backend.token", "\u{feff}backend-secret\r\n");
     let (token, gateway) = (folder.mint("alice").await, folder.serve().await);
 
-    let request =
-        post(&format!("{}/?sessionId=x", gateway.mcp()), rpc("ping", json!({}))).bearer_auth(&token);
+    let request = post(
+        &format!("{}/?sessionId=x", gateway.mcp()),
+        rpc("ping", json!({})),
+    )
+    .bearer_auth(&token);
     assert_eq!(
-        send(request.header("host", "mcp.example.com").header("origin", "https://mcp.example.com"))
-            .await
-            .verdict(),
+        send(
+            request
+                .header("host", "mcp.example.com")
+                .header("origin", "https://mcp.example.com")
+        )
+        .await
+        .verdict(),
         SERVED
     );
     let seen = upstream.last();
@@ -34,7 +41,10 @@ async fn the_upstream_gets_its_own_host_path_and_credential_and_no_origin_or_que
         format!("http://{}{}", seen.header("host"), seen.uri),
         format!("{}?mode=fixed", upstream.url())
     );
-    assert_eq!([seen.header("origin"), seen.header("authorization")], ["", "Bearer backend-secret"]);
+    assert_eq!(
+        [seen.header("origin"), seen.header("authorization")],
+        ["", "Bearer backend-secret"]
+    );
     assert_eq!(seen.header("x-preferred-username"), "");
 }
 
@@ -43,32 +53,55 @@ async fn http2_is_served_and_its_authority_is_checked() {
     let upstream = Upstream::start().await;
     let (gateway, token) = with_seat(&upstream.route()).await;
     let address: std::net::SocketAddr = gateway.url["http://".len()..].parse().unwrap();
-    let client = client().http2_prior_knowledge().resolve("rebound.test", address).build().unwrap();
-    let ping = |url: String| client.post(url).bearer_auth(&token).json(&rpc("ping", json!({})));
+    let client = client()
+        .http2_prior_knowledge()
+        .resolve("rebound.test", address)
+        .build()
+        .unwrap();
+    let ping = |url: String| {
+        client
+            .post(url)
+            .bearer_auth(&token)
+            .json(&rpc("ping", json!({})))
+    };
     assert_eq!(
-        send(ping(format!("http://rebound.test:{}/mcp", address.port()))).await.verdict(),
+        send(ping(format!("http://rebound.test:{}/mcp", address.port())))
+            .await
+            .verdict(),
         (403, "forbidden-host")
     );
     assert_eq!(upstream.count(), 0);
     assert_eq!(send(ping(gateway.mcp())).await.verdict(), SERVED);
 
-    let mut stream = client.get(gateway.mcp()).bearer_auth(&token).send().await.unwrap();
+    let mut stream = client
+        .get(gateway.mcp())
+        .bearer_auth(&token)
+        .send()
+        .await
+        .unwrap();
     assert_eq!(
-        (stream.version(), stream.headers()["x-accel-buffering"].as_bytes()),
+        (
+            stream.version(),
+            stream.headers()["x-accel-buffering"].as_bytes()
+        ),
         (http::Version::HTTP_2, &b"no"[..])
     );
     assert_eq!(stream.chunk().await.unwrap().unwrap(), "data: open\n\n");
     drop(stream);
-    eventually("the call was dropped", async || upstream.stream().is_closed()).await;
+    eventually("the call was dropped", async || {
+        upstream.stream().is_closed()
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn an_https_upstream_must_have_a_trusted_certificate() {
     let (backend, certificate) = (Backend::default(), Certificate::new());
     let upstream = certificate.serve(backend.router()).await;
-    for (trusted, verdict) in
-        [(Certificate::new().pem(), (502, "upstream-unavailable")), (certificate.pem(), SERVED)]
-    {
+    for (trusted, verdict) in [
+        (Certificate::new().pem(), (502, "upstream-unavailable")),
+        (certificate.pem(), SERVED),
+    ] {
         assert_eq!(backend.count(), 0);
         let folder = Folder::with_config(&format!(
             "{}upstream_ca_file = \"ca.pem\"\n{SEATS}",
@@ -91,10 +124,15 @@ async fn connections_are_pooled_and_a_request_that_may_have_arrived_is_not_repea
         async move {
             let mut raw = Raw(stream);
             for answered in [true, false] {
-                requests
-                    .fetch_add(usize::from(raw.until("\"ping\"").await.contains("ping")), Ordering::SeqCst);
+                requests.fetch_add(
+                    usize::from(raw.until("\"ping\"").await.contains("ping")),
+                    Ordering::SeqCst,
+                );
                 if answered {
-                    raw.0.write_all(b"HTTP/1.1 202 Accepted\r\ncontent-length: 0\r\n\r\n").await.unwrap();
+                    raw.0
+                        .write_all(b"HTTP/1.1 202 Accepted\r\ncontent-length: 0\r\n\r\n")
+                        .await
+                        .unwrap();
                 }
             }
         }
@@ -121,9 +159,15 @@ async fn a_client_that_leaves_before_the_reply_begins_drops_the_call() {
     .await;
     let (gateway, token) = with_seat(&route_to(&silent.url)).await;
     let body = rpc("ping", json!({})).to_string();
-    let client =
-        Raw::send(&gateway.url, format!("{}content-length: {}\r\n\r\n{body}", Raw::head(&token), body.len()))
-            .await;
+    let client = Raw::send(
+        &gateway.url,
+        format!(
+            "{}content-length: {}\r\n\r\n{body}",
+            Raw::head(&token),
+            body.len()
+        ),
+    )
+    .await;
     let mut call = arrivals.recv().await.unwrap();
     call.until("ping").await;
     drop(client);
@@ -155,7 +199,10 @@ async fn the_connect_timeout_covers_the_tls_handshake() {
     ));
     folder.write("ca.pem", Certificate::new().pem());
     let (token, gateway) = (folder.mint("alice").await, folder.serve().await);
-    assert_eq!(gateway.ping(&token).await.verdict(), (502, "upstream-unavailable"));
+    assert_eq!(
+        gateway.ping(&token).await.verdict(),
+        (502, "upstream-unavailable")
+    );
 }
 
 #[tokio::test]
@@ -163,13 +210,25 @@ async fn a_failing_upstream_is_named_by_reason_and_never_by_address() {
     let (address, _reserved) = dead_port();
     let (gateway, token) = with_seat(&route_to(&format!("http://{address}/mcp"))).await;
     let reply = gateway.ping(&token).await;
-    assert_eq!((reply.verdict(), &reply.json()["id"]), ((502, "upstream-unavailable"), &json!(1)));
+    assert_eq!(
+        (reply.verdict(), &reply.json()["id"]),
+        ((502, "upstream-unavailable"), &json!(1))
+    );
     assert!(!format!("{reply:?}").contains(&address));
 
-    let silent = serve_with("http", async |mut stream| drop(stream.read_to_end(&mut Vec::new()).await)).await;
-    let (gateway, token) =
-        with_seat(&format!("{}[limits]\nresponse_timeout = \"100ms\"", route_to(&silent.url))).await;
-    assert_eq!(gateway.ping(&token).await.verdict(), (504, "upstream-timeout"));
+    let silent = serve_with("http", async |mut stream| {
+        drop(stream.read_to_end(&mut Vec::new()).await)
+    })
+    .await;
+    let (gateway, token) = with_seat(&format!(
+        "{}[limits]\nresponse_timeout = \"100ms\"",
+        route_to(&silent.url)
+    ))
+    .await;
+    assert_eq!(
+        gateway.ping(&token).await.verdict(),
+        (504, "upstream-timeout")
+    );
 }
 
 #[tokio::test]
@@ -189,7 +248,11 @@ async fn the_upstreams_address_challenges_and_cors_stay_out_of_replies() {
             (
                 status,
                 headers,
-                if status.is_success() { "fine".to_owned() } else { format!("no route at {url}") },
+                if status.is_success() {
+                    "fine".to_owned()
+                } else {
+                    format!("no route at {url}")
+                },
             )
                 .into_response(),
         )
@@ -202,11 +265,25 @@ async fn the_upstreams_address_challenges_and_cors_stay_out_of_replies() {
         (404, (404, "")),
         (500, (500, "")),
     ] {
-        let reply = gateway.call(&token, json!({"jsonrpc": "2.0", "id": status, "method": "ping"})).await;
+        let reply = gateway
+            .call(
+                &token,
+                json!({"jsonrpc": "2.0", "id": status, "method": "ping"}),
+            )
+            .await;
         assert_eq!(reply.verdict(), verdict);
         assert!(!format!("{reply:?}").contains("127.0.0.1"), "{reply:?}");
-        assert_eq!([reply.header("www-authenticate"), reply.header("access-control-allow-origin")], ["", ""]);
-        assert_eq!(reply.text == "no route at http://upstream/backend", matches!(status, 404 | 500));
+        assert_eq!(
+            [
+                reply.header("www-authenticate"),
+                reply.header("access-control-allow-origin")
+            ],
+            ["", ""]
+        );
+        assert_eq!(
+            reply.text == "no route at http://upstream/backend",
+            matches!(status, 404 | 500)
+        );
     }
 }
 
@@ -230,7 +307,10 @@ async fn trailers_carry_no_header_past_the_stamp() {
         request.contains(&format!("content-length: {}\r\n", body.len())) && request.ends_with(body),
         "{request}"
     );
-    assert!(!request.contains("trailer") && !request.contains("chunked"), "{request}");
+    assert!(
+        !request.contains("trailer") && !request.contains("chunked"),
+        "{request}"
+    );
 }
 
 async fn hold_unread(_stream: tokio::net::TcpStream) {
@@ -248,7 +328,11 @@ async fn before_a_bare_upstream(
     let served = serve_with("http", move |mut stream| {
         counted.fetch_add(1, Ordering::SeqCst);
         async move {
-            while stream.read(&mut [0; 8192]).await.is_ok_and(|length| length > 0) {
+            while stream
+                .read(&mut [0; 8192])
+                .await
+                .is_ok_and(|length| length > 0)
+            {
                 if stream.write_all(reply.as_bytes()).await.is_err() || closes {
                     break;
                 }
@@ -256,8 +340,11 @@ async fn before_a_bare_upstream(
         }
     });
     let served = served.await;
-    let (gateway, token) =
-        with_seat(&format!("[[route]]\npath = '/mcp'\nupstream = '{}'\n", served.url)).await;
+    let (gateway, token) = with_seat(&format!(
+        "[[route]]\npath = '/mcp'\nupstream = '{}'\n",
+        served.url
+    ))
+    .await;
     (gateway, token, served, connections)
 }
 
@@ -265,7 +352,13 @@ async fn before_a_bare_upstream(
 async fn a_connection_that_may_hold_an_unread_body_serves_no_other_call() {
     let (gateway, token, _upstream, connections) =
         before_a_bare_upstream("HTTP/1.1 403 No\r\ncontent-length: 0\r\n\r\n", false).await;
-    assert_eq!([gateway.ping(&token).await.status, gateway.ping(&token).await.status], [403; 2]);
+    assert_eq!(
+        [
+            gateway.ping(&token).await.status,
+            gateway.ping(&token).await.status
+        ],
+        [403; 2]
+    );
     assert_eq!(connections.load(Ordering::SeqCst), 2);
 }
 
@@ -277,8 +370,11 @@ async fn the_last_event_before_an_upstream_breaks_off_reaches_the_client() {
     ] {
         let (gateway, token, _upstream, _) = before_a_bare_upstream(reply, true).await;
         for _ in 0..10 {
-            let mut stream =
-                post(&gateway.mcp(), rpc("ping", json!({}))).bearer_auth(&token).send().await.unwrap();
+            let mut stream = post(&gateway.mcp(), rpc("ping", json!({})))
+                .bearer_auth(&token)
+                .send()
+                .await
+                .unwrap();
             assert_eq!(stream.chunk().await.unwrap().unwrap(), "data: a\n\n");
             assert!(stream.chunk().await.is_err());
         }
@@ -288,17 +384,27 @@ async fn the_last_event_before_an_upstream_breaks_off_reaches_the_client() {
 #[tokio::test]
 async fn large_events_before_an_upstream_breaks_off_reach_the_client_too() {
     let events = format!("data: {}\n\ndata: last\n\n", "x".repeat(300_000));
-    let head = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
+    let head =
+        "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
     let reply = format!("{head}{:x}\r\n{events}\r\n", events.len());
     let (gateway, token, _upstream, _) = before_a_bare_upstream(reply.leak(), true).await;
     for client in
-        std::iter::repeat_n(http(), 12).chain(vec![client().http2_prior_knowledge().build().unwrap(); 3])
+        std::iter::repeat_n(http(), 12)
+            .chain(vec![client().http2_prior_knowledge().build().unwrap(); 3])
     {
-        let request = client.post(gateway.mcp()).bearer_auth(&token).json(&rpc("ping", json!({})));
+        let request = client
+            .post(gateway.mcp())
+            .bearer_auth(&token)
+            .json(&rpc("ping", json!({})));
         let (mut stream, mut received) = (request.send().await.unwrap(), Vec::new());
         while let Ok(chunk) = stream.chunk().await {
             received.extend(chunk.expect("it should break off, not end"));
         }
-        assert!(received == events.as_bytes(), "{} bytes over {:?}", received.len(), stream.version());
+        assert!(
+            received == events.as_bytes(),
+            "{} bytes over {:?}",
+            received.len(),
+            stream.version()
+        );
     }
 }

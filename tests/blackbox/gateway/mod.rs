@@ -9,7 +9,8 @@ mod tenants;
 
 use crate::support::*;
 
-pub const SEATS: &str = "[seats]\nplane = \"test\"\nregistry = \"registry.json\"\ntokens_dir = \"tokens\"\n";
+pub const SEATS: &str =
+    "[seats]\nplane = \"test\"\nregistry = \"registry.json\"\ntokens_dir = \"tokens\"\n";
 
 /// A gateway with `config` and seats, and the token of the seat `alice`.
 pub async fn with_seat(config: &str) -> (Gateway, String) {

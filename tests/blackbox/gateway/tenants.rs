@@ -12,7 +12,11 @@ const SHARED: &str = "tenants = \"shared\"\n";
 /// `rest` directly follows the route's keys.
 async fn start(rest: &str) -> (Upstream, Gateway, String) {
     let upstream = Upstream::start().await;
-    let (gateway, alice) = with_seat(&format!("{}profile = \"memory-core\"\n{rest}", upstream.route())).await;
+    let (gateway, alice) = with_seat(&format!(
+        "{}profile = \"memory-core\"\n{rest}",
+        upstream.route()
+    ))
+    .await;
     (upstream, gateway, alice)
 }
 
@@ -26,28 +30,93 @@ async fn a_call_that_could_cross_tenants_is_refused_with_the_cause() {
         ("new_tool", json!({}), "not known"),
         ("Add_Memory", json!({}), "not known"),
         ("add_memory__", json!({}), "not known"),
-        ("query_raw_memories", json!({"memorySharing": "team"}), "Leave it out"),
-        ("x___query_summaries", json!({"memorySharing": "legacy"}), "Leave it out"),
-        ("query_raw_memories", json!({"memorySharing": "PRIVATE"}), "Leave it out"),
-        ("query_raw_memories", json!({"memorySharing": null}), "as a string"),
-        ("query_raw_memories", json!({"memorySharing": ["private"]}), "as a string"),
-        ("query_raw_memories", json!({"MemorySharing": "team"}), "exactly as `memorySharing`"),
-        ("get_session_memories", json!({"sessionId": {"$ne": ""}}), "as a string"),
-        ("get_session_memories", json!({"__proto__": {"sessionId": "s"}}), "`__proto__`"),
-        ("get_all_summaries", json!({"agentIdentity": "all"}), "other users' summaries"),
-        ("get_all_summaries", json!({"agentIdentity": ""}), "other users' summaries"),
+        (
+            "query_raw_memories",
+            json!({"memorySharing": "team"}),
+            "Leave it out",
+        ),
+        (
+            "x___query_summaries",
+            json!({"memorySharing": "legacy"}),
+            "Leave it out",
+        ),
+        (
+            "query_raw_memories",
+            json!({"memorySharing": "PRIVATE"}),
+            "Leave it out",
+        ),
+        (
+            "query_raw_memories",
+            json!({"memorySharing": null}),
+            "as a string",
+        ),
+        (
+            "query_raw_memories",
+            json!({"memorySharing": ["private"]}),
+            "as a string",
+        ),
+        (
+            "query_raw_memories",
+            json!({"MemorySharing": "team"}),
+            "exactly as `memorySharing`",
+        ),
+        (
+            "get_session_memories",
+            json!({"sessionId": {"$ne": ""}}),
+            "as a string",
+        ),
+        (
+            "get_session_memories",
+            json!({"__proto__": {"sessionId": "s"}}),
+            "`__proto__`",
+        ),
+        (
+            "get_all_summaries",
+            json!({"agentIdentity": "all"}),
+            "other users' summaries",
+        ),
+        (
+            "get_all_summaries",
+            json!({"agentIdentity": ""}),
+            "other users' summaries",
+        ),
         ("add_message", json!({"to": "AGENT:*"}), "every user"),
         ("list_messages", json!({"to": "AGENT:*"}), "every user"),
-        ("transition_task", json!({"expectedCurrentState": "Working"}), "anyone's task"),
-        (wake, json!({"action": "subscribe", "harnessTarget": "a2a-webhook"}), "`resync`"),
-        (wake, json!({"action": "subscribe", "harnessTarget": "mcp-notifications"}), "`resync`"),
-        (wake, json!({"action": "update", "harnessTargetMetadata": {}}), "`resync`"),
-        (wake, json!({"action": "bootstrap", "harnessTarget": "none"}), "`resync`"),
+        (
+            "transition_task",
+            json!({"expectedCurrentState": "Working"}),
+            "anyone's task",
+        ),
+        (
+            wake,
+            json!({"action": "subscribe", "harnessTarget": "a2a-webhook"}),
+            "`resync`",
+        ),
+        (
+            wake,
+            json!({"action": "subscribe", "harnessTarget": "mcp-notifications"}),
+            "`resync`",
+        ),
+        (
+            wake,
+            json!({"action": "update", "harnessTargetMetadata": {}}),
+            "`resync`",
+        ),
+        (
+            wake,
+            json!({"action": "bootstrap", "harnessTarget": "none"}),
+            "`resync`",
+        ),
     ] {
-        let reply = gateway.call(&alice, tool_call(tool, arguments.clone())).await;
+        let reply = gateway
+            .call(&alice, tool_call(tool, arguments.clone()))
+            .await;
         assert_eq!(reply.verdict(), CROSSES, "{tool} {arguments}");
         assert_eq!(reply.json()["result"]["isError"], true);
-        assert!(reply.text.contains(cause) && reply.text.contains("trust_tools"), "{reply:?}");
+        assert!(
+            reply.text.contains(cause) && reply.text.contains("trust_tools"),
+            "{reply:?}"
+        );
     }
     assert_eq!(upstream.count(), 0);
 }
@@ -58,8 +127,11 @@ async fn what_makes_a_call_safe_is_added_and_no_other_byte_changes() {
     let rule = "[[route.rule]]\neffect = \"allow\"\n[[route.rule]]\neffect = \"deny\"\n\
                 tools = [\"query_summaries\"]\nwhen = '!has(args.memorySharing)'\n";
     let (upstream, gateway, alice) = start(rule).await;
-    let session =
-        gateway.call(&alice, rpc("initialize", json!({}))).await.header("mcp-session-id").to_owned();
+    let session = gateway
+        .call(&alice, rpc("initialize", json!({})))
+        .await
+        .header("mcp-session-id")
+        .to_owned();
     // What stands between « and » is the gateway's.
     for params in [
         r#"«"arguments":{"memorySharing":"private"},» "name":"query_summaries""#,
@@ -75,17 +147,33 @@ async fn what_makes_a_call_safe_is_added_and_no_other_byte_changes() {
         r#""name":"purge_session","arguments":{"sessionId":"«@alice:»@alice2:notes"}"#,
         r#""name":"add_message","arguments":{"to":"@bob"}"#,
     ] {
-        let marked = format!(r#"{{"jsonrpc":"2.0", "id":1.0,"method":"tools/call","params":{{{params}}}}}"#);
+        let marked =
+            format!(r#"{{"jsonrpc":"2.0", "id":1.0,"method":"tools/call","params":{{{params}}}}}"#);
         let sent: String = marked.split(['«', '»']).step_by(2).collect();
-        let request = post(&gateway.mcp(), sent).bearer_auth(&alice).header("mcp-session-id", &session);
+        let request = post(&gateway.mcp(), sent)
+            .bearer_auth(&alice)
+            .header("mcp-session-id", &session);
         // Any status: the stand-in answers 202 to numbers and escapes that it cannot parse.
-        assert_eq!(send(request).await.header("x-seatgate-reason"), "", "{params}");
+        assert_eq!(
+            send(request).await.header("x-seatgate-reason"),
+            "",
+            "{params}"
+        );
         let (seen, expected) = (upstream.last(), marked.replace(['«', '»'], ""));
         assert_eq!(seen.body, expected);
         assert_eq!(seen.header("content-length"), expected.len().to_string());
     }
-    assert_eq!(gateway.call(&alice, tool_call("query_summaries", Value::Null)).await.verdict(), SERVED);
-    assert_eq!(upstream.last().json()["params"]["arguments"], json!({"memorySharing": "private"}));
+    assert_eq!(
+        gateway
+            .call(&alice, tool_call("query_summaries", Value::Null))
+            .await
+            .verdict(),
+        SERVED
+    );
+    assert_eq!(
+        upstream.last().json()["params"]["arguments"],
+        json!({"memorySharing": "private"})
+    );
 }
 
 #[tokio::test]
@@ -93,22 +181,33 @@ async fn a_tool_is_listed_if_it_can_be_called_and_a_trusted_one_passes_as_it_was
     let all = ["query_summaries", "get_node", "who_is_online", "new_tool"];
     for (settings, listed) in [
         ("", &all[..1]),
-        ("trust_tools = [\"new_tool\", \"query_summaries\"]\n", &["query_summaries", "new_tool"]),
+        (
+            "trust_tools = [\"new_tool\", \"query_summaries\"]\n",
+            &["query_summaries", "new_tool"],
+        ),
         (SHARED, &all),
     ] {
         let (upstream, gateway, alice) = start(settings).await;
-        let list =
-            json!({"jsonrpc": "2.0", "id": 1, "result": {"tools": all.map(|name| json!({"name": name}))}});
+        let list = json!({"jsonrpc": "2.0", "id": 1, "result": {"tools": all.map(|name| json!({"name": name}))}});
         upstream.script(move |seen| {
-            (seen.json()["method"] == "tools/list").then(|| axum::Json(list.clone()).into_response())
+            (seen.json()["method"] == "tools/list")
+                .then(|| axum::Json(list.clone()).into_response())
         });
         let reply = gateway.call(&alice, rpc("tools/list", json!({}))).await;
         let expected: Value = listed.iter().map(|name| json!({"name": name})).collect();
         assert_eq!(reply.json()["result"]["tools"], expected, "{settings}");
         for tool in all {
             let (call, before) = (tool_call(tool, json!({})), upstream.count());
-            let verdict = if listed.contains(&tool) { SERVED } else { CROSSES };
-            assert_eq!(gateway.call(&alice, &call).await.verdict(), verdict, "{settings} {tool}");
+            let verdict = if listed.contains(&tool) {
+                SERVED
+            } else {
+                CROSSES
+            };
+            assert_eq!(
+                gateway.call(&alice, &call).await.verdict(),
+                verdict,
+                "{settings} {tool}"
+            );
             assert_eq!(upstream.count() - before, usize::from(verdict == SERVED));
             assert!(settings.is_empty() || verdict == CROSSES || upstream.last().json() == call);
         }
@@ -124,13 +223,24 @@ async fn the_guard_limits_and_audit_judge_the_tool_that_will_run() {
         ))
         .await;
         assert_eq!(
-            gateway.call(&alice, tool_call("a__add_memory", json!({"from": 1}))).await.verdict(),
+            gateway
+                .call(&alice, tool_call("a__add_memory", json!({"from": 1})))
+                .await
+                .verdict(),
             SERVED
         );
-        let reply = gateway.call(&alice, tool_call("b__add_memory", json!({}))).await;
-        assert_eq!((reply.verdict(), upstream.count()), ((429, "rate-limited"), 1));
+        let reply = gateway
+            .call(&alice, tool_call("b__add_memory", json!({})))
+            .await;
+        assert_eq!(
+            (reply.verdict(), upstream.count()),
+            ((429, "rate-limited"), 1)
+        );
         let trail = || gateway.folder.read("audit.jsonl");
-        eventually("both calls are recorded", async || trail().matches("verdict").count() == 2).await;
+        eventually("both calls are recorded", async || {
+            trail().matches("verdict").count() == 2
+        })
+        .await;
         assert_eq!(trail().matches("\"add_memory\"").count(), 2, "{}", trail());
     }
 }
@@ -145,10 +255,20 @@ async fn rules_judge_the_tool_that_will_run() {
         .await;
         for tool in ["query___purge_session", "x__delete_message"] {
             let reply = gateway.call(&alice, tool_call(tool, json!({}))).await;
-            assert_eq!(reply.verdict(), (200, "denied-by-policy"), "{tenants} {tool}");
+            assert_eq!(
+                reply.verdict(),
+                (200, "denied-by-policy"),
+                "{tenants} {tool}"
+            );
         }
         assert_eq!(upstream.count(), 0);
-        assert_eq!(gateway.call(&alice, tool_call("x__query_summaries", json!({}))).await.verdict(), SERVED);
+        assert_eq!(
+            gateway
+                .call(&alice, tool_call("x__query_summaries", json!({})))
+                .await
+                .verdict(),
+            SERVED
+        );
     }
 }
 
@@ -160,10 +280,19 @@ async fn a_setting_that_would_do_nothing_is_an_error_at_its_line() {
         ("tenants = \"private\"\n".to_owned(), "needs a profile"),
         ("trust_tools = [\"a\"]\n".to_owned(), "needs a profile"),
         (format!("{profile}tenants = \"team\"\n"), "shared"),
-        (format!("{profile}trust_tools = [\"get_*\"]\n"), "name each tool exactly"),
-        (format!("{profile}trust_tools = [\"mc__get_node\"]\n"), "as \"get_node\""),
+        (
+            format!("{profile}trust_tools = [\"get_*\"]\n"),
+            "name each tool exactly",
+        ),
+        (
+            format!("{profile}trust_tools = [\"mc__get_node\"]\n"),
+            "as \"get_node\"",
+        ),
     ] {
-        let config = format!("{SEATS}{}{settings}", super::route_to("http://127.0.0.1:1/mcp"));
+        let config = format!(
+            "{SEATS}{}{settings}",
+            super::route_to("http://127.0.0.1:1/mcp")
+        );
         let folder = Folder::with_config(&config);
         let line = folder.read("seatgate.toml").trim_end().lines().count();
         let output = folder.run(&["check"]).await;

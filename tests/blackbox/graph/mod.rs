@@ -7,11 +7,15 @@ use serde_json::Value;
 
 use crate::support::{Folder, Upstream};
 
-const SEATS: &str = "[seats]\nplane = \"local\"\nregistry = \"registry.json\"\ntokens_dir = \"tokens\"\n";
+const SEATS: &str =
+    "[seats]\nplane = \"local\"\nregistry = \"registry.json\"\ntokens_dir = \"tokens\"\n";
 
 /// A route for seats, and a graph that provisions `sources`.
 fn config(upstream: &Upstream, sources: &str) -> String {
-    format!("{}{SEATS}[graph]\npath = \"graph.sqlite\"\nauto_provision = {sources}\n", upstream.route())
+    format!(
+        "{}{SEATS}[graph]\npath = \"graph.sqlite\"\nauto_provision = {sources}\n",
+        upstream.route()
+    )
 }
 
 /// Runs `seatgate identity`, which must succeed.

@@ -25,13 +25,22 @@ async fn a_second_client_gets_the_seat_only_after_the_first_has_left() {
     reached(&upstream, 3).await;
 
     let refused = second.ask(initialize()).await;
-    assert_eq!((&refused["id"], &refused["error"]["data"]["reason"]), (&json!(0), &json!("seat-in-use")));
+    assert_eq!(
+        (&refused["id"], &refused["error"]["data"]["reason"]),
+        (&json!(0), &json!("seat-in-use"))
+    );
     assert_eq!(upstream.count(), 3);
-    assert_eq!(first.ask(tool_call("a", json!({}))).await["result"], json!({}));
+    assert_eq!(
+        first.ask(tool_call("a", json!({}))).await["result"],
+        json!({})
+    );
 
     first.end().await;
     second.initialize().await;
-    assert_eq!(second.ask(tool_call("a", json!({}))).await["result"], json!({}));
+    assert_eq!(
+        second.ask(tool_call("a", json!({}))).await["result"],
+        json!({})
+    );
 }
 
 #[tokio::test]

@@ -20,14 +20,28 @@ async fn plain_http_off_loopback_takes_a_flag_which_the_refusal_names_and_the_en
     let config = ["seat", "config", "alice", "--client", "cursor"];
     for args in [&connect[..], &config] {
         let refused = folder.run(args).await;
-        assert!(refused.status == Some(2) && refused.stderr.contains("--allow-http"), "{refused:?}");
+        assert!(
+            refused.status == Some(2) && refused.stderr.contains("--allow-http"),
+            "{refused:?}"
+        );
     }
     assert_eq!(upstream.count(), 0);
     assert!(
-        output(folder.command(&config).arg("--allow-http"), "").await.stdout.contains("\"--allow-http\"")
+        output(folder.command(&config).arg("--allow-http"), "")
+            .await
+            .stdout
+            .contains("\"--allow-http\"")
     );
-    let mut peer = Peer::start(folder.command(&connect).arg("--allow-http").env("HTTP_PROXY", dead_port().0));
-    assert_eq!(peer.ask(request(1, "ping", json!({}))).await["result"], json!({}));
+    let mut peer = Peer::start(
+        folder
+            .command(&connect)
+            .arg("--allow-http")
+            .env("HTTP_PROXY", dead_port().0),
+    );
+    assert_eq!(
+        peer.ask(request(1, "ping", json!({}))).await["result"],
+        json!({})
+    );
 }
 
 #[tokio::test]
@@ -38,7 +52,10 @@ async fn a_400_for_a_lost_session_starts_a_new_one() {
     let lost = json!({"jsonrpc": "2.0", "error": {"code": -32000, "message": "Bad Request: No valid session ID provided"}});
     let refusal = move || (http::StatusCode::BAD_REQUEST, axum::Json(lost.clone())).into_response();
     server.script(move |seen| (seen.header("mcp-session-id") == "session-1").then(&refusal));
-    assert_eq!(peer.ask(request(1, "tools/list", json!({}))).await["result"], json!({}));
+    assert_eq!(
+        peer.ask(request(1, "tools/list", json!({}))).await["result"],
+        json!({})
+    );
 }
 
 #[tokio::test]
@@ -49,5 +66,8 @@ async fn a_servers_own_self_signed_certificate_can_be_the_ca_file() {
     folder.write("token", "first");
     let mut command = folder.command(&["connect", &server.url, "--token-file", "token"]);
     let mut peer = Peer::start(command.env("SSL_CERT_FILE", "ca.pem"));
-    assert_eq!(peer.ask(request(1, "ping", json!({}))).await["result"], json!({}));
+    assert_eq!(
+        peer.ask(request(1, "ping", json!({}))).await["result"],
+        json!({})
+    );
 }

@@ -13,9 +13,15 @@ async fn sign_in_and_renew(provider: &Provider, folder: &Folder, flags: &[&str])
     assert_eq!(done.status, Some(0), "{done:?}");
     let stored = folder.read(&provider.login_file());
     assert!(stored.contains("\"expires_at\": \"2"), "{stored}");
-    folder.write(&provider.login_file(), stored.replace("access-1", "expired"));
+    folder.write(
+        &provider.login_file(),
+        stored.replace("access-1", "expired"),
+    );
     let mut peer = Peer::start(&mut folder.command(&["connect", &provider.server.url()]));
-    assert_eq!(peer.ask(request(1, "ping", json!({}))).await["result"], json!({}));
+    assert_eq!(
+        peer.ask(request(1, "ping", json!({}))).await["result"],
+        json!({})
+    );
     let forms = provider.state().forms.clone();
     [asked, forms[0].clone(), forms[1].clone()]
 }
@@ -26,8 +32,14 @@ async fn entra_gets_no_consent_prompt_and_renews_by_scope_without_a_resource() {
     provider.state().discovery["cloud_instance_name"] = "microsoftonline.com".into();
     let [asked, exchange, renewal] =
         sign_in_and_renew(&provider, &Folder::new(), &["--redirect-host", "localhost"]).await;
-    assert!(!asked.contains_key("prompt") && asked["redirect_uri"].starts_with("http://localhost:"));
-    assert!([&asked, &exchange, &renewal].iter().all(|form| !form.contains_key("resource")));
+    assert!(
+        !asked.contains_key("prompt") && asked["redirect_uri"].starts_with("http://localhost:")
+    );
+    assert!(
+        [&asked, &exchange, &renewal]
+            .iter()
+            .all(|form| !form.contains_key("resource"))
+    );
     assert_eq!(renewal["scope"], "openid offline_access mcp:tools");
 }
 
@@ -39,7 +51,10 @@ async fn what_is_not_used_of_a_token_reply_can_be_anything() {
     provider.state().granted =
         json!({"expires_in": "3599", "id_token": id_token, "scope": ["a"], "token_type": null});
     let [asked, _, renewal] = sign_in_and_renew(&provider, &Folder::new(), &[]).await;
-    assert_eq!((asked["prompt"].as_str(), renewal.get("scope")), ("consent", None));
+    assert_eq!(
+        (asked["prompt"].as_str(), renewal.get("scope")),
+        ("consent", None)
+    );
     assert_eq!(renewal["resource"], provider.server.url());
 }
 
@@ -48,9 +63,22 @@ async fn google_gets_the_clients_secret_and_the_gateway_its_id_token() {
     let (provider, folder) = (Provider::start().await, Folder::new());
     provider.state().granted = json!({"access_token": "ya29.opaque", "id_token": "access-N"});
     folder.write("google.secret", "GOCSPX-1\r\n");
-    let flags = ["--id-token", "--client-secret-file", "google.secret", "--resource", ""];
+    let flags = [
+        "--id-token",
+        "--client-secret-file",
+        "google.secret",
+        "--resource",
+        "",
+    ];
     let [asked, exchange, renewal] = sign_in_and_renew(&provider, &folder, &flags).await;
-    assert_eq!([&exchange["client_secret"], &renewal["client_secret"]], ["GOCSPX-1"; 2]);
-    assert!([&asked, &exchange, &renewal].iter().all(|form| !form.contains_key("resource")));
+    assert_eq!(
+        [&exchange["client_secret"], &renewal["client_secret"]],
+        ["GOCSPX-1"; 2]
+    );
+    assert!(
+        [&asked, &exchange, &renewal]
+            .iter()
+            .all(|form| !form.contains_key("resource"))
+    );
     assert!(!asked.contains_key("client_secret"));
 }

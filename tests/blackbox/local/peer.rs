@@ -20,7 +20,11 @@ pub struct Peer {
 impl Peer {
     pub fn start(command: &mut Command) -> Self {
         let mut child = command.spawn().unwrap();
-        Self { stdin: child.stdin.take(), stdout: BufReader::new(child.stdout.take().unwrap()), child }
+        Self {
+            stdin: child.stdin.take(),
+            stdout: BufReader::new(child.stdout.take().unwrap()),
+            child,
+        }
     }
 
     /// `connect` as the seat alice.
@@ -37,11 +41,19 @@ impl Peer {
     pub fn direct(server: &Upstream) -> (Self, Folder) {
         let folder = Folder::new();
         folder.write("token", "first\n");
-        (Self::start(&mut folder.command(&["connect", &server.url(), "--token-file", "token"])), folder)
+        (
+            Self::start(&mut folder.command(&["connect", &server.url(), "--token-file", "token"])),
+            folder,
+        )
     }
 
     pub async fn write(&mut self, bytes: impl AsRef<[u8]>) {
-        self.stdin.as_mut().unwrap().write_all(bytes.as_ref()).await.unwrap();
+        self.stdin
+            .as_mut()
+            .unwrap()
+            .write_all(bytes.as_ref())
+            .await
+            .unwrap();
     }
 
     pub async fn send(&mut self, message: impl ToString) {
@@ -50,7 +62,10 @@ impl Peer {
 
     pub async fn line(&mut self) -> String {
         let mut line = String::new();
-        timeout(PATIENCE, self.stdout.read_line(&mut line)).await.expect("a line should have come").unwrap();
+        timeout(PATIENCE, self.stdout.read_line(&mut line))
+            .await
+            .expect("a line should have come")
+            .unwrap();
         line
     }
 
@@ -67,11 +82,16 @@ impl Peer {
     pub async fn initialize(&mut self) {
         let reply = self.ask(initialize()).await;
         assert!(reply["result"].is_object(), "{reply}");
-        self.send(json!({"jsonrpc": "2.0", "method": "notifications/initialized"})).await;
+        self.send(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}))
+            .await;
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_raw(self.child.id().unwrap() as i32).unwrap(), signal).unwrap();
+        kill_process(
+            Pid::from_raw(self.child.id().unwrap() as i32).unwrap(),
+            signal,
+        )
+        .unwrap();
     }
 
     /// Ends the input, and waits.
@@ -83,10 +103,22 @@ impl Peer {
     /// Waits for the program to exit by itself, and returns what was left unread.
     pub async fn exit(mut self) -> Output {
         let mut stdout = String::new();
-        let rest =
-            async { tokio::join!(self.stdout.read_to_string(&mut stdout), self.child.wait_with_output()).1 };
-        let output = timeout(PATIENCE, rest).await.expect("the program should have ended").unwrap();
-        Output { status: output.status.code(), stdout, stderr: String::from_utf8(output.stderr).unwrap() }
+        let rest = async {
+            tokio::join!(
+                self.stdout.read_to_string(&mut stdout),
+                self.child.wait_with_output()
+            )
+            .1
+        };
+        let output = timeout(PATIENCE, rest)
+            .await
+            .expect("the program should have ended")
+            .unwrap();
+        Output {
+            status: output.status.code(),
+            stdout,
+            stderr: String::from_utf8(output.stderr).unwrap(),
+        }
     }
 }
 
@@ -99,8 +131,7 @@ pub async fn seated_gateway() -> (Gateway, Upstream) {
 }
 
 pub fn initialize() -> Value {
-    let params =
-        json!({"protocolVersion": LEGACY, "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}});
+    let params = json!({"protocolVersion": LEGACY, "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}});
     request(0, "initialize", params)
 }
 
@@ -121,9 +152,15 @@ pub fn event(message: &Value) -> String {
 }
 
 pub fn error_text(reply: &Value) -> &str {
-    reply["error"]["message"].as_str().unwrap_or_else(|| panic!("not an error: {reply}"))
+    reply["error"]["message"]
+        .as_str()
+        .unwrap_or_else(|| panic!("not an error: {reply}"))
 }
 
 pub async fn reached(upstream: &Upstream, count: usize) {
-    eventually(&format!("{count} requests reached the upstream"), async || upstream.count() >= count).await;
+    eventually(
+        &format!("{count} requests reached the upstream"),
+        async || upstream.count() >= count,
+    )
+    .await;
 }

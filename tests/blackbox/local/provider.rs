@@ -55,7 +55,11 @@ impl Provider {
         }));
         let shared = Arc::clone(&state);
         server.script(move |seen| shared.lock().unwrap().answer(seen, &origin));
-        Self { server, issuer, state }
+        Self {
+            server,
+            issuer,
+            state,
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -65,7 +69,10 @@ impl Provider {
     /// The name is part of the stored format.
     pub fn login_file(&self) -> String {
         let hash = digest(&SHA256, self.server.url().as_bytes());
-        let name: String = hash.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+        let name: String = hash.as_ref()[..16]
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
         format!(".local/state/seatgate/logins/{name}.json")
     }
 
@@ -76,9 +83,12 @@ impl Provider {
 
 impl State {
     fn answer(&mut self, seen: &Seen, origin: &str) -> Option<Response> {
-        let form: Form = url::form_urlencoded::parse(&seen.body).into_owned().collect();
+        let form: Form = url::form_urlencoded::parse(&seen.body)
+            .into_owned()
+            .collect();
         let is_newest = seen.header("authorization") == format!("Bearer access-{}", self.issued);
-        let challenge = format!(r#"Bearer resource_metadata="{origin}/metadata", scope="mcp:tools""#);
+        let challenge =
+            format!(r#"Bearer resource_metadata="{origin}/metadata", scope="mcp:tools""#);
         Some(match seen.uri.path() {
             "/metadata" => Json(&self.resource).into_response(),
             "/realm/.well-known/openid-configuration" => Json(&self.discovery).into_response(),
@@ -90,32 +100,52 @@ impl State {
             }
             "/realm/token" => self.token(form),
             "/backend" if is_newest => return None,
-            "/backend" => (StatusCode::UNAUTHORIZED, [("www-authenticate", challenge)]).into_response(),
+            "/backend" => {
+                (StatusCode::UNAUTHORIZED, [("www-authenticate", challenge)]).into_response()
+            }
             "/backend/whoami" if self.admits => Json(json!({"userId": "alice"})).into_response(),
             "/backend/whoami" => {
                 let refusal = Json(json!({"error": {"message": "Your account is not admitted"}}));
-                (StatusCode::FORBIDDEN, [("x-seatgate-reason", "not-admitted")], refusal).into_response()
+                (
+                    StatusCode::FORBIDDEN,
+                    [("x-seatgate-reason", "not-admitted")],
+                    refusal,
+                )
+                    .into_response()
             }
             _ => StatusCode::NOT_FOUND.into_response(),
         })
     }
 
     fn token(&mut self, form: Form) -> Response {
-        let refuse = |error| (StatusCode::BAD_REQUEST, Json(json!({"error": error}))).into_response();
+        let refuse =
+            |error| (StatusCode::BAD_REQUEST, Json(json!({"error": error}))).into_response();
         self.forms.push(form.clone());
         if self.down {
             return StatusCode::SERVICE_UNAVAILABLE.into_response();
         }
-        if form.get("refresh_token").is_some_and(|token| *token != format!("refresh-{}", self.issued)) {
+        if form
+            .get("refresh_token")
+            .is_some_and(|token| *token != format!("refresh-{}", self.issued))
+        {
             return refuse("invalid_grant");
         }
         if form.contains_key("device_code") && self.forms.len() == 2 {
             return refuse("authorization_pending");
         }
         self.issued += 1;
-        let (access, refresh) = (format!("access-{}", self.issued), format!("refresh-{}", self.issued));
+        let (access, refresh) = (
+            format!("access-{}", self.issued),
+            format!("refresh-{}", self.issued),
+        );
         let mut grant = json!({"access_token": access, "refresh_token": refresh, "token_type": "Bearer", "expires_in": 3600});
-        grant.as_object_mut().unwrap().extend(self.granted.as_object().unwrap().clone());
-        grant.to_string().replace("access-N", &access).into_response()
+        grant
+            .as_object_mut()
+            .unwrap()
+            .extend(self.granted.as_object().unwrap().clone());
+        grant
+            .to_string()
+            .replace("access-N", &access)
+            .into_response()
     }
 }

@@ -9,7 +9,14 @@ const ROUTE: &str = "[[route]]\nupstream = \"http://unused.invalid\"\npath = ";
 async fn each_clients_entry_has_its_documented_shape_and_works_from_any_folder() {
     let (gateway, upstream) = seated_gateway().await;
     let folder = &gateway.folder;
-    folder.write("public.toml", format!("public_url = \"{}\"\n{}[seats]", gateway.url, upstream.route()));
+    folder.write(
+        "public.toml",
+        format!(
+            "public_url = \"{}\"\n{}[seats]",
+            gateway.url,
+            upstream.route()
+        ),
+    );
     for (client, table, kind) in [
         ("claude-code", "mcpServers", json!("stdio")),
         ("claude-desktop", "mcpServers", Value::Null),
@@ -18,9 +25,21 @@ async fn each_clients_entry_has_its_documented_shape_and_works_from_any_folder()
         ("codex", "mcp_servers", Value::Null),
         ("gemini", "mcpServers", Value::Null),
     ] {
-        let done =
-            folder.run(&["seat", "config", "@alice", "--client", client, "--config", "public.toml"]).await;
-        assert!(done.status == Some(0) && !format!("{done:?}").contains("sgs_"), "{done:?}");
+        let done = folder
+            .run(&[
+                "seat",
+                "config",
+                "@alice",
+                "--client",
+                client,
+                "--config",
+                "public.toml",
+            ])
+            .await;
+        assert!(
+            done.status == Some(0) && !format!("{done:?}").contains("sgs_"),
+            "{done:?}"
+        );
         let config: Value = match client {
             "codex" => toml::from_str(&done.stdout).unwrap(),
             _ => serde_json::from_str(&done.stdout).unwrap(),
@@ -28,8 +47,12 @@ async fn each_clients_entry_has_its_documented_shape_and_works_from_any_folder()
         let entry = &config[table]["seatgate-alice"];
         assert_eq!(entry["type"], kind);
         assert!(std::path::Path::new(entry["command"].as_str().unwrap()).is_file());
-        let args: Vec<&str> =
-            entry["args"].as_array().unwrap().iter().map(|arg| arg.as_str().unwrap()).collect();
+        let args: Vec<&str> = entry["args"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|arg| arg.as_str().unwrap())
+            .collect();
         let (elsewhere, before) = (Folder::new(), upstream.count());
         let mut peer = Peer::start(&mut elsewhere.command(&args));
         peer.initialize().await;
@@ -42,7 +65,9 @@ async fn each_clients_entry_has_its_documented_shape_and_works_from_any_folder()
 async fn an_entry_that_could_not_work_is_not_printed() {
     let folder = Folder::with_config(&format!("{ROUTE}\"/a\"\n{ROUTE}\"/b\"\n[seats]"));
     let refused = async |args: &[&str], status, text| {
-        let done = folder.run(&[&["seat", "config", "--client", "cursor"], args].concat()).await;
+        let done = folder
+            .run(&[&["seat", "config", "--client", "cursor"], args].concat())
+            .await;
         assert!(
             done.status == Some(status) && done.stdout.is_empty() && done.stderr.contains(text),
             "{done:?}"
@@ -50,9 +75,16 @@ async fn an_entry_that_could_not_work_is_not_printed() {
     };
     refused(&["alice", "--route", "/b"], 1, "seat mint").await;
     folder.mint("alice").await;
-    refused(&["alice", "--route", "/c"], 2, "--route with one of: /a, /b").await;
+    refused(
+        &["alice", "--route", "/c"],
+        2,
+        "--route with one of: /a, /b",
+    )
+    .await;
     folder.run(&["seat", "revoke", "alice"]).await;
     refused(&["alice", "--route", "/b"], 1, "revoked").await;
-    folder.configure(&format!("public_url = \"http://mcp.invalid\"\n{ROUTE}\"/a\"\n[seats]"));
+    folder.configure(&format!(
+        "public_url = \"http://mcp.invalid\"\n{ROUTE}\"/a\"\n[seats]"
+    ));
     refused(&["alice"], 2, "use https").await;
 }

@@ -13,7 +13,8 @@ const RECORD: &str = "/bin/cat > seen";
 
 /// The only `gh` on the PATH is the folder's own.
 fn stdio(folder: &Folder, flags: &[&str], script: &str) -> Command {
-    let mut command = folder.command(&[&["stdio"], flags, &["--", "/bin/sh", "-c", script]].concat());
+    let mut command =
+        folder.command(&[&["stdio"], flags, &["--", "/bin/sh", "-c", script]].concat());
     command.env("PATH", folder.path("bin"));
     command
 }
@@ -31,7 +32,13 @@ async fn guarded(flags: &[&str], input: &str) -> (Vec<Value>, String) {
     let folder = Folder::new();
     let done = output(&mut stdio(&folder, flags, RECORD), input).await;
     assert_eq!(done.status, Some(0), "{done:?}");
-    (done.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect(), folder.read("seen"))
+    (
+        done.stdout
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect(),
+        folder.read("seen"),
+    )
 }
 
 async fn run(flags: &[&str], script: &str) -> Output {
@@ -41,17 +48,28 @@ async fn run(flags: &[&str], script: &str) -> Output {
 #[tokio::test]
 async fn the_variable_wins_and_gh_is_not_asked() {
     let folder = with_gh(": > asked");
-    let done = output(stdio(&folder, &[], SHOW).env("NEO_AGENT_IDENTITY", " @alice\r\n"), "").await;
+    let done = output(
+        stdio(&folder, &[], SHOW).env("NEO_AGENT_IDENTITY", " @alice\r\n"),
+        "",
+    )
+    .await;
     assert_eq!(done.stdout, "alice env-var\n");
     assert!(!folder.path("asked").exists());
-    assert!(done.stderr.contains("alice") && !done.stderr.contains("Some("), "{done:?}");
+    assert!(
+        done.stderr.contains("alice") && !done.stderr.contains("Some("),
+        "{done:?}"
+    );
 }
 
 #[tokio::test]
 async fn gh_names_the_caller_and_takes_none_of_the_input() {
     let folder = with_gh(r#"read line; test "$1" = user && echo '{"login":"octo","name":null}'"#);
     let ping = format!("{}\n", request(1, "ping", json!({})));
-    let done = output(&mut stdio(&folder, &[], &format!("{SHOW}; /bin/cat")), &ping).await;
+    let done = output(
+        &mut stdio(&folder, &[], &format!("{SHOW}; /bin/cat")),
+        &ping,
+    )
+    .await;
     assert_eq!(done.stdout, format!("octo gh-cli\n{ping}"));
 }
 
@@ -64,9 +82,13 @@ async fn a_gh_that_fails_hangs_or_babbles_leaves_the_caller_unresolved() {
     ] {
         let folder = with_gh(script);
         let mut command = stdio(&folder, &[], SHOW);
-        let done =
-            output(command.env("NEO_AGENT_IDENTITY", " ").env("SEATGATE_IDENTITY_SOURCE", "forged"), "")
-                .await;
+        let done = output(
+            command
+                .env("NEO_AGENT_IDENTITY", " ")
+                .env("SEATGATE_IDENTITY_SOURCE", "forged"),
+            "",
+        )
+        .await;
         assert_eq!(done.stdout, "unset unresolved\n");
         assert!(!done.stderr.contains("noise"));
     }
@@ -82,13 +104,24 @@ async fn lines_that_pass_keep_every_byte() {
 #[tokio::test]
 async fn a_spoof_gets_a_tool_error_and_never_reaches_the_server() {
     let fine = format!("{}\n", tool_call("post", json!({"to": "bob"})));
-    let (replies, seen) =
-        guarded(&[], &format!("{}\n{fine}", tool_call("post", json!({"UserId": "bob"})))).await;
+    let (replies, seen) = guarded(
+        &[],
+        &format!("{}\n{fine}", tool_call("post", json!({"UserId": "bob"}))),
+    )
+    .await;
     assert_eq!(
-        (replies.len(), &replies[0]["id"], &replies[0]["result"]["isError"]),
+        (
+            replies.len(),
+            &replies[0]["id"],
+            &replies[0]["result"]["isError"]
+        ),
         (1, &json!(1), &json!(true))
     );
-    assert!(replies[0].to_string().contains("Identity-override spoof rejected: 'userId'"));
+    assert!(
+        replies[0]
+            .to_string()
+            .contains("Identity-override spoof rejected: 'userId'")
+    );
     assert_eq!(seen, fine);
 }
 
@@ -97,9 +130,18 @@ async fn ambiguous_lines_are_refused_under_their_id() {
     let spoof = tool_call("post", json!({"from": "bob"}));
     for (line, id) in [
         (format!("[{spoof}]"), Value::Null),
-        (format!("{} {spoof}", request(2, "ping", json!({}))), json!(2)),
-        (r#"{"jsonrpc":"2.0","method":"ping","method":"tools/call","id":"a"}"#.to_owned(), json!("a")),
-        (format!("{{\"jsonrpc\":\"2.0\",\"id\":3,\"method\":\"ping\",\"x\":\r{spoof}\r}}"), json!(3)),
+        (
+            format!("{} {spoof}", request(2, "ping", json!({}))),
+            json!(2),
+        ),
+        (
+            r#"{"jsonrpc":"2.0","method":"ping","method":"tools/call","id":"a"}"#.to_owned(),
+            json!("a"),
+        ),
+        (
+            format!("{{\"jsonrpc\":\"2.0\",\"id\":3,\"method\":\"ping\",\"x\":\r{spoof}\r}}"),
+            json!(3),
+        ),
         (format!("\u{feff}{spoof}"), json!(1)),
     ] {
         let (replies, seen) = guarded(&[], &format!("{line}\n")).await;
@@ -115,9 +157,16 @@ async fn ambiguous_lines_are_refused_under_their_id() {
 async fn a_long_line_is_refused_before_it_ends_and_the_next_one_passes() {
     let folder = Folder::new();
     let mut peer = Peer::start(&mut stdio(&folder, &["--max-line", "1KiB"], RECORD));
-    peer.write(format!(r#"{{"jsonrpc":"2.0","id":5,"method":"x","pad":"{}"#, "a".repeat(2000))).await;
+    peer.write(format!(
+        r#"{{"jsonrpc":"2.0","id":5,"method":"x","pad":"{}"#,
+        "a".repeat(2000)
+    ))
+    .await;
     let reply = peer.next().await;
-    assert_eq!((&reply["id"], &reply["error"]["data"]["reason"]), (&json!(5), &json!("too-large")));
+    assert_eq!(
+        (&reply["id"], &reply["error"]["data"]["reason"]),
+        (&json!(5), &json!("too-large"))
+    );
     let ping = request(6, "ping", json!({}));
     peer.send(format!("\"}}\n{ping}")).await;
     peer.end().await;
@@ -130,7 +179,8 @@ async fn a_refusal_waits_for_the_end_of_the_servers_line() {
     let folder = Folder::new();
     let mut peer = Peer::start(&mut stdio(&folder, &[], script));
     assert_eq!(peer.line().await, "ready\n");
-    peer.send(format!("nonsense\n{}", request(1, "ping", json!({})))).await;
+    peer.send(format!("nonsense\n{}", request(1, "ping", json!({}))))
+        .await;
     assert_eq!(peer.line().await, "first half\n");
     assert_eq!(peer.next().await["error"]["code"], -32600);
 }
@@ -138,45 +188,77 @@ async fn a_refusal_waits_for_the_end_of_the_servers_line() {
 #[tokio::test]
 async fn flags_or_a_route_set_the_guard() {
     let call = |tool, arguments| format!("{}\n", tool_call(tool, arguments));
-    let (mail, post) = (call("mail", json!({"from": "a"})), call("post", json!({"from": "a"})));
+    let (mail, post) = (
+        call("mail", json!({"from": "a"})),
+        call("post", json!({"from": "a"})),
+    );
     let deep = call("post", json!({"a": {"owner": "a"}}));
     let input = format!("{mail}{post}{deep}");
-    assert_eq!(guarded(&["--allow", "mail=from"], &input).await.1, format!("{mail}{deep}"));
-    assert_eq!(guarded(&["--key", "owner", "--nested"], &input).await.1, format!("{mail}{post}"));
+    assert_eq!(
+        guarded(&["--allow", "mail=from"], &input).await.1,
+        format!("{mail}{deep}")
+    );
+    assert_eq!(
+        guarded(&["--key", "owner", "--nested"], &input).await.1,
+        format!("{mail}{post}")
+    );
     assert_eq!(guarded(&["--guard", "report"], &input).await.1, input);
 
     let folder = Folder::with_config(
         "[[route]]\npath = \"/mcp\"\nupstream = \"http://unused.invalid\"\nguard.mode = \"off\"",
     );
-    output(&mut stdio(&folder, &["--config", "seatgate.toml"], RECORD), &post).await;
+    output(
+        &mut stdio(&folder, &["--config", "seatgate.toml"], RECORD),
+        &post,
+    )
+    .await;
     assert_eq!(folder.read("seen"), post);
     output(&mut stdio(&folder, &[], RECORD), &post).await;
-    assert_eq!(folder.read("seen"), "", "a file that happens to be there must not count");
+    assert_eq!(
+        folder.read("seen"),
+        "",
+        "a file that happens to be there must not count"
+    );
 }
 
 #[tokio::test]
 async fn the_server_finishes_after_the_end_of_input_and_its_status_is_ours() {
-    let done = run(&[], "/bin/cat; /bin/sleep 1; printf late; echo log >&2; exit 7").await;
+    let done = run(
+        &[],
+        "/bin/cat; /bin/sleep 1; printf late; echo log >&2; exit 7",
+    )
+    .await;
     assert_eq!((done.status, done.stdout.as_str()), (Some(7), "late"));
     assert!(done.stderr.lines().any(|line| line == "log"));
 }
 
 #[tokio::test]
 async fn a_server_that_outlives_its_grace_is_stopped() {
-    assert_eq!(run(&["--grace", "100ms"], "exec /bin/sleep 600").await.status, Some(128 + 15));
+    assert_eq!(
+        run(&["--grace", "100ms"], "exec /bin/sleep 600")
+            .await
+            .status,
+        Some(128 + 15)
+    );
 }
 
 #[tokio::test]
 async fn the_servers_exit_ends_us_while_the_input_is_open_and_a_leftover_holds_its_output() {
     let folder = Folder::new();
-    let done =
-        Peer::start(&mut stdio(&folder, &[], "exec 3<&0; /bin/cat <&3 2>&- & echo bye; exit 3")).exit().await;
+    let done = Peer::start(&mut stdio(
+        &folder,
+        &[],
+        "exec 3<&0; /bin/cat <&3 2>&- & echo bye; exit 3",
+    ))
+    .exit()
+    .await;
     assert_eq!((done.status, done.stdout.as_str()), (Some(3), "bye\n"));
 }
 
 #[tokio::test]
 async fn signals_are_passed_on() {
-    let script = "trap 'echo hup' HUP; trap 'exit 9' TERM; echo ready; while :; do /bin/sleep 0.05; done";
+    let script =
+        "trap 'echo hup' HUP; trap 'exit 9' TERM; echo ready; while :; do /bin/sleep 0.05; done";
     let folder = Folder::new();
     let mut peer = Peer::start(&mut stdio(&folder, &[], script));
     assert_eq!(peer.line().await, "ready\n");
@@ -190,7 +272,20 @@ async fn signals_are_passed_on() {
 async fn a_server_that_cannot_start_is_named() {
     let folder = Folder::new();
     folder.write("server", "");
-    std::fs::set_permissions(folder.path("server"), std::fs::Permissions::from_mode(0o600)).unwrap();
-    let done = output(folder.command(&["stdio", "--", "./server"]).env("NEO_AGENT_IDENTITY", "a"), "").await;
-    assert!(done.status == Some(1) && done.stderr.contains("cannot start ./server"), "{done:?}");
+    std::fs::set_permissions(
+        folder.path("server"),
+        std::fs::Permissions::from_mode(0o600),
+    )
+    .unwrap();
+    let done = output(
+        folder
+            .command(&["stdio", "--", "./server"])
+            .env("NEO_AGENT_IDENTITY", "a"),
+        "",
+    )
+    .await;
+    assert!(
+        done.status == Some(1) && done.stderr.contains("cannot start ./server"),
+        "{done:?}"
+    );
 }

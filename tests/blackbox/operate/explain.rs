@@ -19,31 +19,58 @@ async fn explain(folder: &Folder, token: &str, args: &[&str]) -> Output {
 /// Asserts that the token is refused at `step`, and returns all that is said about that step.
 async fn refused_at(step: &str, reason: &str, folder: &Folder, token: &str) -> String {
     let output = explain(folder, token, &["--json"]).await;
-    let report: Value = serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    let report: Value =
+        serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
     let last = report["steps"].as_array().unwrap().last().unwrap();
-    assert_eq!((output.status, &report["reason"]), (Some(1), &json!(reason)), "{report:#}");
-    assert_eq!((&last["step"], &last["verdict"]), (&json!(step), &json!("refused")), "{report:#}");
-    assert!(last["notes"].as_array().unwrap().iter().any(|note| note["fix"].is_string()), "{report:#}");
+    assert_eq!(
+        (output.status, &report["reason"]),
+        (Some(1), &json!(reason)),
+        "{report:#}"
+    );
+    assert_eq!(
+        (&last["step"], &last["verdict"]),
+        (&json!(step), &json!("refused")),
+        "{report:#}"
+    );
+    assert!(
+        last["notes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|note| note["fix"].is_string()),
+        "{report:#}"
+    );
     last["notes"].to_string()
 }
 
 /// The checks that failed, as text.
 async fn failures(folder: &Folder) -> String {
     let output = folder.run(&["doctor", "--json"]).await;
-    let report: Value = serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-    let failed: Vec<&Value> =
-        report["checks"].as_array().unwrap().iter().filter(|check| check["status"] == "failed").collect();
+    let report: Value =
+        serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    let failed: Vec<&Value> = report["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|check| check["status"] == "failed")
+        .collect();
     assert!(failed.iter().all(|check| check["fix"].is_string()));
     assert_eq!(
         (output.status, &report["ok"]),
-        (Some(i32::from(!failed.is_empty())), &json!(failed.is_empty()))
+        (
+            Some(i32::from(!failed.is_empty())),
+            &json!(failed.is_empty())
+        )
     );
     failed.iter().map(|check| format!("{check}\n")).collect()
 }
 
 #[track_caller]
 fn mentions(text: &str, words: &[&str]) {
-    assert!(words.iter().all(|word| text.contains(word)), "{words:?} are not all in {text}");
+    assert!(
+        words.iter().all(|word| text.contains(word)),
+        "{words:?} are not all in {text}"
+    );
 }
 
 #[tokio::test]
@@ -51,22 +78,37 @@ async fn explain_walks_every_step_and_never_calls_the_upstream() {
     let upstream = Upstream::start().await;
     let folder = Folder::with_config(&(upstream.route() + SEATS));
     let token = folder.mint("alice").await;
-    for pasted in [format!("\u{feff}{token}\r\n"), format!("Authorization: Bearer {token}")] {
+    for pasted in [
+        format!("\u{feff}{token}\r\n"),
+        format!("Authorization: Bearer {token}"),
+    ] {
         let output = explain(&folder, &pasted, &["--route", "/mcp"]).await;
         assert_eq!(output.status, Some(0), "{output:?}");
         mentions(
             &output.stdout,
-            &["ok       authenticate", "ok       stamp", "Admitted to /mcp as \"alice\""],
+            &[
+                "ok       authenticate",
+                "ok       stamp",
+                "Admitted to /mcp as \"alice\"",
+            ],
         );
     }
     mentions(
         &refused_at("authenticate", "invalid-token", &folder, "glpat-0123456789").await,
         &["[gitlab]", "accept"],
     );
-    let spoof = explain(&folder, &token, &["--tool", "post", "--arguments", r#"{"from": 1}"#]).await;
+    let spoof = explain(
+        &folder,
+        &token,
+        &["--tool", "post", "--arguments", r#"{"from": 1}"#],
+    )
+    .await;
     assert_eq!(spoof.status, Some(1));
     mentions(&spoof.stdout, &["refused  guard", "'from'"]);
-    for args in [["--route", "/other"].as_slice(), &["--tool", "post", "--arguments", "{"]] {
+    for args in [
+        ["--route", "/other"].as_slice(),
+        &["--tool", "post", "--arguments", "{"],
+    ] {
         assert_eq!(explain(&folder, &token, args).await.status, Some(2));
     }
     assert_eq!(upstream.count(), 0);
@@ -76,7 +118,13 @@ async fn explain_walks_every_step_and_never_calls_the_upstream() {
 async fn a_wrong_audience_an_expired_token_and_a_skewed_clock_are_explained() {
     let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
     let folder = Folder::with_config(&(issuer.table() + &upstream.route() + AUDIENCE));
-    let said = refused_at("audience", "wrong-audience", &folder, &issuer.token("alice", "account")).await;
+    let said = refused_at(
+        "audience",
+        "wrong-audience",
+        &folder,
+        &issuer.token("alice", "account"),
+    )
+    .await;
     mentions(&said, &["mcp", "account", "`audiences`"]);
 
     let expired = issuer.token_with("alice", "mcp", json!({"exp": unix_time() - 3600}));
@@ -95,10 +143,18 @@ async fn a_wrong_audience_an_expired_token_and_a_skewed_clock_are_explained() {
 #[tokio::test]
 async fn an_issuer_with_a_slash_too_many_is_named_by_both() {
     let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
-    let table = issuer.table().replace(issuer.url(), &format!("{}/", issuer.url()));
+    let table = issuer
+        .table()
+        .replace(issuer.url(), &format!("{}/", issuer.url()));
     let folder = Folder::with_config(&(table + &upstream.route() + AUDIENCE));
     mentions(
-        &refused_at("authenticate", "invalid-token", &folder, &issuer.token("alice", "mcp")).await,
+        &refused_at(
+            "authenticate",
+            "invalid-token",
+            &folder,
+            &issuer.token("alice", "mcp"),
+        )
+        .await,
         &["slash"],
     );
     mentions(&failures(&folder).await, &["slash", "issuer"]);
@@ -111,7 +167,13 @@ async fn a_token_of_another_plane_is_explained() {
         .map(|plane| Folder::with_config(&(upstream.route() + &SEATS.replace("test", plane))));
     here.mint("alice").await;
     mentions(
-        &refused_at("authenticate", "wrong-plane", &here, &there.mint("alice").await).await,
+        &refused_at(
+            "authenticate",
+            "wrong-plane",
+            &here,
+            &there.mint("alice").await,
+        )
+        .await,
         &["test", "staging"],
     );
 }
@@ -119,7 +181,8 @@ async fn a_token_of_another_plane_is_explained() {
 #[tokio::test]
 async fn a_gitlab_token_without_its_scope_is_explained() {
     let answer = json!({"error": "insufficient_scope", "scope": "read_user api read_api"});
-    let gitlab = serve(|_| Router::new().fallback(async || (StatusCode::FORBIDDEN, Json(answer)))).await;
+    let gitlab =
+        serve(|_| Router::new().fallback(async || (StatusCode::FORBIDDEN, Json(answer)))).await;
     let folder = Folder::with_config(&format!(
         "{}[gitlab]\nurl = \"{}\"\nallow_anyone = true",
         Upstream::start().await.route(),
@@ -127,7 +190,10 @@ async fn a_gitlab_token_without_its_scope_is_explained() {
     ));
     let output = explain(&folder, "glpat-xxxxxxxxxxxxxxxxxxxx", &[]).await;
     assert_eq!(output.status, Some(1));
-    mentions(&output.stdout, &["refused  authenticate", "read_user", "fix:"]);
+    mentions(
+        &output.stdout,
+        &["refused  authenticate", "read_user", "fix:"],
+    );
 }
 
 #[tokio::test]
@@ -159,12 +225,21 @@ async fn doctor_names_a_bad_client_secret_a_providers_clock_and_a_secret_that_an
 
 #[tokio::test]
 async fn doctor_names_an_upstream_that_is_down_misaddressed_or_deaf_to_the_stamp() {
-    let ((dead, _reserved), upstream, empty) =
-        (dead_port(), Upstream::start().await, serve(|_| Router::new()).await);
+    let ((dead, _reserved), upstream, empty) = (
+        dead_port(),
+        Upstream::start().await,
+        serve(|_| Router::new()).await,
+    );
     for (route, words) in [
-        (route_to(&format!("http://{dead}/mcp")), ["cannot be reached", "start the MCP server"]),
+        (
+            route_to(&format!("http://{dead}/mcp")),
+            ["cannot be reached", "start the MCP server"],
+        ),
         (route_to(&empty.url), ["404", "exact path"]),
-        (upstream.route() + "profile = \"memory-core\"\n", ["200", "NEO_AUTH_TRUST_PROXY_IDENTITY"]),
+        (
+            upstream.route() + "profile = \"memory-core\"\n",
+            ["200", "NEO_AUTH_TRUST_PROXY_IDENTITY"],
+        ),
     ] {
         let folder = Folder::with_config(&(route + SEATS));
         folder.mint("alice").await;
@@ -180,18 +255,35 @@ async fn doctor_walks_discovery_through_the_public_url() {
     let through = |url: &str| Folder::with_config(&format!("public_url = \"{url}\"\n{config}"));
     let output = through(&gateway.url).run(&["doctor"]).await;
     assert_eq!(output.status, Some(0), "{output:?}");
-    mentions(&output.stdout, &["challenge", "describes the route", "sign-in", "Nothing to fix"]);
+    mentions(
+        &output.stdout,
+        &[
+            "challenge",
+            "describes the route",
+            "sign-in",
+            "Nothing to fix",
+        ],
+    );
 
     // An ingress that passes on the endpoint, and not the well-known path.
     let ingress = serve(|url| {
         let challenge =
             format!("Bearer resource_metadata=\"{url}/.well-known/oauth-protected-resource/mcp\"");
-        let headers = [("www-authenticate", challenge), ("x-seatgate-reason", "missing-token".to_owned())];
+        let headers = [
+            ("www-authenticate", challenge),
+            ("x-seatgate-reason", "missing-token".to_owned()),
+        ];
         Router::new().route("/mcp", post(async || (StatusCode::UNAUTHORIZED, headers)))
     });
     let ingress = ingress.await;
-    mentions(&failures(&through(&ingress.url)).await, &["have the ingress send this URL"]);
-    mentions(&failures(&through(&upstream.url())).await, &["not the gateway's 401"]);
+    mentions(
+        &failures(&through(&ingress.url)).await,
+        &["have the ingress send this URL"],
+    );
+    mentions(
+        &failures(&through(&upstream.url())).await,
+        &["not the gateway's 401"],
+    );
 }
 
 #[tokio::test]

@@ -12,16 +12,33 @@ use crate::support::*;
 const ADMIN: &str = "admin_listen = \"127.0.0.1:0\"\n";
 
 async fn admin(gateway: &Gateway, path: &str) -> Reply {
-    let address = gateway.event("listening").await["admin"].as_str().unwrap().to_owned();
+    let address = gateway.event("listening").await["admin"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     send(http().get(format!("http://{address}{path}"))).await
 }
 
 async fn shows(gateway: &Gateway, line: &str) {
-    eventually(line, async || admin(gateway, "/metrics").await.text.lines().any(|shown| shown == line)).await;
+    eventually(line, async || {
+        admin(gateway, "/metrics")
+            .await
+            .text
+            .lines()
+            .any(|shown| shown == line)
+    })
+    .await;
 }
 
 async fn listen(gateway: &Gateway, token: &str) -> reqwest::Response {
-    http().get(gateway.mcp()).bearer_auth(token).send().await.unwrap().error_for_status().unwrap()
+    http()
+        .get(gateway.mcp())
+        .bearer_auth(token)
+        .send()
+        .await
+        .unwrap()
+        .error_for_status()
+        .unwrap()
 }
 
 async fn exit_status(gateway: &mut Gateway) -> Option<i32> {

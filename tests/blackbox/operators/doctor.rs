@@ -6,8 +6,14 @@ impl Team {
     /// The details of the checks that fail with this configuration file.
     async fn faults(&self, file: &str) -> String {
         let report = self.json(&format!("doctor -c {file}")).await;
-        let failed = report["checks"].as_array().unwrap().iter().filter(|check| check["status"] == "failed");
-        failed.map(|check| format!("{}\n", check["detail"].as_str().unwrap())).collect()
+        let failed = report["checks"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|check| check["status"] == "failed");
+        failed
+            .map(|check| format!("{}\n", check["detail"].as_str().unwrap()))
+            .collect()
     }
 }
 
@@ -19,7 +25,10 @@ async fn rules_and_the_guard_are_compared_with_the_upstreams_tools() {
     let guard = "[route.guard]\nkeys = ['name']\n";
     team.folder.write(
         "new.toml",
-        team.config("", &format!("{guard}{}", RULES.replace("\"deploy\"", "\"deploy_*\""))),
+        team.config(
+            "",
+            &format!("{guard}{}", RULES.replace("\"deploy\"", "\"deploy_*\"")),
+        ),
     );
     let faults = team.faults("new.toml").await;
     assert!(
@@ -29,7 +38,10 @@ async fn rules_and_the_guard_are_compared_with_the_upstreams_tools() {
     );
     team.folder.write(
         "new.toml",
-        team.config("", &format!("{guard}allow.profile = ['name']\n[[route.rule]]\neffect = 'deny'")),
+        team.config(
+            "",
+            &format!("{guard}allow.profile = ['name']\n[[route.rule]]\neffect = 'deny'"),
+        ),
     );
     assert_eq!(
         team.faults("new.toml").await,
@@ -40,13 +52,26 @@ async fn rules_and_the_guard_are_compared_with_the_upstreams_tools() {
 #[tokio::test]
 async fn an_upstream_that_refuses_the_gateways_key_is_reported_by_doctor_and_explain() {
     let team = Team::start("[[route.upstream_header]]\nname = 'X-Api-Key'\nvalue = 'old'").await;
-    team.upstream.script(|_| Some(http::StatusCode::UNAUTHORIZED.into_response()));
-    assert_eq!(team.faults("seatgate.toml").await, "a call with an identity fails with upstream-refused\n");
+    team.upstream
+        .script(|_| Some(http::StatusCode::UNAUTHORIZED.into_response()));
+    assert_eq!(
+        team.faults("seatgate.toml").await,
+        "a call with an identity fails with upstream-refused\n"
+    );
     assert_eq!(team.gateway.ping(&team.ci).await.status, 502);
-    let explained = output(&mut team.folder.command(&["explain"]), &team.ci).await.stdout;
-    assert!(explained.contains("1 call(s) on /mcp failed with upstream-refused"), "{explained}");
+    let explained = output(&mut team.folder.command(&["explain"]), &team.ci)
+        .await
+        .stdout;
+    assert!(
+        explained.contains("1 call(s) on /mcp failed with upstream-refused"),
+        "{explained}"
+    );
     team.upstream.script(tools);
-    assert!(team.faults("seatgate.toml").await.contains("failed with upstream-refused"));
+    assert!(
+        team.faults("seatgate.toml")
+            .await
+            .contains("failed with upstream-refused")
+    );
     team.gateway.ping(&team.ci).await;
     assert_eq!(team.faults("seatgate.toml").await, "");
 }
@@ -59,10 +84,20 @@ async fn an_older_registry_is_reported_by_the_running_gateway_and_after_a_restar
     team.refuses(&team.ci, "revoked-token").await;
     team.folder.write("registry.json", older);
     team.refuses(&team.ci, "store-unavailable").await;
-    assert!(team.faults("seatgate.toml").await.contains("its source seats can check no token"));
+    assert!(
+        team.faults("seatgate.toml")
+            .await
+            .contains("its source seats can check no token")
+    );
     team.restart().await;
-    let explained = output(&mut team.folder.command(&["explain"]), &team.ci).await.stdout;
-    for said in [team.faults("seatgate.toml").await, team.run("check").await, explained] {
+    let explained = output(&mut team.folder.command(&["explain"]), &team.ci)
+        .await
+        .stdout;
+    for said in [
+        team.faults("seatgate.toml").await,
+        team.run("check").await,
+        explained,
+    ] {
         assert!(said.contains("revision 1 after 2"), "{said}");
     }
 }

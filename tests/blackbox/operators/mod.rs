@@ -39,11 +39,21 @@ struct Team {
 impl Team {
     /// `rest` directly follows the route's keys.
     async fn start(rest: &str) -> Self {
-        let (issuer, upstream, folder) = (Issuer::start().await, Upstream::start().await, Folder::new());
+        let (issuer, upstream, folder) = (
+            Issuer::start().await,
+            Upstream::start().await,
+            Folder::new(),
+        );
         upstream.script(tools);
         folder.configure(&config(&issuer, &upstream, "", rest));
         let ci = folder.mint("ci").await;
-        Self { gateway: folder.serve().await, issuer, upstream, folder, ci }
+        Self {
+            gateway: folder.serve().await,
+            issuer,
+            upstream,
+            folder,
+            ci,
+        }
     }
 
     fn config(&self, top: &str, rest: &str) -> String {
@@ -53,7 +63,10 @@ impl Team {
     async fn reload(&self, top: &str, rest: &str) {
         let before = self.gateway.events("reloaded").len();
         self.folder.configure(&self.config(top, rest));
-        eventually("it reloaded", async || self.gateway.events("reloaded").len() > before).await;
+        eventually("it reloaded", async || {
+            self.gateway.events("reloaded").len() > before
+        })
+        .await;
     }
 
     async fn restart(&mut self) {
@@ -63,8 +76,10 @@ impl Team {
     }
 
     fn token(&self, user: &str, groups: &[&str]) -> String {
-        let claims = json!({"preferred_username": user, "groups": groups, "scope": "mcp", "azp": "cli"});
-        self.issuer.token_with(&format!("id-{user}"), AUDIENCE, claims)
+        let claims =
+            json!({"preferred_username": user, "groups": groups, "scope": "mcp", "azp": "cli"});
+        self.issuer
+            .token_with(&format!("id-{user}"), AUDIENCE, claims)
     }
 
     /// The stdout of a command that succeeds.
@@ -90,19 +105,30 @@ impl Team {
     }
 
     async fn line_of(&self, reply: &Reply) -> Value {
-        self.line(&format!("--request {}", reply.header("x-request-id"))).await
+        self.line(&format!("--request {}", reply.header("x-request-id")))
+            .await
     }
 
     /// Waits until `token` gets `reason`, and shows that the upstream then sees nothing.
     async fn refuses(&self, token: &str, reason: &str) {
-        eventually(reason, async || self.gateway.ping(token).await.verdict().1 == reason).await;
+        eventually(reason, async || {
+            self.gateway.ping(token).await.verdict().1 == reason
+        })
+        .await;
         let before = self.upstream.count();
         assert_eq!(self.gateway.ping(token).await.verdict().1, reason);
         assert_eq!(self.upstream.count(), before);
     }
 
     async fn listen(&self, token: &str) -> reqwest::Response {
-        http().get(self.gateway.mcp()).bearer_auth(token).send().await.unwrap().error_for_status().unwrap()
+        http()
+            .get(self.gateway.mcp())
+            .bearer_auth(token)
+            .send()
+            .await
+            .unwrap()
+            .error_for_status()
+            .unwrap()
     }
 }
 
@@ -124,7 +150,9 @@ fn tools(seen: &Seen) -> Option<axum::response::Response> {
         ("tools/list", params) if params["cursor"].is_null() => {
             json!({"result": {"tools": [tool("search", "query"), tool("stream", "a")], "nextCursor": "2"}})
         }
-        ("tools/list", _) => json!({"result": {"tools": [tool("deploy", "env"), tool("profile", "name")]}}),
+        ("tools/list", _) => {
+            json!({"result": {"tools": [tool("deploy", "env"), tool("profile", "name")]}})
+        }
         (_, params) if params["arguments"]["fail"] == "tool" => {
             json!({"result": {"content": [], "isError": true}})
         }
@@ -135,7 +163,10 @@ fn tools(seen: &Seen) -> Option<axum::response::Response> {
     };
     (answer["jsonrpc"], answer["id"]) = ("2.0".into(), message["id"].clone());
     Some(
-        ([("content-type", "text/event-stream")], format!("event: message\ndata: {answer}\n\n"))
+        (
+            [("content-type", "text/event-stream")],
+            format!("event: message\ndata: {answer}\n\n"),
+        )
             .into_response(),
     )
 }

@@ -8,22 +8,50 @@ async fn a_block_ends_streams_follows_a_rename_and_outlasts_a_restart_and_nobody
     let mut team = Team::start("").await;
     let (alice, bob) = (team.token("alice", &[]), team.token("bob", &[]));
     let (hers, _his) = (team.listen(&alice).await, team.listen(&bob).await);
-    assert!(team.run("user block id-alice").await.starts_with("Blocked \"alice\""));
+    assert!(
+        team.run("user block id-alice")
+            .await
+            .starts_with("Blocked \"alice\"")
+    );
     ended(hers).await;
     assert!(!team.upstream.stream().is_closed());
-    let renamed = team.issuer.token_with("id-alice", AUDIENCE, json!({"preferred_username": "alicia"}));
+    let renamed = team.issuer.token_with(
+        "id-alice",
+        AUDIENCE,
+        json!({"preferred_username": "alicia"}),
+    );
     team.restart().await;
     for token in [&alice, &renamed] {
-        assert_eq!(team.gateway.ping(token).await.verdict(), (403, "user-blocked"));
+        assert_eq!(
+            team.gateway.ping(token).await.verdict(),
+            (403, "user-blocked")
+        );
     }
-    assert_eq!((team.upstream.count(), team.gateway.ping(&bob).await.verdict()), (2, SERVED));
     assert_eq!(
-        gist(&team.json("user list --blocked").await["users"][0], ["user", "blocked"]),
+        (
+            team.upstream.count(),
+            team.gateway.ping(&bob).await.verdict()
+        ),
+        (2, SERVED)
+    );
+    assert_eq!(
+        gist(
+            &team.json("user list --blocked").await["users"][0],
+            ["user", "blocked"]
+        ),
         json!(["alice", true])
     );
-    assert!(team.attempt("explain --as alice").await.stdout.contains("user-blocked"));
+    assert!(
+        team.attempt("explain --as alice")
+            .await
+            .stdout
+            .contains("user-blocked")
+    );
     team.run("user unblock alice").await;
-    eventually("she is back", async || team.gateway.ping(&alice).await.verdict() == SERVED).await;
+    eventually("she is back", async || {
+        team.gateway.ping(&alice).await.verdict() == SERVED
+    })
+    .await;
     assert_eq!(team.attempt("user unblock alice").await.status, Some(1));
 }
 
@@ -35,8 +63,11 @@ async fn a_block_cuts_a_call_whose_token_has_expired_meanwhile() {
         AUDIENCE,
         json!({"preferred_username": "al", "exp": unix_time() + 3}),
     );
-    let call =
-        post(&team.gateway.mcp(), tool_call("stream", json!({}))).bearer_auth(&token).send().await.unwrap();
+    let call = post(&team.gateway.mcp(), tool_call("stream", json!({})))
+        .bearer_auth(&token)
+        .send()
+        .await
+        .unwrap();
     team.refuses(&token, "expired-token").await;
     team.run("user block al").await;
     assert!(ended(call).await.contains("call-interrupted"));
@@ -49,28 +80,44 @@ async fn a_block_says_whom_it_matched_and_fails_if_nobody() {
     let missed = team.attempt("user block ci alice@example.com").await;
     assert!(
         missed.status == Some(1)
-            && missed.stderr.contains(r#"matches nobody, so nobody was blocked. Named alike: ["alice"]"#),
+            && missed
+                .stderr
+                .contains(r#"matches nobody, so nobody was blocked. Named alike: ["alice"]"#),
         "{missed:?}"
     );
     assert!(!team.folder.path("blocks.json").exists());
     let said = team.run("user block ci").await;
-    assert!(said.contains(r#"Blocked "seat:ci""#) && said.contains("revoked the seat"), "{said}");
+    assert!(
+        said.contains(r#"Blocked "seat:ci""#) && said.contains("revoked the seat"),
+        "{said}"
+    );
     team.refuses(&team.ci, "revoked-token").await;
     team.run("user block --unseen Newcomer").await;
-    team.refuses(&team.token("newcomer", &[]), "user-blocked").await;
+    team.refuses(&team.token("newcomer", &[]), "user-blocked")
+        .await;
 }
 
 #[tokio::test]
 async fn a_lost_file_lifts_no_block_and_a_damaged_one_lets_nobody_in() {
     let (team, before) = (Team::start("").await, r#"{"formatVersion":1,"blocks":[]}"#);
     team.run("user block --unseen alice").await;
-    team.refuses(&team.token("alice", &[]), "user-blocked").await;
+    team.refuses(&team.token("alice", &[]), "user-blocked")
+        .await;
     team.folder.write("blocks.json", "{");
     team.refuses(&team.ci, "store-unavailable").await;
     team.folder.write("blocks.json", before);
-    eventually("it serves", async || team.gateway.ping(&team.ci).await.verdict() == SERVED).await;
-    team.refuses(&team.token("alice", &[]), "user-blocked").await;
-    assert!(team.attempt("doctor").await.stdout.contains("has lost the blocks"));
+    eventually("it serves", async || {
+        team.gateway.ping(&team.ci).await.verdict() == SERVED
+    })
+    .await;
+    team.refuses(&team.token("alice", &[]), "user-blocked")
+        .await;
+    assert!(
+        team.attempt("doctor")
+            .await
+            .stdout
+            .contains("has lost the blocks")
+    );
     team.run("user unblock alice").await;
     eventually("she is back", async || {
         team.gateway.ping(&team.token("alice", &[])).await.verdict() == SERVED
@@ -82,7 +129,13 @@ async fn a_lost_file_lifts_no_block_and_a_damaged_one_lets_nobody_in() {
 async fn a_block_revokes_grants_for_good() {
     let site = Site::start("", "", "").await;
     let ([access, _], folder) = (site.sign_in(&[]).await, &site.gateway.folder);
-    assert!(folder.run(&["user", "block", "alice"]).await.stdout.contains("revoked the grant"));
+    assert!(
+        folder
+            .run(&["user", "block", "alice"])
+            .await
+            .stdout
+            .contains("revoked the grant")
+    );
     folder.run(&["user", "unblock", "alice"]).await;
     eventually("it is revoked", async || {
         site.gateway.ping(&access).await.verdict() == (401, "revoked-token")
@@ -107,14 +160,20 @@ async fn one_seats_token_is_replaced_alone_and_the_old_one_works_only_for_its_ov
     for token in [&team.ci, &second, &third] {
         team.refuses(token, "stale-generation").await;
     }
-    assert_eq!(team.line_of(&team.gateway.ping(&second).await).await["token_of"]["user"], "seat:ci");
+    assert_eq!(
+        team.line_of(&team.gateway.ping(&second).await).await["token_of"]["user"],
+        "seat:ci"
+    );
     rotate(" --overlap 1h").await;
     team.run("seat revoke ci").await;
     team.refuses(&fourth, "stale-generation").await;
     assert_eq!(team.gateway.ping(&other).await.verdict(), SERVED);
-    for line in
-        ["seat rotate ci", "seat rotate nobody", "seat rotate --overlap 1h", "seat rotate other --overlap 1y"]
-    {
+    for line in [
+        "seat rotate ci",
+        "seat rotate nobody",
+        "seat rotate --overlap 1h",
+        "seat rotate other --overlap 1y",
+    ] {
         assert_ne!(team.attempt(line).await.status, Some(0), "{line}");
     }
     let revoked = team.folder.read("tokens/ci.token");

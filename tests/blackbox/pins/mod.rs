@@ -19,19 +19,25 @@ struct Site {
 
 impl Site {
     async fn new() -> Self {
-        Self { issuer: Issuer::start().await, upstream: Upstream::start().await, folder: Folder::new() }
+        Self {
+            issuer: Issuer::start().await,
+            upstream: Upstream::start().await,
+            folder: Folder::new(),
+        }
     }
 
     /// Writes keys at the top, after the route's and after the issuer's.
     fn configure(&self, top: &str, route: &str, source: &str) -> &Folder {
         let (start, issuer) = (self.upstream.route(), self.issuer.table());
-        self.folder
-            .configure(&format!("{top}\n{start}audiences = [\"{AUDIENCE}\"]\n{route}\n{issuer}{source}"));
+        self.folder.configure(&format!(
+            "{top}\n{start}audiences = [\"{AUDIENCE}\"]\n{route}\n{issuer}{source}"
+        ));
         &self.folder
     }
 
     fn token(&self, subject: &str, name: &str) -> String {
-        self.issuer.token_with(subject, AUDIENCE, json!({"preferred_username": name}))
+        self.issuer
+            .token_with(subject, AUDIENCE, json!({"preferred_username": name}))
     }
 
     /// The user id that the upstream saw, or the refusal, of which it saw nothing.

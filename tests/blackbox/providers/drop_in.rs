@@ -8,19 +8,34 @@ use super::*;
 use crate::support::*;
 
 const PUBLIC: &str = "https://mcp.invalid/mc";
-const CLIENT: [(&str, &str); 3] =
-    [("NEO_OAUTH_CLIENT_ID", "gateway"), ("NEO_OAUTH_CLIENT_SECRET", SECRET), ("NEO_PUBLIC_URL", PUBLIC)];
+const CLIENT: [(&str, &str); 3] = [
+    ("NEO_OAUTH_CLIENT_ID", "gateway"),
+    ("NEO_OAUTH_CLIENT_SECRET", SECRET),
+    ("NEO_PUBLIC_URL", PUBLIC),
+];
 
-fn command(folder: &Folder, name: &str, upstream: &Upstream, variables: &[(&str, &str)]) -> Command {
+fn command(
+    folder: &Folder,
+    name: &str,
+    upstream: &Upstream,
+    variables: &[(&str, &str)],
+) -> Command {
     let mut command = folder.command(&[name]);
-    command.env("SEATGATE_UPSTREAM", upstream.url()).env("SEATGATE_LISTEN", "127.0.0.1:0");
+    command
+        .env("SEATGATE_UPSTREAM", upstream.url())
+        .env("SEATGATE_LISTEN", "127.0.0.1:0");
     command.envs(variables.iter().copied());
     command
 }
 
 async fn serve_with(folder: Folder, variables: &[(&str, &str)]) -> (Gateway, Upstream) {
     let upstream = Upstream::start().await;
-    (folder.start(&mut command(&folder, "serve", &upstream, variables)).await, upstream)
+    (
+        folder
+            .start(&mut command(&folder, "serve", &upstream, variables))
+            .await,
+        upstream,
+    )
 }
 
 #[tokio::test]
@@ -28,8 +43,13 @@ async fn the_documented_oidc_set_up_works_with_its_final_slash() {
     let (keycloak, signer) = (Provider::start().await, Issuer::start().await);
     let issuer = keycloak.url("/realms/neo");
     let with_slash = format!("{issuer}/");
-    let variables =
-        [&CLIENT[..], &[("NEO_AUTH_ISSUER_URL", &with_slash), ("NEO_MCP_ALLOWED_HOSTS", "a, mc-server")]];
+    let variables = [
+        &CLIENT[..],
+        &[
+            ("NEO_AUTH_ISSUER_URL", &with_slash),
+            ("NEO_MCP_ALLOWED_HOSTS", "a, mc-server"),
+        ],
+    ];
     let (gateway, upstream) = serve_with(Folder::new(), &variables.concat()).await;
     for (audience, verdict) in [
         (PUBLIC, SERVED),
@@ -37,14 +57,28 @@ async fn the_documented_oidc_set_up_works_with_its_final_slash() {
         ("https://mcp.invalid/", (401, "wrong-audience")),
     ] {
         let token = signer.token_with("alice", audience, json!({"iss": issuer}));
-        keycloak.issue(&token, "alice", json!({"iss": issuer, "aud": ["account", audience]}));
-        let request =
-            post(&gateway.mcp(), rpc("ping", json!({}))).header("host", "mc-server").bearer_auth(token);
+        keycloak.issue(
+            &token,
+            "alice",
+            json!({"iss": issuer, "aud": ["account", audience]}),
+        );
+        let request = post(&gateway.mcp(), rpc("ping", json!({})))
+            .header("host", "mc-server")
+            .bearer_auth(token);
         assert_eq!(send(request).await.verdict(), verdict, "{audience}");
     }
-    assert_eq!((upstream.count(), upstream.last().header("x-preferred-username").as_str()), (2, "alice"));
-    let metadata =
-        send(http().get(format!("{}/.well-known/oauth-protected-resource/mc/mcp", gateway.url))).await;
+    assert_eq!(
+        (
+            upstream.count(),
+            upstream.last().header("x-preferred-username").as_str()
+        ),
+        (2, "alice")
+    );
+    let metadata = send(http().get(format!(
+        "{}/.well-known/oauth-protected-resource/mc/mcp",
+        gateway.url
+    )))
+    .await;
     assert_eq!(metadata.json()["authorization_servers"], json!([issuer]));
 }
 
@@ -79,7 +113,10 @@ async fn both_pat_modes_keep_their_allowlist_and_name_what_is_ignored() {
             ("NEO_AUTH_PAT_DISK_CACHE_PATH", "cache"),
         ];
         let (gateway, upstream) = serve_with(Folder::new(), &variables).await;
-        assert_eq!((gateway.ping("eves").await.verdict(), upstream.count()), (NOT_ADMITTED, 0));
+        assert_eq!(
+            (gateway.ping("eves").await.verdict(), upstream.count()),
+            (NOT_ADMITTED, 0)
+        );
         assert_eq!(gateway.ping("alices").await.verdict(), SERVED);
         gateway.event("NEO_AUTH_PAT_DISK_CACHE_PATH").await;
     }
@@ -89,15 +126,32 @@ async fn both_pat_modes_keep_their_allowlist_and_name_what_is_ignored() {
 async fn memory_cores_seat_registry_and_local_token_work_unchanged() {
     let token = "A".repeat(43);
     let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, token.as_bytes());
-    let hash: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    let hash: String = digest
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
     let row = json!({"tokenHash": hash, "agentIdentityNodeId": "AGENT_IDENTITY:@ada", "mintedAt": "2026-01-01T00:00:00.000Z"});
-    let registry = json!({"planeId": "prod", "generation": 1, "rows": [row], "previousGenerationHashes": []});
+    let registry =
+        json!({"planeId": "prod", "generation": 1, "rows": [row], "previousGenerationHashes": []});
     for (variables, user) in [
-        ([("NEO_AUTH_MODE", "seat-token"), ("NEO_PLANE_ID", "prod")], "ada"),
-        ([("NEO_AUTH_MODE", "local-bearer"), ("NEO_AUTH_LOCAL_BEARER_TOKEN", &token)], "local"),
+        (
+            [("NEO_AUTH_MODE", "seat-token"), ("NEO_PLANE_ID", "prod")],
+            "ada",
+        ),
+        (
+            [
+                ("NEO_AUTH_MODE", "local-bearer"),
+                ("NEO_AUTH_LOCAL_BEARER_TOKEN", &token),
+            ],
+            "local",
+        ),
     ] {
         let folder = Folder::new();
-        folder.write(".neo-ai-data/seat-tokens/registry.json", registry.to_string());
+        folder.write(
+            ".neo-ai-data/seat-tokens/registry.json",
+            registry.to_string(),
+        );
         let (gateway, upstream) = serve_with(folder, &variables).await;
         assert_eq!(gateway.ping(&token).await.verdict(), SERVED, "{user}");
         assert_eq!(upstream.last().header("x-preferred-username"), user);
@@ -107,7 +161,10 @@ async fn memory_cores_seat_registry_and_local_token_work_unchanged() {
 #[tokio::test]
 async fn tenants_are_kept_apart_unless_a_variable_says_otherwise() {
     let token = "A".repeat(43);
-    let local = [("NEO_AUTH_MODE", "local-bearer"), ("NEO_AUTH_LOCAL_BEARER_TOKEN", token.as_str())];
+    let local = [
+        ("NEO_AUTH_MODE", "local-bearer"),
+        ("NEO_AUTH_LOCAL_BEARER_TOKEN", token.as_str()),
+    ];
     for (variable, served) in [
         (("SEATGATE_TENANTS", ""), 0),
         (("SEATGATE_TRUST_TOOLS", "new_tool, get_node"), 1),
@@ -126,16 +183,38 @@ async fn a_setting_whose_loss_would_admit_more_callers_is_an_error() {
     let upstream = Upstream::start().await;
     let pin = "NEO_AUTH_PIN_FIRST_PROVIDER_SUBJECT";
     for (variables, named) in [
-        (&[("NEO_AUTH_TRUST_PROXY_IDENTITY", "true")][..], "NEO_AUTH_ISSUER_URL"),
+        (
+            &[("NEO_AUTH_TRUST_PROXY_IDENTITY", "true")][..],
+            "NEO_AUTH_ISSUER_URL",
+        ),
         (&[("NEO_AUTH_MODE", "none")], "seat-token"),
         (&[("SEATGATE_TENANTS", "team")], "SEATGATE_TENANTS"),
-        (&[("NEO_AUTH_MODE", "github-pat"), ("NEO_AUTH_PROVIDER_BOOTSTRAP_PAT", "ghp_secret")], pin),
+        (
+            &[
+                ("NEO_AUTH_MODE", "github-pat"),
+                ("NEO_AUTH_PROVIDER_BOOTSTRAP_PAT", "ghp_secret"),
+            ],
+            pin,
+        ),
         (&[("NEO_AUTH_MODE", "gitlab-pat"), (pin, "YES")], pin),
         (&[("NEO_AUTH_MODE", "gitlab-pat")], "NEO_AUTH_ALLOWED_USERS"),
-        (&[("NEO_AUTH_MODE", "seat-token"), ("NEO_AUTH_ALLOWED_USERS", "ada")], "NEO_AUTH_ALLOWED_USERS"),
+        (
+            &[
+                ("NEO_AUTH_MODE", "seat-token"),
+                ("NEO_AUTH_ALLOWED_USERS", "ada"),
+            ],
+            "NEO_AUTH_ALLOWED_USERS",
+        ),
     ] {
-        let output = output(&mut command(&Folder::new(), "check", &upstream, variables), "").await;
-        assert!(output.status == Some(2) && output.stderr.contains(named), "{output:?}");
+        let output = output(
+            &mut command(&Folder::new(), "check", &upstream, variables),
+            "",
+        )
+        .await;
+        assert!(
+            output.status == Some(2) && output.stderr.contains(named),
+            "{output:?}"
+        );
         assert!(!output.stderr.contains("ghp_secret"));
     }
 }

@@ -14,11 +14,17 @@ use super::*;
 use crate::support::*;
 
 async fn key_set(issuer: &Issuer) -> Value {
-    send(http().get(format!("{}/jwks", issuer.url()))).await.json()
+    send(http().get(format!("{}/jwks", issuer.url())))
+        .await
+        .json()
 }
 
 fn with_header(token: &str, header: Value) -> String {
-    format!("{}.{}", URL_SAFE_NO_PAD.encode(header.to_string()), token.split_once('.').unwrap().1)
+    format!(
+        "{}.{}",
+        URL_SAFE_NO_PAD.encode(header.to_string()),
+        token.split_once('.').unwrap().1
+    )
 }
 
 #[tokio::test]
@@ -31,17 +37,25 @@ async fn a_token_with_a_bad_claim_or_signature_never_reaches_the_upstream() {
         (json!({"exp": "never"}), "invalid-token"),
         (json!({"nbf": unix_time() + 600}), "invalid-token"),
         (json!({"iat": unix_time() + 600}), "invalid-token"),
-        (json!({"iss": format!("{}/", issuer.url())}), "invalid-token"),
+        (
+            json!({"iss": format!("{}/", issuer.url())}),
+            "invalid-token",
+        ),
         (json!({"aud": "other"}), "wrong-audience"),
         (json!({"aud": null}), "wrong-audience"),
         (json!({"sub": null}), "invalid-token"),
         (json!({"sub": " "}), "invalid-token"),
         (json!({"typ": "ID"}), "invalid-token"),
         (json!({"token_use": "id"}), "invalid-token"),
-        (json!({"events": {"backchannel-logout": {}}}), "invalid-token"),
+        (
+            json!({"events": {"backchannel-logout": {}}}),
+            "invalid-token",
+        ),
         (json!({"cnf": {"jkt": "thumbprint"}}), "invalid-token"),
     ] {
-        let reply = gateway.ping(&issuer.token_with("alice", AUDIENCE, changes.clone())).await;
+        let reply = gateway
+            .ping(&issuer.token_with("alice", AUDIENCE, changes.clone()))
+            .await;
         assert_eq!(reply.verdict(), (401, reason), "{changes}");
     }
     let good = issuer.token("alice", AUDIENCE);
@@ -61,10 +75,18 @@ async fn a_token_with_a_bad_claim_or_signature_never_reaches_the_upstream() {
 async fn a_key_published_a_second_ago_costs_one_shared_fetch() {
     let issuer = Issuer::start().await;
     let (gateway, _upstream) = start(&issuer.table()).await;
-    assert_eq!(gateway.ping(&issuer.token("alice", AUDIENCE)).await.verdict(), SERVED);
+    assert_eq!(
+        gateway
+            .ping(&issuer.token("alice", AUDIENCE))
+            .await
+            .verdict(),
+        SERVED
+    );
     let before = issuer.key_fetches();
     issuer.add_key();
-    let tokens: Vec<String> = (0..30).map(|user| issuer.token(&format!("user{user}"), AUDIENCE)).collect();
+    let tokens: Vec<String> = (0..30)
+        .map(|user| issuer.token(&format!("user{user}"), AUDIENCE))
+        .collect();
     for reply in join_all(tokens.iter().map(|token| gateway.ping(token))).await {
         assert_eq!(reply.verdict(), SERVED);
     }
@@ -77,22 +99,40 @@ async fn made_up_key_ids_cannot_flood_the_provider() {
     let began = std::time::Instant::now();
     let (gateway, _upstream) = start(&issuer.table()).await;
     for kid in 0..50 {
-        let token =
-            with_header(&issuer.token("alice", AUDIENCE), json!({"alg": "ES256", "kid": kid.to_string()}));
+        let token = with_header(
+            &issuer.token("alice", AUDIENCE),
+            json!({"alg": "ES256", "kid": kid.to_string()}),
+        );
         assert_eq!(gateway.ping(&token).await.verdict(), INVALID);
     }
-    assert!(issuer.key_fetches() as u64 <= 4 + began.elapsed().as_secs() / 5, "{}", issuer.key_fetches());
+    assert!(
+        issuer.key_fetches() as u64 <= 4 + began.elapsed().as_secs() / 5,
+        "{}",
+        issuer.key_fetches()
+    );
 }
 
 #[tokio::test]
 async fn a_failed_fetch_keeps_the_last_good_keys() {
     let issuer = Issuer::start().await;
     let (gateway, _upstream) = start(&issuer.table()).await;
-    assert_eq!(gateway.ping(&issuer.token("alice", AUDIENCE)).await.verdict(), SERVED);
+    assert_eq!(
+        gateway
+            .ping(&issuer.token("alice", AUDIENCE))
+            .await
+            .verdict(),
+        SERVED
+    );
     let unseen = issuer.token("bob", AUDIENCE);
     issuer.set_down(true);
     issuer.add_key();
-    assert_eq!(gateway.ping(&issuer.token("carol", AUDIENCE)).await.verdict(), UNAVAILABLE);
+    assert_eq!(
+        gateway
+            .ping(&issuer.token("carol", AUDIENCE))
+            .await
+            .verdict(),
+        UNAVAILABLE
+    );
     assert_eq!(gateway.ping(&unseen).await.verdict(), SERVED);
 }
 
@@ -100,17 +140,29 @@ async fn a_failed_fetch_keeps_the_last_good_keys() {
 async fn a_provider_that_is_down_at_start_is_picked_up_without_any_request() {
     let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
     issuer.set_down(true);
-    let gateway = folder(&upstream, "admin_listen = \"127.0.0.1:0\"", &issuer.table()).serve().await;
-    let ready = format!("http://{}/readyz", gateway.event("listening").await["admin"].as_str().unwrap());
+    let gateway = folder(&upstream, "admin_listen = \"127.0.0.1:0\"", &issuer.table())
+        .serve()
+        .await;
+    let ready = format!(
+        "http://{}/readyz",
+        gateway.event("listening").await["admin"].as_str().unwrap()
+    );
     let token = issuer.token("alice", AUDIENCE);
     let reply = gateway.ping(&token).await;
     assert_eq!(reply.verdict(), UNAVAILABLE);
     assert!(
-        reply.header("retry-after").parse::<u32>().is_ok() && reply.header("www-authenticate").is_empty()
+        reply.header("retry-after").parse::<u32>().is_ok()
+            && reply.header("www-authenticate").is_empty()
     );
-    assert_eq!((send(http().get(&ready)).await.status, upstream.count()), (503, 0));
+    assert_eq!(
+        (send(http().get(&ready)).await.status, upstream.count()),
+        (503, 0)
+    );
     issuer.set_down(false);
-    eventually("it is ready", async || send(http().get(&ready)).await.status == 200).await;
+    eventually("it is ready", async || {
+        send(http().get(&ready)).await.status == 200
+    })
+    .await;
     assert_eq!(gateway.ping(&token).await.verdict(), SERVED);
 }
 
@@ -121,9 +173,14 @@ async fn a_withdrawn_key_takes_its_cached_tokens_and_open_streams_along() {
     issuer.add_key();
     let published = Arc::new(Mutex::new(key_set(&issuer).await));
     let shown = Arc::clone(&published);
-    let keys = serve(|_| Router::new().fallback(async move || Json(shown.lock().unwrap().clone()))).await;
-    let (gateway, _upstream) =
-        start(&format!("{}jwks_url = \"{}\"\njwks_refresh = \"1s\"", issuer.table(), keys.url)).await;
+    let keys =
+        serve(|_| Router::new().fallback(async move || Json(shown.lock().unwrap().clone()))).await;
+    let (gateway, _upstream) = start(&format!(
+        "{}jwks_url = \"{}\"\njwks_refresh = \"1s\"",
+        issuer.table(),
+        keys.url
+    ))
+    .await;
     let stream = http()
         .get(gateway.mcp())
         .header("accept", "text/event-stream")
@@ -132,10 +189,19 @@ async fn a_withdrawn_key_takes_its_cached_tokens_and_open_streams_along() {
         .await
         .unwrap();
     assert_eq!(stream.status(), 200);
-    published.lock().unwrap()["keys"].as_array_mut().unwrap().remove(0);
+    published.lock().unwrap()["keys"]
+        .as_array_mut()
+        .unwrap()
+        .remove(0);
     ended(stream).await;
     assert_eq!(gateway.ping(&old).await.verdict(), INVALID);
-    assert_eq!(gateway.ping(&issuer.token("alice", AUDIENCE)).await.verdict(), SERVED);
+    assert_eq!(
+        gateway
+            .ping(&issuer.token("alice", AUDIENCE))
+            .await
+            .verdict(),
+        SERVED
+    );
 }
 
 #[tokio::test]
@@ -143,8 +209,15 @@ async fn a_key_file_may_hold_keys_that_cannot_be_used() {
     let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
     let good = key_set(&issuer).await["keys"][0].clone();
     let keys = json!({"keys": [{"kty": "oct", "k": "c2VjcmV0"}, {"kty": "AKP"}, {"kty": "RSA", "use": "enc"}, 7, good]});
-    let folder = folder(&upstream, "", "[[oidc]]\nissuer = \"urn:offline\"\njwks_file = \"keys.json\"");
-    folder.write("keys.json", format!("\u{feff}{keys:#}\n").replace('\n', "\r\n"));
+    let folder = folder(
+        &upstream,
+        "",
+        "[[oidc]]\nissuer = \"urn:offline\"\njwks_file = \"keys.json\"",
+    );
+    folder.write(
+        "keys.json",
+        format!("\u{feff}{keys:#}\n").replace('\n', "\r\n"),
+    );
     let token = issuer.token_with("alice", AUDIENCE, json!({"iss": "urn:offline"}));
     assert_eq!(folder.serve().await.ping(&token).await.verdict(), SERVED);
 }
@@ -152,12 +225,19 @@ async fn a_key_file_may_hold_keys_that_cannot_be_used() {
 #[tokio::test]
 async fn a_cluster_issuer_is_reached_at_its_internal_url_with_its_ca_and_a_credential() {
     const CLUSTER: &str = "https://127.0.0.1:1/cluster";
-    let (issuer, upstream, certificate) =
-        (Issuer::start().await, Upstream::start().await, Certificate::new());
+    let (issuer, upstream, certificate) = (
+        Issuer::start().await,
+        Upstream::start().await,
+        Certificate::new(),
+    );
     let guarded = |document: Value| {
         get(async move |headers: HeaderMap| {
-            let known = headers.get("authorization").is_some_and(|value| value == "Bearer pod-token");
-            known.then_some(Json(document)).ok_or(StatusCode::UNAUTHORIZED)
+            let known = headers
+                .get("authorization")
+                .is_some_and(|value| value == "Bearer pod-token");
+            known
+                .then_some(Json(document))
+                .ok_or(StatusCode::UNAUTHORIZED)
         })
     };
     let api = Router::new()
@@ -174,11 +254,13 @@ async fn a_cluster_issuer_is_reached_at_its_internal_url_with_its_ca_and_a_crede
     );
     let folder = folder(&upstream, "", &table);
     folder.write("token", "pod-token\n");
-    let claims =
-        json!({"iss": CLUSTER, "aud": [AUDIENCE], "kubernetes.io": {"serviceaccount": {"name": "planner"}}});
+    let claims = json!({"iss": CLUSTER, "aud": [AUDIENCE], "kubernetes.io": {"serviceaccount": {"name": "planner"}}});
     let token = issuer.token_with("system:serviceaccount:agents:planner", AUDIENCE, claims);
     folder.write("ca.pem", Certificate::new().pem());
-    assert_eq!(folder.serve().await.ping(&token).await.verdict(), UNAVAILABLE);
+    assert_eq!(
+        folder.serve().await.ping(&token).await.verdict(),
+        UNAVAILABLE
+    );
     folder.write("ca.pem", certificate.pem());
     assert_eq!(folder.serve().await.ping(&token).await.verdict(), SERVED);
     assert_eq!(upstream.last().header("x-auth-user"), "planner");
@@ -190,19 +272,27 @@ async fn each_providers_token_shape_works_by_configuration_alone() {
     let keycloak = json!({"aud": ["account", AUDIENCE], "typ": "Bearer", "preferred_username": "u", "azp": "app",
         "scope": "read write", "realm_access": {"roles": ["staff"]}});
     let entra = json!({"oid": "u", "appid": "app", "scp": "read write", "roles": ["staff"]});
-    let auth0 =
-        json!({"sub": "u", "azp": "app", "scope": "read write", "https://example.com/groups": "staff"});
+    let auth0 = json!({"sub": "u", "azp": "app", "scope": "read write", "https://example.com/groups": "staff"});
     let okta = json!({"uid": "u", "cid": "app", "scp": ["read", "write"], "groups": ["staff"]});
     for (keys, claims) in [
         ("groups_claim = \"realm_access.roles\"", keycloak),
-        ("user_claim = [\"oid\"]\ngroups_claim = [\"groups\", \"roles\"]", entra),
+        (
+            "user_claim = [\"oid\"]\ngroups_claim = [\"groups\", \"roles\"]",
+            entra,
+        ),
         ("groups_claim = \"https://example.com/groups\"", auth0),
         ("user_claim = [\"uid\", \"sub\"]", okta),
     ] {
-        let (gateway, upstream) =
-            start(&format!("required_scopes = [\"write\"]\n{}{keys}", issuer.table())).await;
+        let (gateway, upstream) = start(&format!(
+            "required_scopes = [\"write\"]\n{}{keys}",
+            issuer.table()
+        ))
+        .await;
         assert_eq!(
-            gateway.ping(&issuer.token_with("pairwise", AUDIENCE, claims)).await.verdict(),
+            gateway
+                .ping(&issuer.token_with("pairwise", AUDIENCE, claims))
+                .await
+                .verdict(),
             SERVED,
             "{keys}"
         );
@@ -215,11 +305,19 @@ async fn each_providers_token_shape_works_by_configuration_alone() {
 #[tokio::test]
 async fn a_token_cached_on_one_route_is_judged_again_on_another() {
     let (issuer, other) = (Issuer::start().await, Upstream::start().await);
-    let (gateway, _upstream) =
-        start(&format!("{}{}", other.route().replace("/mcp", "/other"), issuer.table())).await;
+    let (gateway, _upstream) = start(&format!(
+        "{}{}",
+        other.route().replace("/mcp", "/other"),
+        issuer.table()
+    ))
+    .await;
     let token = issuer.token("alice", AUDIENCE);
     assert_eq!(gateway.ping(&token).await.verdict(), SERVED);
     let reply =
-        send(post(&format!("{}/other", gateway.url), rpc("ping", json!({}))).bearer_auth(&token)).await;
-    assert_eq!((reply.verdict(), other.count()), ((401, "wrong-audience"), 0));
+        send(post(&format!("{}/other", gateway.url), rpc("ping", json!({}))).bearer_auth(&token))
+            .await;
+    assert_eq!(
+        (reply.verdict(), other.count()),
+        ((401, "wrong-audience"), 0)
+    );
 }

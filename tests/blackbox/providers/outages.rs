@@ -25,7 +25,12 @@ fn multiplexed() -> reqwest::Client {
 }
 
 async fn whoami(client: &reqwest::Client, gateway: &Gateway, token: &str) -> Reply {
-    send(client.get(format!("{}/whoami", gateway.mcp())).bearer_auth(token)).await
+    send(
+        client
+            .get(format!("{}/whoami", gateway.mcp()))
+            .bearer_auth(token),
+    )
+    .await
 }
 
 #[tokio::test]
@@ -55,24 +60,49 @@ async fn an_outage_is_a_503_and_is_not_remembered() {
 async fn a_silent_provider_is_a_503() {
     let (gateway, upstream, gitlab) = with_gitlab("timeout = \"200ms\"").await;
     let _held = gitlab.brake.write().await;
-    assert_eq!((gateway.ping(ALICE).await.verdict(), upstream.count()), (UNAVAILABLE, 0));
+    assert_eq!(
+        (gateway.ping(ALICE).await.verdict(), upstream.count()),
+        (UNAVAILABLE, 0)
+    );
 }
 
 #[tokio::test]
 async fn a_token_never_follows_a_redirect() {
-    let ((gateway, _upstream, gitlab), elsewhere) = (with_gitlab("").await, Provider::start().await);
+    let ((gateway, _upstream, gitlab), elsewhere) =
+        (with_gitlab("").await, Provider::start().await);
     gitlab.fail(307, &[("location", &elsewhere.url("/gitlab/api/v4/user"))]);
-    assert_eq!((gateway.ping(ALICE).await.verdict(), elsewhere.requests.count()), (UNAVAILABLE, 0));
+    assert_eq!(
+        (
+            gateway.ping(ALICE).await.verdict(),
+            elsewhere.requests.count()
+        ),
+        (UNAVAILABLE, 0)
+    );
 }
 
 #[tokio::test]
 async fn retry_after_is_passed_on_and_obeyed_without_stopping_known_callers() {
     let (gateway, _upstream, gitlab) = with_gitlab("cache_ttl = \"0s\"").await;
     assert_eq!(gateway.ping(ALICE).await.verdict(), SERVED);
-    gitlab.fail(429, &[("retry-after", "600"), ("ratelimit-name", "throttle_unauthenticated_api")]);
-    assert_eq!(gateway.ping("glpat-junk").await.header("retry-after"), "600");
+    gitlab.fail(
+        429,
+        &[
+            ("retry-after", "600"),
+            ("ratelimit-name", "throttle_unauthenticated_api"),
+        ],
+    );
+    assert_eq!(
+        gateway.ping("glpat-junk").await.header("retry-after"),
+        "600"
+    );
     gitlab.recover();
-    assert_eq!((gateway.ping("glpat-more").await.verdict(), gitlab.requests.count()), (UNAVAILABLE, 2));
+    assert_eq!(
+        (
+            gateway.ping("glpat-more").await.verdict(),
+            gitlab.requests.count()
+        ),
+        (UNAVAILABLE, 2)
+    );
     assert_eq!(gateway.ping(ALICE).await.verdict(), SERVED);
 }
 
@@ -86,7 +116,10 @@ async fn stale_grace_is_opt_in_and_never_outlives_a_no() {
         assert_eq!(gateway.ping(ALICE).await.verdict(), in_outage);
         gitlab.revoke(ALICE);
         gitlab.recover();
-        eventually("the token is refused", async || gateway.ping(ALICE).await.verdict() == INVALID).await;
+        eventually("the token is refused", async || {
+            gateway.ping(ALICE).await.verdict() == INVALID
+        })
+        .await;
         gitlab.fail(503, &[]);
         assert_ne!(gateway.ping(ALICE).await.verdict(), SERVED);
     }
@@ -99,7 +132,10 @@ async fn a_thousand_concurrent_first_requests_cause_one_verification() {
     let held = gitlab.brake.write().await;
     let requests = join_all((0..1000).map(|index| whoami(&clients[index % 10], &gateway, ALICE)));
     let release = async {
-        eventually("the provider is asked", async || gitlab.requests.count() > 0).await;
+        eventually("the provider is asked", async || {
+            gitlab.requests.count() > 0
+        })
+        .await;
         // These queue behind the others on each connection, so those have arrived when these are answered.
         join_all(clients.iter().map(|client| send(client.get(gateway.mcp())))).await;
         drop(held);
@@ -118,7 +154,10 @@ async fn known_callers_are_served_during_ten_thousand_junk_tokens() {
     let (gateway, client) = (&gateway, &multiplexed());
     let flood = stream::iter(0..10_000).for_each_concurrent(64, |index| async move {
         let reply = whoami(client, gateway, &format!("glpat-junk{index}")).await;
-        assert!([INVALID, UNAVAILABLE].contains(&reply.verdict()), "{reply:?}");
+        assert!(
+            [INVALID, UNAVAILABLE].contains(&reply.verdict()),
+            "{reply:?}"
+        );
         if index % 100 == 0 {
             assert_eq!(gateway.ping(ALICE).await.verdict(), SERVED);
         }
@@ -127,10 +166,16 @@ async fn known_callers_are_served_during_ten_thousand_junk_tokens() {
     assert_eq!(upstream.count(), 101);
     // The known caller's calls, the burst, those in flight when it ran out, and five a second.
     let allowed = 101 + 150 + 16 + 5 * (began.elapsed().as_secs() + 1);
-    assert!(gitlab.requests.count() as u64 <= allowed, "{} calls", gitlab.requests.count());
+    assert!(
+        gitlab.requests.count() as u64 <= allowed,
+        "{} calls",
+        gitlab.requests.count()
+    );
     gitlab.issue("glpat-newcomer", "bob", json!({}));
-    eventually("a new caller gets in", async || gateway.ping("glpat-newcomer").await.verdict() == SERVED)
-        .await;
+    eventually("a new caller gets in", async || {
+        gateway.ping("glpat-newcomer").await.verdict() == SERVED
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -142,10 +187,18 @@ async fn a_grace_that_is_set_during_the_outage_serves_known_callers() {
         let (gateway, upstream) = start(&(table + "cache_ttl = \"1ms\"\n")).await;
         assert_eq!(gateway.ping("known").await.verdict(), SERVED);
         provider.fail(503, &[]);
-        eventually("the outage was felt", async || gateway.ping("known").await.verdict() == UNAVAILABLE)
-            .await;
-        let more = format!("stale_grace = \"1h\"\n{}", upstream.route().replace("/mcp", "/new"));
-        gateway.folder.write("seatgate.toml", gateway.folder.read("seatgate.toml") + &more);
+        eventually("the outage was felt", async || {
+            gateway.ping("known").await.verdict() == UNAVAILABLE
+        })
+        .await;
+        let more = format!(
+            "stale_grace = \"1h\"\n{}",
+            upstream.route().replace("/mcp", "/new")
+        );
+        gateway.folder.write(
+            "seatgate.toml",
+            gateway.folder.read("seatgate.toml") + &more,
+        );
         gateway.event("reloaded the configuration").await;
         assert_eq!(gateway.ping("known").await.verdict(), SERVED);
     }

@@ -10,8 +10,14 @@ const URL: &str = "https://mcp.example.com/mcp";
 /// The route of the page's first block, followed by the `nth` block under `heading`.
 fn recipe(heading: &str, nth: usize, upstream: &Upstream) -> String {
     let page = include_str!("../../../docs/providers.md");
-    let block =
-        |text: &'static str, nth| text.split("```toml\n").nth(nth + 1).unwrap().split_once("```").unwrap().0;
+    let block = |text: &'static str, nth| {
+        text.split("```toml\n")
+            .nth(nth + 1)
+            .unwrap()
+            .split_once("```")
+            .unwrap()
+            .0
+    };
     let section = page.split_once(&format!("\n## {heading}\n")).unwrap().1;
     block(page, 0).replace("http://127.0.0.1:3001/mcp", &upstream.url()) + block(section, nth)
 }
@@ -20,12 +26,26 @@ fn recipe(heading: &str, nth: usize, upstream: &Upstream) -> String {
 async fn start(heading: &str, announced: Value) -> (Gateway, Upstream, impl Fn(Value) -> String) {
     let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
     let config = recipe(heading, 0, &upstream);
-    let name = config.split_once("\nissuer = \"").unwrap().1.split_once('"').unwrap().0.to_owned();
+    let name = config
+        .split_once("\nissuer = \"")
+        .unwrap()
+        .1
+        .split_once('"')
+        .unwrap()
+        .0
+        .to_owned();
     issuer.announce(json!({"issuer": name}));
     issuer.announce(announced);
-    let lines: Vec<&str> = config.lines().filter(|line| !line.starts_with("discovery_url")).collect();
-    let gateway =
-        Gateway::start(&format!("{}\ndiscovery_url = \"{}\"", lines.join("\n"), issuer.url())).await;
+    let lines: Vec<&str> = config
+        .lines()
+        .filter(|line| !line.starts_with("discovery_url"))
+        .collect();
+    let gateway = Gateway::start(&format!(
+        "{}\ndiscovery_url = \"{}\"",
+        lines.join("\n"),
+        issuer.url()
+    ))
+    .await;
     let sign = move |mut claims: Value| {
         claims["iss"] = name.clone().into();
         issuer.token_with("someone", URL, claims)
@@ -89,13 +109,23 @@ async fn each_issuers_recipe_admits_its_own_and_refuses_a_stranger() {
     ] {
         let (gateway, upstream, sign) = start(heading, json!({})).await;
         let mut changed = claims.clone();
-        changed.as_object_mut().unwrap().extend(stranger.as_object().unwrap().clone());
+        changed
+            .as_object_mut()
+            .unwrap()
+            .extend(stranger.as_object().unwrap().clone());
         assert_eq!(
-            (gateway.ping(&sign(changed)).await.verdict().1, upstream.count()),
+            (
+                gateway.ping(&sign(changed)).await.verdict().1,
+                upstream.count()
+            ),
             (refusal, 0),
             "{heading}"
         );
-        assert_eq!(gateway.ping(&sign(claims)).await.verdict(), SERVED, "{heading}");
+        assert_eq!(
+            gateway.ping(&sign(claims)).await.verdict(),
+            SERVED,
+            "{heading}"
+        );
         assert_eq!(upstream.last().header("x-auth-user"), user);
     }
 }
@@ -103,22 +133,34 @@ async fn each_issuers_recipe_admits_its_own_and_refuses_a_stranger() {
 #[tokio::test]
 async fn ad_fs_signs_access_tokens_under_another_name_than_clients_discover() {
     let trust = "http://adfs.example.com/adfs/services/trust";
-    let (gateway, upstream, sign) =
-        start("AD FS", json!({"issuer": "https://adfs.example.com/adfs", "access_token_issuer": trust}))
-            .await;
+    let (gateway, upstream, sign) = start(
+        "AD FS",
+        json!({"issuer": "https://adfs.example.com/adfs", "access_token_issuer": trust}),
+    )
+    .await;
     let claims = json!({"sub": null, "upn": "ada@example.com", "primarysid": "S-1-5-21-1", "appid": "c", "scp": "openid", "group": ["Domain Users", "eng"]});
     assert_eq!(gateway.ping(&sign(claims)).await.verdict(), SERVED);
-    assert_eq!(upstream.last().header("x-auth-groups"), "Domain%20Users,eng");
-    let metadata =
-        send(http().get(format!("{}/.well-known/oauth-protected-resource/mcp", gateway.url))).await;
-    assert_eq!(metadata.json()["authorization_servers"], json!(["https://adfs.example.com/adfs"]));
+    assert_eq!(
+        upstream.last().header("x-auth-groups"),
+        "Domain%20Users,eng"
+    );
+    let metadata = send(http().get(format!(
+        "{}/.well-known/oauth-protected-resource/mcp",
+        gateway.url
+    )))
+    .await;
+    assert_eq!(
+        metadata.json()["authorization_servers"],
+        json!(["https://adfs.example.com/adfs"])
+    );
 }
 
 #[tokio::test]
 async fn entras_step_up_names_whole_scope_uris_and_no_role() {
     let (gateway, _upstream, sign) = start("Entra ID", json!({})).await;
-    let token =
-        sign(json!({"aud": "APPLICATION-ID", "oid": "0-1", "scp": "notes.read profile", "roles": ["Admin"]}));
+    let token = sign(
+        json!({"aud": "APPLICATION-ID", "oid": "0-1", "scp": "notes.read profile", "roles": ["Admin"]}),
+    );
     let reply = gateway.ping(&token).await;
     let expected = format!(r#"scope="{URL}/mcp.access {URL}/notes.read profile""#);
     assert!(
@@ -130,20 +172,29 @@ async fn entras_step_up_names_whole_scope_uris_and_no_role() {
 #[tokio::test]
 async fn oktas_challenge_names_a_scope() {
     let (gateway, ..) = start("Okta", json!({})).await;
-    assert!(send(post(&gateway.mcp(), "")).await.header("www-authenticate").ends_with(r#"scope="mcp""#));
+    assert!(
+        send(post(&gateway.mcp(), ""))
+            .await
+            .header("www-authenticate")
+            .ends_with(r#"scope="mcp""#)
+    );
 }
 
 #[tokio::test]
 async fn the_kubernetes_recipe_never_calls_a_public_issuer() {
-    let (issuer, upstream, certificate) =
-        (Issuer::start().await, Upstream::start().await, Certificate::new());
+    let (issuer, upstream, certificate) = (
+        Issuer::start().await,
+        Upstream::start().await,
+        Certificate::new(),
+    );
     let keys = issuer.key_set();
     let answer = async move |headers: http::HeaderMap| {
         assert_eq!(headers["authorization"], "Bearer pod");
         axum::Json(keys)
     };
-    let api_server =
-        certificate.serve(axum::Router::new().route("/openid/v1/jwks", axum::routing::get(answer))).await;
+    let api_server = certificate
+        .serve(axum::Router::new().route("/openid/v1/jwks", axum::routing::get(answer)))
+        .await;
     let (closed, _kept) = dead_port();
     let eks = format!("https://{closed}/id/0123");
     let config = recipe("Kubernetes service accounts", 0, &upstream)
@@ -163,16 +214,41 @@ async fn the_recipes_for_forges_and_a_local_token_admit_whom_they_name() {
     let (forge, upstream) = (Provider::start().await, Upstream::start().await);
     let gitlab = recipe("GitLab and GitHub", 0, &upstream)
         .replace("https://gitlab.example.com", &forge.url("/gitlab"));
-    let github = format!("{}url = \"{}\"", recipe("GitLab and GitHub", 1, &upstream), forge.url("/api/v3"));
+    let github = format!(
+        "{}url = \"{}\"",
+        recipe("GitLab and GitHub", 1, &upstream),
+        forge.url("/api/v3")
+    );
     for (config, prefix) in [(gitlab, "glpat-"), (github, "ghp_")] {
         let gateway = Gateway::start(&config).await;
-        forge.issue(&format!("{prefix}in"), "octocat", json!({"groups": ["acme/agents"]}));
+        forge.issue(
+            &format!("{prefix}in"),
+            "octocat",
+            json!({"groups": ["acme/agents"]}),
+        );
         forge.issue(&format!("{prefix}out"), "eve", json!({"id": 7}));
         assert_eq!(gateway.ping(&format!("{prefix}in")).await.verdict(), SERVED);
-        assert_eq!(gateway.ping(&format!("{prefix}out")).await.verdict(), super::NOT_ADMITTED);
+        assert_eq!(
+            gateway.ping(&format!("{prefix}out")).await.verdict(),
+            super::NOT_ADMITTED
+        );
     }
     let folder = Folder::with_config(&recipe("A local bearer token", 0, &upstream));
     folder.write("local.token", "0123456789abcdef\n");
-    assert_eq!(folder.serve().await.ping("0123456789abcdef").await.verdict(), SERVED);
-    assert_eq!((upstream.count(), upstream.last().header("x-auth-user").as_str()), (3, "me"));
+    assert_eq!(
+        folder
+            .serve()
+            .await
+            .ping("0123456789abcdef")
+            .await
+            .verdict(),
+        SERVED
+    );
+    assert_eq!(
+        (
+            upstream.count(),
+            upstream.last().header("x-auth-user").as_str()
+        ),
+        (3, "me")
+    );
 }

@@ -11,7 +11,14 @@ const UNAVAILABLE: (u16, &str) = (503, "store-unavailable");
 const REVOKED: (u16, &str) = (401, "revoked-token");
 
 async fn listen(gateway: &Gateway, token: &str) -> reqwest::Response {
-    http().get(gateway.mcp()).bearer_auth(token).send().await.unwrap().error_for_status().unwrap()
+    http()
+        .get(gateway.mcp())
+        .bearer_auth(token)
+        .send()
+        .await
+        .unwrap()
+        .error_for_status()
+        .unwrap()
 }
 
 #[tokio::test]
@@ -20,17 +27,28 @@ async fn a_revocation_ends_that_seats_streams_and_calls_and_no_others() {
     let (alice, bob) = (folder.mint("alice").await, folder.mint("bob").await);
     let gateway = folder.serve().await;
     let listening = listen(&gateway, &alice).await;
-    let call = post(&gateway.mcp(), tool_call("stream", json!({}))).bearer_auth(&alice).send().await.unwrap();
+    let call = post(&gateway.mcp(), tool_call("stream", json!({})))
+        .bearer_auth(&alice)
+        .send()
+        .await
+        .unwrap();
     let call_upstream = upstream.stream();
     let bystander = listen(&gateway, &bob).await;
 
     seat(&folder, &["revoke", "alice"]).await;
     assert_eq!(ended(listening).await, "data: open\n\n");
     assert!(ended(call).await.contains("call-interrupted"));
-    eventually("the upstream's call is dropped", async || call_upstream.is_closed()).await;
+    eventually("the upstream's call is dropped", async || {
+        call_upstream.is_closed()
+    })
+    .await;
     comes_to_be_refused(&gateway, &upstream, &alice, REVOKED).await;
 
-    upstream.stream().send("data: for bob\n\n".into()).await.unwrap();
+    upstream
+        .stream()
+        .send("data: for bob\n\n".into())
+        .await
+        .unwrap();
     upstream.end_streams();
     assert!(ended(bystander).await.ends_with("data: for bob\n\n"));
 }
@@ -46,7 +64,12 @@ async fn a_rotation_ends_streams_and_the_session_goes_on_with_the_new_token() {
     seat(&folder, &["rotate"]).await;
     let ping = post(&gateway.mcp(), rpc("ping", json!({})))
         .header("mcp-session-id", opened.header("mcp-session-id"));
-    assert_eq!(send(ping.bearer_auth(token(&folder, "alice"))).await.verdict(), SERVED);
+    assert_eq!(
+        send(ping.bearer_auth(token(&folder, "alice")))
+            .await
+            .verdict(),
+        SERVED
+    );
     assert_eq!(upstream.last().header("x-auth-generation"), "2");
     ended(stream).await;
     comes_to_be_refused(&gateway, &upstream, &old, (401, "stale-generation")).await;
@@ -83,9 +106,15 @@ async fn a_restored_copy_is_refused_with_a_reason_also_after_a_reload() {
     let why = "went backwards, as it has revision 1 after revision 2 was seen";
     gateway.event(why).await;
 
-    folder.configure(&format!("{}[seats]\nstale_grace = \"9s\"", upstream.route()));
+    folder.configure(&format!(
+        "{}[seats]\nstale_grace = \"9s\"",
+        upstream.route()
+    ));
     gateway.signal(Signal::HUP);
-    eventually("the new verifier refuses it too", async || gateway.events(why).len() == 2).await;
+    eventually("the new verifier refuses it too", async || {
+        gateway.events(why).len() == 2
+    })
+    .await;
     comes_to_be_refused(&gateway, &upstream, &alice, UNAVAILABLE).await;
 }
 
@@ -94,9 +123,13 @@ async fn a_kubernetes_secrets_symlink_swap_is_followed() {
     let (operator, _unused) = site("").await;
     let (pod, upstream) = site("registry = \"secret/registry.json\"").await;
     let project = |version: &str| {
-        pod.write(&format!("secret/{version}/registry.json"), operator.read("registry.json"));
+        pod.write(
+            &format!("secret/{version}/registry.json"),
+            operator.read("registry.json"),
+        );
         // With equal, old times, only the file's identity shows the change.
-        let file = std::fs::File::open(pod.path(&format!("secret/{version}/registry.json"))).unwrap();
+        let file =
+            std::fs::File::open(pod.path(&format!("secret/{version}/registry.json"))).unwrap();
         file.set_modified(std::time::UNIX_EPOCH).unwrap();
         symlink(version, pod.path("secret/..data_tmp")).unwrap();
         std::fs::rename(pod.path("secret/..data_tmp"), pod.path("secret/..data")).unwrap();

@@ -21,13 +21,21 @@ async fn a_seat_has_one_session_on_each_route_also_across_a_reload() {
     assert_eq!(upstream.count(), 1);
 
     let second_route = upstream.route().replace("\"/mcp\"", "\"/kb\"");
-    folder.write("seatgate.toml", folder.read("seatgate.toml") + &second_route);
+    folder.write(
+        "seatgate.toml",
+        folder.read("seatgate.toml") + &second_route,
+    );
     gateway.signal(Signal::HUP);
     let other = format!("{}/kb", gateway.url);
-    eventually("the new route serves", async || initialize(&other, &alice).await.verdict() == SERVED).await;
+    eventually("the new route serves", async || {
+        initialize(&other, &alice).await.verdict() == SERVED
+    })
+    .await;
     assert_eq!(initialize(&gateway.mcp(), &alice).await.verdict(), IN_USE);
 
-    let end = http().delete(gateway.mcp()).header("mcp-session-id", first.header("mcp-session-id"));
+    let end = http()
+        .delete(gateway.mcp())
+        .header("mcp-session-id", first.header("mcp-session-id"));
     assert_eq!(send(end.bearer_auth(&alice)).await.status, 202);
     assert_eq!(initialize(&gateway.mcp(), &alice).await.verdict(), SERVED);
 }
@@ -38,10 +46,22 @@ async fn a_crashed_clients_lease_lapses_by_itself() {
     let alice = folder.mint("alice").await;
     let gateway = folder.serve().await;
     let crashed = initialize(&gateway.mcp(), &alice).await;
-    let stream = http().get(gateway.mcp()).header("mcp-session-id", crashed.header("mcp-session-id"));
-    drop(stream.bearer_auth(&alice).send().await.unwrap().error_for_status().unwrap());
-    eventually("the seat is free", async || initialize(&gateway.mcp(), &alice).await.verdict() == SERVED)
-        .await;
+    let stream = http()
+        .get(gateway.mcp())
+        .header("mcp-session-id", crashed.header("mcp-session-id"));
+    drop(
+        stream
+            .bearer_auth(&alice)
+            .send()
+            .await
+            .unwrap()
+            .error_for_status()
+            .unwrap(),
+    );
+    eventually("the seat is free", async || {
+        initialize(&gateway.mcp(), &alice).await.verdict() == SERVED
+    })
+    .await;
 }
 
 #[tokio::test]

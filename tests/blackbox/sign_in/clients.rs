@@ -23,7 +23,10 @@ async fn registration_takes_the_real_clients_addresses_and_no_lookalike() {
             json!({"redirect_uris": good, "grant_types": ["urn:ietf:params:oauth:grant-type:device_code"]}),
         )
         .await;
-    assert_eq!((reply.status, &reply.json()["redirect_uris"]), (201, &json!(good)));
+    assert_eq!(
+        (reply.status, &reply.json()["redirect_uris"]),
+        (201, &json!(good))
+    );
     for uri in [
         "https://evil.example/",
         "https://app.example.com/back/more",
@@ -38,19 +41,26 @@ async fn registration_takes_the_real_clients_addresses_and_no_lookalike() {
         "http://localhost\\@evil.example/",
     ] {
         assert_eq!(
-            site.register(json!({"redirect_uris": [REDIRECT, uri]})).await.text("error"),
+            site.register(json!({"redirect_uris": [REDIRECT, uri]}))
+                .await
+                .text("error"),
             "invalid_redirect_uri",
             "{uri}"
         );
     }
-    let large = site.register(json!({"redirect_uris": [REDIRECT], "client_name": "x".repeat(20_000)})).await;
+    let large = site
+        .register(json!({"redirect_uris": [REDIRECT], "client_name": "x".repeat(20_000)}))
+        .await;
     assert_eq!(large.status, 400);
 }
 
 #[tokio::test]
 async fn an_unchecked_client_or_address_is_never_redirected_to_and_a_loopback_port_may_change() {
     let site = Site::start("", "", "").await;
-    let (forged, browser) = (site.client.replacen("sgd_e", "sgd_f", 1), &mut Browser::default());
+    let (forged, browser) = (
+        site.client.replacen("sgd_e", "sgd_f", 1),
+        &mut Browser::default(),
+    );
     for change in [
         ("client_id", forged.as_str()),
         ("client_id", "unknown"),
@@ -59,7 +69,9 @@ async fn an_unchecked_client_or_address_is_never_redirected_to_and_a_loopback_po
         ("redirect_uri", "http://127.0.0.1:7/x/../callback"),
     ] {
         assert!(
-            site.consent_page(browser, &[change, ("response_type", "token")]).await.is_error_page(),
+            site.consent_page(browser, &[change, ("response_type", "token")])
+                .await
+                .is_error_page(),
             "{change:?}"
         );
     }
@@ -75,12 +87,20 @@ async fn an_address_that_is_no_longer_allowed_gets_no_code_from_a_flow_under_way
         Site::start("", "", "allow_redirects = ['https://app.example.com/back']").await,
         &mut Browser::default(),
     );
-    let client =
-        site.register(json!({"redirect_uris": ["https://app.example.com/back"]})).await.text("client_id");
-    let callback = site.allow(browser, &[("client_id", &client), ("redirect_uri", "")]).await;
+    let client = site
+        .register(json!({"redirect_uris": ["https://app.example.com/back"]}))
+        .await
+        .text("client_id");
+    let callback = site
+        .allow(browser, &[("client_id", &client), ("redirect_uri", "")])
+        .await;
     let folder = &site.gateway.folder;
-    folder
-        .write("seatgate.toml", folder.read("seatgate.toml").replace("allow_redirects", "# allow_redirects"));
+    folder.write(
+        "seatgate.toml",
+        folder
+            .read("seatgate.toml")
+            .replace("allow_redirects", "# allow_redirects"),
+    );
     site.gateway.event("reloaded the configuration").await;
     assert!(browser.send(http().get(callback)).await.is_error_page());
 }
@@ -88,18 +108,24 @@ async fn an_address_that_is_no_longer_allowed_gets_no_code_from_a_flow_under_way
 #[tokio::test]
 async fn a_listed_client_needs_its_secret() {
     let table = "[[sign_in.client]]\nid = 'reports'\nredirects = ['https://reports.example.com/']\nsecret_file = 'client.secret'";
-    let (site, client) = (Site::start("", "", table).await, [("client_id", "reports"), ("redirect_uri", "")]);
+    let (site, client) = (
+        Site::start("", "", table).await,
+        [("client_id", "reports"), ("redirect_uri", "")],
+    );
     let code = &site.authorize(&client).await.parameters()["code"];
     for (secret, status) in [("", 401), ("wrong", 401), ("hush", 200)] {
         assert_eq!(
-            site.redeem(code, &[client[0], client[1], ("client_secret", secret)]).await.status,
+            site.redeem(code, &[client[0], client[1], ("client_secret", secret)])
+                .await
+                .status,
             status
         );
     }
 }
 
 #[tokio::test]
-async fn a_metadata_document_comes_only_from_a_listed_host_unredirected_small_and_with_allowed_addresses() {
+async fn a_metadata_document_comes_only_from_a_listed_host_unredirected_small_and_with_allowed_addresses()
+ {
     let (certificate, fetches) = (Certificate::new(), Backend::default());
     let document = async |headers: http::HeaderMap, uri: http::Uri| {
         let own = format!("https://{}{uri}", headers["host"].to_str().unwrap());
@@ -116,14 +142,22 @@ async fn a_metadata_document_comes_only_from_a_listed_host_unredirected_small_an
         .route("/moved", get(async move || Redirect::temporary(&elsewhere)))
         .fallback(document);
     let listed = certificate.serve(app).await;
-    let hosts = format!("client_document_hosts = ['{}']", &listed.url["https://".len()..]);
+    let hosts = format!(
+        "client_document_hosts = ['{}']",
+        &listed.url["https://".len()..]
+    );
     let site = Site::start_with(Upstream::route, "", &hosts, &certificate.pem()).await;
 
     let id = listed.url.clone() + "/client.json";
     let code = &site.authorize(&[("client_id", &id)]).await.parameters()["code"];
     assert_eq!(
         site.gateway
-            .ping(&site.redeem(code, &[("client_id", &id)]).await.text("access_token"))
+            .ping(
+                &site
+                    .redeem(code, &[("client_id", &id)])
+                    .await
+                    .text("access_token")
+            )
             .await
             .verdict(),
         SERVED
@@ -134,8 +168,12 @@ async fn a_metadata_document_comes_only_from_a_listed_host_unredirected_small_an
         .into_iter()
         .chain([unlisted.url.clone() + "/c"])
     {
-        let page =
-            site.consent_page(&mut Browser::default(), &[("client_id", &id), ("redirect_uri", "")]).await;
+        let page = site
+            .consent_page(
+                &mut Browser::default(),
+                &[("client_id", &id), ("redirect_uri", "")],
+            )
+            .await;
         assert!(page.is_error_page(), "{id}");
     }
     assert_eq!(fetches.count(), 0);

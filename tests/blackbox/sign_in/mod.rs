@@ -54,9 +54,19 @@ impl Site {
         ));
         folder.write("client.secret", "\u{feff}hush\r\n");
         folder.write("roots.pem", roots);
-        let gateway =
-            folder.start(folder.command(&["serve"]).env("SSL_CERT_FILE", folder.path("roots.pem"))).await;
-        let mut site = Self { gateway, provider, upstream, client: String::new() };
+        let gateway = folder
+            .start(
+                folder
+                    .command(&["serve"])
+                    .env("SSL_CERT_FILE", folder.path("roots.pem")),
+            )
+            .await;
+        let mut site = Self {
+            gateway,
+            provider,
+            upstream,
+            client: String::new(),
+        };
         site.client = site
             .register(json!({"client_name": "Notes", "redirect_uris": [REDIRECT]}))
             .await
@@ -74,7 +84,11 @@ impl Site {
         if url.starts_with('/') {
             self.gateway.url.clone() + url
         } else {
-            url.replacen(PUBLIC, &self.gateway.url, usize::from(url.starts_with(PUBLIC)))
+            url.replacen(
+                PUBLIC,
+                &self.gateway.url,
+                usize::from(url.starts_with(PUBLIC)),
+            )
         }
     }
 
@@ -93,7 +107,13 @@ impl Site {
             ("code_challenge_method", "S256"),
             ("resource", RESOURCE),
         ];
-        browser.send(http().get(self.url("/oauth/authorize")).query(&changed(&usual, changes))).await
+        browser
+            .send(
+                http()
+                    .get(self.url("/oauth/authorize"))
+                    .query(&changed(&usual, changes)),
+            )
+            .await
     }
 
     fn decision(&self, page: &Reply, decision: &str) -> reqwest::RequestBuilder {
@@ -104,12 +124,17 @@ impl Site {
 
     /// Where the provider sends back a browser that `reply` has sent there.
     async fn callback(&self, reply: &Reply) -> String {
-        self.url(send(http().get(reply.header("location"))).await.header("location"))
+        self.url(
+            send(http().get(reply.header("location")))
+                .await
+                .header("location"),
+        )
     }
 
     async fn allow(&self, browser: &mut Browser, changes: Changes<'_>) -> String {
         let page = self.consent_page(browser, changes).await;
-        self.callback(&browser.send(self.decision(&page, "allow")).await).await
+        self.callback(&browser.send(self.decision(&page, "allow")).await)
+            .await
     }
 
     /// The callback's answer, after all steps in one browser.
@@ -130,7 +155,12 @@ impl Site {
     }
 
     async fn refresh(&self, token: &str, changes: Changes<'_>) -> Reply {
-        self.post("/oauth/token", &[("grant_type", "refresh_token"), ("refresh_token", token)], changes).await
+        self.post(
+            "/oauth/token",
+            &[("grant_type", "refresh_token"), ("refresh_token", token)],
+            changes,
+        )
+        .await
     }
 
     async fn post(&self, path: &str, usual: Changes<'_>, changes: Changes<'_>) -> Reply {
@@ -141,7 +171,11 @@ impl Site {
     /// Why `token` does not reach the upstream.
     async fn refusal(&self, token: &str) -> String {
         let (before, reply) = (self.upstream.count(), self.gateway.ping(token).await);
-        assert_eq!((reply.status, self.upstream.count()), (401, before), "{reply:?}");
+        assert_eq!(
+            (reply.status, self.upstream.count()),
+            (401, before),
+            "{reply:?}"
+        );
         reply.verdict().1.to_owned()
     }
 }
@@ -156,20 +190,34 @@ impl Browser {
     async fn send(&mut self, request: reqwest::RequestBuilder) -> Reply {
         let reply = send(request.header("cookie", self.cookies())).await;
         for line in reply.headers.get_all("set-cookie") {
-            let (name, value) = line.to_str().unwrap().split(';').next().unwrap().split_once('=').unwrap();
+            let (name, value) = line
+                .to_str()
+                .unwrap()
+                .split(';')
+                .next()
+                .unwrap()
+                .split_once('=')
+                .unwrap();
             self.0.insert(name.to_owned(), value.to_owned());
         }
         reply
     }
 
     fn cookies(&self) -> String {
-        self.0.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join("; ")
+        self.0
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"))
+            .collect::<Vec<_>>()
+            .join("; ")
     }
 }
 
 impl Reply {
     fn text(&self, member: &str) -> String {
-        self.json()[member].as_str().unwrap_or_else(|| panic!("no {member}: {self:?}")).to_owned()
+        self.json()[member]
+            .as_str()
+            .unwrap_or_else(|| panic!("no {member}: {self:?}"))
+            .to_owned()
     }
 
     fn pair(&self) -> [String; 2] {
@@ -178,7 +226,12 @@ impl Reply {
 
     /// Those of the address that it redirects to.
     fn parameters(&self) -> Form {
-        form(self.header("location").split_once('?').unwrap_or_else(|| panic!("no redirect: {self:?}")).1)
+        form(
+            self.header("location")
+                .split_once('?')
+                .unwrap_or_else(|| panic!("no redirect: {self:?}"))
+                .1,
+        )
     }
 
     fn field(&self, name: &str) -> &str {

@@ -49,10 +49,18 @@ impl Provider {
         issuer.announce(
             json!({"authorization_endpoint": login, "token_endpoint": token, "scopes_supported": scopes}),
         );
-        let state = Arc::new(Mutex::new(State { user: "alice".into(), lifetime: 3600, ..State::default() }));
+        let state = Arc::new(Mutex::new(State {
+            user: "alice".into(),
+            lifetime: 3600,
+            ..State::default()
+        }));
         let (shared, signer) = (Arc::clone(&state), Arc::clone(&issuer));
         server.script(move |seen| Some(shared.lock().unwrap().answer(seen, &signer)));
-        Self { issuer, state, _server: server }
+        Self {
+            issuer,
+            state,
+            _server: server,
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -60,7 +68,11 @@ impl Provider {
     }
 
     pub fn token(&self, user: &str, audience: &str) -> String {
-        self.issuer.token_with(&format!("id-{user}"), audience, json!({"preferred_username": user}))
+        self.issuer.token_with(
+            &format!("id-{user}"),
+            audience,
+            json!({"preferred_username": user}),
+        )
     }
 }
 
@@ -73,22 +85,32 @@ impl State {
     fn answer(&mut self, seen: &Seen, issuer: &Issuer) -> Response {
         if seen.uri.path().ends_with("/login") {
             let asked = form(seen.uri.query().unwrap());
-            let back = format!("{}?code=c-{1}&state={1}", asked["redirect_uri"], asked["state"]);
-            self.grants.insert(format!("c-{}", asked["state"]), (self.user.clone(), asked));
+            let back = format!(
+                "{}?code=c-{1}&state={1}",
+                asked["redirect_uri"], asked["state"]
+            );
+            self.grants
+                .insert(format!("c-{}", asked["state"]), (self.user.clone(), asked));
             return Redirect::to(&back).into_response();
         }
         let sent = form(str::from_utf8(&seen.body).unwrap());
         self.forms.push(sent.clone());
-        let is_client = seen.header("authorization") == format!("Basic {}", STANDARD.encode("gateway:hush"))
-            || sent.get("client_secret").is_some_and(|secret| secret == "hush");
+        let is_client = seen.header("authorization")
+            == format!("Basic {}", STANDARD.encode("gateway:hush"))
+            || sent
+                .get("client_secret")
+                .is_some_and(|secret| secret == "hush");
         let (status, body) = match self.failure.clone() {
             Some(failure) => failure,
             None if !is_client => (401, json!({"error": "invalid_client"})),
             None => self
                 .tokens(&sent, issuer)
-                .map_or((400, json!({"error": "invalid_grant"})), |tokens| (200, tokens)),
+                .map_or((400, json!({"error": "invalid_grant"})), |tokens| {
+                    (200, tokens)
+                }),
         };
-        self.issued.extend(body["access_token"].as_str().map(str::to_owned));
+        self.issued
+            .extend(body["access_token"].as_str().map(str::to_owned));
         (StatusCode::from_u16(status).unwrap(), Json(body)).into_response()
     }
 
@@ -96,12 +118,19 @@ impl State {
         let number = self.forms.len();
         if let Some(subject) = sent.get("subject_token").or(sent.get("assertion")) {
             let claims: Value =
-                serde_json::from_slice(&URL_SAFE_NO_PAD.decode(subject.split('.').nth(1)?).ok()?).ok()?;
+                serde_json::from_slice(&URL_SAFE_NO_PAD.decode(subject.split('.').nth(1)?).ok()?)
+                    .ok()?;
             let token = format!("exchanged-{}-{number}", claims["sub"].as_str()?);
-            return Some(json!({"access_token": token, "token_type": "Bearer", "expires_in": self.lifetime}));
+            return Some(
+                json!({"access_token": token, "token_type": "Bearer", "expires_in": self.lifetime}),
+            );
         }
-        let (user, asked) = self.grants.remove(sent.get("code").or(sent.get("refresh_token"))?)?;
-        if sent.contains_key("code") && challenge(sent.get("code_verifier")?) != asked["code_challenge"] {
+        let (user, asked) = self
+            .grants
+            .remove(sent.get("code").or(sent.get("refresh_token"))?)?;
+        if sent.contains_key("code")
+            && challenge(sent.get("code_verifier")?) != asked["code_challenge"]
+        {
             return None;
         }
         let scope = asked["scope"]
@@ -111,11 +140,16 @@ impl State {
             .join(" ");
         let subject = format!("id-{user}");
         let mut claims = json!({"preferred_username": user, "nonce": asked["nonce"]});
-        claims
-            .as_object_mut()?
-            .extend(self.claims.iter().flat_map(|changes| changes.as_object().unwrap().clone()));
-        let access =
-            issuer.token_with(&subject, "provider", json!({"preferred_username": user, "scope": scope}));
+        claims.as_object_mut()?.extend(
+            self.claims
+                .iter()
+                .flat_map(|changes| changes.as_object().unwrap().clone()),
+        );
+        let access = issuer.token_with(
+            &subject,
+            "provider",
+            json!({"preferred_username": user, "scope": scope}),
+        );
         self.grants.insert(format!("r-{number}"), (user, asked));
         Some(json!({
             "access_token": access, "token_type": "Bearer", "expires_in": self.lifetime, "scope": scope,
@@ -125,7 +159,9 @@ impl State {
 }
 
 pub fn form(text: &str) -> Form {
-    url::form_urlencoded::parse(text.as_bytes()).into_owned().collect()
+    url::form_urlencoded::parse(text.as_bytes())
+        .into_owned()
+        .collect()
 }
 
 pub fn challenge(verifier: &str) -> String {

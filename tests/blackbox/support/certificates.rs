@@ -13,18 +13,28 @@ pub struct Certificate(rcgen::CertifiedKey<rcgen::KeyPair>);
 
 impl Certificate {
     pub fn new() -> Self {
-        Self(rcgen::generate_simple_self_signed(["127.0.0.1".to_owned(), "localhost".to_owned()]).unwrap())
+        Self(
+            rcgen::generate_simple_self_signed(["127.0.0.1".to_owned(), "localhost".to_owned()])
+                .unwrap(),
+        )
     }
 
     /// Marked as a CA, as `openssl req -x509` makes it, for `names` and valid until `year`.
     pub fn of_openssl(names: &[&str], year: i32) -> Self {
-        let mut params =
-            rcgen::CertificateParams::new(names.iter().map(|name| (*name).to_owned()).collect::<Vec<_>>())
-                .unwrap();
+        let mut params = rcgen::CertificateParams::new(
+            names
+                .iter()
+                .map(|name| (*name).to_owned())
+                .collect::<Vec<_>>(),
+        )
+        .unwrap();
         params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
         params.not_after = rcgen::date_time_ymd(year, 1, 1);
         let signing_key = rcgen::KeyPair::generate().unwrap();
-        Self(rcgen::CertifiedKey { cert: params.self_signed(&signing_key).unwrap(), signing_key })
+        Self(rcgen::CertifiedKey {
+            cert: params.self_signed(&signing_key).unwrap(),
+            signing_key,
+        })
     }
 
     pub fn pem(&self) -> String {
@@ -45,11 +55,17 @@ impl Certificate {
 
     pub async fn serve(&self, app: axum::Router) -> Served {
         let key = PrivateKeyDer::try_from(self.0.signing_key.serialize_der()).unwrap();
-        let config =
-            rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-        let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+        let config = rustls::ServerConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        );
+        let config = config
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth();
         let tls = tokio_rustls::TlsAcceptor::from(Arc::new(
-            config.with_single_cert(vec![self.0.cert.der().clone()], key).unwrap(),
+            config
+                .with_single_cert(vec![self.0.cert.der().clone()], key)
+                .unwrap(),
         ));
         super::serve_with("https", move |stream| {
             let (tls, app) = (tls.clone(), TowerToHyperService::new(app.clone()));

@@ -34,7 +34,10 @@ impl Folder {
     }
 
     pub fn configure(&self, config: &str) {
-        self.write("seatgate.toml", format!("listen = \"127.0.0.1:0\"\n{config}"));
+        self.write(
+            "seatgate.toml",
+            format!("listen = \"127.0.0.1:0\"\n{config}"),
+        );
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -61,7 +64,10 @@ impl Folder {
             .env_clear()
             .env("HOME", self.0.path())
             .kill_on_drop(true);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         command
     }
 
@@ -83,9 +89,23 @@ impl Folder {
     /// Starts a command that listens, and waits until it does.
     pub async fn start(&self, command: &mut Command) -> Gateway {
         let mut child = command.spawn().unwrap();
-        let (stdout, log) = (collect(child.stdout.take().unwrap()), collect(child.stderr.take().unwrap()));
-        let mut gateway = Gateway { url: String::new(), folder: self.clone(), child, stdout, log };
-        gateway.url = format!("http://{}", gateway.event("listening").await["address"].as_str().unwrap());
+        let (stdout, log) = (
+            collect(child.stdout.take().unwrap()),
+            collect(child.stderr.take().unwrap()),
+        );
+        let mut gateway = Gateway {
+            url: String::new(),
+            folder: self.clone(),
+            child,
+            stdout,
+            log,
+        };
+        gateway.url = format!(
+            "http://{}",
+            gateway.event("listening").await["address"]
+                .as_str()
+                .unwrap()
+        );
         gateway
     }
 }
@@ -96,10 +116,17 @@ pub async fn output(command: &mut Command, input: &str) -> Output {
     let mut stdin = child.stdin.take().unwrap();
     // A command that fails early does not read it.
     let feed = async move { drop(stdin.write_all(input.as_bytes()).await) };
-    let ((), output) = tokio::join!(feed, tokio::time::timeout(PATIENCE, child.wait_with_output()));
+    let ((), output) = tokio::join!(
+        feed,
+        tokio::time::timeout(PATIENCE, child.wait_with_output())
+    );
     let output = output.expect("the command should have ended").unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Output { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    Output {
+        status: output.status.code(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
 }
 
 /// A running gateway, which is killed when it is dropped.
@@ -141,18 +168,29 @@ impl Gateway {
     /// The log's lines whose message contains `text`.
     pub fn events(&self, text: &str) -> Vec<Value> {
         let log = self.log();
-        let events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let events = log
+            .lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok());
         events
-            .filter(|event| event["message"].as_str().is_some_and(|message| message.contains(text)))
+            .filter(|event| {
+                event["message"]
+                    .as_str()
+                    .is_some_and(|message| message.contains(text))
+            })
             .collect()
     }
 
     /// Waits for the first of them.
     pub async fn event(&self, text: &str) -> Value {
         let failed = || self.log().lines().any(|line| line.starts_with("error: "));
-        eventually(&format!("the log says {text:?}"), async || !self.events(text).is_empty() || failed())
-            .await;
-        self.events(text).into_iter().next().unwrap_or_else(|| panic!("the gateway failed: {}", self.log()))
+        eventually(&format!("the log says {text:?}"), async || {
+            !self.events(text).is_empty() || failed()
+        })
+        .await;
+        self.events(text)
+            .into_iter()
+            .next()
+            .unwrap_or_else(|| panic!("the gateway failed: {}", self.log()))
     }
 
     pub fn signal(&self, signal: rustix::process::Signal) {

@@ -40,9 +40,15 @@ impl Issuer {
                     "/.well-known/openid-configuration",
                     get(async move || for_discovery.answer(for_discovery.amended(discovery))),
                 )
-                .route("/jwks", get(async move || for_keys.answer(for_keys.key_set())))
+                .route(
+                    "/jwks",
+                    get(async move || for_keys.answer(for_keys.key_set())),
+                )
         });
-        let issuer = Self { served: served.await, state };
+        let issuer = Self {
+            served: served.await,
+            state,
+        };
         issuer.add_key();
         issuer
     }
@@ -70,13 +76,18 @@ impl Issuer {
         members.retain(|_, value| !value.is_null());
 
         let keys = self.state.keys.lock().unwrap();
-        let header = json!({"alg": "ES256", "typ": "JWT", "kid": format!("key-{}", keys.len() - 1)});
+        let header =
+            json!({"alg": "ES256", "typ": "JWT", "kid": format!("key-{}", keys.len() - 1)});
         let signed = format!(
             "{}.{}",
             URL_SAFE_NO_PAD.encode(header.to_string()),
             URL_SAFE_NO_PAD.encode(claims.to_string())
         );
-        let signature = keys.last().unwrap().sign(&SystemRandom::new(), signed.as_bytes()).unwrap();
+        let signature = keys
+            .last()
+            .unwrap()
+            .sign(&SystemRandom::new(), signed.as_bytes())
+            .unwrap();
         format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature))
     }
 
@@ -90,7 +101,11 @@ impl Issuer {
     }
 
     pub fn announce(&self, members: Value) {
-        self.state.discovery.lock().unwrap().extend(members.as_object().unwrap().clone());
+        self.state
+            .discovery
+            .lock()
+            .unwrap()
+            .extend(members.as_object().unwrap().clone());
     }
 
     pub fn key_set(&self) -> Value {
@@ -109,7 +124,10 @@ impl Issuer {
 
 impl State {
     fn amended(&self, mut document: Value) -> Value {
-        document.as_object_mut().unwrap().extend(self.discovery.lock().unwrap().clone());
+        document
+            .as_object_mut()
+            .unwrap()
+            .extend(self.discovery.lock().unwrap().clone());
         document
     }
 
@@ -134,5 +152,8 @@ impl State {
 }
 
 pub fn unix_time() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs()
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap()
+        .as_secs()
 }

@@ -26,7 +26,9 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, wait).await.unwrap_or_else(|_| panic!("never saw that {what}"));
+    tokio::time::timeout(PATIENCE, wait)
+        .await
+        .unwrap_or_else(|_| panic!("never saw that {what}"));
 }
 
 /// A server on a free loopback port, which stops accepting when it is dropped.
@@ -39,7 +41,10 @@ pub async fn serve(app: impl FnOnce(&str) -> axum::Router) -> Served {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     let app = app(&url);
-    Served { url, task: tokio::spawn(async { axum::serve(listener, app).await.unwrap() }) }
+    Served {
+        url,
+        task: tokio::spawn(async { axum::serve(listener, app).await.unwrap() }),
+    }
 }
 
 /// The same for a test that handles each connection itself.
@@ -57,7 +62,10 @@ where
             tokio::spawn(handle(stream));
         }
     };
-    Served { url, task: tokio::spawn(accept) }
+    Served {
+        url,
+        task: tokio::spawn(accept),
+    }
 }
 
 /// A loopback address that refuses connections for as long as this is kept.

@@ -9,7 +9,9 @@ pub struct Raw(pub TcpStream);
 
 impl Raw {
     pub async fn send(url: &str, bytes: impl AsRef<[u8]>) -> Self {
-        let mut stream = TcpStream::connect(url.trim_start_matches("http://")).await.unwrap();
+        let mut stream = TcpStream::connect(url.trim_start_matches("http://"))
+            .await
+            .unwrap();
         stream.write_all(bytes.as_ref()).await.unwrap();
         Self(stream)
     }

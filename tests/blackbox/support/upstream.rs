@@ -25,7 +25,12 @@ pub struct Seen {
 impl Seen {
     /// All values of a header, joined by `|`. Empty if it is absent.
     pub fn header(&self, name: &str) -> String {
-        self.headers.get_all(name).iter().map(|value| value.to_str().unwrap()).collect::<Vec<_>>().join("|")
+        self.headers
+            .get_all(name)
+            .iter()
+            .map(|value| value.to_str().unwrap())
+            .collect::<Vec<_>>()
+            .join("|")
     }
 
     pub fn json(&self) -> Value {
@@ -55,10 +60,17 @@ impl Backend {
     pub async fn answer(&self, request: Request) -> Response {
         let (head, body) = request.into_parts();
         let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
-        let seen = Seen { method: head.method, uri: head.uri, headers: head.headers, body };
+        let seen = Seen {
+            method: head.method,
+            uri: head.uri,
+            headers: head.headers,
+            body,
+        };
         self.seen.lock().unwrap().push(seen.clone());
         let script = self.script.lock().unwrap().clone();
-        script.and_then(|script| script(&seen)).unwrap_or_else(|| self.usual_answer(&seen))
+        script
+            .and_then(|script| script(&seen))
+            .unwrap_or_else(|| self.usual_answer(&seen))
     }
 
     pub fn script(&self, script: impl Fn(&Seen) -> Option<Response> + Send + Sync + 'static) {
@@ -70,12 +82,22 @@ impl Backend {
     }
 
     pub fn last(&self) -> Seen {
-        self.seen.lock().unwrap().last().expect("no request reached the upstream").clone()
+        self.seen
+            .lock()
+            .unwrap()
+            .last()
+            .expect("no request reached the upstream")
+            .clone()
     }
 
     /// Feeds the newest stream. It is closed once the gateway has dropped the call.
     pub fn stream(&self) -> mpsc::Sender<String> {
-        self.streams.lock().unwrap().last().expect("no stream was opened").clone()
+        self.streams
+            .lock()
+            .unwrap()
+            .last()
+            .expect("no stream was opened")
+            .clone()
     }
 
     /// Ends every stream for which a test holds no sender.
@@ -93,16 +115,26 @@ impl Backend {
             sender.try_send("data: open\n\n".to_owned()).unwrap();
             self.streams.lock().unwrap().push(sender);
             let events = futures_util::stream::poll_fn(move |cx| {
-                receiver.poll_recv(cx).map(|event| event.map(Ok::<_, Infallible>))
+                receiver
+                    .poll_recv(cx)
+                    .map(|event| event.map(Ok::<_, Infallible>))
             });
-            return ([("content-type", "text/event-stream")], Body::from_stream(events)).into_response();
+            return (
+                [("content-type", "text/event-stream")],
+                Body::from_stream(events),
+            )
+                .into_response();
         }
         if message["id"].is_null() || message["method"].is_null() {
             return StatusCode::ACCEPTED.into_response();
         }
         let session = (message["method"] == "initialize")
             .then(|| [("mcp-session-id", format!("session-{}", self.count()))]);
-        (session, axum::Json(json!({"jsonrpc": "2.0", "id": message["id"], "result": {}}))).into_response()
+        (
+            session,
+            axum::Json(json!({"jsonrpc": "2.0", "id": message["id"], "result": {}})),
+        )
+            .into_response()
     }
 }
 
@@ -115,7 +147,10 @@ pub struct Upstream {
 impl Upstream {
     pub async fn start() -> Self {
         let backend = Backend::default();
-        Self { served: serve(|_| backend.router()).await, backend }
+        Self {
+            served: serve(|_| backend.router()).await,
+            backend,
+        }
     }
 
     pub fn url(&self) -> String {
@@ -124,7 +159,10 @@ impl Upstream {
 
     /// A `[[route]]` from `/mcp` to here, to which a test can append keys.
     pub fn route(&self) -> String {
-        format!("[[route]]\npath = \"/mcp\"\nupstream = \"{}\"\n", self.url())
+        format!(
+            "[[route]]\npath = \"/mcp\"\nupstream = \"{}\"\n",
+            self.url()
+        )
     }
 }
 

@@ -32,19 +32,32 @@ async fn earlier_server(stage: &Stage) -> Process {
 #[tokio::test]
 async fn between_modern_peers_all_passes_and_a_closed_stream_cancels() {
     let stage = Stage::start("").await;
-    let mut listen =
-        stage.alice.modern("subscriptions/listen", json!({"notifications": {"toolsListChanged": true}}));
+    let mut listen = stage.alice.modern(
+        "subscriptions/listen",
+        json!({"notifications": {"toolsListChanged": true}}),
+    );
     let mut process = stage.spool.next().await;
     process.answer("server/discover", discovered()).await;
     let id = process.expect("subscriptions/listen").await["id"].take();
-    process.say(notification("notifications/tools/list_changed", json!({"_meta": {SUBSCRIPTION: id}}))).await;
+    process
+        .say(notification(
+            "notifications/tools/list_changed",
+            json!({"_meta": {SUBSCRIPTION: id}}),
+        ))
+        .await;
     assert_eq!(listen.next().await["params"]["_meta"][SUBSCRIPTION], 1);
 
     let pending = stage.alice.modern("tools/call", json!({"name": "work"}));
     let request = process.expect("tools/call").await;
-    assert_eq!(request["params"]["_meta"]["io.modelcontextprotocol/protocolVersion"], "2026-07-28");
+    assert_eq!(
+        request["params"]["_meta"]["io.modelcontextprotocol/protocolVersion"],
+        "2026-07-28"
+    );
     drop(pending);
-    assert_eq!(process.expect("notifications/cancelled").await["params"]["requestId"], request["id"]);
+    assert_eq!(
+        process.expect("notifications/cancelled").await["params"]["requestId"],
+        request["id"]
+    );
 }
 
 #[tokio::test]
@@ -52,8 +65,10 @@ async fn an_earlier_servers_question_reaches_a_modern_client_as_input_required()
     let stage = Stage::start("").await;
     let mut process = earlier_server(&stage).await;
     let mut pending = stage.alice.modern("tools/call", json!({"name": "work"}));
-    let (request, question) =
-        (process.expect("tools/call").await, rpc("elicitation/create", json!({"message": "Sure?"})));
+    let (request, question) = (
+        process.expect("tools/call").await,
+        rpc("elicitation/create", json!({"message": "Sure?"})),
+    );
     assert!(!request.to_string().contains("2026-07-28"));
     let _bystander = stage.alice.modern("tools/list", json!({}));
     process.expect("tools/list").await;
@@ -65,27 +80,54 @@ async fn an_earlier_servers_question_reaches_a_modern_client_as_input_required()
     );
 
     let retry = |name: &str| json!({"name": name, "requestState": asked["requestState"], "inputResponses": {"input": {"action": "accept"}}});
-    assert_eq!(stage.alice.modern("tools/call", retry("other")).next().await["error"]["code"], -32602);
+    assert_eq!(
+        stage
+            .alice
+            .modern("tools/call", retry("other"))
+            .next()
+            .await["error"]["code"],
+        -32602
+    );
     let mut pending = stage.alice.modern("tools/call", retry("work"));
-    assert_eq!(process.expect("").await, result(&question, json!({"action": "accept"})));
+    assert_eq!(
+        process.expect("").await,
+        result(&question, json!({"action": "accept"}))
+    );
     process.say(result(&request, json!({"content": []}))).await;
-    assert_eq!(pending.next().await["result"], json!({"content": [], "resultType": "complete"}));
+    assert_eq!(
+        pending.next().await["result"],
+        json!({"content": [], "resultType": "complete"})
+    );
 }
 
 #[tokio::test]
 async fn a_modern_client_hears_only_the_news_of_an_earlier_server_that_it_asked_for() {
     let stage = Stage::start("").await;
-    let (mut process, filter) =
-        (earlier_server(&stage).await, json!({"toolsListChanged": true, "resourceSubscriptions": ["a://1"]}));
-    let mut listen = stage.alice.modern("subscriptions/listen", json!({"notifications": filter}));
+    let (mut process, filter) = (
+        earlier_server(&stage).await,
+        json!({"toolsListChanged": true, "resourceSubscriptions": ["a://1"]}),
+    );
+    let mut listen = stage
+        .alice
+        .modern("subscriptions/listen", json!({"notifications": filter}));
     process.answer("resources/subscribe", json!({})).await;
     assert_eq!(listen.next().await["params"]["notifications"], filter);
-    for (method, uri) in
-        [("prompts/list_changed", ""), ("resources/updated", "a://2"), ("resources/updated", "a://1")]
-    {
-        process.say(notification(&format!("notifications/{method}"), json!({"uri": uri}))).await;
+    for (method, uri) in [
+        ("prompts/list_changed", ""),
+        ("resources/updated", "a://2"),
+        ("resources/updated", "a://1"),
+    ] {
+        process
+            .say(notification(
+                &format!("notifications/{method}"),
+                json!({"uri": uri}),
+            ))
+            .await;
     }
-    assert_eq!(listen.next().await["params"], json!({"uri": "a://1", "_meta": {SUBSCRIPTION: 1}}));
+    assert_eq!(
+        listen.next().await["params"],
+        json!({"uri": "a://1", "_meta": {SUBSCRIPTION: 1}})
+    );
 }
 
 #[tokio::test]
@@ -95,7 +137,12 @@ async fn a_server_that_exits_at_the_sight_of_discover_is_started_again_without()
     let mut first = stage.spool.next().await;
     first.expect("server/discover").await;
     first.crash();
-    stage.spool.initialized().await.answer("tools/list", json!({"tools": []})).await;
+    stage
+        .spool
+        .initialized()
+        .await
+        .answer("tools/list", json!({"tools": []}))
+        .await;
     assert_eq!(
         pending.next().await["result"],
         json!({"tools": [], "resultType": "complete", "ttlMs": 0, "cacheScope": "private"})
@@ -110,18 +157,33 @@ async fn an_earlier_client_has_a_session_with_news_and_questions_at_a_modern_ser
     process.refuse("initialize").await;
     process.answer("server/discover", discovered()).await;
     let alice = Client {
-        session: pending.headers().await["mcp-session-id"].to_str().unwrap().into(),
+        session: pending.headers().await["mcp-session-id"]
+            .to_str()
+            .unwrap()
+            .into(),
         ..stage.alice.clone()
     };
     let opened = pending.next().await["result"].take();
-    assert_eq!([&opened["protocolVersion"], &opened["serverInfo"]["name"]], ["2025-06-18", "new"]);
+    assert_eq!(
+        [&opened["protocolVersion"], &opened["serverInfo"]["name"]],
+        ["2025-06-18", "new"]
+    );
     let subscribe = async {
-        let meta = json!({"_meta": {SUBSCRIPTION: process.expect("subscriptions/listen").await["id"]}});
+        let meta =
+            json!({"_meta": {SUBSCRIPTION: process.expect("subscriptions/listen").await["id"]}});
         for method in ["subscriptions/acknowledged", "tools/list_changed"] {
-            process.say(notification(&format!("notifications/{method}"), meta.clone())).await;
+            process
+                .say(notification(
+                    &format!("notifications/{method}"),
+                    meta.clone(),
+                ))
+                .await;
         }
     };
-    tokio::join!(alice.tell(notification("notifications/initialized", json!({}))), subscribe);
+    tokio::join!(
+        alice.tell(notification("notifications/initialized", json!({}))),
+        subscribe
+    );
     assert_eq!(
         Pending::of(alice.request(http::Method::GET)).next().await["method"],
         "notifications/tools/list_changed"
@@ -134,12 +196,22 @@ async fn an_earlier_client_has_a_session_with_news_and_questions_at_a_modern_ser
         request["params"]["_meta"]["io.modelcontextprotocol/clientCapabilities"],
         json!({"sampling": {}})
     );
-    alice.tell(result(&pending.next().await, json!({"model": "m"}))).await;
-    let retry =
-        process.answer("tools/call", json!({"resultType": "complete", "content": []})).await["params"].take();
+    alice
+        .tell(result(&pending.next().await, json!({"model": "m"})))
+        .await;
+    let retry = process
+        .answer(
+            "tools/call",
+            json!({"resultType": "complete", "content": []}),
+        )
+        .await["params"]
+        .take();
     assert_eq!(
         [&retry["requestState"], &retry["inputResponses"]],
         [&json!("s"), &json!({"k": {"model": "m"}})]
     );
-    assert_eq!(pending.next().await, result(&work(), json!({"content": []})));
+    assert_eq!(
+        pending.next().await,
+        result(&work(), json!({"content": []}))
+    );
 }

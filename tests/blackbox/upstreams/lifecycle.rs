@@ -7,8 +7,17 @@ use super::*;
 #[tokio::test]
 async fn a_process_and_its_child_end_with_their_session_or_their_credential() {
     let stage = Stage::start("").await;
-    let ((alice, mut alices), (_, mut bobs)) = (stage.open(&stage.alice).await, stage.open(&stage.bob).await);
-    assert_eq!(stage.gateway.folder.run(&["seat", "revoke", "bob"]).await.status, Some(0));
+    let ((alice, mut alices), (_, mut bobs)) =
+        (stage.open(&stage.alice).await, stage.open(&stage.bob).await);
+    assert_eq!(
+        stage
+            .gateway
+            .folder
+            .run(&["seat", "revoke", "bob"])
+            .await
+            .status,
+        Some(0)
+    );
     bobs.ends().await;
     alices.serves(&alice).await;
     assert_eq!(send(alice.request(http::Method::DELETE)).await.status, 200);
@@ -32,11 +41,20 @@ async fn a_process_ends_when_idle_and_with_the_gateway_even_a_killed_one() {
 async fn past_a_limit_an_idle_process_makes_room_and_a_busy_one_does_not() {
     for (limit, rival) in [("max = 1", "bob"), ("max_per_caller = 1", "alice")] {
         let stage = Stage::start(limit).await;
-        let (rival, (alice, mut process)) =
-            (if rival == "bob" { &stage.bob } else { &stage.alice }, stage.open(&stage.alice).await);
+        let (rival, (alice, mut process)) = (
+            if rival == "bob" {
+                &stage.bob
+            } else {
+                &stage.alice
+            },
+            stage.open(&stage.alice).await,
+        );
         let mut pending = alice.begin(work());
         let request = process.expect("tools/call").await;
-        assert_eq!(rival.refusal(initialize()).await, (503, "overloaded".into()));
+        assert_eq!(
+            rival.refusal(initialize()).await,
+            (503, "overloaded".into())
+        );
         process.say(result(&request, json!({}))).await;
         assert_eq!(pending.next().await["result"], json!({}));
         pending.text().await;
@@ -59,7 +77,10 @@ async fn a_crash_or_an_oversized_message_fails_that_callers_calls_with_a_reason_
             process.crash()
         }
         let error = pending.next().await;
-        assert_eq!((&error["id"], &error["error"]["data"]["reason"]), (&json!(1), &json!(reason)));
+        assert_eq!(
+            (&error["id"], &error["error"]["data"]["reason"]),
+            (&json!(1), &json!(reason))
+        );
         process.ends().await;
         bobs.serves(&bob).await;
     }
@@ -67,12 +88,20 @@ async fn a_crash_or_an_oversized_message_fails_that_callers_calls_with_a_reason_
 
 #[tokio::test]
 async fn a_command_that_cannot_start_is_a_502_and_doctor_says_why() {
-    let folder = Folder::with_config(&format!("[[route]]\npath = '/mcp'\ncommand = ['./missing']\n{SEATS}"));
+    let folder = Folder::with_config(&format!(
+        "[[route]]\npath = '/mcp'\ncommand = ['./missing']\n{SEATS}"
+    ));
     let token = folder.mint("alice").await;
-    assert_eq!(folder.serve().await.ping(&token).await.verdict(), (502, "upstream-unavailable"));
+    assert_eq!(
+        folder.serve().await.ping(&token).await.verdict(),
+        (502, "upstream-unavailable")
+    );
     let report = folder.run(&["doctor"]).await;
     assert!(
-        report.status == Some(1) && report.stdout.contains("missing lists no tools: it cannot be started"),
+        report.status == Some(1)
+            && report
+                .stdout
+                .contains("missing lists no tools: it cannot be started"),
         "{report:?}"
     );
 }
@@ -81,10 +110,16 @@ async fn a_command_that_cannot_start_is_a_502_and_doctor_says_why() {
 async fn a_reload_keeps_the_processes_of_an_unchanged_route_and_ends_those_of_a_changed_one() {
     let stage = Stage::start("env.A = 'one'").await;
     let (folder, (alice, mut process)) = (&stage.gateway.folder, stage.open(&stage.alice).await);
-    folder.write("seatgate.toml", format!("deny_users = ['bob']\n{}", folder.read("seatgate.toml")));
+    folder.write(
+        "seatgate.toml",
+        format!("deny_users = ['bob']\n{}", folder.read("seatgate.toml")),
+    );
     stage.gateway.event("reloaded the configuration").await;
     process.serves(&alice).await;
-    folder.write("seatgate.toml", folder.read("seatgate.toml").replace("'one'", "'two'"));
+    folder.write(
+        "seatgate.toml",
+        folder.read("seatgate.toml").replace("'one'", "'two'"),
+    );
     process.ends().await;
     assert_eq!(stage.open(&stage.alice).await.1.variables["A"], "two");
 }
@@ -97,7 +132,11 @@ async fn a_call_that_gets_no_answer_or_one_that_is_not_json_fails_alone() {
         let mut pending = alice.begin(work());
         let id = process.expect("tools/call").await["id"].take();
         if reason == "upstream-invalid" {
-            process.say(format!(r#"{{"jsonrpc": "2.0", "id": {id}, "result": {{"private": NaN}}}}"#)).await;
+            process
+                .say(format!(
+                    r#"{{"jsonrpc": "2.0", "id": {id}, "result": {{"private": NaN}}}}"#
+                ))
+                .await;
         }
         assert_eq!(pending.next().await["error"]["data"]["reason"], reason);
     }

@@ -54,7 +54,12 @@ impl Stage {
             )
             .await;
         let [alice, bob] = tokens.map(|token| Client::new(&gateway, token));
-        Self { gateway, spool, alice, bob }
+        Self {
+            gateway,
+            spool,
+            alice,
+            bob,
+        }
     }
 
     /// A new session of `client`'s, and its process.
@@ -65,15 +70,24 @@ impl Stage {
 
 impl Client {
     fn new(gateway: &Gateway, token: String) -> Self {
-        Self { url: gateway.mcp(), token, session: String::new() }
+        Self {
+            url: gateway.mcp(),
+            token,
+            session: String::new(),
+        }
     }
 
     fn request(&self, method: http::Method) -> reqwest::RequestBuilder {
-        http().request(method, &self.url).bearer_auth(&self.token).header("mcp-session-id", &self.session)
+        http()
+            .request(method, &self.url)
+            .bearer_auth(&self.token)
+            .header("mcp-session-id", &self.session)
     }
 
     fn post(&self, message: impl ToString) -> reqwest::RequestBuilder {
-        post(&self.url, message).bearer_auth(&self.token).header("mcp-session-id", &self.session)
+        post(&self.url, message)
+            .bearer_auth(&self.token)
+            .header("mcp-session-id", &self.session)
     }
 
     fn begin(&self, message: impl ToString) -> Pending {
@@ -115,7 +129,9 @@ impl Pending {
     }
 
     async fn headers(&mut self) -> http::HeaderMap {
-        let Some(head) = self.head.take() else { return http::HeaderMap::new() };
+        let Some(head) = self.head.take() else {
+            return http::HeaderMap::new();
+        };
         let response = head.await.unwrap();
         let headers = response.headers().clone();
         self.messages = if headers["content-type"] == "text/event-stream" {

@@ -3,12 +3,20 @@
 use super::*;
 
 #[tokio::test]
-async fn each_caller_has_a_process_and_a_home_and_none_gets_the_gateways_variables_or_anothers_session() {
-    let stage = Stage::start("home = 'homes'\nenv = { FILE = '{home}/a' }\npass_env = ['HTTPS_PROXY']").await;
-    let ((alice, mut alices), (_, bobs)) = (stage.open(&stage.alice).await, stage.open(&stage.bob).await);
+async fn each_caller_has_a_process_and_a_home_and_none_gets_the_gateways_variables_or_anothers_session()
+ {
+    let stage =
+        Stage::start("home = 'homes'\nenv = { FILE = '{home}/a' }\npass_env = ['HTTPS_PROXY']")
+            .await;
+    let ((alice, mut alices), (_, bobs)) =
+        (stage.open(&stage.alice).await, stage.open(&stage.bob).await);
     let told = &alices.variables;
     assert_eq!(
-        [&told["SEATGATE_USER"], &bobs.variables["SEATGATE_USER"], &told["SEATGATE_SOURCE"]],
+        [
+            &told["SEATGATE_USER"],
+            &bobs.variables["SEATGATE_USER"],
+            &told["SEATGATE_SOURCE"]
+        ],
         ["alice", "bob", "seat-token"]
     );
     assert_eq!(
@@ -21,9 +29,18 @@ async fn each_caller_has_a_process_and_a_home_and_none_gets_the_gateways_variabl
     );
     assert!(!format!("{told:?}").contains("hush") && !format!("{told:?}").contains(&alice.token));
 
-    let thief = Client { session: alice.session.clone(), ..stage.bob.clone() };
+    let thief = Client {
+        session: alice.session.clone(),
+        ..stage.bob.clone()
+    };
     assert_eq!(thief.refusal(work()).await, (404, "unknown-session".into()));
-    assert_eq!(alice.refusal(tool_call("work", json!({"userId": "bob"}))).await.1, "identity-spoof");
+    assert_eq!(
+        alice
+            .refusal(tool_call("work", json!({"userId": "bob"})))
+            .await
+            .1,
+        "identity-spoof"
+    );
     alices.serves(&alice).await;
 }
 
@@ -40,33 +57,59 @@ async fn messages_cross_whole_past_a_banner_and_stderr_is_logged_with_its_caller
     let id = serde_json::from_str::<Value>(&line).unwrap()["id"].take();
     process.say(format!("Listening!\n{{\"level\":30}}\n\u{feff}Ready> {{\"jsonrpc\":\"2.0\",\"id\":{id},{odd},\"result\":{{{odd}}}}}\r")).await;
     let text = pending.text().await.unwrap();
-    assert!(text.matches(odd).count() == 2 && text.contains(r#""id":"a""#), "{text}");
+    assert!(
+        text.matches(odd).count() == 2 && text.contains(r#""id":"a""#),
+        "{text}"
+    );
     let logged = stage.gateway.event("a server wrote").await;
-    assert_eq!([&logged["user"], &logged["line"]], ["alice", "started with"]);
+    assert_eq!(
+        [&logged["user"], &logged["line"]],
+        ["alice", "started with"]
+    );
 
-    process.say(format!("{}\n", "x".repeat(9000)).repeat(300)).await;
+    process
+        .say(format!("{}\n", "x".repeat(9000)).repeat(300))
+        .await;
     stage.gateway.event("writes too much").await;
     process.serves(&alice).await;
     let lines = stage.gateway.events("a server wrote");
-    assert!(lines.len() < 300 && lines.iter().all(|event| event["line"].as_str().unwrap().len() <= 2048));
+    assert!(
+        lines.len() < 300
+            && lines
+                .iter()
+                .all(|event| event["line"].as_str().unwrap().len() <= 2048)
+    );
 }
 
 #[tokio::test]
 async fn calls_without_a_session_whose_ids_and_progress_tokens_collide_each_get_their_own() {
     let stage = Stage::start("").await;
-    let call =
-        |name| stage.alice.begin(rpc("tools/call", json!({"name": name, "_meta": {"progressToken": 7}})));
+    let call = |name| {
+        stage.alice.begin(rpc(
+            "tools/call",
+            json!({"name": name, "_meta": {"progressToken": 7}}),
+        ))
+    };
     let first = call("first");
     let mut process = stage.spool.initialized().await;
     let first = (first, process.expect("tools/call").await);
     let second = (call("second"), process.expect("tools/call").await);
     for (mut pending, request) in [first, second] {
-        let (name, token) = (&request["params"]["name"], &request["params"]["_meta"]["progressToken"]);
+        let (name, token) = (
+            &request["params"]["name"],
+            &request["params"]["_meta"]["progressToken"],
+        );
         process
-            .say(notification("notifications/progress", json!({"progressToken": token, "message": name})))
+            .say(notification(
+                "notifications/progress",
+                json!({"progressToken": token, "message": name}),
+            ))
             .await;
         process.say(result(&request, json!({"name": name}))).await;
-        assert_eq!(pending.next().await["params"], json!({"progressToken": 7, "message": name}));
+        assert_eq!(
+            pending.next().await["params"],
+            json!({"progressToken": 7, "message": name})
+        );
         assert_eq!(pending.next().await, result(&work(), json!({"name": name})));
     }
     assert_eq!(stage.spool.newcomer(), None);
@@ -78,20 +121,35 @@ async fn in_a_session_the_server_asks_the_client_tells_it_news_and_hears_of_a_ca
     let (alice, mut process) = stage.open(&stage.alice).await;
     let mut stream = Pending::of(alice.request(http::Method::GET));
     stream.headers().await;
-    let mut pending =
-        alice.begin(json!({"jsonrpc": "2.0", "id": "mine", "method": "tools/call", "params": {"name": "a"}}));
+    let mut pending = alice.begin(
+        json!({"jsonrpc": "2.0", "id": "mine", "method": "tools/call", "params": {"name": "a"}}),
+    );
     let request = process.expect("tools/call").await;
     let (question, news) = (
         rpc("sampling/createMessage", json!({})),
         notification("notifications/tools/list_changed", json!({})),
     );
     process.say(format!("{question}\n{news}")).await;
-    assert_eq!([pending.next().await, stream.next().await], [question.clone(), news]);
+    assert_eq!(
+        [pending.next().await, stream.next().await],
+        [question.clone(), news]
+    );
     alice.tell(result(&question, json!({"model": "m"}))).await;
-    assert_eq!(process.expect("").await, result(&question, json!({"model": "m"})));
+    assert_eq!(
+        process.expect("").await,
+        result(&question, json!({"model": "m"}))
+    );
 
-    alice.tell(notification("notifications/cancelled", json!({"requestId": "mine"}))).await;
-    assert_eq!(process.expect("notifications/cancelled").await["params"]["requestId"], request["id"]);
+    alice
+        .tell(notification(
+            "notifications/cancelled",
+            json!({"requestId": "mine"}),
+        ))
+        .await;
+    assert_eq!(
+        process.expect("notifications/cancelled").await["params"]["requestId"],
+        request["id"]
+    );
     assert_eq!(pending.text().await, None);
 }
 
@@ -105,27 +163,52 @@ async fn rules_refuse_calls_and_filter_lists_as_over_http() {
         .spool
         .initialized()
         .await
-        .answer("tools/list", json!({"tools": [{"name": "read"}, {"name": "work"}]}))
+        .answer(
+            "tools/list",
+            json!({"tools": [{"name": "read"}, {"name": "work"}]}),
+        )
         .await;
-    assert_eq!(pending.next().await["result"]["tools"], json!([{"name": "read"}]));
+    assert_eq!(
+        pending.next().await["result"]["tools"],
+        json!([{"name": "read"}])
+    );
 }
 
 #[tokio::test]
 async fn dev_fronts_a_command_and_doctor_lists_its_tools() {
     let (spool, folder) = (Spool::new(), Folder::new());
-    let gateway =
-        folder.start(folder.command(&["dev", "--listen", "127.0.0.1:0", "--"]).args(spool.command())).await;
-    let (_, process) =
-        spool.open(&Client::new(&gateway, folder.read(".seatgate/tokens/agent.token").trim().into())).await;
+    let gateway = folder
+        .start(
+            folder
+                .command(&["dev", "--listen", "127.0.0.1:0", "--"])
+                .args(spool.command()),
+        )
+        .await;
+    let (_, process) = spool
+        .open(&Client::new(
+            &gateway,
+            folder.read(".seatgate/tokens/agent.token").trim().into(),
+        ))
+        .await;
     assert_eq!(process.variables["SEATGATE_USER"], "agent");
-    assert_eq!(folder.path("").canonicalize().unwrap(), process.variables["PWD"]);
+    assert_eq!(
+        folder.path("").canonicalize().unwrap(),
+        process.variables["PWD"]
+    );
     let serve = async {
         let mut process = spool.initialized().await;
-        process.answer("tools/list", json!({"tools": [{"name": "read"}]})).await;
+        process
+            .answer("tools/list", json!({"tools": [{"name": "read"}]}))
+            .await;
         process.ends().await;
     };
     let (report, ()) = tokio::join!(folder.run(&["doctor"]), serve);
-    assert!(report.stdout.contains(r#"sh answers, and lists 1 tool(s): "read""#), "{report:?}");
+    assert!(
+        report
+            .stdout
+            .contains(r#"sh answers, and lists 1 tool(s): "read""#),
+        "{report:?}"
+    );
 }
 
 #[tokio::test]
@@ -135,15 +218,39 @@ async fn keys_that_do_not_go_together_are_refused_with_the_fix() {
         (String::new(), "add `upstream` or `command`"),
         (format!("{http}\ncommand = ['a']"), "drop it"),
         ("command = []".into(), "give the program"),
-        ("command = ['a']\nprocess.env.A = '{home}/a'".into(), "add home"),
-        ("command = ['a']\nprocess.env.SEATGATE_USER = 'root'".into(), "tells the caller"),
+        (
+            "command = ['a']\nprocess.env.A = '{home}/a'".into(),
+            "add home",
+        ),
+        (
+            "command = ['a']\nprocess.env.SEATGATE_USER = 'root'".into(),
+            "tells the caller",
+        ),
         (format!("{http}\nprocess.max = 1"), "there is no process"),
-        (format!("{http}\nupstream_header = [{{name = 'X_Auth_User', value = 'a'}}]"), "cannot be set"),
-        (format!("{http}\nupstream_header = [{{name = 'X-Key'}}]"), "exactly one"),
-        (format!("{http}\nupstream_proxy = 'http://a:hush@proxy'"), "upstream_proxy_credentials_file"),
-        (format!("{http}\nupstream_token.kind = 'provider'"), "add [sign_in]"),
-        (format!("{http}\nupstream_token.kind = 'exchange'"), "client_id"),
-        (format!("{http}\nupstream_token.kind = 'exchange'\nupstream_bearer_env = 'A'"), "only one"),
+        (
+            format!("{http}\nupstream_header = [{{name = 'X_Auth_User', value = 'a'}}]"),
+            "cannot be set",
+        ),
+        (
+            format!("{http}\nupstream_header = [{{name = 'X-Key'}}]"),
+            "exactly one",
+        ),
+        (
+            format!("{http}\nupstream_proxy = 'http://a:hush@proxy'"),
+            "upstream_proxy_credentials_file",
+        ),
+        (
+            format!("{http}\nupstream_token.kind = 'provider'"),
+            "add [sign_in]",
+        ),
+        (
+            format!("{http}\nupstream_token.kind = 'exchange'"),
+            "client_id",
+        ),
+        (
+            format!("{http}\nupstream_token.kind = 'exchange'\nupstream_bearer_env = 'A'"),
+            "only one",
+        ),
     ] {
         let folder = Folder::with_config(&format!("[[route]]\npath = '/mcp'\n{keys}\n{SEATS}"));
         let done = folder.run(&["check"]).await;

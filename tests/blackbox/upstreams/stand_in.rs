@@ -46,21 +46,32 @@ impl Spool {
 
     /// It ends in `[route.process]`.
     pub fn route(&self) -> String {
-        format!("[[route]]\npath = '/mcp'\ncommand = {:?}\n[route.process]\n", self.command())
+        format!(
+            "[[route]]\npath = '/mcp'\ncommand = {:?}\n[route.process]\n",
+            self.command()
+        )
     }
 
     /// A process that has started, and that `next` has not returned.
     pub fn newcomer(&self) -> Option<String> {
-        let mut names = std::fs::read_dir(self.0.path("")).unwrap().map(|entry| entry.unwrap().file_name());
+        let mut names = std::fs::read_dir(self.0.path(""))
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name());
         names.find_map(|name| Some(name.to_str()?.strip_suffix(".new")?.to_owned()))
     }
 
     pub async fn next(&self) -> Process {
         eventually("a process has started", async || self.newcomer().is_some()).await;
         let pid = self.newcomer().unwrap();
-        let [new, input, output] = ["new", "in", "out"].map(|end| self.0.path(&format!("{pid}.{end}")));
+        let [new, input, output] =
+            ["new", "in", "out"].map(|end| self.0.path(&format!("{pid}.{end}")));
         std::fs::remove_file(new).unwrap();
-        let open = || (File::open(input).unwrap(), File::options().write(true).open(output).unwrap());
+        let open = || {
+            (
+                File::open(input).unwrap(),
+                File::options().write(true).open(output).unwrap(),
+            )
+        };
         let (input, output) = tokio::task::spawn_blocking(open).await.unwrap();
         let variables = self.0.read(&format!("{pid}.env"));
         Process {
@@ -78,9 +89,21 @@ impl Spool {
     pub async fn open(&self, client: &Client) -> (Client, Process) {
         let mut pending = client.begin(initialize());
         let mut process = self.next().await;
-        assert_eq!(process.answer("initialize", initialized()).await["params"], initialize()["params"]);
-        let session = pending.headers().await["mcp-session-id"].to_str().unwrap().to_owned();
-        (Client { session, ..client.clone() }, process)
+        assert_eq!(
+            process.answer("initialize", initialized()).await["params"],
+            initialize()["params"]
+        );
+        let session = pending.headers().await["mcp-session-id"]
+            .to_str()
+            .unwrap()
+            .to_owned();
+        (
+            Client {
+                session,
+                ..client.clone()
+            },
+            process,
+        )
     }
 
     /// The next process, once the gateway has initialized it by itself.
@@ -95,19 +118,30 @@ impl Spool {
 impl Process {
     /// `None` once its input is closed.
     pub async fn line(&mut self) -> Option<String> {
-        tokio::time::timeout(PATIENCE, self.input.next_line()).await.expect("a line, or the end").unwrap()
+        tokio::time::timeout(PATIENCE, self.input.next_line())
+            .await
+            .expect("a line, or the end")
+            .unwrap()
     }
 
     /// The next message, which has to be a call of `method`, or with `""` a response.
     pub async fn expect(&mut self, method: &str) -> Value {
         let message: Value = serde_json::from_str(&self.line().await.expect("a message")).unwrap();
-        assert_eq!(message["method"].as_str().unwrap_or_default(), method, "{message}");
+        assert_eq!(
+            message["method"].as_str().unwrap_or_default(),
+            method,
+            "{message}"
+        );
         message
     }
 
     pub async fn say(&mut self, line: impl ToString) {
         // The gateway may end it halfway.
-        drop(self.output.write_all((line.to_string() + "\n").as_bytes()).await);
+        drop(
+            self.output
+                .write_all((line.to_string() + "\n").as_bytes())
+                .await,
+        );
     }
 
     pub async fn answer(&mut self, method: &str, value: Value) -> Value {
@@ -128,7 +162,10 @@ impl Process {
     pub async fn serves(&mut self, client: &Client) {
         let mut pending = client.begin(work());
         self.answer("tools/call", json!({"content": []})).await;
-        assert_eq!(pending.next().await, result(&work(), json!({"content": []})));
+        assert_eq!(
+            pending.next().await,
+            result(&work(), json!({"content": []}))
+        );
     }
 
     pub fn crash(&self) {
@@ -138,6 +175,9 @@ impl Process {
     /// It ends with no further message, and so does its child.
     pub async fn ends(&mut self) {
         assert_eq!(self.line().await, None);
-        eventually("the child is gone", async || self.output.write_all(b"\n").await.is_err()).await;
+        eventually("the child is gone", async || {
+            self.output.write_all(b"\n").await.is_err()
+        })
+        .await;
     }
 }

@@ -14,7 +14,11 @@ pub use tree::{Tree, fold};
 
 /// Its clock is paused, so that a wait costs no time.
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
-    Builder::new_current_thread().enable_time().start_paused(true).build().expect("a runtime")
+    Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .expect("a runtime")
 });
 
 /// Takes any token for the name of its holder.
@@ -41,7 +45,10 @@ pub fn call(
 
 /// Why the response is a refusal, if it is one.
 pub fn reason(response: &Response<Body>) -> Option<&str> {
-    response.headers().get("x-seatgate-reason").map(|reason| reason.to_str().expect("an ASCII reason"))
+    response
+        .headers()
+        .get("x-seatgate-reason")
+        .map(|reason| reason.to_str().expect("an ASCII reason"))
 }
 
 /// The service behind the layers: it hands the request's head back in the response's extensions.

@@ -24,18 +24,27 @@ impl<'a> Tree<'a> {
 
     /// An object's members. Any other value has none.
     pub fn members(&self) -> &[(String, Self)] {
-        if let Self::Object(members) = self { members } else { &[] }
+        if let Self::Object(members) = self {
+            members
+        } else {
+            &[]
+        }
     }
 
     /// The last member named `key`, which is the one that most parsers keep.
     pub fn get(&self, key: &str) -> Option<&Self> {
-        self.members().iter().rfind(|(name, _)| name == key).map(|(_, value)| value)
+        self.members()
+            .iter()
+            .rfind(|(name, _)| name == key)
+            .map(|(_, value)| value)
     }
 
     /// The text of a string that has neither a NUL nor half a surrogate pair.
     pub fn text(&self) -> Option<String> {
         let Self::Scalar(raw) = self else { return None };
-        serde_json::from_str::<String>(raw).ok().filter(|text| !text.contains('\0'))
+        serde_json::from_str::<String>(raw)
+            .ok()
+            .filter(|text| !text.contains('\0'))
     }
 
     /// The text of any string, with U+FFFD for half a surrogate pair.
@@ -47,7 +56,9 @@ impl<'a> Tree<'a> {
     fn of(raw: &'a RawValue) -> Self {
         let text = raw.get();
         if text.starts_with('{') {
-            serde_json::Deserializer::from_str(text).deserialize_map(Members).expect("a valid object")
+            serde_json::Deserializer::from_str(text)
+                .deserialize_map(Members)
+                .expect("a valid object")
         } else if text.starts_with('[') {
             let elements: Vec<&RawValue> = serde_json::from_str(text).expect("a valid array");
             Self::Array(elements.into_iter().map(Self::of).collect())
@@ -106,7 +117,8 @@ impl Visitor<'_> for Key {
         for chunk in bytes.utf8_chunks() {
             self.0.push_str(chunk.valid());
             // Of a surrogate's three bytes, only the first is this.
-            self.0.extend((chunk.invalid() == [0xed]).then_some(char::REPLACEMENT_CHARACTER));
+            self.0
+                .extend((chunk.invalid() == [0xed]).then_some(char::REPLACEMENT_CHARACTER));
         }
         Ok(self)
     }

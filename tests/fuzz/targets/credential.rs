@@ -53,26 +53,47 @@ static OPAQUE: LazyLock<AuthenticateLayer> =
     LazyLock::new(|| AuthenticateLayer::new(Opaque).expect("a layer"));
 
 fuzz_target!(|bytes: &[u8]| {
-    let headers: HeaderMap = bytes.split(|&byte| byte == b'\n').take(32).filter_map(header).collect();
+    let headers: HeaderMap = bytes
+        .split(|&byte| byte == b'\n')
+        .take(32)
+        .filter_map(header)
+        .collect();
     let send = |layer: &AuthenticateLayer| {
         let mut request = Request::new(Body::default());
         *request.headers_mut() = headers.clone();
-        call(ServiceBuilder::new().layer(layer).layer(StampLayer::default()).service_fn(reflect), request)
+        call(
+            ServiceBuilder::new()
+                .layer(layer)
+                .layer(StampLayer::default())
+                .service_fn(reflect),
+            request,
+        )
     };
     let response = send(&ANYONE);
     let expected = model(&headers);
-    let admitted = expected
-        .and_then(|token| if token.len() > LONGEST_USER { Err("unusable-identity") } else { Ok(token) });
+    let admitted = expected.and_then(|token| {
+        if token.len() > LONGEST_USER {
+            Err("unusable-identity")
+        } else {
+            Ok(token)
+        }
+    });
     assert_eq!(reason(&response), admitted.err());
-    assert_eq!(response.extensions().get::<Parts>().is_some(), admitted.is_ok());
+    assert_eq!(
+        response.extensions().get::<Parts>().is_some(),
+        admitted.is_ok()
+    );
     if let (Ok(token), Some(forwarded)) = (admitted, response.extensions().get::<Parts>()) {
         check_stamp(&forwarded.headers, token);
     }
     if let Ok(token) = expected {
-        let is_known = PREFIXES.iter().any(|prefix| token.starts_with(prefix.as_bytes())) || is_jwt(token);
+        let is_known = PREFIXES
+            .iter()
+            .any(|prefix| token.starts_with(prefix.as_bytes()))
+            || is_jwt(token);
         // Any other may be taken for a mistyped one.
-        let is_plain =
-            token.iter().all(u8::is_ascii_alphanumeric) && !token.to_ascii_lowercase().starts_with(b"bearer");
+        let is_plain = token.iter().all(u8::is_ascii_alphanumeric)
+            && !token.to_ascii_lowercase().starts_with(b"bearer");
         if is_known || is_plain {
             assert_eq!(reason(&send(&OPAQUE)), is_known.then_some("invalid-token"));
         }
@@ -104,9 +125,14 @@ fn header(line: &[u8]) -> Option<(HeaderName, HeaderValue)> {
     let colon = line.iter().position(|&byte| byte == b':')?;
     let (name, value) = match (&line[..colon], &line[colon + 1..]) {
         (b"jwt", parts) => {
-            let parts: Vec<String> =
-                parts.split(|&byte| byte == b'|').map(|part| URL_SAFE_NO_PAD.encode(part)).collect();
-            (AUTHORIZATION, format!("Bearer {}", parts.join(".")).into_bytes())
+            let parts: Vec<String> = parts
+                .split(|&byte| byte == b'|')
+                .map(|part| URL_SAFE_NO_PAD.encode(part))
+                .collect();
+            (
+                AUTHORIZATION,
+                format!("Bearer {}", parts.join(".")).into_bytes(),
+            )
         }
         (b"long", start) => (AUTHORIZATION, [start, &[b'a'; LONGEST_TOKEN - 4]].concat()),
         (name, value) => (HeaderName::from_bytes(name).ok()?, value.to_vec()),
@@ -126,36 +152,54 @@ fn model(headers: &HeaderMap) -> Result<&[u8], &'static str> {
     };
     loop {
         token = token.trim_ascii();
-        let Some(inner) = without_quotes(token).or_else(|| without_scheme(token)) else { break };
+        let Some(inner) = without_quotes(token).or_else(|| without_scheme(token)) else {
+            break;
+        };
         token = inner;
     }
-    let is_sound =
-        (1..=LONGEST_TOKEN).contains(&token.len()) && token.iter().all(|byte| (33..127).contains(byte));
-    if is_sound { Ok(token) } else { Err("malformed-token") }
+    let is_sound = (1..=LONGEST_TOKEN).contains(&token.len())
+        && token.iter().all(|byte| (33..127).contains(byte));
+    if is_sound {
+        Ok(token)
+    } else {
+        Err("malformed-token")
+    }
 }
 
 fn without_quotes(text: &[u8]) -> Option<&[u8]> {
-    [b"\"", b"'"].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote))
+    [b"\"", b"'"]
+        .into_iter()
+        .find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote))
 }
 
 fn without_scheme(text: &[u8]) -> Option<&[u8]> {
     let lower = text.to_ascii_lowercase();
-    let start =
-        ["bearer ", "bearer: ", "bearer%20"].into_iter().find(|start| lower.starts_with(start.as_bytes()));
-    start.or((lower == b"bearer").then_some("bearer")).map(|start| &text[start.len()..])
+    let start = ["bearer ", "bearer: ", "bearer%20"]
+        .into_iter()
+        .find(|start| lower.starts_with(start.as_bytes()));
+    start
+        .or((lower == b"bearer").then_some("bearer"))
+        .map(|start| &text[start.len()..])
 }
 
 fn is_jwt(token: &[u8]) -> bool {
-    let [header, _, _] = token.split(|&byte| byte == b'.').collect::<Vec<_>>()[..] else { return false };
+    let [header, _, _] = token.split(|&byte| byte == b'.').collect::<Vec<_>>()[..] else {
+        return false;
+    };
     let header = URL_SAFE_NO_PAD.decode(header).unwrap_or_default();
-    serde_json::from_slice::<serde_json::Value>(&header).is_ok_and(|header| header["alg"].is_string())
+    serde_json::from_slice::<serde_json::Value>(&header)
+        .is_ok_and(|header| header["alg"].is_string())
 }
 
 /// Names are compared as CGI and its heirs see them, where any punctuation becomes `_`.
 fn check_stamp(headers: &HeaderMap, token: &[u8]) {
     let mut users = 0;
     for (name, value) in headers {
-        let expected = match name.as_str().replace(|char: char| !char.is_ascii_alphanumeric(), "-").as_str() {
+        let expected = match name
+            .as_str()
+            .replace(|char: char| !char.is_ascii_alphanumeric(), "-")
+            .as_str()
+        {
             "x-auth-user" => {
                 users += 1;
                 token
@@ -169,7 +213,11 @@ fn check_stamp(headers: &HeaderMap, token: &[u8]) {
             other if other.starts_with("x-auth-") => panic!("{name} passed"),
             _ => continue,
         };
-        assert_eq!(percent_decode(value.as_bytes()).collect::<Vec<_>>(), expected, "in {name}");
+        assert_eq!(
+            percent_decode(value.as_bytes()).collect::<Vec<_>>(),
+            expected,
+            "in {name}"
+        );
     }
     assert_eq!(users, 1);
 }

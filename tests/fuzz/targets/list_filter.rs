@@ -15,48 +15,88 @@ use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use libfuzzer_sys::fuzz_target;
-use seatgate::{Action, AuthenticateLayer, Body, Decision, Identity, Policy, PolicyLayer, Refusal, Target};
+use seatgate::{
+    Action, AuthenticateLayer, Body, Decision, Identity, Policy, PolicyLayer, Refusal, Target,
+};
 use seatgate_fuzz::{Anyone, RUNTIME, Tree, call};
 use tower::ServiceBuilder;
 
 const BOM: char = '\u{feff}';
-const LISTS: [(&str, &str); 4] =
-    [("tools", "name"), ("prompts", "name"), ("resources", "uri"), ("resourceTemplates", "uriTemplate")];
+const LISTS: [(&str, &str); 4] = [
+    ("tools", "name"),
+    ("prompts", "name"),
+    ("resources", "uri"),
+    ("resourceTemplates", "uriTemplate"),
+];
 /// The method, the body, and whether a reply that cannot be read is withheld.
 const REQUESTS: [(&str, &str, bool); 4] = [
-    ("POST", r#"{"jsonrpc":"2.0","id":1,"method":"tools/list"}"#, true),
-    ("POST", r#"{"jsonrpc":"2.0","id":1,"method":"resources/list"}"#, true),
+    (
+        "POST",
+        r#"{"jsonrpc":"2.0","id":1,"method":"tools/list"}"#,
+        true,
+    ),
+    (
+        "POST",
+        r#"{"jsonrpc":"2.0","id":1,"method":"resources/list"}"#,
+        true,
+    ),
     ("GET", "", true),
     ("POST", r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#, false),
 ];
 
-static LAYERS: LazyLock<(AuthenticateLayer, PolicyLayer)> =
-    LazyLock::new(|| (AuthenticateLayer::new(Anyone).expect("a layer"), PolicyLayer::new(ShowsOk)));
+static LAYERS: LazyLock<(AuthenticateLayer, PolicyLayer)> = LazyLock::new(|| {
+    (
+        AuthenticateLayer::new(Anyone).expect("a layer"),
+        PolicyLayer::new(ShowsOk),
+    )
+});
 
 fuzz_target!(|bytes: &[u8]| {
-    let [kind, size, reply @ ..] = bytes else { return };
+    let [kind, size, reply @ ..] = bytes else {
+        return;
+    };
     let (method, body, strict) = REQUESTS[usize::from(kind % 4)];
     let is_stream = kind & 12 != 12;
     let filter = |size| filtered(method, body, is_stream, reply, size);
     let (whole, split) = (filter(usize::MAX), filter(usize::from(size % 16) + 1));
-    assert!(whole == split, "whole: {}\nsplit: {}", whole.escape_ascii(), split.escape_ascii());
+    assert!(
+        whole == split,
+        "whole: {}\nsplit: {}",
+        whole.escape_ascii(),
+        split.escape_ascii()
+    );
 
-    let (sent, got) = (String::from_utf8_lossy(reply), String::from_utf8_lossy(&whole));
+    let (sent, got) = (
+        String::from_utf8_lossy(reply),
+        String::from_utf8_lossy(&whole),
+    );
     let read = |text: &str, any_mark| {
         if is_stream {
             events(text, any_mark)
         } else {
-            vec![Event { data: text.to_owned(), ..Event::default() }]
+            vec![Event {
+                data: text.to_owned(),
+                ..Event::default()
+            }]
         }
     };
-    for event in [read(&got, false), read(&got, true)].iter().flatten().filter(|_| strict) {
-        assert_eq!(view(&event.data, true), view(&event.data, false), "a hidden entry is in {got:?}");
+    for event in [read(&got, false), read(&got, true)]
+        .iter()
+        .flatten()
+        .filter(|_| strict)
+    {
+        assert_eq!(
+            view(&event.data, true),
+            view(&event.data, false),
+            "a hidden entry is in {got:?}"
+        );
     }
     if !got.contains("upstream-invalid") {
         let (sent, got) = (read(&sent, true), read(&got, true));
         assert_eq!(sent.len(), got.len(), "{sent:?} became {got:?}");
         for (sent, got) in sent.iter().zip(&got) {
-            let is_filtered = view(&got.data, false).is_some_and(|got| Some(got) == view(&sent.data, true));
+            let is_filtered =
+                view(&got.data, false).is_some_and(|got| Some(got) == view(&sent.data, true));
             assert!(
                 sent.fields == got.fields && (is_filtered || sent.data == got.data),
                 "{sent:?} became {got:?}"
@@ -81,9 +121,19 @@ impl Policy for ShowsOk {
 fn filtered(method: &str, body: &str, is_stream: bool, reply: &[u8], size: usize) -> Bytes {
     let chunks: Vec<Bytes> = reply.chunks(size).map(Bytes::copy_from_slice).collect();
     let upstream = move |_: Request<Body>| {
-        let frames = chunks.clone().into_iter().map(|chunk| Ok::<_, Infallible>(Frame::data(chunk)));
+        let frames = chunks
+            .clone()
+            .into_iter()
+            .map(|chunk| Ok::<_, Infallible>(Frame::data(chunk)));
         let response = Response::builder()
-            .header(CONTENT_TYPE, if is_stream { "text/event-stream" } else { "application/json" })
+            .header(
+                CONTENT_TYPE,
+                if is_stream {
+                    "text/event-stream"
+                } else {
+                    "application/json"
+                },
+            )
             .body(StreamBody::new(stream::iter(frames)));
         std::future::ready(Ok(response.expect("a response")))
     };
@@ -93,7 +143,10 @@ fn filtered(method: &str, body: &str, is_stream: bool, reply: &[u8], size: usize
         .header(CONTENT_TYPE, "application/json")
         .header("mcp-session-id", "1")
         .body(Body::from(body.to_owned()));
-    let service = ServiceBuilder::new().layer(&LAYERS.0).layer(&LAYERS.1).service_fn(upstream);
+    let service = ServiceBuilder::new()
+        .layer(&LAYERS.0)
+        .layer(&LAYERS.1)
+        .service_fn(upstream);
     let response = call(service, request.expect("a request"));
     let reply = RUNTIME.block_on(response.into_body().collect());
     // The task that watched the stream is freed only when the runtime gets a turn.
@@ -114,7 +167,10 @@ fn events(stream: &str, any_mark: bool) -> Vec<Event> {
     let stream = stream.replace("\r\n", "\n").replace('\r', "\n");
     let (mut events, mut fields, mut data) = (Vec::new(), Vec::new(), Vec::new());
     for (number, line) in stream.split('\n').chain([""]).enumerate() {
-        let line = line.strip_prefix(BOM).filter(|_| any_mark || number == 0).unwrap_or(line);
+        let line = line
+            .strip_prefix(BOM)
+            .filter(|_| any_mark || number == 0)
+            .unwrap_or(line);
         match line.split_once(':').unwrap_or((line, "")) {
             ("data", value) => data.push(value.strip_prefix(' ').unwrap_or(value)),
             ("id" | "event" | "retry", _) => fields.push(line.to_owned()),
@@ -137,7 +193,10 @@ fn view(data: &str, hide: bool) -> Option<Tree<'_>> {
         Tree::Array(batch) => batch.as_mut_slice(),
         message => std::slice::from_mut(message),
     };
-    for result in messages.iter_mut().flat_map(|message| named(message, "result")) {
+    for result in messages
+        .iter_mut()
+        .flat_map(|message| named(message, "result"))
+    {
         if let Tree::Object(members) = result {
             members.retain(|(key, _)| key != "cacheScope");
         }
@@ -145,7 +204,10 @@ fn view(data: &str, hide: bool) -> Option<Tree<'_>> {
             for list in named(result, list) {
                 let Tree::Array(entries) = list else { continue };
                 entries.retain(|entry| {
-                    entry.get(name).and_then(Tree::text).is_some_and(|name| name.starts_with("ok"))
+                    entry
+                        .get(name)
+                        .and_then(Tree::text)
+                        .is_some_and(|name| name.starts_with("ok"))
                 });
             }
         }
@@ -153,7 +215,17 @@ fn view(data: &str, hide: bool) -> Option<Tree<'_>> {
     Some(tree)
 }
 
-fn named<'t, 'a>(object: &'t mut Tree<'a>, name: &'static str) -> impl Iterator<Item = &'t mut Tree<'a>> {
-    let members = if let Tree::Object(members) = object { members.as_mut_slice() } else { &mut [] };
-    members.iter_mut().filter(move |(key, _)| key == name).map(|(_, value)| value)
+fn named<'t, 'a>(
+    object: &'t mut Tree<'a>,
+    name: &'static str,
+) -> impl Iterator<Item = &'t mut Tree<'a>> {
+    let members = if let Tree::Object(members) = object {
+        members.as_mut_slice()
+    } else {
+        &mut []
+    };
+    members
+        .iter_mut()
+        .filter(move |(key, _)| key == name)
+        .map(|(_, value)| value)
 }

@@ -23,9 +23,13 @@ const GUARDED: [&str; 8] = [
     "agent.authorlogin",
 ];
 
-static LIMITS: LazyLock<Limits> = LazyLock::new(|| Limits::default().depth(DEPTH).expect("a valid depth"));
-static GUARD: LazyLock<AntiSpoofLayer> =
-    LazyLock::new(|| AntiSpoofLayer::default().allow("mail", ["from"]).expect("a guarded key"));
+static LIMITS: LazyLock<Limits> =
+    LazyLock::new(|| Limits::default().depth(DEPTH).expect("a valid depth"));
+static GUARD: LazyLock<AntiSpoofLayer> = LazyLock::new(|| {
+    AntiSpoofLayer::default()
+        .allow("mail", ["from"])
+        .expect("a guarded key")
+});
 static NESTED_GUARD: LazyLock<AntiSpoofLayer> = LazyLock::new(|| GUARD.clone().nested(true));
 
 fuzz_target!(|bytes: &[u8]| {
@@ -33,7 +37,9 @@ fuzz_target!(|bytes: &[u8]| {
     let expected = tree.as_ref().and_then(model);
     let message = match Message::parse(bytes.to_vec(), &LIMITS) {
         Ok(message) => message,
-        Err(refusal) => return assert_eq!(expected, None, "a sound message was refused: {refusal}"),
+        Err(refusal) => {
+            return assert_eq!(expected, None, "a sound message was refused: {refusal}");
+        }
     };
     let reading = Reading {
         id: message.id().map(part),
@@ -50,7 +56,9 @@ fuzz_target!(|bytes: &[u8]| {
 
     let answer = Refusal::DeniedByPolicy.to_json(Some(&message));
     let answer = Tree::parse(&answer).expect("a refusal is JSON");
-    assert!(reading.method.is_none() || reading.id.is_none() || answer.get("id") == reading.id.as_ref());
+    assert!(
+        reading.method.is_none() || reading.id.is_none() || answer.get("id") == reading.id.as_ref()
+    );
 });
 
 #[derive(Debug, Default, PartialEq)]
@@ -82,9 +90,14 @@ fn model<'a>(root: &Tree<'a>) -> Option<Reading<'a>> {
         && version??.text()? == "2.0"
         && [method, result, error].iter().flatten().count() == 1
         && id.is_none_or(is_id);
-    let mut reading =
-        is_sound.then(|| Reading { id: id.cloned(), params: params.cloned(), ..Reading::default() })?;
-    let Some(method) = method else { return Some(reading) };
+    let mut reading = is_sound.then(|| Reading {
+        id: id.cloned(),
+        params: params.cloned(),
+        ..Reading::default()
+    })?;
+    let Some(method) = method else {
+        return Some(reading);
+    };
 
     let method = method.text()?;
     let name_key = match method.as_str() {
@@ -103,16 +116,28 @@ fn model<'a>(root: &Tree<'a>) -> Option<Reading<'a>> {
     if name_key == Some("name") {
         reading.arguments = object(arguments)?.cloned();
     }
-    reading.version =
-        member(member(params, "_meta")?, "io.modelcontextprotocol/protocolVersion")?.and_then(Tree::text);
+    reading.version = member(
+        member(params, "_meta")?,
+        "io.modelcontextprotocol/protocolVersion",
+    )?
+    .and_then(Tree::text);
     let is_whole = method != "tools/call" || id.is_some() && reading.name.is_some();
-    (is_whole && member(params, PROTO)?.is_none()).then_some(Reading { method: Some(method), ..reading })
+    (is_whole && member(params, PROTO)?.is_none()).then_some(Reading {
+        method: Some(method),
+        ..reading
+    })
 }
 
 fn member<'t, 'a>(object: Option<&'t Tree<'a>>, name: &str) -> Option<Option<&'t Tree<'a>>> {
-    let Some(object) = object else { return Some(None) };
+    let Some(object) = object else {
+        return Some(None);
+    };
     let folded = name.to_ascii_lowercase();
-    object.members().iter().all(|(key, _)| key == name || fold(key) != folded).then(|| object.get(name))
+    object
+        .members()
+        .iter()
+        .all(|(key, _)| key == name || fold(key) != folded)
+        .then(|| object.get(name))
 }
 
 fn object<'t, 'a>(value: Option<&'t Tree<'a>>) -> Option<Option<&'t Tree<'a>>> {
@@ -128,24 +153,37 @@ fn is_unambiguous(tree: &Tree<'_>, level: usize) -> bool {
     match tree {
         Tree::Scalar(_) => true,
         _ if level > DEPTH => false,
-        Tree::Array(elements) => elements.iter().all(|element| is_unambiguous(element, level + 1)),
+        Tree::Array(elements) => elements
+            .iter()
+            .all(|element| is_unambiguous(element, level + 1)),
         Tree::Object(members) => members.iter().all(|(key, value)| {
-            seen.insert(if level <= 2 { fold(key) } else { key.clone() }) && is_unambiguous(value, level + 1)
+            seen.insert(if level <= 2 { fold(key) } else { key.clone() })
+                && is_unambiguous(value, level + 1)
         }),
     }
 }
 
 fn check_guard(guard: &AntiSpoofLayer, nested: bool, message: &Message, reading: &Reading<'_>) {
-    let arguments = reading.arguments.as_ref().filter(|_| reading.method.as_deref() == Some("tools/call"));
+    let arguments = reading
+        .arguments
+        .as_ref()
+        .filter(|_| reading.method.as_deref() == Some("tools/call"));
     // The Python SDK decodes an argument that is a string of JSON.
     let strings: Vec<(String, String)> = (arguments.map(Tree::members).unwrap_or_default().iter())
         .filter_map(|(key, value)| Some((format!("{}.", fold(key)), value.lossy_text()?)))
-        .filter(|(key, text)| (nested || key == "agent.") && text.trim_start().starts_with(['{', '[']))
+        .filter(|(key, text)| {
+            (nested || key == "agent.") && text.trim_start().starts_with(['{', '['])
+        })
         .collect();
     let hits = |is_proto: fn(&str) -> bool| {
         let mut found = Vec::new();
-        arguments.into_iter().for_each(|tree| dotted_paths(tree, "", nested, is_proto, &mut found));
-        for (at, tree) in strings.iter().filter_map(|(at, text)| Some((at, Tree::parse(text)?))) {
+        arguments
+            .into_iter()
+            .for_each(|tree| dotted_paths(tree, "", nested, is_proto, &mut found));
+        for (at, tree) in strings
+            .iter()
+            .filter_map(|(at, text)| Some((at, Tree::parse(text)?)))
+        {
             dotted_paths(&tree, at, nested, is_proto, &mut found);
         }
         found.retain(|path| GUARDED.contains(&path.as_str()));
@@ -156,9 +194,13 @@ fn check_guard(guard: &AntiSpoofLayer, nested: bool, message: &Message, reading:
     match guard.check(message) {
         Ok(()) => assert_eq!(hits(|key| key == PROTO), [""; 0], "a guarded key passed"),
         // What only looks like JSON may be refused too.
-        Err(Refusal::IdentitySpoof(_)) if strings.iter().any(|(_, text)| Tree::parse(text).is_none()) => {}
+        Err(Refusal::IdentitySpoof(_))
+            if strings.iter().any(|(_, text)| Tree::parse(text).is_none()) => {}
         Err(Refusal::IdentitySpoof(key)) => {
-            assert!(hits(|key| fold(key) == PROTO).contains(&fold(&key)), "{key} is not there");
+            assert!(
+                hits(|key| fold(key) == PROTO).contains(&fold(&key)),
+                "{key} is not there"
+            );
         }
         Err(other) => panic!("the guard answered: {other}"),
     }
@@ -172,7 +214,9 @@ fn dotted_paths(
     found: &mut Vec<String>,
 ) {
     if let Tree::Array(elements) = tree {
-        elements.iter().for_each(|element| dotted_paths(element, at, nested, is_proto, found));
+        elements
+            .iter()
+            .for_each(|element| dotted_paths(element, at, nested, is_proto, found));
     }
     for (key, value) in tree.members() {
         if is_proto(key) {
@@ -181,7 +225,11 @@ fn dotted_paths(
         }
         let key = fold(key);
         found.push(format!("{at}{key}"));
-        let below = if nested { format!("{key}.") } else { format!("{at}{key}.") };
+        let below = if nested {
+            format!("{key}.")
+        } else {
+            format!("{at}{key}.")
+        };
         found.extend(nested.then_some(key));
         dotted_paths(value, &below, nested, is_proto, found);
     }

@@ -22,34 +22,59 @@ const PLANE: &str = "my plane_1";
 const LABEL: &str = "my~20plane_1";
 const GENERATION: u64 = 2;
 
-static SEATS: LazyLock<Seats> = LazyLock::new(|| RUNTIME.block_on(Seats::mint()).expect("a registry"));
+static SEATS: LazyLock<Seats> =
+    LazyLock::new(|| RUNTIME.block_on(Seats::mint()).expect("a registry"));
 
 fuzz_target!(|bytes: &[u8]| {
-    let [which, mend, at, length, insert @ ..] = bytes else { return };
-    let mut token = SEATS.tokens[usize::from(*which) % SEATS.tokens.len()].0.expose_token().to_owned();
+    let [which, mend, at, length, insert @ ..] = bytes else {
+        return;
+    };
+    let mut token = SEATS.tokens[usize::from(*which) % SEATS.tokens.len()]
+        .0
+        .expose_token()
+        .to_owned();
     let start = token.len().min(usize::from(*at));
-    let insert: String =
-        insert.iter().filter(|byte| byte.is_ascii_graphic()).map(|&byte| char::from(byte)).collect();
-    token.replace_range(start..token.len().min(start + usize::from(*length)), &insert);
+    let insert: String = insert
+        .iter()
+        .filter(|byte| byte.is_ascii_graphic())
+        .map(|&byte| char::from(byte))
+        .collect();
+    token.replace_range(
+        start..token.len().min(start + usize::from(*length)),
+        &insert,
+    );
     if let Some((body, _)) = token.rsplit_once('_').filter(|_| mend % 2 == 1) {
         token = with_checksum(body);
     }
 
-    let request = Request::builder().header(AUTHORIZATION, format!("Bearer {token}")).body(Body::default());
-    let service = ServiceBuilder::new().layer(&SEATS.layer).service_fn(reflect);
+    let request = Request::builder()
+        .header(AUTHORIZATION, format!("Bearer {token}"))
+        .body(Body::default());
+    let service = ServiceBuilder::new()
+        .layer(&SEATS.layer)
+        .service_fn(reflect);
     let response = call(service, request.expect("a request"));
-    let caller =
-        response.extensions().get::<Parts>().map(|head| head.extensions.get::<Identity>().expect("a caller"));
-    match SEATS.tokens.iter().find(|(seat, _)| seat.expose_token() == token) {
+    let caller = response
+        .extensions()
+        .get::<Parts>()
+        .map(|head| head.extensions.get::<Identity>().expect("a caller"));
+    match SEATS
+        .tokens
+        .iter()
+        .find(|(seat, _)| seat.expose_token() == token)
+    {
         Some((seat, None)) => {
-            let stamp = caller.map(|caller| (caller.user_id(), caller.plane(), caller.generation()));
+            let stamp =
+                caller.map(|caller| (caller.user_id(), caller.plane(), caller.generation()));
             assert_eq!(stamp, Some((seat.name(), Some(PLANE), Some(GENERATION))));
         }
         known => {
             assert!(caller.is_none(), "{token} was admitted");
             assert_eq!(response.status(), 401);
             if token.starts_with("sgs_") {
-                let expected = known.and_then(|(_, reason)| *reason).unwrap_or_else(|| model(&token));
+                let expected = known
+                    .and_then(|(_, reason)| *reason)
+                    .unwrap_or_else(|| model(&token));
                 assert_eq!(reason(&response), Some(expected), "for {token}");
             }
         }
@@ -72,19 +97,28 @@ impl Seats {
         let mut note = |minted: Result<Vec<Minted>, SeatError>, reason| {
             minted.map(|seats| tokens.extend(seats.into_iter().map(|seat| (seat, reason))))
         };
-        note(registry.mint(["planner", "coder"]).await, Some("stale-generation"))?;
+        note(
+            registry.mint(["planner", "coder"]).await,
+            Some("stale-generation"),
+        )?;
         note(registry.rotate().await, None)?;
         note(registry.mint(["gone"]).await, Some("revoked-token"))?;
         note(foreign.mint(["planner"]).await, Some("wrong-plane"))?;
         registry.revoke("gone").await?;
-        Ok(Self { layer: SeatTokenLayer::new(SeatVerifier::new(&registry)?)?, tokens, _folder: folder })
+        Ok(Self {
+            layer: SeatTokenLayer::new(SeatVerifier::new(&registry)?)?,
+            tokens,
+            _folder: folder,
+        })
     }
 }
 
 /// The reason for refusing a token that has the prefix and was never minted.
 fn model(token: &str) -> &'static str {
     let parts: Vec<&str> = token.split('_').collect();
-    let [_, label @ .., generation, secret, _] = &parts[..] else { return "malformed-token" };
+    let [_, label @ .., generation, secret, _] = &parts[..] else {
+        return "malformed-token";
+    };
     let is_whole = with_checksum(&parts[..parts.len() - 1].join("_")) == token;
     match generation.parse::<u64>() {
         _ if !is_whole || label.is_empty() || secret.len() != 64 => "malformed-token",

@@ -30,18 +30,29 @@ const ALLOWED: [&str; 8] = [
 
 static SITE: LazyLock<(Gate, SignInLayer)> = LazyLock::new(|| {
     let url = "https://mcp.example.com/mcp";
-    let oidc = OidcVerifier::builder("http://127.0.0.1:1", [url]).build().expect("a verifier");
+    let oidc = OidcVerifier::builder("http://127.0.0.1:1", [url])
+        .build()
+        .expect("a verifier");
     let sign_in = SignIn::builder("https://mcp.example.com", &oidc, "gateway")
         .allow_redirects(["https://app.example.com/back"])
-        .build(Grants::open_read_only("absent").expect("an empty store"), &[7; 32])
+        .build(
+            Grants::open_read_only("absent").expect("an empty store"),
+            &[7; 32],
+        )
         .expect("sign-in");
-    let gate = Gate::builder(url, Source::new("oidc", oidc).also(sign_in.clone())).build().expect("a gate");
+    let gate = Gate::builder(url, Source::new("oidc", oidc).also(sign_in.clone()))
+        .build()
+        .expect("a gate");
     (gate.clone(), sign_in.endpoints([&gate]).expect("endpoints"))
 });
 
 fuzz_target!(|text: &str| {
-    let [registration, query, form, header] = text.split('\n').collect::<Vec<_>>()[..] else { return };
-    let Some(registered) = send("POST", "/oauth/register", registration, "") else { return };
+    let [registration, query, form, header] = text.split('\n').collect::<Vec<_>>()[..] else {
+        return;
+    };
+    let Some(registered) = send("POST", "/oauth/register", registration, "") else {
+        return;
+    };
     let registered: Value = serde_json::from_str(registered.body()).expect("JSON");
     registered["redirect_uris"]
         .as_array()
@@ -59,11 +70,16 @@ fuzz_target!(|text: &str| {
         ("GET", format!("/oauth/callback?{query}")),
         ("POST", "/oauth/authorize".into()),
     ];
-    for page in
-        pages.iter().filter(|_| !is_fetched).filter_map(|(method, path)| send(method, path, &form, header))
+    for page in pages
+        .iter()
+        .filter(|_| !is_fetched)
+        .filter_map(|(method, path)| send(method, path, &form, header))
     {
         assert!(!page.body().contains("<x"), "markup passed");
-        page.headers().get("location").into_iter().for_each(|to| check_address(to.to_str().expect("ASCII")));
+        page.headers()
+            .get("location")
+            .into_iter()
+            .for_each(|to| check_address(to.to_str().expect("ASCII")));
     }
     if let Some(reply) = send("POST", "/oauth/token", &form, header) {
         assert!(reply.status().is_client_error() && reply.headers()["cache-control"] == "no-store");
@@ -76,20 +92,36 @@ fuzz_target!(|text: &str| {
 
 /// `None` for what is no HTTP request.
 fn send(method: &str, path: &str, body: &str, header: &str) -> Option<Response<String>> {
-    let request =
-        Request::builder().method(method).uri(path).header("cookie", header).header("authorization", header);
-    let (head, body) =
-        RUNTIME.block_on(SITE.1.clone().answer(request.body(body.to_owned().into()).ok()?)).into_parts();
+    let request = Request::builder()
+        .method(method)
+        .uri(path)
+        .header("cookie", header)
+        .header("authorization", header);
+    let (head, body) = RUNTIME
+        .block_on(
+            SITE.1
+                .clone()
+                .answer(request.body(body.to_owned().into()).ok()?),
+        )
+        .into_parts();
     let body = RUNTIME.block_on(body.collect()).expect("a body").to_bytes();
-    Some(Response::from_parts(head, String::from_utf8(body.into()).expect("UTF-8")))
+    Some(Response::from_parts(
+        head,
+        String::from_utf8(body.into()).expect("UTF-8"),
+    ))
 }
 
 fn check_address(text: &str) {
     let url = Url::parse(text).expect("a URL");
     let is_allowed = match url.host().expect("a host") {
-        Host::Domain(name) => ALLOWED.contains(&name) || name == "localhost" || name.ends_with(".localhost"),
+        Host::Domain(name) => {
+            ALLOWED.contains(&name) || name == "localhost" || name.ends_with(".localhost")
+        }
         Host::Ipv4(address) => address.is_loopback(),
         Host::Ipv6(address) => address.to_canonical().is_loopback(),
     };
-    assert!(is_allowed && matches!(url.scheme(), "http" | "https" | "cursor"), "{text}");
+    assert!(
+        is_allowed && matches!(url.scheme(), "http" | "https" | "cursor"),
+        "{text}"
+    );
 }

@@ -32,7 +32,8 @@ pub struct Memories(Arc<Mutex<Connection>>);
 
 impl Memories {
     pub fn open(path: &Path) -> Result<Self> {
-        let db = connect(path).with_context(|| format!("cannot keep memories in {}", path.display()))?;
+        let db =
+            connect(path).with_context(|| format!("cannot keep memories in {}", path.display()))?;
         Ok(Self(Arc::new(Mutex::new(db))))
     }
 
@@ -59,7 +60,9 @@ impl Memories {
         work: impl FnOnce(&mut Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let turn = tokio::time::timeout(PATIENCE, Arc::clone(&self.0).lock_owned());
-        let mut db = turn.await.context("the memories are busy: try again shortly")?;
+        let mut db = turn
+            .await
+            .context("the memories are busy: try again shortly")?;
         tokio::task::spawn_blocking(move || work(&mut db)).await?
     }
 }
@@ -69,7 +72,10 @@ fn connect(path: &Path) -> Result<Connection> {
     db.busy_timeout(PATIENCE)?;
     let sql = "SELECT user_version, (SELECT count(*) FROM sqlite_schema) FROM pragma_user_version";
     let (version, tables): (u32, u32) = db.query_row(sql, [], |row| row.try_into())?;
-    ensure!(version == 1 || (version, tables) == (0, 0), "it is another program's, or a newer release's");
+    ensure!(
+        version == 1 || (version, tables) == (0, 0),
+        "it is another program's, or a newer release's"
+    );
     if version == 0 {
         #[cfg(unix)]
         std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
@@ -78,7 +84,11 @@ fn connect(path: &Path) -> Result<Connection> {
             Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {}
             switched => switched?,
         }
-        db.execute_batch(concat!("BEGIN IMMEDIATE;", include_str!("schema.sql"), "COMMIT;"))?;
+        db.execute_batch(concat!(
+            "BEGIN IMMEDIATE;",
+            include_str!("schema.sql"),
+            "COMMIT;"
+        ))?;
     }
     Ok(db)
 }
@@ -100,15 +110,21 @@ fn insert(db: &Connection, tenant: &Tenant, memory: &AddMemory) -> Result<Value>
         SELECT coalesce((SELECT max(slot) + 1 FROM memories WHERE slot >= shelf << 32 AND slot < (shelf + 1) << 32),
                         shelf << 32), ?1, ?2
         FROM shelves WHERE user_id IS ?1";
-    let slot = db.prepare_cached(store)?.insert((user, stored.to_string()))?;
+    let slot = db
+        .prepare_cached(store)?
+        .insert((user, stored.to_string()))?;
     let text = [&*memory.prompt, &memory.thought, &memory.response].join("\n");
-    db.prepare_cached("INSERT INTO words (rowid, text) VALUES (?, ?)")?.execute((slot, text))?;
+    db.prepare_cached("INSERT INTO words (rowid, text) VALUES (?, ?)")?
+        .execute((slot, text))?;
     Ok(stored)
 }
 
 fn search(db: &Connection, tenant: &Tenant, query: &QueryMemories) -> Result<Vec<Value>> {
     let limit = query.n_results.unwrap_or(10);
-    ensure!((1..=MOST_RESULTS).contains(&limit), "nResults is out of range: give 1 to {MOST_RESULTS}");
+    ensure!(
+        (1..=MOST_RESULTS).contains(&limit),
+        "nResults is out of range: give 1 to {MOST_RESULTS}"
+    );
     let parameters = named_params! {
         ":words": json!(quoted_words(&query.query)?).to_string(),
         ":shelves": visible_shelves(db, tenant)?,
@@ -130,9 +146,11 @@ fn search(db: &Connection, tenant: &Tenant, query: &QueryMemories) -> Result<Vec
 fn visible_shelves(db: &Connection, tenant: &Tenant) -> rusqlite::Result<String> {
     let all = "SELECT json_group_array(shelf) FROM shelves";
     match tenant.user_id() {
-        Some(user) => {
-            db.query_row(&format!("{all} WHERE user_id = ? OR user_id IS NULL"), [user], |row| row.get(0))
-        }
+        Some(user) => db.query_row(
+            &format!("{all} WHERE user_id = ? OR user_id IS NULL"),
+            [user],
+            |row| row.get(0),
+        ),
         None => db.query_row(all, [], |row| row.get(0)),
     }
 }
@@ -140,10 +158,18 @@ fn visible_shelves(db: &Connection, tenant: &Tenant) -> rusqlite::Result<String>
 /// Punctuation parts words, as it does in the index: kept, it would make one word a phrase of any length.
 /// In quotes, FTS5 takes `OR` and `NEAR` for text.
 fn quoted_words(query: &str) -> Result<BTreeSet<String>> {
-    ensure!(query.len() <= LONGEST_QUERY, "the query is over {LONGEST_QUERY} bytes: shorten it");
+    ensure!(
+        query.len() <= LONGEST_QUERY,
+        "the query is over {LONGEST_QUERY} bytes: shorten it"
+    );
     let words = query.split(|char: char| !char.is_alphanumeric() && !ACCENTS.contains(&char));
-    let words: BTreeSet<String> =
-        words.filter(|word| !word.is_empty()).map(|word| format!("\"{word}\"")).collect();
-    ensure!(words.len() <= MOST_WORDS, "the query has over {MOST_WORDS} words: keep the telling ones");
+    let words: BTreeSet<String> = words
+        .filter(|word| !word.is_empty())
+        .map(|word| format!("\"{word}\""))
+        .collect();
+    ensure!(
+        words.len() <= MOST_WORDS,
+        "the query has over {MOST_WORDS} words: keep the telling ones"
+    );
     Ok(words)
 }

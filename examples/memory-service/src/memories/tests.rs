@@ -30,8 +30,16 @@ async fn tenant(graph: &Graph, name: &str) -> Tenant {
         .fallback(async |identity: Identity| axum::Extension(identity))
         .layer(BindLayer::new(graph).auto_provision(["test"]))
         .layer(AuthenticateLayer::new(NameIsToken).unwrap());
-    let request = Request::builder().header("authorization", format!("Bearer {name}")).body(Body::empty());
-    app.oneshot(request.unwrap()).await.unwrap().extensions_mut().remove::<Identity>().unwrap().into()
+    let request = Request::builder()
+        .header("authorization", format!("Bearer {name}"))
+        .body(Body::empty());
+    app.oneshot(request.unwrap())
+        .await
+        .unwrap()
+        .extensions_mut()
+        .remove::<Identity>()
+        .unwrap()
+        .into()
 }
 
 fn scene() -> (Connection, Tenant, Tenant, tempfile::TempDir) {
@@ -49,7 +57,10 @@ fn memory(text: &str) -> AddMemory {
 }
 
 fn query(text: &str) -> QueryMemories {
-    QueryMemories { query: text.into(), ..QueryMemories::default() }
+    QueryMemories {
+        query: text.into(),
+        ..QueryMemories::default()
+    }
 }
 
 #[test]
@@ -60,7 +71,12 @@ fn other_tenants_memories_change_neither_the_ranking_nor_the_work() {
     }
     let observe = || {
         let found = search(&db, &alice, &query("Merger deploy")).unwrap();
-        (found, db.prepare_cached(SEARCH).unwrap().reset_status(StatementStatus::VmStep))
+        (
+            found,
+            db.prepare_cached(SEARCH)
+                .unwrap()
+                .reset_status(StatementStatus::VmStep),
+        )
     };
     observe();
     let before = observe();
@@ -78,11 +94,25 @@ fn search_syntax_is_text() {
     let (db, alice, _, _folder) = scene();
     insert(&db, &alice, &memory("cats or dogs")).unwrap();
     let count = |text: &str| search(&db, &alice, &query(text)).unwrap().len();
-    assert_eq!(["OR", "\"cats", "cats NOT dogs", "(dogs", "dogs\0", "title:cats"].map(count), [1; 6]);
+    assert_eq!(
+        [
+            "OR",
+            "\"cats",
+            "cats NOT dogs",
+            "(dogs",
+            "dogs\0",
+            "title:cats"
+        ]
+        .map(count),
+        [1; 6]
+    );
     assert_eq!(["ca*", "NEAR(a b)", "*", "\"", ""].map(count), [0; 5]);
 
-    let config =
-        ProptestConfig { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Default::default() };
+    let config = ProptestConfig {
+        rng_seed: RngSeed::Fixed(5),
+        failure_persistence: None,
+        ..Default::default()
+    };
     proptest!(config, |(text in "([\"'*^:(){}+\\- \\x00]|AND|NEAR|\\PC){0,30}")| {
         prop_assert!(search(&db, &alice, &query(&text)).is_ok());
     });
@@ -93,17 +123,31 @@ fn punctuation_parts_words_and_accents_do_not() {
     let (db, alice, _, _folder) = scene();
     insert(&db, &alice, &memory("pears and apples, naïve")).unwrap();
     for text in ["apples,pears", "plums/pears", "naïve", "nai\u{308}ve"] {
-        assert_eq!(search(&db, &alice, &query(text)).unwrap().len(), 1, "{text}");
+        assert_eq!(
+            search(&db, &alice, &query(text)).unwrap().len(),
+            1,
+            "{text}"
+        );
     }
-    let chain = (0..=MOST_WORDS).map(|number| number.to_string()).collect::<Vec<_>>().join("-");
-    assert!(search(&db, &alice, &query(&chain)).unwrap_err().to_string().contains("32 words"));
+    let chain = (0..=MOST_WORDS)
+        .map(|number| number.to_string())
+        .collect::<Vec<_>>()
+        .join("-");
+    assert!(
+        search(&db, &alice, &query(&chain))
+            .unwrap_err()
+            .to_string()
+            .contains("32 words")
+    );
 }
 
 #[test]
 fn a_file_of_a_newer_release_is_refused() {
     let (db, _, _, folder) = scene();
     db.execute_batch("PRAGMA user_version = 2; COMMIT").unwrap();
-    let error = Memories::open(&folder.path().join("memories")).err().unwrap();
+    let error = Memories::open(&folder.path().join("memories"))
+        .err()
+        .unwrap();
     assert!(format!("{error:#}").contains("newer release"));
 }
 
@@ -123,9 +167,15 @@ async fn time_beside_other_tenants() {
         let me = tenants.remove(25);
         for row in 0..rows {
             let other = &tenants[row % tenants.len()];
-            for owner in [Some(other), (row % (rows / 200) == 0).then_some(&me)].into_iter().flatten() {
+            for owner in [Some(other), (row % (rows / 200) == 0).then_some(&me)]
+                .into_iter()
+                .flatten()
+            {
                 let text = format!("deploy of build {} failed at step {}", row % 97, row % 7);
-                graph.send(other, Draft::new(owner.node_id().unwrap(), "deploy", &text)).await.unwrap();
+                graph
+                    .send(other, Draft::new(owner.node_id().unwrap(), "deploy", &text))
+                    .await
+                    .unwrap();
                 memories.add(owner, memory(&text)).await.unwrap();
             }
         }
@@ -135,10 +185,25 @@ async fn time_beside_other_tenants() {
     for _ in 0..201 {
         for (_, graph, memories, me, [lists, searches], _) in &mut worlds {
             let start = Instant::now();
-            assert_eq!(graph.messages(me, MailQuery::default()).await.unwrap().items.len(), 50);
+            assert_eq!(
+                graph
+                    .messages(me, MailQuery::default())
+                    .await
+                    .unwrap()
+                    .items
+                    .len(),
+                50
+            );
             lists.push(start.elapsed());
             let start = Instant::now();
-            assert_eq!(memories.search(me, query("deploy failed")).await.unwrap().len(), 10);
+            assert_eq!(
+                memories
+                    .search(me, query("deploy failed"))
+                    .await
+                    .unwrap()
+                    .len(),
+                10
+            );
             searches.push(start.elapsed());
         }
     }

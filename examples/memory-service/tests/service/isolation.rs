@@ -11,8 +11,12 @@ use crate::memory;
 use crate::program::{Http, command};
 
 const SEATS: [&str; 3] = ["alice", "bob", "carol"];
-const SCOPES: [&str; 4] =
-    ["CAN_READ_INBOX_OF", "CAN_READ_MEMORIES_OF", "CAN_READ_SESSIONS_OF", "CAN_REPLY_TO"];
+const SCOPES: [&str; 4] = [
+    "CAN_READ_INBOX_OF",
+    "CAN_READ_MEMORIES_OF",
+    "CAN_READ_SESSIONS_OF",
+    "CAN_REPLY_TO",
+];
 
 /// A memory has no recipient.
 struct Text {
@@ -28,15 +32,30 @@ async fn play(script: Vec<(usize, u8, usize, usize)>) {
     let (mut texts, mut grants, mut shown) = (Vec::<Text>::new(), HashSet::new(), 0);
     for (me, action, other, pick) in script {
         let (marker, to, scope) = (format!("<{}>", texts.len()), SEATS[other], SCOPES[pick % 4]);
-        let (side, sharing) = (["inbox", "outbox", "all"][pick % 3], ["team", "legacy", "private"][pick % 3]);
-        let id = texts.get(pick % texts.len().max(1)).and_then(|text| text.id.as_str()).unwrap_or("none");
+        let (side, sharing) = (
+            ["inbox", "outbox", "all"][pick % 3],
+            ["team", "legacy", "private"][pick % 3],
+        );
+        let id = texts
+            .get(pick % texts.len().max(1))
+            .and_then(|text| text.id.as_str())
+            .unwrap_or("none");
         let (tool, arguments) = match action {
             0 => ("add_memory", memory(&format!("note {marker}"))),
-            1 => ("add_message", json!({"to": to, "subject": marker, "body": marker})),
+            1 => (
+                "add_message",
+                json!({"to": to, "subject": marker, "body": marker}),
+            ),
             2 => ("grant_permission", json!({"to": to, "scope": scope})),
             3 => ("revoke_permission", json!({"to": to, "scope": scope})),
-            4 => ("query_raw_memories", json!({"query": "note OR *", "memorySharing": sharing})),
-            5 => ("list_messages", json!({"to": to, "box": side, "includeArchived": true})),
+            4 => (
+                "query_raw_memories",
+                json!({"query": "note OR *", "memorySharing": sharing}),
+            ),
+            5 => (
+                "list_messages",
+                json!({"to": to, "box": side, "includeArchived": true}),
+            ),
             6 => ("list_messages", json!({"fromIdentity": to, "box": side})),
             _ => ("get_message", json!({"messageId": id})),
         };
@@ -44,13 +63,22 @@ async fn play(script: Vec<(usize, u8, usize, usize)>) {
         let reply = format!("{outcome:?}");
         for text in texts.iter().filter(|text| reply.contains(&text.marker)) {
             let is_open = |owner| owner == me || grants.contains(&(me, SCOPES[0], owner));
-            assert!(text.author == me || text.recipient.is_some_and(is_open), "{} got {reply}", SEATS[me]);
+            assert!(
+                text.author == me || text.recipient.is_some_and(is_open),
+                "{} got {reply}",
+                SEATS[me]
+            );
             shown += 1;
         }
         match (action, (action < 4).then(|| outcome.unwrap())) {
             (0 | 1, Some(sent)) => {
                 let recipient = (action == 1).then_some(other);
-                texts.push(Text { marker, author: me, recipient, id: sent["messageId"].clone() });
+                texts.push(Text {
+                    marker,
+                    author: me,
+                    recipient,
+                    id: sent["messageId"].clone(),
+                });
             }
             (2, _) => drop(grants.insert((other, scope, me))),
             (3, _) => drop(grants.remove(&(other, scope, me))),

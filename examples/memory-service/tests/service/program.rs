@@ -22,7 +22,10 @@ pub fn command(folder: &Path) -> Command {
         .env_clear()
         .env("PATH", folder)
         .env("NEO_MAILBOX_DEFAULT_REPLY_POLICY", "open");
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+    command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .kill_on_drop(true);
     command
 }
 
@@ -42,48 +45,96 @@ impl Http {
                 break url.to_owned();
             }
         };
-        let client =
-            reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build().unwrap();
-        Self { url, folder: folder.to_owned(), client, _child: child }
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .tls_certs_only([])
+            .timeout(PATIENCE)
+            .build()
+            .unwrap();
+        Self {
+            url,
+            folder: folder.to_owned(),
+            client,
+            _child: child,
+        }
     }
 
     pub fn token(&self, seat: &str) -> String {
-        std::fs::read_to_string(self.folder.join(format!("tokens/{seat}.token"))).unwrap().trim().to_owned()
+        std::fs::read_to_string(self.folder.join(format!("tokens/{seat}.token")))
+            .unwrap()
+            .trim()
+            .to_owned()
     }
 
     pub fn post(&self, method: &str, params: Value) -> reqwest::RequestBuilder {
-        let request = self.client.post(&self.url).header("accept", "application/json, text/event-stream");
+        let request = self
+            .client
+            .post(&self.url)
+            .header("accept", "application/json, text/event-stream");
         request.json(&rpc(method, params))
     }
 
     pub async fn call(&self, seat: &str, tool: &str, arguments: Value) -> Outcome {
         let request = self.post("tools/call", json!({"name": tool, "arguments": arguments}));
-        outcome(request.bearer_auth(self.token(seat)).send().await.unwrap().json().await.unwrap())
+        outcome(
+            request
+                .bearer_auth(self.token(seat))
+                .send()
+                .await
+                .unwrap()
+                .json()
+                .await
+                .unwrap(),
+        )
     }
 }
 
-pub async fn on_stdio<const N: usize>(folder: &Path, name: &str, calls: [(&str, Value); N]) -> [Outcome; N] {
-    let mut child = command(folder).arg("--stdio").env("NEO_AGENT_IDENTITY", name).spawn().unwrap();
-    let (mut stdin, mut lines) =
-        (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()).lines());
+pub async fn on_stdio<const N: usize>(
+    folder: &Path,
+    name: &str,
+    calls: [(&str, Value); N],
+) -> [Outcome; N] {
+    let mut child = command(folder)
+        .arg("--stdio")
+        .env("NEO_AGENT_IDENTITY", name)
+        .spawn()
+        .unwrap();
+    let (mut stdin, mut lines) = (
+        child.stdin.take().unwrap(),
+        BufReader::new(child.stdout.take().unwrap()).lines(),
+    );
     let client = json!({"name": "test", "version": "1"});
-    let hello =
-        rpc("initialize", json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}));
+    let hello = rpc(
+        "initialize",
+        json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}),
+    );
     let ready = json!({"jsonrpc": "2.0", "method": "notifications/initialized"});
-    stdin.write_all(format!("{hello}\n{ready}\n").as_bytes()).await.unwrap();
+    stdin
+        .write_all(format!("{hello}\n{ready}\n").as_bytes())
+        .await
+        .unwrap();
     next(&mut lines).await;
     let mut outcomes = Vec::new();
     for (id, (tool, arguments)) in (2..).zip(calls) {
         let mut call = rpc("tools/call", json!({"name": tool, "arguments": arguments}));
         call["id"] = json!(id);
-        stdin.write_all(format!("{call}\n").as_bytes()).await.unwrap();
-        outcomes.push(outcome(serde_json::from_str(&next(&mut lines).await).unwrap()));
+        stdin
+            .write_all(format!("{call}\n").as_bytes())
+            .await
+            .unwrap();
+        outcomes.push(outcome(
+            serde_json::from_str(&next(&mut lines).await).unwrap(),
+        ));
     }
     outcomes.try_into().unwrap()
 }
 
 async fn next(lines: &mut Lines<BufReader<ChildStdout>>) -> String {
-    tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().expect("the service ended")
+    tokio::time::timeout(PATIENCE, lines.next_line())
+        .await
+        .unwrap()
+        .unwrap()
+        .expect("the service ended")
 }
 
 fn rpc(method: &str, params: Value) -> Value {

@@ -14,7 +14,8 @@ async fn main() -> anyhow::Result<()> {
     let url = format!("http://{}/mcp", listener.local_addr()?);
 
     let folder = tempfile::tempdir()?;
-    let registry = Registry::file(folder.path().join("registry.json"), "demo")?.tokens_dir(folder.path());
+    let registry =
+        Registry::file(folder.path().join("registry.json"), "demo")?.tokens_dir(folder.path());
     registry.mint(["ada"]).await?;
     let seats = SeatVerifier::new(&registry)?;
 
@@ -37,5 +38,8 @@ async fn profile(caller: Identity) -> String {
 /// Stands in for an MCP service, such as rmcp's `StreamableHttpService`.
 async fn mcp(caller: Identity, Extension(message): Extension<Message>) -> String {
     let result = json!({"content": [{"type": "text", "text": caller.user_id()}]});
-    format!(r#"{{"jsonrpc":"2.0","id":{},"result":{result}}}"#, message.id().unwrap_or("null"))
+    format!(
+        r#"{{"jsonrpc":"2.0","id":{},"result":{result}}}"#,
+        message.id().unwrap_or("null")
+    )
 }

@@ -18,7 +18,8 @@ async fn main() -> anyhow::Result<()> {
     let url = format!("http://{}/mcp", listener.local_addr()?);
 
     let folder = tempfile::tempdir()?;
-    let registry = Registry::file(folder.path().join("registry.json"), "demo")?.tokens_dir(folder.path());
+    let registry =
+        Registry::file(folder.path().join("registry.json"), "demo")?.tokens_dir(folder.path());
     registry.mint(["ada"]).await?;
 
     let gate = Gate::builder(&url, Source::new("seats", SeatVerifier::new(&registry)?)).build()?;
@@ -28,19 +29,25 @@ async fn main() -> anyhow::Result<()> {
     loop {
         let (stream, service) = (TokioIo::new(listener.accept().await?.0), service.clone());
         tokio::spawn(async {
-            auto::Builder::new(TokioExecutor::new()).serve_connection(stream, service).await
+            auto::Builder::new(TokioExecutor::new())
+                .serve_connection(stream, service)
+                .await
         });
     }
 }
 
 /// Stands in for an MCP service. Only admitted requests get here, with the caller in their extensions.
 async fn mcp(request: Request<Body>) -> Result<Response<Body>, Infallible> {
-    let (Some(caller), Some(message)) =
-        (request.extensions().get::<Identity>(), request.extensions().get::<Message>())
-    else {
+    let (Some(caller), Some(message)) = (
+        request.extensions().get::<Identity>(),
+        request.extensions().get::<Message>(),
+    ) else {
         return Ok(Refusal::MethodNotAllowed("POST").into_reply(None));
     };
     let result = json!({"content": [{"type": "text", "text": caller.user_id()}]});
-    let reply = format!(r#"{{"jsonrpc":"2.0","id":{},"result":{result}}}"#, message.id().unwrap_or("null"));
+    let reply = format!(
+        r#"{{"jsonrpc":"2.0","id":{},"result":{result}}}"#,
+        message.id().unwrap_or("null")
+    );
     Ok(Response::new(reply.into()))
 }

@@ -6,15 +6,24 @@ use crate::config::Context;
 use crate::config::providers::{AdmissionSettings, HttpSettings};
 use crate::error::UsageError;
 
-pub fn settings(http: &HttpSettings, place: &str, cx: &mut Context) -> Result<ProviderSettings, UsageError> {
+pub fn settings(
+    http: &HttpSettings,
+    place: &str,
+    cx: &mut Context,
+) -> Result<ProviderSettings, UsageError> {
     let mut settings = ProviderSettings::default();
-    settings.ca_pem =
-        http.ca_file.as_ref().map(|path| cx.text(&format!("{place}.ca_file"), path)).transpose()?;
+    settings.ca_pem = http
+        .ca_file
+        .as_ref()
+        .map(|path| cx.text(&format!("{place}.ca_file"), path))
+        .transpose()?;
     settings.allow_http = http.allow_http;
     settings.timeout = http.timeout.map_or(settings.timeout, |span| span.0);
     settings.cache_ttl = http.cache_ttl.map(|span| span.0);
     settings.stale_grace = http.stale_grace.map_or(settings.stale_grace, |span| span.0);
-    settings.rejections_per_minute = http.rejections_per_minute.unwrap_or(settings.rejections_per_minute);
+    settings.rejections_per_minute = http
+        .rejections_per_minute
+        .unwrap_or(settings.rejections_per_minute);
     Ok(settings)
 }
 
@@ -26,7 +35,9 @@ pub fn source(
     place: &str,
     cx: &Context,
 ) -> Result<Source, UsageError> {
-    let list = (!admission.is_unset()).then(|| allowlist(admission, name, place, cx)).transpose()?;
+    let list = (!admission.is_unset())
+        .then(|| allowlist(admission, name, place, cx))
+        .transpose()?;
     if verifier.is_public() && !list.as_ref().is_some_and(Admission::says_who_may_enter) {
         let fix = "say who may enter in allow_users, allow_groups or an issuer's require_claims, or set \
                    allow_anyone = true";
@@ -35,9 +46,15 @@ pub fn source(
             Some(_) => "anyone can get a token here, also with these clients and claims",
             None => "anyone can get a token here",
         };
-        return Err(cx.error(place, format!("{cause}: {fix} (without a file: {variables})")));
+        return Err(cx.error(
+            place,
+            format!("{cause}: {fix} (without a file: {variables})"),
+        ));
     }
-    Ok(list.into_iter().fold(Source::new(name, verifier).user_prefix(admission.prefix), Source::admission))
+    Ok(list.into_iter().fold(
+        Source::new(name, verifier).user_prefix(admission.prefix),
+        Source::admission,
+    ))
 }
 
 fn allowlist(
@@ -54,16 +71,25 @@ fn allowlist(
         admission.users.or(admission.groups).is_some() || (clients.is_empty() && claims.is_empty());
     let people = match admission.anyone {
         Some(true) if has_people => {
-            let message = "allow_anyone contradicts allow_users and allow_groups: keep one or the other";
+            let message =
+                "allow_anyone contradicts allow_users and allow_groups: keep one or the other";
             return Err(cx.error(&format!("{place}.allow_anyone"), message));
         }
         Some(true) => Allowlist::anyone(),
         _ if !has_people && is_emptied => {
             let fix = "fill allow_users or allow_groups, or set allow_anyone = true";
-            tracing::warn!(source = name, fix, "a source's allowlist is empty, so it admits nobody");
+            tracing::warn!(
+                source = name,
+                fix,
+                "a source's allowlist is empty, so it admits nobody"
+            );
             return Ok(Allowlist::default());
         }
         _ => Allowlist::default().users(users).groups(groups),
     };
-    Ok(claims.iter().fold(people.clients(clients), |list, (claim, values)| list.claim(*claim, values)))
+    Ok(claims
+        .iter()
+        .fold(people.clients(clients), |list, (claim, values)| {
+            list.claim(*claim, values)
+        }))
 }

@@ -11,9 +11,14 @@ use crate::error::UsageError;
 /// The two builders have the same methods and no common trait.
 macro_rules! source {
     ($table:ident, $verifier:ident, $name:literal, $default_url:literal, $config:ident, $cx:ident) => {{
-        let (groups, clients) =
-            (group_lookup($table, $name, $config), has_entries($table.admission().clients));
-        let only = $table.admission().groups.filter(|_| groups == GroupLookup::IfReadable);
+        let (groups, clients) = (
+            group_lookup($table, $name, $config),
+            has_entries($table.admission().clients),
+        );
+        let only = $table
+            .admission()
+            .groups
+            .filter(|_| groups == GroupLookup::IfReadable);
         let mut is_new = false;
         let verifier = $cx.reuse(($table.verifier_key(), groups, only, clients), |cx| {
             is_new = true;
@@ -28,31 +33,62 @@ macro_rules! source {
                 .build()
                 .map_err(|error| cx.locate_error($name, error))
         })?;
-        if let Some(earlier) =
-            $cx.succeed(($table.verdict_key(), groups, only, clients), &verifier).filter(|_| is_new)
+        if let Some(earlier) = $cx
+            .succeed(($table.verdict_key(), groups, only, clients), &verifier)
+            .filter(|_| is_new)
         {
             verifier.take_over(&earlier);
         }
         let provider = (&verifier).into();
-        sign_in::extend(source($table, $name, verifier, $cx)?, provider, $config, $cx)
+        sign_in::extend(
+            source($table, $name, verifier, $cx)?,
+            provider,
+            $config,
+            $cx,
+        )
     }};
 }
 
 pub fn gitlab(table: &Forge, config: &Config, cx: &mut Context) -> Result<Source, UsageError> {
-    source!(table, GitLabVerifier, "gitlab", "https://gitlab.com", config, cx)
+    source!(
+        table,
+        GitLabVerifier,
+        "gitlab",
+        "https://gitlab.com",
+        config,
+        cx
+    )
 }
 
 pub fn github(table: &Forge, config: &Config, cx: &mut Context) -> Result<Source, UsageError> {
-    source!(table, GitHubVerifier, "github", "https://api.github.com", config, cx)
+    source!(
+        table,
+        GitHubVerifier,
+        "github",
+        "https://api.github.com",
+        config,
+        cx
+    )
 }
 
-fn source(table: &Forge, name: &str, verifier: impl Verifier, cx: &Context) -> Result<Source, UsageError> {
+fn source(
+    table: &Forge,
+    name: &str,
+    verifier: impl Verifier,
+    cx: &Context,
+) -> Result<Source, UsageError> {
     if table.admission().is_unset() && !verifier.is_public() {
         let fix = "list who may enter in allow_users or allow_groups, or set allow_anyone = true";
-        tracing::warn!(source = name, fix, "a source has no allowlist, so every account there is admitted");
+        tracing::warn!(
+            source = name,
+            fix,
+            "a source has no allowlist, so every account there is admitted"
+        );
     }
-    Ok(common::source(&table.admission(), name, verifier, name, cx)?
-        .reserve_token_prefixes(&table.token_prefixes))
+    Ok(
+        common::source(&table.admission(), name, verifier, name, cx)?
+            .reserve_token_prefixes(&table.token_prefixes),
+    )
 }
 
 /// A rule may deny a group, so under a rule about groups a token cannot be allowed to hide them.
@@ -61,7 +97,9 @@ fn source(table: &Forge, name: &str, verifier: impl Verifier, cx: &Context) -> R
 /// able to create a group of that name.
 fn group_lookup(table: &Forge, name: &str, config: &Config) -> GroupLookup {
     let routes = config.route.iter().filter(|route| route.accepts(name));
-    let has_rule = routes.flat_map(|route| &route.rule).any(|rule| rule.asks_groups_of(name));
+    let has_rule = routes
+        .flat_map(|route| &route.rule)
+        .any(|rule| rule.asks_groups_of(name));
     match has_entries(table.admission().groups) {
         _ if table.read_groups => GroupLookup::Required,
         true if has_rule => GroupLookup::Required,
@@ -80,10 +118,18 @@ fn group_lookup(table: &Forge, name: &str, config: &Config) -> GroupLookup {
 }
 
 fn numeric_ids(table: &Forge, place: &str, cx: &Context) -> Result<bool, UsageError> {
-    let Some(claims) = table.user_claim.as_ref().map(ClaimNames::names) else { return Ok(false) };
-    if claims.is_empty() || claims.iter().any(|claim| !matches!(claim.as_str(), "id" | "username" | "login"))
+    let Some(claims) = table.user_claim.as_ref().map(ClaimNames::names) else {
+        return Ok(false);
+    };
+    if claims.is_empty()
+        || claims
+            .iter()
+            .any(|claim| !matches!(claim.as_str(), "id" | "username" | "login"))
     {
-        return Err(cx.error(&format!("{place}.user_claim"), r#"write ["username"] or ["id"]"#));
+        return Err(cx.error(
+            &format!("{place}.user_claim"),
+            r#"write ["username"] or ["id"]"#,
+        ));
     }
     Ok(claims[0] == "id")
 }

@@ -10,21 +10,43 @@ use crate::error::UsageError;
 const NAME: &str = "local";
 const PLACE: &str = "local_bearer";
 
-pub fn source(table: &LocalBearer, config: &Config, cx: &mut Context) -> Result<Source, UsageError> {
+pub fn source(
+    table: &LocalBearer,
+    config: &Config,
+    cx: &mut Context,
+) -> Result<Source, UsageError> {
     if !config.listen.ip().is_loopback() {
         let fix = r#"set listen = "127.0.0.1:8080", or give each caller a seat"#;
-        return Err(cx.error(PLACE, format!("a local bearer token is for loopback only: {fix}")));
+        return Err(cx.error(
+            PLACE,
+            format!("a local bearer token is for loopback only: {fix}"),
+        ));
     }
     if table.user.is_none()
-        && config.route.iter().any(|route| route.accepts(NAME) && route.profile().is_some())
+        && config
+            .route
+            .iter()
+            .any(|route| route.accepts(NAME) && route.profile().is_some())
     {
-        return Err(cx.error(PLACE, r#"the memory-core profile needs a name to stamp: add user = "me""#));
+        return Err(cx.error(
+            PLACE,
+            r#"the memory-core profile needs a name to stamp: add user = "me""#,
+        ));
     }
     let token = cx
-        .secret("local_bearer.token", table.token_file.as_deref(), table.token_env.as_deref())?
+        .secret(
+            "local_bearer.token",
+            table.token_file.as_deref(),
+            table.token_env.as_deref(),
+        )?
         .ok_or_else(|| cx.error(PLACE, "there is no token: add token_file or token_env"))?;
     let verifier = LocalBearerVerifier::new(token.expose_secret())
-        .and_then(|verifier| table.user.iter().try_fold(verifier, |verifier, user| verifier.user(user)))
+        .and_then(|verifier| {
+            table
+                .user
+                .iter()
+                .try_fold(verifier, |verifier, user| verifier.user(user))
+        })
         .map_err(|error| cx.locate_error(PLACE, error))?;
     Ok(Source::new(NAME, verifier).user_prefix(&table.user_prefix))
 }

@@ -39,11 +39,17 @@ fn providers(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageErro
 }
 
 /// Adds the sources one by one, so that a clash of names is reported in the table that brings it.
-fn check_apart(tables: &[(Source, String)], config: &Config, cx: &mut Context) -> Result<(), UsageError> {
+fn check_apart(
+    tables: &[(Source, String)],
+    config: &Config,
+    cx: &mut Context,
+) -> Result<(), UsageError> {
     let mut all = seats::sources(config, cx)?;
     for (source, place) in tables {
         all.push(source.clone());
-        let sources = Sources::new(all.clone()).shared_names(config.shared_names).accept([source.name()]);
+        let sources = Sources::new(all.clone())
+            .shared_names(config.shared_names)
+            .accept([source.name()]);
         AuthenticateLayer::from_sources(sources).map_err(|error| cx.locate_error(place, error))?;
     }
     Ok(())

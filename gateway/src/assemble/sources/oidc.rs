@@ -23,8 +23,12 @@ pub fn source(
         return Err(cx.error(&format!("{place}.name"), message));
     }
     // One verifier serves all routes, and each route narrows the audiences to its own.
-    let routes = config.route.iter().filter(|route| route.accepts(&table.name));
-    let mut audiences: BTreeSet<String> = routes.flat_map(|route| config.audiences(route)).collect();
+    let routes = config
+        .route
+        .iter()
+        .filter(|route| route.accepts(&table.name));
+    let mut audiences: BTreeSet<String> =
+        routes.flat_map(|route| config.audiences(route)).collect();
     audiences.retain(|audience| !audience.trim().is_empty());
     if audiences.is_empty() {
         // No route will ask it, or the route's own check is about to report the line.
@@ -34,15 +38,27 @@ pub fn source(
     let verifier = cx.reuse((table.verifier_key(), &audiences), |cx| {
         is_new = true;
         let builder = credentials(table, builder(table, &audiences, place, cx)?, place, cx)?;
-        builder.build().map_err(|error| cx.locate_error(place, error))
+        builder
+            .build()
+            .map_err(|error| cx.locate_error(place, error))
     })?;
-    if let Some(earlier) = cx.succeed(table.verdict_key(), &verifier).filter(|_| is_new) {
+    if let Some(earlier) = cx
+        .succeed(table.verdict_key(), &verifier)
+        .filter(|_| is_new)
+    {
         verifier.take_over(&earlier);
     }
-    let claims = table.require_claims.as_ref().map(|claims| required(claims, place, cx)).transpose()?;
+    let claims = table
+        .require_claims
+        .as_ref()
+        .map(|claims| required(claims, place, cx))
+        .transpose()?;
     let provider = (&verifier).into();
     let source = common::source(
-        &AdmissionSettings { claims, ..table.admission() },
+        &AdmissionSettings {
+            claims,
+            ..table.admission()
+        },
         &table.name,
         verifier.clone(),
         place,
@@ -57,8 +73,11 @@ fn builder(
     place: &str,
     cx: &mut Context,
 ) -> Result<OidcBuilder, UsageError> {
-    let jwks =
-        table.jwks_file.as_ref().map(|path| cx.text(&format!("{place}.jwks_file"), path)).transpose()?;
+    let jwks = table
+        .jwks_file
+        .as_ref()
+        .map(|path| cx.text(&format!("{place}.jwks_file"), path))
+        .transpose()?;
     let mut builder = OidcVerifier::builder(&table.issuer, audiences)
         .adopt_issuer(table.adopt_issuer)
         .validate(table.validate)
@@ -66,17 +85,48 @@ fn builder(
         .assume_email_verified(table.assume_email_verified)
         .keep_claims(table.require_claims.iter().flat_map(BTreeMap::keys))
         .settings(common::settings(&table.http(), place, cx)?);
-    builder = table.discovery_url.iter().fold(builder, OidcBuilder::discovery_url);
+    builder = table
+        .discovery_url
+        .iter()
+        .fold(builder, OidcBuilder::discovery_url);
     builder = table.jwks_url.iter().fold(builder, OidcBuilder::jwks_url);
     builder = jwks.into_iter().fold(builder, OidcBuilder::jwks);
-    builder = table.jwks_refresh.iter().map(|span| span.0).fold(builder, OidcBuilder::jwks_refresh);
-    builder = table.introspection_url.iter().fold(builder, OidcBuilder::introspection_url);
-    builder = table.client_auth.into_iter().fold(builder, OidcBuilder::client_auth);
-    builder = table.user_claim.iter().map(ClaimNames::names).fold(builder, OidcBuilder::user_claim);
-    builder = table.subject_claim.iter().fold(builder, OidcBuilder::subject_claim);
-    builder = table.audience_claim.iter().fold(builder, OidcBuilder::audience_claim);
-    builder = table.groups_claim.iter().map(ClaimNames::names).fold(builder, OidcBuilder::groups_claim);
-    Ok(table.scope_claim.iter().map(ClaimNames::names).fold(builder, OidcBuilder::scope_claim))
+    builder = table
+        .jwks_refresh
+        .iter()
+        .map(|span| span.0)
+        .fold(builder, OidcBuilder::jwks_refresh);
+    builder = table
+        .introspection_url
+        .iter()
+        .fold(builder, OidcBuilder::introspection_url);
+    builder = table
+        .client_auth
+        .into_iter()
+        .fold(builder, OidcBuilder::client_auth);
+    builder = table
+        .user_claim
+        .iter()
+        .map(ClaimNames::names)
+        .fold(builder, OidcBuilder::user_claim);
+    builder = table
+        .subject_claim
+        .iter()
+        .fold(builder, OidcBuilder::subject_claim);
+    builder = table
+        .audience_claim
+        .iter()
+        .fold(builder, OidcBuilder::audience_claim);
+    builder = table
+        .groups_claim
+        .iter()
+        .map(ClaimNames::names)
+        .fold(builder, OidcBuilder::groups_claim);
+    Ok(table
+        .scope_claim
+        .iter()
+        .map(ClaimNames::names)
+        .fold(builder, OidcBuilder::scope_claim))
 }
 
 fn credentials(
@@ -94,13 +144,22 @@ fn credentials(
     } else if let Some(token) = cx.secret(&format!("{place}.bearer"), file, env)? {
         builder = builder.bearer(token.expose_secret());
     }
-    let (file, env) = (table.client_secret_file.as_deref(), table.client_secret_env.as_deref());
-    match (&table.client_id, cx.secret(&format!("{place}.client_secret"), file, env)?) {
-        (Some(id), secret) => Ok(builder.client(id, secret.as_ref().map(ExposeSecret::expose_secret))),
-        (None, None) => Ok(builder),
-        (None, Some(_)) => {
-            Err(cx.error(place, "a client secret is of no use without its client: add client_id"))
+    let (file, env) = (
+        table.client_secret_file.as_deref(),
+        table.client_secret_env.as_deref(),
+    );
+    match (
+        &table.client_id,
+        cx.secret(&format!("{place}.client_secret"), file, env)?,
+    ) {
+        (Some(id), secret) => {
+            Ok(builder.client(id, secret.as_ref().map(ExposeSecret::expose_secret)))
         }
+        (None, None) => Ok(builder),
+        (None, Some(_)) => Err(cx.error(
+            place,
+            "a client secret is of no use without its client: add client_id",
+        )),
     }
 }
 
@@ -117,7 +176,9 @@ fn required<'a>(
     };
     let mut required = Vec::new();
     for (claim, value) in claims {
-        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let values = value
+            .as_array()
+            .map_or(std::slice::from_ref(value), Vec::as_slice);
         let values: Option<Vec<String>> = values.iter().map(text).collect();
         let values = values.filter(|values| !values.is_empty()).ok_or_else(|| {
             let fix =

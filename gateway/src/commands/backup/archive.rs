@@ -42,17 +42,40 @@ pub struct Archive {
 }
 
 /// Whole or not at all, with mode 0600, and never over a file that is something else.
-pub fn write(path: &Path, manifest: &Manifest, graph: Option<&Path>, cx: &Context) -> anyhow::Result<()> {
+pub fn write(
+    path: &Path,
+    manifest: &Manifest,
+    graph: Option<&Path>,
+    cx: &Context,
+) -> anyhow::Result<()> {
     let is_stdout = path == Path::new("-");
-    ensure!(!is_stdout || !std::io::stdout().is_terminal(), "stdout is a terminal: redirect it to a file");
+    ensure!(
+        !is_stdout || !std::io::stdout().is_terminal(),
+        "stdout is a terminal: redirect it to a file"
+    );
     if !is_stdout && path.metadata().is_ok_and(|file| file.len() > 0) {
-        let earlier = manifest_in(path).ok().and_then(|text| serde_json::from_str::<Manifest>(&text).ok());
-        let earlier = earlier
-            .with_context(|| format!("{} exists and is no backup: choose another name", path.display()))?;
-        let has =
-            |it: &Manifest| [it.seats.is_some(), !it.pins.is_empty(), !it.blocks.is_empty(), it.has_graph];
+        let earlier = manifest_in(path)
+            .ok()
+            .and_then(|text| serde_json::from_str::<Manifest>(&text).ok());
+        let earlier = earlier.with_context(|| {
+            format!(
+                "{} exists and is no backup: choose another name",
+                path.display()
+            )
+        })?;
+        let has = |it: &Manifest| {
+            [
+                it.seats.is_some(),
+                !it.pins.is_empty(),
+                !it.blocks.is_empty(),
+                it.has_graph,
+            ]
+        };
         ensure!(
-            has(&earlier).into_iter().zip(has(manifest)).all(|(then, now)| now || !then),
+            has(&earlier)
+                .into_iter()
+                .zip(has(manifest))
+                .all(|(then, now)| now || !then),
             "{} has a store that is empty now, so it stays: restore it, or choose another name",
             path.display()
         );
@@ -65,15 +88,21 @@ pub fn write(path: &Path, manifest: &Manifest, graph: Option<&Path>, cx: &Contex
     };
     if let Some(graph) = graph {
         let snapshot = || {
-            open(graph, OpenFlags::SQLITE_OPEN_READ_ONLY)?.execute("VACUUM INTO ?", [draft.path().to_str()])
+            open(graph, OpenFlags::SQLITE_OPEN_READ_ONLY)?
+                .execute("VACUUM INTO ?", [draft.path().to_str()])
         };
         snapshot().with_context(|| format!("cannot copy {}", graph.display()))?;
     }
     let db = Connection::open(draft.path())?;
-    db.execute("CREATE TABLE SeatgateBackup AS SELECT ? AS manifest", [serde_json::to_string(manifest)?])?;
+    db.execute(
+        "CREATE TABLE SeatgateBackup AS SELECT ? AS manifest",
+        [serde_json::to_string(manifest)?],
+    )?;
     drop(db);
     if is_stdout {
-        return std::io::copy(&mut draft, &mut std::io::stdout()).map(drop).with_context(failed);
+        return std::io::copy(&mut draft, &mut std::io::stdout())
+            .map(drop)
+            .with_context(failed);
     }
     draft.as_file().sync_all().with_context(failed)?;
     draft.persist(path).map(drop).with_context(failed)
@@ -89,8 +118,12 @@ impl Archive {
         };
         let mut copy = scratch(cx)?;
         std::io::copy(&mut source, &mut copy).with_context(failed)?;
-        let damaged =
-            || format!("{} is not a whole backup: name a file that `seatgate backup` wrote", path.display());
+        let damaged = || {
+            format!(
+                "{} is not a whole backup: name a file that `seatgate backup` wrote",
+                path.display()
+            )
+        };
         let text = manifest_in(copy.path()).ok().with_context(damaged)?;
         // The parser's own message could quote a secret.
         let document: serde_json::Value = serde_json::from_str(&text).ok().with_context(damaged)?;
@@ -99,7 +132,12 @@ impl Archive {
             "{} is from a later release: upgrade",
             path.display()
         );
-        Ok(Self { manifest: serde_json::from_value(document).ok().with_context(damaged)?, copy })
+        Ok(Self {
+            manifest: serde_json::from_value(document)
+                .ok()
+                .with_context(damaged)?,
+            copy,
+        })
     }
 
     /// Puts the graph at `path`, unless that has one with nodes, and says whether it did.
@@ -136,5 +174,7 @@ fn open(path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
 /// A container may have no temporary folder that can be written.
 fn scratch(cx: &Context) -> anyhow::Result<NamedTempFile> {
     let file = NamedTempFile::new().or_else(|_| NamedTempFile::new_in(state::path(".", cx)));
-    file.context("there is no room for a temporary file: set TMPDIR to a folder that this user can write")
+    file.context(
+        "there is no room for a temporary file: set TMPDIR to a folder that this user can write",
+    )
 }

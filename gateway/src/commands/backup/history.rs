@@ -33,10 +33,21 @@ pub struct Blocked {
 
 impl History {
     /// `named` are the files that the operator gave, each of which stands for its rotated ones too.
-    pub fn since(made_at: Timestamp, mut files: Vec<PathBuf>, named: &[PathBuf]) -> anyhow::Result<Self> {
+    pub fn since(
+        made_at: Timestamp,
+        mut files: Vec<PathBuf>,
+        named: &[PathBuf],
+    ) -> anyhow::Result<Self> {
         for path in named {
-            let all = if path.is_file() { trail::with_rotated(path) } else { vec![path.clone()] };
-            files.retain(|known| all.iter().all(|new| new.canonicalize().ok() != known.canonicalize().ok()));
+            let all = if path.is_file() {
+                trail::with_rotated(path)
+            } else {
+                vec![path.clone()]
+            };
+            files.retain(|known| {
+                all.iter()
+                    .all(|new| new.canonicalize().ok() != known.canonicalize().ok())
+            });
             files.extend(all);
         }
         let (mut history, time) = (Self::default(), trail::written(made_at));
@@ -67,7 +78,11 @@ impl History {
             .iter()
             .flat_map(|(_, bytes)| serde_json::from_slice(bytes))
             .for_each(|line| history.note(&line));
-        Ok(Self { is_whole: history.is_whole && lost == 0, files, ..history })
+        Ok(Self {
+            is_whole: history.is_whole && lost == 0,
+            files,
+            ..history
+        })
     }
 
     fn note(&mut self, line: &Line<'_>) {
@@ -79,16 +94,23 @@ impl History {
             }
             "seat-rotate" => _ = self.rotated_seats.insert(line.seat.to_string()),
             "user-block" => {
-                let blocked =
-                    Blocked { time: line.time.parse().unwrap_or_default(), accounts: line.accounts.clone() };
+                let blocked = Blocked {
+                    time: line.time.parse().unwrap_or_default(),
+                    accounts: line.accounts.clone(),
+                };
                 self.blocks.insert(line.caller.to_string(), Some(blocked));
             }
             "user-unblock" => drop(self.blocks.insert(line.caller.to_string(), None)),
             "revocation" => _ = self.revoked_grants.insert(line.grant.to_string()),
-            "refresh" if *line.verdict == *"allow" => _ = self.renewed_grants.insert(line.grant.to_string()),
+            "refresh" if *line.verdict == *"allow" => {
+                _ = self.renewed_grants.insert(line.grant.to_string())
+            }
             "identity-unpin" => {
                 self.unpinned.extend(
-                    line.caller.get().or(line.issuer.get()).map(|it| it.trim_start_matches('@').into()),
+                    line.caller
+                        .get()
+                        .or(line.issuer.get())
+                        .map(|it| it.trim_start_matches('@').into()),
                 );
             }
             "identity-seed" | "identity-normalize" => self.has_graph_changes = true,

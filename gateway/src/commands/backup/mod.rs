@@ -31,8 +31,11 @@ pub struct BackupArgs {
 pub async fn backup(args: BackupArgs) -> anyhow::Result<ExitCode> {
     let (config, mut cx) = args.config.load(Purpose::Check)?;
     // Before anything is read, so that a restore takes whatever happens meanwhile for later.
-    let mut manifest =
-        Manifest { format_version: FORMAT_VERSION, made_at: Timestamp::now(), ..Manifest::default() };
+    let mut manifest = Manifest {
+        format_version: FORMAT_VERSION,
+        made_at: Timestamp::now(),
+        ..Manifest::default()
+    };
     if let Some(blocks) = blocks::open(&config, &mut cx)? {
         manifest.blocks = blocks.list().await?;
     }
@@ -47,25 +50,54 @@ pub async fn backup(args: BackupArgs) -> anyhow::Result<ExitCode> {
     }
     let secret = state::path(SECRET_FILE, &cx);
     if config.secret_file.is_none() && config.secret_env.is_none() && secret.exists() {
-        manifest.secret = Some(read_secret(&secret).map_err(anyhow::Error::msg)?.expose_secret().to_owned());
+        manifest.secret = Some(
+            read_secret(&secret)
+                .map_err(anyhow::Error::msg)?
+                .expose_secret()
+                .to_owned(),
+        );
     }
     let graph = graph::path(&config, &cx).ok().filter(|path| path.exists());
     manifest.has_graph = graph.is_some();
     archive::write(&args.file, &manifest, graph.as_deref(), &cx)?;
-    journal::record(&config, &cx, "backup", json!({"backup_of": trail::written(manifest.made_at)})).await;
+    journal::record(
+        &config,
+        &cx,
+        "backup",
+        json!({"backup_of": trail::written(manifest.made_at)}),
+    )
+    .await;
 
     let parts = [
-        (manifest.seats.is_some(), "the seat registry and its token files"),
+        (
+            manifest.seats.is_some(),
+            "the seat registry and its token files",
+        ),
         (!manifest.pins.is_empty(), "user pins"),
         (!manifest.blocks.is_empty(), "user blocks"),
-        (manifest.grants.as_ref().is_some_and(|grants| !grants.is_empty()), "grants"),
+        (
+            manifest
+                .grants
+                .as_ref()
+                .is_some_and(|grants| !grants.is_empty()),
+            "grants",
+        ),
         (manifest.has_graph, "the identity graph"),
         (manifest.secret.is_some(), SECRET_FILE),
     ];
-    let parts: Vec<&str> =
-        parts.into_iter().filter(|(is_there, _)| *is_there).map(|(_, name)| name).collect();
-    let parts =
-        if parts.is_empty() { "nothing, since nothing is stored yet".to_owned() } else { parts.join(", ") };
-    eprintln!("Backed up {parts}. Keep {} as you would a secret.", args.file.display());
+    let parts: Vec<&str> = parts
+        .into_iter()
+        .filter(|(is_there, _)| *is_there)
+        .map(|(_, name)| name)
+        .collect();
+    let parts = if parts.is_empty() {
+        "nothing, since nothing is stored yet".to_owned()
+    } else {
+        parts.join(", ")
+    };
+    eprintln!(
+        "Backed up {parts}. Keep {} as you would a secret.",
+        args.file.display()
+    );
     Ok(ExitCode::SUCCESS)
 }

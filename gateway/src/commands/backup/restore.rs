@@ -34,14 +34,26 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
     let archive = Archive::read(&args.file, &cx)?;
     let (manifest, store) = (&archive.manifest, blocks::open(&config, &mut cx)?);
     let places = [
-        (manifest.seats.is_some() && config.seats.is_none(), "[seats]"),
-        (manifest.grants.is_some() && config.sign_in.is_none(), "[sign_in]"),
+        (
+            manifest.seats.is_some() && config.seats.is_none(),
+            "[seats]",
+        ),
+        (
+            manifest.grants.is_some() && config.sign_in.is_none(),
+            "[sign_in]",
+        ),
         (manifest.has_graph && config.graph.is_none(), "[graph]"),
-        (manifest.blocks.iter().any(|block| block.in_force) && store.is_none(), "user_blocks"),
+        (
+            manifest.blocks.iter().any(|block| block.in_force) && store.is_none(),
+            "user_blocks",
+        ),
     ];
     if let Some((_, table)) = places.iter().find(|(is_missing, _)| *is_missing) {
         return Err(cx
-            .error("", format!("the backup has state for {table}, and this has none: add it"))
+            .error(
+                "",
+                format!("the backup has state for {table}, and this has none: add it"),
+            )
             .into());
     }
     let history = History::since(manifest.made_at, journal::files(&config, &cx), &args.audit)?;
@@ -62,30 +74,59 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
     if let Some((backup, table)) = manifest.seats.as_ref().zip(config.seats.as_ref()) {
         let theirs: Vec<String> = blocked
             .iter()
-            .filter_map(|block| block.user.strip_prefix(&table.user_prefix).map(str::to_owned))
+            .filter_map(|block| {
+                block
+                    .user
+                    .strip_prefix(&table.user_prefix)
+                    .map(str::to_owned)
+            })
             .collect();
         let on_trail = Vec::from_iter(history.revoked_seats.clone());
         let revoked = [&theirs[..], &on_trail].concat();
-        let was_rotated = |name: &str| [name, ""].iter().any(|name| history.rotated_seats.contains(*name));
+        let was_rotated = |name: &str| {
+            [name, ""]
+                .iter()
+                .any(|name| history.rotated_seats.contains(*name))
+        };
         let registry = seats::registry(&config, &mut cx)?;
         let mut outcome = registry.restore(backup, &revoked, was_rotated).await;
         // It may be a Kubernetes Secret. As after `user block`, the blocks keep their seats out all the same.
         if let Err(error) = &outcome
             && let Ok(unchanged) = registry.restore(backup, &on_trail, was_rotated).await
         {
-            let seats = registry.list().await?.seats.into_iter().filter(|seat| !seat.revoked);
-            let names: Vec<_> = seats.map(|seat| seat.name).filter(|name| theirs.contains(name)).collect();
-            say!("{names:?} are blocked, but revoke their seats too where the registry is made: {error}");
+            let seats = registry
+                .list()
+                .await?
+                .seats
+                .into_iter()
+                .filter(|seat| !seat.revoked);
+            let names: Vec<_> = seats
+                .map(|seat| seat.name)
+                .filter(|name| theirs.contains(name))
+                .collect();
+            say!(
+                "{names:?} are blocked, but revoke their seats too where the registry is made: {error}"
+            );
             outcome = Ok(unchanged);
         }
         // The other stores do not depend on it.
         match outcome {
             Ok(restored) => {
-                let verb = if restored.registry { "restored" } else { "kept, since it is no older" };
-                say!("seat registry: {verb}; token files written: {:?}", restored.token_files);
+                let verb = if restored.registry {
+                    "restored"
+                } else {
+                    "kept, since it is no older"
+                };
+                say!(
+                    "seat registry: {verb}; token files written: {:?}",
+                    restored.token_files
+                );
                 if !restored.missing.is_empty() {
                     let fix = "for the backup's, remove the registry and restore again";
-                    say!("  it was begun anew, and lacks the seats {:?}; {fix}", restored.missing);
+                    say!(
+                        "  it was begun anew, and lacks the seats {:?}; {fix}",
+                        restored.missing
+                    );
                 }
                 (was_lost, revision) = (restored.registry, Some(registry.list().await?.revision));
             }
@@ -99,8 +140,11 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
     }
     if manifest.has_graph {
         if archive.restore_graph(&graph::path(&config, &cx)?)? {
-            let again =
-                if history.has_graph_changes { "; run `identity seed` and `normalize` again" } else { "" };
+            let again = if history.has_graph_changes {
+                "; run `identity seed` and `normalize` again"
+            } else {
+                ""
+            };
             say!("identity graph: restored, with its permissions as they were then{again}");
         } else {
             say!(
@@ -121,8 +165,11 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
         let grants = sign_in::grants(&config, &mut cx)?;
         let added = grants.restore(backup, has_ended).await?;
         // An earlier restore may have had less of the trail.
-        for grant in
-            grants.list().await?.iter().filter(|grant| is_revoked(&grant.id, &grant.issuer, &grant.subject))
+        for grant in grants
+            .list()
+            .await?
+            .iter()
+            .filter(|grant| is_revoked(&grant.id, &grant.issuer, &grant.subject))
         {
             grants.revoke(&grant.id, None).await?;
         }
@@ -164,31 +211,56 @@ async fn restore_blocks(
     let mut saved = manifest.blocks.clone();
     saved.retain(|block| !matches!(history.blocks.get(&block.user), Some(None)));
     let (mut added, known) = (store.restore(&saved).await?, store.list().await?);
-    for (user, blocked) in history.blocks.iter().filter_map(|(user, blocked)| Some((user, blocked.as_ref()?)))
+    for (user, blocked) in history
+        .blocks
+        .iter()
+        .filter_map(|(user, blocked)| Some((user, blocked.as_ref()?)))
     {
         let is_settled = |block: &Block| {
             block.user == *user
                 && (block.in_force
-                    || Timestamp::try_from(block.changed_at()).is_ok_and(|time| time > blocked.time))
+                    || Timestamp::try_from(block.changed_at())
+                        .is_ok_and(|time| time > blocked.time))
         };
         if !known.iter().any(is_settled) {
             store.block(user, &blocked.accounts).await?;
             added += 1;
         }
     }
-    let in_force: Vec<Block> = store.list().await?.into_iter().filter(|block| block.in_force).collect();
+    let in_force: Vec<Block> = store
+        .list()
+        .await?
+        .into_iter()
+        .filter(|block| block.in_force)
+        .collect();
     say!("user blocks: {added} restored, {} in force", in_force.len());
     Ok(in_force)
 }
 
-async fn restore_pins(pins: &UserPins, manifest: &Manifest, history: &History) -> anyhow::Result<()> {
+async fn restore_pins(
+    pins: &UserPins,
+    manifest: &Manifest,
+    history: &History,
+) -> anyhow::Result<()> {
     let live = pins.accounts().await?;
-    let names =
-        |account: &PinnedAccount| account.name.iter().chain(&account.reserved).cloned().collect::<Vec<_>>();
-    let accounts: HashSet<_> = live.iter().map(|account| (&account.issuer, &account.subject)).collect();
+    let names = |account: &PinnedAccount| {
+        account
+            .name
+            .iter()
+            .chain(&account.reserved)
+            .cloned()
+            .collect::<Vec<_>>()
+    };
+    let accounts: HashSet<_> = live
+        .iter()
+        .map(|account| (&account.issuer, &account.subject))
+        .collect();
     let held: HashSet<String> = live.iter().flat_map(names).collect();
     let is_lost = |account: &&PinnedAccount| {
-        let mut marks = names(account).into_iter().chain(account.mapped_id()).chain([account.issuer.clone()]);
+        let mut marks = names(account)
+            .into_iter()
+            .chain(account.mapped_id())
+            .chain([account.issuer.clone()]);
         !accounts.contains(&(&account.issuer, &account.subject))
             && !marks.any(|mark| history.unpinned.contains(&mark))
     };
@@ -202,7 +274,11 @@ async fn restore_pins(pins: &UserPins, manifest: &Manifest, history: &History) -
     say!("user pins: {} restored", free.len());
     for account in taken {
         let fix = "if that is wrong, use `seatgate identity pin`";
-        say!("  {:?} was {:?}'s, and is now another account's; {fix}", names(&account), account.subject);
+        say!(
+            "  {:?} was {:?}'s, and is now another account's; {fix}",
+            names(&account),
+            account.subject
+        );
     }
     Ok(())
 }

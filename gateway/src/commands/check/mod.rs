@@ -38,12 +38,18 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         return replay::run(config, cx, &args.replay, args.json);
     }
     let routes = Setup::build(&config, &mut cx)?.routes;
-    let stores =
-        if args.offline { Vec::new() } else { runtime()?.block_on(stores::read(&config, &mut cx))? };
+    let stores = if args.offline {
+        Vec::new()
+    } else {
+        runtime()?.block_on(stores::read(&config, &mut cx))?
+    };
     let names: Vec<&str> = routes.sources.iter().map(seatgate::Source::name).collect();
     say!("{} is valid", cx.name());
     for route in &config.route {
-        let accepted = route.accept.as_ref().map_or_else(|| names.join(", "), |accept| accept.join(", "));
+        let accepted = route
+            .accept
+            .as_ref()
+            .map_or_else(|| names.join(", "), |accept| accept.join(", "));
         say!("  {} accepts {accepted}", config.resource_url(route));
         if route.allows_nothing() {
             say!("    warning: {ALLOWS_NOTHING}; {ALLOW_THE_REST}");

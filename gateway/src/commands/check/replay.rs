@@ -37,14 +37,26 @@ pub fn run(
     as_json: bool,
 ) -> anyhow::Result<ExitCode> {
     // These are no part of a configuration's effect.
-    (config.user_pins, config.user_blocks, config.graph) = (Some("off".into()), Some("off".into()), None);
+    (config.user_pins, config.user_blocks, config.graph) =
+        (Some("off".into()), Some("off".into()), None);
     let simulation = Simulation::new(&mut config);
     let routes = Routes::build_for(&config, Some(&simulation), &mut cx)?;
-    let rules =
-        (0..config.route.len()).map(|index| rules(&config, index, &mut cx)).collect::<Result<_, _>>()?;
+    let rules = (0..config.route.len())
+        .map(|index| rules(&config, index, &mut cx))
+        .collect::<Result<_, _>>()?;
     let (callers, remembered, key) = Default::default();
-    let (mut replay, mut report) =
-        (Replay { config, routes, rules, simulation, callers, remembered, key }, Report::default());
+    let (mut replay, mut report) = (
+        Replay {
+            config,
+            routes,
+            rules,
+            simulation,
+            callers,
+            remembered,
+            key,
+        },
+        Report::default(),
+    );
     let gaps = trail::read(files, "", |line, _| {
         let Some(was_allowed) = was_allowed(line) else {
             report.skip(line);
@@ -76,24 +88,46 @@ fn was_allowed(line: &Line<'_>) -> Option<bool> {
 impl Replay {
     /// Whether it is allowed now and why, or else why that cannot be told.
     fn judge(&mut self, line: &Line<'_>) -> Result<(bool, String), String> {
-        let Some(index) = self.config.route.iter().position(|route| route.is_at(&line.route)) else {
+        let Some(index) = self
+            .config
+            .route
+            .iter()
+            .position(|route| route.is_at(&line.route))
+        else {
             return Ok((false, "the route is gone".into()));
         };
-        let is_known = self.routes.sources.iter().any(|source| source.name() == &*line.source);
+        let is_known = self
+            .routes
+            .sources
+            .iter()
+            .any(|source| source.name() == &*line.source);
         if !is_known || !self.config.route[index].accepts(&line.source) {
-            return Ok((false, format!("the route takes no tokens from {}", &*line.source)));
+            return Ok((
+                false,
+                format!("the route takes no tokens from {}", &*line.source),
+            ));
         }
         let unrecorded = [
             (line.groups.is_none(), "caller.groups"),
             (line.scopes.is_none(), "caller.scopes"),
             (!line.issuer.is_some(), "caller.issuer"),
             (!line.issuer.is_some(), "caller.client"),
-            (line.arguments.is_none() || line.omitted.iter().any(|key| **key == *"*"), "args"),
+            (
+                line.arguments.is_none() || line.omitted.iter().any(|key| **key == *"*"),
+                "args",
+            ),
             (true, "caller.agent"),
             (true, "caller.plane"),
         ];
-        let omitted: Vec<String> = line.omitted.iter().map(|key| format!("args.{}", &**key)).collect();
-        let missing = unrecorded.into_iter().filter(|(is_missing, _)| *is_missing).map(|(_, name)| name);
+        let omitted: Vec<String> = line
+            .omitted
+            .iter()
+            .map(|key| format!("args.{}", &**key))
+            .collect();
+        let missing = unrecorded
+            .into_iter()
+            .filter(|(is_missing, _)| *is_missing)
+            .map(|(_, name)| name);
         let missing: Vec<&str> = missing.chain(omitted.iter().map(String::as_str)).collect();
         let caller = match self.caller(index, line) {
             Ok(caller) => caller,
@@ -101,45 +135,67 @@ impl Replay {
             Err(Refusal::NotAdmitted | Refusal::InsufficientScope(_))
                 if line.groups.and(line.scopes).is_none() =>
             {
-                return Err("admission may depend on groups or scopes, which were not recorded".into());
+                return Err(
+                    "admission may depend on groups or scopes, which were not recorded".into(),
+                );
             }
             Err(refusal) => return Ok((false, refusal.reason().into())),
         };
-        let has_claims =
-            self.config.oidc.iter().any(|it| it.name == *line.source && it.require_claims.is_some());
+        let has_claims = self
+            .config
+            .oidc
+            .iter()
+            .any(|it| it.name == *line.source && it.require_claims.is_some());
         if has_claims && *line.reason == *"not-admitted" {
             return Err("require_claims asks about claims, which are not recorded".into());
         }
         let Some((rules, method)) = self.rules[index].as_ref().zip(line.method.get()) else {
             return Ok((
                 true,
-                if line.method.is_some() { "the route has no rules" } else { "admitted" }.into(),
+                if line.method.is_some() {
+                    "the route has no rules"
+                } else {
+                    "admitted"
+                }
+                .into(),
             ));
         };
         let name = line.tool.get().or(line.prompt.get());
         if name.is_some_and(|name| name.len() >= LONGEST_NAME) {
             return Err("its name was cut".into());
         }
-        let call =
-            KnownCall { method, name, arguments: line.arguments.map(RawValue::get), missing: &missing };
+        let call = KnownCall {
+            method,
+            name,
+            arguments: line.arguments.map(RawValue::get),
+            missing: &missing,
+        };
         let by = |rule: Option<String>, otherwise: &str| {
             rule.map_or(otherwise.into(), |rule| format!("rule {rule}"))
         };
         match rules.predict(&caller, call) {
             Prediction::Allowed(rule) => Ok((true, by(rule, "it needs no rule"))),
             Prediction::Denied(rule) => Ok((false, by(rule, "no rule allows it"))),
-            Prediction::Depends { rule, on } => {
-                Err(format!("rule {rule} asks about {on}, which was not recorded"))
-            }
+            Prediction::Depends { rule, on } => Err(format!(
+                "rule {rule} asks about {on}, which was not recorded"
+            )),
         }
     }
 
     fn caller(&mut self, index: usize, line: &Line<'_>) -> Result<Identity, Refusal> {
-        let lists = [line.groups, line.scopes, line.unknown].map(|list| list.map_or("", RawValue::get));
-        let texts =
-            [&*line.route, &*line.source, line.rule_name(), &*line.subject, &*line.issuer, &*line.client];
+        let lists =
+            [line.groups, line.scopes, line.unknown].map(|list| list.map_or("", RawValue::get));
+        let texts = [
+            &*line.route,
+            &*line.source,
+            line.rule_name(),
+            &*line.subject,
+            &*line.issuer,
+            &*line.client,
+        ];
         self.key.clear();
-        self.key.extend(texts.into_iter().chain(lists).flat_map(|part| [part, "\0"]));
+        self.key
+            .extend(texts.into_iter().chain(lists).flat_map(|part| [part, "\0"]));
         if let Some(known) = self.callers.get(&self.key) {
             return known.clone();
         }
@@ -149,8 +205,16 @@ impl Replay {
             .iter()
             .find(|source| source.name() == &*line.source)
             .ok_or(Refusal::NotAdmitted)?;
-        let login = line.rule_name().strip_prefix(source.prefix()).ok_or(Refusal::UnusableIdentity)?;
-        self.simulation.set(&self.config, &self.config.route[index], source, principal(line, login));
+        let login = line
+            .rule_name()
+            .strip_prefix(source.prefix())
+            .ok_or(Refusal::UnusableIdentity)?;
+        self.simulation.set(
+            &self.config,
+            &self.config.route[index],
+            source,
+            principal(line, login),
+        );
         // Without pins and blocks, nothing waits.
         let verdict = self.routes.all[index]
             .gate
@@ -169,8 +233,15 @@ impl Replay {
 fn principal(line: &Line<'_>, login: &str) -> Principal {
     let [groups, scopes, unknown] =
         [line.groups, line.scopes, line.unknown].map(|it| Line::list(it).unwrap_or_default());
-    let principal =
-        Principal::new(line.issuer.get().unwrap_or("unknown"), line.subject.get().unwrap_or(login), login);
-    let principal = line.client.get().into_iter().fold(principal, Principal::with_client);
+    let principal = Principal::new(
+        line.issuer.get().unwrap_or("unknown"),
+        line.subject.get().unwrap_or(login),
+        login,
+    );
+    let principal = line
+        .client
+        .get()
+        .into_iter()
+        .fold(principal, Principal::with_client);
     Line::with_unknown(principal.with_groups(groups).with_scopes(scopes), &unknown)
 }

@@ -40,7 +40,12 @@ impl Report {
     }
 
     pub fn add(&mut self, change: Change, line: &Line<'_>, why: &str) {
-        let call = line.tool.get().or(line.prompt.get()).or(line.method.get()).unwrap_or("(any)");
+        let call = line
+            .tool
+            .get()
+            .or(line.prompt.get())
+            .or(line.method.get())
+            .unwrap_or("(any)");
         let key = [&*line.caller, &*line.route, why, call].join("\0");
         let rows = &mut self.rows[change as usize];
         self.calls[change as usize] += 1;
@@ -56,8 +61,20 @@ impl Report {
 
     pub fn print(&self, as_json: bool) -> std::io::Result<()> {
         let mut out = BufWriter::new(std::io::stdout().lock());
-        let (Self { unchanged, skipped, unlisted, .. }, [lost, gained, unknown]) = (self, self.calls);
-        let sections = [("lose", "Would lose"), ("gain", "Would gain"), ("unknown", "Cannot be judged")];
+        let (
+            Self {
+                unchanged,
+                skipped,
+                unlisted,
+                ..
+            },
+            [lost, gained, unknown],
+        ) = (self, self.calls);
+        let sections = [
+            ("lose", "Would lose"),
+            ("gain", "Would gain"),
+            ("unknown", "Cannot be judged"),
+        ];
         if as_json {
             let calls = json!({
                 "unchanged": unchanged, "lose": lost, "gain": gained, "unknown": unknown,
@@ -67,23 +84,35 @@ impl Report {
             for ((name, _), rows) in sections.iter().zip(&self.rows) {
                 write!(out, ",\n\"{name}\":[")?;
                 for (index, ([user, route, call, why], calls)) in cells(rows).enumerate() {
-                    let entry =
-                        json!({"user": user, "route": route, "call": call, "why": why, "calls": calls});
+                    let entry = json!({"user": user, "route": route, "call": call, "why": why, "calls": calls});
                     write!(out, "{}\n{entry}", if index == 0 { "" } else { "," })?;
                 }
                 write!(out, "]")?;
             }
             return writeln!(out, "}}").and_then(|()| out.flush());
         }
-        for ((_, title), rows) in sections.iter().zip(&self.rows).filter(|(_, rows)| !rows.is_empty()) {
+        for ((_, title), rows) in sections
+            .iter()
+            .zip(&self.rows)
+            .filter(|(_, rows)| !rows.is_empty())
+        {
             let widest = |column: usize| {
-                cells(rows).filter_map(|(cells, _)| cells.get(column).map(|it| it.len())).max()
+                cells(rows)
+                    .filter_map(|(cells, _)| cells.get(column).map(|it| it.len()))
+                    .max()
             };
-            let widths =
-                std::array::from_fn(|column| widest(column).unwrap_or(0).clamp(HEADINGS[column].len(), 100));
+            let widths = std::array::from_fn(|column| {
+                widest(column)
+                    .unwrap_or(0)
+                    .clamp(HEADINGS[column].len(), 100)
+            });
             write!(out, "{title}:\n  {}", row(HEADINGS, widths))?;
             for ([user, route, call, why], calls) in cells(rows) {
-                write!(out, "  {}", row([user, route, call, why, &calls.to_string()], widths))?;
+                write!(
+                    out,
+                    "  {}",
+                    row([user, route, call, why, &calls.to_string()], widths)
+                )?;
             }
             writeln!(out)?;
         }

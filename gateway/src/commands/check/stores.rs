@@ -14,26 +14,47 @@ pub async fn read(config: &Config, cx: &mut Context) -> anyhow::Result<Vec<Strin
     let mut readings: Vec<(&str, anyhow::Result<String>)> = Vec::new();
     if config.seats.is_some() {
         let describe = |roster: Option<seatgate::seat::Roster>| match roster {
-            Some(roster) => format!("{} seat(s), revision {}", roster.seats.len(), roster.revision),
+            Some(roster) => format!(
+                "{} seat(s), revision {}",
+                roster.seats.len(),
+                roster.revision
+            ),
             None => "none yet, so no seat can enter until `seatgate seat mint`".to_owned(),
         };
-        readings.push(("seat registry", people::roster(config, cx).await.map(describe)));
+        readings.push((
+            "seat registry",
+            people::roster(config, cx).await.map(describe),
+        ));
     }
     if let Some(pins) = pins::open(config, cx)? {
-        let accounts = pins.accounts().await.map(|accounts| format!("{} account(s)", accounts.len()));
+        let accounts = pins
+            .accounts()
+            .await
+            .map(|accounts| format!("{} account(s)", accounts.len()));
         readings.push(("user pins", accounts.map_err(Into::into)));
     }
     if let Some(blocks) = blocks::open(config, cx)? {
-        let count = blocks.list().await.map(|blocks| blocks.iter().filter(|block| block.in_force).count());
+        let count = blocks
+            .list()
+            .await
+            .map(|blocks| blocks.iter().filter(|block| block.in_force).count());
         if count != Ok(0) {
-            readings
-                .push(("user blocks", count.map(|count| format!("{count} in force")).map_err(Into::into)));
+            readings.push((
+                "user blocks",
+                count
+                    .map(|count| format!("{count} in force"))
+                    .map_err(Into::into),
+            ));
         }
     }
     if config.sign_in.is_some() {
         let grants = sign_in::grants(config, cx)?.list().await;
-        readings
-            .push(("grants", grants.map(|grants| format!("{} in force", grants.len())).map_err(Into::into)));
+        readings.push((
+            "grants",
+            grants
+                .map(|grants| format!("{} in force", grants.len()))
+                .map_err(Into::into),
+        ));
     }
     let (mut lines, mut are_all_read) = (Vec::new(), true);
     for (store, reading) in readings {
@@ -50,14 +71,18 @@ pub async fn read(config: &Config, cx: &mut Context) -> anyhow::Result<Vec<Strin
         let older = health::older_registry(config, cx)
             .await
             .map(|finding| format!("seat registry: {}", finding.detail));
-        let warnings = older.into_iter().chain(health::idle_denials(config, cx).await);
+        let warnings = older
+            .into_iter()
+            .chain(health::idle_denials(config, cx).await);
         lines.extend(warnings.map(|warning| format!("warning: {warning}")));
     }
     Ok(lines)
 }
 
 fn is_damage(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(SeatError::Unusable(_) | SeatError::WrongPlane(..)))
-        || matches!(error.downcast_ref(), Some(PinError::Invalid(_)))
+    matches!(
+        error.downcast_ref(),
+        Some(SeatError::Unusable(_) | SeatError::WrongPlane(..))
+    ) || matches!(error.downcast_ref(), Some(PinError::Invalid(_)))
         || matches!(error.downcast_ref(), Some(BlockError::Damaged(_)))
 }

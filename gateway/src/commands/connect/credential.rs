@@ -29,7 +29,9 @@ impl Credential {
     }
 
     pub fn login(store: LoginStore) -> Result<Self, UsageError> {
-        store.load().map_err(|error| UsageError::new(format!("{error:#}")))?;
+        store
+            .load()
+            .map_err(|error| UsageError::new(format!("{error:#}")))?;
         Ok(Self::Login(Renewer::new(store)))
     }
 
@@ -37,7 +39,11 @@ impl Credential {
     pub async fn token(&self, refused: Option<SecretString>) -> Result<SecretString, String> {
         match self {
             Self::File(path) => read_token(path),
-            Self::Login(login) => login.access_token(refused.as_ref().map(ExposeSecret::expose_secret)).await,
+            Self::Login(login) => {
+                login
+                    .access_token(refused.as_ref().map(ExposeSecret::expose_secret))
+                    .await
+            }
         }
     }
 
@@ -51,7 +57,11 @@ impl Credential {
 
 fn read_token(path: &Path) -> Result<SecretString, String> {
     let token = read_secret(path)?;
-    if !token.expose_secret().bytes().all(|byte| byte.is_ascii_graphic()) {
+    if !token
+        .expose_secret()
+        .bytes()
+        .all(|byte| byte.is_ascii_graphic())
+    {
         return Err(format!(
             "{} holds a space or a character outside ASCII: keep only the token in it",
             path.display()

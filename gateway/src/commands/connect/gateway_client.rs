@@ -26,7 +26,11 @@ pub struct GatewayClient {
 
 impl GatewayClient {
     pub fn new(endpoint: Endpoint, credential: Credential) -> anyhow::Result<Self> {
-        Ok(Self { http: endpoint.client()?, endpoint, credential })
+        Ok(Self {
+            http: endpoint.client()?,
+            endpoint,
+            credential,
+        })
     }
 
     /// `patience` bounds the wait for the response to begin. The error is for the client to read, and says
@@ -46,22 +50,29 @@ impl GatewayClient {
                 Err(cause) if is_file => Err(format!("Nothing was sent: {cause}.")),
                 Err(cause) => return Err(format!("Nothing was sent: {cause}.")),
                 Ok(token) => {
-                    let request = self.http.request(method.clone(), self.endpoint.url().clone());
+                    let request = self
+                        .http
+                        .request(method.clone(), self.endpoint.url().clone());
                     let request = request
                         .headers(headers.clone())
                         .header(ACCEPT, "application/json, text/event-stream");
-                    let request = request.bearer_auth(token.expose_secret()).body(body.clone());
+                    let request = request
+                        .bearer_auth(token.expose_secret())
+                        .body(body.clone());
                     match timeout(patience, request.send())
                         .await
                         .map_err(|_| self.broke_off("it took too long"))?
                     {
                         // A client that restarts may be quicker than its predecessor is to end its session.
                         Ok(response)
-                            if reason(&response) == "seat-in-use" && !headers.contains_key(SESSION) =>
+                            if reason(&response) == "seat-in-use"
+                                && !headers.contains_key(SESSION) =>
                         {
                             Ok(response)
                         }
-                        Ok(response) if !another_token_may_help(&response) || renewed => return Ok(response),
+                        Ok(response) if !another_token_may_help(&response) || renewed => {
+                            return Ok(response);
+                        }
                         Ok(response) => {
                             (refused, renewed) = (Some(token), !is_file);
                             Ok(response)
@@ -81,7 +92,9 @@ impl GatewayClient {
                     }
                 }
             };
-            let Some(pause) = pauses.next() else { return outcome };
+            let Some(pause) = pauses.next() else {
+                return outcome;
+            };
             sleep(Duration::from_millis(pause)).await;
         }
     }
@@ -96,7 +109,9 @@ impl GatewayClient {
     /// For a failure without a JSON-RPC error, such as a load balancer's page.
     pub fn describe(&self, status: StatusCode) -> String {
         let advice = match status.as_u16() {
-            300..400 => "A token is never sent across a redirect: give `seatgate connect` the final URL.",
+            300..400 => {
+                "A token is never sent across a redirect: give `seatgate connect` the final URL."
+            }
             401 | 403 => "Check the token, or sign in again.",
             400 | 431 | 494 => {
                 "Check the request. A proxy may also find the token too long for its header buffers."
@@ -115,11 +130,17 @@ pub fn another_token_may_help(response: &Response) -> bool {
 
 /// Whether the same request could succeed later.
 pub fn is_transient(response: &Response) -> bool {
-    matches!(response.status().as_u16(), 408 | 409 | 429 | 500 | 502..=504)
-        || another_token_may_help(response)
+    matches!(
+        response.status().as_u16(),
+        408 | 409 | 429 | 500 | 502..=504
+    ) || another_token_may_help(response)
         || reason(response) == "call-interrupted"
 }
 
 fn reason(response: &Response) -> &str {
-    response.headers().get("x-seatgate-reason").and_then(|value| value.to_str().ok()).unwrap_or_default()
+    response
+        .headers()
+        .get("x-seatgate-reason")
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default()
 }

@@ -86,7 +86,9 @@ async fn write_lines(mut lines: mpsc::Receiver<String>) -> std::io::Result<()> {
     let mut stdout = tokio::io::stdout();
     while let Some(json) = lines.recv().await {
         // JSON has line breaks only as white space.
-        stdout.write_all((json.trim().replace(['\r', '\n'], " ") + "\n").as_bytes()).await?;
+        stdout
+            .write_all((json.trim().replace(['\r', '\n'], " ") + "\n").as_bytes())
+            .await?;
         stdout.flush().await?;
     }
     Ok(())

@@ -64,7 +64,11 @@ struct Envelope<'a> {
 
 impl Call {
     pub fn new(id: RequestId, message: Message) -> Self {
-        Self { id, message, acknowledged: Arc::default() }
+        Self {
+            id,
+            message,
+            acknowledged: Arc::default(),
+        }
     }
 
     pub fn is(&self, method: &str) -> bool {
@@ -83,18 +87,31 @@ impl Answer {
     }
 
     pub fn error(id: &RequestId, outcome: Outcome, error: &Value) -> Self {
-        Self { text: json!({"jsonrpc": "2.0", "id": id, "error": error}).to_string(), outcome }
+        Self {
+            text: json!({"jsonrpc": "2.0", "id": id, "error": error}).to_string(),
+            outcome,
+        }
     }
 }
 
 impl PendingRequests {
     pub fn new(client: mpsc::Sender<String>) -> Self {
-        Self { client, waiting: Mutex::default() }
+        Self {
+            client,
+            waiting: Mutex::default(),
+        }
     }
 
     pub fn expect(&self, call: Call) -> oneshot::Receiver<Answer> {
         let (asker, answer) = oneshot::channel();
-        self.waiting().insert(call.id.clone(), Waiting { call, answer: None, asker });
+        self.waiting().insert(
+            call.id.clone(),
+            Waiting {
+                call,
+                answer: None,
+                asker,
+            },
+        );
         answer
     }
 
@@ -106,7 +123,8 @@ impl PendingRequests {
     /// notifications go straight to the client. For a response, this returns what rmcp should be shown.
     pub async fn receive(&self, text: &str, call: Option<&Call>) -> Option<Value> {
         let envelope = Some(text).filter(|text| text.trim_start().starts_with('{'));
-        let Some(envelope) = envelope.and_then(|text| serde_json::from_str::<Envelope>(text).ok()) else {
+        let Some(envelope) = envelope.and_then(|text| serde_json::from_str::<Envelope>(text).ok())
+        else {
             tracing::warn!("dropped something from the server that is not one JSON-RPC message");
             return None;
         };
@@ -114,18 +132,29 @@ impl PendingRequests {
             // The client subscribed once, however often we did.
             let again = method == ACKNOWLEDGED
                 && call.is_some_and(|call| call.acknowledged.swap(true, Ordering::Relaxed));
-            for line in if again { catch_up(text) } else { vec![text.to_owned()] } {
+            for line in if again {
+                catch_up(text)
+            } else {
+                vec![text.to_owned()]
+            } {
                 let _ = self.client.send(line).await;
             }
             return None;
         }
         let id = RequestId::deserialize(&envelope.id).ok();
-        let call = call.cloned().or_else(|| Some(self.waiting().get(id.as_ref()?)?.call.clone()))?;
+        let call = call
+            .cloned()
+            .or_else(|| Some(self.waiting().get(id.as_ref()?)?.call.clone()))?;
         let is_its_own = id.as_ref() == Some(&call.id);
-        let answer = Answer { text: text.to_owned(), outcome: Outcome::Final };
+        let answer = Answer {
+            text: text.to_owned(),
+            outcome: Outcome::Final,
+        };
         match (envelope.result, envelope.error) {
             (_, Some(_)) if is_its_own => Some(self.refuse(&call, answer)),
-            (_, Some(error)) => Some(self.refuse(&call, Answer::error(&call.id, Outcome::Final, &error))),
+            (_, Some(error)) => {
+                Some(self.refuse(&call, Answer::error(&call.id, Outcome::Final, &error)))
+            }
             (Some(result), None) if is_its_own => {
                 self.hold(&call, answer);
                 Some(json!({"jsonrpc": "2.0", "id": call.id, "result": gist(&call, result.get())}))
@@ -145,11 +174,18 @@ impl PendingRequests {
     /// Releases the answer that rmcp has now seen. With none held, rmcp made this one up for a lost stream.
     pub fn release(&self, seen: &ServerJsonRpcMessage) {
         let (id, result) = match seen {
-            ServerJsonRpcMessage::Response(response) => (Some(&response.id), Some(&response.result)),
+            ServerJsonRpcMessage::Response(response) => {
+                (Some(&response.id), Some(&response.result))
+            }
             ServerJsonRpcMessage::Error(error) => (error.id.as_ref(), None),
             _ => return,
         };
-        let Some(Waiting { call, answer, asker }) = id.and_then(|id| self.waiting().remove(id)) else {
+        let Some(Waiting {
+            call,
+            answer,
+            asker,
+        }) = id.and_then(|id| self.waiting().remove(id))
+        else {
             return;
         };
         let mut answer = answer.unwrap_or_else(|| Answer::truncated(&call.id));
@@ -168,7 +204,9 @@ impl PendingRequests {
     /// Ends one call that rmcp could not send.
     pub fn fail(&self, id: &RequestId, message: &str) {
         if let Some(waiting) = self.waiting().remove(id) {
-            let _ = waiting.asker.send(Answer::failure(id, Outcome::Transient, message));
+            let _ = waiting
+                .asker
+                .send(Answer::failure(id, Outcome::Transient, message));
         }
     }
 
@@ -179,7 +217,8 @@ impl PendingRequests {
 
     fn hold(&self, call: &Call, answer: Answer) {
         // rmcp repeats `initialize` by itself, and another call may have its id by then.
-        let is_same = |waiting: &&mut Waiting| Arc::ptr_eq(&waiting.call.acknowledged, &call.acknowledged);
+        let is_same =
+            |waiting: &&mut Waiting| Arc::ptr_eq(&waiting.call.acknowledged, &call.acknowledged);
         if let Some(waiting) = self.waiting().get_mut(&call.id).filter(is_same) {
             waiting.answer = Some(answer);
         }
@@ -198,8 +237,16 @@ fn catch_up(acknowledgement: &str) -> Vec<String> {
         .into_iter()
         .filter(|list| followed[format!("{list}ListChanged")] == true)
         .map(|list| (format!("notifications/{list}/list_changed"), json!({})));
-    let uris = followed["resourceSubscriptions"].as_array().into_iter().flatten();
-    let resources = uris.map(|uri| ("notifications/resources/updated".to_owned(), json!({"uri": uri})));
+    let uris = followed["resourceSubscriptions"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let resources = uris.map(|uri| {
+        (
+            "notifications/resources/updated".to_owned(),
+            json!({"uri": uri}),
+        )
+    });
     let notify = |(method, mut details): (String, Value)| {
         if let Some(meta) = params.get("_meta") {
             details["_meta"] = meta.clone();
@@ -213,16 +260,22 @@ fn catch_up(acknowledgement: &str) -> Vec<String> {
 fn gist(call: &Call, result: &str) -> Value {
     let parse = |text| serde_json::from_str::<Value>(text).unwrap_or_default();
     if call.is("initialize") {
-        let (agreed, asked) = (parse(result), parse(call.message.params().unwrap_or_default()));
-        let version = agreed["protocolVersion"].as_str().or(asked["protocolVersion"].as_str());
+        let (agreed, asked) = (
+            parse(result),
+            parse(call.message.params().unwrap_or_default()),
+        );
+        let version = agreed["protocolVersion"]
+            .as_str()
+            .or(asked["protocolVersion"].as_str());
         return json!({"protocolVersion": version, "capabilities": {}, "serverInfo": {"name": "", "version": ""}});
     }
     if call.is("tools/list")
         && call.message.protocol_version().is_some()
         && let Some(tools) = parse(result)["tools"].as_array()
     {
-        let schemas =
-            tools.iter().map(|tool| json!({"name": tool["name"], "inputSchema": tool["inputSchema"]}));
+        let schemas = tools
+            .iter()
+            .map(|tool| json!({"name": tool["name"], "inputSchema": tool["inputSchema"]}));
         return json!({"tools": schemas.collect::<Vec<_>>()});
     }
     json!({})

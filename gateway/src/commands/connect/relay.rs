@@ -41,7 +41,13 @@ struct InFlightRequest {
 
 impl Relay {
     pub fn new(gateway: GatewayClient, client: mpsc::Sender<String>) -> Self {
-        Self { gateway, client, session: None, open: HashMap::new(), running: FuturesUnordered::new() }
+        Self {
+            gateway,
+            client,
+            session: None,
+            open: HashMap::new(),
+            running: FuturesUnordered::new(),
+        }
     }
 
     /// Returns when the input has ended and has been answered, or when the client stops reading.
@@ -89,8 +95,13 @@ impl Relay {
             )
         })?;
         if let Outgoing::Request(Request { call, .. }) = &outgoing {
-            let held: usize = self.open.values().map(|open| open.message.as_bytes().len()).sum();
-            if self.open.len() >= MOST_REQUESTS || held + call.message.as_bytes().len() > MOST_BYTES {
+            let held: usize = self
+                .open
+                .values()
+                .map(|open| open.message.as_bytes().len())
+                .sum();
+            if self.open.len() >= MOST_REQUESTS || held + call.message.as_bytes().len() > MOST_BYTES
+            {
                 return Err(Refusal::Overloaded);
             }
             if self.open.contains_key(&call.id) {
@@ -104,7 +115,8 @@ impl Relay {
             Outgoing::Request(request) => {
                 let (id, message) = (request.call.id.clone(), request.call.message.clone());
                 let (answer, task) = abortable(pursue(session.ask(&request), session, request));
-                self.open.insert(id.clone(), InFlightRequest { message, task });
+                self.open
+                    .insert(id.clone(), InFlightRequest { message, task });
                 answer.map(|answer| Some((id, answer.ok()?))).boxed()
             }
             Outgoing::Other(message) => {
@@ -119,11 +131,16 @@ impl Relay {
 
     /// Each `initialize` starts afresh, whether it follows a failed one or a `server/discover`.
     async fn session_for(&mut self, outgoing: &Outgoing) -> Session {
-        if let Some(old) = self.session.take_if(|session| session.is_closed() || outgoing.is_initialize()) {
+        if let Some(old) = self
+            .session
+            .take_if(|session| session.is_closed() || outgoing.is_initialize())
+        {
             old.close().await;
         }
         self.session
-            .get_or_insert_with(|| Session::open(self.gateway.clone(), self.client.clone(), outgoing))
+            .get_or_insert_with(|| {
+                Session::open(self.gateway.clone(), self.client.clone(), outgoing)
+            })
             .clone()
     }
 
@@ -146,11 +163,17 @@ async fn pursue(first: impl Future<Output = Answer>, session: Session, request: 
     // A rotation or an expiry ends a listening stream.
     if answer.outcome == Outcome::Truncated && request.call.is(LISTEN) {
         let mut pause = FIRST_PAUSE;
-        while matches!(answer.outcome, Outcome::Truncated | Outcome::Transient) && !session.is_closed() {
+        while matches!(answer.outcome, Outcome::Truncated | Outcome::Transient)
+            && !session.is_closed()
+        {
             sleep(pause).await;
             let asked = Instant::now();
             answer = session.ask(&request).await;
-            pause = if asked.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+            pause = if asked.elapsed() > LONGEST_PAUSE {
+                FIRST_PAUSE
+            } else {
+                LONGEST_PAUSE.min(pause * 2)
+            };
         }
     }
     answer
@@ -158,15 +181,20 @@ async fn pursue(first: impl Future<Output = Answer>, session: Session, request: 
 
 /// Has rmcp see every page of the tool list, from which it learns the `Mcp-Param-*` headers.
 async fn list_tools(session: &Session, request: &Request) -> Option<()> {
-    let mut meta =
-        serde_json::from_str::<Value>(request.call.message.params()?).ok()?.get_mut("_meta")?.take();
-    meta.as_object_mut()?.retain(|key, _| key.starts_with("io.modelcontextprotocol/"));
+    let mut meta = serde_json::from_str::<Value>(request.call.message.params()?)
+        .ok()?
+        .get_mut("_meta")?
+        .take();
+    meta.as_object_mut()?
+        .retain(|key, _| key.starts_with("io.modelcontextprotocol/"));
     let mut params = json!({"_meta": meta});
     for page in 0..MOST_PAGES {
         let id = format!("seatgate/list/{page}/{}", request.call.message.id()?);
         let list = json!({"jsonrpc": "2.0", "id": id, "method": "tools/list", "params": params});
         let list = Message::parse(list.to_string(), &Limits::default()).ok()?;
-        let Outgoing::Request(list) = Outgoing::of(list).ok()? else { break };
+        let Outgoing::Request(list) = Outgoing::of(list).ok()? else {
+            break;
+        };
         let reply: Value = serde_json::from_str(&session.ask(&list).await.text).ok()?;
         params["cursor"] = reply["result"]["nextCursor"].as_str()?.into();
     }

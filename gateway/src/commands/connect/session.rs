@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rmcp::model::{
-    ClientJsonRpcMessage, ClientNotification, ClientRequest, ClientResult, CustomNotification, CustomResult,
-    GetExtensions, RequestId,
+    ClientJsonRpcMessage, ClientNotification, ClientRequest, ClientResult, CustomNotification,
+    CustomResult, GetExtensions, RequestId,
 };
 use rmcp::transport::common::client_side_sse::ExponentialBackoff;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
@@ -64,21 +64,36 @@ impl Session {
         config.session_recovery_timeout = LONGEST_PAUSE;
         (config.allow_stateless, config.reinit_on_expired_session) = (true, true);
 
-        let (pending, closing) = (Arc::new(PendingRequests::new(client)), CancellationToken::new());
+        let (pending, closing) = (
+            Arc::new(PendingRequests::new(client)),
+            CancellationToken::new(),
+        );
         let transport = StreamableHttpClientTransport::with_client(
             HttpTransport::new(gateway, Arc::clone(&pending)),
             config,
         );
         let (queue, queued) = mpsc::unbounded_channel();
-        tokio::spawn(drive(transport, queued, Arc::clone(&pending), closing.clone()));
+        tokio::spawn(drive(
+            transport,
+            queued,
+            Arc::clone(&pending),
+            closing.clone(),
+        ));
         if let Some(primer) = primer(first) {
             let _ = queue.send((primer, None));
         }
-        Self { queue, pending, closing }
+        Self {
+            queue,
+            pending,
+            closing,
+        }
     }
 
     pub fn ask(&self, request: &Request) -> impl Future<Output = Answer> + use<> {
-        let (id, answer) = (request.call.id.clone(), self.pending.expect(request.call.clone()));
+        let (id, answer) = (
+            request.call.id.clone(),
+            self.pending.expect(request.call.clone()),
+        );
         if self.queue.send(((*request.typed).clone(), None)).is_err() {
             self.pending.forget(&id);
         }
@@ -115,7 +130,8 @@ impl Outgoing {
                 if call.is("initialize") {
                     // rmcp keeps a session only for an `initialize` that fits its types, and servers take more.
                     let client = json!({"name": "", "version": ""});
-                    let params = json!({"protocolVersion": "", "capabilities": {}, "clientInfo": client});
+                    let params =
+                        json!({"protocolVersion": "", "capabilities": {}, "clientInfo": client});
                     request.request =
                         serde_json::from_value(json!({"method": "initialize", "params": params}))?;
                 }
@@ -143,7 +159,9 @@ impl Outgoing {
 /// The request that `message` cancels, if it is a cancellation.
 pub fn cancelled_by(message: &ClientJsonRpcMessage) -> Option<&RequestId> {
     match notification_in(message)? {
-        ClientNotification::CancelledNotification(cancelled) => cancelled.params.request_id.as_ref(),
+        ClientNotification::CancelledNotification(cancelled) => {
+            cancelled.params.request_id.as_ref()
+        }
         _ => None,
     }
 }

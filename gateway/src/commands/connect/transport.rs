@@ -68,7 +68,10 @@ impl StreamableHttpClient for HttpTransport {
             ClientJsonRpcMessage::Request(request) => {
                 return match request.request.extensions().get::<Call>() {
                     Some(call) => self.ask(call, &headers).await,
-                    None => reply(json!({"jsonrpc": "2.0", "id": request.id, "result": {}}), None),
+                    None => reply(
+                        json!({"jsonrpc": "2.0", "id": request.id, "result": {}}),
+                        None,
+                    ),
                 };
             }
             ClientJsonRpcMessage::Notification(notification) => {
@@ -84,13 +87,22 @@ impl StreamableHttpClient for HttpTransport {
                 None
             }
         };
-        let body =
-            original.map_or_else(|| serde_json::to_vec(&message), |text| Ok(text.as_bytes().to_vec()))?;
+        let body = original.map_or_else(
+            || serde_json::to_vec(&message),
+            |text| Ok(text.as_bytes().to_vec()),
+        )?;
         // Nobody waits for these, and rmcp would take a failure for the end of the transport.
-        match self.gateway.send(Method::POST, &headers, body.into(), SHORT_PATIENCE).await {
+        match self
+            .gateway
+            .send(Method::POST, &headers, body.into(), SHORT_PATIENCE)
+            .await
+        {
             Ok(response) if response.status().is_success() => {}
             Ok(response) => {
-                tracing::warn!(status = response.status().as_u16(), "a notification or reply was refused")
+                tracing::warn!(
+                    status = response.status().as_u16(),
+                    "a notification or reply was refused"
+                )
             }
             Err(cause) => tracing::warn!("a notification or reply was lost: {cause}"),
         }
@@ -105,7 +117,11 @@ impl StreamableHttpClient for HttpTransport {
         mirrored: Headers,
     ) -> Result<(), Error> {
         let headers = headers(mirrored, Some(&session));
-        if let Err(cause) = self.gateway.send(Method::DELETE, &headers, Bytes::new(), SHORT_PATIENCE).await {
+        if let Err(cause) = self
+            .gateway
+            .send(Method::DELETE, &headers, Bytes::new(), SHORT_PATIENCE)
+            .await
+        {
             tracing::warn!("the session was not ended: {cause}");
         }
         Ok(())
@@ -130,8 +146,14 @@ impl StreamableHttpClient for HttpTransport {
         }
         let (deadline, mut pause) = (Instant::now() + SHORT_PATIENCE, FIRST_PAUSE);
         while !of_a_call || Instant::now() < deadline {
-            match self.gateway.send(Method::GET, &headers, Bytes::new(), LONG_PATIENCE).await {
-                Ok(response) if response.status().is_success() && is_event_stream(response.headers()) => {
+            match self
+                .gateway
+                .send(Method::GET, &headers, Bytes::new(), LONG_PATIENCE)
+                .await
+            {
+                Ok(response)
+                    if response.status().is_success() && is_event_stream(response.headers()) =>
+                {
                     self.has_listened.store(true, Ordering::Relaxed);
                     return Ok(self.events(response, None, of_a_call));
                 }
@@ -157,7 +179,11 @@ impl StreamableHttpClient for HttpTransport {
 
 impl HttpTransport {
     pub fn new(gateway: GatewayClient, pending: Arc<PendingRequests>) -> Self {
-        Self { gateway, pending, has_listened: Arc::default() }
+        Self {
+            gateway,
+            pending,
+            has_listened: Arc::default(),
+        }
     }
 
     /// Every failure becomes the call's answer, but for a lost session, which rmcp replaces.
@@ -168,9 +194,17 @@ impl HttpTransport {
             failed(Answer::failure(&call.id, kind, message))
         };
         let is_handshake = call.is("initialize") || call.is("server/discover");
-        let patience = if is_handshake { SHORT_PATIENCE } else { LONG_PATIENCE };
+        let patience = if is_handshake {
+            SHORT_PATIENCE
+        } else {
+            LONG_PATIENCE
+        };
         let body = Bytes::copy_from_slice(call.message.as_bytes());
-        let response = match self.gateway.send(Method::POST, headers, body, patience).await {
+        let response = match self
+            .gateway
+            .send(Method::POST, headers, body, patience)
+            .await
+        {
             Ok(response) => response,
             Err(message) => return fail(Outcome::Transient, &message),
         };
@@ -178,22 +212,50 @@ impl HttpTransport {
         if status == StatusCode::NOT_FOUND && headers.contains_key(SESSION) {
             return Err(Error::SessionExpired);
         }
-        let session = response.headers().get(SESSION).and_then(|id| id.to_str().ok()).map(str::to_owned);
+        let session = response
+            .headers()
+            .get(SESSION)
+            .and_then(|id| id.to_str().ok())
+            .map(str::to_owned);
         if status.is_success() && is_event_stream(response.headers()) {
-            return Ok(Reply::Sse(self.events(response, Some(call.clone()), true), session));
+            return Ok(Reply::Sse(
+                self.events(response, Some(call.clone()), true),
+                session,
+            ));
         }
-        let kind = if is_transient(&response) { Outcome::Transient } else { Outcome::Final };
+        let kind = if is_transient(&response) {
+            Outcome::Transient
+        } else {
+            Outcome::Final
+        };
         let body = match body_of(response, LARGEST_MESSAGE).await {
             Ok(body) => body,
-            Err(cause) => return fail(Outcome::Transient, &self.gateway.broke_off(&cause.to_string())),
+            Err(cause) => {
+                return fail(
+                    Outcome::Transient,
+                    &self.gateway.broke_off(&cause.to_string()),
+                );
+            }
         };
         if status.is_success() {
-            return match self.pending.receive(str::from_utf8(&body).unwrap_or_default(), Some(call)).await {
+            return match self
+                .pending
+                .receive(str::from_utf8(&body).unwrap_or_default(), Some(call))
+                .await
+            {
                 Some(shown) => reply(shown, session),
-                None => fail(kind, &self.gateway.broke_off("its reply is no JSON-RPC response to the call")),
+                None => fail(
+                    kind,
+                    &self
+                        .gateway
+                        .broke_off("its reply is no JSON-RPC response to the call"),
+                ),
             };
         }
-        if status == StatusCode::BAD_REQUEST && headers.contains_key(SESSION) && says_session_is_lost(&body) {
+        if status == StatusCode::BAD_REQUEST
+            && headers.contains_key(SESSION)
+            && says_session_is_lost(&body)
+        {
             return Err(Error::SessionExpired);
         }
         // A refusal that came before the body was read has no id, which is all that a stdio client goes by.
@@ -202,7 +264,15 @@ impl HttpTransport {
             return fail(kind, &self.gateway.describe(status));
         }
         let mismatch = status == StatusCode::BAD_REQUEST && error["code"] == -32020;
-        failed(Answer::error(&call.id, if mismatch { Outcome::HeaderMismatch } else { kind }, error))
+        failed(Answer::error(
+            &call.id,
+            if mismatch {
+                Outcome::HeaderMismatch
+            } else {
+                kind
+            },
+            error,
+        ))
     }
 
     /// Hands each event's message to its pending request, and leaves rmcp what it needs to resume and finish.
@@ -223,13 +293,23 @@ impl HttpTransport {
             async move {
                 let mut event = event?;
                 let is_message = matches!(event.event.as_deref(), None | Some("" | "message"));
-                if let Some(text) = event.data.take().filter(|text| is_message && !text.trim().is_empty()) {
-                    event.data = pending.receive(&text, call.as_ref()).await.map(|shown| shown.to_string());
+                if let Some(text) = event
+                    .data
+                    .take()
+                    .filter(|text| is_message && !text.trim().is_empty())
+                {
+                    event.data = pending
+                        .receive(&text, call.as_ref())
+                        .await
+                        .map(|shown| shown.to_string());
                 }
                 // Revisions that put their version in the message have no resumption.
                 let resumable = call.is_none_or(|call| call.message.protocol_version().is_none());
                 let mark = if of_a_call { OF_A_CALL } else { "" };
-                event.id = event.id.filter(|id| resumable && !id.is_empty()).map(|id| format!("{mark}{id}"));
+                event.id = event
+                    .id
+                    .filter(|id| resumable && !id.is_empty())
+                    .map(|id| format!("{mark}{id}"));
                 Ok(event)
             }
         });
@@ -242,7 +322,11 @@ fn reply(message: Value, session: Option<String>) -> Result<Reply, Error> {
 }
 
 fn headers(mirrored: Headers, session: Option<&str>) -> HeaderMap {
-    let session =
-        session.and_then(|id| Some((HeaderName::from_static(SESSION), HeaderValue::try_from(id).ok()?)));
+    let session = session.and_then(|id| {
+        Some((
+            HeaderName::from_static(SESSION),
+            HeaderValue::try_from(id).ok()?,
+        ))
+    });
     mirrored.into_iter().chain(session).collect()
 }

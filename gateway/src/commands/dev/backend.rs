@@ -12,12 +12,19 @@ use tokio::net::TcpListener;
 
 /// Starts it on a free loopback port, and returns its URL.
 pub(super) async fn start() -> std::io::Result<String> {
-    let config =
-        StreamableHttpServerConfig::default().with_legacy_session_mode(false).with_json_response(true);
-    let mcp = StreamableHttpService::new(|| Ok(Demo), Arc::new(NeverSessionManager::default()), config);
+    let config = StreamableHttpServerConfig::default()
+        .with_legacy_session_mode(false)
+        .with_json_response(true);
+    let mcp = StreamableHttpService::new(
+        || Ok(Demo),
+        Arc::new(NeverSessionManager::default()),
+        config,
+    );
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}/mcp", listener.local_addr()?);
-    tokio::spawn(axum::serve(listener, axum::Router::new().route_service("/mcp", mcp)).into_future());
+    tokio::spawn(
+        axum::serve(listener, axum::Router::new().route_service("/mcp", mcp)).into_future(),
+    );
     Ok(url)
 }
 
@@ -34,8 +41,12 @@ struct Echo {
 impl Demo {
     #[tool(description = "Returns the user id that the gateway stamped on this call")]
     fn whoami(&self, Extension(request): Extension<Parts>) -> Result<String, String> {
-        let user = request.headers.get("x-auth-user").and_then(|user| user.to_str().ok());
-        user.map(str::to_owned).ok_or_else(|| "This call did not come through the gateway.".to_owned())
+        let user = request
+            .headers
+            .get("x-auth-user")
+            .and_then(|user| user.to_str().ok());
+        user.map(str::to_owned)
+            .ok_or_else(|| "This call did not come through the gateway.".to_owned())
     }
 
     #[tool(description = "Returns its text")]

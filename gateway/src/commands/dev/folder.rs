@@ -36,10 +36,17 @@ pub(super) enum Target<'a> {
 
 /// Keeps `dir` to this process. A second run would point the first, which follows the file, at its own upstream.
 pub(super) fn claim(dir: &Path) -> anyhow::Result<File> {
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(dir).and_then(|()| File::open(dir));
+    let made = DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(dir)
+        .and_then(|()| File::open(dir));
     let folder = made.with_context(|| format!("cannot create {}", dir.display()))?;
     let busy = || {
-        format!("another `seatgate dev` uses {}: stop it, or pass another --dir and --listen", dir.display())
+        format!(
+            "another `seatgate dev` uses {}: stop it, or pass another --dir and --listen",
+            dir.display()
+        )
     };
     folder.try_lock().with_context(busy)?;
     Ok(folder)
@@ -53,7 +60,9 @@ pub(super) fn prepare(
     profile: Option<&str>,
 ) -> anyhow::Result<ConfigFlag> {
     let file = dir.join(FILE_NAME);
-    let flag = ConfigFlag { config: Some(file.clone()) };
+    let flag = ConfigFlag {
+        config: Some(file.clone()),
+    };
     let text = if file.exists() {
         flag.load(Purpose::Check)?.1.source().to_owned()
     } else {
@@ -61,15 +70,22 @@ pub(super) fn prepare(
     };
     if !text.starts_with(HEADING) {
         let fix = "run it with `seatgate serve --config`, or give `dev` another --dir";
-        return Err(
-            UsageError::new(format!("{} was not written by `seatgate dev`: {fix}", file.display())).into()
-        );
+        return Err(UsageError::new(format!(
+            "{} was not written by `seatgate dev`: {fix}",
+            file.display()
+        ))
+        .into());
     }
     let mut config: DocumentMut = text.parse()?;
     config["listen"] = value(listen.to_string());
-    let route = config.get_mut("route").and_then(|routes| routes.as_array_of_tables_mut()?.get_mut(0));
+    let route = config
+        .get_mut("route")
+        .and_then(|routes| routes.as_array_of_tables_mut()?.get_mut(0));
     let route = route.ok_or_else(|| {
-        UsageError::new(format!("{} has no [[route]]: add one, or delete the file", file.display()))
+        UsageError::new(format!(
+            "{} has no [[route]]: add one, or delete the file",
+            file.display()
+        ))
     })?;
     match upstream {
         Target::Url(url) => {
@@ -80,8 +96,11 @@ pub(super) fn prepare(
             route.remove("upstream");
             route["command"] = value(words.iter().collect::<toml_edit::Array>());
             let process = route.entry("process").or_insert_with(toml_edit::table);
-            process["dir"] =
-                value(std::env::current_dir()?.to_str().context("this folder's path is not UTF-8")?);
+            process["dir"] = value(
+                std::env::current_dir()?
+                    .to_str()
+                    .context("this folder's path is not UTF-8")?,
+            );
         }
     }
     match profile {
@@ -106,11 +125,22 @@ pub(super) fn prepare(
     let ignore_file = dir.join(".gitignore");
     let listed = std::fs::read_to_string(&ignore_file).unwrap_or_default();
     if !listed.contains("/gateway.secret") {
-        let mut file = std::fs::OpenOptions::new().create(true).append(true).open(&ignore_file)?;
-        write!(file, "{}{}", if listed.is_empty() { "" } else { "\n" }, ignored.concat())?;
+        let mut file = std::fs::OpenOptions::new()
+            .create(true)
+            .append(true)
+            .open(&ignore_file)?;
+        write!(
+            file,
+            "{}{}",
+            if listed.is_empty() { "" } else { "\n" },
+            ignored.concat()
+        )?;
     }
     if !dir.join("gateway.secret").exists() {
-        write_private(&dir.join("gateway.secret"), &format!("{}\n", random_secret()?))?;
+        write_private(
+            &dir.join("gateway.secret"),
+            &format!("{}\n", random_secret()?),
+        )?;
     }
     write_private(&file, &config.to_string())?;
     Ok(flag)

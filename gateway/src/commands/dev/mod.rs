@@ -20,7 +20,8 @@ use crate::secrets::read_secret;
 use crate::server::Server;
 use crate::upstream::http;
 
-const WHOAMI_CALL: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"whoami"}}"#;
+const WHOAMI_CALL: &str =
+    r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"whoami"}}"#;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +54,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let is_built_in = args.upstream.is_none() && args.command.is_empty();
     let upstream = match &args.upstream {
-        Some(url) => Target::Url(http::parse_url(url).map(|_| url.clone()).map_err(UsageError::new)?),
+        Some(url) => Target::Url(
+            http::parse_url(url)
+                .map(|_| url.clone())
+                .map_err(UsageError::new)?,
+        ),
         None if is_built_in => Target::Url(backend::start().await?),
         None => Target::Command(&args.command),
     };
@@ -62,25 +67,41 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let flag = folder::prepare(&dir, args.listen, &upstream, args.profile.as_deref())?;
     let (mut config, mut cx) = flag.load(Purpose::Run)?;
     let registry = seats::registry(&config, &mut cx)?;
-    let names: Vec<&str> = args.seats.iter().map(|name| name.strip_prefix('@').unwrap_or(name)).collect();
+    let names: Vec<&str> = args
+        .seats
+        .iter()
+        .map(|name| name.strip_prefix('@').unwrap_or(name))
+        .collect();
     mint_missing(&registry, &names).await?;
 
     let seat = names.first().copied().unwrap_or_default();
-    let token_file =
-        registry.token_path(seat).ok_or_else(|| anyhow!("the seat {seat:?} has no token file"))?;
+    let token_file = registry
+        .token_path(seat)
+        .ok_or_else(|| anyhow!("the seat {seat:?} has no token file"))?;
     let token = read_secret(&token_file)
         .map_err(|cause| anyhow!("{cause}; `seatgate seat rotate` writes new tokens"))?;
     // curl reads the header from a file, which keeps the token out of its arguments and the shell's history.
     let header_file = dir.join("curl.header");
-    folder::write_private(&header_file, &format!("Authorization: Bearer {}\n", token.expose_secret()))?;
+    folder::write_private(
+        &header_file,
+        &format!("Authorization: Bearer {}\n", token.expose_secret()),
+    )?;
 
     let server = Server::bind(flag)?;
     config.listen = server.address()?;
-    let url = config.route.first().map(|route| config.resource_url(route)).unwrap_or_default();
+    let url = config
+        .route
+        .first()
+        .map(|route| config.resource_url(route))
+        .unwrap_or_default();
     let client = McpClientKind::ClaudeCode;
     println!(
         "Seatgate serves {url} in front of {}.\n\nCall it as the seat {seat}:\n\n{}\n\nOr add this to {}:\n\n{}\n",
-        if is_built_in { "a built-in MCP server" } else { "your MCP server" },
+        if is_built_in {
+            "a built-in MCP server"
+        } else {
+            "your MCP server"
+        },
         curl_line(&url, &header_file, is_built_in)?,
         client.file(),
         render(client, &[Entry::of_seat(seat, None, &url, &token_file)?])?,
@@ -94,15 +115,21 @@ async fn mint_missing(registry: &Registry, names: &[&str]) -> anyhow::Result<()>
         Err(SeatError::NoRegistry(_)) => Vec::new(),
         roster => roster?.seats,
     };
-    if let Some(seat) = seats.iter().find(|seat| seat.revoked && names.contains(&seat.name.as_str())) {
+    if let Some(seat) = seats
+        .iter()
+        .find(|seat| seat.revoked && names.contains(&seat.name.as_str()))
+    {
         return Err(anyhow!(
             "the seat {:?} was revoked: name another with --seat, or mint it again",
             seat.name
         ));
     }
     let has_token = |name: &str| seats.iter().any(|seat| seat.name == name);
-    let missing: std::collections::BTreeSet<&str> =
-        names.iter().copied().filter(|name| !has_token(name)).collect();
+    let missing: std::collections::BTreeSet<&str> = names
+        .iter()
+        .copied()
+        .filter(|name| !has_token(name))
+        .collect();
     if missing.is_empty() {
         return Ok(());
     }
@@ -115,7 +142,11 @@ async fn mint_missing(registry: &Registry, names: &[&str]) -> anyhow::Result<()>
 /// Another server's tools are not known, so there the gateway itself is asked who calls.
 fn curl_line(url: &str, header_file: &Path, built_in: bool) -> anyhow::Result<String> {
     let header = shlex::try_quote(&format!("@{}", header_file.display()))?.into_owned();
-    let url = if built_in { url.to_owned() } else { format!("{url}/whoami") };
+    let url = if built_in {
+        url.to_owned()
+    } else {
+        format!("{url}/whoami")
+    };
     // Brackets are special to the shell, and to curl without -g.
     let target = if url.contains('[') {
         format!("-g {}", shlex::try_quote(&url)?)
@@ -125,5 +156,8 @@ fn curl_line(url: &str, header_file: &Path, built_in: bool) -> anyhow::Result<St
     let call = format!(
         " -H 'Content-Type: application/json' -H 'Accept: application/json, text/event-stream' -d '{WHOAMI_CALL}'"
     );
-    Ok(format!("curl -sS {target} -H {header}{}", if built_in { &call } else { "" }))
+    Ok(format!(
+        "curl -sS {target} -H {header}{}",
+        if built_in { &call } else { "" }
+    ))
 }

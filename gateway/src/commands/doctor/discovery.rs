@@ -24,14 +24,21 @@ pub(super) async fn walk(resource: &str) -> Vec<Outcome> {
     let client = match client {
         Ok(client) => client,
         Err(error) => {
-            return vec![Outcome::Skipped("challenge", format!("there is no HTTP client: {error}"))];
+            return vec![Outcome::Skipped(
+                "challenge",
+                format!("there is no HTTP client: {error}"),
+            )];
         }
     };
     let response = match client.post(resource).send().await {
         Ok(response) => response,
         Err(error) => return vec![unanswered(resource, error)],
     };
-    if response.headers().get("x-seatgate-reason").is_none_or(|reason| reason != "missing-token") {
+    if response
+        .headers()
+        .get("x-seatgate-reason")
+        .is_none_or(|reason| reason != "missing-token")
+    {
         let detail = format!(
             "{resource} answered {} to a call without a token, not the gateway's 401",
             response.status()
@@ -39,7 +46,10 @@ pub(super) async fn walk(resource: &str) -> Vec<Outcome> {
         let fix = "have the ingress send this URL to the route's path with its Host and headers, or correct public_url";
         return vec![Outcome::Found(Finding::fail("challenge", detail, fix))];
     }
-    let mut findings = vec![Finding::pass("challenge", format!("{resource} asks for a token"))];
+    let mut findings = vec![Finding::pass(
+        "challenge",
+        format!("{resource} asks for a token"),
+    )];
     if let Some(url) = challenge_parameter(response.headers(), "resource_metadata") {
         findings.extend(metadata(&client, &url, resource).await);
     }
@@ -60,19 +70,36 @@ fn unanswered(resource: &str, error: reqwest::Error) -> Outcome {
             format!("{resource} cannot be reached from here ({cause}); is the gateway running?"),
         );
     };
-    Outcome::Found(Finding::fail("challenge", format!("{resource} gave no answer: {cause}"), fix))
+    Outcome::Found(Finding::fail(
+        "challenge",
+        format!("{resource} gave no answer: {cause}"),
+        fix,
+    ))
 }
 
 async fn metadata(client: &Client, url: &str, resource: &str) -> Vec<Finding> {
     let document = document(client, url).await.unwrap_or_default();
-    let named = document["resource"].as_str().and_then(|named| Url::parse(named).ok());
+    let named = document["resource"]
+        .as_str()
+        .and_then(|named| Url::parse(named).ok());
     if named.is_none() || named != Url::parse(resource).ok() {
         let fix = "have the ingress send this URL to the gateway as it does the route's own";
-        return vec![Finding::fail("metadata", format!("{url} does not describe {resource}"), fix)];
+        return vec![Finding::fail(
+            "metadata",
+            format!("{url} does not describe {resource}"),
+            fix,
+        )];
     }
-    let mut findings = vec![Finding::pass("metadata", format!("{url} describes the route"))];
-    for issuer in
-        document["authorization_servers"].as_array().into_iter().flatten().take(16).filter_map(Value::as_str)
+    let mut findings = vec![Finding::pass(
+        "metadata",
+        format!("{url} describes the route"),
+    )];
+    for issuer in document["authorization_servers"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .take(16)
+        .filter_map(Value::as_str)
     {
         findings.push(authorization_server(issuer).await);
     }
@@ -84,7 +111,13 @@ async fn authorization_server(issuer: &str) -> Finding {
     const CHECK: &str = "sign-in";
     let mut settings = ProviderSettings::default();
     settings.allow_http = true;
-    let found = async { ProviderClient::new(settings).ok()?.discover(issuer).await.ok() };
+    let found = async {
+        ProviderClient::new(settings)
+            .ok()?
+            .discover(issuer)
+            .await
+            .ok()
+    };
     let Some(document) = found.await else {
         return Finding::pass(
             CHECK,
@@ -92,14 +125,18 @@ async fn authorization_server(issuer: &str) -> Finding {
         );
     };
     if document.issuer() != issuer {
-        let detail =
-            format!("the provider names the issuer {:?}, and the route {issuer:?}", document.issuer());
+        let detail = format!(
+            "the provider names the issuer {:?}, and the route {issuer:?}",
+            document.issuer()
+        );
         return Finding::fail(CHECK, detail, "set `issuer` to the provider's own spelling");
     }
     let has_pkce = document.lists("code_challenge_methods_supported", "S256") == Some(true);
     let way = match (has_pkce, document.text("registration_endpoint").is_some()) {
         (false, _) => "announces no PKCE, so clients must bring a token",
-        (true, false) => "signs in clients that were registered with it, `seatgate login` among them",
+        (true, false) => {
+            "signs in clients that were registered with it, `seatgate login` among them"
+        }
         (true, true) => "lets clients register and sign in",
     };
     Finding::pass(CHECK, format!("{issuer} {way}"))
@@ -107,6 +144,9 @@ async fn authorization_server(issuer: &str) -> Finding {
 
 async fn document(client: &Client, url: &str) -> Option<Value> {
     let response = client.get(url).send().await.ok()?.error_for_status().ok()?;
-    let body = Limited::new(reqwest::Body::from(response), LARGEST_DOCUMENT).collect().await.ok()?;
+    let body = Limited::new(reqwest::Body::from(response), LARGEST_DOCUMENT)
+        .collect()
+        .await
+        .ok()?;
     serde_json::from_slice(&body.to_bytes()).ok()
 }

@@ -37,18 +37,26 @@ enum Outcome {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (config, mut cx) = args.flag.load(Purpose::Check)?;
     let routes = Setup::build(&config, &mut cx)?.routes;
-    let found = |findings: Vec<Finding>| findings.into_iter().map(Outcome::Found).collect::<Vec<_>>();
+    let found =
+        |findings: Vec<Finding>| findings.into_iter().map(Outcome::Found).collect::<Vec<_>>();
 
-    let mut local = vec![Finding::pass("configuration", format!("{} is valid", cx.name()))];
+    let mut local = vec![Finding::pass(
+        "configuration",
+        format!("{} is valid", cx.name()),
+    )];
     local.extend(cx.files().secrets().map(file_mode));
     local.extend(graph::diagnose(&config, &cx));
     local.extend(pins::diagnose(&config, &mut cx).await?);
     if let Some(blocks) = blocks::open(&config, &mut cx)? {
         local.extend(blocks.diagnose().await);
-        let lost =
-            blocks.list().await.map(|blocks| journal::lost_blocks(&config, &cx, &blocks)).unwrap_or_default();
+        let lost = blocks
+            .list()
+            .await
+            .map(|blocks| journal::lost_blocks(&config, &cx, &blocks))
+            .unwrap_or_default();
         if !lost.is_empty() {
-            let detail = format!("the store has lost the blocks of {lost:?}, so a restart lets them in");
+            let detail =
+                format!("the store has lost the blocks of {lost:?}, so a restart lets them in");
             local.push(Finding::fail(
                 "user blocks",
                 detail,
@@ -66,34 +74,48 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     );
     local.extend(match health::running(&cx, None).await {
         None => {
-            vec![Outcome::Skipped("running gateway", "none runs here with this configuration".to_owned())]
+            vec![Outcome::Skipped(
+                "running gateway",
+                "none runs here with this configuration".to_owned(),
+            )]
         }
-        Some(faults) if faults.is_empty() => {
-            found(vec![Finding::pass("running gateway", "it reports no fault")])
-        }
+        Some(faults) if faults.is_empty() => found(vec![Finding::pass(
+            "running gateway",
+            "it reports no fault",
+        )]),
         Some(faults) => found(faults),
     });
     let gates = (0..config.route.len())
         .map(|index| doctors_gate(&config, index, &mut cx))
         .collect::<Result<Vec<_>, _>>()?;
-    let sources = join_all(
-        routes
-            .sources
-            .iter()
-            .map(async |source| (format!("source {}", source.name()), found(source.diagnose().await))),
-    );
-    let upstreams =
-        join_all(routes.all.iter().zip(&config.route).zip(&gates).map(async |((route, settings), gate)| {
+    let sources = join_all(routes.sources.iter().map(async |source| {
+        (
+            format!("source {}", source.name()),
+            found(source.diagnose().await),
+        )
+    }));
+    let upstreams = join_all(routes.all.iter().zip(&config.route).zip(&gates).map(
+        async |((route, settings), gate)| {
             let url = config.resource_url(settings);
-            let ((upstream, listed), discovery) =
-                tokio::join!(catalog::try_upstream(&route.upstream, settings, gate), discovery::walk(&url));
-            let outcomes =
-                [Outcome::Found(upstream)].into_iter().chain(tools::compare(settings, listed.as_deref()));
-            (format!("route {}", route.path), outcomes.chain(discovery).collect())
-        }));
+            let ((upstream, listed), discovery) = tokio::join!(
+                catalog::try_upstream(&route.upstream, settings, gate),
+                discovery::walk(&url)
+            );
+            let outcomes = [Outcome::Found(upstream)]
+                .into_iter()
+                .chain(tools::compare(settings, listed.as_deref()));
+            (
+                format!("route {}", route.path),
+                outcomes.chain(discovery).collect(),
+            )
+        },
+    ));
     let (sources, upstreams) = tokio::join!(sources, upstreams);
-    let mut groups: Vec<(String, Vec<Outcome>)> =
-        [("gateway".to_owned(), local)].into_iter().chain(sources).chain(upstreams).collect();
+    let mut groups: Vec<(String, Vec<Outcome>)> = [("gateway".to_owned(), local)]
+        .into_iter()
+        .chain(sources)
+        .chain(upstreams)
+        .collect();
 
     // Each store in Redis reports on it.
     let mut said = HashSet::new();
@@ -102,15 +124,18 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             !outcome.row().1.starts_with("redis") || said.insert(outcome.row().2.to_owned())
         });
     }
-    let rows = groups
-        .iter()
-        .flat_map(|(subject, outcomes)| outcomes.iter().map(move |outcome| (subject, outcome.row())));
+    let rows = groups.iter().flat_map(|(subject, outcomes)| {
+        outcomes.iter().map(move |outcome| (subject, outcome.row()))
+    });
     let failures = rows.clone().filter(|(_, (.., fix))| fix.is_some()).count();
     if args.json {
         let checks = rows.map(|(subject, (status, check, detail, fix))| {
             json!({"subject": subject, "check": check, "status": status, "detail": detail, "fix": fix})
         });
-        say!("{:#}", json!({"ok": failures == 0, "checks": checks.collect::<Vec<_>>()}));
+        say!(
+            "{:#}",
+            json!({"ok": failures == 0, "checks": checks.collect::<Vec<_>>()})
+        );
     } else {
         for (subject, (status, check, detail, fix)) in rows {
             say!("{status:<8}{subject}, {check}: {detail}");
@@ -118,18 +143,33 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         say!(
             "\n{}",
-            if failures == 0 { "Nothing to fix.".to_owned() } else { format!("{failures} to fix.") }
+            if failures == 0 {
+                "Nothing to fix.".to_owned()
+            } else {
+                format!("{failures} to fix.")
+            }
         );
     }
-    Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if failures == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 impl Outcome {
     /// The status, the check, what was found, and the fix.
     fn row(&self) -> (&'static str, &'static str, &str, Option<&str>) {
         match self {
-            Self::Found(Finding { check, detail, fix: None, .. }) => ("ok", check, detail, None),
-            Self::Found(Finding { check, detail, fix, .. }) => ("failed", check, detail, fix.as_deref()),
+            Self::Found(Finding {
+                check,
+                detail,
+                fix: None,
+                ..
+            }) => ("ok", check, detail, None),
+            Self::Found(Finding {
+                check, detail, fix, ..
+            }) => ("failed", check, detail, fix.as_deref()),
             Self::Skipped(check, why) => ("skipped", check, why, None),
         }
     }
@@ -138,8 +178,13 @@ impl Outcome {
 /// A group may read a secret: that is how Kubernetes hands one to a user other than root.
 fn file_mode(path: &Path) -> Finding {
     let name = path.display();
-    match path.metadata().map(|file| file.permissions().mode() & 0o777) {
-        Ok(mode) if mode & 0o027 == 0 => Finding::pass("file mode", format!("{name} has mode {mode:03o}")),
+    match path
+        .metadata()
+        .map(|file| file.permissions().mode() & 0o777)
+    {
+        Ok(mode) if mode & 0o027 == 0 => {
+            Finding::pass("file mode", format!("{name} has mode {mode:03o}"))
+        }
         Ok(mode) => Finding::fail(
             "file mode",
             format!("{name} has mode {mode:03o}, open to other users"),

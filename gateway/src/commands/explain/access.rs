@@ -55,9 +55,15 @@ pub async fn report(
         };
         let access = match entry.await {
             Ok(identity) => access(&identity, routes, index, config, cx).await?,
-            Err(refusal) => Access { refusal: Some(refusal), ..Access::default() },
+            Err(refusal) => Access {
+                refusal: Some(refusal),
+                ..Access::default()
+            },
         };
-        all.push(Access { route: route.path.clone(), ..access });
+        all.push(Access {
+            route: route.path.clone(),
+            ..access
+        });
     }
     if as_json {
         say!("{:#}", json!({"as": caller, "routes": all}));
@@ -65,7 +71,11 @@ pub async fn report(
         say!("{caller}");
         all.iter().for_each(Access::print);
     }
-    Ok(if all.iter().any(|access| access.refusal.is_none()) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if all.iter().any(|access| access.refusal.is_none()) {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 async fn access(
@@ -75,10 +85,18 @@ async fn access(
     config: &Config,
     cx: &mut Context,
 ) -> anyhow::Result<Access> {
-    let (route, settings, rules) = (&routes.all[index], &config.route[index], rules(config, index, cx)?);
+    let (route, settings, rules) = (
+        &routes.all[index],
+        &config.route[index],
+        rules(config, index, cx)?,
+    );
     let theirs = |rules: &Rules| {
         let names = rules.names_for(caller);
-        settings.named_rules().filter(|(name, _)| names.contains(&name.as_str())).map(describe).collect()
+        settings
+            .named_rules()
+            .filter(|(name, _)| names.contains(&name.as_str()))
+            .map(describe)
+            .collect()
     };
     let mut access = Access {
         rules: rules.as_ref().map(theirs),
@@ -86,7 +104,10 @@ async fn access(
         ..Access::default()
     };
     let gate = doctors_gate(config, index, cx)?;
-    let Some(tools) = catalog::try_upstream(&route.upstream, settings, &gate).await.1 else {
+    let Some(tools) = catalog::try_upstream(&route.upstream, settings, &gate)
+        .await
+        .1
+    else {
         return Ok(access);
     };
 
@@ -101,23 +122,39 @@ async fn access(
         .map_err(anyhow::Error::from_boxed)?;
     let shown: Value = serde_json::from_slice(&body.to_bytes())?;
     let is_shown = |name: &str| {
-        shown["result"]["tools"].as_array().is_some_and(|all| all.iter().any(|it| it["name"] == name))
+        shown["result"]["tools"]
+            .as_array()
+            .is_some_and(|all| all.iter().any(|it| it["name"] == name))
     };
     let judge = |name: &str| {
-        let call = KnownCall { method: "tools/call", name: Some(name), arguments: None, missing: &["args"] };
+        let call = KnownCall {
+            method: "tools/call",
+            name: Some(name),
+            arguments: None,
+            missing: &["args"],
+        };
         let by = |rule: String| format!("rule {rule}");
-        let (verdict, why) = match rules
-            .as_ref()
-            .map_or(Prediction::Allowed(None), |rules| rules.predict(caller, call))
-        {
+        let (verdict, why) = match rules.as_ref().map_or(Prediction::Allowed(None), |rules| {
+            rules.predict(caller, call)
+        }) {
             Prediction::Denied(rule) => ("denied", rule.map_or("no rule allows it".to_owned(), by)),
             _ if !is_shown(name) => ("denied", "the profile keeps tenants apart".to_owned()),
             Prediction::Allowed(rule) => ("allowed", rule.map(by).unwrap_or_default()),
-            Prediction::Depends { rule, .. } => ("conditional", format!("rule {rule} reads the arguments")),
+            Prediction::Depends { rule, .. } => {
+                ("conditional", format!("rule {rule} reads the arguments"))
+            }
         };
-        Tool { name: name.to_owned(), verdict, why }
+        Tool {
+            name: name.to_owned(),
+            verdict,
+            why,
+        }
     };
-    let mut judged: Vec<Tool> = tools.iter().filter_map(|tool| tool["name"].as_str()).map(judge).collect();
+    let mut judged: Vec<Tool> = tools
+        .iter()
+        .filter_map(|tool| tool["name"].as_str())
+        .map(judge)
+        .collect();
     judged.sort_by_key(|tool| tool.verdict);
     access.tools = Some(judged);
     Ok(access)
@@ -130,11 +167,25 @@ fn describe((name, rule): (String, &Rule)) -> String {
         ("resources", &rule.resources),
         ("methods", &rule.methods),
     ];
-    let about =
-        lists.iter().filter_map(|(kind, globs)| Some(format!("{kind} {}", globs.as_ref()?.join(", "))));
-    let about = about.reduce(|all, next| format!("{all}; {next}")).unwrap_or("everything".to_owned());
-    let when = rule.when.as_ref().map(|when| format!(" when {}", when.trim())).unwrap_or_default();
-    format!("{name} {} {about}{when}", if rule.effect == Effect::Allow { "allows" } else { "denies" })
+    let about = lists
+        .iter()
+        .filter_map(|(kind, globs)| Some(format!("{kind} {}", globs.as_ref()?.join(", "))));
+    let about = about
+        .reduce(|all, next| format!("{all}; {next}"))
+        .unwrap_or("everything".to_owned());
+    let when = rule
+        .when
+        .as_ref()
+        .map(|when| format!(" when {}", when.trim()))
+        .unwrap_or_default();
+    format!(
+        "{name} {} {about}{when}",
+        if rule.effect == Effect::Allow {
+            "allows"
+        } else {
+            "denies"
+        }
+    )
 }
 
 impl Access {
@@ -152,7 +203,11 @@ impl Access {
         let Some(tools) = &self.tools else {
             return say!("  The upstream gave no list of tools: try `seatgate doctor`.");
         };
-        let rows = tools.iter().map(|tool| [tool.name.clone(), tool.verdict.to_owned(), tool.why.clone()]);
-        table(["TOOL", "VERDICT", "WHY"], rows).lines().for_each(|line| say!("  {line}"));
+        let rows = tools
+            .iter()
+            .map(|tool| [tool.name.clone(), tool.verdict.to_owned(), tool.why.clone()]);
+        table(["TOOL", "VERDICT", "WHY"], rows)
+            .lines()
+            .for_each(|line| say!("  {line}"));
     }
 }

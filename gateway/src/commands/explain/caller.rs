@@ -62,11 +62,22 @@ impl MadeUp {
         config: &Config,
         cx: &mut Context,
     ) -> anyhow::Result<Self> {
-        let asked = args.user.as_deref().unwrap_or_default().trim().trim_start_matches('@');
+        let asked = args
+            .user
+            .as_deref()
+            .unwrap_or_default()
+            .trim()
+            .trim_start_matches('@');
         let people = People::load(config, cx).await?;
-        let named = args.source.as_deref().map(|name| source_named(routes, name)).transpose()?;
+        let named = args
+            .source
+            .as_deref()
+            .map(|name| source_named(routes, name))
+            .transpose()?;
         let mut user = match (named, people.find(asked).as_slice()) {
-            (Some(source), _) if !asked.starts_with(source.prefix()) => format!("{}{asked}", source.prefix()),
+            (Some(source), _) if !asked.starts_with(source.prefix()) => {
+                format!("{}{asked}", source.prefix())
+            }
             (None, [person]) => person.name.clone(),
             _ => asked.to_owned(),
         };
@@ -74,34 +85,63 @@ impl MadeUp {
         let latest = latest_line(&user, named.map(Source::name), config, cx)?;
         let seen_at = latest.source.as_str();
         let has_seat = person.is_some_and(|person| person.seat.is_some());
-        let fitting = routes.sources.iter().filter(|source| user.starts_with(source.prefix()));
+        let fitting = routes
+            .sources
+            .iter()
+            .filter(|source| user.starts_with(source.prefix()));
         let likeliest = |source: &&Source| {
-            (source.prefix().len(), source.name() == seen_at, (source.name() == "seats") == has_seat)
+            (
+                source.prefix().len(),
+                source.name() == seen_at,
+                (source.name() == "seats") == has_seat,
+            )
         };
-        let source = match (named.or(fitting.rev().max_by_key(likeliest)), routes.sources.as_slice()) {
+        let source = match (
+            named.or(fitting.rev().max_by_key(likeliest)),
+            routes.sources.as_slice(),
+        ) {
             (Some(source), _) => source,
             (None, [only]) => {
                 user.insert_str(0, only.prefix());
                 only
             }
             (None, _) => {
-                bail!(UsageError::new(format!("no source has the prefix of {user:?}: pass --source")))
+                bail!(UsageError::new(format!(
+                    "no source has the prefix of {user:?}: pass --source"
+                )))
             }
         };
         let (login, is_seat) = (&user[source.prefix().len()..], source.name() == "seats");
         let mut accounts = person.iter().flat_map(|person| &person.accounts);
-        let account = accounts.find(|(issuer, _)| issuer.starts_with("urn:seatgate:plane:") == is_seat);
+        let account =
+            accounts.find(|(issuer, _)| issuer.starts_with("urn:seatgate:plane:") == is_seat);
         let table = config.oidc.iter().find(|table| table.name == source.name());
         let issuer = table.map_or("urn:seatgate:unknown", |table| &table.issuer);
-        let (issuer, subject) = account.map_or((issuer, login), |(issuer, subject)| (issuer, subject));
+        let (issuer, subject) =
+            account.map_or((issuer, login), |(issuer, subject)| (issuer, subject));
         let listed_client = table.and_then(|table| table.admission().clients?.first().cloned());
         let principal = Principal::new(issuer, subject, login);
-        let principal = latest.client.or(listed_client).into_iter().fold(principal, Principal::with_client);
-        let or_latest = |given: &Vec<String>, seen| if given.is_empty() { seen } else { given.clone() };
-        let is_given = |fact: &str| {
-            (fact == "groups" && !args.group.is_empty()) || (fact == "scopes" && !args.scope.is_empty())
+        let principal = latest
+            .client
+            .or(listed_client)
+            .into_iter()
+            .fold(principal, Principal::with_client);
+        let or_latest = |given: &Vec<String>, seen| {
+            if given.is_empty() {
+                seen
+            } else {
+                given.clone()
+            }
         };
-        let unknown: Vec<String> = latest.unknown.into_iter().filter(|fact| !is_given(fact)).collect();
+        let is_given = |fact: &str| {
+            (fact == "groups" && !args.group.is_empty())
+                || (fact == "scopes" && !args.scope.is_empty())
+        };
+        let unknown: Vec<String> = latest
+            .unknown
+            .into_iter()
+            .filter(|fact| !is_given(fact))
+            .collect();
         let principal = Line::with_unknown(principal, &unknown);
         Ok(Self {
             unknown,
@@ -111,10 +151,13 @@ impl MadeUp {
             source_name: source.name().to_owned(),
             groups: or_latest(&args.group, latest.groups),
             scopes: or_latest(&args.scope, latest.scopes),
-            as_of: latest.time.filter(|_| args.group.is_empty() || args.scope.is_empty()),
+            as_of: latest
+                .time
+                .filter(|_| args.group.is_empty() || args.scope.is_empty()),
             is_known: person.is_some(),
             has_given_scopes: !args.scope.is_empty(),
-            has_revoked_seat: is_seat && person.is_some_and(|person| matches!(person.seat, Some((_, true)))),
+            has_revoked_seat: is_seat
+                && person.is_some_and(|person| matches!(person.seat, Some((_, true)))),
             through: (simulation, source.clone(), principal),
             user,
         })
@@ -126,16 +169,28 @@ impl MadeUp {
         if self.has_revoked_seat {
             return Err(format!("the seat of {:?} is revoked", self.user));
         } else if !route.accepts(source.name()) {
-            return Err(format!("{} takes no tokens from {}", route.path, source.name()));
+            return Err(format!(
+                "{} takes no tokens from {}",
+                route.path,
+                source.name()
+            ));
         }
-        let is_asked = !self.has_given_scopes && config.oidc.iter().any(|table| table.name == source.name());
-        let scopes =
-            self.scopes.iter().chain(route.required_scopes.iter().filter(|_| is_asked)).cloned().collect();
+        let is_asked =
+            !self.has_given_scopes && config.oidc.iter().any(|table| table.name == source.name());
+        let scopes = self
+            .scopes
+            .iter()
+            .chain(route.required_scopes.iter().filter(|_| is_asked))
+            .cloned()
+            .collect();
         simulation.set(
             config,
             route,
             source,
-            principal.clone().with_groups(self.groups.clone()).with_scopes(scopes),
+            principal
+                .clone()
+                .with_groups(self.groups.clone())
+                .with_scopes(scopes),
         );
         Ok(())
     }
@@ -143,15 +198,31 @@ impl MadeUp {
 
 impl fmt::Display for MadeUp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { user, source_name, groups, scopes, .. } = self;
-        write!(f, "As {user:?} from {source_name}, with groups {groups:?} and scopes {scopes:?}")?;
+        let Self {
+            user,
+            source_name,
+            groups,
+            scopes,
+            ..
+        } = self;
+        write!(
+            f,
+            "As {user:?} from {source_name}, with groups {groups:?} and scopes {scopes:?}"
+        )?;
         match &self.as_of {
             Some(time) => write!(f, ", as of their call at {time}."),
             None if self.is_known => write!(f, "."),
-            None => write!(f, ". Nobody has called under that name, or has such a seat."),
+            None => write!(
+                f,
+                ". Nobody has called under that name, or has such a seat."
+            ),
         }?;
         if !self.unknown.is_empty() {
-            write!(f, "\nNot known, so that any deny rule about it applies: {}.", self.unknown.join(", "))?;
+            write!(
+                f,
+                "\nNot known, so that any deny rule about it applies: {}.",
+                self.unknown.join(", ")
+            )?;
         }
         if self.lacks_groups {
             write!(
@@ -164,10 +235,16 @@ impl fmt::Display for MadeUp {
 }
 
 fn source_named<'a>(routes: &'a Routes, name: &str) -> Result<&'a Source, UsageError> {
-    routes.sources.iter().find(|source| source.name() == name).ok_or_else(|| {
-        let names: Vec<&str> = routes.sources.iter().map(Source::name).collect();
-        UsageError::new(format!("there is no source {name:?}: choose among {names:?}"))
-    })
+    routes
+        .sources
+        .iter()
+        .find(|source| source.name() == name)
+        .ok_or_else(|| {
+            let names: Vec<&str> = routes.sources.iter().map(Source::name).collect();
+            UsageError::new(format!(
+                "there is no source {name:?}: choose among {names:?}"
+            ))
+        })
 }
 
 #[derive(Default)]
@@ -181,7 +258,12 @@ struct Latest {
     has_groups: bool,
 }
 
-fn latest_line(user: &str, source: Option<&str>, config: &Config, cx: &Context) -> anyhow::Result<Latest> {
+fn latest_line(
+    user: &str,
+    source: Option<&str>,
+    config: &Config,
+    cx: &Context,
+) -> anyhow::Result<Latest> {
     let (mut bytes, quoted) = (Vec::new(), serde_json::to_string(user)?);
     for file in journal::files(config, cx).into_iter().rev() {
         trail::read(&[file], &quoted, |line, text| {
@@ -195,11 +277,12 @@ fn latest_line(user: &str, source: Option<&str>, config: &Config, cx: &Context) 
             Ok(())
         })?;
         if let Ok(line) = serde_json::from_slice::<Line<'_>>(&bytes) {
-            let [groups, scopes, mut unknown] =
-                [line.groups, line.scopes, line.unknown].map(|list| Line::list(list).unwrap_or_default());
+            let [groups, scopes, mut unknown] = [line.groups, line.scopes, line.unknown]
+                .map(|list| Line::list(list).unwrap_or_default());
             let has_groups = line.groups.is_some();
             unknown.extend((!has_groups).then(|| "groups".to_owned()));
-            let [time, client] = [&line.time, &line.client].map(|text| text.get().map(str::to_owned));
+            let [time, client] =
+                [&line.time, &line.client].map(|text| text.get().map(str::to_owned));
             return Ok(Latest {
                 time,
                 source: line.source.to_string(),

@@ -48,36 +48,63 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (mut config, mut cx) = args.flag.load(Purpose::Check)?;
     let message = message(&args)?;
-    let simulation = args.caller.user.is_some().then(|| Simulation::new(&mut config));
-    let token = if simulation.is_some() { TOKEN.to_owned() } else { token()? };
+    let simulation = args
+        .caller
+        .user
+        .is_some()
+        .then(|| Simulation::new(&mut config));
+    let token = if simulation.is_some() {
+        TOKEN.to_owned()
+    } else {
+        token()?
+    };
     let recorder = Recorder::install();
     let routes = Routes::build_for(&config, simulation.as_ref(), &mut cx)?;
     let chosen = choose_routes(config.route.iter().enumerate(), args.route.as_deref())?;
     let (index, settings) = chosen[0];
     let mut made_up = None;
     if let Some(simulation) = simulation {
-        let caller = made_up.insert(MadeUp::new(&args.caller, simulation, &routes, &config, &mut cx).await?);
+        let caller =
+            made_up.insert(MadeUp::new(&args.caller, simulation, &routes, &config, &mut cx).await?);
         if args.tool.is_none() {
             return access::report(caller, &routes, &chosen, &config, &mut cx, args.json).await;
         }
-        caller.enter(&config, settings).map_err(anyhow::Error::msg)?;
+        caller
+            .enter(&config, settings)
+            .map_err(anyhow::Error::msg)?;
     }
     let route = &routes.all[index];
     let response = pass(route, &token, message, String::new()).await?;
     let refusal = response.extensions().get::<Refusal>();
-    let user = response.extensions().get::<Identity>().map(Identity::user_id);
+    let user = response
+        .extensions()
+        .get::<Identity>()
+        .map(Identity::user_id);
     let decision = response.extensions().get::<Decision>();
-    let (rule, cause) = (decision.and_then(Decision::rule), decision.and_then(Decision::cause));
+    let (rule, cause) = (
+        decision.and_then(Decision::rule),
+        decision.and_then(Decision::cause),
+    );
     let would_deny = decision.is_some_and(Decision::is_only_reported);
     let steps = recorder.finish(refusal.is_some());
-    let mut faults = health::running(&cx, Some(&route.path)).await.unwrap_or_default();
+    let mut faults = health::running(&cx, Some(&route.path))
+        .await
+        .unwrap_or_default();
     faults.extend(health::older_registry(&config, &mut cx).await);
-    let warnings = faults
-        .iter()
-        .map(|it| format!("{}: {}; {}", it.check, it.detail, it.fix.as_deref().unwrap_or_default()));
+    let warnings = faults.iter().map(|it| {
+        format!(
+            "{}: {}; {}",
+            it.check,
+            it.detail,
+            it.fix.as_deref().unwrap_or_default()
+        )
+    });
     let warnings: Vec<String> = warnings.collect();
     if args.json {
-        let (reason, message) = (refusal.map(Refusal::reason), refusal.map(Refusal::to_string));
+        let (reason, message) = (
+            refusal.map(Refusal::reason),
+            refusal.map(Refusal::to_string),
+        );
         let (admitted, status) = (refusal.is_none(), response.status().as_u16());
         let report = json!({
             "route": route.path, "admitted": admitted, "userId": user, "status": status,
@@ -90,24 +117,46 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         steps.iter().for_each(Step::print);
         match (refusal, user) {
             (Some(refusal), _) => {
-                say!("\nRefused with {} {}. {refusal}", response.status().as_u16(), refusal.reason())
+                say!(
+                    "\nRefused with {} {}. {refusal}",
+                    response.status().as_u16(),
+                    refusal.reason()
+                )
             }
             (None, Some(user)) => say!("\nAdmitted to {} as {user:?}.", route.path),
             (None, None) => say!("\nAdmitted to {} without an identity.", route.path),
         }
-        let why: Vec<String> =
-            rule.map(|rule| format!("rule {rule}")).into_iter().chain(cause.map(str::to_owned)).collect();
+        let why: Vec<String> = rule
+            .map(|rule| format!("rule {rule}"))
+            .into_iter()
+            .chain(cause.map(str::to_owned))
+            .collect();
         if !why.is_empty() {
-            let lead = if would_deny { "The rules only report, and would deny it" } else { "Why" };
+            let lead = if would_deny {
+                "The rules only report, and would deny it"
+            } else {
+                "Why"
+            };
             say!("{lead}: {}.", why.join("; "));
         }
-        warnings.iter().for_each(|warning| say!("warning: {warning}"));
+        warnings
+            .iter()
+            .for_each(|warning| say!("warning: {warning}"));
     }
-    Ok(if refusal.is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if refusal.is_none() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 /// Sends `message` through the route's gate to a service that answers `reply`, and tells whom it served and why.
-async fn pass(route: &Route, token: &str, message: String, reply: String) -> anyhow::Result<Response<Body>> {
+async fn pass(
+    route: &Route,
+    token: &str,
+    message: String,
+    reply: String,
+) -> anyhow::Result<Response<Body>> {
     let request = simulation::request(&route.path, token).body(Body::from(message))?;
     let end = service_fn(move |request: Request<Body>| {
         let mut response = Response::new(Body::from(reply.clone()));
@@ -118,14 +167,20 @@ async fn pass(route: &Route, token: &str, message: String, reply: String) -> any
 }
 
 fn message(args: &Args) -> Result<String, UsageError> {
-    let Some(tool) = &args.tool else { return Ok(r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#.to_owned()) };
+    let Some(tool) = &args.tool else {
+        return Ok(r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#.to_owned());
+    };
     // Kept as text, so that the gate sees repeated keys and long numbers as a client would send them.
-    let arguments: &RawValue =
-        serde_json::from_str(args.arguments.as_deref().unwrap_or("{}")).map_err(|error| {
-            UsageError::new(format!(r#"--arguments must be JSON, such as '{{"query": "x"}}': {error}"#))
+    let arguments: &RawValue = serde_json::from_str(args.arguments.as_deref().unwrap_or("{}"))
+        .map_err(|error| {
+            UsageError::new(format!(
+                r#"--arguments must be JSON, such as '{{"query": "x"}}': {error}"#
+            ))
         })?;
     let params = format!(r#"{{"name":{},"arguments":{arguments}}}"#, json!(tool));
-    Ok(format!(r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{params}}}"#))
+    Ok(format!(
+        r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{params}}}"#
+    ))
 }
 
 /// People paste a token with or without the header around it.
@@ -136,17 +191,25 @@ fn token() -> Result<String, UsageError> {
     let mut text = String::new();
     let read = stdin().take(LONGEST_INPUT).read_to_string(&mut text);
     read.map_err(|error| {
-        UsageError::new(format!("cannot read a token on stdin: {error}; give it as UTF-8 text"))
+        UsageError::new(format!(
+            "cannot read a token on stdin: {error}; give it as UTF-8 text"
+        ))
     })?;
-    let is_label =
-        |word: &&str| word.eq_ignore_ascii_case("authorization:") || word.eq_ignore_ascii_case("bearer");
-    let words: Vec<&str> =
-        text.trim_start_matches('\u{feff}').split_whitespace().skip_while(is_label).collect();
+    let is_label = |word: &&str| {
+        word.eq_ignore_ascii_case("authorization:") || word.eq_ignore_ascii_case("bearer")
+    };
+    let words: Vec<&str> = text
+        .trim_start_matches('\u{feff}')
+        .split_whitespace()
+        .skip_while(is_label)
+        .collect();
     match words[..] {
         [token] if !token.contains(char::is_control) => Some(token.to_owned()),
         _ => None,
     }
     .ok_or_else(|| {
-        UsageError::new("stdin must hold one token, as in `seatgate explain < NAME.token`, or pass --as USER")
+        UsageError::new(
+            "stdin must hold one token, as in `seatgate explain < NAME.token`, or pass --as USER",
+        )
     })
 }

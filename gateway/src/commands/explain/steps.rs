@@ -39,17 +39,28 @@ impl Recorder {
     pub fn install() -> Self {
         let recorder = Self::default();
         let ours = Targets::new().with_target("seatgate", Level::TRACE);
-        tracing_subscriber::registry().with(recorder.clone().with_filter(ours)).init();
+        tracing_subscriber::registry()
+            .with(recorder.clone().with_filter(ours))
+            .init();
         recorder
     }
 
     /// A step has passed if the next one began.
     pub fn finish(self, refused: bool) -> Vec<Step> {
-        let mut steps = vec![Step { step: "configuration".to_owned(), verdict: "ok", notes: Vec::new() }];
+        let mut steps = vec![Step {
+            step: "configuration".to_owned(),
+            verdict: "ok",
+            notes: Vec::new(),
+        }];
         for mut note in std::mem::take(&mut *self.0.lock()) {
             match (note.0.remove("step"), steps.last_mut()) {
-                (Some(step), Some(last)) if last.step == step || PLUMBING.contains(&step.as_str()) => {}
-                (Some(step), _) => steps.push(Step { step, verdict: "ok", notes: Vec::new() }),
+                (Some(step), Some(last))
+                    if last.step == step || PLUMBING.contains(&step.as_str()) => {}
+                (Some(step), _) => steps.push(Step {
+                    step,
+                    verdict: "ok",
+                    notes: Vec::new(),
+                }),
                 (None, Some(step)) if !step.notes.contains(&note) => step.notes.push(note),
                 (None, _) => {}
             }

@@ -58,14 +58,23 @@ enum Action {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let path = || match &args.db {
         // A configured graph may still await its first start, but a missing `--db` is a typo.
-        Some(path) if matches!(args.action, Action::List { .. }) => existing(path).map(Path::to_owned),
+        Some(path) if matches!(args.action, Action::List { .. }) => {
+            existing(path).map(Path::to_owned)
+        }
         Some(path) => Ok(path.clone()),
-        None => args.config.load(Purpose::Check).and_then(|(config, cx)| graph::path(&config, &cx)),
+        None => args
+            .config
+            .load(Purpose::Check)
+            .and_then(|(config, cx)| graph::path(&config, &cx)),
     };
     let lines = match &args.action {
         Action::Seed { file } => seed(&path()?, file),
         Action::List { json } => list(&path()?, *json).await,
-        Action::Normalize { alias, purge, apply } => normalize(&path()?, alias, purge, *apply),
+        Action::Normalize {
+            alias,
+            purge,
+            apply,
+        } => normalize(&path()?, alias, purge, *apply),
         Action::Pins(action) => pins::run(action, &args.config, args.db.as_deref()).await,
     };
     let lines = lines.map_err(|error| match error.downcast_ref() {
@@ -74,9 +83,14 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     })?;
     let event = match &args.action {
         Action::Seed { .. } => Some(("identity-seed", json!({}))),
-        Action::Normalize { apply: true, alias, purge } => {
-            Some(("identity-normalize", json!({"aliases": alias, "purged": purge})))
-        }
+        Action::Normalize {
+            apply: true,
+            alias,
+            purge,
+        } => Some((
+            "identity-normalize",
+            json!({"aliases": alias, "purged": purge}),
+        )),
         Action::Pins(pins::Action::Pin { .. }) => Some(("identity-pin", json!({}))),
         Action::Pins(pins::Action::Unpin { login, issuer }) => {
             Some(("identity-unpin", json!({"caller": login, "issuer": issuer})))
@@ -94,11 +108,26 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 fn seed(path: &Path, file: &Path) -> anyhow::Result<Vec<String>> {
     let report = read_seed(file)?.apply(path)?;
     let mut lines: Vec<String> = (report.seeded.iter().map(|id| format!("seeded {id}")))
-        .chain(report.granted.iter().map(|grant| format!("granted {}", sentence(grant))))
-        .chain(report.revoked.iter().map(|grant| format!("revoked {}", sentence(grant))))
+        .chain(
+            report
+                .granted
+                .iter()
+                .map(|grant| format!("granted {}", sentence(grant))),
+        )
+        .chain(
+            report
+                .revoked
+                .iter()
+                .map(|grant| format!("revoked {}", sentence(grant))),
+        )
         .collect();
     let changes = lines.len();
-    lines.extend(report.kept.iter().map(|id| format!("kept {id} as it was seeded")));
+    lines.extend(
+        report
+            .kept
+            .iter()
+            .map(|id| format!("kept {id} as it was seeded")),
+    );
     lines.extend((changes == 0).then(|| "nothing changed".to_owned()));
     Ok(lines)
 }
@@ -120,20 +149,38 @@ fn normalize(
     purges: &[String],
     apply: bool,
 ) -> anyhow::Result<Vec<String>> {
-    let migration = aliases.iter().try_fold(Migration::default(), |all, (old, new)| all.alias(old, new))?;
+    let migration = aliases
+        .iter()
+        .try_fold(Migration::default(), |all, (old, new)| all.alias(old, new))?;
     let migration = purges.iter().try_fold(migration, |all, id| all.purge(id))?;
-    let changes = if apply { migration.apply(path) } else { migration.plan(path) }?;
+    let changes = if apply {
+        migration.apply(path)
+    } else {
+        migration.plan(path)
+    }?;
     let summary = match changes.iter().filter(|change| !change.is_skip()).count() {
         0 => "no-op: there is nothing to change".to_owned(),
-        count if apply => format!("changes applied: {count}; restart every server that has this graph open"),
-        count => format!("changes planned: {count}; this was a dry run, so add --apply to make them"),
+        count if apply => {
+            format!("changes applied: {count}; restart every server that has this graph open")
+        }
+        count => {
+            format!("changes planned: {count}; this was a dry run, so add --apply to make them")
+        }
     };
-    Ok(changes.iter().map(ToString::to_string).chain([summary]).collect())
+    Ok(changes
+        .iter()
+        .map(ToString::to_string)
+        .chain([summary])
+        .collect())
 }
 
 fn existing(path: &Path) -> Result<&Path, UsageError> {
-    let missing =
-        || UsageError::new(format!("there is no identity graph at {}: check the path", path.display()));
+    let missing = || {
+        UsageError::new(format!(
+            "there is no identity graph at {}: check the path",
+            path.display()
+        ))
+    };
     path.exists().then_some(path).ok_or_else(missing)
 }
 
@@ -144,12 +191,22 @@ fn describe(node: &IdentityNode) -> Vec<String> {
         (true, None) => "provisioned".to_owned(),
         (false, _) => "seeded".to_owned(),
     };
-    let (id, kind) =
-        (node.node_id.escape_debug(), node.account_type.as_deref().unwrap_or("-").escape_debug());
-    let head = format!("{id}  {:?}  {kind}  {origin}", node.display_name.as_deref().unwrap_or_default());
-    let pins = node.pins.iter().map(|pin| format!("  pinned to {:?} at {:?}", pin.subject, pin.issuer));
-    let grants =
-        node.grants.iter().map(|grant| format!("  {} {}", grant.scope, grant.granter.escape_debug()));
+    let (id, kind) = (
+        node.node_id.escape_debug(),
+        node.account_type.as_deref().unwrap_or("-").escape_debug(),
+    );
+    let head = format!(
+        "{id}  {:?}  {kind}  {origin}",
+        node.display_name.as_deref().unwrap_or_default()
+    );
+    let pins = node
+        .pins
+        .iter()
+        .map(|pin| format!("  pinned to {:?} at {:?}", pin.subject, pin.issuer));
+    let grants = node
+        .grants
+        .iter()
+        .map(|grant| format!("  {} {}", grant.scope, grant.granter.escape_debug()));
     [head].into_iter().chain(pins).chain(grants).collect()
 }
 
@@ -158,6 +215,8 @@ fn sentence(grant: &Grant) -> String {
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {
-    let (old, new) = text.split_once('=').ok_or("write OLD=NEW, such as @opus=@neo-opus-ada")?;
+    let (old, new) = text
+        .split_once('=')
+        .ok_or("write OLD=NEW, such as @opus=@neo-opus-ada")?;
     Ok((old.to_owned(), new.to_owned()))
 }

@@ -38,13 +38,21 @@ pub enum Action {
     },
 }
 
-pub async fn run(action: &Action, flag: &ConfigFlag, db: Option<&Path>) -> anyhow::Result<Vec<String>> {
+pub async fn run(
+    action: &Action,
+    flag: &ConfigFlag,
+    db: Option<&Path>,
+) -> anyhow::Result<Vec<String>> {
     let lines = match action {
         Action::Pins { json } => list(&open(flag, db, Purpose::Check)?.0, *json).await,
         Action::Pin { file } => pin(&read(file)?, flag, db).await,
         Action::Unpin { login, issuer } => {
             // A store that is not there is a wrong path, and must not be made.
-            open(flag, db, Purpose::Check)?.2.as_deref().map(existing_store).transpose()?;
+            open(flag, db, Purpose::Check)?
+                .2
+                .as_deref()
+                .map(existing_store)
+                .transpose()?;
             let (pins, graph, _) = open(flag, db, Purpose::Run)?;
             match issuer {
                 Some(issuer) => unpin_issuer(&pins, issuer).await,
@@ -65,11 +73,19 @@ fn open(
     purpose: Purpose,
 ) -> anyhow::Result<(UserPins, Option<Graph>, Option<PathBuf>)> {
     if let Some(path) = db.map(existing).transpose()? {
-        let graph = if purpose == Purpose::Run { Graph::open(path) } else { Graph::open_read_only(path) }?;
+        let graph = if purpose == Purpose::Run {
+            Graph::open(path)
+        } else {
+            Graph::open_read_only(path)
+        }?;
         return Ok((UserPins::in_graph(&graph), Some(graph), None));
     }
     let (config, mut cx) = flag.load(purpose)?;
-    let graph = config.graph.as_ref().map(|_| graph::open(&config, &mut cx)).transpose()?;
+    let graph = config
+        .graph
+        .as_ref()
+        .map(|_| graph::open(&config, &mut cx))
+        .transpose()?;
     let file = match place(&config, &cx)? {
         Place::File(path) => Some(path).filter(|_| graph.is_none()),
         Place::Graph | Place::Off => graph::path(&config, &cx).ok(),
@@ -77,12 +93,22 @@ fn open(
     };
     // A graph pins its nodes whatever `user_pins` says.
     let pins = pins::open(&config, &mut cx)?.or_else(|| graph.as_ref().map(UserPins::in_graph));
-    let pins = pins.ok_or_else(|| cx.error("user_pins", "no user pins are kept: set user_pins to a file"))?;
+    let pins = pins.ok_or_else(|| {
+        cx.error(
+            "user_pins",
+            "no user pins are kept: set user_pins to a file",
+        )
+    })?;
     Ok((pins, graph, file))
 }
 
 fn existing_store(path: &Path) -> Result<(), UsageError> {
-    let missing = || UsageError::new(format!("there are no user pins at {}: check the path", path.display()));
+    let missing = || {
+        UsageError::new(format!(
+            "there are no user pins at {}: check the path",
+            path.display()
+        ))
+    };
     path.exists().then_some(()).ok_or_else(missing)
 }
 
@@ -103,7 +129,10 @@ async fn pin(
     db: Option<&Path>,
 ) -> anyhow::Result<Vec<String>> {
     let displaced = open(flag, db, Purpose::Run)?.0.pin(accounts).await?;
-    Ok(vec![format!("accounts pinned: {}; others that lost a user id: {displaced}", accounts.len())])
+    Ok(vec![format!(
+        "accounts pinned: {}; others that lost a user id: {displaced}",
+        accounts.len()
+    )])
 }
 
 async fn unpin(pins: &UserPins, graph: Option<Graph>, login: &str) -> anyhow::Result<Vec<String>> {
@@ -113,7 +142,9 @@ async fn unpin(pins: &UserPins, graph: Option<Graph>, login: &str) -> anyhow::Re
         (0, None) => return Err(not_pinned(&format!("{login:?}"))),
         _ => {}
     }
-    Ok(vec![format!("unpinned {login:?}: the next account with that name gets it, with all its data")])
+    Ok(vec![format!(
+        "unpinned {login:?}: the next account with that name gets it, with all its data"
+    )])
 }
 
 async fn unpin_issuer(pins: &UserPins, issuer: &str) -> anyhow::Result<Vec<String>> {
@@ -126,30 +157,48 @@ async fn unpin_issuer(pins: &UserPins, issuer: &str) -> anyhow::Result<Vec<Strin
 }
 
 fn not_pinned(what: &str) -> anyhow::Error {
-    UsageError::new(format!("there is no pin for {what}: `seatgate identity pins` shows the exact spelling"))
-        .into()
+    UsageError::new(format!(
+        "there is no pin for {what}: `seatgate identity pins` shows the exact spelling"
+    ))
+    .into()
 }
 
 fn read(file: &Path) -> Result<Vec<PinnedAccount>, UsageError> {
     let (name, mut text) = (file.display(), String::new());
     let done = if file == Path::new("-") {
-        std::io::stdin().take(LONGEST_INPUT).read_to_string(&mut text)
+        std::io::stdin()
+            .take(LONGEST_INPUT)
+            .read_to_string(&mut text)
     } else {
-        std::fs::File::open(file).and_then(|file| file.take(LONGEST_INPUT).read_to_string(&mut text))
+        std::fs::File::open(file)
+            .and_then(|file| file.take(LONGEST_INPUT).read_to_string(&mut text))
     };
     done.map_err(|error| UsageError::new(format!("cannot read {name} as UTF-8 text: {error}")))?;
     serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
-        UsageError::new(format!("{name}: {error}; write a list as `seatgate identity pins --json` prints it"))
+        UsageError::new(format!(
+            "{name}: {error}; write a list as `seatgate identity pins --json` prints it"
+        ))
     })
 }
 
 /// Callers choose their own names, so those are escaped on their way to a terminal.
 fn describe(account: &PinnedAccount) -> String {
-    let name = account.name.as_ref().map_or_else(|| "(no user id)".to_owned(), |name| format!("{name:?}"));
-    let lists = [("also seen as", &account.aliases), ("reserves", &account.reserved)];
+    let name = account
+        .name
+        .as_ref()
+        .map_or_else(|| "(no user id)".to_owned(), |name| format!("{name:?}"));
+    let lists = [
+        ("also seen as", &account.aliases),
+        ("reserves", &account.reserved),
+    ];
     let lists = lists
         .iter()
         .filter(|(_, names)| !names.is_empty())
         .map(|(label, names)| format!("; {label} {names:?}"));
-    format!("{name}  {:?} at {:?}{}", account.subject, account.issuer, lists.collect::<String>())
+    format!(
+        "{name}  {:?} at {:?}{}",
+        account.subject,
+        account.issuer,
+        lists.collect::<String>()
+    )
 }

@@ -46,38 +46,59 @@ pub async fn discover(
     })?;
     // Otherwise one server could have us fetch, and hand to it, a token that is meant for another.
     ensure!(
-        Endpoint::parse(&metadata.resource).is_ok_and(|named| named.resource() == gateway.resource()),
+        Endpoint::parse(&metadata.resource)
+            .is_ok_and(|named| named.resource() == gateway.resource()),
         "{gateway} calls itself {}: sign in with that URL if you trust it, or correct the gateway's public_url",
         printable(&metadata.resource),
     );
     let scopes = challenge_parameter(&challenge, "scope")
-        .map_or(metadata.scopes_supported, |scopes| scopes.split_whitespace().map(str::to_owned).collect());
+        .map_or(metadata.scopes_supported, |scopes| {
+            scopes.split_whitespace().map(str::to_owned).collect()
+        });
     // A gateway's own sign-in takes any client, whereas a client id is most likely the provider's.
-    let is_own = |issuer: &String| format!("{}/", gateway.resource()).starts_with(&format!("{issuer}/"));
+    let is_own =
+        |issuer: &String| format!("{}/", gateway.resource()).starts_with(&format!("{issuer}/"));
     let mut issuers = metadata.authorization_servers;
     if issuer.is_none() && issuers.iter().any(|issuer| is_own(issuer) != has_client) {
         issuers.retain(|issuer| is_own(issuer) != has_client);
     }
     let server = choose(&issuers, issuer).await?;
-    Ok(Discovered { resource: metadata.resource, server, scopes })
+    Ok(Discovered {
+        resource: metadata.resource,
+        server,
+        scopes,
+    })
 }
 
 impl Discovered {
     /// The gateway's, and those for which providers give a refresh token.
     pub fn usual_scopes(&self) -> Vec<String> {
-        let is_offered = |scope: &&str| self.server.0.lists("scopes_supported", scope) == Some(true);
-        let extra = ["openid", "offline_access"].into_iter().filter(is_offered).map(str::to_owned);
-        extra.filter(|scope| !self.scopes.contains(scope)).chain(self.scopes.iter().cloned()).collect()
+        let is_offered =
+            |scope: &&str| self.server.0.lists("scopes_supported", scope) == Some(true);
+        let extra = ["openid", "offline_access"]
+            .into_iter()
+            .filter(is_offered)
+            .map(str::to_owned);
+        extra
+            .filter(|scope| !self.scopes.contains(scope))
+            .chain(self.scopes.iter().cloned())
+            .collect()
     }
 }
 
 impl Server {
     pub fn token_endpoint(&self) -> anyhow::Result<Endpoint> {
-        self.endpoint(self.0.text("token_endpoint"), "signs no person in: choose another with --issuer")
+        self.endpoint(
+            self.0.text("token_endpoint"),
+            "signs no person in: choose another with --issuer",
+        )
     }
 
     pub fn device_endpoint(&self) -> anyhow::Result<Endpoint> {
-        self.endpoint(self.0.text("device_authorization_endpoint"), "has no device flow: leave out --device")
+        self.endpoint(
+            self.0.text("device_authorization_endpoint"),
+            "has no device flow: leave out --device",
+        )
     }
 
     pub fn authorization_endpoint(&self) -> anyhow::Result<Endpoint> {
@@ -101,36 +122,49 @@ async fn challenge(gateway: &Endpoint) -> anyhow::Result<HeaderMap> {
         .header(CONTENT_TYPE, "application/json")
         .header(ACCEPT, "application/json, text/event-stream")
         .body(br#"{"jsonrpc":"2.0","id":0,"method":"ping"}"#.to_vec())?;
-    let response = send(request).await.with_context(|| format!("cannot reach {gateway}"))?;
-    ensure!(!response.status().is_redirection(), "{gateway} redirects: give the URL that it leads to");
+    let response = send(request)
+        .await
+        .with_context(|| format!("cannot reach {gateway}"))?;
+    ensure!(
+        !response.status().is_redirection(),
+        "{gateway} redirects: give the URL that it leads to"
+    );
     Ok(response.into_parts().0.headers)
 }
 
 /// A client id belongs to one provider, so there is no guessing among several that sign people in.
 async fn choose(issuers: &[String], wanted: Option<&str>) -> anyhow::Result<Server> {
-    let is_wanted =
-        |issuer: &&String| wanted.is_none_or(|url| url.trim_end_matches('/') == issuer.trim_end_matches('/'));
+    let is_wanted = |issuer: &&String| {
+        wanted.is_none_or(|url| url.trim_end_matches('/') == issuer.trim_end_matches('/'))
+    };
     let (mut servers, mut failure) = (Vec::new(), None);
     for issuer in issuers.iter().filter(is_wanted).take(MOST_SERVERS) {
         match describe(issuer).await {
             Ok(server) if server.0.text("token_endpoint").is_some() => servers.push(server),
-            Ok(_) => failure = failure.or(Some(anyhow!("{} signs no person in", printable(issuer)))),
+            Ok(_) => {
+                failure = failure.or(Some(anyhow!("{} signs no person in", printable(issuer))))
+            }
             Err(error) => failure = Some(error),
         }
     }
     match (servers.pop(), failure) {
         (Some(server), _) if servers.is_empty() => Ok(server),
         (None, Some(failure)) => Err(failure),
-        _ => bail!(UsageError::new(format!("pass --issuer with one of: {}", printable(&issuers.join(", "))))),
+        _ => bail!(UsageError::new(format!(
+            "pass --issuer with one of: {}",
+            printable(&issuers.join(", "))
+        ))),
     }
 }
 
 async fn describe(issuer: &str) -> anyhow::Result<Server> {
     let named = printable(issuer);
-    Endpoint::parse(issuer).map_err(|cause| anyhow!("the gateway's provider cannot be used: {cause}"))?;
+    Endpoint::parse(issuer)
+        .map_err(|cause| anyhow!("the gateway's provider cannot be used: {cause}"))?;
     let found = http_client(TIMEOUT)?.discover(issuer).await;
-    let found = found
-        .with_context(|| format!("{named} serves no discovery document: check that the provider is up"))?;
+    let found = found.with_context(|| {
+        format!("{named} serves no discovery document: check that the provider is up")
+    })?;
     ensure!(
         found.issuer() == issuer,
         "{named} calls itself {}: correct the gateway's `issuer`",
@@ -141,8 +175,12 @@ async fn describe(issuer: &str) -> anyhow::Result<Server> {
 
 async fn first_document<T: DeserializeOwned>(places: &[String]) -> anyhow::Result<Option<T>> {
     for url in places {
-        let request = Request::get(url).header(ACCEPT, "application/json").body(Vec::new())?;
-        let response = send(request).await.with_context(|| format!("cannot read {}", printable(url)))?;
+        let request = Request::get(url)
+            .header(ACCEPT, "application/json")
+            .body(Vec::new())?;
+        let response = send(request)
+            .await
+            .with_context(|| format!("cannot read {}", printable(url)))?;
         if response.status() == StatusCode::OK
             && let Ok(document) = serde_json::from_slice(response.body())
         {
@@ -153,5 +191,8 @@ async fn first_document<T: DeserializeOwned>(places: &[String]) -> anyhow::Resul
 }
 
 fn split(endpoint: &Endpoint) -> (String, &str) {
-    (endpoint.url().origin().ascii_serialization(), endpoint.url().path().trim_end_matches('/'))
+    (
+        endpoint.url().origin().ascii_serialization(),
+        endpoint.url().path().trim_end_matches('/'),
+    )
 }

@@ -63,9 +63,16 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let routes = args.urls.iter().map(|url| Endpoint::parse(url).map_err(UsageError::new));
+    let routes = args
+        .urls
+        .iter()
+        .map(|url| Endpoint::parse(url).map_err(UsageError::new));
     for route in routes.collect::<Result<Vec<_>, _>>()? {
-        match if args.separate { None } else { shared_login::lender(&args.dir, &route).await } {
+        match if args.separate {
+            None
+        } else {
+            shared_login::lender(&args.dir, &route).await
+        } {
             Some(other) => println!("{route} takes the login for {other}, so `connect` uses that."),
             None => sign_in(route, &args).await?,
         }
@@ -75,12 +82,22 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 async fn sign_in(gateway: Endpoint, args: &Args) -> anyhow::Result<()> {
     let store = args.dir.store(&gateway)?;
-    let secret = args.client_secret_file.as_deref().map(read_secret).transpose().map_err(UsageError::new)?;
+    let secret = args
+        .client_secret_file
+        .as_deref()
+        .map(read_secret)
+        .transpose()
+        .map_err(UsageError::new)?;
     // Before anyone types a password, find out whether the result can be kept.
     drop(store.lock().await?);
 
-    let found = discovery::discover(&gateway, args.issuer.as_deref(), args.client_id.is_some()).await?;
-    let scopes = if args.scope.is_empty() { found.usual_scopes() } else { args.scope.clone() };
+    let found =
+        discovery::discover(&gateway, args.issuer.as_deref(), args.client_id.is_some()).await?;
+    let scopes = if args.scope.is_empty() {
+        found.usual_scopes()
+    } else {
+        args.scope.clone()
+    };
     let redirect = if args.device {
         found.server.device_endpoint()?;
         None
@@ -90,7 +107,11 @@ async fn sign_in(gateway: Endpoint, args: &Args) -> anyhow::Result<()> {
     let (client_id, client_secret) = match args.client_id.clone() {
         Some(id) => (id, secret.map(|secret| secret.expose_secret().to_owned())),
         None => {
-            register::register(&found.server, redirect.as_ref().map(|redirect| redirect.uri.as_str())).await?
+            register::register(
+                &found.server,
+                redirect.as_ref().map(|redirect| redirect.uri.as_str()),
+            )
+            .await?
         }
     };
     let is_entra = found.server.0.is_entra();
@@ -99,13 +120,28 @@ async fn sign_in(gateway: Endpoint, args: &Args) -> anyhow::Result<()> {
         issuer: found.server.0.issuer().to_owned(),
         client_id,
         client_secret,
-        resource: args.resource.clone().or((!is_entra).then_some(found.resource)).unwrap_or_default(),
-        refresh_scopes: if found.server.0.refreshes_by_scope() { scopes.clone() } else { Vec::new() },
+        resource: args
+            .resource
+            .clone()
+            .or((!is_entra).then_some(found.resource))
+            .unwrap_or_default(),
+        refresh_scopes: if found.server.0.refreshes_by_scope() {
+            scopes.clone()
+        } else {
+            Vec::new()
+        },
         sends_id_token: args.id_token,
     };
     let tokens = match redirect {
         Some(redirect) => {
-            browser::sign_in(&provider, &found.server, &scopes, redirect, !args.no_browser).await?
+            browser::sign_in(
+                &provider,
+                &found.server,
+                &scopes,
+                redirect,
+                !args.no_browser,
+            )
+            .await?
         }
         None => device::sign_in(&provider, &found.server, &scopes).await?,
     };
@@ -114,7 +150,10 @@ async fn sign_in(gateway: Endpoint, args: &Args) -> anyhow::Result<()> {
         provider.resource.clear();
     }
     let mut login = Login::new(&gateway, provider, &tokens);
-    login.arguments = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    login.arguments = std::env::args_os()
+        .skip(1)
+        .map(|word| word.to_string_lossy().into_owned())
+        .collect();
     let user = known_as(&gateway, &login.access_token).await?;
     store.save(&login, &store.lock().await?)?;
 
@@ -124,23 +163,38 @@ async fn sign_in(gateway: Endpoint, args: &Args) -> anyhow::Result<()> {
              Allow the client refresh tokens, or add --scope offline_access."
         );
     }
-    let user = user.map(|user| format!(" as {}", printable(&user))).unwrap_or_default();
-    println!("Signed in to {gateway}{user}. The login is stored in {}", store.path().display());
+    let user = user
+        .map(|user| format!(" as {}", printable(&user)))
+        .unwrap_or_default();
+    println!(
+        "Signed in to {gateway}{user}. The login is stored in {}",
+        store.path().display()
+    );
     Ok(())
 }
 
 /// Tries the token now, while a person is there to read why it fails. Only a refusal is an error: the
 /// server may be no Seatgate.
 async fn known_as(gateway: &Endpoint, token: &str) -> anyhow::Result<Option<String>> {
-    let request = gateway.client()?.get(format!("{gateway}/whoami")).bearer_auth(token).timeout(TIMEOUT);
-    let Ok(response) = request.send().await else { return Ok(None) };
-    let refused = matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
-        && response.headers().contains_key("x-seatgate-reason");
+    let request = gateway
+        .client()?
+        .get(format!("{gateway}/whoami"))
+        .bearer_auth(token)
+        .timeout(TIMEOUT);
+    let Ok(response) = request.send().await else {
+        return Ok(None);
+    };
+    let refused = matches!(
+        response.status(),
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN
+    ) && response.headers().contains_key("x-seatgate-reason");
     let body = body_of(response, LARGEST_ANSWER).await.unwrap_or_default();
     let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
     if refused {
         let why = printable(answer["error"]["message"].as_str().unwrap_or_default());
-        bail!("the provider signed you in, but {gateway} refuses its token, so nothing was stored: {why}");
+        bail!(
+            "the provider signed you in, but {gateway} refuses its token, so nothing was stored: {why}"
+        );
     }
     Ok(answer["userId"].as_str().map(str::to_owned))
 }

@@ -31,11 +31,19 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (config, mut cx) = args.config.load(Purpose::Check)?;
     let registry = seats::registry(&config, &mut cx)?;
-    let routes = config.route.iter().enumerate().filter(|(_, route)| route.accepts("seats"));
+    let routes = config
+        .route
+        .iter()
+        .enumerate()
+        .filter(|(_, route)| route.accepts("seats"));
     let are_several = routes.clone().count() > 1;
     let routes = choose_routes(routes, args.route.as_deref())?;
-    Endpoint::parse_allowing(&config.public_url(), args.allow_http)
-        .map_err(|cause| cx.error("public_url", format!("`connect` would refuse this: {cause}")))?;
+    Endpoint::parse_allowing(&config.public_url(), args.allow_http).map_err(|cause| {
+        cx.error(
+            "public_url",
+            format!("`connect` would refuse this: {cause}"),
+        )
+    })?;
 
     let name = args.name.strip_prefix('@').unwrap_or(&args.name);
     let seats = match registry.list().await {
@@ -44,17 +52,32 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     match seats.iter().find(|seat| seat.name == name) {
         None => bail!("there is no seat {name:?}: make it with `seatgate seat mint`"),
-        Some(seat) if seat.revoked => bail!("the seat {name:?} is revoked, so no entry for it would work"),
+        Some(seat) if seat.revoked => {
+            bail!("the seat {name:?} is revoked, so no entry for it would work")
+        }
         Some(_) => {}
     }
-    let token_file = registry.token_path(name).context("[seats] has no tokens_dir")?;
+    let token_file = registry
+        .token_path(name)
+        .context("[seats] has no tokens_dir")?;
     let entries = routes.iter().map(|(_, route)| {
-        Entry::of_seat(name, are_several.then_some(&*route.path), &config.resource_url(route), &token_file)
+        Entry::of_seat(
+            name,
+            are_several.then_some(&*route.path),
+            &config.resource_url(route),
+            &token_file,
+        )
     });
-    println!("{}", render(args.client, &entries.collect::<Result<Vec<_>, _>>()?)?);
+    println!(
+        "{}",
+        render(args.client, &entries.collect::<Result<Vec<_>, _>>()?)?
+    );
     eprintln!("Merge this into {}.", args.client.file());
     if !token_file.exists() {
-        eprintln!("Put the seat's token into {}, which does not exist yet.", token_file.display());
+        eprintln!(
+            "Put the seat's token into {}, which does not exist yet.",
+            token_file.display()
+        );
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -5,7 +5,11 @@ use serde_json::{Value, json};
 
 pub async fn report(registry: &Registry, as_json: bool) -> Result<String, SeatError> {
     let roster = registry.list().await?;
-    Ok(if as_json { format!("{:#}\n", document(&roster, registry)) } else { table(&roster) })
+    Ok(if as_json {
+        format!("{:#}\n", document(&roster, registry))
+    } else {
+        table(&roster)
+    })
 }
 
 fn document(roster: &Roster, registry: &Registry) -> Value {
@@ -26,17 +30,35 @@ fn document(roster: &Roster, registry: &Registry) -> Value {
 fn table(roster: &Roster) -> String {
     // Memory Core's registries can hold any text, terminal escapes included.
     let shown = |text: &str| text.escape_debug().to_string();
-    let width =
-        roster.seats.iter().map(|seat| shown(&seat.name).len()).fold("SEAT".len(), usize::max).min(128);
+    let width = roster
+        .seats
+        .iter()
+        .map(|seat| shown(&seat.name).len())
+        .fold("SEAT".len(), usize::max)
+        .min(128);
     let line = |name: &str, status: &str, generation: &str, since: &str| {
         format!("{name:width$}  {status:7}  {generation:10}  {since}\n")
     };
-    let Roster { plane, generation, revision, .. } = roster;
+    let Roster {
+        plane,
+        generation,
+        revision,
+        ..
+    } = roster;
     let mut text = format!("plane {plane}, generation {generation}, revision {revision}\n");
     text += &line("SEAT", "STATUS", "GENERATION", "SINCE");
     for seat in &roster.seats {
-        let since = seat.revoked_at.as_deref().or(seat.minted_at.as_deref()).unwrap_or("-");
-        text += &line(&shown(&seat.name), status(seat), &seat.generation.to_string(), &shown(since));
+        let since = seat
+            .revoked_at
+            .as_deref()
+            .or(seat.minted_at.as_deref())
+            .unwrap_or("-");
+        text += &line(
+            &shown(&seat.name),
+            status(seat),
+            &seat.generation.to_string(),
+            &shown(since),
+        );
     }
     text
 }

@@ -80,40 +80,65 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     | Operation::List { config, .. }) = &operation;
     let names = match &operation {
         Operation::Mint { names, .. } => names.as_slice(),
-        Operation::Revoke { name, .. } | Operation::Rotate { name: Some(name), .. } => {
-            std::slice::from_ref(name)
-        }
+        Operation::Revoke { name, .. }
+        | Operation::Rotate {
+            name: Some(name), ..
+        } => std::slice::from_ref(name),
         _ => &[],
     };
     if names.iter().any(|name| name.trim().starts_with("sgs_")) {
-        return Err(UsageError::new("that is a token: give the seat's name, which `seat list` shows").into());
+        return Err(UsageError::new(
+            "that is a token: give the seat's name, which `seat list` shows",
+        )
+        .into());
     }
     let (config, mut cx) = config.load(Purpose::Run)?;
     let registry = seats::registry(&config, &mut cx)?;
 
     let (event, report) = match &operation {
-        Operation::Mint { names, .. } => {
-            (Some("seat-mint"), registry.mint(names).await.map(|seats| minted(&seats)))
-        }
-        Operation::Rotate { name: Some(name), reinstate: true, .. } => {
-            (Some("seat-reinstate"), registry.reinstate(name).await.map(|seat| minted(&[seat])))
-        }
-        Operation::Rotate { name: Some(name), overlap, .. } => {
+        Operation::Mint { names, .. } => (
+            Some("seat-mint"),
+            registry.mint(names).await.map(|seats| minted(&seats)),
+        ),
+        Operation::Rotate {
+            name: Some(name),
+            reinstate: true,
+            ..
+        } => (
+            Some("seat-reinstate"),
+            registry.reinstate(name).await.map(|seat| minted(&[seat])),
+        ),
+        Operation::Rotate {
+            name: Some(name),
+            overlap,
+            ..
+        } => {
             let old = overlap.map_or("no longer works".to_owned(), |time| {
                 format!("works for {}", humantime::format_duration(time))
             });
-            let seat = registry.rotate_seat(name, overlap.unwrap_or_default()).await;
-            (Some("seat-rotate"), seat.map(|seat| format!("{}its old token {old}\n", minted(&[seat]))))
+            let seat = registry
+                .rotate_seat(name, overlap.unwrap_or_default())
+                .await;
+            (
+                Some("seat-rotate"),
+                seat.map(|seat| format!("{}its old token {old}\n", minted(&[seat]))),
+            )
         }
-        Operation::Rotate { .. } => {
-            (Some("seat-rotate"), registry.rotate().await.map(|seats| minted(&seats)))
-        }
-        Operation::Revoke { name, .. } => {
-            (Some("seat-revoke"), registry.revoke(name).await.map(|()| format!("revoked {name}\n")))
-        }
+        Operation::Rotate { .. } => (
+            Some("seat-rotate"),
+            registry.rotate().await.map(|seats| minted(&seats)),
+        ),
+        Operation::Revoke { name, .. } => (
+            Some("seat-revoke"),
+            registry
+                .revoke(name)
+                .await
+                .map(|()| format!("revoked {name}\n")),
+        ),
         Operation::List { json, .. } => (None, list::report(&registry, *json).await),
     };
-    if let Some(event) = event.filter(|_| matches!(report, Ok(_) | Err(SeatError::Unconfirmed(_)))) {
+    if let Some(event) = event.filter(|_| matches!(report, Ok(_) | Err(SeatError::Unconfirmed(_))))
+    {
         journal::record_seats(
             &config,
             &cx,
@@ -137,7 +162,10 @@ fn minted(seats: &[Minted]) -> String {
         return "opened the next generation, with no tokens: every seat is revoked\n".to_owned();
     }
     seats.iter().fold(String::new(), |mut lines, seat| {
-        let path = seat.path().map(|path| path.display().to_string()).unwrap_or_default();
+        let path = seat
+            .path()
+            .map(|path| path.display().to_string())
+            .unwrap_or_default();
         let _ = writeln!(
             lines,
             "minted {} in generation {}: {path}",

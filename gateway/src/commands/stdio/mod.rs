@@ -23,8 +23,14 @@ use crate::process::group::Group;
 use crate::process::signals::signals;
 
 const SOURCE_VARIABLE: &str = "SEATGATE_IDENTITY_SOURCE";
-const PASSED_ON: [Signal; 6] =
-    [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
+const PASSED_ON: [Signal; 6] = [
+    Signal::HUP,
+    Signal::INT,
+    Signal::QUIT,
+    Signal::TERM,
+    Signal::USR1,
+    Signal::USR2,
+];
 const TERM_TO_KILL: Duration = Duration::from_secs(5);
 const QUEUED_REFUSALS: usize = 16;
 
@@ -42,7 +48,9 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (guard, limits) = args.settings.load()?;
-    let caller = Caller::resolve().await.map_err(|error| UsageError::new(error.to_string()))?;
+    let caller = Caller::resolve()
+        .await
+        .map_err(|error| UsageError::new(error.to_string()))?;
     // Before the server exists, so that no signal ends us and leaves it behind.
     let mut signals = pin!(signals(&PASSED_ON)?);
     let (mut child, group) = start(&args.command, &caller)?;
@@ -52,8 +60,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         "started the server"
     );
 
-    let (to_server, from_server) =
-        child.stdin.take().zip(child.stdout.take()).context("the server has no pipes")?;
+    let (to_server, from_server) = child
+        .stdin
+        .take()
+        .zip(child.stdout.take())
+        .context("the server has no pipes")?;
     let (refuse, refusals) = mpsc::channel(QUEUED_REFUSALS);
     let exited = CancellationToken::new();
     let output = tokio::spawn(pipes::to_client(from_server, refusals, exited.clone()));
@@ -104,14 +115,24 @@ fn start(words: &[OsString], caller: &Caller) -> anyhow::Result<(Child, Group)> 
         Some(user) => command.env(IDENTITY_VARIABLE, user),
         None => command.env_remove(IDENTITY_VARIABLE),
     };
-    command.args(args).env(SOURCE_VARIABLE, caller.source()).stdin(Stdio::piped()).stdout(Stdio::piped());
+    command
+        .args(args)
+        .env(SOURCE_VARIABLE, caller.source())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
     Group::spawn(&mut command).map_err(|error| {
-        anyhow::anyhow!("cannot start {}: {error}; check its name and PATH", program.display())
+        anyhow::anyhow!(
+            "cannot start {}: {error}; check its name and PATH",
+            program.display()
+        )
     })
 }
 
 /// As a shell reports it.
 fn exit_code(status: ExitStatus) -> ExitCode {
-    let code = status.code().or_else(|| status.signal().map(|signal| 128 + signal));
-    code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
+    let code = status
+        .code()
+        .or_else(|| status.signal().map(|signal| 128 + signal));
+    code.and_then(|code| u8::try_from(code).ok())
+        .map_or(ExitCode::FAILURE, ExitCode::from)
 }

@@ -81,7 +81,10 @@ pub async fn hang_up(pipe: impl AsFd + Send + 'static) {
     let wait = move || {
         let mut watched = [PollFd::new(&pipe, PollFlags::empty())];
         let polled = rustix::io::retry_on_intr(|| poll(&mut watched, None));
-        polled.is_ok() && watched[0].revents().intersects(PollFlags::HUP | PollFlags::ERR)
+        polled.is_ok()
+            && watched[0]
+                .revents()
+                .intersects(PollFlags::HUP | PollFlags::ERR)
     };
     if !tokio::task::spawn_blocking(wait).await.unwrap_or(false) {
         std::future::pending().await
@@ -89,8 +92,14 @@ pub async fn hang_up(pipe: impl AsFd + Send + 'static) {
 }
 
 async fn reply_with(client: &mut Stdout, reply: &str, between_lines: &mut bool) -> io::Result<()> {
-    let start = if std::mem::replace(between_lines, true) { "" } else { "\n" };
-    client.write_all(format!("{start}{reply}\n").as_bytes()).await
+    let start = if std::mem::replace(between_lines, true) {
+        ""
+    } else {
+        "\n"
+    };
+    client
+        .write_all(format!("{start}{reply}\n").as_bytes())
+        .await
 }
 
 /// The error is the reply.
@@ -98,7 +107,9 @@ fn judge(line: &Line, guard: &AntiSpoofLayer, limits: &Limits) -> Result<(), Str
     if line.is_blank() {
         return Ok(());
     }
-    let message = line.parse(limits).map_err(|refusal| line.refuse(&refusal))?;
+    let message = line
+        .parse(limits)
+        .map_err(|refusal| line.refuse(&refusal))?;
     // JSON takes it for a space and Python for a line break, so one message could hide another.
     if message.as_bytes().trim_ascii().contains(&b'\r') {
         let cause = "a carriage return is inside the line, so leave it out";

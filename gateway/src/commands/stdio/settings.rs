@@ -38,17 +38,28 @@ impl Flags {
     /// A configuration is never looked for: one in the client's working folder could turn the guard off.
     pub fn load(&self) -> Result<(AntiSpoofLayer, Limits), UsageError> {
         if self.config.is_none() {
-            return self.of_flags().map_err(|error| UsageError::new(error.to_string()));
+            return self
+                .of_flags()
+                .map_err(|error| UsageError::new(error.to_string()));
         }
-        let (config, mut cx) = ConfigFlag { config: self.config.clone() }.load(Purpose::Check)?;
+        let (config, mut cx) = ConfigFlag {
+            config: self.config.clone(),
+        }
+        .load(Purpose::Check)?;
         let limits = gate::body_limits(&config.limits, &mut cx)?;
         if config.route.is_empty() && self.route.is_none() {
             return Ok((AntiSpoofLayer::default(), limits));
         }
         let routes = choose_routes(config.route.iter().enumerate(), self.route.as_deref())?;
         let [(index, route)] = routes[..] else {
-            let paths: Vec<&str> = routes.iter().map(|(_, route)| route.path.as_str()).collect();
-            return Err(UsageError::new(format!("pass --route with one of: {}", paths.join(", "))));
+            let paths: Vec<&str> = routes
+                .iter()
+                .map(|(_, route)| route.path.as_str())
+                .collect();
+            return Err(UsageError::new(format!(
+                "pass --route with one of: {}",
+                paths.join(", ")
+            )));
         };
         if !route.rule.is_empty() || !route.limit.is_empty() {
             tracing::warn!(
@@ -57,7 +68,10 @@ impl Flags {
             );
         }
         let guard = gate::guard(&route.guard);
-        Ok((guard.map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?, limits))
+        Ok((
+            guard.map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?,
+            limits,
+        ))
     }
 
     fn of_flags(&self) -> Result<(AntiSpoofLayer, Limits), ConfigError> {
@@ -66,21 +80,38 @@ impl Flags {
             "off" => GuardMode::Off,
             _ => GuardMode::Enforce,
         };
-        let guard =
-            if self.key.is_empty() { AntiSpoofLayer::default() } else { AntiSpoofLayer::new(&self.key)? };
+        let guard = if self.key.is_empty() {
+            AntiSpoofLayer::default()
+        } else {
+            AntiSpoofLayer::new(&self.key)?
+        };
         let guard = guard.mode(mode).nested(self.nested);
-        let guard = self.allow.iter().try_fold(guard, |guard, (tool, key)| guard.allow(tool, [key]))?;
+        let guard = self
+            .allow
+            .iter()
+            .try_fold(guard, |guard, (tool, key)| guard.allow(tool, [key]))?;
         let limits = Limits::default();
-        Ok((guard, if let Some(bytes) = self.max_line { limits.body(bytes)? } else { limits }))
+        Ok((
+            guard,
+            if let Some(bytes) = self.max_line {
+                limits.body(bytes)?
+            } else {
+                limits
+            },
+        ))
     }
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {
-    let (tool, key) = text.rsplit_once('=').ok_or("write TOOL=KEY, such as send_mail=from")?;
+    let (tool, key) = text
+        .rsplit_once('=')
+        .ok_or("write TOOL=KEY, such as send_mail=from")?;
     Ok((tool.to_owned(), key.to_owned()))
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {
-    let bytes = parse_size::parse_size(text).ok().and_then(|bytes| bytes.try_into().ok());
+    let bytes = parse_size::parse_size(text)
+        .ok()
+        .and_then(|bytes| bytes.try_into().ok());
     bytes.ok_or("write a size such as 512KiB or 4MiB")
 }

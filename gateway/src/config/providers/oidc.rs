@@ -70,7 +70,10 @@ provider_table! {
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "write a claim's name in quotes, or a list of them")]
+#[serde(
+    untagged,
+    expecting = "write a claim's name in quotes, or a list of them"
+)]
 pub enum ClaimNames {
     One(String),
     Several(Vec<String>),

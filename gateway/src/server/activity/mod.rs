@@ -105,7 +105,11 @@ impl Activity {
     }
 
     /// When the connection is overdue if nothing more happens. A running request has no deadline.
-    pub fn deadline(&self, limits: &ConnectionLimits, between_requests: Duration) -> Option<Instant> {
+    pub fn deadline(
+        &self,
+        limits: &ConnectionLimits,
+        between_requests: Duration,
+    ) -> Option<Instant> {
         let state = self.state();
         match (state.blocked_since, state.head_since) {
             (Some(since), _) => Some(since + limits.idle_timeout),
@@ -125,7 +129,8 @@ impl Activity {
 
 impl State {
     fn is_idle(&self) -> bool {
-        self.blocked_since.map_or(self.requests == 0, |since| since.elapsed() > STUCK)
+        self.blocked_since
+            .map_or(self.requests == 0, |since| since.elapsed() > STUCK)
     }
 }
 
@@ -156,7 +161,12 @@ impl RequestGuard {
     pub fn flushed(&self) -> impl Future<Output = ()> + Send + use<> {
         let activity = self.activity.clone();
         let flushed = async move {
-            sleep(if activity.is_http2() { HTTP2_HANDOVER } else { FLUSH_POLL }).await;
+            sleep(if activity.is_http2() {
+                HTTP2_HANDOVER
+            } else {
+                FLUSH_POLL
+            })
+            .await;
             while activity.state().is_unflushed {
                 sleep(FLUSH_POLL).await;
             }

@@ -61,7 +61,15 @@ pub(in crate::server) struct TrackedSocket<T> {
 impl<T> TrackedSocket<T> {
     pub fn new(socket: T, activity: Activity) -> Self {
         let (reads, writes) = Default::default();
-        Self { socket, activity, blocked: false, is_unflushed: false, linger: None, reads, writes }
+        Self {
+            socket,
+            activity,
+            blocked: false,
+            is_unflushed: false,
+            linger: None,
+            reads,
+            writes,
+        }
     }
 
     fn set_unflushed(&mut self, is_unflushed: bool) {
@@ -98,7 +106,12 @@ impl<T: AsyncRead + Unpin> AsyncRead for TrackedSocket<T> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { socket, activity, reads, .. } = self.get_mut();
+        let Self {
+            socket,
+            activity,
+            reads,
+            ..
+        } = self.get_mut();
         ready!(reads.poll_turn(cx));
         let before = buffer.filled().len();
         let result = Pin::new(socket).poll_read(cx, buffer);
@@ -116,7 +129,11 @@ impl<T: AsyncRead + Unpin> AsyncRead for TrackedSocket<T> {
 }
 
 impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TrackedSocket<T> {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_with(cx, |socket, cx| Pin::new(socket).poll_write(cx, bytes))
     }
 
@@ -125,7 +142,9 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TrackedSocket<T> {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.poll_write_with(cx, |socket, cx| Pin::new(socket).poll_write_vectored(cx, slices))
+        self.poll_write_with(cx, |socket, cx| {
+            Pin::new(socket).poll_write_vectored(cx, slices)
+        })
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -172,7 +191,9 @@ mod tests {
 
     fn seconds_left(activity: &Activity) -> Option<u64> {
         let limits = crate::config::Limits::default().on_connections();
-        activity.deadline(&limits, limits.idle_timeout).map(|deadline| (deadline - Instant::now()).as_secs())
+        activity
+            .deadline(&limits, limits.idle_timeout)
+            .map(|deadline| (deadline - Instant::now()).as_secs())
     }
 
     #[tokio::test(start_paused = true)]
@@ -205,7 +226,10 @@ mod tests {
     async fn a_large_transfer_gives_way_without_counting_as_blocked_and_loses_nothing() {
         let (mut client, socket) = tokio::io::duplex(4 * BULK_PER_TURN);
         let activity = Activity::new([127, 0, 0, 1].into());
-        let (mut socket, _guard) = (TrackedSocket::new(socket, activity.clone()), activity.begin(false));
+        let (mut socket, _guard) = (
+            TrackedSocket::new(socket, activity.clone()),
+            activity.begin(false),
+        );
         socket.write_all(&[1; 2 * BULK_PER_TURN]).await.unwrap();
         assert!(socket.write_u8(2).now_or_never().is_none());
         assert_eq!(seconds_left(&activity), None);
@@ -213,7 +237,10 @@ mod tests {
         drop(socket);
         let mut received = Vec::new();
         client.read_to_end(&mut received).await.unwrap();
-        assert_eq!((received.len(), received.last()), (2 * BULK_PER_TURN + 1, Some(&2)));
+        assert_eq!(
+            (received.len(), received.last()),
+            (2 * BULK_PER_TURN + 1, Some(&2))
+        );
     }
 
     #[tokio::test]
@@ -233,7 +260,10 @@ mod tests {
     async fn a_flush_is_waited_for_but_not_for_ever() {
         let (mut client, socket) = tokio::io::duplex(4);
         let activity = Activity::new([127, 0, 0, 1].into());
-        let (mut socket, guard) = (TrackedSocket::new(socket, activity.clone()), activity.begin(false));
+        let (mut socket, guard) = (
+            TrackedSocket::new(socket, activity.clone()),
+            activity.begin(false),
+        );
         assert!(socket.write_all(b"too much").now_or_never().is_none());
         let start = Instant::now();
         guard.flushed().await;

@@ -45,7 +45,10 @@ pub struct KeepCredential;
 
 impl Step for KeepCredential {
     async fn run(&self, request: StepRequest<'_>) -> Result<(), Refusal> {
-        let (token, digest) = (Arc::new(request.token.expose().into()), *request.token.digest());
+        let (token, digest) = (
+            Arc::new(request.token.expose().into()),
+            *request.token.digest(),
+        );
         request.head.extensions.insert(Credential { token, digest });
         Ok(())
     }
@@ -54,7 +57,11 @@ impl Step for KeepCredential {
 impl Caller {
     pub(super) fn of(mut head: Parts) -> Result<Self, Refusal> {
         let credential = Some(head.extensions.remove().ok_or(Refusal::Misconfigured)?);
-        Ok(Self { headers: head.headers, upstream_token: head.extensions.remove(), credential })
+        Ok(Self {
+            headers: head.headers,
+            upstream_token: head.extensions.remove(),
+            credential,
+        })
     }
 
     /// Empty for a local bearer token without a user.
@@ -67,7 +74,9 @@ impl Caller {
     }
 
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        let all = VARIABLES.into_iter().map(|(variable, header)| (variable, self.header(header)));
+        let all = VARIABLES
+            .into_iter()
+            .map(|(variable, header)| (variable, self.header(header)));
         all.filter(|(variable, value)| {
             !value.is_empty() || matches!(*variable, "SEATGATE_GROUPS" | "SEATGATE_SCOPES")
         })
@@ -82,7 +91,9 @@ impl Caller {
     pub fn redact<'a>(&self, sent: &'a [u8]) -> Cow<'a, str> {
         let text = String::from_utf8_lossy(sent);
         match &self.upstream_token {
-            Some(token) if text.contains(token.expose()) => text.replace(token.expose(), REDACTED).into(),
+            Some(token) if text.contains(token.expose()) => {
+                text.replace(token.expose(), REDACTED).into()
+            }
             _ => text,
         }
     }
@@ -92,6 +103,9 @@ impl Caller {
     }
 
     pub(super) fn header(&self, name: &str) -> &str {
-        self.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+        self.headers
+            .get(name)
+            .and_then(|value| value.to_str().ok())
+            .unwrap_or_default()
     }
 }

@@ -37,8 +37,10 @@ impl Opening {
     /// For clients without a session.
     pub fn own(capabilities: &Object, probes: bool) -> Self {
         let client = json!({"name": "seatgate", "version": env!("CARGO_PKG_VERSION")});
-        let initialize =
-            Object::calling(INITIALIZE, &json!({"protocolVersion": LEGACY[0], "clientInfo": client}));
+        let initialize = Object::calling(
+            INITIALIZE,
+            &json!({"protocolVersion": LEGACY[0], "clientInfo": client}),
+        );
         Self {
             initialize: initialize.with(&["params", "capabilities"], capabilities),
             probes,
@@ -48,10 +50,17 @@ impl Opening {
 
     /// `request` with what `initialize` says of its client, as a modern server wants it.
     pub fn modernize(&self, request: Object) -> Object {
-        let capabilities: Object = self.initialize.get(&["params", "capabilities"]).unwrap_or_default();
+        let capabilities: Object = self
+            .initialize
+            .get(&["params", "capabilities"])
+            .unwrap_or_default();
         let client = self.initialize.raw(&["params", "clientInfo"]);
-        let request = request.with(VERSION, &MODERN).with(CAPABILITIES, &capabilities.without(&["tasks"]));
-        client.iter().fold(request, |request, client| request.with(CLIENT_INFO, client))
+        let request = request
+            .with(VERSION, &MODERN)
+            .with(CAPABILITIES, &capabilities.without(&["tasks"]));
+        client
+            .iter()
+            .fold(request, |request, client| request.with(CLIENT_INFO, client))
     }
 
     pub async fn greet(self, peer: Arc<Peer>) -> Result<Arc<Greeting>, Refusal> {
@@ -73,13 +82,18 @@ impl Opening {
 
     async fn discover(&self, peer: &Arc<Peer>) -> Result<Option<Arc<Greeting>>, Refusal> {
         let ask = peer.ask(self.modernize(Object::calling(DISCOVER, &json!({}))));
-        let answer = tokio::time::timeout(PROBE_PATIENCE, ask).await.ok().transpose()?;
+        let answer = tokio::time::timeout(PROBE_PATIENCE, ask)
+            .await
+            .ok()
+            .transpose()?;
         let is_modern = |answer: &Object| {
             answer
                 .get(&["result", "supportedVersions"])
                 .is_some_and(|all: Vec<String>| all.iter().any(|one| one == MODERN))
         };
-        Ok(answer.filter(is_modern).map(|answer| Arc::new(Greeting::Modern(kept(answer)))))
+        Ok(answer
+            .filter(is_modern)
+            .map(|answer| Arc::new(Greeting::Modern(kept(answer)))))
     }
 }
 

@@ -72,9 +72,18 @@ impl Instance {
     ) -> (Arc<Self>, Channel) {
         let (peer, outgoing) = Peer::new(session.is_some());
         let (caller, latest) = watch::channel(caller.clone());
-        let channel = Channel { caller: latest, outgoing, peer: Arc::clone(&peer) };
+        let channel = Channel {
+            caller: latest,
+            outgoing,
+            peer: Arc::clone(&peer),
+        };
         let greeting = opening.clone().greet(Arc::clone(&peer)).boxed().shared();
-        let usage = Mutex::new(Usage { calls: 0, listeners: 0, last: Instant::now(), is_retired: false });
+        let usage = Mutex::new(Usage {
+            calls: 0,
+            listeners: 0,
+            last: Instant::now(),
+            is_retired: false,
+        });
         let (legacy_client, parked, credential_watch) = Default::default();
         let instance = Self {
             session,
@@ -95,10 +104,15 @@ impl Instance {
 
     /// Ends it if that has not come within `patience` of its start.
     pub async fn greeted(&self, patience: Duration) -> Result<Arc<Greeting>, Refusal> {
-        tokio::time::timeout_at(self.started + patience, self.greeting.clone()).await.unwrap_or_else(|_| {
-            self.peer.end(Refusal::UpstreamTimeout, "it did not answer within limits.response_timeout");
-            Err(Refusal::UpstreamTimeout)
-        })
+        tokio::time::timeout_at(self.started + patience, self.greeting.clone())
+            .await
+            .unwrap_or_else(|_| {
+                self.peer.end(
+                    Refusal::UpstreamTimeout,
+                    "it did not answer within limits.response_timeout",
+                );
+                Err(Refusal::UpstreamTimeout)
+            })
     }
 
     /// A modern server reads a client's capabilities from each request.
@@ -107,7 +121,11 @@ impl Instance {
         let capabilities = self.fingerprint.capabilities;
         self.fingerprint == wanted
             || (capabilities.and(wanted.capabilities).is_some()
-                && self.fingerprint == Fingerprint { capabilities, ..wanted }
+                && self.fingerprint
+                    == Fingerprint {
+                        capabilities,
+                        ..wanted
+                    }
                 && is_modern())
     }
 
@@ -116,7 +134,10 @@ impl Instance {
         let mut usage = self.usage.lock();
         (!usage.is_retired && !self.is_ending()).then(|| {
             usage.calls += 1;
-            Lease { instance: Arc::clone(self), is_listening: false }
+            Lease {
+                instance: Arc::clone(self),
+                is_listening: false,
+            }
         })
     }
 
@@ -124,8 +145,13 @@ impl Instance {
     pub fn follow(&self, caller: &Caller, gate: &Gate) {
         self.caller.send_replace(caller.clone());
         let mut current = self.credential_watch.lock();
-        let Some(credential) = caller.credential.clone() else { return };
-        if current.as_ref().is_some_and(|(digest, _)| *digest == credential.digest) {
+        let Some(credential) = caller.credential.clone() else {
+            return;
+        };
+        if current
+            .as_ref()
+            .is_some_and(|(digest, _)| *digest == credential.digest)
+        {
             return;
         }
         let (gate, peer, digest) = (gate.clone(), Arc::clone(&self.peer), credential.digest);
@@ -165,7 +191,11 @@ impl Instance {
         loop {
             sleep_until(deadline).await;
             let usage = self.usage.lock();
-            deadline = if usage.calls + usage.listeners > 0 { Instant::now() } else { usage.last } + idle;
+            deadline = if usage.calls + usage.listeners > 0 {
+                Instant::now()
+            } else {
+                usage.last
+            } + idle;
             if deadline <= Instant::now() {
                 return self.end("idle");
             }
@@ -188,7 +218,8 @@ impl Lease {
     /// From now on the instance may make room for another.
     pub fn only_listen(&mut self) {
         let mut usage = self.instance.usage.lock();
-        (usage.calls, usage.listeners, self.is_listening) = (usage.calls - 1, usage.listeners + 1, true);
+        (usage.calls, usage.listeners, self.is_listening) =
+            (usage.calls - 1, usage.listeners + 1, true);
         self.instance.settle(&usage);
     }
 }
@@ -204,7 +235,11 @@ impl std::ops::Deref for Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut usage = self.instance.usage.lock();
-        *if self.is_listening { &mut usage.listeners } else { &mut usage.calls } -= 1;
+        *if self.is_listening {
+            &mut usage.listeners
+        } else {
+            &mut usage.calls
+        } -= 1;
         usage.last = Instant::now();
         self.instance.settle(&usage);
     }

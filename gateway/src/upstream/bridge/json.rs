@@ -40,11 +40,14 @@ impl Object {
     }
 
     pub fn error(&self, code: i32, message: &str) -> Self {
-        self.response().with(&["error"], &json!({"code": code, "message": message}))
+        self.response()
+            .with(&["error"], &json!({"code": code, "message": message}))
     }
 
     pub fn refusal(&self, refusal: &Refusal) -> Self {
-        Self::parse(refusal.to_json(None).as_bytes()).unwrap_or_default().with(&["id"], &self.id())
+        Self::parse(refusal.to_json(None).as_bytes())
+            .unwrap_or_default()
+            .with(&["id"], &self.id())
     }
 
     pub fn id(&self) -> Option<&RawValue> {
@@ -66,9 +69,12 @@ impl Object {
 
     pub fn raw(&self, path: &[&str]) -> Option<&RawValue> {
         let (first, rest) = path.split_first()?;
-        rest.iter().try_fold(&**self.members.get(*first)?, |value, key| {
-            serde_json::from_str::<BTreeMap<String, &RawValue>>(value.get()).ok()?.remove(*key)
-        })
+        rest.iter()
+            .try_fold(&**self.members.get(*first)?, |value, key| {
+                serde_json::from_str::<BTreeMap<String, &RawValue>>(value.get())
+                    .ok()?
+                    .remove(*key)
+            })
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Option<T> {
@@ -76,7 +82,9 @@ impl Object {
     }
 
     pub fn members(&self) -> impl Iterator<Item = (&str, &RawValue)> {
-        self.members.iter().map(|(key, value)| (key.as_str(), &**value))
+        self.members
+            .iter()
+            .map(|(key, value)| (key.as_str(), &**value))
     }
 
     #[must_use]
@@ -98,9 +106,15 @@ impl Object {
         let mut bytes = start.as_bytes().to_vec();
         // Writing to memory cannot fail.
         let _ = serde_json::to_writer(&mut bytes, &self);
-        bytes[start.len()..].iter_mut().filter(|byte| b"\r\n".contains(byte)).for_each(|byte| *byte = b' ');
+        bytes[start.len()..]
+            .iter_mut()
+            .filter(|byte| b"\r\n".contains(byte))
+            .for_each(|byte| *byte = b' ');
         bytes.extend(end.as_bytes());
-        Bytes::from_owner(Counted { bytes, _room: self.room })
+        Bytes::from_owner(Counted {
+            bytes,
+            _room: self.room,
+        })
     }
 
     fn response(&self) -> Self {
@@ -108,7 +122,9 @@ impl Object {
     }
 
     fn change(&mut self, path: &[&str], mut value: Option<Box<RawValue>>) {
-        let Some((first, rest)) = path.split_first() else { return };
+        let Some((first, rest)) = path.split_first() else {
+            return;
+        };
         if !rest.is_empty() {
             let mut inner: Self = self.get(&[first]).unwrap_or_default();
             inner.change(rest, value);

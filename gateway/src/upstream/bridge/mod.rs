@@ -115,7 +115,9 @@ impl Bridged {
                 (Method::GET, Some(id), _) => Ok(listen(self.resume(&caller, id).await?)),
                 (Method::DELETE, Some(_), _) => {
                     let found = self.bridge.0.table.find(&self.wanted(&caller, session, ""));
-                    found.ok_or(Refusal::UnknownSession)?.end("its session was ended");
+                    found
+                        .ok_or(Refusal::UnknownSession)?
+                        .end("its session was ended");
                     Ok(reply::empty(StatusCode::OK))
                 }
                 _ => Err(Refusal::MethodNotAllowed("POST")),
@@ -134,23 +136,37 @@ impl Bridged {
         let unreadable = || Refusal::MalformedMessage("a key is not valid text".into());
         let request = Object::parse(message.as_bytes()).ok_or_else(unreadable)?;
         let version = caller.header("mcp-protocol-version");
-        let is_modern =
-            message.protocol_version().is_some_and(|version| !LEGACY.contains(&version)) || version == MODERN;
-        if !is_modern && !version.is_empty() && !LEGACY.contains(&version) && request.method() != INITIALIZE {
-            return Err(Refusal::BadRequest("MCP-Protocol-Version names no known revision".into()));
+        let is_modern = message
+            .protocol_version()
+            .is_some_and(|version| !LEGACY.contains(&version))
+            || version == MODERN;
+        if !is_modern
+            && !version.is_empty()
+            && !LEGACY.contains(&version)
+            && request.method() != INITIALIZE
+        {
+            return Err(Refusal::BadRequest(
+                "MCP-Protocol-Version names no known revision".into(),
+            ));
         }
         let lease = match (is_modern, request.is_request(), session) {
             // Closing its stream is what cancels a call.
             (true, false, _) => return Ok(reply::empty(StatusCode::ACCEPTED)),
             (true, true, _) if request.method() == INITIALIZE => {
-                return Ok(reply::json(request.error(METHOD_NOT_FOUND, "Method not found"), true));
+                return Ok(reply::json(
+                    request.error(METHOD_NOT_FOUND, "Method not found"),
+                    true,
+                ));
             }
             (true, true, _) => {
-                let Some(capabilities) =
-                    request.get(CAPABILITIES).filter(|_| message.protocol_version().is_some())
+                let Some(capabilities) = request
+                    .get(CAPABILITIES)
+                    .filter(|_| message.protocol_version().is_some())
                 else {
-                    let error =
-                        request.error(INVALID_PARAMS, "_meta needs protocolVersion and clientCapabilities.");
+                    let error = request.error(
+                        INVALID_PARAMS,
+                        "_meta needs protocolVersion and clientCapabilities.",
+                    );
                     let mut response = reply::json(error, true);
                     *response.status_mut() = StatusCode::BAD_REQUEST;
                     return Ok(response);
@@ -162,14 +178,19 @@ impl Bridged {
             }
             (false, true, Some(id)) => self.resume(caller, id).await?,
             // An answer is for the instance that asked, whatever has changed since.
-            (false, false, Some(_)) => {
-                self.bridge.0.table.find(&self.wanted(caller, session, "")).ok_or(Refusal::UnknownSession)?
-            }
+            (false, false, Some(_)) => self
+                .bridge
+                .0
+                .table
+                .find(&self.wanted(caller, session, ""))
+                .ok_or(Refusal::UnknownSession)?,
             (false, true, None) => self.shared(caller, None).await?,
-            (false, false, None) => match self.bridge.0.table.find(&self.wanted(caller, None, "")) {
-                Some(lease) => lease,
-                None => return Ok(reply::empty(StatusCode::ACCEPTED)),
-            },
+            (false, false, None) => {
+                match self.bridge.0.table.find(&self.wanted(caller, None, "")) {
+                    Some(lease) => lease,
+                    None => return Ok(reply::empty(StatusCode::ACCEPTED)),
+                }
+            }
         };
         let greeting = lease.greeted(self.response_timeout).await?;
         if !request.is_request() {
@@ -184,7 +205,8 @@ impl Bridged {
         let (envelope, accept) = (request.result(&()), caller.header("accept"));
         let takes_events =
             accept.is_empty() || accept.contains("text/event-stream") || accept.contains("*/*");
-        let messages = reply::messages(move |client| call(lease, greeting, request, is_modern, client));
+        let messages =
+            reply::messages(move |client| call(lease, greeting, request, is_modern, client));
         let messages = reply::beginning_within(self.response_timeout, messages);
         reply::respond(messages, envelope, takes_events, is_modern).await
     }
@@ -199,8 +221,14 @@ impl Bridged {
             return Err(Refusal::TooLarge(LARGEST_INTRODUCTION));
         }
         let id = random_secret().map_err(|_| Refusal::Misconfigured)?;
-        let opening = Opening { initialize: request.clone(), probes: false, confirms: false };
-        let lease = self.start(&self.wanted(caller, Some(&id), ""), opening).await?;
+        let opening = Opening {
+            initialize: request.clone(),
+            probes: false,
+            confirms: false,
+        };
+        let lease = self
+            .start(&self.wanted(caller, Some(&id), ""), opening)
+            .await?;
         let answer = match &*lease.greeted(self.response_timeout).await? {
             Greeting::Legacy(answer) => answer.clone(),
             Greeting::Modern(answer) => legacy_client::initialized(&request, answer),
@@ -210,18 +238,26 @@ impl Bridged {
             }
         };
         let mut response = reply::json(answer, false);
-        response
-            .headers_mut()
-            .insert(SESSION_ID, HeaderValue::try_from(id).map_err(|_| Refusal::Misconfigured)?);
+        response.headers_mut().insert(
+            SESSION_ID,
+            HeaderValue::try_from(id).map_err(|_| Refusal::Misconfigured)?,
+        );
         Ok(response)
     }
 
     async fn resume(&self, caller: &Caller, id: &str) -> Result<Lease, Refusal> {
-        let lease = self.bridge.0.table.resume(&self.wanted(caller, Some(id), ""))?;
+        let lease = self
+            .bridge
+            .0
+            .table
+            .resume(&self.wanted(caller, Some(id), ""))?;
         lease.follow(caller, &self.gate);
         // A successor is not told `notifications/initialized` by its client.
         if lease.opening.confirms
-            && matches!(*lease.greeted(self.response_timeout).await?, Greeting::Modern(_))
+            && matches!(
+                *lease.greeted(self.response_timeout).await?,
+                Greeting::Modern(_)
+            )
         {
             legacy_client::begin(&lease).await?;
         }
@@ -230,22 +266,45 @@ impl Bridged {
 
     /// The instance for requests without a session. A modern client has `capabilities`, by which an earlier server
     /// decides once what it offers.
-    async fn shared(&self, caller: &Caller, capabilities: Option<Object>) -> Result<Lease, Refusal> {
-        let text = capabilities.as_ref().and_then(|all| serde_json::to_string(all).ok()).unwrap_or_default();
+    async fn shared(
+        &self,
+        caller: &Caller,
+        capabilities: Option<Object>,
+    ) -> Result<Lease, Refusal> {
+        let text = capabilities
+            .as_ref()
+            .and_then(|all| serde_json::to_string(all).ok())
+            .unwrap_or_default();
         if text.len() > LARGEST_INTRODUCTION {
             return Err(Refusal::TooLarge(LARGEST_INTRODUCTION));
         }
         let (wanted, probes) = (self.wanted(caller, None, &text), &self.bridge.0.probes);
-        let opening =
-            Opening::own(&capabilities.unwrap_or_default(), !text.is_empty() && probes.load(Relaxed));
+        let opening = Opening::own(
+            &capabilities.unwrap_or_default(),
+            !text.is_empty() && probes.load(Relaxed),
+        );
         let lease = self.start(&wanted, opening.clone()).await?;
         if !lease.opening.probes || lease.greeted(self.response_timeout).await.is_ok() {
             return Ok(lease);
         }
         // Some servers exit on any first message but `initialize`.
         drop(lease);
-        let lease = self.start(&wanted, Opening { probes: false, ..opening }).await?;
-        probes.store(!matches!(*lease.greeted(self.response_timeout).await?, Greeting::Legacy(_)), Relaxed);
+        let lease = self
+            .start(
+                &wanted,
+                Opening {
+                    probes: false,
+                    ..opening
+                },
+            )
+            .await?;
+        probes.store(
+            !matches!(
+                *lease.greeted(self.response_timeout).await?,
+                Greeting::Legacy(_)
+            ),
+            Relaxed,
+        );
         Ok(lease)
     }
 
@@ -255,20 +314,35 @@ impl Bridged {
         Ok(lease)
     }
 
-    fn wanted<'a>(&self, caller: &'a Caller, session: Option<&'a str>, capabilities: &str) -> Wanted<'a> {
-        let token = caller.upstream_token.as_ref().filter(|_| self.bridge.0.table.transport.is_process());
+    fn wanted<'a>(
+        &self,
+        caller: &'a Caller,
+        session: Option<&'a str>,
+        capabilities: &str,
+    ) -> Wanted<'a> {
+        let token = caller
+            .upstream_token
+            .as_ref()
+            .filter(|_| self.bridge.0.table.transport.is_process());
         let fingerprint = Fingerprint {
             caller: digest(caller.variables().flat_map(|(name, value)| [name, value])),
             upstream_token: digest(token.map(|token| token.expose())),
             capabilities: (!capabilities.is_empty()).then(|| digest([capabilities])),
         };
-        Wanted { caller, session, fingerprint }
+        Wanted {
+            caller,
+            session,
+            fingerprint,
+        }
     }
 }
 
 fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> [u8; 32] {
     let mut digest = Context::new(&SHA256);
-    parts.into_iter().flat_map(|part| [part, "\0"]).for_each(|part| digest.update(part.as_bytes()));
+    parts
+        .into_iter()
+        .flat_map(|part| [part, "\0"])
+        .for_each(|part| digest.update(part.as_bytes()));
     digest.finish().as_ref().try_into().unwrap_or_default()
 }
 
@@ -284,10 +358,16 @@ async fn call(
             lease.end("it refused `initialize`");
             Err(Refusal::UpstreamInvalid)
         }
-        (Greeting::Legacy(greeting), true) => modern_client::call(lease, greeting, request, &client).await,
+        (Greeting::Legacy(greeting), true) => {
+            modern_client::call(lease, greeting, request, &client).await
+        }
         (Greeting::Modern(_), false) => legacy_client::call(&lease, request, &client).await,
         _ => {
-            let role = if request.method() == LISTEN { Role::Quiet } else { Role::Running };
+            let role = if request.method() == LISTEN {
+                Role::Quiet
+            } else {
+                Role::Running
+            };
             let mut call = lease.peer.call(request, role).await?;
             call.cancels = is_modern;
             if role == Role::Quiet {

@@ -73,7 +73,17 @@ impl Peer {
         let (outgoing, lines) = mpsc::channel(16);
         let (state, over, ending) = Default::default();
         let room = Arc::new(Semaphore::new(LARGEST_MESSAGE));
-        (Arc::new(Self { outgoing, has_session, state, room, over, ending }), lines)
+        (
+            Arc::new(Self {
+                outgoing,
+                has_session,
+                state,
+                room,
+                over,
+                ending,
+            }),
+            lines,
+        )
     }
 
     /// Fails every call with `refusal`, and has the transport stop. The first cause counts.
@@ -106,15 +116,22 @@ impl Peer {
     pub async fn receive(&self, text: &str) -> bool {
         let bytes = text.as_bytes();
         let messages = if bytes.trim_ascii_start().starts_with(b"[") {
-            serde_json::from_slice(bytes).ok().filter(|batch: &Vec<Object>| !batch.is_empty())
+            serde_json::from_slice(bytes)
+                .ok()
+                .filter(|batch: &Vec<Object>| !batch.is_empty())
         } else {
             Object::parse(bytes).map(|message| vec![message])
         };
         let is_rpc = |message: &Object| message.raw(&["jsonrpc"]).is_some();
         let Some(messages) = messages.filter(|messages| messages.iter().all(is_rpc)) else {
             // Python writes NaN, for one. The id comes before the result, and tells which call to fail.
-            let start = text.split_once(r#""result""#).map(|(start, _)| format!(r#"{start}"result":0}}"#));
-            let Some(broken) = start.and_then(|start| Object::parse(start.as_bytes())).filter(is_rpc) else {
+            let start = text
+                .split_once(r#""result""#)
+                .map(|(start, _)| format!(r#"{start}"result":0}}"#));
+            let Some(broken) = start
+                .and_then(|start| Object::parse(start.as_bytes()))
+                .filter(is_rpc)
+            else {
                 return false;
             };
             tracing::warn!(
@@ -125,7 +142,11 @@ impl Peer {
             return true;
         };
         let size = (bytes.len() + 512 * messages.len()).min(LARGEST_MESSAGE);
-        let room = Arc::clone(&self.room).acquire_many_owned(size as u32).await.ok().map(Arc::new);
+        let room = Arc::clone(&self.room)
+            .acquire_many_owned(size as u32)
+            .await
+            .ok()
+            .map(Arc::new);
         for mut message in messages {
             message.room.clone_from(&room);
             if let Some(answer) = self.route(message, size) {
@@ -136,7 +157,9 @@ impl Peer {
     }
 
     pub(super) async fn send(&self, message: Object) -> Result<(), Refusal> {
-        let sent = self.until_ended(self.outgoing.send(message.framed("", "\n"))).await;
+        let sent = self
+            .until_ended(self.outgoing.send(message.framed("", "\n")))
+            .await;
         if !matches!(sent, Some(Ok(()))) {
             self.ended().await;
             return Err(self.refusal());
@@ -144,18 +167,37 @@ impl Peer {
         Ok(())
     }
 
-    pub(super) async fn call(self: &Arc<Self>, mut request: Object, role: Role) -> Result<Call, Refusal> {
+    pub(super) async fn call(
+        self: &Arc<Self>,
+        mut request: Object,
+        role: Role,
+    ) -> Result<Call, Refusal> {
         let (sender, receiver) = mpsc::unbounded_channel();
         let id = {
             let mut state = self.state.lock();
             state.last_id += 1;
             let id = state.last_id;
-            state.calls.insert(id, Slot { sender, client_id: request.id().map(RawValue::to_owned), role });
+            state.calls.insert(
+                id,
+                Slot {
+                    sender,
+                    client_id: request.id().map(RawValue::to_owned),
+                    role,
+                },
+            );
             id
         };
-        let call = Call { peer: Arc::clone(self), id, receiver, cancels: false };
+        let call = Call {
+            peer: Arc::clone(self),
+            id,
+            receiver,
+            cancels: false,
+        };
         // It holds the client's own, since a task reports progress after its call is over.
-        if let Some(token) = request.raw(ASKED_PROGRESS).map(|token| format!("{id}:{token}")) {
+        if let Some(token) = request
+            .raw(ASKED_PROGRESS)
+            .map(|token| format!("{id}:{token}"))
+        {
             request = request.with(ASKED_PROGRESS, &token);
         }
         self.send(request.with(&["id"], &id)).await?;
@@ -164,17 +206,29 @@ impl Peer {
 
     /// The response to a request of the bridge's own.
     pub(super) async fn ask(self: &Arc<Self>, request: Object) -> Result<Object, Refusal> {
-        self.call(request, Role::Quiet).await?.next().await?.ok_or(Refusal::UpstreamUnavailable)
+        self.call(request, Role::Quiet)
+            .await?
+            .next()
+            .await?
+            .ok_or(Refusal::UpstreamUnavailable)
     }
 
     /// Passes on a client's cancellation, unless it could mean several calls.
     pub(super) async fn cancel(&self, notification: Object) -> Result<(), Refusal> {
         let id = {
-            let (mut state, named) = (self.state.lock(), notification.raw(REQUEST_ID).map(RawValue::get));
-            let is_named =
-                |slot: &Slot| named.is_some() && slot.client_id.as_deref().map(RawValue::get) == named;
-            let ids: Vec<u64> =
-                state.calls.iter().filter(|(_, slot)| is_named(slot)).map(|(id, _)| *id).collect();
+            let (mut state, named) = (
+                self.state.lock(),
+                notification.raw(REQUEST_ID).map(RawValue::get),
+            );
+            let is_named = |slot: &Slot| {
+                named.is_some() && slot.client_id.as_deref().map(RawValue::get) == named
+            };
+            let ids: Vec<u64> = state
+                .calls
+                .iter()
+                .filter(|(_, slot)| is_named(slot))
+                .map(|(id, _)| *id)
+                .collect();
             let [id] = ids[..] else { return Ok(()) };
             state.calls.remove(&id);
             id
@@ -185,9 +239,16 @@ impl Peer {
     /// What belongs to no call. A session's newest listener takes the place of the one before.
     pub(super) fn listen(&self) -> UnboundedReceiver<Object> {
         let ((sender, receiver), mut state) = (mpsc::unbounded_channel(), self.state.lock());
-        state.unheard.drain(..).for_each(|message| drop(sender.send(message)));
-        state.listeners.retain(|earlier| !self.has_session && !earlier.is_closed());
-        state.listeners.extend(self.ending().is_none().then_some(sender));
+        state
+            .unheard
+            .drain(..)
+            .for_each(|message| drop(sender.send(message)));
+        state
+            .listeners
+            .retain(|earlier| !self.has_session && !earlier.is_closed());
+        state
+            .listeners
+            .extend(self.ending().is_none().then_some(sender));
         receiver
     }
 
@@ -207,10 +268,17 @@ impl Peer {
         } else if method == PROGRESS {
             let token: String = message.get(PROGRESS_TOKEN)?;
             let (id, own) = token.split_once(':')?;
-            message = message.with(PROGRESS_TOKEN, &serde_json::from_str::<&RawValue>(own).ok()?);
+            message = message.with(
+                PROGRESS_TOKEN,
+                &serde_json::from_str::<&RawValue>(own).ok()?,
+            );
             named = id.parse().ok();
         } else if let Some(id) = message.get(SUBSCRIPTION) {
-            self.state.lock().calls.get(&id)?.deliver(message, Some(SUBSCRIPTION));
+            self.state
+                .lock()
+                .calls
+                .get(&id)?
+                .deliver(message, Some(SUBSCRIPTION));
             return None;
         }
 
@@ -219,18 +287,28 @@ impl Peer {
         let newest = |role| state.calls.values().rev().find(|slot| slot.role == role);
         let is_news = method.ends_with("/list_changed") || method == UPDATED;
         let slot = match named {
-            Some(id) => {
-                state.calls.get(&id).filter(|slot| matches!(slot.role, Role::Running | Role::Unasked))
-            }
+            Some(id) => state
+                .calls
+                .get(&id)
+                .filter(|slot| matches!(slot.role, Role::Running | Role::Unasked)),
             None if is_news && !(self.has_session && state.listeners.is_empty()) => None,
-            None => newest(Role::Running)
-                .or_else(|| newest(if message.is_request() { Role::Parked } else { Role::Unasked })),
+            None => newest(Role::Running).or_else(|| {
+                newest(if message.is_request() {
+                    Role::Parked
+                } else {
+                    Role::Unasked
+                })
+            }),
         };
-        let can_wait = self.has_session && size <= LARGEST_UNHEARD && state.unheard.len() < MOST_UNHEARD;
+        let can_wait =
+            self.has_session && size <= LARGEST_UNHEARD && state.unheard.len() < MOST_UNHEARD;
         if let Some(slot) = slot {
             slot.deliver(message, None);
         } else if !state.listeners.is_empty() && (self.has_session || !message.is_request()) {
-            state.listeners.iter().for_each(|listener| drop(listener.send(message.clone())));
+            state
+                .listeners
+                .iter()
+                .for_each(|listener| drop(listener.send(message.clone())));
         } else if can_wait && named.is_none() {
             // So little needs no room, and must not keep the largest message waiting.
             message.room = None;
@@ -242,7 +320,8 @@ impl Peer {
     }
 
     fn refusal(&self) -> Refusal {
-        self.ending().map_or(Refusal::UpstreamUnavailable, |(refusal, _)| refusal.clone())
+        self.ending()
+            .map_or(Refusal::UpstreamUnavailable, |(refusal, _)| refusal.clone())
     }
 }
 
@@ -255,8 +334,10 @@ impl Slot {
     /// With the client's id at `path`.
     fn deliver(&self, message: Object, path: Option<&[&str]>) {
         drop(
-            self.sender
-                .send(path.into_iter().fold(message, |message, path| message.with(path, &self.client_id))),
+            self.sender.send(
+                path.into_iter()
+                    .fold(message, |message, path| message.with(path, &self.client_id)),
+            ),
         );
     }
 }
@@ -272,7 +353,12 @@ impl Call {
     }
 
     pub fn set_role(&self, role: Role) {
-        self.peer.state.lock().calls.entry(self.id).and_modify(|slot| slot.role = role);
+        self.peer
+            .state
+            .lock()
+            .calls
+            .entry(self.id)
+            .and_modify(|slot| slot.role = role);
     }
 }
 

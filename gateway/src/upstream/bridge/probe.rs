@@ -22,7 +22,9 @@ impl Bridged {
     pub async fn diagnose(&self, acts_as_caller: bool) -> (Finding, Option<Vec<Value>>) {
         let (transport, mut caller) = (&self.bridge.0.table.transport, Caller::default());
         if transport.is_process() {
-            caller.headers.insert("x-auth-user", HeaderValue::from_static("seatgate-doctor"));
+            caller
+                .headers
+                .insert("x-auth-user", HeaderValue::from_static("seatgate-doctor"));
         }
         let (instance, channel) = Instance::new(
             None,
@@ -40,22 +42,30 @@ impl Bridged {
         let cause = instance.peer.ending().map_or("", |(_, cause)| cause);
         let finding = match &tools {
             Ok(Ok(Some(tools))) => {
-                let names: Vec<_> =
-                    tools.iter().take(MOST_NAMES).map(|tool| tool["name"].to_string()).collect();
+                let names: Vec<_> = tools
+                    .iter()
+                    .take(MOST_NAMES)
+                    .map(|tool| tool["name"].to_string())
+                    .collect();
                 Finding::pass(
                     CHECK,
-                    format!("{name} answers, and lists {} tool(s): {}", tools.len(), names.join(", ")),
+                    format!(
+                        "{name} answers, and lists {} tool(s): {}",
+                        tools.len(),
+                        names.join(", ")
+                    ),
                 )
             }
-            Ok(Ok(None)) => {
-                Finding::fail(CHECK, format!("{name} refuses `initialize`"), "check that it is an MCP server")
-            }
+            Ok(Ok(None)) => Finding::fail(
+                CHECK,
+                format!("{name} refuses `initialize`"),
+                "check that it is an MCP server",
+            ),
             Ok(Err(Refusal::UpstreamRefused)) if acts_as_caller => {
                 Finding::pass(CHECK, format!("{name} answers, and wants a token"))
             }
             _ if transport.is_process() => {
-                let fix =
-                    "run `command` by hand; it gets only PATH, LANG, TZ and the variables of [route.process]";
+                let fix = "run `command` by hand; it gets only PATH, LANG, TZ and the variables of [route.process]";
                 Finding::fail(CHECK, format!("{name} lists no tools: {cause}"), fix)
             }
             _ => Finding::fail(
@@ -78,8 +88,13 @@ async fn tools(instance: &Instance) -> Result<Option<Vec<Value>>, Refusal> {
             Greeting::Refused(_) => return Ok(None),
         };
         let page = instance.peer.ask(request).await?;
-        all.extend(page.get::<Vec<Value>>(&["result", "tools"]).unwrap_or_default());
-        let Some(cursor) = page.get::<String>(&["result", "nextCursor"]) else { break };
+        all.extend(
+            page.get::<Vec<Value>>(&["result", "tools"])
+                .unwrap_or_default(),
+        );
+        let Some(cursor) = page.get::<String>(&["result", "nextCursor"]) else {
+            break;
+        };
         params = json!({"cursor": cursor});
     }
     Ok(Some(all))

@@ -2,7 +2,13 @@
 
 pub const MODERN: &str = "2026-07-28";
 /// Newest first.
-pub const LEGACY: [&str; 5] = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05", "2024-10-07"];
+pub const LEGACY: [&str; 5] = [
+    "2025-11-25",
+    "2025-06-18",
+    "2025-03-26",
+    "2024-11-05",
+    "2024-10-07",
+];
 
 pub const INITIALIZE: &str = "initialize";
 pub const INITIALIZED: &str = "notifications/initialized";
@@ -22,7 +28,11 @@ pub const LISTS: [&str; 3] = ["tools", "prompts", "resources"];
 
 pub const VERSION: &[&str] = &["params", "_meta", "io.modelcontextprotocol/protocolVersion"];
 pub const CLIENT_INFO: &[&str] = &["params", "_meta", "io.modelcontextprotocol/clientInfo"];
-pub const CAPABILITIES: &[&str] = &["params", "_meta", "io.modelcontextprotocol/clientCapabilities"];
+pub const CAPABILITIES: &[&str] = &[
+    "params",
+    "_meta",
+    "io.modelcontextprotocol/clientCapabilities",
+];
 pub const LOG_LEVEL: &[&str] = &["params", "_meta", "io.modelcontextprotocol/logLevel"];
 pub const SUBSCRIPTION: &[&str] = &["params", "_meta", "io.modelcontextprotocol/subscriptionId"];
 pub const SERVER_INFO: &[&str] = &["result", "_meta", "io.modelcontextprotocol/serverInfo"];

@@ -27,7 +27,10 @@ pub struct ToClient(mpsc::Sender<Object>);
 
 impl ToClient {
     pub async fn send(&self, message: Object) -> Result<(), Refusal> {
-        self.0.send(message).await.map_err(|_| Refusal::UpstreamUnavailable)
+        self.0
+            .send(message)
+            .await
+            .map_err(|_| Refusal::UpstreamUnavailable)
     }
 
     /// All of `call`, unchanged.
@@ -49,8 +52,14 @@ where
     F: Future<Output = Result<(), Refusal>> + Send + 'static,
 {
     let (sender, mut receiver) = mpsc::channel(1);
-    let failure = produce(ToClient(sender)).into_stream().filter_map(|outcome| ready(outcome.err().map(Err)));
-    stream::select(stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Ok), failure).boxed()
+    let failure = produce(ToClient(sender))
+        .into_stream()
+        .filter_map(|outcome| ready(outcome.err().map(Err)));
+    stream::select(
+        stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Ok),
+        failure,
+    )
+    .boxed()
 }
 
 /// `messages`, or a failure if the first does not come in time.
@@ -70,15 +79,22 @@ pub async fn respond(
     is_modern: bool,
 ) -> Result<Response<Body>, Refusal> {
     let first = if takes_events {
-        tokio::time::timeout(JSON_PATIENCE, messages.next()).await.ok().flatten().transpose()?
+        tokio::time::timeout(JSON_PATIENCE, messages.next())
+            .await
+            .ok()
+            .flatten()
+            .transpose()?
     } else {
-        let mut last =
-            (&mut messages).filter(|message| ready(message.as_ref().map_or(true, Object::is_response)));
+        let mut last = (&mut messages)
+            .filter(|message| ready(message.as_ref().map_or(true, Object::is_response)));
         Some(last.next().await.ok_or(Refusal::UpstreamUnavailable)??)
     };
     Ok(match first {
         Some(response) if response.is_response() => json(response, is_modern),
-        first => events(stream::iter(first.map(Ok)).chain(messages).boxed(), envelope),
+        first => events(
+            stream::iter(first.map(Ok)).chain(messages).boxed(),
+            envelope,
+        ),
     })
 }
 
@@ -90,14 +106,18 @@ pub fn json(message: Object, is_modern: bool) -> Response<Body> {
         _ => StatusCode::OK,
     };
     let mut response = empty(status).map(|_| message.framed("", "").into());
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
 }
 
 pub fn events(messages: Messages, envelope: Object) -> Response<Body> {
     let frames = messages.map(move |message| {
         let message = message.unwrap_or_else(|refusal| envelope.refusal(&refusal));
-        Ok::<_, Infallible>(Frame::data(message.framed("event: message\ndata: ", "\n\n")))
+        Ok::<_, Infallible>(Frame::data(
+            message.framed("event: message\ndata: ", "\n\n"),
+        ))
     });
     let mut response = Response::new(Body::new(StreamBody::new(frames)));
     let headers = [
@@ -105,7 +125,9 @@ pub fn events(messages: Messages, envelope: Object) -> Response<Body> {
         (CACHE_CONTROL, "no-cache"),
         (HeaderName::from_static("x-accel-buffering"), "no"),
     ];
-    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }
 

@@ -66,7 +66,9 @@ impl Table {
                     return self.start(&mut instances, wanted, opening, Arc::default());
                 }
             }
-            timeout_at(deadline, freed).await.map_err(|_| Refusal::Overloaded)?;
+            timeout_at(deadline, freed)
+                .await
+                .map_err(|_| Refusal::Overloaded)?;
         }
     }
 
@@ -80,17 +82,27 @@ impl Table {
         {
             return Ok(old);
         }
-        old.peer.end(Refusal::CallInterrupted, "its caller's groups, scopes or token changed");
+        old.peer.end(
+            Refusal::CallInterrupted,
+            "its caller's groups, scopes or token changed",
+        );
         self.start(
             &mut instances,
             wanted,
-            Opening { confirms: true, ..old.opening.clone() },
+            Opening {
+                confirms: true,
+                ..old.opening.clone()
+            },
             Arc::clone(&old.place),
         )
     }
 
     pub fn retire_all(&self) {
-        self.instances.lock().values().flatten().for_each(|instance| instance.retire());
+        self.instances
+            .lock()
+            .values()
+            .flatten()
+            .for_each(|instance| instance.retire());
     }
 
     fn start(
@@ -101,8 +113,12 @@ impl Table {
         place: Place,
     ) -> Result<Lease, Refusal> {
         let (key, session) = (wanted.caller.key(), wanted.session.map(str::to_owned));
-        let (instance, channel) = Instance::new(session, wanted.fingerprint, opening, place, wanted.caller);
-        instances.entry(key.clone()).or_default().push(Arc::clone(&instance));
+        let (instance, channel) =
+            Instance::new(session, wanted.fingerprint, opening, place, wanted.caller);
+        instances
+            .entry(key.clone())
+            .or_default()
+            .push(Arc::clone(&instance));
         let lease = instance.lease().ok_or(Refusal::UpstreamUnavailable);
         tokio::spawn(Arc::clone(self).supervise(key, instance, channel));
         lease
@@ -112,16 +128,30 @@ impl Table {
     fn has_room(&self, instances: &Instances, key: &[String; 3]) -> Result<bool, Refusal> {
         let own = instances.get(key).map_or(&[][..], Vec::as_slice);
         let (rivals, refusal, fix): (Vec<_>, _, _) = if own.len() >= self.capacity.max_per_caller {
-            (own.iter().collect(), Refusal::OverShare("running servers"), "raise max_per_caller")
+            (
+                own.iter().collect(),
+                Refusal::OverShare("running servers"),
+                "raise max_per_caller",
+            )
         } else if instances.values().map(Vec::len).sum::<usize>() >= self.capacity.max {
-            (instances.values().flatten().collect(), Refusal::Overloaded, "raise max")
+            (
+                instances.values().flatten().collect(),
+                Refusal::Overloaded,
+                "raise max",
+            )
         } else {
             return Ok(true);
         };
         if !rivals.iter().any(|rival| rival.is_ending()) {
-            let idle = rivals.iter().filter_map(|rival| Some((rival.idleness()?, rival)));
+            let idle = rivals
+                .iter()
+                .filter_map(|rival| Some((rival.idleness()?, rival)));
             let Some((_, idlest)) = idle.min_by_key(|(idleness, _)| *idleness) else {
-                tracing::warn!(user = key[2], fix, "no server can be started, because all are busy");
+                tracing::warn!(
+                    user = key[2],
+                    fix,
+                    "no server can be started, because all are busy"
+                );
                 return Err(refusal);
             };
             idlest.end("made room");
@@ -129,7 +159,12 @@ impl Table {
         Ok(false)
     }
 
-    async fn supervise(self: Arc<Self>, key: [String; 3], instance: Arc<Instance>, channel: Channel) {
+    async fn supervise(
+        self: Arc<Self>,
+        key: [String; 3],
+        instance: Arc<Instance>,
+        channel: Channel,
+    ) {
         let idle = async {
             instance.end_when_idle(self.capacity.idle).await;
             std::future::pending().await
@@ -139,7 +174,12 @@ impl Table {
         }
         instance.end("it closed the connection");
         let cause = instance.peer.ending().map(|(_, cause)| cause.as_str());
-        tracing::info!(upstream = self.transport.name(), user = key[2], cause, "a server has ended");
+        tracing::info!(
+            upstream = self.transport.name(),
+            user = key[2],
+            cause,
+            "a server has ended"
+        );
         let mut instances = self.instances.lock();
         let own = instances.entry(key.clone()).or_default();
         own.retain(|other| !Arc::ptr_eq(other, &instance));
@@ -155,5 +195,9 @@ fn find(instances: &Instances, wanted: &Wanted<'_>) -> Option<Lease> {
         instance.session.as_deref() == wanted.session
             && (wanted.session.is_some() || instance.fits(wanted.fingerprint))
     };
-    instances.get(&wanted.caller.key())?.iter().filter(fits).find_map(Instance::lease)
+    instances
+        .get(&wanted.caller.key())?
+        .iter()
+        .filter(fits)
+        .find_map(Instance::lease)
 }

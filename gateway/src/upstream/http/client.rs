@@ -81,7 +81,12 @@ impl Client {
                 None => {
                     // Boxed, so that the usual request does not carry the state of a handshake.
                     let connected = Box::pin(timeout_at(deadline, self.connect())).await;
-                    (connected.map_err(|_| Failure::Late)?.map_err(Failure::Broken)?, true)
+                    (
+                        connected
+                            .map_err(|_| Failure::Late)?
+                            .map_err(Failure::Broken)?,
+                        true,
+                    )
                 }
             };
             match exchange(connection, request, deadline, &self.pool).await {
@@ -118,8 +123,13 @@ impl Client {
         if !self.is_https() {
             return Ok(Connection::new(socket));
         }
-        let name =
-            ServerName::try_from(self.uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned())?;
+        let name = ServerName::try_from(
+            self.uri
+                .host()
+                .unwrap_or_default()
+                .trim_matches(['[', ']'])
+                .to_owned(),
+        )?;
         Ok(Connection::new(self.tls.connect(name, socket).await?))
     }
 

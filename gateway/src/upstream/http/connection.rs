@@ -45,7 +45,13 @@ impl Wake for Stirring {
 impl Connection {
     pub fn new(socket: impl Socket) -> Box<Self> {
         let (socket, deadline) = (Box::new(socket), Box::pin(sleep(Duration::ZERO)));
-        Box::new(Self { socket, sending: None, has_failed: false, deadline, stirred_at: Arc::default() })
+        Box::new(Self {
+            socket,
+            sending: None,
+            has_failed: false,
+            deadline,
+            stirred_at: Arc::default(),
+        })
     }
 
     pub fn begin(&mut self, request: Outgoing) {
@@ -54,7 +60,9 @@ impl Connection {
 
     /// The request, if none of it was written.
     pub fn take_unsent(&mut self) -> Option<Outgoing> {
-        self.sending.take_if(|(_, sent)| *sent == 0).map(|(request, _)| request)
+        self.sending
+            .take_if(|(_, sent)| *sent == 0)
+            .map(|(request, _)| request)
     }
 
     pub fn is_sending(&self) -> bool {
@@ -62,7 +70,9 @@ impl Connection {
     }
 
     pub fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Some((request, sent)) = &mut self.sending else { return Poll::Ready(Ok(())) };
+        let Some((request, sent)) = &mut self.sending else {
+            return Poll::Ready(Ok(()));
+        };
         while let rest @ [_, ..] = request.after(*sent) {
             match ready!(Pin::new(&mut self.socket).poll_write(cx, rest))? {
                 0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
@@ -78,7 +88,10 @@ impl Connection {
     pub fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
         if let Poll::Ready(Err(error)) = self.poll_send(cx) {
             // An upstream may answer and close before it has read the body, so reading tells how it ended.
-            let is_closed = matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset);
+            let is_closed = matches!(
+                error.kind(),
+                ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
+            );
             if !is_closed || matches!(self.sending, Some((_, 0))) {
                 return Poll::Ready(Err(error));
             }
@@ -94,9 +107,11 @@ impl Connection {
     pub fn watch(&mut self) -> bool {
         *self.stirred_at.0.lock() = None;
         let (waker, mut byte) = (Waker::from(Arc::clone(&self.stirred_at)), [0]);
-        let read = poll_fn(|cx| Pin::new(&mut self.socket).poll_read(cx, &mut ReadBuf::new(&mut byte)));
+        let read =
+            poll_fn(|cx| Pin::new(&mut self.socket).poll_read(cx, &mut ReadBuf::new(&mut byte)));
         // A task that has used up its turn would be told that nothing has come.
-        let read = Pin::new(&mut tokio::task::unconstrained(read)).poll(&mut Context::from_waker(&waker));
+        let read =
+            Pin::new(&mut tokio::task::unconstrained(read)).poll(&mut Context::from_waker(&waker));
         read.is_pending() && !self.has_failed
     }
 

@@ -54,15 +54,24 @@ pub(super) async fn exchange(
             Poll::Pending => connection.deadline.as_mut().poll(cx).map(|()| None),
             ready => ready.map(Some),
         });
-        let next = next.await.ok_or(Failure::Late)?.map_err(|error| match connection.take_unsent() {
-            Some(request) => Failure::Unsent(request, error),
-            None => Failure::Broken(error.into()),
-        })?;
+        let next =
+            next.await
+                .ok_or(Failure::Late)?
+                .map_err(|error| match connection.take_unsent() {
+                    Some(request) => Failure::Unsent(request, error),
+                    None => Failure::Broken(error.into()),
+                })?;
         if next.is_empty() {
-            return Err(Failure::Broken(anyhow!("it closed the connection without an answer")));
+            return Err(Failure::Broken(anyhow!(
+                "it closed the connection without an answer"
+            )));
         }
         received += next.len();
-        input = if input.is_empty() { next } else { [input, next].concat().into() };
+        input = if input.is_empty() {
+            next
+        } else {
+            [input, next].concat().into()
+        };
         match final_head(&mut input).map_err(Failure::Broken)? {
             Some(head) => break head,
             None if received > LARGEST_HEAD => {
@@ -71,11 +80,19 @@ pub(super) async fn exchange(
             None => {}
         }
     };
-    head.idle_timeout.into_iter().for_each(|timeout| pool.heed(timeout));
+    head.idle_timeout
+        .into_iter()
+        .for_each(|timeout| pool.heed(timeout));
     let pool = head.is_reusable.then(|| Arc::clone(pool));
-    let mut body =
-        ReplyBody { first: Bytes::new(), framing: head.framing, connection: Some(connection), pool };
-    let first = body.take_in(input).map_err(|error| Failure::Broken(error.into()))?;
+    let mut body = ReplyBody {
+        first: Bytes::new(),
+        framing: head.framing,
+        connection: Some(connection),
+        pool,
+    };
+    let first = body
+        .take_in(input)
+        .map_err(|error| Failure::Broken(error.into()))?;
     let mut response = Response::new(if body.framing.is_over() {
         first.into()
     } else {
@@ -89,7 +106,8 @@ fn final_head(input: &mut Bytes) -> anyhow::Result<Option<Head>> {
     loop {
         match Head::parse(input)? {
             Some(head)
-                if head.status.is_informational() && head.status != StatusCode::SWITCHING_PROTOCOLS => {}
+                if head.status.is_informational()
+                    && head.status != StatusCode::SWITCHING_PROTOCOLS => {}
             head => return Ok(head),
         }
     }
@@ -149,7 +167,9 @@ impl http_body::Body for ReplyBody {
     }
 
     fn size_hint(&self) -> SizeHint {
-        let Framing::Length(left) = self.framing else { return SizeHint::default() };
+        let Framing::Length(left) = self.framing else {
+            return SizeHint::default();
+        };
         SizeHint::with_exact(left.saturating_add(self.first.len() as u64))
     }
 }
@@ -172,23 +192,40 @@ mod tests {
         reply: &str,
     ) -> (Result<Response<Body>, Failure>, DuplexStream) {
         let (ours, mut upstream) = tokio::io::duplex(1024);
-        upstream.write_all(reply.replace('|', "\r\n").as_bytes()).await.unwrap();
-        let request =
-            Envelope::new("a", Default::default()).around(&Method::POST, "/", &Default::default(), "", body);
-        (exchange(Connection::new(ours), request, Instant::now() + IDLE, pool).await, upstream)
+        upstream
+            .write_all(reply.replace('|', "\r\n").as_bytes())
+            .await
+            .unwrap();
+        let request = Envelope::new("a", Default::default()).around(
+            &Method::POST,
+            "/",
+            &Default::default(),
+            "",
+            body,
+        );
+        (
+            exchange(Connection::new(ours), request, Instant::now() + IDLE, pool).await,
+            upstream,
+        )
     }
 
     fn is_closed(upstream: &mut DuplexStream) -> bool {
-        tokio::task::unconstrained(upstream.read_to_end(&mut Vec::new())).now_or_never().is_some()
+        tokio::task::unconstrained(upstream.read_to_end(&mut Vec::new()))
+            .now_or_never()
+            .is_some()
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_connection_is_free_only_once_its_reply_has_ended_and_is_closed_if_that_is_abandoned() {
-        for (start, end) in
-            [("content-length: 2||a", "b"), ("transfer-encoding: chunked||1|a|", "1\r\nb\r\n0\r\n\r\n")]
-        {
-            let (pool, reply) =
-                (Arc::<Pool>::default(), format!("HTTP/1.1 100 Continue||HTTP/1.1 200 OK|{start}"));
+    async fn a_connection_is_free_only_once_its_reply_has_ended_and_is_closed_if_that_is_abandoned()
+    {
+        for (start, end) in [
+            ("content-length: 2||a", "b"),
+            ("transfer-encoding: chunked||1|a|", "1\r\nb\r\n0\r\n\r\n"),
+        ] {
+            let (pool, reply) = (
+                Arc::<Pool>::default(),
+                format!("HTTP/1.1 100 Continue||HTTP/1.1 200 OK|{start}"),
+            );
             let (response, mut upstream) = answered(&pool, &Bytes::new(), &reply).await;
             drop(response);
             assert!(pool.take().is_none() && is_closed(&mut upstream));
@@ -205,7 +242,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn what_follows_a_reply_is_never_taken_for_the_next_callers() {
-        let (pool, reply) = (Arc::<Pool>::default(), "HTTP/1.1 200 OK|content-length: 1||a");
+        let (pool, reply) = (
+            Arc::<Pool>::default(),
+            "HTTP/1.1 200 OK|content-length: 1||a",
+        );
         let (response, _upstream) = answered(&pool, &Bytes::new(), &reply.repeat(2)).await;
         assert!(response.ok().unwrap().body().whole().unwrap() == "a" && pool.take().is_none());
         let (_, mut upstream) = answered(&pool, &Bytes::new(), reply).await;
@@ -215,28 +255,46 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_reply_that_breaks_off_is_an_error_unless_closing_is_its_end() {
-        for (rest, is_whole) in
-            [("content-length: 2||a", false), ("transfer-encoding: chunked||1|a|", false), ("|a", true)]
-        {
+        for (rest, is_whole) in [
+            ("content-length: 2||a", false),
+            ("transfer-encoding: chunked||1|a|", false),
+            ("|a", true),
+        ] {
             let pool = Arc::<Pool>::default();
-            let response = answered(&pool, &Bytes::new(), &format!("HTTP/1.1 200 OK|{rest}")).await.0;
-            assert_eq!(response.ok().unwrap().into_body().collect().await.is_ok(), is_whole);
+            let response = answered(&pool, &Bytes::new(), &format!("HTTP/1.1 200 OK|{rest}"))
+                .await
+                .0;
+            assert_eq!(
+                response.ok().unwrap().into_body().collect().await.is_ok(),
+                is_whole
+            );
             assert!(pool.take().is_none());
         }
         assert!(matches!(
-            answered(&Arc::default(), &Bytes::new(), "HTTP/1.1 200").await.0,
+            answered(&Arc::default(), &Bytes::new(), "HTTP/1.1 200")
+                .await
+                .0,
             Err(Failure::Late)
         ));
     }
 
     #[tokio::test(start_paused = true)]
-    async fn an_upstream_that_answers_and_never_reads_the_request_loses_the_connection_and_the_body() {
-        for head in ["content-length: 0", "content-length: 0|connection: close", "content-length: 9"] {
+    async fn an_upstream_that_answers_and_never_reads_the_request_loses_the_connection_and_the_body()
+     {
+        for head in [
+            "content-length: 0",
+            "content-length: 0|connection: close",
+            "content-length: 9",
+        ] {
             let (pool, body) = (Arc::<Pool>::default(), Bytes::from(vec![b' '; 1 << 16]));
-            let (response, mut upstream) = answered(&pool, &body, &format!("HTTP/1.1 200 OK|{head}||")).await;
+            let (response, mut upstream) =
+                answered(&pool, &body, &format!("HTTP/1.1 200 OK|{head}||")).await;
             drop(response.ok().unwrap());
             sleep(IDLE * 2).await;
-            assert!(body.is_unique() && pool.take().is_none() && is_closed(&mut upstream), "{head}");
+            assert!(
+                body.is_unique() && pool.take().is_none() && is_closed(&mut upstream),
+                "{head}"
+            );
         }
     }
 }

@@ -38,7 +38,11 @@ pub(super) enum Expected {
 
 impl Framing {
     pub fn chunked() -> Self {
-        Self::Chunked { next: Expected::FirstDigit, left: 0, overhead: 0 }
+        Self::Chunked {
+            next: Expected::FirstDigit,
+            left: 0,
+            overhead: 0,
+        }
     }
 
     pub fn is_over(&self) -> bool {
@@ -49,11 +53,18 @@ impl Framing {
     pub fn decode(&mut self, input: &mut Bytes) -> io::Result<Bytes> {
         let (next, left, overhead) = match self {
             Self::Broken => {
-                return Err(io::Error::new(ErrorKind::InvalidData, "a chunk of its reply is malformed"));
+                return Err(io::Error::new(
+                    ErrorKind::InvalidData,
+                    "a chunk of its reply is malformed",
+                ));
             }
             Self::UntilClosed => return Ok(std::mem::take(input)),
             Self::Length(left) => return Ok(take(input, left)),
-            Self::Chunked { next, left, overhead } => (next, left, overhead),
+            Self::Chunked {
+                next,
+                left,
+                overhead,
+            } => (next, left, overhead),
         };
         // The usual reply has one chunk, which is not copied.
         let (mut first, mut joined) = (Bytes::new(), Vec::new());
@@ -66,7 +77,14 @@ impl Framing {
                     joined.extend_from_slice(&std::mem::take(&mut first));
                     joined.extend_from_slice(&data);
                 }
-                (*next, *overhead) = (if *left == 0 { Expected::DataCr } else { Expected::Data }, 0);
+                (*next, *overhead) = (
+                    if *left == 0 {
+                        Expected::DataCr
+                    } else {
+                        Expected::Data
+                    },
+                    0,
+                );
                 continue;
             }
             input.advance(1);
@@ -75,19 +93,29 @@ impl Framing {
                 break;
             }
             *overhead += 1;
-            let Some(step) = next.after(byte, left).filter(|_| *overhead <= MOST_OVERHEAD) else {
+            let Some(step) = next
+                .after(byte, left)
+                .filter(|_| *overhead <= MOST_OVERHEAD)
+            else {
                 *self = Self::Broken;
                 break;
             };
             *next = step;
         }
-        Ok(if joined.is_empty() { first } else { joined.into() })
+        Ok(if joined.is_empty() {
+            first
+        } else {
+            joined.into()
+        })
     }
 
     /// The connection has closed.
     pub fn close(&mut self) -> io::Result<()> {
         if !matches!(self, Self::UntilClosed | Self::Length(0)) {
-            return Err(io::Error::new(ErrorKind::UnexpectedEof, "its reply broke off"));
+            return Err(io::Error::new(
+                ErrorKind::UnexpectedEof,
+                "its reply broke off",
+            ));
         }
         *self = Self::Length(0);
         Ok(())

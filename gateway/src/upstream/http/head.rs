@@ -25,20 +25,24 @@ pub(super) struct Head {
 impl Head {
     /// Takes a head from the front of `bytes`, if they hold a whole one.
     pub fn parse(bytes: &mut Bytes) -> anyhow::Result<Option<Self>> {
-        let (mut fields, mut parsed) =
-            ([MaybeUninit::uninit(); MOST_FIELDS], httparse::Response::new(&mut []));
+        let (mut fields, mut parsed) = (
+            [MaybeUninit::uninit(); MOST_FIELDS],
+            httparse::Response::new(&mut []),
+        );
         let outcome = httparse::ParserConfig::default().parse_response_with_uninit_headers(
             &mut parsed,
             bytes,
             &mut fields,
         );
-        let httparse::Status::Complete(length) = outcome.context("its reply is not HTTP/1.1")? else {
+        let httparse::Status::Complete(length) = outcome.context("its reply is not HTTP/1.1")?
+        else {
             return Ok(None);
         };
         let status = StatusCode::from_u16(parsed.code.unwrap_or_default())?;
         let mut headers = HeaderMap::with_capacity(parsed.headers.len());
         let (mut declared, mut is_chunked, mut codings, mut idle_timeout) = (None, false, 0, None);
-        let (mut is_reusable, mut closes, mut one_hop) = (parsed.version == Some(1), false, Vec::new());
+        let (mut is_reusable, mut closes, mut one_hop) =
+            (parsed.version == Some(1), false, Vec::new());
         for &httparse::Header { name, value } in &*parsed.headers {
             let is = |expected: &str| name.eq_ignore_ascii_case(expected);
             let items = || value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
@@ -52,7 +56,8 @@ impl Head {
                 }
             } else if is("transfer-encoding") {
                 for item in items() {
-                    let is_known = item.eq_ignore_ascii_case(b"chunked") && parsed.version == Some(1);
+                    let is_known =
+                        item.eq_ignore_ascii_case(b"chunked") && parsed.version == Some(1);
                     ensure!(
                         is_known || item.eq_ignore_ascii_case(b"identity"),
                         "its Transfer-Encoding is not chunked"
@@ -70,16 +75,22 @@ impl Head {
                     }
                 }
             } else if is("keep-alive") {
-                idle_timeout =
-                    items().find_map(|item| number(item.strip_prefix(b"timeout=")?)).map(Duration::from_secs);
+                idle_timeout = items()
+                    .find_map(|item| number(item.strip_prefix(b"timeout=")?))
+                    .map(Duration::from_secs);
             } else if !is("server") {
                 let name = HeaderName::from_bytes(name.as_bytes())?;
                 if !is_hop_by_hop(name.as_str()) {
-                    headers.try_append(name, HeaderValue::from_maybe_shared(bytes.slice_ref(value))?)?;
+                    headers.try_append(
+                        name,
+                        HeaderValue::from_maybe_shared(bytes.slice_ref(value))?,
+                    )?;
                 }
             }
         }
-        one_hop.into_iter().for_each(|name| drop(headers.remove(name)));
+        one_hop
+            .into_iter()
+            .for_each(|name| drop(headers.remove(name)));
         let framing = match (status.as_u16(), is_chunked, declared) {
             (100..200 | 204 | 304, ..) => Framing::Length(0),
             (_, true, _) => Framing::chunked(),
@@ -92,12 +103,22 @@ impl Head {
         // A server that refuses may leave the body unread, and quote it to the next caller as a bad request.
         is_reusable &= !closes && !is_doubtful && status.is_success();
         bytes.advance(length);
-        Ok(Some(Self { status, headers, framing, is_reusable, idle_timeout }))
+        Ok(Some(Self {
+            status,
+            headers,
+            framing,
+            is_reusable,
+            idle_timeout,
+        }))
     }
 }
 
 fn number(digits: &[u8]) -> Option<u64> {
-    str::from_utf8(digits).ok().filter(|_| digits.iter().all(u8::is_ascii_digit))?.parse().ok()
+    str::from_utf8(digits)
+        .ok()
+        .filter(|_| digits.iter().all(u8::is_ascii_digit))?
+        .parse()
+        .ok()
 }
 
 #[cfg(test)]
@@ -131,22 +152,40 @@ mod tests {
             ("1.0 200 OK|content-length: 2|Connection: Keep-Alive", true),
             ("1.1 204", true),
             ("1.0 200 OK|content-length: 2", false),
-            ("1.1 200 OK|content-length: 2|connection: close, keep-alive", false),
+            (
+                "1.1 200 OK|content-length: 2|connection: close, keep-alive",
+                false,
+            ),
             ("1.1 204 No Content|content-length: 2", false),
             ("1.1 101 Switching Protocols", false),
             ("1.1 403 Forbidden|content-length: 0", false),
-            ("1.1 200 OK|content-length: 1|transfer-encoding: chunked", false),
-            ("1.1 200 OK|transfer-encoding: chunked|transfer-encoding: chunked", false),
+            (
+                "1.1 200 OK|content-length: 1|transfer-encoding: chunked",
+                false,
+            ),
+            (
+                "1.1 200 OK|transfer-encoding: chunked|transfer-encoding: chunked",
+                false,
+            ),
         ] {
-            assert_eq!(parse(head).unwrap().unwrap().is_reusable, is_reusable, "{head}");
+            assert_eq!(
+                parse(head).unwrap().unwrap().is_reusable,
+                is_reusable,
+                "{head}"
+            );
         }
     }
 
     #[test]
     fn headers_of_one_hop_are_left_out() {
-        let head = parse("1.1 200 OK|A: 1|B: 2|a: 3|Connection: b|Upgrade: c|Keep-Alive: max=9, timeout=2")
-            .unwrap()
-            .unwrap();
-        assert_eq!(format!("{:?}", (head.headers, head.idle_timeout)), r#"({"a": "1", "a": "3"}, Some(2s))"#);
+        let head = parse(
+            "1.1 200 OK|A: 1|B: 2|a: 3|Connection: b|Upgrade: c|Keep-Alive: max=9, timeout=2",
+        )
+        .unwrap()
+        .unwrap();
+        assert_eq!(
+            format!("{:?}", (head.headers, head.idle_timeout)),
+            r#"({"a": "1", "a": "3"}, Some(2s))"#
+        );
     }
 }

@@ -40,10 +40,22 @@ struct Target {
 }
 
 impl Upstream {
-    pub fn new(uri: Uri, client: Client, mut headers: HeaderMap, response_timeout: Duration) -> Self {
-        headers
-            .extend(client.plain_proxy().flatten().map(|value| (header::PROXY_AUTHORIZATION, value.clone())));
-        let envelope = Envelope::new(uri.authority().map_or("", |authority| authority.as_str()), headers);
+    pub fn new(
+        uri: Uri,
+        client: Client,
+        mut headers: HeaderMap,
+        response_timeout: Duration,
+    ) -> Self {
+        headers.extend(
+            client
+                .plain_proxy()
+                .flatten()
+                .map(|value| (header::PROXY_AUTHORIZATION, value.clone())),
+        );
+        let envelope = Envelope::new(
+            uri.authority().map_or("", |authority| authority.as_str()),
+            headers,
+        );
         Self(Arc::new(Target {
             path: request_target(&client, &uri),
             client,
@@ -55,9 +67,15 @@ impl Upstream {
 
     /// Sends on a request that has passed its gate.
     pub fn forward(&self, admitted: Admitted) -> impl Future<Output = Response<Body>> + use<> {
-        let Admitted { mut request, stamp, message, .. } = admitted;
+        let Admitted {
+            mut request,
+            stamp,
+            message,
+            ..
+        } = admitted;
         super::trace(&mut request, message.as_ref());
-        self.send(request, &stamp, None).unwrap_or_else(move |refusal| refusal.into_reply(message.as_ref()))
+        self.send(request, &stamp, None)
+            .unwrap_or_else(move |refusal| refusal.into_reply(message.as_ref()))
     }
 
     pub(super) fn uri(&self) -> &Uri {
@@ -72,14 +90,22 @@ impl Upstream {
         stamp: &str,
         other: Option<&Uri>,
     ) -> impl Future<Output = Result<Response<Body>, Refusal>> + use<> {
-        let (target, in_session) =
-            (Arc::clone(&self.0), request.headers().keys().any(|name| name.as_str() == "mcp-session-id"));
+        let (target, in_session) = (
+            Arc::clone(&self.0),
+            request
+                .headers()
+                .keys()
+                .any(|name| name.as_str() == "mcp-session-id"),
+        );
         let token = request.extensions_mut().remove::<UpstreamToken>();
         let outgoing = target.address(request, stamp, other, token.as_ref());
         async move {
             let deadline = Instant::now() + target.response_timeout;
-            let response =
-                target.client.send(outgoing?, deadline).await.map_err(|failure| target.refusal(failure))?;
+            let response = target
+                .client
+                .send(outgoing?, deadline)
+                .await
+                .map_err(|failure| target.refusal(failure))?;
             if response.status().is_success() {
                 return Ok(reply::without_secrets(response, &target, token.as_ref()));
             }
@@ -100,9 +126,15 @@ impl Target {
     ) -> Result<Outgoing, Refusal> {
         if let Some(token) = token {
             let bearer = HeaderValue::try_from(format!("Bearer {}", token.expose()));
-            request.headers_mut().insert(header::AUTHORIZATION, bearer.map_err(|_| Refusal::Misconfigured)?);
+            request.headers_mut().insert(
+                header::AUTHORIZATION,
+                bearer.map_err(|_| Refusal::Misconfigured)?,
+            );
         }
-        let (other, body) = (other.map(|uri| request_target(&self.client, uri)), request.body().whole());
+        let (other, body) = (
+            other.map(|uri| request_target(&self.client, uri)),
+            request.body().whole(),
+        );
         let body = body.ok_or(Refusal::Misconfigured)?;
         Ok(self.envelope.around(
             request.method(),
@@ -124,7 +156,12 @@ impl Target {
         } else {
             "check that it runs, and the route's `upstream`"
         };
-        tracing::warn!(upstream = self.name(), error, fix, "the upstream did not answer");
+        tracing::warn!(
+            upstream = self.name(),
+            error,
+            fix,
+            "the upstream did not answer"
+        );
         Refusal::UpstreamUnavailable
     }
 
@@ -143,8 +180,11 @@ impl Target {
             );
             return Err(Refusal::UpstreamRefused);
         }
-        let outcome =
-            tokio::time::timeout_at(deadline, reply::error(response, self, in_session, token.as_ref())).await;
+        let outcome = tokio::time::timeout_at(
+            deadline,
+            reply::error(response, self, in_session, token.as_ref()),
+        )
+        .await;
         match (outcome.map_err(|_| super::timed_out(self.name()))?, token) {
             (Err(Refusal::UpstreamRefused), Some(token)) => Err(token.refused().await),
             (outcome, _) => outcome,
@@ -153,14 +193,19 @@ impl Target {
 
     /// Without the path and query, which may hold a secret.
     fn name(&self) -> &str {
-        self.uri.authority().map_or("", |authority| authority.as_str())
+        self.uri
+            .authority()
+            .map_or("", |authority| authority.as_str())
     }
 }
 
 pub fn parse_url(text: &str) -> Result<Uri, &'static str> {
-    let expected = r#"the upstream must be an http or https URL, such as "http://127.0.0.1:3001/mcp""#;
-    let url =
-        url::Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https")).ok_or(expected)?;
+    let expected =
+        r#"the upstream must be an http or https URL, such as "http://127.0.0.1:3001/mcp""#;
+    let url = url::Url::parse(text)
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https"))
+        .ok_or(expected)?;
     if !url.username().is_empty() || url.password().is_some() {
         return Err("the upstream's URL takes no credentials: use upstream_bearer_file");
     }
@@ -169,15 +214,31 @@ pub fn parse_url(text: &str) -> Result<Uri, &'static str> {
 
 /// Whether an operator may set the header `name`.
 pub fn is_settable(name: &HeaderName) -> bool {
-    let standard =
-        [header::ACCEPT, header::ACCEPT_ENCODING, header::EXPECT, header::HOST, header::PROXY_AUTHORIZATION];
-    let has_a_job =
-        ["mcp-", "content-", "last-event-id"].iter().any(|start| name.as_str().starts_with(start));
-    !(has_a_job || standard.contains(name) || is_hop_by_hop(name.as_str()) || seatgate::util::is_stamp(name))
+    let standard = [
+        header::ACCEPT,
+        header::ACCEPT_ENCODING,
+        header::EXPECT,
+        header::HOST,
+        header::PROXY_AUTHORIZATION,
+    ];
+    let has_a_job = ["mcp-", "content-", "last-event-id"]
+        .iter()
+        .any(|start| name.as_str().starts_with(start));
+    !(has_a_job
+        || standard.contains(name)
+        || is_hop_by_hop(name.as_str())
+        || seatgate::util::is_stamp(name))
 }
 
 fn request_target(client: &Client, uri: &Uri) -> String {
-    let path =
-        || format!("{}{}", uri.path(), uri.query().map(|query| format!("?{query}")).unwrap_or_default());
+    let path = || {
+        format!(
+            "{}{}",
+            uri.path(),
+            uri.query()
+                .map(|query| format!("?{query}"))
+                .unwrap_or_default()
+        )
+    };
     client.plain_proxy().map_or_else(path, |_| uri.to_string())
 }

@@ -39,7 +39,9 @@ impl IdleConnections {
     }
 
     fn known_timeout(&self) -> Option<Duration> {
-        self.upstreams_timeout.filter(|(_, noted_at)| noted_at.elapsed() < MEMORY).map(|(timeout, _)| timeout)
+        self.upstreams_timeout
+            .filter(|(_, noted_at)| noted_at.elapsed() < MEMORY)
+            .map(|(timeout, _)| timeout)
     }
 
     fn is_usable(&mut self, connection: &mut Connection, since: Instant) -> bool {
@@ -49,7 +51,9 @@ impl IdleConnections {
         }
         let margin = |timeout: Duration| timeout - (timeout / 2).min(Duration::from_secs(1));
         since.elapsed()
-            < self.known_timeout().map_or(IDLE, |timeout| margin(timeout).clamp(SHORTEST_IDLE, IDLE))
+            < self
+                .known_timeout()
+                .map_or(IDLE, |timeout| margin(timeout).clamp(SHORTEST_IDLE, IDLE))
     }
 }
 
@@ -76,7 +80,8 @@ impl Pool {
         if free.connections.len() == MOST_IDLE {
             free.connections.pop_front();
         }
-        free.connections.extend(descriptors::for_idle().map(|room| (connection, Instant::now(), room)));
+        free.connections
+            .extend(descriptors::for_idle().map(|room| (connection, Instant::now(), room)));
         if !std::mem::replace(&mut free.is_swept, true) {
             tokio::spawn(Self::sweep(Arc::downgrade(self)));
         }
@@ -119,7 +124,9 @@ mod tests {
     }
 
     fn is_closed(upstream: &mut DuplexStream) -> bool {
-        tokio::task::unconstrained(upstream.read_to_end(&mut Vec::new())).now_or_never().is_some()
+        tokio::task::unconstrained(upstream.read_to_end(&mut Vec::new()))
+            .now_or_never()
+            .is_some()
     }
 
     #[tokio::test(start_paused = true)]
@@ -138,7 +145,8 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_connection_is_given_up_well_before_the_upstream_closes_it_whether_it_says_when_or_not() {
+    async fn a_connection_is_given_up_well_before_the_upstream_closes_it_whether_it_says_when_or_not()
+     {
         for says_when in [true, false] {
             let pool = Arc::<Pool>::default();
             if says_when {
@@ -169,6 +177,12 @@ mod tests {
             upstreams.push(upstream);
             sleep(MOMENT).await;
         }
-        assert_eq!(upstreams.iter_mut().map(is_closed).rposition(|closed| closed), Some(0));
+        assert_eq!(
+            upstreams
+                .iter_mut()
+                .map(is_closed)
+                .rposition(|closed| closed),
+            Some(0)
+        );
     }
 }

@@ -18,14 +18,28 @@ impl Upstream {
     pub async fn diagnose(&self, is_memory_core: bool, acts_as_caller: bool) -> Finding {
         let headers = HeaderMap::from_iter([
             (CONTENT_TYPE, HeaderValue::from_static("application/json")),
-            (ACCEPT, HeaderValue::from_static("application/json, text/event-stream")),
+            (
+                ACCEPT,
+                HeaderValue::from_static("application/json, text/event-stream"),
+            ),
         ]);
-        let request = self.0.envelope.around(&Method::POST, &self.0.path, &headers, "", &PING.into());
-        let (name, start) = (self.0.name(), "start the MCP server, or correct the route's `upstream`");
+        let request =
+            self.0
+                .envelope
+                .around(&Method::POST, &self.0.path, &headers, "", &PING.into());
+        let (name, start) = (
+            self.0.name(),
+            "start the MCP server, or correct the route's `upstream`",
+        );
         let unreachable = |cause: &dyn std::error::Error| {
             Finding::fail(CHECK, format!("{name} cannot be reached: {cause}"), start)
         };
-        let response = match self.0.client.send(request, Instant::now() + Duration::from_secs(10)).await {
+        let response = match self
+            .0
+            .client
+            .send(request, Instant::now() + Duration::from_secs(10))
+            .await
+        {
             Ok(response) => response,
             Err(Failure::Unsent(_, cause)) => return unreachable(&cause),
             Err(Failure::Broken(cause)) => return unreachable(cause.root_cause()),
@@ -42,7 +56,13 @@ impl Upstream {
             401 if response.headers().contains_key(WWW_AUTHENTICATE) && !acts_as_caller => {
                 "it wants a token: turn its own authentication off, or set upstream_bearer_file"
             }
-            401 if self.0.envelope.own.contains_key(http::header::AUTHORIZATION) && !is_memory_core => {
+            401 if self
+                .0
+                .envelope
+                .own
+                .contains_key(http::header::AUTHORIZATION)
+                && !is_memory_core =>
+            {
                 let detail = format!(
                     "{name} answers 401, either for want of an identity or to the gateway's own token"
                 );
@@ -62,7 +82,9 @@ impl Upstream {
             200 | 400 => return Finding::pass(CHECK, format!("{name} answers")),
             403 | 421 => "it may refuse this host name: add the name to its allowed hosts",
             500.. => "read its log",
-            _ => "set the route's `upstream` to the MCP endpoint's exact path, minding a final slash",
+            _ => {
+                "set the route's `upstream` to the MCP endpoint's exact path, minding a final slash"
+            }
         };
         Finding::fail(CHECK, format!("{name} answered {status} to a ping"), fix)
     }

@@ -21,7 +21,8 @@ pub(super) fn without_secrets(
     token: Option<&UpstreamToken>,
 ) -> Response<Body> {
     let holds = |value: &HeaderValue, text: &str| {
-        value.len() >= text.len() && memchr::memmem::find(value.as_bytes(), text.as_bytes()).is_some()
+        value.len() >= text.len()
+            && memchr::memmem::find(value.as_bytes(), text.as_bytes()).is_some()
     };
     let is_unwanted = |(name, value): &(&HeaderName, &HeaderValue)| {
         // A short host name can be part of a session id or a media type by chance.
@@ -32,12 +33,19 @@ pub(super) fn without_secrets(
             || token.is_some_and(|token| holds(value, token.expose()))
     };
     let headers = response.headers_mut();
-    for name in headers.iter().filter(is_unwanted).map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+    for name in headers
+        .iter()
+        .filter(is_unwanted)
+        .map(|(name, _)| name.clone())
+        .collect::<Vec<_>>()
+    {
         headers.remove(name);
     }
     if is_event_stream(headers) {
-        headers
-            .insert(const { HeaderName::from_static("x-accel-buffering") }, HeaderValue::from_static("no"));
+        headers.insert(
+            const { HeaderName::from_static("x-accel-buffering") },
+            HeaderValue::from_static("no"),
+        );
     }
     response
 }
@@ -69,36 +77,53 @@ pub(super) async fn error(
     // Following a redirect would take the client round the gateway.
     if status.is_redirection() || status.is_informational() {
         let fix = "set the route's `upstream` to the exact URL, minding a final slash";
-        tracing::warn!(upstream, status = status.as_u16(), fix, "the upstream redirects");
+        tracing::warn!(
+            upstream,
+            status = status.as_u16(),
+            fix,
+            "the upstream redirects"
+        );
         return Err(Refusal::UpstreamInvalid);
     }
 
     if is_event_stream(&head.headers) {
         return Ok(Response::from_parts(head, body));
     }
-    let bytes =
-        Limited::new(body, LARGEST_ERROR).collect().await.map_err(|_| Refusal::UpstreamInvalid)?.to_bytes();
+    let bytes = Limited::new(body, LARGEST_ERROR)
+        .collect()
+        .await
+        .map_err(|_| Refusal::UpstreamInvalid)?
+        .to_bytes();
     let mut text = String::from_utf8_lossy(&bytes);
     if let Some(token) = token {
         text = text.replace(token.expose(), REDACTED).into();
     }
     match status {
         // Clients start a new session only on a 404.
-        StatusCode::BAD_REQUEST if in_session && says_session_is_lost(&bytes) => Err(Refusal::UnknownSession),
+        StatusCode::BAD_REQUEST if in_session && says_session_is_lost(&bytes) => {
+            Err(Refusal::UnknownSession)
+        }
         // nginx's way.
         StatusCode::BAD_REQUEST if text.contains("Request Header Or Cookie Too Large") => {
             Err(too_large(upstream))
         }
         _ => {
             let host = target.uri.host().unwrap_or(upstream);
-            Ok(Response::from_parts(head, conceal(&conceal(&text, upstream), host).into()))
+            Ok(Response::from_parts(
+                head,
+                conceal(&conceal(&text, upstream), host).into(),
+            ))
         }
     }
 }
 
 fn too_large(upstream: &str) -> Refusal {
     let fix = "narrow the route's forward_groups, or raise the server's limit on headers";
-    tracing::warn!(upstream, fix, "the upstream finds a request's headers too large");
+    tracing::warn!(
+        upstream,
+        fix,
+        "the upstream finds a request's headers too large"
+    );
     Refusal::HeadersTooLarge
 }
 
@@ -112,7 +137,9 @@ fn is_the_gateways(name: &HeaderName) -> bool {
         header::VIA,
         header::WWW_AUTHENTICATE,
     ];
-    standard.contains(name) || name.as_str().starts_with("access-control-") || name == "x-seatgate-reason"
+    standard.contains(name)
+        || name.as_str().starts_with("access-control-")
+        || name == "x-seatgate-reason"
 }
 
 /// Error pages quote the host that they were called by. Clients tell protocol eras apart by these bodies,
@@ -124,7 +151,9 @@ fn conceal(text: &str, address: &str) -> String {
     let (mut concealed, mut copied) = (String::new(), 0);
     for (start, _) in text.match_indices(address) {
         let (before, after) = (&text[..start], &text[start + address.len()..]);
-        let introduced = ["//", "Host: ", "host: "].iter().any(|lead| before.ends_with(lead));
+        let introduced = ["//", "Host: ", "host: "]
+            .iter()
+            .any(|lead| before.ends_with(lead));
         let has_port = after
             .strip_prefix(':')
             .is_some_and(|rest| rest.starts_with(|digit: char| digit.is_ascii_digit()));
@@ -146,8 +175,17 @@ mod tests {
 
     #[test]
     fn an_address_is_concealed_and_other_words_are_kept() {
-        assert_eq!(conceal("Invalid Host: mc-server", "mc-server"), "Invalid Host: upstream");
-        assert_eq!(conceal("10.0.0.1, 10.0.0.12, 10.0.0.1:9", "10.0.0.1"), "upstream, 10.0.0.12, 10.0.0.1:9");
-        assert_eq!(conceal("the server at http://server/", "server"), "the server at http://upstream/");
+        assert_eq!(
+            conceal("Invalid Host: mc-server", "mc-server"),
+            "Invalid Host: upstream"
+        );
+        assert_eq!(
+            conceal("10.0.0.1, 10.0.0.12, 10.0.0.1:9", "10.0.0.1"),
+            "upstream, 10.0.0.12, 10.0.0.1:9"
+        );
+        assert_eq!(
+            conceal("the server at http://server/", "server"),
+            "the server at http://upstream/"
+        );
     }
 }

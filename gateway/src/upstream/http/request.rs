@@ -26,7 +26,8 @@ impl Envelope {
     pub fn new(host: &str, own: HeaderMap) -> Self {
         let mut lines = Vec::new();
         line(&mut lines, "host", host.as_bytes());
-        own.iter().for_each(|(name, value)| line(&mut lines, name.as_str(), value.as_bytes()));
+        own.iter()
+            .for_each(|(name, value)| line(&mut lines, name.as_str(), value.as_bytes()));
         Self { own, lines }
     }
 
@@ -39,8 +40,11 @@ impl Envelope {
         stamp: &str,
         body: &Bytes,
     ) -> Outgoing {
-        let (copied, rest) =
-            if body.len() <= LARGEST_COPIED { (&body[..], Bytes::new()) } else { (&[][..], body.clone()) };
+        let (copied, rest) = if body.len() <= LARGEST_COPIED {
+            (&body[..], Bytes::new())
+        } else {
+            (&[][..], body.clone())
+        };
         let mut start = Vec::with_capacity(320 + self.lines.len() + stamp.len() + copied.len());
         for part in [
             method.as_str().as_bytes(),
@@ -67,7 +71,11 @@ impl Envelope {
             line(&mut start, "cookie", &cookies.join(&b"; "[..]));
         }
         if method == Method::POST || !body.is_empty() {
-            line(&mut start, "content-length", itoa::Buffer::new().format(body.len()).as_bytes());
+            line(
+                &mut start,
+                "content-length",
+                itoa::Buffer::new().format(body.len()).as_bytes(),
+            );
         }
         start.extend_from_slice(b"\r\n");
         start.extend_from_slice(copied);
@@ -78,7 +86,8 @@ impl Envelope {
 impl Outgoing {
     /// What follows the first `sent` bytes, as far as it is in one piece.
     pub fn after(&self, sent: usize) -> &[u8] {
-        sent.checked_sub(self.start.len()).map_or_else(|| &self.start[sent..], |sent| &self.rest[sent..])
+        sent.checked_sub(self.start.len())
+            .map_or_else(|| &self.start[sent..], |sent| &self.rest[sent..])
     }
 }
 
@@ -99,7 +108,10 @@ pub(super) fn is_hop_by_hop(name: &str) -> bool {
 /// Replies must stay readable here, so none may be compressed.
 fn is_ours(name: &HeaderName) -> bool {
     let name = name.as_str();
-    matches!(name, "host" | "content-length" | "origin" | "expect" | "accept-encoding") || is_hop_by_hop(name)
+    matches!(
+        name,
+        "host" | "content-length" | "origin" | "expect" | "accept-encoding"
+    ) || is_hop_by_hop(name)
 }
 
 fn line(lines: &mut Vec<u8>, name: &str, value: &[u8]) {

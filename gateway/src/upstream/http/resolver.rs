@@ -40,7 +40,10 @@ impl Resolver {
     }
 
     fn new(lookup: impl Fn(&str) -> io::Result<Vec<SocketAddr>> + Send + Sync + 'static) -> Self {
-        Self { lookup: Arc::new(lookup), state: Arc::default() }
+        Self {
+            lookup: Arc::new(lookup),
+            state: Arc::default(),
+        }
     }
 
     fn start(&self, name: Name) -> Shared<BoxFuture<'static, Answer>> {
@@ -48,10 +51,13 @@ impl Resolver {
         let task = tokio::task::spawn_blocking(move || {
             let answer = (this.lookup)(name.as_str()).map_err(|error| error.to_string());
             let mut state = this.state.lock();
-            (state.in_flight, state.last_good) = (None, answer.clone().ok().or(state.last_good.take()));
+            (state.in_flight, state.last_good) =
+                (None, answer.clone().ok().or(state.last_good.take()));
             answer
         });
-        task.map(|joined| joined.map_err(|error| error.to_string())?).boxed().shared()
+        task.map(|joined| joined.map_err(|error| error.to_string())?)
+            .boxed()
+            .shared()
     }
 }
 
@@ -66,12 +72,19 @@ impl Service<Name> for Resolver {
 
     fn call(&mut self, name: Name) -> Self::Future {
         let mut state = self.state.lock();
-        let (answer, last_good) =
-            (state.in_flight.get_or_insert_with(|| self.start(name)).clone(), state.last_good.clone());
+        let (answer, last_good) = (
+            state
+                .in_flight
+                .get_or_insert_with(|| self.start(name))
+                .clone(),
+            state.last_good.clone(),
+        );
         Box::pin(async move {
             // A name that is gone stays gone: its address may be another server's by now.
             let answer = match last_good {
-                Some(last_good) => tokio::time::timeout(PATIENCE, answer).await.unwrap_or(Ok(last_good)),
+                Some(last_good) => tokio::time::timeout(PATIENCE, answer)
+                    .await
+                    .unwrap_or(Ok(last_good)),
                 None => answer.await,
             };
             answer.map(Vec::into_iter).map_err(io::Error::other)
@@ -94,11 +107,18 @@ mod tests {
         let mut resolver = Resolver::new(move |_| answers.lock().recv().map_err(io::Error::other));
         let address = SocketAddr::from(([127, 0, 0, 1], 0));
         for is_answered in [true, false] {
-            let calls: Vec<_> = (0..1000).map(|_| resolver.call("backend".parse().unwrap())).collect();
+            let calls: Vec<_> = (0..1000)
+                .map(|_| resolver.call("backend".parse().unwrap()))
+                .collect();
             if is_answered {
                 answer.send(vec![address]).unwrap();
             }
-            assert!(join_all(calls).await.into_iter().all(|found| found.unwrap().eq([address])));
+            assert!(
+                join_all(calls)
+                    .await
+                    .into_iter()
+                    .all(|found| found.unwrap().eq([address]))
+            );
         }
     }
 }

@@ -28,7 +28,10 @@ struct Model {
 impl Model {
     fn may_send(&self, policy: ReplyPolicy, from: usize, to: usize) -> bool {
         let has = |scope| self.grants.contains(&(from, scope, to));
-        let was_reached = self.mail.iter().any(|(_, by, at)| *by == to && [from, EVERYONE].contains(at));
+        let was_reached = self
+            .mail
+            .iter()
+            .any(|(_, by, at)| *by == to && [from, EVERYONE].contains(at));
         to >= TENANTS
             || to == from
             || !has(Scope::BlockedBy)
@@ -36,7 +39,10 @@ impl Model {
     }
 
     fn may_read(&self, reader: usize, owner: usize) -> bool {
-        [reader, EVERYONE].contains(&owner) || self.grants.contains(&(reader, Scope::CanReadInboxOf, owner))
+        [reader, EVERYONE].contains(&owner)
+            || self
+                .grants
+                .contains(&(reader, Scope::CanReadInboxOf, owner))
     }
 
     fn listing(&self, reader: usize, owner: usize, folder: Folder) -> Option<Vec<String>> {
@@ -44,7 +50,11 @@ impl Model {
             let is_received = at == owner || at == EVERYONE && owner < TENANTS && by != owner;
             folder != Folder::Outbox && is_received || folder != Folder::Inbox && by == owner
         };
-        let listed = self.mail.iter().rev().filter(|(_, by, at)| is_listed(*by, *at));
+        let listed = self
+            .mail
+            .iter()
+            .rev()
+            .filter(|(_, by, at)| is_listed(*by, *at));
         (self.may_read(reader, owner) && (folder == Folder::Inbox || owner == reader))
             .then(|| listed.map(|(id, ..)| id.clone()).collect())
     }
@@ -59,11 +69,13 @@ async fn play(policy: ReplyPolicy, script: Vec<(usize, Action, usize)>) {
         let (me, to) = (&tenants[actor], ADDRESSES[other]);
         match action {
             Action::Grant(scope) => {
-                let expected = (other < TENANTS).then(|| model.grants.insert((other, scope, actor)));
+                let expected =
+                    (other < TENANTS).then(|| model.grants.insert((other, scope, actor)));
                 assert_eq!(world.graph.grant(me, to, scope).await.ok(), expected);
             }
             Action::Revoke(scope) => {
-                let expected = (other < TENANTS).then(|| model.grants.remove(&(other, scope, actor)));
+                let expected =
+                    (other < TENANTS).then(|| model.grants.remove(&(other, scope, actor)));
                 assert_eq!(world.graph.revoke(me, to, scope).await.ok(), expected);
             }
             Action::Send => {
@@ -72,9 +84,12 @@ async fn play(policy: ReplyPolicy, script: Vec<(usize, Action, usize)>) {
                 model.mail.extend(sent.map(|id| (id, actor, other)));
             }
             Action::Open => {
-                let seeded = world.seed(json!({"grant": [grant(ADDRESSES[actor], "CAN_READ_INBOX_OF", to)]}));
+                let seeded = world
+                    .seed(json!({"grant": [grant(ADDRESSES[actor], "CAN_READ_INBOX_OF", to)]}));
                 assert_eq!(seeded.is_ok(), other != EVERYONE);
-                model.grants.extend(seeded.map(|_| (actor, Scope::CanReadInboxOf, other)));
+                model
+                    .grants
+                    .extend(seeded.map(|_| (actor, Scope::CanReadInboxOf, other)));
             }
         }
         // The one whose access has just changed, or else any.
@@ -88,19 +103,49 @@ async fn play(policy: ReplyPolicy, script: Vec<(usize, Action, usize)>) {
 async fn read_everything(world: &World, model: &Model, tenants: &[Tenant], reader: usize) {
     let me = &tenants[reader];
     for (id, by, at) in &model.mail {
-        assert_eq!(world.graph.message(me, id).await.is_ok(), *by == reader || model.may_read(reader, *at));
+        assert_eq!(
+            world.graph.message(me, id).await.is_ok(),
+            *by == reader || model.may_read(reader, *at)
+        );
     }
     for (owner, address) in ADDRESSES.into_iter().enumerate() {
         for folder in [Folder::Inbox, Folder::Outbox, Folder::All] {
-            let query = MailQuery { owner: Some(address.into()), folder, ..MailQuery::default() };
-            assert_eq!(world.list(me, query).await.ok(), model.listing(reader, owner, folder));
+            let query = MailQuery {
+                owner: Some(address.into()),
+                folder,
+                ..MailQuery::default()
+            };
+            assert_eq!(
+                world.list(me, query).await.ok(),
+                model.listing(reader, owner, folder)
+            );
         }
     }
-    let listed = world.graph.permissions(me, Page::default()).await.unwrap().items;
-    let at = |node: &str| ADDRESSES.iter().position(|address| *address == node).unwrap();
-    let listed: HashSet<_> =
-        listed.iter().map(|grant| (at(&grant.grantee), grant.scope, at(&grant.granter))).collect();
-    assert_eq!(listed, model.grants.iter().copied().filter(|(a, _, b)| [*a, *b].contains(&reader)).collect());
+    let listed = world
+        .graph
+        .permissions(me, Page::default())
+        .await
+        .unwrap()
+        .items;
+    let at = |node: &str| {
+        ADDRESSES
+            .iter()
+            .position(|address| *address == node)
+            .unwrap()
+    };
+    let listed: HashSet<_> = listed
+        .iter()
+        .map(|grant| (at(&grant.grantee), grant.scope, at(&grant.granter)))
+        .collect();
+    assert_eq!(
+        listed,
+        model
+            .grants
+            .iter()
+            .copied()
+            .filter(|(a, _, b)| [*a, *b].contains(&reader))
+            .collect()
+    );
 }
 
 fn action() -> impl Strategy<Value = Action> {

@@ -30,7 +30,10 @@ impl World {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("graph.sqlite");
         Connection::open(&path).unwrap().execute_batch(sql).unwrap();
-        Self { graph: Graph::open(path).unwrap().reply_policy(policy), folder }
+        Self {
+            graph: Graph::open(path).unwrap().reply_policy(policy),
+            folder,
+        }
     }
 
     fn path(&self) -> PathBuf {
@@ -53,32 +56,65 @@ impl World {
 
     async fn send(&self, from: &Tenant, to: &str) -> Result<String, Error> {
         let decision = self.graph.check_send(from, to).await;
-        let sent = self.graph.send(from, Draft::new(to, "subject", "body")).await;
+        let sent = self
+            .graph
+            .send(from, Draft::new(to, "subject", "body"))
+            .await;
         assert_eq!(decision, sent.clone().map(drop));
         sent.map(|mail| mail.message_id)
     }
 
     async fn list(&self, reader: &Tenant, query: MailQuery) -> Result<Vec<String>, Error> {
-        Ok(self.graph.messages(reader, query).await?.items.into_iter().map(|mail| mail.message_id).collect())
+        Ok(self
+            .graph
+            .messages(reader, query)
+            .await?
+            .items
+            .into_iter()
+            .map(|mail| mail.message_id)
+            .collect())
     }
 
     async fn inbox(&self, reader: &Tenant, owner: &str) -> Result<Vec<String>, Error> {
-        let listed = self.list(reader, MailQuery { owner: Some(owner.into()), ..MailQuery::default() }).await;
-        assert_eq!(self.graph.check_read(reader, owner).await, listed.clone().map(drop));
+        let listed = self
+            .list(
+                reader,
+                MailQuery {
+                    owner: Some(owner.into()),
+                    ..MailQuery::default()
+                },
+            )
+            .await;
+        assert_eq!(
+            self.graph.check_read(reader, owner).await,
+            listed.clone().map(drop)
+        );
         listed
     }
 
     fn seed(&self, seed: Value) -> Result<Seeded, Error> {
-        serde_json::from_value::<Seed>(seed).unwrap().apply(self.path())
+        serde_json::from_value::<Seed>(seed)
+            .unwrap()
+            .apply(self.path())
     }
 
     fn node(&self, id: &str) -> Value {
         let sql = "SELECT data FROM Nodes WHERE id = ?";
-        serde_json::from_str(&self.db().query_row(sql, [id], |row| row.get::<_, String>(0)).unwrap()).unwrap()
+        serde_json::from_str(
+            &self
+                .db()
+                .query_row(sql, [id], |row| row.get::<_, String>(0))
+                .unwrap(),
+        )
+        .unwrap()
     }
 
     fn count(&self, rows: &str) -> i64 {
-        self.db().query_row(&format!("SELECT count(*) FROM {rows}"), [], |row| row.get(0)).unwrap()
+        self.db()
+            .query_row(&format!("SELECT count(*) FROM {rows}"), [], |row| {
+                row.get(0)
+            })
+            .unwrap()
     }
 
     /// Every write to a node or an edge adds to it.
@@ -88,7 +124,10 @@ impl World {
 }
 
 fn person(name: &str) -> Identity {
-    identity("sso", Principal::new("https://sso.example", format!("id-{name}"), name))
+    identity(
+        "sso",
+        Principal::new("https://sso.example", format!("id-{name}"), name),
+    )
 }
 
 fn identity(source: &str, principal: Principal) -> Identity {

@@ -20,14 +20,19 @@ async fn a_seed_opens_a_roles_inbox_and_never_overwrites_a_seeded_node() {
     let id = world.send(&ada, "role:reviewer").await.unwrap();
     assert_eq!(world.inbox(&bob, "role:reviewer").await.unwrap(), [id]);
     assert!(is_unauthorized(world.inbox(&ada, "role:reviewer").await));
-    world.seed(json!({"revoke": [grant("bob", "CAN_READ_INBOX_OF", "role:reviewer")]})).unwrap();
+    world
+        .seed(json!({"revoke": [grant("bob", "CAN_READ_INBOX_OF", "role:reviewer")]}))
+        .unwrap();
     assert!(is_unauthorized(world.inbox(&bob, "role:reviewer").await));
 }
 
 #[test]
 fn a_seed_with_one_bad_entry_changes_nothing() {
     let world = World::new(ReplyPolicy::Open);
-    let (ada, good) = (json!({"login": "ada"}), grant("ada", "CAN_REPLY_TO", "role:r"));
+    let (ada, good) = (
+        json!({"login": "ada"}),
+        grant("ada", "CAN_REPLY_TO", "role:r"),
+    );
     for seed in [
         json!({"identity": [ada, {"login": "@ada"}]}),
         json!({"identity": [ada], "grant": [good, grant("nobody", "CAN_REPLY_TO", "ada")]}),
@@ -45,7 +50,8 @@ fn a_seed_that_fails_neither_creates_a_graph_nor_adds_to_memory_cores() {
     let world = World::new(ReplyPolicy::Open);
     let additions = "DROP TABLE SeatgatePins; DELETE FROM SchemaVersion WHERE id = 'seatgate'";
     world.db().execute_batch(additions).unwrap();
-    let seed = json!({"identity": [{"login": "ada"}], "grant": [grant("bob", "CAN_REPLY_TO", "ada")]});
+    let seed =
+        json!({"identity": [{"login": "ada"}], "grant": [grant("bob", "CAN_REPLY_TO", "ada")]});
     let seed: Seed = serde_json::from_value(seed).unwrap();
     let new = world.folder.path().join("new");
     for path in [world.path(), new.join("graph.sqlite")] {
@@ -70,10 +76,16 @@ async fn tangled() -> (World, Migration, String) {
     ] {
         world.graph.grant(&bob, to, scope).await.unwrap();
     }
-    world.graph.grant(&opus, "bob", Scope::CanReplyTo).await.unwrap();
+    world
+        .graph
+        .grant(&opus, "bob", Scope::CanReplyTo)
+        .await
+        .unwrap();
     let id = world.send(&bob, "opus").await.unwrap();
     let aliases = [("opus", "ada"), ("@op", "@ada"), ("bob", "missing")];
-    let migration = aliases.into_iter().try_fold(Migration::default(), |all, (old, new)| all.alias(old, new));
+    let migration = aliases
+        .into_iter()
+        .try_fold(Migration::default(), |all, (old, new)| all.alias(old, new));
     (world, migration.unwrap().purge("stray").unwrap(), id)
 }
 
@@ -103,13 +115,28 @@ async fn a_migration_does_what_its_plan_says_once() {
         ]
     );
     assert_eq!(lines(migration.apply(world.path())), plan);
-    assert_eq!(world.count("Edges WHERE data LIKE '%opus%' OR user_id = 'opus'"), 0);
-    assert_eq!(world.count("Edges WHERE source != data ->> 'source' OR target != data ->> 'target'"), 0);
+    assert_eq!(
+        world.count("Edges WHERE data LIKE '%opus%' OR user_id = 'opus'"),
+        0
+    );
+    assert_eq!(
+        world.count("Edges WHERE source != data ->> 'source' OR target != data ->> 'target'"),
+        0
+    );
     assert_eq!(world.node(&id)["properties"]["to"], "@ada");
-    assert_eq!(world.inbox(&world.join("ada").await, "ada").await.unwrap(), [id]);
+    assert_eq!(
+        world.inbox(&world.join("ada").await, "ada").await.unwrap(),
+        [id]
+    );
 
     let writes = world.writes();
-    assert!(migration.apply(world.path()).unwrap().iter().all(Change::is_skip));
+    assert!(
+        migration
+            .apply(world.path())
+            .unwrap()
+            .iter()
+            .all(Change::is_skip)
+    );
     assert_eq!(world.writes(), writes);
 }
 
@@ -126,8 +153,18 @@ async fn a_migration_that_fails_at_its_last_step_changes_nothing() {
 #[test]
 fn a_migration_that_contradicts_itself_is_refused() {
     let start = || Migration::default().alias("a", "b").unwrap();
-    for (old, canonical) in [("a", "c"), ("b", "c"), ("c", "a"), ("c", "@c"), ("c", "AGENT:*"), ("", "b")] {
-        assert!(matches!(start().alias(old, canonical), Err(Error::Invalid(_))), "{old}={canonical}");
+    for (old, canonical) in [
+        ("a", "c"),
+        ("b", "c"),
+        ("c", "a"),
+        ("c", "@c"),
+        ("c", "AGENT:*"),
+        ("", "b"),
+    ] {
+        assert!(
+            matches!(start().alias(old, canonical), Err(Error::Invalid(_))),
+            "{old}={canonical}"
+        );
     }
     for id in ["a", "@b", "AGENT:*"] {
         assert!(matches!(start().purge(id), Err(Error::Invalid(_))), "{id}");

@@ -44,15 +44,19 @@ pub(super) struct List {
 
 impl Default for List {
     fn default() -> Self {
-        Self { format_version: FORMAT_VERSION, blocks: Vec::new() }
+        Self {
+            format_version: FORMAT_VERSION,
+            blocks: Vec::new(),
+        }
     }
 }
 
 impl List {
     pub fn parse(bytes: &[u8], place: &str) -> Result<Self, BlockError> {
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let list =
-            serde_json::from_slice(text).ok().filter(|list: &Self| list.format_version == FORMAT_VERSION);
+        let list = serde_json::from_slice(text)
+            .ok()
+            .filter(|list: &Self| list.format_version == FORMAT_VERSION);
         list.ok_or_else(|| {
             let fix = "upgrade Seatgate, or move it away and run `seatgate restore`";
             BlockError::Damaged(format!(
@@ -63,12 +67,21 @@ impl List {
 
     /// Keeps the accounts that a block in force has already.
     pub fn set(&mut self, user: &str, accounts: &[(String, String)], in_force: bool) {
-        let now = clock::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
-        let mut block =
-            Block { user: user.to_owned(), accounts: accounts.to_vec(), in_force, changed_at: now };
+        let now = clock::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_millis() as u64;
+        let mut block = Block {
+            user: user.to_owned(),
+            accounts: accounts.to_vec(),
+            in_force,
+            changed_at: now,
+        };
         for earlier in self.blocks.extract_if(.., |earlier| earlier.user == user) {
             block.changed_at = now.max(earlier.changed_at.saturating_add(1));
-            block.accounts.extend(earlier.accounts.into_iter().filter(|_| earlier.in_force));
+            block
+                .accounts
+                .extend(earlier.accounts.into_iter().filter(|_| earlier.in_force));
         }
         block.accounts.sort();
         block.accounts.dedup();
@@ -77,11 +90,16 @@ impl List {
 
     /// Takes in each of `others` that is in force, unless this list has a later word on its user.
     pub fn merge(&mut self, others: &[Block]) -> usize {
-        let known: HashMap<&str, u64> =
-            self.blocks.iter().map(|block| (&*block.user, block.changed_at)).collect();
-        let is_news = |block: &&Block| block.in_force && known.get(&*block.user) < Some(&block.changed_at);
+        let known: HashMap<&str, u64> = self
+            .blocks
+            .iter()
+            .map(|block| (&*block.user, block.changed_at))
+            .collect();
+        let is_news =
+            |block: &&Block| block.in_force && known.get(&*block.user) < Some(&block.changed_at);
         let news: Vec<Block> = others.iter().filter(is_news).cloned().collect();
-        self.blocks.retain(|block| news.iter().all(|new| new.user != block.user));
+        self.blocks
+            .retain(|block| news.iter().all(|new| new.user != block.user));
         self.blocks.extend_from_slice(&news);
         news.len()
     }
@@ -101,10 +119,17 @@ impl Index {
     pub fn of(list: &List) -> Self {
         let mut index = Self::default();
         for block in list.blocks.iter().filter(|block| block.in_force) {
-            let issuers = index.names.entry(UniCase::new(&block.user).to_folded_case()).or_default();
+            let issuers = index
+                .names
+                .entry(UniCase::new(&block.user).to_folded_case())
+                .or_default();
             for (issuer, subject) in &block.accounts {
                 issuers.push(issuer.clone());
-                index.subjects.entry(subject.clone()).or_default().push(issuer.clone());
+                index
+                    .subjects
+                    .entry(subject.clone())
+                    .or_default()
+                    .push(issuer.clone());
             }
             index.has_bare_names |= block.accounts.is_empty();
         }
@@ -117,9 +142,12 @@ impl Index {
         if self.names.is_empty() {
             return false;
         }
-        let is_theirs = |issuers: &Vec<String>| issuers.iter().any(|issuer| issuer == caller.issuer());
+        let is_theirs =
+            |issuers: &Vec<String>| issuers.iter().any(|issuer| issuer == caller.issuer());
         let is_named = |name: &str| {
-            self.names.get(&UniCase::new(name).to_folded_case()).is_some_and(|issuers| !is_theirs(issuers))
+            self.names
+                .get(&UniCase::new(name).to_folded_case())
+                .is_some_and(|issuers| !is_theirs(issuers))
         };
         self.subjects.get(caller.subject()).is_some_and(is_theirs)
             || is_named(caller.name())
@@ -137,9 +165,16 @@ mod tests {
     fn format_1_opens_whole() {
         let bytes = include_bytes!("fixtures/blocks-1.json");
         let list = List::parse(bytes, "the fixture").unwrap();
-        let gist: Vec<_> = list.blocks.iter().map(|it| (&*it.user, it.accounts.len(), it.in_force)).collect();
+        let gist: Vec<_> = list
+            .blocks
+            .iter()
+            .map(|it| (&*it.user, it.accounts.len(), it.in_force))
+            .collect();
         assert_eq!(gist, [("alice", 1, true), ("bob", 0, false)]);
-        assert_eq!(serde_json::json!(list), serde_json::from_slice::<serde_json::Value>(bytes).unwrap());
+        assert_eq!(
+            serde_json::json!(list),
+            serde_json::from_slice::<serde_json::Value>(bytes).unwrap()
+        );
         assert!(List::parse(br#"{"formatVersion":2,"blocks":[]}"#, "").is_err());
     }
 

@@ -69,7 +69,9 @@ impl UserBlocks {
     /// Begins to follow the store now, and not with the first caller, so that an outage before then keeps nobody out.
     /// Call it inside a Tokio runtime.
     pub fn follow(&self) {
-        self.0.poller.call_once(|| drop(tokio::spawn(follow(Arc::downgrade(&self.0)))));
+        self.0
+            .poller
+            .call_once(|| drop(tokio::spawn(follow(Arc::downgrade(&self.0)))));
     }
 
     /// Whether there is a copy to judge callers by.
@@ -105,11 +107,16 @@ impl UserBlocks {
         let finding = match self.list().await {
             Ok(blocks) => {
                 let count = blocks.iter().filter(|block| block.in_force).count();
-                Finding::pass("user blocks", format!("in {}; in force: {count}", self.0.store))
+                Finding::pass(
+                    "user blocks",
+                    format!("in {}; in force: {count}", self.0.store),
+                )
             }
-            Err(error) => {
-                Finding::fail("user blocks", error.to_string(), "mend the store: nobody enters without it")
-            }
+            Err(error) => Finding::fail(
+                "user blocks",
+                error.to_string(),
+                "mend the store: nobody enters without it",
+            ),
         };
         match &self.0.store {
             Store::File(_) => vec![finding],
@@ -142,12 +149,21 @@ impl UserBlocks {
     }
 
     fn holds_for(&self, caller: &Identity) -> Option<bool> {
-        self.0.index.load().as_ref().map(|index| index.holds_for(caller))
+        self.0
+            .index
+            .load()
+            .as_ref()
+            .map(|index| index.holds_for(caller))
     }
 
     fn new(store: Store) -> Self {
         let (index, tried) = Default::default();
-        Self(Arc::new(Shared { store, index, tried, poller: Once::new() }))
+        Self(Arc::new(Shared {
+            store,
+            index,
+            tried,
+            poller: Once::new(),
+        }))
     }
 
     async fn load(&self) -> Result<(List, String), BlockError> {
@@ -164,11 +180,18 @@ impl UserBlocks {
         for _ in 0..ATTEMPTS {
             let (mut list, version) = self.load().await?;
             let outcome = change(&mut list);
-            if self.0.store.replace(&version, format!("{:#}\n", serde_json::json!(list)).into()).await? {
+            if self
+                .0
+                .store
+                .replace(&version, format!("{:#}\n", serde_json::json!(list)).into())
+                .await?
+            {
                 return Ok(outcome);
             }
         }
-        Err(BlockError::Unavailable("other commands kept changing them, so run this one again".into()))
+        Err(BlockError::Unavailable(
+            "other commands kept changing them, so run this one again".into(),
+        ))
     }
 }
 
@@ -176,9 +199,10 @@ async fn follow(shared: Weak<Shared>) {
     let (mut known, mut version, mut failure) = (List::default(), String::new(), None);
     while let Some(shared) = shared.upgrade() {
         let read = match shared.store.read(&version).await {
-            Ok(ReadResult::Found { bytes, version: latest }) => {
-                List::parse(&bytes, &shared.store.to_string()).inspect(|_| version = latest)
-            }
+            Ok(ReadResult::Found {
+                bytes,
+                version: latest,
+            }) => List::parse(&bytes, &shared.store.to_string()).inspect(|_| version = latest),
             Ok(ReadResult::Missing | ReadResult::Unchanged) => Ok(List::default()),
             Err(error) => Err(error.into()),
         };
@@ -198,8 +222,11 @@ async fn follow(shared: Weak<Shared>) {
                     shared.index.store(None);
                 }
                 if failure.replace(error.clone()).is_none() {
-                    let effect =
-                        if shared.index.load().is_some() { "their copy stands" } else { "nobody can enter" };
+                    let effect = if shared.index.load().is_some() {
+                        "their copy stands"
+                    } else {
+                        "nobody can enter"
+                    };
                     tracing::error!(fix = "run `seatgate doctor`", "{error}; {effect} for now");
                     shared.tried.send_replace(true);
                 }
@@ -218,6 +245,8 @@ impl From<StoreError> for BlockError {
 
 impl fmt::Debug for UserBlocks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("UserBlocks").field("store", &self.0.store.to_string()).finish_non_exhaustive()
+        f.debug_struct("UserBlocks")
+            .field("store", &self.0.store.to_string())
+            .finish_non_exhaustive()
     }
 }

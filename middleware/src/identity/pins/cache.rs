@@ -56,7 +56,11 @@ impl Cache {
             known.shed();
         }
         known.bytes += weight(subject, &record);
-        known.records.entry(issuer.to_owned()).or_default().insert(subject.to_owned(), record);
+        known
+            .records
+            .entry(issuer.to_owned())
+            .or_default()
+            .insert(subject.to_owned(), record);
     }
 
     pub fn recent_refusal(&self, claim: PinRequest<'_>) -> Option<Refusal> {
@@ -79,18 +83,29 @@ impl Cache {
 
     /// Follows `store` from now on, for as long as this cache lives.
     pub fn follow(self: &Arc<Self>, store: &Arc<dyn Store>) {
-        self.following.call_once(|| drop(tokio::spawn(poll(Arc::downgrade(self), Arc::clone(store)))));
+        self.following
+            .call_once(|| drop(tokio::spawn(poll(Arc::downgrade(self), Arc::clone(store)))));
     }
 
     /// Forgets the records that the store no longer has, if it has changed since `revision`.
-    pub async fn refresh(&self, store: &dyn Store, revision: &mut Option<String>) -> Result<(), PinError> {
-        let current = Transaction::over(store, Vec::new()).await?.revision().unwrap_or_default().to_owned();
+    pub async fn refresh(
+        &self,
+        store: &dyn Store,
+        revision: &mut Option<String>,
+    ) -> Result<(), PinError> {
+        let current = Transaction::over(store, Vec::new())
+            .await?
+            .revision()
+            .unwrap_or_default()
+            .to_owned();
         if revision.as_ref() == Some(&current) {
             return Ok(());
         }
         let accounts = self.write().begin_refresh();
         for batch in accounts.chunks(BATCH) {
-            let keys = batch.iter().map(|(issuer, subject)| account_key(issuer, subject));
+            let keys = batch
+                .iter()
+                .map(|(issuer, subject)| account_key(issuer, subject));
             let stored = Transaction::over(store, keys.collect()).await?;
             for (issuer, subject) in batch {
                 let record = stored.record(issuer, subject).ok();
@@ -116,13 +131,22 @@ impl Cache {
 impl Default for Cache {
     fn default() -> Self {
         let (known, refusals, changed) = Default::default();
-        Self { known, refusals, changed, following: Once::new() }
+        Self {
+            known,
+            refusals,
+            changed,
+            following: Once::new(),
+        }
     }
 }
 
 impl CachedRecords {
     fn remove(&mut self, issuer: &str, subject: &str) {
-        if let Some(record) = self.records.get_mut(issuer).and_then(|records| records.remove(subject)) {
+        if let Some(record) = self
+            .records
+            .get_mut(issuer)
+            .and_then(|records| records.remove(subject))
+        {
             self.bytes -= weight(subject, &record);
         }
     }
@@ -134,7 +158,11 @@ impl CachedRecords {
             records.retain(|subject, record| {
                 turn += 1;
                 let is_dropped = turn.is_multiple_of(8);
-                self.bytes -= if is_dropped { weight(subject, record) } else { 0 };
+                self.bytes -= if is_dropped {
+                    weight(subject, record)
+                } else {
+                    0
+                };
                 !is_dropped
             });
         }
@@ -157,7 +185,10 @@ async fn poll(cache: Weak<Cache>, store: Arc<dyn Store>) {
         let outcome = cache.refresh(&*store, &mut revision).await;
         match &outcome {
             Err(error) if !is_failing => {
-                tracing::warn!(fix = "run `seatgate doctor`", "only known callers are served: {error}");
+                tracing::warn!(
+                    fix = "run `seatgate doctor`",
+                    "only known callers are served: {error}"
+                );
             }
             Ok(()) if is_failing => tracing::info!("the user pins can be read again"),
             _ => {}
@@ -171,6 +202,10 @@ fn key(claim: PinRequest<'_>) -> [String; 3] {
 }
 
 fn weight(subject: &str, record: &Record) -> usize {
-    let names = record.name.iter().chain(&record.aliases).map(|name| size_of::<String>() + name.len());
+    let names = record
+        .name
+        .iter()
+        .chain(&record.aliases)
+        .map(|name| size_of::<String>() + name.len());
     ENTRY_OVERHEAD + subject.len() + names.sum::<usize>()
 }

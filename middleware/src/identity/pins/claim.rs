@@ -32,9 +32,16 @@ impl PinRequest<'_> {
         record.knows(self.name) && (record.name.is_some() || denies(record))
     }
 
-    pub(super) async fn settle(self, pins: &UserPins, denies: Denies<'_>) -> Result<Settled, PinError> {
+    pub(super) async fn settle(
+        self,
+        pins: &UserPins,
+        denies: Denies<'_>,
+    ) -> Result<Settled, PinError> {
         if self.subject.len() > LONGEST_SUBJECT {
-            return Ok(self.unusable("its subject is longer than 2048 bytes", "choose another subject_claim"));
+            return Ok(self.unusable(
+                "its subject is longer than 2048 bytes",
+                "choose another subject_claim",
+            ));
         }
         if looks_mapped(self.name) {
             return Ok(self.unusable("it imitates a mapped id", "rename the account"));
@@ -48,15 +55,22 @@ impl PinRequest<'_> {
     }
 
     /// `None` if another writer came first.
-    async fn attempt(self, pins: &UserPins, denies: Denies<'_>) -> Result<Option<Settled>, PinError> {
+    async fn attempt(
+        self,
+        pins: &UserPins,
+        denies: Denies<'_>,
+    ) -> Result<Option<Settled>, PinError> {
         let ids = [self.name.to_owned(), mapped(self.name)];
         let on_nodes = match &pins.nodes {
             Some(nodes) => nodes.around(self.holder(self.name), ids.clone()).await?,
             None => Vec::new(),
         };
-        let (own_nodes, other_nodes): (Vec<_>, Vec<_>) = on_nodes.into_iter().partition(|pin| self.owns(pin));
+        let (own_nodes, other_nodes): (Vec<_>, Vec<_>) =
+            on_nodes.into_iter().partition(|pin| self.owns(pin));
         let names = ids.iter().chain(own_nodes.iter().map(|pin| &pin.name));
-        let keys = names.map(|name| name_key(name)).chain([account_key(self.issuer, self.subject)]);
+        let keys = names
+            .map(|name| name_key(name))
+            .chain([account_key(self.issuer, self.subject)]);
         let mut change = Transaction::over(&*pins.store, keys.collect()).await?;
         let mut record = change.record(self.issuer, self.subject)?;
         if self.is_met_by(&record, denies) {
@@ -69,15 +83,28 @@ impl PinRequest<'_> {
                 let current = own_nodes.iter().find(|pin| ids.contains(&pin.name));
                 current.or(own_nodes.first()).map(|pin| pin.name.clone())
             });
-            let name = had.as_deref().filter(|had| *had != ids[1]).unwrap_or(self.name);
-            let holders = [change.holders(&ids[0])?, change.holders(&ids[1])?, other_nodes].concat();
+            let name = had
+                .as_deref()
+                .filter(|had| *had != ids[1])
+                .unwrap_or(self.name);
+            let holders = [
+                change.holders(&ids[0])?,
+                change.holders(&ids[1])?,
+                other_nodes,
+            ]
+            .concat();
             // The new name of a renamed account counts too, since an allowlist may have let it in by that.
             let is_its_own = had.is_some() && name == self.name;
-            let mut rivals = holders.into_iter().filter(|other| self.is_rival(other, &ids, is_its_own));
+            let mut rivals = holders
+                .into_iter()
+                .filter(|other| self.is_rival(other, &ids, is_its_own));
             let mut rival = rivals.next();
             if rival.is_none() && record.name.is_none() && name != self.name {
                 let id = [name.to_owned()];
-                rival = change.holders(name)?.into_iter().find(|other| self.is_rival(other, &id, true));
+                rival = change
+                    .holders(name)?
+                    .into_iter()
+                    .find(|other| self.is_rival(other, &id, true));
             }
             if let Some(rival) = rival {
                 return Ok(Some(self.collision(&rival)));
@@ -88,10 +115,16 @@ impl PinRequest<'_> {
             }
         }
         record.note(self.name);
-        own_nodes.iter().filter(|pin| pin.name != ids[1]).for_each(|pin| record.note(&pin.name));
+        own_nodes
+            .iter()
+            .filter(|pin| pin.name != ids[1])
+            .for_each(|pin| record.note(&pin.name));
         if record.aliases.len() > MOST_ALIASES {
-            let fix = "go back to an earlier name, or shorten its aliases with `seatgate identity pin`";
-            return Ok(Some(self.unusable("the account has had too many names", fix)));
+            let fix =
+                "go back to an earlier name, or shorten its aliases with `seatgate identity pin`";
+            return Ok(Some(
+                self.unusable("the account has had too many names", fix),
+            ));
         }
         change.set_record(self.issuer, self.subject, &record);
         if pins.is_read_only {
@@ -119,11 +152,19 @@ impl PinRequest<'_> {
     }
 
     fn holder(&self, name: &str) -> Holder {
-        Holder { name: name.to_owned(), issuer: self.issuer.to_owned(), subject: self.subject.to_owned() }
+        Holder {
+            name: name.to_owned(),
+            issuer: self.issuer.to_owned(),
+            subject: self.subject.to_owned(),
+        }
     }
 
     fn collision(&self, rival: &Holder) -> Settled {
-        let what = if rival.issuer == self.issuer { "subject" } else { "issuer" };
+        let what = if rival.issuer == self.issuer {
+            "subject"
+        } else {
+            "issuer"
+        };
         let fix = "rename the account; or, to hand it the id and its data, run `seatgate identity unpin`; after \
                    a change of issuer or subject_claim, move the pins with `seatgate identity pin`";
         let (expected, received) = ((&rival.issuer, &rival.subject), (self.issuer, self.subject));

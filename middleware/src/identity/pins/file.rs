@@ -38,9 +38,12 @@ impl UserPins {
         create_private(path).map_err(|error| unusable(path, error))?;
         let db = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         // Written at every start, so that a read-only folder shows now and not at someone's first request.
-        let install =
-            format!("BEGIN IMMEDIATE; PRAGMA application_id = {APPLICATION_ID}; {}; COMMIT", sql::CREATE);
-        db.execute_batch(&install).map_err(|error| unusable(path, error))?;
+        let install = format!(
+            "BEGIN IMMEDIATE; PRAGMA application_id = {APPLICATION_ID}; {}; COMMIT",
+            sql::CREATE
+        );
+        db.execute_batch(&install)
+            .map_err(|error| unusable(path, error))?;
         Ok(File::pins(path, db))
     }
 
@@ -58,7 +61,10 @@ impl UserPins {
 
 impl File {
     fn pins(path: &Path, db: Connection) -> UserPins {
-        UserPins::new(Self { path: path.to_owned(), db: Arc::new(Mutex::new(db)) })
+        UserPins::new(Self {
+            path: path.to_owned(),
+            db: Arc::new(Mutex::new(db)),
+        })
     }
 
     fn run<T: Send + 'static>(
@@ -67,7 +73,8 @@ impl File {
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> StoreFuture<'_, T> {
         Box::pin(async move {
-            let failed = |cause: &dyn Display| PinError::Unavailable(format!("{}: {cause}", self.place()));
+            let failed =
+                |cause: &dyn Display| PinError::Unavailable(format!("{}: {cause}", self.place()));
             let turn = tokio::time::timeout(LONGEST_WAIT, Arc::clone(&self.db).lock_owned()).await;
             let mut db = turn.map_err(|_| failed(&"too many calls are waiting for it"))?;
             let done = tokio::task::spawn_blocking(move || {
@@ -75,7 +82,9 @@ impl File {
                 let value = work(&transaction)?;
                 transaction.commit().map(|()| value)
             });
-            done.await.map_err(|error| failed(&error))?.map_err(|error| failed(&error))
+            done.await
+                .map_err(|error| failed(&error))?
+                .map_err(|error| failed(&error))
         })
     }
 
@@ -113,7 +122,10 @@ impl Store for File {
             let _turn = self.db.lock().await;
             let detail = |error| format!("{} cannot be written: {error}", self.place());
             let failure = self.check_writable().err();
-            failure.map(|error| Finding::fail("user pins", detail(error), WRITABLE)).into_iter().collect()
+            failure
+                .map(|error| Finding::fail("user pins", detail(error), WRITABLE))
+                .into_iter()
+                .collect()
         })
     }
 }
@@ -147,5 +159,11 @@ fn connect(path: &Path, flags: OpenFlags) -> Result<Connection, ConfigError> {
 }
 
 fn unusable(path: &Path, cause: impl Display) -> ConfigError {
-    ConfigError::new("user_pins", format!("cannot keep user pins in {}: {cause}; {WRITABLE}", path.display()))
+    ConfigError::new(
+        "user_pins",
+        format!(
+            "cannot keep user pins in {}: {cause}; {WRITABLE}",
+            path.display()
+        ),
+    )
 }

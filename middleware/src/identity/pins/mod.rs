@@ -1,5 +1,8 @@
 //! Keeps each user id with the account that first held it, and each account with its first user id.
-#![cfg_attr(not(any(feature = "sqlite", feature = "redis")), allow(dead_code, reason = "there is no store"))]
+#![cfg_attr(
+    not(any(feature = "sqlite", feature = "redis")),
+    allow(dead_code, reason = "there is no store")
+)]
 
 mod cache;
 mod claim;
@@ -47,16 +50,27 @@ pub struct UserPins {
 impl UserPins {
     /// Gives the verdicts that it would give, and records nothing.
     pub fn read_only(self) -> Self {
-        Self { is_read_only: true, ..self }
+        Self {
+            is_read_only: true,
+            ..self
+        }
     }
 
     pub(crate) fn new(store: impl Store) -> Self {
-        Self { store: Arc::new(store), nodes: None, cache: Arc::default(), is_read_only: false }
+        Self {
+            store: Arc::new(store),
+            nodes: None,
+            cache: Arc::default(),
+            is_read_only: false,
+        }
     }
 
     #[cfg(feature = "graph")]
     pub(crate) fn with_nodes(self, nodes: impl NodePins) -> Self {
-        Self { nodes: Some(Arc::new(nodes)), ..self }
+        Self {
+            nodes: Some(Arc::new(nodes)),
+            ..self
+        }
     }
 
     /// What is known of the account, once its claim is recorded. It takes no name if `denies` holds for what
@@ -78,7 +92,11 @@ impl UserPins {
         self.cache.changed().await;
     }
 
-    async fn ask_store(&self, claim: PinRequest<'_>, denies: Denies<'_>) -> Result<Arc<Record>, Refusal> {
+    async fn ask_store(
+        &self,
+        claim: PinRequest<'_>,
+        denies: Denies<'_>,
+    ) -> Result<Arc<Record>, Refusal> {
         if let Some(refusal) = self.cache.recent_refusal(claim) {
             return Err(refusal);
         }
@@ -87,7 +105,8 @@ impl UserPins {
             Ok(Settled::Recorded(record)) => {
                 let record = Arc::new(record);
                 if !self.is_read_only {
-                    self.cache.insert(claim.issuer, claim.subject, Arc::clone(&record), epoch);
+                    self.cache
+                        .insert(claim.issuer, claim.subject, Arc::clone(&record), epoch);
                     self.cache.follow(&self.store);
                 }
                 Ok(record)
@@ -97,7 +116,10 @@ impl UserPins {
                 Err(refusal)
             }
             Err(error) => {
-                tracing::error!(fix = "run `seatgate doctor`", "a new caller cannot be admitted: {error}");
+                tracing::error!(
+                    fix = "run `seatgate doctor`",
+                    "a new caller cannot be admitted: {error}"
+                );
                 Err(Refusal::StoreUnavailable)
             }
         }
@@ -106,6 +128,8 @@ impl UserPins {
 
 impl fmt::Debug for UserPins {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("UserPins").field("store", &self.store.place()).finish_non_exhaustive()
+        f.debug_struct("UserPins")
+            .field("store", &self.store.place())
+            .finish_non_exhaustive()
     }
 }

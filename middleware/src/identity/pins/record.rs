@@ -43,7 +43,10 @@ pub(crate) struct Holder {
 
 impl Record {
     pub fn knows(&self, name: &str) -> bool {
-        self.name.iter().chain(&self.aliases).any(|known| known == name || unicase::eq(known.as_str(), name))
+        self.name
+            .iter()
+            .chain(&self.aliases)
+            .any(|known| known == name || unicase::eq(known.as_str(), name))
     }
 
     pub fn note(&mut self, name: &str) {
@@ -53,7 +56,8 @@ impl Record {
     }
 
     pub fn hold(&mut self, name: &str) {
-        self.aliases.retain(|alias| !unicase::eq(alias.as_str(), name));
+        self.aliases
+            .retain(|alias| !unicase::eq(alias.as_str(), name));
         self.name = Some(name.to_owned());
     }
 }
@@ -79,7 +83,15 @@ impl<'a> Transaction<'a> {
     }
 
     pub async fn over_all(store: &'a dyn Store) -> Result<Self, PinError> {
-        Self::new(store, store.read_all().await?.into_iter().map(|(key, value)| (key, Some(value))).collect())
+        Self::new(
+            store,
+            store
+                .read_all()
+                .await?
+                .into_iter()
+                .map(|(key, value)| (key, Some(value)))
+                .collect(),
+        )
     }
 
     pub fn revision(&self) -> Option<&str> {
@@ -98,11 +110,17 @@ impl<'a> Transaction<'a> {
     /// The issuer and subject of each account that was read.
     pub fn accounts(&self) -> Result<Vec<(String, String)>, PinError> {
         let accounts = self.read.keys().filter_map(|key| key.strip_prefix(ACCOUNT));
-        accounts.map(|account| self.parse(account, account)).collect()
+        accounts
+            .map(|account| self.parse(account, account))
+            .collect()
     }
 
     pub fn all_holders(&self) -> Result<Vec<Holder>, PinError> {
-        let lists = self.read.keys().filter(|key| key.starts_with(NAME)).map(|key| self.get(key));
+        let lists = self
+            .read
+            .keys()
+            .filter(|key| key.starts_with(NAME))
+            .map(|key| self.get(key));
         Ok(lists.collect::<Result<Vec<Vec<Holder>>, _>>()?.concat())
     }
 
@@ -123,8 +141,10 @@ impl<'a> Transaction<'a> {
     pub fn remove_holder(&mut self, holder: &Holder) -> Result<(), PinError> {
         let mut holders = self.holders(&holder.name)?;
         holders.retain(|other| other != holder);
-        self.written
-            .insert(name_key(&holder.name), (!holders.is_empty()).then(|| json!(holders).to_string()));
+        self.written.insert(
+            name_key(&holder.name),
+            (!holders.is_empty()).then(|| json!(holders).to_string()),
+        );
         Ok(())
     }
 
@@ -133,35 +153,61 @@ impl<'a> Transaction<'a> {
         let old = |key: &str| self.read.get(key).cloned().flatten();
         // A new account is in nobody's memory, so first requests do not make every gateway look again.
         let is_news = old(REVISION_KEY).is_none()
-            || self.written.keys().any(|key| key.starts_with(ACCOUNT) && old(key).is_some());
+            || self
+                .written
+                .keys()
+                .any(|key| key.starts_with(ACCOUNT) && old(key).is_some());
         if is_news {
-            let revision = getrandom::u64().map_err(|error| PinError::Unavailable(error.to_string()))?;
-            self.written.insert(REVISION_KEY.to_owned(), Some(format!("{revision:016x}")));
+            let revision =
+                getrandom::u64().map_err(|error| PinError::Unavailable(error.to_string()))?;
+            self.written
+                .insert(REVISION_KEY.to_owned(), Some(format!("{revision:016x}")));
         }
-        self.written.insert(FORMAT_KEY.to_owned(), Some(FORMAT.to_owned()));
-        let unchanged = self.read.iter().filter(|(key, _)| !self.written.contains_key(*key));
+        self.written
+            .insert(FORMAT_KEY.to_owned(), Some(FORMAT.to_owned()));
+        let unchanged = self
+            .read
+            .iter()
+            .filter(|(key, _)| !self.written.contains_key(*key));
         let swaps = self.written.iter().chain(unchanged);
-        let swaps = swaps.map(|(key, new)| Swap { key: key.clone(), old: old(key), new: new.clone() });
+        let swaps = swaps.map(|(key, new)| Swap {
+            key: key.clone(),
+            old: old(key),
+            new: new.clone(),
+        });
         self.store.swap(swaps.collect()).await
     }
 
     fn new(store: &'a dyn Store, read: BTreeMap<String, Option<String>>) -> Result<Self, PinError> {
-        check_format(&store.place(), read.get(FORMAT_KEY).and_then(Option::as_deref))?;
-        Ok(Self { store, read, written: BTreeMap::new() })
+        check_format(
+            &store.place(),
+            read.get(FORMAT_KEY).and_then(Option::as_deref),
+        )?;
+        Ok(Self {
+            store,
+            read,
+            written: BTreeMap::new(),
+        })
     }
 
     fn text(&self, key: &str) -> Option<&str> {
-        self.written.get(key).or_else(|| self.read.get(key))?.as_deref()
+        self.written
+            .get(key)
+            .or_else(|| self.read.get(key))?
+            .as_deref()
     }
 
     fn get<T: DeserializeOwned + Default>(&self, key: &str) -> Result<T, PinError> {
-        self.text(key).map_or_else(|| Ok(T::default()), |text| self.parse(key, text))
+        self.text(key)
+            .map_or_else(|| Ok(T::default()), |text| self.parse(key, text))
     }
 
     fn parse<T: DeserializeOwned>(&self, key: &str, text: &str) -> Result<T, PinError> {
         serde_json::from_str(text).map_err(|error| {
             let place = self.store.place();
-            PinError::Invalid(format!("{key:?} in {place} is damaged ({error}): restore it from a backup"))
+            PinError::Invalid(format!(
+                "{key:?} in {place} is damaged ({error}): restore it from a backup"
+            ))
         })
     }
 }

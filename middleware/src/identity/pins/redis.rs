@@ -35,7 +35,10 @@ struct Hash {
 impl UserPins {
     /// Keeps pins in Redis, which must persist them.
     pub fn in_redis(redis: &Redis) -> Self {
-        Self::new(Hash { redis: redis.clone(), key: redis.key(&["pins"]) })
+        Self::new(Hash {
+            redis: redis.clone(),
+            key: redis.key(&["pins"]),
+        })
     }
 }
 
@@ -46,19 +49,30 @@ impl Store for Hash {
 
     fn read(&self, keys: Vec<String>) -> StoreFuture<'_, Vec<Option<String>>> {
         Box::pin(async move {
-            self.redis.query(redis::cmd("HMGET").arg(&self.key).arg(keys)).await.map_err(failed)
+            self.redis
+                .query(redis::cmd("HMGET").arg(&self.key).arg(keys))
+                .await
+                .map_err(failed)
         })
     }
 
     fn read_all(&self) -> StoreFuture<'_, Vec<(String, String)>> {
-        Box::pin(async { self.redis.query(redis::cmd("HGETALL").arg(&self.key)).await.map_err(failed) })
+        Box::pin(async {
+            self.redis
+                .query(redis::cmd("HGETALL").arg(&self.key))
+                .await
+                .map_err(failed)
+        })
     }
 
     fn swap(&self, swaps: Vec<Swap>) -> StoreFuture<'_, bool> {
         Box::pin(async move {
             let mut script = SWAP.key(&self.key);
             for Swap { key, old, new } in swaps {
-                script.arg(key).arg(old.unwrap_or_default()).arg(new.unwrap_or_default());
+                script
+                    .arg(key)
+                    .arg(old.unwrap_or_default())
+                    .arg(new.unwrap_or_default());
             }
             self.redis.run(&script).await.map_err(failed)
         })

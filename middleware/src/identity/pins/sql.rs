@@ -5,8 +5,7 @@ use rusqlite::{Connection, OptionalExtension, Result};
 
 use super::store::Swap;
 
-pub(crate) const CREATE: &str =
-    "CREATE TABLE IF NOT EXISTS SeatgateUserPins (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID";
+pub(crate) const CREATE: &str = "CREATE TABLE IF NOT EXISTS SeatgateUserPins (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID";
 
 pub(crate) fn read(db: &Connection, keys: &[String]) -> Result<Vec<Option<String>>> {
     if !has_table(db)? {
@@ -19,7 +18,9 @@ pub(crate) fn read_all(db: &Connection) -> Result<Vec<(String, String)>> {
     if !has_table(db)? {
         return Ok(Vec::new());
     }
-    db.prepare("SELECT key, value FROM SeatgateUserPins")?.query_map([], |row| row.try_into())?.collect()
+    db.prepare("SELECT key, value FROM SeatgateUserPins")?
+        .query_map([], |row| row.try_into())?
+        .collect()
 }
 
 pub(crate) fn swap(db: &Connection, swaps: &[Swap]) -> Result<bool> {
@@ -31,17 +32,20 @@ pub(crate) fn swap(db: &Connection, swaps: &[Swap]) -> Result<bool> {
     }
     for Swap { key, new, .. } in swaps.iter().filter(|swap| swap.new != swap.old) {
         match new {
-            Some(new) => {
-                db.prepare_cached("REPLACE INTO SeatgateUserPins VALUES (?, ?)")?.execute([key, new])
-            }
-            None => db.prepare_cached("DELETE FROM SeatgateUserPins WHERE key = ?")?.execute([key]),
+            Some(new) => db
+                .prepare_cached("REPLACE INTO SeatgateUserPins VALUES (?, ?)")?
+                .execute([key, new]),
+            None => db
+                .prepare_cached("DELETE FROM SeatgateUserPins WHERE key = ?")?
+                .execute([key]),
         }?;
     }
     Ok(true)
 }
 
 fn has_table(db: &Connection) -> Result<bool> {
-    db.prepare_cached("SELECT 1 FROM sqlite_schema WHERE name = 'SeatgateUserPins'")?.exists([])
+    db.prepare_cached("SELECT 1 FROM sqlite_schema WHERE name = 'SeatgateUserPins'")?
+        .exists([])
 }
 
 fn get(db: &Connection, key: &str) -> Result<Option<String>> {

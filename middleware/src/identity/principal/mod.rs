@@ -79,10 +79,20 @@ struct Claims {
 impl Principal {
     /// `issuer` and `subject` name the holder for good, and own its sessions. `login` becomes the user id.
     /// If any of them is empty, the caller is refused.
-    pub fn new(issuer: impl Into<String>, subject: impl Into<String>, login: impl Into<String>) -> Self {
+    pub fn new(
+        issuer: impl Into<String>,
+        subject: impl Into<String>,
+        login: impl Into<String>,
+    ) -> Self {
         let (issuer, subject, login) = (text(issuer), text(subject), text(login));
         let holder = Holder::of((&issuer, &subject));
-        Self(Arc::new(Claims { issuer, subject, login, holder, ..Claims::default() }))
+        Self(Arc::new(Claims {
+            issuer,
+            subject,
+            login,
+            holder,
+            ..Claims::default()
+        }))
     }
 
     /// Adds a name to show to people.
@@ -224,16 +234,23 @@ impl Principal {
 
     /// Empty unless the verifier kept the claim.
     pub(crate) fn claim(&self, name: &str) -> &[String] {
-        self.0.kept.iter().find(|(kept, _)| kept == name).map_or(&[], |(_, values)| values)
+        self.0
+            .kept
+            .iter()
+            .find(|(kept, _)| kept == name)
+            .map_or(&[], |(_, values)| values)
     }
 
     /// The holder of a local bearer token that has no user.
     pub(crate) fn anonymous(issuer: &str) -> Self {
-        Self::new(issuer, "", "").into_static().with(|claims| claims.anonymous = true)
+        Self::new(issuer, "", "")
+            .into_static()
+            .with(|claims| claims.anonymous = true)
     }
 
     pub(crate) fn with_seat(self, plane: impl Into<String>, generation: u64) -> Self {
-        self.into_static().with(|claims| claims.seat = Some((text(plane), generation)))
+        self.into_static()
+            .with(|claims| claims.seat = Some((text(plane), generation)))
     }
 
     #[cfg(any(feature = "gitlab", feature = "github"))]
@@ -250,7 +267,10 @@ impl Principal {
     }
 
     pub(crate) fn display_name(&self) -> Option<&str> {
-        self.0.display_name.as_deref().filter(|name| !name.is_empty())
+        self.0
+            .display_name
+            .as_deref()
+            .filter(|name| !name.is_empty())
     }
 
     pub(crate) fn credential(&self) -> &Credential {
@@ -262,7 +282,9 @@ impl Principal {
     }
 
     pub(crate) fn is_expired(&self) -> bool {
-        self.0.expires_at.is_some_and(|time| time <= crate::base::clock::now())
+        self.0
+            .expires_at
+            .is_some_and(|time| time <= crate::base::clock::now())
     }
 
     pub(crate) fn fresh_until(&self) -> Option<Instant> {
@@ -270,7 +292,10 @@ impl Principal {
     }
 
     pub(crate) fn seat(&self) -> Option<(&str, u64)> {
-        self.0.seat.as_ref().map(|(plane, generation)| (&**plane, *generation))
+        self.0
+            .seat
+            .as_ref()
+            .map(|(plane, generation)| (&**plane, *generation))
     }
 
     pub(crate) fn provider(&self) -> Option<&ProviderAccount> {
@@ -282,21 +307,43 @@ impl Principal {
     pub(crate) fn size(&self) -> usize {
         let claims = &*self.0;
         let texts = [&claims.issuer, &claims.subject, &claims.login].into_iter();
-        let audiences =
-            if let Credential::OAuth(audiences) = &claims.credential { &audiences[..] } else { &[] };
-        let lists = audiences.iter().chain(&claims.scopes).chain(&claims.roles).chain(&claims.groups);
-        let texts = texts.chain(&claims.display_name).chain(&claims.client).map(|text| text.len());
-        let lists = lists.chain(claims.kept.iter().flat_map(|(name, values)| values.iter().chain([name])));
+        let audiences = if let Credential::OAuth(audiences) = &claims.credential {
+            &audiences[..]
+        } else {
+            &[]
+        };
+        let lists = audiences
+            .iter()
+            .chain(&claims.scopes)
+            .chain(&claims.roles)
+            .chain(&claims.groups);
+        let texts = texts
+            .chain(&claims.display_name)
+            .chain(&claims.client)
+            .map(|text| text.len());
+        let lists = lists.chain(
+            claims
+                .kept
+                .iter()
+                .flat_map(|(name, values)| values.iter().chain([name])),
+        );
         let unknown = claims.unknown.iter().map(|unknown| match &unknown.cause {
             Text::Owned(cause) => size_of::<Unknown>() + cause.len(),
             Text::Borrowed(_) => size_of::<Unknown>(),
         });
-        texts.chain(lists.map(|text| size_of::<String>() + text.len())).chain(unknown).sum()
+        texts
+            .chain(lists.map(|text| size_of::<String>() + text.len()))
+            .chain(unknown)
+            .sum()
     }
 
     /// Compares two user or group names as this principal's provider does.
     pub(crate) fn same_name(&self, one: &str, other: &str) -> bool {
-        if self.0.ignores_case { one.eq_ignore_ascii_case(other) } else { one == other }
+        if self.0.ignores_case {
+            one.eq_ignore_ascii_case(other)
+        } else {
+            one == other
+        }
     }
 
     fn with(mut self, change: impl FnOnce(&mut Claims)) -> Self {

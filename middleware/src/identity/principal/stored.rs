@@ -20,13 +20,18 @@ pub(crate) struct Person {
     account: Option<[String; 3]>,
 }
 
-const KINDS: [(&str, ClaimKind); 3] =
-    [("login", ClaimKind::Login), ("subject", ClaimKind::Subject), ("groups", ClaimKind::Groups)];
+const KINDS: [(&str, ClaimKind); 3] = [
+    ("login", ClaimKind::Login),
+    ("subject", ClaimKind::Subject),
+    ("groups", ClaimKind::Groups),
+];
 
 impl Person {
     pub fn of(principal: &Principal) -> Self {
         let unknown = |(name, kind): (&str, ClaimKind)| {
-            principal.unknown(kind).map(|unknown| [name, &unknown.cause, &unknown.fix].map(str::to_owned))
+            principal
+                .unknown(kind)
+                .map(|unknown| [name, &unknown.cause, &unknown.fix].map(str::to_owned))
         };
         Self {
             issuer: principal.issuer().to_owned(),
@@ -56,15 +61,29 @@ impl Person {
             .with_client(client);
         for [name, cause, fix] in &self.unknown {
             // A kind that a later release added could be anything, so it passes no denial of a user.
-            let kind =
-                KINDS.iter().find(|(known, _)| known == name).map_or(ClaimKind::Login, |(_, kind)| *kind);
+            let kind = KINDS
+                .iter()
+                .find(|(known, _)| known == name)
+                .map_or(ClaimKind::Login, |(_, kind)| *kind);
             principal = principal.with_unknown(Unknown::new(kind, cause.clone(), fix.clone()));
         }
         if let Some([forge, user_id, username]) = self.account.clone() {
-            let provider = if forge == "github" { "github" } else { "gitlab" };
-            let (base_url, display_name) =
-                (self.issuer.clone(), self.display_name.clone().unwrap_or_default());
-            let account = ProviderAccount { provider, base_url, user_id, username, display_name };
+            let provider = if forge == "github" {
+                "github"
+            } else {
+                "gitlab"
+            };
+            let (base_url, display_name) = (
+                self.issuer.clone(),
+                self.display_name.clone().unwrap_or_default(),
+            );
+            let account = ProviderAccount {
+                provider,
+                base_url,
+                user_id,
+                username,
+                display_name,
+            };
             principal = principal.ignoring_case().with_provider(account);
         }
         principal.with(|claims| {

@@ -23,7 +23,8 @@ pub(super) struct User {
 pub(super) async fn user() -> Option<User> {
     let mut user = tokio::time::timeout(PATIENCE, ask()).await.ok()??;
     user.name = user.name.filter(|name| !name.trim().is_empty());
-    (!user.login.is_empty() && user.login.bytes().all(|byte| byte.is_ascii_graphic())).then_some(user)
+    (!user.login.is_empty() && user.login.bytes().all(|byte| byte.is_ascii_graphic()))
+        .then_some(user)
 }
 
 async fn ask() -> Option<User> {
@@ -41,7 +42,9 @@ async fn ask() -> Option<User> {
     let mut answer = ReadBuf::new(&mut room);
     loop {
         let before = answer.remaining();
-        poll_fn(|cx| Pin::new(&mut stdout).poll_read(cx, &mut answer)).await.ok()?;
+        poll_fn(|cx| Pin::new(&mut stdout).poll_read(cx, &mut answer))
+            .await
+            .ok()?;
         match answer.remaining() {
             0 => return None,
             after if after == before => break,

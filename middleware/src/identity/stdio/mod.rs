@@ -43,11 +43,23 @@ impl Caller {
     /// If the variable is not one line of UTF-8. Moving on would run as someone else, or unfiltered.
     pub async fn resolve() -> Result<Self, ConfigError> {
         if let Some(name) = named_by(&std::env::var_os(IDENTITY_VARIABLE).unwrap_or_default())? {
-            return Ok(Self { user_id: Some(name.to_owned()), display_name: None, source: "env-var" });
+            return Ok(Self {
+                user_id: Some(name.to_owned()),
+                display_name: None,
+                source: "env-var",
+            });
         }
         Ok(match gh::user().await {
-            Some(user) => Self { user_id: Some(user.login), display_name: user.name, source: "gh-cli" },
-            None => Self { user_id: None, display_name: None, source: "unresolved" },
+            Some(user) => Self {
+                user_id: Some(user.login),
+                display_name: user.name,
+                source: "gh-cli",
+            },
+            None => Self {
+                user_id: None,
+                display_name: None,
+                source: "unresolved",
+            },
         })
     }
 
@@ -68,11 +80,16 @@ impl Caller {
 }
 
 fn named_by(value: &OsStr) -> Result<Option<&str>, ConfigError> {
-    let text = value.to_str().map(|text| text.trim_start_matches('\u{feff}').trim());
-    let text = text.filter(|text| !text.contains(char::is_control)).ok_or_else(|| {
-        let message = format!("{IDENTITY_VARIABLE} is not one line of UTF-8 text: set it to a login");
-        ConfigError::new(IDENTITY_VARIABLE, message)
-    })?;
+    let text = value
+        .to_str()
+        .map(|text| text.trim_start_matches('\u{feff}').trim());
+    let text = text
+        .filter(|text| !text.contains(char::is_control))
+        .ok_or_else(|| {
+            let message =
+                format!("{IDENTITY_VARIABLE} is not one line of UTF-8 text: set it to a login");
+            ConfigError::new(IDENTITY_VARIABLE, message)
+        })?;
     Ok(Some(text.strip_prefix('@').unwrap_or(text)).filter(|name| !name.is_empty()))
 }
 

@@ -33,15 +33,23 @@ impl AssertionKeys {
     pub fn new(secret: &[u8]) -> Result<Self, ConfigError> {
         let signer = derive("secret_file", secret)?;
         let public = jwk(&signer);
-        let header =
-            Header { kid: public["kid"].as_str().map(str::to_owned), ..Header::new(Algorithm::EdDSA) };
-        let document = signer.to_pkcs8().map_err(|error| unusable("secret_file", error))?;
+        let header = Header {
+            kid: public["kid"].as_str().map(str::to_owned),
+            ..Header::new(Algorithm::EdDSA)
+        };
+        let document = signer
+            .to_pkcs8()
+            .map_err(|error| unusable("secret_file", error))?;
         // With two backends compiled in, it would choose none, and panic.
         if CryptoProvider::try_get_default().is_none() {
             let _ = aws_lc::DEFAULT_PROVIDER.install_default();
         }
         let signer = Arc::new(EncodingKey::from_ed_der(document.as_ref()));
-        Ok(Self { signer, header: Arc::new(header), published: vec![public] })
+        Ok(Self {
+            signer,
+            header: Arc::new(header),
+            published: vec![public],
+        })
     }
 
     /// Also publishes the key of `secret`, without signing with it: the next one before a rotation, and the
@@ -66,7 +74,9 @@ impl AssertionKeys {
 
 impl fmt::Debug for AssertionKeys {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AssertionKeys").field("published", &self.published).finish_non_exhaustive()
+        f.debug_struct("AssertionKeys")
+            .field("published", &self.published)
+            .finish_non_exhaustive()
     }
 }
 
@@ -74,15 +84,24 @@ impl fmt::Debug for AssertionKeys {
 fn derive(setting: &'static str, secret: &[u8]) -> Result<Ed25519KeyPair, ConfigError> {
     if secret.len() < SHORTEST_SECRET {
         let fix = "make one with `openssl rand -base64 32`";
-        let message = format!("the secret has {} bytes and needs {SHORTEST_SECRET}: {fix}", secret.len());
+        let message = format!(
+            "the secret has {} bytes and needs {SHORTEST_SECRET}: {fix}",
+            secret.len()
+        );
         return Err(ConfigError::new(setting, message));
     }
-    let seed = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), b"seatgate assertion key 1");
+    let seed = hmac::sign(
+        &hmac::Key::new(hmac::HMAC_SHA256, secret),
+        b"seatgate assertion key 1",
+    );
     Ed25519KeyPair::from_seed_unchecked(seed.as_ref()).map_err(|error| unusable(setting, error))
 }
 
 fn unusable(setting: &'static str, error: impl fmt::Display) -> ConfigError {
-    ConfigError::new(setting, format!("no key can be made of the secret: {error}"))
+    ConfigError::new(
+        setting,
+        format!("no key can be made of the secret: {error}"),
+    )
 }
 
 /// Its id is its RFC 7638 thumbprint.

@@ -64,8 +64,7 @@ impl AssertionLayer {
     /// Signs with `keys`. The service must insist on this `issuer` and `audience`.
     pub fn new(keys: AssertionKeys, issuer: &str, audience: &str) -> Result<Self, ConfigError> {
         if issuer.trim().is_empty() || audience.trim().is_empty() {
-            let message =
-                "an assertion needs an issuer and an audience, or any service's would pass: name them";
+            let message = "an assertion needs an issuer and an audience, or any service's would pass: name them";
             return Err(ConfigError::new("assertion_audience", message));
         }
         Ok(Self {
@@ -82,9 +81,16 @@ impl AssertionLayer {
     /// How long an assertion is valid: a minute unless set. It is reused for the first half of that.
     pub fn lifetime(self, lifetime: Duration) -> Result<Self, ConfigError> {
         if !LIFETIMES.contains(&lifetime.as_secs()) {
-            return Err(ConfigError::new("lifetime", "an assertion's lifetime must be between 10s and 1h"));
+            return Err(ConfigError::new(
+                "lifetime",
+                "an assertion's lifetime must be between 10s and 1h",
+            ));
         }
-        Ok(Self { lifetime: lifetime.as_secs(), signed: cache(), ..self })
+        Ok(Self {
+            lifetime: lifetime.as_secs(),
+            signed: cache(),
+            ..self
+        })
     }
 
     pub(crate) fn of_gate(self, groups: ForwardGroups) -> Self {
@@ -106,13 +112,24 @@ impl AssertionLayer {
         if let Some(signed) = self.signed.get(&key).filter(fits) {
             return Some(signed.header.clone());
         }
-        let claims =
-            Claims { iss: &self.issuer, aud: &self.audience, iat: now, exp: now + self.lifetime, caller };
+        let claims = Claims {
+            iss: &self.issuer,
+            aud: &self.audience,
+            iat: now,
+            exp: now + self.lifetime,
+            caller,
+        };
         let mut header = HeaderValue::try_from(self.keys.sign(&claims)?).ok()?;
         header.set_sensitive(true);
         let fresh = now..now + self.lifetime / 2;
-        self.signed
-            .insert(key, Arc::new(Signed { identity: identity.clone(), header: header.clone(), fresh }));
+        self.signed.insert(
+            key,
+            Arc::new(Signed {
+                identity: identity.clone(),
+                header: header.clone(),
+                fresh,
+            }),
+        );
         Some(header)
     }
 }

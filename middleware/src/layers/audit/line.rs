@@ -98,12 +98,17 @@ impl<'a> Arguments<'a> {
     pub fn of(message: Option<&'a Message>, globs: &[WildMatch]) -> Option<Self> {
         let message = message.filter(|message| !globs.is_empty() && message.name().is_some())?;
         let (mut kept, mut omitted) = (String::new(), Vec::new());
-        for (index, (key, value)) in json::members(message.arguments().unwrap_or_default()).enumerate() {
+        for (index, (key, value)) in
+            json::members(message.arguments().unwrap_or_default()).enumerate()
+        {
             if index == MOST_ARGUMENTS || key.0.len() > LONGEST_TEXT / 4 {
                 omitted.push("*".into());
                 break;
             }
-            let (name, fits) = (key.decoded(), kept.len() + key.0.len() + value.len() < LONGEST_ARGUMENTS);
+            let (name, fits) = (
+                key.decoded(),
+                kept.len() + key.0.len() + value.len() < LONGEST_ARGUMENTS,
+            );
             if fits && globs.iter().any(|glob| glob.matches(&name)) {
                 // JSON has line breaks only as white space.
                 kept.extend([",\"", key.0, "\":", &value.replace(['\r', '\n'], " ")]);
@@ -118,14 +123,18 @@ impl<'a> Arguments<'a> {
 
 impl<'a> Credential<'a> {
     fn of(caller: &'a Identity) -> Self {
-        let short = |list: &&[String]| list.iter().map(|item| item.len() + 3).sum::<usize>() <= LONGEST_LIST;
+        let short = |list: &&[String]| {
+            list.iter().map(|item| item.len() + 3).sum::<usize>() <= LONGEST_LIST
+        };
         let facts = [
             (ClaimKind::Login, "login"),
             (ClaimKind::Groups, "groups"),
             (ClaimKind::Scopes, "scopes"),
             (ClaimKind::Client, "client"),
         ];
-        let unknown = facts.into_iter().filter(|(fact, _)| caller.principal().unknown(*fact).is_some());
+        let unknown = facts
+            .into_iter()
+            .filter(|(fact, _)| caller.principal().unknown(*fact).is_some());
         Self {
             subject: caller.subject(),
             issuer: caller.issuer(),
@@ -143,7 +152,10 @@ impl RequestRecord<'_> {
     pub fn line(&self) -> Option<Vec<u8>> {
         let (verdict, call) = (self.verdict()?, self.call);
         let (message, decision) = (call.message.as_ref(), call.decision.as_ref());
-        let caller = call.identity.as_ref().filter(|identity| !identity.is_anonymous());
+        let caller = call
+            .identity
+            .as_ref()
+            .filter(|identity| !identity.is_anonymous());
         let method = message.and_then(Message::method);
         let refusals = || self.refusal.into_iter().chain(&call.reported);
         let guarded_key = refusals().find_map(|refusal| match refusal {
@@ -153,7 +165,11 @@ impl RequestRecord<'_> {
         let cause = match self.refusal {
             Some(Refusal::InvalidToken(cause) | Refusal::CrossesTenants(cause)) => Some(&**cause),
             Some(Refusal::OverShare(what)) => Some(*what),
-            _ => call.cut.as_ref().and_then(|cut| cut.get().copied()).or(decision.and_then(Decision::cause)),
+            _ => call
+                .cut
+                .as_ref()
+                .and_then(|cut| cut.get().copied())
+                .or(decision.and_then(Decision::cause)),
         };
         let would_deny = self.would_deny().then(|| Refusal::DeniedByPolicy.reason());
         Some(encode(&Line {
@@ -174,7 +190,10 @@ impl RequestRecord<'_> {
             status: self.status.map(|status| status.as_u16()),
             http_method: cut(call.method.as_str()),
             credential: caller.map(Credential::of),
-            prompt: message.and_then(Message::name).filter(|_| method == Some(PROMPTS_GET)).map(cut),
+            prompt: message
+                .and_then(Message::name)
+                .filter(|_| method == Some(PROMPTS_GET))
+                .map(cut),
             guarded_key,
             cause: cause.map(cut),
             token_of: call.former_holder.as_ref().map(|holder| FormerHolder {
@@ -183,16 +202,26 @@ impl RequestRecord<'_> {
                 subject: holder.subject(),
             }),
             arguments: self.arguments.as_ref().map(|arguments| &*arguments.kept),
-            omitted: self.arguments.as_ref().map_or(&[], |arguments| &arguments.omitted),
+            omitted: self
+                .arguments
+                .as_ref()
+                .map_or(&[], |arguments| &arguments.omitted),
         }))
     }
 
     fn would_deny(&self) -> bool {
-        self.call.decision.as_ref().is_some_and(Decision::is_only_reported)
+        self.call
+            .decision
+            .as_ref()
+            .is_some_and(Decision::is_only_reported)
     }
 
     fn verdict(&self) -> Option<&'static str> {
-        let passed = if self.call.reported.is_some() || self.would_deny() { "report" } else { "allow" };
+        let passed = if self.call.reported.is_some() || self.would_deny() {
+            "report"
+        } else {
+            "allow"
+        };
         match self.refusal {
             // The service may have acted, whatever became of its answer.
             None
@@ -220,7 +249,10 @@ pub(super) fn gap(count: u64) -> Vec<u8> {
         time: Time,
         lost: u64,
     }
-    encode(&Gap { time: Time(SystemTime::now()), lost: count })
+    encode(&Gap {
+        time: Time(SystemTime::now()),
+        lost: count,
+    })
 }
 
 pub(super) fn event(event: &str, details: &impl Serialize) -> Vec<u8> {
@@ -231,7 +263,11 @@ pub(super) fn event(event: &str, details: &impl Serialize) -> Vec<u8> {
         #[serde(flatten)]
         details: T,
     }
-    encode(&Event { time: Time(SystemTime::now()), event, details })
+    encode(&Event {
+        time: Time(SystemTime::now()),
+        event,
+        details,
+    })
 }
 
 fn encode(line: &impl Serialize) -> Vec<u8> {

@@ -36,7 +36,13 @@ impl AuditLog {
         let path = path.into();
         let file = open(&path).map_err(|error| {
             let fix = "check that its folder exists and is writable";
-            ConfigError::new("path", format!("cannot open the audit file {}: {error}; {fix}", path.display()))
+            ConfigError::new(
+                "path",
+                format!(
+                    "cannot open the audit file {}: {error}; {fix}",
+                    path.display()
+                ),
+            )
         })?;
         Self::start(Box::new(file), Some(path))
     }
@@ -62,9 +68,15 @@ impl AuditLog {
         };
         shared.wake.notify_one();
         let mut flushed = shared.flushed.subscribe();
-        if tokio::time::timeout(LONGEST_FLUSH, flushed.wait_for(|&done| done >= ticket)).await.is_err() {
+        if tokio::time::timeout(LONGEST_FLUSH, flushed.wait_for(|&done| done >= ticket))
+            .await
+            .is_err()
+        {
             let unwritten = shared.unwritten.load(Ordering::Relaxed);
-            tracing::error!(unwritten, "audit lines are still unwritten: check what the audit log writes to");
+            tracing::error!(
+                unwritten,
+                "audit lines are still unwritten: check what the audit log writes to"
+            );
         }
     }
 
@@ -84,7 +96,11 @@ impl AuditLog {
         let mut queue = shared.queue();
         let before = queue.lines.len();
         let mut uncounted = 0;
-        let held = if before < BACKLOG { &mut uncounted } else { queue.held.entry(holder()).or_default() };
+        let held = if before < BACKLOG {
+            &mut uncounted
+        } else {
+            queue.held.entry(holder()).or_default()
+        };
         if before + *held + 2 * line.len() > LARGEST_QUEUE {
             drop(queue);
             return shared.lose(1, &"lines come faster than they can be written");
@@ -100,10 +116,22 @@ impl AuditLog {
 
     fn start(sink: Box<dyn Write + Send>, path: Option<PathBuf>) -> Result<Self, ConfigError> {
         let shared = Arc::new(Shared::default());
-        let writer = Writer { shared: Arc::clone(&shared), sink, path, marked: 0, torn: false };
-        std::thread::Builder::new().name("seatgate-audit".into()).spawn(|| writer.run()).map_err(
-            |error| ConfigError::new("path", format!("cannot start the audit log's thread: {error}")),
-        )?;
+        let writer = Writer {
+            shared: Arc::clone(&shared),
+            sink,
+            path,
+            marked: 0,
+            torn: false,
+        };
+        std::thread::Builder::new()
+            .name("seatgate-audit".into())
+            .spawn(|| writer.run())
+            .map_err(|error| {
+                ConfigError::new(
+                    "path",
+                    format!("cannot start the audit log's thread: {error}"),
+                )
+            })?;
         Ok(Self(Arc::new(Handle(shared))))
     }
 
@@ -114,7 +142,9 @@ impl AuditLog {
 
 impl fmt::Debug for AuditLog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AuditLog").field("lost", &self.lost()).finish_non_exhaustive()
+        f.debug_struct("AuditLog")
+            .field("lost", &self.lost())
+            .finish_non_exhaustive()
     }
 }
 
@@ -189,7 +219,10 @@ impl Writer {
         }
         let unmarked = self.shared.lost.load(Ordering::Relaxed) - self.marked;
         if unmarked > 0 {
-            tracing::error!(unmarked, "audit lines were lost, and the closed trail does not say so");
+            tracing::error!(
+                unmarked,
+                "audit lines were lost, and the closed trail does not say so"
+            );
         }
     }
 
@@ -197,10 +230,15 @@ impl Writer {
     fn wait_for(&self, work: &mut Queue) {
         let Shared { wake, .. } = &*self.shared;
         let is_urgent = |queue: &Queue| {
-            queue.reopen || queue.closed || queue.flushes > work.flushes || queue.lines.len() >= BATCH
+            queue.reopen
+                || queue.closed
+                || queue.flushes > work.flushes
+                || queue.lines.len() >= BATCH
         };
         let mut queue = self.shared.queue();
-        wake.wait_while(&mut queue, |queue| queue.lines.is_empty() && !is_urgent(queue));
+        wake.wait_while(&mut queue, |queue| {
+            queue.lines.is_empty() && !is_urgent(queue)
+        });
         wake.wait_while_for(&mut queue, |queue| !is_urgent(queue), GATHER);
         std::mem::swap(&mut work.lines, &mut queue.lines);
         queue.held = ByHolder::default();
@@ -225,9 +263,12 @@ impl Writer {
             && !lines.is_empty()
         {
             // If only the flush failed, nobody can tell which lines arrived.
-            self.shared.lose(count(if rest.is_empty() { lines } else { rest }), &error);
+            self.shared
+                .lose(count(if rest.is_empty() { lines } else { rest }), &error);
         }
-        self.shared.unwritten.fetch_sub(count(lines), Ordering::Relaxed);
+        self.shared
+            .unwritten
+            .fetch_sub(count(lines), Ordering::Relaxed);
     }
 
     /// Ends a torn line, and marks the gap that lost lines have left.

@@ -59,21 +59,32 @@ pub struct AuditLayer {
 impl AuditLayer {
     /// `route` tells this endpoint's lines from those of others in the same log.
     pub fn new(route: &str, log: AuditLog) -> Self {
-        Self { route: route.into(), log, arguments: Arc::default(), alone: true }
+        Self {
+            route: route.into(),
+            log,
+            arguments: Arc::default(),
+            alone: true,
+        }
     }
 
     /// Records the arguments whose top-level keys match one of `globs`, up to 4 KiB for a call.
     #[must_use]
     pub fn arguments(self, globs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         Self {
-            arguments: globs.into_iter().map(|glob| WildMatch::new(glob.as_ref().trim())).collect(),
+            arguments: globs
+                .into_iter()
+                .map(|glob| WildMatch::new(glob.as_ref().trim()))
+                .collect(),
             ..self
         }
     }
 
     /// The layer as a gate mounts it.
     pub(crate) fn of_gate(self) -> Self {
-        Self { alone: false, ..self }
+        Self {
+            alone: false,
+            ..self
+        }
     }
 }
 
@@ -89,13 +100,21 @@ impl Stage for AuditLayer {
         if let Some(audit_slot) = &audit_slot {
             call.request.extensions_mut().insert(audit_slot.clone());
         }
-        let mut entry = PendingLine { layer: self, call, id, time: clock::now(), audit_slot, written: false };
+        let mut entry = PendingLine {
+            layer: self,
+            call,
+            id,
+            time: clock::now(),
+            audit_slot,
+            written: false,
+        };
         let outcome = next.run(entry.call).await;
         let mut response = entry.call.respond(outcome);
         let watched = entry.write(Some(&response));
         if let Some(refusal) = response.extensions().get::<Refusal>() {
-            *response.body_mut() =
-                refusal.to_traceable_json(response.extensions().get(), Some(&entry.id)).into();
+            *response.body_mut() = refusal
+                .to_traceable_json(response.extensions().get(), Some(&entry.id))
+                .into();
             response.headers_mut().remove(CONTENT_LENGTH);
         } else if let Some(watched) = watched.filter(|_| response.status().is_success()) {
             response = response.map(|body| watched.over(body));
@@ -137,7 +156,9 @@ impl PendingLine<'_> {
             refusal: response.and_then(|response| response.extensions().get()),
             call,
         };
-        self.layer.log.append(&facts.line()?, || call.holder().unwrap_or_else(|| Holder::of_address(None)));
+        self.layer.log.append(&facts.line()?, || {
+            call.holder().unwrap_or_else(|| Holder::of_address(None))
+        });
         Watched::of(self.layer, call, &self.id)
     }
 }
@@ -152,17 +173,24 @@ impl Drop for PendingLine<'_> {
 
 /// Keeps the id that an ingress gave the request, if it is a plain one, and otherwise gives it one.
 fn request_id(headers: &mut HeaderMap) -> HeaderValue {
-    static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
+    static PROCESS: LazyLock<u64> =
+        LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
     static COUNT: AtomicU64 = AtomicU64::new(0);
 
     let is_plain = |id: &&HeaderValue| {
-        (1..=LONGEST_REQUEST_ID).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic)
+        (1..=LONGEST_REQUEST_ID).contains(&id.len())
+            && id.as_bytes().iter().all(u8::is_ascii_graphic)
     };
-    if let Some(id) = headers::only(headers, &REQUEST_ID).ok().flatten().filter(is_plain) {
+    if let Some(id) = headers::only(headers, &REQUEST_ID)
+        .ok()
+        .flatten()
+        .filter(is_plain)
+    {
         return id.clone();
     }
     let number = u128::from(*PROCESS) << 64 | u128::from(COUNT.fetch_add(1, Ordering::Relaxed));
-    let id = HeaderValue::try_from(format!("{number:032x}")).unwrap_or(HeaderValue::from_static("-"));
+    let id =
+        HeaderValue::try_from(format!("{number:032x}")).unwrap_or(HeaderValue::from_static("-"));
     headers.insert(REQUEST_ID, id.clone());
     id
 }

@@ -38,12 +38,21 @@ struct WatchedBody {
 
 impl Watched {
     pub fn of(layer: &AuditLayer, call: &Call, request_id: &HeaderValue) -> Option<Self> {
-        let is_tool_call = call.message.as_ref().is_some_and(|message| message.tool().is_some());
-        let caller =
-            call.identity.as_ref().filter(|_| call.forwarded && (is_tool_call || call.cut.is_some()))?;
+        let is_tool_call = call
+            .message
+            .as_ref()
+            .is_some_and(|message| message.tool().is_some());
+        let caller = call
+            .identity
+            .as_ref()
+            .filter(|_| call.forwarded && (is_tool_call || call.cut.is_some()))?;
         // A long one would count against the budget for bodies as long as the reply lasts.
         let names = |message: &Message| {
-            if message.as_bytes().len() > 1024 { message.stub() } else { message.clone() }
+            if message.as_bytes().len() > 1024 {
+                message.stub()
+            } else {
+                message.clone()
+            }
         };
         Some(Self {
             log: layer.log.clone(),
@@ -68,7 +77,10 @@ impl Watched {
             return body;
         }
         self.is_passed_on = true;
-        Body::new(WatchedBody { body: Framed::new(body), watched: Some(self) })
+        Body::new(WatchedBody {
+            body: Framed::new(body),
+            watched: Some(self),
+        })
     }
 }
 
@@ -96,7 +108,8 @@ impl Drop for Watched {
             "code": code,
             "cause": cause,
         });
-        self.log.append(&line::event("outcome", &details), || caller.holder());
+        self.log
+            .append(&line::event("outcome", &details), || caller.holder());
     }
 }
 
@@ -110,7 +123,12 @@ impl http_body::Body for WatchedBody {
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         let data = frame.iter().flatten().find_map(Frame::data_ref);
-        if let Some((scanner, data)) = self.watched.as_mut().and_then(|it| it.scanner.as_mut()).zip(data) {
+        if let Some((scanner, data)) = self
+            .watched
+            .as_mut()
+            .and_then(|it| it.scanner.as_mut())
+            .zip(data)
+        {
             scanner.feed(data);
             if scanner.answer().is_some() {
                 self.watched = None;

@@ -25,7 +25,11 @@ impl Write for Disk {
         let taken = bytes.len().min(*room);
         content.extend(&bytes[..taken]);
         *room -= taken;
-        if taken == 0 { Err(io::ErrorKind::StorageFull.into()) } else { Ok(taken) }
+        if taken == 0 {
+            Err(io::ErrorKind::StorageFull.into())
+        } else {
+            Ok(taken)
+        }
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -37,7 +41,9 @@ impl Write for Disk {
 async fn a_full_disk_loses_lines_openly_and_spoils_no_later_one() {
     let disk = Disk::with_room(6);
     let log = AuditLog::new(disk.clone()).unwrap();
-    [b"one\n", b"two\n", b"six\n"].iter().for_each(|line| log.append(*line, Default::default));
+    [b"one\n", b"two\n", b"six\n"]
+        .iter()
+        .for_each(|line| log.append(*line, Default::default));
     log.flush().await;
     assert_eq!(log.lost(), 2);
 
@@ -61,7 +67,11 @@ async fn a_stalled_disk_blocks_no_request_and_every_line_is_written_or_counted()
         log.append(b"quiet\n", || crate::base::share::Holder::of("quiet"));
     }
     log.flush().await;
-    let written = disk.text().lines().filter(|line| line.starts_with('x')).count() as u64;
+    let written = disk
+        .text()
+        .lines()
+        .filter(|line| line.starts_with('x'))
+        .count() as u64;
     assert!(log.lost() > 0 && disk.text().contains("quiet"));
     assert_eq!(written + log.lost(), 5000);
 }
@@ -81,7 +91,10 @@ async fn reopening_follows_the_path_and_keeps_the_old_file_if_it_cannot() {
     log.reopen();
     log.append(b"new\n", Default::default);
     log.flush().await;
-    assert_eq!([rotated, path].map(|path| std::fs::read_to_string(path).unwrap()), ["old\n", "new\n"]);
+    assert_eq!(
+        [rotated, path].map(|path| std::fs::read_to_string(path).unwrap()),
+        ["old\n", "new\n"]
+    );
 }
 
 #[cfg(feature = "rules")]
@@ -98,12 +111,18 @@ async fn mounted_alone_it_records_what_the_layers_inside_it_decided() {
     let policy = PolicyLayer::new(Rules::new([Rule::allow().tools(["a"]).unwrap()]));
     let service = (AuditLayer::new("/mcp", log.clone()), policy).layer(backend(Response::default));
     for tool in ["a", "b"] {
-        service.clone().oneshot(post(&user("alice"), tool_call(tool, "{}"))).await.unwrap();
+        service
+            .clone()
+            .oneshot(post(&user("alice"), tool_call(tool, "{}")))
+            .await
+            .unwrap();
     }
     log.flush().await;
     let gist = |line| {
         let line: Value = serde_json::from_str(line).unwrap();
-        ["caller", "tool", "verdict", "rule"].map(|key| line[key].as_str().unwrap_or("-")).join(" ")
+        ["caller", "tool", "verdict", "rule"]
+            .map(|key| line[key].as_str().unwrap_or("-"))
+            .join(" ")
     };
     // The second line says that the empty reply held no answer.
     assert_eq!(

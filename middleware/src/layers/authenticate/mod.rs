@@ -47,7 +47,11 @@ impl AuthenticateLayer {
     pub fn profile(self, profile: Profile) -> Self {
         let mut authenticator = self.0.authenticator.clone();
         authenticator.set_profile(Some(profile));
-        Self::at(RouteAuth::new(authenticator, self.0.grace, self.0.policies.clone()))
+        Self::at(RouteAuth::new(
+            authenticator,
+            self.0.grace,
+            self.0.policies.clone(),
+        ))
     }
 
     pub(crate) fn at(auth: RouteAuth) -> Self {
@@ -74,11 +78,19 @@ impl Stage for AuthenticateLayer {
             .and_then(|it| it.token.lock().clone())
             .filter(|it| it.is(text, call.address));
         let is_new = repeated.is_none();
-        let token =
-            repeated.map_or_else(|| Token::parse(text).map(|it| Arc::new(it.sent_from(call.address))), Ok)?;
-        others.iter().for_each(|name| remove_in_any_spelling(call.request.headers_mut(), name));
+        let token = repeated.map_or_else(
+            || Token::parse(text).map(|it| Arc::new(it.sent_from(call.address))),
+            Ok,
+        )?;
+        others
+            .iter()
+            .for_each(|name| remove_in_any_spelling(call.request.headers_mut(), name));
         let verdict = {
-            let mut verdict = pin!(self.0.authenticator.authenticate(&token, &mut call.identity));
+            let mut verdict = pin!(
+                self.0
+                    .authenticator
+                    .authenticate(&token, &mut call.identity)
+            );
             match poll!(&mut verdict) {
                 Poll::Ready(verdict) => verdict,
                 Poll::Pending => {
@@ -100,14 +112,21 @@ impl Stage for AuthenticateLayer {
             issuer = identity.issuer(),
             "admitted"
         );
-        call.connection.iter().filter(|_| is_new).for_each(|connection| connection.remember(&token));
+        call.connection
+            .iter()
+            .filter(|_| is_new)
+            .for_each(|connection| connection.remember(&token));
         call.token = Some(Arc::clone(&token));
         watch::serve(Arc::clone(&self.0), token, identity, call, next).await
     }
 }
 
 fn remove_in_any_spelling(headers: &mut HeaderMap, name: &HeaderName) {
-    while let Some(spelling) = headers.keys().find(|other| is_spelling_of(other, name)).cloned() {
+    while let Some(spelling) = headers
+        .keys()
+        .find(|other| is_spelling_of(other, name))
+        .cloned()
+    {
         headers.remove(spelling);
     }
 }

@@ -20,11 +20,23 @@ use crate::stage::read;
 
 fn posted(chunks: impl futures_util::Stream<Item = Bytes> + Send + 'static) -> Request<Body> {
     let body = StreamBody::new(chunks.map(|chunk| Ok::<_, Infallible>(Frame::data(chunk))));
-    Request::post("/").header("content-type", "application/json").body(Body::new(body)).unwrap()
+    Request::post("/")
+        .header("content-type", "application/json")
+        .body(Body::new(body))
+        .unwrap()
 }
 
-async fn read_as(user: &str, mut request: Request<Body>, limits: &Limits) -> Result<Bytes, Refusal> {
-    read::json_body(&mut request, limits, limits.reserve(crate::base::share::Holder::of(user))).await
+async fn read_as(
+    user: &str,
+    mut request: Request<Body>,
+    limits: &Limits,
+) -> Result<Bytes, Refusal> {
+    read::json_body(
+        &mut request,
+        limits,
+        limits.reserve(crate::base::share::Holder::of(user)),
+    )
+    .await
 }
 
 #[tokio::test(start_paused = true)]
@@ -34,7 +46,10 @@ async fn a_trickle_does_not_extend_the_time_for_a_body() {
         Bytes::from_static(b" ")
     });
     let start = tokio::time::Instant::now();
-    assert_eq!(read_as("alice", posted(trickle), &Limits::default()).await, Err(Refusal::RequestTimeout));
+    assert_eq!(
+        read_as("alice", posted(trickle), &Limits::default()).await,
+        Err(Refusal::RequestTimeout)
+    );
     assert_eq!(start.elapsed().as_secs(), 30);
 }
 
@@ -42,13 +57,21 @@ async fn a_trickle_does_not_extend_the_time_for_a_body() {
 async fn a_body_counts_against_its_caller_and_the_whole_until_its_last_copy_is_gone() {
     let limits = Limits::default();
     let read = async |user: &str, size| {
-        read_as(user, posted(stream::iter([vec![b' '; size].into()])), &limits).await
+        read_as(
+            user,
+            posted(stream::iter([vec![b' '; size].into()])),
+            &limits,
+        )
+        .await
     };
     let mut copies = Vec::new();
     for user in ["a", "b", "c", "d", "e", "f"].repeat(4) {
         copies.extend(read(user, 4 << 20).await.map(|body| body.slice(..1)));
     }
-    assert_eq!((copies.len(), read("a", 4 << 20).await.unwrap_err().reason()), (10, "overloaded"));
+    assert_eq!(
+        (copies.len(), read("a", 4 << 20).await.unwrap_err().reason()),
+        (10, "overloaded")
+    );
     for (user, size) in [("a", 90), ("a", 100 << 10), ("quiet", 4 << 20)] {
         assert!(read(user, size).await.is_ok());
     }
@@ -67,7 +90,9 @@ async fn a_declared_length_takes_little_of_the_budget_until_its_bytes_come() {
             mut self: Pin<&mut Self>,
             _: &mut Context<'_>,
         ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-            self.0.take().map_or(Poll::Pending, |first| Poll::Ready(Some(Ok(Frame::data(first)))))
+            self.0.take().map_or(Poll::Pending, |first| {
+                Poll::Ready(Some(Ok(Frame::data(first))))
+            })
         }
 
         fn size_hint(&self) -> SizeHint {
@@ -87,18 +112,25 @@ async fn a_declared_length_takes_little_of_the_budget_until_its_bytes_come() {
 
 #[test]
 fn a_method_is_unescaped_only_once() {
-    let message = Message::parse(r#"{"jsonrpc":"2.0","id":0,"method":"tools/c\\all"}"#, &Limits::default());
+    let message = Message::parse(
+        r#"{"jsonrpc":"2.0","id":0,"method":"tools/c\\all"}"#,
+        &Limits::default(),
+    );
     assert_eq!(message.unwrap().method(), Some("tools/c\\all"));
 }
 
 /// Arguments that are built from few keys, so that guarded ones turn up at every depth.
 fn any_arguments() -> impl Strategy<Value = Value> {
     let object = |values: BoxedStrategy<Value>| {
-        let key = prop::sample::select(["from", "FROM", "agent", "authorLogin", "to", "x"].as_slice());
+        let key =
+            prop::sample::select(["from", "FROM", "agent", "authorLogin", "to", "x"].as_slice());
         prop::collection::btree_map(key, values, 0..3).prop_map(|map| json!(map))
     };
     let value = Just(json!("\"from\":")).prop_recursive(3, 12, 3, move |inner| {
-        prop_oneof![object(inner.clone().boxed()), prop::collection::vec(inner, 0..3).prop_map(Value::from)]
+        prop_oneof![
+            object(inner.clone().boxed()),
+            prop::collection::vec(inner, 0..3).prop_map(Value::from)
+        ]
     });
     object(value.boxed())
 }

@@ -43,7 +43,11 @@ pub struct SingleSessionLayer {
 impl SingleSessionLayer {
     /// Keeps leases in memory. A seat has one for each `route`.
     pub fn new(route: &str) -> Self {
-        Self { route: route.into(), store: LeaseStore::Memory(Arc::default()), term: DEFAULT_TERM }
+        Self {
+            route: route.into(),
+            store: LeaseStore::Memory(Arc::default()),
+            term: DEFAULT_TERM,
+        }
     }
 
     /// Keeps leases in Redis, so that replicas agree. It costs each request of a session one round trip.
@@ -57,7 +61,10 @@ impl SingleSessionLayer {
     /// How long a silent session keeps its seat: 30 s unless set.
     pub fn lease(mut self, term: Duration) -> Result<Self, ConfigError> {
         if !(Duration::from_secs(1)..=Duration::from_secs(24 * 60 * 60)).contains(&term) {
-            return Err(ConfigError::new("session_lease", "the lease must be between 1s and 24h"));
+            return Err(ConfigError::new(
+                "session_lease",
+                "the lease must be between 1s and 24h",
+            ));
         }
         self.term = term;
         Ok(self)
@@ -66,7 +73,9 @@ impl SingleSessionLayer {
 
 impl fmt::Debug for SingleSessionLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SingleSessionLayer").field("route", &self.route).finish_non_exhaustive()
+        f.debug_struct("SingleSessionLayer")
+            .field("route", &self.route)
+            .finish_non_exhaustive()
     }
 }
 
@@ -83,11 +92,22 @@ impl Stage for SingleSessionLayer {
         }
         let session = holder_of(call.request.headers());
         let opens = call.message.as_ref().and_then(Message::method) == Some(INITIALIZE);
-        let Some((plane, generation)) = caller.principal().seat().filter(|_| opens || session.is_some())
+        let Some((plane, generation)) = caller
+            .principal()
+            .seat()
+            .filter(|_| opens || session.is_some())
         else {
             return next.run(call).await;
         };
-        let key = self.store.key([plane, &generation.to_string(), &self.route, caller.subject()], self.term);
+        let key = self.store.key(
+            [
+                plane,
+                &generation.to_string(),
+                &self.route,
+                caller.subject(),
+            ],
+            self.term,
+        );
         let lease = Lease::new(key, session)?;
         if call.method != Method::DELETE {
             return serve(lease, call, next).await;
@@ -107,7 +127,10 @@ async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult
         () = lease.keep() => Err(Refusal::CallInterrupted),
     };
     let status = outcome.as_ref().ok().map(|response| response.status());
-    let accepted = outcome.as_ref().ok().filter(|response| response.status().is_success());
+    let accepted = outcome
+        .as_ref()
+        .ok()
+        .filter(|response| response.status().is_success());
     let opened = accepted.and_then(|response| holder_of(response.headers()));
     if let Some(session) = opened.filter(|session| *session != lease.holder) {
         lease.take(session).await?;
@@ -148,10 +171,19 @@ impl Lease {
     /// Has `holder` hold the seat, if it is free or this request's.
     async fn take(&mut self, holder: String) -> Result<(), Refusal> {
         self.renewed = Instant::now();
-        if !self.key.apply(&self.holder, Operation::Give(&holder)).await? {
+        if !self
+            .key
+            .apply(&self.holder, Operation::Give(&holder))
+            .await?
+        {
             self.provisional = false;
             let fix = "end the other session, wait for its lease to lapse, or mint a seat for each client";
-            tracing::debug!(expected = "a free seat", received = "a second session", fix, "a seat is in use");
+            tracing::debug!(
+                expected = "a free seat",
+                received = "a second session",
+                fix,
+                "a seat is in use"
+            );
             return Err(Refusal::SeatInUse);
         }
         self.holder = holder;
@@ -164,7 +196,10 @@ impl Lease {
             sleep_until(self.renewed + self.key.term / 3).await;
             self.renewed = Instant::now();
             if self.key.apply(&self.holder, Operation::Renew).await == Ok(false) {
-                return tracing::info!(cause = Refusal::SeatInUse.reason(), "ended an open response");
+                return tracing::info!(
+                    cause = Refusal::SeatInUse.reason(),
+                    "ended an open response"
+                );
             }
         }
     }
@@ -190,7 +225,9 @@ impl Drop for Lease {
 
 /// A digest, so that a lease has a fixed size and Redis learns no session id.
 fn holder_of(headers: &HeaderMap) -> Option<String> {
-    headers.get(SESSION_ID).map(|id| URL_SAFE_NO_PAD.encode(sha256(id)))
+    headers
+        .get(SESSION_ID)
+        .map(|id| URL_SAFE_NO_PAD.encode(sha256(id)))
 }
 
 fn random_holder() -> Result<String, Refusal> {

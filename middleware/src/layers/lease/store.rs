@@ -56,7 +56,11 @@ impl LeaseStore {
             #[cfg(feature = "redis")]
             Self::Redis(redis) => redis.key(&["lease", plane, generation, route, seat]),
         };
-        LeaseKey { store: self.clone(), key, term }
+        LeaseKey {
+            store: self.clone(),
+            key,
+            term,
+        }
     }
 }
 
@@ -73,7 +77,11 @@ impl LeaseKey {
                     Operation::Release => ("release", asker),
                 };
                 let mut script = APPLY.key(&self.key);
-                script.arg(asker).arg(request).arg(next).arg(self.term.as_millis().to_string());
+                script
+                    .arg(asker)
+                    .arg(request)
+                    .arg(next)
+                    .arg(self.term.as_millis().to_string());
                 redis.run(&script).await.map_err(|error| {
                     tracing::warn!(%error, "cannot reach a seat's lease");
                     Refusal::StoreUnavailable
@@ -102,7 +110,8 @@ impl MemoryTable {
                     self.0.retain(|_, (_, until)| *until > now);
                     self.0.reserve(self.0.len());
                 }
-                self.0.insert(key.key.clone(), (next.to_owned(), now + key.term));
+                self.0
+                    .insert(key.key.clone(), (next.to_owned(), now + key.term));
             }
         }
         true

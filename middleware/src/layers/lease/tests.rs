@@ -10,7 +10,9 @@ use crate::base::body::Body;
 use crate::gate::Gate;
 use crate::identity::verifier::Verdict;
 use crate::layers::authenticate::AuthenticateLayer;
-use crate::layers::authenticate::watch::test_support::{FakeVerifier, Stream, person, reason, request, send};
+use crate::layers::authenticate::watch::test_support::{
+    FakeVerifier, Stream, person, reason, request, send,
+};
 
 /// The token `alice.2` is the seat alice in generation 2. A token without a dot is not a seat.
 fn verifier() -> FakeVerifier {
@@ -23,11 +25,18 @@ fn verifier() -> FakeVerifier {
 }
 
 fn gate() -> Gate {
-    verifier().gate().single_session(SingleSessionLayer::new("/mcp")).build().unwrap()
+    verifier()
+        .gate()
+        .single_session(SingleSessionLayer::new("/mcp"))
+        .build()
+        .unwrap()
 }
 
 fn answer(status: u16) -> Response<Body> {
-    Response::builder().status(status).body(Body::default()).unwrap()
+    Response::builder()
+        .status(status)
+        .body(Body::default())
+        .unwrap()
 }
 
 /// The new session's id, or `None` if the seat is in use, in which case the service was not called.
@@ -35,10 +44,20 @@ async fn initialize(gate: &Gate, token: &str) -> Option<HeaderValue> {
     let (called, mut was_called) = tokio::sync::oneshot::channel();
     let response = send(gate, request(token, "initialize"), async {
         called.send(()).unwrap();
-        Response::builder().header(SESSION_ID, random_holder().unwrap()).body(Body::default()).unwrap()
+        Response::builder()
+            .header(SESSION_ID, random_holder().unwrap())
+            .body(Body::default())
+            .unwrap()
     });
     let response = response.await;
-    assert_eq!(reason(&response), if was_called.try_recv().is_ok() { "" } else { "seat-in-use" });
+    assert_eq!(
+        reason(&response),
+        if was_called.try_recv().is_ok() {
+            ""
+        } else {
+            "seat-in-use"
+        }
+    );
     response.headers().get(SESSION_ID).cloned()
 }
 
@@ -49,7 +68,10 @@ fn within(session: &HeaderValue, what: &str) -> Request<Body> {
 }
 
 async fn status(gate: &Gate, request: Request<Body>, of_service: u16) -> u16 {
-    send(gate, request, async move { answer(of_service) }).await.status().as_u16()
+    send(gate, request, async move { answer(of_service) })
+        .await
+        .status()
+        .as_u16()
 }
 
 async fn seconds(count: u64) {
@@ -112,7 +134,10 @@ async fn an_open_stream_or_a_slow_call_keeps_the_lease() {
     assert_eq!(initialize(&gate, "alice.1").await, None);
     drop(stream);
 
-    let slow = timeout(Duration::from_secs(600), send(&gate, within(&session, "tools/call"), pending()));
+    let slow = timeout(
+        Duration::from_secs(600),
+        send(&gate, within(&session, "tools/call"), pending()),
+    );
     assert!(slow.await.is_err());
     assert_eq!(initialize(&gate, "alice.1").await, None);
     seconds(31).await;
@@ -122,9 +147,17 @@ async fn an_open_stream_or_a_slow_call_keeps_the_lease() {
 #[tokio::test(start_paused = true)]
 async fn a_session_that_ends_frees_the_seat_at_once() {
     let gate = gate();
-    for (what, of_service) in [("DELETE", 200), ("DELETE", 405), ("ping", 404), ("GET", 404)] {
+    for (what, of_service) in [
+        ("DELETE", 200),
+        ("DELETE", 405),
+        ("ping", 404),
+        ("GET", 404),
+    ] {
         let session = initialize(&gate, "alice.1").await.unwrap();
-        assert_eq!(status(&gate, within(&session, what), of_service).await, of_service);
+        assert_eq!(
+            status(&gate, within(&session, what), of_service).await,
+            of_service
+        );
     }
     assert!(initialize(&gate, "alice.1").await.is_some());
 }
@@ -144,9 +177,15 @@ async fn a_stream_that_outlives_its_session_ends_when_the_next_one_begins() {
 async fn an_initialize_holds_the_seat_only_while_it_can_still_open_a_session() {
     let gate = gate();
     for of_service in [200, 500] {
-        assert_eq!(status(&gate, request("alice.1", "initialize"), of_service).await, of_service);
+        assert_eq!(
+            status(&gate, request("alice.1", "initialize"), of_service).await,
+            of_service
+        );
     }
-    let abandoned = timeout(Duration::from_secs(2), send(&gate, request("alice.1", "initialize"), pending()));
+    let abandoned = timeout(
+        Duration::from_secs(2),
+        send(&gate, request("alice.1", "initialize"), pending()),
+    );
     let rival = async {
         seconds(1).await;
         initialize(&gate, "alice.1").await
@@ -158,13 +197,24 @@ async fn an_initialize_holds_the_seat_only_while_it_can_still_open_a_session() {
 
 #[tokio::test]
 async fn without_its_prerequisites_it_lets_nothing_through() {
-    let service =
-        tower::service_fn(async |_| -> Result<Response<Body>, ()> { panic!("the service was called") });
+    let service = tower::service_fn(async |_| -> Result<Response<Body>, ()> {
+        panic!("the service was called")
+    });
     let alone = SingleSessionLayer::new("/mcp").layer(service);
-    let uninspected = AuthenticateLayer::new(verifier()).unwrap().layer(alone.clone());
-    assert_eq!(reason(&alone.oneshot(request("alice.1", "GET")).await.unwrap()), "misconfigured");
+    let uninspected = AuthenticateLayer::new(verifier())
+        .unwrap()
+        .layer(alone.clone());
     assert_eq!(
-        reason(&uninspected.oneshot(request("alice.1", "initialize")).await.unwrap()),
+        reason(&alone.oneshot(request("alice.1", "GET")).await.unwrap()),
+        "misconfigured"
+    );
+    assert_eq!(
+        reason(
+            &uninspected
+                .oneshot(request("alice.1", "initialize"))
+                .await
+                .unwrap()
+        ),
         "misconfigured"
     );
 }

@@ -14,8 +14,16 @@ use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Next};
 
 static CORS: LazyLock<CorsLayer> = LazyLock::new(|| {
-    let ours = ["mcp-session-id", "mcp-protocol-version", "x-seatgate-reason", "x-request-id"];
-    let exposed = ours.map(HeaderName::from_static).into_iter().chain([WWW_AUTHENTICATE, RETRY_AFTER]);
+    let ours = [
+        "mcp-session-id",
+        "mcp-protocol-version",
+        "x-seatgate-reason",
+        "x-request-id",
+    ];
+    let exposed = ours
+        .map(HeaderName::from_static)
+        .into_iter()
+        .chain([WWW_AUTHENTICATE, RETRY_AFTER]);
     CorsLayer::new()
         .allow_origin(AllowOrigin::mirror_request())
         .allow_methods([Method::GET, Method::POST, Method::DELETE])
@@ -27,12 +35,17 @@ static CORS: LazyLock<CorsLayer> = LazyLock::new(|| {
 
 /// Runs the rest of the stack inside tower-http's layer, which answers a preflight by itself.
 pub(super) async fn serve(call: &mut Call, next: Next<'_>) -> Response<Body> {
-    let (request, is_preflight) = (std::mem::take(&mut call.request), call.method == Method::OPTIONS);
+    let (request, is_preflight) = (
+        std::mem::take(&mut call.request),
+        call.method == Method::OPTIONS,
+    );
     let mut once = Some((call, next));
     let rest = service_fn(move |request| {
         let once = once.take();
         async move {
-            let Some((call, next)) = once else { return Ok(Refusal::Misconfigured.into_reply(None)) };
+            let Some((call, next)) = once else {
+                return Ok(Refusal::Misconfigured.into_reply(None));
+            };
             call.request = request;
             let outcome = next.run(call).await;
             Ok::<_, Infallible>(call.respond(outcome))

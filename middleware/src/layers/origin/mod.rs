@@ -33,16 +33,27 @@ impl OriginLayer {
     /// Allows the host and origin of `url`, and loopback names as hosts.
     pub fn new(url: &str) -> Result<Self, ConfigError> {
         let resource = Resource::parse(url)?;
-        let hosts = [resource.host(), "localhost", "127.0.0.1", "[::1]"].map(str::to_owned).into();
-        Ok(Self { hosts, origins: vec![resource.origin()] })
+        let hosts = [resource.host(), "localhost", "127.0.0.1", "[::1]"]
+            .map(str::to_owned)
+            .into();
+        Ok(Self {
+            hosts,
+            origins: vec![resource.origin()],
+        })
     }
 
     /// Allows another host name, on any port.
     pub fn allow_host(mut self, host: &str) -> Result<Self, ConfigError> {
-        let name =
-            host.parse::<Authority>().ok().filter(|_| !host.contains(['*', '@'])).ok_or_else(|| {
+        let name = host
+            .parse::<Authority>()
+            .ok()
+            .filter(|_| !host.contains(['*', '@']))
+            .ok_or_else(|| {
                 let fix = "write a name such as mcp.example.com, with no scheme, path or wildcard";
-                ConfigError::new("allowed_hosts", format!("{host:?} is not a host name: {fix}"))
+                ConfigError::new(
+                    "allowed_hosts",
+                    format!("{host:?} is not a host name: {fix}"),
+                )
             })?;
         self.hosts.push(name.host().to_owned());
         Ok(self)
@@ -51,21 +62,34 @@ impl OriginLayer {
     /// Allows pages of another origin.
     pub fn allow_origin(mut self, origin: &str) -> Result<Self, ConfigError> {
         let bare = |url: &Url| {
-            url.has_host() && matches!(url.path(), "" | "/") && !origin.contains(['*', '?', '#', '@'])
+            url.has_host()
+                && matches!(url.path(), "" | "/")
+                && !origin.contains(['*', '?', '#', '@'])
         };
         let url = Url::parse(origin).ok().filter(bare).ok_or_else(|| {
             let fix = "write one such as https://app.example.com, with no path or wildcard";
-            ConfigError::new("allowed_origins", format!("{origin:?} is not an origin: {fix}"))
+            ConfigError::new(
+                "allowed_origins",
+                format!("{origin:?} is not an origin: {fix}"),
+            )
         })?;
-        self.origins.push(url.as_str().trim_end_matches('/').to_owned());
+        self.origins
+            .push(url.as_str().trim_end_matches('/').to_owned());
         Ok(self)
     }
 
     /// HTTP/2 and absolute-form requests name the host in the URI. Every name that is given must pass.
     fn check_host(&self, request: &Request<Body>) -> Result<(), Refusal> {
         let header = only(request.headers(), &HOST).map_err(|Repeated| Refusal::ForbiddenHost)?;
-        let in_uri = request.uri().authority().map(|authority| authority.as_str().as_bytes());
-        let mut named = header.map(HeaderValue::as_bytes).into_iter().chain(in_uri).peekable();
+        let in_uri = request
+            .uri()
+            .authority()
+            .map(|authority| authority.as_str().as_bytes());
+        let mut named = header
+            .map(HeaderValue::as_bytes)
+            .into_iter()
+            .chain(in_uri)
+            .peekable();
         if named.peek().is_some()
             && named.all(|authority| self.hosts.iter().any(|host| is_on(authority, host)))
         {
@@ -76,7 +100,11 @@ impl OriginLayer {
     }
 
     fn check_origin(&self, origin: &HeaderValue) -> Result<(), Refusal> {
-        if self.origins.iter().any(|allowed| origin.as_bytes().eq_ignore_ascii_case(allowed.as_bytes())) {
+        if self
+            .origins
+            .iter()
+            .any(|allowed| origin.as_bytes().eq_ignore_ascii_case(allowed.as_bytes()))
+        {
             return Ok(());
         }
         tracing::debug!(expected = ?self.origins, received = ?origin, "a request comes from a foreign origin");
@@ -90,13 +118,17 @@ impl Stage for OriginLayer {
     const NAME: &'static str = "origin";
 
     fn at_once(&self, call: &mut Call) -> Option<CheckResult> {
-        (!call.request.headers().contains_key(ORIGIN)).then(|| self.check_host(&call.request).map(|()| None))
+        (!call.request.headers().contains_key(ORIGIN))
+            .then(|| self.check_host(&call.request).map(|()| None))
     }
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         self.check_host(&call.request)?;
-        let origin = only(call.request.headers(), &ORIGIN).map_err(|Repeated| Refusal::ForbiddenOrigin)?;
-        let Some(origin) = origin else { return next.run(call).await };
+        let origin =
+            only(call.request.headers(), &ORIGIN).map_err(|Repeated| Refusal::ForbiddenOrigin)?;
+        let Some(origin) = origin else {
+            return next.run(call).await;
+        };
         self.check_origin(origin)?;
         Ok(cors::serve(call, next).await)
     }
@@ -104,9 +136,13 @@ impl Stage for OriginLayer {
 
 /// Whether `authority` is `host`, with or without a port.
 fn is_on(authority: &[u8], host: &str) -> bool {
-    authority.split_at_checked(host.len()).is_some_and(|(name, rest)| {
-        let is_port =
-            |rest: &[u8]| rest.strip_prefix(b":").is_some_and(|port| port.iter().all(u8::is_ascii_digit));
-        name.eq_ignore_ascii_case(host.as_bytes()) && (rest.is_empty() || is_port(rest))
-    })
+    authority
+        .split_at_checked(host.len())
+        .is_some_and(|(name, rest)| {
+            let is_port = |rest: &[u8]| {
+                rest.strip_prefix(b":")
+                    .is_some_and(|port| port.iter().all(u8::is_ascii_digit))
+            };
+            name.eq_ignore_ascii_case(host.as_bytes()) && (rest.is_empty() || is_port(rest))
+        })
 }

@@ -24,24 +24,38 @@ impl Buckets {
     pub fn new(requests: NonZeroU32, per: Duration) -> Self {
         let quota = Quota::with_period(per / requests.get()).unwrap_or(Quota::per_second(requests));
         // The default policy may turn a new caller away from a full cache, which would leave them uncounted.
-        let cache = Cache::builder().max_capacity(MOST_BUCKETS).eviction_policy(EvictionPolicy::lru());
+        let cache = Cache::builder()
+            .max_capacity(MOST_BUCKETS)
+            .eviction_policy(EvictionPolicy::lru());
         // An allowance that was not touched for a whole period is full again, like a new one.
         let store = Store(cache.time_to_idle(per).build());
-        Self(RateLimiter::new(quota.allow_burst(requests), store, Clock(Instant::now())))
+        Self(RateLimiter::new(
+            quota.allow_burst(requests),
+            store,
+            Clock(Instant::now()),
+        ))
     }
 
     /// Uses up one request, or tells how long until there is one.
     pub fn take(&self, bucket: Digest) -> Result<(), Duration> {
-        self.check(BucketKey { bucket, takes: true })
+        self.check(BucketKey {
+            bucket,
+            takes: true,
+        })
     }
 
     /// The same without using it up.
     pub fn peek(&self, bucket: Digest) -> Result<(), Duration> {
-        self.check(BucketKey { bucket, takes: false })
+        self.check(BucketKey {
+            bucket,
+            takes: false,
+        })
     }
 
     fn check(&self, probe: BucketKey) -> Result<(), Duration> {
-        self.0.check_key(&probe).map_err(|until| until.wait_time_from(clock::Clock::now(self.0.clock())))
+        self.0
+            .check_key(&probe)
+            .map_err(|until| until.wait_time_from(clock::Clock::now(self.0.clock())))
     }
 }
 
@@ -101,7 +115,9 @@ mod tests {
         let store = Store(Cache::new(MOST_BUCKETS));
         for takes in [false, true] {
             let probe = BucketKey { bucket: 1, takes };
-            store.measure_and_replace(&probe, |_| Ok::<_, ()>(((), Nanos::new(1)))).unwrap();
+            store
+                .measure_and_replace(&probe, |_| Ok::<_, ()>(((), Nanos::new(1))))
+                .unwrap();
             assert_eq!(store.0.contains_key(&1), takes);
         }
     }

@@ -51,15 +51,25 @@ impl RateLimit {
             )
         })?;
         if per > LONGEST_PERIOD || per / requests.get() < SHORTEST_INTERVAL {
-            let message = "the period must be at most a year, and leave each request at least a microsecond";
+            let message =
+                "the period must be at most a year, and leave each request at least a microsecond";
             return Err(ConfigError::new("per", message));
         }
         let buckets = Arc::new(Buckets::new(requests, per));
-        Ok(Self { requests, per, tools: Vec::new(), per_tool: false, buckets })
+        Ok(Self {
+            requests,
+            per,
+            tools: Vec::new(),
+            per_tool: false,
+            buckets,
+        })
     }
 
     /// Counts only the calls of these tools. In a glob, `*` stands for any text and `?` for one character.
-    pub fn tools(self, globs: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
+    pub fn tools(
+        self,
+        globs: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self, ConfigError> {
         let glob = |text: &str| WildMatch::new(&Key::fold(text.trim()));
         let tools: Vec<WildMatch> = globs.into_iter().map(|text| glob(text.as_ref())).collect();
         if tools.is_empty() || tools.iter().any(|glob| glob.pattern_chars().is_empty()) {
@@ -68,24 +78,42 @@ impl RateLimit {
                 "`tools` is empty or has an empty entry: fill it in, or leave it out",
             ));
         }
-        Ok(Self { tools, ..self.anew() })
+        Ok(Self {
+            tools,
+            ..self.anew()
+        })
     }
 
     /// Gives each tool an allowance of its own, in place of one for all of them together.
     pub fn per_tool(self, per_tool: bool) -> Self {
-        Self { per_tool, ..self.anew() }
+        Self {
+            per_tool,
+            ..self.anew()
+        }
     }
 
     fn anew(self) -> Self {
-        Self { buckets: Arc::new(Buckets::new(self.requests, self.per)), ..self }
+        Self {
+            buckets: Arc::new(Buckets::new(self.requests, self.per)),
+            ..self
+        }
     }
 
     /// Equal for limits that count alike, so that replicas agree whatever the order of their limits.
     fn id(&self, route: &str) -> Digest {
         let mut globs: Vec<String> = self.tools.iter().map(WildMatch::pattern).collect();
         globs.sort();
-        let terms = format!("{} {} {}", self.requests, self.per.as_micros(), self.per_tool);
-        hash([route, &terms].into_iter().chain(globs.iter().map(String::as_str)))
+        let terms = format!(
+            "{} {} {}",
+            self.requests,
+            self.per.as_micros(),
+            self.per_tool
+        );
+        hash(
+            [route, &terms]
+                .into_iter()
+                .chain(globs.iter().map(String::as_str)),
+        )
     }
 }
 
@@ -132,7 +160,11 @@ impl RateLimitLayer {
             let id = limit.id(route);
             // A limit that is given twice would be charged twice.
             if placed.iter().all(|other| other.id != id) {
-                placed.push(RouteLimit { id, name: format!("limit #{place}").into(), limit });
+                placed.push(RouteLimit {
+                    id,
+                    name: format!("limit #{place}").into(),
+                    limit,
+                });
             }
         }
         Self {
@@ -147,7 +179,10 @@ impl RateLimitLayer {
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn shared(self, redis: crate::store::redis::Redis) -> Self {
-        Self { shared: Some(Arc::new(shared::RedisCounts::new(redis))), ..self }
+        Self {
+            shared: Some(Arc::new(shared::RedisCounts::new(redis))),
+            ..self
+        }
     }
 
     fn charges(&self, caller: &Identity, message: &Message) -> Vec<Charge<'_>> {
@@ -155,25 +190,38 @@ impl RateLimitLayer {
             return Vec::new();
         }
         // Another spelling, which a lenient backend would take, must not be another allowance.
-        let tool =
-            message.tool().map(|name| Key::fold(name[..name.floor_char_boundary(LONGEST_NAME)].trim()));
+        let tool = message
+            .tool()
+            .map(|name| Key::fold(name[..name.floor_char_boundary(LONGEST_NAME)].trim()));
         let counts = |limit: &RateLimit| {
             limit.tools.is_empty()
-                || tool.as_ref().is_some_and(|tool| limit.tools.iter().any(|glob| glob.matches(tool)))
+                || tool
+                    .as_ref()
+                    .is_some_and(|tool| limit.tools.iter().any(|glob| glob.matches(tool)))
         };
         let bucket = |limit: &RateLimit| {
-            let tool = tool.as_deref().filter(|_| limit.per_tool).unwrap_or_default();
+            let tool = tool
+                .as_deref()
+                .filter(|_| limit.per_tool)
+                .unwrap_or_default();
             hash([caller.issuer(), caller.subject(), tool])
         };
         let counting = self.limits.iter().filter(|placed| counts(&placed.limit));
-        counting.map(|to| Charge { to, bucket: bucket(&to.limit) }).collect()
+        counting
+            .map(|to| Charge {
+                to,
+                bucket: bucket(&to.limit),
+            })
+            .collect()
     }
 
     /// Takes all of `charges` or none. The error is the limit that holds out longest, and for how long.
     async fn take<'a>(&self, charges: &[Charge<'a>]) -> Result<(), (&'a RouteLimit, Duration)> {
         let longest_wait = |ask: fn(&Buckets, Digest) -> Result<(), Duration>| {
             let waits = charges.iter().filter_map(|charge| {
-                ask(&charge.to.limit.buckets, charge.bucket).err().map(|wait| (charge.to, wait))
+                ask(&charge.to.limit.buckets, charge.bucket)
+                    .err()
+                    .map(|wait| (charge.to, wait))
             });
             waits.max_by_key(|(_, wait)| *wait).map_or(Ok(()), Err)
         };
@@ -202,7 +250,11 @@ impl Stage for RateLimitLayer {
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         call.inspect(&self.body_limits).await?;
         let caller = call.identity()?;
-        let charges = call.message.as_ref().map(|message| self.charges(caller, message)).unwrap_or_default();
+        let charges = call
+            .message
+            .as_ref()
+            .map(|message| self.charges(caller, message))
+            .unwrap_or_default();
         if !charges.is_empty()
             && let Err((placed, wait)) = self.take(&charges).await
         {

@@ -48,11 +48,17 @@ pub(super) struct RedisCounts {
 
 impl RedisCounts {
     pub fn new(redis: Redis) -> Self {
-        Self { redis, next_probe: Mutex::new(None) }
+        Self {
+            redis,
+            next_probe: Mutex::new(None),
+        }
     }
 
     /// `None` while Redis is down.
-    pub async fn take<'a>(&self, charges: &[Charge<'a>]) -> Option<Result<(), (&'a RouteLimit, Duration)>> {
+    pub async fn take<'a>(
+        &self,
+        charges: &[Charge<'a>],
+    ) -> Option<Result<(), (&'a RouteLimit, Duration)>> {
         if let Some(next) = &mut *self.next_probe() {
             if Instant::now() < *next {
                 return None;
@@ -74,10 +80,16 @@ impl RedisCounts {
                     tracing::info!("rate limits are shared through Redis again");
                 }
                 let over = which.checked_sub(1).and_then(|index| charges.get(index));
-                Some(over.map_or(Ok(()), |charge| Err((charge.to, Duration::from_micros(wait)))))
+                Some(over.map_or(Ok(()), |charge| {
+                    Err((charge.to, Duration::from_micros(wait)))
+                }))
             }
             Err(error) => {
-                if self.next_probe().replace(Instant::now() + BETWEEN_PROBES).is_none() {
+                if self
+                    .next_probe()
+                    .replace(Instant::now() + BETWEEN_PROBES)
+                    .is_none()
+                {
                     tracing::warn!(%error, "until Redis answers, each replica counts rate limits by itself");
                 }
                 None
@@ -91,5 +103,9 @@ impl RedisCounts {
 }
 
 pub(super) fn key(redis: &Redis, charge: &Charge<'_>) -> String {
-    redis.key(&["limit", &format!("{:032x}", charge.to.id), &format!("{:032x}", charge.bucket)])
+    redis.key(&[
+        "limit",
+        &format!("{:032x}", charge.to.id),
+        &format!("{:032x}", charge.bucket),
+    ])
 }

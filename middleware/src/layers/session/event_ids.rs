@@ -28,13 +28,18 @@ const BOM: &[u8] = "\u{feff}".as_bytes();
 /// Gives the service its own id back, and notes the call that its stream stems from.
 pub(super) fn open(call: &mut Call, owner: &Owner) -> Result<(), Refusal> {
     let headers = call.request.headers_mut();
-    let presented = only(headers, &LAST_EVENT_ID)
-        .map_err(|Repeated| Refusal::BadRequest("send one Last-Event-ID header, not several".into()))?;
+    let presented = only(headers, &LAST_EVENT_ID).map_err(|Repeated| {
+        Refusal::BadRequest("send one Last-Event-ID header, not several".into())
+    })?;
     match presented {
         Some(sealed) if call.method == Method::GET && !sealed.is_empty() => {
-            let (id, started_by) =
-                owner.open_with(Handle::Event, sealed.as_bytes()).ok_or(Refusal::UnknownStream)?;
-            headers.insert(LAST_EVENT_ID, HeaderValue::from_bytes(id).map_err(|_| Refusal::UnknownStream)?);
+            let (id, started_by) = owner
+                .open_with(Handle::Event, sealed.as_bytes())
+                .ok_or(Refusal::UnknownStream)?;
+            headers.insert(
+                LAST_EVENT_ID,
+                HeaderValue::from_bytes(id).map_err(|_| Refusal::UnknownStream)?,
+            );
             call.resumes.push(started_by);
         }
         Some(_) => drop(headers.remove(LAST_EVENT_ID)),
@@ -46,7 +51,10 @@ pub(super) fn open(call: &mut Call, owner: &Owner) -> Result<(), Refusal> {
 pub(super) fn may_be_in(response: &Response<Body>) -> bool {
     static ID: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("id:"));
     is_event_stream(response.headers())
-        && response.body().whole().is_none_or(|bytes| ID.find(bytes).is_some())
+        && response
+            .body()
+            .whole()
+            .is_none_or(|bytes| ID.find(bytes).is_some())
 }
 
 /// Adds the MAC to each id of an event stream.
@@ -57,7 +65,12 @@ pub(super) fn seal(
 ) -> Response<Body> {
     response.headers_mut().remove(CONTENT_LENGTH);
     response.headers_mut().remove(ETAG);
-    let mut lines = IdLines { owner, started_by: started_by(), line: Vec::new(), skipping: false };
+    let mut lines = IdLines {
+        owner,
+        started_by: started_by(),
+        line: Vec::new(),
+        skipping: false,
+    };
     response.map(|body| match body.whole() {
         // A reply that is already made keeps a known length, and so needs no watching.
         Some(bytes) if bytes.len() <= reply::PEEK => lines.seal(bytes.clone()).into(),
@@ -81,7 +94,11 @@ impl IdLines {
             self.follow(&chunk[start..end]);
             if let Some(id) = self.id() {
                 sealed.extend_from_slice(&chunk[copied..end]);
-                sealed.extend(self.owner.suffix_with(Handle::Event, id, &self.started_by).bytes());
+                sealed.extend(
+                    self.owner
+                        .suffix_with(Handle::Event, id, &self.started_by)
+                        .bytes(),
+                );
                 copied = end;
             }
             self.line.clear();
@@ -96,8 +113,10 @@ impl IdLines {
     }
 
     fn follow(&mut self, part: &[u8]) {
-        let is_other =
-            self.line.is_empty() && part.first().is_some_and(|&first| first != b'i' && first != BOM[0]);
+        let is_other = self.line.is_empty()
+            && part
+                .first()
+                .is_some_and(|&first| first != b'i' && first != BOM[0]);
         self.skipping |= is_other || self.line.len() + part.len() > LONGEST_LINE;
         if !self.skipping {
             self.line.extend_from_slice(part);
@@ -106,7 +125,12 @@ impl IdLines {
 
     /// Without the spaces before it, which a header would lose.
     fn id(&self) -> Option<&[u8]> {
-        let id = self.line.strip_prefix(BOM).unwrap_or(&self.line).strip_prefix(b"id:")?.trim_ascii_start();
+        let id = self
+            .line
+            .strip_prefix(BOM)
+            .unwrap_or(&self.line)
+            .strip_prefix(b"id:")?
+            .trim_ascii_start();
         Some(id).filter(|id| !id.is_empty() && !self.skipping)
     }
 }

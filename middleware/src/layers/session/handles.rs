@@ -33,12 +33,26 @@ pub(super) fn open(
         // Any earlier answer can be replayed on it.
         None => (call.method == Method::GET).then_some(Strictness::Lenient),
     };
-    let Some(strictness) = strictness else { return Ok(None) };
-    let starts = call.message.as_ref().map(StartedBy::of).or_else(|| call.resumes.last().cloned());
-    call.resumes.extend(tasks.iter().map(|(_, started_by)| started_by.clone()));
+    let Some(strictness) = strictness else {
+        return Ok(None);
+    };
+    let starts = call
+        .message
+        .as_ref()
+        .map(StartedBy::of)
+        .or_else(|| call.resumes.last().cloned());
+    call.resumes
+        .extend(tasks.iter().map(|(_, started_by)| started_by.clone()));
     call.request.headers_mut().remove(ACCEPT_ENCODING);
     let starts = starts.filter(|started_by| *started_by != StartedBy::default());
-    Ok(Some(Rewrite::new(Sealer { owner: owner.clone(), tasks, starts }, strictness)))
+    Ok(Some(Rewrite::new(
+        Sealer {
+            owner: owner.clone(),
+            tasks,
+            starts,
+        },
+        strictness,
+    )))
 }
 
 fn open_message(
@@ -49,18 +63,25 @@ fn open_message(
     tasks: &mut Vec<(String, StartedBy)>,
 ) -> Result<Option<Strictness>, Refusal> {
     // A response or notification about a task is about one that the client runs itself.
-    let Some(name) = message.method().filter(|name| !name.starts_with("notifications/")) else {
+    let Some(name) = message
+        .method()
+        .filter(|name| !name.starts_with("notifications/"))
+    else {
         return Ok(None);
     };
     if method::imitates_another(name) {
-        return Err(Refusal::MalformedMessage("write the method in lower case, without spaces".into()));
+        return Err(Refusal::MalformedMessage(
+            "write the method in lower case, without spaces".into(),
+        ));
     }
     // The server would say the same, but the id must not reach one of an earlier revision unchecked.
     if name == method::TASKS_RESULT && message.is_modern() {
         return Err(Refusal::UnknownMethod);
     }
     let (mut handles, mut asks_for_a_task) = (Vec::new(), false);
-    let names_a_task = name.get(..6).is_some_and(|start| start.eq_ignore_ascii_case("tasks/"));
+    let names_a_task = name
+        .get(..6)
+        .is_some_and(|start| start.eq_ignore_ascii_case("tasks/"));
     for (key, value) in json::members(message.params().unwrap_or_default()) {
         if matches!(key.0, "name" | "arguments") {
             continue;
@@ -97,8 +118,11 @@ fn open_message(
         }
     }
     // From 2026-07-28 on, the server alone decides whether it answers with a task or asks for input.
-    let may_get_one =
-        message.is_modern() && !matches!(method::names(name), TargetKind::Free | TargetKind::Subscriptions);
+    let may_get_one = message.is_modern()
+        && !matches!(
+            method::names(name),
+            TargetKind::Free | TargetKind::Subscriptions
+        );
     Ok(if name == TASKS_LIST {
         Some(Strictness::Required(message.stub()))
     } else {
@@ -114,18 +138,27 @@ fn open_each(
     tasks: &mut Vec<(String, StartedBy)>,
 ) -> Result<(), Refusal> {
     if handles.len() > MOST_HANDLES {
-        return Err(Refusal::MalformedMessage(format!("name at most {MOST_HANDLES} tasks").into()));
+        return Err(Refusal::MalformedMessage(
+            format!("name at most {MOST_HANDLES} tasks").into(),
+        ));
     }
     for &(handle, value) in handles {
         let sealed = json::string(value).unwrap_or_default();
         let own = if handle == Handle::Task {
-            let (own, started_by) = owner.open_with(handle, sealed.as_bytes()).ok_or(Refusal::UnknownTask)?;
+            let (own, started_by) = owner
+                .open_with(handle, sealed.as_bytes())
+                .ok_or(Refusal::UnknownTask)?;
             tasks.push((sealed[..own.len()].to_owned(), started_by));
             own
         } else {
-            owner.open(handle, sealed.as_bytes()).ok_or(Refusal::UnknownState)?
+            owner
+                .open(handle, sealed.as_bytes())
+                .ok_or(Refusal::UnknownState)?
         };
-        edits.replace(value, serde_json::Value::from(&sealed[..own.len()]).to_string());
+        edits.replace(
+            value,
+            serde_json::Value::from(&sealed[..own.len()]).to_string(),
+        );
     }
     Ok(())
 }

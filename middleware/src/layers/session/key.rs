@@ -65,7 +65,11 @@ pub(super) struct Owner {
 
 impl Owner {
     pub fn new(key: &SessionKey, route: &Arc<str>, caller: &Identity) -> Self {
-        Self { key: key.clone(), route: Arc::clone(route), caller: caller.clone() }
+        Self {
+            key: key.clone(),
+            route: Arc::clone(route),
+            caller: caller.clone(),
+        }
     }
 
     /// What follows the service's `own` handle in the one that this owner gets.
@@ -83,9 +87,16 @@ impl Owner {
     pub fn open<'a>(&self, handle: Handle, sealed: &'a [u8]) -> Option<&'a [u8]> {
         let (own, suffix) = sealed.split_at(sealed.iter().rposition(|&byte| byte == b'.')?);
         let fits = |key| {
-            constant_time::verify_slices_are_equal(suffix, self.suffix_under(key, handle, own).as_bytes())
+            constant_time::verify_slices_are_equal(
+                suffix,
+                self.suffix_under(key, handle, own).as_bytes(),
+            )
         };
-        self.key.0.iter().any(|key| fits(key).is_ok()).then_some(own)
+        self.key
+            .0
+            .iter()
+            .any(|key| fits(key).is_ok())
+            .then_some(own)
     }
 
     /// The same as [`suffix`](Self::suffix) for a handle that also says which call it stems from.
@@ -138,7 +149,11 @@ mod tests {
     const ALICE: [&str; 3] = ["/mcp", "https://idp", "alice"];
 
     fn owner(key: &SessionKey, [route, issuer, subject]: [&str; 3]) -> Owner {
-        Owner::new(key, &route.into(), &identity(Principal::new(issuer, subject, "any")))
+        Owner::new(
+            key,
+            &route.into(),
+            &identity(Principal::new(issuer, subject, "any")),
+        )
     }
 
     #[test]
@@ -146,13 +161,17 @@ mod tests {
         let alice = owner(&SessionKey::new(&[7; 32]).unwrap(), ALICE);
         let sealed = format!("a.b{}", alice.suffix(Handle::Session, b"a.b"));
         assert_eq!(sealed, "a.b.ohaE0p7F6hwa1LDeG5el-GY0Wj6BEGficS0nkAx-1Oo");
-        assert_eq!(alice.open(Handle::Session, sealed.as_bytes()).unwrap(), b"a.b");
+        assert_eq!(
+            alice.open(Handle::Session, sealed.as_bytes()).unwrap(),
+            b"a.b"
+        );
     }
 
     #[test]
     fn no_other_route_issuer_subject_or_key_opens_a_session() {
         let key = SessionKey::random().unwrap();
-        let sealed = format!("id{}", owner(&key, ALICE).suffix(Handle::Session, b"id")).into_bytes();
+        let sealed =
+            format!("id{}", owner(&key, ALICE).suffix(Handle::Session, b"id")).into_bytes();
         for other in [
             ["/kb", "https://idp", "alice"],
             ["/mcp", "https://other", "alice"],
@@ -161,12 +180,18 @@ mod tests {
         ] {
             assert_eq!(owner(&key, other).open(Handle::Session, &sealed), None);
         }
-        assert_eq!(owner(&SessionKey::random().unwrap(), ALICE).open(Handle::Session, &sealed), None);
+        assert_eq!(
+            owner(&SessionKey::random().unwrap(), ALICE).open(Handle::Session, &sealed),
+            None
+        );
         for other in [Handle::Event, Handle::Task, Handle::RequestState] {
             assert_eq!(owner(&key, ALICE).open(other, &sealed), None);
         }
         for forged in ["", ".", "id", "id."] {
-            assert_eq!(owner(&key, ALICE).open(Handle::Session, forged.as_bytes()), None);
+            assert_eq!(
+                owner(&key, ALICE).open(Handle::Session, forged.as_bytes()),
+                None
+            );
         }
     }
 }

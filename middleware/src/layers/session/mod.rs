@@ -39,7 +39,11 @@ pub struct SessionLayer {
 impl SessionLayer {
     /// `route` tells this endpoint's sessions from those of others under the same key.
     pub fn new(route: &str, key: SessionKey) -> Self {
-        Self { route: route.into(), key, limits: Limits::default() }
+        Self {
+            route: route.into(),
+            key,
+            limits: Limits::default(),
+        }
     }
 
     /// Counts the bodies that it rewrites against the budget of `limits`.
@@ -63,22 +67,35 @@ impl Stage for SessionLayer {
 
         let mut response = next.run(call).await?;
         if let Some(id) = response.headers().get(SESSION_ID) {
-            let sealed = known.filter(|(known, _)| known == id).map(|(_, sealed)| sealed).or_else(|| {
-                let suffix = owner.suffix(Handle::Session, id.as_bytes());
-                HeaderValue::from_bytes(&[id.as_bytes(), suffix.as_bytes()].concat()).ok()
-            });
-            response.headers_mut().insert(SESSION_ID, sealed.ok_or(Refusal::UpstreamInvalid)?);
+            let sealed = known
+                .filter(|(known, _)| known == id)
+                .map(|(_, sealed)| sealed)
+                .or_else(|| {
+                    let suffix = owner.suffix(Handle::Session, id.as_bytes());
+                    HeaderValue::from_bytes(&[id.as_bytes(), suffix.as_bytes()].concat()).ok()
+                });
+            response
+                .headers_mut()
+                .insert(SESSION_ID, sealed.ok_or(Refusal::UpstreamInvalid)?);
         }
         if let Some(sealer) = sealer.filter(|sealer| !sealer.spares(&response)) {
-            response = Box::pin(sealer.apply(response, self.limits.reserve_reply(call.identity()?.holder())))
-                .await?;
+            response = Box::pin(sealer.apply(
+                response,
+                self.limits.reserve_reply(call.identity()?.holder()),
+            ))
+            .await?;
         }
         // From 2026-07-28 on, no stream can be resumed.
-        if call.message.as_ref().is_some_and(Message::is_modern) || !event_ids::may_be_in(&response) {
+        if call.message.as_ref().is_some_and(Message::is_modern) || !event_ids::may_be_in(&response)
+        {
             return Ok(response);
         }
         // The answer to `tasks/result` is the task's own.
-        let started_by = || earlier.or_else(|| call.message.as_ref().map(StartedBy::of)).unwrap_or_default();
+        let started_by = || {
+            earlier
+                .or_else(|| call.message.as_ref().map(StartedBy::of))
+                .unwrap_or_default()
+        };
         Ok(event_ids::seal(response, owner, started_by))
     }
 }
@@ -90,27 +107,41 @@ fn open_session(
     route: &Arc<str>,
 ) -> Result<Option<(HeaderValue, HeaderValue)>, Refusal> {
     let headers = call.request.headers_mut();
-    let presented = only(headers, &SESSION_ID)
-        .map_err(|Repeated| Refusal::BadRequest("send one Mcp-Session-Id header, not several".into()))?;
-    let Some(sealed) = presented.cloned() else { return Ok(None) };
+    let presented = only(headers, &SESSION_ID).map_err(|Repeated| {
+        Refusal::BadRequest("send one Mcp-Session-Id header, not several".into())
+    })?;
+    let Some(sealed) = presented.cloned() else {
+        return Ok(None);
+    };
     // Some clients send the header empty until they have a session.
     if sealed.is_empty() {
         headers.remove(SESSION_ID);
         return Ok(None);
     }
-    let caller = call.identity.as_ref().ok_or(Refusal::Misconfigured)?.principal();
+    let caller = call
+        .identity
+        .as_ref()
+        .ok_or(Refusal::Misconfigured)?
+        .principal();
     let is_the_same = |last: &&OpenedSession| {
         Arc::ptr_eq(&last.route, route)
             && (last.caller.issuer(), last.caller.subject()) == (caller.issuer(), caller.subject())
             && are_equal(last.sealed.as_bytes(), sealed.as_bytes())
     };
-    let mut last = call.connection.as_ref().map(|connection| connection.session.lock());
+    let mut last = call
+        .connection
+        .as_ref()
+        .map(|connection| connection.session.lock());
     let (id, sealed) = match last.as_deref().and_then(Option::as_ref).filter(is_the_same) {
         Some(last) => (last.own.clone(), last.sealed.clone()),
         None => {
             // Copies, since a header keeps the whole buffer that it was read into.
             let copy = |bytes| HeaderValue::from_bytes(bytes).map_err(|_| Refusal::UnknownSession);
-            let own = copy(owner.open(Handle::Session, sealed.as_bytes()).ok_or(Refusal::UnknownSession)?)?;
+            let own = copy(
+                owner
+                    .open(Handle::Session, sealed.as_bytes())
+                    .ok_or(Refusal::UnknownSession)?,
+            )?;
             let sealed = copy(sealed.as_bytes())?;
             if let Some(last) = last.as_deref_mut() {
                 *last = Some(OpenedSession {

@@ -30,11 +30,19 @@ pub(super) struct Sealer {
 pub(super) fn disguise_id(id: &str) -> Result<String, Refusal> {
     let mut nonce = [0; 16];
     getrandom::fill(&mut nonce).map_err(|_| Refusal::Overloaded)?;
-    Ok(format!("{LIST_ID}{}/{}\"", URL_SAFE_NO_PAD.encode(nonce), URL_SAFE_NO_PAD.encode(id)))
+    Ok(format!(
+        "{LIST_ID}{}/{}\"",
+        URL_SAFE_NO_PAD.encode(nonce),
+        URL_SAFE_NO_PAD.encode(id)
+    ))
 }
 
 fn original_id(id: &str) -> Option<String> {
-    let encoded = id.strip_prefix(LIST_ID)?.strip_suffix('"')?.rsplit('/').next()?;
+    let encoded = id
+        .strip_prefix(LIST_ID)?
+        .strip_suffix('"')?
+        .rsplit('/')
+        .next()?;
     let original = String::from_utf8(URL_SAFE_NO_PAD.decode(encoded).ok()?).ok()?;
     json::validate(&original, 1, 0).ok().map(|()| original)
 }
@@ -43,17 +51,30 @@ impl Sealer {
     /// Whether `id` is absent or a task of the caller's, which is then sealed. With `may_be_new`, any task is
     /// taken for the one that the call has started.
     fn seal_task(&self, id: Option<&str>, may_be_new: bool, edits: &mut Edits<'_>) -> bool {
-        let Some((value, own)) = id.zip(id.and_then(json::string)) else { return id.is_none() };
-        let named = self.tasks.iter().find(|(known, _)| *known == own).map(|(_, call)| call.clone());
+        let Some((value, own)) = id.zip(id.and_then(json::string)) else {
+            return id.is_none();
+        };
+        let named = self
+            .tasks
+            .iter()
+            .find(|(known, _)| *known == own)
+            .map(|(_, call)| call.clone());
         let new = || {
             let call = self.starts.clone().filter(|_| may_be_new)?;
             started::add(&self.owner, &own, call.clone());
             Some(call)
         };
-        let Some(call) = named.or_else(|| started::find(&self.owner, &own)).or_else(new) else {
+        let Some(call) = named
+            .or_else(|| started::find(&self.owner, &own))
+            .or_else(new)
+        else {
             return false;
         };
-        append(value, self.owner.suffix_with(Handle::Task, own.as_bytes(), &call), edits);
+        append(
+            value,
+            self.owner.suffix_with(Handle::Task, own.as_bytes(), &call),
+            edits,
+        );
         true
     }
 
@@ -64,7 +85,11 @@ impl Sealer {
             self.seal_task(id, true, edits);
         }
         if let Some((value, own)) = state.zip(state.and_then(json::string)) {
-            append(value, self.owner.suffix(Handle::RequestState, own.as_bytes()), edits);
+            append(
+                value,
+                self.owner.suffix(Handle::RequestState, own.as_bytes()),
+                edits,
+            );
         }
         // A server that cannot tell callers apart lists everyone's.
         edits.retain(tasks.unwrap_or_default(), |task, edits| {
@@ -77,8 +102,9 @@ impl Sealer {
 
 impl Editor for Sealer {
     fn markers(&self) -> &'static Prefilter {
-        static MARKERS: LazyLock<Prefilter> =
-            LazyLock::new(|| Prefilter::new(["\"taskId", "\"requestState\"", "\"inputRequests\"", LIST_ID]));
+        static MARKERS: LazyLock<Prefilter> = LazyLock::new(|| {
+            Prefilter::new(["\"taskId", "\"requestState\"", "\"inputRequests\"", LIST_ID])
+        });
         &MARKERS
     }
 
@@ -96,7 +122,8 @@ impl Editor for Sealer {
                 if is_news && !self.seal_task(member(params, TASK_ID), false, edits) {
                     return Ok(false);
                 }
-                let acknowledged = member(member(params, "notifications"), "taskIds").unwrap_or_default();
+                let acknowledged =
+                    member(member(params, "notifications"), "taskIds").unwrap_or_default();
                 for id in json::elements(acknowledged) {
                     self.seal_task(Some(id), false, edits);
                 }
@@ -117,5 +144,7 @@ fn related(meta: Option<&str>) -> Option<&str> {
 }
 
 fn member<'a>(object: Option<&'a str>, name: &str) -> Option<&'a str> {
-    json::members(object?).find(|(key, _)| key.decoded() == name).map(|(_, value)| value)
+    json::members(object?)
+        .find(|(key, _)| key.decoded() == name)
+        .map(|(_, value)| value)
 }

@@ -30,8 +30,10 @@ pub(super) fn add(owner: &Owner, task: &str, started_by: StartedBy) {
     {
         started.remove(&idlest);
     }
-    let tasks =
-        started.entry(caller).or_insert_with(|| Tasks { ids: VecDeque::new(), latest: Instant::now() });
+    let tasks = started.entry(caller).or_insert_with(|| Tasks {
+        ids: VecDeque::new(),
+        latest: Instant::now(),
+    });
     tasks.ids.truncate(MOST_TASKS_EACH - 1);
     tasks.ids.push_front((task, started_by));
     tasks.latest = Instant::now();
@@ -40,7 +42,12 @@ pub(super) fn add(owner: &Owner, task: &str, started_by: StartedBy) {
 pub(super) fn find(owner: &Owner, task: &str) -> Option<StartedBy> {
     let (caller, task) = keys(owner, task);
     let started = STARTED.lock();
-    started.get(&caller)?.ids.iter().find(|(id, _)| *id == task).map(|(_, started_by)| started_by.clone())
+    started
+        .get(&caller)?
+        .ids
+        .iter()
+        .find(|(id, _)| *id == task)
+        .map(|(_, started_by)| started_by.clone())
 }
 
 fn keys(owner: &Owner, task: &str) -> (u128, u128) {

@@ -34,7 +34,10 @@ impl StampLayer {
     /// Also writes the headers of a backend's profile. The credential layer must have the same profile, or
     /// ids that it would have refused or mapped get a 500.
     pub fn new(profile: Profile) -> Self {
-        Self { profile: Some(profile), ..Self::default() }
+        Self {
+            profile: Some(profile),
+            ..Self::default()
+        }
     }
 
     /// Believes what these proxies say of the client's address.
@@ -50,12 +53,22 @@ impl StampLayer {
         profile: Option<Profile>,
         groups: ForwardGroups,
     ) -> Self {
-        Self { profile, groups, site: RequestOrigin::of(resource), ..self }
+        Self {
+            profile,
+            groups,
+            site: RequestOrigin::of(resource),
+            ..self
+        }
     }
 
     fn stamp(&self, identity: &Identity, stamp: &mut Writer<'_>) -> Result<(), Refusal> {
-        if self.profile.is_some_and(|profile| !profile.has_named(identity)) {
-            tracing::error!("StampLayer has a profile that the credential layer lacks: give both the same");
+        if self
+            .profile
+            .is_some_and(|profile| !profile.has_named(identity))
+        {
+            tracing::error!(
+                "StampLayer has a profile that the credential layer lacks: give both the same"
+            );
             return Err(Refusal::Misconfigured);
         }
         let (groups, partial) = self.groups.of(identity);
@@ -73,7 +86,10 @@ impl StampLayer {
             ("x-auth-agent", identity.node_id()),
             ("x-auth-plane", identity.plane()),
             ("x-auth-generation", generation.as_deref()),
-            ("x-preferred-username", self.profile.map(|_| identity.user_id())),
+            (
+                "x-preferred-username",
+                self.profile.map(|_| identity.user_id()),
+            ),
         ];
         for (name, text) in optional {
             text.into_iter().for_each(|text| stamp.put(name, text));
@@ -89,8 +105,11 @@ impl Check for StampLayer {
 
     fn check(&self, call: &mut Call) -> CheckResult {
         let identity = call.verified_identity()?.clone();
-        let forwarded =
-            self.proxies.resolve(call.request.headers(), forwarded::peer_of_call(call), self.site.as_ref());
+        let forwarded = self.proxies.resolve(
+            call.request.headers(),
+            forwarded::peer_of_call(call),
+            self.site.as_ref(),
+        );
         scrub::scrub(call.request.headers_mut());
         let mut stamp = if call.connection.is_some() {
             call.stamp.reserve(512);
@@ -107,7 +126,11 @@ impl Check for StampLayer {
 
 /// Whether a backend could take the header `name` for one that a gate writes.
 pub fn is_stamp(name: &HeaderName) -> bool {
-    let name = name.as_str().replace(|char: char| !char.is_ascii_alphanumeric(), "-");
-    ["x-auth-", "x-forwarded-"].iter().any(|family| name.starts_with(family))
+    let name = name
+        .as_str()
+        .replace(|char: char| !char.is_ascii_alphanumeric(), "-");
+    ["x-auth-", "x-forwarded-"]
+        .iter()
+        .any(|family| name.starts_with(family))
         || ["forwarded", "x-preferred-username", "x-real-ip"].contains(&name.as_str())
 }

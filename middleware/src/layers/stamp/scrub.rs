@@ -97,9 +97,12 @@ const FORWARDING: &[&str] = &[
 const ADDRESS_ENDS: &[&str] = &["clientip", "ip", "ipaddress", "ipv4", "ipv6", "realip"];
 
 /// These endings count only alone or after one of `OWNERS`: `X-Url-Scheme` goes, `X-Database-Host` stays.
-const PARTS: &[&str] = &["addr", "address", "host", "https", "port", "proto", "protocol", "scheme", "ssl"];
-const OWNERS: &[&str] =
-    &["client", "http", "ip", "original", "proxy", "remote", "request", "source", "url", "x"];
+const PARTS: &[&str] = &[
+    "addr", "address", "host", "https", "port", "proto", "protocol", "scheme", "ssl",
+];
+const OWNERS: &[&str] = &[
+    "client", "http", "ip", "original", "proxy", "remote", "request", "source", "url", "x",
+];
 
 /// These were checked in this spelling only.
 const CHECKED: [&str; 9] = [
@@ -120,9 +123,14 @@ pub(super) fn scrub(headers: &mut HeaderMap) {
     for (name, value) in &*headers {
         if name == CONNECTION {
             // The next hop would drop whatever it names. Doing it here leaves it nothing to do to a stamp.
-            let named = value.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
+            let named = value
+                .as_bytes()
+                .split(|&byte| byte == b',')
+                .map(<[u8]>::trim_ascii);
             doomed.extend(
-                named.flat_map(HeaderName::from_bytes).filter(|name| !CHECKED.contains(&name.as_str())),
+                named
+                    .flat_map(HeaderName::from_bytes)
+                    .filter(|name| !CHECKED.contains(&name.as_str())),
             );
         }
         has_our_cookie |= name == COOKIE && is_sign_in_cookie(value.as_bytes());
@@ -132,10 +140,18 @@ pub(super) fn scrub(headers: &mut HeaderMap) {
         headers.remove(name);
     }
     if has_our_cookie {
-        let all = headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
-        let others: Vec<&[u8]> =
-            all.map(<[u8]>::trim_ascii).filter(|cookie| !is_sign_in_cookie(cookie)).collect();
-        match HeaderValue::try_from(others.join(&b"; "[..])).ok().filter(|line| !line.is_empty()) {
+        let all = headers
+            .get_all(COOKIE)
+            .iter()
+            .flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+        let others: Vec<&[u8]> = all
+            .map(<[u8]>::trim_ascii)
+            .filter(|cookie| !is_sign_in_cookie(cookie))
+            .collect();
+        match HeaderValue::try_from(others.join(&b"; "[..]))
+            .ok()
+            .filter(|line| !line.is_empty())
+        {
             Some(line) => headers.insert(COOKIE, line),
             None => headers.remove(COOKIE),
         };
@@ -168,7 +184,9 @@ fn is_dangerous(name: &str) -> bool {
         let plain = name.replace(is_odd, "-");
         return is_dangerous(&plain) || CHECKED.contains(&plain.as_str());
     }
-    SINGLES.contains(&name) || FAMILIES.iter().any(|family| name.starts_with(family)) || is_forwarding(name)
+    SINGLES.contains(&name)
+        || FAMILIES.iter().any(|family| name.starts_with(family))
+        || is_forwarding(name)
 }
 
 fn is_forwarding(name: &str) -> bool {

@@ -59,14 +59,19 @@ impl Writer<'_> {
 }
 
 fn insert(headers: &mut HeaderMap, name: &'static str, value: String) {
-    if let Some(value) = HeaderValue::try_from(value).ok().filter(|value| !value.is_empty()) {
+    if let Some(value) = HeaderValue::try_from(value)
+        .ok()
+        .filter(|value| !value.is_empty())
+    {
         headers.insert(HeaderName::from_static(name), value);
     }
 }
 
 fn encode(text: &str, set: &'static AsciiSet, value: &mut String) {
     // `fold` has no early exit, so the usual value is cleared in a few vector instructions.
-    if text.bytes().fold(true, |all, byte| all & byte.is_ascii_graphic() & (byte != b'%') & (byte != b',')) {
+    if text.bytes().fold(true, |all, byte| {
+        all & byte.is_ascii_graphic() & (byte != b'%') & (byte != b',')
+    }) {
         value.push_str(text);
     } else {
         value.extend(utf8_percent_encode(text, set));

@@ -27,7 +27,12 @@ pub(super) struct Arguments<'a> {
 impl<'a> Arguments<'a> {
     pub fn new(message: &'a Message, user: &'a str, transport_session: &'a [u8]) -> Self {
         let object = message.arguments().unwrap_or_default();
-        Self { object, user, transport_session, splice: Splice::new(message) }
+        Self {
+            object,
+            user,
+            transport_session,
+            splice: Splice::new(message),
+        }
     }
 
     pub fn user(&self) -> &str {
@@ -69,8 +74,11 @@ impl<'a> Arguments<'a> {
 
     /// The argument `key`, as it is written and decoded.
     fn find(&self, key: &'static str) -> Result<Option<(&'a str, Cow<'a, str>)>, Refusal> {
-        let unclear =
-            |fix| Refusal::CrossesTenants(format!("the arguments could be read in two ways. {fix}").into());
+        let unclear = |fix| {
+            Refusal::CrossesTenants(
+                format!("the arguments could be read in two ways. {fix}").into(),
+            )
+        };
         match json::pick(self.object, [key, "__proto__"]) {
             Ok([None, None]) => Ok(None),
             Ok([Some(value), None]) => json::string(value)

@@ -54,7 +54,12 @@ pub struct TenancyLayer {
 impl TenancyLayer {
     /// Keeps apart the tenants of `profile`'s backend.
     pub fn new(profile: Profile) -> Self {
-        Self { profile, tenants: Tenants::Private, trusted: BTreeSet::new(), limits: Limits::default() }
+        Self {
+            profile,
+            tenants: Tenants::Private,
+            trusted: BTreeSet::new(),
+            limits: Limits::default(),
+        }
     }
 
     /// Sets whether callers are kept apart.
@@ -98,7 +103,11 @@ impl TenancyLayer {
 
     /// The stage that checks and completes arguments.
     pub(crate) fn confiner(&self) -> Option<AnyStage> {
-        let confine = Confine { tools: self.tools()?, profile: self.profile, limits: self.limits.clone() };
+        let confine = Confine {
+            tools: self.tools()?,
+            profile: self.profile,
+            limits: self.limits.clone(),
+        };
         Some(Arc::new(confine))
     }
 
@@ -108,7 +117,9 @@ impl TenancyLayer {
     }
 
     fn tools(&self) -> Option<Tools> {
-        (self.tenants == Tenants::Private).then(|| Tools { trusted: self.trusted.clone() })
+        (self.tenants == Tenants::Private).then(|| Tools {
+            trusted: self.trusted.clone(),
+        })
     }
 }
 
@@ -116,7 +127,9 @@ impl<S> Layer<S> for TenancyLayer {
     type Service = Guarded<S>;
 
     fn layer(&self, inner: S) -> Guarded<S> {
-        let policy = self.tools().map(|tools| Arc::new(PolicyLayer::new(tools)) as AnyStage);
+        let policy = self
+            .tools()
+            .map(|tools| Arc::new(PolicyLayer::new(tools)) as AnyStage);
         let stages = [Some(self.resolver()), self.confiner(), policy];
         Guarded::new(stages.into_iter().flatten().collect::<Vec<_>>(), inner)
     }

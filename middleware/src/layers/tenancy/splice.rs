@@ -16,12 +16,17 @@ pub(super) struct Splice<'a> {
 
 impl<'a> Splice<'a> {
     pub fn new(message: &'a Message) -> Self {
-        Self { message, members: Vec::new(), edits: Vec::new() }
+        Self {
+            message,
+            members: Vec::new(),
+            edits: Vec::new(),
+        }
     }
 
     /// Adds an argument that the call does not have.
     pub fn add(&mut self, key: &str, text: &str) {
-        self.members.push(format!("{}:{}", Value::from(key), Value::from(text)));
+        self.members
+            .push(format!("{}:{}", Value::from(key), Value::from(text)));
     }
 
     /// Puts `text` at the start of `string`, which is a JSON string within the message.
@@ -40,8 +45,9 @@ impl<'a> Splice<'a> {
         }
         self.edits.sort_by_key(|(range, _)| range.start);
         let (old, mut kept) = (self.message.as_bytes(), 0);
-        let mut new =
-            Vec::with_capacity(old.len() + self.edits.iter().map(|(_, text)| text.len()).sum::<usize>());
+        let mut new = Vec::with_capacity(
+            old.len() + self.edits.iter().map(|(_, text)| text.len()).sum::<usize>(),
+        );
         for (range, text) in &self.edits {
             new.extend_from_slice(&old[kept..range.start]);
             new.extend_from_slice(text.as_bytes());
@@ -58,9 +64,12 @@ impl<'a> Splice<'a> {
         match json::pick(params, ["arguments"]) {
             Ok([Some(null @ "null")]) => {
                 let start = self.offset(null);
-                self.edits.push((start..start + null.len(), format!("{{{members}}}")));
+                self.edits
+                    .push((start..start + null.len(), format!("{{{members}}}")));
             }
-            Ok([Some(object)]) if json::members(object).next().is_none() => self.insert(object, members),
+            Ok([Some(object)]) if json::members(object).next().is_none() => {
+                self.insert(object, members)
+            }
             Ok([Some(object)]) => self.insert(object, members + ","),
             Ok([None]) | Err(_) => self.insert(params, format!(r#""arguments":{{{members}}},"#)),
         }

@@ -43,12 +43,18 @@ pub(super) struct Tools {
 impl Tools {
     fn verdict(&self, name: &str) -> ToolRule {
         let tool = tool_run_for(name);
-        if self.trusted.contains(tool) { ToolRule::Pass } else { memory_core::verdict(tool) }
+        if self.trusted.contains(tool) {
+            ToolRule::Pass
+        } else {
+            memory_core::verdict(tool)
+        }
     }
 
     /// What `target` does to other tenants, if no argument can prevent it.
     fn harm(&self, target: Target<'_>) -> Option<&'static str> {
-        let Target::Tool(name) = target else { return None };
+        let Target::Tool(name) = target else {
+            return None;
+        };
         match self.verdict(name) {
             ToolRule::Refuse(harm) => Some(harm),
             ToolRule::Pass | ToolRule::Confine(_) => None,
@@ -58,8 +64,12 @@ impl Tools {
 
 impl Policy for Tools {
     async fn decide(&self, _: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
-        let Some(harm) = self.harm(action.target()) else { return Ok(Decision::allow()) };
-        Err(Refusal::CrossesTenants(format!("this tool {harm}. Use one that `tools/list` shows").into()))
+        let Some(harm) = self.harm(action.target()) else {
+            return Ok(Decision::allow());
+        };
+        Err(Refusal::CrossesTenants(
+            format!("this tool {harm}. Use one that `tools/list` shows").into(),
+        ))
     }
 
     fn lists(&self, _: &Identity, target: Target<'_>) -> bool {
@@ -82,20 +92,30 @@ impl Check for Confine {
     const NAME: &'static str = "tenants";
 
     fn check(&self, call: &mut Call) -> CheckResult {
-        let Some(message) = &call.message else { return Ok(None) };
-        let Some(ToolRule::Confine(confine)) = message.tool().map(|tool| self.tools.verdict(tool)) else {
+        let Some(message) = &call.message else {
+            return Ok(None);
+        };
+        let Some(ToolRule::Confine(confine)) = message.tool().map(|tool| self.tools.verdict(tool))
+        else {
             return Ok(None);
         };
         let caller = call.identity()?;
         if !self.profile.has_named(caller) {
-            tracing::error!("TenancyLayer has a profile that the credential layer lacks: give both the same");
+            tracing::error!(
+                "TenancyLayer has a profile that the credential layer lacks: give both the same"
+            );
             return Err(Refusal::Misconfigured);
         }
-        let session = call.request.headers().get(SESSION_ID).map(HeaderValue::as_bytes);
+        let session = call
+            .request
+            .headers()
+            .get(SESSION_ID)
+            .map(HeaderValue::as_bytes);
         let mut arguments = Arguments::new(message, caller.user_id(), session.unwrap_or_default());
         confine(&mut arguments)?;
         if let Some(bytes) = arguments.finish() {
-            call.replace_message(bytes, &self.limits)?.resolve_tool(tool_run_for);
+            call.replace_message(bytes, &self.limits)?
+                .resolve_tool(tool_run_for);
         }
         Ok(None)
     }

@@ -22,29 +22,53 @@ fn parse(text: impl Into<bytes::Bytes>) -> Message {
 }
 
 fn session_of(user: &str, id: &str) -> String {
-    let message = parse(tool_call("add_memory", &json!({"sessionId": id}).to_string()));
+    let message = parse(tool_call(
+        "add_memory",
+        &json!({"sessionId": id}).to_string(),
+    ));
     let mut arguments = Arguments::new(&message, user, b"transport");
     arguments.own_session(true).unwrap();
     let sent: Value =
         serde_json::from_slice(&arguments.finish().unwrap_or(message.as_bytes().into())).unwrap();
-    sent["params"]["arguments"]["sessionId"].as_str().unwrap().to_owned()
+    sent["params"]["arguments"]["sessionId"]
+        .as_str()
+        .unwrap()
+        .to_owned()
 }
 
 #[tokio::test]
 async fn mounted_alone_it_hands_on_the_new_message_under_the_tools_real_name() {
     let service = service_fn(async |request: Request<Body>| {
         let message = request.extensions().get::<Message>().unwrap().clone();
-        assert_eq!((message.name(), message.tool()), (Some("x__query_summaries"), Some("query_summaries")));
-        assert_eq!(request.headers()["content-length"], message.as_bytes().len().to_string());
+        assert_eq!(
+            (message.name(), message.tool()),
+            (Some("x__query_summaries"), Some("query_summaries"))
+        );
+        assert_eq!(
+            request.headers()["content-length"],
+            message.as_bytes().len().to_string()
+        );
         assert_eq!(message.arguments(), Some(r#"{"memorySharing":"private"}"#));
         Ok::<_, Infallible>(Response::new(request.into_body()))
     });
     let layer = TenancyLayer::new(Profile::MemoryCore);
-    let reply = layer.layer(service).oneshot(post(&user("ada"), tool_call("x__query_summaries", "{}"))).await;
-    assert_eq!(text(reply.unwrap()).await, tool_call("x__query_summaries", r#"{"memorySharing":"private"}"#));
+    let reply = layer
+        .layer(service)
+        .oneshot(post(&user("ada"), tool_call("x__query_summaries", "{}")))
+        .await;
+    assert_eq!(
+        text(reply.unwrap()).await,
+        tool_call("x__query_summaries", r#"{"memorySharing":"private"}"#)
+    );
 
-    assert_ne!(verdict(&layer, &user("ada"), tool_call("get_node", "{}")).await, "served");
-    assert_eq!(verdict(&layer, &user("a@b"), tool_call("add_memory", "{}")).await, "misconfigured");
+    assert_ne!(
+        verdict(&layer, &user("ada"), tool_call("get_node", "{}")).await,
+        "served"
+    );
+    assert_eq!(
+        verdict(&layer, &user("a@b"), tool_call("add_memory", "{}")).await,
+        "misconfigured"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -58,11 +82,17 @@ async fn a_body_at_the_limit_takes_an_argument_and_counts_against_the_budget_whi
         Ok::<_, Infallible>(Response::new(Body::default()))
     });
     let ada = user("ada");
-    let (first, second) = tokio::join!(layer.layer(stalls).oneshot(post(&ada, call.clone())), async {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        verdict(&layer, &ada, call.clone()).await
-    });
-    assert_eq!((first.unwrap().headers().get("x-seatgate-reason"), second), (None, "overloaded"));
+    let (first, second) = tokio::join!(
+        layer.layer(stalls).oneshot(post(&ada, call.clone())),
+        async {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            verdict(&layer, &ada, call.clone()).await
+        }
+    );
+    assert_eq!(
+        (first.unwrap().headers().get("x-seatgate-reason"), second),
+        (None, "overloaded")
+    );
     assert_eq!(verdict(&layer, &ada, call).await, "served");
 }
 
@@ -74,17 +104,26 @@ fn the_form_of_a_stored_session_id_is_frozen() {
 
 #[test]
 fn the_docs_give_every_tool_its_verdict() {
-    let page =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/memory-core.md")).unwrap();
+    let page = std::fs::read_to_string(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../docs/memory-core.md"
+    ))
+    .unwrap();
     for (tool, verdict) in TOOLS {
         let heading = match verdict {
             ToolRule::Pass => "Passed",
             ToolRule::Confine(_) => "Confined",
             ToolRule::Refuse(_) => "Refused",
         };
-        let section = page.split("\n### ").find(|section| section.starts_with(heading)).unwrap();
+        let section = page
+            .split("\n### ")
+            .find(|section| section.starts_with(heading))
+            .unwrap();
         let mut first_cells = section.lines().filter_map(|row| row.split('|').nth(1));
-        assert!(first_cells.any(|cell| cell.contains(&format!("`{tool}`"))), "{tool} is not under {heading}");
+        assert!(
+            first_cells.any(|cell| cell.contains(&format!("`{tool}`"))),
+            "{tool} is not under {heading}"
+        );
     }
 }
 

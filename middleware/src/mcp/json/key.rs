@@ -22,10 +22,9 @@ impl<'a> Key<'a> {
                 continue;
             }
             units.push(match chars.next() {
-                Some('u') => chars
-                    .by_ref()
-                    .take(4)
-                    .fold(0, |unit, hex| unit << 4 | hex.to_digit(16).unwrap_or(0) as u16),
+                Some('u') => chars.by_ref().take(4).fold(0, |unit, hex| {
+                    unit << 4 | hex.to_digit(16).unwrap_or(0) as u16
+                }),
                 Some('b') => 0x08,
                 Some('f') => 0x0c,
                 Some('n') => 0x0a,
@@ -48,7 +47,10 @@ impl<'a> Key<'a> {
     /// Whether some backend would take it for `name`: they also take a key in other cases, or in snake case.
     pub fn resembles(self, name: &str) -> bool {
         let letters = |byte: u8| (byte != b'_').then(|| byte.to_ascii_lowercase());
-        self.folded().bytes().filter_map(letters).eq(name.bytes().filter_map(letters))
+        self.folded()
+            .bytes()
+            .filter_map(letters)
+            .eq(name.bytes().filter_map(letters))
     }
 
     /// Unicode case folding, plus the two Turkish i's that Java and .NET equate with `i`, up to the first
@@ -65,5 +67,8 @@ pub(crate) fn string(value: &str) -> Option<Cow<'_, str>> {
     if !inner.contains('\\') {
         return Some(inner.into());
     }
-    serde_json::from_str::<String>(value).ok().filter(|text| !text.contains('\0')).map(Cow::Owned)
+    serde_json::from_str::<String>(value)
+        .ok()
+        .filter(|text| !text.contains('\0'))
+        .map(Cow::Owned)
 }

@@ -9,4 +9,6 @@ mod walk;
 
 pub(crate) use key::{Key, string};
 pub(crate) use validate::{outline, validate};
-pub(crate) use walk::{CaseMismatch, Event, alike, elements, events, members, offset, pick, pick_among};
+pub(crate) use walk::{
+    CaseMismatch, Event, alike, elements, events, members, offset, pick, pick_among,
+};

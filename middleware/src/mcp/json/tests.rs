@@ -113,7 +113,10 @@ fn extensions_of_the_grammar_are_refused() {
         "\u{feff}{}",
         "\"\n\"",
     ] {
-        assert!(matches!(validate(text, 4, 0), Err(Invalid::Syntax(_))), "{text}");
+        assert!(
+            matches!(validate(text, 4, 0), Err(Invalid::Syntax(_))),
+            "{text}"
+        );
     }
 }
 
@@ -122,5 +125,8 @@ fn the_depth_limit_is_exact_and_the_largest_fits_the_stack() {
     let deepest = crate::mcp::limits::DEEPEST;
     let nested = |levels| format!("{}0{}", r#"{"a":"#.repeat(levels), "}".repeat(levels));
     assert_eq!(validate(&nested(deepest), deepest, 0), Ok(()));
-    assert_eq!(validate(&nested(deepest + 1), deepest, 0), Err(Invalid::TooDeep(deepest)));
+    assert_eq!(
+        validate(&nested(deepest + 1), deepest, 0),
+        Err(Invalid::TooDeep(deepest))
+    );
 }

@@ -19,7 +19,9 @@ pub(crate) enum Invalid {
     Syntax(usize),
     #[error("the body is nested deeper than {0} levels, so flatten it")]
     TooDeep(usize),
-    #[error("the key at byte {0} repeats another, or differs from it only in case, so send each key once")]
+    #[error(
+        "the key at byte {0} repeats another, or differs from it only in case, so send each key once"
+    )]
     Twin(usize),
 }
 
@@ -31,11 +33,26 @@ pub(crate) fn validate(text: &str, depth: usize, caseless: usize) -> Result<(), 
 
 /// The same, and notes where the members of the two outer levels are.
 pub(crate) fn outline(text: &str, depth: usize, caseless: usize) -> Result<Outline<'_>, Invalid> {
-    let outline = Outline { text, members: [[0; 5]; MOST_OUTLINED], count: 0 };
-    let mut parser = Parser { text, at: 0, depth, caseless, keys: Vec::with_capacity(16), outline };
+    let outline = Outline {
+        text,
+        members: [[0; 5]; MOST_OUTLINED],
+        count: 0,
+    };
+    let mut parser = Parser {
+        text,
+        at: 0,
+        depth,
+        caseless,
+        keys: Vec::with_capacity(16),
+        outline,
+    };
     parser.value(0)?;
     parser.skip_space();
-    if parser.at == text.len() { Ok(parser.outline) } else { Err(parser.syntax()) }
+    if parser.at == text.len() {
+        Ok(parser.outline)
+    } else {
+        Err(parser.syntax())
+    }
 }
 
 /// Spares a message's envelope and `params` a second walk.
@@ -53,7 +70,10 @@ impl<'a> Outline<'a> {
         let (object, noted) = (object.trim_ascii_start(), self.members.get(..self.count));
         let start = (!object.is_empty()).then(|| offset(self.text, object) as u32);
         let part = |start: u32, end: u32| &self.text[start as usize..end as usize];
-        let own = noted.unwrap_or_default().iter().filter(move |member| Some(member[0]) == start);
+        let own = noted
+            .unwrap_or_default()
+            .iter()
+            .filter(move |member| Some(member[0]) == start);
         let own = own.map(move |&[_, key, key_end, value, value_end]| {
             (Key(part(key, key_end)), part(value, value_end))
         });
@@ -101,10 +121,9 @@ impl<'a> Parser<'a> {
             parser.value(level)?;
             if level <= 2 {
                 let Outline { members, count, .. } = &mut parser.outline;
-                members
-                    .get_mut(*count)
-                    .into_iter()
-                    .for_each(|slot| *slot = [object, start, end, value, parser.at].map(|at| at as u32));
+                members.get_mut(*count).into_iter().for_each(|slot| {
+                    *slot = [object, start, end, value, parser.at].map(|at| at as u32)
+                });
                 *count += 1;
             }
             Ok(())
@@ -118,7 +137,8 @@ impl<'a> Parser<'a> {
         if self.keys.len() == MANY_KEYS && self.keys.capacity() == MANY_KEYS {
             // Each doubling would leave a copy behind.
             let colons = memchr::memchr_iter(b':', self.rest()).count();
-            self.keys.reserve_exact(colons.min(self.rest().len() / r#""":0,"#.len()) + 1);
+            self.keys
+                .reserve_exact(colons.min(self.rest().len() / r#""":0,"#.len()) + 1);
         }
         self.keys.push(((self.at - 1 - start) as u32, start as u32));
     }
@@ -150,8 +170,16 @@ impl<'a> Parser<'a> {
                 return Ok(());
             }
             self.at += match self.rest() {
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|hex| hex.is_ascii_hexdigit()) => 6,
+                [
+                    b'\\',
+                    b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't',
+                    ..,
+                ] => 2,
+                [b'\\', b'u', a, b, c, d, ..]
+                    if [a, b, c, d].iter().all(|hex| hex.is_ascii_hexdigit()) =>
+                {
+                    6
+                }
                 _ => return Err(self.syntax()),
             };
         }
@@ -173,9 +201,17 @@ impl<'a> Parser<'a> {
     }
 
     fn digits(&mut self) -> Result<(), Invalid> {
-        let count = self.rest().iter().take_while(|byte| byte.is_ascii_digit()).count();
+        let count = self
+            .rest()
+            .iter()
+            .take_while(|byte| byte.is_ascii_digit())
+            .count();
         self.at += count;
-        if count > 0 { Ok(()) } else { Err(self.syntax()) }
+        if count > 0 {
+            Ok(())
+        } else {
+            Err(self.syntax())
+        }
     }
 
     fn literal(&mut self, word: &str) -> Result<(), Invalid> {
@@ -189,7 +225,11 @@ impl<'a> Parser<'a> {
     }
 
     fn expect(&mut self, byte: u8) -> Result<(), Invalid> {
-        if self.eat(byte) { Ok(()) } else { Err(self.syntax()) }
+        if self.eat(byte) {
+            Ok(())
+        } else {
+            Err(self.syntax())
+        }
     }
 
     fn eat(&mut self, byte: u8) -> bool {
@@ -216,12 +256,18 @@ impl<'a> Parser<'a> {
 fn plain_run(bytes: &[u8]) -> usize {
     const ONES: u64 = u64::from_ne_bytes([1; 8]);
     // The lowest set bit is in the first byte below `limit`.
-    let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7);
-    let special =
-        |word: u64| below(word ^ (ONES * 0x22), 1) | below(word ^ (ONES * 0x5c), 1) | below(word, 0x20);
+    let below =
+        |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7);
+    let special = |word: u64| {
+        below(word ^ (ONES * 0x22), 1) | below(word ^ (ONES * 0x5c), 1) | below(word, 0x20)
+    };
     let is_special = |byte: u8| (byte == b'"') | (byte == b'\\') | (byte < 0x20);
     // `fold` has no early exit, so each block is tested in a few vector instructions.
-    let is_plain = |block: &&[u8; 32]| !block.iter().fold(false, |any, &byte| any | is_special(byte));
+    let is_plain = |block: &&[u8; 32]| {
+        !block
+            .iter()
+            .fold(false, |any, &byte| any | is_special(byte))
+    };
     let mut at = 0;
     while let Some(word) = bytes[at..].first_chunk() {
         match special(u64::from_le_bytes(*word)) {
@@ -230,25 +276,50 @@ fn plain_run(bytes: &[u8]) -> usize {
         }
         // Most strings have ended by now.
         if at == 16 {
-            at += bytes[at..].as_chunks().0.iter().take_while(is_plain).count() * 32;
+            at += bytes[at..]
+                .as_chunks()
+                .0
+                .iter()
+                .take_while(is_plain)
+                .count()
+                * 32;
         }
     }
-    at + bytes[at..].iter().take_while(|&&byte| !is_special(byte)).count()
+    at + bytes[at..]
+        .iter()
+        .take_while(|&&byte| !is_special(byte))
+        .count()
 }
 
 /// Where a key starts that equals an earlier one.
 fn find_twin(text: &str, keys: &mut [(u32, u32)], caseless: bool) -> Option<u32> {
     let form = |start: u32, end: usize| {
         let key = Key(&text[start as usize..end]);
-        if caseless { key.folded() } else { key.decoded() }
+        if caseless {
+            key.folded()
+        } else {
+            key.decoded()
+        }
     };
-    let same = |a: &str, b: &str| if caseless { a.eq_ignore_ascii_case(b) } else { a == b };
+    let same = |a: &str, b: &str| {
+        if caseless {
+            a.eq_ignore_ascii_case(b)
+        } else {
+            a == b
+        }
+    };
     if keys.len() <= FEW_KEYS {
         let mut forms = [const { std::borrow::Cow::Borrowed("") }; FEW_KEYS];
-        return keys.iter().enumerate().find_map(|(index, &(length, start))| {
-            forms[index] = form(start, (start + length) as usize);
-            forms[..index].iter().any(|earlier| same(earlier, &forms[index])).then_some(start)
-        });
+        return keys
+            .iter()
+            .enumerate()
+            .find_map(|(index, &(length, start))| {
+                forms[index] = form(start, (start + length) as usize);
+                forms[..index]
+                    .iter()
+                    .any(|earlier| same(earlier, &forms[index]))
+                    .then_some(start)
+            });
     }
     // The hash is keyed, so a caller cannot pick keys that collide. Eight bytes a key keep memory near the body's size.
     let keyed = RandomState::new();
@@ -266,7 +337,9 @@ fn find_twin(text: &str, keys: &mut [(u32, u32)], caseless: bool) -> Option<u32>
     let form_at = |start: u32| form(start, string_end(text.as_bytes(), start as usize) - 1);
     keys.chunk_by(|a, b| a.0 == b.0).find_map(|alike| {
         let is_twin = |&index: &usize| {
-            alike[..index].iter().any(|other| same(&form_at(other.1), &form_at(alike[index].1)))
+            alike[..index]
+                .iter()
+                .any(|other| same(&form_at(other.1), &form_at(alike[index].1)))
         };
         (1..alike.len()).find(is_twin).map(|index| alike[index].1)
     })

@@ -27,7 +27,10 @@ pub(crate) fn pick_among<'a, const N: usize>(
             continue;
         }
         let folded = key.folded();
-        if let Some(index) = names.iter().position(|name| folded.eq_ignore_ascii_case(name)) {
+        if let Some(index) = names
+            .iter()
+            .position(|name| folded.eq_ignore_ascii_case(name))
+        {
             if key.decoded() != names[index] {
                 return Err(CaseMismatch(names[index]));
             }
@@ -39,20 +42,31 @@ pub(crate) fn pick_among<'a, const N: usize>(
 
 /// The keys and values of an object, as they are written. Any other value has none.
 pub(crate) fn members(object: &str) -> impl Iterator<Item = (Key<'_>, &str)> {
-    let mut rest = object.trim_ascii_start().strip_prefix('{').unwrap_or_default();
+    let mut rest = object
+        .trim_ascii_start()
+        .strip_prefix('{')
+        .unwrap_or_default();
     from_fn(move || {
         let quoted = rest.trim_ascii_start().strip_prefix('"')?;
         let (key, after) = quoted.split_at_checked(string_end(quoted.as_bytes(), 0))?;
-        let value = after.trim_ascii_start().strip_prefix(':')?.trim_ascii_start();
+        let value = after
+            .trim_ascii_start()
+            .strip_prefix(':')?
+            .trim_ascii_start();
         let (value, after) = value.split_at_checked(value_end(value.as_bytes()))?;
-        rest = after.trim_ascii_start().strip_prefix(',').unwrap_or_default();
+        rest = after
+            .trim_ascii_start()
+            .strip_prefix(',')
+            .unwrap_or_default();
         Some((Key(key.strip_suffix('"')?), value))
     })
 }
 
 /// The values of the members that some backend would take for `name`.
 pub(crate) fn alike<'a>(object: &'a str, name: &'static str) -> impl Iterator<Item = &'a str> {
-    members(object).filter(move |(key, _)| key.resembles(name)).map(|(_, value)| value)
+    members(object)
+        .filter(move |(key, _)| key.resembles(name))
+        .map(|(_, value)| value)
 }
 
 /// The elements of an array, as they are written. Any other value has none.
@@ -61,7 +75,10 @@ pub(crate) fn elements(array: &str) -> impl Iterator<Item = &str> {
     from_fn(move || {
         let value = rest.trim_ascii_start();
         let (element, after) = value.split_at_checked(value_end(value.as_bytes()))?;
-        rest = after.trim_ascii_start().strip_prefix(',').unwrap_or_default();
+        rest = after
+            .trim_ascii_start()
+            .strip_prefix(',')
+            .unwrap_or_default();
         Some(element).filter(|element| !element.is_empty())
     })
 }
@@ -102,7 +119,10 @@ pub(crate) fn events(value: &str) -> impl Iterator<Item = Event<'_>> {
 
 /// The index after the quote that ends the string whose text starts at `at`.
 pub(super) fn string_end(bytes: &[u8], mut at: usize) -> usize {
-    while let Some(offset) = bytes.get(at..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
+    while let Some(offset) = bytes
+        .get(at..)
+        .and_then(|rest| memchr::memchr2(b'"', b'\\', rest))
+    {
         at += offset + 1;
         if bytes[at - 1] == b'"' {
             return at;

@@ -48,7 +48,9 @@ impl AnswerScanner {
         while let Some((&byte, rest)) = bytes.split_first().filter(|_| self.answer.is_none()) {
             if self.in_string && !self.escaped && !matches!(byte, b'"' | b'\\' | b'\n') {
                 let plain = memchr::memchr3(b'"', b'\\', b'\n', bytes).unwrap_or(bytes.len());
-                bytes[..plain.min(9)].iter().for_each(|&byte| self.note(byte));
+                bytes[..plain.min(9)]
+                    .iter()
+                    .for_each(|&byte| self.note(byte));
                 bytes = &bytes[plain..];
             } else {
                 self.take(byte);
@@ -59,12 +61,14 @@ impl AnswerScanner {
 
     fn take(&mut self, byte: u8) {
         if matches!(byte, b'\r' | b'\n') {
-            (self.in_string, self.escaped, self.skips_line, self.mid_line) = (false, false, false, false);
+            (self.in_string, self.escaped, self.skips_line, self.mid_line) =
+                (false, false, false, false);
             return;
         }
         // No line of JSON begins with one of these letters.
         if !std::mem::replace(&mut self.mid_line, true) {
-            self.skips_line = matches!(byte, b'i' | b'e' | b'r') || (byte == b':' && self.depth == 0);
+            self.skips_line =
+                matches!(byte, b'i' | b'e' | b'r') || (byte == b':' && self.depth == 0);
             self.in_field_name = byte == b'd';
         }
         match byte {
@@ -104,7 +108,11 @@ impl AnswerScanner {
             b"code" => Member::Code,
             _ => Member::Other,
         };
-        if let Some(key) = self.depth.checked_sub(1).and_then(|level| self.keys.get_mut(level)) {
+        if let Some(key) = self
+            .depth
+            .checked_sub(1)
+            .and_then(|level| self.keys.get_mut(level))
+        {
             *key = member;
         }
         self.word.1 = 0;
@@ -116,17 +124,27 @@ impl AnswerScanner {
                 self.found = Some(Answer::FailedResult)
             }
             (2, [Member::Error, Member::Code]) => {
-                self.found =
-                    Some(Answer::Error(str::from_utf8(self.word()).ok().and_then(|code| code.parse().ok())));
+                self.found = Some(Answer::Error(
+                    str::from_utf8(self.word())
+                        .ok()
+                        .and_then(|code| code.parse().ok()),
+                ));
             }
             _ => {}
         }
-        self.keys.iter_mut().skip(self.depth.saturating_sub(1)).for_each(|key| *key = Member::Other);
+        self.keys
+            .iter_mut()
+            .skip(self.depth.saturating_sub(1))
+            .for_each(|key| *key = Member::Other);
         self.word.1 = 0;
     }
 
     fn note(&mut self, byte: u8) {
-        self.word.0.get_mut(self.word.1).into_iter().for_each(|slot| *slot = byte);
+        self.word
+            .0
+            .get_mut(self.word.1)
+            .into_iter()
+            .for_each(|slot| *slot = byte);
         self.word.1 = self.word.1.saturating_add(1);
     }
 

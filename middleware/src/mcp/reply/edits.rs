@@ -13,7 +13,10 @@ pub(crate) struct Edits<'a> {
 
 impl<'a> Edits<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, changes: Vec::new() }
+        Self {
+            text,
+            changes: Vec::new(),
+        }
     }
 
     /// `part` is a slice of the text.

@@ -70,7 +70,9 @@ impl<E: Editor> http_body::Body for Events<E> {
                 let chunk = ready!(Pin::new(body).poll_frame(cx)).transpose()?;
                 let chunk = chunk.map(|frame| frame.into_data().unwrap_or_default());
                 if parser.held.len() + chunk.as_ref().map_or(0, Bytes::len) >= work::SHORT {
-                    let work = |parser: Parser<E>| tokio::spawn(Offloadable::new(parser.take_in_turn(chunk)));
+                    let work = |parser: Parser<E>| {
+                        tokio::spawn(Offloadable::new(parser.take_in_turn(chunk)))
+                    };
                     this.task = this.parser.take().map(work).map(AbortOnDropHandle::new);
                     continue;
                 }
@@ -101,7 +103,11 @@ impl<E: Editor> Events<E> {
             after_cr: false,
             unread: None,
         };
-        Self { body: Some(body), parser: Some(parser), task: None }
+        Self {
+            body: Some(body),
+            parser: Some(parser),
+            task: None,
+        }
     }
 }
 
@@ -110,14 +116,20 @@ impl<E: Editor> Parser<E> {
         let bytes = chunk.as_deref().unwrap_or_default();
         let size = self.held.len() + bytes.len();
         if self.held.len() > PEEK && self.room < size.min(LARGEST_MESSAGE) {
-            self.room = if size <= SMALL { SMALL } else { LARGEST_MESSAGE };
+            self.room = if size <= SMALL {
+                SMALL
+            } else {
+                LARGEST_MESSAGE
+            };
             if self.reservation.wait_for(self.room).await.is_err() {
                 let last = self.last_event(&Refusal::UpstreamTimeout);
                 return (self, (last.into(), false));
             }
             self.held.reserve_exact(self.room - self.held.len());
         }
-        if self.unread.is_none() && (chunk.is_none() || memchr::memchr2(b'\r', b'\n', bytes).is_some()) {
+        if self.unread.is_none()
+            && (chunk.is_none() || memchr::memchr2(b'\r', b'\n', bytes).is_some())
+        {
             work::turn(self.reservation.holder, size).await;
         }
         let output = self.take(chunk.as_deref());
@@ -131,8 +143,9 @@ impl<E: Editor> Parser<E> {
             Some(chunk) => self.feed(chunk, &mut out),
             None => self.finish(&mut out),
         };
-        let goes_on =
-            fed.map_err(|unreadable| out.extend(self.last_event(&unreadable.into()).bytes())).is_ok();
+        let goes_on = fed
+            .map_err(|unreadable| out.extend(self.last_event(&unreadable.into()).bytes()))
+            .is_ok();
         // Only a whole event is this large, and it takes its share along.
         let out = if out.len() > PEEK || self.held.len() <= PEEK {
             self.room = PEEK;
@@ -162,7 +175,11 @@ impl<E: Editor> Parser<E> {
                 Some(has_text) => {
                     out.extend_from_slice(part);
                     let has_text = has_text || end != Some(0);
-                    self.unread = if end.is_some() { has_text.then_some(false) } else { Some(true) };
+                    self.unread = if end.is_some() {
+                        has_text.then_some(false)
+                    } else {
+                        Some(true)
+                    };
                 }
                 None => self.hold(part, end.is_some(), out)?,
             }
@@ -176,10 +193,17 @@ impl<E: Editor> Parser<E> {
         let before = self.held.len();
         self.held.extend_from_slice(part);
         let is_too_large = self.held.len() > LARGEST_MESSAGE;
-        if is_too_large || (before <= PEEK && self.held.len() > PEEK && !self.rewrite.must_hold(&self.held)) {
-            self.rewrite.release(&self.held, "an event is over 16 MiB")?;
+        if is_too_large
+            || (before <= PEEK && self.held.len() > PEEK && !self.rewrite.must_hold(&self.held))
+        {
+            self.rewrite
+                .release(&self.held, "an event is over 16 MiB")?;
             let has_text = !Line::new(&self.held[self.line..]).text.is_empty();
-            self.unread = if ends_line { has_text.then_some(false) } else { Some(true) };
+            self.unread = if ends_line {
+                has_text.then_some(false)
+            } else {
+                Some(true)
+            };
             out.extend(std::mem::take(&mut self.held));
             self.line = 0;
         } else if ends_line {
@@ -214,14 +238,21 @@ impl<E: Editor> Parser<E> {
 
     fn end_event(&mut self, out: &mut Vec<u8>) -> Result<(), Unreadable> {
         let event = std::mem::take(&mut self.held);
-        let data = match lines(&event).filter_map(|line| line.data()).collect::<Vec<_>>()[..] {
+        let data = match lines(&event)
+            .filter_map(|line| line.data())
+            .collect::<Vec<_>>()[..]
+        {
             [one] => Cow::Borrowed(one),
             ref several => several.join(&b'\n').into(),
         };
         // Some servers keep a stream alive with events of plain text.
         let is_text = !matches!(data.trim_ascii_start().first(), Some(b'{' | b'['))
             && !self.rewrite.editor.markers().are_in(&data);
-        match if is_text { Ok(None) } else { self.rewrite.edit(&data) } {
+        match if is_text {
+            Ok(None)
+        } else {
+            self.rewrite.edit(&data)
+        } {
             Ok(None) if event.len() > PEEK => {
                 let mut event = event;
                 event.splice(..0, std::mem::take(out));
@@ -240,8 +271,11 @@ impl<E: Editor> Parser<E> {
 
     /// The status has gone out already, so the refusal is the stream's last event.
     fn last_event(&self, refusal: &Refusal) -> String {
-        let request =
-            if let Strictness::Required(request) = &self.rewrite.strictness { Some(request) } else { None };
+        let request = if let Strictness::Required(request) = &self.rewrite.strictness {
+            Some(request)
+        } else {
+            None
+        };
         format!("event: message\ndata: {}\n\n", refusal.to_json(request))
     }
 }
@@ -291,8 +325,17 @@ impl<'a> Line<'a> {
     /// The first line of `bytes`.
     fn new(bytes: &'a [u8]) -> Self {
         let (mark, bytes) = bytes.split_at(if bytes.starts_with(BOM) { BOM.len() } else { 0 });
-        let (text, rest) = bytes.split_at(memchr::memchr2(b'\r', b'\n', bytes).unwrap_or(bytes.len()));
-        Self { mark, text, end: &rest[..if rest.starts_with(b"\r\n") { 2 } else { rest.len().min(1) }] }
+        let (text, rest) =
+            bytes.split_at(memchr::memchr2(b'\r', b'\n', bytes).unwrap_or(bytes.len()));
+        Self {
+            mark,
+            text,
+            end: &rest[..if rest.starts_with(b"\r\n") {
+                2
+            } else {
+                rest.len().min(1)
+            }],
+        }
     }
 
     fn data(&self) -> Option<&'a [u8]> {

@@ -73,7 +73,10 @@ impl<E: Editor> Rewrite<E> {
 
     /// Whether `response` is whole and short, and [`apply`](Self::apply) would find nothing to do.
     pub fn spares(&self, response: &Response<Body>) -> bool {
-        let whole = response.body().whole().filter(|bytes| bytes.len() < work::SHORT);
+        let whole = response
+            .body()
+            .whole()
+            .filter(|bytes| bytes.len() < work::SHORT);
         !self.is_strict() && whole.is_some_and(|bytes| !self.editor.markers().are_in(bytes))
     }
 
@@ -88,7 +91,12 @@ impl<E: Editor> Rewrite<E> {
         if !head.status.is_success() && self.is_strict() {
             self.strictness = Strictness::Strict;
         }
-        if head.headers.get_all(CONTENT_ENCODING).iter().any(|coding| coding != "identity") {
+        if head
+            .headers
+            .get_all(CONTENT_ENCODING)
+            .iter()
+            .any(|coding| coding != "identity")
+        {
             self.give_up("it is compressed")?;
         } else if is_event_stream(&head.headers) {
             head.headers.remove(CONTENT_LENGTH);
@@ -98,8 +106,13 @@ impl<E: Editor> Rewrite<E> {
             let mut held = Vec::new();
             let mut is_whole = read(&mut body, &mut held, PEEK, reservation.holder).await?;
             if !is_whole && self.must_hold(&held) {
-                is_whole = match Box::pin(read_large(&mut body, &mut held, &mut reservation)).await {
-                    Err(Refusal::OverShare(_)) if matches!(self.strictness, Strictness::BestEffort) => false,
+                is_whole = match Box::pin(read_large(&mut body, &mut held, &mut reservation)).await
+                {
+                    Err(Refusal::OverShare(_))
+                        if matches!(self.strictness, Strictness::BestEffort) =>
+                    {
+                        false
+                    }
                     // The call has run, so this must not invite a retry.
                     Err(Refusal::OverShare(_)) => return Err(Refusal::UpstreamTimeout),
                     outcome => outcome?,
@@ -107,13 +120,17 @@ impl<E: Editor> Rewrite<E> {
             }
             if !is_whole {
                 self.release(&held, "it is over 16 MiB, or took over 60 s to arrive")?;
-                return Ok(Response::from_parts(head, resume(reservation.attach(held), body)));
+                return Ok(Response::from_parts(
+                    head,
+                    resume(reservation.attach(held), body),
+                ));
             }
             work::turn(reservation.holder, held.len()).await;
             if let Some(edited) = self.edit(&held)? {
                 head.headers.remove(CONTENT_LENGTH);
                 head.headers.remove(ETAG);
-                head.headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+                head.headers
+                    .insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
                 held = edited.into_bytes();
             }
             body = reservation.attach(held).into();
@@ -123,25 +140,30 @@ impl<E: Editor> Rewrite<E> {
 
     /// The message as the caller may see it, or `None` if that is as it stands.
     fn edit(&self, message: &[u8]) -> Result<Option<String>, Unreadable> {
-        let is_owed = matches!(self.strictness, Strictness::Required(_)) && !message.trim_ascii().is_empty();
+        let is_owed =
+            matches!(self.strictness, Strictness::Required(_)) && !message.trim_ascii().is_empty();
         if !is_owed && !self.editor.markers().are_in(message) {
             return Ok(None);
         }
-        self.try_edit(message).or_else(|Unreadable(cause)| self.give_up(cause).map(|()| None))
+        self.try_edit(message)
+            .or_else(|Unreadable(cause)| self.give_up(cause).map(|()| None))
     }
 
     fn try_edit(&self, message: &[u8]) -> Result<Option<String>, Unreadable> {
         let text = str::from_utf8(message).map_err(|_| Unreadable("it is not UTF-8"))?;
         let value = text.trim_start_matches('\u{feff}').trim_ascii();
-        json::validate(value, DEEPEST, 0).map_err(|_| Unreadable("it is not JSON, or repeats a key"))?;
+        json::validate(value, DEEPEST, 0)
+            .map_err(|_| Unreadable("it is not JSON, or repeats a key"))?;
         let mut edits = Edits::new(text);
         if value.starts_with('[') {
             let mut outcome = Ok(());
             edits.retain(value, |message, edits| {
-                self.editor.edit(message, edits).unwrap_or_else(|unreadable| {
-                    outcome = Err(unreadable);
-                    true
-                })
+                self.editor
+                    .edit(message, edits)
+                    .unwrap_or_else(|unreadable| {
+                        outcome = Err(unreadable);
+                        true
+                    })
             });
             outcome?;
         } else if !self.editor.edit(value, &mut edits)? {
@@ -151,29 +173,49 @@ impl<E: Editor> Rewrite<E> {
     }
 
     fn is_strict(&self) -> bool {
-        matches!(self.strictness, Strictness::Required(_) | Strictness::Strict)
+        matches!(
+            self.strictness,
+            Strictness::Required(_) | Strictness::Strict
+        )
     }
 
     /// Whether the rest of a message that begins with `start` has to be waited for.
     fn must_hold(&self, start: &[u8]) -> bool {
-        self.is_strict() || self.editor.markers().are_in(&start[..start.len().min(PEEK)])
+        self.is_strict()
+            || self
+                .editor
+                .markers()
+                .are_in(&start[..start.len().min(PEEK)])
     }
 
     /// For a message of which only `start` can be held: `Ok` if it may pass as it is.
     fn release(&self, start: &[u8], cause: &'static str) -> Result<(), Unreadable> {
         let may_pass = matches!(self.strictness, Strictness::BestEffort) || !self.must_hold(start);
-        if may_pass { Ok(()) } else { Err(Unreadable(cause)) }
+        if may_pass {
+            Ok(())
+        } else {
+            Err(Unreadable(cause))
+        }
     }
 
     /// For what cannot be read: `Ok` if it may pass as it is.
     fn give_up(&self, cause: &'static str) -> Result<(), Unreadable> {
-        if self.is_strict() { Err(Unreadable(cause)) } else { Ok(()) }
+        if self.is_strict() {
+            Err(Unreadable(cause))
+        } else {
+            Ok(())
+        }
     }
 }
 
 impl Prefilter {
     pub fn new(markers: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        Self(markers.into_iter().map(|marker| Finder::new(marker.as_ref()).into_owned()).collect())
+        Self(
+            markers
+                .into_iter()
+                .map(|marker| Finder::new(marker.as_ref()).into_owned())
+                .collect(),
+        )
     }
 
     fn are_in(&self, text: &[u8]) -> bool {
@@ -183,7 +225,10 @@ impl Prefilter {
 
 impl From<Unreadable> for Refusal {
     fn from(Unreadable(cause): Unreadable) -> Self {
-        tracing::warn!(cause, "withheld a reply that may hold a list and cannot be filtered");
+        tracing::warn!(
+            cause,
+            "withheld a reply that may hold a list and cannot be filtered"
+        );
         Self::UpstreamInvalid
     }
 }
@@ -195,7 +240,12 @@ impl From<json::CaseMismatch> for Unreadable {
 }
 
 /// Reads `body` into `held` until that has over `most` bytes, and tells whether all of it came, in time.
-async fn read(body: &mut Body, held: &mut Vec<u8>, most: usize, holder: Holder) -> Result<bool, Refusal> {
+async fn read(
+    body: &mut Body,
+    held: &mut Vec<u8>,
+    most: usize,
+    holder: Holder,
+) -> Result<bool, Refusal> {
     let read = async {
         while held.len() <= most
             && !body.is_end_stream()
@@ -210,7 +260,9 @@ async fn read(body: &mut Body, held: &mut Vec<u8>, most: usize, holder: Holder) 
         }
         Ok(held.len() <= most)
     };
-    tokio::time::timeout(LONGEST_WAIT, read).await.unwrap_or(Ok(false))
+    tokio::time::timeout(LONGEST_WAIT, read)
+        .await
+        .unwrap_or(Ok(false))
 }
 
 /// The same for a message that may be up to [`LARGEST_MESSAGE`], once there is room for it.
@@ -219,7 +271,10 @@ async fn read_large(
     held: &mut Vec<u8>,
     reservation: &mut Reservation,
 ) -> Result<bool, Refusal> {
-    let declared = body.size_hint().exact().map(|rest| held.len().saturating_add(rest as usize));
+    let declared = body
+        .size_hint()
+        .exact()
+        .map(|rest| held.len().saturating_add(rest as usize));
     for most in [SMALL, LARGEST_MESSAGE] {
         let room = declared.unwrap_or(most);
         if (held.len()..=most).contains(&room) {

@@ -64,7 +64,10 @@ type InFlight<V> = Shared<BoxFuture<'static, Result<V, Refusal>>>;
 impl<V: Cacheable> CachedLookup<V> {
     pub fn new(client: Arc<Client>, usual_ttl: Duration) -> Arc<Self> {
         let settings = &client.settings;
-        let (ttl, rate) = (settings.cache_ttl.unwrap_or(usual_ttl), settings.rejections_per_minute);
+        let (ttl, rate) = (
+            settings.cache_ttl.unwrap_or(usual_ttl),
+            settings.rejections_per_minute,
+        );
         Arc::new(Self {
             cache: ValueCache::new(CACHED_BYTES, ttl + settings.stale_grace + MEMORY),
             ttl,
@@ -101,7 +104,9 @@ impl<V: Cacheable> CachedLookup<V> {
             flight.await
         };
         outcome.or_else(|refusal| match refusal {
-            Refusal::ProviderUnavailable(wait) => self.stale(digest).ok_or_else(|| self.client.refusal(wait)),
+            Refusal::ProviderUnavailable(wait) => {
+                self.stale(digest).ok_or_else(|| self.client.refusal(wait))
+            }
             _ => Err(refusal),
         })
     }
@@ -142,11 +147,13 @@ impl<V: Cacheable> CachedLookup<V> {
             return settled(Ok(value));
         }
         let is_known = self.cache.known(&digest).is_some();
-        let place =
-            match self.may_ask(&digest, sender, is_known).and_then(|queue| queue.join(sender).ok_or(BUSY)) {
-                Ok(place) => place,
-                Err(refusal) => return settled(Err(refusal)),
-            };
+        let place = match self
+            .may_ask(&digest, sender, is_known)
+            .and_then(|queue| queue.join(sender).ok_or(BUSY))
+        {
+            Ok(place) => place,
+            Err(refusal) => return settled(Err(refusal)),
+        };
         let (guard, answer) = (InFlightGuard(Arc::clone(self), digest), ask());
         let task = async move {
             let (guard, _place) = (guard, place);
@@ -155,18 +162,32 @@ impl<V: Cacheable> CachedLookup<V> {
         // A task, so that a caller who hangs up neither wastes the call nor fails the others. It is spawned
         // outside the lock, which its `InFlightGuard` takes even if a closing runtime drops it at once.
         let (finish, outcome) = tokio::sync::oneshot::channel();
-        let flight = outcome.map(|outcome| outcome.unwrap_or(Err(BUSY))).boxed().shared();
+        let flight = outcome
+            .map(|outcome| outcome.unwrap_or(Err(BUSY)))
+            .boxed()
+            .shared();
         in_flight.insert(digest, flight.clone());
         drop(in_flight);
         tokio::spawn(
-            task.map(|outcome| drop(finish.send(outcome))).in_current_span().with_current_subscriber(),
+            task.map(|outcome| drop(finish.send(outcome)))
+                .in_current_span()
+                .with_current_subscriber(),
         );
         flight
     }
 
-    fn may_ask(&self, digest: &Digest, sender: Holder, is_known: bool) -> Result<&CallQueue, Refusal> {
+    fn may_ask(
+        &self,
+        digest: &Digest,
+        sender: Holder,
+        is_known: bool,
+    ) -> Result<&CallQueue, Refusal> {
         let mut is_new = !is_known;
-        match self.refusals.get(digest).map(|(refusal, since, time)| (refusal, left(since + time))) {
+        match self
+            .refusals
+            .get(digest)
+            .map(|(refusal, since, time)| (refusal, left(since + time)))
+        {
             Some((Refusal::ProviderUnavailable(_), Some(wait))) => {
                 return Err(Refusal::ProviderUnavailable(wait));
             }
@@ -181,7 +202,10 @@ impl<V: Cacheable> CachedLookup<V> {
         }
         if is_new && let Some(wait) = self.rejections.wait(sender) {
             let fix = "find who sends bad tokens, or raise rejections_per_minute";
-            tracing::debug!(fix, "a new token has to wait, because too many were rejected");
+            tracing::debug!(
+                fix,
+                "a new token has to wait, because too many were rejected"
+            );
             return Err(Refusal::ProviderUnavailable(wait));
         }
         Ok(queue)
@@ -195,7 +219,11 @@ impl<V: Cacheable> CachedLookup<V> {
         answer: impl Future<Output = Result<V, Failure>>,
     ) -> Result<V, Refusal> {
         let patience = self.client.settings.timeout;
-        let _turn = self.may_ask(&digest, sender, is_known)?.turn(sender, patience).await.ok_or(BUSY)?;
+        let _turn = self
+            .may_ask(&digest, sender, is_known)?
+            .turn(sender, patience)
+            .await
+            .ok_or(BUSY)?;
         // Those ahead in the queue may have spent the allowance.
         self.may_ask(&digest, sender, is_known)?;
         let is_rejection =
@@ -205,10 +233,16 @@ impl<V: Cacheable> CachedLookup<V> {
         let is_new = !is_known && earlier.is_none();
         let rejected_for = earlier.filter(is_rejection).map(|(.., time)| time);
         let epoch = self.cache.miss();
-        let late = || Outage::new(format!("no verdict came within {patience:?}"), "wait, or raise `timeout`");
-        let outcome = timeout(patience, answer).await.unwrap_or_else(|_| Err(late().into()));
-        let is_personal =
-            matches!(&outcome, Err(Failure::Outage(outage)) if outage.backoff == BackoffScope::Owner);
+        let late = || {
+            Outage::new(
+                format!("no verdict came within {patience:?}"),
+                "wait, or raise `timeout`",
+            )
+        };
+        let outcome = timeout(patience, answer)
+            .await
+            .unwrap_or_else(|_| Err(late().into()));
+        let is_personal = matches!(&outcome, Err(Failure::Outage(outage)) if outage.backoff == BackoffScope::Owner);
         if rejected_for.is_some() {
             self.repeats.spend();
         } else if outcome.is_err() && is_new && !is_personal {
@@ -223,13 +257,19 @@ impl<V: Cacheable> CachedLookup<V> {
             Err(Failure::Rejected(refusal)) => {
                 self.client.succeeded();
                 self.cache.forget(&digest);
-                let time = rejected_for.map_or(REJECTION_TTL, |time| LONGEST_REJECTION.min(time * 6));
-                self.refusals.insert(digest, (refusal.clone(), Instant::now(), time));
+                let time =
+                    rejected_for.map_or(REJECTION_TTL, |time| LONGEST_REJECTION.min(time * 6));
+                self.refusals
+                    .insert(digest, (refusal.clone(), Instant::now(), time));
                 Err(refusal)
             }
             Err(Failure::Outage(outage)) => {
                 if is_personal {
-                    tracing::warn!(received = outage.cause, fix = outage.fix, "a provider holds up one user");
+                    tracing::warn!(
+                        received = outage.cause,
+                        fix = outage.fix,
+                        "a provider holds up one user"
+                    );
                 } else {
                     self.client.failed(&outage);
                 }
@@ -242,8 +282,12 @@ impl<V: Cacheable> CachedLookup<V> {
     /// Honours `Retry-After`. What a provider says about an unknown token never pauses known callers.
     fn hold_back(&self, digest: Digest, is_known: bool, outage: &Outage) {
         let wait = outage.retry_after.unwrap_or_default();
-        self.refusals.insert(digest, (outage.refusal(), Instant::now(), wait));
-        if matches!(outage.backoff, BackoffScope::Everyone | BackoffScope::UnknownTokens) {
+        self.refusals
+            .insert(digest, (outage.refusal(), Instant::now(), wait));
+        if matches!(
+            outage.backoff,
+            BackoffScope::Everyone | BackoffScope::UnknownTokens
+        ) {
             self.unknown.pause(wait);
         }
         if is_known && outage.backoff == BackoffScope::Everyone {

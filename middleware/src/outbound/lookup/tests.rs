@@ -16,9 +16,18 @@ struct Bench {
 
 impl Bench {
     fn new(stale_grace: Duration) -> Self {
-        let settings = ProviderSettings { stale_grace, ..ProviderSettings::default() };
-        let lookup = CachedLookup::new(Arc::new(Client::new("provider", settings).unwrap()), 30 * SECOND);
-        Self { lookup, calls: Arc::default() }
+        let settings = ProviderSettings {
+            stale_grace,
+            ..ProviderSettings::default()
+        };
+        let lookup = CachedLookup::new(
+            Arc::new(Client::new("provider", settings).unwrap()),
+            30 * SECOND,
+        );
+        Self {
+            lookup,
+            calls: Arc::default(),
+        }
     }
 
     /// The reason for refusing `token` if the provider would give `answer`, and the calls so far.
@@ -38,7 +47,10 @@ impl Bench {
             tokio::time::sleep(Duration::from_millis(1)).await;
             answer
         };
-        let outcome = self.lookup.get_or_fetch(Token::new(token).digest(), || address, ask).await;
+        let outcome = self
+            .lookup
+            .get_or_fetch(Token::new(token).digest(), || address, ask)
+            .await;
         let reason = outcome.map_or_else(|refusal| refusal.reason(), |_| "valid");
         (reason, self.calls.load(SeqCst))
     }
@@ -83,7 +95,9 @@ async fn serving_a_stale_verdict_does_not_prolong_its_grace() {
 #[tokio::test(start_paused = true)]
 async fn neither_ttl_nor_grace_outlasts_the_token() {
     let bench = Bench::new(3600 * SECOND);
-    bench.ask("t", Ok(alice().with_expiry(clock::now() + 10 * SECOND))).await;
+    bench
+        .ask("t", Ok(alice().with_expiry(clock::now() + 10 * SECOND)))
+        .await;
     advance(20 * SECOND).await;
     assert_eq!(bench.ask("t", out(None)).await, ("provider-unavailable", 2));
 }
@@ -93,7 +107,10 @@ async fn the_provider_is_left_alone_for_as_long_as_it_asks() {
     let bench = Bench::new(Duration::ZERO);
     bench.ask("one", out(Some(60 * SECOND))).await;
     advance(59 * SECOND).await;
-    assert_eq!(bench.ask("other", Ok(alice())).await, ("provider-unavailable", 1));
+    assert_eq!(
+        bench.ask("other", Ok(alice())).await,
+        ("provider-unavailable", 1)
+    );
     advance(SECOND).await;
     assert_eq!(bench.ask("one", Ok(alice())).await, ("valid", 2));
 }
@@ -102,7 +119,10 @@ async fn the_provider_is_left_alone_for_as_long_as_it_asks() {
 async fn valid_tokens_do_not_spend_the_allowance() {
     let bench = Bench::new(Duration::ZERO);
     for index in 1..=500 {
-        assert_eq!(bench.ask(&index.to_string(), Ok(alice())).await, ("valid", index));
+        assert_eq!(
+            bench.ask(&index.to_string(), Ok(alice())).await,
+            ("valid", index)
+        );
     }
 }
 
@@ -119,9 +139,15 @@ async fn revoked_tokens_that_are_retried_every_second_keep_no_newcomer_out() {
     let bench = Bench::new(Duration::ZERO);
     for second in 0..100 {
         for agent in 0..120 {
-            assert_eq!(bench.ask(&format!("revoked {agent}"), no()).await.0, "invalid-token");
+            assert_eq!(
+                bench.ask(&format!("revoked {agent}"), no()).await.0,
+                "invalid-token"
+            );
         }
-        assert_eq!(bench.ask(&format!("new {second}"), Ok(alice())).await.0, "valid");
+        assert_eq!(
+            bench.ask(&format!("new {second}"), Ok(alice())).await.0,
+            "valid"
+        );
         advance(SECOND).await;
     }
     assert!(bench.calls.load(SeqCst) <= 100 + 3 * 120);
@@ -130,13 +156,20 @@ async fn revoked_tokens_that_are_retried_every_second_keep_no_newcomer_out() {
 #[tokio::test(start_paused = true)]
 async fn endless_junk_from_one_address_keeps_out_no_newcomer_from_another() {
     let (bench, slots) = (Bench::new(Duration::ZERO), [0; 256]);
-    let is_apart = |other: &Holder| !std::ptr::eq(other.slot(&slots), Holder::default().slot(&slots));
+    let is_apart =
+        |other: &Holder| !std::ptr::eq(other.slot(&slots), Holder::default().slot(&slots));
     let elsewhere = (0..).map(Holder::of).find(is_apart).unwrap();
     for second in 0..120 {
         for junk in 0..50 {
             bench.ask(&format!("junk {second} {junk}"), no()).await;
         }
-        assert_eq!(bench.ask_from(elsewhere, &format!("new {second}"), Ok(alice())).await.0, "valid");
+        assert_eq!(
+            bench
+                .ask_from(elsewhere, &format!("new {second}"), Ok(alice()))
+                .await
+                .0,
+            "valid"
+        );
         advance(SECOND).await;
     }
     assert!(bench.calls.load(SeqCst) <= 120 + 150 + 5 * 125);

@@ -52,9 +52,13 @@ impl Filter {
     /// False if the result is a skill that the caller may not see.
     fn edit_result(&self, result: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
         let [a, b, c, d, e, f] = LISTS.map(|list| list.array);
-        let [arrays @ .., skill, scope, result_type] =
-            json::pick(result, [a, b, c, d, e, f, SKILL, "cacheScope", "resultType"])?;
-        if skill.is_some_and(|skill| skill.starts_with('{') && !self.keeps(Entries::Skills, skill, edits)) {
+        let [arrays @ .., skill, scope, result_type] = json::pick(
+            result,
+            [a, b, c, d, e, f, SKILL, "cacheScope", "resultType"],
+        )?;
+        if skill.is_some_and(|skill| {
+            skill.starts_with('{') && !self.keeps(Entries::Skills, skill, edits)
+        }) {
             return Ok(false);
         }
         let mut is_private = skill.is_some();
@@ -86,19 +90,23 @@ impl Filter {
     fn keeps(&self, entries: Entries, entry: &str, edits: &mut Edits<'_>) -> bool {
         let member = |name: &str| json::members(entry).find(|(key, _)| key.decoded() == name);
         let name = member(entries.key()).and_then(|(_, name)| json::string(name));
-        let is_shown = name.filter(|name| name.len() <= LONGEST_NAME).is_some_and(|name| match entries {
-            Entries::Tools => (self.shows)(Target::Tool(&name)),
-            Entries::Prompts => (self.shows)(Target::Prompt(&name)),
-            Entries::Templates => (self.shows)(Target::Template(&name)),
-            Entries::Resources | Entries::Skills => {
-                self.allowed.as_deref() == Some(&name) || (self.shows)(Target::Resource(&name))
-            }
-        });
+        let is_shown = name
+            .filter(|name| name.len() <= LONGEST_NAME)
+            .is_some_and(|name| match entries {
+                Entries::Tools => (self.shows)(Target::Tool(&name)),
+                Entries::Prompts => (self.shows)(Target::Prompt(&name)),
+                Entries::Templates => (self.shows)(Target::Template(&name)),
+                Entries::Resources | Entries::Skills => {
+                    self.allowed.as_deref() == Some(&name) || (self.shows)(Target::Resource(&name))
+                }
+            });
         if is_shown
             && entries == Entries::Skills
             && let Some((_, files)) = member("resources")
         {
-            edits.retain(files, |file, edits| self.keeps(Entries::Resources, file, edits));
+            edits.retain(files, |file, edits| {
+                self.keeps(Entries::Resources, file, edits)
+            });
         }
         is_shown
     }
@@ -106,7 +114,12 @@ impl Filter {
     /// Filters a listener's news by whatever `shows` says at the time.
     pub fn for_news(shows: impl Fn(Target<'_>) -> bool + Send + Sync + 'static) -> Rewrite<Self> {
         Rewrite::new(
-            Self { owed: None, allowed: None, modern: true, shows: Box::new(shows) },
+            Self {
+                owed: None,
+                allowed: None,
+                modern: true,
+                shows: Box::new(shows),
+            },
             Strictness::Strict,
         )
     }
@@ -115,15 +128,22 @@ impl Filter {
 impl Editor for Filter {
     fn markers(&self) -> &'static Prefilter {
         static MARKERS: LazyLock<Prefilter> = LazyLock::new(|| {
-            let keys = LISTS.iter().map(|list| list.array).chain([SKILL]).map(|key| format!("\"{key}\""));
+            let keys = LISTS
+                .iter()
+                .map(|list| list.array)
+                .chain([SKILL])
+                .map(|key| format!("\"{key}\""));
             // The end of `RESOURCE_UPDATED`, and any escaped letter.
-            Prefilter::new(keys.chain(["/updated\"", r"\u005", r"\u006", r"\u007"].map(str::to_owned)))
+            Prefilter::new(
+                keys.chain(["/updated\"", r"\u005", r"\u006", r"\u007"].map(str::to_owned)),
+            )
         });
         &MARKERS
     }
 
     fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
-        let [result, error, method, params] = json::pick(message, ["result", "error", "method", "params"])?;
+        let [result, error, method, params] =
+            json::pick(message, ["result", "error", "method", "params"])?;
         if let Some(result) = result.filter(|result| *result != "null") {
             return self.edit_result(result, edits);
         }
@@ -131,7 +151,10 @@ impl Editor for Filter {
         if method.and_then(json::string).as_deref() == Some(RESOURCE_UPDATED) {
             return Ok(self.keeps(Entries::Resources, params.unwrap_or_default(), edits));
         }
-        error.or(method).map(|_| true).ok_or(Unreadable("it is not a JSON-RPC message"))
+        error
+            .or(method)
+            .map(|_| true)
+            .ok_or(Unreadable("it is not a JSON-RPC message"))
     }
 }
 

@@ -18,11 +18,21 @@ pub(super) struct NameGlob {
 
 impl NameGlob {
     pub fn new(glob: &str, loose: bool) -> Self {
-        Self { glob: if loose { WildMatch::new(&Key::fold(glob)) } else { WildMatch::new(glob) }, loose }
+        Self {
+            glob: if loose {
+                WildMatch::new(&Key::fold(glob))
+            } else {
+                WildMatch::new(glob)
+            },
+            loose,
+        }
     }
 
     pub fn matches(&self, name: &str) -> bool {
-        let is_folded = || name.bytes().all(|byte| byte.is_ascii_graphic() && !byte.is_ascii_uppercase());
+        let is_folded = || {
+            name.bytes()
+                .all(|byte| byte.is_ascii_graphic() && !byte.is_ascii_uppercase())
+        };
         if self.loose && !is_folded() {
             let folded = Key::fold(name);
             return self.glob.matches(&folded) || self.glob.matches(folded.trim());
@@ -48,17 +58,31 @@ pub(super) struct MatchInput<'a> {
 
 impl<'a> MatchInput<'a> {
     pub fn new(method: &'a str, target: Target<'a>, reach: Quantifier) -> Self {
-        Self { method, target, reach, readings: OnceCell::new() }
+        Self {
+            method,
+            target,
+            reach,
+            readings: OnceCell::new(),
+        }
     }
 
     /// Whether an allow rule, or else a deny rule, with `glob` is about this resource or template.
     pub fn is_within(&self, glob: &UriGlob, allows: bool) -> bool {
-        let template = matches!(self.target, Target::Template(_)).then(|| Template::new(self.target.name()));
-        let uri = template.as_ref().map_or(self.target.name(), Template::as_uri);
+        let template =
+            matches!(self.target, Target::Template(_)).then(|| Template::new(self.target.name()));
+        let uri = template
+            .as_ref()
+            .map_or(self.target.name(), Template::as_uri);
         let readings = self.readings.get_or_init(|| Readings::new(uri));
-        let covers = if allows { glob.surely_matches(readings) } else { glob.may_match(readings) };
+        let covers = if allows {
+            glob.surely_matches(readings)
+        } else {
+            glob.may_match(readings)
+        };
         // To allow some, or to deny that all are allowed, one resource in common is enough.
         let overlap_counts = allows == (self.reach == Quantifier::Some);
-        covers || (overlap_counts && template.is_some_and(|template| glob.overlaps(&template, !allows)))
+        covers
+            || (overlap_counts
+                && template.is_some_and(|template| glob.overlaps(&template, !allows)))
     }
 }

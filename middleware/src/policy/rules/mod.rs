@@ -57,13 +57,21 @@ impl Rules {
     /// A rule without a name is known by its place: `#1`, `#2` and so on. With no rules, all is denied.
     pub fn new(rules: impl IntoIterator<Item = Rule>) -> Self {
         let named = rules.into_iter().zip(1..).map(|(rule, place)| Named {
-            name: rule.name.clone().unwrap_or_else(|| format!("#{place}").into()),
+            name: rule
+                .name
+                .clone()
+                .unwrap_or_else(|| format!("#{place}").into()),
             rule,
         });
         let (allow, deny): (Vec<Named>, _) = named.partition(|named| named.rule.allows);
-        let keys = allow.iter().chain(&deny).flat_map(|named| named.rule.mentions());
+        let keys = allow
+            .iter()
+            .chain(&deny)
+            .flat_map(|named| named.rule.mentions());
         Self {
-            mentioned: keys.map(|key| Key::fold(key).to_ascii_lowercase()).collect(),
+            mentioned: keys
+                .map(|key| Key::fold(key).to_ascii_lowercase())
+                .collect(),
             allow,
             deny,
             only_report: false,
@@ -73,7 +81,10 @@ impl Rules {
     /// Allows and lists everything, and has the audit trail say what would have been denied.
     #[must_use]
     pub fn only_report(self) -> Self {
-        Self { only_report: true, ..self }
+        Self {
+            only_report: true,
+            ..self
+        }
     }
 
     fn judge(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
@@ -85,14 +96,16 @@ impl Rules {
             Err(Failure::Failed(cause)) => Ok(Err(cause)),
             Err(Failure::Ambiguous(refusal)) => Err(refusal),
         };
-        let report = |expected: &dyn Fn() -> String, fix: &str| explain(caller, action, expected, fix);
+        let report =
+            |expected: &dyn Fn() -> String, fix: &str| explain(caller, action, expected, fix);
 
         for named in &self.deny {
             let Named { name, rule } = named;
             if rule.covers(&subject) && rule.is_for(caller) && rule.missing_scopes(caller) == 0 {
                 let outcome = holds(named)?;
                 if outcome != Ok(false) {
-                    let expected = || format!("no deny rule to apply, but {name} does{}", failure(outcome));
+                    let expected =
+                        || format!("no deny rule to apply, but {name} does{}", failure(outcome));
                     report(&expected, "change the call, or narrow that rule");
                     explain_unknown(caller, [named]);
                     let cause = format!("a deny rule applies{}", failure(outcome));
@@ -107,8 +120,10 @@ impl Rules {
         }
 
         let (mut nearest, mut unmet) = (None::<(usize, &Named)>, None);
-        for named in
-            self.allow.iter().filter(|Named { rule, .. }| rule.covers(&subject) && rule.is_for(caller))
+        for named in self
+            .allow
+            .iter()
+            .filter(|Named { rule, .. }| rule.covers(&subject) && rule.is_for(caller))
         {
             match (holds(named)?, named.rule.missing_scopes(caller)) {
                 (Ok(true), 0) => return Ok(Decision::allow().by(Arc::clone(&named.name))),
@@ -121,25 +136,40 @@ impl Rules {
         }
         if let Some((_, Named { name, rule })) = nearest {
             let expected = || format!("the scopes {:?}, which rule {name} asks for", rule.scopes);
-            report(&expected, "get an OAuth token with them, or change that rule");
+            report(
+                &expected,
+                "get an OAuth token with them, or change that rule",
+            );
             return Ok(Decision::needs_scopes(&rule.scopes)
                 .by(Arc::clone(name))
                 .because("the token lacks a scope"));
         }
         let cause = match unmet {
             Some((name, outcome)) => {
-                format!("the condition of rule {name} does not hold{}", failure(outcome))
+                format!(
+                    "the condition of rule {name} does not hold{}",
+                    failure(outcome)
+                )
             }
             None => "no allow rule is for this caller and call".to_owned(),
         };
         match unmet {
             Some((name, outcome)) => {
-                let expected = || format!("the condition of rule {name} to hold{}", failure(outcome));
+                let expected =
+                    || format!("the condition of rule {name} to hold{}", failure(outcome));
                 report(&expected, "change the call, or that rule's `when`");
             }
-            None => report(&|| "an allow rule for this caller and call".into(), "add one, or widen one"),
+            None => report(
+                &|| "an allow rule for this caller and call".into(),
+                "add one, or widen one",
+            ),
         }
-        explain_unknown(caller, self.allow.iter().filter(|named| named.rule.covers(&subject)));
+        explain_unknown(
+            caller,
+            self.allow
+                .iter()
+                .filter(|named| named.rule.covers(&subject)),
+        );
         Ok(Decision::deny().because(cause))
     }
 }
@@ -169,7 +199,8 @@ impl Policy for Rules {
             } else if takes_arguments && rule.reads_arguments() {
                 rule.allows
             } else {
-                rule.holds(caller, target, &Arguments::new(None, &self.mentioned)).unwrap_or(!rule.allows)
+                rule.holds(caller, target, &Arguments::new(None, &self.mentioned))
+                    .unwrap_or(!rule.allows)
             }
         };
         self.only_report || (!self.deny.iter().any(applies) && self.allow.iter().any(applies))
@@ -191,13 +222,22 @@ fn explain(caller: &Identity, action: &Action<'_>, expected: &dyn Fn() -> String
         };
         let (user, source) = (caller.name(), caller.source_name());
         let (groups, scopes) = (caller.groups(), caller.scopes());
-        format!("{what} for user {user:?} of source {source:?}, with groups {groups:?} and scopes {scopes:?}")
+        format!(
+            "{what} for user {user:?} of source {source:?}, with groups {groups:?} and scopes {scopes:?}"
+        )
     };
-    tracing::debug!(expected = expected(), received = received(), fix, "the rules deny a call");
+    tracing::debug!(
+        expected = expected(),
+        received = received(),
+        fix,
+        "the rules deny a call"
+    );
 }
 
 fn explain_unknown<'a>(caller: &Identity, rules: impl IntoIterator<Item = &'a Named>) {
-    let first = rules.into_iter().find_map(|Named { name, rule }| Some((name, rule.unknown(caller)?)));
+    let first = rules
+        .into_iter()
+        .find_map(|Named { name, rule }| Some((name, rule.unknown(caller)?)));
     if let Some((name, Unknown { cause, fix, .. })) = first {
         tracing::debug!(
             received = &**cause,
@@ -208,5 +248,8 @@ fn explain_unknown<'a>(caller: &Identity, rules: impl IntoIterator<Item = &'a Na
 }
 
 fn failure(outcome: Result<bool, &'static str>) -> String {
-    outcome.err().map(|cause| format!(" (the condition failed: {cause})")).unwrap_or_default()
+    outcome
+        .err()
+        .map(|cause| format!(" (the condition failed: {cause})"))
+        .unwrap_or_default()
 }

@@ -62,24 +62,38 @@ impl Rules {
     /// The names of the allow and the deny rules that are for `caller`, whatever they are about.
     pub fn names_for(&self, caller: &Identity) -> Vec<&str> {
         let rules = self.allow.iter().chain(&self.deny);
-        let theirs =
-            rules.filter(|named| named.rule.is_for(caller) && named.rule.missing_scopes(caller) == 0);
+        let theirs = rules
+            .filter(|named| named.rule.is_for(caller) && named.rule.missing_scopes(caller) == 0);
         theirs.map(|named| &*named.name).collect()
     }
 
     /// It can be told only where no rule that is for the caller names prompts or resources.
     fn predict_for_any_target(&self, caller: &Identity, call: KnownCall<'_>) -> Prediction {
         let missing = [call.missing, &["uri", "args"]].concat();
-        let targets = [Target::Resource(ANY_URI), Target::Prompt(""), Target::Method(call.method)];
-        let [first, others @ ..] = targets.map(|target| self.predict_for(caller, call, target, &missing));
-        let selective = self.allow.iter().chain(&self.deny).find(|named| named.rule.names_prompts());
+        let targets = [
+            Target::Resource(ANY_URI),
+            Target::Prompt(""),
+            Target::Method(call.method),
+        ];
+        let [first, others @ ..] =
+            targets.map(|target| self.predict_for(caller, call, target, &missing));
+        let selective = self
+            .allow
+            .iter()
+            .chain(&self.deny)
+            .find(|named| named.rule.names_prompts());
         match (&first, selective) {
             (Prediction::Depends { .. }, _) => first,
             (_, None) if others.iter().all(|other| *other == first) => first,
             (_, rule) => {
-                let rule =
-                    rule.or(self.allow.first()).map(|named| named.name.to_string()).unwrap_or_default();
-                Prediction::Depends { rule, on: "uri".to_owned() }
+                let rule = rule
+                    .or(self.allow.first())
+                    .map(|named| named.name.to_string())
+                    .unwrap_or_default();
+                Prediction::Depends {
+                    rule,
+                    on: "uri".to_owned(),
+                }
             }
         }
     }

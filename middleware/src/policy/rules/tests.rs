@@ -18,17 +18,28 @@ fn read(uri: &str) -> String {
 }
 
 fn complete(reference: serde_json::Value) -> String {
-    rpc("completion/complete", json!({"ref": reference, "argument": {"name": "a", "value": ""}}))
+    rpc(
+        "completion/complete",
+        json!({"ref": reference, "argument": {"name": "a", "value": ""}}),
+    )
 }
 
 /// What a lone allow rule with `condition` makes of a call.
 async fn under(condition: &str, caller: &Identity, arguments: &str) -> &'static str {
-    verdict(&layer([Rule::allow().when(condition)]), caller, tool_call("search", arguments)).await
+    verdict(
+        &layer([Rule::allow().when(condition)]),
+        caller,
+        tool_call("search", arguments),
+    )
+    .await
 }
 
 #[tokio::test]
 async fn a_call_needs_an_allow_rule_and_a_deny_rule_wins_in_any_spelling() {
-    let rules = layer([Rule::deny().tools(["query_secret*"]), Rule::allow().tools(["query_*", "get_?"])]);
+    let rules = layer([
+        Rule::deny().tools(["query_secret*"]),
+        Rule::allow().tools(["query_*", "get_?"]),
+    ]);
     for (tool, expected) in [
         ("query_notes", "served"),
         ("get_a", "served"),
@@ -38,7 +49,11 @@ async fn a_call_needs_an_allow_rule_and_a_deny_rule_wins_in_any_spelling() {
         ("query_SECRETS", DENIED),
         ("query_\u{17f}ecrets", DENIED),
     ] {
-        assert_eq!(verdict(&rules, &user("alice"), tool_call(tool, "{}")).await, expected, "{tool}");
+        assert_eq!(
+            verdict(&rules, &user("alice"), tool_call(tool, "{}")).await,
+            expected,
+            "{tool}"
+        );
     }
 }
 
@@ -46,7 +61,11 @@ async fn a_call_needs_an_allow_rule_and_a_deny_rule_wins_in_any_spelling() {
 async fn a_deny_rule_holds_for_its_name_with_spaces_around_it() {
     let rules = layer([Rule::deny().tools(["drop"]), Rule::allow().tools(["*"])]);
     for (tool, expected) in [(" drop", DENIED), ("Drop ", DENIED), ("dr op", "served")] {
-        assert_eq!(verdict(&rules, &user("alice"), tool_call(tool, "{}")).await, expected, "{tool:?}");
+        assert_eq!(
+            verdict(&rules, &user("alice"), tool_call(tool, "{}")).await,
+            expected,
+            "{tool:?}"
+        );
     }
 }
 
@@ -60,33 +79,94 @@ fn an_empty_list_or_entry_is_an_error() {
 #[tokio::test]
 async fn only_what_a_client_needs_to_connect_is_free_of_rules() {
     let (rules, alice) = (layer([Ok(Rule::deny())]), user("alice"));
-    for method in ["initialize", "server/discover", "ping", "tools/list", "notifications/cancelled"] {
-        assert_eq!(verdict(&rules, &alice, rpc(method, json!({}))).await, "served", "{method}");
+    for method in [
+        "initialize",
+        "server/discover",
+        "ping",
+        "tools/list",
+        "notifications/cancelled",
+    ] {
+        assert_eq!(
+            verdict(&rules, &alice, rpc(method, json!({}))).await,
+            "served",
+            "{method}"
+        );
     }
-    assert_eq!(verdict(&rules, &alice, r#"{"jsonrpc":"2.0","id":1,"result":{}}"#.into()).await, "served");
-    for method in ["logging/setLevel", "tasks/list", "skills/list", "subscriptions/listen", "Ping"] {
-        assert_eq!(verdict(&rules, &alice, rpc(method, json!({}))).await, DENIED, "{method}");
+    assert_eq!(
+        verdict(
+            &rules,
+            &alice,
+            r#"{"jsonrpc":"2.0","id":1,"result":{}}"#.into()
+        )
+        .await,
+        "served"
+    );
+    for method in [
+        "logging/setLevel",
+        "tasks/list",
+        "skills/list",
+        "subscriptions/listen",
+        "Ping",
+    ] {
+        assert_eq!(
+            verdict(&rules, &alice, rpc(method, json!({}))).await,
+            DENIED,
+            "{method}"
+        );
     }
 }
 
 #[tokio::test]
 async fn allowing_methods_allows_no_tool_prompt_or_resource_but_denying_one_denies_them() {
     let (rules, alice) = (layer([Rule::allow().methods(["*"])]), user("alice"));
-    assert_eq!(verdict(&rules, &alice, rpc("tasks/get", json!({}))).await, "served");
-    assert_eq!(verdict(&rules, &alice, rpc("skills/get", json!({"uri": "skill://a"}))).await, DENIED);
-    assert_eq!(verdict(&rules, &alice, tool_call("any", "{}")).await, DENIED);
+    assert_eq!(
+        verdict(&rules, &alice, rpc("tasks/get", json!({}))).await,
+        "served"
+    );
+    assert_eq!(
+        verdict(
+            &rules,
+            &alice,
+            rpc("skills/get", json!({"uri": "skill://a"}))
+        )
+        .await,
+        DENIED
+    );
+    assert_eq!(
+        verdict(&rules, &alice, tool_call("any", "{}")).await,
+        DENIED
+    );
     assert_eq!(verdict(&rules, &alice, read("a://b")).await, DENIED);
     for method in ["Prompts/Get", "resources/read ", "TOOLS/LIST"] {
-        assert_eq!(verdict(&rules, &alice, rpc(method, json!({}))).await, MALFORMED, "{method}");
+        assert_eq!(
+            verdict(&rules, &alice, rpc(method, json!({}))).await,
+            MALFORMED,
+            "{method}"
+        );
     }
-    let rules = layer([Ok(Rule::allow()), Rule::deny().methods(["resources/subscribe"])]);
+    let rules = layer([
+        Ok(Rule::allow()),
+        Rule::deny().methods(["resources/subscribe"]),
+    ]);
     assert_eq!(verdict(&rules, &alice, read("a://b")).await, "served");
-    assert_eq!(verdict(&rules, &alice, rpc("resources/subscribe", json!({"uri": "a://b"}))).await, DENIED);
+    assert_eq!(
+        verdict(
+            &rules,
+            &alice,
+            rpc("resources/subscribe", json!({"uri": "a://b"}))
+        )
+        .await,
+        DENIED
+    );
 }
 
 #[tokio::test]
 async fn all_that_a_rule_says_of_the_caller_must_hold() {
-    let rule = || Rule::allow().users(["@alice", "bob"])?.groups(["dev", "ops"]);
+    let rule = || {
+        Rule::allow()
+            .users(["@alice", "bob"])?
+            .groups(["dev", "ops"])
+    };
     let member = |login, group: &str| principal(login).with_groups(vec![group.into()]);
     for (source, caller, expected) in [
         ("corp", member("alice", "ops"), "served"),
@@ -97,7 +177,10 @@ async fn all_that_a_rule_says_of_the_caller_must_hold() {
         ("corp", member("Alice", "Ops").ignoring_case(), "served"),
     ] {
         let rules = layer([rule().and_then(|rule| rule.sources([source]))]);
-        assert_eq!(verdict(&rules, &identity(caller), tool_call("any", "{}")).await, expected);
+        assert_eq!(
+            verdict(&rules, &identity(caller), tool_call("any", "{}")).await,
+            expected
+        );
     }
 }
 
@@ -110,9 +193,18 @@ async fn what_cannot_be_told_of_a_caller_denies_and_never_allows_in_calls_and_li
         (|rule| rule.groups(["staff"]), groups()),
         (|rule| rule.when("!('staff' in caller.groups)"), groups()),
         (|rule| rule.when("!has(caller.groups)"), groups()),
-        (|rule| rule.scopes(["write"]), pat().with_unknown_scopes("cause", "fix")),
-        (|rule| rule.when("caller.client == 'app'"), pat().with_unknown_client("cause", "fix")),
-        (|rule| rule.users(["eve"]), pat().with_unknown_login("cause", "fix")),
+        (
+            |rule| rule.scopes(["write"]),
+            pat().with_unknown_scopes("cause", "fix"),
+        ),
+        (
+            |rule| rule.when("caller.client == 'app'"),
+            pat().with_unknown_client("cause", "fix"),
+        ),
+        (
+            |rule| rule.users(["eve"]),
+            pat().with_unknown_login("cause", "fix"),
+        ),
         (|rule| rule.users(["pat"]), pat()),
         (|rule| rule.groups(["guests"]), pat()),
         (|rule| rule.when("caller.user == 'pat'"), pat()),
@@ -121,9 +213,10 @@ async fn what_cannot_be_told_of_a_caller_denies_and_never_allows_in_calls_and_li
     ];
     for (index, (narrow, caller)) in cases.into_iter().enumerate() {
         let caller = identity(caller);
-        for rules in
-            [vec![narrow(Rule::allow()).unwrap()], vec![Rule::allow(), narrow(Rule::deny()).unwrap()]]
-        {
+        for rules in [
+            vec![narrow(Rule::allow()).unwrap()],
+            vec![Rule::allow(), narrow(Rule::deny()).unwrap()],
+        ] {
             let rules = Rules::new(rules);
             assert!(!rules.lists(&caller, Target::Tool("any")), "{index}");
             assert_eq!(
@@ -138,27 +231,46 @@ async fn what_cannot_be_told_of_a_caller_denies_and_never_allows_in_calls_and_li
         "'staff' in caller.groups || caller.user == 'Pat'",
         "!has(caller.plane)",
     ] {
-        assert_eq!(under(condition, &identity(groups()), "{}").await, "served", "{condition}");
+        assert_eq!(
+            under(condition, &identity(groups()), "{}").await,
+            "served",
+            "{condition}"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_challenge_comes_only_when_a_scope_alone_is_missing_and_a_login_could_help() {
     let rules = layer([
-        Rule::allow().scopes(["write"]).and_then(|rule| rule.when("args.ok")),
+        Rule::allow()
+            .scopes(["write"])
+            .and_then(|rule| rule.when("args.ok")),
         Rule::deny().tools(["drop"]),
     ]);
     let oauth = identity(principal("alice").with_audiences(vec![]));
     let ok = r#"{"ok":true}"#;
-    assert_eq!(verdict(&rules, &oauth, tool_call("put", ok)).await, "insufficient-scope");
-    assert_eq!(verdict(&rules, &oauth, tool_call("put", r#"{"ok":false}"#)).await, DENIED);
+    assert_eq!(
+        verdict(&rules, &oauth, tool_call("put", ok)).await,
+        "insufficient-scope"
+    );
+    assert_eq!(
+        verdict(&rules, &oauth, tool_call("put", r#"{"ok":false}"#)).await,
+        DENIED
+    );
     assert_eq!(verdict(&rules, &oauth, tool_call("drop", ok)).await, DENIED);
-    assert_eq!(verdict(&rules, &user("a-seat"), tool_call("put", ok)).await, DENIED);
+    assert_eq!(
+        verdict(&rules, &user("a-seat"), tool_call("put", ok)).await,
+        DENIED
+    );
 }
 
 #[tokio::test]
 async fn conditions_see_arguments_caller_and_tool() {
-    let alice = identity(principal("Alice").with_groups(vec!["Dev".into()]).ignoring_case());
+    let alice = identity(
+        principal("Alice")
+            .with_groups(vec!["Dev".into()])
+            .ignoring_case(),
+    );
     let arguments = r#"{"owner":"alice","n":7,"x":1.0,"big":18446744073709551615,"no":null,
         "tags":[ "a" , "b\u0063",[1], 2 ],"filter":{"id":"7"},"unread":1e999}"#;
     for condition in [
@@ -171,11 +283,30 @@ async fn conditions_see_arguments_caller_and_tool() {
         "caller.source == 'corp' && has(caller.groups) && !has(caller.client) && caller.client == ''",
         "caller.id.lowerAscii() == 'alice' && type(args.owner) == string && optional.of(1).hasValue()",
     ] {
-        assert_eq!(under(condition, &alice, arguments).await, "served", "{condition}");
-        assert_eq!(under(&format!("!({condition})"), &alice, arguments).await, DENIED, "{condition}");
+        assert_eq!(
+            under(condition, &alice, arguments).await,
+            "served",
+            "{condition}"
+        );
+        assert_eq!(
+            under(&format!("!({condition})"), &alice, arguments).await,
+            DENIED,
+            "{condition}"
+        );
     }
-    assert_eq!(under("args.owner == caller.user", &user("Alice"), arguments).await, DENIED);
-    assert_eq!(under("args.all(key, key != 'b') && size(args) == 1", &alice, r#"{"a":1}"#).await, "served");
+    assert_eq!(
+        under("args.owner == caller.user", &user("Alice"), arguments).await,
+        DENIED
+    );
+    assert_eq!(
+        under(
+            "args.all(key, key != 'b') && size(args) == 1",
+            &alice,
+            r#"{"a":1}"#
+        )
+        .await,
+        "served"
+    );
 }
 
 #[tokio::test]
@@ -193,9 +324,20 @@ async fn a_condition_that_fails_never_admits() {
         ("has(args.n)", &many),
         ("has(args.n)", &deep),
     ] {
-        let deny = layer([Ok(Rule::allow()), Rule::deny().when(&format!("!({condition})"))]);
-        assert_eq!(under(condition, &user("alice"), arguments).await, DENIED, "{condition}");
-        assert_eq!(verdict(&deny, &user("alice"), tool_call("t", arguments)).await, DENIED, "{condition}");
+        let deny = layer([
+            Ok(Rule::allow()),
+            Rule::deny().when(&format!("!({condition})")),
+        ]);
+        assert_eq!(
+            under(condition, &user("alice"), arguments).await,
+            DENIED,
+            "{condition}"
+        );
+        assert_eq!(
+            verdict(&deny, &user("alice"), tool_call("t", arguments)).await,
+            DENIED,
+            "{condition}"
+        );
     }
 }
 
@@ -222,15 +364,26 @@ async fn a_value_that_a_backend_would_convert_cannot_dodge_a_deny_rule() {
         ("args.?a.owner.hasValue()", "{}", r#""{\"owner\":1}""#),
         ("args.a[?0].hasValue()", "[]", r#""[1]""#),
         ("args.?a[0].hasValue()", "[]", r#""[1]""#),
-        ("args.?b.?c.hasValue() || type(args.a) == string", "5", r#""5""#),
+        (
+            "args.?b.?c.hasValue() || type(args.a) == string",
+            "5",
+            r#""5""#,
+        ),
     ] {
         let rules = layer([Ok(Rule::allow()), Rule::deny().when(condition)]);
         for (value, expected) in [(harmless, "served"), (disguised, DENIED)] {
             let call = tool_call("t", &format!(r#"{{"a":{value}}}"#));
-            assert_eq!(verdict(&rules, &user("alice"), call).await, expected, "{condition} on {value}");
+            assert_eq!(
+                verdict(&rules, &user("alice"), call).await,
+                expected,
+                "{condition} on {value}"
+            );
         }
     }
-    assert_eq!(under("args.a in [1, 'auto']", &user("alice"), r#"{"a":"auto"}"#).await, "served");
+    assert_eq!(
+        under("args.a in [1, 'auto']", &user("alice"), r#"{"a":"auto"}"#).await,
+        "served"
+    );
 }
 
 #[tokio::test]
@@ -245,19 +398,46 @@ async fn arguments_that_a_backend_could_read_otherwise_are_refused_if_a_conditio
         r#"{"filter":{"OWNER":"bob"}}"#,
         r#"{"__proto__":{"scope":"team"}}"#,
     ] {
-        assert_eq!(under(condition, &user("alice"), arguments).await, MALFORMED, "{arguments}");
-        assert_eq!(under("tool != ''", &user("alice"), arguments).await, "served", "{arguments}");
+        assert_eq!(
+            under(condition, &user("alice"), arguments).await,
+            MALFORMED,
+            "{arguments}"
+        );
+        assert_eq!(
+            under("tool != ''", &user("alice"), arguments).await,
+            "served",
+            "{arguments}"
+        );
     }
-    assert_eq!(under("args.all(key, key != 'scope')", &user("alice"), r#"{"SCOPE":1}"#).await, MALFORMED);
+    assert_eq!(
+        under(
+            "args.all(key, key != 'scope')",
+            &user("alice"),
+            r#"{"SCOPE":1}"#
+        )
+        .await,
+        MALFORMED
+    );
     let nested = r#"{"filter":{"SCOPE":1}}"#;
-    assert_eq!(under("args.filter.all(key, key != 'scope')", &user("alice"), nested).await, MALFORMED);
+    assert_eq!(
+        under(
+            "args.filter.all(key, key != 'scope')",
+            &user("alice"),
+            nested
+        )
+        .await,
+        MALFORMED
+    );
 }
 
 #[test]
 fn a_mistake_in_a_condition_is_found_with_its_place() {
     for (condition, expected) in [
         ("args.a == ", "line 1, column 11"),
-        ("args.a == 1 &&\n  arg.b == 2", "line 2, column 3: `arg` is unknown"),
+        (
+            "args.a == 1 &&\n  arg.b == 2",
+            "line 2, column 3: `arg` is unknown",
+        ),
         ("args.a == alice", "column 11: `alice` is unknown"),
         ("caller.name == 'a'", "caller has no `name`"),
         ("tool.name == 'a'", "has no fields"),
@@ -275,11 +455,24 @@ fn a_mistake_in_a_condition_is_found_with_its_place() {
 
 #[tokio::test]
 async fn a_uri_cannot_leave_an_allowed_glob() {
-    let rules = layer([Rule::allow().resources(["file:///pub/*", "doc://*.md", "https://h/*", "q://a?b=*"])]);
-    for uri in
-        ["file:///pub/a%20b.txt", "file:///pub/.a/b..c?d#e", "doc://a/b.md", "q://a?b=1", "https://h/100%"]
-    {
-        assert_eq!(verdict(&rules, &user("alice"), read(uri)).await, "served", "{uri}");
+    let rules = layer([Rule::allow().resources([
+        "file:///pub/*",
+        "doc://*.md",
+        "https://h/*",
+        "q://a?b=*",
+    ])]);
+    for uri in [
+        "file:///pub/a%20b.txt",
+        "file:///pub/.a/b..c?d#e",
+        "doc://a/b.md",
+        "q://a?b=1",
+        "https://h/100%",
+    ] {
+        assert_eq!(
+            verdict(&rules, &user("alice"), read(uri)).await,
+            "served",
+            "{uri}"
+        );
     }
     for uri in [
         "file:///pub/../etc",
@@ -300,14 +493,24 @@ async fn a_uri_cannot_leave_an_allowed_glob() {
         "https://h%2f@other/",
         "q://aXb=1",
     ] {
-        assert_eq!(verdict(&rules, &user("alice"), read(uri)).await, DENIED, "{uri}");
+        assert_eq!(
+            verdict(&rules, &user("alice"), read(uri)).await,
+            DENIED,
+            "{uri}"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_uri_cannot_dodge_a_denied_glob() {
-    let rules = layer([Ok(Rule::allow()), Rule::deny().resources(["file:///secret/*", "https://h/key"])]);
-    assert_eq!(verdict(&rules, &user("alice"), read("file:///secrets/a")).await, "served");
+    let rules = layer([
+        Ok(Rule::allow()),
+        Rule::deny().resources(["file:///secret/*", "https://h/key"]),
+    ]);
+    assert_eq!(
+        verdict(&rules, &user("alice"), read("file:///secrets/a")).await,
+        "served"
+    );
     for uri in [
         "file:///pub/../secret/a",
         "file:///./secret/a",
@@ -320,7 +523,11 @@ async fn a_uri_cannot_dodge_a_denied_glob() {
         " file:///secret\\a",
         "https://u@h.:443/key/?a#b",
     ] {
-        assert_eq!(verdict(&rules, &user("alice"), read(uri)).await, DENIED, "{uri}");
+        assert_eq!(
+            verdict(&rules, &user("alice"), read(uri)).await,
+            DENIED,
+            "{uri}"
+        );
     }
 }
 
@@ -333,32 +540,86 @@ async fn completions_and_subscriptions_obey_the_rule_of_what_they_name() {
     ]);
     let listen = |filter| rpc("subscriptions/listen", json!({"notifications": filter}));
     for (message, expected) in [
-        (complete(json!({"type": "ref/prompt", "name": "greet"})), "served"),
-        (complete(json!({"type": "ref/prompt", "name": "other"})), DENIED),
-        (complete(json!({"type": "ref/prompt", "name": "greet", "Name": "other"})), MALFORMED),
-        (complete(json!({"type": "ref/tool", "name": "greet"})), MALFORMED),
-        (complete(json!({"type": "ref/resource", "uri": "pub://docs/{name}{?v}"})), "served"),
-        (complete(json!({"type": "ref/resource", "uri": "pub://{path}"})), DENIED),
-        (complete(json!({"type": "ref/resource", "uri": "{any}"})), DENIED),
-        (rpc("resources/subscribe", json!({"uri": "pub://a"})), "served"),
-        (rpc("resources/subscribe", json!({"uri": "pub://hr/a"})), DENIED),
+        (
+            complete(json!({"type": "ref/prompt", "name": "greet"})),
+            "served",
+        ),
+        (
+            complete(json!({"type": "ref/prompt", "name": "other"})),
+            DENIED,
+        ),
+        (
+            complete(json!({"type": "ref/prompt", "name": "greet", "Name": "other"})),
+            MALFORMED,
+        ),
+        (
+            complete(json!({"type": "ref/tool", "name": "greet"})),
+            MALFORMED,
+        ),
+        (
+            complete(json!({"type": "ref/resource", "uri": "pub://docs/{name}{?v}"})),
+            "served",
+        ),
+        (
+            complete(json!({"type": "ref/resource", "uri": "pub://{path}"})),
+            DENIED,
+        ),
+        (
+            complete(json!({"type": "ref/resource", "uri": "{any}"})),
+            DENIED,
+        ),
+        (
+            rpc("resources/subscribe", json!({"uri": "pub://a"})),
+            "served",
+        ),
+        (
+            rpc("resources/subscribe", json!({"uri": "pub://hr/a"})),
+            DENIED,
+        ),
         (rpc("resources/subscribe", json!({})), DENIED),
-        (rpc("resources/subscribe", json!({"uri": ["pub://a"]})), MALFORMED),
-        (rpc("resources/subscribe", json!({"URI": "pub://hr/a"})), MALFORMED),
-        (listen(json!({"resourceSubscriptions": ["pub://a", "pub://b"]})), "served"),
-        (listen(json!({"resourceSubscriptions": ["pub://a", "own://b"]})), DENIED),
-        (listen(json!({"resourceSubscriptions": ["pub://a"], "resource_subscriptions": ["x"]})), MALFORMED),
-        (listen(json!({"resourceSubscriptions": "own://b"})), MALFORMED),
-        (listen(json!({"resourceSubscriptions": vec!["pub://a"; 257]})), MALFORMED),
+        (
+            rpc("resources/subscribe", json!({"uri": ["pub://a"]})),
+            MALFORMED,
+        ),
+        (
+            rpc("resources/subscribe", json!({"URI": "pub://hr/a"})),
+            MALFORMED,
+        ),
+        (
+            listen(json!({"resourceSubscriptions": ["pub://a", "pub://b"]})),
+            "served",
+        ),
+        (
+            listen(json!({"resourceSubscriptions": ["pub://a", "own://b"]})),
+            DENIED,
+        ),
+        (
+            listen(json!({"resourceSubscriptions": ["pub://a"], "resource_subscriptions": ["x"]})),
+            MALFORMED,
+        ),
+        (
+            listen(json!({"resourceSubscriptions": "own://b"})),
+            MALFORMED,
+        ),
+        (
+            listen(json!({"resourceSubscriptions": vec!["pub://a"; 257]})),
+            MALFORMED,
+        ),
     ] {
-        assert_eq!(verdict(&rules, &user("alice"), message.clone()).await, expected, "{message}");
+        assert_eq!(
+            verdict(&rules, &user("alice"), message.clone()).await,
+            expected,
+            "{message}"
+        );
     }
 }
 
 #[test]
 fn a_template_is_listed_if_some_resource_that_it_names_is_allowed() {
-    let rules =
-        [Rule::allow().resources(["f://pub/*", "u://alice/*"]), Rule::deny().resources(["f://pub/hr/*"])];
+    let rules = [
+        Rule::allow().resources(["f://pub/*", "u://alice/*"]),
+        Rule::deny().resources(["f://pub/hr/*"]),
+    ];
     let rules = Rules::new(rules.map(Result::unwrap));
     for (template, listed) in [
         ("f://pub/{name}", true),
@@ -367,7 +628,11 @@ fn a_template_is_listed_if_some_resource_that_it_names_is_allowed() {
         ("f://pub/hr/{name}", false),
         ("f://own/{name}", false),
     ] {
-        assert_eq!(rules.lists(&user("alice"), Target::Template(template)), listed, "{template}");
+        assert_eq!(
+            rules.lists(&user("alice"), Target::Template(template)),
+            listed,
+            "{template}"
+        );
     }
 }
 

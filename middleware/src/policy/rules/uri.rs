@@ -35,13 +35,19 @@ impl UriGlob {
     }
 
     pub fn surely_matches(&self, readings: &Readings) -> bool {
-        let all = |uri: &UriForms| self.exact.iter().zip(&uri.exact).all(|(glob, text)| glob.matches(text));
+        let all = |uri: &UriForms| {
+            self.exact
+                .iter()
+                .zip(&uri.exact)
+                .all(|(glob, text)| glob.matches(text))
+        };
         self.text == "*" || readings.0.as_ref().is_some_and(all)
     }
 
     pub fn may_match(&self, readings: &Readings) -> bool {
         readings.0.as_ref().is_none_or(|uri| {
-            self.exact[0].matches(&uri.exact[0]) || uri.loose.iter().any(|text| self.loose.matches(text))
+            self.exact[0].matches(&uri.exact[0])
+                || uri.loose.iter().any(|text| self.loose.matches(text))
         })
     }
 
@@ -49,7 +55,10 @@ impl UriGlob {
     pub fn overlaps(&self, template: &Template, loosely: bool) -> bool {
         let other = template.0.replace(HOLE, "*");
         if loosely {
-            intersect(&self.loose.pattern(), &loosen(&decode(&other).unwrap_or(other)))
+            intersect(
+                &self.loose.pattern(),
+                &loosen(&decode(&other).unwrap_or(other)),
+            )
         } else {
             intersect(&self.text, &other)
         }
@@ -69,11 +78,23 @@ struct UriForms {
 
 impl Readings {
     pub fn new(uri: &str) -> Self {
-        let Some(decoded) = decode(uri).filter(|decoded| stays_put(decoded)) else { return Self(None) };
-        let parsed = Url::parse(uri).ok().and_then(|url| decode(canonical(url).as_str()));
+        let Some(decoded) = decode(uri).filter(|decoded| stays_put(decoded)) else {
+            return Self(None);
+        };
+        let parsed = Url::parse(uri)
+            .ok()
+            .and_then(|url| decode(canonical(url).as_str()));
         let mut loose = Vec::new();
-        for text in [Some(decoded.as_str()), decode(without_query(uri)).as_deref(), parsed.as_deref()] {
-            for text in text.into_iter().flat_map(|text| [text, without_query(text)]).map(loosen) {
+        for text in [
+            Some(decoded.as_str()),
+            decode(without_query(uri)).as_deref(),
+            parsed.as_deref(),
+        ] {
+            for text in text
+                .into_iter()
+                .flat_map(|text| [text, without_query(text)])
+                .map(loosen)
+            {
                 // A folder is the same with or without its slash, and Windows drops final dots and spaces.
                 let bare = text.trim_end_matches(['/', '.', ' ']);
                 loose.extend([bare.to_owned(), format!("{bare}/"), text.clone()]);
@@ -120,13 +141,18 @@ fn decode(uri: &str) -> Option<String> {
 }
 
 fn stays_put(decoded: &str) -> bool {
-    let is_dots = |piece: &str| piece.contains('.') && piece.bytes().all(|byte| matches!(byte, b'.' | b' '));
+    let is_dots =
+        |piece: &str| piece.contains('.') && piece.bytes().all(|byte| matches!(byte, b'.' | b' '));
     // IIS and JavaScript's `unescape` decode `%u002e`.
-    let has_wide_escape = ["%u00", "%U00"].iter().any(|escape| decoded.contains(escape));
+    let has_wide_escape = ["%u00", "%U00"]
+        .iter()
+        .any(|escape| decoded.contains(escape));
     !decoded.trim().is_empty()
         && !decoded.contains(char::is_control)
         && !has_wide_escape
-        && !decoded.split(['/', '?', '#', ';', ':', '=', '&']).any(is_dots)
+        && !decoded
+            .split(['/', '?', '#', ';', ':', '=', '&'])
+            .any(is_dots)
 }
 
 fn without_query(uri: &str) -> &str {
@@ -137,7 +163,9 @@ fn without_query(uri: &str) -> &str {
 /// that has no such part.
 fn canonical(mut url: Url) -> Url {
     let _ = (url.set_username(""), url.set_password(None));
-    let host = url.host_str().map(|host| host.trim_end_matches('.').to_owned());
+    let host = url
+        .host_str()
+        .map(|host| host.trim_end_matches('.').to_owned());
     let _ = url.set_host(host.as_deref().filter(|_| url.scheme() != "file"));
     url
 }

@@ -41,10 +41,15 @@ impl Endpoints {
             return self.visit_provider(request, None).await;
         };
         let date = |seconds: u64| {
-            jiff::Timestamp::from_second(seconds as i64).unwrap_or_default().strftime("%-d %b %Y").to_string()
+            jiff::Timestamp::from_second(seconds as i64)
+                .unwrap_or_default()
+                .strftime("%-d %b %Y")
+                .to_string()
         };
         let shown = |grant: Grant| ConnectedClient {
-            host: Redirect::parse(&grant.redirect).map(|redirect| redirect.host()).unwrap_or_default(),
+            host: Redirect::parse(&grant.redirect)
+                .map(|redirect| redirect.host())
+                .unwrap_or_default(),
             since: date(grant.created_at),
             until: date(grant.expires_at),
             id: grant.id,
@@ -52,8 +57,18 @@ impl Endpoints {
             resource: grant.resource,
             scopes: grant.scopes.join(", "),
         };
-        let grants = self.server.grants.of(Some(account.owner)).await.map_err(Refusal::from)?;
-        let clients = grants.into_iter().rev().filter(|grant| grant.code.is_spent).map(shown).collect();
+        let grants = self
+            .server
+            .grants
+            .of(Some(account.owner))
+            .await
+            .map_err(Refusal::from)?;
+        let clients = grants
+            .into_iter()
+            .rev()
+            .filter(|grant| grant.code.is_spent)
+            .map(shown)
+            .collect();
         Ok(pages::render(&Connected {
             base: self.server.url.url(),
             login: &account.login,
@@ -63,14 +78,21 @@ impl Endpoints {
     }
 
     pub(super) async fn disconnect(&self, request: &Incoming) -> Result<Response<Body>, Problem> {
-        let Some(account) = self.cookie::<Account>(request, COOKIE) else { return Ok(self.to_grants()) };
+        let Some(account) = self.cookie::<Account>(request, COOKIE) else {
+            return Ok(self.to_grants());
+        };
         if !is_same(&account.form_key, request.get("key").unwrap_or_default()) {
             return Err(Problem::other_browser());
         }
         let server = &self.server;
-        let loaded =
-            server.grants.load(request.get("grant").unwrap_or_default()).await.map_err(Refusal::from)?;
-        if let Some(loaded) = loaded.filter(|loaded| Grant::owner(&loaded.grant.person) == account.owner) {
+        let loaded = server
+            .grants
+            .load(request.get("grant").unwrap_or_default())
+            .await
+            .map_err(Refusal::from)?;
+        if let Some(loaded) =
+            loaded.filter(|loaded| Grant::owner(&loaded.grant.person) == account.owner)
+        {
             server
                 .grants
                 .end(&loaded.grant, "by-person", server.audit.as_ref())

@@ -51,12 +51,21 @@ impl Endpoints {
     pub(super) async fn ask_consent(&self, request: &Incoming) -> Result<Response<Body>, Problem> {
         let server = &self.server;
         // Until both are checked, an error goes to the person and never to the address.
-        let id = request.get("client_id").filter(|_| !request.is_repeated("redirect_uri"));
+        let id = request
+            .get("client_id")
+            .filter(|_| !request.is_repeated("redirect_uri"));
         let id = id.ok_or_else(|| {
             Refusal::BadRequest("the link does not name one application and one address".into())
         })?;
-        let (client, chose_name, redirect) =
-            server.clients.find(&server.keys, id, request.get("redirect_uri"), request.address).await?;
+        let (client, chose_name, redirect) = server
+            .clients
+            .find(
+                &server.keys,
+                id,
+                request.get("redirect_uri"),
+                request.address,
+            )
+            .await?;
         let mut authorization = Authorization {
             client,
             redirect: redirect.0.to_string(),
@@ -68,13 +77,20 @@ impl Endpoints {
         let route = match self.check(request) {
             Ok(route) => route,
             Err((error, why)) => {
-                return self.back_to(&authorization, &[("error", error), ("error_description", why)]);
+                return self.back_to(
+                    &authorization,
+                    &[("error", error), ("error_description", why)],
+                );
             }
         };
-        (authorization.resource, authorization.scopes) =
-            (route.resource.clone(), route.grantable(request.get("scope")));
+        (authorization.resource, authorization.scopes) = (
+            route.resource.clone(),
+            route.grantable(request.get("scope")),
+        );
 
-        let browser: String = self.cookie(request, BROWSER).unwrap_or_else(|| encode(random::<16>()));
+        let browser: String = self
+            .cookie(request, BROWSER)
+            .unwrap_or_else(|| encode(random::<16>()));
         let mut response = pages::render(&Consent {
             base: server.url.url(),
             client: &authorization.client.name,
@@ -83,18 +99,30 @@ impl Endpoints {
             scopes: &authorization.scopes,
             redirect_host: &redirect.host(),
             is_loopback: redirect.is_loopback(),
-            provider: server.application.name().split('/').nth(2).unwrap_or_default(),
+            provider: server
+                .application
+                .name()
+                .split('/')
+                .nth(2)
+                .unwrap_or_default(),
             request: &self.seal("consent", &(&browser, &authorization)),
         });
         self.set_cookie(&mut response, BROWSER, Some(&browser));
         Ok(response)
     }
 
-    pub(super) async fn take_decision(&self, request: &Incoming) -> Result<Response<Body>, Problem> {
-        let opened =
-            request.get("request").and_then(|sealed| self.open::<(String, Authorization)>("consent", sealed));
+    pub(super) async fn take_decision(
+        &self,
+        request: &Incoming,
+    ) -> Result<Response<Body>, Problem> {
+        let opened = request
+            .get("request")
+            .and_then(|sealed| self.open::<(String, Authorization)>("consent", sealed));
         let (shown_to, authorization) = opened.ok_or_else(Problem::expired)?;
-        if !self.cookie(request, BROWSER).is_some_and(|browser: String| is_same(browser, &shown_to)) {
+        if !self
+            .cookie(request, BROWSER)
+            .is_some_and(|browser: String| is_same(browser, &shown_to))
+        {
             return Err(Problem::other_browser());
         }
         match request.get("decision") {
@@ -104,7 +132,10 @@ impl Endpoints {
             }
             _ => self.back_to(
                 &authorization,
-                &[("error", "access_denied"), ("error_description", "The person said no.")],
+                &[
+                    ("error", "access_denied"),
+                    ("error_description", "The person said no."),
+                ],
             ),
         }
     }
@@ -114,7 +145,11 @@ impl Endpoints {
         request: &Incoming,
         authorization: Option<Authorization>,
     ) -> Result<Response<Body>, Problem> {
-        let flow = Flow { state: encode(random::<32>()), verifier: encode(random::<32>()), authorization };
+        let flow = Flow {
+            state: encode(random::<32>()),
+            verifier: encode(random::<32>()),
+            authorization,
+        };
         let application = &self.server.application;
         let url = application.login_url(
             &flow.state,
@@ -135,7 +170,8 @@ impl Endpoints {
         authorization: &Authorization,
         answer: &[(&str, &str)],
     ) -> Result<Response<Body>, Problem> {
-        self.address_of(authorization, answer).map(|url| pages::redirect(&url))
+        self.address_of(authorization, answer)
+            .map(|url| pages::redirect(&url))
     }
 
     /// The client's redirect URI with `answer`, its state and our issuer.
@@ -155,8 +191,11 @@ impl Endpoints {
 
     fn redirect_of(&self, authorization: &Authorization) -> Result<Redirect, Problem> {
         let redirect = Redirect::parse(&authorization.redirect);
-        let redirect =
-            redirect.filter(|redirect| self.server.clients.allow(&authorization.client.id, redirect));
+        let redirect = redirect.filter(|redirect| {
+            self.server
+                .clients
+                .allow(&authorization.client.id, redirect)
+        });
         redirect.ok_or_else(|| {
             Refusal::BadRequest("the application's address is no longer allowed".into()).into()
         })
@@ -164,12 +203,20 @@ impl Endpoints {
 
     fn check(&self, request: &Incoming) -> Result<&Route, (&'static str, &'static str)> {
         let is_challenge = |text| decode(text).is_some_and(|digest| digest.len() == 32);
-        if ["response_type", "scope", "state"].iter().any(|name| request.is_repeated(name)) {
+        if ["response_type", "scope", "state"]
+            .iter()
+            .any(|name| request.is_repeated(name))
+        {
             return Err(("invalid_request", "Send each parameter once."));
         }
         match request.get("response_type") {
             Some("code") => {}
-            Some(_) => return Err(("unsupported_response_type", "Only response_type=code is offered.")),
+            Some(_) => {
+                return Err((
+                    "unsupported_response_type",
+                    "Only response_type=code is offered.",
+                ));
+            }
             None => return Err(("invalid_request", "Send response_type=code.")),
         }
         if request.get("code_challenge_method") != Some("S256")
@@ -187,11 +234,19 @@ impl Endpoints {
             return Err(("invalid_request", "The state may have at most 1024 bytes."));
         }
         // Clients of revision 2025-03-26 name no resource, and some name only the origin.
-        let named = request.get("resource").filter(|url| url.trim_end_matches('/') != self.server.url.url());
+        let named = request
+            .get("resource")
+            .filter(|url| url.trim_end_matches('/') != self.server.url.url());
         let route = match (named, self.routes.as_slice()) {
             (None, [only]) if !request.is_repeated("resource") => Some(only),
-            _ => self.routes.iter().find(|route| request.get("resource").is_some_and(|url| route.is_at(url))),
+            _ => self
+                .routes
+                .iter()
+                .find(|route| request.get("resource").is_some_and(|url| route.is_at(url))),
         };
-        route.ok_or(("invalid_target", "Send as resource the URL of one MCP endpoint of this server."))
+        route.ok_or((
+            "invalid_target",
+            "Send as resource the URL of one MCP endpoint of this server.",
+        ))
     }
 }

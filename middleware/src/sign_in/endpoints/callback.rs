@@ -24,16 +24,24 @@ const MOST_PER_PERSON: usize = 100;
 impl Endpoints {
     pub(super) async fn callback(&self, request: &Incoming) -> Result<Response<Body>, Problem> {
         let state = request.get("state").unwrap_or_default();
-        let flow =
-            self.cookie(request, &Flow::cookie(state)).filter(|flow: &Flow| is_same(&flow.state, state));
+        let flow = self
+            .cookie(request, &Flow::cookie(state))
+            .filter(|flow: &Flow| is_same(&flow.state, state));
         let flow = flow.ok_or_else(Problem::other_browser)?;
         let mut response = self.finish(request, &flow).await.unwrap_or_else(|problem| {
             // A client waits for an answer, so the person can take it one.
             let error = [(
                 "error",
-                if problem.status.is_server_error() { "temporarily_unavailable" } else { "access_denied" },
+                if problem.status.is_server_error() {
+                    "temporarily_unavailable"
+                } else {
+                    "access_denied"
+                },
             )];
-            let back = flow.authorization.as_ref().and_then(|asked| self.address_of(asked, &error).ok());
+            let back = flow
+                .authorization
+                .as_ref()
+                .and_then(|asked| self.address_of(asked, &error).ok());
             Problem { back, ..problem }.page()
         });
         self.set_cookie(&mut response, &Flow::cookie(state), None::<&()>);
@@ -43,11 +51,17 @@ impl Endpoints {
     async fn finish(&self, request: &Incoming, flow: &Flow) -> Result<Response<Body>, Problem> {
         let application = &self.server.application;
         let Some(code) = request.get("code") else {
-            return match (&flow.authorization, request.get("error").unwrap_or_default()) {
-                (Some(asked), "access_denied") => self.back_to(asked, &[("error", "access_denied")]),
-                (_, error) => {
-                    Err(Problem::provider_said(error, request.get("error_description").unwrap_or_default()))
+            return match (
+                &flow.authorization,
+                request.get("error").unwrap_or_default(),
+            ) {
+                (Some(asked), "access_denied") => {
+                    self.back_to(asked, &[("error", "access_denied")])
                 }
+                (_, error) => Err(Problem::provider_said(
+                    error,
+                    request.get("error_description").unwrap_or_default(),
+                )),
             };
         };
         // Anyone can begin a flow and make up a code.
@@ -65,12 +79,18 @@ impl Endpoints {
                 .into());
             }
             let tokens = application.redeem(code, &flow.verifier).await?;
-            Ok((application.identify(&tokens, Some(&flow.verifier)).await?, tokens))
+            Ok((
+                application.identify(&tokens, Some(&flow.verifier)).await?,
+                tokens,
+            ))
         };
-        let (proof, tokens) = application.for_stranger(request.address, ask).await.map_err(|failure| {
-            application.junk.spend(request.address);
-            self.server.refusal(failure)
-        })?;
+        let (proof, tokens) = application
+            .for_stranger(request.address, ask)
+            .await
+            .map_err(|failure| {
+                application.junk.spend(request.address);
+                self.server.refusal(failure)
+            })?;
         match (&flow.authorization, &proof.person) {
             (Some(authorization), _) => self.grant(id, authorization, &proof, &tokens).await,
             (None, Some(person)) => Ok(self.open_account(person)),
@@ -86,10 +106,17 @@ impl Endpoints {
         tokens: &ProviderTokens,
     ) -> Result<Response<Body>, Problem> {
         let (server, now) = (&self.server, clock::unix());
-        let route =
-            self.routes.iter().find(|route| route.resource == asked.resource).ok_or(Refusal::NotFound)?;
+        let route = self
+            .routes
+            .iter()
+            .find(|route| route.resource == asked.resource)
+            .ok_or(Refusal::NotFound)?;
         let permitted = |scopes: &[String]| {
-            scopes.iter().filter(|scope| server.application.permits(scope, tokens, proof)).cloned().collect()
+            scopes
+                .iter()
+                .filter(|scope| server.application.permits(scope, tokens, proof))
+                .cloned()
+                .collect()
         };
         let code = server.keys.mint(CODE, &id, now + CODE_LIFETIME);
         let mut grant = Grant {
@@ -105,29 +132,53 @@ impl Endpoints {
             created_at: now,
             // Until the code is redeemed, as long as its state could come again.
             expires_at: now + LIFETIME,
-            code: Code { digest: digest(&code), challenge: asked.challenge.clone(), is_spent: false },
+            code: Code {
+                digest: digest(&code),
+                challenge: asked.challenge.clone(),
+                is_spent: false,
+            },
             checked_at: now,
             ..Grant::default()
         };
         grant.tokens = server.keys.seal(&grant.seal_purpose(), tokens);
 
         let mut named = None;
-        let verdict = route.admit(server.principal(&grant, grant.scopes.clone()), &mut named).await;
-        grant.user =
-            named.map_or_else(|| grant.person.login.clone(), |identity| identity.user_id().to_owned());
+        let verdict = route
+            .admit(server.principal(&grant, grant.scopes.clone()), &mut named)
+            .await;
+        grant.user = named.map_or_else(
+            || grant.person.login.clone(),
+            |identity| identity.user_id().to_owned(),
+        );
         if let Err(refusal) = verdict {
-            server.grants.record(server.audit.as_ref(), Event::SignIn, false, Some(refusal.reason()), &grant);
+            server.grants.record(
+                server.audit.as_ref(),
+                Event::SignIn,
+                false,
+                Some(refusal.reason()),
+                &grant,
+            );
             return Err(Problem::not_admitted(&grant.person.login, refusal));
         }
         let response = self.back_to(asked, &[("code", &code)])?;
-        let earlier = server.grants.of(Some(Grant::owner(&grant.person))).await.map_err(Refusal::from)?;
+        let earlier = server
+            .grants
+            .of(Some(Grant::owner(&grant.person)))
+            .await
+            .map_err(Refusal::from)?;
         for oldest in earlier.iter().rev().skip(MOST_PER_PERSON - 1) {
-            server.grants.end(oldest, "too-many", server.audit.as_ref()).await.map_err(Refusal::from)?;
+            server
+                .grants
+                .end(oldest, "too-many", server.audit.as_ref())
+                .await
+                .map_err(Refusal::from)?;
         }
         if !server.grants.insert(&grant).await.map_err(Refusal::from)? {
             return Err(Problem::expired());
         }
-        server.grants.record(server.audit.as_ref(), Event::SignIn, true, None, &grant);
+        server
+            .grants
+            .record(server.audit.as_ref(), Event::SignIn, true, None, &grant);
         Ok(response)
     }
 }

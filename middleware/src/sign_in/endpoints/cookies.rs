@@ -17,7 +17,9 @@ pub(super) const LIFETIME: u64 = 15 * 60;
 impl Endpoints {
     /// `value` for a browser to carry, for [`LIFETIME`].
     pub(super) fn seal(&self, purpose: &str, value: &impl Serialize) -> String {
-        self.server.keys.seal(purpose, &(clock::unix() + LIFETIME, value))
+        self.server
+            .keys
+            .seal(purpose, &(clock::unix() + LIFETIME, value))
     }
 
     pub(super) fn open<T: DeserializeOwned>(&self, purpose: &str, sealed: &str) -> Option<T> {
@@ -27,11 +29,16 @@ impl Endpoints {
 
     pub(super) fn cookie<T: DeserializeOwned>(&self, request: &Incoming, name: &str) -> Option<T> {
         let start = format!("{}=", self.cookie_name(name));
-        let lines =
-            request.headers.get_all(COOKIE).iter().filter_map(|line| str::from_utf8(line.as_bytes()).ok());
+        let lines = request
+            .headers
+            .get_all(COOKIE)
+            .iter()
+            .filter_map(|line| str::from_utf8(line.as_bytes()).ok());
         self.open(
             name,
-            lines.flat_map(|line| line.split(';')).find_map(|cookie| cookie.trim().strip_prefix(&start))?,
+            lines
+                .flat_map(|line| line.split(';'))
+                .find_map(|cookie| cookie.trim().strip_prefix(&start))?,
         )
     }
 
@@ -42,18 +49,29 @@ impl Endpoints {
         name: &str,
         value: Option<&impl Serialize>,
     ) {
-        let (value, age) = value.map_or((String::new(), 0), |value| (self.seal(name, value), LIFETIME));
+        let (value, age) = value.map_or((String::new(), 0), |value| {
+            (self.seal(name, value), LIFETIME)
+        });
         let secure = if self.is_https() { "; Secure" } else { "" };
         let line = format!(
             "{}={value}; Max-Age={age}; Path=/; HttpOnly; SameSite=Lax{secure}",
             self.cookie_name(name)
         );
-        response.headers_mut().extend(HeaderValue::try_from(line).ok().map(|line| (SET_COOKIE, line)));
+        response.headers_mut().extend(
+            HeaderValue::try_from(line)
+                .ok()
+                .map(|line| (SET_COOKIE, line)),
+        );
     }
 
     /// With `__Host-`, no other host of the domain can set it.
     fn cookie_name(&self, name: &str) -> String {
-        [if self.is_https() { "__Host-" } else { "" }, COOKIE_PREFIX, name].concat()
+        [
+            if self.is_https() { "__Host-" } else { "" },
+            COOKIE_PREFIX,
+            name,
+        ]
+        .concat()
     }
 
     fn is_https(&self) -> bool {

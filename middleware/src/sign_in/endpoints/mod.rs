@@ -69,8 +69,12 @@ impl SignInLayer {
         let Some(endpoint) = self.0.endpoint(request.uri().path()) else {
             return Refusal::NotFound.into_reply(None);
         };
-        let is_page = matches!(endpoint, Endpoint::Authorize | Endpoint::Callback | Endpoint::Grants);
-        let address = Holder::of_address(self.0.routes[0].gate.auth.proxies.client_address(&request));
+        let is_page = matches!(
+            endpoint,
+            Endpoint::Authorize | Endpoint::Callback | Endpoint::Grants
+        );
+        let address =
+            Holder::of_address(self.0.routes[0].gate.auth.proxies.client_address(&request));
         let request = async {
             let share = self
                 .0
@@ -80,12 +84,16 @@ impl SignInLayer {
             Ok::<_, Refusal>((Incoming::read(request, address).await?, share))
         };
         let mut response = match request.await {
-            Ok((request, _share)) if is_page => {
-                self.0.page(endpoint, &request).await.unwrap_or_else(Problem::page)
-            }
-            Ok((request, _share)) => {
-                self.0.api(endpoint, &request).await.unwrap_or_else(OAuthError::response)
-            }
+            Ok((request, _share)) if is_page => self
+                .0
+                .page(endpoint, &request)
+                .await
+                .unwrap_or_else(Problem::page),
+            Ok((request, _share)) => self
+                .0
+                .api(endpoint, &request)
+                .await
+                .unwrap_or_else(OAuthError::response),
             Err(refusal) if is_page => Problem::from(refusal).page(),
             Err(refusal) => OAuthError::from(refusal).response(),
         };
@@ -94,9 +102,14 @@ impl SignInLayer {
         headers.insert(header::PRAGMA, HeaderValue::from_static("no-cache"));
         // Clients in a browser call these. No cookie counts there, so any origin may.
         if !is_page {
-            headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
-            headers
-                .insert(header::ACCESS_CONTROL_ALLOW_HEADERS, HeaderValue::from_static("authorization, *"));
+            headers.insert(
+                header::ACCESS_CONTROL_ALLOW_ORIGIN,
+                HeaderValue::from_static("*"),
+            );
+            headers.insert(
+                header::ACCESS_CONTROL_ALLOW_HEADERS,
+                HeaderValue::from_static("authorization, *"),
+            );
         }
         response
     }
@@ -105,8 +118,10 @@ impl SignInLayer {
         server: Arc<Server>,
         gates: impl IntoIterator<Item = &'a Gate>,
     ) -> Result<Self, ConfigError> {
-        let routes: Vec<Route> =
-            gates.into_iter().filter_map(|gate| Route::of(gate, server.url.url())).collect();
+        let routes: Vec<Route> = gates
+            .into_iter()
+            .filter_map(|gate| Route::of(gate, server.url.url()))
+            .collect();
         if routes.is_empty() {
             return Err(ConfigError::new(
                 "source",
@@ -160,7 +175,11 @@ impl Endpoints {
         })
     }
 
-    async fn page(&self, endpoint: Endpoint, request: &Incoming) -> Result<Response<Body>, Problem> {
+    async fn page(
+        &self,
+        endpoint: Endpoint,
+        request: &Incoming,
+    ) -> Result<Response<Body>, Problem> {
         if request.method == Method::POST && !request.is_from(&self.server.url.origin()) {
             return Err(Problem::other_browser());
         }
@@ -174,7 +193,11 @@ impl Endpoints {
         }
     }
 
-    async fn api(&self, endpoint: Endpoint, request: &Incoming) -> Result<Response<Body>, OAuthError> {
+    async fn api(
+        &self,
+        endpoint: Endpoint,
+        request: &Incoming,
+    ) -> Result<Response<Body>, OAuthError> {
         match (endpoint, &request.method) {
             (_, &Method::OPTIONS) => Ok(with_status(StatusCode::NO_CONTENT, Response::default())),
             (Endpoint::Metadata | Endpoint::OpenIdMetadata, &Method::GET | &Method::HEAD) => {
@@ -189,15 +212,21 @@ impl Endpoints {
                 } else {
                     "POST"
                 };
-                let mut response = OAuthError("invalid_request", format!("Use {allowed}.")).response();
-                response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(allowed));
+                let mut response =
+                    OAuthError("invalid_request", format!("Use {allowed}.")).response();
+                response
+                    .headers_mut()
+                    .insert(header::ALLOW, HeaderValue::from_static(allowed));
                 Ok(with_status(StatusCode::METHOD_NOT_ALLOWED, response))
             }
         }
     }
 
     fn metadata(&self, endpoint: Endpoint) -> Value {
-        let (url, methods) = (self.server.url.url(), ["none", "client_secret_basic", "client_secret_post"]);
+        let (url, methods) = (
+            self.server.url.url(),
+            ["none", "client_secret_basic", "client_secret_post"],
+        );
         let mut document = json!({
             "issuer": url,
             "authorization_endpoint": format!("{url}/oauth/authorize"),
@@ -214,16 +243,21 @@ impl Endpoints {
             "authorization_response_iss_parameter_supported": true,
         });
         // Some clients ask for all that is listed, so the optional ones are not.
-        let required: std::collections::BTreeSet<_> =
-            self.routes.iter().flat_map(|route| &route.required).collect();
+        let required: std::collections::BTreeSet<_> = self
+            .routes
+            .iter()
+            .flat_map(|route| &route.required)
+            .collect();
         if !required.is_empty() {
             document["scopes_supported"] = json!(required);
         }
         // Clients refuse a document at this place without them, though no ID token is ever issued.
         if endpoint == Endpoint::OpenIdMetadata {
             document["jwks_uri"] = format!("{url}/.well-known/seatgate/jwks.json").into();
-            (document["subject_types_supported"], document["id_token_signing_alg_values_supported"]) =
-                (json!(["public"]), json!([]));
+            (
+                document["subject_types_supported"],
+                document["id_token_signing_alg_values_supported"],
+            ) = (json!(["public"]), json!([]));
         }
         document
     }
@@ -254,13 +288,19 @@ impl OAuthError {
         let Self(error, description) = self;
         let mut response = json(&json!({"error": error, "error_description": description}));
         let (status, header) = match error {
-            "invalid_client" => {
-                (StatusCode::UNAUTHORIZED, Some((header::WWW_AUTHENTICATE, r#"Basic realm="oauth""#)))
-            }
-            "temporarily_unavailable" => (StatusCode::SERVICE_UNAVAILABLE, Some((header::RETRY_AFTER, "2"))),
+            "invalid_client" => (
+                StatusCode::UNAUTHORIZED,
+                Some((header::WWW_AUTHENTICATE, r#"Basic realm="oauth""#)),
+            ),
+            "temporarily_unavailable" => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                Some((header::RETRY_AFTER, "2")),
+            ),
             _ => (StatusCode::BAD_REQUEST, None),
         };
-        response.headers_mut().extend(header.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+            .headers_mut()
+            .extend(header.map(|(name, value)| (name, HeaderValue::from_static(value))));
         with_status(status, response)
     }
 }
@@ -268,7 +308,11 @@ impl OAuthError {
 impl From<Refusal> for OAuthError {
     fn from(refusal: Refusal) -> Self {
         Self(
-            if refusal.status().is_server_error() { "temporarily_unavailable" } else { "invalid_request" },
+            if refusal.status().is_server_error() {
+                "temporarily_unavailable"
+            } else {
+                "invalid_request"
+            },
             refusal.to_string(),
         )
     }

@@ -72,14 +72,21 @@ impl Problem {
     }
 
     pub fn other_browser() -> Self {
-        let happened =
-            "It was begun in another browser or over 15 minutes ago, or this browser blocks cookies.";
+        let happened = "It was begun in another browser or over 15 minutes ago, or this browser blocks cookies.";
         let next = "Connect again from your application, and finish in the browser that it opens. If someone sent you this link, close it.";
-        Self::new(StatusCode::BAD_REQUEST, "This sign-in cannot go on here", happened, next)
+        Self::new(
+            StatusCode::BAD_REQUEST,
+            "This sign-in cannot go on here",
+            happened,
+            next,
+        )
     }
 
     pub fn provider_said(error: &str, description: &str) -> Self {
-        let words: String = format!("{error}. {description}").chars().take(300).collect();
+        let words: String = format!("{error}. {description}")
+            .chars()
+            .take(300)
+            .collect();
         let next = "Connect again. If this comes back, show this page to whoever runs this server.";
         Self::new(
             StatusCode::BAD_REQUEST,
@@ -114,8 +121,19 @@ impl Problem {
         response
     }
 
-    fn new(status: StatusCode, title: &'static str, happened: impl Into<String>, next: &'static str) -> Self {
-        Self { status, title, happened: happened.into(), next, back: None }
+    fn new(
+        status: StatusCode,
+        title: &'static str,
+        happened: impl Into<String>,
+        next: &'static str,
+    ) -> Self {
+        Self {
+            status,
+            title,
+            happened: happened.into(),
+            next,
+            back: None,
+        }
     }
 }
 
@@ -143,11 +161,13 @@ impl From<Refusal> for Problem {
                 "This server and its identity provider do not agree. Its log says why.".to_owned(),
                 tell,
             ),
-            Refusal::ProviderUnavailable(_) | Refusal::StoreUnavailable | Refusal::OverShare(_) => (
-                "Sign-in is unavailable right now",
-                "This server is busy, or cannot reach a service that it needs.".to_owned(),
-                "Wait a moment, then connect again from your application.",
-            ),
+            Refusal::ProviderUnavailable(_) | Refusal::StoreUnavailable | Refusal::OverShare(_) => {
+                (
+                    "Sign-in is unavailable right now",
+                    "This server is busy, or cannot reach a service that it needs.".to_owned(),
+                    "Wait a moment, then connect again from your application.",
+                )
+            }
             Refusal::NotFound => (
                 "The sign-in could not go on",
                 "This server no longer has the address that it was for.".to_owned(),
@@ -156,7 +176,11 @@ impl From<Refusal> for Problem {
             refusal => ("The sign-in could not go on", refusal.to_string(), AGAIN),
         };
         Self::new(
-            if status == StatusCode::UNAUTHORIZED { StatusCode::BAD_REQUEST } else { status },
+            if status == StatusCode::UNAUTHORIZED {
+                StatusCode::BAD_REQUEST
+            } else {
+                status
+            },
             title,
             happened,
             next,
@@ -168,7 +192,9 @@ pub(super) fn render(page: &impl Template) -> Response<Body> {
     // No `form-action`: Chrome applies it to the redirect after a form too, which leads to the provider or a client.
     static POLICY: LazyLock<String> = LazyLock::new(|| {
         let style = STANDARD.encode(sha256(STYLE));
-        format!("default-src 'none'; style-src 'sha256-{style}'; base-uri 'none'; frame-ancestors 'none'")
+        format!(
+            "default-src 'none'; style-src 'sha256-{style}'; base-uri 'none'; frame-ancestors 'none'"
+        )
     });
     let mut response = Response::new(page.render().unwrap_or_default().into());
     response.headers_mut().extend(
@@ -187,6 +213,10 @@ pub(super) fn render(page: &impl Template) -> Response<Body> {
 
 pub(super) fn redirect(url: &str) -> Response<Body> {
     let mut response = with_status(StatusCode::SEE_OTHER, Response::default());
-    response.headers_mut().extend(HeaderValue::try_from(url).ok().map(|url| (header::LOCATION, url)));
+    response.headers_mut().extend(
+        HeaderValue::try_from(url)
+            .ok()
+            .map(|url| (header::LOCATION, url)),
+    );
     response
 }

@@ -24,7 +24,9 @@ pub(super) struct Pace([RejectionLimiter; 256]);
 
 impl Pace {
     pub fn new() -> Self {
-        Self(std::array::from_fn(|_| RejectionLimiter::new(30, Duration::from_secs(1))))
+        Self(std::array::from_fn(|_| {
+            RejectionLimiter::new(30, Duration::from_secs(1))
+        }))
     }
 }
 
@@ -52,12 +54,21 @@ impl Endpoints {
                 || (entry.checks != grant.checks && now <= grant.checked_at + 1)
                 || (pace.wait().is_some() && now <= grant.checked_at + 10);
             if is_checked {
-                match route.admit(server.principal(grant, grant.scopes.clone()), &mut None).await {
+                match route
+                    .admit(server.principal(grant, grant.scopes.clone()), &mut None)
+                    .await
+                {
                     Ok(identity) => loaded.grant.user = identity.user_id().to_owned(),
                     Err(refusal) => return Err(self.refuse(grant, refusal, "not-admitted").await),
                 }
                 if let Some(response) = self.issue(&id, &mut loaded, scopes, Some(token)).await? {
-                    server.grants.record(server.audit.as_ref(), Event::Refresh, true, None, &loaded.grant);
+                    server.grants.record(
+                        server.audit.as_ref(),
+                        Event::Refresh,
+                        true,
+                        None,
+                        &loaded.grant,
+                    );
                     return Ok(response);
                 }
             } else if grant.checking_until > now || pace.wait().is_some() {
@@ -82,14 +93,22 @@ impl Endpoints {
             Some(refusal.reason()),
             grant,
         );
-        if refusal.status().is_server_error() { refusal.into() } else { self.end(grant, reason).await }
+        if refusal.status().is_server_error() {
+            refusal.into()
+        } else {
+            self.end(grant, reason).await
+        }
     }
 }
 
 /// What the new access token holds. A client may ask for less than was granted, and never for more.
 fn narrowed(grant: &Grant, route: &Route, asked: Option<&str>) -> Result<Vec<String>, OAuthError> {
-    let is_named =
-        |scope: &String| asked.unwrap_or_default().split(' ').any(|full| is_spelling_of(full, scope));
+    let is_named = |scope: &String| {
+        asked
+            .unwrap_or_default()
+            .split(' ')
+            .any(|full| is_spelling_of(full, scope))
+    };
     let known = route.grantable(asked);
     if known.iter().any(|scope| !grant.scopes.contains(scope)) {
         return Err(OAuthError(
@@ -97,5 +116,9 @@ fn narrowed(grant: &Grant, route: &Route, asked: Option<&str>) -> Result<Vec<Str
             "The person has not granted that scope. Sign in again for it.".into(),
         ));
     }
-    Ok(if known.iter().any(is_named) { known } else { grant.scopes.clone() })
+    Ok(if known.iter().any(is_named) {
+        known
+    } else {
+        grant.scopes.clone()
+    })
 }

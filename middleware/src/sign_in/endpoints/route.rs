@@ -18,29 +18,47 @@ impl Route {
     /// `None` if the gate does not take the tokens of `issuer`.
     pub fn of(gate: &Gate, issuer: &str) -> Option<Self> {
         let authenticator = &gate.auth.authenticator;
-        let signs_in =
-            |source: &&Source| source.authorization_servers().iter().any(|server| server == issuer);
-        let (source, audience) =
-            (authenticator.sources().iter().find(signs_in)?, authenticator.audience.as_ref()?);
+        let signs_in = |source: &&Source| {
+            source
+                .authorization_servers()
+                .iter()
+                .any(|server| server == issuer)
+        };
+        let (source, audience) = (
+            authenticator.sources().iter().find(signs_in)?,
+            authenticator.audience.as_ref()?,
+        );
         let (resource, required) = (audience.resource.clone()?, audience.scopes.clone());
-        Some(Self { gate: gate.clone(), source: source.clone(), resource, required })
+        Some(Self {
+            gate: gate.clone(),
+            source: source.clone(),
+            resource,
+            required,
+        })
     }
 
     /// Scheme and host in any case, with or without a final slash or a query.
     pub fn is_at(&self, url: &str) -> bool {
         url::Url::parse(url).is_ok_and(|url| {
-            url.fragment().is_none() && url[..url::Position::AfterPath].trim_end_matches('/') == self.resource
+            url.fragment().is_none()
+                && url[..url::Position::AfterPath].trim_end_matches('/') == self.resource
         })
     }
 
     /// The required scopes, and those of `asked` that the route knows. A backend reads the rest of `X-Auth-Scopes`
     /// too, so a client cannot make one up.
     pub fn grantable(&self, asked: Option<&str>) -> Vec<String> {
-        let is_asked =
-            |scope: &&String| asked.unwrap_or_default().split(' ').any(|full| is_spelling_of(full, scope));
+        let is_asked = |scope: &&String| {
+            asked
+                .unwrap_or_default()
+                .split(' ')
+                .any(|full| is_spelling_of(full, scope))
+        };
         let required = self.required.iter();
-        let mut scopes: Vec<String> =
-            required.chain(self.gate.optional_scopes.iter().filter(is_asked)).cloned().collect();
+        let mut scopes: Vec<String> = required
+            .chain(self.gate.optional_scopes.iter().filter(is_asked))
+            .cloned()
+            .collect();
         scopes.sort();
         scopes.dedup();
         scopes
@@ -52,6 +70,10 @@ impl Route {
         principal: Principal,
         named: &mut Option<Identity>,
     ) -> Result<Identity, Refusal> {
-        self.gate.auth.authenticator.admit(&self.source, principal, named).await
+        self.gate
+            .auth
+            .authenticator
+            .admit(&self.source, principal, named)
+            .await
     }
 }

@@ -14,31 +14,54 @@ use crate::sign_in::grants::Loaded;
 use crate::sign_in::keys::{ACCESS, CODE, GrantId, REFRESH, digest, encode, is_same};
 use crate::sign_in::redirects::Redirect;
 
-const PARAMETERS: [&str; 7] =
-    ["grant_type", "code", "code_verifier", "redirect_uri", "refresh_token", "resource", "scope"];
+const PARAMETERS: [&str; 7] = [
+    "grant_type",
+    "code",
+    "code_verifier",
+    "redirect_uri",
+    "refresh_token",
+    "resource",
+    "scope",
+];
 
 impl Endpoints {
     pub(super) async fn token(&self, request: &Incoming) -> Result<Response<Body>, OAuthError> {
         if PARAMETERS.iter().any(|name| request.is_repeated(name)) {
-            return Err(OAuthError("invalid_request", "Send each parameter once.".into()));
+            return Err(OAuthError(
+                "invalid_request",
+                "Send each parameter once.".into(),
+            ));
         }
         match required(request, "grant_type")? {
             "authorization_code" => self.redeem(request, &self.client(request)?).await,
             "refresh_token" => self.refresh(request, &self.client(request)?).await,
-            _ => Err(OAuthError("unsupported_grant_type", "Use authorization_code or refresh_token.".into())),
+            _ => Err(OAuthError(
+                "unsupported_grant_type",
+                "Use authorization_code or refresh_token.".into(),
+            )),
         }
     }
 
     /// Either kind of token ends the whole grant. RFC 7009 has an unknown one succeed.
     pub(super) async fn revoke(&self, request: &Incoming) -> Result<Response<Body>, OAuthError> {
-        let (client, token, server) = (self.client(request)?, required(request, "token")?, &self.server);
-        if let Some(parts) = server.keys.minted(REFRESH, token).or_else(|| server.keys.minted(ACCESS, token))
+        let (client, token, server) = (
+            self.client(request)?,
+            required(request, "token")?,
+            &self.server,
+        );
+        if let Some(parts) = server
+            .keys
+            .minted(REFRESH, token)
+            .or_else(|| server.keys.minted(ACCESS, token))
             && let Some(Loaded { grant, .. }) = server.grants.load(&encode(parts.grant)).await?
         {
             if grant.client.id != client {
                 return Err(invalid_grant("The token was issued to another client."));
             }
-            server.grants.end(&grant, "by-client", server.audit.as_ref()).await?;
+            server
+                .grants
+                .end(&grant, "by-client", server.audit.as_ref())
+                .await?;
         }
         Ok(json(&serde_json::json!({})))
     }
@@ -51,15 +74,24 @@ impl Endpoints {
         request: &Incoming,
     ) -> Result<(Loaded, &Route), OAuthError> {
         let is_theirs = |loaded: &Loaded| {
-            loaded.grant.client.id == client && loaded.grant.provider == self.server.application.name()
+            loaded.grant.client.id == client
+                && loaded.grant.provider == self.server.application.name()
         };
-        let loaded = self.server.grants.load(&encode(id)).await?.filter(is_theirs).ok_or_else(ended)?;
-        let route =
-            self.routes.iter().find(|route| route.resource == loaded.grant.resource).ok_or_else(ended)?;
-        if request
-            .get("resource")
-            .is_some_and(|url| !route.is_at(url) && url.trim_end_matches('/') != self.server.url.url())
-        {
+        let loaded = self
+            .server
+            .grants
+            .load(&encode(id))
+            .await?
+            .filter(is_theirs)
+            .ok_or_else(ended)?;
+        let route = self
+            .routes
+            .iter()
+            .find(|route| route.resource == loaded.grant.resource)
+            .ok_or_else(ended)?;
+        if request.get("resource").is_some_and(|url| {
+            !route.is_at(url) && url.trim_end_matches('/') != self.server.url.url()
+        }) {
             return Err(OAuthError(
                 "invalid_target",
                 "The grant is for another resource. Sign in for this one.".into(),
@@ -77,10 +109,15 @@ impl Endpoints {
         presented: Option<&str>,
     ) -> Result<Option<Response<Body>>, GrantError> {
         let (server, now, scope) = (&self.server, clock::unix(), scopes.join(" "));
-        let lifetime = server.token_ttl.min(loaded.grant.expires_at.saturating_sub(now));
+        let lifetime = server
+            .token_ttl
+            .min(loaded.grant.expires_at.saturating_sub(now));
         // `now` is rounded down, and a client counts the whole lifetime from here.
         let expires_at = (now + lifetime + 1).min(loaded.grant.expires_at);
-        let [access, refresh] = loaded.grant.issue(&server.keys, id, (expires_at, scopes), presented, now);
+        let [access, refresh] =
+            loaded
+                .grant
+                .issue(&server.keys, id, (expires_at, scopes), presented, now);
         let mut reply = serde_json::json!({"access_token": access, "token_type": "Bearer", "expires_in": lifetime, "refresh_token": refresh});
         if !scope.is_empty() {
             reply["scope"] = scope.into();
@@ -99,23 +136,40 @@ impl Endpoints {
 
     fn client(&self, request: &Incoming) -> Result<String, OAuthError> {
         let authenticate = |(id, secret): (String, Option<String>)| {
-            self.server.clients.authenticate(&self.server.keys, &id, secret.as_deref())
+            self.server
+                .clients
+                .authenticate(&self.server.keys, &id, secret.as_deref())
         };
-        let unknown =
-            || OAuthError("invalid_client", "The client is unknown, or its secret is wrong.".into());
+        let unknown = || {
+            OAuthError(
+                "invalid_client",
+                "The client is unknown, or its secret is wrong.".into(),
+            )
+        };
         request.client().and_then(authenticate).ok_or_else(unknown)
     }
 
     async fn redeem(&self, request: &Incoming, client: &str) -> Result<Response<Body>, OAuthError> {
-        let (code, verifier) = (required(request, "code")?, required(request, "code_verifier")?);
-        let parts =
-            self.server.keys.minted(CODE, code).ok_or_else(|| invalid_grant("The code is unknown."))?;
+        let (code, verifier) = (
+            required(request, "code")?,
+            required(request, "code_verifier")?,
+        );
+        let parts = self
+            .server
+            .keys
+            .minted(CODE, code)
+            .ok_or_else(|| invalid_grant("The code is unknown."))?;
         let (mut loaded, _) = self.load(&parts.grant, client, request).await?;
         let grant = &mut loaded.grant;
-        let is_same_redirect = |uri| Redirect::parse(uri).is_some_and(|uri| uri.0.as_str() == grant.redirect);
+        let is_same_redirect =
+            |uri| Redirect::parse(uri).is_some_and(|uri| uri.0.as_str() == grant.redirect);
         // First, or a code from a browser's history would be enough to sign someone out.
-        if !(43..=128).contains(&verifier.len()) || !is_same(&grant.code.challenge, digest(verifier)) {
-            return Err(invalid_grant("The code_verifier does not match the code_challenge."));
+        if !(43..=128).contains(&verifier.len())
+            || !is_same(&grant.code.challenge, digest(verifier))
+        {
+            return Err(invalid_grant(
+                "The code_verifier does not match the code_challenge.",
+            ));
         }
         if std::mem::replace(&mut grant.code.is_spent, true) {
             return Err(self.end(grant, "code-reused").await);
@@ -124,7 +178,9 @@ impl Endpoints {
             return Err(invalid_grant("The code has expired. Sign in again."));
         }
         if !request.get("redirect_uri").is_none_or(is_same_redirect) {
-            return Err(invalid_grant("The redirect_uri is not that of the authorization request."));
+            return Err(invalid_grant(
+                "The redirect_uri is not that of the authorization request.",
+            ));
         }
         grant.expires_at = clock::unix() + self.server.grant_ttl;
         let scopes = grant.scopes.clone();
@@ -142,7 +198,9 @@ impl From<GrantError> for OAuthError {
 }
 
 pub(super) fn required<'a>(request: &'a Incoming, name: &str) -> Result<&'a str, OAuthError> {
-    request.get(name).ok_or_else(|| OAuthError("invalid_request", format!("Send {name} once, in a form.")))
+    request
+        .get(name)
+        .ok_or_else(|| OAuthError("invalid_request", format!("Send {name} once, in a form.")))
 }
 
 pub(super) fn invalid_grant(why: &str) -> OAuthError {

@@ -37,9 +37,14 @@ impl Grants {
         let install = format!(
             "PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; PRAGMA application_id = {APPLICATION_ID}; {SCHEMA}; COMMIT"
         );
-        writer.execute_batch(&install).map_err(|error| unusable(path, error))?;
+        writer
+            .execute_batch(&install)
+            .map_err(|error| unusable(path, error))?;
         let reader = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-        Ok(Self::new(File { reader: Arc::new(reader.into()), writer: Arc::new(writer.into()) }))
+        Ok(Self::new(File {
+            reader: Arc::new(reader.into()),
+            writer: Arc::new(writer.into()),
+        }))
     }
 
     /// Opens the file for a look. A missing one counts as empty, and stays missing.
@@ -48,11 +53,15 @@ impl Grants {
         let db = if path.metadata().is_ok_and(|file| file.len() > 0) {
             connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?
         } else {
-            let empty = Connection::open_in_memory().and_then(|db| db.execute_batch(SCHEMA).map(|()| db));
+            let empty =
+                Connection::open_in_memory().and_then(|db| db.execute_batch(SCHEMA).map(|()| db));
             empty.map_err(|error| unusable(path, error))?
         };
         let db = Arc::new(Mutex::new(db));
-        Ok(Self::new(File { reader: Arc::clone(&db), writer: db }))
+        Ok(Self::new(File {
+            reader: Arc::clone(&db),
+            writer: db,
+        }))
     }
 }
 
@@ -75,7 +84,9 @@ impl File {
                 let transaction = db.transaction_with_behavior(behavior)?;
                 work(&transaction).and_then(|value| transaction.commit().map(|()| value))
             });
-            done.await.map_err(|error| failed(&error))?.map_err(|error| failed(&error))
+            done.await
+                .map_err(|error| failed(&error))?
+                .map_err(|error| failed(&error))
         })
     }
 }
@@ -83,11 +94,23 @@ impl File {
 impl Store for File {
     fn get(&self, id: String) -> StoreFuture<'_, Option<String>> {
         self.run(false, move |db| {
-            db.query_row("SELECT text FROM grants WHERE id = ?", [id], |row| row.get(0)).optional()
+            db.query_row("SELECT text FROM grants WHERE id = ?", [id], |row| {
+                row.get(0)
+            })
+            .optional()
         })
     }
 
-    fn swap(&self, old: Option<String>, Row { id, owner, expires_at, text }: Row) -> StoreFuture<'_, bool> {
+    fn swap(
+        &self,
+        old: Option<String>,
+        Row {
+            id,
+            owner,
+            expires_at,
+            text,
+        }: Row,
+    ) -> StoreFuture<'_, bool> {
         let expires_at = expires_at as i64;
         self.run(true, move |db| {
             let written = match old {
@@ -124,7 +147,11 @@ impl Store for File {
         } else {
             "SELECT text FROM grants WHERE ? IS NULL"
         };
-        self.run(false, move |db| db.prepare(sql)?.query_map([owner], |row| row.get(0))?.collect())
+        self.run(false, move |db| {
+            db.prepare(sql)?
+                .query_map([owner], |row| row.get(0))?
+                .collect()
+        })
     }
 
     fn endings(&self, seen: u64) -> StoreFuture<'_, (u64, Vec<String>)> {
@@ -133,18 +160,24 @@ impl Store for File {
                 .prepare_cached("SELECT coalesce(max(number), 0) FROM endings")?
                 .query_row([], |row| row.get(0))?;
             let mut later = db.prepare_cached("SELECT id FROM endings WHERE number > ?")?;
-            let ids = later.query_map([seen as i64], |row| row.get(0))?.collect::<Result<_, _>>()?;
+            let ids = later
+                .query_map([seen as i64], |row| row.get(0))?
+                .collect::<Result<_, _>>()?;
             Ok((count as u64, ids))
         })
     }
 
     fn forget_copies(&self) -> StoreFuture<'_, ()> {
-        self.run(true, |db| db.execute("INSERT INTO endings (id) VALUES ('')", []).map(drop))
+        self.run(true, |db| {
+            db.execute("INSERT INTO endings (id) VALUES ('')", [])
+                .map(drop)
+        })
     }
 
     fn prune(&self, now: u64) -> StoreFuture<'_, ()> {
         self.run(true, move |db| {
-            db.execute("DELETE FROM grants WHERE expires_at < ?", [now as i64]).map(drop)
+            db.execute("DELETE FROM grants WHERE expires_at < ?", [now as i64])
+                .map(drop)
         })
     }
 }
@@ -156,12 +189,19 @@ fn connect(path: &Path, flags: OpenFlags) -> Result<Connection, ConfigError> {
         let db = Connection::open_with_flags(absolute, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
         db.busy_timeout(LONGEST_WAIT)?;
         let sql = "SELECT application_id = ? OR NOT EXISTS (SELECT 1 FROM sqlite_schema) FROM pragma_application_id";
-        db.query_row(sql, [APPLICATION_ID], |row| row.get(0)).map(|is_ours: bool| is_ours.then_some(db))
+        db.query_row(sql, [APPLICATION_ID], |row| row.get(0))
+            .map(|is_ours: bool| is_ours.then_some(db))
     };
-    examine().map_err(|error| unusable(path, error))?.ok_or_else(|| unusable(path, "it holds something else"))
+    examine()
+        .map_err(|error| unusable(path, error))?
+        .ok_or_else(|| unusable(path, "it holds something else"))
 }
 
 fn unusable(path: &Path, cause: impl Display) -> ConfigError {
-    let fix = "set `store` to a file of its own, in a folder that this user can write and that lasts";
-    ConfigError::new("store", format!("cannot keep grants in {}: {cause}; {fix}", path.display()))
+    let fix =
+        "set `store` to a file of its own, in a folder that this user can write and that lasts";
+    ConfigError::new(
+        "store",
+        format!("cannot keep grants in {}: {cause}; {fix}", path.display()),
+    )
 }

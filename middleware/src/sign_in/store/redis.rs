@@ -35,8 +35,12 @@ struct Keys {
 impl Grants {
     /// Keeps grants in Redis, which must persist them.
     pub fn in_redis(redis: &Redis) -> Self {
-        let keys = ["texts", "by-expiry", "by-owner", "endings"].map(|part| redis.key(&["grants", part]));
-        Self::new(Keys { redis: redis.clone(), keys })
+        let keys =
+            ["texts", "by-expiry", "by-owner", "endings"].map(|part| redis.key(&["grants", part]));
+        Self::new(Keys {
+            redis: redis.clone(),
+            keys,
+        })
     }
 }
 
@@ -51,16 +55,25 @@ impl Keys {
         call
     }
 
-    fn run<T: FromRedisValue + Send + 'static>(&self, call: ScriptInvocation<'static>) -> StoreFuture<'_, T> {
-        Box::pin(
-            async move { self.redis.run(&call).await.map_err(|failure| GrantError(failure.to_string())) },
-        )
+    fn run<T: FromRedisValue + Send + 'static>(
+        &self,
+        call: ScriptInvocation<'static>,
+    ) -> StoreFuture<'_, T> {
+        Box::pin(async move {
+            self.redis
+                .run(&call)
+                .await
+                .map_err(|failure| GrantError(failure.to_string()))
+        })
     }
 }
 
 impl Store for Keys {
     fn get(&self, id: String) -> StoreFuture<'_, Option<String>> {
-        self.run(self.call(script!("return redis.call('HGET', grants, 'g:' .. ARGV[1])"), [id]))
+        self.run(self.call(
+            script!("return redis.call('HGET', grants, 'g:' .. ARGV[1])"),
+            [id],
+        ))
     }
 
     fn swap(&self, old: Option<String>, row: Row) -> StoreFuture<'_, bool> {
@@ -74,12 +87,16 @@ impl Store for Keys {
              redis.call('ZADD', by_owner, 0, owner .. ':' .. id)
              return 1"
         );
-        self.run(
-            self.call(
-                script,
-                [row.id, row.owner, row.expires_at.to_string(), old.unwrap_or_default(), row.text],
-            ),
-        )
+        self.run(self.call(
+            script,
+            [
+                row.id,
+                row.owner,
+                row.expires_at.to_string(),
+                old.unwrap_or_default(),
+                row.text,
+            ],
+        ))
     }
 
     fn end(&self, id: String) -> StoreFuture<'_, bool> {
@@ -91,10 +108,17 @@ impl Store for Keys {
              return {1, replicas}"
         );
         Box::pin(async move {
-            match self.redis.run_replicated(&self.call(script, [id, ENDINGS.to_string()])).await {
+            match self
+                .redis
+                .run_replicated(&self.call(script, [id, ENDINGS.to_string()]))
+                .await
+            {
                 Ok(WriteOutcome::Declined) => Ok(false),
                 Ok(WriteOutcome::Everywhere) => Ok(true),
-                Ok(WriteOutcome::Partly { confirmed, replicas }) => Err(GrantError(format!(
+                Ok(WriteOutcome::Partly {
+                    confirmed,
+                    replicas,
+                }) => Err(GrantError(format!(
                     "the grant has ended, but only {confirmed} of Redis's {replicas} replicas confirmed that, so a \
                      failover could undo it"
                 ))),
@@ -111,8 +135,9 @@ impl Store for Keys {
              end
              return texts"
         );
-        let range =
-            owner.map_or(["-".into(), "+".into()], |owner| [format!("[{owner}:"), format!("({owner};")]);
+        let range = owner.map_or(["-".into(), "+".into()], |owner| {
+            [format!("[{owner}:"), format!("({owner};")]
+        });
         self.run(self.call(script, range))
     }
 
@@ -127,7 +152,8 @@ impl Store for Keys {
     }
 
     fn forget_copies(&self) -> StoreFuture<'_, ()> {
-        let script = script!("redis.call('HINCRBY', grants, 'ended', 1) redis.call('LPUSH', endings, '')");
+        let script =
+            script!("redis.call('HINCRBY', grants, 'ended', 1) redis.call('LPUSH', endings, '')");
         self.run(self.call(script, []))
     }
 

@@ -17,7 +17,10 @@ pub(super) fn read(path: &Path, known_version: &str) -> Result<ReadResult, Store
     let version = match fs::metadata(path) {
         Ok(file) if file.is_file() => version(&file),
         Ok(_) => {
-            return Err(StoreError::Storage(format!("{} is not a file: correct the path", path.display())));
+            return Err(StoreError::Storage(format!(
+                "{} is not a file: correct the path",
+                path.display()
+            )));
         }
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(ReadResult::Missing),
         Err(error) => return Err(failed("read", path, &error)),
@@ -25,7 +28,12 @@ pub(super) fn read(path: &Path, known_version: &str) -> Result<ReadResult, Store
     if !version.is_empty() && version == known_version {
         return Ok(ReadResult::Unchanged);
     }
-    Ok(disk::read(path)?.map_or(ReadResult::Missing, |bytes| ReadResult::Found { bytes, version }))
+    Ok(
+        disk::read(path)?.map_or(ReadResult::Missing, |bytes| ReadResult::Found {
+            bytes,
+            version,
+        }),
+    )
 }
 
 pub(super) fn lock(path: &Path) -> Result<File, StoreError> {
@@ -52,8 +60,14 @@ fn target(path: &Path) -> PathBuf {
 }
 
 fn version(file: &Metadata) -> String {
-    let Ok(modified) = file.modified() else { return String::new() };
-    if SystemTime::now().duration_since(modified).unwrap_or_else(|ahead| ahead.duration()) < TICK {
+    let Ok(modified) = file.modified() else {
+        return String::new();
+    };
+    if SystemTime::now()
+        .duration_since(modified)
+        .unwrap_or_else(|ahead| ahead.duration())
+        < TICK
+    {
         return String::new();
     }
     #[cfg(unix)]

@@ -82,10 +82,18 @@ impl Hash {
     }
 
     async fn write(&self, script: &ScriptInvocation<'_>) -> Result<bool, StoreError> {
-        match self.redis.run_replicated(script).await.map_err(|failure| self.explain(&failure))? {
+        match self
+            .redis
+            .run_replicated(script)
+            .await
+            .map_err(|failure| self.explain(&failure))?
+        {
             WriteOutcome::Declined => Ok(false),
             WriteOutcome::Everywhere => Ok(true),
-            WriteOutcome::Partly { confirmed, replicas } => Err(StoreError::Unconfirmed(format!(
+            WriteOutcome::Partly {
+                confirmed,
+                replicas,
+            } => Err(StoreError::Unconfirmed(format!(
                 "Redis at {} has the change, but only {confirmed} of its {replicas} replicas confirmed it, so a \
                  failover could undo it; bring the others back, or if they are gone for good run \
                  `HDEL {} replicated` there, then run this command again",

@@ -60,13 +60,25 @@ impl Connection {
 
     /// A second connection to the same server, for an answer that takes `longer`.
     pub fn separate(&self, longer: Duration) -> Self {
-        Self::new(self.client.clone(), self.sentinels.clone(), self.timeout + longer)
+        Self::new(
+            self.client.clone(),
+            self.sentinels.clone(),
+            self.timeout + longer,
+        )
     }
 
     /// The old connection serves until the new one is open, and finishes what was sent on it.
     pub fn renew(self: &Arc<Self>) {
-        let Ok(mut renewed) = Arc::clone(&self.renewed).try_lock_owned() else { return };
-        if renewed.elapsed() < if self.sentinels.is_some() { SENTINEL_POLL } else { RENEWAL } {
+        let Ok(mut renewed) = Arc::clone(&self.renewed).try_lock_owned() else {
+            return;
+        };
+        if renewed.elapsed()
+            < if self.sentinels.is_some() {
+                SENTINEL_POLL
+            } else {
+                RENEWAL
+            }
+        {
             return;
         }
         let connection = Arc::clone(self);
@@ -98,7 +110,10 @@ impl Connection {
                     Ok(answer) => return Ok(answer),
                     Err(error) => error,
                 };
-                if error.code().is_none_or(|code| code == "NOAUTH" || UntrustedServer::of(code).is_some()) {
+                if error
+                    .code()
+                    .is_none_or(|code| code == "NOAUTH" || UntrustedServer::of(code).is_some())
+                {
                     self.forget(connection);
                 }
                 // A connection that was closed while idle only shows it when it is used.
@@ -109,8 +124,13 @@ impl Connection {
         };
         let answer = timeout(self.timeout, exchange).await;
         answer.unwrap_or_else(|_| {
-            used.into_iter().for_each(|connection| self.forget(connection));
-            let text = format!("Redis at {} gave no answer within {:?}", self.address(), self.timeout);
+            used.into_iter()
+                .for_each(|connection| self.forget(connection));
+            let text = format!(
+                "Redis at {} gave no answer within {:?}",
+                self.address(),
+                self.timeout
+            );
             Err(Failure { text, unfit: None })
         })
     }
@@ -126,15 +146,22 @@ impl Connection {
         if let Some((_, failure)) = last.as_ref().filter(|(time, _)| time.elapsed() < BACK_OFF) {
             return Err(failure.clone());
         }
-        self.dial().await.map_err(|error| last.insert((Instant::now(), self.failure(&error))).1.clone())
+        self.dial().await.map_err(|error| {
+            last.insert((Instant::now(), self.failure(&error)))
+                .1
+                .clone()
+        })
     }
 
     /// Resolves the server's name anew.
     async fn dial(&self) -> RedisResult<Arc<MultiplexedConnection>> {
-        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(None)
+            .set_response_timeout(None);
         let mut client = self.client.clone();
         if let Some(sentinels) = &self.sentinels {
-            client = Box::pin(sentinels.primary(&client, SENTINEL_PATIENCE.min(self.timeout / 2))).await?;
+            client = Box::pin(sentinels.primary(&client, SENTINEL_PATIENCE.min(self.timeout / 2)))
+                .await?;
             let address = Some(Arc::new(client.get_connection_info().addr().to_string()));
             if self.primary.swap(address.clone()) != address {
                 self.open.store(None);
@@ -162,11 +189,19 @@ impl Connection {
             };
         }
         let mut cause = error.to_string();
-        let clients = self.sentinels.iter().flat_map(|sentinels| &sentinels.clients).chain([&self.client]);
-        let passwords = clients.filter_map(|client| client.get_connection_info().redis_settings().password());
+        let clients = self
+            .sentinels
+            .iter()
+            .flat_map(|sentinels| &sentinels.clients)
+            .chain([&self.client]);
+        let passwords =
+            clients.filter_map(|client| client.get_connection_info().redis_settings().password());
         for password in passwords.filter(|password| !password.is_empty()) {
             cause = cause.replace(password, "[password]");
         }
-        Failure { text: format!("Redis at {} failed: {cause}", self.address()), unfit: None }
+        Failure {
+            text: format!("Redis at {} failed: {cause}", self.address()),
+            unfit: None,
+        }
     }
 }

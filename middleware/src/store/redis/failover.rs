@@ -85,7 +85,10 @@ impl Redis {
                     None => watch_offsets(&mut connection, replicas).await?,
                 };
                 Ok(if confirmed < replicas {
-                    WriteOutcome::Partly { confirmed, replicas }
+                    WriteOutcome::Partly {
+                        confirmed,
+                        replicas,
+                    }
                 } else {
                     WriteOutcome::Everywhere
                 })
@@ -96,11 +99,17 @@ impl Redis {
     /// Whether the loss of its replicas would be noticed. Reading shows whether it has happened.
     pub(super) async fn diagnose_failover(&self) -> Option<Finding> {
         let check = "redis failover";
-        if self.query::<String>(cmd("INFO").arg("replication")).await.is_ok() {
+        if self
+            .query::<String>(cmd("INFO").arg("replication"))
+            .await
+            .is_ok()
+        {
             return None;
         }
-        let replicas =
-            self.connection.ask(|mut connection| async move { wait(&mut connection, 0).await }).await;
+        let replicas = self
+            .connection
+            .ask(|mut connection| async move { wait(&mut connection, 0).await })
+            .await;
         Some(match replicas.ok()? {
             Some(0) => Finding::pass(check, "this server has no replicas"),
             Some(_) => Finding::fail(
@@ -108,14 +117,25 @@ impl Redis {
                 "this server has replicas and refuses INFO, so it could be cut off from them unnoticed",
                 "allow the user `+info`",
             ),
-            None => Finding::pass(check, "not checked, because this server refuses INFO and WAIT"),
+            None => Finding::pass(
+                check,
+                "not checked, because this server refuses INFO and WAIT",
+            ),
         })
     }
 }
 
 /// How many replicas have this connection's writes. `None` if the server refuses the command.
-async fn wait(connection: &mut MultiplexedConnection, replicas: usize) -> RedisResult<Option<usize>> {
-    match cmd("WAIT").arg(replicas).arg(CONFIRMATION.as_millis() as u64).query_async(connection).await {
+async fn wait(
+    connection: &mut MultiplexedConnection,
+    replicas: usize,
+) -> RedisResult<Option<usize>> {
+    match cmd("WAIT")
+        .arg(replicas)
+        .arg(CONFIRMATION.as_millis() as u64)
+        .query_async(connection)
+        .await
+    {
         Ok(confirmed) => Ok(Some(confirmed)),
         Err(error) if error.code().is_some() => Ok(None),
         Err(error) => Err(error),
@@ -123,15 +143,27 @@ async fn wait(connection: &mut MultiplexedConnection, replicas: usize) -> RedisR
 }
 
 /// The same from INFO, for all writes so far.
-async fn watch_offsets(connection: &mut MultiplexedConnection, replicas: usize) -> RedisResult<usize> {
+async fn watch_offsets(
+    connection: &mut MultiplexedConnection,
+    replicas: usize,
+) -> RedisResult<usize> {
     let (start, mut written) = (Instant::now(), None);
     loop {
-        let info: String = cmd("INFO").arg("replication").query_async(connection).await?;
-        let offset = info.lines().find_map(|line| line.strip_prefix("master_repl_offset:")?.parse().ok());
+        let info: String = cmd("INFO")
+            .arg("replication")
+            .query_async(connection)
+            .await?;
+        let offset = info
+            .lines()
+            .find_map(|line| line.strip_prefix("master_repl_offset:")?.parse().ok());
         let written = *written.get_or_insert(offset.unwrap_or(u64::MAX));
-        let offsets = info.lines().filter(|line| line.contains("state=online")).filter_map(|line| {
-            line.split(',').find_map(|field| field.strip_prefix("offset=")?.parse::<u64>().ok())
-        });
+        let offsets = info
+            .lines()
+            .filter(|line| line.contains("state=online"))
+            .filter_map(|line| {
+                line.split(',')
+                    .find_map(|field| field.strip_prefix("offset=")?.parse::<u64>().ok())
+            });
         let confirmed = offsets.filter(|offset| *offset >= written).count();
         if confirmed >= replicas || start.elapsed() >= CONFIRMATION {
             return Ok(confirmed);

@@ -10,7 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use redis::{Client, ConnectionAddr, FromRedisValue, IntoConnectionInfo, ScriptInvocation, TlsCertificates};
+use redis::{
+    Client, ConnectionAddr, FromRedisValue, IntoConnectionInfo, ScriptInvocation, TlsCertificates,
+};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use secrecy::{ExposeSecret, SecretString};
@@ -21,8 +23,13 @@ pub(crate) use self::failover::{UntrustedServer, WriteOutcome, on_primary};
 use self::sentinel::Sentinels;
 use crate::base::error::ConfigError;
 
-const KEY_PART: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/');
-const TIMEOUTS: std::ops::RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(60);
+const KEY_PART: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'_')
+    .remove(b'.')
+    .remove(b'/');
+const TIMEOUTS: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(10)..=Duration::from_secs(60);
 
 /// One Redis server. It connects on first use and again after any failure. Clones share the connection.
 ///
@@ -64,11 +71,13 @@ impl Redis {
 
     /// `<prefix>:v1:<part>:...`, where `v1` is the version of the layout and no part can pose as two.
     pub(crate) fn key(&self, parts: &[&str]) -> String {
-        parts.iter().fold(format!("{}:v1", self.prefix), |mut key, part| {
-            key.push(':');
-            key.extend(utf8_percent_encode(part, KEY_PART));
-            key
-        })
+        parts
+            .iter()
+            .fold(format!("{}:v1", self.prefix), |mut key, part| {
+                key.push(':');
+                key.extend(utf8_percent_encode(part, KEY_PART));
+                key
+            })
     }
 
     /// Runs a script within the timeout. It runs twice if the connection is lost just before the answer.
@@ -76,12 +85,19 @@ impl Redis {
         &self,
         script: &ScriptInvocation<'_>,
     ) -> Result<T, RedisFailure> {
-        self.connection.ask(|mut connection| async move { script.invoke_async(&mut connection).await }).await
+        self.connection
+            .ask(|mut connection| async move { script.invoke_async(&mut connection).await })
+            .await
     }
 
     /// The same for a command that scripts may not call.
-    pub(crate) async fn query<T: FromRedisValue>(&self, command: &redis::Cmd) -> Result<T, RedisFailure> {
-        self.connection.ask(|mut connection| async move { command.query_async(&mut connection).await }).await
+    pub(crate) async fn query<T: FromRedisValue>(
+        &self,
+        command: &redis::Cmd,
+    ) -> Result<T, RedisFailure> {
+        self.connection
+            .ask(|mut connection| async move { command.query_async(&mut connection).await })
+            .await
     }
 
     /// Now and then replaces the connection in the background, so that a name which has moved is followed.
@@ -97,7 +113,10 @@ impl Redis {
 
 impl fmt::Debug for Redis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Redis").field("address", &self.address()).field("prefix", &self.prefix).finish()
+        f.debug_struct("Redis")
+            .field("address", &self.address())
+            .field("prefix", &self.prefix)
+            .finish()
     }
 }
 
@@ -109,9 +128,17 @@ impl RedisBuilder {
     }
 
     /// Asks the sentinels at `urls` for the primary of `name`. Of the first URL, all but host and port still count.
-    pub fn sentinels(mut self, name: &str, urls: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        self.sentinels =
-            Some((name.trim().to_owned(), urls.into_iter().map(|url| url.as_ref().trim().into()).collect()));
+    pub fn sentinels(
+        mut self,
+        name: &str,
+        urls: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Self {
+        self.sentinels = Some((
+            name.trim().to_owned(),
+            urls.into_iter()
+                .map(|url| url.as_ref().trim().into())
+                .collect(),
+        ));
         self
     }
 
@@ -142,25 +169,40 @@ impl RedisBuilder {
     /// Checks the settings, without connecting.
     pub fn build(self) -> Result<Redis, ConfigError> {
         if !TIMEOUTS.contains(&self.timeout) {
-            return Err(ConfigError::new("timeout", "the timeout must be between 10ms and 1m"));
+            return Err(ConfigError::new(
+                "timeout",
+                "the timeout must be between 10ms and 1m",
+            ));
         }
         if self.prefix.is_empty() || !self.prefix.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(ConfigError::new("key_prefix", "write the prefix in ASCII, without spaces"));
+            return Err(ConfigError::new(
+                "key_prefix",
+                "write the prefix in ASCII, without spaces",
+            ));
         }
         let client = self.client("url", &self.url, self.password.as_ref())?;
         let connection = Connection::new(client, self.sentinel_clients()?, self.timeout);
-        Ok(Redis { connection: Arc::new(connection), prefix: self.prefix.into() })
+        Ok(Redis {
+            connection: Arc::new(connection),
+            prefix: self.prefix.into(),
+        })
     }
 
     fn sentinel_clients(&self) -> Result<Option<Sentinels>, ConfigError> {
-        let Some((name, urls)) = &self.sentinels else { return Ok(None) };
+        let Some((name, urls)) = &self.sentinels else {
+            return Ok(None);
+        };
         if name.is_empty() || !(1..=16).contains(&urls.len()) {
-            let message =
-                r#"list 1 to 16 sentinels, and give sentinel_name as in their `sentinel monitor` line"#;
+            let message = r#"list 1 to 16 sentinels, and give sentinel_name as in their `sentinel monitor` line"#;
             return Err(ConfigError::new("sentinels", message));
         }
-        let clients = urls.iter().map(|url| self.client("sentinels", url, self.sentinel_password.as_ref()));
-        Ok(Some(Sentinels { name: name.clone(), clients: clients.collect::<Result<_, _>>()? }))
+        let clients = urls
+            .iter()
+            .map(|url| self.client("sentinels", url, self.sentinel_password.as_ref()));
+        Ok(Some(Sentinels {
+            name: name.clone(),
+            clients: clients.collect::<Result<_, _>>()?,
+        }))
     }
 
     fn client(
@@ -174,14 +216,21 @@ impl RedisBuilder {
             let form = "redis://HOST:PORT or rediss://HOST:PORT, with any password percent-encoded";
             ConfigError::new(setting, format!("this is not a Redis URL: write {form}"))
         };
-        let mut info = url.expose_secret().into_connection_info().map_err(bad_url)?;
+        let mut info = url
+            .expose_secret()
+            .into_connection_info()
+            .map_err(bad_url)?;
         if let Some(password) = password {
-            let login = info.redis_settings().clone().set_password(password.expose_secret());
+            let login = info
+                .redis_settings()
+                .clone()
+                .set_password(password.expose_secret());
             info = info.set_redis_settings(login);
         }
         match info.addr() {
             ConnectionAddr::TcpTls { insecure: true, .. } => {
-                let message = "certificates are always checked: drop #insecure, and name the CA in ca_file";
+                let message =
+                    "certificates are always checked: drop #insecure, and name the CA in ca_file";
                 return Err(ConfigError::new(setting, message));
             }
             // The client uses the process's provider, and panics if two are compiled in and none is chosen.
@@ -197,13 +246,21 @@ impl RedisBuilder {
             }
             _ => {}
         }
-        let Some(pem) = &self.authorities else { return Client::open(info).map_err(bad_url) };
-        let certificates = TlsCertificates { client_tls: None, root_cert: Some(pem.clone()) };
+        let Some(pem) = &self.authorities else {
+            return Client::open(info).map_err(bad_url);
+        };
+        let certificates = TlsCertificates {
+            client_tls: None,
+            root_cert: Some(pem.clone()),
+        };
         Client::build_with_tls(info, certificates)
             .ok()
             .filter(|_| CertificateDer::pem_slice_iter(pem).next().is_some())
             .ok_or_else(|| {
-                ConfigError::new("ca_file", "no certificate can be read here: give the CA's, as PEM")
+                ConfigError::new(
+                    "ca_file",
+                    "no certificate can be read here: give the CA's, as PEM",
+                )
             })
     }
 }
@@ -227,8 +284,14 @@ mod tests {
             (Redis::builder("rediss://:hunter2@h/#insecure"), "url"),
             (Redis::builder("redis://:hunter2@h").ca_pem("x"), "ca_file"),
             (Redis::builder("rediss://:hunter2@h").ca_pem("x"), "ca_file"),
-            (Redis::builder("redis://:hunter2@h").key_prefix("a b"), "key_prefix"),
-            (Redis::builder("redis://:hunter2@h").timeout(Duration::ZERO), "timeout"),
+            (
+                Redis::builder("redis://:hunter2@h").key_prefix("a b"),
+                "key_prefix",
+            ),
+            (
+                Redis::builder("redis://:hunter2@h").timeout(Duration::ZERO),
+                "timeout",
+            ),
         ] {
             let error = builder.build().unwrap_err();
             assert_eq!(error.setting(), setting);

@@ -55,18 +55,31 @@ impl<A: Api> ApiClient<A> {
         let url = self.forge.url(path)?;
         let reply = self.forge.lookup.client.call(Method::GET, &url, |request| {
             let request = request.bearer_auth(self.token.expose_secret());
-            A::HEADERS.iter().fold(request, |request, (name, value)| request.header(*name, *value))
+            A::HEADERS.iter().fold(request, |request, (name, value)| {
+                request.header(*name, *value)
+            })
         });
         reply.await
     }
 
-    pub fn principal(&self, id: u64, username: String, name: Option<String>) -> Result<Principal, Refusal> {
+    pub fn principal(
+        &self,
+        id: u64,
+        username: String,
+        name: Option<String>,
+    ) -> Result<Principal, Refusal> {
         if username.is_empty() {
             return Err(Refusal::InvalidToken("it names nobody".into()));
         }
         let (base_url, user_id) = (self.forge.base.clone(), id.to_string());
-        let display_name = name.filter(|name| !name.is_empty()).unwrap_or_else(|| username.clone());
-        let login = if self.forge.options.numeric_ids { &user_id } else { &username };
+        let display_name = name
+            .filter(|name| !name.is_empty())
+            .unwrap_or_else(|| username.clone());
+        let login = if self.forge.options.numeric_ids {
+            &user_id
+        } else {
+            &username
+        };
         Ok(Principal::new(&base_url, format!("{base_url}#{id}"), login)
             .into_static()
             .ignoring_case()
@@ -89,14 +102,22 @@ impl<A: Api> ApiClient<A> {
         }
         // Pages are counted here. A `Link` is never followed, since it could name another host.
         for page in 1..=MOST_PAGES {
-            let reply = self.get_own(&format!("{path}per_page={PAGE}&page={page}")).await?;
+            let reply = self
+                .get_own(&format!("{path}per_page={PAGE}&page={page}"))
+                .await?;
             if reply.status != StatusCode::OK {
                 return self.incomplete(groups, "it may not list its groups", A::GROUPS_FIX);
             }
-            if reply.header("x-github-sso").is_some_and(|sso| sso.starts_with("partial-results")) {
+            if reply
+                .header("x-github-sso")
+                .is_some_and(|sso| sso.starts_with("partial-results"))
+            {
                 let fix = "authorize the token for single sign-on with each organization";
-                unknown =
-                    Some(Unknown::new(ClaimKind::Groups, "GitHub left out organizations that use SAML", fix));
+                unknown = Some(Unknown::new(
+                    ClaimKind::Groups,
+                    "GitHub left out organizations that use SAML",
+                    fix,
+                ));
             }
             let batch: Vec<T> = reply.json()?;
             let goes_on = match (reply.header("x-next-page"), reply.header("link")) {
@@ -106,25 +127,42 @@ impl<A: Api> ApiClient<A> {
             };
             groups.extend(batch);
             if !goes_on {
-                return Ok(Listing { items: groups, unknown });
+                return Ok(Listing {
+                    items: groups,
+                    unknown,
+                });
             }
         }
-        self.incomplete(groups, "its owner is in more than 2000 groups", "use an account with fewer groups")
+        self.incomplete(
+            groups,
+            "its owner is in more than 2000 groups",
+            "use an account with fewer groups",
+        )
     }
 
     /// Whether `group` is one that [`with_groups`](Self::with_groups) could keep.
     #[cfg(feature = "gitlab")]
     pub fn wants(&self, principal: &Principal, group: &str) -> bool {
         let entries = self.forge.options.only_groups.as_ref();
-        entries.is_none_or(|entries| entries.iter().any(|entry| covers(principal, bare_name(entry), group)))
+        entries.is_none_or(|entries| {
+            entries
+                .iter()
+                .any(|entry| covers(principal, bare_name(entry), group))
+        })
     }
 
     /// Gives `principal` those of the groups that are wanted.
     pub fn with_groups(&self, principal: Principal, listing: Listing<String>) -> Principal {
-        let Listing { items: mut groups, mut unknown } = listing;
+        let Listing {
+            items: mut groups,
+            mut unknown,
+        } = listing;
         if let Some(entries) = &self.forge.options.only_groups {
-            let first =
-                |entry: &String| groups.iter().find(|group| covers(&principal, bare_name(entry), group));
+            let first = |entry: &String| {
+                groups
+                    .iter()
+                    .find(|group| covers(&principal, bare_name(entry), group))
+            };
             let kept: BTreeSet<String> = entries.iter().filter_map(first).cloned().collect();
             groups = kept.into_iter().collect();
             let cause = "only the groups in allow_groups are kept";
@@ -134,7 +172,9 @@ impl<A: Api> ApiClient<A> {
                 "set read_groups = true if rules need others",
             ));
         }
-        unknown.into_iter().fold(principal.with_groups(groups), Principal::with_unknown)
+        unknown
+            .into_iter()
+            .fold(principal.with_groups(groups), Principal::with_unknown)
     }
 
     fn incomplete<T>(
@@ -144,16 +184,31 @@ impl<A: Api> ApiClient<A> {
         fix: &'static str,
     ) -> Result<Listing<T>, Failure> {
         if self.forge.options.groups == GroupLookup::Required {
-            tracing::debug!(provider = A::PROVIDER, fix, "a token's groups are not all known: {cause}");
+            tracing::debug!(
+                provider = A::PROVIDER,
+                fix,
+                "a token's groups are not all known: {cause}"
+            );
             return Err(Refusal::InvalidToken(cause.into()).into());
         }
-        Ok(Listing { items, unknown: Some(Unknown::new(ClaimKind::Groups, cause, fix)) })
+        Ok(Listing {
+            items,
+            unknown: Some(Unknown::new(ClaimKind::Groups, cause, fix)),
+        })
     }
 }
 
 /// `outage` as one that holds up this token, and no other.
 pub(super) fn personal(outage: Outage, reply: &Reply) -> Outage {
-    let usual = if reply.status == StatusCode::TOO_MANY_REQUESTS { THROTTLE_WAIT } else { FAULT_WAIT };
+    let usual = if reply.status == StatusCode::TOO_MANY_REQUESTS {
+        THROTTLE_WAIT
+    } else {
+        FAULT_WAIT
+    };
     let wait = outage.retry_after.unwrap_or(usual);
-    Outage { backoff: BackoffScope::Owner, ..outage }.asking_for(Some(wait))
+    Outage {
+        backoff: BackoffScope::Owner,
+        ..outage
+    }
+    .asking_for(Some(wait))
 }

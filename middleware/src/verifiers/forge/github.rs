@@ -36,7 +36,10 @@ forge_verifier! {
 impl GitHubVerifier {
     /// `url` is the API's: `https://api.github.com`, or `https://HOST/api/v3` for Enterprise Server.
     pub fn builder(url: impl Into<String>) -> GitHubBuilder {
-        GitHubBuilder(Options { url: url.into(), ..Options::default() })
+        GitHubBuilder(Options {
+            url: url.into(),
+            ..Options::default()
+        })
     }
 }
 
@@ -66,12 +69,16 @@ impl Api for GitHub {
     const PROVIDER: &'static str = "github";
     const SHAPE: Shape = Shape::GitHub;
     const PREFIXES: &'static [&'static str] = &["ghp_", "github_pat_", "gho_", "ghu_"];
-    const PUBLIC_HOSTS: &'static [&'static str] = &["api.github.com", "github.com", "www.github.com"];
+    const PUBLIC_HOSTS: &'static [&'static str] =
+        &["api.github.com", "github.com", "www.github.com"];
     const PUBLIC_API: &'static str = "https://api.github.com";
     const USER_PATH: &'static str = "/user";
-    const HEADERS: &'static [(&'static str, &'static str)] =
-        &[("accept", "application/vnd.github+json"), ("x-github-api-version", "2022-11-28")];
-    const URL_FIX: &'static str = "set `url` to the API's address: https://HOST/api/v3 for Enterprise Server";
+    const HEADERS: &'static [(&'static str, &'static str)] = &[
+        ("accept", "application/vnd.github+json"),
+        ("x-github-api-version", "2022-11-28"),
+    ];
+    const URL_FIX: &'static str =
+        "set `url` to the API's address: https://HOST/api/v3 for Enterprise Server";
     const GROUPS_FIX: &'static str = "create a token with the scope read:org";
     #[cfg(feature = "sign-in")]
     const OAUTH_PATHS: [&'static str; 2] = ["/login/oauth/authorize", "/login/oauth/access_token"];
@@ -87,7 +94,10 @@ impl Api for GitHub {
             }
             StatusCode::FORBIDDEN if !reply.member("message").is_empty() => None,
             status if status.is_server_error() => Some(reply.outage()),
-            _ => Some(Outage { fix: Self::URL_FIX.into(), ..reply.outage() }),
+            _ => Some(Outage {
+                fix: Self::URL_FIX.into(),
+                ..reply.outage()
+            }),
         }
     }
 
@@ -97,19 +107,34 @@ impl Api for GitHub {
             let fix = "create a new token, and check that `url` is the instance that issued it";
             return Err(invalid("GitHub says that it is unknown, expired or revoked", fix).into());
         }
-        let user: Option<User> = (reply.status == StatusCode::OK).then(|| reply.json()).transpose()?;
+        let user: Option<User> = (reply.status == StatusCode::OK)
+            .then(|| reply.json())
+            .transpose()?;
         let Some(user) = user.filter(|user| user.suspended_at.is_none()) else {
             let fix = "use the token of a user who is not suspended";
             return Err(invalid("GitHub does not let it read its user", fix).into());
         };
         let principal = with_grant(api, api.principal(user.id, user.login, user.name)?, &reply);
-        let principal = expiry(&reply).into_iter().fold(principal, Principal::with_expiry);
+        let principal = expiry(&reply)
+            .into_iter()
+            .fold(principal, Principal::with_expiry);
 
         let organizations: Listing<Organization> = api.groups("/user/orgs?").await?;
         let teams: Listing<Team> = api.groups("/user/teams?").await?;
-        let unknown = organizations.unknown.or(teams.unknown).or_else(|| hidden_groups(&principal, &reply));
-        let teams = teams.items.into_iter().map(|team| format!("{}/{}", team.organization.login, team.slug));
-        let items = organizations.items.into_iter().map(|org| org.login).chain(teams).collect();
+        let unknown = organizations
+            .unknown
+            .or(teams.unknown)
+            .or_else(|| hidden_groups(&principal, &reply));
+        let teams = teams
+            .items
+            .into_iter()
+            .map(|team| format!("{}/{}", team.organization.login, team.slug));
+        let items = organizations
+            .items
+            .into_iter()
+            .map(|org| org.login)
+            .chain(teams)
+            .collect();
         Ok(api.with_groups(principal, Listing { items, unknown }))
     }
 }
@@ -117,12 +142,16 @@ impl Api for GitHub {
 fn with_grant(api: &ApiClient<GitHub>, principal: Principal, reply: &Reply) -> Principal {
     let principal = match reply.header("x-oauth-scopes") {
         Some(list) => {
-            let scopes = list.split(',').map(str::trim).filter(|scope| !scope.is_empty());
+            let scopes = list
+                .split(',')
+                .map(str::trim)
+                .filter(|scope| !scope.is_empty());
             principal.with_scopes(scopes.map(str::to_owned).collect())
         }
-        None => {
-            principal.with_unknown_scopes("GitHub does not say what this token may do", super::OTHER_SOURCES)
-        }
+        None => principal.with_unknown_scopes(
+            "GitHub does not say what this token may do",
+            super::OTHER_SOURCES,
+        ),
     };
     match reply.header("x-oauth-client-id") {
         Some(client) if api.forge.options.clients => principal.with_client(client),
@@ -133,18 +162,28 @@ fn with_grant(api: &ApiClient<GitHub>, principal: Principal, reply: &Reply) -> P
 
 /// To a fine-grained token or an application, GitHub lists only the organizations that let it in.
 fn hidden_groups(principal: &Principal, reply: &Reply) -> Option<Unknown> {
-    let reads_all =
-        principal.scopes().iter().any(|scope| ["read:org", "write:org", "admin:org"].contains(&&**scope));
+    let reads_all = principal
+        .scopes()
+        .iter()
+        .any(|scope| ["read:org", "write:org", "admin:org"].contains(&&**scope));
     let cause = "GitHub may show this kind of token only some of its owner's organizations";
     (!reads_all || reply.header("x-oauth-client-id").is_some()).then(|| {
-        Unknown::new(ClaimKind::Groups, cause, "use a classic personal token with the scope read:org")
+        Unknown::new(
+            ClaimKind::Groups,
+            cause,
+            "use a classic personal token with the scope read:org",
+        )
     })
 }
 
 /// GitHub has been seen to send the present time in place of the expiry, so that is not believed.
 fn expiry(reply: &Reply) -> Option<SystemTime> {
-    let text = reply.header("github-authentication-token-expiration")?.replace("UTC", "+0000");
-    let seconds = jiff::Timestamp::strptime("%Y-%m-%d %H:%M:%S %z", text).ok()?.as_second();
+    let text = reply
+        .header("github-authentication-token-expiration")?
+        .replace("UTC", "+0000");
+    let seconds = jiff::Timestamp::strptime("%Y-%m-%d %H:%M:%S %z", text)
+        .ok()?
+        .as_second();
     let time = UNIX_EPOCH.checked_add(Duration::from_secs(seconds.try_into().ok()?))?;
     (time > reply.date().unwrap_or_else(clock::now) + Duration::from_secs(1)).then_some(time)
 }
@@ -154,23 +193,39 @@ fn is_throttle(reply: &Reply) -> bool {
     reply.status == StatusCode::TOO_MANY_REQUESTS
         || reply.header("retry-after").is_some()
         || reply.header("x-ratelimit-remaining") == Some("0")
-        || ["rate limit", "abuse detection", "login attempts"].iter().any(|words| message.contains(words))
+        || ["rate limit", "abuse detection", "login attempts"]
+            .iter()
+            .any(|words| message.contains(words))
 }
 
 fn throttle(reply: &Reply) -> Outage {
     let number = |name: &str| reply.header(name)?.parse::<u64>().ok();
     let reset = || {
-        let time = number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0))?;
-        UNIX_EPOCH.checked_add(Duration::from_secs(time))?.duration_since(clock::now()).ok()
+        let time =
+            number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0))?;
+        UNIX_EPOCH
+            .checked_add(Duration::from_secs(time))?
+            .duration_since(clock::now())
+            .ok()
     };
     let is_personal = number("x-ratelimit-limit").is_some_and(|quota| quota > ANONYMOUS_QUOTA)
         || ["secondary rate limit", "abuse detection", "for user"]
             .iter()
             .any(|words| reply.member("message").contains(words));
     let outage = reply.outage();
-    let wait =
-        outage.retry_after.or_else(reset).or((!reply.member("message").is_empty()).then_some(THROTTLE_WAIT));
-    let backoff = if is_personal { BackoffScope::Owner } else { BackoffScope::UnknownTokens };
-    Outage { backoff, fix: "wait for GitHub's rate limit, or raise cache_ttl".into(), ..outage }
-        .asking_for(wait)
+    let wait = outage
+        .retry_after
+        .or_else(reset)
+        .or((!reply.member("message").is_empty()).then_some(THROTTLE_WAIT));
+    let backoff = if is_personal {
+        BackoffScope::Owner
+    } else {
+        BackoffScope::UnknownTokens
+    };
+    Outage {
+        backoff,
+        fix: "wait for GitHub's rate limit, or raise cache_ttl".into(),
+        ..outage
+    }
+    .asking_for(wait)
 }

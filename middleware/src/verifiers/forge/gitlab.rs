@@ -40,7 +40,10 @@ forge_verifier! {
 impl GitLabVerifier {
     /// `url` is the instance's, with its relative root if it has one, and without `/api/v4`.
     pub fn builder(url: impl Into<String>) -> GitLabBuilder {
-        GitLabBuilder(Options { url: url.into(), ..Options::default() })
+        GitLabBuilder(Options {
+            url: url.into(),
+            ..Options::default()
+        })
     }
 }
 
@@ -97,7 +100,8 @@ impl Api for GitLab {
 
     fn outage(reply: &Reply) -> Option<Outage> {
         // The API's own 403s are JSON. Any other comes from a firewall or a ban on this address.
-        let is_from_api = || !(reply.member("error").is_empty() && reply.member("message").is_empty());
+        let is_from_api =
+            || !(reply.member("error").is_empty() && reply.member("message").is_empty());
         // The limits of single endpoints are per user, and unlike the throttles they answer in JSON.
         let is_owners_limit = || match reply.header("ratelimit-name") {
             Some(name) => name.starts_with("throttle_authenticated"),
@@ -140,7 +144,10 @@ async fn groups(
 ) -> Result<Listing<String>, Failure> {
     let own: Listing<Group> = api.groups("/api/v4/groups?min_access_level=10&").await?;
     let items = own.items.into_iter().map(|group| group.full_path).collect();
-    let mut groups = Listing { items, unknown: own.unknown };
+    let mut groups = Listing {
+        items,
+        unknown: own.unknown,
+    };
     if groups.unknown.is_some() {
         return Ok(groups);
     }
@@ -152,28 +159,43 @@ async fn groups(
     let mut by_depth = BTreeMap::<usize, Vec<String>>::new();
     for Group { full_path: path } in related.items {
         if !members.contains(&path) && api.wants(principal, &path) {
-            by_depth.entry(path.matches('/').count()).or_default().push(path);
+            by_depth
+                .entry(path.matches('/').count())
+                .or_default()
+                .push(path);
         }
     }
     let mut checks_left = MOST_CHECKS;
     for paths in by_depth.into_values() {
-        let inherits = |path: &String| path.match_indices('/').any(|(at, _)| members.contains(&path[..at]));
-        let (mut found, mut open): (Vec<String>, Vec<String>) = paths.into_iter().partition(inherits);
+        let inherits = |path: &String| {
+            path.match_indices('/')
+                .any(|(at, _)| members.contains(&path[..at]))
+        };
+        let (mut found, mut open): (Vec<String>, Vec<String>) =
+            paths.into_iter().partition(inherits);
         if open.len() > checks_left {
             let cause = "its owner can see too many groups without being a direct member";
-            groups.unknown = Some(Unknown::new(ClaimKind::Groups, cause, "use an account with fewer groups"));
+            groups.unknown = Some(Unknown::new(
+                ClaimKind::Groups,
+                cause,
+                "use an account with fewer groups",
+            ));
             open.truncate(checks_left);
         }
         checks_left -= open.len();
         for batch in open.chunks(CHECKS_AT_ONCE) {
-            let checks: Vec<_> = batch.iter().map(|path| is_member(api, path, user)).collect();
+            let checks: Vec<_> = batch
+                .iter()
+                .map(|path| is_member(api, path, user))
+                .collect();
             for (path, answer) in batch.iter().zip(try_join_all(checks).await?) {
                 match answer {
                     Some(true) => found.push(path.clone()),
                     Some(false) => {}
                     None => {
                         let cause = format!("the token may not read the members of {path:?}");
-                        groups.unknown = Some(Unknown::new(ClaimKind::Groups, cause, GitLab::GROUPS_FIX));
+                        groups.unknown =
+                            Some(Unknown::new(ClaimKind::Groups, cause, GitLab::GROUPS_FIX));
                     }
                 }
             }
@@ -185,16 +207,24 @@ async fn groups(
 }
 
 /// Whether `user` is at least a guest of `group`, by any way. `None` if GitLab will not say.
-async fn is_member(api: &ApiClient<GitLab>, group: &str, user: u64) -> Result<Option<bool>, Outage> {
+async fn is_member(
+    api: &ApiClient<GitLab>,
+    group: &str,
+    user: u64,
+) -> Result<Option<bool>, Outage> {
     let group: String = url::form_urlencoded::byte_serialize(group.as_bytes()).collect();
-    let reply = api.send(&format!("/api/v4/groups/{group}/members/all/{user}")).await?;
+    let reply = api
+        .send(&format!("/api/v4/groups/{group}/members/all/{user}"))
+        .await?;
     match (reply.status, GitLab::outage(&reply)) {
         // A proxy that decodes the `%2F` gets a 404 too, but one with `error` in place of `message`.
         (StatusCode::NOT_FOUND, _) => Ok((!reply.member("message").is_empty()).then_some(false)),
         (_, Some(outage)) => Err(personal(outage, &reply)),
         (StatusCode::OK, None) => {
             let member: Member = reply.json()?;
-            Ok(Some(member.access_level >= 10 && member.membership_state.as_deref() != Some("awaiting")))
+            Ok(Some(
+                member.access_level >= 10 && member.membership_state.as_deref() != Some("awaiting"),
+            ))
         }
         (_, None) => Ok(None),
     }
@@ -206,13 +236,19 @@ fn refusal(reply: &Reply) -> Refusal {
         return invalid("GitLab says that it is unknown, expired or revoked", fix);
     }
     let received = reply.member("error");
-    if matches!(received.as_str(), "insufficient_scope" | "insufficient_granular_scope") {
+    if matches!(
+        received.as_str(),
+        "insufficient_scope" | "insufficient_granular_scope"
+    ) {
         let expected = "the scope read_user, read_api or api";
         let fix = "create a token with the scope read_user, or with read_api if groups are checked";
         tracing::debug!(expected, received, fix, "a GitLab token lacks a scope");
-        return Refusal::InvalidToken("it lacks the GitLab scope read_user, read_api or api".into());
+        return Refusal::InvalidToken(
+            "it lacks the GitLab scope read_user, read_api or api".into(),
+        );
     }
-    let fix = "sign in to GitLab, which says whether the account is blocked or has a step to finish";
+    let fix =
+        "sign in to GitLab, which says whether the account is blocked or has a step to finish";
     invalid("GitLab does not let its account use the API", fix)
 }
 
@@ -231,9 +267,11 @@ async fn with_grant(api: &ApiClient<GitLab>, principal: Principal) -> Result<Pri
     if matches!(reply.status.as_u16(), 400 | 401 | 404) {
         return Ok(unread(principal));
     }
-    let grant: Grant =
-        GitLab::outage(&reply).map_or_else(|| reply.json(), |outage| Err(personal(outage, &reply)))?;
-    let expiry = grant.expires_in.map(|seconds| clock::now() + Duration::from_secs(seconds.into()));
+    let grant: Grant = GitLab::outage(&reply)
+        .map_or_else(|| reply.json(), |outage| Err(personal(outage, &reply)))?;
+    let expiry = grant
+        .expires_in
+        .map(|seconds| clock::now() + Duration::from_secs(seconds.into()));
     let principal = expiry.into_iter().fold(principal, Principal::with_expiry);
     let client = grant.application.and_then(|application| application.uid);
     Ok(client

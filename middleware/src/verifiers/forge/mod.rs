@@ -195,21 +195,46 @@ impl<A: Api> Forge<A> {
     fn new(options: Options) -> Result<Arc<Self>, ConfigError> {
         let url = options.settings.url("url", &options.url)?;
         if url.query().is_some() || url.path().trim_end_matches('/').ends_with("/api/v4") {
-            return Err(ConfigError::new("url", format!("this URL will not do: {}", A::URL_FIX)));
+            return Err(ConfigError::new(
+                "url",
+                format!("this URL will not do: {}", A::URL_FIX),
+            ));
         }
-        if options.prefixes.iter().any(|prefix| prefix.is_empty() || prefix.contains(char::is_whitespace)) {
-            let message = r#"a prefix is empty or holds a space: write it as tokens begin, such as "acme-""#;
+        if options
+            .prefixes
+            .iter()
+            .any(|prefix| prefix.is_empty() || prefix.contains(char::is_whitespace))
+        {
+            let message =
+                r#"a prefix is empty or holds a space: write it as tokens begin, such as "acme-""#;
             return Err(ConfigError::new("token_prefixes", message));
         }
-        let is_public = A::PUBLIC_HOSTS.contains(&url.host_str().unwrap_or_default().trim_end_matches('.'));
-        let base = if is_public { A::PUBLIC_API } else { url.as_str().trim_end_matches('/') }.to_owned();
-        let lookup = CachedLookup::new(Arc::new(Client::new(&base, options.settings.clone())?), USUAL_TTL);
-        Ok(Arc::new(Self { base, is_public, options, lookup, api: PhantomData }))
+        let is_public =
+            A::PUBLIC_HOSTS.contains(&url.host_str().unwrap_or_default().trim_end_matches('.'));
+        let base = if is_public {
+            A::PUBLIC_API
+        } else {
+            url.as_str().trim_end_matches('/')
+        }
+        .to_owned();
+        let lookup = CachedLookup::new(
+            Arc::new(Client::new(&base, options.settings.clone())?),
+            USUAL_TTL,
+        );
+        Ok(Arc::new(Self {
+            base,
+            is_public,
+            options,
+            lookup,
+            api: PhantomData,
+        }))
     }
 
     fn has_prefix(&self, token: &str) -> bool {
-        let mut prefixes =
-            A::PREFIXES.iter().copied().chain(self.options.prefixes.iter().map(String::as_str));
+        let mut prefixes = A::PREFIXES
+            .iter()
+            .copied()
+            .chain(self.options.prefixes.iter().map(String::as_str));
         prefixes.any(|prefix| token.starts_with(prefix))
     }
 
@@ -220,12 +245,24 @@ impl<A: Api> Forge<A> {
 
     async fn judge(self: &Arc<Self>, token: &Token) -> Verdict {
         let ask = || {
-            let api = ApiClient { forge: Arc::clone(self), token: token.expose().into() };
+            let api = ApiClient {
+                forge: Arc::clone(self),
+                token: token.expose().into(),
+            };
             Box::pin(async move { A::identify(&api).await })
         };
         // A forge never extends a token's life, so after its expiry no answer is needed.
-        let has_expired = || self.lookup.cache.known(token.digest()).is_some_and(|known| known.is_expired());
-        match verdict(self.lookup.get_or_fetch(token.digest(), || token.sender(), ask).await) {
+        let has_expired = || {
+            self.lookup
+                .cache
+                .known(token.digest())
+                .is_some_and(|known| known.is_expired())
+        };
+        match verdict(
+            self.lookup
+                .get_or_fetch(token.digest(), || token.sender(), ask)
+                .await,
+        ) {
             Verdict::Unavailable(_) if has_expired() => Verdict::Invalid(Refusal::ExpiredToken),
             verdict => verdict,
         }
@@ -233,22 +270,33 @@ impl<A: Api> Forge<A> {
 
     /// Appended as text, because `Url::join` would drop a relative URL root.
     fn url(&self, path: &str) -> Result<Url, Outage> {
-        Url::parse(&[&self.base, path].concat()).map_err(|error| Outage::new(error.to_string(), A::URL_FIX))
+        Url::parse(&[&self.base, path].concat())
+            .map_err(|error| Outage::new(error.to_string(), A::URL_FIX))
     }
 
     /// Without a token, the API must answer 401.
     async fn diagnose(&self) -> Vec<Finding> {
-        let reply = async { self.lookup.client.call(Method::GET, &self.url(A::USER_PATH)?, |get| get).await };
+        let reply = async {
+            self.lookup
+                .client
+                .call(Method::GET, &self.url(A::USER_PATH)?, |get| get)
+                .await
+        };
         let reply = match reply.await {
             Ok(reply) => reply,
             Err(outage) => return vec![outage.finding(A::PROVIDER)],
         };
         let reached = match reply.status {
-            StatusCode::UNAUTHORIZED => {
-                Finding::pass(A::PROVIDER, format!("{} answers, and asks for a token", reply.url))
-            }
+            StatusCode::UNAUTHORIZED => Finding::pass(
+                A::PROVIDER,
+                format!("{} answers, and asks for a token", reply.url),
+            ),
             status if status.as_u16() >= 429 => reply.outage().finding(A::PROVIDER),
-            _ => Finding::fail(A::PROVIDER, format!("{} without a token", reply.outage().cause), A::URL_FIX),
+            _ => Finding::fail(
+                A::PROVIDER,
+                format!("{} without a token", reply.outage().cause),
+                A::URL_FIX,
+            ),
         };
         [reached].into_iter().chain(reply.clock()).collect()
     }
@@ -262,7 +310,10 @@ pub(crate) trait OAuthForge: Send + Sync {
     /// For authorization, and for tokens.
     fn endpoints(&self) -> [String; 2];
     fn usual_scope(&self) -> &'static str;
-    fn person(&self, token: &str) -> futures_util::future::BoxFuture<'static, Result<Principal, Failure>>;
+    fn person(
+        &self,
+        token: &str,
+    ) -> futures_util::future::BoxFuture<'static, Result<Principal, Failure>>;
 }
 
 #[cfg(feature = "sign-in")]
@@ -289,14 +340,22 @@ impl<A: Api> OAuthForge for Arc<Forge<A>> {
         A::OAUTH_SCOPES[usize::from(self.options.groups != GroupLookup::Off)]
     }
 
-    fn person(&self, token: &str) -> futures_util::future::BoxFuture<'static, Result<Principal, Failure>> {
-        let api = ApiClient { forge: Arc::clone(self), token: token.into() };
+    fn person(
+        &self,
+        token: &str,
+    ) -> futures_util::future::BoxFuture<'static, Result<Principal, Failure>> {
+        let api = ApiClient {
+            forge: Arc::clone(self),
+            token: token.into(),
+        };
         Box::pin(async move { A::identify(&api).await })
     }
 }
 
 impl<A> fmt::Debug for Forge<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Forge").field("url", &self.base).finish_non_exhaustive()
+        f.debug_struct("Forge")
+            .field("url", &self.base)
+            .finish_non_exhaustive()
     }
 }

@@ -36,20 +36,31 @@ impl ClaimRules {
     ) -> Result<Principal, Refusal> {
         let expiry = check_times(claims)?;
         check_kind(claims)?;
-        let audiences: Vec<String> =
-            find(claims, &self.audience_claim).into_iter().flat_map(each).filter_map(text).collect();
+        let audiences: Vec<String> = find(claims, &self.audience_claim)
+            .into_iter()
+            .flat_map(each)
+            .filter_map(text)
+            .collect();
         if audiences.is_empty() && !claims["client_id"].is_null() {
             let fix = r#"if the provider never sends one, set audience_claim = "client_id""#;
-            tracing::debug!(expected = self.audience_claim, fix, "a token names no audience");
+            tracing::debug!(
+                expected = self.audience_claim,
+                fix,
+                "a token names no audience"
+            );
         }
         self.audiences.check(&audiences)?;
 
         let (scopes, unknown_scopes) = self.scopes.read(claims);
         let has_roles = self.scopes.claims.iter().any(|claim| claim == "roles");
-        let is_role = |scope: &&String| has_roles && each(&claims["roles"]).iter().any(|role| role == *scope);
+        let is_role =
+            |scope: &&String| has_roles && each(&claims["roles"]).iter().any(|role| role == *scope);
         let roles = scopes.iter().filter(is_role).cloned().collect();
         let principal = self.person(issuer, claims, sends_usernames)?;
-        let principal = principal.with_audiences(audiences).with_scopes(scopes).with_roles(roles);
+        let principal = principal
+            .with_audiences(audiences)
+            .with_scopes(scopes)
+            .with_roles(roles);
         let principal = match client(claims) {
             Some(client) => principal.with_client(client),
             None => principal.with_unknown_client(
@@ -57,7 +68,9 @@ impl ClaimRules {
                 "have the provider send one, or leave this source out of the rule's `sources`",
             ),
         };
-        let principal = unknown_scopes.into_iter().fold(principal, Principal::with_unknown);
+        let principal = unknown_scopes
+            .into_iter()
+            .fold(principal, Principal::with_unknown);
         Ok(expiry.into_iter().fold(principal, Principal::with_expiry))
     }
 
@@ -69,17 +82,27 @@ impl ClaimRules {
         sends_usernames: Option<bool>,
     ) -> Result<Principal, Refusal> {
         let (groups, unknown_groups) = self.groups.read(claims);
-        let principal = self.naming.principal(issuer, claims, sends_usernames)?.with_groups(groups);
-        let mut principal = unknown_groups.into_iter().fold(principal, Principal::with_unknown);
-        if let Some(name) =
-            ["name", "preferred_username", "email"].iter().find_map(|name| text(&claims[name]))
+        let principal = self
+            .naming
+            .principal(issuer, claims, sends_usernames)?
+            .with_groups(groups);
+        let mut principal = unknown_groups
+            .into_iter()
+            .fold(principal, Principal::with_unknown);
+        if let Some(name) = ["name", "preferred_username", "email"]
+            .iter()
+            .find_map(|name| text(&claims[name]))
         {
             principal = principal.with_display_name(name);
         }
-        for name in self.kept.iter().filter(|name| self.naming.can_rely_on(name, claims)) {
+        for name in self
+            .kept
+            .iter()
+            .filter(|name| self.naming.can_rely_on(name, claims))
+        {
             let values = find(claims, name).into_iter().flat_map(each);
-            let values =
-                values.filter_map(|value| text(value).or_else(|| Some(value.as_bool()?.to_string())));
+            let values = values
+                .filter_map(|value| text(value).or_else(|| Some(value.as_bool()?.to_string())));
             principal = principal.with_claim(name, values.collect());
         }
         Ok(principal)
@@ -93,14 +116,25 @@ pub fn check_times(claims: &Value) -> Result<Option<SystemTime>, Refusal> {
         value => value
             .as_f64()
             .map(|seconds| Some(UNIX_EPOCH + Duration::from_secs_f64(seconds.clamp(0.0, LATEST))))
-            .ok_or_else(|| invalid("one of its times is not a number", "have the provider send seconds")),
+            .ok_or_else(|| {
+                invalid(
+                    "one of its times is not a number",
+                    "have the provider send seconds",
+                )
+            }),
     };
     let now = clock::now();
     let expiry = time("exp")?;
     if let Some(age) = expiry.and_then(|expiry| now.duration_since(expiry).ok()) {
         let received = format!("an `exp` {} s in the past", age.as_secs());
-        let fix = "get a new token; if it is new, synchronise this machine's clock and the provider's";
-        tracing::debug!(expected = "an `exp` in the future", received, fix, "a token has expired");
+        let fix =
+            "get a new token; if it is new, synchronise this machine's clock and the provider's";
+        tracing::debug!(
+            expected = "an `exp` in the future",
+            received,
+            fix,
+            "a token has expired"
+        );
         return Err(Refusal::ExpiredToken);
     }
     for name in ["nbf", "iat"] {
@@ -110,7 +144,12 @@ pub fn check_times(claims: &Value) -> Result<Option<SystemTime>, Refusal> {
             let expected = format!("an `{name}` at most {} s ahead", LEEWAY.as_secs());
             let received = format!("an `{name}` {} s ahead", ahead.as_secs());
             let fix = "synchronise this machine's clock and the provider's with NTP";
-            tracing::warn!(expected, received, fix, "a token is not valid yet, which suggests clock skew");
+            tracing::warn!(
+                expected,
+                received,
+                fix,
+                "a token is not valid yet, which suggests clock skew"
+            );
             return Err(Refusal::InvalidToken("it is not valid yet".into()));
         }
     }
@@ -120,10 +159,14 @@ pub fn check_times(claims: &Value) -> Result<Option<SystemTime>, Refusal> {
 /// Providers sign and introspect more than bearer access tokens.
 fn check_kind(claims: &Value) -> Result<(), Refusal> {
     let is = |claim: &str, kinds: &[&str]| {
-        claims[claim].as_str().is_some_and(|kind| kinds.iter().any(|other| kind.eq_ignore_ascii_case(other)))
+        claims[claim]
+            .as_str()
+            .is_some_and(|kind| kinds.iter().any(|other| kind.eq_ignore_ascii_case(other)))
     };
     if is("typ", &["ID", "Refresh", "Offline", "Logout"])
-        || ["token_type", "token_use"].iter().any(|claim| is(claim, &["refresh_token", "refresh", "id"]))
+        || ["token_type", "token_use"]
+            .iter()
+            .any(|claim| is(claim, &["refresh_token", "refresh", "id"]))
         || claims["events"].is_object()
     {
         return Err(invalid(
@@ -133,7 +176,10 @@ fn check_kind(claims: &Value) -> Result<(), Refusal> {
     }
     if !claims["cnf"].is_null() {
         let fix = "have the provider issue plain bearer tokens, without DPoP or mutual TLS";
-        return Err(invalid("it is bound to a key, and no proof of that is checked here", fix));
+        return Err(invalid(
+            "it is bound to a key, and no proof of that is checked here",
+            fix,
+        ));
     }
     Ok(())
 }

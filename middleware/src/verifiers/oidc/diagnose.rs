@@ -11,14 +11,22 @@ use crate::outbound::discovery::{ServerMetadata, well_known};
 /// No provider has issued this.
 const PROBE: &str = "seatgate-doctor-probe";
 
-pub async fn run(issuer: &Issuer, introspection: Option<&Introspection>, checks_keys: bool) -> Vec<Finding> {
+pub async fn run(
+    issuer: &Issuer,
+    introspection: Option<&Introspection>,
+    checks_keys: bool,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
     let document = discovery(issuer, &mut findings).await;
     if issuer.discovers && document.is_none() {
         return findings;
     }
     if checks_keys {
-        findings.push(keys(issuer, document.as_ref()).await.unwrap_or_else(|outage| outage.finding("keys")));
+        findings.push(
+            keys(issuer, document.as_ref())
+                .await
+                .unwrap_or_else(|outage| outage.finding("keys")),
+        );
     }
     if let Some(introspection) = introspection {
         let finding = introspect(issuer, introspection, document.as_ref()).await;
@@ -35,7 +43,13 @@ async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<Serve
     }
     if !issuer.discovers {
         let keys_url = issuer.keys_url(None).ok().flatten()?;
-        findings.extend(locator.get(client, &keys_url).await.ok().and_then(|reply| reply.clock()));
+        findings.extend(
+            locator
+                .get(client, &keys_url)
+                .await
+                .ok()
+                .and_then(|reply| reply.clock()),
+        );
         return None;
     }
     let found = locator.find(client).await;
@@ -43,8 +57,10 @@ async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<Serve
     let found = found.and_then(|(document, reply)| Ok((locator.check(document)?, reply.url)));
     let document = match found {
         Ok((document, url)) => {
-            findings
-                .push(Finding::pass("discovery", format!("{url} names the issuer {:?}", document.issuer())));
+            findings.push(Finding::pass(
+                "discovery",
+                format!("{url} names the issuer {:?}", document.issuer()),
+            ));
             findings.push(login(issuer, &document, &url));
             Some(document)
         }
@@ -60,17 +76,32 @@ async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<Serve
 /// What an MCP client needs of the document, which it looks for under the issuer's own URL.
 fn login(issuer: &Issuer, document: &ServerMetadata, found_at: &url::Url) -> Finding {
     let has_pkce = document.lists("code_challenge_methods_supported", "S256") == Some(true);
-    let is_public = issuer.locator.issuer.parse().is_ok_and(|url| well_known(&url).contains(found_at));
+    let is_public = issuer
+        .locator
+        .issuer
+        .parse()
+        .is_ok_and(|url| well_known(&url).contains(found_at));
     if document.text("authorization_endpoint").is_none() {
-        Finding::pass("login", "the issuer has no interactive login, so clients must bring a token")
+        Finding::pass(
+            "login",
+            "the issuer has no interactive login, so clients must bring a token",
+        )
     } else if !has_pkce {
-        let detail = "the issuer does not advertise PKCE with S256, so MCP clients refuse to sign in";
-        let fix = "have it list S256 in code_challenge_methods_supported, or give clients their tokens";
+        let detail =
+            "the issuer does not advertise PKCE with S256, so MCP clients refuse to sign in";
+        let fix =
+            "have it list S256 in code_challenge_methods_supported, or give clients their tokens";
         Finding::fail("login", detail, fix)
     } else if is_public {
-        Finding::pass("login", "clients can discover the authorization-code flow with PKCE")
+        Finding::pass(
+            "login",
+            "clients can discover the authorization-code flow with PKCE",
+        )
     } else {
-        Finding::pass("login", "the issuer offers PKCE; its public URL, which clients use, was not tried")
+        Finding::pass(
+            "login",
+            "the issuer offers PKCE; its public URL, which clients use, was not tried",
+        )
     }
 }
 
@@ -82,7 +113,10 @@ async fn keys(issuer: &Issuer, document: Option<&ServerMetadata>) -> Result<Find
     if keys.is_empty() {
         return Err(no_usable_key());
     }
-    Ok(Finding::pass("keys", format!("usable signing keys: {:?}", keys.ids())))
+    Ok(Finding::pass(
+        "keys",
+        format!("usable signing keys: {:?}", keys.ids()),
+    ))
 }
 
 async fn introspect(
@@ -91,12 +125,19 @@ async fn introspect(
     document: Option<&ServerMetadata>,
 ) -> Result<Finding, Outage> {
     let reply = introspection.send(issuer, document, PROBE).await?;
-    if !is_about_the_token(&reply) && reply.json::<Map<String, Value>>()?.get("active") == Some(&true.into())
+    if !is_about_the_token(&reply)
+        && reply.json::<Map<String, Value>>()?.get("active") == Some(&true.into())
     {
-        return Err(Outage::new("the provider calls a made-up token active", "check introspection_url"));
+        return Err(Outage::new(
+            "the provider calls a made-up token active",
+            "check introspection_url",
+        ));
     }
     Ok(Finding::pass(
         "introspection",
-        format!("the provider accepts the client {:?}", introspection.client.id),
+        format!(
+            "the provider accepts the client {:?}",
+            introspection.client.id
+        ),
     ))
 }

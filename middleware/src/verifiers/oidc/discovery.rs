@@ -44,7 +44,10 @@ impl Locator {
 
     /// The `iss` of the tokens, by `document`. AD FS gives its access tokens another than its own.
     pub fn name_in<'a>(&self, document: &'a ServerMetadata) -> &'a str {
-        document.text("access_token_issuer").filter(|name| *name == self.issuer).unwrap_or(document.issuer())
+        document
+            .text("access_token_issuer")
+            .filter(|name| *name == self.issuer)
+            .unwrap_or(document.issuer())
     }
 
     /// `document`, if it is this issuer's.
@@ -53,28 +56,56 @@ impl Locator {
             return Ok(document);
         }
         let theirs: String = document.issuer().chars().take(200).collect();
-        let cause = format!("the provider calls itself {theirs:?}, not {:?}", self.issuer);
+        let cause = format!(
+            "the provider calls itself {theirs:?}, not {:?}",
+            self.issuer
+        );
         Err(if self.differs_by_slash(&theirs) {
-            Outage::new(format!("{cause}: the final slash differs"), format!("set issuer = {theirs:?}"))
+            Outage::new(
+                format!("{cause}: the final slash differs"),
+                format!("set issuer = {theirs:?}"),
+            )
         } else {
-            let fix =
-                format!("set issuer = {theirs:?}, and discovery_url if the gateway needs another address");
+            let fix = format!(
+                "set issuer = {theirs:?}, and discovery_url if the gateway needs another address"
+            );
             Outage::new(cause, fix)
         })
     }
 
     /// The URL that a document gives as `member`, as the gateway reaches it.
-    pub fn endpoint(&self, client: &Client, member: &'static str, text: &str) -> Result<Url, Outage> {
-        let path = text.strip_prefix(self.issuer.trim_end_matches('/')).filter(|path| path.starts_with('/'));
-        let internal = self.internal.as_deref().zip(path).map(|(base, path)| [base, path].concat());
-        client.settings.url(member, internal.as_deref().unwrap_or(text)).map_err(|error| {
-            Outage::new(format!("the provider's {member} may not be called"), error.to_string())
-        })
+    pub fn endpoint(
+        &self,
+        client: &Client,
+        member: &'static str,
+        text: &str,
+    ) -> Result<Url, Outage> {
+        let path = text
+            .strip_prefix(self.issuer.trim_end_matches('/'))
+            .filter(|path| path.starts_with('/'));
+        let internal = self
+            .internal
+            .as_deref()
+            .zip(path)
+            .map(|(base, path)| [base, path].concat());
+        client
+            .settings
+            .url(member, internal.as_deref().unwrap_or(text))
+            .map_err(|error| {
+                Outage::new(
+                    format!("the provider's {member} may not be called"),
+                    error.to_string(),
+                )
+            })
     }
 
     pub async fn keys(&self, client: &Client, url: &Url) -> Result<KeySet, Outage> {
         let reply = self.get(client, url).await?;
-        Ok(KeySet::new(&reply.json::<Jwks>().map_err(|outage| reply.explain_denial(outage))?))
+        Ok(KeySet::new(
+            &reply
+                .json::<Jwks>()
+                .map_err(|outage| reply.explain_denial(outage))?,
+        ))
     }
 
     fn differs_by_slash(&self, name: &str) -> bool {
@@ -89,7 +120,9 @@ impl Locator {
         let reply = client.call(Method::GET, url, |request| {
             // Kubernetes answers 406 to a request for plain JSON alone.
             let request = request.header(ACCEPT, "application/json, application/jwk-set+json");
-            bearer.iter().fold(request, |request, bearer| request.bearer_auth(bearer.expose_secret()))
+            bearer.iter().fold(request, |request, bearer| {
+                request.bearer_auth(bearer.expose_secret())
+            })
         });
         reply.await
     }
@@ -99,7 +132,8 @@ impl Locator {
 pub fn client_auth(document: &ServerMetadata) -> ClientAuth {
     let offers = |method| {
         let own = document.lists("introspection_endpoint_auth_methods_supported", method);
-        own.or_else(|| document.lists("token_endpoint_auth_methods_supported", method)) == Some(true)
+        own.or_else(|| document.lists("token_endpoint_auth_methods_supported", method))
+            == Some(true)
     };
     if offers("client_secret_post") && !offers("client_secret_basic") {
         ClientAuth::Form
@@ -116,8 +150,13 @@ impl DiscoveryToken {
             Self::File(path) => path,
         };
         let mut text = String::new();
-        let read =
-            async { tokio::fs::File::open(path).await?.take(LONGEST_BEARER).read_to_string(&mut text).await };
+        let read = async {
+            tokio::fs::File::open(path)
+                .await?
+                .take(LONGEST_BEARER)
+                .read_to_string(&mut text)
+                .await
+        };
         read.await.map_err(|error| {
             Outage::new(
                 format!("cannot read {}: {error}", path.display()),

@@ -32,23 +32,29 @@ impl Introspection {
         rules: &ClaimRules,
         token: &str,
     ) -> Result<Principal, Failure> {
-        let reply = self.send(issuer, issuer.document.load_full().as_deref(), token).await?;
+        let reply = self
+            .send(issuer, issuer.document.load_full().as_deref(), token)
+            .await?;
         if is_about_the_token(&reply) {
-            let fix =
-                r#"if it is a JWT, set validate = "auto": some providers introspect only opaque tokens"#;
+            let fix = r#"if it is a JWT, set validate = "auto": some providers introspect only opaque tokens"#;
             return Err(invalid("the provider does not introspect it", fix).into());
         }
         let claims = Value::Object(reply.json::<Map<String, Value>>()?);
         if claims["active"] != true {
-            let fix =
-                "get a new token; Keycloak also says this unless client_id is among the token's audiences";
+            let fix = "get a new token; Keycloak also says this unless client_id is among the token's audiences";
             return Err(invalid("the provider says that it is not active", fix).into());
         }
         let (expected, received) = (issuer.name(), &claims["iss"]);
-        if !received.is_null() && !received.as_str().is_some_and(|name| issuer.locator.may_be(name)) {
+        if !received.is_null()
+            && !received
+                .as_str()
+                .is_some_and(|name| issuer.locator.may_be(name))
+        {
             let fix = "set `issuer` to the token's `iss` exactly, a final slash included";
             tracing::warn!(expected, %received, fix, "an introspected token names another issuer");
-            return Err(Refusal::InvalidToken("this route does not trust its issuer".into()).into());
+            return Err(
+                Refusal::InvalidToken("this route does not trust its issuer".into()).into(),
+            );
         }
         Ok(rules.principal(&expected, &claims, issuer.sends_usernames())?)
     }
@@ -60,28 +66,49 @@ impl Introspection {
         document: Option<&ServerMetadata>,
         token: &str,
     ) -> Result<Reply, Outage> {
-        let url = match (&self.url, document.and_then(|document| document.text("introspection_endpoint"))) {
+        let url = match (
+            &self.url,
+            document.and_then(|document| document.text("introspection_endpoint")),
+        ) {
             (Some(url), _) => url.clone(),
-            (None, Some(text)) => issuer.locator.endpoint(&issuer.client, "introspection_endpoint", text)?,
+            (None, Some(text)) => {
+                issuer
+                    .locator
+                    .endpoint(&issuer.client, "introspection_endpoint", text)?
+            }
             (None, None) => {
                 let fix = "set introspection_url, or remove client_id if the provider has no introspection";
-                return Err(Outage::new("the discovery document has no introspection_endpoint", fix));
+                return Err(Outage::new(
+                    "the discovery document has no introspection_endpoint",
+                    fix,
+                ));
             }
         };
-        let auth = self.auth.or(document.map(client_auth)).unwrap_or(ClientAuth::Basic);
+        let auth = self
+            .auth
+            .or(document.map(client_auth))
+            .unwrap_or(ClientAuth::Basic);
         let form = [("token", token), ("token_type_hint", "access_token")];
-        let reply = self.client.post(&issuer.client, &url, auth == ClientAuth::Basic, &form).await?;
-        if matches!(reply.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
-            || (reply.status == StatusCode::BAD_REQUEST && reply.member("error").ends_with("_client"))
+        let reply = self
+            .client
+            .post(&issuer.client, &url, auth == ClientAuth::Basic, &form)
+            .await?;
+        if matches!(
+            reply.status,
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN
+        ) || (reply.status == StatusCode::BAD_REQUEST
+            && reply.member("error").ends_with("_client"))
         {
             let cause = format!(
                 "the provider refused the client {:?} or its client secret: {}",
                 self.client.id,
                 reply.outage().cause
             );
-            let fix =
-                "check client_id, client_secret_file and client_auth, and that the client may introspect";
-            return Err(Outage { is_lasting: true, ..Outage::new(cause, fix) });
+            let fix = "check client_id, client_secret_file and client_auth, and that the client may introspect";
+            return Err(Outage {
+                is_lasting: true,
+                ..Outage::new(cause, fix)
+            });
         }
         Ok(reply)
     }
@@ -90,5 +117,8 @@ impl Introspection {
 /// Whether an error reply is the provider's no to the token.
 pub fn is_about_the_token(reply: &Reply) -> bool {
     reply.status == StatusCode::BAD_REQUEST
-        && matches!(reply.member("error").as_str(), "unsupported_token_type" | "invalid_token")
+        && matches!(
+            reply.member("error").as_str(),
+            "unsupported_token_type" | "invalid_token"
+        )
 }

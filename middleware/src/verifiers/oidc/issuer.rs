@@ -83,41 +83,65 @@ impl Issuer {
 
     /// The issuer as its tokens spell it.
     pub fn name(&self) -> String {
-        self.document.load().as_ref().map_or(&*self.locator.issuer, |it| self.locator.name_in(it)).to_owned()
+        self.document
+            .load()
+            .as_ref()
+            .map_or(&*self.locator.issuer, |it| self.locator.name_in(it))
+            .to_owned()
     }
 
     /// Until discovery has settled the spelling, any that could be adopted will do.
     pub fn is_called(&self, name: &str) -> bool {
         let document = self.document.load();
-        document.as_ref().map_or_else(|| self.locator.may_be(name), |it| self.locator.name_in(it) == name)
+        document.as_ref().map_or_else(
+            || self.locator.may_be(name),
+            |it| self.locator.name_in(it) == name,
+        )
     }
 
     /// The issuer as clients discover it.
     pub fn authorization_server(&self) -> String {
-        self.document.load().as_ref().map_or(&*self.locator.issuer, |document| document.issuer()).to_owned()
+        self.document
+            .load()
+            .as_ref()
+            .map_or(&*self.locator.issuer, |document| document.issuer())
+            .to_owned()
     }
 
     /// As far as is known now. An issuer whose documents take a token to read is no place to sign in at.
     pub fn signs_people_in(&self) -> bool {
         match self.document.load().as_ref() {
-            Some(document) => {
-                document.text("authorization_endpoint").and(document.text("token_endpoint")).is_some()
-            }
+            Some(document) => document
+                .text("authorization_endpoint")
+                .and(document.text("token_endpoint"))
+                .is_some(),
             None => self.locator.bearer.is_none() && !self.address.is_cluster(),
         }
     }
 
     /// Whether its access tokens can have a `preferred_username`, if that is known.
     pub fn sends_usernames(&self) -> Option<bool> {
-        let announced = || self.document.load().as_ref()?.lists("claims_supported", "preferred_username");
+        let announced = || {
+            self.document
+                .load()
+                .as_ref()?
+                .lists("claims_supported", "preferred_username")
+        };
         self.address.sends_usernames().or_else(announced)
     }
 
     /// Keeps whatever has been fetched already. Signatures are checked anew.
     pub fn take_over(&self, earlier: &Self) {
-        self.document.rcu(|ours| ours.clone().or_else(|| earlier.document.load_full()));
+        self.document
+            .rcu(|ours| ours.clone().or_else(|| earlier.document.load_full()));
         if !matches!(self.key_source, KeySource::Fixed) {
-            self.keys.rcu(|ours| if ours.is_empty() { earlier.keys.load_full() } else { Arc::clone(ours) });
+            self.keys.rcu(|ours| {
+                if ours.is_empty() {
+                    earlier.keys.load_full()
+                } else {
+                    Arc::clone(ours)
+                }
+            });
         }
     }
 
@@ -131,8 +155,12 @@ impl Issuer {
         while let Some(issuer) = this.upgrade() {
             let mut last = issuer.last.lock().await;
             // A request may have got here first, or been told to wait.
-            let recent = |fetch: &FetchRecord| fetch.outcome.is_ok() && fetch.ended.elapsed() < period;
-            if !last.as_ref().is_some_and(|fetch| recent(fetch) || fetch.pause().is_some()) {
+            let recent =
+                |fetch: &FetchRecord| fetch.outcome.is_ok() && fetch.ended.elapsed() < period;
+            if !last
+                .as_ref()
+                .is_some_and(|fetch| recent(fetch) || fetch.pause().is_some())
+            {
                 *last = Some(issuer.fetch(true).await);
             }
             let wait = match last.as_ref() {
@@ -142,7 +170,8 @@ impl Issuer {
                 }
                 fetch => {
                     retry = FIRST_RETRY;
-                    period.saturating_sub(fetch.map_or(Duration::ZERO, |fetch| fetch.ended.elapsed()))
+                    period
+                        .saturating_sub(fetch.map_or(Duration::ZERO, |fetch| fetch.ended.elapsed()))
                 }
             };
             drop(last);
@@ -163,7 +192,11 @@ impl Issuer {
             return Ok(());
         }
         let serves = |fetch: &FetchRecord| {
-            let since = if fetch.outcome.is_ok() { fetch.began } else { fetch.ended };
+            let since = if fetch.outcome.is_ok() {
+                fetch.began
+            } else {
+                fetch.ended
+            };
             since > asked || fetch.pause().is_some() || self.refetches.wait().is_some()
         };
         if !last.as_ref().is_some_and(serves) {
@@ -175,12 +208,25 @@ impl Issuer {
                 last
             };
             let task = tokio::spawn(task.in_current_span().with_current_subscriber());
-            last = task.await.map_err(|_| Refusal::ProviderUnavailable(REFETCH_INTERVAL))?;
+            last = task
+                .await
+                .map_err(|_| Refusal::ProviderUnavailable(REFETCH_INTERVAL))?;
         }
         match last.as_ref() {
-            Some(fetch @ FetchRecord { outcome: Err(outage), .. }) if !satisfied() => {
-                tracing::debug!(received = outage.cause, fix = outage.fix, "a token cannot be checked now");
-                Err(fetch.pause().map_or_else(|| outage.refusal(), Refusal::ProviderUnavailable))
+            Some(
+                fetch @ FetchRecord {
+                    outcome: Err(outage),
+                    ..
+                },
+            ) if !satisfied() => {
+                tracing::debug!(
+                    received = outage.cause,
+                    fix = outage.fix,
+                    "a token cannot be checked now"
+                );
+                Err(fetch
+                    .pause()
+                    .map_or_else(|| outage.refusal(), Refusal::ProviderUnavailable))
             }
             _ => Ok(()),
         }
@@ -188,11 +234,15 @@ impl Issuer {
 
     /// `None` if there are no keys to fetch, or no document yet to say where.
     pub fn keys_url(&self, document: Option<&ServerMetadata>) -> Result<Option<Url>, Outage> {
-        match (&self.key_source, document.map(|document| document.text("jwks_uri"))) {
+        match (
+            &self.key_source,
+            document.map(|document| document.text("jwks_uri")),
+        ) {
             (KeySource::Url(url), _) => Ok(Some(url.clone())),
-            (KeySource::Discovered, Some(Some(uri))) => {
-                self.locator.endpoint(&self.client, "jwks_uri", uri).map(Some)
-            }
+            (KeySource::Discovered, Some(Some(uri))) => self
+                .locator
+                .endpoint(&self.client, "jwks_uri", uri)
+                .map(Some),
             (KeySource::Discovered, Some(None)) => {
                 let fix = r#"set jwks_url or jwks_file, or validate = "introspect""#;
                 Err(Outage::new("the discovery document has no jwks_uri", fix))
@@ -204,28 +254,46 @@ impl Issuer {
     async fn fetch(&self, rediscover: bool) -> FetchRecord {
         let began = Instant::now();
         let discover = self.discovers && (rediscover || self.document.load().is_none());
-        let discovered = if discover { self.discover().await } else { Ok(()) };
+        let discovered = if discover {
+            self.discover().await
+        } else {
+            Ok(())
+        };
         // Keys are fetched from where they were last, even if discovery fails.
         let outcome = self.fetch_keys().await.and(discovered);
-        outcome.as_ref().map_or_else(|outage| self.client.failed(outage), |()| self.client.succeeded());
-        FetchRecord { began, ended: Instant::now(), outcome }
+        outcome.as_ref().map_or_else(
+            |outage| self.client.failed(outage),
+            |()| self.client.succeeded(),
+        );
+        FetchRecord {
+            began,
+            ended: Instant::now(),
+            outcome,
+        }
     }
 
     async fn discover(&self) -> Result<(), Outage> {
         let (document, _) = self.locator.find(&self.client).await?;
-        self.document.store(Some(Arc::new(self.locator.check(document)?)));
+        self.document
+            .store(Some(Arc::new(self.locator.check(document)?)));
         Ok(())
     }
 
     async fn fetch_keys(&self) -> Result<(), Outage> {
-        let Some(url) = self.keys_url(self.document.load_full().as_deref())? else { return Ok(()) };
+        let Some(url) = self.keys_url(self.document.load_full().as_deref())? else {
+            return Ok(());
+        };
         let keys = Arc::new(self.locator.keys(&self.client, &url).await?);
         if !keys.includes(&self.keys.swap(Arc::clone(&keys))) {
             tracing::info!(provider = self.locator.issuer, keys = ?keys.ids(), "a signing key was withdrawn");
             self.cache.void_all();
             self.key_withdrawn.notify_waiters();
         }
-        if keys.is_empty() { Err(no_usable_key()) } else { Ok(()) }
+        if keys.is_empty() {
+            Err(no_usable_key())
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -33,29 +33,58 @@ impl<'a> Jwt<'a> {
         let parts = || {
             let (signed, signature) = text.rsplit_once('.')?;
             let (header, claims) = signed.split_once('.')?;
-            Some((decode::<Header>(header)?, signed, claims, URL_SAFE_NO_PAD.decode(signature).ok()?))
+            Some((
+                decode::<Header>(header)?,
+                signed,
+                claims,
+                URL_SAFE_NO_PAD.decode(signature).ok()?,
+            ))
         };
         let (header, signed, claims, signature) = parts().ok_or_else(damaged)?;
         let Some(algorithm) = algorithm(&header.alg) else {
             let received: String = header.alg.chars().take(20).collect();
             let expected = ALGORITHMS.join(", ");
             let fix = r#"have the provider sign with one of these, or set validate = "introspect""#;
-            tracing::debug!(expected, ?received, fix, "a token's algorithm is not accepted");
-            return Err(Refusal::InvalidToken("its algorithm is not accepted".into()));
+            tracing::debug!(
+                expected,
+                ?received,
+                fix,
+                "a token's algorithm is not accepted"
+            );
+            return Err(Refusal::InvalidToken(
+                "its algorithm is not accepted".into(),
+            ));
         };
         if header.crit.is_some() {
-            return Err(invalid("it needs a JWT extension", "have the provider leave out the `crit` header"));
+            return Err(invalid(
+                "it needs a JWT extension",
+                "have the provider leave out the `crit` header",
+            ));
         }
         let kind = header.typ.unwrap_or_default().to_ascii_lowercase();
         if kind.ends_with("+jwt") && kind.trim_start_matches("application/") != "at+jwt" {
-            return Err(invalid("it is not an access token", "send the access token"));
+            return Err(invalid(
+                "it is not an access token",
+                "send the access token",
+            ));
         }
-        Ok(Self { kid: header.kid, algorithm, signed, claims, signature })
+        Ok(Self {
+            kid: header.kid,
+            algorithm,
+            signed,
+            claims,
+            signature,
+        })
     }
 
     /// The claims, if one of `keys` signed them.
     pub fn verified(&self, keys: &KeySet) -> Result<Value, Refusal> {
-        if !keys.signed(self.kid.as_deref(), self.algorithm, self.signed.as_bytes(), &self.signature) {
+        if !keys.signed(
+            self.kid.as_deref(),
+            self.algorithm,
+            self.signed.as_bytes(),
+            &self.signature,
+        ) {
             let fix = "check that the token is whole, and that the keys are this issuer's";
             return Err(invalid("its signature is wrong", fix));
         }
@@ -72,5 +101,8 @@ fn decode<T: DeserializeOwned>(part: &str) -> Option<T> {
 }
 
 fn damaged() -> Refusal {
-    invalid("it is not a well-formed JWT", "check that it was copied whole")
+    invalid(
+        "it is not a well-formed JWT",
+        "check that it was copied whole",
+    )
 }

@@ -14,8 +14,9 @@ const SHORTEST_MODULUS: usize = 256;
 const UNCOMPRESSED: u8 = 4;
 
 /// None is symmetric, since with such a one a public key could serve as the secret.
-pub const ALGORITHMS: [&str; 10] =
-    ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"];
+pub const ALGORITHMS: [&str; 10] = [
+    "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA",
+];
 
 static RSA: [(&str, &RsaParameters); 6] = [
     ("RS256", &signature::RSA_PKCS1_2048_8192_SHA256),
@@ -63,24 +64,41 @@ impl KeySet {
     }
 
     pub fn ids(&self) -> Vec<&str> {
-        self.0.iter().map(|key| key.id.as_deref().unwrap_or("(no id)")).collect()
+        self.0
+            .iter()
+            .map(|key| key.id.as_deref().unwrap_or("(no id)"))
+            .collect()
     }
 
     /// Whether every key of `older` is still here, for all that it could check.
     pub fn includes(&self, older: &Self) -> bool {
-        older
-            .0
-            .iter()
-            .all(|old| self.0.iter().any(|key| key.id == old.id && key.material().eq(old.material())))
+        older.0.iter().all(|old| {
+            self.0
+                .iter()
+                .any(|key| key.id == old.id && key.material().eq(old.material()))
+        })
     }
 
-    pub fn signed(&self, kid: Option<&str>, algorithm: &str, message: &[u8], signature: &[u8]) -> bool {
-        let fitting = self.named(kid).flat_map(|key| &key.prepared).filter(|(name, _)| *name == algorithm);
-        fitting.take(MOST_TRIED).any(|(_, key)| key.verify_sig(message, signature).is_ok())
+    pub fn signed(
+        &self,
+        kid: Option<&str>,
+        algorithm: &str,
+        message: &[u8],
+        signature: &[u8],
+    ) -> bool {
+        let fitting = self
+            .named(kid)
+            .flat_map(|key| &key.prepared)
+            .filter(|(name, _)| *name == algorithm);
+        fitting
+            .take(MOST_TRIED)
+            .any(|(_, key)| key.verify_sig(message, signature).is_ok())
     }
 
     fn named(&self, kid: Option<&str>) -> impl Iterator<Item = &Key> {
-        self.0.iter().filter(move |key| kid.is_none() || key.id.is_none() || key.id.as_deref() == kid)
+        self.0
+            .iter()
+            .filter(move |key| kid.is_none() || key.id.is_none() || key.id.as_deref() == kid)
     }
 }
 
@@ -89,8 +107,14 @@ impl Key {
     fn new(jwk: &Value) -> Option<Self> {
         let member = |name: &str| jwk[name].as_str();
         // Some providers pad their base64.
-        let bytes = |name: &str| URL_SAFE_NO_PAD.decode(member(name)?.trim_end_matches('=')).ok();
-        let verifies = jwk["key_ops"].as_array().is_none_or(|uses| uses.iter().any(|op| op == "verify"));
+        let bytes = |name: &str| {
+            URL_SAFE_NO_PAD
+                .decode(member(name)?.trim_end_matches('='))
+                .ok()
+        };
+        let verifies = jwk["key_ops"]
+            .as_array()
+            .is_none_or(|uses| uses.iter().any(|op| op == "verify"));
         if member("use").is_some_and(|purpose| purpose != "sig") || !verifies {
             return None;
         }
@@ -99,39 +123,70 @@ impl Key {
             let number = unsigned(bytes(name)?);
             Some([vec![0; size.checked_sub(number.len())?], number].concat())
         };
-        let point =
-            |size| Some([vec![UNCOMPRESSED], coordinate("x", size)?, coordinate("y", size)?].concat());
+        let point = |size| {
+            Some(
+                [
+                    vec![UNCOMPRESSED],
+                    coordinate("x", size)?,
+                    coordinate("y", size)?,
+                ]
+                .concat(),
+            )
+        };
         let possible = match (member("kty")?, member("crv")) {
             ("RSA", _) => {
-                let n = Some(unsigned(bytes("n")?)).filter(|modulus| modulus.len() >= SHORTEST_MODULUS)?;
-                let key = RsaPublicKeyComponents { n, e: unsigned(bytes("e")?) };
-                RSA.map(|(name, parameters)| (name, key.to_parsed_public_key(parameters))).into()
+                let n = Some(unsigned(bytes("n")?))
+                    .filter(|modulus| modulus.len() >= SHORTEST_MODULUS)?;
+                let key = RsaPublicKeyComponents {
+                    n,
+                    e: unsigned(bytes("e")?),
+                };
+                RSA.map(|(name, parameters)| (name, key.to_parsed_public_key(parameters)))
+                    .into()
             }
             ("EC", Some("P-256")) => {
-                vec![("ES256", ParsedPublicKey::new(&signature::ECDSA_P256_SHA256_FIXED, point(32)?))]
+                vec![(
+                    "ES256",
+                    ParsedPublicKey::new(&signature::ECDSA_P256_SHA256_FIXED, point(32)?),
+                )]
             }
             ("EC", Some("P-384")) => {
-                vec![("ES384", ParsedPublicKey::new(&signature::ECDSA_P384_SHA384_FIXED, point(48)?))]
+                vec![(
+                    "ES384",
+                    ParsedPublicKey::new(&signature::ECDSA_P384_SHA384_FIXED, point(48)?),
+                )]
             }
             ("EC", Some("P-521")) => {
-                vec![("ES512", ParsedPublicKey::new(&signature::ECDSA_P521_SHA512_FIXED, point(66)?))]
+                vec![(
+                    "ES512",
+                    ParsedPublicKey::new(&signature::ECDSA_P521_SHA512_FIXED, point(66)?),
+                )]
             }
             ("OKP", Some("Ed25519")) => {
-                vec![("EdDSA", ParsedPublicKey::new(&signature::ED25519, bytes("x")?))]
+                vec![(
+                    "EdDSA",
+                    ParsedPublicKey::new(&signature::ED25519, bytes("x")?),
+                )]
             }
             _ => return None,
         };
-        let is_named = |name: &str| member("alg").is_none_or(|named| algorithm(named) == Some(name));
+        let is_named =
+            |name: &str| member("alg").is_none_or(|named| algorithm(named) == Some(name));
         let prepared: Vec<_> = possible
             .into_iter()
             .filter_map(|(name, key)| Some((name, key.ok().filter(|_| is_named(name))?)))
             .collect();
-        (!prepared.is_empty()).then(|| Self { id: member("kid").map(str::to_owned), prepared })
+        (!prepared.is_empty()).then(|| Self {
+            id: member("kid").map(str::to_owned),
+            prepared,
+        })
     }
 
     /// Tells this key from another under the same id.
     fn material(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        self.prepared.iter().map(|(name, key)| (*name, key.as_ref()))
+        self.prepared
+            .iter()
+            .map(|(name, key)| (*name, key.as_ref()))
     }
 }
 

@@ -72,7 +72,12 @@ impl OidcVerifier {
     /// limits. Verdicts are kept with their audiences, which a [`Gate`](crate::Gate) checks again.
     pub fn take_over(&self, earlier: &Self) {
         self.0.issuer.take_over(&earlier.0.issuer);
-        if let Some((ours, theirs)) = self.0.introspection.as_ref().zip(earlier.0.introspection.as_ref()) {
+        if let Some((ours, theirs)) = self
+            .0
+            .introspection
+            .as_ref()
+            .zip(earlier.0.introspection.as_ref())
+        {
             ours.lookup.take_over(&theirs.lookup);
         }
     }
@@ -90,7 +95,9 @@ impl OidcVerifier {
         work::turn(token.sender(), work::SHORT).await;
         // Without a key id, a failed signature is the only sign of a new key.
         if kid.is_none() {
-            issuer.refetch(|| jwt.verified(&issuer.keys.load()).is_ok()).await?;
+            issuer
+                .refetch(|| jwt.verified(&issuer.keys.load()).is_ok())
+                .await?;
         }
         // Nothing below waits, so of all who waited for the keys with this token, the first serves the rest.
         if let Some(principal) = issuer.cache.fresh(token.digest()) {
@@ -102,22 +109,37 @@ impl OidcVerifier {
             let received: String = kid.unwrap_or_default().chars().take(100).collect();
             let fix = "get a new token, or check that the keys are this issuer's";
             tracing::debug!(expected = ?keys.ids(), ?received, fix, "a token names an unknown key");
-            return Err(Refusal::InvalidToken("its signing key is not one of the issuer's".into()));
+            return Err(Refusal::InvalidToken(
+                "its signing key is not one of the issuer's".into(),
+            ));
         }
         let claims = jwt.verified(&keys)?;
-        let name = claims["iss"].as_str().filter(|name| issuer.is_called(name)).ok_or_else(|| {
-            invalid("this route does not trust its issuer", "have `iss` agree with the discovery document")
-        })?;
+        let name = claims["iss"]
+            .as_str()
+            .filter(|name| issuer.is_called(name))
+            .ok_or_else(|| {
+                invalid(
+                    "this route does not trust its issuer",
+                    "have `iss` agree with the discovery document",
+                )
+            })?;
         if claims["exp"].is_null() {
             let fix = "use a token with a lifetime, such as one from `kubectl create token`";
             return Err(invalid("it has no expiry", fix));
         }
-        let principal = self.0.rules.principal(name, &claims, issuer.sends_usernames())?;
-        Ok(issuer.cache.keep(*token.digest(), principal, SIGNATURE_TTL, epoch))
+        let principal = self
+            .0
+            .rules
+            .principal(name, &claims, issuer.sends_usernames())?;
+        Ok(issuer
+            .cache
+            .keep(*token.digest(), principal, SIGNATURE_TTL, epoch))
     }
 
     async fn introspect(&self, token: &Token) -> Verdict {
-        let Some(introspection) = &self.0.introspection else { return Verdict::NotMine };
+        let Some(introspection) = &self.0.introspection else {
+            return Verdict::NotMine;
+        };
         self.0.keep_current();
         let issuer = &self.0.issuer;
         let located = || introspection.url.is_some() || issuer.document.load().is_some();
@@ -128,10 +150,17 @@ impl OidcVerifier {
             let (this, token) = (Arc::clone(&self.0), SecretString::from(token.expose()));
             async move {
                 let introspection = this.introspection.as_ref().ok_or(Refusal::Misconfigured)?;
-                introspection.ask(&this.issuer, &this.rules, token.expose_secret()).await
+                introspection
+                    .ask(&this.issuer, &this.rules, token.expose_secret())
+                    .await
             }
         };
-        verdict(introspection.lookup.get_or_fetch(token.digest(), || token.sender(), ask).await)
+        verdict(
+            introspection
+                .lookup
+                .get_or_fetch(token.digest(), || token.sender(), ask)
+                .await,
+        )
     }
 }
 
@@ -170,9 +199,20 @@ impl Verifier for OidcVerifier {
 
     fn former_holder(&self, token: &Token) -> Option<Principal> {
         let Inner { issuer, rules, .. } = &*self.0;
-        let Shape::Jwt { issuer: Some(name) } = token.shape() else { return None };
-        let jwt = Jwt::parse(token.expose()).ok().filter(|_| issuer.is_called(name))?;
-        rules.naming.principal(name, &jwt.verified(&issuer.keys.load()).ok()?, issuer.sends_usernames()).ok()
+        let Shape::Jwt { issuer: Some(name) } = token.shape() else {
+            return None;
+        };
+        let jwt = Jwt::parse(token.expose())
+            .ok()
+            .filter(|_| issuer.is_called(name))?;
+        rules
+            .naming
+            .principal(
+                name,
+                &jwt.verified(&issuer.keys.load()).ok()?,
+                issuer.sends_usernames(),
+            )
+            .ok()
     }
 
     fn takes_opaque_tokens(&self) -> bool {
@@ -203,21 +243,31 @@ impl Verifier for OidcVerifier {
         let issuer = &self.0.issuer;
         let introspection = self.0.introspection.as_ref();
         let status = introspection.map_or_else(|| issuer.client.status(), |it| it.lookup.status());
-        let discovered =
-            issuer.document.load().as_ref().is_some_and(|it| it.text("introspection_endpoint").is_some());
+        let discovered = issuer
+            .document
+            .load()
+            .as_ref()
+            .is_some_and(|it| it.text("introspection_endpoint").is_some());
         let ready = !issuer.keys.load().is_empty()
             || introspection.is_some_and(|it| discovered || (it.url.is_some() && status.ready));
         issuer.cache.add_counts(Status { ready, ..status })
     }
 
     async fn diagnose(&self) -> Vec<Finding> {
-        diagnose::run(&self.0.issuer, self.0.introspection.as_ref(), self.0.checks_signatures).await
+        diagnose::run(
+            &self.0.issuer,
+            self.0.introspection.as_ref(),
+            self.0.checks_signatures,
+        )
+        .await
     }
 }
 
 impl fmt::Debug for OidcVerifier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("OidcVerifier").field("issuer", &self.0.issuer.locator.issuer).finish_non_exhaustive()
+        f.debug_struct("OidcVerifier")
+            .field("issuer", &self.0.issuer.locator.issuer)
+            .finish_non_exhaustive()
     }
 }
 
@@ -228,8 +278,14 @@ impl Inner {
             && self.issuer.fetches()
             && let Ok(runtime) = Handle::try_current()
         {
-            let task = || runtime.spawn(Issuer::keep_current(Arc::downgrade(&self.issuer), self.refresh));
-            self.refresher.get_or_init(|| AbortOnDropHandle::new(task()));
+            let task = || {
+                runtime.spawn(Issuer::keep_current(
+                    Arc::downgrade(&self.issuer),
+                    self.refresh,
+                ))
+            };
+            self.refresher
+                .get_or_init(|| AbortOnDropHandle::new(task()));
         }
     }
 }

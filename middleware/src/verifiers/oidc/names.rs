@@ -34,9 +34,16 @@ impl Naming {
         claims: &Value,
         sends_usernames: Option<bool>,
     ) -> Result<Principal, Refusal> {
-        let named = self.user.iter().find_map(|claim| Some((claim.as_str(), text(find(claims, claim)?)?)));
+        let named = self
+            .user
+            .iter()
+            .find_map(|claim| Some((claim.as_str(), text(find(claims, claim)?)?)));
         let Some((claim, name)) = named else {
-            let received: Vec<&String> = claims.as_object().into_iter().flat_map(|all| all.keys()).collect();
+            let received: Vec<&String> = claims
+                .as_object()
+                .into_iter()
+                .flat_map(|all| all.keys())
+                .collect();
             let fix = "set user_claim to a claim that the provider sends";
             tracing::warn!(expected = ?self.user, ?received, fix, "a token names nobody");
             return Err(Refusal::InvalidToken("it names nobody".into()));
@@ -56,7 +63,10 @@ impl Naming {
             _ => name,
         };
         let unknown = unknown_subject.into_iter().chain(unknown_login);
-        Ok(unknown.fold(Principal::new(issuer, subject, login), Principal::with_unknown))
+        Ok(unknown.fold(
+            Principal::new(issuer, subject, login),
+            Principal::with_unknown,
+        ))
     }
 
     /// At many providers people type in their own address. `xms_edov` is Entra ID's word for verified.
@@ -75,7 +85,9 @@ impl Naming {
         claim: &str,
         sends_usernames: Option<bool>,
     ) -> Result<Option<Unknown>, Refusal> {
-        let Some(first) = self.user.first().filter(|first| *first != claim) else { return Ok(None) };
+        let Some(first) = self.user.first().filter(|first| *first != claim) else {
+            return Ok(None);
+        };
         if self.own_client(claims).is_some() {
             return Ok(None);
         }
@@ -87,8 +99,11 @@ impl Naming {
             Some(sub) if sub.starts_with("system:serviceaccount:") => Some(false),
             _ => sends_usernames,
         };
-        let cause =
-            || format!("the claim `{first}` is not in the token, so the user id would be from `{claim}`");
+        let cause = || {
+            format!(
+                "the claim `{first}` is not in the token, so the user id would be from `{claim}`"
+            )
+        };
         match is_expected {
             Some(false) => Ok(None),
             None => Ok(Some(Unknown::new(ClaimKind::Login, cause(), ONE_CLAIM))),
@@ -98,12 +113,19 @@ impl Naming {
                     fix = ONE_CLAIM,
                     "a token would give its holder a second id"
                 );
-                Err(Refusal::InvalidToken("it lacks the claim that names its user".into()))
+                Err(Refusal::InvalidToken(
+                    "it lacks the claim that names its user".into(),
+                ))
             }
         }
     }
 
-    fn subject(&self, claims: &Value, claim: &str, name: &str) -> Result<(String, Option<Unknown>), Refusal> {
+    fn subject(
+        &self,
+        claims: &Value,
+        claim: &str,
+        name: &str,
+    ) -> Result<(String, Option<Unknown>), Refusal> {
         let wanted = self.subject.as_deref().unwrap_or("sub");
         if let Some(subject) = find(claims, wanted).and_then(text) {
             if self.is_tagged(&subject) {
@@ -111,7 +133,14 @@ impl Naming {
             }
             // As a token without `sub` has it, so that naming the claim keeps every pin.
             let is_a_name = PERSON_CLAIMS.contains(&wanted);
-            return Ok((if is_a_name { format!("{wanted}:{subject}") } else { subject }, None));
+            return Ok((
+                if is_a_name {
+                    format!("{wanted}:{subject}")
+                } else {
+                    subject
+                },
+                None,
+            ));
         }
         let own_client = self.own_client(claims);
         let cause = format!("the claim `{wanted}` is not in the token");
@@ -121,18 +150,26 @@ impl Naming {
             (Some(client), _) if self.subject.is_some() => format!("client_id:{client}"),
             _ if self.subject.is_some() => {
                 tracing::warn!(received = cause, fix, "a token has no subject");
-                return Err(Refusal::InvalidToken("it lacks the claim that holds its subject".into()));
+                return Err(Refusal::InvalidToken(
+                    "it lacks the claim that holds its subject".into(),
+                ));
             }
             (_, Some(username)) => format!("preferred_username:{username}"),
             _ if claim == "client_id" && self.user.len() > 1 && names_a_person(claims) => {
-                let fix =
-                    "put the claim that names the person, such as `username` or `email`, first in user_claim";
+                let fix = "put the claim that names the person, such as `username` or `email`, first in user_claim";
                 tracing::warn!(expected = ?self.user, fix, "all users of a client would share its id");
-                return Err(Refusal::InvalidToken("it names its user by a claim that is not read".into()));
+                return Err(Refusal::InvalidToken(
+                    "it names its user by a claim that is not read".into(),
+                ));
             }
             _ => format!("{claim}:{name}"),
         };
-        Ok((subject, own_client.is_none().then(|| Unknown::new(ClaimKind::Subject, cause, fix))))
+        Ok((
+            subject,
+            own_client
+                .is_none()
+                .then(|| Unknown::new(ClaimKind::Subject, cause, fix)),
+        ))
     }
 
     /// The client, if something shows that it acts for itself. What a token lacks never shows that.
@@ -150,18 +187,31 @@ impl Naming {
     }
 
     fn is_tagged(&self, sub: &str) -> bool {
-        let mut tags = self.user.iter().map(String::as_str).chain(["preferred_username", "client_id"]);
-        tags.any(|tag| tag != "sub" && sub.strip_prefix(tag).is_some_and(|rest| rest.starts_with(':')))
+        let mut tags = self
+            .user
+            .iter()
+            .map(String::as_str)
+            .chain(["preferred_username", "client_id"]);
+        tags.any(|tag| {
+            tag != "sub"
+                && sub
+                    .strip_prefix(tag)
+                    .is_some_and(|rest| rest.starts_with(':'))
+        })
     }
 }
 
 /// The OAuth client that the token was issued to.
 pub fn client(claims: &Value) -> Option<String> {
-    ["client_id", "azp", "appid", "cid"].iter().find_map(|name| text(&claims[name]))
+    ["client_id", "azp", "appid", "cid"]
+        .iter()
+        .find_map(|name| text(&claims[name]))
 }
 
 fn names_a_person(claims: &Value) -> bool {
-    PERSON_CLAIMS.iter().any(|claim| text(&claims[claim]).is_some())
+    PERSON_CLAIMS
+        .iter()
+        .any(|claim| text(&claims[claim]).is_some())
 }
 
 fn unusable(name: &str, why: &str) -> Refusal {

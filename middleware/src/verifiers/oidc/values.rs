@@ -16,7 +16,8 @@ impl ListClaim {
     /// What could be read, and why that may not be all.
     pub fn read(&self, claims: &Value) -> (Vec<String>, Option<Unknown>) {
         let (mut items, mut unknown) = (Vec::new(), None);
-        let has_one = self.are_synonyms && self.claims.iter().any(|name| find(claims, name).is_some());
+        let has_one =
+            self.are_synonyms && self.claims.iter().any(|name| find(claims, name).is_some());
         for name in &self.claims {
             let value = find(claims, name);
             let is_whole = value.is_none_or(|value| self.add(value, &mut items));
@@ -32,8 +33,9 @@ impl ListClaim {
                 ),
                 _ => continue,
             };
-            unknown
-                .get_or_insert_with(|| Unknown::new(self.fact, format!("the claim `{name}` {problem}"), fix));
+            unknown.get_or_insert_with(|| {
+                Unknown::new(self.fact, format!("the claim `{name}` {problem}"), fix)
+            });
         }
         (items, unknown)
     }
@@ -55,7 +57,9 @@ impl ListClaim {
                 }
                 Value::String(_) => items.extend(text(item)),
                 Value::Number(number) if number.is_u64() => items.push(number.to_string()),
-                Value::Object(roles) if !roles.is_empty() && roles.values().all(is_zitadel_grant) => {
+                Value::Object(roles)
+                    if !roles.is_empty() && roles.values().all(is_zitadel_grant) =>
+                {
                     items.extend(roles.keys().cloned())
                 }
                 _ => is_whole = false,
@@ -89,9 +93,13 @@ fn is_elsewhere(claims: &Value, name: &str) -> bool {
 
 /// The claim of that very name, else one nested along its dots. Names hold dots too, as `kubernetes.io` does.
 pub fn find<'a>(claims: &'a Value, path: &str) -> Option<&'a Value> {
-    claims.get(path).filter(|value| !value.is_null()).or_else(|| {
-        path.rmatch_indices('.').find_map(|(at, _)| find(claims.get(&path[..at])?, &path[at + 1..]))
-    })
+    claims
+        .get(path)
+        .filter(|value| !value.is_null())
+        .or_else(|| {
+            path.rmatch_indices('.')
+                .find_map(|(at, _)| find(claims.get(&path[..at])?, &path[at + 1..]))
+        })
 }
 
 pub fn text(value: &Value) -> Option<String> {
@@ -104,7 +112,9 @@ pub fn text(value: &Value) -> Option<String> {
 
 /// The items of a list, or any other value alone.
 pub fn each(value: &Value) -> &[Value] {
-    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+    value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
 /// Some providers quote their booleans.

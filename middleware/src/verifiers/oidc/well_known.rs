@@ -20,9 +20,18 @@ const SHARED: [&str; 12] = [
 /// The same, unless a path names one customer.
 const SHARED_AT_ROOT: [&str; 2] = ["token.actions.githubusercontent.com", "oidc.vercel.com"];
 /// Domains of tenants that are made for people to sign themselves up.
-const SIGN_UP: [&str; 4] = ["auth0.com", "b2clogin.com", "ciamlogin.com", "securetoken.google.com"];
-const ENTRA: [&str; 4] =
-    ["login.microsoftonline.com", "login.microsoftonline.us", "login.windows.net", "sts.windows.net"];
+const SIGN_UP: [&str; 4] = [
+    "auth0.com",
+    "b2clogin.com",
+    "ciamlogin.com",
+    "securetoken.google.com",
+];
+const ENTRA: [&str; 4] = [
+    "login.microsoftonline.com",
+    "login.microsoftonline.us",
+    "login.windows.net",
+    "sts.windows.net",
+];
 /// The ids are those of the tenants that personal Microsoft accounts sign in to.
 const ENTRA_SHARED: [&str; 5] = [
     "common",
@@ -52,16 +61,27 @@ pub struct IssuerUrl {
 impl IssuerUrl {
     pub fn of(issuer: &str) -> Self {
         // Google also spells its issuer without a scheme.
-        let Ok(url) = Url::parse(issuer).or_else(|_| Url::parse(&format!("https://{issuer}"))) else {
+        let Ok(url) = Url::parse(issuer).or_else(|_| Url::parse(&format!("https://{issuer}")))
+        else {
             return Self::default();
         };
-        let host = url.host_str().unwrap_or_default().trim_end_matches('.').to_owned();
-        Self { host, path: url.path().trim_matches('/').to_ascii_lowercase() }
+        let host = url
+            .host_str()
+            .unwrap_or_default()
+            .trim_end_matches('.')
+            .to_owned();
+        Self {
+            host,
+            path: url.path().trim_matches('/').to_ascii_lowercase(),
+        }
     }
 
     /// Whether a stranger can get a token for our audience.
     pub fn is_public(&self) -> bool {
-        let (host, tenant) = (self.host.as_str(), self.path.split('/').next().unwrap_or_default());
+        let (host, tenant) = (
+            self.host.as_str(),
+            self.path.split('/').next().unwrap_or_default(),
+        );
         SHARED.contains(&host)
             || (SHARED_AT_ROOT.contains(&host) && tenant.is_empty())
             || (ENTRA.contains(&host) && ENTRA_SHARED.contains(&tenant))
@@ -97,7 +117,9 @@ impl IssuerUrl {
     }
 
     fn is_under(&self, domains: &[&str]) -> bool {
-        let mut rests = domains.iter().filter_map(|domain| self.host.strip_suffix(domain));
+        let mut rests = domains
+            .iter()
+            .filter_map(|domain| self.host.strip_suffix(domain));
         rests.any(|rest| rest.is_empty() || rest.ends_with('.'))
     }
 }

@@ -46,10 +46,16 @@ impl Snapshot {
 
 impl RegistryCache {
     pub fn new(registry: Registry) -> Self {
-        let content = Err(SeatError::Storage("the seat registry has not been read yet: try again".into()));
+        let content = Err(SeatError::Storage(
+            "the seat registry has not been read yet: try again".into(),
+        ));
         Self {
             registry,
-            snapshot: ArcSwap::from_pointee(Snapshot { content, good_until: None, outage: false }),
+            snapshot: ArcSwap::from_pointee(Snapshot {
+                content,
+                good_until: None,
+                outage: false,
+            }),
             changes: watch::Sender::new(()),
             looks: watch::Sender::new(None),
             wanted: Notify::new(),
@@ -62,7 +68,8 @@ impl RegistryCache {
         let mut looks = self.looks.subscribe();
         looks.mark_unchanged();
         self.wanted.notify_one();
-        let look = async { while looks.changed().await.is_ok() && *looks.borrow_and_update() < asked {} };
+        let look =
+            async { while looks.changed().await.is_ok() && *looks.borrow_and_update() < asked {} };
         drop(timeout(LONGEST_WAIT, look).await);
     }
 }
@@ -77,7 +84,12 @@ pub(super) struct Poller {
 
 impl Poller {
     pub fn new(cache: Arc<RegistryCache>, history: History) -> Self {
-        Self { cache, history, version: String::new(), digest: None }
+        Self {
+            cache,
+            history,
+            version: String::new(),
+            digest: None,
+        }
     }
 
     pub async fn run(mut self) {
@@ -100,17 +112,27 @@ impl Poller {
                 self.version = version;
                 (self.take_in(bytes, &old).await, false)
             }
-            Ok(ReadResult::Missing) => (Err(self.forget(SeatError::NoRegistry(store.to_string()))), false),
+            Ok(ReadResult::Missing) => (
+                Err(self.forget(SeatError::NoRegistry(store.to_string()))),
+                false,
+            ),
             Err(error) if store.is_remote() && old.content.is_ok() && old.is_current() => {
                 if !old.outage {
                     tracing::warn!(%error, "the seat registry does not answer, so its copy is used for now");
                 }
-                return cache.snapshot.store(Arc::new(Snapshot { outage: true, ..Snapshot::clone(&old) }));
+                return cache.snapshot.store(Arc::new(Snapshot {
+                    outage: true,
+                    ..Snapshot::clone(&old)
+                }));
             }
             Err(error) => (Err(self.forget(error.into())), store.is_remote()),
         };
         let changed = report(&old.content, &content);
-        cache.snapshot.store(Arc::new(Snapshot { content, good_until, outage }));
+        cache.snapshot.store(Arc::new(Snapshot {
+            content,
+            good_until,
+            outage,
+        }));
         if changed {
             cache.changes.send_replace(());
         }
@@ -121,7 +143,14 @@ impl Poller {
         let (known, content) = (self.digest, old.content.clone());
         let (digest, content) = blocking(move || {
             let digest = Some(Digest::of(&bytes));
-            Ok((digest, if digest == known { content } else { index(&cache.registry, &history, &bytes) }))
+            Ok((
+                digest,
+                if digest == known {
+                    content
+                } else {
+                    index(&cache.registry, &history, &bytes)
+                },
+            ))
         })
         .await
         .map_err(|error| self.forget(error.into()))?;

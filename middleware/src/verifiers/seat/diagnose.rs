@@ -24,24 +24,46 @@ pub(super) async fn diagnose(registry: &Registry) -> Vec<Finding> {
             return findings;
         }
     };
-    let Document { generation, revision, .. } = document;
+    let Document {
+        generation,
+        revision,
+        ..
+    } = document;
     let seats = document.rows.len();
-    let detail = format!("{}: generation {generation}, revision {revision}, seats: {seats}", registry.store);
+    let detail = format!(
+        "{}: generation {generation}, revision {revision}, seats: {seats}",
+        registry.store
+    );
     findings.push(Finding::pass("registry", detail));
     findings.push(Finding::pass("plane", &document.plane_id));
     // A gateway needs no token files, and usually has none.
-    if let Some(folder) = registry.tokens_dir.as_ref().filter(|folder| folder.exists()).map(Arc::clone) {
-        findings.extend(blocking(move || Ok(token_files(&folder, &document))).await.unwrap_or_default());
+    if let Some(folder) = registry
+        .tokens_dir
+        .as_ref()
+        .filter(|folder| folder.exists())
+        .map(Arc::clone)
+    {
+        findings.extend(
+            blocking(move || Ok(token_files(&folder, &document)))
+                .await
+                .unwrap_or_default(),
+        );
     }
     findings
 }
 
 fn unusable(error: &SeatError) -> Finding {
-    let check = if matches!(error, SeatError::WrongPlane(..)) { "plane" } else { "registry" };
+    let check = if matches!(error, SeatError::WrongPlane(..)) {
+        "plane"
+    } else {
+        "registry"
+    };
     // Each of these errors ends with its fix.
     let text = error.to_string();
-    let (detail, fix) =
-        text.rsplit_once("; ").or_else(|| text.rsplit_once(": ")).unwrap_or((&text, "try again"));
+    let (detail, fix) = text
+        .rsplit_once("; ")
+        .or_else(|| text.rsplit_once(": "))
+        .unwrap_or((&text, "try again"));
     Finding::fail(check, detail, fix)
 }
 
@@ -51,7 +73,11 @@ fn registry_mode(path: &Path) -> Option<Finding> {
     Some(if mode & 0o002 == 0 {
         Finding::pass("registry mode", detail)
     } else {
-        Finding::fail("registry mode", detail + ", so any user can add a seat", "run `chmod o-w` on it")
+        Finding::fail(
+            "registry mode",
+            detail + ", so any user can add a seat",
+            "run `chmod o-w` on it",
+        )
     })
 }
 
@@ -59,20 +85,32 @@ fn token_files(folder: &Path, document: &Document) -> Vec<Finding> {
     let (mut present, mut exposed, mut outdated) = (0, Vec::new(), Vec::new());
     for row in &document.rows {
         let path = token_path(folder, row.name());
-        let Some(mode) = disk::mode(&path) else { continue };
+        let Some(mode) = disk::mode(&path) else {
+            continue;
+        };
         present += 1;
         if mode & 0o077 != 0 {
             exposed.push(row.name());
         }
-        let Ok(Some(bytes)) = disk::read(&path) else { continue };
-        if Digest::of(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim()) != row.token_hash
+        let Ok(Some(bytes)) = disk::read(&path) else {
+            continue;
+        };
+        if Digest::of(
+            String::from_utf8_lossy(&bytes)
+                .trim_start_matches('\u{feff}')
+                .trim(),
+        ) != row.token_hash
         {
             outdated.push(row.name());
         }
     }
     let folder = folder.display();
     let problem = |names: &[&str], flaw: &str, fix: &str| {
-        let detail = format!("{} in {folder} {flaw}, among them that of {:?}", names.len(), names.first()?);
+        let detail = format!(
+            "{} in {folder} {flaw}, among them that of {:?}",
+            names.len(),
+            names.first()?
+        );
         Some(Finding::fail("token files", detail, fix))
     };
     let problems = [
@@ -85,7 +123,10 @@ fn token_files(folder: &Path, document: &Document) -> Vec<Finding> {
     ];
     let mut findings: Vec<Finding> = problems.into_iter().flatten().collect();
     if findings.is_empty() {
-        findings.push(Finding::pass("token files", format!("{present} in {folder}, all valid and private")));
+        findings.push(Finding::pass(
+            "token files",
+            format!("{present} in {folder}, all valid and private"),
+        ));
     }
     findings
 }

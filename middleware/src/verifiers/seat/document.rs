@@ -68,25 +68,34 @@ type Unread<'a> = BTreeMap<String, &'a RawValue>;
 impl Document {
     /// `place` is where the bytes came from, for the error.
     pub fn parse(bytes: &[u8], place: &str) -> Result<Self, SeatError> {
-        Self::read(bytes).map_err(|cause| SeatError::Unusable(format!("the seat registry {place} {cause}")))
+        Self::read(bytes)
+            .map_err(|cause| SeatError::Unusable(format!("the seat registry {place} {cause}")))
     }
 
     /// Indented by four spaces and with a final newline, as Memory Core writes it.
     pub fn to_bytes(&self) -> Result<Vec<u8>, SeatError> {
         let mut bytes = Vec::new();
-        let mut json =
-            serde_json::Serializer::with_formatter(&mut bytes, PrettyFormatter::with_indent(b"    "));
-        self.serialize(&mut json).map_err(|error| SeatError::Unusable(error.to_string()))?;
+        let mut json = serde_json::Serializer::with_formatter(
+            &mut bytes,
+            PrettyFormatter::with_indent(b"    "),
+        );
+        self.serialize(&mut json)
+            .map_err(|error| SeatError::Unusable(error.to_string()))?;
         bytes.push(b'\n');
         if bytes.len() > LARGEST {
-            return Err(SeatError::Unusable("the registry would pass 64MiB: use a second plane".into()));
+            return Err(SeatError::Unusable(
+                "the registry would pass 64MiB: use a second plane".into(),
+            ));
         }
         Ok(bytes)
     }
 
     /// The seats that have had their token of this generation, and lost it.
     pub fn newly_revoked(&self) -> impl Iterator<Item = &Row> {
-        self.revoked.iter().filter(|row| row.revoked_in_generation.is_none_or(|when| when >= self.generation))
+        self.revoked.iter().filter(|row| {
+            row.revoked_in_generation
+                .is_none_or(|when| when >= self.generation)
+        })
     }
 
     fn read(bytes: &[u8]) -> Result<Self, String> {
@@ -95,22 +104,32 @@ impl Document {
         }
         let text = str::from_utf8(bytes).map_err(|_| "is not UTF-8 text: save it as UTF-8")?;
         // Only the position is told, since the file could be a token file that was named by mistake.
-        let mut top: Unread<'_> =
-            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
-                format!("is not a JSON object (line {}): mend it, or restore its newest copy", error.line())
+        let mut top: Unread<'_> = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|error| {
+                format!(
+                    "is not a JSON object (line {}): mend it, or restore its newest copy",
+                    error.line()
+                )
             })?;
         let format_version = optional(&mut top, "formatVersion", "a whole number")?.unwrap_or(0);
         if format_version > FORMAT_VERSION {
-            return Err(format!("has format version {format_version}: upgrade Seatgate to read it"));
+            return Err(format!(
+                "has format version {format_version}: upgrade Seatgate to read it"
+            ));
         }
-        let rows = |rows: Vec<&RawValue>| rows.into_iter().map(Row::read).collect::<Result<Vec<_>, _>>();
+        let rows = |rows: Vec<&RawValue>| {
+            rows.into_iter()
+                .map(Row::read)
+                .collect::<Result<Vec<_>, _>>()
+        };
         let (objects, digests) = ("a list of objects", "a list of SHA-256 digests");
         let document = Self {
             format_version,
             revision: optional(&mut top, "revision", "a whole number")?.unwrap_or(0),
             begun_at: optional(&mut top, "begunAt", "a time")?,
             plane_id: required(&mut top, "planeId", "a string")?,
-            generation: required::<std::num::NonZero<u64>>(&mut top, "generation", "1 or more")?.get(),
+            generation: required::<std::num::NonZero<u64>>(&mut top, "generation", "1 or more")?
+                .get(),
             rows: rows(required(&mut top, "rows", objects)?)?,
             previous_generation_hashes: required(&mut top, "previousGenerationHashes", digests)?,
             revoked: rows(optional(&mut top, "revoked", objects)?.unwrap_or_default())?,
@@ -125,10 +144,14 @@ impl Document {
     fn check_one_identity_per_token(&self) -> Result<(), String> {
         let mut owners = DigestMap::default();
         for row in self.rows.iter().chain(&self.replaced) {
-            if let Some(other) =
-                owners.insert(row.token_hash, row.name()).filter(|other| *other != row.name())
+            if let Some(other) = owners
+                .insert(row.token_hash, row.name())
+                .filter(|other| *other != row.name())
             {
-                return Err(format!("gives one token to both {other:?} and {:?}: remove a row", row.name()));
+                return Err(format!(
+                    "gives one token to both {other:?} and {:?}: remove a row",
+                    row.name()
+                ));
             }
         }
         Ok(())
@@ -143,11 +166,16 @@ impl Row {
     }
 
     fn read(row: &RawValue) -> Result<Self, String> {
-        let mut row: Unread<'_> = serde_json::from_str(row.get())
-            .map_err(|_| "has a row that is not a JSON object: mend it, or restore its newest copy")?;
+        let mut row: Unread<'_> = serde_json::from_str(row.get()).map_err(
+            |_| "has a row that is not a JSON object: mend it, or restore its newest copy",
+        )?;
         Ok(Self {
             token_hash: required(&mut row, "tokenHash", "a SHA-256 digest in every row")?,
-            agent_identity_node_id: required(&mut row, "agentIdentityNodeId", "a string in every row")?,
+            agent_identity_node_id: required(
+                &mut row,
+                "agentIdentityNodeId",
+                "a string in every row",
+            )?,
             minted_at: optional(&mut row, "mintedAt", "a string")?,
             token_generation: optional(&mut row, "tokenGeneration", "a whole number")?,
             revoked_at: optional(&mut row, "revokedAt", "a string")?,
@@ -159,10 +187,17 @@ impl Row {
 }
 
 fn rest(object: Unread<'_>) -> Members {
-    object.into_iter().map(|(key, value)| (key, value.to_owned())).collect()
+    object
+        .into_iter()
+        .map(|(key, value)| (key, value.to_owned()))
+        .collect()
 }
 
-fn required<'a, T: Deserialize<'a>>(object: &mut Unread<'a>, key: &str, expected: &str) -> Result<T, String> {
+fn required<'a, T: Deserialize<'a>>(
+    object: &mut Unread<'a>,
+    key: &str,
+    expected: &str,
+) -> Result<T, String> {
     optional(object, key, expected)?.ok_or_else(|| format!("lacks `{key}`: it must be {expected}"))
 }
 
@@ -171,6 +206,9 @@ fn optional<'a, T: Deserialize<'a>>(
     key: &str,
     expected: &str,
 ) -> Result<Option<T>, String> {
-    let Some(value) = object.remove(key) else { return Ok(None) };
-    serde_json::from_str(value.get()).map_err(|_| format!("has a bad `{key}`: it must be {expected}"))
+    let Some(value) = object.remove(key) else {
+        return Ok(None);
+    };
+    serde_json::from_str(value.get())
+        .map_err(|_| format!("has a bad `{key}`: it must be {expected}"))
 }

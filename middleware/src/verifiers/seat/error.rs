@@ -15,7 +15,9 @@ pub enum SeatError {
     #[error("{0:?} differs from the seat {1:?} only in case: choose another name")]
     SimilarName(String, String),
     /// This seat has had its token of the current generation.
-    #[error("the seat {0:?} already had a token in this generation: `seat rotate NAME` replaces it")]
+    #[error(
+        "the seat {0:?} already had a token in this generation: `seat rotate NAME` replaces it"
+    )]
     AlreadyMinted(String),
     /// The registry has no seat of this name.
     #[error("there is no seat {0:?}: `seat list` shows the names")]

@@ -40,7 +40,11 @@ impl History {
             });
             withdrawn.extend(gone.map(|(digest, _)| (*digest, index.generation)));
         }
-        *seen = Some(Seen { begun_at: document.begun_at, index: Arc::clone(index), withdrawn });
+        *seen = Some(Seen {
+            begun_at: document.begun_at,
+            index: Arc::clone(index),
+            withdrawn,
+        });
         Ok(())
     }
 }
@@ -53,7 +57,11 @@ impl fmt::Debug for History {
 
 impl Seen {
     fn check_counters(&self, next: &Document) -> Result<(), String> {
-        let Index { generation, revision, .. } = *self.index;
+        let Index {
+            generation,
+            revision,
+            ..
+        } = *self.index;
         // Memory Core's own rotation drops the members that it does not know.
         let rotated_by_memory_core = next.format_version == 0 && next.generation > generation;
         if next.begun_at > self.begun_at || (rotated_by_memory_core && self.begun_at.is_none()) {
@@ -61,9 +69,15 @@ impl Seen {
         } else if next.begun_at < self.begun_at {
             Err("it was begun before the one that it replaces".into())
         } else if next.generation < generation {
-            Err(format!("it has generation {} after generation {generation} was seen", next.generation))
+            Err(format!(
+                "it has generation {} after generation {generation} was seen",
+                next.generation
+            ))
         } else if next.revision < revision {
-            Err(format!("it has revision {} after revision {revision} was seen", next.revision))
+            Err(format!(
+                "it has revision {} after revision {revision} was seen",
+                next.revision
+            ))
         } else {
             Ok(())
         }
@@ -72,14 +86,25 @@ impl Seen {
     /// Writes to a restored copy raise its revision again, so the counters alone would let it in.
     fn check_tokens(&self, next: &Index) -> Result<(), String> {
         for (digest, state) in &next.tokens {
-            let TokenState::Valid(seat) = state else { continue };
+            let TokenState::Valid(seat) = state else {
+                continue;
+            };
             match self.index.tokens.get(digest) {
                 Some(TokenState::Valid(before)) if before.login() == seat.login() => {}
                 Some(TokenState::Valid(before)) => {
-                    return Err(format!("it gives the token of {:?} to {:?}", before.login(), seat.login()));
+                    return Err(format!(
+                        "it gives the token of {:?} to {:?}",
+                        before.login(),
+                        seat.login()
+                    ));
                 }
                 None if !self.withdrawn.contains_key(digest) => {}
-                _ => return Err(format!("it brings back a withdrawn token of {:?}", seat.login())),
+                _ => {
+                    return Err(format!(
+                        "it brings back a withdrawn token of {:?}",
+                        seat.login()
+                    ));
+                }
             }
         }
         Ok(())

@@ -28,25 +28,42 @@ pub(super) enum TokenState {
 impl Index {
     pub fn of(document: &Document, plane: &Plane) -> Self {
         let issuer = plane.issuer();
-        let stale = document.retired_hashes.iter().chain(&document.previous_generation_hashes);
+        let stale = document
+            .retired_hashes
+            .iter()
+            .chain(&document.previous_generation_hashes);
         let stale = stale.chain(document.revoked.iter().map(|row| &row.token_hash));
         let seat = |row: &Row| {
-            Principal::new(&issuer, row.name(), row.name()).with_seat(&plane.name, document.generation)
+            Principal::new(&issuer, row.name(), row.name())
+                .with_seat(&plane.name, document.generation)
         };
-        let valid = document.rows.iter().map(|row| (row.token_hash, TokenState::Valid(seat(row))));
+        let valid = document
+            .rows
+            .iter()
+            .map(|row| (row.token_hash, TokenState::Valid(seat(row))));
         // An earlier release revokes and rotates without a look at these.
         let live: HashSet<&str> = document.rows.iter().map(Row::name).collect();
         let replaced = document.replaced.iter().map(|row| {
-            let is_current = row.token_generation.is_none_or(|own| own == document.generation);
-            let until = row.valid_until.filter(|_| is_current && live.contains(row.name()));
+            let is_current = row
+                .token_generation
+                .is_none_or(|own| own == document.generation);
+            let until = row
+                .valid_until
+                .filter(|_| is_current && live.contains(row.name()));
             (
                 row.token_hash,
                 TokenState::Replaced(
-                    seat(row).with_expiry(until.and_then(|time| time.try_into().ok()).unwrap_or(UNIX_EPOCH)),
+                    seat(row).with_expiry(
+                        until
+                            .and_then(|time| time.try_into().ok())
+                            .unwrap_or(UNIX_EPOCH),
+                    ),
                 ),
             )
         });
-        let revoked = document.newly_revoked().map(|row| (row.token_hash, TokenState::Revoked(seat(row))));
+        let revoked = document
+            .newly_revoked()
+            .map(|row| (row.token_hash, TokenState::Revoked(seat(row))));
         // A later entry replaces an earlier one, so a revocation beats a row.
         let stale = stale.map(|digest| (*digest, TokenState::Stale));
         let tokens = replaced.chain(stale).chain(valid).chain(revoked).collect();
@@ -63,6 +80,8 @@ impl Index {
             TokenState::Valid(seat) => Some((seat.subject().to_owned(), seat.clone())),
             _ => None,
         };
-        self.by_name.get_or_init(|| self.tokens.values().filter_map(named).collect()).get(name)
+        self.by_name
+            .get_or_init(|| self.tokens.values().filter_map(named).collect())
+            .get(name)
     }
 }

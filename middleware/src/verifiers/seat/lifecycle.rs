@@ -61,16 +61,26 @@ impl Document {
 
     pub fn rotate(&mut self, plane: &Plane) -> Result<Vec<Minted>, SeatError> {
         self.revise()?;
-        let ending = || self.rows.iter().chain(self.newly_revoked()).chain(&self.replaced);
+        let ending = || {
+            self.rows
+                .iter()
+                .chain(self.newly_revoked())
+                .chain(&self.replaced)
+        };
         let previous = ending().map(|row| row.token_hash).collect();
-        let retired: Vec<_> =
-            ending().filter(|row| row.token_generation.is_none()).map(|row| row.token_hash).collect();
+        let retired: Vec<_> = ending()
+            .filter(|row| row.token_generation.is_none())
+            .map(|row| row.token_hash)
+            .collect();
         self.previous_generation_hashes = previous;
         self.retired_hashes.extend(retired);
         self.replaced.clear();
 
         // Memory Core can give a seat several rows. A row that is also revoked stays revoked.
-        let mut done: HashSet<String> = self.newly_revoked().map(|row| row.name().to_owned()).collect();
+        let mut done: HashSet<String> = self
+            .newly_revoked()
+            .map(|row| row.name().to_owned())
+            .collect();
         self.rows.retain(|row| done.insert(row.name().to_owned()));
         for row in &mut self.revoked {
             row.revoked_in_generation.get_or_insert(self.generation);
@@ -91,12 +101,21 @@ impl Document {
     /// Gives a revoked seat a new token. Those that it had stay withdrawn.
     pub fn reinstate(&mut self, name: &str, plane: &Plane) -> Result<Minted, SeatError> {
         let revoked = self.revoked.extract_if(.., |row| row.name() == name);
-        self.rows.extend(revoked.map(|row| Row { revoked_at: None, revoked_in_generation: None, ..row }));
+        self.rows.extend(revoked.map(|row| Row {
+            revoked_at: None,
+            revoked_in_generation: None,
+            ..row
+        }));
         self.replace(name, Duration::ZERO, plane)
     }
 
     /// Gives one seat a new token. Its latest stays valid for `overlap`, and all before that end now.
-    pub fn replace(&mut self, name: &str, overlap: Duration, plane: &Plane) -> Result<Minted, SeatError> {
+    pub fn replace(
+        &mut self,
+        name: &str,
+        overlap: Duration,
+        plane: &Plane,
+    ) -> Result<Minted, SeatError> {
         let old: Vec<Row> = self.rows.extract_if(.., |row| row.name() == name).collect();
         let is_revoked = self.revoked.iter().any(|row| row.name() == name);
         let row = match old.first() {
@@ -105,15 +124,29 @@ impl Document {
             _ => return Err(SeatError::UnknownSeat(name.to_owned())),
         };
         self.revise()?;
-        let valid_until = Timestamp::try_from(clock::now() + overlap).ok().filter(|_| !overlap.is_zero());
-        let earlier: Vec<Row> = self.replaced.extract_if(.., |row| row.name() == name).collect();
+        let valid_until = Timestamp::try_from(clock::now() + overlap)
+            .ok()
+            .filter(|_| !overlap.is_zero());
+        let earlier: Vec<Row> = self
+            .replaced
+            .extract_if(.., |row| row.name() == name)
+            .collect();
         let earlier = earlier.into_iter().rev().take(MOST_REPLACED - 1).rev();
-        self.replaced.extend(earlier.map(|row| Row { valid_until: None, ..row }));
-        self.replaced.extend(old.into_iter().map(|row| Row { valid_until, ..row }));
+        self.replaced.extend(earlier.map(|row| Row {
+            valid_until: None,
+            ..row
+        }));
+        self.replaced
+            .extend(old.into_iter().map(|row| Row { valid_until, ..row }));
 
         let minted = Minted::new(name, plane, self.generation)?;
         let (minted_at, token_generation) = (Some(clock::timestamp()), Some(self.generation));
-        self.rows.push(Row { token_hash: minted.digest(), minted_at, token_generation, ..row });
+        self.rows.push(Row {
+            token_hash: minted.digest(),
+            minted_at,
+            token_generation,
+            ..row
+        });
         Ok(minted)
     }
 
@@ -122,10 +155,17 @@ impl Document {
         let rows: Vec<Row> = self.rows.extract_if(.., |row| row.name() == name).collect();
         if rows.is_empty() {
             let known = self.revoked.iter().any(|row| row.name() == name);
-            return if known { Ok(()) } else { Err(SeatError::UnknownSeat(name.to_owned())) };
+            return if known {
+                Ok(())
+            } else {
+                Err(SeatError::UnknownSeat(name.to_owned()))
+            };
         }
         self.revise()?;
-        self.replaced.iter_mut().filter(|row| row.name() == name).for_each(|row| row.valid_until = None);
+        self.replaced
+            .iter_mut()
+            .filter(|row| row.name() == name)
+            .for_each(|row| row.valid_until = None);
         let revoked_in_generation = Some(self.generation);
         self.revoked.extend(rows.into_iter().map(|row| Row {
             revoked_at: Some(clock::timestamp()),
@@ -139,11 +179,13 @@ impl Document {
         let mut taken: HashMap<String, &str> = (self.rows.iter().chain(self.newly_revoked()))
             .map(|row| (row.name().to_ascii_lowercase(), row.name()))
             .collect();
-        names.iter().try_for_each(|&name| match taken.insert(name.to_ascii_lowercase(), name) {
-            None => Ok(()),
-            Some(other) if other == name => Err(SeatError::AlreadyMinted(name.to_owned())),
-            Some(other) => Err(SeatError::SimilarName(name.to_owned(), other.to_owned())),
-        })
+        names.iter().try_for_each(
+            |&name| match taken.insert(name.to_ascii_lowercase(), name) {
+                None => Ok(()),
+                Some(other) if other == name => Err(SeatError::AlreadyMinted(name.to_owned())),
+                Some(other) => Err(SeatError::SimilarName(name.to_owned(), other.to_owned())),
+            },
+        )
     }
 
     fn revise(&mut self) -> Result<(), SeatError> {
@@ -160,8 +202,16 @@ impl Document {
 pub(super) fn check_name(name: &str) -> Result<(), SeatError> {
     let fits = name.len() <= LONGEST_NAME
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-    if fits { Ok(()) } else { Err(SeatError::BadName(name.chars().take(LONGEST_NAME + 1).collect())) }
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if fits {
+        Ok(())
+    } else {
+        Err(SeatError::BadName(
+            name.chars().take(LONGEST_NAME + 1).collect(),
+        ))
+    }
 }
 
 fn successor(counter: u64) -> Result<u64, SeatError> {

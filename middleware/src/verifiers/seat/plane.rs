@@ -26,10 +26,18 @@ impl Plane {
         } else if name == "unknown" {
             "cannot be \"unknown\""
         } else {
-            let label = utf8_percent_encode(name, ESCAPED).to_string().replace('%', "~");
-            return Ok(Self { name: name.to_owned(), label });
+            let label = utf8_percent_encode(name, ESCAPED)
+                .to_string()
+                .replace('%', "~");
+            return Ok(Self {
+                name: name.to_owned(),
+                label,
+            });
         };
-        Err(ConfigError::new("plane", format!("a plane's name {flaw}: write one such as \"local\"")))
+        Err(ConfigError::new(
+            "plane",
+            format!("a plane's name {flaw}: write one such as \"local\""),
+        ))
     }
 
     /// Sessions and graph nodes are tied to it, so this form must not change.

@@ -41,7 +41,10 @@ impl Registry {
     /// The registry in Redis, for replicas.
     #[cfg(feature = "redis")]
     pub fn redis(redis: &crate::store::redis::Redis, plane: &str) -> Result<Self, ConfigError> {
-        let hash = crate::store::document::Hash { redis: redis.clone(), key: redis.key(&["seats", plane]) };
+        let hash = crate::store::document::Hash {
+            redis: redis.clone(),
+            key: redis.key(&["seats", plane]),
+        };
         Self::new(Store::Redis(hash), plane)
     }
 
@@ -55,7 +58,10 @@ impl Registry {
     /// How long a verifier trusts its copy while the store does not answer: 5 s unless set.
     pub fn stale_grace(mut self, grace: Duration) -> Result<Self, ConfigError> {
         if !(Duration::from_secs(1)..=Duration::from_secs(3600)).contains(&grace) {
-            return Err(ConfigError::new("stale_grace", "the grace must be between 1s and 1h"));
+            return Err(ConfigError::new(
+                "stale_grace",
+                "the grace must be between 1s and 1h",
+            ));
         }
         self.stale_grace = grace;
         Ok(self)
@@ -63,7 +69,9 @@ impl Registry {
 
     /// Where the seat's token is written, if there is a [`tokens_dir`](Self::tokens_dir).
     pub fn token_path(&self, name: &str) -> Option<PathBuf> {
-        self.tokens_dir.as_deref().map(|folder| token_path(folder, bare_name(name)))
+        self.tokens_dir
+            .as_deref()
+            .map(|folder| token_path(folder, bare_name(name)))
     }
 
     /// Gives each seat its token of the current generation, or none of them if any has had one. The first
@@ -72,8 +80,10 @@ impl Registry {
         &self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Vec<Minted>, SeatError> {
-        let mut names: Vec<String> =
-            names.into_iter().map(|name| bare_name(name.as_ref()).to_owned()).collect();
+        let mut names: Vec<String> = names
+            .into_iter()
+            .map(|name| bare_name(name.as_ref()).to_owned())
+            .collect();
         names.iter().try_for_each(|name| check_name(name))?;
         let mut seen = HashSet::new();
         names.retain(|name| seen.insert(name.clone()));
@@ -89,22 +99,37 @@ impl Registry {
     /// days.
     pub async fn rotate_seat(&self, name: &str, overlap: Duration) -> Result<Minted, SeatError> {
         if overlap > LONGEST_OVERLAP {
-            return Err(SeatError::Unusable("an overlap is at most 30 days: shorten it".into()));
+            return Err(SeatError::Unusable(
+                "an overlap is at most 30 days: shorten it".into(),
+            ));
         }
-        let mut minted = self.apply(Change::Replace(bare_name(name).to_owned(), overlap)).await?;
-        minted.pop().ok_or_else(|| SeatError::UnknownSeat(name.to_owned()))
+        let mut minted = self
+            .apply(Change::Replace(bare_name(name).to_owned(), overlap))
+            .await?;
+        minted
+            .pop()
+            .ok_or_else(|| SeatError::UnknownSeat(name.to_owned()))
     }
 
     /// The same for a seat that may be revoked, which it no longer is then.
     pub async fn reinstate(&self, name: &str) -> Result<Minted, SeatError> {
-        let mut minted = self.apply(Change::Reinstate(bare_name(name).to_owned())).await?;
-        minted.pop().ok_or_else(|| SeatError::UnknownSeat(name.to_owned()))
+        let mut minted = self
+            .apply(Change::Reinstate(bare_name(name).to_owned()))
+            .await?;
+        minted
+            .pop()
+            .ok_or_else(|| SeatError::UnknownSeat(name.to_owned()))
     }
 
     /// Withdraws the seat's token, and leaves the seat out of later rotations.
     pub async fn revoke(&self, name: &str) -> Result<(), SeatError> {
         // Trouble with the token files must never stand in the way of a revocation.
-        Self { tokens_dir: None, ..self.clone() }.apply(Change::Revoke(bare_name(name).to_owned())).await?;
+        Self {
+            tokens_dir: None,
+            ..self.clone()
+        }
+        .apply(Change::Revoke(bare_name(name).to_owned()))
+        .await?;
         Ok(())
     }
 
@@ -124,20 +149,29 @@ impl Registry {
     pub(super) fn parse(&self, bytes: &[u8]) -> Result<Document, SeatError> {
         let document = Document::parse(bytes, &self.store.to_string())?;
         if document.plane_id != self.plane.name {
-            return Err(SeatError::WrongPlane(document.plane_id, self.plane.name.clone()));
+            return Err(SeatError::WrongPlane(
+                document.plane_id,
+                self.plane.name.clone(),
+            ));
         }
         Ok(document)
     }
 
     fn new(store: Store, plane: &str) -> Result<Self, ConfigError> {
-        Ok(Self { store, plane: Plane::new(plane)?, tokens_dir: None, stale_grace: STALE_GRACE })
+        Ok(Self {
+            store,
+            plane: Plane::new(plane)?,
+            tokens_dir: None,
+            stale_grace: STALE_GRACE,
+        })
     }
 
     /// In a task of its own, because dropping it halfway would release the locks during a write.
     async fn apply(&self, change: Change) -> Result<Vec<Minted>, SeatError> {
         let registry = self.clone();
         let task = tokio::spawn(async move { registry.transact(&change).await });
-        task.await.map_err(|error| SeatError::Storage(error.to_string()))?
+        task.await
+            .map_err(|error| SeatError::Storage(error.to_string()))?
     }
 
     async fn transact(&self, change: &Change) -> Result<Vec<Minted>, SeatError> {
@@ -157,7 +191,9 @@ impl Registry {
             }
             sleep(Duration::from_millis(5)).await;
         }
-        Err(SeatError::Storage("other commands kept changing the registry: run this one again".into()))
+        Err(SeatError::Storage(
+            "other commands kept changing the registry: run this one again".into(),
+        ))
     }
 
     /// `None` if another writer came first.
@@ -167,7 +203,9 @@ impl Registry {
         files: Option<&TokenFiles>,
     ) -> Result<Option<Vec<Minted>>, SeatError> {
         let (mut document, version) = match (self.load().await, change) {
-            (Err(SeatError::NoRegistry(_)), Change::Mint(_)) => (Document::begin(&self.plane), String::new()),
+            (Err(SeatError::NoRegistry(_)), Change::Mint(_)) => {
+                (Document::begin(&self.plane), String::new())
+            }
             (loaded, _) => loaded?,
         };
         let pending = match files {
@@ -195,12 +233,17 @@ impl Registry {
             Ok(true) => None,
             Ok(false) => return Ok(None),
             // A mint that is lost admits nobody.
-            Err(error @ SeatError::Unconfirmed(_)) => (!matches!(change, Change::Mint(_))).then_some(error),
+            Err(error @ SeatError::Unconfirmed(_)) => {
+                (!matches!(change, Change::Mint(_))).then_some(error)
+            }
             Err(error) => return Err(error),
         };
         let live: HashSet<_> = document.rows.iter().map(|row| row.token_hash).collect();
-        let mut valid: Vec<Minted> =
-            pending.into_iter().chain(minted).filter(|seat| live.contains(&seat.digest())).collect();
+        let mut valid: Vec<Minted> = pending
+            .into_iter()
+            .chain(minted)
+            .filter(|seat| live.contains(&seat.digest()))
+            .collect();
         if let Some(files) = files {
             valid = files.deliver(valid).await?;
         }
@@ -227,15 +270,18 @@ impl Change {
         match self {
             Self::Mint(names) => {
                 let done: HashSet<&str> = pending.iter().map(Minted::name).collect();
-                let names: Vec<&str> =
-                    names.iter().map(String::as_str).filter(|name| !done.contains(name)).collect();
+                let names: Vec<&str> = names
+                    .iter()
+                    .map(String::as_str)
+                    .filter(|name| !done.contains(name))
+                    .collect();
                 document.mint(&names, plane)
             }
             Self::Rotate => document.rotate(plane),
             Self::Reinstate(name) => document.reinstate(name, plane).map(|minted| vec![minted]),
-            Self::Replace(name, overlap) => {
-                document.replace(name, *overlap, plane).map(|minted| vec![minted])
-            }
+            Self::Replace(name, overlap) => document
+                .replace(name, *overlap, plane)
+                .map(|minted| vec![minted]),
             Self::Revoke(name) => document.revoke(name).map(|()| Vec::new()),
         }
     }
@@ -247,8 +293,13 @@ impl Change {
             Self::Replace(name, _) | Self::Reinstate(name) => std::slice::from_ref(name),
             Self::Rotate | Self::Revoke(_) => return delivered,
         };
-        let mut by_name: HashMap<String, Minted> =
-            delivered.into_iter().map(|seat| (seat.name.clone(), seat)).collect();
-        names.iter().filter_map(|name| by_name.remove(name)).collect()
+        let mut by_name: HashMap<String, Minted> = delivered
+            .into_iter()
+            .map(|seat| (seat.name.clone(), seat))
+            .collect();
+        names
+            .iter()
+            .filter_map(|name| by_name.remove(name))
+            .collect()
     }
 }

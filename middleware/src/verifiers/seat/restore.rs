@@ -36,9 +36,14 @@ pub struct Restored {
 impl Registry {
     /// A copy as of one moment, or `None` before the first mint.
     pub async fn backup(&self) -> Result<Option<SeatBackup>, SeatError> {
-        let ReadResult::Found { bytes, .. } = self.store.read("").await? else { return Ok(None) };
+        let ReadResult::Found { bytes, .. } = self.store.read("").await? else {
+            return Ok(None);
+        };
         let tokens = self.read_tokens(&self.parse(&bytes)?).await?;
-        Ok(Some(SeatBackup { registry: String::from_utf8_lossy(&bytes).into_owned(), tokens }))
+        Ok(Some(SeatBackup {
+            registry: String::from_utf8_lossy(&bytes).into_owned(),
+            tokens,
+        }))
     }
 
     /// Puts `backup` in the place of a registry that is missing, damaged or older, and writes those of its tokens that
@@ -70,9 +75,16 @@ impl Registry {
         };
         let (revision, mut minted) = (document.revision, Vec::new());
         // Only a token that the backup has too can be one that was withdrawn since.
-        let old: HashMap<Digest, &str> = copy.rows.iter().map(|row| (row.token_hash, row.name())).collect();
-        let mut names: Vec<&str> =
-            document.rows.iter().filter_map(|row| old.get(&row.token_hash).copied()).collect();
+        let old: HashMap<Digest, &str> = copy
+            .rows
+            .iter()
+            .map(|row| (row.token_hash, row.name()))
+            .collect();
+        let mut names: Vec<&str> = document
+            .rows
+            .iter()
+            .filter_map(|row| old.get(&row.token_hash).copied())
+            .collect();
         names.sort_unstable();
         names.dedup();
         for name in names {
@@ -87,13 +99,29 @@ impl Registry {
             (document.begun_at, document.format_version) = (Some(Timestamp::now()), FORMAT_VERSION);
         }
         let present = self.read_tokens(&document).await?;
-        let saved = document.rows.iter().filter(|row| !present.contains_key(row.name())).filter_map(|row| {
-            let token = backup.tokens.get(row.name()).filter(|token| Digest::of(token) == row.token_hash)?;
-            let (name, token) = (row.name().to_owned(), token.as_str().into());
-            Some(Minted { name, generation: document.generation, token, path: None })
-        });
+        let saved = document
+            .rows
+            .iter()
+            .filter(|row| !present.contains_key(row.name()))
+            .filter_map(|row| {
+                let token = backup
+                    .tokens
+                    .get(row.name())
+                    .filter(|token| Digest::of(token) == row.token_hash)?;
+                let (name, token) = (row.name().to_owned(), token.as_str().into());
+                Some(Minted {
+                    name,
+                    generation: document.generation,
+                    token,
+                    path: None,
+                })
+            });
         // A gateway needs no token files, so only a new token has to reach its file.
-        let files = if minted.is_empty() { files.unwrap_or_default() } else { files? };
+        let files = if minted.is_empty() {
+            files.unwrap_or_default()
+        } else {
+            files?
+        };
         minted.extend(saved);
         let files = files.filter(|_| !minted.is_empty());
         if let Some(files) = &files {
@@ -110,7 +138,12 @@ impl Registry {
             Some(files) => files.deliver(minted).await?,
             None => Vec::new(),
         };
-        let known: HashSet<&str> = document.rows.iter().chain(&document.revoked).map(Row::name).collect();
+        let known: HashSet<&str> = document
+            .rows
+            .iter()
+            .chain(&document.revoked)
+            .map(Row::name)
+            .collect();
         Ok(Restored {
             registry: !is_kept,
             token_files: written.into_iter().map(|seat| seat.name).collect(),
@@ -127,18 +160,28 @@ impl Registry {
     /// `None` for a registry that is not even JSON. One of another plane or a later release is an error.
     fn replaceable(&self, bytes: &[u8]) -> Result<Option<Document>, SeatError> {
         let is_json = || serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_ok();
-        self.parse(bytes).map(Some).or_else(|error| if is_json() { Err(error) } else { Ok(None) })
+        self.parse(bytes)
+            .map(Some)
+            .or_else(|error| if is_json() { Err(error) } else { Ok(None) })
     }
 
     /// The valid tokens in the files.
-    async fn read_tokens(&self, document: &Document) -> Result<BTreeMap<String, String>, SeatError> {
-        let Some(folder) = self.tokens_dir.clone() else { return Ok(BTreeMap::new()) };
+    async fn read_tokens(
+        &self,
+        document: &Document,
+    ) -> Result<BTreeMap<String, String>, SeatError> {
+        let Some(folder) = self.tokens_dir.clone() else {
+            return Ok(BTreeMap::new());
+        };
         let rows = document.rows.clone();
         let read = move || {
             let mut tokens = BTreeMap::new();
             for row in rows {
                 let bytes = disk::read(&token_path(&folder, row.name()))?.unwrap_or_default();
-                let token = String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim().to_owned();
+                let token = String::from_utf8_lossy(&bytes)
+                    .trim_start_matches('\u{feff}')
+                    .trim()
+                    .to_owned();
                 if Digest::of(&token) == row.token_hash {
                     tokens.insert(row.name().to_owned(), token);
                 }

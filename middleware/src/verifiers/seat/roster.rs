@@ -45,8 +45,14 @@ impl Roster {
             minted_at: row.minted_at.clone(),
             revoked_at: row.revoked_at.clone(),
         };
-        let revoked = document.revoked.iter().map(|row| (row.name(), seat(row, true)));
-        let live = document.rows.iter().map(|row| (row.name(), seat(row, false)));
+        let revoked = document
+            .revoked
+            .iter()
+            .map(|row| (row.name(), seat(row, true)));
+        let live = document
+            .rows
+            .iter()
+            .map(|row| (row.name(), seat(row, false)));
         let by_name: BTreeMap<&str, Seat> = revoked.chain(live).collect();
         Self {
             plane: document.plane_id.clone(),

@@ -79,8 +79,12 @@ impl<'a> Claims<'a> {
     pub fn parse(token: &'a str) -> Option<Self> {
         let (body, sum) = token.rsplit_once('_')?;
         let mut parts = body.strip_prefix(PREFIX)?.rsplitn(3, '_');
-        let (secret, generation, plane_label) = (parts.next()?, parts.next()?.parse().ok()?, parts.next()?);
-        (secret.len() == 64 && sum == checksum(body)).then_some(Self { plane_label, generation })
+        let (secret, generation, plane_label) =
+            (parts.next()?, parts.next()?.parse().ok()?, parts.next()?);
+        (secret.len() == 64 && sum == checksum(body)).then_some(Self {
+            plane_label,
+            generation,
+        })
     }
 }
 
@@ -102,7 +106,10 @@ mod tests {
     #[test]
     fn the_format_is_frozen() {
         let token = spell(&Plane::new("my plane_1").unwrap(), 7, [0x0a; 32]);
-        assert_eq!(token, format!("sgs_my~20plane_1_7_{}_51cb0771", "0a".repeat(32)));
+        assert_eq!(
+            token,
+            format!("sgs_my~20plane_1_7_{}_51cb0771", "0a".repeat(32))
+        );
     }
 
     proptest! {

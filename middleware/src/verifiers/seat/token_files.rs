@@ -25,7 +25,11 @@ const LOCK: &str = ".lock";
 const WRITERS: usize = 16;
 const SMALLEST_SHARE: usize = 32;
 /// Memory Core's registries can hold any name, `../x` included.
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'@');
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'_')
+    .remove(b'.')
+    .remove(b'@');
 
 pub(super) fn token_path(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{}.token", utf8_percent_encode(name, ESCAPED)))
@@ -48,22 +52,36 @@ struct Journal {
 
 impl TokenFiles {
     pub async fn lock(folder: Arc<Path>) -> Result<Self, StoreError> {
-        blocking(move || Ok(Self { _lock: Arc::new(disk::lock(&folder.join(LOCK))?), folder })).await
+        blocking(move || {
+            Ok(Self {
+                _lock: Arc::new(disk::lock(&folder.join(LOCK))?),
+                folder,
+            })
+        })
+        .await
     }
 
     /// The tokens that an interrupted command got into `document`.
     pub async fn pending(&self, document: &Document) -> Result<Vec<Minted>, StoreError> {
         let path = self.folder.join(JOURNAL);
         let journal = blocking(move || {
-            let Some(bytes) = disk::read(&path)? else { return Ok(Vec::new()) };
-            serde_json::from_slice(&bytes).map(|journal: Journal| journal.tokens).map_err(|_| {
-                StoreError::Storage(format!(
-                    "{} is damaged: delete it, then run `seat rotate`",
-                    path.display()
-                ))
-            })
+            let Some(bytes) = disk::read(&path)? else {
+                return Ok(Vec::new());
+            };
+            serde_json::from_slice(&bytes)
+                .map(|journal: Journal| journal.tokens)
+                .map_err(|_| {
+                    StoreError::Storage(format!(
+                        "{} is damaged: delete it, then run `seat rotate`",
+                        path.display()
+                    ))
+                })
         });
-        let live: HashSet<_> = document.rows.iter().map(|row| (row.name(), row.token_hash)).collect();
+        let live: HashSet<_> = document
+            .rows
+            .iter()
+            .map(|row| (row.name(), row.token_hash))
+            .collect();
         let minted = |(name, token): (String, String)| Minted {
             name,
             generation: document.generation,
@@ -71,19 +89,27 @@ impl TokenFiles {
             path: None,
         };
         let tokens = journal.await?.into_iter().map(minted);
-        Ok(tokens.filter(|seat| live.contains(&(seat.name(), seat.digest()))).collect())
+        Ok(tokens
+            .filter(|seat| live.contains(&(seat.name(), seat.digest())))
+            .collect())
     }
 
     /// Writes the journal.
     pub async fn prepare(&self, seats: &[&Minted]) -> Result<(), StoreError> {
-        let tokens = seats.iter().map(|seat| (seat.name.clone(), seat.expose_token().to_owned())).collect();
+        let tokens = seats
+            .iter()
+            .map(|seat| (seat.name.clone(), seat.expose_token().to_owned()))
+            .collect();
         let (draft, path) = (self.folder.join(DRAFT), self.folder.join(JOURNAL));
         blocking(move || {
             let write = || {
                 StagedFile::write(
                     &draft,
                     &path,
-                    &serde_json::to_vec(&Journal { format_version: 1, tokens })?,
+                    &serde_json::to_vec(&Journal {
+                        format_version: 1,
+                        tokens,
+                    })?,
                 )?
                 .commit()
             };
@@ -108,7 +134,9 @@ impl TokenFiles {
                     .collect()
             });
             if let Some(failure) = outcomes.into_iter().find_map(Result::err) {
-                return Err(StoreError::Storage(format!("{failure}, then run the command again")));
+                return Err(StoreError::Storage(format!(
+                    "{failure}, then run the command again"
+                )));
             }
             let journal = folder.join(JOURNAL);
             disk::remove(&journal).map_err(|error| failed("remove", &journal, &error))?;
@@ -125,7 +153,8 @@ fn write_files(folder: &Path, writer: usize, seats: &mut [Minted]) -> Result<(),
     for seat in seats {
         let path = token_path(folder, &seat.name);
         let line = format!("{}\n", seat.expose_token());
-        let written = StagedFile::write(&draft, &path, line.as_bytes()).and_then(StagedFile::publish);
+        let written =
+            StagedFile::write(&draft, &path, line.as_bytes()).and_then(StagedFile::publish);
         outcome = outcome.and(written.map_err(|error| failed("write", &path, &error)));
         seat.path = Some(path);
     }

@@ -36,11 +36,18 @@ impl SeatVerifier {
 
     /// The same, and also refuses a registry that is older than one in `history`.
     pub fn with_history(registry: &Registry, history: History) -> Result<Self, ConfigError> {
-        let runtime = Handle::try_current()
-            .map_err(|_| ConfigError::new("seats", "a SeatVerifier must be made inside a tokio runtime"))?;
+        let runtime = Handle::try_current().map_err(|_| {
+            ConfigError::new(
+                "seats",
+                "a SeatVerifier must be made inside a tokio runtime",
+            )
+        })?;
         let cache = Arc::new(RegistryCache::new(registry.clone()));
         let task = runtime.spawn(Poller::new(Arc::clone(&cache), history).run());
-        Ok(Self { cache, _poller: Arc::new(AbortOnDropHandle::new(task)) })
+        Ok(Self {
+            cache,
+            _poller: Arc::new(AbortOnDropHandle::new(task)),
+        })
     }
 
     /// Everything but a valid token.
@@ -56,9 +63,16 @@ impl SeatVerifier {
                     return refuse(Refusal::WrongPlane, &plane.label, received, fix);
                 }
                 None => {
-                    let (expected, fix) =
-                        ("a token with its checksum", "copy the whole line of the token file");
-                    return refuse(Refusal::MalformedToken, expected, "a cut or altered token", fix);
+                    let (expected, fix) = (
+                        "a token with its checksum",
+                        "copy the whole line of the token file",
+                    );
+                    return refuse(
+                        Refusal::MalformedToken,
+                        expected,
+                        "a cut or altered token",
+                        fix,
+                    );
                 }
             },
             _ => return Verdict::NotMine,
@@ -68,11 +82,21 @@ impl SeatVerifier {
         }
         let snapshot = self.cache.snapshot.load();
         match &snapshot.content {
-            Ok(index) if snapshot.is_current() => judge(index, token, claims.as_ref(), snapshot.outage),
-            Ok(_) => unavailable("no answer from the store", "check the registry's file system, or Redis"),
+            Ok(index) if snapshot.is_current() => {
+                judge(index, token, claims.as_ref(), snapshot.outage)
+            }
+            Ok(_) => unavailable(
+                "no answer from the store",
+                "check the registry's file system, or Redis",
+            ),
             Err(SeatError::WrongPlane(theirs, ours)) => {
                 let received = format!("a registry of the plane {theirs}");
-                refuse(Refusal::WrongPlane, ours, received, "correct `plane` or `registry`")
+                refuse(
+                    Refusal::WrongPlane,
+                    ours,
+                    received,
+                    "correct `plane` or `registry`",
+                )
             }
             Err(error) => unavailable("none that can be used", error),
         }
@@ -97,7 +121,13 @@ impl Verifier for SeatVerifier {
 
     fn recall(&self, token: &Token) -> Option<Principal> {
         let snapshot = self.cache.snapshot.load();
-        match snapshot.content.as_ref().ok()?.tokens.get(&Digest(*token.digest()))? {
+        match snapshot
+            .content
+            .as_ref()
+            .ok()?
+            .tokens
+            .get(&Digest(*token.digest()))?
+        {
             TokenState::Valid(seat) if snapshot.is_current() => Some(seat.clone()),
             _ => None,
         }
@@ -109,11 +139,27 @@ impl Verifier for SeatVerifier {
     }
 
     fn successor(&self, replaced: &Principal) -> Option<Principal> {
-        self.cache.snapshot.load().content.as_ref().ok()?.seat(replaced.subject()).cloned()
+        self.cache
+            .snapshot
+            .load()
+            .content
+            .as_ref()
+            .ok()?
+            .seat(replaced.subject())
+            .cloned()
     }
 
     fn former_holder(&self, token: &Token) -> Option<Principal> {
-        match self.cache.snapshot.load().content.as_ref().ok()?.tokens.get(&Digest(*token.digest()))? {
+        match self
+            .cache
+            .snapshot
+            .load()
+            .content
+            .as_ref()
+            .ok()?
+            .tokens
+            .get(&Digest(*token.digest()))?
+        {
             TokenState::Replaced(seat) | TokenState::Revoked(seat) => Some(seat.clone()),
             TokenState::Valid(_) | TokenState::Stale => None,
         }
@@ -122,7 +168,11 @@ impl Verifier for SeatVerifier {
     fn status(&self) -> Status {
         let snapshot = self.cache.snapshot.load();
         let generation = snapshot.content.as_ref().ok().map(|index| index.generation);
-        Status { ready: generation.is_some() && snapshot.is_current(), generation, ..Status::default() }
+        Status {
+            ready: generation.is_some() && snapshot.is_current(),
+            generation,
+            ..Status::default()
+        }
     }
 
     async fn diagnose(&self) -> Vec<Finding> {
@@ -132,7 +182,9 @@ impl Verifier for SeatVerifier {
 
 impl fmt::Debug for SeatVerifier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SeatVerifier").field("registry", &self.cache.registry).finish_non_exhaustive()
+        f.debug_struct("SeatVerifier")
+            .field("registry", &self.cache.registry)
+            .finish_non_exhaustive()
     }
 }
 
@@ -153,21 +205,35 @@ fn judge(index: &Index, token: &Token, claims: Option<&Claims<'_>>, outage: bool
     match (index.tokens.get(&Digest(*token.digest())), claims) {
         (Some(TokenState::Valid(seat)), _) => Verdict::Valid(seat.clone()),
         (Some(TokenState::Replaced(seat)), _) if !seat.is_expired() => Verdict::Valid(seat.clone()),
-        (Some(TokenState::Replaced(_)), _) => {
-            refuse(Refusal::StaleGeneration, "the seat's latest token", "one that was replaced", reread)
-        }
+        (Some(TokenState::Replaced(_)), _) => refuse(
+            Refusal::StaleGeneration,
+            "the seat's latest token",
+            "one that was replaced",
+            reread,
+        ),
         (Some(TokenState::Revoked(_)), _) => {
             let fix = "mint a seat under another name, or run `seat rotate NAME --reinstate`";
-            refuse(Refusal::RevokedToken, "a seat that is not revoked", "a revoked seat's token", fix)
+            refuse(
+                Refusal::RevokedToken,
+                "a seat that is not revoked",
+                "a revoked seat's token",
+                fix,
+            )
         }
-        (_, Some(Claims { generation, .. })) if *generation < index.generation => {
-            refuse(Refusal::StaleGeneration, expected, format!("a token of generation {generation}"), reread)
+        (_, Some(Claims { generation, .. })) if *generation < index.generation => refuse(
+            Refusal::StaleGeneration,
+            expected,
+            format!("a token of generation {generation}"),
+            reread,
+        ),
+        (Some(TokenState::Stale), _) => {
+            refuse(Refusal::StaleGeneration, expected, "an earlier one", reread)
         }
-        (Some(TokenState::Stale), _) => refuse(Refusal::StaleGeneration, expected, "an earlier one", reread),
         // It may have been minted since the store last answered.
         (None, Some(_)) if outage => unavailable("no answer from the store", "check Redis"),
         (None, Some(Claims { generation, .. })) => {
-            let received = format!("a token of generation {generation} that the registry does not hold");
+            let received =
+                format!("a token of generation {generation} that the registry does not hold");
             refuse(
                 Refusal::UnknownToken,
                 expected,
@@ -179,7 +245,12 @@ fn judge(index: &Index, token: &Token, claims: Option<&Claims<'_>>, outage: bool
     }
 }
 
-fn refuse(refusal: Refusal, expected: impl fmt::Display, received: impl fmt::Display, fix: &str) -> Verdict {
+fn refuse(
+    refusal: Refusal,
+    expected: impl fmt::Display,
+    received: impl fmt::Display,
+    fix: &str,
+) -> Verdict {
     tracing::debug!(%expected, %received, fix, "a seat token is refused");
     Verdict::Invalid(refusal)
 }

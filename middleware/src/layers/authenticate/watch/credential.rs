@@ -45,9 +45,22 @@ impl CredentialWatch {
         self.follow().await
     }
 
-    pub(crate) fn new(auth: Arc<RouteAuth>, token: Arc<Token>, identity: Identity, listening: bool) -> Self {
+    pub(crate) fn new(
+        auth: Arc<RouteAuth>,
+        token: Arc<Token>,
+        identity: Identity,
+        listening: bool,
+    ) -> Self {
         let first_recheck = Instant::now() + FIRST_RECHECK;
-        Self { auth, token, identity, listening, first_recheck, outage_since: None, review: None }
+        Self {
+            auth,
+            token,
+            identity,
+            listening,
+            first_recheck,
+            outage_since: None,
+            review: None,
+        }
     }
 
     pub(super) async fn until_over(&mut self) -> &'static str {
@@ -72,7 +85,11 @@ impl CredentialWatch {
                 RouteState::Draining if self.listening => return "draining",
                 RouteState::Draining | RouteState::Open => {}
             }
-            let grace = if self.listening { Duration::ZERO } else { auth.grace };
+            let grace = if self.listening {
+                Duration::ZERO
+            } else {
+                auth.grace
+            };
             let caller = self.identity.clone();
             // Neither the state, the expiry nor a block waits for a provider that is slow to answer.
             tokio::select! {
@@ -128,7 +145,9 @@ impl CredentialWatch {
     }
 
     async fn review(&mut self, auth: &RouteAuth) -> Result<(), &'static str> {
-        let Some(review) = &mut self.review else { return Ok(()) };
+        let Some(review) = &mut self.review else {
+            return Ok(());
+        };
         review.check(&auth.policies, &self.identity).await
     }
 
@@ -142,11 +161,18 @@ impl CredentialWatch {
             Ok(current) if names(&current) != names(&self.identity) => Err("renamed"),
             Ok(current) => {
                 self.outage_since = None;
-                let fresh_until = current.principal().fresh_until().unwrap_or(now + DEFAULT_FRESHNESS);
+                let fresh_until = current
+                    .principal()
+                    .fresh_until()
+                    .unwrap_or(now + DEFAULT_FRESHNESS);
                 if current.groups() != self.identity.groups() {
                     self.identity = current;
                 }
-                Ok(if fresh_until > now { fresh_until } else { now + RETRY })
+                Ok(if fresh_until > now {
+                    fresh_until
+                } else {
+                    now + RETRY
+                })
             }
             // A provider can find a token expired before our clock does.
             Err(
@@ -158,7 +184,11 @@ impl CredentialWatch {
                 | Refusal::ExpiredToken),
             ) => {
                 let end = *self.outage_since.get_or_insert(now) + grace;
-                if end > now { Ok(end.min(now + RETRY)) } else { Err(lapse.reason()) }
+                if end > now {
+                    Ok(end.min(now + RETRY))
+                } else {
+                    Err(lapse.reason())
+                }
             }
             Err(refusal) => Err(refusal.reason()),
         }
@@ -171,10 +201,17 @@ fn names(identity: &Identity) -> [&str; 3] {
 
 /// Resolves `grace` after the credential expires. It sleeps in steps, since the wall clock can jump.
 async fn expiry(identity: &Identity, grace: Duration) {
-    let Some(end) = identity.expires_at().and_then(|time| time.checked_add(grace)) else {
+    let Some(end) = identity
+        .expires_at()
+        .and_then(|time| time.checked_add(grace))
+    else {
         return std::future::pending().await;
     };
-    while let Some(left) = end.duration_since(clock::now()).ok().filter(|left| !left.is_zero()) {
+    while let Some(left) = end
+        .duration_since(clock::now())
+        .ok()
+        .filter(|left| !left.is_zero())
+    {
         sleep(left.min(DEFAULT_FRESHNESS)).await;
     }
 }

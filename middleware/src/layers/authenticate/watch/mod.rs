@@ -42,7 +42,10 @@ pub(crate) async fn serve(
     next: Next<'_>,
 ) -> StageResult {
     let open = auth.limits.open_request(identity.holder())?;
-    let mut present = auth.presence.as_ref().map(|presence| presence.enter(&identity));
+    let mut present = auth
+        .presence
+        .as_ref()
+        .map(|presence| presence.enter(&identity));
     let admitted_at = Arc::clone(&auth);
     let mut watched = CredentialWatch::new(auth, token, identity, call.is_listening());
     let mut response = tokio::select! {
@@ -73,13 +76,21 @@ pub(crate) async fn serve(
         let (events, filter) = review.listen();
         own_events = Some(events);
         if let Some(filter) = filter {
-            response =
-                Box::pin(filter.apply(response, admitted_at.limits.reserve_reply(watched.identity.holder())))
-                    .await?;
+            response = Box::pin(filter.apply(
+                response,
+                admitted_at.limits.reserve_reply(watched.identity.holder()),
+            ))
+            .await?;
         }
     }
-    let own = OwnEvents { events: own_events, keep_alive: admitted_at.keep_alive };
-    present.iter_mut().filter(|_| watched.listening).for_each(OpenRequest::count_as_stream);
+    let own = OwnEvents {
+        events: own_events,
+        keep_alive: admitted_at.keep_alive,
+    };
+    present
+        .iter_mut()
+        .filter(|_| watched.listening)
+        .for_each(OpenRequest::count_as_stream);
     call.cut = call.request_id.as_ref().map(|_| Arc::default());
     let cut = call.cut.clone();
     let over = move || async move {

@@ -59,7 +59,10 @@ impl PolicyRecheck {
         });
         Self {
             request,
-            judged: PolicyContext { policies: policies.clone(), caller: caller.clone() },
+            judged: PolicyContext {
+                policies: policies.clone(),
+                caller: caller.clone(),
+            },
             listener: None,
         }
     }
@@ -68,7 +71,10 @@ impl PolicyRecheck {
     pub fn listen(&mut self) -> (mpsc::Receiver<String>, Option<Rewrite<Filter>>) {
         let (events, receiver) = mpsc::channel(2);
         let view = Arc::new(ArcSwap::from_pointee(self.judged.clone()));
-        self.listener = Some(ListeningStream { events, view: Arc::clone(&view) });
+        self.listener = Some(ListeningStream {
+            events,
+            view: Arc::clone(&view),
+        });
         let filter = self.wanted("resourceSubscriptions").map(|_| {
             Filter::for_news(move |target| {
                 let view = view.load();
@@ -79,7 +85,11 @@ impl PolicyRecheck {
     }
 
     /// `Err` holds why the response must end. It may be cancelled, and then starts over.
-    pub async fn check(&mut self, policies: &Policies, caller: &Identity) -> Result<(), &'static str> {
+    pub async fn check(
+        &mut self,
+        policies: &Policies,
+        caller: &Identity,
+    ) -> Result<(), &'static str> {
         let is_regrouped = !policies.is_empty() && caller.groups() != self.judged.caller.groups();
         if !is_regrouped && policies.are_the_same_as(&self.judged.policies) {
             return Ok(());
@@ -89,7 +99,10 @@ impl PolicyRecheck {
             Some(Request::Named(message)) => policies.could_allow(caller, message),
             None => Ok(()),
         };
-        self.judged = PolicyContext { policies: policies.clone(), caller: caller.clone() };
+        self.judged = PolicyContext {
+            policies: policies.clone(),
+            caller: caller.clone(),
+        };
         if let Some(listener) = &self.listener {
             listener.view.store(Arc::new(self.judged.clone()));
             let news = self.news(verdict.as_ref().err());
@@ -109,15 +122,27 @@ impl PolicyRecheck {
     /// That the lists have changed, as far as the listener asked to hear it, and why its stream ends.
     fn news(&self, refusal: Option<&Refusal>) -> String {
         let request = self.subscription();
-        let params = request.and_then(Message::id).map_or_else(String::new, |id| {
-            format!(r#","params":{{"_meta":{{"io.modelcontextprotocol/subscriptionId":{id}}}}}"#)
-        });
+        let params = request
+            .and_then(Message::id)
+            .map_or_else(String::new, |id| {
+                format!(
+                    r#","params":{{"_meta":{{"io.modelcontextprotocol/subscriptionId":{id}}}}}"#
+                )
+            });
         let changes = LIST_CHANGES
             .iter()
             .filter(|(flag, _)| request.is_none() || self.wanted(flag) == Some("true"))
-            .map(|(_, method)| format!(r#"{{"jsonrpc":"2.0","method":{}{params}}}"#, Value::from(*method)));
+            .map(|(_, method)| {
+                format!(
+                    r#"{{"jsonrpc":"2.0","method":{}{params}}}"#,
+                    Value::from(*method)
+                )
+            });
         let ending = refusal.map(|refusal| refusal.to_json(request));
-        changes.chain(ending).map(|message| format!("event: message\ndata: {message}\n\n")).collect()
+        changes
+            .chain(ending)
+            .map(|message| format!("event: message\ndata: {message}\n\n"))
+            .collect()
     }
 
     fn subscription(&self) -> Option<&Message> {

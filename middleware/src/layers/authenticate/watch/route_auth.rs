@@ -59,6 +59,9 @@ impl RouteAuth {
     }
 
     pub fn is_retired(&self) -> bool {
-        matches!(*self.state.borrow(), RouteState::Replaced(_) | RouteState::Removed)
+        matches!(
+            *self.state.borrow(),
+            RouteState::Replaced(_) | RouteState::Removed
+        )
     }
 }

@@ -86,8 +86,12 @@ pub fn request(token: &str, what: &str) -> Request<Body> {
     if matches!(what, "GET" | "DELETE") {
         return head.method(what).body(Body::default()).unwrap();
     }
-    let message = format!(r#"{{"jsonrpc":"2.0","id":7,"method":"{what}","params":{{"name":"work"}}}}"#);
-    head.method("POST").header("content-type", "application/json").body(message.into()).unwrap()
+    let message =
+        format!(r#"{{"jsonrpc":"2.0","id":7,"method":"{what}","params":{{"name":"work"}}}}"#);
+    head.method("POST")
+        .header("content-type", "application/json")
+        .body(message.into())
+        .unwrap()
 }
 
 /// Sends `request` through `gate` to a service whose answer is `reply`.
@@ -105,7 +109,10 @@ pub async fn send(
 }
 
 pub fn reason(response: &Response<Body>) -> &str {
-    response.headers().get("x-seatgate-reason").map_or("", |reason| reason.to_str().unwrap())
+    response
+        .headers()
+        .get("x-seatgate-reason")
+        .map_or("", |reason| reason.to_str().unwrap())
 }
 
 /// An open response, seen from both ends.
@@ -126,27 +133,46 @@ impl Stream {
                 .poll_recv(cx)
                 .map(|chunk| chunk.map(|text| Ok::<_, Infallible>(Frame::data(Bytes::from(text)))))
         });
-        let reply = Response::builder().header("content-type", kind).body(Body::new(StreamBody::new(frames)));
+        let reply = Response::builder()
+            .header("content-type", kind)
+            .body(Body::new(StreamBody::new(frames)));
         let response = send(gate, request, async { reply.unwrap() }).await;
         assert_eq!(reason(&response), "");
-        Self { feed, body: response.into_body() }
+        Self {
+            feed,
+            body: response.into_body(),
+        }
     }
 
     /// The whole seconds until the service's end is dropped, or `None` if it lasts an hour. Nothing is read.
     pub async fn lasts(&self) -> Option<u64> {
         let start = Instant::now();
-        timeout(Duration::from_secs(3600), self.feed.closed()).await.ok()?;
+        timeout(Duration::from_secs(3600), self.feed.closed())
+            .await
+            .ok()?;
         Some(start.elapsed().as_secs())
     }
 
     pub async fn pass(&mut self, chunk: &'static str) {
         self.feed.send(chunk).unwrap();
-        assert_eq!(self.body.frame().await.unwrap().unwrap().into_data().unwrap(), chunk);
+        assert_eq!(
+            self.body
+                .frame()
+                .await
+                .unwrap()
+                .unwrap()
+                .into_data()
+                .unwrap(),
+            chunk
+        );
     }
 
     /// What the client still gets, or `None` if the body fails.
     pub async fn rest(self) -> Option<String> {
-        let body = timeout(Duration::from_secs(3600), self.body.collect()).await.unwrap().ok()?;
+        let body = timeout(Duration::from_secs(3600), self.body.collect())
+            .await
+            .unwrap()
+            .ok()?;
         Some(String::from_utf8(body.to_bytes().into()).unwrap())
     }
 }

@@ -21,7 +21,9 @@ fn alice() -> Verdict {
 
 /// Half a second is added, so that whole seconds do not hang on the real clock's drift.
 fn expiring_in(seconds: u64) -> Verdict {
-    Verdict::Valid(person("alice").with_expiry(clock::now() + Duration::from_millis(seconds * 1000 + 500)))
+    Verdict::Valid(
+        person("alice").with_expiry(clock::now() + Duration::from_millis(seconds * 1000 + 500)),
+    )
 }
 
 async fn open(verifier: &FakeVerifier, what: &str) -> (Gate, Stream) {
@@ -65,7 +67,9 @@ async fn a_client_that_stops_reading_cannot_collect_the_backlog_after_a_withdraw
 
 #[tokio::test(start_paused = true)]
 async fn a_silent_withdrawal_ends_a_stream_within_the_cache_lifetime() {
-    let verifier = FakeVerifier::always(Verdict::Valid(person("alice").fresh_for(Duration::from_secs(20))));
+    let verifier = FakeVerifier::always(Verdict::Valid(
+        person("alice").fresh_for(Duration::from_secs(20)),
+    ));
     let (_gate, stream) = open(&verifier, CALL).await;
     sleep(Duration::from_secs(5)).await;
     verifier.decide(Verdict::Invalid(Refusal::InvalidToken("inactive".into())));
@@ -136,7 +140,10 @@ async fn a_call_that_has_not_answered_yet_is_interrupted_without_a_401() {
         pending().await
     });
     let response = response.await;
-    assert_eq!((response.status().as_u16(), reason(&response)), (403, "call-interrupted"));
+    assert_eq!(
+        (response.status().as_u16(), reason(&response)),
+        (403, "call-interrupted")
+    );
     assert!(start.elapsed() < Duration::from_secs(1));
 }
 
@@ -157,7 +164,11 @@ async fn a_cut_call_is_told_why_unless_that_would_damage_an_event() {
         verifier.announce(REVOKED);
         let rest = stream.rest().await.unwrap();
         assert_eq!(rest.is_empty(), !told, "{chunks:?}");
-        assert_eq!(rest.contains(r#""id":7,"error""#) && rest.contains("call-interrupted"), told, "{rest}");
+        assert_eq!(
+            rest.contains(r#""id":7,"error""#) && rest.contains("call-interrupted"),
+            told,
+            "{rest}"
+        );
     }
 }
 
@@ -205,7 +216,10 @@ async fn draining_ends_listeners_and_lets_calls_finish() {
     let (gate, listener) = open(&FakeVerifier::always(alice()), "GET").await;
     let call = Stream::open(&gate, request("t", CALL)).await;
     gate.drain();
-    assert_eq!((listener.lasts().await, call.lasts().await), (Some(0), None));
+    assert_eq!(
+        (listener.lasts().await, call.lasts().await),
+        (Some(0), None)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -224,7 +238,11 @@ async fn a_dropped_stream_leaves_no_watcher_behind() {
 async fn an_open_stream_does_not_hold_its_body_against_the_budget() {
     // There is room for one such body, and not for two.
     let limits = Limits::default().body(100).unwrap().buffered(100);
-    let gate = FakeVerifier::always(alice()).gate().limits(limits).build().unwrap();
+    let gate = FakeVerifier::always(alice())
+        .gate()
+        .limits(limits)
+        .build()
+        .unwrap();
     let mut first = Stream::open(&gate, request("t", CALL)).await;
     let mut second = Stream::open(&gate, request("t", CALL)).await;
     first.pass("data: one\n\n").await;

@@ -22,7 +22,12 @@ pub(super) struct ForwardedHop<'a> {
 
 impl<'a> ForwardedHop<'a> {
     pub fn of(address: IpAddr) -> Self {
-        Self { address, scheme: None, host: None, port: None }
+        Self {
+            address,
+            scheme: None,
+            host: None,
+            port: None,
+        }
     }
 
     /// `peer` is trusted.
@@ -44,7 +49,9 @@ impl<'a> ForwardedHop<'a> {
         match (headers.contains_key(FORWARDED), headers.contains_key(X_FOR)) {
             (false, _) => customary(),
             (true, false) => standard(),
-            (true, true) => standard().shared_with(customary()).unwrap_or(Self::of(peer)),
+            (true, true) => standard()
+                .shared_with(customary())
+                .unwrap_or(Self::of(peer)),
         }
     }
 
@@ -61,7 +68,10 @@ impl<'a> ForwardedHop<'a> {
 
 /// `name`, `name:port`, `[v6]` or `[v6]:port`. The brackets stay.
 pub(super) fn split_port(authority: &str) -> Option<(&str, Option<u16>)> {
-    match authority.rsplit_once(':').filter(|_| !authority.ends_with(']')) {
+    match authority
+        .rsplit_once(':')
+        .filter(|_| !authority.ends_with(']'))
+    {
         Some((name, digits)) => Some((name, Some(port(digits)?))),
         None => Some((authority, None)),
     }
@@ -85,11 +95,21 @@ fn walk<'a>(
 }
 
 /// Last line first. As bytes, since the client's part of a line need not be text.
-fn lines<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-    headers.get_all(name).into_iter().rev().map(|line| line.as_bytes())
+fn lines<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    headers
+        .get_all(name)
+        .into_iter()
+        .rev()
+        .map(|line| line.as_bytes())
 }
 
-fn items<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+fn items<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a [u8]> + use<'a> {
     lines(headers, name).flat_map(|line| line.rsplit(|&byte| byte == b','))
 }
 
@@ -111,14 +131,24 @@ fn element(bytes: &[u8]) -> Option<ForwardedHop<'_>> {
     let mut found = [("for", None), ("proto", None), ("host", None)];
     for pair in split_outside_quotes(bytes, b';').filter(|pair| !pair.trim_ascii().is_empty()) {
         let (name, value) = text(pair)?.split_once('=')?;
-        let value = value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(value);
-        let slot = found.iter_mut().find(|(known, _)| name.eq_ignore_ascii_case(known));
+        let value = value
+            .strip_prefix('"')
+            .and_then(|rest| rest.strip_suffix('"'))
+            .unwrap_or(value);
+        let slot = found
+            .iter_mut()
+            .find(|(known, _)| name.eq_ignore_ascii_case(known));
         if value.contains('"') || slot.is_some_and(|(_, slot)| slot.replace(value).is_some()) {
             return None;
         }
     }
     let [node, scheme, host] = found.map(|(_, value)| value);
-    Some(ForwardedHop { address: address(node?)?, scheme, host, port: None })
+    Some(ForwardedHop {
+        address: address(node?)?,
+        scheme,
+        host,
+        port: None,
+    })
 }
 
 /// With or without a port, which RFC 7239 lets a proxy obfuscate as `_name`.
@@ -133,7 +163,10 @@ fn address(node: &str) -> Option<IpAddr> {
             None => name.parse().ok().map(IpAddr::V4),
         }
     };
-    node.parse().ok().or_else(bare).map(|address: IpAddr| address.to_canonical())
+    node.parse()
+        .ok()
+        .or_else(bare)
+        .map(|address: IpAddr| address.to_canonical())
 }
 
 fn port(digits: &str) -> Option<u16> {

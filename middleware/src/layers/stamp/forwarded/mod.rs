@@ -51,8 +51,13 @@ pub struct TrustedProxies {
 impl TrustedProxies {
     /// Takes addresses, and networks such as `10.0.0.0/8`.
     pub fn new(networks: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
-        let networks = networks.into_iter().map(|text| network(text.as_ref().trim()));
-        Ok(Self { networks: networks.collect::<Result<_, _>>()?, hosts: Arc::default() })
+        let networks = networks
+            .into_iter()
+            .map(|text| network(text.as_ref().trim()));
+        Ok(Self {
+            networks: networks.collect::<Result<_, _>>()?,
+            hosts: Arc::default(),
+        })
     }
 
     /// Host names that a proxy may report, besides that of the gate's URL. No other is believed, because most
@@ -60,18 +65,23 @@ impl TrustedProxies {
     #[must_use]
     pub fn allowed_hosts(mut self, hosts: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let name = |host: &str| Some(chain::split_port(host.trim())?.0.to_ascii_lowercase());
-        self.hosts = hosts.into_iter().filter_map(|host| name(host.as_ref())).collect();
+        self.hosts = hosts
+            .into_iter()
+            .filter_map(|host| name(host.as_ref()))
+            .collect();
         self
     }
 
     /// The nearest address that is not a trusted proxy's, or that of the last proxy where the headers do not
     /// tell. `None` without a [`PeerAddress`]. The answer is the same before and after the stamp.
     pub fn client_address<B>(&self, request: &Request<B>) -> Option<IpAddr> {
-        self.report(request.headers(), peer_of(request)).map(|report| report.address)
+        self.report(request.headers(), peer_of(request))
+            .map(|report| report.address)
     }
 
     pub(crate) fn client_of(&self, call: &Call) -> Option<IpAddr> {
-        self.report(call.request.headers(), peer_of_call(call)).map(|report| report.address)
+        self.report(call.request.headers(), peer_of_call(call))
+            .map(|report| report.address)
     }
 
     /// What the service is to be told. `public` stands in for whatever no trusted proxy has reported.
@@ -89,15 +99,26 @@ impl TrustedProxies {
     }
 
     fn report<'a>(&self, headers: &'a HeaderMap, peer: Option<IpAddr>) -> Option<ForwardedHop<'a>> {
-        let trusts = |address: IpAddr| self.networks.iter().any(|network| network.contains(&address));
+        let trusts = |address: IpAddr| {
+            self.networks
+                .iter()
+                .any(|network| network.contains(&address))
+        };
         peer.map(|peer| {
-            if trusts(peer) { ForwardedHop::read(headers, peer, trusts) } else { ForwardedHop::of(peer) }
+            if trusts(peer) {
+                ForwardedHop::read(headers, peer, trusts)
+            } else {
+                ForwardedHop::of(peer)
+            }
         })
     }
 }
 
 pub(super) fn peer_of_call(call: &Call) -> Option<IpAddr> {
-    call.connection.as_ref().map(|connection| connection.peer).or_else(|| peer_of(&call.request))
+    call.connection
+        .as_ref()
+        .map(|connection| connection.peer)
+        .or_else(|| peer_of(&call.request))
 }
 
 /// A listener on `[::]` sees IPv4 peers as `::ffff:a.b.c.d`.
@@ -113,10 +134,12 @@ pub(super) struct Forwarded<'a> {
 impl Forwarded<'_> {
     /// Each header gets one value, so it does not matter which end of a chain the service reads.
     pub fn write(self, stamp: &mut Writer<'_>, connection: Option<&ClientConnection>) {
-        let address = self.address.map(|address| match connection.filter(|it| it.peer == address) {
-            Some(connection) => Cow::Borrowed(&*connection.peer_text),
-            None => address.to_string().into(),
-        });
+        let address =
+            self.address
+                .map(|address| match connection.filter(|it| it.peer == address) {
+                    Some(connection) => Cow::Borrowed(&*connection.peer_text),
+                    None => address.to_string().into(),
+                });
         if let Some(address) = &address {
             stamp.put_plain("x-forwarded-for", address);
             stamp.put_plain("x-real-ip", address);
@@ -124,29 +147,44 @@ impl Forwarded<'_> {
         self.site.iter().for_each(|site| site.write(stamp));
         stamp.put_with("forwarded", |line| {
             if let Some(address) = &address {
-                let (open, close) = if address.contains(':') { ("for=\"[", "]\"") } else { ("for=", "") };
-                line.extend([open, address, close, if self.site.is_some() { ";" } else { "" }]);
+                let (open, close) = if address.contains(':') {
+                    ("for=\"[", "]\"")
+                } else {
+                    ("for=", "")
+                };
+                line.extend([
+                    open,
+                    address,
+                    close,
+                    if self.site.is_some() { ";" } else { "" },
+                ]);
             }
-            self.site.iter().for_each(|site| line.push_str(&site.parameters));
+            self.site
+                .iter()
+                .for_each(|site| line.push_str(&site.parameters));
         });
     }
 }
 
 fn network(text: &str) -> Result<IpNet, ConfigError> {
     let refuse = |why: &str| ConfigError::new("trusted_proxies", format!("{text:?} {why}"));
-    let mut network =
-        (text.parse::<IpNet>().ok())
-            .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
-            .ok_or_else(|| refuse(r#"is not an IP address or network: write it like "10.0.0.0/8""#))?;
+    let mut network = (text.parse::<IpNet>().ok())
+        .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
+        .ok_or_else(|| refuse(r#"is not an IP address or network: write it like "10.0.0.0/8""#))?;
     if network != network.trunc() {
         let (one, all) = (network.addr(), network.trunc());
-        return Err(refuse(&format!(r#"could mean one address or many: write "{one}" or "{all}""#)));
+        return Err(refuse(&format!(
+            r#"could mean one address or many: write "{one}" or "{all}""#
+        )));
     }
     if let (IpNet::V6(_), IpAddr::V4(address)) = (network, network.addr().to_canonical()) {
-        network = Ipv4Net::new(address, network.prefix_len().saturating_sub(96)).map_or(network, IpNet::V4);
+        network = Ipv4Net::new(address, network.prefix_len().saturating_sub(96))
+            .map_or(network, IpNet::V4);
     }
     if network.prefix_len() == 0 {
-        return Err(refuse("would let every client choose its own address: list only the proxies' networks"));
+        return Err(refuse(
+            "would let every client choose its own address: list only the proxies' networks",
+        ));
     }
     Ok(network)
 }

@@ -26,20 +26,40 @@ impl RequestOrigin {
     }
 
     /// With what a trusted proxy has reported. Its host must be this one, or among `hosts`.
-    pub(super) fn amended(&self, report: Option<&ForwardedHop<'_>>, hosts: &[String]) -> Cow<'_, Self> {
+    pub(super) fn amended(
+        &self,
+        report: Option<&ForwardedHop<'_>>,
+        hosts: &[String],
+    ) -> Cow<'_, Self> {
         let amend = |report: &ForwardedHop<'_>| {
             let own = split_port(&self.host)?;
             let known = |(name, port): (&str, Option<u16>)| {
                 let mut names = hosts.iter().map(String::as_str).chain([own.0]);
-                Some((names.find(|known| known.eq_ignore_ascii_case(name))?, port.or(report.port)))
+                Some((
+                    names.find(|known| known.eq_ignore_ascii_case(name))?,
+                    port.or(report.port),
+                ))
             };
-            let (name, port) =
-                report.host.and_then(split_port).and_then(known).unwrap_or((own.0, report.port.or(own.1)));
-            let says = |scheme: &str| report.scheme.is_some_and(|said| said.eq_ignore_ascii_case(scheme));
-            Self::new(says("https") || (self.is_https && !says("http")), name, port)
+            let (name, port) = report
+                .host
+                .and_then(split_port)
+                .and_then(known)
+                .unwrap_or((own.0, report.port.or(own.1)));
+            let says = |scheme: &str| {
+                report
+                    .scheme
+                    .is_some_and(|said| said.eq_ignore_ascii_case(scheme))
+            };
+            Self::new(
+                says("https") || (self.is_https && !says("http")),
+                name,
+                port,
+            )
         };
         report
-            .filter(|report| report.scheme.is_some() || report.host.is_some() || report.port.is_some())
+            .filter(|report| {
+                report.scheme.is_some() || report.host.is_some() || report.port.is_some()
+            })
             .and_then(amend)
             .map_or(Cow::Borrowed(self), Cow::Owned)
     }
@@ -53,10 +73,19 @@ impl RequestOrigin {
     fn new(is_https: bool, name: &str, port: Option<u16>) -> Option<Self> {
         let usual = if is_https { 443 } else { 80 };
         let port = port.filter(|port| *port != 0).unwrap_or(usual);
-        let host = if port == usual { name.to_owned() } else { format!("{name}:{port}") };
+        let host = if port == usual {
+            name.to_owned()
+        } else {
+            format!("{name}:{port}")
+        };
         let parameters = format!("proto={};host=\"{host}\"", scheme(is_https));
         let is_plain = host.bytes().all(|byte| byte.is_ascii_graphic());
-        is_plain.then(|| Self { is_https, host, port: port.to_string(), parameters })
+        is_plain.then(|| Self {
+            is_https,
+            host,
+            port: port.to_string(),
+            parameters,
+        })
     }
 }
 

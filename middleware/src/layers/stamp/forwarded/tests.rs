@@ -11,16 +11,22 @@ const PROXY: &str = "10.0.0.1";
 type Lines<'a> = &'a [(&'static str, &'a str)];
 
 fn proxies() -> TrustedProxies {
-    TrustedProxies::new(["10.0.0.0/8", " fd00::/8 "]).unwrap().allowed_hosts(["Other.example.com"])
+    TrustedProxies::new(["10.0.0.0/8", " fd00::/8 "])
+        .unwrap()
+        .allowed_hosts(["Other.example.com"])
 }
 
 fn request(peer: Option<&str>, lines: &[(&'static str, impl AsRef<[u8]>)]) -> Request<()> {
     let mut request = Request::new(());
     if let Some(peer) = peer {
-        request.extensions_mut().insert(PeerAddress(peer.parse().unwrap()));
+        request
+            .extensions_mut()
+            .insert(PeerAddress(peer.parse().unwrap()));
     }
     for (name, value) in lines {
-        request.headers_mut().append(*name, HeaderValue::from_bytes(value.as_ref()).unwrap());
+        request
+            .headers_mut()
+            .append(*name, HeaderValue::from_bytes(value.as_ref()).unwrap());
     }
     request
 }
@@ -46,10 +52,22 @@ fn the_client_is_the_nearest_hop_that_is_not_trusted() {
         (&[(xff, "6.6.6.6, unknown, 10.0.0.2")], "10.0.0.2"),
         (&[(xff, "6.6.6.6,")], PROXY),
         (&[(xff, &endless)], "10.0.0.2"),
-        (&[(standard, r#"for=6.6.6.6, For="[2001:db8::1]:_a";by=_b, for="[fd00::1]""#)], "2001:db8::1"),
+        (
+            &[(
+                standard,
+                r#"for=6.6.6.6, For="[2001:db8::1]:_a";by=_b, for="[fd00::1]""#,
+            )],
+            "2001:db8::1",
+        ),
         (&[(standard, r#"for="6.6.6.6, for=1.1.1.1"#)], "1.1.1.1"),
-        (&[(standard, r#"for=1.1.1.1;host="a,for=6.6.6.6;b=""#)], "1.1.1.1"),
-        (&[(standard, r#"for=1.1.1.1;host="a,for=6.6.6.6;b=\"c""#)], PROXY),
+        (
+            &[(standard, r#"for=1.1.1.1;host="a,for=6.6.6.6;b=""#)],
+            "1.1.1.1",
+        ),
+        (
+            &[(standard, r#"for=1.1.1.1;host="a,for=6.6.6.6;b=\"c""#)],
+            PROXY,
+        ),
         (&[(standard, "for=1.1.1.1;for=6.6.6.6")], PROXY),
         (&[(standard, "for=6.6.6.6, for=_hidden")], PROXY),
         (&[(standard, "for=6.6.6.6, proto=https")], PROXY),
@@ -67,45 +85,86 @@ fn a_proxy_may_name_the_scheme_the_port_and_a_host_that_is_served() {
     let (proto, host, port) = ("x-forwarded-proto", "x-forwarded-host", "x-forwarded-port");
     let cases: &[(Lines<'_>, [&str; 3])] = &[
         (&[(proto, "https, HTTP")], ["http", "mcp.example.com", "80"]),
-        (&[(proto, "javascript"), (host, "evil.example"), (port, "x")], ["https", "mcp.example.com", "443"]),
-        (&[(host, "other.example.COM"), (port, "8443")], ["https", "other.example.com:8443", "8443"]),
-        (&[(host, "mcp.example.com:1@evil.example")], ["https", "mcp.example.com", "443"]),
+        (
+            &[(proto, "javascript"), (host, "evil.example"), (port, "x")],
+            ["https", "mcp.example.com", "443"],
+        ),
+        (
+            &[(host, "other.example.COM"), (port, "8443")],
+            ["https", "other.example.com:8443", "8443"],
+        ),
+        (
+            &[(host, "mcp.example.com:1@evil.example")],
+            ["https", "mcp.example.com", "443"],
+        ),
         (
             &[
-                ("forwarded", r#"for=1.1.1.1;host="other.example.com:81", for=10.0.0.2;proto=http"#),
+                (
+                    "forwarded",
+                    r#"for=1.1.1.1;host="other.example.com:81", for=10.0.0.2;proto=http"#,
+                ),
                 (port, "1"),
             ],
             ["https", "other.example.com:81", "81"],
         ),
         (
-            &[("forwarded", "for=1.1.1.1;proto=http"), ("x-forwarded-for", "1.1.1.1")],
+            &[
+                ("forwarded", "for=1.1.1.1;proto=http"),
+                ("x-forwarded-for", "1.1.1.1"),
+            ],
             ["https", "mcp.example.com", "443"],
         ),
     ];
     for (lines, expected) in cases {
         let request = stamped(request(Some(PROXY), lines));
-        assert_eq!([proto, host, port].map(|name| &request.headers()[name]), *expected, "{lines:?}");
+        assert_eq!(
+            [proto, host, port].map(|name| &request.headers()[name]),
+            *expected,
+            "{lines:?}"
+        );
     }
 }
 
 #[test]
 fn without_a_peer_no_address_is_told() {
-    let request = stamped(request(None, &[("x-forwarded-for", "6.6.6.6"), ("x-real-ip", "6.6.6.6")]));
-    assert_eq!(request.headers()["forwarded"], r#"proto=https;host="mcp.example.com""#);
+    let request = stamped(request(
+        None,
+        &[("x-forwarded-for", "6.6.6.6"), ("x-real-ip", "6.6.6.6")],
+    ));
+    assert_eq!(
+        request.headers()["forwarded"],
+        r#"proto=https;host="mcp.example.com""#
+    );
     assert!(!format!("{request:?}").contains("6.6.6.6"));
 }
 
 #[test]
 fn a_network_is_taken_only_where_its_meaning_is_plain() {
-    for text in ["", "proxy.example.com", "10.0.0.1:80", "10.0.0.0/33", "10.0.0.1/8", "0.0.0.0/0", "::/0"] {
-        assert_eq!(TrustedProxies::new([text]).unwrap_err().setting(), "trusted_proxies", "{text}");
+    for text in [
+        "",
+        "proxy.example.com",
+        "10.0.0.1:80",
+        "10.0.0.0/33",
+        "10.0.0.1/8",
+        "0.0.0.0/0",
+        "::/0",
+    ] {
+        assert_eq!(
+            TrustedProxies::new([text]).unwrap_err().setting(),
+            "trusted_proxies",
+            "{text}"
+        );
     }
     assert!(network("::ffff:0:0/96").is_err());
-    assert_eq!(network("::ffff:10.0.0.0/104").unwrap(), network("10.0.0.0/8").unwrap());
+    assert_eq!(
+        network("::ffff:10.0.0.0/104").unwrap(),
+        network("10.0.0.0/8").unwrap()
+    );
 }
 
 fn forgery() -> impl Strategy<Value = Vec<u8>> {
-    let pieces = "(for=|host=|proto=http|6\\.6\\.6\\.6|10\\.0\\.0\\.9|::1|[\\[\\]\",;:\\\\ _]){0,16}";
+    let pieces =
+        "(for=|host=|proto=http|6\\.6\\.6\\.6|10\\.0\\.0\\.9|::1|[\\[\\]\",;:\\\\ _]){0,16}";
     prop_oneof![
         pieces.prop_map(String::into_bytes),
         prop::collection::vec(prop_oneof![32..127u8, 128u8..], 0..40)
@@ -114,7 +173,10 @@ fn forgery() -> impl Strategy<Value = Vec<u8>> {
 
 fn stranger() -> impl Strategy<Value = IpAddr> {
     any::<IpAddr>().prop_filter("a proxy", |address| {
-        !proxies().networks.iter().any(|network| network.contains(&address.to_canonical()))
+        !proxies()
+            .networks
+            .iter()
+            .any(|network| network.contains(&address.to_canonical()))
     })
 }
 

@@ -33,9 +33,14 @@ impl Wanted {
     }
 
     pub fn read<'a>(&self, arguments: &Arguments<'a>) -> Result<CelMap<'a>, Failure> {
-        let twins = || ambiguous("two keys of the arguments differ only in case, so send each once".into());
+        let twins =
+            || ambiguous("two keys of the arguments differ only in case, so send each once".into());
         let members = arguments.members().ok_or_else(twins)?;
-        Reader { wanted: self, room: MOST_VALUES }.object(members.iter().copied(), 0)
+        Reader {
+            wanted: self,
+            room: MOST_VALUES,
+        }
+        .object(members.iter().copied(), 0)
     }
 }
 
@@ -49,7 +54,11 @@ pub(in crate::policy::rules) struct Arguments<'a> {
 
 impl<'a> Arguments<'a> {
     pub fn new(text: Option<&'a str>, mentioned: &'a HashSet<String>) -> Self {
-        Self { text: text.unwrap_or("{}"), mentioned, members: OnceCell::new() }
+        Self {
+            text: text.unwrap_or("{}"),
+            mentioned,
+            members: OnceCell::new(),
+        }
     }
 
     /// Of more than a condition can read, only those that one asks for. `None` if keys differ only in case.
@@ -63,7 +72,13 @@ impl<'a> Arguments<'a> {
         let walk = || {
             // The message's depth was bounded when it was parsed.
             json::validate(self.text, usize::MAX, usize::MAX).ok()?;
-            Some(json::members(self.text).enumerate().filter(matters).map(|(_, member)| member).collect())
+            Some(
+                json::members(self.text)
+                    .enumerate()
+                    .filter(matters)
+                    .map(|(_, member)| member)
+                    .collect(),
+            )
         };
         self.members.get_or_init(walk).as_deref()
     }
@@ -80,7 +95,11 @@ impl Reader<'_> {
         members: impl Iterator<Item = (Key<'a>, &'a str)>,
         depth: usize,
     ) -> Result<CelMap<'a>, Failure> {
-        let mentioned = if depth == 0 { &self.wanted.top } else { &self.wanted.inner };
+        let mentioned = if depth == 0 {
+            &self.wanted.top
+        } else {
+            &self.wanted.inner
+        };
         let mut map = HashMap::new();
         for (key, value) in members {
             let name = key.decoded();
@@ -89,7 +108,10 @@ impl Reader<'_> {
                 refuse_look_alike(key, mentioned)?;
             }
             if is_mentioned || depth > 0 || self.wanted.whole {
-                map.insert(CelMapKey::String(name.into()), self.value(value, depth + 1)?);
+                map.insert(
+                    CelMapKey::String(name.into()),
+                    self.value(value, depth + 1)?,
+                );
             }
         }
         Ok(map.into())
@@ -100,7 +122,9 @@ impl Reader<'_> {
             .room
             .checked_sub(1)
             .filter(|_| depth <= DEEPEST)
-            .ok_or(Failure::Failed("the arguments that it reads have over 10,000 values or 32 levels"))?;
+            .ok_or(Failure::Failed(
+                "the arguments that it reads have over 10,000 values or 32 levels",
+            ))?;
         Ok(match value.as_bytes().first() {
             Some(b'{') => Box::new(self.object(json::members(value), depth)?),
             Some(b'[') => {
@@ -108,7 +132,8 @@ impl Reader<'_> {
                 Box::new(CelList::from(items.collect::<Result<Vec<_>, _>>()?))
             }
             Some(b'"') => {
-                let text = json::string(value).ok_or(Failure::Failed("a string has a NUL or is not text"))?;
+                let text = json::string(value)
+                    .ok_or(Failure::Failed("a string has a NUL or is not text"))?;
                 Box::new(CelString::from(text))
             }
             Some(b't' | b'f') => Box::new(CelBool::from(value == "true")),
@@ -125,7 +150,11 @@ fn number<'a>(text: &str) -> Option<Box<dyn Val + 'a>> {
     if let Ok(large) = text.parse::<u64>() {
         return Some(Box::new(CelUInt::from(large)));
     }
-    Some(Box::new(CelDouble::from(text.parse::<f64>().ok().filter(|number| number.is_finite())?)))
+    Some(Box::new(CelDouble::from(
+        text.parse::<f64>()
+            .ok()
+            .filter(|number| number.is_finite())?,
+    )))
 }
 
 /// A condition would find `owner` absent where a backend that ignores case finds it in `Owner`, or where
@@ -133,7 +162,9 @@ fn number<'a>(text: &str) -> Option<Box<dyn Val + 'a>> {
 fn refuse_look_alike(key: Key<'_>, mentioned: &BTreeSet<String>) -> Result<(), Failure> {
     let folded = key.folded();
     if folded == "__proto__" {
-        return Err(ambiguous("the arguments have a key `__proto__`, so leave that out".into()));
+        return Err(ambiguous(
+            "the arguments have a key `__proto__`, so leave that out".into(),
+        ));
     }
     let is_alike = |name: &&String| {
         if name.is_ascii() {
@@ -158,14 +189,24 @@ mod tests {
 
     #[test]
     fn of_many_keys_each_condition_sees_a_bounded_number_and_every_one_that_matters() {
-        let many: String = (0..30_000).map(|index| format!(r#""k{index}":0,"#)).collect();
-        let (wanted, mentioned) =
-            (Wanted { top: ["owner".into()].into(), ..Wanted::default() }, ["owner".into()].into());
+        let many: String = (0..30_000)
+            .map(|index| format!(r#""k{index}":0,"#))
+            .collect();
+        let (wanted, mentioned) = (
+            Wanted {
+                top: ["owner".into()].into(),
+                ..Wanted::default()
+            },
+            ["owner".into()].into(),
+        );
         for (last, is_read) in [("owner", true), ("Owner", false), ("__proto__", false)] {
             let text = format!(r#"{{{many}"{last}":1}}"#);
             let arguments = Arguments::new(Some(&text), &mentioned);
             assert_eq!(wanted.read(&arguments).is_ok(), is_read);
-            assert_eq!(arguments.members.get().unwrap().as_ref().unwrap().len(), MOST_VALUES + 2);
+            assert_eq!(
+                arguments.members.get().unwrap().as_ref().unwrap().len(),
+                MOST_VALUES + 2
+            );
         }
     }
 }

@@ -3,7 +3,9 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use cel::common::ast::operators::{EQUALS, IN, INDEX, LOGICAL_NOT, NOT_EQUALS, OPT_INDEX, OPT_SELECT};
+use cel::common::ast::operators::{
+    EQUALS, IN, INDEX, LOGICAL_NOT, NOT_EQUALS, OPT_INDEX, OPT_SELECT,
+};
 use cel::common::ast::{CallExpr, EntryExpr, Expr, ListExpr, LiteralValue, SelectExpr, SourceInfo};
 use cel::{Context, ExecutionError, IdedExpr};
 use regex::Regex;
@@ -21,12 +23,16 @@ impl Condition {
     /// The error names the line and column within `source`.
     pub fn compile(source: &str) -> Result<Self, String> {
         if source.trim().is_empty() || source.len() > LONGEST {
-            return Err(format!("a condition has 1 to {LONGEST} bytes: write one, or split it among rules"));
+            return Err(format!(
+                "a condition has 1 to {LONGEST} bytes: write one, or split it among rules"
+            ));
         }
-        let program = ENV.compile(source).map_err(|errors| match errors.errors.first() {
-            Some(error) => mistake(error.pos.0, error.pos.1, &error.msg),
-            None => mistake(1, 1, "it is not CEL"),
-        })?;
+        let program = ENV
+            .compile(source)
+            .map_err(|errors| match errors.errors.first() {
+                Some(error) => mistake(error.pos.0, error.pos.1, &error.msg),
+                None => mistake(1, 1, "it is not CEL"),
+            })?;
         let mut expression = program.expression().clone();
         let mut compiler = Compiler {
             source,
@@ -40,13 +46,22 @@ impl Condition {
             facts: Vec::new(),
         };
         if is_never_boolean(&expression) {
-            return Err(
-                compiler.mistake(expression.id, "it must be true or false, so compare it with something")
-            );
+            return Err(compiler.mistake(
+                expression.id,
+                "it must be true or false, so compare it with something",
+            ));
         }
         compiler.visit(&mut expression)?;
 
-        let Compiler { mut wanted, strings, patterns, loops, reads_names, facts, .. } = compiler;
+        let Compiler {
+            mut wanted,
+            strings,
+            patterns,
+            loops,
+            reads_names,
+            facts,
+            ..
+        } = compiler;
         let literals = reads_names.then(|| Literals::new(&strings));
         // A loop over an object's keys can compare them with any string that the condition holds.
         if loops {
@@ -56,7 +71,14 @@ impl Condition {
             wanted.top.extend(wanted.inner.iter().cloned());
         }
         let wanted = (!wanted.is_empty()).then_some(wanted);
-        Ok(Self { source: source.to_owned(), expression, wanted, patterns, literals, facts })
+        Ok(Self {
+            source: source.to_owned(),
+            expression,
+            wanted,
+            patterns,
+            literals,
+            facts,
+        })
     }
 }
 
@@ -83,13 +105,15 @@ impl Compiler<'_> {
             Expr::Ident(name) if name == "args" => self.wanted.whole = true,
             Expr::Ident(name) if name == "caller" => {
                 self.reads_names = true;
-                self.facts.extend(CALLER_FIELDS.into_iter().filter_map(fact_of))
+                self.facts
+                    .extend(CALLER_FIELDS.into_iter().filter_map(fact_of))
             }
             Expr::Ident(name) if self.is_declared(name) => {}
             Expr::Ident(name) => {
-                return Err(
-                    self.mistake(id, format!("`{name}` is unknown: use args, caller or tool, or quote it"))
-                );
+                return Err(self.mistake(
+                    id,
+                    format!("`{name}` is unknown: use args, caller or tool, or quote it"),
+                ));
             }
             Expr::Select(select) => self.visit_member(id, &mut select.operand, &select.field)?,
             Expr::Call(call) => {
@@ -99,7 +123,10 @@ impl Compiler<'_> {
                     strict::substitute(call);
                 }
             }
-            Expr::List(list) => list.elements.iter_mut().try_for_each(|item| self.visit(item))?,
+            Expr::List(list) => list
+                .elements
+                .iter_mut()
+                .try_for_each(|item| self.visit(item))?,
             Expr::Map(map) => {
                 for entry in &mut map.entries {
                     if let EntryExpr::MapEntry(entry) = &mut entry.expr {
@@ -112,15 +139,28 @@ impl Compiler<'_> {
                 self.loops = true;
                 let outer = self.locals.len();
                 self.visit(&mut each.iter_range)?;
-                self.locals
-                    .extend([&each.iter_var, &each.accu_var].into_iter().chain(&each.iter_var2).cloned());
-                if let Some(name) = self.locals.iter().find(|name| VARIABLES.contains(&name.as_str())) {
-                    return Err(
-                        self.mistake(id, format!("`{name}` is taken: give the loop another variable"))
-                    );
-                }
-                for part in [&mut each.accu_init, &mut each.loop_cond, &mut each.loop_step, &mut each.result]
+                self.locals.extend(
+                    [&each.iter_var, &each.accu_var]
+                        .into_iter()
+                        .chain(&each.iter_var2)
+                        .cloned(),
+                );
+                if let Some(name) = self
+                    .locals
+                    .iter()
+                    .find(|name| VARIABLES.contains(&name.as_str()))
                 {
+                    return Err(self.mistake(
+                        id,
+                        format!("`{name}` is taken: give the loop another variable"),
+                    ));
+                }
+                for part in [
+                    &mut each.accu_init,
+                    &mut each.loop_cond,
+                    &mut each.loop_step,
+                    &mut each.result,
+                ] {
                     self.visit(part)?;
                 }
                 self.locals.truncate(outer);
@@ -142,9 +182,13 @@ impl Compiler<'_> {
             }
             Some("caller") => {
                 let fields = CALLER_FIELDS.join(", ");
-                return Err(self.mistake(id, format!("caller has no `{key}`: choose among {fields}")));
+                return Err(
+                    self.mistake(id, format!("caller has no `{key}`: choose among {fields}"))
+                );
             }
-            Some("tool") => return Err(self.mistake(id, "`tool` is the tool's name, and has no fields")),
+            Some("tool") => {
+                return Err(self.mistake(id, "`tool` is the tool's name, and has no fields"));
+            }
             _ => {
                 self.wanted.inner.insert(key.to_owned());
                 self.visit(object)?;
@@ -155,22 +199,44 @@ impl Compiler<'_> {
 
     fn visit_call(&mut self, id: u64, call: &mut CallExpr) -> Result<(), String> {
         call.args.iter_mut().for_each(spell_as_field);
-        self.facts.extend(call.args.iter().filter_map(field_of).filter_map(fact_of));
-        let test = |name: &str| IdedExpr { id, expr: Expr::Ident(name.to_owned()) };
-        match (call.func_name.as_str(), call.target.as_deref_mut(), call.args.as_mut_slice()) {
+        self.facts
+            .extend(call.args.iter().filter_map(field_of).filter_map(fact_of));
+        let test = |name: &str| IdedExpr {
+            id,
+            expr: Expr::Ident(name.to_owned()),
+        };
+        match (
+            call.func_name.as_str(),
+            call.target.as_deref_mut(),
+            call.args.as_mut_slice(),
+        ) {
             // As `in`, which unlike `==` can fail.
             (operator @ (EQUALS | NOT_EQUALS), None, [user, other] | [other, user])
                 if name_test(user).is_some() =>
             {
                 self.visit(other)?;
-                let names = IdedExpr { id, expr: Expr::List(ListExpr::new(vec![std::mem::take(other)])) };
+                let names = IdedExpr {
+                    id,
+                    expr: Expr::List(ListExpr::new(vec![std::mem::take(other)])),
+                };
                 let args = vec![names, test(name_test(user).unwrap_or(USER))];
-                let among = CallExpr { func_name: IN.to_owned(), target: None, args };
+                let among = CallExpr {
+                    func_name: IN.to_owned(),
+                    target: None,
+                    args,
+                };
                 *call = if operator == EQUALS {
                     among
                 } else {
-                    let args = vec![IdedExpr { id, expr: Expr::Call(among) }];
-                    CallExpr { func_name: LOGICAL_NOT.to_owned(), target: None, args }
+                    let args = vec![IdedExpr {
+                        id,
+                        expr: Expr::Call(among),
+                    }];
+                    CallExpr {
+                        func_name: LOGICAL_NOT.to_owned(),
+                        target: None,
+                        args,
+                    }
                 };
             }
             (IN, None, [user, names]) if name_test(user).is_some() => {
@@ -179,7 +245,11 @@ impl Compiler<'_> {
             }
             (IN, None, [item, list]) if matches!(field_of(list), Some("groups" | "scopes")) => {
                 self.visit(item)?;
-                *list = test(if field_of(list) == Some("groups") { GROUPS } else { SCOPES });
+                *list = test(if field_of(list) == Some("groups") {
+                    GROUPS
+                } else {
+                    SCOPES
+                });
             }
             (IN, None, [key, object]) | (INDEX | OPT_INDEX | OPT_SELECT, None, [object, key])
                 if string_of(key).is_some() =>
@@ -190,28 +260,40 @@ impl Compiler<'_> {
                 if string_of(regex).is_some() =>
             {
                 self.visit(text)?;
-                let compiled = Regex::new(string_of(regex).unwrap_or_default()).map_err(|error| {
-                    let error = error.to_string();
-                    self.mistake(
-                        regex.id,
-                        format!("bad regular expression, {}", error.lines().last().unwrap_or("")),
-                    )
-                })?;
+                let compiled =
+                    Regex::new(string_of(regex).unwrap_or_default()).map_err(|error| {
+                        let error = error.to_string();
+                        self.mistake(
+                            regex.id,
+                            format!(
+                                "bad regular expression, {}",
+                                error.lines().last().unwrap_or("")
+                            ),
+                        )
+                    })?;
                 let name = format!("@pattern{}", self.patterns.len());
                 let args = vec![std::mem::take(text), test(&name)];
                 self.patterns.push(Pattern(name, compiled));
-                *call = CallExpr { func_name: IN.to_owned(), target: None, args };
+                *call = CallExpr {
+                    func_name: IN.to_owned(),
+                    target: None,
+                    args,
+                };
             }
             (function, target, args) => {
                 // Such as `optional` in `optional.of(x)`.
-                let namespace = target.as_deref().and_then(name_of).filter(|name| !self.is_declared(name));
+                let namespace = target
+                    .as_deref()
+                    .and_then(name_of)
+                    .filter(|name| !self.is_declared(name));
                 let is_qualified =
                     namespace.is_some_and(|space| exists(&format!("{space}.{function}"), false));
                 let is_operator = !function.starts_with(|first: char| first.is_ascii_alphabetic());
                 if !is_qualified && !is_operator && !exists(function, target.is_some()) {
-                    return Err(
-                        self.mistake(id, format!("there is no function `{function}` to call like this"))
-                    );
+                    return Err(self.mistake(
+                        id,
+                        format!("there is no function `{function}` to call like this"),
+                    ));
                 }
                 target
                     .filter(|_| !is_qualified)
@@ -230,9 +312,18 @@ impl Compiler<'_> {
     }
 
     fn mistake(&self, id: u64, cause: impl Display) -> String {
-        let start = self.places.offset_for(id).map_or(0, |(start, _)| start as usize);
+        let start = self
+            .places
+            .offset_for(id)
+            .map_or(0, |(start, _)| start as usize);
         let before = &self.source[..self.source.floor_char_boundary(start)];
-        let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
+        let column = before
+            .rsplit('\n')
+            .next()
+            .unwrap_or_default()
+            .chars()
+            .count()
+            + 1;
         mistake(before.matches('\n').count() + 1, column, cause)
     }
 }
@@ -243,8 +334,17 @@ fn mistake(line: impl Display, column: impl Display, cause: impl Display) -> Str
 
 /// The interpreter has no list of its functions, but tells an unknown one from a wrong call of a known one.
 fn exists(function: &str, is_method: bool) -> bool {
-    let target = is_method.then(|| Box::new(IdedExpr { id: 0, expr: Expr::Literal(LiteralValue::Null) }));
-    let call = Expr::Call(CallExpr { func_name: function.to_owned(), target, args: Vec::new() });
+    let target = is_method.then(|| {
+        Box::new(IdedExpr {
+            id: 0,
+            expr: Expr::Literal(LiteralValue::Null),
+        })
+    });
+    let call = Expr::Call(CallExpr {
+        func_name: function.to_owned(),
+        target,
+        args: Vec::new(),
+    });
     let outcome = Context::with_env(Arc::clone(&ENV)).resolve(&IdedExpr { id: 0, expr: call });
     !matches!(outcome, Err(ExecutionError::UndeclaredReference(_)))
 }
@@ -256,7 +356,11 @@ fn spell_as_field(node: &mut IdedExpr) {
         && let (Some("caller"), Some(field)) = (name_of(object), string_of(key))
     {
         let (field, operand) = (field.to_owned(), Box::new(std::mem::take(object)));
-        node.expr = Expr::Select(SelectExpr { operand, field, test: false });
+        node.expr = Expr::Select(SelectExpr {
+            operand,
+            field,
+            test: false,
+        });
     }
 }
 
@@ -270,11 +374,19 @@ fn is_never_boolean(node: &IdedExpr) -> bool {
 }
 
 fn name_of(node: &IdedExpr) -> Option<&str> {
-    if let Expr::Ident(name) = &node.expr { Some(name) } else { None }
+    if let Expr::Ident(name) = &node.expr {
+        Some(name)
+    } else {
+        None
+    }
 }
 
 fn string_of(node: &IdedExpr) -> Option<&str> {
-    if let Expr::Literal(LiteralValue::String(text)) = &node.expr { Some(text.inner()) } else { None }
+    if let Expr::Literal(LiteralValue::String(text)) = &node.expr {
+        Some(text.inner())
+    } else {
+        None
+    }
 }
 
 /// The test that stands in for `node`, if that is one of the caller's two names.

@@ -73,7 +73,12 @@ impl Condition {
         self.wanted.iter().flat_map(|wanted| &wanted.top)
     }
 
-    pub fn holds(&self, caller: &Identity, tool: &str, arguments: &Arguments<'_>) -> Result<bool, Failure> {
+    pub fn holds(
+        &self,
+        caller: &Identity,
+        tool: &str,
+        arguments: &Arguments<'_>,
+    ) -> Result<bool, Failure> {
         self.evaluate(caller, None, tool, arguments)
     }
 
@@ -85,7 +90,11 @@ impl Condition {
         arguments: &Arguments<'_>,
     ) -> Result<bool, Failure> {
         let mut holds = self.holds(caller, tool, arguments)?;
-        for spelling in self.literals.iter().flat_map(|literals| literals.spellings(caller)) {
+        for spelling in self
+            .literals
+            .iter()
+            .flat_map(|literals| literals.spellings(caller))
+        {
             holds = holds || self.evaluate(caller, Some(&spelling), tool, arguments)?;
         }
         Ok(holds)
@@ -98,7 +107,11 @@ impl Condition {
         tool: &str,
         arguments: &Arguments<'_>,
     ) -> Result<bool, Failure> {
-        let args = self.wanted.as_ref().map(|wanted| wanted.read(arguments)).transpose()?;
+        let args = self
+            .wanted
+            .as_ref()
+            .map(|wanted| wanted.read(arguments))
+            .transpose()?;
         let variables = Variables {
             caller,
             spelling,
@@ -110,7 +123,8 @@ impl Condition {
         let evaluate = || {
             let mut context = Context::with_env(Arc::clone(&ENV));
             context.set_variable_resolver(&variables);
-            let value = Value::resolve_val(&self.expression, &context).map_err(|error| cause(&error))?;
+            let value =
+                Value::resolve_val(&self.expression, &context).map_err(|error| cause(&error))?;
             value
                 .downcast_ref::<CelBool>()
                 .map(|holds| *holds.inner())
@@ -126,7 +140,9 @@ impl Condition {
 /// The interpreter's own messages quote values.
 fn cause(error: &ExecutionError) -> &'static str {
     match error {
-        ExecutionError::NoSuchKey(_) => "it reads a key that is absent, so test for that with has() first",
+        ExecutionError::NoSuchKey(_) => {
+            "it reads a key that is absent, so test for that with has() first"
+        }
         ExecutionError::FunctionError { function, .. } if function == paths::FUNCTION => {
             "a path is not absolute, or not in its shortest form"
         }

@@ -11,19 +11,32 @@ use regex::Regex;
 use super::strict::{Answer, wrong_type};
 
 /// Each function over text, and the name of its strict form, which no source text can spell.
-pub(super) const STRICT: [(&str, &str); 3] =
-    [("startsWith", "@startsWith"), ("endsWith", "@endsWith"), ("contains", "@contains")];
+pub(super) const STRICT: [(&str, &str); 3] = [
+    ("startsWith", "@startsWith"),
+    ("endsWith", "@endsWith"),
+    ("contains", "@contains"),
+];
 pub(super) const FUNCTION: &str = "@path";
 const SEPARATORS: [char; 2] = ['/', '\\'];
 
 pub(super) fn declare(env: &mut Env) -> Result<(), DeclarationError> {
     let [(_, starts), (_, ends), (_, contains)] = STRICT;
-    env.add_overload(starts, starts, vec![DYN_TYPE, DYN_TYPE], |pair| on_texts(&pair, starts_with))?;
-    env.add_overload(ends, ends, vec![DYN_TYPE, DYN_TYPE], |pair| on_texts(&pair, ends_with))?;
-    env.add_overload(contains, contains, vec![DYN_TYPE, DYN_TYPE], |pair| on_texts(&pair, contains_text))?;
-    env.add_member_overload("isWithin", "string_is_within", DYN_TYPE, vec![DYN_TYPE], |pair| {
-        on_texts(&pair, is_within)
-    })
+    env.add_overload(starts, starts, vec![DYN_TYPE, DYN_TYPE], |pair| {
+        on_texts(&pair, starts_with)
+    })?;
+    env.add_overload(ends, ends, vec![DYN_TYPE, DYN_TYPE], |pair| {
+        on_texts(&pair, ends_with)
+    })?;
+    env.add_overload(contains, contains, vec![DYN_TYPE, DYN_TYPE], |pair| {
+        on_texts(&pair, contains_text)
+    })?;
+    env.add_member_overload(
+        "isWithin",
+        "string_is_within",
+        DYN_TYPE,
+        vec![DYN_TYPE],
+        |pair| on_texts(&pair, is_within),
+    )
 }
 
 /// What `test` says of `text`, unless that is a path of which a server could open another spelling, with another
@@ -47,7 +60,11 @@ fn compare(text: &str, other: &str, test: impl Fn(&str) -> bool) -> Result<bool,
     let bare = text.trim_end_matches(SEPARATORS);
     let could_hold = (bare.len() < text.len() && test(bare))
         || (other.contains('/') && is_relative(text) && test(&format!("/{bare}")));
-    if could_hold { Err(unclear()) } else { Ok(false) }
+    if could_hold {
+        Err(unclear())
+    } else {
+        Ok(false)
+    }
 }
 
 /// For two texts that differ. Fails if a server could take them for one path.
@@ -64,13 +81,21 @@ pub(super) fn check_distinct(one: &str, other: &str) -> Result<(), ExecutionErro
 pub(super) fn matches(text: &str, regex: &Regex) -> Result<bool, ExecutionError> {
     let holds = compare(text, regex.as_str(), |text| regex.is_match(text))?;
     let folder = regex.as_str().strip_prefix('^').unwrap_or_default();
-    if !holds && is_folder(folder) && is_relative(text) { Err(unclear()) } else { Ok(holds) }
+    if !holds && is_folder(folder) && is_relative(text) {
+        Err(unclear())
+    } else {
+        Ok(holds)
+    }
 }
 
 fn starts_with(text: &str, prefix: &str) -> Result<bool, ExecutionError> {
     if text.starts_with(prefix) {
         let rest = &text[prefix.rfind(SEPARATORS).unwrap_or(0)..];
-        return if climbs(rest) { Err(unclear()) } else { Ok(true) };
+        return if climbs(rest) {
+            Err(unclear())
+        } else {
+            Ok(true)
+        };
     }
     if climbs(text) || (is_folder(prefix) && !text.starts_with('/')) {
         return Err(unclear());
@@ -80,7 +105,11 @@ fn starts_with(text: &str, prefix: &str) -> Result<bool, ExecutionError> {
 
 fn ends_with(text: &str, end: &str) -> Result<bool, ExecutionError> {
     let holds = compare(text, end, |text| text.ends_with(end))?;
-    if !holds && is_tail_of(text, end) { Err(unclear()) } else { Ok(holds) }
+    if !holds && is_tail_of(text, end) {
+        Err(unclear())
+    } else {
+        Ok(holds)
+    }
 }
 
 fn contains_text(text: &str, part: &str) -> Result<bool, ExecutionError> {
@@ -93,7 +122,9 @@ fn contains_text(text: &str, part: &str) -> Result<bool, ExecutionError> {
 }
 
 fn is_folder(prefix: &str) -> bool {
-    prefix.strip_prefix('/').is_some_and(|rest| rest.contains('/'))
+    prefix
+        .strip_prefix('/')
+        .is_some_and(|rest| rest.contains('/'))
 }
 
 /// A server takes such a path from a folder of its own, which may be any.
@@ -103,21 +134,32 @@ fn is_relative(text: &str) -> bool {
 
 /// Whether the relative `text` names `path` from one of its folders.
 fn is_tail_of(text: &str, path: &str) -> bool {
-    let steps = text.strip_prefix("~/").unwrap_or(text).trim_end_matches(SEPARATORS);
+    let steps = text
+        .strip_prefix("~/")
+        .unwrap_or(text)
+        .trim_end_matches(SEPARATORS);
     is_relative(text)
-        && path.trim_end_matches('/').strip_suffix(steps).is_some_and(|rest| rest.ends_with('/'))
+        && path
+            .trim_end_matches('/')
+            .strip_suffix(steps)
+            .is_some_and(|rest| rest.ends_with('/'))
 }
 
 fn without_scheme(text: &str) -> &str {
-    let is_scheme =
-        |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-".contains(&byte));
-    text.split_once("://").filter(|(scheme, _)| is_scheme(scheme)).map_or(text, |(_, rest)| rest)
+    let is_scheme = |name: &str| {
+        name.bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"+-".contains(&byte))
+    };
+    text.split_once("://")
+        .filter(|(scheme, _)| is_scheme(scheme))
+        .map_or(text, |(_, rest)| rest)
 }
 
 /// Whether `path` is `folder` or lies below it. `..` is not resolved, since a link would lead it elsewhere.
 fn is_within(path: &str, folder: &str) -> Result<bool, ExecutionError> {
     fn steps(path: &str) -> impl Iterator<Item = &str> {
-        path.split(SEPARATORS).filter(|step| !matches!(*step, "" | "."))
+        path.split(SEPARATORS)
+            .filter(|step| !matches!(*step, "" | "."))
     }
     let is_rooted = |path: &str| {
         path.starts_with(SEPARATORS) || steps(path).next().is_some_and(|root| root.ends_with(':'))
@@ -143,7 +185,8 @@ fn is_within(path: &str, folder: &str) -> Result<bool, ExecutionError> {
 
 /// Whether a path has a step that leads up, in any spelling. Windows drops the spaces and dots after a name.
 fn climbs(path: &str) -> bool {
-    let is_up = |step: &str| step.starts_with("..") && step.bytes().all(|byte| matches!(byte, b'.' | b' '));
+    let is_up =
+        |step: &str| step.starts_with("..") && step.bytes().all(|byte| matches!(byte, b'.' | b' '));
     decoded(path).split(SEPARATORS).any(is_up)
 }
 
@@ -158,15 +201,21 @@ fn is_roundabout(path: &str) -> bool {
 
 /// Twice, as a framework and then its handler may.
 fn decoded(text: &str) -> String {
-    percent_decode_str(&percent_decode_str(text).decode_utf8_lossy()).decode_utf8_lossy().into_owned()
+    percent_decode_str(&percent_decode_str(text).decode_utf8_lossy())
+        .decode_utf8_lossy()
+        .into_owned()
 }
 
 fn on_texts<'b, 'v>(
     pair: &[CowVal<'b, 'v>],
     test: fn(&str, &str) -> Result<bool, ExecutionError>,
 ) -> Answer<'b, 'v> {
-    let [one, other] = pair else { return Err(wrong_type()) };
-    let (one, other) = text(one.as_ref()).zip(text(other.as_ref())).ok_or_else(wrong_type)?;
+    let [one, other] = pair else {
+        return Err(wrong_type());
+    };
+    let (one, other) = text(one.as_ref())
+        .zip(text(other.as_ref()))
+        .ok_or_else(wrong_type)?;
     test(one, other).map(|holds| CowVal::owned(CelBool::from(holds)))
 }
 

@@ -17,14 +17,27 @@ pub(super) struct Literals(Vec<(Regex, String)>);
 
 impl Literals {
     pub fn new(strings: &[String]) -> Self {
-        let pattern =
-            |text: &str| RegexBuilder::new(&regex::escape(text)).case_insensitive(true).build().ok();
-        Self(strings.iter().filter_map(|text| Some((pattern(text)?, text.clone()))).collect())
+        let pattern = |text: &str| {
+            RegexBuilder::new(&regex::escape(text))
+                .case_insensitive(true)
+                .build()
+                .ok()
+        };
+        Self(
+            strings
+                .iter()
+                .filter_map(|text| Some((pattern(text)?, text.clone())))
+                .collect(),
+        )
     }
 
     /// Each name that `caller` has had, in the condition's own case. None, if that changes nothing.
     pub fn spellings(&self, caller: &Identity) -> Vec<CallerAlias> {
-        let groups: Vec<String> = caller.groups().iter().map(|group| self.respell(group)).collect();
+        let groups: Vec<String> = caller
+            .groups()
+            .iter()
+            .map(|group| self.respell(group))
+            .collect();
         let spelling = |user: &str, id: &str| CallerAlias {
             user: self.respell(user),
             id: self.respell(id),
@@ -33,7 +46,9 @@ impl Literals {
         let own = Some(spelling(caller.name(), caller.user_id())).filter(|own| {
             own.user != caller.name() || own.id != caller.user_id() || groups != caller.groups()
         });
-        own.into_iter().chain(caller.aliases().iter().map(|alias| spelling(alias, alias))).collect()
+        own.into_iter()
+            .chain(caller.aliases().iter().map(|alias| spelling(alias, alias)))
+            .collect()
     }
 
     fn respell(&self, name: &str) -> String {

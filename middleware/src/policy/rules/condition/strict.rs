@@ -20,17 +20,24 @@ const COLLECTION: &str = "@collection";
 pub(super) type Answer<'b, 'v> = Result<CowVal<'b, 'v>, ExecutionError>;
 
 pub(super) fn declare(env: &mut Env) -> Result<(), DeclarationError> {
-    env.add_overload(SAME, SAME, vec![DYN_TYPE, DYN_TYPE], |pair| binary(&pair, equals))?;
+    env.add_overload(SAME, SAME, vec![DYN_TYPE, DYN_TYPE], |pair| {
+        binary(&pair, equals)
+    })?;
     env.add_overload(DIFFERENT, DIFFERENT, vec![DYN_TYPE, DYN_TYPE], |pair| {
         binary(&pair, |one, other| equals(one, other).map(|same| !same))
     })?;
-    env.add_overload(AMONG, AMONG, vec![DYN_TYPE, DYN_TYPE], |pair| binary(&pair, is_in))?;
+    env.add_overload(AMONG, AMONG, vec![DYN_TYPE, DYN_TYPE], |pair| {
+        binary(&pair, is_in)
+    })?;
     env.add_overload(COLLECTION, COLLECTION, vec![DYN_TYPE], collection)
 }
 
 /// Puts the strict form of `call` in its place, if it has one.
 pub(super) fn substitute(call: &mut CallExpr) {
-    if let Some((_, strict)) = paths::STRICT.iter().find(|(name, _)| *name == call.func_name) {
+    if let Some((_, strict)) = paths::STRICT
+        .iter()
+        .find(|(name, _)| *name == call.func_name)
+    {
         call.args.splice(..0, call.target.take().map(|text| *text));
         call.func_name = (*strict).to_owned();
     }
@@ -40,8 +47,15 @@ pub(super) fn substitute(call: &mut CallExpr) {
         (IN, _) => call.func_name = AMONG.to_owned(),
         (INDEX | OPT_INDEX | OPT_SELECT, Some(object)) => {
             let (id, args) = (object.id, vec![std::mem::take(object)]);
-            let check = CallExpr { func_name: COLLECTION.to_owned(), target: None, args };
-            *object = IdedExpr { id, expr: Expr::Call(check) };
+            let check = CallExpr {
+                func_name: COLLECTION.to_owned(),
+                target: None,
+                args,
+            };
+            *object = IdedExpr {
+                id,
+                expr: Expr::Call(check),
+            };
         }
         _ => {}
     }
@@ -69,7 +83,9 @@ fn binary<'b, 'v>(
     pair: &[CowVal<'b, 'v>],
     test: fn(&dyn Val, &dyn Val) -> Result<bool, ExecutionError>,
 ) -> Answer<'b, 'v> {
-    let [one, other] = pair else { return Err(wrong_type()) };
+    let [one, other] = pair else {
+        return Err(wrong_type());
+    };
     test(one.as_ref(), other.as_ref()).map(|holds| CowVal::owned(CelBool::from(holds)))
 }
 
@@ -86,7 +102,10 @@ fn equals(one: &dyn Val, other: &dyn Val) -> Result<bool, ExecutionError> {
 }
 
 fn is_in(value: &dyn Val, container: &dyn Val) -> Result<bool, ExecutionError> {
-    let found = container.as_container().ok_or_else(wrong_type)?.contains(value)?;
+    let found = container
+        .as_container()
+        .ok_or_else(wrong_type)?
+        .contains(value)?;
     match container.get_type().kind() {
         Kind::List if !found => any_equals(value, container),
         // The keys of an argument are all strings, so the first speaks for the others.
@@ -100,22 +119,41 @@ fn is_in(value: &dyn Val, container: &dyn Val) -> Result<bool, ExecutionError> {
 
 /// `text.?key` is empty in CEL, though the text may be the JSON of an object that has the key.
 fn collection<'b, 'v>(mut only: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
-    let can_be_asked = |value: &dyn Val| matches!(kind(value), Kind::List | Kind::Map | Kind::NullType);
-    only.pop().filter(|value| present(value.as_ref()).is_none_or(can_be_asked)).ok_or_else(wrong_type)
+    let can_be_asked =
+        |value: &dyn Val| matches!(kind(value), Kind::List | Kind::Map | Kind::NullType);
+    only.pop()
+        .filter(|value| present(value.as_ref()).is_none_or(can_be_asked))
+        .ok_or_else(wrong_type)
 }
 
 /// Whether two values that differ would still differ after a backend had converted one.
 fn are_comparable(one: &dyn Val, other: &dyn Val) -> bool {
-    let (Some(one), Some(other)) = (present(one), present(other)) else { return true };
-    if let (Some(one), Some(other)) = (one.downcast_ref::<CelList>(), other.downcast_ref::<CelList>()) {
-        return one.inner().iter().zip(other.inner()).all(|(one, other)| are_comparable(&**one, &**other));
+    let (Some(one), Some(other)) = (present(one), present(other)) else {
+        return true;
+    };
+    if let (Some(one), Some(other)) = (
+        one.downcast_ref::<CelList>(),
+        other.downcast_ref::<CelList>(),
+    ) {
+        return one
+            .inner()
+            .iter()
+            .zip(other.inner())
+            .all(|(one, other)| are_comparable(&**one, &**other));
     }
-    if let (Some(one), Some(other)) = (one.downcast_ref::<CelMap>(), other.downcast_ref::<CelMap>()) {
-        let mut pairs = one.inner().iter().filter_map(|(key, one)| Some((one, other.inner().get(key)?)));
+    if let (Some(one), Some(other)) = (one.downcast_ref::<CelMap>(), other.downcast_ref::<CelMap>())
+    {
+        let mut pairs = one
+            .inner()
+            .iter()
+            .filter_map(|(key, one)| Some((one, other.inner().get(key)?)));
         return pairs.all(|(one, other)| are_comparable(&**one, &**other));
     }
-    let spells_null =
-        |value: &dyn Val| value.downcast_ref::<CelString>().is_some_and(|text| text.inner().trim() == "null");
+    let spells_null = |value: &dyn Val| {
+        value
+            .downcast_ref::<CelString>()
+            .is_some_and(|text| text.inner().trim() == "null")
+    };
     match (kind(one), kind(other)) {
         (Kind::NullType, _) | (_, Kind::NullType) => !spells_null(one) && !spells_null(other),
         (one, other) => one == other,
@@ -124,7 +162,9 @@ fn are_comparable(one: &dyn Val, other: &dyn Val) -> bool {
 
 /// What an optional holds, or any other value itself.
 fn present<'b, 'v>(value: &'b (dyn Val + 'v)) -> Option<&'b (dyn Val + 'v)> {
-    value.downcast_ref::<CelOptional>().map_or(Some(value), CelOptional::option)
+    value
+        .downcast_ref::<CelOptional>()
+        .map_or(Some(value), CelOptional::option)
 }
 
 fn kind(value: &dyn Val) -> Kind {

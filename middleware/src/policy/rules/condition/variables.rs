@@ -16,8 +16,9 @@ use crate::identity::Identity;
 use crate::identity::unknown::ClaimKind;
 use crate::policy::rules::rule::{is_in_group, may_be_in_group, may_be_user};
 
-pub(super) const CALLER_FIELDS: [&str; 10] =
-    ["user", "id", "subject", "issuer", "source", "groups", "scopes", "client", "agent", "plane"];
+pub(super) const CALLER_FIELDS: [&str; 10] = [
+    "user", "id", "subject", "issuer", "source", "groups", "scopes", "client", "agent", "plane",
+];
 
 /// The names under which compiling puts a [`Comparison`]. No source text can spell them.
 pub(super) const USER: &str = "@user";
@@ -45,7 +46,9 @@ impl VariableResolver for Variables<'_> {
             "args" => CowVal::Borrowed(self.args.as_ref()?),
             "tool" => CowVal::Borrowed(&self.tool),
             // `has(caller.groups)` goes by way of the whole, and must not take unknown for empty.
-            "caller" if self.facts.iter().any(|fact| is_unknown(self.caller, *fact)) => return None,
+            "caller" if self.facts.iter().any(|fact| is_unknown(self.caller, *fact)) => {
+                return None;
+            }
             "caller" => CowVal::owned(whole(self.caller, self.spelling)),
             USER => CowVal::owned(Comparison::User(self.caller)),
             ID => CowVal::owned(Comparison::Id(self.caller)),
@@ -54,9 +57,9 @@ impl VariableResolver for Variables<'_> {
             // The interpreter asks for a dotted name before it asks for its parts.
             _ => match name.strip_prefix("caller.") {
                 Some(name) => CowVal::Owned(field(self.caller, self.spelling, name)?),
-                None => {
-                    CowVal::owned(Comparison::Matches(&self.patterns.iter().find(|each| each.0 == name)?.1))
-                }
+                None => CowVal::owned(Comparison::Matches(
+                    &self.patterns.iter().find(|each| each.0 == name)?.1,
+                )),
             },
         })
     }
@@ -88,7 +91,9 @@ fn field<'a>(
     }
     let text = |text: &'a str| Box::new(CelString::from(text)) as Box<dyn Val + 'a>;
     let list = |items: &'a [String]| {
-        Box::new(CelList::from(items.iter().map(|item| text(item)).collect::<Vec<_>>())) as Box<dyn Val + 'a>
+        Box::new(CelList::from(
+            items.iter().map(|item| text(item)).collect::<Vec<_>>(),
+        )) as Box<dyn Val + 'a>
     };
     Some(match name {
         "user" => text(spelling.map_or(caller.name(), |names| &names.user)),
@@ -111,7 +116,10 @@ fn whole<'a>(caller: &'a Identity, spelling: Option<&'a CallerAlias>) -> CelMap<
         .into_iter()
         .filter_map(|name| Some((CelMapKey::from(name), field(caller, spelling, name)?)));
     let is_set = |value: &dyn Val| value.as_zeroer().is_none_or(|value| !value.is_zero_value());
-    fields.filter(|(_, value)| is_set(value.as_ref())).collect::<HashMap<_, _>>().into()
+    fields
+        .filter(|(_, value)| is_set(value.as_ref()))
+        .collect::<HashMap<_, _>>()
+        .into()
 }
 
 /// A comparison that plain values would get wrong or make slow. It stands right of `in`, and fails
@@ -161,7 +169,9 @@ impl Val for Comparison<'_> {
 impl Container for Comparison<'_> {
     fn contains(&self, value: &dyn Val) -> Result<bool, ExecutionError> {
         let names_any = |fits: &dyn Fn(&str) -> bool| {
-            let Some(mut items) = value.as_iterable().map(|items| items.iter()) else { return false };
+            let Some(mut items) = value.as_iterable().map(|items| items.iter()) else {
+                return false;
+            };
             while let Some(item) = items.next() {
                 if text(item).is_some_and(fits) {
                     return true;

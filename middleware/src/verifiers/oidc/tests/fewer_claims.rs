@@ -62,7 +62,10 @@ fn narrowed(rule: Rule) -> Result<Vec<Rule>, ConfigError> {
         rule.clone().users(["eve"])?.groups(["guests"])?,
     ];
     for condition in CONDITIONS {
-        rules.extend([rule.clone().when(condition)?, rule.clone().when(&format!("!({condition})"))?]);
+        rules.extend([
+            rule.clone().when(condition)?,
+            rule.clone().when(&format!("!({condition})"))?,
+        ]);
     }
     Ok(rules)
 }
@@ -84,19 +87,26 @@ fn setups() -> impl Strategy<Value = Setup> {
         prop_oneof![2 => Just(Rule::allow()), 1 => select(narrowed(Rule::allow()).unwrap())],
         prop::option::weighted(0.7, select(narrowed(Rule::deny()).unwrap())),
     )
-        .prop_map(|(issuer, user_claim, deny_users, allowlist, allow, deny)| Setup {
-            issuer,
-            user_claim,
-            deny_users,
-            allowlist,
-            allow,
-            deny,
-        })
+        .prop_map(
+            |(issuer, user_claim, deny_users, allowlist, allow, deny)| Setup {
+                issuer,
+                user_claim,
+                deny_users,
+                allowlist,
+                allow,
+                deny,
+            },
+        )
 }
 
 fn people() -> impl Strategy<Value = Value> {
-    let groups =
-        vec![json!([]), json!(["staff"]), json!(["Guests"]), json!("staff,guests"), json!(["guests"])];
+    let groups = vec![
+        json!([]),
+        json!(["staff"]),
+        json!(["Guests"]),
+        json!("staff,guests"),
+        json!(["guests"]),
+    ];
     (
         select(vec!["eve", "Eve", "pat"]),
         select(groups),
@@ -117,45 +127,85 @@ fn people() -> impl Strategy<Value = Value> {
 
 impl Setup {
     fn gate(&self, key: &Ed25519KeyPair) -> Gate {
-        let keys = json!({"keys": [{"kty": "OKP", "crv": "Ed25519", "x": base64(key.public_key())}]});
+        let keys =
+            json!({"keys": [{"kty": "OKP", "crv": "Ed25519", "x": base64(key.public_key())}]});
         let builder = OidcVerifier::builder(self.issuer, ["mcp"]).jwks(keys.to_string());
-        let builder = self.user_claim.into_iter().fold(builder, OidcBuilder::user_claim);
-        let verifier =
-            builder.groups_claim(["groups", "roles"]).keep_claims(["hd", "email"]).build().unwrap();
-        let source = self.allowlist.iter().cloned().fold(Source::new("oidc", verifier), Source::admission);
-        let rules =
-            crate::policy::rules::Rules::new([self.allow.clone()].into_iter().chain(self.deny.clone()));
+        let builder = self
+            .user_claim
+            .into_iter()
+            .fold(builder, OidcBuilder::user_claim);
+        let verifier = builder
+            .groups_claim(["groups", "roles"])
+            .keep_claims(["hd", "email"])
+            .build()
+            .unwrap();
+        let source = self
+            .allowlist
+            .iter()
+            .cloned()
+            .fold(Source::new("oidc", verifier), Source::admission);
+        let rules = crate::policy::rules::Rules::new(
+            [self.allow.clone()].into_iter().chain(self.deny.clone()),
+        );
         let sources = Sources::from(source).deny_users(self.deny_users);
-        Gate::builder("http://localhost/mcp", sources).audiences(["mcp"]).policy(rules).build().unwrap()
+        Gate::builder("http://localhost/mcp", sources)
+            .audiences(["mcp"])
+            .policy(rules)
+            .build()
+            .unwrap()
     }
 
     /// The reason, if a call with a token of these claims is refused.
-    async fn refusal(&self, gate: &Gate, key: &Ed25519KeyPair, mut claims: Value) -> Option<&'static str> {
-        (claims["iss"], claims["aud"], claims["exp"]) = (self.issuer.into(), "mcp".into(), u32::MAX.into());
-        let signed = format!("{}.{}", base64(r#"{"alg":"EdDSA"}"#), base64(claims.to_string()));
+    async fn refusal(
+        &self,
+        gate: &Gate,
+        key: &Ed25519KeyPair,
+        mut claims: Value,
+    ) -> Option<&'static str> {
+        (claims["iss"], claims["aud"], claims["exp"]) =
+            (self.issuer.into(), "mcp".into(), u32::MAX.into());
+        let signed = format!(
+            "{}.{}",
+            base64(r#"{"alg":"EdDSA"}"#),
+            base64(claims.to_string())
+        );
         let request = Request::post("/mcp")
             .header("host", "localhost")
             .header("content-type", "application/json")
-            .header("authorization", format!("Bearer {signed}.{}", base64(key.sign(signed.as_bytes()))));
+            .header(
+                "authorization",
+                format!("Bearer {signed}.{}", base64(key.sign(signed.as_bytes()))),
+            );
         let service = gate.layer(backend(|| Response::new(Body::default())));
-        let response =
-            service.oneshot(request.body(Body::from(tool_call("any", "{}"))).unwrap()).await.unwrap();
+        let response = service
+            .oneshot(request.body(Body::from(tool_call("any", "{}"))).unwrap())
+            .await
+            .unwrap();
         response.extensions().get::<Refusal>().map(Refusal::reason)
     }
 }
 
 fn without(mut claims: Value, names: &[&str]) -> Value {
-    claims.as_object_mut().unwrap().retain(|name, _| !names.contains(&name.as_str()));
+    claims
+        .as_object_mut()
+        .unwrap()
+        .retain(|name, _| !names.contains(&name.as_str()));
     claims
 }
 
 #[test]
 fn taking_claims_out_of_a_token_never_turns_a_refusal_into_a_pass() {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     let key = Ed25519KeyPair::generate().unwrap();
     let (passes, refusals) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
     let some = |most| subsequence(OPTIONAL.to_vec(), 0..=most);
-    let config = ProptestConfig { cases: 1500, ..crate::base::test_support::seeded() };
+    let config = ProptestConfig {
+        cases: 1500,
+        ..crate::base::test_support::seeded()
+    };
     proptest!(config, |(setup in setups(), person in people(), absent in some(2), taken in some(10))| {
         runtime.block_on(async {
             let (gate, claims) = (setup.gate(&key), without(person, &absent));
@@ -177,18 +227,32 @@ fn taking_claims_out_of_a_token_never_turns_a_refusal_into_a_pass() {
             Ok(())
         })?;
     });
-    assert!(passes.get() > 150 && refusals.get() > 150, "{passes:?} {refusals:?}");
+    assert!(
+        passes.get() > 150 && refusals.get() > 150,
+        "{passes:?} {refusals:?}"
+    );
 }
 
 #[cfg(feature = "sqlite")]
 #[tokio::test]
 async fn no_missing_claim_lets_a_denied_person_in_under_a_new_name() {
-    let (key, folder) = (Ed25519KeyPair::generate().unwrap(), tempfile::tempdir().unwrap());
+    let (key, folder) = (
+        Ed25519KeyPair::generate().unwrap(),
+        tempfile::tempdir().unwrap(),
+    );
     let pins = crate::identity::pins::UserPins::open(folder.path().join("pins.sqlite")).unwrap();
     let keys = json!({"keys": [{"kty": "OKP", "crv": "Ed25519", "x": base64(key.public_key())}]});
-    let verifier = OidcVerifier::builder(ISSUER, ["mcp"]).jwks(keys.to_string()).build().unwrap();
-    let sources = Sources::from(Source::new("oidc", verifier)).deny_users(["eve"]).user_pins(pins);
-    let gate = Gate::builder("http://localhost/mcp", sources).audiences(["mcp"]).build().unwrap();
+    let verifier = OidcVerifier::builder(ISSUER, ["mcp"])
+        .jwks(keys.to_string())
+        .build()
+        .unwrap();
+    let sources = Sources::from(Source::new("oidc", verifier))
+        .deny_users(["eve"])
+        .user_pins(pins);
+    let gate = Gate::builder("http://localhost/mcp", sources)
+        .audiences(["mcp"])
+        .build()
+        .unwrap();
     let setup = Setup {
         issuer: ISSUER,
         user_claim: None,
@@ -197,14 +261,34 @@ async fn no_missing_claim_lets_a_denied_person_in_under_a_new_name() {
         allow: Rule::allow(),
         deny: None,
     };
-    let named =
-        |name| json!({"sub": "1", "preferred_username": name, "client_id": "app", "email": "e@x.test"});
+    let named = |name| json!({"sub": "1", "preferred_username": name, "client_id": "app", "email": "e@x.test"});
 
-    assert_eq!(setup.refusal(&gate, &key, named("eve")).await, Some("not-admitted"));
+    assert_eq!(
+        setup.refusal(&gate, &key, named("eve")).await,
+        Some("not-admitted")
+    );
     let claims = ["sub", "preferred_username", "client_id", "email"];
     for mask in 0..16 {
-        let taken: Vec<&str> = (0..4).filter(|bit| mask >> bit & 1 == 1).map(|bit| claims[bit]).collect();
-        assert!(setup.refusal(&gate, &key, without(named("eve2"), &taken)).await.is_some(), "{taken:?}");
+        let taken: Vec<&str> = (0..4)
+            .filter(|bit| mask >> bit & 1 == 1)
+            .map(|bit| claims[bit])
+            .collect();
+        assert!(
+            setup
+                .refusal(&gate, &key, without(named("eve2"), &taken))
+                .await
+                .is_some(),
+            "{taken:?}"
+        );
     }
-    assert_eq!(setup.refusal(&gate, &key, json!({"sub": "2", "preferred_username": "pat"})).await, None);
+    assert_eq!(
+        setup
+            .refusal(
+                &gate,
+                &key,
+                json!({"sub": "2", "preferred_username": "pat"})
+            )
+            .await,
+        None
+    );
 }

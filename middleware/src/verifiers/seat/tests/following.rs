@@ -15,7 +15,10 @@ async fn a_token_works_as_soon_as_it_is_minted() {
         assert_eq!(verdict(&site.verifier, &site.mint(name).await).await, name);
     }
     let seats = site.registry.rotate().await.unwrap();
-    assert_eq!(verdict(&site.verifier, seats[0].expose_token()).await, "alice");
+    assert_eq!(
+        verdict(&site.verifier, seats[0].expose_token()).await,
+        "alice"
+    );
     let status = site.verifier.status();
     assert_eq!((status.ready, status.generation), (true, Some(2)));
 }
@@ -25,7 +28,11 @@ async fn a_revocation_is_announced_within_a_second_and_nothing_else_is() {
     let site = Site::new();
     let token = site.mint("alice").await;
     assert_eq!(site.verdict(&token).await, "alice");
-    assert!(timeout(Duration::from_secs(2), site.verifier.changed()).await.is_err());
+    assert!(
+        timeout(Duration::from_secs(2), site.verifier.changed())
+            .await
+            .is_err()
+    );
 
     let (changed, start) = (site.verifier.changed(), Instant::now());
     site.registry.revoke("alice").await.unwrap();
@@ -63,7 +70,10 @@ async fn history_carries_over_to_the_next_verifier_and_a_fresh_one_trusts_what_i
 
     site.write(copy);
     assert_eq!(verdict(&remembering(), &token).await, "store-unavailable");
-    assert_eq!(verdict(&SeatVerifier::new(&site.registry).unwrap(), &token).await, "alice");
+    assert_eq!(
+        verdict(&SeatVerifier::new(&site.registry).unwrap(), &token).await,
+        "alice"
+    );
 }
 
 #[tokio::test]
@@ -108,7 +118,11 @@ async fn in_an_outage_the_copy_serves_until_its_grace_ends_and_calls_no_token_un
     let snapshot = &site.verifier.cache.snapshot;
     let cut_off = |grace| {
         let good_until = Some(Instant::now() + grace);
-        snapshot.store(Arc::new(Snapshot { good_until, outage: true, ..Snapshot::clone(&snapshot.load()) }));
+        snapshot.store(Arc::new(Snapshot {
+            good_until,
+            outage: true,
+            ..Snapshot::clone(&snapshot.load())
+        }));
     };
 
     cut_off(Duration::from_secs(1));

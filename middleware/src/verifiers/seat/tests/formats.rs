@@ -9,8 +9,10 @@ use crate::verifiers::seat::document::Document;
 
 const MEMORY_CORE: &str = include_str!("fixtures/memory-core.json");
 const FORMAT_1: &str = include_str!("fixtures/format-1.json");
-const ADA: &str = "sgs_local_2_0101010101010101010101010101010101010101010101010101010101010101_df9bbeb8";
-const GRACE: &str = "sgs_local_2_0202020202020202020202020202020202020202020202020202020202020202_cb46d1f2";
+const ADA: &str =
+    "sgs_local_2_0101010101010101010101010101010101010101010101010101010101010101_df9bbeb8";
+const GRACE: &str =
+    "sgs_local_2_0202020202020202020202020202020202020202020202020202020202020202_cb46d1f2";
 
 /// A token as Memory Core mints them.
 fn bare(byte: u8) -> String {
@@ -29,23 +31,42 @@ async fn format_1_is_read_and_written_unchanged() {
     assert_eq!(site.verdict(ADA).await, "ada");
     assert_eq!(site.verdict(GRACE).await, "revoked-token");
     assert_eq!(site.verdict(&bare(3)).await, "stale-generation");
-    assert_eq!(Document::parse(FORMAT_1.as_bytes(), "").unwrap().to_bytes().unwrap(), FORMAT_1.as_bytes());
+    assert_eq!(
+        Document::parse(FORMAT_1.as_bytes(), "")
+            .unwrap()
+            .to_bytes()
+            .unwrap(),
+        FORMAT_1.as_bytes()
+    );
 }
 
 #[tokio::test]
 async fn a_mint_that_was_killed_after_its_commit_is_finished_from_a_format_1_journal() {
     let site = holding(FORMAT_1);
     fs::create_dir(site.path("tokens")).unwrap();
-    fs::write(site.path("tokens/.pending"), include_str!("fixtures/format-1.pending")).unwrap();
+    fs::write(
+        site.path("tokens/.pending"),
+        include_str!("fixtures/format-1.pending"),
+    )
+    .unwrap();
     assert_eq!(site.mint("ada").await, ADA);
-    assert_eq!(fs::read_to_string(site.path("tokens/ada.token")).unwrap(), format!("{ADA}\n"));
+    assert_eq!(
+        fs::read_to_string(site.path("tokens/ada.token")).unwrap(),
+        format!("{ADA}\n")
+    );
     assert_eq!(site.read(), FORMAT_1);
-    assert!(!site.path("tokens/.pending").exists() && !site.path("tokens/never-committed.token").exists());
+    assert!(
+        !site.path("tokens/.pending").exists()
+            && !site.path("tokens/never-committed.token").exists()
+    );
 }
 
 #[tokio::test]
 async fn a_memory_core_registry_works_as_it_is() {
-    for content in [MEMORY_CORE.to_owned(), format!("\u{feff}{}", MEMORY_CORE.replace('\n', "\r\n"))] {
+    for content in [
+        MEMORY_CORE.to_owned(),
+        format!("\u{feff}{}", MEMORY_CORE.replace('\n', "\r\n")),
+    ] {
         let site = holding(&content);
         assert_eq!(site.verdict(&bare(1)).await, "ada");
         assert_eq!(site.verdict(&bare(2)).await, "grace");
@@ -77,7 +98,14 @@ async fn writing_to_a_memory_core_registry_keeps_its_unknown_fields_and_its_old_
     assert!(site.read().contains("123456789012345678901234567890"));
     let stored: serde_json::Value = serde_json::from_str(&site.read()).unwrap();
     assert_eq!(stored["rows"][0]["harness"], "codex");
-    assert_eq!([&stored["formatVersion"], &stored["revision"], &stored["generation"]], [1, 4, 6]);
+    assert_eq!(
+        [
+            &stored["formatVersion"],
+            &stored["revision"],
+            &stored["generation"]
+        ],
+        [1, 4, 6]
+    );
 }
 
 #[tokio::test]
@@ -100,16 +128,31 @@ async fn memory_core_can_go_on_rotating_but_not_bring_back_a_row() {
 async fn a_foreign_name_cannot_lead_a_token_out_of_its_folder() {
     let site = holding(MEMORY_CORE.replace("\"grace\"", "\"../grace\""));
     let seats = site.registry.rotate().await.unwrap();
-    assert_eq!(seats[1].path().unwrap(), site.path("tokens/..%2Fgrace.token"));
+    assert_eq!(
+        seats[1].path().unwrap(),
+        site.path("tokens/..%2Fgrace.token")
+    );
 }
 
 #[tokio::test]
 async fn a_registry_that_cannot_be_understood_is_named_and_left_alone() {
     for (content, cause) in [
-        (FORMAT_1.replace("\"formatVersion\": 1", "\"formatVersion\": 2"), "upgrade Seatgate"),
-        (FORMAT_1.replace("\"generation\": 2", "\"generation\": 0"), "bad `generation`"),
-        (FORMAT_1.replace("previousGenerationHashes", "x"), "lacks `previousGenerationHashes`"),
-        (FORMAT_1.replace("\"tokenHash\": \"", "\"tokenHash\": \"0"), "bad `tokenHash`"),
+        (
+            FORMAT_1.replace("\"formatVersion\": 1", "\"formatVersion\": 2"),
+            "upgrade Seatgate",
+        ),
+        (
+            FORMAT_1.replace("\"generation\": 2", "\"generation\": 0"),
+            "bad `generation`",
+        ),
+        (
+            FORMAT_1.replace("previousGenerationHashes", "x"),
+            "lacks `previousGenerationHashes`",
+        ),
+        (
+            FORMAT_1.replace("\"tokenHash\": \"", "\"tokenHash\": \"0"),
+            "bad `tokenHash`",
+        ),
         (format!("\"{ADA}\""), "not a JSON object"),
         (String::new(), "not a JSON object"),
     ] {

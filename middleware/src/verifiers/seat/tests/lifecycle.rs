@@ -10,9 +10,17 @@ async fn minted_once_per_generation() {
     let token = site.mint("alice").await;
     let before = site.read();
     let again = SeatError::AlreadyMinted("alice".into());
-    assert_eq!(site.registry.mint(["bob", "@alice"]).await.unwrap_err(), again);
+    assert_eq!(
+        site.registry.mint(["bob", "@alice"]).await.unwrap_err(),
+        again
+    );
     assert_eq!(site.read(), before);
-    assert_eq!(fs::read_to_string(site.path("tokens/alice.token")).unwrap().trim(), token);
+    assert_eq!(
+        fs::read_to_string(site.path("tokens/alice.token"))
+            .unwrap()
+            .trim(),
+        token
+    );
     assert!(!site.path("tokens/bob.token").exists());
 
     site.registry.revoke("alice").await.unwrap();
@@ -39,10 +47,19 @@ async fn bound_once_per_generation() {
 async fn bound_to_one_identity() {
     let site = Site::new();
     let (alice, bob) = (site.mint("alice").await, site.mint("bob").await);
-    assert_eq!([site.verdict(&alice).await, site.verdict(&bob).await], ["alice", "bob"]);
+    assert_eq!(
+        [site.verdict(&alice).await, site.verdict(&bob).await],
+        ["alice", "bob"]
+    );
 
-    site.write(site.read().replace(&Digest::of(&bob).to_string(), &Digest::of(&alice).to_string()));
-    assert_eq!(verdict(&SeatVerifier::new(&site.registry).unwrap(), &alice).await, "store-unavailable");
+    site.write(site.read().replace(
+        &Digest::of(&bob).to_string(),
+        &Digest::of(&alice).to_string(),
+    ));
+    assert_eq!(
+        verdict(&SeatVerifier::new(&site.registry).unwrap(), &alice).await,
+        "store-unavailable"
+    );
 }
 
 #[tokio::test]
@@ -64,9 +81,19 @@ async fn invalidated_by_the_next_generation() {
 async fn fails_closed() {
     let site = Site::new();
     let token = site.mint("alice").await;
-    assert_eq!(site.verdict(&token[..token.len() - 1]).await, "malformed-token");
-    assert_eq!(site.verdict(&Site::new().mint("alice").await).await, "unknown-token");
-    assert_eq!(site.verdict(&Site::of_plane("other").mint("alice").await).await, "wrong-plane");
+    assert_eq!(
+        site.verdict(&token[..token.len() - 1]).await,
+        "malformed-token"
+    );
+    assert_eq!(
+        site.verdict(&Site::new().mint("alice").await).await,
+        "unknown-token"
+    );
+    assert_eq!(
+        site.verdict(&Site::of_plane("other").mint("alice").await)
+            .await,
+        "wrong-plane"
+    );
 
     let good = site.read();
     for (content, reason) in [
@@ -93,36 +120,74 @@ async fn a_revoked_seat_is_listed_and_left_out_of_rotations() {
     for _ in 0..2 {
         site.registry.revoke("@bob").await.unwrap();
     }
-    assert_eq!([site.verdict(&alice).await, site.verdict(&bob).await], ["alice", "revoked-token"]);
-    assert_eq!(site.registry.revoke("eve").await, Err(SeatError::UnknownSeat("eve".into())));
+    assert_eq!(
+        [site.verdict(&alice).await, site.verdict(&bob).await],
+        ["alice", "revoked-token"]
+    );
+    assert_eq!(
+        site.registry.revoke("eve").await,
+        Err(SeatError::UnknownSeat("eve".into()))
+    );
 
     assert_eq!(site.registry.rotate().await.unwrap().len(), 1);
     let roster = site.registry.list().await.unwrap();
-    let seats: Vec<_> =
-        roster.seats.iter().map(|seat| (&*seat.name, seat.generation, seat.revoked)).collect();
-    assert_eq!((roster.revision, seats), (4, vec![("alice", 2, false), ("bob", 1, true)]));
+    let seats: Vec<_> = roster
+        .seats
+        .iter()
+        .map(|seat| (&*seat.name, seat.generation, seat.revoked))
+        .collect();
+    assert_eq!(
+        (roster.revision, seats),
+        (4, vec![("alice", 2, false), ("bob", 1, true)])
+    );
 }
 
 #[tokio::test]
 async fn each_of_many_seats_gets_its_own_file() {
     let site = Site::new();
-    let seats = site.registry.mint((0..100).map(|n| format!("seat{n}"))).await.unwrap();
+    let seats = site
+        .registry
+        .mint((0..100).map(|n| format!("seat{n}")))
+        .await
+        .unwrap();
     assert_eq!(seats.len(), 100);
     for (n, seat) in seats.iter().enumerate() {
         let token = fs::read_to_string(site.path(&format!("tokens/seat{n}.token"))).unwrap();
         assert_eq!(token.trim(), seat.expose_token());
-        assert_eq!(verdict(&site.verifier, token.trim()).await, format!("seat{n}"));
+        assert_eq!(
+            verdict(&site.verifier, token.trim()).await,
+            format!("seat{n}")
+        );
     }
 }
 
 #[tokio::test]
 async fn a_name_must_be_safe_as_a_file_name() {
     let site = Site::new();
-    for name in ["", "@", "../x", "a/b", ".hidden", "-f", "a b", "zoë", &"a".repeat(129)] {
-        assert!(matches!(site.registry.mint([name]).await, Err(SeatError::BadName(_))), "{name}");
+    for name in [
+        "",
+        "@",
+        "../x",
+        "a/b",
+        ".hidden",
+        "-f",
+        "a b",
+        "zoë",
+        &"a".repeat(129),
+    ] {
+        assert!(
+            matches!(site.registry.mint([name]).await, Err(SeatError::BadName(_))),
+            "{name}"
+        );
     }
-    assert!(matches!(site.registry.mint(["a", "A"]).await, Err(SeatError::SimilarName(..))));
-    assert!(matches!(site.registry.list().await, Err(SeatError::NoRegistry(_))));
+    assert!(matches!(
+        site.registry.mint(["a", "A"]).await,
+        Err(SeatError::SimilarName(..))
+    ));
+    assert!(matches!(
+        site.registry.list().await,
+        Err(SeatError::NoRegistry(_))
+    ));
 }
 
 #[tokio::test]
@@ -154,7 +219,11 @@ async fn a_write_keeps_the_registrys_link_and_mode_and_makes_token_files_private
     site.mint("alice").await;
     let failed = async || -> Vec<&str> {
         let findings = site.verifier.diagnose().await;
-        findings.iter().filter(|finding| finding.fix.is_some()).map(|finding| finding.check).collect()
+        findings
+            .iter()
+            .filter(|finding| finding.fix.is_some())
+            .map(|finding| finding.check)
+            .collect()
     };
     assert_eq!(failed().await, [""; 0]);
     fs::rename(site.path("registry.json"), site.path("real.json")).unwrap();

@@ -25,7 +25,11 @@ impl Site {
         let folder = tempfile::tempdir().unwrap();
         let registry = Registry::file(folder.path().join("registry.json"), plane).unwrap();
         let registry = registry.tokens_dir(folder.path().join("tokens"));
-        Self { verifier: SeatVerifier::new(&registry).unwrap(), folder, registry }
+        Self {
+            verifier: SeatVerifier::new(&registry).unwrap(),
+            folder,
+            registry,
+        }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -41,7 +45,9 @@ impl Site {
     }
 
     async fn mint(&self, name: &str) -> String {
-        self.registry.mint([name]).await.unwrap()[0].expose_token().to_owned()
+        self.registry.mint([name]).await.unwrap()[0]
+            .expose_token()
+            .to_owned()
     }
 
     /// The verdict on the registry as it is now.
