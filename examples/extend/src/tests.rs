@@ -134,10 +134,8 @@ async fn a_job_ends_with_its_key() {
 
 #[tokio::test]
 async fn the_step_hands_on_the_plan_or_refuses() {
-    let (step, call) = (
-        Plans([("ada", Plan("team"))].into()),
-        testing::tool_call("get_note", json!({})).unwrap(),
-    );
+    let step = Plans([("ada", Plan("team"))].into());
+    let call = testing::tool_call("get_note", json!({})).unwrap();
     let caller = |login| testing::unverified_identity(testing::principal(login));
     let head = testing::run_step(&step, &caller("ada"), &call)
         .await

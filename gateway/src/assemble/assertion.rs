@@ -64,10 +64,8 @@ fn keys(
     }
     let previous = secret::previous(config, cx)?.filter(|_| own.is_none());
     let signing = own.map_or_else(|| secret::load(config, cx), Ok)?;
-    let (file, env) = (
-        settings.overlap_secret_file.as_deref(),
-        settings.overlap_secret_env.as_deref(),
-    );
+    let file = settings.overlap_secret_file.as_deref();
+    let env = settings.overlap_secret_env.as_deref();
     let overlap = cx.key("assertion.overlap_secret", file, env)?;
     AssertionKeys::new(signing.expose_secret())
         .and_then(|keys| {

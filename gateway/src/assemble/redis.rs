@@ -46,10 +46,8 @@ fn connection(table: &Redis, cx: &mut Context) -> Result<seatgate::Redis, UsageE
             .map(ExposeSecret::expose_secret);
         redis = redis.sentinels(table.sentinel_name.as_deref().unwrap_or_default(), urls);
     }
-    let (file, env) = (
-        table.sentinel_password_file.as_deref(),
-        table.sentinel_password_env.as_deref(),
-    );
+    let file = table.sentinel_password_file.as_deref();
+    let env = table.sentinel_password_env.as_deref();
     if let Some(password) = cx.secret("redis.sentinel_password", file, env)? {
         redis = redis.sentinel_password(password.expose_secret());
     }

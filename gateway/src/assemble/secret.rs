@@ -39,7 +39,8 @@ pub fn previous(config: &Config, cx: &mut Context) -> Result<Option<SecretSlice<
 
 /// Made at the first start and kept, or a restart would cut every caller off from their running tasks.
 fn default_secret(config: &Config, cx: &Context) -> Result<SecretString, UsageError> {
-    let (path, fresh) = (state::path(SECRET_FILE, cx), random_secret()?);
+    let path = state::path(SECRET_FILE, cx);
+    let fresh = random_secret()?;
     if cx.purpose == Purpose::Run
         && !path.exists()
         && let Err(error) = create(&path, &fresh)

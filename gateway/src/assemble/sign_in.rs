@@ -56,7 +56,8 @@ pub(super) fn extend(
     match &config.sign_in {
         Some(table) if table.source(config, cx)? == source.name() => {
             let builder = builder(table, provider, config, cx)?;
-            let (grants, secret) = (grants(config, cx)?, secret::load(config, cx)?);
+            let grants = grants(config, cx)?;
+            let secret = secret::load(config, cx)?;
             let sign_in = builder
                 .build(grants, secret.expose_secret())
                 .map_err(|error| cx.locate_error("sign_in", error))?;
@@ -75,10 +76,8 @@ fn builder(
     let mut builder = SignIn::builder(&config.public_url(), provider, table.client_id.trim())
         .allow_redirects(&table.allow_redirects)
         .client_document_hosts(&table.client_document_hosts);
-    let (file, env) = (
-        table.client_secret_file.as_deref(),
-        table.client_secret_env.as_deref(),
-    );
+    let file = table.client_secret_file.as_deref();
+    let env = table.client_secret_env.as_deref();
     let secret = cx.secret("sign_in.client_secret", file, env)?;
     builder = secret
         .iter()

@@ -89,10 +89,8 @@ impl Verifier for Simulated {
 
 /// A gate without rules, which stamps and signs as that of `config.route[index]` does, for the caller `seatgate-doctor`.
 pub fn doctors_gate(config: &Config, index: usize, cx: &mut Context) -> Result<Gate, UsageError> {
-    let (route, caller) = (
-        &config.route[index],
-        Principal::new("urn:seatgate:doctor", DOCTOR, DOCTOR).into_static(),
-    );
+    let route = &config.route[index];
+    let caller = Principal::new("urn:seatgate:doctor", DOCTOR, DOCTOR).into_static();
     let simulation = Simulation(Arc::new(Some((DOCTOR.to_owned(), caller)).into()));
     let source = Source::new(
         DOCTOR,

@@ -78,10 +78,8 @@ pub fn client(
     else {
         return Ok(builder.with_no_client_auth());
     };
-    let (chain, pem) = (
-        certificates(cx, &cert, cert_file)?,
-        cx.secret_bytes(&key, key_file)?,
-    );
+    let chain = certificates(cx, &cert, cert_file)?;
+    let pem = cx.secret_bytes(&key, key_file)?;
     let config = builder.with_client_auth_cert(chain, private_key(&pem, &key, cx)?);
     config.map_err(|error| {
         cx.error(

@@ -158,7 +158,8 @@ fn via(route: &Route, place: &str, cx: &mut Context) -> Result<Via, UsageError> 
 }
 
 fn headers(route: &Route, place: &str, cx: &mut Context) -> Result<HeaderMap, UsageError> {
-    let (mut headers, stem) = (HeaderMap::new(), format!("{place}.upstream_bearer"));
+    let mut headers = HeaderMap::new();
+    let stem = format!("{place}.upstream_bearer");
     if let Some(token) = cx.secret(
         &stem,
         route.upstream_bearer_file.as_deref(),

@@ -107,7 +107,8 @@ impl LoginStore {
     }
 
     pub fn load(&self) -> anyhow::Result<Login> {
-        let (path, again) = (self.path(), format!("run `seatgate login {}`", self.url));
+        let path = self.path();
+        let again = format!("run `seatgate login {}`", self.url);
         let mut bytes = Vec::new();
         match File::open(&path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {

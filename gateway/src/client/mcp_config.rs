@@ -39,7 +39,8 @@ impl Entry {
         token_file: &Path,
     ) -> anyhow::Result<Self> {
         // Clients start their servers in a folder, and with a PATH, of their own choosing.
-        let (program, token_file) = (std::env::current_exe()?, std::path::absolute(token_file)?);
+        let program = std::env::current_exe()?;
+        let token_file = std::path::absolute(token_file)?;
         let mut args = vec!["connect", url, "--token-file", text_of(&token_file)?];
         args.extend(
             Endpoint::parse_allowing(url, true)

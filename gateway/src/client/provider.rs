@@ -52,10 +52,8 @@ type TokenClient =
 impl Provider {
     /// It has no keys, because no ID token is used: the gateway judges the access token.
     pub fn client(&self) -> anyhow::Result<TokenClient> {
-        let (id, issuer) = (
-            ClientId::new(self.client_id.clone()),
-            IssuerUrl::new(self.issuer.clone())?,
-        );
+        let id = ClientId::new(self.client_id.clone());
+        let issuer = IssuerUrl::new(self.issuer.clone())?;
         let token_url = TokenUrl::from_url(self.token_endpoint.url().clone());
         let client = CoreClient::new(id, issuer, JsonWebKeySet::default()).set_token_uri(token_url);
         let client = client
@@ -83,7 +81,8 @@ impl Provider {
     }
 
     pub async fn refresh(&self, token: &str) -> anyhow::Result<CoreTokenResponse> {
-        let (client, token) = (self.client()?, RefreshToken::new(token.to_owned()));
+        let client = self.client()?;
+        let token = RefreshToken::new(token.to_owned());
         let request = client
             .exchange_refresh_token(&token)
             .add_scopes(self.refresh_scopes.iter().cloned().map(Scope::new));

@@ -97,7 +97,8 @@ impl Renewer {
         let mut latest = self.latest.lock();
         latest.take_if(|(renewing, began)| renewing.peek().is_some() && began.elapsed() >= pause);
         let (renewing, _) = latest.get_or_insert_with(|| {
-            let (this, seen) = (Arc::clone(self), seen.clone());
+            let this = Arc::clone(self);
+            let seen = seen.clone();
             let renew = async move {
                 this.renew(&seen)
                     .await

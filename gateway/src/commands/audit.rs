@@ -70,10 +70,8 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         }
     }
     let tool = args.tool.as_deref().map(WildMatch::new);
-    let (mut out, mut is_first) = (
-        BufWriter::with_capacity(64 << 10, std::io::stdout().lock()),
-        true,
-    );
+    let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
+    let mut is_first = true;
     let mut accounts: Vec<[String; 2]> = Vec::new();
     let gaps = trail::read(&args.files, "", |line, bytes| {
         // An account is followed through a rename.
@@ -172,7 +170,8 @@ fn describe(line: &Line<'_>) -> String {
 }
 
 fn time(text: &str) -> Result<String, &'static str> {
-    let (text, now) = (text.trim(), Timestamp::now());
+    let text = text.trim();
+    let now = Timestamp::now();
     let day = |ago: u64| {
         Some(
             TimeZone::UTC

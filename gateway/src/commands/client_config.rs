@@ -47,7 +47,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         .iter()
         .enumerate()
         .filter(|(_, route)| sources.iter().any(|name| route.accepts(name)));
-    let (mut entries, mut logins) = (Vec::new(), Vec::new());
+    let mut entries = Vec::new();
+    let mut logins = Vec::new();
     for (_, route) in choose_routes(routes, args.route.as_deref())? {
         // Claude Desktop's file takes only commands.
         let takes_urls = args.client != McpClientKind::ClaudeDesktop;

@@ -44,7 +44,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 /// RFC 7009. False if the server has no endpoint for it.
 async fn revoke(login: &Login) -> anyhow::Result<bool> {
-    let (client, provider) = (http_client(TIMEOUT)?, &login.provider);
+    let client = http_client(TIMEOUT)?;
+    let provider = &login.provider;
     let metadata = client.discover(&provider.issuer).await?;
     ensure!(
         metadata.issuer() == provider.issuer,

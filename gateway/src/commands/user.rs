@@ -90,7 +90,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             }
         }
         Command::Unblock { user } => {
-            let (blocks, people) = (store.list().await?, people.unwrap_or_default());
+            let blocks = store.list().await?;
+            let people = people.unwrap_or_default();
             let names = [stranger(&user).name]
                 .into_iter()
                 .chain(people.find(&user).into_iter().map(|it| it.name.clone()));
@@ -263,10 +264,8 @@ fn list(
         let status = blocked_at.map_or("active".to_owned(), |time| {
             format!("blocked since {time:.0}")
         });
-        let (seat, grants) = (
-            seat(person).unwrap_or("-").to_owned(),
-            person.grants.len().to_string(),
-        );
+        let seat = seat(person).unwrap_or("-").to_owned();
+        let grants = person.grants.len().to_string();
         [
             person.name.clone(),
             status,

@@ -343,7 +343,8 @@ impl Context {
             return (None, false);
         };
         let root = DeValue::Table(root.into_inner());
-        let (mut value, mut offset) = (&root, None);
+        let mut value = &root;
+        let mut offset = None;
         for step in place.split('.').filter(|step| !step.is_empty()) {
             let Some(next) = step
                 .parse::<usize>()

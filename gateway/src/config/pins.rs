@@ -48,7 +48,8 @@ pub fn chosen(config: &Config, cx: &Context) -> Option<String> {
 }
 
 fn default_place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
-    let (volume, file) = (state::volume(), state::path(FILE_NAME, cx));
+    let volume = state::volume();
+    let file = state::path(FILE_NAME, cx);
     let shared = match (&config.graph, &config.redis) {
         (Some(_), _) => Some((Place::Graph, "graph")),
         (None, Some(_)) => Some((Place::Redis, "redis")),

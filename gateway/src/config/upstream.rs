@@ -78,7 +78,8 @@ impl Route {
 
     /// The first key that does not go with the others, and why.
     pub(super) fn upstream_mistake(&self) -> Option<(&'static str, String)> {
-        let (is_process, token) = (self.command.is_some(), self.upstream_token.as_ref());
+        let is_process = self.command.is_some();
+        let token = self.upstream_token.as_ref();
         let has_bearer = self.upstream_bearer_file.is_some() || self.upstream_bearer_env.is_some();
         let has_credentials = self.upstream_proxy_credentials_file.is_some()
             || self.upstream_proxy_credentials_env.is_some();

@@ -77,7 +77,8 @@ pub async fn idle_denials(config: &Config, cx: &mut Context) -> Vec<String> {
         People::load(config, cx).await.ok()
     };
     let note = |entry: &String| {
-        let (people, name) = (people.as_ref()?, entry.trim().trim_start_matches('@'));
+        let people = people.as_ref()?;
+        let name = entry.trim().trim_start_matches('@');
         let meant = people.find(name).first().map(|person| person.name.as_str());
         let meant = meant.or(people.resembling(name).first().copied());
         let fix = meant

@@ -38,7 +38,8 @@ pub async fn record(config: &Config, cx: &Context, event: &str, details: Value) 
     );
     let log = match audit_file(config, cx) {
         Some(path) => {
-            let (is_new, log) = (!path.exists(), AuditLog::open(&path));
+            let is_new = !path.exists();
+            let log = AuditLog::open(&path);
             // A file that root has made must still open for the gateway.
             if let Some(folder) = path.with_file_name(".").metadata().ok().filter(|_| is_new) {
                 drop(std::os::unix::fs::lchown(&path, Some(folder.uid()), None));

@@ -167,7 +167,8 @@ mod tests {
 
         #[test]
         fn every_line_comes_out_once_and_no_tail_becomes_a_line(input in "[a{}\":\r\n]{0,80}", limit in 1..12_usize) {
-            let (lines, written) = (lines(input.as_bytes(), limit), input.split_inclusive('\n').collect::<Vec<_>>());
+            let lines = lines(input.as_bytes(), limit);
+            let written = input.split_inclusive('\n').collect::<Vec<_>>();
             prop_assert_eq!(lines.len(), written.len());
             for (line, written) in lines.iter().zip(written) {
                 prop_assert!(line.bytes.len() <= limit + 2);

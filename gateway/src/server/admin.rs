@@ -26,7 +26,8 @@ const LIFETIME: Duration = Duration::from_secs(5);
 pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
     let mut open = VecDeque::<AbortOnDropHandle<_>>::new();
     loop {
-        let (stream, shared) = (accept(&listener).await.0, Arc::clone(&shared));
+        let stream = accept(&listener).await.0;
+        let shared = Arc::clone(&shared);
         open.retain(|task| !task.is_finished());
         if open.len() >= shared.spare {
             open.pop_front();
@@ -60,10 +61,8 @@ fn answer<B>(request: &Request<B>, shared: &Shared) -> Response<Body> {
                 .map(|source| (source.name().to_owned(), source.status().ready.into()))
                 .collect();
             let leaving = shared.leaving.load(Ordering::Relaxed);
-            let (ready, blocks) = (
-                !leaving && setup.routes.is_ready(),
-                setup.routes.knows_blocks(),
-            );
+            let ready = !leaving && setup.routes.is_ready();
+            let blocks = setup.routes.knows_blocks();
             let body = json!({"ready": ready, "shuttingDown": leaving, "sources": states, "userBlocks": blocks});
             (ready, "application/json", format!("{body}\n"))
         }

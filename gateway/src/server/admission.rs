@@ -117,7 +117,8 @@ mod tests {
             tokio::time::advance(Duration::from_millis(1)).await;
             activity
         };
-        let (quiet, busy) = (connect(1, 8).await, connect(2, 8).await);
+        let quiet = connect(1, 8).await;
+        let busy = connect(2, 8).await;
         let _request = busy.begin(false);
         for (count, most, kept) in [
             (100, 8, 6..=6),

@@ -56,13 +56,15 @@ pub(super) fn spawn(
     shared: &Arc<Shared>,
 ) {
     let (peer, activity) = (PeerAddress(peer.ip()), Activity::new(peer.ip()));
-    let (setup, running) = (shared.setup.load(), shared.connections.len());
+    let setup = shared.setup.load();
+    let running = shared.connections.len();
     let turned_away = !admitted.make_room(setup.limits.connections, running);
     if turned_away && running >= setup.limits.connections + shared.spare {
         return;
     }
-    let (connections, tracked, shared) =
-        (&shared.connections, activity.clone(), Arc::clone(shared));
+    let connections = &shared.connections;
+    let tracked = activity.clone();
+    let shared = Arc::clone(shared);
     let turn = move || wait_for_turn(client_network(peer.0), OPENING);
     let opening = turn().map(|()| drop(waiting));
     let task = match setup.tls.clone() {
@@ -115,7 +117,8 @@ async fn serve(
         if activity.is_http2() && (draining || turned_away) {
             connection.as_mut().graceful_shutdown();
         }
-        let (now, deadline) = (Instant::now(), activity.deadline(&limits, between_requests));
+        let now = Instant::now();
+        let deadline = activity.deadline(&limits, between_requests);
         if deadline.is_some_and(|deadline| deadline <= now) {
             // HTTP/2 clients are told, so that they repeat a request that crosses the close.
             connection.as_mut().graceful_shutdown();

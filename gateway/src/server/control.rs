@@ -25,7 +25,8 @@ pub(super) async fn serve(listener: UnixListener, shared: Arc<Shared>) {
 }
 
 async fn answer(mut stream: UnixStream, shared: &Shared) -> io::Result<()> {
-    let (question, setup) = (control::read(&mut stream).await?, shared.setup.load_full());
+    let question = control::read(&mut stream).await?;
+    let setup = shared.setup.load_full();
     match question {
         Question::Callers => {
             let callers = shared.presence.callers().into_iter().map(|present| Caller {

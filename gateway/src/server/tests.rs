@@ -18,10 +18,8 @@ const RESULT: &str = r#"{"jsonrpc":"2.0","id":1,"result":{}}"#;
 
 #[test]
 fn a_warm_request_allocates_no_more_often_than_its_budget() {
-    let (folder, key) = (
-        tempfile::tempdir().unwrap(),
-        Ed25519KeyPair::generate().unwrap(),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let key = Ed25519KeyPair::generate().unwrap();
     let route = |path: &str| {
         format!(
             "[[route]]\npath = '{path}'\naudiences = ['a']\nupstream = 'http://{}{path}'\n",
@@ -62,10 +60,8 @@ fn a_warm_request_allocates_no_more_often_than_its_budget() {
         let start =
             format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\n");
         std::thread::spawn(move || {
-            let (mut socket, mut session) = (
-                BufReader::new(TcpStream::connect(address).unwrap()),
-                String::new(),
-            );
+            let mut socket = BufReader::new(TcpStream::connect(address).unwrap());
+            let mut session = String::new();
             for () in turns {
                 let rest = format!(
                     "content-type: application/json\r\ncontent-length: {}\r\n\r\n{CALL}",
@@ -130,7 +126,8 @@ fn upstream() -> SocketAddr {
 }
 
 fn read_message(socket: &mut BufReader<TcpStream>) -> Option<(String, String)> {
-    let (mut head, mut body) = (String::new(), String::new());
+    let mut head = String::new();
+    let mut body = String::new();
     while !head.ends_with("\r\n\r\n") {
         socket
             .read_line(&mut head)

@@ -93,7 +93,8 @@ impl CallMetrics {
 
     /// Whether the next list of tools is worth reading. If so, none after it is for a while.
     pub fn wants_a_list(&self) -> bool {
-        let (mut next_look, now) = (self.tools.next_look.lock(), Instant::now());
+        let mut next_look = self.tools.next_look.lock();
+        let now = Instant::now();
         let is_due = next_look.is_none_or(|time| time <= now);
         if is_due {
             *next_look = Some(now + BETWEEN_LOOKS);

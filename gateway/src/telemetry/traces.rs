@@ -193,7 +193,8 @@ impl Trace {
         if let Some(message) = response.extensions().get::<Message>() {
             self.describe(message);
         }
-        let (status, refusal) = (response.status(), response.extensions().get::<Refusal>());
+        let status = response.status();
+        let refusal = response.extensions().get::<Refusal>();
         self.0
             .set_attribute("http.response.status_code", i64::from(status.as_u16()));
         self.set_text(

@@ -99,10 +99,8 @@ impl Line<'_> {
 
     /// `principal`, marked with what their provider had not told.
     pub fn with_unknown(principal: Principal, facts: &[String]) -> Principal {
-        let (cause, fix) = (
-            "their token did not tell, as the audit trail has it",
-            "have the provider send the claim",
-        );
+        let cause = "their token did not tell, as the audit trail has it";
+        let fix = "have the provider send the claim";
         facts
             .iter()
             .fold(principal, |principal, fact| match fact.as_str() {

@@ -20,7 +20,8 @@ const LONGEST_LINE: u64 = 1 << 20;
 pub fn with_rotated(path: &Path) -> Vec<PathBuf> {
     let text =
         |part: Option<&std::ffi::OsStr>| part.unwrap_or_default().to_string_lossy().into_owned();
-    let (stem, extension) = (text(path.file_stem()), text(path.extension()));
+    let stem = text(path.file_stem());
+    let extension = text(path.extension());
     let is_rotated = |name: &str| {
         let middle = name
             .strip_prefix(&stem)
@@ -101,7 +102,9 @@ pub fn read(
     containing: &str,
     mut each: impl FnMut(&Line<'_>, &[u8]) -> anyhow::Result<()>,
 ) -> anyhow::Result<Gaps> {
-    let (mut gaps, mut bytes, finder) = (Gaps::default(), Vec::new(), Finder::new(containing));
+    let mut gaps = Gaps::default();
+    let mut bytes = Vec::new();
+    let finder = Finder::new(containing);
     for path in files {
         let failed = || format!("cannot read {}", path.display());
         let mut file = BufReader::with_capacity(256 << 10, open(path).with_context(failed)?);

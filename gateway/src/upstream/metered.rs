@@ -51,7 +51,8 @@ impl ListCopy {
 
 impl Drop for ListCopy {
     fn drop(&mut self) {
-        let (bytes, calls) = (std::mem::take(&mut self.bytes), Arc::clone(&self.calls));
+        let bytes = std::mem::take(&mut self.bytes);
+        let calls = Arc::clone(&self.calls);
         let learn = move || {
             let answer = answer_in(&bytes).unwrap_or_default();
             let tools = answer["result"]["tools"].as_array().into_iter().flatten();

@@ -124,7 +124,8 @@ impl Sse {
             Ok(())
         };
         let write = async {
-            let (mut posts, mut is_ready) = (FuturesUnordered::new(), true);
+            let mut posts = FuturesUnordered::new();
+            let mut is_ready = true;
             loop {
                 tokio::select! {
                     Some(line) = outgoing.recv(), if is_ready && posts.len() < MOST_POSTS => {

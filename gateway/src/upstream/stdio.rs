@@ -62,7 +62,8 @@ impl Transport for Program {
 
     fn run(&self, channel: Channel) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            let (caller, peer) = (channel.caller.borrow().clone(), channel.peer.clone());
+            let caller = channel.caller.borrow().clone();
+            let peer = channel.peer.clone();
             if let Err(error) = self.serve(&caller, channel).await {
                 let fix = "check `command`, PATH and `home`, with `seatgate doctor`";
                 tracing::warn!(upstream = self.name, %error, fix, "a server cannot be started");
@@ -236,7 +237,8 @@ async fn read_messages(stdout: impl AsyncRead + Unpin, peer: &Peer, log: &Log<'_
 }
 
 async fn read_log(stderr: impl AsyncRead + Unpin, log: &Log<'_>) {
-    let (mut stderr, mut is_new_line) = (BufReader::new(stderr), true);
+    let mut stderr = BufReader::new(stderr);
+    let mut is_new_line = true;
     while let Some(line) = read_line(&mut stderr, LONGEST_READ_LINE).await {
         if std::mem::replace(&mut is_new_line, line.ends_with(b"\n")) {
             log.write("stderr", &log.caller.redact(&line));
@@ -260,7 +262,8 @@ async fn read_line(input: &mut (impl AsyncBufRead + Unpin), limit: usize) -> Opt
 
 impl Log<'_> {
     fn write(&self, stream: &str, line: &str) {
-        let (line, mut written) = (line.trim_end(), self.written.lock());
+        let line = line.trim_end();
+        let mut written = self.written.lock();
         if line.is_empty() {
             return;
         }
@@ -268,7 +271,8 @@ impl Log<'_> {
             *written = (Instant::now(), 0);
         }
         written.1 = written.1.saturating_add(1);
-        let (upstream, user) = (self.program, self.caller.user());
+        let upstream = self.program;
+        let user = self.caller.user();
         if written.1 <= LOG_LINES {
             tracing::info!(
                 upstream,

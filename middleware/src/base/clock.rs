@@ -14,10 +14,8 @@ pub(crate) fn now() -> SystemTime {
 
 #[cfg(test)]
 pub(crate) fn now() -> SystemTime {
-    let (real, paused) = (
-        std::time::Instant::now(),
-        tokio::time::Instant::now().into_std(),
-    );
+    let real = std::time::Instant::now();
+    let paused = tokio::time::Instant::now().into_std();
     SystemTime::now() + paused.saturating_duration_since(real)
         - real.saturating_duration_since(paused)
 }

@@ -108,7 +108,8 @@ impl Pool {
 impl Share {
     /// A holder's only share needs no more than to fit, and the pool's only share not even that.
     pub fn resize(&mut self, amount: usize) -> bool {
-        let (total, shrinks) = (self.pool.total, amount <= self.amount);
+        let total = self.pool.total;
+        let shrinks = amount <= self.amount;
         self.set(amount, |used, held| {
             shrinks || used == amount || (used <= total && (held == amount || held <= total - used))
         })
@@ -184,8 +185,10 @@ mod tests {
 
     #[test]
     fn a_share_waits_until_its_holder_has_given_enough_back() {
-        let (pool, alice) = (Pool::new(48), Holder::of("alice"));
-        let (mut first, mut second) = (pool.share(alice), pool.share(alice));
+        let pool = Pool::new(48);
+        let alice = Holder::of("alice");
+        let mut first = pool.share(alice);
+        let mut second = pool.share(alice);
         assert!(first.resize(16) && pool.share(Holder::of("bob")).resize(32));
         let mut waiting = std::pin::pin!(second.wait_for(16));
         assert!((&mut waiting).now_or_never().is_none());

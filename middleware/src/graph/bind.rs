@@ -104,7 +104,8 @@ impl BindLayer {
         let Some(node) = tenant.user_id().map(|user| format!("@{user}")) else {
             return Ok(None);
         };
-        let (store, id) = (&self.graph.store, Arc::from(node.as_str()));
+        let store = &self.graph.store;
+        let id = Arc::from(node.as_str());
         let claim = BindRequest {
             tenant,
             node,

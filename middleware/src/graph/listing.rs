@@ -84,7 +84,8 @@ impl Graph {
 /// The newest messages with an edge of type `:kind` into `:end` that pass the filters.
 pub(super) fn newest() -> String {
     let sent_by = "SELECT 1 FROM Edges WHERE source = m.id AND type = 'SENT_BY' AND target";
-    let (read_at, archived_at) = (mark("readAt"), mark("archivedAt"));
+    let read_at = mark("readAt");
+    let archived_at = mark("archivedAt");
     format!(
         "SELECT e.rowid, m.id FROM Edges e CROSS JOIN Nodes m ON m.id = e.source
          WHERE e.target = :end AND e.type = :kind AND {VISIBLE}
@@ -105,10 +106,8 @@ pub(super) fn list(
     owner: &str,
     query: &MailQuery,
 ) -> InternalResult<Paged<Mail>> {
-    let (inbox, outbox) = (
-        query.folder != Folder::Outbox,
-        query.folder != Folder::Inbox,
-    );
+    let inbox = query.folder != Folder::Outbox;
+    let outbox = query.folder != Folder::Inbox;
     let is_identity = recipient::shared_label(owner).is_none();
     let reader = if is_identity { owner } else { me.node() };
     let streams = [

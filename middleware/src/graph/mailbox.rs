@@ -111,7 +111,9 @@ impl Graph {
     /// Stores a message from the caller, if the rules allow it. The decision and the write are one
     /// transaction, so nothing gets past a block that has been granted.
     pub async fn send(&self, caller: &Tenant, draft: Draft) -> Result<Mail, Error> {
-        let (me, to, policy) = (caller.bound()?, recipient::parse(&draft.to)?, self.policy);
+        let me = caller.bound()?;
+        let to = recipient::parse(&draft.to)?;
+        let policy = self.policy;
         let properties = draft.into_properties()?;
         self.store
             .write(move |db| {
@@ -126,13 +128,15 @@ impl Graph {
     /// A message that the caller sent, or that is in an inbox the caller may read. One that does not exist
     /// gets the same error as one that is someone else's.
     pub async fn message(&self, caller: &Tenant, message_id: &str) -> Result<Mail, Error> {
-        let (me, id) = (caller.bound()?, message_id.to_owned());
+        let me = caller.bound()?;
+        let id = message_id.to_owned();
         self.store.read(move |db| readable(db, &me, &id)).await
     }
 
     /// Marks a message in the caller's own inbox read, and returns when it first was.
     pub async fn mark_read(&self, caller: &Tenant, message_id: &str) -> Result<String, Error> {
-        let (me, id) = (caller.bound()?, message_id.to_owned());
+        let me = caller.bound()?;
+        let id = message_id.to_owned();
         self.store
             .write(move |db| mark_read(db, &me, readable(db, &me, &id)?))
             .await
@@ -164,7 +168,9 @@ pub(super) fn load(
             "(SELECT target FROM Edges WHERE source = m.id AND type = '{kind}' ORDER BY +rowid)"
         )
     };
-    let (from, to, read_at) = (end("SENT_BY"), end("SENT_TO"), mark("readAt"));
+    let from = end("SENT_BY");
+    let to = end("SENT_TO");
+    let read_at = mark("readAt");
     let sql =
         format!("SELECT data, {from}, {to}, {read_at} FROM Nodes m WHERE id = :id AND {VISIBLE}");
     let parameters = named_params! {":id": id, ":user": me.user(), ":reader": reader};
@@ -177,14 +183,18 @@ pub(super) fn load(
                 .unwrap_or_default()
                 .to_owned()
         };
-        let (subject, body, sent_at) = (text("subject"), Some(text("bodyText")), text("sentAt"));
+        let subject = text("subject");
+        let body = Some(text("bodyText"));
+        let sent_at = text("sentAt");
         details.retain(|key, value| !value.is_null() && !RESERVED.contains(&key.as_str()));
         // The edges decide who may read, so they also say who the parties are. A purged party has none.
         let party = |column| {
             row.get::<_, Option<String>>(column)
                 .map(Option::unwrap_or_default)
         };
-        let (from, to, read_at) = (party(1)?, party(2)?, row.get(3)?);
+        let from = party(1)?;
+        let to = party(2)?;
+        let read_at = row.get(3)?;
         Ok(Mail {
             message_id: id.to_owned(),
             from,
@@ -206,7 +216,8 @@ pub(super) fn deliver(
     mut properties: Value,
 ) -> InternalResult<String> {
     recipient::ensure(db, to)?;
-    let (id, now) = (format!("MESSAGE:{}", Uuid::new_v4()), clock::timestamp());
+    let id = format!("MESSAGE:{}", Uuid::new_v4());
+    let now = clock::timestamp();
     for (key, value) in [
         ("name", properties["subject"].clone()),
         ("from", json!(me.node())),
@@ -253,7 +264,8 @@ fn mark_read(db: &Connection, me: &BoundTenant, mail: Mail) -> InternalResult<St
     if let Some(earlier) = mail.read_at {
         return Ok(earlier);
     }
-    let (id, now) = (&mail.message_id, clock::timestamp());
+    let id = &mail.message_id;
+    let now = clock::timestamp();
     if !is_broadcast {
         rows::patch_node(db, id, json!({"readAt": now}))?;
         return Ok(now);

@@ -48,7 +48,8 @@ struct EdgeRow {
 impl Migration {
     /// Moves every edge of `old` to `canonical`, and deletes `old`.
     pub fn alias(mut self, old: &str, canonical: &str) -> Result<Self, Error> {
-        let (old, canonical) = (movable(old)?, movable(canonical)?);
+        let old = movable(old)?;
+        let canonical = movable(canonical)?;
         if self
             .aliases
             .insert(old.clone(), canonical.clone())
@@ -129,7 +130,8 @@ impl Migration {
                 .unwrap_or(Some(id))
                 .map(str::to_owned)
         };
-        let (mut seen, mut made) = (HashSet::new(), HashSet::new());
+        let mut seen = HashSet::new();
+        let mut made = HashSet::new();
         for id in heirs.keys() {
             for edge in edges_of(db, id)?
                 .into_iter()

@@ -43,7 +43,8 @@ pub struct Grant {
 impl Graph {
     /// Gives the identity `to` this scope on the caller. Returns whether that is new.
     pub async fn grant(&self, caller: &Tenant, to: &str, scope: Scope) -> Result<bool, Error> {
-        let (me, grantee) = (caller.bound()?, recipient::parse(to)?);
+        let me = caller.bound()?;
+        let grantee = recipient::parse(to)?;
         self.store
             .write(move |db| {
                 me.require(db)?;
@@ -57,7 +58,8 @@ impl Graph {
 
     /// Takes this scope on the caller away from `to`. Returns whether `to` had it.
     pub async fn revoke(&self, caller: &Tenant, to: &str, scope: Scope) -> Result<bool, Error> {
-        let (me, grantee) = (caller.bound()?, recipient::parse(to)?);
+        let me = caller.bound()?;
+        let grantee = recipient::parse(to)?;
         self.store
             .write(move |db| revoke(db, scope.edge(&grantee, me.node())))
             .await

@@ -107,7 +107,8 @@ impl BindRequest {
     }
 
     fn properties(&self) -> Value {
-        let (tenant, now) = (&self.tenant, clock::timestamp());
+        let tenant = &self.tenant;
+        let now = clock::timestamp();
         let mut properties = json!({
             "name": tenant.display_name(),
             "description": "Provisioned by Seatgate at its first request.",

@@ -55,7 +55,9 @@ impl FromStr for ReplyPolicy {
 impl Graph {
     /// Succeeds if the caller may send a message to `to` now. [`send`](Self::send) makes the same decision.
     pub async fn check_send(&self, caller: &Tenant, to: &str) -> Result<(), Error> {
-        let (me, to, policy) = (caller.bound()?, recipient::parse(to)?, self.policy);
+        let me = caller.bound()?;
+        let to = recipient::parse(to)?;
+        let policy = self.policy;
         self.store
             .read(move |db| may_send(db, me.node(), &to, policy))
             .await
@@ -64,7 +66,8 @@ impl Graph {
     /// Succeeds if the caller may read the inbox of `owner` now. [`messages`](Self::messages) makes the same
     /// decision.
     pub async fn check_read(&self, caller: &Tenant, owner: &str) -> Result<(), Error> {
-        let (me, owner) = (caller.bound()?, recipient::parse(owner)?);
+        let me = caller.bound()?;
+        let owner = recipient::parse(owner)?;
         self.store
             .read(move |db| may_read(db, me.node(), &owner))
             .await

@@ -173,10 +173,8 @@ impl Entry {
 }
 
 fn normalized(grant: &Grant) -> Result<Grant, Error> {
-    let (grantee, granter) = (
-        recipient::parse(&grant.grantee)?,
-        recipient::parse(&grant.granter)?,
-    );
+    let grantee = recipient::parse(&grant.grantee)?;
+    let granter = recipient::parse(&grant.granter)?;
     if granter == BROADCAST {
         return Err(Error::Invalid(format!(
             "everyone reads and sends to {BROADCAST}: name another granter"

@@ -222,7 +222,9 @@ impl Authenticator {
     }
 
     fn claim<'a>(&self, caller: &'a Identity) -> PinRequest<'a> {
-        let (issuer, subject, name) = (caller.issuer(), caller.subject(), caller.name());
+        let issuer = caller.issuer();
+        let subject = caller.subject();
+        let name = caller.name();
         PinRequest {
             issuer,
             subject,

@@ -26,10 +26,8 @@ impl ForwardGroups {
 
     /// The groups, and why they are not all that the caller has.
     pub fn of<'a>(&self, caller: &'a Identity) -> (Cow<'a, [String]>, Option<&'static str>) {
-        let (all, unknown) = (
-            caller.groups(),
-            (!caller.groups_known()).then_some("unknown"),
-        );
+        let all = caller.groups();
+        let unknown = (!caller.groups_known()).then_some("unknown");
         let Some(globs) = &self.0 else {
             let mut used = 0;
             let is_over = |group: &String| {

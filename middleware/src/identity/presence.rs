@@ -117,7 +117,8 @@ impl RoutePresence {
                         .retain(|_, entry| Arc::strong_count(entry) > 1);
                     shard.busy = shard.callers.len();
                 }
-                let (user, source) = (caller.user_id().into(), Arc::clone(&caller.0.source_name));
+                let user = caller.user_id().into();
+                let source = Arc::clone(&caller.0.source_name);
                 let (open, last_seen) = Default::default();
                 let entry = Arc::new(Entry {
                     user,

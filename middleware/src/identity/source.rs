@@ -316,7 +316,8 @@ impl Sources {
     }
 
     fn check_apart(&self, one: &Source, other: &Source) -> Result<(), ConfigError> {
-        let (a, b) = (one.name(), other.name());
+        let a = one.name();
+        let b = other.name();
         if a == b {
             return Err(ConfigError::new(
                 "name",

@@ -215,7 +215,8 @@ impl Shape {
                     .all(|byte| byte.is_ascii_uppercase() || byte == b'_')
         };
         let labelled = text.match_indices(['=', ':']).take(4).any(|(at, sign)| {
-            let (label, rest) = (&text[..at], text[at + 1..].trim_start_matches('='));
+            let label = &text[..at];
+            let rest = text[at + 1..].trim_start_matches('=');
             known().any(|prefix| rest.starts_with(prefix))
                 || (sign == "=" && is_variable(label) && !rest.is_empty())
         });

@@ -38,10 +38,8 @@ impl<T: Step> Stage for StepStage<T> {
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let (mut head, body) = std::mem::take(&mut call.request).into_parts();
-        let (caller, token) = (
-            call.identity()?,
-            call.token.as_deref().ok_or(Refusal::Misconfigured)?,
-        );
+        let caller = call.identity()?;
+        let token = call.token.as_deref().ok_or(Refusal::Misconfigured)?;
         let request = StepRequest {
             caller,
             token,

@@ -103,7 +103,9 @@ impl Message {
             .unwrap_or_default();
 
         let span = |part: &str| json::offset(text, part)..json::offset(text, part) + part.len();
-        let (id, params, arguments) = (id.map(span), params.map(span), arguments.map(span));
+        let id = id.map(span);
+        let params = params.map(span);
+        let arguments = arguments.map(span);
         let [method, name] = [method, name].map(|name| match name? {
             Cow::Borrowed(name) => Some(Name::At(span(name))),
             Cow::Owned(name) => Some(Name::Copied(name.into())),

@@ -234,7 +234,8 @@ impl Refusal {
         message: Option<&Message>,
         request_id: Option<&HeaderValue>,
     ) -> String {
-        let (reason, request_id) = (self.reason(), request_id.and_then(|id| id.to_str().ok()));
+        let reason = self.reason();
+        let request_id = request_id.and_then(|id| id.to_str().ok());
         let text = request_id.map_or_else(
             || self.to_string(),
             |id| format!("{self} (Request id: {id})"),

@@ -54,7 +54,8 @@ impl<V: Cacheable> Weighter<Digest, Entry<V>> for BySize {
 impl<V: Cacheable> ValueCache<V> {
     /// Holds about `bytes`. Entries are forgotten after `memory`, fresh or not.
     pub fn new(bytes: u64, memory: Duration) -> Self {
-        let (most, hasher) = (bytes as usize / OVERHEAD, BuildHasherDefault::default());
+        let most = bytes as usize / OVERHEAD;
+        let hasher = BuildHasherDefault::default();
         let entries = Cache::with(most, bytes, BySize, hasher, DefaultLifecycle::default());
         Self {
             entries,

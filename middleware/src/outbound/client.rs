@@ -159,7 +159,9 @@ impl Client {
     pub fn failed(&self, outage: &Outage) {
         self.failures.fetch_add(1, Relaxed);
         self.is_set_up_wrongly.store(outage.is_lasting, Relaxed);
-        let (provider, received, fix) = (&self.name, &outage.cause, &outage.fix);
+        let provider = &self.name;
+        let received = &outage.cause;
+        let fix = &outage.fix;
         let mut warned = self.warned.lock();
         if warned
             .as_ref()

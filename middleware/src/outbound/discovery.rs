@@ -66,7 +66,8 @@ impl ServerMetadata {
     where
         F: Future<Output = Result<Reply, Outage>>,
     {
-        let (mut telling, mut missing) = (None, None);
+        let mut telling = None;
+        let mut missing = None;
         for url in places {
             let reply = get(url).await?;
             let outage = match reply.json::<Map<String, Value>>().map(Self) {

@@ -57,7 +57,8 @@ pub struct Allowance {
 
 impl Allowance {
     pub fn new(per_minute: u32) -> Self {
-        let (burst, interval) = (per_minute.min(LARGEST_BURST), MINUTE / per_minute);
+        let burst = per_minute.min(LARGEST_BURST);
+        let interval = MINUTE / per_minute;
         Self {
             all: RejectionLimiter::new(burst, interval),
             half: RejectionLimiter::new(burst.div_ceil(2), interval),

@@ -19,7 +19,8 @@ use rustls::{
 pub fn tls_trusting(
     certificates: Vec<CertificateDer<'static>>,
 ) -> Option<ConfigBuilder<ClientConfig, WantsClientCert>> {
-    let (mut roots, provider) = (RootCertStore::empty(), Arc::new(default_provider()));
+    let mut roots = RootCertStore::empty();
+    let provider = Arc::new(default_provider());
     roots.add_parsable_certificates(certificates.iter().cloned());
     let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), Arc::clone(&provider))
         .build()

@@ -91,7 +91,9 @@ impl SignInBuilder {
         redirects: &[String],
         secret: Option<&str>,
     ) -> Self {
-        let (id, name, redirects) = (id.to_owned(), name.to_owned(), redirects.to_vec());
+        let id = id.to_owned();
+        let name = name.to_owned();
+        let redirects = redirects.to_vec();
         self.listed.push(ListedClient {
             id,
             name,

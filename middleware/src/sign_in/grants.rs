@@ -213,7 +213,8 @@ impl Grants {
         if confirmed_at.lock().is_some_and(|time| time > asked_at) {
             return Ok(());
         }
-        let (began, before) = (Instant::now(), seen.load(SeqCst));
+        let began = Instant::now();
+        let before = seen.load(SeqCst);
         let (count, ids) = store.endings(before).await?;
         seen.store(count, SeqCst);
         // After a gap, a restore or a store that went backwards, any grant may have ended.

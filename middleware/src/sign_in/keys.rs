@@ -111,10 +111,8 @@ impl Keys {
 
     /// `value`, readable only by [`open`](Self::open) with the same `purpose`.
     pub fn seal(&self, purpose: &str, value: &impl Serialize) -> String {
-        let (nonce, mut bytes) = (
-            random::<NONCE_LEN>(),
-            serde_json::to_vec(value).unwrap_or_default(),
-        );
+        let nonce = random::<NONCE_LEN>();
+        let mut bytes = serde_json::to_vec(value).unwrap_or_default();
         match self.seal.seal_in_place_append_tag(
             Nonce::assume_unique_for_key(nonce),
             Aad::from(purpose),

@@ -88,8 +88,9 @@ impl Application {
                 "an OIDC provider names nobody without the scope openid: add it",
             ));
         }
-        let (strangers, refreshes, junk) =
-            (CallQueue::new(), CallQueue::new(), Allowance::new(300));
+        let strangers = CallQueue::new();
+        let refreshes = CallQueue::new();
+        let junk = Allowance::new(300);
         Ok(Self {
             kind,
             credentials,
@@ -138,7 +139,8 @@ impl Application {
         verifier: &str,
         wants: Option<&[String]>,
     ) -> Result<Url, Failure> {
-        let (mut scopes, is_lasting) = (self.scopes().await?, wants.is_some());
+        let mut scopes = self.scopes().await?;
+        let is_lasting = wants.is_some();
         if let Kind::Oidc(oidc) = &self.kind {
             oidc.metadata().await?;
             let more = wants
@@ -148,7 +150,9 @@ impl Application {
             scopes.append(&mut more.cloned().collect());
         }
         scopes.retain(|scope| is_lasting || scope != OFFLINE);
-        let (scope, challenge, nonce) = (scopes.join(" "), digest(verifier), nonce(verifier));
+        let scope = scopes.join(" ");
+        let challenge = digest(verifier);
+        let nonce = nonce(verifier);
         let mut query = vec![
             ("response_type", "code"),
             ("client_id", &self.credentials.id),
@@ -216,10 +220,8 @@ impl Application {
             }
             return Ok(old);
         };
-        let (mut form, scope) = (
-            vec![("grant_type", "refresh_token"), ("refresh_token", token)],
-            self.scopes().await?.join(" "),
-        );
+        let mut form = vec![("grant_type", "refresh_token"), ("refresh_token", token)];
+        let scope = self.scopes().await?.join(" ");
         match &self.kind {
             Kind::Oidc(oidc) if oidc.metadata().await?.refreshes_by_scope() => {
                 form.push(("scope", &scope))

@@ -40,14 +40,16 @@ impl SignIn {
                 .ok_or(Refusal::RevokedToken)?
                 .grant,
         );
-        let (deadline, mut checks_before) = (Instant::now() + PATIENCE, None);
+        let deadline = Instant::now() + PATIENCE;
+        let mut checks_before = None;
         while Instant::now() < deadline {
             let loaded = server
                 .grants
                 .load(&id)
                 .await?
                 .ok_or(Refusal::RevokedToken)?;
-            let (grant, now) = (loaded.grant.clone(), clock::unix());
+            let grant = loaded.grant.clone();
+            let now = clock::unix();
             let tokens: ProviderTokens = server
                 .keys
                 .open(&grant.seal_purpose(), &grant.tokens)
@@ -105,7 +107,8 @@ impl Server {
 
     /// Asks the provider about the grant's person and stores its answer, unless another has begun to.
     async fn check(self: Arc<Self>, mut loaded: Loaded) -> Result<(), Failure> {
-        let (application, purpose) = (&self.application, loaded.grant.seal_purpose());
+        let application = &self.application;
+        let purpose = loaded.grant.seal_purpose();
         let patience = application.client().settings.timeout;
         let _turn = application
             .refreshes
@@ -168,7 +171,8 @@ impl Server {
 
     /// Tries through a short outage of the store.
     async fn update(&self, id: &str, change: impl Fn(&mut Grant)) -> Result<(), Refusal> {
-        let (deadline, mut failure) = (Instant::now() + PATIENCE, None);
+        let deadline = Instant::now() + PATIENCE;
+        let mut failure = None;
         while Instant::now() < deadline {
             let attempt = async {
                 let Some(mut loaded) = self.grants.load(id).await? else {

@@ -58,7 +58,8 @@ impl Site {
 
     /// A grant as the callback leaves it.
     fn grant(&self) -> (Grant, String) {
-        let (keys, now) = (&self.sign_in.0.keys, clock::unix());
+        let keys = &self.sign_in.0.keys;
+        let now = clock::unix();
         let code = keys.mint(CODE, &ID, now + 60);
         let mut grant = Grant {
             version: VERSION,

@@ -60,7 +60,8 @@ where
     };
     response.map(|body| {
         let body = Arc::new(Mutex::new(Some(body)));
-        let (over, slot) = (over(), Arc::downgrade(&body));
+        let over = over();
+        let slot = Arc::downgrade(&body);
         let watcher = tokio::spawn(async move {
             over.await;
             drop(slot.upgrade().and_then(|slot| slot.lock().take()));

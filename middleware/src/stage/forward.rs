@@ -87,7 +87,8 @@ pub(crate) fn forward<F>(
 where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
-    let (mut call, mut inner) = (Call::new(request), Sender(Some(send)));
+    let mut call = Call::new(request);
+    let mut inner = Sender(Some(send));
     call.connection = Some(connection);
     Offloadable::new(async move {
         let outcome = Next {
@@ -111,10 +112,8 @@ where
         let Some(send) = self.0.take() else {
             return Box::pin(async { Err(Refusal::Misconfigured) });
         };
-        let (request, stamp) = (
-            std::mem::take(&mut call.request),
-            std::mem::take(&mut call.stamp),
-        );
+        let request = std::mem::take(&mut call.request);
+        let stamp = std::mem::take(&mut call.stamp);
         Box::pin(
             send(Admitted {
                 request,

@@ -73,7 +73,8 @@ fn check_media(headers: &HeaderMap) -> Option<bool> {
             .is_some_and(|kind| is(kind, "application/json"))
             && parts.all(|parameter| harmless.iter().any(|expected| is(parameter, expected)))
     };
-    let (mut types, mut is_chunked) = (0, false);
+    let mut types = 0;
+    let mut is_chunked = false;
     for (name, value) in headers {
         let is_plain = if name == CONTENT_TYPE {
             types += 1;
@@ -99,7 +100,8 @@ async fn collect(
     if declared > limits.body {
         return Err(too_large);
     }
-    let (mut held, mut room) = (Vec::new(), 0);
+    let mut held = Vec::new();
+    let mut room = 0;
     while let Some(data) = next_data(&mut body).await? {
         let needed = held.len() + data.len();
         if needed > limits.body {

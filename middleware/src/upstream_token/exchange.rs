@@ -149,7 +149,8 @@ impl Exchange {
 
 /// A no that is about this caller. Only a challenge makes it a 401, since signing in again mends no other.
 fn refusal(reply: &Reply) -> Option<Refusal> {
-    let (code, claims) = (error_code(reply), reply.member("claims"));
+    let code = error_code(reply);
+    let claims = reply.member("claims");
     let is_bearer = ["", "bearer"].contains(&reply.member("token_type").to_lowercase().as_str());
     if reply.status.is_success()
         && (!is_bearer

@@ -145,7 +145,8 @@ impl Inner {
         subject: Subject,
         refused: Option<Issued>,
     ) -> Result<Issued, Failure> {
-        let (caller, token) = (&subject.caller, subject.token.expose_secret());
+        let caller = &subject.caller;
+        let token = subject.token.expose_secret();
         let sign_in = self
             .sign_in
             .as_ref()
@@ -202,7 +203,8 @@ impl UpstreamToken {
     /// For when the backend has answered 401 to it. Replaces it for the next call, and returns what to tell the
     /// caller: a 401 if their sign-in is dead.
     pub async fn refused(&self) -> Refusal {
-        let (inner, digest) = (&self.source.0, self.subject.digest);
+        let inner = &self.source.0;
+        let digest = self.subject.digest;
         if !inner
             .recently_refused
             .entry(digest)

@@ -117,7 +117,8 @@ async fn a_caller_who_hangs_up_is_still_recorded() {
         silent.local_addr().unwrap()
     );
     let folder = Folder::with_config(&format!("{SEATS}{route}{AUDIT}"));
-    let (token, gateway) = (folder.mint("alice").await, folder.serve().await);
+    let token = folder.mint("alice").await;
+    let gateway = folder.serve().await;
     let _forwarded = tokio::select! {
         reply = gateway.call(&token, tool_call("slow", json!({}))) => panic!("{reply:?}"),
         accepted = silent.accept() => accepted.unwrap(),

@@ -30,7 +30,8 @@ impl Stage {
     async fn in_folder(folder: Folder, rest: &str) -> Self {
         let upstream = Upstream::start().await;
         folder.configure(&format!("{SEATS}{}{rest}", upstream.route()));
-        let (alice, bob) = (folder.mint("alice").await, folder.mint("bob").await);
+        let alice = folder.mint("alice").await;
+        let bob = folder.mint("bob").await;
         Self {
             upstream,
             gateway: folder.serve().await,

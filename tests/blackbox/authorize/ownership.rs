@@ -145,10 +145,8 @@ async fn a_task_outlasts_a_restart_of_a_gateway_that_was_given_no_secret() {
 #[tokio::test]
 async fn a_list_of_tasks_shows_only_the_callers_own() {
     let stage = Stage::start("").await;
-    let (hers, his) = (
-        start_task(&stage, &stage.alice, "t1").await,
-        start_task(&stage, &stage.bob, "t2").await,
-    );
+    let hers = start_task(&stage, &stage.alice, "t1").await;
+    let his = start_task(&stage, &stage.bob, "t2").await;
     answer(
         &stage.upstream,
         json!({"tasks": [{"taskId": "t0"}, {"taskId": "t1"}, {"taskId": "t2"}]}),
@@ -226,7 +224,8 @@ async fn the_state_of_a_request_is_good_only_for_the_caller_who_got_it() {
         alice,
         bob,
     } = Stage::start("").await;
-    let (state, large) = ("{\"step\": \"é\"}", "x".repeat(200_000));
+    let state = "{\"step\": \"é\"}";
+    let large = "x".repeat(200_000);
     answer(
         &upstream,
         json!({"resultType": "input_required", "inputRequests": {"a": large}, "requestState": state}),

@@ -115,10 +115,8 @@ async fn skills_are_resources() {
     }
     assert_eq!(upstream.count(), 0);
 
-    let (open, shut) = (
-        json!({"uri": "skill://git/SKILL.md"}),
-        json!({"uri": "skill://payroll/SKILL.md"}),
-    );
+    let open = json!({"uri": "skill://git/SKILL.md"});
+    let shut = json!({"uri": "skill://payroll/SKILL.md"});
     let git = |files: Value| json!({"uri": "skill://git/SKILL.md", "resources": files});
     for (method, member, sent, shown) in [
         (
@@ -262,11 +260,9 @@ async fn a_reload_ends_a_running_call_only_if_it_denies_it() {
             .await
             .unwrap()
     };
-    let (small, large, mut other) = (
-        call(bob, 1).await,
-        call(bob, 100_000).await,
-        call(alice, 100_000).await,
-    );
+    let small = call(bob, 1).await;
+    let large = call(bob, 100_000).await;
+    let mut other = call(alice, 100_000).await;
     stage.reconfigure(&format!(
         "{ALLOW}[[route.rule]]\neffect = \"deny\"\nusers = [\"bob\"]\n"
     ));

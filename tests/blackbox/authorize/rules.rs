@@ -146,7 +146,8 @@ async fn an_unreadable_list_is_withheld_only_where_there_are_rules() {
 
 #[tokio::test]
 async fn a_missing_scope_is_challenged_with_the_held_ones_and_a_broader_scope_will_do() {
-    let (upstream, issuer) = (Upstream::start().await, Issuer::start().await);
+    let upstream = Upstream::start().await;
+    let issuer = Issuer::start().await;
     let route = r#"
         audiences = ["api"]
         implied_scopes = { admin = ["write"] }

@@ -8,7 +8,8 @@ use crate::gateway::route_to;
 
 #[tokio::test]
 async fn a_reload_during_an_outage_keeps_the_issuers_keys() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let config = format!(
         "{}audiences = [\"a\"]\n{}",
         upstream.route(),
@@ -37,10 +38,8 @@ async fn an_upstreams_refusal_arrives_though_it_closes_before_it_has_read_the_bo
     });
     let upstream = upstream.await;
     let (folder, token, _) = two_seats(&route_to(&upstream.url)).await;
-    let (gateway, call) = (
-        folder.serve().await,
-        tool_call("put", json!({"text": "x".repeat(4_000_000)})).to_string(),
-    );
+    let gateway = folder.serve().await;
+    let call = tool_call("put", json!({"text": "x".repeat(4_000_000)})).to_string();
     for _ in 0..10 {
         assert_eq!(gateway.call(&token, &call).await.verdict(), (413, ""));
     }
@@ -54,7 +53,8 @@ async fn sigterm_ends_a_gateway_whose_output_nobody_reads() {
     let mut child = in_shell(&folder, "export SEATGATE_LOG=seatgate=trace", "serve 2>&1")
         .spawn()
         .unwrap();
-    let (mut output, mut line) = (BufReader::new(child.stdout.take().unwrap()), String::new());
+    let mut output = BufReader::new(child.stdout.take().unwrap());
+    let mut line = String::new();
     while !line.contains("listening") {
         line.clear();
         assert!(output.read_line(&mut line).await.unwrap() > 0);
@@ -113,7 +113,8 @@ async fn a_running_call_outlives_a_rotation_but_not_the_revocation_or_denial_aft
             .send()
             .await
             .unwrap();
-        let (feed, _) = (upstream.stream(), call.chunk().await);
+        let feed = upstream.stream();
+        let _ = call.chunk().await;
         let listening = http()
             .get(gateway.mcp())
             .bearer_auth(&token)

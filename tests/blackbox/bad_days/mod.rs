@@ -14,7 +14,8 @@ async fn two_seats(config: &str) -> (Folder, String, String) {
     let folder = Folder::with_config(&format!(
         "admin_listen = \"127.0.0.1:0\"\n{config}\n{SEATS}"
     ));
-    let (noisy, quiet) = (folder.mint("noisy").await, folder.mint("quiet").await);
+    let noisy = folder.mint("noisy").await;
+    let quiet = folder.mint("quiet").await;
     (folder, noisy, quiet)
 }
 

@@ -69,7 +69,8 @@ async fn with_few_descriptors_a_seat_that_leaks_streams_is_refused_and_others_ar
     let gateway = folder
         .start(&mut in_shell(&folder, "ulimit -n 256", "serve"))
         .await;
-    let (mut leaked, mut refused) = (Vec::new(), 0);
+    let mut leaked = Vec::new();
+    let mut refused = 0;
     for _ in 0..300 {
         let head = format!(
             "GET /mcp HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {noisy}\r\n\r\n"

@@ -70,11 +70,9 @@ struct Mount {
 
 impl Mount {
     async fn start(way: Way) -> Self {
-        let (issuer, upstream, folder) = (
-            Issuer::start().await,
-            Upstream::start().await,
-            Folder::new(),
-        );
+        let issuer = Issuer::start().await;
+        let upstream = Upstream::start().await;
+        let folder = Folder::new();
         let registry = Registry::file(folder.path("registry.json"), "test").unwrap();
         let seats = registry.mint(["alice", "bob"]).await.unwrap();
         let backend = Backend::clone(&upstream);

@@ -72,7 +72,8 @@ fn bearer(issuer: &Issuer) -> BearerLayer {
 async fn a_layer_whose_prerequisite_did_not_run_lets_nothing_through() {
     let issuer = Issuer::start().await;
     let bearer = bearer(&issuer);
-    let (good, elsewhere) = (issuer.token("alice", "mcp"), issuer.token("alice", "other"));
+    let good = issuer.token("alice", "mcp");
+    let elsewhere = issuer.token("alice", "other");
     for order in arrangements(&["bearer", "audience", "inspect", "guard", "session", "stamp"])
         .iter()
         .skip(1)
@@ -135,14 +136,13 @@ async fn a_layer_whose_prerequisite_did_not_run_lets_nothing_through() {
 
 #[tokio::test]
 async fn a_profile_stamps_no_name_that_the_credential_layer_did_not_check_under_it() {
-    let (issuer, backend) = (Issuer::start().await, Backend::default());
+    let issuer = Issuer::start().await;
+    let backend = Backend::default();
     let stack = |bearer: BearerLayer| {
         Stack::new(bearer.layer(StampLayer::new(Profile::MemoryCore).layer(end(&backend))))
     };
-    let (unchecked, checked) = (
-        stack(bearer(&issuer)),
-        stack(bearer(&issuer).profile(Profile::MemoryCore)),
-    );
+    let unchecked = stack(bearer(&issuer));
+    let checked = stack(bearer(&issuer).profile(Profile::MemoryCore));
     let token = issuer.token("shared", "mcp");
     assert_eq!(
         verdict(&unchecked, &token, json!({})).await,
@@ -162,10 +162,8 @@ async fn the_extractor_gives_the_caller_or_a_500() {
         "/",
         axum::routing::get(async |caller: seatgate::Identity| caller.user_id().to_owned()),
     );
-    let (bare, guarded) = (
-        serve(|_| app.clone()).await,
-        serve(|_| app.layer(bearer(&issuer))).await,
-    );
+    let bare = serve(|_| app.clone()).await;
+    let guarded = serve(|_| app.layer(bearer(&issuer))).await;
     let get = |url: &str| send(http().get(url).bearer_auth(issuer.token("alice", "mcp")));
     assert_eq!(get(&bare.url).await.verdict(), (500, "misconfigured"));
     assert_eq!(get(&guarded.url).await.text, "alice");

@@ -48,7 +48,8 @@ everywhere! {
 
     async fn a_client_that_does_not_read_holds_the_service_back(mount: Mount) {
         let stream = http().get(mount.mcp()).bearer_auth(&mount.alice).send().await.unwrap();
-        let (upstream, event) = (mount.backend.stream(), format!("data: {}\n\n", "x".repeat(1 << 20)));
+        let upstream = mount.backend.stream();
+        let event = format!("data: {}\n\n", "x".repeat(1 << 20));
         let mut sent = 0;
         while upstream.send_timeout(event.clone(), std::time::Duration::from_millis(300)).await.is_ok() {
             sent += 1;

@@ -117,7 +117,8 @@ async fn a_gateway_without_a_source_a_route_or_a_configuration_does_not_start() 
 
 #[tokio::test]
 async fn check_takes_a_file_as_windows_saves_it_and_calls_nobody() {
-    let (issuer, folder) = (Issuer::start().await, Folder::new());
+    let issuer = Issuer::start().await;
+    let folder = Folder::new();
     folder.write(
         "etc/gate.toml",
         format!(

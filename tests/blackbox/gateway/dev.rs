@@ -87,7 +87,8 @@ async fn the_printed_call_returns_the_seats_name_and_no_token_is_printed() {
 
 #[tokio::test]
 async fn a_second_run_keeps_tokens_and_edits_and_follows_its_flags() {
-    let (folder, upstream) = (Folder::new(), Upstream::start().await);
+    let folder = Folder::new();
+    let upstream = Upstream::start().await;
     drop(dev(&folder, &[]).await);
     let token = folder.read(".seatgate/tokens/agent.token");
     folder.write(

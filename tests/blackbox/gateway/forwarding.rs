@@ -19,7 +19,8 @@ async fn the_upstream_gets_its_own_host_path_and_credential_and_no_origin_or_que
         "public_url = \"https://mcp.example.com\"\n{route}upstream_bearer_file = \"backend.token\"\n{SEATS}"
     ));
     folder.write("backend.token", "\u{feff}backend-secret\r\n");
-    let (token, gateway) = (folder.mint("alice").await, folder.serve().await);
+    let token = folder.mint("alice").await;
+    let gateway = folder.serve().await;
 
     let request = post(
         &format!("{}/?sessionId=x", gateway.mcp()),
@@ -96,7 +97,8 @@ async fn http2_is_served_and_its_authority_is_checked() {
 
 #[tokio::test]
 async fn an_https_upstream_must_have_a_trusted_certificate() {
-    let (backend, certificate) = (Backend::default(), Certificate::new());
+    let backend = Backend::default();
+    let certificate = Certificate::new();
     let upstream = certificate.serve(backend.router()).await;
     for (trusted, verdict) in [
         (Certificate::new().pem(), (502, "upstream-unavailable")),
@@ -115,7 +117,8 @@ async fn an_https_upstream_must_have_a_trusted_certificate() {
 
 #[tokio::test]
 async fn connections_are_pooled_and_a_request_that_may_have_arrived_is_not_repeated() {
-    let (connections, requests) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let connections = Arc::new(AtomicUsize::new(0));
+    let requests = Arc::new(AtomicUsize::new(0));
     let counters = (Arc::clone(&connections), Arc::clone(&requests));
     // Hangs up on the second request of a connection, which is just when a pooled client is tempted to retry.
     let upstream = serve_with("http", move |stream| {
@@ -198,7 +201,8 @@ async fn the_connect_timeout_covers_the_tls_handshake() {
         "{route}upstream_ca_file = \"ca.pem\"\n[limits]\nconnect_timeout = \"100ms\"\n{SEATS}"
     ));
     folder.write("ca.pem", Certificate::new().pem());
-    let (token, gateway) = (folder.mint("alice").await, folder.serve().await);
+    let token = folder.mint("alice").await;
+    let gateway = folder.serve().await;
     assert_eq!(
         gateway.ping(&token).await.verdict(),
         (502, "upstream-unavailable")
@@ -396,7 +400,8 @@ async fn large_events_before_an_upstream_breaks_off_reach_the_client_too() {
             .post(gateway.mcp())
             .bearer_auth(&token)
             .json(&rpc("ping", json!({})));
-        let (mut stream, mut received) = (request.send().await.unwrap(), Vec::new());
+        let mut stream = request.send().await.unwrap();
+        let mut received = Vec::new();
         while let Ok(chunk) = stream.chunk().await {
             received.extend(chunk.expect("it should break off, not end"));
         }

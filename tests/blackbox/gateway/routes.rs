@@ -7,11 +7,9 @@ use crate::support::*;
 
 #[tokio::test]
 async fn a_token_cached_on_a_lax_route_does_not_pass_a_strict_one_nor_a_session_another_route() {
-    let (issuer, lax, strict) = (
-        Issuer::start().await,
-        Upstream::start().await,
-        Upstream::start().await,
-    );
+    let issuer = Issuer::start().await;
+    let lax = Upstream::start().await;
+    let strict = Upstream::start().await;
     let second = strict.route().replace("/mcp", "/strict");
     let config = format!(
         "{}{}audiences = [\"lax\", \"strict\"]\n{second}audiences = [\"strict\"]\nrequired_scopes = [\"read\"]\nimplied_scopes = {{ admin = [\"read\"] }}",
@@ -47,7 +45,8 @@ async fn a_token_cached_on_a_lax_route_does_not_pass_a_strict_one_nor_a_session_
 
 #[tokio::test]
 async fn a_route_at_the_root_takes_its_audience_with_or_without_a_slash() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let gateway = Gateway::start(&format!(
         "public_url = \"https://h\"\n{}{}",
         issuer.table(),
@@ -69,7 +68,8 @@ async fn a_route_at_the_root_takes_its_audience_with_or_without_a_slash() {
 
 #[tokio::test]
 async fn a_client_id_as_audience_is_logged_against_the_expected_and_works_once_listed() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let token = issuer.token("alice", "client-guid");
     let gateway = Gateway::start(&(issuer.table() + &upstream.route())).await;
     assert_eq!(
@@ -93,7 +93,8 @@ async fn a_client_id_as_audience_is_logged_against_the_expected_and_works_once_l
 
 #[tokio::test]
 async fn a_seat_only_route_has_no_oauth_metadata_and_asks_no_other_source() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let config = format!(
         "shared_names = true\n{}{}accept = [\"seats\"]\n{}",
         issuer.table(),
@@ -144,10 +145,8 @@ async fn a_seat_only_route_has_no_oauth_metadata_and_asks_no_other_source() {
 #[tokio::test]
 async fn the_guard_follows_its_mode_keys_and_depth() {
     let upstream = Upstream::start().await;
-    let (top, deep) = (
-        json!({"from": "secret-value"}),
-        json!({"a": [{"b": {"from": 1}}]}),
-    );
+    let top = json!({"from": "secret-value"});
+    let deep = json!({"a": [{"b": {"from": 1}}]});
     for (guard, arguments, refused) in [
         ("mode = \"report\"", &top, false),
         ("mode = \"off\"", &top, false),

@@ -8,7 +8,8 @@ use super::*;
 
 #[tokio::test]
 async fn behind_an_ingress_that_routes_one_prefix_the_challenge_leads_to_the_metadata() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let public = "https://example.com/team";
     let gateway = Gateway::start(&format!(
         "public_url = \"{public}\"\n{}{}",

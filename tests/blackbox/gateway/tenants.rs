@@ -159,7 +159,8 @@ async fn what_makes_a_call_safe_is_added_and_no_other_byte_changes() {
             "",
             "{params}"
         );
-        let (seen, expected) = (upstream.last(), marked.replace(['«', '»'], ""));
+        let seen = upstream.last();
+        let expected = marked.replace(['«', '»'], "");
         assert_eq!(seen.body, expected);
         assert_eq!(seen.header("content-length"), expected.len().to_string());
     }
@@ -197,7 +198,8 @@ async fn a_tool_is_listed_if_it_can_be_called_and_a_trusted_one_passes_as_it_was
         let expected: Value = listed.iter().map(|name| json!({"name": name})).collect();
         assert_eq!(reply.json()["result"]["tools"], expected, "{settings}");
         for tool in all {
-            let (call, before) = (tool_call(tool, json!({})), upstream.count());
+            let call = tool_call(tool, json!({}));
+            let before = upstream.count();
             let verdict = if listed.contains(&tool) {
                 SERVED
             } else {

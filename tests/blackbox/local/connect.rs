@@ -97,7 +97,8 @@ async fn unknown_fields_and_long_numbers_survive_in_both_directions() {
 async fn modern_requests_get_their_mirrored_headers_even_before_a_tool_list() {
     let (gateway, upstream) = seated_gateway().await;
     upstream.script(|seen| {
-        let (message, marked) = (seen.json(), |kind| json!({"properties": {"region": {"type": kind, "x-mcp-header": "Region"}}}));
+        let message = seen.json();
+        let marked = |kind| json!({"properties": {"region": {"type": kind, "x-mcp-header": "Region"}}});
         let result = |result| Json(json!({"jsonrpc": "2.0", "id": message["id"], "result": result})).into_response();
         match message["method"].as_str()? {
             "tools/list" if message["params"]["cursor"].is_null() => Some(result(json!({"tools": [], "nextCursor": ""}))),
@@ -269,7 +270,8 @@ async fn a_lost_session_is_replaced_and_the_call_that_found_out_runs_once() {
 
 #[tokio::test]
 async fn a_token_follows_no_redirect_and_takes_no_proxy_to_loopback() {
-    let (server, other) = (Upstream::start().await, Upstream::start().await);
+    let server = Upstream::start().await;
+    let other = Upstream::start().await;
     let target = other.url();
     server.script(move |_| {
         Some(
@@ -299,7 +301,8 @@ async fn a_token_follows_no_redirect_and_takes_no_proxy_to_loopback() {
 
 #[tokio::test]
 async fn a_start_that_cannot_work_says_why() {
-    let (server, folder) = (Upstream::start().await, Folder::new());
+    let server = Upstream::start().await;
+    let folder = Folder::new();
     folder.write("token", "secret");
     folder.write("header", "Bearer secret");
     let url = server.url();

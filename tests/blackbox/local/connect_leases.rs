@@ -20,7 +20,8 @@ async fn a_second_client_gets_the_seat_only_after_the_first_has_left() {
     let folder = Folder::with_config(&(upstream.route() + seats));
     folder.mint("alice").await;
     let gateway = folder.serve().await;
-    let (mut first, mut second) = (Peer::seated(&gateway), Peer::seated(&gateway));
+    let mut first = Peer::seated(&gateway);
+    let mut second = Peer::seated(&gateway);
     first.initialize().await;
     reached(&upstream, 3).await;
 

@@ -60,7 +60,8 @@ async fn a_400_for_a_lost_session_starts_a_new_one() {
 
 #[tokio::test]
 async fn a_servers_own_self_signed_certificate_can_be_the_ca_file() {
-    let (certificate, folder) = (Certificate::of_openssl(&["127.0.0.1"], 2100), Folder::new());
+    let certificate = Certificate::of_openssl(&["127.0.0.1"], 2100);
+    let folder = Folder::new();
     let server = certificate.serve(Backend::default().router()).await;
     folder.write("ca.pem", certificate.pem());
     folder.write("token", "first");

@@ -52,10 +52,8 @@ async fn the_servers_requests_and_notifications_reach_the_client_and_its_reply_g
 #[tokio::test]
 async fn a_sessions_listening_stream_comes_back_after_a_rotation() {
     let (gateway, upstream) = seated_gateway().await;
-    let (mut peer, changed) = (
-        Peer::seated(&gateway),
-        notification("notifications/tools/list_changed"),
-    );
+    let mut peer = Peer::seated(&gateway);
+    let changed = notification("notifications/tools/list_changed");
     peer.initialize().await;
     for generation in ["1", "2"] {
         push(&upstream, generation, &[&changed]).await;
@@ -72,10 +70,8 @@ async fn a_subscription_comes_back_after_a_rotation_and_the_client_catches_up() 
     let meta = json!({"io.modelcontextprotocol/subscriptionId": 1});
     let followed = json!({"promptsListChanged": true, "resourcesListChanged": false, "resourceSubscriptions": ["a:b"]});
     acknowledged["params"] = json!({"_meta": meta, "notifications": followed});
-    let (mut peer, changed) = (
-        Peer::seated(&gateway),
-        notification("notifications/tools/list_changed"),
-    );
+    let mut peer = Peer::seated(&gateway);
+    let changed = notification("notifications/tools/list_changed");
     peer.send(modern(
         1,
         "subscriptions/listen",

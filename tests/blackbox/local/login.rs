@@ -33,8 +33,8 @@ pub async fn sign_in_with(
             "--no-browser",
         ];
         let mut child = folder.command(&args).args(flags).spawn().unwrap();
-        let (mut prompt, mut stderr) =
-            (BufReader::new(child.stderr.take().unwrap()), String::new());
+        let mut prompt = BufReader::new(child.stderr.take().unwrap());
+        let mut stderr = String::new();
         while !stderr.contains("/auth?") {
             assert!(prompt.read_line(&mut stderr).await.unwrap() > 0, "{stderr}");
         }
@@ -89,7 +89,8 @@ async fn by_device(provider: &Provider, folder: &Folder, flags: &[&str]) -> Outp
 
 #[tokio::test]
 async fn the_browser_flow_uses_pkce_and_the_resource_and_stores_a_private_file_for_connect() {
-    let (provider, folder) = (Provider::start().await, Folder::new());
+    let provider = Provider::start().await;
+    let folder = Folder::new();
     let (done, asked) = sign_in(
         &provider,
         &folder,
@@ -104,7 +105,8 @@ async fn the_browser_flow_uses_pkce_and_the_resource_and_stores_a_private_file_f
         !format!("{done:?}").contains("access-1") && !format!("{done:?}").contains("refresh-1")
     );
 
-    let (exchange, url) = (provider.state().forms.remove(0), provider.server.url());
+    let exchange = provider.state().forms.remove(0);
+    let url = provider.server.url();
     assert_eq!([&asked["resource"], &exchange["resource"]], [&url, &url]);
     assert_eq!(
         [
@@ -132,7 +134,8 @@ async fn the_browser_flow_uses_pkce_and_the_resource_and_stores_a_private_file_f
 
 #[tokio::test]
 async fn a_denial_or_a_redirect_from_another_issuer_stores_nothing_and_spends_no_code() {
-    let (provider, folder) = (Provider::start().await, Folder::new());
+    let provider = Provider::start().await;
+    let folder = Folder::new();
     provider.state().discovery["authorization_response_iss_parameter_supported"] = true.into();
     for (query, text) in [
         (
@@ -156,7 +159,8 @@ async fn a_denial_or_a_redirect_from_another_issuer_stores_nothing_and_spends_no
 
 #[tokio::test]
 async fn the_device_flow_shows_the_code_and_polls_until_it_is_entered() {
-    let (provider, folder) = (Provider::start().await, Folder::new());
+    let provider = Provider::start().await;
+    let folder = Folder::new();
     let done = by_device(
         &provider,
         &folder,
@@ -175,7 +179,8 @@ async fn the_device_flow_shows_the_code_and_polls_until_it_is_entered() {
 
 #[tokio::test]
 async fn a_token_that_the_gateway_refuses_does_not_replace_the_stored_login() {
-    let (provider, folder) = (Provider::start().await, Folder::new());
+    let provider = Provider::start().await;
+    let folder = Folder::new();
     folder.write(&provider.login_file(), "earlier");
     provider.state().admits = false;
     let (done, _) = sign_in(&provider, &folder, &[("code", "c")]).await;
@@ -244,11 +249,9 @@ async fn metadata_that_could_misdirect_a_token_stops_the_login() {
 
 #[tokio::test]
 async fn among_several_providers_the_user_chooses() {
-    let (provider, other, folder) = (
-        Provider::start().await,
-        Provider::start().await,
-        Folder::new(),
-    );
+    let provider = Provider::start().await;
+    let other = Provider::start().await;
+    let folder = Folder::new();
     provider.state().resource["authorization_servers"] = json!([other.issuer, provider.issuer]);
     let done = by_device(&provider, &folder, &[]).await;
     assert!(

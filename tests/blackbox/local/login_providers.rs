@@ -60,7 +60,8 @@ async fn what_is_not_used_of_a_token_reply_can_be_anything() {
 
 #[tokio::test]
 async fn google_gets_the_clients_secret_and_the_gateway_its_id_token() {
-    let (provider, folder) = (Provider::start().await, Folder::new());
+    let provider = Provider::start().await;
+    let folder = Folder::new();
     provider.state().granted = json!({"access_token": "ya29.opaque", "id_token": "access-N"});
     folder.write("google.secret", "GOCSPX-1\r\n");
     let flags = [

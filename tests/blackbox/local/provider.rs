@@ -134,10 +134,8 @@ impl State {
             return refuse("authorization_pending");
         }
         self.issued += 1;
-        let (access, refresh) = (
-            format!("access-{}", self.issued),
-            format!("refresh-{}", self.issued),
-        );
+        let access = format!("access-{}", self.issued);
+        let refresh = format!("refresh-{}", self.issued);
         let mut grant = json!({"access_token": access, "refresh_token": refresh, "token_type": "Bearer", "expires_in": 3600});
         grant
             .as_object_mut()

@@ -53,7 +53,8 @@ async fn each_clients_entry_has_its_documented_shape_and_works_from_any_folder()
             .iter()
             .map(|arg| arg.as_str().unwrap())
             .collect();
-        let (elsewhere, before) = (Folder::new(), upstream.count());
+        let elsewhere = Folder::new();
+        let before = upstream.count();
         let mut peer = Peer::start(&mut elsewhere.command(&args));
         peer.initialize().await;
         peer.end().await;

@@ -188,10 +188,8 @@ async fn a_refusal_waits_for_the_end_of_the_servers_line() {
 #[tokio::test]
 async fn flags_or_a_route_set_the_guard() {
     let call = |tool, arguments| format!("{}\n", tool_call(tool, arguments));
-    let (mail, post) = (
-        call("mail", json!({"from": "a"})),
-        call("post", json!({"from": "a"})),
-    );
+    let mail = call("mail", json!({"from": "a"}));
+    let post = call("post", json!({"from": "a"}));
     let deep = call("post", json!({"a": {"owner": "a"}}));
     let input = format!("{mail}{post}{deep}");
     assert_eq!(

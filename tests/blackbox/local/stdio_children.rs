@@ -13,10 +13,8 @@ async fn a_stuck_server_behind_a_shell_ends_however_its_wrapper_or_client_goes()
             .command(&["stdio", "--grace", "200ms", "--", "/bin/sh", "-c", script])
             .spawn()
             .unwrap();
-        let (mut output, mut pid) = (
-            BufReader::new(wrapper.stdout.take().unwrap()),
-            String::new(),
-        );
+        let mut output = BufReader::new(wrapper.stdout.take().unwrap());
+        let mut pid = String::new();
         output.read_line(&mut pid).await.unwrap();
         let stat = format!("/proc/{}/stat", pid.trim());
         let lives = || std::fs::read_to_string(&stat).is_ok_and(|stat| !stat.contains(") Z "));

@@ -9,7 +9,8 @@ const FUTURE: &str = "2999-01-01T00:00:00Z";
 
 /// A login as the first release wrote it, whose token has expired, with `changes`.
 async fn stored(changes: Value) -> (Provider, Folder) {
-    let (provider, folder) = (Provider::start().await, Folder::new());
+    let provider = Provider::start().await;
+    let folder = Folder::new();
     let text = include_str!("fixtures/login-v1.json")
         .replace("https://mcp.example.com/mcp", &provider.server.url())
         .replace("https://auth.example.com", &provider.issuer);

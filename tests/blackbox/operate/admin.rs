@@ -9,7 +9,8 @@ use crate::support::*;
 
 #[tokio::test]
 async fn readiness_needs_one_source_that_works() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     issuer.set_down(true);
     let config = format!(
         "{ADMIN}shared_names = true\n{}{}",
@@ -64,7 +65,8 @@ async fn readiness_follows_the_user_blocks_without_any_request() {
 
 #[tokio::test]
 async fn metrics_count_what_happened_and_hold_nothing_that_a_caller_chose() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let (gateway, seat) = with_seat(&format!(
         "{ADMIN}shared_names = true\n{}{}",
         issuer.table(),
@@ -144,7 +146,8 @@ async fn a_caller_who_is_not_admitted_is_named_in_the_audit_trail() {
 
 #[tokio::test]
 async fn even_the_finest_log_is_json_and_holds_no_secret() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let folder = Folder::with_config(&format!(
         "shared_names = true\n{}{}upstream_bearer_env = \"BACKEND\"\n{SEATS}",
         issuer.table(),

@@ -116,7 +116,8 @@ async fn explain_walks_every_step_and_never_calls_the_upstream() {
 
 #[tokio::test]
 async fn a_wrong_audience_an_expired_token_and_a_skewed_clock_are_explained() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let folder = Folder::with_config(&(issuer.table() + &upstream.route() + AUDIENCE));
     let said = refused_at(
         "audience",
@@ -142,7 +143,8 @@ async fn a_wrong_audience_an_expired_token_and_a_skewed_clock_are_explained() {
 
 #[tokio::test]
 async fn an_issuer_with_a_slash_too_many_is_named_by_both() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let table = issuer
         .table()
         .replace(issuer.url(), &format!("{}/", issuer.url()));
@@ -198,7 +200,8 @@ async fn a_gitlab_token_without_its_scope_is_explained() {
 
 #[tokio::test]
 async fn doctor_names_a_bad_client_secret_a_providers_clock_and_a_secret_that_anyone_can_read() {
-    let (keys, upstream) = (Issuer::start().await, Upstream::start().await);
+    let keys = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let provider = serve(|url| {
         let discovery = json!({"issuer": url, "jwks_uri": format!("{}/jwks", keys.url()), "introspection_endpoint": format!("{url}/introspect")});
         let date = [("date", "Mon, 01 Jan 2024 00:00:00 GMT")];
@@ -249,7 +252,8 @@ async fn doctor_names_an_upstream_that_is_down_misaddressed_or_deaf_to_the_stamp
 
 #[tokio::test]
 async fn doctor_walks_discovery_through_the_public_url() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let config = issuer.table() + &upstream.route();
     let gateway = Gateway::start(&config).await;
     let through = |url: &str| Folder::with_config(&format!("public_url = \"{url}\"\n{config}"));

@@ -81,7 +81,8 @@ async fn a_changed_file_is_followed_and_a_bad_one_leaves_the_old_settings() {
     );
     let folder = Folder::with_config(&config);
     folder.write("backend.token", "one");
-    let (token, gateway) = (folder.mint("alice").await, folder.serve().await);
+    let token = folder.mint("alice").await;
+    let gateway = folder.serve().await;
     let bearer_is = async |expected: &str| {
         gateway.ping(&token).await.verdict() == SERVED
             && upstream.last().header("authorization") == expected
@@ -173,7 +174,8 @@ async fn a_shutdown_waits_for_an_http2_client_that_reads_slowly() {
 
 #[tokio::test]
 async fn a_reload_keeps_a_providers_keys_and_ends_only_the_streams_that_it_refuses() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let config = issuer.table() + "user_claim = \"sub\"\n" + &upstream.route();
     let gateway = Gateway::start(&config).await;
     let denied = listen(&gateway, &issuer.token("bob", &gateway.mcp())).await;

@@ -175,11 +175,9 @@ async fn bodies_share_one_budget_and_give_it_back() {
 
 #[tokio::test]
 async fn tls_serves_both_protocols_and_a_new_certificate_drops_no_stream() {
-    let (upstream, old, new) = (
-        Upstream::start().await,
-        Certificate::new(),
-        Certificate::new(),
-    );
+    let upstream = Upstream::start().await;
+    let old = Certificate::new();
+    let new = Certificate::new();
     let folder = Folder::with_config(&format!(
         "{}{SEATS}[tls]\ncert_file = \"tls.crt\"\nkey_file = \"tls.key\"",
         upstream.route()
@@ -189,7 +187,8 @@ async fn tls_serves_both_protocols_and_a_new_certificate_drops_no_stream() {
         folder.write("tls.key", certificate.key_pem());
     };
     install(&old);
-    let (token, gateway) = (folder.mint("alice").await, folder.serve().await);
+    let token = folder.mint("alice").await;
+    let gateway = folder.serve().await;
     let url = gateway.mcp().replace("http:", "https:");
     let mut stream = old
         .client()

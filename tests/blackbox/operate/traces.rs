@@ -47,10 +47,8 @@ async fn a_span_continues_the_clients_trace_to_the_upstream_over_http_and_grpc()
                 vec![0; framing],
             )
         };
-        let (receiver, upstream) = (
-            serve(|_| axum::Router::new().fallback(collect)).await,
-            Upstream::start().await,
-        );
+        let receiver = serve(|_| axum::Router::new().fallback(collect)).await;
+        let upstream = Upstream::start().await;
         let folder = Folder::with_config(&(upstream.route() + SEATS));
         let token = folder.mint("alice").await;
         let variables = [

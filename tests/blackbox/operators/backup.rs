@@ -85,10 +85,8 @@ async fn a_restore_over_running_stores_revives_nothing() {
 #[tokio::test]
 async fn after_a_total_loss_all_comes_back_but_what_the_trail_shows_as_withdrawn() {
     let (mut team, seats) = week_after_a_backup().await;
-    let (secret, nodes) = (
-        team.folder.read("seatgate.secret"),
-        team.run("identity list").await,
-    );
+    let secret = team.folder.read("seatgate.secret");
+    let nodes = team.run("identity list").await;
     team.lose(&["seatgate.toml", "saved", "audit.jsonl"]).await;
     assert_eq!(team.attempt("restore saved").await.stderr, "");
     assert!(nodes.contains("@alice") && team.run("identity list").await == nodes);
@@ -145,10 +143,8 @@ async fn without_a_trail_a_restore_says_what_it_cannot_know_and_takes_the_trail_
 async fn what_is_no_whole_backup_changes_nothing_and_is_not_overwritten() {
     let team = Team::start("").await;
     team.run("backup saved").await;
-    let (bytes, registry) = (
-        std::fs::read(team.folder.path("saved")).unwrap(),
-        team.folder.read("registry.json"),
-    );
+    let bytes = std::fs::read(team.folder.path("saved")).unwrap();
+    let registry = team.folder.read("registry.json");
     team.folder.write("cut", &bytes[..bytes.len() / 2]);
     for line in [
         "restore cut",
@@ -199,10 +195,8 @@ async fn a_backup_of_format_1_opens_whole() {
 
 #[tokio::test]
 async fn what_a_connection_remembers_serves_no_other_caller_and_outlasts_no_change() {
-    let (team, one_connection) = (
-        Team::start("").await,
-        client().pool_max_idle_per_host(1).build().unwrap(),
-    );
+    let team = Team::start("").await;
+    let one_connection = client().pool_max_idle_per_host(1).build().unwrap();
     let alice = team.token("alice", &[]);
     let session = team
         .gateway
@@ -211,10 +205,8 @@ async fn what_a_connection_remembers_serves_no_other_caller_and_outlasts_no_chan
         .header("mcp-session-id")
         .to_owned();
     let status = async |token: &str| {
-        let (before, request) = (
-            team.upstream.count(),
-            one_connection.post(team.gateway.mcp()).bearer_auth(token),
-        );
+        let before = team.upstream.count();
+        let request = one_connection.post(team.gateway.mcp()).bearer_auth(token);
         let status = send(
             request
                 .header("mcp-session-id", &session)
@@ -270,7 +262,8 @@ async fn sessions_and_assertion_keys_outlast_a_rotation_of_the_secret_and_end_wi
         .json()["keys"]
             .take()
     };
-    let (old, old_key) = (initialize().await, keys().await[0].take());
+    let old = initialize().await;
+    let old_key = keys().await[0].take();
     team.folder.write(
         "new.secret",
         "a-new-secret-of-at-least-thirty-two-bytes\r\n",
@@ -280,7 +273,8 @@ async fn sessions_and_assertion_keys_outlast_a_rotation_of_the_secret_and_end_wi
         "assertion = true",
     )
     .await;
-    let (new, both) = (initialize().await, keys().await);
+    let new = initialize().await;
+    let both = keys().await;
     assert!(status(&old).await == 200 && both[0] != old_key && both[1] == old_key);
     team.reload("secret_file = 'new.secret'", "assertion = true")
         .await;

@@ -35,10 +35,8 @@ async fn report_mode_forwards_and_lists_all_and_records_what_would_have_been_den
         team.json("explain --as ci --tool deploy").await["wouldDeny"],
         true
     );
-    let (before, spoof) = (
-        team.upstream.count(),
-        tool_call("deploy", json!({"userId": "a"})),
-    );
+    let before = team.upstream.count();
+    let spoof = tool_call("deploy", json!({"userId": "a"}));
     assert_eq!(
         (
             team.gateway.call(&team.ci, spoof).await.verdict().1,
@@ -51,7 +49,8 @@ async fn report_mode_forwards_and_lists_all_and_records_what_would_have_been_den
 #[tokio::test]
 async fn replay_lists_who_would_lose_or_gain_what_and_what_cannot_be_told() {
     let team = Team::start(RULES).await;
-    let (alice, bob) = (team.token("alice", &["ops"]), team.token("bob", &["dev"]));
+    let alice = team.token("alice", &["ops"]);
+    let bob = team.token("bob", &["dev"]);
     let many: Vec<String> = (0..300).map(|number| format!("group-{number}")).collect();
     let carol = team.token(
         "carol",

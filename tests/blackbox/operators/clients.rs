@@ -55,10 +55,9 @@ async fn one_command_prints_every_routes_entry_under_a_name_of_its_own() {
 #[tokio::test]
 async fn one_login_serves_the_routes_that_take_its_token_and_goes_to_no_other_url() {
     let team = three_routes().await;
-    let (url, mut login) = (
-        team.gateway.mcp(),
-        serde_json::from_str::<Value>(include_str!("../local/fixtures/login-v1.json")).unwrap(),
-    );
+    let url = team.gateway.mcp();
+    let mut login =
+        serde_json::from_str::<Value>(include_str!("../local/fixtures/login-v1.json")).unwrap();
     (login["url"], login["access_token"]) = (url.as_str().into(), team.token("alice", &[]).into());
     (login["renew_at"], login["expires_at"]) = (Value::Null, Value::Null);
     let name: String = digest(&SHA256, url.as_bytes()).as_ref()[..16]

@@ -39,11 +39,9 @@ struct Team {
 impl Team {
     /// `rest` directly follows the route's keys.
     async fn start(rest: &str) -> Self {
-        let (issuer, upstream, folder) = (
-            Issuer::start().await,
-            Upstream::start().await,
-            Folder::new(),
-        );
+        let issuer = Issuer::start().await;
+        let upstream = Upstream::start().await;
+        let folder = Folder::new();
         upstream.script(tools);
         folder.configure(&config(&issuer, &upstream, "", rest));
         let ci = folder.mint("ci").await;

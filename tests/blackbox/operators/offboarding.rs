@@ -6,8 +6,10 @@ use crate::sign_in::Site;
 #[tokio::test]
 async fn a_block_ends_streams_follows_a_rename_and_outlasts_a_restart_and_nobody_else_feels_it() {
     let mut team = Team::start("").await;
-    let (alice, bob) = (team.token("alice", &[]), team.token("bob", &[]));
-    let (hers, _his) = (team.listen(&alice).await, team.listen(&bob).await);
+    let alice = team.token("alice", &[]);
+    let bob = team.token("bob", &[]);
+    let hers = team.listen(&alice).await;
+    let _his = team.listen(&bob).await;
     assert!(
         team.run("user block id-alice")
             .await
@@ -99,7 +101,8 @@ async fn a_block_says_whom_it_matched_and_fails_if_nobody() {
 
 #[tokio::test]
 async fn a_lost_file_lifts_no_block_and_a_damaged_one_lets_nobody_in() {
-    let (team, before) = (Team::start("").await, r#"{"formatVersion":1,"blocks":[]}"#);
+    let team = Team::start("").await;
+    let before = r#"{"formatVersion":1,"blocks":[]}"#;
     team.run("user block --unseen alice").await;
     team.refuses(&team.token("alice", &[]), "user-blocked")
         .await;

@@ -11,7 +11,8 @@ async fn a_refusal_carries_the_id_of_a_line_that_tells_a_missing_rule_from_a_fai
     for groups in [&["dev"], &["ops"]] {
         let call = tool_call("deploy", json!({"env": "prod", "password": "hunter2"}));
         let reply = team.gateway.call(&team.token("alice", groups), call).await;
-        let (result, id) = (&reply.json()["result"], reply.header("x-request-id"));
+        let result = &reply.json()["result"];
+        let id = reply.header("x-request-id");
         assert!(
             result["content"][0]["text"]
                 .as_str()

@@ -28,7 +28,8 @@ impl Site {
 
     /// Writes keys at the top, after the route's and after the issuer's.
     fn configure(&self, top: &str, route: &str, source: &str) -> &Folder {
-        let (start, issuer) = (self.upstream.route(), self.issuer.table());
+        let start = self.upstream.route();
+        let issuer = self.issuer.table();
         self.folder.configure(&format!(
             "{top}\n{start}audiences = [\"{AUDIENCE}\"]\n{route}\n{issuer}{source}"
         ));

@@ -196,7 +196,8 @@ async fn adding_a_graph_does_not_silently_free_every_name() {
 #[tokio::test]
 async fn the_drop_in_keeps_pins_in_its_folder_or_where_a_variable_says() {
     for (variable, file) in [("", "pins.sqlite"), ("state/users.db", "state/users.db")] {
-        let (folder, upstream) = (Folder::new(), Upstream::start().await);
+        let folder = Folder::new();
+        let upstream = Upstream::start().await;
         let mut command = folder.command(&["serve"]);
         command.envs([
             ("SEATGATE_UPSTREAM", &*upstream.url()),

@@ -116,7 +116,8 @@ async fn a_stranger_who_signs_up_at_auth0_is_not_admitted() {
 
 #[tokio::test]
 async fn every_required_claim_must_equal_or_list_its_value_also_after_a_reload() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let required = r#"require_claims = { hd = ["a.test", "b.test"], "org.id" = 7, mfa = true }"#;
     let gateway = folder(&upstream, "", &(issuer.table() + required))
         .serve()

@@ -96,7 +96,8 @@ async fn a_keycloak_token_without_roles_passes_no_deny_rule_and_explain_names_th
 
 #[tokio::test]
 async fn seats_and_a_source_without_a_group_claim_are_known_to_have_no_groups() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let tables = format!(
         "{}{}groups_claim = []\n[seats]\nuser_prefix = \"seat.\"",
         all_but(GUESTS),
@@ -112,7 +113,8 @@ async fn seats_and_a_source_without_a_group_claim_are_known_to_have_no_groups() 
 
 #[tokio::test]
 async fn a_denied_user_does_not_enter_by_a_token_without_her_name() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let gateway = folder(&upstream, "deny_users = [\"eve\"]", &issuer.table())
         .serve()
         .await;
@@ -163,10 +165,8 @@ async fn the_subject_is_a_user_id_only_at_an_issuer_that_announces_no_usernames(
             Router::new().fallback(async move || Json(document))
         })
         .await;
-        let (upstream, table) = (
-            Upstream::start().await,
-            format!("[[oidc]]\nissuer = \"{}\"", issuer.url),
-        );
+        let upstream = Upstream::start().await;
+        let table = format!("[[oidc]]\nissuer = \"{}\"", issuer.url);
         let gateway = folder(&upstream, "deny_users = [\"id-eve\"]", &table)
             .serve()
             .await;

@@ -9,11 +9,9 @@ use crate::support::*;
 
 #[tokio::test]
 async fn doctor_passes_sound_providers() {
-    let (issuer, provider, upstream) = (
-        Issuer::start().await,
-        Provider::start().await,
-        Upstream::start().await,
-    );
+    let issuer = Issuer::start().await;
+    let provider = Provider::start().await;
+    let upstream = Upstream::start().await;
     let introspecting = format!("{}validate = \"introspect\"", provider.oidc("neo"));
     for (table, said) in [
         (issuer.table(), "key-0"),
@@ -31,11 +29,9 @@ async fn doctor_passes_sound_providers() {
 
 #[tokio::test]
 async fn doctor_names_the_cause_and_the_fix() {
-    let (issuer, provider, upstream) = (
-        Issuer::start().await,
-        Provider::start().await,
-        Upstream::start().await,
-    );
+    let issuer = Issuer::start().await;
+    let provider = Provider::start().await;
+    let upstream = Upstream::start().await;
     let late = serve(|url| {
         let document = json!({"issuer": url});
         Router::new()
@@ -78,11 +74,9 @@ async fn doctor_names_the_cause_and_the_fix() {
 
 #[tokio::test]
 async fn explain_names_the_cause_and_the_fix_but_never_the_token() {
-    let (issuer, gitlab, upstream) = (
-        Issuer::start().await,
-        Provider::start().await,
-        Upstream::start().await,
-    );
+    let issuer = Issuer::start().await;
+    let gitlab = Provider::start().await;
+    let upstream = Upstream::start().await;
     gitlab.issue("glpat-narrow", "alice", json!({"scope": "read_repository"}));
     let token = |changes| issuer.token_with("alice", AUDIENCE, changes);
     for (table, token, cause, fix) in [

@@ -40,7 +40,8 @@ async fn serve_with(folder: Folder, variables: &[(&str, &str)]) -> (Gateway, Ups
 
 #[tokio::test]
 async fn the_documented_oidc_set_up_works_with_its_final_slash() {
-    let (keycloak, signer) = (Provider::start().await, Issuer::start().await);
+    let keycloak = Provider::start().await;
+    let signer = Issuer::start().await;
     let issuer = keycloak.url("/realms/neo");
     let with_slash = format!("{issuer}/");
     let variables = [

@@ -118,7 +118,8 @@ async fn the_user_is_the_username_or_else_a_client_that_acts_for_itself() {
 
 #[tokio::test]
 async fn a_revoked_jwt_stops_and_its_stream_ends_when_every_token_is_introspected() {
-    let (provider, signer) = (Provider::start().await, Issuer::start().await);
+    let provider = Provider::start().await;
+    let signer = Issuer::start().await;
     let token = signer.token_with(
         "alice",
         AUDIENCE,
@@ -145,7 +146,8 @@ async fn a_revoked_jwt_stops_and_its_stream_ends_when_every_token_is_introspecte
 
 #[tokio::test]
 async fn a_bad_client_secret_is_the_operators_problem_and_not_the_callers() {
-    let (provider, upstream) = (Provider::start().await, Upstream::start().await);
+    let provider = Provider::start().await;
+    let upstream = Upstream::start().await;
     provider.issue("opaque-token", "alice", json!({}));
     let folder = folder(&upstream, "", &provider.oidc("neo"));
     folder.write("client.secret", format!("{SECRET}-old"));

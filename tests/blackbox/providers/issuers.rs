@@ -75,7 +75,8 @@ async fn the_oauth_document_is_used_where_a_firewall_answers_for_openids() {
 
 #[tokio::test]
 async fn a_self_signed_ca_certificate_is_trusted_for_its_names_and_its_time_only() {
-    let (signer, backend) = (Issuer::start().await, Backend::default());
+    let signer = Issuer::start().await;
+    let backend = Backend::default();
     let good = Certificate::of_openssl(&["127.0.0.1"], 2100);
     let cases = [
         (&["127.0.0.1"][..], 2100, true, true),
@@ -86,9 +87,11 @@ async fn a_self_signed_ca_certificate_is_trusted_for_its_names_and_its_time_only
         (&["127.0.0.1"][..], 2020, true, false),
         (&["127.0.0.1"], 2100, false, false),
     ]) {
-        let (tried, keys) = (Certificate::of_openssl(names, year), signer.key_set());
+        let tried = Certificate::of_openssl(names, year);
+        let keys = signer.key_set();
         let app = backend.router().route("/jwks", get(async || Json(keys)));
-        let (at_good, at_tried) = (good.serve(app.clone()).await, tried.serve(app).await);
+        let at_good = good.serve(app.clone()).await;
+        let at_tried = tried.serve(app).await;
         for (issuer, upstream, failure) in [(&at_tried, &at_good, 503), (&at_good, &at_tried, 502)]
         {
             let folder = Folder::with_config(&format!(
@@ -125,7 +128,8 @@ async fn a_self_signed_ca_certificate_is_trusted_for_its_names_and_its_time_only
 
 #[tokio::test]
 async fn an_issuer_that_people_can_sign_in_at_comes_first() {
-    let (cluster, company) = (Issuer::start().await, Issuer::start().await);
+    let cluster = Issuer::start().await;
+    let company = Issuer::start().await;
     cluster
         .announce(json!({"authorization_endpoint": "urn:kubernetes:programmatic_authorization"}));
     company.announce(json!({"authorization_endpoint": "https://auth.example/a", "token_endpoint": "https://auth.example/t"}));

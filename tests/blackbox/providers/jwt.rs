@@ -29,7 +29,8 @@ fn with_header(token: &str, header: Value) -> String {
 
 #[tokio::test]
 async fn a_token_with_a_bad_claim_or_signature_never_reaches_the_upstream() {
-    let (issuer, stranger) = (Issuer::start().await, Issuer::start().await);
+    let issuer = Issuer::start().await;
+    let stranger = Issuer::start().await;
     let (gateway, upstream) = start(&issuer.table()).await;
     for (changes, reason) in [
         (json!({"exp": unix_time() - 1}), "expired-token"),
@@ -138,7 +139,8 @@ async fn a_failed_fetch_keeps_the_last_good_keys() {
 
 #[tokio::test]
 async fn a_provider_that_is_down_at_start_is_picked_up_without_any_request() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     issuer.set_down(true);
     let gateway = folder(&upstream, "admin_listen = \"127.0.0.1:0\"", &issuer.table())
         .serve()
@@ -206,7 +208,8 @@ async fn a_withdrawn_key_takes_its_cached_tokens_and_open_streams_along() {
 
 #[tokio::test]
 async fn a_key_file_may_hold_keys_that_cannot_be_used() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let good = key_set(&issuer).await["keys"][0].clone();
     let keys = json!({"keys": [{"kty": "oct", "k": "c2VjcmV0"}, {"kty": "AKP"}, {"kty": "RSA", "use": "enc"}, 7, good]});
     let folder = folder(
@@ -225,11 +228,9 @@ async fn a_key_file_may_hold_keys_that_cannot_be_used() {
 #[tokio::test]
 async fn a_cluster_issuer_is_reached_at_its_internal_url_with_its_ca_and_a_credential() {
     const CLUSTER: &str = "https://127.0.0.1:1/cluster";
-    let (issuer, upstream, certificate) = (
-        Issuer::start().await,
-        Upstream::start().await,
-        Certificate::new(),
-    );
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
+    let certificate = Certificate::new();
     let guarded = |document: Value| {
         get(async move |headers: HeaderMap| {
             let known = headers
@@ -304,7 +305,8 @@ async fn each_providers_token_shape_works_by_configuration_alone() {
 
 #[tokio::test]
 async fn a_token_cached_on_one_route_is_judged_again_on_another() {
-    let (issuer, other) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let other = Upstream::start().await;
     let (gateway, _upstream) = start(&format!(
         "{}{}",
         other.route().replace("/mcp", "/other"),

@@ -11,11 +11,9 @@ const LOCAL_TOKEN: &str = "0123456789abcdef0123456789abcdef";
 
 #[tokio::test]
 async fn a_token_goes_to_one_provider_at_most() {
-    let (issuer, gitlab, github) = (
-        Issuer::start().await,
-        Provider::start().await,
-        Provider::start().await,
-    );
+    let issuer = Issuer::start().await;
+    let gitlab = Provider::start().await;
+    let github = Provider::start().await;
     let tables = format!(
         "{}{}user_prefix = \"gl.\"\n{}user_prefix = \"gh.\"",
         issuer.table(),
@@ -56,7 +54,8 @@ async fn a_token_goes_to_one_provider_at_most() {
 
 #[tokio::test]
 async fn a_custom_prefix_keeps_a_token_from_other_providers_where_its_own_is_not_accepted() {
-    let (gitlab, github) = (Provider::start().await, Provider::start().await);
+    let gitlab = Provider::start().await;
+    let github = Provider::start().await;
     let (gateway, upstream) = start(&format!(
         "accept = [\"github\"]\n{}token_prefixes = [\"acme-\"]\n{}user_prefix = \"gh.\"",
         gitlab.gitlab(),
@@ -78,11 +77,9 @@ async fn a_custom_prefix_keeps_a_token_from_other_providers_where_its_own_is_not
 
 #[tokio::test]
 async fn two_issuers_keep_their_users_apart() {
-    let (staff, guests, upstream) = (
-        Issuer::start().await,
-        Issuer::start().await,
-        Upstream::start().await,
-    );
+    let staff = Issuer::start().await;
+    let guests = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let second = guests.table().replace("\"oidc\"", "\"guests\"") + "user_claim = \"sub\"\n";
     let tables = format!(
         "{}{second}user_prefix = \"guest.\"\nallow_users = [\"alice\", \"eve\"]",
@@ -121,7 +118,8 @@ async fn two_issuers_keep_their_users_apart() {
 
 #[tokio::test]
 async fn deny_users_ignores_case_where_the_provider_does() {
-    let (gitlab, upstream) = (Provider::start().await, Upstream::start().await);
+    let gitlab = Provider::start().await;
+    let upstream = Upstream::start().await;
     gitlab.issue("glpat-eve", "Eve", json!({}));
     let gateway = folder(&upstream, "deny_users = [\"@eve\"]", &gitlab.gitlab())
         .serve()
@@ -134,7 +132,8 @@ async fn deny_users_ignores_case_where_the_provider_does() {
 
 #[tokio::test]
 async fn deny_users_takes_an_id_before_or_after_its_mapping() {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let denied =
         "deny_users = [\"b@example.com\", \"a-example.com--08168cd80dfd534ab0f10af10f1303fe\"]";
     let tables = format!("profile = \"memory-core\"\n{}", issuer.table());
@@ -246,10 +245,8 @@ async fn a_local_bearer_token_enters_with_or_without_a_name() {
 #[tokio::test]
 async fn an_unsafe_set_up_is_refused_with_its_fix() {
     let upstream = Upstream::start().await;
-    let (issuer, gitlab) = (
-        "[[oidc]]\nissuer = \"http://127.0.0.1:1\"\n",
-        "[gitlab]\nurl = \"http://127.0.0.1:1\"\n",
-    );
+    let issuer = "[[oidc]]\nissuer = \"http://127.0.0.1:1\"\n";
+    let gitlab = "[gitlab]\nurl = \"http://127.0.0.1:1\"\n";
     for (tables, fix) in [
         ("[gitlab]".to_owned(), "allow_anyone"),
         (

@@ -37,7 +37,8 @@ async fn a_limit_or_fault_on_one_user_holds_up_nobody_else_and_is_not_asked_abou
         };
         let (gateway, upstream) =
             start(&(table + "read_groups = true\nrejections_per_minute = 1")).await;
-        let (limited, other) = (format!("{prefix}limited"), format!("{prefix}other"));
+        let limited = format!("{prefix}limited");
+        let other = format!("{prefix}other");
         forge.issue(&limited, "ada", json!({"fails": fails}));
         forge.issue(&other, "bob", json!({"id": 7}));
         let reply = gateway.ping(&limited).await;

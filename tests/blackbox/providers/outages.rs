@@ -151,7 +151,8 @@ async fn known_callers_are_served_during_ten_thousand_junk_tokens() {
     // Without a cache, the known caller needs the provider for every request.
     let (gateway, upstream, gitlab) = with_gitlab("cache_ttl = \"0s\"\ntimeout = \"1m\"").await;
     assert_eq!(gateway.ping(ALICE).await.verdict(), SERVED);
-    let (gateway, client) = (&gateway, &multiplexed());
+    let gateway = &gateway;
+    let client = &multiplexed();
     let flood = stream::iter(0..10_000).for_each_concurrent(64, |index| async move {
         let reply = whoami(client, gateway, &format!("glpat-junk{index}")).await;
         assert!(

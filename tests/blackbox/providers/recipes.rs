@@ -24,7 +24,8 @@ fn recipe(heading: &str, nth: usize, upstream: &Upstream) -> String {
 
 /// The recipe's issuer stays as it is written, and is looked up at the stand-in.
 async fn start(heading: &str, announced: Value) -> (Gateway, Upstream, impl Fn(Value) -> String) {
-    let (issuer, upstream) = (Issuer::start().await, Upstream::start().await);
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
     let config = recipe(heading, 0, &upstream);
     let name = config
         .split_once("\nissuer = \"")
@@ -182,11 +183,9 @@ async fn oktas_challenge_names_a_scope() {
 
 #[tokio::test]
 async fn the_kubernetes_recipe_never_calls_a_public_issuer() {
-    let (issuer, upstream, certificate) = (
-        Issuer::start().await,
-        Upstream::start().await,
-        Certificate::new(),
-    );
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
+    let certificate = Certificate::new();
     let keys = issuer.key_set();
     let answer = async move |headers: http::HeaderMap| {
         assert_eq!(headers["authorization"], "Bearer pod");
@@ -211,7 +210,8 @@ async fn the_kubernetes_recipe_never_calls_a_public_issuer() {
 
 #[tokio::test]
 async fn the_recipes_for_forges_and_a_local_token_admit_whom_they_name() {
-    let (forge, upstream) = (Provider::start().await, Upstream::start().await);
+    let forge = Provider::start().await;
+    let upstream = Upstream::start().await;
     let gitlab = recipe("GitLab and GitHub", 0, &upstream)
         .replace("https://gitlab.example.com", &forge.url("/gitlab"));
     let github = format!(

@@ -9,13 +9,15 @@ use crate::support::*;
 
 #[tokio::test]
 async fn quotes_and_a_second_bearer_are_dropped_and_no_provider_sees_a_mistyped_token() {
-    let (gitlab, upstream) = (Provider::start().await, Upstream::start().await);
+    let gitlab = Provider::start().await;
+    let upstream = Upstream::start().await;
     let folder = folder(
         &upstream,
         "",
         &format!("{SEATS}{}user_prefix = \"gl.\"", gitlab.gitlab()),
     );
-    let (seat, gateway) = (folder.mint("alice").await, folder.serve().await);
+    let seat = folder.mint("alice").await;
+    let gateway = folder.serve().await;
     let with = async |value: &str| {
         send(
             post(&gateway.mcp(), rpc("ping", json!({})))
@@ -56,7 +58,8 @@ async fn quotes_and_a_second_bearer_are_dropped_and_no_provider_sees_a_mistyped_
 async fn a_token_header_stands_in_for_authorization_and_is_not_forwarded() {
     let upstream = Upstream::start().await;
     let folder = folder(&upstream, r#"token_headers = ["X-Api-Key"]"#, SEATS);
-    let (alice, bob) = (folder.mint("alice").await, folder.mint("bob").await);
+    let alice = folder.mint("alice").await;
+    let bob = folder.mint("bob").await;
     let gateway = folder.serve().await;
     let with_key =
         |key: &str| post(&gateway.mcp(), rpc("ping", json!({}))).header("x-api-key", key);

@@ -38,18 +38,14 @@ struct State {
 
 impl Provider {
     pub async fn start() -> Self {
-        let (requests, brake, state) = (
-            Backend::default(),
-            Arc::<RwLock<()>>::default(),
-            Arc::<Mutex<State>>::default(),
-        );
+        let requests = Backend::default();
+        let brake = Arc::<RwLock<()>>::default();
+        let state = Arc::<Mutex<State>>::default();
         let served = serve(|url| {
-            let (url, state, backend, brake) = (
-                url.to_owned(),
-                Arc::clone(&state),
-                requests.clone(),
-                Arc::clone(&brake),
-            );
+            let url = url.to_owned();
+            let state = Arc::clone(&state);
+            let backend = requests.clone();
+            let brake = Arc::clone(&brake);
             requests.script(move |seen| Some(state.lock().unwrap().answer(&url, seen)));
             Router::new().fallback(async move |request: Request| {
                 let response = backend.answer(request).await;

@@ -62,7 +62,8 @@ impl Witness {
     /// Kills the command after `share` of the time that it spends writing, and says where that was, unless it
     /// had finished.
     async fn kill_and_repeat(&mut self, args: &[&str], share: f64) -> Option<&'static str> {
-        let (args, before) = ([&["seat"], args].concat(), self.revision);
+        let args = [&["seat"], args].concat();
+        let before = self.revision;
         let mut child = self.start_writing(&args);
         std::thread::sleep(self.duration.mul_f64(share));
         drop(child.start_kill());
@@ -106,7 +107,8 @@ impl Witness {
 
     /// Returns at the command's first write, since a kill before that would test nothing.
     fn start_writing(&self, args: &[&str]) -> tokio::process::Child {
-        let (mut child, start) = (self.folder.command(args).spawn().unwrap(), Instant::now());
+        let mut child = self.folder.command(args).spawn().unwrap();
+        let start = Instant::now();
         let writes = || {
             ["tokens/.draft", "tokens/.pending"]
                 .iter()

@@ -24,7 +24,8 @@ async fn listen(gateway: &Gateway, token: &str) -> reqwest::Response {
 #[tokio::test]
 async fn a_revocation_ends_that_seats_streams_and_calls_and_no_others() {
     let (folder, upstream) = site("").await;
-    let (alice, bob) = (folder.mint("alice").await, folder.mint("bob").await);
+    let alice = folder.mint("alice").await;
+    let bob = folder.mint("bob").await;
     let gateway = folder.serve().await;
     let listening = listen(&gateway, &alice).await;
     let call = post(&gateway.mcp(), tool_call("stream", json!({})))

@@ -57,10 +57,8 @@ async fn registration_takes_the_real_clients_addresses_and_no_lookalike() {
 #[tokio::test]
 async fn an_unchecked_client_or_address_is_never_redirected_to_and_a_loopback_port_may_change() {
     let site = Site::start("", "", "").await;
-    let (forged, browser) = (
-        site.client.replacen("sgd_e", "sgd_f", 1),
-        &mut Browser::default(),
-    );
+    let forged = site.client.replacen("sgd_e", "sgd_f", 1);
+    let browser = &mut Browser::default();
     for change in [
         ("client_id", forged.as_str()),
         ("client_id", "unknown"),
@@ -83,10 +81,8 @@ async fn an_unchecked_client_or_address_is_never_redirected_to_and_a_loopback_po
 
 #[tokio::test]
 async fn an_address_that_is_no_longer_allowed_gets_no_code_from_a_flow_under_way() {
-    let (site, browser) = (
-        Site::start("", "", "allow_redirects = ['https://app.example.com/back']").await,
-        &mut Browser::default(),
-    );
+    let site = Site::start("", "", "allow_redirects = ['https://app.example.com/back']").await;
+    let browser = &mut Browser::default();
     let client = site
         .register(json!({"redirect_uris": ["https://app.example.com/back"]}))
         .await
@@ -108,10 +104,8 @@ async fn an_address_that_is_no_longer_allowed_gets_no_code_from_a_flow_under_way
 #[tokio::test]
 async fn a_listed_client_needs_its_secret() {
     let table = "[[sign_in.client]]\nid = 'reports'\nredirects = ['https://reports.example.com/']\nsecret_file = 'client.secret'";
-    let (site, client) = (
-        Site::start("", "", table).await,
-        [("client_id", "reports"), ("redirect_uri", "")],
-    );
+    let site = Site::start("", "", table).await;
+    let client = [("client_id", "reports"), ("redirect_uri", "")];
     let code = &site.authorize(&client).await.parameters()["code"];
     for (secret, status) in [("", 401), ("wrong", 401), ("hush", 200)] {
         assert_eq!(
@@ -126,7 +120,8 @@ async fn a_listed_client_needs_its_secret() {
 #[tokio::test]
 async fn a_metadata_document_comes_only_from_a_listed_host_unredirected_small_and_with_allowed_addresses()
  {
-    let (certificate, fetches) = (Certificate::new(), Backend::default());
+    let certificate = Certificate::new();
+    let fetches = Backend::default();
     let document = async |headers: http::HeaderMap, uri: http::Uri| {
         let own = format!("https://{}{uri}", headers["host"].to_str().unwrap());
         Json(json!({

@@ -47,7 +47,8 @@ async fn a_client_with_only_the_url_finds_us_first_and_its_person_is_who_the_pro
 
 #[tokio::test]
 async fn consent_is_asked_every_time_before_the_provider_and_a_no_goes_back_to_the_client() {
-    let (site, browser) = (Site::start("", "", "").await, &mut Browser::default());
+    let site = Site::start("", "", "").await;
+    let browser = &mut Browser::default();
     let callback = site.allow(browser, &[]).await;
     assert!(
         browser
@@ -77,11 +78,9 @@ async fn consent_is_asked_every_time_before_the_provider_and_a_no_goes_back_to_t
 
 #[tokio::test]
 async fn the_form_and_the_callback_work_only_in_the_browser_that_began_and_a_state_only_once() {
-    let (site, own, other) = (
-        Site::start("", "", "").await,
-        &mut Browser::default(),
-        &mut Browser::default(),
-    );
+    let site = Site::start("", "", "").await;
+    let own = &mut Browser::default();
+    let other = &mut Browser::default();
     let page = site.consent_page(own, &[]).await;
     site.consent_page(other, &[]).await;
     assert!(
@@ -100,7 +99,8 @@ async fn the_form_and_the_callback_work_only_in_the_browser_that_began_and_a_sta
     );
 
     let to_provider = own.send(site.decision(&page, "allow")).await;
-    let (cookie, asked) = (to_provider.header("set-cookie"), to_provider.parameters());
+    let cookie = to_provider.header("set-cookie");
+    let asked = to_provider.parameters();
     assert!(
         cookie.starts_with("__Host-")
             && ["Secure", "HttpOnly", "SameSite=Lax"]
@@ -110,7 +110,8 @@ async fn the_form_and_the_callback_work_only_in_the_browser_that_began_and_a_sta
     assert!(
         asked["code_challenge_method"] == "S256" && asked["code_challenge"] != challenge(VERIFIER)
     );
-    let (callback, mut copy) = (site.callback(&to_provider).await, own.clone());
+    let callback = site.callback(&to_provider).await;
+    let mut copy = own.clone();
     assert!(
         other.send(http().get(&callback)).await.is_error_page()
             && site.provider.state().forms.is_empty()
@@ -131,7 +132,8 @@ async fn the_form_and_the_callback_work_only_in_the_browser_that_began_and_a_sta
 
 #[tokio::test]
 async fn an_answer_of_another_issuer_or_with_anothers_id_token_makes_no_grant() {
-    let (site, browser) = (Site::start("", "", "").await, &mut Browser::default());
+    let site = Site::start("", "", "").await;
+    let browser = &mut Browser::default();
     let callback = site.allow(browser, &[]).await + "&iss=https://evil.example";
     assert!(
         browser.send(http().get(callback)).await.is_error_page()
@@ -172,7 +174,8 @@ async fn pkce_is_required_and_other_bad_requests_get_the_rfcs_error_with_our_iss
 
 #[tokio::test]
 async fn pages_escape_what_others_wrote_and_can_be_neither_framed_nor_scripted() {
-    let (site, browser) = (Site::start("", "", "").await, &mut Browser::default());
+    let site = Site::start("", "", "").await;
+    let browser = &mut Browser::default();
     let client = site
         .register(json!({"client_name": "<img src=x>", "redirect_uris": [REDIRECT]}))
         .await
@@ -217,7 +220,8 @@ async fn someone_who_is_not_admitted_learns_as_whom_they_signed_in() {
 
 #[tokio::test]
 async fn a_person_sees_and_disconnects_only_their_own_clients_and_no_upstream_sees_our_cookies() {
-    let (site, browser) = (Site::start("", "", "").await, &mut Browser::default());
+    let site = Site::start("", "", "").await;
+    let browser = &mut Browser::default();
     let [alices, _] = site.sign_in(&[]).await;
     site.provider.state().user = "bob".into();
     let [bobs, _] = site.sign_in(&[]).await;
@@ -228,10 +232,8 @@ async fn a_person_sees_and_disconnects_only_their_own_clients_and_no_upstream_se
         .await
         .stdout;
     let listed: serde_json::Value = serde_json::from_str(&listed).unwrap();
-    let (url, foreign) = (
-        site.url("/oauth/grants"),
-        listed["grants"][0]["id"].as_str().unwrap(),
-    );
+    let url = site.url("/oauth/grants");
+    let foreign = listed["grants"][0]["id"].as_str().unwrap();
     let callback = site.callback(&browser.send(http().get(&url)).await).await;
     browser.send(http().get(callback)).await;
     let page = browser.send(http().get(&url)).await;

@@ -45,7 +45,8 @@ impl Site {
         sign_in: &str,
         roots: &str,
     ) -> Self {
-        let (provider, upstream) = (Provider::start().await, Upstream::start().await);
+        let provider = Provider::start().await;
+        let upstream = Upstream::start().await;
         let folder = Folder::with_config(&format!(
             "public_url = '{PUBLIC}'\nallowed_hosts = ['127.0.0.1']\nadmin_listen = '127.0.0.1:0'\n[audit]\npath = 'audit.log'\n\
              {}\n{}{oidc}\n[sign_in]\nclient_id = 'gateway'\nclient_secret_file = 'client.secret'\n{sign_in}",
@@ -170,7 +171,8 @@ impl Site {
 
     /// Why `token` does not reach the upstream.
     async fn refusal(&self, token: &str) -> String {
-        let (before, reply) = (self.upstream.count(), self.gateway.ping(token).await);
+        let before = self.upstream.count();
+        let reply = self.gateway.ping(token).await;
         assert_eq!(
             (reply.status, self.upstream.count()),
             (401, before),

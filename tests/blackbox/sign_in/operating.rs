@@ -218,7 +218,8 @@ async fn doctor_tries_the_application_and_prints_its_redirect_uri() {
 
 #[tokio::test]
 async fn login_needs_no_client_id_and_logout_revokes() {
-    let (mut site, browser) = (Site::start("", "", "").await, &mut Browser::default());
+    let mut site = Site::start("", "", "").await;
+    let browser = &mut Browser::default();
     let folder = site.gateway.folder.clone();
     folder.write(
         "seatgate.toml",

@@ -43,8 +43,10 @@ pub struct State {
 
 impl Provider {
     pub async fn start() -> Self {
-        let (issuer, server) = (Arc::new(Issuer::start().await), Upstream::start().await);
-        let (login, token) = (server.url() + "/login", server.url() + "/token");
+        let issuer = Arc::new(Issuer::start().await);
+        let server = Upstream::start().await;
+        let login = server.url() + "/login";
+        let token = server.url() + "/token";
         let scopes = ["openid", "profile", "offline_access", "admin"];
         issuer.announce(
             json!({"authorization_endpoint": login, "token_endpoint": token, "scopes_supported": scopes}),
@@ -54,7 +56,8 @@ impl Provider {
             lifetime: 3600,
             ..State::default()
         }));
-        let (shared, signer) = (Arc::clone(&state), Arc::clone(&issuer));
+        let shared = Arc::clone(&state);
+        let signer = Arc::clone(&issuer);
         server.script(move |seen| Some(shared.lock().unwrap().answer(seen, &signer)));
         Self {
             issuer,

@@ -11,10 +11,8 @@ async fn a_code_needs_its_client_and_verifier_and_a_second_use_revokes_what_the_
         .register(json!({"redirect_uris": [REDIRECT]}))
         .await
         .text("client_id");
-    let (code, wrong) = (
-        &site.authorize(&[]).await.parameters()["code"],
-        VERIFIER.to_uppercase(),
-    );
+    let code = &site.authorize(&[]).await.parameters()["code"];
+    let wrong = VERIFIER.to_uppercase();
     for (change, error) in [
         (("code_verifier", ""), "invalid_request"),
         (("code_verifier", &wrong), "invalid_grant"),

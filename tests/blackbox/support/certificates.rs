@@ -68,7 +68,8 @@ impl Certificate {
                 .unwrap(),
         ));
         super::serve_with("https", move |stream| {
-            let (tls, app) = (tls.clone(), TowerToHyperService::new(app.clone()));
+            let tls = tls.clone();
+            let app = TowerToHyperService::new(app.clone());
             async move {
                 if let Ok(stream) = tls.accept(stream).await {
                     drop(

@@ -89,10 +89,8 @@ impl Folder {
     /// Starts a command that listens, and waits until it does.
     pub async fn start(&self, command: &mut Command) -> Gateway {
         let mut child = command.spawn().unwrap();
-        let (stdout, log) = (
-            collect(child.stdout.take().unwrap()),
-            collect(child.stderr.take().unwrap()),
-        );
+        let stdout = collect(child.stdout.take().unwrap());
+        let log = collect(child.stderr.take().unwrap());
         let mut gateway = Gateway {
             url: String::new(),
             folder: self.clone(),

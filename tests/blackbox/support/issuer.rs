@@ -34,7 +34,8 @@ impl Issuer {
         let state = Arc::<State>::default();
         let served = serve(|url| {
             let discovery = json!({"issuer": url, "jwks_uri": format!("{url}/jwks")});
-            let (for_discovery, for_keys) = (Arc::clone(&state), Arc::clone(&state));
+            let for_discovery = Arc::clone(&state);
+            let for_keys = Arc::clone(&state);
             Router::new()
                 .route(
                     "/.well-known/openid-configuration",
@@ -144,7 +145,8 @@ impl State {
         let keys = self.keys.lock().unwrap();
         let public = keys.iter().enumerate().map(|(index, key)| {
             let (x, y) = key.public_key().as_ref()[1..].split_at(32);
-            let (x, y) = (URL_SAFE_NO_PAD.encode(x), URL_SAFE_NO_PAD.encode(y));
+            let x = URL_SAFE_NO_PAD.encode(x);
+            let y = URL_SAFE_NO_PAD.encode(y);
             json!({"kty": "EC", "crv": "P-256", "kid": format!("key-{index}"), "x": x, "y": y})
         });
         json!({"keys": public.collect::<Vec<_>>()})

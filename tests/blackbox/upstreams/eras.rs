@@ -65,10 +65,8 @@ async fn an_earlier_servers_question_reaches_a_modern_client_as_input_required()
     let stage = Stage::start("").await;
     let mut process = earlier_server(&stage).await;
     let mut pending = stage.alice.modern("tools/call", json!({"name": "work"}));
-    let (request, question) = (
-        process.expect("tools/call").await,
-        rpc("elicitation/create", json!({"message": "Sure?"})),
-    );
+    let request = process.expect("tools/call").await;
+    let question = rpc("elicitation/create", json!({"message": "Sure?"}));
     assert!(!request.to_string().contains("2026-07-28"));
     let _bystander = stage.alice.modern("tools/list", json!({}));
     process.expect("tools/list").await;
@@ -103,10 +101,8 @@ async fn an_earlier_servers_question_reaches_a_modern_client_as_input_required()
 #[tokio::test]
 async fn a_modern_client_hears_only_the_news_of_an_earlier_server_that_it_asked_for() {
     let stage = Stage::start("").await;
-    let (mut process, filter) = (
-        earlier_server(&stage).await,
-        json!({"toolsListChanged": true, "resourceSubscriptions": ["a://1"]}),
-    );
+    let mut process = earlier_server(&stage).await;
+    let filter = json!({"toolsListChanged": true, "resourceSubscriptions": ["a://1"]});
     let mut listen = stage
         .alice
         .modern("subscriptions/listen", json!({"notifications": filter}));

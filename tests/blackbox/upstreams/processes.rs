@@ -95,10 +95,8 @@ async fn calls_without_a_session_whose_ids_and_progress_tokens_collide_each_get_
     let first = (first, process.expect("tools/call").await);
     let second = (call("second"), process.expect("tools/call").await);
     for (mut pending, request) in [first, second] {
-        let (name, token) = (
-            &request["params"]["name"],
-            &request["params"]["_meta"]["progressToken"],
-        );
+        let name = &request["params"]["name"];
+        let token = &request["params"]["_meta"]["progressToken"];
         process
             .say(notification(
                 "notifications/progress",
@@ -125,10 +123,8 @@ async fn in_a_session_the_server_asks_the_client_tells_it_news_and_hears_of_a_ca
         json!({"jsonrpc": "2.0", "id": "mine", "method": "tools/call", "params": {"name": "a"}}),
     );
     let request = process.expect("tools/call").await;
-    let (question, news) = (
-        rpc("sampling/createMessage", json!({})),
-        notification("notifications/tools/list_changed", json!({})),
-    );
+    let question = rpc("sampling/createMessage", json!({}));
+    let news = notification("notifications/tools/list_changed", json!({}));
     process.say(format!("{question}\n{news}")).await;
     assert_eq!(
         [pending.next().await, stream.next().await],
@@ -176,7 +172,8 @@ async fn rules_refuse_calls_and_filter_lists_as_over_http() {
 
 #[tokio::test]
 async fn dev_fronts_a_command_and_doctor_lists_its_tools() {
-    let (spool, folder) = (Spool::new(), Folder::new());
+    let spool = Spool::new();
+    let folder = Folder::new();
     let gateway = folder
         .start(
             folder

@@ -64,7 +64,8 @@ async fn a_proxy_gets_plain_requests_whole_and_tunnels_https_without_its_passwor
         ["http://backend.invalid/a", "Basic YTpi"]
     );
 
-    let (backend, certificate) = (Backend::default(), Certificate::new());
+    let backend = Backend::default();
+    let certificate = Certificate::new();
     let served = certificate.serve(backend.router()).await;
     let address = served.url["https://".len()..].to_owned();
     let tunnel = serve_with("http", move |stream| {
@@ -108,14 +109,14 @@ async fn a_proxy_gets_plain_requests_whole_and_tunnels_https_without_its_passwor
 
 #[tokio::test]
 async fn an_upstream_that_demands_a_client_certificate_gets_it() {
-    let (backend, theirs, ours) = (Backend::default(), Certificate::new(), Certificate::new());
+    let backend = Backend::default();
+    let theirs = Certificate::new();
+    let ours = Certificate::new();
     let der = |certificate: &Certificate| {
         CertificateDer::from_pem_slice(certificate.pem().as_bytes()).unwrap()
     };
-    let (provider, mut roots) = (
-        Arc::new(rustls::crypto::aws_lc_rs::default_provider()),
-        rustls::RootCertStore::empty(),
-    );
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let mut roots = rustls::RootCertStore::empty();
     roots.add(der(&ours)).unwrap();
     let verifier = rustls::server::WebPkiClientVerifier::builder_with_provider(
         roots.into(),
@@ -131,12 +132,11 @@ async fn an_upstream_that_demands_a_client_certificate_gets_it() {
         .with_client_cert_verifier(verifier)
         .with_single_cert(vec![der(&theirs)], key)
         .unwrap();
-    let (tls, app) = (
-        tokio_rustls::TlsAcceptor::from(Arc::new(config)),
-        backend.router(),
-    );
+    let tls = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+    let app = backend.router();
     let served = serve_with("https", move |stream| {
-        let (handshake, app) = (tls.accept(stream), TowerToHyperService::new(app.clone()));
+        let handshake = tls.accept(stream);
+        let app = TowerToHyperService::new(app.clone());
         async {
             let Ok(stream) = handshake.await else { return };
             drop(

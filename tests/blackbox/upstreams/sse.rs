@@ -10,7 +10,8 @@ async fn connected(endpoint: &str) -> (Gateway, Upstream, Client, Pending) {
     let upstream = Upstream::start().await;
     upstream.script(|seen| (seen.method == "POST").then(|| StatusCode::ACCEPTED.into_response()));
     let folder = Folder::with_config(&format!("{}transport = 'sse'\n{SEATS}", upstream.route()));
-    let (token, gateway) = (folder.mint("alice").await, folder.serve().await);
+    let token = folder.mint("alice").await;
+    let gateway = folder.serve().await;
     let client = Client::new(&gateway, token);
     let pending = client.begin(initialize());
     eventually("the stream is open", async || upstream.count() == 1).await;

@@ -58,7 +58,8 @@ fuzz_target!(|bytes: &[u8]| {
     let (method, body, strict) = REQUESTS[usize::from(kind % 4)];
     let is_stream = kind & 12 != 12;
     let filter = |size| filtered(method, body, is_stream, reply, size);
-    let (whole, split) = (filter(usize::MAX), filter(usize::from(size % 16) + 1));
+    let whole = filter(usize::MAX);
+    let split = filter(usize::from(size % 16) + 1);
     assert!(
         whole == split,
         "whole: {}\nsplit: {}",
@@ -66,10 +67,8 @@ fuzz_target!(|bytes: &[u8]| {
         split.escape_ascii()
     );
 
-    let (sent, got) = (
-        String::from_utf8_lossy(reply),
-        String::from_utf8_lossy(&whole),
-    );
+    let sent = String::from_utf8_lossy(reply);
+    let got = String::from_utf8_lossy(&whole);
     let read = |text: &str, any_mark| {
         if is_stream {
             events(text, any_mark)
@@ -92,7 +91,8 @@ fuzz_target!(|bytes: &[u8]| {
         );
     }
     if !got.contains("upstream-invalid") {
-        let (sent, got) = (read(&sent, true), read(&got, true));
+        let sent = read(&sent, true);
+        let got = read(&got, true);
         assert_eq!(sent.len(), got.len(), "{sent:?} became {got:?}");
         for (sent, got) in sent.iter().zip(&got) {
             let is_filtered =
@@ -165,7 +165,9 @@ struct Event {
 /// byte-order mark is skipped on every line, as by clients that decode line by line.
 fn events(stream: &str, any_mark: bool) -> Vec<Event> {
     let stream = stream.replace("\r\n", "\n").replace('\r', "\n");
-    let (mut events, mut fields, mut data) = (Vec::new(), Vec::new(), Vec::new());
+    let mut events = Vec::new();
+    let mut fields = Vec::new();
+    let mut data = Vec::new();
     for (number, line) in stream.split('\n').chain([""]).enumerate() {
         let line = line
             .strip_prefix(BOM)

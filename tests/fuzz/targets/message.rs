@@ -79,7 +79,11 @@ fn part(text: &str) -> Tree<'_> {
 fn model<'a>(root: &Tree<'a>) -> Option<Reading<'a>> {
     let [version, id, method, params, result, error] =
         ["jsonrpc", "id", "method", "params", "result", "error"].map(|key| member(Some(root), key));
-    let (id, method, result, error, params) = (id?, method?, result?, error?, object(params?)?);
+    let id = id?;
+    let method = method?;
+    let result = result?;
+    let error = error?;
+    let params = object(params?)?;
     let is_id = |id: &Tree<'_>| match id {
         Tree::Scalar("null") => error.is_some(),
         Tree::Scalar(raw) => !["true", "false"].contains(raw),

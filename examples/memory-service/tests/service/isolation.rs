@@ -29,13 +29,15 @@ struct Text {
 async fn play(script: Vec<(usize, u8, usize, usize)>) {
     let folder = tempfile::tempdir().unwrap();
     let service = Http::start(folder.path(), &mut command(folder.path())).await;
-    let (mut texts, mut grants, mut shown) = (Vec::<Text>::new(), HashSet::new(), 0);
+    let mut texts = Vec::<Text>::new();
+    let mut grants = HashSet::new();
+    let mut shown = 0;
     for (me, action, other, pick) in script {
-        let (marker, to, scope) = (format!("<{}>", texts.len()), SEATS[other], SCOPES[pick % 4]);
-        let (side, sharing) = (
-            ["inbox", "outbox", "all"][pick % 3],
-            ["team", "legacy", "private"][pick % 3],
-        );
+        let marker = format!("<{}>", texts.len());
+        let to = SEATS[other];
+        let scope = SCOPES[pick % 4];
+        let side = ["inbox", "outbox", "all"][pick % 3];
+        let sharing = ["team", "legacy", "private"][pick % 3];
         let id = texts
             .get(pick % texts.len().max(1))
             .and_then(|text| text.id.as_str())

@@ -99,10 +99,8 @@ pub async fn on_stdio<const N: usize>(
         .env("NEO_AGENT_IDENTITY", name)
         .spawn()
         .unwrap();
-    let (mut stdin, mut lines) = (
-        child.stdin.take().unwrap(),
-        BufReader::new(child.stdout.take().unwrap()).lines(),
-    );
+    let mut stdin = child.stdin.take().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     let client = json!({"name": "test", "version": "1"});
     let hello = rpc(
         "initialize",

@@ -27,7 +27,8 @@ async fn main() -> anyhow::Result<()> {
 
     println!("{url}\n{}", folder.path().join("ada.token").display());
     loop {
-        let (stream, service) = (TokioIo::new(listener.accept().await?.0), service.clone());
+        let stream = TokioIo::new(listener.accept().await?.0);
+        let service = service.clone();
         tokio::spawn(async {
             auto::Builder::new(TokioExecutor::new())
                 .serve_connection(stream, service)

@@ -11,10 +11,8 @@ use crate::error::UsageError;
 /// The two builders have the same methods and no common trait.
 macro_rules! source {
     ($table:ident, $verifier:ident, $name:literal, $default_url:literal, $config:ident, $cx:ident) => {{
-        let (groups, clients) = (
-            group_lookup($table, $name, $config),
-            has_entries($table.admission().clients),
-        );
+        let groups = group_lookup($table, $name, $config);
+        let clients = has_entries($table.admission().clients);
         let only = $table
             .admission()
             .groups

@@ -17,7 +17,8 @@ pub fn all(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageError>
 }
 
 fn providers(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageError> {
-    let (mut tables, mut issuers) = (Vec::new(), Vec::new());
+    let mut tables = Vec::new();
+    let mut issuers = Vec::new();
     for (index, table) in config.oidc.iter().enumerate() {
         let place = format!("oidc.{index}");
         let (source, verifier) = oidc::source(table, &place, config, cx)?;

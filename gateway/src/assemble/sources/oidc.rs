@@ -135,7 +135,8 @@ fn credentials(
     place: &str,
     cx: &mut Context,
 ) -> Result<OidcBuilder, UsageError> {
-    let (file, env) = (table.bearer_file.as_deref(), table.bearer_env.as_deref());
+    let file = table.bearer_file.as_deref();
+    let env = table.bearer_env.as_deref();
     if let (Some(file), None) = (file, env) {
         // The verifier follows this file by itself, so a renewed token costs it neither keys nor cache.
         let path = cx.path(file);
@@ -144,10 +145,8 @@ fn credentials(
     } else if let Some(token) = cx.secret(&format!("{place}.bearer"), file, env)? {
         builder = builder.bearer(token.expose_secret());
     }
-    let (file, env) = (
-        table.client_secret_file.as_deref(),
-        table.client_secret_env.as_deref(),
-    );
+    let file = table.client_secret_file.as_deref();
+    let env = table.client_secret_env.as_deref();
     match (
         &table.client_id,
         cx.secret(&format!("{place}.client_secret"), file, env)?,

@@ -50,8 +50,10 @@ impl History {
             });
             files.extend(all);
         }
-        let (mut history, time) = (Self::default(), trail::written(made_at));
-        let (mut events, mut lost) = (Vec::new(), 0);
+        let mut history = Self::default();
+        let time = trail::written(made_at);
+        let mut events = Vec::new();
+        let mut lost = 0;
         for file in &files {
             let mut count = 0;
             let gaps = trail::read(std::slice::from_ref(file), "", |line, bytes| {

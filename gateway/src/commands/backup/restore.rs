@@ -32,7 +32,8 @@ pub struct RestoreArgs {
 pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
     let (config, mut cx) = args.config.load(Purpose::Run)?;
     let archive = Archive::read(&args.file, &cx)?;
-    let (manifest, store) = (&archive.manifest, blocks::open(&config, &mut cx)?);
+    let manifest = &archive.manifest;
+    let store = blocks::open(&config, &mut cx)?;
     let places = [
         (
             manifest.seats.is_some() && config.seats.is_none(),
@@ -60,7 +61,8 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
     say!("The backup is of {:.0}.", manifest.made_at);
 
     // First, so that nothing that comes back lets a blocked user in.
-    let (mut blocked, mut was_lost) = (Vec::new(), false);
+    let mut blocked = Vec::new();
+    let mut was_lost = false;
     if let Some(store) = &store {
         blocked = restore_blocks(store, manifest, &history).await?;
     }
@@ -70,7 +72,8 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
             .flat_map(|block| &block.accounts)
             .any(|account| (&*account.0, &*account.1) == (issuer, subject))
     };
-    let (mut revision, mut status) = (None, ExitCode::SUCCESS);
+    let mut revision = None;
+    let mut status = ExitCode::SUCCESS;
     if let Some((backup, table)) = manifest.seats.as_ref().zip(config.seats.as_ref()) {
         let theirs: Vec<String> = blocked
             .iter()
@@ -210,7 +213,8 @@ async fn restore_blocks(
 ) -> anyhow::Result<Vec<Block>> {
     let mut saved = manifest.blocks.clone();
     saved.retain(|block| !matches!(history.blocks.get(&block.user), Some(None)));
-    let (mut added, known) = (store.restore(&saved).await?, store.list().await?);
+    let mut added = store.restore(&saved).await?;
+    let known = store.list().await?;
     for (user, blocked) in history
         .blocks
         .iter()

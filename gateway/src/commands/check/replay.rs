@@ -45,18 +45,16 @@ pub fn run(
         .map(|index| rules(&config, index, &mut cx))
         .collect::<Result<_, _>>()?;
     let (callers, remembered, key) = Default::default();
-    let (mut replay, mut report) = (
-        Replay {
-            config,
-            routes,
-            rules,
-            simulation,
-            callers,
-            remembered,
-            key,
-        },
-        Report::default(),
-    );
+    let mut replay = Replay {
+        config,
+        routes,
+        rules,
+        simulation,
+        callers,
+        remembered,
+        key,
+    };
+    let mut report = Report::default();
     let gaps = trail::read(files, "", |line, _| {
         let Some(was_allowed) = was_allowed(line) else {
             report.skip(line);

@@ -56,7 +56,8 @@ pub async fn read(config: &Config, cx: &mut Context) -> anyhow::Result<Vec<Strin
                 .map_err(Into::into),
         ));
     }
-    let (mut lines, mut are_all_read) = (Vec::new(), true);
+    let mut lines = Vec::new();
+    let mut are_all_read = true;
     for (store, reading) in readings {
         match reading {
             Ok(text) => lines.push(format!("{store}: {text}")),

@@ -43,7 +43,9 @@ impl GatewayClient {
         patience: Duration,
     ) -> Result<Response, String> {
         let is_file = matches!(self.credential, Credential::File(_));
-        let (mut pauses, mut refused, mut renewed) = (PAUSES.into_iter(), None, false);
+        let mut pauses = PAUSES.into_iter();
+        let mut refused = None;
+        let mut renewed = false;
         loop {
             let outcome = match self.credential.token(refused.take()).await {
                 // The file may be in the middle of being written.

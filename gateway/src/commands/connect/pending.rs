@@ -260,10 +260,8 @@ fn catch_up(acknowledgement: &str) -> Vec<String> {
 fn gist(call: &Call, result: &str) -> Value {
     let parse = |text| serde_json::from_str::<Value>(text).unwrap_or_default();
     if call.is("initialize") {
-        let (agreed, asked) = (
-            parse(result),
-            parse(call.message.params().unwrap_or_default()),
-        );
+        let agreed = parse(result);
+        let asked = parse(call.message.params().unwrap_or_default());
         let version = agreed["protocolVersion"]
             .as_str()
             .or(asked["protocolVersion"].as_str());

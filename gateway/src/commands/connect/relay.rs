@@ -113,7 +113,8 @@ impl Relay {
         let session = self.session_for(&outgoing).await;
         self.running.push(match outgoing {
             Outgoing::Request(request) => {
-                let (id, message) = (request.call.id.clone(), request.call.message.clone());
+                let id = request.call.id.clone();
+                let message = request.call.message.clone();
                 let (answer, task) = abortable(pursue(session.ask(&request), session, request));
                 self.open
                     .insert(id.clone(), InFlightRequest { message, task });

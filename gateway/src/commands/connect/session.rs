@@ -64,10 +64,8 @@ impl Session {
         config.session_recovery_timeout = LONGEST_PAUSE;
         (config.allow_stateless, config.reinit_on_expired_session) = (true, true);
 
-        let (pending, closing) = (
-            Arc::new(PendingRequests::new(client)),
-            CancellationToken::new(),
-        );
+        let pending = Arc::new(PendingRequests::new(client));
+        let closing = CancellationToken::new();
         let transport = StreamableHttpClientTransport::with_client(
             HttpTransport::new(gateway, Arc::clone(&pending)),
             config,
@@ -90,10 +88,8 @@ impl Session {
     }
 
     pub fn ask(&self, request: &Request) -> impl Future<Output = Answer> + use<> {
-        let (id, answer) = (
-            request.call.id.clone(),
-            self.pending.expect(request.call.clone()),
-        );
+        let id = request.call.id.clone();
+        let answer = self.pending.expect(request.call.clone());
         if self.queue.send(((*request.typed).clone(), None)).is_err() {
             self.pending.forget(&id);
         }
@@ -172,7 +168,8 @@ async fn drive(
     pending: Arc<PendingRequests>,
     closing: CancellationToken,
 ) {
-    let (mut sending, mut after_initialize) = (FuturesUnordered::new(), false);
+    let mut sending = FuturesUnordered::new();
+    let mut after_initialize = false;
     loop {
         tokio::select! {
             biased;
@@ -190,7 +187,8 @@ async fn drive(
                 after_initialize = is_initialize(&message);
                 for (message, sent) in filler.into_iter().chain([(message, sent)]) {
                     let id = if let ClientJsonRpcMessage::Request(request) = &message { Some(request.id.clone()) } else { None };
-                    let (send, pending) = (transport.send(message), Arc::clone(&pending));
+                    let send = transport.send(message);
+                    let pending = Arc::clone(&pending);
                     sending.push(async move {
                         if let (Err(error), Some(id)) = (send.await, id) {
                             pending.fail(&id, &format!("The session ended, and no new one could be opened: {error}"));

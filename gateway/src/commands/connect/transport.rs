@@ -144,7 +144,8 @@ impl StreamableHttpClient for HttpTransport {
         {
             headers.insert("last-event-id", id);
         }
-        let (deadline, mut pause) = (Instant::now() + SHORT_PATIENCE, FIRST_PAUSE);
+        let deadline = Instant::now() + SHORT_PATIENCE;
+        let mut pause = FIRST_PAUSE;
         while !of_a_call || Instant::now() < deadline {
             match self
                 .gateway
@@ -289,7 +290,8 @@ impl HttpTransport {
         let pending = Arc::clone(&self.pending);
         let events = SseStream::from_bytes_stream(bytes).then(move |event| {
             unparsed.store(0, Ordering::Relaxed);
-            let (pending, call) = (Arc::clone(&pending), call.clone());
+            let pending = Arc::clone(&pending);
+            let call = call.clone();
             async move {
                 let mut event = event?;
                 let is_message = matches!(event.event.as_deref(), None | Some("" | "message"));

@@ -109,10 +109,8 @@ fn guarded_parameters(route: &Route, tools: &[Value]) -> Vec<Finding> {
             .keys()
             .filter(is_refused)
             .collect();
-        let (name, keys) = (
-            &tool["name"],
-            json!(Some(keys).filter(|keys| !keys.is_empty())?),
-        );
+        let name = &tool["name"];
+        let keys = json!(Some(keys).filter(|keys| !keys.is_empty())?);
         let fix = format!(
             "unless that says who is calling, add {name} = {keys} under [route.guard.allow]"
         );

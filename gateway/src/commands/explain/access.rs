@@ -85,11 +85,9 @@ async fn access(
     config: &Config,
     cx: &mut Context,
 ) -> anyhow::Result<Access> {
-    let (route, settings, rules) = (
-        &routes.all[index],
-        &config.route[index],
-        rules(config, index, cx)?,
-    );
+    let route = &routes.all[index];
+    let settings = &config.route[index];
+    let rules = rules(config, index, cx)?;
     let theirs = |rules: &Rules| {
         let names = rules.names_for(caller);
         settings

@@ -111,7 +111,8 @@ impl MadeUp {
                 )))
             }
         };
-        let (login, is_seat) = (&user[source.prefix().len()..], source.name() == "seats");
+        let login = &user[source.prefix().len()..];
+        let is_seat = source.name() == "seats";
         let mut accounts = person.iter().flat_map(|person| &person.accounts);
         let account =
             accounts.find(|(issuer, _)| issuer.starts_with("urn:seatgate:plane:") == is_seat);
@@ -264,7 +265,8 @@ fn latest_line(
     config: &Config,
     cx: &Context,
 ) -> anyhow::Result<Latest> {
-    let (mut bytes, quoted) = (Vec::new(), serde_json::to_string(user)?);
+    let mut bytes = Vec::new();
+    let quoted = serde_json::to_string(user)?;
     for file in journal::files(config, cx).into_iter().rev() {
         trail::read(&[file], &quoted, |line, text| {
             if line.rule_name() == user

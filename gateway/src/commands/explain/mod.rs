@@ -81,10 +81,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         .get::<Identity>()
         .map(Identity::user_id);
     let decision = response.extensions().get::<Decision>();
-    let (rule, cause) = (
-        decision.and_then(Decision::rule),
-        decision.and_then(Decision::cause),
-    );
+    let rule = decision.and_then(Decision::rule);
+    let cause = decision.and_then(Decision::cause);
     let would_deny = decision.is_some_and(Decision::is_only_reported);
     let steps = recorder.finish(refusal.is_some());
     let mut faults = health::running(&cx, Some(&route.path))
@@ -101,11 +99,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     });
     let warnings: Vec<String> = warnings.collect();
     if args.json {
-        let (reason, message) = (
-            refusal.map(Refusal::reason),
-            refusal.map(Refusal::to_string),
-        );
-        let (admitted, status) = (refusal.is_none(), response.status().as_u16());
+        let reason = refusal.map(Refusal::reason);
+        let message = refusal.map(Refusal::to_string);
+        let admitted = refusal.is_none();
+        let status = response.status().as_u16();
         let report = json!({
             "route": route.path, "admitted": admitted, "userId": user, "status": status,
             "reason": reason, "message": message, "steps": steps,

@@ -191,10 +191,8 @@ fn describe(node: &IdentityNode) -> Vec<String> {
         (true, None) => "provisioned".to_owned(),
         (false, _) => "seeded".to_owned(),
     };
-    let (id, kind) = (
-        node.node_id.escape_debug(),
-        node.account_type.as_deref().unwrap_or("-").escape_debug(),
-    );
+    let id = node.node_id.escape_debug();
+    let kind = node.account_type.as_deref().unwrap_or("-").escape_debug();
     let head = format!(
         "{id}  {:?}  {kind}  {origin}",
         node.display_name.as_deref().unwrap_or_default()

@@ -164,7 +164,8 @@ fn not_pinned(what: &str) -> anyhow::Error {
 }
 
 fn read(file: &Path) -> Result<Vec<PinnedAccount>, UsageError> {
-    let (name, mut text) = (file.display(), String::new());
+    let name = file.display();
+    let mut text = String::new();
     let done = if file == Path::new("-") {
         std::io::stdin()
             .take(LONGEST_INPUT)

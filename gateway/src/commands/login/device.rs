@@ -34,10 +34,8 @@ pub async fn sign_in(
         .request_async(provider)
         .await
         .map_err(|error| provider.failure(error))?;
-    let (page, code) = (
-        offer.verification_uri().url(),
-        printable(offer.user_code().secret()),
-    );
+    let page = offer.verification_uri().url();
+    let code = printable(offer.user_code().secret());
     eprintln!(
         "Open this address in a browser on any device:\n\n  {page}\n\nand enter the code {code}\n"
     );

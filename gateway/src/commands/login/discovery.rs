@@ -137,7 +137,8 @@ async fn choose(issuers: &[String], wanted: Option<&str>) -> anyhow::Result<Serv
     let is_wanted = |issuer: &&String| {
         wanted.is_none_or(|url| url.trim_end_matches('/') == issuer.trim_end_matches('/'))
     };
-    let (mut servers, mut failure) = (Vec::new(), None);
+    let mut servers = Vec::new();
+    let mut failure = None;
     for issuer in issuers.iter().filter(is_wanted).take(MOST_SERVERS) {
         match describe(issuer).await {
             Ok(server) if server.0.text("token_endpoint").is_some() => servers.push(server),

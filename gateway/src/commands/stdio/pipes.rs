@@ -44,8 +44,11 @@ pub async fn to_client(
     mut refusals: mpsc::Receiver<String>,
     exited: CancellationToken,
 ) -> io::Result<()> {
-    let (mut client, mut chunk) = (stdout(), vec![0; 64 << 10]);
-    let (mut between_lines, mut open, mut since_exit) = (true, true, 0);
+    let mut client = stdout();
+    let mut chunk = vec![0; 64 << 10];
+    let mut between_lines = true;
+    let mut open = true;
+    let mut since_exit = 0;
     while since_exit <= LARGEST_PIPE && (open || !exited.is_cancelled()) {
         tokio::select! {
             biased;

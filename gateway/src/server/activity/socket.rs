@@ -226,10 +226,8 @@ mod tests {
     async fn a_large_transfer_gives_way_without_counting_as_blocked_and_loses_nothing() {
         let (mut client, socket) = tokio::io::duplex(4 * BULK_PER_TURN);
         let activity = Activity::new([127, 0, 0, 1].into());
-        let (mut socket, _guard) = (
-            TrackedSocket::new(socket, activity.clone()),
-            activity.begin(false),
-        );
+        let mut socket = TrackedSocket::new(socket, activity.clone());
+        let _guard = activity.begin(false);
         socket.write_all(&[1; 2 * BULK_PER_TURN]).await.unwrap();
         assert!(socket.write_u8(2).now_or_never().is_none());
         assert_eq!(seconds_left(&activity), None);
@@ -260,10 +258,8 @@ mod tests {
     async fn a_flush_is_waited_for_but_not_for_ever() {
         let (mut client, socket) = tokio::io::duplex(4);
         let activity = Activity::new([127, 0, 0, 1].into());
-        let (mut socket, guard) = (
-            TrackedSocket::new(socket, activity.clone()),
-            activity.begin(false),
-        );
+        let mut socket = TrackedSocket::new(socket, activity.clone());
+        let guard = activity.begin(false);
         assert!(socket.write_all(b"too much").now_or_never().is_none());
         let start = Instant::now();
         guard.flushed().await;

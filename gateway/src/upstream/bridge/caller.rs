@@ -45,10 +45,8 @@ pub struct KeepCredential;
 
 impl Step for KeepCredential {
     async fn run(&self, request: StepRequest<'_>) -> Result<(), Refusal> {
-        let (token, digest) = (
-            Arc::new(request.token.expose().into()),
-            *request.token.digest(),
-        );
+        let token = Arc::new(request.token.expose().into());
+        let digest = *request.token.digest();
         request.head.extensions.insert(Credential { token, digest });
         Ok(())
     }

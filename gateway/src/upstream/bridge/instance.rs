@@ -154,7 +154,9 @@ impl Instance {
         {
             return;
         }
-        let (gate, peer, digest) = (gate.clone(), Arc::clone(&self.peer), credential.digest);
+        let gate = gate.clone();
+        let peer = Arc::clone(&self.peer);
+        let digest = credential.digest;
         let task = tokio::spawn(async move {
             let cause = match gate.watch(credential.token.expose_secret()).await {
                 Ok(watch) => watch.ended().await,

@@ -162,7 +162,8 @@ mod tests {
         fn a_change_leaves_other_values_as_written_and_on_one_line(
             number in "-?[1-9][0-9]{0,40}(\\.[0-9]{1,9})?(e[0-9]{1,3})?", text in any::<String>(), space in "[ \r\n\t]{0,3}",
         ) {
-            let (text, path) = (json!(text).to_string(), ["params", "_meta", "token"]);
+            let text = json!(text).to_string();
+            let path = ["params", "_meta", "token"];
             let written = format!(r#"{{"x":[{space}{text}],{space}"params":{{"n":{number}{space}}}}}"#);
             let line = Object::parse(written.as_bytes()).unwrap().with(&path, &7).framed("", "");
             prop_assert!(!line.contains(&b'\n') && !line.contains(&b'\r'));

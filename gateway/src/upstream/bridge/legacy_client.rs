@@ -187,10 +187,8 @@ async fn subscribe(instance: &Instance) -> Result<(), Refusal> {
     let request = instance
         .opening
         .modernize(Object::calling(LISTEN, &json!({"notifications": filter})));
-    let (mut call, peer) = (
-        instance.peer.call(request, Role::Quiet).await?,
-        Arc::clone(&instance.peer),
-    );
+    let mut call = instance.peer.call(request, Role::Quiet).await?;
+    let peer = Arc::clone(&instance.peer);
     call.cancels = true;
     // Its acknowledgement, or the error of a server that has no news.
     call.next().await?;

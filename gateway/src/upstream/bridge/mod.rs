@@ -107,7 +107,8 @@ impl Bridged {
         head: Parts,
         message: Option<&Message>,
     ) -> Result<Response<Body>, Refusal> {
-        let (method, caller) = (head.method.clone(), Caller::of(head)?);
+        let method = head.method.clone();
+        let caller = Caller::of(head)?;
         let session = Some(caller.header(SESSION_ID)).filter(|id| !id.is_empty());
         let answer = async {
             match (method, session, message) {
@@ -202,7 +203,8 @@ impl Bridged {
             }
             return Ok(reply::empty(StatusCode::ACCEPTED));
         }
-        let (envelope, accept) = (request.result(&()), caller.header("accept"));
+        let envelope = request.result(&());
+        let accept = caller.header("accept");
         let takes_events =
             accept.is_empty() || accept.contains("text/event-stream") || accept.contains("*/*");
         let messages =
@@ -278,7 +280,8 @@ impl Bridged {
         if text.len() > LARGEST_INTRODUCTION {
             return Err(Refusal::TooLarge(LARGEST_INTRODUCTION));
         }
-        let (wanted, probes) = (self.wanted(caller, None, &text), &self.bridge.0.probes);
+        let wanted = self.wanted(caller, None, &text);
+        let probes = &self.bridge.0.probes;
         let opening = Opening::own(
             &capabilities.unwrap_or_default(),
             !text.is_empty() && probes.load(Relaxed),

@@ -89,7 +89,8 @@ pub async fn call(
 }
 
 async fn relay(lease: &Lease, request: Object, client: &ToClient) -> Result<(), Refusal> {
-    let (method, peer) = (request.method(), &lease.peer);
+    let method = request.method();
+    let peer = &lease.peer;
     let can_be_asked = matches!(
         method.as_str(),
         "tools/call" | "prompts/get" | "resources/read"
@@ -134,10 +135,8 @@ async fn relay(lease: &Lease, request: Object, client: &ToClient) -> Result<(), 
     };
     call.cancels = true;
     let rank = |level: String| LEVELS.iter().position(|known| *known == level);
-    let (lowest, progress) = (
-        request.get(LOG_LEVEL).and_then(rank),
-        request.raw(ASKED_PROGRESS),
-    );
+    let lowest = request.get(LOG_LEVEL).and_then(rank);
+    let progress = request.raw(ASKED_PROGRESS);
     while let Some(mut message) = call.next().await? {
         if message.is_response() {
             return client
@@ -177,7 +176,8 @@ async fn relay(lease: &Lease, request: Object, client: &ToClient) -> Result<(), 
 
 /// Keeps the server from making room while a person thinks, and gives the call up after that.
 fn deadline(lease: &Lease, state: String, target: [Option<String>; 3]) -> AbortOnDropHandle<()> {
-    let (instance, lease) = (Arc::clone(lease), lease.lease());
+    let instance = Arc::clone(lease);
+    let lease = lease.lease();
     AbortOnDropHandle::new(tokio::spawn(async move {
         instance
             .peer
@@ -193,8 +193,10 @@ async fn listen(
     request: &Object,
     client: &ToClient,
 ) -> Result<(), Refusal> {
-    let (mut news, mut filter, mut methods, mut uris) =
-        (lease.peer.listen(), json!({}), Vec::new(), Vec::new());
+    let mut news = lease.peer.listen();
+    let mut filter = json!({});
+    let mut methods = Vec::new();
+    let mut uris = Vec::new();
     for list in LISTS {
         let key = format!("{list}ListChanged");
         let is_offered =

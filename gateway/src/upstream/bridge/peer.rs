@@ -216,10 +216,8 @@ impl Peer {
     /// Passes on a client's cancellation, unless it could mean several calls.
     pub(super) async fn cancel(&self, notification: Object) -> Result<(), Refusal> {
         let id = {
-            let (mut state, named) = (
-                self.state.lock(),
-                notification.raw(REQUEST_ID).map(RawValue::get),
-            );
+            let mut state = self.state.lock();
+            let named = notification.raw(REQUEST_ID).map(RawValue::get);
             let is_named = |slot: &Slot| {
                 named.is_some() && slot.client_id.as_deref().map(RawValue::get) == named
             };
@@ -258,7 +256,8 @@ impl Peer {
 
     /// Returns the answer to a request that no client can be asked.
     fn route(&self, mut message: Object, size: usize) -> Option<Object> {
-        let (method, mut named) = (message.method(), None);
+        let method = message.method();
+        let mut named = None;
         if message.is_response() {
             let slot = self.state.lock().calls.remove(&own_id(&message)?)?;
             slot.deliver(message, Some(&["id"]));

@@ -20,7 +20,8 @@ const MOST_NAMES: usize = 20;
 impl Bridged {
     /// Starts the server for a made-up caller, and lists its tools.
     pub async fn diagnose(&self, acts_as_caller: bool) -> (Finding, Option<Vec<Value>>) {
-        let (transport, mut caller) = (&self.bridge.0.table.transport, Caller::default());
+        let transport = &self.bridge.0.table.transport;
+        let mut caller = Caller::default();
         if transport.is_process() {
             caller
                 .headers
@@ -79,7 +80,8 @@ impl Bridged {
 }
 
 async fn tools(instance: &Instance) -> Result<Option<Vec<Value>>, Refusal> {
-    let (mut all, mut params) = (Vec::new(), json!({}));
+    let mut all = Vec::new();
+    let mut params = json!({});
     for _ in 0..MOST_PAGES {
         let request = Object::calling("tools/list", &params);
         let request = match &*instance.greeting.clone().await? {

@@ -54,7 +54,8 @@ impl Table {
         wanted: &Wanted<'_>,
         opening: Opening,
     ) -> Result<Lease, Refusal> {
-        let (key, deadline) = (wanted.caller.key(), Instant::now() + LONGEST_WAIT);
+        let key = wanted.caller.key();
+        let deadline = Instant::now() + LONGEST_WAIT;
         loop {
             let freed = self.freed.notified();
             {
@@ -112,7 +113,8 @@ impl Table {
         opening: Opening,
         place: Place,
     ) -> Result<Lease, Refusal> {
-        let (key, session) = (wanted.caller.key(), wanted.session.map(str::to_owned));
+        let key = wanted.caller.key();
+        let session = wanted.session.map(str::to_owned);
         let (instance, channel) =
             Instance::new(session, wanted.fingerprint, opening, place, wanted.caller);
         instances

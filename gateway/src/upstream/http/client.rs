@@ -98,7 +98,8 @@ impl Client {
 
     async fn connect(&self) -> anyhow::Result<Box<Connection>> {
         let connect = async {
-            let (tcp, uri) = (self.tcp.clone(), self.uri.clone());
+            let tcp = self.tcp.clone();
+            let uri = self.uri.clone();
             let socket = match &self.via {
                 Via::Socket(path) => return self.over(UnixStream::connect(path).await?).await,
                 Via::Direct => tcp.oneshot(uri).await?,

@@ -44,7 +44,8 @@ impl Wake for Stirring {
 
 impl Connection {
     pub fn new(socket: impl Socket) -> Box<Self> {
-        let (socket, deadline) = (Box::new(socket), Box::pin(sleep(Duration::ZERO)));
+        let socket = Box::new(socket);
+        let deadline = Box::pin(sleep(Duration::ZERO));
         Box::new(Self {
             socket,
             sending: None,
@@ -106,7 +107,8 @@ impl Connection {
     /// Whether it is open and silent, as far as the runtime knows. If so, it notes when that ends.
     pub fn watch(&mut self) -> bool {
         *self.stirred_at.0.lock() = None;
-        let (waker, mut byte) = (Waker::from(Arc::clone(&self.stirred_at)), [0]);
+        let waker = Waker::from(Arc::clone(&self.stirred_at));
+        let mut byte = [0];
         let read =
             poll_fn(|cx| Pin::new(&mut self.socket).poll_read(cx, &mut ReadBuf::new(&mut byte)));
         // A task that has used up its turn would be told that nothing has come.

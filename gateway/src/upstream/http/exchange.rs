@@ -48,7 +48,8 @@ pub(super) async fn exchange(
 ) -> Result<Response<Body>, Failure> {
     connection.begin(request);
     connection.deadline.as_mut().reset(deadline);
-    let (mut input, mut received) = (Bytes::new(), 0);
+    let mut input = Bytes::new();
+    let mut received = 0;
     let head = loop {
         let next = poll_fn(|cx| match connection.poll_receive(cx) {
             Poll::Pending => connection.deadline.as_mut().poll(cx).map(|()| None),
@@ -222,10 +223,8 @@ mod tests {
             ("content-length: 2||a", "b"),
             ("transfer-encoding: chunked||1|a|", "1\r\nb\r\n0\r\n\r\n"),
         ] {
-            let (pool, reply) = (
-                Arc::<Pool>::default(),
-                format!("HTTP/1.1 100 Continue||HTTP/1.1 200 OK|{start}"),
-            );
+            let pool = Arc::<Pool>::default();
+            let reply = format!("HTTP/1.1 100 Continue||HTTP/1.1 200 OK|{start}");
             let (response, mut upstream) = answered(&pool, &Bytes::new(), &reply).await;
             drop(response);
             assert!(pool.take().is_none() && is_closed(&mut upstream));
@@ -242,10 +241,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn what_follows_a_reply_is_never_taken_for_the_next_callers() {
-        let (pool, reply) = (
-            Arc::<Pool>::default(),
-            "HTTP/1.1 200 OK|content-length: 1||a",
-        );
+        let pool = Arc::<Pool>::default();
+        let reply = "HTTP/1.1 200 OK|content-length: 1||a";
         let (response, _upstream) = answered(&pool, &Bytes::new(), &reply.repeat(2)).await;
         assert!(response.ok().unwrap().body().whole().unwrap() == "a" && pool.take().is_none());
         let (_, mut upstream) = answered(&pool, &Bytes::new(), reply).await;
@@ -286,7 +283,8 @@ mod tests {
             "content-length: 0|connection: close",
             "content-length: 9",
         ] {
-            let (pool, body) = (Arc::<Pool>::default(), Bytes::from(vec![b' '; 1 << 16]));
+            let pool = Arc::<Pool>::default();
+            let body = Bytes::from(vec![b' '; 1 << 16]);
             let (response, mut upstream) =
                 answered(&pool, &body, &format!("HTTP/1.1 200 OK|{head}||")).await;
             drop(response.ok().unwrap());

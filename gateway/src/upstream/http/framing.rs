@@ -67,7 +67,8 @@ impl Framing {
             } => (next, left, overhead),
         };
         // The usual reply has one chunk, which is not copied.
-        let (mut first, mut joined) = (Bytes::new(), Vec::new());
+        let mut first = Bytes::new();
+        let mut joined = Vec::new();
         while let Some(&byte) = input.first() {
             if *next == Expected::Data {
                 let data = take(input, left);
@@ -160,7 +161,9 @@ mod tests {
 
     /// The body and what follows it, if it ends.
     fn decode(wire: &[u8], size: usize) -> io::Result<Option<(Vec<u8>, Vec<u8>)>> {
-        let (mut framing, mut body, mut rest) = (Framing::chunked(), Vec::new(), Vec::new());
+        let mut framing = Framing::chunked();
+        let mut body = Vec::new();
+        let mut rest = Vec::new();
         for mut part in wire.chunks(size).map(Bytes::copy_from_slice) {
             body.extend(framing.decode(&mut part)?);
             rest.extend(part);

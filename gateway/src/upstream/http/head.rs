@@ -25,10 +25,8 @@ pub(super) struct Head {
 impl Head {
     /// Takes a head from the front of `bytes`, if they hold a whole one.
     pub fn parse(bytes: &mut Bytes) -> anyhow::Result<Option<Self>> {
-        let (mut fields, mut parsed) = (
-            [MaybeUninit::uninit(); MOST_FIELDS],
-            httparse::Response::new(&mut []),
-        );
+        let mut fields = [MaybeUninit::uninit(); MOST_FIELDS];
+        let mut parsed = httparse::Response::new(&mut []);
         let outcome = httparse::ParserConfig::default().parse_response_with_uninit_headers(
             &mut parsed,
             bytes,
@@ -40,9 +38,13 @@ impl Head {
         };
         let status = StatusCode::from_u16(parsed.code.unwrap_or_default())?;
         let mut headers = HeaderMap::with_capacity(parsed.headers.len());
-        let (mut declared, mut is_chunked, mut codings, mut idle_timeout) = (None, false, 0, None);
-        let (mut is_reusable, mut closes, mut one_hop) =
-            (parsed.version == Some(1), false, Vec::new());
+        let mut declared = None;
+        let mut is_chunked = false;
+        let mut codings = 0;
+        let mut idle_timeout = None;
+        let mut is_reusable = parsed.version == Some(1);
+        let mut closes = false;
+        let mut one_hop = Vec::new();
         for &httparse::Header { name, value } in &*parsed.headers {
             let is = |expected: &str| name.eq_ignore_ascii_case(expected);
             let items = || value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii);

@@ -90,13 +90,11 @@ impl Upstream {
         stamp: &str,
         other: Option<&Uri>,
     ) -> impl Future<Output = Result<Response<Body>, Refusal>> + use<> {
-        let (target, in_session) = (
-            Arc::clone(&self.0),
-            request
-                .headers()
-                .keys()
-                .any(|name| name.as_str() == "mcp-session-id"),
-        );
+        let target = Arc::clone(&self.0);
+        let in_session = request
+            .headers()
+            .keys()
+            .any(|name| name.as_str() == "mcp-session-id");
         let token = request.extensions_mut().remove::<UpstreamToken>();
         let outgoing = target.address(request, stamp, other, token.as_ref());
         async move {
@@ -131,10 +129,8 @@ impl Target {
                 bearer.map_err(|_| Refusal::Misconfigured)?,
             );
         }
-        let (other, body) = (
-            other.map(|uri| request_target(&self.client, uri)),
-            request.body().whole(),
-        );
+        let other = other.map(|uri| request_target(&self.client, uri));
+        let body = request.body().whole();
         let body = body.ok_or(Refusal::Misconfigured)?;
         Ok(self.envelope.around(
             request.method(),

@@ -170,7 +170,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_oldest_connection_makes_room() {
-        let (pool, mut upstreams) = (Arc::<Pool>::default(), Vec::new());
+        let pool = Arc::<Pool>::default();
+        let mut upstreams = Vec::new();
         for _ in 0..=MOST_IDLE {
             let (connection, upstream) = connect();
             pool.keep(connection);

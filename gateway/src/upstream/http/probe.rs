@@ -27,10 +27,8 @@ impl Upstream {
             self.0
                 .envelope
                 .around(&Method::POST, &self.0.path, &headers, "", &PING.into());
-        let (name, start) = (
-            self.0.name(),
-            "start the MCP server, or correct the route's `upstream`",
-        );
+        let name = self.0.name();
+        let start = "start the MCP server, or correct the route's `upstream`";
         let unreachable = |cause: &dyn std::error::Error| {
             Finding::fail(CHECK, format!("{name} cannot be reached: {cause}"), start)
         };

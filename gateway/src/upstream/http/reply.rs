@@ -58,7 +58,8 @@ pub(super) async fn error(
     token: Option<&UpstreamToken>,
 ) -> Result<Response<Body>, Refusal> {
     let (head, body) = without_secrets(response, target, token).into_parts();
-    let (upstream, status) = (target.name(), head.status);
+    let upstream = target.name();
+    let status = head.status;
     if status == StatusCode::UNAUTHORIZED {
         let page = tokio::time::timeout(Duration::from_secs(1), Limited::new(body, 1024).collect());
         if in_session
@@ -148,9 +149,11 @@ fn conceal(text: &str, address: &str) -> String {
     // A host such as `mcp` or `server` is also an ordinary word, unless it is introduced as a host.
     let is_ordinary = address.bytes().all(|byte| byte.is_ascii_alphabetic());
     let is_word = |char: char| char.is_ascii_alphanumeric() || matches!(char, '-' | '_');
-    let (mut concealed, mut copied) = (String::new(), 0);
+    let mut concealed = String::new();
+    let mut copied = 0;
     for (start, _) in text.match_indices(address) {
-        let (before, after) = (&text[..start], &text[start + address.len()..]);
+        let before = &text[..start];
+        let after = &text[start + address.len()..];
         let introduced = ["//", "Host: ", "host: "]
             .iter()
             .any(|lead| before.ends_with(lead));

@@ -72,13 +72,11 @@ impl Service<Name> for Resolver {
 
     fn call(&mut self, name: Name) -> Self::Future {
         let mut state = self.state.lock();
-        let (answer, last_good) = (
-            state
-                .in_flight
-                .get_or_insert_with(|| self.start(name))
-                .clone(),
-            state.last_good.clone(),
-        );
+        let answer = state
+            .in_flight
+            .get_or_insert_with(|| self.start(name))
+            .clone();
+        let last_good = state.last_good.clone();
         Box::pin(async move {
             // A name that is gone stays gone: its address may be another server's by now.
             let answer = match last_good {

@@ -9,7 +9,8 @@ const VERSION_1: &str = include_str!("version-1.sql");
 #[tokio::test]
 async fn a_graph_of_version_1_keeps_its_pins_grants_and_mail() {
     let world = World::restored(VERSION_1, ReplyPolicy::Blocked);
-    let (alice, bob) = (world.join("alice").await, world.join("bob").await);
+    let alice = world.join("alice").await;
+    let bob = world.join("bob").await;
     let newcomer = identity(
         "sso",
         Principal::new("https://sso.example", "another", "alice"),
@@ -119,7 +120,8 @@ async fn looking_at_a_graph_leaves_no_trace() {
 #[test]
 fn eight_openers_of_a_missing_file_make_one_private_graph_in_wal_mode() {
     for _ in 0..10 {
-        let (folder, start) = (tempfile::tempdir().unwrap(), Barrier::new(8));
+        let folder = tempfile::tempdir().unwrap();
+        let start = Barrier::new(8);
         let path = folder.path().join("new/graph.sqlite");
         std::thread::scope(|threads| {
             for _ in 0..8 {

@@ -61,12 +61,15 @@ impl Model {
 }
 
 async fn play(policy: ReplyPolicy, script: Vec<(usize, Action, usize)>) {
-    let (world, mut model, mut tenants) = (World::new(policy), Model::default(), Vec::new());
+    let world = World::new(policy);
+    let mut model = Model::default();
+    let mut tenants = Vec::new();
     for node in &ADDRESSES[..TENANTS] {
         tenants.push(world.join(&node[1..]).await);
     }
     for (actor, action, other) in script {
-        let (me, to) = (&tenants[actor], ADDRESSES[other]);
+        let me = &tenants[actor];
+        let to = ADDRESSES[other];
         match action {
             Action::Grant(scope) => {
                 let expected =

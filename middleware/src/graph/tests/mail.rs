@@ -3,11 +3,9 @@ use super::*;
 #[tokio::test]
 async fn under_the_blocked_policy_a_sender_needs_a_grant_or_a_message() {
     let world = World::new(ReplyPolicy::Blocked);
-    let (alice, bob, carol) = (
-        world.join("alice").await,
-        world.join("bob").await,
-        world.join("carol").await,
-    );
+    let alice = world.join("alice").await;
+    let bob = world.join("bob").await;
+    let carol = world.join("carol").await;
     assert!(is_unauthorized(world.send(&alice, "bob").await));
     world
         .graph
@@ -26,7 +24,8 @@ async fn under_the_blocked_policy_a_sender_needs_a_grant_or_a_message() {
 async fn a_block_beats_everything_in_one_direction_until_it_is_revoked() {
     for policy in [ReplyPolicy::Open, ReplyPolicy::Blocked] {
         let world = World::new(policy);
-        let (alice, bob) = (world.join("alice").await, world.join("bob").await);
+        let alice = world.join("alice").await;
+        let bob = world.join("bob").await;
         for (granter, to, scope) in [
             (&bob, "alice", Scope::BlockedBy),
             (&bob, "alice", Scope::CanReplyTo),
@@ -110,11 +109,10 @@ async fn bad_input_is_refused_and_changes_nothing() {
 #[tokio::test]
 async fn each_reader_marks_a_broadcast_for_themselves_and_a_delegate_marks_nothing() {
     let world = World::new(ReplyPolicy::Open);
-    let (alice, bob) = (world.join("alice").await, world.join("bob").await);
-    let (all, direct) = (
-        world.send(&alice, "AGENT:*").await.unwrap(),
-        world.send(&alice, "bob").await.unwrap(),
-    );
+    let alice = world.join("alice").await;
+    let bob = world.join("bob").await;
+    let all = world.send(&alice, "AGENT:*").await.unwrap();
+    let direct = world.send(&alice, "bob").await.unwrap();
     let carol = world.join("carol").await;
     world
         .graph
@@ -143,7 +141,8 @@ async fn each_reader_marks_a_broadcast_for_themselves_and_a_delegate_marks_nothi
 #[tokio::test]
 async fn pages_hold_each_message_once_and_filters_narrow_them() {
     let world = World::new(ReplyPolicy::Open);
-    let (alice, bob) = (world.join("alice").await, world.join("bob").await);
+    let alice = world.join("alice").await;
+    let bob = world.join("bob").await;
     let mut sent = Vec::new();
     for (from, to) in [
         (&bob, "alice"),
@@ -155,7 +154,8 @@ async fn pages_hold_each_message_once_and_filters_narrow_them() {
     {
         sent.insert(0, world.send(from, to).await.unwrap());
     }
-    let (mut listed, mut offset) = (Vec::new(), Some(0));
+    let mut listed = Vec::new();
+    let mut offset = Some(0);
     while offset.is_some() {
         let page = Page::new(Some(4), offset).unwrap();
         let query = MailQuery {
@@ -219,11 +219,9 @@ async fn pages_hold_each_message_once_and_filters_narrow_them() {
 #[tokio::test]
 async fn all_five_scopes_are_granted_once_and_listed_for_both_parties_only() {
     let world = World::new(ReplyPolicy::Open);
-    let (alice, bob, carol) = (
-        world.join("alice").await,
-        world.join("bob").await,
-        world.join("carol").await,
-    );
+    let alice = world.join("alice").await;
+    let bob = world.join("bob").await;
+    let carol = world.join("carol").await;
     for scope in Scope::ALL {
         assert_eq!(world.graph.grant(&bob, "@@alice", scope).await, Ok(true));
         assert_eq!(world.graph.grant(&bob, "alice", scope).await, Ok(false));
@@ -261,11 +259,9 @@ async fn all_five_scopes_are_granted_once_and_listed_for_both_parties_only() {
 #[tokio::test]
 async fn listing_an_inbox_takes_the_same_steps_however_much_mail_others_have() {
     let world = World::new(ReplyPolicy::Open);
-    let (alice, bob, _) = (
-        world.join("alice").await,
-        world.join("bob").await,
-        world.join("carol").await,
-    );
+    let alice = world.join("alice").await;
+    let bob = world.join("bob").await;
+    let _ = world.join("carol").await;
     for to in ["alice", "AGENT:*"].repeat(5) {
         world.send(&bob, to).await.unwrap();
     }
@@ -292,7 +288,8 @@ async fn listing_an_inbox_takes_the_same_steps_however_much_mail_others_have() {
         assert_eq!(statement.get_status(rusqlite::StatementStatus::Sort), 0);
         statement.reset_status(rusqlite::StatementStatus::VmStep)
     };
-    let (few, many) = (steps_after(10), steps_after(1000));
+    let few = steps_after(10);
+    let many = steps_after(1000);
     assert!(few > 0 && few == many, "{few} and {many}");
 
     let mut plan = db

@@ -63,7 +63,8 @@ fn a_seed_that_fails_neither_creates_a_graph_nor_adds_to_memory_cores() {
 /// `@opus` and `@op` are aliases of `@ada`, and `@stray` is a leftover.
 async fn tangled() -> (World, Migration, String) {
     let world = World::new(ReplyPolicy::Open);
-    let (bob, opus) = (world.join("bob").await, world.join("opus").await);
+    let bob = world.join("bob").await;
+    let opus = world.join("opus").await;
     for name in ["ada", "op", "stray"] {
         world.join(name).await;
     }

@@ -196,7 +196,9 @@ impl UserBlocks {
 }
 
 async fn follow(shared: Weak<Shared>) {
-    let (mut known, mut version, mut failure) = (List::default(), String::new(), None);
+    let mut known = List::default();
+    let mut version = String::new();
+    let mut failure = None;
     while let Some(shared) = shared.upgrade() {
         let read = match shared.store.read(&version).await {
             Ok(ReadResult::Found {

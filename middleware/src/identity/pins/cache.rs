@@ -178,7 +178,8 @@ impl CachedRecords {
 }
 
 async fn poll(cache: Weak<Cache>, store: Arc<dyn Store>) {
-    let (mut revision, mut is_failing) = (None, false);
+    let mut revision = None;
+    let mut is_failing = false;
     loop {
         sleep(POLL).await;
         let Some(cache) = cache.upgrade() else { return };

@@ -167,7 +167,8 @@ impl PinRequest<'_> {
         };
         let fix = "rename the account; or, to hand it the id and its data, run `seatgate identity unpin`; after \
                    a change of issuer or subject_claim, move the pins with `seatgate identity pin`";
-        let (expected, received) = ((&rival.issuer, &rival.subject), (self.issuer, self.subject));
+        let expected = (&rival.issuer, &rival.subject);
+        let received = (self.issuer, self.subject);
         tracing::warn!(
             ?expected,
             ?received,

@@ -249,7 +249,8 @@ fn assign(change: &mut Transaction<'_>, account: &PinnedAccount) -> Result<(), P
 }
 
 fn check(accounts: &[PinnedAccount]) -> Result<(), PinError> {
-    let (mut listed, mut held) = (HashSet::new(), HashSet::new());
+    let mut listed = HashSet::new();
+    let mut held = HashSet::new();
     for (index, account) in accounts.iter().enumerate() {
         let names = account
             .name

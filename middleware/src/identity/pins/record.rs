@@ -130,7 +130,8 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn add_holder(&mut self, holder: Holder) -> Result<(), PinError> {
-        let (key, mut holders) = (name_key(&holder.name), self.holders(&holder.name)?);
+        let key = name_key(&holder.name);
+        let mut holders = self.holders(&holder.name)?;
         if !holders.contains(&holder) {
             holders.push(holder);
             self.written.insert(key, Some(json!(holders).to_string()));

@@ -84,7 +84,9 @@ impl Principal {
         subject: impl Into<String>,
         login: impl Into<String>,
     ) -> Self {
-        let (issuer, subject, login) = (text(issuer), text(subject), text(login));
+        let issuer = text(issuer);
+        let subject = text(subject);
+        let login = text(login);
         let holder = Holder::of((&issuer, &subject));
         Self(Arc::new(Claims {
             issuer,

@@ -73,10 +73,8 @@ impl Person {
             } else {
                 "gitlab"
             };
-            let (base_url, display_name) = (
-                self.issuer.clone(),
-                self.display_name.clone().unwrap_or_default(),
-            );
+            let base_url = self.issuer.clone();
+            let display_name = self.display_name.clone().unwrap_or_default();
             let account = ProviderAccount {
                 provider,
                 base_url,

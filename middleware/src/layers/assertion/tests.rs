@@ -28,10 +28,8 @@ fn the_key_of_a_secret_is_frozen_and_only_its_public_half_is_shown() {
         .unwrap()
         .overlap(&[7; 32])
         .unwrap();
-    let (x, id) = (
-        "7Kn4LtFyjwQGBzP1w4MtBqZ5KB2Y3jc-0DHyEE7IkkA",
-        "PK83vP09qUqnQBJnfZ3nNB9e4Xg_Bp82F9Y6yb3a89k",
-    );
+    let x = "7Kn4LtFyjwQGBzP1w4MtBqZ5KB2Y3jc-0DHyEE7IkkA";
+    let id = "PK83vP09qUqnQBJnfZ3nNB9e4Xg_Bp82F9Y6yb3a89k";
     let key =
         json!({"kty": "OKP", "crv": "Ed25519", "x": x, "kid": id, "alg": "EdDSA", "use": "sig"});
     assert_eq!(

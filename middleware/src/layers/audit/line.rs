@@ -97,7 +97,8 @@ pub(super) struct Arguments<'a> {
 impl<'a> Arguments<'a> {
     pub fn of(message: Option<&'a Message>, globs: &[WildMatch]) -> Option<Self> {
         let message = message.filter(|message| !globs.is_empty() && message.name().is_some())?;
-        let (mut kept, mut omitted) = (String::new(), Vec::new());
+        let mut kept = String::new();
+        let mut omitted = Vec::new();
         for (index, (key, value)) in
             json::members(message.arguments().unwrap_or_default()).enumerate()
         {
@@ -105,10 +106,8 @@ impl<'a> Arguments<'a> {
                 omitted.push("*".into());
                 break;
             }
-            let (name, fits) = (
-                key.decoded(),
-                kept.len() + key.0.len() + value.len() < LONGEST_ARGUMENTS,
-            );
+            let name = key.decoded();
+            let fits = kept.len() + key.0.len() + value.len() < LONGEST_ARGUMENTS;
             if fits && globs.iter().any(|glob| glob.matches(&name)) {
                 // JSON has line breaks only as white space.
                 kept.extend([",\"", key.0, "\":", &value.replace(['\r', '\n'], " ")]);
@@ -150,8 +149,10 @@ impl<'a> Credential<'a> {
 impl RequestRecord<'_> {
     /// `None` for what anyone may have: public documents and preflights.
     pub fn line(&self) -> Option<Vec<u8>> {
-        let (verdict, call) = (self.verdict()?, self.call);
-        let (message, decision) = (call.message.as_ref(), call.decision.as_ref());
+        let verdict = self.verdict()?;
+        let call = self.call;
+        let message = call.message.as_ref();
+        let decision = call.decision.as_ref();
         let caller = call
             .identity
             .as_ref()

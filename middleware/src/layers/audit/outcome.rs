@@ -95,7 +95,8 @@ impl Drop for Watched {
             (Some(Some(Answer::Error(code))), None) => ("error", code),
             (Some(None), None) => ("unanswered", None),
         };
-        let (caller, request) = (&self.caller, self.request.as_ref());
+        let caller = &self.caller;
+        let request = self.request.as_ref();
         let details = json!({
             "request_id": self.request_id.to_str().unwrap_or_default(),
             "caller": caller.user_id(),

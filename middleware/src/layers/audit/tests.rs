@@ -79,7 +79,8 @@ async fn a_stalled_disk_blocks_no_request_and_every_line_is_written_or_counted()
 #[tokio::test]
 async fn reopening_follows_the_path_and_keeps_the_old_file_if_it_cannot() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, rotated) = (folder.path().join("audit"), folder.path().join("audit.1"));
+    let path = folder.path().join("audit");
+    let rotated = folder.path().join("audit.1");
     let log = AuditLog::open(&path).unwrap();
     std::fs::rename(&path, &rotated).unwrap();
     std::fs::create_dir(&path).unwrap();

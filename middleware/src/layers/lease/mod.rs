@@ -217,7 +217,8 @@ impl Drop for Lease {
         if self.provisional
             && let Ok(runtime) = Handle::try_current()
         {
-            let (key, holder) = (self.key.clone(), std::mem::take(&mut self.holder));
+            let key = self.key.clone();
+            let holder = std::mem::take(&mut self.holder);
             runtime.spawn(async move { key.apply(&holder, Operation::Release).await });
         }
     }

@@ -35,10 +35,8 @@ static CORS: LazyLock<CorsLayer> = LazyLock::new(|| {
 
 /// Runs the rest of the stack inside tower-http's layer, which answers a preflight by itself.
 pub(super) async fn serve(call: &mut Call, next: Next<'_>) -> Response<Body> {
-    let (request, is_preflight) = (
-        std::mem::take(&mut call.request),
-        call.method == Method::OPTIONS,
-    );
+    let request = std::mem::take(&mut call.request);
+    let is_preflight = call.method == Method::OPTIONS;
     let mut once = Some((call, next));
     let rest = service_fn(move |request| {
         let once = once.take();

@@ -89,7 +89,9 @@ struct IdLines {
 
 impl IdLines {
     fn seal(&mut self, chunk: Bytes) -> Bytes {
-        let (mut sealed, mut copied, mut start) = (Vec::new(), 0, 0);
+        let mut sealed = Vec::new();
+        let mut copied = 0;
+        let mut start = 0;
         for end in memchr::memchr2_iter(b'\r', b'\n', &chunk) {
             self.follow(&chunk[start..end]);
             if let Some(id) = self.id() {

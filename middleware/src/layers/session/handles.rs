@@ -78,7 +78,8 @@ fn open_message(
     if name == method::TASKS_RESULT && message.is_modern() {
         return Err(Refusal::UnknownMethod);
     }
-    let (mut handles, mut asks_for_a_task) = (Vec::new(), false);
+    let mut handles = Vec::new();
+    let mut asks_for_a_task = false;
     let names_a_task = name
         .get(..6)
         .is_some_and(|start| start.eq_ignore_ascii_case("tasks/"));

@@ -119,7 +119,8 @@ const CHECKED: [&str; 9] = [
 
 pub(super) fn scrub(headers: &mut HeaderMap) {
     headers.remove(AUTHORIZATION);
-    let (mut doomed, mut has_our_cookie) = (Vec::new(), false);
+    let mut doomed = Vec::new();
+    let mut has_our_cookie = false;
     for (name, value) in &*headers {
         if name == CONNECTION {
             // The next hop would drop whatever it names. Doing it here leaves it nothing to do to a stamp.

@@ -89,7 +89,8 @@ mod tests {
 
         #[test]
         fn lines_say_what_the_map_does_whatever_the_text(text in "(.|\r|\n|\0|[,% :]){0,12}") {
-            let (mut map, mut lines) = (HeaderMap::new(), String::new());
+            let mut map = HeaderMap::new();
+            let mut lines = String::new();
             for mut writer in [Writer::Map(&mut map), Writer::Lines(&mut lines)] {
                 writer.put("a", &text);
                 writer.put_list("b", &[text.clone(), "c".into()]);

@@ -44,7 +44,8 @@ impl<'a> Splice<'a> {
             return None;
         }
         self.edits.sort_by_key(|(range, _)| range.start);
-        let (old, mut kept) = (self.message.as_bytes(), 0);
+        let old = self.message.as_bytes();
+        let mut kept = 0;
         let mut new = Vec::with_capacity(
             old.len() + self.edits.iter().map(|(_, text)| text.len()).sum::<usize>(),
         );

@@ -67,7 +67,8 @@ pub(crate) struct Outline<'a> {
 impl<'a> Outline<'a> {
     /// What [`members`] gives for `object`, which is a slice of the text at one of its two outer levels, or empty.
     pub fn members(&self, object: &'a str) -> impl Iterator<Item = (Key<'a>, &'a str)> {
-        let (object, noted) = (object.trim_ascii_start(), self.members.get(..self.count));
+        let object = object.trim_ascii_start();
+        let noted = self.members.get(..self.count);
         let start = (!object.is_empty()).then(|| offset(self.text, object) as u32);
         let part = |start: u32, end: u32| &self.text[start as usize..end as usize];
         let own = noted
@@ -107,7 +108,8 @@ impl<'a> Parser<'a> {
     }
 
     fn object(&mut self, level: usize) -> Result<(), Invalid> {
-        let (first, object) = (self.keys.len(), self.at);
+        let first = self.keys.len();
+        let object = self.at;
         self.sequence(b'}', |parser| {
             parser.skip_space();
             let start = parser.at + 1;

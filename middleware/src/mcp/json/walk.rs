@@ -97,7 +97,8 @@ pub(crate) enum Event<'a> {
 
 /// Every object and key in `value`, at any depth, in one pass.
 pub(crate) fn events(value: &str) -> impl Iterator<Item = Event<'_>> {
-    let (bytes, mut at) = (value.as_bytes(), 0);
+    let bytes = value.as_bytes();
+    let mut at = 0;
     from_fn(move || {
         loop {
             at += 1;
@@ -140,7 +141,8 @@ fn value_end(bytes: &[u8]) -> usize {
             .take_while(|byte| !matches!(byte, b',' | b'}' | b']') && !byte.is_ascii_whitespace())
             .count();
     }
-    let (mut at, mut open) = (0, 0_usize);
+    let mut at = 0;
+    let mut open = 0_usize;
     while let Some(byte) = bytes.get(at) {
         at += 1;
         match byte {

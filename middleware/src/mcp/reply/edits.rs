@@ -21,7 +21,8 @@ impl<'a> Edits<'a> {
 
     /// `part` is a slice of the text.
     pub fn replace(&mut self, part: &str, with: impl Into<Cow<'static, str>>) {
-        let (start, with) = (offset(self.text, part), with.into());
+        let start = offset(self.text, part);
+        let with = with.into();
         match self.changes.last_mut() {
             Some((last, _)) if with.is_empty() && last.end == start => last.end += part.len(),
             _ => self.changes.push((start..start + part.len(), with)),
@@ -31,7 +32,9 @@ impl<'a> Edits<'a> {
     /// Cuts out of `array` each element that `keep` refuses, and one comma with it. `keep` may edit those
     /// that it keeps.
     pub fn retain(&mut self, array: &str, mut keep: impl FnMut(&str, &mut Self) -> bool) {
-        let (mut kept_any, mut last_end, mut leading) = (false, 0, None);
+        let mut kept_any = false;
+        let mut last_end = 0;
+        let mut leading = None;
         for element in elements(array) {
             let start = offset(array, element);
             if keep(element, self) {
@@ -57,7 +60,8 @@ impl<'a> Edits<'a> {
             return None;
         }
         self.changes.sort_by_key(|(range, _)| range.start);
-        let (mut edited, mut copied) = (String::with_capacity(self.text.len() + 64), 0);
+        let mut edited = String::with_capacity(self.text.len() + 64);
+        let mut copied = 0;
         for (range, with) in self.changes {
             edited.extend([&self.text[copied..range.start], &with]);
             copied = range.end;

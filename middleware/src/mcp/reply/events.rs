@@ -220,7 +220,8 @@ impl<E: Editor> Parser<E> {
 
     fn end_line(&mut self, out: &mut Vec<u8>) -> Result<(), Unreadable> {
         let line = Line::new(&self.held[self.line..]);
-        let (is_blank, is_data) = (line.text.is_empty(), line.data().is_some());
+        let is_blank = line.text.is_empty();
+        let is_data = line.data().is_some();
         if self.rewrite.is_strict() && !line.has_a_plain_name() {
             // Such as JSON under the wrong media type. It becomes an empty comment: with the line gone, the
             // line ends around it could fuse into one CRLF, and two events into one.

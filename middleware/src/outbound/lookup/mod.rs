@@ -64,10 +64,8 @@ type InFlight<V> = Shared<BoxFuture<'static, Result<V, Refusal>>>;
 impl<V: Cacheable> CachedLookup<V> {
     pub fn new(client: Arc<Client>, usual_ttl: Duration) -> Arc<Self> {
         let settings = &client.settings;
-        let (ttl, rate) = (
-            settings.cache_ttl.unwrap_or(usual_ttl),
-            settings.rejections_per_minute,
-        );
+        let ttl = settings.cache_ttl.unwrap_or(usual_ttl);
+        let rate = settings.rejections_per_minute;
         Arc::new(Self {
             cache: ValueCache::new(CACHED_BYTES, ttl + settings.stale_grace + MEMORY),
             ttl,
@@ -154,9 +152,11 @@ impl<V: Cacheable> CachedLookup<V> {
             Ok(place) => place,
             Err(refusal) => return settled(Err(refusal)),
         };
-        let (guard, answer) = (InFlightGuard(Arc::clone(self), digest), ask());
+        let guard = InFlightGuard(Arc::clone(self), digest);
+        let answer = ask();
         let task = async move {
-            let (guard, _place) = (guard, place);
+            let guard = guard;
+            let _place = place;
             guard.0.fetch(digest, sender, is_known, answer).await
         };
         // A task, so that a caller who hangs up neither wastes the call nor fails the others. It is spawned

@@ -155,7 +155,8 @@ async fn revoked_tokens_that_are_retried_every_second_keep_no_newcomer_out() {
 
 #[tokio::test(start_paused = true)]
 async fn endless_junk_from_one_address_keeps_out_no_newcomer_from_another() {
-    let (bench, slots) = (Bench::new(Duration::ZERO), [0; 256]);
+    let bench = Bench::new(Duration::ZERO);
+    let slots = [0; 256];
     let is_apart =
         |other: &Holder| !std::ptr::eq(other.slot(&slots), Holder::default().slot(&slots));
     let elsewhere = (0..).map(Holder::of).find(is_apart).unwrap();

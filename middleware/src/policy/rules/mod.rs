@@ -119,7 +119,8 @@ impl Rules {
             return Ok(Decision::allow());
         }
 
-        let (mut nearest, mut unmet) = (None::<(usize, &Named)>, None);
+        let mut nearest = None::<(usize, &Named)>;
+        let mut unmet = None;
         for named in self
             .allow
             .iter()
@@ -220,8 +221,10 @@ fn explain(caller: &Identity, action: &Action<'_>, expected: &dyn Fn() -> String
             Target::Resource(_) | Target::Template(_) => "a resource".to_owned(),
             named => format!("{:?}", named.name().chars().take(128).collect::<String>()),
         };
-        let (user, source) = (caller.name(), caller.source_name());
-        let (groups, scopes) = (caller.groups(), caller.scopes());
+        let user = caller.name();
+        let source = caller.source_name();
+        let groups = caller.groups();
+        let scopes = caller.scopes();
         format!(
             "{what} for user {user:?} of source {source:?}, with groups {groups:?} and scopes {scopes:?}"
         )

@@ -42,7 +42,8 @@ pub enum Prediction {
 impl Rules {
     /// What they would decide if they were enforced.
     pub fn predict(&self, caller: &Identity, call: KnownCall<'_>) -> Prediction {
-        let (name, mut missing) = (call.name.unwrap_or_default(), call.missing.to_vec());
+        let name = call.name.unwrap_or_default();
+        let mut missing = call.missing.to_vec();
         let target = match method::names(call.method) {
             TargetKind::Free => return Prediction::Allowed(None),
             TargetKind::Tool => Target::Tool(name),

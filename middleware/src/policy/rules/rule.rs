@@ -267,7 +267,8 @@ impl Rule {
         arguments: &Arguments<'_>,
         missing: &[&'a str],
     ) -> Result<bool, &'a str> {
-        let (mut known, mut open) = (Cow::Borrowed(self), None);
+        let mut known = Cow::Borrowed(self);
+        let mut open = None;
         for &name in missing {
             match name {
                 "uri"

@@ -78,7 +78,8 @@ fn an_empty_list_or_entry_is_an_error() {
 
 #[tokio::test]
 async fn only_what_a_client_needs_to_connect_is_free_of_rules() {
-    let (rules, alice) = (layer([Ok(Rule::deny())]), user("alice"));
+    let rules = layer([Ok(Rule::deny())]);
+    let alice = user("alice");
     for method in [
         "initialize",
         "server/discover",
@@ -118,7 +119,8 @@ async fn only_what_a_client_needs_to_connect_is_free_of_rules() {
 
 #[tokio::test]
 async fn allowing_methods_allows_no_tool_prompt_or_resource_but_denying_one_denies_them() {
-    let (rules, alice) = (layer([Rule::allow().methods(["*"])]), user("alice"));
+    let rules = layer([Rule::allow().methods(["*"])]);
+    let alice = user("alice");
     assert_eq!(
         verdict(&rules, &alice, rpc("tasks/get", json!({}))).await,
         "served"

@@ -105,7 +105,8 @@ impl Endpoints {
         proof: &Proof,
         tokens: &ProviderTokens,
     ) -> Result<Response<Body>, Problem> {
-        let (server, now) = (&self.server, clock::unix());
+        let server = &self.server;
+        let now = clock::unix();
         let route = self
             .routes
             .iter()

@@ -223,10 +223,8 @@ impl Endpoints {
     }
 
     fn metadata(&self, endpoint: Endpoint) -> Value {
-        let (url, methods) = (
-            self.server.url.url(),
-            ["none", "client_secret_basic", "client_secret_post"],
-        );
+        let url = self.server.url.url();
+        let methods = ["none", "client_secret_basic", "client_secret_post"];
         let mut document = json!({
             "issuer": url,
             "authorization_endpoint": format!("{url}/oauth/authorize"),

@@ -36,12 +36,15 @@ impl Endpoints {
         request: &Incoming,
         client: &str,
     ) -> Result<Response<Body>, OAuthError> {
-        let (server, token) = (&self.server, required(request, "refresh_token")?);
+        let server = &self.server;
+        let token = required(request, "refresh_token")?;
         let id = server.keys.minted(REFRESH, token).ok_or_else(ended)?.grant;
-        let (deadline, mut checks_before) = (Instant::now() + PATIENCE, None);
+        let deadline = Instant::now() + PATIENCE;
+        let mut checks_before = None;
         while Instant::now() < deadline {
             let (mut loaded, route) = self.load(&id, client, request).await?;
-            let (grant, now) = (&loaded.grant, clock::unix());
+            let grant = &loaded.grant;
+            let now = clock::unix();
             // It was issued here, so someone has kept a copy for too long, or stolen one.
             let Some(entry) = grant.refresh_token(token, now) else {
                 return Err(self.end(grant, "token-reused").await);

@@ -24,11 +24,10 @@ impl Route {
                 .iter()
                 .any(|server| server == issuer)
         };
-        let (source, audience) = (
-            authenticator.sources().iter().find(signs_in)?,
-            authenticator.audience.as_ref()?,
-        );
-        let (resource, required) = (audience.resource.clone()?, audience.scopes.clone());
+        let source = authenticator.sources().iter().find(signs_in)?;
+        let audience = authenticator.audience.as_ref()?;
+        let resource = audience.resource.clone()?;
+        let required = audience.scopes.clone();
         Some(Self {
             gate: gate.clone(),
             source: source.clone(),

@@ -44,11 +44,9 @@ impl Endpoints {
 
     /// Either kind of token ends the whole grant. RFC 7009 has an unknown one succeed.
     pub(super) async fn revoke(&self, request: &Incoming) -> Result<Response<Body>, OAuthError> {
-        let (client, token, server) = (
-            self.client(request)?,
-            required(request, "token")?,
-            &self.server,
-        );
+        let client = self.client(request)?;
+        let token = required(request, "token")?;
+        let server = &self.server;
         if let Some(parts) = server
             .keys
             .minted(REFRESH, token)
@@ -108,7 +106,9 @@ impl Endpoints {
         scopes: Vec<String>,
         presented: Option<&str>,
     ) -> Result<Option<Response<Body>>, GrantError> {
-        let (server, now, scope) = (&self.server, clock::unix(), scopes.join(" "));
+        let server = &self.server;
+        let now = clock::unix();
+        let scope = scopes.join(" ");
         let lifetime = server
             .token_ttl
             .min(loaded.grant.expires_at.saturating_sub(now));
@@ -150,10 +150,8 @@ impl Endpoints {
     }
 
     async fn redeem(&self, request: &Incoming, client: &str) -> Result<Response<Body>, OAuthError> {
-        let (code, verifier) = (
-            required(request, "code")?,
-            required(request, "code_verifier")?,
-        );
+        let code = required(request, "code")?;
+        let verifier = required(request, "code_verifier")?;
         let parts = self
             .server
             .keys

@@ -36,7 +36,8 @@ impl Store {
     pub async fn read(&self, known_version: &str) -> Result<ReadResult, StoreError> {
         match self {
             Self::File(path) => {
-                let (path, known) = (Arc::clone(path), known_version.to_owned());
+                let path = Arc::clone(path);
+                let known = known_version.to_owned();
                 blocking(move || file::read(&path, &known)).await
             }
             #[cfg(feature = "redis")]

@@ -147,7 +147,8 @@ async fn watch_offsets(
     connection: &mut MultiplexedConnection,
     replicas: usize,
 ) -> RedisResult<usize> {
-    let (start, mut written) = (Instant::now(), None);
+    let start = Instant::now();
+    let mut written = None;
     loop {
         let info: String = cmd("INFO")
             .arg("replication")

@@ -71,7 +71,8 @@ impl<A: Api> ApiClient<A> {
         if username.is_empty() {
             return Err(Refusal::InvalidToken("it names nobody".into()));
         }
-        let (base_url, user_id) = (self.forge.base.clone(), id.to_string());
+        let base_url = self.forge.base.clone();
+        let user_id = id.to_string();
         let display_name = name
             .filter(|name| !name.is_empty())
             .unwrap_or_else(|| username.clone());
@@ -95,7 +96,8 @@ impl<A: Api> ApiClient<A> {
 
     /// Every page of a list of groups. `path` ends in `?` or `&`.
     pub async fn groups<T: DeserializeOwned>(&self, path: &str) -> Result<Listing<T>, Failure> {
-        let (mut groups, mut unknown) = (Vec::new(), None);
+        let mut groups = Vec::new();
+        let mut unknown = None;
         if self.forge.options.groups == GroupLookup::Off {
             let fix = "set read_groups = true, or leave this source out of the rule's `sources`";
             return self.incomplete(groups, "this source's groups are not read", fix);

@@ -420,10 +420,8 @@ impl OidcBuilder {
             .map(|published| KeySet::new(&published))
             .map_err(|error| {
                 // The parser's own message may quote the file, and a wrong file may hold a secret.
-                let (line, fix) = (
-                    error.line().max(1),
-                    r#"it must be plain JSON such as {"keys": [...]}"#,
-                );
+                let line = error.line().max(1);
+                let fix = r#"it must be plain JSON such as {"keys": [...]}"#;
                 ConfigError::new(
                     "jwks_file",
                     format!("the key set is wrong at its line {line}: {fix}"),
@@ -464,7 +462,8 @@ impl OidcBuilder {
                     None,
                 ),
             };
-        let (issuer, bearer) = (self.issuer.clone(), self.bearer.take());
+        let issuer = self.issuer.clone();
+        let bearer = self.bearer.take();
         Ok(Locator {
             issuer,
             adopt_issuer: self.adopt_issuer,

@@ -36,7 +36,8 @@ pub async fn run(
 }
 
 async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<ServerMetadata> {
-    let (locator, client) = (&issuer.locator, &issuer.client);
+    let locator = &issuer.locator;
+    let client = &issuer.client;
     // An issuer whose keys were handed over may be out of reach on purpose.
     if !issuer.fetches() {
         return None;

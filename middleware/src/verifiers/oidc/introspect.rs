@@ -44,7 +44,8 @@ impl Introspection {
             let fix = "get a new token; Keycloak also says this unless client_id is among the token's audiences";
             return Err(invalid("the provider says that it is not active", fix).into());
         }
-        let (expected, received) = (issuer.name(), &claims["iss"]);
+        let expected = issuer.name();
+        let received = &claims["iss"];
         if !received.is_null()
             && !received
                 .as_str()

@@ -89,7 +89,8 @@ impl OidcVerifier {
 
     async fn check_signature(&self, token: &Token) -> Result<Principal, Refusal> {
         self.0.keep_current();
-        let (issuer, jwt) = (&self.0.issuer, Jwt::parse(token.expose())?);
+        let issuer = &self.0.issuer;
+        let jwt = Jwt::parse(token.expose())?;
         let kid = jwt.kid.as_deref();
         issuer.refetch(|| issuer.keys.load().has(kid)).await?;
         work::turn(token.sender(), work::SHORT).await;
@@ -147,7 +148,8 @@ impl OidcVerifier {
             return Verdict::Unavailable(refusal);
         }
         let ask = || {
-            let (this, token) = (Arc::clone(&self.0), SecretString::from(token.expose()));
+            let this = Arc::clone(&self.0);
+            let token = SecretString::from(token.expose());
             async move {
                 let introspection = this.introspection.as_ref().ok_or(Refusal::Misconfigured)?;
                 introspection

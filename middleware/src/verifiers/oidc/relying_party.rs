@@ -195,7 +195,8 @@ impl OidcVerifier {
 
     /// A source that only introspects has no keys. OpenID lets the token endpoint's TLS stand in for them.
     async fn claims(&self, token: &str) -> Result<Value, Refusal> {
-        let (issuer, jwt) = (&self.0.issuer, Jwt::parse(token)?);
+        let issuer = &self.0.issuer;
+        let jwt = Jwt::parse(token)?;
         if !self.0.checks_signatures {
             return jwt.unverified();
         }

@@ -72,10 +72,8 @@ async fn an_rsa_key_checks_only_the_algorithm_that_it_names() {
             signature
         })
     };
-    let (rs256, ps384) = (
-        signed("RS256", &signature::RSA_PKCS1_SHA256),
-        signed("PS384", &signature::RSA_PSS_SHA384),
-    );
+    let rs256 = signed("RS256", &signature::RSA_PKCS1_SHA256);
+    let ps384 = signed("PS384", &signature::RSA_PSS_SHA384);
     let with_sign_byte = base64(
         [
             &[0],
@@ -212,7 +210,9 @@ fn a_user_id_falls_back_only_where_no_other_token_could_give_another() {
         .service_clients(["job"])
         .rules()
         .unwrap();
-    let (known, unknown, refused) = (Some(true), Some(false), None);
+    let known = Some(true);
+    let unknown = Some(false);
+    let refused = None;
     for (mut claims, sends_usernames, expected) in [
         (json!({"sub": "1"}), Some(false), known),
         (json!({"sub": "1"}), None, unknown),
@@ -277,10 +277,8 @@ fn a_key_that_is_replaced_under_its_id_counts_as_withdrawn() {
             json!({"kty": "OKP", "crv": "Ed25519", "kid": kid, "x": base64(key.public_key())});
         keys::KeySet::new(&serde_json::from_value(json!({"keys": [key]})).unwrap())
     };
-    let (old, new) = (
-        Ed25519KeyPair::generate().unwrap(),
-        Ed25519KeyPair::generate().unwrap(),
-    );
+    let old = Ed25519KeyPair::generate().unwrap();
+    let new = Ed25519KeyPair::generate().unwrap();
     assert!(set("1", &old).includes(&set("1", &old)));
     assert!(!set("1", &new).includes(&set("1", &old)));
     assert!(!set("2", &old).includes(&set("1", &old)));

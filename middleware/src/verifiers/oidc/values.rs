@@ -15,7 +15,8 @@ pub struct ListClaim {
 impl ListClaim {
     /// What could be read, and why that may not be all.
     pub fn read(&self, claims: &Value) -> (Vec<String>, Option<Unknown>) {
-        let (mut items, mut unknown) = (Vec::new(), None);
+        let mut items = Vec::new();
+        let mut unknown = None;
         let has_one =
             self.are_synonyms && self.claims.iter().any(|name| find(claims, name).is_some());
         for name in &self.claims {

@@ -78,10 +78,8 @@ impl IssuerUrl {
 
     /// Whether a stranger can get a token for our audience.
     pub fn is_public(&self) -> bool {
-        let (host, tenant) = (
-            self.host.as_str(),
-            self.path.split('/').next().unwrap_or_default(),
-        );
+        let host = self.host.as_str();
+        let tenant = self.path.split('/').next().unwrap_or_default();
         SHARED.contains(&host)
             || (SHARED_AT_ROOT.contains(&host) && tenant.is_empty())
             || (ENTRA.contains(&host) && ENTRA_SHARED.contains(&tenant))

@@ -104,7 +104,8 @@ impl Poller {
 
     async fn look(&mut self, began: Instant) {
         let cache = Arc::clone(&self.cache);
-        let (store, old) = (&cache.registry.store, cache.snapshot.load_full());
+        let store = &cache.registry.store;
+        let old = cache.snapshot.load_full();
         let good_until = Some(began + cache.registry.stale_grace);
         let (content, outage) = match store.read(&self.version).await {
             Ok(ReadResult::Unchanged) => (old.content.clone(), false),
@@ -139,8 +140,10 @@ impl Poller {
     }
 
     async fn take_in(&mut self, bytes: Vec<u8>, old: &Snapshot) -> Result<Arc<Index>, SeatError> {
-        let (cache, history) = (Arc::clone(&self.cache), self.history.clone());
-        let (known, content) = (self.digest, old.content.clone());
+        let cache = Arc::clone(&self.cache);
+        let history = self.history.clone();
+        let known = self.digest;
+        let content = old.content.clone();
         let (digest, content) = blocking(move || {
             let digest = Some(Digest::of(&bytes));
             Ok((
@@ -182,7 +185,8 @@ fn report(old: &Result<Arc<Index>, SeatError>, new: &Result<Arc<Index>, SeatErro
         (Ok(old), Ok(new)) if Arc::ptr_eq(old, new) => return false,
         (Err(old), Err(new)) if old == new => return false,
         (_, Ok(new)) => {
-            let (generation, revision) = (new.generation, new.revision);
+            let generation = new.generation;
+            let revision = new.revision;
             tracing::info!(target: "seatgate::progress", generation, revision, "loaded the seat registry");
         }
         (_, Err(error)) => tracing::error!("no seat can enter, because {error}"),

@@ -82,7 +82,9 @@ fn registry_mode(path: &Path) -> Option<Finding> {
 }
 
 fn token_files(folder: &Path, document: &Document) -> Vec<Finding> {
-    let (mut present, mut exposed, mut outdated) = (0, Vec::new(), Vec::new());
+    let mut present = 0;
+    let mut exposed = Vec::new();
+    let mut outdated = Vec::new();
     for row in &document.rows {
         let path = token_path(folder, row.name());
         let Some(mode) = disk::mode(&path) else {

@@ -122,7 +122,8 @@ impl Document {
                 .map(Row::read)
                 .collect::<Result<Vec<_>, _>>()
         };
-        let (objects, digests) = ("a list of objects", "a list of SHA-256 digests");
+        let objects = "a list of objects";
+        let digests = "a list of SHA-256 digests";
         let document = Self {
             format_version,
             revision: optional(&mut top, "revision", "a whole number")?.unwrap_or(0),

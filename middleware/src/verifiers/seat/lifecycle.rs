@@ -140,7 +140,8 @@ impl Document {
             .extend(old.into_iter().map(|row| Row { valid_until, ..row }));
 
         let minted = Minted::new(name, plane, self.generation)?;
-        let (minted_at, token_generation) = (Some(clock::timestamp()), Some(self.generation));
+        let minted_at = Some(clock::timestamp());
+        let token_generation = Some(self.generation);
         self.rows.push(Row {
             token_hash: minted.digest(),
             minted_at,

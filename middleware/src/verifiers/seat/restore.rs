@@ -73,7 +73,8 @@ impl Registry {
             Some(live) if age(&live) >= age(&copy) => (true, live),
             _ => (false, copy.clone()),
         };
-        let (revision, mut minted) = (document.revision, Vec::new());
+        let revision = document.revision;
+        let mut minted = Vec::new();
         // Only a token that the backup has too can be one that was withdrawn since.
         let old: HashMap<Digest, &str> = copy
             .rows
@@ -108,7 +109,8 @@ impl Registry {
                     .tokens
                     .get(row.name())
                     .filter(|token| Digest::of(token) == row.token_hash)?;
-                let (name, token) = (row.name().to_owned(), token.as_str().into());
+                let name = row.name().to_owned();
+                let token = token.as_str().into();
                 Some(Minted {
                     name,
                     generation: document.generation,

@@ -79,8 +79,9 @@ impl<'a> Claims<'a> {
     pub fn parse(token: &'a str) -> Option<Self> {
         let (body, sum) = token.rsplit_once('_')?;
         let mut parts = body.strip_prefix(PREFIX)?.rsplitn(3, '_');
-        let (secret, generation, plane_label) =
-            (parts.next()?, parts.next()?.parse().ok()?, parts.next()?);
+        let secret = parts.next()?;
+        let generation = parts.next()?.parse().ok()?;
+        let plane_label = parts.next()?;
         (secret.len() == 64 && sum == checksum(body)).then_some(Self {
             plane_label,
             generation,

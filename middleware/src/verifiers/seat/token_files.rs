@@ -100,7 +100,8 @@ impl TokenFiles {
             .iter()
             .map(|seat| (seat.name.clone(), seat.expose_token().to_owned()))
             .collect();
-        let (draft, path) = (self.folder.join(DRAFT), self.folder.join(JOURNAL));
+        let draft = self.folder.join(DRAFT);
+        let path = self.folder.join(JOURNAL);
         blocking(move || {
             let write = || {
                 StagedFile::write(

@@ -63,10 +63,8 @@ impl SeatVerifier {
                     return refuse(Refusal::WrongPlane, &plane.label, received, fix);
                 }
                 None => {
-                    let (expected, fix) = (
-                        "a token with its checksum",
-                        "copy the whole line of the token file",
-                    );
+                    let expected = "a token with its checksum";
+                    let fix = "copy the whole line of the token file";
                     return refuse(
                         Refusal::MalformedToken,
                         expected,

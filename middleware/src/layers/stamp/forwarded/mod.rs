@@ -172,7 +172,8 @@ fn network(text: &str) -> Result<IpNet, ConfigError> {
         .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
         .ok_or_else(|| refuse(r#"is not an IP address or network: write it like "10.0.0.0/8""#))?;
     if network != network.trunc() {
-        let (one, all) = (network.addr(), network.trunc());
+        let one = network.addr();
+        let all = network.trunc();
         return Err(refuse(&format!(
             r#"could mean one address or many: write "{one}" or "{all}""#
         )));

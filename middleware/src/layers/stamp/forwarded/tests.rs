@@ -41,7 +41,8 @@ fn stamped(mut request: Request<()>) -> Request<()> {
 
 #[test]
 fn the_client_is_the_nearest_hop_that_is_not_trusted() {
-    let (xff, standard) = ("x-forwarded-for", "forwarded");
+    let xff = "x-forwarded-for";
+    let standard = "forwarded";
     let endless = format!("1.1.1.1{}", ", 10.0.0.2".repeat(40));
     let cases: &[(Lines<'_>, &str)] = &[
         (&[], PROXY),
@@ -82,7 +83,9 @@ fn the_client_is_the_nearest_hop_that_is_not_trusted() {
 
 #[test]
 fn a_proxy_may_name_the_scheme_the_port_and_a_host_that_is_served() {
-    let (proto, host, port) = ("x-forwarded-proto", "x-forwarded-host", "x-forwarded-port");
+    let proto = "x-forwarded-proto";
+    let host = "x-forwarded-host";
+    let port = "x-forwarded-port";
     let cases: &[(Lines<'_>, [&str; 3])] = &[
         (&[(proto, "https, HTTP")], ["http", "mcp.example.com", "80"]),
         (

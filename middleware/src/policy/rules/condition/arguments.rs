@@ -192,13 +192,11 @@ mod tests {
         let many: String = (0..30_000)
             .map(|index| format!(r#""k{index}":0,"#))
             .collect();
-        let (wanted, mentioned) = (
-            Wanted {
-                top: ["owner".into()].into(),
-                ..Wanted::default()
-            },
-            ["owner".into()].into(),
-        );
+        let wanted = Wanted {
+            top: ["owner".into()].into(),
+            ..Wanted::default()
+        };
+        let mentioned = ["owner".into()].into();
         for (last, is_read) in [("owner", true), ("Owner", false), ("__proto__", false)] {
             let text = format!(r#"{{{many}"{last}":1}}"#);
             let arguments = Arguments::new(Some(&text), &mentioned);

@@ -355,7 +355,8 @@ fn spell_as_field(node: &mut IdedExpr) {
         && let (INDEX, [object, key]) = (call.func_name.as_str(), call.args.as_mut_slice())
         && let (Some("caller"), Some(field)) = (name_of(object), string_of(key))
     {
-        let (field, operand) = (field.to_owned(), Box::new(std::mem::take(object)));
+        let field = field.to_owned();
+        let operand = Box::new(std::mem::take(object));
         node.expr = Expr::Select(SelectExpr {
             operand,
             field,

@@ -46,7 +46,8 @@ pub(super) fn substitute(call: &mut CallExpr) {
         (NOT_EQUALS, _) => call.func_name = DIFFERENT.to_owned(),
         (IN, _) => call.func_name = AMONG.to_owned(),
         (INDEX | OPT_INDEX | OPT_SELECT, Some(object)) => {
-            let (id, args) = (object.id, vec![std::mem::take(object)]);
+            let id = object.id;
+            let args = vec![std::mem::take(object)];
             let check = CallExpr {
                 func_name: COLLECTION.to_owned(),
                 target: None,

@@ -200,7 +200,8 @@ fn taking_claims_out_of_a_token_never_turns_a_refusal_into_a_pass() {
         .build()
         .unwrap();
     let key = Ed25519KeyPair::generate().unwrap();
-    let (passes, refusals) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
+    let passes = std::cell::Cell::new(0);
+    let refusals = std::cell::Cell::new(0);
     let some = |most| subsequence(OPTIONAL.to_vec(), 0..=most);
     let config = ProptestConfig {
         cases: 1500,
@@ -208,7 +209,8 @@ fn taking_claims_out_of_a_token_never_turns_a_refusal_into_a_pass() {
     };
     proptest!(config, |(setup in setups(), person in people(), absent in some(2), taken in some(10))| {
         runtime.block_on(async {
-            let (gate, claims) = (setup.gate(&key), without(person, &absent));
+            let gate = setup.gate(&key);
+            let claims = without(person, &absent);
             let Some(reason) = setup.refusal(&gate, &key, claims.clone()).await else {
                 passes.set(passes.get() + 1);
                 return Ok(());
@@ -236,10 +238,8 @@ fn taking_claims_out_of_a_token_never_turns_a_refusal_into_a_pass() {
 #[cfg(feature = "sqlite")]
 #[tokio::test]
 async fn no_missing_claim_lets_a_denied_person_in_under_a_new_name() {
-    let (key, folder) = (
-        Ed25519KeyPair::generate().unwrap(),
-        tempfile::tempdir().unwrap(),
-    );
+    let key = Ed25519KeyPair::generate().unwrap();
+    let folder = tempfile::tempdir().unwrap();
     let pins = crate::identity::pins::UserPins::open(folder.path().join("pins.sqlite")).unwrap();
     let keys = json!({"keys": [{"kty": "OKP", "crv": "Ed25519", "x": base64(key.public_key())}]});
     let verifier = OidcVerifier::builder(ISSUER, ["mcp"])

@@ -34,7 +34,8 @@ async fn a_revocation_is_announced_within_a_second_and_nothing_else_is() {
             .is_err()
     );
 
-    let (changed, start) = (site.verifier.changed(), Instant::now());
+    let changed = site.verifier.changed();
+    let start = Instant::now();
     site.registry.revoke("alice").await.unwrap();
     changed.await;
     assert_eq!(verdict(&site.verifier, &token).await, "revoked-token");
@@ -61,7 +62,8 @@ async fn a_restored_copy_cannot_undo_a_revocation_even_once_its_revision_has_cau
 
 #[tokio::test]
 async fn history_carries_over_to_the_next_verifier_and_a_fresh_one_trusts_what_it_finds() {
-    let (site, history) = (Site::new(), History::default());
+    let site = Site::new();
+    let history = History::default();
     let token = site.mint("alice").await;
     let copy = site.read();
     site.registry.rotate().await.unwrap();
@@ -94,7 +96,8 @@ async fn a_registry_that_is_begun_anew_replaces_the_old_one_for_good() {
 #[tokio::test]
 async fn an_earlier_copy_is_refused_even_if_no_token_that_it_holds_was_seen_withdrawn() {
     for rotates in [false, true] {
-        let (site, history) = (Site::new(), History::default());
+        let site = Site::new();
+        let history = History::default();
         let token = site.mint("alice").await;
         let copy = site.read();
         if rotates {
@@ -113,7 +116,8 @@ async fn an_earlier_copy_is_refused_even_if_no_token_that_it_holds_was_seen_with
 #[tokio::test(start_paused = true)]
 async fn in_an_outage_the_copy_serves_until_its_grace_ends_and_calls_no_token_unknown() {
     let site = Site::new();
-    let (token, unseen) = (site.mint("alice").await, Site::new().mint("bob").await);
+    let token = site.mint("alice").await;
+    let unseen = Site::new().mint("bob").await;
     assert_eq!(site.verdict(&token).await, "alice");
     let snapshot = &site.verifier.cache.snapshot;
     let cut_off = |grace| {

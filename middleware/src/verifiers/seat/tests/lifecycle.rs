@@ -46,7 +46,8 @@ async fn bound_once_per_generation() {
 #[tokio::test]
 async fn bound_to_one_identity() {
     let site = Site::new();
-    let (alice, bob) = (site.mint("alice").await, site.mint("bob").await);
+    let alice = site.mint("alice").await;
+    let bob = site.mint("bob").await;
     assert_eq!(
         [site.verdict(&alice).await, site.verdict(&bob).await],
         ["alice", "bob"]
@@ -116,7 +117,8 @@ async fn fails_closed() {
 #[tokio::test]
 async fn a_revoked_seat_is_listed_and_left_out_of_rotations() {
     let site = Site::new();
-    let (alice, bob) = (site.mint("alice").await, site.mint("bob").await);
+    let alice = site.mint("alice").await;
+    let bob = site.mint("bob").await;
     for _ in 0..2 {
         site.registry.revoke("@bob").await.unwrap();
     }
