@@ -1,34 +1,17 @@
-//! A server that is a process, with one message on each line of its stdin and stdout.
+//! Starting a stdio server's process for a caller.
 
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
-use rustix::process::Signal;
-use seatgate::Refusal;
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
+use secrecy::SecretString;
 use tokio::process::{Child, Command};
-use tokio::time::{Instant, sleep, timeout};
 
-use super::bridge::{Caller, Channel, LARGEST_MESSAGE, Peer, Transport};
+use super::bridge::Caller;
 use crate::process::group::Group;
-
-/// From the end of its input to SIGTERM, and from that to SIGKILL.
-const GRACE: Duration = Duration::from_secs(1);
-/// For what it wrote just before it exited.
-const LAST_WORDS: Duration = Duration::from_millis(100);
-const LONGEST_LOG_LINE: usize = 2048;
-/// Well beyond any token, so that none is cut in two before it is redacted.
-const LONGEST_READ_LINE: usize = 64 << 10;
-const LOG_LINES: u32 = 200;
-const LOG_PERIOD: Duration = Duration::from_secs(10);
 
 pub struct Program {
     pub name: String,
@@ -43,121 +26,54 @@ pub struct Program {
     pub homes: Option<PathBuf>,
 }
 
-/// What a process writes beside its messages.
-struct Log<'a> {
-    program: &'a str,
-    caller: &'a Caller,
-    /// When this period began, and its lines.
-    written: Mutex<(Instant, u32)>,
-}
-
-impl Transport for Program {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn is_process(&self) -> bool {
-        true
-    }
-
-    fn run(&self, channel: Channel) -> BoxFuture<'_, ()> {
-        Box::pin(async move {
-            let caller = channel.caller.borrow().clone();
-            let peer = channel.peer.clone();
-            if let Err(error) = self.serve(&caller, channel).await {
-                let fix = "check `command`, PATH and `home`, with `seatgate doctor`";
-                tracing::warn!(upstream = self.name, %error, fix, "a server cannot be started");
-                peer.end(
-                    Refusal::UpstreamUnavailable,
-                    format!("it cannot be started: {error}"),
-                );
-            }
-        })
-    }
+/// A process that has just been spawned, with its stdin, stdout and stderr piped.
+pub struct Started {
+    pub child: Child,
+    pub group: Group,
+    pub home: PathBuf,
+    /// Values in its environment that are redacted from all that it writes.
+    pub secrets: Vec<SecretString>,
+    /// Dropped once the process is gone.
+    pub guard: Box<dyn Send + Sync>,
 }
 
 impl Program {
-    async fn serve(
-        &self,
-        caller: &Caller,
-        Channel {
-            mut outgoing, peer, ..
-        }: Channel,
-    ) -> io::Result<()> {
-        let scratch = self
-            .homes
-            .as_ref()
-            .filter(|_| caller.is_doctor())
-            .map(|_| tempfile::tempdir())
-            .transpose()?;
-        let homes = scratch
-            .as_ref()
-            .map(tempfile::TempDir::path)
-            .or(self.homes.as_deref());
-        let home = homes.map(|homes| home(homes, caller.user())).transpose()?;
-        let (mut child, group) = Group::spawn(&mut self.command(caller, home.as_deref()))?;
-        let shown = home
-            .as_ref()
-            .map(|home| tracing::field::display(home.display()));
-        tracing::info!(
-            upstream = self.name,
-            user = caller.user(),
-            pid = child.id(),
-            home = shown,
-            "started a server"
-        );
-        let pipes = child
-            .stdin
-            .take()
-            .zip(child.stdout.take())
-            .zip(child.stderr.take());
-        let ((mut stdin, stdout), stderr) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
+    /// The folder that the processes of `user` write to. Its name is the first half of the user id's SHA-256.
+    pub fn home_of(&self, user: &str) -> PathBuf {
+        let name: String = digest(&SHA256, user.as_bytes()).as_ref()[..16]
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+        self.homes.as_ref().unwrap_or(&self.folder).join(name)
+    }
 
-        let log = Log {
-            program: &self.name,
-            caller,
-            written: Mutex::new((Instant::now(), 0)),
-        };
-        let write = async move {
-            while let Some(line) = outgoing.recv().await
-                && stdin.write_all(&line).await.is_ok()
-            {}
-        };
-        let read = read_messages(stdout, &peer, &log).shared();
-        let life = async {
-            let write = async {
-                tokio::select! { () = write => sleep(LAST_WORDS).await, () = read.clone() => {} }
-            };
-            tokio::select! { () = peer.ended() => {}, () = write => {}, _ = child.wait() => {} }
-            if peer.ending().is_none() {
-                let (status, _) = tokio::join!(
-                    timeout(LAST_WORDS, child.wait()),
-                    timeout(LAST_WORDS, read.clone())
-                );
-                let cause = status
-                    .ok()
-                    .and_then(Result::ok)
-                    .map_or("it closed its stdin or stdout".into(), |status| {
-                        status.to_string()
-                    });
-                tracing::warn!(
-                    upstream = self.name,
-                    user = caller.user(),
-                    cause,
-                    "a server ended by itself"
-                );
-                peer.end(Refusal::UpstreamUnavailable, cause);
-            }
-            stop(&mut child, group).await;
-        };
-        // Both pipes are read to the last, so that neither holds up its exit.
-        let drain = async { tokio::join!(read.clone(), read_log(stderr, &log)) }.fuse();
-        let mut drain = std::pin::pin!(drain);
-        tokio::select! { () = life => {}, () = (&mut drain).then(|_| std::future::pending()) => {} }
-        if !futures_util::future::FusedFuture::is_terminated(&*drain) {
-            drop(timeout(LAST_WORDS, drain).await);
+    /// Makes the home of `caller` and spawns their process.
+    pub async fn start(&self, caller: &Caller) -> io::Result<Started> {
+        let mut scratch = None;
+        let mut home = None;
+        if self.homes.is_some() && caller.is_doctor() {
+            home = Some(scratch.insert(tempfile::tempdir()?).path().to_owned());
+        } else if self.homes.is_some() {
+            let path = self.home_of(caller.user());
+            std::fs::DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&path)?;
+            home = Some(path);
         }
-        Ok(())
+        let (child, group) = Group::spawn(&mut self.command(caller, home.as_deref()))?;
+        Ok(Started {
+            child,
+            group,
+            home: home.unwrap_or_else(|| self.folder.clone()),
+            secrets: Vec::new(),
+            guard: Box::new(scratch),
+        })
+    }
+
+    /// The setting that would cure what a line of the process's stderr complains of.
+    pub fn hint(&self, _line: &str) -> Option<String> {
+        None
     }
 
     fn command(&self, caller: &Caller, home: Option<&Path>) -> Command {
@@ -189,104 +105,5 @@ impl Program {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         command
-    }
-}
-
-/// Its name is part of what users store: the first half of the user id's SHA-256, in hex.
-fn home(homes: &Path, user: &str) -> io::Result<PathBuf> {
-    let name: String = digest(&SHA256, user.as_bytes()).as_ref()[..16]
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
-    let home = homes.join(name);
-    std::fs::DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(&home)
-        .map(|()| home)
-}
-
-/// Its stdin is closed by now. Dropping the group ends whatever it leaves behind.
-async fn stop(child: &mut Child, group: Group) {
-    for signal in [Signal::TERM, Signal::KILL] {
-        if timeout(GRACE, child.wait()).await.is_ok() {
-            return;
-        }
-        group.signal(signal);
-    }
-    drop(timeout(GRACE, child.wait()).await);
-}
-
-async fn read_messages(stdout: impl AsyncRead + Unpin, peer: &Peer, log: &Log<'_>) {
-    let mut stdout = BufReader::new(stdout);
-    while let Some(line) = read_line(&mut stdout, LARGEST_MESSAGE).await {
-        if line.len() > LARGEST_MESSAGE {
-            // Nothing tells which call it answers.
-            return peer.end(Refusal::UpstreamInvalid, "it sent a message of over 16 MiB");
-        }
-        let text = log.caller.redact(&line);
-        // A banner may lack its line ending.
-        let after_banner = text
-            .find("{\"")
-            .filter(|start| *start > 0)
-            .map(|start| &text[start..]);
-        if !peer.receive(&text).await && !peer.receive(after_banner.unwrap_or_default()).await {
-            log.write("stdout", &text);
-        }
-    }
-}
-
-async fn read_log(stderr: impl AsyncRead + Unpin, log: &Log<'_>) {
-    let mut stderr = BufReader::new(stderr);
-    let mut is_new_line = true;
-    while let Some(line) = read_line(&mut stderr, LONGEST_READ_LINE).await {
-        if std::mem::replace(&mut is_new_line, line.ends_with(b"\n")) {
-            log.write("stderr", &log.caller.redact(&line));
-        }
-    }
-}
-
-/// With its ending, or else one byte more than `limit`.
-async fn read_line(input: &mut (impl AsyncBufRead + Unpin), limit: usize) -> Option<Vec<u8>> {
-    // Lines that are buffered already would never make this task give way.
-    tokio::task::consume_budget().await;
-    let mut line = Vec::new();
-    input
-        .take(limit as u64 + 1)
-        .read_until(b'\n', &mut line)
-        .await
-        .ok()
-        .filter(|length| *length > 0)
-        .map(|_| line)
-}
-
-impl Log<'_> {
-    fn write(&self, stream: &str, line: &str) {
-        let line = line.trim_end();
-        let mut written = self.written.lock();
-        if line.is_empty() {
-            return;
-        }
-        if written.0.elapsed() >= LOG_PERIOD {
-            *written = (Instant::now(), 0);
-        }
-        written.1 = written.1.saturating_add(1);
-        let upstream = self.program;
-        let user = self.caller.user();
-        if written.1 <= LOG_LINES {
-            tracing::info!(
-                upstream,
-                user,
-                stream,
-                line = &line[..line.floor_char_boundary(LONGEST_LOG_LINE)],
-                "a server wrote"
-            );
-        } else if written.1 == LOG_LINES + 1 {
-            tracing::warn!(
-                upstream,
-                user,
-                "a server writes too much, so its lines are left out for up to 10 s"
-            );
-        }
     }
 }

@@ -10,6 +10,7 @@ mod json;
 mod legacy_client;
 mod modern_client;
 mod peer;
+mod pipes;
 mod probe;
 mod protocol;
 mod reply;
