@@ -20,6 +20,8 @@ pub struct Limits {
     pub body_timeout: Option<HumanDuration>,
     /// The memory for requests and replies in flight.
     pub buffered: Option<ByteSize>,
+    /// The memory for all stdio servers together.
+    pub process_memory: Option<ByteSize>,
     /// How long a running call outlives its token.
     pub expiry_grace: Option<HumanDuration>,
     /// The silence after which a stream gets a comment.
@@ -60,6 +62,7 @@ impl Default for Limits {
             depth: None,
             body_timeout: None,
             buffered: None,
+            process_memory: None,
             expiry_grace: None,
             keep_alive: None,
             requests_per_caller: None,

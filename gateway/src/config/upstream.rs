@@ -33,6 +33,20 @@ pub struct Process {
     pub max: Option<NonZeroUsize>,
     /// How many of those may be one caller's.
     pub max_per_caller: Option<NonZeroUsize>,
+    /// Whether each caller or each session has a process.
+    pub per: Option<Per>,
+    /// Whether the server is offered the client's roots.
+    pub client_roots: Option<bool>,
+}
+
+/// What one process, or one connection to an SSE server, serves.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Per {
+    /// All sessions and requests of one caller.
+    Caller,
+    /// One session.
+    Session,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
