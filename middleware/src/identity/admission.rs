@@ -60,6 +60,9 @@ impl Allowlist {
     }
 
     /// Lists users. A leading `@` is dropped.
+    ///
+    /// At GitLab and GitHub, an entry `login:id` stands for the account with that numeric id. It
+    /// keeps admitting that account after a rename, and never admits a later holder of the login.
     pub fn users(mut self, users: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.users.extend(
             users
@@ -105,7 +108,7 @@ impl Allowlist {
         let person = if self.users.is_empty() && self.groups.is_empty() {
             self.anyone || !self.clients.is_empty() || !self.claims.is_empty()
         } else {
-            self.users.iter().any(|entry| is_user(caller, entry))
+            self.users.iter().any(|entry| lists_user(caller, entry))
                 || self.groups.iter().any(|entry| is_member(caller, entry))
         };
         person
@@ -157,7 +160,13 @@ impl Admission for Allowlist {
     }
 
     fn lists_by_name(&self, principal: &Principal) -> bool {
-        self.users.iter().any(|entry| is_user(principal, entry))
+        self.users
+            .iter()
+            .any(|entry| match pinned_login(principal, entry) {
+                // A listed account that renames itself to a reserved name was not listed by that name.
+                Some(login) => is_user(principal, login),
+                None => is_user(principal, entry),
+            })
     }
 
     /// Clients do not: anyone with an account can sign in to one.
@@ -204,6 +213,21 @@ impl Admission for RequireLogin {
 /// prefix in an id that has its `--`.
 pub(crate) fn may_have_prefix(name: &str, prefix: &str) -> bool {
     super::names::begins_with(name, prefix) || name.contains("--")
+}
+
+/// Returns whether an entry of the list of users admits `caller`.
+fn lists_user(caller: &Principal, entry: &str) -> bool {
+    pinned_login(caller, entry).is_some() || is_user(caller, entry)
+}
+
+/// Returns the login of an entry `login:id`, if `caller` is the GitLab or GitHub account with that id.
+fn pinned_login<'a>(caller: &Principal, entry: &'a str) -> Option<&'a str> {
+    let (login, id) = entry.split_once(':')?;
+    if caller.provider()?.user_id == id {
+        Some(login)
+    } else {
+        None
+    }
 }
 
 /// Where the user id is a number, the account's name counts too, unless it could pass for such a number.

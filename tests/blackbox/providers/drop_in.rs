@@ -219,3 +219,31 @@ async fn a_setting_whose_loss_would_admit_more_callers_is_an_error() {
         assert!(!output.stderr.contains("ghp_secret"));
     }
 }
+
+#[tokio::test]
+async fn an_allowed_user_with_an_id_is_that_account_under_any_login() {
+    let forge = Provider::start().await;
+    forge.issue("renamed", "alice-2", json!({"id": 42}));
+    forge.issue("new-holder", "alice", json!({"id": 420}));
+    forge.issue("seeded-and-listed", "neo-gpt", json!({"id": 7}));
+    forge.issue("renamed-to-seeded", "tobiu", json!({"id": 8}));
+    for (mode, variable, path) in [
+        ("gitlab-pat", "NEO_AUTH_GITLAB_API_BASE_URL", "/gitlab"),
+        ("github-pat", "NEO_AUTH_GITHUB_API_BASE_URL", "/api/v3"),
+    ] {
+        let variables = [
+            ("NEO_AUTH_MODE", mode),
+            (variable, &forge.url(path)),
+            ("NEO_AUTH_ALLOWED_USERS", "alice:42, neo-gpt:7, bob:8"),
+        ];
+        let (gateway, upstream) = serve_with(Folder::new(), &variables).await;
+        assert_eq!(gateway.ping("new-holder").await.verdict(), NOT_ADMITTED);
+        assert_eq!(
+            gateway.ping("renamed-to-seeded").await.verdict().1,
+            "unusable-identity"
+        );
+        assert_eq!(upstream.count(), 0);
+        assert_eq!(gateway.ping("renamed").await.verdict(), SERVED);
+        assert_eq!(gateway.ping("seeded-and-listed").await.verdict(), SERVED);
+    }
+}
