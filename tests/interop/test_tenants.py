@@ -52,6 +52,16 @@ def test_every_tool_of_the_server_has_been_judged(core, connect):
             assert "not known" not in reply.text, f"{tool} has no verdict"
 
 
+def test_every_argument_that_the_server_declares_is_known_and_no_other(connect):
+    alice = connect("alice")
+    for tool, schema in tools(alice).items():
+        for argument in schema.get("properties", {}):
+            assert "is not known" not in alice.try_call(tool, {argument: None}).text, argument
+        reply = alice.try_call(tool, {"observer": {"scope": "all"}})
+        assert refusal_of(reply) == CROSSES
+        assert "`observer` is not known" in reply.text
+
+
 def test_no_tool_reaches_another_tenant_by_any_id(core, connect):
     alice, bob, carol = connect("alice"), connect("bob"), connect("carol")
     unguarded = core.direct("bob")

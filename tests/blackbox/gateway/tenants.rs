@@ -122,6 +122,103 @@ async fn a_call_that_could_cross_tenants_is_refused_with_the_cause() {
 }
 
 #[tokio::test]
+async fn arguments_with_which_the_successor_crosses_tenants_are_refused() {
+    let (upstream, gateway, alice) = start("").await;
+    let everyone = json!({"observer": {"scope": "all"}});
+    let bob = json!({"agentIdentity": "@bob"});
+    for (tool, arguments, cause) in [
+        ("list_messages", everyone.clone(), "`observer` is not known"),
+        ("get_message", everyone.clone(), "`observer` is not known"),
+        ("x__get_message", everyone, "`observer` is not known"),
+        (
+            "healthcheck",
+            json!({"scope": "plane"}),
+            "`scope` is not known",
+        ),
+        (
+            "mark_read",
+            json!({"MessageId": "m"}),
+            "exactly as `messageId`",
+        ),
+        ("query_recent_turns", bob.clone(), "other users' turns"),
+        (
+            "query_recent_turns",
+            json!({"memorySharing": "team"}),
+            "other users' memories",
+        ),
+        ("query_raw_memories", bob, "other users' memories"),
+        (
+            "query_raw_memories",
+            json!({"conceptWalk": true}),
+            "`conceptWalk`",
+        ),
+        (
+            "get_session_memories",
+            json!({"memorySharing": "team"}),
+            "not known",
+        ),
+        (
+            "add_message",
+            json!({"to": "@bob", "requestPublish": "yes"}),
+            "`requestPublish`",
+        ),
+        (
+            "manage_wake_subscription",
+            json!({"action": "fleet-identities"}),
+            "list other users",
+        ),
+    ] {
+        let reply = gateway
+            .call(&alice, tool_call(tool, arguments.clone()))
+            .await;
+        assert_eq!(reply.verdict(), CROSSES, "{tool} {arguments}");
+        assert!(reply.text.contains(cause), "{reply:?}");
+    }
+    assert_eq!(upstream.count(), 0);
+}
+
+#[tokio::test]
+async fn the_successors_harmless_arguments_pass_unchanged() {
+    let (upstream, gateway, alice) = start("").await;
+    for (tool, arguments) in [
+        (
+            "add_memory",
+            json!({"decisionContext": "why", "sessionId": "@alice:s"}),
+        ),
+        ("query_recent_turns", json!({"detail": "full"})),
+        (
+            "query_recent_turns",
+            json!({"agentIdentity": "@alice", "memorySharing": "private"}),
+        ),
+        (
+            "query_raw_memories",
+            json!({"memorySharing": "private", "detail": "full", "agentIdentity": "@me", "conceptWalk": false}),
+        ),
+        (
+            "list_messages",
+            json!({"projection": "lean", "taskStates": [], "taskOrder": "x"}),
+        ),
+        (
+            "add_message",
+            json!({"to": "@bob", "requestPublish": false, "task": {"observer": 1}}),
+        ),
+        ("mark_read", json!({"all": true, "includeUnseen": true})),
+        (
+            "manage_wake_subscription",
+            json!({"action": "poll-digest", "sinceLogId": 1}),
+        ),
+    ] {
+        let call = tool_call(tool, arguments);
+        assert_eq!(
+            gateway.call(&alice, &call).await.verdict(),
+            SERVED,
+            "{call}"
+        );
+        assert_eq!(upstream.last().json(), call);
+    }
+}
+
+#[tokio::test]
 async fn what_makes_a_call_safe_is_added_and_no_other_byte_changes() {
     // The rule shows that later stages judge the new message.
     let rule = "[[route.rule]]\neffect = \"allow\"\n[[route.rule]]\neffect = \"deny\"\n\
@@ -137,7 +234,7 @@ async fn what_makes_a_call_safe_is_added_and_no_other_byte_changes() {
         r#"«"arguments":{"memorySharing":"private"},» "name":"query_summaries""#,
         r#""name":"query_summaries","arguments":{«"memorySharing":"private"» }"#,
         r#""name":"query_summaries","arguments":{"memory\u0053haring":"priv\u0061te"}"#,
-        r#""name":"query_raw_memories","arguments":{«"memorySharing":"private",» "n":1e999,"sessionId":"«@alice:»é"}"#,
+        r#""name":"query_raw_memories","arguments":{«"memorySharing":"private",» "nResults":1e999,"sessionId":"«@alice:»é"}"#,
         r#""name":"get_all_summaries","arguments":{«"agentIdentity":"@me"»}"#,
         r#""name":"get_all_summaries","arguments":{"agentIdentity":"@alice"}"#,
         r#""name":"add_memory","arguments":{«"sessionId":"@alice:session-1",»"prompt":"\ud800"}"#,
@@ -218,7 +315,8 @@ async fn a_tool_is_listed_if_it_can_be_called_and_a_trusted_one_passes_as_it_was
 
 #[tokio::test]
 async fn the_guard_limits_and_audit_judge_the_tool_that_will_run() {
-    for tenants in ["", SHARED] {
+    // `from` is no argument of this tool, so the profile passes it only if it is told to.
+    for tenants in ["trust_tools = [\"add_memory\"]\n", SHARED] {
         let (upstream, gateway, alice) = start(&format!(
             "{tenants}guard.allow = {{ add_memory = [\"from\"] }}\n\
              [[route.limit]]\ntools = [\"add_memory\"]\nrequests = 1\nper = \"2h\"\n[audit]\npath = \"audit.jsonl\"\n"

@@ -10,6 +10,8 @@ use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
 
 const SESSION: &str = "sessionId";
+/// How many characters of an unknown argument's name a refusal repeats.
+const LONGEST_SHOWN_KEY: usize = 64;
 /// Leaves no `:`, so that no user's prefix begins with another's, and nothing that JSON escapes.
 const IN_ID: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
@@ -39,7 +41,33 @@ impl<'a> Arguments<'a> {
         self.user
     }
 
-    /// The argument `key`, which must be text if it is there.
+    /// Refuses the call if it has an argument that is not in `known`, in exactly that spelling.
+    ///
+    /// A later release of the backend may give any other name a meaning that crosses tenants.
+    pub fn only(&self, known: &[&str]) -> Result<(), Refusal> {
+        for (key, _) in json::members(self.object) {
+            let key = key.decoded();
+            if known.contains(&key.as_ref()) {
+                continue;
+            }
+            if let Some(name) = known.iter().find(|name| name.eq_ignore_ascii_case(&key)) {
+                return Err(miswritten(name));
+            }
+            let shown: String = key.escape_debug().take(LONGEST_SHOWN_KEY).collect();
+            let cause = format!(
+                "the argument `{shown}` is not known to keep this tool to its caller. Leave it out"
+            );
+            return Err(Refusal::CrossesTenants(cause.into()));
+        }
+        Ok(())
+    }
+
+    /// Returns whether the call has the argument `key` with any value but `false`.
+    pub fn is_switched_on(&self, key: &'static str) -> Result<bool, Refusal> {
+        Ok(self.written(key)?.is_some_and(|value| value != "false"))
+    }
+
+    /// Returns the argument `key`, and refuses the call if it is not a string.
     pub fn text(&self, key: &'static str) -> Result<Option<Cow<'a, str>>, Refusal> {
         Ok(self.find(key)?.map(|(_, text)| text))
     }
@@ -72,23 +100,32 @@ impl<'a> Arguments<'a> {
         self.splice.finish()
     }
 
-    /// The argument `key`, as it is written and decoded.
+    /// Returns the string argument `key`, both as it is written and decoded.
     fn find(&self, key: &'static str) -> Result<Option<(&'a str, Cow<'a, str>)>, Refusal> {
-        let unclear = |fix| {
-            Refusal::CrossesTenants(
-                format!("the arguments could be read in two ways. {fix}").into(),
-            )
+        let Some(value) = self.written(key)? else {
+            return Ok(None);
         };
-        match json::pick(self.object, [key, "__proto__"]) {
-            Ok([None, None]) => Ok(None),
-            Ok([Some(value), None]) => json::string(value)
-                .map(|text| Some((value, text)))
-                .ok_or_else(|| unclear(format!("Give `{key}` as a string, or leave it out"))),
-            Err(CaseMismatch(name)) if name == key => {
-                Err(unclear(format!("Write the key exactly as `{key}`")))
-            }
-            // In JavaScript its members can become those of the object around it.
-            Ok([_, Some(_)]) | Err(_) => Err(unclear("Leave out `__proto__`".to_owned())),
+        match json::string(value) {
+            Some(text) => Ok(Some((value, text))),
+            None => Err(ambiguous(&format!(
+                "Give `{key}` as a string, or leave it out"
+            ))),
         }
     }
+
+    /// Returns the JSON text of the argument `key`.
+    fn written(&self, key: &'static str) -> Result<Option<&'a str>, Refusal> {
+        match json::pick(self.object, [key]) {
+            Ok([value]) => Ok(value),
+            Err(CaseMismatch(name)) => Err(miswritten(name)),
+        }
+    }
+}
+
+fn miswritten(key: &str) -> Refusal {
+    ambiguous(&format!("Write the key exactly as `{key}`"))
+}
+
+fn ambiguous(fix: &str) -> Refusal {
+    Refusal::CrossesTenants(format!("the arguments could be read in two ways. {fix}").into())
 }

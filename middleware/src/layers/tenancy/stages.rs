@@ -41,13 +41,13 @@ pub(super) struct Tools {
 }
 
 impl Tools {
-    fn verdict(&self, name: &str) -> ToolRule {
+    /// Returns the verdict on the tool that `name` runs, or `None` if the operator trusts it.
+    fn verdict(&self, name: &str) -> Option<ToolRule> {
         let tool = tool_run_for(name);
         if self.trusted.contains(tool) {
-            ToolRule::Pass
-        } else {
-            memory_core::verdict(tool)
+            return None;
         }
+        Some(memory_core::verdict(tool))
     }
 
     /// What `target` does to other tenants, if no argument can prevent it.
@@ -55,9 +55,9 @@ impl Tools {
         let Target::Tool(name) = target else {
             return None;
         };
-        match self.verdict(name) {
+        match self.verdict(name)? {
             ToolRule::Refuse(harm) => Some(harm),
-            ToolRule::Pass | ToolRule::Confine(_) => None,
+            ToolRule::Pass(_) | ToolRule::Confine(..) => None,
         }
     }
 }
@@ -81,7 +81,7 @@ impl Policy for Tools {
     }
 }
 
-/// Checks and completes the arguments of the tools that are safe only with the right ones.
+/// Refuses arguments that the profile does not know, and checks and completes those that it does.
 pub(super) struct Confine {
     pub tools: Tools,
     pub profile: Profile,
@@ -95,9 +95,11 @@ impl Check for Confine {
         let Some(message) = &call.message else {
             return Ok(None);
         };
-        let Some(ToolRule::Confine(confine)) = message.tool().map(|tool| self.tools.verdict(tool))
-        else {
-            return Ok(None);
+        let (known, confine) = match message.tool().and_then(|tool| self.tools.verdict(tool)) {
+            Some(ToolRule::Pass(known)) => (known, None),
+            Some(ToolRule::Confine(known, confine)) => (known, Some(confine)),
+            // The policy stage refuses a whole tool, so that lists and calls agree.
+            Some(ToolRule::Refuse(_)) | None => return Ok(None),
         };
         let caller = call.identity()?;
         if !self.profile.has_named(caller) {
@@ -112,7 +114,10 @@ impl Check for Confine {
             .get(SESSION_ID)
             .map(HeaderValue::as_bytes);
         let mut arguments = Arguments::new(message, caller.user_id(), session.unwrap_or_default());
-        confine(&mut arguments)?;
+        arguments.only(known)?;
+        if let Some(confine) = confine {
+            confine(&mut arguments)?;
+        }
         if let Some(bytes) = arguments.finish() {
             call.replace_message(bytes, &self.limits)?
                 .resolve_tool(tool_run_for);

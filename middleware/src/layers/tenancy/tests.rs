@@ -111,8 +111,8 @@ fn the_docs_give_every_tool_its_verdict() {
     .unwrap();
     for (tool, verdict) in TOOLS {
         let heading = match verdict {
-            ToolRule::Pass => "Passed",
-            ToolRule::Confine(_) => "Confined",
+            ToolRule::Pass(_) => "Passed",
+            ToolRule::Confine(..) => "Confined",
             ToolRule::Refuse(_) => "Refused",
         };
         let section = page
@@ -124,6 +124,28 @@ fn the_docs_give_every_tool_its_verdict() {
             first_cells.any(|cell| cell.contains(&format!("`{tool}`"))),
             "{tool} is not under {heading}"
         );
+    }
+}
+
+#[test]
+fn the_docs_list_exactly_the_arguments_that_each_tool_may_have() {
+    let page = include_str!("../../../../docs/memory-core.md");
+    let section = page.split("\n## Arguments\n").nth(1).unwrap();
+    for (tool, verdict) in TOOLS {
+        let (ToolRule::Pass(known) | ToolRule::Confine(known, _)) = verdict else {
+            continue;
+        };
+        let row = section
+            .lines()
+            .find(|row| {
+                row.split('|')
+                    .nth(1)
+                    .is_some_and(|cell| cell.contains(&format!("`{tool}`")))
+            })
+            .unwrap_or_else(|| panic!("{tool} has no row"));
+        let cell = row.split('|').nth(2).unwrap();
+        let listed: Vec<&str> = cell.split('`').skip(1).step_by(2).collect();
+        assert_eq!(listed, known, "{tool}");
     }
 }
 
