@@ -37,13 +37,12 @@ pub fn audit_log(config: &Config, cx: &mut Context) -> Result<Option<AuditLog>, 
         }
         return Ok(None);
     }
-    let open = |cx: &mut Context| {
-        let log = file
-            .as_ref()
-            .map_or_else(|| AuditLog::new(std::io::stdout()), AuditLog::open);
-        log.map_err(|error| cx.locate_error("audit", error))
-    };
-    cx.reuse(&file, open).map(Some)
+    let log = cx.parts.reuse(file, |file| match file {
+        Some(file) => AuditLog::open(file),
+        None => AuditLog::new(std::io::stdout()),
+    });
+    let log = log.map_err(|error| cx.locate_error("audit", error))?;
+    Ok(Some(log.get()))
 }
 
 /// `None` without a trail, and for one on stdout.

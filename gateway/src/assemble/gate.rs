@@ -1,5 +1,6 @@
 //! A route's gate.
 
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use seatgate::{
@@ -79,39 +80,52 @@ pub fn body_limits(table: &Limits, cx: &mut Context) -> Result<seatgate::Limits,
             format!("{key} would end every request: make it longer"),
         ));
     }
-    // Over HTTP/2 a connection carries many requests, and each needs a connection to the upstream.
-    let requests = table.on_connections().connections;
-    let key = (
-        table.body,
-        table.depth,
-        table.body_timeout,
-        table.buffered,
-        requests,
-        table.requests_per_caller,
-    );
-    cx.reuse(key, |cx| {
-        let mut limits = seatgate::Limits::default().requests(requests);
-        if let Some(count) = table.requests_per_caller {
+    let settings = BudgetSettings {
+        body: table.body,
+        depth: table.depth,
+        body_timeout: table.body_timeout,
+        buffered: table.buffered,
+        // Over HTTP/2 a connection carries many requests, and each needs a connection to the upstream.
+        requests: table.on_connections().connections,
+        requests_per_caller: table.requests_per_caller,
+    };
+    let limits = cx.parts.reuse(settings, BudgetSettings::build);
+    Ok(limits
+        .map_err(|error| cx.locate_error("limits", error))?
+        .get())
+}
+
+/// What the library's limits are built from. A reload keeps their counts while these stay the same.
+#[derive(PartialEq)]
+struct BudgetSettings {
+    body: Option<ByteSize>,
+    depth: Option<usize>,
+    body_timeout: Option<HumanDuration>,
+    buffered: Option<ByteSize>,
+    requests: usize,
+    requests_per_caller: Option<NonZeroUsize>,
+}
+
+impl BudgetSettings {
+    fn build(&self) -> Result<seatgate::Limits, ConfigError> {
+        let mut limits = seatgate::Limits::default().requests(self.requests);
+        if let Some(count) = self.requests_per_caller {
             limits = limits.requests_per_caller(count.get());
         }
-        if let Some(ByteSize(bytes)) = table.body {
-            limits = limits
-                .body(bytes)
-                .map_err(|error| cx.locate_error("limits", error))?;
+        if let Some(ByteSize(bytes)) = self.body {
+            limits = limits.body(bytes)?;
         }
-        if let Some(levels) = table.depth {
-            limits = limits
-                .depth(levels)
-                .map_err(|error| cx.locate_error("limits", error))?;
+        if let Some(levels) = self.depth {
+            limits = limits.depth(levels)?;
         }
-        if let Some(HumanDuration(timeout)) = table.body_timeout {
+        if let Some(HumanDuration(timeout)) = self.body_timeout {
             limits = limits.body_timeout(timeout);
         }
-        if let Some(ByteSize(bytes)) = table.buffered {
+        if let Some(ByteSize(bytes)) = self.buffered {
             limits = limits.buffered(bytes);
         }
         Ok(limits)
-    })
+    }
 }
 
 fn with_route_settings(

@@ -1,18 +1,43 @@
 //! The store of user pins.
 
-use seatgate::{Finding, UserPins};
+use seatgate::graph::Graph;
+use seatgate::{ConfigError, Finding, UserPins};
 
 use super::graph;
+use super::location::Location;
 use super::redis::redis;
 use crate::config::pins::{KEY, Place, chosen, has_provider, place, without_file};
-use crate::config::stores::Redis;
-use crate::config::{Config, Context, Purpose};
+use crate::config::{Config, Context, Purpose, Reused, state};
 use crate::error::UsageError;
 
 /// The configured pins. Under [`Purpose::Check`] they are read-only, and a missing file stays missing.
 pub fn open(config: &Config, cx: &mut Context) -> Result<Option<UserPins>, UsageError> {
     let place = place(config, cx)?;
-    open_at(&place, config, cx)
+    let store = match &place {
+        Place::Off => return Ok(None),
+        Place::Graph => None,
+        Place::Redis => Some(Location::of(
+            state::Place::Redis,
+            "user pins",
+            KEY,
+            config,
+            cx,
+        )?),
+        Place::File(path) => Some(Location::File(path.clone())),
+    };
+    let mut graph = None;
+    if config.graph.is_some() || place == Place::Graph {
+        graph = Some(graph::open(config, cx)?);
+    }
+    let settings = PinSettings {
+        store,
+        graph,
+        purpose: cx.purpose,
+    };
+    match cx.parts.reuse(settings, PinSettings::build) {
+        Ok(pins) => Ok(pins.get()),
+        Err(error) => Err(cx.error(KEY, format!("{error}{}", without_file(cx)))),
+    }
 }
 
 /// What `seatgate doctor` reports about the pins.
@@ -27,7 +52,7 @@ pub async fn diagnose(config: &Config, cx: &mut Context) -> Result<Vec<Finding>,
     };
     let mut findings = pins.diagnose().await;
     if chosen(config, cx).is_none()
-        && config.graph.is_some()
+        && place(config, cx)? == Place::Graph
         && let Some(redis) = redis(config, cx)?
         && UserPins::in_redis(&redis)
             .accounts()
@@ -44,44 +69,29 @@ pub async fn diagnose(config: &Config, cx: &mut Context) -> Result<Vec<Finding>,
     Ok(findings)
 }
 
-fn open_at(
-    place: &Place,
-    config: &Config,
-    cx: &mut Context,
-) -> Result<Option<UserPins>, UsageError> {
-    let graph = config
-        .graph
-        .as_ref()
-        .map(|_| graph::path(config, cx))
-        .transpose()?;
-    // Its settings are part of the key, and the files that it reads are noticed by `reuse`.
-    let settings = config
-        .redis
-        .as_ref()
-        .filter(|_| *place == Place::Redis)
-        .map(Redis::key);
-    cx.reuse((place, graph, settings, cx.purpose), |cx| {
-        let pins = match (place, cx.purpose) {
-            (Place::Off, _) => return Ok(None),
-            (Place::Graph, _) => return Ok(Some(UserPins::in_graph(&graph::open(config, cx)?))),
-            (Place::Redis, _) => {
-                let missing = "there is no Redis to keep user pins in: add [redis]";
-                Ok(UserPins::in_redis(
-                    &redis(config, cx)?.ok_or_else(|| cx.error(KEY, missing))?,
-                ))
-            }
-            (Place::File(path), Purpose::Run) => UserPins::open(path),
-            (Place::File(path), Purpose::Check) => UserPins::open_read_only(path),
+/// What the pins are built from. A reload keeps their cache while these stay the same.
+#[derive(PartialEq)]
+struct PinSettings {
+    /// `None` keeps the pins in the graph.
+    store: Option<Location>,
+    graph: Option<Reused<Graph>>,
+    purpose: Purpose,
+}
+
+impl PinSettings {
+    fn build(&self) -> Result<Option<UserPins>, ConfigError> {
+        let mut pins = match (&self.store, self.purpose) {
+            (None, _) => return Ok(self.graph.as_deref().map(UserPins::in_graph)),
+            (Some(Location::Redis(redis)), _) => UserPins::in_redis(redis),
+            (Some(Location::File(path)), Purpose::Run) => UserPins::open(path)?,
+            (Some(Location::File(path)), Purpose::Check) => UserPins::open_read_only(path)?,
         };
-        let mut pins =
-            pins.map_err(|error| cx.error(KEY, format!("{error}{}", without_file(cx))))?;
-        if config.graph.is_some() {
-            pins = pins.honouring(&graph::open(config, cx)?);
+        if let Some(graph) = &self.graph {
+            pins = pins.honouring(graph);
         }
-        Ok(Some(if cx.purpose == Purpose::Check {
-            pins.read_only()
-        } else {
-            pins
-        }))
-    })
+        if self.purpose == Purpose::Check {
+            pins = pins.read_only();
+        }
+        Ok(Some(pins))
+    }
 }

@@ -21,18 +21,18 @@ pub(super) fn layer(
     let mut limits = Vec::new();
     for (number, limit) in route.limit.iter().enumerate() {
         let place = format!("route.{index}.limit.{number}");
-        limits.push(cx.reuse((path, limit), |cx| {
-            build(limit).map_err(|error| cx.locate_error(&place, error))
-        })?);
+        let settings = (path.to_owned(), limit.clone());
+        let limit = cx.parts.reuse(settings, |(_, limit)| build(limit));
+        limits.push(limit.map_err(|error| cx.locate_error(&place, error))?.get());
     }
-    let layer = RateLimitLayer::new(path, limits);
+    let mut layer = RateLimitLayer::new(path, limits);
     // `explain` must not spend the caller's real allowance.
-    Ok(Some(
-        match redis(config, cx)?.filter(|_| cx.purpose == Purpose::Run) {
-            Some(redis) => layer.shared(redis),
-            None => layer,
-        },
-    ))
+    if let Some(redis) = redis(config, cx)?
+        && cx.purpose == Purpose::Run
+    {
+        layer = layer.shared(redis.get());
+    }
+    Ok(Some(layer))
 }
 
 fn build(table: &Limit) -> Result<RateLimit, ConfigError> {

@@ -1,58 +1,96 @@
 //! The seat registry, its verifier and its leases.
 
-use seatgate::seat::{History, Registry, SeatVerifier};
-use seatgate::{GateBuilder, SingleSessionLayer, Source};
+use std::path::PathBuf;
 
+use seatgate::seat::{History, Registry, SeatVerifier};
+use seatgate::{ConfigError, GateBuilder, SingleSessionLayer, Source};
+
+use super::location::Location;
 use super::redis::redis;
-use crate::config::stores::Redis;
-use crate::config::{Config, Context, HumanDuration};
+use crate::config::{Config, Context, HumanDuration, Reused, state};
 use crate::error::UsageError;
 
 const SOURCE: &str = "seats";
 
-/// The registry that `[seats]` names, with its tokens folder.
-pub fn registry(config: &Config, cx: &mut Context) -> Result<Registry, UsageError> {
-    let Some(seats) = &config.seats else {
-        return Err(cx.error(
-            "",
-            "there are no seats in this configuration: add a [seats] table",
-        ));
-    };
-    let registry = if seats.in_redis() {
-        let redis = redis(config, cx)?.ok_or_else(|| {
-            cx.error(
-                "seats.registry",
-                r#"add a [redis] table with a url, such as "redis://127.0.0.1:6379""#,
-            )
-        })?;
-        Registry::redis(&redis, &seats.plane)
-    } else {
-        Registry::file(cx.path(&seats.registry), &seats.plane)
-    };
-    let registry = match seats.stale_grace {
-        Some(HumanDuration(grace)) => registry.and_then(|registry| registry.stale_grace(grace)),
-        None => registry,
-    };
-    Ok(registry
-        .map_err(|error| cx.locate_error("seats", error))?
-        .tokens_dir(cx.path(&seats.tokens_dir)))
+/// What the registry is built from.
+#[derive(PartialEq)]
+struct RegistrySettings {
+    location: Location,
+    plane: String,
+    tokens_dir: PathBuf,
+    stale_grace: Option<HumanDuration>,
 }
 
+/// What the verifier is built from. A reload keeps its copy of the registry while these stay the same.
+#[derive(PartialEq)]
+struct VerifierSettings {
+    registry: RegistrySettings,
+    history: Reused<History>,
+}
+
+/// Opens the registry that `[seats]` names, with its folder of token files.
+///
+/// # Errors
+///
+/// Fails if there is no `[seats]`, or on a mistake in it.
+pub fn registry(config: &Config, cx: &mut Context) -> Result<Registry, UsageError> {
+    RegistrySettings::read(config, cx)?
+        .build()
+        .map_err(|error| cx.locate_error("seats", error))
+}
+
+/// Builds the credential source for seats. The list is empty without `[seats]`.
+///
+/// # Errors
+///
+/// Fails on a mistake in `[seats]` or `[redis]`.
 pub fn sources(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageError> {
     // A mistake in [redis] is reported even if nothing uses it yet.
     redis(config, cx)?;
     let Some(seats) = &config.seats else {
         return Ok(Vec::new());
     };
-    // Kept apart from the verifier, so that no change of settings lets an older registry in.
-    let history = cx.reuse(&seats.plane, |_| Ok(History::default()))?;
-    let verifier = cx.reuse((seats, config.redis.as_ref().map(Redis::key)), |cx| {
-        SeatVerifier::with_history(&registry(config, cx)?, history)
-            .map_err(|error| cx.locate_error("seats", error))
-    })?;
+    let settings = VerifierSettings {
+        registry: RegistrySettings::read(config, cx)?,
+        // The history outlives the verifier, so that no change of settings lets an older registry in.
+        history: cx.parts.keep(seats.plane.clone(), |_| History::default()),
+    };
+    let verifier = cx.parts.reuse(settings, |settings| {
+        SeatVerifier::with_history(&settings.registry.build()?, settings.history.get())
+    });
+    let verifier = verifier.map_err(|error| cx.locate_error("seats", error))?;
     Ok(vec![
-        Source::new(SOURCE, verifier).user_prefix(&seats.user_prefix),
+        Source::new(SOURCE, verifier.get()).user_prefix(&seats.user_prefix),
     ])
+}
+
+impl RegistrySettings {
+    fn read(config: &Config, cx: &mut Context) -> Result<Self, UsageError> {
+        let Some(seats) = &config.seats else {
+            return Err(cx.error(
+                "",
+                "there are no seats in this configuration: add a [seats] table",
+            ));
+        };
+        let place = state::seats(config, cx);
+        Ok(Self {
+            location: Location::of(place, "seats", "seats.registry", config, cx)?,
+            plane: seats.plane.clone(),
+            tokens_dir: cx.path(&seats.tokens_dir),
+            stale_grace: seats.stale_grace,
+        })
+    }
+
+    fn build(&self) -> Result<Registry, ConfigError> {
+        let mut registry = match &self.location {
+            Location::File(path) => Registry::file(path, &self.plane)?,
+            Location::Redis(redis) => Registry::redis(redis, &self.plane)?,
+        };
+        if let Some(HumanDuration(grace)) = self.stale_grace {
+            registry = registry.stale_grace(grace)?;
+        }
+        Ok(registry.tokens_dir(&self.tokens_dir))
+    }
 }
 
 /// Gives the gate of `config.route[index]` its leases, if seats have one session each.
@@ -75,9 +113,12 @@ pub fn extend(
         };
     }
     let route = config.route[index].path.trim_end_matches('/');
-    let mut leases = cx.reuse(route, |_| Ok(SingleSessionLayer::new(route)))?;
+    let mut leases = cx
+        .parts
+        .keep(route.to_owned(), |route| SingleSessionLayer::new(route))
+        .get();
     if let Some(redis) = redis(config, cx)? {
-        if config.secret_file.is_none() && config.secret_env.is_none() {
+        if !config.has_secret() {
             let message = "without secret_file, a restart ends every session while its lease still locks the seat";
             tracing::warn!("{}", cx.error("seats.single_session", message));
         }

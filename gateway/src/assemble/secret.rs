@@ -1,7 +1,7 @@
 //! What keys sessions, tasks and assertions.
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use secrecy::{ExposeSecret, SecretSlice, SecretString};
 
@@ -9,7 +9,20 @@ use crate::config::{Config, Context, Purpose, state};
 use crate::error::UsageError;
 use crate::secrets::{random_secret, read_secret};
 
-pub const SECRET_FILE: &str = "seatgate.secret";
+/// What the self-made secret is built from. A reload keeps it while these stay the same, even if it could not be
+/// saved.
+#[derive(PartialEq)]
+struct SelfMadeSettings {
+    path: PathBuf,
+    purpose: Purpose,
+}
+
+/// The secret that the gateway made for itself.
+struct SelfMade {
+    secret: SecretString,
+    /// Why it lasts only as long as the process, if it does.
+    unsaved: Option<String>,
+}
 
 pub fn load(config: &Config, cx: &mut Context) -> Result<SecretSlice<u8>, UsageError> {
     match cx.key(
@@ -18,13 +31,7 @@ pub fn load(config: &Config, cx: &mut Context) -> Result<SecretSlice<u8>, UsageE
         config.secret_env.as_deref(),
     )? {
         Some(key) => Ok(key),
-        None => cx.reuse("default secret", |cx| {
-            Ok(default_secret(config, cx)?
-                .expose_secret()
-                .as_bytes()
-                .to_vec()
-                .into())
-        }),
+        None => self_made(config, cx),
     }
 }
 
@@ -37,30 +44,42 @@ pub fn previous(config: &Config, cx: &mut Context) -> Result<Option<SecretSlice<
     )
 }
 
-/// Made at the first start and kept, or a restart would cut every caller off from their running tasks.
-fn default_secret(config: &Config, cx: &Context) -> Result<SecretString, UsageError> {
-    let path = state::path(SECRET_FILE, cx);
-    let fresh = random_secret()?;
-    if cx.purpose == Purpose::Run
-        && !path.exists()
-        && let Err(error) = create(&path, &fresh)
-        && !path.exists()
+fn self_made(config: &Config, cx: &mut Context) -> Result<SecretSlice<u8>, UsageError> {
+    let settings = SelfMadeSettings {
+        path: state::secret_file(config, cx),
+        purpose: cx.purpose,
+    };
+    let made = cx.parts.reuse(settings, SelfMadeSettings::build)?;
+    if let Some(cause) = &made.unsaved
+        && config.sign_in.is_some()
     {
-        let path = path.display();
-        if config.sign_in.is_some() {
-            return Err(cx.error(
-                "sign_in",
-                format!("cannot write {path}: {error}. A restart would sign everyone out: set secret_file"),
-            ));
-        }
-        tracing::warn!(
-            "cannot write {path}: {error}. Sessions and tasks end with this process: set secret_file"
-        );
+        let message = format!("{cause}. A restart would sign everyone out: set secret_file");
+        return Err(cx.error("sign_in", message));
     }
-    if path.exists() {
-        read_secret(&path).map_err(UsageError::new)
-    } else {
-        Ok(fresh.into())
+    Ok(made.secret.expose_secret().as_bytes().to_vec().into())
+}
+
+impl SelfMadeSettings {
+    /// Reads the secret, and makes it at the first start. Without the file, a restart would cut every caller off
+    /// from their running tasks.
+    fn build(&self) -> Result<SelfMade, UsageError> {
+        let fresh = random_secret()?;
+        let mut unsaved = None;
+        if self.purpose == Purpose::Run
+            && !self.path.exists()
+            && let Err(error) = create(&self.path, &fresh)
+            && !self.path.exists()
+        {
+            let cause = format!("cannot write {}: {error}", self.path.display());
+            tracing::warn!("{cause}. Sessions and tasks end with this process: set secret_file");
+            unsaved = Some(cause);
+        }
+        let secret = if self.path.exists() {
+            read_secret(&self.path).map_err(UsageError::new)?
+        } else {
+            fresh.into()
+        };
+        Ok(SelfMade { secret, unsaved })
     }
 }
 

@@ -1,50 +1,13 @@
-//! Sign-in, and its store of grants.
-
-use std::path::Path;
+//! Builds sign-in from `[sign_in]`.
 
 use seatgate::Source;
-use seatgate::sign_in::{Grants, Provider, SignIn, SignInBuilder};
+use seatgate::sign_in::{Provider, SignIn, SignInBuilder};
 use secrecy::ExposeSecret;
 
-use super::redis::redis;
+pub use super::grants::grants;
 use super::{audit, secret};
-use crate::config::stores::Redis;
-use crate::config::{Config, Context, Purpose, sign_in, state};
+use crate::config::{Config, Context, sign_in};
 use crate::error::UsageError;
-
-/// A reload keeps the store, with its copy and counts, while its place stays the same.
-pub fn grants(config: &Config, cx: &mut Context) -> Result<Grants, UsageError> {
-    let table = config
-        .sign_in
-        .as_ref()
-        .ok_or_else(|| cx.error("", "there is no [sign_in], so there are no grants"))?;
-    if table.store.as_deref() == Some(Path::new("redis")) {
-        if config.secret_file.is_none() && config.secret_env.is_none() {
-            return Err(cx.error(
-                "sign_in.store",
-                "replicas must share the secret behind their grants: set secret_file",
-            ));
-        }
-        return cx.reuse(config.redis.as_ref().map(Redis::key), |cx| {
-            let missing = "there is no Redis to keep grants in: add [redis]";
-            Ok(Grants::in_redis(
-                &redis(config, cx)?.ok_or_else(|| cx.error("sign_in.store", missing))?,
-            ))
-        });
-    }
-    let path = table
-        .store
-        .as_ref()
-        .map_or_else(|| state::path("grants.sqlite", cx), |path| cx.path(path));
-    cx.reuse(&path, |cx| {
-        let grants = if cx.purpose == Purpose::Run {
-            Grants::open(&path)
-        } else {
-            Grants::open_read_only(&path)
-        };
-        grants.map_err(|error| cx.locate_error("sign_in", error))
-    })
-}
 
 /// `source`, also with the tokens from signing in if it is the one that people sign in at.
 pub(super) fn extend(

@@ -33,60 +33,101 @@ pub fn acceptor(table: &Tls, cx: &mut Context) -> Result<TlsAcceptor, UsageError
     Ok(Arc::new(config).into())
 }
 
-/// Trusts the route's CAs, or else the system's, and shows its certificate. Plain http needs none of that.
-pub fn client(
-    route: &Route,
-    place: &str,
-    is_https: bool,
-    cx: &mut Context,
-) -> Result<ClientConfig, UsageError> {
-    let [ca, cert, key] = ["ca", "cert", "key"].map(|part| format!("{place}.upstream_{part}_file"));
-    if !is_https {
-        if let Some(place) = route
-            .upstream_ca_file
-            .as_ref()
-            .map(|_| &ca)
-            .or(route.upstream_cert_file.as_ref().map(|_| &cert))
-        {
-            return Err(cx.error(
-                place,
-                "a certificate is of no use with http: make the URL https",
-            ));
+/// How connections to one upstream are secured.
+#[derive(PartialEq)]
+pub enum ClientTls {
+    /// Plain HTTP, which trusts no certificate.
+    Off,
+    On {
+        /// The certificates to trust, or `None` for the system's.
+        trusted: Option<Vec<CertificateDer<'static>>>,
+        /// The gateway's own certificate chain and its key.
+        identity: Option<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)>,
+    },
+}
+
+/// Why an upstream's TLS settings cannot be used.
+pub struct TlsError {
+    /// The route's key that is at fault.
+    pub key: &'static str,
+    pub message: String,
+}
+
+impl ClientTls {
+    /// Reads the certificates that the route at `place` names.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a file holds no certificate or key, or if the route names one and its URL is not `https`.
+    pub fn read(
+        route: &Route,
+        place: &str,
+        is_https: bool,
+        cx: &mut Context,
+    ) -> Result<Self, UsageError> {
+        let ca_place = format!("{place}.upstream_ca_file");
+        let cert_place = format!("{place}.upstream_cert_file");
+        let key_place = format!("{place}.upstream_key_file");
+        if !is_https {
+            let message = "a certificate is of no use with http: make the URL https";
+            if route.upstream_ca_file.is_some() {
+                return Err(cx.error(&ca_place, message));
+            }
+            if route.upstream_cert_file.is_some() {
+                return Err(cx.error(&cert_place, message));
+            }
+            return Ok(Self::Off);
         }
-        let builder = ClientConfig::builder_with_provider(default_provider().into());
-        let builder = builder
-            .with_safe_default_protocol_versions()
-            .map_err(|error| cx.error(place, error))?;
-        return Ok(builder
-            .with_root_certificates(RootCertStore::empty())
-            .with_no_client_auth());
+        let mut trusted = None;
+        if let Some(file) = &route.upstream_ca_file {
+            trusted = Some(certificates(cx, &ca_place, file)?);
+        }
+        let mut identity = None;
+        if let Some(cert_file) = &route.upstream_cert_file
+            && let Some(key_file) = &route.upstream_key_file
+        {
+            let chain = certificates(cx, &cert_place, cert_file)?;
+            let pem = cx.secret_bytes(&key_place, key_file)?;
+            identity = Some((chain, private_key(&pem, &key_place, cx)?));
+        }
+        Ok(Self::On { trusted, identity })
     }
-    let trusted = match &route.upstream_ca_file {
-        Some(path) => certificates(cx, &ca, path)?,
-        None => rustls_native_certs::load_native_certs().certs,
-    };
-    let builder = seatgate::util::tls_trusting(trusted).ok_or_else(|| {
-        cx.error(
-            &ca,
-            "there is no CA to trust: set upstream_ca_file, or install the system's",
-        )
-    })?;
-    let Some((cert_file, key_file)) = route
-        .upstream_cert_file
-        .as_ref()
-        .zip(route.upstream_key_file.as_ref())
-    else {
-        return Ok(builder.with_no_client_auth());
-    };
-    let chain = certificates(cx, &cert, cert_file)?;
-    let pem = cx.secret_bytes(&key, key_file)?;
-    let config = builder.with_client_auth_cert(chain, private_key(&pem, &key, cx)?);
-    config.map_err(|error| {
-        cx.error(
-            &key,
-            format!("{error}: give the key of the first certificate"),
-        )
-    })
+
+    /// Builds the configuration of a TLS client.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no certificate to trust, or if the key does not belong to the certificate.
+    pub fn build(&self) -> Result<ClientConfig, TlsError> {
+        let Self::On { trusted, identity } = self else {
+            let builder = ClientConfig::builder_with_provider(default_provider().into())
+                .with_safe_default_protocol_versions()
+                .map_err(|error| TlsError {
+                    key: "upstream",
+                    message: error.to_string(),
+                })?;
+            return Ok(builder
+                .with_root_certificates(RootCertStore::empty())
+                .with_no_client_auth());
+        };
+        let trusted = trusted
+            .clone()
+            .unwrap_or_else(|| rustls_native_certs::load_native_certs().certs);
+        let builder = seatgate::util::tls_trusting(trusted).ok_or_else(|| TlsError {
+            key: "upstream_ca_file",
+            message: "there is no CA to trust: set upstream_ca_file, or install the system's"
+                .into(),
+        })?;
+        let Some((chain, key)) = identity else {
+            return Ok(builder.with_no_client_auth());
+        };
+        builder
+            .with_client_auth_cert(chain.clone(), key.clone_key())
+            .map_err(|error| TlsError {
+                key: "upstream_key_file",
+                message: format!("{error}: give the key of the first certificate"),
+            })
+    }
 }
 
 /// The parser's own error may quote the file.

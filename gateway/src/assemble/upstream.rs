@@ -6,66 +6,99 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, HeaderValue};
-use seatgate::Gate;
+use http::{HeaderMap, HeaderValue, Uri};
+use seatgate::{Gate, Profile};
 use secrecy::ExposeSecret;
 
-use super::{program, tls};
-use crate::config::{Config, Context, Route};
+use super::program;
+use super::tls::{ClientTls, TlsError};
+use crate::config::{Config, Context, Reused, Route};
 use crate::error::UsageError;
 use crate::upstream::Upstream;
 use crate::upstream::bridge::{Bridge, Bridged, Capacity};
 use crate::upstream::http::{self as over_http, Client, Via, is_settable, parse_url};
 use crate::upstream::sse::Sse;
+use crate::upstream::stdio::Program;
 
+/// What the connection pool to an upstream is built from. A reload keeps the pool while these stay the same.
+#[derive(PartialEq)]
+struct ClientSettings {
+    uri: Uri,
+    via: Via,
+    tls: ClientTls,
+    connect_timeout: Duration,
+}
+
+/// What an HTTP upstream is built from.
+#[derive(PartialEq)]
+struct HttpSettings {
+    uri: Uri,
+    client: Reused<Client>,
+    headers: HeaderMap,
+    response_timeout: Duration,
+}
+
+/// What a bridge is built from. A reload keeps its running servers and sessions while these stay the same.
+#[derive(PartialEq)]
+struct BridgeSettings {
+    /// Two routes never share a server, even if all else is equal.
+    path: String,
+    /// A profile changes the user ids that servers are started with.
+    profile: Option<Profile>,
+    server: BridgedServer,
+    capacity: Capacity,
+}
+
+#[derive(PartialEq)]
+enum BridgedServer {
+    Process(Program),
+    Sse(HttpSettings),
+}
+
+/// Builds the upstream of `config.route[index]`, which sits behind `gate`.
 pub(super) fn build(
     config: &Config,
     index: usize,
     gate: &Gate,
     cx: &mut Context,
 ) -> Result<Upstream, UsageError> {
-    let (route, place) = (&config.route[index], &format!("route.{index}"));
+    let route = &config.route[index];
+    let place = &format!("route.{index}");
     if !route.is_bridged() {
-        return http(config, route, place, cx).map(Upstream::StreamableHttp);
+        let settings = HttpSettings::read(config, route, place, cx)?;
+        return Ok(Upstream::StreamableHttp(settings.build()));
     }
-    // A reload keeps the running servers while these stay the same.
-    let variable = route.upstream_token.as_ref().map(|token| &token.env);
-    let started_by = (
-        &route.path,
-        &route.command,
-        &route.process,
-        variable,
-        route.profile(),
-    );
-    let reached_by = (
-        client_key(config, route),
-        &route.upstream_header,
-        &route.upstream_bearer_file,
-        &route.upstream_bearer_env,
-    );
-    let bridge = cx.reuse(
-        (started_by, route.command.is_none().then_some(reached_by)),
-        |cx| {
-            Ok(match &route.command {
-                Some(words) => Bridge::new(
-                    program::build(route, words, place, cx)?,
-                    capacity(route, 64, 4),
-                ),
-                None => Bridge::new(
-                    Sse(http(config, route, place, cx)?),
-                    capacity(route, 1024, 16),
-                ),
-            })
-        },
-    )?;
-    Ok(Upstream::Bridged(
-        Bridged {
-            bridge,
-            gate: gate.clone(),
-            response_timeout: config.limits.response_timeout.0,
+    let (server, capacity) = match &route.command {
+        Some(words) => {
+            let program = program::build(route, words, place, cx)?;
+            (BridgedServer::Process(program), capacity(route, 64, 4))
         }
-        .into(),
-    ))
+        None => {
+            let http = HttpSettings::read(config, route, place, cx)?;
+            (BridgedServer::Sse(http), capacity(route, 1024, 16))
+        }
+    };
+    let settings = BridgeSettings {
+        path: route.path.clone(),
+        profile: route.profile(),
+        server,
+        capacity,
+    };
+    let bridged = Bridged {
+        bridge: cx.parts.keep(settings, BridgeSettings::build).get(),
+        gate: gate.clone(),
+        response_timeout: config.limits.response_timeout.0,
+    };
+    Ok(Upstream::Bridged(bridged.into()))
+}
+
+impl BridgeSettings {
+    fn build(&self) -> Bridge {
+        match &self.server {
+            BridgedServer::Process(program) => Bridge::new(program.clone(), self.capacity),
+            BridgedServer::Sse(http) => Bridge::new(Sse(http.build()), self.capacity),
+        }
+    }
 }
 
 fn capacity(route: &Route, max: usize, max_per_caller: usize) -> Capacity {
@@ -79,49 +112,51 @@ fn capacity(route: &Route, max: usize, max_per_caller: usize) -> Capacity {
     }
 }
 
-fn http(
-    config: &Config,
-    route: &Route,
-    place: &str,
-    cx: &mut Context,
-) -> Result<over_http::Upstream, UsageError> {
-    let uri = parse_url(&route.upstream)
-        .map_err(|cause| cx.error(&format!("{place}.upstream"), cause))?;
-    let client = cx.reuse(client_key(config, route), |cx| {
-        let tls = tls::client(route, place, uri.scheme_str() == Some("https"), cx)?;
-        Ok(Client::new(
-            &uri,
-            via(route, place, cx)?,
-            tls,
-            config.limits.connect_timeout.0,
-        ))
-    })?;
-    Ok(over_http::Upstream::new(
-        uri,
-        client,
-        headers(route, place, cx)?,
-        config.limits.response_timeout.0,
-    ))
+impl HttpSettings {
+    fn read(
+        config: &Config,
+        route: &Route,
+        place: &str,
+        cx: &mut Context,
+    ) -> Result<Self, UsageError> {
+        let uri = parse_url(&route.upstream)
+            .map_err(|cause| cx.error(&format!("{place}.upstream"), cause))?;
+        let settings = ClientSettings {
+            uri: uri.clone(),
+            tls: ClientTls::read(route, place, uri.scheme_str() == Some("https"), cx)?,
+            via: via(route, place, cx)?,
+            connect_timeout: config.limits.connect_timeout.0,
+        };
+        let client = cx.parts.reuse(settings, ClientSettings::build);
+        let client =
+            client.map_err(|error| cx.error(&format!("{place}.{}", error.key), error.message))?;
+        Ok(Self {
+            uri,
+            client,
+            headers: headers(route, place, cx)?,
+            response_timeout: config.limits.response_timeout.0,
+        })
+    }
+
+    fn build(&self) -> over_http::Upstream {
+        over_http::Upstream::new(
+            self.uri.clone(),
+            self.client.get(),
+            self.headers.clone(),
+            self.response_timeout,
+        )
+    }
 }
 
-fn client_key<'a>(config: &Config, route: &'a Route) -> impl std::fmt::Debug + use<'a> {
-    let tls = [
-        &route.upstream_ca_file,
-        &route.upstream_cert_file,
-        &route.upstream_key_file,
-    ];
-    let proxy = (
-        &route.upstream_proxy,
-        &route.upstream_proxy_credentials_file,
-        &route.upstream_proxy_credentials_env,
-    );
-    (
-        &route.upstream,
-        &route.upstream_socket,
-        tls,
-        proxy,
-        config.limits.connect_timeout,
-    )
+impl ClientSettings {
+    fn build(&self) -> Result<Client, TlsError> {
+        Ok(Client::new(
+            &self.uri,
+            self.via.clone(),
+            self.tls.build()?,
+            self.connect_timeout,
+        ))
+    }
 }
 
 fn via(route: &Route, place: &str, cx: &mut Context) -> Result<Via, UsageError> {

@@ -49,11 +49,12 @@ pub(super) fn source(
     let issuers: Vec<_> = config
         .oidc
         .iter()
-        .map(|table| (&table.issuer, &table.client_id))
+        .map(|table| (table.issuer.clone(), table.client_id.clone()))
         .collect();
-    cx.succeed((&route.path, table, issuers), &source)
-        .iter()
-        .for_each(|earlier| source.take_over(earlier));
+    let key = (route.path.clone(), table.clone(), issuers);
+    if let Some(earlier) = cx.parts.succeed(key, source.clone()) {
+        source.take_over(&earlier);
+    }
     Ok(Some(source))
 }
 

@@ -1,19 +1,19 @@
-//! What `assemble` needs beside a configuration: its text, the files it names, and what an earlier
-//! build left to keep.
+//! What `assemble` needs beside a parsed configuration: its text, the files that it names, and the parts that a
+//! reload keeps.
 
-use std::any::{Any, type_name};
-use std::collections::HashMap;
-use std::fmt::{Debug, Display};
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
+use http::Extensions;
 use seatgate::ConfigError;
-use secrecy::{ExposeSecret, SecretSlice, SecretString};
+use secrecy::{ExposeSecret, SecretSlice};
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
+use super::Secret;
 use super::files::{Files, Read};
 use super::mistakes::hint;
+use super::reuse::Parts;
 use crate::error::UsageError;
 use crate::secrets::{one_line, read_file, text_of};
 
@@ -32,14 +32,10 @@ pub struct Context {
     file: Option<PathBuf>,
     text: String,
     reads: Vec<Read>,
-    kept: HashMap<String, ReusedValue>,
-    inherited: HashMap<String, ReusedValue>,
-}
-
-#[derive(Clone)]
-struct ReusedValue {
-    value: Arc<dyn Any + Send + Sync>,
-    reads: Vec<Read>,
+    /// The long-lived parts of this build, which the next reload may keep.
+    pub parts: Parts,
+    /// Values of which a build has one, such as its metrics. A reload does not keep them.
+    singletons: Extensions,
 }
 
 impl Context {
@@ -62,8 +58,8 @@ impl Context {
             file: None,
             text,
             reads: Vec::new(),
-            kept: HashMap::new(),
-            inherited: HashMap::new(),
+            parts: Parts::default(),
+            singletons: Extensions::new(),
         }
     }
 
@@ -170,6 +166,19 @@ impl Context {
         text_of(&self.path(path), bytes).map_err(|cause| self.error(place, cause))
     }
 
+    /// Reads the file that an optional key names as [text](Self::text), if the key is set.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be read or is not UTF-8.
+    pub fn optional_text(
+        &mut self,
+        place: &str,
+        path: Option<&Path>,
+    ) -> Result<Option<String>, UsageError> {
+        path.map(|path| self.text(place, path)).transpose()
+    }
+
     /// The secret that the twin keys `<stem>_file` and `<stem>_env` give, where `stem` is a place such as
     /// `oidc.0.client_secret`.
     pub fn secret(
@@ -177,7 +186,7 @@ impl Context {
         stem: &str,
         file: Option<&Path>,
         env: Option<&str>,
-    ) -> Result<Option<SecretString>, UsageError> {
+    ) -> Result<Option<Secret>, UsageError> {
         let (place, holder, text) = match (file, env) {
             (None, None) => return Ok(None),
             (Some(_), Some(_)) => {
@@ -204,7 +213,7 @@ impl Context {
             }
         };
         one_line(&text)
-            .map(Some)
+            .map(|secret| Some(Secret::from(secret)))
             .map_err(|cause| self.error(&place, format!("{holder} {cause}")))
     }
 
@@ -237,89 +246,14 @@ impl Context {
         ))
     }
 
-    /// Makes a value once for each `key`. After a reload the old one is kept, with its caches and
-    /// connections, unless a file that `make` read through this context has changed.
-    pub fn reuse<T: Clone + Send + Sync + 'static>(
-        &mut self,
-        key: impl Debug,
-        make: impl FnOnce(&mut Self) -> Result<T, UsageError>,
-    ) -> Result<T, UsageError> {
-        let key = format!("{} {key:?}", type_name::<T>());
-        let inherited = || {
-            self.inherited
-                .get(&key)
-                .filter(|old| old.reads.iter().all(Read::is_current))
-        };
-        if let Some(kept) = self.kept.get(&key).or_else(inherited).cloned()
-            && let Some(value) = kept.value.downcast_ref::<T>().cloned()
-        {
-            self.reads.extend(kept.reads.iter().cloned());
-            self.kept.insert(key, kept);
-            return Ok(value);
-        }
-        let first = self.reads.len();
-        let value = make(self)?;
-        self.kept.insert(
-            key,
-            ReusedValue {
-                value: Arc::new(value.clone()),
-                reads: self.reads[first..].to_vec(),
-            },
-        );
-        Ok(value)
-    }
-
-    /// The first value of this type that this build has offered, which is `value` if there was none.
+    /// Makes `value` this build's one value of its type, unless it has one already. Returns the one that it has.
     pub fn once<T: Clone + Send + Sync + 'static>(&mut self, value: T) -> T {
-        let first = self.first().unwrap_or(value);
-        self.kept.insert(
-            type_name::<T>().to_owned(),
-            ReusedValue {
-                value: Arc::new(first.clone()),
-                reads: Vec::new(),
-            },
-        );
-        first
+        self.singletons.get_or_insert(value).clone()
     }
 
-    /// What [`once`](Self::once) was offered, if anything.
-    pub fn first<T: Clone + 'static>(&self) -> Option<T> {
-        self.kept
-            .get(type_name::<T>())?
-            .value
-            .downcast_ref()
-            .cloned()
-    }
-
-    /// Notes `value` for the next build, and returns what the one before noted under `key`.
-    pub fn succeed<T: Clone + Send + Sync + 'static>(
-        &mut self,
-        key: impl Debug,
-        value: &T,
-    ) -> Option<T> {
-        let key = format!("successor {} {key:?}", type_name::<T>());
-        let earlier = self
-            .inherited
-            .get(&key)
-            .and_then(|earlier| earlier.value.downcast_ref::<T>().cloned());
-        self.kept.insert(
-            key,
-            ReusedValue {
-                value: Arc::new(value.clone()),
-                reads: Vec::new(),
-            },
-        );
-        earlier
-    }
-
-    /// Offers [`reuse`](Self::reuse) what the build before this one made.
-    pub fn inherit(&mut self, earlier: &Self) {
-        self.inherited = earlier.kept.clone();
-    }
-
-    /// Lets go of what was offered and not wanted, so that its connections and tasks end.
-    pub fn drop_inherited(&mut self) {
-        self.inherited.clear();
+    /// Returns this build's value of type `T`, if [`once`](Self::once) was given one.
+    pub fn first<T: Clone + Send + Sync + 'static>(&self) -> Option<T> {
+        self.singletons.get().cloned()
     }
 
     /// The files that were read so far, as they were then.

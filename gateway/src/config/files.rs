@@ -61,10 +61,6 @@ impl Read {
         }
     }
 
-    pub(super) fn is_current(&self) -> bool {
-        *self == self.again()
-    }
-
     fn again(&self) -> Self {
         Self {
             is_secret: self.is_secret,

@@ -101,6 +101,7 @@ pub(super) fn hint(message: &str, line: &str) -> &'static str {
         "shared_names",
         "deny_users",
         "opaque_tokens",
+        "state",
         "user_pins",
         "user_blocks",
         "previous_secret_file",

@@ -7,6 +7,7 @@ mod limits;
 mod mistakes;
 pub mod pins;
 pub mod providers;
+mod reuse;
 pub mod route;
 pub mod rule;
 pub mod sign_in;
@@ -26,9 +27,10 @@ use crate::error::UsageError;
 pub use context::{Context, Purpose};
 pub use files::Files;
 pub use limits::{ConnectionLimits, Limits};
+pub use reuse::Reused;
 pub use route::Route;
 pub use tls::Tls;
-pub use values::{ByteSize, HumanDuration};
+pub use values::{ByteSize, HumanDuration, Secret};
 
 /// Where `seatgate dev` keeps its files.
 pub const DEV_DIR: &str = ".seatgate";
@@ -75,6 +77,8 @@ pub struct Config {
     /// User ids that never enter.
     #[serde(default)]
     pub deny_users: Vec<String>,
+    /// Where all state is kept: a folder, or "redis". A store's own key overrides it.
+    pub state: Option<String>,
     /// Who first held each user id: a file, "graph", "redis" or "off".
     pub user_pins: Option<String>,
     /// Where `seatgate user block` keeps its list: a file, "redis" or "off".
@@ -125,6 +129,11 @@ impl Config {
             .map_or_else(default, |url| url.trim().trim_end_matches('/').to_owned())
     }
 
+    /// Whether the configuration names a secret. If not, the gateway makes its own.
+    pub fn has_secret(&self) -> bool {
+        self.secret_file.is_some() || self.secret_env.is_some()
+    }
+
     pub fn resource_url(&self, route: &Route) -> String {
         self.public_url() + route.path.trim_end_matches('/')
     }
@@ -171,7 +180,12 @@ impl ConfigFlag {
                 Context::of_environment(text, purpose)
             }
         };
-        Ok((cx.parse()?, cx))
+        let config = cx.parse()?;
+        state::check(&config, &cx)?;
+        if purpose == Purpose::Run {
+            state::create_folder(&config, &cx)?;
+        }
+        Ok((config, cx))
     }
 }
 

@@ -7,11 +7,10 @@ use super::{Config, Context, state};
 use crate::error::UsageError;
 
 pub const KEY: &str = "user_pins";
-const FILE_NAME: &str = "pins.sqlite";
 /// Stands in for the key where there is no configuration file.
 const VARIABLE: &str = "SEATGATE_USER_PINS";
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Place {
     Off,
     Graph,
@@ -48,8 +47,18 @@ pub fn chosen(config: &Config, cx: &Context) -> Option<String> {
 }
 
 fn default_place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
+    match state::chosen(state::PINS_FILE, config, cx) {
+        Some(state::Place::File(file)) if file.exists() && config.graph.is_none() => {
+            return Ok(Place::File(file));
+        }
+        Some(_) if !has_provider(config) => return Ok(Place::Off),
+        Some(state::Place::Redis) => return Ok(Place::Redis),
+        Some(state::Place::File(file)) if config.graph.is_none() => return Ok(Place::File(file)),
+        // On disk, a graph holds the pins of its own nodes.
+        Some(state::Place::File(_)) | None => {}
+    }
     let volume = state::volume();
-    let file = state::path(FILE_NAME, cx);
+    let file = state::folder(config, cx).join(state::PINS_FILE);
     let shared = match (&config.graph, &config.redis) {
         (Some(_), _) => Some((Place::Graph, "graph")),
         (None, Some(_)) => Some((Place::Redis, "redis")),

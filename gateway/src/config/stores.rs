@@ -4,10 +4,9 @@ use schemars::JsonSchema;
 use std::path::{Path, PathBuf};
 
 use seatgate::graph::Seed;
-use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
-use super::{Context, HumanDuration, Purpose};
+use super::{Context, HumanDuration, Purpose, Secret};
 use crate::error::UsageError;
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -16,7 +15,7 @@ pub struct Seats {
     /// The name of this deployment.
     pub plane: String,
     /// A file, or "redis".
-    pub registry: PathBuf,
+    pub registry: Option<PathBuf>,
     /// Where token files are written.
     pub tokens_dir: PathBuf,
     /// Allows each seat one live session.
@@ -33,7 +32,7 @@ impl Default for Seats {
     fn default() -> Self {
         Self {
             plane: "local".into(),
-            registry: "registry.json".into(),
+            registry: None,
             tokens_dir: "tokens".into(),
             single_session: false,
             session_lease: None,
@@ -43,18 +42,12 @@ impl Default for Seats {
     }
 }
 
-impl Seats {
-    pub fn in_redis(&self) -> bool {
-        self.registry.as_os_str() == "redis"
-    }
-}
-
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Redis {
     /// `redis://` or `rediss://`.
     #[schemars(with = "Option<String>")]
-    pub url: Option<SecretString>,
+    pub url: Option<Secret>,
     /// The URL, where it holds a password.
     pub url_file: Option<PathBuf>,
     /// The variable that stands in for `url_file`.
@@ -65,7 +58,7 @@ pub struct Redis {
     pub password_env: Option<String>,
     /// The sentinels' URLs.
     #[schemars(with = "Option<Vec<String>>")]
-    pub sentinels: Option<Vec<SecretString>>,
+    pub sentinels: Option<Vec<Secret>>,
     /// The primary's name at the sentinels.
     pub sentinel_name: Option<String>,
     /// The sentinels' own password.
@@ -80,23 +73,11 @@ pub struct Redis {
     pub timeout: Option<HumanDuration>,
 }
 
-impl Redis {
-    /// Differs whenever the settings do. It holds the URL, so it is never shown.
-    pub fn key(&self) -> String {
-        let urls = self.url.iter().chain(self.sentinels.iter().flatten());
-        format!(
-            "{self:?} {:?}",
-            urls.map(ExposeSecret::expose_secret).collect::<Vec<_>>()
-        )
-    }
-}
-
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Graph {
     /// Its SQLite file.
-    #[serde(default = "default_path")]
-    pub path: PathBuf,
+    pub path: Option<PathBuf>,
     /// The sources whose callers get a node at their first request.
     #[serde(default)]
     pub auto_provision: Vec<String>,
@@ -115,8 +96,4 @@ pub struct Audit {
 /// A seed file is read like a configuration, so that its errors have a line too.
 pub fn read_seed(file: &Path) -> Result<Seed, UsageError> {
     Context::of_file(file.to_owned(), Purpose::Check)?.parse()
-}
-
-fn default_path() -> PathBuf {
-    "graph.sqlite".into()
 }

@@ -124,14 +124,14 @@ impl Loader {
             tracing::warn!("a change of listen or admin_listen takes effect at the next start");
         }
         (config.listen, config.admin_listen) = (self.bound, self.asked.1);
-        cx.inherit(&self.cx);
+        cx.parts.inherit(&self.cx.parts);
         cx.once(self.shared.presence.clone());
         self.asked
             .1
             .iter()
             .for_each(|_| drop(cx.once(self.shared.metrics.clone())));
         let built = Setup::build(&config, &mut cx);
-        cx.drop_inherited();
+        cx.parts.drop_inherited();
         // A file that only the bad configuration names may be the one that gets mended.
         self.tried = cx.files().including(self.tried.clone());
         let setup = Arc::new(built?);

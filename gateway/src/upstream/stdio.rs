@@ -13,6 +13,7 @@ use tokio::process::{Child, Command};
 use super::bridge::Caller;
 use crate::process::group::Group;
 
+#[derive(Clone, PartialEq)]
 pub struct Program {
     pub name: String,
     pub path: PathBuf,

@@ -5,6 +5,7 @@ mod explain;
 mod lifecycle;
 mod limits;
 mod proxies;
+mod reload;
 mod traces;
 
 use crate::support::*;

@@ -6,6 +6,7 @@ mod changing;
 mod clients;
 mod doctor;
 mod offboarding;
+mod state;
 mod trail;
 
 use axum::response::IntoResponse;

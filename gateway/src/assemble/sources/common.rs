@@ -2,29 +2,35 @@
 
 use seatgate::{Admission, Allowlist, ProviderSettings, Source, Verifier};
 
-use crate::config::Context;
 use crate::config::providers::{AdmissionSettings, HttpSettings};
+use crate::config::{Context, HumanDuration};
 use crate::error::UsageError;
 
-pub fn settings(
+/// Turns a table's HTTP keys into the library's settings. `ca_pem` is the content of its `ca_file`.
+pub fn settings(http: &HttpSettings, ca_pem: Option<String>) -> ProviderSettings {
+    let mut settings = ProviderSettings::default();
+    settings.ca_pem = ca_pem;
+    settings.allow_http = http.allow_http;
+    settings.cache_ttl = http.cache_ttl.map(|span| span.0);
+    if let Some(HumanDuration(timeout)) = http.timeout {
+        settings.timeout = timeout;
+    }
+    if let Some(HumanDuration(grace)) = http.stale_grace {
+        settings.stale_grace = grace;
+    }
+    if let Some(count) = http.rejections_per_minute {
+        settings.rejections_per_minute = count;
+    }
+    settings
+}
+
+/// Reads the `ca_file` of the provider's table at `place`, if it has one.
+pub fn ca_pem(
     http: &HttpSettings,
     place: &str,
     cx: &mut Context,
-) -> Result<ProviderSettings, UsageError> {
-    let mut settings = ProviderSettings::default();
-    settings.ca_pem = http
-        .ca_file
-        .as_ref()
-        .map(|path| cx.text(&format!("{place}.ca_file"), path))
-        .transpose()?;
-    settings.allow_http = http.allow_http;
-    settings.timeout = http.timeout.map_or(settings.timeout, |span| span.0);
-    settings.cache_ttl = http.cache_ttl.map(|span| span.0);
-    settings.stale_grace = http.stale_grace.map_or(settings.stale_grace, |span| span.0);
-    settings.rejections_per_minute = http
-        .rejections_per_minute
-        .unwrap_or(settings.rejections_per_minute);
-    Ok(settings)
+) -> Result<Option<String>, UsageError> {
+    cx.optional_text(&format!("{place}.ca_file"), http.ca_file.as_deref())
 }
 
 /// A list that is there but empty admits nobody: taking the last name off must not let everyone in.

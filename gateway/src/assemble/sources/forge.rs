@@ -8,42 +8,79 @@ use crate::config::providers::{ClaimNames, Forge};
 use crate::config::{Config, Context};
 use crate::error::UsageError;
 
-/// The two builders have the same methods and no common trait.
+/// What a verifier is built from. A reload keeps it while these stay the same.
+#[derive(Clone, PartialEq)]
+struct ForgeSettings {
+    /// The table, without the keys that say who may enter.
+    table: Forge,
+    ca_pem: Option<String>,
+    groups: GroupLookup,
+    /// The only groups to look up, if no others can matter.
+    only_groups: Option<Vec<String>>,
+    reads_clients: bool,
+    numeric_ids: bool,
+}
+
+impl ForgeSettings {
+    fn read(
+        table: &Forge,
+        name: &str,
+        config: &Config,
+        cx: &mut Context,
+    ) -> Result<Self, UsageError> {
+        let groups = group_lookup(table, name, config);
+        let mut only_groups = None;
+        if groups == GroupLookup::IfReadable {
+            only_groups = table.admission().groups.map(<[String]>::to_vec);
+        }
+        Ok(Self {
+            table: table.without_admission(),
+            ca_pem: common::ca_pem(&table.http(), name, cx)?,
+            groups,
+            only_groups,
+            reads_clients: has_entries(table.admission().clients),
+            numeric_ids: numeric_ids(table, name, cx)?,
+        })
+    }
+
+    /// Returns the settings on which verdicts depend. While they stay, a new verifier takes over the old verdicts.
+    fn of_verdicts(&self) -> Self {
+        Self {
+            table: self.table.without_admission_and_times(),
+            ca_pem: None,
+            ..self.clone()
+        }
+    }
+}
+
+/// Builds the source of `[gitlab]` or `[github]`. It is a macro because the two builders have the same methods and
+/// no common trait.
 macro_rules! source {
     ($table:ident, $verifier:ident, $name:literal, $default_url:literal, $config:ident, $cx:ident) => {{
-        let groups = group_lookup($table, $name, $config);
-        let clients = has_entries($table.admission().clients);
-        let only = $table
-            .admission()
-            .groups
-            .filter(|_| groups == GroupLookup::IfReadable);
-        let mut is_new = false;
-        let verifier = $cx.reuse(($table.verifier_key(), groups, only, clients), |cx| {
-            is_new = true;
-            let builder = $verifier::builder($table.url.as_deref().unwrap_or($default_url));
-            only.into_iter()
-                .fold(builder, |builder, entries| builder.only_groups(entries))
-                .settings(common::settings(&$table.http(), $name, cx)?)
-                .token_prefixes(&$table.token_prefixes)
-                .groups(groups)
-                .clients(clients)
-                .numeric_ids(numeric_ids($table, $name, cx)?)
+        let settings = ForgeSettings::read($table, $name, $config, $cx)?;
+        let of_verdicts = settings.of_verdicts();
+        let verifier = $cx.parts.reuse(settings, |settings| {
+            let table = &settings.table;
+            let mut builder = $verifier::builder(table.url.as_deref().unwrap_or($default_url));
+            if let Some(groups) = &settings.only_groups {
+                builder = builder.only_groups(groups);
+            }
+            builder
+                .settings(common::settings(&table.http(), settings.ca_pem.clone()))
+                .token_prefixes(&table.token_prefixes)
+                .groups(settings.groups)
+                .clients(settings.reads_clients)
+                .numeric_ids(settings.numeric_ids)
                 .build()
-                .map_err(|error| cx.locate_error($name, error))
-        })?;
-        if let Some(earlier) = $cx
-            .succeed(($table.verdict_key(), groups, only, clients), &verifier)
-            .filter(|_| is_new)
+        });
+        let verifier = verifier.map_err(|error| $cx.locate_error($name, error))?;
+        if let Some(earlier) = $cx.parts.succeed(of_verdicts, verifier.clone())
+            && earlier != verifier
         {
             verifier.take_over(&earlier);
         }
-        let provider = (&verifier).into();
-        sign_in::extend(
-            source($table, $name, verifier, $cx)?,
-            provider,
-            $config,
-            $cx,
-        )
+        let source = source($table, $name, verifier.get(), $cx)?;
+        sign_in::extend(source, (&*verifier).into(), $config, $cx)
     }};
 }
 

@@ -1,14 +1,15 @@
 //! An issuer's source.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
-use seatgate::{OidcBuilder, OidcVerifier, Source};
+use seatgate::{ConfigError, OidcVerifier, Source};
 use secrecy::ExposeSecret;
 
 use super::common;
 use crate::assemble::sign_in;
-use crate::config::providers::{AdmissionSettings, ClaimNames, Oidc};
-use crate::config::{Config, Context};
+use crate::config::providers::{AdmissionSettings, Oidc};
+use crate::config::{Config, Context, HumanDuration, Secret};
 use crate::error::UsageError;
 use crate::secrets::read_secret;
 
@@ -34,20 +35,16 @@ pub fn source(
         // No route will ask it, or the route's own check is about to report the line.
         audiences.insert(config.public_url());
     }
-    let mut is_new = false;
-    let verifier = cx.reuse((table.verifier_key(), &audiences), |cx| {
-        is_new = true;
-        let builder = credentials(table, builder(table, &audiences, place, cx)?, place, cx)?;
-        builder
-            .build()
-            .map_err(|error| cx.locate_error(place, error))
-    })?;
-    if let Some(earlier) = cx
-        .succeed(table.verdict_key(), &verifier)
-        .filter(|_| is_new)
+    let settings = OidcSettings::read(table, audiences, place, cx)?;
+    let verifier = cx.parts.reuse(settings, OidcSettings::build);
+    let verifier = verifier.map_err(|error| cx.locate_error(place, error))?;
+    let of_verdicts = table.without_admission_and_times();
+    if let Some(earlier) = cx.parts.succeed(of_verdicts, verifier.clone())
+        && earlier != verifier
     {
         verifier.take_over(&earlier);
     }
+    let verifier = verifier.get();
     let claims = table
         .require_claims
         .as_ref()
@@ -67,98 +64,119 @@ pub fn source(
     Ok((sign_in::extend(source, provider, config, cx)?, verifier))
 }
 
-fn builder(
-    table: &Oidc,
-    audiences: &BTreeSet<String>,
-    place: &str,
-    cx: &mut Context,
-) -> Result<OidcBuilder, UsageError> {
-    let jwks = table
-        .jwks_file
-        .as_ref()
-        .map(|path| cx.text(&format!("{place}.jwks_file"), path))
-        .transpose()?;
-    let mut builder = OidcVerifier::builder(&table.issuer, audiences)
-        .adopt_issuer(table.adopt_issuer)
-        .validate(table.validate)
-        .service_clients(&table.service_clients)
-        .assume_email_verified(table.assume_email_verified)
-        .keep_claims(table.require_claims.iter().flat_map(BTreeMap::keys))
-        .settings(common::settings(&table.http(), place, cx)?);
-    builder = table
-        .discovery_url
-        .iter()
-        .fold(builder, OidcBuilder::discovery_url);
-    builder = table.jwks_url.iter().fold(builder, OidcBuilder::jwks_url);
-    builder = jwks.into_iter().fold(builder, OidcBuilder::jwks);
-    builder = table
-        .jwks_refresh
-        .iter()
-        .map(|span| span.0)
-        .fold(builder, OidcBuilder::jwks_refresh);
-    builder = table
-        .introspection_url
-        .iter()
-        .fold(builder, OidcBuilder::introspection_url);
-    builder = table
-        .client_auth
-        .into_iter()
-        .fold(builder, OidcBuilder::client_auth);
-    builder = table
-        .user_claim
-        .iter()
-        .map(ClaimNames::names)
-        .fold(builder, OidcBuilder::user_claim);
-    builder = table
-        .subject_claim
-        .iter()
-        .fold(builder, OidcBuilder::subject_claim);
-    builder = table
-        .audience_claim
-        .iter()
-        .fold(builder, OidcBuilder::audience_claim);
-    builder = table
-        .groups_claim
-        .iter()
-        .map(ClaimNames::names)
-        .fold(builder, OidcBuilder::groups_claim);
-    Ok(table
-        .scope_claim
-        .iter()
-        .map(ClaimNames::names)
-        .fold(builder, OidcBuilder::scope_claim))
+/// What a verifier is built from. A reload keeps it, with its keys and verdicts, while these stay the same.
+#[derive(PartialEq)]
+struct OidcSettings {
+    /// The table, without the keys that say who may enter.
+    table: Oidc,
+    audiences: BTreeSet<String>,
+    ca_pem: Option<String>,
+    jwks: Option<String>,
+    bearer: Option<Bearer>,
+    client_secret: Option<Secret>,
 }
 
-fn credentials(
-    table: &Oidc,
-    mut builder: OidcBuilder,
-    place: &str,
-    cx: &mut Context,
-) -> Result<OidcBuilder, UsageError> {
-    let file = table.bearer_file.as_deref();
-    let env = table.bearer_env.as_deref();
-    if let (Some(file), None) = (file, env) {
-        // The verifier follows this file by itself, so a renewed token costs it neither keys nor cache.
-        let path = cx.path(file);
-        read_secret(&path).map_err(|cause| cx.error(&format!("{place}.bearer_file"), cause))?;
-        builder = builder.bearer_file(path);
-    } else if let Some(token) = cx.secret(&format!("{place}.bearer"), file, env)? {
-        builder = builder.bearer(token.expose_secret());
-    }
-    let file = table.client_secret_file.as_deref();
-    let env = table.client_secret_env.as_deref();
-    match (
-        &table.client_id,
-        cx.secret(&format!("{place}.client_secret"), file, env)?,
-    ) {
-        (Some(id), secret) => {
-            Ok(builder.client(id, secret.as_ref().map(ExposeSecret::expose_secret)))
+/// The token with which the issuer's documents are fetched.
+#[derive(PartialEq)]
+enum Bearer {
+    /// The verifier follows this file by itself, so a renewed token costs it neither keys nor cache.
+    File(PathBuf),
+    Fixed(Secret),
+}
+
+impl OidcSettings {
+    fn read(
+        table: &Oidc,
+        audiences: BTreeSet<String>,
+        place: &str,
+        cx: &mut Context,
+    ) -> Result<Self, UsageError> {
+        let jwks = cx.optional_text(&format!("{place}.jwks_file"), table.jwks_file.as_deref())?;
+        let ca_pem = common::ca_pem(&table.http(), place, cx)?;
+        let bearer = match (table.bearer_file.as_deref(), table.bearer_env.as_deref()) {
+            (Some(file), None) => {
+                let path = cx.path(file);
+                read_secret(&path)
+                    .map_err(|cause| cx.error(&format!("{place}.bearer_file"), cause))?;
+                Some(Bearer::File(path))
+            }
+            (file, env) => cx
+                .secret(&format!("{place}.bearer"), file, env)?
+                .map(Bearer::Fixed),
+        };
+        let client_secret = cx.secret(
+            &format!("{place}.client_secret"),
+            table.client_secret_file.as_deref(),
+            table.client_secret_env.as_deref(),
+        )?;
+        if client_secret.is_some() && table.client_id.is_none() {
+            return Err(cx.error(
+                place,
+                "a client secret is of no use without its client: add client_id",
+            ));
         }
-        (None, None) => Ok(builder),
-        (None, Some(_)) => Err(cx.error(
-            place,
-            "a client secret is of no use without its client: add client_id",
-        )),
+        Ok(Self {
+            table: table.without_admission(),
+            audiences,
+            ca_pem,
+            jwks,
+            bearer,
+            client_secret,
+        })
+    }
+
+    fn build(&self) -> Result<OidcVerifier, ConfigError> {
+        let table = &self.table;
+        let mut builder = OidcVerifier::builder(&table.issuer, &self.audiences)
+            .adopt_issuer(table.adopt_issuer)
+            .validate(table.validate)
+            .service_clients(&table.service_clients)
+            .assume_email_verified(table.assume_email_verified)
+            .keep_claims(table.require_claims.iter().flat_map(BTreeMap::keys))
+            .settings(common::settings(&table.http(), self.ca_pem.clone()));
+        if let Some(url) = &table.discovery_url {
+            builder = builder.discovery_url(url);
+        }
+        if let Some(url) = &table.jwks_url {
+            builder = builder.jwks_url(url);
+        }
+        if let Some(jwks) = &self.jwks {
+            builder = builder.jwks(jwks.clone());
+        }
+        if let Some(HumanDuration(interval)) = table.jwks_refresh {
+            builder = builder.jwks_refresh(interval);
+        }
+        if let Some(url) = &table.introspection_url {
+            builder = builder.introspection_url(url);
+        }
+        if let Some(method) = table.client_auth {
+            builder = builder.client_auth(method);
+        }
+        if let Some(claims) = &table.user_claim {
+            builder = builder.user_claim(claims.names());
+        }
+        if let Some(claim) = &table.subject_claim {
+            builder = builder.subject_claim(claim);
+        }
+        if let Some(claim) = &table.audience_claim {
+            builder = builder.audience_claim(claim);
+        }
+        if let Some(claims) = &table.groups_claim {
+            builder = builder.groups_claim(claims.names());
+        }
+        if let Some(claims) = &table.scope_claim {
+            builder = builder.scope_claim(claims.names());
+        }
+        match &self.bearer {
+            Some(Bearer::File(path)) => builder = builder.bearer_file(path.clone()),
+            Some(Bearer::Fixed(token)) => builder = builder.bearer(token.expose_secret()),
+            None => {}
+        }
+        if let Some(id) = &table.client_id {
+            let secret = self.client_secret.as_ref().map(ExposeSecret::expose_secret);
+            builder = builder.client(id, secret);
+        }
+        builder.build()
     }
 }
 

@@ -15,8 +15,6 @@ use seatgate::{Block, PinnedAccount};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::config::{Context, state};
-
 pub const FORMAT_VERSION: u64 = 1;
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
@@ -46,7 +44,7 @@ pub fn write(
     path: &Path,
     manifest: &Manifest,
     graph: Option<&Path>,
-    cx: &Context,
+    state_folder: &Path,
 ) -> anyhow::Result<()> {
     let is_stdout = path == Path::new("-");
     ensure!(
@@ -82,7 +80,7 @@ pub fn write(
     }
     let failed = || format!("cannot write {}", path.display());
     let mut draft = if is_stdout {
-        scratch(cx)?
+        scratch(state_folder)?
     } else {
         NamedTempFile::new_in(path.with_file_name(".")).with_context(failed)?
     };
@@ -109,14 +107,14 @@ pub fn write(
 }
 
 impl Archive {
-    pub fn read(path: &Path, cx: &Context) -> anyhow::Result<Self> {
+    pub fn read(path: &Path, state_folder: &Path) -> anyhow::Result<Self> {
         let failed = || format!("cannot read {}", path.display());
         let mut source: Box<dyn Read> = if path == Path::new("-") {
             Box::new(std::io::stdin())
         } else {
             Box::new(std::fs::File::open(path).with_context(failed)?)
         };
-        let mut copy = scratch(cx)?;
+        let mut copy = scratch(state_folder)?;
         std::io::copy(&mut source, &mut copy).with_context(failed)?;
         let damaged = || {
             format!(
@@ -172,8 +170,8 @@ fn open(path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
 }
 
 /// A container may have no temporary folder that can be written.
-fn scratch(cx: &Context) -> anyhow::Result<NamedTempFile> {
-    let file = NamedTempFile::new().or_else(|_| NamedTempFile::new_in(state::path(".", cx)));
+fn scratch(state_folder: &Path) -> anyhow::Result<NamedTempFile> {
+    let file = NamedTempFile::new().or_else(|_| NamedTempFile::new_in(state_folder.join(".")));
     file.context(
         "there is no room for a temporary file: set TMPDIR to a folder that this user can write",
     )

@@ -14,8 +14,8 @@ use serde_json::json;
 
 use self::archive::{FORMAT_VERSION, Manifest};
 pub use self::restore::{RestoreArgs, restore};
-use crate::assemble::secret::SECRET_FILE;
 use crate::assemble::{blocks, graph, pins, seats, sign_in};
+use crate::config::state::SECRET_FILE;
 use crate::config::{ConfigFlag, Purpose, state};
 use crate::operator::journal;
 use crate::secrets::read_secret;
@@ -48,7 +48,7 @@ pub async fn backup(args: BackupArgs) -> anyhow::Result<ExitCode> {
     if config.sign_in.is_some() {
         manifest.grants = Some(sign_in::grants(&config, &mut cx)?.backup().await?);
     }
-    let secret = state::path(SECRET_FILE, &cx);
+    let secret = state::secret_file(&config, &cx);
     if config.secret_file.is_none() && config.secret_env.is_none() && secret.exists() {
         manifest.secret = Some(
             read_secret(&secret)
@@ -59,7 +59,12 @@ pub async fn backup(args: BackupArgs) -> anyhow::Result<ExitCode> {
     }
     let graph = graph::path(&config, &cx).ok().filter(|path| path.exists());
     manifest.has_graph = graph.is_some();
-    archive::write(&args.file, &manifest, graph.as_deref(), &cx)?;
+    archive::write(
+        &args.file,
+        &manifest,
+        graph.as_deref(),
+        &state::folder(&config, &cx),
+    )?;
     journal::record(
         &config,
         &cx,

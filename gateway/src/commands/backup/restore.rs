@@ -12,8 +12,9 @@ use serde_json::json;
 
 use super::archive::{Archive, Manifest};
 use super::history::History;
-use crate::assemble::secret::{self, SECRET_FILE};
+use crate::assemble::secret;
 use crate::assemble::{blocks, graph, pins, seats, sign_in};
+use crate::config::state::SECRET_FILE;
 use crate::config::{Config, ConfigFlag, Context, Purpose, state};
 use crate::operator::journal;
 use crate::secrets::read_secret;
@@ -31,7 +32,7 @@ pub struct RestoreArgs {
 
 pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
     let (config, mut cx) = args.config.load(Purpose::Run)?;
-    let archive = Archive::read(&args.file, &cx)?;
+    let archive = Archive::read(&args.file, &state::folder(&config, &cx))?;
     let manifest = &archive.manifest;
     let store = blocks::open(&config, &mut cx)?;
     let places = [
@@ -289,7 +290,7 @@ async fn restore_pins(
 
 /// A secret that is in use stays: it may have replaced one that leaked.
 fn restore_secret(saved: &str, config: &Config, cx: &Context) -> anyhow::Result<()> {
-    let path = state::path(SECRET_FILE, cx);
+    let path = state::secret_file(config, cx);
     let is_configured = config.secret_file.is_some() || config.secret_env.is_some();
     if !is_configured && !path.exists() {
         secret::create(&path, saved)?;

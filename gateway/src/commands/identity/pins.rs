@@ -92,14 +92,14 @@ fn open(
         Place::Redis => None,
     };
     // A graph pins its nodes whatever `user_pins` says.
-    let pins = pins::open(&config, &mut cx)?.or_else(|| graph.as_ref().map(UserPins::in_graph));
+    let pins = pins::open(&config, &mut cx)?.or_else(|| graph.as_deref().map(UserPins::in_graph));
     let pins = pins.ok_or_else(|| {
         cx.error(
             "user_pins",
             "no user pins are kept: set user_pins to a file",
         )
     })?;
-    Ok((pins, graph, file))
+    Ok((pins, graph.as_deref().cloned(), file))
 }
 
 fn existing_store(path: &Path) -> Result<(), UsageError> {

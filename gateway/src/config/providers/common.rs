@@ -8,7 +8,7 @@ use crate::config::HumanDuration;
 /// and the list of valid keys.
 macro_rules! provider_table {
     (pub struct $name:ident { $($(#[$attribute:meta])* $field:ident: $kind:ty,)* }) => {
-        #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
+        #[derive(Clone, Debug, PartialEq, serde::Deserialize, schemars::JsonSchema)]
         #[serde(deny_unknown_fields)]
         pub struct $name {
             $($(#[$attribute])* pub $field: $kind,)*
@@ -39,14 +39,29 @@ macro_rules! provider_table {
         }
 
         impl $name {
-            /// Everything that the verifier is made from. Who may enter can change without losing its cache.
-            pub fn verifier_key(&self) -> String {
-                format!("{} {:?}", self.verdict_key(), self.http())
+            /// Returns the table without the keys that say who may enter. The verifier is built from the rest, so
+            /// an allowlist can change without losing its cache.
+            pub fn without_admission(&self) -> Self {
+                Self {
+                    allow_users: None,
+                    allow_groups: None,
+                    allow_clients: None,
+                    allow_anyone: None,
+                    user_prefix: String::new(),
+                    ..self.clone()
+                }
             }
 
-            /// What its verdicts depend on. While that stays, a new verifier can start with the old one's.
-            pub fn verdict_key(&self) -> String {
-                [$(format!("{:?}", self.$field),)* format!("{:?}", (&self.ca_file, self.allow_http))].join(" ")
+            /// Returns the table without the keys on which no verdict depends. While the rest stays the same, a new
+            /// verifier can start with the old one's verdicts.
+            pub fn without_admission_and_times(&self) -> Self {
+                Self {
+                    timeout: None,
+                    cache_ttl: None,
+                    stale_grace: None,
+                    rejections_per_minute: None,
+                    ..self.without_admission()
+                }
             }
 
             pub fn http(&self) -> super::common::HttpSettings {

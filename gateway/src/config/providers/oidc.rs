@@ -69,7 +69,7 @@ provider_table! {
     }
 }
 
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(
     untagged,
     expecting = "write a claim's name in quotes, or a list of them"

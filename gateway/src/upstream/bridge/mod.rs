@@ -62,7 +62,7 @@ pub struct Channel {
     pub peer: Arc<Peer>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Capacity {
     pub idle: Duration,
     pub max: usize,

@@ -34,7 +34,7 @@ pub struct Client {
 }
 
 /// The way to an upstream.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Via {
     Direct,
     Socket(PathBuf),

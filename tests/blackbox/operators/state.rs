@@ -1,0 +1,122 @@
+//! The `state` key.
+
+use std::os::unix::fs::PermissionsExt;
+
+use super::*;
+
+/// The names in `folder`, in order, without SQLite's side files and locks.
+fn listing(folder: &Folder, name: &str) -> Vec<String> {
+    let mut names = Vec::new();
+    for entry in std::fs::read_dir(folder.path(name)).unwrap() {
+        let name = entry.unwrap().file_name().into_string().unwrap();
+        if !["-wal", "-shm", ".lock"]
+            .iter()
+            .any(|end| name.ends_with(end))
+        {
+            names.push(name);
+        }
+    }
+    names.sort();
+    names
+}
+
+#[tokio::test]
+async fn state_puts_every_store_in_one_private_folder_unless_its_own_key_says_otherwise() {
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
+    let folder = Folder::with_config(&config(&issuer, &upstream, "state = 'var/state'", ""));
+    let ci = folder.mint("ci").await;
+    let gateway = folder.serve().await;
+    assert_eq!(gateway.ping(&ci).await.verdict(), SERVED);
+    assert_eq!(
+        gateway.ping(&issuer.token("ada", AUDIENCE)).await.verdict(),
+        SERVED
+    );
+    assert_eq!(folder.run(&["user", "block", "ada"]).await.status, Some(0));
+    assert_eq!(
+        listing(&folder, "var/state"),
+        [
+            "blocks.json",
+            "pins.sqlite",
+            "registry.json",
+            "seatgate.secret"
+        ]
+    );
+    assert_eq!(
+        listing(&folder, "."),
+        ["audit.jsonl", "seatgate.toml", "tokens", "var"]
+    );
+    let mode = folder.path("var/state").metadata().unwrap().permissions();
+    assert_eq!(mode.mode() & 0o777, 0o700);
+
+    let top = "state = 'state'\nuser_blocks = 'mine.json'";
+    let other = Folder::with_config(&config(&issuer, &upstream, top, ""));
+    let blocked = other.run(&["user", "block", "--unseen", "ada"]).await;
+    assert_eq!(blocked.status, Some(0), "{blocked:?}");
+    assert!(other.path("mine.json").exists() && !other.path("state/blocks.json").exists());
+}
+
+#[tokio::test]
+async fn state_is_refused_until_the_old_files_are_moved_as_it_says() {
+    let mut team = Team::start("").await;
+    let ada = team.token("ada", &[]);
+    assert_eq!(team.gateway.ping(&ada).await.verdict(), SERVED);
+    team.run("user block ada").await;
+    team.refuses(&ada, "user-blocked").await;
+
+    team.folder.configure(&team.config("state = 'state'", ""));
+    team.gateway.event("kept the old configuration").await;
+    team.refuses(&ada, "user-blocked").await;
+    team.gateway.signal(rustix::process::Signal::TERM);
+    team.gateway.child.wait().await.unwrap();
+
+    let files = [
+        "blocks.json",
+        "pins.sqlite",
+        "registry.json",
+        "seatgate.secret",
+    ];
+    for command in ["serve", "check", "seat mint other"] {
+        let refused = team.attempt(command).await;
+        assert_eq!(refused.status, Some(2), "{refused:?}");
+        for text in files
+            .iter()
+            .chain(&["seatgate.toml:3", "move each of these into state"])
+        {
+            assert!(refused.stderr.contains(text), "{text}: {refused:?}");
+        }
+    }
+    assert!(!team.folder.path("state").exists());
+
+    std::fs::create_dir(team.folder.path("state")).unwrap();
+    for file in files.iter().chain(&["pins.sqlite-wal", "pins.sqlite-shm"]) {
+        let to = team.folder.path("state").join(file);
+        _ = std::fs::rename(team.folder.path(file), to);
+    }
+    team.gateway = team.folder.serve().await;
+    assert_eq!(team.gateway.ping(&team.ci).await.verdict(), SERVED);
+    team.refuses(&ada, "user-blocked").await;
+}
+
+#[tokio::test]
+async fn state_may_name_the_folder_where_the_files_already_are() {
+    let team = Team::start("").await;
+    team.reload("state = '.'", "").await;
+    assert_eq!(team.gateway.ping(&team.ci).await.verdict(), SERVED);
+}
+
+#[tokio::test]
+async fn a_state_that_names_no_place_is_explained() {
+    let upstream = Upstream::start().await;
+    for (value, fix) in [
+        ("redis", "add [redis]"),
+        ("redis://127.0.0.1:6379", "the URL in [redis]"),
+        (" ", "state is a folder"),
+        ("seatgate.toml", "is a file"),
+    ] {
+        let config = format!("state = '{value}'\n[seats]\n{}", upstream.route());
+        let refused = Folder::with_config(&config).run(&["check"]).await;
+        assert_eq!(refused.status, Some(2), "{refused:?}");
+        assert!(refused.stderr.contains(fix), "{refused:?}");
+    }
+}
