@@ -19,6 +19,7 @@ PROVIDER = {"gitlab": {"url": "https://git.example.com"}}
 ROUTES = CHART / "ci/routes-values.yaml"
 SCALED = {"autoscaling": {"enabled": True}}
 OTHER = {"name": "other", "image": "other:1"}
+SEES_DATA = {**OTHER, "volumeMounts": [{"name": "data", "mountPath": "/mnt/"}]}
 
 
 def route(**keys):
@@ -67,6 +68,7 @@ def test_the_examples_pass_the_linter(tmp_path, example):
         (route(upstream="wiki:8000"), "/routes/0/upstream"),
         ({"pod": {"containers": [{**OTHER, "name": "backend"}]}}, "two containers are named"),
         ({"pod": {"containers": [{**OTHER, "ports": [{"containerPort": 3001}]}]}}, "is taken"),
+        ({"pod": {"initContainers": [{**SEES_DATA, "restartPolicy": "Always"}]}}, "would see the"),
         ({"pod": {"volumes": [{"name": "data"}]}}, "has a volume named data"),
         ({"serviceAccount": {"create": False}}, "set serviceAccount.name"),
         ({"networkPolicy": {"upstreams": [{}]}}, "/networkPolicy/upstreams/0"),
@@ -107,6 +109,21 @@ def test_routing_and_scaling_that_cannot_work_are_refused(tmp_path, values, mess
     done = helm(tmp_path, "template", "mcp", CHART, "-f", ROUTES, values=values, check=False)
     assert done.returncode != 0
     assert message in done.stderr
+
+
+def test_no_other_container_sees_the_gateways_state(restricted):
+    again = [{"name": "data", "mountPath": "/again", "subPath": "."}]
+    values = {"backend": {"volumeMounts": again}, "pod": {"containers": [SEES_DATA]}}
+    restricted.install("memory-core", values)
+
+    pod = Pod(restricted)
+    state = {"name": "data", "mountPath": "/var/lib/seatgate", "subPath": "seatgate"}
+    assert state in pod.sidecar["volumeMounts"]
+    for name, paths in [("backend", ["/data", "/again"]), ("other", ["/mnt"])]:
+        container = pod.containers[name]
+        assert pod.shared_with_gateway(container) == []
+        masks = [each["mountPath"] for each in container["volumeMounts"] if each.get("readOnly")]
+        assert masks == [f"{path}/seatgate" for path in paths]
 
 
 def test_the_usual_values_reach_the_pod(restricted):
@@ -197,7 +214,7 @@ def test_optional_values_reach_the_pod(restricted):
     assert backend["args"] == ["--flag"]
     assert {"name": "NEO_TRANSPORT", "value": "streamable-http"} in backend["env"]
     assert {"name": "KEY", **key} in backend["env"]
-    assert backend["volumeMounts"][-1]["mountPath"] == "/run/secrets/models"
+    assert "/run/secrets/models" in [each["mountPath"] for each in backend["volumeMounts"]]
     assert "exec" not in backend["livenessProbe"]
     assert {"name": "data", "persistentVolumeClaim": {"claimName": "old"}} in pod["spec"]["volumes"]
     assert pod["metadata"]["labels"]["team"] == "agents"

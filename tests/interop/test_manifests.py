@@ -300,7 +300,7 @@ def sound_pod(namespace, admitted_ports=(8080,)):
         assert all(
             each["name"] == "data" for each in container["volumeMounts"] if "subPath" in each
         )
-    assert [mount["name"] for mount in pod.backend["volumeMounts"]] == ["data", "tmp"]
+    assert pod.shared_with_gateway(pod.backend) == []
 
     service = namespace.get("service/mcp")
     assert service["spec"]["selector"].items() <= pod.labels.items()

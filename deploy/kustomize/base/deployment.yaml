@@ -97,6 +97,8 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
+            # An empty folder over the gateway's, so that the backend can neither read nor replace blocks and pins.
+            - {name: gateway-state-mask, mountPath: /data/seatgate, readOnly: true}
       volumes:
         - name: config
           configMap: {name: seatgate}
@@ -109,4 +111,6 @@ spec:
         - name: tmp
           emptyDir: {}
         - name: gateway-tmp
+          emptyDir: {}
+        - name: gateway-state-mask
           emptyDir: {}

@@ -4,7 +4,7 @@ import base64
 import json
 import secrets
 import subprocess
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pytest
@@ -98,6 +98,22 @@ class Pod:
                 file.write_bytes(content)
                 file.chmod(0o644 if "configMap" in volumes[mount["name"]] else 0o440)
         return files
+
+    def shared_with_gateway(self, container: Json) -> list[str]:
+        """Returns the paths at which a container sees something that the gateway mounts."""
+        mounts = {PurePosixPath(each["mountPath"]): each for each in container["volumeMounts"]}
+        shared = []
+        for theirs in self.sidecar["volumeMounts"]:
+            folder = PurePosixPath(theirs.get("subPath", ""))
+            for at, mount in mounts.items():
+                shown = PurePosixPath(mount.get("subPath", ""))
+                if mount["name"] != theirs["name"]:
+                    continue
+                if shown.is_relative_to(folder):
+                    shared.append(str(at))
+                elif folder.is_relative_to(shown) and at / folder.relative_to(shown) not in mounts:
+                    shared.append(str(at / folder.relative_to(shown)))
+        return shared
 
     def environment(self, container: Json) -> dict[str, str]:
         """Returns a container's variables."""

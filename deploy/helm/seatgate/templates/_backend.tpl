@@ -49,6 +49,28 @@ HOME: {{ $data }}
 {{- set $container "securityContext" $context | toYaml }}
 {{- end }}
 
+{{/* Takes a volume mount. Not empty if it shows the whole data volume, which holds the gateway's folder. */}}
+{{- define "seatgate.mountsDataRoot" -}}
+{{ if and (eq .name "data") (not .subPathExpr) (eq (clean (.subPath | default "")) ".") }}true{{ end }}
+{{- end }}
+
+{{/*
+Takes the chart's context and a container as YAML. Wherever the container mounts the whole data volume, this mounts an
+empty, read-only folder over the gateway's, so that the container can neither read nor replace blocks, pins and grants.
+*/}}
+{{- define "seatgate.hideState" -}}
+{{- $container := last . | fromYaml }}
+{{- if include "seatgate.hasState" (first .) }}
+  {{- range $container.volumeMounts }}
+    {{- if include "seatgate.mountsDataRoot" . }}
+      {{- $mask := dict "name" "gateway-state-mask" "mountPath" (clean (print .mountPath "/seatgate")) "readOnly" true }}
+      {{- $_ := set $container "volumeMounts" (append $container.volumeMounts $mask) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- toYaml $container }}
+{{- end }}
+
 {{- define "seatgate.backend" -}}
 {{- $backend := .Values.backend }}
 {{- $env := dict }}

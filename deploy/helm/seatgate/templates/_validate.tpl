@@ -192,8 +192,16 @@
     {{- end }}
   {{- end }}
 {{- end }}
+{{- /* One of these starts before the gateway's folder exists, so a mask would create that folder for root. */}}
+{{- range $container := $v.pod.initContainers }}
+  {{- range $container.volumeMounts }}
+    {{- if and $container.restartPolicy (include "seatgate.hasState" $) (include "seatgate.mountsDataRoot" .) }}
+      {{- fail (printf "%s would see the gateway's blocks, pins and grants: move it to pod.containers, or give its mount of data a subPath" $container.name) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
 {{- range $v.pod.volumes }}
-  {{- if has .name (list "config" "data" "tmp" "gateway-tmp" ($v.gateway.clusterCredentials | ternary "cluster" "")) }}
+  {{- if has .name (list "config" "data" "tmp" "gateway-tmp" "gateway-state-mask" ($v.gateway.clusterCredentials | ternary "cluster" "")) }}
     {{- fail (printf "the chart has a volume named %s: rename the one in pod.volumes" .name) }}
   {{- end }}
 {{- end }}

@@ -61,11 +61,11 @@ spec:
         {{- if not $isSidecar }}
         - {{ include "seatgate.gateway" . | indent 10 | trim }}
         {{- else if .Values.backend.enabled }}
-        - {{ include "seatgate.backend" . | indent 10 | trim }}
+        - {{ include "seatgate.hideState" (list . (include "seatgate.backend" .)) | indent 10 | trim }}
         {{- end }}
         {{- $drain := dict "lifecycle" (dict "preStop" (dict "sleep" (dict "seconds" (int .Values.backend.drainSeconds)))) }}
         {{- range $pod.containers }}
-        - {{ include "seatgate.extraContainer" (list . $drain) | indent 10 | trim }}
+        - {{ include "seatgate.hideState" (list $ (include "seatgate.extraContainer" (list . $drain))) | indent 10 | trim }}
         {{- end }}
       volumes:
         - name: config
@@ -82,6 +82,10 @@ spec:
           emptyDir: {}
         - name: gateway-tmp
           emptyDir: {}
+        {{- if include "seatgate.hasState" . }}
+        - name: gateway-state-mask
+          emptyDir: {}
+        {{- end }}
         {{- $backendSecrets := .Values.backend.enabled | ternary .Values.backend.secrets list }}
         {{- range concat (include "seatgate.gatewaySecrets" . | fromJsonArray) $backendSecrets | uniq }}
         - name: {{ include "seatgate.secretVolume" . }}
