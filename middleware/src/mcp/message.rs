@@ -11,12 +11,10 @@ use bytes::Bytes;
 use super::json::{self, Key};
 use super::limits::Limits;
 use super::method::{LONGEST_NAME, TOOLS_CALL, name_key};
+use super::protocol::{self, META_VERSION};
 use super::refusal::Refusal;
 
 pub(crate) const PROTO: &str = "__proto__";
-const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
-/// The first revision without sessions and with mirrored headers. Revisions are dates, so they sort as text.
-const FIRST_MODERN: &str = "2026-07-28";
 
 /// A request, notification or response that every JSON parser reads the same way. Cheap to clone.
 #[derive(Clone)]
@@ -179,6 +177,11 @@ impl Message {
         }
     }
 
+    /// Returns the JSON text, of which [`params`](Self::params) and the other parts are slices.
+    pub(crate) fn text(&self) -> &str {
+        &self.0.text
+    }
+
     pub(crate) fn bytes(&self) -> Bytes {
         self.0.text.as_bytes().clone()
     }
@@ -215,8 +218,7 @@ impl Message {
     }
 
     pub(crate) fn is_modern(&self) -> bool {
-        self.protocol_version()
-            .is_some_and(|version| version >= FIRST_MODERN)
+        self.protocol_version().is_some_and(protocol::is_modern)
     }
 
     fn part(&self, span: &Option<Range<usize>>) -> Option<&str> {
@@ -271,7 +273,7 @@ fn read_params<'a>(
     if is_call && (id.is_none() || name.is_none()) {
         return Err(malformed("a `tools/call` needs an `id` and `params.name`"));
     }
-    let [version] = pick(json::members(meta.unwrap_or_default()), [VERSION_KEY])?;
+    let [version] = pick(json::members(meta.unwrap_or_default()), [META_VERSION])?;
     Ok(Params {
         name,
         arguments: if name_key == Some("name") {

@@ -2,20 +2,51 @@
 
 use super::json::Key;
 
-pub(crate) const INITIALIZE: &str = "initialize";
-pub(crate) const TOOLS_CALL: &str = "tools/call";
-pub(crate) const PROMPTS_GET: &str = "prompts/get";
-pub(crate) const RESOURCES_READ: &str = "resources/read";
-pub(crate) const LISTEN: &str = "subscriptions/listen";
-pub(crate) const TASKS_GET: &str = "tasks/get";
-pub(crate) const TASKS_RESULT: &str = "tasks/result";
-pub(crate) const TASKS_LIST: &str = "tasks/list";
-pub(crate) const RESOURCE_UPDATED: &str = "notifications/resources/updated";
-/// As revision 2025-11-25 calls it, and as the extension does.
+/// The request that opens a connection in a legacy revision.
+pub const INITIALIZE: &str = "initialize";
+/// The request that asks a modern server for its revisions and capabilities.
+pub const DISCOVER: &str = "server/discover";
+/// The request that checks whether the other side is alive.
+pub const PING: &str = "ping";
+/// The request that runs a tool.
+pub const TOOLS_CALL: &str = "tools/call";
+/// The request that lists the tools.
+pub const TOOLS_LIST: &str = "tools/list";
+/// The request that fills in a prompt.
+pub const PROMPTS_GET: &str = "prompts/get";
+/// The request that reads a resource.
+pub const RESOURCES_READ: &str = "resources/read";
+/// The legacy request for notifications about one resource.
+pub const SUBSCRIBE: &str = "resources/subscribe";
+/// The legacy request that ends the notifications about one resource.
+pub const UNSUBSCRIBE: &str = "resources/unsubscribe";
+/// The modern request that opens a stream of notifications.
+pub const LISTEN: &str = "subscriptions/listen";
+/// The legacy request that sets which log messages the server sends.
+pub const SET_LEVEL: &str = "logging/setLevel";
+/// The request for a task's status.
+pub const TASKS_GET: &str = "tasks/get";
+/// The request for a task's result.
+pub const TASKS_RESULT: &str = "tasks/result";
+/// The request that lists the tasks.
+pub const TASKS_LIST: &str = "tasks/list";
+/// The notification with which a client completes the legacy handshake.
+pub const INITIALIZED: &str = "notifications/initialized";
+/// The notification with which a server accepts a [`LISTEN`] request.
+pub const ACKNOWLEDGED: &str = "notifications/subscriptions/acknowledged";
+/// The notification that cancels a request.
+pub const CANCELLED: &str = "notifications/cancelled";
+/// The notification that reports a request's progress.
+pub const PROGRESS: &str = "notifications/progress";
+/// The notification that carries a log message.
+pub const LOG: &str = "notifications/message";
+/// The notification that a resource has changed.
+pub const RESOURCE_UPDATED: &str = "notifications/resources/updated";
+/// The notification that a task has changed, as revision 2025-11-25 names it and as the tasks extension does.
 pub(crate) const TASK_NOTIFICATIONS: [&str; 2] =
     ["notifications/tasks/status", "notifications/tasks"];
-/// The flag with which a listener asks to hear that a list has changed, and the notification.
-pub(crate) const LIST_CHANGES: [(&str, &str); 3] = [
+/// For each list, the flag with which a [`LISTEN`] request asks to hear of changes, and the notification it gets.
+pub const LIST_CHANGES: [(&str, &str); 3] = [
     ("toolsListChanged", "notifications/tools/list_changed"),
     ("promptsListChanged", "notifications/prompts/list_changed"),
     (
@@ -103,9 +134,9 @@ pub(crate) static LISTS: [&List; 6] =
 pub(crate) static METHODS: [Method; 23] = [
     row(TOOLS_CALL, TargetKind::Tool, None).mirroring("name"),
     row(INITIALIZE, TargetKind::Free, None),
-    row("server/discover", TargetKind::Free, None),
-    row("ping", TargetKind::Free, None),
-    row("tools/list", TargetKind::Free, Some(&TOOLS)),
+    row(DISCOVER, TargetKind::Free, None),
+    row(PING, TargetKind::Free, None),
+    row(TOOLS_LIST, TargetKind::Free, Some(&TOOLS)),
     row("prompts/list", TargetKind::Free, Some(&PROMPTS)),
     row("resources/list", TargetKind::Free, Some(&RESOURCES)),
     row(
@@ -115,8 +146,8 @@ pub(crate) static METHODS: [Method; 23] = [
     ),
     row(PROMPTS_GET, TargetKind::Prompt, None).mirroring("name"),
     row(RESOURCES_READ, TargetKind::Resource, Some(&CONTENTS)).mirroring("uri"),
-    row("resources/subscribe", TargetKind::Resource, None),
-    row("resources/unsubscribe", TargetKind::Resource, None),
+    row(SUBSCRIBE, TargetKind::Resource, None),
+    row(UNSUBSCRIBE, TargetKind::Resource, None),
     row(
         "resources/directory/read",
         TargetKind::Resource,
@@ -126,7 +157,7 @@ pub(crate) static METHODS: [Method; 23] = [
     row("skills/get", TargetKind::Resource, Some(&SKILLS)),
     row("completion/complete", TargetKind::Reference, None),
     row(LISTEN, TargetKind::Subscriptions, None),
-    row("logging/setLevel", TargetKind::Nothing, None),
+    row(SET_LEVEL, TargetKind::Nothing, None),
     row(TASKS_GET, TargetKind::Task, None).mirroring("taskId"),
     row(TASKS_RESULT, TargetKind::Task, None),
     row("tasks/update", TargetKind::Task, None).mirroring("taskId"),

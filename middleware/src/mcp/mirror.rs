@@ -6,16 +6,14 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::message::Message;
 use super::method::name_key;
+use super::protocol::{METHOD_HEADER, NAME_HEADER, VERSION_HEADER};
 use super::refusal::Refusal;
 
 struct MirroredHeader(HeaderName, &'static str);
 
-static VERSION: MirroredHeader = MirroredHeader(
-    HeaderName::from_static("mcp-protocol-version"),
-    "MCP-Protocol-Version",
-);
-static METHOD: MirroredHeader = MirroredHeader(HeaderName::from_static("mcp-method"), "Mcp-Method");
-static NAME: MirroredHeader = MirroredHeader(HeaderName::from_static("mcp-name"), "Mcp-Name");
+static VERSION: MirroredHeader = MirroredHeader(VERSION_HEADER, "MCP-Protocol-Version");
+static METHOD: MirroredHeader = MirroredHeader(METHOD_HEADER, "Mcp-Method");
+static NAME: MirroredHeader = MirroredHeader(NAME_HEADER, "Mcp-Name");
 
 /// A header that is sent must agree with the body, in any revision. Modern requests must send all three.
 /// `Mcp-Param-*` is left to the upstream, which alone has the tools' schemas.

@@ -2,15 +2,15 @@
 
 pub(crate) mod budget;
 pub(crate) mod challenge;
-pub(crate) mod json;
+pub mod json;
 pub(crate) mod limits;
 pub(crate) mod lost_session;
 pub(crate) mod message;
-pub(crate) mod method;
+pub mod method;
 pub(crate) mod mirror;
+pub mod protocol;
 pub(crate) mod refusal;
 pub(crate) mod reply;
+pub mod sse;
 
-use http::HeaderName;
-
-pub(crate) const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
+pub(crate) use self::protocol::SESSION_ID;

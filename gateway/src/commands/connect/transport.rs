@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use reqwest::Response;
@@ -18,9 +17,9 @@ use rmcp::transport::streamable_http_client::{
     StreamableHttpClient, StreamableHttpError, StreamableHttpPostResponse as Reply,
 };
 use seatgate::Message;
-use seatgate::util::{is_event_stream, says_session_is_lost};
+use seatgate::util::{is_event_stream, says_session_is_lost, sse};
 use serde_json::{Value, json};
-use sse_stream::SseStream;
+use sse_stream::{Error as SseError, Sse};
 use tokio::time::{Instant, sleep};
 
 use super::LARGEST_MESSAGE;
@@ -278,32 +277,22 @@ impl HttpTransport {
 
     /// Hands each event's message to its pending request, and leaves rmcp what it needs to resume and finish.
     fn events(&self, response: Response, call: Option<Call>, of_a_call: bool) -> BoxedSseResponse {
-        let unparsed = Arc::new(AtomicUsize::new(0));
-        let counted = Arc::clone(&unparsed);
-        let bytes = response.bytes_stream().map(move |chunk| {
-            let chunk = chunk.map_err(|error| io::Error::other(error.without_url()))?;
-            if counted.fetch_add(chunk.len(), Ordering::Relaxed) > LARGEST_MESSAGE {
-                return Err(io::Error::other("an event is over the limit of 32MiB"));
-            }
-            Ok(chunk)
-        });
+        let chunks = response.bytes_stream().map_err(reqwest::Error::without_url);
         let pending = Arc::clone(&self.pending);
-        let events = SseStream::from_bytes_stream(bytes).then(move |event| {
-            unparsed.store(0, Ordering::Relaxed);
+        let events = sse::events(chunks, LARGEST_MESSAGE).then(move |event| {
             let pending = Arc::clone(&pending);
             let call = call.clone();
             async move {
-                let mut event = event?;
-                let is_message = matches!(event.event.as_deref(), None | Some("" | "message"));
-                if let Some(text) = event
-                    .data
-                    .take()
-                    .filter(|text| is_message && !text.trim().is_empty())
-                {
-                    event.data = pending
-                        .receive(&text, call.as_ref())
-                        .await
-                        .map(|shown| shown.to_string());
+                let received = event.map_err(|error| SseError::Body(error.into()))?;
+                let mut event = Sse {
+                    event: None,
+                    data: None,
+                    id: received.id.clone(),
+                    retry: received.retry,
+                };
+                if let Some(text) = received.message() {
+                    let shown = pending.receive(text, call.as_ref()).await;
+                    event.data = shown.map(|shown| shown.to_string());
                 }
                 // Revisions that put their version in the message have no resumption.
                 let resumable = call.is_none_or(|call| call.message.protocol_version().is_none());

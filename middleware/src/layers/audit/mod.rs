@@ -117,7 +117,8 @@ impl Stage for AuditLayer {
                 .into();
             response.headers_mut().remove(CONTENT_LENGTH);
         } else if let Some(watched) = watched.filter(|_| response.status().is_success()) {
-            response = response.map(|body| watched.over(body));
+            let is_event_stream = crate::base::body::is_event_stream(response.headers());
+            response = response.map(|body| watched.over(body, is_event_stream));
         }
         response.headers_mut().insert(REQUEST_ID, entry.id.clone());
         Ok(response)

@@ -61,12 +61,12 @@ impl Watched {
             caller: caller.clone(),
             request: call.message.as_ref().map(names),
             cut: call.cut.clone(),
-            scanner: is_tool_call.then(AnswerScanner::default),
+            scanner: None,
             is_passed_on: false,
         })
     }
 
-    pub fn over(mut self, body: Body) -> Body {
+    pub fn over(mut self, body: Body, is_event_stream: bool) -> Body {
         // Most replies are whole, with a result, no other message, and no key that ends like `error` or `isError`.
         static SIGNS: LazyLock<[Finder<'static>; 3]> =
             LazyLock::new(|| ["\"result\"", "rror\"", "\"method\""].map(Finder::new));
@@ -77,6 +77,9 @@ impl Watched {
             return body;
         }
         self.is_passed_on = true;
+        if self.request.as_ref().and_then(Message::tool).is_some() {
+            self.scanner = Some(AnswerScanner::new(is_event_stream));
+        }
         Body::new(WatchedBody {
             body: Framed::new(body),
             watched: Some(self),

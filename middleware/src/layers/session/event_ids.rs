@@ -9,21 +9,21 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, ETAG};
-use http::{HeaderName, HeaderValue, Method, Response};
+use http::{HeaderValue, Method, Response};
 use http_body::Frame;
 
 use super::key::{Handle, Owner};
 use crate::base::body::{Body, BoxError, is_event_stream};
 use crate::base::headers::{Repeated, only};
+pub(super) use crate::mcp::protocol::LAST_EVENT_ID;
 use crate::mcp::refusal::Refusal;
 use crate::mcp::reply;
+use crate::mcp::sse::{Field, Token, Tokenizer};
 use crate::policy::started_by::StartedBy;
 use crate::stage::Call;
 
-pub(super) const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
-/// A longer line is left as it is, so its id resumes nothing.
-const LONGEST_LINE: usize = 4096;
-const BOM: &[u8] = "\u{feff}".as_bytes();
+/// A longer id gets no MAC, so it resumes nothing.
+const LONGEST_ID: usize = 4096;
 
 /// Gives the service its own id back, and notes the call that its stream stems from.
 pub(super) fn open(call: &mut Call, owner: &Owner) -> Result<(), Refusal> {
@@ -65,12 +65,7 @@ pub(super) fn seal(
 ) -> Response<Body> {
     response.headers_mut().remove(CONTENT_LENGTH);
     response.headers_mut().remove(ETAG);
-    let mut lines = IdLines {
-        owner,
-        started_by: started_by(),
-        line: Vec::new(),
-        skipping: false,
-    };
+    let mut lines = IdLines::new(owner, started_by());
     response.map(|body| match body.whole() {
         // A reply that is already made keeps a known length, and so needs no watching.
         Some(bytes) if bytes.len() <= reply::PEEK => lines.seal(bytes.clone()).into(),
@@ -78,35 +73,48 @@ pub(super) fn seal(
     })
 }
 
-/// Holds nothing back: the MAC goes in where an `id` line ends.
+/// Appends a MAC to each `id` line of an event stream. It delays nothing, since the MAC goes where the line ends.
 struct IdLines {
     owner: Owner,
     started_by: StartedBy,
-    /// The line so far, while it may be an id's.
-    line: Vec<u8>,
-    skipping: bool,
+    tokenizer: Tokenizer,
+    /// The current `id` line's value so far, cut off one byte past [`LONGEST_ID`].
+    id: Vec<u8>,
 }
 
 impl IdLines {
+    fn new(owner: Owner, started_by: StartedBy) -> Self {
+        Self {
+            owner,
+            started_by,
+            tokenizer: Tokenizer::default(),
+            id: Vec::new(),
+        }
+    }
+
+    /// Returns the next chunk of the stream, with a MAC before the end of each `id` line.
     fn seal(&mut self, chunk: Bytes) -> Bytes {
         let mut sealed = Vec::new();
         let mut copied = 0;
-        let mut start = 0;
-        for end in memchr::memchr2_iter(b'\r', b'\n', &chunk) {
-            self.follow(&chunk[start..end]);
-            if let Some(id) = self.id() {
-                sealed.extend_from_slice(&chunk[copied..end]);
-                sealed.extend(
-                    self.owner
-                        .suffix_with(Handle::Event, id, &self.started_by)
-                        .bytes(),
-                );
-                copied = end;
+        let mut unread = &chunk[..];
+        while let Some(token) = self.tokenizer.next_token(&mut unread) {
+            match token {
+                Token::Value(Field::Id, part) => {
+                    let room = LONGEST_ID + 1 - self.id.len();
+                    self.id.extend(part.iter().take(room));
+                }
+                Token::EndOfField(Field::Id) => {
+                    if let Some(suffix) = self.suffix() {
+                        let line_end = chunk.len() - unread.len() - 1;
+                        sealed.extend_from_slice(&chunk[copied..line_end]);
+                        sealed.extend_from_slice(suffix.as_bytes());
+                        copied = line_end;
+                    }
+                    self.id.clear();
+                }
+                _ => {}
             }
-            self.line.clear();
-            (self.skipping, start) = (false, end + 1);
         }
-        self.follow(&chunk[start..]);
         if sealed.is_empty() {
             return chunk;
         }
@@ -114,26 +122,14 @@ impl IdLines {
         sealed.into()
     }
 
-    fn follow(&mut self, part: &[u8]) {
-        let is_other = self.line.is_empty()
-            && part
-                .first()
-                .is_some_and(|&first| first != b'i' && first != BOM[0]);
-        self.skipping |= is_other || self.line.len() + part.len() > LONGEST_LINE;
-        if !self.skipping {
-            self.line.extend_from_slice(part);
+    /// Returns the text to append to the current id, or `None` if the id is empty or too long.
+    fn suffix(&self) -> Option<String> {
+        // The id comes back in a header, which loses leading spaces.
+        let id = self.id.trim_ascii_start();
+        if id.is_empty() || self.id.len() > LONGEST_ID {
+            return None;
         }
-    }
-
-    /// Without the spaces before it, which a header would lose.
-    fn id(&self) -> Option<&[u8]> {
-        let id = self
-            .line
-            .strip_prefix(BOM)
-            .unwrap_or(&self.line)
-            .strip_prefix(b"id:")?
-            .trim_ascii_start();
-        Some(id).filter(|id| !id.is_empty() && !self.skipping)
+        Some(self.owner.suffix_with(Handle::Event, id, &self.started_by))
     }
 }
 
@@ -175,21 +171,24 @@ mod tests {
         #[test]
         fn each_id_and_nothing_else_is_sealed_wherever_the_stream_is_split(
             lines in prop::collection::vec((
-                select(vec!["id: 7", "id:a.b", "\u{feff}id:  x ", "id:", "id", "ids: 1", "data: id: 1", ": id: 1", ""]),
+                select(vec!["id: 7", "id:a.b", "id:  x ", "id:", "id", "ids: 1", "data: id: 1", ": id: 1", ""]),
                 select(vec!["\n", "\r", "\r\n"]),
             ), 0..8),
+            bom in select(vec!["", "\u{feff}"]),
             size in 1..30_usize,
         ) {
             let owner = Owner::new(&SessionKey::new(&[7; 32]).unwrap(), &"/mcp".into(), &user("alice"));
             let suffix = |line: &str| match line {
                 "id: 7" => owner.suffix_with(Handle::Event, b"7", &StartedBy::default()),
                 "id:a.b" => owner.suffix_with(Handle::Event, b"a.b", &StartedBy::default()),
-                "\u{feff}id:  x " => owner.suffix_with(Handle::Event, b"x ", &StartedBy::default()),
+                "id:  x " => owner.suffix_with(Handle::Event, b"x ", &StartedBy::default()),
                 _ => String::new(),
             };
             let sent: String = lines.iter().flat_map(|(line, end)| [*line, end]).collect();
             let expected: String = lines.iter().map(|(line, end)| [line, &*suffix(line), end].concat()).collect();
-            let mut ids = IdLines { owner, started_by: StartedBy::default(), line: Vec::new(), skipping: false };
+            let sent = format!("{bom}{sent}");
+            let expected = format!("{bom}{expected}");
+            let mut ids = IdLines::new(owner, StartedBy::default());
             let got = sent.as_bytes().chunks(size).flat_map(|chunk| ids.seal(Bytes::copy_from_slice(chunk)));
             prop_assert_eq!(String::from_utf8(got.collect()).unwrap(), expected);
         }

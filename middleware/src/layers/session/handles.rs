@@ -112,7 +112,7 @@ fn open_message(
         if let Some(id) = list_id {
             edits.replace(id, disguise_id(id)?);
         }
-        call.replace_message(edits.applied().unwrap_or_default().into(), limits)?;
+        call.replace_message(edits.apply().unwrap_or_default().into(), limits)?;
         if list_id.is_some() {
             // Later stages answer the client, under the id that it knows.
             call.message = Some(message.clone());

@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use serde_json::Value;
 
-use super::splice::Splice;
-use crate::mcp::json::{self, CaseMismatch};
+use crate::mcp::json::{self, CaseMismatch, Edits};
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
 
@@ -23,7 +23,10 @@ pub(super) struct Arguments<'a> {
     user: &'a str,
     /// The `Mcp-Session-Id` that the backend will get.
     transport_session: &'a [u8],
-    splice: Splice<'a>,
+    params: &'a str,
+    edits: Edits<'a>,
+    /// The keys and JSON values of the arguments to add.
+    added: Vec<(String, String)>,
 }
 
 impl<'a> Arguments<'a> {
@@ -33,7 +36,10 @@ impl<'a> Arguments<'a> {
             object,
             user,
             transport_session,
-            splice: Splice::new(message),
+            // A call always has `params`, with at least its name in them.
+            params: message.params().unwrap_or_default(),
+            edits: Edits::new(message.text()),
+            added: Vec::new(),
         }
     }
 
@@ -74,7 +80,8 @@ impl<'a> Arguments<'a> {
 
     /// Adds an argument that [`text`](Self::text) did not find.
     pub fn add(&mut self, key: &str, text: &str) {
-        self.splice.add(key, text);
+        self.added
+            .push((key.to_owned(), Value::from(text).to_string()));
     }
 
     /// Has `sessionId` begin with `@user:`, so that it can only name a session of the caller's, with no
@@ -84,11 +91,13 @@ impl<'a> Arguments<'a> {
         let prefix = format!("@{}:", percent_encode(self.user.as_bytes(), IN_ID));
         let current = || format!("{prefix}{}", percent_encode(self.transport_session, IN_ID));
         match self.find(SESSION)? {
-            None if defaults => self.splice.add(SESSION, &current()),
+            None if defaults => self.add(SESSION, &current()),
             // The backend takes an empty id for none.
-            Some((value, id)) if id.is_empty() && defaults => self.splice.prefix(value, &current()),
+            Some((value, id)) if id.is_empty() && defaults => {
+                self.edits.prefix_string(value, &current())
+            }
             Some((value, id)) if !id.is_empty() && !id.starts_with(&prefix) => {
-                self.splice.prefix(value, &prefix)
+                self.edits.prefix_string(value, &prefix)
             }
             _ => {}
         }
@@ -96,8 +105,10 @@ impl<'a> Arguments<'a> {
     }
 
     /// The message with all that was added, or `None` if nothing was.
-    pub fn finish(self) -> Option<Vec<u8>> {
-        self.splice.finish()
+    pub fn finish(mut self) -> Option<Vec<u8>> {
+        self.edits
+            .add_members(self.params, &["arguments"], &self.added);
+        self.edits.apply().map(String::into_bytes)
     }
 
     /// Returns the string argument `key`, both as it is written and decoded.

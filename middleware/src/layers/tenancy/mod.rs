@@ -2,7 +2,6 @@
 
 mod arguments;
 mod memory_core;
-mod splice;
 mod stages;
 #[cfg(test)]
 mod tests;

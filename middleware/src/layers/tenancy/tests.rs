@@ -9,11 +9,11 @@ use tower::{Layer, ServiceExt, service_fn};
 use super::TenancyLayer;
 use super::arguments::Arguments;
 use super::memory_core::{TOOLS, ToolRule};
-use super::splice::Splice;
 use crate::base::body::Body;
 use crate::base::test_support::seeded;
 use crate::identity::names::Profile;
 use crate::identity::test_support::{post, text, tool_call, user, verdict};
+use crate::mcp::json::Edits;
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
 
@@ -153,7 +153,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn a_splice_adds_what_was_asked_and_keeps_every_other_byte(
+    fn an_edit_adds_what_was_asked_and_keeps_every_other_byte(
         space in "[ \t\r\n]{0,2}",
         key in prop::sample::select(vec!["arguments", r"\u0061rguments"]),
         shape in 0..4,
@@ -177,17 +177,19 @@ proptest! {
         let message = parse(sent.clone());
         let mut expected: Value = serde_json::from_str(&sent).unwrap();
 
-        let mut splice = Splice::new(&message);
-        prop_assert_eq!(Splice::new(&message).finish(), None);
+        let mut edits = Edits::new(message.text());
+        prop_assert_eq!(Arguments::new(&message, "alice", b"").finish(), None);
         if let Some((_, string)) = crate::mcp::json::members(message.arguments().unwrap_or_default()).last() {
-            splice.prefix(string, &prefix);
+            edits.prefix_string(string, &prefix);
             expected["params"]["arguments"]["old"] = format!("{prefix}{}", old.as_str().unwrap()).into();
         }
+        let mut members = Vec::new();
         for name in ["a", "b"] {
-            splice.add(name, &added);
+            members.push((name.to_owned(), json!(added).to_string()));
             expected["params"]["arguments"][name] = added.clone().into();
         }
-        let new = parse(splice.finish().unwrap());
+        edits.add_members(message.params().unwrap(), &["arguments"], &members);
+        let new = parse(edits.apply().unwrap());
 
         prop_assert_eq!(serde_json::from_slice::<Value>(new.as_bytes()).unwrap(), expected);
         let kept = if shape == 1 { sent.replacen("null", "", 1) } else { sent };

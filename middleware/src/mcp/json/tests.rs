@@ -1,7 +1,6 @@
 use proptest::prelude::*;
 use serde_json::Value;
 
-use super::validate::Invalid;
 use super::*;
 
 fn any_json() -> impl Strategy<Value = Value> {
@@ -62,7 +61,7 @@ proptest! {
         let text: String = chars.into_iter().collect();
         let theirs = serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok();
         match validate(&text, 16, 0) {
-            Err(Invalid::Twin(_)) => {}
+            Err(Invalid::RepeatedKey(_)) => {}
             ours => prop_assert_eq!(ours.is_ok(), theirs, "{}", text),
         }
         // Walking text that was refused must not panic either.
@@ -76,7 +75,7 @@ proptest! {
         let twin = twin.index(count);
         for (spelling, caseless, refused) in [("k", 0, true), ("\\u006b", 0, true), ("K", 0, false), ("K", 1, true), ("\u{212a}", 1, true)] {
             let text = format!(r#"{{{keys}"{spelling}{twin}":1}}"#);
-            let expected = if refused { Err(Invalid::Twin(keys.len() + 1)) } else { Ok(()) };
+            let expected = if refused { Err(Invalid::RepeatedKey(keys.len() + 1)) } else { Ok(()) };
             prop_assert_eq!(validate(&text, 1, caseless), expected);
         }
     }

@@ -1,98 +1,154 @@
-//! RFC 8259's grammar, a depth limit, and no key twice in one object.
+//! Checks a text against RFC 8259's grammar and a depth limit, and refuses an object that repeats a key.
 
-use super::walk::{members, offset};
+use std::borrow::Cow;
 use std::hash::{BuildHasher, Hasher, RandomState};
 
 use super::Key;
-use super::walk::string_end;
+use super::walk::{members, offset, string_end};
 
 /// Up to this many keys, comparing every pair is cheaper than hashing.
 const FEW_KEYS: usize = 8;
-/// With this many keys open, room is taken for as many as the text could hold.
+/// Once the open objects have this many keys, memory is reserved for as many as the rest of the text could hold.
 const MANY_KEYS: usize = 4096;
+/// How many members an [`Outline`] can record.
 const MOST_OUTLINED: usize = 12;
 
-/// Why a text was refused, and at which byte. It never quotes the text.
+/// The reason why a text was refused as JSON. The message never quotes the text.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Invalid {
+pub enum Invalid {
+    /// The text breaks JSON's grammar at this byte offset.
     #[error("the body is not valid JSON at byte {0}")]
     Syntax(usize),
+    /// The text is nested more than this many levels deep.
     #[error("the body is nested deeper than {0} levels, so flatten it")]
     TooDeep(usize),
+    /// The key at this byte offset repeats an earlier key of the same object.
     #[error(
         "the key at byte {0} repeats another, or differs from it only in case, so send each key once"
     )]
-    Twin(usize),
+    RepeatedKey(usize),
+    /// The text is a JSON value of another type than the object that was expected.
+    #[error("the body is not a JSON object")]
+    NotAnObject,
 }
 
-/// Checks that `text`, which is under 4 GiB, is one JSON value at most `depth` levels deep. In the outer
-/// `caseless` levels, keys that differ only in case count as the same.
+/// Checks that `text`, which must be under 4 GiB, is one JSON value at most `depth` levels deep that repeats no
+/// key. In the outer `caseless` levels, keys that differ only in case count as repeated.
 pub(crate) fn validate(text: &str, depth: usize, caseless: usize) -> Result<(), Invalid> {
     outline(text, depth, caseless).map(drop)
 }
 
-/// The same, and notes where the members of the two outer levels are.
+/// Checks `text` as [`validate`] does, and records where the members of its two outer levels are.
 pub(crate) fn outline(text: &str, depth: usize, caseless: usize) -> Result<Outline<'_>, Invalid> {
-    let outline = Outline {
-        text,
-        members: [[0; 5]; MOST_OUTLINED],
-        count: 0,
-    };
-    let mut parser = Parser {
-        text,
-        at: 0,
-        depth,
-        caseless,
-        keys: Vec::with_capacity(16),
-        outline,
-    };
-    parser.value(0)?;
-    parser.skip_space();
-    if parser.at == text.len() {
-        Ok(parser.outline)
-    } else {
-        Err(parser.syntax())
-    }
+    Parser::new(text, depth, Some(caseless)).parse()
 }
 
-/// Spares a message's envelope and `params` a second walk.
+/// Checks that `text` is one JSON value at most `depth` levels deep. Keys may repeat.
+pub(super) fn check_grammar(text: &str, depth: usize) -> Result<(), Invalid> {
+    Parser::new(text, depth, None).parse().map(drop)
+}
+
+/// The positions of the members in a text's two outer levels. It saves scanning a message's envelope and `params`
+/// a second time.
 pub(crate) struct Outline<'a> {
     text: &'a str,
-    /// Where the object of each starts, and where its key and its value start and end.
-    members: [[u32; 5]; MOST_OUTLINED],
-    /// Of all, even if they did not fit.
+    members: [OutlinedMember; MOST_OUTLINED],
+    /// How many members the two levels have, which may be more than were recorded.
     count: usize,
 }
 
+/// The byte offsets of one member.
+#[derive(Clone, Copy, Default)]
+struct OutlinedMember {
+    /// Where the object that has the member starts.
+    object: u32,
+    key_start: u32,
+    key_end: u32,
+    value_start: u32,
+    value_end: u32,
+}
+
 impl<'a> Outline<'a> {
-    /// What [`members`] gives for `object`, which is a slice of the text at one of its two outer levels, or empty.
+    /// Returns the same as [`members`]. `object` is empty, or a slice of the text at one of its two outer levels.
     pub fn members(&self, object: &'a str) -> impl Iterator<Item = (Key<'a>, &'a str)> {
         let object = object.trim_ascii_start();
-        let noted = self.members.get(..self.count);
-        let start = (!object.is_empty()).then(|| offset(self.text, object) as u32);
-        let part = |start: u32, end: u32| &self.text[start as usize..end as usize];
-        let own = noted
-            .unwrap_or_default()
+        let mut recorded: &[OutlinedMember] = &[];
+        let mut start = 0;
+        // An object is scanned again only if the outline overflowed.
+        let mut to_scan = "";
+        if self.count > MOST_OUTLINED {
+            to_scan = object;
+        } else if !object.is_empty() {
+            recorded = &self.members[..self.count];
+            start = offset(self.text, object) as u32;
+        }
+        recorded
             .iter()
-            .filter(move |member| Some(member[0]) == start);
-        let own = own.map(move |&[_, key, key_end, value, value_end]| {
-            (Key(part(key, key_end)), part(value, value_end))
-        });
-        own.chain(members(if noted.is_some() { "" } else { object }))
+            .filter(move |member| member.object == start)
+            .map(|member| {
+                let key = &self.text[member.key_start as usize..member.key_end as usize];
+                let value = &self.text[member.value_start as usize..member.value_end as usize];
+                (Key(key), value)
+            })
+            .chain(members(to_scan))
+    }
+
+    fn record(&mut self, member: OutlinedMember) {
+        if let Some(slot) = self.members.get_mut(self.count) {
+            *slot = member;
+        }
+        self.count += 1;
     }
 }
 
+/// A key of an object that is still being parsed. It takes eight bytes, which keeps memory near the text's size.
+#[derive(Clone, Copy)]
+struct OpenKey {
+    /// The key's length. [`find_repeated_by_hash`] overwrites it with the key's hash.
+    length_or_hash: u32,
+    /// The offset just after the key's opening quote.
+    start: u32,
+}
+
+/// A recursive-descent parser that builds no values.
 struct Parser<'a> {
     text: &'a str,
+    /// The offset of the next byte to read.
     at: usize,
     depth: usize,
-    caseless: usize,
-    /// For each key of the open objects, its length (later its hash) and where it starts.
-    keys: Vec<(u32, u32)>,
+    /// In how many outer levels keys are compared without case. `None` allows repeated keys everywhere.
+    caseless: Option<usize>,
+    /// The keys of all open objects, outermost first.
+    keys: Vec<OpenKey>,
     outline: Outline<'a>,
 }
 
 impl<'a> Parser<'a> {
+    fn new(text: &'a str, depth: usize, caseless: Option<usize>) -> Self {
+        Self {
+            text,
+            at: 0,
+            depth,
+            caseless,
+            keys: Vec::with_capacity(16),
+            outline: Outline {
+                text,
+                members: [OutlinedMember::default(); MOST_OUTLINED],
+                count: 0,
+            },
+        }
+    }
+
+    fn parse(mut self) -> Result<Outline<'a>, Invalid> {
+        self.value(0)?;
+        self.skip_space();
+        if self.at != self.text.len() {
+            return Err(self.syntax());
+        }
+        Ok(self.outline)
+    }
+
+    /// Parses a value that is inside `level` objects and arrays.
     fn value(&mut self, level: usize) -> Result<(), Invalid> {
         self.skip_space();
         match self.peek() {
@@ -108,43 +164,59 @@ impl<'a> Parser<'a> {
     }
 
     fn object(&mut self, level: usize) -> Result<(), Invalid> {
-        let first = self.keys.len();
+        let first_key = self.keys.len();
         let object = self.at;
-        self.sequence(b'}', |parser| {
-            parser.skip_space();
-            let start = parser.at + 1;
-            parser.string()?;
-            parser.note_key(start);
-            let end = parser.at - 1;
-            parser.skip_space();
-            parser.expect(b':')?;
-            parser.skip_space();
-            let value = parser.at;
-            parser.value(level)?;
-            if level <= 2 {
-                let Outline { members, count, .. } = &mut parser.outline;
-                members.get_mut(*count).into_iter().for_each(|slot| {
-                    *slot = [object, start, end, value, parser.at].map(|at| at as u32)
-                });
-                *count += 1;
-            }
-            Ok(())
-        })?;
-        let twin = find_twin(self.text, &mut self.keys[first..], level <= self.caseless);
-        self.keys.truncate(first);
-        twin.map_or(Ok(()), |start| Err(Invalid::Twin(start as usize - 1)))
-    }
-
-    fn note_key(&mut self, start: usize) {
-        if self.keys.len() == MANY_KEYS && self.keys.capacity() == MANY_KEYS {
-            // Each doubling would leave a copy behind.
-            let colons = memchr::memchr_iter(b':', self.rest()).count();
-            self.keys
-                .reserve_exact(colons.min(self.rest().len() / r#""":0,"#.len()) + 1);
+        self.sequence(b'}', |parser| parser.member(object, level))?;
+        if let Some(caseless) = self.caseless
+            && let Some(start) =
+                find_repeated(self.text, &mut self.keys[first_key..], level <= caseless)
+        {
+            return Err(Invalid::RepeatedKey(start as usize - 1));
         }
-        self.keys.push(((self.at - 1 - start) as u32, start as u32));
+        self.keys.truncate(first_key);
+        Ok(())
     }
 
+    /// Parses one key and value of the object that starts at the offset `object`.
+    fn member(&mut self, object: usize, level: usize) -> Result<(), Invalid> {
+        self.skip_space();
+        let key_start = self.at + 1;
+        self.string()?;
+        let key_end = self.at - 1;
+        if self.caseless.is_some() {
+            self.push_key(key_start, key_end);
+        }
+        self.skip_space();
+        self.expect(b':')?;
+        self.skip_space();
+        let value_start = self.at;
+        self.value(level)?;
+        if level <= 2 {
+            self.outline.record(OutlinedMember {
+                object: object as u32,
+                key_start: key_start as u32,
+                key_end: key_end as u32,
+                value_start: value_start as u32,
+                value_end: self.at as u32,
+            });
+        }
+        Ok(())
+    }
+
+    fn push_key(&mut self, start: usize, end: usize) {
+        if self.keys.len() == MANY_KEYS && self.keys.capacity() == MANY_KEYS {
+            // Growing by doubling would leave each smaller allocation behind as resident memory.
+            let colons = memchr::memchr_iter(b':', self.rest()).count();
+            let shortest_members = self.rest().len() / r#""":0,"#.len();
+            self.keys.reserve_exact(colons.min(shortest_members) + 1);
+        }
+        self.keys.push(OpenKey {
+            length_or_hash: (end - start) as u32,
+            start: start as u32,
+        });
+    }
+
+    /// Parses an opening bracket, items separated by commas, and the bracket `close`.
     fn sequence(
         &mut self,
         close: u8,
@@ -234,13 +306,14 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// Moves past the next byte if it is `byte`, and returns whether it was.
     fn eat(&mut self, byte: u8) -> bool {
         let found = self.peek() == byte;
         self.at += usize::from(found);
         found
     }
 
-    /// NUL past the end, which no rule accepts.
+    /// Returns the next byte. Past the end it returns NUL, which no grammar rule accepts.
     fn peek(&self) -> u8 {
         self.text.as_bytes().get(self.at).copied().unwrap_or(0)
     }
@@ -254,95 +327,117 @@ impl<'a> Parser<'a> {
     }
 }
 
-/// How many bytes come before the first quote, backslash or control character.
+/// Returns how many bytes come before the first quote, backslash or control character.
+///
+/// It tests eight bytes at a time. Most strings end within 16 bytes, and longer ones go on in blocks of 32.
 fn plain_run(bytes: &[u8]) -> usize {
-    const ONES: u64 = u64::from_ne_bytes([1; 8]);
-    // The lowest set bit is in the first byte below `limit`.
-    let below =
-        |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7);
-    let special = |word: u64| {
-        below(word ^ (ONES * 0x22), 1) | below(word ^ (ONES * 0x5c), 1) | below(word, 0x20)
-    };
-    let is_special = |byte: u8| (byte == b'"') | (byte == b'\\') | (byte < 0x20);
-    // `fold` has no early exit, so each block is tested in a few vector instructions.
-    let is_plain = |block: &&[u8; 32]| {
-        !block
-            .iter()
-            .fold(false, |any, &byte| any | is_special(byte))
-    };
     let mut at = 0;
     while let Some(word) = bytes[at..].first_chunk() {
-        match special(u64::from_le_bytes(*word)) {
-            0 => at += 8,
-            found => return at + found.trailing_zeros() as usize / 8,
+        let found = special_bytes(u64::from_le_bytes(*word));
+        if found != 0 {
+            return at + found.trailing_zeros() as usize / 8;
         }
-        // Most strings have ended by now.
+        at += 8;
         if at == 16 {
-            at += bytes[at..]
-                .as_chunks()
-                .0
-                .iter()
-                .take_while(is_plain)
-                .count()
-                * 32;
+            let (blocks, _) = bytes[at..].as_chunks();
+            at += 32 * blocks.iter().take_while(|block| is_plain(block)).count();
         }
     }
-    at + bytes[at..]
-        .iter()
-        .take_while(|&&byte| !is_special(byte))
-        .count()
+    let tail = bytes[at..].iter().take_while(|&&byte| !is_special(byte));
+    at + tail.count()
 }
 
-/// Where a key starts that equals an earlier one.
-fn find_twin(text: &str, keys: &mut [(u32, u32)], caseless: bool) -> Option<u32> {
-    let form = |start: u32, end: usize| {
-        let key = Key(&text[start as usize..end]);
-        if caseless {
-            key.folded()
-        } else {
-            key.decoded()
-        }
-    };
-    let same = |a: &str, b: &str| {
-        if caseless {
-            a.eq_ignore_ascii_case(b)
-        } else {
-            a == b
-        }
-    };
-    if keys.len() <= FEW_KEYS {
-        let mut forms = [const { std::borrow::Cow::Borrowed("") }; FEW_KEYS];
-        return keys
-            .iter()
-            .enumerate()
-            .find_map(|(index, &(length, start))| {
-                forms[index] = form(start, (start + length) as usize);
-                forms[..index]
-                    .iter()
-                    .any(|earlier| same(earlier, &forms[index]))
-                    .then_some(start)
-            });
+fn is_special(byte: u8) -> bool {
+    (byte == b'"') | (byte == b'\\') | (byte < 0x20)
+}
+
+/// Returns whether `block` has no special byte. `fold` has no early exit, so it compiles to vector instructions.
+fn is_plain(block: &[u8; 32]) -> bool {
+    !block
+        .iter()
+        .fold(false, |any, &byte| any | is_special(byte))
+}
+
+/// Returns a word whose lowest set bit lies in the first special byte of `word`, or zero if there is none.
+fn special_bytes(word: u64) -> u64 {
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    fn bytes_below(word: u64, limit: u8) -> u64 {
+        word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7)
     }
-    // The hash is keyed, so a caller cannot pick keys that collide. Eight bytes a key keep memory near the body's size.
-    let keyed = RandomState::new();
-    for (slot, start) in keys.iter_mut() {
-        let mut hasher = keyed.build_hasher();
-        let form = form(*start, (*start + *slot) as usize);
+    let quotes = bytes_below(word ^ (ONES * u64::from(b'"')), 1);
+    let backslashes = bytes_below(word ^ (ONES * u64::from(b'\\')), 1);
+    quotes | backslashes | bytes_below(word, 0x20)
+}
+
+/// Returns the start of a key that equals an earlier key of the same object. It may reorder and overwrite `keys`.
+fn find_repeated(text: &str, keys: &mut [OpenKey], caseless: bool) -> Option<u32> {
+    if keys.len() > FEW_KEYS {
+        return find_repeated_by_hash(text, keys, caseless);
+    }
+    let mut forms = [const { Cow::Borrowed("") }; FEW_KEYS];
+    for (index, key) in keys.iter().enumerate() {
+        let written = &text[key.start as usize..][..key.length_or_hash as usize];
+        let form = comparable_form(written, caseless);
+        if forms[..index]
+            .iter()
+            .any(|earlier| is_same(earlier, &form, caseless))
+        {
+            return Some(key.start);
+        }
+        forms[index] = form;
+    }
+    None
+}
+
+/// Sorts the keys by hash, and compares only those whose hashes are equal.
+fn find_repeated_by_hash(text: &str, keys: &mut [OpenKey], caseless: bool) -> Option<u32> {
+    // The hash function is randomly keyed, so a caller cannot choose keys that collide.
+    let random = RandomState::new();
+    for key in keys.iter_mut() {
+        let written = &text[key.start as usize..][..key.length_or_hash as usize];
+        let form = comparable_form(written, caseless);
+        let mut hasher = random.build_hasher();
         if caseless {
             hasher.write(form.to_ascii_lowercase().as_bytes());
         } else {
             hasher.write(form.as_bytes());
         }
-        *slot = hasher.finish() as u32;
+        key.length_or_hash = hasher.finish() as u32;
     }
-    keys.sort_unstable_by_key(|&(hash, start)| u64::from(hash) << 32 | u64::from(start));
-    let form_at = |start: u32| form(start, string_end(text.as_bytes(), start as usize) - 1);
-    keys.chunk_by(|a, b| a.0 == b.0).find_map(|alike| {
-        let is_twin = |&index: &usize| {
-            alike[..index]
-                .iter()
-                .any(|other| same(&form_at(other.1), &form_at(alike[index].1)))
-        };
-        (1..alike.len()).find(is_twin).map(|index| alike[index].1)
-    })
+    keys.sort_unstable_by_key(|key| u64::from(key.length_or_hash) << 32 | u64::from(key.start));
+
+    let form_of = |key: &OpenKey| {
+        let start = key.start as usize;
+        comparable_form(
+            &text[start..string_end(text.as_bytes(), start) - 1],
+            caseless,
+        )
+    };
+    for same_hash in keys.chunk_by(|a, b| a.length_or_hash == b.length_or_hash) {
+        for (index, key) in same_hash.iter().enumerate().skip(1) {
+            let form = form_of(key);
+            let mut earlier = same_hash[..index].iter();
+            if earlier.any(|earlier| is_same(&form_of(earlier), &form, caseless)) {
+                return Some(key.start);
+            }
+        }
+    }
+    None
+}
+
+/// Returns a key, as it is written between its quotes, in the form that [`is_same`] compares.
+fn comparable_form(written: &str, caseless: bool) -> Cow<'_, str> {
+    if caseless {
+        Key(written).folded()
+    } else {
+        Key(written).decoded()
+    }
+}
+
+fn is_same(a: &str, b: &str, caseless: bool) -> bool {
+    if caseless {
+        a.eq_ignore_ascii_case(b)
+    } else {
+        a == b
+    }
 }

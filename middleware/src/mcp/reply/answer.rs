@@ -1,33 +1,73 @@
-//! Telling how a call ended from its reply as that passes, in JSON or in events, without holding any of it.
+//! Finds out how a call ended by scanning its reply as it passes, without buffering any of it.
 
+use crate::mcp::sse::{Field, Token, Tokenizer};
+
+/// The way in which a server answered a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Answer {
     Result,
-    /// With `isError`.
+    /// A result whose `isError` is true.
     FailedResult,
-    /// With its code.
+    /// A JSON-RPC error, with its code if that is a short integer.
     Error(Option<i64>),
 }
 
-/// Follows the two outer levels of each object. It judges nothing, so on text that is not JSON it may say anything.
-#[derive(Default)]
+/// Looks for the [`Answer`] in a reply. It does not validate, so its finding means nothing if the reply is not JSON.
 pub(crate) struct AnswerScanner {
+    /// `None` if the reply is plain JSON.
+    events: Option<Tokenizer>,
+    message: MessageScanner,
+}
+
+impl AnswerScanner {
+    pub fn new(is_event_stream: bool) -> Self {
+        Self {
+            events: is_event_stream.then(Tokenizer::default),
+            message: MessageScanner::default(),
+        }
+    }
+
+    /// Returns the answer, once the whole message that holds it has been fed.
+    pub fn answer(&self) -> Option<Answer> {
+        self.message.answer
+    }
+
+    /// Scans the next bytes of the reply.
+    pub fn feed(&mut self, mut bytes: &[u8]) {
+        let Some(events) = &mut self.events else {
+            self.message.feed(bytes);
+            return;
+        };
+        while self.message.answer.is_none()
+            && let Some(token) = events.next_token(&mut bytes)
+        {
+            match token {
+                Token::Value(Field::Data, data) => self.message.feed(data),
+                Token::EndOfEvent => self.message = MessageScanner::default(),
+                Token::Value(..) | Token::EndOfField(_) => {}
+            }
+        }
+    }
+}
+
+/// Follows the keys in the two outer levels of one JSON-RPC message.
+#[derive(Default)]
+struct MessageScanner {
+    /// How many objects and arrays are open.
     depth: usize,
-    in_string: bool,
-    escaped: bool,
-    /// Whether the rest of this line is an event's id, name or comment.
-    skips_line: bool,
-    /// Whether this is the `data:` before an event's text.
-    in_field_name: bool,
-    mid_line: bool,
-    /// The start of the latest string or number, and its length.
-    word: ([u8; 8], usize),
-    /// The member of the message that is open, and the one in that.
+    is_in_string: bool,
+    is_after_backslash: bool,
+    /// The latest string, number or literal.
+    word: Word,
+    /// The key whose value is being read in the message, and the key within that value.
     keys: [Member; 2],
+    /// What the message has shown so far.
     found: Option<Answer>,
+    /// What the message showed, once it is complete.
     answer: Option<Answer>,
 }
 
+/// The keys that decide the answer.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Member {
     #[default]
@@ -38,118 +78,114 @@ enum Member {
     Code,
 }
 
-impl AnswerScanner {
-    /// Known once the message that holds it is complete.
-    pub fn answer(&self) -> Option<Answer> {
-        self.answer
-    }
-
-    pub fn feed(&mut self, mut bytes: &[u8]) {
-        while let Some((&byte, rest)) = bytes.split_first().filter(|_| self.answer.is_none()) {
-            if self.in_string && !self.escaped && !matches!(byte, b'"' | b'\\' | b'\n') {
-                let plain = memchr::memchr3(b'"', b'\\', b'\n', bytes).unwrap_or(bytes.len());
-                bytes[..plain.min(9)]
-                    .iter()
-                    .for_each(|&byte| self.note(byte));
+impl MessageScanner {
+    fn feed(&mut self, mut bytes: &[u8]) {
+        while self.answer.is_none()
+            && let Some((&byte, rest)) = bytes.split_first()
+        {
+            if self.is_in_string && !self.is_after_backslash && !matches!(byte, b'"' | b'\\') {
+                let plain = memchr::memchr2(b'"', b'\\', bytes).unwrap_or(bytes.len());
+                self.word.extend(&bytes[..plain]);
                 bytes = &bytes[plain..];
             } else {
-                self.take(byte);
+                self.read_byte(byte);
                 bytes = rest;
             }
         }
     }
 
-    fn take(&mut self, byte: u8) {
-        if matches!(byte, b'\r' | b'\n') {
-            (self.in_string, self.escaped, self.skips_line, self.mid_line) =
-                (false, false, false, false);
-            return;
-        }
-        // No line of JSON begins with one of these letters.
-        if !std::mem::replace(&mut self.mid_line, true) {
-            self.skips_line =
-                matches!(byte, b'i' | b'e' | b'r') || (byte == b':' && self.depth == 0);
-            self.in_field_name = byte == b'd';
-        }
+    /// Reads a byte outside a string, or a quote or escape within one.
+    fn read_byte(&mut self, byte: u8) {
         match byte {
-            _ if self.skips_line => {}
-            _ if self.in_field_name => self.in_field_name = byte != b':',
-            _ if self.escaped => self.escaped = false,
-            b'\\' if self.in_string => (self.escaped, self.word.1) = (true, usize::MAX / 2),
-            b'"' if self.in_string => self.in_string = false,
-            b'"' => (self.in_string, self.word.1) = (true, 0),
-            b'{' | b'[' => self.open(),
-            b':' => self.key(),
-            b',' => self.value(),
-            b'}' | b']' => {
-                self.value();
-                self.depth = self.depth.saturating_sub(1);
-                self.answer = self.found.filter(|_| self.depth == 0);
+            _ if self.is_after_backslash => self.is_after_backslash = false,
+            b'\\' if self.is_in_string => {
+                self.is_after_backslash = true;
+                // The backslash keeps the word from matching any key of interest.
+                self.word.extend(&[byte]);
             }
-            b' ' | b'\t' => {}
-            _ => self.note(byte),
+            b'"' if self.is_in_string => self.is_in_string = false,
+            b'"' => {
+                self.is_in_string = true;
+                self.word.clear();
+            }
+            b'{' | b'[' => self.open_container(),
+            b':' => self.end_key(),
+            b',' => self.end_value(),
+            b'}' | b']' => {
+                self.end_value();
+                self.depth = self.depth.saturating_sub(1);
+                if self.depth == 0 {
+                    self.answer = self.found;
+                }
+            }
+            b' ' | b'\t' | b'\r' | b'\n' => {}
+            _ => self.word.extend(&[byte]),
         }
     }
 
-    fn open(&mut self) {
+    fn open_container(&mut self) {
         match (self.depth, self.keys[0]) {
             (1, Member::Result) => self.found = Some(Answer::Result),
             (1, Member::Error) => self.found = Some(Answer::Error(None)),
             _ => {}
         }
-        (self.depth, self.word.1) = (self.depth + 1, 0);
+        self.depth += 1;
+        self.word.clear();
     }
 
-    fn key(&mut self) {
-        let member = match self.word() {
-            b"result" => Member::Result,
-            b"error" => Member::Error,
-            b"isError" => Member::IsError,
-            b"code" => Member::Code,
-            _ => Member::Other,
-        };
-        if let Some(key) = self
-            .depth
-            .checked_sub(1)
-            .and_then(|level| self.keys.get_mut(level))
-        {
-            *key = member;
+    fn end_key(&mut self) {
+        if let 1 | 2 = self.depth {
+            self.keys[self.depth - 1] = match self.word.get() {
+                b"result" => Member::Result,
+                b"error" => Member::Error,
+                b"isError" => Member::IsError,
+                b"code" => Member::Code,
+                _ => Member::Other,
+            };
         }
-        self.word.1 = 0;
+        self.word.clear();
     }
 
-    fn value(&mut self) {
+    fn end_value(&mut self) {
         match (self.depth, self.keys) {
-            (2, [Member::Result, Member::IsError]) if self.word() == b"true" => {
-                self.found = Some(Answer::FailedResult)
+            (2, [Member::Result, Member::IsError]) if self.word.get() == b"true" => {
+                self.found = Some(Answer::FailedResult);
             }
             (2, [Member::Error, Member::Code]) => {
-                self.found = Some(Answer::Error(
-                    str::from_utf8(self.word())
-                        .ok()
-                        .and_then(|code| code.parse().ok()),
-                ));
+                let code = str::from_utf8(self.word.get()).unwrap_or_default();
+                self.found = Some(Answer::Error(code.parse().ok()));
             }
             _ => {}
         }
-        self.keys
-            .iter_mut()
-            .skip(self.depth.saturating_sub(1))
-            .for_each(|key| *key = Member::Other);
-        self.word.1 = 0;
+        for key in self.keys.iter_mut().skip(self.depth.saturating_sub(1)) {
+            *key = Member::Other;
+        }
+        self.word.clear();
+    }
+}
+
+/// A buffer for a token of up to eight bytes. A longer token reads as empty.
+#[derive(Default)]
+struct Word {
+    bytes: [u8; 8],
+    length: usize,
+}
+
+impl Word {
+    fn extend(&mut self, more: &[u8]) {
+        let end = self.length.saturating_add(more.len());
+        if let Some(free) = self.bytes.get_mut(self.length..end) {
+            free.copy_from_slice(more);
+        }
+        self.length = end;
     }
 
-    fn note(&mut self, byte: u8) {
-        self.word
-            .0
-            .get_mut(self.word.1)
-            .into_iter()
-            .for_each(|slot| *slot = byte);
-        self.word.1 = self.word.1.saturating_add(1);
+    fn clear(&mut self) {
+        self.length = 0;
     }
 
-    fn word(&self) -> &[u8] {
-        self.word.0.get(..self.word.1).unwrap_or_default()
+    fn get(&self) -> &[u8] {
+        self.bytes.get(..self.length).unwrap_or_default()
     }
 }
 
@@ -184,8 +220,10 @@ mod tests {
                 format!("{progress}event: message\r\ndata: {message}\r\n\r\n"),
                 format!("{progress}data: {}\n\n", format!("{message:#}").replace('\n', "\ndata: ")),
             ];
-            let mut scanner = AnswerScanner::default();
-            reply[framing].as_bytes().chunks(size).for_each(|chunk| scanner.feed(chunk));
+            let mut scanner = AnswerScanner::new(framing >= 2);
+            for chunk in reply[framing].as_bytes().chunks(size) {
+                scanner.feed(chunk);
+            }
             prop_assert_eq!(scanner.answer(), Some(expected));
         }
     }

@@ -3,8 +3,6 @@
 //! Lines pass as soon as they are whole. Only an event with data is held, from its first `data` line to
 //! the blank line that ends it.
 
-use std::borrow::Cow;
-use std::iter::from_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -17,8 +15,7 @@ use crate::base::body::{Body, BoxError};
 use crate::base::work::{self, Offloadable};
 use crate::mcp::budget::{Reservation, SMALL};
 use crate::mcp::refusal::Refusal;
-
-const BOM: &[u8] = "\u{feff}".as_bytes();
+use crate::mcp::sse::{self, Line, Piece, PieceKind, Position, RawEvent};
 
 pub(super) struct Events<E> {
     /// `None` once the stream is over.
@@ -38,10 +35,9 @@ struct Parser<E> {
     /// The lines of the event in hand, then the line that is not whole yet, which begins at `line`.
     held: Vec<u8>,
     line: usize,
-    /// Whether the last line ended in a CR, which an LF may still complete.
-    after_cr: bool,
-    /// While a large event passes unread: whether its current line has any text.
-    unread: Option<bool>,
+    position: Position,
+    /// Whether the current event is too large to hold, and is passing to the client unread.
+    is_passing_unread: bool,
 }
 
 /// What goes to the client, and whether the stream may go on.
@@ -100,8 +96,8 @@ impl<E: Editor> Events<E> {
             room: PEEK,
             held: Vec::new(),
             line: 0,
-            after_cr: false,
-            unread: None,
+            position: Position::default(),
+            is_passing_unread: false,
         };
         Self {
             body: Some(body),
@@ -127,7 +123,7 @@ impl<E: Editor> Parser<E> {
             }
             self.held.reserve_exact(self.room - self.held.len());
         }
-        if self.unread.is_none()
+        if !self.is_passing_unread
             && (chunk.is_none() || memchr::memchr2(b'\r', b'\n', bytes).is_some())
         {
             work::turn(self.reservation.holder, size).await;
@@ -156,76 +152,58 @@ impl<E: Editor> Parser<E> {
         (out, goes_on && chunk.is_some())
     }
 
+    /// Reads `chunk`, and appends to `out` whatever can go to the client now.
     fn feed(&mut self, mut chunk: &[u8], out: &mut Vec<u8>) -> Result<(), Unreadable> {
-        while let Some(&first) = chunk.first() {
-            // A line ends at its CR, since waiting to see whether an LF follows could take for ever.
-            if std::mem::take(&mut self.after_cr) && first == b'\n' {
-                if self.held.is_empty() {
-                    out.push(first);
-                } else {
-                    self.held.push(first);
-                    self.line += 1;
-                }
-                chunk = &chunk[1..];
-                continue;
+        while let Some(piece) = self.position.next_piece(&mut chunk) {
+            if self.is_passing_unread {
+                out.extend_from_slice(piece.bytes);
+                self.is_passing_unread = piece.kind != PieceKind::BlankLine;
+            } else if piece.kind != PieceKind::FeedAfterCr {
+                self.hold(piece, out)?;
+            } else if self.held.is_empty() {
+                // The line that this LF belongs to has already been sent.
+                out.extend_from_slice(piece.bytes);
+            } else {
+                self.held.extend_from_slice(piece.bytes);
+                self.line = self.held.len();
             }
-            let end = memchr::memchr2(b'\r', b'\n', chunk);
-            let (part, rest) = chunk.split_at(end.map_or(chunk.len(), |end| end + 1));
-            match self.unread {
-                Some(has_text) => {
-                    out.extend_from_slice(part);
-                    let has_text = has_text || end != Some(0);
-                    self.unread = if end.is_some() {
-                        has_text.then_some(false)
-                    } else {
-                        Some(true)
-                    };
-                }
-                None => self.hold(part, end.is_some(), out)?,
-            }
-            self.after_cr = part.ends_with(b"\r");
-            chunk = rest;
         }
         Ok(())
     }
 
-    fn hold(&mut self, part: &[u8], ends_line: bool, out: &mut Vec<u8>) -> Result<(), Unreadable> {
-        let before = self.held.len();
-        self.held.extend_from_slice(part);
-        let is_too_large = self.held.len() > LARGEST_MESSAGE;
-        if is_too_large
-            || (before <= PEEK && self.held.len() > PEEK && !self.rewrite.must_hold(&self.held))
-        {
+    /// Adds `piece` to the held event. If the event outgrows what may be held, it passes unread or is refused.
+    fn hold(&mut self, piece: Piece<'_>, out: &mut Vec<u8>) -> Result<(), Unreadable> {
+        let was_within_peek = self.held.len() <= PEEK;
+        self.held.extend_from_slice(piece.bytes);
+        let needs_no_editing =
+            was_within_peek && self.held.len() > PEEK && !self.rewrite.must_hold(&self.held);
+        if needs_no_editing || self.held.len() > LARGEST_MESSAGE {
             self.rewrite
                 .release(&self.held, "an event is over 16 MiB")?;
-            let has_text = !Line::new(&self.held[self.line..]).text.is_empty();
-            self.unread = if ends_line {
-                has_text.then_some(false)
-            } else {
-                Some(true)
-            };
+            self.is_passing_unread = piece.kind != PieceKind::BlankLine;
             out.extend(std::mem::take(&mut self.held));
             self.line = 0;
-        } else if ends_line {
+        } else if piece.kind != PieceKind::Text {
             self.end_line(out)?;
         }
         Ok(())
     }
 
-    /// An event that the stream's end cuts short is filtered too, since some clients act on one.
+    /// Edits an event that the end of the stream cuts short, because some clients act on such an event.
     fn finish(&mut self, out: &mut Vec<u8>) -> Result<(), Unreadable> {
         self.end_line(out)?;
         self.end_event(out)
     }
 
+    /// Handles the last held line, which is now complete. Lines before an event's first `data` line are sent at once.
     fn end_line(&mut self, out: &mut Vec<u8>) -> Result<(), Unreadable> {
-        let line = Line::new(&self.held[self.line..]);
+        let line = Line::first_of(&self.held[self.line..]);
         let is_blank = line.text.is_empty();
         let is_data = line.data().is_some();
-        if self.rewrite.is_strict() && !line.has_a_plain_name() {
-            // Such as JSON under the wrong media type. It becomes an empty comment: with the line gone, the
-            // line ends around it could fuse into one CRLF, and two events into one.
-            let text = self.line..self.held.len() - line.end.len();
+        if self.rewrite.is_strict() && !line.has_plain_name() {
+            // The line may be unfiltered JSON under the wrong media type. It becomes an empty comment. If it were
+            // removed, a CR before it and an LF after it would join, which could merge two events.
+            let text = self.line..self.held.len() - line.ending.len();
             self.held.splice(text, *b":");
         }
         if is_blank {
@@ -237,118 +215,44 @@ impl<E: Editor> Parser<E> {
         Ok(())
     }
 
+    /// Edits the held event, which is now complete, and appends it to `out`.
     fn end_event(&mut self, out: &mut Vec<u8>) -> Result<(), Unreadable> {
-        let event = std::mem::take(&mut self.held);
-        let data = match lines(&event)
-            .filter_map(|line| line.data())
-            .collect::<Vec<_>>()[..]
-        {
-            [one] => Cow::Borrowed(one),
-            ref several => several.join(&b'\n').into(),
-        };
-        // Some servers keep a stream alive with events of plain text.
-        let is_text = !matches!(data.trim_ascii_start().first(), Some(b'{' | b'['))
-            && !self.rewrite.editor.markers().are_in(&data);
-        match if is_text {
-            Ok(None)
-        } else {
-            self.rewrite.edit(&data)
-        } {
+        let mut event = std::mem::take(&mut self.held);
+        match self.edit_data(RawEvent(&event)) {
             Ok(None) if event.len() > PEEK => {
-                let mut event = event;
+                // A large event's buffer becomes the output, so that the event is not in memory twice.
                 event.splice(..0, std::mem::take(out));
                 *out = event;
             }
             Ok(None) => out.extend_from_slice(&event),
-            Ok(Some(edited)) => with_data(&event, &edited, out),
-            // The event keeps its id, or a client would have it replayed again and again.
+            Ok(Some(edited)) => RawEvent(&event).write_with_data(&edited, out),
+            // The event keeps its id. Otherwise the client would resume before it, and get it again and again.
             Err(unreadable) if matches!(self.rewrite.strictness, Strictness::Strict) => {
-                with_data(&event, &Refusal::from(unreadable).to_json(None), out);
+                let error = Refusal::from(unreadable).to_json(None);
+                RawEvent(&event).write_with_data(&error, out);
             }
             Err(unreadable) => return Err(unreadable),
         }
         Ok(())
     }
 
-    /// The status has gone out already, so the refusal is the stream's last event.
+    /// Returns the new data for `event`, or `None` if the event passes unchanged.
+    fn edit_data(&self, event: RawEvent<'_>) -> Result<Option<String>, Unreadable> {
+        let data = event.data();
+        let looks_like_json = matches!(data.trim_ascii_start().first(), Some(b'{' | b'['));
+        // Some servers keep a stream alive with events of plain text.
+        if !looks_like_json && !self.rewrite.editor.markers().are_in(&data) {
+            return Ok(None);
+        }
+        self.rewrite.edit(&data)
+    }
+
+    /// Returns the event that reports `refusal` and ends the stream. It is too late to send an HTTP status.
     fn last_event(&self, refusal: &Refusal) -> String {
-        let request = if let Strictness::Required(request) = &self.rewrite.strictness {
-            Some(request)
-        } else {
-            None
-        };
-        format!("event: message\ndata: {}\n\n", refusal.to_json(request))
-    }
-}
-
-/// Copies `event` with `data` in place of its own, where its last `data` line was and framed alike. With
-/// no data, a client takes only its id.
-fn with_data(event: &[u8], data: &str, out: &mut Vec<u8>) {
-    let mut left = lines(event).filter(|line| line.data().is_some()).count();
-    for line in lines(event) {
-        out.extend(line.mark);
-        if line.data().is_none() {
-            out.extend([line.text, line.end].concat());
-            continue;
-        }
-        left -= 1;
-        if left == 0 && !data.is_empty() {
-            out.reserve(data.len() + 64);
-            for (index, part) in data.split('\n').enumerate() {
-                if index > 0 {
-                    out.extend(if line.end.is_empty() { b"\n" } else { line.end });
-                }
-                let spaced = line.text.starts_with(b"data: ") || part.starts_with(' ');
-                out.extend(if spaced { &b"data: "[..] } else { b"data:" });
-                out.extend(part.as_bytes());
-            }
-            out.extend(line.end);
-        }
-    }
-}
-
-fn lines(mut event: &[u8]) -> impl Iterator<Item = Line<'_>> {
-    from_fn(move || {
-        let line = Some(Line::new(event)).filter(|_| !event.is_empty())?;
-        event = &event[line.mark.len() + line.text.len() + line.end.len()..];
-        Some(line)
-    })
-}
-
-struct Line<'a> {
-    /// A byte-order mark. Only a stream's first line may have one, but clients differ.
-    mark: &'a [u8],
-    text: &'a [u8],
-    end: &'a [u8],
-}
-
-impl<'a> Line<'a> {
-    /// The first line of `bytes`.
-    fn new(bytes: &'a [u8]) -> Self {
-        let (mark, bytes) = bytes.split_at(if bytes.starts_with(BOM) { BOM.len() } else { 0 });
-        let (text, rest) =
-            bytes.split_at(memchr::memchr2(b'\r', b'\n', bytes).unwrap_or(bytes.len()));
-        Self {
-            mark,
-            text,
-            end: &rest[..if rest.starts_with(b"\r\n") {
-                2
-            } else {
-                rest.len().min(1)
-            }],
-        }
-    }
-
-    fn data(&self) -> Option<&'a [u8]> {
-        match self.text.strip_prefix(b"data")? {
-            [b':', b' ', value @ ..] | [b':', value @ ..] | value @ [] => Some(value),
+        let request = match &self.rewrite.strictness {
+            Strictness::Required(request) => Some(request),
             _ => None,
-        }
-    }
-
-    /// A comment's name is empty.
-    fn has_a_plain_name(&self) -> bool {
-        let mut name = self.text.iter().take_while(|&&byte| byte != b':');
-        name.all(|&byte| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_'))
+        };
+        sse::message(&refusal.to_json(request))
     }
 }

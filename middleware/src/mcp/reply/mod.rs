@@ -1,7 +1,6 @@
 //! Editing the messages of a reply, whether it is JSON or a stream of events.
 
 mod answer;
-mod edits;
 mod events;
 
 use std::time::Duration;
@@ -15,10 +14,10 @@ use http_body_util::{BodyExt, BodyStream, StreamBody};
 use memchr::memmem::Finder;
 
 pub(crate) use self::answer::{Answer, AnswerScanner};
-pub(crate) use self::edits::Edits;
 use self::events::Events;
 use super::budget::{Reservation, SMALL};
 use super::json;
+pub(crate) use super::json::Edits;
 use super::message::Message;
 use super::refusal::Refusal;
 use crate::base::body::{Body, is_event_stream};
@@ -30,7 +29,6 @@ pub(crate) const LARGEST_MESSAGE: usize = 16 << 20;
 /// How much of a message is searched for [`Prefilter`], where one without them may pass unread.
 pub(crate) const PEEK: usize = 64 << 10;
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
-const DEEPEST: usize = 512;
 
 /// What is done to each JSON-RPC message of one reply.
 pub(crate) trait Editor: Send + Unpin + 'static {
@@ -152,7 +150,7 @@ impl<E: Editor> Rewrite<E> {
     fn try_edit(&self, message: &[u8]) -> Result<Option<String>, Unreadable> {
         let text = str::from_utf8(message).map_err(|_| Unreadable("it is not UTF-8"))?;
         let value = text.trim_start_matches('\u{feff}').trim_ascii();
-        json::validate(value, DEEPEST, 0)
+        json::validate(value, json::DEEPEST_REPLY, 0)
             .map_err(|_| Unreadable("it is not JSON, or repeats a key"))?;
         let mut edits = Edits::new(text);
         if value.starts_with('[') {
@@ -169,7 +167,7 @@ impl<E: Editor> Rewrite<E> {
         } else if !self.editor.edit(value, &mut edits)? {
             return Ok(Some(String::new()));
         }
-        Ok(edits.applied())
+        Ok(edits.apply())
     }
 
     fn is_strict(&self) -> bool {
