@@ -5,9 +5,10 @@ pub use crate::base::headers::{is_sign_in_cookie, is_spelling_of};
 pub use crate::base::resource::is_loopback;
 pub use crate::base::share::{client_network, refused_sender};
 pub use crate::base::work::{Offloadable, wait_for_turn};
+pub use crate::gate::Admitted;
 pub use crate::layers::stamp::is_stamp;
 pub use crate::mcp::lost_session::says_session_is_lost;
 pub use crate::mcp::{json, method, protocol, sse};
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
 pub use crate::outbound::tls::tls_trusting;
-pub use crate::stage::forward::{Admitted, ClientConnection};
+pub use crate::stage::connection::ClientConnection;

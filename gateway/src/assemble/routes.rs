@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use http::{Request, Response};
 use seatgate::sign_in::{Grants, SignIn, SignInLayer};
 use seatgate::util::ClientConnection;
-use seatgate::{Body, Gate, PeerAddress, Source, UserBlocks};
+use seatgate::{Body, Gate, Source, UserBlocks};
 use std::sync::Arc;
 use tower::{Layer, Service, ServiceExt, service_fn};
 
@@ -154,33 +154,18 @@ fn sign_in(
 }
 
 impl Route {
+    /// Sends `request` through the route's gate to its upstream.
     pub fn call(
         &self,
         mut request: Request<Body>,
         connection: &Arc<ClientConnection>,
-    ) -> impl Future<Output = Response<Body>> + Send + Unpin + use<> {
+    ) -> impl Future<Output = Response<Body>> + Send + use<> {
         let calls = self
             .metrics
             .as_ref()
             .map(|metrics| Arc::clone(&metrics.calls));
-        let mut upstream = match self.upstream.clone() {
-            Upstream::StreamableHttp(upstream) => {
-                let response = self.gate.forward(request, connection, move |admitted| {
-                    let counted = metered::count(
-                        calls.as_ref(),
-                        admitted.message.as_ref(),
-                        admitted.decision.as_ref(),
-                    );
-                    upstream.forward(admitted).map(counted)
-                });
-                return response.left_future();
-            }
-            // A process learns its caller from the stamp's headers.
-            bridged => bridged,
-        };
-        request
-            .extensions_mut()
-            .insert(PeerAddress(connection.peer()));
+        let mut upstream = self.upstream.clone();
+        request.extensions_mut().insert(Arc::clone(connection));
         let service = service_fn(move |request: Request<Body>| {
             let counted = metered::count(
                 calls.as_ref(),
@@ -193,7 +178,5 @@ impl Route {
             .layer(service)
             .oneshot(request)
             .map(|Ok(response)| response)
-            .boxed()
-            .right_future()
     }
 }

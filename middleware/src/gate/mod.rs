@@ -1,22 +1,20 @@
 //! The whole stack as one layer, in the only right order.
 
 mod builder;
+mod forward;
 mod paths;
 mod stack;
 #[cfg(test)]
 mod tests;
 mod whoami;
 
-use crate::base::body::Body;
-use crate::base::work::Offloadable;
-use crate::stage::forward::{self, Admitted, ClientConnection};
-use http::{Request, Response};
 use std::fmt;
 use std::sync::Arc;
 
 use tower::Layer;
 
 pub use builder::GateBuilder;
+pub use forward::Admitted;
 
 use self::paths::Paths;
 use crate::identity::Identity;
@@ -50,25 +48,6 @@ impl Gate {
     /// Whether `path` is one of this gate's, for choosing among several.
     pub fn serves(&self, path: &str) -> bool {
         self.paths.serves(path) || self.metadata.serves(path)
-    }
-
-    /// Judges `request` as the layer does, for a proxy that writes HTTP/1.1 itself. `send` gets what passes, with the
-    /// stamp as header lines and not in a map.
-    pub fn forward<F>(
-        &self,
-        request: Request<Body>,
-        connection: &Arc<ClientConnection>,
-        send: impl FnOnce(Admitted) -> F + Send + 'static,
-    ) -> Offloadable<Response<Body>>
-    where
-        F: Future<Output = Response<Body>> + Send + 'static,
-    {
-        forward::forward(
-            Arc::clone(&self.stages),
-            request,
-            Arc::clone(connection),
-            send,
-        )
     }
 
     /// Verifies, admits and names the holder of `token` as for a request, on a transport other than HTTP. The

@@ -175,3 +175,28 @@ async fn refusals_behind_a_trusted_proxy_are_each_clients_own() {
     assert_ne!(sender(1, "192.0.2.1").await, sender(1, "192.0.2.2").await);
     assert_eq!(sender(2, "192.0.2.1").await, sender(2, "192.0.2.2").await);
 }
+
+#[tokio::test]
+async fn forward_hands_over_the_stamp_as_lines_and_nothing_that_could_pass_for_it() {
+    let source = Source::new("keys", Prefixed("a", Principal::into_static));
+    let gate = Gate::builder(URL, source).build().unwrap();
+    let connection = util::ClientConnection::new([192, 0, 2, 1].into());
+    let forward = |token: &str| {
+        let request = Request::get(URL)
+            .header("authorization", format!("Bearer {token}"))
+            .header("x-auth-user", "eve")
+            .header("accept", "text/event-stream");
+        let request = request.body(Body::default()).unwrap();
+        gate.forward(request, &connection, async |admitted| {
+            let names: Vec<_> = admitted.request.headers().keys().collect();
+            assert_eq!(names, ["accept"]);
+            Response::new(admitted.stamp.into())
+        })
+    };
+    let response = forward("a1").await;
+    let stamp = str::from_utf8(response.body().whole().unwrap()).unwrap();
+    for line in ["x-auth-user: ada\r\n", "x-forwarded-for: 192.0.2.1\r\n"] {
+        assert!(stamp.contains(line) && !stamp.contains("eve"), "{stamp}");
+    }
+    assert_eq!(forward("b1").await.status(), 401);
+}

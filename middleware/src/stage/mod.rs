@@ -2,11 +2,11 @@
 
 pub(crate) mod abort;
 pub(crate) mod audit_slot;
-pub(crate) mod forward;
+pub(crate) mod connection;
 pub(crate) mod inspect;
 pub(crate) mod read;
 
-use self::forward::ClientConnection;
+use self::connection::ClientConnection;
 use http::HeaderValue;
 use std::fmt;
 use std::net::IpAddr;
@@ -161,10 +161,8 @@ pub(crate) struct Call {
     /// Empty once the inner service has it.
     pub request: Request<Body>,
     pub method: Method,
-    /// Only for a call that is [forwarded](crate::Gate::forward).
+    /// The client's connection, if the server has put it in the request's extensions.
     pub connection: Option<Arc<ClientConnection>>,
-    /// The stamp of such a call, as header lines.
-    pub stamp: String,
     /// The client's, once the authenticate stage has looked.
     pub address: Option<IpAddr>,
     pub identity: Option<Identity>,
@@ -294,8 +292,7 @@ impl Call {
             resumes: known
                 .get()
                 .map_or_else(Vec::new, |ResumedCalls(calls)| calls.clone()),
-            connection: None,
-            stamp: String::new(),
+            connection: known.get().cloned(),
             address: None,
             token: None,
             reported: None,

@@ -13,8 +13,6 @@ mod resolver;
 
 use self::exchange::Failure;
 use self::request::{Envelope, Outgoing, is_hop_by_hop};
-use futures_util::TryFutureExt;
-use seatgate::util::Admitted;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::Instant;
@@ -63,19 +61,6 @@ impl Upstream {
             envelope,
             response_timeout,
         }))
-    }
-
-    /// Sends on a request that has passed its gate.
-    pub fn forward(&self, admitted: Admitted) -> impl Future<Output = Response<Body>> + use<> {
-        let Admitted {
-            mut request,
-            stamp,
-            message,
-            ..
-        } = admitted;
-        super::trace(&mut request, message.as_ref());
-        self.send(request, &stamp, None)
-            .unwrap_or_else(move |refusal| refusal.into_reply(message.as_ref()))
     }
 
     pub(super) fn uri(&self) -> &Uri {

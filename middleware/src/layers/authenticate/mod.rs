@@ -75,8 +75,7 @@ impl Stage for AuthenticateLayer {
         let repeated = call
             .connection
             .as_ref()
-            .and_then(|it| it.token.lock().clone())
-            .filter(|it| it.is(text, call.address));
+            .and_then(|connection| connection.recall_token(text, call.address));
         let is_new = repeated.is_none();
         let token = repeated.map_or_else(
             || Token::parse(text).map(|it| Arc::new(it.sent_from(call.address))),
@@ -115,7 +114,7 @@ impl Stage for AuthenticateLayer {
         call.connection
             .iter()
             .filter(|_| is_new)
-            .for_each(|connection| connection.remember(&token));
+            .for_each(|connection| connection.remember_token(&token));
         call.token = Some(Arc::clone(&token));
         watch::serve(Arc::clone(&self.0), token, identity, call, next).await
     }

@@ -7,7 +7,7 @@ mod sealer;
 mod started;
 
 use crate::base::digest::are_equal;
-use crate::stage::forward::OpenedSession;
+use crate::stage::connection::OpenedSession;
 use std::sync::Arc;
 
 use http::HeaderValue;

@@ -17,6 +17,20 @@ use crate::identity::names::Profile;
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Check, CheckResult, stage_layer};
 
+const USER: HeaderName = HeaderName::from_static("x-auth-user");
+const NAME: HeaderName = HeaderName::from_static("x-auth-name");
+const SUBJECT: HeaderName = HeaderName::from_static("x-auth-subject");
+const ISSUER: HeaderName = HeaderName::from_static("x-auth-issuer");
+const SOURCE: HeaderName = HeaderName::from_static("x-auth-source");
+const SCOPES: HeaderName = HeaderName::from_static("x-auth-scopes");
+const GROUPS: HeaderName = HeaderName::from_static("x-auth-groups");
+const GROUPS_PARTIAL: HeaderName = HeaderName::from_static("x-auth-groups-partial");
+const CLIENT: HeaderName = HeaderName::from_static("x-auth-client");
+const AGENT: HeaderName = HeaderName::from_static("x-auth-agent");
+const PLANE: HeaderName = HeaderName::from_static("x-auth-plane");
+const GENERATION: HeaderName = HeaderName::from_static("x-auth-generation");
+const PREFERRED_USERNAME: HeaderName = HeaderName::from_static("x-preferred-username");
+
 /// Removes the client's `Authorization` and every header that could pass for an identity, then writes the
 /// caller's as `X-Auth-*` headers. It needs a credential layer outside it.
 ///
@@ -72,27 +86,22 @@ impl StampLayer {
             return Err(Refusal::Misconfigured);
         }
         let (groups, partial) = self.groups.of(identity);
-        stamp.put("x-auth-user", identity.user_id());
-        stamp.put("x-auth-name", identity.display_name());
-        stamp.put("x-auth-subject", identity.subject());
-        stamp.put("x-auth-issuer", identity.issuer());
-        stamp.put("x-auth-source", identity.source());
-        stamp.put_list("x-auth-scopes", identity.scopes());
-        stamp.put_list("x-auth-groups", &groups);
-        let generation = identity.generation().map(|number| number.to_string());
-        let optional = [
-            ("x-auth-groups-partial", partial),
-            ("x-auth-client", identity.client()),
-            ("x-auth-agent", identity.node_id()),
-            ("x-auth-plane", identity.plane()),
-            ("x-auth-generation", generation.as_deref()),
-            (
-                "x-preferred-username",
-                self.profile.map(|_| identity.user_id()),
-            ),
-        ];
-        for (name, text) in optional {
-            text.into_iter().for_each(|text| stamp.put(name, text));
+        stamp.put(USER, identity.user_id());
+        stamp.put(NAME, identity.display_name());
+        stamp.put(SUBJECT, identity.subject());
+        stamp.put(ISSUER, identity.issuer());
+        stamp.put(SOURCE, identity.source());
+        stamp.put_list(SCOPES, identity.scopes());
+        stamp.put_list(GROUPS, &groups);
+        stamp.put(GROUPS_PARTIAL, partial.unwrap_or_default());
+        stamp.put(CLIENT, identity.client().unwrap_or_default());
+        stamp.put(AGENT, identity.node_id().unwrap_or_default());
+        stamp.put(PLANE, identity.plane().unwrap_or_default());
+        if let Some(generation) = identity.generation() {
+            stamp.put(GENERATION, &generation.to_string());
+        }
+        if self.profile.is_some() {
+            stamp.put(PREFERRED_USERNAME, identity.user_id());
         }
         Ok(())
     }
@@ -111,13 +120,7 @@ impl Check for StampLayer {
             self.site.as_ref(),
         );
         scrub::scrub(call.request.headers_mut());
-        let mut stamp = if call.connection.is_some() {
-            call.stamp.reserve(512);
-            Writer::Lines(&mut call.stamp)
-        } else {
-            call.request.headers_mut().reserve(14);
-            Writer::Map(call.request.headers_mut())
-        };
+        let mut stamp = Writer::new(call.request.headers_mut());
         self.stamp(&identity, &mut stamp)?;
         forwarded.write(&mut stamp, call.connection.as_deref());
         Ok(None)

@@ -7,11 +7,12 @@ mod tests;
 
 use super::writer::Writer;
 use crate::stage::Call;
-use crate::stage::forward::ClientConnection;
+use crate::stage::connection::ClientConnection;
 use std::borrow::Cow;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use http::header::FORWARDED;
 use http::{HeaderMap, HeaderName, Request};
 use ipnet::{IpNet, Ipv4Net};
 
@@ -23,6 +24,7 @@ const X_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const X_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const X_PORT: HeaderName = HeaderName::from_static("x-forwarded-port");
 const X_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+const X_REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 
 /// The address at the other end of a request's connection. Put it in the request's extensions, outside the
 /// gate. Without it no proxy is trusted, and the service is told no address.
@@ -123,7 +125,11 @@ pub(super) fn peer_of_call(call: &Call) -> Option<IpAddr> {
 
 /// A listener on `[::]` sees IPv4 peers as `::ffff:a.b.c.d`.
 fn peer_of<B>(request: &Request<B>) -> Option<IpAddr> {
-    Some(request.extensions().get::<PeerAddress>()?.0.to_canonical())
+    let extensions = request.extensions();
+    if let Some(connection) = extensions.get::<Arc<ClientConnection>>() {
+        return Some(connection.peer);
+    }
+    Some(extensions.get::<PeerAddress>()?.0.to_canonical())
 }
 
 pub(super) struct Forwarded<'a> {
@@ -134,35 +140,27 @@ pub(super) struct Forwarded<'a> {
 impl Forwarded<'_> {
     /// Each header gets one value, so it does not matter which end of a chain the service reads.
     pub fn write(self, stamp: &mut Writer<'_>, connection: Option<&ClientConnection>) {
-        let address =
-            self.address
-                .map(|address| match connection.filter(|it| it.peer == address) {
-                    Some(connection) => Cow::Borrowed(&*connection.peer_text),
-                    None => address.to_string().into(),
-                });
-        if let Some(address) = &address {
-            stamp.put_plain("x-forwarded-for", address);
-            stamp.put_plain("x-real-ip", address);
+        let mut parameters = "";
+        if let Some(site) = &self.site {
+            site.write(stamp);
+            parameters = &site.parameters;
         }
-        self.site.iter().for_each(|site| site.write(stamp));
-        stamp.put_with("forwarded", |line| {
-            if let Some(address) = &address {
-                let (open, close) = if address.contains(':') {
-                    ("for=\"[", "]\"")
-                } else {
-                    ("for=", "")
-                };
-                line.extend([
-                    open,
-                    address,
-                    close,
-                    if self.site.is_some() { ";" } else { "" },
-                ]);
-            }
-            self.site
-                .iter()
-                .for_each(|site| line.push_str(&site.parameters));
-        });
+        let Some(address) = self.address else {
+            stamp.put_plain(FORWARDED, &[parameters]);
+            return;
+        };
+        let text = match connection {
+            Some(connection) if connection.peer == address => Cow::from(&connection.peer_text),
+            _ => Cow::from(address.to_string()),
+        };
+        stamp.put_plain(X_FOR, &[&text]);
+        stamp.put_plain(X_REAL_IP, &[&text]);
+        let separator = if parameters.is_empty() { "" } else { ";" };
+        if address.is_ipv6() {
+            stamp.put_plain(FORWARDED, &["for=\"[", &text, "]\"", separator, parameters]);
+        } else {
+            stamp.put_plain(FORWARDED, &["for=", &text, separator, parameters]);
+        }
     }
 }
 

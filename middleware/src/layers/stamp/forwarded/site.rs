@@ -4,6 +4,7 @@ use crate::layers::stamp::writer::Writer;
 use std::borrow::Cow;
 
 use super::chain::{ForwardedHop, split_port};
+use super::{X_HOST, X_PORT, X_PROTO};
 use crate::base::resource::Resource;
 
 /// Kept as text, so that the usual request formats none of them.
@@ -65,9 +66,9 @@ impl RequestOrigin {
     }
 
     pub(super) fn write(&self, stamp: &mut Writer<'_>) {
-        stamp.put_plain("x-forwarded-proto", scheme(self.is_https));
-        stamp.put_plain("x-forwarded-host", &self.host);
-        stamp.put_plain("x-forwarded-port", &self.port);
+        stamp.put_plain(X_PROTO, &[scheme(self.is_https)]);
+        stamp.put_plain(X_HOST, &[&self.host]);
+        stamp.put_plain(X_PORT, &[&self.port]);
     }
 
     fn new(is_https: bool, name: &str, port: Option<u16>) -> Option<Self> {

@@ -35,7 +35,7 @@ fn stamped(mut request: Request<()>) -> Request<()> {
     let site = RequestOrigin::of(&Resource::parse("https://mcp.example.com/mcp").unwrap());
     let forwarded = proxies().resolve(request.headers(), peer_of(&request), site.as_ref());
     crate::layers::stamp::scrub::scrub(request.headers_mut());
-    forwarded.write(&mut Writer::Map(request.headers_mut()), None);
+    forwarded.write(&mut Writer::new(request.headers_mut()), None);
     request
 }
 
