@@ -1,20 +1,24 @@
-//! The one body type that the layers hand on, in both directions.
+//! The body type that the layers use for requests and responses, and wrappers around it.
 
 use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};
-use http_body::{Frame, SizeHint};
+use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// A request or response body: bytes that were already read, or a stream that is passed on frame by frame.
+/// The largest body that is expected to fit into a connection's buffers at once.
+const SMALL_BODY: usize = 64 << 10;
+
+/// A request or response body. It holds either bytes that are already in memory, or a stream that is passed on
+/// frame by frame.
 pub struct Body(Kind);
 
 enum Kind {
@@ -29,30 +33,61 @@ impl Body {
         B: http_body::Body<Data = Bytes> + Send + 'static,
         B::Error: Into<BoxError>,
     {
+        // The `Option` lets the body be moved out through the `&mut` that a downcast gives.
         let mut slot = Some(body);
         if let Some(ours) = (&mut slot as &mut dyn Any).downcast_mut::<Option<Self>>() {
             return ours.take().unwrap_or_default();
         }
-        slot.filter(|body| !body.is_end_stream())
-            .map_or_else(Self::default, |body| {
+        match slot {
+            Some(body) if !body.is_end_stream() => {
                 Self(Kind::Stream(body.map_err(Into::into).boxed_unsync()))
-            })
-    }
-
-    /// All its bytes, if it was made from bytes and is not a stream.
-    pub fn whole(&self) -> Option<&Bytes> {
-        if let Kind::Read(bytes) = &self.0 {
-            Some(bytes)
-        } else {
-            None
+            }
+            _ => Self::default(),
         }
     }
 
-    /// The same body in frames that are soon taken, with `guard` dropped after the last.
-    pub(crate) fn keeping(self, guard: impl Send + Unpin + 'static) -> Self {
-        Self::new(Keeping {
-            body: Framed::new(self),
-            _guard: guard,
+    /// Returns all of the body's bytes if they are in memory, and `None` for a stream.
+    pub fn whole(&self) -> Option<&Bytes> {
+        match &self.0 {
+            Kind::Read(bytes) => Some(bytes),
+            Kind::Stream(_) => None,
+        }
+    }
+
+    /// Returns whether the body is in memory and small enough to be written out in one go.
+    ///
+    /// A known length is not enough for that: the bytes behind a `Content-Length` can arrive at any later time.
+    pub(crate) fn is_small_and_whole(&self) -> bool {
+        self.whole().is_some_and(|bytes| bytes.len() <= SMALL_BODY)
+    }
+
+    /// Turns a stream into bytes if it is small and all of it is ready in one frame. It never waits.
+    ///
+    /// Most handlers answer with such a body, which then needs none of the work that a real stream does.
+    pub(crate) fn buffer_if_ready(mut self) -> Self {
+        let Kind::Stream(stream) = &mut self.0 else {
+            return self;
+        };
+        let length = stream.size_hint().exact();
+        if length.is_none_or(|length| length > SMALL_BODY as u64) {
+            return self;
+        }
+        // No waker is needed, since whoever reads the body polls it again with their own.
+        let mut cx = Context::from_waker(Waker::noop());
+        let first = match Pin::new(&mut *stream).poll_frame(&mut cx) {
+            Poll::Pending => return self,
+            Poll::Ready(None) => return Self::default(),
+            Poll::Ready(Some(first)) => first,
+        };
+        if let Ok(frame) = &first
+            && let Some(bytes) = frame.data_ref()
+            && stream.is_end_stream()
+        {
+            return bytes.clone().into();
+        }
+        Self::new(Peeked {
+            first: Some(first),
+            rest: self,
         })
     }
 }
@@ -111,17 +146,21 @@ impl http_body::Body for Body {
     }
 }
 
-/// A body in frames of at most 32 KiB. hyper copies each frame into a buffer that never shrinks.
+/// A body whose frames are at most 32 KiB long.
+///
+/// hyper copies each frame into a buffer that never shrinks, so one large frame would cost its connection that
+/// much memory for good.
 #[derive(Debug)]
 pub struct Framed {
     body: Body,
+    /// The part of the current frame that has not been handed out yet.
     rest: Bytes,
 }
 
 impl Framed {
     const LARGEST: usize = 32 << 10;
 
-    /// Splits the larger frames of `body`, without copying them.
+    /// Wraps `body`, and splits its larger frames without copying them.
     pub fn new(body: Body) -> Self {
         Self {
             body,
@@ -139,12 +178,12 @@ impl http_body::Body for Framed {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         if self.rest.is_empty() {
-            match ready!(Pin::new(&mut self.body).poll_frame(cx))
-                .transpose()?
-                .map(Frame::into_data)
-            {
-                Some(Ok(data)) => self.rest = data,
-                other => return Poll::Ready(other.and_then(Result::err).map(Ok)),
+            let Some(frame) = ready!(Pin::new(&mut self.body).poll_frame(cx)?) else {
+                return Poll::Ready(None);
+            };
+            match frame.into_data() {
+                Ok(data) => self.rest = data,
+                Err(trailers) => return Poll::Ready(Some(Ok(trailers))),
             }
         }
         let length = self.rest.len().min(Self::LARGEST);
@@ -156,19 +195,17 @@ impl http_body::Body for Framed {
     }
 
     fn size_hint(&self) -> SizeHint {
-        let exact = self.body.size_hint().exact();
-        exact
-            .map(|length| SizeHint::with_exact(length + self.rest.len() as u64))
-            .unwrap_or_default()
+        length_after(self.rest.len(), &self.body)
     }
 }
 
-struct Keeping<T> {
-    body: Framed,
-    _guard: T,
+/// A body whose first frame has already been taken out of it.
+struct Peeked {
+    first: Option<Result<Frame<Bytes>, BoxError>>,
+    rest: Body,
 }
 
-impl<T: Unpin> http_body::Body for Keeping<T> {
+impl http_body::Body for Peeked {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -176,19 +213,34 @@ impl<T: Unpin> http_body::Body for Keeping<T> {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
+        match self.first.take() {
+            Some(first) => Poll::Ready(Some(first)),
+            None => Pin::new(&mut self.rest).poll_frame(cx),
+        }
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.first.is_none() && self.rest.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        match &self.first {
+            Some(Ok(frame)) => length_after(frame.data_ref().map_or(0, Bytes::len), &self.rest),
+            Some(Err(_)) => SizeHint::default(),
+            None => self.rest.size_hint(),
+        }
     }
 }
 
-/// A 200 with a JSON body.
+/// Returns the size of `held` bytes followed by `rest`. It is unknown unless the exact length of `rest` is known.
+fn length_after(held: usize, rest: &Body) -> SizeHint {
+    match rest.size_hint().exact() {
+        Some(length) => SizeHint::with_exact(length.saturating_add(held as u64)),
+        None => SizeHint::default(),
+    }
+}
+
+/// Returns a 200 response with `json` as its body.
 pub(crate) fn json_response(json: String) -> Response<Body> {
     let mut response = Response::new(json.into());
     response
@@ -197,10 +249,40 @@ pub(crate) fn json_response(json: String) -> Response<Body> {
     response
 }
 
-/// Whether these headers announce server-sent events.
+/// Returns whether the `Content-Type` in `headers` is that of server-sent events, `text/event-stream`.
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
-    let kind = headers
-        .get(CONTENT_TYPE)
-        .and_then(|value| value.as_bytes().split(|&byte| byte == b';').next());
-    kind.is_some_and(|kind| kind.trim_ascii().eq_ignore_ascii_case(b"text/event-stream"))
+    let Some(value) = headers.get(CONTENT_TYPE) else {
+        return false;
+    };
+    let mut parts = value.as_bytes().split(|&byte| byte == b';');
+    let media_type = parts.next().unwrap_or_default().trim_ascii();
+    media_type.eq_ignore_ascii_case(b"text/event-stream")
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::Full;
+
+    use super::*;
+
+    #[test]
+    fn a_small_body_that_is_ready_becomes_bytes_and_a_large_one_stays_a_stream() {
+        for (length, is_buffered) in [(1, true), (SMALL_BODY, true), (SMALL_BODY + 1, false)] {
+            let body = Body::new(Full::new(Bytes::from(vec![b'x'; length]))).buffer_if_ready();
+            assert_eq!(body.is_small_and_whole(), is_buffered, "{length}");
+            assert_eq!(body.size_hint().exact(), Some(length as u64));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_body_that_is_only_partly_ready_keeps_its_frames_and_its_length() {
+        let two_frames = Peeked {
+            first: Some(Ok(Frame::data("ab".into()))),
+            rest: String::from("cd").into(),
+        };
+        let body = Body::new(two_frames).buffer_if_ready();
+        assert_eq!(body.whole(), None);
+        assert_eq!(body.size_hint().exact(), Some(4));
+        assert_eq!(body.collect().await.unwrap().to_bytes(), "abcd");
+    }
 }

@@ -14,7 +14,7 @@ use crate::base::scopes::{self, RouteScopes};
 use crate::identity::audience::AudienceCheck;
 use crate::identity::authenticator::Authenticator;
 use crate::layers::authenticate::AuthenticateLayer;
-use crate::layers::authenticate::watch::RouteAuth;
+use crate::layers::authenticate::watch::{ReloadCheck, RouteAuth};
 use crate::layers::authorize::PolicyLayer;
 use crate::layers::inspect::InspectLayer;
 use crate::layers::metadata::MetadataLayer;
@@ -108,6 +108,8 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         tenancy.as_ref().and_then(TenancyLayer::confiner),
         stage(PolicyLayer::of(policies.clone()).within(settings.limits))
             .filter(|_| !policies.is_empty()),
+        // After the body has been read, which can take long enough for a reload to happen.
+        stage(ReloadCheck(Arc::clone(&auth))),
     ]
     .into_iter()
     .chain(settings.steps.into_iter().map(Some))

@@ -1,6 +1,5 @@
-//! A response body that ends when a future says so.
+//! Ending a response from outside, for example when its caller's credential is revoked.
 
-use http::HeaderValue;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -8,101 +7,117 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::Response;
-use http_body::{Body as _, Frame};
+use http::header::CONTENT_LENGTH;
+use http::{HeaderValue, Response};
+use http_body::{Frame, SizeHint};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::Receiver;
 use tokio::time::{Sleep, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Call;
-use crate::base::body::{Body, BoxError, is_event_stream};
+use crate::base::body::{Body, BoxError, Framed, is_event_stream};
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
 
-/// What the gateway puts between the events of a stream.
+/// What the gateway itself adds to an event stream, between the service's events.
 #[derive(Default)]
 pub(crate) struct OwnEvents {
+    /// Whole events, ready to be sent.
     pub events: Option<Receiver<String>>,
-    /// A comment goes out after this much silence, unless it is zero.
+    /// How long the stream may be silent before it gets a comment. Zero means no comments.
     pub keep_alive: Duration,
 }
 
-/// Ends `response`, and drops the call behind it, when the future that `over` makes resolves.
+/// Returns whether `response` has to be passed to [`abort_when`]. Only a small body that is already in memory
+/// does not, since it goes out together with the response's head.
+pub(crate) fn is_still_arriving(response: &Response<Body>) -> bool {
+    !response.body().is_small_and_whole()
+}
+
+/// Ends `response` when `over` resolves, and drops its body, which cancels the call behind it. `guard` is dropped
+/// together with that body, whichever way the response ends.
 ///
-/// That future gets a task of its own. A body is not polled while its client does not read, and such a
-/// client must neither keep its call alive nor collect the backlog later.
-pub(crate) fn abort_when<F>(
-    over: impl FnOnce() -> F,
+/// `over` runs in a task of its own. A body is not polled while its client does not read, and such a client must
+/// neither keep its call alive nor collect the backlog later.
+pub(crate) fn abort_when(
+    over: impl Future<Output = ()> + Send + 'static,
+    guard: impl Send + 'static,
     response: Response<Body>,
     call: &Call,
     own: OwnEvents,
-) -> Response<Body>
-where
-    F: Future<Output = ()> + Send + 'static,
-{
-    if is_complete(&response) {
-        return response;
-    }
-    let ending = if is_event_stream(response.headers()) {
-        let awaited = |message: &Message| message.method().is_some() && message.id().is_some();
-        let request = call
-            .message
-            .as_ref()
-            .filter(|message| awaited(message) && !call.is_listening());
-        // The whole message would count against the budget for bodies as long as the stream is open.
+) -> Response<Body> {
+    let (mut head, body) = response.into_parts();
+    let ending = if is_event_stream(&head.headers) {
+        // Events and comments may be added, so a length that the service declared no longer holds.
+        head.headers.remove(CONTENT_LENGTH);
         Ending::Events {
-            request: request.map(|message| (message.stub(), call.request_id.clone())),
+            waiting: WaitingRequest::of(call),
             line_ends: 2,
         }
     } else {
         Ending::Error
     };
-    response.map(|body| {
-        let body = Arc::new(Mutex::new(Some(body)));
-        let over = over();
-        let slot = Arc::downgrade(&body);
-        let watcher = tokio::spawn(async move {
-            over.await;
-            drop(slot.upgrade().and_then(|slot| slot.lock().take()));
-        });
-        Body::new(AbortableBody {
-            body,
-            watcher: AbortOnDropHandle::new(watcher),
-            ending,
-            own,
-            silence: None,
-        })
-    })
+    let source = Arc::new(Mutex::new(Some(Source {
+        // In small frames, so that an abort also withholds the rest of a large body that is in memory.
+        body: Framed::new(body),
+        _guard: guard,
+    })));
+    let weak_source = Arc::downgrade(&source);
+    let watcher = tokio::spawn(async move {
+        over.await;
+        if let Some(source) = weak_source.upgrade() {
+            *source.lock() = None;
+        }
+    });
+    let body = AbortableBody {
+        source,
+        watcher: AbortOnDropHandle::new(watcher),
+        ending,
+        own,
+        silence: None,
+    };
+    Response::from_parts(head, Body::new(body))
 }
 
-/// A reply of known length is already made, and only has to be delivered.
-pub(crate) fn is_complete(response: &Response<Body>) -> bool {
-    response.body().size_hint().exact().is_some()
-}
-
-struct AbortableBody {
-    body: Arc<Mutex<Option<Body>>>,
+struct AbortableBody<G> {
+    /// `None` once the response has been aborted.
+    source: Arc<Mutex<Option<Source<G>>>>,
     watcher: AbortOnDropHandle<()>,
     ending: Ending,
     own: OwnEvents,
-    /// Runs while the stream waits between two events.
+    /// The keep-alive timer, which runs while the stream waits between two events.
     silence: Option<Pin<Box<Sleep>>>,
 }
 
+/// The service's body, and what must live exactly as long as it does.
+struct Source<G> {
+    body: Framed,
+    _guard: G,
+}
+
+/// How the response ends if it is aborted now.
 enum Ending {
-    /// An event stream may end anywhere. Between events, the `request` that it answers is told why, so
+    /// An event stream simply stops. If that is between two events, a waiting request first gets an error, so
     /// that its client does not wait for a result.
     Events {
-        request: Option<(Message, Option<HeaderValue>)>,
+        waiting: Option<WaitingRequest>,
+        /// How many line ends the stream so far ends with. Two of them close an event.
         line_ends: usize,
     },
-    /// Anything else must not look complete.
+    /// Any other body fails, so that the client cannot take it for complete.
     Error,
+    /// The response has already ended.
     Sent,
 }
 
-impl http_body::Body for AbortableBody {
+/// A request whose result the client expects on an event stream.
+struct WaitingRequest {
+    message: Message,
+    request_id: Option<HeaderValue>,
+}
+
+impl<G> http_body::Body for AbortableBody<G> {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -110,90 +125,114 @@ impl http_body::Body for AbortableBody {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self {
-            body,
-            watcher,
-            ending,
-            own,
-            silence,
-        } = self.get_mut();
-        let mut body = body.lock();
-        // A watcher that panicked has ended too, and nothing may flow unwatched.
-        if body.is_some() && watcher.poll_unpin(cx).is_ready() {
-            *body = None;
+        let this = self.get_mut();
+        let mut slot = this.source.lock();
+        // This also covers a watcher that panicked: nothing may flow unwatched.
+        if slot.is_some() && this.watcher.poll_unpin(cx).is_ready() {
+            *slot = None;
         }
-        if let (Some(events), Ending::Events { line_ends: 2.., .. }) = (&mut own.events, &ending)
+        if this.ending.is_between_events()
+            && let Some(events) = &mut this.own.events
             && let Poll::Ready(Some(events)) = events.poll_recv(cx)
         {
             return Poll::Ready(Some(Ok(Frame::data(events.into()))));
         }
-        let Some(body) = &mut *body else {
-            return Poll::Ready(ending.last_frame());
+        let Some(source) = &mut *slot else {
+            return Poll::Ready(this.ending.last_frame());
         };
-        let frame = Pin::new(body).poll_frame(cx);
-        match &frame {
-            Poll::Ready(Some(Ok(frame))) => {
-                frame
-                    .data_ref()
-                    .into_iter()
-                    .for_each(|data| ending.follow(data));
-                *silence = None;
-            }
-            Poll::Ready(_) => *ending = Ending::Sent,
-            Poll::Pending
-                if matches!(ending, Ending::Events { line_ends: 2.., .. })
-                    && !own.keep_alive.is_zero() =>
-            {
-                if silence
-                    .get_or_insert_with(|| Box::pin(sleep(own.keep_alive)))
-                    .poll_unpin(cx)
-                    .is_ready()
-                {
-                    *silence = None;
-                    return Poll::Ready(Some(Ok(Frame::data(Bytes::from_static(
-                        b": keep-alive\n\n",
-                    )))));
+        let polled = Pin::new(&mut source.body).poll_frame(cx);
+        let is_last = source.body.is_end_stream();
+        drop(slot);
+        match &polled {
+            Poll::Ready(Some(Ok(frame))) if !is_last => {
+                if let Some(data) = frame.data_ref() {
+                    this.ending.advance(data);
                 }
+                this.silence = None;
             }
-            Poll::Pending => {}
+            Poll::Ready(_) => this.ending = Ending::Sent,
+            Poll::Pending => return this.poll_keep_alive(cx).map(|frame| Some(Ok(frame))),
         }
-        frame
+        polled
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body
-            .lock()
-            .as_ref()
-            .map_or(matches!(self.ending, Ending::Sent), Body::is_end_stream)
+        matches!(self.ending, Ending::Sent)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match (&self.ending, &*self.source.lock()) {
+            (Ending::Error, Some(source)) => source.body.size_hint(),
+            _ => SizeHint::default(),
+        }
+    }
+}
+
+impl<G> AbortableBody<G> {
+    /// Returns a comment once an event stream has been silent for long enough between two events.
+    fn poll_keep_alive(&mut self, cx: &mut Context<'_>) -> Poll<Frame<Bytes>> {
+        let interval = self.own.keep_alive;
+        if interval.is_zero() || !self.ending.is_between_events() {
+            return Poll::Pending;
+        }
+        let silence = self
+            .silence
+            .get_or_insert_with(|| Box::pin(sleep(interval)));
+        std::task::ready!(silence.poll_unpin(cx));
+        self.silence = None;
+        Poll::Ready(Frame::data(Bytes::from_static(b": keep-alive\n\n")))
     }
 }
 
 impl Ending {
-    /// Counts the line ends that the stream so far ends with. Two of them close an event.
-    fn follow(&mut self, data: &[u8]) {
+    fn is_between_events(&self) -> bool {
+        matches!(self, Self::Events { line_ends: 2.., .. })
+    }
+
+    /// Notes that `data` has gone to the client.
+    fn advance(&mut self, data: &[u8]) {
         let Self::Events { line_ends, .. } = self else {
             return;
         };
-        let text = data.iter().rposition(|byte| !matches!(byte, b'\r' | b'\n'));
-        let tail = &data[text.map_or(0, |last| last + 1)..];
-        *line_ends = if text.is_some() { 0 } else { *line_ends }
-            + memchr::memchr_iter(b'\n', tail).take(2).count();
+        let mut tail = data;
+        if let Some(last) = data.iter().rposition(|byte| !matches!(byte, b'\r' | b'\n')) {
+            tail = &data[last + 1..];
+            *line_ends = 0;
+        }
+        *line_ends += memchr::memchr_iter(b'\n', tail).take(2).count();
     }
 
+    /// Returns what the client gets in place of the rest of an aborted body.
     fn last_frame(&mut self) -> Option<Result<Frame<Bytes>, BoxError>> {
+        let is_between_events = self.is_between_events();
         match std::mem::replace(self, Self::Sent) {
             Self::Events {
-                request: Some((request, id)),
-                line_ends: 2..,
-            } => {
-                let reply = Refusal::CallInterrupted.to_traceable_json(Some(&request), id.as_ref());
-                Some(Ok(Frame::data(
-                    format!("event: message\ndata: {reply}\n\n").into(),
-                )))
+                waiting: Some(request),
+                ..
+            } if is_between_events => {
+                let reply = Refusal::CallInterrupted
+                    .to_traceable_json(Some(&request.message), request.request_id.as_ref());
+                let event = format!("event: message\ndata: {reply}\n\n");
+                Some(Ok(Frame::data(event.into())))
             }
             Self::Error => Some(Err(Refusal::CallInterrupted.into())),
             Self::Events { .. } | Self::Sent => None,
         }
+    }
+}
+
+impl WaitingRequest {
+    /// Returns `None` for a notification, a response and a stream that only listens.
+    fn of(call: &Call) -> Option<Self> {
+        let message = call.message.as_ref()?;
+        if message.method().is_none() || message.id().is_none() || call.is_listening() {
+            return None;
+        }
+        Some(Self {
+            // The whole message would count against the memory budget for as long as the stream is open.
+            message: message.stub(),
+            request_id: call.request_id.clone(),
+        })
     }
 }
 
@@ -218,7 +257,8 @@ mod tests {
             keep_alive: Duration::from_secs(15),
         };
         let mut body = abort_when(
-            std::future::pending,
+            std::future::pending(),
+            (),
             response,
             &Call::new(Default::default()),
             own,

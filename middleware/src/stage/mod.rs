@@ -18,6 +18,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::header::WWW_AUTHENTICATE;
 use http::{Method, Request, Response, StatusCode};
+use tokio::sync::SetOnce;
 use tower::Service;
 
 use self::audit_slot::AuditSlot;
@@ -185,6 +186,8 @@ pub(crate) struct Call {
     pub cut: Option<Arc<OnceLock<&'static str>>>,
     /// Whether the inner service has got the request.
     pub forwarded: bool,
+    /// Where the authenticate stage waits to learn the message, which later stages read.
+    pub message_slot: Option<MessageSlot>,
     /// An audit layer that is mounted further out, by itself.
     audit_slot: Option<AuditSlot>,
 }
@@ -200,6 +203,10 @@ impl Drop for Call {
 /// Carries a caller without a user id between layers, where handlers cannot take it for an [`Identity`].
 #[derive(Clone)]
 struct AnonymousIdentity(Identity);
+
+/// Receives a call's message when the call is passed to the inner service.
+#[derive(Clone, Default)]
+pub(crate) struct MessageSlot(pub Arc<SetOnce<Message>>);
 
 #[derive(Clone)]
 struct ResumedCalls(Vec<StartedBy>);
@@ -303,6 +310,7 @@ impl Call {
             former_holder: None,
             cut: None,
             forwarded: false,
+            message_slot: known.get().cloned(),
             audit_slot: known.get().cloned(),
             request,
         }
@@ -318,6 +326,14 @@ impl Call {
         }
         if let Some(message) = &self.message {
             known.insert(message.clone());
+        }
+        if let Some(slot) = self.message_slot.take() {
+            if let Some(message) = &self.message {
+                // It is already set if a layer further out has read the message.
+                let _ = slot.0.set(message.clone());
+            } else {
+                known.insert(slot);
+            }
         }
         if let Some(decision) = &self.decision {
             known.insert(decision.clone());
@@ -402,7 +418,7 @@ where
             self.service
                 .call(request)
                 .await
-                .map(|response| response.map(Body::new))
+                .map(|response| response.map(|body| Body::new(body).buffer_if_ready()))
                 .map_err(|error| {
                     self.error = Some(error);
                     Refusal::UpstreamUnavailable

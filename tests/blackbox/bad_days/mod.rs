@@ -1,6 +1,7 @@
 //! No caller can hurt another, and a fault stays small.
 
 mod faults;
+mod late_replies;
 mod shares;
 
 use crate::gateway::SEATS;
@@ -11,12 +12,18 @@ const RULE: &str = "[[route.rule]]\neffect = \"allow\"\n";
 
 /// A folder with `config`, an admin port, and the tokens of the seats `noisy` and `quiet`.
 async fn two_seats(config: &str) -> (Folder, String, String) {
-    let folder = Folder::with_config(&format!(
-        "admin_listen = \"127.0.0.1:0\"\n{config}\n{SEATS}"
-    ));
+    let folder = Folder::new();
+    configure(&folder, config);
     let noisy = folder.mint("noisy").await;
     let quiet = folder.mint("quiet").await;
     (folder, noisy, quiet)
+}
+
+/// Writes `config` to `folder`, with an admin port and seats.
+fn configure(folder: &Folder, config: &str) {
+    folder.configure(&format!(
+        "admin_listen = \"127.0.0.1:0\"\n{config}\n{SEATS}"
+    ));
 }
 
 /// `seatgate ARGS` from a shell, after the command `before`.

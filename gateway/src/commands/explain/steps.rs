@@ -14,7 +14,7 @@ use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
 /// Steps that decide nothing about a token or a call.
-const PLUMBING: [&str; 5] = ["audit", "metadata", "path", "whoami", "service"];
+const PLUMBING: [&str; 6] = ["audit", "metadata", "path", "whoami", "reload", "service"];
 
 /// The report ends with the refusal itself, and a registry that loads is no news. The library names these
 /// targets, so they do not move with its files.

@@ -116,7 +116,7 @@ impl Stage for AuthenticateLayer {
             .filter(|_| is_new)
             .for_each(|connection| connection.remember_token(&token));
         call.token = Some(Arc::clone(&token));
-        watch::serve(Arc::clone(&self.0), token, identity, call, next).await
+        watch::serve(&self.0, token, identity, call, next).await
     }
 }
 

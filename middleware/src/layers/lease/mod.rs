@@ -140,12 +140,13 @@ async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult
         lease.release().await;
         return outcome;
     }
-    Ok(abort::abort_when(
-        move || async move { lease.keep().await },
-        outcome?,
-        call,
-        abort::OwnEvents::default(),
-    ))
+    let response = outcome?;
+    if !abort::is_still_arriving(&response) {
+        return Ok(response);
+    }
+    let lost = async move { lease.keep().await };
+    let own = abort::OwnEvents::default();
+    Ok(abort::abort_when(lost, (), response, call, own))
 }
 
 /// One request's claim on a seat.

@@ -12,7 +12,10 @@ use super::route_auth::{RouteAuth, RouteState};
 use crate::base::clock;
 use crate::identity::Identity;
 use crate::identity::token::Token;
+use crate::mcp::message::Message;
+use crate::mcp::method::LISTEN;
 use crate::mcp::refusal::Refusal;
+use crate::policy::policies::Policies;
 
 /// Most calls are over by then, and are never judged twice.
 const FIRST_RECHECK: Duration = Duration::from_millis(250);
@@ -25,11 +28,11 @@ const DEFAULT_FRESHNESS: Duration = Duration::from_secs(30);
 pub struct CredentialWatch {
     auth: Arc<RouteAuth>,
     token: Arc<Token>,
-    pub(super) identity: Identity,
-    pub(super) listening: bool,
+    identity: Identity,
+    listening: bool,
     first_recheck: Instant,
     outage_since: Option<Instant>,
-    /// `None` until the response has begun.
+    /// `None` until the request's message is known.
     pub(super) review: Option<PolicyRecheck>,
 }
 
@@ -63,8 +66,25 @@ impl CredentialWatch {
         }
     }
 
-    pub(super) async fn until_over(&mut self) -> &'static str {
+    /// Waits until the request is old enough to be judged a second time.
+    pub(super) async fn first_recheck(&self) {
         sleep_until(self.first_recheck).await;
+    }
+
+    /// Also ends the watch once the rules no longer allow `message`, which `policies` have let `caller` send.
+    /// `message` is `None` for a GET or DELETE.
+    pub(super) fn review_message(
+        &mut self,
+        message: Option<&Message>,
+        policies: &Policies,
+        caller: &Identity,
+    ) {
+        self.listening |= message.and_then(Message::method) == Some(LISTEN);
+        self.review = Some(PolicyRecheck::new(message, policies, caller));
+    }
+
+    /// Resolves when the request must end. It logs the cause and returns it.
+    pub(super) async fn until_over(&mut self) -> &'static str {
         // Boxed, so that the many requests that never get here do not carry its state.
         let cause = Box::pin(self.follow()).await;
         tracing::info!(user = ?self.identity.user_id(), cause, "ended an open response");

@@ -1,10 +1,11 @@
-//! Ends responses whose credential has died, or that the rules no longer allow.
+//! Ends calls and responses whose credential is no longer valid, or that the rules no longer allow.
 //!
-//! A credential that is withdrawn (revoked, no longer admitted) ends everything at once. One that merely
-//! expires, is rotated or cannot be checked, ends listening streams and leaves a running call its grace:
-//! cutting a call makes the client repeat its side effects.
+//! A credential that is withdrawn (revoked, blocked or no longer admitted) ends everything at once. One that only
+//! expires, is rotated or cannot be checked ends listening streams, but gives a running call a grace period,
+//! because a client whose call is cut repeats it, side effects included.
 
 mod credential;
+mod reload;
 mod review;
 mod route_auth;
 #[cfg(test)]
@@ -12,91 +13,139 @@ pub(crate) mod test_support;
 #[cfg(test)]
 mod tests;
 
-use crate::identity::presence::OpenRequest;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use self::credential::CredentialWatch;
-use http_body::Body as _;
+use http::Response;
 
+pub use self::credential::CredentialWatch;
+pub(crate) use self::reload::ReloadCheck;
 use self::review::PolicyRecheck;
 pub(crate) use self::route_auth::{RouteAuth, RouteState};
-use crate::base::body::is_event_stream;
+use crate::base::body::{Body, is_event_stream};
+use crate::base::share::Share;
 use crate::identity::Identity;
+use crate::identity::presence::OpenRequest;
 use crate::identity::token::Token;
 use crate::mcp::refusal::Refusal;
-use crate::mcp::reply::PEEK;
-use crate::stage::abort::OwnEvents;
-use crate::stage::{Call, Next, StageResult, abort};
+use crate::stage::abort::{self, OwnEvents};
+use crate::stage::{Call, MessageSlot, Next, StageResult};
 
 pub(crate) const DEFAULT_GRACE: Duration = Duration::from_secs(300);
 /// Load balancers cut a silent connection after 30 s or more.
 pub(crate) const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-/// Runs the rest of the stack under watch, first until the response begins and then until it ends.
+/// What counts a request against its caller, until it is dropped.
+struct InFlight {
+    _share: Share,
+    presence: Option<OpenRequest>,
+}
+
+/// Runs the remaining stages and the service for an authenticated caller.
+///
+/// Until the response's last byte, the request counts against the caller's share of open requests, and it is ended
+/// if the caller loses access.
 pub(crate) async fn serve(
-    auth: Arc<RouteAuth>,
+    auth: &Arc<RouteAuth>,
     token: Arc<Token>,
     identity: Identity,
     call: &mut Call,
     next: Next<'_>,
 ) -> StageResult {
-    let open = auth.limits.open_request(identity.holder())?;
-    let mut present = auth
-        .presence
-        .as_ref()
-        .map(|presence| presence.enter(&identity));
-    let admitted_at = Arc::clone(&auth);
-    let mut watched = CredentialWatch::new(auth, token, identity, call.is_listening());
-    let mut response = tokio::select! {
+    let in_flight = InFlight {
+        _share: auth.limits.open_request(identity.holder())?,
+        presence: auth.presence.as_ref().map(|route| route.enter(&identity)),
+    };
+    let message = call.message_slot.get_or_insert_default().clone();
+    let mut watch = CredentialWatch::new(
+        Arc::clone(auth),
+        token,
+        identity.clone(),
+        call.is_listening(),
+    );
+    let outcome = tokio::select! {
         biased;
-        outcome = next.run(call) => outcome?,
-        // Not a 401, which would invite the client to send the call again.
-        cause = watched.until_over() => {
+        outcome = next.run(call) => Ok(outcome),
+        cause = watch_until_response(&mut watch, &message, auth, &identity) => Err(cause),
+    };
+    // If this layer is mounted by itself, the message was read by another layer further in.
+    if call.message.is_none() {
+        call.message = message.0.get().cloned();
+    }
+    let response = match outcome {
+        Ok(outcome) => outcome?,
+        Err(cause) => {
             call.cut = Some(Arc::new(cause.into()));
+            // A 401 would invite the client to send the call again.
             return Err(Refusal::CallInterrupted);
         }
     };
-    if abort::is_complete(&response) {
-        // A small reply fits into the socket. A larger one keeps its upstream's connection until the client has it.
-        if response.body().size_hint().lower() <= PEEK as u64 {
-            return Ok(response);
-        }
-        return Ok(response.map(|body| body.keeping((open, present))));
+    if !abort::is_still_arriving(&response) {
+        return Ok(response);
     }
-    // Only now has the body been read.
-    watched.listening = call.is_listening();
-    let review = watched.review.insert(PolicyRecheck::new(
-        call.message.as_ref(),
-        &admitted_at.policies,
-        &watched.identity,
-    ));
-    let mut own_events = None;
-    if watched.listening && is_event_stream(response.headers()) {
-        let (events, filter) = review.listen();
-        own_events = Some(events);
-        if let Some(filter) = filter {
-            response = Box::pin(filter.apply(
-                response,
-                admitted_at.limits.reserve_reply(watched.identity.holder()),
-            ))
-            .await?;
+    watch.review_message(call.message.as_ref(), &auth.policies, &identity);
+    // Boxed, so that the many small responses do not carry its state.
+    Box::pin(watch_response(response, watch, in_flight, auth, call)).await
+}
+
+/// Resolves, with the cause, when a call whose response has not begun must end.
+///
+/// `admitted_by` and `caller` are the route's settings and the identity as they were when the call was admitted.
+async fn watch_until_response(
+    watch: &mut CredentialWatch,
+    message: &MessageSlot,
+    admitted_by: &RouteAuth,
+    caller: &Identity,
+) -> &'static str {
+    watch.first_recheck().await;
+    // Boxed, so that the many calls that are answered sooner do not carry its state.
+    Box::pin(async {
+        // While the request's body is still arriving, only the credential can be judged.
+        tokio::select! {
+            biased;
+            message = message.0.wait() => {
+                watch.review_message(Some(message), &admitted_by.policies, caller);
+            }
+            cause = watch.until_over() => return cause,
+        }
+        watch.until_over().await
+    })
+    .await
+}
+
+/// Wraps the body of `response`, so that it ends when `watch` says so and keeps `in_flight` until then.
+async fn watch_response(
+    mut response: Response<Body>,
+    mut watch: CredentialWatch,
+    mut in_flight: InFlight,
+    auth: &RouteAuth,
+    call: &mut Call,
+) -> StageResult {
+    let mut own = OwnEvents {
+        events: None,
+        keep_alive: auth.keep_alive,
+    };
+    if call.is_listening() {
+        if let Some(presence) = &mut in_flight.presence {
+            presence.count_as_stream();
+        }
+        if is_event_stream(response.headers())
+            && let Some((events, filter)) = watch.review.as_mut().map(PolicyRecheck::listen)
+        {
+            own.events = Some(events);
+            if let Some(filter) = filter {
+                let reservation = auth.limits.reserve_reply(watch.identity().holder());
+                response = filter.apply(response, reservation).await?;
+            }
         }
     }
-    let own = OwnEvents {
-        events: own_events,
-        keep_alive: admitted_at.keep_alive,
+    let cut = Arc::new(OnceLock::new());
+    if call.request_id.is_some() {
+        call.cut = Some(Arc::clone(&cut));
+    }
+    let over = async move {
+        watch.first_recheck().await;
+        let _ = cut.set(watch.until_over().await);
     };
-    present
-        .iter_mut()
-        .filter(|_| watched.listening)
-        .for_each(OpenRequest::count_as_stream);
-    call.cut = call.request_id.as_ref().map(|_| Arc::default());
-    let cut = call.cut.clone();
-    let over = move || async move {
-        let _open = (open, present);
-        let cause = watched.until_over().await;
-        cut.inspect(|cut| _ = cut.set(cause));
-    };
-    Ok(abort::abort_when(over, response, call, own))
+    Ok(abort::abort_when(over, in_flight, response, call, own))
 }

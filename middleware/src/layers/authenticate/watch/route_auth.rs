@@ -58,6 +58,19 @@ impl RouteAuth {
         });
     }
 
+    /// Returns the settings that are in force for this route after all reloads, or `None` if it was removed.
+    pub fn current(self: &Arc<Self>) -> Option<Arc<Self>> {
+        let mut current = Arc::clone(self);
+        loop {
+            let state = current.state.borrow().clone();
+            match state {
+                RouteState::Open | RouteState::Draining => return Some(current),
+                RouteState::Replaced(successor) => current = successor,
+                RouteState::Removed => return None,
+            }
+        }
+    }
+
     pub fn is_retired(&self) -> bool {
         matches!(
             *self.state.borrow(),

@@ -1,12 +1,23 @@
+use std::convert::Infallible;
 use std::future::pending;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use bytes::Bytes;
+use http::Response;
+use http_body::{Body as _, Frame, SizeHint};
+use http_body_util::BodyExt;
+use tokio::time::{Instant, sleep, timeout};
+use tower::{ServiceBuilder, ServiceExt};
 
 use super::test_support::{FakeVerifier, Stream, person, reason, request, send};
+use crate::base::body::Body;
 use crate::base::clock;
 use crate::gate::Gate;
 use crate::identity::verifier::Verdict;
+use crate::layers::authenticate::AuthenticateLayer;
+use crate::layers::inspect::InspectLayer;
 use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 
@@ -180,7 +191,7 @@ async fn a_cut_json_body_does_not_look_complete() {
     stream.pass("{").await;
     verifier.announce(REVOKED);
     assert_eq!(stream.lasts().await, Some(0));
-    assert!(!http_body::Body::is_end_stream(&stream.body));
+    assert!(!stream.body.is_end_stream());
     assert_eq!(stream.rest().await, None);
 }
 
@@ -236,15 +247,106 @@ async fn a_dropped_stream_leaves_no_watcher_behind() {
 
 #[tokio::test(start_paused = true)]
 async fn an_open_stream_does_not_hold_its_body_against_the_budget() {
-    // There is room for one such body, and not for two.
-    let limits = Limits::default().body(100).unwrap().buffered(100);
-    let gate = FakeVerifier::always(alice())
-        .gate()
-        .limits(limits)
-        .build()
-        .unwrap();
-    let mut first = Stream::open(&gate, request("t", CALL)).await;
-    let mut second = Stream::open(&gate, request("t", CALL)).await;
-    first.pass("data: one\n\n").await;
-    second.pass("data: two\n\n").await;
+    // Bodies under 2 KiB are not counted, and those over 4 KiB are kept by name only.
+    for size in [3 << 10, 20 << 10] {
+        // Small messages get a quarter of the budget, so there is room for one such body and not for two.
+        let limits = Limits::default().buffered(size * 6);
+        let gate = FakeVerifier::always(alice()).gate().limits(limits);
+        let gate = gate.build().unwrap();
+        let large_call = || {
+            let params =
+                serde_json::json!({"name": "work", "arguments": {"text": "x".repeat(size)}});
+            let message =
+                format!(r#"{{"jsonrpc":"2.0","id":7,"method":"{CALL}","params":{params}}}"#);
+            request("t", CALL).map(|_| Body::from(message))
+        };
+
+        // A call whose reply has not begun does hold its body.
+        let mut unanswered = Box::pin(send(&gate, large_call(), pending()));
+        assert!(
+            timeout(Duration::from_secs(1), &mut unanswered)
+                .await
+                .is_err()
+        );
+        let refused = send(&gate, large_call(), async { Response::default() }).await;
+        assert_eq!(reason(&refused), "overloaded");
+        drop(unanswered);
+
+        let mut first = Stream::open(&gate, large_call()).await;
+        let mut second = Stream::open(&gate, large_call()).await;
+        first.pass("data: one\n\n").await;
+        second.pass("data: two\n\n").await;
+    }
+}
+
+/// A body that declares its length, and whose bytes never come.
+struct Late;
+
+impl http_body::Body for Late {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Pending
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(100)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_body_of_known_length_counts_against_its_caller_and_ends_with_the_credential() {
+    let verifier = FakeVerifier::always(alice());
+    let limits = Limits::default().requests_per_caller(1);
+    let gate = verifier.gate().limits(limits).build().unwrap();
+    let call = async || {
+        send(&gate, request("t", CALL), async {
+            Response::new(Body::new(Late))
+        })
+        .await
+    };
+
+    let first = call().await;
+    assert_eq!(first.body().size_hint().exact(), Some(100));
+    assert_eq!(reason(&call().await), "overloaded");
+    drop(first);
+    let second = call().await;
+    assert_eq!(reason(&second), "");
+
+    verifier.announce(REVOKED);
+    let body = timeout(Duration::from_secs(1), second.into_body().collect()).await;
+    assert!(body.expect("it should have ended").is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_unread_rest_of_a_large_body_is_withheld_after_a_withdrawal() {
+    let verifier = FakeVerifier::always(alice());
+    let gate = verifier.gate().build().unwrap();
+    let reply = Response::new(Body::from("x".repeat(1 << 20)));
+    let mut body = send(&gate, request("t", CALL), async { reply })
+        .await
+        .into_body();
+    assert!(body.frame().await.unwrap().is_ok());
+    verifier.announce(REVOKED);
+    sleep(Duration::from_secs(1)).await;
+    assert!(body.frame().await.unwrap().is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_credential_layer_that_is_mounted_alone_ends_a_late_body_and_knows_a_listener() {
+    let listening = ("subscriptions/listen", 10);
+    for (what, seconds) in [listening, (CALL, 310)] {
+        let service = ServiceBuilder::new()
+            .layer(AuthenticateLayer::new(FakeVerifier::always(expiring_in(10))).unwrap())
+            .layer(InspectLayer::default())
+            .service_fn(async |_| Ok::<_, Infallible>(Response::new(Late)));
+        let start = Instant::now();
+        let response = service.oneshot(request("t", what)).await.unwrap();
+        assert!(response.into_body().collect().await.is_err());
+        assert_eq!(start.elapsed().as_secs(), seconds, "{what}");
+    }
 }
