@@ -45,7 +45,9 @@ class Site:
         files += f'key_file = "{self.certificates.key}"'
         parts = [f'public_url = "{BASE}"', route, 'required_scopes = ["mcp"]', f"[tls]\n{files}"]
         parts += [self.gitlab.source(), 'allow_users = ["alice", "bob", "carol"]']
-        configure(self.gateway, APPLICATION, *parts, keys=f'allow_redirects = ["{WEB}"]').restart()
+        keys = f'allow_redirects = ["{WEB}"]\n[[sign_in.scope]]\nname = "mcp"\n'
+        keys += 'description = "Use its tools"\ngranted_by = "person"'
+        configure(self.gateway, APPLICATION, *parts, keys=keys).restart()
 
     def client(self, name="Reports", redirect=WEB):
         return BareClient(BASE, poster(self.address), name, redirect)
@@ -118,6 +120,7 @@ def test_consent_for_a_web_application(site, tab):
     client = site.client()
     tab.open(client.link())
     shows(tab, "consent-web", 200, "Connect Reports?", "app.example.com", "chose its own name")
+    assert "Use its tools" in tab.text
 
     tab.press("Deny")
 

@@ -1,7 +1,7 @@
 //! Builds sign-in from `[sign_in]`.
 
 use seatgate::Source;
-use seatgate::sign_in::{Provider, SignIn, SignInBuilder};
+use seatgate::sign_in::{GrantedBy, Provider, Scope, SignIn, SignInBuilder};
 use secrecy::ExposeSecret;
 
 pub use super::grants::grants;
@@ -64,6 +64,9 @@ fn builder(
     builder = audit::audit_log(config, cx)?
         .into_iter()
         .fold(builder, SignInBuilder::audit);
+    for scope in &table.scope {
+        builder = builder.scope(declared_scope(scope));
+    }
     for (index, client) in table.client.iter().enumerate() {
         let stem = format!("sign_in.client.{index}.secret");
         let secret = cx.secret(
@@ -80,4 +83,16 @@ fn builder(
         );
     }
     Ok(builder)
+}
+
+fn declared_scope(table: &sign_in::Scope) -> Scope {
+    let granted_by = match table.granted_by {
+        sign_in::GrantedBy::Provider => GrantedBy::Provider,
+        sign_in::GrantedBy::Person => GrantedBy::Person,
+    };
+    let scope = Scope::new(table.name.trim()).granted_by(granted_by);
+    match &table.description {
+        Some(text) => scope.description(text),
+        None => scope,
+    }
 }

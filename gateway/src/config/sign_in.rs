@@ -33,9 +33,34 @@ pub struct SignIn {
     /// Further hosts whose client ID metadata documents are fetched.
     #[serde(default)]
     pub client_document_hosts: Vec<String>,
+    /// A scope that clients may ask for, and who grants it.
+    #[serde(default)]
+    pub scope: Vec<Scope>,
     /// A client that cannot register.
     #[serde(default)]
     pub client: Vec<Client>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Scope {
+    /// The scope's name, as rules and `required_scopes` spell it.
+    pub name: String,
+    /// The text that explains the scope on the consent page.
+    pub description: Option<String>,
+    /// Who decides whether a client gets the scope.
+    #[serde(default)]
+    pub granted_by: GrantedBy,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum GrantedBy {
+    /// The provider must give the scope to the person.
+    #[default]
+    Provider,
+    /// Anyone who is admitted may consent to the scope.
+    Person,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -54,6 +79,13 @@ pub struct Client {
 }
 
 impl SignIn {
+    /// Returns whether anyone who is admitted may consent to the scope `name`.
+    pub fn is_granted_by_person(&self, name: &str) -> bool {
+        self.scope
+            .iter()
+            .any(|scope| scope.name.trim() == name && scope.granted_by == GrantedBy::Person)
+    }
+
     /// The name of the source that people sign in at.
     pub fn source<'a>(&self, config: &'a Config, cx: &Context) -> Result<&'a str, UsageError> {
         let forges = [

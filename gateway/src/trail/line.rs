@@ -38,6 +38,7 @@ pub struct Line<'a> {
     pub token_of: Option<FormerHolder<'a>>,
     pub groups: Option<&'a RawValue>,
     pub scopes: Option<&'a RawValue>,
+    pub provider_scopes: Option<&'a RawValue>,
     pub unknown: Option<&'a RawValue>,
     pub arguments: Option<&'a RawValue>,
     pub omitted: Vec<Text<'a>>,

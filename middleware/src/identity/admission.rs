@@ -267,17 +267,13 @@ pub(crate) fn bare_name(name: &str) -> &str {
 /// [`Admission`] as a trait object.
 pub(super) trait DynAdmission: Send + Sync {
     fn admit<'a>(&'a self, principal: &'a Principal) -> BoxFuture<'a, Result<(), Refusal>>;
-    fn says_who_may_enter(&self) -> bool;
+
     fn lists_by_name(&self, principal: &Principal) -> bool;
 }
 
 impl<A: Admission> DynAdmission for A {
     fn admit<'a>(&'a self, principal: &'a Principal) -> BoxFuture<'a, Result<(), Refusal>> {
         Box::pin(Admission::admit(self, principal))
-    }
-
-    fn says_who_may_enter(&self) -> bool {
-        Admission::says_who_may_enter(self)
     }
 
     fn lists_by_name(&self, principal: &Principal) -> bool {

@@ -12,7 +12,7 @@ use crate::mcp::refusal::Refusal;
 /// What one route asks of an OAuth token.
 #[derive(Clone, Debug)]
 pub(crate) struct AudienceCheck {
-    audiences: Audiences,
+    pub audiences: Audiences,
     /// The route's own URL, in a gate.
     pub resource: Option<String>,
     pub scopes: Vec<String>,
@@ -95,13 +95,18 @@ impl Audiences {
         Ok(Self(audiences))
     }
 
-    pub fn check(&self, received: &[String]) -> Result<(), Refusal> {
+    /// Returns whether one of `received` is accepted.
+    pub fn accepts(&self, received: &[String]) -> bool {
         let any = |same: fn(&str, &str) -> bool| {
             received
                 .iter()
                 .any(|theirs| self.0.iter().any(|ours| same(ours, theirs)))
         };
-        if any(|ours, theirs| ours == theirs) || any(same_url) {
+        any(|ours, theirs| ours == theirs) || any(same_url)
+    }
+
+    pub fn check(&self, received: &[String]) -> Result<(), Refusal> {
+        if self.accepts(received) {
             tracing::trace!(expected = ?self.0, ?received, "the audience fits");
             return Ok(());
         }

@@ -11,7 +11,7 @@ use super::audience::AudienceCheck;
 use super::names::{NamingRules, Profile, is_among};
 use super::pins::{PinRequest, Record, UserPins};
 use super::principal::Principal;
-use super::source::{Source, Sources};
+use super::source::{SAY_WHO_MAY_ENTER, Source, Sources};
 use super::token::{Shape, Token};
 use super::unknown::{ClaimKind, Unknown};
 use super::verifier::Verdict;
@@ -121,6 +121,14 @@ impl Authenticator {
             audience.check(&identity)?;
         }
         step("admit");
+        if source.is_open_to_strangers() {
+            tracing::warn!(
+                source = source.name(),
+                fix = SAY_WHO_MAY_ENTER,
+                "anyone can sign up at this issuer, so the source admits nobody"
+            );
+            return Err(Refusal::NotAdmitted);
+        }
         self.check_blocks(&identity).await?;
         let pins = self.pins.as_ref().filter(|_| !identity.is_anonymous());
         if pins.is_some() {

@@ -34,7 +34,16 @@ pub(crate) const UNVERIFIED: &str = "testing";
 /// It is in the extensions of every request that passed a credential layer, except for a local bearer
 /// token that has no user.
 #[derive(Clone, Debug)]
-pub struct Identity(Arc<IdentityInner>, Aliases);
+pub struct Identity(Arc<IdentityInner>, Aliases, ScopeView);
+
+/// Which scopes an [`Identity`] shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum ScopeView {
+    /// Those of the token that was sent.
+    Token,
+    /// Those of the provider's token from which it was made.
+    Provider,
+}
 
 /// The other names that the account has had, if any. They count for denials alone.
 type Aliases = Option<Arc<[String]>>;
@@ -97,7 +106,19 @@ impl Identity {
 
     /// The scopes in the token.
     pub fn scopes(&self) -> &[String] {
-        self.principal().scopes()
+        match (self.2, self.provider_scopes()) {
+            (ScopeView::Provider, Some(scopes)) => scopes,
+            _ => self.principal().scopes(),
+        }
+    }
+
+    /// For a token from signing in, returns all scopes and roles that the provider gave the person,
+    /// and those that the person granted the client themselves.
+    ///
+    /// The token may hold fewer. Code outside a [`Policy`](crate::Policy) that refuses callers for
+    /// having a scope must look here too.
+    pub fn provider_scopes(&self) -> Option<&[String]> {
+        self.principal().provider_scopes()
     }
 
     /// Whether the token holds `scope`, or one that implies it.
@@ -164,7 +185,18 @@ impl Identity {
     }
 
     pub(crate) fn new(facts: IdentityInner) -> Self {
-        Self(Arc::new(facts), None)
+        Self(Arc::new(facts), None, ScopeView::Token)
+    }
+
+    /// For a token from signing in, returns the caller with the scopes of their provider's token.
+    /// A call is allowed only if it is allowed to that identity too.
+    pub(crate) fn at_provider(&self) -> Option<Self> {
+        self.provider_scopes()?;
+        Some(Self(
+            Arc::clone(&self.0),
+            self.1.clone(),
+            ScopeView::Provider,
+        ))
     }
 
     /// The same caller under the name that is pinned to them.
@@ -181,6 +213,7 @@ impl Identity {
                 ..IdentityInner::clone(&self.0)
             }),
             Some(aliases.into()),
+            self.2,
         )
     }
 

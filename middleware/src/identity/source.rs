@@ -14,6 +14,10 @@ use super::verifier::{DynVerifier, Verifier};
 use crate::base::error::ConfigError;
 use crate::base::status::{Finding, Status};
 
+/// The fix for a source at which anyone can get a token.
+pub(super) const SAY_WHO_MAY_ENTER: &str =
+    "say who may enter in allow_users, allow_groups or require_claims, or set allow_anyone = true";
+
 /// A verifier under a name, with the rule for who may enter through it. Clones share the verifier's cache.
 #[derive(Clone)]
 pub struct Source {
@@ -22,6 +26,8 @@ pub struct Source {
     /// For other tokens of the same people.
     others: Vec<Arc<dyn DynVerifier>>,
     pub(super) admission: Option<Arc<dyn DynAdmission>>,
+    /// Whether the admission says which people may enter.
+    says_who_may_enter: bool,
     pub(super) prefix: String,
     pub(super) reserved: Vec<String>,
 }
@@ -35,6 +41,7 @@ impl Source {
             verifier,
             others: Vec::new(),
             admission: None,
+            says_who_may_enter: false,
             prefix: String::new(),
             reserved: Vec::new(),
         }
@@ -50,6 +57,7 @@ impl Source {
 
     /// Admits only those whom `admission` lets in.
     pub fn admission(mut self, admission: impl Admission) -> Self {
+        self.says_who_may_enter = Admission::says_who_may_enter(&admission);
         self.admission = Some(Arc::new(admission));
         self
     }
@@ -108,7 +116,16 @@ impl Source {
         if findings.iter().any(|finding| finding.check == "sign-in") {
             findings.retain(|finding| finding.check != "login");
         }
+        if self.is_open_to_strangers() {
+            let detail = "anyone can sign up at this issuer, so the source admits nobody";
+            findings.push(Finding::fail("admission", detail, SAY_WHO_MAY_ENTER));
+        }
         findings
+    }
+
+    /// Returns whether the provider has turned out to be public, while nothing says who may enter.
+    pub(super) fn is_open_to_strangers(&self) -> bool {
+        !self.says_who_may_enter && self.verifier.has_proved_public()
     }
 
     /// Whether the operator has chosen this caller's name: a seat's, the local user's, or a listed one.
@@ -220,14 +237,10 @@ impl Sources {
             self.all[..at]
                 .iter()
                 .try_for_each(|earlier| self.check_apart(earlier, source))?;
-            let says_who = source
-                .admission
-                .as_ref()
-                .is_some_and(|it| DynAdmission::says_who_may_enter(&**it));
-            if source.verifiers().any(|verifier| verifier.is_public()) && !says_who {
-                let fix = "say who may enter in allow_users, allow_groups or require_claims, or set allow_anyone = true";
+            if source.verifiers().any(|verifier| verifier.is_public()) && !source.says_who_may_enter
+            {
                 let message = format!(
-                    "anyone can get a token for the source {:?}: {fix}",
+                    "anyone can get a token for the source {:?}: {SAY_WHO_MAY_ENTER}",
                     source.name
                 );
                 return Err(ConfigError::new("allow_anyone", message));

@@ -60,6 +60,13 @@ pub trait Verifier: Send + Sync + 'static {
         false
     }
 
+    /// Returns whether the verifier has learned since it was built, such as from a discovery
+    /// document, that anyone can get a valid token. Its source then admits nobody, unless its
+    /// [`Admission`](crate::Admission) says who may enter. This runs on every request.
+    fn has_proved_public(&self) -> bool {
+        false
+    }
+
     /// The OAuth issuer that clients can get a token from, for the resource's metadata.
     fn authorization_server(&self) -> Option<String> {
         None
@@ -121,6 +128,7 @@ pub(super) trait DynVerifier: Send + Sync {
     fn takes_opaque_tokens(&self) -> bool;
     fn verify_opaque<'a>(&'a self, token: &'a Token) -> BoxFuture<'a, Verdict>;
     fn is_public(&self) -> bool;
+    fn has_proved_public(&self) -> bool;
     fn authorization_server(&self) -> Option<String>;
     fn signs_people_in(&self) -> bool;
     fn changed(&self) -> BoxFuture<'_, ()>;
@@ -153,6 +161,10 @@ impl<V: Verifier> DynVerifier for V {
 
     fn is_public(&self) -> bool {
         Verifier::is_public(self)
+    }
+
+    fn has_proved_public(&self) -> bool {
+        Verifier::has_proved_public(self)
     }
 
     fn authorization_server(&self) -> Option<String> {

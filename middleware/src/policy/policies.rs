@@ -78,9 +78,12 @@ impl Policies {
     }
 
     pub fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
-        self.0
-            .iter()
-            .all(|boxed| boxed.policy.lists(caller, target))
+        let is_listed_for = |caller: &Identity| {
+            self.0
+                .iter()
+                .all(|boxed| boxed.policy.lists(caller, target))
+        };
+        is_listed_for(caller) && caller.at_provider().as_ref().is_none_or(is_listed_for)
     }
 
     /// Whether some message with the same method and name would be allowed.
@@ -96,45 +99,51 @@ impl Policies {
         }
     }
 
-    /// `decisive` learns which decision settled it.
+    /// Asks every policy about every action in `message`, and stores the decision that settled
+    /// the outcome in `decisive`.
+    ///
+    /// A token from signing in is judged twice: as the provider's token, and as itself.
     pub async fn judge(
         &self,
         caller: &Identity,
         message: &Message,
         decisive: &mut Option<Decision>,
     ) -> Result<(), Refusal> {
-        let actions = if self.is_empty() {
-            Vec::new()
-        } else {
-            Action::all_of(message)?
-        };
+        if self.is_empty() {
+            return Ok(());
+        }
+        let actions = Action::all_of(message)?;
+        let at_provider = caller.at_provider();
         // One challenge names every scope that the message needs.
         let mut needed: Vec<String> = Vec::new();
-        for boxed in &*self.0 {
-            for action in &actions {
-                let decision = boxed.policy.decide(caller, action).await?;
-                let stands = !needed.is_empty()
-                    || (decision.is_allowed()
-                        && decisive.as_ref().is_some_and(Decision::is_only_reported));
-                if !stands || decision.effect == Effect::Deny {
-                    *decisive = Some(decision.clone());
-                }
-                match decision.effect {
-                    Effect::Allow => {}
-                    Effect::NeedsScopes(scopes) if could_gain(caller, &scopes) => {
-                        needed.extend(scopes)
+        for view in at_provider.iter().chain([caller]) {
+            for boxed in &*self.0 {
+                for action in &actions {
+                    let decision = boxed.policy.decide(view, action).await?;
+                    let earlier_stands = !needed.is_empty()
+                        || (decision.is_allowed()
+                            && decisive.as_ref().is_some_and(Decision::is_only_reported));
+                    if !earlier_stands || decision.effect == Effect::Deny {
+                        *decisive = Some(decision.clone());
                     }
-                    Effect::NeedsScopes(_) | Effect::Deny => return Err(Refusal::DeniedByPolicy),
+                    match decision.effect {
+                        Effect::Allow => {}
+                        Effect::NeedsScopes(scopes) if could_gain(caller, &scopes) => {
+                            needed.extend(scopes);
+                        }
+                        Effect::NeedsScopes(_) | Effect::Deny => {
+                            return Err(Refusal::DeniedByPolicy);
+                        }
+                    }
                 }
             }
         }
+        if needed.is_empty() {
+            return Ok(());
+        }
         needed.sort();
         needed.dedup();
-        if needed.is_empty() {
-            Ok(())
-        } else {
-            Err(step_up(caller, &needed))
-        }
+        Err(step_up(caller, &needed))
     }
 }
 

@@ -10,6 +10,7 @@ use super::clients::{Clients, ListedClient};
 use super::keys::Keys;
 use super::provider::{Application, Provider};
 use super::redirects::Redirects;
+use super::scopes::{Scope, ScopeRules};
 use super::{Grants, Server, SignIn};
 use crate::base::error::ConfigError;
 use crate::base::resource::Resource;
@@ -26,6 +27,7 @@ pub struct SignInBuilder {
     provider: Provider,
     credentials: ClientCredentials,
     scopes: Option<Vec<String>>,
+    declared: Vec<Scope>,
     token_ttl: u64,
     grant_ttl: u64,
     redirects: Vec<String>,
@@ -42,13 +44,20 @@ impl SignInBuilder {
         self
     }
 
-    /// What is asked of the provider, in place of what suits its kind. A client gets a scope that is among these only
-    /// if the provider grants it.
+    /// Sets the scopes that the gateway asks of the provider at every sign-in, in place of the
+    /// usual ones for its kind.
     pub fn scopes(self, scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             scopes: Some(scopes.into_iter().map(Into::into).collect()),
             ..self
         }
+    }
+
+    /// Declares a scope that clients may ask for on every route, and who grants it. A scope that
+    /// is not declared comes from the provider.
+    pub fn scope(mut self, scope: Scope) -> Self {
+        self.declared.push(scope);
+        self
     }
 
     /// How long an access token lasts, and so how soon the provider is asked again: an hour unless set.
@@ -154,8 +163,21 @@ impl SignInBuilder {
             .map(|secret| Keys::new(secret.expose_secret()).map(Box::new))
             .transpose()?;
         let callback = format!("{}/oauth/callback", url.url());
+        let scopes = ScopeRules::new(self.declared)?;
+        let declared = scopes
+            .names()
+            .filter(|name| !scopes.is_granted_by_person(name))
+            .cloned()
+            .collect();
         Ok(SignIn(Arc::new(Server {
-            application: Application::new(self.provider, self.credentials, self.scopes, callback)?,
+            application: Application::new(
+                self.provider,
+                self.credentials,
+                self.scopes,
+                declared,
+                callback,
+            )?,
+            scopes,
             clients: Clients::new(
                 self.listed,
                 Redirects::new(self.redirects)?,
@@ -180,6 +202,7 @@ impl SignInBuilder {
                 secret: None,
             },
             scopes: None,
+            declared: Vec::new(),
             token_ttl: 60 * 60,
             grant_ttl: 30 * DAY,
             redirects: Vec::new(),

@@ -27,6 +27,10 @@ pub(super) struct Grant {
     pub redirect: String,
     pub resource: String,
     pub scopes: Vec<String>,
+    /// The scopes that the client asked for, and that the provider withheld or has withdrawn. A
+    /// refresh that names them gets the others, and no error.
+    #[serde(default)]
+    pub withheld: Vec<String>,
     pub created_at: u64,
     pub expires_at: u64,
     pub code: Code,
@@ -85,6 +89,14 @@ impl Grant {
     /// What [`tokens`](Self::tokens) are sealed for, so that they open in no other grant.
     pub fn seal_purpose(&self) -> String {
         format!("provider tokens {}", self.id)
+    }
+
+    /// Moves each scope that is not among `permitted` to [`withheld`](Self::withheld).
+    pub fn keep_scopes(&mut self, permitted: &[String]) {
+        self.withheld.extend(
+            self.scopes
+                .extract_if(.., |scope| !permitted.contains(scope)),
+        );
     }
 
     /// The entry of `token`, if that may still be used.

@@ -30,6 +30,7 @@ mod keys;
 mod provider;
 mod recheck;
 mod redirects;
+mod scopes;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -47,6 +48,8 @@ pub use self::grants::{GrantSummary, Grants};
 use self::keys::Keys;
 use self::provider::Application;
 pub use self::provider::Provider;
+use self::scopes::ScopeRules;
+pub use self::scopes::{GrantedBy, Scope};
 pub use self::store::GrantError;
 use crate::base::error::ConfigError;
 use crate::base::resource::Resource;
@@ -62,6 +65,7 @@ struct Server {
     url: Resource,
     application: Application,
     clients: Clients,
+    scopes: ScopeRules,
     grants: Grants,
     keys: Keys,
     keys_fingerprint: u128,

@@ -9,7 +9,8 @@ use crate::base::clock;
 use crate::base::error::ConfigError;
 use crate::base::share::Holder;
 use crate::base::status::Finding;
-use crate::identity::principal::stored::Person;
+use crate::identity::audience::Audiences;
+use crate::identity::principal::stored::{Person, ProviderScopes};
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{Client, Outage};
 use crate::outbound::credentials::ClientCredentials;
@@ -19,7 +20,7 @@ use crate::outbound::tokens::ProviderTokens;
 use crate::verifiers::forge::OAuthForge;
 use crate::verifiers::forge::github::GitHubVerifier;
 use crate::verifiers::forge::gitlab::GitLabVerifier;
-use crate::verifiers::oidc::OidcVerifier;
+use crate::verifiers::oidc::{OidcVerifier, PersonQuery};
 
 const OFFLINE: &str = "offline_access";
 
@@ -55,6 +56,8 @@ pub(super) struct Application {
     kind: Kind,
     pub credentials: ClientCredentials,
     scopes: Option<Vec<String>>,
+    /// The scopes above, and the declared ones that the provider grants.
+    named_scopes: Vec<String>,
     callback: String,
     /// Strangers can cause calls here, by address. Refreshes have a queue of their own, by person.
     strangers: CallQueue,
@@ -62,12 +65,12 @@ pub(super) struct Application {
     pub refreshes: CallQueue,
 }
 
-/// What the provider says of a person now.
-pub(super) struct Proof {
-    /// `None` if it says nothing new.
-    pub person: Option<Person>,
-    /// Those in its access token.
-    pub scopes: Vec<String>,
+/// Says why the provider's tokens are being read.
+pub(super) enum Occasion<'a> {
+    /// A person has come back from the provider's login, which had this PKCE verifier.
+    SignIn { verifier: &'a str },
+    /// The tokens of this person have been refreshed.
+    Refresh(&'a Person),
 }
 
 impl Application {
@@ -75,6 +78,7 @@ impl Application {
         provider: Provider,
         credentials: ClientCredentials,
         scopes: Option<Vec<String>>,
+        mut named_scopes: Vec<String>,
         callback: String,
     ) -> Result<Self, ConfigError> {
         let Provider(kind) = provider;
@@ -88,6 +92,7 @@ impl Application {
                 "an OIDC provider names nobody without the scope openid: add it",
             ));
         }
+        named_scopes.extend(scopes.iter().flatten().cloned());
         let strangers = CallQueue::new();
         let refreshes = CallQueue::new();
         let junk = Allowance::new(300);
@@ -95,6 +100,7 @@ impl Application {
             kind,
             credentials,
             scopes,
+            named_scopes,
             callback,
             strangers,
             junk,
@@ -143,11 +149,13 @@ impl Application {
         let is_lasting = wants.is_some();
         if let Kind::Oidc(oidc) = &self.kind {
             oidc.metadata().await?;
-            let more = wants
-                .unwrap_or_default()
-                .iter()
-                .filter(|scope| oidc.offers(scope) && !scopes.contains(scope));
-            scopes.append(&mut more.cloned().collect());
+        }
+        for scope in wants.unwrap_or_default() {
+            if self.can_be_asked_for(scope)
+                && !scopes.iter().any(|full| is_spelling_of(full, scope))
+            {
+                scopes.push(scope.clone());
+            }
         }
         scopes.retain(|scope| is_lasting || scope != OFFLINE);
         let scope = scopes.join(" ");
@@ -232,42 +240,82 @@ impl Application {
         let new = self.post(&form).await?;
         Ok(ProviderTokens {
             refresh: new.refresh.or(old.refresh),
-            scopes: new.scopes.or(old.scopes),
+
             ..new
         })
     }
 
-    /// `verifier` is that of a new sign-in.
+    /// Returns the person whom the provider's `tokens` name. `audiences` are those of the route
+    /// that they sign in for.
     pub async fn identify(
         &self,
         tokens: &ProviderTokens,
-        verifier: Option<&str>,
-    ) -> Result<Proof, Failure> {
-        let (principal, scopes) = match &self.kind {
-            Kind::Forge(forge) => (Some(forge.person(&tokens.access).await?), None),
-            Kind::Oidc(oidc) => oidc
-                .person(tokens, &self.credentials.id, verifier.map(nonce).as_deref())
-                .await?
-                .unzip(),
-        };
-        Ok(Proof {
-            person: principal.as_ref().map(Person::of),
-            scopes: scopes.unwrap_or_default(),
-        })
+        occasion: Occasion<'_>,
+        audiences: Option<Audiences>,
+    ) -> Result<Person, Failure> {
+        match &self.kind {
+            Kind::Oidc(oidc) => {
+                let mut query = self.query(audiences);
+                match occasion {
+                    Occasion::SignIn { verifier } => query.nonce = Some(nonce(verifier)),
+                    Occasion::Refresh(previous) => query.previous = Some(previous),
+                }
+                oidc.person(tokens, &query).await
+            }
+            Kind::Forge(forge) => {
+                let mut person = Person::of(&forge.person(&tokens.access).await?);
+                if let Some(scopes) = &mut person.scopes
+                    && scopes.unknown.is_some()
+                {
+                    scopes.grantable = tokens.scopes.clone().unwrap_or_default();
+                }
+                Ok(person)
+            }
+        }
     }
 
-    /// Whether a client may have `scope`. One that is the provider's to give, it must have given.
-    pub fn permits(&self, scope: &str, tokens: &ProviderTokens, proof: &Proof) -> bool {
-        let holds = |list: &[String]| list.iter().any(|full| is_spelling_of(full, scope));
-        let is_asked = self.scopes.as_deref().is_some_and(holds)
-            || matches!(&self.kind, Kind::Oidc(oidc) if oidc.offers(scope));
-        let is_assigned = matches!(&self.kind, Kind::Oidc(oidc) if oidc.assigns_scopes());
-        holds(&proof.scopes)
-            || if is_asked {
-                tokens.scopes.as_deref().is_none_or(holds)
-            } else {
-                !is_assigned
+    /// Works out the scopes of a person whom an earlier release stored without them, from the
+    /// stored `tokens`. It also takes away what that release should not have counted.
+    pub async fn reread(
+        &self,
+        mut person: Person,
+        tokens: &ProviderTokens,
+        audiences: Option<Audiences>,
+    ) -> Result<Person, Refusal> {
+        match &self.kind {
+            Kind::Oidc(oidc) => {
+                // In an outage, the scopes that depend on the document stay unknown until a refresh.
+                drop(oidc.metadata().await);
+                oidc.reread(person, tokens, &self.query(audiences))
             }
+            Kind::Forge(_) => {
+                person.scopes = Some(ProviderScopes {
+                    grantable: tokens.scopes.clone().unwrap_or_default(),
+                    ..ProviderScopes::unrecorded()
+                });
+                Ok(person)
+            }
+        }
+    }
+
+    fn query(&self, audiences: Option<Audiences>) -> PersonQuery<'_> {
+        PersonQuery {
+            client_id: &self.credentials.id,
+            nonce: None,
+            previous: None,
+            audiences,
+            named_scopes: &self.named_scopes,
+        }
+    }
+
+    /// Returns whether the provider is known to have `scope`. Providers refuse a whole login for
+    /// a scope that they lack, and a declared name may be a role where scopes include roles.
+    fn can_be_asked_for(&self, scope: &String) -> bool {
+        let is_named = self.named_scopes.contains(scope);
+        match &self.kind {
+            Kind::Oidc(oidc) => oidc.offers(scope) || (is_named && !oidc.assigns_scopes()),
+            Kind::Forge(_) => is_named,
+        }
     }
 
     /// A made-up code is refused as a code only if the application itself is in order.

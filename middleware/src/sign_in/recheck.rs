@@ -8,10 +8,11 @@ use tokio::time::{Instant, sleep, timeout};
 use super::grant::Grant;
 use super::grants::Loaded;
 use super::keys::{ACCESS, encode, random};
-use super::provider::Proof;
+use super::provider::Occasion;
 use super::{Server, SignIn};
 use crate::base::clock;
 use crate::base::share::Holder;
+use crate::identity::principal::stored::Person;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::credentials::ClientCredentials;
 use crate::outbound::lookup::Failure;
@@ -131,41 +132,34 @@ impl Server {
             // At once, since the old ones may be dead now.
             self.update(id, |grant| grant.tokens = self.keys.seal(&purpose, &tokens))
                 .await?;
-            let proof = timeout(patience, application.identify(&tokens, None))
-                .await
-                .map_err(|_| BUSY)??;
-            if proof
-                .person
-                .as_ref()
-                .is_some_and(|person| person.subject != loaded.grant.person.subject)
-            {
+            let previous = &loaded.grant.person;
+            let audiences = self.scopes.audiences(&loaded.grant.resource);
+            let identify = application.identify(&tokens, Occasion::Refresh(previous), audiences);
+            let person = timeout(patience, identify).await.map_err(|_| BUSY)??;
+            if person.subject != previous.subject {
                 return Err(Failure::from(Refusal::InvalidToken(
                     "the provider now names someone else".into(),
                 )));
             }
-            Ok((proof, tokens))
+            Ok(person)
         };
         let proof = proof.await;
         // After a no, the others wait on until the grant is gone.
         if !matches!(&proof, Err(Failure::Rejected(refusal)) if !refusal.status().is_server_error())
         {
-            self.update(id, |grant| self.note(grant, proof.as_ref().ok()))
+            self.update(id, |grant| Self::note(grant, proof.as_ref().ok()))
                 .await?;
         }
         proof.map(drop)
     }
 
-    fn note(&self, grant: &mut Grant, answer: Option<&(Proof, ProviderTokens)>) {
+    /// Ends the turn at the provider, and records what it said about the person, if it answered.
+    fn note(grant: &mut Grant, answer: Option<&Person>) {
         grant.checking_until = 0;
-        let Some((proof, tokens)) = answer else {
-            return;
-        };
-        (grant.checked_at, grant.checks) = (clock::unix(), grant.checks + 1);
-        if let Some(person) = &proof.person {
+        if let Some(person) = answer {
+            grant.checked_at = clock::unix();
+            grant.checks += 1;
             grant.person = person.clone();
-            grant
-                .scopes
-                .retain(|scope| self.application.permits(scope, tokens, proof));
         }
     }
 

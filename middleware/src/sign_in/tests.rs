@@ -13,8 +13,9 @@ use super::keys::{ACCESS, CODE, REFRESH, digest, encode};
 use super::redirects::{Redirect, Redirects};
 use super::*;
 use crate::base::clock;
+use crate::identity::principal::stored::Person;
 use crate::outbound::tokens::ProviderTokens;
-use crate::{OidcVerifier, Refusal, Source};
+use crate::{OidcVerifier, Principal, Refusal, Source};
 
 const ISSUER: &str = "http://127.0.0.1:1";
 const URL: &str = "https://mcp.example.com/mcp";
@@ -30,20 +31,27 @@ struct Site {
 impl Site {
     /// Its store begins as `sql` makes it.
     fn new(sql: &str) -> Self {
+        Self::with(sql, |builder| builder)
+    }
+
+    fn with(sql: &str, change: impl FnOnce(SignInBuilder) -> SignInBuilder) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("grants.sqlite");
         rusqlite::Connection::open(&path)
             .unwrap()
             .execute_batch(sql)
             .unwrap();
-        let oidc = OidcVerifier::builder(ISSUER, [URL]).build().unwrap();
+        let oidc = OidcVerifier::builder(ISSUER, [URL])
+            .groups_claim(["permissions"])
+            .build()
+            .unwrap();
         let builder = SignIn::builder("https://mcp.example.com", &oidc, "gateway").client(
             "app",
             "App",
             &["https://app.example.com/".into()],
             None,
         );
-        let sign_in = builder
+        let sign_in = change(builder)
             .build(Grants::open(path).unwrap(), &[7; 32])
             .unwrap();
         let gate = Gate::builder(URL, Source::new("oidc", oidc).also(sign_in.clone()))
@@ -83,6 +91,7 @@ impl Site {
             grant.person.subject,
             grant.person.login,
         ] = [ISSUER, "7", "alice"].map(String::from);
+        grant.person.scopes = Some(Default::default());
         grant.tokens = keys.seal(
             &grant.seal_purpose(),
             &ProviderTokens {
@@ -211,6 +220,70 @@ async fn a_store_of_format_1_opens_whole_with_its_tokens_and_clients() {
     );
     revoke("app").await;
     assert_eq!(site.user(noted("access")).await, Err(Refusal::RevokedToken));
+}
+
+#[tokio::test]
+async fn a_released_grant_loses_the_scope_that_its_person_gave_themselves() {
+    let fixture = include_str!("fixtures/grants-1.sql");
+    let access = fixture
+        .lines()
+        .find_map(|line| line.strip_prefix("-- access: "))
+        .unwrap();
+    let identity = Site::new(fixture).gate.authenticate(access).await.unwrap();
+    assert!(identity.scopes().is_empty() && !identity.scopes_known());
+
+    let declare =
+        |builder: SignInBuilder| builder.scope(Scope::new("mcp").granted_by(GrantedBy::Person));
+    let identity = Site::with(fixture, declare)
+        .gate
+        .authenticate(access)
+        .await
+        .unwrap();
+    assert_eq!(identity.scopes(), ["mcp"]);
+}
+
+#[tokio::test]
+async fn a_released_grant_is_read_again_from_the_providers_stored_token() {
+    for (audience, scopes, groups) in [
+        (URL, vec!["mcp"], vec!["enter"]),
+        ("https://other.example.com", vec![], vec![]),
+    ] {
+        let site = Site::new("");
+        site.sign_in.endpoints([&site.gate]).unwrap();
+        let (mut grant, _) = site.grant();
+        let claims = serde_json::json!({
+            "iss": ISSUER, "aud": audience, "sub": "7", "preferred_username": "alice",
+            "scope": "mcp read-only", "permissions": ["enter"],
+        });
+        let tokens = ProviderTokens {
+            access: format!(
+                "{}.{}.",
+                encode(r#"{"alg":"RS256"}"#),
+                encode(claims.to_string())
+            ),
+            ..Default::default()
+        };
+        let keys = &site.sign_in.0.keys;
+        grant.tokens = keys.seal(&grant.seal_purpose(), &tokens);
+        grant.person =
+            Person::of(&Principal::new(ISSUER, "7", "alice").with_groups(vec!["enter".into()]));
+        grant.person.scopes = None;
+        let now = clock::unix();
+        let [access, _] = grant.issue(
+            keys,
+            &ID,
+            (now + 600, vec!["admin".into(), "mcp".into()]),
+            None,
+            now,
+        );
+        site.sign_in.grants().insert(&grant).await.unwrap();
+
+        let identity = site.gate.authenticate(&access).await.unwrap();
+        assert_eq!(identity.scopes(), scopes);
+        assert_eq!(identity.groups(), groups);
+        assert_eq!(identity.groups_known(), audience == URL);
+        assert_eq!(identity.provider_scopes().unwrap(), ["mcp", "read-only"]);
+    }
 }
 
 #[tokio::test]

@@ -12,6 +12,7 @@ use super::store::GrantError;
 use crate::base::clock;
 use crate::base::status::Finding;
 use crate::identity::principal::Principal;
+use crate::identity::principal::stored::ProviderScopes;
 use crate::identity::token::Token;
 use crate::identity::verifier::{Verdict, Verifier};
 use crate::mcp::refusal::Refusal;
@@ -106,12 +107,11 @@ impl SignIn {
     async fn read(&self, id: GrantId) -> Result<Option<Arc<InUse>>, GrantError> {
         let shared = &self.0.grants.0;
         let seen = shared.seen.load(SeqCst);
-        let grant = self
-            .0
-            .grants
-            .load(&encode(id))
-            .await?
-            .map(|loaded| Arc::new(self.in_use(&loaded.grant)));
+        let mut grant = None;
+        if let Some(mut loaded) = self.0.grants.load(&encode(id)).await? {
+            self.0.upgrade(&mut loaded.grant).await;
+            grant = Some(Arc::new(self.in_use(&loaded.grant)));
+        }
         shared.in_use.insert(id, grant.clone());
         // It may have ended, and been looked for in the copy, between the read and now.
         if shared.seen.load(SeqCst) != seen {
@@ -122,7 +122,7 @@ impl SignIn {
 
     fn in_use(&self, grant: &Grant) -> InUse {
         let holder = |token: &AccessToken| {
-            let principal = self.0.principal(grant, token.scopes.clone());
+            let principal = self.0.principal(grant, &token.scopes);
             Some((
                 decode(&token.digest)?,
                 principal.with_expiry(UNIX_EPOCH + Duration::from_secs(token.expires_at)),
@@ -130,7 +130,7 @@ impl SignIn {
         };
         InUse {
             provider: grant.provider.clone(),
-            keys: self.0.keys_fingerprint,
+            keys: self.0.fingerprint(),
             tokens: grant.access.iter().filter_map(holder).collect(),
         }
     }
@@ -142,20 +142,63 @@ impl SignIn {
             .iter()
             .find(|(digest, _)| digest == token.digest())?;
         (grant.provider == self.0.application.name()
-            && grant.keys == self.0.keys_fingerprint
+            && grant.keys == self.0.fingerprint()
             && !principal.is_expired())
         .then(|| principal.clone())
     }
 }
 
 impl super::Server {
-    pub(super) fn principal(&self, grant: &Grant, scopes: Vec<String>) -> Principal {
-        grant.person.principal(
-            &grant.resource,
-            scopes,
-            &grant.client.id,
-            &self.application.credentials.id,
-        )
+    /// Returns the holder of a token of `grant` that was issued with the `consented` scopes.
+    pub(super) fn principal(&self, grant: &Grant, consented: &[String]) -> Principal {
+        let provider = grant
+            .person
+            .scopes
+            .clone()
+            .unwrap_or_else(ProviderScopes::unrecorded);
+        let scopes = self.scopes.permitted(&grant.resource, consented, &provider);
+        let mut at_provider = provider.held;
+        for scope in &scopes {
+            if self.scopes.is_granted_by_person(scope) && !at_provider.contains(scope) {
+                at_provider.push(scope.clone());
+            }
+        }
+        let application = &self.application.credentials.id;
+        let principal = grant
+            .person
+            .principal(&grant.resource, scopes, &grant.client.id, application)
+            .with_provider_scopes(at_provider);
+        match provider.unknown {
+            Some([cause, fix]) => principal.with_unknown_scopes(cause, fix),
+            None => principal,
+        }
+    }
+
+    /// Brings a grant from a release that did not record the provider's scopes up to date, in
+    /// memory. If its person cannot be read again, its access tokens count as expired, so that the
+    /// client refreshes.
+    pub(super) async fn upgrade(&self, grant: &mut Grant) {
+        if grant.person.scopes.is_some() {
+            return;
+        }
+        let Some(tokens) = self.keys.open(&grant.seal_purpose(), &grant.tokens) else {
+            grant.access.clear();
+            return;
+        };
+        let audiences = self.scopes.audiences(&grant.resource);
+        match self
+            .application
+            .reread(grant.person.clone(), &tokens, audiences)
+            .await
+        {
+            Ok(person) if person.subject == grant.person.subject => grant.person = person,
+            _ => grant.access.clear(),
+        }
+    }
+
+    /// Returns a number that changes with the secrets and with the settings that decide scopes.
+    fn fingerprint(&self) -> u128 {
+        self.keys_fingerprint ^ u128::from(self.scopes.fingerprint())
     }
 }
 

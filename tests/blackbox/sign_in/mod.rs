@@ -4,6 +4,8 @@ mod clients;
 mod consent;
 mod operating;
 pub mod provider;
+mod rights;
+mod rights_property;
 mod tokens;
 
 use std::collections::BTreeMap;
@@ -30,7 +32,7 @@ pub struct Site {
 }
 
 #[derive(Clone, Default)]
-struct Browser(BTreeMap<String, String>);
+pub struct Browser(BTreeMap<String, String>);
 
 impl Site {
     /// With more keys for the route, the issuer and `[sign_in]`.
@@ -45,7 +47,17 @@ impl Site {
         sign_in: &str,
         roots: &str,
     ) -> Self {
-        let provider = Provider::start().await;
+        Self::start_at(Provider::start().await, route, oidc, sign_in, roots).await
+    }
+
+    /// Starts in front of a `provider` that the test has prepared.
+    pub async fn start_at(
+        provider: Provider,
+        route: impl FnOnce(&Upstream) -> String,
+        oidc: &str,
+        sign_in: &str,
+        roots: &str,
+    ) -> Self {
         let upstream = Upstream::start().await;
         let folder = Folder::with_config(&format!(
             "public_url = '{PUBLIC}'\nallowed_hosts = ['127.0.0.1']\nadmin_listen = '127.0.0.1:0'\n[audit]\npath = 'audit.log'\n\
@@ -182,6 +194,11 @@ impl Site {
     }
 }
 
+/// Declares a scope that anyone who is admitted may consent to. It goes last in `[sign_in]`.
+pub fn by_person(scope: &str) -> String {
+    format!("[[sign_in.scope]]\nname = '{scope}'\ngranted_by = 'person'\n")
+}
+
 fn changed<'a>(usual: Changes<'a>, changes: Changes<'a>) -> BTreeMap<&'a str, &'a str> {
     let mut all: BTreeMap<_, _> = usual.iter().chain(changes).copied().collect();
     all.retain(|_, value| !value.is_empty());
@@ -189,7 +206,7 @@ fn changed<'a>(usual: Changes<'a>, changes: Changes<'a>) -> BTreeMap<&'a str, &'
 }
 
 impl Browser {
-    async fn send(&mut self, request: reqwest::RequestBuilder) -> Reply {
+    pub async fn send(&mut self, request: reqwest::RequestBuilder) -> Reply {
         let reply = send(request.header("cookie", self.cookies())).await;
         for line in reply.headers.get_all("set-cookie") {
             let (name, value) = line
@@ -215,7 +232,7 @@ impl Browser {
 }
 
 impl Reply {
-    fn text(&self, member: &str) -> String {
+    pub fn text(&self, member: &str) -> String {
         self.json()[member]
             .as_str()
             .unwrap_or_else(|| panic!("no {member}: {self:?}"))
@@ -227,7 +244,7 @@ impl Reply {
     }
 
     /// Those of the address that it redirects to.
-    fn parameters(&self) -> Form {
+    pub fn parameters(&self) -> Form {
         form(
             self.header("location")
                 .split_once('?')
@@ -236,7 +253,7 @@ impl Reply {
         )
     }
 
-    fn field(&self, name: &str) -> &str {
+    pub fn field(&self, name: &str) -> &str {
         let start = format!("name=\"{name}\" value=\"");
         self.text
             .split_once(&start)

@@ -30,6 +30,14 @@ pub struct State {
     pub withheld: Vec<&'static str>,
     /// Changes to the ID token.
     pub claims: Option<Value>,
+    /// Changes to the access token, or to what introspection says of it. `null` removes a claim.
+    pub access_claims: Option<Value>,
+    /// Changes to the answer of userinfo.
+    pub profile: Option<Value>,
+    /// Whether access tokens are opaque, and not JWTs.
+    pub is_opaque: bool,
+    /// Members that token replies lack, such as `scope` and `id_token`.
+    pub omitted: Vec<&'static str>,
     /// The answer to every token request.
     pub failure: Option<(u16, Value)>,
     pub lifetime: u64,
@@ -39,6 +47,8 @@ pub struct State {
     pub issued: Vec<String>,
     /// By code or refresh token: the user, and their authorization request.
     grants: HashMap<String, (String, Form)>,
+    /// By access token: the user, and the token as a JWT.
+    holders: HashMap<String, (String, String)>,
 }
 
 impl Provider {
@@ -49,7 +59,8 @@ impl Provider {
         let token = server.url() + "/token";
         let scopes = ["openid", "profile", "offline_access", "admin"];
         issuer.announce(
-            json!({"authorization_endpoint": login, "token_endpoint": token, "scopes_supported": scopes}),
+            json!({"authorization_endpoint": login, "token_endpoint": token, "scopes_supported": scopes}),);
+        issuer.announce(json!({"userinfo_endpoint": server.url() + "/userinfo", "introspection_endpoint": server.url() + "/introspect"}),
         );
         let state = Arc::new(Mutex::new(State {
             user: "alice".into(),
@@ -97,6 +108,12 @@ impl State {
             return Redirect::to(&back).into_response();
         }
         let sent = form(str::from_utf8(&seen.body).unwrap());
+        if seen.uri.path().ends_with("/userinfo") {
+            return self.user_info(seen.header("authorization").trim_start_matches("Bearer "));
+        }
+        if seen.uri.path().ends_with("/introspect") {
+            return self.introspect(&sent["token"]);
+        }
         self.forms.push(sent.clone());
         let is_client = seen.header("authorization")
             == format!("Basic {}", STANDARD.encode("gateway:hush"))
@@ -117,12 +134,25 @@ impl State {
         (StatusCode::from_u16(status).unwrap(), Json(body)).into_response()
     }
 
+    fn user_info(&self, token: &str) -> Response {
+        let Some((user, _)) = self.holders.get(token) else {
+            return StatusCode::UNAUTHORIZED.into_response();
+        };
+        let usual = json!({"sub": format!("id-{user}"), "preferred_username": user});
+        Json(amended(usual, &self.profile)).into_response()
+    }
+
+    fn introspect(&self, token: &str) -> Response {
+        match self.holders.get(token).and_then(|(_, jwt)| claims_of(jwt)) {
+            Some(claims) => Json(amended(claims, &Some(json!({"active": true})))).into_response(),
+            None => Json(json!({"active": false})).into_response(),
+        }
+    }
+
     fn tokens(&mut self, sent: &Form, issuer: &Issuer) -> Option<Value> {
         let number = self.forms.len();
         if let Some(subject) = sent.get("subject_token").or(sent.get("assertion")) {
-            let claims: Value =
-                serde_json::from_slice(&URL_SAFE_NO_PAD.decode(subject.split('.').nth(1)?).ok()?)
-                    .ok()?;
+            let claims = claims_of(subject)?;
             let token = format!("exchanged-{}-{number}", claims["sub"].as_str()?);
             return Some(
                 json!({"access_token": token, "token_type": "Bearer", "expires_in": self.lifetime}),
@@ -142,23 +172,41 @@ impl State {
             .collect::<Vec<_>>()
             .join(" ");
         let subject = format!("id-{user}");
-        let mut claims = json!({"preferred_username": user, "nonce": asked["nonce"]});
-        claims.as_object_mut()?.extend(
-            self.claims
-                .iter()
-                .flat_map(|changes| changes.as_object().unwrap().clone()),
-        );
-        let access = issuer.token_with(
+        let id_claims = json!({"preferred_username": user, "nonce": asked["nonce"]});
+        let id_token = issuer.token_with(&subject, "gateway", amended(id_claims, &self.claims));
+        let access_claims = json!({"preferred_username": user, "scope": scope});
+        let jwt = issuer.token_with(
             &subject,
             "provider",
-            json!({"preferred_username": user, "scope": scope}),
+            amended(access_claims, &self.access_claims),
         );
+        let access = if self.is_opaque {
+            format!("opaque-{number}")
+        } else {
+            jwt.clone()
+        };
+        self.holders.insert(access.clone(), (user.clone(), jwt));
         self.grants.insert(format!("r-{number}"), (user, asked));
-        Some(json!({
+        let mut reply = json!({
             "access_token": access, "token_type": "Bearer", "expires_in": self.lifetime, "scope": scope,
-            "refresh_token": format!("r-{number}"), "id_token": issuer.token_with(&subject, "gateway", claims),
-        }))
+            "refresh_token": format!("r-{number}"), "id_token": id_token,
+        });
+        reply
+            .as_object_mut()?
+            .retain(|member, _| !self.omitted.contains(&member.as_str()));
+        Some(reply)
     }
+}
+
+fn amended(mut claims: Value, changes: &Option<Value>) -> Value {
+    if let Some(Value::Object(changes)) = changes {
+        claims.as_object_mut().unwrap().extend(changes.clone());
+    }
+    claims
+}
+
+fn claims_of(jwt: &str) -> Option<Value> {
+    serde_json::from_slice(&URL_SAFE_NO_PAD.decode(jwt.split('.').nth(1)?).ok()?).ok()
 }
 
 pub fn form(text: &str) -> Form {

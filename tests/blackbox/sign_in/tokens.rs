@@ -94,7 +94,7 @@ async fn a_client_steps_up_to_scopes_that_the_route_knows_and_the_provider_does_
             rule("admin")
         ),
         "",
-        "",
+        &(by_person("mcp") + &by_person("write")),
     )
     .await;
     let [access, refresh] = site.sign_in(&[("scope", "made-up")]).await;

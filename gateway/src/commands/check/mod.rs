@@ -2,6 +2,7 @@
 
 mod replay;
 mod report;
+mod scopes;
 mod stores;
 
 use std::path::PathBuf;
@@ -55,6 +56,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             say!("    warning: {ALLOWS_NOTHING}; {ALLOW_THE_REST}");
         } else if route.rules_mode == RulesMode::Report {
             say!("    its rules only report, so they deny nothing");
+        }
+        for warning in scopes::warnings(&config, &cx, route) {
+            say!("    warning: {warning}");
         }
     }
     stores.iter().for_each(|line| say!("  {line}"));

@@ -181,8 +181,8 @@ impl Replay {
     }
 
     fn caller(&mut self, index: usize, line: &Line<'_>) -> Result<Identity, Refusal> {
-        let lists =
-            [line.groups, line.scopes, line.unknown].map(|list| list.map_or("", RawValue::get));
+        let lists = [line.groups, line.scopes, line.provider_scopes, line.unknown]
+            .map(|list| list.map_or("", RawValue::get));
         let texts = [
             &*line.route,
             &*line.source,
@@ -231,15 +231,16 @@ impl Replay {
 fn principal(line: &Line<'_>, login: &str) -> Principal {
     let [groups, scopes, unknown] =
         [line.groups, line.scopes, line.unknown].map(|it| Line::list(it).unwrap_or_default());
-    let principal = Principal::new(
+    let mut principal = Principal::new(
         line.issuer.get().unwrap_or("unknown"),
         line.subject.get().unwrap_or(login),
         login,
     );
-    let principal = line
-        .client
-        .get()
-        .into_iter()
-        .fold(principal, Principal::with_client);
+    if let Some(client) = line.client.get() {
+        principal = principal.with_client(client);
+    }
+    if let Some(scopes) = Line::list(line.provider_scopes) {
+        principal = principal.with_provider_scopes(scopes);
+    }
     Line::with_unknown(principal.with_groups(groups).with_scopes(scopes), &unknown)
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::caller::MadeUp;
 use super::pass;
-use crate::assemble::routes::Routes;
+use crate::assemble::routes::{self, Routes};
 use crate::assemble::rules::rules;
 use crate::assemble::simulation::{TOKEN, doctors_gate};
 use crate::config::route::RulesMode;
@@ -49,12 +49,12 @@ pub async fn report(
     let mut all = Vec::new();
     for &(index, route) in chosen {
         let entry = async {
-            caller.enter(config, route)?;
+            caller.enter(config, route, &[])?;
             let verdict = routes.all[index].gate.authenticate(TOKEN).await;
             verdict.map_err(|refusal: Refusal| format!("{}. {refusal}", refusal.reason()))
         };
         let access = match entry.await {
-            Ok(identity) => access(&identity, routes, index, config, cx).await?,
+            Ok(identity) => access(caller, &identity, routes, index, config, cx).await?,
             Err(refusal) => Access {
                 refusal: Some(refusal),
                 ..Access::default()
@@ -79,6 +79,7 @@ pub async fn report(
 }
 
 async fn access(
+    made_up: &MadeUp,
     caller: &Identity,
     routes: &Routes,
     index: usize,
@@ -124,38 +125,92 @@ async fn access(
             .as_array()
             .is_some_and(|all| all.iter().any(|it| it["name"] == name))
     };
-    let judge = |name: &str| {
-        let call = KnownCall {
-            method: "tools/call",
-            name: Some(name),
-            arguments: None,
-            missing: &["args"],
-        };
-        let by = |rule: String| format!("rule {rule}");
-        let (verdict, why) = match rules.as_ref().map_or(Prediction::Allowed(None), |rules| {
-            rules.predict(caller, call)
-        }) {
-            Prediction::Denied(rule) => ("denied", rule.map_or("no rule allows it".to_owned(), by)),
+    let step_ups = step_ups(made_up, route, settings, config).await;
+    let mut judged = Vec::new();
+    for name in tools.iter().filter_map(|tool| tool["name"].as_str()) {
+        let prediction = predict(rules.as_ref(), caller, name);
+        let (verdict, why) = match prediction {
+            Prediction::Denied(Some(rule)) => ("denied", format!("rule {rule}")),
+            Prediction::Denied(None) => {
+                ("denied", why_not_allowed(rules.as_ref(), &step_ups, name))
+            }
             _ if !is_shown(name) => ("denied", "the profile keeps tenants apart".to_owned()),
-            Prediction::Allowed(rule) => ("allowed", rule.map(by).unwrap_or_default()),
+            Prediction::Allowed(Some(rule)) => ("allowed", format!("rule {rule}")),
+            Prediction::Allowed(None) => ("allowed", String::new()),
             Prediction::Depends { rule, .. } => {
                 ("conditional", format!("rule {rule} reads the arguments"))
             }
         };
-        Tool {
+        judged.push(Tool {
             name: name.to_owned(),
             verdict,
             why,
-        }
-    };
-    let mut judged: Vec<Tool> = tools
-        .iter()
-        .filter_map(|tool| tool["name"].as_str())
-        .map(judge)
-        .collect();
+        });
+    }
     judged.sort_by_key(|tool| tool.verdict);
     access.tools = Some(judged);
     Ok(access)
+}
+
+/// The caller as they would be with the scopes of one allow rule, and how they can get those.
+struct StepUp {
+    caller: Identity,
+    how: String,
+}
+
+/// Returns a [`StepUp`] for each allow rule whose scopes the caller lacks and could get.
+async fn step_ups(
+    made_up: &MadeUp,
+    route: &routes::Route,
+    settings: &Route,
+    config: &Config,
+) -> Vec<StepUp> {
+    let mut step_ups = Vec::new();
+    for rule in settings
+        .rule
+        .iter()
+        .filter(|rule| rule.effect == Effect::Allow)
+    {
+        let scopes: Vec<String> = rule
+            .scopes
+            .iter()
+            .flatten()
+            .map(|scope| scope.trim().to_owned())
+            .collect();
+        if let Some(how) = made_up.how_to_get(config, &scopes)
+            && made_up.enter(config, settings, &scopes).is_ok()
+            && let Ok(caller) = route.gate.authenticate(TOKEN).await
+        {
+            step_ups.push(StepUp { caller, how });
+        }
+    }
+    step_ups
+}
+
+/// Explains a tool that no rule allows to the caller, and names a scope that would change that.
+fn why_not_allowed(rules: Option<&Rules>, step_ups: &[StepUp], tool: &str) -> String {
+    for StepUp { caller, how } in step_ups {
+        if let Prediction::Allowed(Some(rule)) | Prediction::Depends { rule, .. } =
+            predict(rules, caller, tool)
+        {
+            return format!("rule {rule} needs {how}");
+        }
+    }
+    "no rule allows it".to_owned()
+}
+
+/// Predicts what `rules` say about a call of `tool` with unknown arguments.
+fn predict(rules: Option<&Rules>, caller: &Identity, tool: &str) -> Prediction {
+    let call = KnownCall {
+        method: "tools/call",
+        name: Some(tool),
+        arguments: None,
+        missing: &["args"],
+    };
+    match rules {
+        Some(rules) => rules.predict(caller, call),
+        None => Prediction::Allowed(None),
+    }
 }
 
 fn describe((name, rule): (String, &Rule)) -> String {

@@ -39,6 +39,9 @@ pub struct MadeUp {
     source_name: String,
     groups: Vec<String>,
     scopes: Vec<String>,
+    /// For someone who signed in, the scopes that the provider gave them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    provider_scopes: Option<Vec<String>>,
     /// The time of the audit line that some of this was taken from.
     as_of: Option<String>,
     is_known: bool,
@@ -48,6 +51,9 @@ pub struct MadeUp {
     lacks_groups: bool,
     #[serde(skip)]
     has_given_scopes: bool,
+    /// Whether people of their source can sign in at the gateway.
+    #[serde(skip)]
+    can_sign_in: bool,
     #[serde(skip)]
     has_revoked_seat: bool,
     #[serde(skip)]
@@ -144,8 +150,18 @@ impl MadeUp {
             .filter(|fact| !is_given(fact))
             .collect();
         let principal = Line::with_unknown(principal, &unknown);
+        let can_sign_in = match &config.sign_in {
+            Some(sign_in) => sign_in.source(config, cx)? == source.name(),
+            None => false,
+        };
         Ok(Self {
             unknown,
+            can_sign_in,
+            provider_scopes: if args.scope.is_empty() {
+                latest.provider_scopes
+            } else {
+                None
+            },
             lacks_groups: args.group.is_empty()
                 && !latest.has_groups
                 && !matches!(source.name(), "seats" | "local"),
@@ -165,7 +181,8 @@ impl MadeUp {
     }
 
     /// Makes them the caller of `route`, or says why no token of theirs would be taken there.
-    pub fn enter(&self, config: &Config, route: &Route) -> Result<(), String> {
+    /// Their token holds the `extra` scopes beside their own.
+    pub fn enter(&self, config: &Config, route: &Route, extra: &[String]) -> Result<(), String> {
         let (simulation, source, principal) = &self.through;
         if self.has_revoked_seat {
             return Err(format!("the seat of {:?} is revoked", self.user));
@@ -178,22 +195,48 @@ impl MadeUp {
         }
         let is_asked =
             !self.has_given_scopes && config.oidc.iter().any(|table| table.name == source.name());
-        let scopes = self
-            .scopes
-            .iter()
-            .chain(route.required_scopes.iter().filter(|_| is_asked))
-            .cloned()
-            .collect();
-        simulation.set(
-            config,
-            route,
-            source,
-            principal
-                .clone()
-                .with_groups(self.groups.clone())
-                .with_scopes(scopes),
-        );
+        let mut added = extra.to_vec();
+        if is_asked {
+            added.extend_from_slice(&route.required_scopes);
+        }
+        let mut principal = principal
+            .clone()
+            .with_groups(self.groups.clone())
+            .with_scopes([&self.scopes[..], &added].concat());
+        if let Some(scopes) = &self.provider_scopes {
+            principal = principal.with_provider_scopes([&scopes[..], &added].concat());
+        }
+        simulation.set(config, route, source, principal);
         Ok(())
+    }
+
+    /// Says how this caller can get a token with the `needed` scopes. Returns `None` for a caller
+    /// who cannot get any, such as a seat.
+    pub fn how_to_get(&self, config: &Config, needed: &[String]) -> Option<String> {
+        let sign_in = match &config.sign_in {
+            Some(sign_in) if self.can_sign_in => Some(sign_in),
+            _ if matches!(self.source_name.as_str(), "seats" | "local") => return None,
+            _ => None,
+        };
+        let mut ways = Vec::new();
+        for scope in needed.iter().filter(|scope| !self.scopes.contains(scope)) {
+            let is_given = self
+                .provider_scopes
+                .as_ref()
+                .is_some_and(|given| given.contains(scope));
+            let way = match sign_in {
+                Some(sign_in) if is_given || sign_in.is_granted_by_person(scope) => {
+                    "they can sign in again and consent to it"
+                }
+                Some(_) => "the provider must grant it, and they must then sign in again",
+                None => "they need a token from the provider that holds it",
+            };
+            ways.push(format!("the scope {scope}: {way}"));
+        }
+        if ways.is_empty() {
+            return None;
+        }
+        Some(ways.join("; and "))
     }
 }
 
@@ -255,6 +298,7 @@ struct Latest {
     groups: Vec<String>,
     scopes: Vec<String>,
     client: Option<String>,
+    provider_scopes: Option<Vec<String>>,
     unknown: Vec<String>,
     has_groups: bool,
 }
@@ -291,6 +335,7 @@ fn latest_line(
                 groups,
                 scopes,
                 client,
+                provider_scopes: Line::list(line.provider_scopes),
                 unknown,
                 has_groups,
             });

@@ -70,7 +70,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             return access::report(caller, &routes, &chosen, &config, &mut cx, args.json).await;
         }
         caller
-            .enter(&config, settings)
+            .enter(&config, settings, &[])
             .map_err(anyhow::Error::msg)?;
     }
     let route = &routes.all[index];
@@ -84,6 +84,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let rule = decision.and_then(Decision::rule);
     let cause = decision.and_then(Decision::cause);
     let would_deny = decision.is_some_and(Decision::is_only_reported);
+    let how_to_get = match (&made_up, decision) {
+        (Some(caller), Some(decision)) => caller.how_to_get(&config, decision.needed_scopes()),
+        _ => None,
+    };
     let steps = recorder.finish(refusal.is_some());
     let mut faults = health::running(&cx, Some(&route.path))
         .await
@@ -107,6 +111,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             "route": route.path, "admitted": admitted, "userId": user, "status": status,
             "reason": reason, "message": message, "steps": steps,
         "rule": rule, "cause": cause, "wouldDeny": would_deny, "warnings": warnings, "as": made_up,
+            "howToGet": how_to_get,
         });
         say!("{report:#}");
     } else {
@@ -135,6 +140,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 "Why"
             };
             say!("{lead}: {}.", why.join("; "));
+        }
+        if let Some(how) = &how_to_get {
+            say!("The call needs {how}.");
         }
         warnings
             .iter()

@@ -60,6 +60,8 @@ struct Claims {
     scopes: Box<[String]>,
     /// Those of the scopes that an administrator assigned, and no client can ask for.
     roles: Box<[String]>,
+    /// For a token that was made from a provider's token: the scopes of that one.
+    provider_scopes: Option<Box<[String]>>,
     groups: Box<[String]>,
     client: Option<Box<str>>,
     /// The gateway's own client at the provider, through which the holder signed in.
@@ -115,6 +117,14 @@ impl Principal {
     /// Adds the token's scopes.
     pub fn with_scopes(self, scopes: Vec<String>) -> Self {
         self.with(|claims| claims.scopes = scopes.into())
+    }
+
+    /// Adds the scopes of the provider's token from which this token was made, as at a sign-in.
+    ///
+    /// Policies must then allow each call twice: with the token's own scopes, and with `scopes` in
+    /// their place. A client therefore cannot get past a deny rule by leaving a scope out.
+    pub fn with_provider_scopes(self, scopes: Vec<String>) -> Self {
+        self.with(|claims| claims.provider_scopes = Some(scopes.into()))
     }
 
     /// Adds the holder's groups.
@@ -222,6 +232,10 @@ impl Principal {
         self.with(|claims| claims.roles = roles.into())
     }
 
+    pub(crate) fn provider_scopes(&self) -> Option<&[String]> {
+        self.0.provider_scopes.as_deref()
+    }
+
     pub(crate) fn came_through(&self, client: &str) -> bool {
         self.client() == Some(client) || self.0.application.as_deref() == Some(client)
     }
@@ -318,6 +332,7 @@ impl Principal {
             .iter()
             .chain(&claims.scopes)
             .chain(&claims.roles)
+            .chain(claims.provider_scopes.iter().flatten())
             .chain(&claims.groups);
         let texts = texts
             .chain(&claims.display_name)

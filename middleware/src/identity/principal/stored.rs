@@ -18,6 +18,43 @@ pub(crate) struct Person {
     unknown: Vec<[String; 3]>,
     /// The forge, the numeric id and the username.
     account: Option<[String; 3]>,
+    /// `None` in a grant from a release that did not record the provider's scopes.
+    #[serde(default)]
+    pub scopes: Option<ProviderScopes>,
+}
+
+/// What the provider said about a person's scopes.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct ProviderScopes {
+    /// The scopes and roles of the provider's token. Deny rules see all of them.
+    pub held: Vec<String>,
+    /// The scopes and roles that count for this route, and that a client may therefore be given.
+    pub grantable: Vec<String>,
+    /// Why `held` may be incomplete, and how the operator can fix that.
+    pub unknown: Option<[String; 2]>,
+}
+
+impl ProviderScopes {
+    /// Reads the scopes of a provider's token that the route would accept.
+    pub fn of(principal: &Principal) -> Self {
+        let unknown = principal.unknown(ClaimKind::Scopes);
+        Self {
+            held: principal.scopes().to_vec(),
+            grantable: principal.scopes().to_vec(),
+            unknown: unknown.map(|it| [it.cause.to_string(), it.fix.to_string()]),
+        }
+    }
+
+    /// Returns the scopes of a person about whom nothing is on record.
+    pub fn unrecorded() -> Self {
+        Self {
+            unknown: Some([
+                "the grant does not record the provider's scopes".to_owned(),
+                "have the client refresh its token".to_owned(),
+            ]),
+            ..Self::default()
+        }
+    }
 }
 
 const KINDS: [(&str, ClaimKind); 3] = [
@@ -44,7 +81,42 @@ impl Person {
             account: principal
                 .provider()
                 .map(|it| [it.provider, &it.user_id, &it.username].map(str::to_owned)),
+            scopes: Some(ProviderScopes::of(principal)),
         }
+    }
+
+    /// Returns a principal with the person's names, and without their groups, claims or scopes.
+    pub fn names(&self) -> Principal {
+        let mut principal = Principal::new(&self.issuer, &self.subject, &self.login);
+        for unknown in self.unknown_facts() {
+            if unknown.fact != ClaimKind::Groups {
+                principal = principal.with_unknown(unknown);
+            }
+        }
+        principal
+    }
+
+    /// Makes the person's groups unknown, for the reason in `unknown`.
+    pub fn forget_groups(&mut self, unknown: &Unknown) {
+        self.groups.clear();
+        self.unknown
+            .push(["groups", &unknown.cause, &unknown.fix].map(str::to_owned));
+    }
+
+    /// Removes the kept claims whose names `is_void` picks.
+    pub fn forget_claims(&mut self, is_void: impl Fn(&str) -> bool) {
+        self.claims.retain(|(name, _)| !is_void(name));
+    }
+
+    fn unknown_facts(&self) -> impl Iterator<Item = Unknown> {
+        self.unknown.iter().map(|[name, cause, fix]| {
+            // A kind that a later release added could be anything, so it passes no denial of a user.
+            let kind = match KINDS.iter().find(|(known, _)| known == name) {
+                Some((_, kind)) => *kind,
+                None => ClaimKind::Login,
+            };
+            Unknown::new(kind, cause.clone(), fix.clone())
+        })
     }
 
     /// The person with a token that `client` got for `resource`, through the gateway's `application`.
@@ -59,13 +131,8 @@ impl Person {
             .with_groups(self.groups.clone())
             .with_scopes(scopes)
             .with_client(client);
-        for [name, cause, fix] in &self.unknown {
-            // A kind that a later release added could be anything, so it passes no denial of a user.
-            let kind = KINDS
-                .iter()
-                .find(|(known, _)| known == name)
-                .map_or(ClaimKind::Login, |(_, kind)| *kind);
-            principal = principal.with_unknown(Unknown::new(kind, cause.clone(), fix.clone()));
+        for unknown in self.unknown_facts() {
+            principal = principal.with_unknown(unknown);
         }
         if let Some([forge, user_id, username]) = self.account.clone() {
             let provider = if forge == "github" {

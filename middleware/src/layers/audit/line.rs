@@ -75,6 +75,8 @@ struct Credential<'a> {
     groups: Option<&'a [String]>,
     scopes: Option<&'a [String]>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    provider_scopes: Option<&'a [String]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     client: Option<&'a str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     unknown: Vec<&'static str>,
@@ -125,6 +127,9 @@ impl<'a> Credential<'a> {
         let short = |list: &&[String]| {
             list.iter().map(|item| item.len() + 3).sum::<usize>() <= LONGEST_LIST
         };
+        // A call cannot be judged again with only one of the two lists of scopes.
+        let has_room_for_scopes =
+            short(&caller.scopes()) && caller.provider_scopes().as_ref().is_none_or(short);
         let facts = [
             (ClaimKind::Login, "login"),
             (ClaimKind::Groups, "groups"),
@@ -139,7 +144,8 @@ impl<'a> Credential<'a> {
             issuer: caller.issuer(),
             name: Some(caller.name()).filter(|name| *name != caller.user_id()),
             groups: Some(caller.groups()).filter(short),
-            scopes: Some(caller.scopes()).filter(short),
+            scopes: has_room_for_scopes.then(|| caller.scopes()),
+            provider_scopes: caller.provider_scopes().filter(short),
             client: caller.client().map(cut),
             unknown: unknown.map(|(_, name)| name).collect(),
         }

@@ -42,6 +42,21 @@ pub enum Prediction {
 impl Rules {
     /// What they would decide if they were enforced.
     pub fn predict(&self, caller: &Identity, call: KnownCall<'_>) -> Prediction {
+        let own = self.predict_once(caller, call);
+        let Some(at_provider) = caller.at_provider() else {
+            return own;
+        };
+        match (self.predict_once(&at_provider, call), own) {
+            (denied @ Prediction::Denied(Some(_)), _)
+            | (_, denied @ Prediction::Denied(_))
+            | (denied @ Prediction::Denied(None), _) => denied,
+            (open @ Prediction::Depends { .. }, _) => open,
+            (Prediction::Allowed(_), own) => own,
+        }
+    }
+
+    /// Predicts for the one set of scopes that `caller` shows.
+    fn predict_once(&self, caller: &Identity, call: KnownCall<'_>) -> Prediction {
         let name = call.name.unwrap_or_default();
         let mut missing = call.missing.to_vec();
         let target = match method::names(call.method) {
@@ -62,10 +77,21 @@ impl Rules {
 
     /// The names of the allow and the deny rules that are for `caller`, whatever they are about.
     pub fn names_for(&self, caller: &Identity) -> Vec<&str> {
-        let rules = self.allow.iter().chain(&self.deny);
-        let theirs = rules
-            .filter(|named| named.rule.is_for(caller) && named.rule.missing_scopes(caller) == 0);
-        theirs.map(|named| &*named.name).collect()
+        let at_provider = caller.at_provider();
+        let mut names = Vec::new();
+        for named in self.allow.iter().chain(&self.deny) {
+            let rule = &named.rule;
+            let mut views = at_provider.iter().chain([caller]);
+            let has_scopes = if rule.allows {
+                rule.missing_scopes(caller) == 0
+            } else {
+                views.any(|view| rule.missing_scopes(view) == 0)
+            };
+            if has_scopes && rule.is_for(caller) {
+                names.push(&*named.name);
+            }
+        }
+        names
     }
 
     /// It can be told only where no rule that is for the caller names prompts or resources.

@@ -7,7 +7,7 @@ use http::Response;
 use serde::{Deserialize, Serialize};
 
 use super::Endpoints;
-use super::pages::{self, Consent, Problem};
+use super::pages::{self, Consent, Problem, ShownScope};
 use super::request::Incoming;
 use super::route::Route;
 use crate::base::body::Body;
@@ -96,7 +96,14 @@ impl Endpoints {
             client: &authorization.client.name,
             chose_name,
             resource: &authorization.resource,
-            scopes: &authorization.scopes,
+            scopes: authorization
+                .scopes
+                .iter()
+                .map(|name| ShownScope {
+                    name,
+                    description: server.scopes.description(name),
+                })
+                .collect(),
             redirect_host: &redirect.host(),
             is_loopback: redirect.is_loopback(),
             provider: server
@@ -151,11 +158,12 @@ impl Endpoints {
             authorization,
         };
         let application = &self.server.application;
-        let url = application.login_url(
-            &flow.state,
-            &flow.verifier,
-            flow.authorization.as_ref().map(|asked| &asked.scopes[..]),
-        );
+        let wanted = flow.authorization.as_ref().map(|asked| {
+            let mut scopes = asked.scopes.clone();
+            scopes.retain(|scope| !self.server.scopes.is_granted_by_person(scope));
+            scopes
+        });
+        let url = application.login_url(&flow.state, &flow.verifier, wanted.as_deref());
         let url = application
             .for_stranger(request.address, url)
             .await

@@ -10,12 +10,13 @@ use super::request::Incoming;
 use crate::base::body::Body;
 use crate::base::clock;
 use crate::base::digest::sha256_half;
+use crate::identity::principal::stored::Person;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::tokens::ProviderTokens;
 use crate::sign_in::Event;
 use crate::sign_in::grant::{Code, Grant, VERSION};
 use crate::sign_in::keys::{CODE, GrantId, digest, encode, is_same};
-use crate::sign_in::provider::Proof;
+use crate::sign_in::provider::Occasion;
 
 /// In seconds.
 const CODE_LIFETIME: u64 = 60;
@@ -79,22 +80,24 @@ impl Endpoints {
                 .into());
             }
             let tokens = application.redeem(code, &flow.verifier).await?;
-            Ok((
-                application.identify(&tokens, Some(&flow.verifier)).await?,
-                tokens,
-            ))
+            let asked = flow.authorization.as_ref();
+            let audiences = asked.and_then(|asked| self.server.scopes.audiences(&asked.resource));
+            let occasion = Occasion::SignIn {
+                verifier: &flow.verifier,
+            };
+            let person = application.identify(&tokens, occasion, audiences).await?;
+            Ok((person, tokens))
         };
-        let (proof, tokens) = application
+        let (person, tokens) = application
             .for_stranger(request.address, ask)
             .await
             .map_err(|failure| {
                 application.junk.spend(request.address);
                 self.server.refusal(failure)
             })?;
-        match (&flow.authorization, &proof.person) {
-            (Some(authorization), _) => self.grant(id, authorization, &proof, &tokens).await,
-            (None, Some(person)) => Ok(self.open_account(person)),
-            (None, None) => Err(Refusal::Misconfigured.into()),
+        match &flow.authorization {
+            Some(authorization) => self.grant(id, authorization, person, &tokens).await,
+            None => Ok(self.open_account(&person)),
         }
     }
 
@@ -102,7 +105,7 @@ impl Endpoints {
         &self,
         id: GrantId,
         asked: &Authorization,
-        proof: &Proof,
+        person: Person,
         tokens: &ProviderTokens,
     ) -> Result<Response<Body>, Problem> {
         let server = &self.server;
@@ -112,24 +115,17 @@ impl Endpoints {
             .iter()
             .find(|route| route.resource == asked.resource)
             .ok_or(Refusal::NotFound)?;
-        let permitted = |scopes: &[String]| {
-            scopes
-                .iter()
-                .filter(|scope| server.application.permits(scope, tokens, proof))
-                .cloned()
-                .collect()
-        };
         let code = server.keys.mint(CODE, &id, now + CODE_LIFETIME);
         let mut grant = Grant {
             version: VERSION,
             id: encode(id),
             provider: server.application.name().to_owned(),
-            person: proof.person.clone().ok_or(Refusal::Misconfigured)?,
+            person,
             source: route.source.name().to_owned(),
             client: asked.client.clone(),
             redirect: asked.redirect.clone(),
             resource: asked.resource.clone(),
-            scopes: permitted(&asked.scopes),
+            scopes: asked.scopes.clone(),
             created_at: now,
             // Until the code is redeemed, as long as its state could come again.
             expires_at: now + LIFETIME,
@@ -143,10 +139,10 @@ impl Endpoints {
         };
         grant.tokens = server.keys.seal(&grant.seal_purpose(), tokens);
 
+        let principal = server.principal(&grant, &asked.scopes);
+        grant.keep_scopes(principal.scopes());
         let mut named = None;
-        let verdict = route
-            .admit(server.principal(&grant, grant.scopes.clone()), &mut named)
-            .await;
+        let verdict = route.admit(principal, &mut named).await;
         grant.user = named.map_or_else(
             || grant.person.login.clone(),
             |identity| identity.user_id().to_owned(),

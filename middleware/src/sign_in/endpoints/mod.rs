@@ -120,7 +120,7 @@ impl SignInLayer {
     ) -> Result<Self, ConfigError> {
         let routes: Vec<Route> = gates
             .into_iter()
-            .filter_map(|gate| Route::of(gate, server.url.url()))
+            .filter_map(|gate| Route::register(gate, &server))
             .collect();
         if routes.is_empty() {
             return Err(ConfigError::new(

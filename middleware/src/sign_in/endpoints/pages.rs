@@ -23,11 +23,17 @@ pub(super) struct Consent<'a> {
     pub client: &'a str,
     pub chose_name: bool,
     pub resource: &'a str,
-    pub scopes: &'a [String],
+    pub scopes: Vec<ShownScope<'a>>,
     pub redirect_host: &'a str,
     pub is_loopback: bool,
     pub provider: &'a str,
     pub request: &'a str,
+}
+
+/// A scope as the consent page lists it.
+pub(super) struct ShownScope<'a> {
+    pub name: &'a str,
+    pub description: Option<&'a str>,
 }
 
 #[derive(Template)]

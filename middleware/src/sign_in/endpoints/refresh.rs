@@ -49,21 +49,24 @@ impl Endpoints {
             let Some(entry) = grant.refresh_token(token, now) else {
                 return Err(self.end(grant, "token-reused").await);
             };
-            let scopes = narrowed(grant, route, request.get("scope"))?;
+            let mut scopes = narrowed(grant, route, request.get("scope"))?;
             let pace = holder(grant).slot(&self.refreshes.0);
-            let is_checked = *checks_before.get_or_insert(grant.checks) != grant.checks
+            let is_recent = *checks_before.get_or_insert(grant.checks) != grant.checks
                 || entry.replaced_at.is_some()
                 // Its check is over, and the first who waited for that has not stored the successor yet.
                 || (entry.checks != grant.checks && now <= grant.checked_at + 1)
                 || (pace.wait().is_some() && now <= grant.checked_at + 10);
+            // A check by an earlier release did not record the provider's scopes.
+            let is_checked = is_recent && grant.person.scopes.is_some();
             if is_checked {
-                match route
-                    .admit(server.principal(grant, grant.scopes.clone()), &mut None)
-                    .await
-                {
-                    Ok(identity) => loaded.grant.user = identity.user_id().to_owned(),
+                let principal = server.principal(grant, &grant.scopes);
+                let identity = match route.admit(principal, &mut None).await {
+                    Ok(identity) => identity,
                     Err(refusal) => return Err(self.refuse(grant, refusal, "not-admitted").await),
-                }
+                };
+                loaded.grant.user = identity.user_id().to_owned();
+                loaded.grant.keep_scopes(identity.scopes());
+                scopes.retain(|scope| loaded.grant.scopes.contains(scope));
                 if let Some(response) = self.issue(&id, &mut loaded, scopes, Some(token)).await? {
                     server.grants.record(
                         server.audit.as_ref(),
@@ -104,7 +107,8 @@ impl Endpoints {
     }
 }
 
-/// What the new access token holds. A client may ask for less than was granted, and never for more.
+/// Returns the scopes for the new access token. A client may ask for fewer than the person
+/// consented to, and never for more.
 fn narrowed(grant: &Grant, route: &Route, asked: Option<&str>) -> Result<Vec<String>, OAuthError> {
     let is_named = |scope: &String| {
         asked
@@ -113,15 +117,18 @@ fn narrowed(grant: &Grant, route: &Route, asked: Option<&str>) -> Result<Vec<Str
             .any(|full| is_spelling_of(full, scope))
     };
     let known = route.grantable(asked);
-    if known.iter().any(|scope| !grant.scopes.contains(scope)) {
-        return Err(OAuthError(
-            "invalid_scope",
-            "The person has not granted that scope. Sign in again for it.".into(),
-        ));
+    for scope in &known {
+        // A missing required scope ends the grant instead, so that the client signs in again.
+        let is_new = !grant.scopes.contains(scope) && !grant.withheld.contains(scope);
+        if is_new && !route.required.contains(scope) {
+            return Err(OAuthError(
+                "invalid_scope",
+                "The person has not granted that scope. Sign in again for it.".into(),
+            ));
+        }
     }
-    Ok(if known.iter().any(is_named) {
-        known
-    } else {
-        grant.scopes.clone()
-    })
+    if !known.iter().any(is_named) {
+        return Ok(grant.scopes.clone());
+    }
+    Ok(known)
 }

@@ -5,18 +5,24 @@ use crate::identity::Identity;
 use crate::identity::principal::Principal;
 use crate::identity::source::Source;
 use crate::mcp::refusal::Refusal;
+use crate::sign_in::Server;
 use crate::sign_in::provider::is_spelling_of;
+use crate::sign_in::scopes::RouteTerms;
 
 pub(super) struct Route {
     pub gate: Gate,
     pub source: Source,
     pub resource: String,
     pub required: Vec<String>,
+    /// The scopes that a client may ask for beside the required ones.
+    optional: Vec<String>,
 }
 
 impl Route {
-    /// `None` if the gate does not take the tokens of `issuer`.
-    pub fn of(gate: &Gate, issuer: &str) -> Option<Self> {
+    /// Tells `server` of the route behind `gate`, and returns it. Returns `None` if the gate does
+    /// not take the server's tokens.
+    pub fn register(gate: &Gate, server: &Server) -> Option<Self> {
+        let issuer = server.url.url();
         let authenticator = &gate.auth.authenticator;
         let signs_in = |source: &&Source| {
             source
@@ -28,11 +34,23 @@ impl Route {
         let audience = authenticator.audience.as_ref()?;
         let resource = audience.resource.clone()?;
         let required = audience.scopes.clone();
+        let optional = gate
+            .optional_scopes
+            .iter()
+            .chain(server.scopes.names())
+            .cloned()
+            .collect();
+        let terms = RouteTerms {
+            audiences: audience.audiences.clone(),
+            implied: authenticator.route_scopes.clone(),
+        };
+        server.scopes.add_route(&resource, terms);
         Some(Self {
             gate: gate.clone(),
             source: source.clone(),
             resource,
             required,
+            optional,
         })
     }
 
@@ -55,7 +73,7 @@ impl Route {
         };
         let required = self.required.iter();
         let mut scopes: Vec<String> = required
-            .chain(self.gate.optional_scopes.iter().filter(is_asked))
+            .chain(self.optional.iter().filter(is_asked))
             .cloned()
             .collect();
         scopes.sort();

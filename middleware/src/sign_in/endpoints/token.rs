@@ -181,6 +181,9 @@ impl Endpoints {
             ));
         }
         grant.expires_at = clock::unix() + self.server.grant_ttl;
+        self.server.upgrade(grant).await;
+        let principal = self.server.principal(grant, &grant.scopes);
+        grant.keep_scopes(principal.scopes());
         let scopes = grant.scopes.clone();
         match self.issue(&parts.grant, &mut loaded, scopes, None).await? {
             Some(response) => Ok(response),

@@ -36,11 +36,7 @@ impl ClaimRules {
     ) -> Result<Principal, Refusal> {
         let expiry = check_times(claims)?;
         check_kind(claims)?;
-        let audiences: Vec<String> = find(claims, &self.audience_claim)
-            .into_iter()
-            .flat_map(each)
-            .filter_map(text)
-            .collect();
+        let audiences = self.audiences_in(claims);
         if audiences.is_empty() && !claims["client_id"].is_null() {
             let fix = r#"if the provider never sends one, set audience_claim = "client_id""#;
             tracing::debug!(
@@ -51,62 +47,88 @@ impl ClaimRules {
         }
         self.audiences.check(&audiences)?;
 
+        let mut principal = self
+            .holder(issuer, claims, sends_usernames)?
+            .with_audiences(audiences);
+        if let Some(expiry) = expiry {
+            principal = principal.with_expiry(expiry);
+        }
+        Ok(principal)
+    }
+
+    /// Returns the audiences that `claims` name.
+    pub fn audiences_in(&self, claims: &Value) -> Vec<String> {
+        match find(claims, &self.audience_claim) {
+            Some(value) => each(value).iter().filter_map(text).collect(),
+            None => Vec::new(),
+        }
+    }
+
+    /// Reads all that an access token's `claims` say about its holder, without checking its times,
+    /// kind or audience.
+    pub fn holder(
+        &self,
+        issuer: &str,
+        claims: &Value,
+        sends_usernames: Option<bool>,
+    ) -> Result<Principal, Refusal> {
+        let named = self.naming.principal(issuer, claims, sends_usernames)?;
         let (scopes, unknown_scopes) = self.scopes.read(claims);
-        let has_roles = self.scopes.claims.iter().any(|claim| claim == "roles");
-        let is_role =
-            |scope: &&String| has_roles && each(&claims["roles"]).iter().any(|role| role == *scope);
-        let roles = scopes.iter().filter(is_role).cloned().collect();
-        let principal = self.person(issuer, claims, sends_usernames)?;
-        let principal = principal
-            .with_audiences(audiences)
+        let mut roles = Vec::new();
+        if self.scopes.claims.iter().any(|claim| claim == "roles") {
+            let is_role =
+                |scope: &&String| each(&claims["roles"]).iter().any(|role| role == *scope);
+            roles = scopes.iter().filter(is_role).cloned().collect();
+        }
+        let mut principal = self
+            .describe(named, claims)
             .with_scopes(scopes)
             .with_roles(roles);
-        let principal = match client(claims) {
+        principal = match client(claims) {
             Some(client) => principal.with_client(client),
             None => principal.with_unknown_client(
                 "none of the claims `client_id`, `azp`, `appid` and `cid` is in the token",
                 "have the provider send one, or leave this source out of the rule's `sources`",
             ),
         };
-        let principal = unknown_scopes
-            .into_iter()
-            .fold(principal, Principal::with_unknown);
-        Ok(expiry.into_iter().fold(principal, Principal::with_expiry))
-    }
-
-    /// What `claims` say of their subject, whatever token they came in.
-    pub fn person(
-        &self,
-        issuer: &str,
-        claims: &Value,
-        sends_usernames: Option<bool>,
-    ) -> Result<Principal, Refusal> {
-        let (groups, unknown_groups) = self.groups.read(claims);
-        let principal = self
-            .naming
-            .principal(issuer, claims, sends_usernames)?
-            .with_groups(groups);
-        let mut principal = unknown_groups
-            .into_iter()
-            .fold(principal, Principal::with_unknown);
-        if let Some(name) = ["name", "preferred_username", "email"]
-            .iter()
-            .find_map(|name| text(&claims[name]))
-        {
-            principal = principal.with_display_name(name);
-        }
-        for name in self
-            .kept
-            .iter()
-            .filter(|name| self.naming.can_rely_on(name, claims))
-        {
-            let values = find(claims, name).into_iter().flat_map(each);
-            let values = values
-                .filter_map(|value| text(value).or_else(|| Some(value.as_bool()?.to_string())));
-            principal = principal.with_claim(name, values.collect());
+        if let Some(unknown) = unknown_scopes {
+            principal = principal.with_unknown(unknown);
         }
         Ok(principal)
     }
+
+    /// Adds the groups, the display name and the kept claims in `claims` to `principal`.
+    pub fn describe(&self, mut principal: Principal, claims: &Value) -> Principal {
+        let (groups, unknown_groups) = self.groups.read(claims);
+        principal = principal.with_groups(groups);
+        if let Some(unknown) = unknown_groups {
+            principal = principal.with_unknown(unknown);
+        }
+        if let Some(name) = display_name(claims) {
+            principal = principal.with_display_name(name);
+        }
+        for name in &self.kept {
+            if !self.naming.can_rely_on(name, claims) {
+                continue;
+            }
+            let mut values = Vec::new();
+            for value in find(claims, name).map(each).unwrap_or_default() {
+                match value {
+                    Value::Bool(flag) => values.push(flag.to_string()),
+                    value => values.extend(text(value)),
+                }
+            }
+            principal = principal.with_claim(name, values);
+        }
+        principal
+    }
+}
+
+/// Returns the name in `claims` that is best to show to people.
+pub fn display_name(claims: &Value) -> Option<String> {
+    ["name", "preferred_username", "email"]
+        .iter()
+        .find_map(|name| text(&claims[name]))
 }
 
 /// Returns the expiry.

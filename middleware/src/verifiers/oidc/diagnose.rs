@@ -55,7 +55,8 @@ async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<Serve
     }
     let found = locator.find(client).await;
     let clock = found.as_ref().ok().and_then(|(_, reply)| reply.clock());
-    let found = found.and_then(|(document, reply)| Ok((locator.check(document)?, reply.url)));
+    let found =
+        found.and_then(|(document, reply)| Ok((issuer.accept_document(document)?, reply.url)));
     let document = match found {
         Ok((document, url)) => {
             findings.push(Finding::pass(

@@ -26,12 +26,19 @@ pub struct Introspection {
 }
 
 impl Introspection {
+    /// Asks the issuer about `token`, and returns its holder.
     pub async fn ask(
         &self,
-        issuer: &Arc<Issuer>,
+        issuer: &Issuer,
         rules: &ClaimRules,
         token: &str,
     ) -> Result<Principal, Failure> {
+        let claims = self.active_claims(issuer, token).await?;
+        Ok(rules.principal(&issuer.name(), &claims, issuer.sends_usernames())?)
+    }
+
+    /// Returns the issuer's answer about `token`, or a refusal if the token is not active there.
+    pub async fn active_claims(&self, issuer: &Issuer, token: &str) -> Result<Value, Failure> {
         let reply = self
             .send(issuer, issuer.document.load_full().as_deref(), token)
             .await?;
@@ -44,20 +51,19 @@ impl Introspection {
             let fix = "get a new token; Keycloak also says this unless client_id is among the token's audiences";
             return Err(invalid("the provider says that it is not active", fix).into());
         }
-        let expected = issuer.name();
         let received = &claims["iss"];
-        if !received.is_null()
-            && !received
-                .as_str()
-                .is_some_and(|name| issuer.locator.may_be(name))
-        {
+        let is_ours = received
+            .as_str()
+            .is_some_and(|name| issuer.locator.may_be(name));
+        if !received.is_null() && !is_ours {
+            let expected = issuer.name();
             let fix = "set `issuer` to the token's `iss` exactly, a final slash included";
             tracing::warn!(expected, %received, fix, "an introspected token names another issuer");
             return Err(
                 Refusal::InvalidToken("this route does not trust its issuer".into()).into(),
             );
         }
-        Ok(rules.principal(&expected, &claims, issuer.sends_usernames())?)
+        Ok(claims)
     }
 
     /// `Err` also if the provider refuses the gateway's own credentials, which no caller can mend.

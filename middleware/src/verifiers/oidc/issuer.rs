@@ -1,5 +1,6 @@
 //! What is known of an issuer, and how that is kept current. A failed fetch changes nothing.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use url::Url;
 
 use super::discovery::Locator;
 use super::keys::KeySet;
-use super::well_known::IssuerUrl;
+use super::well_known::{IssuerUrl, shows_sign_up};
 use crate::identity::principal::Principal;
 use crate::mcp::refusal::Refusal;
 use crate::outbound::cache::ValueCache;
@@ -40,6 +41,8 @@ pub struct Issuer {
     /// Tokens that these keys signed.
     pub cache: ValueCache<Principal>,
     pub key_withdrawn: Notify,
+    /// Whether a discovery document has shown that anyone can sign up.
+    has_sign_up: AtomicBool,
     refetches: RejectionLimiter,
     /// Locked for as long as a fetch runs.
     last: Arc<Mutex<Option<FetchRecord>>>,
@@ -76,9 +79,23 @@ impl Issuer {
             keys: ArcSwap::from_pointee(keys),
             cache: ValueCache::new(CACHED_BYTES, SIGNATURE_TTL),
             key_withdrawn: Notify::new(),
+            has_sign_up: AtomicBool::new(false),
             refetches: RejectionLimiter::new(REFETCH_BURST, REFETCH_INTERVAL),
             last: Arc::default(),
         }
+    }
+
+    /// Returns whether a discovery document has shown that anyone can sign up.
+    pub fn has_sign_up(&self) -> bool {
+        self.has_sign_up.load(Ordering::SeqCst)
+    }
+
+    /// Checks that `document` is this issuer's, and notes whether it shows that anyone can sign up.
+    pub fn accept_document(&self, document: ServerMetadata) -> Result<ServerMetadata, Outage> {
+        let document = self.locator.check(document)?;
+        self.has_sign_up
+            .fetch_or(shows_sign_up(&document), Ordering::SeqCst);
+        Ok(document)
     }
 
     /// The issuer as its tokens spell it.
@@ -132,6 +149,8 @@ impl Issuer {
 
     /// Keeps whatever has been fetched already. Signatures are checked anew.
     pub fn take_over(&self, earlier: &Self) {
+        self.has_sign_up
+            .fetch_or(earlier.has_sign_up(), Ordering::SeqCst);
         self.document
             .rcu(|ours| ours.clone().or_else(|| earlier.document.load_full()));
         if !matches!(self.key_source, KeySource::Fixed) {
@@ -275,7 +294,7 @@ impl Issuer {
     async fn discover(&self) -> Result<(), Outage> {
         let (document, _) = self.locator.find(&self.client).await?;
         self.document
-            .store(Some(Arc::new(self.locator.check(document)?)));
+            .store(Some(Arc::new(self.accept_document(document)?)));
         Ok(())
     }
 

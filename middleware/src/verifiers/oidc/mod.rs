@@ -10,6 +10,8 @@ mod jwt;
 mod keys;
 mod names;
 #[cfg(feature = "sign-in")]
+mod person;
+#[cfg(feature = "sign-in")]
 mod relying_party;
 #[cfg(test)]
 mod tests;
@@ -29,6 +31,8 @@ use self::claims::ClaimRules;
 use self::introspect::Introspection;
 use self::issuer::{Issuer, SIGNATURE_TTL};
 use self::jwt::Jwt;
+#[cfg(feature = "sign-in")]
+pub(crate) use self::person::PersonQuery;
 use super::remote::{invalid, verdict};
 use crate::base::status::{Finding, Status};
 use crate::base::work;
@@ -227,6 +231,10 @@ impl Verifier for OidcVerifier {
 
     fn is_public(&self) -> bool {
         self.0.issuer.address.is_public()
+    }
+
+    fn has_proved_public(&self) -> bool {
+        self.0.issuer.has_sign_up()
     }
 
     fn authorization_server(&self) -> Option<String> {

@@ -1,9 +1,9 @@
-//! An issuer as the place where people sign in: its endpoints, and whom its answer names.
+//! An issuer as the place where people sign in: its endpoints, its ID tokens and its userinfo.
 
 use std::sync::Arc;
 
 use http::{Method, StatusCode};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use url::Url;
 
 use super::claims::check_times;
@@ -11,12 +11,12 @@ use super::discovery::client_auth;
 use super::jwt::Jwt;
 use super::values::each;
 use super::{ClientAuth, OidcVerifier};
-use crate::identity::principal::Principal;
+
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{Client, Outage};
 use crate::outbound::discovery::ServerMetadata;
 use crate::outbound::lookup::Failure;
-use crate::outbound::tokens::ProviderTokens;
+
 use crate::verifiers::remote::invalid;
 
 impl OidcVerifier {
@@ -55,11 +55,8 @@ impl OidcVerifier {
         if let Some(document) = issuer.document.load_full() {
             return Ok(document);
         }
-        let document = Arc::new(
-            issuer
-                .locator
-                .check(issuer.locator.find(&issuer.client).await?.0)?,
-        );
+        let (document, _) = issuer.locator.find(&issuer.client).await?;
+        let document = Arc::new(issuer.accept_document(document)?);
         issuer.document.store(Some(Arc::clone(&document)));
         Ok(document)
     }
@@ -76,75 +73,6 @@ impl OidcVerifier {
         Ok(url
             .transpose()?
             .map(|url| (url, client_auth(&document) == ClientAuth::Basic)))
-    }
-
-    /// Whom `tokens` name, with the scopes in the access token. `None` if they say too little. A `nonce` marks a new
-    /// sign-in, which needs an ID token.
-    ///
-    /// The source's claims are chosen for access tokens, so where that is a JWT its claims count first.
-    pub(crate) async fn person(
-        &self,
-        tokens: &ProviderTokens,
-        client_id: &str,
-        nonce: Option<&str>,
-    ) -> Result<Option<(Principal, Vec<String>)>, Failure> {
-        let identity = match (&tokens.id_token, nonce) {
-            (Some(token), _) => Some(self.id_token(token, client_id, nonce).await?),
-            (None, Some(_)) => {
-                return Err(
-                    invalid("the provider sent no ID token", "put openid in `scopes`").into(),
-                );
-            }
-            (None, None) => None,
-        };
-        let issuer = &self.0.issuer;
-        let is_ours = |claims: &Value| {
-            claims["iss"]
-                .as_str()
-                .is_some_and(|name| issuer.is_called(name))
-        };
-        let access = match self.claims(&tokens.access).await {
-            Err(outage @ Refusal::ProviderUnavailable(_)) => return Err(outage.into()),
-            claims => claims.ok().filter(is_ours),
-        };
-        let profile = if access.is_none() {
-            self.user_info(&tokens.access).await?
-        } else {
-            None
-        };
-        let profile = profile.filter(|profile| {
-            identity
-                .as_ref()
-                .is_none_or(|identity| identity["sub"] == profile["sub"])
-        });
-        let is_partial = identity.is_none() && access.is_none();
-
-        let mut claims = Map::new();
-        // Okta's ID tokens have in `sub` what its access tokens have in `uid`.
-        if let Some(identity) = identity
-            .as_ref()
-            .filter(|_| self.0.rules.naming.subject.as_deref() == Some("uid"))
-        {
-            claims.insert("uid".into(), identity["sub"].clone());
-        }
-        for part in [profile, identity, access] {
-            claims.extend(
-                part.and_then(|part| part.as_object().cloned())
-                    .unwrap_or_default(),
-            );
-        }
-        let claims = Value::Object(claims);
-        match self
-            .0
-            .rules
-            .person(&issuer.name(), &claims, issuer.sends_usernames())
-        {
-            // Many put groups into ID tokens alone, and send none with a refresh.
-            Ok(person) if is_partial && !person.groups_known() => Ok(None),
-            Ok(person) => Ok(Some((person, self.0.rules.scopes.read(&claims).0))),
-            Err(_) if is_partial => Ok(None),
-            Err(refusal) => Err(refusal.into()),
-        }
     }
 
     /// `Err` unless the provider still takes `token`, as far as it can be asked.
@@ -165,7 +93,7 @@ impl OidcVerifier {
         }
     }
 
-    async fn id_token(
+    pub(super) async fn id_token(
         &self,
         token: &str,
         client_id: &str,
@@ -194,7 +122,7 @@ impl OidcVerifier {
     }
 
     /// A source that only introspects has no keys. OpenID lets the token endpoint's TLS stand in for them.
-    async fn claims(&self, token: &str) -> Result<Value, Refusal> {
+    pub(super) async fn claims(&self, token: &str) -> Result<Value, Refusal> {
         let issuer = &self.0.issuer;
         let jwt = Jwt::parse(token)?;
         if !self.0.checks_signatures {
@@ -206,7 +134,7 @@ impl OidcVerifier {
         jwt.verified(&issuer.keys.load())
     }
 
-    async fn user_info(&self, token: &str) -> Result<Option<Value>, Outage> {
+    pub(super) async fn user_info(&self, token: &str) -> Result<Option<Value>, Outage> {
         let Some((url, _)) = self.endpoint("userinfo_endpoint").await? else {
             return Ok(None);
         };

@@ -2,6 +2,8 @@
 
 use url::Url;
 
+use crate::outbound::discovery::ServerMetadata;
+
 /// Hosts that sign for all their customers' workloads under one issuer, or for anyone with an account.
 const SHARED: [&str; 12] = [
     "accounts.google.com",
@@ -120,4 +122,19 @@ impl IssuerUrl {
             .filter_map(|domain| self.host.strip_suffix(domain));
         rests.any(|rest| rest.is_empty() || rest.ends_with('.'))
     }
+}
+
+/// Returns whether `document` is an Auth0 tenant's, on any domain. No standard has this member.
+pub fn is_auth0(document: &ServerMetadata) -> bool {
+    document.text("mfa_challenge_endpoint").is_some()
+        || IssuerUrl::of(document.issuer()).is_under(&["auth0.com"])
+}
+
+/// Returns whether `document` shows a tenant that is made for people to sign themselves up, even
+/// though its URL is on the customer's own domain.
+pub fn shows_sign_up(document: &ServerMetadata) -> bool {
+    let login = IssuerUrl::of(document.text("authorization_endpoint").unwrap_or_default());
+    // Azure AD B2C puts the user flow into the path, and every flow's name has this prefix.
+    let is_b2c = login.path.split('/').any(|part| part.starts_with("b2c_1"));
+    is_auth0(document) || is_b2c || login.is_under(&SIGN_UP)
 }
