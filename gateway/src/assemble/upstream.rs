@@ -16,13 +16,13 @@ use crate::config::{Config, Context, Reused, Route};
 use crate::error::UsageError;
 use crate::upstream::Upstream;
 use crate::upstream::bridge::{Bridge, Bridged, Capacity};
-use crate::upstream::http::{self as over_http, Client, Via, is_settable, parse_url};
+use crate::upstream::http::{self as over_http, Connector, Via, is_settable, parse_url};
 use crate::upstream::sse::Sse;
 use crate::upstream::stdio::Program;
 
-/// What the connection pool to an upstream is built from. A reload keeps the pool while these stay the same.
+/// What the connector to an upstream is built from. A reload keeps it, with its TLS sessions, while these stay the same.
 #[derive(PartialEq)]
-struct ClientSettings {
+struct ConnectorSettings {
     uri: Uri,
     via: Via,
     tls: ClientTls,
@@ -33,9 +33,10 @@ struct ClientSettings {
 #[derive(PartialEq)]
 struct HttpSettings {
     uri: Uri,
-    client: Reused<Client>,
+    connector: Reused<Connector>,
     headers: HeaderMap,
     response_timeout: Duration,
+    share_connections: bool,
 }
 
 /// What a bridge is built from. A reload keeps its running servers and sessions while these stay the same.
@@ -121,36 +122,38 @@ impl HttpSettings {
     ) -> Result<Self, UsageError> {
         let uri = parse_url(&route.upstream)
             .map_err(|cause| cx.error(&format!("{place}.upstream"), cause))?;
-        let settings = ClientSettings {
+        let settings = ConnectorSettings {
             uri: uri.clone(),
             tls: ClientTls::read(route, place, uri.scheme_str() == Some("https"), cx)?,
             via: via(route, place, cx)?,
             connect_timeout: config.limits.connect_timeout.0,
         };
-        let client = cx.parts.reuse(settings, ClientSettings::build);
-        let client =
-            client.map_err(|error| cx.error(&format!("{place}.{}", error.key), error.message))?;
+        let connector = cx.parts.reuse(settings, ConnectorSettings::build);
+        let connector = connector
+            .map_err(|error| cx.error(&format!("{place}.{}", error.key), error.message))?;
         Ok(Self {
             uri,
-            client,
+            connector,
+            share_connections: route.share_connections,
             headers: headers(route, place, cx)?,
             response_timeout: config.limits.response_timeout.0,
         })
     }
 
     fn build(&self) -> over_http::Upstream {
-        over_http::Upstream::new(
-            self.uri.clone(),
-            self.client.get(),
-            self.headers.clone(),
-            self.response_timeout,
-        )
+        let settings = over_http::Settings {
+            uri: self.uri.clone(),
+            headers: self.headers.clone(),
+            response_timeout: self.response_timeout,
+            share_connections: self.share_connections,
+        };
+        over_http::Upstream::new(self.connector.get(), settings)
     }
 }
 
-impl ClientSettings {
-    fn build(&self) -> Result<Client, TlsError> {
-        Ok(Client::new(
+impl ConnectorSettings {
+    fn build(&self) -> Result<Connector, TlsError> {
+        Ok(Connector::new(
             &self.uri,
             self.via.clone(),
             self.tls.build()?,
@@ -234,7 +237,9 @@ fn headers(route: &Route, place: &str, cx: &mut Context) -> Result<HeaderMap, Us
             (None, Some(secret)) => secret.expose_secret(),
             _ => return Err(cx.error(place, "give exactly one of value, value_file and value_env")),
         };
-        headers.insert::<http::HeaderName>(name, value(text, place, cx)?);
+        let mut value = value(text, place, cx)?;
+        value.set_sensitive(secret.is_some());
+        headers.insert::<http::HeaderName>(name, value);
     }
     Ok(headers)
 }

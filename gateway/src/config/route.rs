@@ -72,6 +72,9 @@ pub struct Route {
     pub upstream_proxy_credentials_file: Option<PathBuf>,
     /// The variable that stands in for `upstream_proxy_credentials_file`.
     pub upstream_proxy_credentials_env: Option<String>,
+    /// Lets a connection to the upstream serve one caller after another.
+    #[serde(default)]
+    pub share_connections: bool,
     /// A header that the upstream always gets.
     #[serde(default)]
     pub upstream_header: Vec<Header>,

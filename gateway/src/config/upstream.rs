@@ -106,6 +106,7 @@ impl Route {
             ("upstream_cert_file", self.upstream_cert_file.is_some()),
             ("upstream_socket", self.upstream_socket.is_some()),
             ("upstream_proxy", self.upstream_proxy.is_some()),
+            ("share_connections", self.share_connections),
             ("upstream_header", !self.upstream_header.is_empty()),
         ];
         if let Some((key, _)) = for_http

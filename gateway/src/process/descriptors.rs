@@ -10,6 +10,9 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 /// The size that the table of descriptors gets at start. It costs the kernel eight bytes for each.
 const RESERVED: usize = 1 << 16;
 
+/// The most idle connections to upstreams, of all routes. Each holds some 30 KiB of buffers.
+const MOST_IDLE: usize = 1024;
+
 static IDLE: OnceLock<Semaphore> = OnceLock::new();
 
 /// Raises the usual soft limit of 1024, and makes room for that many. Failing to is no reason to stop.
@@ -24,7 +27,7 @@ pub fn raise_limit() {
     );
     // Linux doubles the table as it fills, and each time stops every thread that opens a socket for 10 ms or more.
     let _ = fcntl_dupfd_cloexec(std::io::stderr(), limit().min(RESERVED) as RawFd - 1);
-    IDLE.get_or_init(|| Semaphore::new((limit() / 16).clamp(1, Semaphore::MAX_PERMITS)));
+    IDLE.get_or_init(|| Semaphore::new((limit() / 16).clamp(1, MOST_IDLE)));
 }
 
 /// Room for one connection to an upstream that no call uses, among those of all routes.

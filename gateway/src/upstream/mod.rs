@@ -81,7 +81,7 @@ impl Service<Request<Body>> for Upstream {
         match self {
             Self::StreamableHttp(upstream) => Box::pin(
                 upstream
-                    .send(request, "", None)
+                    .send(request)
                     .map(move |outcome| reply(outcome, message)),
             ),
             Self::Bridged(upstream) => {

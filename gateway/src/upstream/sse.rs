@@ -64,11 +64,7 @@ impl Sse {
         }: Channel,
     ) -> Result<(), Ending> {
         let opener = caller.borrow().clone();
-        let response = self
-            .0
-            .send(request(&opener, None), "", None)
-            .await
-            .map_err(failed)?;
+        let response = self.0.send(request(&opener, None)).await.map_err(failed)?;
         if !response.status().is_success() || !is_event_stream(response.headers()) {
             return Err(invalid(format!(
                 "it answered {} and no event stream",
@@ -150,7 +146,7 @@ impl Sse {
     ) -> Result<(), Ending> {
         let response = self
             .0
-            .send(request, "", Some(endpoint))
+            .post_message(endpoint, request)
             .await
             .map_err(failed)?;
         let status = response.status();

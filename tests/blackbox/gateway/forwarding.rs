@@ -133,7 +133,7 @@ async fn connections_are_pooled_and_a_request_that_may_have_arrived_is_not_repea
                 );
                 if answered {
                     raw.0
-                        .write_all(b"HTTP/1.1 202 Accepted\r\ncontent-length: 0\r\n\r\n")
+                        .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
                         .await
                         .unwrap();
                 }

@@ -1,7 +1,9 @@
 //! What only the binary does: configuration, forwarding and `dev`.
 
 mod config;
+mod connections;
 mod dev;
+mod error_pages;
 mod forwarding;
 mod routes;
 mod surroundings;

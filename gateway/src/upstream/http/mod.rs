@@ -1,178 +1,234 @@
-//! Forwarding an admitted request to its upstream, once.
+//! Forwards a request that has passed its gate to an upstream over HTTP/1.1.
+//!
+//! [`Upstream`] addresses the request and filters the reply. Below it, `client` sends the request on a `connection`
+//! from the `pool`, which keeps each one for its `owner`, or on a new one from the `connector`.
 
+mod body;
 mod client;
 mod connection;
-mod exchange;
-mod framing;
-mod head;
+mod connector;
+mod error;
+mod headers;
+mod idle_timeout;
+mod owner;
 mod pool;
 mod probe;
+mod redact;
 mod reply;
-mod request;
 mod resolver;
+mod socket;
+mod unescape;
 
-use self::exchange::Failure;
-use self::request::{Envelope, Outgoing, is_hop_by_hop};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::time::Instant;
 
-use http::header::{self, HeaderName};
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri, header};
+use http_body_util::Full;
 use seatgate::upstream_token::UpstreamToken;
 use seatgate::{Body, Refusal};
+use tokio::time::{Instant, timeout_at};
 
-pub use self::client::{Client, Via};
+use self::client::{Client, Reuse};
+use self::connection::Outgoing;
+pub use self::connector::{Connector, Via};
+use self::error::SendError;
+use self::headers::FixedHeaders;
+pub use self::headers::is_settable;
+use self::owner::Owner;
+use self::redact::Secrets;
 
-/// An MCP server that speaks HTTP. Clones share the pool of connections.
+/// An MCP server that speaks HTTP, as one route reaches it. Clones share their connections.
 #[derive(Clone)]
 pub struct Upstream(Arc<Target>);
 
+/// A route's settings for its HTTP upstream.
+pub struct Settings {
+    /// The upstream's URL.
+    pub uri: Uri,
+    /// The headers that every request gets. A value that is marked as sensitive is redacted however short it is.
+    pub headers: HeaderMap,
+    /// How long a reply may take to begin.
+    pub response_timeout: Duration,
+    /// Whether a connection may serve one caller after another.
+    pub share_connections: bool,
+}
+
+/// What the clones of an [`Upstream`] share.
 struct Target {
     client: Client,
     uri: Uri,
-    /// As a request line has it.
-    path: String,
-    envelope: Envelope,
+    /// `uri` as a request line has it.
+    request_target: Uri,
+    headers: FixedHeaders,
+    secrets: Secrets,
     response_timeout: Duration,
+    share_connections: bool,
+}
+
+/// What a request carried that matters for judging its reply.
+struct Sent {
+    in_session: bool,
+    token: Option<UpstreamToken>,
+    /// With the signed assertion, a caller could reach the upstream past the gateway's rules.
+    assertion: Option<HeaderValue>,
 }
 
 impl Upstream {
-    pub fn new(
-        uri: Uri,
-        client: Client,
-        mut headers: HeaderMap,
-        response_timeout: Duration,
-    ) -> Self {
-        headers.extend(
-            client
-                .plain_proxy()
-                .flatten()
-                .map(|value| (header::PROXY_AUTHORIZATION, value.clone())),
-        );
-        let envelope = Envelope::new(
-            uri.authority().map_or("", |authority| authority.as_str()),
-            headers,
-        );
+    /// Creates an upstream that has no connections yet.
+    pub fn new(connector: Connector, settings: Settings) -> Self {
+        let mut headers = settings.headers;
+        let mut secrets = Secrets::default();
+        secrets.add_url(&settings.uri);
+        for (name, value) in &headers {
+            secrets.add_header(name, value);
+        }
+        if let Some(authorization) = connector.proxy_authorization() {
+            secrets.add_header(&header::PROXY_AUTHORIZATION, authorization);
+            if connector.uses_plain_proxy() {
+                headers.insert(header::PROXY_AUTHORIZATION, authorization.clone());
+            }
+        }
         Self(Arc::new(Target {
-            path: request_target(&client, &uri),
-            client,
-            uri,
-            envelope,
-            response_timeout,
+            request_target: request_target(&connector, &settings.uri, &settings.uri),
+            client: Client::new(connector),
+            headers: FixedHeaders::new(&settings.uri, headers),
+            uri: settings.uri,
+            secrets,
+            response_timeout: settings.response_timeout,
+            share_connections: settings.share_connections,
         }))
     }
 
+    /// Returns the upstream's URL, which may hold a secret.
     pub(super) fn uri(&self) -> &Uri {
         &self.0.uri
     }
 
-    /// Sends `request` to the upstream's URL, or to `other` on the same origin. Dropping the future, or the reply's
-    /// body, closes the call there.
+    /// Sends `request` to the upstream's URL. Dropping the future, or the reply's body, closes the call there.
+    ///
+    /// The request has its whole body, and the stamp in its headers. Its `Identity` extension decides which connections
+    /// it may use, and an `UpstreamToken` becomes its bearer token. Its own path and query are not sent: nothing has
+    /// inspected them, and they may hold a token.
+    ///
+    /// # Errors
+    ///
+    /// Returns a refusal if the upstream does not answer in time, or with a reply that cannot be passed on.
     pub(super) fn send(
         &self,
+        request: Request<Body>,
+    ) -> impl Future<Output = Result<Response<Body>, Refusal>> + use<> {
+        self.send_to(self.0.request_target.clone(), request, false)
+    }
+
+    /// Sends `request` as [`Self::send`] does, but to the path and query of an SSE server's `endpoint`.
+    ///
+    /// # Errors
+    ///
+    /// Returns a refusal if the upstream does not answer in time, or with a reply that cannot be passed on.
+    pub(super) fn post_message(
+        &self,
+        endpoint: &Uri,
+        request: Request<Body>,
+    ) -> impl Future<Output = Result<Response<Body>, Refusal>> + use<> {
+        let request_target = request_target(&self.0.client.connector, &self.0.uri, endpoint);
+        self.send_to(request_target, request, true)
+    }
+
+    fn send_to(
+        &self,
+        request_target: Uri,
         mut request: Request<Body>,
-        stamp: &str,
-        other: Option<&Uri>,
+        reuse_after_any_success: bool,
     ) -> impl Future<Output = Result<Response<Body>, Refusal>> + use<> {
         let target = Arc::clone(&self.0);
-        let in_session = request
-            .headers()
-            .keys()
-            .any(|name| name.as_str() == "mcp-session-id");
-        let token = request.extensions_mut().remove::<UpstreamToken>();
-        let outgoing = target.address(request, stamp, other, token.as_ref());
+        let sent = Sent {
+            in_session: request.headers().contains_key("mcp-session-id"),
+            token: request.extensions_mut().remove(),
+            assertion: request.headers().get("x-auth-assertion").cloned(),
+        };
+        let reuse = target.owner(&request).map(|owner| Reuse {
+            owner,
+            after_any_success: reuse_after_any_success,
+        });
+        let outgoing = target.outgoing(request_target, request, sent.token.as_ref());
         async move {
             let deadline = Instant::now() + target.response_timeout;
-            let response = target
-                .client
-                .send(outgoing?, deadline)
-                .await
-                .map_err(|failure| target.refusal(failure))?;
+            let response = target.client.send(outgoing?, reuse, deadline).await;
+            let response = response.map_err(|error| target.refusal(&error))?;
             if response.status().is_success() {
-                return Ok(reply::without_secrets(response, &target, token.as_ref()));
+                return Ok(reply::success(response, &target, sent.token.as_ref()));
             }
-            // Boxed, so that the usual reply does not carry the state of reading an error.
-            Box::pin(target.relay_error(response, in_session, token, deadline)).await
+            // Boxed, so that the usual request's future has no room for reading an error page.
+            Box::pin(target.relay_error(response, sent, deadline)).await
         }
     }
 }
 
 impl Target {
-    /// The client's query stays behind with its path: nothing has inspected it, and it may hold a token.
-    fn address(
-        &self,
-        mut request: Request<Body>,
-        stamp: &str,
-        other: Option<&Uri>,
-        token: Option<&UpstreamToken>,
-    ) -> Result<Outgoing, Refusal> {
-        if let Some(token) = token {
-            let bearer = HeaderValue::try_from(format!("Bearer {}", token.expose()));
-            request.headers_mut().insert(
-                header::AUTHORIZATION,
-                bearer.map_err(|_| Refusal::Misconfigured)?,
-            );
+    fn owner(&self, request: &Request<Body>) -> Option<Owner> {
+        if self.share_connections {
+            return Some(Owner::Everyone);
         }
-        let other = other.map(|uri| request_target(&self.client, uri));
-        let body = request.body().whole();
-        let body = body.ok_or(Refusal::Misconfigured)?;
-        Ok(self.envelope.around(
-            request.method(),
-            other.as_ref().unwrap_or(&self.path),
-            request.headers(),
-            stamp,
-            body,
-        ))
+        Owner::of(request)
     }
 
-    fn refusal(&self, failure: Failure) -> Refusal {
-        let error = match failure {
-            Failure::Late => return super::timed_out(self.name()),
-            Failure::Unsent(_, error) => error.to_string(),
-            Failure::Broken(error) => format!("{error:#}"),
-        };
-        let fix = if error.contains("certificate") {
-            "set upstream_ca_file; the certificate must be of version 3, with the host in subjectAltName"
-        } else {
-            "check that it runs, and the route's `upstream`"
-        };
+    /// Builds the request that the upstream gets.
+    fn outgoing(
+        &self,
+        request_target: Uri,
+        request: Request<Body>,
+        token: Option<&UpstreamToken>,
+    ) -> Result<Outgoing, Refusal> {
+        let (mut head, body) = request.into_parts();
+        let body = body.whole().ok_or(Refusal::Misconfigured)?;
+        self.headers.apply(&mut head.headers);
+        if let Some(token) = token {
+            let bearer = HeaderValue::try_from(format!("Bearer {}", token.expose()));
+            let bearer = bearer.map_err(|_| Refusal::Misconfigured)?;
+            head.headers.insert(header::AUTHORIZATION, bearer);
+        }
+        let mut outgoing = Request::new(Full::new(body.clone()));
+        *outgoing.method_mut() = head.method;
+        *outgoing.uri_mut() = request_target;
+        *outgoing.headers_mut() = head.headers;
+        Ok(outgoing)
+    }
+
+    /// Logs `error` for the operator, and returns what the caller is told.
+    fn refusal(&self, error: &SendError) -> Refusal {
+        if matches!(error, SendError::ResponseTimeout) {
+            return super::timed_out(self.name());
+        }
         tracing::warn!(
             upstream = self.name(),
-            error,
-            fix,
+            error = error.with_causes(),
+            fix = error.fix(),
             "the upstream did not answer"
         );
         Refusal::UpstreamUnavailable
     }
 
+    /// Reads and filters a reply that is no success. If the upstream refused the caller's token, that is dropped.
     async fn relay_error(
         &self,
         response: Response<Body>,
-        in_session: bool,
-        token: Option<UpstreamToken>,
+        sent: Sent,
         deadline: Instant,
     ) -> Result<Response<Body>, Refusal> {
-        if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
-            tracing::warn!(
-                upstream = self.name(),
-                fix = "check upstream_proxy_credentials_file",
-                "the proxy answered 407"
-            );
-            return Err(Refusal::UpstreamRefused);
-        }
-        let outcome = tokio::time::timeout_at(
-            deadline,
-            reply::error(response, self, in_session, token.as_ref()),
-        )
-        .await;
-        match (outcome.map_err(|_| super::timed_out(self.name()))?, token) {
-            (Err(Refusal::UpstreamRefused), Some(token)) => Err(token.refused().await),
+        let is_unauthorized = response.status() == StatusCode::UNAUTHORIZED;
+        let filtered = reply::error(response, self, &sent);
+        let Ok(outcome) = timeout_at(deadline, filtered).await else {
+            return Err(super::timed_out(self.name()));
+        };
+        match (outcome, sent.token) {
+            (Err(Refusal::UpstreamRefused), Some(token)) if is_unauthorized => {
+                Err(token.refused().await)
+            }
             (outcome, _) => outcome,
         }
     }
 
-    /// Without the path and query, which may hold a secret.
+    /// Returns the upstream's host and port, for logs. Its path and query may hold a secret.
     fn name(&self) -> &str {
         self.uri
             .authority()
@@ -180,46 +236,30 @@ impl Target {
     }
 }
 
+/// Parses the URL of an upstream or a proxy.
+///
+/// # Errors
+///
+/// Returns a message for the operator unless `text` is an http or https URL without a user or password.
 pub fn parse_url(text: &str) -> Result<Uri, &'static str> {
     let expected =
         r#"the upstream must be an http or https URL, such as "http://127.0.0.1:3001/mcp""#;
-    let url = url::Url::parse(text)
-        .ok()
-        .filter(|url| matches!(url.scheme(), "http" | "https"))
-        .ok_or(expected)?;
+    let url = url::Url::parse(text).map_err(|_| expected)?;
+    if !matches!(url.scheme(), "http" | "https") {
+        return Err(expected);
+    }
     if !url.username().is_empty() || url.password().is_some() {
         return Err("the upstream's URL takes no credentials: use upstream_bearer_file");
     }
     url.as_str().parse().map_err(|_| expected)
 }
 
-/// Whether an operator may set the header `name`.
-pub fn is_settable(name: &HeaderName) -> bool {
-    let standard = [
-        header::ACCEPT,
-        header::ACCEPT_ENCODING,
-        header::EXPECT,
-        header::HOST,
-        header::PROXY_AUTHORIZATION,
-    ];
-    let has_a_job = ["mcp-", "content-", "last-event-id"]
-        .iter()
-        .any(|start| name.as_str().starts_with(start));
-    !(has_a_job
-        || standard.contains(name)
-        || is_hop_by_hop(name.as_str())
-        || seatgate::util::is_stamp(name))
-}
-
-fn request_target(client: &Client, uri: &Uri) -> String {
-    let path = || {
-        format!(
-            "{}{}",
-            uri.path(),
-            uri.query()
-                .map(|query| format!("?{query}"))
-                .unwrap_or_default()
-        )
-    };
-    client.plain_proxy().map_or_else(path, |_| uri.to_string())
+/// Returns what a request line names: the path and query of `resource`, and for a proxy also the origin of `upstream`.
+fn request_target(connector: &Connector, upstream: &Uri, resource: &Uri) -> Uri {
+    let mut parts = http::uri::Parts::default();
+    if connector.uses_plain_proxy() {
+        parts = upstream.clone().into_parts();
+    }
+    parts.path_and_query = resource.path_and_query().cloned();
+    Uri::from_parts(parts).unwrap_or_default()
 }

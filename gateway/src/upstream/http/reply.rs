@@ -1,46 +1,35 @@
-//! What of an upstream's reply reaches the client.
+//! Decides what of an upstream's reply reaches the client, and which replies become refusals.
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::{self, HeaderName};
-use http::{HeaderValue, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
+use memchr::memmem;
 use seatgate::upstream_token::UpstreamToken;
 use seatgate::util::{is_event_stream, is_sign_in_cookie, says_session_is_lost};
 use seatgate::{Body, Refusal};
 
-use super::Target;
-use crate::upstream::REDACTED;
+use super::headers::{list_items, remove_hop_headers};
+use super::redact::conceal_address;
+use super::{Sent, Target};
 
+/// The largest error page that is passed on.
 const LARGEST_ERROR: usize = 1 << 20;
 
-/// Without the headers that tell where the upstream lives, repeat its token or speak for the gateway.
-pub(super) fn without_secrets(
+/// Prepares a 2xx reply for the client. Its headers are filtered, and its body is not searched.
+pub(super) fn success(
     mut response: Response<Body>,
     target: &Target,
     token: Option<&UpstreamToken>,
 ) -> Response<Body> {
-    let holds = |value: &HeaderValue, text: &str| {
-        value.len() >= text.len()
-            && memchr::memmem::find(value.as_bytes(), text.as_bytes()).is_some()
-    };
-    let is_unwanted = |(name, value): &(&HeaderName, &HeaderValue)| {
-        // A short host name can be part of a session id or a media type by chance.
-        let is_exempt = matches!(name.as_str(), "content-type" | "cache-control" | "date")
-            || name.as_str().starts_with("mcp-");
-        (!is_exempt && (is_the_gateways(name) || holds(value, target.name())))
-            || (*name == header::SET_COOKIE && is_sign_in_cookie(value.as_bytes()))
-            || token.is_some_and(|token| holds(value, token.expose()))
-    };
     let headers = response.headers_mut();
-    for name in headers
-        .iter()
-        .filter(is_unwanted)
-        .map(|(name, _)| name.clone())
-        .collect::<Vec<_>>()
-    {
-        headers.remove(name);
-    }
+    filter_headers(headers, target, |name, value| {
+        let holds_token = token.is_some_and(|token| contains(value, token.expose()));
+        // An operator's header can repeat a protocol version or a media type, which the client needs.
+        holds_token || (!belongs_to_the_protocol(name) && target.secrets.occur_in(value))
+    });
     if is_event_stream(headers) {
         headers.insert(
             const { HeaderName::from_static("x-accel-buffering") },
@@ -50,75 +39,96 @@ pub(super) fn without_secrets(
     response
 }
 
-/// For any status but a success.
+/// Prepares a reply with any other status for the client, without the upstream's address and secrets.
+///
+/// # Errors
+///
+/// Returns a refusal for a reply that the client could not act on, or would misread: a redirect, a 401 or 407, a lost
+/// session, a head that was too large, and a page that is too large or breaks off.
 pub(super) async fn error(
     response: Response<Body>,
     target: &Target,
-    in_session: bool,
-    token: Option<&UpstreamToken>,
+    sent: &Sent,
 ) -> Result<Response<Body>, Refusal> {
-    let (head, body) = without_secrets(response, target, token).into_parts();
+    let (mut head, body) = response.into_parts();
     let upstream = target.name();
-    let status = head.status;
-    if status == StatusCode::UNAUTHORIZED {
-        let page = tokio::time::timeout(Duration::from_secs(1), Limited::new(body, 1024).collect());
-        if in_session
-            && let Ok(Ok(page)) = page.await
-            && says_session_is_lost(&page.to_bytes())
-        {
+    if head.status == StatusCode::UNAUTHORIZED {
+        return Err(unauthorized(body, upstream, sent.in_session).await);
+    }
+    check_status(head.status, upstream)?;
+
+    let page = if is_compressed(&head.headers) {
+        // It was asked not to. Such a page cannot be searched for secrets, so only its status is passed on.
+        head.headers.remove(header::CONTENT_ENCODING);
+        head.headers.remove(header::CONTENT_TYPE);
+        Bytes::new()
+    } else {
+        let page = Limited::new(body, LARGEST_ERROR).collect().await;
+        page.map_err(|_| Refusal::UpstreamInvalid)?.to_bytes()
+    };
+    if head.status == StatusCode::BAD_REQUEST {
+        // Clients start a new session only on a 404.
+        if sent.in_session && says_session_is_lost(&page) {
             return Err(Refusal::UnknownSession);
         }
-        let fix = "turn its own authentication off, have it trust the gateway's headers, or set upstream_bearer_file";
-        tracing::warn!(upstream, fix, "the upstream answered 401");
+        // nginx says this with a 400, and not with a 431.
+        if contains(&page, "Request Header Or Cookie Too Large") {
+            return Err(headers_too_large(upstream));
+        }
+    }
+
+    let mut secrets = target.secrets.clone();
+    if let Some(token) = &sent.token {
+        secrets.add_secret(token.expose().as_bytes());
+    }
+    if let Some(assertion) = &sent.assertion {
+        secrets.add_secret(assertion.as_bytes());
+    }
+    filter_headers(&mut head.headers, target, |_, value| {
+        secrets.occur_in(value)
+    });
+    let mut page = conceal_address(&secrets.redact(&page), upstream);
+    if let Some(host) = target.uri.host() {
+        page = conceal_address(&page, host);
+    }
+    Ok(Response::from_parts(head, Bytes::from(page).into()))
+}
+
+/// Returns the refusal for an upstream's 401, which no client can fix. Some servers say so of a session they have lost.
+async fn unauthorized(body: Body, upstream: &str, in_session: bool) -> Refusal {
+    let page = tokio::time::timeout(Duration::from_secs(1), Limited::new(body, 1024).collect());
+    if in_session
+        && let Ok(Ok(page)) = page.await
+        && says_session_is_lost(&page.to_bytes())
+    {
+        return Refusal::UnknownSession;
+    }
+    let fix = "turn its own authentication off, have it trust the gateway's headers, or set upstream_bearer_file";
+    tracing::warn!(upstream, fix, "the upstream answered 401");
+    Refusal::UpstreamRefused
+}
+
+/// Refuses the statuses that are never passed on, whatever their page says.
+fn check_status(status: StatusCode, upstream: &str) -> Result<(), Refusal> {
+    if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+        let fix = "check upstream_proxy_credentials_file";
+        tracing::warn!(upstream, fix, "the proxy answered 407");
         return Err(Refusal::UpstreamRefused);
     }
     if status == StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE {
-        return Err(too_large(upstream));
+        return Err(headers_too_large(upstream));
     }
     // Following a redirect would take the client round the gateway.
     if status.is_redirection() || status.is_informational() {
         let fix = "set the route's `upstream` to the exact URL, minding a final slash";
-        tracing::warn!(
-            upstream,
-            status = status.as_u16(),
-            fix,
-            "the upstream redirects"
-        );
+        let status = status.as_u16();
+        tracing::warn!(upstream, status, fix, "the upstream redirects");
         return Err(Refusal::UpstreamInvalid);
     }
-
-    if is_event_stream(&head.headers) {
-        return Ok(Response::from_parts(head, body));
-    }
-    let bytes = Limited::new(body, LARGEST_ERROR)
-        .collect()
-        .await
-        .map_err(|_| Refusal::UpstreamInvalid)?
-        .to_bytes();
-    let mut text = String::from_utf8_lossy(&bytes);
-    if let Some(token) = token {
-        text = text.replace(token.expose(), REDACTED).into();
-    }
-    match status {
-        // Clients start a new session only on a 404.
-        StatusCode::BAD_REQUEST if in_session && says_session_is_lost(&bytes) => {
-            Err(Refusal::UnknownSession)
-        }
-        // nginx's way.
-        StatusCode::BAD_REQUEST if text.contains("Request Header Or Cookie Too Large") => {
-            Err(too_large(upstream))
-        }
-        _ => {
-            let host = target.uri.host().unwrap_or(upstream);
-            Ok(Response::from_parts(
-                head,
-                conceal(&conceal(&text, upstream), host).into(),
-            ))
-        }
-    }
+    Ok(())
 }
 
-fn too_large(upstream: &str) -> Refusal {
+fn headers_too_large(upstream: &str) -> Refusal {
     let fix = "narrow the route's forward_groups, or raise the server's limit on headers";
     tracing::warn!(
         upstream,
@@ -128,67 +138,47 @@ fn too_large(upstream: &str) -> Refusal {
     Refusal::HeadersTooLarge
 }
 
-/// Headers that point at where the upstream lives, or speak for the gateway.
-fn is_the_gateways(name: &HeaderName) -> bool {
-    let standard = [
-        header::ALT_SVC,
-        header::CONTENT_LOCATION,
-        header::LOCATION,
-        header::REFRESH,
-        header::VIA,
-        header::WWW_AUTHENTICATE,
-    ];
-    standard.contains(name)
-        || name.as_str().starts_with("access-control-")
-        || name == "x-seatgate-reason"
-}
-
-/// Error pages quote the host that they were called by. Clients tell protocol eras apart by these bodies,
-/// so only the address itself is replaced, where it stands as a whole word.
-fn conceal(text: &str, address: &str) -> String {
-    // A host such as `mcp` or `server` is also an ordinary word, unless it is introduced as a host.
-    let is_ordinary = address.bytes().all(|byte| byte.is_ascii_alphabetic());
-    let is_word = |char: char| char.is_ascii_alphanumeric() || matches!(char, '-' | '_');
-    let mut concealed = String::new();
-    let mut copied = 0;
-    for (start, _) in text.match_indices(address) {
-        let before = &text[..start];
-        let after = &text[start + address.len()..];
-        let introduced = ["//", "Host: ", "host: "]
-            .iter()
-            .any(|lead| before.ends_with(lead));
-        let has_port = after
-            .strip_prefix(':')
-            .is_some_and(|rest| rest.starts_with(|digit: char| digit.is_ascii_digit()));
-        if !before.ends_with(is_word)
-            && !after.starts_with(is_word)
-            && !has_port
-            && (introduced || !is_ordinary)
-        {
-            concealed.extend([&text[copied..start], "upstream"]);
-            copied = start + address.len();
+/// Removes the headers that concern this hop, tell where the upstream is, speak for the gateway or hold a secret.
+fn filter_headers(
+    headers: &mut HeaderMap,
+    target: &Target,
+    holds_secret: impl Fn(&HeaderName, &[u8]) -> bool,
+) {
+    remove_hop_headers(headers);
+    let mut unwanted = Vec::new();
+    for (name, value) in &*headers {
+        let value = value.as_bytes();
+        // A short host name can be part of a session id or a media type by chance.
+        let holds_address = !belongs_to_the_protocol(name) && contains(value, target.name());
+        if holds_address || is_reserved(name, value) || holds_secret(name, value) {
+            unwanted.push(name.clone());
         }
     }
-    concealed + &text[copied..]
+    for name in unwanted {
+        headers.remove(name);
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::conceal;
+fn belongs_to_the_protocol(name: &HeaderName) -> bool {
+    let name = name.as_str();
+    matches!(name, "content-type" | "cache-control" | "date") || name.starts_with("mcp-")
+}
 
-    #[test]
-    fn an_address_is_concealed_and_other_words_are_kept() {
-        assert_eq!(
-            conceal("Invalid Host: mc-server", "mc-server"),
-            "Invalid Host: upstream"
-        );
-        assert_eq!(
-            conceal("10.0.0.1, 10.0.0.12, 10.0.0.1:9", "10.0.0.1"),
-            "upstream, 10.0.0.12, 10.0.0.1:9"
-        );
-        assert_eq!(
-            conceal("the server at http://server/", "server"),
-            "the server at http://upstream/"
-        );
+/// Whether only the gateway may send this header: it names a location, a challenge, a CORS rule or a sign-in cookie.
+fn is_reserved(name: &HeaderName, value: &[u8]) -> bool {
+    match name.as_str() {
+        "alt-svc" | "content-location" | "location" | "refresh" | "via" | "www-authenticate"
+        | "x-seatgate-reason" => true,
+        "set-cookie" => is_sign_in_cookie(value),
+        name => name.starts_with("access-control-"),
     }
+}
+
+fn is_compressed(headers: &HeaderMap) -> bool {
+    list_items(headers, &header::CONTENT_ENCODING)
+        .any(|coding| !coding.is_empty() && !coding.eq_ignore_ascii_case(b"identity"))
+}
+
+fn contains(text: &[u8], part: &str) -> bool {
+    text.len() >= part.len() && memmem::find(text, part.as_bytes()).is_some()
 }

@@ -1,7 +1,7 @@
-//! Looking up an upstream's name, once for all who wait.
+//! Looks up an upstream's host name, once for all calls that wait for it.
 //!
-//! The system's look-up blocks a thread and cannot be called off. One for each call would use up the threads that
-//! every route's files need.
+//! The system's look-up blocks a thread and cannot be cancelled. With one for each call, a slow name server would use
+//! up the blocking threads that all routes need for files.
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -13,28 +13,34 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use hyper_util::client::legacy::connect::dns::Name;
 use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
 use tower::Service;
 
-/// After this long, the last good answer is used.
+/// How long a call waits for a look-up before it uses the previous answer.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// How old that answer may be.
+const OLDEST_ANSWER: Duration = Duration::from_secs(60);
 
-type Answer = Result<Vec<SocketAddr>, String>;
+type Answer = Result<Vec<SocketAddr>, Arc<io::Error>>;
 type Lookup = dyn Fn(&str) -> io::Result<Vec<SocketAddr>> + Send + Sync;
 
-/// For one name. Clones share their look-up.
+/// The resolver for one host name. Clones share their look-up.
 #[derive(Clone)]
 pub(super) struct Resolver {
     lookup: Arc<Lookup>,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<ResolverState>>,
 }
 
 #[derive(Default)]
-struct State {
+struct ResolverState {
     in_flight: Option<Shared<BoxFuture<'static, Answer>>>,
-    last_good: Option<Vec<SocketAddr>>,
+    /// The addresses that the latest look-up found, and when. A failed look-up clears them: the name may be gone, and
+    /// its address another server's, which must not get callers' requests.
+    previous: Option<(Vec<SocketAddr>, Instant)>,
 }
 
 impl Resolver {
+    /// Creates a resolver that asks the operating system.
     pub fn system() -> Self {
         Self::new(|name| Ok((name, 0).to_socket_addrs()?.collect()))
     }
@@ -46,27 +52,30 @@ impl Resolver {
         }
     }
 
+    /// Starts a look-up on a blocking thread. It records its answer even if no call waits for it any more.
     fn start(&self, name: Name) -> Shared<BoxFuture<'static, Answer>> {
         let this = self.clone();
         let task = tokio::task::spawn_blocking(move || {
-            let answer = (this.lookup)(name.as_str()).map_err(|error| error.to_string());
+            let answer = (this.lookup)(name.as_str());
             let mut state = this.state.lock();
-            (state.in_flight, state.last_good) =
-                (None, answer.clone().ok().or(state.last_good.take()));
+            state.in_flight = None;
+            state.previous = match &answer {
+                Ok(addresses) => Some((addresses.clone(), Instant::now())),
+                Err(_) => None,
+            };
             answer
         });
-        task.map(|joined| joined.map_err(|error| error.to_string())?)
-            .boxed()
-            .shared()
+        let answer = async { task.await.map_err(io::Error::from)?.map_err(Arc::new) };
+        answer.boxed().shared()
     }
 }
 
 impl Service<Name> for Resolver {
     type Response = std::vec::IntoIter<SocketAddr>;
-    type Error = io::Error;
-    type Future = BoxFuture<'static, io::Result<Self::Response>>;
+    type Error = Arc<io::Error>;
+    type Future = BoxFuture<'static, Result<Self::Response, Self::Error>>;
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
         Poll::Ready(Ok(()))
     }
 
@@ -76,16 +85,15 @@ impl Service<Name> for Resolver {
             .in_flight
             .get_or_insert_with(|| self.start(name))
             .clone();
-        let last_good = state.last_good.clone();
+        let previous = state.previous.clone();
         Box::pin(async move {
-            // A name that is gone stays gone: its address may be another server's by now.
-            let answer = match last_good {
-                Some(last_good) => tokio::time::timeout(PATIENCE, answer)
-                    .await
-                    .unwrap_or(Ok(last_good)),
-                None => answer.await,
+            let addresses = match previous {
+                Some((previous, found_at)) if found_at.elapsed() < OLDEST_ANSWER => {
+                    timeout(PATIENCE, answer).await.unwrap_or(Ok(previous))?
+                }
+                _ => answer.await?,
             };
-            answer.map(Vec::into_iter).map_err(io::Error::other)
+            Ok(addresses.into_iter())
         })
     }
 }
@@ -98,25 +106,40 @@ mod tests {
 
     use super::*;
 
-    #[tokio::test]
-    async fn a_thousand_calls_share_one_look_up_and_a_slow_one_is_not_waited_for() {
+    /// A resolver whose look-ups block until the test sends their answer.
+    fn scripted() -> (Resolver, mpsc::Sender<io::Result<Vec<SocketAddr>>>) {
         let (answer, answers) = mpsc::channel();
         let answers = Mutex::new(answers);
-        let mut resolver = Resolver::new(move |_| answers.lock().recv().map_err(io::Error::other));
+        let resolver = Resolver::new(move |_| answers.lock().recv().map_err(io::Error::other)?);
+        (resolver, answer)
+    }
+
+    #[tokio::test]
+    async fn a_thousand_calls_share_one_look_up_and_a_slow_one_is_not_waited_for() {
+        let (mut resolver, answer) = scripted();
         let address = SocketAddr::from(([127, 0, 0, 1], 0));
         for is_answered in [true, false] {
             let calls: Vec<_> = (0..1000)
                 .map(|_| resolver.call("backend".parse().unwrap()))
                 .collect();
             if is_answered {
-                answer.send(vec![address]).unwrap();
+                answer.send(Ok(vec![address])).unwrap();
             }
-            assert!(
-                join_all(calls)
-                    .await
-                    .into_iter()
-                    .all(|found| found.unwrap().eq([address]))
-            );
+            for found in join_all(calls).await {
+                assert!(found.unwrap().eq([address]));
+            }
         }
+    }
+
+    #[tokio::test]
+    async fn the_address_of_a_name_that_is_gone_is_not_used_while_the_next_look_up_is_slow() {
+        let (mut resolver, answer) = scripted();
+        let address = SocketAddr::from(([127, 0, 0, 1], 0));
+        for found in [Ok(vec![address]), Err(io::ErrorKind::NotFound.into())] {
+            answer.send(found).unwrap();
+            let _ = resolver.start("backend".parse().unwrap()).await;
+        }
+        let call = resolver.call("backend".parse().unwrap());
+        assert!(timeout(PATIENCE * 2, call).await.is_err());
     }
 }
