@@ -33,7 +33,7 @@ impl Location {
         match redis(config, cx)? {
             Some(redis) => Ok(Self::Redis(redis)),
             None => {
-                let fix = r#"add [redis] with a url, such as "redis://127.0.0.1:6379""#;
+                let fix = r#"add a [redis] table with a url, such as "redis://127.0.0.1:6379""#;
                 Err(cx.error(key, format!("there is no Redis to keep {what} in: {fix}")))
             }
         }

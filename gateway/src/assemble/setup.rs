@@ -13,6 +13,8 @@ pub struct Setup {
     pub tls: Option<TlsAcceptor>,
     pub limits: ConnectionLimits,
     pub audit: Option<AuditLog>,
+    /// The configuration's text, for commands that find the file on disk broken.
+    pub config_text: String,
 }
 
 impl Setup {
@@ -26,6 +28,7 @@ impl Setup {
                 .transpose()?,
             limits: config.limits.on_connections(),
             audit: audit::audit_log(config, cx)?,
+            config_text: cx.source().to_owned(),
         })
     }
 }

@@ -12,8 +12,8 @@ use wildmatch::WildMatch;
 
 use crate::config::{ConfigFlag, Purpose};
 use crate::error::UsageError;
-use crate::operator::journal;
 use crate::operator::table::row;
+use crate::operator::{in_force, journal};
 use crate::trail::{self, Line, Text};
 
 const HEADINGS: [&str; 7] = ["TIME", "REQUEST", "USER", "ROUTE", "CALL", "VERDICT", "WHY"];
@@ -56,9 +56,9 @@ pub struct Args {
     config: ConfigFlag,
 }
 
-pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     if args.files.is_empty() {
-        let (config, cx) = args.config.load(Purpose::Check)?;
+        let (config, cx) = in_force::load(&args.config, Purpose::Check).await?;
         args.files = journal::files(&config, &cx);
         if args.files.is_empty() {
             let fix = "name a file, or pipe a trail in and pass -, as in `kubectl logs POD | seatgate audit -`";

@@ -9,8 +9,8 @@ use serde_json::json;
 
 use crate::assemble::sign_in;
 use crate::config::{ConfigFlag, Purpose};
-use crate::operator::journal;
 use crate::operator::table::table;
+use crate::operator::{in_force, journal};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,7 +49,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     } else {
         Purpose::Run
     };
-    let (config, mut cx) = args.config.load(purpose)?;
+    let (config, mut cx) = in_force::load(&args.config, purpose).await?;
     let store = sign_in::grants(&config, &mut cx)?;
     let mut grants = store.list().await?;
     let (Command::List { user, .. } | Command::Revoke { user, .. }) = &args.command;

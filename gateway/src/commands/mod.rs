@@ -93,7 +93,7 @@ impl Command {
             Self::Check(args) => check::run(&args),
             Self::Who(args) => block_on(who::run(args)),
             Self::Ready(flag) => block_on(ready::run(flag)),
-            Self::Audit(args) => audit::run(args),
+            Self::Audit(args) => block_on(audit::run(args)),
             Self::User(args) => block_on(user::run(args)),
             Self::Backup(args) => block_on(backup::backup(args)),
             Self::Restore(args) => block_on(backup::restore(args)),

@@ -11,9 +11,9 @@ use serde_json::json;
 
 use crate::assemble::{blocks, seats, sign_in};
 use crate::config::{Config, ConfigFlag, Context, Purpose};
-use crate::operator::journal;
 use crate::operator::people::{People, Person};
 use crate::operator::table::table;
+use crate::operator::{in_force, journal};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,7 +51,7 @@ enum Command {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (config, mut cx) = args.config.load(Purpose::Check)?;
+    let (config, mut cx) = in_force::load(&args.config, Purpose::Check).await?;
     let store = blocks::open(&config, &mut cx)?
         .ok_or_else(|| cx.error("user_blocks", "blocks are off: drop this"))?;
     let people = People::load(&config, &mut cx).await;
@@ -75,7 +75,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 }
             });
             let chosen = chosen.collect::<anyhow::Result<Vec<_>>>()?;
-            let (_, mut cx) = args.config.load(Purpose::Run)?;
+            let (_, mut cx) = cx.for_purpose(Purpose::Run).into_config()?;
             // All are shut out before anything else can fail.
             for person in &chosen {
                 block(person, &store, &config, &cx).await?;

@@ -3,11 +3,11 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use serde_json::json;
 
 use crate::config::{ConfigFlag, Purpose};
-use crate::control::{self, Caller, Question};
+use crate::control::{self, ActiveCaller, Question};
 use crate::operator::table::table;
 
 #[derive(clap::Args)]
@@ -19,33 +19,24 @@ pub struct Args {
     json: bool,
 }
 
+/// Prints the callers of every gateway that runs here with this configuration. The file on disk need not be valid.
+///
+/// # Errors
+///
+/// Fails if none runs, or one cannot be asked.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (_, cx) = args.config.load(Purpose::Check)?;
-    let answers = control::ask::<Vec<Caller>>(&cx.identity(), &Question::Callers).await;
-    let answers = answers.context("cannot ask the running gateway")?;
-    ensure!(
-        !answers.is_empty(),
-        "no gateway runs here with {}: run this on its machine or in its container, with the same --config",
-        cx.name()
-    );
-    let callers: Vec<Caller> = answers.into_iter().flatten().collect();
-    let row = |Caller {
-                   user,
-                   source,
-                   url,
-                   calls,
-                   streams,
-                   last_seen,
-               }| {
-        [
-            user,
-            source,
-            url,
-            calls.to_string(),
-            streams.to_string(),
-            last_seen.to_string(),
-        ]
-    };
+    let answers: Vec<Vec<ActiveCaller>> =
+        control::ask(&args.config.identity()?, &Question::Callers)
+            .await
+            .context("cannot ask the running gateway")?;
+    if answers.is_empty() {
+        let (_, cx) = args.config.load(Purpose::Check)?;
+        bail!(
+            "no gateway runs here with {}: run this on its machine or in its container, with the same --config",
+            cx.name()
+        );
+    }
+    let callers: Vec<ActiveCaller> = answers.into_iter().flatten().collect();
     let text = if args.json {
         format!("{:#}\n", json!({"callers": callers}))
     } else if callers.is_empty() {
@@ -58,4 +49,15 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     std::io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn row(caller: ActiveCaller) -> [String; 6] {
+    [
+        caller.user,
+        caller.source,
+        caller.url,
+        caller.calls.to_string(),
+        caller.streams.to_string(),
+        caller.last_seen.to_string(),
+    ]
 }

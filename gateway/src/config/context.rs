@@ -10,10 +10,10 @@ use secrecy::{ExposeSecret, SecretSlice};
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
-use super::Secret;
 use super::files::{Files, Read};
 use super::mistakes::hint;
 use super::reuse::Parts;
+use super::{Config, Secret, state};
 use crate::error::UsageError;
 use crate::secrets::{one_line, read_file, text_of};
 
@@ -46,10 +46,39 @@ impl Context {
             .and_then(|bytes| text_of(&file, bytes))
             .map_err(UsageError::new)?;
         Ok(Self {
-            file: Some(file),
             reads,
-            ..Self::of_environment(text, purpose)
+            ..Self::of_text(file, text, purpose)
         })
+    }
+
+    /// Takes `text` for the content of `file`, which is not read. Relative paths start at its folder.
+    pub fn of_text(file: PathBuf, text: String, purpose: Purpose) -> Self {
+        Self {
+            file: Some(file),
+            ..Self::of_environment(text, purpose)
+        }
+    }
+
+    /// Parses the text as a configuration. Under [`Purpose::Run`] it also creates the folder that `state` names.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the text does not parse, or if its `state` is refused.
+    pub fn into_config(self) -> Result<(Config, Self), UsageError> {
+        let config = self.parse()?;
+        state::check(&config, &self)?;
+        if self.purpose == Purpose::Run {
+            state::create_folder(&config, &self)?;
+        }
+        Ok((config, self))
+    }
+
+    /// Returns a context for the same text with another purpose, and with no parts built yet.
+    pub fn for_purpose(&self, purpose: Purpose) -> Self {
+        Self {
+            file: self.file.clone(),
+            ..Self::of_environment(self.text.clone(), purpose)
+        }
     }
 
     pub(super) fn of_environment(text: String, purpose: Purpose) -> Self {

@@ -162,31 +162,49 @@ pub struct ConfigFlag {
 
 impl ConfigFlag {
     /// Finds the configuration and parses it. The context resolves its paths and secrets, and places errors.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is none, if it cannot be read or parsed, or if its `state` is refused.
     pub fn load(&self, purpose: Purpose) -> Result<(Config, Context), UsageError> {
-        let usual = [PathBuf::from(FILE_NAME), Path::new(DEV_DIR).join(FILE_NAME)];
-        let cx = match self
-            .config
-            .clone()
-            .or_else(|| usual.into_iter().find(|path| path.exists()))
-        {
-            Some(path) => Context::of_file(path, purpose)?,
-            None => {
-                let text = providers::from_environment()?.ok_or_else(|| {
-                    UsageError::new(
-                        "no configuration was found: pass --config FILE, write seatgate.toml, set \
-                         SEATGATE_UPSTREAM beside Memory Core's NEO_* variables, or try `seatgate dev`",
-                    )
-                })?;
-                Context::of_environment(text, purpose)
-            }
+        let cx = match self.file() {
+            Some(file) => Context::of_file(file, purpose)?,
+            None => Context::of_environment(environment_text()?, purpose),
         };
-        let config = cx.parse()?;
-        state::check(&config, &cx)?;
-        if purpose == Purpose::Run {
-            state::create_folder(&config, &cx)?;
-        }
-        Ok((config, cx))
+        cx.into_config()
     }
+
+    /// Returns the configuration's file, or `None` if it has to come from the environment.
+    pub fn file(&self) -> Option<PathBuf> {
+        if self.config.is_some() {
+            return self.config.clone();
+        }
+        let usual = [PathBuf::from(FILE_NAME), Path::new(DEV_DIR).join(FILE_NAME)];
+        usual.into_iter().find(|path| path.exists())
+    }
+
+    /// Returns the configuration's [identity](Context::identity) without reading its file.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no configuration.
+    pub fn identity(&self) -> Result<String, UsageError> {
+        let cx = match self.file() {
+            Some(file) => Context::of_text(file, String::new(), Purpose::Check),
+            None => Context::of_environment(environment_text()?, Purpose::Check),
+        };
+        Ok(cx.identity())
+    }
+}
+
+/// Writes the configuration that Memory Core's variables describe as TOML.
+fn environment_text() -> Result<String, UsageError> {
+    providers::from_environment()?.ok_or_else(|| {
+        UsageError::new(
+            "no configuration was found: pass --config FILE, write seatgate.toml, set \
+             SEATGATE_UPSTREAM beside Memory Core's NEO_* variables, or try `seatgate dev`",
+        )
+    })
 }
 
 fn default_listen() -> SocketAddr {

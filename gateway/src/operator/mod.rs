@@ -2,6 +2,7 @@
 
 pub mod catalog;
 pub mod health;
+pub mod in_force;
 pub mod journal;
 pub mod people;
 pub mod table;

@@ -1,72 +1,88 @@
-//! Answering `who`, `doctor` and the commands that leave an audit line.
+//! Answers the commands that ask a running gateway over its [control socket](crate::control).
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use seatgate::AuditLog;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
 use super::Shared;
-use crate::control::{self, Caller, Health, PATIENCE, Question};
+use crate::control::{self, ActiveCaller, Health, Question, RunningConfig};
 
-/// One at a time, since only the operator gets an answer.
+/// The pause after `accept` has failed, as it does when file descriptors run out.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// Serves the socket. It takes one connection at a time, which is enough since only the operator gets an answer.
 pub(super) async fn serve(listener: UnixListener, shared: Arc<Shared>) {
     loop {
-        match listener.accept().await {
-            Ok((stream, _)) if control::is_trusted(&stream) => {
-                drop(timeout(PATIENCE, answer(stream, &shared)).await)
-            }
-            Ok(_) => {}
-            Err(_) => sleep(PATIENCE / 50).await,
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(ACCEPT_RETRY).await;
+            continue;
+        };
+        if control::is_trusted(&stream) {
+            _ = timeout(control::TIMEOUT, answer(stream, &shared)).await;
         }
     }
 }
 
 async fn answer(mut stream: UnixStream, shared: &Shared) -> io::Result<()> {
-    let question = control::read(&mut stream).await?;
-    let setup = shared.setup.load_full();
-    match question {
-        Question::Callers => {
-            let callers = shared.presence.callers().into_iter().map(|present| Caller {
-                last_seen: present.last_seen.try_into().unwrap_or_default(),
-                user: present.user,
-                source: present.source,
-                url: present.url,
-                calls: present.calls,
-                streams: present.streams,
-            });
-            control::write(&mut stream, &callers.collect::<Vec<_>>()).await
-        }
-        Question::Health => {
-            let unready = setup
-                .routes
-                .sources
-                .iter()
-                .filter(|source| !source.status().ready);
-            let failures = setup.routes.all.iter().flat_map(|route| {
-                route
-                    .failures
-                    .recent()
-                    .into_iter()
-                    .map(|(reason, count)| (route.path.clone(), reason.into(), count))
-            });
-            let health = Health {
-                is_ready: !shared.leaving.load(Ordering::Relaxed) && setup.routes.is_ready(),
-                unready_sources: unready.map(|source| source.name().to_owned()).collect(),
+    match control::read(&mut stream).await? {
+        Question::Callers => control::write(&mut stream, &callers(shared)).await,
+        Question::Health => control::write(&mut stream, &health(shared)).await,
+        Question::Config => {
+            let config = RunningConfig {
+                text: shared.setup.load().config_text.clone(),
                 reload_error: shared.reload_error.lock().clone(),
-                audit_lines_lost: setup.audit.as_ref().map_or(0, AuditLog::lost),
-                failures: failures.collect(),
             };
-            control::write(&mut stream, &health).await
+            control::write(&mut stream, &config).await
         }
         Question::Record(event, details) => {
-            setup
-                .audit
-                .iter()
-                .for_each(|audit| audit.record(&event, &details));
-            control::write(&mut stream, &setup.audit.is_some()).await
+            let audit = shared.setup.load().audit.clone();
+            if let Some(audit) = &audit {
+                audit.record(&event, &details);
+            }
+            control::write(&mut stream, &audit.is_some()).await
         }
+    }
+}
+
+fn callers(shared: &Shared) -> Vec<ActiveCaller> {
+    let mut callers = Vec::new();
+    for caller in shared.presence.callers() {
+        callers.push(ActiveCaller {
+            last_seen: caller.last_seen.try_into().unwrap_or_default(),
+            user: caller.user,
+            source: caller.source,
+            url: caller.url,
+            calls: caller.calls,
+            streams: caller.streams,
+        });
+    }
+    callers
+}
+
+fn health(shared: &Shared) -> Health {
+    let setup = shared.setup.load();
+    let mut unready_sources = Vec::new();
+    for source in &setup.routes.sources {
+        if !source.status().ready {
+            unready_sources.push(source.name().to_owned());
+        }
+    }
+    let mut failures = Vec::new();
+    for route in &setup.routes.all {
+        for (reason, count) in route.failures.recent() {
+            failures.push((route.path.clone(), reason.into(), count));
+        }
+    }
+    Health {
+        is_ready: !shared.leaving.load(Ordering::Relaxed) && setup.routes.is_ready(),
+        unready_sources,
+        reload_error: shared.reload_error.lock().clone(),
+        audit_lines_lost: setup.audit.as_ref().map_or(0, AuditLog::lost),
+        failures,
     }
 }

@@ -120,3 +120,52 @@ async fn a_state_that_names_no_place_is_explained() {
         assert!(refused.stderr.contains(fix), "{refused:?}");
     }
 }
+
+#[tokio::test]
+async fn commands_go_by_the_running_gateways_settings_while_the_file_is_broken() {
+    let mut team = Team::start("").await;
+    let faults: [(&str, Vec<u8>); 4] = [
+        ("ada", team.config("deny_user = []", "").into()),
+        ("bob", b"listen = \"127.0".into()),
+        ("cy", b"\xff\xfe".into()),
+        // This parses, and names a store that the gateway does not read.
+        (
+            "di",
+            team.config("user_blocks = 'other.json'", "accept = ['nobody']")
+                .into(),
+        ),
+    ];
+    for (user, text) in faults {
+        let token = team.token(user, &[]);
+        assert_eq!(team.gateway.ping(&token).await.verdict(), SERVED);
+        let refusals = team.gateway.events("kept the old").len();
+        team.folder.write("seatgate.toml", text);
+        eventually("the reload is refused", async || {
+            team.gateway.events("kept the old").len() > refusals
+        })
+        .await;
+
+        team.run("ready").await;
+        assert!(team.run("who").await.contains(user));
+        let blocked = team.attempt(&format!("user block {user}")).await;
+        assert_eq!(blocked.status, Some(0), "{blocked:?}");
+        assert!(blocked.stderr.contains("the running gateway's settings"));
+        team.refuses(&token, "user-blocked").await;
+        let event = team
+            .line(&format!("--event user-block --user {user}"))
+            .await;
+        assert_eq!(event["caller"], user);
+    }
+    team.folder.configure("typo");
+    team.run("seat revoke ci").await;
+    team.refuses(&team.ci, "revoked-token").await;
+    team.run("backup all.backup").await;
+    assert_eq!(team.attempt("check").await.status, Some(2));
+
+    team.gateway.child.kill().await.unwrap();
+    for command in ["user block ada", "who", "audit", "ready"] {
+        let refused = team.attempt(command).await;
+        assert_eq!(refused.status, Some(2), "{refused:?}");
+        assert!(refused.stderr.contains("seatgate.toml:2"), "{refused:?}");
+    }
+}

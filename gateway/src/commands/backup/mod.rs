@@ -17,7 +17,7 @@ pub use self::restore::{RestoreArgs, restore};
 use crate::assemble::{blocks, graph, pins, seats, sign_in};
 use crate::config::state::SECRET_FILE;
 use crate::config::{ConfigFlag, Purpose, state};
-use crate::operator::journal;
+use crate::operator::{in_force, journal};
 use crate::secrets::read_secret;
 
 #[derive(clap::Args)]
@@ -29,7 +29,7 @@ pub struct BackupArgs {
 }
 
 pub async fn backup(args: BackupArgs) -> anyhow::Result<ExitCode> {
-    let (config, mut cx) = args.config.load(Purpose::Check)?;
+    let (config, mut cx) = in_force::load(&args.config, Purpose::Check).await?;
     // Before anything is read, so that a restore takes whatever happens meanwhile for later.
     let mut manifest = Manifest {
         format_version: FORMAT_VERSION,

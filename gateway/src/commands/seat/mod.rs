@@ -3,7 +3,7 @@
 pub mod config;
 mod list;
 
-use crate::operator::journal;
+use crate::operator::{in_force, journal};
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::process::ExitCode;
@@ -92,7 +92,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         )
         .into());
     }
-    let (config, mut cx) = config.load(Purpose::Run)?;
+    let (config, mut cx) = match operation {
+        // A gateway refuses to reload until a new registry exists, and it is `mint` that makes it.
+        Operation::Mint { .. } => config.load(Purpose::Run)?,
+        _ => in_force::load(config, Purpose::Run).await?,
+    };
     let registry = seats::registry(&config, &mut cx)?;
 
     let (event, report) = match &operation {
