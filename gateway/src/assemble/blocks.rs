@@ -16,7 +16,8 @@ pub fn open(config: &Config, cx: &mut Context) -> Result<Option<UserBlocks>, Usa
     let Some(place) = state::blocks(config, cx)? else {
         return Ok(None);
     };
-    let location = Location::of(place, "user blocks", "user_blocks", config, cx)?;
+    let missing = "there is no Redis to keep user blocks in: add [redis]";
+    let location = Location::of(place, "user_blocks", missing, config, cx)?;
     let blocks = cx.parts.keep(location, |location| match location {
         Location::File(file) => UserBlocks::file(file),
         Location::Redis(redis) => UserBlocks::in_redis(redis),

@@ -25,7 +25,8 @@ pub fn grants(config: &Config, cx: &mut Context) -> Result<Grants, UsageError> {
             "replicas must share the secret behind their grants: set secret_file",
         ));
     }
-    let settings = (Location::of(place, "grants", KEY, config, cx)?, cx.purpose);
+    let missing = "there is no Redis to keep grants in: add [redis]";
+    let settings = (Location::of(place, KEY, missing, config, cx)?, cx.purpose);
     let grants = cx.parts.reuse(settings, |settings| match settings {
         (Location::Redis(redis), _) => Ok(Grants::in_redis(redis)),
         (Location::File(path), Purpose::Run) => Grants::open(path),

@@ -15,15 +15,15 @@ pub enum Location {
 }
 
 impl Location {
-    /// Resolves `place` for the store that holds `what`, and that the configuration's `key` sets.
+    /// Resolves `place` for the store that the configuration's `key` sets.
     ///
     /// # Errors
     ///
-    /// Fails if the place is Redis, and `[redis]` is missing or wrong.
+    /// Fails if the place is Redis, and `[redis]` is wrong or missing. For the latter the message is `without_redis`.
     pub fn of(
         place: Place,
-        what: &str,
         key: &str,
+        without_redis: &str,
         config: &Config,
         cx: &mut Context,
     ) -> Result<Self, UsageError> {
@@ -32,10 +32,7 @@ impl Location {
         }
         match redis(config, cx)? {
             Some(redis) => Ok(Self::Redis(redis)),
-            None => {
-                let fix = r#"add a [redis] table with a url, such as "redis://127.0.0.1:6379""#;
-                Err(cx.error(key, format!("there is no Redis to keep {what} in: {fix}")))
-            }
+            None => Err(cx.error(key, without_redis)),
         }
     }
 }

@@ -18,8 +18,8 @@ pub fn open(config: &Config, cx: &mut Context) -> Result<Option<UserPins>, Usage
         Place::Graph => None,
         Place::Redis => Some(Location::of(
             state::Place::Redis,
-            "user pins",
             KEY,
+            "there is no Redis to keep user pins in: add [redis]",
             config,
             cx,
         )?),

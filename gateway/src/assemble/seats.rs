@@ -73,8 +73,9 @@ impl RegistrySettings {
             ));
         };
         let place = state::seats(config, cx);
+        let missing = r#"add a [redis] table with a url, such as "redis://127.0.0.1:6379""#;
         Ok(Self {
-            location: Location::of(place, "seats", "seats.registry", config, cx)?,
+            location: Location::of(place, "seats.registry", missing, config, cx)?,
             plane: seats.plane.clone(),
             tokens_dir: cx.path(&seats.tokens_dir),
             stale_grace: seats.stale_grace,
