@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import callers
 import cost
 import counts
 import neighbours
@@ -24,7 +25,7 @@ def main() -> None:
     parser.add_argument(
         "only",
         nargs="*",
-        help="cases of the first table, or cost, counts, latency, bodies, streams, trail, neighbours or stdio",
+        help="cases of the first table, or cost, callers, counts, latency, bodies, streams, trail, neighbours or stdio",
     )
     parser.add_argument("--gateway", required=True)
     parser.add_argument("--rounds", type=int, default=7, choices=range(2, 101), metavar="2..100")
@@ -45,6 +46,7 @@ def main() -> None:
         chosen = [name for name in args.only if name in cases]
         parts: dict[str, Callable[[], None]] = {
             "cost": lambda: cost.report(stage, cases, chosen, args.rounds, args.seconds),
+            "callers": lambda: callers.report(stage, args.callers, args.rounds, args.seconds),
             "counts": lambda: counts.report(stage, cases, args.requests),
             "latency": lambda: shapes.latency(stage),
             "bodies": lambda: shapes.bodies(stage, args.mebibytes),
