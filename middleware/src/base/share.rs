@@ -15,18 +15,19 @@ use super::digest::DigestHasher;
 
 /// Whose share something counts against: a caller, or before authentication an address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Holder(u64);
+pub struct Holder(u64);
 
 pub(crate) type ByHolder<T> = HashMap<Holder, T, BuildHasherDefault<DigestHasher>>;
 
 impl Holder {
+    /// Returns the holder that `name` stands for.
     pub fn of(name: impl Hash) -> Self {
         // Keyed, so that nobody can aim for another's slot.
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         Self(KEY.hash_one(name))
     }
 
-    pub fn of_address(address: Option<IpAddr>) -> Self {
+    pub(crate) fn of_address(address: Option<IpAddr>) -> Self {
         Self::of(address.map(client_network))
     }
 
@@ -35,7 +36,7 @@ impl Holder {
         Self(self.0 ^ scope.0)
     }
 
-    pub fn slot<T>(self, slots: &[T]) -> &T {
+    pub(crate) fn slot<T>(self, slots: &[T]) -> &T {
         // Not by the bits that choose a bucket, since a slot may hold a table.
         &slots[(self.0 >> 32) as usize % slots.len()]
     }
@@ -54,8 +55,9 @@ pub fn refused_sender<B>(response: &http::Response<B>) -> Option<u64> {
     response.extensions().get::<Holder>().map(|holder| holder.0)
 }
 
+/// A fixed amount of something, of which each holder may use at most half of what the others leave.
 #[derive(Debug)]
-pub(crate) struct Pool {
+pub struct Pool {
     total: usize,
     counts: Mutex<Counts>,
     freed: Notify,
@@ -69,13 +71,14 @@ struct Counts {
 
 /// A part of a pool, given back on drop.
 #[derive(Debug)]
-pub(crate) struct Share {
+pub struct Share {
     pool: Arc<Pool>,
     holder: Holder,
     amount: usize,
 }
 
 impl Pool {
+    /// Returns a pool of `total` units, none of them in use.
     pub fn new(total: usize) -> Arc<Self> {
         Arc::new(Self {
             total,
