@@ -17,6 +17,7 @@ mod control;
 mod error;
 mod operator;
 mod process;
+mod sandbox;
 mod secrets;
 mod server;
 mod telemetry;
@@ -34,6 +35,9 @@ use clap::Parser;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
+    if sandbox::launcher::is_requested() {
+        return sandbox::launcher::run();
+    }
     let command = commands::Command::parse();
     // Fails only if one is installed already. With two compiled in, rustls would not choose by itself.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();

@@ -1,5 +1,7 @@
 """The real Keycloak exchanges each caller's token, and a backend on PyJWT verifies the new one."""
 
+from urllib.parse import urlsplit
+
 import pytest
 
 from support import install
@@ -75,7 +77,9 @@ def test_the_backend_gets_a_token_for_itself_in_each_callers_name(
 ):
     routes = {
         "http": http_route(backend),
-        "stdio": stdio_route(command) + EXCHANGE + 'env = "BACKEND_TOKEN"',
+        "stdio": stdio_route(command, ports=[urlsplit(realm.issuer).port])
+        + EXCHANGE
+        + 'env = "BACKEND_TOKEN"',
     }
     url = serve(routes[transport])
     people = [realm.add_user("alice"), realm.add_user("bob")]

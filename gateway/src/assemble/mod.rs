@@ -8,7 +8,7 @@ mod grants;
 pub mod graph;
 mod location;
 pub mod pins;
-mod program;
+pub mod program;
 mod rate_limits;
 mod redis;
 pub mod routes;

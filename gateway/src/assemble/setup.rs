@@ -4,7 +4,7 @@ use seatgate::AuditLog;
 use tokio_rustls::TlsAcceptor;
 
 use super::routes::Routes;
-use super::{audit, tls};
+use super::{audit, program, tls};
 use crate::config::{Config, ConnectionLimits, Context};
 use crate::error::UsageError;
 
@@ -19,8 +19,10 @@ pub struct Setup {
 
 impl Setup {
     pub fn build(config: &Config, cx: &mut Context) -> Result<Self, UsageError> {
+        let routes = Routes::build(config, cx)?;
+        program::check_machine(config, cx)?;
         Ok(Self {
-            routes: Routes::build(config, cx)?,
+            routes,
             tls: config
                 .tls
                 .as_ref()

@@ -70,8 +70,8 @@ pub(super) fn build(
         return Ok(Upstream::StreamableHttp(settings.build()));
     }
     let (server, capacity) = match &route.command {
-        Some(words) => {
-            let program = program::build(route, words, place, cx)?;
+        Some(_) => {
+            let program = program::build(config, index, cx)?;
             (BridgedServer::Process(program), capacity(route, 64, 4))
         }
         None => {

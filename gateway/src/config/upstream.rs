@@ -2,7 +2,7 @@
 
 use schemars::JsonSchema;
 use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 
 use serde::Deserialize;
@@ -23,10 +23,22 @@ pub struct Process {
     pub env: BTreeMap<String, String>,
     /// The gateway's own variables to pass on.
     pub pass_env: Vec<String>,
-    /// The working folder.
+    /// Variables whose values are read from files.
+    pub secret_files: BTreeMap<String, PathBuf>,
+    /// Where the program is looked for. Without `home`, it is also the working folder.
     pub dir: Option<PathBuf>,
-    /// Each caller gets a lasting folder below it.
+    /// Each caller gets a lasting folder below it. By default it is beside the other state.
     pub home: Option<PathBuf>,
+    /// Whether the server is confined. By default it is.
+    pub sandbox: Option<SandboxMode>,
+    /// What it may read, beside the system's folders and its own program.
+    pub read: Vec<PathBuf>,
+    /// What it may write, beside its caller's home and its temporary folder.
+    pub write: Vec<PathBuf>,
+    /// Where it may connect to: "https", "none", "any", or a list of hosts.
+    pub network: Option<NetworkSetting>,
+    /// Further TCP ports that it may connect to directly.
+    pub ports: Vec<NonZeroU16>,
     /// After how long an idle process ends.
     pub idle: Option<HumanDuration>,
     /// How many may run.
@@ -37,6 +49,41 @@ pub struct Process {
     pub per: Option<Per>,
     /// Whether the server is offered the client's roots.
     pub client_roots: Option<bool>,
+}
+
+/// Whether a stdio server is confined.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum SandboxMode {
+    /// The route does not start where it cannot be confined.
+    Required,
+    /// The server can do whatever the gateway's user can.
+    Off,
+}
+
+/// Where a stdio server may connect to.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(
+    untagged,
+    expecting = r#"network is "https", "none", "any", or a list of hosts such as ["api.example.com"]"#
+)]
+pub enum NetworkSetting {
+    /// A named set of ports.
+    Named(NetworkName),
+    /// Only these hosts, through a proxy in the gateway.
+    Hosts(Vec<String>),
+}
+
+/// A named set of ports that a stdio server may connect to.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum NetworkName {
+    /// TCP port 443, and DNS.
+    Https,
+    /// No network.
+    None,
+    /// Every TCP and UDP port.
+    Any,
 }
 
 /// What one process, or one connection to an SSE server, serves.
@@ -119,7 +166,18 @@ impl Route {
             ));
         }
         let process = self.process.clone().unwrap_or_default();
-        let sets_up_a_process = !process.env.is_empty()
+        let opens_the_sandbox = !process.read.is_empty()
+            || !process.write.is_empty()
+            || !process.ports.is_empty()
+            || process.network.is_some();
+        let limits_the_network = !matches!(
+            process.network,
+            None | Some(NetworkSetting::Named(NetworkName::Any))
+        );
+        let sets_up_a_process = opens_the_sandbox
+            || process.sandbox.is_some()
+            || !process.secret_files.is_empty()
+            || !process.env.is_empty()
             || !process.pass_env.is_empty()
             || process.home.is_some()
             || process.dir.is_some();
@@ -154,10 +212,9 @@ impl Route {
                 "idle would end every server at once: make it longer",
             ),
             (
-                process.home.is_none()
-                    && process.env.values().any(|value| value.contains("{home}")),
-                "process.env",
-                r#"{home} needs a folder: add home = "homes""#,
+                process.sandbox == Some(SandboxMode::Off) && limits_the_network,
+                "process.network",
+                r#"nothing limits the network with sandbox = "off": drop one of the two"#,
             ),
             (
                 self.command

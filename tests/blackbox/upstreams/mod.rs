@@ -1,5 +1,6 @@
 //! Upstreams other than Streamable HTTP over TCP, and acting as the caller.
 
+mod confinement;
 mod eras;
 mod lifecycle;
 mod processes;

@@ -216,10 +216,6 @@ async fn keys_that_do_not_go_together_are_refused_with_the_fix() {
         (format!("{http}\ncommand = ['a']"), "drop it"),
         ("command = []".into(), "give the program"),
         (
-            "command = ['a']\nprocess.env.A = '{home}/a'".into(),
-            "add home",
-        ),
-        (
             "command = ['a']\nprocess.env.SEATGATE_USER = 'root'".into(),
             "tells the caller",
         ),

@@ -47,8 +47,9 @@ impl Spool {
     /// It ends in `[route.process]`.
     pub fn route(&self) -> String {
         format!(
-            "[[route]]\npath = '/mcp'\ncommand = {:?}\n[route.process]\n",
-            self.command()
+            "[[route]]\npath = '/mcp'\ncommand = {:?}\n[route.process]\nwrite = [{:?}]\n",
+            self.command(),
+            self.0.path("")
         )
     }
 

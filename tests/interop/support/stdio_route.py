@@ -11,7 +11,7 @@ def stdio_route(
     path: str = "/mcp",
     keys: str = "",
     env: Mapping[str, str] | None = None,
-    **process: str | int,
+    **process: object,
 ) -> str:
     """Returns a `[[route]]` with more `keys`. `env` and `process` fill its `[route.process]`."""
     lines = ["[[route]]", f'path = "{path}"', f"command = {json.dumps(list(map(str, command)))}"]

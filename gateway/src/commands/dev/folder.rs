@@ -101,6 +101,13 @@ pub(super) fn prepare(
                     .to_str()
                     .context("this folder's path is not UTF-8")?,
             );
+            // Here the caller and the operator are one person, who expects the server to see their files.
+            if process.get("sandbox").is_none() && process.get("network").is_none() {
+                process["sandbox"] = value("off");
+            }
+            if process.get("client_roots").is_none() {
+                process["client_roots"] = value(true);
+            }
         }
     }
     match profile {

@@ -14,7 +14,8 @@ use secrecy::ExposeSecret;
 use self::folder::Target;
 use crate::assemble::seats;
 use crate::client::mcp_config::{Entry, McpClientKind, render};
-use crate::config::{DEV_DIR, Purpose};
+use crate::config::upstream::{Process, SandboxMode};
+use crate::config::{DEV_DIR, FILE_NAME, Purpose};
 use crate::error::UsageError;
 use crate::secrets::read_secret;
 use crate::server::Server;
@@ -106,8 +107,24 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         client.file(),
         render(client, &[Entry::of_seat(seat, None, &url, &token_file)?])?,
     );
+    if let Some(process) = config.route.first().and_then(|it| it.process.as_ref()) {
+        describe_process(process, &dir.join(FILE_NAME));
+    }
     server.run().await?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Says which of the protections that `serve` gives a stdio server by default are off in `file`.
+fn describe_process(process: &Process, file: &Path) {
+    let file = file.display();
+    if process.sandbox == Some(SandboxMode::Off) {
+        say!(
+            "The server is not confined, and can read all that you can: {file} has sandbox = \"off\"."
+        );
+    }
+    if process.client_roots == Some(true) {
+        say!("It is offered your client's roots: {file} has client_roots = true.");
+    }
 }
 
 async fn mint_missing(registry: &Registry, names: &[&str]) -> anyhow::Result<()> {

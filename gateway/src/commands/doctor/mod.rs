@@ -12,6 +12,7 @@ use futures_util::future::join_all;
 use seatgate::Finding;
 use serde_json::json;
 
+use crate::assemble::program;
 use crate::assemble::setup::Setup;
 use crate::assemble::simulation::doctors_gate;
 use crate::assemble::{blocks, graph, pins};
@@ -116,6 +117,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         .chain(sources)
         .chain(upstreams)
         .collect();
+
+    let first_route = groups.len() - config.route.len();
+    for (index, (_, outcomes)) in groups[first_route..].iter_mut().enumerate() {
+        outcomes.extend(found(program::diagnose(&config, index, &mut cx)?));
+    }
 
     // Each store in Redis reports on it.
     let mut said = HashSet::new();
