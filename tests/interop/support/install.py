@@ -72,7 +72,7 @@ def cached(name: str, pins: Sequence[str], build: Callable[[Path], None]) -> Pat
     last tells a finished install from an interrupted one.
     """
     digest = hashlib.sha256("\n".join(pins).encode()).hexdigest()[:12]
-    folder = _cache() / f"{name}-{digest}"
+    folder = cache() / f"{name}-{digest}"
     marker = folder / ".installed"
     if marker.exists():
         return folder
@@ -121,7 +121,8 @@ def step(argv: Sequence[str | Path], cwd: Path, env: Mapping[str, str] | None = 
         raise RuntimeError(f"{' '.join(map(str, argv))} failed:\n{done.stdout[-8000:]}")
 
 
-def _cache() -> Path:
+def cache() -> Path:
+    """Returns the folder that holds every install."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("SEATGATE_INTEROP_CACHE") or base / "seatgate-interop").absolute()
 
