@@ -43,6 +43,7 @@ mod verifiers;
 pub use self::store::redis::{Redis, RedisBuilder};
 pub use base::body::Body;
 pub use base::error::ConfigError;
+pub use base::scheduler::Scheduler;
 pub use base::status::{Finding, Status};
 pub use gate::{Gate, GateBuilder};
 pub use identity::admission::{Admission, Allowlist};

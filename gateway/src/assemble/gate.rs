@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use seatgate::{
-    AntiSpoofLayer, AuditLayer, ConfigError, Gate, GateBuilder, SessionKey, Source, Sources,
-    Tenants, TrustedProxies,
+    AntiSpoofLayer, AuditLayer, ConfigError, Gate, GateBuilder, Scheduler, SessionKey, Source,
+    Sources, Tenants, TrustedProxies,
 };
 use secrecy::ExposeSecret;
 
@@ -90,9 +90,8 @@ pub fn body_limits(table: &Limits, cx: &mut Context) -> Result<seatgate::Limits,
         requests_per_caller: table.requests_per_caller,
     };
     let limits = cx.parts.reuse(settings, BudgetSettings::build);
-    Ok(limits
-        .map_err(|error| cx.locate_error("limits", error))?
-        .get())
+    let limits = limits.map_err(|error| cx.locate_error("limits", error))?;
+    Ok(limits.get().scheduler(cx.once(Scheduler::default())))
 }
 
 /// What the library's limits are built from. A reload keeps their counts while these stay the same.

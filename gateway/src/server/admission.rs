@@ -108,7 +108,7 @@ mod tests {
     async fn room_is_made_among_the_idle_connections_of_whoever_has_most() {
         let mut admitted = Admitted::new();
         let mut connect = async |address: u8, most| {
-            let activity = Activity::new([10, 0, 0, address].into());
+            let activity = Activity::new([10, 0, 0, address].into(), Default::default());
             assert!(admitted.make_room(most, usize::MAX));
             admitted.add(
                 activity.clone(),

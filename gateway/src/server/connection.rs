@@ -13,7 +13,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use seatgate::PeerAddress;
-use seatgate::util::{ClientConnection, client_network, wait_for_turn};
+use seatgate::util::{ClientConnection, client_network};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
@@ -55,7 +55,10 @@ pub(super) fn spawn(
     admitted: &mut Admitted,
     shared: &Arc<Shared>,
 ) {
-    let (peer, activity) = (PeerAddress(peer.ip()), Activity::new(peer.ip()));
+    let (peer, activity) = (
+        PeerAddress(peer.ip()),
+        Activity::new(peer.ip(), shared.scheduler.clone()),
+    );
     let setup = shared.setup.load();
     let running = shared.connections.len();
     let turned_away = !admitted.make_room(setup.limits.connections, running);
@@ -65,7 +68,8 @@ pub(super) fn spawn(
     let connections = &shared.connections;
     let tracked = activity.clone();
     let shared = Arc::clone(shared);
-    let turn = move || wait_for_turn(client_network(peer.0), OPENING);
+    let scheduler = shared.scheduler.clone();
+    let turn = move || scheduler.wait_for_turn(client_network(peer.0), OPENING);
     let opening = turn().map(|()| drop(waiting));
     let task = match setup.tls.clone() {
         None => connections

@@ -17,8 +17,8 @@ use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Versio
 use http_body::{Body as _, Frame, SizeHint};
 use hyper::body::Incoming;
 use prometheus_client::metrics::gauge::Gauge;
-use seatgate::util::{ClientConnection, Framed, refused_sender, wait_for_turn};
-use seatgate::{Body, PeerAddress, Refusal};
+use seatgate::util::{ClientConnection, Framed, refused_sender};
+use seatgate::{Body, PeerAddress, Refusal, Scheduler};
 
 use super::Shared;
 use super::activity::{Activity, Holder, RequestGuard};
@@ -83,7 +83,13 @@ pub(super) fn answer(
             && !matches!(response.status().as_u16(), 502 | 504)
         {
             let sender = refused_sender(&response);
-            Box::pin(pace_refusal(&mut guard, sender, is_http2)).await;
+            Box::pin(pace_refusal(
+                &shared.scheduler,
+                &mut guard,
+                sender,
+                is_http2,
+            ))
+            .await;
         }
         if !is_http2 && (turned_away || shared.leaving.load(Ordering::Relaxed)) {
             response
@@ -125,12 +131,19 @@ pub(super) fn answer(
 
 /// A waiting refusal never keeps its connection from being closed for room, and a connection holds only one.
 /// So in HTTP/2, where there could be 200, they are sent at once and the next requests wait unread.
-async fn pace_refusal(guard: &mut RequestGuard, sender: Option<u64>, is_http2: bool) {
+async fn pace_refusal(
+    scheduler: &Scheduler,
+    guard: &mut RequestGuard,
+    sender: Option<u64>,
+    is_http2: bool,
+) {
     if is_http2 {
         return guard.charge(REFUSAL);
     }
     guard.count(false);
-    wait_for_turn(sender.ok_or(guard.holder()), REFUSAL).await;
+    scheduler
+        .wait_for_turn(sender.ok_or(guard.holder()), REFUSAL)
+        .await;
     guard.count(true);
 }
 
@@ -225,11 +238,12 @@ mod tests {
 
     #[tokio::test]
     async fn refusals_never_keep_a_connection_from_being_closed_for_room() {
+        let scheduler = Scheduler::default();
         let mut waited = [0, 0];
         for is_http2 in [false, true].repeat(50) {
-            let activity = Activity::new([192, 0, 2, 1].into());
+            let activity = Activity::new([192, 0, 2, 1].into(), Default::default());
             let mut guard = activity.begin(is_http2);
-            let mut refusal = Box::pin(pace_refusal(&mut guard, None, is_http2));
+            let mut refusal = Box::pin(pace_refusal(&scheduler, &mut guard, None, is_http2));
             if refusal.as_mut().now_or_never().is_none() {
                 assert!(activity.evict());
                 waited[usize::from(is_http2)] += 1;
@@ -240,10 +254,10 @@ mod tests {
 
     #[tokio::test]
     async fn refusals_in_http2_make_the_next_requests_wait_unread() {
-        let activity = Activity::new([192, 0, 2, 2].into());
+        let activity = Activity::new([192, 0, 2, 2].into(), Default::default());
         let mut socket = TrackedSocket::new(&b"ab"[..], activity.clone());
         for _ in 0..8 {
-            pace_refusal(&mut activity.begin(true), None, true).await;
+            pace_refusal(&Scheduler::default(), &mut activity.begin(true), None, true).await;
         }
         socket.read_u8().await.unwrap();
         assert!(socket.read_u8().now_or_never().is_none());

@@ -11,7 +11,7 @@ mod reload;
 mod tests;
 
 use parking_lot::Mutex;
-use seatgate::Presence;
+use seatgate::{Presence, Scheduler};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -44,6 +44,8 @@ struct Shared {
     setup: ArcSwap<Setup>,
     metrics: Metrics,
     presence: Presence,
+    /// The one scheduler of the listener and of every route, across reloads.
+    scheduler: Scheduler,
     /// Why the latest reload was refused.
     reload_error: Mutex<Option<String>>,
     traces: bool,
@@ -89,12 +91,14 @@ impl Server {
         config.listen = listener.local_addr()?;
         let metrics = Metrics::new();
         let presence = cx.once(Presence::default());
+        let scheduler = cx.once(Scheduler::default());
         admin.iter().for_each(|_| drop(cx.once(metrics.clone())));
         let setup = Setup::build(&config, &mut cx)?;
         let shared = Arc::new(Shared {
             setup: ArcSwap::from_pointee(setup),
             metrics,
             presence,
+            scheduler,
             reload_error: Mutex::default(),
             traces: tracing.is_some(),
             spare: descriptors::spare(),

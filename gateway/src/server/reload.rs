@@ -126,6 +126,7 @@ impl Loader {
         (config.listen, config.admin_listen) = (self.bound, self.asked.1);
         cx.parts.inherit(&self.cx.parts);
         cx.once(self.shared.presence.clone());
+        cx.once(self.shared.scheduler.clone());
         self.asked
             .1
             .iter()

@@ -6,10 +6,10 @@ pub(crate) mod digest;
 pub(crate) mod error;
 pub(crate) mod headers;
 pub(crate) mod resource;
+pub(crate) mod scheduler;
 pub(crate) mod scopes;
 pub(crate) mod share;
 pub(crate) mod status;
 #[cfg(test)]
 pub(crate) mod test_support;
 pub(crate) mod trace;
-pub(crate) mod work;

@@ -22,6 +22,7 @@ use crate::identity::source::Sources;
 use crate::identity::token::Token;
 use crate::layers::authenticate::watch::{CredentialWatch, RouteAuth, RouteState};
 use crate::layers::metadata::MetadataLayer;
+use crate::layers::session::SessionKey;
 use crate::mcp::refusal::Refusal;
 use crate::stage::{AnyStage, Guarded};
 
@@ -34,6 +35,7 @@ pub struct Gate {
     stages: Arc<[AnyStage]>,
     paths: Arc<Paths>,
     metadata: MetadataLayer,
+    session_key: SessionKey,
     pub(crate) auth: Arc<RouteAuth>,
     #[cfg_attr(not(feature = "sign-in"), expect(dead_code))]
     pub(crate) optional_scopes: Arc<[String]>,
@@ -55,13 +57,13 @@ impl Gate {
     pub async fn authenticate(&self, token: &str) -> Result<Identity, Refusal> {
         self.auth
             .authenticator
-            .authenticate(&Token::parse(token.as_bytes())?, &mut None)
+            .authenticate(&self.parse(token)?, &mut None)
             .await
     }
 
     /// The same for something that goes on running, and has to end with the credential.
     pub async fn watch(&self, token: &str) -> Result<CredentialWatch, Refusal> {
-        let token = Token::parse(token.as_bytes())?;
+        let token = self.parse(token)?;
         let identity = self
             .auth
             .authenticator
@@ -82,9 +84,11 @@ impl Gate {
         match successor {
             // Handing over to oneself, or back again, would send streams round in a circle.
             Some(next) if Arc::ptr_eq(&self.auth, &next.auth) => {}
-            Some(next) if !next.auth.is_retired() => self
-                .auth
-                .set_state(RouteState::Replaced(Arc::clone(&next.auth))),
+            Some(next) if !next.auth.is_retired() => {
+                next.session_key.take_over(&self.session_key);
+                self.auth
+                    .set_state(RouteState::Replaced(Arc::clone(&next.auth)));
+            }
             _ => self.auth.set_state(RouteState::Removed),
         }
     }
@@ -92,6 +96,11 @@ impl Gate {
     /// Ends the streams that only listen and lets running calls finish, as before a shutdown.
     pub fn drain(&self) {
         self.auth.set_state(RouteState::Draining);
+    }
+
+    fn parse(&self, token: &str) -> Result<Token, Refusal> {
+        let scheduler = self.auth.limits.shared_scheduler();
+        Ok(Token::parse(token.as_bytes())?.sent_from(None, scheduler))
     }
 }
 

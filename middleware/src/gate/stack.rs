@@ -100,13 +100,13 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         stage(InspectLayer::new(settings.limits.clone())),
         // Before all that judges a tool by its name.
         tenancy.as_ref().map(TenancyLayer::resolver),
-        stage(settings.guard),
-        stage(SessionLayer::new(paths.endpoint(), key).within(settings.limits.clone())),
+        stage(settings.guard.limits(settings.limits.clone())),
+        stage(SessionLayer::new(paths.endpoint(), key.clone()).within(settings.limits.clone())),
         // Inside the session stage, where ids are the upstream's own and known to be the caller's.
         settings.lease,
         // Before the policy, so that rules judge the arguments that the backend will get.
         tenancy.as_ref().and_then(TenancyLayer::confiner),
-        stage(PolicyLayer::of(policies.clone()).within(settings.limits))
+        stage(PolicyLayer::of(policies.clone()).limits(settings.limits))
             .filter(|_| !policies.is_empty()),
         // After the body has been read, which can take long enough for a reload to happen.
         stage(ReloadCheck(Arc::clone(&auth))),
@@ -127,6 +127,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         stages: stages.flatten().collect(),
         paths,
         metadata,
+        session_key: key,
         auth,
         optional_scopes,
     })

@@ -200,3 +200,58 @@ async fn forward_hands_over_the_stamp_as_lines_and_nothing_that_could_pass_for_i
     }
     assert_eq!(forward("b1").await.status(), 401);
 }
+
+#[tokio::test]
+async fn neither_a_handler_nor_a_policy_that_may_wait_changes_thread_for_a_large_body() {
+    /// Names the thread that it ran on as its rule.
+    struct OnThread {
+        is_pure: bool,
+    }
+    impl Policy for OnThread {
+        async fn decide(&self, _: &Identity, _: &Action<'_>) -> Result<Decision, Refusal> {
+            Ok(Decision::allow().by(thread()))
+        }
+
+        fn lists(&self, _: &Identity, _: Target<'_>) -> bool {
+            true
+        }
+
+        fn is_pure(&self) -> bool {
+            self.is_pure
+        }
+    }
+    fn thread() -> String {
+        format!("{:?}", std::thread::current().id())
+    }
+
+    for (size, is_pure, policy_moves) in [
+        (10, true, false),
+        (5_000, true, true),
+        (1 << 20, true, true),
+        (1 << 20, false, false),
+    ] {
+        let source = Source::new("keys", Prefixed("a", Principal::into_static));
+        let gate = Gate::builder(URL, source).policy(OnThread { is_pure });
+        let handler = service_fn(async |request: Request<Body>| {
+            let decision = request.extensions().get::<Decision>().unwrap();
+            let mut response = Response::new(Body::from(thread()));
+            response.extensions_mut().insert(decision.clone());
+            Ok::<_, Infallible>(response)
+        });
+        let params = serde_json::json!({"name": "a", "arguments": {"text": "x".repeat(size)}});
+        let message =
+            format!(r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{params}}}"#);
+        let request = Request::post(URL)
+            .header("authorization", "Bearer a1")
+            .header("content-type", "application/json");
+        let service = gate.build().unwrap().layer(handler);
+        let response = service
+            .oneshot(request.body(message).unwrap())
+            .await
+            .unwrap();
+
+        assert_eq!(response.body().whole().unwrap(), &thread(), "{size}");
+        let policy_thread = response.extensions().get::<Decision>().unwrap().rule();
+        assert_eq!(policy_thread != Some(&thread()), policy_moves, "{size}");
+    }
+}

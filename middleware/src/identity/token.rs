@@ -15,6 +15,7 @@ use serde_json::Value;
 
 use crate::base::digest::{are_equal, sha256};
 use crate::base::headers::{Repeated, only};
+use crate::base::scheduler::Scheduler;
 use crate::base::share::Holder;
 use crate::mcp::refusal::Refusal;
 
@@ -33,6 +34,8 @@ pub struct Token {
     digest: [u8; 32],
     shape: OnceLock<Shape>,
     address: Option<IpAddr>,
+    /// The scheduler of the layer that received the token, for the work of verifying it.
+    scheduler: Option<Scheduler>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,11 +76,25 @@ impl Token {
             digest: sha256(text),
             shape: OnceLock::new(),
             address: None,
+            scheduler: None,
         }
     }
 
-    pub(crate) fn sent_from(self, address: Option<IpAddr>) -> Self {
-        Self { address, ..self }
+    /// Notes the client's address, and the scheduler in which that address takes its turns.
+    pub(crate) fn sent_from(mut self, address: Option<IpAddr>, scheduler: &Scheduler) -> Self {
+        self.address = address;
+        self.scheduler = Some(scheduler.clone());
+        self
+    }
+
+    /// Waits until the token's sender may have a signature checked.
+    #[cfg(feature = "oidc")]
+    pub(crate) async fn wait_for_turn(&self) {
+        if let Some(scheduler) = &self.scheduler {
+            let turn = scheduler.turn(self.sender(), crate::base::scheduler::SHORT);
+            // Boxed, so that a token whose verdict is cached does not carry its state.
+            Box::pin(turn).await;
+        }
     }
 
     /// Whose share the token's check counts against.

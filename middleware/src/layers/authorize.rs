@@ -1,8 +1,9 @@
-//! The stage that asks a policy about requests, and has replies filtered by it.
+//! The layer that asks a policy about each request, and filters the lists in replies by it.
 
 use http::header::ACCEPT_ENCODING;
+use tokio::runtime::Handle;
 
-use crate::base::work;
+use crate::base::scheduler::SHORT;
 use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 use crate::policy::Policy;
@@ -10,8 +11,11 @@ use crate::policy::filter::Filter;
 use crate::policy::policies::Policies;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
-/// Refuses what a [`Policy`] does not allow, and takes what it does not list out of replies: tools, prompts,
-/// resources, their contents and news of them. It needs a credential layer outside it.
+/// Refuses what a [`Policy`] does not allow, and removes from replies what it does not list: tools, prompts,
+/// resources, their contents and notifications about them. See [`Policy`] for an example.
+///
+/// It needs a credential layer outside it. A [`SessionLayer`](crate::SessionLayer) must be outside it too, since that
+/// layer finds out which earlier call a resumed stream or a task belongs to.
 #[derive(Clone, Debug)]
 pub struct PolicyLayer {
     policies: Policies,
@@ -19,9 +23,17 @@ pub struct PolicyLayer {
 }
 
 impl PolicyLayer {
-    /// Enforces `policy`.
+    /// Creates a layer that enforces `policy`.
     pub fn new(policy: impl Policy) -> Self {
         Self::of(Policies::of(policy))
+    }
+
+    /// Sets the memory budget for the replies that the layer holds in order to filter them, the scheduler for long
+    /// messages, and the limits for reading the body if no layer further out has read it.
+    #[must_use]
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
     }
 
     pub(crate) fn of(policies: Policies) -> Self {
@@ -29,11 +41,6 @@ impl PolicyLayer {
             policies,
             limits: Limits::default(),
         }
-    }
-
-    /// Counts the replies that it holds against the budget of `limits`.
-    pub(crate) fn within(self, limits: Limits) -> Self {
-        Self { limits, ..self }
     }
 }
 
@@ -44,36 +51,15 @@ impl Stage for PolicyLayer {
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         call.ensure_inspected(&self.limits).await?;
+        judge(call, &self.policies, &self.limits).await?;
+
         let caller = call.identity()?.clone();
         let holder = caller.holder();
-        if let Some(message) = &call.message {
-            // Each condition may read all of it.
-            work::turn(
-                holder,
-                if message.as_bytes().len() < work::SHORT {
-                    0
-                } else {
-                    usize::MAX
-                },
-            )
-            .await;
-            self.policies
-                .judge(&caller, message, &mut call.decision)
-                .await?;
-        }
-        if !call
-            .resumes
-            .iter()
-            .all(|earlier| earlier.is_allowed(|target| self.policies.lists(&caller, target)))
-        {
-            return Err(Refusal::DeniedByPolicy);
-        }
         let policies = self.policies.clone();
-        let Some(filter) =
-            Filter::for_reply_to(&call.request, call.message.as_ref(), move |target| {
-                policies.lists(&caller, target)
-            })
-        else {
+        let filter = Filter::for_reply_to(&call.request, call.message.as_ref(), move |target| {
+            policies.lists(&caller, target)
+        });
+        let Some(filter) = filter else {
             return next.run(call).await;
         };
         call.request.headers_mut().remove(ACCEPT_ENCODING);
@@ -83,4 +69,40 @@ impl Stage for PolicyLayer {
         }
         Box::pin(filter.apply(response, self.limits.reserve_reply(holder))).await
     }
+}
+
+/// Refuses the call unless `policies` allow its message, and every earlier call whose stream or task it resumes. The
+/// decision is noted in the call.
+pub(crate) async fn judge(
+    call: &mut Call,
+    policies: &Policies,
+    limits: &Limits,
+) -> Result<(), Refusal> {
+    let caller = call.identity()?.clone();
+    match &call.message {
+        // Each condition may read the whole message, so the work is long from a smaller size on than parsing is.
+        Some(message) if message.as_bytes().len() >= SHORT && policies.are_pure() => {
+            let holder = caller.holder();
+            let caller = caller.clone();
+            let message = message.clone();
+            let policies = policies.clone();
+            let mut decision = call.decision.clone();
+            let judge = move || {
+                let judging = policies.judge(&caller, &message, &mut decision);
+                (Handle::current().block_on(judging), decision)
+            };
+            let (verdict, decision) =
+                Box::pin(limits.shared_scheduler().offload(holder, judge)).await;
+            call.decision = decision;
+            verdict?;
+        }
+        Some(message) => policies.judge(&caller, message, &mut call.decision).await?,
+        None => {}
+    }
+    for earlier in &call.resumes {
+        if !earlier.is_allowed(|target| policies.lists(&caller, target)) {
+            return Err(Refusal::DeniedByPolicy);
+        }
+    }
+    Ok(())
 }

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use crate::base::error::ConfigError;
+use crate::base::scheduler::LONG;
 use crate::mcp::json::{self, Event, Key};
 use crate::mcp::limits::{DEEPEST, Limits};
 use crate::mcp::message::{Message, PROTO};
@@ -145,6 +146,14 @@ impl AntiSpoofLayer {
         Ok(self)
     }
 
+    /// Sets the limits for reading the body, if no layer further out has read it, and the scheduler for scanning long
+    /// arguments. A gate uses its own limits.
+    #[must_use]
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
+    }
+
     /// Judges one message, for transports other than HTTP.
     pub fn check(&self, message: &Message) -> Result<(), Refusal> {
         self.judge(message).map(drop)
@@ -158,6 +167,11 @@ impl AntiSpoofLayer {
             keys_of: HashMap::new(),
             limits: Limits::default(),
         }
+    }
+
+    /// Returns whether scanning the arguments of `message` takes long enough to be moved to another thread.
+    fn has_long_scan(&self, message: &Message) -> bool {
+        self.mode != GuardMode::Off && message.arguments().is_some_and(|text| text.len() >= LONG)
     }
 
     /// `Ok` holds what report mode let through.
@@ -249,17 +263,32 @@ impl Stage for AntiSpoofLayer {
     const NAME: &'static str = "guard";
 
     fn at_once(&self, call: &mut Call) -> Option<CheckResult> {
-        let verdict = self.judge(call.message.as_ref().filter(|_| call.identity.is_some())?);
-        Some(
-            verdict
-                .map(|reported| call.reported = reported)
-                .map(|()| None),
-        )
+        let message = call.message.as_ref()?;
+        if call.identity.is_none() || self.has_long_scan(message) {
+            return None;
+        }
+        match self.judge(message) {
+            Ok(reported) => call.reported = reported,
+            Err(refusal) => return Some(Err(refusal)),
+        }
+        Some(Ok(None))
     }
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         call.inspect(&self.limits).await?;
-        self.at_once(call).transpose()?;
+        if let Some(message) = call.message.clone() {
+            call.reported = if self.has_long_scan(&message) {
+                let caller = call.identity()?.holder();
+                let guard = self.clone();
+                let judge = move || guard.judge(&message);
+                self.limits
+                    .shared_scheduler()
+                    .offload(caller, judge)
+                    .await?
+            } else {
+                self.judge(&message)?
+            };
+        }
         next.run(call).await
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::refusal::Refusal;
+use crate::base::scheduler::Scheduler;
 use crate::base::share::{Holder, Pool, Share};
 
 /// Less than a connection's own buffers, and so bounded with the open requests.
@@ -19,13 +20,25 @@ const OVER: Refusal = Refusal::OverShare("memory for large messages");
 pub(crate) struct Budget {
     small: Arc<Pool>,
     large: Arc<Pool>,
+    /// Shares the time that it takes to parse and edit those messages.
+    pub scheduler: Scheduler,
 }
 
 impl Budget {
-    pub fn new(total: usize) -> Arc<Self> {
+    pub fn new(total: usize, scheduler: Scheduler) -> Arc<Self> {
         Arc::new(Self {
             small: Pool::new(total / 4),
             large: Pool::new(total - total / 4),
+            scheduler,
+        })
+    }
+
+    /// Returns a budget that draws on the same memory, with another scheduler.
+    pub fn with_scheduler(&self, scheduler: Scheduler) -> Arc<Self> {
+        Arc::new(Self {
+            small: Arc::clone(&self.small),
+            large: Arc::clone(&self.large),
+            scheduler,
         })
     }
 }
@@ -45,6 +58,11 @@ impl Reservation {
             holder,
             share: None,
         }
+    }
+
+    /// Returns the scheduler for work on this message.
+    pub fn scheduler(&self) -> &Scheduler {
+        &self.budget.scheduler
     }
 
     /// Makes it `bytes` in all, or refuses. A request can be sent again.

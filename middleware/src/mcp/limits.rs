@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::budget::{Budget, Reservation};
 use super::refusal::Refusal;
 use crate::base::error::ConfigError;
+use crate::base::scheduler::Scheduler;
 use crate::base::share::{Holder, Pool, Share};
 
 const MIB: usize = 1 << 20;
@@ -33,7 +34,7 @@ impl Default for Limits {
             body: 4 * MIB,
             depth: 128,
             body_timeout: Duration::from_secs(30),
-            budget: Budget::new(64 * MIB),
+            budget: Budget::new(64 * MIB, Scheduler::default()),
             requests: Pool::new(16_384),
             requests_per_caller: 512,
             route: Holder::default(),
@@ -75,7 +76,7 @@ impl Limits {
     /// How many bytes of requests and replies may be held at once: 64 MiB unless set. A quarter of that is kept
     /// for messages of up to 256 KiB. One message always fits where no other is held.
     pub fn buffered(mut self, bytes: usize) -> Self {
-        self.budget = Budget::new(bytes);
+        self.budget = Budget::new(bytes, self.budget.scheduler.clone());
         self
     }
 
@@ -91,9 +92,20 @@ impl Limits {
         self
     }
 
+    /// Shares processor time through `scheduler`, in place of a scheduler that only these limits and their clones use.
+    pub fn scheduler(mut self, scheduler: Scheduler) -> Self {
+        self.budget = self.budget.with_scheduler(scheduler);
+        self
+    }
+
     /// The largest body in bytes, for a caller that reads messages itself.
     pub fn max_body(&self) -> usize {
         self.body
+    }
+
+    /// Returns the scheduler that shares processor time between the callers under these limits.
+    pub(crate) fn shared_scheduler(&self) -> &Scheduler {
+        &self.budget.scheduler
     }
 
     pub(crate) fn of_route(self, route: &str) -> Self {

@@ -52,6 +52,13 @@ pub trait Policy: Send + Sync + 'static {
     fn fingerprint(&self) -> Option<u64> {
         None
     }
+
+    /// Returns whether [`decide`](Self::decide) only computes, and never waits for I/O or a timer. A pure policy
+    /// judges messages of 4 KiB or more on a blocking thread, where it cannot delay other callers' requests. The
+    /// default is `false`, and such a policy always runs in the request's task.
+    fn is_pure(&self) -> bool {
+        false
+    }
 }
 
 /// A policy's answer. Two are equal whatever their [`cause`](Self::cause).

@@ -22,6 +22,7 @@ pub(crate) struct Policies(Arc<[BoxPolicy]>);
 pub struct BoxPolicy {
     policy: Arc<dyn DynPolicy>,
     fingerprint: Option<u64>,
+    is_pure: bool,
 }
 
 impl BoxPolicy {
@@ -29,6 +30,7 @@ impl BoxPolicy {
     pub fn new(policy: impl Policy) -> Self {
         Self {
             fingerprint: policy.fingerprint(),
+            is_pure: policy.is_pure(),
             policy: Arc::new(policy),
         }
     }
@@ -45,6 +47,10 @@ impl Policy for BoxPolicy {
 
     fn fingerprint(&self) -> Option<u64> {
         self.fingerprint
+    }
+
+    fn is_pure(&self) -> bool {
+        self.is_pure
     }
 }
 
@@ -66,6 +72,11 @@ impl Policies {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Returns whether every policy is [pure](Policy::is_pure).
+    pub fn are_pure(&self) -> bool {
+        self.0.iter().all(Policy::is_pure)
     }
 
     /// Whether both are known to decide alike.

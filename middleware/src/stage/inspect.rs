@@ -1,18 +1,20 @@
-//! Reading a call's body as one message, and putting another in its place.
+//! Reading a call's body as one message, and putting another message in its place.
 
+use bytes::Bytes;
 use http::Method;
 use http::header::CONTENT_LENGTH;
 
 use super::{Call, read};
 use crate::base::body::Body;
-use crate::base::work;
+use crate::base::scheduler::SHORT;
 use crate::mcp::limits::{DEEPEST, Limits};
 use crate::mcp::message::Message;
 use crate::mcp::mirror;
 use crate::mcp::refusal::Refusal;
 
 impl Call {
-    /// For a stage that usually finds the request inspected, and so should not carry the state of reading it.
+    /// Calls [`inspect`](Self::inspect) if that is still needed. The future is smaller, which suits a stage that
+    /// usually finds the request inspected.
     pub async fn ensure_inspected(&mut self, limits: &Limits) -> Result<(), Refusal> {
         if self.message.is_some() && self.identity.is_some() && self.method == Method::POST {
             return Ok(());
@@ -20,18 +22,18 @@ impl Call {
         Box::pin(self.inspect(limits)).await
     }
 
-    /// Inspects the request, unless a stage further out has.
+    /// Reads and parses the body of a POST, unless an earlier stage has. It refuses a GET or DELETE that has a body,
+    /// and every other method.
     pub async fn inspect(&mut self, limits: &Limits) -> Result<(), Refusal> {
-        self.identity()?;
+        let caller = self.identity()?.holder();
         match self.method {
             Method::POST if self.message.is_some() => Ok(()),
             Method::POST => {
-                let caller = self.identity()?.holder();
-                let bytes =
-                    read::json_body(&mut self.request, limits, limits.reserve(caller)).await?;
-                work::turn(caller, bytes.len()).await;
+                let reservation = limits.reserve(caller);
+                let bytes = read::json_body(&mut self.request, limits, reservation).await?;
                 *self.request.body_mut() = Body::from(bytes.clone());
-                let message = self.message.insert(Message::parse(bytes, limits)?);
+                let message = self.parse(bytes, limits).await?;
+                let message = self.message.insert(message);
                 mirror::check(self.request.headers(), message)
             }
             Method::GET | Method::DELETE => read::no_body(&mut self.request, limits).await,
@@ -39,8 +41,21 @@ impl Call {
         }
     }
 
-    /// Puts `bytes` in the place of an inspected body, for later stages and the service.
-    pub fn replace_message(
+    /// Parses `bytes` as a message, in the caller's turn and on another thread if it is long.
+    pub async fn parse(&mut self, bytes: Bytes, limits: &Limits) -> Result<Message, Refusal> {
+        let size = bytes.len();
+        if size < SHORT {
+            return Message::parse(bytes, limits);
+        }
+        let caller = self.identity()?.holder();
+        let own_limits = limits.clone();
+        let parse = move || Message::parse(bytes, &own_limits);
+        // Boxed, so that small calls do not carry its state.
+        Box::pin(limits.shared_scheduler().run_for(caller, size, parse)).await
+    }
+
+    /// Makes `bytes` the call's body and message, for later stages and the service.
+    pub async fn replace_message(
         &mut self,
         bytes: Vec<u8>,
         limits: &Limits,
@@ -50,12 +65,13 @@ impl Call {
         let bytes = reservation.attach(bytes);
         // The limits are on what the caller sent, which has met them.
         let mut wider = limits.clone();
-        (wider.body, wider.depth) = (bytes.len(), DEEPEST);
-        let message = Message::parse(bytes.clone(), &wider)?.replacing(self.message.as_ref());
-        mirror::follow(self.request.headers_mut(), self.message.as_ref(), &message);
-        self.request
-            .headers_mut()
-            .insert(CONTENT_LENGTH, bytes.len().into());
+        wider.body = bytes.len();
+        wider.depth = DEEPEST;
+        let message = self.parse(bytes.clone(), &wider).await?;
+        let message = message.replacing(self.message.as_ref());
+        let headers = self.request.headers_mut();
+        mirror::follow(headers, self.message.as_ref(), &message);
+        headers.insert(CONTENT_LENGTH, bytes.len().into());
         *self.request.body_mut() = Body::from(bytes);
         Ok(self.message.insert(message))
     }

@@ -25,7 +25,6 @@ use self::audit_slot::AuditSlot;
 use crate::base::body::{Body, BoxError};
 use crate::base::share::Holder;
 use crate::base::trace::step;
-use crate::base::work::Offloadable;
 use crate::identity::Identity;
 use crate::identity::token::Token;
 use crate::mcp::challenge::Challenge;
@@ -54,7 +53,7 @@ where
 {
     type Response = Response<Body>;
     type Error = S::Error;
-    type Future = Offloadable<Result<Response<Body>, S::Error>>;
+    type Future = BoxFuture<'static, Result<Response<Body>, S::Error>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -69,7 +68,7 @@ where
         };
         let stages = Arc::clone(&self.stages);
         let mut call = Call::new(request.map(Body::new));
-        Offloadable::new(async move {
+        Box::pin(async move {
             let outcome = Next {
                 stages: &stages,
                 inner: &mut inner,

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use parking_lot::{Mutex, MutexGuard};
+use seatgate::Scheduler;
 use seatgate::util::client_network;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -26,6 +27,7 @@ const HTTP2_HANDOVER: Duration = Duration::from_millis(500);
 pub(super) struct Activity(Arc<Mutex<State>>);
 
 struct State {
+    scheduler: Scheduler,
     requests: usize,
     /// When the last request ended.
     idle_since: Instant,
@@ -54,9 +56,10 @@ pub(super) enum Holder {
 }
 
 impl Activity {
-    pub fn new(peer: IpAddr) -> Self {
+    pub fn new(peer: IpAddr, scheduler: Scheduler) -> Self {
         let now = Instant::now();
         let state = State {
+            scheduler,
             requests: 0,
             idle_since: now,
             head_since: None,

@@ -7,7 +7,6 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use seatgate::util::wait_for_turn;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
@@ -39,8 +38,9 @@ impl Pace {
         if bytes >= BULK {
             self.since_turn += bytes;
             if self.since_turn >= BULK_PER_TURN {
-                let holder = activity.state().holder;
-                self.turn = Some(wait_for_turn(holder, std::mem::take(&mut self.since_turn)));
+                let state = activity.state();
+                let bytes = std::mem::take(&mut self.since_turn);
+                self.turn = Some(state.scheduler.wait_for_turn(state.holder, bytes));
             }
         }
     }
@@ -199,7 +199,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn each_phase_has_its_own_deadline_and_a_trickle_extends_none() {
         let (mut client, socket) = tokio::io::duplex(4);
-        let activity = Activity::new([127, 0, 0, 1].into());
+        let activity = Activity::new([127, 0, 0, 1].into(), Default::default());
         let mut socket = TrackedSocket::new(socket, activity.clone());
         assert_eq!(seconds_left(&activity), Some(10));
 
@@ -225,7 +225,7 @@ mod tests {
     #[tokio::test]
     async fn a_large_transfer_gives_way_without_counting_as_blocked_and_loses_nothing() {
         let (mut client, socket) = tokio::io::duplex(4 * BULK_PER_TURN);
-        let activity = Activity::new([127, 0, 0, 1].into());
+        let activity = Activity::new([127, 0, 0, 1].into(), Default::default());
         let mut socket = TrackedSocket::new(socket, activity.clone());
         let _guard = activity.begin(false);
         socket.write_all(&[1; 2 * BULK_PER_TURN]).await.unwrap();
@@ -244,7 +244,7 @@ mod tests {
     #[tokio::test]
     async fn a_charged_connection_is_read_later_and_can_be_evicted_meanwhile() {
         let (mut client, socket) = tokio::io::duplex(8);
-        let activity = Activity::new([127, 0, 0, 2].into());
+        let activity = Activity::new([127, 0, 0, 2].into(), Default::default());
         let mut socket = TrackedSocket::new(socket, activity.clone());
         activity.begin(true).charge(2 * BULK_PER_TURN);
         client.write_all(b"ab").await.unwrap();
@@ -257,7 +257,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_flush_is_waited_for_but_not_for_ever() {
         let (mut client, socket) = tokio::io::duplex(4);
-        let activity = Activity::new([127, 0, 0, 1].into());
+        let activity = Activity::new([127, 0, 0, 1].into(), Default::default());
         let mut socket = TrackedSocket::new(socket, activity.clone());
         let guard = activity.begin(false);
         assert!(socket.write_all(b"too much").now_or_never().is_none());

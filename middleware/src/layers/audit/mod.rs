@@ -11,8 +11,8 @@ use self::outcome::Watched;
 use crate::mcp::refusal::Refusal;
 use http::header::CONTENT_LENGTH;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 use wildmatch::WildMatch;
 
@@ -52,6 +52,7 @@ pub struct AuditLayer {
     route: Arc<str>,
     log: AuditLog,
     arguments: Arc<[WildMatch]>,
+    ids: Arc<RequestIds>,
     /// A gate's stages share one [`Call`]. Layers that are mounted one by one have to report back.
     alone: bool,
 }
@@ -63,6 +64,7 @@ impl AuditLayer {
             route: route.into(),
             log,
             arguments: Arc::default(),
+            ids: Arc::new(RequestIds::new()),
             alone: true,
         }
     }
@@ -94,7 +96,7 @@ impl Stage for AuditLayer {
     const NAME: &'static str = "audit";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        let id = request_id(call.request.headers_mut());
+        let id = self.ids.assign(call.request.headers_mut());
         call.request_id = Some(id.clone());
         let audit_slot = self.alone.then(|| AuditSlot::new(id.clone()));
         if let Some(audit_slot) = &audit_slot {
@@ -172,26 +174,34 @@ impl Drop for PendingLine<'_> {
     }
 }
 
-/// Keeps the id that an ingress gave the request, if it is a plain one, and otherwise gives it one.
-fn request_id(headers: &mut HeaderMap) -> HeaderValue {
-    static PROCESS: LazyLock<u64> =
-        LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
-    static COUNT: AtomicU64 = AtomicU64::new(0);
+/// Makes request ids: a random prefix, which tells layers and processes apart, followed by a counter.
+#[derive(Debug)]
+struct RequestIds {
+    prefix: u64,
+    count: AtomicU64,
+}
 
-    let is_plain = |id: &&HeaderValue| {
-        (1..=LONGEST_REQUEST_ID).contains(&id.len())
-            && id.as_bytes().iter().all(u8::is_ascii_graphic)
-    };
-    if let Some(id) = headers::only(headers, &REQUEST_ID)
-        .ok()
-        .flatten()
-        .filter(is_plain)
-    {
-        return id.clone();
+impl RequestIds {
+    fn new() -> Self {
+        Self {
+            prefix: RandomState::new().hash_one(std::process::id()),
+            count: AtomicU64::new(0),
+        }
     }
-    let number = u128::from(*PROCESS) << 64 | u128::from(COUNT.fetch_add(1, Ordering::Relaxed));
-    let id =
-        HeaderValue::try_from(format!("{number:032x}")).unwrap_or(HeaderValue::from_static("-"));
-    headers.insert(REQUEST_ID, id.clone());
-    id
+
+    /// Returns the id that an ingress gave the request if it is short and printable. Otherwise it sets a new one.
+    fn assign(&self, headers: &mut HeaderMap) -> HeaderValue {
+        if let Ok(Some(id)) = headers::only(headers, &REQUEST_ID)
+            && (1..=LONGEST_REQUEST_ID).contains(&id.len())
+            && id.as_bytes().iter().all(u8::is_ascii_graphic)
+        {
+            return id.clone();
+        }
+        let count = self.count.fetch_add(1, Ordering::Relaxed);
+        let number = u128::from(self.prefix) << 64 | u128::from(count);
+        let id = HeaderValue::try_from(format!("{number:032x}"));
+        let id = id.unwrap_or(HeaderValue::from_static("-"));
+        headers.insert(REQUEST_ID, id.clone());
+        id
+    }
 }

@@ -78,7 +78,11 @@ impl Stage for AuthenticateLayer {
             .and_then(|connection| connection.recall_token(text, call.address));
         let is_new = repeated.is_none();
         let token = repeated.map_or_else(
-            || Token::parse(text).map(|it| Arc::new(it.sent_from(call.address))),
+            || {
+                Token::parse(text).map(|it| {
+                    Arc::new(it.sent_from(call.address, self.0.limits.shared_scheduler()))
+                })
+            },
             Ok,
         )?;
         others

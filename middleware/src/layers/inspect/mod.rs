@@ -31,8 +31,8 @@ impl Stage for InspectLayer {
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         // A layer further out has inspected within its own limits, which may be wider.
-        if let Some(message) = &call.message {
-            Message::parse(message.bytes(), &self.limits)?;
+        if let Some(bytes) = call.message.as_ref().map(Message::bytes) {
+            Box::pin(call.parse(bytes, &self.limits)).await?;
         }
         call.inspect(&self.limits).await?;
         next.run(call).await

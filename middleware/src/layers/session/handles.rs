@@ -7,6 +7,7 @@ use http::header::ACCEPT_ENCODING;
 
 use super::key::{Handle, Owner};
 use super::sealer::{Sealer, disguise_id};
+use crate::base::scheduler::LONG;
 use crate::mcp::json::{self, alike};
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
@@ -21,53 +22,77 @@ pub(super) const RELATED_TASK: &str = "io.modelcontextprotocol/related-task";
 pub(super) const REQUEST_STATE: &str = "requestState";
 const MOST_HANDLES: usize = 256;
 
-/// Gives the service its own handles back, and returns what seals those of its reply, if that can hold any.
-pub(super) fn open(
+/// What a request says about tasks and `requestState`, once its handles have been checked.
+#[derive(Default)]
+struct Opened {
+    /// The tasks that it names, by the service's own ids.
+    tasks: Vec<(String, StartedBy)>,
+    /// The message as the service must get it, if that differs from what was sent.
+    replacement: Option<String>,
+    /// How the reply is searched for handles, or `None` if it cannot hold any.
+    strictness: Option<Strictness>,
+}
+
+/// Checks the handles in the call's message and gives the service its own values back. It returns the editor that
+/// seals the handles in the reply, if the reply can hold any.
+pub(super) async fn open(
     call: &mut Call,
     owner: &Owner,
     limits: &Limits,
 ) -> Result<Option<Rewrite<Sealer>>, Refusal> {
-    let mut tasks = Vec::new();
-    let strictness = match call.message.clone() {
-        Some(message) => open_message(call, &message, owner, limits, &mut tasks)?,
-        // Any earlier answer can be replayed on it.
-        None => (call.method == Method::GET).then_some(Strictness::Lenient),
+    // The waits are boxed, so that the usual call does not carry their state.
+    let opened = match &call.message {
+        Some(message) if message.as_bytes().len() >= LONG => {
+            let caller = call.identity()?.holder();
+            let message = message.clone();
+            let owner = owner.clone();
+            let open = move || open_message(&message, &owner);
+            Box::pin(limits.shared_scheduler().offload(caller, open)).await?
+        }
+        Some(message) => open_message(message, owner)?,
+        // Any earlier answer can be replayed on a GET.
+        None if call.method == Method::GET => Opened {
+            strictness: Some(Strictness::Lenient),
+            ..Opened::default()
+        },
+        None => Opened::default(),
     };
-    let Some(strictness) = strictness else {
+    if let Some(replacement) = opened.replacement {
+        let original = call.message.clone();
+        Box::pin(call.replace_message(replacement.into(), limits)).await?;
+        // The id of a `tasks/list` was replaced too. Later stages answer the client under the id that it knows.
+        if original.as_ref().and_then(Message::method) == Some(TASKS_LIST) {
+            call.message = original;
+        }
+    }
+    let Some(strictness) = opened.strictness else {
         return Ok(None);
     };
-    let starts = call
-        .message
-        .as_ref()
-        .map(StartedBy::of)
-        .or_else(|| call.resumes.last().cloned());
-    call.resumes
-        .extend(tasks.iter().map(|(_, started_by)| started_by.clone()));
+    let starts = match &call.message {
+        Some(message) => Some(StartedBy::of(message)),
+        None => call.resumes.last().cloned(),
+    };
+    for (_, started_by) in &opened.tasks {
+        call.resumes.push(started_by.clone());
+    }
     call.request.headers_mut().remove(ACCEPT_ENCODING);
-    let starts = starts.filter(|started_by| *started_by != StartedBy::default());
-    Ok(Some(Rewrite::new(
-        Sealer {
-            owner: owner.clone(),
-            tasks,
-            starts,
-        },
-        strictness,
-    )))
+    let sealer = Sealer {
+        owner: owner.clone(),
+        tasks: opened.tasks,
+        starts: starts.filter(|started_by| *started_by != StartedBy::default()),
+    };
+    Ok(Some(Rewrite::new(sealer, strictness)))
 }
 
-fn open_message(
-    call: &mut Call,
-    message: &Message,
-    owner: &Owner,
-    limits: &Limits,
-    tasks: &mut Vec<(String, StartedBy)>,
-) -> Result<Option<Strictness>, Refusal> {
+/// Finds the handles in `message`, and refuses it unless `owner` owns them all.
+fn open_message(message: &Message, owner: &Owner) -> Result<Opened, Refusal> {
+    let mut opened = Opened::default();
     // A response or notification about a task is about one that the client runs itself.
     let Some(name) = message
         .method()
         .filter(|name| !name.starts_with("notifications/"))
     else {
-        return Ok(None);
+        return Ok(opened);
     };
     if method::imitates_another(name) {
         return Err(Refusal::MalformedMessage(
@@ -108,15 +133,11 @@ fn open_message(
     if !handles.is_empty() || list_id.is_some() {
         let text = str::from_utf8(message.as_bytes()).unwrap_or_default();
         let mut edits = Edits::new(text);
-        open_each(&handles, owner, &mut edits, tasks)?;
+        open_each(&handles, owner, &mut edits, &mut opened.tasks)?;
         if let Some(id) = list_id {
             edits.replace(id, disguise_id(id)?);
         }
-        call.replace_message(edits.apply().unwrap_or_default().into(), limits)?;
-        if list_id.is_some() {
-            // Later stages answer the client, under the id that it knows.
-            call.message = Some(message.clone());
-        }
+        opened.replacement = edits.apply();
     }
     // From 2026-07-28 on, the server alone decides whether it answers with a task or asks for input.
     let may_get_one = message.is_modern()
@@ -124,11 +145,12 @@ fn open_message(
             method::names(name),
             TargetKind::Free | TargetKind::Subscriptions
         );
-    Ok(if name == TASKS_LIST {
-        Some(Strictness::Required(message.stub()))
-    } else {
-        (may_get_one || asks_for_a_task || !handles.is_empty()).then_some(Strictness::BestEffort)
-    })
+    if name == TASKS_LIST {
+        opened.strictness = Some(Strictness::Required(message.stub()));
+    } else if may_get_one || asks_for_a_task || !handles.is_empty() {
+        opened.strictness = Some(Strictness::BestEffort);
+    }
+    Ok(opened)
 }
 
 /// Puts the service's own value in place of each of `handles`, and notes in `tasks` those that are tasks.

@@ -7,6 +7,7 @@ use aws_lc_rs::{constant_time, hmac};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
+use super::started::StartedTasks;
 use crate::base::error::ConfigError;
 use crate::identity::Identity;
 use crate::policy::started_by::StartedBy;
@@ -16,7 +17,14 @@ const SHORTEST_SECRET: usize = 32;
 /// The key behind the ownership of sessions, tasks and streams. Replicas must share it, and those last only as
 /// long as it does.
 #[derive(Clone)]
-pub struct SessionKey(Arc<[hmac::Key]>);
+pub struct SessionKey(Arc<Keys>);
+
+struct Keys {
+    /// The key that seals, and then the earlier ones that still open.
+    all: Vec<hmac::Key>,
+    /// The tasks whose ids were sealed with this key.
+    started: StartedTasks,
+}
 
 impl SessionKey {
     /// From a secret of at least 32 bytes.
@@ -28,13 +36,13 @@ impl SessionKey {
             );
             return Err(ConfigError::new("secret_file", message));
         }
-        Ok(Self([hmac::Key::new(hmac::HMAC_SHA256, secret)].into()))
+        Ok(Self::of(vec![hmac::Key::new(hmac::HMAC_SHA256, secret)]))
     }
 
     /// Also opens what was sealed under `previous`, during a rotation.
     #[must_use]
     pub fn also_opening(self, previous: &Self) -> Self {
-        Self(self.0.iter().chain(&*previous.0).cloned().collect())
+        Self::of([&self.0.all[..], &previous.0.all].concat())
     }
 
     /// A key for this process alone.
@@ -43,6 +51,16 @@ impl SessionKey {
         getrandom::fill(&mut secret)
             .map_err(|_| ConfigError::new("secret_file", "the system gave no random bytes"))?;
         Self::new(&secret)
+    }
+
+    /// Keeps listing the tasks that were started under `earlier`, whose gate this key's gate replaces.
+    pub(crate) fn take_over(&self, earlier: &Self) {
+        self.0.started.take_over(&earlier.0.started);
+    }
+
+    fn of(all: Vec<hmac::Key>) -> Self {
+        let started = StartedTasks::default();
+        Self(Arc::new(Keys { all, started }))
     }
 }
 
@@ -72,9 +90,14 @@ impl Owner {
         }
     }
 
+    /// Returns the table of started tasks that this owner's are noted in.
+    pub fn started(&self) -> &StartedTasks {
+        &self.key.0.started
+    }
+
     /// What follows the service's `own` handle in the one that this owner gets.
     pub fn suffix(&self, handle: Handle, own: &[u8]) -> String {
-        self.suffix_under(&self.key.0[0], handle, own)
+        self.suffix_under(&self.key.0.all[0], handle, own)
     }
 
     fn suffix_under(&self, key: &hmac::Key, handle: Handle, own: &[u8]) -> String {
@@ -94,6 +117,7 @@ impl Owner {
         };
         self.key
             .0
+            .all
             .iter()
             .any(|key| fits(key).is_ok())
             .then_some(own)

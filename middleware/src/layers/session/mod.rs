@@ -62,7 +62,7 @@ impl Stage for SessionLayer {
         let owner = Owner::new(&self.key, &self.route, call.identity()?);
         let known = open_session(call, &owner, &self.route)?;
         event_ids::open(call, &owner)?;
-        let sealer = handles::open(call, &owner, &self.limits)?;
+        let sealer = handles::open(call, &owner, &self.limits).await?;
         let earlier = call.resumes.last().cloned();
 
         let mut response = next.run(call).await?;

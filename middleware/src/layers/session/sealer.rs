@@ -7,7 +7,6 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 use super::handles::{RELATED_TASK, REQUEST_STATE, TASK_ID};
 use super::key::{Handle, Owner};
-use super::started;
 use crate::mcp::json;
 use crate::mcp::method::TASK_NOTIFICATIONS;
 use crate::mcp::refusal::Refusal;
@@ -61,11 +60,11 @@ impl Sealer {
             .map(|(_, call)| call.clone());
         let new = || {
             let call = self.starts.clone().filter(|_| may_be_new)?;
-            started::add(&self.owner, &own, call.clone());
+            self.owner.started().add(&self.owner, &own, call.clone());
             Some(call)
         };
         let Some(call) = named
-            .or_else(|| started::find(&self.owner, &own))
+            .or_else(|| self.owner.started().find(&self.owner, &own))
             .or_else(new)
         else {
             return false;

@@ -128,7 +128,7 @@ impl<S> Layer<S> for TenancyLayer {
     fn layer(&self, inner: S) -> Guarded<S> {
         let policy = self
             .tools()
-            .map(|tools| Arc::new(PolicyLayer::new(tools)) as AnyStage);
+            .map(|tools| Arc::new(PolicyLayer::new(tools).limits(self.limits.clone())) as AnyStage);
         let stages = [Some(self.resolver()), self.confiner(), policy];
         Guarded::new(stages.into_iter().flatten().collect::<Vec<_>>(), inner)
     }

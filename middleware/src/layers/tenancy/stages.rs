@@ -14,7 +14,7 @@ use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 use crate::policy::action::{Action, Target};
 use crate::policy::{Decision, Policy};
-use crate::stage::{Call, Check, CheckResult, Next, Stage, StageResult};
+use crate::stage::{Call, CheckResult, Next, Stage, StageResult};
 
 /// Has the message name the tool that the backend will run.
 pub(super) struct Resolve(pub Limits);
@@ -76,6 +76,10 @@ impl Policy for Tools {
         self.harm(target).is_none()
     }
 
+    fn is_pure(&self) -> bool {
+        true
+    }
+
     fn fingerprint(&self) -> Option<u64> {
         Some(BuildHasherDefault::<DefaultHasher>::default().hash_one(&self.trusted))
     }
@@ -88,40 +92,43 @@ pub(super) struct Confine {
     pub limits: Limits,
 }
 
-impl Check for Confine {
+impl Stage for Confine {
     const NAME: &'static str = "tenants";
 
-    fn check(&self, call: &mut Call) -> CheckResult {
-        let Some(message) = &call.message else {
-            return Ok(None);
+    async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
+        let Some(message) = call.message.clone() else {
+            return next.run(call).await;
         };
         let (known, confine) = match message.tool().and_then(|tool| self.tools.verdict(tool)) {
             Some(ToolRule::Pass(known)) => (known, None),
             Some(ToolRule::Confine(known, confine)) => (known, Some(confine)),
             // The policy stage refuses a whole tool, so that lists and calls agree.
-            Some(ToolRule::Refuse(_)) | None => return Ok(None),
+            Some(ToolRule::Refuse(_)) | None => return next.run(call).await,
         };
-        let caller = call.identity()?;
-        if !self.profile.has_named(caller) {
+        let caller = call.identity()?.clone();
+        if !self.profile.has_named(&caller) {
             tracing::error!(
                 "TenancyLayer has a profile that the credential layer lacks: give both the same"
             );
             return Err(Refusal::Misconfigured);
         }
-        let session = call
-            .request
-            .headers()
-            .get(SESSION_ID)
-            .map(HeaderValue::as_bytes);
-        let mut arguments = Arguments::new(message, caller.user_id(), session.unwrap_or_default());
-        arguments.only(known)?;
-        if let Some(confine) = confine {
-            confine(&mut arguments)?;
+        let session = call.request.headers().get(SESSION_ID).cloned();
+        let holder = caller.holder();
+        let size = message.as_bytes().len();
+        let edit = move || {
+            let session = session.as_ref().map_or(&[][..], HeaderValue::as_bytes);
+            let mut arguments = Arguments::new(&message, caller.user_id(), session);
+            arguments.only(known)?;
+            if let Some(confine) = confine {
+                confine(&mut arguments)?;
+            }
+            Ok::<_, Refusal>(arguments.finish())
+        };
+        let scheduler = self.limits.shared_scheduler();
+        if let Some(bytes) = scheduler.run_for(holder, size, edit).await? {
+            let message = call.replace_message(bytes, &self.limits).await?;
+            message.resolve_tool(tool_run_for);
         }
-        if let Some(bytes) = arguments.finish() {
-            call.replace_message(bytes, &self.limits)?
-                .resolve_tool(tool_run_for);
-        }
-        Ok(None)
+        next.run(call).await
     }
 }

@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Editor, LARGEST_MESSAGE, PEEK, Rewrite, Strictness, Unreadable};
 use crate::base::body::{Body, BoxError};
-use crate::base::work::{self, Offloadable};
+use crate::base::scheduler;
 use crate::mcp::budget::{Reservation, SMALL};
 use crate::mcp::refusal::Refusal;
 use crate::mcp::sse::{self, Line, Piece, PieceKind, Position, RawEvent};
@@ -65,11 +65,11 @@ impl<E: Editor> http_body::Body for Events<E> {
                 };
                 let chunk = ready!(Pin::new(body).poll_frame(cx)).transpose()?;
                 let chunk = chunk.map(|frame| frame.into_data().unwrap_or_default());
-                if parser.held.len() + chunk.as_ref().map_or(0, Bytes::len) >= work::SHORT {
-                    let work = |parser: Parser<E>| {
-                        tokio::spawn(Offloadable::new(parser.take_in_turn(chunk)))
-                    };
-                    this.task = this.parser.take().map(work).map(AbortOnDropHandle::new);
+                if parser.held.len() + chunk.as_ref().map_or(0, Bytes::len) >= scheduler::SHORT {
+                    if let Some(parser) = this.parser.take() {
+                        let task = tokio::spawn(parser.take_in_turn(chunk));
+                        this.task = Some(AbortOnDropHandle::new(task));
+                    }
                     continue;
                 }
                 parser.take(chunk.as_deref())
@@ -123,13 +123,20 @@ impl<E: Editor> Parser<E> {
             }
             self.held.reserve_exact(self.room - self.held.len());
         }
-        if !self.is_passing_unread
-            && (chunk.is_none() || memchr::memchr2(b'\r', b'\n', bytes).is_some())
-        {
-            work::turn(self.reservation.holder, size).await;
-        }
-        let output = self.take(chunk.as_deref());
-        (self, output)
+        // Until a line ends, the chunk is only copied.
+        let ends_a_line = chunk.is_none() || memchr::memchr2(b'\r', b'\n', bytes).is_some();
+        let cost = if ends_a_line && !self.is_passing_unread {
+            size
+        } else {
+            0
+        };
+        let scheduler = self.reservation.scheduler().clone();
+        let caller = self.reservation.holder;
+        let take = move || {
+            let output = self.take(chunk.as_deref());
+            (self, output)
+        };
+        scheduler.run_for(caller, cost, take).await
     }
 
     /// Takes the next chunk, or with `None` the end of the stream.

@@ -21,8 +21,7 @@ pub(crate) use super::json::Edits;
 use super::message::Message;
 use super::refusal::Refusal;
 use crate::base::body::{Body, is_event_stream};
-use crate::base::share::Holder;
-use crate::base::work;
+use crate::base::scheduler;
 
 /// Of a JSON reply or one event, which has to be held whole to be edited.
 pub(crate) const LARGEST_MESSAGE: usize = 16 << 20;
@@ -74,7 +73,7 @@ impl<E: Editor> Rewrite<E> {
         let whole = response
             .body()
             .whole()
-            .filter(|bytes| bytes.len() < work::SHORT);
+            .filter(|bytes| bytes.len() < scheduler::SHORT);
         !self.is_strict() && whole.is_some_and(|bytes| !self.editor.markers().are_in(bytes))
     }
 
@@ -102,7 +101,7 @@ impl<E: Editor> Rewrite<E> {
             body = Body::new(Events::new(body, self, reservation));
         } else {
             let mut held = Vec::new();
-            let mut is_whole = read(&mut body, &mut held, PEEK, reservation.holder).await?;
+            let mut is_whole = read(&mut body, &mut held, PEEK, &reservation).await?;
             if !is_whole && self.must_hold(&held) {
                 is_whole = match Box::pin(read_large(&mut body, &mut held, &mut reservation)).await
                 {
@@ -123,8 +122,11 @@ impl<E: Editor> Rewrite<E> {
                     resume(reservation.attach(held), body),
                 ));
             }
-            work::turn(reservation.holder, held.len()).await;
-            if let Some(edited) = self.edit(&held)? {
+            let size = held.len();
+            let edit = move || (self.edit(&held), held);
+            let scheduler = reservation.scheduler();
+            let (edited, mut held) = scheduler.run_for(reservation.holder, size, edit).await;
+            if let Some(edited) = edited? {
                 head.headers.remove(CONTENT_LENGTH);
                 head.headers.remove(ETAG);
                 head.headers
@@ -242,7 +244,7 @@ async fn read(
     body: &mut Body,
     held: &mut Vec<u8>,
     most: usize,
-    holder: Holder,
+    reservation: &Reservation,
 ) -> Result<bool, Refusal> {
     let read = async {
         while held.len() <= most
@@ -252,7 +254,7 @@ async fn read(
             if let Some(data) = frame.map_err(|_| Refusal::UpstreamUnavailable)?.data_ref() {
                 held.extend_from_slice(data);
                 if held.len() > PEEK {
-                    Box::pin(work::short_turn(holder, data.len())).await;
+                    Box::pin(reservation.scheduler().turn(reservation.holder, data.len())).await;
                 }
             }
         }
@@ -279,7 +281,7 @@ async fn read_large(
             reservation.wait_for(room).await?;
             // Pages that are never written cost nothing, whereas each doubling would leave a copy behind.
             held.reserve_exact(room - held.len());
-            if read(body, held, most, reservation.holder).await? {
+            if read(body, held, most, reservation).await? {
                 return Ok(true);
             }
         }

@@ -207,6 +207,10 @@ impl Policy for Rules {
         self.only_report || (!self.deny.iter().any(applies) && self.allow.iter().any(applies))
     }
 
+    fn is_pure(&self) -> bool {
+        true
+    }
+
     fn fingerprint(&self) -> Option<u64> {
         let mut hasher = DefaultHasher::new();
         format!("{:?}", (&self.allow, &self.deny, self.only_report)).hash(&mut hasher);

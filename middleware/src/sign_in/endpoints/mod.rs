@@ -81,7 +81,8 @@ impl SignInLayer {
                 .requests
                 .take_one(address, usize::MAX)
                 .ok_or(Refusal::OverShare("sign-in requests"))?;
-            Ok::<_, Refusal>((Incoming::read(request, address).await?, share))
+            let scheduler = self.0.routes[0].gate.auth.limits.shared_scheduler();
+            Ok::<_, Refusal>((Incoming::read(request, address, scheduler).await?, share))
         };
         let mut response = match request.await {
             Ok((request, _share)) if is_page => self

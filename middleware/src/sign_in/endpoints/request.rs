@@ -12,8 +12,8 @@ use http_body_util::{BodyExt, Limited};
 use url::form_urlencoded;
 
 use crate::base::body::Body;
+use crate::base::scheduler::{SHORT, Scheduler};
 use crate::base::share::Holder;
-use crate::base::work;
 use crate::mcp::refusal::Refusal;
 use crate::sign_in::GrantError;
 
@@ -30,7 +30,11 @@ pub(super) struct Incoming {
 }
 
 impl Incoming {
-    pub async fn read(request: Request<Body>, address: Holder) -> Result<Self, Refusal> {
+    pub async fn read(
+        request: Request<Body>,
+        address: Holder,
+        scheduler: &Scheduler,
+    ) -> Result<Self, Refusal> {
         let (head, body) = request.into_parts();
         let body = tokio::time::timeout(PATIENCE, Limited::new(body, LARGEST).collect()).await;
         let body = body
@@ -46,7 +50,7 @@ impl Incoming {
             return Err(Refusal::TooLarge(LARGEST));
         }
         // Behind the calls of those who have signed in.
-        work::turn(address, work::SHORT).await;
+        scheduler.turn(address, SHORT).await;
         let mut parameters = HashMap::new();
         // RFC 6749 has an empty parameter count as absent.
         for (name, value) in form_urlencoded::parse(encoded)

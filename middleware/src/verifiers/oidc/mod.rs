@@ -35,7 +35,6 @@ use self::jwt::Jwt;
 pub(crate) use self::person::PersonQuery;
 use super::remote::{invalid, verdict};
 use crate::base::status::{Finding, Status};
-use crate::base::work;
 use crate::identity::principal::Principal;
 use crate::identity::token::{Shape, Token};
 use crate::identity::verifier::{Verdict, Verifier};
@@ -97,7 +96,7 @@ impl OidcVerifier {
         let jwt = Jwt::parse(token.expose())?;
         let kid = jwt.kid.as_deref();
         issuer.refetch(|| issuer.keys.load().has(kid)).await?;
-        work::turn(token.sender(), work::SHORT).await;
+        token.wait_for_turn().await;
         // Without a key id, a failed signature is the only sign of a new key.
         if kid.is_none() {
             issuer

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::RouteAuth;
+use crate::layers::authorize;
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, CheckResult, Next, Stage, StageResult};
 
@@ -23,15 +24,9 @@ impl Stage for ReloadCheck {
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let current = self.0.current().ok_or(Refusal::NotFound)?;
-        if let Some(message) = call.message.clone()
-            && !current.policies.are_the_same_as(&self.0.policies)
-        {
-            let caller = call.identity()?.clone();
+        if !current.policies.are_the_same_as(&self.0.policies) {
             call.decision = None;
-            current
-                .policies
-                .judge(&caller, &message, &mut call.decision)
-                .await?;
+            authorize::judge(call, &current.policies, &current.limits).await?;
         }
         next.run(call).await
     }
