@@ -31,7 +31,7 @@ pub mod seat;
 #[cfg(feature = "sign-in")]
 pub mod sign_in;
 mod stage;
-mod store;
+pub mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
 #[cfg(feature = "sign-in")]
@@ -47,9 +47,9 @@ pub use base::scheduler::Scheduler;
 pub use base::status::{Finding, Status};
 pub use gate::{Gate, GateBuilder};
 pub use identity::admission::{Admission, Allowlist};
-pub use identity::blocks::{Block, BlockError, UserBlocks};
+pub use identity::blocks::{Block, BlockChange, UserBlocks};
 pub use identity::names::Profile;
-pub use identity::pins::{PinError, PinnedAccount, UserPins};
+pub use identity::pins::{PinChange, PinnedAccount, UserPins};
 pub use identity::presence::{Presence, Present};
 pub use identity::principal::{Principal, ProviderAccount};
 pub use identity::source::{Source, Sources};

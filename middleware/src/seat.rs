@@ -20,7 +20,8 @@
 //! ```
 
 pub use crate::verifiers::seat::{
-    History, Minted, Registry, Restored, Roster, Seat, SeatBackup, SeatError, SeatVerifier,
+    History, Minted, Registry, Restored, Roster, Seat, SeatBackup, SeatChange, SeatError,
+    SeatOutcome, SeatVerifier,
 };
 
 /// The credential layer for seat tokens: `SeatTokenLayer::new(verifier)`.

@@ -208,7 +208,7 @@ def test_a_gateway_follows_the_name_to_the_new_primary(server, gateway_at, old_o
 
 
 @pytest.mark.parametrize("rights", RIGHTS)
-def test_a_revocation_that_a_replica_lacks_is_not_a_success(server, gateway_at, rights):
+def test_a_revocation_that_a_replica_lacks_brings_a_warning(server, gateway_at, rights):
     primary = server()
     _, behind = server(primary), server(primary)
     restrict(primary, f"+@all {rights}")
@@ -216,10 +216,10 @@ def test_a_revocation_that_a_replica_lacks_is_not_a_success(server, gateway_at, 
     gateway.mint("alice")
     behind.send(signal.SIGSTOP)
     for _ in range(2):
-        done = gateway.run("seat", "revoke", "alice", check=False)
-        assert done.returncode == 1 and "only 1 of its 2 replicas" in done.stderr, done.stderr
+        done = gateway.run("seat", "revoke", "alice")
+        assert "only 1 of its 2 replicas" in done.stderr, done.stderr
     behind.send(signal.SIGCONT)
-    gateway.run("seat", "revoke", "alice")
+    assert "replicas" not in gateway.run("seat", "revoke", "alice").stderr
     assert "revokedAt" in behind.cli("HGET", KEY, "document")
     assert ("+info" in gateway.run("doctor", check=False).stdout) == (rights == "-info")
 
@@ -234,8 +234,8 @@ def test_a_gateway_that_saw_a_revocation_does_not_follow_a_failover_that_lost_it
         gateway = gateway_at(name)
         token = serving(gateway)
         promote(new)
-        done = gateway.run("seat", "revoke", "alice", check=False)
-        assert done.returncode == 1 and "only 1 of its 2 replicas" in done.stderr, done.stderr
+        done = gateway.run("seat", "revoke", "alice")
+        assert "only 1 of its 2 replicas" in done.stderr, done.stderr
         comes_to(gateway, token, REVOKED)
         name.target = new
         old.kill()
@@ -252,11 +252,11 @@ def test_with_a_replica_missing_tokens_are_still_delivered(server, gateway_at):
     serving(gateway)
     gone.kill()
     comes_to(gateway, gateway.mint("bob")["bob"], SERVED)
-    done = gateway.run("seat", "rotate", check=False)
-    assert done.returncode == 1 and f"HDEL {KEY} replicated" in done.stderr, done.stderr
+    done = gateway.run("seat", "rotate")
+    assert f"HDEL {KEY} replicated" in done.stderr, done.stderr
     comes_to(gateway, gateway.token_file("alice").read_text().strip(), SERVED)
     primary.cli("HDEL", KEY, "replicated")
-    gateway.run("seat", "rotate")
+    assert "replicas" not in gateway.run("seat", "rotate").stderr
 
 
 @pytest.mark.parametrize("rights", ["+@all", "+@all -@dangerous -wait"])

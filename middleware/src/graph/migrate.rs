@@ -10,8 +10,8 @@ use super::error::InternalResult;
 use super::recipient::{self, BROADCAST};
 use super::rows::{self, Edge};
 use super::schema::{self, SchemaState};
-use super::store::transact;
 use super::{Error, Scope};
+use crate::store::sqlite::transact;
 
 /// Aliases to merge and nodes to purge. It works on a file, and adds nothing of Seatgate's to it.
 #[derive(Clone, Debug, Default)]
@@ -83,7 +83,7 @@ impl Migration {
         Ok(transact(&mut db, TransactionBehavior::Immediate, |db| {
             let changes = self.changes(db)?;
             changes.iter().try_for_each(|Change(step)| step.apply(db))?;
-            Ok(changes)
+            InternalResult::Ok(changes)
         })?)
     }
 

@@ -60,14 +60,14 @@ pub use seed::{Seed, Seeded};
 pub use tenant::Tenant;
 
 use self::bind::Bindings;
-use self::store::Store;
+use self::store::Database;
 
 /// An open identity graph. Clones share its connections and what it remembers about callers.
 ///
 /// Its `async` methods run SQLite on tokio's blocking threads. Several processes may have the file open.
 #[derive(Clone)]
 pub struct Graph {
-    store: Arc<Store>,
+    store: Arc<Database>,
     bindings: Bindings,
     policy: ReplyPolicy,
 }
@@ -76,13 +76,13 @@ impl Graph {
     /// Opens the graph at `path`, and creates it, for its owner alone, if there is none. A file that is
     /// not a graph, or has a newer schema, is refused and left as it is. This blocks, so call it at start.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Store::open(path.as_ref()).map(Self::new)
+        Database::open(path.as_ref()).map(Self::new)
     }
 
     /// Opens the graph to look at it. A missing file counts as an empty graph, binding gives the verdict
     /// that it would give without recording it, and every other write fails.
     pub fn open_read_only(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Store::open_read_only(path.as_ref()).map(Self::new)
+        Database::open_read_only(path.as_ref()).map(Self::new)
     }
 
     /// Who may send a direct message to someone who has not asked for it. Without this, anyone may.
@@ -91,7 +91,7 @@ impl Graph {
         Self { policy, ..self }
     }
 
-    fn new(store: Store) -> Self {
+    fn new(store: Database) -> Self {
         Self {
             store: Arc::new(store),
             bindings: Bindings::default(),

@@ -1,17 +1,15 @@
 //! The file's format: telling a graph from any other file, and making one.
 
-use std::fs::OpenOptions;
-use std::io::ErrorKind;
 use std::path::Path;
-use std::time::Duration;
 
-use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 
 use super::Error;
 use super::error::InternalResult;
+pub(super) use crate::store::sqlite::has_table;
+use crate::store::sqlite::{self, Access, create_private, use_write_ahead_log};
 
 const VERSION: i64 = 1;
-const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a file that may be used holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +22,7 @@ pub(super) enum SchemaState {
 
 /// Connects to a file that exists, and examines it without changing it.
 pub(super) fn connect(path: &Path) -> Result<(Connection, SchemaState), Error> {
-    connect_with(path, OpenFlags::SQLITE_OPEN_READ_WRITE)
+    connect_with(path, Access::ReadWrite)
 }
 
 /// The same, for a connection that cannot write.
@@ -34,7 +32,7 @@ pub(super) fn connect_to_look(path: &Path) -> Result<(Connection, SchemaState), 
     let mut log = path.as_os_str().to_owned();
     log.push("-wal");
     if Path::new(&log).exists() {
-        return connect_with(path, OpenFlags::SQLITE_OPEN_READ_ONLY);
+        return connect_with(path, Access::ReadOnly);
     }
     let (db, content) = connect(path)?;
     db.pragma_update(None, "query_only", true)
@@ -46,11 +44,7 @@ pub(super) fn connect_to_look(path: &Path) -> Result<(Connection, SchemaState), 
 pub(super) fn create(path: &Path) -> Result<Connection, Error> {
     create_private(path).map_err(|error| unusable(path, error))?;
     let (mut db, content) = connect(path)?;
-    match db.pragma_update(None, "journal_mode", "WAL") {
-        // SQLite does not wait here. The other process is making the same switch, which then holds for all.
-        Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {}
-        switched => switched.map_err(|error| unusable(path, error))?,
-    }
+    use_write_ahead_log(&db).map_err(|error| unusable(path, error))?;
     if content != SchemaState::Complete {
         install(&mut db).map_err(|error| unusable(path, error))?;
     }
@@ -63,17 +57,9 @@ pub(super) fn empty_in_memory() -> InternalResult<Connection> {
     Ok(db)
 }
 
-pub(super) fn has_table(db: &Connection, name: &str) -> rusqlite::Result<bool> {
-    db.prepare_cached("SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = ?")?
-        .exists([name])
-}
-
-fn connect_with(path: &Path, flags: OpenFlags) -> Result<(Connection, SchemaState), Error> {
-    // SQLite gives names such as `:memory:` and `file:x` a meaning, but not as part of an absolute path.
-    let absolute = std::path::absolute(path).map_err(|error| unusable(path, error))?;
+fn connect_with(path: &Path, access: Access) -> Result<(Connection, SchemaState), Error> {
     let attempt = || {
-        let db = Connection::open_with_flags(absolute, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
-        db.busy_timeout(BUSY_TIMEOUT)?;
+        let db = sqlite::connect(path, access)?;
         db.pragma_update(None, "foreign_keys", true)?;
         db.set_prepared_statement_cache_capacity(32);
         let content = examine(&*db.unchecked_transaction()?)?;
@@ -140,18 +126,6 @@ fn install(db: &mut Connection) -> rusqlite::Result<()> {
         }
     }
     db.commit()
-}
-
-/// The file holds everyone's mail. SQLite gives its side files the same mode.
-fn create_private(path: &Path) -> std::io::Result<()> {
-    path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-    let mut options = OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    match options.write(true).create_new(true).open(path) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(()),
-    }
 }
 
 fn foreign() -> String {

@@ -10,9 +10,9 @@ use super::error::InternalResult;
 use super::recipient::{self, BROADCAST};
 use super::rows::{self, IDENTITY, TRUST_TIER};
 use super::schema::{self, SchemaState};
-use super::store::transact;
 use super::{Error, Grant, permission};
 use crate::base::clock;
+use crate::store::sqlite::transact;
 
 /// Identities to create and grants to give or take, read with serde from three optional lists:
 ///

@@ -1,104 +1,75 @@
-//! The connections, and the way from an async task to one of them.
+//! The graph's connections to its SQLite file.
 
 use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
 
-use futures_util::future::select_all;
-use rusqlite::{Connection, TransactionBehavior};
-use tokio::sync::Mutex;
+use rusqlite::Connection;
 
 use super::Error;
 use super::error::InternalResult;
 use super::schema::{self, SchemaState};
+use crate::store::StoreError;
+use crate::store::sqlite::Pool;
 
 const READERS: usize = 4;
-/// How long a call waits for a connection, before any wait for another process.
-const LONGEST_QUEUE: Duration = Duration::from_secs(5);
 
-type Shared = Arc<Mutex<Connection>>;
-
-pub(super) struct Store {
-    /// Apart from the writer, so that a write that waits for another process holds up no read.
-    readers: Vec<Shared>,
-    writer: Option<Shared>,
+pub(super) struct Database {
+    pool: Pool,
+    is_read_only: bool,
 }
 
-impl Store {
+impl Database {
+    /// Opens the graph at `path`, and creates whatever it lacks.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let writer = Some(share(schema::create(path)?));
-        let readers = (0..READERS).map(|_| schema::connect(path).map(|(db, _)| share(db)));
+        let writer = schema::create(path)?;
+        let mut readers = Vec::new();
+        for _ in 0..READERS {
+            let (reader, _) = schema::connect(path)?;
+            readers.push(reader);
+        }
         Ok(Self {
-            readers: readers.collect::<Result<_, _>>()?,
-            writer,
+            pool: Pool::new(readers, Some(writer)),
+            is_read_only: false,
         })
     }
 
+    /// Opens the graph at `path` without changing it. A missing or empty file counts as an empty graph.
     pub fn open_read_only(path: &Path) -> Result<Self, Error> {
         let is_missing = path.try_exists().is_ok_and(|exists| !exists);
-        let db = match (!is_missing)
-            .then(|| schema::connect_to_look(path))
-            .transpose()?
-        {
-            None | Some((_, SchemaState::Nothing)) => schema::empty_in_memory()?,
-            Some((db, _)) => db,
+        let reader = if is_missing {
+            schema::empty_in_memory()?
+        } else {
+            match schema::connect_to_look(path)? {
+                (_, SchemaState::Nothing) => schema::empty_in_memory()?,
+                (db, _) => db,
+            }
         };
         Ok(Self {
-            readers: vec![share(db)],
-            writer: None,
+            pool: Pool::new(vec![reader], None),
+            is_read_only: true,
         })
     }
 
     pub fn is_read_only(&self) -> bool {
-        self.writer.is_none()
+        self.is_read_only
     }
 
-    /// Runs `work` on one snapshot.
+    /// Runs `work` on one snapshot of the graph.
     pub async fn read<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> InternalResult<T> + Send + 'static,
     ) -> Result<T, Error> {
-        run(&self.readers, TransactionBehavior::Deferred, work).await
+        Ok(self.pool.read(work).await.map_err(unavailable)??)
     }
 
-    /// Runs `work` all or nothing. It holds the write lock from the start, so what it checks stays true.
+    /// Runs `work` as one transaction. It holds the write lock from the start, so what it checks stays true.
     pub async fn write<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> InternalResult<T> + Send + 'static,
     ) -> Result<T, Error> {
-        if self.is_read_only() {
-            return Err(Error::Unavailable("it was opened read-only".into()));
-        }
-        run(self.writer.as_slice(), TransactionBehavior::Immediate, work).await
+        Ok(self.pool.write(work).await.map_err(unavailable)??)
     }
 }
 
-pub(super) fn transact<T>(
-    db: &mut Connection,
-    behavior: TransactionBehavior,
-    work: impl FnOnce(&Connection) -> InternalResult<T>,
-) -> InternalResult<T> {
-    let transaction = db.transaction_with_behavior(behavior)?;
-    let value = work(&transaction)?;
-    transaction.commit()?;
-    Ok(value)
-}
-
-/// Tasks queue here, where waiting takes no thread.
-async fn run<T: Send + 'static>(
-    pool: &[Shared],
-    behavior: TransactionBehavior,
-    work: impl FnOnce(&Connection) -> InternalResult<T> + Send + 'static,
-) -> Result<T, Error> {
-    let first_free = select_all(pool.iter().map(|db| Box::pin(Arc::clone(db).lock_owned())));
-    let mut db = tokio::time::timeout(LONGEST_QUEUE, first_free)
-        .await
-        .map(|(db, _, _other_waits)| db)
-        .map_err(|_| Error::Unavailable("too many calls are waiting for it".into()))?;
-    let done = tokio::task::spawn_blocking(move || transact(&mut db, behavior, work)).await;
-    Ok(done.map_err(|error| Error::Unavailable(error.to_string()))??)
-}
-
-fn share(db: Connection) -> Shared {
-    Arc::new(Mutex::new(db))
+fn unavailable(error: StoreError) -> Error {
+    Error::Unavailable(error.to_string())
 }

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::clients::Client;
 use super::keys::{ACCESS, GrantId, Keys, REFRESH, digest};
-use super::store::GrantError;
 use crate::identity::principal::stored::Person;
+use crate::store::{ErrorKind, StoreError};
 
 pub(super) const VERSION: u64 = 1;
 /// Clients refresh from several processes at once, and lose replies.
@@ -70,15 +70,15 @@ pub(super) struct RefreshToken {
 }
 
 impl Grant {
-    pub fn parse(text: &str) -> Result<Self, GrantError> {
-        let grant = serde_json::from_str::<Self>(text)
-            .ok()
-            .filter(|grant| grant.version == VERSION);
-        grant.ok_or_else(|| {
-            GrantError(
-                "a grant is damaged, or was written by a later release: upgrade seatgate".into(),
-            )
-        })
+    /// Parses a stored grant. The parser's own error is dropped, because it could quote the grant.
+    pub fn parse(text: &[u8]) -> Result<Self, StoreError> {
+        match serde_json::from_slice::<Self>(text) {
+            Ok(grant) if grant.version == VERSION => Ok(grant),
+            _ => Err(StoreError::new(
+                ErrorKind::Damaged,
+                "a grant is damaged, or was written by a later release: upgrade seatgate",
+            )),
+        }
     }
 
     /// Groups a person's grants.

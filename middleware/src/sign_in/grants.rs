@@ -1,256 +1,244 @@
-//! The grants in their store, and a copy of those in use that follows every ending.
+//! The store of grants: listing, loading, saving and revoking them.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Once, Weak};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use moka::sync::Cache;
-use parking_lot::Mutex;
-use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use bytes::Bytes;
 
 use super::events::Event;
 use super::grant::Grant;
-use super::keys::{GrantId, decode};
-use super::store::{GrantError, Row, Store};
+use super::storage::{FILE_FORMAT, GrantCache, GrantFormat, KEY_PREFIX, STAMP_KEY, table_key};
 use crate::base::clock;
-use crate::identity::principal::Principal;
+use crate::base::error::ConfigError;
 use crate::layers::audit::AuditLog;
+use crate::store::backend::Swap;
+use crate::store::follower::{Follower, check_stale_grace};
+use crate::store::records::{FollowedRecords, Records};
+use crate::store::sqlite::{Access, SqliteFile};
+use crate::store::table::Table;
+use crate::store::{StoreError, Written};
 
-const POLL: Duration = Duration::from_millis(200);
-const POLLS_PER_PRUNE: u32 = 3000;
-/// How long the copy holds while the store does not answer.
-const STALE_GRACE: Duration = Duration::from_secs(5);
-const CACHED_BYTES: u64 = 12 << 20;
-
-/// Who has signed in, with which client. Clones share the store and their copy of it.
+/// The record of who has signed in, with which client. Clones share the store and their copy of it.
+///
+/// If the store loses a revocation that this process saw, or is emptied, tokens get 503 until it is
+/// [restored](Self::restore).
 #[derive(Clone)]
 pub struct Grants(pub(super) Arc<Shared>);
 
-/// One sign-in.
+/// One sign-in: a person's consent for one client on one route.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct GrantSummary {
-    /// What [`Grants::revoke`] takes.
+    /// The grant's id, which [`Grants::revoke`] takes.
     pub id: String,
     /// The person's user id.
     pub user: String,
-    /// Who vouches for the subject.
+    /// The provider that vouches for the person.
     pub issuer: String,
-    /// Their lasting id at the provider.
+    /// The person's lasting id at the provider.
     pub subject: String,
     /// The client's id, as in `X-Auth-Client`.
     pub client: String,
-    /// Its name, which it may have chosen.
+    /// The client's name, which the client may have chosen itself.
     pub client_name: String,
     /// The route's URL.
     pub resource: String,
-    /// What the person granted.
+    /// The scopes that the person granted.
     pub scopes: Vec<String>,
-    /// When they signed in.
+    /// When the person signed in.
     pub created_at: SystemTime,
-    /// When they have to again.
+    /// When the person has to sign in again.
     pub expires_at: SystemTime,
 }
 
 pub(super) struct Shared {
-    pub store: Box<dyn Store>,
-    /// `None` for a grant that has ended.
-    pub in_use: Cache<GrantId, Option<Arc<InUse>>>,
-    /// How many endings the copy has followed.
-    pub seen: AtomicU64,
-    pub changed: Notify,
+    pub store: Arc<FollowedRecords<GrantCache>>,
+    /// For each event, how often it was refused and how often it succeeded.
     pub counts: [AtomicU64; Event::ALL.len() * 2],
-    confirmed_at: Mutex<Option<Instant>>,
-    following: tokio::sync::Mutex<()>,
-    poller: Once,
 }
 
-/// The holder of each of a grant's access tokens, by its digest.
-pub(super) struct InUse {
-    pub provider: String,
-    /// Of the keys under which one of its tokens was checked. The copy outlasts a change of the secret.
-    pub keys: u128,
-    pub tokens: Vec<(Vec<u8>, Principal)>,
-}
-
-/// A grant, and the text that it was read from.
+/// A grant, and the stored text that it was read from.
 pub(super) struct Loaded {
     pub grant: Grant,
-    text: String,
+    pub text: Bytes,
 }
 
 impl Grants {
-    /// All that are in force, oldest first.
-    pub async fn list(&self) -> Result<Vec<GrantSummary>, GrantError> {
-        let time = |seconds| UNIX_EPOCH + Duration::from_secs(seconds);
-        let summary = |grant: Grant| GrantSummary {
-            id: grant.id,
-            user: grant.user,
-            issuer: grant.person.issuer,
-            subject: grant.person.subject,
-            client: grant.client.id,
-            client_name: grant.client.name,
-            resource: grant.resource,
-            scopes: grant.scopes,
-            created_at: time(grant.created_at),
-            expires_at: time(grant.expires_at),
-        };
+    /// Keeps grants in the SQLite file at `path`, which is created with mode 0600 if there is none. Processes on one
+    /// machine may share it. This blocks, so call it at start.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be written, holds something else, or has a later format.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        let file = SqliteFile::open(path.as_ref(), &FILE_FORMAT, Access::ReadWrite)?;
+        Ok(Self::new(Table::new(file, STAMP_KEY)))
+    }
+
+    /// Opens the SQLite file at `path` for reading only. A missing file counts as empty, and is not created.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be read, holds something else, or has a later format.
+    pub fn open_read_only(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        let file = SqliteFile::open(path.as_ref(), &FILE_FORMAT, Access::ReadOnly)?;
+        Ok(Self::new(Table::new(file, STAMP_KEY)))
+    }
+
+    /// Keeps grants in Redis, which must persist them.
+    #[cfg(feature = "redis")]
+    pub fn in_redis(redis: &crate::store::redis::Redis) -> Self {
+        Self::new(redis.table(&["grants", "texts"], STAMP_KEY))
+    }
+
+    /// Sets how long tokens are judged from memory while the store does not answer, for these grants and their clones.
+    /// The default is 5 s.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `grace` is between one second and one hour.
+    pub fn stale_grace(self, grace: Duration) -> Result<Self, ConfigError> {
+        self.follower().set_stale_grace(check_stale_grace(grace)?);
+        Ok(self)
+    }
+
+    /// Starts following the store now, and not at the first request, so that a rollback before then is noticed.
+    ///
+    /// # Panics
+    ///
+    /// Panics outside a Tokio runtime.
+    pub fn follow(&self) {
+        self.0.store.start();
+    }
+
+    /// Lists the grants that are in force, oldest first. A damaged one is left out, with a warning in the log.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the store cannot be read.
+    pub async fn list(&self) -> Result<Vec<GrantSummary>, StoreError> {
         Ok(self.of(None).await?.into_iter().map(summary).collect())
     }
 
-    /// Ends a grant on every replica within a second, and records that in `audit`. False if there is none.
-    pub async fn revoke(&self, id: &str, audit: Option<&AuditLog>) -> Result<bool, GrantError> {
-        let Some(Loaded { grant, .. }) = self.load(id).await? else {
-            return Ok(false);
-        };
-        self.end(&grant, "by-operator", audit).await.map(|()| true)
+    /// Ends a grant on every gateway within a second, and records that in `audit`. Returns false if there is no such
+    /// grant. If a Redis replica does not confirm the change, that is logged.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the store cannot be written.
+    pub async fn revoke(&self, id: &str, audit: Option<&AuditLog>) -> Result<bool, StoreError> {
+        let written = self.revoke_all(&[id.to_owned()], audit).await?;
+        Ok(!written.log_warning().is_empty())
     }
 
-    pub(super) fn new(store: impl Store) -> Self {
-        let weight = |_: &GrantId, grant: &Option<Arc<InUse>>| {
-            let tokens = grant
-                .iter()
-                .flat_map(|grant| &grant.tokens)
-                .map(|(_, principal)| 500 + principal.size());
-            u32::try_from(300 + tokens.sum::<usize>()).unwrap_or(u32::MAX)
-        };
+    /// Ends all of these grants in one write, as [`revoke`](Self::revoke) ends one. Returns those that were in force.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the store cannot be written.
+    pub async fn revoke_all(
+        &self,
+        ids: &[String],
+        audit: Option<&AuditLog>,
+    ) -> Result<Written<Vec<GrantSummary>>, StoreError> {
+        let ended = self.end_all(ids, "by-operator", audit).await?;
+        Ok(ended.map(|grants| grants.into_iter().map(summary).collect()))
+    }
+
+    pub(super) fn new(table: Table) -> Self {
+        let store = FollowedRecords::new(
+            Records::new(table, Arc::new(GrantFormat)),
+            GrantCache::new(),
+            "the grants",
+            "tokens from signing in get 503",
+        );
         Self(Arc::new(Shared {
-            store: Box::new(store),
-            in_use: Cache::builder()
-                .max_capacity(CACHED_BYTES)
-                .weigher(weight)
-                .eviction_policy(moka::policy::EvictionPolicy::lru())
-                .build(),
-            seen: AtomicU64::new(0),
-            changed: Notify::new(),
+            store,
             counts: Default::default(),
-            confirmed_at: Mutex::default(),
-            following: tokio::sync::Mutex::default(),
-            poller: Once::new(),
         }))
     }
 
-    /// Those of `owner`, or of all, that have not expired. Oldest first.
-    pub(super) async fn of(&self, owner: Option<String>) -> Result<Vec<Grant>, GrantError> {
-        let texts = self.0.store.list(owner).await?;
-        let parse = |text: &String| {
-            Grant::parse(text)
-                .inspect_err(|error| tracing::warn!(%error, "a grant is left out"))
-                .ok()
-        };
-        let mut grants: Vec<Grant> = texts.iter().filter_map(parse).collect();
-        grants.retain(|grant| grant.expires_at > clock::unix());
-        grants.sort_by_key(|grant| grant.created_at);
-        Ok(grants)
+    pub(super) fn records(&self) -> &Records {
+        &self.0.store.records
     }
 
-    pub(super) async fn load(&self, id: &str) -> Result<Option<Loaded>, GrantError> {
-        let Some(text) = self.0.store.get(id.to_owned()).await? else {
+    pub(super) fn follower(&self) -> &Follower<GrantCache> {
+        &self.0.store.follower
+    }
+
+    /// Lists the grants in force of one [owner](Grant::owner), or of everyone, oldest first.
+    pub(super) async fn of(&self, owner: Option<String>) -> Result<Vec<Grant>, StoreError> {
+        let records = match owner {
+            Some(owner) => self.records().of_owner(&owner).await?,
+            None => self.records().list(KEY_PREFIX).await?,
+        };
+        Ok(parse_in_force(records))
+    }
+
+    /// Reads a grant from the store itself. Returns `None` if it has expired or was revoked.
+    pub(super) async fn load(&self, id: &str) -> Result<Option<Loaded>, StoreError> {
+        let key = table_key(id);
+        let Some(text) = self.0.store.get(&key).await? else {
             return Ok(None);
         };
-        Ok(Some(Loaded {
-            grant: Grant::parse(&text)?,
-            text,
-        })
-        .filter(|loaded| loaded.grant.expires_at > clock::unix()))
+        let grant = Grant::parse(&text)?;
+        if grant.expires_at <= clock::unix() || self.follower().view().revoked.contains_key(&key) {
+            return Ok(None);
+        }
+        Ok(Some(Loaded { grant, text }))
     }
 
-    /// False if there is one with its id.
-    pub(super) async fn insert(&self, grant: &Grant) -> Result<bool, GrantError> {
-        self.0.store.swap(None, row(grant)).await
+    /// Adds a grant. Returns false if there is one with its id.
+    pub(super) async fn insert(&self, grant: &Grant) -> Result<bool, StoreError> {
+        let key = table_key(&grant.id);
+        self.0.store.insert(key, to_text(grant)).await
     }
 
-    /// False if it has changed since it was loaded.
-    pub(super) async fn save(&self, loaded: &Loaded) -> Result<bool, GrantError> {
-        let row = row(&loaded.grant);
-        Ok(row.text == loaded.text || self.0.store.swap(Some(loaded.text.clone()), row).await?)
+    /// Stores a changed grant. Returns false if someone else has changed it since it was loaded.
+    pub(super) async fn save(&self, loaded: &Loaded) -> Result<bool, StoreError> {
+        let swap = Swap {
+            key: table_key(&loaded.grant.id),
+            old: Some(loaded.text.clone()),
+            new: Some(to_text(&loaded.grant)),
+        };
+        if !swap.is_change() {
+            return Ok(true);
+        }
+        self.records().write_quietly(swap).await
     }
 
+    /// Ends a grant during a request. When this returns, the grant's tokens no longer work in this process.
     pub(super) async fn end(
         &self,
         grant: &Grant,
         reason: &'static str,
         audit: Option<&AuditLog>,
-    ) -> Result<(), GrantError> {
-        if self.0.store.end(grant.id.clone()).await? {
-            self.record(audit, Event::Revocation, true, Some(reason), grant);
-        }
-        // So that it stops here before the answer goes out.
-        self.follow().await
-    }
-
-    /// Whether the copy can be relied on.
-    pub(super) fn is_current(&self) -> bool {
-        self.0
-            .confirmed_at
-            .lock()
-            .is_some_and(|time| time.elapsed() < STALE_GRACE)
-    }
-
-    /// Catches up with the store's endings, and keeps doing so from now on.
-    pub(super) async fn follow(&self) -> Result<(), GrantError> {
-        self.0
-            .poller
-            .call_once(|| drop(tokio::spawn(Self::poll(Arc::downgrade(&self.0)))));
-        self.catch_up().await
-    }
-
-    async fn catch_up(&self) -> Result<(), GrantError> {
-        let Shared {
-            store,
-            in_use,
-            seen,
-            changed,
-            confirmed_at,
-            following,
-            ..
-        } = &*self.0;
-        let asked_at = Instant::now();
-        let turn = tokio::time::timeout(STALE_GRACE, following.lock()).await;
-        let _turn = turn.map_err(|_| GrantError("the store does not answer".into()))?;
-        if confirmed_at.lock().is_some_and(|time| time > asked_at) {
-            return Ok(());
-        }
-        let began = Instant::now();
-        let before = seen.load(SeqCst);
-        let (count, ids) = store.endings(before).await?;
-        seen.store(count, SeqCst);
-        // After a gap, a restore or a store that went backwards, any grant may have ended.
-        if count.checked_sub(before) == Some(ids.len() as u64) && !ids.iter().any(String::is_empty)
-        {
-            ids.iter()
-                .filter_map(|id| GrantId::try_from(decode(id)?).ok())
-                .for_each(|id| in_use.invalidate(&id));
-        } else {
-            in_use.invalidate_all();
-        }
-        *confirmed_at.lock() = Some(began);
-        if count != before {
-            changed.notify_waiters();
-        }
+    ) -> Result<(), StoreError> {
+        let ids = std::slice::from_ref(&grant.id);
+        self.end_all(ids, reason, audit).await?.log_warning();
         Ok(())
     }
 
-    async fn poll(shared: Weak<Shared>) {
-        let mut was_failing = false;
-        for turn in (0..POLLS_PER_PRUNE).cycle() {
-            sleep(POLL).await;
-            let Some(grants) = shared.upgrade().map(Self) else {
-                return;
-            };
-            let failure = grants.catch_up().await.err();
-            if let Some(error) = failure.as_ref().filter(|_| !was_failing) {
-                tracing::error!(%error, "tokens from signing in get 503 until the store answers");
-            }
-            was_failing = failure.is_some();
-            if !grants.is_current() {
-                grants.0.changed.notify_waiters();
-            } else if turn == POLLS_PER_PRUNE - 1 {
-                drop(grants.0.store.prune(clock::unix()).await);
-            }
+    /// Deletes the grants `ids`, and records and returns those that were in force.
+    async fn end_all(
+        &self,
+        ids: &[String],
+        reason: &'static str,
+        audit: Option<&AuditLog>,
+    ) -> Result<Written<Vec<Grant>>, StoreError> {
+        let keys = ids.iter().map(|id| table_key(id)).collect();
+        let deleted = self.records().delete(keys).await?;
+        // Recorded before any wait, because a client that hangs up cancels the rest.
+        let grants = parse_in_force(deleted.records);
+        for grant in &grants {
+            self.record(audit, Event::Revocation, true, Some(reason), grant);
         }
+        // Also if nothing was left to delete, since another process may have deleted it just now.
+        self.follower().catch_up().await;
+        self.records().table.confirm(deleted.receipt, grants).await
     }
 }
 
@@ -260,12 +248,38 @@ impl fmt::Debug for Grants {
     }
 }
 
-fn row(grant: &Grant) -> Row {
-    let text = serde_json::to_string(grant).unwrap_or_default();
-    Row {
-        id: grant.id.clone(),
-        owner: Grant::owner(&grant.person),
-        expires_at: grant.expires_at,
-        text,
+/// Parses stored grants, and returns those that are neither damaged nor expired, oldest first.
+fn parse_in_force(records: impl IntoIterator<Item = (String, Bytes)>) -> Vec<Grant> {
+    let now = clock::unix();
+    let mut grants = Vec::new();
+    for (key, text) in records {
+        match Grant::parse(&text) {
+            Ok(grant) if grant.expires_at > now => grants.push(grant),
+            Ok(_) => {}
+            Err(error) => tracing::warn!(%error, key, "a grant is left out"),
+        }
+    }
+    grants.sort_by_key(|grant| grant.created_at);
+    grants
+}
+
+fn to_text(grant: &Grant) -> Bytes {
+    // A grant has only strings, numbers and lists, which always serialize.
+    serde_json::to_vec(grant).unwrap_or_default().into()
+}
+
+fn summary(grant: Grant) -> GrantSummary {
+    let time = |seconds| UNIX_EPOCH + Duration::from_secs(seconds);
+    GrantSummary {
+        id: grant.id,
+        user: grant.user,
+        issuer: grant.person.issuer,
+        subject: grant.person.subject,
+        client: grant.client.id,
+        client_name: grant.client.name,
+        resource: grant.resource,
+        scopes: grant.scopes,
+        created_at: time(grant.created_at),
+        expires_at: time(grant.expires_at),
     }
 }

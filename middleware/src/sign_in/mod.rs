@@ -31,7 +31,7 @@ mod provider;
 mod recheck;
 mod redirects;
 mod scopes;
-mod store;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod verifier;
@@ -50,7 +50,6 @@ use self::provider::Application;
 pub use self::provider::Provider;
 use self::scopes::ScopeRules;
 pub use self::scopes::{GrantedBy, Scope};
-pub use self::store::GrantError;
 use crate::base::error::ConfigError;
 use crate::base::resource::Resource;
 use crate::gate::Gate;

@@ -1,3 +1,5 @@
+mod storage;
+
 use std::time::Duration;
 
 use http::Request;
@@ -25,7 +27,7 @@ const ID: [u8; 16] = [1; 16];
 struct Site {
     sign_in: SignIn,
     gate: Gate,
-    _folder: tempfile::TempDir,
+    folder: Option<tempfile::TempDir>,
 }
 
 impl Site {
@@ -41,6 +43,12 @@ impl Site {
             .unwrap()
             .execute_batch(sql)
             .unwrap();
+        let mut site = Self::on(Grants::open(path).unwrap(), change);
+        site.folder = Some(folder);
+        site
+    }
+
+    fn on(grants: Grants, change: impl FnOnce(SignInBuilder) -> SignInBuilder) -> Self {
         let oidc = OidcVerifier::builder(ISSUER, [URL])
             .groups_claim(["permissions"])
             .build()
@@ -51,16 +59,14 @@ impl Site {
             &["https://app.example.com/".into()],
             None,
         );
-        let sign_in = change(builder)
-            .build(Grants::open(path).unwrap(), &[7; 32])
-            .unwrap();
+        let sign_in = change(builder).build(grants, &[7; 32]).unwrap();
         let gate = Gate::builder(URL, Source::new("oidc", oidc).also(sign_in.clone()))
             .build()
             .unwrap();
         Self {
             sign_in,
             gate,
-            _folder: folder,
+            folder: None,
         }
     }
 

@@ -1,14 +1,12 @@
 //! Judging the tokens that were issued here.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::SignIn;
 use super::grant::{AccessToken, Grant};
-use super::grants::InUse;
 use super::keys::{ACCESS, GrantId, TokenParts, decode, encode};
-use super::store::GrantError;
+use super::storage::InUse;
 use crate::base::clock;
 use crate::base::status::Finding;
 use crate::identity::principal::Principal;
@@ -16,6 +14,8 @@ use crate::identity::principal::stored::ProviderScopes;
 use crate::identity::token::Token;
 use crate::identity::verifier::{Verdict, Verifier};
 use crate::mcp::refusal::Refusal;
+use crate::store::StoreError;
+use crate::store::cache::Cached;
 
 impl Verifier for SignIn {
     fn kind(&self) -> &'static str {
@@ -42,18 +42,16 @@ impl Verifier for SignIn {
     }
 
     fn recall(&self, token: &Token) -> Option<Principal> {
-        let parts =
-            TokenParts::of(ACCESS, token.expose()).filter(|_| self.0.grants.is_current())?;
-        self.holder(&*self.0.grants.0.in_use.get(&parts.grant)??, token)
+        let parts = TokenParts::of(ACCESS, token.expose())?;
+        if !self.0.grants.follower().is_usable() {
+            return None;
+        }
+        self.holder(&*self.cached(&parts.grant)??, token)
     }
 
     fn former_holder(&self, token: &Token) -> Option<Principal> {
-        let grant = self
-            .0
-            .grants
-            .0
-            .in_use
-            .get(&self.0.keys.minted(ACCESS, token.expose())?.grant)??;
+        let parts = self.0.keys.minted(ACCESS, token.expose())?;
+        let grant = self.cached(&parts.grant)??;
         grant.tokens.first().map(|(_, holder)| holder.clone())
     }
 
@@ -61,63 +59,67 @@ impl Verifier for SignIn {
         Some(self.0.url.url().to_owned())
     }
 
-    async fn changed(&self) {
-        self.0.grants.0.changed.notified().await;
+    fn changed(&self) -> impl Future<Output = ()> + Send {
+        self.0.grants.follower().changed()
     }
 
     async fn diagnose(&self) -> Vec<Finding> {
-        let store = match self.0.grants.list().await {
+        let grants = &self.0.grants;
+        let mut findings = vec![self.0.application.diagnose().await];
+        findings.push(match grants.list().await {
             Ok(grants) => Finding::pass("grants", format!("{} are in force", grants.len())),
             Err(error) => Finding::fail("grants", error.to_string(), "check `store` in [sign_in]"),
-        };
-        [self.0.application.diagnose().await, store]
-            .into_iter()
-            .chain(self.0.grants.0.store.diagnose().await)
-            .collect()
+        });
+        findings.extend(grants.records().table.diagnose().await);
+        findings
     }
 }
 
 impl SignIn {
-    async fn judge(&self, token: &Token, parts: TokenParts) -> Result<Verdict, GrantError> {
-        let grants = &self.0.grants;
-        if !grants.is_current() {
-            grants.follow().await?;
-        }
+    /// Judges a token that was issued here, from the cache if that settles it, and otherwise from the store.
+    async fn judge(&self, token: &Token, parts: TokenParts) -> Result<Verdict, StoreError> {
+        self.0.grants.follow();
+        self.0.grants.follower().require_usable().await?;
         let is_expired = parts.expires_at <= clock::unix();
-        // A token that the copy lacks may be another replica's latest.
-        let is_enough = |grant: &Option<Arc<InUse>>| {
-            grant
-                .as_ref()
-                .is_none_or(|grant| is_expired || self.holder(grant, token).is_some())
+        let grant = match self.cached(&parts.grant) {
+            Some(None) => None,
+            Some(Some(grant)) if is_expired || self.holder(&grant, token).is_some() => Some(grant),
+            // A token that the cached grant lacks may have just been issued, perhaps by another replica.
+            _ => self.read(parts.grant).await?,
         };
-        let grant = match grants.0.in_use.get(&parts.grant).filter(is_enough) {
-            Some(grant) => grant,
-            None => self.read(parts.grant).await?,
+        let Some(grant) = grant else {
+            let fix = "sign in again; `seatgate grant list` shows the grants in force";
+            return Ok(refuse(Refusal::RevokedToken, fix));
         };
-        Ok(match grant.map(|grant| self.holder(&grant, token)) {
-            None => refuse(
-                Refusal::RevokedToken,
-                "sign in again; `seatgate grant list` shows the grants in force",
-            ),
-            Some(Some(principal)) => Verdict::Valid(principal),
-            Some(None) => refuse(Refusal::ExpiredToken, "have the client refresh it"),
+        Ok(match self.holder(&grant, token) {
+            Some(principal) => Verdict::Valid(principal),
+            None => refuse(Refusal::ExpiredToken, "have the client refresh it"),
         })
     }
 
-    async fn read(&self, id: GrantId) -> Result<Option<Arc<InUse>>, GrantError> {
-        let shared = &self.0.grants.0;
-        let seen = shared.seen.load(SeqCst);
-        let mut grant = None;
-        if let Some(mut loaded) = self.0.grants.load(&encode(id)).await? {
+    /// Looks a grant up in the cache. `Some(None)` means that the store is known not to have it.
+    fn cached(&self, id: &GrantId) -> Option<Option<Arc<InUse>>> {
+        self.0.grants.follower().view().in_use.get(id)
+    }
+
+    /// Reads a grant from the store, and caches it or its absence.
+    async fn read(&self, id: GrantId) -> Result<Option<Arc<InUse>>, StoreError> {
+        let grants = &self.0.grants;
+        let cache = &grants.follower().view().in_use;
+        let ticket = cache.ticket();
+        let mut in_use = None;
+        let mut cached = Cached::new(None, 0, None);
+        if let Some(mut loaded) = grants.load(&encode(id)).await? {
             self.0.upgrade(&mut loaded.grant).await;
-            grant = Some(Arc::new(self.in_use(&loaded.grant)));
+            let grant = self.in_use(&loaded.grant);
+            let size = grant.size();
+            in_use = Some(Arc::new(grant));
+            cached = Cached::new(in_use.clone(), size, Some(&loaded.text));
         }
-        shared.in_use.insert(id, grant.clone());
-        // It may have ended, and been looked for in the copy, between the read and now.
-        if shared.seen.load(SeqCst) != seen {
-            shared.in_use.invalidate(&id);
-        }
-        Ok(grant)
+        cache
+            .insert(&grants.records().table, id, cached, ticket)
+            .await;
+        Ok(in_use)
     }
 
     fn in_use(&self, grant: &Grant) -> InUse {
@@ -130,7 +132,7 @@ impl SignIn {
         };
         InUse {
             provider: grant.provider.clone(),
-            keys: self.0.fingerprint(),
+            fingerprint: self.0.fingerprint(),
             tokens: grant.access.iter().filter_map(holder).collect(),
         }
     }
@@ -142,7 +144,7 @@ impl SignIn {
             .iter()
             .find(|(digest, _)| digest == token.digest())?;
         (grant.provider == self.0.application.name()
-            && grant.keys == self.0.fingerprint()
+            && grant.fingerprint == self.0.fingerprint()
             && !principal.is_expired())
         .then(|| principal.clone())
     }

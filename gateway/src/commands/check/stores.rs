@@ -2,7 +2,7 @@
 
 use anyhow::bail;
 use seatgate::seat::SeatError;
-use seatgate::{BlockError, PinError};
+use seatgate::store::{ErrorKind, StoreError};
 
 use crate::assemble::{blocks, pins, sign_in};
 use crate::config::{Config, Context};
@@ -84,6 +84,5 @@ fn is_damage(error: &anyhow::Error) -> bool {
     matches!(
         error.downcast_ref(),
         Some(SeatError::Unusable(_) | SeatError::WrongPlane(..))
-    ) || matches!(error.downcast_ref(), Some(PinError::Invalid(_)))
-        || matches!(error.downcast_ref(), Some(BlockError::Damaged(_)))
+    ) || error.downcast_ref().map(StoreError::kind) == Some(ErrorKind::Damaged)
 }

@@ -4,7 +4,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use seatgate::graph::Graph;
-use seatgate::{PinError, PinnedAccount, UserPins};
+use seatgate::store::{ErrorKind, StoreError};
+use seatgate::{PinnedAccount, UserPins};
 
 use super::existing;
 use crate::assemble::{graph, pins};
@@ -60,8 +61,10 @@ pub async fn run(
             }
         }
     };
-    lines.map_err(|error| match error.downcast_ref() {
-        Some(PinError::Invalid(cause)) => UsageError::new(cause).into(),
+    lines.map_err(|error| match error.downcast_ref().map(StoreError::kind) {
+        Some(ErrorKind::Damaged | ErrorKind::InvalidInput) => {
+            UsageError::new(error.to_string()).into()
+        }
         _ => error,
     })
 }

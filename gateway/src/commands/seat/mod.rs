@@ -141,7 +141,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         ),
         Operation::List { json, .. } => (None, list::report(&registry, *json).await),
     };
-    if let Some(event) = event.filter(|_| matches!(report, Ok(_) | Err(SeatError::Unconfirmed(_))))
+    if let Some(event) = event
+        && report.is_ok()
     {
         journal::record_seats(
             &config,

@@ -1,40 +1,62 @@
-//! The stored list of blocks, and whom it holds for.
+//! The stored list of blocks, the changes to it, and an index that says whether a caller is blocked.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use unicase::UniCase;
 
-use super::BlockError;
 use crate::base::clock;
 use crate::identity::Identity;
 use crate::identity::unknown::ClaimKind;
+use crate::store::{ErrorKind, StoreError};
 
 const FORMAT_VERSION: u64 = 1;
 
-/// The operator's latest word on one user.
+/// The latest block of one user, which is in force or has been lifted.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Block {
-    /// As [`Identity::name`] has it.
+    /// The user's name, as [`Identity::name`] gives it.
     pub user: String,
     /// The issuer and subject of each of their accounts, which a rename does not change.
     pub accounts: Vec<(String, String)>,
-    /// False once it is lifted. The entry stays, so that no older copy brings it back.
+    /// Whether the block is in force. Once it is lifted, the entry stays, so that no older copy brings the block back.
     pub in_force: bool,
     /// In Unix milliseconds, and later than the change before it whatever the clock says.
     changed_at: u64,
 }
 
 impl Block {
-    /// When it was set or lifted.
+    /// Returns when the block was set or lifted.
     pub fn changed_at(&self) -> SystemTime {
         UNIX_EPOCH + Duration::from_millis(self.changed_at)
     }
 }
 
+/// One change for [`UserBlocks::apply`](super::UserBlocks::apply).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum BlockChange {
+    /// Blocks a user. A block that is in force already keeps its accounts, and gains these.
+    Block {
+        /// The name to refuse.
+        user: String,
+        /// The issuer and subject of each account to refuse under any name.
+        accounts: Vec<(String, String)>,
+    },
+    /// Lifts a user's block.
+    Unblock {
+        /// The name that was blocked.
+        user: String,
+    },
+    /// Sets a block from a backup again, if it was in force then and the store has no later entry for its user.
+    Restore(Block),
+}
+
+/// The stored document.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct List {
@@ -52,66 +74,104 @@ impl Default for List {
 }
 
 impl List {
-    pub fn parse(bytes: &[u8], place: &str) -> Result<Self, BlockError> {
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let list = serde_json::from_slice(text)
-            .ok()
-            .filter(|list: &Self| list.format_version == FORMAT_VERSION);
-        list.ok_or_else(|| {
+    /// Parses the stored list. `place` says where it came from, for the error.
+    pub fn parse(bytes: &[u8], place: impl Display) -> Result<Self, StoreError> {
+        let damaged = || {
             let fix = "upgrade Seatgate, or move it away and run `seatgate restore`";
-            BlockError::Damaged(format!(
-                "the user blocks in {place} are damaged, or from a later release: {fix}"
-            ))
-        })
-    }
-
-    /// Keeps the accounts that a block in force has already.
-    pub fn set(&mut self, user: &str, accounts: &[(String, String)], in_force: bool) {
-        let now = clock::now()
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default()
-            .as_millis() as u64;
-        let mut block = Block {
-            user: user.to_owned(),
-            accounts: accounts.to_vec(),
-            in_force,
-            changed_at: now,
+            let message =
+                format!("the user blocks in {place} are damaged, or from a later release: {fix}");
+            StoreError::new(ErrorKind::Damaged, message)
         };
-        for earlier in self.blocks.extract_if(.., |earlier| earlier.user == user) {
-            block.changed_at = now.max(earlier.changed_at.saturating_add(1));
-            block
-                .accounts
-                .extend(earlier.accounts.into_iter().filter(|_| earlier.in_force));
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let list: Self = serde_json::from_slice(text).map_err(|_| damaged())?;
+        if list.format_version != FORMAT_VERSION {
+            return Err(damaged());
         }
-        block.accounts.sort();
-        block.accounts.dedup();
-        self.blocks.push(block);
+        Ok(list)
     }
 
-    /// Takes in each of `others` that is in force, unless this list has a later word on its user.
-    pub fn merge(&mut self, others: &[Block]) -> usize {
-        let known: HashMap<&str, u64> = self
-            .blocks
-            .iter()
-            .map(|block| (&*block.user, block.changed_at))
-            .collect();
-        let is_news =
-            |block: &&Block| block.in_force && known.get(&*block.user) < Some(&block.changed_at);
-        let news: Vec<Block> = others.iter().filter(is_news).cloned().collect();
-        self.blocks
-            .retain(|block| news.iter().all(|new| new.user != block.user));
-        self.blocks.extend_from_slice(&news);
-        news.len()
+    /// Applies `changes` in order, and returns how many took effect. A changed user's entry moves to the end.
+    pub fn apply(&mut self, changes: &[BlockChange]) -> usize {
+        // A list that was edited by hand may have several entries for one user.
+        let mut positions: HashMap<String, Vec<usize>> = HashMap::new();
+        for (position, block) in self.blocks.iter().enumerate() {
+            positions
+                .entry(block.user.clone())
+                .or_default()
+                .push(position);
+        }
+        let mut slots: Vec<Option<Block>> = self.blocks.drain(..).map(Some).collect();
+        let mut applied = 0;
+        for change in changes {
+            let own_positions = positions.entry(change.user().to_owned()).or_default();
+            let earlier: Vec<&Block> = own_positions
+                .iter()
+                .filter_map(|position| slots[*position].as_ref())
+                .collect();
+            let Some(block) = change.next_entry(&earlier) else {
+                continue;
+            };
+            for position in own_positions.drain(..) {
+                slots[position] = None;
+            }
+            own_positions.push(slots.len());
+            slots.push(Some(block));
+            applied += 1;
+        }
+        self.blocks = slots.into_iter().flatten().collect();
+        applied
+    }
+}
+
+impl BlockChange {
+    fn user(&self) -> &str {
+        match self {
+            Self::Block { user, .. } | Self::Unblock { user } => user,
+            Self::Restore(block) => &block.user,
+        }
+    }
+
+    /// Returns the entry that replaces the user's `earlier` ones, or `None` if they stay.
+    fn next_entry(&self, earlier: &[&Block]) -> Option<Block> {
+        let last_change = earlier.iter().map(|block| block.changed_at).max();
+        let (mut accounts, in_force) = match self {
+            Self::Block { accounts, .. } => (accounts.clone(), true),
+            Self::Unblock { .. } => (Vec::new(), false),
+            Self::Restore(block) if block.in_force && last_change < Some(block.changed_at) => {
+                return Some(block.clone());
+            }
+            Self::Restore(_) => return None,
+        };
+        for block in earlier {
+            if block.in_force {
+                accounts.extend_from_slice(&block.accounts);
+            }
+        }
+        accounts.sort();
+        accounts.dedup();
+
+        let since_epoch = clock::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let mut changed_at = since_epoch.as_millis() as u64;
+        if let Some(last_change) = last_change {
+            changed_at = changed_at.max(last_change.saturating_add(1));
+        }
+        Some(Block {
+            user: self.user().to_owned(),
+            accounts,
+            in_force,
+            changed_at,
+        })
     }
 }
 
 /// The blocks in force, laid out for look-ups.
 #[derive(Debug, Default)]
 pub(super) struct Index {
-    /// The issuers of each subject.
+    /// For each blocked subject, the issuers at which it is blocked.
     subjects: HashMap<String, Vec<String>>,
-    /// For each folded name, the issuers at which its account is known.
+    /// For each blocked name, case-folded, the issuers at which its account is known.
     names: HashMap<String, Vec<String>>,
+    /// Whether some block knows no account, only a name.
     has_bare_names: bool,
 }
 
@@ -136,9 +196,12 @@ impl Index {
         index
     }
 
-    /// Where a blocked user's account is known, the subject decides, so that the name can pass to someone new. Elsewhere
-    /// the name does, and a caller whose login is unknown could have any.
-    pub fn holds_for(&self, caller: &Identity) -> bool {
+    /// Whether `caller` is blocked.
+    ///
+    /// At an issuer where a blocked user's account is known, only the subject counts, so that the name can pass to
+    /// someone new. At other issuers the name counts. A caller whose login is unknown could have any name, so a block
+    /// that knows only a name refuses them too.
+    pub fn is_blocked(&self, caller: &Identity) -> bool {
         if self.names.is_empty() {
             return false;
         }
@@ -178,16 +241,65 @@ mod tests {
         assert!(List::parse(br#"{"formatVersion":2,"blocks":[]}"#, "").is_err());
     }
 
+    fn block(user: &str, subject: &str) -> BlockChange {
+        BlockChange::Block {
+            user: user.into(),
+            accounts: vec![("issuer".into(), subject.into())],
+        }
+    }
+
+    fn unblock(user: &str) -> BlockChange {
+        BlockChange::Unblock { user: user.into() }
+    }
+
     #[test]
     fn an_older_copy_neither_lifts_a_block_nor_brings_one_back() {
         let mut list = List::default();
-        list.set("alice", &[], true);
-        list.set("bob", &[], false);
-        let copy = list.clone();
-        list.set("alice", &[], false);
-        list.set("bob", &[], true);
+        list.apply(&[block("alice", "1"), unblock("bob")]);
+        let copy: Vec<_> = list
+            .blocks
+            .iter()
+            .cloned()
+            .map(BlockChange::Restore)
+            .collect();
+        assert_eq!(list.apply(&copy), 0);
+
+        list.apply(&[unblock("alice"), block("bob", "2")]);
         let expected = list.clone();
-        assert_eq!((list.merge(&copy.blocks), &list), (0, &expected));
-        assert_eq!(List::default().merge(&copy.blocks), 1);
+        assert_eq!(list.apply(&copy), 0);
+        assert_eq!(list, expected);
+        assert_eq!(List::default().apply(&copy), 1);
+    }
+
+    #[test]
+    fn a_block_keeps_its_accounts_until_it_is_lifted() {
+        let subjects = |list: &List| -> Vec<String> {
+            assert_eq!(list.blocks.len(), 1);
+            list.blocks[0]
+                .accounts
+                .iter()
+                .map(|it| it.1.clone())
+                .collect()
+        };
+        let mut list = List::default();
+        let changes = [
+            block("alice", "2"),
+            block("alice", "1"),
+            block("alice", "2"),
+        ];
+        assert_eq!(list.apply(&changes), 3);
+        assert_eq!(subjects(&list), ["1", "2"]);
+
+        list.apply(&[unblock("alice"), block("alice", "3")]);
+        assert_eq!(subjects(&list), ["3"]);
+    }
+
+    #[test]
+    fn a_change_is_later_than_the_one_before_whatever_the_clock_says() {
+        let mut list = List::default();
+        list.apply(&[block("alice", "1")]);
+        list.blocks[0].changed_at = 1 << 60;
+        list.apply(&[unblock("alice")]);
+        assert_eq!(list.blocks[0].changed_at, (1 << 60) + 1);
     }
 }

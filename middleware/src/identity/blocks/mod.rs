@@ -4,102 +4,136 @@ mod list;
 
 use std::fmt;
 use std::path::Path;
-use std::sync::{Arc, Once, Weak};
-use std::time::Duration;
+use std::sync::Arc;
 
-use arc_swap::ArcSwapOption;
-use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde_json::json;
 
-pub use self::list::Block;
+pub use self::list::{Block, BlockChange};
 use self::list::{Index, List};
 use super::Identity;
 use crate::base::status::Finding;
 use crate::mcp::refusal::Refusal;
-use crate::store::StoreError;
-use crate::store::document::{ReadResult, Store};
-
-const POLL: Duration = Duration::from_millis(200);
-const LONGEST_WAIT: Duration = Duration::from_secs(3);
-/// How often a change is made again after another writer came first.
-const ATTEMPTS: usize = 100;
+use crate::store::follower::{FollowPolicy, Follower, View};
+use crate::store::log::Change;
+use crate::store::retry::{COMMAND_PATIENCE, Retry};
+use crate::store::table::Table;
+use crate::store::{StoreError, Written};
 
 /// The blocked users, in a file or in Redis. Give it to [`Sources::user_blocks`](crate::Sources::user_blocks).
 ///
-/// Callers are judged from a copy that follows the store within a second. Nobody enters until it has been read, or while
-/// it is damaged. While Redis does not answer, the copy stands. Clones share it.
+/// Callers are judged from a copy in memory, which follows the store within a second. Nobody enters until the store has
+/// been read, or while it is damaged. While Redis does not answer, the copy is used. Clones share the copy.
 #[derive(Clone)]
-pub struct UserBlocks(Arc<Shared>);
-
-/// Why blocks could not be read or changed. The text names the cause and the fix.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum BlockError {
-    /// The store holds something else.
-    #[error("{0}")]
-    Damaged(String),
-    /// The store is failing. The same call may work later.
-    #[error("the user blocks cannot be used: {0}")]
-    Unavailable(String),
+pub struct UserBlocks {
+    table: Table,
+    follower: Arc<Follower<BlocksInForce>>,
 }
 
-struct Shared {
-    store: Store,
-    index: ArcSwapOption<Index>,
-    /// Whether the store has been tried. It fires again with each change.
-    tried: watch::Sender<bool>,
-    poller: Once,
+/// The copy in memory.
+#[derive(Default)]
+struct BlocksInForce {
+    list: Mutex<List>,
+    index: ArcSwap<Index>,
 }
 
 impl UserBlocks {
-    /// In the JSON file at `path`, which the first block creates.
+    /// Keeps blocks in the JSON file at `path`, which the first block creates.
     pub fn file(path: impl AsRef<Path>) -> Self {
-        Self::new(Store::File(path.as_ref().into()))
+        Self::new(Table::document_in_file(path.as_ref()))
     }
 
-    /// In Redis, for replicas.
+    /// Keeps blocks in Redis, where replicas share them.
     #[cfg(feature = "redis")]
     pub fn in_redis(redis: &crate::store::redis::Redis) -> Self {
-        Self::new(Store::Redis(crate::store::document::Hash {
-            redis: redis.clone(),
-            key: redis.key(&["blocks"]),
-        }))
+        Self::new(redis.table(&["blocks"], crate::store::document::STAMP_KEY))
     }
 
-    /// Begins to follow the store now, and not with the first caller, so that an outage before then keeps nobody out.
-    /// Call it inside a Tokio runtime.
+    /// Starts following the store now, and not at the first request, so that an outage before then keeps nobody out.
+    ///
+    /// # Panics
+    ///
+    /// Panics outside a Tokio runtime.
     pub fn follow(&self) {
-        self.0
-            .poller
-            .call_once(|| drop(tokio::spawn(follow(Arc::downgrade(&self.0)))));
+        self.follower.start();
     }
 
-    /// Whether there is a copy to judge callers by.
+    /// Returns whether there is a copy of the blocks to judge callers by.
     pub fn is_ready(&self) -> bool {
-        self.0.index.load().is_some()
+        self.follower.is_usable()
     }
 
-    /// Refuses the name `user`, and these issuers' subjects under any name. Their open streams and calls end.
-    pub async fn block(&self, user: &str, accounts: &[(String, String)]) -> Result<(), BlockError> {
-        self.change(|list| list.set(user, accounts, true)).await
+    /// Refuses the name `user`, and each of these pairs of issuer and subject under any name. Their open streams and
+    /// calls end. If a Redis replica does not confirm the change, that is logged.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the store cannot be read or written, or is damaged.
+    pub async fn block(&self, user: &str, accounts: &[(String, String)]) -> Result<(), StoreError> {
+        let change = BlockChange::Block {
+            user: user.to_owned(),
+            accounts: accounts.to_vec(),
+        };
+        self.apply(&[change]).await?.log_warning();
+        Ok(())
     }
 
-    /// Lifts the block of `user`.
-    pub async fn unblock(&self, user: &str) -> Result<(), BlockError> {
-        self.change(|list| list.set(user, &[], false)).await
+    /// Lifts the block of `user`. If a Redis replica does not confirm the change, that is logged.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the store cannot be read or written, or is damaged.
+    pub async fn unblock(&self, user: &str) -> Result<(), StoreError> {
+        let user = user.to_owned();
+        self.apply(&[BlockChange::Unblock { user }])
+            .await?
+            .log_warning();
+        Ok(())
     }
 
-    /// Every block, lifted ones too.
-    pub async fn list(&self) -> Result<Vec<Block>, BlockError> {
-        Ok(self.load().await?.0.blocks)
+    /// Sets again those of `blocks` that were in force, unless they have been lifted since. Returns how many the store
+    /// lacked.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the store cannot be read or written, or is damaged.
+    pub async fn restore(&self, blocks: &[Block]) -> Result<usize, StoreError> {
+        let changes: Vec<_> = blocks.iter().cloned().map(BlockChange::Restore).collect();
+        Ok(self.apply(&changes).await?.log_warning())
     }
 
-    /// Sets again those of `blocks` that were in force, unless they have been lifted since. Returns how many were missing.
-    pub async fn restore(&self, blocks: &[Block]) -> Result<usize, BlockError> {
-        if self.load().await?.0.merge(blocks) == 0 {
-            return Ok(0);
+    /// Applies all of `changes` in one write, and returns how many took effect.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the store cannot be read or written, or is damaged.
+    pub async fn apply(&self, changes: &[BlockChange]) -> Result<Written<usize>, StoreError> {
+        let retry = Retry::within(COMMAND_PATIENCE);
+        loop {
+            let old = self.table.document().await?;
+            let mut list = parse(old.as_ref(), &self.table)?;
+            let applied = list.apply(changes);
+            if applied == 0 {
+                return self.table.confirm(None, 0).await;
+            }
+            let new = format!("{:#}\n", json!(list));
+            if let Some(receipt) = self.table.replace_document(old, new.into()).await? {
+                return self.table.confirm(Some(receipt), applied).await;
+            }
+            retry.pause().await?;
         }
-        self.change(|list| list.merge(blocks)).await
+    }
+
+    /// Lists every block, lifted ones too.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the store cannot be read, or is damaged.
+    pub async fn list(&self) -> Result<Vec<Block>, StoreError> {
+        let document = self.table.document().await?;
+        Ok(parse(document.as_ref(), &self.table)?.blocks)
     }
 
     /// Checks the store without changing it.
@@ -107,148 +141,158 @@ impl UserBlocks {
         let finding = match self.list().await {
             Ok(blocks) => {
                 let count = blocks.iter().filter(|block| block.in_force).count();
-                Finding::pass(
-                    "user blocks",
-                    format!("in {}; in force: {count}", self.0.store),
-                )
+                let detail = format!("in {}; in force: {count}", self.table);
+                Finding::pass("user blocks", detail)
             }
             Err(error) => Finding::fail(
                 "user blocks",
                 error.to_string(),
-                "mend the store: nobody enters without it",
+                "repair the block list; until then, a gateway that has no copy of it answers 503 to all requests",
             ),
         };
-        match &self.0.store {
-            Store::File(_) => vec![finding],
-            #[cfg(feature = "redis")]
-            Store::Redis(hash) => [vec![finding], hash.redis.diagnose_durability().await].concat(),
-        }
+        [vec![finding], self.table.diagnose().await].concat()
     }
 
+    /// Refuses a caller who is blocked, and every caller while there is no copy of the blocks.
     pub(super) async fn check(&self, caller: &Identity) -> Result<(), Refusal> {
         if !self.is_ready() {
             self.follow();
-            let mut tried = self.0.tried.subscribe();
-            drop(Box::pin(timeout(LONGEST_WAIT, tried.wait_for(|tried| *tried))).await);
-        }
-        match self.holds_for(caller) {
-            Some(false) => Ok(()),
-            Some(true) => {
-                let fix = "`seatgate user list` shows the blocks, and `user unblock` lifts one";
-                tracing::debug!(received = ?caller.name(), fix, "a caller is blocked");
-                Err(Refusal::UserBlocked)
+            // Only the first poll is worth waiting for.
+            if self.follower.failure().is_none() {
+                Box::pin(self.follower.catch_up()).await;
             }
-            None => Err(Refusal::StoreUnavailable),
+            if !self.is_ready() {
+                return Err(Refusal::StoreUnavailable);
+            }
         }
+        if self.is_blocked(caller) {
+            let fix = "`seatgate user list` shows the blocks, and `user unblock` lifts one";
+            tracing::debug!(received = ?caller.name(), fix, "a caller is blocked");
+            return Err(Refusal::UserBlocked);
+        }
+        Ok(())
     }
 
     /// Resolves once `caller` is blocked.
     pub(super) async fn until_blocked(&self, caller: &Identity) {
-        let mut changes = self.0.tried.subscribe();
-        while self.holds_for(caller) != Some(true) && changes.changed().await.is_ok() {}
-    }
-
-    fn holds_for(&self, caller: &Identity) -> Option<bool> {
-        self.0
-            .index
-            .load()
-            .as_ref()
-            .map(|index| index.holds_for(caller))
-    }
-
-    fn new(store: Store) -> Self {
-        let (index, tried) = Default::default();
-        Self(Arc::new(Shared {
-            store,
-            index,
-            tried,
-            poller: Once::new(),
-        }))
-    }
-
-    async fn load(&self) -> Result<(List, String), BlockError> {
-        match self.0.store.read("").await? {
-            ReadResult::Found { bytes, version } => {
-                Ok((List::parse(&bytes, &self.0.store.to_string())?, version))
+        loop {
+            // Subscribed before the check, so that no change is missed.
+            let changed = self.follower.changed();
+            if self.is_blocked(caller) {
+                return;
             }
-            ReadResult::Missing | ReadResult::Unchanged => Ok(Default::default()),
+            changed.await;
         }
     }
 
-    async fn change<T>(&self, change: impl Fn(&mut List) -> T) -> Result<T, BlockError> {
-        let _lock = self.0.store.lock().await?;
-        for _ in 0..ATTEMPTS {
-            let (mut list, version) = self.load().await?;
-            let outcome = change(&mut list);
-            if self
-                .0
-                .store
-                .replace(&version, format!("{:#}\n", serde_json::json!(list)).into())
-                .await?
-            {
-                return Ok(outcome);
-            }
-        }
-        Err(BlockError::Unavailable(
-            "other commands kept changing them, so run this one again".into(),
-        ))
+    fn is_blocked(&self, caller: &Identity) -> bool {
+        self.follower.view().index.load().is_blocked(caller)
     }
-}
 
-async fn follow(shared: Weak<Shared>) {
-    let mut known = List::default();
-    let mut version = String::new();
-    let mut failure = None;
-    while let Some(shared) = shared.upgrade() {
-        let read = match shared.store.read(&version).await {
-            Ok(ReadResult::Found {
-                bytes,
-                version: latest,
-            }) => List::parse(&bytes, &shared.store.to_string()).inspect(|_| version = latest),
-            Ok(ReadResult::Missing | ReadResult::Unchanged) => Ok(List::default()),
-            Err(error) => Err(error.into()),
+    fn new(table: Table) -> Self {
+        let policy = FollowPolicy {
+            subject: "the user blocks",
+            consequence: "nobody can enter",
+            outlasts_outage: true,
+            refuses_rollback: false,
         };
-        match read {
-            Ok(mut list) => {
-                // A store that was emptied, or put back from an older copy, lifts no block.
-                list.merge(&known.blocks);
-                list.blocks.retain(|block| block.in_force);
-                if list != known || shared.index.load().is_none() {
-                    shared.index.store(Some(Arc::new(Index::of(&list))));
-                    shared.tried.send_replace(true);
-                }
-                (known, failure) = (list, None);
-            }
-            Err(error) => {
-                if matches!(error, BlockError::Damaged(_)) || !shared.store.is_remote() {
-                    shared.index.store(None);
-                }
-                if failure.replace(error.clone()).is_none() {
-                    let effect = if shared.index.load().is_some() {
-                        "their copy stands"
-                    } else {
-                        "nobody can enter"
-                    };
-                    tracing::error!(fix = "run `seatgate doctor`", "{error}; {effect} for now");
-                    shared.tried.send_replace(true);
-                }
-            }
+        let follower = Follower::new(table.clone(), BlocksInForce::default(), policy);
+        Self {
+            table,
+            follower: Arc::new(follower),
         }
-        drop(shared);
-        sleep(POLL).await;
     }
 }
 
-impl From<StoreError> for BlockError {
-    fn from(error: StoreError) -> Self {
-        Self::Unavailable(error.to_string())
+impl View for BlocksInForce {
+    async fn update(&self, table: &Table, change: Change) -> Result<bool, StoreError> {
+        let mut list = parse(table.document_after(&change).await?.as_ref(), table)?;
+        let mut known = self.list.lock();
+        // A store that was emptied, or put back from an older copy, lifts no block.
+        let seen = known.blocks.iter().cloned().map(BlockChange::Restore);
+        list.apply(&seen.collect::<Vec<_>>());
+        list.blocks.retain(|block| block.in_force);
+        if list == *known {
+            return Ok(false);
+        }
+        self.index.store(Arc::new(Index::of(&list)));
+        *known = list;
+        Ok(true)
+    }
+}
+
+/// Parses the document of `table`. A table without one has no blocks.
+fn parse(document: Option<&Bytes>, table: &Table) -> Result<List, StoreError> {
+    match document {
+        Some(bytes) => List::parse(bytes, table),
+        None => Ok(List::default()),
     }
 }
 
 impl fmt::Debug for UserBlocks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("UserBlocks")
-            .field("store", &self.0.store.to_string())
+            .field("table", &self.table)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use futures_util::future::join_all;
+
+    use super::*;
+    use crate::store::tests::MemoryBackend;
+
+    fn in_force(blocks: &UserBlocks) -> Vec<String> {
+        let list = blocks.follower.view().list.lock();
+        list.blocks.iter().map(|block| block.user.clone()).collect()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn blocks_outlast_an_outage_and_a_flush_but_not_damage() {
+        let backend = MemoryBackend::default();
+        let blocks = UserBlocks::new(backend.table());
+        blocks.follow();
+        blocks.block("alice", &[]).await.unwrap();
+        blocks.follower.catch_up().await;
+
+        backend.set_down(true);
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        assert!(blocks.is_ready());
+        backend.flush();
+        backend.set_down(false);
+        blocks.follower.catch_up().await;
+        assert!(blocks.is_ready());
+        assert_eq!(in_force(&blocks), ["alice"]);
+
+        backend.set("document", "{");
+        blocks.follower.catch_up().await;
+        assert!(!blocks.is_ready());
+        backend.flush();
+        blocks.unblock("alice").await.unwrap();
+        blocks.follower.catch_up().await;
+        assert!(blocks.is_ready() && in_force(&blocks).is_empty());
+    }
+
+    #[tokio::test]
+    async fn a_change_that_is_cancelled_midway_overwrites_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("blocks.json");
+        let writers = (0..8_u64).map(async |number| {
+            let blocks = UserBlocks::file(&path);
+            for round in 0..4 {
+                let patience = Duration::from_micros(300 * (number + round));
+                let _ = tokio::time::timeout(patience, blocks.block("cancelled", &[])).await;
+                let user = format!("user-{number}-{round}");
+                blocks.block(&user, &[]).await.unwrap();
+            }
+        });
+        join_all(writers).await;
+        let mut stored = UserBlocks::file(&path).list().await.unwrap();
+        stored.retain(|block| block.user != "cancelled");
+        assert_eq!(stored.len(), 32);
     }
 }

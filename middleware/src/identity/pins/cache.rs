@@ -1,212 +1,126 @@
-//! The records of recent callers, and the task that keeps them true.
+//! What a gateway remembers of recent callers, so that their requests need no store.
 
-use foldhash::HashMap;
-use std::sync::{Arc, Once, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use quick_cache::Equivalent;
+use quick_cache::sync::Cache;
+use tokio::time::Instant;
 
 use super::claim::PinRequest;
-use super::record::{Record, Transaction, account_key};
-use super::store::{PinError, Store};
+use super::record::{Record, account_key, parse_account_key};
 use crate::mcp::refusal::Refusal;
+use crate::store::cache::{CacheKey, Cached, RecordCache, Ticket};
+use crate::store::follower::{FollowPolicy, Follower};
+use crate::store::table::Table;
 
-/// How soon an operator's change is noticed.
-const POLL: Duration = Duration::from_secs(1);
-const REMEMBERED_BYTES: usize = 32 << 20;
-const ENTRY_OVERHEAD: usize = 256;
+const CACHED_BYTES: u64 = 32 << 20;
 const MOST_REFUSALS: usize = 1024;
-const BATCH: usize = 500;
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(1);
 
-pub(super) struct Cache {
-    known: RwLock<CachedRecords>,
-    /// Keeps a refused caller who retries from crowding newcomers out of the store.
-    refusals: Mutex<HashMap<[String; 3], (Instant, Refusal)>>,
-    changed: Notify,
-    following: Once,
+/// The records of recent callers. They are used whatever state the store is in, so known callers outlast an outage.
+pub(super) struct PinCache {
+    pub follower: Follower<RecordCache<Account, Arc<Record>>>,
+    /// By issuer, subject and name. It keeps a refused caller who retries from crowding newcomers out of the store.
+    refusals: Cache<[String; 3], (Instant, Refusal)>,
 }
 
-#[derive(Default)]
-struct CachedRecords {
-    /// By issuer, then by subject.
-    records: HashMap<String, HashMap<String, Arc<Record>>>,
-    bytes: usize,
-    /// Counts refreshes. A record that was read before one began may be out of date, and is not kept.
-    epoch: u64,
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Account {
+    issuer: String,
+    subject: String,
 }
 
-impl Cache {
-    pub fn get(&self, issuer: &str, subject: &str) -> Option<Arc<Record>> {
-        self.read().records.get(issuer)?.get(subject).cloned()
-    }
-
-    pub fn epoch(&self) -> u64 {
-        self.read().epoch
-    }
-
-    pub fn insert(&self, issuer: &str, subject: &str, record: Arc<Record>, epoch: u64) {
-        let mut known = self.write();
-        known.remove(issuer, subject);
-        if known.epoch != epoch {
-            return;
-        }
-        if known.bytes > REMEMBERED_BYTES {
-            known.shed();
-        }
-        known.bytes += weight(subject, &record);
-        known
-            .records
-            .entry(issuer.to_owned())
-            .or_default()
-            .insert(subject.to_owned(), record);
-    }
-
-    pub fn recent_refusal(&self, claim: PinRequest<'_>) -> Option<Refusal> {
-        let refusals = self.refusals.lock();
-        let (time, refusal) = refusals.get(&key(claim))?;
-        (time.elapsed() < POLL).then(|| refusal.clone())
-    }
-
-    pub fn refuse(&self, claim: PinRequest<'_>, refusal: Refusal) {
-        let mut refusals = self.refusals.lock();
-        if refusals.len() >= MOST_REFUSALS {
-            refusals.clear();
-        }
-        refusals.insert(key(claim), (Instant::now(), refusal));
-    }
-
-    pub async fn changed(&self) {
-        self.changed.notified().await;
-    }
-
-    /// Follows `store` from now on, for as long as this cache lives.
-    pub fn follow(self: &Arc<Self>, store: &Arc<dyn Store>) {
-        self.following
-            .call_once(|| drop(tokio::spawn(poll(Arc::downgrade(self), Arc::clone(store)))));
-    }
-
-    /// Forgets the records that the store no longer has, if it has changed since `revision`.
-    pub async fn refresh(
-        &self,
-        store: &dyn Store,
-        revision: &mut Option<String>,
-    ) -> Result<(), PinError> {
-        let current = Transaction::over(store, Vec::new())
-            .await?
-            .revision()
-            .unwrap_or_default()
-            .to_owned();
-        if revision.as_ref() == Some(&current) {
-            return Ok(());
-        }
-        let accounts = self.write().begin_refresh();
-        for batch in accounts.chunks(BATCH) {
-            let keys = batch
-                .iter()
-                .map(|(issuer, subject)| account_key(issuer, subject));
-            let stored = Transaction::over(store, keys.collect()).await?;
-            for (issuer, subject) in batch {
-                let record = stored.record(issuer, subject).ok();
-                if self.get(issuer, subject).as_deref() != record.as_ref() {
-                    self.write().remove(issuer, subject);
-                }
-            }
-        }
-        *revision = Some(current);
-        self.changed.notify_waiters();
-        Ok(())
-    }
-
-    fn read(&self) -> RwLockReadGuard<'_, CachedRecords> {
-        self.known.read()
-    }
-
-    fn write(&self) -> RwLockWriteGuard<'_, CachedRecords> {
-        self.known.write()
-    }
+/// An [`Account`] for look-ups. It has the same fields in the same order, so it hashes the same.
+#[derive(Hash)]
+struct AccountRef<'a> {
+    issuer: &'a str,
+    subject: &'a str,
 }
 
-impl Default for Cache {
-    fn default() -> Self {
-        let (known, refusals, changed) = Default::default();
+impl PinCache {
+    pub fn new(table: Table) -> Self {
+        let policy = FollowPolicy {
+            subject: "the user pins",
+            consequence: "only known callers are served",
+            outlasts_outage: false,
+            refuses_rollback: false,
+        };
+        let follower = Follower::new(table, RecordCache::new(CACHED_BYTES), policy);
+        // New callers are refused from the first failure on, so that is when the log should say so.
+        follower.set_stale_grace(Duration::ZERO);
         Self {
-            known,
-            refusals,
-            changed,
-            following: Once::new(),
+            follower,
+            refusals: Cache::new(MOST_REFUSALS),
         }
+    }
+
+    /// Returns the cached record of the account that makes `claim`.
+    pub fn get(&self, claim: PinRequest<'_>) -> Option<Arc<Record>> {
+        self.follower.view().get(&AccountRef {
+            issuer: claim.issuer,
+            subject: claim.subject,
+        })
+    }
+
+    /// Call this before reading a record that will be passed to [`insert`](Self::insert).
+    pub fn ticket(&self) -> Ticket {
+        self.follower.view().ticket()
+    }
+
+    /// Caches the record of the account that makes `claim`, which `table` holds as `text`.
+    pub async fn insert(
+        &self,
+        table: &Table,
+        claim: PinRequest<'_>,
+        record: &Arc<Record>,
+        text: Option<&[u8]>,
+        ticket: Ticket,
+    ) {
+        let account = Account {
+            issuer: claim.issuer.to_owned(),
+            subject: claim.subject.to_owned(),
+        };
+        let mut size = claim.issuer.len() + claim.subject.len();
+        for name in record.name.iter().chain(&record.aliases) {
+            size += size_of::<String>() + name.len();
+        }
+        let cached = Cached::new(Arc::clone(record), size, text);
+        self.follower
+            .view()
+            .insert(table, account, cached, ticket)
+            .await;
+    }
+
+    /// Returns the refusal that the same claim got within the last second, if it got one.
+    pub fn recent_refusal(&self, claim: PinRequest<'_>) -> Option<Refusal> {
+        let (time, refusal) = self.refusals.get(&refusal_key(claim))?;
+        (time.elapsed() < REFUSAL_LIFETIME).then_some(refusal)
+    }
+
+    pub fn note_refusal(&self, claim: PinRequest<'_>, refusal: Refusal) {
+        self.refusals
+            .insert(refusal_key(claim), (Instant::now(), refusal));
     }
 }
 
-impl CachedRecords {
-    fn remove(&mut self, issuer: &str, subject: &str) {
-        if let Some(record) = self
-            .records
-            .get_mut(issuer)
-            .and_then(|records| records.remove(subject))
-        {
-            self.bytes -= weight(subject, &record);
-        }
+impl CacheKey for Account {
+    fn from_table_key(key: &str) -> Option<Self> {
+        let (issuer, subject) = parse_account_key(key)?;
+        Some(Self { issuer, subject })
     }
 
-    /// Drops an arbitrary eighth, which spares a warm request from keeping count of who was last seen.
-    fn shed(&mut self) {
-        let mut turn = 0_usize;
-        for records in self.records.values_mut() {
-            records.retain(|subject, record| {
-                turn += 1;
-                let is_dropped = turn.is_multiple_of(8);
-                self.bytes -= if is_dropped {
-                    weight(subject, record)
-                } else {
-                    0
-                };
-                !is_dropped
-            });
-        }
-    }
-
-    fn begin_refresh(&mut self) -> Vec<(String, String)> {
-        self.epoch += 1;
-        let issuers = self.records.iter();
-        issuers
-            .flat_map(|(issuer, all)| all.keys().map(|subject| (issuer.clone(), subject.clone())))
-            .collect()
+    fn to_table_key(&self) -> String {
+        account_key(&self.issuer, &self.subject)
     }
 }
 
-async fn poll(cache: Weak<Cache>, store: Arc<dyn Store>) {
-    let mut revision = None;
-    let mut is_failing = false;
-    loop {
-        sleep(POLL).await;
-        let Some(cache) = cache.upgrade() else { return };
-        let outcome = cache.refresh(&*store, &mut revision).await;
-        match &outcome {
-            Err(error) if !is_failing => {
-                tracing::warn!(
-                    fix = "run `seatgate doctor`",
-                    "only known callers are served: {error}"
-                );
-            }
-            Ok(()) if is_failing => tracing::info!("the user pins can be read again"),
-            _ => {}
-        }
-        is_failing = outcome.is_err();
+impl Equivalent<Account> for AccountRef<'_> {
+    fn equivalent(&self, account: &Account) -> bool {
+        self.issuer == account.issuer && self.subject == account.subject
     }
 }
 
-fn key(claim: PinRequest<'_>) -> [String; 3] {
+fn refusal_key(claim: PinRequest<'_>) -> [String; 3] {
     [claim.issuer, claim.subject, claim.name].map(str::to_owned)
-}
-
-fn weight(subject: &str, record: &Record) -> usize {
-    let names = record
-        .name
-        .iter()
-        .chain(&record.aliases)
-        .map(|name| size_of::<String>() + name.len());
-    ENTRY_OVERHEAD + subject.len() + names.sum::<usize>()
 }

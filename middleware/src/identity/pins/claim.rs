@@ -1,12 +1,15 @@
-//! Which name an account gets, and what has to be written first.
+//! Deciding which name an account gets, and recording that.
+
+use bytes::Bytes;
 
 use super::UserPins;
-use super::record::{ATTEMPTS, Holder, Record, Transaction, account_key, contended, name_key};
-use super::store::PinError;
+use super::record::{NamePin, Record, Transaction, account_key, name_key};
 use crate::identity::names::{looks_mapped, mapped};
 use crate::mcp::refusal::Refusal;
+use crate::store::StoreError;
+use crate::store::retry::{REQUEST_PATIENCE, Retry};
 
-/// One more is refused and none is forgotten, or enough renames would shake off a denial.
+/// A further alias is refused and none is dropped, because otherwise enough renames would shake off a denial.
 pub(super) const MOST_ALIASES: usize = 32;
 const LONGEST_SUBJECT: usize = 2048;
 
@@ -16,27 +19,47 @@ pub(crate) struct PinRequest<'a> {
     pub issuer: &'a str,
     pub subject: &'a str,
     pub name: &'a str,
+    /// Whether accounts at different issuers may share a name.
     pub shared_names: bool,
 }
 
-/// Whether an account is denied. If so it is remembered, and takes no name.
+/// Says whether an account is denied. A denied account is recorded, but no name is pinned to it.
 pub(super) type Denies<'a> = &'a (dyn Fn(&Record) -> bool + Sync);
 
+/// The outcome of a [`PinRequest`].
 pub(super) enum Settled {
-    Recorded(Record),
+    Recorded {
+        record: Record,
+        /// The record as the store holds it.
+        text: Option<Bytes>,
+    },
     Refused(Refusal),
 }
 
+/// The two user ids that a name can become: the name itself, and the name as a profile maps it.
+struct UserIds {
+    plain: String,
+    mapped: String,
+}
+
+impl UserIds {
+    fn contains(&self, id: &str) -> bool {
+        id == self.plain || id == self.mapped
+    }
+}
+
 impl PinRequest<'_> {
+    /// Whether `record` already says all that this request would record.
     pub(super) fn is_met_by(&self, record: &Record, denies: Denies<'_>) -> bool {
         record.knows(self.name) && (record.name.is_some() || denies(record))
     }
 
+    /// Decides the request against the store, and records the result.
     pub(super) async fn settle(
         self,
         pins: &UserPins,
         denies: Denies<'_>,
-    ) -> Result<Settled, PinError> {
+    ) -> Result<Settled, StoreError> {
         if self.subject.len() > LONGEST_SUBJECT {
             return Ok(self.unusable(
                 "its subject is longer than 2048 bytes",
@@ -46,79 +69,83 @@ impl PinRequest<'_> {
         if looks_mapped(self.name) {
             return Ok(self.unusable("it imitates a mapped id", "rename the account"));
         }
-        for _ in 0..ATTEMPTS {
+        let retry = Retry::within(REQUEST_PATIENCE);
+        loop {
             if let Some(settled) = self.attempt(pins, denies).await? {
                 return Ok(settled);
             }
+            retry.pause().await?;
         }
-        Err(contended())
     }
 
-    /// `None` if another writer came first.
+    /// Makes one attempt at [`settle`](Self::settle). Returns `None` if another writer came first.
     async fn attempt(
         self,
         pins: &UserPins,
         denies: Denies<'_>,
-    ) -> Result<Option<Settled>, PinError> {
-        let ids = [self.name.to_owned(), mapped(self.name)];
-        let on_nodes = match &pins.nodes {
-            Some(nodes) => nodes.around(self.holder(self.name), ids.clone()).await?,
-            None => Vec::new(),
+    ) -> Result<Option<Settled>, StoreError> {
+        let ids = UserIds {
+            plain: self.name.to_owned(),
+            mapped: mapped(self.name),
         };
+        let mut on_nodes = Vec::new();
+        if let Some(nodes) = &pins.nodes {
+            let both = [ids.plain.clone(), ids.mapped.clone()];
+            on_nodes = nodes.related_to(self.pin_on(self.name), both).await?;
+        }
         let (own_nodes, other_nodes): (Vec<_>, Vec<_>) =
             on_nodes.into_iter().partition(|pin| self.owns(pin));
-        let names = ids.iter().chain(own_nodes.iter().map(|pin| &pin.name));
-        let keys = names
-            .map(|name| name_key(name))
-            .chain([account_key(self.issuer, self.subject)]);
-        let mut change = Transaction::over(&*pins.store, keys.collect()).await?;
-        let mut record = change.record(self.issuer, self.subject)?;
+
+        let mut keys = vec![
+            account_key(self.issuer, self.subject),
+            name_key(&ids.plain),
+            name_key(&ids.mapped),
+        ];
+        keys.extend(own_nodes.iter().map(|pin| name_key(&pin.name)));
+        let mut transaction = Transaction::over(&pins.table, keys).await?;
+        let mut record = transaction.record(self.issuer, self.subject)?;
         if self.is_met_by(&record, denies) {
-            return Ok(Some(Settled::Recorded(record)));
+            let text = transaction.record_text(self.issuer, self.subject);
+            return Ok(Some(Settled::Recorded { record, text }));
         }
 
         if !denies(&record) {
-            // The graph knows a mapped id and not the name behind it, until the account shows that name.
-            let had = record.name.clone().or_else(|| {
-                let current = own_nodes.iter().find(|pin| ids.contains(&pin.name));
-                current.or(own_nodes.first()).map(|pin| pin.name.clone())
-            });
-            let name = had
-                .as_deref()
-                .filter(|had| *had != ids[1])
-                .unwrap_or(self.name);
-            let holders = [
-                change.holders(&ids[0])?,
-                change.holders(&ids[1])?,
-                other_nodes,
-            ]
-            .concat();
-            // The new name of a renamed account counts too, since an allowlist may have let it in by that.
-            let is_its_own = had.is_some() && name == self.name;
-            let mut rivals = holders
+            let earlier_name = earlier_name(&record, &own_nodes, &ids);
+            let name = match &earlier_name {
+                // The graph knows only a mapped id, and not the name behind it, until the account shows that name.
+                Some(earlier) if *earlier != ids.mapped => earlier,
+                _ => self.name,
+            };
+            // The new name of a renamed account is checked too, since an allowlist may have admitted it by that name.
+            let holds_it_already = earlier_name.is_some() && name == self.name;
+            let mut rival = transaction
+                .pins_on(&ids.plain)?
                 .into_iter()
-                .filter(|other| self.is_rival(other, &ids, is_its_own));
-            let mut rival = rivals.next();
+                .chain(transaction.pins_on(&ids.mapped)?)
+                .chain(other_nodes)
+                .find(|other| self.is_rival(other, ids.contains(&other.name), holds_it_already));
+            // A name that comes from the graph may meanwhile be someone else's in this store.
             if rival.is_none() && record.name.is_none() && name != self.name {
-                let id = [name.to_owned()];
-                rival = change
-                    .holders(name)?
+                rival = transaction
+                    .pins_on(name)?
                     .into_iter()
-                    .find(|other| self.is_rival(other, &id, true));
+                    .find(|other| self.is_rival(other, other.name == name, true));
             }
             if let Some(rival) = rival {
                 return Ok(Some(self.collision(&rival)));
             }
             if record.name.as_deref() != Some(name) {
-                change.add_holder(self.holder(name))?;
-                record.hold(name);
+                transaction.add_pin(self.pin_on(name))?;
+                record.set_name(name);
             }
         }
-        record.note(self.name);
-        own_nodes
-            .iter()
-            .filter(|pin| pin.name != ids[1])
-            .for_each(|pin| record.note(&pin.name));
+
+        record.add_alias(self.name);
+        for pin in &own_nodes {
+            if pin.name != ids.mapped {
+                record.add_alias(&pin.name);
+            }
+        }
         if record.aliases.len() > MOST_ALIASES {
             let fix =
                 "go back to an earlier name, or shorten its aliases with `seatgate identity pin`";
@@ -126,40 +153,48 @@ impl PinRequest<'_> {
                 self.unusable("the account has had too many names", fix),
             ));
         }
-        change.set_record(self.issuer, self.subject, &record);
+        transaction.set_record(self.issuer, self.subject, &record);
+        let text = transaction.record_text(self.issuer, self.subject);
         if pins.is_read_only {
             tracing::debug!(received = ?self.name, "this name is new, and a real request would record it");
-        } else if change.commit().await? {
+        } else if transaction.commit(self.issuer, self.subject).await? {
             let name = record.name.as_deref().unwrap_or_default();
             tracing::info!(?name, seen_as = ?self.name, subject = ?self.subject, "recorded an account");
         } else {
             return Ok(None);
         }
-        Ok(Some(Settled::Recorded(record)))
+        Ok(Some(Settled::Recorded { record, text }))
     }
 
-    /// A name in another case is taken too, unless the account held its own spelling already.
-    fn is_rival(&self, other: &Holder, ids: &[String], is_its_own: bool) -> bool {
-        match (self.owns(other), ids.contains(&other.name)) {
-            (true, _) => false,
-            (false, true) => !self.shared_names || other.issuer == self.issuer,
-            (false, false) => !is_its_own,
+    /// Whether the pin `other`, on the wanted name in some case, stands in this account's way.
+    ///
+    /// Another account's pin on the same spelling does, unless names are shared and it is at another issuer. Its pin
+    /// on another spelling does too, unless this account `holds_it_already` in its own spelling.
+    fn is_rival(&self, other: &NamePin, is_same_spelling: bool, holds_it_already: bool) -> bool {
+        if self.owns(other) {
+            false
+        } else if is_same_spelling {
+            !self.shared_names || other.issuer == self.issuer
+        } else {
+            !holds_it_already
         }
     }
 
-    fn owns(&self, holder: &Holder) -> bool {
-        holder.is(self.issuer, self.subject)
+    fn owns(&self, pin: &NamePin) -> bool {
+        pin.belongs_to(self.issuer, self.subject)
     }
 
-    fn holder(&self, name: &str) -> Holder {
-        Holder {
+    /// Makes a pin of `name` to this account.
+    fn pin_on(&self, name: &str) -> NamePin {
+        NamePin {
             name: name.to_owned(),
             issuer: self.issuer.to_owned(),
             subject: self.subject.to_owned(),
         }
     }
 
-    fn collision(&self, rival: &Holder) -> Settled {
+    /// Logs that the name is pinned to `rival`, and refuses the request.
+    fn collision(&self, rival: &NamePin) -> Settled {
         let what = if rival.issuer == self.issuer {
             "subject"
         } else {
@@ -179,8 +214,19 @@ impl PinRequest<'_> {
         Settled::Refused(Refusal::IdentityCollision)
     }
 
+    /// Logs why the account cannot be pinned, and refuses the request.
     fn unusable(&self, why: &str, fix: &str) -> Settled {
         tracing::info!(received = ?self.name, fix, "a user id is unusable: {why}");
         Settled::Refused(Refusal::UnusableIdentity)
     }
+}
+
+/// Finds the name that an account has already: in its record, or else on one of its nodes in the graph. Among nodes,
+/// the one that matches its present name comes first.
+fn earlier_name(record: &Record, own_nodes: &[NamePin], ids: &UserIds) -> Option<String> {
+    if record.name.is_some() {
+        return record.name.clone();
+    }
+    let matching = own_nodes.iter().find(|pin| ids.contains(&pin.name));
+    Some(matching.or(own_nodes.first())?.name.clone())
 }

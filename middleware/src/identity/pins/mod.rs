@@ -1,4 +1,4 @@
-//! Keeps each user id with the account that first held it, and each account with its first user id.
+//! User pins, which keep each user id with the account that first held it, and each account with its first user id.
 #![cfg_attr(
     not(any(feature = "sqlite", feature = "redis")),
     allow(dead_code, reason = "there is no store")
@@ -6,15 +6,8 @@
 
 mod cache;
 mod claim;
-#[cfg(feature = "sqlite")]
-mod file;
 mod operator;
 mod record;
-#[cfg(feature = "redis")]
-mod redis;
-#[cfg(feature = "sqlite")]
-pub(crate) mod sql;
-pub(crate) mod store;
 #[cfg(test)]
 #[cfg(feature = "graph")]
 mod tests;
@@ -22,18 +15,36 @@ mod tests;
 use std::fmt;
 use std::sync::Arc;
 
-pub use operator::PinnedAccount;
-pub use store::PinError;
+pub use operator::{PinChange, PinnedAccount};
 
-use self::cache::Cache;
+use self::cache::PinCache;
 pub(super) use self::claim::PinRequest;
 use self::claim::{Denies, Settled};
-pub(crate) use self::record::Holder;
 pub(super) use self::record::Record;
-use self::store::{NodePins, Store};
+pub(crate) use self::record::{NamePin, STAMP_KEY};
+#[cfg(feature = "sqlite")]
+use crate::base::error::ConfigError;
 use crate::mcp::refusal::Refusal;
+use crate::store::backend::StoreFuture;
+#[cfg(feature = "sqlite")]
+use crate::store::sqlite::{Access, FileFormat, SqliteFile};
+use crate::store::table::Table;
 
-/// Who first held each user id. Give it to [`Sources::user_pins`](crate::Sources::user_pins).
+/// The SQLite table of the pins, in a file of their own or in an identity graph.
+#[cfg(feature = "sqlite")]
+pub(crate) const SQL_TABLE: &str = "SeatgateUserPins";
+
+#[cfg(feature = "sqlite")]
+const FILE_FORMAT: FileFormat = FileFormat {
+    content: "user pins",
+    setting: "user_pins",
+    application_id: i32::from_be_bytes(*b"SGUP"),
+    table: SQL_TABLE,
+    has_write_ahead_log: false,
+    migration: None,
+};
+
+/// The record of who first held each user id. Give it to [`Sources::user_pins`](crate::Sources::user_pins).
 ///
 /// An account is an issuer and a subject. Its first admitted request pins its user id. From then on nobody
 /// else gets that id, the account keeps it through renames at its provider, and a denial of any name that the
@@ -41,14 +52,55 @@ use crate::mcp::refusal::Refusal;
 #[derive(Clone)]
 #[must_use]
 pub struct UserPins {
-    store: Arc<dyn Store>,
+    table: Table,
     nodes: Option<Arc<dyn NodePins>>,
-    cache: Arc<Cache>,
+    cache: Arc<PinCache>,
     is_read_only: bool,
 }
 
+/// The pins on an identity graph's nodes. Their names are user ids, which a profile may have mapped.
+pub(crate) trait NodePins: Send + Sync + 'static {
+    /// Finds the pins of the account of `claimant`, and the pins on either of `ids` in any case.
+    fn related_to(&self, claimant: NamePin, ids: [String; 2]) -> StoreFuture<'_, Vec<NamePin>>;
+
+    fn all(&self) -> StoreFuture<'_, Vec<NamePin>>;
+
+    /// Removes these pins from their nodes.
+    fn release(&self, pins: Vec<NamePin>) -> StoreFuture<'_, ()>;
+}
+
 impl UserPins {
-    /// Gives the verdicts that it would give, and records nothing.
+    /// Keeps pins in the SQLite file at `path`, which is created with mode 0600 if there is none. Processes on one
+    /// machine may share it. This blocks, so call it at start.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be written, holds something else, or has a later format.
+    #[cfg(feature = "sqlite")]
+    pub fn open(path: impl AsRef<std::path::Path>) -> Result<Self, ConfigError> {
+        let file = SqliteFile::open(path.as_ref(), &FILE_FORMAT, Access::ReadWrite)?;
+        Ok(Self::new(Table::new(file, STAMP_KEY)))
+    }
+
+    /// Opens the SQLite file at `path` [`read_only`](Self::read_only). A missing file counts as empty, and is not
+    /// created.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be read, holds something else, or has a later format.
+    #[cfg(feature = "sqlite")]
+    pub fn open_read_only(path: impl AsRef<std::path::Path>) -> Result<Self, ConfigError> {
+        let file = SqliteFile::open(path.as_ref(), &FILE_FORMAT, Access::ReadOnly)?;
+        Ok(Self::new(Table::new(file, STAMP_KEY)).read_only())
+    }
+
+    /// Keeps pins in Redis, which must persist them.
+    #[cfg(feature = "redis")]
+    pub fn in_redis(redis: &crate::store::redis::Redis) -> Self {
+        Self::new(redis.table(&["pins"], STAMP_KEY))
+    }
+
+    /// Makes these pins give the same verdicts as before, but record nothing.
     pub fn read_only(self) -> Self {
         Self {
             is_read_only: true,
@@ -56,11 +108,20 @@ impl UserPins {
         }
     }
 
-    pub(crate) fn new(store: impl Store) -> Self {
+    /// Starts following the store now, and not at the first request.
+    ///
+    /// # Panics
+    ///
+    /// Panics outside a Tokio runtime.
+    pub fn follow(&self) {
+        self.cache.follower.start();
+    }
+
+    pub(crate) fn new(table: Table) -> Self {
         Self {
-            store: Arc::new(store),
+            cache: Arc::new(PinCache::new(table.clone())),
+            table,
             nodes: None,
-            cache: Arc::default(),
             is_read_only: false,
         }
     }
@@ -73,23 +134,23 @@ impl UserPins {
         }
     }
 
-    /// What is known of the account, once its claim is recorded. It takes no name if `denies` holds for what
-    /// was known before.
+    /// Records the account's claim to its name, and returns what is known of the account. If `denies` holds for what
+    /// was known before, the name is only noted as an alias.
     pub(super) async fn settle(
         &self,
         claim: PinRequest<'_>,
         denies: impl Fn(&Record) -> bool + Sync,
     ) -> Result<Arc<Record>, Refusal> {
-        match self.cache.get(claim.issuer, claim.subject) {
+        match self.cache.get(claim) {
             Some(record) if claim.is_met_by(&record, &denies) => Ok(record),
             // Boxed, so that the many requests that never get here do not carry its state.
             _ => Box::pin(self.ask_store(claim, &denies)).await,
         }
     }
 
-    /// Resolves when a known account's record has changed.
+    /// Resolves when a known account's record may have changed.
     pub(super) async fn changed(&self) {
-        self.cache.changed().await;
+        self.cache.follower.changed().await;
     }
 
     async fn ask_store(
@@ -100,19 +161,20 @@ impl UserPins {
         if let Some(refusal) = self.cache.recent_refusal(claim) {
             return Err(refusal);
         }
-        let epoch = self.cache.epoch();
+        let ticket = self.cache.ticket();
         match claim.settle(self, denies).await {
-            Ok(Settled::Recorded(record)) => {
+            Ok(Settled::Recorded { record, text }) => {
                 let record = Arc::new(record);
                 if !self.is_read_only {
+                    self.follow();
                     self.cache
-                        .insert(claim.issuer, claim.subject, Arc::clone(&record), epoch);
-                    self.cache.follow(&self.store);
+                        .insert(&self.table, claim, &record, text.as_deref(), ticket)
+                        .await;
                 }
                 Ok(record)
             }
             Ok(Settled::Refused(refusal)) => {
-                self.cache.refuse(claim, refusal.clone());
+                self.cache.note_refusal(claim, refusal.clone());
                 Err(refusal)
             }
             Err(error) => {
@@ -129,7 +191,7 @@ impl UserPins {
 impl fmt::Debug for UserPins {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("UserPins")
-            .field("store", &self.store.place())
+            .field("table", &self.table)
             .finish_non_exhaustive()
     }
 }

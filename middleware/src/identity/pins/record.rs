@@ -1,47 +1,50 @@
-//! The stored format, and a set of changes to it that is written all or not at all.
+//! The stored format of user pins, and a transaction over it.
 //!
 //! | Key | Value |
 //! |---|---|
 //! | `format` | `1` |
-//! | `revision` | Random. It changes when a record that a gateway may remember does. |
+//! | `revision` | The table's stamp. It changes when a record that a gateway may have cached does. |
 //! | `account:["<issuer>","<subject>"]` | A [`Record`] |
-//! | `name:<name, case-folded>` | A list of [`Holder`]s |
+//! | `name:<name, case-folded>` | A list of [`NamePin`]s |
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use unicase::UniCase;
 
-use super::store::{PinError, Store, Swap};
+use crate::store::backend::Swap;
+use crate::store::log::Receipt;
+use crate::store::table::Table;
+use crate::store::{ErrorKind, StoreError, Written};
 
-pub(super) const FORMAT_KEY: &str = "format";
-const REVISION_KEY: &str = "revision";
+pub(crate) const STAMP_KEY: &str = "revision";
+const FORMAT_KEY: &str = "format";
 const FORMAT: &str = "1";
-const ACCOUNT: &str = "account:";
-const NAME: &str = "name:";
-/// How often a change is worked out again after another writer came first.
-pub(super) const ATTEMPTS: usize = 8;
+const ACCOUNT_PREFIX: &str = "account:";
+const NAME_PREFIX: &str = "name:";
 
 /// What is known of one account.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Record {
-    /// The name that it enters under. Someone who was only ever denied has none.
+    /// The name that the account enters under. Someone who was only ever denied has none.
     pub name: Option<String>,
-    /// The other names that it was seen with. They count for denials alone.
+    /// The other names that the account was seen with. They count for denials alone.
     pub aliases: Vec<String>,
 }
 
-/// An account's hold on a name.
+/// One name, pinned to one account.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Holder {
+pub(crate) struct NamePin {
     pub name: String,
     pub issuer: String,
     pub subject: String,
 }
 
 impl Record {
+    /// Whether `name` is the account's name or one of its aliases, in any case.
     pub fn knows(&self, name: &str) -> bool {
         self.name
             .iter()
@@ -49,188 +52,225 @@ impl Record {
             .any(|known| known == name || unicase::eq(known.as_str(), name))
     }
 
-    pub fn note(&mut self, name: &str) {
+    /// Adds `name` to the aliases, unless it is known already.
+    pub fn add_alias(&mut self, name: &str) {
         if !self.knows(name) {
             self.aliases.push(name.to_owned());
         }
     }
 
-    pub fn hold(&mut self, name: &str) {
+    /// Makes `name` the name that the account enters under.
+    pub fn set_name(&mut self, name: &str) {
         self.aliases
             .retain(|alias| !unicase::eq(alias.as_str(), name));
         self.name = Some(name.to_owned());
     }
 }
 
-impl Holder {
-    pub fn is(&self, issuer: &str, subject: &str) -> bool {
+impl NamePin {
+    pub fn belongs_to(&self, issuer: &str, subject: &str) -> bool {
         self.issuer == issuer && self.subject == subject
     }
 }
 
-/// Part of a store as it was read, and the changes to it.
+/// Part of the table as it was read, and changes to it that are written all or not at all.
 pub(super) struct Transaction<'a> {
-    store: &'a dyn Store,
-    read: BTreeMap<String, Option<String>>,
-    written: BTreeMap<String, Option<String>>,
+    table: &'a Table,
+    read: BTreeMap<String, Option<Bytes>>,
+    written: BTreeMap<String, Option<Bytes>>,
 }
 
 impl<'a> Transaction<'a> {
-    pub async fn over(store: &'a dyn Store, keys: Vec<String>) -> Result<Self, PinError> {
-        let keys = [keys, vec![FORMAT_KEY.to_owned(), REVISION_KEY.to_owned()]].concat();
-        let values = store.read(keys.clone()).await?;
-        Self::new(store, keys.into_iter().zip(values).collect())
+    /// Begins a transaction that has read `keys`. Any other key counts as absent.
+    pub async fn over(table: &'a Table, mut keys: Vec<String>) -> Result<Self, StoreError> {
+        keys.push(FORMAT_KEY.to_owned());
+        let values = table.read(keys.clone()).await?;
+        Self::new(table, keys.into_iter().zip(values).collect())
     }
 
-    pub async fn over_all(store: &'a dyn Store) -> Result<Self, PinError> {
-        Self::new(
-            store,
-            store
-                .read_all()
-                .await?
-                .into_iter()
-                .map(|(key, value)| (key, Some(value)))
-                .collect(),
-        )
+    /// Begins a transaction that has read every account and name.
+    pub async fn over_all(table: &'a Table) -> Result<Self, StoreError> {
+        let mut read = BTreeMap::new();
+        for (key, value) in table.read_all("").await? {
+            if key == FORMAT_KEY || key.starts_with(ACCOUNT_PREFIX) || key.starts_with(NAME_PREFIX)
+            {
+                read.insert(key, Some(value));
+            }
+        }
+        Self::new(table, read)
     }
 
-    pub fn revision(&self) -> Option<&str> {
-        self.text(REVISION_KEY)
-    }
-
-    pub fn record(&self, issuer: &str, subject: &str) -> Result<Record, PinError> {
+    pub fn record(&self, issuer: &str, subject: &str) -> Result<Record, StoreError> {
         self.get(&account_key(issuer, subject))
     }
 
-    /// Those who hold `name` in any case.
-    pub fn holders(&self, name: &str) -> Result<Vec<Holder>, PinError> {
+    /// Returns an account's record as it is stored, or will be after the commit.
+    pub fn record_text(&self, issuer: &str, subject: &str) -> Option<Bytes> {
+        self.text(&account_key(issuer, subject)).cloned()
+    }
+
+    /// Lists the pins on `name` in any case.
+    pub fn pins_on(&self, name: &str) -> Result<Vec<NamePin>, StoreError> {
         self.get(&name_key(name))
     }
 
-    /// The issuer and subject of each account that was read.
-    pub fn accounts(&self) -> Result<Vec<(String, String)>, PinError> {
-        let accounts = self.read.keys().filter_map(|key| key.strip_prefix(ACCOUNT));
-        accounts
-            .map(|account| self.parse(account, account))
-            .collect()
+    /// Lists the issuer and subject of each account that was read.
+    pub fn accounts(&self) -> Result<Vec<(String, String)>, StoreError> {
+        let mut accounts = Vec::new();
+        for key in self.read.keys() {
+            if let Some(account) = key.strip_prefix(ACCOUNT_PREFIX) {
+                accounts.push(self.parse(key, account.as_bytes())?);
+            }
+        }
+        Ok(accounts)
     }
 
-    pub fn all_holders(&self) -> Result<Vec<Holder>, PinError> {
-        let lists = self
-            .read
-            .keys()
-            .filter(|key| key.starts_with(NAME))
-            .map(|key| self.get(key));
-        Ok(lists.collect::<Result<Vec<Vec<Holder>>, _>>()?.concat())
+    /// Lists the pins on every name that was read.
+    pub fn all_pins(&self) -> Result<Vec<NamePin>, StoreError> {
+        let mut pins = Vec::new();
+        for key in self.read.keys() {
+            if key.starts_with(NAME_PREFIX) {
+                pins.extend(self.get::<Vec<NamePin>>(key)?);
+            }
+        }
+        Ok(pins)
     }
 
+    /// Sets an account's record. An empty record is deleted.
     pub fn set_record(&mut self, issuer: &str, subject: &str, record: &Record) {
-        let value = (*record != Record::default()).then(|| json!(record).to_string());
-        self.written.insert(account_key(issuer, subject), value);
+        let text = if *record == Record::default() {
+            None
+        } else {
+            Some(json!(record).to_string().into())
+        };
+        self.written.insert(account_key(issuer, subject), text);
     }
 
-    pub fn add_holder(&mut self, holder: Holder) -> Result<(), PinError> {
-        let key = name_key(&holder.name);
-        let mut holders = self.holders(&holder.name)?;
-        if !holders.contains(&holder) {
-            holders.push(holder);
-            self.written.insert(key, Some(json!(holders).to_string()));
+    pub fn add_pin(&mut self, pin: NamePin) -> Result<(), StoreError> {
+        let mut pins = self.pins_on(&pin.name)?;
+        if !pins.contains(&pin) {
+            let key = name_key(&pin.name);
+            pins.push(pin);
+            self.set_pins(key, &pins);
         }
         Ok(())
     }
 
-    pub fn remove_holder(&mut self, holder: &Holder) -> Result<(), PinError> {
-        let mut holders = self.holders(&holder.name)?;
-        holders.retain(|other| other != holder);
-        self.written.insert(
-            name_key(&holder.name),
-            (!holders.is_empty()).then(|| json!(holders).to_string()),
-        );
+    pub fn remove_pin(&mut self, pin: &NamePin) -> Result<(), StoreError> {
+        let mut pins = self.pins_on(&pin.name)?;
+        pins.retain(|other| other != pin);
+        self.set_pins(name_key(&pin.name), &pins);
         Ok(())
     }
 
-    /// Returns false, and writes nothing, if another writer has changed what was read.
-    pub async fn commit(mut self) -> Result<bool, PinError> {
-        let old = |key: &str| self.read.get(key).cloned().flatten();
-        // A new account is in nobody's memory, so first requests do not make every gateway look again.
-        let is_news = old(REVISION_KEY).is_none()
-            || self
-                .written
-                .keys()
-                .any(|key| key.starts_with(ACCOUNT) && old(key).is_some());
-        if is_news {
-            let revision =
-                getrandom::u64().map_err(|error| PinError::Unavailable(error.to_string()))?;
-            self.written
-                .insert(REVISION_KEY.to_owned(), Some(format!("{revision:016x}")));
+    /// Commits a request's changes to the record of one account, and waits for Redis's replicas to have them. Returns
+    /// false if the request has to be decided again, because another writer came first or a failover lost the write.
+    pub async fn commit(self, issuer: &str, subject: &str) -> Result<bool, StoreError> {
+        let table = self.table;
+        let key = account_key(issuer, subject);
+        // A new account is in nobody's cache, so its first request need not make every gateway look again.
+        let is_new_account = self.old_text(&key).is_none();
+        let has_stamp = self.old_text(FORMAT_KEY).is_some();
+        let receipt = match self.text(&key).cloned() {
+            Some(value) if is_new_account && has_stamp => {
+                let outcome = table.write_quietly(self.into_swaps()).await?;
+                outcome.done().map(|()| Receipt { key, value })
+            }
+            _ => self.commit_and_announce().await?,
+        };
+        if receipt.is_none() {
+            return Ok(false);
         }
-        self.written
-            .insert(FORMAT_KEY.to_owned(), Some(FORMAT.to_owned()));
-        let unchanged = self
-            .read
-            .iter()
-            .filter(|(key, _)| !self.written.contains_key(*key));
-        let swaps = self.written.iter().chain(unchanged);
-        let swaps = swaps.map(|(key, new)| Swap {
-            key: key.clone(),
-            old: old(key),
-            new: new.clone(),
-        });
-        self.store.swap(swaps.collect()).await
+        let confirmed = table.confirm(receipt, ()).await;
+        Ok(confirmed.map(Written::log_warning).is_ok())
     }
 
-    fn new(store: &'a dyn Store, read: BTreeMap<String, Option<String>>) -> Result<Self, PinError> {
-        check_format(
-            &store.place(),
-            read.get(FORMAT_KEY).and_then(Option::as_deref),
-        )?;
+    /// Commits, and tells every gateway. Returns `None`, and writes nothing, if another writer has changed what was read.
+    pub async fn commit_and_announce(self) -> Result<Option<Receipt>, StoreError> {
+        Ok(self.table.announce(self.into_swaps()).await?.done())
+    }
+
+    fn new(table: &'a Table, read: BTreeMap<String, Option<Bytes>>) -> Result<Self, StoreError> {
+        if let Some(Some(format)) = read.get(FORMAT_KEY)
+            && format != FORMAT
+        {
+            let message = format!(
+                "the user pins in {table} have format {:?}, and this release knows only {FORMAT}: upgrade to a \
+                 newer release",
+                String::from_utf8_lossy(format)
+            );
+            return Err(StoreError::new(ErrorKind::Damaged, message));
+        }
         Ok(Self {
-            store,
+            table,
             read,
             written: BTreeMap::new(),
         })
     }
 
-    fn text(&self, key: &str) -> Option<&str> {
+    /// Makes a swap for every key that was written, and a condition of every key that was only read.
+    fn into_swaps(mut self) -> Vec<Swap> {
         self.written
-            .get(key)
-            .or_else(|| self.read.get(key))?
-            .as_deref()
+            .insert(FORMAT_KEY.to_owned(), Some(FORMAT.into()));
+        let mut swaps = Vec::new();
+        for (key, new) in self.written {
+            let old = self.read.remove(&key).flatten();
+            swaps.push(Swap { key, old, new });
+        }
+        for (key, old) in self.read {
+            let new = old.clone();
+            swaps.push(Swap { key, old, new });
+        }
+        swaps
     }
 
-    fn get<T: DeserializeOwned + Default>(&self, key: &str) -> Result<T, PinError> {
-        self.text(key)
-            .map_or_else(|| Ok(T::default()), |text| self.parse(key, text))
+    fn set_pins(&mut self, key: String, pins: &[NamePin]) {
+        let text = if pins.is_empty() {
+            None
+        } else {
+            Some(json!(pins).to_string().into())
+        };
+        self.written.insert(key, text);
     }
 
-    fn parse<T: DeserializeOwned>(&self, key: &str, text: &str) -> Result<T, PinError> {
-        serde_json::from_str(text).map_err(|error| {
-            let place = self.store.place();
-            PinError::Invalid(format!(
-                "{key:?} in {place} is damaged ({error}): restore it from a backup"
-            ))
+    fn old_text(&self, key: &str) -> Option<&Bytes> {
+        self.read.get(key)?.as_ref()
+    }
+
+    fn text(&self, key: &str) -> Option<&Bytes> {
+        match self.written.get(key) {
+            Some(new) => new.as_ref(),
+            None => self.old_text(key),
+        }
+    }
+
+    fn get<T: DeserializeOwned + Default>(&self, key: &str) -> Result<T, StoreError> {
+        match self.text(key) {
+            Some(text) => self.parse(key, text),
+            None => Ok(T::default()),
+        }
+    }
+
+    fn parse<T: DeserializeOwned>(&self, key: &str, text: &[u8]) -> Result<T, StoreError> {
+        serde_json::from_slice(text).map_err(|error| {
+            let message = format!(
+                "{key:?} in {} is damaged ({error}): restore it from a backup",
+                self.table
+            );
+            StoreError::new(ErrorKind::Damaged, message).caused_by(error)
         })
     }
 }
 
-pub(super) fn check_format(place: &str, format: Option<&str>) -> Result<(), PinError> {
-    match format {
-        None | Some(FORMAT) => Ok(()),
-        Some(other) => Err(PinError::Invalid(format!(
-            "the user pins in {place} have format {other:?}, and this release knows only {FORMAT}: upgrade to \
-             a newer release"
-        ))),
-    }
-}
-
-pub(super) fn contended() -> PinError {
-    PinError::Unavailable("other writers kept changing them".to_owned())
-}
-
 pub(super) fn account_key(issuer: &str, subject: &str) -> String {
-    format!("{ACCOUNT}{}", json!([issuer, subject]))
+    format!("{ACCOUNT_PREFIX}{}", json!([issuer, subject]))
+}
+
+/// Reads the issuer and subject from a key that [`account_key`] made.
+pub(super) fn parse_account_key(key: &str) -> Option<(String, String)> {
+    serde_json::from_str(key.strip_prefix(ACCOUNT_PREFIX)?).ok()
 }
 
 pub(super) fn name_key(name: &str) -> String {
-    format!("{NAME}{}", UniCase::new(name).to_folded_case())
+    format!("{NAME_PREFIX}{}", UniCase::new(name).to_folded_case())
 }

@@ -15,7 +15,7 @@ use crate::base::body::Body;
 use crate::base::scheduler::{SHORT, Scheduler};
 use crate::base::share::Holder;
 use crate::mcp::refusal::Refusal;
-use crate::sign_in::GrantError;
+use crate::store::StoreError;
 
 const LARGEST: usize = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -116,8 +116,8 @@ impl Incoming {
     }
 }
 
-impl From<GrantError> for Refusal {
-    fn from(error: GrantError) -> Self {
+impl From<StoreError> for Refusal {
+    fn from(error: StoreError) -> Self {
         tracing::error!(%error, fix = "check `store` in [sign_in]", "a sign-in request failed");
         Self::StoreUnavailable
     }

@@ -8,11 +8,11 @@ use super::{Endpoints, OAuthError, json};
 use crate::base::body::Body;
 use crate::base::clock;
 use crate::mcp::refusal::Refusal;
-use crate::sign_in::GrantError;
 use crate::sign_in::grant::Grant;
 use crate::sign_in::grants::Loaded;
 use crate::sign_in::keys::{ACCESS, CODE, GrantId, REFRESH, digest, encode, is_same};
 use crate::sign_in::redirects::Redirect;
+use crate::store::StoreError;
 
 const PARAMETERS: [&str; 7] = [
     "grant_type",
@@ -105,7 +105,7 @@ impl Endpoints {
         loaded: &mut Loaded,
         scopes: Vec<String>,
         presented: Option<&str>,
-    ) -> Result<Option<Response<Body>>, GrantError> {
+    ) -> Result<Option<Response<Body>>, StoreError> {
         let server = &self.server;
         let now = clock::unix();
         let scope = scopes.join(" ");
@@ -192,8 +192,8 @@ impl Endpoints {
     }
 }
 
-impl From<GrantError> for OAuthError {
-    fn from(error: GrantError) -> Self {
+impl From<StoreError> for OAuthError {
+    fn from(error: StoreError) -> Self {
         Refusal::from(error).into()
     }
 }

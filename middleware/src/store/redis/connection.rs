@@ -12,7 +12,7 @@ use redis::{AsyncConnectionConfig, Client, RedisError, RedisResult};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::UntrustedServer;
+use super::failover::UntrustedServer;
 use super::sentinel::Sentinels;
 
 /// After a failed attempt to connect, callers get its error for this long and do not dial.
@@ -26,9 +26,9 @@ const SENTINEL_PATIENCE: Duration = Duration::from_millis(500);
 /// Why Redis gave no answer. It holds no password.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{text}")]
-pub(crate) struct Failure {
+pub(crate) struct RedisFailure {
     text: String,
-    pub unfit: Option<UntrustedServer>,
+    pub(super) untrusted: Option<UntrustedServer>,
 }
 
 pub(super) struct Connection {
@@ -39,7 +39,7 @@ pub(super) struct Connection {
     timeout: Duration,
     open: ArcSwapOption<MultiplexedConnection>,
     /// Held while dialling. Holds the last failure to connect.
-    dialling: Mutex<Option<(Instant, Failure)>>,
+    dialling: Mutex<Option<(Instant, RedisFailure)>>,
     /// When the latest renewal began. Held until it ends.
     renewed: Arc<Mutex<Instant>>,
 }
@@ -96,7 +96,10 @@ impl Connection {
         }
     }
 
-    pub async fn ask<T, F>(&self, send: impl Fn(MultiplexedConnection) -> F) -> Result<T, Failure>
+    pub async fn ask<T, F>(
+        &self,
+        send: impl Fn(MultiplexedConnection) -> F,
+    ) -> Result<T, RedisFailure>
     where
         F: Future<Output = RedisResult<T>>,
     {
@@ -110,10 +113,9 @@ impl Connection {
                     Ok(answer) => return Ok(answer),
                     Err(error) => error,
                 };
-                if error
-                    .code()
-                    .is_none_or(|code| code == "NOAUTH" || UntrustedServer::of(code).is_some())
-                {
+                if error.code().is_none_or(|code| {
+                    code == "NOAUTH" || UntrustedServer::from_code(code).is_some()
+                }) {
                     self.forget(connection);
                 }
                 // A connection that was closed while idle only shows it when it is used.
@@ -131,11 +133,14 @@ impl Connection {
                 self.address(),
                 self.timeout
             );
-            Err(Failure { text, unfit: None })
+            Err(RedisFailure {
+                text,
+                untrusted: None,
+            })
         })
     }
 
-    async fn connection(&self) -> Result<Arc<MultiplexedConnection>, Failure> {
+    async fn connection(&self) -> Result<Arc<MultiplexedConnection>, RedisFailure> {
         if let Some(connection) = self.open.load_full() {
             return Ok(connection);
         }
@@ -181,11 +186,11 @@ impl Connection {
     }
 
     /// A server that does not know `AUTH` quotes its arguments back.
-    fn failure(&self, error: &RedisError) -> Failure {
-        if let Some(unfit) = error.code().and_then(UntrustedServer::of) {
-            return Failure {
-                text: format!("Redis at {} {}", self.address(), unfit.cause()),
-                unfit: Some(unfit),
+    fn failure(&self, error: &RedisError) -> RedisFailure {
+        if let Some(untrusted) = error.code().and_then(UntrustedServer::from_code) {
+            return RedisFailure {
+                text: format!("Redis at {} {}", self.address(), untrusted.cause()),
+                untrusted: Some(untrusted),
             };
         }
         let mut cause = error.to_string();
@@ -199,9 +204,9 @@ impl Connection {
         for password in passwords.filter(|password| !password.is_empty()) {
             cause = cause.replace(password, "[password]");
         }
-        Failure {
+        RedisFailure {
             text: format!("Redis at {} failed: {cause}", self.address()),
-            unfit: None,
+            untrusted: None,
         }
     }
 }

@@ -3,6 +3,7 @@
 mod connection;
 mod durability;
 mod failover;
+mod hash;
 mod sentinel;
 
 use std::fmt;
@@ -18,8 +19,7 @@ use rustls::pki_types::pem::PemObject;
 use secrecy::{ExposeSecret, SecretString};
 
 use self::connection::Connection;
-pub(crate) use self::connection::Failure as RedisFailure;
-pub(crate) use self::failover::{UntrustedServer, WriteOutcome, on_primary};
+pub(crate) use self::connection::RedisFailure;
 use self::sentinel::Sentinels;
 use crate::base::error::ConfigError;
 
@@ -109,6 +109,18 @@ impl Redis {
     pub(crate) fn address(&self) -> String {
         self.connection.address()
     }
+}
+
+/// Makes the pattern for `MATCH` that selects whatever begins with `prefix`.
+fn glob_prefix(prefix: &str) -> String {
+    let mut pattern = String::new();
+    for character in prefix.chars() {
+        if "*?[]\\".contains(character) {
+            pattern.push('\\');
+        }
+        pattern.push(character);
+    }
+    pattern + "*"
 }
 
 impl fmt::Debug for Redis {
@@ -274,6 +286,12 @@ mod tests {
         let redis = Redis::builder("redis://127.0.0.1").build().unwrap();
         assert_eq!(redis.key(&["seats", "local"]), "seatgate:v1:seats:local");
         assert_eq!(redis.key(&["a:b", "/c d%"]), "seatgate:v1:a%3Ab:/c%20d%25");
+    }
+
+    #[test]
+    fn a_prefix_matches_only_itself() {
+        assert_eq!(glob_prefix("g:"), "g:*");
+        assert_eq!(glob_prefix(r"a*[b]?\"), r"a\*\[b\]\?\\*");
     }
 
     #[test]

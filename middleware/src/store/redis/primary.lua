@@ -1,6 +1,9 @@
--- Ends the script unless this server can be taken for the current primary. KEYS[1] is a hash, whose field
--- `replicated` holds the replication id under which the primary was last seen with a replica, and the
--- most that it has had under that id.
+-- Ends the script with an error unless this server can be taken for the current primary. The rest of the script finds
+-- the number of replicas, missing ones included, in `replicas`, and the text of `INFO replication` in `replication`.
+--
+-- KEYS[1] is a hash. Its field `replicated` holds the replication id under which the primary was last seen with a
+-- replica, and the most replicas that it has had under that id. An operator deletes that field to say that replicas
+-- are gone for good. The field `~replicated` stays behind then, which tells the deletion from a hash that never had it.
 local function info(section)
   local text = redis.pcall('INFO', section)
   return type(text) == 'string' and text or ''
@@ -24,12 +27,19 @@ for line in replication:gmatch('\nslave%d+:([^\r]*)') do
 end
 
 local replicated = redis.call('HGET', KEYS[1], 'replicated')
+local was_replicated = redis.call('HEXISTS', KEYS[1], '~replicated') == 1
+if was_replicated and not replicated then
+  return {err = 'RETIRED an operator has retired the missing replicas'}
+elseif replicated and not was_replicated then
+  redis.pcall('HSET', KEYS[1], '~replicated', 1)
+end
+
 local known_id, most = (replicated or ''):match('^(%w+) (%d+)$')
 if in_touch > 0 then
   local id = replication:match('master_replid:(%x+)') or 'unknown'
   most = known_id == id and tonumber(most) or 0
-  if in_touch > most then redis.pcall('HSET', KEYS[1], 'replicated', id .. ' ' .. in_touch) end
-  -- One that has gone may be the one that takes over, so a write that it lacks is not safe.
+  if in_touch > most then redis.pcall('HSET', KEYS[1], 'replicated', id .. ' ' .. in_touch, '~replicated', 1) end
+  -- A replica that has gone may be the one that takes over, so a write that it lacks is not safe.
   replicas = math.max(replicas, most)
 elseif replicated and replication:find('\nrole:') then
   -- A promoted replica keeps its primary's id as its second one. So does a primary that restarts from a
@@ -37,5 +47,5 @@ elseif replicated and replication:find('\nrole:') then
   local promoted = known_id and replication:match('master_replid2:(%x+)') == known_id
     and info('stats'):match('total_net_repl_input_bytes:(%d+)') ~= '0'
   if not promoted then return {err = 'CUTOFF no replica follows'} end
-  redis.pcall('HDEL', KEYS[1], 'replicated')
+  redis.pcall('HDEL', KEYS[1], 'replicated', '~replicated')
 end

@@ -1,195 +1,118 @@
-//! Keeps a copy of the registry in memory, and knows how far it can be trusted.
+//! The copy of the registry that a verifier keeps in memory.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, timeout};
+use bytes::Bytes;
 
 use super::digest::Digest;
 use super::index::Index;
 use super::{History, Registry, SeatError};
+use crate::store::StoreError;
 use crate::store::disk::blocking;
-use crate::store::document::ReadResult;
+use crate::store::follower::{FollowPolicy, Follower, View};
+use crate::store::log::Change;
+use crate::store::table::Table;
 
-const INTERVAL: Duration = Duration::from_millis(100);
-/// However many callers ask for a fresh look, the store is read at most this often.
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
-const LONGEST_WAIT: Duration = Duration::from_secs(3);
-
-/// What the poller and its verifiers share.
 pub(super) struct RegistryCache {
     pub registry: Registry,
-    pub snapshot: ArcSwap<Snapshot>,
-    /// Fires when verdicts may have changed.
-    pub changes: watch::Sender<()>,
-    /// When the latest finished look began.
-    looks: watch::Sender<Option<Instant>>,
-    wanted: Notify,
-}
-
-#[derive(Clone)]
-pub(super) struct Snapshot {
-    pub content: Result<Arc<Index>, SeatError>,
-    /// Until when the content may be used. `None` before the first look.
-    pub good_until: Option<Instant>,
-    /// Whether the latest look got no answer, so that waiting for another is of no use.
-    pub outage: bool,
-}
-
-impl Snapshot {
-    pub fn is_current(&self) -> bool {
-        self.good_until.is_some_and(|time| Instant::now() < time)
-    }
-}
-
-impl RegistryCache {
-    pub fn new(registry: Registry) -> Self {
-        let content = Err(SeatError::Storage(
-            "the seat registry has not been read yet: try again".into(),
-        ));
-        Self {
-            registry,
-            snapshot: ArcSwap::from_pointee(Snapshot {
-                content,
-                good_until: None,
-                outage: false,
-            }),
-            changes: watch::Sender::new(()),
-            looks: watch::Sender::new(None),
-            wanted: Notify::new(),
-        }
-    }
-
-    /// Waits, within a bound, until the snapshot is at least as new as this call.
-    pub async fn catch_up(&self) {
-        let asked = Some(Instant::now());
-        let mut looks = self.looks.subscribe();
-        looks.mark_unchanged();
-        self.wanted.notify_one();
-        let look =
-            async { while looks.changed().await.is_ok() && *looks.borrow_and_update() < asked {} };
-        drop(timeout(LONGEST_WAIT, look).await);
-    }
-}
-
-pub(super) struct Poller {
-    cache: Arc<RegistryCache>,
     history: History,
-    version: String,
-    /// Of the bytes that the snapshot was made from.
+    pub snapshot: ArcSwap<Snapshot>,
+}
+
+/// The registry as it was last read.
+pub(super) struct Snapshot {
+    /// The tokens, or why the registry grants nothing.
+    pub content: Result<Arc<Index>, SeatError>,
+    /// The digest of the document, or `None` if there was none.
     digest: Option<Digest>,
 }
 
-impl Poller {
-    pub fn new(cache: Arc<RegistryCache>, history: History) -> Self {
-        Self {
-            cache,
-            history,
-            version: String::new(),
+impl RegistryCache {
+    /// Makes a follower of `registry` that has not been started.
+    pub fn follower(registry: &Registry, history: History) -> Follower<Self> {
+        let unread = Snapshot {
+            content: Err(SeatError::Unusable(
+                "the seat registry has not been read yet: try again".into(),
+            )),
             digest: None,
-        }
-    }
-
-    pub async fn run(mut self) {
-        loop {
-            let began = Instant::now();
-            self.look(began).await;
-            self.cache.looks.send_replace(Some(began));
-            sleep(SHORTEST_INTERVAL).await;
-            drop(timeout(INTERVAL - SHORTEST_INTERVAL, self.cache.wanted.notified()).await);
-        }
-    }
-
-    async fn look(&mut self, began: Instant) {
-        let cache = Arc::clone(&self.cache);
-        let store = &cache.registry.store;
-        let old = cache.snapshot.load_full();
-        let good_until = Some(began + cache.registry.stale_grace);
-        let (content, outage) = match store.read(&self.version).await {
-            Ok(ReadResult::Unchanged) => (old.content.clone(), false),
-            Ok(ReadResult::Found { bytes, version }) => {
-                self.version = version;
-                (self.take_in(bytes, &old).await, false)
-            }
-            Ok(ReadResult::Missing) => (
-                Err(self.forget(SeatError::NoRegistry(store.to_string()))),
-                false,
-            ),
-            Err(error) if store.is_remote() && old.content.is_ok() && old.is_current() => {
-                if !old.outage {
-                    tracing::warn!(%error, "the seat registry does not answer, so its copy is used for now");
-                }
-                return cache.snapshot.store(Arc::new(Snapshot {
-                    outage: true,
-                    ..Snapshot::clone(&old)
-                }));
-            }
-            Err(error) => (Err(self.forget(error.into())), store.is_remote()),
         };
-        let changed = report(&old.content, &content);
-        cache.snapshot.store(Arc::new(Snapshot {
-            content,
-            good_until,
-            outage,
-        }));
-        if changed {
-            cache.changes.send_replace(());
-        }
+        let cache = Self {
+            registry: registry.clone(),
+            history,
+            snapshot: ArcSwap::from_pointee(unread),
+        };
+        let policy = FollowPolicy {
+            subject: "the seat registry",
+            consequence: "no seat can enter",
+            outlasts_outage: false,
+            // `History` tells a rollback from the registry's content, which also works for a file.
+            refuses_rollback: false,
+        };
+        let follower = Follower::new(registry.table.clone(), cache, policy);
+        follower.set_stale_grace(registry.stale_grace);
+        follower
     }
 
-    async fn take_in(&mut self, bytes: Vec<u8>, old: &Snapshot) -> Result<Arc<Index>, SeatError> {
-        let cache = Arc::clone(&self.cache);
+    /// Indexes `document` on a blocking thread. Returns `None` if it is the one that `old` was made from.
+    async fn load(&self, document: Bytes, old: &Snapshot) -> Result<Option<Snapshot>, StoreError> {
+        let registry = self.registry.clone();
         let history = self.history.clone();
-        let known = self.digest;
-        let content = old.content.clone();
-        let (digest, content) = blocking(move || {
-            let digest = Some(Digest::of(&bytes));
-            Ok((
-                digest,
-                if digest == known {
-                    content
-                } else {
-                    index(&cache.registry, &history, &bytes)
-                },
-            ))
+        let old_digest = old.digest;
+        blocking(move || {
+            let digest = Some(Digest::of(&document));
+            if digest == old_digest {
+                return Ok(None);
+            }
+            let content = index(&registry, &history, &document);
+            Ok(Some(Snapshot { content, digest }))
         })
         .await
-        .map_err(|error| self.forget(error.into()))?;
-        self.digest = digest;
-        content
-    }
-
-    /// Has the next look read everything again.
-    fn forget(&mut self, error: SeatError) -> SeatError {
-        (self.version, self.digest) = (String::new(), None);
-        error
     }
 }
 
+impl View for RegistryCache {
+    /// A registry that grants nothing is not an error here, so that it is not parsed again until it changes.
+    async fn update(&self, table: &Table, change: Change) -> Result<bool, StoreError> {
+        let old = self.snapshot.load_full();
+        let new = match table.document_after(&change).await? {
+            Some(document) => self.load(document, &old).await?,
+            None => Some(Snapshot {
+                content: Err(SeatError::NoRegistry(table.to_string())),
+                digest: None,
+            }),
+        };
+        let Some(new) = new else {
+            return Ok(false);
+        };
+        let has_changed = match (&old.content, &new.content) {
+            (Err(old), Err(new)) if old == new => false,
+            (_, Err(error)) => {
+                tracing::error!("no seat can enter, because {error}");
+                true
+            }
+            (_, Ok(index)) => {
+                let generation = index.generation;
+                let revision = index.revision;
+                tracing::info!(target: "seatgate::progress", generation, revision, "loaded the seat registry");
+                true
+            }
+        };
+        self.snapshot.store(Arc::new(new));
+        Ok(has_changed)
+    }
+}
+
+/// Parses and indexes a registry, and refuses it if it is older than one in `history`.
 fn index(registry: &Registry, history: &History, bytes: &[u8]) -> Result<Arc<Index>, SeatError> {
     let document = registry.parse(bytes)?;
     let index = Arc::new(Index::of(&document, &registry.plane));
-    history.advance(&document, &index).map_err(|how| {
-        let fix =
-            "put the newest copy back; or revoke again what it revives, rotate, and restart the gateway";
-        SeatError::Unusable(format!("the seat registry {} went backwards, as {how}: {fix}", registry.store))
-    })?;
-    Ok(index)
-}
-
-/// Logs a change once, and says whether there was one.
-fn report(old: &Result<Arc<Index>, SeatError>, new: &Result<Arc<Index>, SeatError>) -> bool {
-    match (old, new) {
-        (Ok(old), Ok(new)) if Arc::ptr_eq(old, new) => return false,
-        (Err(old), Err(new)) if old == new => return false,
-        (_, Ok(new)) => {
-            let generation = new.generation;
-            let revision = new.revision;
-            tracing::info!(target: "seatgate::progress", generation, revision, "loaded the seat registry");
-        }
-        (_, Err(error)) => tracing::error!("no seat can enter, because {error}"),
+    if let Err(how) = history.advance(&document, &index) {
+        let fix = "put the newest copy back; or revoke again what it revives, rotate, and restart the gateway";
+        let place = &registry.table;
+        return Err(SeatError::Unusable(format!(
+            "the seat registry {place} went backwards, as {how}: {fix}"
+        )));
     }
-    true
+    Ok(index)
 }

@@ -9,16 +9,14 @@ use super::token_files::token_path;
 use super::{Registry, SeatError};
 use crate::base::status::Finding;
 use crate::store::disk::{self, blocking};
-use crate::store::document::Store;
 
 pub(super) async fn diagnose(registry: &Registry) -> Vec<Finding> {
-    let mut findings = match &registry.store {
-        Store::File(path) => Vec::from_iter(registry_mode(path)),
-        #[cfg(feature = "redis")]
-        Store::Redis(hash) => hash.redis.diagnose_durability().await,
-    };
+    let mut findings = registry.table.diagnose().await;
+    if let Some(path) = &registry.path {
+        findings.extend(registry_mode(path));
+    }
     let document = match registry.load().await {
-        Ok((document, _)) => document,
+        Ok(document) => document,
         Err(error) => {
             findings.push(unusable(&error));
             return findings;
@@ -32,7 +30,7 @@ pub(super) async fn diagnose(registry: &Registry) -> Vec<Finding> {
     let seats = document.rows.len();
     let detail = format!(
         "{}: generation {generation}, revision {revision}, seats: {seats}",
-        registry.store
+        registry.table
     );
     findings.push(Finding::pass("registry", detail));
     findings.push(Finding::pass("plane", &document.plane_id));

@@ -1,7 +1,6 @@
 //! The registry as it is stored: Memory Core's JSON, plus members that Memory Core ignores.
 
-use crate::store::disk::LARGEST;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -10,6 +9,7 @@ use serde_json::value::RawValue;
 
 use super::SeatError;
 use super::digest::{Digest, DigestMap};
+use crate::store::disk::LARGEST_FILE;
 
 pub(super) const FORMAT_VERSION: u64 = 1;
 
@@ -82,12 +82,21 @@ impl Document {
         self.serialize(&mut json)
             .map_err(|error| SeatError::Unusable(error.to_string()))?;
         bytes.push(b'\n');
-        if bytes.len() > LARGEST {
+        if bytes.len() > LARGEST_FILE {
             return Err(SeatError::Unusable(
                 "the registry would pass 64MiB: use a second plane".into(),
             ));
         }
         Ok(bytes)
+    }
+
+    /// Returns the names of all seats, revoked ones included.
+    pub fn seat_names(&self) -> HashSet<&str> {
+        self.rows
+            .iter()
+            .chain(&self.revoked)
+            .map(Row::name)
+            .collect()
     }
 
     /// The seats that have had their token of this generation, and lost it.
@@ -99,7 +108,7 @@ impl Document {
     }
 
     fn read(bytes: &[u8]) -> Result<Self, String> {
-        if bytes.len() > LARGEST {
+        if bytes.len() > LARGEST_FILE {
             return Err("is larger than 64MiB: check that it is the right file".into());
         }
         let text = str::from_utf8(bytes).map_err(|_| "is not UTF-8 text: save it as UTF-8")?;

@@ -1,7 +1,8 @@
 //! Why an operation on the registry failed.
 
 use crate::store::StoreError;
-/// The text names the cause and the fix, and holds no token.
+
+/// Why an operation on the seat registry failed. The text names the cause and the fix, and holds no token.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum SeatError {
@@ -34,20 +35,7 @@ pub enum SeatError {
     /// The registry is damaged, from a later release, or full. Holds the cause and the fix.
     #[error("{0}")]
     Unusable(String),
-    /// The change is in force, but a Redis replica lacks it, so a failover could undo it. Holds the cause and
-    /// the fix.
-    #[error("{0}")]
-    Unconfirmed(String),
-    /// A file or Redis could not be read or written. Holds the cause and the fix.
-    #[error("{0}")]
-    Storage(String),
-}
-
-impl From<StoreError> for SeatError {
-    fn from(error: StoreError) -> Self {
-        match error {
-            StoreError::Unconfirmed(text) => Self::Unconfirmed(text),
-            StoreError::Storage(text) => Self::Storage(text),
-        }
-    }
+    /// A file or Redis could not be read or written.
+    #[error(transparent)]
+    Storage(#[from] StoreError),
 }

@@ -4,10 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::OnceLock;
 use std::time::UNIX_EPOCH;
 
-use super::digest::DigestMap;
+use super::digest::{Digest, DigestMap};
 use super::document::{Document, Row};
 use super::plane::Plane;
 use crate::identity::principal::Principal;
+use crate::identity::token::Token;
 
 pub(super) struct Index {
     pub generation: u64,
@@ -73,6 +74,11 @@ impl Index {
             tokens,
             by_name: OnceLock::new(),
         }
+    }
+
+    /// Looks a token up. `None` if the registry does not hold it.
+    pub fn state_of(&self, token: &Token) -> Option<&TokenState> {
+        self.tokens.get(&Digest(*token.digest()))
     }
 
     pub fn seat(&self, name: &str) -> Option<&Principal> {

@@ -98,81 +98,84 @@ impl Document {
         self.rows.iter_mut().map(renew).collect()
     }
 
-    /// Gives a revoked seat a new token. Those that it had stay withdrawn.
-    pub fn reinstate(&mut self, name: &str, plane: &Plane) -> Result<Minted, SeatError> {
-        let revoked = self.revoked.extract_if(.., |row| row.name() == name);
-        self.rows.extend(revoked.map(|row| Row {
-            revoked_at: None,
-            revoked_in_generation: None,
-            ..row
-        }));
-        self.replace(name, Duration::ZERO, plane)
+    /// Gives a seat a new token even if it is revoked. The tokens that it had stay withdrawn.
+    pub fn reinstate(&mut self, name: &str, plane: &Plane) -> Result<Vec<Minted>, SeatError> {
+        for mut row in self.revoked.extract_if(.., |row| row.name() == name) {
+            row.revoked_at = None;
+            row.revoked_in_generation = None;
+            self.rows.push(row);
+        }
+        self.replace(&[name], Duration::ZERO, plane)
     }
 
-    /// Gives one seat a new token. Its latest stays valid for `overlap`, and all before that end now.
+    /// Gives each of these seats a new token. Its latest token stays valid for `overlap`, and all before that end now.
     pub fn replace(
         &mut self,
-        name: &str,
+        names: &[&str],
         overlap: Duration,
         plane: &Plane,
-    ) -> Result<Minted, SeatError> {
-        let old: Vec<Row> = self.rows.extract_if(.., |row| row.name() == name).collect();
-        let is_revoked = self.revoked.iter().any(|row| row.name() == name);
-        let row = match old.first() {
-            Some(row) if !is_revoked => row.clone(),
-            _ if is_revoked => return Err(SeatError::Revoked(name.to_owned())),
-            _ => return Err(SeatError::UnknownSeat(name.to_owned())),
-        };
-        self.revise()?;
-        let valid_until = Timestamp::try_from(clock::now() + overlap)
-            .ok()
-            .filter(|_| !overlap.is_zero());
-        let earlier: Vec<Row> = self
-            .replaced
-            .extract_if(.., |row| row.name() == name)
-            .collect();
-        let earlier = earlier.into_iter().rev().take(MOST_REPLACED - 1).rev();
-        self.replaced.extend(earlier.map(|row| Row {
-            valid_until: None,
-            ..row
-        }));
-        self.replaced
-            .extend(old.into_iter().map(|row| Row { valid_until, ..row }));
-
-        let minted = Minted::new(name, plane, self.generation)?;
-        let minted_at = Some(clock::timestamp());
-        let token_generation = Some(self.generation);
-        self.rows.push(Row {
-            token_hash: minted.digest(),
-            minted_at,
-            token_generation,
-            ..row
-        });
-        Ok(minted)
-    }
-
-    /// Revoking a seat again changes nothing.
-    pub fn revoke(&mut self, name: &str) -> Result<(), SeatError> {
-        let rows: Vec<Row> = self.rows.extract_if(.., |row| row.name() == name).collect();
-        if rows.is_empty() {
-            let known = self.revoked.iter().any(|row| row.name() == name);
-            return if known {
-                Ok(())
-            } else {
-                Err(SeatError::UnknownSeat(name.to_owned()))
-            };
+    ) -> Result<Vec<Minted>, SeatError> {
+        if names.is_empty() {
+            return Ok(Vec::new());
         }
         self.revise()?;
-        self.replaced
-            .iter_mut()
-            .filter(|row| row.name() == name)
-            .for_each(|row| row.valid_until = None);
-        let revoked_in_generation = Some(self.generation);
-        self.revoked.extend(rows.into_iter().map(|row| Row {
-            revoked_at: Some(clock::timestamp()),
-            revoked_in_generation,
-            ..row
-        }));
+        let mut valid_until = None;
+        if !overlap.is_zero() {
+            valid_until = Timestamp::try_from(clock::now() + overlap).ok();
+        }
+        let wanted: HashSet<&str> = names.iter().copied().collect();
+        let mut current = take_rows(&mut self.rows, &wanted);
+        let mut earlier = take_rows(&mut self.replaced, &wanted);
+        let revoked: HashSet<&str> = self.revoked.iter().map(Row::name).collect();
+
+        let mut all_minted = Vec::new();
+        for &name in names {
+            if revoked.contains(name) {
+                return Err(SeatError::Revoked(name.to_owned()));
+            }
+            // Memory Core can give a seat several rows.
+            let old_rows = current.remove(name).unwrap_or_default();
+            let Some(mut new_row) = old_rows.first().cloned() else {
+                return Err(SeatError::UnknownSeat(name.to_owned()));
+            };
+            let earlier_rows = earlier.remove(name).unwrap_or_default();
+            let forgotten = earlier_rows.len().saturating_sub(MOST_REPLACED - 1);
+            for mut row in earlier_rows.into_iter().skip(forgotten) {
+                row.valid_until = None;
+                self.replaced.push(row);
+            }
+            for row in old_rows {
+                self.replaced.push(Row { valid_until, ..row });
+            }
+
+            let minted = Minted::new(name, plane, self.generation)?;
+            new_row.token_hash = minted.digest();
+            new_row.minted_at = Some(clock::timestamp());
+            new_row.token_generation = Some(self.generation);
+            self.rows.push(new_row);
+            all_minted.push(minted);
+        }
+        Ok(all_minted)
+    }
+
+    /// Revokes these seats. A seat that is unknown or already revoked changes nothing.
+    pub fn revoke(&mut self, names: &HashSet<&str>) -> Result<(), SeatError> {
+        let is_named = |row: &mut Row| names.contains(row.name());
+        let rows: Vec<Row> = self.rows.extract_if(.., is_named).collect();
+        if rows.is_empty() {
+            return Ok(());
+        }
+        self.revise()?;
+        for row in &mut self.replaced {
+            if names.contains(row.name()) {
+                row.valid_until = None;
+            }
+        }
+        for mut row in rows {
+            row.revoked_at = Some(clock::timestamp());
+            row.revoked_in_generation = Some(self.generation);
+            self.revoked.push(row);
+        }
         Ok(())
     }
 
@@ -197,6 +200,15 @@ impl Document {
         self.revision = successor(self.revision)?;
         Ok(())
     }
+}
+
+/// Removes the rows of the seats `names` from `rows`, and returns them by name, in their order.
+fn take_rows(rows: &mut Vec<Row>, names: &HashSet<&str>) -> HashMap<String, Vec<Row>> {
+    let mut taken: HashMap<String, Vec<Row>> = HashMap::new();
+    for row in rows.extract_if(.., |row| names.contains(row.name())) {
+        taken.entry(row.name().to_owned()).or_default().push(row);
+    }
+    taken
 }
 
 /// A name that is safe as a file's name, and that Memory Core takes as a user id.

@@ -1,6 +1,7 @@
 //! The seat registry, and the verifier that follows it.
 
 mod cache;
+mod change;
 mod diagnose;
 mod digest;
 mod document;
@@ -18,6 +19,7 @@ mod token;
 mod token_files;
 mod verifier;
 
+pub use change::{SeatChange, SeatOutcome};
 pub use error::SeatError;
 pub use history::History;
 pub use registry::Registry;

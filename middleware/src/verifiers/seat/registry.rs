@@ -1,153 +1,186 @@
 //! The operator's handle on a plane's seats.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use bytes::Bytes;
 
 use super::document::Document;
-use super::lifecycle::check_name;
 use super::plane::Plane;
 use super::token_files::{TokenFiles, token_path};
-use super::{Minted, Roster, SeatError};
+use super::{Minted, Roster, SeatChange, SeatError, SeatOutcome};
 use crate::base::error::ConfigError;
 use crate::identity::admission::bare_name;
-use crate::store::document::{ReadResult, Store};
+use crate::store::follower::{DEFAULT_STALE_GRACE, check_stale_grace};
+use crate::store::retry::{COMMAND_PATIENCE, Retry};
+use crate::store::table::Table;
+use crate::store::{StoreError, Written};
 
-const LONGEST_OVERLAP: Duration = Duration::from_secs(30 * 24 * 60 * 60);
-const STALE_GRACE: Duration = Duration::from_secs(5);
-/// How long a writer to Redis goes on losing races before it gives up.
-const CONTENTION: Duration = Duration::from_secs(60);
-
-/// The seats of one plane, in a file or in Redis. Making one touches neither.
+/// The seats of one plane, in a file or in Redis. Making a `Registry` touches neither.
 ///
-/// Each operation is atomic, also against other processes, and runs to its end even if its future is dropped.
+/// Each operation is atomic, also against other processes, and runs to its end even if its future is dropped. If a
+/// Redis replica does not confirm a change, [`apply`](Self::apply) returns a warning, and the other methods log it.
 #[derive(Clone, Debug)]
 pub struct Registry {
-    pub(super) store: Store,
+    pub(super) table: Table,
+    /// The registry's file, unless it is in Redis.
+    pub(super) path: Option<Arc<Path>>,
     pub(super) plane: Plane,
     pub(super) tokens_dir: Option<Arc<Path>>,
     pub(super) stale_grace: Duration,
 }
 
 impl Registry {
-    /// The registry in the JSON file at `path`, which may be one that Memory Core wrote.
+    /// Uses the registry in the JSON file at `path`, which may be one that Memory Core wrote.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `plane` cannot be a plane's name.
     pub fn file(path: impl AsRef<Path>, plane: &str) -> Result<Self, ConfigError> {
-        Self::new(Store::File(path.as_ref().into()), plane)
+        let path = path.as_ref();
+        let mut registry = Self::new(Table::document_in_file(path), plane)?;
+        registry.path = Some(path.into());
+        Ok(registry)
     }
 
-    /// The registry in Redis, for replicas.
+    /// Uses the registry in Redis, where replicas share it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `plane` cannot be a plane's name.
     #[cfg(feature = "redis")]
     pub fn redis(redis: &crate::store::redis::Redis, plane: &str) -> Result<Self, ConfigError> {
-        let hash = crate::store::document::Hash {
-            redis: redis.clone(),
-            key: redis.key(&["seats", plane]),
-        };
-        Self::new(Store::Redis(hash), plane)
+        let table = redis.table(&["seats", plane], crate::store::document::STAMP_KEY);
+        Self::new(table, plane)
     }
 
-    /// Has new tokens written to `NAME.token` in `folder`, with mode 0600. Then no kill can lose one.
+    /// Has new tokens written to `NAME.token` in `folder`, with mode 0600. Killing the process then loses none.
     #[must_use]
     pub fn tokens_dir(mut self, folder: impl AsRef<Path>) -> Self {
         self.tokens_dir = Some(folder.as_ref().into());
         self
     }
 
-    /// How long a verifier trusts its copy while the store does not answer: 5 s unless set.
+    /// Sets how long a verifier trusts its copy while the store does not answer. The default is 5 s.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `grace` is between one second and one hour.
     pub fn stale_grace(mut self, grace: Duration) -> Result<Self, ConfigError> {
-        if !(Duration::from_secs(1)..=Duration::from_secs(3600)).contains(&grace) {
-            return Err(ConfigError::new(
-                "stale_grace",
-                "the grace must be between 1s and 1h",
-            ));
-        }
-        self.stale_grace = grace;
+        self.stale_grace = check_stale_grace(grace)?;
         Ok(self)
     }
 
-    /// Where the seat's token is written, if there is a [`tokens_dir`](Self::tokens_dir).
+    /// Returns where a seat's token is written, if there is a [`tokens_dir`](Self::tokens_dir).
     pub fn token_path(&self, name: &str) -> Option<PathBuf> {
-        self.tokens_dir
-            .as_deref()
-            .map(|folder| token_path(folder, bare_name(name)))
+        let folder = self.tokens_dir.as_deref()?;
+        Some(token_path(folder, bare_name(name)))
     }
 
-    /// Gives each seat its token of the current generation, or none of them if any has had one. The first
-    /// mint creates the registry. A leading `@` is dropped.
+    /// Gives each seat its token of the current generation. The first mint creates the registry. A leading `@` is
+    /// dropped from each name.
+    ///
+    /// # Errors
+    ///
+    /// Mints none if a name is not valid or has had a token in this generation. Also fails if the registry or the token
+    /// files cannot be used.
     pub async fn mint(
         &self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Vec<Minted>, SeatError> {
-        let mut names: Vec<String> = names
-            .into_iter()
-            .map(|name| bare_name(name.as_ref()).to_owned())
-            .collect();
-        names.iter().try_for_each(|name| check_name(name))?;
-        let mut seen = HashSet::new();
-        names.retain(|name| seen.insert(name.clone()));
-        self.apply(Change::Mint(names)).await
+        let names = names.into_iter().map(|name| name.as_ref().to_owned());
+        let change = SeatChange::Mint(names.collect());
+        Ok(self.apply(change).await?.log_warning().minted)
     }
 
     /// Opens the next generation, with a new token for every seat that is not revoked.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no registry, or if it or the token files cannot be used.
     pub async fn rotate(&self) -> Result<Vec<Minted>, SeatError> {
-        self.apply(Change::Rotate).await
+        let written = self.apply(SeatChange::RotateAll).await?;
+        Ok(written.log_warning().minted)
     }
 
-    /// Gives one seat a new token, and leaves the others theirs. Its old one works for `overlap` more, at most 30
-    /// days.
+    /// Gives one seat a new token, and leaves the others theirs. Its old token works for `overlap` more.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the seat is unknown or revoked, if `overlap` is over 30 days, or if the registry or the token files
+    /// cannot be used.
     pub async fn rotate_seat(&self, name: &str, overlap: Duration) -> Result<Minted, SeatError> {
-        if overlap > LONGEST_OVERLAP {
-            return Err(SeatError::Unusable(
-                "an overlap is at most 30 days: shorten it".into(),
-            ));
-        }
-        let mut minted = self
-            .apply(Change::Replace(bare_name(name).to_owned(), overlap))
-            .await?;
-        minted
-            .pop()
-            .ok_or_else(|| SeatError::UnknownSeat(name.to_owned()))
-    }
-
-    /// The same for a seat that may be revoked, which it no longer is then.
-    pub async fn reinstate(&self, name: &str) -> Result<Minted, SeatError> {
-        let mut minted = self
-            .apply(Change::Reinstate(bare_name(name).to_owned()))
-            .await?;
-        minted
-            .pop()
-            .ok_or_else(|| SeatError::UnknownSeat(name.to_owned()))
-    }
-
-    /// Withdraws the seat's token, and leaves the seat out of later rotations.
-    pub async fn revoke(&self, name: &str) -> Result<(), SeatError> {
-        // Trouble with the token files must never stand in the way of a revocation.
-        Self {
-            tokens_dir: None,
-            ..self.clone()
-        }
-        .apply(Change::Revoke(bare_name(name).to_owned()))
-        .await?;
-        Ok(())
-    }
-
-    /// The seats, revoked ones included. Fails with [`SeatError::NoRegistry`] before the first mint.
-    pub async fn list(&self) -> Result<Roster, SeatError> {
-        Ok(Roster::of(&self.load().await?.0, self.plane.issuer()))
-    }
-
-    /// The document and its version.
-    pub(super) async fn load(&self) -> Result<(Document, String), SeatError> {
-        let ReadResult::Found { bytes, version } = self.store.read("").await? else {
-            return Err(SeatError::NoRegistry(self.store.to_string()));
+        let change = SeatChange::Rotate {
+            name: name.to_owned(),
+            overlap,
         };
-        Ok((self.parse(&bytes)?, version))
+        let minted = self.apply(change).await?.log_warning().minted.pop();
+        minted.ok_or_else(|| SeatError::UnknownSeat(name.to_owned()))
     }
 
+    /// Gives one seat a new token even if it is revoked, which it then no longer is.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the seat is unknown, or if the registry or the token files cannot be used.
+    pub async fn reinstate(&self, name: &str) -> Result<Minted, SeatError> {
+        let change = SeatChange::Reinstate(name.to_owned());
+        let minted = self.apply(change).await?.log_warning().minted.pop();
+        minted.ok_or_else(|| SeatError::UnknownSeat(name.to_owned()))
+    }
+
+    /// Withdraws a seat's token, and leaves the seat out of later rotations.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the seat is unknown, or if the registry cannot be used.
+    pub async fn revoke(&self, name: &str) -> Result<(), SeatError> {
+        let change = SeatChange::Revoke(vec![name.to_owned()]);
+        match self.apply(change).await?.log_warning().unknown.pop() {
+            Some(name) => Err(SeatError::UnknownSeat(name)),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes one change in one write, however many seats it names.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the change is not possible, as [`SeatError`] describes, or if the registry or the token files cannot be
+    /// used.
+    pub async fn apply(&self, change: SeatChange) -> Result<Written<SeatOutcome>, SeatError> {
+        let change = change.normalize()?;
+        let mut registry = self.clone();
+        if matches!(change, SeatChange::Revoke(_)) {
+            // Trouble with the token files must never stand in the way of a revocation.
+            registry.tokens_dir = None;
+        }
+        // In a task of its own, because dropping it halfway would release the token files' lock during a write.
+        let task = tokio::spawn(async move { registry.transact(&change).await });
+        task.await.map_err(StoreError::from)?
+    }
+
+    /// Lists the seats, revoked ones included.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`SeatError::NoRegistry`] before the first mint, and if the registry cannot be used.
+    pub async fn list(&self) -> Result<Roster, SeatError> {
+        Ok(Roster::of(&self.load().await?, self.plane.issuer()))
+    }
+
+    pub(super) async fn load(&self) -> Result<Document, SeatError> {
+        match self.table.document().await? {
+            Some(bytes) => self.parse(&bytes),
+            None => Err(SeatError::NoRegistry(self.table.to_string())),
+        }
+    }
+
+    /// Parses a registry, and checks that it is this plane's.
     pub(super) fn parse(&self, bytes: &[u8]) -> Result<Document, SeatError> {
-        let document = Document::parse(bytes, &self.store.to_string())?;
+        let document = Document::parse(bytes, &self.table.to_string())?;
         if document.plane_id != self.plane.name {
             return Err(SeatError::WrongPlane(
                 document.plane_id,
@@ -157,149 +190,80 @@ impl Registry {
         Ok(document)
     }
 
-    fn new(store: Store, plane: &str) -> Result<Self, ConfigError> {
+    pub(super) fn new(table: Table, plane: &str) -> Result<Self, ConfigError> {
         Ok(Self {
-            store,
+            table,
+            path: None,
             plane: Plane::new(plane)?,
             tokens_dir: None,
-            stale_grace: STALE_GRACE,
+            stale_grace: DEFAULT_STALE_GRACE,
         })
     }
 
-    /// In a task of its own, because dropping it halfway would release the locks during a write.
-    async fn apply(&self, change: Change) -> Result<Vec<Minted>, SeatError> {
-        let registry = self.clone();
-        let task = tokio::spawn(async move { registry.transact(&change).await });
-        task.await
-            .map_err(|error| SeatError::Storage(error.to_string()))?
-    }
-
-    async fn transact(&self, change: &Change) -> Result<Vec<Minted>, SeatError> {
-        if !matches!(change, Change::Mint(_)) {
-            // Fails before any lock file is made beside a registry that is not there.
-            self.load().await?;
-        }
-        let files = match &self.tokens_dir {
-            Some(folder) => Some(TokenFiles::lock(Arc::clone(folder)).await?),
-            None => None,
-        };
-        let _lock = self.store.lock().await?;
-        let start = Instant::now();
-        while start.elapsed() < CONTENTION {
-            if let Some(minted) = self.attempt(change, files.as_ref()).await? {
-                return Ok(minted);
+    /// Locks the token files, and attempts the change until no other writer comes first.
+    async fn transact(&self, change: &SeatChange) -> Result<Written<SeatOutcome>, SeatError> {
+        let mut files = None;
+        if let Some(folder) = &self.tokens_dir {
+            if !matches!(change, SeatChange::Mint(_)) {
+                // Fails before the folder and its lock file are made for a registry that is not there.
+                self.load().await?;
             }
-            sleep(Duration::from_millis(5)).await;
+            files = Some(TokenFiles::lock(Arc::clone(folder)).await?);
         }
-        Err(SeatError::Storage(
-            "other commands kept changing the registry: run this one again".into(),
-        ))
+        let retry = Retry::within(COMMAND_PATIENCE);
+        loop {
+            if let Some(written) = self.attempt(change, files.as_ref()).await? {
+                return Ok(written);
+            }
+            retry.pause().await?;
+        }
     }
 
-    /// `None` if another writer came first.
+    /// Reads the registry, changes it, writes it and delivers the tokens. Returns `None` if another writer came first.
     async fn attempt(
         &self,
-        change: &Change,
+        change: &SeatChange,
         files: Option<&TokenFiles>,
-    ) -> Result<Option<Vec<Minted>>, SeatError> {
-        let (mut document, version) = match (self.load().await, change) {
-            (Err(SeatError::NoRegistry(_)), Change::Mint(_)) => {
-                (Document::begin(&self.plane), String::new())
-            }
-            (loaded, _) => loaded?,
+    ) -> Result<Option<Written<SeatOutcome>>, SeatError> {
+        let old = self.table.document().await?;
+        let mut document = match (&old, change) {
+            (Some(bytes), _) => self.parse(bytes)?,
+            (None, SeatChange::Mint(_)) => Document::begin(&self.plane),
+            (None, _) => return Err(SeatError::NoRegistry(self.table.to_string())),
         };
-        let pending = match files {
+        let mut tokens = match files {
             Some(files) => files.pending(&document).await?,
             None => Vec::new(),
         };
-        let revision = document.revision;
-        let minted = change.apply(&mut document, &self.plane, &pending)?;
-        // The old journal's tokens stay in the new one, in case this write is interrupted too.
-        let journal: Vec<&Minted> = pending.iter().chain(&minted).collect();
-        let written = if document.revision != revision {
-            let bytes = document.to_bytes()?;
+        let old_revision = document.revision;
+        let mut outcome = change.apply_to(&mut document, &self.plane, &tokens)?;
+        tokens.append(&mut outcome.minted);
+
+        let mut new: Option<Bytes> = None;
+        if document.revision != old_revision {
+            new = Some(document.to_bytes()?.into());
             if let Some(files) = files {
-                files.prepare(&journal).await?;
+                // The old journal's tokens stay in the new one, in case this command is interrupted too.
+                files.write_journal(&tokens).await?;
             }
-            self.store.replace(&version, bytes).await
-        } else if matches!(change, Change::Revoke(_)) {
-            // This may be the second run of a revocation that replicas lacked.
-            self.store.confirm(&version).await
-        } else {
-            Ok(true)
-        };
-        // An unconfirmed change is in force, so its tokens are delivered all the same.
-        let doubt = match written.map_err(SeatError::from) {
-            Ok(true) => None,
-            Ok(false) => return Ok(None),
-            // A mint that is lost admits nobody.
-            Err(error @ SeatError::Unconfirmed(_)) => {
-                (!matches!(change, Change::Mint(_))).then_some(error)
+        } else if !outcome.revoked.is_empty() {
+            // An operator repeats a revocation to learn whether the replicas have it now.
+            new.clone_from(&old);
+        }
+        let mut receipt = None;
+        if let Some(new) = new {
+            receipt = self.table.replace_document(old, new).await?;
+            if receipt.is_none() {
+                return Ok(None);
             }
-            Err(error) => return Err(error),
-        };
-        let live: HashSet<_> = document.rows.iter().map(|row| row.token_hash).collect();
-        let mut valid: Vec<Minted> = pending
-            .into_iter()
-            .chain(minted)
-            .filter(|seat| live.contains(&seat.digest()))
-            .collect();
+        }
+
+        let valid: HashSet<_> = document.rows.iter().map(|row| row.token_hash).collect();
+        tokens.retain(|seat| valid.contains(&seat.digest()));
         if let Some(files) = files {
-            valid = files.deliver(valid).await?;
+            tokens = files.deliver(tokens).await?;
         }
-        doubt.map_or_else(|| Ok(Some(change.answer(valid))), Err)
-    }
-}
-
-enum Change {
-    Mint(Vec<String>),
-    Rotate,
-    Replace(String, Duration),
-    Reinstate(String),
-    Revoke(String),
-}
-
-impl Change {
-    /// `pending` are the tokens that an interrupted command minted, and may not have delivered.
-    fn apply(
-        &self,
-        document: &mut Document,
-        plane: &Plane,
-        pending: &[Minted],
-    ) -> Result<Vec<Minted>, SeatError> {
-        match self {
-            Self::Mint(names) => {
-                let done: HashSet<&str> = pending.iter().map(Minted::name).collect();
-                let names: Vec<&str> = names
-                    .iter()
-                    .map(String::as_str)
-                    .filter(|name| !done.contains(name))
-                    .collect();
-                document.mint(&names, plane)
-            }
-            Self::Rotate => document.rotate(plane),
-            Self::Reinstate(name) => document.reinstate(name, plane).map(|minted| vec![minted]),
-            Self::Replace(name, overlap) => document
-                .replace(name, *overlap, plane)
-                .map(|minted| vec![minted]),
-            Self::Revoke(name) => document.revoke(name).map(|()| Vec::new()),
-        }
-    }
-
-    /// The tokens that were asked for, in the order of asking.
-    fn answer(&self, delivered: Vec<Minted>) -> Vec<Minted> {
-        let names = match self {
-            Self::Mint(names) => names.as_slice(),
-            Self::Replace(name, _) | Self::Reinstate(name) => std::slice::from_ref(name),
-            Self::Rotate | Self::Revoke(_) => return delivered,
-        };
-        let mut by_name: HashMap<String, Minted> = delivered
-            .into_iter()
-            .map(|seat| (seat.name.clone(), seat))
-            .collect();
-        names
-            .iter()
-            .filter_map(|name| by_name.remove(name))
-            .collect()
+        outcome.minted = change.requested(tokens);
+        Ok(Some(self.table.confirm(receipt, outcome).await?))
     }
 }

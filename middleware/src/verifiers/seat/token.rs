@@ -8,6 +8,7 @@ use secrecy::{ExposeSecret, SecretString};
 use super::SeatError;
 use super::digest::Digest;
 use super::plane::Plane;
+use crate::store::StoreError;
 
 pub(super) const PREFIX: &str = "sgs_";
 
@@ -43,8 +44,7 @@ impl Minted {
 
     pub(super) fn new(name: &str, plane: &Plane, generation: u64) -> Result<Self, SeatError> {
         let mut secret = [0; 32];
-        getrandom::fill(&mut secret)
-            .map_err(|_| SeatError::Storage("the system gave no random bytes: try again".into()))?;
+        getrandom::fill(&mut secret).map_err(StoreError::from)?;
         Ok(Self {
             name: name.to_owned(),
             generation,

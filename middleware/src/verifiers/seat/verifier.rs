@@ -4,10 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
-use tokio_util::task::AbortOnDropHandle;
 
-use super::cache::{Poller, RegistryCache, Snapshot};
-use super::digest::Digest;
+use super::cache::RegistryCache;
 use super::index::{Index, TokenState};
 use super::token::{Claims, PREFIX};
 use super::{History, Registry, SeatError};
@@ -17,6 +15,7 @@ use crate::identity::principal::Principal;
 use crate::identity::token::{Shape, Token};
 use crate::identity::verifier::{Verdict, Verifier};
 use crate::mcp::refusal::Refusal;
+use crate::store::follower::Follower;
 
 /// Verifies seat tokens against a copy of the [`Registry`] that follows it within a second.
 ///
@@ -24,35 +23,62 @@ use crate::mcp::refusal::Refusal;
 /// that was seen before, every seat is answered 503. Clones share the copy.
 #[derive(Clone)]
 pub struct SeatVerifier {
-    pub(super) cache: Arc<RegistryCache>,
-    _poller: Arc<AbortOnDropHandle<()>>,
+    pub(super) follower: Arc<Follower<RegistryCache>>,
 }
 
 impl SeatVerifier {
-    /// Starts following `registry`, in a task on the current tokio runtime that ends with the last clone.
+    /// Starts following `registry`, in a task on the current Tokio runtime that ends with the last clone.
+    ///
+    /// # Errors
+    ///
+    /// Fails outside a Tokio runtime.
     pub fn new(registry: &Registry) -> Result<Self, ConfigError> {
         Self::with_history(registry, History::default())
     }
 
-    /// The same, and also refuses a registry that is older than one in `history`.
+    /// Starts following `registry` as [`new`](Self::new) does, and also refuses a registry that is older than one in
+    /// `history`.
+    ///
+    /// # Errors
+    ///
+    /// Fails outside a Tokio runtime.
     pub fn with_history(registry: &Registry, history: History) -> Result<Self, ConfigError> {
-        let runtime = Handle::try_current().map_err(|_| {
-            ConfigError::new(
-                "seats",
-                "a SeatVerifier must be made inside a tokio runtime",
-            )
-        })?;
-        let cache = Arc::new(RegistryCache::new(registry.clone()));
-        let task = runtime.spawn(Poller::new(Arc::clone(&cache), history).run());
+        if Handle::try_current().is_err() {
+            let message = "a SeatVerifier must be made inside a tokio runtime";
+            return Err(ConfigError::new("seats", message));
+        }
+        let follower = RegistryCache::follower(registry, history);
+        follower.start();
         Ok(Self {
-            cache,
-            _poller: Arc::new(AbortOnDropHandle::new(task)),
+            follower: Arc::new(follower),
         })
     }
 
-    /// Everything but a valid token.
+    fn registry(&self) -> &Registry {
+        &self.follower.view().registry
+    }
+
+    /// Calls `read` on the index, if there is one that can be trusted now.
+    fn with_index<T>(&self, read: impl FnOnce(&Index) -> Option<T>) -> Option<T> {
+        if !self.follower.is_usable() {
+            return None;
+        }
+        read(self.follower.view().snapshot.load().content.as_ref().ok()?)
+    }
+
+    /// Whether an early poll could change the verdict, so that a token works as soon as it is minted.
+    fn may_be_behind(&self, token: &Token, claims: Option<&Claims<'_>>) -> bool {
+        if self.follower.is_in_outage() {
+            return false;
+        }
+        // A token without claims may be another source's, and must not be kept waiting.
+        let is_unknown = |index: &Index| Some(claims.is_some() && index.state_of(token).is_none());
+        self.with_index(is_unknown).unwrap_or(true)
+    }
+
+    /// Judges a token that the copy does not hold as valid.
     async fn examine(&self, token: &Token) -> Verdict {
-        let plane = &self.cache.registry.plane;
+        let plane = &self.registry().plane;
         let claims = match token.shape() {
             Shape::Bare => None,
             Shape::Seat => match Claims::parse(token.expose()) {
@@ -75,18 +101,20 @@ impl SeatVerifier {
             },
             _ => return Verdict::NotMine,
         };
-        if may_be_behind(&self.cache.snapshot.load(), token, claims.as_ref()) {
-            self.cache.catch_up().await;
+        if self.may_be_behind(token, claims.as_ref()) {
+            self.follower.catch_up().await;
         }
-        let snapshot = self.cache.snapshot.load();
-        match &snapshot.content {
-            Ok(index) if snapshot.is_current() => {
-                judge(index, token, claims.as_ref(), snapshot.outage)
-            }
-            Ok(_) => unavailable(
-                "no answer from the store",
-                "check the registry's file system, or Redis",
-            ),
+        if !self.follower.is_usable() {
+            return match self.follower.failure() {
+                Some(error) => unavailable("none that can be used", error),
+                None => unavailable(
+                    "no answer from the store",
+                    "check the registry's file system, or Redis",
+                ),
+            };
+        }
+        match &self.follower.view().snapshot.load().content {
+            Ok(index) => judge(index, token, claims.as_ref(), self.follower.is_in_outage()),
             Err(SeatError::WrongPlane(theirs, ours)) => {
                 let received = format!("a registry of the plane {theirs}");
                 refuse(
@@ -118,89 +146,54 @@ impl Verifier for SeatVerifier {
     }
 
     fn recall(&self, token: &Token) -> Option<Principal> {
-        let snapshot = self.cache.snapshot.load();
-        match snapshot
-            .content
-            .as_ref()
-            .ok()?
-            .tokens
-            .get(&Digest(*token.digest()))?
-        {
-            TokenState::Valid(seat) if snapshot.is_current() => Some(seat.clone()),
+        self.with_index(|index| match index.state_of(token)? {
+            TokenState::Valid(seat) => Some(seat.clone()),
             _ => None,
-        }
+        })
     }
 
     fn changed(&self) -> impl Future<Output = ()> + Send {
-        let mut changes = self.cache.changes.subscribe();
-        async move { drop(changes.changed().await) }
+        self.follower.changed()
     }
 
     fn successor(&self, replaced: &Principal) -> Option<Principal> {
-        self.cache
-            .snapshot
-            .load()
-            .content
-            .as_ref()
-            .ok()?
-            .seat(replaced.subject())
-            .cloned()
+        self.with_index(|index| index.seat(replaced.subject()).cloned())
     }
 
     fn former_holder(&self, token: &Token) -> Option<Principal> {
-        match self
-            .cache
-            .snapshot
-            .load()
-            .content
-            .as_ref()
-            .ok()?
-            .tokens
-            .get(&Digest(*token.digest()))?
-        {
+        self.with_index(|index| match index.state_of(token)? {
             TokenState::Replaced(seat) | TokenState::Revoked(seat) => Some(seat.clone()),
             TokenState::Valid(_) | TokenState::Stale => None,
-        }
+        })
     }
 
     fn status(&self) -> Status {
-        let snapshot = self.cache.snapshot.load();
-        let generation = snapshot.content.as_ref().ok().map(|index| index.generation);
+        let generation = self.with_index(|index| Some(index.generation));
         Status {
-            ready: generation.is_some() && snapshot.is_current(),
+            ready: generation.is_some(),
             generation,
             ..Status::default()
         }
     }
 
     async fn diagnose(&self) -> Vec<Finding> {
-        super::diagnose::diagnose(&self.cache.registry).await
+        super::diagnose::diagnose(self.registry()).await
     }
 }
 
 impl fmt::Debug for SeatVerifier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SeatVerifier")
-            .field("registry", &self.cache.registry)
+            .field("registry", self.registry())
             .finish_non_exhaustive()
     }
 }
 
-/// Whether another look at the store could change the verdict, so that a token works as soon as it is minted.
-fn may_be_behind(snapshot: &Snapshot, token: &Token, claims: Option<&Claims<'_>>) -> bool {
-    let is_news = match &snapshot.content {
-        _ if !snapshot.is_current() => true,
-        // A token without claims may be another source's, and must not be kept waiting.
-        Ok(index) => claims.is_some() && !index.tokens.contains_key(&Digest(*token.digest())),
-        Err(_) => true,
-    };
-    is_news && !snapshot.outage
-}
-
+/// Judges a token by the registry's index. `claims` are what the token says of itself, unless it is Memory Core's.
 fn judge(index: &Index, token: &Token, claims: Option<&Claims<'_>>, outage: bool) -> Verdict {
     let expected = format!("a token of generation {}", index.generation);
     let reread = "read the seat's token file again";
-    match (index.tokens.get(&Digest(*token.digest())), claims) {
+    match (index.state_of(token), claims) {
         (Some(TokenState::Valid(seat)), _) => Verdict::Valid(seat.clone()),
         (Some(TokenState::Replaced(seat)), _) if !seat.is_expired() => Verdict::Valid(seat.clone()),
         (Some(TokenState::Replaced(_)), _) => refuse(

@@ -162,7 +162,9 @@ async fn a_failing_store_admits_nobody_new_and_a_known_caller_does_not_need_it()
     let pins = UserPins::open(&path).unwrap();
     enter(&pins, claim("1", "alice")).await.unwrap();
     std::fs::write(&path, "x".repeat(8192)).unwrap();
-    assert!(pins.cache.refresh(&*pins.store, &mut None).await.is_err());
+    while pins.cache.follower.failure().is_none() {
+        pins.cache.follower.catch_up().await;
+    }
     assert_eq!(enter(&pins, claim("1", "alice")).await.unwrap(), "alice");
     assert_eq!(
         enter(&pins, claim("2", "bob")).await,
@@ -222,8 +224,6 @@ async fn a_name_that_an_operator_moves_an_account_from_stays_reserved() {
     assert_eq!(pins.accounts().await.unwrap()[0].reserved, ["Carol"]);
 
     accounts[1].name = accounts[0].name.clone();
-    assert!(matches!(
-        pins.pin(&accounts).await,
-        Err(PinError::Invalid(_))
-    ));
+    let error = pins.pin(&accounts).await.unwrap_err();
+    assert_eq!(error.kind(), crate::store::ErrorKind::InvalidInput);
 }

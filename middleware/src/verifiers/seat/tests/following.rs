@@ -1,12 +1,11 @@
 //! How a verifier follows its registry.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::super::cache::Snapshot;
 use super::*;
+use crate::store::tests::MemoryBackend;
 
 #[tokio::test]
 async fn a_token_works_as_soon_as_it_is_minted() {
@@ -115,25 +114,44 @@ async fn an_earlier_copy_is_refused_even_if_no_token_that_it_holds_was_seen_with
 
 #[tokio::test(start_paused = true)]
 async fn in_an_outage_the_copy_serves_until_its_grace_ends_and_calls_no_token_unknown() {
-    let site = Site::new();
-    let token = site.mint("alice").await;
+    let backend = MemoryBackend::default();
+    let registry = Registry::new(backend.table(), "local").unwrap();
+    let verifier = SeatVerifier::new(&registry).unwrap();
+    let seat = registry.mint(["alice"]).await.unwrap().remove(0);
     let unseen = Site::new().mint("bob").await;
-    assert_eq!(site.verdict(&token).await, "alice");
-    let snapshot = &site.verifier.cache.snapshot;
-    let cut_off = |grace| {
-        let good_until = Some(Instant::now() + grace);
-        snapshot.store(Arc::new(Snapshot {
-            good_until,
-            outage: true,
-            ..Snapshot::clone(&snapshot.load())
-        }));
-    };
+    assert_eq!(verdict(&verifier, seat.expose_token()).await, "alice");
 
-    cut_off(Duration::from_secs(1));
-    assert_eq!(verdict(&site.verifier, &token).await, "alice");
-    assert_eq!(verdict(&site.verifier, &unseen).await, "store-unavailable");
-    cut_off(Duration::ZERO);
-    assert_eq!(verdict(&site.verifier, &token).await, "store-unavailable");
+    backend.set_down(true);
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    assert_eq!(verdict(&verifier, seat.expose_token()).await, "alice");
+    assert_eq!(verdict(&verifier, &unseen).await, "store-unavailable");
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    assert_eq!(
+        verdict(&verifier, seat.expose_token()).await,
+        "store-unavailable"
+    );
+}
+
+#[tokio::test]
+async fn several_seats_are_revoked_in_one_write_and_a_missing_replica_is_only_a_warning() {
+    let backend = MemoryBackend::default();
+    let registry = Registry::new(backend.table(), "local").unwrap();
+    registry.mint(["alice", "bob", "carol"]).await.unwrap();
+    backend.lose_replica();
+    let names = ["@alice", "nobody", "carol", "alice"].map(String::from);
+    for _ in 0..2 {
+        let written = registry
+            .apply(SeatChange::Revoke(names.to_vec()))
+            .await
+            .unwrap();
+        assert!(written.unconfirmed.is_some());
+        assert_eq!(written.value.revoked, ["alice", "carol"]);
+        assert_eq!(written.value.unknown, ["nobody"]);
+        assert_eq!(written.value.revision, 2);
+    }
+    let seats = registry.list().await.unwrap().seats;
+    let revoked: Vec<bool> = seats.iter().map(|seat| seat.revoked).collect();
+    assert_eq!(revoked, [true, false, true]);
 }
 
 #[test]

@@ -52,7 +52,7 @@ impl Site {
 
     /// The verdict on the registry as it is now.
     async fn verdict(&self, token: &str) -> String {
-        self.verifier.cache.catch_up().await;
+        self.verifier.follower.catch_up().await;
         verdict(&self.verifier, token).await
     }
 }

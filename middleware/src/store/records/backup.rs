@@ -1,0 +1,77 @@
+//! Putting back the records that a table has lost, and none that were deleted on purpose.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use super::Records;
+use crate::store::backend::Swap;
+use crate::store::retry::contended;
+use crate::store::table::BATCH;
+use crate::store::{StoreError, Written};
+
+/// What a restore did with the records of a backup.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RestoreReport {
+    /// How many records the store lacked, and has now.
+    pub added: usize,
+    /// How many records were left out because they are damaged, or from a later release.
+    pub damaged: usize,
+    /// How many missing records were left out because the store cannot tell whether they were revoked.
+    pub undecided: usize,
+}
+
+impl Records {
+    /// Adds those of `saved` that the table lacks, unless they have expired or were deleted since `saved_at`, in Unix
+    /// seconds. Then it begins a new epoch, so that followers which saw a rollback trust the table again.
+    pub async fn restore(
+        &self,
+        saved: BTreeMap<String, Bytes>,
+        saved_at: u64,
+    ) -> Result<Written<RestoreReport>, StoreError> {
+        let mut report = RestoreReport::default();
+        let mut unexpired = Vec::new();
+        for (key, text) in saved {
+            match self.format.metadata(&text) {
+                None => report.damaged += 1,
+                Some(metadata) if metadata.is_expired() => {}
+                Some(_) => unexpired.push((key, text)),
+            }
+        }
+
+        let mut missing = Vec::new();
+        for batch in unexpired.chunks(BATCH) {
+            let keys = batch.iter().map(|(key, _)| key.clone()).collect();
+            for (record, live) in batch.iter().zip(self.table.read(keys).await?) {
+                if live.is_none() {
+                    missing.push(record);
+                }
+            }
+        }
+        // Read after the records, so that it has every deletion that made one of them missing.
+        if let Some(deleted) = self.table.keys_announced_since(saved_at).await? {
+            missing.retain(|(key, _)| !deleted.contains(key));
+        } else {
+            report.undecided = missing.len();
+            missing.clear();
+        }
+
+        for batch in missing.chunks(BATCH) {
+            let mut edits = Vec::new();
+            for (key, text) in batch {
+                edits.push(self.edit(Swap {
+                    key: key.clone(),
+                    old: None,
+                    new: Some(text.clone()),
+                }));
+            }
+            if !self.commit_quietly(&edits).await? {
+                return Err(contended());
+            }
+            report.added += edits.len();
+        }
+        let receipt = self.table.begin_epoch().await?;
+        self.table.confirm(Some(receipt), report).await
+    }
+}
