@@ -9,25 +9,26 @@ use super::{audit, secret};
 use crate::config::{Config, Context, sign_in};
 use crate::error::UsageError;
 
-/// `source`, also with the tokens from signing in if it is the one that people sign in at.
+/// Adds sign-in's tokens to `source`, if that is the source at which people sign in.
 pub(super) fn extend(
     source: Source,
     provider: Provider,
     config: &Config,
     cx: &mut Context,
 ) -> Result<Source, UsageError> {
-    match &config.sign_in {
-        Some(table) if table.source(config, cx)? == source.name() => {
-            let builder = builder(table, provider, config, cx)?;
-            let grants = grants(config, cx)?;
-            let secret = secret::load(config, cx)?;
-            let sign_in = builder
-                .build(grants, secret.expose_secret())
-                .map_err(|error| cx.locate_error("sign_in", error))?;
-            Ok(source.also(cx.once(sign_in)))
-        }
-        _ => Ok(source),
+    let Some(table) = &config.sign_in else {
+        return Ok(source);
+    };
+    if table.source(config, cx)? != source.name() {
+        return Ok(source);
     }
+    let builder = builder(table, provider, config, cx)?;
+    let grants = grants(config, cx)?;
+    let secret = secret::load(config, cx)?;
+    let sign_in = builder
+        .build(grants, secret.expose_secret())
+        .map_err(|error| cx.locate_error("sign_in", error))?;
+    Ok(source.also(cx.once(sign_in)))
 }
 
 fn builder(
@@ -41,29 +42,24 @@ fn builder(
         .client_document_hosts(&table.client_document_hosts);
     let file = table.client_secret_file.as_deref();
     let env = table.client_secret_env.as_deref();
-    let secret = cx.secret("sign_in.client_secret", file, env)?;
-    builder = secret
-        .iter()
-        .map(ExposeSecret::expose_secret)
-        .fold(builder, SignInBuilder::client_secret);
-    builder = secret::previous(config, cx)?
-        .iter()
-        .map(ExposeSecret::expose_secret)
-        .fold(builder, SignInBuilder::previous_secret);
-    builder = table.scopes.iter().fold(builder, SignInBuilder::scopes);
-    builder = table
-        .token_ttl
-        .iter()
-        .map(|time| time.0)
-        .fold(builder, SignInBuilder::token_ttl);
-    builder = table
-        .grant_ttl
-        .iter()
-        .map(|time| time.0)
-        .fold(builder, SignInBuilder::grant_ttl);
-    builder = audit::audit_log(config, cx)?
-        .into_iter()
-        .fold(builder, SignInBuilder::audit);
+    if let Some(secret) = cx.secret("sign_in.client_secret", file, env)? {
+        builder = builder.client_secret(secret.expose_secret());
+    }
+    if let Some(secret) = secret::previous(config, cx)? {
+        builder = builder.previous_secret(secret.expose_secret());
+    }
+    if let Some(scopes) = &table.scopes {
+        builder = builder.scopes(scopes);
+    }
+    if let Some(time) = table.token_ttl {
+        builder = builder.token_ttl(time.0);
+    }
+    if let Some(time) = table.grant_ttl {
+        builder = builder.grant_ttl(time.0);
+    }
+    if let Some(log) = audit::audit_log(config, cx)? {
+        builder = builder.audit(log);
+    }
     for scope in &table.scope {
         builder = builder.scope(declared_scope(scope));
     }

@@ -1,4 +1,4 @@
-//! `[sign_in]`.
+//! The keys of `[sign_in]`, `[[sign_in.scope]]` and `[[sign_in.client]]`.
 
 use schemars::JsonSchema;
 use std::path::PathBuf;
@@ -13,13 +13,13 @@ use crate::error::UsageError;
 pub struct SignIn {
     /// The source that people sign in at, if there are several.
     source: Option<String>,
-    /// The application at the provider.
+    /// The client id of the gateway's application at the provider.
     pub client_id: String,
-    /// Its secret.
+    /// The file that holds the application's secret.
     pub client_secret_file: Option<PathBuf>,
-    /// The variable that stands in for `client_secret_file`.
+    /// The environment variable that holds the application's secret.
     pub client_secret_env: Option<String>,
-    /// What is asked of the provider.
+    /// The scopes that the gateway asks of the provider at every sign-in.
     pub scopes: Option<Vec<String>>,
     /// Where grants are kept: a file, or "redis".
     pub store: Option<PathBuf>,
@@ -66,15 +66,15 @@ pub enum GrantedBy {
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Client {
-    /// Its client id.
+    /// The client's id.
     pub id: String,
-    /// What the consent page calls it.
+    /// The client's name on the consent page.
     pub name: Option<String>,
-    /// Its redirect URIs.
+    /// The client's redirect URIs.
     pub redirects: Vec<String>,
-    /// Its secret, if it has one.
+    /// The file that holds the client's secret, if it has one.
     pub secret_file: Option<PathBuf>,
-    /// The variable that stands in for `secret_file`.
+    /// The environment variable that holds the client's secret.
     pub secret_env: Option<String>,
 }
 
@@ -86,32 +86,32 @@ impl SignIn {
             .any(|scope| scope.name.trim() == name && scope.granted_by == GrantedBy::Person)
     }
 
-    /// The name of the source that people sign in at.
+    /// Returns the name of the source that people sign in at. It fails if there is no provider, or
+    /// if `source` does not choose among several.
     pub fn source<'a>(&self, config: &'a Config, cx: &Context) -> Result<&'a str, UsageError> {
-        let forges = [
-            config.gitlab.as_ref().map(|_| "gitlab"),
-            config.github.as_ref().map(|_| "github"),
-        ];
-        let all: Vec<&str> = config
+        let mut all: Vec<&str> = config
             .oidc
             .iter()
             .map(|table| table.name.as_str())
-            .chain(forges.into_iter().flatten())
             .collect();
-        match (self.source.as_deref(), all.as_slice()) {
-            (_, []) => Err(cx.error(
-                "sign_in",
-                "there is no provider to sign in at: add [[oidc]], [gitlab] or [github]",
-            )),
-            (None, [only]) => Ok(only),
-            (wanted, _) => {
-                (all.iter().copied().find(|name| Some(*name) == wanted)).ok_or_else(|| {
-                    cx.error(
-                        "sign_in.source",
-                        format!("say where people sign in: set `source` to one of {all:?}"),
-                    )
-                })
-            }
+        if config.gitlab.is_some() {
+            all.push("gitlab");
         }
+        if config.github.is_some() {
+            all.push("github");
+        }
+        if all.is_empty() {
+            let message = "there is no provider to sign in at: add [[oidc]], [gitlab] or [github]";
+            return Err(cx.error("sign_in", message));
+        }
+        let chosen = match &self.source {
+            Some(wanted) => all.iter().find(|name| *name == wanted),
+            None if all.len() == 1 => all.first(),
+            None => None,
+        };
+        chosen.copied().ok_or_else(|| {
+            let message = format!("say where people sign in: set `source` to one of {all:?}");
+            cx.error("sign_in.source", message)
+        })
     }
 }

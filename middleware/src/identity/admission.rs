@@ -1,4 +1,5 @@
-//! Whether a proven subject may enter. Authenticating is not admitting.
+//! Decides whether a verified caller may enter. A valid token alone does not always admit its
+//! holder.
 
 use std::sync::Arc;
 
@@ -8,7 +9,8 @@ use super::principal::{Principal, ProviderAccount};
 use super::unknown::{ClaimKind, Unknown};
 use crate::mcp::refusal::Refusal;
 
-/// Claims that a stranger's token for the same audience has too.
+/// The claims that a stranger's token can have too. Requiring one of them does not say who may
+/// enter.
 #[rustfmt::skip]
 const IMPERSONAL: &[&str] = &[
     "iss", "aud", "client_id", "azp", "appid", "cid", "scope", "scp", "typ", "token_use", "gty", "ver", "idtyp",
@@ -22,15 +24,22 @@ const IMPERSONAL: &[&str] = &[
 
 /// Decides who among a source's users may enter. It runs on every request, cached verdict or not.
 pub trait Admission: Send + Sync + 'static {
-    /// `Ok` admits. A no is usually [`Refusal::NotAdmitted`].
+    /// Decides whether `principal` may enter.
+    ///
+    /// # Errors
+    ///
+    /// Returns the refusal for a caller who may not, which is usually [`Refusal::NotAdmitted`].
     fn admit(&self, principal: &Principal) -> impl Future<Output = Result<(), Refusal>> + Send;
 
-    /// Whether it says which people may enter, as a source must where anyone can get a token.
+    /// Returns whether the admission limits which people may enter, or admits everyone on purpose.
+    /// A source at which anyone can get a token requires that. It is asked once, when the source is
+    /// built.
     fn says_who_may_enter(&self) -> bool {
         true
     }
 
-    /// Whether it lists `principal` by name, as it must for a name that a [`Profile`](crate::Profile) reserves.
+    /// Returns whether the admission lists `principal` by name. A name that a
+    /// [`Profile`](crate::Profile) reserves is admitted only then.
     fn lists_by_name(&self, _principal: &Principal) -> bool {
         false
     }
@@ -51,7 +60,8 @@ pub struct Allowlist {
 }
 
 impl Allowlist {
-    /// Admits everyone whom the provider knows, unless lists are added.
+    /// Creates an allowlist that admits everyone whom the provider knows, unless lists are added to
+    /// it.
     pub fn anyone() -> Self {
         Self {
             anyone: true,
@@ -59,10 +69,7 @@ impl Allowlist {
         }
     }
 
-    /// Lists users. A leading `@` is dropped.
-    ///
-    /// At GitLab and GitHub, an entry `login:id` stands for the account with that numeric id. It
-    /// keeps admitting that account after a rename, and never admits a later holder of the login.
+    /// Adds `users` to the allowlist. A leading `@` is dropped.
     pub fn users(mut self, users: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.users.extend(
             users
@@ -72,7 +79,8 @@ impl Allowlist {
         self
     }
 
-    /// Lists groups. A leading `@` is dropped, and `acme/*` stands for every group below `acme`.
+    /// Adds `groups` to the allowlist. A leading `@` is dropped, and `acme/*` stands for every
+    /// group below `acme`.
     pub fn groups(mut self, groups: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.groups.extend(
             groups
@@ -82,7 +90,7 @@ impl Allowlist {
         self
     }
 
-    /// Lists OAuth clients.
+    /// Adds OAuth `clients`, one of which a token must have been issued to.
     pub fn clients(mut self, clients: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.clients.extend(
             clients
@@ -104,6 +112,8 @@ impl Allowlist {
         self
     }
 
+    /// Returns whether the lists of users, groups and clients admit `caller`. Claims are checked
+    /// separately.
     fn admits(&self, caller: &Principal) -> bool {
         let person = if self.users.is_empty() && self.groups.is_empty() {
             self.anyone || !self.clients.is_empty() || !self.claims.is_empty()
@@ -143,8 +153,8 @@ impl Admission for Allowlist {
             (ClaimKind::Groups, &self.groups),
             (ClaimKind::Client, &self.clients),
         ] {
-            if let Some(Unknown { cause, fix, .. }) =
-                principal.unknown(fact).filter(|_| !list.is_empty())
+            if !list.is_empty()
+                && let Some(Unknown { cause, fix, .. }) = principal.unknown(fact)
             {
                 tracing::debug!(
                     received = &**cause,
@@ -169,7 +179,7 @@ impl Admission for Allowlist {
             })
     }
 
-    /// Clients do not: anyone with an account can sign in to one.
+    /// A list of clients does not say who may enter, because anyone with an account can use a client.
     fn says_who_may_enter(&self) -> bool {
         let is_personal = |(claim, _): &(String, _)| !IMPERSONAL.contains(&claim.as_str());
         let admits_nobody = self.clients.is_empty() && self.claims.is_empty();
@@ -180,8 +190,8 @@ impl Admission for Allowlist {
     }
 }
 
-/// Before a source's own admission, where `deny_users` names someone of that source: a caller whose login
-/// is unknown could be that person.
+/// Wraps a source's admission where `deny_users` names one of its users. It refuses a caller whose
+/// login is unknown, because they could be that user.
 pub(super) struct RequireLogin(pub Option<Arc<dyn DynAdmission>>);
 
 impl Admission for RequireLogin {
@@ -209,8 +219,8 @@ impl Admission for RequireLogin {
     }
 }
 
-/// Whether the denied `name` could be of a source with `prefix`. A profile's mapping may have changed the
-/// prefix in an id that has its `--`.
+/// Returns whether the denied `name` could belong to a source with `prefix`. A mapped id, which
+/// contains `--`, always could, because mapping may have changed the prefix.
 pub(crate) fn may_have_prefix(name: &str, prefix: &str) -> bool {
     super::names::begins_with(name, prefix) || name.contains("--")
 }
@@ -230,7 +240,8 @@ fn pinned_login<'a>(caller: &Principal, entry: &'a str) -> Option<&'a str> {
     }
 }
 
-/// Where the user id is a number, the account's name counts too, unless it could pass for such a number.
+/// Returns whether the allowlist's `entry` names `caller`. With numeric user ids, the account's
+/// username counts too, unless it is all digits and could pass for another account's id.
 fn is_user(caller: &Principal, entry: &str) -> bool {
     let is_username = |account: &ProviderAccount| caller.same_name(entry, &account.username);
     caller.same_name(entry, caller.login())
@@ -245,7 +256,8 @@ fn is_member(caller: &Principal, entry: &str) -> bool {
         .any(|group| covers(caller, entry, group))
 }
 
-/// Whether an entry of a list of groups stands for `group`, at the provider of `caller`.
+/// Returns whether `entry`, a group or a pattern such as `acme/*`, matches `group`. Case is
+/// compared as the provider of `caller` does.
 pub(crate) fn covers(caller: &Principal, entry: &str, group: &str) -> bool {
     match entry
         .strip_suffix('*')
@@ -258,7 +270,7 @@ pub(crate) fn covers(caller: &Principal, entry: &str, group: &str) -> bool {
     }
 }
 
-/// A name as people write it in a list, without the spaces around it and one leading `@`.
+/// Strips surrounding spaces and one leading `@` from a name in a list.
 pub(crate) fn bare_name(name: &str) -> &str {
     let name = name.trim();
     name.strip_prefix('@').unwrap_or(name)

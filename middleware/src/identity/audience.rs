@@ -1,4 +1,4 @@
-//! Whether an OAuth token was issued for this resource, with the scopes that it needs.
+//! Checks that an OAuth token was issued for this resource, and that it holds the required scopes.
 
 use url::Url;
 
@@ -9,11 +9,11 @@ use crate::base::scopes;
 use crate::base::trace::step;
 use crate::mcp::refusal::Refusal;
 
-/// What one route asks of an OAuth token.
+/// The audiences and scopes that one route requires of an OAuth token.
 #[derive(Clone, Debug)]
 pub(crate) struct AudienceCheck {
     pub audiences: Audiences,
-    /// The route's own URL, in a gate.
+    /// The route's own URL. It is `None` for a layer that is mounted without a gate.
     pub resource: Option<String>,
     pub scopes: Vec<String>,
 }
@@ -36,6 +36,8 @@ impl AudienceCheck {
         Ok(Self { scopes, ..self })
     }
 
+    /// Checks the caller's audience and scopes. Static credentials, such as seat tokens, are
+    /// exempt.
     pub fn check(&self, identity: &Identity) -> Result<(), Refusal> {
         match identity.principal().credential() {
             Credential::Static => return Ok(()),
@@ -64,7 +66,10 @@ impl AudienceCheck {
     }
 }
 
-/// Asks for the held scopes too, because some clients replace their scopes with those of a challenge.
+/// Returns the refusal that challenges a client to get the `needed` scopes.
+///
+/// The challenge also names the scopes that the token already holds, because some clients replace
+/// their scopes with those of a challenge.
 pub(crate) fn step_up(identity: &Identity, needed: &[String]) -> Refusal {
     let missing = needed.iter().filter(|scope| !identity.has_scope(scope));
     let scopes = identity
@@ -105,6 +110,7 @@ impl Audiences {
         any(|ours, theirs| ours == theirs) || any(same_url)
     }
 
+    /// Refuses a token unless one of its `received` audiences is accepted, and logs the mismatch.
     pub fn check(&self, received: &[String]) -> Result<(), Refusal> {
         if self.accepts(received) {
             tracing::trace!(expected = ?self.0, ?received, "the audience fits");
@@ -118,7 +124,8 @@ impl Audiences {
     }
 }
 
-/// Scheme and host ignore case, and an empty path is `/`. Any other path compares as it is written.
+/// Compares two audiences as URLs. Scheme and host ignore case, and an empty path equals `/`. Any
+/// other path must match exactly.
 fn same_url(ours: &str, theirs: &str) -> bool {
     fn split(text: &str) -> Option<(url::Origin, &str)> {
         let authority = text.find("://")? + 3;
@@ -126,10 +133,13 @@ fn same_url(ours: &str, theirs: &str) -> bool {
             .find(['/', '?', '#'])
             .map_or(text.len(), |at| authority + at);
         let (site, path) = text.split_at(path);
-        let plain = site
+        let is_plain = site
             .bytes()
             .all(|byte| byte.is_ascii_graphic() && !matches!(byte, b'@' | b'\\' | b'%'));
-        let origin = Url::parse(site).ok().filter(|_| plain)?.origin();
+        if !is_plain {
+            return None;
+        }
+        let origin = Url::parse(site).ok()?.origin();
         Some((origin, if path == "/" { "" } else { path }))
     }
     split(ours).is_some_and(|ours| Some(ours) == split(theirs))

@@ -1,6 +1,9 @@
-//! The judgement of one token on one route. Requests pass it once; open streams pass it again and again.
+//! Turns a token into an [`Identity`] for one route: it verifies the token, names the caller, and
+//! checks audience, blocks, admission and pins.
+//!
+//! A request passes through here once. An open stream passes again whenever its verdict may have
+//! changed.
 
-use super::blocks::UserBlocks;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -8,6 +11,7 @@ use futures_util::future::select_all;
 use http::HeaderName;
 
 use super::audience::AudienceCheck;
+use super::blocks::UserBlocks;
 use super::names::{NamingRules, Profile, is_among};
 use super::pins::{PinRequest, Record, UserPins};
 use super::principal::Principal;
@@ -21,10 +25,11 @@ use crate::base::scopes::RouteScopes;
 use crate::base::trace::step;
 use crate::mcp::refusal::Refusal;
 
+/// The sources that one route accepts, and the checks that it applies to their callers.
 #[derive(Clone, Debug)]
 pub(crate) struct Authenticator {
     sources: Vec<Source>,
-    /// The one source that gets tokens of no known shape.
+    /// The only source that is asked about opaque tokens.
     opaque: Option<Source>,
     /// The token prefixes of the sources that this route does not accept.
     foreign: Vec<String>,
@@ -33,7 +38,7 @@ pub(crate) struct Authenticator {
     pins: Option<UserPins>,
     blocks: Option<UserBlocks>,
     shared_names: bool,
-    /// Where a token may be, beside `Authorization`.
+    /// The headers that may carry a token, beside `Authorization`.
     pub token_headers: Vec<HeaderName>,
     pub audience: Option<AudienceCheck>,
     pub route_scopes: Option<Arc<RouteScopes>>,
@@ -83,7 +88,8 @@ impl Authenticator {
         select_all(sources.chain(self.pins.iter().map(|pins| pins.changed().boxed()))).await;
     }
 
-    /// `proven` learns who the caller is even if they may not enter, for the audit trail.
+    /// Verifies `token` and admits its holder. `proven` is set to the caller even if they are then
+    /// refused, so that the audit trail can name them.
     pub async fn authenticate(
         &self,
         token: &Token,
@@ -93,19 +99,23 @@ impl Authenticator {
         self.admit(source, principal, proven).await
     }
 
-    /// The same for a `caller` whose token was replaced, by what their source now knows of them.
+    /// Admits a `caller` again whose token has been replaced, as by a seat rotation. It uses what
+    /// their source now knows of them.
     pub async fn authenticate_successor(&self, caller: &Identity) -> Result<Identity, Refusal> {
         let source = self
             .sources
             .iter()
-            .find(|source| source.name() == caller.source_name());
-        let found = source
-            .and_then(|source| Some((source, source.verifier.successor(caller.principal())?)));
-        let (source, principal) = found.ok_or(Refusal::RevokedToken)?;
+            .find(|source| source.name() == caller.source_name())
+            .ok_or(Refusal::RevokedToken)?;
+        let principal = source
+            .verifier
+            .successor(caller.principal())
+            .ok_or(Refusal::RevokedToken)?;
         self.admit(source, principal, &mut None).await
     }
 
-    /// Names and admits one whom `source` has proved.
+    /// Gives a user id to a `principal` that `source` has verified, and runs every check on them.
+    /// `proven` is set as in [`authenticate`](Self::authenticate).
     pub async fn admit(
         &self,
         source: &Source,
@@ -130,7 +140,11 @@ impl Authenticator {
             return Err(Refusal::NotAdmitted);
         }
         self.check_blocks(&identity).await?;
-        let pins = self.pins.as_ref().filter(|_| !identity.is_anonymous());
+        let pins = if identity.is_anonymous() {
+            None
+        } else {
+            self.pins.as_ref()
+        };
         if pins.is_some() {
             require_subject(identity.principal())?;
         }
@@ -139,15 +153,14 @@ impl Authenticator {
             return Err(denied(&identity));
         }
         // Before the pins, so that a stranger can neither take a name nor fill the store.
-        if let Some(admission) = &source.admission {
-            let verdict = admission.admit(identity.principal()).await;
-            verdict.map_err(|refusal| {
-                if is_denied {
-                    denied(&identity)
-                } else {
-                    refusal
-                }
-            })?;
+        if let Some(admission) = &source.admission
+            && let Err(refusal) = admission.admit(identity.principal()).await
+        {
+            return Err(if is_denied {
+                denied(&identity)
+            } else {
+                refusal
+            });
         }
         self.names
             .check_reserved(&identity, || source.names_outright(identity.principal()))?;
@@ -155,21 +168,21 @@ impl Authenticator {
             return Ok(identity);
         };
         if is_denied {
-            // Remembered, so that the denial outlasts a rename. It stands whatever the store says.
+            // The pin makes the denial outlast a rename. The caller is denied even if it cannot be stored.
             drop(pins.settle(self.claim(&identity), |_| true).await);
             return Err(denied(&identity));
         }
         step("pin");
-        match self.pin(pins, source, &identity).await? {
-            Some(pinned) => self
-                .check_blocks(proven.insert(pinned.clone()))
-                .await
-                .map(|()| pinned),
-            None => Ok(identity),
-        }
+        let Some(pinned) = self.pin(pins, source, &identity).await? else {
+            return Ok(identity);
+        };
+        *proven = Some(pinned.clone());
+        self.check_blocks(&pinned).await?;
+        Ok(pinned)
     }
 
-    /// Whose a token was that `refusal` calls expired, replaced or revoked.
+    /// Returns whom `token` was issued to, if `refusal` says that it is expired, replaced or
+    /// revoked. This is for the audit trail, and admits nobody.
     pub fn former_holder(&self, token: &Token, refusal: &Refusal) -> Option<Identity> {
         if !matches!(
             refusal,
@@ -177,15 +190,16 @@ impl Authenticator {
         ) {
             return None;
         }
-        self.sources.iter().find_map(|source| {
-            self.name(
-                source,
-                source
-                    .verifiers()
-                    .find_map(|verifier| verifier.former_holder(token))?,
-            )
-            .ok()
-        })
+        for source in &self.sources {
+            if let Some(holder) = source
+                .verifiers()
+                .find_map(|verifier| verifier.former_holder(token))
+                && let Ok(identity) = self.name(source, holder)
+            {
+                return Some(identity);
+            }
+        }
+        None
     }
 
     /// Resolves once `caller` is blocked, whatever has become of their token.
@@ -203,7 +217,8 @@ impl Authenticator {
         blocks.check(caller).await
     }
 
-    /// The caller under their pinned name, if they have had another.
+    /// Checks the caller against the user pins. Returns them under their pinned name if their
+    /// account has had another name, and `None` if nothing changes.
     async fn pin(
         &self,
         pins: &UserPins,
@@ -221,9 +236,12 @@ impl Authenticator {
             return Ok(None);
         }
         let names = known(&record);
-        let Some(name) = record.name.clone().filter(|_| !is_denied(&names)) else {
+        let Some(name) = record.name.clone() else {
             return Err(denied(caller));
         };
+        if is_denied(&names) {
+            return Err(denied(caller));
+        }
         tracing::debug!(pinned = ?name, received = ?caller.name(), "the account keeps its first user id");
         let mapped = self.names.assign_pinned(&source.prefix, &name)?;
         Ok(Some(caller.pinned(name, mapped, names)))
@@ -245,16 +263,15 @@ impl Authenticator {
         self.denied.iter().any(|name| caller.may_be_named(name))
     }
 
+    /// Finds the source that owns `token`, and returns it with the token's holder. Caches are asked
+    /// first, then each verifier, and last the source of opaque tokens.
     async fn verify(&self, token: &Token) -> Result<(&Source, Principal), Refusal> {
-        let verifiers = || {
-            self.sources
-                .iter()
-                .flat_map(|source| source.verifiers().map(move |verifier| (source, verifier)))
-        };
-        if let Some(known) =
-            verifiers().find_map(|(source, verifier)| Some((source, verifier.recall(token)?)))
-        {
-            return Ok(known);
+        for source in &self.sources {
+            for verifier in source.verifiers() {
+                if let Some(principal) = verifier.recall(token) {
+                    return Ok((source, principal));
+                }
+            }
         }
         for source in &self.sources {
             for verifier in source.verifiers() {
@@ -273,7 +290,8 @@ impl Authenticator {
                 "this route takes no tokens with its prefix".into(),
             ));
         }
-        if let Some(source) = self.opaque.as_ref().filter(|_| token.is_opaque())
+        if token.is_opaque()
+            && let Some(source) = &self.opaque
             && let Some(principal) = decided(source.verifier.verify_opaque(token).await)?
         {
             return Ok((source, principal));
@@ -281,6 +299,7 @@ impl Authenticator {
         Err(self.unclaimed(token))
     }
 
+    /// Returns the refusal for a token that no source took as its own, and logs what it looks like.
     fn unclaimed(&self, token: &Token) -> Refusal {
         let has_seats = self
             .sources
@@ -344,13 +363,18 @@ impl Authenticator {
         refusal
     }
 
+    /// Builds the identity of `principal`, with the source's prefix and the profile's mapping
+    /// applied to the user id.
     fn name(&self, source: &Source, principal: Principal) -> Result<Identity, Refusal> {
         if !principal.names_someone() {
             return Err(Refusal::InvalidToken("it names nobody".into()));
         }
         let login = principal.login();
-        let prefixed = (!source.prefix.is_empty() && !login.is_empty())
-            .then(|| [&source.prefix, login].concat());
+        let prefixed = if source.prefix.is_empty() || login.is_empty() {
+            None
+        } else {
+            Some([&source.prefix, login].concat())
+        };
         let mapped = self
             .names
             .assign(&source.prefix, prefixed.as_deref().unwrap_or(login))?;
@@ -366,7 +390,8 @@ impl Authenticator {
     }
 }
 
-/// Pins follow the subject, so a person's token without one would be a new account with a clean record.
+/// Refuses a person's token that has no subject. Pins follow the subject, so such a token would
+/// look like a new account that nobody has denied.
 fn require_subject(principal: &Principal) -> Result<(), Refusal> {
     match principal.unknown(ClaimKind::Subject) {
         Some(Unknown { cause, fix, .. }) if !principal.subject().starts_with("client_id:") => {
@@ -379,6 +404,7 @@ fn require_subject(principal: &Principal) -> Result<(), Refusal> {
     }
 }
 
+/// Logs that `deny_users` names the caller, and returns the refusal.
 fn denied(caller: &Identity) -> Refusal {
     let fix =
         "take the name off deny_users; `seatgate identity pins` shows an account's earlier names";
@@ -386,6 +412,7 @@ fn denied(caller: &Identity) -> Refusal {
     Refusal::NotAdmitted
 }
 
+/// Converts a verdict to a result, in which `None` means that the token is not the verifier's.
 fn decided(verdict: Verdict) -> Result<Option<Principal>, Refusal> {
     match verdict {
         Verdict::NotMine => Ok(None),
@@ -394,7 +421,8 @@ fn decided(verdict: Verdict) -> Result<Option<Principal>, Refusal> {
     }
 }
 
-/// Trying one provider after another would hand each the secrets of the rest, so there is at most one.
+/// Picks the source that verifies opaque tokens. There is at most one, because trying providers in
+/// turn would show each of them the others' tokens.
 fn choose_opaque(sources: &Sources, accepted: &[Source]) -> Result<Option<Source>, ConfigError> {
     let takers: Vec<&Source> = accepted
         .iter()
@@ -412,13 +440,13 @@ fn choose_opaque(sources: &Sources, accepted: &[Source]) -> Result<Option<Source
             format!("{:?} cannot check opaque tokens: {fix}", unfit.name()),
         ));
     }
-    match (
-        takers.as_slice(),
-        takers.iter().find(|source| is_chosen(source)),
-    ) {
-        ([], _) => Ok(None),
-        ([source], _) | (_, Some(source)) => Ok(Some((*source).clone())),
-        (several, None) => {
+    if let Some(chosen) = takers.iter().find(|source| is_chosen(source)) {
+        return Ok(Some((*chosen).clone()));
+    }
+    match takers.as_slice() {
+        [] => Ok(None),
+        [only] => Ok(Some((*only).clone())),
+        several => {
             let names: Vec<&str> = several.iter().map(|source| source.name()).collect();
             let message = format!(
                 "{names:?} could each take a token of no known shape: set opaque_tokens to one of them"

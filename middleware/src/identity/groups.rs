@@ -1,4 +1,4 @@
-//! Which of a caller's groups a backend is told.
+//! Chooses which of a caller's groups are forwarded to a backend.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -7,10 +7,11 @@ use wildmatch::WildMatch;
 
 use super::Identity;
 
-/// With the assertion's copy, this stays within the 8 KiB of a line and the 16 KiB of a head that servers allow.
+/// The bytes of groups that are forwarded by default. Together with the assertion's copy, this fits
+/// the 8 KiB per header line and 16 KiB per request head that servers allow.
 const ROOM: usize = 4096;
 
-/// The globs that the operator chose, if any.
+/// The globs of `forward_groups`. With `None`, all groups that fit into [`ROOM`] are forwarded.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ForwardGroups(Option<Arc<[WildMatch]>>);
 
@@ -24,20 +25,20 @@ impl ForwardGroups {
         ))
     }
 
-    /// The groups, and why they are not all that the caller has.
+    /// Returns the groups to forward. If they may not be all of the caller's, it also returns why:
+    /// `unknown`, `truncated` or `filtered`.
     pub fn of<'a>(&self, caller: &'a Identity) -> (Cow<'a, [String]>, Option<&'static str>) {
         let all = caller.groups();
         let unknown = (!caller.groups_known()).then_some("unknown");
         let Some(globs) = &self.0 else {
             let mut used = 0;
-            let is_over = |group: &String| {
+            for (index, group) in all.iter().enumerate() {
                 used += encoded_length(group) + 1;
-                used > ROOM
-            };
-            return match all.iter().position(is_over) {
-                Some(fitting) => (all[..fitting].into(), Some("truncated")),
-                None => (all.into(), unknown),
-            };
+                if used > ROOM {
+                    return (all[..index].into(), Some("truncated"));
+                }
+            }
+            return (all.into(), unknown);
         };
         let chosen: Vec<String> = all
             .iter()
@@ -49,6 +50,7 @@ impl ForwardGroups {
     }
 }
 
+/// Returns the length of `text` once it is percent-encoded for a comma-separated header.
 fn encoded_length(text: &str) -> usize {
     text.bytes()
         .map(|byte| {

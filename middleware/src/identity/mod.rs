@@ -1,4 +1,5 @@
-//! Who is calling.
+//! Establishes who is calling: tokens, verifiers, sources, admission, and the resulting
+//! [`Identity`].
 
 pub(crate) mod admission;
 pub(crate) mod audience;
@@ -25,7 +26,7 @@ use self::principal::{Principal, ProviderAccount};
 use crate::base::scopes::RouteScopes;
 use crate::base::share::Holder;
 
-/// The source of an identity that a test has made up.
+/// The source of an identity that `seatgate::testing` created without verifying anything.
 pub(crate) const UNVERIFIED: &str = "testing";
 
 /// A verified and admitted caller. Immutable, cheap to clone, and made only by the authenticate layer
@@ -45,7 +46,7 @@ enum ScopeView {
     Provider,
 }
 
-/// The other names that the account has had, if any. They count for denials alone.
+/// The earlier names of a renamed account. Only deny rules and `deny_users` match them.
 type Aliases = Option<Arc<[String]>>;
 
 #[derive(Clone, Debug)]
@@ -62,13 +63,14 @@ pub(crate) struct IdentityInner {
 }
 
 impl Identity {
-    /// The id to file this caller's data under. No two people share one.
+    /// Returns the id to store this caller's data under. No two people share one.
     pub fn user_id(&self) -> &str {
         self.0.mapped.as_deref().unwrap_or_else(|| self.name())
     }
 
-    /// The id with its source's prefix, before a profile maps it. Rules and `deny_users` match this. With
-    /// [`UserPins`](crate::UserPins) it is the first that the account had.
+    /// Returns the user id with its source's prefix, before a profile maps it. Rules and
+    /// `deny_users` match this name. With [`UserPins`](crate::UserPins) it is the first name that
+    /// the account had.
     pub fn name(&self) -> &str {
         self.0
             .prefixed
@@ -76,35 +78,35 @@ impl Identity {
             .unwrap_or_else(|| self.principal().login())
     }
 
-    /// A name to show to people. The caller may have chosen it, so decide nothing by it.
+    /// Returns a name to show to people. The caller may have chosen it, so base no decision on it.
     pub fn display_name(&self) -> &str {
         self.principal()
             .display_name()
             .unwrap_or_else(|| self.name())
     }
 
-    /// The issuer's own lasting id for the caller.
+    /// Returns the issuer's permanent id for the caller.
     pub fn subject(&self) -> &str {
         self.principal().subject()
     }
 
-    /// Who vouches for the subject.
+    /// Returns the issuer that vouches for the subject.
     pub fn issuer(&self) -> &str {
         self.principal().issuer()
     }
 
-    /// The kind of credential: `oidc`, `gitlab-pat`, `github-pat`, `seat-token`, `local-bearer`, or a
-    /// verifier's own.
+    /// Returns the kind of credential: `oidc`, `gitlab-pat`, `github-pat`, `seat-token`,
+    /// `local-bearer`, or a custom verifier's [`kind`](crate::Verifier::kind).
     pub fn source(&self) -> &'static str {
         self.0.source
     }
 
-    /// The name of the [`Source`](crate::Source) that verified the credential.
+    /// Returns the name of the [`Source`](crate::Source) that verified the credential.
     pub fn source_name(&self) -> &str {
         &self.0.source_name
     }
 
-    /// The scopes in the token.
+    /// Returns the token's scopes.
     pub fn scopes(&self) -> &[String] {
         match (self.2, self.provider_scopes()) {
             (ScopeView::Provider, Some(scopes)) => scopes,
@@ -121,7 +123,7 @@ impl Identity {
         self.principal().provider_scopes()
     }
 
-    /// Whether the token holds `scope`, or one that implies it.
+    /// Returns whether the token holds `scope`, or a scope that implies it.
     pub fn has_scope(&self, scope: &str) -> bool {
         let implies = |held: &str| {
             self.0
@@ -134,52 +136,54 @@ impl Identity {
             .any(|held| held == scope || implies(held))
     }
 
-    /// The groups that the provider named.
+    /// Returns the groups that the provider named.
     pub fn groups(&self) -> &[String] {
         self.principal().groups()
     }
 
-    /// The OAuth client that the token was issued to.
+    /// Returns the OAuth client that the token was issued to.
     pub fn client(&self) -> Option<&str> {
         self.principal().client()
     }
 
-    /// When the credential stops being valid, if it says.
+    /// Returns when the credential expires, if it has an expiry.
     pub fn expires_at(&self) -> Option<SystemTime> {
         self.principal().expires_at()
     }
 
-    /// A seat's plane.
+    /// Returns the plane, which is one deployment's data, that a seat token belongs to.
     pub fn plane(&self) -> Option<&str> {
         self.principal().seat().map(|(plane, _)| plane)
     }
 
-    /// A seat token's generation.
+    /// Returns a seat token's generation, which counts the mintings of all seat tokens.
     pub fn generation(&self) -> Option<u64> {
         self.principal().seat().map(|(_, generation)| generation)
     }
 
-    /// The account at GitLab or GitHub.
+    /// Returns the caller's account at GitLab or GitHub.
     pub fn provider(&self) -> Option<&ProviderAccount> {
         self.principal().provider()
     }
 
-    /// The caller's `@node` in the identity graph, if it is bound to one.
+    /// Returns the caller's `@node` in the identity graph, if they are bound to one.
     pub fn node_id(&self) -> Option<&str> {
         self.0.node_id.as_deref()
     }
 
-    /// Whether [`groups`](Self::groups) are all that the caller has. If not, let no denial by group miss.
+    /// Returns whether [`groups`](Self::groups) lists all of the caller's groups. If it does not,
+    /// code that denies by group should deny this caller.
     pub fn groups_known(&self) -> bool {
         self.principal().groups_known()
     }
 
-    /// Whether [`scopes`](Self::scopes) are all that the token has.
+    /// Returns whether [`scopes`](Self::scopes) lists all of the token's scopes.
     pub fn scopes_known(&self) -> bool {
         self.principal().scopes_known()
     }
 
-    /// Whether a [`client`](Self::client) of `None` means that the token belongs to none.
+    /// Returns whether the client is known. If it is, a [`client`](Self::client) of `None` means
+    /// that the token belongs to no client.
     pub fn client_known(&self) -> bool {
         self.principal().client_known()
     }
@@ -199,7 +203,8 @@ impl Identity {
         ))
     }
 
-    /// The same caller under the name that is pinned to them.
+    /// Returns the caller under the `name` that is pinned to their account, with their other names
+    /// as `aliases`.
     pub(crate) fn pinned(
         &self,
         name: String,
@@ -237,7 +242,8 @@ impl Identity {
         cfg!(feature = "testing") && self.source() == UNVERIFIED && self.source_name() == UNVERIFIED
     }
 
-    /// A local bearer token without a user: it may enter, and there is nobody to stamp.
+    /// Returns whether this is a local bearer token without a user. It may enter, and no identity
+    /// headers are sent for it.
     pub(crate) fn is_anonymous(&self) -> bool {
         self.principal().login().is_empty()
     }
@@ -248,9 +254,10 @@ impl Identity {
         self.principal().same_name(self.name(), name)
     }
 
-    /// Whether `name` could be meant for this caller, which is enough for a denial. Case is ignored at any
-    /// provider, and the mapped id counts too, since that is the one that people copy from a backend. So
-    /// does every name that the account has had.
+    /// Returns whether `name` could be meant for this caller, which is enough for a denial.
+    ///
+    /// Case is ignored at every provider. The mapped id counts too, because people copy that one
+    /// from a backend, and so does every earlier name of the account.
     pub(crate) fn may_be_named(&self, name: &str) -> bool {
         [self.name(), self.user_id()]
             .into_iter()

@@ -1,10 +1,11 @@
-//! From a provider's login to a user id that no two people share.
+//! Turns a provider's login into a user id that no two people share, and that the backend can take.
 
 use super::Identity;
 use crate::base::digest::sha256_half;
 use crate::mcp::refusal::Refusal;
 
 const LONGEST_ID: usize = 1024;
+/// The longest readable part of a mapped id, in bytes.
 const STEM: usize = 48;
 const SEPARATOR: &str = "--";
 const DIGEST_DIGITS: usize = 32;
@@ -27,7 +28,8 @@ pub enum Profile {
     /// Neo.mjs Memory Core. Adds `X-Preferred-Username`, refuses the ids `shared` and `system`, and maps an
     /// id that it cannot take, such as an e-mail address, to a readable stem and a digest.
     MemoryCore,
-    /// The same without the mapping, for data that is already filed under such ids.
+    /// Neo.mjs Memory Core, without mapping ids. Use it for data that is already stored under ids
+    /// such as e-mail addresses.
     MemoryCoreUnmapped,
 }
 
@@ -43,7 +45,8 @@ impl Profile {
                 .is_ok_and(|id| id.as_deref().unwrap_or(identity.name()) == identity.user_id())
     }
 
-    /// The id that stands in for `name`, or `None` if the name will do.
+    /// Returns the mapped id for `name`, or `None` if the backend can take the name as it is. The
+    /// error says why the name cannot be used at all.
     fn map(self, name: &str) -> Result<Option<String>, &'static str> {
         if matches!(name, "shared" | "system") {
             return Err("Memory Core reserves it");
@@ -70,7 +73,8 @@ pub(super) struct NamingRules {
 }
 
 impl NamingRules {
-    /// The same as [`assign`](Self::assign) for a pinned name. A pin from the graph may be mapped already.
+    /// Checks and maps a pinned `name` as [`assign`](Self::assign) does. A pin from the identity
+    /// graph may be mapped already, and is then kept.
     pub fn assign_pinned(&self, prefix: &str, name: &str) -> Result<Option<String>, Refusal> {
         if self.profile == Some(Profile::MemoryCore) && looks_mapped(name) {
             return Ok(None);
@@ -78,7 +82,8 @@ impl NamingRules {
         self.assign(prefix, name)
     }
 
-    /// Refuses a name that the backend has given to someone, unless the operator means this caller by it.
+    /// Refuses a name that Memory Core seeds and trusts, unless `is_meant` says that the operator
+    /// listed this caller under it.
     pub fn check_reserved(
         &self,
         caller: &Identity,
@@ -92,16 +97,22 @@ impl NamingRules {
         Err(Refusal::UnusableIdentity)
     }
 
-    /// `names`, and the ids that the profile makes of them.
+    /// Returns `names`, each followed by its mapped id if the profile maps it.
     pub fn with_ids<'a>(&self, names: impl Iterator<Item = &'a String>) -> Vec<String> {
-        let id = |name: &str| self.profile?.map(name).ok()?;
-        names
-            .flat_map(|name| [Some(name.clone()), id(name)])
-            .flatten()
-            .collect()
+        let mut all = Vec::new();
+        for name in names {
+            all.push(name.clone());
+            if let Some(profile) = self.profile
+                && let Ok(Some(id)) = profile.map(name)
+            {
+                all.push(id);
+            }
+        }
+        all
     }
 
-    /// Checks `name`, which begins with `prefix`, and maps it if the profile has to.
+    /// Checks that `name`, which begins with its source's `prefix`, can be a user id. Returns the
+    /// mapped id if the profile has to map it.
     pub fn assign(&self, prefix: &str, name: &str) -> Result<Option<String>, Refusal> {
         let verdict = if name.len() > LONGEST_ID {
             Err("it is longer than 1024 bytes")
@@ -120,14 +131,15 @@ impl NamingRules {
     }
 }
 
-/// Whether `name` could be meant for one of `known`, some of which may be known only as mapped ids.
+/// Returns whether `name` matches one of `known`, ignoring case. A known id that is mapped matches
+/// the name that it was mapped from.
 pub(crate) fn is_among(known: &[String], name: &str) -> bool {
     known
         .iter()
         .any(|own| unicase::eq(own.as_str(), name) || (looks_mapped(own) && *own == mapped(name)))
 }
 
-/// Ignores ASCII case, because a backend may.
+/// Returns whether `name` begins with `prefix`. It ignores ASCII case, because a backend may.
 pub(crate) fn begins_with(name: &str, prefix: &str) -> bool {
     name.as_bytes()
         .get(..prefix.len())
@@ -144,13 +156,15 @@ fn fits_memory_core(name: &str) -> bool {
         && name.chars().all(is_name_char)
 }
 
+/// Returns whether `name` has the form of a mapped id: a stem, `--` and 32 hex digits.
 pub(crate) fn looks_mapped(name: &str) -> bool {
     name.rsplit_once(SEPARATOR).is_some_and(|(_, tail)| {
         tail.len() == DIGEST_DIGITS && tail.bytes().all(|byte| byte.is_ascii_hexdigit())
     })
 }
 
-/// Data is filed under the result, so this function must never change.
+/// Maps `name` to a readable stem and a digest, such as `ada-example.com--<32 hex digits>`. Users'
+/// data is stored under the result, so this function must never change.
 pub(crate) fn mapped(name: &str) -> String {
     let words: Vec<&str> = name
         .split(|char| !is_name_char(char))

@@ -1,4 +1,4 @@
-//! Who is calling now.
+//! Tracks who has calls or streams open, and who has called recently.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,38 +11,40 @@ use super::Identity;
 use crate::base::clock;
 use crate::base::share::{ByHolder, Holder};
 
-/// A client without a stream holds nothing open between its calls.
+/// How long a caller is listed after their last request. A client without a stream has nothing open
+/// between its calls.
 const MEMORY: Duration = Duration::from_secs(5 * 60);
 const SHARDS: usize = 16;
-/// Of a shard. Past that, only those with something open are remembered.
+/// How many idle callers a shard holds. Beyond that, it drops all callers who have nothing open.
 const MOST_IDLE: usize = 1024;
 
-/// The callers of the gates that were [given it](crate::GateBuilder::presence). Clones share one table.
+/// A table of the current callers of all gates that were [given it](crate::GateBuilder::presence).
+/// Clones share the table.
 #[derive(Clone, Debug, Default)]
 pub struct Presence(Arc<[Mutex<Shard>; SHARDS]>);
 
-/// One caller at one gate.
+/// One caller's activity at one gate.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Present {
     /// The user id.
     pub user: String,
-    /// The name of their source.
+    /// The name of the caller's source.
     pub source: String,
     /// The gate's URL.
     pub url: String,
-    /// Their running calls.
+    /// The number of the caller's running calls.
     pub calls: usize,
-    /// Their open streams that only listen.
+    /// The number of the caller's open streams that only listen.
     pub streams: usize,
-    /// When their latest request came, to the second.
+    /// The time of the caller's latest request, to the second.
     pub last_seen: SystemTime,
 }
 
 #[derive(Debug, Default)]
 struct Shard {
     callers: ByHolder<Arc<Entry>>,
-    /// How many had something open at the last sweep.
+    /// How many callers had something open when idle ones were last dropped.
     busy: usize,
 }
 
@@ -51,12 +53,12 @@ struct Entry {
     user: Box<str>,
     source: Arc<str>,
     url: Arc<str>,
-    /// Calls, and streams.
-    open: [AtomicUsize; 2],
+    calls: AtomicUsize,
+    streams: AtomicUsize,
     last_seen: AtomicU64,
 }
 
-/// One gate's way into the table.
+/// A gate's handle to the [`Presence`] table.
 #[derive(Clone, Debug)]
 pub(crate) struct RoutePresence {
     table: Presence,
@@ -71,7 +73,8 @@ pub(crate) struct OpenRequest {
 }
 
 impl Presence {
-    /// All who have something open or have called in the last five minutes, by user id.
+    /// Returns everyone who has something open or has called in the last five minutes, sorted by
+    /// user id.
     pub fn callers(&self) -> Vec<Present> {
         let mut all = Vec::new();
         for shard in &*self.0 {
@@ -79,8 +82,8 @@ impl Presence {
                 user: entry.user.to_string(),
                 source: entry.source.to_string(),
                 url: entry.url.to_string(),
-                calls: entry.open[0].load(Relaxed),
-                streams: entry.open[1].load(Relaxed),
+                calls: entry.calls.load(Relaxed),
+                streams: entry.streams.load(Relaxed),
                 last_seen: UNIX_EPOCH + Duration::from_secs(entry.last_seen.load(Relaxed)),
             }));
         }
@@ -101,6 +104,7 @@ impl Presence {
 }
 
 impl RoutePresence {
+    /// Counts a new request of `caller` as a running call.
     pub fn enter(&self, caller: &Identity) -> OpenRequest {
         let key = caller.holder().within(self.scope);
         let mut shard = key.slot(&*self.table.0).lock();
@@ -117,22 +121,20 @@ impl RoutePresence {
                         .retain(|_, entry| Arc::strong_count(entry) > 1);
                     shard.busy = shard.callers.len();
                 }
-                let user = caller.user_id().into();
-                let source = Arc::clone(&caller.0.source_name);
-                let (open, last_seen) = Default::default();
                 let entry = Arc::new(Entry {
-                    user,
-                    source,
+                    user: caller.user_id().into(),
+                    source: Arc::clone(&caller.0.source_name),
                     url: Arc::clone(&self.url),
-                    open,
-                    last_seen,
+                    calls: AtomicUsize::new(0),
+                    streams: AtomicUsize::new(0),
+                    last_seen: AtomicU64::new(0),
                 });
                 shard.callers.insert(key, Arc::clone(&entry));
                 entry
             }
         };
         drop(shard);
-        entry.open[0].fetch_add(1, Relaxed);
+        entry.calls.fetch_add(1, Relaxed);
         entry.last_seen.store(clock::unix(), Relaxed);
         OpenRequest {
             entry,
@@ -142,15 +144,24 @@ impl RoutePresence {
 }
 
 impl OpenRequest {
+    /// Counts the request as a listening stream from now on, and no longer as a call.
     pub fn count_as_stream(&mut self) {
-        self.entry.open[usize::from(self.is_stream)].fetch_sub(1, Relaxed);
-        self.entry.open[1].fetch_add(1, Relaxed);
+        self.counter().fetch_sub(1, Relaxed);
+        self.entry.streams.fetch_add(1, Relaxed);
         self.is_stream = true;
+    }
+
+    fn counter(&self) -> &AtomicUsize {
+        if self.is_stream {
+            &self.entry.streams
+        } else {
+            &self.entry.calls
+        }
     }
 }
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
-        self.entry.open[usize::from(self.is_stream)].fetch_sub(1, Relaxed);
+        self.counter().fetch_sub(1, Relaxed);
     }
 }

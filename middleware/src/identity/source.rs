@@ -1,12 +1,13 @@
-//! A named source of callers, and the set of them that shares one space of user ids.
+//! Defines [`Source`], a verifier with a name and an admission rule, and [`Sources`], the set of
+//! sources whose user ids must not collide.
 
-use super::blocks::UserBlocks;
 use std::fmt;
 use std::sync::Arc;
 
 use futures_util::future::{join_all, select_all};
 
 use super::admission::{Admission, DynAdmission, RequireLogin, bare_name, may_have_prefix};
+use super::blocks::UserBlocks;
 use super::names::begins_with;
 use super::pins::UserPins;
 use super::principal::Principal;
@@ -23,7 +24,7 @@ pub(super) const SAY_WHO_MAY_ENTER: &str =
 pub struct Source {
     pub(super) name: Arc<str>,
     pub(super) verifier: Arc<dyn DynVerifier>,
-    /// For other tokens of the same people.
+    /// Further verifiers for the same people's tokens, such as sign-in.
     others: Vec<Arc<dyn DynVerifier>>,
     pub(super) admission: Option<Arc<dyn DynAdmission>>,
     /// Whether the admission says which people may enter.
@@ -33,7 +34,7 @@ pub struct Source {
 }
 
 impl Source {
-    /// Admits everyone whom `verifier` proves, under their own login.
+    /// Creates a source that admits everyone whom `verifier` accepts, with their login as user id.
     pub fn new(name: &str, verifier: impl Verifier) -> Self {
         let verifier = Arc::new(verifier);
         Self {
@@ -47,9 +48,12 @@ impl Source {
         }
     }
 
-    /// Also takes the tokens of `verifier`, which must give a person the same issuer, subject and login as the
-    /// first does. They then have one user id, one admission and the first verifier's [`kind`](Verifier::kind),
-    /// whichever they send. Only the first verifier gets tokens of no known shape.
+    /// Adds a second verifier for the same people, such as sign-in.
+    ///
+    /// It must give a person the same issuer, subject and login as the first verifier does. The
+    /// person then has one user id, one admission and the first verifier's
+    /// [`kind`](Verifier::kind), whichever token they send. Opaque tokens go only to the first
+    /// verifier.
     pub fn also(mut self, verifier: impl Verifier) -> Self {
         self.others.push(Arc::new(verifier));
         self
@@ -68,8 +72,9 @@ impl Source {
         self
     }
 
-    /// Keeps tokens that begin with one of `prefixes` from the source of opaque tokens, on routes that do
-    /// not [`accept`](Sources::accept) this one. The usual seat, GitLab and GitHub prefixes need no mention.
+    /// Marks tokens that begin with one of `prefixes` as this source's. A route that does not
+    /// [`accept`](Sources::accept) this source then refuses them, and does not send them to another
+    /// provider as opaque tokens. The usual seat, GitLab and GitHub prefixes are always reserved.
     pub fn reserve_token_prefixes(
         mut self,
         prefixes: impl IntoIterator<Item = impl Into<String>>,
@@ -78,7 +83,8 @@ impl Source {
         self
     }
 
-    /// The same name, prefix and admission, for the tokens of `verifier` alone.
+    /// Replaces all of the source's verifiers with `verifier`, and keeps its name, prefix and
+    /// admission.
     pub fn with_verifier(self, verifier: impl Verifier) -> Self {
         Self {
             verifier: Arc::new(verifier),
@@ -87,27 +93,27 @@ impl Source {
         }
     }
 
-    /// What stands before each of its user ids.
+    /// Returns the prefix of the source's user ids.
     pub fn prefix(&self) -> &str {
         &self.prefix
     }
 
-    /// See [`Verifier::kind`]. It is that of the first verifier.
+    /// Returns the [`Verifier::kind`] of the source's first verifier.
     pub fn kind(&self) -> &'static str {
         self.verifier.kind()
     }
 
-    /// The source's name.
+    /// Returns the source's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// See [`Verifier::status`]. It is that of the first verifier.
+    /// Returns the [`Verifier::status`] of the source's first verifier.
     pub fn status(&self) -> Status {
         self.verifier.status()
     }
 
-    /// See [`Verifier::diagnose`].
+    /// Runs [`Verifier::diagnose`] for each of the source's verifiers, and returns all findings.
     pub async fn diagnose(&self) -> Vec<Finding> {
         let mut findings = join_all(self.verifiers().map(|verifier| verifier.diagnose()))
             .await
@@ -128,7 +134,8 @@ impl Source {
         !self.says_who_may_enter && self.verifier.has_proved_public()
     }
 
-    /// Whether the operator has chosen this caller's name: a seat's, the local user's, or a listed one.
+    /// Returns whether the operator chose this caller's name: it is a seat's, the local user's, or
+    /// on the allowlist.
     pub(super) fn names_outright(&self, principal: &Principal) -> bool {
         self.verifiers()
             .all(|verifier| matches!(verifier.kind(), "seat-token" | "local-bearer"))
@@ -142,7 +149,7 @@ impl Source {
         std::iter::once(&self.verifier).chain(&self.others)
     }
 
-    /// That of the verifier which was added last comes first.
+    /// Returns the OAuth issuers of the source's verifiers, with the most recently added first.
     pub(crate) fn authorization_servers(&self) -> Vec<String> {
         self.verifiers()
             .rev()
@@ -155,6 +162,7 @@ impl Source {
             .any(|verifier| verifier.authorization_server().is_some() && verifier.signs_people_in())
     }
 
+    /// Resolves when one of the source's verifiers may have changed an earlier verdict.
     pub(crate) async fn changed(&self) {
         select_all(self.verifiers().map(|verifier| verifier.changed())).await;
     }
@@ -182,7 +190,8 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// With several sources, all but one need their own [`Source::user_prefix`].
+    /// Creates the set of `sources`. With several, all but one need their own
+    /// [`Source::user_prefix`].
     pub fn new(sources: impl IntoIterator<Item = Source>) -> Self {
         Self {
             all: sources.into_iter().collect(),
@@ -190,7 +199,8 @@ impl Sources {
         }
     }
 
-    /// Says that equal names at different sources are the same person, so that no prefixes are needed.
+    /// Declares that equal names at different sources are the same person, so that no prefixes are
+    /// needed.
     pub fn shared_names(mut self, shared: bool) -> Self {
         self.shared_names = shared;
         self
@@ -207,7 +217,8 @@ impl Sources {
         self
     }
 
-    /// Keeps each user id with its first holder. Without this, whoever has a name now gets its data.
+    /// Ties each user id to the first account that used it. Without pins, whoever has a name now
+    /// gets the data stored under it.
     pub fn user_pins(mut self, pins: UserPins) -> Self {
         self.pins = Some(pins);
         self
@@ -219,24 +230,24 @@ impl Sources {
         self
     }
 
-    /// Names the source that gets tokens of no known shape, where several could take them.
+    /// Names the source that verifies opaque tokens, where several sources could.
     pub fn opaque_tokens(mut self, source: impl Into<String>) -> Self {
         self.opaque = Some(source.into());
         self
     }
 
-    /// Asks only the named sources. The others still keep their prefixes to themselves.
+    /// Accepts tokens only from the named sources. The prefixes of the other sources stay reserved.
     pub fn accept(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.accepted = Some(names.into_iter().map(Into::into).collect());
         self
     }
 
-    /// The accepted sources, once the whole set is known to be sound.
+    /// Validates the whole set, and returns the accepted sources.
     pub(super) fn checked(&self) -> Result<Vec<Source>, ConfigError> {
         for (at, source) in self.all.iter().enumerate() {
-            self.all[..at]
-                .iter()
-                .try_for_each(|earlier| self.check_apart(earlier, source))?;
+            for earlier in &self.all[..at] {
+                self.check_apart(earlier, source)?;
+            }
             if source.verifiers().any(|verifier| verifier.is_public()) && !source.says_who_may_enter
             {
                 let message = format!(
@@ -246,16 +257,15 @@ impl Sources {
                 return Err(ConfigError::new("allow_anyone", message));
             }
         }
-        self.denied
-            .iter()
-            .try_for_each(|user| self.check_deniable(user))?;
-        self.opaque
-            .iter()
-            .try_for_each(|name| self.check_known("opaque_tokens", name))?;
-        self.accepted
-            .iter()
-            .flatten()
-            .try_for_each(|name| self.check_known("accept", name))?;
+        for user in &self.denied {
+            self.check_deniable(user)?;
+        }
+        if let Some(name) = &self.opaque {
+            self.check_known("opaque_tokens", name)?;
+        }
+        for name in self.accepted.iter().flatten() {
+            self.check_known("accept", name)?;
+        }
 
         let is_accepted = |source: &&Source| {
             self.accepted
@@ -284,7 +294,8 @@ impl Sources {
         Ok(accepted)
     }
 
-    /// `source`, refusing callers whose login is unknown if one of its users is denied.
+    /// Makes `source` refuse callers whose login is unknown, if `deny_users` names one of its
+    /// users. Such a caller could be the denied person.
     fn denying(&self, mut source: Source) -> Source {
         let is_anothers = |name: &str| {
             self.all.iter().any(|other| {
@@ -301,6 +312,7 @@ impl Sources {
         source
     }
 
+    /// Fails unless `name`, the value of `setting`, is the name of a source.
     pub(crate) fn check_known(&self, setting: &'static str, name: &str) -> Result<(), ConfigError> {
         let names: Vec<&str> = self.all.iter().map(Source::name).collect();
         if names.contains(&name) {
@@ -312,6 +324,7 @@ impl Sources {
         ))
     }
 
+    /// Fails if no source could give the denied `user` id, because it lacks every source's prefix.
     fn check_deniable(&self, user: &str) -> Result<(), ConfigError> {
         let prefixes: Vec<&str> = self
             .all
@@ -328,6 +341,7 @@ impl Sources {
         ))
     }
 
+    /// Fails if two sources have the same name, or could give two people the same user id.
     fn check_apart(&self, one: &Source, other: &Source) -> Result<(), ConfigError> {
         let a = one.name();
         let b = other.name();

@@ -1,10 +1,14 @@
-//! What a provider did not tell about a caller. It is not the same as telling that there is nothing.
+//! Records which facts about a caller the provider left out.
+//!
+//! An unknown fact is not an empty one: a deny rule on a group applies to a caller whose groups are
+//! unknown.
 
 use std::borrow::Cow;
 
+/// A message that is usually a constant.
 pub type Text = Cow<'static, str>;
 
-/// Something about a caller that a check can depend on.
+/// A fact about a caller that a check can depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ClaimKind {
     /// The name that the caller's other tokens give them.
@@ -19,8 +23,9 @@ pub enum ClaimKind {
 #[derive(Clone, Debug)]
 pub struct Unknown {
     pub fact: ClaimKind,
-    /// Names the claim.
+    /// The reason, for the operator's log. It names the claim.
     pub cause: Text,
+    /// What the operator can do about it.
     pub fix: Text,
 }
 

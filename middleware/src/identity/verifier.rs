@@ -1,4 +1,4 @@
-//! The trait that every kind of credential implements.
+//! Defines [`Verifier`], the trait that every kind of credential implements.
 
 use futures_util::future::BoxFuture;
 
@@ -31,31 +31,33 @@ use crate::mcp::refusal::Refusal;
 /// }
 /// ```
 pub trait Verifier: Send + Sync + 'static {
-    /// The kind of credential, as `X-Auth-Source` names it.
+    /// Returns the kind of credential, as the header `X-Auth-Source` names it.
     fn kind(&self) -> &'static str;
 
-    /// Judges a token that this verifier can tell, without the network, to be its own. It runs on every
-    /// request, so it should cache what is costly.
+    /// Verifies `token`, if it can tell without the network that the token is of its kind.
+    /// Otherwise it returns [`Verdict::NotMine`]. This runs on every request, so it should cache
+    /// what is costly.
     fn verify(&self, token: &Token) -> impl Future<Output = Verdict> + Send;
 
-    /// What [`verify`](Self::verify) would prove, if that is in the cache. Every source of a route is asked
-    /// this before any has to look inside the token.
+    /// Returns the cached result of [`verify`](Self::verify), if there is one. Every source of a
+    /// route is asked this before any of them parses the token.
     fn recall(&self, _token: &Token) -> Option<Principal> {
         None
     }
 
-    /// Whether [`verify_opaque`](Self::verify_opaque) can judge anything.
+    /// Returns whether the verifier implements [`verify_opaque`](Self::verify_opaque).
     fn takes_opaque_tokens(&self) -> bool {
         false
     }
 
-    /// Judges a token of no known shape that every source has called [`Verdict::NotMine`]. At most one
-    /// verifier of a route is asked.
+    /// Verifies an opaque token, for which every source has returned [`Verdict::NotMine`]. At most
+    /// one verifier of a route is asked.
     fn verify_opaque(&self, _token: &Token) -> impl Future<Output = Verdict> + Send {
         async { Verdict::NotMine }
     }
 
-    /// Whether anyone in the world can get a valid token, so that the source needs an [`Admission`](crate::Admission).
+    /// Returns whether anyone in the world can get a valid token. The source then needs an
+    /// [`Admission`](crate::Admission).
     fn is_public(&self) -> bool {
         false
     }
@@ -67,12 +69,14 @@ pub trait Verifier: Send + Sync + 'static {
         false
     }
 
-    /// The OAuth issuer that clients can get a token from, for the resource's metadata.
+    /// Returns the OAuth issuer from which clients can get a token, for the resource's metadata.
     fn authorization_server(&self) -> Option<String> {
         None
     }
 
-    /// Whether a person can sign in at that issuer. Clients try the first in the metadata, so these go first.
+    /// Returns whether a person can sign in at the
+    /// [`authorization_server`](Self::authorization_server). Clients try the first issuer in the
+    /// metadata, so such issuers are listed first.
     fn signs_people_in(&self) -> bool {
         true
     }
@@ -83,30 +87,32 @@ pub trait Verifier: Send + Sync + 'static {
         std::future::pending()
     }
 
-    /// For a token that now gets [`Refusal::StaleGeneration`]: its holder, if they have been given another. Their
-    /// running calls then go on as after an expiry.
+    /// Returns the new principal of a holder whose token now gets [`Refusal::StaleGeneration`], if
+    /// they have been given another token. Their running calls then get the same grace as after an
+    /// expiry.
     fn successor(&self, _replaced: &Principal) -> Option<Principal> {
         None
     }
 
-    /// For a token that was refused as expired, replaced or revoked: whom it provably was issued to. It names them in
-    /// the audit trail, and admits nobody.
+    /// Returns whom a token was provably issued to, after it was refused as expired, replaced or
+    /// revoked. This names them in the audit trail, and admits nobody.
     fn former_holder(&self, _token: &Token) -> Option<Principal> {
         None
     }
 
-    /// Readiness and counters, without I/O.
+    /// Returns the verifier's readiness and counters, without doing I/O.
     fn status(&self) -> Status {
         Status::default()
     }
 
-    /// Tries whatever the verifier depends on, and says what to fix.
+    /// Tries the services that the verifier depends on, and returns what to fix.
     fn diagnose(&self) -> impl Future<Output = Vec<Finding>> + Send {
         async { Vec::new() }
     }
 }
 
-/// A verifier's answer. Any but `NotMine` is final, so a token that fails at one provider never goes to another.
+/// A verifier's answer. Every answer but `NotMine` is final, so a token that fails at one provider
+/// is never sent to another.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Verdict {
@@ -116,7 +122,8 @@ pub enum Verdict {
     Valid(Principal),
     /// The token is bad.
     Invalid(Refusal),
-    /// There is no verdict now. The refusal should be a 503, because a 401 starts a login.
+    /// The token cannot be checked now. The refusal should be a 503, because a 401 makes clients
+    /// start a login.
     Unavailable(Refusal),
 }
 

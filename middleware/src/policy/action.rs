@@ -1,4 +1,5 @@
-//! What a message asks for, in the terms that a policy judges.
+//! Splits an MCP message into the actions that a policy judges, each with a method, a target and
+//! arguments.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -22,12 +23,12 @@ pub enum Target<'a> {
     Resource(&'a str),
     /// The resources that a URI template can name.
     Template(&'a str),
-    /// A method that names none of these.
+    /// A method that is not about a tool, prompt or resource.
     Method(&'a str),
 }
 
 impl<'a> Target<'a> {
-    /// The name, URI, template or method.
+    /// Returns the target's name, URI, template or method.
     pub fn name(self) -> &'a str {
         let (Self::Tool(name)
         | Self::Prompt(name)
@@ -47,25 +48,29 @@ pub struct Action<'a> {
     arguments: Option<&'a str>,
 }
 
+/// Wraps a name in the right variant of [`Target`]. An action may own its name, so it cannot store
+/// a borrowing `Target`.
 type ToTarget = for<'n> fn(&'n str) -> Target<'n>;
 
 impl<'a> Action<'a> {
-    /// The message's method.
+    /// Returns the message's method.
     pub fn method(&self) -> &str {
         self.method
     }
 
-    /// What it is about.
+    /// Returns the tool, prompt, resource or method that the action is about.
     pub fn target(&self) -> Target<'_> {
         (self.target)(&self.name)
     }
 
-    /// A tool's or prompt's arguments, or those that a prompt's completion has so far, as a JSON object.
+    /// Returns the arguments of a tool or prompt as a JSON object. For a prompt's completion, they
+    /// are the arguments entered so far.
     pub fn arguments(&self) -> Option<&str> {
         self.arguments
     }
 
-    /// All that `message` asks for: nothing, if it is one that no policy may block.
+    /// Returns every action in `message`. There is none for a message that no policy may block,
+    /// such as a ping.
     pub(crate) fn all_of(message: &'a Message) -> Result<Vec<Self>, Refusal> {
         let Some(method) = message.method() else {
             return Ok(Vec::new());
@@ -110,6 +115,8 @@ impl<'a> Action<'a> {
         )
     }
 
+    /// Returns the action of `completion/complete`, which is about the prompt or resource in its
+    /// `ref`.
     fn of_completion(method: &'a str, params: Option<&'a str>) -> Result<Self, Refusal> {
         let reference = member(params, "ref")?;
         match text(reference, "type")?.as_deref() {
@@ -131,6 +138,8 @@ impl<'a> Action<'a> {
         }
     }
 
+    /// Returns an action for each resource that `subscriptions/listen` subscribes to. Listening to
+    /// tasks counts as `tasks/get`, and listening to anything unknown as the method itself.
     fn of_subscriptions(params: Option<&'a str>) -> Result<Vec<Self>, Refusal> {
         const RESOURCES: &str = "resourceSubscriptions";
         const TASKS: &str = "taskIds";
@@ -197,6 +206,7 @@ fn resource_or_template(uri: &str) -> Target<'_> {
     }
 }
 
+/// Returns the entries of the array `name` in a subscription's filter.
 fn subscribed<'a>(filter: Option<&'a str>, name: &'static str) -> Result<Vec<&'a str>, Refusal> {
     let Some(array) = member(filter, name)? else {
         return Ok(Vec::new());
@@ -210,7 +220,10 @@ fn subscribed<'a>(filter: Option<&'a str>, name: &'static str) -> Result<Vec<&'a
     Ok(entries)
 }
 
-/// Backends also take a key in other cases, or in snake case, and would then act on what was not judged.
+/// Returns the member `name` of `object`, unless it is absent or null.
+///
+/// A key that only resembles `name` is refused. Some backends accept a key in another case or in
+/// snake case, and would act on a value that was not judged.
 fn member<'a>(object: Option<&'a str>, name: &'static str) -> Result<Option<&'a str>, Refusal> {
     if object.is_some_and(|object| !object.starts_with('{')) {
         return Err(malformed(format!("`{name}` must stand in an object")));
@@ -226,7 +239,8 @@ fn member<'a>(object: Option<&'a str>, name: &'static str) -> Result<Option<&'a 
     Ok(found)
 }
 
-/// Empty if the member is absent, and `None` if it is not text.
+/// Returns the string member `name` of `object`. It is empty if the member is absent, and `None` if
+/// it is not a string.
 fn text<'a>(object: Option<&'a str>, name: &'static str) -> Result<Option<Cow<'a, str>>, Refusal> {
     Ok(member(object, name)?.map_or(Some("".into()), json::string))
 }

@@ -1,4 +1,5 @@
-//! The call that a stream or a task stems from, in a form short enough to travel inside its id.
+//! Records which call started a stream or a task, briefly enough to travel inside its id. Rules can
+//! then judge a later resumption.
 
 use std::sync::Arc;
 
@@ -9,8 +10,8 @@ use crate::mcp::method::{self, TargetKind};
 const LONGEST_NAME: usize = 256;
 const TOO_LONG: &str = "?";
 
-/// A letter for the kind of target, then its name. Empty for a call that names none. Ids hold this text, so
-/// it must not change.
+/// A letter for the kind of target, then its name, such as `tquery` for the tool `query`. It is
+/// empty for a call without a target. Issued ids contain this text, so the format must not change.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct StartedBy(pub Arc<str>);
 
@@ -29,7 +30,8 @@ impl StartedBy {
         }
     }
 
-    /// Whether `allows` holds for what the call named. What was too long to keep is allowed by nothing.
+    /// Returns whether `allows` accepts the target of the call. A name that was too long to record
+    /// is never allowed.
     pub fn is_allowed(&self, allows: impl FnOnce(Target<'_>) -> bool) -> bool {
         match self.0.split_at_checked(1) {
             None => self.0.is_empty(),

@@ -1,10 +1,9 @@
-//! The settings of a [`SignIn`].
+//! Builds a [`SignIn`], and validates its settings.
 
-use secrecy::{ExposeSecret, SecretSlice};
 use std::sync::Arc;
 use std::time::Duration;
 
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretSlice, SecretString};
 
 use super::clients::{Clients, ListedClient};
 use super::keys::Keys;
@@ -38,7 +37,7 @@ pub struct SignInBuilder {
 }
 
 impl SignInBuilder {
-    /// The secret of the application at the provider.
+    /// Sets the secret of the gateway's application at the provider.
     pub fn client_secret(mut self, secret: &str) -> Self {
         self.credentials.secret = Some(secret.into());
         self
@@ -60,7 +59,8 @@ impl SignInBuilder {
         self
     }
 
-    /// How long an access token lasts, and so how soon the provider is asked again: an hour unless set.
+    /// Sets how long an access token lasts, and so how soon the provider is asked about the person
+    /// again. The default is an hour.
     pub fn token_ttl(self, time: Duration) -> Self {
         Self {
             token_ttl: time.as_secs(),
@@ -68,7 +68,7 @@ impl SignInBuilder {
         }
     }
 
-    /// How long a sign-in lasts: 30 days unless set.
+    /// Sets how long a sign-in lasts before the person must log in again. The default is 30 days.
     pub fn grant_ttl(self, time: Duration) -> Self {
         Self {
             grant_ttl: time.as_secs(),
@@ -76,13 +76,15 @@ impl SignInBuilder {
         }
     }
 
-    /// Redirect URIs that any client may use, beside loopback and the well-known clients'.
+    /// Adds redirect URIs that any client may use, beside loopback addresses and the well-known
+    /// clients' callbacks.
     pub fn allow_redirects(mut self, uris: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.redirects.extend(uris.into_iter().map(Into::into));
         self
     }
 
-    /// Hosts whose client ID metadata documents are fetched, beside the well-known clients'.
+    /// Adds hosts from which client ID metadata documents are fetched, beside the well-known
+    /// clients' hosts.
     pub fn client_document_hosts(
         mut self,
         hosts: impl IntoIterator<Item = impl Into<String>>,
@@ -112,7 +114,7 @@ impl SignInBuilder {
         self
     }
 
-    /// Records sign-ins, refreshes and revocations.
+    /// Records sign-ins, refreshes and revocations in `log`.
     pub fn audit(self, log: AuditLog) -> Self {
         Self {
             audit: Some(log),
@@ -120,7 +122,8 @@ impl SignInBuilder {
         }
     }
 
-    /// Still takes the tokens and clients of `secret`, and opens what it sealed, during a rotation.
+    /// Sets the secret that is being rotated out. Its tokens and client ids stay valid, and what it
+    /// encrypted can still be read.
     pub fn previous_secret(self, secret: &[u8]) -> Self {
         Self {
             previous_secret: Some(secret.to_vec().into()),
@@ -128,8 +131,13 @@ impl SignInBuilder {
         }
     }
 
-    /// Checks the settings, without the network. `secret` has at least 32 random bytes, and has to last as long as
-    /// `grants` do. Replicas share both.
+    /// Builds the server, without using the network. `secret` is at least 32 random bytes, and must
+    /// be kept as long as `grants` are. Replicas share both.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the public URL is plain http off loopback, if the secret is too short, or if
+    /// another setting is invalid. The error names the setting.
     pub fn build(self, grants: Grants, secret: &[u8]) -> Result<SignIn, ConfigError> {
         let url = Resource::parse(&self.url)?;
         if !url.is_confidential() {
@@ -154,14 +162,13 @@ impl SignInBuilder {
                 "grant_ttl must be between 1s and a year",
             ));
         }
-        self.scopes
-            .iter()
-            .try_for_each(|list| scopes::check("scopes", list))?;
+        if let Some(list) = &self.scopes {
+            scopes::check("scopes", list)?;
+        }
         let mut keys = Keys::new(secret)?;
-        keys.previous = self
-            .previous_secret
-            .map(|secret| Keys::new(secret.expose_secret()).map(Box::new))
-            .transpose()?;
+        if let Some(previous) = &self.previous_secret {
+            keys.previous = Some(Box::new(Keys::new(previous.expose_secret())?));
+        }
         let callback = format!("{}/oauth/callback", url.url());
         let scopes = ScopeRules::new(self.declared)?;
         let declared = scopes

@@ -1,4 +1,5 @@
-//! The three kinds of client: listed by the operator, registered by themselves, and described by a document.
+//! Looks up and authenticates OAuth clients. A client is listed by the operator, registers itself,
+//! or is described by a client ID metadata document.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -34,9 +35,11 @@ const DOCUMENT_HOSTS: [&str; 6] = [
 const LARGEST_DOCUMENT: usize = 16 << 10;
 const LONGEST_NAME: usize = 80;
 const LONGEST_URL: usize = 512;
-/// Of all a registered client's redirect URIs, which its id carries through the browser's address bar.
+/// The most bytes of redirect URIs that a client may register. Its id contains them, and has to fit
+/// into a URL.
 const LONGEST_REDIRECTS: usize = 1536;
 
+/// A client from `[[sign_in.client]]`.
 pub(super) struct ListedClient {
     pub id: String,
     pub name: String,
@@ -51,22 +54,24 @@ pub(super) struct Clients {
     documents: Arc<CachedLookup<Metadata>>,
 }
 
-/// A client as a grant keeps it.
+/// A client as a grant stores it.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(super) struct Client {
-    /// Its id, or for one that registered itself a short form of that.
+    /// The client's id, shortened if the client registered itself.
     pub id: String,
     pub name: String,
 }
 
-/// What a client says of itself. A registered one's id is this and a MAC, so registering stores nothing.
+/// A client's own name and redirect URIs. The id of a registered client is this data with a MAC, so
+/// registering stores nothing.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub(super) struct Metadata {
     #[serde(rename = "n")]
     pub name: String,
     #[serde(rename = "r")]
     pub redirects: Vec<String>,
-    /// Makes the id of a client with a secret its own. Empty for a public one.
+    /// Random text that makes a confidential client's id, and so its secret, unique. It is empty
+    /// for a public client.
     #[serde(rename = "s", default, skip_serializing_if = "String::is_empty")]
     salt: String,
     #[serde(skip)]
@@ -128,7 +133,8 @@ impl Clients {
         })
     }
 
-    /// The id and any secret for the client that `request` describes, or RFC 7591's error and why.
+    /// Registers the client that `request` describes. Returns its id, its secret if it asked for
+    /// one, and its metadata. The error is an RFC 7591 code with a description.
     pub fn register(
         &self,
         keys: &Keys,
@@ -175,12 +181,17 @@ impl Clients {
         }
         let text = encode(serde_json::to_vec(&metadata).unwrap_or_default());
         let id = format!("{REGISTERED}{text}.{}", keys.sign("client id", &text));
-        let secret = (!metadata.salt.is_empty()).then(|| keys.sign("client secret", &id));
+        let secret = if metadata.salt.is_empty() {
+            None
+        } else {
+            Some(keys.sign("client secret", &id))
+        };
         Ok((id, secret, metadata))
     }
 
-    /// The client `id`, whether it chose its own name, and the redirect URI that it means by `wanted`. The error is
-    /// for the person in the browser.
+    /// Looks up the client `id` for an authorization request. Returns the client, whether it chose
+    /// its own name, and the checked redirect URI. `wanted` may be `None` if the client has only
+    /// one. The error is shown to the person in the browser.
     pub async fn find(
         &self,
         keys: &Keys,
@@ -199,31 +210,27 @@ impl Clients {
             None => registered(keys, id)
                 .ok_or_else(|| refuse("this server does not know the application's client id"))?,
         };
-        let only = metadata
-            .redirects
-            .first()
-            .filter(|_| metadata.redirects.len() == 1);
-        let redirect = wanted
-            .or(only.map(String::as_str))
-            .and_then(Redirect::parse);
+        let wanted = match (wanted, metadata.redirects.as_slice()) {
+            (None, [only]) => Some(only.as_str()),
+            (wanted, _) => wanted,
+        };
         let client = Client {
             id: short_id(id),
             name: metadata.name,
         };
-        let redirect = redirect.filter(|redirect| {
-            metadata.redirects.iter().any(|own| redirect.is(own))
-                && self.allow(&client.id, redirect)
-        });
-        Ok((
-            client,
-            listed.is_none(),
-            redirect.ok_or_else(|| {
-                refuse("the application asks to return to an address that is not allowed")
-            })?,
+        if let Some(redirect) = wanted.and_then(Redirect::parse)
+            && metadata.redirects.iter().any(|own| redirect.is(own))
+            && self.allow(&client.id, &redirect)
+        {
+            return Ok((client, listed.is_none(), redirect));
+        }
+        Err(refuse(
+            "the application asks to return to an address that is not allowed",
         ))
     }
 
-    /// Whether the settings let the client with the short `id` use `redirect`, at every step of a flow.
+    /// Returns whether the current settings let the client with the short `id` use `redirect`.
+    /// Every step of a sign-in checks this, because a reload can change it.
     pub fn allow(&self, id: &str, redirect: &Redirect) -> bool {
         match self.listed.iter().find(|client| client.id == id) {
             Some(client) => client.redirects.iter().any(|own| redirect.is(own)),
@@ -231,7 +238,8 @@ impl Clients {
         }
     }
 
-    /// The client's short id, if it exists and has shown any secret that it has.
+    /// Authenticates a client at the token endpoint, and returns its short id. A client that has a
+    /// secret must present it.
     pub fn authenticate(&self, keys: &Keys, id: &str, secret: Option<&str>) -> Option<String> {
         let is_right = match self.listed.iter().find(|client| client.id == id) {
             Some(client) => client.secret.as_ref().is_none_or(|expected| {
@@ -241,9 +249,11 @@ impl Clients {
             None if self.listed_url(id).is_some() || registered(keys, id)?.salt.is_empty() => true,
             None => secret.is_some_and(|secret| keys.has_signed("client secret", id, secret)),
         };
-        is_right.then(|| short_id(id))
+        if is_right { Some(short_id(id)) } else { None }
     }
 
+    /// Returns `id` as the URL of a metadata document, if its host is one that documents are
+    /// fetched from.
     fn listed_url(&self, id: &str) -> Option<Url> {
         document_url(id).filter(|url| {
             self.document_hosts
@@ -252,6 +262,7 @@ impl Clients {
         })
     }
 
+    /// Fetches the metadata document of the client `id`, or takes it from the cache.
     async fn document(&self, id: &str, address: Holder) -> Result<Metadata, Refusal> {
         let url = self.listed_url(id).ok_or_else(|| {
             let host = document_url(id)
@@ -272,15 +283,14 @@ impl Clients {
                 if reply.status.is_server_error() {
                     return Err(Failure::from(reply.outage().asking_for(None)));
                 }
-                let document = reply
-                    .json::<Value>()
-                    .ok()
-                    .filter(|_| reply.body.len() <= LARGEST_DOCUMENT);
-                let document = document
-                    .filter(|it| it["client_id"] == url.as_str() && it["client_name"].is_string());
-                Ok(Metadata::of(&document.ok_or_else(|| {
-                    refuse("the application's address holds no valid description")
-                })?))
+                if reply.body.len() <= LARGEST_DOCUMENT
+                    && let Ok(document) = reply.json::<Value>()
+                    && document["client_id"] == url.as_str()
+                    && document["client_name"].is_string()
+                {
+                    return Ok(Metadata::of(&document));
+                }
+                Err(refuse("the application's address holds no valid description").into())
             }
         };
         self.documents
@@ -290,8 +300,9 @@ impl Clients {
 }
 
 impl Metadata {
+    /// Reads a registration request or a metadata document.
     fn of(json: &Value) -> Self {
-        // Without what could make a name read as something else.
+        // Control, zero-width and direction characters could make a name read as another.
         let is_shown = |char: &char| {
             !char.is_control()
                 && !matches!(char, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
@@ -341,12 +352,17 @@ impl Cacheable for Metadata {
     }
 }
 
+/// Decodes the id of a registered client, if its MAC is valid.
 fn registered(keys: &Keys, id: &str) -> Option<Metadata> {
     let (text, mac) = id.strip_prefix(REGISTERED)?.split_once('.')?;
-    keys.has_signed("client id", text, mac)
-        .then(|| serde_json::from_slice(&decode(text)?).ok())?
+    if !keys.has_signed("client id", text, mac) {
+        return None;
+    }
+    serde_json::from_slice(&decode(text)?).ok()
 }
 
+/// Returns the id that grants and backends see. A registered client's long id is shortened to a
+/// digest.
 fn short_id(id: &str) -> String {
     if id.starts_with(REGISTERED) {
         format!("{REGISTERED}{}", &digest(id)[..22])
@@ -355,7 +371,8 @@ fn short_id(id: &str) -> String {
     }
 }
 
-/// https with a path, in the one spelling that a parser leaves alone.
+/// Parses `id` as a metadata document's URL, which must be https, have a path, and be in normal
+/// form.
 fn document_url(id: &str) -> Option<Url> {
     let url = Url::parse(id)
         .ok()

@@ -1,4 +1,5 @@
-//! Everything that is keyed by the secret: tokens, client ids, cookies and the provider's tokens.
+//! Derives keys from the gateway's secret, and uses them to mint tokens, sign client ids, and
+//! encrypt cookies and the provider's tokens.
 
 use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::{constant_time, hmac};
@@ -16,15 +17,17 @@ pub(super) const CODE: &str = "sgc_";
 
 pub(super) type GrantId = [u8; 16];
 
-/// Stored grants and clients' ids depend on the labels and layouts here, so none may change.
+/// The MAC and encryption keys. Stored grants and issued client ids depend on the labels and byte
+/// layouts in this file, so none may change.
 pub(super) struct Keys {
     mac: hmac::Key,
     seal: LessSafeKey,
-    /// During a rotation. It only checks and opens.
+    /// The keys of the previous secret, during a rotation. They only verify and decrypt.
     pub previous: Option<Box<Self>>,
 }
 
-/// What a token says of itself: its grant and expiry, then 24 random bytes and 12 of a MAC.
+/// A decoded token. Its 60 bytes are the grant's id (16), the expiry (8), random bytes (24) and a
+/// MAC (12).
 pub(super) struct TokenParts {
     pub grant: GrantId,
     pub expires_at: u64,
@@ -32,14 +35,16 @@ pub(super) struct TokenParts {
 }
 
 impl TokenParts {
+    /// Decodes a token that begins with `prefix`, without checking its MAC.
     pub fn of(prefix: &str, token: &str) -> Option<Self> {
         let mut bytes = [0; 60];
         let length = URL_SAFE_NO_PAD
             .decode_slice(token.strip_prefix(prefix)?, &mut bytes)
             .ok()?;
-        let (grant, rest) = bytes
-            .split_first_chunk()
-            .filter(|_| length == bytes.len())?;
+        if length != bytes.len() {
+            return None;
+        }
+        let (grant, rest) = bytes.split_first_chunk()?;
         Some(Self {
             grant: *grant,
             expires_at: u64::from_be_bytes(*rest.first_chunk()?),
@@ -53,12 +58,13 @@ impl Keys {
         let derive =
             |label: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), label.as_bytes());
         let seal = UnboundKey::new(&AES_256_GCM_SIV, derive("seatgate sign-in seal 1").as_ref());
-        let seal = seal.ok().filter(|_| secret.len() >= 32).ok_or_else(|| {
-            ConfigError::new(
-                "secret_file",
-                "the secret needs 32 bytes: make one with `openssl rand -base64 32`",
-            )
-        })?;
+        let seal = match seal {
+            Ok(seal) if secret.len() >= 32 => seal,
+            _ => {
+                let message = "the secret needs 32 bytes: make one with `openssl rand -base64 32`";
+                return Err(ConfigError::new("secret_file", message));
+            }
+        };
         let mac = hmac::Key::new(hmac::HMAC_SHA256, derive("seatgate sign-in mac 1").as_ref());
         Ok(Self {
             mac,
@@ -67,12 +73,14 @@ impl Keys {
         })
     }
 
-    /// The MAC only spares the store a look at junk. What admits is the token's digest in its grant.
+    /// Creates a random token. Its MAC only saves a store lookup for junk: a token is valid only if
+    /// its digest is in its grant.
     pub fn mint(&self, prefix: &str, grant: &GrantId, expires_at: u64) -> String {
         self.assemble(prefix, grant, expires_at, &random::<24>())
     }
 
-    /// The token that follows from `seed`, which holds another token. It is the same on every replica.
+    /// Creates the token that follows from `seed`, which contains another token. Every replica
+    /// derives the same one.
     pub fn derive(&self, prefix: &str, grant: &GrantId, expires_at: u64, seed: &str) -> String {
         self.assemble(
             prefix,
@@ -82,7 +90,7 @@ impl Keys {
         )
     }
 
-    /// The parts of a token that was minted here with `prefix`.
+    /// Decodes `token`, if it begins with `prefix` and its MAC is valid.
     pub fn minted(&self, prefix: &str, token: &str) -> Option<TokenParts> {
         let parts = TokenParts::of(prefix, token)?;
         let (signed, tag) = parts.bytes.split_at(48);
@@ -91,11 +99,12 @@ impl Keys {
             .then_some(parts)
     }
 
+    /// Returns a MAC of `text` that is valid only for `purpose`.
     pub fn sign(&self, purpose: &str, text: &str) -> String {
         encode(&self.tag(purpose, text.as_bytes()).as_ref()[..24])
     }
 
-    /// Changes when either secret does.
+    /// Returns a number that changes when the current or the previous secret does.
     pub fn fingerprint(&self) -> u128 {
         sha256_half(
             self.all()
@@ -109,7 +118,7 @@ impl Keys {
             .any(|keys| is_same(signature, keys.sign(purpose, text)))
     }
 
-    /// `value`, readable only by [`open`](Self::open) with the same `purpose`.
+    /// Encrypts `value`, so that only [`open`](Self::open) with the same `purpose` can read it.
     pub fn seal(&self, purpose: &str, value: &impl Serialize) -> String {
         let nonce = random::<NONCE_LEN>();
         let mut bytes = serde_json::to_vec(value).unwrap_or_default();
@@ -123,6 +132,8 @@ impl Keys {
         }
     }
 
+    /// Decrypts what [`seal`](Self::seal) encrypted for `purpose`, under the current or the
+    /// previous secret.
     pub fn open<T: DeserializeOwned>(&self, purpose: &str, sealed: &str) -> Option<T> {
         self.all().find_map(|keys| {
             let mut bytes = decode(sealed)?;
@@ -170,11 +181,13 @@ pub(super) fn decode(text: &str) -> Option<Vec<u8>> {
     URL_SAFE_NO_PAD.decode(text).ok()
 }
 
-/// As tokens are stored, and as PKCE's S256 has it.
+/// Returns the SHA-256 of `text` in base64url. Tokens are stored in this form, and it is PKCE's
+/// S256.
 pub(super) fn digest(text: &str) -> String {
     encode(sha256(text))
 }
 
+/// Compares two byte strings in constant time.
 pub(super) fn is_same(one: impl AsRef<[u8]>, other: impl AsRef<[u8]>) -> bool {
     constant_time::verify_slices_are_equal(one.as_ref(), other.as_ref()).is_ok()
 }

@@ -1,4 +1,5 @@
-//! Where a code may be sent. Anyone can register a client, so an open list would be a phishing service.
+//! Decides which redirect URIs may receive an authorization code. Anyone can register a client, so
+//! allowing any URI would help phishing.
 
 use url::Url;
 
@@ -15,9 +16,9 @@ const WELL_KNOWN: [&str; 7] = [
     "https://vscode.dev/redirect",
     "https://www.cursor.com/agents/mcp/oauth/callback",
 ];
-/// A connector's id follows.
+/// The start of ChatGPT's callbacks, which end in a connector's id.
 const CHATGPT: &str = "https://chatgpt.com/connector/oauth/";
-/// A browser runs these, or reads them from somewhere else.
+/// Schemes that a browser executes, or that load something other than a web page.
 const UNSAFE_SCHEMES: [&str; 9] = [
     "about",
     "blob",
@@ -30,36 +31,47 @@ const UNSAFE_SCHEMES: [&str; 9] = [
     "wss",
 ];
 
-/// A URI that is written as a browser would write it, so that both read it alike.
+/// A redirect URI in normal form, so that the gateway and a browser read it alike.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Redirect(pub Url);
 
 impl Redirect {
+    /// Parses `text`. Returns `None` if it is too long, is not in normal form, has credentials or
+    /// a fragment, has an unsafe scheme, or is plain http off loopback.
     pub fn parse(text: &str) -> Option<Self> {
-        let url = Url::parse(text).ok().filter(|_| text.len() <= LONGEST)?;
-        // The parser drops a default port, and gives an empty path a slash.
-        let written = text.replacen(":80/", "/", usize::from(url.scheme() == "http"));
-        let is_plain = [
-            url.as_str(),
-            url.as_str().strip_suffix('/').unwrap_or_default(),
-        ]
-        .contains(&written.as_str())
-            && text
+        if text.len() > LONGEST
+            || !text
                 .bytes()
                 .all(|byte| byte.is_ascii_graphic() && byte != b'\\')
-            && url.username().is_empty()
-            && url.password().is_none()
-            && url.fragment().is_none();
-        let is_safe = !UNSAFE_SCHEMES.contains(&url.scheme())
-            && (url.scheme() != "http" || is_loopback(&url));
-        (is_plain && is_safe).then_some(Self(url))
+        {
+            return None;
+        }
+        let url = Url::parse(text).ok()?;
+        let is_http = url.scheme() == "http";
+        // The parser drops a default port, and gives an empty path a slash.
+        let written = if is_http {
+            text.replacen(":80/", "/", 1)
+        } else {
+            text.to_owned()
+        };
+        if url.as_str() != written && url.as_str().strip_suffix('/') != Some(&written) {
+            return None;
+        }
+        if !url.username().is_empty() || url.password().is_some() || url.fragment().is_some() {
+            return None;
+        }
+        if UNSAFE_SCHEMES.contains(&url.scheme()) || (is_http && !is_loopback(&url)) {
+            return None;
+        }
+        Some(Self(url))
     }
 
     pub fn is_loopback(&self) -> bool {
         matches!(self.0.scheme(), "http" | "https") && is_loopback(&self.0)
     }
 
-    /// Exactly, but for a loopback port, which a native client picks anew each time.
+    /// Returns whether this URI equals `registered`. A loopback port is ignored, because a native
+    /// client picks a new one each time.
     pub fn is(&self, registered: &str) -> bool {
         Self::parse(registered).is_some_and(|Self(mut registered)| {
             if self.is_loopback() {
@@ -69,7 +81,7 @@ impl Redirect {
         })
     }
 
-    /// Where it leads, for a person.
+    /// Returns where the URI leads, to show to a person.
     pub fn host(&self) -> String {
         match (self.0.scheme(), self.0.host_str()) {
             ("http" | "https", Some(host)) => host.to_owned(),
@@ -78,12 +90,14 @@ impl Redirect {
     }
 }
 
-/// Those that a client may name for itself.
+/// The redirect URIs that any client may use: loopback, the well-known clients' and
+/// `allow_redirects`.
 pub(super) struct Redirects(Vec<String>);
 
 impl Redirects {
     pub fn new(allowed: Vec<String>) -> Result<Self, ConfigError> {
-        check("allow_redirects", &allowed).map(|()| Self(allowed))
+        check("allow_redirects", &allowed)?;
+        Ok(Self(allowed))
     }
 
     pub fn allow(&self, redirect: &Redirect) -> bool {
@@ -102,9 +116,16 @@ impl Redirects {
     }
 }
 
+/// Fails if one of the configured `uris` cannot be a redirect URI.
 pub(super) fn check(setting: &'static str, uris: &[String]) -> Result<(), ConfigError> {
-    uris.iter().find(|uri| Redirect::parse(uri).is_none() || uri.contains('*')).map_or(Ok(()), |uri| {
-        let fix = "write it whole, as in https://app.example.com/callback, with no wildcard or fragment";
-        Err(ConfigError::new(setting, format!("{uri:?} cannot be a redirect URI: {fix}")))
-    })
+    for uri in uris {
+        if Redirect::parse(uri).is_none() || uri.contains('*') {
+            let fix = "write it whole, as in https://app.example.com/callback, with no wildcard or fragment";
+            return Err(ConfigError::new(
+                setting,
+                format!("{uri:?} cannot be a redirect URI: {fix}"),
+            ));
+        }
+    }
+    Ok(())
 }

@@ -47,10 +47,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let names: Vec<&str> = routes.sources.iter().map(seatgate::Source::name).collect();
     say!("{} is valid", cx.name());
     for route in &config.route {
-        let accepted = route
-            .accept
-            .as_ref()
-            .map_or_else(|| names.join(", "), |accept| accept.join(", "));
+        let accepted = match &route.accept {
+            Some(accept) => accept.join(", "),
+            None => names.join(", "),
+        };
         say!("  {} accepts {accepted}", config.resource_url(route));
         if route.allows_nothing() {
             say!("    warning: {ALLOWS_NOTHING}; {ALLOW_THE_REST}");
@@ -61,7 +61,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             say!("    warning: {warning}");
         }
     }
-    stores.iter().for_each(|line| say!("  {line}"));
+    for line in stores {
+        say!("  {line}");
+    }
     Ok(ExitCode::SUCCESS)
 }
 

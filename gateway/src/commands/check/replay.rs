@@ -1,4 +1,4 @@
-//! `check --replay`: each recorded call, judged by this configuration's admission and rules.
+//! `check --replay`: judges each recorded call again, by this configuration's admission and rules.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -15,9 +15,9 @@ use crate::assemble::simulation::{Simulation, TOKEN};
 use crate::config::{Config, Context};
 use crate::trail::{self, Line};
 
-/// Of the callers that are remembered, by the bytes of what describes them.
+/// The most bytes of keys in the cache of callers. The cache is emptied when it grows past this.
 const REMEMBERED: usize = 2 << 20;
-/// A name this long may have been cut.
+/// The length from which the audit trail may have cut a tool's name.
 const LONGEST_NAME: usize = 253;
 
 struct Replay {
@@ -25,8 +25,10 @@ struct Replay {
     routes: Routes,
     rules: Vec<Option<Rules>>,
     simulation: Simulation,
+    /// The result of admitting each distinct caller, so that a long trail admits each only once.
     callers: HashMap<String, Result<Identity, Refusal>>,
     remembered: usize,
+    /// A buffer for the current line's key in `callers`.
     key: String,
 }
 
@@ -36,23 +38,24 @@ pub fn run(
     files: &[PathBuf],
     as_json: bool,
 ) -> anyhow::Result<ExitCode> {
-    // These are no part of a configuration's effect.
-    (config.user_pins, config.user_blocks, config.graph) =
-        (Some("off".into()), Some("off".into()), None);
+    // Pins, blocks and the graph are state, and a replay shows the effect of the configuration alone.
+    config.user_pins = Some("off".into());
+    config.user_blocks = Some("off".into());
+    config.graph = None;
     let simulation = Simulation::new(&mut config);
     let routes = Routes::build_for(&config, Some(&simulation), &mut cx)?;
     let rules = (0..config.route.len())
         .map(|index| rules(&config, index, &mut cx))
         .collect::<Result<_, _>>()?;
-    let (callers, remembered, key) = Default::default();
+
     let mut replay = Replay {
         config,
         routes,
         rules,
         simulation,
-        callers,
-        remembered,
-        key,
+        callers: HashMap::new(),
+        remembered: 0,
+        key: String::new(),
     };
     let mut report = Report::default();
     let gaps = trail::read(files, "", |line, _| {
@@ -73,7 +76,8 @@ pub fn run(
     Ok(ExitCode::SUCCESS)
 }
 
-/// `None` for a line that admission and rules did not decide.
+/// Returns whether the recorded call was allowed. It is `None` if something other than admission or
+/// rules decided it.
 fn was_allowed(line: &Line<'_>) -> Option<bool> {
     match (&*line.verdict, &*line.reason) {
         _ if line.event.is_some() || !line.caller.is_some() => None,
@@ -84,7 +88,8 @@ fn was_allowed(line: &Line<'_>) -> Option<bool> {
 }
 
 impl Replay {
-    /// Whether it is allowed now and why, or else why that cannot be told.
+    /// Returns whether the call would be allowed now, and why. The error says why that cannot be
+    /// told.
     fn judge(&mut self, line: &Line<'_>) -> Result<(bool, String), String> {
         let Some(index) = self
             .config
@@ -105,28 +110,8 @@ impl Replay {
                 format!("the route takes no tokens from {}", &*line.source),
             ));
         }
-        let unrecorded = [
-            (line.groups.is_none(), "caller.groups"),
-            (line.scopes.is_none(), "caller.scopes"),
-            (!line.issuer.is_some(), "caller.issuer"),
-            (!line.issuer.is_some(), "caller.client"),
-            (
-                line.arguments.is_none() || line.omitted.iter().any(|key| **key == *"*"),
-                "args",
-            ),
-            (true, "caller.agent"),
-            (true, "caller.plane"),
-        ];
-        let omitted: Vec<String> = line
-            .omitted
-            .iter()
-            .map(|key| format!("args.{}", &**key))
-            .collect();
-        let missing = unrecorded
-            .into_iter()
-            .filter(|(is_missing, _)| *is_missing)
-            .map(|(_, name)| name);
-        let missing: Vec<&str> = missing.chain(omitted.iter().map(String::as_str)).collect();
+        let missing = unrecorded(line);
+        let missing: Vec<&str> = missing.iter().map(String::as_str).collect();
         let caller = match self.caller(index, line) {
             Ok(caller) => caller,
             Err(refusal) if *line.reason == *refusal.reason() => return Ok((false, String::new())),
@@ -147,16 +132,11 @@ impl Replay {
         if has_claims && *line.reason == *"not-admitted" {
             return Err("require_claims asks about claims, which are not recorded".into());
         }
-        let Some((rules, method)) = self.rules[index].as_ref().zip(line.method.get()) else {
-            return Ok((
-                true,
-                if line.method.is_some() {
-                    "the route has no rules"
-                } else {
-                    "admitted"
-                }
-                .into(),
-            ));
+        let Some(method) = line.method.get() else {
+            return Ok((true, "admitted".into()));
+        };
+        let Some(rules) = &self.rules[index] else {
+            return Ok((true, "the route has no rules".into()));
         };
         let name = line.tool.get().or(line.prompt.get());
         if name.is_some_and(|name| name.len() >= LONGEST_NAME) {
@@ -180,6 +160,7 @@ impl Replay {
         }
     }
 
+    /// Admits the line's caller to the route at `index`, or takes the result from the cache.
     fn caller(&mut self, index: usize, line: &Line<'_>) -> Result<Identity, Refusal> {
         let lists = [line.groups, line.scopes, line.provider_scopes, line.unknown]
             .map(|list| list.map_or("", RawValue::get));
@@ -213,7 +194,7 @@ impl Replay {
             source,
             principal(line, login),
         );
-        // Without pins and blocks, nothing waits.
+        // Without pins and blocks, the future is ready at once.
         let verdict = self.routes.all[index]
             .gate
             .authenticate(TOKEN)
@@ -221,13 +202,15 @@ impl Replay {
             .unwrap_or(Err(Refusal::StoreUnavailable));
         self.remembered += self.key.len();
         if self.remembered > REMEMBERED {
-            (self.callers, self.remembered) = Default::default();
+            self.callers.clear();
+            self.remembered = 0;
         }
         self.callers.insert(self.key.clone(), verdict.clone());
         verdict
     }
 }
 
+/// Rebuilds the caller's principal from an audit line.
 fn principal(line: &Line<'_>, login: &str) -> Principal {
     let [groups, scopes, unknown] =
         [line.groups, line.scopes, line.unknown].map(|it| Line::list(it).unwrap_or_default());
@@ -243,4 +226,28 @@ fn principal(line: &Line<'_>, login: &str) -> Principal {
         principal = principal.with_provider_scopes(scopes);
     }
     Line::with_unknown(principal.with_groups(groups).with_scopes(scopes), &unknown)
+}
+
+/// Returns the facts that `line` does not record, as a condition names them.
+fn unrecorded(line: &Line<'_>) -> Vec<String> {
+    let mut facts = Vec::new();
+    if line.groups.is_none() {
+        facts.push("caller.groups");
+    }
+    if line.scopes.is_none() {
+        facts.push("caller.scopes");
+    }
+    if !line.issuer.is_some() {
+        facts.extend(["caller.issuer", "caller.client"]);
+    }
+    if line.arguments.is_none() || line.omitted.iter().any(|key| **key == *"*") {
+        facts.push("args");
+    }
+    facts.extend(["caller.agent", "caller.plane"]);
+    let omitted = line.omitted.iter().map(|key| format!("args.{}", &**key));
+    facts
+        .into_iter()
+        .map(str::to_owned)
+        .chain(omitted)
+        .collect()
 }

@@ -1,4 +1,4 @@
-//! A replay's findings, by user and call.
+//! Counts what a replay finds, by user and call, and prints it as tables or JSON.
 
 use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
@@ -8,10 +8,13 @@ use serde_json::json;
 use crate::operator::table::row;
 use crate::trail::Line;
 
-/// Of the text of all rows. Calls that would need another are only counted.
+/// The most bytes that all rows may take. Beyond that, calls that would need a new row are only
+/// counted.
 const ROOM: usize = 6 << 20;
+const WIDEST_COLUMN: usize = 100;
 const HEADINGS: [&str; 5] = ["USER", "ROUTE", "CALL", "WHY", "CALLS"];
 
+/// How the new configuration changes a recorded call.
 #[derive(Clone, Copy)]
 pub enum Change {
     Loss,
@@ -21,7 +24,8 @@ pub enum Change {
 
 #[derive(Default)]
 pub struct Report {
-    /// For each [`Change`], the number of calls by the first four columns, joined by NUL.
+    /// For each [`Change`], the number of calls per row. A key is the user, route, reason and call,
+    /// joined by NUL.
     rows: [BTreeMap<Box<str>, u64>; 3],
     calls: [u64; 3],
     used: usize,
@@ -31,10 +35,12 @@ pub struct Report {
 }
 
 impl Report {
+    /// Counts a call whose verdict does not change.
     pub fn keep(&mut self) {
         self.unchanged += 1;
     }
 
+    /// Counts a request that admission and rules did not decide. Lines that are events are ignored.
     pub fn skip(&mut self, line: &Line<'_>) {
         self.skipped += u64::from(!line.event.is_some());
     }
@@ -61,51 +67,48 @@ impl Report {
 
     pub fn print(&self, as_json: bool) -> std::io::Result<()> {
         let mut out = BufWriter::new(std::io::stdout().lock());
-        let (
-            Self {
-                unchanged,
-                skipped,
-                unlisted,
-                ..
-            },
-            [lost, gained, unknown],
-        ) = (self, self.calls);
-        let sections = [
-            ("lose", "Would lose"),
-            ("gain", "Would gain"),
-            ("unknown", "Cannot be judged"),
-        ];
         if as_json {
-            let calls = json!({
-                "unchanged": unchanged, "lose": lost, "gain": gained, "unknown": unknown,
-                "skipped": skipped, "unlisted": unlisted,
-            });
-            write!(out, "{{\"calls\":{calls}")?;
-            for ((name, _), rows) in sections.iter().zip(&self.rows) {
-                write!(out, ",\n\"{name}\":[")?;
-                for (index, ([user, route, call, why], calls)) in cells(rows).enumerate() {
-                    let entry = json!({"user": user, "route": route, "call": call, "why": why, "calls": calls});
-                    write!(out, "{}\n{entry}", if index == 0 { "" } else { "," })?;
-                }
-                write!(out, "]")?;
-            }
-            return writeln!(out, "}}").and_then(|()| out.flush());
+            self.write_json(&mut out)?;
+        } else {
+            self.write_tables(&mut out)?;
         }
-        for ((_, title), rows) in sections
+        out.flush()
+    }
+
+    /// Writes row by row, so that a large report is not held in memory twice.
+    fn write_json(&self, out: &mut impl Write) -> std::io::Result<()> {
+        let [lost, gained, unknown] = self.calls;
+        let calls = json!({
+            "unchanged": self.unchanged, "lose": lost, "gain": gained, "unknown": unknown,
+            "skipped": self.skipped, "unlisted": self.unlisted,
+        });
+        write!(out, "{{\"calls\":{calls}")?;
+        for (name, rows) in ["lose", "gain", "unknown"].iter().zip(&self.rows) {
+            write!(out, ",\n\"{name}\":[")?;
+            for (index, ([user, route, call, why], calls)) in cells(rows).enumerate() {
+                let entry =
+                    json!({"user": user, "route": route, "call": call, "why": why, "calls": calls});
+                write!(out, "{}\n{entry}", if index == 0 { "" } else { "," })?;
+            }
+            write!(out, "]")?;
+        }
+        writeln!(out, "}}")
+    }
+
+    fn write_tables(&self, out: &mut impl Write) -> std::io::Result<()> {
+        for (title, rows) in ["Would lose", "Would gain", "Cannot be judged"]
             .iter()
             .zip(&self.rows)
-            .filter(|(_, rows)| !rows.is_empty())
         {
-            let widest = |column: usize| {
-                cells(rows)
-                    .filter_map(|(cells, _)| cells.get(column).map(|it| it.len()))
-                    .max()
-            };
-            let widths = std::array::from_fn(|column| {
-                widest(column)
-                    .unwrap_or(0)
-                    .clamp(HEADINGS[column].len(), 100)
-            });
+            if rows.is_empty() {
+                continue;
+            }
+            let mut widths = HEADINGS.map(str::len);
+            for (texts, _) in cells(rows) {
+                for (width, text) in widths.iter_mut().zip(texts) {
+                    *width = text.len().clamp(*width, WIDEST_COLUMN);
+                }
+            }
             write!(out, "{title}:\n  {}", row(HEADINGS, widths))?;
             for ([user, route, call, why], calls) in cells(rows) {
                 write!(
@@ -116,6 +119,13 @@ impl Report {
             }
             writeln!(out)?;
         }
+        let Self {
+            unchanged,
+            skipped,
+            unlisted,
+            ..
+        } = self;
+        let [lost, gained, unknown] = self.calls;
         writeln!(
             out,
             "Calls: {unchanged} unchanged, {lost} lost, {gained} gained, {unknown} that cannot be judged."
@@ -132,11 +142,12 @@ impl Report {
                 "{unlisted} are counted and not listed: narrow the trail with `seatgate audit --json`."
             )?;
         }
-        out.flush()
+        Ok(())
     }
 }
 
-/// The call stands last in a key, since a caller chooses its text.
+/// Splits each key into the columns of its row. The call is last in a key, because a caller chooses
+/// its text and could put a NUL into it.
 fn cells(rows: &BTreeMap<Box<str>, u64>) -> impl Iterator<Item = ([&str; 4], u64)> {
     rows.iter().map(|(key, calls)| {
         let mut parts = key.splitn(4, '\0');

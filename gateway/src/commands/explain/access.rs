@@ -1,4 +1,5 @@
-//! All that a made-up caller may use, route by route.
+//! `explain --as USER` without `--tool`: lists, route by route, the rules for a simulated caller
+//! and the tools that they may use.
 
 use std::process::ExitCode;
 
@@ -18,16 +19,17 @@ use crate::config::{Config, Context, Route};
 use crate::operator::catalog;
 use crate::operator::table::table;
 
+/// What the caller may do on one route.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Access {
     route: String,
-    /// Why they may not enter.
+    /// Why the caller may not enter, if they may not.
     refusal: Option<String>,
     only_reports: bool,
-    /// Those that are for the caller. `None` on a route without any.
+    /// The rules that are for the caller, or `None` on a route without rules.
     rules: Option<Vec<String>>,
-    /// `None` if the upstream gave no list.
+    /// The verdict on each tool, or `None` if the upstream gave no list.
     tools: Option<Vec<Tool>>,
 }
 
@@ -38,6 +40,8 @@ struct Tool {
     why: String,
 }
 
+/// Prints the caller's access to each of the `chosen` routes. The status is 0 if they may enter
+/// any.
 pub async fn report(
     caller: &MadeUp,
     routes: &Routes,
@@ -69,7 +73,9 @@ pub async fn report(
         say!("{:#}", json!({"as": caller, "routes": all}));
     } else {
         say!("{caller}");
-        all.iter().for_each(Access::print);
+        for access in &all {
+            access.print();
+        }
     }
     Ok(if all.iter().any(|access| access.refusal.is_none()) {
         ExitCode::SUCCESS
@@ -78,6 +84,7 @@ pub async fn report(
     })
 }
 
+/// Judges each of the upstream's tools for a `caller` who is admitted to the route at `index`.
 async fn access(
     made_up: &MadeUp,
     caller: &Identity,
@@ -110,7 +117,7 @@ async fn access(
         return Ok(access);
     };
 
-    // The gate's own filter knows what a profile hides too.
+    // The list goes through the gate's own filter, which also hides what a profile forbids.
     let request = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/list"}).to_string();
     let reply = json!({"jsonrpc": "2.0", "id": 1, "result": {"tools": tools}}).to_string();
     let body = pass(route, TOKEN, request, reply)
@@ -213,6 +220,7 @@ fn predict(rules: Option<&Rules>, caller: &Identity, tool: &str) -> Prediction {
     }
 }
 
+/// Describes a rule in one line, such as `writers allows tools write_*`.
 fn describe((name, rule): (String, &Rule)) -> String {
     let lists = [
         ("tools", &rule.tools),
@@ -220,25 +228,26 @@ fn describe((name, rule): (String, &Rule)) -> String {
         ("resources", &rule.resources),
         ("methods", &rule.methods),
     ];
-    let about = lists
-        .iter()
-        .filter_map(|(kind, globs)| Some(format!("{kind} {}", globs.as_ref()?.join(", "))));
-    let about = about
-        .reduce(|all, next| format!("{all}; {next}"))
-        .unwrap_or("everything".to_owned());
-    let when = rule
-        .when
-        .as_ref()
-        .map(|when| format!(" when {}", when.trim()))
-        .unwrap_or_default();
-    format!(
-        "{name} {} {about}{when}",
-        if rule.effect == Effect::Allow {
-            "allows"
-        } else {
-            "denies"
+    let mut parts = Vec::new();
+    for (kind, globs) in lists {
+        if let Some(globs) = globs {
+            parts.push(format!("{kind} {}", globs.join(", ")));
         }
-    )
+    }
+    let about = if parts.is_empty() {
+        "everything".to_owned()
+    } else {
+        parts.join("; ")
+    };
+    let verb = if rule.effect == Effect::Allow {
+        "allows"
+    } else {
+        "denies"
+    };
+    match &rule.when {
+        Some(condition) => format!("{name} {verb} {about} when {}", condition.trim()),
+        None => format!("{name} {verb} {about}"),
+    }
 }
 
 impl Access {
@@ -248,7 +257,11 @@ impl Access {
             (Some(refusal), _) => return say!("  refused: {refusal}"),
             (None, None) => say!("  It has no rules."),
             (None, Some([])) => say!("  No rule is for them."),
-            (None, Some(rules)) => rules.iter().for_each(|rule| say!("  rule {rule}")),
+            (None, Some(rules)) => {
+                for rule in rules {
+                    say!("  rule {rule}");
+                }
+            }
         }
         if self.only_reports {
             say!("  The rules only report, so what they deny still works.");
@@ -259,8 +272,8 @@ impl Access {
         let rows = tools
             .iter()
             .map(|tool| [tool.name.clone(), tool.verdict.to_owned(), tool.why.clone()]);
-        table(["TOOL", "VERDICT", "WHY"], rows)
-            .lines()
-            .for_each(|line| say!("  {line}"));
+        for line in table(["TOOL", "VERDICT", "WHY"], rows).lines() {
+            say!("  {line}");
+        }
     }
 }

@@ -1,8 +1,8 @@
-//! The caller that `--as` describes.
+//! Builds the simulated caller of `explain --as USER`, from the flags, the known people and their
+//! latest audit line.
 
 use std::fmt;
 
-use anyhow::bail;
 use seatgate::{Principal, Source};
 use serde::Serialize;
 
@@ -31,6 +31,7 @@ pub struct Args {
     scope: Vec<String>,
 }
 
+/// A simulated caller. It is printed at the top of the report, and is `as` in the JSON.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MadeUp {
@@ -42,10 +43,12 @@ pub struct MadeUp {
     /// For someone who signed in, the scopes that the provider gave them.
     #[serde(skip_serializing_if = "Option::is_none")]
     provider_scopes: Option<Vec<String>>,
-    /// The time of the audit line that some of this was taken from.
+    /// The time of the audit line that groups or scopes were taken from.
     as_of: Option<String>,
+    /// Whether anyone has called under this name, or has such a seat.
     is_known: bool,
-    /// What their token did not tell, or the trail has not recorded. Deny rules take it for a match.
+    /// The facts that their token did not tell, or that the audit trail lacks. A deny rule about
+    /// one applies.
     unknown: Vec<String>,
     /// Whether nothing says which groups they have.
     lacks_groups: bool,
@@ -57,7 +60,11 @@ pub struct MadeUp {
     #[serde(skip)]
     has_revoked_seat: bool,
     #[serde(skip)]
-    through: (Simulation, Source, Principal),
+    simulation: Simulation,
+    #[serde(skip)]
+    source: Source,
+    #[serde(skip)]
+    principal: Principal,
 }
 
 impl MadeUp {
@@ -89,32 +96,11 @@ impl MadeUp {
         };
         let person = people.all().find(|person| person.name == user);
         let latest = latest_line(&user, named.map(Source::name), config, cx)?;
-        let seen_at = latest.source.as_str();
-        let has_seat = person.is_some_and(|person| person.seat.is_some());
-        let fitting = routes
-            .sources
-            .iter()
-            .filter(|source| user.starts_with(source.prefix()));
-        let likeliest = |source: &&Source| {
-            (
-                source.prefix().len(),
-                source.name() == seen_at,
-                (source.name() == "seats") == has_seat,
-            )
-        };
-        let source = match (
-            named.or(fitting.rev().max_by_key(likeliest)),
-            routes.sources.as_slice(),
-        ) {
-            (Some(source), _) => source,
-            (None, [only]) => {
-                user.insert_str(0, only.prefix());
-                only
-            }
-            (None, _) => {
-                bail!(UsageError::new(format!(
-                    "no source has the prefix of {user:?}: pass --source"
-                )))
+        let source = match named {
+            Some(source) => source,
+            None => {
+                let has_seat = person.is_some_and(|person| person.seat.is_some());
+                guess_source(routes, &mut user, &latest.source, has_seat)?
             }
         };
         let login = &user[source.prefix().len()..];
@@ -127,12 +113,10 @@ impl MadeUp {
         let (issuer, subject) =
             account.map_or((issuer, login), |(issuer, subject)| (issuer, subject));
         let listed_client = table.and_then(|table| table.admission().clients?.first().cloned());
-        let principal = Principal::new(issuer, subject, login);
-        let principal = latest
-            .client
-            .or(listed_client)
-            .into_iter()
-            .fold(principal, Principal::with_client);
+        let mut principal = Principal::new(issuer, subject, login);
+        if let Some(client) = latest.client.or(listed_client) {
+            principal = principal.with_client(client);
+        }
         let or_latest = |given: &Vec<String>, seen| {
             if given.is_empty() {
                 seen
@@ -168,25 +152,35 @@ impl MadeUp {
             source_name: source.name().to_owned(),
             groups: or_latest(&args.group, latest.groups),
             scopes: or_latest(&args.scope, latest.scopes),
-            as_of: latest
-                .time
-                .filter(|_| args.group.is_empty() || args.scope.is_empty()),
+            as_of: if args.group.is_empty() || args.scope.is_empty() {
+                latest.time
+            } else {
+                None
+            },
             is_known: person.is_some(),
             has_given_scopes: !args.scope.is_empty(),
             has_revoked_seat: is_seat
                 && person.is_some_and(|person| matches!(person.seat, Some((_, true)))),
-            through: (simulation, source.clone(), principal),
+            simulation,
+            source: source.clone(),
+            principal,
             user,
         })
     }
 
-    /// Makes them the caller of `route`, or says why no token of theirs would be taken there.
-    /// Their token holds the `extra` scopes beside their own.
+    /// Makes this the caller of the simulated token on `route`, with the `extra` scopes beside
+    /// their own. The error says why the route would take no token of theirs.
     pub fn enter(&self, config: &Config, route: &Route, extra: &[String]) -> Result<(), String> {
-        let (simulation, source, principal) = &self.through;
+        let Self {
+            simulation,
+            source,
+            principal,
+            ..
+        } = self;
         if self.has_revoked_seat {
             return Err(format!("the seat of {:?} is revoked", self.user));
-        } else if !route.accepts(source.name()) {
+        }
+        if !route.accepts(source.name()) {
             return Err(format!(
                 "{} takes no tokens from {}",
                 route.path,
@@ -278,6 +272,38 @@ impl fmt::Display for MadeUp {
     }
 }
 
+/// Picks the source of `user`: the one with the longest prefix of the name, then the one that they
+/// were `seen_at`, then by whether they have a seat. The only source's prefix may be left out, and
+/// is then added to `user`.
+fn guess_source<'a>(
+    routes: &'a Routes,
+    user: &mut String,
+    seen_at: &str,
+    has_seat: bool,
+) -> Result<&'a Source, UsageError> {
+    let fitting = routes
+        .sources
+        .iter()
+        .filter(|source| user.starts_with(source.prefix()));
+    let likelihood = |source: &&Source| {
+        (
+            source.prefix().len(),
+            source.name() == seen_at,
+            (source.name() == "seats") == has_seat,
+        )
+    };
+    if let Some(source) = fitting.rev().max_by_key(likelihood) {
+        return Ok(source);
+    }
+    if let [only] = routes.sources.as_slice() {
+        user.insert_str(0, only.prefix());
+        return Ok(only);
+    }
+    Err(UsageError::new(format!(
+        "no source has the prefix of {user:?}: pass --source"
+    )))
+}
+
 fn source_named<'a>(routes: &'a Routes, name: &str) -> Result<&'a Source, UsageError> {
     routes
         .sources
@@ -291,6 +317,7 @@ fn source_named<'a>(routes: &'a Routes, name: &str) -> Result<&'a Source, UsageE
         })
 }
 
+/// What a user's latest audit line says about them.
 #[derive(Default)]
 struct Latest {
     time: Option<String>,
@@ -303,6 +330,7 @@ struct Latest {
     has_groups: bool,
 }
 
+/// Finds the latest request of `user` in the audit files, starting with the newest file.
 fn latest_line(
     user: &str,
     source: Option<&str>,
@@ -323,19 +351,18 @@ fn latest_line(
             Ok(())
         })?;
         if let Ok(line) = serde_json::from_slice::<Line<'_>>(&bytes) {
-            let [groups, scopes, mut unknown] = [line.groups, line.scopes, line.unknown]
-                .map(|list| Line::list(list).unwrap_or_default());
             let has_groups = line.groups.is_some();
-            unknown.extend((!has_groups).then(|| "groups".to_owned()));
-            let [time, client] =
-                [&line.time, &line.client].map(|text| text.get().map(str::to_owned));
+            let mut unknown = Line::list(line.unknown).unwrap_or_default();
+            if !has_groups {
+                unknown.push("groups".to_owned());
+            }
             return Ok(Latest {
-                time,
+                time: line.time.get().map(str::to_owned),
                 source: line.source.to_string(),
-                groups,
-                scopes,
-                client,
+                groups: Line::list(line.groups).unwrap_or_default(),
+                scopes: Line::list(line.scopes).unwrap_or_default(),
                 provider_scopes: Line::list(line.provider_scopes),
+                client: line.client.get().map(str::to_owned),
                 unknown,
                 has_groups,
             });

@@ -1,4 +1,5 @@
-//! `seatgate explain`: one token, or a made-up caller, through a route's real gate, with nothing behind it.
+//! `seatgate explain`: sends one token, or a simulated caller, through a route's real gate, and
+//! prints each step. The call never reaches the upstream.
 
 mod access;
 mod caller;
@@ -19,7 +20,7 @@ use self::steps::{Recorder, Step};
 use crate::assemble::routes::{Route, Routes};
 use crate::assemble::simulation::{self, Simulation, TOKEN};
 use crate::config::route::choose_routes;
-use crate::config::{ConfigFlag, Purpose};
+use crate::config::{Config, ConfigFlag, Context, Purpose};
 use crate::error::UsageError;
 use crate::operator::health;
 
@@ -48,16 +49,13 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (mut config, mut cx) = args.flag.load(Purpose::Check)?;
     let message = message(&args)?;
-    let simulation = args
-        .caller
-        .user
-        .is_some()
-        .then(|| Simulation::new(&mut config));
-    let token = if simulation.is_some() {
-        TOKEN.to_owned()
+    let mut simulation = None;
+    let mut token = TOKEN.to_owned();
+    if args.caller.user.is_some() {
+        simulation = Some(Simulation::new(&mut config));
     } else {
-        token()?
-    };
+        token = read_token()?;
+    }
     let recorder = Recorder::install();
     let routes = Routes::build_for(&config, simulation.as_ref(), &mut cx)?;
     let chosen = choose_routes(config.route.iter().enumerate(), args.route.as_deref())?;
@@ -75,78 +73,30 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let route = &routes.all[index];
     let response = pass(route, &token, message, String::new()).await?;
-    let refusal = response.extensions().get::<Refusal>();
-    let user = response
-        .extensions()
-        .get::<Identity>()
-        .map(Identity::user_id);
-    let decision = response.extensions().get::<Decision>();
-    let rule = decision.and_then(Decision::rule);
-    let cause = decision.and_then(Decision::cause);
-    let would_deny = decision.is_some_and(Decision::is_only_reported);
-    let how_to_get = match (&made_up, decision) {
-        (Some(caller), Some(decision)) => caller.how_to_get(&config, decision.needed_scopes()),
-        _ => None,
+    let extensions = response.extensions();
+    let refusal = extensions.get::<Refusal>();
+    let decision = extensions.get::<Decision>();
+    let mut how_to_get = None;
+    if let Some(caller) = &made_up
+        && let Some(decision) = decision
+    {
+        how_to_get = caller.how_to_get(&config, decision.needed_scopes());
+    }
+    let explanation = Explanation {
+        route: &route.path,
+        caller: made_up.as_ref(),
+        steps: recorder.finish(refusal.is_some()),
+        status: response.status().as_u16(),
+        user: extensions.get::<Identity>().map(Identity::user_id),
+        refusal,
+        decision,
+        how_to_get,
+        warnings: warnings(&route.path, &config, &mut cx).await,
     };
-    let steps = recorder.finish(refusal.is_some());
-    let mut faults = health::running(&cx, Some(&route.path))
-        .await
-        .unwrap_or_default();
-    faults.extend(health::older_registry(&config, &mut cx).await);
-    let warnings = faults.iter().map(|it| {
-        format!(
-            "{}: {}; {}",
-            it.check,
-            it.detail,
-            it.fix.as_deref().unwrap_or_default()
-        )
-    });
-    let warnings: Vec<String> = warnings.collect();
     if args.json {
-        let reason = refusal.map(Refusal::reason);
-        let message = refusal.map(Refusal::to_string);
-        let admitted = refusal.is_none();
-        let status = response.status().as_u16();
-        let report = json!({
-            "route": route.path, "admitted": admitted, "userId": user, "status": status,
-            "reason": reason, "message": message, "steps": steps,
-        "rule": rule, "cause": cause, "wouldDeny": would_deny, "warnings": warnings, "as": made_up,
-            "howToGet": how_to_get,
-        });
-        say!("{report:#}");
+        say!("{:#}", explanation.to_json());
     } else {
-        made_up.iter().for_each(|caller| say!("{caller}\n"));
-        steps.iter().for_each(Step::print);
-        match (refusal, user) {
-            (Some(refusal), _) => {
-                say!(
-                    "\nRefused with {} {}. {refusal}",
-                    response.status().as_u16(),
-                    refusal.reason()
-                )
-            }
-            (None, Some(user)) => say!("\nAdmitted to {} as {user:?}.", route.path),
-            (None, None) => say!("\nAdmitted to {} without an identity.", route.path),
-        }
-        let why: Vec<String> = rule
-            .map(|rule| format!("rule {rule}"))
-            .into_iter()
-            .chain(cause.map(str::to_owned))
-            .collect();
-        if !why.is_empty() {
-            let lead = if would_deny {
-                "The rules only report, and would deny it"
-            } else {
-                "Why"
-            };
-            say!("{lead}: {}.", why.join("; "));
-        }
-        if let Some(how) = &how_to_get {
-            say!("The call needs {how}.");
-        }
-        warnings
-            .iter()
-            .for_each(|warning| say!("warning: {warning}"));
+        explanation.print();
     }
     Ok(if refusal.is_none() {
         ExitCode::SUCCESS
@@ -155,7 +105,99 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// Sends `message` through the route's gate to a service that answers `reply`, and tells whom it served and why.
+/// What happened to the one call that was tried.
+struct Explanation<'a> {
+    route: &'a str,
+    caller: Option<&'a MadeUp>,
+    steps: Vec<Step>,
+    status: u16,
+    user: Option<&'a str>,
+    refusal: Option<&'a Refusal>,
+    decision: Option<&'a Decision>,
+    /// How the caller can get the scopes that the call needs.
+    how_to_get: Option<String>,
+    warnings: Vec<String>,
+}
+
+impl Explanation<'_> {
+    fn to_json(&self) -> serde_json::Value {
+        json!({
+            "route": self.route,
+            "admitted": self.refusal.is_none(),
+            "userId": self.user,
+            "status": self.status,
+            "reason": self.refusal.map(Refusal::reason),
+            "message": self.refusal.map(Refusal::to_string),
+            "steps": self.steps,
+            "rule": self.decision.and_then(Decision::rule),
+            "cause": self.decision.and_then(Decision::cause),
+            "wouldDeny": self.decision.is_some_and(Decision::is_only_reported),
+            "warnings": self.warnings,
+            "as": self.caller,
+            "howToGet": self.how_to_get,
+        })
+    }
+
+    fn print(&self) {
+        if let Some(caller) = self.caller {
+            say!("{caller}\n");
+        }
+        for step in &self.steps {
+            step.print();
+        }
+        let Self { route, status, .. } = self;
+        match (self.refusal, self.user) {
+            (Some(refusal), _) => say!("\nRefused with {status} {}. {refusal}", refusal.reason()),
+            (None, Some(user)) => say!("\nAdmitted to {route} as {user:?}."),
+            (None, None) => say!("\nAdmitted to {route} without an identity."),
+        }
+        if let Some(decision) = self.decision {
+            print_reason(decision);
+        }
+        if let Some(how) = &self.how_to_get {
+            say!("The call needs {how}.");
+        }
+        for warning in &self.warnings {
+            say!("warning: {warning}");
+        }
+    }
+}
+
+/// Prints the rule and the cause behind `decision`, if it has either.
+fn print_reason(decision: &Decision) {
+    let mut parts = Vec::new();
+    if let Some(rule) = decision.rule() {
+        parts.push(format!("rule {rule}"));
+    }
+    if let Some(cause) = decision.cause() {
+        parts.push(cause.to_owned());
+    }
+    if parts.is_empty() {
+        return;
+    }
+    let lead = if decision.is_only_reported() {
+        "The rules only report, and would deny it"
+    } else {
+        "Why"
+    };
+    say!("{lead}: {}.", parts.join("; "));
+}
+
+/// Returns the faults of the running gateway and of its seat registry, which could make a real
+/// call fail where this one passed.
+async fn warnings(route: &str, config: &Config, cx: &mut Context) -> Vec<String> {
+    let mut faults = health::running(cx, Some(route)).await.unwrap_or_default();
+    faults.extend(health::older_registry(config, cx).await);
+    let mut warnings = Vec::new();
+    for fault in faults {
+        let fix = fault.fix.as_deref().unwrap_or_default();
+        warnings.push(format!("{}: {}; {fix}", fault.check, fault.detail));
+    }
+    warnings
+}
+
+/// Sends `message` through the route's gate to a stand-in service that answers `reply`. The
+/// response's extensions hold the caller's identity, the decision and any refusal.
 async fn pass(
     route: &Route,
     token: &str,
@@ -171,6 +213,7 @@ async fn pass(
     Ok(route.gate.layer(end).oneshot(request).await?)
 }
 
+/// Returns the JSON-RPC message to try: a call of `--tool`, or else a ping.
 fn message(args: &Args) -> Result<String, UsageError> {
     let Some(tool) = &args.tool else {
         return Ok(r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#.to_owned());
@@ -188,8 +231,8 @@ fn message(args: &Args) -> Result<String, UsageError> {
     ))
 }
 
-/// People paste a token with or without the header around it.
-fn token() -> Result<String, UsageError> {
+/// Reads one token from stdin. People paste it with or without `Authorization: Bearer` before it.
+fn read_token() -> Result<String, UsageError> {
     if stdin().is_terminal() {
         eprintln!("Paste the token, then press Enter and Ctrl-D.");
     }
@@ -209,12 +252,9 @@ fn token() -> Result<String, UsageError> {
         .skip_while(is_label)
         .collect();
     match words[..] {
-        [token] if !token.contains(char::is_control) => Some(token.to_owned()),
-        _ => None,
-    }
-    .ok_or_else(|| {
-        UsageError::new(
+        [token] if !token.contains(char::is_control) => Ok(token.to_owned()),
+        _ => Err(UsageError::new(
             "stdin must hold one token, as in `seatgate explain < NAME.token`, or pass --as USER",
-        )
-    })
+        )),
+    }
 }

@@ -1,4 +1,5 @@
-//! The library's trace events, gathered under the steps in which they happened.
+//! Records the library's trace events during a call, and groups them by the step in which they
+//! happened.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -16,10 +17,11 @@ use tracing_subscriber::util::SubscriberInitExt;
 /// Steps that decide nothing about a token or a call.
 const PLUMBING: [&str; 6] = ["audit", "metadata", "path", "whoami", "reload", "service"];
 
-/// The report ends with the refusal itself, and a registry that loads is no news. The library names these
-/// targets, so they do not move with its files.
+/// The trace targets that are left out. The report ends with the refusal anyway, and progress
+/// messages explain nothing.
 const UNREPORTED: [&str; 2] = ["seatgate::refusal", "seatgate::progress"];
 
+/// One stage of the gate, with its verdict and what it logged.
 #[derive(Serialize)]
 pub(super) struct Step {
     step: String,
@@ -35,7 +37,8 @@ struct Note(BTreeMap<&'static str, String>);
 pub(super) struct Recorder(Arc<Mutex<Vec<Note>>>);
 
 impl Recorder {
-    /// Records on every thread, since a provider's failure may be noticed by a background task.
+    /// Starts recording on every thread, because a background task may be the one that notices a
+    /// provider's failure.
     pub fn install() -> Self {
         let recorder = Self::default();
         let ours = Targets::new().with_target("seatgate", Level::TRACE);
@@ -45,7 +48,8 @@ impl Recorder {
         recorder
     }
 
-    /// A step has passed if the next one began.
+    /// Groups the recorded events into steps. Every step but the last has passed, and the last has
+    /// passed unless the call was `refused`.
     pub fn finish(self, refused: bool) -> Vec<Step> {
         let mut steps = vec![Step {
             step: "configuration".to_owned(),
@@ -65,7 +69,7 @@ impl Recorder {
                 (None, _) => {}
             }
         }
-        if let Some(last) = steps.last_mut().filter(|_| refused) {
+        if refused && let Some(last) = steps.last_mut() {
             last.verdict = "refused";
         }
         steps
@@ -105,12 +109,12 @@ impl Step {
             let mut fields: Vec<(&&str, &String)> = fields.iter().collect();
             fields.sort_by_key(|(name, _)| place(name));
             for (name, value) in fields {
-                // A token's claims are its issuer's text, and must not drive the terminal.
+                // Values can come from a token's claims, so escape sequences must not reach the terminal.
                 let value = value.replace(char::is_control, "\u{fffd}");
                 if *name == "message" {
-                    say!("{:<11}{value}", "")
+                    say!("{:<11}{value}", "");
                 } else {
-                    say!("{:<13}{:<10}{value}", "", format!("{name}: "))
+                    say!("{:<13}{:<10}{value}", "", format!("{name}: "));
                 }
             }
         }

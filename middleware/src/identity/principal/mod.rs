@@ -1,4 +1,4 @@
-//! What a verifier has proved about a token's holder.
+//! Defines [`Principal`]: the facts that a verifier has established about a token's holder.
 
 #[cfg(feature = "sign-in")]
 pub(crate) mod stored;
@@ -11,10 +11,12 @@ use tokio::time::Instant;
 
 use super::unknown::{ClaimKind, Text, Unknown};
 
-/// A proven subject, not yet admitted or named. Cheap to clone, so verifiers cache it.
+/// A verified token's holder, who has not yet been admitted or given a user id. It is cheap to
+/// clone, so verifiers cache it.
 ///
-/// It is known to have no groups, scopes or client but those that it is given. A verifier that could not
-/// find them all out says so, as with [`with_unknown_groups`](Self::with_unknown_groups).
+/// A principal is taken to have no groups, scopes or client other than those that it is given. A
+/// verifier that could not find them all must say so, as with
+/// [`with_unknown_groups`](Self::with_unknown_groups).
 #[derive(Clone, Debug)]
 pub struct Principal(Arc<Claims>);
 
@@ -22,7 +24,7 @@ pub struct Principal(Arc<Claims>);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ProviderAccount {
-    /// `gitlab` or `github`.
+    /// The kind of provider: `gitlab` or `github`.
     pub provider: &'static str,
     /// The instance's URL.
     pub base_url: String,
@@ -37,19 +39,21 @@ pub struct ProviderAccount {
 /// What kind of thing a token is, which decides whether a route's audiences and scopes apply to it.
 #[derive(Clone, Debug, Default)]
 pub(crate) enum Credential {
-    /// Issued to a client for these audiences. Its holder can get one with other scopes.
+    /// An OAuth token for these audiences. Its holder can get another one with more scopes.
     OAuth(Box<[String]>),
-    /// Issued by us for the one route with this URL, whatever audiences that takes from others.
+    /// A token from signing in, which is valid only for the route with this URL.
     #[cfg_attr(not(feature = "sign-in"), expect(dead_code))]
     Granted(Box<str>),
-    /// Made once and handed over, as a seat's or a personal token is. It has no audience, and is asked for no scope.
+    /// A long-lived key, such as a seat token or a personal access token. Audiences and required
+    /// scopes do not apply to it.
     Static,
-    /// The verifier did not say. It is asked for scopes, so that none is exempt by omission.
+    /// The verifier did not say. Required scopes apply, so that no token is exempt by omission.
     #[default]
     Unspecified,
 }
 
-/// Caches hold thousands, so nothing here keeps spare room.
+/// The fields of a [`Principal`]. Caches hold thousands, so they are boxed slices without spare
+/// capacity.
 #[derive(Clone, Debug, Default)]
 struct Claims {
     issuer: Box<str>,
@@ -74,13 +78,13 @@ struct Claims {
     provider: Option<Box<ProviderAccount>>,
     ignores_case: bool,
     anonymous: bool,
-    /// Of the issuer and subject, which never change.
+    /// The key of the caller's share of limited resources, derived from the issuer and subject.
     holder: Holder,
 }
 
 impl Principal {
-    /// `issuer` and `subject` name the holder for good, and own its sessions. `login` becomes the user id.
-    /// If any of them is empty, the caller is refused.
+    /// Creates a principal. `issuer` and `subject` identify the holder permanently, and own their
+    /// sessions. `login` becomes the user id. If any of the three is empty, the caller is refused.
     pub fn new(
         issuer: impl Into<String>,
         subject: impl Into<String>,
@@ -104,12 +108,13 @@ impl Principal {
         self.with(|claims| claims.display_name = Some(text(name)))
     }
 
-    /// Makes it an OAuth grant for `audiences`, so that a route's audiences apply.
+    /// Marks the token as an OAuth token for `audiences`, so that a route checks its audience.
     pub fn with_audiences(self, audiences: Vec<String>) -> Self {
         self.with(|claims| claims.credential = Credential::OAuth(audiences.into()))
     }
 
-    /// Makes it a static credential, such as an API key, which a route's `required_scopes` do not apply to.
+    /// Marks the token as a static credential, such as an API key. A route's `required_scopes` do
+    /// not apply to it.
     pub fn into_static(self) -> Self {
         self.with(|claims| claims.credential = Credential::Static)
     }
@@ -148,12 +153,14 @@ impl Principal {
         self.with_unknown(Unknown::new(ClaimKind::Groups, cause, fix))
     }
 
-    /// The same for scopes.
+    /// Says that the token may have more scopes than those given, so that every deny rule on a
+    /// scope applies. `cause` and `fix` are logged when that decides a call.
     pub fn with_unknown_scopes(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
         self.with_unknown(Unknown::new(ClaimKind::Scopes, cause, fix))
     }
 
-    /// The same for the OAuth client.
+    /// Says that the token's OAuth client is not known, so that every deny rule on the client
+    /// applies. `cause` and `fix` are logged when that decides a call.
     pub fn with_unknown_client(self, cause: impl Into<Text>, fix: impl Into<Text>) -> Self {
         self.with_unknown(Unknown::new(ClaimKind::Client, cause, fix))
     }
@@ -163,12 +170,13 @@ impl Principal {
         self.with_unknown(Unknown::new(ClaimKind::Login, cause, fix))
     }
 
-    /// From `time` on, the token is refused whatever the verifier says.
+    /// Sets the time from which the token is refused, whatever the verifier says.
     pub fn with_expiry(self, time: SystemTime) -> Self {
         self.with(|claims| claims.expires_at = Some(time))
     }
 
-    /// How long from now this verdict is cached. Open streams are judged again then; the default is 30 s.
+    /// Sets how long from now this verdict holds. Open streams are judged again after that. The
+    /// default is 30 s.
     pub fn fresh_for(self, lifetime: Duration) -> Self {
         self.with(|claims| claims.fresh_until = Instant::now().checked_add(lifetime))
     }
@@ -178,47 +186,48 @@ impl Principal {
         self.with(|claims| claims.ignores_case = true)
     }
 
-    /// Who vouches for the subject.
+    /// Returns the issuer that vouches for the subject.
     pub fn issuer(&self) -> &str {
         &self.0.issuer
     }
 
-    /// The issuer's lasting id for the holder.
+    /// Returns the issuer's permanent id for the holder.
     pub fn subject(&self) -> &str {
         &self.0.subject
     }
 
-    /// The provider's own name for the holder.
+    /// Returns the provider's name for the holder.
     pub fn login(&self) -> &str {
         &self.0.login
     }
 
-    /// The token's scopes.
+    /// Returns the token's scopes.
     pub fn scopes(&self) -> &[String] {
         &self.0.scopes
     }
 
-    /// The holder's groups.
+    /// Returns the holder's groups.
     pub fn groups(&self) -> &[String] {
         &self.0.groups
     }
 
-    /// The OAuth client that the token was issued to.
+    /// Returns the OAuth client that the token was issued to.
     pub fn client(&self) -> Option<&str> {
         self.0.client.as_deref()
     }
 
-    /// Whether [`groups`](Self::groups) are all that the holder has.
+    /// Returns whether [`groups`](Self::groups) lists all of the holder's groups.
     pub fn groups_known(&self) -> bool {
         self.unknown(ClaimKind::Groups).is_none()
     }
 
-    /// Whether [`scopes`](Self::scopes) are all that the token has.
+    /// Returns whether [`scopes`](Self::scopes) lists all of the token's scopes.
     pub fn scopes_known(&self) -> bool {
         self.unknown(ClaimKind::Scopes).is_none()
     }
 
-    /// Whether a [`client`](Self::client) of `None` means that the token belongs to none.
+    /// Returns whether the client is known. If it is, a [`client`](Self::client) of `None` means
+    /// that the token belongs to no client.
     pub fn client_known(&self) -> bool {
         self.unknown(ClaimKind::Client).is_none()
     }
@@ -236,10 +245,14 @@ impl Principal {
         self.0.provider_scopes.as_deref()
     }
 
+    /// Returns whether the token was issued to `client`, or comes from a sign-in through the
+    /// gateway's application `client`.
     pub(crate) fn came_through(&self, client: &str) -> bool {
         self.client() == Some(client) || self.0.application.as_deref() == Some(client)
     }
 
+    /// Returns whether a client can request `scope`. It cannot request a role, which an
+    /// administrator assigns.
     pub(crate) fn was_requested(&self, scope: &String) -> bool {
         !self.0.roles.contains(scope)
     }
@@ -248,7 +261,7 @@ impl Principal {
         self.0.unknown.iter().find(|unknown| unknown.fact == fact)
     }
 
-    /// Empty unless the verifier kept the claim.
+    /// Returns the values of the claim `name`. They are empty unless the verifier kept that claim.
     pub(crate) fn claim(&self, name: &str) -> &[String] {
         self.0
             .kept
@@ -278,6 +291,8 @@ impl Principal {
         self.0.holder
     }
 
+    /// Returns whether issuer, subject and login are all present, or the principal is anonymous on
+    /// purpose.
     pub(crate) fn names_someone(&self) -> bool {
         self.0.anonymous || ![self.issuer(), self.subject(), self.login()].contains(&"")
     }
@@ -318,40 +333,33 @@ impl Principal {
         self.0.provider.as_deref()
     }
 
-    /// Roughly the bytes that its texts take.
+    /// Estimates the bytes that the principal's strings take, to weigh it in a cache.
     #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
     pub(crate) fn size(&self) -> usize {
+        fn list_size(list: &[String]) -> usize {
+            list.iter()
+                .map(|text| size_of::<String>() + text.len())
+                .sum()
+        }
         let claims = &*self.0;
-        let texts = [&claims.issuer, &claims.subject, &claims.login].into_iter();
-        let audiences = if let Credential::OAuth(audiences) = &claims.credential {
-            &audiences[..]
-        } else {
-            &[]
-        };
-        let lists = audiences
-            .iter()
-            .chain(&claims.scopes)
-            .chain(&claims.roles)
-            .chain(claims.provider_scopes.iter().flatten())
-            .chain(&claims.groups);
-        let texts = texts
-            .chain(&claims.display_name)
-            .chain(&claims.client)
-            .map(|text| text.len());
-        let lists = lists.chain(
-            claims
-                .kept
-                .iter()
-                .flat_map(|(name, values)| values.iter().chain([name])),
-        );
-        let unknown = claims.unknown.iter().map(|unknown| match &unknown.cause {
-            Text::Owned(cause) => size_of::<Unknown>() + cause.len(),
-            Text::Borrowed(_) => size_of::<Unknown>(),
-        });
-        texts
-            .chain(lists.map(|text| size_of::<String>() + text.len()))
-            .chain(unknown)
-            .sum()
+        let mut size = claims.issuer.len() + claims.subject.len() + claims.login.len();
+        size += claims.display_name.as_deref().map_or(0, str::len);
+        size += claims.client.as_deref().map_or(0, str::len);
+        size += list_size(&claims.scopes) + list_size(&claims.roles) + list_size(&claims.groups);
+        size += claims.provider_scopes.as_deref().map_or(0, list_size);
+        if let Credential::OAuth(audiences) = &claims.credential {
+            size += list_size(audiences);
+        }
+        for (name, values) in &claims.kept {
+            size += size_of::<String>() + name.len() + list_size(values);
+        }
+        for unknown in &claims.unknown {
+            size += size_of::<Unknown>();
+            if let Text::Owned(cause) = &unknown.cause {
+                size += cause.len();
+            }
+        }
+        size
     }
 
     /// Compares two user or group names as this principal's provider does.
@@ -363,6 +371,7 @@ impl Principal {
         }
     }
 
+    /// Applies `change`, and first copies the fields if another clone shares them.
     fn with(mut self, change: impl FnOnce(&mut Claims)) -> Self {
         change(Arc::make_mut(&mut self.0));
         self

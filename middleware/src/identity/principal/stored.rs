@@ -1,11 +1,12 @@
-//! What a provider said of a person, in the form in which grants keep it.
+//! Defines [`Person`]: what a provider said about someone, in the form in which a grant stores it.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Credential, Principal, ProviderAccount};
 use crate::identity::unknown::{ClaimKind, Unknown};
 
-/// Part of the stored format of grants.
+/// A person as their provider last described them. The fields are part of the stored format of
+/// grants.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Person {
     pub issuer: String,
@@ -14,9 +15,9 @@ pub(crate) struct Person {
     display_name: Option<String>,
     groups: Vec<String>,
     claims: Vec<(String, Vec<String>)>,
-    /// What is not known, why, and the fix.
+    /// For each unknown fact: its name in [`KINDS`], the cause and the fix.
     unknown: Vec<[String; 3]>,
-    /// The forge, the numeric id and the username.
+    /// For a GitLab or GitHub account: `gitlab` or `github`, the numeric id and the username.
     account: Option<[String; 3]>,
     /// `None` in a grant from a release that did not record the provider's scopes.
     #[serde(default)]
@@ -57,6 +58,7 @@ impl ProviderScopes {
     }
 }
 
+/// The stored names of the facts that can be unknown. Scopes are in [`ProviderScopes`].
 const KINDS: [(&str, ClaimKind); 3] = [
     ("login", ClaimKind::Login),
     ("subject", ClaimKind::Subject),
@@ -119,7 +121,8 @@ impl Person {
         })
     }
 
-    /// The person with a token that `client` got for `resource`, through the gateway's `application`.
+    /// Returns the person as the holder of a token that `client` got for `resource` with `scopes`.
+    /// `application` is the gateway's client id at the provider.
     pub fn principal(
         &self,
         resource: &str,

@@ -1,4 +1,4 @@
-//! Matching what a call is about against a rule's globs.
+//! Matches the target of a call against a rule's globs.
 
 use std::cell::OnceCell;
 
@@ -12,7 +12,8 @@ use crate::policy::action::Target;
 #[derive(Clone, Debug)]
 pub(super) struct NameGlob {
     glob: WildMatch,
-    /// Whether it also matches what a lenient backend would take for a matching name.
+    /// Whether case and surrounding spaces are ignored, as a lenient backend would. Deny rules set
+    /// this.
     loose: bool,
 }
 
@@ -41,14 +42,15 @@ impl NameGlob {
     }
 }
 
-/// How many of the resources that a template can name must be allowed, for it to be.
+/// Says whether all or only some of the resources that a template can name must be allowed, for the
+/// template to be allowed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Quantifier {
     All,
     Some,
 }
 
-/// What is being judged, with its URI read once for all rules.
+/// The method and target of a call. The target's URI is parsed once for all rules.
 pub(super) struct MatchInput<'a> {
     pub method: &'a str,
     pub target: Target<'a>,
@@ -66,10 +68,13 @@ impl<'a> MatchInput<'a> {
         }
     }
 
-    /// Whether an allow rule, or else a deny rule, with `glob` is about this resource or template.
+    /// Returns whether a rule with `glob` covers this resource or template. `allows` says whether
+    /// it is an allow rule, which must match more strictly than a deny rule.
     pub fn is_within(&self, glob: &UriGlob, allows: bool) -> bool {
-        let template =
-            matches!(self.target, Target::Template(_)).then(|| Template::new(self.target.name()));
+        let template = match self.target {
+            Target::Template(text) => Some(Template::new(text)),
+            _ => None,
+        };
         let uri = template
             .as_ref()
             .map_or(self.target.name(), Template::as_uri);
@@ -79,7 +84,8 @@ impl<'a> MatchInput<'a> {
         } else {
             glob.may_match(readings)
         };
-        // To allow some, or to deny that all are allowed, one resource in common is enough.
+        // One resource in common is enough for an allow rule if only some must be allowed, and for a
+        // deny rule if all must be.
         let overlap_counts = allows == (self.reach == Quantifier::Some);
         covers
             || (overlap_counts

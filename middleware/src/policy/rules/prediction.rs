@@ -1,8 +1,9 @@
-//! What the rules would decide about a call of which not everything is known.
+//! Predicts what the rules would decide about a call that is only partly known, for `explain` and
+//! `check --replay`.
 
-use super::Rules;
 use super::condition::Arguments;
 use super::glob::{MatchInput, Quantifier};
+use super::{Named, Rules};
 use crate::identity::Identity;
 use crate::mcp::method::{self, TargetKind};
 use crate::policy::action::Target;
@@ -10,37 +11,38 @@ use crate::policy::action::Target;
 /// Stands in for a resource's URI that is not known.
 const ANY_URI: &str = "seatgate://unknown/resource";
 
-/// A call as far as it is known, such as from an audit line.
+/// The known parts of a call, such as those in an audit line.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct KnownCall<'a> {
     /// The JSON-RPC method.
     pub method: &'a str,
-    /// The name of its tool or prompt, or the URI of its resource.
+    /// The name of the call's tool or prompt, or the URI of its resource.
     pub name: Option<&'a str>,
-    /// Those of its arguments that are known, as a JSON object.
+    /// The known arguments, as a JSON object.
     pub arguments: Option<&'a str>,
-    /// What is not known, as a condition would name it: `args`, `args.path` or `caller.groups`.
+    /// The facts that are not known, as a condition names them: `args`, `args.path` or
+    /// `caller.groups`.
     pub missing: &'a [&'a str],
 }
 
-/// What [`Rules::predict`] finds.
+/// The result of [`Rules::predict`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Prediction {
-    /// By this rule, if the call needs one.
+    /// The call is allowed by the named rule, or needs no rule.
     Allowed(Option<String>),
-    /// By this rule, or for want of one that allows it.
+    /// The call is denied by the named rule, or because no rule allows it.
     Denied(Option<String>),
-    /// It cannot be told.
+    /// The decision depends on a fact that is not known.
     Depends {
         /// The rule that would decide.
         rule: String,
-        /// What that asks about: one of [`KnownCall::missing`], or `uri` for what the call names.
+        /// The fact: one of [`KnownCall::missing`], or `uri` for the call's target.
         on: String,
     },
 }
 
 impl Rules {
-    /// What they would decide if they were enforced.
+    /// Predicts what the rules would decide about `call` if they were enforced.
     pub fn predict(&self, caller: &Identity, call: KnownCall<'_>) -> Prediction {
         let own = self.predict_once(caller, call);
         let Some(at_provider) = caller.at_provider() else {
@@ -64,7 +66,9 @@ impl Rules {
             TargetKind::Tool => Target::Tool(name),
             TargetKind::Prompt => Target::Prompt(name),
             TargetKind::Resource => {
-                missing.extend(call.name.is_none().then_some("uri"));
+                if call.name.is_none() {
+                    missing.push("uri");
+                }
                 Target::Resource(call.name.unwrap_or(ANY_URI))
             }
             TargetKind::Reference | TargetKind::Subscriptions => {
@@ -75,7 +79,7 @@ impl Rules {
         self.predict_for(caller, call, target, &missing)
     }
 
-    /// The names of the allow and the deny rules that are for `caller`, whatever they are about.
+    /// Returns the names of the allow and deny rules that are for `caller`, whatever they cover.
     pub fn names_for(&self, caller: &Identity) -> Vec<&str> {
         let at_provider = caller.at_provider();
         let mut names = Vec::new();
@@ -94,7 +98,8 @@ impl Rules {
         names
     }
 
-    /// It can be told only where no rule that is for the caller names prompts or resources.
+    /// Predicts for a completion or subscription, whose target is not recorded. The result is
+    /// certain only if it is the same for every kind of target, and no rule names prompts.
     fn predict_for_any_target(&self, caller: &Identity, call: KnownCall<'_>) -> Prediction {
         let missing = [call.missing, &["uri", "args"]].concat();
         let targets = [
@@ -134,29 +139,39 @@ impl Rules {
     ) -> Prediction {
         let subject = MatchInput::new(call.method, target, Quantifier::All);
         let arguments = Arguments::new(call.arguments, &self.mentioned);
-        // The first rule that surely applies, and the first that might.
-        let scan = |rules: &[super::Named]| {
-            let mut open = None;
-            for named in rules {
-                match named.rule.applies(caller, &subject, &arguments, missing) {
-                    Ok(true) => return (Some(named.name.to_string()), None),
-                    Ok(false) => {}
-                    Err(on) => {
-                        open.get_or_insert_with(|| Prediction::Depends {
-                            rule: named.name.to_string(),
-                            on: on.into(),
-                        });
-                    }
+        let mut may_be_denied = None;
+        for Named { name, rule } in &self.deny {
+            match rule.applies(caller, &subject, &arguments, missing) {
+                Ok(true) => return Prediction::Denied(Some(name.to_string())),
+                Ok(false) => {}
+                Err(fact) => {
+                    may_be_denied.get_or_insert_with(|| depends(name, fact));
                 }
             }
-            (None, open)
-        };
-        let (denied, may_be_denied) = scan(&self.deny);
-        let is_list = matches!(target, Target::Method(name) if method::returns(name).is_some());
-        match scan(&self.allow) {
-            _ if denied.is_some() => Prediction::Denied(denied),
-            (None, open) if !is_list => open.unwrap_or(Prediction::Denied(None)),
-            (rule, _) => may_be_denied.unwrap_or(Prediction::Allowed(rule)),
         }
+        let mut may_be_allowed = None;
+        for Named { name, rule } in &self.allow {
+            match rule.applies(caller, &subject, &arguments, missing) {
+                Ok(true) => {
+                    return may_be_denied.unwrap_or(Prediction::Allowed(Some(name.to_string())));
+                }
+                Ok(false) => {}
+                Err(fact) => {
+                    may_be_allowed.get_or_insert_with(|| depends(name, fact));
+                }
+            }
+        }
+        // A list needs no allow rule of its own.
+        if matches!(target, Target::Method(name) if method::returns(name).is_some()) {
+            return may_be_denied.unwrap_or(Prediction::Allowed(None));
+        }
+        may_be_allowed.unwrap_or(Prediction::Denied(None))
+    }
+}
+
+fn depends(rule: &str, fact: &str) -> Prediction {
+    Prediction::Depends {
+        rule: rule.to_owned(),
+        on: fact.to_owned(),
     }
 }

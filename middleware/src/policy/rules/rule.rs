@@ -1,4 +1,4 @@
-//! One rule: what it is about, whom it is for, and its condition.
+//! Defines [`Rule`]: the targets that it covers, the callers that it is for, and its condition.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -14,10 +14,10 @@ use crate::identity::unknown::{ClaimKind, Unknown};
 use crate::mcp::method::{self, TargetKind, is_free};
 use crate::policy::action::Target;
 
-/// One of the [`Rules`](crate::Rules).
+/// One allow or deny rule of [`Rules`](crate::Rules).
 ///
-/// It is about whatever its `tools`, `prompts`, `resources` or `methods` match, or about everything if it
-/// has none of them. It applies when all the other parts that it was given hold.
+/// A rule covers whatever its `tools`, `prompts`, `resources` or `methods` match, or everything if
+/// it has none of them. It applies to a call that it covers when all its other parts hold.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Rule {
@@ -35,7 +35,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// Allows everything to everyone, until it is narrowed.
+    /// Creates a rule that allows everything to everyone, until other methods narrow it.
     pub fn allow() -> Self {
         Self {
             allows: true,
@@ -52,8 +52,10 @@ impl Rule {
         }
     }
 
-    /// Denies everything to everyone, until it is narrowed. Its globs ignore case, as some backends do,
-    /// and so do its users and groups. It also applies to a caller of whom that cannot be told.
+    /// Creates a rule that denies everything to everyone, until other methods narrow it.
+    ///
+    /// Its globs, users and groups ignore case, as some backends do. It also applies to a caller
+    /// whose user, groups or scopes it asks about and are unknown.
     pub fn deny() -> Self {
         Self {
             allows: false,
@@ -61,7 +63,7 @@ impl Rule {
         }
     }
 
-    /// What the audit trail calls it.
+    /// Sets the rule's name in the audit trail.
     pub fn named(self, name: &str) -> Self {
         Self {
             name: Some(name.into()),
@@ -69,7 +71,12 @@ impl Rule {
         }
     }
 
-    /// Is about these tools. In a glob, `*` stands for any text and `?` for one character.
+    /// Makes the rule cover the tools that match `globs`. In a glob, `*` stands for any text and
+    /// `?` for one character.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list is empty or has an empty entry.
     pub fn tools(
         self,
         globs: impl IntoIterator<Item = impl AsRef<str>>,
@@ -80,7 +87,11 @@ impl Rule {
         })
     }
 
-    /// Is about these prompts, and their completions.
+    /// Makes the rule cover the prompts that match `globs`, and their completions.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list is empty or has an empty entry.
     pub fn prompts(
         self,
         globs: impl IntoIterator<Item = impl AsRef<str>>,
@@ -91,7 +102,12 @@ impl Rule {
         })
     }
 
-    /// Is about these resources, and their subscriptions and completions. Only `*` is special in a URI.
+    /// Makes the rule cover the resources that match `globs`, and their subscriptions and
+    /// completions. Only `*` is special in a URI.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list is empty or has an empty entry.
     pub fn resources(
         self,
         globs: impl IntoIterator<Item = impl AsRef<str>>,
@@ -105,8 +121,14 @@ impl Rule {
         })
     }
 
-    /// Is about these methods. Allowing a method never allows a tool, prompt or resource that it names;
-    /// denying one denies them all.
+    /// Makes the rule cover the methods that match `globs`. Allowing a method never allows a tool,
+    /// prompt or resource that it names. Denying a method denies them all.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list is empty or has an empty entry. It also fails if an allow rule names a
+    /// method such as `tools/call`, which is allowed by its target, or if a deny rule names a
+    /// method that clients always need.
     pub fn methods(
         self,
         globs: impl IntoIterator<Item = impl AsRef<str>>,
@@ -140,7 +162,11 @@ impl Rule {
         })
     }
 
-    /// Is for any of these users, by [`Identity::name`].
+    /// Limits the rule to these users, matched by [`Identity::name`].
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list is empty, or has an entry that is empty or contains `*`.
     pub fn users(
         self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
@@ -152,7 +178,11 @@ impl Rule {
         })
     }
 
-    /// Is for members of any of these groups.
+    /// Limits the rule to members of any of these groups.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list is empty, or has an entry that is empty or contains `*`.
     pub fn groups(
         self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
@@ -163,7 +193,11 @@ impl Rule {
         })
     }
 
-    /// Is for callers from any of these sources, by [`Identity::source_name`].
+    /// Limits the rule to callers from any of these sources, matched by [`Identity::source_name`].
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list is empty, or has an entry that is empty or contains `*`.
     pub fn sources(
         self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
@@ -174,7 +208,11 @@ impl Rule {
         })
     }
 
-    /// Is for tokens that hold all of these scopes, or others that imply them.
+    /// Limits the rule to tokens that hold all of these scopes, or others that imply them.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list is empty, or has an entry that is not a valid OAuth scope.
     pub fn scopes(
         self,
         scopes: impl IntoIterator<Item = impl AsRef<str>>,
@@ -184,8 +222,13 @@ impl Rule {
         Ok(Self { scopes, ..self })
     }
 
-    /// Applies only if this CEL expression over `args`, `caller` and `tool` is true. One that fails for a
-    /// call never admits it: an allow rule then does not apply, and a deny rule does.
+    /// Limits the rule to calls for which this CEL expression over `args`, `caller` and `tool` is
+    /// true. If the expression fails to evaluate, an allow rule does not apply and a deny rule
+    /// does.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the expression does not compile. The error gives the line and column.
     pub fn when(self, condition: &str) -> Result<Self, ConfigError> {
         let condition =
             Condition::compile(condition).map_err(|cause| ConfigError::new("when", cause))?;
@@ -195,6 +238,7 @@ impl Rule {
         })
     }
 
+    /// Returns whether the rule's globs match the target or, for a deny rule, the method.
     pub(super) fn covers(&self, subject: &MatchInput<'_>) -> bool {
         let any = |globs: &[NameGlob], name: &str| globs.iter().any(|glob| glob.matches(name));
         let by_target = match subject.target {
@@ -213,6 +257,8 @@ impl Rule {
         by_target || is_about_all || (!self.allows && any(&self.methods, subject.method))
     }
 
+    /// Returns whether the rule's users, groups and sources match `caller`. Scopes are checked
+    /// separately.
     pub(super) fn is_for(&self, caller: &Identity) -> bool {
         let any = |names: &[String], fits: &dyn Fn(&str) -> bool| {
             names.is_empty() || names.iter().any(|name| fits(name))
@@ -228,6 +274,7 @@ impl Rule {
             && any(&self.sources, &|name| caller.source_name() == name)
     }
 
+    /// Counts the rule's scopes that `caller` lacks. For a deny rule, unknown scopes count as held.
     pub(super) fn missing_scopes(&self, caller: &Identity) -> usize {
         if !self.allows && !caller.scopes_known() {
             return 0;
@@ -238,7 +285,7 @@ impl Rule {
             .count()
     }
 
-    /// Something that the rule asks about `caller`, and that is not known.
+    /// Returns a fact that the rule asks about, and that the provider did not tell about `caller`.
     pub(super) fn unknown<'a>(&self, caller: &'a Identity) -> Option<&'a Unknown> {
         let lists = [
             (ClaimKind::Login, &self.users),
@@ -258,8 +305,8 @@ impl Rule {
             .find_map(|fact| caller.principal().unknown(fact))
     }
 
-    /// Whether it is about `subject` and for `caller` with their scopes, or else the one of `missing` that this
-    /// depends on.
+    /// Returns whether the rule applies to a call of which the facts in `missing` are not known.
+    /// If that depends on one of those facts, the error is its name.
     pub(super) fn applies<'a>(
         &self,
         caller: &Identity,
@@ -267,35 +314,28 @@ impl Rule {
         arguments: &Arguments<'_>,
         missing: &[&'a str],
     ) -> Result<bool, &'a str> {
+        // A copy of the rule without the parts that read a missing fact.
         let mut known = Cow::Borrowed(self);
-        let mut open = None;
+        let mut depends_on = None;
         for &name in missing {
+            let is_read = self
+                .condition
+                .as_ref()
+                .is_some_and(|condition| condition.may_read(name));
+            let is_resource = matches!(subject.target, Target::Resource(_));
             match name {
-                "uri"
-                    if !self.resources.is_empty()
-                        && matches!(subject.target, Target::Resource(_)) =>
-                {
+                "uri" if is_resource && !self.resources.is_empty() => {
                     known.to_mut().resources = vec![UriGlob::new(subject.target.name())];
                 }
                 "caller.groups" if !self.groups.is_empty() => known.to_mut().groups.clear(),
                 "caller.scopes" if !self.scopes.is_empty() => known.to_mut().scopes.clear(),
-                _ if !self
-                    .condition
-                    .as_ref()
-                    .is_some_and(|condition| condition.may_read(name)) =>
-                {
-                    continue;
-                }
-                _ => {}
+                _ if is_read => {}
+                _ => continue,
             }
-            if self
-                .condition
-                .as_ref()
-                .is_some_and(|condition| condition.may_read(name))
-            {
+            if is_read {
                 known.to_mut().condition = None;
             }
-            open = open.or(Some(name));
+            depends_on.get_or_insert(name);
         }
         let may_apply = known.covers(subject)
             && known.is_for(caller)
@@ -303,7 +343,10 @@ impl Rule {
             && known
                 .holds(caller, subject.target, arguments)
                 .unwrap_or(!self.allows);
-        open.filter(|_| may_apply).map_or(Ok(may_apply), Err)
+        match depends_on {
+            Some(name) if may_apply => Err(name),
+            _ => Ok(may_apply),
+        }
     }
 
     pub(super) fn names_prompts(&self) -> bool {
@@ -316,31 +359,33 @@ impl Rule {
             .is_some_and(|condition| condition.reads_arguments())
     }
 
+    /// Returns the top-level argument keys that the condition reads.
     pub(super) fn mentions(&self) -> impl Iterator<Item = &String> {
         self.condition
             .iter()
             .flat_map(|condition| condition.mentions())
     }
 
+    /// Evaluates the rule's condition. A deny rule also tries the caller's earlier names and other
+    /// spellings.
     pub(super) fn holds(
         &self,
         caller: &Identity,
         target: Target<'_>,
         arguments: &Arguments<'_>,
     ) -> Result<bool, Failure> {
-        let tool = if let Target::Tool(name) = target {
-            name
-        } else {
-            ""
+        let Some(condition) = &self.condition else {
+            return Ok(true);
         };
-        let holds = if self.allows {
-            Condition::holds
-        } else {
-            Condition::may_hold
+        let tool = match target {
+            Target::Tool(name) => name,
+            _ => "",
         };
-        self.condition.as_ref().map_or(Ok(true), |condition| {
-            holds(condition, caller, tool, arguments)
-        })
+        if self.allows {
+            condition.holds(caller, tool, arguments)
+        } else {
+            condition.may_hold(caller, tool, arguments)
+        }
     }
 
     fn globs(&self, globs: &[String]) -> Vec<NameGlob> {
@@ -358,6 +403,8 @@ pub(super) fn is_in_group(caller: &Identity, name: &str) -> bool {
         .any(|group| caller.principal().same_name(group, name))
 }
 
+/// Returns whether `caller` could be in the group `name`: their groups are unknown, or one matches
+/// in any case.
 pub(super) fn may_be_in_group(caller: &Identity, name: &str) -> bool {
     !caller.groups_known()
         || caller
@@ -366,6 +413,8 @@ pub(super) fn may_be_in_group(caller: &Identity, name: &str) -> bool {
             .any(|group| unicase::eq(group.as_str(), name))
 }
 
+/// Returns whether `name` could be meant for `caller`, which includes any name of their source if
+/// their login is unknown.
 pub(super) fn may_be_user(caller: &Identity, name: &str) -> bool {
     let principal = caller.principal();
     let prefix = || {
@@ -378,7 +427,8 @@ pub(super) fn may_be_user(caller: &Identity, name: &str) -> bool {
         || (principal.unknown(ClaimKind::Login).is_some() && may_have_prefix(name, prefix()))
 }
 
-/// An empty list could mean nothing or no restriction, and a wrong guess would open or close everything.
+/// Trims the entries of a list. An empty list is an error: it could mean "nothing" or "no
+/// restriction", and a wrong guess would open or close everything.
 fn entries(
     setting: &'static str,
     entries: impl IntoIterator<Item = impl AsRef<str>>,
@@ -395,6 +445,7 @@ fn entries(
     Ok(entries)
 }
 
+/// Trims the entries of a list of names, and refuses globs in it.
 fn exact(
     setting: &'static str,
     names: impl IntoIterator<Item = impl AsRef<str>>,

@@ -9,7 +9,8 @@ use wildmatch::WildMatchPattern;
 
 use crate::mcp::json::Key;
 
-/// `?` is an ordinary part of a URI, so the one-character wildcard is set to what no glob holds.
+/// A glob with only `*`. `?` is an ordinary character in a URI, so the one-character wildcard is
+/// set to NUL, which no glob contains.
 type Glob = WildMatchPattern<'*', '\0'>;
 
 const MOST_DECODINGS: usize = 3;
@@ -19,7 +20,7 @@ const HOLE: char = '\u{e000}';
 #[derive(Clone, Debug)]
 pub(super) struct UriGlob {
     text: String,
-    /// One for each of [`Readings::exact`].
+    /// The glob in the same four forms as [`UriForms::exact`].
     exact: [Glob; 4],
     loose: Glob,
 }
@@ -34,6 +35,7 @@ impl UriGlob {
         }
     }
 
+    /// Returns whether every reading of the URI matches, as an allow rule requires.
     pub fn surely_matches(&self, readings: &Readings) -> bool {
         let all = |uri: &UriForms| {
             self.exact
@@ -44,6 +46,7 @@ impl UriGlob {
         self.text == "*" || readings.0.as_ref().is_some_and(all)
     }
 
+    /// Returns whether some reading of the URI could match, which is enough for a deny rule.
     pub fn may_match(&self, readings: &Readings) -> bool {
         readings.0.as_ref().is_none_or(|uri| {
             self.exact[0].matches(&uri.exact[0])
@@ -51,7 +54,8 @@ impl UriGlob {
         })
     }
 
-    /// Whether some URI fits both the glob and the template.
+    /// Returns whether some URI matches both the glob and `template`. With `loosely`, case,
+    /// encoding and repeated slashes are ignored.
     pub fn overlaps(&self, template: &Template, loosely: bool) -> bool {
         let other = template.0.replace(HOLE, "*");
         if loosely {
@@ -65,14 +69,15 @@ impl UriGlob {
     }
 }
 
-/// The ways to read a URI. There are none if it could lead anywhere: it is empty, has a dot segment or a
-/// control character at some level of encoding, or does not decode to text.
+/// The ways in which backends may read a URI. It is `None` for a URI that could lead anywhere: one
+/// that is empty, does not decode to text, or has a dot segment or control character at some level
+/// of encoding.
 pub(super) struct Readings(Option<UriForms>);
 
 struct UriForms {
-    /// As sent and decoded, each with and without query and fragment.
+    /// The URI as sent and as decoded, each with and without its query and fragment.
     exact: [String; 4],
-    /// Those, and what a URL parser makes of it, with spellings evened out.
+    /// The decoded and the parsed URI, in folded case, with and without a final slash.
     loose: Vec<String>,
 }
 
@@ -84,17 +89,11 @@ impl Readings {
         let parsed = Url::parse(uri)
             .ok()
             .and_then(|url| decode(canonical(url).as_str()));
+        let decoded_path = decode(without_query(uri));
+        let forms = [Some(&decoded), decoded_path.as_ref(), parsed.as_ref()];
         let mut loose = Vec::new();
-        for text in [
-            Some(decoded.as_str()),
-            decode(without_query(uri)).as_deref(),
-            parsed.as_deref(),
-        ] {
-            for text in text
-                .into_iter()
-                .flat_map(|text| [text, without_query(text)])
-                .map(loosen)
-            {
+        for form in forms.into_iter().flatten() {
+            for text in [loosen(form), loosen(without_query(form))] {
                 // A folder is the same with or without its slash, and Windows drops final dots and spaces.
                 let bare = text.trim_end_matches(['/', '.', ' ']);
                 loose.extend([bare.to_owned(), format!("{bare}/"), text.clone()]);
@@ -121,7 +120,8 @@ impl Template {
         Self(text)
     }
 
-    /// A URI that a glob matches only if it matches all that the template can name.
+    /// Returns the template as a URI. A glob matches that only if it matches every URI that the
+    /// template can produce.
     pub fn as_uri(&self) -> &str {
         &self.0
     }
@@ -140,6 +140,8 @@ fn decode(uri: &str) -> Option<String> {
     None
 }
 
+/// Returns whether a backend would look the decoded URI up as written. It would not if the URI is
+/// blank, or has a dot segment, a control character or a `%u` escape.
 fn stays_put(decoded: &str) -> bool {
     let is_dots =
         |piece: &str| piece.contains('.') && piece.bytes().all(|byte| matches!(byte, b'.' | b' '));
@@ -159,25 +161,29 @@ fn without_query(uri: &str) -> &str {
     uri.split(['?', '#']).next().unwrap_or(uri)
 }
 
-/// Without the parts that do not change which resource a backend finds. Each call fails only for a URL
-/// that has no such part.
+/// Removes the parts of `url` that do not change which resource a backend finds: credentials, a
+/// host's final dot, and the host of a `file` URL.
 fn canonical(mut url: Url) -> Url {
-    let _ = (url.set_username(""), url.set_password(None));
-    let host = url
-        .host_str()
-        .map(|host| host.trim_end_matches('.').to_owned());
-    let _ = url.set_host(host.as_deref().filter(|_| url.scheme() != "file"));
+    // Each setter fails only for a URL that cannot have that part.
+    let _ = url.set_username("");
+    let _ = url.set_password(None);
+    let host = match url.host_str() {
+        Some(host) if url.scheme() != "file" => Some(host.trim_end_matches('.').to_owned()),
+        _ => None,
+    };
+    let _ = url.set_host(host.as_deref());
     url
 }
 
-/// In one case, and with one slash for any run of them.
+/// Folds the case of `text`, and collapses each run of slashes into one.
 fn loosen(text: &str) -> String {
     let mut chars: Vec<char> = Key::fold(text.trim()).chars().collect();
-    chars.dedup_by(|one, other| (*one, *other) == ('/', '/'));
+    chars.dedup_by(|one, other| *one == '/' && *other == '/');
     chars.into_iter().collect()
 }
 
-/// Whether some text matches both globs. With a star in each, only their ends can clash.
+/// Returns whether some text matches both globs. If each has a star, only their beginnings and ends
+/// can conflict.
 fn intersect(one: &str, other: &str) -> bool {
     fn ends(glob: &str) -> Option<(&str, &str)> {
         Some((glob.split_once('*')?.0, glob.rsplit_once('*')?.1))

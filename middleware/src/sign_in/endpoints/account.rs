@@ -1,4 +1,4 @@
-//! `/oauth/grants`: a person's own page of connected clients.
+//! Serves `/oauth/grants`, the page on which a person sees and disconnects their clients.
 
 use http::Response;
 use serde::{Deserialize, Serialize};
@@ -15,16 +15,17 @@ use crate::sign_in::redirects::Redirect;
 
 const COOKIE: &str = "account";
 
-/// Who has shown the provider's login in this browser.
+/// The person who has logged in at the provider in this browser. It is kept in an encrypted cookie.
 #[derive(Deserialize, Serialize)]
 struct Account {
     owner: String,
     login: String,
-    /// Goes into each form, where another site cannot read it.
+    /// The CSRF token, which every form on the page carries.
     form_key: String,
 }
 
 impl Endpoints {
+    /// Sets the account cookie for `person`, and redirects to their page.
     pub(super) fn open_account(&self, person: &Person) -> Response<Body> {
         let account = Account {
             owner: Grant::owner(person),
@@ -36,6 +37,8 @@ impl Endpoints {
         response
     }
 
+    /// Lists the person's connected clients. Without the cookie, it sends the browser to the
+    /// provider first.
     pub(super) async fn show_grants(&self, request: &Incoming) -> Result<Response<Body>, Problem> {
         let Some(account) = self.cookie::<Account>(request, COOKIE) else {
             return self.visit_provider(request, None).await;
@@ -77,6 +80,7 @@ impl Endpoints {
         }))
     }
 
+    /// Ends the grant that the form names, if it belongs to the person in the cookie.
     pub(super) async fn disconnect(&self, request: &Incoming) -> Result<Response<Body>, Problem> {
         let Some(account) = self.cookie::<Account>(request, COOKIE) else {
             return Ok(self.to_grants());
@@ -90,8 +94,8 @@ impl Endpoints {
             .load(request.get("grant").unwrap_or_default())
             .await
             .map_err(Refusal::from)?;
-        if let Some(loaded) =
-            loaded.filter(|loaded| Grant::owner(&loaded.grant.person) == account.owner)
+        if let Some(loaded) = loaded
+            && Grant::owner(&loaded.grant.person) == account.owner
         {
             server
                 .grants

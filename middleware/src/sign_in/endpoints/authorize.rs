@@ -1,7 +1,8 @@
-//! `/oauth/authorize`: our consent page, and then the way to the provider.
+//! Serves `/oauth/authorize`: it shows the consent page, and then sends the browser to the
+//! provider.
 //!
-//! The provider remembers its consent for our one application, and would skip it for any client. So ours is asked
-//! every time.
+//! The provider remembers its own consent for the gateway's one application, and would skip it for
+//! every client. The gateway therefore asks each time.
 
 use http::Response;
 use serde::{Deserialize, Serialize};
@@ -17,10 +18,11 @@ use crate::sign_in::keys::{decode, digest, encode, is_same, random};
 use crate::sign_in::redirects::Redirect;
 
 const BROWSER: &str = "browser";
-/// With the rest of a flow, this fits a cookie.
+/// The longest `state` of a client. With the rest of a [`Flow`], it has to fit into a cookie.
 const LONGEST_STATE: usize = 1024;
 
-/// What a client asks for. It travels sealed: in the consent form, and then in a cookie.
+/// A client's checked authorization request. It travels encrypted, first in the consent form and
+/// then in a cookie.
 #[derive(Deserialize, Serialize)]
 pub(super) struct Authorization {
     pub client: Client,
@@ -31,7 +33,7 @@ pub(super) struct Authorization {
     pub scopes: Vec<String>,
 }
 
-/// A visit to the provider.
+/// The state of one login at the provider, kept in a cookie until the callback.
 #[derive(Deserialize, Serialize)]
 pub(super) struct Flow {
     pub state: String,
@@ -41,22 +43,25 @@ pub(super) struct Flow {
 }
 
 impl Flow {
-    /// Each has its own, so that several can be under way.
+    /// Returns the name of a flow's cookie. Each flow has its own, so that one browser can run
+    /// several at once.
     pub fn cookie(state: &str) -> String {
         format!("flow-{}", &digest(state)[..12])
     }
 }
 
 impl Endpoints {
+    /// Checks an authorization request, and shows the consent page.
     pub(super) async fn ask_consent(&self, request: &Incoming) -> Result<Response<Body>, Problem> {
         let server = &self.server;
-        // Until both are checked, an error goes to the person and never to the address.
-        let id = request
-            .get("client_id")
-            .filter(|_| !request.is_repeated("redirect_uri"));
-        let id = id.ok_or_else(|| {
-            Refusal::BadRequest("the link does not name one application and one address".into())
-        })?;
+        // Until the client and its redirect URI are checked, errors are shown and never redirected.
+        let id = match request.get("client_id") {
+            Some(id) if !request.is_repeated("redirect_uri") => id,
+            _ => {
+                let cause = "the link does not name one application and one address";
+                return Err(Refusal::BadRequest(cause.into()).into());
+            }
+        };
         let (client, chose_name, redirect) = server
             .clients
             .find(
@@ -83,10 +88,8 @@ impl Endpoints {
                 );
             }
         };
-        (authorization.resource, authorization.scopes) = (
-            route.resource.clone(),
-            route.grantable(request.get("scope")),
-        );
+        authorization.resource.clone_from(&route.resource);
+        authorization.scopes = route.grantable(request.get("scope"));
 
         let browser: String = self
             .cookie(request, BROWSER)
@@ -118,6 +121,7 @@ impl Endpoints {
         Ok(response)
     }
 
+    /// Handles the consent form, which must come from the browser that was shown the page.
     pub(super) async fn take_decision(
         &self,
         request: &Incoming,
@@ -147,6 +151,7 @@ impl Endpoints {
         }
     }
 
+    /// Starts a flow, and redirects the browser to the provider's login.
     pub(super) async fn visit_provider(
         &self,
         request: &Incoming,
@@ -173,6 +178,7 @@ impl Endpoints {
         Ok(response)
     }
 
+    /// Redirects the browser back to the client, with the parameters in `answer`.
     pub(super) fn back_to(
         &self,
         authorization: &Authorization,
@@ -182,7 +188,8 @@ impl Endpoints {
             .map(|url| pages::redirect(&url))
     }
 
-    /// The client's redirect URI with `answer`, its state and our issuer.
+    /// Returns the client's redirect URI with `answer`, the client's `state` and the gateway's
+    /// `iss` added.
     pub(super) fn address_of(
         &self,
         authorization: &Authorization,
@@ -197,18 +204,21 @@ impl Endpoints {
         Ok(url.into())
     }
 
+    /// Returns the request's redirect URI, if the settings still allow it.
     fn redirect_of(&self, authorization: &Authorization) -> Result<Redirect, Problem> {
-        let redirect = Redirect::parse(&authorization.redirect);
-        let redirect = redirect.filter(|redirect| {
-            self.server
+        if let Some(redirect) = Redirect::parse(&authorization.redirect)
+            && self
+                .server
                 .clients
-                .allow(&authorization.client.id, redirect)
-        });
-        redirect.ok_or_else(|| {
-            Refusal::BadRequest("the application's address is no longer allowed".into()).into()
-        })
+                .allow(&authorization.client.id, &redirect)
+        {
+            return Ok(redirect);
+        }
+        Err(Refusal::BadRequest("the application's address is no longer allowed".into()).into())
     }
 
+    /// Checks the remaining parameters of an authorization request, and returns its route. The
+    /// error is an OAuth error code with a description.
     fn check(&self, request: &Incoming) -> Result<&Route, (&'static str, &'static str)> {
         let is_challenge = |text| decode(text).is_some_and(|digest| digest.len() == 32);
         if ["response_type", "scope", "state"]

@@ -1,4 +1,4 @@
-//! `/oauth/callback`: the person is back from the provider.
+//! Serves `/oauth/callback`, where the provider sends the browser after its login.
 
 use http::Response;
 
@@ -18,37 +18,40 @@ use crate::sign_in::grant::{Code, Grant, VERSION};
 use crate::sign_in::keys::{CODE, GrantId, digest, encode, is_same};
 use crate::sign_in::provider::Occasion;
 
-/// In seconds.
+/// How long an authorization code lasts, in seconds.
 const CODE_LIFETIME: u64 = 60;
+/// The most grants that one person can have. A further one ends the oldest.
 const MOST_PER_PERSON: usize = 100;
 
 impl Endpoints {
+    /// Finishes the flow that `state` names, and deletes its cookie.
     pub(super) async fn callback(&self, request: &Incoming) -> Result<Response<Body>, Problem> {
         let state = request.get("state").unwrap_or_default();
         let flow = self
             .cookie(request, &Flow::cookie(state))
             .filter(|flow: &Flow| is_same(&flow.state, state));
         let flow = flow.ok_or_else(Problem::other_browser)?;
-        let mut response = self.finish(request, &flow).await.unwrap_or_else(|problem| {
-            // A client waits for an answer, so the person can take it one.
-            let error = [(
-                "error",
-                if problem.status.is_server_error() {
-                    "temporarily_unavailable"
-                } else {
-                    "access_denied"
-                },
-            )];
-            let back = flow
-                .authorization
-                .as_ref()
-                .and_then(|asked| self.address_of(asked, &error).ok());
-            Problem { back, ..problem }.page()
-        });
+        let mut response = match self.finish(request, &flow).await {
+            Ok(response) => response,
+            Err(mut problem) => {
+                // The client is waiting, so the page links back to it with the error.
+                if let Some(asked) = &flow.authorization {
+                    let error = if problem.status.is_server_error() {
+                        "temporarily_unavailable"
+                    } else {
+                        "access_denied"
+                    };
+                    problem.back = self.address_of(asked, &[("error", error)]).ok();
+                }
+                problem.page()
+            }
+        };
         self.set_cookie(&mut response, &Flow::cookie(state), None::<&()>);
         Ok(response)
     }
 
+    /// Redeems the provider's code and identifies the person. Then it creates their grant, or opens
+    /// their page of grants.
     async fn finish(&self, request: &Incoming, flow: &Flow) -> Result<Response<Body>, Problem> {
         let application = &self.server.application;
         let Some(code) = request.get("code") else {
@@ -65,11 +68,11 @@ impl Endpoints {
                 )),
             };
         };
-        // Anyone can begin a flow and make up a code.
+        // Anyone can begin a flow and make up a code, so failures are rate limited by address.
         if application.junk.wait(request.address).is_some() {
             return Err(Refusal::OverShare("failed sign-ins").into());
         }
-        // A state makes one grant, so that it is good once.
+        // The grant's id follows from the state, so a second callback with that state finds it taken.
         let id = sha256_half(format!("grant {}", flow.state)).to_be_bytes();
         let ask = async {
             let is_new = matches!(self.server.grants.load(&encode(id)).await, Ok(None));
@@ -101,6 +104,8 @@ impl Endpoints {
         }
     }
 
+    /// Admits `person` as a request would be, stores their grant, and redirects to the client with
+    /// a code.
     async fn grant(
         &self,
         id: GrantId,
@@ -127,7 +132,7 @@ impl Endpoints {
             resource: asked.resource.clone(),
             scopes: asked.scopes.clone(),
             created_at: now,
-            // Until the code is redeemed, as long as its state could come again.
+            // Until the code is redeemed, the grant lasts as long as its state could be replayed.
             expires_at: now + LIFETIME,
             code: Code {
                 digest: digest(&code),
@@ -143,10 +148,10 @@ impl Endpoints {
         grant.keep_scopes(principal.scopes());
         let mut named = None;
         let verdict = route.admit(principal, &mut named).await;
-        grant.user = named.map_or_else(
-            || grant.person.login.clone(),
-            |identity| identity.user_id().to_owned(),
-        );
+        grant.user = match named {
+            Some(identity) => identity.user_id().to_owned(),
+            None => grant.person.login.clone(),
+        };
         if let Err(refusal) = verdict {
             server.grants.record(
                 server.audit.as_ref(),

@@ -1,4 +1,5 @@
-//! What people see. The templates escape every value, and the pages can load and run nothing.
+//! Renders the HTML pages of sign-in. The templates escape every value, and the pages can neither
+//! load nor run anything.
 
 use std::sync::LazyLock;
 
@@ -16,6 +17,7 @@ use crate::mcp::refusal::Refusal;
 const STYLE: &str = include_str!("../../../templates/style.css");
 const AGAIN: &str = "Go back to your application and connect again.";
 
+/// The page that asks a person whether to connect a client.
 #[derive(Template)]
 #[template(path = "consent.html")]
 pub(super) struct Consent<'a> {
@@ -36,6 +38,7 @@ pub(super) struct ShownScope<'a> {
     pub description: Option<&'a str>,
 }
 
+/// The page that lists a person's connected clients.
 #[derive(Template)]
 #[template(path = "grants.html")]
 pub(super) struct Connected<'a> {
@@ -55,7 +58,7 @@ pub(super) struct ConnectedClient {
     pub until: String,
 }
 
-/// What happened, and what to do next.
+/// An error page, which says what happened and what to do next.
 #[derive(Template)]
 #[template(path = "problem.html")]
 pub(super) struct Problem {
@@ -63,7 +66,7 @@ pub(super) struct Problem {
     pub title: &'static str,
     pub happened: String,
     pub next: &'static str,
-    /// The client's checked address, with the error.
+    /// A link back to the client's checked redirect URI, with the OAuth error.
     pub back: Option<String>,
 }
 
@@ -194,6 +197,7 @@ impl From<Refusal> for Problem {
     }
 }
 
+/// Renders `page` with the headers that forbid scripts and framing.
 pub(super) fn render(page: &impl Template) -> Response<Body> {
     // No `form-action`: Chrome applies it to the redirect after a form too, which leads to the provider or a client.
     static POLICY: LazyLock<String> = LazyLock::new(|| {
@@ -219,10 +223,8 @@ pub(super) fn render(page: &impl Template) -> Response<Body> {
 
 pub(super) fn redirect(url: &str) -> Response<Body> {
     let mut response = with_status(StatusCode::SEE_OTHER, Response::default());
-    response.headers_mut().extend(
-        HeaderValue::try_from(url)
-            .ok()
-            .map(|url| (header::LOCATION, url)),
-    );
+    if let Ok(url) = HeaderValue::try_from(url) {
+        response.headers_mut().insert(header::LOCATION, url);
+    }
     response
 }

@@ -1,4 +1,5 @@
-//! The `refresh_token` grant.
+//! Serves the `refresh_token` grant, which asks the provider about the person again before it
+//! issues new tokens.
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use crate::sign_in::keys::REFRESH;
 use crate::sign_in::provider::is_spelling_of;
 use crate::sign_in::recheck::{BUSY, PATIENCE, POLL, holder};
 
-/// How often one person's refreshes may reach the provider.
+/// Rate limits on refreshes that reach the provider. Each person is hashed to one of them.
 pub(super) struct Pace([RejectionLimiter; 256]);
 
 impl Pace {
@@ -31,6 +32,11 @@ impl Pace {
 }
 
 impl Endpoints {
+    /// Issues new tokens for a refresh token.
+    ///
+    /// Concurrent refreshes of a grant, on any replica, share one call to the provider. So this
+    /// loops: it loads the grant, and then issues tokens if the provider's answer is recent, waits
+    /// if another request is asking, or else asks itself.
     pub(super) async fn refresh(
         &self,
         request: &Incoming,
@@ -45,17 +51,18 @@ impl Endpoints {
             let (mut loaded, route) = self.load(&id, client, request).await?;
             let grant = &loaded.grant;
             let now = clock::unix();
-            // It was issued here, so someone has kept a copy for too long, or stolen one.
+            // The token was issued here and has been replaced, so it may have been stolen.
             let Some(entry) = grant.refresh_token(token, now) else {
                 return Err(self.end(grant, "token-reused").await);
             };
             let mut scopes = narrowed(grant, route, request.get("scope"))?;
             let pace = holder(grant).slot(&self.refreshes.0);
-            let is_recent = *checks_before.get_or_insert(grant.checks) != grant.checks
-                || entry.replaced_at.is_some()
-                // Its check is over, and the first who waited for that has not stored the successor yet.
-                || (entry.checks != grant.checks && now <= grant.checked_at + 1)
-                || (pace.wait().is_some() && now <= grant.checked_at + 10);
+            let was_checked_meanwhile = *checks_before.get_or_insert(grant.checks) != grant.checks;
+            let is_retry = entry.replaced_at.is_some();
+            // A check has just ended, and the request that began it has not stored new tokens yet.
+            let was_just_checked = entry.checks != grant.checks && now <= grant.checked_at + 1;
+            let is_throttled = pace.wait().is_some() && now <= grant.checked_at + 10;
+            let is_recent = was_checked_meanwhile || is_retry || was_just_checked || is_throttled;
             // A check by an earlier release did not record the provider's scopes.
             let is_checked = is_recent && grant.person.scopes.is_some();
             if is_checked {
@@ -90,7 +97,7 @@ impl Endpoints {
         Err(BUSY.into())
     }
 
-    /// A no ends the grant, and an outage keeps it.
+    /// Records a failed refresh. A refusal ends the grant with `reason`, and an outage keeps it.
     async fn refuse(&self, grant: &Grant, refusal: Refusal, reason: &'static str) -> OAuthError {
         self.server.grants.record(
             self.server.audit.as_ref(),

@@ -1,4 +1,4 @@
-//! A route as sign-in sees it: its URL, its scopes, and whom it admits.
+//! Gives the sign-in endpoints a view of one route: its URL, its scopes and its admission.
 
 use crate::gate::Gate;
 use crate::identity::Identity;
@@ -54,7 +54,8 @@ impl Route {
         })
     }
 
-    /// Scheme and host in any case, with or without a final slash or a query.
+    /// Returns whether `url` is the route's URL. The case of scheme and host, a final slash and a
+    /// query are ignored.
     pub fn is_at(&self, url: &str) -> bool {
         url::Url::parse(url).is_ok_and(|url| {
             url.fragment().is_none()
@@ -62,8 +63,8 @@ impl Route {
         })
     }
 
-    /// The required scopes, and those of `asked` that the route knows. A backend reads the rest of `X-Auth-Scopes`
-    /// too, so a client cannot make one up.
+    /// Returns the required scopes, and those in `asked` that the route knows. Unknown ones are
+    /// dropped, because a backend reads `X-Auth-Scopes` and a client must not invent its entries.
     pub fn grantable(&self, asked: Option<&str>) -> Vec<String> {
         let is_asked = |scope: &&String| {
             asked
@@ -81,7 +82,8 @@ impl Route {
         scopes
     }
 
-    /// As for a request. `named` learns who it is even if they may not enter.
+    /// Runs the checks that a request of `principal` would pass. `named` is set to their identity
+    /// even if they are refused.
     pub async fn admit(
         &self,
         principal: Principal,

@@ -1,4 +1,4 @@
-//! The settings of an [`OidcVerifier`].
+//! Builds an [`OidcVerifier`], and validates its settings.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -32,12 +32,12 @@ const USUAL_REFRESH: Duration = Duration::from_secs(5 * 60);
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Validation {
-    /// JWTs by signature, and other tokens by introspection if there is a client.
+    /// Checks JWTs by signature, and other tokens by introspection if a client is set.
     #[default]
     Auto,
-    /// JWTs by signature, and nothing else.
+    /// Checks JWTs by signature, and takes no other tokens.
     Jwt,
-    /// Every token by introspection, so that a revoked JWT stops too.
+    /// Checks every token by introspection, so that a revoked JWT stops working too.
     Introspect,
 }
 
@@ -46,9 +46,9 @@ pub enum Validation {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum ClientAuth {
-    /// `client_secret_basic`.
+    /// Sends the secret by HTTP Basic authentication (`client_secret_basic`).
     Basic,
-    /// `client_secret_post`.
+    /// Sends the secret in the form (`client_secret_post`).
     Form,
 }
 
@@ -90,17 +90,18 @@ impl OidcBuilder {
         }
     }
 
-    /// How tokens are checked.
+    /// Sets how tokens are checked.
     pub fn validate(self, validation: Validation) -> Self {
         Self { validation, ..self }
     }
 
-    /// How the issuer is reached, and how long an introspection answer holds.
+    /// Sets how the issuer is reached, and how long an introspection answer is cached.
     pub fn settings(self, settings: ProviderSettings) -> Self {
         Self { settings, ..self }
     }
 
-    /// Where the discovery document is, or the URL that stands in for the issuer's on this network.
+    /// Sets the URL of the discovery document, or the URL that replaces the issuer's on this
+    /// network.
     pub fn discovery_url(self, url: impl Into<String>) -> Self {
         Self {
             discovery_url: Some(url.into()),
@@ -108,7 +109,7 @@ impl OidcBuilder {
         }
     }
 
-    /// Where the keys are, in place of what discovery says.
+    /// Sets the URL of the keys, in place of the one from discovery.
     pub fn jwks_url(self, url: impl Into<String>) -> Self {
         Self {
             jwks_url: Some(url.into()),
@@ -116,7 +117,7 @@ impl OidcBuilder {
         }
     }
 
-    /// The keys themselves, as the JSON of a key set. None are fetched then.
+    /// Sets the keys as the JSON of a key set. None are fetched then.
     pub fn jwks(self, json: impl Into<String>) -> Self {
         Self {
             jwks: Some(json.into()),
@@ -124,7 +125,8 @@ impl OidcBuilder {
         }
     }
 
-    /// How often the keys are fetched, and so how long a withdrawn one lives on: 5 minutes.
+    /// Sets how often the keys are fetched, and so how long a withdrawn key keeps working. The
+    /// default is 5 minutes.
     pub fn jwks_refresh(self, period: Duration) -> Self {
         Self {
             jwks_refresh: Some(period),
@@ -132,7 +134,7 @@ impl OidcBuilder {
         }
     }
 
-    /// A token to fetch the discovery document and the keys with.
+    /// Sets a bearer token to send when fetching the discovery document and the keys.
     pub fn bearer(self, token: &str) -> Self {
         Self {
             bearer: Some(DiscoveryToken::Text(token.into())),
@@ -140,7 +142,8 @@ impl OidcBuilder {
         }
     }
 
-    /// The same from a file, which is read before each fetch.
+    /// Sets a file with the bearer token for fetching the discovery document and the keys. It is
+    /// read before each fetch.
     pub fn bearer_file(self, path: impl Into<PathBuf>) -> Self {
         Self {
             bearer: Some(DiscoveryToken::File(path.into())),
@@ -148,7 +151,7 @@ impl OidcBuilder {
         }
     }
 
-    /// The OAuth client to introspect as.
+    /// Sets the OAuth client that authenticates introspection requests.
     pub fn client(self, id: impl Into<String>, secret: Option<&str>) -> Self {
         Self {
             client: Some((id.into(), secret.map(Into::into))),
@@ -156,7 +159,7 @@ impl OidcBuilder {
         }
     }
 
-    /// How the client authenticates, in place of what discovery says.
+    /// Sets how the client authenticates, in place of what discovery says.
     pub fn client_auth(self, auth: ClientAuth) -> Self {
         Self {
             client_auth: Some(auth),
@@ -164,7 +167,7 @@ impl OidcBuilder {
         }
     }
 
-    /// Where to introspect, in place of what discovery says.
+    /// Sets the introspection endpoint, in place of the one from discovery.
     pub fn introspection_url(self, url: impl Into<String>) -> Self {
         Self {
             introspection_url: Some(url.into()),
@@ -172,8 +175,9 @@ impl OidcBuilder {
         }
     }
 
-    /// The claim that is a person's user id, then those to try for a client's own token. By default it is
-    /// `preferred_username`, or `sub` at an issuer that is not known to send that, and then `client_id`.
+    /// Sets the claim that is a person's user id, followed by those to try for a client's own
+    /// token. The default is `preferred_username`, or `sub` at an issuer that is not known to send
+    /// that, and then `client_id`.
     pub fn user_claim(self, claims: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             user_claim: Some(strings(claims)),
@@ -181,7 +185,8 @@ impl OidcBuilder {
         }
     }
 
-    /// The claim that names a person for good, where `sub` does not. A person's token must have it.
+    /// Sets the claim that identifies a person permanently, where `sub` does not. A person's token
+    /// must have it.
     pub fn subject_claim(self, claim: impl Into<String>) -> Self {
         Self {
             subject_claim: Some(claim.into()),
@@ -189,7 +194,8 @@ impl OidcBuilder {
         }
     }
 
-    /// The claim that must name an audience, where tokens have no `aud`: at Cognito, `client_id`.
+    /// Sets the claim that must name an audience, where tokens have no `aud`. At Cognito it is
+    /// `client_id`.
     pub fn audience_claim(self, claim: impl Into<String>) -> Self {
         Self {
             audience_claim: Some(claim.into()),
@@ -197,7 +203,8 @@ impl OidcBuilder {
         }
     }
 
-    /// OAuth clients that only ever act for themselves, so that their tokens need no person's claims.
+    /// Lists OAuth clients that only act for themselves, so that their tokens need no claims about
+    /// a person.
     pub fn service_clients(self, clients: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             service_clients: strings(clients),
@@ -213,7 +220,7 @@ impl OidcBuilder {
         }
     }
 
-    /// The claims to keep for [`Allowlist::claim`](crate::Allowlist::claim).
+    /// Sets the claims to keep for [`Allowlist::claim`](crate::Allowlist::claim).
     pub fn keep_claims(self, claims: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             kept_claims: strings(claims),
@@ -221,8 +228,8 @@ impl OidcBuilder {
         }
     }
 
-    /// The claims that hold groups: `groups`. If a token lacks one, its groups are unknown. With none,
-    /// callers are known to have no groups.
+    /// Sets the claims that hold groups. The default is `groups`. If a token lacks one of them, its
+    /// groups are unknown. With an empty list, callers are known to have no groups.
     pub fn groups_claim(self, claims: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             groups_claim: Some(strings(claims)),
@@ -230,7 +237,7 @@ impl OidcBuilder {
         }
     }
 
-    /// The claims that hold scopes: `scope` and `scp`.
+    /// Sets the claims that hold scopes. The default is `scope` or `scp`.
     pub fn scope_claim(self, claims: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             scope_claim: Some(strings(claims)),
@@ -238,26 +245,28 @@ impl OidcBuilder {
         }
     }
 
-    /// Checks the settings, without the network. The keys are fetched in the background, from now on if
-    /// this runs inside a tokio runtime, and otherwise from the first token on.
+    /// Builds the verifier, without using the network. The keys are fetched in the background: at
+    /// once inside a Tokio runtime, and otherwise from the first token on.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a setting is invalid or conflicts with another. The error names the setting.
     pub fn build(mut self) -> Result<OidcVerifier, ConfigError> {
         self.check()?;
         let rules = self.rules()?;
         let client = Arc::new(Client::new(&self.issuer, self.settings.clone())?);
         let url = self.url("introspection_url", self.introspection_url.as_deref())?;
-        let introspection = self
-            .client
-            .take()
-            .filter(|_| self.validation != Validation::Jwt)
-            .map(|(id, secret)| {
-                let lookup = CachedLookup::new(Arc::clone(&client), USUAL_TTL);
-                Introspection {
-                    lookup,
-                    client: ClientCredentials { id, secret },
-                    auth: self.client_auth,
-                    url,
-                }
+        let mut introspection = None;
+        if self.validation != Validation::Jwt
+            && let Some((id, secret)) = self.client.take()
+        {
+            introspection = Some(Introspection {
+                lookup: CachedLookup::new(Arc::clone(&client), USUAL_TTL),
+                client: ClientCredentials { id, secret },
+                auth: self.client_auth,
+                url,
             });
+        }
         let (key_source, keys) = self.keys()?;
         let discovers = matches!(key_source, KeySource::Discovered)
             || introspection
@@ -288,20 +297,20 @@ impl OidcBuilder {
         }
     }
 
+    /// Moves the settings about claims out of the builder.
     pub(super) fn rules(&mut self) -> Result<ClaimRules, ConfigError> {
+        let mut subject = self.subject_claim.take();
         // Okta's `sub` is the login, which can pass to someone else.
-        let usual_subject = || {
-            IssuerUrl::of(&self.issuer)
-                .is_okta()
-                .then(|| "uid".to_owned())
-        };
+        if subject.is_none() && IssuerUrl::of(&self.issuer).is_okta() {
+            subject = Some("uid".to_owned());
+        }
         let naming = Naming {
             is_chosen: self.user_claim.is_some(),
             user: self
                 .user_claim
                 .take()
                 .unwrap_or_else(|| strings(USUAL_USER_CLAIMS)),
-            subject: self.subject_claim.take().or_else(usual_subject),
+            subject,
             service_clients: std::mem::take(&mut self.service_clients),
             assume_email_verified: self.assume_email_verified,
         };
@@ -342,69 +351,70 @@ impl OidcBuilder {
     }
 
     fn check(&self) -> Result<(), ConfigError> {
-        let needs_client =
-            self.validation == Validation::Introspect || self.introspection_url.is_some();
-        let periods = Duration::from_secs(1)..=Duration::from_secs(24 * 60 * 60);
-        let (setting, message) = if self.issuer.is_empty() {
-            (
+        let fail = |setting, message: &'static str| Err(ConfigError::new(setting, message));
+        if self.issuer.is_empty() {
+            return fail(
                 "issuer",
                 "the issuer is empty: give the `iss` of the provider's tokens",
-            )
-        } else if self.issuer.contains("/.well-known/") {
-            (
+            );
+        }
+        if self.issuer.contains("/.well-known/") {
+            return fail(
                 "issuer",
                 "this is the discovery URL: the issuer is the part before /.well-known/",
-            )
-        } else if self.issuer.contains("{tenantid}") {
-            (
+            );
+        }
+        if self.issuer.contains("{tenantid}") {
+            return fail(
                 "issuer",
                 "this is a template: give each tenant a source of its own, with its id in the issuer",
-            )
-        } else if self
-            .client
-            .as_ref()
-            .map_or(needs_client, |(id, _)| id.trim().is_empty())
-        {
-            (
+            );
+        }
+        let lacks_client = match &self.client {
+            Some((id, _)) => id.trim().is_empty(),
+            None => self.validation == Validation::Introspect || self.introspection_url.is_some(),
+        };
+        if lacks_client {
+            return fail(
                 "client_id",
                 "introspection needs a client: set client_id and client_secret_file",
-            )
-        } else if self.jwks.is_some() && self.jwks_url.is_some() {
-            ("jwks_url", "keep only one of jwks_file and jwks_url")
-        } else if self
-            .jwks_refresh
-            .is_some_and(|period| !periods.contains(&period))
+            );
+        }
+        if self.jwks.is_some() && self.jwks_url.is_some() {
+            return fail("jwks_url", "keep only one of jwks_file and jwks_url");
+        }
+        let periods = Duration::from_secs(1)..=Duration::from_secs(24 * 60 * 60);
+        if let Some(period) = &self.jwks_refresh
+            && !periods.contains(period)
         {
-            ("jwks_refresh", "jwks_refresh must be between 1s and 24h")
-        } else if self.user_claim.as_ref().is_some_and(Vec::is_empty) {
-            (
+            return fail("jwks_refresh", "jwks_refresh must be between 1s and 24h");
+        }
+        if self.user_claim.as_ref().is_some_and(Vec::is_empty) {
+            return fail(
                 "user_claim",
                 r#"user_claim is empty: name at least one claim, such as "sub""#,
-            )
-        } else if self
-            .subject_claim
-            .as_ref()
-            .is_some_and(|claim| claim.trim().is_empty())
+            );
+        }
+        if let Some(claim) = &self.subject_claim
+            && claim.trim().is_empty()
         {
-            (
+            return fail(
                 "subject_claim",
                 r#"subject_claim is empty: name a claim, such as "uid", or leave the key out"#,
-            )
-        } else if self
-            .audience_claim
-            .as_ref()
-            .is_some_and(|claim| matches!(claim.trim(), "" | "iss"))
+            );
+        }
+        if let Some(claim) = &self.audience_claim
+            && matches!(claim.trim(), "" | "iss")
         {
-            (
+            return fail(
                 "audience_claim",
                 r#"audience_claim must tell one service's tokens from another's, as "client_id" does"#,
-            )
-        } else {
-            return Ok(());
-        };
-        Err(ConfigError::new(setting, message))
+            );
+        }
+        Ok(())
     }
 
+    /// Returns where the keys come from, and the keys themselves if they were given.
     fn keys(&self) -> Result<(KeySource, KeySet), ConfigError> {
         let url = self.url("jwks_url", self.jwks_url.as_deref())?;
         if self.validation == Validation::Introspect {
@@ -437,6 +447,8 @@ impl OidcBuilder {
         Ok((KeySource::Fixed, keys))
     }
 
+    /// Works out where the discovery document may be. `discovers` says whether verifying tokens
+    /// needs it.
     fn locator(&mut self, discovers: bool) -> Result<Locator, ConfigError> {
         let (documents, internal) =
             match self.url("discovery_url", self.discovery_url.as_deref())? {

@@ -1,4 +1,4 @@
-//! From the claims of a JWT, or of an introspection reply, to a principal.
+//! Checks the claims of a JWT or of an introspection reply, and builds a principal from them.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -16,6 +16,7 @@ use crate::verifiers::remote::invalid;
 /// The end of the year 9999.
 const LATEST: f64 = 253_402_300_799.0;
 
+/// A source's settings for reading claims.
 pub struct ClaimRules {
     pub audiences: Audiences,
     pub audience_claim: String,
@@ -27,7 +28,8 @@ pub struct ClaimRules {
 }
 
 impl ClaimRules {
-    /// `claims` must be known to come from `issuer`. For `sends_usernames`, see [`Naming::principal`].
+    /// Checks the times, kind and audience in `claims`, and returns the token's holder. `claims`
+    /// must be known to come from `issuer`. For `sends_usernames`, see [`Naming::principal`].
     pub fn principal(
         &self,
         issuer: &str,
@@ -131,7 +133,7 @@ pub fn display_name(claims: &Value) -> Option<String> {
         .find_map(|name| text(&claims[name]))
 }
 
-/// Returns the expiry.
+/// Refuses a token that has expired or is not valid yet, and returns its expiry.
 pub fn check_times(claims: &Value) -> Result<Option<SystemTime>, Refusal> {
     let time = |name: &str| match &claims[name] {
         Value::Null => Ok(None),
@@ -178,7 +180,8 @@ pub fn check_times(claims: &Value) -> Result<Option<SystemTime>, Refusal> {
     Ok(expiry)
 }
 
-/// Providers sign and introspect more than bearer access tokens.
+/// Refuses ID, refresh and logout tokens, and tokens that are bound to a key. Providers sign and
+/// introspect those too.
 fn check_kind(claims: &Value) -> Result<(), Refusal> {
     let is = |claim: &str, kinds: &[&str]| {
         claims[claim]

@@ -1,4 +1,5 @@
-//! Tries an issuer afresh, without touching what the verifier has cached.
+//! Tests an issuer's discovery, keys and introspection for `seatgate doctor`, without using the
+//! verifier's caches.
 
 use serde_json::{Map, Value};
 
@@ -8,7 +9,7 @@ use crate::base::status::Finding;
 use crate::outbound::client::Outage;
 use crate::outbound::discovery::{ServerMetadata, well_known};
 
-/// No provider has issued this.
+/// A token that no provider has issued.
 const PROBE: &str = "seatgate-doctor-probe";
 
 pub async fn run(
@@ -35,6 +36,8 @@ pub async fn run(
     findings
 }
 
+/// Fetches the discovery document if the source uses one, and adds findings about it and about
+/// clock skew.
 async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<ServerMetadata> {
     let locator = &issuer.locator;
     let client = &issuer.client;
@@ -44,13 +47,9 @@ async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<Serve
     }
     if !issuer.discovers {
         let keys_url = issuer.keys_url(None).ok().flatten()?;
-        findings.extend(
-            locator
-                .get(client, &keys_url)
-                .await
-                .ok()
-                .and_then(|reply| reply.clock()),
-        );
+        if let Ok(reply) = locator.get(client, &keys_url).await {
+            findings.extend(reply.clock());
+        }
         return None;
     }
     let found = locator.find(client).await;
@@ -75,7 +74,8 @@ async fn discovery(issuer: &Issuer, findings: &mut Vec<Finding>) -> Option<Serve
     document
 }
 
-/// What an MCP client needs of the document, which it looks for under the issuer's own URL.
+/// Checks that MCP clients can sign in by the document, which they look for under the issuer's own
+/// URL.
 fn login(issuer: &Issuer, document: &ServerMetadata, found_at: &url::Url) -> Finding {
     let has_pkce = document.lists("code_challenge_methods_supported", "S256") == Some(true);
     let is_public = issuer
@@ -121,6 +121,7 @@ async fn keys(issuer: &Issuer, document: Option<&ServerMetadata>) -> Result<Find
     ))
 }
 
+/// Introspects a made-up token, to check the client's credentials.
 async fn introspect(
     issuer: &Issuer,
     introspection: &Introspection,

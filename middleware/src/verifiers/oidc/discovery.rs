@@ -1,4 +1,4 @@
-//! Where an issuer keeps its keys and answers introspection.
+//! Finds an issuer's discovery document and endpoints, and fetches its keys.
 
 use std::path::PathBuf;
 
@@ -15,13 +15,15 @@ use crate::outbound::discovery::ServerMetadata;
 
 const LONGEST_BEARER: u64 = 64 * 1024;
 
-/// What is configured about where an issuer is.
+/// The settings that say where an issuer is, and how to reach it.
 pub struct Locator {
     pub issuer: String,
+    /// Whether the discovery document may correct the issuer's final slash.
     pub adopt_issuer: bool,
-    /// Tried in turn. Empty if the issuer is no URL that may be called.
+    /// The URLs at which the discovery document may be, in the order to try. It is empty if the
+    /// issuer is not a URL that may be called.
     pub documents: Vec<Url>,
-    /// What stands in for the issuer's URL on the gateway's own network.
+    /// The URL that replaces the issuer's on the gateway's own network.
     pub internal: Option<String>,
     pub bearer: Option<DiscoveryToken>,
 }
@@ -42,7 +44,8 @@ impl Locator {
         ServerMetadata::find(&self.documents, |url| self.get(client, url)).await
     }
 
-    /// The `iss` of the tokens, by `document`. AD FS gives its access tokens another than its own.
+    /// Returns the `iss` of access tokens according to `document`. AD FS gives them an issuer that
+    /// differs from its own.
     pub fn name_in<'a>(&self, document: &'a ServerMetadata) -> &'a str {
         document
             .text("access_token_issuer")
@@ -50,7 +53,7 @@ impl Locator {
             .unwrap_or(document.issuer())
     }
 
-    /// `document`, if it is this issuer's.
+    /// Returns `document`, or fails if it names a different issuer.
     pub fn check(&self, document: ServerMetadata) -> Result<ServerMetadata, Outage> {
         if self.may_be(self.name_in(&document)) {
             return Ok(document);
@@ -73,7 +76,8 @@ impl Locator {
         })
     }
 
-    /// The URL that a document gives as `member`, as the gateway reaches it.
+    /// Parses `text`, the value of the document's `member`, and rewrites it to the internal address
+    /// if there is one.
     pub fn endpoint(
         &self,
         client: &Client,
@@ -120,15 +124,16 @@ impl Locator {
         let reply = client.call(Method::GET, url, |request| {
             // Kubernetes answers 406 to a request for plain JSON alone.
             let request = request.header(ACCEPT, "application/json, application/jwk-set+json");
-            bearer.iter().fold(request, |request, bearer| {
-                request.bearer_auth(bearer.expose_secret())
-            })
+            match &bearer {
+                Some(bearer) => request.bearer_auth(bearer.expose_secret()),
+                None => request,
+            }
         });
         reply.await
     }
 }
 
-/// How the client authenticates for introspection. Basic is the default of RFC 8414.
+/// Returns how the client authenticates for introspection. RFC 8414 makes Basic the default.
 pub fn client_auth(document: &ServerMetadata) -> ClientAuth {
     let offers = |method| {
         let own = document.lists("introspection_endpoint_auth_methods_supported", method);
@@ -143,7 +148,7 @@ pub fn client_auth(document: &ServerMetadata) -> ClientAuth {
 }
 
 impl DiscoveryToken {
-    /// A file is read each time, because Kubernetes replaces its tokens.
+    /// Returns the token. A file is read again each time, because Kubernetes replaces its tokens.
     async fn read(&self) -> Result<SecretString, Outage> {
         let path = match self {
             Self::Text(text) => return Ok(text.clone()),

@@ -1,4 +1,4 @@
-//! RFC 7662: asking the issuer about a token.
+//! Asks the issuer about a token by RFC 7662 introspection.
 
 use std::sync::Arc;
 
@@ -66,7 +66,8 @@ impl Introspection {
         Ok(claims)
     }
 
-    /// `Err` also if the provider refuses the gateway's own credentials, which no caller can mend.
+    /// Sends the introspection request. A refusal of the gateway's own credentials is an outage,
+    /// because no caller can fix it.
     pub async fn send(
         &self,
         issuer: &Issuer,
@@ -121,7 +122,7 @@ impl Introspection {
     }
 }
 
-/// Whether an error reply is the provider's no to the token.
+/// Returns whether an error reply refuses the token, and not the gateway's request.
 pub fn is_about_the_token(reply: &Reply) -> bool {
     reply.status == StatusCode::BAD_REQUEST
         && matches!(

@@ -1,4 +1,5 @@
-//! What is known of an issuer, and how that is kept current. A failed fetch changes nothing.
+//! Holds an issuer's discovery document and keys, and keeps them up to date. A failed fetch leaves
+//! the old ones in place.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -38,16 +39,17 @@ pub struct Issuer {
     pub discovers: bool,
     pub document: ArcSwapOption<ServerMetadata>,
     pub keys: ArcSwap<KeySet>,
-    /// Tokens that these keys signed.
+    /// The holders of tokens whose signatures have been checked against the current keys.
     pub cache: ValueCache<Principal>,
     pub key_withdrawn: Notify,
     /// Whether a discovery document has shown that anyone can sign up.
     has_sign_up: AtomicBool,
     refetches: RejectionLimiter,
-    /// Locked for as long as a fetch runs.
+    /// The result of the latest fetch. The lock is held while a fetch runs.
     last: Arc<Mutex<Option<FetchRecord>>>,
 }
 
+/// Where an issuer's signing keys come from.
 pub enum KeySource {
     /// The keys were given, or none are needed.
     Fixed,
@@ -98,7 +100,7 @@ impl Issuer {
         Ok(document)
     }
 
-    /// The issuer as its tokens spell it.
+    /// Returns the issuer as its tokens spell it in `iss`.
     pub fn name(&self) -> String {
         self.document
             .load()
@@ -107,16 +109,16 @@ impl Issuer {
             .to_owned()
     }
 
-    /// Until discovery has settled the spelling, any that could be adopted will do.
+    /// Returns whether `name` is this issuer's `iss`. Until discovery has settled the spelling, any
+    /// that could be adopted matches.
     pub fn is_called(&self, name: &str) -> bool {
-        let document = self.document.load();
-        document.as_ref().map_or_else(
-            || self.locator.may_be(name),
-            |it| self.locator.name_in(it) == name,
-        )
+        match self.document.load().as_ref() {
+            Some(document) => self.locator.name_in(document) == name,
+            None => self.locator.may_be(name),
+        }
     }
 
-    /// The issuer as clients discover it.
+    /// Returns the issuer's URL as clients use it for discovery.
     pub fn authorization_server(&self) -> String {
         self.document
             .load()
@@ -125,7 +127,8 @@ impl Issuer {
             .to_owned()
     }
 
-    /// As far as is known now. An issuer whose documents take a token to read is no place to sign in at.
+    /// Returns whether the issuer has an interactive login. Before discovery it guesses yes, except
+    /// for a Kubernetes cluster or an issuer whose documents need a token.
     pub fn signs_people_in(&self) -> bool {
         match self.document.load().as_ref() {
             Some(document) => document
@@ -136,7 +139,8 @@ impl Issuer {
         }
     }
 
-    /// Whether its access tokens can have a `preferred_username`, if that is known.
+    /// Returns whether the issuer's access tokens can have a `preferred_username`, if that is
+    /// known.
     pub fn sends_usernames(&self) -> Option<bool> {
         let announced = || {
             self.document
@@ -147,7 +151,8 @@ impl Issuer {
         self.address.sends_usernames().or_else(announced)
     }
 
-    /// Keeps whatever has been fetched already. Signatures are checked anew.
+    /// Copies the document and keys that `earlier` has fetched, where this issuer has none yet.
+    /// Cached signature checks are not copied.
     pub fn take_over(&self, earlier: &Self) {
         self.has_sign_up
             .fetch_or(earlier.has_sign_up(), Ordering::SeqCst);
@@ -164,6 +169,7 @@ impl Issuer {
         }
     }
 
+    /// Returns whether anything is fetched from the issuer, either its document or its keys.
     pub fn fetches(&self) -> bool {
         self.discovers || !matches!(self.key_source, KeySource::Fixed)
     }
@@ -199,8 +205,8 @@ impl Issuer {
         }
     }
 
-    /// Fetches for a request until `satisfied`, unless that was just tried. `Err` if what is known may be
-    /// out of date because the provider is out.
+    /// Fetches the document and keys for a request, unless `satisfied` already holds or a fetch was
+    /// just tried. It fails if `satisfied` still does not hold and the provider is unavailable.
     pub async fn refetch(self: &Arc<Self>, satisfied: impl Fn() -> bool) -> Result<(), Refusal> {
         if satisfied() || !self.fetches() {
             return Ok(());
@@ -210,7 +216,8 @@ impl Issuer {
         if satisfied() {
             return Ok(());
         }
-        let serves = |fetch: &FetchRecord| {
+        // The last fetch is enough if it is newer than this request, or if fetching again is throttled.
+        let is_enough = |fetch: &FetchRecord| {
             let since = if fetch.outcome.is_ok() {
                 fetch.began
             } else {
@@ -218,9 +225,9 @@ impl Issuer {
             };
             since > asked || fetch.pause().is_some() || self.refetches.wait().is_some()
         };
-        if !last.as_ref().is_some_and(serves) {
+        if !last.as_ref().is_some_and(is_enough) {
             self.refetches.spend();
-            // A task, so that a caller cannot spend the allowance and then call the fetch off.
+            // It runs as a task, so that a caller cannot use up the rate limit and then cancel the fetch.
             let issuer = Arc::clone(self);
             let task = async move {
                 *last = Some(issuer.fetch(false).await);
@@ -231,27 +238,25 @@ impl Issuer {
                 .await
                 .map_err(|_| Refusal::ProviderUnavailable(REFETCH_INTERVAL))?;
         }
-        match last.as_ref() {
-            Some(
-                fetch @ FetchRecord {
-                    outcome: Err(outage),
-                    ..
-                },
-            ) if !satisfied() => {
-                tracing::debug!(
-                    received = outage.cause,
-                    fix = outage.fix,
-                    "a token cannot be checked now"
-                );
-                Err(fetch
-                    .pause()
-                    .map_or_else(|| outage.refusal(), Refusal::ProviderUnavailable))
-            }
-            _ => Ok(()),
+        if let Some(fetch) = last.as_ref()
+            && let Err(outage) = &fetch.outcome
+            && !satisfied()
+        {
+            tracing::debug!(
+                received = outage.cause,
+                fix = outage.fix,
+                "a token cannot be checked now"
+            );
+            return Err(match fetch.pause() {
+                Some(pause) => Refusal::ProviderUnavailable(pause),
+                None => outage.refusal(),
+            });
         }
+        Ok(())
     }
 
-    /// `None` if there are no keys to fetch, or no document yet to say where.
+    /// Returns where to fetch the keys. It is `None` if they are fixed, or if there is no discovery
+    /// document yet.
     pub fn keys_url(&self, document: Option<&ServerMetadata>) -> Result<Option<Url>, Outage> {
         match (
             &self.key_source,
@@ -270,6 +275,8 @@ impl Issuer {
         }
     }
 
+    /// Fetches the keys, and first the discovery document if that is missing or `rediscover` is
+    /// set.
     async fn fetch(&self, rediscover: bool) -> FetchRecord {
         let began = Instant::now();
         let discover = self.discovers && (rediscover || self.document.load().is_none());
@@ -280,10 +287,10 @@ impl Issuer {
         };
         // Keys are fetched from where they were last, even if discovery fails.
         let outcome = self.fetch_keys().await.and(discovered);
-        outcome.as_ref().map_or_else(
-            |outage| self.client.failed(outage),
-            |()| self.client.succeeded(),
-        );
+        match &outcome {
+            Ok(()) => self.client.succeeded(),
+            Err(outage) => self.client.failed(outage),
+        }
         FetchRecord {
             began,
             ended: Instant::now(),
@@ -298,6 +305,8 @@ impl Issuer {
         Ok(())
     }
 
+    /// Replaces the keys. If one was withdrawn, it clears the cache and wakes open streams to be
+    /// judged again.
     async fn fetch_keys(&self) -> Result<(), Outage> {
         let Some(url) = self.keys_url(self.document.load_full().as_deref())? else {
             return Ok(());
@@ -317,7 +326,7 @@ impl Issuer {
 }
 
 impl FetchRecord {
-    /// What is left of the provider's `Retry-After`.
+    /// Returns how much of the provider's `Retry-After` is left.
     fn pause(&self) -> Option<Duration> {
         left(self.ended + self.outcome.as_ref().err()?.retry_after?)
     }

@@ -1,4 +1,4 @@
-//! Signed tokens.
+//! Parses a JWT and checks its signature.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -19,7 +19,8 @@ pub struct Jwt<'a> {
     signature: Vec<u8>,
 }
 
-/// Keys that a header offers (`jwk`, `jku`, `x5u`) are never read.
+/// The members of a JWT's header that are read. Keys that a header offers (`jwk`, `jku`, `x5u`) are
+/// ignored.
 #[derive(Deserialize)]
 struct Header {
     alg: String,
@@ -29,18 +30,12 @@ struct Header {
 }
 
 impl<'a> Jwt<'a> {
+    /// Splits `text`, and refuses an algorithm, extension or `typ` that is not accepted.
     pub fn parse(text: &'a str) -> Result<Self, Refusal> {
-        let parts = || {
-            let (signed, signature) = text.rsplit_once('.')?;
-            let (header, claims) = signed.split_once('.')?;
-            Some((
-                decode::<Header>(header)?,
-                signed,
-                claims,
-                URL_SAFE_NO_PAD.decode(signature).ok()?,
-            ))
-        };
-        let (header, signed, claims, signature) = parts().ok_or_else(damaged)?;
+        let (signed, signature) = text.rsplit_once('.').ok_or_else(damaged)?;
+        let (header, claims) = signed.split_once('.').ok_or_else(damaged)?;
+        let header: Header = decode(header).ok_or_else(damaged)?;
+        let signature = URL_SAFE_NO_PAD.decode(signature).map_err(|_| damaged())?;
         let Some(algorithm) = algorithm(&header.alg) else {
             let received: String = header.alg.chars().take(20).collect();
             let expected = ALGORITHMS.join(", ");
@@ -77,7 +72,7 @@ impl<'a> Jwt<'a> {
         })
     }
 
-    /// The claims, if one of `keys` signed them.
+    /// Returns the claims, if one of `keys` signed them.
     pub fn verified(&self, keys: &KeySet) -> Result<Value, Refusal> {
         if !keys.signed(
             self.kid.as_deref(),
@@ -91,6 +86,7 @@ impl<'a> Jwt<'a> {
         self.unverified()
     }
 
+    /// Returns the claims without checking the signature.
     pub fn unverified(&self) -> Result<Value, Refusal> {
         decode(self.claims).ok_or_else(damaged)
     }

@@ -1,4 +1,7 @@
-//! An issuer's public keys.
+//! Parses an issuer's published keys, and checks signatures with them.
+//!
+//! This uses aws-lc directly, because `jsonwebtoken` has no ES512 and parses the key again for
+//! every token.
 
 use aws_lc_rs::signature::{self, ParsedPublicKey, RsaParameters, RsaPublicKeyComponents};
 use base64::Engine;
@@ -10,10 +13,11 @@ use serde_json::Value;
 const MOST_TRIED: usize = 8;
 /// 2048 bits.
 const SHORTEST_MODULUS: usize = 256;
-/// Begins a curve point that has both its coordinates.
+/// The first byte of an elliptic curve point in uncompressed form.
 const UNCOMPRESSED: u8 = 4;
 
-/// None is symmetric, since with such a one a public key could serve as the secret.
+/// The accepted signature algorithms. None is symmetric, because an attacker could then use a
+/// public key as the secret.
 pub const ALGORITHMS: [&str; 10] = [
     "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA",
 ];
@@ -39,12 +43,12 @@ pub struct KeySet(Vec<Key>);
 
 struct Key {
     id: Option<String>,
-    /// One for each algorithm that it may check. Preparing an RSA key costs half as much as using it, so
-    /// that is done once.
+    /// The parsed key for each algorithm that it may check. Parsing an RSA key costs half as much
+    /// as using it, so that is done once.
     prepared: Vec<(&'static str, ParsedPublicKey)>,
 }
 
-/// The accepted algorithm of this name.
+/// Returns the standard name of the algorithm `name`, if it is accepted.
 pub fn algorithm(name: &str) -> Option<&'static str> {
     let name = if name == "Ed25519" { "EdDSA" } else { name };
     ALGORITHMS.into_iter().find(|known| *known == name)
@@ -59,6 +63,7 @@ impl KeySet {
         self.0.is_empty()
     }
 
+    /// Returns whether some key could have signed a token with the key id `kid`.
     pub fn has(&self, kid: Option<&str>) -> bool {
         self.named(kid).next().is_some()
     }
@@ -70,7 +75,7 @@ impl KeySet {
             .collect()
     }
 
-    /// Whether every key of `older` is still here, for all that it could check.
+    /// Returns whether every key of `older` is still in this set, with the same algorithms.
     pub fn includes(&self, older: &Self) -> bool {
         older.0.iter().all(|old| {
             self.0
@@ -79,6 +84,8 @@ impl KeySet {
         })
     }
 
+    /// Returns whether `signature` over `message` is valid under a key that fits `kid` and
+    /// `algorithm`.
     pub fn signed(
         &self,
         kid: Option<&str>,
@@ -95,6 +102,7 @@ impl KeySet {
             .any(|(_, key)| key.verify_sig(message, signature).is_ok())
     }
 
+    /// Returns the keys that fit `kid`. A token or a key without an id fits any.
     fn named(&self, kid: Option<&str>) -> impl Iterator<Item = &Key> {
         self.0
             .iter()
@@ -103,7 +111,8 @@ impl KeySet {
 }
 
 impl Key {
-    /// `None` for a key that is for encryption, symmetric, too short, damaged or of an unknown type.
+    /// Parses one JWK. Returns `None` for a key that is for encryption, symmetric, too short,
+    /// damaged or of an unknown type.
     fn new(jwk: &Value) -> Option<Self> {
         let member = |name: &str| jwk[name].as_str();
         // Some providers pad their base64.
@@ -135,8 +144,10 @@ impl Key {
         };
         let possible = match (member("kty")?, member("crv")) {
             ("RSA", _) => {
-                let n = Some(unsigned(bytes("n")?))
-                    .filter(|modulus| modulus.len() >= SHORTEST_MODULUS)?;
+                let n = unsigned(bytes("n")?);
+                if n.len() < SHORTEST_MODULUS {
+                    return None;
+                }
                 let key = RsaPublicKeyComponents {
                     n,
                     e: unsigned(bytes("e")?),
@@ -170,19 +181,23 @@ impl Key {
             }
             _ => return None,
         };
-        let is_named =
-            |name: &str| member("alg").is_none_or(|named| algorithm(named) == Some(name));
-        let prepared: Vec<_> = possible
-            .into_iter()
-            .filter_map(|(name, key)| Some((name, key.ok().filter(|_| is_named(name))?)))
-            .collect();
-        (!prepared.is_empty()).then(|| Self {
+        let mut prepared = Vec::new();
+        for (name, key) in possible {
+            let is_permitted = member("alg").is_none_or(|named| algorithm(named) == Some(name));
+            if is_permitted && let Ok(key) = key {
+                prepared.push((name, key));
+            }
+        }
+        if prepared.is_empty() {
+            return None;
+        }
+        Some(Self {
             id: member("kid").map(str::to_owned),
             prepared,
         })
     }
 
-    /// Tells this key from another under the same id.
+    /// Returns the key's algorithms and bytes, which tell it from another key with the same id.
     fn material(&self) -> impl Iterator<Item = (&str, &[u8])> {
         self.prepared
             .iter()
@@ -190,7 +205,8 @@ impl Key {
     }
 }
 
-/// Without the sign byte that Java puts before a modulus, and which the verifier would refuse.
+/// Strips leading zero bytes. Java puts one before a modulus as its sign, and aws-lc would refuse
+/// that.
 fn unsigned(number: Vec<u8>) -> Vec<u8> {
     number.into_iter().skip_while(|&byte| byte == 0).collect()
 }

@@ -1,4 +1,5 @@
-//! Whom a token names. A missing claim must not make one person into two.
+//! Picks a token's subject and login from its claims. A missing claim must not give one person a
+//! second user id.
 
 use serde_json::Value;
 
@@ -10,24 +11,28 @@ use crate::mcp::refusal::Refusal;
 use crate::verifiers::remote::invalid;
 
 pub const USUAL_USER_CLAIMS: [&str; 3] = ["preferred_username", "sub", "client_id"];
-/// `username` is RFC 7662's member, and `user_name` is Spring's.
+/// The claims that show that a token is a person's. `username` is RFC 7662's member, and
+/// `user_name` is Spring's.
 const PERSON_CLAIMS: [&str; 4] = ["preferred_username", "username", "user_name", "email"];
 const CLIENT_PREFIX: &str = "client.";
 const ONE_CLAIM: &str = "have the provider put it in every access token; if it is in none, set user_claim to the \
                          claim that is, such as \"sub\"; if the token is a client's own, list that in service_clients";
 
+/// A source's settings for naming callers.
 pub struct Naming {
+    /// The claims to take the login from. The first that a token has is used.
     pub user: Vec<String>,
     /// The operator chose `user`, and so expects people's tokens to have its first claim.
     pub is_chosen: bool,
-    /// `None` for `sub`.
+    /// The claim that holds the subject, if it is not `sub`.
     pub subject: Option<String>,
     pub service_clients: Vec<String>,
     pub assume_email_verified: bool,
 }
 
 impl Naming {
-    /// `sends_usernames` is whether the issuer's tokens can have a `preferred_username`, if that is known.
+    /// Returns a principal with the subject and login in `claims`. `sends_usernames` says whether
+    /// the issuer's tokens can have a `preferred_username`, if that is known.
     pub fn principal(
         &self,
         issuer: &str,
@@ -62,14 +67,15 @@ impl Naming {
             }
             _ => name,
         };
-        let unknown = unknown_subject.into_iter().chain(unknown_login);
-        Ok(unknown.fold(
-            Principal::new(issuer, subject, login),
-            Principal::with_unknown,
-        ))
+        let mut principal = Principal::new(issuer, subject, login);
+        for unknown in [unknown_subject, unknown_login].into_iter().flatten() {
+            principal = principal.with_unknown(unknown);
+        }
+        Ok(principal)
     }
 
-    /// At many providers people type in their own address. `xms_edov` is Entra ID's word for verified.
+    /// Returns whether `claim` can be trusted. Only `email` may not be, because people often type
+    /// in their own address. It needs `email_verified`, or Entra ID's `xms_edov`.
     pub fn can_rely_on(&self, claim: &str, claims: &Value) -> bool {
         claim != "email"
             || ["email_verified", "xms_edov"]
@@ -78,7 +84,9 @@ impl Naming {
                 .map_or(self.assume_email_verified, is_true)
     }
 
-    /// Judges a user id that came from `claim`, where the holder's other tokens may have an earlier one.
+    /// Handles a login that came from `claim` because the token lacks the first claim of
+    /// `user_claim`. If the holder's other tokens have that claim, the token is refused. If they
+    /// might, the login is marked as unknown.
     fn check_fallback(
         &self,
         claims: &Value,
@@ -93,7 +101,7 @@ impl Naming {
         }
         let sub = text(&claims["sub"]);
         let is_expected = match &sub {
-            // As a client's own token looks at some providers, and a person's without its claims.
+            // This could be a client's own token, or a person's that lacks its claims.
             None if claim == "client_id" => None,
             _ if self.is_chosen => Some(true),
             Some(sub) if sub.starts_with("system:serviceaccount:") => Some(false),
@@ -120,6 +128,9 @@ impl Naming {
         }
     }
 
+    /// Returns the token's subject. If the subject claim is missing, it builds one such as
+    /// `client_id:app`, and marks a person's as unknown. `name` is the login, which came from
+    /// `claim`.
     fn subject(
         &self,
         claims: &Value,
@@ -131,16 +142,11 @@ impl Naming {
             if self.is_tagged(&subject) {
                 return Err(unusable(&subject, "it imitates a tagged subject"));
             }
-            // As a token without `sub` has it, so that naming the claim keeps every pin.
-            let is_a_name = PERSON_CLAIMS.contains(&wanted);
-            return Ok((
-                if is_a_name {
-                    format!("{wanted}:{subject}")
-                } else {
-                    subject
-                },
-                None,
-            ));
+            // This is the form that a token without `sub` gets, so setting subject_claim keeps every pin.
+            if PERSON_CLAIMS.contains(&wanted) {
+                return Ok((format!("{wanted}:{subject}"), None));
+            }
+            return Ok((subject, None));
         }
         let own_client = self.own_client(claims);
         let cause = format!("the claim `{wanted}` is not in the token");
@@ -164,19 +170,19 @@ impl Naming {
             }
             _ => format!("{claim}:{name}"),
         };
-        Ok((
-            subject,
-            own_client
-                .is_none()
-                .then(|| Unknown::new(ClaimKind::Subject, cause, fix)),
-        ))
+        if own_client.is_some() {
+            return Ok((subject, None));
+        }
+        Ok((subject, Some(Unknown::new(ClaimKind::Subject, cause, fix))))
     }
 
-    /// The client, if something shows that it acts for itself. What a token lacks never shows that.
+    /// Returns the client, if the claims show that it acts for itself and not for a person. A
+    /// missing claim never shows that.
     fn own_client(&self, claims: &Value) -> Option<String> {
         let sub = claims["sub"].as_str();
         client(claims).filter(|client| {
-            // RFC 9068's way, then Auth0's, and two of Entra ID's.
+            // RFC 9068 makes `sub` the client, and Auth0 adds `@clients`. Entra ID makes `sub` equal
+            // `oid`, or sends `idtyp`.
             sub.is_some_and(|sub| {
                 sub == client
                     || sub.strip_suffix("@clients") == Some(client)
@@ -186,6 +192,8 @@ impl Naming {
         })
     }
 
+    /// Returns whether `sub` looks like a subject that was built from another claim, such as
+    /// `client_id:app`.
     fn is_tagged(&self, sub: &str) -> bool {
         let mut tags = self
             .user
@@ -214,6 +222,7 @@ fn names_a_person(claims: &Value) -> bool {
         .any(|claim| text(&claims[claim]).is_some())
 }
 
+/// Logs why `name` cannot be a user id, and returns the refusal.
 fn unusable(name: &str, why: &str) -> Refusal {
     let fix = "rename the account, or change user_claim";
     tracing::info!(received = ?name, fix, "a user id is unusable: {why}");

@@ -24,12 +24,13 @@ impl OidcVerifier {
         &self.0.issuer.client
     }
 
-    /// The issuer as it is configured.
+    /// Returns the issuer as it is configured.
     pub(crate) fn name(&self) -> &str {
         &self.0.issuer.locator.issuer
     }
 
-    /// Whether its tokens' scopes include what an administrator assigns, which no consent can give.
+    /// Returns whether `scope_claim` includes a claim such as `roles`, whose values an
+    /// administrator assigns and no client can request.
     pub(crate) fn assigns_scopes(&self) -> bool {
         self.0
             .rules
@@ -39,7 +40,8 @@ impl OidcVerifier {
             .any(|claim| !matches!(claim.as_str(), "scope" | "scp"))
     }
 
-    /// Whether its discovery document, once that is read, lists `scope`.
+    /// Returns whether the discovery document lists `scope`. It is false until the document has
+    /// been read.
     pub(crate) fn offers(&self, scope: &str) -> bool {
         self.0
             .issuer
@@ -49,6 +51,7 @@ impl OidcVerifier {
             .is_some_and(|it| it.lists("scopes_supported", scope) == Some(true))
     }
 
+    /// Returns the discovery document, and fetches it if it is not known yet.
     pub(crate) async fn metadata(&self) -> Result<Arc<ServerMetadata>, Outage> {
         self.0.keep_current();
         let issuer = &self.0.issuer;
@@ -61,7 +64,8 @@ impl OidcVerifier {
         Ok(document)
     }
 
-    /// The endpoint `member` as the gateway reaches it, and whether it takes Basic authentication.
+    /// Returns the URL of the document's `member` as the gateway reaches it, and whether to use
+    /// Basic authentication there.
     pub(crate) async fn endpoint(
         &self,
         member: &'static str,
@@ -75,7 +79,8 @@ impl OidcVerifier {
             .map(|url| (url, client_auth(&document) == ClientAuth::Basic)))
     }
 
-    /// `Err` unless the provider still takes `token`, as far as it can be asked.
+    /// Fails if userinfo says that `token` is no longer valid. It passes at an issuer without
+    /// userinfo.
     pub(crate) async fn check_access(&self, token: &str) -> Result<(), Failure> {
         let Some((url, _)) = self.endpoint("userinfo_endpoint").await? else {
             return Ok(());
@@ -93,6 +98,7 @@ impl OidcVerifier {
         }
     }
 
+    /// Returns the claims of an ID token, after checking its issuer, audience, times and `nonce`.
     pub(super) async fn id_token(
         &self,
         token: &str,
@@ -121,7 +127,9 @@ impl OidcVerifier {
         Ok(claims)
     }
 
-    /// A source that only introspects has no keys. OpenID lets the token endpoint's TLS stand in for them.
+    /// Returns the claims of a JWT from the token endpoint, after checking its signature. A source
+    /// that only introspects has no keys, and OpenID Connect lets the endpoint's TLS replace that
+    /// check.
     pub(super) async fn claims(&self, token: &str) -> Result<Value, Refusal> {
         let issuer = &self.0.issuer;
         let jwt = Jwt::parse(token)?;
@@ -134,6 +142,8 @@ impl OidcVerifier {
         jwt.verified(&issuer.keys.load())
     }
 
+    /// Returns the answer of userinfo. It is `None` if there is no such endpoint, or if it refuses
+    /// `token`.
     pub(super) async fn user_info(&self, token: &str) -> Result<Option<Value>, Outage> {
         let Some((url, _)) = self.endpoint("userinfo_endpoint").await? else {
             return Ok(None);

@@ -1,4 +1,4 @@
-//! Finding a claim, and reading the shapes that providers give it.
+//! Finds a claim by its name or path, and reads the shapes in which providers send lists.
 
 use serde_json::Value;
 
@@ -8,12 +8,13 @@ use crate::identity::unknown::{ClaimKind, Unknown};
 pub struct ListClaim {
     pub fact: ClaimKind,
     pub claims: Vec<String>,
-    /// The claims are spellings of one, so a token needs only one of them.
+    /// Whether the claims are alternative names, such as `scope` and `scp`, so that a token needs
+    /// only one of them.
     pub are_synonyms: bool,
 }
 
 impl ListClaim {
-    /// What could be read, and why that may not be all.
+    /// Returns the items in `claims`, and the reason if there may be more.
     pub fn read(&self, claims: &Value) -> (Vec<String>, Option<Unknown>) {
         let mut items = Vec::new();
         let mut unknown = None;
@@ -41,11 +42,11 @@ impl ListClaim {
         (items, unknown)
     }
 
-    /// Returns whether all of `value` was understood.
+    /// Appends the items in `value` to `items`. Returns whether all of `value` was understood.
     fn add(&self, value: &Value, items: &mut Vec<String>) -> bool {
         let is_scopes = self.fact == ClaimKind::Scopes;
         let mut is_whole = match value {
-            // One group, or several that were joined.
+            // A lone string with a separator could be one group or several.
             Value::String(text) => {
                 !text.contains([',', ';', '|', '[']) && (is_scopes || !text.trim().contains(' '))
             }
@@ -54,14 +55,14 @@ impl ListClaim {
         for item in each(value) {
             match item {
                 Value::String(list) if is_scopes => {
-                    items.extend(list.split_ascii_whitespace().map(str::to_owned))
+                    items.extend(list.split_ascii_whitespace().map(str::to_owned));
                 }
                 Value::String(_) => items.extend(text(item)),
                 Value::Number(number) if number.is_u64() => items.push(number.to_string()),
                 Value::Object(roles)
                     if !roles.is_empty() && roles.values().all(is_zitadel_grant) =>
                 {
-                    items.extend(roles.keys().cloned())
+                    items.extend(roles.keys().cloned());
                 }
                 _ => is_whole = false,
             }
@@ -79,7 +80,8 @@ impl ListClaim {
     }
 }
 
-/// Zitadel keys its roles by name, and gives each the ids and domains of the organizations that granted it.
+/// Returns whether `value` is an entry of Zitadel's roles object, which maps the ids of the
+/// organizations that granted a role to their domains.
 fn is_zitadel_grant(value: &Value) -> bool {
     let is_one = |(id, domain): (&String, &Value)| id.parse::<u128>().is_ok() && domain.is_string();
     value
@@ -87,12 +89,14 @@ fn is_zitadel_grant(value: &Value) -> bool {
         .is_some_and(|organizations| !organizations.is_empty() && organizations.iter().all(is_one))
 }
 
-/// OpenID Connect's distributed claims, which Entra ID uses for too many groups, and its older flag.
+/// Returns whether the token only points to the claim `name`, by OpenID Connect's distributed
+/// claims or by Entra ID's `hasgroups`. Entra ID does that for too many groups.
 fn is_elsewhere(claims: &Value, name: &str) -> bool {
     !claims["_claim_names"][name].is_null() || (name == "groups" && is_true(&claims["hasgroups"]))
 }
 
-/// The claim of that very name, else one nested along its dots. Names hold dots too, as `kubernetes.io` does.
+/// Returns the claim named `path`, or else the nested claim that its dots lead to. A name can
+/// contain dots itself, as `kubernetes.io` does.
 pub fn find<'a>(claims: &'a Value, path: &str) -> Option<&'a Value> {
     claims
         .get(path)
@@ -103,6 +107,7 @@ pub fn find<'a>(claims: &'a Value, path: &str) -> Option<&'a Value> {
         })
 }
 
+/// Returns a non-blank string or a whole number as text.
 pub fn text(value: &Value) -> Option<String> {
     match value {
         Value::String(text) if !text.trim().is_empty() => Some(text.clone()),
@@ -111,14 +116,14 @@ pub fn text(value: &Value) -> Option<String> {
     }
 }
 
-/// The items of a list, or any other value alone.
+/// Returns the items of an array, or any other value as a list of one.
 pub fn each(value: &Value) -> &[Value] {
     value
         .as_array()
         .map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-/// Some providers quote their booleans.
+/// Returns whether `value` is `true` or `"true"`. Some providers quote their booleans.
 pub fn is_true(value: &Value) -> bool {
     value == true || value == "true"
 }

@@ -1,4 +1,5 @@
-//! What an issuer's URL tells about it.
+//! Recognizes well-known providers by their URL or discovery document, to learn whether they are
+//! public and which claims they send.
 
 use url::Url;
 
@@ -19,7 +20,7 @@ const SHARED: [&str; 12] = [
     "www.facebook.com",
     "www.linkedin.com",
 ];
-/// The same, unless a path names one customer.
+/// Hosts that sign for all their customers, unless the issuer's path names one customer.
 const SHARED_AT_ROOT: [&str; 2] = ["token.actions.githubusercontent.com", "oidc.vercel.com"];
 /// Domains of tenants that are made for people to sign themselves up.
 const SIGN_UP: [&str; 4] = [
@@ -34,7 +35,8 @@ const ENTRA: [&str; 4] = [
     "login.windows.net",
     "sts.windows.net",
 ];
-/// The ids are those of the tenants that personal Microsoft accounts sign in to.
+/// Entra ID's tenants that are open to everyone. The two ids are the tenants of personal Microsoft
+/// accounts.
 const ENTRA_SHARED: [&str; 5] = [
     "common",
     "consumers",
@@ -42,7 +44,8 @@ const ENTRA_SHARED: [&str; 5] = [
     "9188040d-6c67-4c5b-b112-36a304b66dad",
     "f8cdef31-a31e-4b4a-93e4-5f571e91255a",
 ];
-/// Their access tokens have no `preferred_username`, whatever discovery says of their ID tokens.
+/// Domains whose access tokens have no `preferred_username`, whatever discovery says about their ID
+/// tokens.
 const WITHOUT_USERNAMES: [&str; 7] = [
     "accounts.google.com",
     "auth0.com",
@@ -89,19 +92,20 @@ impl IssuerUrl {
             || self.is_cognito()
     }
 
-    /// Whether it is a Kubernetes cluster's, by the usual names.
+    /// Returns whether the issuer is a Kubernetes cluster, judging by the usual host names.
     pub fn is_cluster(&self) -> bool {
         self.host.starts_with("kubernetes.default")
             || self.host.starts_with("oidc.eks.")
             || self.is_under(&["container.googleapis.com", "oic.prod-aks.azure.com"])
     }
 
-    /// A user pool lets people sign themselves up unless it is told not to.
+    /// Returns whether the issuer is a Cognito user pool, which lets people sign up by default.
     fn is_cognito(&self) -> bool {
         self.host.contains("cognito-idp.") && self.is_under(&["amazonaws.com"])
     }
 
-    /// Whether its access tokens can have a `preferred_username`, if that is known.
+    /// Returns whether the issuer's access tokens can have a `preferred_username`, if that is
+    /// known.
     pub fn sends_usernames(&self) -> Option<bool> {
         let is_keycloak = self.path.rsplit('/').nth(1) == Some("realms");
         if self.is_okta() || self.is_cognito() || self.is_under(&WITHOUT_USERNAMES) {
@@ -111,11 +115,13 @@ impl IssuerUrl {
         }
     }
 
-    /// By the path of an authorization server, which is the same on a custom domain.
+    /// Returns whether the issuer is an Okta authorization server. It goes by the path, which is
+    /// the same on a custom domain.
     pub fn is_okta(&self) -> bool {
         self.path == "oauth2/default" || self.path.starts_with("oauth2/aus")
     }
 
+    /// Returns whether the host is one of `domains`, or a subdomain of one.
     fn is_under(&self, domains: &[&str]) -> bool {
         let mut rests = domains
             .iter()

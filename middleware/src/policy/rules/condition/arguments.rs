@@ -1,4 +1,5 @@
-//! `args`: as much of a call's arguments as a condition reads, as CEL values.
+//! Converts a call's arguments to the CEL value `args`. It converts only the parts that a condition
+//! reads.
 
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -12,16 +13,17 @@ use super::Failure;
 use crate::mcp::json::{self, Key, elements};
 use crate::mcp::refusal::Refusal;
 
-/// A value takes far more memory here than in JSON, and a condition may loop over all of them.
+/// The most values that one condition may read. A CEL value takes far more memory than its JSON,
+/// and a condition may loop over all of them.
 const MOST_VALUES: usize = 10_000;
 const DEEPEST: usize = 32;
 
 /// The keys that a condition mentions.
 #[derive(Debug, Default)]
 pub(super) struct Wanted {
-    /// Those of `args` itself.
+    /// The keys that it reads from `args` itself.
     pub top: BTreeSet<String>,
-    /// Those of any other object.
+    /// The keys that it reads from any nested object.
     pub inner: BTreeSet<String>,
     /// Whether it also uses `args` as a whole, and so can reach any key.
     pub whole: bool,
@@ -32,6 +34,7 @@ impl Wanted {
         !self.whole && self.top.is_empty()
     }
 
+    /// Builds the CEL map of the arguments that the condition can reach.
     pub fn read<'a>(&self, arguments: &Arguments<'a>) -> Result<CelMap<'a>, Failure> {
         let twins =
             || ambiguous("two keys of the arguments differ only in case, so send each once".into());
@@ -61,29 +64,30 @@ impl<'a> Arguments<'a> {
         }
     }
 
-    /// Of more than a condition can read, only those that one asks for. `None` if keys differ only in case.
+    /// Returns the top-level members. Past [`MOST_VALUES`] of them, it keeps only those that some
+    /// condition mentions. It returns `None` if two keys differ only in case.
     fn members(&self) -> Option<&[(Key<'a>, &'a str)]> {
-        let matters = |(index, (key, _)): &(usize, (Key<'_>, &str))| {
-            *index <= MOST_VALUES || {
+        self.members.get_or_init(|| self.read_members()).as_deref()
+    }
+
+    fn read_members(&self) -> Option<Vec<(Key<'a>, &'a str)>> {
+        // The message's depth was bounded when it was parsed.
+        json::validate(self.text, usize::MAX, usize::MAX).ok()?;
+        let mut members = Vec::new();
+        for (index, (key, value)) in json::members(self.text).enumerate() {
+            if index > MOST_VALUES {
                 let folded = key.folded().to_ascii_lowercase();
-                folded == "__proto__" || self.mentioned.contains(&folded)
+                if folded != "__proto__" && !self.mentioned.contains(&folded) {
+                    continue;
+                }
             }
-        };
-        let walk = || {
-            // The message's depth was bounded when it was parsed.
-            json::validate(self.text, usize::MAX, usize::MAX).ok()?;
-            Some(
-                json::members(self.text)
-                    .enumerate()
-                    .filter(matters)
-                    .map(|(_, member)| member)
-                    .collect(),
-            )
-        };
-        self.members.get_or_init(walk).as_deref()
+            members.push((key, value));
+        }
+        Some(members)
     }
 }
 
+/// Converts JSON text to CEL values, and counts them against [`MOST_VALUES`].
 struct Reader<'w> {
     wanted: &'w Wanted,
     room: usize,
@@ -118,13 +122,12 @@ impl Reader<'_> {
     }
 
     fn value<'a>(&mut self, value: &'a str, depth: usize) -> Result<Box<dyn Val + 'a>, Failure> {
-        self.room = self
-            .room
-            .checked_sub(1)
-            .filter(|_| depth <= DEEPEST)
-            .ok_or(Failure::Failed(
+        if self.room == 0 || depth > DEEPEST {
+            return Err(Failure::Failed(
                 "the arguments that it reads have over 10,000 values or 32 levels",
-            ))?;
+            ));
+        }
+        self.room -= 1;
         Ok(match value.as_bytes().first() {
             Some(b'{') => Box::new(self.object(json::members(value), depth)?),
             Some(b'[') => {
@@ -157,8 +160,9 @@ fn number<'a>(text: &str) -> Option<Box<dyn Val + 'a>> {
     )))
 }
 
-/// A condition would find `owner` absent where a backend that ignores case finds it in `Owner`, or where
-/// JavaScript inherits it from `__proto__`.
+/// Refuses a key that a backend could take for one of the `mentioned` keys. A condition would find
+/// `owner` absent, while a backend that ignores case finds it in `Owner`, and JavaScript inherits
+/// it from `__proto__`.
 fn refuse_look_alike(key: Key<'_>, mentioned: &BTreeSet<String>) -> Result<(), Failure> {
     let folded = key.folded();
     if folded == "__proto__" {

@@ -1,4 +1,5 @@
-//! Parsing a condition, finding its mistakes before any call does, and noting what it reads.
+//! Compiles a condition. It reports mistakes before any call runs, notes what the condition reads,
+//! and rewrites comparisons that plain CEL would get wrong.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -20,7 +21,7 @@ const LONGEST: usize = 4096;
 const VARIABLES: [&str; 3] = ["args", "caller", "tool"];
 
 impl Condition {
-    /// The error names the line and column within `source`.
+    /// Compiles `source`. The error gives the line and column of the mistake.
     pub fn compile(source: &str) -> Result<Self, String> {
         if source.trim().is_empty() || source.len() > LONGEST {
             return Err(format!(
@@ -62,7 +63,11 @@ impl Condition {
             facts,
             ..
         } = compiler;
-        let literals = reads_names.then(|| Literals::new(&strings));
+        let literals = if reads_names {
+            Some(Literals::new(&strings))
+        } else {
+            None
+        };
         // A loop over an object's keys can compare them with any string that the condition holds.
         if loops {
             wanted.inner.extend(strings);
@@ -70,7 +75,11 @@ impl Condition {
         if wanted.whole {
             wanted.top.extend(wanted.inner.iter().cloned());
         }
-        let wanted = (!wanted.is_empty()).then_some(wanted);
+        let wanted = if wanted.is_empty() {
+            None
+        } else {
+            Some(wanted)
+        };
         Ok(Self {
             source: source.to_owned(),
             expression,
@@ -82,12 +91,15 @@ impl Condition {
     }
 }
 
+/// Walks a parsed condition, and collects what it reads.
 struct Compiler<'a> {
     source: &'a str,
     places: &'a SourceInfo,
     /// The variables of the macros around the current node.
     locals: Vec<String>,
+    /// Whether the condition has a macro that loops, such as `exists`.
     loops: bool,
+    /// Whether the condition reads the caller's names or groups as plain text.
     reads_names: bool,
     wanted: Wanted,
     strings: Vec<String>,
@@ -96,6 +108,7 @@ struct Compiler<'a> {
 }
 
 impl Compiler<'_> {
+    /// Checks `node` and everything below it, and rewrites it where needed.
     fn visit(&mut self, node: &mut IdedExpr) -> Result<(), String> {
         let id = node.id;
         spell_as_field(node);
@@ -106,7 +119,7 @@ impl Compiler<'_> {
             Expr::Ident(name) if name == "caller" => {
                 self.reads_names = true;
                 self.facts
-                    .extend(CALLER_FIELDS.into_iter().filter_map(fact_of))
+                    .extend(CALLER_FIELDS.into_iter().filter_map(fact_of));
             }
             Expr::Ident(name) if self.is_declared(name) => {}
             Expr::Ident(name) => {
@@ -123,10 +136,11 @@ impl Compiler<'_> {
                     strict::substitute(call);
                 }
             }
-            Expr::List(list) => list
-                .elements
-                .iter_mut()
-                .try_for_each(|item| self.visit(item))?,
+            Expr::List(list) => {
+                for item in &mut list.elements {
+                    self.visit(item)?;
+                }
+            }
             Expr::Map(map) => {
                 for entry in &mut map.entries {
                     if let EntryExpr::MapEntry(entry) = &mut entry.expr {
@@ -172,10 +186,12 @@ impl Compiler<'_> {
         Ok(())
     }
 
-    /// `object` is asked for its member `key`.
+    /// Notes that the condition reads the member `key` of `object`.
     fn visit_member(&mut self, id: u64, object: &mut IdedExpr, key: &str) -> Result<(), String> {
         match name_of(object) {
-            Some("args") => drop(self.wanted.top.insert(key.to_owned())),
+            Some("args") => {
+                self.wanted.top.insert(key.to_owned());
+            }
             Some("caller") if CALLER_FIELDS.contains(&key) => {
                 self.reads_names |= matches!(key, "user" | "id" | "groups");
                 self.facts.extend(fact_of(key));
@@ -197,8 +213,13 @@ impl Compiler<'_> {
         Ok(())
     }
 
+    /// Checks a call of a function or operator. Comparisons with the caller's names, groups or
+    /// scopes, and matches against a literal pattern, are rewritten to an `in` on a special
+    /// variable.
     fn visit_call(&mut self, id: u64, call: &mut CallExpr) -> Result<(), String> {
-        call.args.iter_mut().for_each(spell_as_field);
+        for argument in &mut call.args {
+            spell_as_field(argument);
+        }
         self.facts
             .extend(call.args.iter().filter_map(field_of).filter_map(fact_of));
         let test = |name: &str| IdedExpr {
@@ -210,7 +231,7 @@ impl Compiler<'_> {
             call.target.as_deref_mut(),
             call.args.as_mut_slice(),
         ) {
-            // As `in`, which unlike `==` can fail.
+            // `caller.user == x` becomes `[x] in @user`, because `in` can fail and `==` cannot.
             (operator @ (EQUALS | NOT_EQUALS), None, [user, other] | [other, user])
                 if name_test(user).is_some() =>
             {
@@ -295,22 +316,25 @@ impl Compiler<'_> {
                         format!("there is no function `{function}` to call like this"),
                     ));
                 }
-                target
-                    .filter(|_| !is_qualified)
-                    .into_iter()
-                    .chain(args)
-                    .try_for_each(|part| self.visit(part))?;
+                if !is_qualified && let Some(target) = target {
+                    self.visit(target)?;
+                }
+                for argument in args {
+                    self.visit(argument)?;
+                }
             }
         }
         Ok(())
     }
 
+    /// Returns whether `name` is a variable, a loop variable or a type.
     fn is_declared(&self, name: &str) -> bool {
         VARIABLES.contains(&name)
             || self.locals.iter().any(|local| local == name)
             || ENV.types().find_type(name).is_some()
     }
 
+    /// Formats an error at the position of the node `id`.
     fn mistake(&self, id: u64, cause: impl Display) -> String {
         let start = self
             .places
@@ -332,14 +356,16 @@ fn mistake(line: impl Display, column: impl Display, cause: impl Display) -> Str
     format!("the condition has a mistake at its line {line}, column {column}: {cause}")
 }
 
-/// The interpreter has no list of its functions, but tells an unknown one from a wrong call of a known one.
+/// Returns whether the interpreter has `function`. It offers no list, so this calls the function
+/// without arguments and looks at the kind of error.
 fn exists(function: &str, is_method: bool) -> bool {
-    let target = is_method.then(|| {
-        Box::new(IdedExpr {
+    let mut target = None;
+    if is_method {
+        target = Some(Box::new(IdedExpr {
             id: 0,
             expr: Expr::Literal(LiteralValue::Null),
-        })
-    });
+        }));
+    }
     let call = Expr::Call(CallExpr {
         func_name: function.to_owned(),
         target,
@@ -390,7 +416,7 @@ fn string_of(node: &IdedExpr) -> Option<&str> {
     }
 }
 
-/// The test that stands in for `node`, if that is one of the caller's two names.
+/// Returns the special variable that replaces `node`, if that is `caller.user` or `caller.id`.
 fn name_test(node: &IdedExpr) -> Option<&'static str> {
     match field_of(node)? {
         "user" => Some(USER),

@@ -1,4 +1,4 @@
-//! A rule's `when`: CEL over `args`, `caller` and `tool`.
+//! Evaluates a rule's `when`, which is a CEL expression over `args`, `caller` and `tool`.
 
 mod arguments;
 mod compile;
@@ -21,7 +21,8 @@ use crate::identity::Identity;
 use crate::identity::unknown::ClaimKind;
 use crate::mcp::refusal::Refusal;
 
-/// The functions and macros, which take far longer to declare than a condition takes to run.
+/// The CEL functions and macros. They are declared once, because that takes far longer than
+/// evaluating a condition.
 static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib();
     // These fail only on a name that is declared already, and the standard library has none of these.
@@ -31,16 +32,17 @@ static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     Arc::new(env)
 });
 
+/// A compiled condition.
 #[derive(Debug)]
 pub(super) struct Condition {
     source: String,
     expression: IdedExpr,
-    /// `None` if it does not read `args`.
+    /// The argument keys that the condition reads, or `None` if it does not read `args`.
     wanted: Option<Wanted>,
     patterns: Vec<Pattern>,
-    /// `None` if it reads no name of the caller's as plain text.
+    /// The condition's string literals, if it reads the caller's names or groups as plain text.
     literals: Option<Literals>,
-    /// What it reads of the caller that could be unknown.
+    /// The facts about the caller that the condition reads, and that could be unknown.
     pub facts: Vec<ClaimKind>,
 }
 
@@ -57,7 +59,8 @@ impl Condition {
         self.wanted.is_some()
     }
 
-    /// Whether it may read `name`, which is `args`, a key of that, or a field of `caller`.
+    /// Returns whether the condition may read `name`, which is `args`, `args.<key>` or
+    /// `caller.<field>`.
     pub fn may_read(&self, name: &str) -> bool {
         match (name.split_once('.'), &self.wanted) {
             (Some(("caller", field)), _) => self.source.contains(field),
@@ -68,7 +71,7 @@ impl Condition {
         }
     }
 
-    /// The top-level keys of `args` that it reads.
+    /// Returns the top-level keys of `args` that the condition reads.
     pub fn mentions(&self) -> impl Iterator<Item = &String> {
         self.wanted.iter().flat_map(|wanted| &wanted.top)
     }
@@ -82,24 +85,29 @@ impl Condition {
         self.evaluate(caller, None, tool, arguments)
     }
 
-    /// Whether it holds under any name that the caller has had, in any case, which is enough for a denial.
+    /// Returns whether the condition holds under any name that the caller has had, in any case.
+    /// That is enough for a denial.
     pub fn may_hold(
         &self,
         caller: &Identity,
         tool: &str,
         arguments: &Arguments<'_>,
     ) -> Result<bool, Failure> {
-        let mut holds = self.holds(caller, tool, arguments)?;
-        for spelling in self
-            .literals
-            .iter()
-            .flat_map(|literals| literals.spellings(caller))
-        {
-            holds = holds || self.evaluate(caller, Some(&spelling), tool, arguments)?;
+        if self.holds(caller, tool, arguments)? {
+            return Ok(true);
         }
-        Ok(holds)
+        let Some(literals) = &self.literals else {
+            return Ok(false);
+        };
+        for spelling in literals.spellings(caller) {
+            if self.evaluate(caller, Some(&spelling), tool, arguments)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
+    /// Runs the interpreter. `spelling` replaces the caller's own names.
     fn evaluate(
         &self,
         caller: &Identity,
@@ -137,7 +145,8 @@ impl Condition {
     }
 }
 
-/// The interpreter's own messages quote values.
+/// Describes an evaluation error in fixed words. The interpreter's own messages quote the caller's
+/// values, which must stay out of logs.
 fn cause(error: &ExecutionError) -> &'static str {
     match error {
         ExecutionError::NoSuchKey(_) => {

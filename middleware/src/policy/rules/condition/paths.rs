@@ -1,6 +1,8 @@
-//! Comparisons of text that fail on a path which a backend would resolve to another.
+//! String comparisons for conditions, which fail on a path that a backend would resolve to a
+//! different one.
 //!
-//! To plain CEL, `/share/eng/../sales` starts with `/share/eng/` and not with `/share/sales`.
+//! In plain CEL, `/share/eng/../sales` starts with `/share/eng/` and not with `/share/sales`. Here
+//! both tests fail to evaluate, so an allow rule does not apply and a deny rule does.
 
 use cel::common::types::{CelBool, CelString, DYN_TYPE};
 use cel::common::value::{CowVal, Val};
@@ -10,15 +12,17 @@ use regex::Regex;
 
 use super::strict::{Answer, wrong_type};
 
-/// Each function over text, and the name of its strict form, which no source text can spell.
+/// Each CEL string function, with the name of the strict version that replaces it.
 pub(super) const STRICT: [(&str, &str); 3] = [
     ("startsWith", "@startsWith"),
     ("endsWith", "@endsWith"),
     ("contains", "@contains"),
 ];
+/// The function name in the error for an ambiguous path.
 pub(super) const FUNCTION: &str = "@path";
 const SEPARATORS: [char; 2] = ['/', '\\'];
 
+/// Adds the strict string functions and `isWithin` to `env`.
 pub(super) fn declare(env: &mut Env) -> Result<(), DeclarationError> {
     let [(_, starts), (_, ends), (_, contains)] = STRICT;
     env.add_overload(starts, starts, vec![DYN_TYPE, DYN_TYPE], |pair| {
@@ -39,8 +43,8 @@ pub(super) fn declare(env: &mut Env) -> Result<(), DeclarationError> {
     )
 }
 
-/// What `test` says of `text`, unless that is a path of which a server could open another spelling, with another
-/// answer. `other` is what it is compared with.
+/// Returns `test(text)`, unless `text` is a path that a server could resolve to one with a
+/// different answer. `other` is the string that the test compares it with.
 fn compare(text: &str, other: &str, test: impl Fn(&str) -> bool) -> Result<bool, ExecutionError> {
     let is_unclear = if other.contains('/') {
         is_roundabout(text)
@@ -67,7 +71,7 @@ fn compare(text: &str, other: &str, test: impl Fn(&str) -> bool) -> Result<bool,
     }
 }
 
-/// For two texts that differ. Fails if a server could take them for one path.
+/// Fails if a server could take two different strings for the same path.
 pub(super) fn check_distinct(one: &str, other: &str) -> Result<(), ExecutionError> {
     for (text, other) in [(one, other), (other, one)] {
         compare(text, other, |text| other.contains('/') && text == other)?;
@@ -78,6 +82,8 @@ pub(super) fn check_distinct(one: &str, other: &str) -> Result<(), ExecutionErro
     Ok(())
 }
 
+/// Implements `matches`. It fails if the pattern is anchored at an absolute folder and `text` is a
+/// relative path, which might lie in that folder.
 pub(super) fn matches(text: &str, regex: &Regex) -> Result<bool, ExecutionError> {
     let holds = compare(text, regex.as_str(), |text| regex.is_match(text))?;
     let folder = regex.as_str().strip_prefix('^').unwrap_or_default();
@@ -88,6 +94,8 @@ pub(super) fn matches(text: &str, regex: &Regex) -> Result<bool, ExecutionError>
     }
 }
 
+/// Implements `startsWith`. It fails if `text` has a `..` that could leave or enter the prefix, or
+/// is relative while the prefix is an absolute folder.
 fn starts_with(text: &str, prefix: &str) -> Result<bool, ExecutionError> {
     if text.starts_with(prefix) {
         let rest = &text[prefix.rfind(SEPARATORS).unwrap_or(0)..];
@@ -103,6 +111,8 @@ fn starts_with(text: &str, prefix: &str) -> Result<bool, ExecutionError> {
     compare(text, prefix, |text| text.starts_with(prefix))
 }
 
+/// Implements `endsWith`. It fails if `text` is a relative path that a server could complete to one
+/// with that end.
 fn ends_with(text: &str, end: &str) -> Result<bool, ExecutionError> {
     let holds = compare(text, end, |text| text.ends_with(end))?;
     if !holds && is_tail_of(text, end) {
@@ -121,18 +131,21 @@ fn contains_text(text: &str, part: &str) -> Result<bool, ExecutionError> {
     }
 }
 
+/// Returns whether `prefix` is an absolute path that includes a whole folder name, such as
+/// `/share/`.
 fn is_folder(prefix: &str) -> bool {
     prefix
         .strip_prefix('/')
         .is_some_and(|rest| rest.contains('/'))
 }
 
-/// A server takes such a path from a folder of its own, which may be any.
+/// Returns whether `text` is a relative path. A server resolves that from a folder of its own,
+/// which could be any.
 fn is_relative(text: &str) -> bool {
     !text.is_empty() && !text.starts_with('/') && without_scheme(text) == text
 }
 
-/// Whether the relative `text` names `path` from one of its folders.
+/// Returns whether the relative path `text` leads to `path` from one of the folders above `path`.
 fn is_tail_of(text: &str, path: &str) -> bool {
     let steps = text
         .strip_prefix("~/")
@@ -155,7 +168,8 @@ fn without_scheme(text: &str) -> &str {
         .map_or(text, |(_, rest)| rest)
 }
 
-/// Whether `path` is `folder` or lies below it. `..` is not resolved, since a link would lead it elsewhere.
+/// Implements `isWithin`: whether `path` is `folder` or lies below it. A `..` fails and is not
+/// resolved, because a symbolic link could lead it elsewhere.
 fn is_within(path: &str, folder: &str) -> Result<bool, ExecutionError> {
     fn steps(path: &str) -> impl Iterator<Item = &str> {
         path.split(SEPARATORS)
@@ -183,14 +197,15 @@ fn is_within(path: &str, folder: &str) -> Result<bool, ExecutionError> {
     }
 }
 
-/// Whether a path has a step that leads up, in any spelling. Windows drops the spaces and dots after a name.
+/// Returns whether a path has a `..` segment, in any encoding. Windows drops trailing spaces and
+/// dots, so `.. ` counts too.
 fn climbs(path: &str) -> bool {
     let is_up =
         |step: &str| step.starts_with("..") && step.bytes().all(|byte| matches!(byte, b'.' | b' '));
     decoded(path).split(SEPARATORS).any(is_up)
 }
 
-/// Whether a path has a step that leads up or nowhere.
+/// Returns whether a path has a `..`, `.` or empty segment.
 fn is_roundabout(path: &str) -> bool {
     let path = decoded(path);
     let path = without_scheme(&path);
@@ -199,13 +214,14 @@ fn is_roundabout(path: &str) -> bool {
         || (path.contains(SEPARATORS) && path.split(SEPARATORS).any(|step| step == "."))
 }
 
-/// Twice, as a framework and then its handler may.
+/// Percent-decodes `text` twice, as a framework and then its handler may.
 fn decoded(text: &str) -> String {
     percent_decode_str(&percent_decode_str(text).decode_utf8_lossy())
         .decode_utf8_lossy()
         .into_owned()
 }
 
+/// Applies `test` to two CEL values, which must both be strings.
 fn on_texts<'b, 'v>(
     pair: &[CowVal<'b, 'v>],
     test: fn(&str, &str) -> Result<bool, ExecutionError>,
@@ -223,6 +239,7 @@ pub(super) fn text(value: &dyn Val) -> Option<&str> {
     value.downcast_ref::<CelString>().map(CelString::inner)
 }
 
+/// Returns the error for an ambiguous path.
 fn unclear() -> ExecutionError {
     ExecutionError::function_error(FUNCTION, "")
 }

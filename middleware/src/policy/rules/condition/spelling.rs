@@ -1,4 +1,5 @@
-//! The other ways in which a deny rule's condition could mean its caller: by an earlier name, or in another case.
+//! Finds other spellings of a caller's names that a deny rule's condition could mean: an earlier
+//! name, or another case.
 
 use regex::{NoExpand, Regex, RegexBuilder};
 
@@ -11,7 +12,7 @@ pub(super) struct CallerAlias {
     pub groups: Vec<String>,
 }
 
-/// The strings of a condition, each with the pattern that finds it in any case.
+/// The string literals of a condition, each with a pattern that finds it in any case.
 #[derive(Debug, Default)]
 pub(super) struct Literals(Vec<(Regex, String)>);
 
@@ -31,7 +32,8 @@ impl Literals {
         )
     }
 
-    /// Each name that `caller` has had, in the condition's own case. None, if that changes nothing.
+    /// Returns each name that `caller` has had, respelled in the case that the condition uses. The
+    /// present name is left out if respelling does not change it.
     pub fn spellings(&self, caller: &Identity) -> Vec<CallerAlias> {
         let groups: Vec<String> = caller
             .groups()
@@ -43,18 +45,23 @@ impl Literals {
             id: self.respell(id),
             groups: groups.clone(),
         };
-        let own = Some(spelling(caller.name(), caller.user_id())).filter(|own| {
-            own.user != caller.name() || own.id != caller.user_id() || groups != caller.groups()
-        });
-        own.into_iter()
-            .chain(caller.aliases().iter().map(|alias| spelling(alias, alias)))
-            .collect()
+        let mut spellings = Vec::new();
+        let own = spelling(caller.name(), caller.user_id());
+        if own.user != caller.name() || own.id != caller.user_id() || groups != caller.groups() {
+            spellings.push(own);
+        }
+        for alias in caller.aliases() {
+            spellings.push(spelling(alias, alias));
+        }
+        spellings
     }
 
+    /// Replaces each part of `name` that matches a literal in any case with that literal.
     fn respell(&self, name: &str) -> String {
-        let respell = |name: String, (pattern, literal): &(Regex, String)| {
-            pattern.replace_all(&name, NoExpand(literal)).into_owned()
-        };
-        self.0.iter().fold(name.to_owned(), respell)
+        let mut name = name.to_owned();
+        for (pattern, literal) in &self.0 {
+            name = pattern.replace_all(&name, NoExpand(literal)).into_owned();
+        }
+        name
     }
 }

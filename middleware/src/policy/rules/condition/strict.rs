@@ -11,7 +11,8 @@ use cel::{DeclarationError, Env, ExecutionError, IdedExpr};
 
 use super::paths;
 
-/// No source text can spell these names.
+/// This and the next three name the strict operators. CEL source cannot contain `@`, so they clash
+/// with nothing.
 const SAME: &str = "@same";
 const DIFFERENT: &str = "@different";
 const AMONG: &str = "@among";
@@ -32,7 +33,7 @@ pub(super) fn declare(env: &mut Env) -> Result<(), DeclarationError> {
     env.add_overload(COLLECTION, COLLECTION, vec![DYN_TYPE], collection)
 }
 
-/// Puts the strict form of `call` in its place, if it has one.
+/// Replaces `call` with its strict version, if it has one.
 pub(super) fn substitute(call: &mut CallExpr) {
     if let Some((_, strict)) = paths::STRICT
         .iter()
@@ -62,7 +63,8 @@ pub(super) fn substitute(call: &mut CallExpr) {
     }
 }
 
-/// Like `==` on each item, joined by `||`.
+/// Returns whether `value` equals one of `items`. If none does and a comparison failed, it fails
+/// too, as CEL's `||` would.
 pub(super) fn any_equals(value: &dyn Val, items: &dyn Val) -> Result<bool, ExecutionError> {
     let mut items = items.as_iterable().ok_or_else(wrong_type)?.iter();
     let mut outcome = Ok(false);
@@ -90,6 +92,8 @@ fn binary<'b, 'v>(
     test(one.as_ref(), other.as_ref()).map(|holds| CowVal::owned(CelBool::from(holds)))
 }
 
+/// Implements a strict `==`. It fails for unequal values that a backend could convert or resolve to
+/// the same one.
 fn equals(one: &dyn Val, other: &dyn Val) -> Result<bool, ExecutionError> {
     if one.equals(other) {
         Ok(true)
@@ -102,6 +106,7 @@ fn equals(one: &dyn Val, other: &dyn Val) -> Result<bool, ExecutionError> {
     }
 }
 
+/// Implements a strict `in`, which fails where a strict `==` with an item would.
 fn is_in(value: &dyn Val, container: &dyn Val) -> Result<bool, ExecutionError> {
     let found = container
         .as_container()
@@ -118,7 +123,8 @@ fn is_in(value: &dyn Val, container: &dyn Val) -> Result<bool, ExecutionError> {
     }
 }
 
-/// `text.?key` is empty in CEL, though the text may be the JSON of an object that has the key.
+/// Passes its one argument through, and fails unless that is a list, a map or null. In plain CEL,
+/// `text.?key` is empty, though a backend may parse the text as JSON and find the key.
 fn collection<'b, 'v>(mut only: Vec<CowVal<'b, 'v>>) -> Answer<'b, 'v> {
     let can_be_asked =
         |value: &dyn Val| matches!(kind(value), Kind::List | Kind::Map | Kind::NullType);
@@ -161,13 +167,14 @@ fn are_comparable(one: &dyn Val, other: &dyn Val) -> bool {
     }
 }
 
-/// What an optional holds, or any other value itself.
+/// Unwraps a CEL optional. Any other value is returned as it is.
 fn present<'b, 'v>(value: &'b (dyn Val + 'v)) -> Option<&'b (dyn Val + 'v)> {
     value
         .downcast_ref::<CelOptional>()
         .map_or(Some(value), CelOptional::option)
 }
 
+/// Returns the type of `value` for comparing, in which all numbers are one type.
 fn kind(value: &dyn Val) -> Kind {
     match value.get_type().kind() {
         Kind::Int | Kind::UInt => Kind::Double,

@@ -1,4 +1,5 @@
-//! The values of a condition's names. They borrow from the request, and are made only when they are read.
+//! Supplies the values of `args`, `caller` and `tool` to the CEL interpreter. They borrow from the
+//! request, and are built only when a condition reads them.
 
 use std::collections::HashMap;
 
@@ -20,7 +21,8 @@ pub(super) const CALLER_FIELDS: [&str; 10] = [
     "user", "id", "subject", "issuer", "source", "groups", "scopes", "client", "agent", "plane",
 ];
 
-/// The names under which compiling puts a [`Comparison`]. No source text can spell them.
+/// This and the next three are the variable names that the compiler substitutes for a
+/// [`Comparison`]. CEL source cannot contain `@`, so they clash with nothing.
 pub(super) const USER: &str = "@user";
 pub(super) const ID: &str = "@id";
 pub(super) const GROUPS: &str = "@groups";
@@ -32,7 +34,7 @@ pub(super) struct Pattern(pub String, pub Regex);
 
 pub(super) struct Variables<'a> {
     pub caller: &'a Identity,
-    /// In place of the caller's own names.
+    /// Names to use in place of the caller's own.
     pub spelling: Option<&'a CallerAlias>,
     pub tool: CelString<'a>,
     pub args: Option<CelMap<'a>>,
@@ -65,6 +67,7 @@ impl VariableResolver for Variables<'_> {
     }
 }
 
+/// Returns the fact that a `field` of `caller` depends on, if that fact can be unknown.
 pub(super) fn fact_of(field: &str) -> Option<ClaimKind> {
     match field {
         "user" | "id" | "agent" => Some(ClaimKind::Login),
@@ -80,7 +83,7 @@ fn is_unknown(caller: &Identity, fact: ClaimKind) -> bool {
     caller.principal().unknown(fact).is_some()
 }
 
-/// What is unknown has no value, so that reading it fails.
+/// Returns the field `name` of `caller`. An unknown fact has no value, so that reading it fails.
 fn field<'a>(
     caller: &'a Identity,
     spelling: Option<&'a CallerAlias>,
@@ -110,7 +113,8 @@ fn field<'a>(
     })
 }
 
-/// Without its empty fields, so that `has(caller.client)` tells something.
+/// Returns `caller` as a map. Empty fields are left out, so that `has(caller.client)` is
+/// meaningful.
 fn whole<'a>(caller: &'a Identity, spelling: Option<&'a CallerAlias>) -> CelMap<'a> {
     let fields = CALLER_FIELDS
         .into_iter()
@@ -122,18 +126,22 @@ fn whole<'a>(caller: &'a Identity, spelling: Option<&'a CallerAlias>) -> CelMap<
         .into()
 }
 
-/// A comparison that plain values would get wrong or make slow. It stands right of `in`, and fails
-/// where the answer cannot be told: a condition may negate it, so neither yes nor no would be safe.
+/// The right side of an `in` that the compiler wrote, for a comparison that plain values would get
+/// wrong or make slow.
+///
+/// It fails where the answer is not certain. A condition may negate it, so neither true nor false
+/// would be safe.
 #[derive(Clone, Copy, Debug)]
 enum Comparison<'a> {
-    /// Equals the caller's name as its provider compares names, and "contains" a list that holds one.
+    /// Matches a list that holds the caller's name, compared as their provider compares names.
     User(&'a Identity),
-    /// The same for the id that the backend gets, to the letter.
+    /// Matches a list that holds exactly the user id that the backend gets.
     Id(&'a Identity),
+    /// Contains the caller's groups.
     Groups(&'a Identity),
-    /// Contains implied scopes too.
+    /// Contains the token's scopes, and those that they imply.
     Scopes(&'a Identity),
-    /// Contains the strings that match.
+    /// Contains the strings that the regular expression matches.
     Matches(&'a Regex),
 }
 
