@@ -69,7 +69,7 @@ fn every_way_of_importing_upward_is_noticed() {
 }
 
 /// Tests may import anything.
-fn sources(folder: &Path) -> Vec<PathBuf> {
+pub fn sources(folder: &Path) -> Vec<PathBuf> {
     let paths = std::fs::read_dir(folder)
         .unwrap()
         .map(|entry| entry.unwrap().path());

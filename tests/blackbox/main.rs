@@ -11,6 +11,7 @@ mod local;
 mod operate;
 mod operators;
 mod pins;
+mod promises;
 mod providers;
 mod seats;
 mod sign_in;

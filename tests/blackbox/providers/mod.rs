@@ -14,7 +14,7 @@ mod one_user;
 mod outages;
 mod recipes;
 mod sending;
-mod stand_in;
+pub mod stand_in;
 
 use crate::support::{Folder, Gateway, Upstream, tool_call};
 

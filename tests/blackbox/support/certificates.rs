@@ -53,7 +53,8 @@ impl Certificate {
             .unwrap()
     }
 
-    pub async fn serve(&self, app: axum::Router) -> Served {
+    /// The server's side of TLS, with this certificate.
+    pub fn acceptor(&self) -> tokio_rustls::TlsAcceptor {
         let key = PrivateKeyDer::try_from(self.0.signing_key.serialize_der()).unwrap();
         let config = rustls::ServerConfig::builder_with_provider(
             rustls::crypto::aws_lc_rs::default_provider().into(),
@@ -62,11 +63,15 @@ impl Certificate {
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_no_client_auth();
-        let tls = tokio_rustls::TlsAcceptor::from(Arc::new(
+        tokio_rustls::TlsAcceptor::from(Arc::new(
             config
                 .with_single_cert(vec![self.0.cert.der().clone()], key)
                 .unwrap(),
-        ));
+        ))
+    }
+
+    pub async fn serve(&self, app: axum::Router) -> Served {
+        let tls = self.acceptor();
         super::serve_with("https", move |stream| {
             let tls = tls.clone();
             let app = TowerToHyperService::new(app.clone());
