@@ -178,8 +178,8 @@ def test_stdio_guards_a_real_server(mode, tmp_path):
         assert json.loads(agent.text("whoami")) == {"user": "octo", "source": "gh-cli", "calls": 1}
 
 
-def test_stdio_starts_a_real_server_when_gh_hangs(tmp_path):
-    env = on_path(tmp_path, "gh", "exec sleep 3600")
+def test_stdio_starts_a_real_server_when_gh_is_signed_out(tmp_path):
+    env = on_path(tmp_path, "gh", "exit 4")
     argv = ["stdio", "--", python_sdk.python(), STDIO_SERVER]
     with Agent(tmp_path, "legacy", *argv, env=env) as agent:
         assert json.loads(agent.text("whoami"))["source"] == "unresolved"

@@ -74,23 +74,34 @@ async fn gh_names_the_caller_and_takes_none_of_the_input() {
 }
 
 #[tokio::test]
-async fn a_gh_that_fails_hangs_or_babbles_leaves_the_caller_unresolved() {
-    for script in [
-        r#"echo '{"login":"octo"}'; echo noise >&2; exit 1"#,
-        "exec /bin/sleep 600",
-        "while :; do echo y; done",
-    ] {
-        let folder = with_gh(script);
+async fn with_no_gh_or_one_that_is_signed_out_the_caller_is_unresolved() {
+    for folder in [Folder::new(), with_gh("echo noise >&2; exit 4")] {
         let mut command = stdio(&folder, &[], SHOW);
-        let done = output(
-            command
-                .env("NEO_AGENT_IDENTITY", " ")
-                .env("SEATGATE_IDENTITY_SOURCE", "forged"),
-            "",
-        )
-        .await;
+        command
+            .env("NEO_AGENT_IDENTITY", " ")
+            .env("SEATGATE_IDENTITY_SOURCE", "forged");
+        let done = output(&mut command, "").await;
         assert_eq!(done.stdout, "unset unresolved\n");
         assert!(!done.stderr.contains("noise"));
+    }
+}
+
+#[tokio::test]
+async fn a_gh_that_fails_hangs_or_babbles_does_not_start_the_server_in_single_tenant_mode() {
+    for script in [
+        r#"echo '{"login":"octo"}'; exit 1"#,
+        "exec /bin/sleep 600",
+        "while :; do echo y; done",
+        "echo '{}'",
+    ] {
+        let folder = with_gh(script);
+        let done = output(&mut stdio(&folder, &[], SHOW), "").await;
+        assert_eq!(
+            (done.status, done.stdout.as_str()),
+            (Some(2), ""),
+            "{script}"
+        );
+        assert!(done.stderr.contains("set NEO_AGENT_IDENTITY"), "{done:?}");
     }
 }
 

@@ -35,12 +35,15 @@ pub struct Caller {
 }
 
 impl Caller {
-    /// Takes [`IDENTITY_VARIABLE`], trimmed and less one leading `@`; else the login that `gh api user`
-    /// prints within 1.5 s; else nobody. It needs a Tokio runtime with I/O and time enabled.
+    /// Finds out who the caller is. It needs a Tokio runtime with I/O and time enabled.
+    ///
+    /// The caller is [`IDENTITY_VARIABLE`], trimmed and without one leading `@`. If that is blank, it
+    /// is the login that `gh api user` prints. If `gh` is signed out or not installed, it is nobody.
     ///
     /// # Errors
     ///
-    /// If the variable is not one line of UTF-8. Moving on would run as someone else, or unfiltered.
+    /// Fails if the variable is not one line of UTF-8, or if `gh` fails or takes over 5 seconds.
+    /// Going on without a name would show the caller everyone's data, and everyone the caller's.
     pub async fn resolve() -> Result<Self, ConfigError> {
         if let Some(name) = named_by(&std::env::var_os(IDENTITY_VARIABLE).unwrap_or_default())? {
             return Ok(Self {
@@ -49,7 +52,12 @@ impl Caller {
                 source: "env-var",
             });
         }
-        Ok(match gh::user().await {
+        let user = gh::user().await.map_err(|error| {
+            let fix = format!("set {IDENTITY_VARIABLE} to your login, or repair `gh auth status`");
+            let message = format!("cannot tell who you are, because `gh api user` {error}: {fix}");
+            ConfigError::new(IDENTITY_VARIABLE, message)
+        })?;
+        Ok(match user {
             Some(user) => Self {
                 user_id: Some(user.login),
                 display_name: user.name,
@@ -63,22 +71,23 @@ impl Caller {
         })
     }
 
-    /// The bare login to file data under. `None` is single-tenant mode.
+    /// Returns the login to file data under, or `None` in single-tenant mode.
     pub fn user_id(&self) -> Option<&str> {
         self.user_id.as_deref()
     }
 
-    /// A name to show to people: the GitHub account's, else the login.
+    /// Returns a name to show to people: the GitHub account's name, or else the login.
     pub fn display_name(&self) -> Option<&str> {
         self.display_name.as_deref().or(self.user_id())
     }
 
-    /// Which step answered: `env-var`, `gh-cli` or `unresolved`.
+    /// Returns how the caller was found: `env-var`, `gh-cli` or `unresolved`.
     pub fn source(&self) -> &'static str {
         self.source
     }
 }
 
+/// Returns the login in the identity variable's `value`, or `None` if it is blank.
 fn named_by(value: &OsStr) -> Result<Option<&str>, ConfigError> {
     let text = value
         .to_str()
