@@ -1,4 +1,5 @@
-//! The bearer token of a request, and what its shape says about where it may be sent.
+//! Reads a request's bearer token, and classifies it by its shape, so that it is sent only to the
+//! provider that issued it.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -21,7 +22,8 @@ use crate::mcp::refusal::Refusal;
 
 const LONGEST: usize = 48 * 1024;
 
-/// Those after the first are not users' tokens. They are listed so that they reach no other provider.
+/// The prefixes of GitLab's tokens. Only the first is for users' tokens. The others are listed so
+/// that such tokens reach no other provider.
 const GITLAB: [&str; 13] = [
     "glpat-", "gloas-", "gldt-", "glrt-", "glrtr-", "glcbt-", "glptt-", "glft-", "glimt-",
     "glagent-", "glsoat-", "glffct-", "glwt-",
@@ -38,6 +40,7 @@ pub struct Token {
     scheduler: Option<Scheduler>,
 }
 
+/// The kind of token that a text looks like, before anything is verified.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Shape {
     /// Begins with `sgs_`.
@@ -60,12 +63,12 @@ pub(crate) enum Shape {
 }
 
 impl Token {
-    /// The secret itself. Keep it out of logs, errors and cache keys.
+    /// Returns the secret text of the token. Keep it out of logs, errors and cache keys.
     pub fn expose(&self) -> &str {
         self.text.expose_secret()
     }
 
-    /// The SHA-256 of the text, to look the token up by.
+    /// Returns the SHA-256 of the token, to use as a cache or lookup key.
     pub fn digest(&self) -> &[u8; 32] {
         &self.digest
     }
@@ -97,12 +100,14 @@ impl Token {
         }
     }
 
-    /// Whose share the token's check counts against.
+    /// Returns the key of the sender's address, whose share the token's verification counts
+    /// against.
     pub(crate) fn sender(&self) -> Holder {
         Holder::of_address(self.address)
     }
 
-    /// The token in `Authorization` or one of `others`. If several hold one, it must be the same.
+    /// Finds the token in `Authorization` or in one of the `others` headers. If several headers
+    /// hold a token, it must be the same one.
     pub(crate) fn text_in<'a>(
         headers: &'a HeaderMap,
         others: &[HeaderName],
@@ -131,8 +136,8 @@ impl Token {
         found.ok_or(Refusal::MissingToken)
     }
 
-    /// Whether parsing `text` from `address` would give this again. The time that it takes tells only the length,
-    /// since a proxy's connection carries several callers' tokens.
+    /// Returns whether this token is `text`, sent from `address`. It compares in constant time,
+    /// because a proxy's connection carries several callers' tokens.
     pub(crate) fn is(&self, text: &[u8], address: Option<IpAddr>) -> bool {
         self.address == address && are_equal(self.expose().as_bytes(), text)
     }
@@ -152,25 +157,31 @@ impl Token {
             .map_err(|_| Refusal::MalformedToken)
     }
 
-    /// Worked out on first use, so that a cached token is never decoded.
+    /// Returns the token's shape. It is computed on first use, so that a cached token is never
+    /// decoded.
     pub(crate) fn shape(&self) -> &Shape {
         self.shape.get_or_init(|| Shape::of(self.expose()))
     }
 
-    /// Whether it cannot be told whose it is. Only such a token may go to the source of opaque tokens.
+    /// Returns whether the shape says nothing about the token's issuer. Only such a token may go to
+    /// the source of opaque tokens.
     pub(crate) fn is_opaque(&self) -> bool {
         matches!(self.shape(), Shape::Bare | Shape::Unknown)
     }
 }
 
-/// What follows `Bearer`, if `value` begins with that word.
+/// Returns what follows `Bearer`, if `value` begins with that word.
 fn after_scheme(value: &[u8]) -> Option<&[u8]> {
     let (scheme, rest) = unquoted(value).unwrap_or(value).split_at_checked(6)?;
-    let rest = [&b" "[..], b": ", b"%20"]
+    if !scheme.eq_ignore_ascii_case(b"bearer") {
+        return None;
+    }
+    if rest.is_empty() {
+        return Some(rest);
+    }
+    [&b" "[..], b": ", b"%20"]
         .iter()
         .find_map(|gap| rest.strip_prefix(*gap))
-        .or(rest.is_empty().then_some(rest));
-    rest.filter(|_| scheme.eq_ignore_ascii_case(b"bearer"))
 }
 
 fn unquoted(text: &[u8]) -> Option<&[u8]> {
@@ -180,7 +191,8 @@ fn unquoted(text: &[u8]) -> Option<&[u8]> {
     }
 }
 
-/// Without the quotes of a `.env` file, and the `Bearer` that people paste into a field which adds its own.
+/// Strips the quotes of a `.env` file, and the extra `Bearer` that people paste into a field which
+/// adds its own.
 fn unwrapped(mut text: &[u8]) -> &[u8] {
     while let Some(inner) = unquoted(text.trim_ascii()).or_else(|| after_scheme(text.trim_ascii()))
     {
@@ -217,7 +229,8 @@ impl Shape {
         }
     }
 
-    /// Whatever secret it holds may be anyone's, so no provider gets it.
+    /// Returns whether `text` is a placeholder, or a token with a label or quote attached. The
+    /// secret inside could be any provider's, so no provider gets it.
     fn is_mistyped(text: &str) -> bool {
         let known = || {
             ["sgs_", "sga_", "sgr_", "eyJ"]
@@ -246,7 +259,8 @@ impl Shape {
             || text.contains(['"', '\'', '`', '<', '>', '{', '}'])
     }
 
-    /// Some GitLab tokens have two dots too, so the header has to decode.
+    /// Recognizes a JWT by its decodable header. Counting dots is not enough, because some GitLab
+    /// tokens have two as well.
     fn of_jwt(text: &str) -> Option<Self> {
         #[derive(Deserialize)]
         struct Claims {

@@ -1,4 +1,5 @@
-//! The endpoints, which strangers can reach. They hold nothing for one, and each request has a bound.
+//! Routes requests to the OAuth endpoints. Strangers can reach them, so they store nothing for an
+//! unknown caller, and every request is bounded in size and time.
 
 mod account;
 mod authorize;
@@ -37,7 +38,7 @@ pub struct SignInLayer(Arc<Endpoints>);
 
 struct Endpoints {
     server: Arc<Server>,
-    /// Never empty.
+    /// The routes that offer sign-in. There is at least one.
     routes: Vec<Route>,
     requests: Arc<Pool>,
     refreshes: refresh::Pace,
@@ -55,16 +56,17 @@ enum Endpoint {
     Grants,
 }
 
-/// An error of RFC 6749, for a client.
+/// An RFC 6749 error code and its description, for a client.
 struct OAuthError(&'static str, String);
 
 impl SignInLayer {
-    /// Whether `path` is one of its own. Requests come without any path of the public URL's.
+    /// Returns whether `path` is one of the sign-in endpoints. If the public URL has a path,
+    /// requests must arrive without that prefix.
     pub fn serves(&self, path: &str) -> bool {
         self.0.endpoint(path).is_some()
     }
 
-    /// The answer to a request for one of its paths.
+    /// Answers a request to a sign-in endpoint. Any other path gets 404.
     pub async fn answer(self, request: Request<Body>) -> Response<Body> {
         let Some(endpoint) = self.0.endpoint(request.uri().path()) else {
             return Refusal::NotFound.into_reply(None);
@@ -101,7 +103,7 @@ impl SignInLayer {
         let headers = response.headers_mut();
         headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
         headers.insert(header::PRAGMA, HeaderValue::from_static("no-cache"));
-        // Clients in a browser call these. No cookie counts there, so any origin may.
+        // Clients in a browser call these endpoints. They read no cookie, so any origin may.
         if !is_page {
             headers.insert(
                 header::ACCESS_CONTROL_ALLOW_ORIGIN,
@@ -167,7 +169,7 @@ impl Endpoints {
             "/oauth/authorize" => Endpoint::Authorize,
             "/oauth/callback" => Endpoint::Callback,
             "/oauth/grants" => Endpoint::Grants,
-            // The only place inside a prefix at which clients look.
+            // Under a path prefix, this is the only place at which clients look for metadata.
             "/.well-known/openid-configuration" if !prefix.is_empty() => Endpoint::OpenIdMetadata,
             _ if ["", prefix].contains(&path.strip_prefix(METADATA)?.trim_end_matches('/')) => {
                 Endpoint::Metadata
@@ -176,6 +178,8 @@ impl Endpoints {
         })
     }
 
+    /// Dispatches to the endpoints that a browser visits. A form must come from the gateway's own
+    /// origin.
     async fn page(
         &self,
         endpoint: Endpoint,
@@ -194,6 +198,7 @@ impl Endpoints {
         }
     }
 
+    /// Dispatches to the endpoints that a client calls.
     async fn api(
         &self,
         endpoint: Endpoint,
@@ -223,6 +228,7 @@ impl Endpoints {
         }
     }
 
+    /// Returns the authorization server's metadata (RFC 8414).
     fn metadata(&self, endpoint: Endpoint) -> Value {
         let url = self.server.url.url();
         let methods = ["none", "client_secret_basic", "client_secret_post"];
@@ -241,7 +247,7 @@ impl Endpoints {
             "client_id_metadata_document_supported": true,
             "authorization_response_iss_parameter_supported": true,
         });
-        // Some clients ask for all that is listed, so the optional ones are not.
+        // Only required scopes are listed, because some clients ask for every listed scope.
         let required: std::collections::BTreeSet<_> = self
             .routes
             .iter()
@@ -250,17 +256,16 @@ impl Endpoints {
         if !required.is_empty() {
             document["scopes_supported"] = json!(required);
         }
-        // Clients refuse a document at this place without them, though no ID token is ever issued.
+        // Clients refuse an OpenID document without these members, though no ID token is issued.
         if endpoint == Endpoint::OpenIdMetadata {
             document["jwks_uri"] = format!("{url}/.well-known/seatgate/jwks.json").into();
-            (
-                document["subject_types_supported"],
-                document["id_token_signing_alg_values_supported"],
-            ) = (json!(["public"]), json!([]));
+            document["subject_types_supported"] = json!(["public"]);
+            document["id_token_signing_alg_values_supported"] = json!([]);
         }
         document
     }
 
+    /// Serves dynamic client registration (RFC 7591).
     fn register(&self, request: &Incoming) -> Result<Response<Body>, OAuthError> {
         let asked: Value = serde_json::from_slice(&request.body).unwrap_or_default();
         let registered = self.server.clients.register(&self.server.keys, &asked);
@@ -275,7 +280,8 @@ impl Endpoints {
             "token_endpoint_auth_method": "none",
         });
         if let Some(secret) = secret {
-            (reply["client_secret"], reply["client_secret_expires_at"]) = (secret.into(), 0.into());
+            reply["client_secret"] = secret.into();
+            reply["client_secret_expires_at"] = 0.into();
             reply["token_endpoint_auth_method"] = asked["token_endpoint_auth_method"].clone();
         }
         Ok(with_status(StatusCode::CREATED, json(&reply)))
@@ -286,20 +292,21 @@ impl OAuthError {
     fn response(self) -> Response<Body> {
         let Self(error, description) = self;
         let mut response = json(&json!({"error": error, "error_description": description}));
-        let (status, header) = match error {
-            "invalid_client" => (
-                StatusCode::UNAUTHORIZED,
-                Some((header::WWW_AUTHENTICATE, r#"Basic realm="oauth""#)),
-            ),
-            "temporarily_unavailable" => (
-                StatusCode::SERVICE_UNAVAILABLE,
-                Some((header::RETRY_AFTER, "2")),
-            ),
-            _ => (StatusCode::BAD_REQUEST, None),
+        let headers = response.headers_mut();
+        let status = match error {
+            "invalid_client" => {
+                headers.insert(
+                    header::WWW_AUTHENTICATE,
+                    HeaderValue::from_static(r#"Basic realm="oauth""#),
+                );
+                StatusCode::UNAUTHORIZED
+            }
+            "temporarily_unavailable" => {
+                headers.insert(header::RETRY_AFTER, HeaderValue::from_static("2"));
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+            _ => StatusCode::BAD_REQUEST,
         };
-        response
-            .headers_mut()
-            .extend(header.map(|(name, value)| (name, HeaderValue::from_static(value))));
         with_status(status, response)
     }
 }

@@ -1,4 +1,4 @@
-//! A request to an endpoint, read within bounds.
+//! Reads a request to a sign-in endpoint, within limits on size and time.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -20,12 +20,14 @@ use crate::store::StoreError;
 const LARGEST: usize = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// A request with its body read and its parameters parsed.
 pub(super) struct Incoming {
     pub method: Method,
     pub headers: HeaderMap,
     pub address: Holder,
     pub body: Bytes,
-    /// A POST's form, or else the query. `None` for one that is sent twice with different values.
+    /// The form of a POST, or else the query. The value is `None` for a parameter that was sent
+    /// twice with different values.
     parameters: HashMap<String, Option<String>>,
 }
 
@@ -49,18 +51,20 @@ impl Incoming {
         if encoded.len() > LARGEST {
             return Err(Refusal::TooLarge(LARGEST));
         }
-        // Behind the calls of those who have signed in.
+        // Strangers' requests wait behind the calls of people who have signed in.
         scheduler.turn(address, SHORT).await;
         let mut parameters = HashMap::new();
         // RFC 6749 has an empty parameter count as absent.
-        for (name, value) in form_urlencoded::parse(encoded)
-            .into_owned()
-            .filter(|(_, value)| !value.is_empty())
-        {
-            parameters
+        for (name, value) in form_urlencoded::parse(encoded).into_owned() {
+            if value.is_empty() {
+                continue;
+            }
+            let first = parameters
                 .entry(name)
-                .or_insert_with(|| Some(value.clone()))
-                .take_if(|earlier| *earlier != value);
+                .or_insert_with(|| Some(value.clone()));
+            if first.as_ref() != Some(&value) {
+                *first = None;
+            }
         }
         Ok(Self {
             method: head.method,
@@ -79,7 +83,8 @@ impl Incoming {
         self.parameters.get(name) == Some(&None)
     }
 
-    /// Whether a form can have come from a page at `origin`. A browser always says; other programs have no cookie.
+    /// Returns whether a form could have come from a page at `origin`. A request without `Origin`
+    /// passes, because browsers always send it and other programs lack the cookie.
     pub fn is_from(&self, origin: &str) -> bool {
         self.headers
             .get_all(ORIGIN)
@@ -87,7 +92,7 @@ impl Incoming {
             .all(|value| value == origin)
     }
 
-    /// The client's id and secret, from Basic authentication or else the form.
+    /// Returns the client's id and secret, from Basic authentication or else from the form.
     pub fn client(&self) -> Option<(String, Option<String>)> {
         let basic = self
             .headers
@@ -101,18 +106,23 @@ impl Incoming {
             ));
         };
         let text = String::from_utf8(STANDARD.decode(encoded.trim()).ok()?).ok()?;
-        // Many clients do not encode the two, so a `+` stays what it is.
+        // Many clients do not form-encode the id and secret, so a `+` is not read as a space.
         let decoded = |text: &str| {
             percent_encoding::percent_decode_str(text)
                 .decode_utf8_lossy()
                 .into_owned()
         };
-        let (id, secret) = text
-            .rsplit_once(':')
-            .filter(|_| text.starts_with("https:"))
-            .or(text.split_once(':'))?;
-        Some((decoded(id), Some(decoded(secret))))
-            .filter(|(id, _)| self.get("client_id").is_none_or(|named| named == id))
+        // An id that is an unencoded URL has colons of its own.
+        let (id, secret) = if text.starts_with("https:") {
+            text.rsplit_once(':')?
+        } else {
+            text.split_once(':')?
+        };
+        let id = decoded(id);
+        if self.get("client_id").is_some_and(|named| named != id) {
+            return None;
+        }
+        Some((id, Some(decoded(secret))))
     }
 }
 

@@ -1,4 +1,4 @@
-//! `/oauth/token` and `/oauth/revoke`.
+//! Serves `/oauth/token` and `/oauth/revoke`.
 
 use http::Response;
 
@@ -8,6 +8,7 @@ use super::{Endpoints, OAuthError, json};
 use crate::base::body::Body;
 use crate::base::clock;
 use crate::mcp::refusal::Refusal;
+use crate::sign_in::Server;
 use crate::sign_in::grant::Grant;
 use crate::sign_in::grants::Loaded;
 use crate::sign_in::keys::{ACCESS, CODE, GrantId, REFRESH, digest, encode, is_same};
@@ -42,7 +43,8 @@ impl Endpoints {
         }
     }
 
-    /// Either kind of token ends the whole grant. RFC 7009 has an unknown one succeed.
+    /// Ends the whole grant of an access or refresh token. As RFC 7009 requires, an unknown token
+    /// succeeds too.
     pub(super) async fn revoke(&self, request: &Incoming) -> Result<Response<Body>, OAuthError> {
         let client = self.client(request)?;
         let token = required(request, "token")?;
@@ -64,7 +66,8 @@ impl Endpoints {
         Ok(json(&serde_json::json!({})))
     }
 
-    /// The grant `id` and its route, if that is `client`'s and for the resource that the request names.
+    /// Loads the grant `id` with its route. It must belong to `client`, and to the resource that
+    /// the request names.
     pub(super) async fn load(
         &self,
         id: &GrantId,
@@ -98,7 +101,8 @@ impl Endpoints {
         Ok((loaded, route))
     }
 
-    /// The reply with a new pair of tokens, or `None` if the grant has changed since it was loaded.
+    /// Adds a new pair of tokens to the grant, saves it, and returns the token reply. Returns
+    /// `None` if someone else has changed the grant since it was loaded.
     pub(super) async fn issue(
         &self,
         id: &GrantId,
@@ -122,33 +126,40 @@ impl Endpoints {
         if !scope.is_empty() {
             reply["scope"] = scope.into();
         }
-        Ok(server.grants.save(loaded).await?.then(|| json(&reply)))
+        if !server.grants.save(loaded).await? {
+            return Ok(None);
+        }
+        Ok(Some(json(&reply)))
     }
 
-    /// Ends `grant`, and says so to its client.
+    /// Ends `grant`, and returns the error that tells its client to sign in again.
     pub(super) async fn end(&self, grant: &Grant, reason: &'static str) -> OAuthError {
-        self.server
+        match self
+            .server
             .grants
             .end(grant, reason, self.server.audit.as_ref())
             .await
-            .map_or_else(Into::into, |()| ended())
+        {
+            Ok(()) => ended(),
+            Err(error) => error.into(),
+        }
     }
 
+    /// Authenticates the client, and returns its short id.
     fn client(&self, request: &Incoming) -> Result<String, OAuthError> {
-        let authenticate = |(id, secret): (String, Option<String>)| {
-            self.server
-                .clients
-                .authenticate(&self.server.keys, &id, secret.as_deref())
-        };
-        let unknown = || {
-            OAuthError(
-                "invalid_client",
-                "The client is unknown, or its secret is wrong.".into(),
-            )
-        };
-        request.client().and_then(authenticate).ok_or_else(unknown)
+        let Server { clients, keys, .. } = &*self.server;
+        if let Some((id, secret)) = request.client()
+            && let Some(id) = clients.authenticate(keys, &id, secret.as_deref())
+        {
+            return Ok(id);
+        }
+        Err(OAuthError(
+            "invalid_client",
+            "The client is unknown, or its secret is wrong.".into(),
+        ))
     }
 
+    /// Serves the `authorization_code` grant. Redeeming a code twice ends its grant.
     async fn redeem(&self, request: &Incoming, client: &str) -> Result<Response<Body>, OAuthError> {
         let code = required(request, "code")?;
         let verifier = required(request, "code_verifier")?;
@@ -161,7 +172,7 @@ impl Endpoints {
         let grant = &mut loaded.grant;
         let is_same_redirect =
             |uri| Redirect::parse(uri).is_some_and(|uri| uri.0.as_str() == grant.redirect);
-        // First, or a code from a browser's history would be enough to sign someone out.
+        // PKCE is checked before reuse. Otherwise a code from a browser's history could end the grant.
         if !(43..=128).contains(&verifier.len())
             || !is_same(&grant.code.challenge, digest(verifier))
         {
