@@ -160,3 +160,18 @@ async fn a_call_from_an_allowed_page_passes_a_server_that_refuses_cross_site_req
     assert_eq!(send(request).await.verdict(), SERVED);
     assert_eq!(upstream.last().header("sec-fetch-mode"), "");
 }
+
+#[tokio::test]
+async fn of_an_error_page_over_64_kib_only_the_status_is_passed_on() {
+    let upstream = Upstream::start().await;
+    upstream.script(|seen| {
+        let page = "x".repeat(seen.json()["params"]["size"].as_u64()? as usize);
+        Some((StatusCode::INTERNAL_SERVER_ERROR, page).into_response())
+    });
+    let (gateway, token) = with_seat(&upstream.route()).await;
+    for (size, passed) in [(64 << 10, 64 << 10), ((64 << 10) + 1, 0)] {
+        let call = rpc("ping", json!({"size": size}));
+        let reply = gateway.call(&token, call).await;
+        assert_eq!((reply.verdict(), reply.text.len()), ((500, ""), passed));
+    }
+}

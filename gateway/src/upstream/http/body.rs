@@ -15,7 +15,7 @@ use super::owner::Owner;
 use super::pool::Pool;
 
 /// Chunks that have already arrived are joined until they make a frame of this size.
-const JOINED_FRAME: usize = 8 << 10;
+const JOINED_FRAME: usize = 4 << 10;
 
 /// A reply's body. Dropping it before its end closes the connection.
 pub(super) struct ReplyBody {
@@ -61,23 +61,22 @@ impl ReplyBody {
     }
 
     /// Reads into `self.data` what has arrived, up to about one frame.
+    ///
+    /// The chunks are copied. Each is a slice of hyper's read buffer, and a short event that waits for a slow client
+    /// would keep that whole buffer alive while hyper allocates the next.
     fn read_available(&mut self, cx: &mut Context<'_>) {
-        // The usual reply has one chunk, which is not copied.
         let mut joined = Vec::new();
-        while self.data.len() + joined.len() < JOINED_FRAME {
+        while joined.len() < JOINED_FRAME {
             let Poll::Ready(Some(chunk)) = self.poll_chunk(cx) else {
                 break;
             };
-            if self.data.is_empty() && joined.is_empty() {
-                self.data = chunk;
+            if joined.is_empty() {
+                joined = chunk.to_vec();
             } else {
-                joined.extend_from_slice(&std::mem::take(&mut self.data));
                 joined.extend_from_slice(&chunk);
             }
         }
-        if !joined.is_empty() {
-            self.data = joined.into();
-        }
+        self.data = joined.into_boxed_slice().into();
     }
 
     /// Returns the next chunk, or `None` once the body has ended or failed. Trailers are dropped.

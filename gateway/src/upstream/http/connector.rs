@@ -18,6 +18,12 @@ use super::error::SendError;
 use super::resolver::Resolver;
 use super::socket::ByteStream;
 
+/// The kernel's buffer for what an upstream sends. Left to itself, Linux lets that grow to megabytes, which a client
+/// that stops reading would fill, and which count against a container's memory.
+const RECEIVE_BUFFER: usize = 128 << 10;
+/// How much of a request TLS encrypts ahead of the socket.
+const TLS_BUFFER: usize = 16 << 10;
+
 /// Opens connections to one upstream, and keeps none. Clones share name look-ups and TLS sessions.
 #[derive(Clone)]
 pub struct Connector {
@@ -45,6 +51,7 @@ impl Connector {
         let mut tcp = HttpConnector::new_with_resolver(Resolver::system());
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
+        tcp.set_recv_buffer_size(Some(RECEIVE_BUFFER));
         // hyper divides this time among a name's addresses, so that a dead one does not use it all.
         tcp.set_connect_timeout(Some(timeout));
         // A silent stream has no deadline, so only TCP keep-alive notices an upstream that has vanished.
@@ -124,7 +131,10 @@ impl Connector {
         let host = self.uri.host().unwrap_or_default().trim_matches(['[', ']']);
         let name = ServerName::try_from(host.to_owned())
             .map_err(|error| SendError::Connect(error.into()))?;
-        let stream = self.tls.connect(name, stream).await;
+        let stream = self
+            .tls
+            .connect_with(name, stream, |tls| tls.set_buffer_limit(Some(TLS_BUFFER)))
+            .await;
         Connection::new(Box::new(stream.map_err(SendError::Tls)?)).await
     }
 

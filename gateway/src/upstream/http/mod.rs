@@ -37,6 +37,9 @@ pub use self::headers::is_settable;
 use self::owner::Owner;
 use self::redact::Secrets;
 
+/// A connection that has carried larger headers is not kept, since its write buffer never shrinks again.
+const LARGEST_POOLED_HEAD: usize = 16 << 10;
+
 /// An MCP server that speaks HTTP, as one route reaches it. Clones share their connections.
 #[derive(Clone)]
 pub struct Upstream(Arc<Target>);
@@ -165,7 +168,12 @@ impl Upstream {
 }
 
 impl Target {
+    /// Returns whose connections `request` may use, or `None` if it gets one of its own.
     fn owner(&self, request: &Request<Body>) -> Option<Owner> {
+        let values = request.headers().values();
+        if values.map(HeaderValue::len).sum::<usize>() > LARGEST_POOLED_HEAD {
+            return None;
+        }
         if self.share_connections {
             return Some(Owner::Everyone);
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use memchr::memmem;
 use seatgate::upstream_token::UpstreamToken;
 use seatgate::util::{is_event_stream, is_sign_in_cookie, says_session_is_lost};
@@ -15,8 +15,8 @@ use super::headers::{list_items, remove_hop_headers};
 use super::redact::conceal_address;
 use super::{Sent, Target};
 
-/// The largest error page that is passed on.
-const LARGEST_ERROR: usize = 1 << 20;
+/// The largest error page that is passed on. Each is held whole, outside `limits.buffered`, and searched on a worker.
+const LARGEST_ERROR: usize = 64 << 10;
 
 /// Prepares a 2xx reply for the client. Its headers are filtered, and its body is not searched.
 pub(super) fn success(
@@ -44,7 +44,7 @@ pub(super) fn success(
 /// # Errors
 ///
 /// Returns a refusal for a reply that the client could not act on, or would misread: a redirect, a 401 or 407, a lost
-/// session, a head that was too large, and a page that is too large or breaks off.
+/// session, a head that was too large, and a page that breaks off.
 pub(super) async fn error(
     response: Response<Body>,
     target: &Target,
@@ -57,15 +57,11 @@ pub(super) async fn error(
     }
     check_status(head.status, upstream)?;
 
-    let page = if is_compressed(&head.headers) {
-        // It was asked not to. Such a page cannot be searched for secrets, so only its status is passed on.
+    let page = read_page(&head.headers, body).await?;
+    if page.is_empty() {
         head.headers.remove(header::CONTENT_ENCODING);
         head.headers.remove(header::CONTENT_TYPE);
-        Bytes::new()
-    } else {
-        let page = Limited::new(body, LARGEST_ERROR).collect().await;
-        page.map_err(|_| Refusal::UpstreamInvalid)?.to_bytes()
-    };
+    }
     if head.status == StatusCode::BAD_REQUEST {
         // Clients start a new session only on a 404.
         if sent.in_session && says_session_is_lost(&page) {
@@ -92,6 +88,19 @@ pub(super) async fn error(
         page = conceal_address(&page, host);
     }
     Ok(Response::from_parts(head, Bytes::from(page).into()))
+}
+
+/// Reads an error page. It returns no bytes for one that cannot be searched for secrets: one that is too large, or
+/// compressed though the upstream was asked not to.
+async fn read_page(headers: &HeaderMap, body: Body) -> Result<Bytes, Refusal> {
+    if is_compressed(headers) {
+        return Ok(Bytes::new());
+    }
+    match Limited::new(body, LARGEST_ERROR).collect().await {
+        Ok(page) => Ok(page.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Ok(Bytes::new()),
+        Err(_) => Err(Refusal::UpstreamInvalid),
+    }
 }
 
 /// Returns the refusal for an upstream's 401, which no client can fix. Some servers say so of a session they have lost.

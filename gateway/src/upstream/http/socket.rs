@@ -12,9 +12,12 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::client::TlsStream;
+
+/// The most that one read returns. hyper doubles its read buffer whenever a read fills it, so this keeps it at 16 KiB.
+const LARGEST_READ: usize = (16 << 10) - 1;
 
 /// A TCP or Unix stream, with or without TLS.
 pub(super) trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin + 'static {
@@ -103,7 +106,8 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        match ready!(Pin::new(&mut self.stream).poll_read(cx, buffer)) {
+        let mut stream = (&mut self.stream).take(LARGEST_READ as u64);
+        match ready!(Pin::new(&mut stream).poll_read(cx, buffer)) {
             // Many servers close TLS without a `close_notify`. HTTP's framing tells whether something is missing.
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
             outcome => Poll::Ready(outcome),
