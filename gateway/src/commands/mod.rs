@@ -24,7 +24,9 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::CommandFactory;
+use rustix::process::Signal;
 use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::ConfigFlag;
 use crate::process::group;
@@ -124,7 +126,11 @@ impl Command {
 
 fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
     let runtime = runtime()?;
-    let status = runtime.block_on(command);
+    let status = runtime.block_on(async {
+        // SIGXFSZ would end the process. Once it is handled, a write past the limit on file size just fails.
+        let _handler = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
+        command.await
+    });
     // Dropping the runtime would wait for a blocked read of stdin.
     runtime.shutdown_background();
     status
