@@ -98,7 +98,9 @@ def streams(stage: Stage, wanted: int, window: int) -> None:
     with contextlib.ExitStack() as open_things:
         upstream = open_things.enter_context(socket.create_server(("127.0.0.1", 0)))
         upstream.settimeout(10)
-        proxy = open_things.enter_context(stage.run(stage.seatgate(upstream=f"127.0.0.1:{upstream.getsockname()[1]}")))
+        limits = f"[limits]\nconnections = {2 * count}"
+        command = stage.seatgate(more=limits, upstream=f"127.0.0.1:{upstream.getsockname()[1]}")
+        proxy = open_things.enter_context(stage.run(command))
         idle, (host, port) = proxy.memory(), proxy.address.split(":")
         for index in range(count):
             token = tokens[index // STREAMS_PER_CALLER]

@@ -9,6 +9,11 @@ use serde::Deserialize;
 use super::{ByteSize, HumanDuration};
 use crate::process::descriptors;
 
+/// What each of `connections` adds to their total memory. It is about what an idle stream over TLS takes.
+const MEMORY_PER_CONNECTION: usize = 64 << 10;
+/// A low `connections` still leaves this much, so that those few can all carry large transfers.
+const LEAST_CONNECTION_MEMORY: usize = 32 << 20;
+
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
@@ -34,7 +39,7 @@ pub struct Limits {
     pub header_timeout: HumanDuration,
     /// For a client's idle connection.
     pub idle_timeout: HumanDuration,
-    /// How many may be open.
+    /// How many connections and requests may be open. Their buffers get 64 KiB for each, in all.
     pub connections: NonZeroUsize,
     /// One caller's open requests and streams on a route.
     pub requests_per_caller: Option<NonZeroUsize>,
@@ -50,6 +55,8 @@ pub struct ConnectionLimits {
     pub header_timeout: Duration,
     pub idle_timeout: Duration,
     pub connections: usize,
+    /// The bytes that all connections and their buffers may hold together.
+    pub memory: usize,
     pub shutdown_delay: Duration,
     pub shutdown_timeout: Duration,
 }
@@ -71,7 +78,7 @@ impl Default for Limits {
             header_timeout: seconds(10),
             // Longer than load balancers keep a connection idle, so that it is they who close it.
             idle_timeout: seconds(120),
-            connections: const { NonZeroUsize::new(16_384).unwrap() },
+            connections: const { NonZeroUsize::new(4096).unwrap() },
             shutdown_delay: seconds(0),
             // Within the 30 s that Kubernetes allows by default.
             shutdown_timeout: seconds(20),
@@ -85,6 +92,11 @@ impl Limits {
             header_timeout: self.header_timeout.0,
             idle_timeout: self.idle_timeout.0,
             connections: self.connections.get().min(descriptors::most_connections()),
+            memory: self
+                .connections
+                .get()
+                .saturating_mul(MEMORY_PER_CONNECTION)
+                .max(LEAST_CONNECTION_MEMORY),
             shutdown_delay: self.shutdown_delay.0,
             shutdown_timeout: self.shutdown_timeout.0,
         }

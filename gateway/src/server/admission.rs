@@ -1,7 +1,7 @@
-//! Which connections are kept when there are too many.
+//! Decides which connections are closed when there are too many, or when their buffers hold too much memory.
 //!
-//! Only a connection without a request in progress is ever closed, and those of whoever has the most go first.
-//! Requests have their own shares, in the gate.
+//! To make room for a new connection, only idle ones are closed. To free memory, busy ones are too. Either way, those of
+//! whoever has the most go first. Requests have their own shares, in the gate.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -11,6 +11,7 @@ use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use super::activity::Activity;
+use super::memory::Meter;
 
 /// Of one caller, or of one address before it has shown a good token.
 const MOST_IDLE_OF_ONE: usize = 1024;
@@ -22,9 +23,17 @@ const BUSY_FOR: Duration = Duration::from_millis(50);
 
 /// The connections that a listener has let in.
 pub(super) struct Admitted {
-    open: Vec<(Activity, AbortHandle)>,
+    open: Vec<OpenConnection>,
     since_sweep: usize,
     busy_until: Instant,
+}
+
+/// One connection, as its listener sees it.
+pub(super) struct OpenConnection {
+    pub activity: Activity,
+    pub meter: Meter,
+    /// Aborting this task closes the connection.
+    pub task: AbortHandle,
 }
 
 impl Admitted {
@@ -36,8 +45,8 @@ impl Admitted {
         }
     }
 
-    pub fn add(&mut self, activity: Activity, task: AbortHandle) {
-        self.open.push((activity, task));
+    pub fn add(&mut self, connection: OpenConnection) {
+        self.open.push(connection);
         self.since_sweep += 1;
     }
 
@@ -52,7 +61,7 @@ impl Admitted {
             return false;
         }
         self.since_sweep = 0;
-        self.open.retain(|(_, task)| !task.is_finished());
+        self.open.retain(|open| !open.task.is_finished());
         // Several at once, so that a flood does not cost a sweep for each connection.
         let needed = (self.open.len() + 1)
             .checked_sub(most)
@@ -66,12 +75,53 @@ impl Admitted {
         has_room
     }
 
+    /// Closes connections until the rest hold a little less than `limit` bytes, and returns how many it closed.
+    ///
+    /// It always closes the largest connection of whoever then holds the most.
+    pub fn free_memory(&mut self, limit: usize) -> usize {
+        self.open.retain(|open| !open.task.is_finished());
+        let mut by_size = Vec::with_capacity(self.open.len());
+        for (index, open) in self.open.iter().enumerate() {
+            by_size.push((open.meter.held(), index));
+        }
+        by_size.sort_unstable();
+
+        // A connection's rank is what its holder has in it and in all of their smaller ones.
+        let mut held_by = HashMap::new();
+        let mut ranked = Vec::with_capacity(by_size.len());
+        let mut total = 0;
+        for (bytes, index) in by_size {
+            let held = held_by
+                .entry(self.open[index].activity.holder())
+                .or_insert(0);
+            *held += bytes;
+            total += bytes;
+            ranked.push((*held, bytes, index));
+        }
+        ranked.sort_unstable();
+
+        // Some room is left, so that the next reply does not cause another pass.
+        let target = limit - limit / 32;
+        let mut closing = Vec::new();
+        while total > target
+            && let Some((_, bytes, index)) = ranked.pop()
+        {
+            total -= bytes;
+            closing.push(index);
+        }
+        closing.sort_unstable();
+        for &index in closing.iter().rev() {
+            self.open.swap_remove(index).task.abort();
+        }
+        closing.len()
+    }
+
     fn close_idle(&mut self, needed: usize) {
         let states = self
             .open
             .iter()
             .enumerate()
-            .filter_map(|(index, (activity, _))| Some((activity.idle()?, index)));
+            .filter_map(|(index, open)| Some((open.activity.idle()?, index)));
         let mut idle: Vec<_> = states.collect();
         idle.sort_unstable_by_key(|((_, since), _)| Reverse(*since));
         // A connection's rank is the number of its holder's that have been idle for less long.
@@ -91,12 +141,12 @@ impl Admitted {
         let mut ranked: Vec<(Reverse<usize>, _, _)> = idle.into_iter().map(rank).collect();
         ranked.sort_unstable();
         for (closed, (Reverse(rank), _, index)) in ranked.into_iter().enumerate() {
-            let (activity, task) = &self.open[index];
+            let OpenConnection { activity, task, .. } = &self.open[index];
             if (closed < needed || rank >= MOST_IDLE_OF_ONE) && activity.evict() {
                 task.abort();
             }
         }
-        self.open.retain(|(activity, _)| !activity.is_evicted());
+        self.open.retain(|open| !open.activity.is_evicted());
     }
 }
 
@@ -110,10 +160,11 @@ mod tests {
         let mut connect = async |address: u8, most| {
             let activity = Activity::new([10, 0, 0, address].into(), Default::default());
             assert!(admitted.make_room(most, usize::MAX));
-            admitted.add(
-                activity.clone(),
-                tokio::spawn(std::future::pending::<()>()).abort_handle(),
-            );
+            admitted.add(OpenConnection {
+                activity: activity.clone(),
+                meter: Meter::new(&Default::default(), false),
+                task: tokio::spawn(std::future::pending::<()>()).abort_handle(),
+            });
             tokio::time::advance(Duration::from_millis(1)).await;
             activity
         };

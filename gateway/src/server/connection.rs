@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 use std::task::Poll;
 use std::time::Duration;
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
@@ -18,10 +18,12 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::io::InspectReader;
 
 use super::activity::{Activity, TrackedSocket};
-use super::admission::Admitted;
+use super::admission::{Admitted, OpenConnection};
 use super::exchange::LARGEST_HEAD;
+use super::memory::{HTTP2_WINDOW, Meter};
 use super::{Shared, exchange};
 
 /// At shutdown, how long a connection stays open for a request that may already be on its way.
@@ -29,20 +31,25 @@ const LAST_CALL: Duration = Duration::from_secs(1);
 /// The size of the turn that a new connection takes, and a TLS handshake again.
 const OPENING: usize = 8 << 10;
 
+/// How much of a reply HTTP/2 queues for one stream, and how much TLS encrypts ahead of the socket.
+const SEND_BUFFER: usize = 16 << 10;
+
 static PROTOCOLS: LazyLock<auto::Builder<TokioExecutor>> = LazyLock::new(|| {
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    // `Activity` times heads. Replies are small, so one copied buffer is cheaper to write than several.
+    // `Activity` times heads. Frames are queued and not copied, since a copy would grow a buffer that never shrinks.
     builder
         .http1()
         .header_read_timeout(None)
         .max_buf_size(LARGEST_HEAD)
-        .writev(false);
+        .writev(true);
     builder
         .http2()
         .timer(TokioTimer::new())
         .keep_alive_interval(Duration::from_secs(60))
         .max_header_list_size(LARGEST_HEAD as u32)
-        .max_send_buf_size(LARGEST_HEAD)
+        .max_send_buf_size(SEND_BUFFER)
+        .initial_connection_window_size(HTTP2_WINDOW as u32)
+        .initial_stream_window_size(HTTP2_WINDOW as u32)
         .max_concurrent_streams(200);
     builder
 });
@@ -65,6 +72,11 @@ pub(super) fn spawn(
     if turned_away && running >= setup.limits.connections + shared.spare {
         return;
     }
+    shared.memory.set_limit(setup.limits.memory);
+    let meter = Meter::new(&shared.memory, setup.tls.is_some());
+    let metered = meter.clone();
+    let reads = meter.clone();
+    let stream = InspectReader::new(stream, move |bytes| reads.note_received(bytes.len()));
     let connections = &shared.connections;
     let tracked = activity.clone();
     let shared = Arc::clone(shared);
@@ -72,24 +84,38 @@ pub(super) fn spawn(
     let turn = move || scheduler.wait_for_turn(client_network(peer.0), OPENING);
     let opening = turn().map(|()| drop(waiting));
     let task = match setup.tls.clone() {
-        None => connections
-            .spawn(opening.then(move |()| serve(stream, peer, tracked, turned_away, shared))),
+        None => connections.spawn(
+            opening.then(move |()| serve(stream, peer, tracked, metered, turned_away, shared)),
+        ),
         Some(tls) => {
             let handshake = Box::pin(timeout(setup.limits.header_timeout, async move {
                 opening.await;
-                stream.readable().await?;
+                stream.get_ref().readable().await?;
                 turn().await;
-                tls.accept(stream).await
+                tls.accept_with(stream, |tls| tls.set_buffer_limit(Some(SEND_BUFFER)))
+                    .await
             }));
             connections.spawn(async move {
                 if let Ok(Ok(stream)) = handshake.await {
-                    serve(Box::new(stream), peer, tracked, turned_away, shared).await;
+                    serve(
+                        Box::new(stream),
+                        peer,
+                        tracked,
+                        metered,
+                        turned_away,
+                        shared,
+                    )
+                    .await;
                 }
             })
         }
     };
     if !turned_away {
-        admitted.add(activity, task.abort_handle());
+        admitted.add(OpenConnection {
+            activity,
+            meter,
+            task: task.abort_handle(),
+        });
     }
 }
 
@@ -97,12 +123,16 @@ async fn serve(
     socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     peer: PeerAddress,
     activity: Activity,
+    meter: Meter,
     turned_away: bool,
     shared: Arc<Shared>,
 ) {
     let client = ClientConnection::new(peer.0);
-    let service =
-        service_fn(|request| exchange::answer(request, &client, turned_away, &activity, &shared));
+    let service = service_fn(|request| {
+        let metered = meter.begin(&request);
+        exchange::answer(request, &client, turned_away, &activity, &shared)
+            .map_ok(|response| response.map(|body| metered.reply(body)))
+    });
     let socket = TokioIo::new(TrackedSocket::new(socket, activity.clone()));
     let mut connection = pin!(PROTOCOLS.serve_connection(socket, service));
     let mut timer = pin!(sleep(Duration::ZERO));

@@ -6,12 +6,15 @@ mod admission;
 mod connection;
 mod control;
 mod exchange;
+mod memory;
 mod reload;
 #[cfg(test)]
 mod tests;
+mod watchdog;
 
 use parking_lot::Mutex;
 use seatgate::{Presence, Scheduler};
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -24,20 +27,31 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::admission::Admitted;
+use self::memory::MemoryBudget;
 use self::reload::Reloader;
+use self::watchdog::Watchdog;
 use crate::assemble::setup::Setup;
 use crate::config::{ConfigFlag, Purpose};
 use crate::process::descriptors;
 use crate::telemetry::{self, LogGuard, Metrics, Tracing};
 
 const BACKLOG: u32 = 4096;
-/// For the audit lines of calls that are cut at the end of `shutdown_timeout`.
+/// How much of a reply the kernel takes before it can send it. Otherwise it takes megabytes for a client that does not read.
+#[cfg(target_os = "linux")]
+const UNSENT_IN_KERNEL: u32 = 32 << 10;
+/// The least time between two passes over all connections to free memory.
+const BETWEEN_PASSES: Duration = Duration::from_millis(5);
+/// How long after `shutdown_timeout` the process is gone, once the audit trail is written.
 const LAST_WRITES: Duration = Duration::from_secs(1);
+/// How long calls that are cut at `shutdown_timeout` get to queue their audit lines.
+const CUTTING: Duration = Duration::from_secs(2);
+/// How much longer the process waits for the audit trail. It covers [`CUTTING`] and the 5 s that a flush may take.
+const TRAIL_GRACE: Duration = Duration::from_secs(7);
 
 /// What all connections share.
 struct Shared {
@@ -58,6 +72,7 @@ struct Shared {
     /// Cancelled when their time for that is up.
     cut: CancellationToken,
     connections: TaskTracker,
+    memory: Arc<MemoryBudget>,
 }
 
 /// A gateway that has its ports and is ready to run.
@@ -106,6 +121,7 @@ impl Server {
             draining: CancellationToken::new(),
             cut: CancellationToken::new(),
             connections: TaskTracker::new(),
+            memory: Arc::default(),
         });
         match crate::control::listen(&cx.identity()) {
             Ok(listener) => drop(tokio::spawn(control::serve(listener, Arc::clone(&shared)))),
@@ -150,22 +166,18 @@ impl Server {
             shared.leaving.store(true, Ordering::Relaxed);
             // Load balancers go on sending for a moment after they are told to stop.
             let limits = shared.setup.load().limits;
-            exit_after(limits.shutdown_delay + limits.shutdown_timeout + LAST_WRITES);
-            let _ = timeout(limits.shutdown_delay, self.stop.next()).await;
-        };
-        let serve = async {
-            // In a flood, connections wait by address here and not in the backlog's one line. They look idle
-            // meanwhile, so there are too few of them to be closed for that.
-            let most_waiting = shared
-                .spare
-                .min(shared.setup.load().limits.connections / 32);
-            let waiting = Arc::new(Semaphore::new(most_waiting.max(1)));
-            loop {
-                let place = Arc::clone(&waiting).acquire_owned().await.ok();
-                connection::spawn(accept(&self.listener).await, place, &mut admitted, &shared);
+            let time = limits.shutdown_delay + limits.shutdown_timeout + LAST_WRITES;
+            let watchdog = Watchdog::start(time, TRAIL_GRACE);
+            if shared.setup.load().audit.is_none() {
+                watchdog.report_trail(true);
             }
+            let _ = timeout(limits.shutdown_delay, self.stop.next()).await;
+            watchdog
         };
-        tokio::select! { () = leave => {}, () = serve => {} }
+        let watchdog = tokio::select! {
+            watchdog = leave => watchdog,
+            never = serve(&self.listener, &mut admitted, &shared) => match never {},
+        };
         reloads.abort();
         // Clients whose connections wait in the backlog take them for accepted.
         for _ in 0..BACKLOG {
@@ -193,24 +205,61 @@ impl Server {
             );
             // A call writes its audit line when it is dropped, which has to come before the flush.
             shared.cut.cancel();
-            let _ = timeout(Duration::from_secs(2), shared.connections.wait()).await;
+            let _ = timeout(CUTTING, shared.connections.wait()).await;
         }
+        let mut unwritten = 0;
         if let Some(audit) = &setup.audit {
             audit.flush().await;
+            unwritten = audit.unwritten();
         }
+        watchdog.report_trail(unwritten == 0);
         if let Some(tracing) = self.tracing {
             tracing.finish().await;
         }
+        anyhow::ensure!(
+            unwritten == 0,
+            "{unwritten} audit lines were not written before the shutdown: check what the audit log writes to"
+        );
         Ok(())
     }
 }
 
-/// Whatever is stuck by then, such as a write to a full pipe.
-fn exit_after(time: Duration) {
-    std::thread::spawn(move || {
-        std::thread::sleep(time);
-        std::process::exit(0)
-    });
+/// Accepts connections, and closes some whenever their buffers hold more than their total memory.
+async fn serve(
+    listener: &TcpListener,
+    admitted: &mut Admitted,
+    shared: &Arc<Shared>,
+) -> Infallible {
+    // In a flood, connections wait by address here and not in the backlog's one line. They look idle
+    // meanwhile, so there are too few of them to be closed for that.
+    let most_waiting = shared
+        .spare
+        .min(shared.setup.load().limits.connections / 32);
+    let waiting = Arc::new(Semaphore::new(most_waiting.max(1)));
+    let mut next_pass = Instant::now();
+    loop {
+        let next_connection = async {
+            let place = Arc::clone(&waiting).acquire_owned().await.ok();
+            (accept(listener).await, place)
+        };
+        let too_much_memory = async {
+            let limit = shared.memory.exceeded().await;
+            sleep_until(next_pass).await;
+            limit
+        };
+        tokio::select! {
+            biased;
+            limit = too_much_memory => {
+                let closed = admitted.free_memory(limit);
+                if closed > 0 {
+                    let fix = "raise limits.connections if the gateway has memory to spare";
+                    tracing::warn!(closed, limit, fix, "closed connections: their buffers reached the memory limit");
+                }
+                next_pass = Instant::now() + BETWEEN_PASSES;
+            }
+            (accepted, place) = next_connection => connection::spawn(accepted, place, admitted, shared),
+        }
+    }
 }
 
 struct StopSignals([Signal; 2]);
@@ -236,6 +285,8 @@ fn listen(address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
             .with_time(Duration::from_secs(30))
             .with_interval(Duration::from_secs(10));
         SockRef::from(&socket).set_tcp_keepalive(&probes.with_retries(3))?;
+        #[cfg(target_os = "linux")]
+        SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_IN_KERNEL)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };

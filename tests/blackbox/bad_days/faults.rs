@@ -54,18 +54,8 @@ async fn sigterm_ends_a_gateway_whose_output_nobody_reads() {
         .spawn()
         .unwrap();
     let mut output = BufReader::new(child.stdout.take().unwrap());
-    let mut line = String::new();
-    while !line.contains("listening") {
-        line.clear();
-        assert!(output.read_line(&mut line).await.unwrap() > 0);
-    }
-    let url = format!(
-        "http://{}/mcp",
-        serde_json::from_str::<serde_json::Value>(&line).unwrap()["address"]
-            .as_str()
-            .unwrap()
-    );
-    for _ in 0..150 {
+    let url = listening_url(&mut output).await;
+    for _ in 0..300 {
         assert_eq!(
             send(post(&url, tool_call("a", json!({}))).bearer_auth(&token))
                 .await
@@ -73,15 +63,10 @@ async fn sigterm_ends_a_gateway_whose_output_nobody_reads() {
             SERVED
         );
     }
-    let pid = rustix::process::Pid::from_raw(child.id().unwrap() as i32).unwrap();
-    rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
-    assert!(
-        tokio::time::timeout(PATIENCE, child.wait())
-            .await
-            .unwrap()
-            .unwrap()
-            .success()
-    );
+    terminate(&child);
+    let status = tokio::time::timeout(PATIENCE, child.wait()).await;
+    // The audit trail is on that output too, and is not written.
+    assert_eq!(status.unwrap().unwrap().code(), Some(1));
 }
 
 #[cfg(target_os = "linux")]
@@ -135,4 +120,63 @@ async fn a_running_call_outlives_a_rotation_but_not_the_revocation_or_denial_aft
         }
         assert!(ended(call).await.contains("call-interrupted"));
     }
+}
+
+#[tokio::test]
+async fn an_audit_file_at_the_size_limit_loses_lines_and_stops_no_call() {
+    let upstream = Upstream::start().await;
+    let (folder, token, _) = two_seats(&(upstream.route() + "[audit]\npath = \"audit\"")).await;
+    // The limit is in blocks of 512 or 1024 bytes.
+    folder.write("audit", "\n".repeat(1 << 20));
+    let mut serve = in_shell(&folder, "ulimit -f 1024", "serve");
+    let gateway = folder.start(&mut serve).await;
+    let admin = gateway.event("listening").await["admin"].clone();
+    let metrics = format!("http://{}/metrics", admin.as_str().unwrap());
+    for lost in 1..=2 {
+        let reply = gateway.call(&token, tool_call("a", json!({}))).await;
+        assert_eq!(reply.verdict(), SERVED);
+        let line = format!("seatgate_audit_lines_lost_total {lost}\n");
+        eventually("the line was counted as lost", async || {
+            send(http().get(&metrics)).await.text.contains(&line)
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_shutdown_waits_for_a_slow_audit_trail_and_exits_with_0_only_if_it_is_whole() {
+    const CALLS: usize = 300;
+    let upstream = Upstream::start().await;
+    let config = upstream.route() + "[audit]\npath = \"-\"\n[limits]\nshutdown_timeout = \"100ms\"";
+    let (folder, token, _) = two_seats(&config).await;
+    let mut child = folder.command(&["serve"]).spawn().unwrap();
+    let mut log = BufReader::new(child.stderr.take().unwrap());
+    let url = listening_url(&mut log).await;
+    // More lines than the pipe takes.
+    for _ in 0..CALLS {
+        let call = post(&url, tool_call("a", json!({}))).bearer_auth(&token);
+        assert_eq!(send(call).await.verdict(), SERVED);
+    }
+    terminate(&child);
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    let output = child.wait_with_output().await.unwrap();
+    let lines = String::from_utf8_lossy(&output.stdout).lines().count();
+    // On a machine that is slow enough, the gateway gives up before this test reads.
+    assert_eq!(output.status.success(), lines == CALLS, "{lines} lines");
+}
+
+/// Reads the log up to the line that names the gateway's address, and returns the URL of `/mcp`.
+async fn listening_url(log: &mut (impl AsyncBufReadExt + Unpin)) -> String {
+    let mut line = String::new();
+    while !line.contains("listening") {
+        line.clear();
+        assert!(log.read_line(&mut line).await.unwrap() > 0);
+    }
+    let event: serde_json::Value = serde_json::from_str(&line).unwrap();
+    format!("http://{}/mcp", event["address"].as_str().unwrap())
+}
+
+fn terminate(child: &tokio::process::Child) {
+    let pid = rustix::process::Pid::from_raw(child.id().unwrap() as i32).unwrap();
+    rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
 }

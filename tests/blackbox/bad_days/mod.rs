@@ -2,6 +2,8 @@
 
 mod faults;
 mod late_replies;
+#[cfg(target_os = "linux")]
+mod memory;
 mod shares;
 
 use crate::gateway::SEATS;

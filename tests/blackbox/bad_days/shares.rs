@@ -18,7 +18,7 @@ async fn healthz(gateway: &Gateway) -> u16 {
 
 /// In MiB.
 #[cfg(target_os = "linux")]
-fn memory(gateway: &Gateway, field: &str) -> usize {
+pub(super) fn memory(gateway: &Gateway, field: &str) -> usize {
     let status =
         std::fs::read_to_string(format!("/proc/{}/status", gateway.child.id().unwrap())).unwrap();
     status
@@ -53,7 +53,7 @@ fn large_result(
     }
 }
 
-fn read_request(token: &str) -> String {
+pub(super) fn read_request(token: &str) -> String {
     let body = rpc("resources/read", json!({"uri": "a:b"})).to_string();
     format!(
         "{}content-length: {}\r\n\r\n{body}",

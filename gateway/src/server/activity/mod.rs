@@ -99,6 +99,11 @@ impl Activity {
         state.is_evicted
     }
 
+    /// Returns whose connection this is.
+    pub fn holder(&self) -> Holder {
+        self.state().holder
+    }
+
     pub fn is_evicted(&self) -> bool {
         self.state().is_evicted
     }

@@ -90,6 +90,11 @@ impl AuditLog {
         self.shared().lost.load(Ordering::Relaxed)
     }
 
+    /// Returns how many lines are waiting to be written. If any are after [`flush`](Self::flush), the writer is stuck.
+    pub fn unwritten(&self) -> u64 {
+        self.shared().unwritten.load(Ordering::Relaxed)
+    }
+
     /// While lines back up, `holder` gets no more of the queue than is left of it.
     pub(crate) fn append(&self, line: &[u8], holder: impl FnOnce() -> Holder) {
         let shared = self.shared();
