@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use moka::sync::Cache;
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
 use super::provision::{BindRequest, BindState};
@@ -144,7 +145,7 @@ impl Stage for BindLayer {
 
 /// The verdicts on recent callers.
 #[derive(Clone)]
-pub(super) struct Bindings(Cache<Vec<u8>, Binding>);
+pub(super) struct Bindings(Arc<Cache<Vec<u8>, Binding, BySize>>);
 
 #[derive(Clone)]
 struct Binding {
@@ -154,21 +155,28 @@ struct Binding {
 
 impl Bindings {
     pub fn forget(&self) {
-        self.0.invalidate_all();
+        self.0.clear();
     }
 }
 
 impl Default for Bindings {
     fn default() -> Self {
-        let weight = |key: &Vec<u8>, _: &Binding| {
-            (key.len() + ENTRY_OVERHEAD).try_into().unwrap_or(u32::MAX)
-        };
-        Self(
-            Cache::builder()
-                .weigher(weight)
-                .max_capacity(REMEMBERED_BYTES)
-                .build(),
-        )
+        let most_entries = REMEMBERED_BYTES as usize / ENTRY_OVERHEAD;
+        Self(Arc::new(Cache::with_weighter(
+            most_entries,
+            REMEMBERED_BYTES,
+            BySize,
+        )))
+    }
+}
+
+/// Weighs a cached binding by the memory that it takes.
+#[derive(Clone)]
+struct BySize;
+
+impl Weighter<Vec<u8>, Binding> for BySize {
+    fn weight(&self, key: &Vec<u8>, _: &Binding) -> u64 {
+        (key.len() + ENTRY_OVERHEAD) as u64
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a provider has proved, by token digest. Only a valid token gets in, so junk evicts nobody.
 
-use quick_cache::Weighter;
 use quick_cache::sync::{Cache, DefaultLifecycle};
+use quick_cache::{OptionsBuilder, UnitWeighter, Weighter};
 use std::hash::BuildHasherDefault;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
@@ -24,6 +24,25 @@ pub trait Cacheable: Clone + Send + Sync + 'static {
     fn expires_at(&self) -> Option<SystemTime>;
     fn fresh_until(&self) -> Option<Instant>;
     fn fresh_for(self, lifetime: Duration) -> Self;
+}
+
+/// Creates a cache of up to `capacity` entries that matter only for a short time, such as recent failures.
+///
+/// By default, `quick_cache` gives 97% of its room to older entries, and soon evicts a new one that is not read
+/// again. This cache keeps half of its room for new entries.
+pub fn of_recent_entries<V: Clone>(capacity: usize) -> Cache<Digest, V> {
+    let options = OptionsBuilder::new()
+        .estimated_items_capacity(capacity)
+        .weight_capacity(capacity as u64)
+        .hot_allocation(0.5)
+        .build()
+        .expect("the capacity is set");
+    Cache::with_options(
+        options,
+        UnitWeighter,
+        Default::default(),
+        DefaultLifecycle::default(),
+    )
 }
 
 pub struct ValueCache<V> {

@@ -17,7 +17,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use moka::sync::Cache;
+use quick_cache::sync::{Cache, EntryAction, EntryResult};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::Instant;
 
@@ -29,7 +29,7 @@ use crate::identity::principal::Credential;
 use crate::layers::step::{Step, StepRequest};
 use crate::mcp::refusal::Refusal;
 use crate::outbound::ProviderSettings;
-use crate::outbound::cache::{Cacheable, Digest};
+use crate::outbound::cache::{Cacheable, Digest, of_recent_entries};
 use crate::outbound::client::Client;
 use crate::outbound::lookup::{CachedLookup, Failure};
 use crate::outbound::tokens::ProviderTokens;
@@ -51,7 +51,8 @@ struct Inner {
     exchange: Option<Exchange>,
     sign_in: Option<SignIn>,
     lookup: Arc<CachedLookup<Issued>>,
-    recently_refused: Cache<Digest, ()>,
+    /// When the token for each caller's token was last replaced because the backend refused it.
+    replaced_at: Cache<Digest, Instant>,
 }
 
 /// The token for one request.
@@ -105,10 +106,7 @@ impl TokenSource {
             exchange,
             sign_in: sign_in.cloned(),
             lookup: CachedLookup::new(client, Duration::from_secs(24 * USUAL_LIFETIME)),
-            recently_refused: Cache::builder()
-                .max_capacity(16_384)
-                .time_to_live(PACE)
-                .build(),
+            replaced_at: of_recent_entries(16_384),
         })))
     }
 
@@ -140,6 +138,23 @@ impl Step for TokenSource {
 }
 
 impl Inner {
+    /// Returns whether the token for `digest` may be replaced now. That is true at most once in each [`PACE`].
+    fn may_replace(&self, digest: &Digest) -> bool {
+        let now = Instant::now();
+        let entry = self.replaced_at.entry(digest, None, |_, last| {
+            let is_due = now >= *last + PACE;
+            if is_due {
+                *last = now;
+            }
+            EntryAction::Retain(is_due)
+        });
+        match entry {
+            EntryResult::Retained(is_due) => is_due,
+            EntryResult::Vacant(slot) => slot.insert(now).is_ok(),
+            _ => false,
+        }
+    }
+
     async fn fetch(
         self: Arc<Self>,
         subject: Subject,
@@ -205,12 +220,7 @@ impl UpstreamToken {
     pub async fn refused(&self) -> Refusal {
         let inner = &self.source.0;
         let digest = self.subject.digest;
-        if !inner
-            .recently_refused
-            .entry(digest)
-            .or_insert(())
-            .is_fresh()
-        {
+        if !inner.may_replace(&digest) {
             return Refusal::UpstreamRefused;
         }
         inner.lookup.cache.forget(&digest);

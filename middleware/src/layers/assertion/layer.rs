@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use http::{HeaderName, HeaderValue};
-use moka::sync::Cache;
+use quick_cache::Weighter;
+use quick_cache::sync::{Cache, DefaultLifecycle};
 use serde::Serialize;
 
 use super::AssertionKeys;
@@ -50,8 +51,10 @@ pub struct AssertionLayer {
     groups: ForwardGroups,
     hasher: RandomState,
     /// By the hash of their claims.
-    signed: Cache<u64, Arc<Signed>, BuildHasherDefault<DigestHasher>>,
+    signed: Arc<SignedCache>,
 }
+
+type SignedCache = Cache<u64, Arc<Signed>, BySize, BuildHasherDefault<DigestHasher>>;
 
 struct Signed {
     identity: Identity,
@@ -163,16 +166,27 @@ impl Check for AssertionLayer {
     }
 }
 
-fn cache() -> Cache<u64, Arc<Signed>, BuildHasherDefault<DigestHasher>> {
-    // The identity that an entry keeps alive is about as large as its header, but for groups that were left out.
-    let weight = |_: &u64, signed: &Arc<Signed>| {
+fn cache() -> Arc<SignedCache> {
+    const USUAL_ENTRY_BYTES: usize = 1024;
+    Arc::new(Cache::with(
+        CACHED_BYTES as usize / USUAL_ENTRY_BYTES,
+        CACHED_BYTES,
+        BySize,
+        BuildHasherDefault::default(),
+        DefaultLifecycle::default(),
+    ))
+}
+
+/// Weighs a cached assertion by the memory that it keeps alive.
+#[derive(Clone)]
+struct BySize;
+
+impl Weighter<u64, Arc<Signed>> for BySize {
+    fn weight(&self, _: &u64, signed: &Arc<Signed>) -> u64 {
+        // The identity is about as large as the header, plus any groups that the header left out.
         let groups: usize = signed.identity.groups().iter().map(String::len).sum();
-        u32::try_from(signed.header.len() * 2 + groups).unwrap_or(u32::MAX)
-    };
-    Cache::builder()
-        .max_capacity(CACHED_BYTES)
-        .weigher(weight)
-        .build_with_hasher(BuildHasherDefault::default())
+        (signed.header.len() * 2 + groups) as u64
+    }
 }
 
 #[derive(Serialize)]

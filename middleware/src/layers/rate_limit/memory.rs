@@ -1,61 +1,130 @@
-//! One limit's counts in this process: governor's algorithm over a bounded store.
+//! Counts one limit's requests in this process, in bounded memory.
+//!
+//! The algorithm is GCRA, a token bucket whose whole state is the time at which it is full again. The script in
+//! `shared.rs` is the same algorithm for Redis.
+//!
+//! The buckets are not in a cache, because evicting a bucket would refill it. A bucket is dropped only once it is
+//! full again. A request for which there is no room is counted in an overflow bucket.
 
+use std::cell::Cell;
+use std::collections::HashMap;
 use std::fmt;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use governor::middleware::NoOpMiddleware;
-use governor::nanos::Nanos;
-use governor::state::StateStore;
-use governor::{Quota, RateLimiter, clock};
-use moka::policy::EvictionPolicy;
-use moka::sync::Cache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Digest;
+use crate::base::share::{Holder, Pool, Share};
 
-const MOST_BUCKETS: u64 = 100_000;
+const MOST_BUCKETS: usize = 100_000;
+/// Under `per_tool`, every tool name that a caller makes up takes a bucket.
+const MOST_BUCKETS_PER_CALLER: usize = 1000;
+const OVERFLOW_BUCKETS: usize = 4096;
+/// The shortest time between two searches for buckets that are full again.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) struct Buckets(RateLimiter<BucketKey, Store, Clock, NoOpMiddleware<Duration>>);
+/// The token buckets of one limit. All times in them are measured from `start`.
+pub(super) struct Buckets {
+    /// How long it takes to earn one request back.
+    interval: Duration,
+    /// How long it takes an empty bucket to fill.
+    period: Duration,
+    start: Instant,
+    /// Limits how many buckets there are, in all and for each caller.
+    room: Arc<Pool>,
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    buckets: HashMap<Digest, Bucket>,
+    /// When each overflow bucket is full again. A keyed hash assigns each caller one of them. The list is empty
+    /// until room first runs out.
+    overflow: Vec<Cell<Duration>>,
+    next_sweep: Duration,
+}
+
+struct Bucket {
+    full_at: Duration,
+    _room: Share,
+}
 
 impl Buckets {
     pub fn new(requests: NonZeroU32, per: Duration) -> Self {
-        let quota = Quota::with_period(per / requests.get()).unwrap_or(Quota::per_second(requests));
-        // The default policy may turn a new caller away from a full cache, which would leave them uncounted.
-        let cache = Cache::builder()
-            .max_capacity(MOST_BUCKETS)
-            .eviction_policy(EvictionPolicy::lru());
-        // An allowance that was not touched for a whole period is full again, like a new one.
-        let store = Store(cache.time_to_idle(per).build());
-        Self(RateLimiter::new(
-            quota.allow_burst(requests),
-            store,
-            Clock(Instant::now()),
-        ))
+        let interval = per / requests.get();
+        Self {
+            interval,
+            period: interval * requests.get(),
+            start: Instant::now(),
+            room: Pool::new(MOST_BUCKETS),
+            table: Mutex::default(),
+        }
     }
 
-    /// Uses up one request, or tells how long until there is one.
-    pub fn take(&self, bucket: Digest) -> Result<(), Duration> {
-        self.check(BucketKey {
-            bucket,
-            takes: true,
-        })
+    /// Takes one request from `caller`'s bucket `key`. If it is empty, the error is the wait until it has one.
+    pub fn take(&self, caller: Holder, key: Digest) -> Result<(), Duration> {
+        let mut table = self.table.lock();
+        let now = self.start.elapsed();
+        if let Some(bucket) = table.buckets.get_mut(&key) {
+            bucket.full_at = self.after_one_more(bucket.full_at, now)?;
+            return Ok(());
+        }
+        // A new bucket starts where the overflow bucket stands, so that getting room earns no extra requests.
+        let full_at = self.after_one_more(table.overflow_full_at(caller), now)?;
+        table.sweep(now);
+        if let Some(room) = self.room.take_one(caller, MOST_BUCKETS_PER_CALLER) {
+            table.buckets.insert(
+                key,
+                Bucket {
+                    full_at,
+                    _room: room,
+                },
+            );
+        } else {
+            table.overflow.resize(OVERFLOW_BUCKETS, Cell::default());
+            caller.slot(&table.overflow).set(full_at);
+        }
+        Ok(())
     }
 
-    /// The same without using it up.
-    pub fn peek(&self, bucket: Digest) -> Result<(), Duration> {
-        self.check(BucketKey {
-            bucket,
-            takes: false,
-        })
+    /// Returns what [`take`](Self::take) would, without taking a request or adding a bucket.
+    pub fn peek(&self, caller: Holder, key: Digest) -> Result<(), Duration> {
+        let table = self.table.lock();
+        let full_at = match table.buckets.get(&key) {
+            Some(bucket) => bucket.full_at,
+            None => table.overflow_full_at(caller),
+        };
+        self.after_one_more(full_at, self.start.elapsed()).map(drop)
     }
 
-    fn check(&self, probe: BucketKey) -> Result<(), Duration> {
-        self.0
-            .check_key(&probe)
-            .map_err(|until| until.wait_time_from(clock::Clock::now(self.0.clock())))
+    /// Returns when a bucket is full again after one more request, or else how long that request has to wait.
+    fn after_one_more(&self, full_at: Duration, now: Duration) -> Result<Duration, Duration> {
+        let full_at = full_at.max(now) + self.interval;
+        let latest = now + self.period;
+        if full_at > latest {
+            return Err(full_at - latest);
+        }
+        Ok(full_at)
+    }
+}
+
+impl Table {
+    fn overflow_full_at(&self, caller: Holder) -> Duration {
+        if self.overflow.is_empty() {
+            return Duration::ZERO;
+        }
+        caller.slot(&self.overflow).get()
+    }
+
+    /// Drops the buckets that are full again, since a new bucket is just the same.
+    fn sweep(&mut self, now: Duration) {
+        if now >= self.next_sweep {
+            self.buckets.retain(|_, bucket| bucket.full_at > now);
+            self.next_sweep = now + SWEEP_INTERVAL;
+        }
     }
 }
 
@@ -65,60 +134,57 @@ impl fmt::Debug for Buckets {
     }
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct BucketKey {
-    bucket: Digest,
-    takes: bool,
-}
-
-struct Store(Cache<Digest, Arc<Mutex<Option<Nanos>>>>);
-
-impl StateStore for Store {
-    type Key = BucketKey;
-
-    fn measure_and_replace<T, F, E>(&self, probe: &BucketKey, decide: F) -> Result<T, E>
-    where
-        F: Fn(Option<Nanos>) -> Result<(T, Nanos), E>,
-    {
-        // A refused call must not add an allowance, or a flood of made-up tools would push out the real ones.
-        let bucket = if probe.takes {
-            self.0.get_with(probe.bucket, Arc::default)
-        } else {
-            self.0.get(&probe.bucket).unwrap_or_default()
-        };
-        let mut state = bucket.lock();
-        let (outcome, next) = decide(*state)?;
-        if probe.takes {
-            *state = Some(next);
-        }
-        Ok(outcome)
-    }
-}
-
-/// The time since a start, by tokio's clock, which tests can pause.
-struct Clock(Instant);
-
-impl clock::Clock for Clock {
-    type Instant = Duration;
-
-    fn now(&self) -> Duration {
-        self.0.elapsed()
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use tokio::time::advance;
+
     use super::*;
+
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    fn one_a_minute() -> Buckets {
+        Buckets::new(NonZeroU32::MIN, MINUTE)
+    }
 
     #[test]
     fn only_a_call_that_is_counted_takes_up_room() {
-        let store = Store(Cache::new(MOST_BUCKETS));
-        for takes in [false, true] {
-            let probe = BucketKey { bucket: 1, takes };
-            store
-                .measure_and_replace(&probe, |_| Ok::<_, ()>(((), Nanos::new(1))))
-                .unwrap();
-            assert_eq!(store.0.contains_key(&1), takes);
+        let buckets = one_a_minute();
+        buckets.peek(Holder::of("alice"), 1).unwrap();
+        assert!(buckets.table.lock().buckets.is_empty());
+        buckets.take(Holder::of("alice"), 1).unwrap();
+        assert_eq!(buckets.table.lock().buckets.len(), 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn made_up_tools_refill_nobodys_bucket_and_leave_room_for_others() {
+        let buckets = one_a_minute();
+        let [alice, mallory] = ["alice", "mallory"].map(Holder::of);
+        buckets.take(alice, 0).unwrap();
+        let flood =
+            (1..=2 * MOST_BUCKETS as u128).filter(|&key| buckets.take(mallory, key).is_ok());
+        assert_eq!(flood.count(), MOST_BUCKETS_PER_CALLER + 1);
+        assert_eq!(buckets.take(alice, 0), Err(MINUTE));
+        assert_eq!(buckets.take(mallory, 1), Err(MINUTE));
+
+        advance(MINUTE).await;
+        buckets.take(mallory, Digest::MAX).unwrap();
+        assert_eq!(buckets.table.lock().buckets.len(), 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_full_table_still_counts_and_getting_room_earns_nothing() {
+        let buckets = one_a_minute();
+        for key in 0..MOST_BUCKETS as u128 {
+            buckets.take(Holder::of(key), key).unwrap();
         }
+        advance(MINUTE / 2).await;
+        let late = Holder::of("late");
+        buckets.take(late, Digest::MAX).unwrap();
+        assert_eq!(buckets.table.lock().buckets.len(), MOST_BUCKETS);
+        assert_eq!(buckets.take(late, Digest::MAX), Err(MINUTE));
+
+        advance(MINUTE / 2).await;
+        buckets.table.lock().sweep(MINUTE);
+        assert_eq!(buckets.take(late, Digest::MAX), Err(MINUTE / 2));
     }
 }

@@ -15,6 +15,7 @@ use wildmatch::WildMatch;
 use self::memory::Buckets;
 use crate::base::digest::sha256_half;
 use crate::base::error::ConfigError;
+use crate::base::share::Holder;
 use crate::identity::Identity;
 use crate::mcp::json::Key;
 use crate::mcp::limits::Limits;
@@ -147,6 +148,7 @@ struct RouteLimit {
 /// One request's claim on one allowance.
 struct Charge<'a> {
     to: &'a RouteLimit,
+    caller: Holder,
     bucket: Digest,
 }
 
@@ -210,6 +212,7 @@ impl RateLimitLayer {
         counting
             .map(|to| Charge {
                 to,
+                caller: caller.holder(),
                 bucket: bucket(&to.limit),
             })
             .collect()
@@ -217,9 +220,9 @@ impl RateLimitLayer {
 
     /// Takes all of `charges` or none. The error is the limit that holds out longest, and for how long.
     async fn take<'a>(&self, charges: &[Charge<'a>]) -> Result<(), (&'a RouteLimit, Duration)> {
-        let longest_wait = |ask: fn(&Buckets, Digest) -> Result<(), Duration>| {
+        let longest_wait = |ask: fn(&Buckets, Holder, Digest) -> Result<(), Duration>| {
             let waits = charges.iter().filter_map(|charge| {
-                ask(&charge.to.limit.buckets, charge.bucket)
+                ask(&charge.to.limit.buckets, charge.caller, charge.bucket)
                     .err()
                     .map(|wait| (charge.to, wait))
             });

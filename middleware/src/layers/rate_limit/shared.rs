@@ -12,7 +12,7 @@ use crate::store::redis::Redis;
 
 const BETWEEN_PROBES: Duration = Duration::from_secs(1);
 
-/// The algorithm that governor uses, on Redis's clock, so that the replicas' clocks need not agree. A key
+/// The algorithm of `memory.rs`, on Redis's clock, so that the replicas' clocks need not agree. A key
 /// holds the microsecond at which its allowance is full again, and expires then. The answer is the longest
 /// wait and the key that has it, or zeros once all keys are charged.
 static TAKE: LazyLock<Script> = LazyLock::new(|| {

@@ -12,13 +12,12 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use moka::policy::EvictionPolicy;
-use moka::sync::Cache;
+use quick_cache::sync::Cache;
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 use tracing::instrument::WithSubscriber;
 
-use super::cache::{Cacheable, Digest, ValueCache};
+use super::cache::{Cacheable, Digest, ValueCache, of_recent_entries};
 use super::client::{BackoffScope, Client, Outage};
 use super::queue::{Allowance, CallQueue, RejectionLimiter, left};
 use crate::base::clock;
@@ -30,7 +29,7 @@ use parking_lot::Mutex;
 /// Room for 10,000 callers with a dozen groups each.
 const CACHED_BYTES: u64 = 12 << 20;
 const REJECTION_TTL: Duration = Duration::from_secs(10);
-const MOST_REFUSALS: u64 = 16_384;
+const MOST_REFUSALS: usize = 16_384;
 /// A token that is rejected again is left alone six times as long, up to this.
 const LONGEST_REJECTION: Duration = Duration::from_secs(10 * 60);
 /// How long after its last verdict a token still counts as known.
@@ -69,10 +68,7 @@ impl<V: Cacheable> CachedLookup<V> {
         Arc::new(Self {
             cache: ValueCache::new(CACHED_BYTES, ttl + settings.stale_grace + MEMORY),
             ttl,
-            refusals: Cache::builder()
-                .max_capacity(MOST_REFUSALS)
-                .eviction_policy(EvictionPolicy::lru())
-                .build(),
+            refusals: of_recent_entries(MOST_REFUSALS),
             in_flight: Mutex::default(),
             known: CallQueue::new(),
             unknown: CallQueue::new(),
@@ -251,7 +247,7 @@ impl<V: Cacheable> CachedLookup<V> {
         match outcome {
             Ok(value) => {
                 self.client.succeeded();
-                self.refusals.invalidate(&digest);
+                self.refusals.remove(&digest);
                 Ok(self.cache.keep(digest, value, self.ttl, epoch))
             }
             Err(Failure::Rejected(refusal)) => {
