@@ -10,3 +10,19 @@ impl UsageError {
         Self(message.into())
     }
 }
+
+/// Returns the text of `error` followed by its causes, without repeating a cause that the text already includes.
+///
+/// The library's errors name their innermost cause in their own text, and return it from `source()` as well.
+pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    let root = seatgate::util::root_cause(error).to_string();
+    let mut text = error.to_string();
+    let mut next = error.source();
+    while let Some(cause) = next
+        && !text.contains(&root)
+    {
+        text = format!("{text}: {cause}");
+        next = cause.source();
+    }
+    text
+}

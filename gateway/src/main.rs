@@ -50,7 +50,7 @@ fn main() -> ExitCode {
         {
             return ExitCode::SUCCESS;
         }
-        eprintln!("error: {error:#}");
+        eprintln!("error: {}", error::describe(&*error));
         ExitCode::from(if error.is::<error::UsageError>() {
             2
         } else {

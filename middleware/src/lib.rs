@@ -42,7 +42,7 @@ mod verifiers;
 #[cfg(feature = "redis")]
 pub use self::store::redis::{Redis, RedisBuilder};
 pub use base::body::Body;
-pub use base::error::ConfigError;
+pub use base::error::{ConfigError, ConfigErrorKind};
 pub use base::scheduler::Scheduler;
 pub use base::status::{Finding, Status};
 pub use gate::{Gate, GateBuilder};

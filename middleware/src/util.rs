@@ -9,5 +9,8 @@ pub use crate::layers::stamp::is_stamp;
 pub use crate::mcp::lost_session::says_session_is_lost;
 pub use crate::mcp::{json, method, protocol, sse};
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
-pub use crate::outbound::tls::tls_trusting;
+pub use crate::outbound::{
+    http::{certificate_error, http_client_builder, root_cause},
+    tls::tls_trusting,
+};
 pub use crate::stage::connection::ClientConnection;

@@ -1,112 +1,116 @@
-//! Addresses that a credential may be sent to, and an HTTP client that sends it nowhere else.
+//! URLs that a credential may be sent to, and the HTTP client that sends it nowhere else.
 
-use std::error::Error;
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use reqwest::{Client, Response, redirect};
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use seatgate::util::{is_loopback, tls_trusting};
+use anyhow::Context;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use reqwest::{Client, Response};
+use seatgate::util::{http_client_builder, is_loopback};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Shorter than servers keep an idle connection, since a call that meets a closing one cannot be repeated.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+use crate::error::UsageError;
 
-/// An `https` URL, or an `http` one that is on loopback or was allowed.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// An `https` URL, or an `http` URL that is on loopback or was explicitly allowed.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(try_from = "String")]
 pub struct Endpoint(Url);
 
+/// The reason why a URL cannot be an [`Endpoint`]. The text quotes at most the origin, since the rest may be a secret.
+#[derive(Debug, thiserror::Error)]
+pub enum EndpointError {
+    #[error("that is not a web address: write one such as https://mcp.example.com/mcp")]
+    NotHttp(#[source] Option<url::ParseError>),
+    #[error("the URL holds a user name or password: leave that out")]
+    HasUserInfo,
+    #[error("{0} is plain http off loopback, where a token could be read: use https")]
+    Exposed(String),
+    #[error(
+        "{0} is plain http off loopback, where a token could be read: use https, \
+         or pass --allow-http if the network between is trusted"
+    )]
+    ExposedWithoutFlag(String),
+}
+
+/// The reason why a response's body could not be read.
+#[derive(Debug, thiserror::Error)]
+pub enum BodyError {
+    #[error("the answer is over the limit of {0} bytes")]
+    TooLarge(usize),
+    #[error(transparent)]
+    Transport(Box<dyn std::error::Error + Send + Sync>),
+}
+
 impl Endpoint {
-    /// The error does not quote what may be a secret.
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let endpoint = Self::of_any_scheme(text)?;
+    /// Parses a URL, and refuses plain http to a host that is not loopback.
+    pub fn parse(text: &str) -> Result<Self, EndpointError> {
+        let endpoint = Self::parse_even_if_exposed(text)?;
         if endpoint.is_exposed() {
-            let origin = endpoint.0.origin().ascii_serialization();
-            return Err(format!(
-                "{origin} is plain http off loopback, where a token could be read: use https"
-            ));
+            return Err(EndpointError::Exposed(endpoint.origin()));
         }
         Ok(endpoint)
     }
 
-    /// The same for a command that has the flag `--allow-http`.
-    pub fn parse_allowing(text: &str, allow_http: bool) -> Result<Self, String> {
-        let endpoint = Self::of_any_scheme(text)?;
-        if allow_http {
-            return Ok(endpoint);
+    /// Parses a URL for a command that has the flag `--allow-http`.
+    pub fn parse_allowing(text: &str, allow_http: bool) -> Result<Self, EndpointError> {
+        let endpoint = Self::parse_even_if_exposed(text)?;
+        if endpoint.is_exposed() && !allow_http {
+            return Err(EndpointError::ExposedWithoutFlag(endpoint.origin()));
         }
-        Self::parse(text).map_err(|cause| {
-            format!("{cause}, or pass --allow-http if the network between is trusted")
-        })
+        Ok(endpoint)
     }
 
-    /// Whether it is plain http off loopback.
+    /// Returns whether this is plain http to a host that is not loopback.
     pub fn is_exposed(&self) -> bool {
         self.0.scheme() == "http" && !is_loopback(&self.0)
-    }
-
-    fn of_any_scheme(text: &str) -> Result<Self, String> {
-        let url = Url::parse(text.trim())
-            .ok()
-            .filter(|url| matches!(url.scheme(), "http" | "https"));
-        let mut url =
-            url.ok_or("that is not a web address: write one such as https://mcp.example.com/mcp")?;
-        if !url.username().is_empty() || url.password().is_some() {
-            return Err("the URL holds a user name or password: leave that out".to_owned());
-        }
-        url.set_fragment(None);
-        Ok(Self(url))
     }
 
     pub fn url(&self) -> &Url {
         &self.0
     }
 
-    /// The URL without its query or final slash, which is what tokens are issued for.
-    pub fn resource(&self) -> String {
-        self.0.origin().ascii_serialization() + self.0.path().trim_end_matches('/')
+    /// Returns the scheme, host and port.
+    pub fn origin(&self) -> String {
+        self.0.origin().ascii_serialization()
     }
 
-    /// Follows no redirect, and uses no proxy for loopback or plain http.
+    /// Returns the URL without its query or final slash, which is what tokens are issued for.
+    pub fn resource(&self) -> String {
+        self.origin() + self.0.path().trim_end_matches('/')
+    }
+
+    /// Creates an HTTP client for this URL. It never repeats a request, since a tool call could then run twice.
     pub fn client(&self) -> anyhow::Result<Client> {
-        let mut builder = Client::builder()
-            .user_agent(concat!("seatgate/", env!("CARGO_PKG_VERSION")))
-            .redirect(redirect::Policy::none())
+        const FAILURE: &str = "cannot set up TLS: install CA certificates, or set SSL_CERT_FILE";
+        http_client_builder(&self.0, ca_file().as_deref())
+            .context(FAILURE)?
             .retry(reqwest::retry::never())
             .connect_timeout(CONNECT_TIMEOUT)
-            .pool_idle_timeout(IDLE_TIMEOUT);
-        if is_loopback(&self.0) || self.is_exposed() {
-            builder = builder.no_proxy();
-        }
-        if self.0.scheme() == "http" {
-            // The machine may have no certificates, and needs none for this.
-            builder = builder.tls_certs_only([]);
-        } else if let Some(pem) = ca_file()
-            && let Some(tls) = tls_trusting(
-                CertificateDer::pem_slice_iter(pem.as_bytes())
-                    .flatten()
-                    .collect(),
-            )
-        {
-            let mut tls = tls.with_no_client_auth();
-            tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-            builder = builder.tls_backend_preconfigured(tls);
-        }
-        builder
             .build()
-            .context("cannot set up TLS: install CA certificates, or set SSL_CERT_FILE")
+            .context(FAILURE)
+    }
+
+    fn parse_even_if_exposed(text: &str) -> Result<Self, EndpointError> {
+        let mut url =
+            Url::parse(text.trim()).map_err(|error| EndpointError::NotHttp(Some(error)))?;
+        if !matches!(url.scheme(), "http" | "https") {
+            return Err(EndpointError::NotHttp(None));
+        }
+        if !url.username().is_empty() || url.password().is_some() {
+            return Err(EndpointError::HasUserInfo);
+        }
+        url.set_fragment(None);
+        Ok(Self(url))
     }
 }
 
 impl TryFrom<String> for Endpoint {
-    type Error = String;
+    type Error = EndpointError;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, EndpointError> {
         Self::parse(&text)
     }
 }
@@ -117,33 +121,32 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// What `SSL_CERT_FILE` holds, where it names all that is trusted. That may be a server's own certificate.
-pub fn ca_file() -> Option<String> {
-    let path =
-        std::env::var_os("SSL_CERT_FILE").filter(|_| std::env::var_os("SSL_CERT_DIR").is_none())?;
-    std::fs::read_to_string(path).ok()
-}
-
-/// The whole body, if it has at most `limit` bytes.
-pub async fn body_of(mut response: Response, limit: usize) -> anyhow::Result<Vec<u8>> {
-    let mut body = Vec::new();
-    while let Some(chunk) = response
-        .chunk()
-        .await
-        .map_err(|error| anyhow::anyhow!(cause(&error)))?
-    {
-        ensure!(
-            body.len() + chunk.len() <= limit,
-            "the answer is over the limit of {limit} bytes"
-        );
-        body.extend_from_slice(&chunk);
+impl From<EndpointError> for UsageError {
+    fn from(error: EndpointError) -> Self {
+        Self::new(error.to_string())
     }
-    Ok(body)
 }
 
-/// The innermost error, such as "Connection refused". The outer ones add only the URL.
-pub fn cause(error: &(dyn Error + 'static)) -> String {
-    error.source().map_or_else(|| error.to_string(), cause)
+/// Returns the content of `SSL_CERT_FILE`, unless `SSL_CERT_DIR` adds further certificates to it.
+///
+/// The file is read here so that it may also hold a server's own self-signed certificate.
+pub fn ca_file() -> Option<String> {
+    if std::env::var_os("SSL_CERT_DIR").is_some() {
+        return None;
+    }
+    std::fs::read_to_string(std::env::var_os("SSL_CERT_FILE")?).ok()
+}
+
+/// Reads the whole body of `response`, if it has at most `limit` bytes.
+pub async fn body_of(response: Response, limit: usize) -> Result<bytes::Bytes, BodyError> {
+    match Limited::new(reqwest::Body::from(response), limit)
+        .collect()
+        .await
+    {
+        Ok(body) => Ok(body.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(BodyError::TooLarge(limit)),
+        Err(error) => Err(BodyError::Transport(error)),
+    }
 }
 
 #[cfg(test)]
@@ -167,7 +170,10 @@ mod tests {
             "http://0.0.0.0/",
         ] {
             assert!(
-                Endpoint::parse(url).unwrap_err().contains("use https"),
+                Endpoint::parse(url)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("use https"),
                 "{url}"
             );
         }
@@ -180,7 +186,12 @@ mod tests {
             "https://me:hunter2@mcp.example/",
             "http://mcp.example/?key=hunter2",
         ] {
-            assert!(!Endpoint::parse(url).unwrap_err().contains("hunter2"));
+            assert!(
+                !Endpoint::parse(url)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("hunter2")
+            );
         }
     }
 

@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use jiff::Timestamp;
-use openidconnect::OAuth2TokenResponse;
-use openidconnect::core::CoreTokenResponse;
+use seatgate::oauth::ProviderTokens;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokio::time::{Instant, sleep};
@@ -33,44 +32,53 @@ pub struct LoginDir {
     login_dir: Option<PathBuf>,
 }
 
+/// The place on disk of the login for one URL.
 pub struct LoginStore {
     dir: PathBuf,
+    /// The file's name without its extension, which is a digest of the URL.
     name: String,
     url: String,
 }
 
-/// The right to write the login. The system takes it back from a process that dies.
+/// An exclusive file lock, which a process must hold to write the login. The system releases it if the process dies.
 pub struct Lock {
     _file: File,
 }
 
-/// The file's content. It has no `Debug`, because of the tokens.
+/// The content of a login's file. It has no `Debug`, so that the tokens cannot reach a log.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Login {
     version: u64,
     url: String,
     #[serde(flatten)]
     pub provider: Provider,
+    /// The token that the gateway gets. With `sends_id_token`, that is the ID token.
     pub access_token: String,
     pub refresh_token: Option<String>,
+    /// When renewal in the background begins.
     pub renew_at: Option<Timestamp>,
     pub expires_at: Option<Timestamp>,
-    /// Those of the command that made it, to say how to sign in again.
+    /// The arguments of the command that made the login, so that an error can say how to sign in again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub arguments: Vec<String>,
-    /// What a later release added.
+    /// Members that a later release added. They are written back unchanged.
     #[serde(flatten)]
     unknown: Map<String, Value>,
 }
 
 impl LoginDir {
+    /// Returns the place of the login for `gateway`, whether or not one is stored.
     pub fn store(&self, gateway: &Endpoint) -> Result<LoginStore, UsageError> {
-        // Not XDG_STATE_HOME: MCP clients hand their servers little more than HOME and PATH.
-        let usual = || Some(std::env::home_dir()?.join(".local/state/seatgate/logins"));
-        let dir = self.login_dir.clone().or_else(usual);
-        let dir = dir.ok_or_else(|| {
-            UsageError::new("there is no home folder: set HOME, or pass --login-dir")
-        })?;
+        // XDG_STATE_HOME is not used, because MCP clients give their servers little more than HOME and PATH.
+        let dir = match (&self.login_dir, std::env::home_dir()) {
+            (Some(dir), _) => dir.clone(),
+            (None, Some(home)) => home.join(".local/state/seatgate/logins"),
+            (None, None) => {
+                return Err(UsageError::new(
+                    "there is no home folder: set HOME, or pass --login-dir",
+                ));
+            }
+        };
         let url = gateway.resource();
         let name = short_digest(&url, 16);
         Ok(LoginStore { dir, name, url })
@@ -78,34 +86,30 @@ impl LoginDir {
 }
 
 impl LoginStore {
-    /// The other URLs of its origin that have a login here.
-    pub fn neighbours(&self) -> Vec<Endpoint> {
-        let url_in = |entry: std::fs::DirEntry| {
-            let file = File::open(
-                Some(entry.path()).filter(|path| path.extension() == Some("json".as_ref()))?,
-            )
-            .ok()?;
-            let document: Value =
-                serde_json::from_reader(io::BufReader::new(file.take(LARGEST_FILE))).ok()?;
-            Endpoint::parse(document["url"].as_str().filter(|url| *url != self.url)?).ok()
+    /// Returns the other URLs with the same origin that have a login in this folder, in sorted order.
+    pub fn others_of_same_origin(&self) -> Vec<Endpoint> {
+        let mut others = Vec::new();
+        let (Ok(own), Ok(entries)) = (Endpoint::parse(&self.url), std::fs::read_dir(&self.dir))
+        else {
+            return others;
         };
-        let origin = Endpoint::parse(&self.url).map(|own| own.url().origin());
-        let all = std::fs::read_dir(&self.dir)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(url_in);
-        let mut neighbours: Vec<Endpoint> = all
-            .filter(|other| Ok(other.url().origin()) == origin)
-            .collect();
-        neighbours.sort_by_key(Endpoint::resource);
-        neighbours
+        for entry in entries.flatten() {
+            if let Some(other) = url_of_login(&entry.path())
+                && other.origin() == own.origin()
+                && other != own
+            {
+                others.push(other);
+            }
+        }
+        others.sort_by_key(Endpoint::resource);
+        others
     }
 
     pub fn path(&self) -> PathBuf {
         self.dir.join(&self.name).with_extension("json")
     }
 
+    /// Reads the login. It needs no lock.
     pub fn load(&self) -> anyhow::Result<Login> {
         let path = self.path();
         let again = format!("run `seatgate login {}`", self.url);
@@ -119,7 +123,7 @@ impl LoginStore {
             }
             read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
-        // The parser's own message could quote a token.
+        // The parser's error is dropped, because it could quote a token.
         let damaged = |_| {
             anyhow!(
                 "{} is not a stored login in UTF-8 JSON: {again}",
@@ -144,6 +148,7 @@ impl LoginStore {
         Ok(login)
     }
 
+    /// Creates the folder if necessary, and waits up to 30 s for the lock.
     pub async fn lock(&self) -> anyhow::Result<Lock> {
         let path = self.path().with_extension("lock");
         let file = DirBuilder::new()
@@ -157,6 +162,7 @@ impl LoginStore {
                     .mode(0o600)
                     .open(&path)
             })
+            // In a read-only folder, an existing lock file can still be locked.
             .or_else(|error| File::open(&path).map_err(|_| error))
             .with_context(|| cannot_write(&path))?;
         let deadline = Instant::now() + LOCK_PATIENCE;
@@ -164,7 +170,7 @@ impl LoginStore {
             match file.try_lock() {
                 Ok(()) => return Ok(Lock { _file: file }),
                 Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
-                    sleep(LOCK_POLL).await
+                    sleep(LOCK_POLL).await;
                 }
                 Err(error) => bail!(
                     "cannot lock {}: {error}; look for a stopped seatgate",
@@ -177,7 +183,7 @@ impl LoginStore {
     /// Replaces the file in one step, so that readers need no lock.
     pub fn save(&self, login: &Login, _: &Lock) -> anyhow::Result<()> {
         let write = || -> io::Result<()> {
-            // Made with mode 0600.
+            // A temporary file is created with mode 0600.
             let mut draft = tempfile::NamedTempFile::new_in(&self.dir)?;
             draft.write_all(format!("{}\n", serde_json::to_string_pretty(login)?).as_bytes())?;
             draft.as_file().sync_all()?;
@@ -189,7 +195,11 @@ impl LoginStore {
 }
 
 impl Login {
-    pub fn new(gateway: &Endpoint, provider: Provider, tokens: &CoreTokenResponse) -> Self {
+    pub fn new(
+        gateway: &Endpoint,
+        provider: Provider,
+        tokens: ProviderTokens,
+    ) -> anyhow::Result<Self> {
         let mut login = Self {
             version: VERSION,
             url: gateway.resource(),
@@ -201,34 +211,47 @@ impl Login {
             arguments: Vec::new(),
             unknown: Map::new(),
         };
-        login.take(tokens);
-        login
+        login.set_tokens(tokens)?;
+        Ok(login)
     }
 
-    /// The login after its refresh token is spent.
+    /// Spends the refresh token, and returns the login with its new tokens.
     pub async fn renewed(mut self) -> anyhow::Result<Self> {
         let token = self
             .refresh_token
             .as_deref()
             .context("the provider gave no refresh token")?;
         let tokens = self.provider.refresh(token).await?;
-        self.take(&tokens);
+        self.set_tokens(tokens)?;
         Ok(self)
     }
 
-    fn take(&mut self, tokens: &CoreTokenResponse) {
-        let after = |span: Duration| Timestamp::now().checked_add(span).ok();
-        self.access_token.clone_from(tokens.access_token().secret());
-        // Without a new one, the old one stays valid.
-        self.refresh_token = tokens
-            .refresh_token()
-            .map(|token| token.secret().clone())
-            .or(self.refresh_token.take());
-        self.expires_at = tokens.expires_in().and_then(after);
-        let renewable = tokens.expires_in().filter(|_| self.refresh_token.is_some());
-        self.renew_at = renewable.and_then(|life| after(life - EARLIEST_RENEWAL.min(life / 4)));
+    fn set_tokens(&mut self, tokens: ProviderTokens) -> anyhow::Result<()> {
+        self.access_token = if self.provider.sends_id_token {
+            tokens.id_token.context(
+                "the provider sent no ID token: add --scope openid, or leave out --id-token",
+            )?
+        } else {
+            tokens.access
+        };
+        // If the provider sends no new refresh token, the old one stays valid.
+        if tokens.refresh.is_some() {
+            self.refresh_token = tokens.refresh;
+        }
+        self.expires_at = None;
+        self.renew_at = None;
+        if let Some(lifetime) = tokens.lifetime {
+            let now = Timestamp::now();
+            self.expires_at = now.checked_add(lifetime).ok();
+            if self.refresh_token.is_some() {
+                let until_renewal = lifetime - EARLIEST_RENEWAL.min(lifetime / 4);
+                self.renew_at = now.checked_add(until_renewal).ok();
+            }
+        }
+        Ok(())
     }
 
+    /// Returns the shell command with which the user can sign in again.
     pub fn command(&self) -> String {
         match shlex::try_join(self.arguments.iter().map(String::as_str)) {
             Ok(words) if !words.is_empty() => format!("seatgate {words}"),
@@ -238,6 +261,16 @@ impl Login {
             ),
         }
     }
+}
+
+/// Returns the URL that the file at `path` holds a login for, or `None` if it is not a login.
+fn url_of_login(path: &Path) -> Option<Endpoint> {
+    if path.extension()? != "json" {
+        return None;
+    }
+    let file = File::open(path).ok()?.take(LARGEST_FILE);
+    let document: Value = serde_json::from_reader(io::BufReader::new(file)).ok()?;
+    Endpoint::parse(document["url"].as_str()?).ok()
 }
 
 fn cannot_write(path: &Path) -> String {

@@ -1,162 +1,154 @@
-//! Talking to the authorization server.
+//! The authorization server as `login`, `logout` and `connect` see it, on top of the library's OAuth client.
 
-use std::io;
 use std::time::Duration;
 
-use anyhow::anyhow;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use http::HeaderMap;
 use http::header::WWW_AUTHENTICATE;
 use http_auth::ChallengeParser;
-use openidconnect::core::{CoreClient, CoreTokenResponse};
-use openidconnect::{
-    AsyncHttpClient, AuthType, ClientId, ClientSecret, EndpointNotSet, EndpointSet, ErrorResponse,
-    HttpRequest, HttpResponse, IssuerUrl, JsonWebKeySet, RefreshToken, RefreshTokenRequest,
-    RequestTokenError, Scope, TokenUrl,
+use seatgate::oauth::{
+    ClientAuth, ClientCredentials, OAuthClient, OAuthError, OutageKind, ProviderClient,
+    ProviderTokens,
 };
-use seatgate::ProviderSettings;
-use seatgate::oauth::ProviderClient;
+use seatgate::{ConfigError, ProviderSettings};
 use serde::{Deserialize, Serialize};
 
 use super::endpoint::{Endpoint, ca_file};
-use super::oauth_reply;
 
+/// The time limit of most requests.
 pub const TIMEOUT: Duration = Duration::from_secs(15);
-/// An answer that is given up on may hold the only refresh token that still works.
+/// A token request gets longer, because an abandoned reply may hold the only refresh token that still works.
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(60);
-pub const LARGEST_ANSWER: usize = 1 << 20;
 
-/// All that it takes to get tokens for one gateway.
+/// All that it takes to get tokens for one gateway. Its fields are part of the stored login's format.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Provider {
     pub issuer: String,
     pub token_endpoint: Endpoint,
     pub client_id: String,
-    /// For a provider that gives one to every client, as Google does.
+    /// The client's secret, at a provider that gives one even to public clients, as Google does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub client_secret: Option<String>,
     /// The resource indicator. If it is empty, none is sent.
     pub resource: String,
-    /// What a renewal asks for, at a provider that wants to be told again.
+    /// The scopes that a renewal asks for, at a provider that wants them again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refresh_scopes: Vec<String>,
-    /// The gateway gets the ID token, because it cannot check this provider's access tokens.
+    /// Whether the gateway gets the ID token, because it cannot check this provider's access tokens.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub sends_id_token: bool,
 }
 
-type TokenClient =
-    CoreClient<EndpointNotSet, EndpointNotSet, EndpointNotSet, EndpointNotSet, EndpointSet>;
+/// What an [`OAuthClient`] for a [`Provider`] borrows.
+pub struct Connection<'a> {
+    provider: &'a Provider,
+    http: ProviderClient,
+    credentials: ClientCredentials,
+}
+
+/// A failed request to a provider, worded for the person at the terminal.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ProviderError {
+    message: String,
+    source: OAuthError,
+}
 
 impl Provider {
-    /// It has no keys, because no ID token is used: the gateway judges the access token.
-    pub fn client(&self) -> anyhow::Result<TokenClient> {
-        let id = ClientId::new(self.client_id.clone());
-        let issuer = IssuerUrl::new(self.issuer.clone())?;
-        let token_url = TokenUrl::from_url(self.token_endpoint.url().clone());
-        let client = CoreClient::new(id, issuer, JsonWebKeySet::default()).set_token_uri(token_url);
-        let client = client
-            .set_auth_type(AuthType::RequestBody)
-            .disable_openid_scope();
-        Ok(self
-            .client_secret
-            .iter()
-            .cloned()
-            .map(ClientSecret::new)
-            .fold(client, TokenClient::set_client_secret))
+    /// Prepares for OAuth requests, without using the network.
+    pub fn connect(&self) -> Result<Connection<'_>, ConfigError> {
+        Ok(Connection {
+            provider: self,
+            http: http_client(TOKEN_TIMEOUT)?,
+            credentials: self.credentials(),
+        })
     }
 
-    /// `request` with the resource indicator, if there is one.
-    pub fn with_resource<'a, R>(
-        &'a self,
-        request: R,
-        add: impl FnOnce(R, &'a str, &'a str) -> R,
-    ) -> R {
-        if self.resource.is_empty() {
-            request
-        } else {
-            add(request, "resource", &self.resource)
+    pub fn credentials(&self) -> ClientCredentials {
+        ClientCredentials {
+            id: self.client_id.clone(),
+            secret: self.client_secret.clone().map(Into::into),
         }
     }
 
-    pub async fn refresh(&self, token: &str) -> anyhow::Result<CoreTokenResponse> {
-        let client = self.client()?;
-        let token = RefreshToken::new(token.to_owned());
-        let request = client
-            .exchange_refresh_token(&token)
-            .add_scopes(self.refresh_scopes.iter().cloned().map(Scope::new));
-        let request = self.with_resource(request, RefreshTokenRequest::add_extra_param);
-        request
-            .request_async(self)
-            .await
-            .map_err(|error| self.failure(error))
+    /// Spends `refresh_token` on new tokens.
+    pub async fn refresh(&self, refresh_token: &str) -> anyhow::Result<ProviderTokens> {
+        let scope = self.refresh_scopes.join(" ");
+        let mut extra = Vec::new();
+        if !scope.is_empty() {
+            extra.push(("scope", scope.as_str()));
+        }
+        let connection = self.connect()?;
+        let outcome = connection
+            .oauth()
+            .refresh(self.token_endpoint.url(), refresh_token, &extra)
+            .await;
+        Ok(outcome.map_err(|error| ProviderError::new(&self.issuer, error))?)
     }
+}
 
-    /// Leaves out an answer that could not be parsed, which may hold tokens.
-    pub fn failure<T: ErrorResponse>(
-        &self,
-        error: RequestTokenError<io::Error, T>,
-    ) -> anyhow::Error {
-        let what = match error {
-            RequestTokenError::ServerResponse(refusal) => format!("refused: {refusal}"),
-            RequestTokenError::Request(error) => format!("cannot be asked: {error}"),
-            RequestTokenError::Parse(..) | RequestTokenError::Other(_) => {
-                "gave no OAuth answer".to_owned()
+impl Connection<'_> {
+    pub fn oauth(&self) -> OAuthClient<'_> {
+        let resource = Some(self.provider.resource.as_str()).filter(|uri| !uri.is_empty());
+        OAuthClient::new(&self.http, &self.credentials, ClientAuth::Form).resource(resource)
+    }
+}
+
+impl ProviderError {
+    /// Wraps `source`, the error of a request to `issuer`.
+    pub fn new(issuer: &str, source: OAuthError) -> Self {
+        let message = match &source {
+            OAuthError::Refused(response) => match &response.description {
+                Some(description) => format!("{issuer} refused: {}: {description}", response.code),
+                None => format!("{issuer} refused: {}", response.code),
+            },
+            OAuthError::Unavailable(outage) if outage.kind() == OutageKind::BadReply => {
+                format!("{issuer} gave no OAuth answer: {outage}")
             }
+            OAuthError::Unavailable(outage) => format!("{issuer} cannot be asked: {outage}"),
+            other => format!("the request to {issuer} failed: {other}"),
         };
-        anyhow!("{}", printable(&format!("{} {what}", self.issuer)))
+        Self {
+            message: printable(&message),
+            source,
+        }
     }
 }
 
-/// Sends `openidconnect`'s requests under the rules of an [`Endpoint`], and shows it only what is used of a reply.
-impl<'c> AsyncHttpClient<'c> for Provider {
-    type Error = io::Error;
-    type Future = BoxFuture<'static, io::Result<HttpResponse>>;
-
-    fn call(&'c self, request: HttpRequest) -> Self::Future {
-        let token_member = if self.sends_id_token {
-            "id_token"
-        } else {
-            "access_token"
-        };
-        let read = move |response| oauth_reply::normalize(response, token_member);
-        let send = async move { anyhow::Ok(http_client(TOKEN_TIMEOUT)?.send(request).await?) };
-        send.map(move |result| result.map(read).map_err(io::Error::other))
-            .boxed()
-    }
-}
-
-pub async fn send(request: HttpRequest) -> anyhow::Result<HttpResponse> {
-    Ok(http_client(TIMEOUT)?.send(request).await?)
-}
-
-pub fn http_client(timeout: Duration) -> anyhow::Result<ProviderClient> {
+/// Creates the HTTP client for providers. It trusts `SSL_CERT_FILE` if that is set.
+pub fn http_client(timeout: Duration) -> Result<ProviderClient, ConfigError> {
     let mut settings = ProviderSettings::default();
-    (settings.timeout, settings.ca_pem) = (timeout, ca_file());
-    Ok(ProviderClient::new(settings)?)
+    settings.timeout = timeout;
+    settings.ca_pem = ca_file();
+    ProviderClient::new(settings)
 }
 
-/// The parameter `name` of the Bearer challenge among `headers`.
-pub fn challenge_parameter<'a>(headers: &'a HeaderMap, name: &str) -> Option<String> {
-    let lines = headers
-        .get_all(WWW_AUTHENTICATE)
-        .iter()
-        .filter_map(|line| line.to_str().ok());
-    // The parser stops at a challenge that is one token, as Negotiate's is.
-    let from_bearer =
-        |line: &'a str| &line[line.to_ascii_lowercase().rfind("bearer ").unwrap_or(0)..];
-    let lines = lines.flat_map(|line| [line, from_bearer(line)]);
-    let challenges = lines.flat_map(|line| ChallengeParser::new(line).map_while(Result::ok));
-    let mut parameters = challenges
-        .filter(|it| it.scheme.eq_ignore_ascii_case("bearer"))
-        .flat_map(|it| it.params);
-    parameters
-        .find(|(key, _)| key.eq_ignore_ascii_case(name))
-        .map(|(_, value)| value.to_unescaped())
+/// Returns the parameter `name` of the Bearer challenge in the `WWW-Authenticate` headers.
+pub fn challenge_parameter(headers: &HeaderMap, name: &str) -> Option<String> {
+    for line in headers.get_all(WWW_AUTHENTICATE) {
+        let Ok(line) = line.to_str() else { continue };
+        if let Some(value) = bearer_parameter(line, name) {
+            return Some(value);
+        }
+        // The parser stops at a challenge that is a single token, as Negotiate's is. So try again after it.
+        if let Some(start) = line.to_ascii_lowercase().rfind("bearer ")
+            && let Some(value) = bearer_parameter(&line[start..], name)
+        {
+            return Some(value);
+        }
+    }
+    None
 }
 
-/// A server's text, short and with nothing that a terminal would obey.
+fn bearer_parameter(line: &str, name: &str) -> Option<String> {
+    let (_, value) = ChallengeParser::new(line)
+        .map_while(Result::ok)
+        .filter(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))
+        .flat_map(|challenge| challenge.params)
+        .find(|(key, _)| key.eq_ignore_ascii_case(name))?;
+    Some(value.to_unescaped())
+}
+
+/// Makes a server's text safe to print: it is cut to 500 characters, and control characters become spaces.
 pub fn printable(text: &str) -> String {
     text.chars()
         .take(500)

@@ -1,43 +1,39 @@
-//! One stored login for every route of a gateway that takes its token. They share its file, so that no refresh token is
-//! spent twice.
+//! Lets the routes of one gateway share a stored login, where they accept the same token.
+//!
+//! They share the login's file too, so that no refresh token is spent twice.
 
 use secrecy::ExposeSecret;
-use serde_json::Value;
 
-use super::endpoint::{Endpoint, body_of};
+use super::endpoint::Endpoint;
 use super::login::{LoginDir, LoginStore};
-use super::provider::{LARGEST_ANSWER, TIMEOUT};
 use super::renewal::Renewer;
+use super::whoami::{self, Whoami};
 use crate::error::UsageError;
 
+/// How many other routes' logins are tried.
 const MOST_TRIED: usize = 8;
 
-/// The route's own, unless it has none and that of another fits.
+/// Returns the store of `route`'s own login. If it has none and another route's login fits, returns that one's.
 pub async fn store_for(dir: &LoginDir, route: &Endpoint) -> Result<LoginStore, UsageError> {
-    dir.store(lender(dir, route).await.as_ref().unwrap_or(route))
+    let other = route_with_usable_login(dir, route).await;
+    dir.store(other.as_ref().unwrap_or(route))
 }
 
-/// For a route without a login: the one whose login it takes.
-pub async fn lender(dir: &LoginDir, route: &Endpoint) -> Option<Endpoint> {
-    let own = dir
-        .store(route)
-        .ok()
-        .filter(|store| !store.path().exists())?;
-    for other in own.neighbours().into_iter().take(MOST_TRIED) {
+/// Finds another route whose login `route` accepts. Returns `None` if `route` has a login of its own.
+pub async fn route_with_usable_login(dir: &LoginDir, route: &Endpoint) -> Option<Endpoint> {
+    let own = dir.store(route).ok()?;
+    if own.path().exists() {
+        return None;
+    }
+    for other in own.others_of_same_origin().into_iter().take(MOST_TRIED) {
         let renewer = Renewer::new(dir.store(&other).ok()?);
         let token = renewer.access_token(None).await;
         renewer.settle().await;
         let Ok(token) = token else { continue };
-        // Another server may share the origin, so the token goes only where its own gateway says that it answers too.
-        let vouches = |answer: Value| {
-            answer["otherRoutes"]
-                .as_array()
-                .is_some_and(|all| all.contains(&route.resource().into()))
-        };
-        if whoami(&other, token.expose_secret())
-            .await
-            .is_some_and(vouches)
-            && whoami(route, token.expose_secret()).await.is_some()
+        let token = token.expose_secret();
+        // Another server may share the origin. So the token goes to `route` only after its own gateway claims that URL.
+        if serves_too(&other, token, route).await
+            && matches!(whoami::ask(route, token).await, Whoami::Accepted(_))
         {
             return Some(other);
         }
@@ -45,17 +41,12 @@ pub async fn lender(dir: &LoginDir, route: &Endpoint) -> Option<Endpoint> {
     None
 }
 
-async fn whoami(route: &Endpoint, token: &str) -> Option<Value> {
-    let request = route
-        .client()
-        .ok()?
-        .get(format!("{route}/whoami"))
-        .bearer_auth(token)
-        .timeout(TIMEOUT);
-    let response = request
-        .send()
-        .await
-        .ok()
-        .filter(|response| response.status().is_success())?;
-    serde_json::from_slice(&body_of(response, LARGEST_ANSWER).await.ok()?).ok()
+/// Returns whether the gateway of `known`, asked with `token`, lists `route` among its other routes.
+async fn serves_too(known: &Endpoint, token: &str, route: &Endpoint) -> bool {
+    let Whoami::Accepted(answer) = whoami::ask(known, token).await else {
+        return false;
+    };
+    answer["otherRoutes"]
+        .as_array()
+        .is_some_and(|routes| routes.contains(&route.resource().into()))
 }

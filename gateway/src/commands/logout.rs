@@ -1,15 +1,14 @@
 //! `seatgate logout`: revokes a stored login where the server can, and deletes it.
 
-use crate::client::shared_login;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use http::Request;
-use http::header::CONTENT_TYPE;
+use seatgate::oauth::{ClientAuth, OAuthClient};
 
 use crate::client::endpoint::Endpoint;
-use crate::client::login::{Login, LoginDir};
-use crate::client::provider::{TIMEOUT, http_client, printable};
+use crate::client::login::{LoginDir, LoginStore};
+use crate::client::provider::{ProviderError, TIMEOUT, http_client, printable};
+use crate::client::shared_login;
 use crate::error::UsageError;
 
 #[derive(clap::Args)]
@@ -21,15 +20,15 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let gateway = Endpoint::parse(&args.url).map_err(UsageError::new)?;
+    let gateway = Endpoint::parse(&args.url).map_err(UsageError::from)?;
     let store = shared_login::store_for(&args.dir, &gateway).await?;
     if !store.path().exists() {
         println!("No login is stored for {gateway}.");
         return Ok(ExitCode::SUCCESS);
     }
-    // No `connect` renews it meanwhile.
+    // The lock keeps a running `connect` from renewing the login meanwhile.
     let _lock = store.lock().await?;
-    let revoked = async { revoke(&store.load()?).await }.await;
+    let revoked = revoke(&store).await;
     std::fs::remove_file(store.path())
         .with_context(|| format!("cannot delete {}", store.path().display()))?;
     if revoked.context("the login is deleted, but was not revoked, so end it at the provider")? {
@@ -42,8 +41,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// RFC 7009. False if the server has no endpoint for it.
-async fn revoke(login: &Login) -> anyhow::Result<bool> {
+/// Revokes the stored login at its provider. Returns false if the provider has no revocation endpoint.
+async fn revoke(store: &LoginStore) -> anyhow::Result<bool> {
+    let login = store.load()?;
     let client = http_client(TIMEOUT)?;
     let provider = &login.provider;
     let metadata = client.discover(&provider.issuer).await?;
@@ -55,23 +55,11 @@ async fn revoke(login: &Login) -> anyhow::Result<bool> {
     let Some(url) = metadata.text("revocation_endpoint") else {
         return Ok(false);
     };
-    let form = url::form_urlencoded::Serializer::new(String::new())
-        .append_pair(
-            "token",
-            login.refresh_token.as_ref().unwrap_or(&login.access_token),
-        )
-        .append_pair("client_id", &provider.client_id)
-        .extend_pairs(
-            provider
-                .client_secret
-                .iter()
-                .map(|secret| ("client_secret", secret)),
-        )
-        .finish();
-    let request = Request::post(url)
-        .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
-        .body(form.into_bytes())?;
-    let status = client.send(request).await?.status();
-    ensure!(status.is_success(), "the provider answered {status}");
+    let url = Endpoint::parse(url).context("the provider's revocation endpoint cannot be used")?;
+    let token = login.refresh_token.as_ref().unwrap_or(&login.access_token);
+    OAuthClient::new(&client, &provider.credentials(), ClientAuth::Form)
+        .revoke(url.url(), token)
+        .await
+        .map_err(|error| ProviderError::new(&provider.issuer, error))?;
     Ok(true)
 }

@@ -1,32 +1,41 @@
-//! The public face of the client for providers.
+//! The public handle on the HTTP client for providers.
 
 use std::fmt;
 use std::sync::Arc;
 
 use http::header::ACCEPT;
 use http::{Method, Request, Response};
-use url::Url;
 
 use super::ProviderSettings;
 use super::client::{Client, Outage};
 use super::discovery::{ServerMetadata, well_known};
 use crate::base::error::ConfigError;
 
-/// Calls OAuth providers within a timeout and 1 MiB. It follows no redirect, and refuses plain http off loopback
-/// unless its settings allow that. Clones share their connections.
+/// An HTTP client for OAuth providers. Clones share their connections.
+///
+/// Each call has a timeout, and each reply a limit of 1 MiB. The client follows no redirect, and refuses plain http
+/// to a host that is not loopback unless its settings allow that.
 #[derive(Clone)]
 pub struct ProviderClient(pub(crate) Arc<Client>);
 
 impl ProviderClient {
-    /// Checks the settings, without the network.
+    /// Creates a client, without using the network.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a setting is out of range, or `ca_pem` holds no certificate.
     pub fn new(settings: ProviderSettings) -> Result<Self, ConfigError> {
-        Client::new("", settings).map(|client| Self(Arc::new(client)))
+        Ok(Self(Arc::new(Client::new("", settings)?)))
     }
 
-    /// A response of any status is `Ok`.
+    /// Sends `request`, and returns the complete response, whatever its status.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the URL is not allowed, or no complete response arrives within the limits.
     pub async fn send(&self, request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>, Outage> {
         let (head, body) = request.into_parts();
-        let url = self.url(&head.uri.to_string())?;
+        let url = self.0.allowed_url(&head.uri.to_string())?;
         let reply = self
             .0
             .call(head.method, &url, |request| {
@@ -34,15 +43,21 @@ impl ProviderClient {
             })
             .await?;
         let mut response = Response::new(reply.body.into());
-        (*response.status_mut(), *response.headers_mut()) = (reply.status, reply.headers);
+        *response.status_mut() = reply.status;
+        *response.headers_mut() = reply.headers;
         Ok(response)
     }
 
-    /// Looks for the metadata of `issuer` in the order in which MCP clients do. Compare its
-    /// [`issuer`](ServerMetadata::issuer) before relying on it.
+    /// Fetches the metadata of `issuer`, from the places that MCP clients try and in their order.
+    ///
+    /// Compare the document's [`issuer`](ServerMetadata::issuer) with yours before you rely on it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the URL is not allowed, the provider is down, or none of the places has a document.
     pub async fn discover(&self, issuer: &str) -> Result<ServerMetadata, Outage> {
-        let mut places = well_known(&self.url(issuer)?);
-        // They know the first three, and begin with RFC 8414's.
+        let mut places = well_known(&self.0.allowed_url(issuer)?);
+        // MCP clients know only the first three places, and begin with RFC 8414's.
         places.truncate(3);
         places.rotate_left(1);
         let get = |url| {
@@ -50,14 +65,8 @@ impl ProviderClient {
                 request.header(ACCEPT, "application/json")
             })
         };
-        Ok(ServerMetadata::find(&places, get).await?.0)
-    }
-
-    fn url(&self, text: &str) -> Result<Url, Outage> {
-        self.0
-            .settings
-            .url("the URL", text)
-            .map_err(|error| Outage::new(error.to_string(), "correct the URL"))
+        let (metadata, _) = ServerMetadata::find(&places, get).await?;
+        Ok(metadata)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The gateway as one application at the provider.
+//! The gateway's side of a sign-in at the provider, where the gateway is one registered OAuth application.
 
 use std::sync::Arc;
 
@@ -13,8 +13,9 @@ use crate::identity::audience::Audiences;
 use crate::identity::principal::stored::{Person, ProviderScopes};
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{Client, Outage};
-use crate::outbound::credentials::ClientCredentials;
+use crate::outbound::credentials::{ClientAuth, ClientCredentials};
 use crate::outbound::lookup::Failure;
+use crate::outbound::oauth::{AuthorizationRequest, OAuthClient};
 use crate::outbound::queue::{Allowance, CallQueue};
 use crate::outbound::tokens::ProviderTokens;
 use crate::verifiers::forge::OAuthForge;
@@ -23,8 +24,9 @@ use crate::verifiers::forge::gitlab::GitLabVerifier;
 use crate::verifiers::oidc::{OidcVerifier, PersonQuery};
 
 const OFFLINE: &str = "offline_access";
+const INVALID_CODES_PER_MINUTE: u32 = 300;
 
-/// Where people sign in. It is made from a reference to the source's verifier.
+/// The provider at which people sign in. Convert a reference to the source's verifier into it.
 #[derive(Clone)]
 pub struct Provider(Kind);
 
@@ -52,16 +54,21 @@ impl From<&GitHubVerifier> for Provider {
     }
 }
 
+/// The gateway's OAuth application at the provider, and the limits on the calls that it makes.
 pub(super) struct Application {
     kind: Kind,
     pub credentials: ClientCredentials,
+    /// The scopes that every sign-in asks for. `None` means the usual ones for this provider.
     scopes: Option<Vec<String>>,
     /// The scopes above, and the declared ones that the provider grants.
     named_scopes: Vec<String>,
+    /// The redirect URI that is registered at the provider.
     callback: String,
-    /// Strangers can cause calls here, by address. Refreshes have a queue of their own, by person.
+    /// The queue for calls that anyone can cause before signing in, shared out by IP address.
     strangers: CallQueue,
+    /// Limits how many invalid codes are sent on to the provider.
     pub junk: Allowance,
+    /// The queue for refreshes, shared out by person.
     pub refreshes: CallQueue,
 }
 
@@ -93,22 +100,19 @@ impl Application {
             ));
         }
         named_scopes.extend(scopes.iter().flatten().cloned());
-        let strangers = CallQueue::new();
-        let refreshes = CallQueue::new();
-        let junk = Allowance::new(300);
         Ok(Self {
             kind,
             credentials,
             scopes,
             named_scopes,
             callback,
-            strangers,
-            junk,
-            refreshes,
+            strangers: CallQueue::new(),
+            junk: Allowance::new(INVALID_CODES_PER_MINUTE),
+            refreshes: CallQueue::new(),
         })
     }
 
-    /// Its configured URL, which a grant is tied to.
+    /// Returns the provider's configured URL. A grant is valid only at the provider that it was made at.
     pub fn name(&self) -> &str {
         match &self.kind {
             Kind::Oidc(oidc) => oidc.name(),
@@ -123,7 +127,7 @@ impl Application {
         }
     }
 
-    /// Runs `call` in a stranger's turn.
+    /// Runs `call` for someone at `address` who has not signed in yet, once it is their turn.
     pub async fn for_stranger<T>(
         &self,
         address: Holder,
@@ -138,7 +142,10 @@ impl Application {
         call.await
     }
 
-    /// Where the browser goes. A client `wants` scopes; a person who only looks at their grants needs no refresh token.
+    /// Returns the URL of the provider's login page.
+    ///
+    /// `wants` are the scopes that the MCP client asked for. It is `None` for a person who only opens the account
+    /// page, and so needs no refresh token.
     pub async fn login_url(
         &self,
         state: &str,
@@ -146,8 +153,9 @@ impl Application {
         wants: Option<&[String]>,
     ) -> Result<Url, Failure> {
         let mut scopes = self.scopes().await?;
-        let is_lasting = wants.is_some();
+        let needs_refresh_token = wants.is_some();
         if let Kind::Oidc(oidc) = &self.kind {
+            // `can_be_asked_for` needs the discovery document to be loaded.
             oidc.metadata().await?;
         }
         for scope in wants.unwrap_or_default() {
@@ -157,30 +165,20 @@ impl Application {
                 scopes.push(scope.clone());
             }
         }
-        scopes.retain(|scope| is_lasting || scope != OFFLINE);
-        let scope = scopes.join(" ");
-        let challenge = digest(verifier);
+        scopes.retain(|scope| needs_refresh_token || scope != OFFLINE);
         let nonce = nonce(verifier);
-        let mut query = vec![
-            ("response_type", "code"),
-            ("client_id", &self.credentials.id),
-            ("redirect_uri", &self.callback),
-            ("scope", &scope),
-            ("state", state),
-            ("code_challenge", &challenge),
-            ("code_challenge_method", "S256"),
-        ];
+        let mut extra = Vec::new();
         let endpoint = match &self.kind {
-            Kind::Forge(forge) => forge.endpoints()[0].clone(),
+            Kind::Forge(forge) => forge.authorization_endpoint(),
             Kind::Oidc(oidc) => {
                 let metadata = oidc.metadata().await?;
-                query.push(("nonce", &nonce));
-                if is_lasting && metadata.issuer() == "https://accounts.google.com" {
-                    query.extend([("access_type", "offline"), ("prompt", "consent")]);
+                extra.push(("nonce", nonce.as_str()));
+                if needs_refresh_token && metadata.issuer() == "https://accounts.google.com" {
+                    extra.extend([("access_type", "offline"), ("prompt", "consent")]);
                 } else if scopes.iter().any(|scope| scope == OFFLINE)
                     && metadata.needs_consent_to_refresh()
                 {
-                    query.push(("prompt", "consent"));
+                    extra.push(("prompt", "consent"));
                 }
                 metadata
                     .text("authorization_endpoint")
@@ -188,36 +186,40 @@ impl Application {
                     .to_owned()
             }
         };
-        let mut url = self
+        let endpoint = self
             .client()
             .settings
             .url("authorization_endpoint", &endpoint)
             .map_err(|_| no_sign_in())?;
-        url.query_pairs_mut().extend_pairs(query);
-        Ok(url)
+        let request = AuthorizationRequest {
+            redirect_uri: &self.callback,
+            scopes: &scopes,
+            state,
+            verifier,
+            extra: &extra,
+        };
+        // No secret goes into this URL, so the way of sending one does not matter.
+        let oauth = OAuthClient::over(self.client(), &self.credentials, ClientAuth::Form);
+        Ok(oauth.authorization_url(&endpoint, request))
     }
 
-    /// RFC 9207: whether an answer that names `issuer`, or none, can be from this provider.
+    /// Returns whether a redirect that names `issuer`, or none, can be from this provider (RFC 9207).
     pub async fn could_have_sent(&self, issuer: Option<&str>) -> Result<bool, Failure> {
         let Kind::Oidc(oidc) = &self.kind else {
             return Ok(true);
         };
-        let metadata = oidc.metadata().await?;
-        let always_says = metadata.flag("authorization_response_iss_parameter_supported");
-        Ok(issuer.map_or(!always_says, |issuer| issuer == metadata.issuer()))
+        Ok(oidc.metadata().await?.could_have_sent(issuer))
     }
 
+    /// Exchanges the code that the browser brought back for the provider's tokens.
     pub async fn redeem(&self, code: &str, verifier: &str) -> Result<ProviderTokens, Failure> {
-        let form = [
-            ("grant_type", "authorization_code"),
-            ("code", code),
-            ("code_verifier", verifier),
-            ("redirect_uri", &self.callback),
-        ];
-        self.post(&form).await
+        let (oauth, url) = self.token_endpoint().await?;
+        Ok(oauth
+            .redeem_code(&url, code, verifier, &self.callback)
+            .await?)
     }
 
-    /// New tokens. Without a refresh token, the old ones for as long as they last.
+    /// Gets new tokens. Without a refresh token, it returns the old ones for as long as they are valid.
     pub async fn refresh(&self, old: ProviderTokens) -> Result<ProviderTokens, Failure> {
         let Some(token) = &old.refresh else {
             if old.expires_at.is_some_and(|time| time <= clock::unix()) {
@@ -228,19 +230,20 @@ impl Application {
             }
             return Ok(old);
         };
-        let mut form = vec![("grant_type", "refresh_token"), ("refresh_token", token)];
         let scope = self.scopes().await?.join(" ");
+        let mut extra = Vec::new();
         match &self.kind {
             Kind::Oidc(oidc) if oidc.metadata().await?.refreshes_by_scope() => {
-                form.push(("scope", &scope))
+                extra.push(("scope", scope.as_str()));
             }
             Kind::Oidc(_) => {}
-            Kind::Forge(_) => form.push(("redirect_uri", &self.callback)),
+            Kind::Forge(_) => extra.push(("redirect_uri", &self.callback)),
         }
-        let new = self.post(&form).await?;
+        let (oauth, url) = self.token_endpoint().await?;
+        let new = oauth.refresh(&url, token, &extra).await?;
+        // The old scopes are not carried over: if the provider names none, they are unknown.
         Ok(ProviderTokens {
             refresh: new.refresh.or(old.refresh),
-
             ..new
         })
     }
@@ -318,7 +321,8 @@ impl Application {
         }
     }
 
-    /// A made-up code is refused as a code only if the application itself is in order.
+    /// Checks the application's id and secret for `doctor`, by redeeming a made-up code. A provider complains about
+    /// the code only after it has accepted the application.
     pub async fn diagnose(&self) -> Finding {
         let register = format!("its redirect URI must be {}", self.callback);
         match self.redeem("seatgate-doctor", &digest("")).await {
@@ -337,52 +341,54 @@ impl Application {
         }
     }
 
+    /// Returns the scopes that every sign-in asks the provider for.
     async fn scopes(&self) -> Result<Vec<String>, Outage> {
-        Ok(match (&self.scopes, &self.kind) {
-            (Some(scopes), _) => scopes.clone(),
-            (None, Kind::Forge(forge)) => vec![forge.usual_scope().to_owned()],
-            (None, Kind::Oidc(oidc)) => {
-                let metadata = oidc.metadata().await?;
-                let is_offered = |scope: &&str| {
-                    metadata
-                        .lists("scopes_supported", scope)
-                        .unwrap_or(*scope != OFFLINE)
-                };
-                ["openid"]
-                    .into_iter()
-                    .chain(["profile", "email", OFFLINE].into_iter().filter(is_offered))
-                    .map(str::to_owned)
-                    .collect()
+        if let Some(scopes) = &self.scopes {
+            return Ok(scopes.clone());
+        }
+        let metadata = match &self.kind {
+            Kind::Forge(forge) => return Ok(vec![forge.usual_scope().to_owned()]),
+            Kind::Oidc(oidc) => oidc.metadata().await?,
+        };
+        let mut scopes = vec!["openid".to_owned()];
+        for scope in ["profile", "email", OFFLINE] {
+            // A provider that lists no scopes is assumed to have `profile` and `email` only.
+            if metadata
+                .lists("scopes_supported", scope)
+                .unwrap_or(scope != OFFLINE)
+            {
+                scopes.push(scope.to_owned());
             }
-        })
+        }
+        Ok(scopes)
     }
 
-    async fn post(&self, form: &[(&str, &str)]) -> Result<ProviderTokens, Failure> {
-        let (url, basic) = match &self.kind {
+    /// Returns the OAuth client for the provider's token endpoint, and that endpoint's URL.
+    async fn token_endpoint(&self) -> Result<(OAuthClient<'_>, Url), Outage> {
+        let (url, auth) = match &self.kind {
             Kind::Oidc(oidc) => oidc
                 .endpoint("token_endpoint")
                 .await?
                 .ok_or_else(no_sign_in)?,
-            Kind::Forge(forge) => (
-                Url::parse(&forge.endpoints()[1]).map_err(|_| no_sign_in())?,
-                false,
-            ),
+            Kind::Forge(forge) => {
+                let url = Url::parse(&forge.token_endpoint()).map_err(|_| no_sign_in())?;
+                (url, ClientAuth::Form)
+            }
         };
-        ProviderTokens::of(
-            &self
-                .credentials
-                .post(self.client(), &url, basic, form)
-                .await?,
-        )
+        Ok((
+            OAuthClient::over(self.client(), &self.credentials, auth),
+            url,
+        ))
     }
 }
 
-/// Whether `full` is `scope`, or that behind an application's URI.
+/// Returns whether `full` is `scope`, alone or after an application's URI, as in `api://billing/read`.
 pub(super) fn is_spelling_of(full: &str, scope: &str) -> bool {
     full.strip_suffix(scope)
         .is_some_and(|start| start.is_empty() || (start.ends_with('/') && start.contains("://")))
 }
 
+/// Derives the OpenID nonce from the PKCE verifier, so that a sign-in has only one secret to keep.
 fn nonce(verifier: &str) -> String {
     digest(&format!("nonce {verifier}"))
 }

@@ -1,4 +1,4 @@
-//! Trading one token for another at the issuer of the first.
+//! Exchanges a caller's token, at its issuer, for a token that is meant for the backend.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -7,32 +7,40 @@ use crate::base::error::ConfigError;
 use crate::base::scopes;
 use crate::identity::Identity;
 use crate::mcp::refusal::Refusal;
-use crate::outbound::client::{Outage, Reply};
+use crate::outbound::client::Outage;
 use crate::outbound::credentials::ClientCredentials;
 use crate::outbound::lookup::Failure;
-use crate::outbound::tokens::{ProviderTokens, error_code};
+use crate::outbound::oauth::{OAuthClient, OAuthError};
+use crate::outbound::tokens::ProviderTokens;
 use crate::verifiers::oidc::OidcVerifier;
 
-const ACCESS_TOKEN: &str = "urn:ietf:params:oauth:token-type:access_token";
+/// The longest claims challenge that is passed on to a client, in bytes.
 const LONGEST_CHALLENGE: usize = 2048;
 
-/// What to ask for, and where.
+/// The settings of a token exchange: which token to ask for, and at which issuers.
 #[must_use]
 #[derive(Default)]
 pub struct Exchange {
     is_on_behalf_of: bool,
     audience: Option<String>,
     scopes: Vec<String>,
-    issuers: Vec<(String, OidcVerifier, ClientCredentials)>,
+    issuers: Vec<SourceIssuer>,
+}
+
+/// Where the tokens of one source are exchanged, and as which client.
+struct SourceIssuer {
+    source: String,
+    verifier: OidcVerifier,
+    credentials: ClientCredentials,
 }
 
 impl Exchange {
-    /// OAuth 2.0 Token Exchange.
+    /// Starts an exchange by OAuth 2.0 Token Exchange (RFC 8693).
     pub fn rfc8693() -> Self {
         Self::default()
     }
 
-    /// Entra ID's variant, which takes scopes and no audience.
+    /// Starts an exchange by Entra ID's on-behalf-of flow, which takes scopes and no audience.
     pub fn on_behalf_of() -> Self {
         Self {
             is_on_behalf_of: true,
@@ -40,7 +48,7 @@ impl Exchange {
         }
     }
 
-    /// Whom the new token is for, as the issuer names them.
+    /// Sets the new token's audience, by the name that the issuer has for the backend.
     pub fn audience(self, audience: impl Into<String>) -> Self {
         Self {
             audience: Some(audience.into()),
@@ -48,7 +56,7 @@ impl Exchange {
         }
     }
 
-    /// The new token's scopes.
+    /// Sets the new token's scopes.
     pub fn scopes(self, scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             scopes: scopes.into_iter().map(Into::into).collect(),
@@ -56,8 +64,8 @@ impl Exchange {
         }
     }
 
-    /// Exchanges the tokens of the source named `source` at its `issuer`, as the client `client_id`. For those who
-    /// signed in, the client is the one that they signed in through.
+    /// Exchanges the tokens of the source named `source` at its `issuer`, as the client `client_id`. For a caller
+    /// who used the gateway's sign-in, the sign-in's client is used instead.
     pub fn issuer(
         mut self,
         source: &str,
@@ -69,8 +77,11 @@ impl Exchange {
             id: client_id.to_owned(),
             secret: secret.map(Into::into),
         };
-        self.issuers
-            .push((source.to_owned(), issuer.clone(), credentials));
+        self.issuers.push(SourceIssuer {
+            source: source.to_owned(),
+            verifier: issuer.clone(),
+            credentials,
+        });
         self
     }
 
@@ -92,82 +103,63 @@ impl Exchange {
         scopes::check("scopes", &self.scopes)
     }
 
+    /// Exchanges `caller`'s `token`. `client` replaces the client that is configured for the caller's source.
     pub(super) async fn run(
         &self,
         caller: &Identity,
         token: &str,
         client: Option<&ClientCredentials>,
     ) -> Result<ProviderTokens, Failure> {
-        let found = self
-            .issuers
-            .iter()
-            .find(|(source, ..)| source == caller.source_name());
-        let (_, issuer, usual) = found.ok_or(Refusal::NoUpstreamToken(
-            "use a token of its identity provider".into(),
-        ))?;
-        let mut form = if self.is_on_behalf_of {
-            vec![
-                ("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"),
-                ("assertion", token),
-                ("requested_token_use", "on_behalf_of"),
-            ]
-        } else {
-            vec![
-                (
-                    "grant_type",
-                    "urn:ietf:params:oauth:grant-type:token-exchange",
-                ),
-                ("subject_token", token),
-                ("subject_token_type", ACCESS_TOKEN),
-                ("requested_token_type", ACCESS_TOKEN),
-            ]
+        let source = caller.source_name();
+        let Some(issuer) = self.issuers.iter().find(|issuer| issuer.source == source) else {
+            return Err(
+                Refusal::NoUpstreamToken("use a token of its identity provider".into()).into(),
+            );
         };
-        let scope = self.scopes.join(" ");
-        form.extend(
-            self.audience
-                .as_deref()
-                .map(|audience| ("audience", audience)),
-        );
-        form.extend((!scope.is_empty()).then_some(("scope", scope.as_str())));
-        let nowhere = || {
-            Outage::new(
+        let Some((url, auth)) = issuer.verifier.endpoint("token_endpoint").await? else {
+            let outage = Outage::new(
                 "the issuer names no token endpoint",
                 "check its discovery document",
-            )
+            );
+            return Err(outage.into());
         };
-        let (url, basic) = issuer
-            .endpoint("token_endpoint")
-            .await?
-            .ok_or_else(nowhere)?;
-        let reply = client
-            .unwrap_or(usual)
-            .post(issuer.client(), &url, basic, &form)
-            .await?;
-        refusal(&reply).map_or_else(|| ProviderTokens::of(&reply), |refusal| Err(refusal.into()))
+        let credentials = client.unwrap_or(&issuer.credentials);
+        let oauth = OAuthClient::over(issuer.verifier.client(), credentials, auth);
+        let outcome = if self.is_on_behalf_of {
+            oauth.exchange_on_behalf_of(&url, token, &self.scopes).await
+        } else {
+            oauth
+                .exchange(&url, token, self.audience.as_deref(), &self.scopes)
+                .await
+        };
+        outcome.map_err(|error| match refusal_for_caller(&error) {
+            Some(refusal) => refusal.into(),
+            None => error.into(),
+        })
     }
 }
 
-/// A no that is about this caller. Only a challenge makes it a 401, since signing in again mends no other.
-fn refusal(reply: &Reply) -> Option<Refusal> {
-    let code = error_code(reply);
-    let claims = reply.member("claims");
-    let is_bearer = ["", "bearer"].contains(&reply.member("token_type").to_lowercase().as_str());
-    if reply.status.is_success()
-        && (!is_bearer
-            || reply
-                .member("issued_token_type")
-                .ends_with(":refresh_token"))
-    {
-        return Some(Refusal::NoUpstreamToken(
-            "your identity provider sent no bearer token, so tell the operator".into(),
-        ));
-    }
-    if !matches!(reply.status.as_u16(), 400 | 401 | 403)
+/// Returns what to tell the caller, if the issuer refused this caller's exchange and not the gateway's client.
+///
+/// Only a claims challenge becomes a 401, because signing in again fixes no other refusal.
+fn refusal_for_caller(error: &OAuthError) -> Option<Refusal> {
+    let response = match error {
+        OAuthError::Refused(response) => response,
+        OAuthError::NotBearer => {
+            let cause = "your identity provider sent no bearer token, so tell the operator";
+            return Some(Refusal::NoUpstreamToken(cause.into()));
+        }
+        _ => return None,
+    };
+    let code = response.safe_code();
+    if !matches!(response.status.as_u16(), 400 | 401 | 403)
         || matches!(code.as_str(), "" | "invalid_client")
     {
         return None;
     }
-    if (1..=LONGEST_CHALLENGE).contains(&claims.len()) {
+    if let Some(claims) = &response.claims
+        && claims.len() <= LONGEST_CHALLENGE
+    {
         return Some(Refusal::InsufficientClaims(STANDARD.encode(claims)));
     }
     let fix = "let the gateway's client exchange tokens, put it in their `aud`, and check `audience` and `scopes`";
@@ -176,7 +168,6 @@ fn refusal(reply: &Reply) -> Option<Refusal> {
         fix,
         "an issuer refused to exchange a token"
     );
-    Some(Refusal::NoUpstreamToken(
-        format!("your identity provider answered {code}, so tell the operator").into(),
-    ))
+    let cause = format!("your identity provider answered {code}, so tell the operator");
+    Some(Refusal::NoUpstreamToken(cause.into()))
 }

@@ -1,4 +1,4 @@
-//! Where each request's token comes from.
+//! Supplies the token for each request, from a token file or a stored login.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,17 +6,28 @@ use std::sync::Arc;
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::client::login::LoginStore;
-use crate::client::renewal::Renewer;
+use crate::client::renewal::{LoginError, Renewer};
 use crate::error::UsageError;
 use crate::secrets::read_secret;
 
+/// The source of `connect`'s tokens.
 #[derive(Clone)]
 pub enum Credential {
     File(PathBuf),
     Login(Arc<Renewer>),
 }
 
+/// The reason why a [`Credential`] has no token.
+#[derive(Debug, thiserror::Error)]
+pub enum TokenError {
+    #[error("{0}")]
+    File(String),
+    #[error(transparent)]
+    Login(LoginError),
+}
+
 impl Credential {
+    /// Uses the token file at `path`, after checking that it can be read now.
     pub fn file(path: PathBuf) -> Result<Self, UsageError> {
         // The usual error quotes the path, and clients keep their servers' stderr in logs.
         if path.to_str().is_some_and(|text| text.starts_with("sgs_")) && !path.exists() {
@@ -28,6 +39,7 @@ impl Credential {
         Ok(Self::File(path))
     }
 
+    /// Uses the login in `store`, after checking that it can be read now.
     pub fn login(store: LoginStore) -> Result<Self, UsageError> {
         store
             .load()
@@ -35,14 +47,13 @@ impl Credential {
         Ok(Self::Login(Renewer::new(store)))
     }
 
-    /// The token as it is now. A login is renewed if it still has the one that was `refused`.
-    pub async fn token(&self, refused: Option<SecretString>) -> Result<SecretString, String> {
+    /// Returns the current token. A login is renewed first if it still holds the token that was `refused`.
+    pub async fn token(&self, refused: Option<SecretString>) -> Result<SecretString, TokenError> {
         match self {
-            Self::File(path) => read_token(path),
+            Self::File(path) => read_token(path).map_err(TokenError::File),
             Self::Login(login) => {
-                login
-                    .access_token(refused.as_ref().map(ExposeSecret::expose_secret))
-                    .await
+                let refused = refused.as_ref().map(ExposeSecret::expose_secret);
+                login.access_token(refused).await.map_err(TokenError::Login)
             }
         }
     }

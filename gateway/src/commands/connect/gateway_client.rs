@@ -1,27 +1,50 @@
-//! Sending one HTTP request with the current token. It is repeated only where it cannot have run: after
-//! a 401 or a refused session, or when no connection was made.
+//! Sends one HTTP request to the gateway with the current token.
+//!
+//! A request is repeated only when it cannot have run: after a 401 or a refused session, or when no connection
+//! was made.
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::ACCEPT;
 use http::{HeaderMap, Method, StatusCode};
 use reqwest::{Client, Response};
-use secrecy::ExposeSecret;
+use seatgate::util::protocol::SESSION_ID;
+use seatgate::util::root_cause;
+use secrecy::{ExposeSecret, SecretString};
 use tokio::time::{sleep, timeout};
 
-use super::credential::Credential;
-use crate::client::endpoint::{Endpoint, cause};
+use super::credential::{Credential, TokenError};
+use crate::client::endpoint::Endpoint;
+use crate::client::whoami::REASON_HEADER;
+use crate::error::describe;
 
-pub const SESSION: &str = "mcp-session-id";
-/// A rotation reaches the token file and the gateway at different moments, in either order. These
-/// milliseconds add up to 3 s.
-const PAUSES: [u64; 6] = [50, 150, 300, 500, 1000, 1000];
+/// The pauses between attempts, which add up to 3 s. They bridge a rotation, which reaches the token file and the
+/// gateway at different moments and in either order.
+const PAUSES_IN_MILLISECONDS: [u64; 6] = [50, 150, 300, 500, 1000, 1000];
 
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// The HTTP client for one route of a gateway.
 #[derive(Clone)]
 pub struct GatewayClient {
     endpoint: Endpoint,
     http: Client,
     credential: Credential,
+}
+
+/// The reason why a request got no response. The text is for the MCP client, and says whether the call may have run.
+#[derive(Debug, thiserror::Error)]
+pub enum SendError {
+    #[error("Nothing was sent: {}.", describe(.0))]
+    NoToken(#[source] TokenError),
+    #[error("Nothing was sent: cannot reach {url}: {}.", root_cause(.source))]
+    Unreachable { url: String, source: reqwest::Error },
+    #[error(
+        "{url} gave no answer: {}. The call may have taken effect: check before repeating it.",
+        root_cause(&**.source)
+    )]
+    NoAnswer { url: String, source: BoxError },
 }
 
 impl GatewayClient {
@@ -33,67 +56,40 @@ impl GatewayClient {
         })
     }
 
-    /// `patience` bounds the wait for the response to begin. The error is for the client to read, and says
-    /// whether the request may have run.
+    /// Sends a request, and repeats it while that is safe and may help. Each attempt waits up to `patience` for the
+    /// response to begin.
     pub async fn send(
         &self,
         method: Method,
         headers: &HeaderMap,
-        body: bytes::Bytes,
+        body: Bytes,
         patience: Duration,
-    ) -> Result<Response, String> {
-        let is_file = matches!(self.credential, Credential::File(_));
-        let mut pauses = PAUSES.into_iter();
-        let mut refused = None;
-        let mut renewed = false;
+    ) -> Result<Response, SendError> {
+        let mut pauses = PAUSES_IN_MILLISECONDS.into_iter();
+        let mut refused_token = None;
+        let mut has_renewed = false;
         loop {
-            let outcome = match self.credential.token(refused.take()).await {
-                // The file may be in the middle of being written.
-                Err(cause) if is_file => Err(format!("Nothing was sent: {cause}.")),
-                Err(cause) => return Err(format!("Nothing was sent: {cause}.")),
+            let token = self.credential.token(refused_token.take()).await;
+            let outcome = match token {
                 Ok(token) => {
-                    let request = self
-                        .http
-                        .request(method.clone(), self.endpoint.url().clone());
-                    let request = request
-                        .headers(headers.clone())
-                        .header(ACCEPT, "application/json, text/event-stream");
-                    let request = request
-                        .bearer_auth(token.expose_secret())
-                        .body(body.clone());
-                    match timeout(patience, request.send())
-                        .await
-                        .map_err(|_| self.broke_off("it took too long"))?
-                    {
-                        // A client that restarts may be quicker than its predecessor is to end its session.
-                        Ok(response)
-                            if reason(&response) == "seat-in-use"
-                                && !headers.contains_key(SESSION) =>
-                        {
-                            Ok(response)
+                    let outcome = self
+                        .send_once(&method, headers, &body, &token, patience)
+                        .await;
+                    if outcome.as_ref().is_ok_and(another_token_may_help) {
+                        if has_renewed {
+                            return outcome;
                         }
-                        Ok(response) if !another_token_may_help(&response) || renewed => {
-                            return Ok(response);
-                        }
-                        Ok(response) => {
-                            (refused, renewed) = (Some(token), !is_file);
-                            Ok(response)
-                        }
-                        Err(error) if error.is_connect() => {
-                            let failure = format!(
-                                "Nothing was sent: cannot reach {}: {}.",
-                                self.endpoint,
-                                cause(&error)
-                            );
-                            if error.is_timeout() {
-                                return Err(failure);
-                            }
-                            Err(failure)
-                        }
-                        Err(error) => return Err(self.broke_off(&cause(&error))),
+                        // A login is renewed once. A token file is read again after every pause.
+                        has_renewed = matches!(self.credential, Credential::Login(_));
+                        refused_token = Some(token);
                     }
+                    outcome
                 }
+                Err(error) => Err(SendError::NoToken(error)),
             };
+            if !is_worth_repeating(&outcome, headers) {
+                return outcome;
+            }
             let Some(pause) = pauses.next() else {
                 return outcome;
             };
@@ -101,15 +97,16 @@ impl GatewayClient {
         }
     }
 
-    pub fn broke_off(&self, cause: &str) -> String {
-        format!(
-            "{} gave no answer: {cause}. The call may have taken effect: check before repeating it.",
-            self.endpoint
-        )
+    /// Returns the error for a request that was sent, and whose answer did not arrive because of `cause`.
+    pub fn no_answer(&self, cause: impl Into<BoxError>) -> SendError {
+        SendError::NoAnswer {
+            url: self.endpoint.resource(),
+            source: cause.into(),
+        }
     }
 
-    /// For a failure without a JSON-RPC error, such as a load balancer's page.
-    pub fn describe(&self, status: StatusCode) -> String {
+    /// Explains an HTTP error that came without a JSON-RPC error, such as a load balancer's page.
+    pub fn explain_status(&self, status: StatusCode) -> String {
         let advice = match status.as_u16() {
             300..400 => {
                 "A token is never sent across a redirect: give `seatgate connect` the final URL."
@@ -123,14 +120,53 @@ impl GatewayClient {
         };
         format!("{} answered HTTP {status}. {advice}", self.endpoint)
     }
+
+    async fn send_once(
+        &self,
+        method: &Method,
+        headers: &HeaderMap,
+        body: &Bytes,
+        token: &SecretString,
+        patience: Duration,
+    ) -> Result<Response, SendError> {
+        let request = self
+            .http
+            .request(method.clone(), self.endpoint.url().clone())
+            .headers(headers.clone())
+            .header(ACCEPT, "application/json, text/event-stream")
+            .bearer_auth(token.expose_secret())
+            .body(body.clone());
+        match timeout(patience, request.send()).await {
+            Ok(Ok(response)) => Ok(response),
+            Ok(Err(error)) if error.is_connect() => Err(SendError::Unreachable {
+                url: self.endpoint.resource(),
+                source: error.without_url(),
+            }),
+            Ok(Err(error)) => Err(self.no_answer(error.without_url())),
+            Err(_) => Err(self.no_answer("it took too long")),
+        }
+    }
 }
 
-pub fn another_token_may_help(response: &Response) -> bool {
+/// Returns whether a request with `headers` has certainly not run, and might succeed in a moment.
+fn is_worth_repeating(outcome: &Result<Response, SendError>, headers: &HeaderMap) -> bool {
+    match outcome {
+        // A client that restarts may be here before its predecessor has ended its session.
+        Ok(response) if reason(response) == "seat-in-use" => !headers.contains_key(SESSION_ID),
+        Ok(response) => another_token_may_help(response),
+        // The token file may be in the middle of being written.
+        Err(SendError::NoToken(error)) => matches!(error, TokenError::File(_)),
+        Err(SendError::Unreachable { source, .. }) => !source.is_timeout(),
+        Err(SendError::NoAnswer { .. }) => false,
+    }
+}
+
+fn another_token_may_help(response: &Response) -> bool {
     response.status() == StatusCode::UNAUTHORIZED
         && !matches!(reason(response), "revoked-token" | "wrong-audience")
 }
 
-/// Whether the same request could succeed later.
+/// Returns whether the request that got `response` could succeed later.
 pub fn is_transient(response: &Response) -> bool {
     matches!(
         response.status().as_u16(),
@@ -139,10 +175,11 @@ pub fn is_transient(response: &Response) -> bool {
         || reason(response) == "call-interrupted"
 }
 
+/// Returns the gateway's reason for a refusal, or an empty string.
 fn reason(response: &Response) -> &str {
     response
         .headers()
-        .get("x-seatgate-reason")
+        .get(REASON_HEADER)
         .and_then(|value| value.to_str().ok())
         .unwrap_or_default()
 }

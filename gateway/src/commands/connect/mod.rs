@@ -55,7 +55,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let endpoint = Endpoint::parse_allowing(&args.url, args.allow_http).map_err(UsageError::new)?;
+    let endpoint =
+        Endpoint::parse_allowing(&args.url, args.allow_http).map_err(UsageError::from)?;
     let credential = match args.token_file {
         Some(path) => Credential::file(path)?,
         None => Credential::login(shared_login::store_for(&args.logins, &endpoint).await?)?,

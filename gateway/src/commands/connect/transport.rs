@@ -17,13 +17,14 @@ use rmcp::transport::streamable_http_client::{
     StreamableHttpClient, StreamableHttpError, StreamableHttpPostResponse as Reply,
 };
 use seatgate::Message;
+use seatgate::util::protocol::SESSION_ID;
 use seatgate::util::{is_event_stream, says_session_is_lost, sse};
 use serde_json::{Value, json};
 use sse_stream::{Error as SseError, Sse};
 use tokio::time::{Instant, sleep};
 
 use super::LARGEST_MESSAGE;
-use super::gateway_client::{GatewayClient, SESSION, is_transient};
+use super::gateway_client::{GatewayClient, is_transient};
 use super::pending::{Answer, Call, Outcome, PendingRequests};
 use crate::client::endpoint::body_of;
 
@@ -206,15 +207,15 @@ impl HttpTransport {
             .await
         {
             Ok(response) => response,
-            Err(message) => return fail(Outcome::Transient, &message),
+            Err(error) => return fail(Outcome::Transient, &error.to_string()),
         };
         let status = response.status();
-        if status == StatusCode::NOT_FOUND && headers.contains_key(SESSION) {
+        if status == StatusCode::NOT_FOUND && headers.contains_key(SESSION_ID) {
             return Err(Error::SessionExpired);
         }
         let session = response
             .headers()
-            .get(SESSION)
+            .get(SESSION_ID)
             .and_then(|id| id.to_str().ok())
             .map(str::to_owned);
         if status.is_success() && is_event_stream(response.headers()) {
@@ -233,7 +234,7 @@ impl HttpTransport {
             Err(cause) => {
                 return fail(
                     Outcome::Transient,
-                    &self.gateway.broke_off(&cause.to_string()),
+                    &self.gateway.no_answer(cause).to_string(),
                 );
             }
         };
@@ -248,12 +249,13 @@ impl HttpTransport {
                     kind,
                     &self
                         .gateway
-                        .broke_off("its reply is no JSON-RPC response to the call"),
+                        .no_answer("its reply is no JSON-RPC response to the call")
+                        .to_string(),
                 ),
             };
         }
         if status == StatusCode::BAD_REQUEST
-            && headers.contains_key(SESSION)
+            && headers.contains_key(SESSION_ID)
             && says_session_is_lost(&body)
         {
             return Err(Error::SessionExpired);
@@ -261,7 +263,7 @@ impl HttpTransport {
         // A refusal that came before the body was read has no id, which is all that a stdio client goes by.
         let error = &serde_json::from_slice::<Value>(&body).unwrap_or_default()["error"];
         if !(error["code"].is_i64() && error["message"].is_string()) {
-            return fail(kind, &self.gateway.describe(status));
+            return fail(kind, &self.gateway.explain_status(status));
         }
         let mismatch = status == StatusCode::BAD_REQUEST && error["code"] == -32020;
         failed(Answer::error(
@@ -313,11 +315,6 @@ fn reply(message: Value, session: Option<String>) -> Result<Reply, Error> {
 }
 
 fn headers(mirrored: Headers, session: Option<&str>) -> HeaderMap {
-    let session = session.and_then(|id| {
-        Some((
-            HeaderName::from_static(SESSION),
-            HeaderValue::try_from(id).ok()?,
-        ))
-    });
+    let session = session.and_then(|id| Some((SESSION_ID, HeaderValue::try_from(id).ok()?)));
     mirrored.into_iter().chain(session).collect()
 }

@@ -2,26 +2,23 @@
 
 use std::time::Duration;
 
-use http_body_util::{BodyExt, Limited};
 use reqwest::Client;
+use rustls::CertificateError;
 use seatgate::oauth::ProviderClient;
+use seatgate::util::{certificate_error, http_client_builder, root_cause};
 use seatgate::{Finding, ProviderSettings};
 use serde_json::Value;
 use url::Url;
 
 use super::Outcome;
+use crate::client::endpoint::{body_of, ca_file};
 use crate::client::provider::challenge_parameter;
 
 const LARGEST_DOCUMENT: usize = 1 << 20;
 
 /// Sends no credential, so it is safe wherever the public URL leads.
 pub(super) async fn walk(resource: &str) -> Vec<Outcome> {
-    let client = Client::builder()
-        .redirect(reqwest::redirect::Policy::none())
-        .connect_timeout(Duration::from_secs(3))
-        .timeout(Duration::from_secs(5))
-        .build();
-    let client = match client {
+    let client = match http_client(resource) {
         Ok(client) => client,
         Err(error) => {
             return vec![Outcome::Skipped(
@@ -59,10 +56,13 @@ pub(super) async fn walk(resource: &str) -> Vec<Outcome> {
 /// A URL that leads nowhere from here is no fault: the gateway may not run yet, or sit behind an ingress.
 fn unanswered(resource: &str, error: reqwest::Error) -> Outcome {
     let connected = !error.is_connect();
-    let cause = anyhow::Error::new(error).root_cause().to_string();
+    let cause = root_cause(&error);
+    // A private CA that this machine does not know may well be known to clients.
+    let is_bad_certificate =
+        certificate_error(&error).is_some_and(|error| *error != CertificateError::UnknownIssuer);
     let fix = if connected {
         "read the logs of the gateway and of the ingress"
-    } else if cause.contains("certificate") && !cause.contains("UnknownIssuer") {
+    } else if is_bad_certificate {
         "serve a certificate that is valid for this name"
     } else {
         return Outcome::Skipped(
@@ -144,9 +144,14 @@ async fn authorization_server(issuer: &str) -> Finding {
 
 async fn document(client: &Client, url: &str) -> Option<Value> {
     let response = client.get(url).send().await.ok()?.error_for_status().ok()?;
-    let body = Limited::new(reqwest::Body::from(response), LARGEST_DOCUMENT)
-        .collect()
-        .await
-        .ok()?;
-    serde_json::from_slice(&body.to_bytes()).ok()
+    serde_json::from_slice(&body_of(response, LARGEST_DOCUMENT).await.ok()?).ok()
+}
+
+/// Creates an HTTP client for `url`, with short timeouts.
+fn http_client(url: &str) -> anyhow::Result<Client> {
+    let client = http_client_builder(&Url::parse(url)?, ca_file().as_deref())?
+        .connect_timeout(Duration::from_secs(3))
+        .timeout(Duration::from_secs(5))
+        .build()?;
+    Ok(client)
 }

@@ -1,4 +1,4 @@
-//! The authorization code flow, with PKCE and a redirect to loopback.
+//! Signs in through a browser on this machine, by the authorization code flow with a redirect to loopback.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -11,10 +11,7 @@ use axum::Router;
 use axum::extract::Query;
 use axum::routing::get;
 use http::StatusCode;
-use openidconnect::core::{CoreAuthPrompt, CoreAuthenticationFlow, CoreTokenResponse};
-use openidconnect::{
-    AuthUrl, AuthorizationCode, CsrfToken, Nonce, PkceCodeChallenge, RedirectUrl, Scope,
-};
+use seatgate::oauth::{AuthorizationRequest, ProviderTokens, ServerMetadata, random_secret};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -22,21 +19,23 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use super::discovery::Server;
-use crate::client::provider::{Provider, printable};
+use crate::client::provider::{Provider, ProviderError, printable};
 
 const PATIENCE: Duration = Duration::from_secs(10 * 60);
-/// Lets the page reach the browser before the listener goes.
+/// How long the listener stays open after the redirect, so that the last page reaches the browser.
 const LAST_PAGE: Duration = Duration::from_secs(1);
 
+/// The query of the redirect.
 type Parameters = HashMap<String, String>;
 
-/// Where the browser comes back to.
+/// The loopback listener that the provider redirects the browser to.
 pub struct Redirect {
     listener: TcpListener,
     pub uri: String,
 }
 
 impl Redirect {
+    /// Listens on 127.0.0.1. `host` is only the name that the redirect URI uses for it.
     pub async fn listen(host: &str, port: u16) -> anyhow::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
             .await
@@ -50,64 +49,55 @@ impl Redirect {
     }
 }
 
+/// Shows the person the provider's login page, waits for the redirect, and redeems its code.
 pub async fn sign_in(
     provider: &Provider,
     server: &Server,
     scopes: &[String],
-    Redirect { listener, uri }: Redirect,
+    redirect: Redirect,
     open_browser: bool,
-) -> anyhow::Result<CoreTokenResponse> {
-    let client = provider
-        .client()?
-        .set_auth_uri(AuthUrl::from_url(
-            server.authorization_endpoint()?.url().clone(),
-        ))
-        .set_redirect_uri(RedirectUrl::new(uri)?);
-
-    let (challenge, verifier) = PkceCodeChallenge::new_random_sha256();
-    let request = client
-        .authorize_url(
-            CoreAuthenticationFlow::AuthorizationCode,
-            CsrfToken::new_random,
-            Nonce::new_random,
-        )
-        .set_pkce_challenge(challenge)
-        .add_scopes(scopes.iter().cloned().map(Scope::new));
-    let mut request = provider.with_resource(request, |request, name, value| {
-        request.add_extra_param(name, value)
-    });
-    if scopes.iter().any(|scope| scope == "offline_access") && server.0.needs_consent_to_refresh() {
-        request = request.add_prompt(CoreAuthPrompt::Consent);
+) -> anyhow::Result<ProviderTokens> {
+    let connection = provider.connect()?;
+    let oauth = connection.oauth();
+    let state = random_secret();
+    let verifier = random_secret();
+    let nonce = random_secret();
+    let asks_for = |wanted: &str| scopes.iter().any(|scope| scope == wanted);
+    let mut extra = Vec::new();
+    // Some providers require a nonce with `openid`, and others refuse one without it.
+    if asks_for("openid") {
+        extra.push(("nonce", nonce.as_str()));
     }
-    let (url, state, _) = request.url();
-    let url = tidied(&url, scopes.iter().any(|scope| scope == "openid"));
+    if asks_for("offline_access") && server.metadata.needs_consent_to_refresh() {
+        extra.push(("prompt", "consent"));
+    }
+    let request = AuthorizationRequest {
+        redirect_uri: &redirect.uri,
+        scopes,
+        state: &state,
+        verifier: &verifier,
+        extra: &extra,
+    };
+    let url = oauth.authorization_url(server.authorization_endpoint()?.url(), request);
     eprintln!("Open this address in a browser to sign in:\n\n  {url}\n");
     if open_browser {
         open(&url);
     }
 
-    let code = code_in(redirect(listener, state).await?, server)?;
-    let exchange = client.exchange_code(code).set_pkce_verifier(verifier);
-    let exchange = provider.with_resource(exchange, |request, name, value| {
-        request.add_extra_param(name, value)
-    });
-    exchange
-        .request_async(provider)
-        .await
-        .map_err(|error| provider.failure(error))
+    let parameters = wait_for_redirect(redirect.listener, state).await?;
+    let code = code_in(parameters, &server.metadata)?;
+    let outcome = oauth
+        .redeem_code(
+            provider.token_endpoint.url(),
+            &code,
+            &verifier,
+            &redirect.uri,
+        )
+        .await;
+    Ok(outcome.map_err(|error| ProviderError::new(&provider.issuer, error))?)
 }
 
-/// `openidconnect` always adds `scope` and `nonce`, and providers refuse an empty scope or a nonce outside OpenID.
-fn tidied(url: &Url, openid: bool) -> Url {
-    let kept = url
-        .query_pairs()
-        .filter(|(name, value)| !value.is_empty() && (openid || name != "nonce"));
-    let mut url = url.clone();
-    url.query_pairs_mut().clear().extend_pairs(kept);
-    url
-}
-
-/// The address is on the screen, so a missing browser is no error.
+/// Tries to open `url` in a browser. The URL is on the screen too, so a missing browser is not an error.
 fn open(url: &Url) {
     let usual = if cfg!(target_os = "macos") {
         "open"
@@ -124,12 +114,12 @@ fn open(url: &Url) {
         .spawn();
 }
 
-/// Waits for the redirect that carries `state`. Any page can send the browser here, so others end nothing.
-async fn redirect(listener: TcpListener, state: CsrfToken) -> anyhow::Result<Parameters> {
+/// Waits for the redirect that carries `state`. Any web page can send the browser here, so other requests are ignored.
+async fn wait_for_redirect(listener: TcpListener, state: String) -> anyhow::Result<Parameters> {
     let (sender, mut arrivals) = mpsc::channel(1);
     let callback = async move |Query(parameters): Query<Parameters>| {
         let sent = parameters.get("state").map_or("", String::as_str);
-        if verify_slices_are_equal(sent.as_bytes(), state.secret().as_bytes()).is_err() {
+        if verify_slices_are_equal(sent.as_bytes(), state.as_bytes()).is_err() {
             return (
                 StatusCode::BAD_REQUEST,
                 "This is not the sign-in that seatgate is waiting for.\n",
@@ -156,16 +146,11 @@ async fn redirect(listener: TcpListener, state: CsrfToken) -> anyhow::Result<Par
     )
 }
 
-fn code_in(mut parameters: Parameters, server: &Server) -> anyhow::Result<AuthorizationCode> {
-    let issuer = printable(server.0.issuer());
-    let names_itself = server
-        .0
-        .flag("authorization_response_iss_parameter_supported");
-    // RFC 9207: a code from another provider must not be sent to this one.
+/// Returns the authorization code of a redirect, after checking that `server` sent it and did not refuse.
+fn code_in(mut parameters: Parameters, server: &ServerMetadata) -> anyhow::Result<String> {
+    let issuer = printable(server.issuer());
     ensure!(
-        parameters
-            .get("iss")
-            .map_or(!names_itself, |named| named == server.0.issuer()),
+        server.could_have_sent(parameters.get("iss").map(String::as_str)),
         "the redirect did not come from {issuer}: run this again"
     );
     if let Some(error) = parameters.get("error") {
@@ -179,6 +164,5 @@ fn code_in(mut parameters: Parameters, server: &Server) -> anyhow::Result<Author
     }
     parameters
         .remove("code")
-        .map(AuthorizationCode::new)
         .with_context(|| format!("{issuer} sent no code"))
 }

@@ -1,22 +1,22 @@
 //! `seatgate login`: signs a person in at the gateway's provider, and stores the tokens for `connect`.
 
 mod browser;
-mod device;
 mod discovery;
-mod register;
 
-use crate::client::shared_login;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::bail;
-use http::StatusCode;
-use secrecy::ExposeSecret;
-use serde_json::Value;
+use anyhow::{Context, bail};
+use seatgate::oauth::{ClientCredentials, ProviderTokens};
+use secrecy::{ExposeSecret, SecretString};
 
-use crate::client::endpoint::{Endpoint, body_of};
+use self::browser::Redirect;
+use self::discovery::Server;
+use crate::client::endpoint::Endpoint;
 use crate::client::login::{Login, LoginDir};
-use crate::client::provider::{LARGEST_ANSWER, Provider, TIMEOUT, printable};
+use crate::client::provider::{Provider, ProviderError, TIMEOUT, http_client, printable};
+use crate::client::shared_login;
+use crate::client::whoami::{self, Whoami};
 use crate::error::UsageError;
 use crate::secrets::read_secret;
 
@@ -63,98 +63,47 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let routes = args
-        .urls
-        .iter()
-        .map(|url| Endpoint::parse(url).map_err(UsageError::new));
-    for route in routes.collect::<Result<Vec<_>, _>>()? {
-        match if args.separate {
-            None
-        } else {
-            shared_login::lender(&args.dir, &route).await
-        } {
-            Some(other) => println!("{route} takes the login for {other}, so `connect` uses that."),
-            None => sign_in(route, &args).await?,
+    // A mistake in any URL is reported before the first sign-in.
+    let mut routes = Vec::new();
+    for url in &args.urls {
+        routes.push(Endpoint::parse(url).map_err(UsageError::from)?);
+    }
+    for route in routes {
+        if !args.separate
+            && let Some(other) = shared_login::route_with_usable_login(&args.dir, &route).await
+        {
+            println!("{route} takes the login for {other}, so `connect` uses that.");
+            continue;
         }
+        sign_in(route, &args).await?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
+/// Signs in for one route, checks that the gateway accepts the token, and stores the login.
 async fn sign_in(gateway: Endpoint, args: &Args) -> anyhow::Result<()> {
     let store = args.dir.store(&gateway)?;
-    let secret = args
-        .client_secret_file
-        .as_deref()
-        .map(read_secret)
-        .transpose()
-        .map_err(UsageError::new)?;
-    // Before anyone types a password, find out whether the result can be kept.
+    let mut secret = None;
+    if let Some(path) = &args.client_secret_file {
+        secret = Some(read_secret(path).map_err(UsageError::new)?);
+    }
+    // Before anyone types a password, find out whether the login can be stored.
     drop(store.lock().await?);
 
-    let found =
-        discovery::discover(&gateway, args.issuer.as_deref(), args.client_id.is_some()).await?;
-    let scopes = if args.scope.is_empty() {
-        found.usual_scopes()
-    } else {
-        args.scope.clone()
-    };
-    let redirect = if args.device {
-        found.server.device_endpoint()?;
-        None
-    } else {
-        Some(browser::Redirect::listen(&args.redirect_host, args.port.unwrap_or(0)).await?)
-    };
-    let (client_id, client_secret) = match args.client_id.clone() {
-        Some(id) => (id, secret.map(|secret| secret.expose_secret().to_owned())),
-        None => {
-            register::register(
-                &found.server,
-                redirect.as_ref().map(|redirect| redirect.uri.as_str()),
-            )
-            .await?
-        }
-    };
-    let is_entra = found.server.0.is_entra();
-    let mut provider = Provider {
-        token_endpoint: found.server.token_endpoint()?,
-        issuer: found.server.0.issuer().to_owned(),
-        client_id,
-        client_secret,
-        resource: args
-            .resource
-            .clone()
-            .or((!is_entra).then_some(found.resource))
-            .unwrap_or_default(),
-        refresh_scopes: if found.server.0.refreshes_by_scope() {
-            scopes.clone()
-        } else {
-            Vec::new()
-        },
-        sends_id_token: args.id_token,
-    };
-    let tokens = match redirect {
-        Some(redirect) => {
-            browser::sign_in(
-                &provider,
-                &found.server,
-                &scopes,
-                redirect,
-                !args.no_browser,
-            )
-            .await?
-        }
-        None => device::sign_in(&provider, &found.server, &scopes).await?,
-    };
-    if is_entra {
-        // It refuses one at a renewal, even if it took it just now.
-        provider.resource.clear();
-    }
-    let mut login = Login::new(&gateway, provider, &tokens);
+    let mut login = get_tokens(&gateway, secret, args).await?;
     login.arguments = std::env::args_os()
         .skip(1)
         .map(|word| word.to_string_lossy().into_owned())
         .collect();
-    let user = known_as(&gateway, &login.access_token).await?;
+    // The token is tried now, while a person is there to read why it fails.
+    let user = match whoami::ask(&gateway, &login.access_token).await {
+        Whoami::Accepted(answer) => answer["userId"].as_str().map(printable),
+        Whoami::Refused(why) => bail!(
+            "the provider signed you in, but {gateway} refuses its token, so nothing was stored: {}",
+            printable(&why)
+        ),
+        Whoami::Unknown => None,
+    };
     store.save(&login, &store.lock().await?)?;
 
     if login.refresh_token.is_none() {
@@ -163,38 +112,109 @@ async fn sign_in(gateway: Endpoint, args: &Args) -> anyhow::Result<()> {
              Allow the client refresh tokens, or add --scope offline_access."
         );
     }
-    let user = user
-        .map(|user| format!(" as {}", printable(&user)))
-        .unwrap_or_default();
+    let as_user = user.map(|user| format!(" as {user}")).unwrap_or_default();
     println!(
-        "Signed in to {gateway}{user}. The login is stored in {}",
+        "Signed in to {gateway}{as_user}. The login is stored in {}",
         store.path().display()
     );
     Ok(())
 }
 
-/// Tries the token now, while a person is there to read why it fails. Only a refusal is an error: the
-/// server may be no Seatgate.
-async fn known_as(gateway: &Endpoint, token: &str) -> anyhow::Result<Option<String>> {
-    let request = gateway
-        .client()?
-        .get(format!("{gateway}/whoami"))
-        .bearer_auth(token)
-        .timeout(TIMEOUT);
-    let Ok(response) = request.send().await else {
-        return Ok(None);
+/// Finds the gateway's provider, registers a client if none was given, and runs the browser or device flow.
+async fn get_tokens(
+    gateway: &Endpoint,
+    secret: Option<SecretString>,
+    args: &Args,
+) -> anyhow::Result<Login> {
+    let found =
+        discovery::discover(gateway, args.issuer.as_deref(), args.client_id.is_some()).await?;
+    let server = &found.server;
+    let scopes = if args.scope.is_empty() {
+        found.usual_scopes()
+    } else {
+        args.scope.clone()
     };
-    let refused = matches!(
-        response.status(),
-        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN
-    ) && response.headers().contains_key("x-seatgate-reason");
-    let body = body_of(response, LARGEST_ANSWER).await.unwrap_or_default();
-    let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
-    if refused {
-        let why = printable(answer["error"]["message"].as_str().unwrap_or_default());
-        bail!(
-            "the provider signed you in, but {gateway} refuses its token, so nothing was stored: {why}"
-        );
+    let redirect = if args.device {
+        // A provider without the device flow is refused before a client is registered there.
+        server.device_endpoint()?;
+        None
+    } else {
+        Some(Redirect::listen(&args.redirect_host, args.port.unwrap_or(0)).await?)
+    };
+    let credentials = match args.client_id.clone() {
+        Some(id) => ClientCredentials { id, secret },
+        None => register(server, redirect.as_ref()).await?,
+    };
+
+    let mut provider = Provider {
+        issuer: server.metadata.issuer().to_owned(),
+        token_endpoint: server.token_endpoint()?,
+        client_id: credentials.id,
+        client_secret: credentials
+            .secret
+            .map(|secret| secret.expose_secret().to_owned()),
+        resource: match &args.resource {
+            Some(resource) => resource.clone(),
+            None if server.metadata.is_entra() => String::new(),
+            None => found.resource.clone(),
+        },
+        refresh_scopes: Vec::new(),
+        sends_id_token: args.id_token,
+    };
+    let tokens = match redirect {
+        Some(redirect) => {
+            browser::sign_in(&provider, server, &scopes, redirect, !args.no_browser).await?
+        }
+        None => sign_in_on_another_device(&provider, server, &scopes).await?,
+    };
+    if server.metadata.is_entra() {
+        // Entra ID refuses a resource indicator in a renewal, even if it accepted one just now.
+        provider.resource.clear();
     }
-    Ok(answer["userId"].as_str().map(str::to_owned))
+    if server.metadata.refreshes_by_scope() {
+        provider.refresh_scopes = scopes;
+    }
+    Login::new(gateway, provider, tokens)
+}
+
+/// Registers this program as a client: for the browser flow if there is a `redirect`, or else for the device flow.
+async fn register(
+    server: &Server,
+    redirect: Option<&Redirect>,
+) -> anyhow::Result<ClientCredentials> {
+    let issuer = printable(server.metadata.issuer());
+    let Some(url) = server.metadata.text("registration_endpoint") else {
+        bail!(UsageError::new(format!(
+            "{issuer} registers no clients: pass --client-id"
+        )));
+    };
+    let redirect_uri = redirect.map(|redirect| redirect.uri.as_str());
+    http_client(TIMEOUT)?
+        .register_native_client(url, "Seatgate on the command line", redirect_uri)
+        .await
+        .map_err(|error| ProviderError::new(&issuer, error))
+        .context("the provider did not register this client, so pass --client-id")
+}
+
+/// Runs the device flow, for a machine without a browser.
+async fn sign_in_on_another_device(
+    provider: &Provider,
+    server: &Server,
+    scopes: &[String],
+) -> anyhow::Result<ProviderTokens> {
+    let connection = provider.connect()?;
+    let oauth = connection.oauth();
+    let flow = oauth
+        .start_device_flow(server.device_endpoint()?.url(), scopes)
+        .await
+        .map_err(|error| ProviderError::new(&provider.issuer, error))?;
+    eprintln!(
+        "Open this address in a browser on any device:\n\n  {}\n\nand enter the code {}\n",
+        flow.verification_url,
+        printable(&flow.user_code)
+    );
+    let outcome = oauth
+        .finish_device_flow(provider.token_endpoint.url(), flow)
+        .await;
+    Ok(outcome.map_err(|error| ProviderError::new(&provider.issuer, error))?)
 }

@@ -81,9 +81,19 @@ impl Api for GitHub {
         "set `url` to the API's address: https://HOST/api/v3 for Enterprise Server";
     const GROUPS_FIX: &'static str = "create a token with the scope read:org";
     #[cfg(feature = "sign-in")]
-    const OAUTH_PATHS: [&'static str; 2] = ["/login/oauth/authorize", "/login/oauth/access_token"];
+    const OAUTH: super::OAuthSettings = super::OAuthSettings {
+        authorization_path: "/login/oauth/authorize",
+        token_path: "/login/oauth/access_token",
+        user_scope: "read:user",
+        groups_scope: "read:org",
+    };
+
+    /// GitHub's API is below `/api/v3`, or on a host whose name starts with `api.`.
     #[cfg(feature = "sign-in")]
-    const OAUTH_SCOPES: [&'static str; 2] = ["read:user", "read:org"];
+    fn web_url(base: &str) -> String {
+        base.trim_end_matches("/api/v3")
+            .replacen("://api.", "://", 1)
+    }
 
     /// GitHub throttles with a 403 as well as with a 429.
     fn outage(reply: &Reply) -> Option<Outage> {

@@ -94,9 +94,12 @@ impl Api for GitLab {
         "set `url` to the instance's address, with its relative root and without /api/v4";
     const GROUPS_FIX: &'static str = "create a token with the scope read_api";
     #[cfg(feature = "sign-in")]
-    const OAUTH_PATHS: [&'static str; 2] = ["/oauth/authorize", "/oauth/token"];
-    #[cfg(feature = "sign-in")]
-    const OAUTH_SCOPES: [&'static str; 2] = ["read_user", "read_api"];
+    const OAUTH: super::OAuthSettings = super::OAuthSettings {
+        authorization_path: "/oauth/authorize",
+        token_path: "/oauth/token",
+        user_scope: "read_user",
+        groups_scope: "read_api",
+    };
 
     fn outage(reply: &Reply) -> Option<Outage> {
         // The API's own 403s are JSON. Any other comes from a firewall or a ban on this address.

@@ -158,17 +158,30 @@ trait Api: Sized + Send + Sync + 'static {
     const HEADERS: &'static [(&'static str, &'static str)];
     const URL_FIX: &'static str;
     const GROUPS_FIX: &'static str;
-    /// Below the instance's web address.
     #[cfg(feature = "sign-in")]
-    const OAUTH_PATHS: [&'static str; 2];
-    /// What a token needs without groups, and with them.
+    const OAUTH: OAuthSettings;
+
+    /// Returns the URL of the instance's web pages, given the configured URL.
     #[cfg(feature = "sign-in")]
-    const OAUTH_SCOPES: [&'static str; 2];
+    fn web_url(base: &str) -> String {
+        base.to_owned()
+    }
 
     /// The outage that `reply` reports, if it is neither a 200 nor a no to the token.
     fn outage(reply: &Reply) -> Option<Outage>;
 
     fn identify(api: &ApiClient<Self>) -> impl Future<Output = Result<Principal, Failure>> + Send;
+}
+
+/// Where and how people sign in at a forge.
+#[cfg(feature = "sign-in")]
+struct OAuthSettings {
+    authorization_path: &'static str,
+    token_path: &'static str,
+    /// The scope that lets a token read its user.
+    user_scope: &'static str,
+    /// The scope that lets a token read its user's groups as well.
+    groups_scope: &'static str,
 }
 
 #[derive(Debug, Default)]
@@ -307,8 +320,8 @@ impl<A: Api> Forge<A> {
 pub(crate) trait OAuthForge: Send + Sync {
     fn client(&self) -> &Client;
     fn name(&self) -> &str;
-    /// For authorization, and for tokens.
-    fn endpoints(&self) -> [String; 2];
+    fn authorization_endpoint(&self) -> String;
+    fn token_endpoint(&self) -> String;
     fn usual_scope(&self) -> &'static str;
     fn person(
         &self,
@@ -326,18 +339,19 @@ impl<A: Api> OAuthForge for Arc<Forge<A>> {
         &self.base
     }
 
-    fn endpoints(&self) -> [String; 2] {
-        // GitHub's API is below /api/v3, or on a host of its own.
-        let web = self.base.trim_end_matches("/api/v3").replacen(
-            "://api.",
-            "://",
-            usize::from(A::PROVIDER == "github"),
-        );
-        A::OAUTH_PATHS.map(|path| [&web, path].concat())
+    fn authorization_endpoint(&self) -> String {
+        A::web_url(&self.base) + A::OAUTH.authorization_path
+    }
+
+    fn token_endpoint(&self) -> String {
+        A::web_url(&self.base) + A::OAUTH.token_path
     }
 
     fn usual_scope(&self) -> &'static str {
-        A::OAUTH_SCOPES[usize::from(self.options.groups != GroupLookup::Off)]
+        match self.options.groups {
+            GroupLookup::Off => A::OAUTH.user_scope,
+            GroupLookup::IfReadable | GroupLookup::Required => A::OAUTH.groups_scope,
+        }
     }
 
     fn person(

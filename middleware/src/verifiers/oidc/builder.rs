@@ -20,7 +20,7 @@ use crate::identity::audience::Audiences;
 use crate::identity::unknown::ClaimKind;
 use crate::outbound::ProviderSettings;
 use crate::outbound::client::Client;
-use crate::outbound::credentials::ClientCredentials;
+use crate::outbound::credentials::{ClientAuth, ClientCredentials};
 use crate::outbound::discovery::{OPENID, well_known};
 use crate::outbound::lookup::CachedLookup;
 
@@ -39,17 +39,6 @@ pub enum Validation {
     Jwt,
     /// Checks every token by introspection, so that a revoked JWT stops working too.
     Introspect,
-}
-
-/// How the client's secret goes to the introspection endpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum ClientAuth {
-    /// Sends the secret by HTTP Basic authentication (`client_secret_basic`).
-    Basic,
-    /// Sends the secret in the form (`client_secret_post`).
-    Form,
 }
 
 /// The settings of an [`OidcVerifier`].

@@ -8,7 +8,6 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::io::AsyncReadExt;
 use url::Url;
 
-use super::ClientAuth;
 use super::keys::{Jwks, KeySet};
 use crate::outbound::client::{Client, Outage, Reply};
 use crate::outbound::discovery::ServerMetadata;
@@ -130,20 +129,6 @@ impl Locator {
             }
         });
         reply.await
-    }
-}
-
-/// Returns how the client authenticates for introspection. RFC 8414 makes Basic the default.
-pub fn client_auth(document: &ServerMetadata) -> ClientAuth {
-    let offers = |method| {
-        let own = document.lists("introspection_endpoint_auth_methods_supported", method);
-        own.or_else(|| document.lists("token_endpoint_auth_methods_supported", method))
-            == Some(true)
-    };
-    if offers("client_secret_post") && !offers("client_secret_basic") {
-        ClientAuth::Form
-    } else {
-        ClientAuth::Basic
     }
 }
 

@@ -8,7 +8,6 @@ use url::Url;
 
 use super::ClientAuth;
 use super::claims::ClaimRules;
-use super::discovery::client_auth;
 use super::issuer::Issuer;
 use crate::identity::principal::Principal;
 use crate::mcp::refusal::Refusal;
@@ -16,6 +15,7 @@ use crate::outbound::client::{Outage, Reply};
 use crate::outbound::credentials::ClientCredentials;
 use crate::outbound::discovery::ServerMetadata;
 use crate::outbound::lookup::{CachedLookup, Failure};
+use crate::outbound::oauth::OAuthClient;
 use crate::verifiers::remote::invalid;
 
 pub struct Introspection {
@@ -94,12 +94,10 @@ impl Introspection {
         };
         let auth = self
             .auth
-            .or(document.map(client_auth))
+            .or(document.map(ServerMetadata::introspection_endpoint_auth))
             .unwrap_or(ClientAuth::Basic);
-        let form = [("token", token), ("token_type_hint", "access_token")];
-        let reply = self
-            .client
-            .post(&issuer.client, &url, auth == ClientAuth::Basic, &form)
+        let reply = OAuthClient::over(&issuer.client, &self.client, auth)
+            .introspect(&url, token)
             .await?;
         if matches!(
             reply.status,

@@ -26,7 +26,7 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::builder::{ClientAuth, OidcBuilder, Validation};
+pub use self::builder::{OidcBuilder, Validation};
 use self::claims::ClaimRules;
 use self::introspect::Introspection;
 use self::issuer::{Issuer, SIGNATURE_TTL};
@@ -39,6 +39,7 @@ use crate::identity::principal::Principal;
 use crate::identity::token::{Shape, Token};
 use crate::identity::verifier::{Verdict, Verifier};
 use crate::mcp::refusal::Refusal;
+pub use crate::outbound::credentials::ClientAuth;
 
 /// Verifies one issuer's tokens: JWTs by signature, and others by RFC 7662 introspection. Clones share
 /// their keys and cache.

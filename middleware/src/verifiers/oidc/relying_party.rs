@@ -7,7 +7,6 @@ use serde_json::Value;
 use url::Url;
 
 use super::claims::check_times;
-use super::discovery::client_auth;
 use super::jwt::Jwt;
 use super::values::each;
 use super::{ClientAuth, OidcVerifier};
@@ -64,19 +63,19 @@ impl OidcVerifier {
         Ok(document)
     }
 
-    /// Returns the URL of the document's `member` as the gateway reaches it, and whether to use
-    /// Basic authentication there.
+    /// Returns the URL of the document's `member` as the gateway reaches it, and how a client sends
+    /// its secret there.
     pub(crate) async fn endpoint(
         &self,
         member: &'static str,
-    ) -> Result<Option<(Url, bool)>, Outage> {
+    ) -> Result<Option<(Url, ClientAuth)>, Outage> {
         let document = self.metadata().await?;
         let url = document
             .text(member)
             .map(|text| self.0.issuer.locator.endpoint(self.client(), member, text));
         Ok(url
             .transpose()?
-            .map(|url| (url, client_auth(&document) == ClientAuth::Basic)))
+            .map(|url| (url, document.token_endpoint_auth())))
     }
 
     /// Fails if userinfo says that `token` is no longer valid. It passes at an issuer without
