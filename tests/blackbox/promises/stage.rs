@@ -225,9 +225,11 @@ impl Setup {
             Refusal::DeniedGroup => {
                 allow_all_but(&format!("tools = ['after'], groups = ['{GROUP}']"))
             }
-            Refusal::DeniedScope => {
-                allow_all_but("tools = ['after'], scopes = ['read-only', 'gist']")
-            }
+            // Alice has `gist` at GitHub, and `read-only` elsewhere.
+            Refusal::DeniedScope => "{ effect = 'allow' }, \
+                 { effect = 'deny', tools = ['after'], scopes = ['read-only'] }, \
+                 { effect = 'deny', tools = ['after'], scopes = ['gist'] }"
+                .to_owned(),
             Refusal::MissingScope => "{ effect = 'allow', tools = ['quick', 'slow'] }, \
                  { effect = 'allow', users = ['bob'] }, \
                  { effect = 'allow', tools = ['after'], scopes = ['admin'] }"
