@@ -12,6 +12,7 @@ use super::schema::{self, SchemaState};
 use super::user_pins::forget_provider_account;
 use super::{Error, Grant, Graph, Scope, recipient};
 use crate::base::status::Finding;
+use crate::store::sqlite::{self, Access};
 
 /// An identity in the graph.
 #[derive(Clone, Debug, Serialize)]
@@ -154,9 +155,7 @@ fn examine(path: &Path) -> InternalResult<Finding> {
         ));
     }
     // A connection that reads nothing opens no log, and so folds none into the file.
-    if Connection::open(std::path::absolute(path).as_deref().unwrap_or(path))?
-        .is_readonly(MAIN_DB)?
-    {
+    if sqlite::connect(path, Access::ReadWrite)?.is_readonly(MAIN_DB)? {
         let fix = "let this user write the file and its folder";
         return Ok(Finding::fail(
             "graph",

@@ -269,6 +269,13 @@ impl<V: View> Shared<V> {
             Progress::Unchanged => return Ok((position, false)),
         };
         let has_changed = self.view.update(&self.table, change).await?;
+        // A writer that keeps no log may have revoked something. Only a log entry lets its loss be noticed.
+        if self.policy.refuses_rollback
+            && !position.is_stamp_logged()
+            && let Err(error) = self.table.begin_log().await
+        {
+            tracing::debug!(%error, "cannot log a change to {}", self.table);
+        }
         Ok((position, has_changed))
     }
 

@@ -110,9 +110,11 @@ impl Table {
         Ok(Written { value, unconfirmed })
     }
 
-    /// Gives the log its first entry if it has none. From then on, followers notice if the table is emptied.
+    /// Adds an entry to the log if it has none, or if its latest is older than the stamp. From then on, followers
+    /// notice if the table loses what it holds now.
     pub async fn begin_log(&self) -> Result<(), StoreError> {
-        if self.position().await?.head.is_none() {
+        let position = self.position().await?;
+        if position.head.is_none() || !position.is_stamp_logged() {
             drop(self.append(Vec::new(), false).await?);
         }
         Ok(())
@@ -325,7 +327,7 @@ impl Table {
 
 impl Position {
     /// Whether the latest change of the stamp, if there was any, is in the log.
-    fn is_stamp_logged(&self) -> bool {
+    pub fn is_stamp_logged(&self) -> bool {
         self.stamp.as_deref() == self.head.as_ref().map(|head| head.stamp.as_bytes())
     }
 }

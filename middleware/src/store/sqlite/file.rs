@@ -45,6 +45,25 @@ pub(crate) struct Migration {
     pub select: &'static str,
 }
 
+impl Migration {
+    /// Moves the earlier format's data into `table`, if the file has any, and closes the file to earlier releases.
+    fn apply(&self, db: &Connection, table: &str) -> rusqlite::Result<()> {
+        let first = self.tables[0];
+        if has_table(db, first)? {
+            db.execute_batch(&format!("REPLACE INTO {table} {}", self.select))?;
+            // A gateway of an earlier release that still runs then fails, and so admits nobody by stale data.
+            for earlier in self.tables {
+                db.execute_batch(&format!("DROP TABLE {earlier}"))?;
+            }
+        }
+        // An earlier release would create its tables again, and its gateway would go back to its cache without
+        // ever seeing a revocation. This empty index takes the table's name, so that release cannot open the file.
+        db.execute_batch(&format!(
+            "CREATE INDEX IF NOT EXISTS {first} ON {table} (key) WHERE 0"
+        ))
+    }
+}
+
 pub(crate) struct SqliteFile(Arc<Shared>);
 
 struct Shared {
@@ -72,7 +91,12 @@ impl SqliteFile {
             access,
             open: Mutex::new(None),
         };
-        let invalid = |error: StoreError| ConfigError::new(format.setting, error.to_string());
+        let invalid = |error: StoreError| match error.kind() {
+            ErrorKind::Damaged => {
+                ConfigError::new(format.setting, error.to_string()).caused_by(error)
+            }
+            _ => ConfigError::unavailable(format.setting, error.to_string(), error),
+        };
         if access == Access::ReadWrite {
             create_private(path).map_err(|error| invalid(shared.unusable(error)))?;
         }
@@ -211,17 +235,8 @@ impl Shared {
         transact(db, TransactionBehavior::Immediate, |db| {
             db.pragma_update(None, "application_id", format.application_id)?;
             rows::create(db, format.table)?;
-            if let Some(migration) = &format.migration
-                && has_table(db, migration.tables[0])?
-            {
-                db.execute_batch(&format!(
-                    "REPLACE INTO {} {}",
-                    format.table, migration.select
-                ))?;
-                // A gateway of an earlier release that still runs then fails, and so admits nobody by stale data.
-                for table in migration.tables {
-                    db.execute_batch(&format!("DROP TABLE {table}"))?;
-                }
+            if let Some(migration) = &format.migration {
+                migration.apply(db, format.table)?;
             }
             Ok(())
         })

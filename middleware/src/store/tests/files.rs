@@ -93,6 +93,7 @@ mod sqlite {
     use rusqlite::Connection;
 
     use super::*;
+    use crate::base::error::ConfigErrorKind;
     use crate::store::sqlite::{Access, FileFormat, Migration, SqliteFile};
 
     const FORMAT: FileFormat = FileFormat {
@@ -191,9 +192,40 @@ mod sqlite {
             }
         }
         let db = Connection::open(&path).unwrap();
-        let sql = "SELECT group_concat(name) FROM sqlite_schema";
+        let sql = "SELECT group_concat(name) FROM sqlite_schema WHERE type = 'table'";
         let tables: String = db.query_row(sql, [], |row| row.get(0)).unwrap();
         assert_eq!(tables, "things");
+    }
+
+    #[test]
+    fn an_earlier_release_cannot_create_its_tables_in_a_migrated_or_new_file() {
+        let earlier = "PRAGMA application_id = 7; CREATE TABLE IF NOT EXISTS old (name, number);
+                       CREATE TABLE IF NOT EXISTS older (x)";
+        for is_migrated in [true, false] {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("things.sqlite");
+            if is_migrated {
+                run(&path, earlier);
+            }
+            for _ in 0..2 {
+                open(&path, Access::ReadWrite);
+                let db = Connection::open(&path).unwrap();
+                assert!(db.execute_batch(earlier).is_err());
+            }
+        }
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_made_is_an_error_with_its_sources() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("file"), "").unwrap();
+        let path = folder.path().join("file/things.sqlite");
+        let opened = SqliteFile::open(&path, &FORMAT, Access::ReadWrite);
+        let error = opened.err().unwrap();
+        assert_eq!(error.kind(), ConfigErrorKind::Unavailable);
+        let cause: &StoreError = error.source().unwrap().downcast_ref().unwrap();
+        assert_eq!(cause.kind(), ErrorKind::Io);
+        assert!(cause.source().unwrap().is::<std::io::Error>());
     }
 
     #[test]
@@ -216,6 +248,7 @@ mod sqlite {
             let error = opened.err().unwrap();
             assert!(error.to_string().contains(cause), "{error}");
             assert_eq!(error.setting(), "things_file");
+            assert_eq!(error.kind(), ConfigErrorKind::InvalidValue);
             assert_eq!(fs::read(&path).unwrap(), before);
         }
     }

@@ -223,6 +223,32 @@ async fn only_a_restore_ends_a_rollback_not_an_outage_or_a_log_that_has_moved_on
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_loss_of_a_write_that_kept_no_log_is_a_rollback_too() {
+    let site = Site::strict().await;
+    let older = site.backend.snapshot();
+    site.backend.set("stamp", "8");
+    sleep(SECOND).await;
+    assert_eq!(site.failure().await, None);
+    site.backend.roll_back(&older);
+    site.poll().await;
+    assert_eq!(site.failure().await, Some(ErrorKind::RolledBack));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_follower_writes_nothing_if_the_log_is_whole_or_its_view_judges_rollbacks() {
+    for refuses_rollback in [true, false] {
+        let site = Site::new(false, refuses_rollback).await;
+        announce(&site.table, "a", "1").await;
+        if !refuses_rollback {
+            site.backend.set("stamp", "8");
+        }
+        let before = site.backend.snapshot();
+        sleep(SECOND).await;
+        assert_eq!(site.backend.snapshot(), before);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_follower_that_merely_fell_behind_reads_everything_again() {
     let site = Site::strict().await;
     let writer = MemoryBackend::default();
