@@ -9,7 +9,8 @@ import pytest
 
 from support.gateway import SEATS
 from support.mcp_client import MODERN, McpClient, refusal_of
-from support.process import wait_until
+from support.process import free_port, wait_until
+from support.redis import Redis
 
 #: Seats to poll with, since a caller who is over a limit never gets as far as Redis.
 SPARES = [f"spare-{number}" for number in range(21)]
@@ -23,6 +24,18 @@ LIMITS = """
     requests = 2
     per = "10h"
 """
+
+
+@pytest.fixture
+def redis(request, tmp_path):
+    """A single server, or with the parameter `cluster` a cluster of one node."""
+    is_cluster = getattr(request, "param", None) == "cluster"
+    settings = f"cluster-enabled yes\ncluster-port {free_port()}" if is_cluster else ""
+    with Redis(tmp_path / "redis", settings=settings) as server:
+        if is_cluster:
+            server.cli("CLUSTER", "ADDSLOTSRANGE", "0", "16383")
+            wait_until(lambda: "cluster_state:ok" in server.cli("CLUSTER", "INFO"), "the cluster")
+        yield server
 
 
 @pytest.fixture
@@ -46,6 +59,7 @@ def served(replies):
     return sum(reason is None for _, reason in verdicts)
 
 
+@pytest.mark.parametrize("redis", ["single", "cluster"], indirect=True)
 def test_two_gateways_share_one_limit(replicas, redis, whoami_server):
     gateways, call = replicas
     before = whoami_server.requests()

@@ -1,6 +1,6 @@
 //! Counts that replicas share through Redis.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -8,9 +8,11 @@ use redis::Script;
 use tokio::time::Instant;
 
 use super::{Charge, RouteLimit};
-use crate::store::redis::Redis;
+use crate::store::redis::{Redis, RedisFailure};
 
 const BETWEEN_PROBES: Duration = Duration::from_secs(1);
+/// Ends every key in cluster mode. It is a hash tag, so the keys of one script share a slot.
+const CLUSTER_SUFFIX: &str = ":{limits}";
 
 /// The algorithm of `memory.rs`, on Redis's clock, so that the replicas' clocks need not agree. A key
 /// holds the microsecond at which its allowance is full again, and expires then. The answer is the longest
@@ -44,6 +46,7 @@ pub(super) struct RedisCounts {
     redis: Redis,
     /// During an outage, when Redis is tried next. Other requests do not wait for it meanwhile.
     next_probe: Mutex<Option<Instant>>,
+    is_in_cluster_mode: OnceLock<bool>,
 }
 
 impl RedisCounts {
@@ -51,6 +54,7 @@ impl RedisCounts {
         Self {
             redis,
             next_probe: Mutex::new(None),
+            is_in_cluster_mode: OnceLock::new(),
         }
     }
 
@@ -65,16 +69,7 @@ impl RedisCounts {
             }
             *next = Instant::now() + BETWEEN_PROBES;
         }
-        let mut script = TAKE.prepare_invoke();
-        for charge in charges {
-            let limit = &charge.to.limit;
-            let interval = (limit.per / limit.requests.get()).as_micros() as u64;
-            script
-                .key(key(&self.redis, charge))
-                .arg(interval)
-                .arg(interval * u64::from(limit.requests.get()));
-        }
-        match self.redis.run::<(u64, usize)>(&script).await {
+        match self.run_script(charges).await {
             Ok((wait, which)) => {
                 if self.next_probe().take().is_some() {
                     tracing::info!("rate limits are shared through Redis again");
@@ -95,6 +90,31 @@ impl RedisCounts {
                 None
             }
         }
+    }
+
+    /// Runs [`TAKE`] on the keys of `charges`, and returns its answer.
+    async fn run_script(&self, charges: &[Charge<'_>]) -> Result<(u64, usize), RedisFailure> {
+        let is_in_cluster_mode = match self.is_in_cluster_mode.get() {
+            Some(known) => *known,
+            None => {
+                let answer = self.redis.is_in_cluster_mode().await?;
+                *self.is_in_cluster_mode.get_or_init(|| answer)
+            }
+        };
+        let mut script = TAKE.prepare_invoke();
+        for charge in charges {
+            let mut key = key(&self.redis, charge);
+            if is_in_cluster_mode {
+                key.push_str(CLUSTER_SUFFIX);
+            }
+            let limit = &charge.to.limit;
+            let interval = (limit.per / limit.requests.get()).as_micros() as u64;
+            script
+                .key(key)
+                .arg(interval)
+                .arg(interval * u64::from(limit.requests.get()));
+        }
+        self.redis.run(&script).await
     }
 
     fn next_probe(&self) -> MutexGuard<'_, Option<Instant>> {

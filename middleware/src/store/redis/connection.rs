@@ -28,7 +28,15 @@ const SENTINEL_PATIENCE: Duration = Duration::from_millis(500);
 #[error("{text}")]
 pub(crate) struct RedisFailure {
     text: String,
-    pub(super) untrusted: Option<UntrustedServer>,
+    /// The first word of the server's error, such as `NOPERM`. It is `None` if the server did not answer.
+    pub(super) code: Option<String>,
+}
+
+impl RedisFailure {
+    /// Returns why the server cannot be taken for the current primary, if that is the cause of this failure.
+    pub(super) fn untrusted(&self) -> Option<UntrustedServer> {
+        UntrustedServer::from_code(self.code.as_deref()?)
+    }
 }
 
 pub(super) struct Connection {
@@ -133,10 +141,7 @@ impl Connection {
                 self.address(),
                 self.timeout
             );
-            Err(RedisFailure {
-                text,
-                untrusted: None,
-            })
+            Err(RedisFailure { text, code: None })
         })
     }
 
@@ -187,10 +192,11 @@ impl Connection {
 
     /// A server that does not know `AUTH` quotes its arguments back.
     fn failure(&self, error: &RedisError) -> RedisFailure {
+        let code = error.code().map(str::to_owned);
         if let Some(untrusted) = error.code().and_then(UntrustedServer::from_code) {
             return RedisFailure {
                 text: format!("Redis at {} {}", self.address(), untrusted.cause()),
-                untrusted: Some(untrusted),
+                code,
             };
         }
         let mut cause = error.to_string();
@@ -206,7 +212,7 @@ impl Connection {
         }
         RedisFailure {
             text: format!("Redis at {} failed: {cause}", self.address()),
-            untrusted: None,
+            code,
         }
     }
 }

@@ -225,7 +225,7 @@ impl RedisHash {
     ) -> Result<T, StoreError> {
         let mut answer = self.send(script, again).await;
         if let Err(failure) = &answer
-            && failure.untrusted == Some(UntrustedServer::ReplicasRetired)
+            && failure.untrusted() == Some(UntrustedServer::ReplicasRetired)
         {
             self.redis
                 .forget_replicas(&self.key)
@@ -255,8 +255,8 @@ impl RedisHash {
 
     /// Adds the fix to a failure.
     fn explain(&self, failure: RedisFailure) -> StoreError {
-        let fix = match failure.untrusted {
-            None => "check that it runs, and its URL, password and CA",
+        let fix = match failure.untrusted() {
+            None => general_fix(&failure),
             Some(UntrustedServer::Loading) => "wait until it has finished",
             Some(UntrustedServer::ReplicasRetired) => "try again",
             Some(UntrustedServer::Replica) => "point the URL at the current primary",
@@ -278,6 +278,21 @@ impl RedisHash {
             "run `HDEL {} replicated` on it, which holds for all of Seatgate's state there",
             self.key
         )
+    }
+}
+
+/// Returns the fix for a failure that has nothing to do with replication.
+fn general_fix(failure: &RedisFailure) -> &'static str {
+    match failure.code.as_deref() {
+        Some("NOPERM") => {
+            "allow the user `+@all -@dangerous +info` on every key that begins with key_prefix"
+        }
+        Some("MISCONF") => "let Redis write to its disk again",
+        Some("WRONGTYPE") => "another program uses this key, so set another key_prefix",
+        Some("MOVED" | "ASK") => {
+            "use an endpoint that serves every key, since redirections in a cluster are not followed"
+        }
+        _ => "check that it runs, and its URL, password and CA",
     }
 }
 

@@ -100,6 +100,21 @@ impl Redis {
             .await
     }
 
+    /// Finds out whether the server is in cluster mode, where all keys of one script must share a hash slot.
+    pub(crate) async fn is_in_cluster_mode(&self) -> Result<bool, RedisFailure> {
+        // These two keys are in different slots, unless the prefix has a hash tag that puts all keys in one.
+        let mut probe = redis::cmd("EXISTS");
+        probe.arg(self.key(&["a"])).arg(self.key(&["b"]));
+        let Err(failure) = self.query::<()>(&probe).await else {
+            return Ok(false);
+        };
+        match failure.code.as_deref() {
+            Some("CROSSSLOT") => Ok(true),
+            Some("NOPERM") => Ok(false),
+            _ => Err(failure),
+        }
+    }
+
     /// Now and then replaces the connection in the background, so that a name which has moved is followed.
     pub(crate) fn renew(&self) {
         self.connection.renew();

@@ -14,6 +14,8 @@ if replication:find('\nrole:slave') or replication:find('\nrole:replica') then
 end
 
 -- A write that changes nothing. It tells a replica where INFO is denied, and applies min-replicas-to-write.
+-- A server that is out of memory refuses only a script's first write, and never a deletion, so people can still be
+-- blocked on it.
 local probe = redis.pcall('HDEL', KEYS[1], 'probe')
 for _, code in ipairs({'READONLY', 'MASTERDOWN', 'NOREPLICAS'}) do
   if type(probe) == 'table' and probe.err:find(code) then return {err = code .. ' writes are refused'} end
