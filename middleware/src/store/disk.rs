@@ -41,7 +41,7 @@ pub(crate) fn read(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {
 fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     let limit = LARGEST_FILE as u64 + 1;
     let file = File::open(path)?;
-    // Allocated once, since a growing buffer would leave as much again behind in the allocator.
+    // The buffer is allocated once, because a growing one would leave freed memory behind in the allocator.
     let mut bytes = Vec::with_capacity(file.metadata()?.len().min(limit) as usize);
     file.take(limit).read_to_end(&mut bytes)?;
     Ok(bytes)

@@ -176,7 +176,7 @@ impl UserBlocks {
     /// Resolves once `caller` is blocked.
     pub(super) async fn until_blocked(&self, caller: &Identity) {
         loop {
-            // Subscribed before the check, so that no change is missed.
+            // The subscription comes before the check, so that no change is missed.
             let changed = self.follower.changed();
             if self.is_blocked(caller) {
                 return;

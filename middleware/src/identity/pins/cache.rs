@@ -21,7 +21,8 @@ const REFUSAL_LIFETIME: Duration = Duration::from_secs(1);
 /// The records of recent callers. They are used whatever state the store is in, so known callers outlast an outage.
 pub(super) struct PinCache {
     pub follower: Follower<RecordCache<Account, Arc<Record>>>,
-    /// By issuer, subject and name. It keeps a refused caller who retries from crowding newcomers out of the store.
+    /// Recent refusals by issuer, subject and name. They keep a refused caller who retries from
+    /// slowing the store down for new callers.
     refusals: Cache<[String; 3], (Instant, Refusal)>,
 }
 

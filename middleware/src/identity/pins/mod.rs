@@ -143,7 +143,7 @@ impl UserPins {
     ) -> Result<Arc<Record>, Refusal> {
         match self.cache.get(claim) {
             Some(record) if claim.is_met_by(&record, &denies) => Ok(record),
-            // Boxed, so that the many requests that never get here do not carry its state.
+            // The future is boxed, so that it adds nothing to the size of the many requests that never get here.
             _ => Box::pin(self.ask_store(claim, &denies)).await,
         }
     }
@@ -153,6 +153,7 @@ impl UserPins {
         self.cache.follower.changed().await;
     }
 
+    /// Decides a claim that the cache cannot settle, and caches the result.
     async fn ask_store(
         &self,
         claim: PinRequest<'_>,

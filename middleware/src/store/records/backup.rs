@@ -49,7 +49,7 @@ impl Records {
                 }
             }
         }
-        // Read after the records, so that it has every deletion that made one of them missing.
+        // The log is read after the records, so that it has every deletion that made one of them missing.
         if let Some(deleted) = self.table.keys_announced_since(saved_at).await? {
             missing.retain(|(key, _)| !deleted.contains(key));
         } else {

@@ -36,8 +36,8 @@ impl Records {
         Ok(())
     }
 
-    /// Returns whether there were records, and all of them were dealt with. A record that changes meanwhile is left,
-    /// with the rest of its page, for the next try.
+    /// Tidies every record and index. Returns true if the table has records and all were dealt
+    /// with. A record that changes meanwhile is left, with the rest of its page, for the next try.
     async fn sweep(&self) -> Result<bool, StoreError> {
         let mut listings = self.listings().await?;
         let mut has_records = false;
@@ -60,6 +60,7 @@ impl Records {
         Ok(has_records && is_complete)
     }
 
+    /// Reads every owner's index.
     async fn listings(&self) -> Result<Listings, StoreError> {
         let mut listings = Listings::new();
         for (index_key, index) in self.table.read_all(OWNER_PREFIX).await? {
@@ -108,7 +109,7 @@ impl Records {
             let keys = batch.iter().map(|(_, key)| key.clone()).collect();
             let mut edits = Vec::new();
             for ((owner, key), text) in batch.iter().zip(self.table.read(keys).await?) {
-                // It was added during the scan, or cannot be read by this release.
+                // A record that exists was added during the scan, or cannot be read by this release.
                 if text.is_some() {
                     continue;
                 }

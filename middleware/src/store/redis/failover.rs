@@ -24,7 +24,7 @@ pub(super) fn on_primary(body: &str) -> Script {
 pub(super) enum UntrustedServer {
     Replica,
     Loading,
-    /// It had replicas and has none, so one of them may have taken over.
+    /// The server had replicas and now has none, so one of them may have taken over.
     CutOff,
     TooFewReplicas,
     /// An operator has said that replicas are gone for good, and [`Redis::forget_replicas`] has yet to run.
@@ -92,7 +92,7 @@ impl Redis {
             );
             Vec::new()
         });
-        // Last, so that the next caller starts again if this is interrupted.
+        // `retired_in` comes last, so that the next caller starts again if this is interrupted.
         keys.retain(|key| key != retired_in);
         keys.push(retired_in.to_owned());
         for key in keys {

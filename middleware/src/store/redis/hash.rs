@@ -82,6 +82,7 @@ static TOUCH: LazyLock<Script> = LazyLock::new(|| {
     ))
 });
 
+/// One table, in the hash `key`.
 struct RedisHash {
     redis: Redis,
     key: String,

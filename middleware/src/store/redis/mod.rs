@@ -23,6 +23,7 @@ pub(crate) use self::connection::RedisFailure;
 use self::sentinel::Sentinels;
 use crate::base::error::ConfigError;
 
+/// The bytes that are percent-encoded in one part of a key.
 const KEY_PART: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
     .remove(b'_')
@@ -56,7 +57,8 @@ pub struct RedisBuilder {
 }
 
 impl Redis {
-    /// Starts from `redis://[user[:password]@]host[:port][/database]`, or `rediss://` for TLS.
+    /// Starts the settings for the server at `url`, which has the form
+    /// `redis://[user[:password]@]host[:port][/database]`, or `rediss://` for TLS.
     pub fn builder(url: &str) -> RedisBuilder {
         RedisBuilder {
             url: url.trim().into(),
@@ -69,15 +71,15 @@ impl Redis {
         }
     }
 
-    /// `<prefix>:v1:<part>:...`, where `v1` is the version of the layout and no part can pose as two.
+    /// Makes the key `<prefix>:v1:<part>:...`, where `v1` is the version of the layout. Colons in a
+    /// part are escaped, so different parts never give the same key.
     pub(crate) fn key(&self, parts: &[&str]) -> String {
-        parts
-            .iter()
-            .fold(format!("{}:v1", self.prefix), |mut key, part| {
-                key.push(':');
-                key.extend(utf8_percent_encode(part, KEY_PART));
-                key
-            })
+        let mut key = format!("{}:v1", self.prefix);
+        for part in parts {
+            key.push(':');
+            key.extend(utf8_percent_encode(part, KEY_PART));
+        }
+        key
     }
 
     /// Runs a script within the timeout. It runs twice if the connection is lost just before the answer.
@@ -90,7 +92,8 @@ impl Redis {
             .await
     }
 
-    /// The same for a command that scripts may not call.
+    /// Runs a plain command within the timeout. It runs twice if the connection is lost just before
+    /// the answer.
     pub(crate) async fn query<T: FromRedisValue>(
         &self,
         command: &redis::Cmd,
@@ -115,12 +118,13 @@ impl Redis {
         }
     }
 
-    /// Now and then replaces the connection in the background, so that a name which has moved is followed.
+    /// Replaces the connection in the background if that is due, so that a host name which has
+    /// moved is followed.
     pub(crate) fn renew(&self) {
         self.connection.renew();
     }
 
-    /// Host and port.
+    /// Names the server for messages, usually by host and port.
     pub(crate) fn address(&self) -> String {
         self.connection.address()
     }
@@ -148,52 +152,55 @@ impl fmt::Debug for Redis {
 }
 
 impl RedisBuilder {
-    /// The password, in place of one in the URL.
+    /// Sets the password, in place of one in the URL.
     pub fn password(mut self, password: &str) -> Self {
         self.password = Some(password.into());
         self
     }
 
-    /// Asks the sentinels at `urls` for the primary of `name`. Of the first URL, all but host and port still count.
+    /// Finds the primary by asking the sentinels at `urls` for the one that they monitor as `name`.
+    /// The URL given to [`Redis::builder`] still supplies the user, the database and the scheme.
     pub fn sentinels(
         mut self,
         name: &str,
         urls: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Self {
-        self.sentinels = Some((
-            name.trim().to_owned(),
-            urls.into_iter()
-                .map(|url| url.as_ref().trim().into())
-                .collect(),
-        ));
+        let urls = urls.into_iter().map(|url| url.as_ref().trim().into());
+        self.sentinels = Some((name.trim().to_owned(), urls.collect()));
         self
     }
 
-    /// The sentinels' own password, in place of those in their URLs.
+    /// Sets the sentinels' own password, in place of those in their URLs.
     pub fn sentinel_password(mut self, password: &str) -> Self {
         self.sentinel_password = Some(password.into());
         self
     }
 
-    /// The certificate authorities to trust, in place of the system's.
+    /// Sets the certificate authorities to trust, as PEM, in place of the system's.
     pub fn ca_pem(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.authorities = Some(pem.into());
         self
     }
 
-    /// What every key begins with, to keep deployments on one server apart: `seatgate` unless set.
+    /// Sets what every key begins with, to keep deployments on one server apart. The default is
+    /// `seatgate`.
     pub fn key_prefix(mut self, prefix: impl Into<String>) -> Self {
         self.prefix = prefix.into();
         self
     }
 
-    /// The longest wait for one answer, connecting included: 2 s unless set.
+    /// Sets the longest wait for one answer, connecting included. The default is 2 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
     }
 
-    /// Checks the settings, without connecting.
+    /// Checks the settings and makes the [`Redis`], without connecting.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a URL, the key prefix or the certificate authorities are not valid, if the timeout
+    /// is not between 10 ms and one minute, or if a list of sentinels is empty or has more than 16.
     pub fn build(self) -> Result<Redis, ConfigError> {
         if !TIMEOUTS.contains(&self.timeout) {
             return Err(ConfigError::new(
@@ -215,6 +222,7 @@ impl RedisBuilder {
         })
     }
 
+    /// Makes a client for each sentinel. Returns `None` if no sentinels are set.
     fn sentinel_clients(&self) -> Result<Option<Sentinels>, ConfigError> {
         let Some((name, urls)) = &self.sentinels else {
             return Ok(None);
@@ -223,22 +231,24 @@ impl RedisBuilder {
             let message = r#"list 1 to 16 sentinels, and give sentinel_name as in their `sentinel monitor` line"#;
             return Err(ConfigError::new("sentinels", message));
         }
-        let clients = urls
-            .iter()
-            .map(|url| self.client("sentinels", url, self.sentinel_password.as_ref()));
+        let mut clients = Vec::new();
+        for url in urls {
+            clients.push(self.client("sentinels", url, self.sentinel_password.as_ref())?);
+        }
         Ok(Some(Sentinels {
             name: name.clone(),
-            clients: clients.collect::<Result<_, _>>()?,
+            clients,
         }))
     }
 
+    /// Makes a client for `url`. An error about the URL names `setting`.
     fn client(
         &self,
         setting: &'static str,
         url: &SecretString,
         password: Option<&SecretString>,
     ) -> Result<Client, ConfigError> {
-        // Neither the URL nor the parser's account of it is quoted, since it may hold the password.
+        // Neither the URL nor the parser's error is quoted, since either may hold the password.
         let bad_url = |_| {
             let form = "redis://HOST:PORT or rediss://HOST:PORT, with any password percent-encoded";
             ConfigError::new(setting, format!("this is not a Redis URL: write {form}"))
@@ -280,15 +290,14 @@ impl RedisBuilder {
             client_tls: None,
             root_cert: Some(pem.clone()),
         };
-        Client::build_with_tls(info, certificates)
-            .ok()
-            .filter(|_| CertificateDer::pem_slice_iter(pem).next().is_some())
-            .ok_or_else(|| {
-                ConfigError::new(
-                    "ca_file",
-                    "no certificate can be read here: give the CA's, as PEM",
-                )
-            })
+        let has_certificate = CertificateDer::pem_slice_iter(pem).next().is_some();
+        match Client::build_with_tls(info, certificates) {
+            Ok(client) if has_certificate => Ok(client),
+            _ => Err(ConfigError::new(
+                "ca_file",
+                "no certificate can be read here: give the CA's, as PEM",
+            )),
+        }
     }
 }
 

@@ -5,32 +5,51 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use redis::{Client, ConnectionAddr, ErrorKind, RedisError, RedisResult, cmd};
+use tokio::time::timeout;
 
+/// The sentinels that watch one primary.
 #[derive(Clone)]
 pub(super) struct Sentinels {
+    /// The primary's name in the sentinels' `sentinel monitor` line.
     pub name: String,
     pub clients: Vec<Client>,
 }
 
+/// One sentinel's answer.
+struct Primary {
+    /// The number of the election that chose this primary.
+    epoch: u64,
+    host: String,
+    port: u16,
+}
+
 impl Sentinels {
-    /// `like` at the primary's address. All are asked, and the latest election counts: one that was cut off during
-    /// a failover still names the old primary.
-    pub async fn primary(&self, like: &Client, patience: Duration) -> RedisResult<Client> {
-        let asked = self.clients.iter().map(async |sentinel| {
-            let late = |_| RedisError::from((ErrorKind::Io, "no sentinel answered in time"));
-            tokio::time::timeout(patience, self.ask(sentinel))
-                .await
-                .map_err(late)?
+    /// Returns a client for the current primary, with the login and TLS settings of `template`.
+    ///
+    /// All sentinels are asked, and the answer with the latest election wins, because a sentinel that was cut off
+    /// during a failover still names the old primary. Each has `patience` to answer.
+    pub async fn primary(&self, template: &Client, patience: Duration) -> RedisResult<Client> {
+        let questions = self.clients.iter().map(async |sentinel| {
+            match timeout(patience, self.ask(sentinel)).await {
+                Ok(answer) => answer,
+                Err(_) => Err(RedisError::from((
+                    ErrorKind::Io,
+                    "no sentinel answered in time",
+                ))),
+            }
         });
-        let answers = join_all(asked).await.into_iter();
-        // Failing that, a sentinel's own words say more than a dead one's silence.
-        let latest = answers.max_by_key(|answer| match answer {
-            Ok((epoch, ..)) => (Some(*epoch), true),
+        let answers = join_all(questions).await;
+        // If all fail, an error that a sentinel sent is more useful than a failure to connect.
+        let best = answers.into_iter().max_by_key(|answer| match answer {
+            Ok(primary) => (Some(primary.epoch), true),
             Err(error) => (None, !error.is_io_error()),
         });
-        let (_, host, port) =
-            latest.ok_or((ErrorKind::InvalidClientConfig, "there is no sentinel"))??;
-        let info = like.get_connection_info().clone();
+        let Some(best) = best else {
+            return Err((ErrorKind::InvalidClientConfig, "there is no sentinel").into());
+        };
+        let Primary { host, port, .. } = best?;
+
+        let info = template.get_connection_info().clone();
         let address = match info.addr().clone() {
             ConnectionAddr::TcpTls {
                 insecure,
@@ -47,26 +66,24 @@ impl Sentinels {
         Client::open(info.set_addr(address))
     }
 
-    async fn ask(&self, sentinel: &Client) -> RedisResult<(u64, String, u16)> {
+    /// Asks one sentinel for the primary.
+    async fn ask(&self, sentinel: &Client) -> RedisResult<Primary> {
         let mut connection = sentinel.get_multiplexed_async_connection().await?;
-        let facts: HashMap<String, String> = cmd("SENTINEL")
+        let details: HashMap<String, String> = cmd("SENTINEL")
             .arg("MASTER")
             .arg(&self.name)
             .query_async(&mut connection)
             .await?;
-        // Until a failover is over, its leader has the old address among the facts, beside the new epoch.
+        // Until a failover is over, the sentinel that leads it reports the new epoch with the old address above. This
+        // command gives the new address.
         let (host, port) = cmd("SENTINEL")
             .arg("GET-MASTER-ADDR-BY-NAME")
             .arg(&self.name)
             .query_async(&mut connection)
             .await?;
-        let epoch = facts
-            .get("config-epoch")
-            .and_then(|epoch| epoch.parse().ok());
-        Ok((
-            epoch.ok_or((ErrorKind::Parse, "a sentinel named no primary"))?,
-            host,
-            port,
-        ))
+        let Some(Ok(epoch)) = details.get("config-epoch").map(|epoch| epoch.parse()) else {
+            return Err((ErrorKind::Parse, "a sentinel named no primary").into());
+        };
+        Ok(Primary { epoch, host, port })
     }
 }

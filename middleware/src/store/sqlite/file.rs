@@ -165,7 +165,7 @@ impl Shared {
         {
             return Ok(Arc::clone(pool));
         }
-        // Closed first, so that the old connections hold no lock on side files that a new database will use.
+        // The old connections are closed first, so that they hold no lock on side files that a new database will use.
         *open = None;
         let Some(id) = id else {
             return self.without_file();
@@ -175,7 +175,8 @@ impl Shared {
         Ok(pool)
     }
 
-    /// A missing file is empty to a reader. A writer created the file, so for it the file has been lost.
+    /// Handles a missing file. A reader gets an empty database. A writer gets an error, because it
+    /// created the file, which has therefore been lost.
     fn without_file(&self) -> Result<Arc<Pool>, StoreError> {
         if self.access == Access::ReadWrite {
             let message = format!(
@@ -189,6 +190,7 @@ impl Shared {
         Ok(Arc::new(Pool::new(vec![empty], None)))
     }
 
+    /// Opens the file, checks its format, and prepares it for reading or writing.
     fn connect_all(&self) -> Result<Pool, StoreError> {
         let failed = |error| self.failed(error);
         let reader = connect(&self.path, self.access).map_err(failed)?;
@@ -249,7 +251,7 @@ impl Shared {
             && has_table(db, migration.tables[0])?
             && !has_table(db, table)?
         {
-            // A copy, and not a view, so that scanning it page by page stays linear.
+            // The data is copied, because scanning a view page by page would take quadratic time.
             db.execute_batch(&format!(
                 "PRAGMA temp_store = MEMORY;
                  CREATE TEMP TABLE {table} (key TEXT PRIMARY KEY, value TEXT);
@@ -260,6 +262,7 @@ impl Shared {
         Ok(())
     }
 
+    /// Turns SQLite's error into one with a kind and a fix.
     fn failed(&self, error: rusqlite::Error) -> StoreError {
         let place = self.path.display();
         match error.sqlite_error_code() {
@@ -277,6 +280,7 @@ impl Shared {
         }
     }
 
+    /// Makes the error for a file that holds something else.
     fn foreign(&self) -> StoreError {
         let message = format!(
             "{} is not a file of {}: set {} to a file that does not exist yet",
@@ -287,6 +291,7 @@ impl Shared {
         StoreError::new(ErrorKind::Damaged, message)
     }
 
+    /// Makes the error for a file that cannot be read or written.
     fn unusable(&self, cause: impl std::error::Error + Send + Sync + 'static) -> StoreError {
         let message = format!(
             "cannot keep {} in {}: {cause}; {}",
@@ -323,7 +328,7 @@ fn file_id(path: &Path) -> io::Result<Option<FileId>> {
 /// Checks that the file and its folder can be written, and leaves nothing behind.
 fn check_writable(path: &Path) -> io::Result<()> {
     if path.exists() {
-        // Through SQLite, because closing any other handle on the file would drop this process's locks on it.
+        // The file is opened through SQLite, because closing any other handle on the file would drop this process's locks on it.
         let db = connect(path, Access::ReadWrite).map_err(io::Error::other)?;
         if db.is_readonly(MAIN_DB).map_err(io::Error::other)? {
             return Err(io::ErrorKind::PermissionDenied.into());

@@ -91,7 +91,7 @@ where
         let message = "too many calls are waiting for the database";
         return Err(StoreError::new(ErrorKind::Unavailable, message));
     };
-    // They would otherwise take the other connections as those become free.
+    // The other waits would otherwise take the other connections as those become free.
     drop(other_waits);
     Ok(tokio::task::spawn_blocking(move || transact(&mut db, behavior, work)).await?)
 }

@@ -1,15 +1,15 @@
 //! What an operator should know about a registry and its token files.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use super::digest::Digest;
 use super::document::Document;
-use super::token_files::token_path;
+use super::token_files::{read_token, token_path};
 use super::{Registry, SeatError};
 use crate::base::status::Finding;
 use crate::store::disk::{self, blocking};
 
+/// Checks the registry, its store and its token files, without changing anything.
 pub(super) async fn diagnose(registry: &Registry) -> Vec<Finding> {
     let mut findings = registry.table.diagnose().await;
     if let Some(path) = &registry.path {
@@ -35,21 +35,16 @@ pub(super) async fn diagnose(registry: &Registry) -> Vec<Finding> {
     findings.push(Finding::pass("registry", detail));
     findings.push(Finding::pass("plane", &document.plane_id));
     // A gateway needs no token files, and usually has none.
-    if let Some(folder) = registry
-        .tokens_dir
-        .as_ref()
-        .filter(|folder| folder.exists())
-        .map(Arc::clone)
+    if let Some(folder) = registry.tokens_dir.clone()
+        && folder.exists()
     {
-        findings.extend(
-            blocking(move || Ok(token_files(&folder, &document)))
-                .await
-                .unwrap_or_default(),
-        );
+        let checked = blocking(move || Ok(token_files(&folder, &document))).await;
+        findings.extend(checked.unwrap_or_default());
     }
     findings
 }
 
+/// Makes the finding for a registry that cannot be loaded.
 fn unusable(error: &SeatError) -> Finding {
     let check = if matches!(error, SeatError::WrongPlane(..)) {
         "plane"
@@ -65,20 +60,21 @@ fn unusable(error: &SeatError) -> Finding {
     Finding::fail(check, detail, fix)
 }
 
+/// Checks that not everyone can write the registry's file. Returns `None` if there is no file.
 fn registry_mode(path: &Path) -> Option<Finding> {
     let mode = disk::mode(path)?;
     let detail = format!("{} has mode {mode:04o}", path.display());
-    Some(if mode & 0o002 == 0 {
-        Finding::pass("registry mode", detail)
-    } else {
-        Finding::fail(
-            "registry mode",
-            detail + ", so any user can add a seat",
-            "run `chmod o-w` on it",
-        )
-    })
+    if mode & 0o002 == 0 {
+        return Some(Finding::pass("registry mode", detail));
+    }
+    Some(Finding::fail(
+        "registry mode",
+        detail + ", so any user can add a seat",
+        "run `chmod o-w` on it",
+    ))
 }
 
+/// Checks that each seat's token file, if it has one, is private and holds the seat's valid token.
 fn token_files(folder: &Path, document: &Document) -> Vec<Finding> {
     let mut present = 0;
     let mut exposed = Vec::new();
@@ -92,36 +88,29 @@ fn token_files(folder: &Path, document: &Document) -> Vec<Finding> {
         if mode & 0o077 != 0 {
             exposed.push(row.name());
         }
-        let Ok(Some(bytes)) = disk::read(&path) else {
-            continue;
-        };
-        if Digest::of(
-            String::from_utf8_lossy(&bytes)
-                .trim_start_matches('\u{feff}')
-                .trim(),
-        ) != row.token_hash
+        if let Ok(Some(token)) = read_token(&path)
+            && Digest::of(token) != row.token_hash
         {
             outdated.push(row.name());
         }
     }
+
     let folder = folder.display();
-    let problem = |names: &[&str], flaw: &str, fix: &str| {
-        let detail = format!(
-            "{} in {folder} {flaw}, among them that of {:?}",
-            names.len(),
-            names.first()?
-        );
-        Some(Finding::fail("token files", detail, fix))
-    };
-    let problems = [
-        problem(
-            &exposed,
+    let mut findings = Vec::new();
+    for (names, flaw, fix) in [
+        (
+            exposed,
             "are open to other users",
             "run `seat rotate`, which writes new ones with mode 0600",
         ),
-        problem(&outdated, "hold no valid token", "run `seat rotate`"),
-    ];
-    let mut findings: Vec<Finding> = problems.into_iter().flatten().collect();
+        (outdated, "hold no valid token", "run `seat rotate`"),
+    ] {
+        if let Some(first) = names.first() {
+            let count = names.len();
+            let detail = format!("{count} in {folder} {flaw}, among them that of {first:?}");
+            findings.push(Finding::fail("token files", detail, fix));
+        }
+    }
     if findings.is_empty() {
         findings.push(Finding::pass(
             "token files",

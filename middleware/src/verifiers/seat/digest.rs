@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::base::digest::{DigestHasher, sha256};
 
-/// Displays as lowercase hexadecimal.
+/// A SHA-256 digest. It is displayed and stored as lowercase hexadecimal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Digest(pub [u8; 32]);
 
@@ -33,11 +33,11 @@ impl Digest {
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0
-            .as_chunks()
-            .0
-            .iter()
-            .try_for_each(|half| write!(f, "{:032x}", u128::from_be_bytes(*half)))
+        let (halves, _) = self.0.as_chunks::<16>();
+        for half in halves {
+            write!(f, "{:032x}", u128::from_be_bytes(*half))?;
+        }
+        Ok(())
     }
 }
 

@@ -13,31 +13,36 @@ use crate::store::disk::LARGEST_FILE;
 
 pub(super) const FORMAT_VERSION: u64 = 1;
 
+/// The whole registry.
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Document {
-    /// Zero if Memory Core wrote it.
+    /// It is zero in a registry that Memory Core wrote.
     pub format_version: u64,
     pub revision: u64,
-    /// Tells a registry that was begun anew from an old copy. Absent if Memory Core began it.
+    /// When the registry was created or restored, which tells a new registry from an old copy. It
+    /// is absent if Memory Core created the registry.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub begun_at: Option<Timestamp>,
     pub plane_id: String,
     pub generation: u64,
     pub rows: Vec<Row>,
     pub previous_generation_hashes: Vec<Digest>,
-    /// Outside `rows`, so that Memory Core refuses them too.
+    /// The rows of revoked seats. They are kept outside `rows`, so that Memory Core refuses them
+    /// too.
     pub revoked: Vec<Row>,
-    /// Tokens of this generation that their seats were given another for.
+    /// The rows of tokens that were replaced one by one in this generation.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub replaced: Vec<Row>,
-    /// Memory Core's tokens of all earlier generations, which cannot say themselves that they are stale.
+    /// The digests of Memory Core's tokens of all earlier generations. Those tokens name no
+    /// generation, so only this list shows that they are stale.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub retired_hashes: Vec<Digest>,
     #[serde(flatten)]
     pub unknown: Members,
 }
 
+/// One token, and the seat that it belongs to.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Row {
@@ -52,27 +57,29 @@ pub(super) struct Row {
     pub revoked_at: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revoked_in_generation: Option<u64>,
-    /// For a replaced token that still works.
+    /// When the overlap of a replaced token ends. It is absent if the token has none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub valid_until: Option<Timestamp>,
     #[serde(flatten)]
     pub unknown: Members,
 }
 
-/// An object's members as they were written, so that no number of someone else's loses a digit.
+/// The members of an object that Seatgate does not know. They are kept as text, so that no number
+/// loses a digit.
 pub(super) type Members = BTreeMap<String, Box<RawValue>>;
 
-/// The same while they are read, without a copy of the text.
+/// The members of an object that have not been parsed yet. They borrow from the text.
 type Unread<'a> = BTreeMap<String, &'a RawValue>;
 
 impl Document {
-    /// `place` is where the bytes came from, for the error.
+    /// Parses a stored registry. `place` says where it came from, for the error.
     pub fn parse(bytes: &[u8], place: &str) -> Result<Self, SeatError> {
         Self::read(bytes)
             .map_err(|cause| SeatError::Unusable(format!("the seat registry {place} {cause}")))
     }
 
-    /// Indented by four spaces and with a final newline, as Memory Core writes it.
+    /// Serializes the registry as Memory Core does: indented by four spaces, and with a final
+    /// newline.
     pub fn to_bytes(&self) -> Result<Vec<u8>, SeatError> {
         let mut bytes = Vec::new();
         let mut json = serde_json::Serializer::with_formatter(
@@ -99,7 +106,7 @@ impl Document {
             .collect()
     }
 
-    /// The seats that have had their token of this generation, and lost it.
+    /// Lists the rows that were revoked in the current generation.
     pub fn newly_revoked(&self) -> impl Iterator<Item = &Row> {
         self.revoked.iter().filter(|row| {
             row.revoked_in_generation
@@ -107,12 +114,13 @@ impl Document {
         })
     }
 
+    /// Parses a registry. The error completes a sentence that begins "the seat registry".
     fn read(bytes: &[u8]) -> Result<Self, String> {
         if bytes.len() > LARGEST_FILE {
             return Err("is larger than 64MiB: check that it is the right file".into());
         }
         let text = str::from_utf8(bytes).map_err(|_| "is not UTF-8 text: save it as UTF-8")?;
-        // Only the position is told, since the file could be a token file that was named by mistake.
+        // The error gives only the line, since the file could be a token file that was named by mistake.
         let mut top: Unread<'_> = serde_json::from_str(text.trim_start_matches('\u{feff}'))
             .map_err(|error| {
                 format!(
@@ -154,9 +162,8 @@ impl Document {
     fn check_one_identity_per_token(&self) -> Result<(), String> {
         let mut owners = DigestMap::default();
         for row in self.rows.iter().chain(&self.replaced) {
-            if let Some(other) = owners
-                .insert(row.token_hash, row.name())
-                .filter(|other| *other != row.name())
+            if let Some(other) = owners.insert(row.token_hash, row.name())
+                && other != row.name()
             {
                 return Err(format!(
                     "gives one token to both {other:?} and {:?}: remove a row",
@@ -169,6 +176,7 @@ impl Document {
 }
 
 impl Row {
+    /// Returns the seat's name, without the prefixes of its node id.
     pub fn name(&self) -> &str {
         let id = &self.agent_identity_node_id;
         let handle = id.strip_prefix("AGENT_IDENTITY:").unwrap_or(id);
@@ -196,6 +204,7 @@ impl Row {
     }
 }
 
+/// Copies the members that are left after the known ones were taken.
 fn rest(object: Unread<'_>) -> Members {
     object
         .into_iter()
@@ -203,6 +212,8 @@ fn rest(object: Unread<'_>) -> Members {
         .collect()
 }
 
+/// Takes the member `key` out of `object` and parses it. `expected` describes a valid value, for
+/// the error.
 fn required<'a, T: Deserialize<'a>>(
     object: &mut Unread<'a>,
     key: &str,
@@ -211,6 +222,7 @@ fn required<'a, T: Deserialize<'a>>(
     optional(object, key, expected)?.ok_or_else(|| format!("lacks `{key}`: it must be {expected}"))
 }
 
+/// Takes the member `key` out of `object` and parses it. Returns `None` if it is absent or null.
 fn optional<'a, T: Deserialize<'a>>(
     object: &mut Unread<'a>,
     key: &str,

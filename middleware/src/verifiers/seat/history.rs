@@ -17,10 +17,11 @@ use super::index::{Index, TokenState};
 #[derive(Clone, Default)]
 pub struct History(Arc<Mutex<Option<Seen>>>);
 
+/// The newest registry that was accepted.
 struct Seen {
     begun_at: Option<Timestamp>,
     index: Arc<Index>,
-    /// Tokens that were valid and are not, with the generation in which that was seen.
+    /// The tokens that have left the registry, each with the generation in which that was seen.
     withdrawn: DigestMap<u64>,
 }
 
@@ -33,12 +34,13 @@ impl History {
             seen.check_counters(document)?;
             seen.check_tokens(index)?;
             withdrawn = std::mem::take(&mut seen.withdrawn);
-            // The generation check covers older ones.
+            // A registry of an earlier generation is refused anyway, so its tokens need not be remembered.
             withdrawn.retain(|_, generation| *generation == index.generation);
-            let gone = seen.index.tokens.iter().filter(|(digest, state)| {
-                !matches!(state, TokenState::Stale) && !index.tokens.contains_key(digest)
-            });
-            withdrawn.extend(gone.map(|(digest, _)| (*digest, index.generation)));
+            for (digest, state) in &seen.index.tokens {
+                if !matches!(state, TokenState::Stale) && !index.tokens.contains_key(digest) {
+                    withdrawn.insert(*digest, index.generation);
+                }
+            }
         }
         *seen = Some(Seen {
             begun_at: document.begun_at,
@@ -56,6 +58,8 @@ impl fmt::Debug for History {
 }
 
 impl Seen {
+    /// Refuses a registry whose start, generation or revision is earlier than the one that was
+    /// seen.
     fn check_counters(&self, next: &Document) -> Result<(), String> {
         let Index {
             generation,
@@ -83,7 +87,8 @@ impl Seen {
         }
     }
 
-    /// Writes to a restored copy raise its revision again, so the counters alone would let it in.
+    /// Refuses a registry that brings back a withdrawn token, or gives a token to another seat. The
+    /// counters alone would miss this, because writes to an old copy raise its revision again.
     fn check_tokens(&self, next: &Index) -> Result<(), String> {
         for (digest, state) in &next.tokens {
             let TokenState::Valid(seat) = state else {

@@ -14,60 +14,66 @@ pub(super) struct Index {
     pub generation: u64,
     pub revision: u64,
     pub tokens: DigestMap<TokenState>,
-    /// Made when a call first outlives its token.
+    /// The valid seats by name. It is built when a running call first outlives its token.
     by_name: OnceLock<HashMap<String, Principal>>,
 }
 
+/// What the registry says of one token.
 pub(super) enum TokenState {
     Valid(Principal),
-    /// Its seat has another. It works until the principal expires.
+    /// The seat has a newer token. This one works until the principal expires.
     Replaced(Principal),
+    /// The token is from an earlier generation.
     Stale,
     Revoked(Principal),
 }
 
 impl Index {
+    /// Indexes every token that `document` mentions.
     pub fn of(document: &Document, plane: &Plane) -> Self {
         let issuer = plane.issuer();
-        let stale = document
-            .retired_hashes
-            .iter()
-            .chain(&document.previous_generation_hashes);
-        let stale = stale.chain(document.revoked.iter().map(|row| &row.token_hash));
         let seat = |row: &Row| {
             Principal::new(&issuer, row.name(), row.name())
                 .with_seat(&plane.name, document.generation)
         };
-        let valid = document
-            .rows
-            .iter()
-            .map(|row| (row.token_hash, TokenState::Valid(seat(row))));
-        // An earlier release revokes and rotates without a look at these.
         let live: HashSet<&str> = document.rows.iter().map(Row::name).collect();
-        let replaced = document.replaced.iter().map(|row| {
+
+        // A later entry replaces an earlier one, so a revocation wins over everything else.
+        let mut tokens = DigestMap::default();
+        tokens.reserve(document.rows.len() + document.previous_generation_hashes.len());
+        for row in &document.replaced {
+            // An earlier release revokes and rotates without ending overlaps, so both are checked here.
             let is_current = row
                 .token_generation
                 .is_none_or(|own| own == document.generation);
-            let until = row
-                .valid_until
-                .filter(|_| is_current && live.contains(row.name()));
-            (
+            let mut expiry = UNIX_EPOCH;
+            if is_current
+                && live.contains(row.name())
+                && let Some(until) = row.valid_until
+            {
+                expiry = until.try_into().unwrap_or(UNIX_EPOCH);
+            }
+            tokens.insert(
                 row.token_hash,
-                TokenState::Replaced(
-                    seat(row).with_expiry(
-                        until
-                            .and_then(|time| time.try_into().ok())
-                            .unwrap_or(UNIX_EPOCH),
-                    ),
-                ),
-            )
-        });
-        let revoked = document
-            .newly_revoked()
-            .map(|row| (row.token_hash, TokenState::Revoked(seat(row))));
-        // A later entry replaces an earlier one, so a revocation beats a row.
-        let stale = stale.map(|digest| (*digest, TokenState::Stale));
-        let tokens = replaced.chain(stale).chain(valid).chain(revoked).collect();
+                TokenState::Replaced(seat(row).with_expiry(expiry)),
+            );
+        }
+        for digest in document
+            .retired_hashes
+            .iter()
+            .chain(&document.previous_generation_hashes)
+        {
+            tokens.insert(*digest, TokenState::Stale);
+        }
+        for row in &document.revoked {
+            tokens.insert(row.token_hash, TokenState::Stale);
+        }
+        for row in &document.rows {
+            tokens.insert(row.token_hash, TokenState::Valid(seat(row)));
+        }
+        for row in document.newly_revoked() {
+            tokens.insert(row.token_hash, TokenState::Revoked(seat(row)));
+        }
         Self {
             generation: document.generation,
             revision: document.revision,
@@ -81,13 +87,17 @@ impl Index {
         self.tokens.get(&Digest(*token.digest()))
     }
 
+    /// Looks a seat up by name. `None` if it has no valid token.
     pub fn seat(&self, name: &str) -> Option<&Principal> {
-        let named = |state: &TokenState| match state {
-            TokenState::Valid(seat) => Some((seat.subject().to_owned(), seat.clone())),
-            _ => None,
-        };
-        self.by_name
-            .get_or_init(|| self.tokens.values().filter_map(named).collect())
-            .get(name)
+        let by_name = self.by_name.get_or_init(|| {
+            let mut by_name = HashMap::new();
+            for state in self.tokens.values() {
+                if let TokenState::Valid(seat) = state {
+                    by_name.insert(seat.subject().to_owned(), seat.clone());
+                }
+            }
+            by_name
+        });
+        by_name.get(name)
     }
 }

@@ -11,11 +11,13 @@ use super::{Minted, SeatError};
 use crate::base::clock;
 
 const LONGEST_NAME: usize = 128;
-/// Of one seat. An earlier token is then unknown, and no longer stale.
+/// How many replaced tokens are remembered for one seat. An earlier one is refused as unknown, not
+/// as stale.
 const MOST_REPLACED: usize = 8;
 const MOST_SEATS: usize = 100_000;
 
 impl Document {
+    /// Makes an empty registry in generation 1.
     pub fn begin(plane: &Plane) -> Self {
         Self {
             format_version: FORMAT_VERSION,
@@ -42,7 +44,8 @@ impl Document {
         self.revoked.retain(|row| !returning.contains(row.name()));
 
         let now = clock::timestamp();
-        let mint = |name: &&str| {
+        let mut all_minted = Vec::new();
+        for name in names {
             let minted = Minted::new(name, plane, self.generation)?;
             self.rows.push(Row {
                 token_hash: minted.digest(),
@@ -54,24 +57,27 @@ impl Document {
                 valid_until: None,
                 unknown: Members::new(),
             });
-            Ok(minted)
-        };
-        names.iter().map(mint).collect()
+            all_minted.push(minted);
+        }
+        Ok(all_minted)
     }
 
+    /// Opens the next generation, with a new token for every seat that is not revoked.
     pub fn rotate(&mut self, plane: &Plane) -> Result<Vec<Minted>, SeatError> {
         self.revise()?;
-        let ending = || {
-            self.rows
-                .iter()
-                .chain(self.newly_revoked())
-                .chain(&self.replaced)
-        };
-        let previous = ending().map(|row| row.token_hash).collect();
-        let retired: Vec<_> = ending()
-            .filter(|row| row.token_generation.is_none())
-            .map(|row| row.token_hash)
-            .collect();
+        let mut previous = Vec::new();
+        let mut retired = Vec::new();
+        for row in self
+            .rows
+            .iter()
+            .chain(self.newly_revoked())
+            .chain(&self.replaced)
+        {
+            previous.push(row.token_hash);
+            if row.token_generation.is_none() {
+                retired.push(row.token_hash);
+            }
+        }
         self.previous_generation_hashes = previous;
         self.retired_hashes.extend(retired);
         self.replaced.clear();
@@ -88,14 +94,15 @@ impl Document {
         self.generation = successor(self.generation)?;
 
         let now = clock::timestamp();
-        let renew = |row: &mut Row| {
+        let mut all_minted = Vec::new();
+        for row in &mut self.rows {
             let minted = Minted::new(row.name(), plane, self.generation)?;
             row.token_hash = minted.digest();
             row.minted_at = Some(now.clone());
             row.token_generation = Some(self.generation);
-            Ok(minted)
-        };
-        self.rows.iter_mut().map(renew).collect()
+            all_minted.push(minted);
+        }
+        Ok(all_minted)
     }
 
     /// Gives a seat a new token even if it is revoked. The tokens that it had stay withdrawn.
@@ -179,19 +186,25 @@ impl Document {
         Ok(())
     }
 
+    /// Fails if one of `names`, in any case, has had a token in this generation or comes twice.
     fn check_free(&self, names: &[&str]) -> Result<(), SeatError> {
-        let mut taken: HashMap<String, &str> = (self.rows.iter().chain(self.newly_revoked()))
-            .map(|row| (row.name().to_ascii_lowercase(), row.name()))
-            .collect();
-        names.iter().try_for_each(
-            |&name| match taken.insert(name.to_ascii_lowercase(), name) {
-                None => Ok(()),
-                Some(other) if other == name => Err(SeatError::AlreadyMinted(name.to_owned())),
-                Some(other) => Err(SeatError::SimilarName(name.to_owned(), other.to_owned())),
-            },
-        )
+        let mut taken: HashMap<String, &str> = HashMap::new();
+        for row in self.rows.iter().chain(self.newly_revoked()) {
+            taken.insert(row.name().to_ascii_lowercase(), row.name());
+        }
+        for &name in names {
+            let Some(other) = taken.insert(name.to_ascii_lowercase(), name) else {
+                continue;
+            };
+            if other == name {
+                return Err(SeatError::AlreadyMinted(name.to_owned()));
+            }
+            return Err(SeatError::SimilarName(name.to_owned(), other.to_owned()));
+        }
+        Ok(())
     }
 
+    /// Raises the revision, and converts a registry that Memory Core wrote to Seatgate's format.
     fn revise(&mut self) -> Result<(), SeatError> {
         if self.format_version == 0 {
             self.retired_hashes.extend(&self.previous_generation_hashes);
@@ -211,7 +224,7 @@ fn take_rows(rows: &mut Vec<Row>, names: &HashSet<&str>) -> HashMap<String, Vec<
     taken
 }
 
-/// A name that is safe as a file's name, and that Memory Core takes as a user id.
+/// Checks that `name` is safe as a file's name, and that Memory Core takes it as a user id.
 pub(super) fn check_name(name: &str) -> Result<(), SeatError> {
     let fits = name.len() <= LONGEST_NAME
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())

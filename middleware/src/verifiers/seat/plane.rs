@@ -15,7 +15,8 @@ pub(super) struct Plane {
 }
 
 impl Plane {
-    /// Follows Memory Core's rules, so that it can read every registry of ours.
+    /// Checks `name` by Memory Core's rules, so that Memory Core can read every registry that
+    /// Seatgate writes.
     pub fn new(name: &str) -> Result<Self, ConfigError> {
         let flaw = if name.is_empty() || name.len() > LONGEST {
             "must have 1 to 255 bytes"
@@ -40,7 +41,8 @@ impl Plane {
         ))
     }
 
-    /// Sessions and graph nodes are tied to it, so this form must not change.
+    /// Returns the issuer of this plane's seats. Sessions and graph nodes are tied to it, so its
+    /// form must not change.
     pub fn issuer(&self) -> String {
         format!("urn:seatgate:plane:{}", self.label)
     }

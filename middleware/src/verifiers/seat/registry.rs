@@ -157,7 +157,7 @@ impl Registry {
             // Trouble with the token files must never stand in the way of a revocation.
             registry.tokens_dir = None;
         }
-        // In a task of its own, because dropping it halfway would release the token files' lock during a write.
+        // The change runs in a task of its own, because dropping it halfway would release the token files' lock during a write.
         let task = tokio::spawn(async move { registry.transact(&change).await });
         task.await.map_err(StoreError::from)?
     }

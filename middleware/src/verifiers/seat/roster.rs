@@ -14,9 +14,9 @@ pub struct Roster {
     pub generation: u64,
     /// The [`issuer`](crate::Identity::issuer) of its seats.
     pub issuer: String,
-    /// Rises with every write.
+    /// The registry's revision, which rises with every write.
     pub revision: u64,
-    /// Sorted by name.
+    /// Every seat, revoked ones included, sorted by name.
     pub seats: Vec<Seat>,
 }
 
@@ -45,15 +45,13 @@ impl Roster {
             minted_at: row.minted_at.clone(),
             revoked_at: row.revoked_at.clone(),
         };
-        let revoked = document
-            .revoked
-            .iter()
-            .map(|row| (row.name(), seat(row, true)));
-        let live = document
-            .rows
-            .iter()
-            .map(|row| (row.name(), seat(row, false)));
-        let by_name: BTreeMap<&str, Seat> = revoked.chain(live).collect();
+        let mut by_name = BTreeMap::new();
+        for row in &document.revoked {
+            by_name.insert(row.name(), seat(row, true));
+        }
+        for row in &document.rows {
+            by_name.insert(row.name(), seat(row, false));
+        }
         Self {
             plane: document.plane_id.clone(),
             generation: document.generation,

@@ -12,7 +12,8 @@ use crate::store::StoreError;
 
 pub(super) const PREFIX: &str = "sgs_";
 
-/// A new token. The registry keeps only its digest, so it cannot be had again. `Debug` does not show it.
+/// A seat's new token. The registry keeps only its digest, so it cannot be read again later.
+/// `Debug` does not show it.
 #[derive(Clone)]
 pub struct Minted {
     pub(super) name: String,
@@ -22,22 +23,23 @@ pub struct Minted {
 }
 
 impl Minted {
-    /// The seat's name.
+    /// Returns the seat's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The generation in which the token is valid.
+    /// Returns the generation in which the token is valid.
     pub fn generation(&self) -> u64 {
         self.generation
     }
 
-    /// The secret itself. Keep it out of logs and command lines.
+    /// Returns the secret token. Keep it out of logs and command lines.
     pub fn expose_token(&self) -> &str {
         self.token.expose_secret()
     }
 
-    /// The file that holds the token, if the registry has a [`tokens_dir`](super::Registry::tokens_dir).
+    /// Returns the file that holds the token, if the registry has a
+    /// [`tokens_dir`](super::Registry::tokens_dir).
     pub fn path(&self) -> Option<&Path> {
         self.path.as_deref()
     }
@@ -67,7 +69,8 @@ impl fmt::Debug for Minted {
     }
 }
 
-/// What a token says of itself. Anyone can make these up, so they only pick a refusal's name.
+/// The plane and generation that a token names. Anyone can make these up, so they only choose the
+/// reason of a refusal.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Claims<'a> {
     pub plane_label: &'a str,
@@ -75,20 +78,25 @@ pub(super) struct Claims<'a> {
 }
 
 impl<'a> Claims<'a> {
-    /// Reads from the right, because a plane may hold `_`.
+    /// Parses a token, or returns `None` if its form or checksum is wrong. It reads from the right,
+    /// because a plane's name may hold `_`.
     pub fn parse(token: &'a str) -> Option<Self> {
         let (body, sum) = token.rsplit_once('_')?;
         let mut parts = body.strip_prefix(PREFIX)?.rsplitn(3, '_');
         let secret = parts.next()?;
         let generation = parts.next()?.parse().ok()?;
         let plane_label = parts.next()?;
-        (secret.len() == 64 && sum == checksum(body)).then_some(Self {
+        if secret.len() != 64 || sum != checksum(body) {
+            return None;
+        }
+        Some(Self {
             plane_label,
             generation,
         })
     }
 }
 
+/// Writes out a token with its checksum.
 fn spell(plane: &Plane, generation: u64, secret: [u8; 32]) -> String {
     let body = format!("{PREFIX}{}_{generation}_{}", plane.label, Digest(secret));
     format!("{body}_{}", checksum(&body))

@@ -181,7 +181,7 @@ fn write_files(folder: &Path, writer: usize, seats: &mut [Minted]) -> Result<(),
         seat.path = Some(path);
     }
     outcome?;
-    // In a second pass, so that no agent waits for the disk to get its token.
+    // The files are synced in a second pass, so that no agent waits for the disk to get its token.
     for path in seats.iter().filter_map(Minted::path) {
         disk::sync(path).map_err(|error| io_error("write", path, error))?;
     }

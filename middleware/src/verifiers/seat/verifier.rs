@@ -135,7 +135,7 @@ impl Verifier for SeatVerifier {
     }
 
     async fn verify(&self, token: &Token) -> Verdict {
-        // Spares other sources' tokens the decoding that finding their shape would take.
+        // Memory Core's tokens have 43 characters and no prefix. This quick test avoids decoding other sources' tokens.
         if !token.expose().starts_with(PREFIX) && token.expose().len() != 43 {
             return Verdict::NotMine;
         }
