@@ -32,7 +32,7 @@ pub struct BindLayer {
 }
 
 impl BindLayer {
-    /// Binds callers to the nodes that `graph` has, and creates none.
+    /// Makes a layer that binds callers to the nodes that `graph` has, and creates none.
     pub fn new(graph: &Graph) -> Self {
         Self {
             graph: graph.clone(),
@@ -56,7 +56,14 @@ impl BindLayer {
         }
     }
 
-    /// Binds the one caller of a stdio server, as the layer does a request's.
+    /// Binds the one caller of a stdio server to their node, as the layer binds the caller of a
+    /// request.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Collision`] if the node is not an identity, with [`Error::Invalid`] if
+    /// the user id cannot have a node, and with [`Error::Unavailable`] if the file is busy or
+    /// failing.
     pub async fn bind_stdio(&self, caller: stdio::Caller) -> Result<Tenant, Error> {
         let may_provision = self.provisions(caller.source());
         let node = self
@@ -65,20 +72,21 @@ impl BindLayer {
         Ok(Tenant::on_stdio(caller, node))
     }
 
+    /// Returns the id of the caller's node, or `None` if they have none. The verdict is cached.
     pub(super) async fn bind(&self, identity: &Identity) -> Result<Option<Arc<str>>, Refusal> {
         let may_provision = self.provisions(identity.source_name());
         // No UTF-8 text holds the byte 0xFF, so no two callers share a key.
-        let [user, issuer, subject] =
-            [identity.user_id(), identity.issuer(), identity.subject()].map(str::as_bytes);
         let key = [
-            user,
-            issuer,
-            subject,
+            identity.user_id().as_bytes(),
+            identity.issuer().as_bytes(),
+            identity.subject().as_bytes(),
             &[may_provision.into(), self.shared_names.into()],
         ]
         .join(&0xFF);
         let known = &self.graph.bindings.0;
-        if let Some(binding) = known.get(&key).filter(Binding::holds) {
+        if let Some(binding) = known.get(&key)
+            && binding.is_current()
+        {
             return binding.verdict;
         }
         let verdict = self
@@ -97,6 +105,7 @@ impl BindLayer {
         verdict
     }
 
+    /// Finds the caller's node in the file, and writes the node and its pin if they are new.
     async fn look_up(
         &self,
         tenant: Tenant,
@@ -113,12 +122,15 @@ impl BindLayer {
             may_provision,
             shared_names: self.shared_names,
         };
-        let looking = claim.clone();
-        let mut state = store.read(move |db| looking.judge(db)).await?;
+        let for_reading = claim.clone();
+        let mut state = store.read(move |db| for_reading.judge(db)).await?;
         if state == BindState::Unrecorded && !store.is_read_only() {
             state = store.write(move |db| claim.record(db)).await?;
         }
-        Ok((state != BindState::Unbound).then_some(id))
+        if state == BindState::Unbound {
+            return Ok(None);
+        }
+        Ok(Some(id))
     }
 
     fn provisions(&self, source: &str) -> bool {
@@ -181,11 +193,13 @@ impl Weighter<Vec<u8>, Binding> for BySize {
 }
 
 impl Binding {
-    fn holds(&self) -> bool {
+    /// Whether the verdict may still be used. A successful binding lasts, and any other verdict expires.
+    fn is_current(&self) -> bool {
         matches!(self.verdict, Ok(Some(_))) || self.since.elapsed() < RECHECK
     }
 }
 
+/// Logs why binding failed, and returns the refusal for the caller.
 fn refusal(error: Error) -> Refusal {
     match error {
         Error::Collision(cause) => {

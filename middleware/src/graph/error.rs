@@ -51,7 +51,7 @@ impl From<rusqlite::Error> for InternalError {
     }
 }
 
-/// As much of a caller's text as an error should repeat.
+/// Shortens a caller's text to the 100 characters that an error may quote.
 pub(super) fn excerpt(text: &str) -> String {
     text.chars().take(100).collect()
 }

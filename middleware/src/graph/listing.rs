@@ -1,4 +1,4 @@
-//! Listing a mailbox. It follows the edges into one node, so other tenants' mail costs it nothing.
+//! Listing a mailbox. A listing follows only the edges into one node, so other tenants' mail does not slow it down.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -23,7 +23,7 @@ pub enum Folder {
     Inbox,
     /// What the owner sent. No grant opens it.
     Outbox,
-    /// Both.
+    /// The inbox and the outbox together.
     All,
 }
 
@@ -31,37 +31,47 @@ pub enum Folder {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct MailQuery {
-    /// Whose mailbox, if not the caller's. That takes [`Scope::CanReadInboxOf`](super::Scope::CanReadInboxOf).
+    /// The owner of the mailbox, if it is not the caller. The caller then needs
+    /// [`Scope::CanReadInboxOf`](super::Scope::CanReadInboxOf).
     pub owner: Option<String>,
-    /// Which side of it.
+    /// The side of the mailbox to list.
     pub folder: Folder,
-    /// Only the messages that are read, or only those that are not.
+    /// Lists only read messages if it is true, and only unread ones if it is false.
     pub read: Option<bool>,
-    /// Only those from this sender.
+    /// Lists only the messages from this sender.
     pub from: Option<String>,
-    /// Only those with this `partOfThread`.
+    /// Lists only the messages with this `partOfThread`.
     pub thread: Option<String>,
-    /// Only those with all of these `taggedConcepts`, which may be up to 32.
+    /// Lists only the messages that have all of these `taggedConcepts`, of which there may be up to
+    /// 32.
     pub concepts: Vec<String>,
-    /// Also those that Memory Core has archived.
+    /// Whether to include the messages that Memory Core has archived.
     pub include_archived: bool,
-    /// Which part of the list.
+    /// The part of the list to return.
     pub page: Page,
 }
 
 impl Graph {
-    /// Lists messages without their bodies, the last stored first.
+    /// Lists messages without their bodies, newest first.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Unbound`] if the caller has no node, with [`Error::Unauthorized`] if
+    /// they may not read that mailbox, with [`Error::Invalid`] if the query is ill-formed, and with
+    /// [`Error::Unavailable`] if the file is busy or failing.
     pub async fn messages(
         &self,
         caller: &Tenant,
         mut query: MailQuery,
     ) -> Result<Paged<Mail>, Error> {
         let me = caller.bound()?;
-        let owner = query
-            .owner
-            .as_deref()
-            .map_or_else(|| Ok(me.node().to_owned()), recipient::parse)?;
-        query.from = query.from.as_deref().map(recipient::parse).transpose()?;
+        let owner = match &query.owner {
+            Some(owner) => recipient::parse(owner)?,
+            None => me.node().to_owned(),
+        };
+        if let Some(from) = &query.from {
+            query.from = Some(recipient::parse(from)?);
+        }
         if query.concepts.len() > MOST_CONCEPTS {
             return Err(Error::Invalid(format!(
                 "too many concepts: filter by at most {MOST_CONCEPTS}"
@@ -81,7 +91,8 @@ impl Graph {
     }
 }
 
-/// The newest messages with an edge of type `:kind` into `:end` that pass the filters.
+/// Returns the SQL that finds the newest messages which have an edge of type `:kind` into `:end`
+/// and pass the filters.
 pub(super) fn newest() -> String {
     let sent_by = "SELECT 1 FROM Edges WHERE source = m.id AND type = 'SENT_BY' AND target";
     let read_at = mark("readAt");
@@ -100,6 +111,7 @@ pub(super) fn newest() -> String {
     )
 }
 
+/// Lists one page of the mailbox of `owner`. The caller must have checked that `me` may read it.
 pub(super) fn list(
     db: &Connection,
     me: &BoundTenant,
@@ -110,15 +122,21 @@ pub(super) fn list(
     let outbox = query.folder != Folder::Inbox;
     let is_identity = recipient::shared_label(owner).is_none();
     let reader = if is_identity { owner } else { me.node() };
-    let streams = [
-        inbox.then_some(("SENT_TO", owner, None)),
-        (inbox && is_identity).then_some(("SENT_TO", BROADCAST, Some(owner))),
-        outbox.then_some(("SENT_BY", owner, None)),
-    ];
+    // Each search is an edge's type, the node that it leads to, and a sender whose messages are left out.
+    let mut searches = Vec::new();
+    if inbox {
+        searches.push(("SENT_TO", owner, None));
+    }
+    if inbox && is_identity {
+        searches.push(("SENT_TO", BROADCAST, Some(owner)));
+    }
+    if outbox {
+        searches.push(("SENT_BY", owner, None));
+    }
 
     let mut found: Vec<(i64, String)> = Vec::new();
     let mut newest = db.prepare_cached(&newest())?;
-    for (kind, end, not_from) in streams.into_iter().flatten() {
+    for (kind, end, not_from) in searches {
         let parameters = named_params! {
             ":kind": kind, ":end": end, ":not_from": not_from, ":user": me.user(), ":reader": reader,
             ":from": query.from, ":thread": query.thread, ":read": query.read,
@@ -131,7 +149,7 @@ pub(super) fn list(
     }
     found.sort_unstable_by_key(|(order, _)| Reverse(*order));
 
-    // A note to oneself is on both sides.
+    // A message to oneself is in both the inbox and the outbox, and is listed once.
     let mut seen = HashSet::new();
     let ids = found.iter().map(|(_, id)| id).filter(|id| seen.insert(*id));
     let Paged {
@@ -140,7 +158,10 @@ pub(super) fn list(
     } = query.page.cut(ids.map(InternalResult::Ok))?;
     let mut items = Vec::new();
     for id in ids {
-        items.extend(mailbox::load(db, me, id, reader)?.map(|mail| Mail { body: None, ..mail }));
+        if let Some(mut mail) = mailbox::load(db, me, id, reader)? {
+            mail.body = None;
+            items.push(mail);
+        }
     }
     Ok(Paged { items, next_offset })
 }

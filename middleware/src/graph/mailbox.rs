@@ -13,9 +13,11 @@ use super::{Error, Graph, Tenant, rules};
 use crate::base::clock;
 
 const LARGEST_MESSAGE: usize = 256 << 10;
-/// Far inside what JSON parsers take, so that no sender can make an inbox unreadable for its owner's client.
+/// How deeply a message's details may nest. It is far below the limits of JSON parsers, so that no
+/// sender can make an inbox unreadable for its owner's client.
 const DEEPEST_DETAIL: usize = 32;
-/// The properties that say who sent what to whom, and the names that [`Mail`] gives them.
+/// The names that a draft's details may not use: the properties that the server sets, and the names
+/// that [`Mail`] gives them.
 const RESERVED: [&str; 12] = [
     "from",
     "to",
@@ -35,7 +37,7 @@ const RESERVED: [&str; 12] = [
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Draft {
-    /// An identity, `role:…`, `human:…`, or `AGENT:*` for everyone.
+    /// The recipient: an identity, `role:…`, `human:…`, or `AGENT:*` for everyone.
     pub to: String,
     /// The line that lists show.
     pub subject: String,
@@ -50,28 +52,29 @@ pub struct Draft {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Mail {
-    /// `MESSAGE:<uuid>`.
+    /// The message's id, in the form `MESSAGE:<uuid>`.
     pub message_id: String,
     /// The sender's node.
     pub from: String,
     /// The node that it was sent to.
     pub to: String,
-    /// See [`Draft::subject`].
+    /// The line that lists show.
     pub subject: String,
     /// The text, which lists leave out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub body: Option<String>,
-    /// In RFC 3339 form.
+    /// When the message was sent, in RFC 3339 form.
     pub sent_at: String,
     /// When its recipient marked it read. Each reader of a broadcast has their own mark.
     pub read_at: Option<String>,
-    /// See [`Draft::details`].
+    /// The further properties that the sender gave in [`Draft::details`].
     #[serde(flatten)]
     pub details: Map<String, Value>,
 }
 
 impl Draft {
-    /// A message without details. With them it may take 256 KiB as JSON, nested at most 32 deep.
+    /// Makes a message without details. With its details, a message may take 256 KiB as JSON,
+    /// nested at most 32 deep.
     pub fn new(to: impl Into<String>, subject: impl Into<String>, body: impl Into<String>) -> Self {
         Self {
             to: to.into(),
@@ -81,6 +84,7 @@ impl Draft {
         }
     }
 
+    /// Checks the draft against the limits, and returns the properties of its node.
     fn into_properties(self) -> Result<Value, Error> {
         if let Some(key) = RESERVED.iter().find(|key| self.details.contains_key(**key)) {
             return Err(Error::Invalid(format!(
@@ -97,7 +101,8 @@ impl Draft {
             )));
         }
         let mut properties = Value::Object(self.details);
-        (properties["subject"], properties["bodyText"]) = (self.subject.into(), self.body.into());
+        properties["subject"] = self.subject.into();
+        properties["bodyText"] = self.body.into();
         if properties.to_string().len() > LARGEST_MESSAGE {
             return Err(Error::Invalid(format!(
                 "the message is over {LARGEST_MESSAGE} bytes: send less"
@@ -109,7 +114,14 @@ impl Draft {
 
 impl Graph {
     /// Stores a message from the caller, if the rules allow it. The decision and the write are one
-    /// transaction, so nothing gets past a block that has been granted.
+    /// transaction, so no message gets past a block that is in force.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Unbound`] if the caller has no node, with [`Error::UnknownIdentity`] if
+    /// the recipient has none, with [`Error::Unauthorized`] if the rules forbid the message, with
+    /// [`Error::Invalid`] if the draft is ill-formed or too large, and with [`Error::Unavailable`]
+    /// if the file is busy or failing.
     pub async fn send(&self, caller: &Tenant, draft: Draft) -> Result<Mail, Error> {
         let me = caller.bound()?;
         let to = recipient::parse(&draft.to)?;
@@ -125,15 +137,26 @@ impl Graph {
             .await
     }
 
-    /// A message that the caller sent, or that is in an inbox the caller may read. One that does not exist
-    /// gets the same error as one that is someone else's.
+    /// Returns a message that the caller sent, or that is in an inbox which the caller may read.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Unbound`] if the caller has no node, and with [`Error::Unavailable`] if
+    /// the file is busy or failing. A message that does not exist and one that is someone else's
+    /// both give [`Error::Unauthorized`].
     pub async fn message(&self, caller: &Tenant, message_id: &str) -> Result<Mail, Error> {
         let me = caller.bound()?;
         let id = message_id.to_owned();
         self.store.read(move |db| readable(db, &me, &id)).await
     }
 
-    /// Marks a message in the caller's own inbox read, and returns when it first was.
+    /// Marks a message in the caller's own inbox as read, and returns when it was first marked.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Unbound`] if the caller has no node, with [`Error::Unauthorized`] if
+    /// they are not a recipient of such a message, and with [`Error::Unavailable`] if the file is
+    /// busy or failing.
     pub async fn mark_read(&self, caller: &Tenant, message_id: &str) -> Result<String, Error> {
         let me = caller.bound()?;
         let id = message_id.to_owned();
@@ -143,11 +166,13 @@ impl Graph {
     }
 }
 
-/// SQL for whether the user `:user` can see the row `m`. Messages are shared, so the rules protect them.
+/// The SQL condition that the row `m` is a message which the user `:user` can see. Stored messages
+/// are marked as shared, so this alone protects nothing: the rules do.
 pub(super) const VISIBLE: &str = "m.data ->> '$.label' = 'MESSAGE'
     AND (m.user_id IS NULL OR m.user_id = :user OR m.data ->> '$.properties.sharedEntity')";
 
-/// SQL for a mark that `:reader` has put on the message `m`. A broadcast's marks are on edges to its readers.
+/// Returns the SQL for the mark `name`, such as `readAt`, that `:reader` has put on the message
+/// `m`. A broadcast's marks are on the edges to its readers.
 pub(super) fn mark(name: &str) -> String {
     format!(
         "coalesce((SELECT max(data ->> '$.properties.{name}') FROM Edges
@@ -156,7 +181,7 @@ pub(super) fn mark(name: &str) -> String {
     )
 }
 
-/// The message with the marks of `reader`. It applies no rule.
+/// Loads a message with the marks of `reader`. It does not check that `me` may read it.
 pub(super) fn load(
     db: &Connection,
     me: &BoundTenant,
@@ -209,6 +234,7 @@ pub(super) fn load(
     Ok(mail.optional()?)
 }
 
+/// Stores a message and its edges, and returns its id. It does not check that `me` may send it.
 pub(super) fn deliver(
     db: &Connection,
     me: &BoundTenant,
@@ -241,6 +267,7 @@ pub(super) fn deliver(
     Ok(id)
 }
 
+/// Loads a message, and fails unless `me` sent it or may read the inbox that it is in.
 fn readable(db: &Connection, me: &BoundTenant, id: &str) -> InternalResult<Mail> {
     match load(db, me, id, me.node())? {
         Some(mail) if mail.from == me.node() || rules::can_read(db, me.node(), &mail.to)? => {
@@ -254,6 +281,7 @@ fn readable(db: &Connection, me: &BoundTenant, id: &str) -> InternalResult<Mail>
     }
 }
 
+/// Marks `mail` as read by `me`, and returns when it was first marked.
 fn mark_read(db: &Connection, me: &BoundTenant, mail: Mail) -> InternalResult<String> {
     let is_broadcast = mail.to == BROADCAST && mail.from != me.node();
     if !is_broadcast && mail.to != me.node() {
@@ -273,7 +301,8 @@ fn mark_read(db: &Connection, me: &BoundTenant, mail: Mail) -> InternalResult<St
     let sql = "UPDATE Edges SET data = json_set(data, '$.properties.readAt', ?)
                WHERE source = ? AND type = 'DELIVERED_TO' AND target = ?";
     if db.prepare_cached(sql)?.execute([&now, id, me.node()])? == 0 {
-        // Not a first DELIVERED_TO edge, which would make Memory Core hide the broadcast from everyone else.
+        // The mark goes on a READ_BY edge. A first DELIVERED_TO edge would make Memory Core hide the broadcast from
+        // everyone else.
         me.require(db)?;
         let edge = Edge {
             source: id,
@@ -285,7 +314,8 @@ fn mark_read(db: &Connection, me: &BoundTenant, mail: Mail) -> InternalResult<St
     Ok(now)
 }
 
-/// JavaScript can store text that Rust cannot read, and one such message must not close a whole inbox.
+/// Parses a message's properties, or returns none if they cannot be parsed. JavaScript can store
+/// text that Rust cannot read, and one such message must not make a whole inbox fail.
 fn properties_of(id: &str, data: &str) -> Map<String, Value> {
     let node = serde_json::from_str::<Map<String, Value>>(data);
     match node.map(|mut node| node.remove("properties")) {
@@ -300,6 +330,7 @@ fn properties_of(id: &str, data: &str) -> Map<String, Value> {
     }
 }
 
+/// Whether `value` nests more than `limit` arrays or objects.
 fn is_deeper_than(limit: usize, value: &Value) -> bool {
     match value {
         Value::Array(items) => {

@@ -46,14 +46,17 @@ struct EdgeRow {
 }
 
 impl Migration {
-    /// Moves every edge of `old` to `canonical`, and deletes `old`.
+    /// Adds a merge, which moves every edge of `old` to `canonical` and deletes `old`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a name is ill-formed or is the broadcast address, or if the merge contradicts an
+    /// earlier merge or purge.
     pub fn alias(mut self, old: &str, canonical: &str) -> Result<Self, Error> {
         let old = movable(old)?;
         let canonical = movable(canonical)?;
-        if self
-            .aliases
-            .insert(old.clone(), canonical.clone())
-            .is_some_and(|other| other != canonical)
+        if let Some(other) = self.aliases.insert(old.clone(), canonical.clone())
+            && other != canonical
         {
             return Err(Error::Invalid(format!(
                 "{old} is an alias of two identities: keep one"
@@ -62,13 +65,22 @@ impl Migration {
         self.checked()
     }
 
-    /// Deletes the node `id` with its edges.
+    /// Adds a purge, which deletes the node `id` with its edges.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `id` is ill-formed, is the broadcast address, or is part of a merge.
     pub fn purge(mut self, id: &str) -> Result<Self, Error> {
         self.purges.insert(movable(id)?);
         self.checked()
     }
 
-    /// What [`apply`](Self::apply) would do to the graph at `path`. This blocks.
+    /// Lists what [`apply`](Self::apply) would do to the graph at `path`, and changes nothing. This
+    /// blocks.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no graph at `path`, or if it cannot be read.
     pub fn plan(&self, path: impl AsRef<Path>) -> Result<Vec<Change>, Error> {
         let mut db = existing(path.as_ref(), schema::connect_to_look)?;
         Ok(transact(&mut db, TransactionBehavior::Deferred, |db| {
@@ -76,18 +88,25 @@ impl Migration {
         })?)
     }
 
-    /// Makes the changes in one transaction, and returns them. Servers that have the graph open need a
-    /// restart afterwards. This blocks.
+    /// Makes the changes to the graph at `path` in one transaction, and returns them. Servers that
+    /// have the graph open need a restart afterwards. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no graph at `path`, or if it cannot be written.
     pub fn apply(&self, path: impl AsRef<Path>) -> Result<Vec<Change>, Error> {
         let mut db = existing(path.as_ref(), schema::connect)?;
         Ok(transact(&mut db, TransactionBehavior::Immediate, |db| {
             let changes = self.changes(db)?;
-            changes.iter().try_for_each(|Change(step)| step.apply(db))?;
+            for Change(step) in &changes {
+                step.apply(db)?;
+            }
             InternalResult::Ok(changes)
         })?)
     }
 
-    /// With one role for each node, the order of the steps cannot matter.
+    /// Fails unless each node is only one of alias, canonical identity and purged node. Then the
+    /// order of the steps cannot matter.
     fn checked(self) -> Result<Self, Error> {
         for (old, canonical) in &self.aliases {
             if self.aliases.contains_key(canonical) {
@@ -108,64 +127,67 @@ impl Migration {
         Ok(self)
     }
 
+    /// Works out the steps: first the skipped nodes, then the edges, and last the deletions of nodes.
     fn changes(&self, db: &Connection) -> InternalResult<Vec<Change>> {
         let mut steps = Vec::new();
-        // Each node that goes, and the node that gets its edges.
+        // Each node that is deleted, and the node that gets its edges. A purged node has none.
         let mut heirs: BTreeMap<&str, Option<&str>> = BTreeMap::new();
         let merges = self
             .aliases
             .iter()
             .map(|(old, canonical)| (old, Some(canonical.as_str())));
-        for (id, heir) in merges.chain(self.purges.iter().map(|id| (id, None))) {
-            match obstacle(db, id, heir)? {
-                Some(why) => steps.push(Step::Skip(format!("{id}: {why}"))),
-                None => drop(heirs.insert(id, heir)),
+        let purges = self.purges.iter().map(|id| (id, None));
+        for (id, heir) in merges.chain(purges) {
+            if let Some(why) = obstacle(db, id, heir)? {
+                steps.push(Step::Skip(format!("{id}: {why}")));
+            } else {
+                heirs.insert(id, heir);
             }
         }
 
-        let heir = |id: &str| {
-            heirs
-                .get(id)
-                .copied()
-                .unwrap_or(Some(id))
-                .map(str::to_owned)
+        // Where an edge's end is after the migration. `None` if its node is purged.
+        let new_end = |id: &str| match heirs.get(id) {
+            Some(heir) => heir.map(str::to_owned),
+            None => Some(id.to_owned()),
         };
-        let mut seen = HashSet::new();
-        let mut made = HashSet::new();
+        let mut visited = HashSet::new();
+        let mut rewritten = HashSet::new();
         for id in heirs.keys() {
-            for edge in edges_of(db, id)?
-                .into_iter()
-                .filter(|edge| seen.insert(edge.id.clone()))
-            {
-                let (Some(source), Some(target)) = (heir(&edge.source), heir(&edge.target)) else {
+            for edge in edges_of(db, id)? {
+                if !visited.insert(edge.id.clone()) {
+                    continue;
+                }
+                let (Some(source), Some(target)) = (new_end(&edge.source), new_end(&edge.target))
+                else {
                     steps.push(Step::DropPurged(edge));
                     continue;
                 };
-                let is_new = !Edge {
+                let moved = Edge {
                     source: &source,
                     kind: &edge.kind,
                     target: &target,
-                }
-                .exists(db)?
-                    && made.insert([source.clone(), edge.kind.clone(), target.clone()]);
-                steps.push(if is_new {
-                    Step::Rewrite {
+                };
+                let key = [source.clone(), edge.kind.clone(), target.clone()];
+                if moved.exists(db)? || !rewritten.insert(key) {
+                    steps.push(Step::DropDuplicate(edge));
+                } else {
+                    steps.push(Step::Rewrite {
                         edge,
                         source,
                         target,
-                    }
-                } else {
-                    Step::DropDuplicate(edge)
-                });
+                    });
+                }
             }
         }
-        steps.extend(heirs.keys().map(|id| Step::Delete((*id).to_owned())));
+        for id in heirs.keys() {
+            steps.push(Step::Delete((*id).to_owned()));
+        }
         Ok(steps.into_iter().map(Change).collect())
     }
 }
 
 impl Change {
-    /// Whether it only reports that a node was skipped.
+    /// Returns whether this line changes nothing, and only reports that a node was skipped.
     pub fn is_skip(&self) -> bool {
         matches!(self.0, Step::Skip(_))
     }
@@ -191,7 +213,7 @@ impl fmt::Display for Change {
             Step::Delete(id) => format!("delete node {id}"),
             Step::Skip(why) => format!("skip {why}"),
         };
-        // Callers choose some ids, and this goes to a terminal.
+        // The text is escaped, because callers choose some ids and it goes to a terminal.
         write!(f, "{}", text.escape_debug())
     }
 }
@@ -203,18 +225,22 @@ impl Step {
                 edge,
                 source,
                 target,
-            } => return edge.rewrite(db, source, target),
-            Self::DropDuplicate(edge) | Self::DropPurged(edge) => db
-                .prepare_cached("DELETE FROM Edges WHERE id = ?")?
-                .execute([&edge.id])?,
-            Self::Delete(id) => db.execute("DELETE FROM Nodes WHERE id = ?", [id])?,
-            Self::Skip(_) => 0,
-        };
+            } => edge.rewrite(db, source, target)?,
+            Self::DropDuplicate(edge) | Self::DropPurged(edge) => {
+                db.prepare_cached("DELETE FROM Edges WHERE id = ?")?
+                    .execute([&edge.id])?;
+            }
+            Self::Delete(id) => {
+                db.execute("DELETE FROM Nodes WHERE id = ?", [id])?;
+            }
+            Self::Skip(_) => {}
+        }
         Ok(())
     }
 }
 
 impl EdgeRow {
+    /// Moves this edge to new ends, and updates the other places that name its old target.
     fn rewrite(&self, db: &Connection, source: &str, target: &str) -> InternalResult<()> {
         let ends =
             "UPDATE Edges SET source = ?2, target = ?3, data = json_set(data, '$.source', ?2, '$.target', ?3)
@@ -240,23 +266,27 @@ impl EdgeRow {
     }
 }
 
+/// Says why the node `id` cannot be merged into `heir`, or purged if there is no heir. Returns `None` if it can.
 fn obstacle(db: &Connection, id: &str, heir: Option<&str>) -> InternalResult<Option<String>> {
-    let Some(heir) = heir else {
-        return Ok(rows::label(db, id)?
-            .is_none()
-            .then(|| "there is no such node".to_owned()));
-    };
-    Ok(if rows::label(db, heir)?.is_none() {
-        Some(format!(
-            "the canonical node {heir} is missing, so seed it first"
-        ))
-    } else if !rows::is_identity(db, heir)? && recipient::shared_label(heir).is_none() {
-        Some(format!("the canonical node {heir} is not an identity"))
-    } else {
-        obstacle(db, id, None)?
-    })
+    if let Some(heir) = heir {
+        if rows::label(db, heir)?.is_none() {
+            return Ok(Some(format!(
+                "the canonical node {heir} is missing, so seed it first"
+            )));
+        }
+        if !rows::is_identity(db, heir)? && recipient::shared_label(heir).is_none() {
+            return Ok(Some(format!(
+                "the canonical node {heir} is not an identity"
+            )));
+        }
+    }
+    if rows::label(db, id)?.is_none() {
+        return Ok(Some("there is no such node".to_owned()));
+    }
+    Ok(None)
 }
 
+/// Lists the edges into and out of the node `id`, oldest first.
 fn edges_of(db: &Connection, id: &str) -> InternalResult<Vec<EdgeRow>> {
     db.prepare_cached(
         "SELECT id, source, type, target FROM Edges WHERE source = ?1 OR target = ?1 ORDER BY +rowid",
@@ -267,7 +297,8 @@ fn edges_of(db: &Connection, id: &str) -> InternalResult<Vec<EdgeRow>> {
     .collect()
 }
 
-/// Merging an inbox into the broadcast node would publish it, and deleting that node would lose every broadcast.
+/// Returns the node id for `name`, and refuses the broadcast node. Merging an inbox into that node
+/// would publish it, and deleting that node would lose every broadcast.
 fn movable(name: &str) -> Result<String, Error> {
     let name = name.trim();
     // `@@name` is how a leftover node may really be spelled, so it is taken as it is.
@@ -284,15 +315,19 @@ fn movable(name: &str) -> Result<String, Error> {
     Ok(id)
 }
 
+/// Connects to the graph at `path` by `connect`. Fails if the file is missing or empty.
 fn existing(
     path: &Path,
     connect: fn(&Path) -> Result<(Connection, SchemaState), Error>,
 ) -> Result<Connection, Error> {
-    match path.exists().then(|| connect(path)).transpose()? {
-        None | Some((_, SchemaState::Nothing)) => Err(Error::File(format!(
-            "there is no identity graph at {}: check the path",
-            path.display()
-        ))),
-        Some((db, _)) => Ok(db),
+    if path.exists() {
+        let (db, content) = connect(path)?;
+        if content != SchemaState::Nothing {
+            return Ok(db);
+        }
     }
+    Err(Error::File(format!(
+        "there is no identity graph at {}: check the path",
+        path.display()
+    )))
 }

@@ -73,19 +73,29 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Opens the graph at `path`, and creates it, for its owner alone, if there is none. A file that is
-    /// not a graph, or has a newer schema, is refused and left as it is. This blocks, so call it at start.
+    /// Opens the graph at `path`, which is created with mode 0600 if there is none. This blocks, so
+    /// call it at start.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be written, is not a graph, or has a newer schema. The file is then
+    /// left as it is.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         Database::open(path.as_ref()).map(Self::new)
     }
 
-    /// Opens the graph to look at it. A missing file counts as an empty graph, binding gives the verdict
-    /// that it would give without recording it, and every other write fails.
+    /// Opens the graph at `path` for reading only. A missing file counts as an empty graph. Binding
+    /// a caller gives the usual verdict but records nothing, and every other write fails.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be read, is not a graph, or has a newer schema.
     pub fn open_read_only(path: impl AsRef<Path>) -> Result<Self, Error> {
         Database::open_read_only(path.as_ref()).map(Self::new)
     }
 
-    /// Who may send a direct message to someone who has not asked for it. Without this, anyone may.
+    /// Sets who may send a direct message to someone who has not asked for it. By default anyone
+    /// may.
     #[must_use]
     pub fn reply_policy(self, policy: ReplyPolicy) -> Self {
         Self { policy, ..self }

@@ -19,21 +19,22 @@ use crate::store::sqlite::{self, Access};
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct IdentityNode {
-    /// `@<user id>`.
+    /// The node's id, in the form `@<user id>`.
     pub node_id: String,
     /// A name to show to people.
     pub display_name: Option<String>,
-    /// Such as `agent` or `human`.
+    /// The kind of account, such as `agent` or `human`.
     pub account_type: Option<String>,
-    /// As it was seeded.
+    /// The GitHub login that the seed gave.
     pub github_login: Option<String>,
-    /// As it was seeded.
+    /// The model family that the seed gave.
     pub model_family: Option<String>,
-    /// Whether a first request made it, and not a seed.
+    /// Whether the node was created by a caller's first request, and not by a seed.
     pub auto_provisioned: bool,
-    /// The kind of credential on that request.
+    /// The kind of credential on the request that created the node.
     pub auth_source: Option<String>,
-    /// Who may use it. Until there is a pin, the first caller with its user id may.
+    /// The accounts that may use the node. Until there is a pin, the first caller with its user id
+    /// may.
     pub pins: Vec<Pin>,
     /// The permissions that it holds.
     pub grants: Vec<Grant>,
@@ -43,14 +44,18 @@ pub struct IdentityNode {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Pin {
-    /// See [`Identity::issuer`](crate::Identity::issuer).
+    /// The account's issuer, as [`Identity::issuer`](crate::Identity::issuer) gives it.
     pub issuer: String,
-    /// See [`Identity::subject`](crate::Identity::subject).
+    /// The account's subject, as [`Identity::subject`](crate::Identity::subject) gives it.
     pub subject: String,
 }
 
 impl Graph {
-    /// Every identity, in the order of their ids.
+    /// Lists every identity, in the order of their ids.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Unavailable`] if the file is busy or failing.
     pub async fn identities(&self) -> Result<Vec<IdentityNode>, Error> {
         self.store
             .read(|db| {
@@ -62,9 +67,17 @@ impl Graph {
             .await
     }
 
-    /// Hands a user id, with all that is filed under it, to the next account that signs in with it. Returns
-    /// the pins that it had. Other processes go on admitting the old account until they restart.
-    /// With [`UserPins`](crate::UserPins), call its `unpin`, which frees both and needs no restart.
+    /// Hands a user id, with all that is filed under it, to the next account that signs in with it.
+    /// Returns the pins that it had.
+    ///
+    /// Other processes go on admitting the old account until they restart. If you use
+    /// [`UserPins`](crate::UserPins), call its `unpin` instead, which also frees the node and needs
+    /// no restart.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Invalid`] if `login` is ill-formed, with [`Error::UnknownIdentity`] if
+    /// it has no node, and with [`Error::Unavailable`] if the file is busy or failing.
     pub async fn unpin(&self, login: &str) -> Result<Vec<Pin>, Error> {
         let id = recipient::of_login(login)?;
         let removed = self.store.write(move |db| {
@@ -76,12 +89,15 @@ impl Graph {
             forget_provider_account(db, &id)?;
             Ok(pins)
         });
-        removed.await.inspect(|_| self.bindings.forget())
+        let pins = removed.await?;
+        self.bindings.forget();
+        Ok(pins)
     }
 
     /// Checks the file at `path` without changing it, and says what to fix. This blocks.
     pub fn diagnose(path: impl AsRef<Path>) -> Vec<Finding> {
-        let (path, name) = (path.as_ref(), path.as_ref().display());
+        let path = path.as_ref();
+        let name = path.display();
         if path.try_exists().is_ok_and(|exists| !exists) {
             return vec![Finding::pass(
                 "graph",
@@ -99,8 +115,9 @@ impl Graph {
     }
 }
 
+/// Lists the pins on the node `id`.
 pub(super) fn pins(db: &Connection, id: &str) -> InternalResult<Vec<Pin>> {
-    // A graph that is open read-only may be Memory Core's alone.
+    // A graph that Memory Core made lacks this table until Seatgate opens it for writing.
     if !schema::has_table(db, "SeatgatePins")? {
         return Ok(Vec::new());
     }
@@ -143,6 +160,7 @@ fn describe(db: &Connection, id: String) -> InternalResult<IdentityNode> {
     })
 }
 
+/// Checks that the file is a graph, is not damaged, and can be written.
 fn examine(path: &Path) -> InternalResult<Finding> {
     let name = path.display();
     let (db, content) = schema::connect_to_look(path)?;
@@ -154,7 +172,7 @@ fn examine(path: &Path) -> InternalResult<Finding> {
             "restore it from a backup",
         ));
     }
-    // A connection that reads nothing opens no log, and so folds none into the file.
+    // This connection reads nothing, so it does not open the write-ahead log or checkpoint it into the file.
     if sqlite::connect(path, Access::ReadWrite)?.is_readonly(MAIN_DB)? {
         let fix = "let this user write the file and its folder";
         return Ok(Finding::fail(

@@ -1,4 +1,4 @@
-//! Lists, a part at a time.
+//! Pagination of lists.
 
 use super::Error;
 
@@ -23,7 +23,11 @@ pub struct Paged<T> {
 }
 
 impl Page {
-    /// Up to `limit` items (1 to 200, or else 50), after skipping `offset` (at most a million, or else none).
+    /// Selects up to `limit` items, after skipping `offset`. The defaults are 50 and 0.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `limit` is between 1 and 200, and `offset` is at most a million.
     pub fn new(limit: Option<u32>, offset: Option<u32>) -> Result<Self, Error> {
         let page = Self {
             limit: limit.unwrap_or(Self::default().limit),
@@ -38,11 +42,13 @@ impl Page {
         Ok(page)
     }
 
-    /// How many items of the whole list show what is on this page, and whether another follows.
+    /// Returns how many items must be read from the start of the list to fill this page, and to
+    /// tell whether another follows.
     pub(super) fn reach(self) -> u32 {
         self.offset + self.limit + 1
     }
 
+    /// Takes this page out of the whole `list`.
     pub(super) fn cut<T, E>(self, list: impl Iterator<Item = Result<T, E>>) -> Result<Paged<T>, E> {
         let mut items = Vec::new();
         for (at, item) in (0..).zip(list) {

@@ -15,15 +15,15 @@ use super::{Error, Graph, Page, Paged, Tenant, recipient};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Scope {
-    /// May read the granter's inbox.
+    /// The grantee may read the granter's inbox.
     CanReadInboxOf,
-    /// May send the granter direct messages.
+    /// The grantee may send the granter direct messages.
     CanReplyTo,
-    /// May not send the granter direct messages, whatever else holds.
+    /// The grantee may not send the granter direct messages, whatever else holds.
     BlockedBy,
-    /// Reserved: it opens nothing.
+    /// This scope is stored for Memory Core, and allows nothing in Seatgate.
     CanReadMemoriesOf,
-    /// Reserved: it opens nothing.
+    /// This scope is stored for Memory Core, and allows nothing in Seatgate.
     CanReadSessionsOf,
 }
 
@@ -32,16 +32,22 @@ pub enum Scope {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Grant {
-    /// Who holds it.
+    /// The node that holds the permission.
     pub grantee: String,
-    /// Whose inbox it is about.
+    /// The node whose inbox the permission is about.
     pub granter: String,
-    /// What it means.
+    /// What the permission allows or forbids.
     pub scope: Scope,
 }
 
 impl Graph {
-    /// Gives the identity `to` this scope on the caller. Returns whether that is new.
+    /// Gives the identity `to` this scope on the caller. Returns false if `to` had it already.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Unbound`] if the caller has no node, with [`Error::Invalid`] or
+    /// [`Error::UnknownIdentity`] if `to` names no identity, and with [`Error::Unavailable`] if the
+    /// file is busy or failing.
     pub async fn grant(&self, caller: &Tenant, to: &str, scope: Scope) -> Result<bool, Error> {
         let me = caller.bound()?;
         let grantee = recipient::parse(to)?;
@@ -57,6 +63,12 @@ impl Graph {
     }
 
     /// Takes this scope on the caller away from `to`. Returns whether `to` had it.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Unbound`] if the caller has no node, with [`Error::Invalid`] or
+    /// [`Error::UnknownIdentity`] if `to` names no identity, and with [`Error::Unavailable`] if the
+    /// file is busy or failing.
     pub async fn revoke(&self, caller: &Tenant, to: &str, scope: Scope) -> Result<bool, Error> {
         let me = caller.bound()?;
         let grantee = recipient::parse(to)?;
@@ -65,7 +77,12 @@ impl Graph {
             .await
     }
 
-    /// The grants that the caller holds or has given, oldest first.
+    /// Lists the grants that the caller holds or has given, oldest first.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Unbound`] if the caller has no node, and with [`Error::Unavailable`] if
+    /// the file is busy or failing.
     pub async fn permissions(&self, caller: &Tenant, page: Page) -> Result<Paged<Grant>, Error> {
         let me = caller.bound()?;
         self.store
@@ -78,7 +95,8 @@ impl Graph {
     }
 }
 
-/// The `+` keeps SQLite from walking all of a node's mail in order to spare itself a sort.
+/// The SQL that lists the grants of the node `?1`. The `+` before `rowid` stops SQLite from reading
+/// all of the node's mail edges in order to avoid a sort.
 pub(super) const GRANTS: &str = "
     SELECT source, target, type, +rowid FROM Edges
     WHERE source = ?1 AND type IN (SELECT value FROM json_each(?2))
@@ -87,7 +105,8 @@ pub(super) const GRANTS: &str = "
     WHERE target = ?1 AND type IN (SELECT value FROM json_each(?2))
     ORDER BY 4 LIMIT ?3";
 
-/// A mistyped name is an error, so that nobody believes a grant to be gone that still stands.
+/// Removes a grant, and returns whether it existed. An unknown grantee is an error, so that a
+/// mistyped name does not look like a grant that is gone.
 pub(super) fn revoke(db: &Connection, edge: Edge<'_>) -> InternalResult<bool> {
     let existed = edge.remove(db)?;
     if !existed {
@@ -115,6 +134,7 @@ impl Scope {
         Self::CanReadSessionsOf,
     ];
 
+    /// Returns the edge that stores a grant of this scope.
     pub(super) fn edge<'a>(self, grantee: &'a str, granter: &'a str) -> Edge<'a> {
         Edge {
             source: grantee,
@@ -144,16 +164,16 @@ impl FromStr for Scope {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        Self::ALL
-            .into_iter()
-            .find(|scope| scope.name() == text)
-            .ok_or_else(|| {
-                let names = Self::ALL.map(Self::name).join(", ");
-                Error::Invalid(format!(
-                    "{:?} is not a scope: choose among {names}",
-                    excerpt(text)
-                ))
-            })
+        for scope in Self::ALL {
+            if scope.name() == text {
+                return Ok(scope);
+            }
+        }
+        let names = Self::ALL.map(Self::name).join(", ");
+        Err(Error::Invalid(format!(
+            "{:?} is not a scope: choose among {names}",
+            excerpt(text)
+        )))
     }
 }
 

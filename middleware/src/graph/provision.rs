@@ -18,15 +18,18 @@ pub(super) struct BindRequest {
     pub shared_names: bool,
 }
 
+/// Whether a caller has a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum BindState {
     Unbound,
     Bound,
-    /// Bound, once the node is made if it is missing, and the caller's pin is written.
+    /// The caller may have the node, but it or the caller's pin has yet to be written.
     Unrecorded,
 }
 
 impl BindRequest {
+    /// Decides the claim without writing. Fails if the node is someone else's, or if the user id
+    /// cannot have one.
     pub fn judge(&self, db: &Connection) -> InternalResult<BindState> {
         let exists = match rows::label(db, &self.node)?.as_deref() {
             Some(IDENTITY) => true,
@@ -53,11 +56,12 @@ impl BindRequest {
         Ok(BindState::Unrecorded)
     }
 
-    /// Judges again under the write lock, so that of several processes only the first writes.
+    /// Writes the node and the pin, if they are still missing. It judges again under the write
+    /// lock, so that of several processes only the first writes.
     pub fn record(&self, db: &Connection) -> InternalResult<BindState> {
-        match self.judge(db)? {
-            BindState::Unrecorded => {}
-            settled => return Ok(settled),
+        let state = self.judge(db)?;
+        if state != BindState::Unrecorded {
+            return Ok(state);
         }
         if rows::label(db, &self.node)?.is_none() {
             rows::add_node(db, &self.node, IDENTITY, None, self.properties())?;
@@ -70,8 +74,9 @@ impl BindRequest {
         Ok(BindState::Bound)
     }
 
-    /// Returns whether the caller needs no new pin. On stdio there is no subject, and whoever starts the
-    /// process can open the file anyway.
+    /// Fails if the node is pinned to someone else, and otherwise returns whether the caller needs
+    /// no new pin. A caller on stdio needs none: they have no subject, and can open the file
+    /// anyway.
     fn check_pins(&self, db: &Connection) -> InternalResult<bool> {
         let Some(identity) = self.tenant.identity() else {
             return Ok(true);
@@ -90,7 +95,8 @@ impl BindRequest {
         }
     }
 
-    /// A node from Memory Core's own GitLab login has no pin, but it has the account's lasting id.
+    /// Whether the node records another account at the caller's provider. A node from Memory Core's
+    /// own GitLab login has no pin, but it has the account's lasting id.
     fn is_another_account(&self, db: &Connection) -> InternalResult<bool> {
         let Some(account) = self.tenant.provider() else {
             return Ok(false);
@@ -106,6 +112,7 @@ impl BindRequest {
         Error::Collision(format!("{:?} is {what}", self.node)).into()
     }
 
+    /// Returns the properties of a newly provisioned node.
     fn properties(&self) -> Value {
         let tenant = &self.tenant;
         let now = clock::timestamp();

@@ -1,4 +1,4 @@
-//! What a destination's name stands for.
+//! Turning a recipient's name into a node id.
 
 use rusqlite::Connection;
 use serde_json::json;
@@ -8,11 +8,11 @@ use super::{Error, rows};
 use crate::base::clock;
 
 pub(super) const BROADCAST: &str = "AGENT:*";
-/// The longest user id, and its `@`.
+/// The length of the longest user id with its `@`, in bytes.
 const LONGEST: usize = 1025;
 
-/// The node id that `target` stands for: a bare name gets an `@`, `@@name` loses one, and a name with a
-/// colon, such as `role:reviewer`, stays as it is. Every [`Graph`](super::Graph) method does this itself.
+/// Returns the node id that `target` stands for. A bare name gets an `@`, `@@name` loses one, and a name
+/// with a colon, such as `role:reviewer`, stays as it is. Every [`Graph`](super::Graph) method does this itself.
 ///
 /// ```
 /// use seatgate::graph::normalize_target;
@@ -28,7 +28,8 @@ pub fn normalize_target(target: &str) -> String {
     }
 }
 
-/// The same, for a name that has to name something.
+/// Normalizes `target` as [`normalize_target`] does, and refuses a name that is empty, is too long
+/// or has control characters.
 pub(super) fn parse(target: &str) -> Result<String, Error> {
     let id = normalize_target(target);
     if id.len() > LONGEST
@@ -43,7 +44,8 @@ pub(super) fn parse(target: &str) -> Result<String, Error> {
     Ok(id)
 }
 
-/// The node of a login as an operator writes it, with or without the `@`. A login may hold colons.
+/// Returns the node id for a login that an operator wrote, with or without the `@`. A login may
+/// hold colons.
 pub(super) fn of_login(login: &str) -> Result<String, Error> {
     let login = login.trim();
     let bare = login.strip_prefix('@').unwrap_or(login);
@@ -56,7 +58,8 @@ pub(super) fn of_login(login: &str) -> Result<String, Error> {
     parse(&format!("@{bare}"))
 }
 
-/// The label of an address that no caller has, and that exists from its first use.
+/// Returns the node label of a shared address, such as `role:reviewer`, or `None` if `id` is not
+/// one. A shared address belongs to no caller, and is created at its first use.
 pub(super) fn shared_label(id: &str) -> Option<&'static str> {
     match id.split_once(':')? {
         ("AGENT", "*") => Some("BroadcastSentinel"),
@@ -66,7 +69,8 @@ pub(super) fn shared_label(id: &str) -> Option<&'static str> {
     }
 }
 
-/// Makes the node of a shared address. Any other has to be an identity already.
+/// Creates the node of a shared address if it is missing. For any other `id`, it fails unless that
+/// is an identity.
 pub(super) fn ensure(db: &Connection, id: &str) -> InternalResult<()> {
     match shared_label(id) {
         Some(label) if rows::label(db, id)?.is_none() => rows::add_node(

@@ -11,7 +11,8 @@ pub(super) const IDENTITY: &str = "AgentIdentity";
 /// Memory Core's tier for an account that a trusted party vouches for.
 pub(super) const TRUST_TIER: &str = "internal-authored";
 
-/// The label of the node `id`, which is empty if its JSON has none or is damaged.
+/// Returns the label of the node `id`, or `None` if there is no such node. The label is empty if
+/// the JSON has none or is damaged.
 pub(super) fn label(db: &Connection, id: &str) -> InternalResult<Option<String>> {
     let sql =
         "SELECT coalesce(CASE WHEN json_valid(data) THEN CAST(data ->> '$.label' AS TEXT) END, '')
@@ -22,6 +23,7 @@ pub(super) fn label(db: &Connection, id: &str) -> InternalResult<Option<String>>
         .optional()?)
 }
 
+/// Returns one property of the node `id` as text. A JSON `true` reads as `1`.
 pub(super) fn property(db: &Connection, id: &str, name: &str) -> InternalResult<Option<String>> {
     let sql = "SELECT CAST(data ->> ('$.properties.' || ?2) AS TEXT) FROM Nodes WHERE id = ?1";
     Ok(db
@@ -31,7 +33,7 @@ pub(super) fn property(db: &Connection, id: &str, name: &str) -> InternalResult<
         .flatten())
 }
 
-/// Only an id with an `@` in front can be someone's, whatever the label says.
+/// Whether `id` is an identity: it begins with `@`, and its node has the identity label.
 pub(super) fn is_identity(db: &Connection, id: &str) -> InternalResult<bool> {
     Ok(id.starts_with('@') && label(db, id)?.as_deref() == Some(IDENTITY))
 }
@@ -44,7 +46,7 @@ pub(super) fn require_identity(db: &Connection, id: &str) -> InternalResult<()> 
     }
 }
 
-/// A node without an `owner` is visible to all.
+/// Adds a node. One without an `owner` is visible to all.
 pub(super) fn add_node(
     db: &Connection,
     id: &str,
@@ -68,7 +70,7 @@ pub(super) fn patch_node(db: &Connection, id: &str, properties: Value) -> Intern
     Ok(())
 }
 
-/// An edge, as far as the rules tell one from another.
+/// An edge, identified by its two ends and its type.
 #[derive(Clone, Copy)]
 pub(super) struct Edge<'a> {
     pub source: &'a str,
@@ -84,7 +86,7 @@ impl Edge<'_> {
             .exists([self.source, self.kind, self.target])?)
     }
 
-    /// Returns whether the edge is new.
+    /// Adds the edge unless it exists, and returns whether it did.
     pub fn add(
         self,
         db: &Connection,
@@ -100,7 +102,8 @@ impl Edge<'_> {
             target,
         } = self;
         let id = Uuid::new_v4().to_string();
-        (properties["weight"], properties["userId"]) = (json!(1), json!(owner));
+        properties["weight"] = json!(1);
+        properties["userId"] = json!(owner);
         let data = json!({"id": id, "source": source, "target": target, "type": kind, "properties": properties});
         let sql =
             "INSERT INTO Edges (id, user_id, source, target, type, data) VALUES (?, ?, ?, ?, ?, ?)";
@@ -109,12 +112,12 @@ impl Edge<'_> {
         Ok(true)
     }
 
-    /// Returns whether there was one.
+    /// Removes the edge, and returns whether it existed.
     pub fn remove(self, db: &Connection) -> InternalResult<bool> {
         let sql = "DELETE FROM Edges WHERE source = ? AND type = ? AND target = ?";
-        Ok(db
+        let removed = db
             .prepare_cached(sql)?
-            .execute([self.source, self.kind, self.target])?
-            > 0)
+            .execute([self.source, self.kind, self.target])?;
+        Ok(removed > 0)
     }
 }

@@ -22,13 +22,15 @@ pub enum ReplyPolicy {
 }
 
 impl ReplyPolicy {
-    /// The policy that `NEO_MAILBOX_DEFAULT_REPLY_POLICY` names, or this one if that is unset or empty.
+    /// Returns the policy that the variable `NEO_MAILBOX_DEFAULT_REPLY_POLICY` names, or this one
+    /// if the variable is unset or empty.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the variable is neither `open` nor `blocked`.
     pub fn unless_overridden(self) -> Result<Self, Error> {
-        match std::env::var_os(POLICY_VARIABLE)
-            .unwrap_or_default()
-            .to_string_lossy()
-            .trim()
-        {
+        let value = std::env::var_os(POLICY_VARIABLE).unwrap_or_default();
+        match value.to_string_lossy().trim() {
             "" => Ok(self),
             text => text
                 .parse()
@@ -53,7 +55,13 @@ impl FromStr for ReplyPolicy {
 }
 
 impl Graph {
-    /// Succeeds if the caller may send a message to `to` now. [`send`](Self::send) makes the same decision.
+    /// Checks that the caller may send a message to `to` now, as [`send`](Self::send) does.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Unauthorized`] if they may not, with [`Error::Unbound`] if they have no
+    /// node, with [`Error::Invalid`] or [`Error::UnknownIdentity`] if `to` names no recipient, and
+    /// with [`Error::Unavailable`] if the file is busy or failing.
     pub async fn check_send(&self, caller: &Tenant, to: &str) -> Result<(), Error> {
         let me = caller.bound()?;
         let to = recipient::parse(to)?;
@@ -63,8 +71,14 @@ impl Graph {
             .await
     }
 
-    /// Succeeds if the caller may read the inbox of `owner` now. [`messages`](Self::messages) makes the same
-    /// decision.
+    /// Checks that the caller may read the inbox of `owner` now, as [`messages`](Self::messages)
+    /// does.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::Unauthorized`] if they may not, with [`Error::Unbound`] if they have no
+    /// node, with [`Error::Invalid`] if `owner` is ill-formed, and with [`Error::Unavailable`] if
+    /// the file is busy or failing.
     pub async fn check_read(&self, caller: &Tenant, owner: &str) -> Result<(), Error> {
         let me = caller.bound()?;
         let owner = recipient::parse(owner)?;
@@ -74,6 +88,7 @@ impl Graph {
     }
 }
 
+/// Fails unless `sender` may send a message to `to`.
 pub(super) fn may_send(
     db: &Connection,
     sender: &str,
@@ -100,6 +115,7 @@ pub(super) fn may_send(
     Err(Error::Unauthorized(format!("{to} takes no messages from {sender}: {fix}")).into())
 }
 
+/// Fails unless `reader` may read the inbox of `owner`.
 pub(super) fn may_read(db: &Connection, reader: &str, owner: &str) -> InternalResult<()> {
     if can_read(db, reader, owner)? {
         return Ok(());
@@ -117,7 +133,8 @@ pub(super) fn can_read(db: &Connection, reader: &str, owner: &str) -> InternalRe
         || Scope::CanReadInboxOf.edge(reader, owner).exists(db)?)
 }
 
-/// Walks the reader's inbox and not the author's outbox, so that its time tells nothing about the author.
+/// Whether `author` has sent `reader` a message, directly or by broadcast. It searches the reader's
+/// inbox and not the author's outbox, so that the time it takes reveals nothing about the author.
 fn has_reached(db: &Connection, author: &str, reader: &str) -> InternalResult<bool> {
     let mut message = db.prepare_cached(
         "SELECT 1 FROM Edges received CROSS JOIN Edges sent ON sent.source = received.source

@@ -11,7 +11,7 @@ use crate::store::sqlite::{self, Access, create_private, use_write_ahead_log};
 
 const VERSION: i64 = 1;
 
-/// What a file that may be used holds.
+/// What a usable file holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum SchemaState {
     Nothing,
@@ -20,15 +20,18 @@ pub(super) enum SchemaState {
     Complete,
 }
 
+/// What a file holds, or why it cannot be used. The reason completes a sentence that begins with the file's path.
+type Verdict = Result<SchemaState, String>;
+
 /// Connects to a file that exists, and examines it without changing it.
 pub(super) fn connect(path: &Path) -> Result<(Connection, SchemaState), Error> {
     connect_with(path, Access::ReadWrite)
 }
 
-/// The same, for a connection that cannot write.
+/// Connects to a file that exists, with a connection that cannot write, and examines the file.
 pub(super) fn connect_to_look(path: &Path) -> Result<(Connection, SchemaState), Error> {
-    // A read-only connection leaves behind the write-ahead log that it makes, and a writable one folds a
-    // log that it finds into the file. Each is used where it leaves no trace.
+    // A read-only connection leaves behind any write-ahead log that it creates, and a writable one checkpoints an
+    // existing log into the file. So a read-only connection is used only if there is a log already.
     let mut log = path.as_os_str().to_owned();
     log.push("-wal");
     if Path::new(&log).exists() {
@@ -40,7 +43,7 @@ pub(super) fn connect_to_look(path: &Path) -> Result<(Connection, SchemaState), 
     Ok((db, content))
 }
 
-/// Connects, after making the file and whatever it lacks.
+/// Creates the file and whatever tables it lacks, and connects to it.
 pub(super) fn create(path: &Path) -> Result<Connection, Error> {
     create_private(path).map_err(|error| unusable(path, error))?;
     let (mut db, content) = connect(path)?;
@@ -57,39 +60,36 @@ pub(super) fn empty_in_memory() -> InternalResult<Connection> {
     Ok(db)
 }
 
+/// Connects to a file that exists, and refuses it unless it is empty or a graph of this version.
 fn connect_with(path: &Path, access: Access) -> Result<(Connection, SchemaState), Error> {
-    let attempt = || {
-        let db = sqlite::connect(path, access)?;
-        db.pragma_update(None, "foreign_keys", true)?;
-        db.set_prepared_statement_cache_capacity(32);
-        let content = examine(&*db.unchecked_transaction()?)?;
-        Ok::<_, rusqlite::Error>(content.map(|content| (db, content)))
+    let why = match connect_and_examine(path, access) {
+        Ok((db, Ok(content))) => return Ok((db, content)),
+        Ok((_, Err(why))) => why,
+        Err(error) if error.sqlite_error_code() == Some(ErrorCode::NotADatabase) => foreign(),
+        Err(error) => return Err(unusable(path, error)),
     };
-    let verdict = match attempt() {
-        Err(error) if error.sqlite_error_code() == Some(ErrorCode::NotADatabase) => Err(foreign()),
-        verdict => verdict.map_err(|error| unusable(path, error))?,
-    };
-    verdict.map_err(|why| Error::File(format!("{} {why}", path.display())))
+    Err(Error::File(format!("{} {why}", path.display())))
 }
 
-fn examine(db: &Connection) -> rusqlite::Result<Result<SchemaState, String>> {
+fn connect_and_examine(path: &Path, access: Access) -> rusqlite::Result<(Connection, Verdict)> {
+    let db = sqlite::connect(path, access)?;
+    db.pragma_update(None, "foreign_keys", true)?;
+    db.set_prepared_statement_cache_capacity(32);
+    let verdict = examine(&*db.unchecked_transaction()?)?;
+    Ok((db, verdict))
+}
+
+/// Finds out what the database holds, from its tables and their versions.
+fn examine(db: &Connection) -> rusqlite::Result<Verdict> {
     if !db.prepare("SELECT 1 FROM sqlite_schema")?.exists([])? {
         return Ok(Ok(SchemaState::Nothing));
     }
-    let has_columns = |table: &str, wanted: &[&str]| {
-        let mut column = db.prepare("SELECT 1 FROM pragma_table_info(?) WHERE name = ?")?;
-        wanted.iter().try_fold(true, |all, name| {
-            Ok::<_, rusqlite::Error>(all && column.exists([table, name])?)
-        })
-    };
     let mut content = SchemaState::MemoryCore;
-    if has_columns("SchemaVersion", &["id", "version"])? {
+    if has_columns(db, "SchemaVersion", &["id", "version"])? {
         for part in ["graph", "seatgate"] {
             let sql = "SELECT CAST(version AS INTEGER) FROM SchemaVersion WHERE id = ?";
-            match db
-                .query_row(sql, [part], |row| row.get::<_, i64>(0))
-                .optional()?
-            {
+            let version: Option<i64> = db.query_row(sql, [part], |row| row.get(0)).optional()?;
+            match version {
                 Some(VERSION) if part == "seatgate" => content = SchemaState::Complete,
                 Some(VERSION) | None => {}
                 Some(version) => {
@@ -101,18 +101,27 @@ fn examine(db: &Connection) -> rusqlite::Result<Result<SchemaState, String>> {
             }
         }
     }
-    let is_graph = has_columns("Nodes", &["id", "user_id", "data"])?
-        && has_columns(
-            "Edges",
-            &["id", "user_id", "source", "target", "type", "data"],
-        )?;
-    Ok(if is_graph {
-        Ok(content)
-    } else {
-        Err(foreign())
-    })
+    let edge_columns = ["id", "user_id", "source", "target", "type", "data"];
+    if !has_columns(db, "Nodes", &["id", "user_id", "data"])?
+        || !has_columns(db, "Edges", &edge_columns)?
+    {
+        return Ok(Err(foreign()));
+    }
+    Ok(Ok(content))
 }
 
+/// Whether `table` exists and has all of the `wanted` columns.
+fn has_columns(db: &Connection, table: &str, wanted: &[&str]) -> rusqlite::Result<bool> {
+    let mut column = db.prepare("SELECT 1 FROM pragma_table_info(?) WHERE name = ?")?;
+    for &name in wanted {
+        if !column.exists([table, name])? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Creates the tables, indexes and triggers that the database lacks.
 fn install(db: &mut Connection) -> rusqlite::Result<()> {
     let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     db.execute_batch(include_str!("schema.sql"))?;

@@ -1,5 +1,6 @@
 //! The identities and grants that an operator declares.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use rusqlite::{Connection, TransactionBehavior};
@@ -59,46 +60,53 @@ struct Entry {
 }
 
 impl Seed {
-    /// Seeds the graph at `path` with the operator's authority, all or nothing, and creates it if there is
-    /// none. Applying it again changes nothing. This blocks.
+    /// Seeds the graph at `path` in one transaction, and creates the graph if there is none.
+    /// Applying the same seed again changes nothing. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// Fails, and changes nothing, if the seed contradicts itself, names an unknown identity or
+    /// collides with a node that is not an identity, or if the file cannot be used.
     pub fn apply(&self, path: impl AsRef<Path>) -> Result<Seeded, Error> {
         let path = path.as_ref();
-        let mut db = match path.exists().then(|| schema::connect(path)).transpose()? {
-            None | Some((_, SchemaState::Nothing)) => {
-                // A rehearsal, since a file that another process may have opened cannot be taken back.
-                self.write(&schema::empty_in_memory()?)?;
-                schema::create(path)?
-            }
-            Some((db, _)) => db,
-        };
+        let mut db = self.open_or_create(path)?;
         Ok(transact(&mut db, TransactionBehavior::Immediate, |db| {
             self.write(db)
         })?)
     }
 
+    /// Connects to the graph at `path`. If there is none, it is created only for a seed that will succeed.
+    fn open_or_create(&self, path: &Path) -> Result<Connection, Error> {
+        if path.exists() {
+            let (db, content) = schema::connect(path)?;
+            if content != SchemaState::Nothing {
+                return Ok(db);
+            }
+        }
+        // The seed is tried in memory first, because a new file cannot be removed once another process has opened it.
+        self.write(&schema::empty_in_memory()?)?;
+        schema::create(path)
+    }
+
+    /// Writes the identities, then the grants, and then the revocations.
     fn write(&self, db: &Connection) -> InternalResult<Seeded> {
         let mut report = Seeded::default();
-        let mut listed = std::collections::HashSet::new();
+        let mut listed = HashSet::new();
         for entry in &self.identity {
             if !listed.insert(&entry.id) {
-                return Err(Error::Invalid(format!(
-                    "{} is listed twice: keep one entry",
-                    entry.id
-                ))
-                .into());
+                let message = format!("{} is listed twice: keep one entry", entry.id);
+                return Err(Error::Invalid(message).into());
             }
             if entry.apply(db)? {
-                &mut report.seeded
+                report.seeded.push(entry.id.clone());
             } else {
-                &mut report.kept
+                report.kept.push(entry.id.clone());
             }
-            .push(entry.id.clone());
         }
-        let revokes = self
-            .revoke
-            .iter()
-            .map(normalized)
-            .collect::<Result<Vec<_>, _>>()?;
+        let mut revokes = Vec::new();
+        for grant in &self.revoke {
+            revokes.push(normalized(grant)?);
+        }
         for grant in &self.grant {
             let grant = normalized(grant)?;
             if revokes.contains(&grant) {
@@ -114,11 +122,8 @@ impl Seed {
             }
             rows::require_identity(db, &grant.grantee)?;
             recipient::ensure(db, &grant.granter)?;
-            if grant
-                .scope
-                .edge(&grant.grantee, &grant.granter)
-                .add(db, None, json!({}))?
-            {
+            let edge = grant.scope.edge(&grant.grantee, &grant.granter);
+            if edge.add(db, None, json!({}))? {
                 report.granted.push(grant);
             }
         }
@@ -134,14 +139,15 @@ impl Seed {
 }
 
 impl Entry {
-    /// Returns whether it wrote the node.
+    /// Creates the node, or fills in one that was only provisioned. Returns false if it was seeded
+    /// before.
     fn apply(&self, db: &Connection) -> InternalResult<bool> {
         let id = &self.id;
         match rows::label(db, id)?.as_deref() {
             None => {
                 let mut properties = self.properties();
-                (properties["trustTier"], properties["createdAt"]) =
-                    (json!(TRUST_TIER), json!(clock::timestamp()));
+                properties["trustTier"] = json!(TRUST_TIER);
+                properties["createdAt"] = json!(clock::timestamp());
                 rows::add_node(db, id, IDENTITY, None, properties)?;
             }
             Some(IDENTITY)
@@ -172,6 +178,7 @@ impl Entry {
     }
 }
 
+/// Turns the names in a grant into node ids, and refuses a grant on the broadcast address.
 fn normalized(grant: &Grant) -> Result<Grant, Error> {
     let grantee = recipient::parse(&grant.grantee)?;
     let granter = recipient::parse(&grant.granter)?;

@@ -26,8 +26,9 @@ enum Transport {
 pub(super) struct BoundTenant(String);
 
 impl Tenant {
-    /// The id to tag every write with and to filter every read by. `None` is single-tenant mode, in which
-    /// nothing is tagged or filtered. It arises only for an unresolved caller on stdio.
+    /// Returns the id to tag every write with and to filter every read by. `None` means
+    /// single-tenant mode, in which nothing is tagged or filtered. It arises only for an unresolved
+    /// caller on stdio.
     pub fn user_id(&self) -> Option<&str> {
         match &self.0 {
             Transport::Http(identity) => Some(identity.user_id()),
@@ -35,7 +36,7 @@ impl Tenant {
         }
     }
 
-    /// A name to show to people. Decide nothing by it.
+    /// Returns a name to show to people. Do not base a decision on it.
     pub fn display_name(&self) -> Option<&str> {
         match &self.0 {
             Transport::Http(identity) => Some(identity.display_name()),
@@ -43,7 +44,8 @@ impl Tenant {
         }
     }
 
-    /// The caller's `@node`. Without one, the mailbox and permissions answer [`Error::Unbound`].
+    /// Returns the id of the caller's node, such as `@ada`. Without one, the mailbox and
+    /// permissions fail with [`Error::Unbound`].
     pub fn node_id(&self) -> Option<&str> {
         match &self.0 {
             Transport::Http(identity) => identity.node_id(),
@@ -51,7 +53,8 @@ impl Tenant {
         }
     }
 
-    /// See [`Identity::source`] and [`stdio::Caller::source`].
+    /// Returns the kind of the caller's credential, as [`Identity::source`] or
+    /// [`stdio::Caller::source`] gives it.
     pub fn source(&self) -> &'static str {
         match &self.0 {
             Transport::Http(identity) => identity.source(),
@@ -59,7 +62,7 @@ impl Tenant {
         }
     }
 
-    /// The account at GitLab or GitHub, for a caller who showed one of their tokens.
+    /// Returns the caller's account at GitLab or GitHub, if their token came from there.
     pub fn provider(&self) -> Option<&ProviderAccount> {
         self.identity()?.provider()
     }
@@ -75,6 +78,7 @@ impl Tenant {
         }
     }
 
+    /// Returns proof that the caller has a node, or fails if they have none.
     pub(super) fn bound(&self) -> Result<BoundTenant, Error> {
         self.node_id()
             .map(|node| BoundTenant(node.to_owned()))
@@ -97,7 +101,8 @@ impl BoundTenant {
         &self.0[1..]
     }
 
-    /// Before a write: a migration may have deleted the node since the caller was bound to it.
+    /// Checks, before a write, that the node still exists. A migration may have deleted it since
+    /// the caller was bound.
     pub fn require(&self, db: &Connection) -> InternalResult<()> {
         if rows::is_identity(db, self.node())? {
             Ok(())
