@@ -223,6 +223,8 @@ impl Index {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::identity::principal::Principal;
+    use crate::identity::test_support::identity;
 
     #[test]
     fn format_1_opens_whole() {
@@ -292,6 +294,23 @@ mod tests {
 
         list.apply(&[unblock("alice"), block("alice", "3")]);
         assert_eq!(subjects(&list), ["3"]);
+    }
+
+    #[test]
+    fn a_block_follows_the_account_at_its_issuer_and_the_name_elsewhere() {
+        let mut list = List::default();
+        list.apply(&[block("alice", "1"), block("bob", "2"), unblock("bob")]);
+        let index = Index::of(&list);
+        for (issuer, subject, name, is_blocked) in [
+            ("issuer", "1", "renamed", true),
+            ("issuer", "9", "alice", false),
+            ("other", "9", "ALICE", true),
+            ("other", "1", "carol", false),
+            ("issuer", "2", "bob", false),
+        ] {
+            let caller = identity(Principal::new(issuer, subject, name));
+            assert_eq!(index.is_blocked(&caller), is_blocked, "{issuer} {name}");
+        }
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::fs;
 use std::time::{Duration, SystemTime};
 
 use super::*;
+use crate::store::disk;
 use crate::store::log::{Change, Progress};
 
 #[tokio::test]
@@ -29,6 +30,28 @@ async fn a_document_is_replaced_only_if_it_is_still_as_it_was_read() {
     let too_large = vec![b' '; (64 << 20) + 1].into();
     let error = table.replace_document(Some("4".into()), too_large).await;
     assert_eq!(error.unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_replaced_document_keeps_its_mode_and_its_symbolic_link() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("document.json");
+    let link = folder.path().join("link.json");
+    let table = Table::document_in_file(&path);
+    drop(table.replace_document(None, "1".into()).await.unwrap());
+    assert_eq!(disk::mode(&path), Some(0o600));
+
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o640)).unwrap();
+    symlink(&path, &link).unwrap();
+    let table = Table::document_in_file(&link);
+    let replaced = table.replace_document(Some("1".into()), "2".into()).await;
+    assert!(replaced.unwrap().is_some());
+    assert!(link.is_symlink());
+    assert_eq!(fs::read_to_string(&path).unwrap(), "2");
+    assert_eq!(disk::mode(&path), Some(0o640));
 }
 
 #[tokio::test]
@@ -64,7 +87,11 @@ async fn a_file_counts_as_unchanged_only_once_its_metadata_can_be_trusted() {
 async fn a_path_that_cannot_be_read_is_an_error_with_its_source() {
     let folder = tempfile::tempdir().unwrap();
     let error = Table::document_in_file(folder.path()).document().await;
-    assert_eq!(error.unwrap_err().kind(), ErrorKind::Io);
+    let error = error.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Io);
+    assert!(error.to_string().contains("is not a file"), "{error}");
+    assert!(disk::read(folder.path()).is_err());
+    assert!(disk::remove(folder.path()).is_err());
 
     fs::write(folder.path().join("file"), "").unwrap();
     let table = Table::document_in_file(&folder.path().join("file/document.json"));
@@ -162,6 +189,27 @@ mod sqlite {
             write_quietly(&restored, "a", value).await;
             assert_eq!(running.get("a").await, Ok(Some(value.into())));
         }
+    }
+
+    #[tokio::test]
+    async fn a_write_waits_for_another_process_and_holds_up_no_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("things.sqlite");
+        let table = open(&path, Access::ReadWrite);
+        assert_eq!(disk::mode(&path), Some(0o600));
+        let other = Connection::open(&path).unwrap();
+        other
+            .execute_batch("BEGIN IMMEDIATE; INSERT INTO things VALUES ('a', 'theirs')")
+            .unwrap();
+
+        let write = table.write_quietly(vec![swap("a", None, Some("ours"))]);
+        let (outcome, ()) = tokio::join!(write, async {
+            for _ in 0..5 {
+                assert_eq!(table.get("a").await, Ok(None));
+            }
+            other.execute_batch("COMMIT").unwrap();
+        });
+        assert_eq!(outcome, Ok(Outcome::Conflict("a".into())));
     }
 
     #[tokio::test]

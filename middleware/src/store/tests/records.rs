@@ -214,6 +214,49 @@ async fn an_owners_records_are_found_without_reading_anyone_elses() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn processes_that_change_one_owners_index_at_once_all_succeed() {
+    let backend = MemoryBackend::default();
+    let processes = ["a", "b", "c"].map(|key| (key, open(&backend).1));
+    for (key, notes) in &processes {
+        notes.insert(key, &note_of("ada")).await.unwrap();
+    }
+    let moves = processes.iter().map(async |(key, notes)| {
+        let mut read = notes.get(key).await.unwrap().unwrap();
+        read.record.owner = Some("bob".into());
+        notes.replace(&read).await.unwrap().value
+    });
+    assert_eq!(join_all(moves).await, [true; 3]);
+    assert_eq!(
+        backend.snapshot()["~owner:bob"],
+        r#"["note:a","note:b","note:c"]"#
+    );
+
+    let revocations = processes
+        .iter()
+        .map(async |(key, notes)| notes.revoke([key]).await.unwrap().value);
+    assert_eq!(join_all(revocations).await.concat(), ["a", "b", "c"]);
+    let content = backend.snapshot();
+    assert!(!content.keys().any(|key| key.starts_with("~owner:")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_table_that_was_rolled_back_is_not_swept() {
+    let backend = MemoryBackend::default();
+    let (_, notes) = open(&backend);
+    notes
+        .insert("expiring", &expiring("ada", 5 * MINUTE))
+        .await
+        .unwrap();
+    notes.insert("revoked", &note_of("ada")).await.unwrap();
+    let older = backend.snapshot();
+    drop(notes.revoke(["revoked"]).await.unwrap());
+    sleep(MINUTE / 2).await;
+    backend.roll_back(&older);
+    sleep(15 * MINUTE).await;
+    assert_eq!(backend.snapshot(), older);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_sweep_repairs_the_indexes_after_a_writer_that_keeps_none() {
     let backend = MemoryBackend::default();
     let text = r#"{"version":1,"owner":"ada","value":{"text":""}}"#;
