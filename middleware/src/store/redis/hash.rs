@@ -51,7 +51,6 @@ static SWAP: LazyLock<Script> = LazyLock::new(|| {
            if ARGV[1] == '1' and not first_mismatch(2) then return false end
            return conflict
          end
-         -- First, because a server that is out of memory refuses a script only at its first write.
          redis.call('HINCRBY', KEYS[1], '{WRITE_COUNT_KEY}', 1)
          for at = 2, #ARGV, 3 do
            local field, old, new = ARGV[at], ARGV[at + 1], ARGV[at + 2]
