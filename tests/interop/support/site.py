@@ -1,0 +1,185 @@
+"""A gateway with every kind of state, small enough to be set up hundreds of times."""
+
+import json
+import secrets
+import subprocess
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Self
+
+import httpx
+
+from support import signing_in
+from support.browser import Form
+from support.forges import APPLICATION, Authorization, GitLab
+from support.gateway import Gateway
+from support.keycloak_realm import PASSWORD
+from support.mcp_client import Json
+from support.process import PATIENCE, wait_until
+from support.storage import Storage
+from support.web import Exchange, WebServer
+
+#: A reply's status, and the gateway's reason if it refused.
+Verdict = tuple[int, str | None]
+
+SERVED: Verdict = (200, None)
+UNAVAILABLE: Verdict = (503, "store-unavailable")
+BLOCKED: Verdict = (403, "user-blocked")
+#: What `restore` says when it cannot know what was withdrawn since the backup.
+CANNOT_KNOW = "no audit trail covers"
+
+_REDIRECT = "http://127.0.0.1:7/callback"
+_PING = '{"jsonrpc":"2.0","id":1,"method":"ping"}'
+
+
+class _Upstream(WebServer):
+    calls = 0
+
+    def answer(self, exchange: Exchange) -> None:
+        self.calls += 1
+        exchange.reply(200, '{"jsonrpc":"2.0","id":1,"result":{}}', "application/json")
+
+
+class _Provider(GitLab):
+    def personal_token(self, user: str) -> str:
+        token = f"glpat-{secrets.token_hex(10)}"
+        with self._lock:
+            self._authorizations.append(Authorization(user, {"scope": "read_user"}, access=token))
+        return token
+
+
+class Site:
+    """A gateway with seats, sign-in at a stand-in for GitLab, and an audit file.
+
+    Seats have the prefix `seat:`. Entering it as a context starts all but the gateway.
+    """
+
+    def __init__(self, directory: Path, storage: Storage) -> None:
+        self.gateway = Gateway(directory)
+        self.storage = storage
+        self.trail = directory / "audit.jsonl"
+        self.provider = _Provider()
+        self.provider.callback = f"{self.gateway.url}/oauth/callback"
+        self._upstream = _Upstream()
+        self._http = httpx.Client(
+            base_url=self.gateway.url,
+            timeout=PATIENCE,
+            trust_env=False,
+            verify=False,
+            limits=httpx.Limits(max_keepalive_connections=0),
+        )
+        self._client: signing_in.BareClient | None = None
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        for part in (self.provider, self._upstream, self._http):
+            self._stack.enter_context(part)
+        self._stack.callback(self.gateway.kill)
+        self.configure()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def configure(self, *, state: str | None = None, sign_in: str = "") -> None:
+        """Gives each store its place by its own key, or else all by `state`."""
+
+        def key(name: str, file: str) -> str:
+            return "" if state else f'{name} = "{self.storage.place(file)}"\n'
+
+        signing_in.configure(
+            self.gateway,
+            APPLICATION,
+            f'state = "{state}"' if state else "",
+            key("user_blocks", "blocks.json") + key("user_pins", "pins.sqlite"),
+            f'[[route]]\npath = "/mcp"\nupstream = "{self._upstream.url}/mcp"',
+            '[audit]\npath = "audit.jsonl"',
+            '[seats]\nuser_prefix = "seat:"\n' + key("registry", "registry.json"),
+            self.provider.source() + 'allow_anyone = true\ntimeout = "60s"',
+            self.storage.table(),
+            keys=key("store", "grants.sqlite") + sign_in,
+        )
+
+    def run(self, line: str, *, check: bool = True) -> subprocess.CompletedProcess[str]:
+        """Runs a command, given as one line."""
+        return self.gateway.run(*line.split(), check=check)
+
+    def events(self) -> list[Json]:
+        """Returns the lines that commands have added to the audit file."""
+        lines = self.trail.read_text().splitlines() if self.trail.exists() else []
+        return [json.loads(line) for line in lines if '"operator":' in line]
+
+    def call(self, token: str) -> Verdict:
+        """Sends a request, and checks that the upstream saw it only if it was served."""
+        before = self._upstream.calls
+        headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
+        with closing(HTTPConnection("127.0.0.1", self.gateway.port, PATIENCE)) as connection:
+            connection.request("POST", "/mcp", _PING, headers)
+            reply = connection.getresponse()
+            reply.read()
+        verdict = (reply.status, reply.getheader("x-seatgate-reason"))
+        # A call that is cut on its way was admitted first.
+        if verdict[1] == "call-interrupted":
+            return self.call(token)
+        assert self._upstream.calls - before == (verdict == SERVED), verdict
+        return verdict
+
+    def comes_to(self, token: str, expected: Verdict | int) -> None:
+        """Waits until a token gets this verdict, or any with this status."""
+        wait_until(
+            lambda: expected in (verdict := self.call(token), verdict[0]),
+            f"the verdict {expected}",
+            30,
+        )
+
+    def sign_in(self, user: str) -> Json | None:
+        """Signs a person in and returns their tokens, or None if the gateway refuses."""
+        if not self._client:
+            self._client = signing_in.BareClient(
+                self.gateway.url, self._http.post, "Notes", _REDIRECT
+            )
+        self._http.cookies.clear()
+        page = self._http.get(self._client.link())
+        for _ in range(10):
+            for cookie in self._http.cookies.jar:
+                cookie.secure = False
+            if page.has_redirect_location:
+                target = page.url.join(page.headers["location"])
+                if str(target).startswith(_REDIRECT):
+                    return self._redeem(self._client, target.params.get("code"))
+                page = self._http.get(target)
+            elif page.is_success:
+                page = self._submit(page, user)
+            else:
+                return None
+        raise AssertionError(f"signing in never ended; the last page was {page.text}")
+
+    def refresh(self, tokens: Json) -> httpx.Response:
+        assert self._client, "nobody has signed in"
+        return self._client.refresh(tokens)
+
+    def sign_out(self, tokens: Json) -> httpx.Response:
+        assert self._client, "nobody has signed in"
+        return self._client.send("revoke", token=tokens["refresh_token"])
+
+    def _submit(self, page: httpx.Response, user: str) -> httpx.Response:
+        """Logs in on the provider's page, or consents on the gateway's."""
+        if str(page.url).startswith(self.provider.url + "/"):
+            return self._http.post(page.url, data={"username": user, "password": PASSWORD})
+        form = Form(page.text)
+        assert form.action, page.text
+        return self._http.post(form.action, data=form.fields | {"decision": "allow"})
+
+    @staticmethod
+    def _redeem(client: signing_in.BareClient, code: str | None) -> Json | None:
+        if not code:
+            return None
+        reply = client.send(
+            "token",
+            grant_type="authorization_code",
+            code=code,
+            code_verifier=client._verifier,
+            redirect_uri=_REDIRECT,
+        )
+        return reply.json() if reply.is_success else None
