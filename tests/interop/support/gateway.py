@@ -37,6 +37,11 @@ class Gateway(Process):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         return self
 
+    def use(self, program: Path) -> Self:
+        """Takes another executable, such as an earlier release, for commands and the next start."""
+        self.argv[0] = program
+        return self
+
     def configure(self, *parts: str) -> Self:
         """Writes the configuration: a `listen` line, then these pieces of TOML."""
         listen = f'listen = "127.0.0.1:{self.port}"'
@@ -47,7 +52,7 @@ class Gateway(Process):
         self, *args: str | Path, stdin: str = "", check: bool = True
     ) -> subprocess.CompletedProcess[str]:
         """Runs another subcommand with this gateway's `--config`."""
-        argv = [binary(), *args, "--config", self.config]
+        argv = [self.argv[0], *args, "--config", self.config]
         return process.run(argv, self.directory, stdin=stdin, env=self.env, check=check)
 
     def mint(self, *names: str) -> dict[str, str]:
