@@ -1,18 +1,15 @@
-//! Callers' lasting homes, and the temporary folder of each process.
+//! Callers' lasting homes.
 //!
 //! The names of homes are part of what users store, so they must never change.
 
 use std::fs::DirBuilder;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use rustix::fs::Access;
-use tempfile::TempDir;
 
-/// How the name of each process's temporary folder begins.
-pub const TEMPORARY_PREFIX: &str = "seatgate-tmp-";
 const LONGEST_ROUTE_NAME: usize = 40;
 
 /// Returns the home of `user` in the folder `homes`. Its name is the first half of the user id's SHA-256.
@@ -50,18 +47,6 @@ pub fn create(home: &Path) -> io::Result<()> {
         let message = format!("cannot make the home {}: {error}", home.display());
         io::Error::new(error.kind(), message)
     })
-}
-
-/// Makes a temporary folder for one process. It is deleted when the value is dropped.
-///
-/// # Errors
-///
-/// Fails if the system's temporary folder is not writable.
-pub fn create_temporary() -> io::Result<TempDir> {
-    tempfile::Builder::new()
-        .prefix(TEMPORARY_PREFIX)
-        .permissions(PermissionsExt::from_mode(0o700))
-        .tempdir()
 }
 
 /// Checks that this user could make a folder inside `folder`, without making anything.

@@ -11,6 +11,7 @@ pub mod launcher;
 #[cfg(target_os = "linux")]
 mod linux;
 pub mod network;
+pub mod temporary;
 
 use std::io;
 use std::path::PathBuf;

@@ -8,13 +8,13 @@ use std::process::Stdio;
 
 use percent_encoding::percent_decode_str;
 use secrecy::{ExposeSecret, SecretString};
-use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
 use super::bridge::Caller;
 use crate::config::Secret;
 use crate::process::group::Group;
 use crate::sandbox::network::proxy::{Proxy, ProxyUser};
+use crate::sandbox::temporary::TemporaryFolder;
 use crate::sandbox::{Sandbox, homes, launcher};
 
 /// A shorter value from `secret_files` is not redacted, because ordinary text would match it.
@@ -58,7 +58,7 @@ pub struct Started {
 /// What lasts as long as one process does.
 struct ProcessResources {
     /// Its `TMPDIR`, and for `doctor` its home too.
-    folders: Vec<TempDir>,
+    folders: Vec<TemporaryFolder>,
     /// `doctor` exits right after the process, and so cannot leave the deleting to another thread.
     deletes_in_background: bool,
     proxy: Option<Proxy>,
@@ -81,16 +81,16 @@ impl Program {
             // A missing program gives the same error with and without the launcher.
             self.path.metadata()?;
         }
-        let temporary = homes::create_temporary()?;
-        let temporary_path = std::path::absolute(temporary.path())?;
+        let temporary = TemporaryFolder::create()?;
+        let temporary_path = temporary.path().to_owned();
         let mut resources = ProcessResources {
             folders: vec![temporary],
             deletes_in_background: !caller.is_doctor(),
             proxy: None,
         };
         let home = if caller.is_doctor() {
-            let scratch = homes::create_temporary()?;
-            let home = std::path::absolute(scratch.path())?;
+            let scratch = TemporaryFolder::create()?;
+            let home = scratch.path().to_owned();
             resources.folders.push(scratch);
             home
         } else {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::runtime::is_source_file;
 use super::system::KERNEL_READ;
-use crate::sandbox::homes::TEMPORARY_PREFIX;
+use crate::sandbox::temporary::TEMPORARY_PREFIX;
 
 /// Where Kubernetes and the clouds mount a pod's own credentials.
 const SERVICE_ACCOUNT_FOLDERS: [&str; 5] = [
