@@ -52,7 +52,8 @@ impl FileAccess {
             private,
             withheld: BTreeSet::new(),
         };
-        let mut wanted = access.wanted_for_reading();
+        let mut wanted = access.implied();
+        wanted.extend(resolve(&access.read));
         wanted.extend(resolve(&access.write));
         access.withheld = access.private.inside(&wanted);
         access
@@ -62,16 +63,16 @@ impl FileAccess {
     pub fn rights(&self, own_folders: &[PathBuf]) -> Rights {
         let private = self.private.resolve();
         let mut rights = Rights::default();
-        for path in self.wanted_for_reading() {
+        for path in self.implied() {
             grant_reading(&path, &private, &mut rights);
         }
         rights.read.extend(system::KERNEL_READ.map(PathBuf::from));
-        for path in resolve(&self.write) {
-            // `check` has refused such a path, but a link in it may have changed since.
-            if private.overlap(&path).is_none() {
-                rights.write.push(path);
-            }
-        }
+        // `check` has refused a listed path that overlaps a private one, but a link in it may have changed since.
+        let is_allowed = |path: &PathBuf| private.overlap(path).is_none();
+        let read = resolve(&self.read).into_iter().filter(is_allowed);
+        let write = resolve(&self.write).into_iter().filter(is_allowed);
+        rights.read.extend(read);
+        rights.write.extend(write);
         rights.write.extend(system::KERNEL_WRITE.map(PathBuf::from));
         rights.write.extend(resolve(own_folders));
         rights
@@ -87,14 +88,15 @@ impl FileAccess {
     pub fn shared_folders(&self) -> Vec<PathBuf> {
         let private = self.private.resolve();
         let mut folders = resolve(&self.invocation.needs());
-        folders.retain(|path| private.is_shared_folder(path));
+        let listed = resolve(&self.read);
+        folders.retain(|path| private.is_shared_folder(path) && !listed.contains(path));
         folders.into_iter().collect()
     }
 
-    fn wanted_for_reading(&self) -> BTreeSet<PathBuf> {
+    /// Returns what every process of the route reads without being told: the system's files and its program's.
+    fn implied(&self) -> BTreeSet<PathBuf> {
         let mut wanted = resolve(&system::readable());
         wanted.extend(resolve(&self.invocation.needs()));
-        wanted.extend(resolve(&self.read));
         wanted
     }
 }
