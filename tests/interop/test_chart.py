@@ -62,6 +62,7 @@ def test_the_examples_pass_the_linter(tmp_path, example):
         ({"sharedSecret": {"name": "", "previousKey": "old"}}, "set sharedSecret.name"),
         ({"backend": {"enabled": False}}, "there is no route"),
         (route(), "either upstream or command"),
+        ({**NO_VOLUME, **route(command=["a"]), "config": {"user_blocks": "off"}}, "process.home"),
         (route(path="/mcp/", upstream="http://a/mcp"), "two routes have the path /mcp"),
         (route(upstream="http://localhost:9090/mcp"), "leads back to the gateway"),
         (route(upstream="http://127.0.0.1:8001/mcp"), "nothing in the pod serves"),

@@ -157,6 +157,10 @@
   {{- if eq (empty .upstream) (empty .command) }}
     {{- fail (printf "the route %s needs either upstream or command" .path) }}
   {{- end }}
+  {{- $hasPlaceForHomes := or (dig "process" "home" "" .) (ne ($v.config.state | default "redis") "redis") (include "seatgate.onVolume" (list $ "/var/lib/seatgate/homes")) }}
+  {{- if and .command (not $hasPlaceForHomes) }}
+    {{- fail (printf "callers' homes at the route %s are on no volume: set its process.home to a folder below one of gateway.volumeMounts" .path) }}
+  {{- end }}
   {{- $port := include "seatgate.localPort" . | int }}
   {{- if has $port (list (int $v.gateway.port) (int $v.gateway.adminPort)) }}
     {{- fail (printf "the route %s leads back to the gateway: give its server another port, or change gateway.port or gateway.adminPort" .path) }}
