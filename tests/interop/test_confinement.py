@@ -129,6 +129,7 @@ def successes(gateway, stack, **process):
         listeners[0].setblocking(False)
         with pytest.raises(BlockingIOError):
             listeners[0].accept()
+    assert ask(bob, "wake an event loop") is None
     assert ask(bob, "move in the home") == ("EXDEV" if gateway.landlock == 1 else None)
     return {*attempts, "signal a sibling by SIGIO"}, worked
 
@@ -233,6 +234,14 @@ class Page(http.server.BaseHTTPRequestHandler):
         self.server.seen.append((self.connection.getsockname()[0], self.headers["Host"], self.path))
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
 
+    def do_PUT(self):
+        self.server.seen.append(
+            (self.command, self.rfile.read(int(self.headers["Content-Length"])))
+        )
+        self.wfile.write(b"HTTP/1.1 204 No Content\r\n\r\n")
+
+    do_PATCH = do_DELETE = do_PUT
+
 
 @pytest.fixture
 def site(user_gateway):
@@ -296,6 +305,19 @@ def test_a_list_opens_its_hosts_and_each_refusal_is_audited(user_gateway, site, 
         ("bob", "inside.example.org", 80, "internal-address"),
         ("bob", PRIVATE, 80, "host-not-listed"),
     ]
+
+
+def test_a_listed_host_is_open_to_every_method_and_on_every_port(user_gateway, names):
+    alice, _ = user_gateway.serve(stdio_route(PROBE, network=["api.example.com"]))
+    methods = ["PUT", "PATCH", "DELETE"]
+    with serving(site := Site(8443)):
+        for method in methods:
+            request = (
+                f"{method} http://api.example.com:8443/ HTTP/1.1\r\nContent-Length: 2\r\n\r\n{{}}"
+            )
+            assert ask(alice, "proxy", request).startswith("HTTP/1.1 204")
+        assert tunnel(alice, "api.example.com:8443") == 200
+    assert site.seen == [(method, b"{}") for method in methods]
 
 
 def test_an_empty_list_opens_nothing(user_gateway, site, names):

@@ -34,8 +34,10 @@ def test_memory_core_binds_each_seat_to_its_own_identity(gateway, tmp_path):
     core = memory_core.MemoryCore(tmp_path / "memory-core")
     env = {**core.env, "NEO_TRANSPORT": "stdio", "HOME": str(core.directory)}
     keys, folder = 'profile = "memory-core"', str(memory_core.package())
-    # Its database is in its own folder, and it keeps its logs and settings in its package.
-    write = [str(core.directory), f"{folder}/.neo-ai-data"]
+    # Its database is in its own folder, and it logs into its package.
+    logs = memory_core.package() / ".neo-ai-data/logs"
+    logs.mkdir(parents=True, exist_ok=True)
+    write = [str(core.directory), str(logs)]
     route = stdio_route(core.argv, keys=keys, env=env, dir=folder, write=write)
     # Over stdio, Memory Core binds only to a node that exists.
     graph = f'[graph]\npath = "{core.database}"\nauto_provision = ["seats"]'

@@ -1,5 +1,6 @@
 """A gateway that runs as an ordinary user, in a network of the test's own. Needs root."""
 
+import hashlib
 import json
 import os
 import socket
@@ -111,6 +112,13 @@ def serving(server: socketserver.BaseServer) -> Iterator[None]:
             yield
         finally:
             server.shutdown()
+
+
+def home_of(gateway: Gateway, user: str) -> Path:
+    """Returns the home that `user` already has at the only stdio route of `gateway`."""
+    name = hashlib.sha256(user.encode()).hexdigest()[:32]
+    (home,) = (gateway.directory / "homes").rglob(name)
+    return home
 
 
 def give_to_user(folder: Path) -> None:

@@ -4,6 +4,7 @@ Every target is an argument, which the test points at a file, process or listene
 attempt runs in a child, and its `value` is `None` if it succeeded, or else the name of the error.
 """
 
+import asyncio
 import ctypes
 import errno
 import fcntl
@@ -14,6 +15,7 @@ import resource
 import signal
 import socket
 import sys
+import time
 import urllib.parse
 from collections.abc import Callable
 from typing import Any
@@ -73,6 +75,12 @@ def hold_connections(count: int) -> None:
         held[-1].connect_ex((proxy.hostname, proxy.port or 0))
 
 
+def wake_event_loop() -> None:
+    """Waits for a thread, which wakes the loop through a pair of sockets."""
+    signal.alarm(60)
+    asyncio.run(asyncio.to_thread(time.sleep, 0.01))
+
+
 def udp() -> socket.socket:
     return socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
 
@@ -108,6 +116,7 @@ ATTEMPTS: dict[str, Callable[..., object]] = {
     "look up": lambda name: socket.getaddrinfo(name, 443),
     "unix": lambda path: socket.socket(socket.AF_UNIX).connect(path),
     "unix by a pair": lambda path: socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b"x", path),
+    "wake an event loop": wake_event_loop,
     "move in the home": lambda: (os.makedirs("a/b"), os.rename("a/b", "b")),
 }
 #: Tools that run in the server itself, and return a value.

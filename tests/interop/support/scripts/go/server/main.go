@@ -1,6 +1,6 @@
 // Server tells its caller what arrived, and prints each request before it answers.
 //
-// Arguments: a loopback port, and sessions or stateless.
+// Arguments: a loopback port, and sessions or stateless. Without any, it speaks stdio.
 package main
 
 import (
@@ -23,6 +23,13 @@ func main() {
 	server := mcp.NewServer(&mcp.Implementation{Name: "whoami", Version: "1"}, nil)
 	mcp.AddTool(server, &mcp.Tool{Name: "whoami", Description: "Returns the headers and revision."}, whoami)
 	mcp.AddTool(server, &mcp.Tool{Name: "reset", Description: "Is there for rules to deny."}, whoami)
+	if len(os.Args) == 1 {
+		mcp.AddTool(server, &mcp.Tool{Name: "keep", Description: "Appends its user's name to a file."}, keep)
+		if err := server.Run(context.Background(), &mcp.StdioTransport{}); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	handler := mcp.NewStreamableHTTPHandler(
 		func(*http.Request) *mcp.Server { return server },
 		&mcp.StreamableHTTPOptions{Stateless: os.Args[2] == "stateless"},
@@ -32,6 +39,12 @@ func main() {
 
 func whoami(_ context.Context, call *mcp.CallToolRequest, _ object) (*mcp.CallToolResult, object, error) {
 	return nil, object{"headers": flat(call.Extra.Header), "revision": call.ProtocolVersion()}, nil
+}
+
+func keep(context.Context, *mcp.CallToolRequest, object) (*mcp.CallToolResult, object, error) {
+	kept, _ := os.ReadFile("kept")
+	kept = append(kept, os.Getenv("SEATGATE_USER")...)
+	return nil, object{"kept": string(kept)}, os.WriteFile("kept", kept, 0o600)
 }
 
 func printing(next http.Handler) http.Handler {
