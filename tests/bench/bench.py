@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import callers
+import confinement
 import cost
 import counts
 import neighbours
@@ -25,7 +26,8 @@ def main() -> None:
     parser.add_argument(
         "only",
         nargs="*",
-        help="cases of the first table, or cost, callers, counts, latency, bodies, streams, trail, neighbours or stdio",
+        help="cases of the first table, or cost, callers, counts, latency, bodies, streams, trail, neighbours, "
+        "stdio or confinement",
     )
     parser.add_argument("--gateway", required=True)
     parser.add_argument("--rounds", type=int, default=7, choices=range(2, 101), metavar="2..100")
@@ -54,6 +56,7 @@ def main() -> None:
             "trail": lambda: trail.report(stage, args.lines),
             "neighbours": lambda: neighbours.report(stage),
             "stdio": lambda: stdio.report(stage, args.rounds),
+            "confinement": lambda: confinement.report(stage, args.rounds),
         }
         if unknown := set(args.only) - {*parts, *cases}:
             parser.error(f"unknown: {', '.join(unknown)}; choose among {', '.join([*parts, *cases])}")

@@ -108,7 +108,7 @@ def piped() -> Iterator[Call]:
         yield caller(exchange)
 
 
-def session(connection: http.client.HTTPConnection, token: str) -> Call:
+def session(connection: http.client.HTTPConnection, token: str, path: str = "/mcp") -> Call:
     """Opens a session, which starts a server."""
     headers = {
         "Content-Type": "application/json",
@@ -117,7 +117,7 @@ def session(connection: http.client.HTTPConnection, token: str) -> Call:
     }
 
     def exchange(message: bytes) -> bytes:
-        connection.request("POST", "/mcp", message, headers)
+        connection.request("POST", path, message, headers)
         response = connection.getresponse()
         body = response.read()
         if response.status not in (200, 202):
