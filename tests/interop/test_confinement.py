@@ -212,6 +212,30 @@ def test_check_fails_when_home_is_on_a_read_only_mount(user_gateway, tmp_path):
         assert (done.returncode, "Read-only file system" in done.stderr) == (2, True), done
 
 
+def test_read_opens_all_of_a_folder_that_is_not_one_programs(user_gateway, tmp_path):
+    home = tmp_path / "operator"
+    home.mkdir()
+    (home / "notes.txt").touch()
+    user_gateway.env["HOME"] = str(home)
+    alice, _ = user_gateway.serve(stdio_route(PROBE, read=[str(home)]))
+    assert (ask(alice, "list", home), ask(alice, "read", home / "notes.txt")) == (None, None)
+    assert ask(alice, "write", home / "notes.txt") == "EACCES"
+
+
+def test_a_unix_socket_in_write_is_open_only_where_landlock_governs_it(user_gateway, tmp_path):
+    listed, other = tmp_path / "a", tmp_path / "b"
+    with (
+        socket.create_server(str(listed), family=socket.AF_UNIX),
+        socket.create_server(str(other), family=socket.AF_UNIX),
+    ):
+        alice, _ = user_gateway.serve(stdio_route(PROBE, write=[str(listed)]))
+        has_only_pairs = (
+            "no Unix sockets but pairs" in user_gateway.run("doctor", check=False).stdout
+        )
+        assert ask(alice, "unix", listed) == ("EACCES" if has_only_pairs else None)
+        assert ask(alice, "unix", other) == "EACCES"
+
+
 def test_ports_opens_only_the_ports_that_it_names(user_gateway):
     with socket.create_server(("127.0.0.1", 5432)), socket.create_server(("127.0.0.1", 443)):
         alice, _ = user_gateway.serve(stdio_route(PROBE, network="none", ports=[5432]))

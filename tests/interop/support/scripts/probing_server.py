@@ -81,6 +81,11 @@ def wake_event_loop() -> None:
     asyncio.run(asyncio.to_thread(time.sleep, 0.01))
 
 
+def move_in_the_home() -> None:
+    os.makedirs("a/b")
+    os.rename("a/b", "b")
+
+
 def udp() -> socket.socket:
     return socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
 
@@ -117,7 +122,7 @@ ATTEMPTS: dict[str, Callable[..., object]] = {
     "unix": lambda path: socket.socket(socket.AF_UNIX).connect(path),
     "unix by a pair": lambda path: socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b"x", path),
     "wake an event loop": wake_event_loop,
-    "move in the home": lambda: (os.makedirs("a/b"), os.rename("a/b", "b")),
+    "move in the home": move_in_the_home,
 }
 #: Tools that run in the server itself, and return a value.
 QUESTIONS: dict[str, Callable[..., object]] = {
