@@ -4,9 +4,9 @@ use seatgate::Source;
 use seatgate::sign_in::{GrantedBy, Provider, Scope, SignIn, SignInBuilder};
 use secrecy::ExposeSecret;
 
-pub use super::grants::grants;
+use super::grants::grants;
 use super::{audit, secret};
-use crate::config::{Config, Context, sign_in};
+use crate::config::{Config, Context, Purpose, sign_in};
 use crate::error::UsageError;
 
 /// Adds sign-in's tokens to `source`, if that is the source at which people sign in.
@@ -24,6 +24,9 @@ pub(super) fn extend(
     }
     let builder = builder(table, provider, config, cx)?;
     let grants = grants(config, cx)?;
+    if cx.purpose == Purpose::Run {
+        grants.follow();
+    }
     let secret = secret::load(config, cx)?;
     let sign_in = builder
         .build(grants, secret.expose_secret())

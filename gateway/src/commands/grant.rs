@@ -1,17 +1,20 @@
-//! `seatgate grant`: who has signed in, with which client.
+//! `seatgate grant`: lists who has signed in with which client, and signs them out.
 
+use std::io::Write;
 use std::process::ExitCode;
 use std::time::SystemTime;
 
 use anyhow::ensure;
 use seatgate::sign_in::GrantSummary;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::assemble::sign_in;
-use crate::config::{ConfigFlag, Purpose};
+use crate::assemble::grants;
+use crate::config::{Config, ConfigFlag, Context, Purpose};
+use crate::operator::changes::Changes;
+use crate::operator::in_force;
 use crate::operator::table::table;
-use crate::operator::{in_force, journal};
 
+/// The arguments of `seatgate grant`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -43,44 +46,39 @@ enum Command {
     },
 }
 
+/// Runs `seatgate grant`.
+///
+/// # Errors
+///
+/// Fails if there is no `[sign_in]`, its store is unavailable, or no grant matches a revocation.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let purpose = if matches!(args.command, Command::List { .. }) {
-        Purpose::Check
-    } else {
-        Purpose::Run
-    };
-    let (config, mut cx) = in_force::load(&args.config, purpose).await?;
-    let store = sign_in::grants(&config, &mut cx)?;
-    let mut grants = store.list().await?;
-    let (Command::List { user, .. } | Command::Revoke { user, .. }) = &args.command;
-    if let Some(user) = user {
-        grants.retain(|grant| grant.user == user.trim_start_matches('@'));
-    }
+    let (config, mut cx) = in_force::load(&args.config, Purpose::Check).await?;
     match args.command {
-        Command::List { json: true, .. } => {
-            say!(
-                "{:#}",
-                json!({"grants": grants.iter().map(document).collect::<Vec<_>>()})
-            )
+        Command::List { user, json } => {
+            let grants = of_user(user.as_deref(), &config, &mut cx).await?;
+            let text = if json {
+                let grants: Vec<Value> = grants.iter().map(document).collect();
+                format!("{:#}\n", json!({"grants": grants}))
+            } else {
+                let headings = ["ID", "USER", "CLIENT", "RESOURCE", "SINCE"];
+                table(headings, grants.into_iter().map(row))
+            };
+            std::io::stdout().write_all(text.as_bytes())?;
+            Ok(ExitCode::SUCCESS)
         }
-        Command::List { .. } => {
-            print!(
-                "{}",
-                table(
-                    ["ID", "USER", "CLIENT", "RESOURCE", "SINCE"],
-                    grants.iter().map(row)
-                )
-            )
-        }
-        Command::Revoke { id, .. } => {
-            grants.retain(|grant| id.as_ref().is_none_or(|id| grant.id == *id));
+        Command::Revoke { id, user } => {
+            let grants = of_user(user.as_deref(), &config, &mut cx).await?;
+            let mut ids: Vec<String> = grants.into_iter().map(|grant| grant.id).collect();
+            if let Some(id) = id {
+                ids.retain(|known| *known == id);
+            }
             ensure!(
-                !grants.is_empty(),
+                !ids.is_empty(),
                 "no grant matches: `seatgate grant list` shows ids and users"
             );
-            for grant in &grants {
-                store.revoke(&grant.id, None).await?;
-                journal::record_revocation(&config, &cx, grant).await;
+            let (_, mut cx) = cx.for_purpose(Purpose::Run).into_config()?;
+            let mut changes = Changes::new(&config, &cx);
+            for grant in changes.revoke_grants(&ids, &config, &mut cx).await? {
                 say!(
                     "Revoked {} of {:?}, for {:?}.",
                     grant.id,
@@ -88,12 +86,25 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                     grant.client_name
                 );
             }
+            Ok(changes.finish())
         }
     }
-    Ok(ExitCode::SUCCESS)
 }
 
-fn document(grant: &GrantSummary) -> serde_json::Value {
+/// Lists the grants of `user`, or of everyone.
+async fn of_user(
+    user: Option<&str>,
+    config: &Config,
+    cx: &mut Context,
+) -> anyhow::Result<Vec<GrantSummary>> {
+    let mut grants = grants::grants(config, cx)?.list().await?;
+    if let Some(user) = user {
+        grants.retain(|grant| grant.user == user.trim_start_matches('@'));
+    }
+    Ok(grants)
+}
+
+fn document(grant: &GrantSummary) -> Value {
     json!({
         "id": grant.id,
         "user": grant.user,
@@ -107,15 +118,14 @@ fn document(grant: &GrantSummary) -> serde_json::Value {
     })
 }
 
-fn row(grant: &GrantSummary) -> [String; 5] {
+fn row(grant: GrantSummary) -> [String; 5] {
     [
-        &grant.id,
-        &grant.user,
-        &grant.client_name,
-        &grant.resource,
-        &time(grant.created_at),
+        grant.id,
+        grant.user,
+        grant.client_name,
+        grant.resource,
+        time(grant.created_at),
     ]
-    .map(String::clone)
 }
 
 fn time(time: SystemTime) -> String {

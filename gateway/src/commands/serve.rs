@@ -6,6 +6,6 @@ use crate::config::ConfigFlag;
 use crate::server::Server;
 
 pub async fn run(flag: ConfigFlag) -> anyhow::Result<ExitCode> {
-    Server::bind(flag)?.run().await?;
+    Server::bind(flag).await?.run().await?;
     Ok(ExitCode::SUCCESS)
 }

@@ -111,6 +111,11 @@ impl Context {
         })
     }
 
+    /// Returns the value of the top-level `state` key in this context's text.
+    pub fn state(&self) -> Option<String> {
+        self.parse::<Config>().ok()?.state
+    }
+
     pub fn source(&self) -> &str {
         &self.text
     }

@@ -23,6 +23,8 @@ pub struct SignIn {
     pub scopes: Option<Vec<String>>,
     /// Where grants are kept: a file, or "redis".
     pub store: Option<PathBuf>,
+    /// How long tokens are still judged from memory while the store does not answer.
+    pub stale_grace: Option<HumanDuration>,
     /// How long an access token lasts.
     pub token_ttl: Option<HumanDuration>,
     /// How long a sign-in lasts.

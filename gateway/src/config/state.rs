@@ -15,6 +15,7 @@ pub(super) const PINS_FILE: &str = "pins.sqlite";
 const BLOCKS_FILE: &str = "blocks.json";
 const GRANTS_FILE: &str = "grants.sqlite";
 const GRAPH_FILE: &str = "graph.sqlite";
+const RECORDS_FILE: &str = "records.sqlite";
 const REGISTRY_FILE: &str = "registry.json";
 const HOMES: &str = "homes";
 const KEY: &str = "state";
@@ -31,8 +32,8 @@ pub enum Place {
 struct Moved {
     /// What the store holds, such as "user blocks".
     what: &'static str,
-    /// The key that would keep the store where it is.
-    key: &'static str,
+    /// The key that would keep the store where it is, if it has one.
+    key: Option<&'static str>,
     from: PathBuf,
     to: Place,
 }
@@ -79,6 +80,27 @@ pub fn grants(config: &Config, cx: &Context) -> Place {
         None => chosen(GRANTS_FILE, config, cx)
             .unwrap_or_else(|| Place::File(default_folder(cx).join(GRANTS_FILE))),
     }
+}
+
+/// Returns where the records of every other kind are kept. They have no key of their own.
+pub fn records(config: &Config, cx: &Context) -> Place {
+    chosen(RECORDS_FILE, config, cx).unwrap_or_else(|| default_records(config, cx))
+}
+
+/// Whether the folder that `state` names holds a store already.
+pub fn is_folder_in_use(config: &Config, cx: &Context) -> bool {
+    let Some(folder) = chosen_folder(config, cx) else {
+        return false;
+    };
+    [
+        REGISTRY_FILE,
+        GRANTS_FILE,
+        BLOCKS_FILE,
+        PINS_FILE,
+        RECORDS_FILE,
+    ]
+    .iter()
+    .any(|name| folder.join(name).exists())
 }
 
 /// Returns the identity graph's file, or `None` without `[graph]`. A graph is never in Redis.
@@ -134,6 +156,7 @@ pub fn blocks(config: &Config, cx: &Context) -> Result<Option<Place>, UsageError
 /// yet. SQLite keeps `-wal` and `-shm` files beside its own. Homes are not listed, but may be below a listed folder.
 pub fn paths(config: &Config, cx: &Context) -> Vec<PathBuf> {
     let mut places = Vec::from_iter(blocks(config, cx).ok().flatten());
+    places.push(records(config, cx));
     let mut paths = vec![secret_file(config, cx)];
     paths.extend(chosen_folder(config, cx).or_else(volume));
     paths.extend(graph(config, cx));
@@ -187,12 +210,10 @@ pub(super) fn check(config: &Config, cx: &Context) -> Result<(), UsageError> {
     }
     let mut message = "state would leave data behind:".to_owned();
     for store in &left_behind {
-        message += &format!(
-            "\n  {} holds {}; {} would keep it there",
-            store.from.display(),
-            store.what,
-            store.key
-        );
+        message += &format!("\n  {} holds {}", store.from.display(), store.what);
+        if let Some(key) = store.key {
+            message += &format!("; {key} would keep it there");
+        }
     }
     message += &match chosen_folder(config, cx) {
         Some(folder) => format!(
@@ -259,6 +280,23 @@ fn chosen_folder(config: &Config, cx: &Context) -> Option<PathBuf> {
     }
 }
 
+/// Returns where records are kept without `state`: with the grants if there is a `[sign_in]`. Otherwise they are in
+/// Redis if there is one, unless their file exists from before.
+fn default_records(config: &Config, cx: &Context) -> Place {
+    let file = default_folder(cx).join(RECORDS_FILE);
+    let Some(table) = &config.sign_in else {
+        if config.redis.is_some() && !file.exists() {
+            return Place::Redis;
+        }
+        return Place::File(file);
+    };
+    match table.store.as_deref().map(|store| named(store, cx)) {
+        Some(Place::Redis) => Place::Redis,
+        Some(Place::File(grants)) => Place::File(grants.with_file_name(RECORDS_FILE)),
+        None => Place::File(file),
+    }
+}
+
 /// Reads the value of a key that takes a file or "redis".
 fn named(path: &Path, cx: &Context) -> Place {
     if path == Path::new(REDIS) {
@@ -308,11 +346,19 @@ fn moved_stores(config: &Config, cx: &Context) -> Vec<Moved> {
         if is_in_use && let Some(to) = chosen(name, config, cx) {
             moved.push(Moved {
                 what,
-                key,
+                key: Some(key),
                 from,
                 to,
             });
         }
+    }
+    if let Place::File(from) = default_records(config, cx) {
+        moved.push(Moved {
+            what: "records",
+            key: None,
+            from,
+            to: records(config, cx),
+        });
     }
     moved.retain(|store| !matches!(&store.to, Place::File(to) if is_same_file(&store.from, to)));
     moved

@@ -1,65 +1,73 @@
-//! What the stores, the audit trail and the running gateway say, beyond what the configuration does.
+//! Finds faults that the configuration alone does not show: in the stores, the audit trail and the running gateway.
 
 use seatgate::Finding;
 
 use super::journal;
-use super::people::{People, roster};
+use super::people::{People, roster, user_id};
+use crate::assemble::{blocks, grants, graph, pins, records};
 use crate::config::{Config, Context};
 use crate::control::{self, Health, Question};
+use crate::error::UsageError;
 
+/// What `check` and `doctor` say of a route that has only deny rules.
 pub const ALLOWS_NOTHING: &str =
     "its rules only deny, so every call is refused and every list is empty";
+/// The fix for a route that has only deny rules.
 pub const ALLOW_THE_REST: &str = r#"to allow the rest, add a rule that has only effect = "allow""#;
+/// For how many unmatched entries of `deny_users` a similar name is sought.
+const MOST_SEARCHES: usize = 20;
 
-/// What goes wrong in the gateways that run here with this configuration, or `None` if none does. With a `route`, only
-/// that one's calls count.
+/// Asks the gateways that run here with this configuration what goes wrong in them. Returns `None` if none runs.
+/// With a `route`, only that route's failed calls count.
 pub async fn running(cx: &Context, route: Option<&str>) -> Option<Vec<Finding>> {
-    const CHECK: &str = "running gateway";
-    let all: Vec<Health> = control::ask(&cx.identity(), &Question::Health)
-        .await
-        .ok()
-        .filter(|all| !all.is_empty())?;
+    let all: Vec<Health> = control::ask(&cx.identity(), &Question::Health).await.ok()?;
+    if all.is_empty() {
+        return None;
+    }
     let mut findings = Vec::new();
     for health in all {
-        let mut fail = |detail: String, fix: &str| findings.push(Finding::fail(CHECK, detail, fix));
-        for source in health.unready_sources {
-            let fix = "its log says why; it refuses a seat registry that is older than one that it has seen";
-            fail(format!("its source {source} can check no token"), fix);
-        }
-        if let Some(error) = health.reload_error {
-            fail(
-                format!("it keeps an older configuration: {error}"),
-                "mend that, and save the file again",
-            );
-        }
-        if health.audit_lines_lost > 0 {
-            let detail = format!(
-                "it has lost {} audit line(s) since it started",
-                health.audit_lines_lost
-            );
-            fail(
-                detail,
-                "check what the trail is written to, then restart it",
-            );
-        }
-        for (path, reason, count) in health
-            .failures
-            .iter()
-            .filter(|(path, ..)| route.is_none_or(|own| own == path))
-        {
-            fail(
-                format!("the latest {count} call(s) on {path} failed with {reason}"),
-                "its log says why",
-            );
+        for (detail, fix) in faults(health, route) {
+            findings.push(Finding::fail("running gateway", detail, fix));
         }
     }
     Some(findings)
 }
 
-/// A gateway that starts anew cannot tell a restored registry, but the audit trail can.
+/// Checks the graph, the pins, the blocks and the records of every kind, and compares the stores with the audit
+/// trail. The seat registry and the grants are also checked with their sources.
+///
+/// # Errors
+///
+/// Fails if the configuration of a store is wrong.
+pub async fn stores(config: &Config, cx: &mut Context) -> Result<Vec<Finding>, UsageError> {
+    let mut findings = graph::diagnose(config, cx);
+    findings.extend(pins::diagnose(config, cx).await?);
+    if let Some(store) = blocks::open(config, cx)? {
+        findings.extend(store.diagnose().await);
+        if let Ok(blocks) = store.list().await {
+            let lost = journal::lost_blocks(config, cx, &blocks);
+            if !lost.is_empty() {
+                findings.push(Finding::fail(
+                    "user blocks",
+                    format!("the store has lost the blocks of {lost:?}, so a restart lets them in"),
+                    "run `seatgate restore`, or block or unblock each again",
+                ));
+            }
+        }
+    }
+    findings.extend(records::diagnose(config, cx).await?);
+    findings.extend(older_registry(config, cx).await);
+    findings.extend(revived_grants(config, cx).await);
+    Ok(findings)
+}
+
+/// Reports a seat registry that is older than the audit trail says. A gateway that has just started cannot tell.
 pub async fn older_registry(config: &Config, cx: &mut Context) -> Option<Finding> {
     let revision = roster(config, cx).await.ok()??.revision;
-    let recorded = journal::seat_revision(config, cx).filter(|recorded| *recorded > revision)?;
+    let recorded = journal::seat_revision(config, cx)?;
+    if recorded <= revision {
+        return None;
+    }
     Some(Finding::fail(
         "seat registry",
         format!(
@@ -69,24 +77,77 @@ pub async fn older_registry(config: &Config, cx: &mut Context) -> Option<Finding
     ))
 }
 
-/// Entries of `deny_users` that stand for nobody who is known.
+/// Describes each entry of `deny_users` that matches nobody who is known.
 pub async fn idle_denials(config: &Config, cx: &mut Context) -> Vec<String> {
-    let people = if config.deny_users.is_empty() {
-        None
-    } else {
-        People::load(config, cx).await.ok()
+    let mut notes = Vec::new();
+    if config.deny_users.is_empty() {
+        return notes;
+    }
+    let Ok(people) = People::load(config, cx).await else {
+        return notes;
     };
-    let note = |entry: &String| {
-        let people = people.as_ref()?;
-        let name = entry.trim().trim_start_matches('@');
-        let meant = people.find(name).first().map(|person| person.name.as_str());
-        let meant = meant.or(people.resembling(name).first().copied());
-        let fix = meant
-            .map(|user| format!("; for {user:?}, write that user id"))
-            .unwrap_or_default();
-        let is_idle = !people.all().any(|person| person.is_called(name));
-        is_idle
-            .then(|| format!("{name:?} in deny_users is nobody who has called or has a seat{fix}"))
-    };
-    config.deny_users.iter().filter_map(note).collect()
+    for entry in &config.deny_users {
+        let name = user_id(entry);
+        if people.has_name(name) {
+            continue;
+        }
+        let mut meant = people.find(name).first().map(|it| it.name.as_str());
+        if meant.is_none() && notes.len() < MOST_SEARCHES {
+            meant = people.resembling(name).first().copied();
+        }
+        let mut note = format!("{name:?} in deny_users is nobody who has called or has a seat");
+        if let Some(user) = meant {
+            note += &format!("; for {user:?}, write that user id");
+        }
+        notes.push(note);
+    }
+    notes
+}
+
+/// Reports grants that are in force although the audit trail has them as revoked.
+async fn revived_grants(config: &Config, cx: &mut Context) -> Option<Finding> {
+    let in_force = grants::grants(config, cx).ok()?.list().await.ok()?;
+    let revoked = journal::revoked_grants(config, cx);
+    let revived = in_force.iter().filter(|grant| revoked.contains(&grant.id));
+    match revived.count() {
+        0 => None,
+        count => Some(Finding::fail(
+            "grants",
+            format!("{count} that were revoked are in force again, so the store is an older copy"),
+            "put the newest copy back, or run `seatgate restore`",
+        )),
+    }
+}
+
+/// Lists what is wrong in one gateway, each with its fix.
+fn faults(health: Health, route: Option<&str>) -> Vec<(String, &'static str)> {
+    let mut faults = Vec::new();
+    for source in health.unready_sources {
+        faults.push((
+            format!("its source {source} can check no token"),
+            "its log says why; it refuses a seat registry that is older than one that it has seen",
+        ));
+    }
+    if let Some(error) = health.reload_error {
+        faults.push((
+            format!("it keeps an older configuration: {error}"),
+            "correct that, and save the file again",
+        ));
+    }
+    let lost = health.audit_lines_lost;
+    if lost > 0 {
+        faults.push((
+            format!("it has lost {lost} audit line(s) since it started"),
+            "check what the trail is written to, then restart it",
+        ));
+    }
+    for (path, reason, count) in health.failures {
+        if route.is_none_or(|route| route == path) {
+            faults.push((
+                format!("the latest {count} call(s) on {path} failed with {reason}"),
+                "its log says why",
+            ));
+        }
+    }
+    faults
 }

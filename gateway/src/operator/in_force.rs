@@ -23,13 +23,14 @@ pub async fn load(flag: &ConfigFlag, purpose: Purpose) -> Result<(Config, Contex
         (Ok(Some(running)), Err(error)) => (running, error.to_string()),
         (Ok(Some(running)), Ok((_, cx))) => match refusal(&running, &cx) {
             Some(fault) => (running, fault),
-            None => return flag.load(purpose),
+            None => return cx.for_purpose(purpose).into_config(),
         },
+        (Ok(None) | Err(_), Ok((_, cx))) => return cx.for_purpose(purpose).into_config(),
+        (Ok(None), Err(error)) => return Err(error),
         (Err(cause), Err(error)) => {
             let note = "The running gateway's settings cannot stand in";
             return Err(UsageError::new(format!("{error}\n{note}: {cause}")));
         }
-        (Ok(None) | Err(_), _) => return flag.load(purpose),
     };
     eprintln!(
         "warning: using the running gateway's settings, because the file is not in force: {fault}"

@@ -1,6 +1,7 @@
 //! What the operator's commands share.
 
 pub mod catalog;
+pub mod changes;
 pub mod health;
 pub mod in_force;
 pub mod journal;

@@ -35,6 +35,7 @@ use self::admission::Admitted;
 use self::memory::MemoryBudget;
 use self::reload::Reloader;
 use self::watchdog::Watchdog;
+use crate::assemble::left_behind;
 use crate::assemble::setup::Setup;
 use crate::config::{ConfigFlag, Purpose};
 use crate::process::descriptors;
@@ -87,13 +88,14 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn bind(flag: ConfigFlag) -> anyhow::Result<Self> {
+    pub async fn bind(flag: ConfigFlag) -> anyhow::Result<Self> {
         let (log, tracing) = telemetry::init_logs_and_traces();
         let stop = StopSignals([
             signal(SignalKind::terminate())?,
             signal(SignalKind::interrupt())?,
         ]);
         let (mut config, mut cx) = flag.load(Purpose::Run)?;
+        left_behind::check(&config, &cx).await?;
         descriptors::raise_limit();
 
         let asked = (config.listen, config.admin_listen);

@@ -4,10 +4,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio::runtime::Handle;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 
 use super::Shared;
+use crate::assemble::left_behind;
 use crate::assemble::setup::Setup;
 use crate::config::{ConfigFlag, Context, Files, Purpose};
 use crate::error::UsageError;
@@ -124,6 +126,9 @@ impl Loader {
             tracing::warn!("a change of listen or admin_listen takes effect at the next start");
         }
         (config.listen, config.admin_listen) = (self.bound, self.asked.1);
+        if config.state != self.cx.state() {
+            Handle::current().block_on(left_behind::check(&config, &cx))?;
+        }
         cx.parts.inherit(&self.cx.parts);
         cx.once(self.shared.presence.clone());
         cx.once(self.shared.scheduler.clone());

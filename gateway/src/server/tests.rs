@@ -48,11 +48,9 @@ fn a_warm_request_allocates_no_more_often_than_its_budget() {
         .enable_all()
         .build()
         .unwrap();
-    let server = runtime.block_on(async {
-        Server::bind(ConfigFlag {
-            config: Some(folder.path().join("config")),
-        })
-    });
+    let server = runtime.block_on(Server::bind(ConfigFlag {
+        config: Some(folder.path().join("config")),
+    }));
     let address = server.as_ref().unwrap().address().unwrap();
     runtime.spawn(server.unwrap().run());
     let counts = BUDGETS.map(|(path, _)| {

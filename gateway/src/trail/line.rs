@@ -35,6 +35,7 @@ pub struct Line<'a> {
     pub operator: Text<'a>,
     pub grant: Text<'a>,
     pub seat: Text<'a>,
+    pub started: Text<'a>,
     pub token_of: Option<FormerHolder<'a>>,
     pub groups: Option<&'a RawValue>,
     pub scopes: Option<&'a RawValue>,

@@ -65,5 +65,5 @@ mod written;
 
 pub use self::error::{ErrorKind, StoreError};
 pub use self::records::RestoreReport;
-pub use self::typed::{Collection, Record, RecordStore, StoreBackup, Versioned};
+pub use self::typed::{Collection, Record, RecordStore, RevokedRecord, StoreBackup, Versioned};
 pub use self::written::{Unconfirmed, Written};

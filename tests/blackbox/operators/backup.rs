@@ -3,6 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 
 use super::*;
+use crate::sign_in::Site;
 
 const GRAPH: &str = "[graph]\nauto_provision = ['oidc']";
 
@@ -47,7 +48,7 @@ impl Team {
         self.refuses(leaky, "stale-generation").await;
     }
 
-    async fn lose(&mut self, keep: &[&str]) {
+    pub(super) async fn lose(&mut self, keep: &[&str]) {
         self.gateway.child.kill().await.unwrap();
         for entry in std::fs::read_dir(self.folder.path(""))
             .unwrap()
@@ -137,6 +138,65 @@ async fn without_a_trail_a_restore_says_what_it_cannot_know_and_takes_the_trail_
     team.gateway = team.folder.serve().await;
     team.run("restore saved --audit shipped").await;
     team.has_revived_nothing(&seats).await;
+}
+
+#[tokio::test]
+async fn without_a_trail_a_restore_warns_whichever_store_was_lost() {
+    for lost in ["blocks.json", "registry.json", "graph.sqlite"] {
+        let (mut team, _) = week_after_a_backup().await;
+        team.gateway.child.kill().await.unwrap();
+        for name in ["audit.jsonl", lost] {
+            std::fs::remove_file(team.folder.path(name)).unwrap();
+        }
+        let restored = team.attempt("restore saved").await;
+        assert_eq!(restored.status, Some(0), "{lost}: {restored:?}");
+        assert!(
+            restored.stderr.contains("no audit trail covers"),
+            "{lost}: {restored:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_damaged_grant_in_a_backup_does_not_stop_the_rest_from_being_restored() {
+    let mut site = Site::start("", "", "").await;
+    let folder = site.gateway.folder.clone();
+    let [access, _] = site.sign_in(&[]).await;
+    let secret = folder.read("seatgate.secret");
+    assert_eq!(folder.run(&["backup", "saved"]).await.status, Some(0));
+    let damage = r#"UPDATE SeatgateBackup SET manifest = replace(manifest, '"grants":["', '"grants":["{","')"#;
+    let backup = rusqlite::Connection::open(folder.path("saved")).unwrap();
+    backup.execute(damage, []).unwrap();
+    site.gateway.child.kill().await.unwrap();
+    for name in ["grants.sqlite", "grants.sqlite-wal", "seatgate.secret"] {
+        std::fs::remove_file(folder.path(name)).unwrap();
+    }
+
+    let restored = folder.run(&["restore", "saved"]).await;
+    assert_eq!(restored.status, Some(0), "{restored:?}");
+    assert!(restored.stderr.contains("1 in the backup are damaged"));
+    assert_eq!(folder.read("seatgate.secret"), secret);
+    site.gateway = folder.serve().await;
+    assert_eq!(site.gateway.ping(&access).await.verdict(), SERVED);
+}
+
+#[tokio::test]
+async fn a_self_made_secret_is_in_the_backup_also_as_the_previous_one() {
+    let mut team = Team::start("").await;
+    let secret = team.folder.read("seatgate.secret");
+    team.folder
+        .write("new.secret", "a-new-secret-of-at-least-thirty-two-bytes");
+    let keys = "secret_file = 'new.secret'\nprevious_secret_file = 'seatgate.secret'";
+    team.reload(keys, "").await;
+    team.run("backup saved").await;
+    let backup = std::fs::read(team.folder.path("saved")).unwrap();
+    assert!(!String::from_utf8_lossy(&backup).contains("a-new-secret"));
+
+    team.lose(&["seatgate.toml", "saved", "new.secret"]).await;
+    team.run("restore saved").await;
+    assert_eq!(team.folder.read("seatgate.secret"), secret);
+    team.gateway = team.folder.serve().await;
+    assert_eq!(team.gateway.ping(&team.ci).await.verdict(), SERVED);
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ mod changing;
 mod clients;
 mod doctor;
 mod offboarding;
+mod records;
 mod state;
 mod trail;
 

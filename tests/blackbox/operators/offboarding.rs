@@ -79,7 +79,7 @@ async fn a_block_cuts_a_call_whose_token_has_expired_meanwhile() {
 async fn a_block_says_whom_it_matched_and_fails_if_nobody() {
     let team = Team::start("").await;
     team.gateway.ping(&team.token("alice", &[])).await;
-    let missed = team.attempt("user block ci alice@example.com").await;
+    let missed = team.attempt("user block alice@example.com").await;
     assert!(
         missed.status == Some(1)
             && missed
@@ -97,6 +97,34 @@ async fn a_block_says_whom_it_matched_and_fails_if_nobody() {
     team.run("user block --unseen Newcomer").await;
     team.refuses(&team.token("newcomer", &[]), "user-blocked")
         .await;
+}
+
+#[tokio::test]
+async fn a_command_with_several_names_goes_on_after_one_fails_and_records_the_others() {
+    let team = Team::start("").await;
+    let first = team.folder.mint("first").await;
+    let last = team.folder.mint("last").await;
+    let revoked = team.attempt("seat revoke first nobody last").await;
+    assert_eq!(revoked.status, Some(1), "{revoked:?}");
+    assert!(revoked.stderr.contains("nobody"), "{revoked:?}");
+    for (seat, token) in [("first", first), ("last", last)] {
+        team.refuses(&token, "revoked-token").await;
+        team.line(&format!("--event seat-revoke --user {seat}"))
+            .await;
+    }
+
+    let alice = team.token("alice", &[]);
+    assert_eq!(team.gateway.ping(&alice).await.verdict(), SERVED);
+    let blocked = team.attempt("user block alice nobody ci").await;
+    assert_eq!(blocked.status, Some(1), "{blocked:?}");
+    assert!(blocked.stderr.contains(r#""nobody" matches nobody"#));
+    team.refuses(&alice, "user-blocked").await;
+    team.refuses(&team.ci, "revoked-token").await;
+    for user in ["alice", "seat:ci"] {
+        team.line(&format!("--event user-block --user {user}"))
+            .await;
+    }
+    assert_eq!(team.run("audit --json --user nobody").await, "");
 }
 
 #[tokio::test]

@@ -1,24 +1,32 @@
-//! `seatgate restore`. It adds what the stores have lost, and takes nothing back that they or the audit trail know.
+//! `seatgate restore`: adds what the stores have lost, and takes back nothing that they or the audit trail know.
+//!
+//! The blocks come first, so that nothing which comes back lets a blocked user in. After that, a store that fails
+//! does not stop the others.
 
-use crate::trail;
-use jiff::Timestamp;
-use std::collections::HashSet;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use seatgate::{Block, PinnedAccount, UserBlocks, UserPins};
-use secrecy::ExposeSecret;
+use jiff::Timestamp;
+use seatgate::store::RestoreReport;
+use seatgate::{Block, BlockChange, PinChange, PinnedAccount};
 use serde_json::json;
 
 use super::archive::{Archive, Manifest};
 use super::history::History;
-use crate::assemble::secret;
-use crate::assemble::{blocks, graph, pins, seats, sign_in};
-use crate::config::state::SECRET_FILE;
+use super::{seats, secrets};
+use crate::assemble::{self, blocks, grants, graph, pins, records};
 use crate::config::{Config, ConfigFlag, Context, Purpose, state};
-use crate::operator::journal;
-use crate::secrets::read_secret;
+use crate::error::UsageError;
+use crate::operator::changes::Changes;
+use crate::operator::journal::{self, Event};
+use crate::trail;
 
+/// The most grants to name in a warning.
+const MOST_NAMED: usize = 20;
+
+/// The arguments of `seatgate restore`.
 #[derive(clap::Args)]
 pub struct RestoreArgs {
     /// What `backup` wrote, or - for stdin
@@ -30,278 +38,340 @@ pub struct RestoreArgs {
     config: ConfigFlag,
 }
 
+/// One run of the command.
+struct Restore<'a> {
+    manifest: &'a Manifest,
+    history: History,
+    config: Config,
+    cx: Context,
+    changes: Changes,
+    /// The blocks that are in force once they have been restored.
+    blocked: Vec<Block>,
+    /// The seat registry's revision once it has been restored.
+    seat_revision: Option<u64>,
+}
+
+/// Runs `seatgate restore`.
+///
+/// # Errors
+///
+/// Fails if the backup or the trail cannot be read, the configuration has no place for part of the backup, or the
+/// blocks cannot be restored.
 pub async fn restore(args: RestoreArgs) -> anyhow::Result<ExitCode> {
     let (config, mut cx) = args.config.load(Purpose::Run)?;
     let archive = Archive::read(&args.file, &state::folder(&config, &cx))?;
     let manifest = &archive.manifest;
-    let store = blocks::open(&config, &mut cx)?;
-    let places = [
-        (
-            manifest.seats.is_some() && config.seats.is_none(),
-            "[seats]",
-        ),
-        (
-            manifest.grants.is_some() && config.sign_in.is_none(),
-            "[sign_in]",
-        ),
-        (manifest.has_graph && config.graph.is_none(), "[graph]"),
-        (
-            manifest.blocks.iter().any(|block| block.in_force) && store.is_none(),
-            "user_blocks",
-        ),
-    ];
-    if let Some((_, table)) = places.iter().find(|(is_missing, _)| *is_missing) {
-        return Err(cx
-            .error(
-                "",
-                format!("the backup has state for {table}, and this has none: add it"),
-            )
-            .into());
-    }
-    let history = History::since(manifest.made_at, journal::files(&config, &cx), &args.audit)?;
+    require_places(manifest, &config, &mut cx)?;
+    let history = History::read(manifest.made_at, journal::files(&config, &cx), &args.audit)?;
     say!("The backup is of {:.0}.", manifest.made_at);
 
-    // First, so that nothing that comes back lets a blocked user in.
-    let mut blocked = Vec::new();
-    let mut was_lost = false;
-    if let Some(store) = &store {
-        blocked = restore_blocks(store, manifest, &history).await?;
-    }
-    let is_blocked = |issuer: &str, subject: &str| {
-        blocked
-            .iter()
-            .flat_map(|block| &block.accounts)
-            .any(|account| (&*account.0, &*account.1) == (issuer, subject))
+    let mut restore = Restore {
+        manifest,
+        history,
+        changes: Changes::new(&config, &cx),
+        config,
+        cx,
+        blocked: Vec::new(),
+        seat_revision: None,
     };
-    let mut revision = None;
-    let mut status = ExitCode::SUCCESS;
-    if let Some((backup, table)) = manifest.seats.as_ref().zip(config.seats.as_ref()) {
-        let theirs: Vec<String> = blocked
-            .iter()
-            .filter_map(|block| {
-                block
-                    .user
-                    .strip_prefix(&table.user_prefix)
-                    .map(str::to_owned)
-            })
-            .collect();
-        let on_trail = Vec::from_iter(history.revoked_seats.clone());
-        let revoked = [&theirs[..], &on_trail].concat();
-        let was_rotated = |name: &str| {
-            [name, ""]
-                .iter()
-                .any(|name| history.rotated_seats.contains(*name))
-        };
-        let registry = seats::registry(&config, &mut cx)?;
-        let mut outcome = registry.restore(backup, &revoked, was_rotated).await;
-        // It may be a Kubernetes Secret. As after `user block`, the blocks keep their seats out all the same.
-        if let Err(error) = &outcome
-            && let Ok(unchanged) = registry.restore(backup, &on_trail, was_rotated).await
-        {
-            let seats = registry
-                .list()
-                .await?
-                .seats
-                .into_iter()
-                .filter(|seat| !seat.revoked);
-            let names: Vec<_> = seats
-                .map(|seat| seat.name)
-                .filter(|name| theirs.contains(name))
-                .collect();
-            say!(
-                "{names:?} are blocked, but revoke their seats too where the registry is made: {error}"
-            );
-            outcome = Ok(unchanged);
-        }
-        // The other stores do not depend on it.
-        match outcome {
-            Ok(restored) => {
-                let verb = if restored.registry {
-                    "restored"
-                } else {
-                    "kept, since it is no older"
-                };
-                say!(
-                    "seat registry: {verb}; token files written: {:?}",
-                    restored.token_files
-                );
-                if !restored.missing.is_empty() {
-                    let fix = "for the backup's, remove the registry and restore again";
-                    say!(
-                        "  it was begun anew, and lacks the seats {:?}; {fix}",
-                        restored.missing
-                    );
-                }
-                (was_lost, revision) = (restored.registry, Some(registry.list().await?.revision));
-            }
-            Err(error) => {
-                eprintln!(
-                    "seat registry: not restored: {error}. If it is made elsewhere, revoke {revoked:?} there."
-                );
-                status = ExitCode::FAILURE;
-            }
+    restore.blocks().await?;
+    let outcomes = [
+        ("seat registry", restore.seats().await),
+        ("identity graph", restore.graph(&archive)),
+        ("user pins", restore.pins().await),
+        ("grants", restore.grants().await),
+        ("records", restore.records().await),
+        (
+            "secret",
+            secrets::restore(manifest, &restore.config, &restore.cx),
+        ),
+    ];
+    for (store, outcome) in outcomes {
+        if let Err(error) = outcome {
+            restore
+                .changes
+                .fail(format!("{store}: not restored: {error}"));
         }
     }
-    if manifest.has_graph {
-        if archive.restore_graph(&graph::path(&config, &cx)?)? {
-            let again = if history.has_graph_changes {
-                "; run `identity seed` and `normalize` again"
-            } else {
-                ""
-            };
-            say!("identity graph: restored, with its permissions as they were then{again}");
-        } else {
+    Ok(restore.finish().await)
+}
+
+/// Checks that the configuration has a store for everything in the backup.
+fn require_places(
+    manifest: &Manifest,
+    config: &Config,
+    cx: &mut Context,
+) -> Result<(), UsageError> {
+    let has_blocks = manifest.blocks.iter().any(|block| block.in_force);
+    let missing = if manifest.seats.is_some() && config.seats.is_none() {
+        "[seats]"
+    } else if manifest.grants.is_some() && config.sign_in.is_none() {
+        "[sign_in]"
+    } else if manifest.has_graph && config.graph.is_none() {
+        "[graph]"
+    } else if has_blocks && blocks::open(config, cx)?.is_none() {
+        "user_blocks"
+    } else {
+        return Ok(());
+    };
+    let message = format!("the backup has state for {missing}, and this has none: add it");
+    Err(cx.error("", message))
+}
+
+impl Restore<'_> {
+    /// Adds the backup's blocks and the trail's, except those that were lifted later.
+    async fn blocks(&mut self) -> anyhow::Result<()> {
+        let Some(store) = blocks::open(&self.config, &mut self.cx)? else {
+            return Ok(());
+        };
+        let mut saved = Vec::new();
+        for block in &self.manifest.blocks {
+            let event = self.history.blocks.get(&block.user);
+            if !event.is_some_and(|it| it.accounts.is_none() && it.time >= changed_at(block)) {
+                saved.push(BlockChange::Restore(block.clone()));
+            }
+        }
+        // The trail has the events of these changes already.
+        let written = store.apply(&saved).await?;
+        let mut added = self.changes.commit(written, Vec::new()).await;
+
+        let known = store.list().await?;
+        let known: HashMap<&str, &Block> = known.iter().map(|it| (&*it.user, it)).collect();
+        let mut from_trail = Vec::new();
+        for (user, event) in &self.history.blocks {
+            let is_settled = known
+                .get(user.as_str())
+                .is_some_and(|block| block.in_force || changed_at(block) > event.time);
+            if !is_settled && let Some(accounts) = &event.accounts {
+                from_trail.push(BlockChange::Block {
+                    user: user.clone(),
+                    accounts: accounts.clone(),
+                });
+            }
+        }
+        if !from_trail.is_empty() {
+            let written = store.apply(&from_trail).await?;
+            added += self.changes.commit(written, Vec::new()).await;
+        }
+
+        self.blocked = store.list().await?;
+        self.blocked.retain(|block| block.in_force);
+        let in_force = self.blocked.len();
+        say!("user blocks: {added} restored, {in_force} in force");
+        Ok(())
+    }
+
+    async fn seats(&mut self) -> anyhow::Result<()> {
+        let Some(table) = &self.config.seats else {
+            return Ok(());
+        };
+        let registry = assemble::seats::registry(&self.config, &mut self.cx)?;
+        let Some(backup) = &self.manifest.seats else {
+            return Ok(seats::withdraw_again(&registry, &self.history, &mut self.changes).await?);
+        };
+        let blocked_seats = self
+            .blocked
+            .iter()
+            .filter_map(|block| block.user.strip_prefix(&table.user_prefix))
+            .collect();
+        let revision = seats::restore(
+            &registry,
+            backup,
+            self.manifest.made_at,
+            &self.history,
+            &blocked_seats,
+            &mut self.changes,
+        );
+        self.seat_revision = Some(revision.await?);
+        Ok(())
+    }
+
+    fn graph(&self, archive: &Archive) -> anyhow::Result<()> {
+        if !self.manifest.has_graph {
+            return Ok(());
+        }
+        if !archive.restore_graph(&graph::path(&self.config, &self.cx)?)? {
             say!(
                 "identity graph: kept, since it has nodes; for the backup's, move it away and restore again"
             );
+            return Ok(());
         }
+        let mut line = "restored, with its permissions as they were then".to_owned();
+        if self.history.has_graph_changes {
+            line += "; run `identity seed` and `normalize` again";
+        }
+        say!("identity graph: {line}");
+        Ok(())
     }
-    if let Some(pins) = pins::open(&config, &mut cx)? {
-        restore_pins(&pins, manifest, &history).await?;
+
+    /// Adds the pins of accounts that the store lacks, unless they were unpinned or another account has the name.
+    async fn pins(&mut self) -> anyhow::Result<()> {
+        let Some(pins) = pins::open(&self.config, &mut self.cx)? else {
+            return Ok(());
+        };
+        let live = pins.accounts().await?;
+        let accounts: HashSet<_> = live.iter().map(|it| (&it.issuer, &it.subject)).collect();
+        let held: HashSet<&String> = live.iter().flat_map(names).collect();
+        let unpinned = &self.history.unpinned;
+
+        let mut free = Vec::new();
+        let mut taken = Vec::new();
+        for account in &self.manifest.pins {
+            let was_unpinned = unpinned.contains(&account.issuer)
+                || names(account).any(|name| unpinned.contains(name))
+                || account.mapped_id().is_some_and(|id| unpinned.contains(&id));
+            if was_unpinned || accounts.contains(&(&account.issuer, &account.subject)) {
+                continue;
+            }
+            if names(account).any(|name| held.contains(name)) {
+                taken.push(account);
+            } else {
+                free.push(account.clone());
+            }
+        }
+        let written = pins.apply(PinChange::Pin(&free)).await?;
+        self.changes.commit(written, Vec::new()).await;
+        say!("user pins: {} restored", free.len());
+        for account in taken {
+            say!(
+                "  {:?} was {:?}'s, and is now another account's; if that is wrong, use `seatgate identity pin`",
+                names(account).collect::<Vec<_>>(),
+                account.subject
+            );
+        }
+        Ok(())
     }
-    if let Some(backup) = &manifest.grants {
+
+    /// Revokes again the grants that the trail has as revoked, and adds the lost ones that are still good.
+    async fn grants(&mut self) -> anyhow::Result<()> {
+        if self.config.sign_in.is_none() {
+            return Ok(());
+        }
+        let store = grants::grants(&self.config, &mut self.cx)?;
+        let history = &self.history;
+        let accounts = self.blocked.iter().flat_map(|block| &block.accounts);
+        let blocked: HashSet<(&str, &str)> = accounts.map(|it| (&*it.0, &*it.1)).collect();
         let is_revoked = |id: &str, issuer: &str, subject: &str| {
-            history.revoked_grants.contains(id) || is_blocked(issuer, subject)
+            history.revoked_grants.contains(id) || blocked.contains(&(issuer, subject))
         };
+
+        // This comes first, since restoring lets gateways that saw a rollback trust the store again.
+        let mut revived = Vec::new();
+        let mut kept = Vec::new();
+        for grant in store.list().await? {
+            if is_revoked(&grant.id, &grant.issuer, &grant.subject) {
+                revived.push(grant.id);
+            } else {
+                kept.push(grant);
+            }
+        }
+        if !revived.is_empty() {
+            let revoked = self
+                .changes
+                .revoke_grants(&revived, &self.config, &mut self.cx);
+            say!("grants: {} revoked again", revoked.await?.len());
+        }
+
+        let in_backup = RefCell::new(HashSet::new());
         let has_ended = |id: &str, issuer: &str, subject: &str| {
-            history.renewed_grants.contains(id) || is_revoked(id, issuer, subject)
+            in_backup.borrow_mut().insert(id.to_owned());
+            history.refreshed_grants.contains(id) || is_revoked(id, issuer, subject)
         };
-        let grants = sign_in::grants(&config, &mut cx)?;
-        let added = grants.restore(backup, has_ended).await?;
-        // An earlier restore may have had less of the trail.
-        for grant in grants
-            .list()
-            .await?
-            .iter()
-            .filter(|grant| is_revoked(&grant.id, &grant.issuer, &grant.subject))
-        {
-            grants.revoke(&grant.id, None).await?;
+        let backup = self.manifest.grants.clone().unwrap_or_default();
+        let written = store.restore_and_report(&backup, has_ended).await?;
+        describe("grants", &self.changes.commit(written, Vec::new()).await);
+
+        // A grant that is older than the backup and is not in it had been revoked or lost by then.
+        kept.retain(|grant| {
+            Timestamp::try_from(grant.created_at).is_ok_and(|time| time <= self.manifest.made_at)
+                && !in_backup.borrow().contains(&grant.id)
+                && !history.signed_in_grants.contains(&grant.id)
+        });
+        if !kept.is_empty() {
+            let ids: Vec<&str> = kept.iter().take(MOST_NAMED).map(|it| &*it.id).collect();
+            eprintln!(
+                "warning: {} grant(s) are older than the backup and are not in it, and no audit trail covers that \
+                 time. If the store went back to before the backup, revoke them again with `seatgate grant \
+                 revoke`: {ids:?}",
+                kept.len()
+            );
         }
-        say!("grants: {added} restored");
-        was_lost |= added > 0;
+        Ok(())
     }
-    if let Some(saved) = &manifest.secret {
-        restore_secret(saved, &config, &cx)?;
+
+    /// Restores the records of every other kind. A blocked user's, and those that the trail has as revoked, are left
+    /// out, and are revoked again if the store has them.
+    async fn records(&mut self) -> anyhow::Result<()> {
+        if self.manifest.records.is_none() && !records::exist(&self.config, &self.cx) {
+            return Ok(());
+        }
+        let blocked: HashSet<&str> = self.blocked.iter().map(|it| &*it.user).collect();
+        let has_ended = |_kind: &str, key: &str, owner: Option<&str>| {
+            self.history.revoked_grants.contains(key)
+                || owner.is_some_and(|owner| blocked.contains(owner))
+        };
+        let store = records::open_without_secret(&self.config, &mut self.cx)?;
+        let revoked = self.changes.revoke_records(&store, has_ended).await?;
+        if !revoked.is_empty() {
+            say!("records: {} revoked again", revoked.len());
+        }
+        // Even an empty backup is restored, since that lets gateways that saw a rollback trust the store again.
+        let backup = self.manifest.records.clone().unwrap_or_default();
+        let written = store.restore(&backup, has_ended).await?;
+        let report = self.changes.commit(written, Vec::new()).await;
+        if !backup.is_empty() {
+            describe("records", &report);
+        }
+        Ok(())
     }
-    journal::record(
-        &config,
-        &cx,
-        "restore",
-        json!({"backup_of": trail::written(manifest.made_at), "revision": revision}),
-    )
-    .await;
-    if was_lost && !history.is_whole {
+
+    /// Records the restore, and says what it could not know.
+    async fn finish(mut self) -> ExitCode {
+        let details = json!({
+            "backup_of": trail::written(self.manifest.made_at),
+            "revision": self.seat_revision,
+        });
+        self.changes.record(Event::new("restore", details)).await;
+        // A store that looks whole may still be an older copy, so this does not depend on what was restored.
+        if !self.history.covers_backup {
+            eprintln!(
+                "warning: no audit trail covers the time since the backup, so this restore cannot know what was \
+                 withdrawn since. If any store was lost or went back in time, block, revoke, rotate and unpin again \
+                 whatever was since then, or run this again with --audit FILE."
+            );
+        }
+        if self.config.redis.is_some() {
+            say!(
+                "Read for what was revoked since: {:?}. Each replica's trail counts: add any other with --audit.",
+                self.history.files
+            );
+        }
+        say!("Restart any gateway whose identity graph or secret was lost while it ran.");
+        self.changes.finish()
+    }
+}
+
+fn changed_at(block: &Block) -> Timestamp {
+    Timestamp::try_from(block.changed_at()).unwrap_or_default()
+}
+
+/// Returns the user ids that an account holds or reserves.
+fn names(account: &PinnedAccount) -> impl Iterator<Item = &String> {
+    account.name.iter().chain(&account.reserved)
+}
+
+fn describe(store: &str, report: &RestoreReport) {
+    say!("{store}: {} restored", report.added);
+    if report.damaged > 0 {
         eprintln!(
-            "A store was lost, and no audit trail covers the time since the backup. Block, revoke and rotate again \
-             whatever was since then, or run this again with --audit FILE."
+            "warning: {store}: {} in the backup are damaged, and were left out",
+            report.damaged
         );
     }
-    if was_lost && config.redis.is_some() {
-        say!(
-            "Read for what was revoked since: {:?}. Each replica's trail counts: add any other with --audit.",
-            history.files
+    if report.undecided > 0 {
+        eprintln!(
+            "warning: {store}: {} were left out, since the store cannot tell whether they were revoked",
+            report.undecided
         );
     }
-    say!("Restart any gateway whose SQLite files or secret were lost while it ran.");
-    Ok(status)
-}
-
-/// Returns those that are in force afterwards.
-async fn restore_blocks(
-    store: &UserBlocks,
-    manifest: &Manifest,
-    history: &History,
-) -> anyhow::Result<Vec<Block>> {
-    let mut saved = manifest.blocks.clone();
-    saved.retain(|block| !matches!(history.blocks.get(&block.user), Some(None)));
-    let mut added = store.restore(&saved).await?;
-    let known = store.list().await?;
-    for (user, blocked) in history
-        .blocks
-        .iter()
-        .filter_map(|(user, blocked)| Some((user, blocked.as_ref()?)))
-    {
-        let is_settled = |block: &Block| {
-            block.user == *user
-                && (block.in_force
-                    || Timestamp::try_from(block.changed_at())
-                        .is_ok_and(|time| time > blocked.time))
-        };
-        if !known.iter().any(is_settled) {
-            store.block(user, &blocked.accounts).await?;
-            added += 1;
-        }
-    }
-    let in_force: Vec<Block> = store
-        .list()
-        .await?
-        .into_iter()
-        .filter(|block| block.in_force)
-        .collect();
-    say!("user blocks: {added} restored, {} in force", in_force.len());
-    Ok(in_force)
-}
-
-async fn restore_pins(
-    pins: &UserPins,
-    manifest: &Manifest,
-    history: &History,
-) -> anyhow::Result<()> {
-    let live = pins.accounts().await?;
-    let names = |account: &PinnedAccount| {
-        account
-            .name
-            .iter()
-            .chain(&account.reserved)
-            .cloned()
-            .collect::<Vec<_>>()
-    };
-    let accounts: HashSet<_> = live
-        .iter()
-        .map(|account| (&account.issuer, &account.subject))
-        .collect();
-    let held: HashSet<String> = live.iter().flat_map(names).collect();
-    let is_lost = |account: &&PinnedAccount| {
-        let mut marks = names(account)
-            .into_iter()
-            .chain(account.mapped_id())
-            .chain([account.issuer.clone()]);
-        !accounts.contains(&(&account.issuer, &account.subject))
-            && !marks.any(|mark| history.unpinned.contains(&mark))
-    };
-    let (taken, free): (Vec<PinnedAccount>, Vec<_>) = manifest
-        .pins
-        .iter()
-        .filter(is_lost)
-        .cloned()
-        .partition(|it| names(it).iter().any(|name| held.contains(name)));
-    pins.pin(&free).await?;
-    say!("user pins: {} restored", free.len());
-    for account in taken {
-        let fix = "if that is wrong, use `seatgate identity pin`";
-        say!(
-            "  {:?} was {:?}'s, and is now another account's; {fix}",
-            names(&account),
-            account.subject
-        );
-    }
-    Ok(())
-}
-
-/// A secret that is in use stays: it may have replaced one that leaked.
-fn restore_secret(saved: &str, config: &Config, cx: &Context) -> anyhow::Result<()> {
-    let path = state::secret_file(config, cx);
-    let is_configured = config.secret_file.is_some() || config.secret_env.is_some();
-    if !is_configured && !path.exists() {
-        secret::create(&path, saved)?;
-        say!("{SECRET_FILE}: restored");
-    } else if !read_secret(&path).is_ok_and(|live| live.expose_secret() == saved) {
-        let path = path.with_added_extension("restored");
-        drop(std::fs::remove_file(&path));
-        secret::create(&path, saved)?;
-        say!(
-            "{SECRET_FILE}: another is in use; for the backup's grants, set previous_secret_file = {path:?}"
-        );
-    }
-    Ok(())
 }

@@ -4,13 +4,14 @@ use anyhow::bail;
 use seatgate::seat::SeatError;
 use seatgate::store::{ErrorKind, StoreError};
 
-use crate::assemble::{blocks, pins, sign_in};
+use crate::assemble::{blocks, grants, left_behind, pins};
 use crate::config::{Config, Context};
 use crate::operator::{health, people};
 
 /// A line for each. One that is damaged is an error. One that cannot be reached is not, since a configuration is often
 /// checked on another machine than it runs on.
 pub async fn read(config: &Config, cx: &mut Context) -> anyhow::Result<Vec<String>> {
+    left_behind::check(config, cx).await?;
     let mut readings: Vec<(&str, anyhow::Result<String>)> = Vec::new();
     if config.seats.is_some() {
         let describe = |roster: Option<seatgate::seat::Roster>| match roster {
@@ -48,7 +49,7 @@ pub async fn read(config: &Config, cx: &mut Context) -> anyhow::Result<Vec<Strin
         }
     }
     if config.sign_in.is_some() {
-        let grants = sign_in::grants(config, cx)?.list().await;
+        let grants = grants::grants(config, cx)?.list().await;
         readings.push((
             "grants",
             grants

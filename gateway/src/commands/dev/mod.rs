@@ -88,7 +88,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         &format!("Authorization: Bearer {}\n", token.expose_secret()),
     )?;
 
-    let server = Server::bind(flag)?;
+    let server = Server::bind(flag).await?;
     config.listen = server.address()?;
     let url = config
         .route

@@ -15,9 +15,8 @@ use serde_json::json;
 use crate::assemble::program;
 use crate::assemble::setup::Setup;
 use crate::assemble::simulation::doctors_gate;
-use crate::assemble::{blocks, graph, pins};
 use crate::config::{ConfigFlag, Purpose};
-use crate::operator::{catalog, health, journal};
+use crate::operator::{catalog, health};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,26 +45,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         format!("{} is valid", cx.name()),
     )];
     local.extend(cx.files().secrets().map(file_mode));
-    local.extend(graph::diagnose(&config, &cx));
-    local.extend(pins::diagnose(&config, &mut cx).await?);
-    if let Some(blocks) = blocks::open(&config, &mut cx)? {
-        local.extend(blocks.diagnose().await);
-        let lost = blocks
-            .list()
-            .await
-            .map(|blocks| journal::lost_blocks(&config, &cx, &blocks))
-            .unwrap_or_default();
-        if !lost.is_empty() {
-            let detail =
-                format!("the store has lost the blocks of {lost:?}, so a restart lets them in");
-            local.push(Finding::fail(
-                "user blocks",
-                detail,
-                "run `seatgate restore`, or block or unblock each again",
-            ));
-        }
-    }
-    local.extend(health::older_registry(&config, &mut cx).await);
+    local.extend(health::stores(&config, &mut cx).await?);
     let mut local = found(local);
     local.extend(
         health::idle_denials(&config, &mut cx)

@@ -94,7 +94,7 @@ impl MadeUp {
             (None, [person]) => person.name.clone(),
             _ => asked.to_owned(),
         };
-        let person = people.all().find(|person| person.name == user);
+        let person = people.get(&user);
         let latest = latest_line(&user, named.map(Source::name), config, cx)?;
         let source = match named {
             Some(source) => source,

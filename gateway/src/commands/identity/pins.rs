@@ -4,17 +4,20 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use seatgate::graph::Graph;
-use seatgate::store::{ErrorKind, StoreError};
-use seatgate::{PinnedAccount, UserPins};
+use seatgate::{PinChange, PinnedAccount, UserPins};
+use serde_json::json;
 
-use super::existing;
+use super::{Target, require_graph};
 use crate::assemble::{graph, pins};
 use crate::config::pins::{Place, place};
-use crate::config::{ConfigFlag, Purpose};
+use crate::config::{Purpose, state};
 use crate::error::UsageError;
+use crate::operator::changes::Changes;
+use crate::operator::journal::Event;
 
 const LONGEST_INPUT: u64 = 256 << 20;
 
+/// The subcommands that work on user pins.
 #[derive(clap::Subcommand)]
 pub enum Action {
     /// List the accounts, the user ids pinned to them, and their other names
@@ -39,85 +42,85 @@ pub enum Action {
     },
 }
 
-pub async fn run(
+/// The pins, and the graph if there is one.
+struct OpenPins {
+    pins: UserPins,
+    graph: Option<Graph>,
+}
+
+/// Runs one of these subcommands, and returns the lines to print.
+pub(super) async fn run(
     action: &Action,
-    flag: &ConfigFlag,
-    db: Option<&Path>,
+    target: &Target,
+    changes: &mut Changes,
 ) -> anyhow::Result<Vec<String>> {
-    let lines = match action {
-        Action::Pins { json } => list(&open(flag, db, Purpose::Check)?.0, *json).await,
-        Action::Pin { file } => pin(&read(file)?, flag, db).await,
+    let line = match action {
+        Action::Pins { json } => return list(&open(target, Purpose::Check)?.pins, *json).await,
+        Action::Pin { file } => pin(&read(file)?, target, changes).await?,
         Action::Unpin { login, issuer } => {
-            // A store that is not there is a wrong path, and must not be made.
-            open(flag, db, Purpose::Check)?
-                .2
-                .as_deref()
-                .map(existing_store)
-                .transpose()?;
-            let (pins, graph, _) = open(flag, db, Purpose::Run)?;
+            require_store(target)?;
+            let store = open(target, Purpose::Run)?;
+            let event = Event::new("identity-unpin", json!({"caller": login, "issuer": issuer}));
             match issuer {
-                Some(issuer) => unpin_issuer(&pins, issuer).await,
-                None => unpin(&pins, graph, login.as_deref().unwrap_or_default()).await,
+                Some(issuer) => unpin_issuer(&store, issuer, event, changes).await?,
+                None => unpin(&store, login.as_deref().unwrap_or_default(), event, changes).await?,
             }
         }
     };
-    lines.map_err(|error| match error.downcast_ref().map(StoreError::kind) {
-        Some(ErrorKind::Damaged | ErrorKind::InvalidInput) => {
-            UsageError::new(error.to_string()).into()
+    Ok(vec![line])
+}
+
+fn open(target: &Target, purpose: Purpose) -> anyhow::Result<OpenPins> {
+    let cx = match target {
+        Target::Configured(_, cx) => cx,
+        Target::File(path) => {
+            require_graph(path)?;
+            let graph = match purpose {
+                Purpose::Run => Graph::open(path)?,
+                Purpose::Check => Graph::open_read_only(path)?,
+            };
+            return Ok(OpenPins {
+                pins: UserPins::in_graph(&graph),
+                graph: Some(graph),
+            });
         }
-        _ => error,
-    })
-}
-
-/// The pins, the graph if there is one, and the file that holds the pins if one does.
-fn open(
-    flag: &ConfigFlag,
-    db: Option<&Path>,
-    purpose: Purpose,
-) -> anyhow::Result<(UserPins, Option<Graph>, Option<PathBuf>)> {
-    if let Some(path) = db.map(existing).transpose()? {
-        let graph = if purpose == Purpose::Run {
-            Graph::open(path)
-        } else {
-            Graph::open_read_only(path)
-        }?;
-        return Ok((UserPins::in_graph(&graph), Some(graph), None));
-    }
-    let (config, mut cx) = flag.load(purpose)?;
-    let graph = config
-        .graph
-        .as_ref()
-        .map(|_| graph::open(&config, &mut cx))
-        .transpose()?;
-    let file = match place(&config, &cx)? {
-        Place::File(path) => Some(path).filter(|_| graph.is_none()),
-        Place::Graph | Place::Off => graph::path(&config, &cx).ok(),
-        Place::Redis => None,
     };
+    let (config, mut cx) = cx.for_purpose(purpose).into_config()?;
+    let mut graph = None;
+    if config.graph.is_some() {
+        graph = Some(graph::open(&config, &mut cx)?.get());
+    }
     // A graph pins its nodes whatever `user_pins` says.
-    let pins = pins::open(&config, &mut cx)?.or_else(|| graph.as_deref().map(UserPins::in_graph));
-    let pins = pins.ok_or_else(|| {
-        cx.error(
-            "user_pins",
-            "no user pins are kept: set user_pins to a file",
-        )
-    })?;
-    Ok((pins, graph.as_deref().cloned(), file))
+    let pins = pins::open(&config, &mut cx)?.or_else(|| graph.as_ref().map(UserPins::in_graph));
+    let Some(pins) = pins else {
+        let message = "no user pins are kept: set user_pins to a file";
+        return Err(cx.error("user_pins", message).into());
+    };
+    Ok(OpenPins { pins, graph })
 }
 
-fn existing_store(path: &Path) -> Result<(), UsageError> {
-    let missing = || {
-        UsageError::new(format!(
+/// Refuses a file of pins that does not exist. That is a wrong path, and `unpin` must not create it.
+fn require_store(target: &Target) -> Result<(), UsageError> {
+    let Target::Configured(config, cx) = target else {
+        return Ok(());
+    };
+    let file = match place(config, cx)? {
+        Place::File(path) if config.graph.is_none() => Some(path),
+        Place::Graph | Place::Off => state::graph(config, cx),
+        Place::File(_) | Place::Redis => None,
+    };
+    match file {
+        Some(path) if !path.exists() => Err(UsageError::new(format!(
             "there are no user pins at {}: check the path",
             path.display()
-        ))
-    };
-    path.exists().then_some(()).ok_or_else(missing)
+        ))),
+        _ => Ok(()),
+    }
 }
 
-async fn list(pins: &UserPins, json: bool) -> anyhow::Result<Vec<String>> {
+async fn list(pins: &UserPins, as_json: bool) -> anyhow::Result<Vec<String>> {
     let accounts = pins.accounts().await?;
-    Ok(if json {
+    Ok(if as_json {
         vec![serde_json::to_string_pretty(&accounts)?]
     } else if accounts.is_empty() {
         vec!["no user id is pinned".to_owned()]
@@ -128,35 +131,53 @@ async fn list(pins: &UserPins, json: bool) -> anyhow::Result<Vec<String>> {
 
 async fn pin(
     accounts: &[PinnedAccount],
-    flag: &ConfigFlag,
-    db: Option<&Path>,
-) -> anyhow::Result<Vec<String>> {
-    let displaced = open(flag, db, Purpose::Run)?.0.pin(accounts).await?;
-    Ok(vec![format!(
+    target: &Target,
+    changes: &mut Changes,
+) -> anyhow::Result<String> {
+    let store = open(target, Purpose::Run)?;
+    let written = store.pins.apply(PinChange::Pin(accounts)).await?;
+    let event = Event::new("identity-pin", json!({}));
+    let displaced = changes.commit(written, vec![event]).await;
+    Ok(format!(
         "accounts pinned: {}; others that lost a user id: {displaced}",
         accounts.len()
-    )])
+    ))
 }
 
-async fn unpin(pins: &UserPins, graph: Option<Graph>, login: &str) -> anyhow::Result<Vec<String>> {
-    match (pins.unpin(login).await?, graph) {
+async fn unpin(
+    store: &OpenPins,
+    login: &str,
+    event: Event,
+    changes: &mut Changes,
+) -> anyhow::Result<String> {
+    let written = store.pins.apply(PinChange::Unpin(login)).await?;
+    if written.value == 0 {
+        let Some(graph) = &store.graph else {
+            return Err(not_pinned(&format!("{login:?}")));
+        };
         // A node from Memory Core's own login has no pin, but an account id that stands in for one.
-        (0, Some(graph)) => drop(graph.unpin(login).await?),
-        (0, None) => return Err(not_pinned(&format!("{login:?}"))),
-        _ => {}
+        graph.unpin(login).await?;
     }
-    Ok(vec![format!(
+    changes.commit(written, vec![event]).await;
+    Ok(format!(
         "unpinned {login:?}: the next account with that name gets it, with all its data"
-    )])
+    ))
 }
 
-async fn unpin_issuer(pins: &UserPins, issuer: &str) -> anyhow::Result<Vec<String>> {
-    match pins.unpin_issuer(issuer).await? {
-        0 => Err(not_pinned(&format!("the issuer {issuer:?}"))),
-        count => Ok(vec![format!(
-            "accounts unpinned: {count}; the next with each name gets it, with all its data"
-        )]),
+async fn unpin_issuer(
+    store: &OpenPins,
+    issuer: &str,
+    event: Event,
+    changes: &mut Changes,
+) -> anyhow::Result<String> {
+    let written = store.pins.apply(PinChange::UnpinIssuer(issuer)).await?;
+    if written.value == 0 {
+        return Err(not_pinned(&format!("the issuer {issuer:?}")));
     }
+    let count = changes.commit(written, vec![event]).await;
+    Ok(format!(
+        "accounts unpinned: {count}; the next with each name gets it, with all its data"
+    ))
 }
 
 fn not_pinned(what: &str) -> anyhow::Error {
@@ -166,10 +187,11 @@ fn not_pinned(what: &str) -> anyhow::Error {
     .into()
 }
 
+/// Reads the accounts that `identity pin` is given, from a file or from stdin.
 fn read(file: &Path) -> Result<Vec<PinnedAccount>, UsageError> {
     let name = file.display();
     let mut text = String::new();
-    let done = if file == Path::new("-") {
+    let outcome = if file == Path::new("-") {
         std::io::stdin()
             .take(LONGEST_INPUT)
             .read_to_string(&mut text)
@@ -177,7 +199,8 @@ fn read(file: &Path) -> Result<Vec<PinnedAccount>, UsageError> {
         std::fs::File::open(file)
             .and_then(|file| file.take(LONGEST_INPUT).read_to_string(&mut text))
     };
-    done.map_err(|error| UsageError::new(format!("cannot read {name} as UTF-8 text: {error}")))?;
+    outcome
+        .map_err(|error| UsageError::new(format!("cannot read {name} as UTF-8 text: {error}")))?;
     serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
         UsageError::new(format!(
             "{name}: {error}; write a list as `seatgate identity pins --json` prints it"
@@ -185,24 +208,18 @@ fn read(file: &Path) -> Result<Vec<PinnedAccount>, UsageError> {
     })
 }
 
-/// Callers choose their own names, so those are escaped on their way to a terminal.
+/// Returns an account's line for `pins`. Callers choose their own names, so those are escaped for the terminal.
 fn describe(account: &PinnedAccount) -> String {
-    let name = account
-        .name
-        .as_ref()
-        .map_or_else(|| "(no user id)".to_owned(), |name| format!("{name:?}"));
-    let lists = [
-        ("also seen as", &account.aliases),
-        ("reserves", &account.reserved),
-    ];
-    let lists = lists
-        .iter()
-        .filter(|(_, names)| !names.is_empty())
-        .map(|(label, names)| format!("; {label} {names:?}"));
-    format!(
-        "{name}  {:?} at {:?}{}",
-        account.subject,
-        account.issuer,
-        lists.collect::<String>()
-    )
+    let name = match &account.name {
+        Some(name) => format!("{name:?}"),
+        None => "(no user id)".to_owned(),
+    };
+    let mut line = format!("{name}  {:?} at {:?}", account.subject, account.issuer);
+    if !account.aliases.is_empty() {
+        line += &format!("; also seen as {:?}", account.aliases);
+    }
+    if !account.reserved.is_empty() {
+        line += &format!("; reserves {:?}", account.reserved);
+    }
+    line
 }

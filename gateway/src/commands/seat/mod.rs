@@ -1,20 +1,21 @@
-//! `seatgate seat`. Tokens go to their files, and never to the terminal.
+//! `seatgate seat`: mints, rotates, revokes and lists seats. Tokens go to their files, and never to the terminal.
 
 pub mod config;
 mod list;
 
-use crate::operator::{in_force, journal};
-use std::fmt::Write as _;
 use std::io::Write as _;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use seatgate::seat::{Minted, SeatError};
+use seatgate::seat::{SeatChange, SeatError, SeatOutcome};
 
 use crate::assemble::seats;
-use crate::config::{ConfigFlag, Purpose};
+use crate::config::{ConfigFlag, Context, Purpose};
 use crate::error::UsageError;
+use crate::operator::changes::Changes;
+use crate::operator::in_force;
 
+/// The arguments of `seatgate seat`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -23,14 +24,6 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    #[command(flatten)]
-    Registry(Operation),
-    /// Print a seat's entry for an MCP client
-    Config(config::Args),
-}
-
-#[derive(clap::Subcommand)]
-enum Operation {
     /// Give each seat its token of the current generation, in tokens_dir/NAME.token
     Mint {
         /// Letters, digits, `.`, `_` and `-`
@@ -52,10 +45,11 @@ enum Operation {
         #[command(flatten)]
         config: ConfigFlag,
     },
-    /// Withdraw a seat's token, and end its open streams
+    /// Withdraw each seat's token, and end its open streams
     Revoke {
-        /// The seat
-        name: String,
+        /// The seats
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
         #[command(flatten)]
         config: ConfigFlag,
     },
@@ -67,116 +61,109 @@ enum Operation {
         #[command(flatten)]
         config: ConfigFlag,
     },
+    /// Print a seat's entry for an MCP client
+    Config(config::Args),
 }
 
+/// Runs `seatgate seat`.
+///
+/// # Errors
+///
+/// Fails if there is no `[seats]`, or the registry is unavailable or refuses the change.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let operation = match args.command {
-        Command::Registry(operation) => operation,
-        Command::Config(args) => return config::run(args).await,
-    };
-    let (Operation::Mint { config, .. }
-    | Operation::Rotate { config, .. }
-    | Operation::Revoke { config, .. }
-    | Operation::List { config, .. }) = &operation;
-    let names = match &operation {
-        Operation::Mint { names, .. } => names.as_slice(),
-        Operation::Revoke { name, .. }
-        | Operation::Rotate {
-            name: Some(name), ..
-        } => std::slice::from_ref(name),
-        _ => &[],
-    };
+    match args.command {
+        Command::Mint { names, config } => {
+            refuse_tokens(&names)?;
+            apply(SeatChange::Mint(names), &config).await
+        }
+        Command::Rotate {
+            name,
+            overlap,
+            reinstate,
+            config,
+        } => {
+            refuse_tokens(name.as_slice())?;
+            let overlap = overlap.unwrap_or_default();
+            let change = match name {
+                None => SeatChange::RotateAll,
+                Some(name) if reinstate => SeatChange::Reinstate(name),
+                Some(name) => SeatChange::Rotate { name, overlap },
+            };
+            apply(change, &config).await
+        }
+        Command::Revoke { names, config } => {
+            refuse_tokens(&names)?;
+            apply(SeatChange::Revoke(names), &config).await
+        }
+        Command::List { json, config } => {
+            let (config, mut cx) = in_force::load(&config, Purpose::Check).await?;
+            let report = list::report(&seats::registry(&config, &mut cx)?, json).await;
+            let report = report.map_err(|error| classify(error.into(), &cx))?;
+            std::io::stdout().write_all(report.as_bytes())?;
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::Config(args) => config::run(args).await,
+    }
+}
+
+/// Refuses a token in place of a name, before an error could repeat it.
+fn refuse_tokens(names: &[String]) -> Result<(), UsageError> {
     if names.iter().any(|name| name.trim().starts_with("sgs_")) {
         return Err(UsageError::new(
             "that is a token: give the seat's name, which `seat list` shows",
-        )
-        .into());
+        ));
     }
-    let (config, mut cx) = match operation {
-        // A gateway refuses to reload until a new registry exists, and it is `mint` that makes it.
-        Operation::Mint { .. } => config.load(Purpose::Run)?,
-        _ => in_force::load(config, Purpose::Run).await?,
-    };
-    let registry = seats::registry(&config, &mut cx)?;
-
-    let (event, report) = match &operation {
-        Operation::Mint { names, .. } => (
-            Some("seat-mint"),
-            registry.mint(names).await.map(|seats| minted(&seats)),
-        ),
-        Operation::Rotate {
-            name: Some(name),
-            reinstate: true,
-            ..
-        } => (
-            Some("seat-reinstate"),
-            registry.reinstate(name).await.map(|seat| minted(&[seat])),
-        ),
-        Operation::Rotate {
-            name: Some(name),
-            overlap,
-            ..
-        } => {
-            let old = overlap.map_or("no longer works".to_owned(), |time| {
-                format!("works for {}", humantime::format_duration(time))
-            });
-            let seat = registry
-                .rotate_seat(name, overlap.unwrap_or_default())
-                .await;
-            (
-                Some("seat-rotate"),
-                seat.map(|seat| format!("{}its old token {old}\n", minted(&[seat]))),
-            )
-        }
-        Operation::Rotate { .. } => (
-            Some("seat-rotate"),
-            registry.rotate().await.map(|seats| minted(&seats)),
-        ),
-        Operation::Revoke { name, .. } => (
-            Some("seat-revoke"),
-            registry
-                .revoke(name)
-                .await
-                .map(|()| format!("revoked {name}\n")),
-        ),
-        Operation::List { json, .. } => (None, list::report(&registry, *json).await),
-    };
-    if let Some(event) = event
-        && report.is_ok()
-    {
-        journal::record_seats(
-            &config,
-            &cx,
-            &registry,
-            event,
-            &Vec::from_iter(names.iter().map(String::as_str)),
-        )
-        .await;
-    }
-    let report = report.map_err(|error| match error {
-        SeatError::BadName(_) => UsageError::new(error.to_string()).into(),
-        SeatError::WrongPlane(..) => cx.error("seats.plane", error).into(),
-        _ => anyhow::Error::from(error),
-    })?;
-    std::io::stdout().write_all(report.as_bytes())?;
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
-fn minted(seats: &[Minted]) -> String {
-    if seats.is_empty() {
-        return "opened the next generation, with no tokens: every seat is revoked\n".to_owned();
+async fn apply(change: SeatChange, flag: &ConfigFlag) -> anyhow::Result<ExitCode> {
+    let (config, mut cx) = match change {
+        // A gateway refuses to reload until a new registry exists, and it is `mint` that makes it.
+        SeatChange::Mint(_) => flag.load(Purpose::Run)?,
+        _ => in_force::load(flag, Purpose::Run).await?,
+    };
+    let mut changes = Changes::new(&config, &cx);
+    let outcome = changes.seats(change.clone(), &config, &mut cx).await;
+    let outcome = outcome.map_err(|error| classify(error, &cx))?;
+    describe(&change, &outcome);
+    for name in outcome.unknown {
+        changes.fail(SeatError::UnknownSeat(name));
     }
-    seats.iter().fold(String::new(), |mut lines, seat| {
-        let path = seat
-            .path()
-            .map(|path| path.display().to_string())
-            .unwrap_or_default();
-        let _ = writeln!(
-            lines,
-            "minted {} in generation {}: {path}",
+    Ok(changes.finish())
+}
+
+/// Turns an error that the arguments or the configuration caused into a usage error, which has its own exit status.
+fn classify(error: anyhow::Error, cx: &Context) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(SeatError::BadName(_)) => UsageError::new(error.to_string()).into(),
+        Some(SeatError::WrongPlane(..)) => cx.error("seats.plane", error).into(),
+        _ => error,
+    }
+}
+
+fn describe(change: &SeatChange, outcome: &SeatOutcome) {
+    for seat in &outcome.minted {
+        say!(
+            "minted {} in generation {}: {}",
             seat.name().escape_debug(),
-            seat.generation()
+            seat.generation(),
+            seat.path().unwrap_or("".as_ref()).display()
         );
-        lines
-    })
+    }
+    for name in &outcome.revoked {
+        say!("revoked {}", name.escape_debug());
+    }
+    match change {
+        SeatChange::RotateAll if outcome.minted.is_empty() => {
+            say!("opened the next generation, with no tokens: every seat is revoked");
+        }
+        SeatChange::Rotate { overlap, .. } if overlap.is_zero() => {
+            say!("its old token no longer works");
+        }
+        SeatChange::Rotate { overlap, .. } => {
+            let time = humantime::format_duration(*overlap);
+            say!("its old token works for {time}");
+        }
+        _ => {}
+    }
 }

@@ -4,7 +4,7 @@ mod collection;
 mod envelope;
 
 use std::any::Any;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -72,12 +72,24 @@ pub struct RecordStore {
 type CachedRecord = (Arc<dyn Any + Send + Sync>, Option<u64>);
 
 /// A copy of all the records of a [`RecordStore`]. Sealed records stay sealed in it.
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct StoreBackup {
     /// In Unix seconds.
     made_at: u64,
     records: BTreeMap<String, String>,
+}
+
+/// A record that [`RecordStore::revoke_where`] has revoked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RevokedRecord {
+    /// The record's [kind](Record::KIND).
+    pub kind: String,
+    /// The record's key within its kind.
+    pub key: String,
+    /// The record's [owner](Record::owner), if it had one.
+    pub owner: Option<String>,
 }
 
 impl RecordStore {
@@ -151,6 +163,40 @@ impl RecordStore {
     /// Returns the records of the kind `R`.
     pub fn collection<R: Record>(&self) -> Collection<R> {
         Collection::new(self.clone())
+    }
+
+    /// Revokes the records of every kind for whose kind, key and owner `has_ended` returns true, and returns those
+    /// that had not expired. It reads the whole store, and needs no secret.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the store cannot be read or written.
+    pub async fn revoke_where(
+        &self,
+        has_ended: impl Fn(&str, &str, Option<&str>) -> bool,
+    ) -> Result<Written<Vec<RevokedRecord>>, StoreError> {
+        let records = &self.followed.records;
+        let mut table_keys = BTreeSet::new();
+        for (table_key, text) in records.list("").await? {
+            if let Some(record) = self.describe(&table_key, &text)
+                && has_ended(&record.kind, &record.key, record.owner.as_deref())
+            {
+                table_keys.insert(table_key);
+            }
+        }
+        if table_keys.is_empty() {
+            return records.table.confirm(None, Vec::new()).await;
+        }
+
+        let deleted = records.delete(table_keys).await?;
+        self.followed.follower.catch_up().await;
+        let mut revoked = Vec::new();
+        for (table_key, text) in &deleted.records {
+            if !records.is_expired(text) {
+                revoked.extend(self.describe(table_key, text));
+            }
+        }
+        records.table.confirm(deleted.receipt, revoked).await
     }
 
     /// Copies the records of every kind.
@@ -234,6 +280,16 @@ impl RecordStore {
     ) -> Result<Self, ConfigError> {
         let file = super::sqlite::SqliteFile::open(path, &FILE_FORMAT, access)?;
         Ok(Self::new(Table::new(file, STAMP_KEY)))
+    }
+
+    /// Returns the kind, key and owner of a stored record, or `None` if `table_key` is not a record's key.
+    fn describe(&self, table_key: &str, text: &[u8]) -> Option<RevokedRecord> {
+        let (kind, key) = split_key(table_key)?;
+        Some(RevokedRecord {
+            kind: kind.to_owned(),
+            key: key.to_owned(),
+            owner: self.envelopes.metadata(text).unwrap_or_default().owner,
+        })
     }
 
     /// Counts the records of each kind, and reports those that are damaged or not sealed under the current secret.

@@ -1,0 +1,77 @@
+//! Opens the store that holds every kind of record but seats, blocks, pins and grants.
+//!
+//! A new kind of state is a collection in this store. `backup`, `restore`, `doctor`, `user block` and a rotation of
+//! the secret then cover it.
+
+use seatgate::Finding;
+use seatgate::store::RecordStore;
+use secrecy::ExposeSecret;
+
+use super::location::Location;
+use super::{grants, secret};
+use crate::config::state::{self, Place};
+use crate::config::{Config, Context, Purpose};
+use crate::error::UsageError;
+
+/// Opens the records with the gateway's secrets. A reload keeps the store while its place stays the same.
+///
+/// Under [`Purpose::Run`] the store is followed and a missing file is created, so call this only for a configuration
+/// that keeps some kind of record.
+///
+/// # Errors
+///
+/// Fails if the store cannot be opened, or a secret cannot be read.
+pub fn open(config: &Config, cx: &mut Context) -> Result<RecordStore, UsageError> {
+    let secret = secret::load(config, cx)?;
+    let previous = secret::previous(config, cx)?;
+    let previous = previous.as_ref().map(ExposeSecret::expose_secret);
+    let store = open_without_secret(config, cx)?
+        .secret(secret.expose_secret(), previous)
+        .and_then(|store| store.stale_grace(grants::stale_grace(config)))
+        .map_err(|error| cx.locate_error("sign_in", error))?;
+    if cx.purpose == Purpose::Run {
+        store.follow();
+    }
+    Ok(store)
+}
+
+/// Opens the records without a secret, which is enough to copy and revoke them.
+///
+/// # Errors
+///
+/// Fails if the store cannot be opened.
+pub fn open_without_secret(config: &Config, cx: &mut Context) -> Result<RecordStore, UsageError> {
+    let missing = "there is no Redis to keep state in: add [redis]";
+    let location = Location::of(state::records(config, cx), "state", missing, config, cx)?;
+    let settings = (location, cx.purpose);
+    let store = cx.parts.reuse(settings, |settings| match settings {
+        (Location::Redis(redis), _) => Ok(RecordStore::in_redis(redis)),
+        (Location::File(path), Purpose::Run) => RecordStore::open(path),
+        (Location::File(path), Purpose::Check) => RecordStore::open_read_only(path),
+    });
+    match store {
+        Ok(store) => Ok(store.get()),
+        Err(error) => Err(cx.locate_error("", error)),
+    }
+}
+
+/// Whether the store is in Redis or its file exists. Commands ask this first, so that they create no needless file.
+pub fn exist(config: &Config, cx: &Context) -> bool {
+    match state::records(config, cx) {
+        Place::File(path) => path.exists(),
+        Place::Redis => true,
+    }
+}
+
+/// Returns what `seatgate doctor` reports about the records, which is nothing while there are none.
+///
+/// # Errors
+///
+/// Fails if the store cannot be opened, or a secret cannot be read.
+pub async fn diagnose(config: &Config, cx: &mut Context) -> Result<Vec<Finding>, UsageError> {
+    let all = open_without_secret(config, cx)?.backup().await;
+    if all.is_ok_and(|all| all.is_empty()) {
+        return Ok(Vec::new());
+    }
+    Ok(open(config, cx)?.diagnose().await)
+}

@@ -1,0 +1,138 @@
+//! Restores the seat registry, and withdraws again the tokens that the audit trail has as withdrawn.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use seatgate::seat::{Registry, Restored, Seat, SeatBackup, SeatChange, SeatError};
+use seatgate::store::Written;
+
+use super::history::History;
+use crate::operator::changes::Changes;
+
+/// Restores `backup`, which was made at `made_at`, and returns the registry's revision afterwards. `blocked` are the
+/// seats of blocked users, which are revoked too.
+pub(super) async fn restore(
+    registry: &Registry,
+    backup: &SeatBackup,
+    made_at: Timestamp,
+    history: &History,
+    blocked: &HashSet<&str>,
+    changes: &mut Changes,
+) -> anyhow::Result<u64> {
+    // Events have times in whole milliseconds.
+    let since = Timestamp::from_millisecond(made_at.as_millisecond())?;
+    let mut revoked = Vec::new();
+    for (name, seat) in &history.seats {
+        if seat.revoked_at.is_some_and(|time| time >= since) {
+            revoked.push(name.clone());
+        }
+    }
+    let was_rotated = |name: &str| history.rotations_of(name).any(|it| it.recorded_at >= since);
+    let mut with_blocked = revoked.clone();
+    with_blocked.extend(blocked.iter().map(ToString::to_string));
+
+    let mut outcome = registry.restore(backup, &with_blocked, was_rotated).await;
+    // The registry may be read-only, as a Kubernetes Secret is. The blocks keep their seats out all the same.
+    if let Err(error) = &outcome
+        && let Ok(unchanged) = registry.restore(backup, &revoked, was_rotated).await
+    {
+        let mut names: Vec<String> = active_seats(registry).await?.map(|it| it.name).collect();
+        names.retain(|name| blocked.contains(name.as_str()));
+        say!(
+            "{names:?} are blocked, but revoke their seats too where the registry is made: {error}"
+        );
+        outcome = Ok(unchanged);
+    }
+    let restored = outcome.map_err(|error| {
+        anyhow::anyhow!("{error}. If it is made elsewhere, revoke {with_blocked:?} there.")
+    })?;
+    describe(&restored);
+    let written = Written {
+        value: (),
+        unconfirmed: restored.unconfirmed,
+    };
+    changes.commit(written, Vec::new()).await;
+    withdraw_again(registry, history, changes).await?;
+    Ok(registry.list().await?.revision)
+}
+
+/// Withdraws every token that was minted before the trail's latest revocation or rotation of its seat.
+///
+/// This finds what the backup cannot show: a registry that was rolled back to before or after the backup.
+pub(super) async fn withdraw_again(
+    registry: &Registry,
+    history: &History,
+    changes: &mut Changes,
+) -> Result<(), SeatError> {
+    let mut to_revoke = Vec::new();
+    let mut to_rotate = Vec::new();
+    let mut active = 0;
+    for seat in active_seats(registry).await? {
+        let minted_at: Option<Timestamp> = seat.minted_at.and_then(|time| time.parse().ok());
+        let minted_at = minted_at.unwrap_or(Timestamp::MIN);
+        let revoked_at = history.seats.get(&seat.name).and_then(|it| it.revoked_at);
+        if revoked_at.is_some_and(|time| minted_at <= time) {
+            to_revoke.push(seat.name);
+            continue;
+        }
+        active += 1;
+        let is_replaced = history
+            .rotations_of(&seat.name)
+            .any(|it| it.withdraws_before.is_some_and(|time| minted_at < time));
+        if is_replaced {
+            to_rotate.push(seat.name);
+        }
+    }
+
+    let mut needed = Vec::new();
+    if !to_revoke.is_empty() {
+        needed.push(SeatChange::Revoke(to_revoke.clone()));
+    }
+    if active > 1 && to_rotate.len() == active {
+        needed.push(SeatChange::RotateAll);
+    } else {
+        for name in &to_rotate {
+            needed.push(SeatChange::Rotate {
+                name: name.clone(),
+                overlap: Duration::ZERO,
+            });
+        }
+    }
+    if needed.is_empty() {
+        return Ok(());
+    }
+    for change in needed {
+        // The trail has the events of these changes already.
+        let written = registry.apply(change).await?;
+        changes.commit(written, Vec::new()).await;
+    }
+    say!("seat registry: revoked again: {to_revoke:?}; given a new token again: {to_rotate:?}");
+    Ok(())
+}
+
+/// Lists the seats that are not revoked. Without a registry there are none.
+async fn active_seats(registry: &Registry) -> Result<impl Iterator<Item = Seat>, SeatError> {
+    let seats = match registry.list().await {
+        Ok(roster) => roster.seats,
+        Err(SeatError::NoRegistry(_)) => Vec::new(),
+        Err(error) => return Err(error),
+    };
+    Ok(seats.into_iter().filter(|seat| !seat.revoked))
+}
+
+fn describe(restored: &Restored) {
+    let verb = if restored.registry {
+        "restored"
+    } else {
+        "kept, since it is no older"
+    };
+    let files = &restored.token_files;
+    say!("seat registry: {verb}; token files written: {files:?}");
+    if !restored.missing.is_empty() {
+        say!(
+            "  it was begun anew, and lacks the seats {:?}; for the backup's, remove the registry and restore again",
+            restored.missing
+        );
+    }
+}
