@@ -1,14 +1,14 @@
-//! One line of the trail, of any kind and from any release.
+//! Parses one line of the audit trail, of any kind and from any release.
 
-use seatgate::Principal;
 use std::borrow::Cow;
 use std::ops::Deref;
 
 use jiff::Timestamp;
+use seatgate::Principal;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-/// docs/audit.md describes the members.
+/// One line of the audit trail. docs/audit.md describes its members.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Line<'a> {
@@ -48,6 +48,7 @@ pub struct Line<'a> {
     pub lost: Option<u64>,
 }
 
+/// The former holder of an expired or revoked token.
 #[derive(Deserialize)]
 pub struct FormerHolder<'a> {
     #[serde(borrow)]
@@ -55,19 +56,22 @@ pub struct FormerHolder<'a> {
     pub subject: Text<'a>,
 }
 
-/// A string that is empty where it is absent or `null`.
+/// A string member of a line. It dereferences to an empty string if the member is absent or `null`.
 #[derive(Default, Deserialize)]
 pub struct Text<'a>(#[serde(borrow)] Option<Borrowed<'a>>);
 
-/// serde borrows only a `Cow` that is a field of its own.
+/// A wrapper that lets serde borrow the string, which it does not do for a `Cow` inside an
+/// `Option`.
 #[derive(Deserialize)]
 struct Borrowed<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl Text<'_> {
+    /// Returns the string, or `None` if the member is absent or `null`.
     pub fn get(&self) -> Option<&str> {
         self.0.as_ref().map(|text| &*text.0)
     }
 
+    /// Whether the line has this member.
     pub fn is_some(&self) -> bool {
         self.0.is_some()
     }
@@ -82,44 +86,46 @@ impl Deref for Text<'_> {
 }
 
 impl Line<'_> {
-    /// The caller's name as rules match it.
+    /// Returns the caller's name as rules match it.
     pub fn rule_name(&self) -> &str {
         self.name.get().unwrap_or(&self.caller)
     }
 
-    /// Whether it is about `user`, by id, name or subject, or about a token that was theirs.
+    /// Whether the line is about `user`, by id, name or subject, or about a token that was theirs.
     pub fn is_about(&self, user: &str) -> bool {
-        let former = self
-            .token_of
-            .iter()
-            .flat_map(|holder| [&holder.user, &holder.subject]);
-        let mut names = [&self.caller, &self.name, &self.subject, &self.seat]
+        let is_user = |name: &Text<'_>| name.eq_ignore_ascii_case(user);
+        if let Some(holder) = &self.token_of
+            && (is_user(&holder.user) || is_user(&holder.subject))
+        {
+            return true;
+        }
+        [&self.caller, &self.name, &self.subject, &self.seat]
             .into_iter()
-            .chain(former);
-        names.any(|name| name.eq_ignore_ascii_case(user))
+            .any(is_user)
     }
 
-    /// `principal`, marked with what their provider had not told.
-    pub fn with_unknown(principal: Principal, facts: &[String]) -> Principal {
+    /// Marks each of `facts`, from a line's `unknown` list, as unknown for `principal`.
+    pub fn with_unknown(mut principal: Principal, facts: &[String]) -> Principal {
         let cause = "their token did not tell, as the audit trail has it";
         let fix = "have the provider send the claim";
-        facts
-            .iter()
-            .fold(principal, |principal, fact| match fact.as_str() {
+        for fact in facts {
+            principal = match fact.as_str() {
                 "groups" => principal.with_unknown_groups(cause, fix),
                 "scopes" => principal.with_unknown_scopes(cause, fix),
                 "client" => principal.with_unknown_client(cause, fix),
                 _ => principal.with_unknown_login(cause, fix),
-            })
+            };
+        }
+        principal
     }
 
-    /// One of its lists, or `None` if that was not recorded.
+    /// Parses a member that is a list of strings. Returns `None` if it was not recorded.
     pub fn list(member: Option<&RawValue>) -> Option<Vec<String>> {
         serde_json::from_str(member?.get()).ok()
     }
 }
 
-/// As lines have it, so that times compare as text.
+/// Formats a time as audit lines do, so that it can be compared with theirs as text.
 pub fn written(time: Timestamp) -> String {
     format!("{time:.3}")
 }

@@ -1,7 +1,9 @@
-//! Reading audit files, rotated and compressed ones too, a line at a time.
+//! Reads audit files a line at a time, including rotated and compressed ones.
 
 mod line;
 
+use std::cmp::Reverse;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -12,74 +14,54 @@ use memchr::memmem::Finder;
 
 pub use self::line::{Line, Text, written};
 
-/// The gateway writes none near this long.
+/// The most bytes to read as one line. The gateway writes no line that is nearly this long.
 const LONGEST_LINE: u64 = 1 << 20;
 
-/// `path` and what rotation has made of it, such as `audit.jsonl.1`, `audit.jsonl-20261229.gz` and `audit-2026.jsonl`,
-/// oldest first.
+/// Lists the audit file at `path` and its rotated files, oldest first. Those have names such as
+/// `audit.jsonl.1`, `audit.jsonl-20261229.gz` and `audit-2026.jsonl`.
 pub fn with_rotated(path: &Path) -> Vec<PathBuf> {
-    let text =
-        |part: Option<&std::ffi::OsStr>| part.unwrap_or_default().to_string_lossy().into_owned();
-    let stem = text(path.file_stem());
-    let extension = text(path.extension());
-    let is_rotated = |name: &str| {
-        let middle = name
-            .strip_prefix(&stem)
-            .filter(|rest| rest.starts_with(['.', '-', '_']));
-        let is_filler = |word: &str| [&*extension, "gz", "old", "xz", "bz2", "zst"].contains(&word);
-        let is_stamp = |word: &str| {
-            word.chars()
-                .all(|char| char.is_ascii_digit() || "TZ:".contains(char))
-        };
-        middle.is_some_and(|middle| {
-            middle
-                .split(['.', '-', '_'])
-                .all(|word| is_filler(word) || is_stamp(word))
-        })
-    };
-    let entries = std::fs::read_dir(path.with_file_name("."))
-        .into_iter()
-        .flatten()
-        .flatten();
-    let others = entries.filter(|entry| Some(&*entry.file_name()) != path.file_name());
-    let mut rotated: Vec<_> = others
-        .filter(|entry| is_rotated(&entry.file_name().to_string_lossy()) && entry.path().is_file())
-        .map(|entry| {
-            (
-                entry.metadata().and_then(|file| file.modified()).ok(),
-                std::cmp::Reverse(entry.file_name()),
-            )
-        })
-        .collect();
-    rotated.sort();
-    let rotated = rotated
-        .into_iter()
-        .map(|(_, name)| path.with_file_name(name.0))
-        .filter(|path| {
-            let is_readable = !is_packed_otherwise(path);
-            if !is_readable {
-                eprintln!(
-                    "{} is left out: only gzip is read, so unpack it.",
-                    path.display()
-                );
+    let mut rotated = Vec::new();
+    if let Ok(entries) = std::fs::read_dir(path.with_file_name(".")) {
+        for entry in entries.flatten() {
+            let name = entry.file_name();
+            if is_rotation_of(path, &name) && entry.path().is_file() {
+                let modified = entry.metadata().and_then(|file| file.modified()).ok();
+                // Of two files with the same time, the one with the higher number is older.
+                rotated.push((modified, Reverse(name)));
             }
-            is_readable
-        });
-    rotated
-        .chain(path.is_file().then(|| path.to_owned()))
-        .collect()
+        }
+    }
+    rotated.sort();
+
+    let mut files = Vec::new();
+    for (_, Reverse(name)) in rotated {
+        let file = path.with_file_name(name);
+        if has_unsupported_compression(&file) {
+            eprintln!(
+                "{} is left out: only gzip is read, so unpack it.",
+                file.display()
+            );
+        } else {
+            files.push(file);
+        }
+    }
+    if path.is_file() {
+        files.push(path.to_owned());
+    }
+    files
 }
 
-/// What a reading has passed over.
+/// What was missing or unreadable in the files that were read.
 #[derive(Default)]
 pub struct Gaps {
-    /// Lines that are not JSON objects.
+    /// How many lines were not JSON objects.
     pub damaged: u64,
-    /// Lines that the gateway says it could not write.
+    /// How many lines the gateway says it could not write.
     pub lost: u64,
 }
 
 impl Gaps {
+    /// Prints a note about each kind of gap to stderr.
     pub fn report(&self) {
         if self.damaged > 0 {
             eprintln!(
@@ -96,7 +78,12 @@ impl Gaps {
     }
 }
 
-/// Hands `each` every audit line that has the text `containing`, and its bytes. `-` is stdin.
+/// Calls `each` with every audit line that contains the text `containing`, both parsed and as
+/// bytes. The file `-` is stdin.
+///
+/// # Errors
+///
+/// Fails if a file cannot be read, or if `each` fails.
 pub fn read(
     files: &[PathBuf],
     containing: &str,
@@ -108,54 +95,79 @@ pub fn read(
     for path in files {
         let failed = || format!("cannot read {}", path.display());
         let mut file = BufReader::with_capacity(256 << 10, open(path).with_context(failed)?);
-        while (&mut file)
-            .take(LONGEST_LINE)
-            .read_until(b'\n', &mut bytes)
-            .with_context(failed)?
-            > 0
-        {
-            // A container's log has a time or a pod's name before each line.
-            let text = memchr::memchr(b'{', &bytes)
-                .map_or(&*bytes, |start| &bytes[start..])
-                .trim_ascii();
-            if !text.is_empty() && finder.find(text).is_some() {
-                match str::from_utf8(text)
-                    .ok()
-                    .and_then(|text| serde_json::from_str::<Line<'_>>(text).ok())
-                {
-                    Some(Line {
-                        lost: Some(count), ..
-                    }) => gaps.lost = gaps.lost.saturating_add(count),
-                    Some(line) if line.verdict.is_some() || line.event.is_some() => {
-                        each(&line, text)?
-                    }
-                    // The gateway's own log, in the same stream.
-                    Some(_) => {}
-                    None => gaps.damaged += 1,
-                }
-            }
+        loop {
             bytes.clear();
+            let length = (&mut file)
+                .take(LONGEST_LINE)
+                .read_until(b'\n', &mut bytes)
+                .with_context(failed)?;
+            if length == 0 {
+                break;
+            }
+            // A container's log has a time or a pod's name before each line.
+            let start = memchr::memchr(b'{', &bytes).unwrap_or(0);
+            let text = bytes[start..].trim_ascii();
+            if text.is_empty() || finder.find(text).is_none() {
+                continue;
+            }
+            let Some(line) = parse(text) else {
+                gaps.damaged += 1;
+                continue;
+            };
+            // A line with none of these members is from the gateway's own log, in the same stream.
+            if let Some(count) = line.lost {
+                gaps.lost = gaps.lost.saturating_add(count);
+            } else if line.verdict.is_some() || line.event.is_some() {
+                each(&line, text)?;
+            }
         }
     }
     Ok(gaps)
 }
 
-fn is_packed_otherwise(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|extension| ["xz", "bz2", "zst"].iter().any(|other| extension == *other))
+fn parse(text: &[u8]) -> Option<Line<'_>> {
+    serde_json::from_str(str::from_utf8(text).ok()?).ok()
+}
+
+/// Whether `name` is the stem of `path` followed only by its extension, numbers, times and the
+/// suffixes of compression.
+fn is_rotation_of(path: &Path, name: &OsStr) -> bool {
+    const SEPARATORS: [char; 3] = ['.', '-', '_'];
+    if path.file_name() == Some(name) {
+        return false;
+    }
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    let extension = path.extension().unwrap_or_default().to_string_lossy();
+    let name = name.to_string_lossy();
+    let Some(rest) = name.strip_prefix(&*stem) else {
+        return false;
+    };
+    let is_added_by_rotation = |word: &str| {
+        [&*extension, "gz", "old", "xz", "bz2", "zst"].contains(&word)
+            || word
+                .chars()
+                .all(|char| char.is_ascii_digit() || "TZ:".contains(char))
+    };
+    rest.starts_with(SEPARATORS) && rest.split(SEPARATORS).all(is_added_by_rotation)
+}
+
+fn has_unsupported_compression(path: &Path) -> bool {
+    let extension = path.extension().and_then(OsStr::to_str);
+    matches!(extension, Some("xz" | "bz2" | "zst"))
 }
 
 fn open(path: &Path) -> anyhow::Result<Box<dyn Read>> {
-    Ok(
-        match path.extension().and_then(|extension| extension.to_str()) {
-            _ if path == Path::new("-") => Box::new(std::io::stdin()),
-            Some("gz") => Box::new(MultiGzDecoder::new(File::open(path)?)),
-            _ if is_packed_otherwise(path) => {
-                anyhow::bail!("only gzip is read: unpack it, or pipe it in and pass -")
-            }
-            _ => Box::new(File::open(path)?),
-        },
-    )
+    if path == Path::new("-") {
+        return Ok(Box::new(std::io::stdin()));
+    }
+    if has_unsupported_compression(path) {
+        anyhow::bail!("only gzip is read: unpack it, or pipe it in and pass -");
+    }
+    let file = File::open(path)?;
+    if path.extension() == Some(OsStr::new("gz")) {
+        return Ok(Box::new(MultiGzDecoder::new(file)));
+    }
+    Ok(Box::new(file))
 }
 
 #[cfg(test)]
