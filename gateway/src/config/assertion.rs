@@ -1,18 +1,19 @@
-//! `[assertion]`.
+//! The keys of `[assertion]`.
 
-use schemars::JsonSchema;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::HumanDuration;
 
+/// The signed identity, for routes with `assertion = true`.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Assertion {
-    /// How long one is valid.
+    /// How long an assertion is valid.
     pub lifetime: Option<HumanDuration>,
-    /// Its own secret, in place of the gateway's.
+    /// The file of a secret for assertions alone, in place of the gateway's.
     pub secret_file: Option<PathBuf>,
     /// The variable that stands in for `secret_file`.
     pub secret_env: Option<String>,

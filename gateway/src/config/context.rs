@@ -17,15 +17,18 @@ use super::{Config, Secret, state};
 use crate::error::UsageError;
 use crate::secrets::{one_line, read_file, text_of};
 
+/// Why a configuration is loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     /// The configuration will be acted on.
     Run,
-    /// It is only examined, so building it must create and change no file.
+    /// The configuration is only examined, so building it must create and change no file.
     Check,
 }
 
-/// Places in the file are written as dotted paths, such as `route.0.upstream`.
+/// The origin of a configuration. It resolves paths and secrets, and gives errors their line.
+///
+/// Methods take a `place` in the file as a dotted path, such as `route.0.upstream`.
 pub struct Context {
     pub purpose: Purpose,
     /// `None` if the text was made from environment variables.
@@ -39,6 +42,7 @@ pub struct Context {
 }
 
 impl Context {
+    /// Reads the configuration at `file`.
     pub(super) fn of_file(file: PathBuf, purpose: Purpose) -> Result<Self, UsageError> {
         let content = read_file(&file);
         let reads = vec![Read::new(&file, &content)];
@@ -81,6 +85,7 @@ impl Context {
         }
     }
 
+    /// Takes `text` as a configuration that has no file.
     pub(super) fn of_environment(text: String, purpose: Purpose) -> Self {
         Self {
             purpose,
@@ -92,22 +97,15 @@ impl Context {
         }
     }
 
-    /// The parser's own rendering is not used: it quotes the line, which may hold a password.
+    /// Parses the text. An error does not use the parser's own rendering, which quotes the line and
+    /// so could show a password.
     pub(super) fn parse<T: DeserializeOwned>(&self) -> Result<T, UsageError> {
         toml::from_str(&self.text).map_err(|error| {
             let offset = error.span().map(|span| span.start);
-            let before = offset
-                .and_then(|offset| self.text.get(..offset))
-                .unwrap_or_default();
-            let line = self
-                .text
-                .lines()
-                .nth(before.matches('\n').count())
-                .unwrap_or_default();
-            self.error_at(
-                offset,
-                format!("{}{}", error.message(), hint(error.message(), line)),
-            )
+            let index = self.line_index(offset).unwrap_or(0);
+            let line = self.text.lines().nth(index).unwrap_or_default();
+            let message = error.message();
+            self.error_at(offset, format!("{message}{}", hint(message, line)))
         })
     }
 
@@ -116,60 +114,66 @@ impl Context {
         self.parse::<Config>().ok()?.state
     }
 
+    /// Returns the configuration's text.
     pub fn source(&self) -> &str {
         &self.text
     }
 
+    /// Returns the configuration's file, or `None` if it was made from environment variables.
     pub fn file(&self) -> Option<&Path> {
         self.file.as_deref()
     }
 
-    /// The same for a gateway and the commands that are run with its configuration, from whichever folder.
+    /// Returns a text that is the same for a gateway and for the commands that are run with its
+    /// configuration, from whichever folder.
     pub fn identity(&self) -> String {
-        // Not the file's own link, which Kubernetes points elsewhere with each change.
-        let resolved = |file: &PathBuf| {
-            Some(
-                self.path(Path::new("."))
-                    .canonicalize()
-                    .ok()?
-                    .join(file.file_name()?),
-            )
-        };
-        self.file
-            .as_ref()
-            .and_then(resolved)
-            .map_or_else(|| self.text.clone(), |path| path.display().to_string())
+        // Only the folder is resolved. Kubernetes points the file's own link elsewhere with each change.
+        if let Some(name) = self.file().and_then(Path::file_name)
+            && let Ok(folder) = self.path(Path::new(".")).canonicalize()
+        {
+            return folder.join(name).display().to_string();
+        }
+        self.text.clone()
     }
 
+    /// Returns what messages call this configuration.
     pub fn name(&self) -> String {
-        self.file.as_ref().map_or_else(
-            || "the environment's configuration".to_owned(),
-            |file| file.display().to_string(),
-        )
+        match &self.file {
+            Some(file) => file.display().to_string(),
+            None => "the environment's configuration".to_owned(),
+        }
     }
 
-    /// An error on the line of `place`, or of as much of it as the file has.
+    /// Makes an error on the line of `place`. If the file lacks that key, it is on the line of the
+    /// nearest table around it.
     pub fn error(&self, place: &str, message: impl Display) -> UsageError {
-        self.error_at(self.locate(place).0, message)
+        self.error_at(self.locate(place).offset, message)
     }
 
-    /// A library's error, on the line of the setting that it names: in the table `place`, or else at the top.
+    /// Puts an error of the library on the line of the setting that it names. The setting is sought
+    /// in the table `place`, and then at the top level.
     pub fn locate_error(&self, place: &str, error: ConfigError) -> UsageError {
         let within = self.locate(&format!("{place}.{}", error.setting()));
         let top = self.locate(error.setting());
-        self.error_at(if top.1 && !within.1 { top.0 } else { within.0 }, error)
+        if top.is_exact && !within.is_exact {
+            self.error_at(top.offset, error)
+        } else {
+            self.error_at(within.offset, error)
+        }
     }
 
-    /// Relative paths start at the file's folder.
+    /// Resolves a path from the configuration. A relative one starts at the file's folder.
     pub fn path(&self, path: &Path) -> PathBuf {
-        self.file
-            .as_ref()
-            .and_then(|file| file.parent())
-            .unwrap_or(Path::new(""))
-            .join(path)
+        let folder = self.file().and_then(Path::parent);
+        folder.unwrap_or(Path::new("")).join(path)
     }
 
-    /// The file that `place` names. A running gateway reloads when it changes.
+    /// Reads the file `path`, which the key at `place` names. A running gateway reloads when the
+    /// file changes.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be read.
     pub fn bytes(&mut self, place: &str, path: &Path) -> Result<Vec<u8>, UsageError> {
         let path = self.path(path);
         let content = read_file(&path);
@@ -177,24 +181,32 @@ impl Context {
         content.map_err(|cause| self.error(place, cause))
     }
 
-    /// The same for a file that others should not be able to read.
+    /// Reads a file as [`bytes`](Self::bytes) does, and notes it as one that other users should not
+    /// be able to read.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be read.
     pub fn secret_bytes(&mut self, place: &str, path: &Path) -> Result<Vec<u8>, UsageError> {
         let bytes = self.bytes(place, path);
-        self.reads
-            .last_mut()
-            .into_iter()
-            .for_each(|read| read.is_secret = true);
+        if let Some(read) = self.reads.last_mut() {
+            read.is_secret = true;
+        }
         if matches!(self.path(path).try_exists(), Ok(true)) {
             return bytes;
         }
-        // Not quoted, because people paste the secret itself here.
+        // The error does not quote the path, because people paste the secret itself here.
         Err(self.error(
             place,
             "the file named here does not exist: check the path, which starts at this file's folder",
         ))
     }
 
-    /// The file that `place` names as text, without a byte-order mark.
+    /// Reads a file as [`bytes`](Self::bytes) does, as text without a byte-order mark.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be read or is not UTF-8.
     pub fn text(&mut self, place: &str, path: &Path) -> Result<String, UsageError> {
         let bytes = self.bytes(place, path)?;
         text_of(&self.path(path), bytes).map_err(|cause| self.error(place, cause))
@@ -213,8 +225,12 @@ impl Context {
         path.map(|path| self.text(place, path)).transpose()
     }
 
-    /// The secret that the twin keys `<stem>_file` and `<stem>_env` give, where `stem` is a place such as
-    /// `oidc.0.client_secret`.
+    /// Reads the one-line secret that the keys `<stem>_file` and `<stem>_env` give, if either is
+    /// set. `stem` is a place such as `oidc.0.client_secret`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if both keys are set, or if the secret cannot be read or is not one line.
     pub fn secret(
         &mut self,
         stem: &str,
@@ -239,7 +255,7 @@ impl Context {
             }
             (None, Some(name)) => {
                 let place = format!("{stem}_env");
-                // Not quoted, because people paste the secret itself here.
+                // The error does not quote the name, because people paste the secret itself here.
                 let unset =
                     "the environment variable named here is not set: give its name, and export it";
                 let text = std::env::var(name).map_err(|_| self.error(&place, unset))?;
@@ -251,7 +267,12 @@ impl Context {
             .map_err(|cause| self.error(&place, format!("{holder} {cause}")))
     }
 
-    /// The same for key material, which may be several lines of text or raw random bytes.
+    /// Reads key material as [`secret`](Self::secret) reads a secret. Its file may also hold
+    /// several lines of text, or raw bytes.
+    ///
+    /// # Errors
+    ///
+    /// Fails if both keys are set, or if the key material cannot be read.
     pub fn key(
         &mut self,
         stem: &str,
@@ -259,25 +280,19 @@ impl Context {
         env: Option<&str>,
     ) -> Result<Option<SecretSlice<u8>>, UsageError> {
         let (Some(file), None) = (file, env) else {
-            return Ok(self
-                .secret(stem, file, env)?
-                .map(|text| text.expose_secret().as_bytes().to_vec().into()));
+            let secret = self.secret(stem, file, env)?;
+            return Ok(secret.map(|text| text.expose_secret().as_bytes().to_vec().into()));
         };
         let bytes = self.secret_bytes(&format!("{stem}_file"), file)?;
-        // Text must give one key however an editor saved it.
-        let lines = |text: &str| {
-            text.trim_start_matches('\u{feff}')
-                .trim()
-                .replace("\r\n", "\n")
-                .into_bytes()
+        let Ok(text) = str::from_utf8(&bytes) else {
+            return Ok(Some(bytes.into()));
         };
-        Ok(Some(
-            str::from_utf8(&bytes)
-                .ok()
-                .map(lines)
-                .unwrap_or(bytes)
-                .into(),
-        ))
+        // Text must give the same key however an editor saved it.
+        let text = text
+            .trim_start_matches('\u{feff}')
+            .trim()
+            .replace("\r\n", "\n");
+        Ok(Some(text.into_bytes().into()))
     }
 
     /// Makes `value` this build's one value of its type, unless it has one already. Returns the one that it has.
@@ -290,38 +305,55 @@ impl Context {
         self.singletons.get().cloned()
     }
 
-    /// The files that were read so far, as they were then.
+    /// Returns the files that were read so far, as they were then.
     pub fn files(&self) -> Files {
         self.reads.iter().cloned().collect()
     }
 
     fn error_at(&self, offset: Option<usize>, message: impl Display) -> UsageError {
-        let line = offset
-            .filter(|_| self.file.is_some())
-            .and_then(|offset| self.text.get(..offset));
-        let line = line
-            .map(|before| format!(":{}", before.matches('\n').count() + 1))
-            .unwrap_or_default();
-        UsageError::new(format!("{}{line}: {message}", self.name()))
+        let mut origin = self.name();
+        if self.file.is_some()
+            && let Some(index) = self.line_index(offset)
+        {
+            origin += &format!(":{}", index + 1);
+        }
+        UsageError::new(format!("{origin}: {message}"))
     }
 
-    /// Where the longest part of `place` that is in the file starts, and whether that is all of it.
-    fn locate(&self, place: &str) -> (Option<usize>, bool) {
+    /// Returns how many lines come before the one that holds the byte at `offset`.
+    fn line_index(&self, offset: Option<usize>) -> Option<usize> {
+        Some(self.text.get(..offset?)?.matches('\n').count())
+    }
+
+    /// Follows the dotted path `place` into the file, as far as the file has it.
+    fn locate(&self, place: &str) -> Position {
+        let mut position = Position::default();
         let Ok(root) = DeTable::parse(&self.text) else {
-            return (None, false);
+            return position;
         };
         let root = DeValue::Table(root.into_inner());
         let mut value = &root;
-        let mut offset = None;
         for step in place.split('.').filter(|step| !step.is_empty()) {
-            let Some(next) = step
-                .parse::<usize>()
-                .map_or_else(|_| value.get(step), |index| value.get(index))
-            else {
-                return (offset, false);
+            let next = match step.parse::<usize>() {
+                Ok(index) => value.get(index),
+                Err(_) => value.get(step),
             };
-            (value, offset) = (next.get_ref(), Some(next.span().start));
+            let Some(next) = next else {
+                return position;
+            };
+            value = next.get_ref();
+            position.offset = Some(next.span().start);
         }
-        (offset, true)
+        position.is_exact = true;
+        position
     }
+}
+
+/// Where a place is in the configuration's text.
+#[derive(Default)]
+struct Position {
+    /// The start of the place, or of the nearest table around it.
+    offset: Option<usize>,
+    /// Whether the text has the place itself.
+    is_exact: bool,
 }

@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 
 use crate::secrets::read_file;
 
-/// Contents are compared, not times, so a Kubernetes volume's symlink swap counts and a `touch` does not.
+/// The files that a configuration was built from, as they were at one time.
+///
+/// Equality compares contents and not times, so the symlink swap of a Kubernetes volume counts as a
+/// change and a `touch` does not.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Files(BTreeSet<Read>);
 
@@ -19,23 +22,23 @@ pub struct Read {
 }
 
 impl Files {
-    /// The same files as they are now.
+    /// Reads the same files again.
     pub fn reread(&self) -> Self {
         self.0.iter().map(Read::again).collect()
     }
 
-    /// Also holds those of `other`'s files that this lacks.
+    /// Adds those of `other`'s files whose paths are not here yet.
     pub fn including(mut self, other: Self) -> Self {
         let known: BTreeSet<PathBuf> = self.0.iter().map(|read| read.path.clone()).collect();
-        self.0.extend(
-            other
-                .0
-                .into_iter()
-                .filter(|read| !known.contains(&read.path)),
-        );
+        for read in other.0 {
+            if !known.contains(&read.path) {
+                self.0.insert(read);
+            }
+        }
         self
     }
 
+    /// Returns the paths of the files that hold secrets.
     pub fn secrets(&self) -> impl Iterator<Item = &Path> {
         self.0
             .iter()
@@ -51,6 +54,8 @@ impl FromIterator<Read> for Files {
 }
 
 impl Read {
+    /// Notes what reading `path` gave. An error counts as content, so that a file which appears is
+    /// a change.
     pub(super) fn new(path: &Path, content: &Result<Vec<u8>, String>) -> Self {
         let mut hasher = DefaultHasher::new();
         content.hash(&mut hasher);

@@ -1,9 +1,9 @@
-//! `[limits]`.
+//! The keys of `[limits]`.
 
-use schemars::JsonSchema;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{ByteSize, HumanDuration};
@@ -14,6 +14,7 @@ const MEMORY_PER_CONNECTION: usize = 64 << 10;
 /// A low `connections` still leaves this much, so that those few can all carry large transfers.
 const LEAST_CONNECTION_MEMORY: usize = 32 << 20;
 
+/// Bounds on requests and connections.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
@@ -31,13 +32,13 @@ pub struct Limits {
     pub expiry_grace: Option<HumanDuration>,
     /// The silence after which a stream gets a comment.
     pub keep_alive: Option<HumanDuration>,
-    /// For a connection to an upstream.
+    /// How long connecting to an upstream may take.
     pub connect_timeout: HumanDuration,
-    /// Until an upstream's reply begins.
+    /// How long an upstream may take to begin its reply.
     pub response_timeout: HumanDuration,
-    /// For a request's head.
+    /// How long a request's headers may take to arrive.
     pub header_timeout: HumanDuration,
-    /// For a client's idle connection.
+    /// How long a client's connection may stay idle.
     pub idle_timeout: HumanDuration,
     /// How many connections and requests may be open. Their buffers get 64 KiB for each, in all.
     pub connections: NonZeroUsize,
@@ -45,7 +46,7 @@ pub struct Limits {
     pub requests_per_caller: Option<NonZeroUsize>,
     /// How long to go on accepting after SIGTERM.
     pub shutdown_delay: HumanDuration,
-    /// How long running calls then have.
+    /// How long running calls may take once the gateway has stopped accepting.
     pub shutdown_timeout: HumanDuration,
 }
 
@@ -87,6 +88,7 @@ impl Default for Limits {
 }
 
 impl Limits {
+    /// Returns the bounds that the listener enforces.
     pub fn on_connections(&self) -> ConnectionLimits {
         ConnectionLimits {
             header_timeout: self.header_timeout.0,

@@ -1,11 +1,15 @@
-//! Settings that parse, and do not mean what their author thinks.
+//! Finds settings that parse, but cannot work or are probably not what their author meant.
 
 use super::route::RulesMode;
-use super::{Config, Context};
+use super::{Config, Context, Route};
 use crate::error::UsageError;
 
 impl Config {
-    /// Fails on what cannot work, and warns of what is likely a slip.
+    /// Checks the settings against each other, and logs a warning for each likely mistake.
+    ///
+    /// # Errors
+    ///
+    /// Fails on the first combination that cannot work.
     pub fn review(&self, cx: &Context) -> Result<(), UsageError> {
         if self.public_url.is_none() && !self.listen.ip().is_loopback() {
             let fix =
@@ -31,63 +35,54 @@ impl Config {
             ));
         }
         for (index, route) in self.route.iter().enumerate() {
-            let at = |key: &str, message: &str| cx.error(&format!("route.{index}.{key}"), message);
-            if !route.path.starts_with('/') {
-                return Err(at("path", r#"a path begins with a slash, such as "/mcp""#));
-            }
-            if let Some((key, message)) = route.upstream_mistake() {
-                return Err(at(key, &message));
-            }
-            if route.upstream_socket.is_none()
-                && route.upstream.split('/').nth(2) == Some(&self.listen.to_string())
-            {
-                return Err(at(
-                    "upstream",
-                    "this is the gateway's own address: give the MCP server's",
-                ));
-            }
-            if route.rules_mode == RulesMode::Report && route.rule.is_empty() {
-                return Err(at(
-                    "rules_mode",
-                    "there are no rules to report on: add some, or drop this",
-                ));
-            }
-            if route.rules_mode == RulesMode::Report && self.audit.is_none() {
-                tracing::warn!(
-                    "{}",
-                    at(
-                        "rules_mode",
-                        "what would be denied is only counted: add [audit] to see it"
-                    )
-                );
-            }
-            if route.map_names.is_some() && route.profile().is_none() {
-                return Err(at(
-                    "map_names",
-                    r#"only a profile maps names: add profile = "memory-core", or drop this"#,
-                ));
-            }
-            if !route.required_scopes.is_empty() && self.oidc.is_empty() && self.sign_in.is_none() {
-                let message = "only OIDC tokens are asked for scopes, and there is no [[oidc]]: use rules instead";
-                tracing::warn!("{}", at("required_scopes", message));
-            }
-            if route.path.len() > 1
-                && self
-                    .public_url()
-                    .ends_with(route.path.trim_end_matches('/'))
-            {
-                let message = format!(
-                    "clients must call {}: leave the route's path out of public_url",
-                    self.resource_url(route)
-                );
-                tracing::warn!("{}", cx.error("public_url", message));
-            }
+            self.review_route(index, route, cx)?;
+        }
+        Ok(())
+    }
+
+    fn review_route(&self, index: usize, route: &Route, cx: &Context) -> Result<(), UsageError> {
+        let at = |key: &str, message: &str| cx.error(&format!("route.{index}.{key}"), message);
+        if !route.path.starts_with('/') {
+            return Err(at("path", r#"a path begins with a slash, such as "/mcp""#));
+        }
+        if let Some((key, message)) = route.upstream_mistake() {
+            return Err(at(key, &message));
+        }
+        let authority = route.upstream.split('/').nth(2);
+        if route.upstream_socket.is_none() && authority == Some(&self.listen.to_string()) {
+            let message = "this is the gateway's own address: give the MCP server's";
+            return Err(at("upstream", message));
+        }
+        if route.rules_mode == RulesMode::Report && route.rule.is_empty() {
+            let message = "there are no rules to report on: add some, or drop this";
+            return Err(at("rules_mode", message));
+        }
+        if route.rules_mode == RulesMode::Report && self.audit.is_none() {
+            let message = "what would be denied is only counted: add [audit] to see it";
+            tracing::warn!("{}", at("rules_mode", message));
+        }
+        if route.map_names.is_some() && route.profile().is_none() {
+            let message = r#"only a profile maps names: add profile = "memory-core", or drop this"#;
+            return Err(at("map_names", message));
+        }
+        if !route.required_scopes.is_empty() && self.oidc.is_empty() && self.sign_in.is_none() {
+            let message = "only OIDC tokens are asked for scopes, and there is no [[oidc]]: use rules instead";
+            tracing::warn!("{}", at("required_scopes", message));
+        }
+        let path = route.path.trim_end_matches('/');
+        if route.path.len() > 1 && self.public_url().ends_with(path) {
+            let message = format!(
+                "clients must call {}: leave the route's path out of public_url",
+                self.resource_url(route)
+            );
+            tracing::warn!("{}", cx.error("public_url", message));
         }
         Ok(())
     }
 }
 
-/// What to do about a parser's `message` on `line`, where the message alone does not say.
+/// Returns advice to append to the parser's `message` about `line`. It is empty if the message says
+/// enough.
 pub(super) fn hint(message: &str, line: &str) -> &'static str {
     let is_heading = line.trim_start().starts_with('[');
     let top_level = [

@@ -17,13 +17,14 @@ mod tls;
 pub mod upstream;
 mod values;
 
-use schemars::JsonSchema;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::error::UsageError;
+
 pub use context::{Context, Purpose};
 pub use files::Files;
 pub use limits::{ConnectionLimits, Limits};
@@ -34,8 +35,10 @@ pub use values::{ByteSize, HumanDuration, Secret};
 
 /// Where `seatgate dev` keeps its files.
 pub const DEV_DIR: &str = ".seatgate";
+/// The usual name of the configuration's file.
 pub const FILE_NAME: &str = "seatgate.toml";
 
+/// The gateway's configuration.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
@@ -49,7 +52,7 @@ pub struct Config {
     #[serde(default, deserialize_with = "values::some_address")]
     #[schemars(with = "Option<String>")]
     pub admin_listen: Option<SocketAddr>,
-    /// Serves HTTPS.
+    /// The certificate with which the gateway serves HTTPS.
     pub tls: Option<Tls>,
     /// Host names to serve, beside that of `public_url`.
     #[serde(default)]
@@ -63,23 +66,23 @@ pub struct Config {
     /// Headers that may carry the token in place of `Authorization`.
     #[serde(default)]
     pub token_headers: Vec<String>,
-    /// Keys sessions, tasks, grants and assertions. Replicas share it.
+    /// The file of the secret that protects sessions, tasks, grants and assertions. Replicas share it.
     pub secret_file: Option<PathBuf>,
     /// The variable that stands in for `secret_file`.
     pub secret_env: Option<String>,
-    /// Equal names at different sources are the same person.
+    /// Whether equal names at different sources are the same person.
     #[serde(default)]
     pub shared_names: bool,
-    /// Still opens what it keyed or sealed, during a rotation.
+    /// The file of a second secret, which is still accepted during a rotation.
     pub previous_secret_file: Option<PathBuf>,
     /// The variable that stands in for `previous_secret_file`.
     pub previous_secret_env: Option<String>,
-    /// User ids that never enter.
+    /// User ids that are always refused.
     #[serde(default)]
     pub deny_users: Vec<String>,
     /// Where all state is kept: a folder, or "redis". A store's own key overrides it.
     pub state: Option<String>,
-    /// Who first held each user id: a file, "graph", "redis" or "off".
+    /// Where the first holder of each user id is recorded: a file, "graph", "redis" or "off".
     pub user_pins: Option<String>,
     /// Where `seatgate user block` keeps its list: a file, "redis" or "off".
     pub user_blocks: Option<String>,
@@ -91,23 +94,23 @@ pub struct Config {
     /// An OAuth or OpenID Connect issuer.
     #[serde(default)]
     pub oidc: Vec<providers::Oidc>,
-    /// Takes GitLab tokens.
+    /// The source that accepts GitLab tokens.
     pub gitlab: Option<providers::Forge>,
-    /// Takes GitHub tokens.
+    /// The source that accepts GitHub tokens.
     pub github: Option<providers::Forge>,
     /// One fixed token, on loopback only.
     pub local_bearer: Option<providers::LocalBearer>,
     /// Lets people sign in from any client with only the URL.
     pub sign_in: Option<sign_in::SignIn>,
-    /// One token for each agent.
+    /// The source that gives each agent a token of its own.
     pub seats: Option<stores::Seats>,
-    /// What replicas share.
+    /// The Redis in which replicas share state.
     pub redis: Option<stores::Redis>,
     /// The identity graph.
     pub graph: Option<stores::Graph>,
     /// The signed identity, for routes with `assertion = true`.
     pub assertion: Option<assertion::Assertion>,
-    /// One line for each decision.
+    /// The audit trail, which has one line for each decision.
     pub audit: Option<stores::Audit>,
     /// Bounds on requests and connections.
     #[serde(default)]
@@ -115,18 +118,13 @@ pub struct Config {
 }
 
 impl Config {
-    /// The URL at which clients reach the gateway, without a final slash.
+    /// Returns the URL at which clients reach the gateway, without a final slash.
     pub fn public_url(&self) -> String {
-        let default = || {
-            format!(
-                "{}://{}",
-                if self.tls.is_some() { "https" } else { "http" },
-                self.listen
-            )
-        };
-        self.public_url
-            .as_ref()
-            .map_or_else(default, |url| url.trim().trim_end_matches('/').to_owned())
+        if let Some(url) = &self.public_url {
+            return url.trim().trim_end_matches('/').to_owned();
+        }
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        format!("{scheme}://{}", self.listen)
     }
 
     /// Whether the configuration names a secret. If not, the gateway makes its own.
@@ -134,10 +132,12 @@ impl Config {
         self.secret_file.is_some() || self.secret_env.is_some()
     }
 
+    /// Returns the URL at which clients call `route`.
     pub fn resource_url(&self, route: &Route) -> String {
         self.public_url() + route.path.trim_end_matches('/')
     }
 
+    /// Returns the audiences of which an OAuth token must name one to enter `route`.
     pub fn audiences(&self, route: &Route) -> Vec<String> {
         route
             .audiences

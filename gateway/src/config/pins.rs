@@ -1,4 +1,4 @@
-//! `user_pins`.
+//! The `user_pins` key: where user pins are kept.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use super::{Config, Context, state};
 use crate::error::UsageError;
 
+/// The key's name.
 pub const KEY: &str = "user_pins";
 /// Stands in for the key where there is no configuration file.
 const VARIABLE: &str = "SEATGATE_USER_PINS";
 
+/// Where user pins are kept.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Place {
     Off,
@@ -18,6 +20,11 @@ pub enum Place {
     File(PathBuf),
 }
 
+/// Returns where user pins are kept.
+///
+/// # Errors
+///
+/// Fails if `user_pins` names no place, or if the default place would lose pins.
 pub fn place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
     match chosen(config, cx).as_deref().map(str::trim) {
         None => default_place(config, cx),
@@ -33,19 +40,16 @@ pub fn place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
     }
 }
 
+/// Returns the value of `user_pins`, or without a configuration file that of its variable.
 pub fn chosen(config: &Config, cx: &Context) -> Option<String> {
-    let variable = || {
-        std::env::var(VARIABLE)
-            .ok()
-            .filter(|value| !value.trim().is_empty())
-    };
     if cx.file().is_some() {
-        config.user_pins.clone()
-    } else {
-        variable()
+        return config.user_pins.clone();
     }
+    let value = std::env::var(VARIABLE).ok();
+    value.filter(|value| !value.trim().is_empty())
 }
 
+/// Chooses the place when `user_pins` is not set.
 fn default_place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
     match state::chosen(state::PINS_FILE, config, cx) {
         Some(state::Place::File(file)) if file.exists() && config.graph.is_none() => {
@@ -84,16 +88,20 @@ fn default_place(config: &Config, cx: &Context) -> Result<Place, UsageError> {
     Err(cx.error(KEY, fault))
 }
 
-/// Whether anyone but the operator chooses names.
+/// Whether an identity provider is configured, so that someone other than the operator chooses
+/// names.
 pub fn has_provider(config: &Config) -> bool {
     !config.oidc.is_empty() || config.gitlab.is_some() || config.github.is_some()
 }
 
+/// Whether `folder` is on another file system than `/`.
 fn is_on_a_volume(folder: &Path) -> bool {
     let device = |path: &Path| path.metadata().map(|metadata| metadata.dev());
     matches!((device(folder), device(Path::new("/"))), (Ok(own), Ok(root)) if own != root)
 }
 
+/// Returns a note for an error that names the variable which stands in for `user_pins`. With a
+/// configuration file it is empty.
 pub fn without_file(cx: &Context) -> String {
     if cx.file().is_some() {
         String::new()

@@ -1,26 +1,26 @@
-//! `[[route]]` and its guard.
+//! The keys of `[[route]]` and `[route.guard]`.
 
-use super::rule::Effect;
-use schemars::JsonSchema;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use seatgate::{GuardMode, Profile};
 use serde::Deserialize;
 
-use super::rule::{Limit, Rule};
+use super::rule::{Effect, Limit, Rule};
 use super::upstream::{Header, Process, Token, Transport};
 use crate::error::UsageError;
 
+/// An MCP endpoint, and the server behind it.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
-    /// Where clients call it, such as `/mcp`.
+    /// The path at which clients call the route, such as `/mcp`.
     pub path: String,
-    /// The MCP server's URL. Empty with `command`.
+    /// The MCP server's URL. A route with `command` has none.
     #[serde(default)]
     pub upstream: String,
-    /// How the upstream speaks.
+    /// The upstream's MCP transport.
     pub transport: Option<Transport>,
     /// A stdio server and its arguments, run for each caller.
     pub command: Option<Vec<String>>,
@@ -35,16 +35,16 @@ pub struct Route {
     /// With a profile: tools to let through as they are called.
     #[serde(default)]
     pub trust_tools: Vec<String>,
-    /// The sources whose tokens it takes. By default all.
+    /// The sources whose tokens the route accepts. By default it accepts all.
     pub accept: Option<Vec<String>>,
-    /// An OAuth token must name one. By default the route's URL.
+    /// The audiences of which an OAuth token must name one. The default is the route's URL.
     pub audiences: Option<Vec<String>>,
-    /// An OAuth token must hold all.
+    /// The scopes that an OAuth token must hold.
     #[serde(default)]
     pub required_scopes: Vec<String>,
-    /// What clients are told to request.
+    /// The scopes that clients are told to request.
     pub advertised_scopes: Option<Vec<String>>,
-    /// For a scope, those that it counts as too.
+    /// For each scope, the other scopes that it includes.
     #[serde(default)]
     pub implied_scopes: BTreeMap<String, Vec<String>>,
     /// Globs for the groups that the upstream is told.
@@ -54,7 +54,7 @@ pub struct Route {
     pub assertion: bool,
     /// The assertion's `aud`. By default the upstream's URL.
     pub assertion_audience: Option<String>,
-    /// The gateway's own token at the upstream.
+    /// The file of the bearer token that the gateway sends to the upstream.
     pub upstream_bearer_file: Option<PathBuf>,
     /// The variable that stands in for `upstream_bearer_file`.
     pub upstream_bearer_env: Option<String>,
@@ -62,7 +62,7 @@ pub struct Route {
     pub upstream_ca_file: Option<PathBuf>,
     /// A client certificate, as PEM.
     pub upstream_cert_file: Option<PathBuf>,
-    /// Its key.
+    /// The client certificate's key, as PEM.
     pub upstream_key_file: Option<PathBuf>,
     /// A Unix socket to connect to.
     pub upstream_socket: Option<PathBuf>,
@@ -78,7 +78,7 @@ pub struct Route {
     /// A header that the upstream always gets.
     #[serde(default)]
     pub upstream_header: Vec<Header>,
-    /// Has the upstream act as the caller.
+    /// The token with which the upstream acts as the caller.
     pub upstream_token: Option<Token>,
     /// Refuses arguments that claim an identity.
     #[serde(default)]
@@ -100,6 +100,7 @@ enum ProfileName {
     MemoryCore,
 }
 
+/// Whether a profile keeps its callers' data apart.
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum TenantsName {
@@ -107,6 +108,7 @@ pub enum TenantsName {
     Shared,
 }
 
+/// Whether a route's rules deny calls, or only record what they would deny.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum RulesMode {
@@ -116,7 +118,7 @@ pub enum RulesMode {
 }
 
 impl Route {
-    /// Its rules, each with the name that the audit trail has for it.
+    /// Returns the route's rules, each with the name that the audit trail has for it.
     pub fn named_rules(&self) -> impl Iterator<Item = (String, &Rule)> {
         self.rule
             .iter()
@@ -124,26 +126,29 @@ impl Route {
             .map(|(rule, place)| (rule.name.clone().unwrap_or(format!("#{place}")), rule))
     }
 
-    /// Whether it enforces rules of which none allows anything.
+    /// Whether the route enforces rules, and all of them are deny rules.
     pub fn allows_nothing(&self) -> bool {
         let only_denies =
             !self.rule.is_empty() && self.rule.iter().all(|rule| rule.effect == Effect::Deny);
         only_denies && self.rules_mode == RulesMode::Enforce
     }
 
+    /// Whether `path` is the route's path, ignoring final slashes.
     pub fn is_at(&self, path: &str) -> bool {
         path.trim_end_matches('/') == self.path.trim_end_matches('/')
     }
 
+    /// Returns the library's profile for `profile` and `map_names`.
     pub fn profile(&self) -> Option<Profile> {
-        self.profile
-            .map(|ProfileName::MemoryCore| match self.map_names {
-                Some(false) => Profile::MemoryCoreUnmapped,
-                Some(true) | None => Profile::MemoryCore,
-            })
+        match self.profile? {
+            ProfileName::MemoryCore if self.map_names == Some(false) => {
+                Some(Profile::MemoryCoreUnmapped)
+            }
+            ProfileName::MemoryCore => Some(Profile::MemoryCore),
+        }
     }
 
-    /// Whether the route asks the source `name`.
+    /// Whether the route accepts tokens from the source `name`.
     pub fn accepts(&self, name: &str) -> bool {
         self.accept
             .as_ref()
@@ -151,16 +156,17 @@ impl Route {
     }
 }
 
+/// The guard against arguments that claim an identity.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Guard {
-    /// What happens on a hit.
+    /// What happens to a call that has a guarded key.
     #[serde(deserialize_with = "Mode::deserialize")]
     #[schemars(with = "Mode")]
     pub mode: GuardMode,
     /// The guarded keys, in place of the usual ones.
     pub keys: Option<Vec<String>>,
-    /// Looks at every depth.
+    /// Whether keys in nested arguments are guarded too.
     pub nested: bool,
     /// For a tool, the guarded keys that it may take.
     pub allow: BTreeMap<String, Vec<String>>,
@@ -174,7 +180,12 @@ enum Mode {
     Off,
 }
 
-/// The route that `--route` names, or else all, with their indexes.
+/// Returns the one of `routes` that is at `path`, or without a path all of them. Each keeps its
+/// index.
+///
+/// # Errors
+///
+/// Fails if that leaves no route.
 pub fn choose_routes<'a>(
     routes: impl Iterator<Item = (usize, &'a Route)>,
     path: Option<&str>,

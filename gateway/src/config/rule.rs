@@ -1,18 +1,19 @@
-//! `[[route.rule]]` and `[[route.limit]]`.
+//! The keys of `[[route.rule]]` and `[[route.limit]]`.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::HumanDuration;
 
+/// A rule that allows or denies calls.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
     /// A deny rule wins over any allow rule.
     pub effect: Effect,
-    /// What the audit trail and the metrics call it.
+    /// The rule's name in the audit trail and the metrics.
     pub name: Option<String>,
-    /// Globs for the tools that it is about.
+    /// Globs for the tools that the rule matches.
     pub tools: Option<Vec<String>>,
     /// Globs for prompts.
     pub prompts: Option<Vec<String>>,
@@ -20,18 +21,19 @@ pub struct Rule {
     pub resources: Option<Vec<String>>,
     /// Globs for methods.
     pub methods: Option<Vec<String>>,
-    /// It is for any of these users.
+    /// The rule applies to any of these users.
     pub users: Option<Vec<String>>,
-    /// It is for members of any of these groups.
+    /// The rule applies to members of any of these groups.
     pub groups: Option<Vec<String>>,
-    /// It is for callers from any of these sources.
+    /// The rule applies to callers from any of these sources.
     pub sources: Option<Vec<String>>,
-    /// It is for tokens with all of these scopes.
+    /// The rule applies to tokens with all of these scopes.
     pub scopes: Option<Vec<String>>,
     /// A CEL condition over `args`, `caller` and `tool`.
     pub when: Option<String>,
 }
 
+/// What a rule does to the calls that it matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Effect {
@@ -40,29 +42,27 @@ pub enum Effect {
 }
 
 impl Rule {
-    /// Whether it needs to know the groups of callers from `source`.
+    /// Whether the rule needs to know the groups of callers from `source`.
     pub fn asks_groups_of(&self, source: &str) -> bool {
-        let applies = self
-            .sources
-            .as_ref()
-            .is_none_or(|names| names.iter().any(|name| name.trim() == source));
-        applies
-            && (self.groups.is_some()
-                || self
-                    .when
-                    .as_ref()
-                    .is_some_and(|when| when.contains("groups")))
+        if let Some(names) = &self.sources
+            && !names.iter().any(|name| name.trim() == source)
+        {
+            return false;
+        }
+        let condition = self.when.as_deref().unwrap_or_default();
+        self.groups.is_some() || condition.contains("groups")
     }
 }
 
+/// A limit on each caller's rate of calls.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Limit {
     /// Globs for the tools that count.
     pub tools: Option<Vec<String>>,
-    /// How many calls.
+    /// How many calls are allowed in each period.
     pub requests: u32,
-    /// In what time.
+    /// The length of the period.
     pub per: HumanDuration,
     /// Counts each tool by itself.
     #[serde(default)]

@@ -1,8 +1,8 @@
 //! The keys of `[sign_in]`, `[[sign_in.scope]]` and `[[sign_in.client]]`.
 
-use schemars::JsonSchema;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Config, Context, HumanDuration};

@@ -35,7 +35,6 @@ struct Moved {
     /// The key that would keep the store where it is, if it has one.
     key: Option<&'static str>,
     from: PathBuf,
-    to: Place,
 }
 
 /// Returns the folder that the container image sets aside for state, since its own file system does not last.
@@ -308,59 +307,54 @@ fn named(path: &Path, cx: &Context) -> Place {
 
 /// Lists the stores in use that have no key of their own, and that `state` puts somewhere new.
 fn moved_stores(config: &Config, cx: &Context) -> Vec<Moved> {
-    let beside_config = cx.path(Path::new(""));
+    let mut moved = Vec::new();
+    let mut add = |what, key, from: PathBuf, name| {
+        let Some(to) = chosen(name, config, cx) else {
+            return;
+        };
+        if !matches!(&to, Place::File(to) if is_same_file(&from, to)) {
+            moved.push(Moved { what, key, from });
+        }
+    };
     let default = default_folder(cx);
-    let has_seats = config
+    if config
         .seats
         .as_ref()
-        .is_some_and(|it| it.registry.is_none());
-    let has_grants = config.sign_in.as_ref().is_some_and(|it| it.store.is_none());
-    let has_blocks = config.user_blocks.is_none();
-    let has_pins = config.user_pins.is_none();
-    let mut stores = vec![
-        (has_seats, "seats", "seats.registry", REGISTRY_FILE),
-        (has_grants, "grants", "sign_in.store", GRANTS_FILE),
-        (has_blocks, "user blocks", "user_blocks", BLOCKS_FILE),
-        (has_pins, "user pins", "user_pins", PINS_FILE),
-    ];
-    if chosen_folder(config, cx).is_some() {
-        let has_graph = config.graph.as_ref().is_some_and(|it| it.path.is_none());
-        stores.extend([
-            (has_graph, "the identity graph", "graph.path", GRAPH_FILE),
-            (
-                !config.has_secret(),
-                "the secret",
-                "secret_file",
-                SECRET_FILE,
-            ),
-            (uses_default_homes(config, cx), "homes", "home", HOMES),
-        ]);
+        .is_some_and(|it| it.registry.is_none())
+    {
+        let from = cx.path(Path::new(REGISTRY_FILE));
+        add("seats", Some("seats.registry"), from, REGISTRY_FILE);
     }
-
-    let mut moved = Vec::new();
-    for (is_in_use, what, key, name) in stores {
-        let from = match name {
-            REGISTRY_FILE | GRAPH_FILE => beside_config.join(name),
-            _ => default.join(name),
-        };
-        if is_in_use && let Some(to) = chosen(name, config, cx) {
-            moved.push(Moved {
-                what,
-                key: Some(key),
-                from,
-                to,
-            });
-        }
+    if config.sign_in.as_ref().is_some_and(|it| it.store.is_none()) {
+        let from = default.join(GRANTS_FILE);
+        add("grants", Some("sign_in.store"), from, GRANTS_FILE);
+    }
+    if config.user_blocks.is_none() {
+        let from = default.join(BLOCKS_FILE);
+        add("user blocks", Some("user_blocks"), from, BLOCKS_FILE);
+    }
+    if config.user_pins.is_none() {
+        let from = default.join(PINS_FILE);
+        add("user pins", Some("user_pins"), from, PINS_FILE);
     }
     if let Place::File(from) = default_records(config, cx) {
-        moved.push(Moved {
-            what: "records",
-            key: None,
-            from,
-            to: records(config, cx),
-        });
+        add("records", None, from, RECORDS_FILE);
     }
-    moved.retain(|store| !matches!(&store.to, Place::File(to) if is_same_file(&store.from, to)));
+
+    // The rest is always on disk, so `state = "redis"` does not move it.
+    if chosen_folder(config, cx).is_some() {
+        if config.graph.as_ref().is_some_and(|it| it.path.is_none()) {
+            let from = cx.path(Path::new(GRAPH_FILE));
+            add("the identity graph", Some("graph.path"), from, GRAPH_FILE);
+        }
+        if !config.has_secret() {
+            let from = default.join(SECRET_FILE);
+            add("the secret", Some("secret_file"), from, SECRET_FILE);
+        }
+        if uses_default_homes(config, cx) {
+            add("homes", Some("home"), default.join(HOMES), HOMES);
+        }
+    }
     moved
 }
 

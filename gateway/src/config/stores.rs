@@ -1,20 +1,21 @@
-//! `[seats]`, `[redis]`, `[graph]` and `[audit]`.
+//! The keys of `[seats]`, `[redis]`, `[graph]` and `[audit]`.
 
-use schemars::JsonSchema;
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use seatgate::graph::Seed;
 use serde::Deserialize;
 
 use super::{Context, HumanDuration, Purpose, Secret};
 use crate::error::UsageError;
 
+/// The source that gives each agent a token of its own.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Seats {
     /// The name of this deployment.
     pub plane: String,
-    /// A file, or "redis".
+    /// Where the registry is kept: a file, or "redis".
     pub registry: Option<PathBuf>,
     /// Where token files are written.
     pub tokens_dir: PathBuf,
@@ -22,9 +23,9 @@ pub struct Seats {
     pub single_session: bool,
     /// How long an idle session holds its seat.
     pub session_lease: Option<HumanDuration>,
-    /// Stands before each user id.
+    /// The text that is put before each seat's name to make its user id.
     pub user_prefix: String,
-    /// How long a copy is trusted while the store does not answer.
+    /// How long the gateway's copy of the registry is trusted while the store does not answer.
     pub stale_grace: Option<HumanDuration>,
 }
 
@@ -42,17 +43,18 @@ impl Default for Seats {
     }
 }
 
+/// The Redis in which replicas share state.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Redis {
-    /// `redis://` or `rediss://`.
+    /// The server's `redis://` or `rediss://` URL.
     #[schemars(with = "Option<String>")]
     pub url: Option<Secret>,
-    /// The URL, where it holds a password.
+    /// The file that holds the URL, for a URL with a password in it.
     pub url_file: Option<PathBuf>,
     /// The variable that stands in for `url_file`.
     pub url_env: Option<String>,
-    /// The password.
+    /// The file that holds the password.
     pub password_file: Option<PathBuf>,
     /// The variable that stands in for `password_file`.
     pub password_env: Option<String>,
@@ -61,7 +63,7 @@ pub struct Redis {
     pub sentinels: Option<Vec<Secret>>,
     /// The primary's name at the sentinels.
     pub sentinel_name: Option<String>,
-    /// The sentinels' own password.
+    /// The file that holds the sentinels' own password.
     pub sentinel_password_file: Option<PathBuf>,
     /// The variable that stands in for `sentinel_password_file`.
     pub sentinel_password_env: Option<String>,
@@ -69,20 +71,22 @@ pub struct Redis {
     pub ca_file: Option<PathBuf>,
     /// What every key begins with.
     pub key_prefix: Option<String>,
-    /// For one answer.
+    /// How long to wait for one answer from Redis.
     pub timeout: Option<HumanDuration>,
 }
 
+/// The identity graph.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Graph {
-    /// Its SQLite file.
+    /// The graph's SQLite file.
     pub path: Option<PathBuf>,
     /// The sources whose callers get a node at their first request.
     #[serde(default)]
     pub auto_provision: Vec<String>,
 }
 
+/// The audit trail.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Audit {
@@ -93,7 +97,12 @@ pub struct Audit {
     pub arguments: Vec<String>,
 }
 
-/// A seed file is read like a configuration, so that its errors have a line too.
+/// Reads the file of `identity seed` as a configuration is read, so that its errors have a line
+/// too.
+///
+/// # Errors
+///
+/// Fails if the file cannot be read or parsed.
 pub fn read_seed(file: &Path) -> Result<Seed, UsageError> {
     Context::of_file(file.to_owned(), Purpose::Check)?.parse()
 }

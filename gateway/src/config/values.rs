@@ -1,9 +1,9 @@
 //! Values that are written with a unit, or in a form of their own.
 
-use schemars::JsonSchema;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -47,7 +47,7 @@ impl<'de> Deserialize<'de> for HumanDuration {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let expected =
             r#"a time of at most a year, with its unit and in quotes, such as "30s", "5m" or "1h""#;
-        written(deserializer, expected, |text| {
+        parse_text(deserializer, expected, |text| {
             humantime::parse_duration(text)
                 .ok()
                 .filter(|span| *span <= LONGEST_DURATION)
@@ -59,25 +59,37 @@ impl<'de> Deserialize<'de> for HumanDuration {
 impl<'de> Deserialize<'de> for ByteSize {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let expected = r#"a size such as "512KiB" or "4MiB""#;
-        written(deserializer, expected, |text| {
+        parse_text(deserializer, expected, |text| {
             parse_size::parse_size(text).ok()?.try_into().ok()
         })
         .map(Self)
     }
 }
 
+/// Deserializes an IP address with a port.
+///
+/// # Errors
+///
+/// Fails on any other value, with an example of the right form.
 pub fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
     let expected = r#"an IP address and a port, such as "127.0.0.1:8080" or "[::]:8080""#;
-    written(deserializer, expected, |text| text.parse().ok())
+    parse_text(deserializer, expected, |text| text.parse().ok())
 }
 
+/// Deserializes an [`address`] for an optional key.
+///
+/// # Errors
+///
+/// Fails on any other value, with an example of the right form.
 pub fn some_address<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<SocketAddr>, D::Error> {
     address(deserializer).map(Some)
 }
 
-fn written<'de, D: Deserializer<'de>, T>(
+/// Deserializes any TOML value by passing its text to `parse`. If that returns `None`, the error
+/// says that `expected` should be written.
+fn parse_text<'de, D: Deserializer<'de>, T>(
     deserializer: D,
     expected: &str,
     parse: impl FnOnce(&str) -> Option<T>,

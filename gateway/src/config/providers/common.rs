@@ -17,23 +17,23 @@ macro_rules! provider_table {
             /// Permits plain HTTP off loopback.
             #[serde(default)]
             allow_http: bool,
-            /// For one call to the provider.
+            /// How long one call to the provider may take.
             timeout: Option<$crate::config::HumanDuration>,
             /// How long a verdict is kept.
             cache_ttl: Option<$crate::config::HumanDuration>,
             /// How long a verdict outlasts an outage.
             stale_grace: Option<$crate::config::HumanDuration>,
-            /// How many bad tokens may cost a call.
+            /// How many bad tokens a minute may each cause a call to the provider.
             rejections_per_minute: Option<u32>,
-            /// Who may enter.
+            /// The users who may enter.
             allow_users: Option<Vec<String>>,
-            /// Whose members may enter.
+            /// The groups whose members may enter.
             allow_groups: Option<Vec<String>>,
             /// The OAuth clients whose tokens are taken.
             allow_clients: Option<Vec<String>>,
             /// Admits everyone whom the provider knows.
             allow_anyone: Option<bool>,
-            /// Stands before each user id.
+            /// The text that is put before each user id.
             #[serde(default)]
             user_prefix: String,
         }
@@ -64,6 +64,7 @@ macro_rules! provider_table {
                 }
             }
 
+            /// Returns the keys that say how the provider is reached.
             pub fn http(&self) -> super::common::HttpSettings {
                 super::common::HttpSettings {
                     ca_file: self.ca_file.clone(),
@@ -75,6 +76,7 @@ macro_rules! provider_table {
                 }
             }
 
+            /// Returns the keys that say who may enter.
             pub fn admission(&self) -> super::common::AdmissionSettings<'_> {
                 super::common::AdmissionSettings {
                     users: self.allow_users.as_deref(),
@@ -106,13 +108,14 @@ pub struct AdmissionSettings<'a> {
     pub users: Option<&'a [String]>,
     pub groups: Option<&'a [String]>,
     pub clients: Option<&'a [String]>,
-    /// Each claim with the values that will do.
+    /// Each required claim, with the values that are accepted.
     pub claims: Option<Vec<(&'a str, Vec<String>)>>,
     pub anyone: Option<bool>,
     pub prefix: &'a str,
 }
 
 impl AdmissionSettings<'_> {
+    /// Whether no key says who may enter.
     pub fn is_unset(&self) -> bool {
         self.users.or(self.groups).or(self.clients).is_none()
             && self.claims.is_none()

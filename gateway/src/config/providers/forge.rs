@@ -1,4 +1,4 @@
-//! `[gitlab]` and `[github]`.
+//! The keys of `[gitlab]` and `[github]`.
 
 use super::common::provider_table;
 use super::oidc::ClaimNames;
@@ -7,13 +7,13 @@ provider_table! {
     pub struct Forge {
         /// The instance's URL.
         url: Option<String>,
-        /// Further prefixes of its tokens.
+        /// Further prefixes that the instance's tokens have.
         #[serde(default)]
         token_prefixes: Vec<String>,
         /// Reads every caller's groups.
         #[serde(default)]
         read_groups: bool,
-        /// "username" or "id".
+        /// What the user id is made from: "username" or "id".
         user_claim: Option<ClaimNames>,
     }
 }

@@ -1,20 +1,21 @@
-//! `[local_bearer]`.
+//! The keys of `[local_bearer]`.
 
-use schemars::JsonSchema;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
+/// One fixed token, which is accepted on loopback only.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LocalBearer {
-    /// The token.
+    /// The file that holds the token.
     pub token_file: Option<PathBuf>,
     /// The variable that stands in for `token_file`.
     pub token_env: Option<String>,
-    /// Its holder's user id.
+    /// The user id of the token's holder.
     pub user: Option<String>,
-    /// Stands before the user id.
+    /// The text that is put before the user id.
     #[serde(default)]
     pub user_prefix: String,
 }

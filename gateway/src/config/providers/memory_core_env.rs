@@ -1,4 +1,4 @@
-//! Memory Core's environment variables as a configuration.
+//! Turns Memory Core's environment variables into a configuration.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,12 @@ const PIN: &str = "NEO_AUTH_PIN_FIRST_PROVIDER_SUBJECT";
 /// A setting with one of these in its name narrows who may enter.
 const NARROWING: [&str; 6] = ["ALLOW", "DENY", "DENIED", "BLOCK", "REQUIRE", "_PIN_"];
 
-/// The configuration that Memory Core's variables describe, as TOML. Secrets stay in their variables.
+/// Returns the configuration that Memory Core's variables describe, as TOML, or `None` without
+/// `SEATGATE_UPSTREAM`. Secrets stay in their variables.
+///
+/// # Errors
+///
+/// Fails on an invalid value, and on a variable that narrows who may enter and cannot be honoured.
 pub fn from_environment() -> Result<Option<String>, UsageError> {
     let mut env = EnvVars::read()?;
     let Some(upstream) = env.take("SEATGATE_UPSTREAM") else {
@@ -96,6 +101,7 @@ fn oidc(env: &mut EnvVars) -> Result<Table, UsageError> {
     common(env, table)
 }
 
+/// Returns the URL of the Keycloak realm that the host, port and realm variables name.
 fn keycloak_realm(env: &mut EnvVars) -> Result<String, UsageError> {
     let host = env.take("NEO_AUTH_HOST").ok_or_else(|| {
         let fix =
@@ -130,6 +136,8 @@ fn keycloak_realm(env: &mut EnvVars) -> Result<String, UsageError> {
     ))
 }
 
+/// Returns the table of GitLab or GitHub, whose URL is in the variable `url`. `pins_by_default`
+/// says whether Memory Core admits only the first caller in this mode unless it is told otherwise.
 fn forge(env: &mut EnvVars, url: &str, pins_by_default: bool) -> Result<Table, UsageError> {
     let mut table = Table::new();
     env.copy(url, &mut table, "url");
@@ -138,16 +146,13 @@ fn forge(env: &mut EnvVars, url: &str, pins_by_default: bool) -> Result<Table, U
         ("NEO_AUTH_PAT_STALE_GRACE_SECONDS", "stale_grace", "s"),
         ("NEO_AUTH_PAT_VALIDATION_TIMEOUT_MS", "timeout", "ms"),
     ] {
-        table.extend(
-            env.number(name)?
-                .map(|number| (key.to_owned(), format!("{number}{unit}").into())),
-        );
+        if let Some(number) = env.number(name)? {
+            table.insert(key.to_owned(), format!("{number}{unit}").into());
+        }
     }
     let table = common(env, table)?;
-    if env
-        .flag(PIN)?
-        .unwrap_or(pins_by_default && !table.contains_key("allow_users"))
-    {
+    let is_on_by_default = pins_by_default && !table.contains_key("allow_users");
+    if env.flag(PIN)?.unwrap_or(is_on_by_default) {
         return Err(UsageError::new(format!(
             "{PIN} is on, as it is by default for github-pat, and ignoring it would admit more callers: set it to \
              false, and name who may enter in NEO_AUTH_ALLOWED_USERS"
@@ -156,6 +161,7 @@ fn forge(env: &mut EnvVars, url: &str, pins_by_default: bool) -> Result<Table, U
     Ok(table)
 }
 
+/// Adds the keys that every provider's table has.
 fn common(env: &mut EnvVars, mut table: Table) -> Result<Table, UsageError> {
     env.copy_list("NEO_AUTH_ALLOWED_USERS", &mut table, "allow_users");
     env.copy_list("NEO_AUTH_ALLOWED_CLIENT_IDS", &mut table, "allow_clients");
@@ -218,7 +224,9 @@ impl EnvVars {
     }
 
     fn copy(&mut self, name: &str, table: &mut Table, key: &str) {
-        table.extend(self.take(name).map(|value| (key.to_owned(), value.into())));
+        if let Some(value) = self.take(name) {
+            table.insert(key.to_owned(), value.into());
+        }
     }
 
     fn copy_list(&mut self, name: &str, table: &mut Table, key: &str) {
@@ -249,15 +257,17 @@ impl EnvVars {
         self.take(name).map(parse).transpose()
     }
 
+    /// Warns of each variable about authentication that was not used, and fails if ignoring one
+    /// could admit more callers.
     fn report_the_rest(mut self, mode: &str) -> Result<(), UsageError> {
+        // Reading the flag removes it, so it counts as unused only if it is on.
         if self.0.contains_key(PIN) && self.flag(PIN)? == Some(true) {
             self.0.insert(PIN.into(), "true".into());
         }
-        for name in self
-            .0
-            .keys()
-            .filter(|name| name.starts_with("NEO_AUTH_") || name.starts_with("NEO_OAUTH_"))
-        {
+        for name in self.0.keys() {
+            if !name.starts_with("NEO_AUTH_") && !name.starts_with("NEO_OAUTH_") {
+                continue;
+            }
             if NARROWING.iter().any(|word| name.contains(word)) {
                 return Err(UsageError::new(format!(
                     "{name} is not honoured in {mode} mode, and ignoring it could admit more callers: unset it, \

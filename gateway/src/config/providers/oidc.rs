@@ -1,9 +1,9 @@
-//! `[[oidc]]`.
+//! The keys of `[[oidc]]`.
 
-use schemars::JsonSchema;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use seatgate::{ClientAuth, Validation};
 use serde::Deserialize;
 
@@ -15,36 +15,36 @@ provider_table! {
         /// What rules and `accept` call this source.
         #[serde(default = "default_name")]
         name: String,
-        /// The `iss` of its tokens, to the letter.
+        /// The exact `iss` of the issuer's tokens.
         issuer: String,
-        /// Takes the spelling from the discovery document.
+        /// Takes the issuer's spelling from its discovery document.
         #[serde(default)]
         adopt_issuer: bool,
         /// How tokens are checked.
         #[serde(default)]
         #[schemars(with = "ValidationName")]
         validate: Validation,
-        /// Where its metadata is.
+        /// The URL of the issuer's discovery document.
         discovery_url: Option<String>,
-        /// Where its keys are.
+        /// The URL of the issuer's keys.
         jwks_url: Option<String>,
-        /// Its keys, in a file.
+        /// The file that holds the issuer's keys.
         jwks_file: Option<PathBuf>,
         /// How often keys are fetched.
         jwks_refresh: Option<HumanDuration>,
-        /// A token with which to fetch its documents.
+        /// The file of a token with which to fetch the issuer's documents.
         bearer_file: Option<PathBuf>,
         /// The variable that stands in for `bearer_file`.
         bearer_env: Option<String>,
-        /// Its RFC 7662 endpoint.
+        /// The issuer's RFC 7662 introspection endpoint.
         introspection_url: Option<String>,
-        /// The client that introspects.
+        /// The client id with which the gateway introspects tokens.
         client_id: Option<String>,
-        /// Its secret.
+        /// The file that holds that client's secret.
         client_secret_file: Option<PathBuf>,
         /// The variable that stands in for `client_secret_file`.
         client_secret_env: Option<String>,
-        /// How the secret is sent.
+        /// How the client's secret is sent.
         #[schemars(with = "Option<ClientAuthName>")]
         client_auth: Option<ClientAuth>,
         /// The claim that holds the user id.
@@ -74,12 +74,14 @@ provider_table! {
     untagged,
     expecting = "write a claim's name in quotes, or a list of them"
 )]
+/// One claim's name, or a list of them.
 pub enum ClaimNames {
     One(String),
     Several(Vec<String>),
 }
 
 impl ClaimNames {
+    /// Returns the names in the order in which they were written.
     pub fn names(&self) -> &[String] {
         match self {
             Self::One(name) => std::slice::from_ref(name),
