@@ -1,4 +1,4 @@
-//! A route's signed assertion.
+//! Builds the layer that signs a route's assertions.
 
 use seatgate::{AssertionKeys, AssertionLayer};
 use secrecy::ExposeSecret;
@@ -8,13 +8,14 @@ use crate::config::assertion::Assertion;
 use crate::config::{Config, Context, HumanDuration};
 use crate::error::UsageError;
 
-/// The layer of `config.route[index]`, if that route asks for assertions.
+/// Builds the layer of `config.route[index]`, if that route asks for assertions.
 pub(super) fn layer(
     config: &Config,
     index: usize,
     cx: &mut Context,
 ) -> Result<Option<AssertionLayer>, UsageError> {
-    let (route, place) = (&config.route[index], format!("route.{index}"));
+    let route = &config.route[index];
+    let place = format!("route.{index}");
     if config.assertion.is_some() && !config.route.iter().any(|route| route.assertion) {
         return Err(cx.error(
             "assertion",
@@ -22,14 +23,17 @@ pub(super) fn layer(
         ));
     }
     if !route.assertion {
-        let unused =
-            "this route is not signed: add assertion = true, or take assertion_audience out";
-        let error = |_| Err(cx.error(&format!("{place}.assertion_audience"), unused));
-        return route.assertion_audience.as_ref().map_or(Ok(None), error);
+        if route.assertion_audience.is_some() {
+            let message =
+                "this route is not signed: add assertion = true, or take assertion_audience out";
+            return Err(cx.error(&format!("{place}.assertion_audience"), message));
+        }
+        return Ok(None);
     }
     let defaults = Assertion::default();
     let settings = config.assertion.as_ref().unwrap_or(&defaults);
-    // As it is written, since that is what the backend's owner will copy. A query may hold a secret.
+    // The default audience is the URL as it is written, since the backend's owner will copy that.
+    // Its query is left out, because it may hold a secret.
     let upstream = route
         .upstream
         .trim()
@@ -58,21 +62,22 @@ fn keys(
         settings.secret_file.as_deref(),
         settings.secret_env.as_deref(),
     )?;
-    if own.is_none() && config.secret_file.is_none() && config.secret_env.is_none() {
+    if own.is_none() && !config.has_secret() {
         let fix = "set secret_file, so that it survives a restart and replicas agree on it";
         tracing::warn!(fix, "assertions are signed with a random key");
     }
-    let previous = secret::previous(config, cx)?.filter(|_| own.is_none());
-    let signing = own.map_or_else(|| secret::load(config, cx), Ok)?;
+    let (signing, previous) = match own {
+        Some(own) => (own, None),
+        None => (secret::load(config, cx)?, secret::previous(config, cx)?),
+    };
     let file = settings.overlap_secret_file.as_deref();
     let env = settings.overlap_secret_env.as_deref();
     let overlap = cx.key("assertion.overlap_secret", file, env)?;
-    AssertionKeys::new(signing.expose_secret())
-        .and_then(|keys| {
-            overlap
-                .iter()
-                .chain(&previous)
-                .try_fold(keys, |keys, secret| keys.overlap(secret.expose_secret()))
-        })
-        .map_err(|error| cx.locate_error("assertion", error))
+
+    let locate = |error| cx.locate_error("assertion", error);
+    let mut keys = AssertionKeys::new(signing.expose_secret()).map_err(locate)?;
+    for secret in overlap.iter().chain(&previous) {
+        keys = keys.overlap(secret.expose_secret()).map_err(locate)?;
+    }
+    Ok(keys)
 }

@@ -1,4 +1,4 @@
-//! The audit log.
+//! Opens the audit log.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,12 @@ use crate::config::stores::Audit;
 use crate::config::{Config, Context, Purpose};
 use crate::error::UsageError;
 
-/// The log that every route writes to. A reload keeps it while its path stays the same.
+/// Opens the log that every route writes to. Returns `None` without `[audit]`, and under
+/// [`Purpose::Check`]. A reload keeps the log while its path stays the same.
+///
+/// # Errors
+///
+/// Fails if the path names no file, or the file cannot be opened.
 pub fn audit_log(config: &Config, cx: &mut Context) -> Result<Option<AuditLog>, UsageError> {
     let Some(Audit { path, .. }) = &config.audit else {
         return Ok(None);
@@ -21,19 +26,12 @@ pub fn audit_log(config: &Config, cx: &mut Context) -> Result<Option<AuditLog>, 
         ));
     }
     if cx.purpose == Purpose::Check {
-        // Only a warning: a configuration is often checked on another machine than it runs on.
-        if file
-            .as_deref()
-            .and_then(Path::parent)
-            .is_some_and(|folder| !folder.join(".").is_dir())
+        // This is only a warning, because a configuration is often checked on another machine.
+        if let Some(folder) = file.as_deref().and_then(Path::parent)
+            && !folder.join(".").is_dir()
         {
-            tracing::warn!(
-                "{}",
-                cx.error(
-                    "audit.path",
-                    "this file's folder does not exist: create it before serving"
-                )
-            );
+            let message = "this file's folder does not exist: create it before serving";
+            tracing::warn!("{}", cx.error("audit.path", message));
         }
         return Ok(None);
     }
@@ -45,11 +43,11 @@ pub fn audit_log(config: &Config, cx: &mut Context) -> Result<Option<AuditLog>, 
     Ok(Some(log.get()))
 }
 
-/// `None` without a trail, and for one on stdout.
+/// Returns the audit file, or `None` if there is no trail or it goes to stdout.
 pub fn audit_file(config: &Config, cx: &Context) -> Option<PathBuf> {
-    config
-        .audit
-        .as_ref()
-        .filter(|table| table.path != Path::new("-"))
-        .map(|table| cx.path(&table.path))
+    let path = &config.audit.as_ref()?.path;
+    if path == Path::new("-") {
+        return None;
+    }
+    Some(cx.path(path))
 }

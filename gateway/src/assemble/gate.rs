@@ -1,4 +1,4 @@
-//! A route's gate.
+//! Builds a route's gate.
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -18,6 +18,7 @@ use crate::config::{ByteSize, Config, Context, HumanDuration, Limits};
 use crate::error::UsageError;
 use crate::upstream::bridge::KeepCredential;
 
+/// Builds the gate of `config.route[index]`, which accepts tokens from `sources`.
 pub(super) fn build(
     config: &Config,
     index: usize,
@@ -30,9 +31,9 @@ pub(super) fn build(
     if let Some(rules) = rules::rules(config, index, cx)? {
         gate = gate.policy(rules);
     }
-    gate = upstream_token::source(config, index, cx)?
-        .into_iter()
-        .fold(gate, GateBuilder::step);
+    if let Some(tokens) = upstream_token::source(config, index, cx)? {
+        gate = gate.step(tokens);
+    }
     if config.route[index].is_bridged() {
         gate = gate.step(KeepCredential);
     }
@@ -46,23 +47,35 @@ pub(super) fn build(
         let arguments = config.audit.iter().flat_map(|table| &table.arguments);
         gate = gate.audit(AuditLayer::new(&config.route[index].path, log).arguments(arguments));
     }
-    gate = cx.first().into_iter().fold(gate, GateBuilder::presence);
+    if let Some(presence) = cx.first() {
+        gate = gate.presence(presence);
+    }
     gate.build()
         .map_err(|error| cx.locate_error(&format!("route.{index}"), error))
 }
 
+/// Builds the layer of a `[route.guard]` table.
+///
+/// # Errors
+///
+/// Fails if the table has a key or a tool that the layer refuses.
 pub fn guard(table: &Guard) -> Result<AntiSpoofLayer, ConfigError> {
-    let guard = table
-        .keys
-        .as_ref()
-        .map_or_else(|| Ok(AntiSpoofLayer::default()), AntiSpoofLayer::new)?;
-    table.allow.iter().try_fold(
-        guard.mode(table.mode).nested(table.nested),
-        |guard, (tool, keys)| guard.allow(tool, keys),
-    )
+    let mut guard = match &table.keys {
+        Some(keys) => AntiSpoofLayer::new(keys)?,
+        None => AntiSpoofLayer::default(),
+    };
+    guard = guard.mode(table.mode).nested(table.nested);
+    for (tool, keys) in &table.allow {
+        guard = guard.allow(tool, keys)?;
+    }
+    Ok(guard)
 }
 
-/// The bounds that the library enforces. Every route draws on the same budget.
+/// Builds the bounds that the library enforces. All routes share one budget.
+///
+/// # Errors
+///
+/// Fails if a time is zero, or a size is out of range.
 pub fn body_limits(table: &Limits, cx: &mut Context) -> Result<seatgate::Limits, UsageError> {
     let times = [
         ("body_timeout", table.body_timeout),
@@ -71,14 +84,11 @@ pub fn body_limits(table: &Limits, cx: &mut Context) -> Result<seatgate::Limits,
         ("idle_timeout", Some(table.idle_timeout)),
         ("response_timeout", Some(table.response_timeout)),
     ];
-    if let Some((key, _)) = times
-        .iter()
-        .find(|(_, span)| *span == Some(HumanDuration(Duration::ZERO)))
-    {
-        return Err(cx.error(
-            &format!("limits.{key}"),
-            format!("{key} would end every request: make it longer"),
-        ));
+    for (key, time) in times {
+        if time == Some(HumanDuration(Duration::ZERO)) {
+            let message = format!("{key} would end every request: make it longer");
+            return Err(cx.error(&format!("limits.{key}"), message));
+        }
     }
     let settings = BudgetSettings {
         body: table.body,
@@ -127,6 +137,7 @@ impl BudgetSettings {
     }
 }
 
+/// Begins a gate with the settings that are plain keys of the route or of the top level.
 fn with_route_settings(
     config: &Config,
     index: usize,
@@ -140,49 +151,50 @@ fn with_route_settings(
     if let Some(pins) = pins::open(config, cx)? {
         sources = sources.user_pins(pins);
     }
-    sources = blocks::open(config, cx)?
-        .into_iter()
-        .fold(sources, Sources::user_blocks);
+    if let Some(blocks) = blocks::open(config, cx)? {
+        sources = sources.user_blocks(blocks);
+    }
     if let Some(name) = &config.opaque_tokens {
         sources = sources.opaque_tokens(name);
     }
     if let Some(names) = &route.accept {
         sources = sources.accept(names);
     }
-    let allowing = route
-        .rule
-        .iter()
-        .filter(|rule| rule.effect == Effect::Allow);
+
+    let mut other_routes = Vec::new();
+    for other in &config.route {
+        if other.path != route.path {
+            other_routes.push(config.resource_url(other));
+        }
+    }
+    let mut optional_scopes = Vec::new();
+    for rule in &route.rule {
+        if rule.effect == Effect::Allow
+            && let Some(scopes) = &rule.scopes
+        {
+            optional_scopes.extend(scopes.iter().map(|scope| scope.trim()));
+        }
+    }
+    let advertised_scopes = route
+        .advertised_scopes
+        .as_ref()
+        .unwrap_or(&route.required_scopes);
+    let limits = body_limits(&config.limits, cx)?;
+    let guard = guard(&route.guard)
+        .map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?;
+
     let mut gate = Gate::builder(&config.resource_url(route), sources)
         .path(&route.path)
-        .other_routes(
-            config
-                .route
-                .iter()
-                .filter(|other| other.path != route.path)
-                .map(|other| config.resource_url(other)),
-        )
+        .other_routes(other_routes)
         .allowed_hosts(&config.allowed_hosts)
         .allowed_origins(&config.allowed_origins)
         .token_headers(&config.token_headers)
         .audiences(config.audiences(route))
         .required_scopes(&route.required_scopes)
-        .optional_scopes(
-            allowing
-                .flat_map(|rule| rule.scopes.iter().flatten())
-                .map(|scope| scope.trim()),
-        )
-        .advertised_scopes(
-            route
-                .advertised_scopes
-                .as_ref()
-                .unwrap_or(&route.required_scopes),
-        )
-        .limits(body_limits(&config.limits, cx)?)
-        .guard(
-            guard(&route.guard)
-                .map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?,
-        )
+        .optional_scopes(optional_scopes)
+        .advertised_scopes(advertised_scopes)
+        .limits(limits)
+        .guard(guard)
         .trust_tools(&route.trust_tools)
         .session_key(session_key(config, cx)?);
     for (scope, implied) in &route.implied_scopes {
@@ -194,16 +206,12 @@ fn with_route_settings(
     if let Some(HumanDuration(grace)) = config.limits.expiry_grace {
         gate = gate.expiry_grace(grace);
     }
-    gate = config
-        .limits
-        .keep_alive
-        .iter()
-        .map(|interval| interval.0)
-        .fold(gate, GateBuilder::keep_alive);
-    gate = route
-        .forward_groups
-        .iter()
-        .fold(gate, GateBuilder::forward_groups);
+    if let Some(HumanDuration(interval)) = config.limits.keep_alive {
+        gate = gate.keep_alive(interval);
+    }
+    if let Some(globs) = &route.forward_groups {
+        gate = gate.forward_groups(globs);
+    }
     let proxies =
         TrustedProxies::new(&config.trusted_proxies).map_err(|error| cx.locate_error("", error))?;
     gate = gate.trusted_proxies(proxies.allowed_hosts(&config.allowed_hosts));

@@ -1,4 +1,4 @@
-//! The identity graph.
+//! Opens the identity graph.
 
 use std::path::PathBuf;
 
@@ -8,7 +8,11 @@ use seatgate::{Finding, GateBuilder};
 use crate::config::{Config, Context, Purpose, Reused, state};
 use crate::error::UsageError;
 
-/// Has `gate` bind its callers, if there is a graph.
+/// Has `gate` bind its callers to their nodes, if there is a graph.
+///
+/// # Errors
+///
+/// Fails if the graph cannot be opened, or on a mistake in `[graph]`.
 pub fn extend(
     gate: GateBuilder,
     config: &Config,
@@ -23,7 +27,11 @@ pub fn extend(
         .map_err(|error| cx.locate_error("graph", error))
 }
 
-/// The configured graph. Under [`Purpose::Check`] it is read-only, and a missing file stays missing.
+/// Opens the graph. Under [`Purpose::Check`] it is read-only, and a missing file stays missing.
+///
+/// # Errors
+///
+/// Fails if there is no `[graph]`, or its file cannot be opened.
 pub fn open(config: &Config, cx: &mut Context) -> Result<Reused<graph::Graph>, UsageError> {
     let settings = (path(config, cx)?, cx.purpose);
     let graph = cx.parts.reuse(settings, |(path, purpose)| match purpose {
@@ -33,12 +41,17 @@ pub fn open(config: &Config, cx: &mut Context) -> Result<Reused<graph::Graph>, U
     graph.map_err(|error| cx.error("graph.path", error))
 }
 
+/// Returns the graph's file.
+///
+/// # Errors
+///
+/// Fails if there is no `[graph]`.
 pub fn path(config: &Config, cx: &Context) -> Result<PathBuf, UsageError> {
     let message = r#"there is no identity graph: add [graph] with path = "graph.sqlite""#;
     state::graph(config, cx).ok_or_else(|| cx.error("graph", message))
 }
 
-/// What `seatgate doctor` reports about the graph, which is nothing without `[graph]`.
+/// Returns what `seatgate doctor` reports about the graph, which is nothing without `[graph]`.
 pub fn diagnose(config: &Config, cx: &Context) -> Vec<Finding> {
     path(config, cx)
         .map(graph::Graph::diagnose)

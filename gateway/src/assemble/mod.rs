@@ -1,4 +1,4 @@
-//! From a configuration to gates and upstreams.
+//! Builds the gates, upstreams and stores that a configuration describes.
 
 mod assertion;
 pub mod audit;

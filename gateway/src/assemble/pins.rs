@@ -1,4 +1,4 @@
-//! The store of user pins.
+//! Opens the store of user pins.
 
 use seatgate::graph::Graph;
 use seatgate::{ConfigError, Finding, UserPins};
@@ -10,7 +10,12 @@ use crate::config::pins::{KEY, Place, chosen, has_provider, place, without_file}
 use crate::config::{Config, Context, Purpose, Reused, state};
 use crate::error::UsageError;
 
-/// The configured pins. Under [`Purpose::Check`] they are read-only, and a missing file stays missing.
+/// Opens the pins, or returns `None` if they are off. Under [`Purpose::Check`] they are read-only,
+/// and a missing file stays missing.
+///
+/// # Errors
+///
+/// Fails if the configuration names no usable place for them.
 pub fn open(config: &Config, cx: &mut Context) -> Result<Option<UserPins>, UsageError> {
     let place = place(config, cx)?;
     let store = match &place {
@@ -40,7 +45,11 @@ pub fn open(config: &Config, cx: &mut Context) -> Result<Option<UserPins>, Usage
     }
 }
 
-/// What `seatgate doctor` reports about the pins.
+/// Returns what `seatgate doctor` reports about the pins.
+///
+/// # Errors
+///
+/// Fails if the configuration names no usable place for them.
 pub async fn diagnose(config: &Config, cx: &mut Context) -> Result<Vec<Finding>, UsageError> {
     let Some(pins) = open(config, cx)? else {
         let detail = if has_provider(config) {

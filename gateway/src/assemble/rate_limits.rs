@@ -1,4 +1,4 @@
-//! A route's rate limits.
+//! Builds a route's rate limits.
 
 use seatgate::{ConfigError, RateLimit, RateLimitLayer};
 
@@ -7,7 +7,8 @@ use crate::config::rule::Limit;
 use crate::config::{Config, Context, Purpose};
 use crate::error::UsageError;
 
-/// The limits of `config.route[index]`, if it has any. A reload keeps the counts of those that stay the same.
+/// Builds the limits of `config.route[index]`, if it has any. A reload keeps the counts of those
+/// that stay the same.
 pub(super) fn layer(
     config: &Config,
     index: usize,
@@ -37,5 +38,8 @@ pub(super) fn layer(
 
 fn build(table: &Limit) -> Result<RateLimit, ConfigError> {
     let limit = RateLimit::new(table.requests, table.per.0)?.per_tool(table.per_tool);
-    table.tools.iter().try_fold(limit, RateLimit::tools)
+    match &table.tools {
+        Some(globs) => limit.tools(globs),
+        None => Ok(limit),
+    }
 }

@@ -1,45 +1,58 @@
-//! A configuration, assembled: one gate and one upstream for each route.
+//! Builds one gate and one upstream for each route.
 
-use super::simulation::Simulation;
-use crate::config::rule::Effect;
-use crate::telemetry::{Failures, Metrics, RouteMetrics};
-use crate::upstream::metered;
+use std::sync::Arc;
+
 use futures_util::FutureExt;
 use http::{Request, Response};
 use seatgate::sign_in::{Grants, SignIn, SignInLayer};
 use seatgate::util::ClientConnection;
 use seatgate::{Body, Gate, Source, UserBlocks};
-use std::sync::Arc;
 use tower::{Layer, Service, ServiceExt, service_fn};
 
+use super::simulation::Simulation;
 use super::{blocks, gate, sources, upstream};
+use crate::config::rule::Effect;
 use crate::config::{Config, Context, Purpose};
 use crate::error::UsageError;
+use crate::telemetry::{Failures, Metrics, RouteMetrics};
 use crate::upstream::Upstream;
+use crate::upstream::metered;
 
+/// All routes of one configuration, and what they share.
 pub struct Routes {
     pub sources: Vec<Source>,
-    /// Never empty.
+    /// The routes in the order of the configuration. There is at least one.
     pub all: Vec<Route>,
     pub sign_in: Option<(SignInLayer, Grants)>,
     blocks: Option<UserBlocks>,
 }
 
+/// One route: a gate before an upstream.
 pub struct Route {
     pub path: String,
     pub gate: Gate,
     pub upstream: Upstream,
-    /// `None` if nobody can read them.
+    /// The route's metrics, or `None` without `admin_listen`.
     pub metrics: Option<Arc<RouteMetrics>>,
     pub failures: Arc<Failures>,
 }
 
 impl Routes {
+    /// Builds the routes of `config`.
+    ///
+    /// # Errors
+    ///
+    /// Fails on the first mistake in the configuration.
     pub fn build(config: &Config, cx: &mut Context) -> Result<Self, UsageError> {
         Self::build_for(config, None, cx)
     }
 
-    /// With a `simulation`, its caller stands in for every token.
+    /// Builds the routes of `config`. With a `simulation`, every token stands for that simulation's
+    /// caller.
+    ///
+    /// # Errors
+    ///
+    /// Fails on the first mistake in the configuration.
     pub fn build_for(
         config: &Config,
         simulation: Option<&Simulation>,
@@ -97,10 +110,11 @@ impl Routes {
             sign_in(config, &all, cx)?
         };
         let blocks = blocks::open(config, cx)?;
-        blocks
-            .iter()
-            .filter(|_| cx.purpose == Purpose::Run)
-            .for_each(UserBlocks::follow);
+        if cx.purpose == Purpose::Run
+            && let Some(blocks) = &blocks
+        {
+            blocks.follow();
+        }
         Ok(Self {
             sources,
             all,
@@ -114,11 +128,13 @@ impl Routes {
         self.knows_blocks() && self.sources.iter().any(|source| source.status().ready)
     }
 
+    /// Whether the user blocks have been read, or are off.
     pub fn knows_blocks(&self) -> bool {
         self.blocks.as_ref().is_none_or(UserBlocks::is_ready)
     }
 
-    /// The index of the route that serves `path`. Otherwise the first, whose gate checks the host and answers 404.
+    /// Returns the index of the route that serves `path`. If none does, that is the first, whose
+    /// gate checks the host and answers 404.
     pub fn find(&self, path: &str) -> usize {
         (1..self.all.len())
             .find(|&index| self.all[index].gate.serves(path))
@@ -131,11 +147,10 @@ fn sign_in(
     routes: &[Route],
     cx: &Context,
 ) -> Result<Option<(SignInLayer, Grants)>, UsageError> {
-    config
-        .sign_in
-        .as_ref()
-        .map(|table| table.source(config, cx))
-        .transpose()?;
+    if let Some(table) = &config.sign_in {
+        // This reports a `[sign_in]` that no source has taken up.
+        table.source(config, cx)?;
+    }
     let Some(sign_in) = cx.first::<SignIn>() else {
         return Ok(None);
     };

@@ -1,14 +1,18 @@
-//! A route's rules.
+//! Compiles a route's rules.
 
-use crate::config::route::RulesMode;
 use seatgate::{ConfigError, Rules};
 
 use super::sources;
+use crate::config::route::RulesMode;
 use crate::config::rule::{Effect, Rule};
 use crate::config::{Config, Context};
 use crate::error::UsageError;
 
-/// The policy of `config.route[index]`, if it has rules.
+/// Compiles the rules of `config.route[index]`, if it has any.
+///
+/// # Errors
+///
+/// Fails on a rule with an invalid glob or condition, or an unknown source.
 pub fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<Option<Rules>, UsageError> {
     let route = &config.route[index];
     if route.rule.is_empty() {
@@ -38,7 +42,7 @@ pub fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<Option<R
     }))
 }
 
-/// A deny rule for a misspelt source would deny nobody.
+/// Refuses a source that does not exist. A deny rule for a misspelt one would deny nobody.
 fn check_sources(
     names: &[String],
     place: &str,
@@ -47,45 +51,49 @@ fn check_sources(
 ) -> Result<(), UsageError> {
     let sources = sources::all(config, cx)?;
     let known: Vec<&str> = sources.iter().map(|source| source.name()).collect();
-    names
-        .iter()
-        .find(|name| !known.contains(&name.trim()))
-        .map_or(Ok(()), |name| {
-            Err(cx.error(
-                &format!("{place}.sources"),
-                format!("there is no source {name:?}: choose among {known:?}"),
-            ))
-        })
+    for name in names {
+        if !known.contains(&name.trim()) {
+            let message = format!("there is no source {name:?}: choose among {known:?}");
+            return Err(cx.error(&format!("{place}.sources"), message));
+        }
+    }
+    Ok(())
 }
 
 fn compile(table: &Rule) -> Result<seatgate::Rule, ConfigError> {
-    use seatgate::Rule;
-    type Narrow = fn(Rule, &[String]) -> Result<Rule, ConfigError>;
-    let lists: [(&Option<Vec<String>>, Narrow); 8] = [
-        (&table.tools, |rule, list| rule.tools(list)),
-        (&table.prompts, |rule, list| rule.prompts(list)),
-        (&table.resources, |rule, list| rule.resources(list)),
-        (&table.methods, |rule, list| rule.methods(list)),
-        (&table.users, |rule, list| rule.users(list)),
-        (&table.groups, |rule, list| rule.groups(list)),
-        (&table.sources, |rule, list| rule.sources(list)),
-        (&table.scopes, |rule, list| rule.scopes(list)),
-    ];
-    let mut rule = if table.effect == Effect::Allow {
-        Rule::allow()
-    } else {
-        Rule::deny()
+    let mut rule = match table.effect {
+        Effect::Allow => seatgate::Rule::allow(),
+        Effect::Deny => seatgate::Rule::deny(),
     };
-    for (list, narrow) in lists {
-        if let Some(list) = list {
-            rule = narrow(rule, list)?;
-        }
+    if let Some(tools) = &table.tools {
+        rule = rule.tools(tools)?;
+    }
+    if let Some(prompts) = &table.prompts {
+        rule = rule.prompts(prompts)?;
+    }
+    if let Some(resources) = &table.resources {
+        rule = rule.resources(resources)?;
+    }
+    if let Some(methods) = &table.methods {
+        rule = rule.methods(methods)?;
+    }
+    if let Some(users) = &table.users {
+        rule = rule.users(users)?;
+    }
+    if let Some(groups) = &table.groups {
+        rule = rule.groups(groups)?;
+    }
+    if let Some(sources) = &table.sources {
+        rule = rule.sources(sources)?;
+    }
+    if let Some(scopes) = &table.scopes {
+        rule = rule.scopes(scopes)?;
     }
     if let Some(name) = &table.name {
         rule = rule.named(name);
     }
-    table
-        .when
-        .iter()
-        .try_fold(rule, |rule, condition| rule.when(condition))
+    if let Some(condition) = &table.when {
+        rule = rule.when(condition)?;
+    }
+    Ok(rule)
 }

@@ -1,4 +1,4 @@
-//! What keys sessions, tasks and assertions.
+//! Loads the secret that protects sessions, tasks, grants and assertions.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -24,6 +24,12 @@ struct SelfMade {
     unsaved: Option<String>,
 }
 
+/// Returns the configured secret, or else the one that the gateway makes for itself.
+///
+/// # Errors
+///
+/// Fails if the secret cannot be read, or if there is a `[sign_in]` and a self-made secret cannot
+/// be saved.
 pub fn load(config: &Config, cx: &mut Context) -> Result<SecretSlice<u8>, UsageError> {
     match cx.key(
         "secret",
@@ -35,7 +41,11 @@ pub fn load(config: &Config, cx: &mut Context) -> Result<SecretSlice<u8>, UsageE
     }
 }
 
-/// The secret that a rotation is leaving, or is about to take.
+/// Returns the second secret of a rotation, if one is configured.
+///
+/// # Errors
+///
+/// Fails if the secret cannot be read.
 pub fn previous(config: &Config, cx: &mut Context) -> Result<Option<SecretSlice<u8>>, UsageError> {
     cx.key(
         "previous_secret",
@@ -83,7 +93,12 @@ impl SelfMadeSettings {
     }
 }
 
-/// Whole or not at all, with mode 0600, and never over that of a gateway which started at the same time.
+/// Writes `secret` to a new file with mode 0600, whole or not at all.
+///
+/// # Errors
+///
+/// Fails if the file cannot be written or exists already, as when another gateway has started at
+/// the same time.
 pub fn create(path: &Path, secret: &str) -> std::io::Result<()> {
     let mut file =
         tempfile::NamedTempFile::new_in(Path::new(".").join(path).parent().unwrap_or(path))?;

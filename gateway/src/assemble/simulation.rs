@@ -1,24 +1,27 @@
-//! Gates for made-up callers, so that a command can ask them without anyone's token. No server is built from these.
+//! Builds gates for made-up callers, so that a command can ask a gate without anyone's token. The
+//! server never uses these.
 
 use std::sync::Arc;
 
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST};
 use http::{Request, request};
 use parking_lot::Mutex;
-use seatgate::{Gate, GateBuilder, Principal, Source, Tenants, Token, Verdict, Verifier};
+use seatgate::{Gate, Principal, Source, Tenants, Token, Verdict, Verifier};
 
 use super::assertion;
 use crate::config::{Config, Context, Route};
 use crate::error::UsageError;
 
-/// Any will do, since the verifiers here look at none.
+/// The token of a simulated request. The verifiers here ignore its value.
 pub const TOKEN: &str = "simulated";
 const DOCTOR: &str = "seatgate-doctor";
 
-/// Who is calling, and through which source. Clones share that.
+/// The made-up caller, and the name of their source. Clones share both.
 #[derive(Clone, Default)]
 pub struct Simulation(Arc<Mutex<Option<(String, Principal)>>>);
 
+/// A verifier that stands in for one source, and returns the simulation's caller if they are from
+/// that source.
 struct Simulated {
     source: String,
     kind: &'static str,
@@ -26,13 +29,14 @@ struct Simulated {
 }
 
 impl Simulation {
-    /// Takes out of `config` all that would act on a caller's behalf.
+    /// Begins a simulation. It takes out of `config` whatever would act for a caller or use up
+    /// their limits.
     pub fn new(config: &mut Config) -> Self {
         config.opaque_tokens = None;
-        config
-            .route
-            .iter_mut()
-            .for_each(|route| (route.upstream_token, route.limit) = (None, Vec::new()));
+        for route in &mut config.route {
+            route.upstream_token = None;
+            route.limit.clear();
+        }
         Self::default()
     }
 
@@ -61,6 +65,7 @@ impl Simulation {
         *self.0.lock() = Some((source.name().to_owned(), principal));
     }
 
+    /// Returns `real` with a verifier that answers with the simulation's caller.
     pub(super) fn source(&self, real: Source) -> Source {
         let verifier = Simulated {
             source: real.name().to_owned(),
@@ -77,17 +82,21 @@ impl Verifier for Simulated {
     }
 
     async fn verify(&self, _: &Token) -> Verdict {
-        let caller = self
-            .simulation
-            .0
-            .lock()
-            .clone()
-            .filter(|(source, _)| *source == self.source);
-        caller.map_or(Verdict::NotMine, |(_, principal)| Verdict::Valid(principal))
+        match &*self.simulation.0.lock() {
+            Some((source, principal)) if *source == self.source => {
+                Verdict::Valid(principal.clone())
+            }
+            _ => Verdict::NotMine,
+        }
     }
 }
 
-/// A gate without rules, which stamps and signs as that of `config.route[index]` does, for the caller `seatgate-doctor`.
+/// Builds a gate without rules for the caller `seatgate-doctor`. It stamps and signs requests as
+/// the gate of `config.route[index]` does.
+///
+/// # Errors
+///
+/// Fails on a mistake in the route or in `[assertion]`.
 pub fn doctors_gate(config: &Config, index: usize, cx: &mut Context) -> Result<Gate, UsageError> {
     let route = &config.route[index];
     let caller = Principal::new("urn:seatgate:doctor", DOCTOR, DOCTOR).into_static();
@@ -100,18 +109,18 @@ pub fn doctors_gate(config: &Config, index: usize, cx: &mut Context) -> Result<G
             simulation,
         },
     );
-    let gate = Gate::builder(&config.resource_url(route), source).path(&route.path);
-    let gate = route.profile().into_iter().fold(gate, |gate, profile| {
-        gate.profile(profile).tenants(Tenants::Shared)
-    });
-    let gate = assertion::layer(config, index, cx)?
-        .into_iter()
-        .fold(gate, GateBuilder::assertion);
+    let mut gate = Gate::builder(&config.resource_url(route), source).path(&route.path);
+    if let Some(profile) = route.profile() {
+        gate = gate.profile(profile).tenants(Tenants::Shared);
+    }
+    if let Some(assertion) = assertion::layer(config, index, cx)? {
+        gate = gate.assertion(assertion);
+    }
     gate.build()
         .map_err(|error| cx.locate_error(&format!("route.{index}"), error))
 }
 
-/// A POST as an MCP client sends it.
+/// Begins a POST with the headers that an MCP client sends.
 pub fn request(path: &str, token: &str) -> request::Builder {
     Request::post(path)
         .header(HOST, "localhost")

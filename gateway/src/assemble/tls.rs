@@ -1,4 +1,4 @@
-//! The listener's certificate, and the roots that clients of ours trust.
+//! Builds the TLS settings of the listener, and of connections to upstreams.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,6 +12,11 @@ use tokio_rustls::TlsAcceptor;
 use crate::config::{Context, Route, Tls};
 use crate::error::UsageError;
 
+/// Builds the listener's TLS acceptor from `[tls]`.
+///
+/// # Errors
+///
+/// Fails if the certificate or the key cannot be read, or they do not belong together.
 pub fn acceptor(table: &Tls, cx: &mut Context) -> Result<TlsAcceptor, UsageError> {
     let chain = certificates(cx, "tls.cert_file", &table.cert_file)?;
     let pem = match (&table.key_file, &table.key_env) {
@@ -130,7 +135,7 @@ impl ClientTls {
     }
 }
 
-/// The parser's own error may quote the file.
+/// Parses a PEM key. The parser's own error is dropped, because it may quote the file.
 fn private_key(
     pem: &[u8],
     place: &str,

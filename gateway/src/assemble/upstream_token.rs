@@ -13,28 +13,27 @@ use crate::error::UsageError;
 #[derive(Clone, Default)]
 pub(super) struct Issuers(pub Vec<OidcVerifier>);
 
+/// Builds the source of upstream tokens for `config.route[index]`, if it has `upstream_token`.
 pub(super) fn source(
     config: &Config,
     index: usize,
     cx: &mut Context,
 ) -> Result<Option<TokenSource>, UsageError> {
-    let (route, place) = (
-        &config.route[index],
-        &format!("route.{index}.upstream_token"),
-    );
+    let route = &config.route[index];
+    let place = &format!("route.{index}.upstream_token");
     let Some(table) = &route.upstream_token else {
         return Ok(None);
     };
     let sign_in = cx.first::<SignIn>();
-    let exchange = if table.kind == TokenKind::OnBehalfOf {
+    let mut exchange = if table.kind == TokenKind::OnBehalfOf {
         Exchange::on_behalf_of()
     } else {
         Exchange::rfc8693()
     };
-    let exchange = table
-        .audience
-        .iter()
-        .fold(exchange.scopes(&table.scopes), Exchange::audience);
+    exchange = exchange.scopes(&table.scopes);
+    if let Some(audience) = &table.audience {
+        exchange = exchange.audience(audience);
+    }
     let source = match (table.kind, &sign_in) {
         (TokenKind::Provider, None) => {
             return Err(cx.error(
@@ -58,7 +57,8 @@ pub(super) fn source(
     Ok(Some(source))
 }
 
-/// The client at an issuer is that of its table, or else sign-in's.
+/// Adds each issuer that the route accepts to `exchange`. The client there is the one in the
+/// issuer's table, or else that of `[sign_in]`.
 fn with_issuers(
     mut exchange: Exchange,
     config: &Config,
@@ -66,10 +66,10 @@ fn with_issuers(
     cx: &mut Context,
 ) -> Result<Exchange, UsageError> {
     let Issuers(verifiers) = cx.first().unwrap_or_default();
-    let tables = config.oidc.iter().zip(verifiers).enumerate();
-    for (at, (table, verifier)) in
-        tables.filter(|(_, (table, _))| config.route[index].accepts(&table.name))
-    {
+    for (at, (table, verifier)) in config.oidc.iter().zip(verifiers).enumerate() {
+        if !config.route[index].accepts(&table.name) {
+            continue;
+        }
         let sign_in = config
             .sign_in
             .as_ref()

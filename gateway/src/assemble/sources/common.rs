@@ -25,6 +25,10 @@ pub fn settings(http: &HttpSettings, ca_pem: Option<String>) -> ProviderSettings
 }
 
 /// Reads the `ca_file` of the provider's table at `place`, if it has one.
+///
+/// # Errors
+///
+/// Fails if the file cannot be read.
 pub fn ca_pem(
     http: &HttpSettings,
     place: &str,
@@ -33,7 +37,12 @@ pub fn ca_pem(
     cx.optional_text(&format!("{place}.ca_file"), http.ca_file.as_deref())
 }
 
-/// A list that is there but empty admits nobody: taking the last name off must not let everyone in.
+/// Builds the source `name` for the table at `place`, with its allowlist.
+///
+/// # Errors
+///
+/// Fails if anyone can get a token at the provider and the table does not say who may enter, or if
+/// its keys contradict each other.
 pub fn source(
     admission: &AdmissionSettings<'_>,
     name: &str,
@@ -41,9 +50,10 @@ pub fn source(
     place: &str,
     cx: &Context,
 ) -> Result<Source, UsageError> {
-    let list = (!admission.is_unset())
-        .then(|| allowlist(admission, name, place, cx))
-        .transpose()?;
+    let mut list = None;
+    if !admission.is_unset() {
+        list = Some(allowlist(admission, name, place, cx)?);
+    }
     if verifier.is_public() && !list.as_ref().is_some_and(Admission::says_who_may_enter) {
         let fix = "say who may enter in allow_users, allow_groups or an issuer's require_claims, or set \
                    allow_anyone = true";
@@ -57,20 +67,24 @@ pub fn source(
             format!("{cause}: {fix} (without a file: {variables})"),
         ));
     }
-    Ok(list.into_iter().fold(
-        Source::new(name, verifier).user_prefix(admission.prefix),
-        Source::admission,
-    ))
+    let mut source = Source::new(name, verifier).user_prefix(admission.prefix);
+    if let Some(list) = list {
+        source = source.admission(list);
+    }
+    Ok(source)
 }
 
+/// Builds the allowlist. A list that is there but empty admits nobody, because taking the last name
+/// off must not let everyone in.
 fn allowlist(
     admission: &AdmissionSettings<'_>,
     name: &str,
     place: &str,
     cx: &Context,
 ) -> Result<Allowlist, UsageError> {
-    let [users, groups, clients] =
-        [admission.users, admission.groups, admission.clients].map(Option::unwrap_or_default);
+    let users = admission.users.unwrap_or_default();
+    let groups = admission.groups.unwrap_or_default();
+    let clients = admission.clients.unwrap_or_default();
     let claims = admission.claims.as_deref().unwrap_or_default();
     let has_people = !users.is_empty() || !groups.is_empty();
     let is_emptied =
@@ -93,9 +107,9 @@ fn allowlist(
         }
         _ => Allowlist::default().users(users).groups(groups),
     };
-    Ok(claims
-        .iter()
-        .fold(people.clients(clients), |list, (claim, values)| {
-            list.claim(*claim, values)
-        }))
+    let mut list = people.clients(clients);
+    for (claim, values) in claims {
+        list = list.claim(*claim, values);
+    }
+    Ok(list)
 }

@@ -1,4 +1,4 @@
-//! The sources for GitLab and GitHub.
+//! Builds the sources for GitLab and GitHub.
 
 use seatgate::{GitHubVerifier, GitLabVerifier, GroupLookup, Source, Verifier};
 
@@ -84,6 +84,11 @@ macro_rules! source {
     }};
 }
 
+/// Builds the source of `[gitlab]`.
+///
+/// # Errors
+///
+/// Fails on a mistake in the table, or in `[sign_in]` if people sign in here.
 pub fn gitlab(table: &Forge, config: &Config, cx: &mut Context) -> Result<Source, UsageError> {
     source!(
         table,
@@ -95,6 +100,11 @@ pub fn gitlab(table: &Forge, config: &Config, cx: &mut Context) -> Result<Source
     )
 }
 
+/// Builds the source of `[github]`.
+///
+/// # Errors
+///
+/// Fails on a mistake in the table, or in `[sign_in]` if people sign in here.
 pub fn github(table: &Forge, config: &Config, cx: &mut Context) -> Result<Source, UsageError> {
     source!(
         table,
@@ -126,6 +136,8 @@ fn source(
     )
 }
 
+/// Decides whether callers' groups are looked up, and whether a token may hide them.
+///
 /// A rule may deny a group, so under a rule about groups a token cannot be allowed to hide them.
 ///
 /// Such a rule does not start a look-up: it may be meant for another source, and here anyone may be
@@ -135,23 +147,25 @@ fn group_lookup(table: &Forge, name: &str, config: &Config) -> GroupLookup {
     let has_rule = routes
         .flat_map(|route| &route.rule)
         .any(|rule| rule.asks_groups_of(name));
-    match has_entries(table.admission().groups) {
-        _ if table.read_groups => GroupLookup::Required,
-        true if has_rule => GroupLookup::Required,
-        true => GroupLookup::IfReadable,
-        false if has_rule => {
-            let fix = "set read_groups = true, or give the rule `sources` that leave this one out";
-            tracing::warn!(
-                source = name,
-                fix,
-                "a rule is about groups, and this source's are not read: if it denies, it holds for all callers here"
-            );
-            GroupLookup::Off
-        }
-        false => GroupLookup::Off,
+    let admits_by_group = has_entries(table.admission().groups);
+    if table.read_groups || (admits_by_group && has_rule) {
+        return GroupLookup::Required;
     }
+    if admits_by_group {
+        return GroupLookup::IfReadable;
+    }
+    if has_rule {
+        let fix = "set read_groups = true, or give the rule `sources` that leave this one out";
+        tracing::warn!(
+            source = name,
+            fix,
+            "a rule is about groups, and this source's are not read: if it denies, it holds for all callers here"
+        );
+    }
+    GroupLookup::Off
 }
 
+/// Whether `user_claim` asks for the account's numeric id as the user id.
 fn numeric_ids(table: &Forge, place: &str, cx: &Context) -> Result<bool, UsageError> {
     let Some(claims) = table.user_claim.as_ref().map(ClaimNames::names) else {
         return Ok(false);

@@ -1,4 +1,4 @@
-//! The source for a local bearer token.
+//! Builds the source for a local bearer token.
 
 use seatgate::{LocalBearerVerifier, Source};
 use secrecy::ExposeSecret;
@@ -10,6 +10,11 @@ use crate::error::UsageError;
 const NAME: &str = "local";
 const PLACE: &str = "local_bearer";
 
+/// Builds the source of `[local_bearer]`.
+///
+/// # Errors
+///
+/// Fails if the gateway listens off loopback, or on a mistake in the table.
 pub fn source(
     table: &LocalBearer,
     config: &Config,
@@ -40,13 +45,10 @@ pub fn source(
             table.token_env.as_deref(),
         )?
         .ok_or_else(|| cx.error(PLACE, "there is no token: add token_file or token_env"))?;
-    let verifier = LocalBearerVerifier::new(token.expose_secret())
-        .and_then(|verifier| {
-            table
-                .user
-                .iter()
-                .try_fold(verifier, |verifier, user| verifier.user(user))
-        })
-        .map_err(|error| cx.locate_error(PLACE, error))?;
+    let locate = |error| cx.locate_error(PLACE, error);
+    let mut verifier = LocalBearerVerifier::new(token.expose_secret()).map_err(locate)?;
+    if let Some(user) = &table.user {
+        verifier = verifier.user(user).map_err(locate)?;
+    }
     Ok(Source::new(NAME, verifier).user_prefix(&table.user_prefix))
 }

@@ -1,4 +1,4 @@
-//! The credential sources.
+//! Builds the credential sources.
 
 mod common;
 mod forge;
@@ -12,6 +12,12 @@ use super::upstream_token::Issuers;
 use crate::config::{Config, Context};
 use crate::error::UsageError;
 
+/// Builds every source of `config`, with the seats first.
+///
+/// # Errors
+///
+/// Fails on a mistake in a source's table, or if two sources could give one user id to different
+/// people.
 pub fn all(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageError> {
     Ok([seats::sources(config, cx)?, providers(config, cx)?].concat())
 }

@@ -1,4 +1,4 @@
-//! An issuer's source.
+//! Builds the source for an OIDC issuer.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -8,11 +8,16 @@ use secrecy::ExposeSecret;
 
 use super::common;
 use crate::assemble::sign_in;
-use crate::config::providers::{AdmissionSettings, Oidc};
+use crate::config::providers::Oidc;
 use crate::config::{Config, Context, HumanDuration, Secret};
 use crate::error::UsageError;
 use crate::secrets::read_secret;
 
+/// Builds the source of the `[[oidc]]` table at `place`, and also returns its verifier.
+///
+/// # Errors
+///
+/// Fails on a mistake in the table, or in `[sign_in]` if people sign in here.
 pub fn source(
     table: &Oidc,
     place: &str,
@@ -45,22 +50,12 @@ pub fn source(
         verifier.take_over(&earlier);
     }
     let verifier = verifier.get();
-    let claims = table
-        .require_claims
-        .as_ref()
-        .map(|claims| required(claims, place, cx))
-        .transpose()?;
+    let mut admission = table.admission();
+    if let Some(claims) = &table.require_claims {
+        admission.claims = Some(required(claims, place, cx)?);
+    }
     let provider = (&verifier).into();
-    let source = common::source(
-        &AdmissionSettings {
-            claims,
-            ..table.admission()
-        },
-        &table.name,
-        verifier.clone(),
-        place,
-        cx,
-    )?;
+    let source = common::source(&admission, &table.name, verifier.clone(), place, cx)?;
     Ok((sign_in::extend(source, provider, config, cx)?, verifier))
 }
 
@@ -180,7 +175,7 @@ impl OidcSettings {
     }
 }
 
-/// Each claim of `require_claims` with the values that will do, as text.
+/// Returns each claim of `require_claims` with its accepted values as text.
 fn required<'a>(
     claims: &'a BTreeMap<String, toml::Value>,
     place: &str,
@@ -197,12 +192,16 @@ fn required<'a>(
             .as_array()
             .map_or(std::slice::from_ref(value), Vec::as_slice);
         let values: Option<Vec<String>> = values.iter().map(text).collect();
-        let values = values.filter(|values| !values.is_empty()).ok_or_else(|| {
-            let fix =
-                "give a text, whole number or boolean, or a list of them; put a name with dots in quotes";
-            cx.error(&format!("{place}.require_claims"), format!("no token could match {claim:?}: {fix}"))
-        })?;
-        required.push((claim.as_str(), values));
+        match values {
+            Some(values) if !values.is_empty() => required.push((claim.as_str(), values)),
+            _ => {
+                let message = format!(
+                    "no token could match {claim:?}: give a text, whole number or boolean, or a list \
+                     of them; put a name with dots in quotes"
+                );
+                return Err(cx.error(&format!("{place}.require_claims"), message));
+            }
+        }
     }
     Ok(required)
 }
