@@ -1,9 +1,8 @@
-//! `seatgate audit`: the lines of the trail that match, as they are read.
+//! `seatgate audit`: prints the matching lines of the audit trail as it reads them.
 
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::civil::DateTime;
@@ -17,9 +16,11 @@ use crate::operator::{in_force, journal};
 use crate::trail::{self, Line, Text};
 
 const HEADINGS: [&str; 7] = ["TIME", "REQUEST", "USER", "ROUTE", "CALL", "VERDICT", "WHY"];
+/// The most accounts of one user to follow through a rename.
 const MOST_ACCOUNTS: usize = 16;
 const WIDTHS: [usize; 7] = [24, 32, 16, 10, 24, 10, 0];
 
+/// The arguments of `seatgate audit`.
 #[derive(clap::Args)]
 pub struct Args {
     /// Audit files, or - for stdin [default: the configured one and its rotated files]
@@ -56,6 +57,11 @@ pub struct Args {
     config: ConfigFlag,
 }
 
+/// Runs `seatgate audit`.
+///
+/// # Errors
+///
+/// Fails if there is no audit file, or one cannot be read.
 pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     if args.files.is_empty() {
         let (config, cx) = in_force::load(&args.config, Purpose::Check).await?;
@@ -71,66 +77,114 @@ pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     }
     let tool = args.tool.as_deref().map(WildMatch::new);
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
-    let mut is_first = true;
-    let mut accounts: Vec<[String; 2]> = Vec::new();
+    let mut user = args.user.as_deref().map(UserFilter::new);
+    let mut has_printed = false;
     let gaps = trail::read(&args.files, "", |line, bytes| {
-        // An account is followed through a rename.
-        let is_known = accounts
-            .iter()
-            .any(|[source, subject]| *line.subject == **subject && *line.source == **source);
-        if !is_known && let Some(user) = &args.user {
-            if !line.is_about(user.trim_start_matches('@')) {
-                return Ok(());
-            } else if line.subject.is_some() && accounts.len() < MOST_ACCOUNTS {
-                accounts.push([line.source.to_string(), line.subject.to_string()]);
-            }
-        }
-        if !args.matches(line)
-            || tool
-                .as_ref()
-                .is_some_and(|glob| !line.tool.get().is_some_and(|it| glob.matches(it)))
+        // This filter comes first, because it learns from lines that the others leave out.
+        if let Some(user) = &mut user
+            && !user.matches(line)
         {
             return Ok(());
         }
-        if std::mem::take(&mut is_first) && !args.json {
-            out.write_all(row(HEADINGS, WIDTHS).as_bytes())?;
+        if let Some(glob) = &tool
+            && !line.tool.get().is_some_and(|name| glob.matches(name))
+        {
+            return Ok(());
+        }
+        if !args.matches(line) {
+            return Ok(());
         }
         if args.json {
             out.write_all(bytes)?;
-            return Ok(out.write_all(b"\n")?);
+            out.write_all(b"\n")?;
+        } else {
+            if !has_printed {
+                out.write_all(row(HEADINGS, WIDTHS).as_bytes())?;
+            }
+            out.write_all(describe(line).as_bytes())?;
         }
-        Ok(out.write_all(describe(line).as_bytes())?)
+        has_printed = true;
+        Ok(())
     })?;
     out.flush()?;
-    if is_first {
+    if !has_printed {
         eprintln!("No line matches.");
     }
     gaps.report();
     Ok(ExitCode::SUCCESS)
 }
 
-impl Args {
-    fn matches(&self, line: &Line<'_>) -> bool {
-        let holds = |wanted: &Option<String>, fits: &dyn Fn(&str) -> bool| {
-            wanted.as_deref().is_none_or(fits)
-        };
-        holds(&self.verdict, &|verdict| *line.verdict == *verdict)
-            && holds(&self.route, &|path| {
-                line.route.trim_end_matches('/') == path.trim_end_matches('/')
-            })
-            && holds(&self.event, &|start| {
-                line.event
-                    .get()
-                    .is_some_and(|event| event.starts_with(start))
-            })
-            && holds(&self.since, &|time| *line.time >= *time)
-            && holds(&self.until, &|time| *line.time < *time)
-            && holds(&self.request, &|id| {
-                *line.request_id == *id.trim_end_matches(')')
-            })
+/// The filter of `--user`. Once it has seen one of the user's accounts, it follows that through a rename.
+struct UserFilter<'a> {
+    user: &'a str,
+    /// The source and subject of each account that was seen.
+    accounts: Vec<(String, String)>,
+}
+
+impl<'a> UserFilter<'a> {
+    fn new(user: &'a str) -> Self {
+        Self {
+            user: user.trim_start_matches('@'),
+            accounts: Vec::new(),
+        }
+    }
+
+    fn matches(&mut self, line: &Line<'_>) -> bool {
+        for (source, subject) in &self.accounts {
+            if *line.source == **source && *line.subject == **subject {
+                return true;
+            }
+        }
+        if !line.is_about(self.user) {
+            return false;
+        }
+        if line.subject.is_some() && self.accounts.len() < MOST_ACCOUNTS {
+            self.accounts
+                .push((line.source.to_string(), line.subject.to_string()));
+        }
+        true
     }
 }
 
+impl Args {
+    /// Whether `line` passes every filter but `--user` and `--tool`.
+    fn matches(&self, line: &Line<'_>) -> bool {
+        if let Some(verdict) = &self.verdict
+            && *line.verdict != **verdict
+        {
+            return false;
+        }
+        if let Some(path) = &self.route
+            && line.route.trim_end_matches('/') != path.trim_end_matches('/')
+        {
+            return false;
+        }
+        if let Some(start) = &self.event
+            && !(line.event.is_some() && line.event.starts_with(start))
+        {
+            return false;
+        }
+        if let Some(since) = &self.since
+            && *line.time < **since
+        {
+            return false;
+        }
+        if let Some(until) = &self.until
+            && *line.time >= **until
+        {
+            return false;
+        }
+        // A refusal has its id in parentheses, and people copy the closing one with it.
+        if let Some(id) = &self.request
+            && *line.request_id != *id.trim_end_matches(')')
+        {
+            return false;
+        }
+        true
+    }
+}
+
+/// Formats `line` as a row under [`HEADINGS`].
 fn describe(line: &Line<'_>) -> String {
     fn first<'a>(texts: &[&'a Text<'_>]) -> &'a str {
         texts.iter().find_map(|text| text.get()).unwrap_or("-")
@@ -145,16 +199,17 @@ fn describe(line: &Line<'_>) -> String {
         ("", &line.cause),
         ("by ", &line.operator),
     ];
-    let why = labelled
-        .into_iter()
-        .filter_map(|(label, text)| Some([label, text.get()?].concat()));
-    let why: Vec<String> = why
-        .chain(
-            line.arguments
-                .map(|arguments| arguments.get().to_owned())
-                .filter(|text| text != "{}"),
-        )
-        .collect();
+    let mut why = Vec::new();
+    for (label, text) in labelled {
+        if let Some(text) = text.get() {
+            why.push(format!("{label}{text}"));
+        }
+    }
+    if let Some(arguments) = line.arguments
+        && arguments.get() != "{}"
+    {
+        why.push(arguments.get().to_owned());
+    }
     let cells = [
         &*line.time,
         first(&[&line.request_id]),
@@ -169,30 +224,27 @@ fn describe(line: &Line<'_>) -> String {
     row(cells, WIDTHS)
 }
 
+/// Parses the value of `--since` or `--until` into the form that audit lines have.
 fn time(text: &str) -> Result<String, &'static str> {
-    let text = text.trim();
-    let now = Timestamp::now();
-    let day = |ago: u64| {
-        Some(
-            TimeZone::UTC
-                .to_datetime(now.checked_sub(Duration::from_secs(ago * 86_400)).ok()?)
-                .date(),
-        )
-    };
-    let civil = match text {
-        "today" => day(0).map(DateTime::from),
-        "yesterday" => day(1).map(DateTime::from),
+    match parse_time(text.trim(), Timestamp::now()) {
+        Some(time) => Ok(trail::written(time)),
+        None => Err("write a time such as 2h, yesterday, 2026-12-28 or 2026-12-28T09:00+01:00"),
+    }
+}
+
+fn parse_time(text: &str, now: Timestamp) -> Option<Timestamp> {
+    if let Ok(time) = text.parse() {
+        return Some(time);
+    }
+    let today = TimeZone::UTC.to_datetime(now).date();
+    let civil: Option<DateTime> = match text {
+        "today" => Some(today.into()),
+        "yesterday" => Some(today.yesterday().ok()?.into()),
         _ => text.parse().ok(),
     };
-    let ago = || {
-        now.checked_sub(humantime::parse_duration(text.trim_end_matches(" ago")).ok()?)
-            .ok()
-    };
-    let time = text
-        .parse()
-        .ok()
-        .or_else(|| TimeZone::UTC.to_timestamp(civil?).ok())
-        .or_else(ago);
-    time.map(trail::written)
-        .ok_or("write a time such as 2h, yesterday, 2026-12-28 or 2026-12-28T09:00+01:00")
+    if let Some(civil) = civil {
+        return TimeZone::UTC.to_timestamp(civil).ok();
+    }
+    let ago = humantime::parse_duration(text.trim_end_matches(" ago")).ok()?;
+    now.checked_sub(ago).ok()
 }

@@ -1,4 +1,4 @@
-//! `seatgate client-config`: the entries to hand to people.
+//! `seatgate client-config`: prints the entries that people put into their MCP clients.
 
 use std::process::ExitCode;
 
@@ -7,6 +7,7 @@ use crate::client::mcp_config::{Entry, McpClientKind, render};
 use crate::config::route::choose_routes;
 use crate::config::{ConfigFlag, Purpose};
 
+/// The arguments of `seatgate client-config`.
 #[derive(clap::Args)]
 pub struct Args {
     /// The MCP client whose format to print
@@ -22,19 +23,19 @@ pub struct Args {
     config: ConfigFlag,
 }
 
+/// Runs `seatgate client-config`.
+///
+/// # Errors
+///
+/// Fails if people cannot sign in to any of the chosen routes.
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let (config, cx) = args.config.load(Purpose::Check)?;
-    let signs_in_at = config
-        .sign_in
-        .as_ref()
-        .map(|table| table.source(&config, &cx))
-        .transpose()?;
-    let sources: Vec<&str> = config
-        .oidc
-        .iter()
-        .map(|table| table.name.as_str())
-        .chain(signs_in_at)
-        .collect();
+    let mut signs_in_at = None;
+    if let Some(table) = &config.sign_in {
+        signs_in_at = Some(table.source(&config, &cx)?);
+    }
+    let mut sources: Vec<&str> = config.oidc.iter().map(|it| it.name.as_str()).collect();
+    sources.extend(signs_in_at);
     if sources.is_empty() {
         let fix = "add [sign_in] or [[oidc]], or use `seatgate seat config`";
         return Err(cx
@@ -59,7 +60,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             &config.resource_url(route),
             connects,
         ));
-        logins.extend(connects.then(|| config.resource_url(route)));
+        if connects {
+            logins.push(config.resource_url(route));
+        }
     }
     say!("{}", render(args.client, &entries)?);
     eprintln!("Merge this into {}.", args.client.file());

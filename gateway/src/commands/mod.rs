@@ -84,6 +84,11 @@ pub enum Command {
 }
 
 impl Command {
+    /// Runs the command, and returns its exit status.
+    ///
+    /// # Errors
+    ///
+    /// Returns the command's own error.
     pub fn run(self) -> anyhow::Result<ExitCode> {
         // These two set up their own: a server also traces, and `explain` prints the events itself.
         if !matches!(self, Self::Serve(_) | Self::Dev(_) | Self::Explain(_)) {
@@ -136,14 +141,14 @@ fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::
     status
 }
 
-/// On one core, a work-stealing scheduler only adds cost.
+/// Builds the runtime. On one core it has one thread, since a work-stealing scheduler only adds
+/// cost there.
 fn runtime() -> std::io::Result<Runtime> {
     let one_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() == 1);
-    if one_core {
+    let mut builder = if one_core {
         Builder::new_current_thread()
     } else {
         Builder::new_multi_thread()
-    }
-    .enable_all()
-    .build()
+    };
+    builder.enable_all().build()
 }

@@ -10,6 +10,7 @@ use crate::config::{ConfigFlag, Purpose};
 use crate::control::{self, ActiveCaller, Question};
 use crate::operator::table::table;
 
+/// The arguments of `seatgate who`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

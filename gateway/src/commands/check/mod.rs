@@ -15,6 +15,7 @@ use crate::config::route::RulesMode;
 use crate::config::{ConfigFlag, Purpose};
 use crate::operator::health::{ALLOW_THE_REST, ALLOWS_NOTHING};
 
+/// The arguments of `seatgate check`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -30,6 +31,11 @@ pub struct Args {
     json: bool,
 }
 
+/// Runs `seatgate check`.
+///
+/// # Errors
+///
+/// Fails on a mistake in the configuration, or if a store is damaged.
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     // Sources start background tasks. This runtime is never driven, so none of them reaches the network.
     let idle = runtime()?;

@@ -32,6 +32,11 @@ struct Replay {
     key: String,
 }
 
+/// Replays the audit `files` and prints what would change.
+///
+/// # Errors
+///
+/// Fails on a mistake in the configuration, or if a file cannot be read.
 pub fn run(
     mut config: Config,
     mut cx: Context,

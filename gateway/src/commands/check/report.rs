@@ -22,6 +22,7 @@ pub enum Change {
     Unknown,
 }
 
+/// The counts of one replay.
 #[derive(Default)]
 pub struct Report {
     /// For each [`Change`], the number of calls per row. A key is the user, route, reason and call,
@@ -45,6 +46,7 @@ impl Report {
         self.skipped += u64::from(!line.event.is_some());
     }
 
+    /// Counts a call whose verdict changes, or cannot be told, for the reason `why`.
     pub fn add(&mut self, change: Change, line: &Line<'_>, why: &str) {
         let call = line
             .tool
@@ -65,6 +67,11 @@ impl Report {
         }
     }
 
+    /// Prints the report to stdout.
+    ///
+    /// # Errors
+    ///
+    /// Fails if stdout cannot be written.
     pub fn print(&self, as_json: bool) -> std::io::Result<()> {
         let mut out = BufWriter::new(std::io::stdout().lock());
         if as_json {

@@ -9,15 +9,18 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use futures_util::future::join_all;
-use seatgate::Finding;
+use seatgate::{Finding, Gate, Source};
+use serde::Serialize;
 use serde_json::json;
 
 use crate::assemble::program;
 use crate::assemble::setup::Setup;
 use crate::assemble::simulation::doctors_gate;
-use crate::config::{ConfigFlag, Purpose};
+use crate::config::{Config, ConfigFlag, Context, Purpose};
 use crate::operator::{catalog, health};
+use crate::upstream::Upstream;
 
+/// The arguments of `seatgate doctor`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -34,134 +37,185 @@ enum Outcome {
     Skipped(&'static str, String),
 }
 
+/// The outcomes for one part of the gateway, such as a source or a route.
+struct Group {
+    subject: String,
+    outcomes: Vec<Outcome>,
+}
+
+/// One outcome as it is printed.
+#[derive(Serialize)]
+struct Row<'a> {
+    subject: &'a str,
+    check: &'static str,
+    status: &'static str,
+    detail: &'a str,
+    fix: Option<&'a str>,
+}
+
+/// Runs `seatgate doctor`. Its exit status is 1 if there is anything to fix.
+///
+/// # Errors
+///
+/// Fails on a mistake in the configuration.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (config, mut cx) = args.flag.load(Purpose::Check)?;
     let routes = Setup::build(&config, &mut cx)?.routes;
-    let found =
-        |findings: Vec<Finding>| findings.into_iter().map(Outcome::Found).collect::<Vec<_>>();
+    let mut groups = vec![examine_gateway(&config, &mut cx).await?];
 
-    let mut local = vec![Finding::pass(
-        "configuration",
-        format!("{} is valid", cx.name()),
-    )];
-    local.extend(cx.files().secrets().map(file_mode));
-    local.extend(health::stores(&config, &mut cx).await?);
-    let mut local = found(local);
-    local.extend(
-        health::idle_denials(&config, &mut cx)
-            .await
-            .into_iter()
-            .map(|note| Outcome::Skipped("deny_users", note)),
-    );
-    local.extend(match health::running(&cx, None).await {
+    let mut route_checks = Vec::new();
+    for (index, route) in routes.all.iter().enumerate() {
+        let gate = doctors_gate(&config, index, &mut cx)?;
+        route_checks.push(examine_route(&config, index, &route.upstream, gate));
+    }
+    let source_checks = routes.sources.iter().map(examine_source);
+    let (of_sources, mut of_routes) = tokio::join!(join_all(source_checks), join_all(route_checks));
+    for (index, group) in of_routes.iter_mut().enumerate() {
+        group.add(program::diagnose(&config, index, &mut cx)?);
+    }
+    groups.extend(of_sources);
+    groups.extend(of_routes);
+    drop_repeats_about_redis(&mut groups);
+    Ok(print(&groups, args.json))
+}
+
+/// Checks the secrets' files, the stores, `deny_users` and any gateway that runs here.
+async fn examine_gateway(config: &Config, cx: &mut Context) -> anyhow::Result<Group> {
+    let mut group = Group::new("gateway".to_owned());
+    let detail = format!("{} is valid", cx.name());
+    group.add([Finding::pass("configuration", detail)]);
+    group.add(cx.files().secrets().map(file_mode));
+    group.add(health::stores(config, cx).await?);
+    for note in health::idle_denials(config, cx).await {
+        group.outcomes.push(Outcome::Skipped("deny_users", note));
+    }
+    match health::running(cx, None).await {
         None => {
-            vec![Outcome::Skipped(
-                "running gateway",
-                "none runs here with this configuration".to_owned(),
-            )]
+            let why = "none runs here with this configuration".to_owned();
+            group
+                .outcomes
+                .push(Outcome::Skipped("running gateway", why));
         }
-        Some(faults) if faults.is_empty() => found(vec![Finding::pass(
-            "running gateway",
-            "it reports no fault",
-        )]),
-        Some(faults) => found(faults),
-    });
-    let gates = (0..config.route.len())
-        .map(|index| doctors_gate(&config, index, &mut cx))
-        .collect::<Result<Vec<_>, _>>()?;
-    let sources = join_all(routes.sources.iter().map(async |source| {
-        (
-            format!("source {}", source.name()),
-            found(source.diagnose().await),
-        )
-    }));
-    let upstreams = join_all(routes.all.iter().zip(&config.route).zip(&gates).map(
-        async |((route, settings), gate)| {
-            let url = config.resource_url(settings);
-            let ((upstream, listed), discovery) = tokio::join!(
-                catalog::try_upstream(&route.upstream, settings, gate),
-                discovery::walk(&url)
-            );
-            let outcomes = [Outcome::Found(upstream)]
-                .into_iter()
-                .chain(tools::compare(settings, listed.as_deref()));
-            (
-                format!("route {}", route.path),
-                outcomes.chain(discovery).collect(),
-            )
-        },
-    ));
-    let (sources, upstreams) = tokio::join!(sources, upstreams);
-    let mut groups: Vec<(String, Vec<Outcome>)> = [("gateway".to_owned(), local)]
-        .into_iter()
-        .chain(sources)
-        .chain(upstreams)
-        .collect();
-
-    let first_route = groups.len() - config.route.len();
-    for (index, (_, outcomes)) in groups[first_route..].iter_mut().enumerate() {
-        outcomes.extend(found(program::diagnose(&config, index, &mut cx)?));
+        Some(faults) if faults.is_empty() => {
+            group.add([Finding::pass("running gateway", "it reports no fault")]);
+        }
+        Some(faults) => group.add(faults),
     }
+    Ok(group)
+}
 
-    // Each store in Redis reports on it.
-    let mut said = HashSet::new();
-    for (_, outcomes) in groups.iter_mut().rev() {
-        outcomes.retain(|outcome| {
-            !outcome.row().1.starts_with("redis") || said.insert(outcome.row().2.to_owned())
+async fn examine_source(source: &Source) -> Group {
+    let mut group = Group::new(format!("source {}", source.name()));
+    group.add(source.diagnose().await);
+    group
+}
+
+/// Calls the upstream of `config.route[index]` through `gate`, and follows the route's challenge as
+/// a client would.
+async fn examine_route(config: &Config, index: usize, upstream: &Upstream, gate: Gate) -> Group {
+    let route = &config.route[index];
+    let url = config.resource_url(route);
+    let ((finding, listed), discovery) = tokio::join!(
+        catalog::try_upstream(upstream, route, &gate),
+        discovery::walk(&url)
+    );
+    let mut group = Group::new(format!("route {}", route.path));
+    group.add([finding]);
+    group
+        .outcomes
+        .extend(tools::compare(route, listed.as_deref()));
+    group.outcomes.extend(discovery);
+    group
+}
+
+/// Every store in Redis reports on Redis itself. This keeps each such finding in the last group that has it.
+fn drop_repeats_about_redis(groups: &mut [Group]) {
+    let mut seen = HashSet::new();
+    for group in groups.iter_mut().rev() {
+        group.outcomes.retain(|outcome| {
+            let row = outcome.row("");
+            !row.check.starts_with("redis") || seen.insert(row.detail.to_owned())
         });
     }
-    let rows = groups.iter().flat_map(|(subject, outcomes)| {
-        outcomes.iter().map(move |outcome| (subject, outcome.row()))
-    });
-    let failures = rows.clone().filter(|(_, (.., fix))| fix.is_some()).count();
-    if args.json {
-        let checks = rows.map(|(subject, (status, check, detail, fix))| {
-            json!({"subject": subject, "check": check, "status": status, "detail": detail, "fix": fix})
-        });
-        say!(
-            "{:#}",
-            json!({"ok": failures == 0, "checks": checks.collect::<Vec<_>>()})
-        );
+}
+
+/// Prints every outcome, and returns the exit status.
+fn print(groups: &[Group], as_json: bool) -> ExitCode {
+    let mut rows = Vec::new();
+    for group in groups {
+        for outcome in &group.outcomes {
+            rows.push(outcome.row(&group.subject));
+        }
+    }
+    let failures = rows.iter().filter(|row| row.fix.is_some()).count();
+    if as_json {
+        say!("{:#}", json!({"ok": failures == 0, "checks": rows}));
     } else {
-        for (subject, (status, check, detail, fix)) in rows {
-            say!("{status:<8}{subject}, {check}: {detail}");
-            fix.into_iter().for_each(|fix| say!("{:<8}fix: {fix}", ""));
-        }
-        say!(
-            "\n{}",
-            if failures == 0 {
-                "Nothing to fix.".to_owned()
-            } else {
-                format!("{failures} to fix.")
+        for row in rows {
+            say!(
+                "{:<8}{}, {}: {}",
+                row.status,
+                row.subject,
+                row.check,
+                row.detail
+            );
+            if let Some(fix) = row.fix {
+                say!("{:<8}fix: {fix}", "");
             }
-        );
+        }
+        match failures {
+            0 => say!("\nNothing to fix."),
+            count => say!("\n{count} to fix."),
+        }
     }
-    Ok(if failures == 0 {
+    if failures == 0 {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE
-    })
+    }
+}
+
+impl Group {
+    fn new(subject: String) -> Self {
+        Self {
+            subject,
+            outcomes: Vec::new(),
+        }
+    }
+
+    fn add(&mut self, findings: impl IntoIterator<Item = Finding>) {
+        self.outcomes
+            .extend(findings.into_iter().map(Outcome::Found));
+    }
 }
 
 impl Outcome {
-    /// The status, the check, what was found, and the fix.
-    fn row(&self) -> (&'static str, &'static str, &str, Option<&str>) {
+    fn row<'a>(&'a self, subject: &'a str) -> Row<'a> {
         match self {
-            Self::Found(Finding {
+            Self::Found(finding) => Row {
+                subject,
+                check: finding.check,
+                status: if finding.fix.is_some() {
+                    "failed"
+                } else {
+                    "ok"
+                },
+                detail: &finding.detail,
+                fix: finding.fix.as_deref(),
+            },
+            Self::Skipped(check, why) => Row {
+                subject,
                 check,
-                detail,
+                status: "skipped",
+                detail: why,
                 fix: None,
-                ..
-            }) => ("ok", check, detail, None),
-            Self::Found(Finding {
-                check, detail, fix, ..
-            }) => ("failed", check, detail, fix.as_deref()),
-            Self::Skipped(check, why) => ("skipped", check, why, None),
+            },
         }
     }
 }
 
-/// A group may read a secret: that is how Kubernetes hands one to a user other than root.
+/// Checks the mode of a secret's file. Its group may read it, because that is how Kubernetes hands
+/// a secret to a user other than root.
 fn file_mode(path: &Path) -> Finding {
     let name = path.display();
     match path

@@ -1,16 +1,17 @@
-//! `seatgate seat config`.
+//! `seatgate seat config`: prints a seat's entries for an MCP client.
 
 use std::process::ExitCode;
 
-use crate::assemble::seats;
-use crate::client::mcp_config::{Entry, McpClientKind, render};
-use crate::config::route::choose_routes;
 use anyhow::{Context, bail};
 use seatgate::seat::SeatError;
 
+use crate::assemble::seats;
 use crate::client::endpoint::Endpoint;
+use crate::client::mcp_config::{Entry, McpClientKind, render};
+use crate::config::route::choose_routes;
 use crate::config::{ConfigFlag, Purpose};
 
+/// The arguments of `seatgate seat config`.
 #[derive(clap::Args)]
 pub struct Args {
     /// The seat
@@ -28,6 +29,11 @@ pub struct Args {
     config: ConfigFlag,
 }
 
+/// Runs `seatgate seat config`.
+///
+/// # Errors
+///
+/// Fails if the seat is unknown or revoked, or no chosen route accepts seats.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (config, mut cx) = args.config.load(Purpose::Check)?;
     let registry = seats::registry(&config, &mut cx)?;
@@ -60,18 +66,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let token_file = registry
         .token_path(name)
         .context("[seats] has no tokens_dir")?;
-    let entries = routes.iter().map(|(_, route)| {
-        Entry::of_seat(
-            name,
-            are_several.then_some(&*route.path),
-            &config.resource_url(route),
-            &token_file,
-        )
-    });
-    println!(
-        "{}",
-        render(args.client, &entries.collect::<Result<Vec<_>, _>>()?)?
-    );
+    let mut entries = Vec::new();
+    for (_, route) in routes {
+        let path = are_several.then_some(route.path.as_str());
+        let url = config.resource_url(route);
+        entries.push(Entry::of_seat(name, path, &url, &token_file)?);
+    }
+    say!("{}", render(args.client, &entries)?);
     eprintln!("Merge this into {}.", args.client.file());
     if !token_file.exists() {
         eprintln!(

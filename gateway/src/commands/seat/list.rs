@@ -1,8 +1,15 @@
-//! `seatgate seat list`.
+//! `seatgate seat list`: formats the seats as a table or as JSON.
 
 use seatgate::seat::{Registry, Roster, Seat, SeatError};
 use serde_json::{Value, json};
 
+const WIDEST_NAME: usize = 128;
+
+/// Returns the text that `seat list` prints.
+///
+/// # Errors
+///
+/// Fails if the registry cannot be read.
 pub async fn report(registry: &Registry, as_json: bool) -> Result<String, SeatError> {
     let roster = registry.list().await?;
     Ok(if as_json {
@@ -30,12 +37,10 @@ fn document(roster: &Roster, registry: &Registry) -> Value {
 fn table(roster: &Roster) -> String {
     // Memory Core's registries can hold any text, terminal escapes included.
     let shown = |text: &str| text.escape_debug().to_string();
-    let width = roster
-        .seats
-        .iter()
-        .map(|seat| shown(&seat.name).len())
-        .fold("SEAT".len(), usize::max)
-        .min(128);
+    let mut width = "SEAT".len();
+    for seat in &roster.seats {
+        width = shown(&seat.name).len().clamp(width, WIDEST_NAME);
+    }
     let line = |name: &str, status: &str, generation: &str, since: &str| {
         format!("{name:width$}  {status:7}  {generation:10}  {since}\n")
     };
