@@ -1,5 +1,6 @@
 //! Opens the store of sign-in's grants.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use seatgate::sign_in::Grants;
@@ -11,6 +12,7 @@ use crate::error::UsageError;
 
 const KEY: &str = "sign_in.store";
 const DEFAULT_STALE_GRACE: Duration = Duration::from_secs(5);
+const STALE_GRACES: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(3600);
 
 /// Opens the grants. A reload keeps the store, with its copy and counts, while its place stays the same.
 ///
@@ -35,15 +37,20 @@ pub fn grants(config: &Config, cx: &mut Context) -> Result<Grants, UsageError> {
         (Location::File(path), Purpose::Run) => Grants::open(path),
         (Location::File(path), Purpose::Check) => Grants::open_read_only(path),
     });
-    grants
-        .and_then(|grants| grants.get().stale_grace(stale_grace(config)))
-        .map_err(|error| cx.locate_error("sign_in", error))
+    let grants = grants.map_err(|error| cx.locate_error("sign_in", error))?;
+    let grace = stale_grace(config, cx)?;
+    let shared = grants.get();
+    // The grace is in range, so setting it cannot fail.
+    cx.change_shared(move || _ = shared.stale_grace(grace));
+    Ok(grants.get())
 }
 
 /// Returns how long grants and records are trusted from memory while their store does not answer.
-pub(super) fn stale_grace(config: &Config) -> Duration {
-    match config.sign_in.as_ref().and_then(|table| table.stale_grace) {
-        Some(HumanDuration(grace)) => grace,
-        None => DEFAULT_STALE_GRACE,
+pub(super) fn stale_grace(config: &Config, cx: &Context) -> Result<Duration, UsageError> {
+    let setting = config.sign_in.as_ref().and_then(|table| table.stale_grace);
+    match setting {
+        None => Ok(DEFAULT_STALE_GRACE),
+        Some(HumanDuration(grace)) if STALE_GRACES.contains(&grace) => Ok(grace),
+        Some(_) => Err(cx.error("sign_in.stale_grace", "the grace must be between 1s and 1h")),
     }
 }

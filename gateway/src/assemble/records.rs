@@ -24,11 +24,19 @@ use crate::error::UsageError;
 pub fn open(config: &Config, cx: &mut Context) -> Result<RecordStore, UsageError> {
     let secret = secret::load(config, cx)?;
     let previous = secret::previous(config, cx)?;
-    let previous = previous.as_ref().map(ExposeSecret::expose_secret);
-    let store = open_without_secret(config, cx)?
-        .secret(secret.expose_secret(), previous)
-        .and_then(|store| store.stale_grace(grants::stale_grace(config)))
-        .map_err(|error| cx.locate_error("sign_in", error))?;
+    let grace = grants::stale_grace(config, cx)?;
+    let store = open_without_secret(config, cx)?;
+    let shared = store.clone();
+    cx.change_shared(move || {
+        let previous = previous.as_ref().map(ExposeSecret::expose_secret);
+        let outcome = shared
+            .secret(secret.expose_secret(), previous)
+            .and_then(|store| store.stale_grace(grace));
+        // Only a short secret fails here, and every route's gate refuses that too.
+        if let Err(error) = outcome {
+            tracing::error!(%error, "sealed records cannot be opened");
+        }
+    });
     if cx.purpose == Purpose::Run {
         store.follow();
     }

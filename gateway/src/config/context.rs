@@ -39,6 +39,8 @@ pub struct Context {
     pub parts: Parts,
     /// Values of which a build has one, such as its metrics. A reload does not keep them.
     singletons: Extensions,
+    /// During a reload, the changes to shared parts that wait until it is accepted.
+    deferred: Option<Vec<Box<dyn FnOnce() + Send + Sync>>>,
 }
 
 impl Context {
@@ -94,6 +96,7 @@ impl Context {
             reads: Vec::new(),
             parts: Parts::default(),
             singletons: Extensions::new(),
+            deferred: None,
         }
     }
 
@@ -295,6 +298,28 @@ impl Context {
         Ok(Some(text.into_bytes().into()))
     }
 
+    /// Begins a reload: this build may keep the parts of `running`, and defers its changes to them.
+    pub fn begin_reload(&mut self, running: &Self) {
+        self.parts.inherit(&running.parts);
+        self.deferred = Some(Vec::new());
+    }
+
+    /// Changes a setting of a part that the running configuration may share. During a reload the
+    /// change waits for [`accept_reload`](Self::accept_reload), so that a refused one has no effect.
+    pub fn change_shared(&mut self, change: impl FnOnce() + Send + Sync + 'static) {
+        match &mut self.deferred {
+            Some(changes) => changes.push(Box::new(change)),
+            None => change(),
+        }
+    }
+
+    /// Makes the changes that this reload has deferred.
+    pub fn accept_reload(&mut self) {
+        for change in self.deferred.take().unwrap_or_default() {
+            change();
+        }
+    }
+
     /// Makes `value` this build's one value of its type, unless it has one already. Returns the one that it has.
     pub fn once<T: Clone + Send + Sync + 'static>(&mut self, value: T) -> T {
         self.singletons.get_or_insert(value).clone()
@@ -356,4 +381,32 @@ struct Position {
     offset: Option<usize>,
     /// Whether the text has the place itself.
     is_exact: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU8, Ordering};
+
+    use super::*;
+
+    #[test]
+    fn a_change_to_a_shared_part_waits_until_its_reload_is_accepted() {
+        let setting = Arc::new(AtomicU8::new(0));
+        let build = |value, running: Option<&Context>| {
+            let mut cx = Context::of_environment(String::new(), Purpose::Run);
+            if let Some(running) = running {
+                cx.begin_reload(running);
+            }
+            let setting = Arc::clone(&setting);
+            cx.change_shared(move || setting.store(value, Ordering::SeqCst));
+            cx
+        };
+        let first = build(1, None);
+        drop(build(2, Some(&first)));
+        let mut third = build(3, Some(&first));
+        assert_eq!(setting.load(Ordering::SeqCst), 1);
+        third.accept_reload();
+        assert_eq!(setting.load(Ordering::SeqCst), 3);
+    }
 }

@@ -129,7 +129,7 @@ impl Loader {
         if config.state != self.cx.state() {
             Handle::current().block_on(left_behind::check(&config, &cx))?;
         }
-        cx.parts.inherit(&self.cx.parts);
+        cx.begin_reload(&self.cx);
         cx.once(self.shared.presence.clone());
         cx.once(self.shared.scheduler.clone());
         self.asked
@@ -150,6 +150,7 @@ impl Loader {
             return Err(cx.error("", message));
         }
 
+        cx.accept_reload();
         let old = self.shared.setup.swap(Arc::clone(&setup));
         for route in &old.routes.all {
             let successor = setup.routes.all.iter().find(|new| new.path == route.path);
