@@ -83,8 +83,9 @@ pub use policy::action::{Action, Target};
 pub use policy::policies::BoxPolicy;
 #[cfg(feature = "rules")]
 pub use policy::rules::{KnownCall, Prediction, Rule, Rules};
-pub use policy::{Decision, Policy};
+pub use policy::{ArgumentUse, Decision, Policy};
 pub use stage::Guarded;
+pub use stage::interruption::Interruption;
 #[cfg(any(feature = "gitlab", feature = "github"))]
 pub use verifiers::forge::GroupLookup;
 #[cfg(feature = "github")]

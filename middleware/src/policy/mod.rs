@@ -59,6 +59,26 @@ pub trait Policy: Send + Sync + 'static {
     fn is_pure(&self) -> bool {
         false
     }
+
+    /// Returns how the verdict on `caller`'s calls of `target` depends on their arguments.
+    ///
+    /// The arguments of a running call of over 4 KiB are not kept. When the policy changes, such a call goes on only
+    /// if its arguments do not matter to the new policy, or are checked exactly as they were.
+    fn argument_use(&self, _caller: &Identity, _target: Target<'_>) -> ArgumentUse {
+        ArgumentUse::Unknown
+    }
+}
+
+/// How a policy's verdict on a call depends on the call's arguments. See [`Policy::argument_use`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ArgumentUse {
+    /// The arguments do not matter, so [`Policy::lists`] gives the whole verdict.
+    Ignored,
+    /// The arguments are checked. Two policies give the same number only if they allow the same arguments.
+    Checked(u64),
+    /// The policy does not say.
+    Unknown,
 }
 
 /// A policy's answer. Two are equal whatever their [`cause`](Self::cause).

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 use super::action::{Action, Target};
-use super::{Decision, Effect, Policy};
+use super::{ArgumentUse, Decision, Effect, Policy};
 use crate::identity::Identity;
 use crate::identity::audience::step_up;
 use crate::identity::principal::Credential;
 use crate::mcp::message::Message;
+use crate::mcp::method::LONGEST_NAME;
 use crate::mcp::refusal::Refusal;
 
 /// Cheap to clone. With none, all is allowed.
@@ -51,6 +52,10 @@ impl Policy for BoxPolicy {
 
     fn is_pure(&self) -> bool {
         self.is_pure
+    }
+
+    fn argument_use(&self, caller: &Identity, target: Target<'_>) -> ArgumentUse {
+        self.policy.argument_use(caller, target)
     }
 }
 
@@ -97,17 +102,66 @@ impl Policies {
         is_listed_for(caller) && caller.at_provider().as_ref().is_none_or(is_listed_for)
     }
 
-    /// Whether some message with the same method and name would be allowed.
-    pub fn could_allow(&self, caller: &Identity, message: &Message) -> Result<(), Refusal> {
-        let could = self.is_empty()
-            || Action::all_of(message)?
-                .iter()
-                .all(|action| self.lists(caller, action.target()));
-        if could {
-            Ok(())
-        } else {
-            Err(Refusal::DeniedByPolicy)
+    /// Returns whether a call of which only the names in `stub` are left is certain to be allowed for `caller`, given
+    /// that the policies `earlier` allowed it for `earlier_caller`.
+    pub fn still_allow(
+        &self,
+        caller: &Identity,
+        stub: &Message,
+        earlier: &Self,
+        earlier_caller: &Identity,
+    ) -> bool {
+        if self.is_empty() {
+            return true;
         }
+        // A stub cuts a name off at that length, less a part of a character.
+        if stub
+            .name()
+            .is_some_and(|name| name.len() + 4 > LONGEST_NAME)
+        {
+            return false;
+        }
+        let Ok(actions) = Action::all_of(stub) else {
+            return false;
+        };
+        let at_provider = caller.at_provider();
+        let earlier_at_provider = earlier_caller.at_provider();
+        for action in &actions {
+            let target = action.target();
+            if !self.lists(caller, target)
+                || !self.ask_nothing_new(caller, target, earlier, earlier_caller)
+            {
+                return false;
+            }
+            // A token from signing in is also judged as the provider's token.
+            if let Some(caller) = &at_provider {
+                let earlier_caller = earlier_at_provider.as_ref().unwrap_or(earlier_caller);
+                if !self.ask_nothing_new(caller, target, earlier, earlier_caller) {
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    /// Returns whether each policy ignores the arguments of `caller`'s calls of `target`, or checks
+    /// them exactly as one of `earlier` did for `earlier_caller`.
+    fn ask_nothing_new(
+        &self,
+        caller: &Identity,
+        target: Target<'_>,
+        earlier: &Self,
+        earlier_caller: &Identity,
+    ) -> bool {
+        self.0.iter().all(
+            |policy| match Policy::argument_use(policy, caller, target) {
+                ArgumentUse::Ignored => true,
+                ArgumentUse::Unknown => false,
+                checked => earlier.0.iter().any(|earlier| {
+                    Policy::argument_use(earlier, earlier_caller, target) == checked
+                }),
+            },
+        )
     }
 
     /// Asks every policy about every action in `message`, and stores the decision that settled
@@ -180,6 +234,7 @@ trait DynPolicy: Send + Sync {
         action: &'a Action<'_>,
     ) -> BoxFuture<'a, Result<Decision, Refusal>>;
     fn lists(&self, caller: &Identity, target: Target<'_>) -> bool;
+    fn argument_use(&self, caller: &Identity, target: Target<'_>) -> ArgumentUse;
 }
 
 impl<P: Policy> DynPolicy for P {
@@ -193,5 +248,9 @@ impl<P: Policy> DynPolicy for P {
 
     fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
         Policy::lists(self, caller, target)
+    }
+
+    fn argument_use(&self, caller: &Identity, target: Target<'_>) -> ArgumentUse {
+        Policy::argument_use(self, caller, target)
     }
 }

@@ -19,6 +19,7 @@ use super::Call;
 use crate::base::body::{Body, BoxError, Framed, is_event_stream};
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
+use crate::mcp::sse;
 
 /// What the gateway itself adds to an event stream, between the service's events.
 #[derive(Default)]
@@ -53,7 +54,7 @@ pub(crate) fn abort_when(
         head.headers.remove(CONTENT_LENGTH);
         Ending::Events {
             waiting: WaitingRequest::of(call),
-            line_ends: 2,
+            position: sse::Position::default(),
         }
     } else {
         Ending::Error
@@ -102,8 +103,7 @@ enum Ending {
     /// that its client does not wait for a result.
     Events {
         waiting: Option<WaitingRequest>,
-        /// How many line ends the stream so far ends with. Two of them close an event.
-        line_ends: usize,
+        position: sse::Position,
     },
     /// Any other body fails, so that the client cannot take it for complete.
     Error,
@@ -180,26 +180,20 @@ impl<G> AbortableBody<G> {
             .get_or_insert_with(|| Box::pin(sleep(interval)));
         std::task::ready!(silence.poll_unpin(cx));
         self.silence = None;
-        Poll::Ready(Frame::data(Bytes::from_static(b": keep-alive\n\n")))
+        Poll::Ready(Frame::data(sse::KEEP_ALIVE.into()))
     }
 }
 
 impl Ending {
     fn is_between_events(&self) -> bool {
-        matches!(self, Self::Events { line_ends: 2.., .. })
+        matches!(self, Self::Events { position, .. } if position.is_between_events())
     }
 
     /// Notes that `data` has gone to the client.
     fn advance(&mut self, data: &[u8]) {
-        let Self::Events { line_ends, .. } = self else {
-            return;
-        };
-        let mut tail = data;
-        if let Some(last) = data.iter().rposition(|byte| !matches!(byte, b'\r' | b'\n')) {
-            tail = &data[last + 1..];
-            *line_ends = 0;
+        if let Self::Events { position, .. } = self {
+            position.advance(data);
         }
-        *line_ends += memchr::memchr_iter(b'\n', tail).take(2).count();
     }
 
     /// Returns what the client gets in place of the rest of an aborted body.
@@ -212,7 +206,7 @@ impl Ending {
             } if is_between_events => {
                 let reply = Refusal::CallInterrupted
                     .to_traceable_json(Some(&request.message), request.request_id.as_ref());
-                let event = format!("event: message\ndata: {reply}\n\n");
+                let event = sse::message(&reply);
                 Some(Ok(Frame::data(event.into())))
             }
             Self::Error => Some(Err(Refusal::CallInterrupted.into())),

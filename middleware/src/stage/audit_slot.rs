@@ -2,11 +2,11 @@
 
 use http::HeaderValue;
 use std::sync::Arc;
-use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
 use super::Call;
+use super::interruption::Interruption;
 use crate::identity::Identity;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
@@ -26,7 +26,7 @@ pub(crate) struct AuditFields {
     pub reported: Option<Refusal>,
     pub decision: Option<Decision>,
     pub former_holder: Option<Identity>,
-    pub cut: Option<Arc<OnceLock<&'static str>>>,
+    pub interruption: Option<Interruption>,
     pub forwarded: Option<bool>,
 }
 
@@ -49,7 +49,10 @@ impl AuditSlot {
             .former_holder
             .take()
             .or_else(|| call.former_holder.clone());
-        fields.cut = fields.cut.take().or_else(|| call.cut.clone());
+        fields.interruption = fields
+            .interruption
+            .take()
+            .or_else(|| call.interruption.clone());
         fields.forwarded.get_or_insert(call.forwarded);
     }
 

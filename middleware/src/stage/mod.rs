@@ -4,6 +4,7 @@ pub(crate) mod abort;
 pub(crate) mod audit_slot;
 pub(crate) mod connection;
 pub(crate) mod inspect;
+pub(crate) mod interruption;
 pub(crate) mod read;
 
 use self::connection::ClientConnection;
@@ -11,7 +12,6 @@ use http::HeaderValue;
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::OnceLock;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -22,6 +22,7 @@ use tokio::sync::SetOnce;
 use tower::Service;
 
 use self::audit_slot::AuditSlot;
+use self::interruption::Interruption;
 use crate::base::body::{Body, BoxError};
 use crate::base::share::Holder;
 use crate::base::trace::step;
@@ -181,8 +182,8 @@ pub(crate) struct Call {
     pub request_id: Option<HeaderValue>,
     /// Whose the refused token was.
     pub former_holder: Option<Identity>,
-    /// Learns why the call was cut, if it is audited.
-    pub cut: Option<Arc<OnceLock<&'static str>>>,
+    /// Learns why a stage ended the call. The authenticate stage creates it.
+    pub interruption: Option<Interruption>,
     /// Whether the inner service has got the request.
     pub forwarded: bool,
     /// Where the authenticate stage waits to learn the message, which later stages read.
@@ -307,7 +308,7 @@ impl Call {
                 .get()
                 .map(|audit_slot: &AuditSlot| audit_slot.request_id.clone()),
             former_holder: None,
-            cut: None,
+            interruption: known.get().cloned(),
             forwarded: false,
             message_slot: known.get().cloned(),
             audit_slot: known.get().cloned(),
@@ -325,6 +326,9 @@ impl Call {
         }
         if let Some(message) = &self.message {
             known.insert(message.clone());
+        }
+        if let Some(interruption) = &self.interruption {
+            known.insert(interruption.clone());
         }
         if let Some(slot) = self.message_slot.take() {
             if let Some(message) = &self.message {

@@ -16,6 +16,7 @@ use crate::mcp::method::PROMPTS_GET;
 use crate::mcp::refusal::Refusal;
 use crate::policy::Decision;
 use crate::stage::Call;
+use crate::stage::interruption::Interruption;
 
 /// Of any text that a caller chose, so that a caller cannot choose the size of a line.
 const LONGEST_TEXT: usize = 256;
@@ -173,9 +174,9 @@ impl RequestRecord<'_> {
             Some(Refusal::InvalidToken(cause) | Refusal::CrossesTenants(cause)) => Some(&**cause),
             Some(Refusal::OverShare(what)) => Some(*what),
             _ => call
-                .cut
+                .interruption
                 .as_ref()
-                .and_then(|cut| cut.get().copied())
+                .and_then(Interruption::cause)
                 .or(decision.and_then(Decision::cause)),
         };
         let would_deny = self.would_deny().then(|| Refusal::DeniedByPolicy.reason());

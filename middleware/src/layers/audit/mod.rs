@@ -147,7 +147,9 @@ impl PendingLine<'_> {
             let inner = audit_slot.take();
             (call.identity, call.message, call.former_holder) =
                 (inner.identity, inner.message, inner.former_holder);
-            (call.reported, call.decision, call.cut) = (inner.reported, inner.decision, inner.cut);
+            call.reported = inner.reported;
+            call.decision = inner.decision;
+            call.interruption = inner.interruption;
             call.forwarded = inner.forwarded.unwrap_or(call.forwarded);
         }
         let facts = RequestRecord {
@@ -162,7 +164,7 @@ impl PendingLine<'_> {
         self.layer.log.append(&facts.line()?, || {
             call.holder().unwrap_or_else(|| Holder::of_address(None))
         });
-        Watched::of(self.layer, call, &self.id)
+        Watched::of(self.layer, call, &self.id, response?)
     }
 }
 

@@ -2,12 +2,12 @@
 
 use memchr::memmem::Finder;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::LazyLock;
-use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::HeaderValue;
+use http::{HeaderValue, Response};
 use http_body::{Frame, SizeHint};
 use serde_json::json;
 
@@ -16,7 +16,8 @@ use crate::base::body::{Body, BoxError, Framed};
 use crate::identity::Identity;
 use crate::mcp::message::Message;
 use crate::mcp::reply::{Answer, AnswerScanner, PEEK};
-use crate::stage::Call;
+use crate::stage::interruption::Interruption;
+use crate::stage::{Call, abort};
 
 /// Writes its line when it is dropped, unless all went well.
 pub(super) struct Watched {
@@ -25,7 +26,7 @@ pub(super) struct Watched {
     request_id: HeaderValue,
     caller: Identity,
     request: Option<Message>,
-    cut: Option<Arc<OnceLock<&'static str>>>,
+    interruption: Option<Interruption>,
     /// Only a tool's reply is read.
     scanner: Option<AnswerScanner>,
     is_passed_on: bool,
@@ -37,7 +38,12 @@ struct WatchedBody {
 }
 
 impl Watched {
-    pub fn of(layer: &AuditLayer, call: &Call, request_id: &HeaderValue) -> Option<Self> {
+    pub fn of(
+        layer: &AuditLayer,
+        call: &Call,
+        request_id: &HeaderValue,
+        response: &Response<Body>,
+    ) -> Option<Self> {
         let is_tool_call = call
             .message
             .as_ref()
@@ -45,7 +51,7 @@ impl Watched {
         let caller = call
             .identity
             .as_ref()
-            .filter(|_| call.forwarded && (is_tool_call || call.cut.is_some()))?;
+            .filter(|_| call.forwarded && (is_tool_call || abort::is_still_arriving(response)))?;
         // A long one would count against the budget for bodies as long as the reply lasts.
         let names = |message: &Message| {
             if message.as_bytes().len() > 1024 {
@@ -60,7 +66,7 @@ impl Watched {
             request_id: request_id.clone(),
             caller: caller.clone(),
             request: call.message.as_ref().map(names),
-            cut: call.cut.clone(),
+            interruption: call.interruption.clone(),
             scanner: None,
             is_passed_on: false,
         })
@@ -89,7 +95,7 @@ impl Watched {
 
 impl Drop for Watched {
     fn drop(&mut self) {
-        let cause = self.cut.as_ref().and_then(|cut| cut.get());
+        let cause = self.interruption.as_ref().and_then(Interruption::cause);
         let (outcome, code) = match (self.scanner.as_ref().map(AnswerScanner::answer), cause) {
             _ if !self.is_passed_on => return,
             (Some(Some(Answer::Result)), _) | (None, None) => return,

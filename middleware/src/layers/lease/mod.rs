@@ -21,6 +21,7 @@ use crate::mcp::SESSION_ID;
 use crate::mcp::message::Message;
 use crate::mcp::method::INITIALIZE;
 use crate::mcp::refusal::Refusal;
+use crate::stage::interruption::Interruption;
 use crate::stage::{Call, Next, Stage, StageResult, abort, stage_layer};
 
 const DEFAULT_TERM: Duration = Duration::from_secs(30);
@@ -121,10 +122,11 @@ impl Stage for SingleSessionLayer {
 
 async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult {
     lease.take(lease.holder.clone()).await?;
+    let interruption = call.interruption.clone().unwrap_or_default();
     let outcome = tokio::select! {
         biased;
         outcome = next.run(call) => outcome,
-        () = lease.keep() => Err(Refusal::CallInterrupted),
+        () = lease.keep(&interruption) => Err(Refusal::CallInterrupted),
     };
     let status = outcome.as_ref().ok().map(|response| response.status());
     let accepted = outcome
@@ -144,7 +146,7 @@ async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult
     if !abort::is_still_arriving(&response) {
         return Ok(response);
     }
-    let lost = async move { lease.keep().await };
+    let lost = async move { lease.keep(&interruption).await };
     let own = abort::OwnEvents::default();
     Ok(abort::abort_when(lost, (), response, call, own))
 }
@@ -191,16 +193,16 @@ impl Lease {
         Ok(())
     }
 
-    /// Renews the lease, and resolves if another session has it.
-    async fn keep(&mut self) {
+    /// Renews the lease for as long as it is polled. If another session takes it, this sets `interruption` and resolves.
+    async fn keep(&mut self, interruption: &Interruption) {
         loop {
             sleep_until(self.renewed + self.key.term / 3).await;
             self.renewed = Instant::now();
             if self.key.apply(&self.holder, Operation::Renew).await == Ok(false) {
-                return tracing::info!(
-                    cause = Refusal::SeatInUse.reason(),
-                    "ended an open response"
-                );
+                let cause = Refusal::SeatInUse.reason();
+                tracing::info!(cause, "ended an open response");
+                interruption.set(cause);
+                return;
             }
         }
     }

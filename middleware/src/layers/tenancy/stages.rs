@@ -13,7 +13,7 @@ use crate::mcp::SESSION_ID;
 use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 use crate::policy::action::{Action, Target};
-use crate::policy::{Decision, Policy};
+use crate::policy::{ArgumentUse, Decision, Policy};
 use crate::stage::{Call, CheckResult, Next, Stage, StageResult};
 
 /// Has the message name the tool that the backend will run.
@@ -74,6 +74,10 @@ impl Policy for Tools {
 
     fn lists(&self, _: &Identity, target: Target<'_>) -> bool {
         self.harm(target).is_none()
+    }
+
+    fn argument_use(&self, _: &Identity, _: Target<'_>) -> ArgumentUse {
+        ArgumentUse::Ignored
     }
 
     fn is_pure(&self) -> bool {

@@ -18,7 +18,7 @@ pub use rule::Rule;
 use self::condition::{Arguments, Failure};
 use self::glob::{MatchInput, Quantifier};
 use super::action::{Action, Target};
-use super::{Decision, Policy};
+use super::{ArgumentUse, Decision, Policy};
 use crate::identity::Identity;
 use crate::identity::unknown::Unknown;
 use crate::mcp::json::Key;
@@ -205,6 +205,44 @@ impl Policy for Rules {
             }
         };
         self.only_report || (!self.deny.iter().any(applies) && self.allow.iter().any(applies))
+    }
+
+    fn argument_use(&self, caller: &Identity, target: Target<'_>) -> ArgumentUse {
+        let method = match target {
+            _ if self.only_report => return ArgumentUse::Ignored,
+            Target::Tool(_) => method::TOOLS_CALL,
+            Target::Prompt(_) => method::PROMPTS_GET,
+            _ => return ArgumentUse::Ignored,
+        };
+        let subject = MatchInput::new(method, target, Quantifier::All);
+        let no_arguments = Arguments::new(None, &self.mentioned);
+        let mut denying = Vec::new();
+        let mut allowing = Vec::new();
+        let mut is_allowed_outright = false;
+        for Named { rule, .. } in self.deny.iter().chain(&self.allow) {
+            if !rule.covers(&subject) || !rule.is_for(caller) || rule.missing_scopes(caller) > 0 {
+                continue;
+            }
+            match (rule.allows, rule.reads_arguments()) {
+                (false, true) => denying.push(rule),
+                (true, true) => allowing.push(rule),
+                (true, false) => {
+                    is_allowed_outright |=
+                        rule.holds(caller, target, &no_arguments).unwrap_or(false);
+                }
+                (false, false) => {}
+            }
+        }
+        if is_allowed_outright {
+            allowing.clear();
+        }
+        if denying.is_empty() && allowing.is_empty() {
+            return ArgumentUse::Ignored;
+        }
+        // A condition may compare an argument with the caller's groups, which can change while a call runs.
+        let mut hasher = DefaultHasher::new();
+        format!("{:?}", (denying, allowing, caller.groups())).hash(&mut hasher);
+        ArgumentUse::Checked(hasher.finish())
     }
 
     fn is_pure(&self) -> bool {

@@ -11,6 +11,7 @@ use super::review::PolicyRecheck;
 use super::route_auth::{RouteAuth, RouteState};
 use crate::base::clock;
 use crate::identity::Identity;
+use crate::identity::source::Source;
 use crate::identity::token::Token;
 use crate::mcp::message::Message;
 use crate::mcp::method::LISTEN;
@@ -32,6 +33,8 @@ pub struct CredentialWatch {
     listening: bool,
     first_recheck: Instant,
     outage_since: Option<Instant>,
+    /// Whether a reload has taken an issuer from the caller's source since the token was last verified.
+    has_lost_issuer: bool,
     /// `None` until the request's message is known.
     pub(super) review: Option<PolicyRecheck>,
 }
@@ -62,6 +65,7 @@ impl CredentialWatch {
             listening,
             first_recheck,
             outage_since: None,
+            has_lost_issuer: false,
             review: None,
         }
     }
@@ -98,6 +102,9 @@ impl CredentialWatch {
             let mut state = auth.state.subscribe();
             match &*state.borrow_and_update() {
                 RouteState::Replaced(successor) => {
+                    let trusted = self.issuers_at(successor);
+                    let issuers = self.issuers_at(&auth);
+                    self.has_lost_issuer |= issuers.iter().any(|issuer| !trusted.contains(issuer));
                     self.auth = Arc::clone(successor);
                     continue;
                 }
@@ -141,9 +148,15 @@ impl CredentialWatch {
                 verdict => verdict,
             };
             // Few verdicts on an expired token say whether it was also withdrawn.
-            if self.identity.principal().is_expired()
-                && verdict.as_ref().err() != Some(&Refusal::RevokedToken)
+            let has_only_expired = self.identity.principal().is_expired()
+                && verdict.as_ref().err() != Some(&Refusal::RevokedToken);
+            if (has_only_expired || verdict.as_ref().is_err_and(is_lapse))
+                && let Err(refusal) = self.readmit(auth).await
+                && !is_lapse(&refusal)
             {
+                return refusal.reason();
+            }
+            if has_only_expired {
                 if !missed {
                     changed.await;
                 }
@@ -164,6 +177,34 @@ impl CredentialWatch {
         }
     }
 
+    /// Admits the caller by what their token last proved, when the token itself cannot be verified. So a grace period
+    /// does not outlast a reload that shuts them out.
+    async fn readmit(&self, auth: &RouteAuth) -> Result<Identity, Refusal> {
+        let Some(source) = self.source_at(auth) else {
+            return Err(Refusal::NotAdmitted);
+        };
+        if self.has_lost_issuer {
+            return Err(Refusal::NotAdmitted);
+        }
+        let principal = self.identity.principal().clone();
+        let unexpired = principal.with_expiry(clock::now() + DEFAULT_FRESHNESS);
+        auth.authenticator.admit(source, unexpired, &mut None).await
+    }
+
+    /// Returns the caller's source as `auth` has it, or `None` if that route does not accept it.
+    fn source_at<'a>(&self, auth: &'a RouteAuth) -> Option<&'a Source> {
+        let mut sources = auth.authenticator.sources().iter();
+        sources.find(|source| source.name() == self.identity.source_name())
+    }
+
+    /// Returns the OAuth issuers that the caller's source trusts at `auth`.
+    fn issuers_at(&self, auth: &RouteAuth) -> Vec<String> {
+        let source = self.source_at(auth);
+        source
+            .map(Source::authorization_servers)
+            .unwrap_or_default()
+    }
+
     async fn review(&mut self, auth: &RouteAuth) -> Result<(), &'static str> {
         let Some(review) = &mut self.review else {
             return Ok(());
@@ -181,6 +222,7 @@ impl CredentialWatch {
             Ok(current) if names(&current) != names(&self.identity) => Err("renamed"),
             Ok(current) => {
                 self.outage_since = None;
+                self.has_lost_issuer = false;
                 let fresh_until = current
                     .principal()
                     .fresh_until()
@@ -194,15 +236,7 @@ impl CredentialWatch {
                     now + RETRY
                 })
             }
-            // A provider can find a token expired before our clock does.
-            Err(
-                lapse @ (Refusal::ProviderUnavailable(_)
-                | Refusal::ProviderMisconfigured(_)
-                | Refusal::StoreUnavailable
-                | Refusal::Overloaded
-                | Refusal::StaleGeneration
-                | Refusal::ExpiredToken),
-            ) => {
+            Err(lapse) if is_lapse(&lapse) => {
                 let end = *self.outage_since.get_or_insert(now) + grace;
                 if end > now {
                     Ok(end.min(now + RETRY))
@@ -213,6 +247,20 @@ impl CredentialWatch {
             Err(refusal) => Err(refusal.reason()),
         }
     }
+}
+
+/// Returns whether `refusal` only means that the token has run out or cannot be checked now, and not that its holder
+/// has lost access. A provider can find a token expired before our clock does.
+fn is_lapse(refusal: &Refusal) -> bool {
+    matches!(
+        refusal,
+        Refusal::ProviderUnavailable(_)
+            | Refusal::ProviderMisconfigured(_)
+            | Refusal::StoreUnavailable
+            | Refusal::Overloaded
+            | Refusal::StaleGeneration
+            | Refusal::ExpiredToken
+    )
 }
 
 fn names(identity: &Identity) -> [&str; 3] {

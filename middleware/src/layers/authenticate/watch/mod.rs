@@ -13,10 +13,10 @@ pub(crate) mod test_support;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use http::Response;
+use http::{Method, Response};
 
 pub use self::credential::CredentialWatch;
 pub(crate) use self::reload::ReloadCheck;
@@ -57,29 +57,32 @@ pub(crate) async fn serve(
         presence: auth.presence.as_ref().map(|route| route.enter(&identity)),
     };
     let message = call.message_slot.get_or_insert_default().clone();
+    let interruption = call.interruption.get_or_insert_default().clone();
     let mut watch = CredentialWatch::new(
         Arc::clone(auth),
         token,
         identity.clone(),
         call.is_listening(),
     );
+    if call.method == Method::GET {
+        // A GET has no message to wait for, so new rules apply to it from the start.
+        watch.review_message(None, &auth.policies, &identity);
+    }
+    let interrupted = async {
+        // Set here, so that the service sees it when its future is dropped.
+        interruption.set(watch_until_response(&mut watch, &message, auth, &identity).await);
+    };
     let outcome = tokio::select! {
         biased;
-        outcome = next.run(call) => Ok(outcome),
-        cause = watch_until_response(&mut watch, &message, auth, &identity) => Err(cause),
+        outcome = next.run(call) => outcome,
+        // A 401 would invite the client to send the call again.
+        () = interrupted => Err(Refusal::CallInterrupted),
     };
     // If this layer is mounted by itself, the message was read by another layer further in.
     if call.message.is_none() {
         call.message = message.0.get().cloned();
     }
-    let response = match outcome {
-        Ok(outcome) => outcome?,
-        Err(cause) => {
-            call.cut = Some(Arc::new(cause.into()));
-            // A 401 would invite the client to send the call again.
-            return Err(Refusal::CallInterrupted);
-        }
-    };
+    let response = outcome?;
     if !abort::is_still_arriving(&response) {
         return Ok(response);
     }
@@ -139,13 +142,10 @@ async fn watch_response(
             }
         }
     }
-    let cut = Arc::new(OnceLock::new());
-    if call.request_id.is_some() {
-        call.cut = Some(Arc::clone(&cut));
-    }
+    let interruption = call.interruption.get_or_insert_default().clone();
     let over = async move {
         watch.first_recheck().await;
-        let _ = cut.set(watch.until_over().await);
+        interruption.set(watch.until_over().await);
     };
     Ok(abort::abort_when(over, in_flight, response, call, own))
 }

@@ -7,11 +7,11 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 
 use crate::identity::Identity;
-use crate::mcp::json;
 use crate::mcp::message::Message;
 use crate::mcp::method::{LIST_CHANGES, LISTEN};
 use crate::mcp::refusal::Refusal;
 use crate::mcp::reply::Rewrite;
+use crate::mcp::{json, sse};
 use crate::policy::filter::Filter;
 use crate::policy::policies::Policies;
 
@@ -96,7 +96,13 @@ impl PolicyRecheck {
         }
         let verdict = match &self.request {
             Some(Request::Whole(message)) => policies.judge(caller, message, &mut None).await,
-            Some(Request::Named(message)) => policies.could_allow(caller, message),
+            Some(Request::Named(stub)) => {
+                if policies.still_allow(caller, stub, &self.judged.policies, &self.judged.caller) {
+                    Ok(())
+                } else {
+                    Err(Refusal::DeniedByPolicy)
+                }
+            }
             None => Ok(()),
         };
         self.judged = PolicyContext {
@@ -141,7 +147,7 @@ impl PolicyRecheck {
         let ending = refusal.map(|refusal| refusal.to_json(request));
         changes
             .chain(ending)
-            .map(|message| format!("event: message\ndata: {message}\n\n"))
+            .map(|message| sse::message(&message))
             .collect()
     }
 

@@ -25,6 +25,7 @@ pub struct FakeVerifier {
     rule: Arc<Mutex<Rule>>,
     pub delay: Arc<Mutex<Duration>>,
     pub news: watch::Sender<()>,
+    pub issuer: &'static str,
 }
 
 type Rule = Box<dyn Fn(&str) -> Verdict + Send>;
@@ -35,6 +36,7 @@ impl FakeVerifier {
             rule: Arc::new(Mutex::new(Box::new(rule))),
             delay: Arc::default(),
             news: watch::Sender::new(()),
+            issuer: "https://issuer.example",
         }
     }
 
@@ -66,6 +68,10 @@ impl Verifier for FakeVerifier {
         let delay = *self.delay.lock().unwrap();
         sleep(delay).await;
         (self.rule.lock().unwrap())(token.expose())
+    }
+
+    fn authorization_server(&self) -> Option<String> {
+        Some(self.issuer.to_owned())
     }
 
     async fn changed(&self) {

@@ -5,21 +5,24 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::Response;
+use http::{Request, Response};
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
-use tower::{ServiceBuilder, ServiceExt};
+use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 
 use super::test_support::{FakeVerifier, Stream, person, reason, request, send};
 use crate::base::body::Body;
 use crate::base::clock;
 use crate::gate::Gate;
+use crate::identity::source::{Source, Sources};
 use crate::identity::verifier::Verdict;
 use crate::layers::authenticate::AuthenticateLayer;
 use crate::layers::inspect::InspectLayer;
 use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
+use crate::stage::interruption::Interruption;
 
 const CALL: &str = "tools/call";
 const LISTENERS: [&str; 2] = ["GET", "subscriptions/listen"];
@@ -348,5 +351,163 @@ async fn a_credential_layer_that_is_mounted_alone_ends_a_late_body_and_knows_a_l
         let response = service.oneshot(request("t", what)).await.unwrap();
         assert!(response.into_body().collect().await.is_err());
         assert_eq!(start.elapsed().as_secs(), seconds, "{what}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grace_does_not_outlast_a_reload_that_shuts_the_caller_out() {
+    let gate = |sources: Sources| Gate::builder("http://localhost/mcp", sources);
+    for has_expired in [true, false] {
+        for change in ["none", "denied", "source", "issuer", "scope"] {
+            let verifier = FakeVerifier::always(expiring_in(if has_expired { 1 } else { 9_999 }));
+            let (first, stream) = open(&verifier, CALL).await;
+            if !has_expired {
+                verifier.announce(OUTAGE);
+            }
+            sleep(Duration::from_secs(60)).await;
+
+            let same = Sources::from(Source::new("test", verifier.clone()));
+            let second = match change {
+                "denied" => gate(same.deny_users(["alice"])),
+                "source" => gate(Source::new("other", verifier.clone()).into()),
+                "scope" => gate(same).required_scopes(["admin"]),
+                "issuer" => {
+                    let mut moved = verifier.clone();
+                    moved.issuer = "https://elsewhere.example";
+                    moved.gate()
+                }
+                _ => gate(same),
+            };
+            first.hand_over(Some(&second.build().unwrap()));
+            let seconds = stream.lasts().await.unwrap();
+            assert_eq!(seconds == 0, change != "none", "{change}: {seconds} s");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_revocation_ends_a_call_whose_token_has_expired() {
+    let verifier = FakeVerifier::always(expiring_in(1));
+    let (_gate, stream) = open(&verifier, CALL).await;
+    sleep(Duration::from_secs(60)).await;
+    verifier.announce(REVOKED);
+    assert_eq!(stream.lasts().await, Some(0));
+}
+
+#[cfg(feature = "rules")]
+#[tokio::test(start_paused = true)]
+async fn a_large_call_ends_when_new_rules_would_have_to_read_its_arguments() {
+    use crate::policy::rules::{Rule, Rules};
+
+    // A rule is written as its effect and tool, and then the owner that its condition asks for, if it has one.
+    let gate = |rules: &[&str]| {
+        let rules = rules.iter().map(|text| {
+            let words: Vec<_> = text.split(' ').collect();
+            let rule = if words[0] == "allow" {
+                Rule::allow()
+            } else {
+                Rule::deny()
+            };
+            let rule = rule.tools([words[1]]).unwrap();
+            match words.get(2) {
+                Some(owner) => rule.when(&format!("args.owner == '{owner}'")).unwrap(),
+                None => rule,
+            }
+        });
+        let gate = FakeVerifier::always(alice()).gate();
+        gate.policy(Rules::new(rules)).build().unwrap()
+    };
+    let cases: [(&[&str], &[&str], bool); 8] = [
+        (&["allow *"], &["allow *", "deny work"], true),
+        (&["allow *"], &["allow *", "deny work me"], true),
+        (&["allow *"], &["allow work you"], true),
+        (&["allow work me"], &["allow work you"], true),
+        (&["allow *", "allow work you"], &["allow work you"], true),
+        (&["allow *"], &["allow *", "deny other me"], false),
+        (&["allow work me"], &["allow *"], false),
+        (&["allow work me"], &["deny other", "allow work me"], false),
+    ];
+    for (before, after, ends) in cases {
+        let arguments = serde_json::json!({"owner": "me", "text": "x".repeat(5_000)});
+        let params = serde_json::json!({"name": "work", "arguments": arguments});
+        let message = format!(r#"{{"jsonrpc":"2.0","id":7,"method":"{CALL}","params":{params}}}"#);
+        let first = gate(before);
+        let stream = Stream::open(&first, request("t", CALL).map(|_| message.into())).await;
+        first.hand_over(Some(&gate(after)));
+        assert_eq!(
+            stream.lasts().await.is_some(),
+            ends,
+            "{before:?} to {after:?}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_service_can_tell_an_interruption_from_a_client_that_hung_up() {
+    /// Reports the cause as it is at the moment of the drop.
+    struct Work(Interruption, mpsc::UnboundedSender<Option<&'static str>>);
+    impl Drop for Work {
+        fn drop(&mut self) {
+            self.1.send(self.0.cause()).unwrap();
+        }
+    }
+
+    for has_answered in [false, true] {
+        for cause in [None, Some("revoked-token")] {
+            let verifier = FakeVerifier::always(alice());
+            let (report, mut reports) = mpsc::unbounded_channel();
+            let service = service_fn(move |mut request: Request<Body>| {
+                let work = Work(request.extensions_mut().remove().unwrap(), report.clone());
+                async move {
+                    if !has_answered {
+                        pending::<()>().await;
+                    }
+                    Ok::<_, Infallible>(Response::new(Late.inspect_frame(move |_| {
+                        let _lives_as_long_as_the_body = &work;
+                    })))
+                }
+            });
+            let mut service = verifier.gate().build().unwrap().layer(service);
+            let call = service.call(request("t", CALL));
+            let client = tokio::spawn(async {
+                let _response = call.await;
+                pending::<()>().await;
+            });
+            sleep(Duration::from_secs(1)).await;
+            match cause {
+                Some(_) => verifier.announce(REVOKED),
+                None => client.abort(),
+            }
+            assert_eq!(reports.recv().await, Some(cause), "{has_answered}");
+        }
+    }
+}
+
+#[cfg(feature = "rules")]
+#[tokio::test(start_paused = true)]
+async fn new_rules_end_a_request_that_still_waits_for_its_reply_even_in_its_grace() {
+    use crate::policy::rules::{Rule, Rules};
+
+    let cases = [
+        (CALL, 9_999, "work", true),
+        (CALL, 1, "work", true),
+        (CALL, 1, "other", false),
+        ("GET", 9_999, "other", true),
+    ];
+    for (what, lifetime, denied, ends) in cases {
+        let verifier = FakeVerifier::always(expiring_in(lifetime));
+        let first = verifier.gate().build().unwrap();
+        let mut call = Box::pin(send(&first, request("t", what), pending()));
+        assert!(timeout(Duration::from_secs(60), &mut call).await.is_err());
+
+        let rules = Rules::new([Rule::allow(), Rule::deny().tools([denied]).unwrap()]);
+        first.hand_over(Some(&verifier.gate().policy(rules).build().unwrap()));
+        let response = timeout(Duration::from_secs(1), call).await.ok();
+        let expected = ends.then_some("call-interrupted");
+        assert_eq!(
+            response.as_ref().map(reason),
+            expected,
+            "{what} {lifetime} {denied}"
+        );
     }
 }
