@@ -1,0 +1,445 @@
+"""Random sequences of commands and faults, judged by a model of who has been shut out.
+
+Two things must hold. Nobody who was shut out gets in, unless a restore warned that it could not
+know, or the store lost the change and the gateway did not outlive that. And each command that took
+effect has its event in the audit trail. Until data is first lost, everyone else must get in, too.
+
+SEATGATE_MODEL_SEEDS chooses the seeds: `17` is that one, and `0-199` is a range. Even seeds run on
+files and odd ones on Redis. A new kind of state adds a row to KINDS.
+"""
+
+import os
+import random
+import shutil
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import pytest
+
+from support import process
+from support.process import wait_until
+from support.site import CANNOT_KNOW, SERVED, Site
+from support.storage import Files, Replicated
+
+STEPS_PER_SEED = 16
+#: Seeds mostly wait for a poll or a replica, so several run at once.
+AT_ONCE = int(os.environ.get("SEATGATE_MODEL_AT_ONCE", "4"))
+#: Longer than a gateway takes to read its stores again, on a machine that is not busy.
+POLL = 0.25
+PEOPLE = ("ada", "bob", "cy")
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    """A command that ends tokens of one kind, and its event. `{name}` is their holder's."""
+
+    command: str
+    event: str
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of token. `issue` makes one, and returns its holder's name and the token, or None."""
+
+    name: str
+    issue: Callable[["Run"], tuple[str, str] | None]
+    withdrawals: tuple[Withdrawal, ...] = ()
+    user_prefix: str = ""
+    #: The event with which `user block` also ends such a token, if it does.
+    event_at_block: str | None = None
+    #: Whether withdrawing a token deletes its record. It then ends only those that the store has.
+    is_deleted: bool = False
+
+
+def mint(run):
+    name = f"s{len(run.steps)}"
+    if run.command(f"seat mint {name}").returncode != 0:
+        return None
+    run.expect_event("seat-mint", f"seat:{name}")
+    return name, run.site.gateway.token_file(name).read_text().strip()
+
+
+def sign_in(run):
+    name = run.random.choice(PEOPLE)
+    tokens = run.site.sign_in(name)
+    run.note(f"{name} signs in: {'done' if tokens else 'refused'}")
+    if not tokens:
+        assert not run.is_calm or run.blocks.get(name), "a sign-in failed for no reason"
+        return None
+    run.refresh_tokens[tokens["access_token"]] = tokens
+    return name, tokens["access_token"]
+
+
+def personal_token(run):
+    name = run.random.choice(PEOPLE)
+    run.note(f"{name} makes a token at the provider")
+    return name, run.site.provider.personal_token(name)
+
+
+SEAT = Kind(
+    "seat",
+    mint,
+    (
+        Withdrawal("seat revoke {name}", "seat-revoke"),
+        Withdrawal("seat rotate {name}", "seat-rotate"),
+        Withdrawal("seat rotate {name} --reinstate", "seat-reinstate"),
+        Withdrawal("seat rotate", "seat-rotate"),
+    ),
+    user_prefix="seat:",
+    event_at_block="seat-revoke",
+)
+KINDS = [
+    SEAT,
+    Kind(
+        "grant",
+        sign_in,
+        (Withdrawal("grant revoke --user {name}", "revocation"),),
+        is_deleted=True,
+        event_at_block="revocation",
+    ),
+    Kind("provider's token", personal_token),
+]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One act of shutting out: the step that made it, whom, and the status that they then get."""
+
+    step: int
+    user: str
+    status: int
+    #: Whether it only deletes a record, so that a backup has no trace of it.
+    is_deletion: bool = False
+
+
+@dataclass
+class Token:
+    kind: Kind
+    name: str
+    text: str
+    ended_by: set[Change] = field(default_factory=set)
+    #: Whether it was served when it was last tried.
+    works: bool = False
+    #: Whether a command may have ended it, though the model cannot be sure.
+    is_doubtful: bool = False
+
+    @property
+    def user(self):
+        return self.kind.user_prefix + self.name
+
+
+class Run:
+    """One seed: the real site, and what the model knows of it."""
+
+    def __init__(self, seed, site):
+        self.random = random.Random(seed)
+        self.site = site
+        self.storage = site.storage
+        self.steps = []
+        self.tokens = []
+        self.refresh_tokens = {}
+        #: For each user, their blocks that nobody has lifted.
+        self.blocks = {}
+        #: Whether no data has been lost yet.
+        self.is_calm = True
+        # The changes that each place holds. None stands for a copy that does not exist.
+        self.made = set()
+        self.stored = set()
+        self.on_trail = set()
+        self.seen_by_gateway = set()
+        self.in_snapshot = None
+        self.in_lost_replica = None
+        self.in_backup = None
+        self.made_before_backup = set()
+        self._events_before = 0
+
+    def play(self):
+        self.site.gateway.start()
+        for kind in KINDS:
+            self.step(Run.issue, kind)
+        for _ in range(STEPS_PER_SEED):
+            possible = [row for row in STEPS if row.is_possible(self)]
+            [row] = self.random.choices(possible, [row.weight for row in possible])
+            self.step(row.act)
+        # What a restore has left in the stores must hold by itself.
+        if self.in_backup is not None:
+            self.step(Run.restore)
+        self.step(Run.kill_gateway)
+
+    def step(self, act, *arguments):
+        self.steps.append([])
+        self._events_before = len(self.site.events())
+        act(self, *arguments)
+        self.find_new_seat_tokens()
+        for token in self.tokens:
+            self.judge(token)
+
+    def judge(self, token):
+        changes = token.ended_by | self.blocks.get(token.user, set())
+        binding = changes & (self.stored | self.seen_by_gateway)
+        new = {change for change in binding if change.step == len(self.steps)}
+        what = f"the {token.kind.name} of {token.name}"
+        if new and token.works:
+            # The gateway has a moment to notice. A withdrawal shows even behind a block.
+            status = min(change.status for change in new)
+            verdict = self.wait_for(token, (status, 503), f"{what} to be refused")
+            if verdict[0] == status:
+                self.seen_by_gateway |= {change for change in new if change.status == status}
+        elif new and new == binding:
+            verdict = self.wait_for(token, (401, 403, 503), f"{what} to be refused")
+        elif self.is_calm and not changes and not token.is_doubtful:
+            verdict = self.wait_for(token, (200,), f"{what} to be served")
+        else:
+            verdict = self.site.call(token.text)
+        token.works = verdict == SERVED
+        steps = sorted(change.step for change in binding)
+        assert not (binding and token.works), f"{what} got in, though steps {steps} shut it out"
+        if binding - new and token.text in self.refresh_tokens:
+            reply = self.site.refresh(self.refresh_tokens[token.text])
+            assert not reply.is_success, f"{what} was refreshed, though steps {steps} shut it out"
+
+    def wait_for(self, token, statuses, what):
+        def verdict():
+            found = self.site.call(token.text)
+            return found if found[0] in statuses else None
+
+        return wait_until(verdict, what, 30)
+
+    def find_new_seat_tokens(self):
+        """Rotations and restores write new tokens to the files."""
+        known = {token.text for token in self.tokens}
+        for path in sorted(self.site.gateway.directory.glob("tokens/*.token")):
+            if (text := path.read_text().strip()) not in known:
+                self.add(Token(SEAT, path.stem, text))
+
+    def add(self, token):
+        token.is_doubtful = bool(self.blocks.get(token.user))
+        self.tokens.append(token)
+
+    def note(self, text):
+        self.steps[-1].append(text)
+
+    def command(self, line):
+        done = self.site.run(line, check=False)
+        output = (done.stdout + done.stderr).strip().replace("\n", "\n        ")
+        self.note(f"seatgate {line}: status {done.returncode}\n        {output}")
+        return done
+
+    def expect_event(self, name, user):
+        events = self.site.events()[self._events_before :]
+        found = [(event["event"], event.get("caller")) for event in events]
+        assert (name, user) in found, f"there is no event {name} of {user} among {found}"
+
+    def end(self, token):
+        token.ended_by.add(self.record(token.user, 401, token.kind.is_deleted))
+
+    def record(self, user, status, is_deletion=False):
+        change = Change(len(self.steps), user, status, is_deletion)
+        for place in (self.made, self.stored, self.on_trail):
+            place.add(change)
+        return change
+
+    def some_holder(self, kinds):
+        return self.random.choice([token for token in self.tokens if token.kind in kinds])
+
+    # Commands
+
+    def issue(self, kind=None):
+        kind = kind or self.random.choice(KINDS)
+        if issued := kind.issue(self):
+            self.add(Token(kind, *issued))
+
+    def withdraw(self):
+        chosen = self.some_holder([kind for kind in KINDS if kind.withdrawals])
+        withdrawal = self.random.choice(chosen.kind.withdrawals)
+        is_for_all = "{name}" not in withdrawal.command
+        tokens = [token for token in self.tokens if token.kind == chosen.kind]
+        tokens = [token for token in tokens if is_for_all or token.name == chosen.name]
+        if self.command(withdrawal.command.format(name=chosen.name)).returncode != 0:
+            assert not (self.is_calm and chosen.works), "the command failed for no reason"
+            return
+        self.expect_event(withdrawal.event, None if is_for_all else chosen.user)
+        for token in tokens:
+            token.is_doubtful = True
+            if token.works or not token.kind.is_deleted:
+                self.end(token)
+
+    def block(self):
+        users = sorted({self.some_holder(KINDS).user for _ in range(2)})
+        # Where a store was lost, the command may know nobody of that name.
+        flag = "" if self.is_calm else "--unseen "
+        if self.command(f"user block {flag}{' '.join(users)}").returncode != 0:
+            assert not self.is_calm or not all(map(self.has_called, users)), "it failed"
+            users = [user for user in users if self.has_event("user-block", user)]
+        for user in users:
+            self.expect_event("user-block", user)
+            self.blocks.setdefault(user, set()).add(self.record(user, 403))
+        for token in self.tokens:
+            if token.user in users and token.kind.event_at_block:
+                token.is_doubtful = True
+                if token.works and (
+                    self.is_calm or self.has_event(token.kind.event_at_block, token.user)
+                ):
+                    self.expect_event(token.kind.event_at_block, token.user)
+                    self.end(token)
+
+    def has_called(self, user):
+        return any(token.works for token in self.tokens if token.user == user)
+
+    def has_event(self, name, user):
+        events = self.site.events()[self._events_before :]
+        return any((event["event"], event.get("caller")) == (name, user) for event in events)
+
+    def unblock(self):
+        user = self.random.choice(sorted(self.blocks))
+        if self.command(f"user unblock {user}").returncode != 0:
+            assert not self.is_calm, "the command failed for no reason"
+            return
+        self.expect_event("user-unblock", user)
+        del self.blocks[user]
+
+    def back_up(self):
+        if self.command("backup new.backup").returncode != 0:
+            assert not self.is_calm, "the command failed for no reason"
+            return
+        self.expect_event("backup", None)
+        folder = self.site.gateway.directory
+        (folder / "new.backup").rename(folder / "all.backup")
+        self.in_backup = set(self.stored)
+        self.made_before_backup = set(self.made)
+
+    def restore(self):
+        done = self.command("restore all.backup")
+        assert done.returncode == 0, "the restore failed"
+        self.expect_event("restore", None)
+        if CANNOT_KNOW in done.stderr:
+            self.stored = self.on_trail | {it for it in self.in_backup if not it.is_deletion}
+        else:
+            self.stored |= self.on_trail | self.in_backup
+            unknown = self.made - self.made_before_backup - self.stored
+            assert not unknown, f"the restore cannot know of {unknown}, and did not warn"
+        self.seen_by_gateway &= self.stored
+        time.sleep(POLL)
+
+    # Faults
+
+    def kill_gateway(self):
+        self.note("the gateway is killed, and starts again")
+        self.site.gateway.kill()
+        self.site.gateway.start()
+        # It has read its stores by the time that it has judged every token.
+        self.seen_by_gateway = set(self.stored)
+
+    def lose_trail(self):
+        self.note("the audit file is deleted")
+        self.site.trail.unlink(missing_ok=True)
+        self.on_trail = set()
+
+    def snapshot(self):
+        self.note("a snapshot is taken")
+        self.storage.snapshot()
+        self.in_snapshot = set(self.stored)
+
+    def roll_back(self):
+        self.note("the snapshot is put back")
+        self.storage.roll_back()
+        self.in_lost_replica = None
+        self.lose_all_but(self.in_snapshot)
+
+    def flush(self):
+        self.note("all data is lost")
+        self.storage.flush()
+        self.lose_all_but(set())
+
+    def lose_replica(self):
+        self.note("a replica is cut off")
+        self.storage.lose_replica()
+        self.in_lost_replica = set(self.stored)
+
+    def regain_replica(self):
+        self.note("the replica is back")
+        self.storage.regain_replica()
+        self.in_lost_replica = None
+
+    def fail_over(self):
+        kept, self.in_lost_replica = self.in_lost_replica, None
+        self.note(f"a replica is promoted: {'a current one' if kept is None else 'the lost one'}")
+        self.storage.fail_over()
+        if kept is not None:
+            self.lose_all_but(kept)
+
+    def lose_all_but(self, kept):
+        self.is_calm = False
+        self.stored = set(kept)
+        time.sleep(POLL)
+
+
+@dataclass(frozen=True)
+class Step:
+    act: Callable[[Run], None]
+    weight: int
+    is_possible: Callable[[Run], object] = lambda _: True
+
+
+def has_replicas(run):
+    return isinstance(run.storage, Replicated)
+
+
+STEPS = [
+    Step(Run.issue, 5),
+    Step(Run.withdraw, 6),
+    Step(Run.block, 3),
+    Step(Run.unblock, 2, lambda run: run.blocks),
+    Step(Run.back_up, 6, lambda run: run.in_backup is None),
+    Step(Run.back_up, 1),
+    Step(Run.restore, 3, lambda run: run.in_backup is not None and not run.is_calm),
+    Step(Run.kill_gateway, 2),
+    Step(Run.lose_trail, 1),
+    Step(Run.snapshot, 6, lambda run: run.in_snapshot is None),
+    Step(Run.snapshot, 1),
+    Step(Run.roll_back, 3, lambda run: run.in_snapshot is not None),
+    Step(Run.flush, 1),
+    Step(Run.lose_replica, 2, lambda run: has_replicas(run) and run.in_lost_replica is None),
+    Step(Run.regain_replica, 2, lambda run: run.in_lost_replica is not None),
+    Step(Run.fail_over, 3, lambda run: run.in_lost_replica is not None),
+    Step(Run.fail_over, 1, has_replicas),
+]
+
+
+def play(seed, directory):
+    """Returns None, or the account of a failure."""
+    with ExitStack() as stack:
+        storage = stack.enter_context(Replicated(directory)) if seed % 2 else Files(directory)
+        run = Run(seed, stack.enter_context(Site(directory / "gateway", storage)))
+        try:
+            run.play()
+        except Exception as error:
+            steps = [f"{n:4}. {line}" for n, step in enumerate(run.steps, 1) for line in step]
+            cause = traceback.format_exc()
+            if isinstance(error, AssertionError):
+                cause = str(error).partition("\nassert ")[0]
+            head = f"SEATGATE_MODEL_SEEDS={seed}, on {'Redis' if seed % 2 else 'files'}: {cause}"
+            return "\n".join([head, *steps, f"The gateway's log is {run.site.gateway.log_path}"])
+    shutil.rmtree(directory)
+    return None
+
+
+def chosen_seeds():
+    first, _, last = os.environ.get("SEATGATE_MODEL_SEEDS", "0-7").partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
+def test_nobody_who_was_shut_out_gets_in_and_each_change_has_its_event(tmp_path):
+    seeds = chosen_seeds()
+    assert seeds, "SEATGATE_MODEL_SEEDS names no seed"
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        outcomes = pool.map(lambda seed: play(seed, tmp_path / f"seed-{seed}"), seeds)
+        failures = [outcome for outcome in outcomes if outcome]
+    process.forget_stopped()
+    if failures:
+        summary = f"{len(failures)} of {len(seeds)} seeds failed"
+        pytest.fail("\n\n".join([summary, *failures]), pytrace=False)
