@@ -4,7 +4,7 @@ pub use crate::base::body::{Framed, is_event_stream};
 pub use crate::base::headers::{is_sign_in_cookie, is_spelling_of};
 pub use crate::base::resource::is_loopback;
 pub use crate::base::share::{Holder, Pool, Share, client_network, refused_sender};
-pub use crate::gate::Admitted;
+pub use crate::gate::{Admitted, BufferPermit, CallerBudget};
 pub use crate::layers::stamp::is_stamp;
 pub use crate::mcp::lost_session::says_session_is_lost;
 pub use crate::mcp::{json, method, protocol, sse};

@@ -1,6 +1,7 @@
 //! The whole stack as one layer, in the only right order.
 
 mod builder;
+mod caller_budget;
 mod forward;
 mod paths;
 mod stack;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use tower::Layer;
 
 pub use builder::GateBuilder;
+pub use caller_budget::{BufferPermit, CallerBudget};
 pub use forward::Admitted;
 
 use self::paths::Paths;

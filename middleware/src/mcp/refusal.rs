@@ -173,6 +173,9 @@ pub enum Refusal {
         "The MCP server did not answer. The call may have taken effect: check before repeating it."
     )]
     UpstreamUnavailable,
+    /// The upstream is a program that could not be started, or that exited before its first answer.
+    #[error("The MCP server did not start, so the call was not made. Tell the operator.")]
+    UpstreamNotStarted,
     /// The upstream's reply cannot be passed on safely.
     #[error("The MCP server sent a reply that cannot be passed on. Tell the operator.")]
     UpstreamInvalid,
@@ -384,7 +387,7 @@ impl Refusal {
             Self::RateLimited(_) => (429, "rate-limited"),
             Self::HeadersTooLarge => (431, "headers-too-large"),
             Self::Misconfigured => (500, "misconfigured"),
-            Self::UpstreamUnavailable => (502, "upstream-unavailable"),
+            Self::UpstreamUnavailable | Self::UpstreamNotStarted => (502, "upstream-unavailable"),
             Self::UpstreamInvalid => (502, "upstream-invalid"),
             Self::UpstreamRefused => (502, "upstream-refused"),
             Self::ProviderUnavailable(_) | Self::ProviderMisconfigured(_) => {

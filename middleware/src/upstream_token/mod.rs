@@ -215,6 +215,11 @@ impl UpstreamToken {
         self.issued.token.expose_secret()
     }
 
+    /// Whether the token has expired or is about to, so that whoever keeps a copy needs a new one.
+    pub fn is_expiring(&self) -> bool {
+        clock::now() >= self.issued.good_until
+    }
+
     /// For when the backend has answered 401 to it. Replaces it for the next call, and returns what to tell the
     /// caller: a 401 if their sign-in is dead.
     pub async fn refused(&self) -> Refusal {

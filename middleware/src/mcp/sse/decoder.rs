@@ -105,6 +105,11 @@ impl Decoder {
         Ok(None)
     }
 
+    /// Returns how many bytes of an unfinished event the decoder holds.
+    pub fn buffered(&self) -> usize {
+        self.size
+    }
+
     fn check_size(&self) -> Result<(), ReadError> {
         if self.size > self.limit {
             return Err(ReadError::TooLarge(self.limit));
