@@ -31,7 +31,8 @@ _ids = itertools.count(1)
 
 def report(stage: Stage, rounds: int) -> None:
     token = stage.issuer.token("alice")
-    route = f"command = {json.dumps(SERVER)}\n[route.process]\nmax = {SERVERS + 1}\nmax_per_caller = {SERVERS + 1}"
+    route = f"command = {json.dumps(SERVER)}\n[route.process]\nper = 'session'\n"
+    route += f"max = {SERVERS + 1}\nmax_per_caller = {SERVERS + 1}"
     commands = {"seatgate": (stage.seatgate_with(route), stage.proxy), SUPERGATEWAY: (supergateway(stage), stage.floor)}
 
     with contextlib.ExitStack() as stack:

@@ -3,7 +3,7 @@
 import pytest
 
 from support import reference_servers
-from support.conformance import checks_through
+from support.conformance import SEAT, checks_through
 from support.gateway import SEATS
 from support.mcp_client import LEGACY
 from support.official_clients import PYTHON_CLIENTS, TYPESCRIPT_CLIENTS
@@ -60,10 +60,16 @@ def test_a_client_gets_the_same_results_over_every_transport(client, gateway, ro
     assert form["asked"][0]["required"] == ["name"] and "Name: Ada" in str(form["result"])
 
 
-def test_the_conformance_suite_loses_only_known_checks_over_stdio(gateway, direct_checks, tmp_path):
+# A process stays in the era of its first request, and this server has tools for only one or the
+# other. So with a process for each caller, each era is a caller of its own.
+@pytest.mark.parametrize(("per", "modern_seat"), [("caller", "modern"), ("session", SEAT)])
+def test_the_conformance_suite_loses_only_known_checks_over_stdio(
+    per, modern_seat, gateway, direct_checks, tmp_path
+):
     command = [python(), "-c", "from mcp_everything_server.server import mcp; mcp.run('stdio')"]
-    route = stdio_route(command, env=EverythingServer(tmp_path / "server").env)
-    through = checks_through(gateway, route)
+    env = EverythingServer(tmp_path / "server").env
+    route = stdio_route(command, env=env, per=per, client_roots=True)
+    through = checks_through(gateway, route, modern_seat=modern_seat)
     passing = [key for key, (status, _) in direct_checks.items() if status == "SUCCESS"]
     ends = {key: through.get(key, ("ABSENT", "")) for key in passing}
     lost = {key: end for key, end in ends.items() if end[0] != "SUCCESS"}

@@ -1,6 +1,7 @@
 //! A route's upstream.
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
@@ -12,10 +13,13 @@ use secrecy::ExposeSecret;
 
 use super::program;
 use super::tls::{ClientTls, TlsError};
-use crate::config::{Config, Context, Reused, Route};
+use crate::config::upstream::Per;
+use crate::config::{ByteSize, Config, Context, Reused, Route};
 use crate::error::UsageError;
+use crate::process::memory::{self, MemoryLimit};
+use crate::telemetry::Metrics;
 use crate::upstream::Upstream;
-use crate::upstream::bridge::{Bridge, Bridged, Capacity};
+use crate::upstream::bridge::{Bridge, Bridged, RouteSettings, Servers, StopCause};
 use crate::upstream::http::{self as over_http, Connector, Via, is_settable, parse_url};
 use crate::upstream::sse::Sse;
 use crate::upstream::stdio::Program;
@@ -39,16 +43,18 @@ struct HttpSettings {
     share_connections: bool,
 }
 
-/// What a bridge is built from. A reload keeps its running servers and sessions while these stay the same.
+/// What a bridge is built from. A reload keeps its running servers while these stay the same.
 #[derive(PartialEq)]
 struct BridgeSettings {
-    /// Two routes never share a server, even if all else is equal.
-    path: String,
     /// A profile changes the user ids that servers are started with.
     profile: Option<Profile>,
     server: BridgedServer,
-    capacity: Capacity,
+    route: RouteSettings,
 }
+
+/// The key of the one table of servers and sessions, which every route shares and every reload keeps.
+#[derive(PartialEq)]
+struct AllRoutes;
 
 #[derive(PartialEq)]
 enum BridgedServer {
@@ -69,47 +75,74 @@ pub(super) fn build(
         let settings = HttpSettings::read(config, route, place, cx)?;
         return Ok(Upstream::StreamableHttp(settings.build()));
     }
-    let (server, capacity) = match &route.command {
-        Some(_) => {
-            let program = program::build(config, index, cx)?;
-            (BridgedServer::Process(program), capacity(route, 64, 4))
-        }
-        None => {
-            let http = HttpSettings::read(config, route, place, cx)?;
-            (BridgedServer::Sse(http), capacity(route, 1024, 16))
-        }
+    let server = match &route.command {
+        Some(_) => BridgedServer::Process(program::build(config, index, cx)?),
+        None => BridgedServer::Sse(HttpSettings::read(config, route, place, cx)?),
     };
     let settings = BridgeSettings {
-        path: route.path.clone(),
         profile: route.profile(),
         server,
-        capacity,
+        route: route_settings(route),
     };
+    let memory_limit = match config.limits.process_memory {
+        Some(ByteSize(0)) => {
+            let message = "process_memory would stop every server at once: make it larger";
+            return Err(cx.error("limits.process_memory", message));
+        }
+        Some(ByteSize(bytes)) => MemoryLimit::Fixed(bytes),
+        None => MemoryLimit::of_this_machine(),
+    };
+    let mut metrics = None;
+    if route.command.is_some()
+        && let Some(all) = cx.first::<Metrics>()
+    {
+        let of_route = all
+            .processes
+            .of_route(&route.path, &StopCause::ALL.map(StopCause::label));
+        of_route.set_memory_limit(memory_limit.bytes(memory::own_memory()));
+        metrics = Some(of_route);
+    }
     let bridged = Bridged {
         bridge: cx.parts.keep(settings, BridgeSettings::build).get(),
+        servers: cx
+            .parts
+            .keep(AllRoutes, |_| Arc::<Servers>::default())
+            .get(),
         gate: gate.clone(),
         response_timeout: config.limits.response_timeout.0,
+        memory_limit,
+        metrics,
     };
     Ok(Upstream::Bridged(bridged.into()))
 }
 
 impl BridgeSettings {
     fn build(&self) -> Bridge {
+        let route = self.route.clone();
         match &self.server {
-            BridgedServer::Process(program) => Bridge::new(program.clone(), self.capacity),
-            BridgedServer::Sse(http) => Bridge::new(Sse(http.build()), self.capacity),
+            BridgedServer::Process(program) => Bridge::new(program.clone(), route),
+            BridgedServer::Sse(http) => Bridge::new(Sse(http.build()), route),
         }
     }
 }
 
-fn capacity(route: &Route, max: usize, max_per_caller: usize) -> Capacity {
+/// Reads `[route.process]` with its defaults. An SSE connection costs far less than a process, and has no home.
+fn route_settings(route: &Route) -> RouteSettings {
     let table = route.process.clone().unwrap_or_default();
-    Capacity {
+    let (max, max_per_caller, per) = match route.command {
+        Some(_) => (64, 4, Per::Caller),
+        None => (1024, 16, Per::Session),
+    };
+    RouteSettings {
+        path: route.path.clone(),
+        command: route.command.clone(),
         idle: table.idle.map_or(Duration::from_secs(600), |idle| idle.0),
         max: table.max.map_or(max, NonZeroUsize::get),
         max_per_caller: table
             .max_per_caller
             .map_or(max_per_caller, NonZeroUsize::get),
+        per_session: table.per.unwrap_or(per) == Per::Session,
+        client_roots: table.client_roots.unwrap_or(false),
     }
 }
 

@@ -1,9 +1,9 @@
-//! Child processes that end with us, whatever they start and however we end.
+//! Child processes that end with this one, whatever they start and however this one ends.
 //!
-//! Each leads a process group. A second `seatgate`, the reaper, knows the groups and ends them when its stdin
-//! closes, which the kernel sees to even after SIGKILL.
+//! Each child leads a process group. A second `seatgate` process, the reaper, is told the groups. It ends them when
+//! its stdin closes, which the kernel does even after a SIGKILL.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io::{self, BufRead, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Stdio};
@@ -13,75 +13,124 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use tokio::process::{Child, Command};
 
+use super::orphans;
+
 /// The hidden subcommand that runs [`reap`].
 pub const REAPER: &str = "reap";
-const TERM_TO_KILL: Duration = Duration::from_secs(2);
+/// How long a group has to die, and how often it is looked at meanwhile.
+const PATIENCE: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(5);
 
-static TO_REAPER: Mutex<Option<ChildStdin>> = Mutex::new(None);
+static GROUPS: Mutex<Groups> = Mutex::new(Groups {
+    reaper: None,
+    leaders: BTreeSet::new(),
+});
+
+struct Groups {
+    /// The reaper's stdin, once it has been started.
+    reaper: Option<ChildStdin>,
+    leaders: BTreeSet<i32>,
+}
 
 /// A child's process group. Dropping it kills what is left of the group.
 pub struct Group(Pid);
 
 impl Group {
+    /// Spawns `command` as the leader of a new process group.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the command or the reaper cannot be started.
     pub fn spawn(command: &mut Command) -> io::Result<(Child, Self)> {
-        let mut reaper = TO_REAPER.lock();
-        let reaper = match &mut *reaper {
-            Some(reaper) => reaper,
-            none => none.insert(start_reaper()?),
-        };
+        orphans::adopt();
+        // The lock is held throughout, so that a child that exits at once is not taken for an orphan.
+        let mut groups = GROUPS.lock();
+        if groups.reaper.is_none() {
+            groups.reaper = Some(start_reaper()?);
+        }
         let child = command.process_group(0).kill_on_drop(true).spawn()?;
-        let leader = child
-            .id()
-            .and_then(|id| Pid::from_raw(id.try_into().ok()?))
-            .ok_or(io::ErrorKind::NotFound)?;
-        if let Err(error) = reaper.write_all(format!("{}\n", leader.as_raw_pid()).as_bytes()) {
+        let id = child.id().and_then(|id| i32::try_from(id).ok());
+        let leader = id.and_then(Pid::from_raw).ok_or(io::ErrorKind::NotFound)?;
+        groups.leaders.insert(leader.as_raw_pid());
+        if let Err(error) = groups.tell_reaper(leader.as_raw_pid()) {
             tracing::warn!(%error, "the reaper is gone, so this child would outlive a SIGKILL");
         }
         Ok((child, Self(leader)))
     }
 
+    /// Returns the id of the child, which is also that of the group.
+    pub fn leader(&self) -> Pid {
+        self.0
+    }
+
+    /// Sends `signal` to every process in the group.
     pub fn signal(&self, signal: Signal) {
         // All of it may be dead by now.
         let _ = kill_process_group(self.0, signal);
+    }
+
+    /// Kills what is left of the group, and waits for up to two seconds until it is gone.
+    pub async fn kill_and_wait(self) {
+        self.signal(Signal::KILL);
+        let deadline = tokio::time::Instant::now() + PATIENCE;
+        while test_kill_process_group(self.0).is_ok() && tokio::time::Instant::now() < deadline {
+            tokio::time::sleep(POLL).await;
+        }
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
         self.signal(Signal::KILL);
-        if let Some(reaper) = &mut *TO_REAPER.lock() {
-            let _ = reaper.write_all(format!("-{}\n", self.0.as_raw_pid()).as_bytes());
-        }
+        let mut groups = GROUPS.lock();
+        groups.leaders.remove(&self.0.as_raw_pid());
+        // A reaper that is gone has nothing to forget.
+        let _ = groups.tell_reaper(-self.0.as_raw_pid());
     }
 }
 
-/// The reaper's life: a line with a group's id adds it, and one with the negative takes it away.
+impl Groups {
+    /// Writes one line to the reaper. See [`reap`].
+    fn tell_reaper(&mut self, id: i32) -> io::Result<()> {
+        let reaper = self.reaper.as_mut().ok_or(io::ErrorKind::BrokenPipe)?;
+        reaper.write_all(format!("{id}\n").as_bytes())
+    }
+}
+
+/// Whether `pid` leads a [`Group`], so that the owner of its [`Child`] waits for it.
+pub(super) fn is_leader(pid: Pid) -> bool {
+    GROUPS.lock().leaders.contains(&pid.as_raw_pid())
+}
+
+/// Runs the reaper. A line on stdin with a group's id adds that group, and one with the negative id removes it.
+///
+/// When stdin closes, the groups get SIGTERM, and those that are left after two seconds get SIGKILL.
 pub fn reap() {
     let mut groups = HashSet::new();
-    for id in io::stdin()
-        .lock()
-        .lines()
-        .map_while(Result::ok)
-        .filter_map(|line| line.parse::<i32>().ok())
-    {
-        let Some(group) = Pid::from_raw(id.saturating_abs()).filter(|group| !group.is_init())
-        else {
+    for line in io::stdin().lock().lines().map_while(Result::ok) {
+        let Ok(id) = line.parse::<i32>() else {
             continue;
         };
-        if id > 0 {
-            groups.insert(group);
-        } else {
+        let Some(group) = Pid::from_raw(id.saturating_abs()) else {
+            continue;
+        };
+        if id < 0 {
             groups.remove(&group);
+        } else if !group.is_init() {
+            groups.insert(group);
         }
     }
+
     groups.retain(|group| kill_process_group(*group, Signal::TERM).is_ok());
-    for _ in 0..20 {
+    let deadline = std::time::Instant::now() + PATIENCE;
+    while !groups.is_empty() && std::time::Instant::now() < deadline {
+        std::thread::sleep(POLL);
         groups.retain(|group| test_kill_process_group(*group).is_ok());
-        if !groups.is_empty() {
-            std::thread::sleep(TERM_TO_KILL / 20);
-        }
     }
-    groups.retain(|group| kill_process_group(*group, Signal::KILL).is_ok());
+    for group in groups {
+        // It may have died just now.
+        let _ = kill_process_group(group, Signal::KILL);
+    }
 }
 
 fn start_reaper() -> io::Result<ChildStdin> {

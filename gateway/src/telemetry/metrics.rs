@@ -1,6 +1,7 @@
 //! Prometheus metrics. Every label's values come from the configuration or a fixed list, never from a caller.
 
 use super::calls::{CallMetrics, Families};
+use super::processes::ProcessFamilies;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +30,7 @@ pub struct Metrics {
     latency: Family<Labels, Histogram>,
     streams: Family<Labels, Gauge>,
     pub connections: Gauge,
+    pub processes: ProcessFamilies,
     reloads: Family<Labels, Counter>,
     config_current: Gauge,
 }
@@ -52,6 +54,7 @@ impl Metrics {
             latency: Family::new_with_constructor(|| Histogram::new(SECONDS)),
             streams: Family::default(),
             connections: Gauge::default(),
+            processes: ProcessFamilies::default(),
             reloads: Family::default(),
             config_current: Gauge::default(),
         };
@@ -198,6 +201,7 @@ impl Metrics {
             "Audit lines that could not be written",
             lost,
         );
+        self.processes.register(&mut all);
         if let Some(grants) = grants {
             let events = Family::<Labels, Counter>::default();
             for (event, (succeeded, result)) in Event::ALL

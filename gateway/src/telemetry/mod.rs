@@ -3,6 +3,7 @@
 mod calls;
 mod failures;
 mod metrics;
+mod processes;
 mod traces;
 
 use std::io::{IsTerminal, stderr};
@@ -19,6 +20,7 @@ use tracing_subscriber::{EnvFilter, Layer, fmt};
 pub use calls::CallMetrics;
 pub use failures::Failures;
 pub use metrics::{Metrics, RouteMetrics};
+pub use processes::ProcessMetrics;
 pub use traces::{Trace, Tracing};
 
 const QUEUED_LINES: usize = 4096;

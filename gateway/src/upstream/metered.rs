@@ -43,7 +43,9 @@ pub fn count(
 
 impl ListCopy {
     fn add(&mut self, data: Option<&bytes::Bytes>) {
-        if let Some(data) = data.filter(|data| self.bytes.len() + data.len() <= LARGEST_LIST) {
+        if let Some(data) = data
+            && self.bytes.len() + data.len() <= LARGEST_LIST
+        {
             self.bytes.extend_from_slice(data);
         }
     }
@@ -58,9 +60,8 @@ impl Drop for ListCopy {
             let tools = answer["result"]["tools"].as_array().into_iter().flatten();
             calls.add_tools(tools.filter_map(|tool| tool["name"].as_str()));
         };
-        tokio::runtime::Handle::try_current()
-            .into_iter()
-            .zip([learn])
-            .for_each(|(on, work)| drop(on.spawn_blocking(work)));
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn_blocking(learn);
+        }
     }
 }

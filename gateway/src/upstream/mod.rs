@@ -6,15 +6,16 @@ pub mod metered;
 pub mod sse;
 pub mod stdio;
 
-use futures_util::FutureExt;
-use serde_json::Value;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use ::http::{Request, Response};
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use seatgate::util::sse::Decoder;
 use seatgate::{Body, Finding, Message, Refusal};
+use serde_json::Value;
 use tower::Service;
 
 use self::bridge::Bridged;
@@ -22,9 +23,10 @@ use crate::telemetry::Trace;
 
 /// Stands for an upstream token wherever a server repeats it.
 const REDACTED: &str = "[redacted]";
-/// Of a list that a command reads.
+/// The most pages of a list that a command reads.
 pub const MOST_PAGES: usize = 100;
 
+/// The MCP server behind one route.
 #[derive(Clone)]
 pub enum Upstream {
     StreamableHttp(http::Upstream),
@@ -33,7 +35,7 @@ pub enum Upstream {
 }
 
 impl Upstream {
-    /// With its tools, where trying it lists them.
+    /// Tries the server for `seatgate doctor`. Returns the finding, and the tools if trying it has listed them.
     pub async fn diagnose(
         &self,
         is_memory_core: bool,
@@ -49,18 +51,29 @@ impl Upstream {
     }
 }
 
-/// The result or error in a reply of JSON, or among the whole events of a stream.
-pub fn answer_in(reply: &[u8]) -> Option<Value> {
-    let text = String::from_utf8_lossy(reply).replace("\r\n", "\n");
-    let data = |event: &str| {
-        event
-            .lines()
-            .filter_map(|line| line.strip_prefix("data:"))
-            .collect::<String>()
-    };
-    let messages = text.split("\n\n").map(data).chain([text.clone()]);
-    let mut messages = messages.filter_map(|message| serde_json::from_str::<Value>(&message).ok());
-    messages.find(|message| message.get("result").or(message.get("error")).is_some())
+/// Returns the JSON-RPC response in `reply`, which is a JSON body or the start of an event stream.
+pub fn answer_in(mut reply: &[u8]) -> Option<Value> {
+    if let Some(answer) = parse_answer(reply) {
+        return Some(answer);
+    }
+    let mut decoder = Decoder::new(reply.len());
+    while let Some(event) = decoder.next_event(&mut reply).ok()? {
+        if let Some(message) = event.message()
+            && let Some(answer) = parse_answer(message.as_bytes())
+        {
+            return Some(answer);
+        }
+    }
+    None
+}
+
+/// Parses `json` if it is a message with a result or an error.
+fn parse_answer(json: &[u8]) -> Option<Value> {
+    let message: Value = serde_json::from_slice(json).ok()?;
+    if message.get("result").is_none() && message.get("error").is_none() {
+        return None;
+    }
+    Some(message)
 }
 
 impl Service<Request<Body>> for Upstream {

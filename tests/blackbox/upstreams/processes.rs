@@ -150,6 +150,44 @@ async fn in_a_session_the_server_asks_the_client_tells_it_news_and_hears_of_a_ca
 }
 
 #[tokio::test]
+async fn every_ping_of_a_burst_is_answered() {
+    let stage = Stage::start("").await;
+    let (_, mut process) = stage.open(&stage.alice).await;
+    let pings: Vec<String> = (0..400)
+        .map(|id| json!({"jsonrpc": "2.0", "id": id, "method": "ping"}).to_string())
+        .collect();
+    process.say(pings.join("\n")).await;
+    for id in 0..400 {
+        assert_eq!(
+            process.expect("").await,
+            json!({"jsonrpc": "2.0", "id": id, "result": {}})
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_log_line_on_stdout_that_quotes_a_message_does_not_reach_the_client() {
+    let stage = Stage::start("").await;
+    let (alice, mut process) = stage.open(&stage.alice).await;
+    let mut pending = alice.begin(work());
+    let request = process.expect("tools/call").await;
+    let quoted = [
+        request.clone(),
+        notification("notifications/message", json!({})),
+        result(&work(), json!({"quoted": 1})),
+    ];
+    for message in quoted {
+        process.say(format!("DEBUG received: {message}")).await;
+    }
+    process.say(result(&request, json!({}))).await;
+    assert_eq!(pending.next().await, result(&work(), json!({})));
+    eventually("they are logged", async || {
+        stage.gateway.log().matches("DEBUG received").count() == 3
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn rules_refuse_calls_and_filter_lists_as_over_http() {
     let stage = Stage::start("[[route.rule]]\neffect = 'allow'\ntools = ['read']").await;
     assert_eq!(stage.alice.refusal(work()).await.1, "denied-by-policy");

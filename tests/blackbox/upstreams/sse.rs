@@ -1,5 +1,7 @@
 //! Servers of revision 2024-11-05.
 
+use std::sync::{Arc, Mutex};
+
 use axum::response::IntoResponse;
 use http::StatusCode;
 
@@ -30,9 +32,25 @@ async fn connected(endpoint: &str) -> (Gateway, Upstream, Client, Pending) {
     (gateway, upstream, client, pending)
 }
 
+/// Opens a session of Alice's. The server has then seen two requests: the GET and `initialize`.
+pub(super) async fn open_session() -> (Gateway, Upstream, Client) {
+    let (gateway, upstream, client, mut pending) = connected("/messages").await;
+    eventually("a message has come", async || upstream.count() == 2).await;
+    let answer = result(&upstream.last().json(), initialized());
+    upstream
+        .stream()
+        .send(format!("data: {answer}\n\n"))
+        .await
+        .unwrap();
+    let session = pending.headers().await["mcp-session-id"]
+        .to_str()
+        .unwrap()
+        .to_owned();
+    (gateway, upstream, Client { session, ..client })
+}
+
 #[tokio::test]
-async fn messages_go_to_the_endpoint_stamped_and_come_back_on_the_stream_whose_end_is_the_sessions()
-{
+async fn messages_go_to_the_endpoint_stamped_and_come_back_on_a_stream_that_the_session_outlives() {
     let (_gateway, upstream, client, mut pending) = connected("/messages?sessionId=7").await;
     eventually("a message has come", async || upstream.count() == 2).await;
     let seen = upstream.last();
@@ -78,10 +96,64 @@ async fn messages_go_to_the_endpoint_stamped_and_come_back_on_the_stream_whose_e
         pending.next().await["error"]["data"]["reason"],
         "upstream-unavailable"
     );
-    assert_eq!(
-        client.refusal(work()).await,
-        (404, "unknown-session".into())
-    );
+    let _pending = client.begin(work());
+    eventually("a new stream is opened", async || upstream.count() == 5).await;
+    assert_eq!(upstream.last().method, "GET");
+}
+
+#[tokio::test]
+async fn each_of_many_concurrent_calls_is_posted_with_its_own_headers() {
+    let (_gateway, upstream, client) = open_session().await;
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let posted = Arc::clone(&seen);
+    upstream.script(move |request| {
+        posted.lock().unwrap().push((
+            request.json()["params"]["name"].clone(),
+            request.header("x-call"),
+        ));
+        Some(StatusCode::ACCEPTED.into_response())
+    });
+    let call = |number: usize| {
+        Pending::of(
+            client
+                .post(tool_call(&number.to_string(), json!({})))
+                .header("x-call", number),
+        )
+    };
+    let _calls: Vec<Pending> = (0..30).map(call).collect();
+    eventually("all calls have come", async || {
+        seen.lock().unwrap().len() == 30
+    })
+    .await;
+    for (name, header) in seen.lock().unwrap().iter() {
+        assert_eq!(name, header);
+    }
+}
+
+#[tokio::test]
+async fn an_endpoint_that_names_the_servers_own_listener_is_posted_to_on_the_streams_origin() {
+    // A gateway that took the port at its word would reach this one.
+    let other = Upstream::start().await;
+    for host in ["0.0.0.0", "localhost"] {
+        let named = other.url().replace("127.0.0.1", host);
+        let (_gateway, upstream, _, _pending) = connected(&format!("{named}/messages?id=7")).await;
+        eventually("a message has come", async || upstream.count() == 2).await;
+        assert_eq!(upstream.last().uri, "/backend/messages?id=7");
+    }
+    assert_eq!(other.count(), 0);
+}
+
+#[tokio::test]
+async fn an_unknown_field_on_the_stream_is_ignored() {
+    let (_gateway, upstream, _, mut pending) = connected("/messages\r\nx-region: north").await;
+    eventually("a message has come", async || upstream.count() == 2).await;
+    let answer = result(&upstream.last().json(), initialized());
+    upstream
+        .stream()
+        .send(format!("ping\ndata: {answer}\n\n"))
+        .await
+        .unwrap();
+    assert_eq!(pending.next().await["result"], initialized());
 }
 
 #[tokio::test]

@@ -91,8 +91,8 @@ impl Spool {
         let mut pending = client.begin(initialize());
         let mut process = self.next().await;
         assert_eq!(
-            process.answer("initialize", initialized()).await["params"],
-            initialize()["params"]
+            process.answer("initialize", initialized()).await["params"]["clientInfo"],
+            initialize()["params"]["clientInfo"]
         );
         let session = pending.headers().await["mcp-session-id"]
             .to_str()

@@ -221,3 +221,59 @@ async fn a_process_has_the_token_in_a_variable_cannot_leak_it_and_is_replaced_wh
     assert_eq!(pending.next().await["result"], json!({}));
     first.ends().await;
 }
+
+#[tokio::test]
+async fn two_clients_with_upstream_tokens_of_their_own_take_turns_at_one_process() {
+    let spool = Spool::new();
+    let site = Site::start_with(
+        |_| format!("{}{EXCHANGE}\nenv = 'TOKEN'", spool.route()),
+        "",
+        "",
+        "",
+    )
+    .await;
+    let client = || Client::new(&site.gateway, site.provider.token("alice", RESOURCE));
+    let (laptop, mut process) = spool.open(&client()).await;
+    process.confirm(&laptop).await;
+    let phone = client().join(json!({})).await;
+    for client in [&phone, &laptop, &phone] {
+        process.serves(client).await;
+    }
+    assert_eq!(spool.newcomer(), None);
+}
+
+#[tokio::test]
+async fn a_call_finishes_when_its_person_signs_out_on_another_device() {
+    let spool = Spool::new();
+    let site = Site::start_with(|_| spool.route(), "", "", "").await;
+    let folder = &site.gateway.folder;
+    let [phone, _] = site.sign_in(&[]).await;
+    let listed = folder.run(&["grant", "list", "--json"]).await.stdout;
+    let listed: Value = serde_json::from_str(&listed).unwrap();
+    let phones_grant = listed["grants"][0]["id"].as_str().unwrap();
+    let [laptop, _] = site.sign_in(&[]).await;
+    let mut running = Client::new(&site.gateway, laptop).begin(work());
+    let mut process = spool.initialized().await;
+    let request = process.expect("tools/call").await;
+    let phone = Client::new(&site.gateway, phone);
+    let mut cut = phone.begin(work());
+    let phones_request = process.expect("tools/call").await;
+
+    assert_eq!(
+        folder
+            .run(&["grant", "revoke", "--", phones_grant])
+            .await
+            .status,
+        Some(0)
+    );
+    assert_eq!(
+        cut.next().await["error"]["data"]["reason"],
+        "call-interrupted"
+    );
+    let cancelled = process.expect("notifications/cancelled").await;
+    assert_eq!(cancelled["params"]["requestId"], phones_request["id"]);
+    process.say(result(&request, json!({"done": true}))).await;
+    assert_eq!(running.next().await["result"]["done"], true);
+    // A server may ignore a cancellation, so it is stopped once no other call needs it.
+    process.ends().await;
+}

@@ -43,14 +43,19 @@ def assert_conforms(
     assert not found, "\n".join(["These checks end differently through the gateway:", *found])
 
 
-def checks_through(gateway: Gateway, route: str, *, top: str = "", tables: str = "") -> Checks:
-    """Starts `gateway` with one seat and `route`, whose path is `/mcp`, and runs the suite."""
+def checks_through(
+    gateway: Gateway, route: str, *, top: str = "", tables: str = "", modern_seat: str = SEAT
+) -> Checks:
+    """Starts `gateway` with `route`, whose path is `/mcp`, and runs the suite as the seat `SEAT`.
+
+    Requests of revision 2026-07-28 come from `modern_seat`.
+    """
     hop_port = free_port()
     # One scenario sends the address that it called as `Origin`, and expects success.
     gateway.configure(f'public_url = "http://127.0.0.1:{hop_port}"', top, route, SEATS, tables)
-    token = gateway.mint(SEAT)[SEAT]
+    tokens = gateway.mint(*{SEAT, modern_seat})
     gateway.start()
-    with bearer_hop(gateway.directory, hop_port, gateway.port, token):
+    with bearer_hop(gateway.directory, hop_port, gateway.port, tokens[SEAT], tokens[modern_seat]):
         return run_suite(f"http://127.0.0.1:{hop_port}/mcp", gateway.directory / "suite")
 
 
@@ -85,13 +90,20 @@ def run_suite(url: str, directory: Path) -> Checks:
     return checks
 
 
-def bearer_hop(directory: Path, port: int, target_port: int, token: str) -> Process:
+def bearer_hop(
+    directory: Path, port: int, target_port: int, token: str, modern_token: str
+) -> Process:
     """Returns a streaming proxy between two loopback ports that adds a bearer token."""
     return Process(
         "bearer-hop",
         [install.node(), install.SCRIPTS / "bearer_hop.mjs"],
         directory,
-        env={"PORT": str(port), "TARGET_PORT": str(target_port), "TOKEN": token},
+        env={
+            "PORT": str(port),
+            "TARGET_PORT": str(target_port),
+            "TOKEN": token,
+            "MODERN_TOKEN": modern_token,
+        },
         ready=lambda: listening(port),
     )
 

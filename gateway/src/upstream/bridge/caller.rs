@@ -1,109 +1,196 @@
-//! A caller, as the server behind a bridge learns of them.
+//! The caller of one request: what a server is told about them, and the token that the bridge watches.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use aws_lc_rs::digest::{Context, SHA256};
 use http::HeaderMap;
 use http::request::Parts;
 use seatgate::upstream_token::UpstreamToken;
-use seatgate::{Refusal, Step, StepRequest};
+use seatgate::util::CallerBudget;
+use seatgate::{Gate, Identity, Refusal, Step, StepRequest};
 use secrecy::SecretString;
 
 use crate::upstream::REDACTED;
 
-/// The variables of a process, and the stamps that they are copied from.
-const VARIABLES: [(&str, &str); 9] = [
+/// A SHA-256 digest, which stands for a token or for a list of names.
+pub type Digest = [u8; 32];
+
+/// The variables that describe the person, each with the stamp header that it is copied from.
+const PERSON_VARIABLES: [(&str, &str); 7] = [
     ("SEATGATE_USER", "x-auth-user"),
     ("SEATGATE_SUBJECT", "x-auth-subject"),
     ("SEATGATE_ISSUER", "x-auth-issuer"),
     ("SEATGATE_SOURCE", "x-auth-source"),
     ("SEATGATE_GROUPS", "x-auth-groups"),
     ("SEATGATE_GROUPS_PARTIAL", "x-auth-groups-partial"),
-    ("SEATGATE_SCOPES", "x-auth-scopes"),
-    ("SEATGATE_CLIENT", "x-auth-client"),
     (seatgate::stdio::IDENTITY_VARIABLE, "x-preferred-username"),
 ];
 
+/// The variables that differ between one person's tokens. A process that those tokens share does not get them.
+const TOKEN_VARIABLES: [(&str, &str); 2] = [
+    ("SEATGATE_SCOPES", "x-auth-scopes"),
+    ("SEATGATE_CLIENT", "x-auth-client"),
+];
+
+/// The verified caller of one request. The default value stands for `seatgate doctor`.
 #[derive(Clone, Default)]
 pub struct Caller {
-    /// Of their latest request, stamped.
+    /// The request's headers, with the identity stamp.
     pub headers: HeaderMap,
     pub upstream_token: Option<UpstreamToken>,
-    /// `None` for `doctor`.
     pub(super) credential: Option<Credential>,
+    pub(super) budget: Option<CallerBudget>,
+    /// Whether one server serves all of this person's tokens.
+    pub(super) shares_server: bool,
 }
 
-/// The caller's own token, which is only watched.
+/// The caller's own token. The bridge watches it for expiry and revocation, and no server ever sees it.
 #[derive(Clone)]
 pub(super) struct Credential {
     pub token: Arc<SecretString>,
-    pub digest: [u8; 32],
+    pub digest: Digest,
+    pub identity: Identity,
 }
 
-/// The step that a gate needs in front of a bridge.
+/// The [`Step`] that hands the caller's token to the bridge. Every gate in front of a bridge needs it.
 pub struct KeepCredential;
 
 impl Step for KeepCredential {
     async fn run(&self, request: StepRequest<'_>) -> Result<(), Refusal> {
-        let token = Arc::new(request.token.expose().into());
-        let digest = *request.token.digest();
-        request.head.extensions.insert(Credential { token, digest });
+        request.head.extensions.insert(Credential {
+            token: Arc::new(request.token.expose().into()),
+            digest: *request.token.digest(),
+            identity: request.caller.clone(),
+        });
         Ok(())
     }
 }
 
 impl Caller {
-    pub(super) fn of(mut head: Parts) -> Result<Self, Refusal> {
-        let credential = Some(head.extensions.remove().ok_or(Refusal::Misconfigured)?);
+    /// Reads the caller from a request that has passed `gate`.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Refusal::Misconfigured`] if the gate lacks [`KeepCredential`].
+    pub(super) fn of(mut head: Parts, gate: &Gate, shares_server: bool) -> Result<Self, Refusal> {
+        let credential: Credential = head.extensions.remove().ok_or(Refusal::Misconfigured)?;
         Ok(Self {
             headers: head.headers,
             upstream_token: head.extensions.remove(),
-            credential,
+            budget: Some(gate.budget_of(&credential.identity)),
+            credential: Some(credential),
+            shares_server,
         })
     }
 
-    /// Empty for a local bearer token without a user.
+    /// Returns the user id as the stamp encodes it. It is empty for a local bearer token without a user.
     pub fn user(&self) -> &str {
         self.header("x-auth-user")
     }
 
+    /// Returns the verified identity, which `seatgate doctor` does not have.
+    pub fn identity(&self) -> Option<&Identity> {
+        self.credential
+            .as_ref()
+            .map(|credential| &credential.identity)
+    }
+
+    /// Whether this is the made-up caller of `seatgate doctor`.
     pub fn is_doctor(&self) -> bool {
         self.credential.is_none()
     }
 
+    /// Returns the environment variables that tell a process who its caller is.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        let all = VARIABLES
+        let mut sources = PERSON_VARIABLES.to_vec();
+        if !self.shares_server {
+            sources.extend(TOKEN_VARIABLES);
+        }
+        sources
             .into_iter()
-            .map(|(variable, header)| (variable, self.header(header)));
-        all.filter(|(variable, value)| {
-            !value.is_empty() || matches!(*variable, "SEATGATE_GROUPS" | "SEATGATE_SCOPES")
-        })
+            .map(|(variable, header)| (variable, self.header(header)))
+            .filter(|(variable, value)| !value.is_empty() || is_list(variable))
     }
 
-    /// Whether the gateway sets the variable `name`.
+    /// Whether `name` is a variable that only the gateway may set.
     pub fn is_variable(name: &str) -> bool {
-        VARIABLES.iter().any(|(variable, _)| *variable == name)
+        let mut all = PERSON_VARIABLES.iter().chain(&TOKEN_VARIABLES);
+        all.any(|(variable, _)| *variable == name)
     }
 
-    /// What their server has sent, as text and without their upstream token.
-    pub fn redact<'a>(&self, sent: &'a [u8]) -> Cow<'a, str> {
-        let text = String::from_utf8_lossy(sent);
-        match &self.upstream_token {
-            Some(token) if text.contains(token.expose()) => {
-                text.replace(token.expose(), REDACTED).into()
+    /// Digests what a server is told about this caller when it starts. It serves only requests with that digest.
+    ///
+    /// The order of groups and scopes does not count. Nor does the kind of token, since one person may use several.
+    pub(super) fn fingerprint(&self) -> Digest {
+        let mut parts = Vec::new();
+        for (variable, value) in self.variables() {
+            if variable == "SEATGATE_SOURCE" {
+                continue;
             }
-            _ => text,
+            let mut items: Vec<&str> = value.split(',').collect();
+            if is_list(variable) {
+                items.sort_unstable();
+                items.dedup();
+            }
+            parts.extend([variable, "="]);
+            parts.extend(items);
+            parts.push("\n");
+        }
+        digest(parts)
+    }
+
+    /// Runs `work`, which parses or edits a message of `bytes`, so that a large one holds up no other caller.
+    pub(super) async fn compute<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        match &self.budget {
+            Some(budget) => budget.run(bytes, work).await,
+            None => work(),
         }
     }
 
-    pub(super) fn key(&self) -> [String; 3] {
-        ["x-auth-issuer", "x-auth-subject", "x-auth-user"].map(|name| self.header(name).to_owned())
+    /// Returns the digest of the caller's own token.
+    pub(super) fn token_digest(&self) -> Digest {
+        match &self.credential {
+            Some(credential) => credential.digest,
+            None => Digest::default(),
+        }
     }
 
-    pub(super) fn header(&self, name: &str) -> &str {
-        self.headers
-            .get(name)
-            .and_then(|value| value.to_str().ok())
-            .unwrap_or_default()
+    /// Returns the value of a request header, or an empty string.
+    pub(super) fn header(&self, name: impl http::header::AsHeaderName) -> &str {
+        let value = self.headers.get(name).and_then(|value| value.to_str().ok());
+        value.unwrap_or_default()
     }
+}
+
+/// Replaces each of `secrets` in `text`, which a server has sent.
+pub fn redact<'a, 'b>(
+    mut text: Cow<'a, str>,
+    secrets: impl IntoIterator<Item = &'b str>,
+) -> Cow<'a, str> {
+    for secret in secrets {
+        if text.contains(secret) {
+            text = text.replace(secret, REDACTED).into();
+        }
+    }
+    text
+}
+
+/// Digests a list of strings so that no two lists give the same digest.
+pub(super) fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> Digest {
+    let mut context = Context::new(&SHA256);
+    for part in parts {
+        context.update(&part.len().to_le_bytes());
+        context.update(part.as_bytes());
+    }
+    context.finish().as_ref().try_into().unwrap_or_default()
+}
+
+/// Whether `variable` holds a comma-separated list. A list is set even when it is empty.
+fn is_list(variable: &str) -> bool {
+    matches!(variable, "SEATGATE_GROUPS" | "SEATGATE_SCOPES")
 }

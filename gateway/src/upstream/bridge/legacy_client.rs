@@ -1,208 +1,225 @@
-//! A client of a revision before 2026-07-28 at a server that speaks only that one.
-
-use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
+//! The calls of a client of a revision before 2026-07-28.
+//!
+//! Such a client expects its server to remember its log level and its subscriptions. The session remembers them
+//! instead, because one server may serve several sessions, and one session may see several servers.
 
 use seatgate::Refusal;
+use seatgate::util::json::Object;
+use seatgate::util::{method, protocol};
 use serde_json::json;
 use tokio::sync::oneshot;
-use tokio_util::task::AbortOnDropHandle;
 
+use super::handshake::modernize;
 use super::instance::Instance;
-use super::json::Object;
-use super::peer::Role;
-use super::protocol::*;
 use super::reply::ToClient;
+use super::requester::Requester;
+use super::rpc::{LEVEL, LOG_LEVEL, Level, REQUEST_STATE, RESULT_TYPE, Rpc, URI};
+use super::session::Asker;
+use super::{subscriptions, translate};
 
+/// How often one call is repeated for a server that keeps asking for input.
 const MOST_ROUNDS: usize = 64;
-/// Of all the URIs that one session subscribes to.
-const SUBSCRIBED_BYTES: usize = 64 << 10;
 
-/// What such a client expects its server to remember.
-#[derive(Default)]
-pub struct LegacyClient {
-    level: Option<String>,
-    uris: BTreeSet<String>,
-    last_id: u64,
-    questions: HashMap<u64, oneshot::Sender<Object>>,
-    subscription: Option<AbortOnDropHandle<Option<()>>>,
-}
-
-/// The answer to `initialize`, from `greeting`, the one to `server/discover`.
-pub fn initialized(request: &Object, greeting: &Object) -> Object {
-    let asked: String = request
-        .get(&["params", "protocolVersion"])
-        .unwrap_or_default();
-    let version = LEGACY
-        .into_iter()
-        .find(|known| *known == asked)
-        .unwrap_or(LEGACY[0]);
-    let server = greeting
-        .get(SERVER_INFO)
-        .unwrap_or_else(|| json!({"name": "unnamed", "version": "0"}));
-    let result: Object = greeting.get(&["result"]).unwrap_or_default();
-    let result = ["resultType", "supportedVersions", "ttlMs", "cacheScope"]
-        .iter()
-        .fold(result, |result, key| result.without(&[key]));
-    request.result(
-        &result
-            .with(&["protocolVersion"], &version)
-            .with(&["serverInfo"], &server),
-    )
-}
-
-/// Starts listening for news, once.
-pub async fn begin(instance: &Instance) -> Result<(), Refusal> {
-    let has_begun = instance.legacy_client.lock().subscription.is_some();
-    if has_begun {
-        Ok(())
-    } else {
-        subscribe(instance).await
-    }
-}
-
-/// Takes a notification or a response.
-pub async fn take(instance: &Instance, message: Object) -> Result<(), Refusal> {
-    if message.method() == INITIALIZED {
-        begin(instance).await?;
-    } else if message.is_response() {
-        let waiting = message
-            .get(&["id"])
-            .and_then(|id| instance.legacy_client.lock().questions.remove(&id));
-        drop(waiting.map(|waiting| waiting.send(message)));
-    }
-    Ok(())
-}
-
-pub async fn call(instance: &Instance, request: Object, client: &ToClient) -> Result<(), Refusal> {
-    match (request.method().as_str(), request.get::<String>(URI)) {
-        (PING, _) => {}
-        (SET_LEVEL, _) => instance.legacy_client.lock().level = request.get(&["params", "level"]),
-        (SUBSCRIBE, Some(uri)) => {
-            if uri.len()
-                + instance
-                    .legacy_client
-                    .lock()
-                    .uris
-                    .iter()
-                    .map(String::len)
-                    .sum::<usize>()
-                > SUBSCRIBED_BYTES
-            {
-                return client
-                    .send(request.error(INVALID_PARAMS, "Too many subscriptions: end some first."))
-                    .await;
+/// Runs `request` at a server of an earlier revision, and sends what comes back to `client`.
+///
+/// # Errors
+///
+/// Fails if the server ends first, or the client has gone.
+pub async fn call_legacy(
+    instance: &Instance,
+    mut request: Rpc,
+    requester: &Requester,
+    client: &ToClient,
+) -> Result<(), Refusal> {
+    let audience = &instance.peer.audience;
+    let mut subscribed = None;
+    match (request.method().as_str(), subscription_uri(&request)) {
+        (method::SET_LEVEL, _) => {
+            if let Some(level) = Level::at(&request, LEVEL) {
+                if let Some(session) = &requester.session {
+                    session.set_level(level);
+                }
+                // The server sends what any session wants, and each session's own level filters that.
+                if let Some(lowest) = subscriptions::lowest_level(audience) {
+                    request = request.with(LEVEL, &lowest.name());
+                }
             }
-            instance.legacy_client.lock().uris.insert(uri);
-            subscribe(instance).await?;
         }
-        (UNSUBSCRIBE, Some(uri)) => {
-            instance.legacy_client.lock().uris.remove(&uri);
-            subscribe(instance).await?;
+        (method::SUBSCRIBE, Some(uri)) => {
+            if let Some(session) = &requester.session {
+                let is_new = !session.has_uri(&uri);
+                // It is noted first, since the server's first update can follow its answer at once.
+                if !session.subscribe(&uri) {
+                    return client.send(too_many_subscriptions(&request)).await;
+                }
+                if is_new {
+                    subscribed = Some((session, uri));
+                }
+            }
         }
-        _ => return relay(instance, request, client).await,
+        (method::UNSUBSCRIBE, Some(uri)) => {
+            if let Some(session) = &requester.session {
+                session.unsubscribe(&uri);
+            }
+            if audience.sessions().iter().any(|other| other.has_uri(&uri)) {
+                return client.send(request.result(&json!({}))).await;
+            }
+        }
+        _ => {}
+    }
+
+    let mut call = instance.peer.call(request, requester).await?;
+    let Some(response) = client.relay_until_response(&mut call).await? else {
+        return Ok(());
+    };
+    if let Some((session, uri)) = subscribed
+        && !response.has(&["result"])
+    {
+        session.unsubscribe(&uri);
+    }
+    client.send(response).await
+}
+
+/// Runs `request` at a server of revision 2026-07-28, and sends what comes back to `client`.
+///
+/// # Errors
+///
+/// Fails if the server ends first, or the client has gone.
+pub async fn call_modern(
+    instance: &Instance,
+    request: Rpc,
+    requester: &Requester,
+    client: &ToClient,
+) -> Result<(), Refusal> {
+    let session = requester.session.as_ref();
+    match (request.method().as_str(), subscription_uri(&request)) {
+        (method::PING, _) => {}
+        (method::SET_LEVEL, _) => {
+            if let Some(session) = session
+                && let Some(level) = Level::at(&request, LEVEL)
+            {
+                session.set_level(level);
+            }
+        }
+        (method::SUBSCRIBE, Some(uri)) => {
+            if let Some(session) = session {
+                if !session.subscribe(&uri) {
+                    return client.send(too_many_subscriptions(&request)).await;
+                }
+                subscriptions::listen_for_sessions(instance).await?;
+            }
+        }
+        (method::UNSUBSCRIBE, Some(uri)) => {
+            if let Some(session) = session {
+                session.unsubscribe(&uri);
+                subscriptions::listen_for_sessions(instance).await?;
+            }
+        }
+        _ => return call_until_complete(instance, request, requester, client).await,
     }
     client.send(request.result(&json!({}))).await
 }
 
-/// Calls again with the client's answers for as long as the server needs input.
-async fn relay(instance: &Instance, request: Object, client: &ToClient) -> Result<(), Refusal> {
-    let level = instance
-        .legacy_client
-        .lock()
-        .level
-        .clone()
-        .unwrap_or_else(|| "info".into());
-    let first = instance.opening.modernize(request).with(LOG_LEVEL, &level);
+/// Calls the server again with the client's answers, for as long as it responds with `input_required`.
+async fn call_until_complete(
+    instance: &Instance,
+    request: Rpc,
+    requester: &Requester,
+    client: &ToClient,
+) -> Result<(), Refusal> {
+    let method = request.method();
+    let level = requester
+        .session
+        .as_ref()
+        .and_then(|session| session.level())
+        .unwrap_or(Level::INFO);
+    let initialize = requester.initialize();
+    let bytes = request.size();
+    let add_meta = move || modernize(request, &initialize).with(LOG_LEVEL, &level.name());
+    let first = requester.caller.compute(bytes, add_meta).await;
+
     let mut request = first.clone();
     for _ in 0..MOST_ROUNDS {
-        let mut call = instance.peer.call(request, Role::Running).await?;
-        let mut response = loop {
-            match call.next().await? {
-                Some(message) if message.is_response() => break message,
-                Some(message) => client.send(message).await?,
-                None => return Ok(()),
-            }
+        let mut call = instance.peer.call(request, requester).await?;
+        let Some(response) = client.relay_until_response(&mut call).await? else {
+            return Ok(());
         };
-        if response
-            .get::<String>(RESULT_TYPE)
-            .is_none_or(|kind| kind != "input_required")
-        {
-            return client.send(response.without(RESULT_TYPE)).await;
+        if response.get::<String>(RESULT_TYPE).as_deref() != Some("input_required") {
+            return client
+                .send(translate::response_for_legacy(response, &method))
+                .await;
         }
-        response.room = None;
-        request = response
-            .raw(&["result", "requestState"])
-            .iter()
-            .fold(first.clone(), |request, state| {
-                request.with(REQUEST_STATE, state)
-            });
+
+        request = first.clone();
+        if let Some(state) = response.raw(&["result", "requestState"]) {
+            request = request.with(REQUEST_STATE, &state);
+        }
         let questions: Object = response
             .get(&["result", "inputRequests"])
             .unwrap_or_default();
+        // Each answer stays counted until the call has been sent again.
+        let mut answers = Vec::new();
         for (key, question) in questions.members() {
-            let answer = ask(
-                instance,
-                Object::parse(question.get().as_bytes()).unwrap_or_default(),
-                client,
-            )
-            .await?;
+            let question = Object::parse(question.get().as_bytes()).unwrap_or_default();
+            let answer = ask(instance, Rpc::new(question, None), requester, client).await?;
             let Some(result) = answer.raw(&["result"]) else {
                 return client.send(answer.with(&["id"], &first.id())).await;
             };
-            request = request.with(&["params", "inputResponses", key], &result);
+            request = request.with(&["params", "inputResponses", &key], &result);
+            answers.push(answer);
         }
     }
     client
-        .send(first.error(INTERNAL_ERROR, "The server keeps asking for input."))
+        .send(first.error(
+            protocol::INTERNAL_ERROR,
+            "The server keeps asking for input.",
+        ))
         .await
 }
 
-async fn ask(instance: &Instance, question: Object, client: &ToClient) -> Result<Object, Refusal> {
+/// Puts one entry of `inputRequests` to the client. Returns its answer, or an error response if it cannot be asked.
+async fn ask(
+    instance: &Instance,
+    question: Rpc,
+    requester: &Requester,
+    client: &ToClient,
+) -> Result<Rpc, Refusal> {
     let (sender, answer) = oneshot::channel();
-    let id = {
-        let state = &mut *instance.legacy_client.lock();
-        state.last_id += 1;
-        state.questions.retain(|_, waiting| !waiting.is_closed());
-        state.questions.insert(state.last_id, sender);
-        state.last_id
+    let mut id = None;
+    if let Some(session) = &requester.session
+        && requester.abilities.can_answer(&question)
+    {
+        id = session.add_question(Asker::Bridge(sender));
+    }
+    let Some(id) = id else {
+        let text = format!(
+            "The server needs {}, which this client cannot be asked for.",
+            question.method()
+        );
+        return Ok(question.error(protocol::INTERNAL_ERROR, &text));
     };
     client
-        .send(question.with(&["jsonrpc"], &"2.0").with(&["id"], &id))
+        .send(translate::question_for_legacy(question, id))
         .await?;
+    // The sender is dropped when the session ends.
     instance
         .peer
         .until_ended(answer)
-        .await
-        .and_then(Result::ok)
-        .ok_or(Refusal::UpstreamUnavailable)
+        .await?
+        .map_err(|_| Refusal::UnknownSession)
 }
 
-/// Listens for all that the client would be told, in place of any earlier subscription.
-async fn subscribe(instance: &Instance) -> Result<(), Refusal> {
-    let mut filter = json!({"resourceSubscriptions": instance.legacy_client.lock().uris});
-    LISTS
-        .iter()
-        .for_each(|list| filter[format!("{list}ListChanged")] = true.into());
-    let request = instance
-        .opening
-        .modernize(Object::calling(LISTEN, &json!({"notifications": filter})));
-    let mut call = instance.peer.call(request, Role::Quiet).await?;
-    let peer = Arc::clone(&instance.peer);
-    call.cancels = true;
-    // Its acknowledgement, or the error of a server that has no news.
-    call.next().await?;
-    let task = tokio::spawn(async move {
-        loop {
-            peer.announce(
-                call.next()
-                    .await
-                    .ok()?
-                    .filter(|message| !message.is_response())?
-                    .without(SUBSCRIPTION),
-            );
-        }
-    });
-    instance.legacy_client.lock().subscription = Some(AbortOnDropHandle::new(task));
-    Ok(())
+/// Returns the URI of a request that subscribes or unsubscribes. Other requests can be large, and are not searched.
+fn subscription_uri(request: &Rpc) -> Option<String> {
+    match request.method().as_str() {
+        method::SUBSCRIBE | method::UNSUBSCRIBE => request.get(URI),
+        _ => None,
+    }
+}
+
+fn too_many_subscriptions(request: &Rpc) -> Rpc {
+    request.error(
+        protocol::INVALID_PARAMS,
+        "Too many subscriptions: end some first.",
+    )
 }

@@ -1,396 +1,170 @@
-//! Streamable HTTP toward clients, over a channel of raw messages toward a server that knows one client.
+//! Serves Streamable HTTP to clients in front of a server that knows only one client: a stdio or SSE server.
 //!
-//! Each session has an instance of the server to itself. A caller's requests without a session share one. No
-//! instance ever serves two callers.
+//! No server ever serves two callers. By default one process serves all of a caller's sessions and requests. A
+//! session belongs to the bridge, so an idle server can be stopped, and the next request starts another.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `request`, `sanitize`, `reply` | An HTTP request in, and its response out |
+//! | `sessions`, `session`, `parked` | What outlives a server |
+//! | `table`, `instance`, `credentials`, `room`, `scheduler` | Which server a request gets, and when one stops |
+//! | `peer`, `calls`, `inbound`, `intake` | JSON-RPC with one server |
+//! | `handshake`, `legacy_client`, `modern_client`, `translate` | The two eras of MCP |
+//! | `pipes`, `server_log` | The [`Transport`] of a process |
 
 mod caller;
+mod calls;
+mod credentials;
+mod ending;
 mod handshake;
+mod inbound;
 mod instance;
-mod json;
+mod intake;
 mod legacy_client;
 mod modern_client;
+mod parked;
 mod peer;
 mod pipes;
 mod probe;
-mod protocol;
 mod reply;
+mod request;
+mod requester;
+mod room;
+mod rpc;
+mod sanitize;
+mod scheduler;
+mod server_log;
+mod session;
+mod sessions;
+mod subscriptions;
 mod table;
+mod translate;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use aws_lc_rs::digest::{Context, SHA256};
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::request::Parts;
-use http::{HeaderValue, Method, Response, StatusCode};
-use seatgate::{Body, Gate, Message, Refusal};
+use rustix::process::Pid;
+use seatgate::Gate;
 use tokio::sync::{mpsc, watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub use self::caller::{Caller, KeepCredential};
-use self::handshake::{Greeting, Opening};
-use self::instance::{Fingerprint, Lease};
-use self::json::Object;
-use self::peer::Role;
-pub use self::peer::{LARGEST_MESSAGE, Peer};
-use self::protocol::*;
-use self::reply::ToClient;
-use self::table::{Table, Wanted};
-use crate::secrets::random_secret;
-
-const SESSION_ID: &str = "mcp-session-id";
-/// Of what a client says about itself, which its instance keeps.
-const LARGEST_INTRODUCTION: usize = 64 << 10;
+pub use self::caller::{Caller, KeepCredential, redact};
+pub use self::ending::{Ending, StopCause};
+pub use self::intake::{Intake, LARGEST_MESSAGE, too_large};
+pub use self::peer::{Outgoing, Peer};
+pub use self::table::Servers;
+use crate::process::memory::MemoryLimit;
+use crate::telemetry::ProcessMetrics;
 
 /// A way to run a server for one caller.
 pub trait Transport: Send + Sync + 'static {
-    /// For logs.
+    /// Returns the server's name for the log.
     fn name(&self) -> &str;
 
-    /// A process gets its upstream token once, and may be of either era.
-    fn is_process(&self) -> bool;
+    /// Returns the folder that a process of `user` writes to, or `None` if the server is no process.
+    fn home(&self, user: &str) -> Option<PathBuf>;
 
-    /// Carries messages both ways. When either side ends, it ends the peer, and resolves once all is released.
+    /// Starts the server and carries messages both ways.
+    ///
+    /// When the server ends, this ends the peer. When the peer ends, this stops the server. It returns once the
+    /// server is gone.
     fn run(&self, channel: Channel) -> BoxFuture<'_, ()>;
 }
 
+/// What a [`Transport`] needs to run one server.
 pub struct Channel {
-    pub caller: watch::Receiver<Caller>,
-    /// Each is one line, with its ending.
-    pub outgoing: mpsc::Receiver<Bytes>,
+    /// The route's path, for the log.
+    pub route: String,
+    /// The caller of the request for which the server is started.
+    pub first_caller: Arc<Caller>,
+    /// The caller of the latest request.
+    pub caller: watch::Receiver<Arc<Caller>>,
+    pub outgoing: mpsc::Receiver<Outgoing>,
     pub peer: Arc<Peer>,
+    /// Where the transport puts the id of the process that it starts, so that its memory can be measured.
+    pub process_id: Arc<OnceLock<Pid>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Capacity {
+/// The settings of one bridged route.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RouteSettings {
+    pub path: String,
+    /// The route's `command`, or `None` for an SSE server.
+    pub command: Option<Vec<String>>,
     pub idle: Duration,
     pub max: usize,
     pub max_per_caller: usize,
+    /// Whether each session has a server to itself.
+    pub per_session: bool,
+    /// Whether servers are offered their clients' roots.
+    pub client_roots: bool,
 }
 
-/// A route's running servers. They end after the last clone, each when its calls have.
+/// A route's way to start servers. Once the last clone is dropped, each of them stops when its calls have ended.
 #[derive(Clone)]
-pub struct Bridge(Arc<Shared>);
+pub struct Bridge {
+    launcher: Arc<Launcher>,
+    _retire_on_drop: Arc<DropGuard>,
+}
 
-struct Shared {
-    table: Arc<Table>,
-    /// Until a server has ended at the sight of `server/discover`.
+/// The part of a [`Bridge`] that its servers keep alive.
+struct Launcher {
+    /// Tells this launcher from those of the same route before and after a reload.
+    id: u64,
+    transport: Box<dyn Transport>,
+    settings: RouteSettings,
+    /// Cancelled when the route has changed or is gone.
+    retired: CancellationToken,
+    /// Whether a server is first asked `server/discover`. False once one has exited on that request.
     probes: AtomicBool,
+    /// The memory in bytes that the latest process took once it had started, or 0 before there was one.
+    start_memory: AtomicUsize,
 }
 
 /// A bridge under one version of the configuration.
 #[derive(Clone)]
 pub struct Bridged {
     pub bridge: Bridge,
+    /// The servers and sessions of all routes.
+    pub servers: Arc<Servers>,
     pub gate: Gate,
     pub response_timeout: Duration,
+    pub memory_limit: MemoryLimit,
+    /// `None` for an SSE route, and if nobody can read the metrics.
+    pub metrics: Option<Arc<ProcessMetrics>>,
 }
 
 impl Bridge {
-    pub fn new(transport: impl Transport, capacity: Capacity) -> Self {
-        Self(Arc::new(Shared {
-            probes: transport.is_process().into(),
-            table: Table::new(transport, capacity),
-        }))
-    }
-}
+    pub fn new(transport: impl Transport, settings: RouteSettings) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 
-impl Drop for Shared {
-    fn drop(&mut self) {
-        self.table.retire_all();
-    }
-}
-
-impl Bridged {
-    pub(super) async fn send(
-        &self,
-        head: Parts,
-        message: Option<&Message>,
-    ) -> Result<Response<Body>, Refusal> {
-        let method = head.method.clone();
-        let caller = Caller::of(head)?;
-        let session = Some(caller.header(SESSION_ID)).filter(|id| !id.is_empty());
-        let answer = async {
-            match (method, session, message) {
-                (Method::POST, _, Some(message)) => self.post(&caller, session, message).await,
-                (Method::GET, Some(id), _) => Ok(listen(self.resume(&caller, id).await?)),
-                (Method::DELETE, Some(_), _) => {
-                    let found = self.bridge.0.table.find(&self.wanted(&caller, session, ""));
-                    found
-                        .ok_or(Refusal::UnknownSession)?
-                        .end("its session was ended");
-                    Ok(reply::empty(StatusCode::OK))
-                }
-                _ => Err(Refusal::MethodNotAllowed("POST")),
-            }
+        let retired = CancellationToken::new();
+        let launcher = Launcher {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            transport: Box::new(transport),
+            // An SSE server is always of an earlier revision.
+            probes: AtomicBool::new(settings.is_process()),
+            settings,
+            retired: retired.clone(),
+            start_memory: AtomicUsize::new(0),
         };
-        let outcome = tokio::time::timeout(self.response_timeout, answer).await;
-        outcome.unwrap_or_else(|_| Err(super::timed_out(self.bridge.0.table.transport.name())))
-    }
-
-    async fn post(
-        &self,
-        caller: &Caller,
-        session: Option<&str>,
-        message: &Message,
-    ) -> Result<Response<Body>, Refusal> {
-        let unreadable = || Refusal::MalformedMessage("a key is not valid text".into());
-        let request = Object::parse(message.as_bytes()).ok_or_else(unreadable)?;
-        let version = caller.header("mcp-protocol-version");
-        let is_modern = message
-            .protocol_version()
-            .is_some_and(|version| !LEGACY.contains(&version))
-            || version == MODERN;
-        if !is_modern
-            && !version.is_empty()
-            && !LEGACY.contains(&version)
-            && request.method() != INITIALIZE
-        {
-            return Err(Refusal::BadRequest(
-                "MCP-Protocol-Version names no known revision".into(),
-            ));
-        }
-        let lease = match (is_modern, request.is_request(), session) {
-            // Closing its stream is what cancels a call.
-            (true, false, _) => return Ok(reply::empty(StatusCode::ACCEPTED)),
-            (true, true, _) if request.method() == INITIALIZE => {
-                return Ok(reply::json(
-                    request.error(METHOD_NOT_FOUND, "Method not found"),
-                    true,
-                ));
-            }
-            (true, true, _) => {
-                let Some(capabilities) = request
-                    .get(CAPABILITIES)
-                    .filter(|_| message.protocol_version().is_some())
-                else {
-                    let error = request.error(
-                        INVALID_PARAMS,
-                        "_meta needs protocolVersion and clientCapabilities.",
-                    );
-                    let mut response = reply::json(error, true);
-                    *response.status_mut() = StatusCode::BAD_REQUEST;
-                    return Ok(response);
-                };
-                self.shared(caller, Some(capabilities)).await?
-            }
-            (false, true, _) if request.method() == INITIALIZE => {
-                return self.initialize(caller, request, message).await;
-            }
-            (false, true, Some(id)) => self.resume(caller, id).await?,
-            // An answer is for the instance that asked, whatever has changed since.
-            (false, false, Some(_)) => self
-                .bridge
-                .0
-                .table
-                .find(&self.wanted(caller, session, ""))
-                .ok_or(Refusal::UnknownSession)?,
-            (false, true, None) => self.shared(caller, None).await?,
-            (false, false, None) => {
-                match self.bridge.0.table.find(&self.wanted(caller, None, "")) {
-                    Some(lease) => lease,
-                    None => return Ok(reply::empty(StatusCode::ACCEPTED)),
-                }
-            }
-        };
-        let greeting = lease.greeted(self.response_timeout).await?;
-        if !request.is_request() {
-            match &*greeting {
-                _ if request.method() == CANCELLED => lease.peer.cancel(request).await?,
-                Greeting::Modern(_) => legacy_client::take(&lease, request).await?,
-                _ if request.method() == INITIALIZED && lease.opening.confirms => {}
-                _ => lease.peer.send(request).await?,
-            }
-            return Ok(reply::empty(StatusCode::ACCEPTED));
-        }
-        let envelope = request.result(&());
-        let accept = caller.header("accept");
-        let takes_events =
-            accept.is_empty() || accept.contains("text/event-stream") || accept.contains("*/*");
-        let messages =
-            reply::messages(move |client| call(lease, greeting, request, is_modern, client));
-        let messages = reply::beginning_within(self.response_timeout, messages);
-        reply::respond(messages, envelope, takes_events, is_modern).await
-    }
-
-    async fn initialize(
-        &self,
-        caller: &Caller,
-        request: Object,
-        message: &Message,
-    ) -> Result<Response<Body>, Refusal> {
-        if message.as_bytes().len() > LARGEST_INTRODUCTION {
-            return Err(Refusal::TooLarge(LARGEST_INTRODUCTION));
-        }
-        let id = random_secret().map_err(|_| Refusal::Misconfigured)?;
-        let opening = Opening {
-            initialize: request.clone(),
-            probes: false,
-            confirms: false,
-        };
-        let lease = self
-            .start(&self.wanted(caller, Some(&id), ""), opening)
-            .await?;
-        let answer = match &*lease.greeted(self.response_timeout).await? {
-            Greeting::Legacy(answer) => answer.clone(),
-            Greeting::Modern(answer) => legacy_client::initialized(&request, answer),
-            Greeting::Refused(error) => {
-                lease.end("it refused `initialize`");
-                return Ok(reply::json(error.clone(), false));
-            }
-        };
-        let mut response = reply::json(answer, false);
-        response.headers_mut().insert(
-            SESSION_ID,
-            HeaderValue::try_from(id).map_err(|_| Refusal::Misconfigured)?,
-        );
-        Ok(response)
-    }
-
-    async fn resume(&self, caller: &Caller, id: &str) -> Result<Lease, Refusal> {
-        let lease = self
-            .bridge
-            .0
-            .table
-            .resume(&self.wanted(caller, Some(id), ""))?;
-        lease.follow(caller, &self.gate);
-        // A successor is not told `notifications/initialized` by its client.
-        if lease.opening.confirms
-            && matches!(
-                *lease.greeted(self.response_timeout).await?,
-                Greeting::Modern(_)
-            )
-        {
-            legacy_client::begin(&lease).await?;
-        }
-        Ok(lease)
-    }
-
-    /// The instance for requests without a session. A modern client has `capabilities`, by which an earlier server
-    /// decides once what it offers.
-    async fn shared(
-        &self,
-        caller: &Caller,
-        capabilities: Option<Object>,
-    ) -> Result<Lease, Refusal> {
-        let text = capabilities
-            .as_ref()
-            .and_then(|all| serde_json::to_string(all).ok())
-            .unwrap_or_default();
-        if text.len() > LARGEST_INTRODUCTION {
-            return Err(Refusal::TooLarge(LARGEST_INTRODUCTION));
-        }
-        let wanted = self.wanted(caller, None, &text);
-        let probes = &self.bridge.0.probes;
-        let opening = Opening::own(
-            &capabilities.unwrap_or_default(),
-            !text.is_empty() && probes.load(Relaxed),
-        );
-        let lease = self.start(&wanted, opening.clone()).await?;
-        if !lease.opening.probes || lease.greeted(self.response_timeout).await.is_ok() {
-            return Ok(lease);
-        }
-        // Some servers exit on any first message but `initialize`.
-        drop(lease);
-        let lease = self
-            .start(
-                &wanted,
-                Opening {
-                    probes: false,
-                    ..opening
-                },
-            )
-            .await?;
-        probes.store(
-            !matches!(
-                *lease.greeted(self.response_timeout).await?,
-                Greeting::Legacy(_)
-            ),
-            Relaxed,
-        );
-        Ok(lease)
-    }
-
-    async fn start(&self, wanted: &Wanted<'_>, opening: Opening) -> Result<Lease, Refusal> {
-        let lease = self.bridge.0.table.find_or_start(wanted, opening).await?;
-        lease.follow(wanted.caller, &self.gate);
-        Ok(lease)
-    }
-
-    fn wanted<'a>(
-        &self,
-        caller: &'a Caller,
-        session: Option<&'a str>,
-        capabilities: &str,
-    ) -> Wanted<'a> {
-        let token = caller
-            .upstream_token
-            .as_ref()
-            .filter(|_| self.bridge.0.table.transport.is_process());
-        let fingerprint = Fingerprint {
-            caller: digest(caller.variables().flat_map(|(name, value)| [name, value])),
-            upstream_token: digest(token.map(|token| token.expose())),
-            capabilities: (!capabilities.is_empty()).then(|| digest([capabilities])),
-        };
-        Wanted {
-            caller,
-            session,
-            fingerprint,
+        Self {
+            launcher: Arc::new(launcher),
+            _retire_on_drop: Arc::new(retired.drop_guard()),
         }
     }
 }
 
-fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> [u8; 32] {
-    let mut digest = Context::new(&SHA256);
-    parts
-        .into_iter()
-        .flat_map(|part| [part, "\0"])
-        .for_each(|part| digest.update(part.as_bytes()));
-    digest.finish().as_ref().try_into().unwrap_or_default()
-}
-
-async fn call(
-    mut lease: Lease,
-    greeting: Arc<Greeting>,
-    request: Object,
-    is_modern: bool,
-    client: ToClient,
-) -> Result<(), Refusal> {
-    match (&*greeting, is_modern) {
-        (Greeting::Refused(_), _) => {
-            lease.end("it refused `initialize`");
-            Err(Refusal::UpstreamInvalid)
-        }
-        (Greeting::Legacy(greeting), true) => {
-            modern_client::call(lease, greeting, request, &client).await
-        }
-        (Greeting::Modern(_), false) => legacy_client::call(&lease, request, &client).await,
-        _ => {
-            let role = if request.method() == LISTEN {
-                Role::Quiet
-            } else {
-                Role::Running
-            };
-            let mut call = lease.peer.call(request, role).await?;
-            call.cancels = is_modern;
-            if role == Role::Quiet {
-                lease.only_listen();
-            }
-            client.relay(call).await
-        }
+impl RouteSettings {
+    fn is_process(&self) -> bool {
+        self.command.is_some()
     }
-}
 
-fn listen(mut lease: Lease) -> Response<Body> {
-    let mut news = lease.peer.listen();
-    lease.only_listen();
-    let messages = reply::messages(move |client| async move {
-        let _lease = lease;
-        while let Some(message) = news.recv().await {
-            client.send(message).await?;
-        }
-        Ok(())
-    });
-    reply::events(messages, Object::default())
+    /// Whether each caller has one process for all their sessions and tokens.
+    fn shares_process(&self) -> bool {
+        self.is_process() && !self.per_session
+    }
 }

@@ -1,372 +1,452 @@
-//! JSON-RPC with one server over one channel: each call gets an id of ours, and each message finds its call.
+//! JSON-RPC with one server over one channel: sending to it, and ending the conversation.
+//!
+//! Each call gets an id of the bridge's own, so that the ids of several clients cannot collide. The `inbound` module
+//! takes what the server sends.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use seatgate::Refusal;
+use seatgate::util::{Holder, method};
 use serde_json::json;
-use serde_json::value::RawValue;
-use tokio::sync::Semaphore;
-use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::json::Object;
-use super::protocol::*;
+use super::caller::{Caller, Digest};
+use super::calls::{CANCELLATION_GRACE, CallKind, OpenCall, OpenCalls};
+use super::ending::Ending;
+use super::requester::{Abilities, Requester};
+use super::rpc::{ASKED_PROGRESS, REQUEST_ID, Rpc};
+use super::sessions::Audience;
 
-/// Of one message from a server, and of all that its clients have not taken yet. The server waits beyond that.
-pub const LARGEST_MESSAGE: usize = 16 << 20;
-const MOST_UNHEARD: usize = 16;
-const LARGEST_UNHEARD: usize = 16 << 10;
+/// The most messages that wait to be written to a server.
+const QUEUED_MESSAGES: usize = 256;
+/// The most of those that come from clients. The rest is kept for the bridge's own, such as answers to pings.
+const QUEUED_FROM_CLIENTS: usize = 16;
+/// The most open calls at one server. A call whose client has gone no longer counts as an open request at the gate.
+const MOST_OPEN_CALLS: usize = 1024;
 
+/// The bridge's end of the conversation with one server.
 pub struct Peer {
-    outgoing: mpsc::Sender<Bytes>,
-    /// Its one client can be asked things outside a call.
-    has_session: bool,
-    state: Mutex<State>,
-    /// What bounds the channels to calls and listeners.
-    room: Arc<Semaphore>,
+    pub(super) audience: Audience,
+    outgoing: mpsc::Sender<Outgoing>,
+    client_slots: Arc<Semaphore>,
+    /// Tracks the messages of [`try_send`](Self::try_send) until the server has them.
+    undelivered: TaskTracker,
+    calls: Mutex<OpenCalls>,
+    is_greeted: AtomicBool,
     over: CancellationToken,
-    ending: OnceLock<(Refusal, String)>,
+    ending: OnceLock<Ending>,
 }
 
-#[derive(Default)]
-struct State {
-    last_id: u64,
-    calls: BTreeMap<u64, Slot>,
-    listeners: Vec<UnboundedSender<Object>>,
-    /// For a session's next listener.
-    unheard: VecDeque<Object>,
+/// A message that waits to be written to a server.
+pub struct Outgoing {
+    /// One line of JSON, with its line ending.
+    pub line: Bytes,
+    /// The caller of the request that brought the message. `None` for a message of the bridge's own.
+    pub caller: Option<Arc<Caller>>,
+    /// The bridge's id of the call, if the message is a request.
+    pub call: Option<u64>,
+    /// The transport drops this once the server has the message.
+    pub receipt: Option<TaskTrackerToken>,
+    _client_slot: Option<OwnedSemaphorePermit>,
 }
 
-struct Slot {
-    sender: UnboundedSender<Object>,
-    client_id: Option<Box<RawValue>>,
-    role: Role,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    /// Also carries what the server says without naming a call.
-    Running,
-    /// The same, but its client cannot be asked anything.
-    Unasked,
-    /// Waits for its client to come back, and takes no notifications.
-    Parked,
-    /// Takes only what names it.
-    Quiet,
-}
-
-/// A request that the server has not answered yet.
-pub struct Call {
+/// The receiving end of a request that was sent to a server.
+pub struct PendingCall {
     peer: Arc<Peer>,
     id: u64,
-    receiver: UnboundedReceiver<Object>,
-    /// Whether dropping it cancels it.
-    pub cancels: bool,
+    receiver: UnboundedReceiver<Rpc>,
+    on_drop: OnDrop,
+}
+
+/// What happens to an unanswered call when its [`PendingCall`] is dropped.
+enum OnDrop {
+    /// It is forgotten, because it was never sent or because nothing depends on it.
+    Forget,
+    /// The server is told to cancel it.
+    Cancel,
+    /// It goes on, and keeps the server from being idle for up to `timeout` more. `silent_since` is set while the
+    /// server has sent nothing for the call, and the time then counts from there.
+    Finish {
+        timeout: Duration,
+        silent_since: Option<Instant>,
+    },
 }
 
 impl Peer {
-    /// With the lines for the server.
-    pub(super) fn new(has_session: bool) -> (Arc<Self>, mpsc::Receiver<Bytes>) {
-        let (outgoing, lines) = mpsc::channel(16);
-        let (state, over, ending) = Default::default();
-        let room = Arc::new(Semaphore::new(LARGEST_MESSAGE));
-        (
-            Arc::new(Self {
-                outgoing,
-                has_session,
-                state,
-                room,
-                over,
-                ending,
-            }),
-            lines,
-        )
+    /// Returns the peer, and the messages that a transport has to write to the server.
+    pub(super) fn new(audience: Audience) -> (Arc<Self>, mpsc::Receiver<Outgoing>) {
+        let (outgoing, receiver) = mpsc::channel(QUEUED_MESSAGES);
+        let peer = Self {
+            audience,
+            outgoing,
+            client_slots: Arc::new(Semaphore::new(QUEUED_FROM_CLIENTS)),
+            undelivered: TaskTracker::new(),
+            calls: Mutex::default(),
+            is_greeted: AtomicBool::new(false),
+            over: CancellationToken::new(),
+            ending: OnceLock::new(),
+        };
+        (Arc::new(peer), receiver)
     }
 
-    /// Fails every call with `refusal`, and has the transport stop. The first cause counts.
-    pub fn end(&self, refusal: Refusal, cause: impl Into<String>) {
-        self.ending.get_or_init(|| (refusal, cause.into()));
+    /// Fails every open call, and makes the transport stop the server. Only the first ending counts.
+    pub fn end(&self, ending: impl Into<Ending>) {
+        self.ending.get_or_init(|| ending.into());
         self.over.cancel();
-        *self.state.lock() = State::default();
+        *self.calls.lock() = OpenCalls::default();
     }
 
+    /// Waits until [`end`](Self::end) has been called.
     pub async fn ended(&self) {
         self.over.cancelled().await;
     }
 
-    pub(super) async fn until_ended<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        self.over.run_until_cancelled(work).await
-    }
-
-    pub fn ending(&self) -> Option<&(Refusal, String)> {
+    /// Returns how the conversation ended, or `None` while it goes on.
+    pub fn ending(&self) -> Option<&Ending> {
         self.ending.get()
     }
 
-    /// Fails the call that `request` began, which the server did not take.
-    pub fn fail(&self, request: &[u8], refusal: &Refusal) {
-        if let Some(request) = Object::parse(request).filter(Object::is_request) {
-            self.route(request.refusal(refusal), 0);
-        }
-    }
-
-    /// Takes what the server has sent. False if that is not meant as JSON-RPC.
-    pub async fn receive(&self, text: &str) -> bool {
-        let bytes = text.as_bytes();
-        let messages = if bytes.trim_ascii_start().starts_with(b"[") {
-            serde_json::from_slice(bytes)
-                .ok()
-                .filter(|batch: &Vec<Object>| !batch.is_empty())
-        } else {
-            Object::parse(bytes).map(|message| vec![message])
-        };
-        let is_rpc = |message: &Object| message.raw(&["jsonrpc"]).is_some();
-        let Some(messages) = messages.filter(|messages| messages.iter().all(is_rpc)) else {
-            // Python writes NaN, for one. The id comes before the result, and tells which call to fail.
-            let start = text
-                .split_once(r#""result""#)
-                .map(|(start, _)| format!(r#"{start}"result":0}}"#));
-            let Some(broken) = start
-                .and_then(|start| Object::parse(start.as_bytes()))
-                .filter(is_rpc)
-            else {
-                return false;
-            };
-            tracing::warn!(
-                fix = "have it send no NaN, and one message on each line",
-                "a server's result is not JSON"
-            );
-            self.route(broken.refusal(&Refusal::UpstreamInvalid), 0);
-            return true;
-        };
-        let size = (bytes.len() + 512 * messages.len()).min(LARGEST_MESSAGE);
-        let room = Arc::clone(&self.room)
-            .acquire_many_owned(size as u32)
+    /// Runs `work` unless the conversation ends first.
+    ///
+    /// # Errors
+    ///
+    /// Returns what the ending tells open calls.
+    pub(super) async fn until_ended<T>(&self, work: impl Future<Output = T>) -> Result<T, Refusal> {
+        self.over
+            .run_until_cancelled(work)
             .await
-            .ok()
-            .map(Arc::new);
-        for mut message in messages {
-            message.room.clone_from(&room);
-            if let Some(answer) = self.route(message, size) {
-                drop(self.outgoing.try_send(answer.framed("", "\n")));
-            }
-        }
-        true
+            .ok_or_else(|| self.refusal())
     }
 
-    pub(super) async fn send(&self, message: Object) -> Result<(), Refusal> {
-        let sent = self
-            .until_ended(self.outgoing.send(message.framed("", "\n")))
-            .await;
-        if !matches!(sent, Some(Ok(()))) {
-            self.ended().await;
-            return Err(self.refusal());
-        }
-        Ok(())
+    /// Whether the server has answered its opening request. One that ends before that has failed to start.
+    pub fn is_greeted(&self) -> bool {
+        self.is_greeted.load(Ordering::Relaxed)
     }
 
+    pub(super) fn set_greeted(&self) {
+        self.is_greeted.store(true, Ordering::Relaxed);
+    }
+
+    /// Locks the open calls, after giving up those whose time is over.
+    pub(super) fn calls(&self) -> MutexGuard<'_, OpenCalls> {
+        let mut calls = self.calls.lock();
+        calls.prune();
+        calls
+    }
+
+    /// Fails the call with the id `call`, which the server did not accept.
+    pub fn fail(&self, call: u64, refusal: &Refusal) {
+        if let Some(call) = self.calls().by_id.remove(&call) {
+            call.deliver(call.envelope.refusal(refusal));
+        }
+    }
+
+    /// Sends a notification or response. `caller` is `None` for a message of the bridge's own.
+    ///
+    /// # Errors
+    ///
+    /// Returns what the ending tells open calls, if the conversation ends before the message is queued.
+    pub(super) async fn send(
+        &self,
+        message: Rpc,
+        caller: Option<&Arc<Caller>>,
+    ) -> Result<(), Refusal> {
+        self.enqueue(message.into_line(), caller, None).await
+    }
+
+    /// Sends a message of the bridge's own, unless the server has left a full queue unread.
+    pub(super) fn try_send(&self, message: Rpc) {
+        let _ = self.outgoing.try_send(Outgoing {
+            line: message.into_line(),
+            caller: None,
+            call: None,
+            receipt: Some(self.undelivered.token()),
+            _client_slot: None,
+        });
+    }
+
+    /// Waits until the server has every message that [`try_send`](Self::try_send) has queued.
+    pub(super) async fn flush(&self) {
+        self.undelivered.close();
+        self.undelivered.wait().await;
+    }
+
+    /// Sends a client's request.
+    ///
+    /// # Errors
+    ///
+    /// Refuses the request if the server has too many open calls, or has ended.
     pub(super) async fn call(
         self: &Arc<Self>,
-        mut request: Object,
-        role: Role,
-    ) -> Result<Call, Refusal> {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        let id = {
-            let mut state = self.state.lock();
-            state.last_id += 1;
-            let id = state.last_id;
-            state.calls.insert(
-                id,
-                Slot {
-                    sender,
-                    client_id: request.id().map(RawValue::to_owned),
-                    role,
-                },
-            );
-            id
+        request: Rpc,
+        requester: &Requester,
+    ) -> Result<PendingCall, Refusal> {
+        let kind = CallKind::of(&request.method());
+        let mut call = self.start_call(request, kind, Some(requester)).await?;
+        // From revision 2026-07-28 on, a client cancels a call by closing its response. Before, that means nothing.
+        call.on_drop = if requester.is_modern {
+            OnDrop::Cancel
+        } else {
+            OnDrop::Finish {
+                timeout: requester.response_timeout,
+                silent_since: Some(Instant::now()),
+            }
         };
-        let call = Call {
-            peer: Arc::clone(self),
-            id,
-            receiver,
-            cancels: false,
-        };
-        // It holds the client's own, since a task reports progress after its call is over.
-        if let Some(token) = request
-            .raw(ASKED_PROGRESS)
-            .map(|token| format!("{id}:{token}"))
-        {
-            request = request.with(ASKED_PROGRESS, &token);
-        }
-        self.send(request.with(&["id"], &id)).await?;
         Ok(call)
     }
 
-    /// The response to a request of the bridge's own.
-    pub(super) async fn ask(self: &Arc<Self>, request: Object) -> Result<Object, Refusal> {
-        self.call(request, Role::Quiet)
-            .await?
-            .next()
-            .await?
-            .ok_or(Refusal::UpstreamUnavailable)
+    /// Sends a request of the bridge's own, and returns the response.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the server has too many open calls, or ends first.
+    pub(super) async fn ask(self: &Arc<Self>, request: Rpc) -> Result<Rpc, Refusal> {
+        let mut call = self.start_call(request, CallKind::Quiet, None).await?;
+        while let Some(message) = call.next().await? {
+            if message.is_response() {
+                return Ok(message);
+            }
+        }
+        Err(Refusal::UpstreamUnavailable)
     }
 
-    /// Passes on a client's cancellation, unless it could mean several calls.
-    pub(super) async fn cancel(&self, notification: Object) -> Result<(), Refusal> {
+    /// Sends a `subscriptions/listen` request of the bridge's own. Dropping the result cancels it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the server has too many open calls, or has ended.
+    pub(super) async fn listen(self: &Arc<Self>, request: Rpc) -> Result<PendingCall, Refusal> {
+        let mut call = self
+            .start_call(request, CallKind::Subscription, None)
+            .await?;
+        call.on_drop = OnDrop::Cancel;
+        Ok(call)
+    }
+
+    /// Passes on a client's `notifications/cancelled`, if it names exactly one of that client's own calls.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the server ends before the notification is queued.
+    pub(super) async fn cancel(
+        &self,
+        notification: Rpc,
+        requester: &Requester,
+    ) -> Result<(), Refusal> {
+        let Some(named) = notification.raw(REQUEST_ID) else {
+            return Ok(());
+        };
+        let client = requester.origin().client;
         let id = {
-            let mut state = self.state.lock();
-            let named = notification.raw(REQUEST_ID).map(RawValue::get);
-            let is_named = |slot: &Slot| {
-                named.is_some() && slot.client_id.as_deref().map(RawValue::get) == named
+            let mut calls = self.calls();
+            let mut matching = calls.by_id.iter_mut().filter(|(_, call)| {
+                let is_own = call
+                    .origin
+                    .as_ref()
+                    .is_some_and(|origin| origin.client == client);
+                is_own && call.envelope.id().is_some_and(|id| id.get() == named.get())
+            });
+            let Some((id, call)) = matching.next() else {
+                return Ok(());
             };
-            let ids: Vec<u64> = state
-                .calls
-                .iter()
-                .filter(|(_, slot)| is_named(slot))
-                .map(|(id, _)| *id)
-                .collect();
-            let [id] = ids[..] else { return Ok(()) };
-            state.calls.remove(&id);
-            id
+            if matching.next().is_some() {
+                return Ok(());
+            }
+            call.cancel();
+            *id
         };
-        self.send(notification.with(REQUEST_ID, &id)).await
+        self.send(notification.with(REQUEST_ID, &id), Some(&requester.caller))
+            .await
     }
 
-    /// What belongs to no call. A session's newest listener takes the place of the one before.
-    pub(super) fn listen(&self) -> UnboundedReceiver<Object> {
-        let ((sender, receiver), mut state) = (mpsc::unbounded_channel(), self.state.lock());
-        state
-            .unheard
-            .drain(..)
-            .for_each(|message| drop(sender.send(message)));
-        state
-            .listeners
-            .retain(|earlier| !self.has_session && !earlier.is_closed());
-        state
-            .listeners
-            .extend(self.ending().is_none().then_some(sender));
-        receiver
-    }
-
-    pub(super) fn announce(&self, notification: Object) {
-        self.route(notification, 0);
-    }
-
-    /// Returns the answer to a request that no client can be asked.
-    fn route(&self, mut message: Object, size: usize) -> Option<Object> {
-        let method = message.method();
-        let mut named = None;
-        if message.is_response() {
-            let slot = self.state.lock().calls.remove(&own_id(&message)?)?;
-            slot.deliver(message, Some(&["id"]));
-            return None;
-        } else if method == PING {
-            return Some(message.result(&json!({})));
-        } else if method == PROGRESS {
-            let token: String = message.get(PROGRESS_TOKEN)?;
-            let (id, own) = token.split_once(':')?;
-            message = message.with(
-                PROGRESS_TOKEN,
-                &serde_json::from_str::<&RawValue>(own).ok()?,
-            );
-            named = id.parse().ok();
-        } else if let Some(id) = message.get(SUBSCRIPTION) {
-            self.state
-                .lock()
-                .calls
-                .get(&id)?
-                .deliver(message, Some(SUBSCRIPTION));
-            return None;
+    /// Cancels the calls that were made with `token`, and returns whether there were any.
+    pub(super) fn cancel_made_with(&self, token: &Digest) -> bool {
+        let ids = self.calls().made_with(token);
+        for id in &ids {
+            if let Some(call) = self.calls().by_id.get(id) {
+                call.deliver(call.envelope.refusal(&Refusal::CallInterrupted));
+            }
+            self.cancel_by_id(*id);
         }
+        !ids.is_empty()
+    }
 
-        let mut state = self.state.lock();
-        state.listeners.retain(|listener| !listener.is_closed());
-        let newest = |role| state.calls.values().rev().find(|slot| slot.role == role);
-        let is_news = method.ends_with("/list_changed") || method == UPDATED;
-        let slot = match named {
-            Some(id) => state
-                .calls
-                .get(&id)
-                .filter(|slot| matches!(slot.role, Role::Running | Role::Unasked)),
-            None if is_news && !(self.has_session && state.listeners.is_empty()) => None,
-            None => newest(Role::Running).or_else(|| {
-                newest(if message.is_request() {
-                    Role::Parked
-                } else {
-                    Role::Unasked
-                })
-            }),
+    fn cancel_by_id(&self, id: u64) {
+        let mut calls = self.calls();
+        if let Some(call) = calls.by_id.get_mut(&id)
+            && call.cancel()
+        {
+            self.try_send(Rpc::calling(method::CANCELLED, &json!({"requestId": id})));
+        }
+    }
+
+    async fn start_call(
+        self: &Arc<Self>,
+        request: Rpc,
+        kind: CallKind,
+        requester: Option<&Requester>,
+    ) -> Result<PendingCall, Refusal> {
+        let too_many = || Refusal::OverShare("calls that are still running");
+        let mut slot = None;
+        if let Some(requester) = requester {
+            let owner = Holder::of(Arc::as_ptr(&self.audience.owner));
+            let taken = requester.call_slots.take_one(owner, usize::MAX);
+            slot = Some(taken.ok_or_else(too_many)?);
+        }
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let open = OpenCall {
+            kind,
+            origin: requester.map(Requester::origin),
+            envelope: request.envelope(),
+            abilities: requester.map_or(Abilities::default(), |requester| requester.abilities),
+            sender: Some(sender),
+            expires: None,
+            is_parked: false,
+            is_cancelled: false,
+            _slot: slot,
         };
-        let can_wait =
-            self.has_session && size <= LARGEST_UNHEARD && state.unheard.len() < MOST_UNHEARD;
-        if let Some(slot) = slot {
-            slot.deliver(message, None);
-        } else if !state.listeners.is_empty() && (self.has_session || !message.is_request()) {
-            state
-                .listeners
-                .iter()
-                .for_each(|listener| drop(listener.send(message.clone())));
-        } else if can_wait && named.is_none() {
-            // So little needs no room, and must not keep the largest message waiting.
-            message.room = None;
-            state.unheard.push_back(message);
-        } else if message.is_request() {
-            return Some(message.error(INTERNAL_ERROR, "No client is there to be asked."));
-        }
-        None
+        let id = {
+            let mut calls = self.calls();
+            if calls.by_id.len() >= MOST_OPEN_CALLS {
+                return Err(too_many());
+            }
+            calls.add(open)
+        };
+        let call = PendingCall {
+            peer: Arc::clone(self),
+            id,
+            receiver,
+            on_drop: OnDrop::Forget,
+        };
+        let caller = requester.map(|requester| &requester.caller);
+        let line = match caller {
+            Some(caller) => {
+                caller
+                    .compute(request.size(), move || encode_call(request, id))
+                    .await
+            }
+            None => encode_call(request, id),
+        };
+        self.enqueue(line, caller, Some(id)).await?;
+        Ok(call)
+    }
+
+    async fn enqueue(
+        &self,
+        line: Bytes,
+        caller: Option<&Arc<Caller>>,
+        call: Option<u64>,
+    ) -> Result<(), Refusal> {
+        let mut outgoing = Outgoing {
+            line,
+            caller: caller.cloned(),
+            call,
+            receipt: None,
+            _client_slot: None,
+        };
+        let enqueue = async {
+            if caller.is_some() {
+                outgoing._client_slot = Arc::clone(&self.client_slots).acquire_owned().await.ok();
+            }
+            if self.outgoing.send(outgoing).await.is_err() {
+                // The transport has stopped writing, and is about to say why.
+                std::future::pending::<()>().await;
+            }
+        };
+        self.until_ended(enqueue).await
     }
 
     fn refusal(&self) -> Refusal {
-        self.ending()
-            .map_or(Refusal::UpstreamUnavailable, |(refusal, _)| refusal.clone())
+        match self.ending() {
+            Some(ending) => ending.refusal.clone(),
+            None => Refusal::UpstreamUnavailable,
+        }
     }
 }
 
-/// Some servers turn a number into a string.
-fn own_id(response: &Object) -> Option<u64> {
-    response.id()?.get().trim_matches('"').parse().ok()
-}
-
-impl Slot {
-    /// With the client's id at `path`.
-    fn deliver(&self, message: Object, path: Option<&[&str]>) {
-        drop(
-            self.sender.send(
-                path.into_iter()
-                    .fold(message, |message, path| message.with(path, &self.client_id)),
-            ),
-        );
+/// Encodes `request` as the call with the bridge's own `id`, which its progress token also gets.
+fn encode_call(mut request: Rpc, id: u64) -> Bytes {
+    // The new token holds the client's, because a task reports progress after its call has been answered.
+    if let Some(token) = request.raw(ASKED_PROGRESS) {
+        let token = format!("{id}:{token}");
+        request = request.with(ASKED_PROGRESS, &token);
     }
+    request.with(&["id"], &id).into_line()
 }
 
-impl Call {
-    /// `None` after the response, or a cancellation.
-    pub async fn next(&mut self) -> Result<Option<Object>, Refusal> {
+impl PendingCall {
+    /// Returns the server's next message for this call, or `None` after its response or its cancellation.
+    ///
+    /// # Errors
+    ///
+    /// Returns what the ending tells open calls, if the server ends first.
+    pub async fn next(&mut self) -> Result<Option<Rpc>, Refusal> {
         let message = self.receiver.recv().await;
         if message.is_none() && self.peer.ending().is_some() {
             return Err(self.peer.refusal());
         }
+        if let OnDrop::Finish { silent_since, .. } = &mut self.on_drop {
+            *silent_since = None;
+        }
         Ok(message)
     }
 
-    pub fn set_role(&self, role: Role) {
-        self.peer
-            .state
-            .lock()
-            .calls
-            .entry(self.id)
-            .and_modify(|slot| slot.role = role);
+    pub fn peer(&self) -> &Arc<Peer> {
+        &self.peer
+    }
+
+    /// Notes that the client has been asked something, and is to come back with the answer.
+    pub fn park(&self) {
+        if let Some(call) = self.peer.calls().by_id.get_mut(&self.id) {
+            call.is_parked = true;
+        }
+    }
+
+    /// Hands a parked call to `requester`, who has come back with the answer, perhaps under a refreshed token.
+    pub fn resume(&self, requester: &Requester) {
+        if let Some(call) = self.peer.calls().by_id.get_mut(&self.id) {
+            call.is_parked = false;
+            call.origin = Some(requester.origin());
+            call.abilities = requester.abilities;
+        }
     }
 }
 
-impl Drop for Call {
+impl Drop for PendingCall {
     fn drop(&mut self) {
-        let was_open = self.peer.state.lock().calls.remove(&self.id).is_some();
-        if was_open && self.cancels {
-            let notification = Object::calling(CANCELLED, &json!({"requestId": self.id}));
-            drop(self.peer.outgoing.try_send(notification.framed("", "\n")));
+        let mut calls = self.peer.calls();
+        let Some(call) = calls.by_id.get_mut(&self.id) else {
+            return;
+        };
+        if call.sender.is_none() {
+            // It has been cancelled already.
+            return;
+        }
+        match self.on_drop {
+            OnDrop::Forget => {
+                calls.by_id.remove(&self.id);
+            }
+            OnDrop::Cancel => {
+                drop(calls);
+                self.peer.cancel_by_id(self.id);
+            }
+            OnDrop::Finish {
+                timeout,
+                silent_since,
+            } => {
+                let now = Instant::now();
+                let expires = silent_since.unwrap_or(now) + timeout;
+                call.detach(expires.max(now + CANCELLATION_GRACE));
+            }
         }
     }
 }

@@ -1,219 +1,231 @@
-//! A server that is a process, with one message on each line of its stdin and stdout.
+//! The transport of a server that is a process, with one message on each line of its stdin and stdout.
 
 use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
 use rustix::process::Signal;
-use seatgate::Refusal;
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::process::Child;
-use tokio::time::{Instant, sleep, timeout};
+use secrecy::ExposeSecret;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
-use super::{Caller, Channel, LARGEST_MESSAGE, Peer, Transport};
+use super::caller::redact;
+use super::ending::{Ending, StopCause};
+use super::intake::Intake;
+use super::peer::{Outgoing, Peer};
+use super::server_log::ServerLog;
+use super::{Channel, Transport};
 use crate::process::group::Group;
+use crate::process::memory;
 use crate::upstream::stdio::{Program, Started};
 
-/// From the end of its input to SIGTERM, and from that to SIGKILL.
+/// The wait from closing a process's stdin to SIGTERM, and from that to SIGKILL.
 const GRACE: Duration = Duration::from_secs(1);
-/// For what it wrote just before it exited.
-const LAST_WORDS: Duration = Duration::from_millis(100);
-const LONGEST_LOG_LINE: usize = 2048;
-/// Well beyond any token, so that none is cut in two before it is redacted.
-const LONGEST_READ_LINE: usize = 64 << 10;
-const LOG_LINES: u32 = 200;
-const LOG_PERIOD: Duration = Duration::from_secs(10);
-
-/// What a process writes beside its messages.
-struct Log<'a> {
-    program: &'a str,
-    caller: &'a Caller,
-    /// When this period began, and its lines.
-    written: Mutex<(Instant, u32)>,
-}
+/// The wait from closing stdin to SIGTERM when another caller is waiting for the room.
+const SHORT_GRACE: Duration = Duration::from_millis(250);
+/// The wait for the exit status of a process that has closed a pipe, and for the last output of one that has exited.
+const LAST_WORDS: Duration = Duration::from_millis(250);
+/// The most bytes that are read of a line on stderr. It is well beyond any token, so none is cut before redaction.
+const LONGEST_LOG_LINE: u64 = 64 << 10;
 
 impl Transport for Program {
     fn name(&self) -> &str {
         &self.name
     }
 
-    fn is_process(&self) -> bool {
-        true
+    fn home(&self, user: &str) -> Option<PathBuf> {
+        Some(self.home_of(user))
     }
 
     fn run(&self, channel: Channel) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            let caller = channel.caller.borrow().clone();
-            let peer = channel.peer.clone();
-            if let Err(error) = self.serve(&caller, channel).await {
-                let fix = "check `command`, PATH and `home`, with `seatgate doctor`";
-                tracing::warn!(upstream = self.name, %error, fix, "a server cannot be started");
-                peer.end(
-                    Refusal::UpstreamUnavailable,
-                    format!("it cannot be started: {error}"),
-                );
+            let peer = Arc::clone(&channel.peer);
+            if let Err(error) = serve(self, channel).await {
+                let detail = format!("it cannot be started: {error}");
+                peer.end(Ending::from(StopCause::StartFailed).because(detail));
             }
         })
     }
 }
 
-impl Program {
-    async fn serve(&self, caller: &Caller, channel: Channel) -> io::Result<()> {
-        let Channel {
-            mut outgoing, peer, ..
-        } = channel;
-        let Started {
-            mut child,
-            group,
-            home,
-            guard: _guard,
-            ..
-        } = self.start(caller).await?;
-        tracing::info!(
-            upstream = self.name,
-            user = caller.user(),
-            pid = child.id(),
-            home = %home.display(),
-            "started a server"
-        );
-        let pipes = child
-            .stdin
-            .take()
-            .zip(child.stdout.take())
-            .zip(child.stderr.take());
-        let ((mut stdin, stdout), stderr) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
+/// Starts a process, and carries its messages until it is gone. Fails only if it cannot be started.
+async fn serve(program: &Program, channel: Channel) -> io::Result<()> {
+    let Channel {
+        route,
+        first_caller: caller,
+        caller: latest_caller,
+        outgoing,
+        peer,
+        process_id,
+    } = channel;
+    let Started {
+        mut child,
+        group,
+        home,
+        secrets,
+        guard: _guard,
+    } = program.start(&caller).await?;
+    process_id.get_or_init(|| group.leader());
+    memory::prefer_for_oom_kill(group.leader());
+    let user = caller.user();
+    tracing::info!(route, upstream = program.name, user, pid = child.id(), home = %home.display(), "started a server");
 
-        let log = Log {
-            program: &self.name,
-            caller,
-            written: Mutex::new((Instant::now(), 0)),
-        };
-        let write = async move {
-            while let Some(line) = outgoing.recv().await
-                && stdin.write_all(&line).await.is_ok()
-            {}
-        };
-        let read = read_messages(stdout, &peer, &log).shared();
-        let life = async {
-            let write = async {
-                tokio::select! { () = write => sleep(LAST_WORDS).await, () = read.clone() => {} }
-            };
-            tokio::select! { () = peer.ended() => {}, () = write => {}, _ = child.wait() => {} }
-            if peer.ending().is_none() {
-                let (status, _) = tokio::join!(
-                    timeout(LAST_WORDS, child.wait()),
-                    timeout(LAST_WORDS, read.clone())
-                );
-                let cause = status
-                    .ok()
-                    .and_then(Result::ok)
-                    .map_or("it closed its stdin or stdout".into(), |status| {
-                        status.to_string()
-                    });
-                tracing::warn!(
-                    upstream = self.name,
-                    user = caller.user(),
-                    cause,
-                    "a server ended by itself"
-                );
-                peer.end(Refusal::UpstreamUnavailable, cause);
-            }
-            stop(&mut child, group).await;
-        };
-        // Both pipes are read to the last, so that neither holds up its exit.
-        let drain = async { tokio::join!(read.clone(), read_log(stderr, &log)) }.fuse();
-        let mut drain = std::pin::pin!(drain);
-        tokio::select! { () = life => {}, () = (&mut drain).then(|_| std::future::pending()) => {} }
-        if !futures_util::future::FusedFuture::is_terminated(&*drain) {
-            drop(timeout(LAST_WORDS, drain).await);
-        }
-        Ok(())
+    let stdin = child.stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    let stdout = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    let stderr = child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    let mut secrets: Vec<&str> = secrets.iter().map(ExposeSecret::expose_secret).collect();
+    if let Some(token) = &caller.upstream_token {
+        secrets.push(token.expose());
     }
+    let log = ServerLog::new(program, &route, user);
+    let stdout_closed = CancellationToken::new();
+    let both_closed = CancellationToken::new();
+
+    // Both pipes are read until the process is gone, so that neither can hold up its exit.
+    let read_output = async {
+        let read_stdout = async {
+            if let Err(ending) =
+                read_messages(stdout, &peer, Intake::new(latest_caller), &secrets, &log).await
+            {
+                peer.end(ending);
+            }
+            stdout_closed.cancel();
+        };
+        tokio::join!(read_stdout, read_log(stderr, &secrets, &log));
+        both_closed.cancel();
+        std::future::pending().await
+    };
+    let supervise = async {
+        // Leaving this drops `stdin`, which asks the process to exit.
+        tokio::select! {
+            () = peer.ended() => {}
+            () = write_messages(stdin, outgoing) => {}
+            () = stdout_closed.cancelled() => {}
+            _ = child.wait() => {}
+        }
+        if peer.ending().is_none() {
+            let (status, _) = tokio::join!(
+                timeout(LAST_WORDS, child.wait()),
+                timeout(LAST_WORDS, both_closed.cancelled())
+            );
+            let how = match status {
+                Ok(Ok(status)) => format!("it ended with {status}"),
+                _ => "it closed its stdin or stdout".to_owned(),
+            };
+            let ending = if peer.is_greeted() {
+                Ending::from(StopCause::Crashed).because(how)
+            } else {
+                Ending::from(StopCause::StartFailed).because(format!("it did not start: {how}"))
+            };
+            peer.end(log.explain(ending));
+        }
+        stop(&mut child, group, peer.ending().map(|ending| ending.cause)).await;
+        // A child that has left the process group may keep the pipes open.
+        let _ = timeout(LAST_WORDS, both_closed.cancelled()).await;
+    };
+    tokio::select! {
+        () = supervise => {}
+        () = read_output => {}
+    }
+    Ok(())
 }
 
-/// Its stdin is closed by now. Dropping the group ends whatever it leaves behind.
-async fn stop(child: &mut Child, group: Group) {
-    for signal in [Signal::TERM, Signal::KILL] {
-        if timeout(GRACE, child.wait()).await.is_ok() {
+/// Stops a process whose stdin has been closed, and everything in its process group.
+async fn stop(child: &mut Child, group: Group, cause: Option<StopCause>) {
+    let signals: &[(Duration, Signal)] = match cause {
+        Some(StopCause::OutOfMemory) => &[(Duration::ZERO, Signal::KILL)],
+        Some(StopCause::ProcessLimit | StopCause::MemoryLimit) => {
+            &[(SHORT_GRACE, Signal::TERM), (GRACE, Signal::KILL)]
+        }
+        _ => &[(GRACE, Signal::TERM), (GRACE, Signal::KILL)],
+    };
+    for (wait, signal) in signals {
+        if timeout(*wait, child.wait()).await.is_ok() {
+            break;
+        }
+        group.signal(*signal);
+    }
+    // A process that is stuck in the kernel is left behind. It runs none of its own code again.
+    let _ = timeout(GRACE, child.wait()).await;
+    group.kill_and_wait().await;
+}
+
+async fn write_messages(mut stdin: ChildStdin, mut outgoing: mpsc::Receiver<Outgoing>) {
+    while let Some(message) = outgoing.recv().await {
+        if stdin.write_all(&message.line).await.is_err() {
             return;
         }
-        group.signal(signal);
     }
-    drop(timeout(GRACE, child.wait()).await);
 }
 
-async fn read_messages(stdout: impl AsyncRead + Unpin, peer: &Peer, log: &Log<'_>) {
+/// Passes each line of `stdout` to `peer`, or to `log` if it is no message.
+async fn read_messages(
+    stdout: ChildStdout,
+    peer: &Arc<Peer>,
+    mut intake: Intake,
+    secrets: &[&str],
+    log: &ServerLog<'_>,
+) -> Result<(), Ending> {
     let mut stdout = BufReader::new(stdout);
-    while let Some(line) = read_line(&mut stdout, LARGEST_MESSAGE).await {
-        if line.len() > LARGEST_MESSAGE {
-            // Nothing tells which call it answers.
-            return peer.end(Refusal::UpstreamInvalid, "it sent a message of over 16 MiB");
+    loop {
+        let line = read_line(&mut stdout, &mut intake).await?;
+        if line.is_empty() {
+            return Ok(());
         }
-        let text = log.caller.redact(&line);
-        // A banner may lack its line ending.
-        let after_banner = text
-            .find("{\"")
-            .filter(|start| *start > 0)
-            .map(|start| &text[start..]);
-        if !peer.receive(&text).await && !peer.receive(after_banner.unwrap_or_default()).await {
+        let text = redact(String::from_utf8_lossy(&line), secrets.iter().copied()).into_owned();
+        drop(line);
+        if let Err(text) = peer.receive(text, &mut intake).await {
             log.write("stdout", &text);
         }
     }
 }
 
-async fn read_log(stderr: impl AsyncRead + Unpin, log: &Log<'_>) {
-    let mut stderr = BufReader::new(stderr);
-    let mut is_new_line = true;
-    while let Some(line) = read_line(&mut stderr, LONGEST_READ_LINE).await {
-        if std::mem::replace(&mut is_new_line, line.ends_with(b"\n")) {
-            log.write("stderr", &log.caller.redact(&line));
+/// Reads one line with its ending, as fast as `intake` finds room for it. Returns nothing at the end of the pipe.
+async fn read_line(
+    stdout: &mut BufReader<ChildStdout>,
+    intake: &mut Intake,
+) -> Result<Vec<u8>, Ending> {
+    // Lines that are buffered already would never make this task yield.
+    tokio::task::consume_budget().await;
+    let mut line = Vec::new();
+    loop {
+        let available = intake.in_time(stdout.fill_buf()).await?.unwrap_or_default();
+        let end = memchr::memchr(b'\n', available).map(|index| index + 1);
+        let length = end.unwrap_or(available.len());
+        line.extend_from_slice(&available[..length]);
+        stdout.consume(length);
+        if end.is_some() || length == 0 {
+            return Ok(line);
         }
+        intake.grow(line.len()).await?;
     }
 }
 
-/// With its ending, or else one byte more than `limit`.
-async fn read_line(input: &mut (impl AsyncBufRead + Unpin), limit: usize) -> Option<Vec<u8>> {
-    // Lines that are buffered already would never make this task give way.
-    tokio::task::consume_budget().await;
-    let mut line = Vec::new();
-    input
-        .take(limit as u64 + 1)
-        .read_until(b'\n', &mut line)
-        .await
-        .ok()
-        .filter(|length| *length > 0)
-        .map(|_| line)
-}
-
-impl Log<'_> {
-    fn write(&self, stream: &str, line: &str) {
-        let line = line.trim_end();
-        let mut written = self.written.lock();
-        if line.is_empty() {
+/// Logs each line of `stderr`. Of a very long line it logs the start.
+async fn read_log(stderr: ChildStderr, secrets: &[&str], log: &ServerLog<'_>) {
+    let mut stderr = BufReader::new(stderr);
+    let mut is_start_of_line = true;
+    loop {
+        tokio::task::consume_budget().await;
+        let mut part = Vec::new();
+        let read = (&mut stderr)
+            .take(LONGEST_LOG_LINE)
+            .read_until(b'\n', &mut part)
+            .await;
+        if read.is_err() || part.is_empty() {
             return;
         }
-        if written.0.elapsed() >= LOG_PERIOD {
-            *written = (Instant::now(), 0);
-        }
-        written.1 = written.1.saturating_add(1);
-        let upstream = self.program;
-        let user = self.caller.user();
-        if written.1 <= LOG_LINES {
-            tracing::info!(
-                upstream,
-                user,
-                stream,
-                line = &line[..line.floor_char_boundary(LONGEST_LOG_LINE)],
-                "a server wrote"
-            );
-        } else if written.1 == LOG_LINES + 1 {
-            tracing::warn!(
-                upstream,
-                user,
-                "a server writes too much, so its lines are left out for up to 10 s"
+        if is_start_of_line {
+            log.write(
+                "stderr",
+                &redact(String::from_utf8_lossy(&part), secrets.iter().copied()),
             );
         }
+        is_start_of_line = part.ends_with(b"\n");
     }
 }

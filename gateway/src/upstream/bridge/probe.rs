@@ -1,49 +1,69 @@
-//! Trying a bridged server for `seatgate doctor`.
+//! Tries a bridged server for `seatgate doctor`.
 
-use crate::upstream::MOST_PAGES;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderValue;
+use seatgate::util::json::Object;
+use seatgate::util::method;
 use seatgate::{Finding, Refusal};
 use serde_json::{Value, json};
+use tokio::sync::watch;
 
-use super::handshake::{Greeting, Opening};
-use super::instance::Instance;
-use super::json::Object;
-use super::{Bridged, Caller};
+use super::ending::{Ending, StopCause};
+use super::handshake::{self, Greeting, Opening};
+use super::peer::Peer;
+use super::rpc::Rpc;
+use super::sessions::{Audience, Reach};
+use super::{Bridged, Caller, Channel};
+use crate::upstream::MOST_PAGES;
 
 const CHECK: &str = "upstream";
-/// A first `npx` downloads its package.
+/// How long the server may take. A first `npx` downloads its package.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// The most tool names that the finding shows.
 const MOST_NAMES: usize = 20;
 
 impl Bridged {
-    /// Starts the server for a made-up caller, and lists its tools.
+    /// Starts the server for a made-up caller, and returns a finding with the tools that it lists.
+    ///
+    /// `acts_as_caller` tells that the route has an upstream token, without which a server may refuse to answer.
     pub async fn diagnose(&self, acts_as_caller: bool) -> (Finding, Option<Vec<Value>>) {
-        let transport = &self.bridge.0.table.transport;
-        let mut caller = Caller::default();
-        if transport.is_process() {
+        let settings = self.settings();
+        let transport = &self.bridge.launcher.transport;
+        let mut caller = Caller {
+            shares_server: settings.shares_process(),
+            ..Caller::default()
+        };
+        if settings.is_process() {
             caller
                 .headers
                 .insert("x-auth-user", HeaderValue::from_static("seatgate-doctor"));
         }
-        let (instance, channel) = Instance::new(
-            None,
-            Default::default(),
-            Opening::own(&Object::default(), false),
-            Default::default(),
-            &caller,
-        );
-        let list = async {
-            let tools = tokio::time::timeout(PATIENCE, tools(&instance)).await;
-            instance.end("it did not answer within a minute");
-            tools
+        let caller = Arc::new(caller);
+        let (peer, outgoing) = Peer::new(Audience {
+            owner: Arc::default(),
+            reach: Reach::Caller,
+        });
+        let channel = Channel {
+            route: settings.path.clone(),
+            first_caller: Arc::clone(&caller),
+            caller: watch::channel(caller).1,
+            outgoing,
+            peer: Arc::clone(&peer),
+            process_id: Arc::default(),
         };
-        let (name, (tools, ())) = (transport.name(), tokio::join!(list, transport.run(channel)));
-        let cause = instance.peer.ending().map_or("", |(_, cause)| cause);
+        let list = async {
+            let tools = tokio::time::timeout(PATIENCE, list_tools(&peer)).await;
+            peer.end(Ending::from(StopCause::Idle).because("it did not answer within a minute"));
+            tools.unwrap_or(Err(Refusal::UpstreamTimeout))
+        };
+        let (tools, ()) = tokio::join!(list, transport.run(channel));
+
+        let name = transport.name();
         let finding = match &tools {
-            Ok(Ok(Some(tools))) => {
-                let names: Vec<_> = tools
+            Ok(Some(tools)) => {
+                let names: Vec<String> = tools
                     .iter()
                     .take(MOST_NAMES)
                     .map(|tool| tool["name"].to_string())
@@ -57,40 +77,61 @@ impl Bridged {
                     ),
                 )
             }
-            Ok(Ok(None)) => Finding::fail(
+            Ok(None) => Finding::fail(
                 CHECK,
                 format!("{name} refuses `initialize`"),
                 "check that it is an MCP server",
             ),
-            Ok(Err(Refusal::UpstreamRefused)) if acts_as_caller => {
+            Err(Refusal::UpstreamRefused) if acts_as_caller => {
                 Finding::pass(CHECK, format!("{name} answers, and wants a token"))
             }
-            _ if transport.is_process() => {
-                let fix = "run `command` by hand; it gets only PATH, LANG, TZ and the variables of [route.process]";
-                Finding::fail(CHECK, format!("{name} lists no tools: {cause}"), fix)
+            Err(_) => {
+                let usual_fix = if settings.is_process() {
+                    "run `command` by hand; it gets only a few variables beside those of [route.process]"
+                } else {
+                    "set `upstream` to its event stream, often /sse"
+                };
+                let ending = peer.ending();
+                let detail = ending.map_or("", |ending| &ending.detail);
+                let fix = ending
+                    .and_then(|ending| ending.fix.as_deref())
+                    .unwrap_or(usual_fix);
+                Finding::fail(
+                    CHECK,
+                    format!("{name} lists no tools: {detail}"),
+                    fix.to_owned(),
+                )
             }
-            _ => Finding::fail(
-                CHECK,
-                format!("{name} lists no tools: {cause}"),
-                "set `upstream` to its event stream, often /sse",
-            ),
         };
-        (finding, tools.ok().and_then(Result::ok).flatten())
+        (finding, tools.ok().flatten())
     }
 }
 
-async fn tools(instance: &Instance) -> Result<Option<Vec<Value>>, Refusal> {
-    let mut all = Vec::new();
+/// Opens the conversation and reads every page of `tools/list`. Returns `None` if the server refuses `initialize`.
+async fn list_tools(peer: &Arc<Peer>) -> Result<Option<Vec<Value>>, Refusal> {
+    let opening = Opening {
+        initialize: Opening::own_initialize(&Object::default()),
+        probes: false,
+        is_shared: false,
+        session: None,
+    };
+    let greeting = opening.greet(peer).await?;
+    peer.set_greeted();
+    match greeting {
+        Greeting::Legacy(_) => peer.send(handshake::initialized(), None).await?,
+        Greeting::Modern(_) => {}
+        Greeting::Refused(_) => return Ok(None),
+    }
+
+    let mut tools = Vec::new();
     let mut params = json!({});
     for _ in 0..MOST_PAGES {
-        let request = Object::calling("tools/list", &params);
-        let request = match &*instance.greeting.clone().await? {
-            Greeting::Legacy(_) => request,
-            Greeting::Modern(_) => instance.opening.modernize(request),
-            Greeting::Refused(_) => return Ok(None),
-        };
-        let page = instance.peer.ask(request).await?;
-        all.extend(
+        let mut request = Rpc::calling(method::TOOLS_LIST, &params);
+        if matches!(greeting, Greeting::Modern(_)) {
+            request = handshake::modernize(request, &opening.initialize);
+        }
+        let page = peer.ask(request).await?;
+        tools.extend(
             page.get::<Vec<Value>>(&["result", "tools"])
                 .unwrap_or_default(),
         );
@@ -99,5 +140,5 @@ async fn tools(instance: &Instance) -> Result<Option<Vec<Value>>, Refusal> {
         };
         params = json!({"cursor": cursor});
     }
-    Ok(Some(all))
+    Ok(Some(tools))
 }

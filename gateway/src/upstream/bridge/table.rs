@@ -1,205 +1,256 @@
-//! A route's instances, within its limits.
+//! The servers of all bridged routes: finding the one for a request, and seeing each through its life.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use seatgate::Refusal;
-use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use seatgate::util::{Pool, method};
+use serde_json::json;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
-use super::caller::Caller;
-use super::handshake::Opening;
-use super::instance::{Fingerprint, Instance, Lease, Place};
-use super::{Capacity, Channel, Transport};
+use super::ending::{Ending, StopCause};
+use super::handshake::{Greeting, Opening};
+use super::instance::{Instance, Lease};
+use super::requester::Requester;
+use super::rpc::Rpc;
+use super::scheduler::Scheduler;
+use super::sessions::{Audience, Sessions};
+use super::{Bridged, Channel};
 
-/// Longer than any instance takes to end.
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// The longest wait for an earlier process to leave the home, and then for room.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// The most servers of one caller on one route that may wait to start.
+const MOST_WAITING_EACH: usize = 64;
+/// The most open calls at all servers together. The gate no longer counts a call once its client has gone.
+const TOTAL_OPEN_CALLS: usize = 32_768;
 
-type Instances = HashMap<[String; 3], Vec<Arc<Instance>>>;
-
-pub struct Table {
-    pub transport: Box<dyn Transport>,
-    capacity: Capacity,
-    /// By caller. One that is ending counts until it is gone.
-    instances: Mutex<Instances>,
-    freed: Notify,
+/// The running servers and the sessions of a gateway. They last through reloads.
+pub struct Servers {
+    pub(super) sessions: Arc<Sessions>,
+    pub(super) call_slots: Arc<Pool>,
+    /// Oldest first. One that is stopping stays until it is gone.
+    instances: Mutex<Vec<Arc<Instance>>>,
+    scheduler: Arc<Scheduler>,
 }
 
-/// The instance that a request needs.
-pub struct Wanted<'a> {
-    pub caller: &'a Caller,
-    pub session: Option<&'a str>,
-    pub fingerprint: Fingerprint,
-}
-
-impl Table {
-    pub fn new(transport: impl Transport, capacity: Capacity) -> Arc<Self> {
-        Arc::new(Self {
-            transport: Box::new(transport),
-            capacity,
+impl Default for Servers {
+    fn default() -> Self {
+        Self {
+            sessions: Arc::default(),
+            call_slots: Pool::new(TOTAL_OPEN_CALLS),
             instances: Mutex::default(),
-            freed: Notify::new(),
-        })
-    }
-
-    /// A session is found whatever its fingerprint.
-    pub fn find(&self, wanted: &Wanted<'_>) -> Option<Lease> {
-        find(&self.instances.lock(), wanted)
-    }
-
-    pub async fn find_or_start(
-        self: &Arc<Self>,
-        wanted: &Wanted<'_>,
-        opening: Opening,
-    ) -> Result<Lease, Refusal> {
-        let key = wanted.caller.key();
-        let deadline = Instant::now() + LONGEST_WAIT;
-        loop {
-            let freed = self.freed.notified();
-            {
-                let mut instances = self.instances.lock();
-                if let Some(lease) = find(&instances, wanted) {
-                    return Ok(lease);
-                }
-                if self.has_room(&instances, &key)? {
-                    return self.start(&mut instances, wanted, opening, Arc::default());
-                }
-            }
-            timeout_at(deadline, freed)
-                .await
-                .map_err(|_| Refusal::Overloaded)?;
+            scheduler: Arc::default(),
         }
     }
+}
 
-    /// The session's instance, or a successor if that was told something else. A new upstream token alone waits for a
-    /// moment with no call.
-    pub fn resume(self: &Arc<Self>, wanted: &Wanted<'_>) -> Result<Lease, Refusal> {
+impl Servers {
+    /// Returns a lease on the server for a request, which is started with `opening` if there is none.
+    ///
+    /// # Errors
+    ///
+    /// Refuses the request if too many of its caller's servers are waiting to start.
+    pub(super) fn acquire(
+        self: &Arc<Self>,
+        route: &Bridged,
+        audience: &Audience,
+        requester: &Requester,
+        opening: impl FnOnce() -> Opening,
+    ) -> Result<Lease, Refusal> {
+        self.scheduler.set_memory_limit(route.memory_limit);
+        let fingerprint = requester.caller.fingerprint();
         let mut instances = self.instances.lock();
-        let old = find(&instances, wanted).ok_or(Refusal::UnknownSession)?;
-        if old.fingerprint == wanted.fingerprint
-            || (old.fingerprint.caller == wanted.fingerprint.caller && !old.is_alone())
-        {
-            return Ok(old);
+
+        let mut waiting = 0;
+        for instance in instances.iter() {
+            if !Arc::ptr_eq(&instance.peer.audience.owner, &audience.owner) {
+                continue;
+            }
+            waiting += usize::from(!instance.admitted.is_cancelled());
+            let is_usable = instance.peer.audience.is(audience)
+                && Arc::ptr_eq(&instance.launcher, &route.bridge.launcher)
+                && instance.fingerprint == fingerprint;
+            if !is_usable {
+                continue;
+            }
+            if instance.has_outdated_upstream_token(requester) {
+                instance.stop_if_idle(StopCause::Replaced);
+            }
+            if let Some(lease) = instance.lease() {
+                lease.set_caller(&requester.caller);
+                lease.watch_credential(&requester.caller, &route.gate);
+                return Ok(lease);
+            }
         }
-        old.peer.end(
-            Refusal::CallInterrupted,
-            "its caller's groups, scopes or token changed",
+        if waiting >= MOST_WAITING_EACH {
+            return Err(Refusal::OverShare("running servers"));
+        }
+
+        let (lease, channel) = Instance::new(route, audience.clone(), requester, opening());
+        lease.watch_credential(&requester.caller, &route.gate);
+        let mut predecessors = Vec::new();
+        for other in instances.iter() {
+            if lease.excludes(other) {
+                other.retire(StopCause::Replaced);
+                predecessors.push(other.gone.clone());
+            }
+        }
+        instances.push(Arc::clone(&lease));
+        let life = Arc::clone(self).supervise(
+            Arc::clone(&lease),
+            channel,
+            predecessors,
+            route.response_timeout,
         );
-        self.start(
-            &mut instances,
-            wanted,
-            Opening {
-                confirms: true,
-                ..old.opening.clone()
-            },
-            Arc::clone(&old.place),
-        )
+        tokio::spawn(life);
+        Ok(lease)
     }
 
-    pub fn retire_all(&self) {
-        self.instances
-            .lock()
-            .values()
-            .flatten()
-            .for_each(|instance| instance.retire());
+    /// Returns the servers of `audience` that have not ended, including those that take no new calls.
+    pub(super) fn serving(&self, audience: &Audience) -> Vec<Arc<Instance>> {
+        let instances = self.instances.lock();
+        let serving = instances
+            .iter()
+            .filter(|instance| instance.peer.audience.is(audience) && !instance.is_ending());
+        serving.cloned().collect()
     }
 
-    fn start(
-        self: &Arc<Self>,
-        instances: &mut Instances,
-        wanted: &Wanted<'_>,
-        opening: Opening,
-        place: Place,
-    ) -> Result<Lease, Refusal> {
-        let key = wanted.caller.key();
-        let session = wanted.session.map(str::to_owned);
-        let (instance, channel) =
-            Instance::new(session, wanted.fingerprint, opening, place, wanted.caller);
-        instances
-            .entry(key.clone())
-            .or_default()
-            .push(Arc::clone(&instance));
-        let lease = instance.lease().ok_or(Refusal::UpstreamUnavailable);
-        tokio::spawn(Arc::clone(self).supervise(key, instance, channel));
-        lease
-    }
-
-    /// False if there will be, once an instance is gone.
-    fn has_room(&self, instances: &Instances, key: &[String; 3]) -> Result<bool, Refusal> {
-        let own = instances.get(key).map_or(&[][..], Vec::as_slice);
-        let (rivals, refusal, fix): (Vec<_>, _, _) = if own.len() >= self.capacity.max_per_caller {
-            (
-                own.iter().collect(),
-                Refusal::OverShare("running servers"),
-                "raise max_per_caller",
-            )
-        } else if instances.values().map(Vec::len).sum::<usize>() >= self.capacity.max {
-            (
-                instances.values().flatten().collect(),
-                Refusal::Overloaded,
-                "raise max",
-            )
-        } else {
-            return Ok(true);
-        };
-        if !rivals.iter().any(|rival| rival.is_ending()) {
-            let idle = rivals
-                .iter()
-                .filter_map(|rival| Some((rival.idleness()?, rival)));
-            let Some((_, idlest)) = idle.min_by_key(|(idleness, _)| *idleness) else {
-                tracing::warn!(
-                    user = key[2],
-                    fix,
-                    "no server can be started, because all are busy"
-                );
-                return Err(refusal);
-            };
-            idlest.end("made room");
-        }
-        Ok(false)
-    }
-
+    /// Starts `instance` when `predecessors` are gone and there is room, runs it, and removes it when it is gone.
     async fn supervise(
         self: Arc<Self>,
-        key: [String; 3],
         instance: Arc<Instance>,
         channel: Channel,
+        predecessors: Vec<CancellationToken>,
+        response_timeout: Duration,
     ) {
-        let idle = async {
-            instance.end_when_idle(self.capacity.idle).await;
+        let life = async {
+            if self.wait_to_start(&instance, predecessors).await {
+                run(&instance, channel, response_timeout).await;
+            }
+        };
+        let watch = async {
+            instance.stop_when_due().await;
             std::future::pending().await
         };
-        if let Some(_place) = instance.peer.until_ended(instance.place.lock()).await {
-            tokio::select! { () = self.transport.run(channel) => {}, () = idle => {} }
+        tokio::select! {
+            () = life => {}
+            () = watch => {}
         }
-        instance.end("it closed the connection");
-        let cause = instance.peer.ending().map(|(_, cause)| cause.as_str());
-        tracing::info!(
-            upstream = self.transport.name(),
-            user = key[2],
-            cause,
-            "a server has ended"
-        );
-        let mut instances = self.instances.lock();
-        let own = instances.entry(key.clone()).or_default();
-        own.retain(|other| !Arc::ptr_eq(other, &instance));
-        if own.is_empty() {
-            instances.remove(&key);
+        self.instances
+            .lock()
+            .retain(|other| !Arc::ptr_eq(other, &instance));
+        self.scheduler.remove(&instance);
+        *instance.subscription.lock().await = None;
+        instance.gone.cancel();
+    }
+
+    /// Returns true once `instance` may start, and false if it has ended before that.
+    async fn wait_to_start(
+        &self,
+        instance: &Arc<Instance>,
+        predecessors: Vec<CancellationToken>,
+    ) -> bool {
+        let wait = async {
+            for predecessor in &predecessors {
+                predecessor.cancelled().await;
+            }
+            self.scheduler.add(instance);
+            instance.admitted.cancelled().await;
+        };
+        match timeout(LONGEST_WAIT, instance.peer.until_ended(wait)).await {
+            Ok(outcome) => outcome.is_ok(),
+            Err(_) => {
+                tracing::warn!(
+                    route = instance.launcher.settings.path,
+                    user = instance.user(),
+                    "a server was not started: it waited 30 s for room, or for its caller's earlier process to finish a call"
+                );
+                instance
+                    .peer
+                    .end(Ending::from(StopCause::ProcessLimit).refusing(Refusal::Overloaded));
+                false
+            }
         }
-        self.freed.notify_waiters();
     }
 }
 
-fn find(instances: &Instances, wanted: &Wanted<'_>) -> Option<Lease> {
-    let fits = |instance: &&Arc<Instance>| {
-        instance.session.as_deref() == wanted.session
-            && (wanted.session.is_some() || instance.fits(wanted.fingerprint))
+/// Runs an admitted server until it is gone, and then counts and logs its end.
+async fn run(instance: &Arc<Instance>, channel: Channel, response_timeout: Duration) {
+    if let Some(metrics) = &instance.metrics {
+        metrics.started();
+    }
+    let greet = async {
+        instance.greet(response_timeout).await;
+        announce_if_different(instance);
+        std::future::pending().await
     };
-    instances
-        .get(&wanted.caller.key())?
-        .iter()
-        .filter(fits)
-        .find_map(Instance::lease)
+    tokio::select! {
+        () = instance.launcher.transport.run(channel) => {}
+        () = greet => {}
+    }
+    instance.peer.end(StopCause::Crashed);
+
+    let Some(ending) = instance.peer.ending() else {
+        return;
+    };
+    let cause = ending.cause.label();
+    if let Some(metrics) = &instance.metrics {
+        metrics.stopped(cause);
+    }
+    let route = &instance.launcher.settings.path;
+    let upstream = instance.launcher.transport.name();
+    let user = instance.user();
+    let memory_bytes = instance.memory();
+    let Ending { detail, fix, .. } = ending;
+    if ending.cause.is_failure() {
+        let mut fix = fix.as_deref();
+        if ending.cause == StopCause::StartFailed {
+            fix = fix.or(Some("run `seatgate doctor`"));
+        }
+        tracing::warn!(
+            route,
+            upstream,
+            user,
+            cause,
+            detail,
+            memory_bytes,
+            fix,
+            "a server has ended"
+        );
+    } else {
+        tracing::info!(
+            route,
+            upstream,
+            user,
+            cause,
+            detail,
+            memory_bytes,
+            "a server has ended"
+        );
+    }
+}
+
+/// Tells sessions that their lists may have changed, if `instance` differs from the server that they last saw.
+///
+/// A session outlives a change of `command` or of its caller's groups, and would otherwise keep its old lists.
+fn announce_if_different(instance: &Instance) {
+    let Some(greeting) = instance.greeting() else {
+        return;
+    };
+    let (Greeting::Legacy(answer) | Greeting::Modern(answer)) = &*greeting else {
+        return;
+    };
+    for session in instance.peer.audience.sessions() {
+        if !session.meets_server(instance.launcher.id, instance.fingerprint) {
+            continue;
+        }
+        for (flag, notification) in method::LIST_CHANGES {
+            let list = flag.trim_end_matches("ListChanged");
+            if answer.has(&["result", "capabilities", list]) {
+                session.push(&Arc::new(Rpc::calling(notification, &json!({}))));
+            }
+        }
+    }
 }
