@@ -85,3 +85,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} could not write audit lines"
           description: Check the disk, or whatever reads its standard output.
+
+      - alert: SeatgateServersCrashing
+        expr: |
+          sum by (job, route) (increase(seatgate_process_stops_total{cause=~"crashed|start-failed|invalid-output"}[15m])) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "The stdio servers of {{ $labels.route }} crash or do not start"
+          description: The log has each one's exit status and last line. Run `seatgate doctor`.
+
+      - alert: SeatgateServersOutOfMemory
+        # Not memory-limit, which stops only idle servers.
+        expr: sum by (job, route) (increase(seatgate_process_stops_total{cause="out-of-memory"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A stdio server of {{ $labels.route }} was killed in a call, for want of memory"
+          description: The log says whose it was. Raise limits.process_memory, or the container's memory limit.

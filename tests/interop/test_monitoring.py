@@ -6,12 +6,14 @@ import re
 import httpx
 import pytest
 
+from support import reference_servers
 from support.deployment import DEPLOY
 from support.gateway import SEATS, Gateway
 from support.mcp_client import McpClient, refusal_of
 from support.oidc_provider import OidcProvider
 from support.process import PATIENCE, free_port, wait_until
 from support.prometheus import Prometheus, promtool
+from support.stdio_route import stdio_route
 
 ALERTS = DEPLOY / "monitoring/alerts.yaml"
 DASHBOARD = DEPLOY / "monitoring/dashboard.json"
@@ -44,6 +46,14 @@ CASES = {
         'seat_generation{instance="b"}': ("1x12 2x18", "1x30"),
     },
     "SeatgateAuditLinesLost": {"audit_lines_lost_total{}": ("3x30", "0x25 3x5")},
+    "SeatgateServersCrashing": {
+        'process_stops_total{cause="idle"}': ("0+10x30", "0x30"),
+        'process_stops_total{cause="crashed"}': ("0x25 1x5", "0+2x30"),
+    },
+    "SeatgateServersOutOfMemory": {
+        'process_stops_total{cause="memory-limit"}': ("0+10x30", "0x30"),
+        'process_stops_total{cause="out-of-memory"}': ("3x30", "0x25 1x5"),
+    },
 }
 
 RULES = """
@@ -64,7 +74,8 @@ def watched(tmp_path_factory, whoami_server):
     with OidcProvider(directory / "provider") as provider:
         gateway = Gateway(directory / "gateway")
         top = f'admin_listen = "{admin}"\nshared_names = true'
-        gateway.configure(top, whoami_server.route(), RULES, SEATS, provider.source())
+        stdio = stdio_route(reference_servers.command("memory"), path="/stdio", per="session")
+        gateway.configure(top, whoami_server.route(), RULES, stdio, SEATS, provider.source())
         seat = gateway.mint("alice")
         url = f"{gateway.url}/mcp"
 
@@ -75,6 +86,7 @@ def watched(tmp_path_factory, whoami_server):
                 client.data("whoami")
                 assert refusal_of(client.try_call("drop"))[1] == "denied-by-policy"
             assert refusal_of(McpClient(url).initialize()) == (401, "missing-token")
+            McpClient(f"{gateway.url}/stdio", seat["alice"]).connect().delete()
 
         with gateway:
             traffic()
@@ -107,7 +119,7 @@ def test_every_reason_that_an_alert_names_is_counted_from_zero(scrape):
 
 def test_every_panel_of_the_dashboard_has_data_for_its_legend(watched, tmp_path):
     admin, traffic = watched
-    variables = {"$job": "gateway", "$route": "/mcp", "$__rate_interval": "5m", "$__range": "1h"}
+    variables = {"$job": "gateway", "$route": "/.*", "$__rate_interval": "5m", "$__range": "1h"}
     panels = json.loads(DASHBOARD.read_text())["panels"]
     targets = [target for panel in panels for target in panel["targets"]]
     assert len(targets) >= len(panels) > 0
