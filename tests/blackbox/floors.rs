@@ -19,6 +19,7 @@ const LIBRARY: &[&[&str]] = &[
 const GATEWAY: &[&[&str]] = &[
     &["error"],
     &["control", "process", "secrets", "telemetry"],
+    &["sandbox"],
     &["client", "config", "trail", "upstream"],
     &["assemble"],
     &["operator", "server"],
