@@ -1,14 +1,15 @@
-"""The store on a real Redis: the last release's keys, and servers that misbehave."""
+"""The store on a real Redis: the last release's keys, size, and servers that misbehave."""
 
 import json
 import re
+import socket
 
 import pytest
 
 from support import signing_in
 from support.deployment import REPOSITORY
 from support.mcp_client import McpClient, refusal_of
-from support.process import wait_until
+from support.process import PATIENCE, wait_until
 from support.web import WebServer
 
 SOURCE = REPOSITORY / "middleware/src"
@@ -115,6 +116,27 @@ def test_released_blocks_and_seats_open_whole_and_their_changes_are_followed(
     gateway.run("user", "unblock", "alice")
     assert redis.cli("HGET", "seatgate:v1:blocks", "stamp") != "b" * 64
     comes_to(gateway, access_token, SERVED)
+
+
+def test_more_grants_than_lua_can_pass_to_one_call_are_restored_and_revoked(
+    access_token, gateway, redis
+):
+    grant = json.loads(redis.cli("HGET", GRANTS[0], f"g:{GRANT_ID}"))
+    command = ["HSET", GRANTS[0]]
+    for number in range(9000):
+        command += [f"g:{number}", json.dumps(grant | {"id": str(number)})]
+    request = f"*{len(command)}\r\n" + "".join(f"${len(it)}\r\n{it}\r\n" for it in command)
+    with socket.create_connection(("127.0.0.1", redis.port), PATIENCE) as connection:
+        connection.sendall(request.encode())
+        assert connection.makefile().readline().strip() == ":9000"
+
+    gateway.run("backup", "saved")
+    redis.cli("FLUSHALL")
+    assert "grants: 9001 restored" in gateway.run("restore", "saved").stdout
+    comes_to(gateway, access_token, SERVED)
+    gateway.run("grant", "revoke", "--user", grant["user"])
+    comes_to(gateway, access_token, REVOKED)
+    assert listed(gateway) == []
 
 
 def test_people_can_be_shut_out_while_redis_is_out_of_memory(access_token, gateway, redis):
