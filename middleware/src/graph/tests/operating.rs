@@ -29,10 +29,8 @@ async fn a_seed_opens_a_roles_inbox_and_never_overwrites_a_seeded_node() {
 #[test]
 fn a_seed_with_one_bad_entry_changes_nothing() {
     let world = World::new(ReplyPolicy::Open);
-    let (ada, good) = (
-        json!({"login": "ada"}),
-        grant("ada", "CAN_REPLY_TO", "role:r"),
-    );
+    let ada = json!({"login": "ada"});
+    let good = grant("ada", "CAN_REPLY_TO", "role:r");
     for seed in [
         json!({"identity": [ada, {"login": "@ada"}]}),
         json!({"identity": [ada], "grant": [good, grant("nobody", "CAN_REPLY_TO", "ada")]}),
