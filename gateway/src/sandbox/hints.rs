@@ -9,8 +9,10 @@ const DENIED: [&str; 4] = [
     "access denied",
     "unable to open database file",
 ];
-const NO_DNS: [&str; 5] = [
+const NO_DNS: [&str; 7] = [
     "eai_again",
+    "enotfound",
+    "name or service not known",
     "name resolution",
     "could not resolve host",
     "dns error",
