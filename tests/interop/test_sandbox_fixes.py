@@ -20,7 +20,8 @@ from support.stdio_route import stdio_route
 #: Each takes the step that a test puts in place of STEP, and then answers.
 SERVERS = {
     "node": """
-const fs = require("fs"), net = require("net"), dns = require("dns"), readline = require("readline");
+const fs = require("fs"), net = require("net"), dns = require("dns");
+const readline = require("readline");
 const answer = (line) => {
   const { id } = JSON.parse(line);
   if (id !== undefined) console.log(JSON.stringify({ jsonrpc: "2.0", id, result: RESULT }));
