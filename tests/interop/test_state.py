@@ -253,3 +253,16 @@ def test_state_moves_from_files_to_redis_and_back_and_leaves_nothing_behind(site
         assert all((folder / "state" / name).exists() for name in files)
         redis.primary.kill()
         all_holds()
+
+
+def test_a_reload_refuses_a_state_that_would_leave_the_blocks_in_redis(site_on):
+    site = site_on(replicas=0)
+    site.configure(state="redis")
+    site.gateway.start()
+    site.run("user block --unseen bob")
+    bob = site.provider.personal_token("bob")
+    site.comes_to(bob, BLOCKED)
+
+    site.configure(state="state")
+    wait_until(lambda: "state would leave data behind" in site.gateway.log(), "the refusal")
+    assert site.call(bob) == BLOCKED

@@ -1,7 +1,6 @@
 //! Restores the seat registry, and withdraws again the tokens that the audit trail has as withdrawn.
 
 use std::collections::HashSet;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use seatgate::seat::{Registry, Restored, Seat, SeatBackup, SeatChange, SeatError};
@@ -48,11 +47,7 @@ pub(super) async fn restore(
         anyhow::anyhow!("{error}. If it is made elsewhere, revoke {with_blocked:?} there.")
     })?;
     describe(&restored);
-    let written = Written {
-        value: (),
-        unconfirmed: restored.unconfirmed,
-    };
-    changes.commit(written, Vec::new()).await;
+    commit(restored, changes).await;
     withdraw_again(registry, history, changes).await?;
     Ok(registry.list().await?.revision)
 }
@@ -85,30 +80,40 @@ pub(super) async fn withdraw_again(
         }
     }
 
-    let mut needed = Vec::new();
-    if !to_revoke.is_empty() {
-        needed.push(SeatChange::Revoke(to_revoke.clone()));
-    }
-    if active > 1 && to_rotate.len() == active {
-        needed.push(SeatChange::RotateAll);
-    } else {
-        for name in &to_rotate {
-            needed.push(SeatChange::Rotate {
-                name: name.clone(),
-                overlap: Duration::ZERO,
-            });
-        }
-    }
-    if needed.is_empty() {
+    if to_revoke.is_empty() && to_rotate.is_empty() {
         return Ok(());
     }
-    for change in needed {
-        // The trail has the events of these changes already.
-        let written = registry.apply(change).await?;
+    // The trail has the events of these changes already.
+    if !to_revoke.is_empty() {
+        let written = registry
+            .apply(SeatChange::Revoke(to_revoke.clone()))
+            .await?;
         changes.commit(written, Vec::new()).await;
+    }
+    if active > 1 && to_rotate.len() == active {
+        let written = registry.apply(SeatChange::RotateAll).await?;
+        changes.commit(written, Vec::new()).await;
+    } else if !to_rotate.is_empty()
+        && let Some(live) = registry.backup().await?
+    {
+        // Restoring the registry over itself rotates any number of seats in one write.
+        let names: HashSet<&str> = to_rotate.iter().map(String::as_str).collect();
+        let restored = registry
+            .restore(&live, &[], |name| names.contains(name))
+            .await?;
+        commit(restored, changes).await;
     }
     say!("seat registry: revoked again: {to_revoke:?}; given a new token again: {to_rotate:?}");
     Ok(())
+}
+
+/// Passes on the warning of a restore that a replica did not confirm.
+async fn commit(restored: Restored, changes: &mut Changes) {
+    let written = Written {
+        value: (),
+        unconfirmed: restored.unconfirmed,
+    };
+    changes.commit(written, Vec::new()).await;
 }
 
 /// Lists the seats that are not revoked. Without a registry there are none.
