@@ -1,14 +1,15 @@
 //! The tables of a route that describe its upstream, and which keys go together.
 
-use schemars::JsonSchema;
 use std::collections::BTreeMap;
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{HumanDuration, Route};
 
+/// The MCP transport of an HTTP upstream.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Transport {
@@ -16,6 +17,7 @@ pub enum Transport {
     Sse,
 }
 
+/// How a route's stdio server is run.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Process {
@@ -27,23 +29,23 @@ pub struct Process {
     pub secret_files: BTreeMap<String, PathBuf>,
     /// Where the program is looked for. Without `home`, it is also the working folder.
     pub dir: Option<PathBuf>,
-    /// Each caller gets a lasting folder below it. By default it is beside the other state.
+    /// The folder below which each caller gets a lasting home. By default it is beside the other state.
     pub home: Option<PathBuf>,
     /// Whether the server is confined. By default it is.
     pub sandbox: Option<SandboxMode>,
-    /// What it may read, beside the system's folders and its own program.
+    /// What the server may read, beside the system's folders and its own program.
     pub read: Vec<PathBuf>,
-    /// What it may write, beside its caller's home and its temporary folder.
+    /// What the server may write, beside its caller's home and its temporary folder.
     pub write: Vec<PathBuf>,
-    /// Where it may connect to: "https", "none", "any", or a list of hosts.
+    /// Where the server may connect to: "https", "none", "any", or a list of hosts.
     pub network: Option<NetworkSetting>,
-    /// Further TCP ports that it may connect to directly.
+    /// Further TCP ports that the server may connect to directly.
     pub ports: Vec<NonZeroU16>,
     /// After how long an idle process ends.
     pub idle: Option<HumanDuration>,
-    /// How many may run.
+    /// How many of the route's processes may run at once.
     pub max: Option<NonZeroUsize>,
-    /// How many of those may be one caller's.
+    /// How many of the route's processes may be one caller's.
     pub max_per_caller: Option<NonZeroUsize>,
     /// Whether each caller or each session has a process.
     pub per: Option<Per>,
@@ -96,33 +98,36 @@ pub enum Per {
     Session,
 }
 
+/// A header that the upstream always gets.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Header {
     /// The header's name.
     pub name: String,
-    /// Its value.
+    /// The header's value.
     pub value: Option<String>,
-    /// Its value, where that is a secret.
+    /// The file that holds the header's value, if that is a secret.
     pub value_file: Option<PathBuf>,
     /// The variable that stands in for `value_file`.
     pub value_env: Option<String>,
 }
 
+/// The token with which the upstream acts as the caller.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Token {
     /// Where the token comes from.
     pub kind: TokenKind,
-    /// Whom it is for.
+    /// The audience to request the token for.
     pub audience: Option<String>,
-    /// What it may do.
+    /// The scopes to request for the token.
     #[serde(default)]
     pub scopes: Vec<String>,
-    /// With `command`: the variable that holds it.
+    /// With `command`: the environment variable in which the server gets the token.
     pub env: Option<String>,
 }
 
+/// How the gateway gets a token for the upstream.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum TokenKind {
@@ -137,7 +142,7 @@ impl Route {
         self.command.is_some() || self.transport == Some(Transport::Sse)
     }
 
-    /// The first key that does not go with the others, and why.
+    /// Returns the first of the route's upstream keys that does not go with the others, and why.
     pub(super) fn upstream_mistake(&self) -> Option<(&'static str, String)> {
         let is_process = self.command.is_some();
         let token = self.upstream_token.as_ref();
