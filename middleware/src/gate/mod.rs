@@ -26,6 +26,7 @@ use crate::layers::authenticate::watch::{CredentialWatch, RouteAuth, RouteState}
 use crate::layers::metadata::MetadataLayer;
 use crate::layers::session::SessionKey;
 use crate::mcp::refusal::Refusal;
+use crate::stage::order::LayerSet;
 use crate::stage::{AnyStage, Guarded};
 
 /// Every layer of this crate around one MCP endpoint.
@@ -35,6 +36,7 @@ use crate::stage::{AnyStage, Guarded};
 #[derive(Clone)]
 pub struct Gate {
     stages: Arc<[AnyStage]>,
+    layers: LayerSet,
     paths: Arc<Paths>,
     metadata: MetadataLayer,
     session_key: SessionKey,
@@ -110,7 +112,7 @@ impl<S> Layer<S> for Gate {
     type Service = Guarded<S>;
 
     fn layer(&self, inner: S) -> Guarded<S> {
-        Guarded::new(Arc::clone(&self.stages), inner)
+        Guarded::new(Arc::clone(&self.stages), self.layers, inner)
     }
 }
 

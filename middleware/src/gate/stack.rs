@@ -22,6 +22,7 @@ use crate::layers::origin::OriginLayer;
 use crate::layers::session::{SessionKey, SessionLayer};
 use crate::layers::stamp::StampLayer;
 use crate::layers::tenancy::TenancyLayer;
+use crate::stage::order::{LayerKind, LayerSet};
 use crate::stage::{AnyStage, Stage};
 
 const LONGEST_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
@@ -29,6 +30,7 @@ const KEYS_PATH: &str = "/.well-known/seatgate/jwks.json";
 
 pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
     settings.limits = settings.limits.of_route(&settings.url);
+    let layers = layers(&settings);
     let resource = Resource::parse(&settings.url)?;
     let origin = origin(&settings)?;
     let authenticator = authenticator(&settings, &resource)?;
@@ -125,12 +127,39 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
     ]);
     Ok(Gate {
         stages: stages.flatten().collect(),
+        layers,
         paths,
         metadata,
         session_key: key,
         auth,
         optional_scopes,
     })
+}
+
+/// Returns the layers that the gate counts as, when other layers are mounted around it or inside it.
+///
+/// Its audit, origin and metadata stages are left out. They are outside the gate's own credential
+/// check, whatever is outside the gate.
+fn layers(settings: &GateBuilder) -> LayerSet {
+    let held = [
+        (LayerKind::Authenticate, true),
+        (LayerKind::Bind, settings.bind.is_some()),
+        (LayerKind::Tenancy, settings.profile.is_some()),
+        (LayerKind::AntiSpoof, true),
+        (LayerKind::Session, true),
+        (LayerKind::SingleSession, settings.lease.is_some()),
+        (LayerKind::Policy, !settings.policies.is_empty()),
+        (LayerKind::RateLimit, settings.rate_limit.is_some()),
+        (LayerKind::Stamp, true),
+        (LayerKind::Assertion, settings.public_keys.is_some()),
+    ];
+    let mut layers = LayerSet::default();
+    for (layer, is_held) in held {
+        if is_held {
+            layers.insert(layer);
+        }
+    }
+    layers
 }
 
 fn stage(stage: impl Stage) -> Option<AnyStage> {

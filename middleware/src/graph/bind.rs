@@ -138,7 +138,7 @@ impl BindLayer {
     }
 }
 
-stage_layer!(BindLayer);
+stage_layer!(BindLayer, Bind);
 
 impl Stage for BindLayer {
     const NAME: &'static str = "bind";

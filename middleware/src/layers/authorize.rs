@@ -44,7 +44,7 @@ impl PolicyLayer {
     }
 }
 
-stage_layer!(PolicyLayer);
+stage_layer!(PolicyLayer, Policy);
 
 impl Stage for PolicyLayer {
     const NAME: &'static str = "authorize";

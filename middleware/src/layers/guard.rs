@@ -257,7 +257,7 @@ impl AntiSpoofLayer {
     }
 }
 
-stage_layer!(AntiSpoofLayer);
+stage_layer!(AntiSpoofLayer, AntiSpoof);
 
 impl Stage for AntiSpoofLayer {
     const NAME: &'static str = "guard";

@@ -103,7 +103,7 @@ impl MetadataLayer {
     }
 }
 
-stage_layer!(MetadataLayer);
+stage_layer!(MetadataLayer, Metadata);
 
 impl Check for MetadataLayer {
     const NAME: &'static str = "metadata";

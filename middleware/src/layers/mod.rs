@@ -17,3 +17,11 @@ pub(crate) mod session;
 pub(crate) mod stamp;
 pub(crate) mod step;
 pub(crate) mod tenancy;
+#[cfg(all(
+    test,
+    feature = "assertion",
+    feature = "graph",
+    feature = "rate-limit",
+    feature = "rules"
+))]
+mod tests;

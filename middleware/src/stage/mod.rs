@@ -5,6 +5,7 @@ pub(crate) mod audit_slot;
 pub(crate) mod connection;
 pub(crate) mod inspect;
 pub(crate) mod interruption;
+pub(crate) mod order;
 pub(crate) mod read;
 
 use self::connection::ClientConnection;
@@ -23,6 +24,7 @@ use tower::Service;
 
 use self::audit_slot::AuditSlot;
 use self::interruption::Interruption;
+use self::order::LayerSet;
 use crate::base::body::{Body, BoxError};
 use crate::base::share::Holder;
 use crate::base::trace::step;
@@ -39,6 +41,8 @@ use crate::policy::started_by::StartedBy;
 #[derive(Clone)]
 pub struct Guarded<S> {
     stages: Arc<[AnyStage]>,
+    /// The layers that the stages stand for.
+    layers: LayerSet,
     inner: S,
 }
 
@@ -69,13 +73,16 @@ where
         };
         let stages = Arc::clone(&self.stages);
         let mut call = Call::new(request.map(Body::new));
+        let order = call.passed.pass(self.layers);
         Box::pin(async move {
-            let outcome = Next {
+            let next = Next {
                 stages: &stages,
                 inner: &mut inner,
-            }
-            .run(&mut call)
-            .await;
+            };
+            let outcome = match order {
+                Ok(()) => next.run(&mut call).await,
+                Err(refusal) => Err(refusal),
+            };
             inner.error.map_or_else(|| Ok(call.respond(outcome)), Err)
         })
     }
@@ -90,9 +97,10 @@ impl<S> fmt::Debug for Guarded<S> {
 }
 
 impl<S> Guarded<S> {
-    pub(crate) fn new(stages: impl Into<Arc<[AnyStage]>>, inner: S) -> Self {
+    pub(crate) fn new(stages: impl Into<Arc<[AnyStage]>>, layers: LayerSet, inner: S) -> Self {
         Self {
             stages: stages.into(),
+            layers,
             inner,
         }
     }
@@ -140,17 +148,18 @@ pub(crate) type StageResult = Result<Response<Body>, Refusal>;
 
 pub(crate) type AnyStage = Arc<dyn DynStage>;
 
-/// Makes a `Clone` stage a tower layer.
+/// Makes a `Clone` stage a tower layer. The second argument is its [`LayerKind`](order::LayerKind),
+/// if its place among the other layers matters.
 macro_rules! stage_layer {
-    ($stage:ty) => {
+    ($stage:ty $(, $kind:ident)?) => {
         impl<S> tower::Layer<S> for $stage {
             type Service = $crate::stage::Guarded<S>;
 
             fn layer(&self, inner: S) -> Self::Service {
-                $crate::stage::Guarded::new(
-                    [std::sync::Arc::new(self.clone()) as $crate::stage::AnyStage],
-                    inner,
-                )
+                let stage: $crate::stage::AnyStage = std::sync::Arc::new(self.clone());
+                let layers: &[$crate::stage::order::LayerKind] =
+                    &[$($crate::stage::order::LayerKind::$kind)?];
+                $crate::stage::Guarded::new([stage], layers.iter().copied().collect(), inner)
             }
         }
     };
@@ -184,6 +193,8 @@ pub(crate) struct Call {
     pub former_holder: Option<Identity>,
     /// Learns why a stage ended the call. The authenticate stage creates it.
     pub interruption: Option<Interruption>,
+    /// The layers that the request has passed, including those of the service that has it now.
+    pub passed: LayerSet,
     /// Whether the inner service has got the request.
     pub forwarded: bool,
     /// Where the authenticate stage waits to learn the message, which later stages read.
@@ -309,6 +320,7 @@ impl Call {
                 .map(|audit_slot: &AuditSlot| audit_slot.request_id.clone()),
             former_holder: None,
             interruption: known.get().cloned(),
+            passed: known.get().copied().unwrap_or_default(),
             forwarded: false,
             message_slot: known.get().cloned(),
             audit_slot: known.get().cloned(),
@@ -319,6 +331,7 @@ impl Call {
     fn take_request(&mut self) -> Request<Body> {
         let mut request = std::mem::take(&mut self.request);
         let known = request.extensions_mut();
+        known.insert(self.passed);
         match self.identity.clone() {
             Some(caller) if caller.is_anonymous() => drop(known.insert(AnonymousIdentity(caller))),
             Some(caller) => drop(known.insert(caller)),

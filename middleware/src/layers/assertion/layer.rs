@@ -146,7 +146,7 @@ impl fmt::Debug for AssertionLayer {
     }
 }
 
-stage_layer!(AssertionLayer);
+stage_layer!(AssertionLayer, Assertion);
 
 impl Check for AssertionLayer {
     const NAME: &'static str = "assertion";

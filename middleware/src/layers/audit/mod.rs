@@ -90,7 +90,7 @@ impl AuditLayer {
     }
 }
 
-stage_layer!(AuditLayer);
+stage_layer!(AuditLayer, Audit);
 
 impl Stage for AuditLayer {
     const NAME: &'static str = "audit";

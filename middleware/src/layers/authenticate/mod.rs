@@ -63,7 +63,7 @@ impl AuthenticateLayer {
     }
 }
 
-stage_layer!(AuthenticateLayer);
+stage_layer!(AuthenticateLayer, Authenticate);
 
 impl Stage for AuthenticateLayer {
     const NAME: &'static str = "authenticate";

@@ -22,6 +22,7 @@ use crate::mcp::message::Message;
 use crate::mcp::method::INITIALIZE;
 use crate::mcp::refusal::Refusal;
 use crate::stage::interruption::Interruption;
+use crate::stage::order::LayerKind;
 use crate::stage::{Call, Next, Stage, StageResult, abort, stage_layer};
 
 const DEFAULT_TERM: Duration = Duration::from_secs(30);
@@ -32,7 +33,7 @@ const DEFAULT_TERM: Duration = Duration::from_secs(30);
 /// gives the lease up with `DELETE`, or when the service no longer knows it. Requests without a session,
 /// as all are from revision 2026-07-28 on, and callers that are not seats are not limited.
 ///
-/// Mount it inside [`InspectLayer`](crate::InspectLayer) and [`SessionLayer`](crate::SessionLayer), or
+/// Mount it inside [`SessionLayer`](crate::SessionLayer), or
 /// give it to [`GateBuilder::single_session`](crate::GateBuilder::single_session). Clones share their leases.
 #[derive(Clone)]
 pub struct SingleSessionLayer {
@@ -80,15 +81,17 @@ impl fmt::Debug for SingleSessionLayer {
     }
 }
 
-stage_layer!(SingleSessionLayer);
+stage_layer!(SingleSessionLayer, SingleSession);
 
 impl Stage for SingleSessionLayer {
     const NAME: &'static str = "lease";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         let caller = call.identity()?;
-        if call.method == Method::POST && call.message.is_none() {
-            tracing::error!("SingleSessionLayer got an unread body: mount InspectLayer outside it");
+        if !call.passed.contains(LayerKind::Session) {
+            tracing::error!(
+                "SingleSessionLayer needs checked session ids: mount SessionLayer outside it"
+            );
             return Err(Refusal::Misconfigured);
         }
         let session = holder_of(call.request.headers());

@@ -112,7 +112,7 @@ impl OriginLayer {
     }
 }
 
-stage_layer!(OriginLayer);
+stage_layer!(OriginLayer, Origin);
 
 impl Stage for OriginLayer {
     const NAME: &'static str = "origin";

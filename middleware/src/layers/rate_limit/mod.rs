@@ -245,7 +245,7 @@ impl RateLimitLayer {
     }
 }
 
-stage_layer!(RateLimitLayer);
+stage_layer!(RateLimitLayer, RateLimit);
 
 impl Stage for RateLimitLayer {
     const NAME: &'static str = "rate-limit";

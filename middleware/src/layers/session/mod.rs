@@ -52,7 +52,7 @@ impl SessionLayer {
     }
 }
 
-stage_layer!(SessionLayer);
+stage_layer!(SessionLayer, Session);
 
 impl Stage for SessionLayer {
     const NAME: &'static str = "session";

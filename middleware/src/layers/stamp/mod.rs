@@ -107,7 +107,7 @@ impl StampLayer {
     }
 }
 
-stage_layer!(StampLayer);
+stage_layer!(StampLayer, Stamp);
 
 impl Check for StampLayer {
     const NAME: &'static str = "stamp";

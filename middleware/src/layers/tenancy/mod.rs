@@ -17,6 +17,7 @@ use crate::base::error::ConfigError;
 use crate::identity::names::Profile;
 use crate::mcp::limits::Limits;
 use crate::policy::policies::Policies;
+use crate::stage::order::{LayerKind, LayerSet};
 use crate::stage::{AnyStage, Guarded};
 
 /// Whether the callers of a backend are kept apart.
@@ -126,10 +127,12 @@ impl<S> Layer<S> for TenancyLayer {
     type Service = Guarded<S>;
 
     fn layer(&self, inner: S) -> Guarded<S> {
-        let policy = self
-            .tools()
-            .map(|tools| Arc::new(PolicyLayer::new(tools).limits(self.limits.clone())) as AnyStage);
-        let stages = [Some(self.resolver()), self.confiner(), policy];
-        Guarded::new(stages.into_iter().flatten().collect::<Vec<_>>(), inner)
+        let mut stages = vec![self.resolver()];
+        stages.extend(self.confiner());
+        if let Some(tools) = self.tools() {
+            let policy = PolicyLayer::new(tools).limits(self.limits.clone());
+            stages.push(Arc::new(policy));
+        }
+        Guarded::new(stages, LayerSet::from_iter([LayerKind::Tenancy]), inner)
     }
 }
