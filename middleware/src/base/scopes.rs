@@ -18,6 +18,16 @@ pub(crate) struct RouteScopes {
 }
 
 impl RouteScopes {
+    /// Records that `scope` implies each of `implied`. It fails if one of them is not a valid scope.
+    pub fn add_checked(&mut self, scope: &str, implied: &[String]) -> Result<(), ConfigError> {
+        check("implied_scopes", implied)?;
+        check("implied_scopes", &[scope.to_owned()])?;
+        for narrow in implied {
+            self.add(scope.to_owned(), narrow.clone());
+        }
+        Ok(())
+    }
+
     pub fn add(&mut self, broad: String, narrow: String) {
         let mut gained = self.implied.get(&narrow).cloned().unwrap_or_default();
         gained.insert(narrow);

@@ -1,9 +1,6 @@
 //! The order of a gate's stages.
 
 use std::sync::Arc;
-use std::time::Duration;
-
-use http::HeaderName;
 
 use super::paths::Paths;
 use super::whoami::Whoami;
@@ -13,8 +10,8 @@ use crate::base::resource::Resource;
 use crate::base::scopes::{self, RouteScopes};
 use crate::identity::audience::AudienceCheck;
 use crate::identity::authenticator::Authenticator;
-use crate::layers::authenticate::AuthenticateLayer;
 use crate::layers::authenticate::watch::{ReloadCheck, RouteAuth};
+use crate::layers::authenticate::{AuthenticateLayer, token_headers};
 use crate::layers::authorize::PolicyLayer;
 use crate::layers::inspect::InspectLayer;
 use crate::layers::metadata::MetadataLayer;
@@ -25,7 +22,6 @@ use crate::layers::tenancy::TenancyLayer;
 use crate::stage::order::{LayerKind, LayerSet};
 use crate::stage::{AnyStage, Stage};
 
-const LONGEST_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
 const KEYS_PATH: &str = "/.well-known/seatgate/jwks.json";
 
 pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
@@ -39,24 +35,18 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         .as_ref()
         .unwrap_or(&settings.required_scopes);
     let metadata = MetadataLayer::new(&settings.url, authenticator.sources(), scopes)?;
-    if settings.grace > LONGEST_GRACE {
-        return Err(ConfigError::new(
-            "expiry_grace",
-            "the grace can be at most 24h",
-        ));
-    }
     let tenancy = tenancy(&settings)?;
     let policies = tenancy
         .as_ref()
         .map(TenancyLayer::policies)
         .unwrap_or_default()
         .and(&settings.policies);
-    let mut auth = RouteAuth::new(authenticator, settings.grace, policies.clone());
-    (auth.keep_alive, auth.limits, auth.proxies) = (
-        settings.keep_alive,
-        settings.limits.clone(),
-        settings.proxies.clone(),
-    );
+    let mut auth = RouteAuth::new(authenticator);
+    auth.set_grace(settings.grace)?;
+    auth.policies = policies.clone();
+    auth.keep_alive = settings.keep_alive;
+    auth.limits = settings.limits.clone();
+    auth.proxies = settings.proxies.clone();
     auth.presence = settings
         .presence
         .map(|presence| presence.at(resource.url()));
@@ -71,7 +61,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         settings.path.as_deref().unwrap_or(resource.path()),
         documents,
     )?);
-    let metadata = metadata.beside(paths.endpoint());
+    let metadata = metadata.endpoint_path(paths.endpoint());
     let key = settings.session_key.map_or_else(SessionKey::random, Ok)?;
     scopes::check("scopes", &settings.optional_scopes)?;
     let implied = settings
@@ -103,7 +93,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         // Before all that judges a tool by its name.
         tenancy.as_ref().map(TenancyLayer::resolver),
         stage(settings.guard.limits(settings.limits.clone())),
-        stage(SessionLayer::new(paths.endpoint(), key.clone()).within(settings.limits.clone())),
+        stage(SessionLayer::new(paths.endpoint(), key.clone()).limits(settings.limits.clone())),
         // Inside the session stage, where ids are the upstream's own and known to be the caller's.
         settings.lease,
         // Before the policy, so that rules judge the arguments that the backend will get.
@@ -184,11 +174,7 @@ fn authenticator(
 ) -> Result<Authenticator, ConfigError> {
     let mut authenticator = Authenticator::new(&settings.sources)?;
     authenticator.set_profile(settings.profile);
-    authenticator.token_headers = settings
-        .token_headers
-        .iter()
-        .map(|name| token_header(name))
-        .collect::<Result<_, _>>()?;
+    authenticator.token_headers = token_headers::parse(&settings.token_headers)?;
     let audiences = settings
         .audiences
         .clone()
@@ -199,11 +185,7 @@ fn authenticator(
     authenticator.audience = Some(audience);
     let mut route_scopes = RouteScopes::default();
     for (scope, implied) in &settings.implied_scopes {
-        scopes::check("implied_scopes", implied)
-            .and(scopes::check("implied_scopes", std::slice::from_ref(scope)))?;
-        implied
-            .iter()
-            .for_each(|narrow| route_scopes.add(scope.clone(), narrow.clone()));
+        route_scopes.add_checked(scope, implied)?;
     }
     if let Some(advertised) = settings
         .advertised_scopes
@@ -214,28 +196,6 @@ fn authenticator(
     }
     authenticator.route_scopes = (!route_scopes.is_empty()).then(|| Arc::new(route_scopes));
     Ok(authenticator)
-}
-
-fn token_header(name: &str) -> Result<HeaderName, ConfigError> {
-    let has_a_job = |name: &HeaderName| {
-        let standard = [
-            "accept",
-            "authorization",
-            "connection",
-            "cookie",
-            "host",
-            "last-event-id",
-            "origin",
-        ];
-        standard.contains(&name.as_str())
-            || ["mcp-", "content-"]
-                .iter()
-                .any(|start| name.as_str().starts_with(start))
-    };
-    name.trim().parse().ok().filter(|name| !has_a_job(name)).ok_or_else(|| {
-        let fix = r#"name a header with no other use, such as "X-Api-Key"; Authorization is always read"#;
-        ConfigError::new("token_headers", format!("{name:?} cannot carry a token: {fix}"))
-    })
 }
 
 fn tenancy(settings: &GateBuilder) -> Result<Option<TenancyLayer>, ConfigError> {

@@ -58,8 +58,11 @@ impl MetadataLayer {
         })
     }
 
-    /// For an endpoint that requests reach at `endpoint`, which may be less than the resource's path.
-    pub(crate) fn beside(self, endpoint: &str) -> Self {
+    /// Sets the endpoint's path as requests reach this layer, if an ingress strips a prefix from the
+    /// URL's path. The metadata is then also served below the endpoint, and challenges point there.
+    #[must_use]
+    pub fn endpoint_path(self, path: &str) -> Self {
+        let endpoint = path.trim_end_matches('/');
         if endpoint == self.resource.path() || self.sources.is_empty() {
             return self;
         }

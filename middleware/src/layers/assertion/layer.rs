@@ -96,8 +96,22 @@ impl AssertionLayer {
         })
     }
 
+    /// Signs only the groups that match `globs`, however many those are. By default the layer signs as
+    /// many groups as fit in 4 KiB. A gate uses its own
+    /// [`forward_groups`](crate::GateBuilder::forward_groups).
+    #[must_use]
+    pub fn forward_groups(self, globs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.of_gate(ForwardGroups::matching(globs))
+    }
+
+    /// Returns the layer with `groups` and an empty cache. Layers with different globs must not share
+    /// a cache, since each compares a cached identity by its own globs.
     pub(crate) fn of_gate(self, groups: ForwardGroups) -> Self {
-        Self { groups, ..self }
+        Self {
+            groups,
+            signed: cache(),
+            ..self
+        }
     }
 
     pub(crate) fn keys(&self) -> &AssertionKeys {

@@ -187,6 +187,13 @@ impl RateLimitLayer {
         }
     }
 
+    /// Sets the limits for reading the body, if no layer further out has read it.
+    #[must_use]
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.body_limits = limits;
+        self
+    }
+
     fn charges(&self, caller: &Identity, message: &Message) -> Vec<Charge<'_>> {
         if message.method().is_none_or(is_free) {
             return Vec::new();
@@ -251,7 +258,7 @@ impl Stage for RateLimitLayer {
     const NAME: &'static str = "rate-limit";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        call.inspect(&self.body_limits).await?;
+        call.ensure_inspected(&self.body_limits).await?;
         let caller = call.identity()?;
         let charges = call
             .message

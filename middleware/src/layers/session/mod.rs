@@ -46,8 +46,10 @@ impl SessionLayer {
         }
     }
 
-    /// Counts the bodies that it rewrites against the budget of `limits`.
-    pub(crate) fn within(self, limits: Limits) -> Self {
+    /// Sets the memory budget for the messages that the layer rewrites, the scheduler for long messages,
+    /// and the limits for reading the body if no layer further out has read it.
+    #[must_use]
+    pub fn limits(self, limits: Limits) -> Self {
         Self { limits, ..self }
     }
 }

@@ -10,6 +10,7 @@ use http::HeaderName;
 pub use forwarded::{PeerAddress, TrustedProxies};
 
 use self::forwarded::RequestOrigin;
+use crate::base::error::ConfigError;
 use crate::base::resource::Resource;
 use crate::identity::Identity;
 use crate::identity::groups::ForwardGroups;
@@ -60,7 +61,26 @@ impl StampLayer {
         Self { proxies, ..self }
     }
 
-    /// The layer as the gate of `resource` mounts it.
+    /// Also writes the scheme, host and port that the client called. They are those of `url`, unless a
+    /// trusted proxy reports others.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `url` is an `http` or `https` URL without credentials, query or fragment.
+    pub fn public_url(mut self, url: &str) -> Result<Self, ConfigError> {
+        self.site = RequestOrigin::of(&Resource::parse(url)?);
+        Ok(self)
+    }
+
+    /// Writes only the groups that match `globs`, however many those are. By default the layer writes as
+    /// many groups as fit in 4 KiB.
+    #[must_use]
+    pub fn forward_groups(mut self, globs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.groups = ForwardGroups::matching(globs);
+        self
+    }
+
+    /// Returns the layer with the settings of the gate for `resource`.
     pub(crate) fn of_gate(
         self,
         resource: &Resource,

@@ -1,17 +1,21 @@
 //! What judges a route's open responses, and what a reload has done to it.
 
-use crate::identity::presence::RoutePresence;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
 
+use crate::base::error::ConfigError;
 use crate::identity::authenticator::Authenticator;
+use crate::identity::presence::RoutePresence;
 use crate::layers::stamp::TrustedProxies;
 use crate::mcp::limits::Limits;
 use crate::policy::policies::Policies;
 
-/// A route's authenticator and policies, and what has become of it since its streams were opened.
+const LONGEST_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// The settings by which a route admits callers and judges their open responses, and whether a
+/// reload has replaced them.
 #[derive(Debug)]
 pub(crate) struct RouteAuth {
     pub authenticator: Authenticator,
@@ -33,21 +37,44 @@ pub(crate) enum RouteState {
 }
 
 impl RouteAuth {
-    pub fn new(authenticator: Authenticator, grace: Duration, policies: Policies) -> Self {
-        let state = watch::Sender::new(RouteState::Open);
+    /// Creates an open route with the default settings and no policy.
+    pub fn new(authenticator: Authenticator) -> Self {
         Self {
             authenticator,
-            grace,
+            grace: super::DEFAULT_GRACE,
             keep_alive: super::DEFAULT_KEEP_ALIVE,
             limits: Limits::default(),
             proxies: TrustedProxies::default(),
-            policies,
+            policies: Policies::default(),
             presence: None,
-            state,
+            state: watch::Sender::new(RouteState::Open),
         }
     }
 
-    /// Sets the state. One that is replaced or removed stays so.
+    /// Returns another open route with the same settings.
+    pub fn copy(&self) -> Self {
+        Self {
+            authenticator: self.authenticator.clone(),
+            grace: self.grace,
+            keep_alive: self.keep_alive,
+            limits: self.limits.clone(),
+            proxies: self.proxies.clone(),
+            policies: self.policies.clone(),
+            presence: self.presence.clone(),
+            state: watch::Sender::new(RouteState::Open),
+        }
+    }
+
+    pub fn set_grace(&mut self, grace: Duration) -> Result<(), ConfigError> {
+        if grace > LONGEST_GRACE {
+            let message = "the grace can be at most 24h";
+            return Err(ConfigError::new("expiry_grace", message));
+        }
+        self.grace = grace;
+        Ok(())
+    }
+
+    /// Sets the state, unless the route has already been replaced or removed.
     pub fn set_state(&self, state: RouteState) {
         self.state.send_if_modified(|current| {
             let live = matches!(current, RouteState::Open | RouteState::Draining);
