@@ -7,8 +7,6 @@ use aws_lc_rs::hmac;
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use jsonwebtoken::crypto::{CryptoProvider, aws_lc};
-use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -21,33 +19,25 @@ const SHORTEST_SECRET: usize = 32;
 /// secret, so replicas that share the secret share the key.
 #[derive(Clone)]
 pub struct AssertionKeys {
-    signer: Arc<EncodingKey>,
-    header: Arc<Header>,
+    signer: Arc<Ed25519KeyPair>,
+    /// The first part of every JWT, already encoded.
+    header: Arc<str>,
     published: Vec<Value>,
 }
 
 impl AssertionKeys {
-    /// Signs with the key of `secret`, which has at least 32 random bytes.
+    /// Derives the signing key from `secret`, which must be random.
     ///
-    /// It makes aws-lc `jsonwebtoken`'s provider, unless the program has installed one before.
+    /// # Errors
+    ///
+    /// Fails if `secret` is shorter than 32 bytes.
     pub fn new(secret: &[u8]) -> Result<Self, ConfigError> {
         let signer = derive("secret_file", secret)?;
         let public = jwk(&signer);
-        let header = Header {
-            kid: public["kid"].as_str().map(str::to_owned),
-            ..Header::new(Algorithm::EdDSA)
-        };
-        let document = signer
-            .to_pkcs8()
-            .map_err(|error| unusable("secret_file", error))?;
-        // With two backends compiled in, it would choose none, and panic.
-        if CryptoProvider::try_get_default().is_none() {
-            let _ = aws_lc::DEFAULT_PROVIDER.install_default();
-        }
-        let signer = Arc::new(EncodingKey::from_ed_der(document.as_ref()));
+        let header = format!(r#"{{"typ":"JWT","alg":"EdDSA","kid":{}}}"#, public["kid"]);
         Ok(Self {
-            signer,
-            header: Arc::new(header),
+            signer: Arc::new(signer),
+            header: URL_SAFE_NO_PAD.encode(header).into(),
             published: vec![public],
         })
     }
@@ -67,8 +57,13 @@ impl AssertionKeys {
         json!({"keys": self.published}).to_string()
     }
 
+    /// Returns `claims` as a signed JWT. This does not use `jsonwebtoken`, which signs only with a
+    /// crypto provider that is installed for the whole process.
     pub(super) fn sign(&self, claims: &impl Serialize) -> Option<String> {
-        jsonwebtoken::encode(&self.header, claims, &self.signer).ok()
+        let claims = URL_SAFE_NO_PAD.encode(serde_json::to_vec(claims).ok()?);
+        let message = format!("{}.{claims}", self.header);
+        let signature = URL_SAFE_NO_PAD.encode(self.signer.try_sign(message.as_bytes()).ok()?);
+        Some(format!("{message}.{signature}"))
     }
 }
 
@@ -94,17 +89,13 @@ fn derive(setting: &'static str, secret: &[u8]) -> Result<Ed25519KeyPair, Config
         &hmac::Key::new(hmac::HMAC_SHA256, secret),
         b"seatgate assertion key 1",
     );
-    Ed25519KeyPair::from_seed_unchecked(seed.as_ref()).map_err(|error| unusable(setting, error))
+    Ed25519KeyPair::from_seed_unchecked(seed.as_ref()).map_err(|error| {
+        let message = format!("no key can be made of the secret: {error}");
+        ConfigError::new(setting, message).caused_by(error)
+    })
 }
 
-fn unusable(setting: &'static str, error: impl fmt::Display) -> ConfigError {
-    ConfigError::new(
-        setting,
-        format!("no key can be made of the secret: {error}"),
-    )
-}
-
-/// Its id is its RFC 7638 thumbprint.
+/// Returns the public half of `key` as a JWK, whose id is its RFC 7638 thumbprint.
 fn jwk(key: &Ed25519KeyPair) -> Value {
     let x = URL_SAFE_NO_PAD.encode(key.public_key());
     let canonical = format!(r#"{{"crv":"Ed25519","kty":"OKP","x":"{x}"}}"#);
