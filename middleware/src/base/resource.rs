@@ -12,18 +12,21 @@ pub(crate) struct Resource(Url);
 
 impl Resource {
     pub fn parse(text: &str) -> Result<Self, ConfigError> {
-        let plain = |url: &Url| {
-            matches!(url.scheme(), "http" | "https")
-                && url.username().is_empty()
-                && url.password().is_none()
-                && url.query().is_none()
-                && url.fragment().is_none()
-        };
-        Url::parse(text).ok().filter(plain).map(Self).ok_or_else(|| {
-            let message =
-                "the public URL must begin like https://mcp.example.com, and have no user, query or fragment";
+        let invalid = || {
+            let message = "the public URL must begin like https://mcp.example.com, and have no user, \
+                           query or fragment";
             ConfigError::new("public_url", message)
-        })
+        };
+        let url = Url::parse(text).map_err(|error| invalid().caused_by(error))?;
+        let is_plain = matches!(url.scheme(), "http" | "https")
+            && url.username().is_empty()
+            && url.password().is_none()
+            && url.query().is_none()
+            && url.fragment().is_none();
+        if !is_plain {
+            return Err(invalid());
+        }
+        Ok(Self(url))
     }
 
     /// The canonical form, which has no final slash.

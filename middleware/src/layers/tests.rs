@@ -330,3 +330,25 @@ async fn metadata_is_served_below_an_endpoint_whose_prefix_was_stripped() {
     let headers = headers_behind(service, request.body(Body::default()).unwrap()).await;
     assert_eq!(headers["content-type"], "application/json");
 }
+
+#[test]
+fn an_error_keeps_its_cause_and_says_whether_the_value_or_the_system_is_at_fault() {
+    use std::error::Error;
+
+    let folder = tempfile::tempdir().unwrap();
+    let error = AuditLog::open(folder.path().join("absent/audit.jsonl")).unwrap_err();
+    let cause: &std::io::Error = error.source().unwrap().downcast_ref().unwrap();
+    assert_eq!(cause.kind(), std::io::ErrorKind::NotFound);
+    assert_eq!(error.kind(), ConfigErrorKind::Unavailable);
+
+    let origin = || OriginLayer::new(URL).unwrap();
+    for error in [
+        OriginLayer::new("mcp.example.com").unwrap_err(),
+        origin().allow_host("a b").unwrap_err(),
+        origin().allow_origin("app.example.com").unwrap_err(),
+        TrustedProxies::new(["ingress"]).unwrap_err(),
+    ] {
+        assert!(error.source().is_some(), "{error}");
+        assert_eq!(error.kind(), ConfigErrorKind::InvalidValue);
+    }
+}

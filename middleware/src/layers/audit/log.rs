@@ -35,15 +35,12 @@ impl AuditLog {
     pub fn open(path: impl Into<PathBuf>) -> Result<Self, ConfigError> {
         let path = path.into();
         let file = open(&path).map_err(|error| {
-            let fix = "check that its folder exists and is writable";
-            ConfigError::new(
-                "path",
-                format!(
-                    "cannot open the audit file {}: {error}; {fix}",
-                    path.display()
-                ),
-            )
-        })?;
+            let message = format!(
+"cannot open the audit file {}: {error}; check that its folder exists and is writable",
+path.display()
+);
+ConfigError::unavailable("path", message, error)
+})?;
         Self::start(Box::new(file), Some(path))
     }
 
@@ -132,10 +129,8 @@ impl AuditLog {
             .name("seatgate-audit".into())
             .spawn(|| writer.run())
             .map_err(|error| {
-                ConfigError::new(
-                    "path",
-                    format!("cannot start the audit log's thread: {error}"),
-                )
+                let message = format!("cannot start the audit log's thread: {error}");
+                ConfigError::unavailable("path", message, error)
             })?;
         Ok(Self(Arc::new(Handle(shared))))
     }

@@ -44,35 +44,37 @@ impl OriginLayer {
 
     /// Allows another host name, on any port.
     pub fn allow_host(mut self, host: &str) -> Result<Self, ConfigError> {
+        let invalid = || {
+            let fix = "write a name such as mcp.example.com, with no scheme, path or wildcard";
+            ConfigError::new(
+                "allowed_hosts",
+                format!("{host:?} is not a host name: {fix}"),
+            )
+        };
+        if host.contains(['*', '@']) {
+            return Err(invalid());
+        }
         let name = host
             .parse::<Authority>()
-            .ok()
-            .filter(|_| !host.contains(['*', '@']))
-            .ok_or_else(|| {
-                let fix = "write a name such as mcp.example.com, with no scheme, path or wildcard";
-                ConfigError::new(
-                    "allowed_hosts",
-                    format!("{host:?} is not a host name: {fix}"),
-                )
-            })?;
+            .map_err(|error| invalid().caused_by(error))?;
         self.hosts.push(name.host().to_owned());
         Ok(self)
     }
 
     /// Allows pages of another origin.
     pub fn allow_origin(mut self, origin: &str) -> Result<Self, ConfigError> {
-        let bare = |url: &Url| {
-            url.has_host()
-                && matches!(url.path(), "" | "/")
-                && !origin.contains(['*', '?', '#', '@'])
-        };
-        let url = Url::parse(origin).ok().filter(bare).ok_or_else(|| {
+        let invalid = || {
             let fix = "write one such as https://app.example.com, with no path or wildcard";
             ConfigError::new(
                 "allowed_origins",
                 format!("{origin:?} is not an origin: {fix}"),
             )
-        })?;
+        };
+        let url = Url::parse(origin).map_err(|error| invalid().caused_by(error))?;
+        let has_path = !matches!(url.path(), "" | "/");
+        if !url.has_host() || has_path || origin.contains(['*', '?', '#', '@']) {
+            return Err(invalid());
+        }
         self.origins
             .push(url.as_str().trim_end_matches('/').to_owned());
         Ok(self)

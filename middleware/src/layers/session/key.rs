@@ -48,8 +48,10 @@ impl SessionKey {
     /// A key for this process alone.
     pub fn random() -> Result<Self, ConfigError> {
         let mut secret = [0; SHORTEST_SECRET];
-        getrandom::fill(&mut secret)
-            .map_err(|_| ConfigError::new("secret_file", "the system gave no random bytes"))?;
+        getrandom::fill(&mut secret).map_err(|error| {
+            let message = format!("the system gave no random bytes: {error}");
+            ConfigError::unavailable("secret_file", message, error)
+        })?;
         Self::new(&secret)
     }
 

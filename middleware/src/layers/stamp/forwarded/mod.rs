@@ -166,9 +166,13 @@ impl Forwarded<'_> {
 
 fn network(text: &str) -> Result<IpNet, ConfigError> {
     let refuse = |why: &str| ConfigError::new("trusted_proxies", format!("{text:?} {why}"));
-    let mut network = (text.parse::<IpNet>().ok())
-        .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
-        .ok_or_else(|| refuse(r#"is not an IP address or network: write it like "10.0.0.0/8""#))?;
+    let parsed = match text.parse::<IpAddr>() {
+        Ok(address) => Ok(IpNet::from(address)),
+        Err(_) => text.parse::<IpNet>(),
+    };
+    let mut network = parsed.map_err(|error| {
+        refuse(r#"is not an IP address or network: write it like "10.0.0.0/8""#).caused_by(error)
+    })?;
     if network != network.trunc() {
         let one = network.addr();
         let all = network.trunc();
