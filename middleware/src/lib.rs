@@ -8,9 +8,58 @@
 //! audit → origin → authenticate → audience → admit → inspect → session → authorize → stamp → service
 //! ```
 //!
-//! Each stage is also a layer of its own. A layer whose prerequisite did not run answers 500 and never
-//! calls the inner service. Every layer takes any [`http_body::Body`], hands the inner service a
-//! [`Body`], keeps the inner error type and returns a [`Refusal`] as a response.
+//! # Mounting a gate
+//!
+//! ```
+//! use std::convert::Infallible;
+//!
+//! use http::{Request, Response};
+//! use seatgate::{Body, Gate, LocalBearerVerifier, Source};
+//! use tower::{Layer, ServiceExt, service_fn};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let secret = "0123456789abcdef";
+//! let url = "http://localhost:8080/mcp";
+//! let source = Source::new("local", LocalBearerVerifier::new(secret)?);
+//! let gate = Gate::builder(url, source).build()?;
+//!
+//! let mcp = service_fn(async |_: Request<Body>| Ok::<_, Infallible>(Response::new(Body::default())));
+//! let service = gate.layer(mcp);
+//!
+//! let without_token = Request::post(url).body(Body::default())?;
+//! assert_eq!(service.oneshot(without_token).await?.status(), 401);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Mounting single layers
+//!
+//! Each stage is also a layer of its own. A layer that is in a wrong order, or lacks a layer that it
+//! needs, answers 500 and never calls the inner service. Give the layers clones of one [`Limits`], so
+//! that they share one memory budget.
+//!
+//! ```
+//! use seatgate::{
+//!     AntiSpoofLayer, AuthenticateLayer, InspectLayer, Limits, LocalBearerVerifier, SessionKey,
+//!     SessionLayer, StampLayer,
+//! };
+//!
+//! # let verifier = LocalBearerVerifier::new("0123456789abcdef")?;
+//! let limits = Limits::default().body(1 << 20)?;
+//! let layers = tower::ServiceBuilder::new()
+//!     .layer(AuthenticateLayer::new(verifier)?.limits(limits.clone()))
+//!     .layer(InspectLayer::new(limits.clone()))
+//!     .layer(AntiSpoofLayer::default().limits(limits.clone()))
+//!     .layer(SessionLayer::new("/mcp", SessionKey::random()?).limits(limits))
+//!     .layer(StampLayer::default());
+//! # Ok::<(), seatgate::ConfigError>(())
+//! ```
+//!
+//! # What the service gets
+//!
+//! Every layer takes any [`http_body::Body`], hands the inner service a [`Body`], keeps the inner error
+//! type and returns a [`Refusal`] as a response.
 //!
 //! Handlers find the [`Identity`] and the [`Message`] in the request's extensions. With the `axum`
 //! feature, `Identity` is an extractor.

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-/// The real time as JavaScript writes it, for the files that Memory Core reads too.
+/// Returns the real time in the format of JavaScript's `toISOString`, for files that Memory Core reads too.
 pub(crate) fn timestamp() -> String {
     format!("{:.3}", jiff::Timestamp::now())
 }
@@ -20,7 +20,7 @@ pub(crate) fn now() -> SystemTime {
         - real.saturating_duration_since(paused)
 }
 
-/// In seconds.
+/// Returns the Unix time in seconds.
 pub(crate) fn unix() -> u64 {
     now()
         .duration_since(SystemTime::UNIX_EPOCH)

@@ -1,4 +1,4 @@
-//! SHA-256, and tables that are keyed by it.
+//! SHA-256, a hasher for tables whose keys are digests, and comparison in constant time.
 
 use std::hash::Hasher;
 
@@ -10,24 +10,24 @@ pub(crate) fn sha256(bytes: impl AsRef<[u8]>) -> [u8; 32] {
     hash
 }
 
-/// The first half of the digest. Stored ids and keys are made of it.
+/// Returns the first 128 bits of the SHA-256 of `bytes`. Stored ids and keys depend on this, so it
+/// must not change.
 pub(crate) fn sha256_half(bytes: impl AsRef<[u8]>) -> u128 {
     sha256(bytes)
         .first_chunk()
         .map_or(0, |half| u128::from_be_bytes(*half))
 }
 
-/// A digest is uniform, so hashing it again would only cost time.
+/// A hasher for keys that are already uniform, such as digests. It only combines their bytes.
 #[derive(Default)]
 pub(crate) struct DigestHasher(u64);
 
 impl Hasher for DigestHasher {
     fn write(&mut self, bytes: &[u8]) {
-        self.0 = bytes
-            .as_chunks()
-            .0
-            .iter()
-            .fold(self.0, |sum, word| sum ^ u64::from_ne_bytes(*word));
+        let (words, _) = bytes.as_chunks();
+        for word in words {
+            self.0 ^= u64::from_ne_bytes(*word);
+        }
     }
 
     fn finish(&self) -> u64 {
@@ -35,7 +35,7 @@ impl Hasher for DigestHasher {
     }
 }
 
-/// The time that it takes tells only the lengths.
+/// Compares two byte strings in a time that depends only on their lengths.
 pub(crate) fn are_equal(one: &[u8], other: &[u8]) -> bool {
     // `fold` has no early exit, and is vectorised.
     let difference = || {

@@ -1,4 +1,4 @@
-//! What every floor uses, and that knows nothing of MCP or of callers.
+//! Utilities that every other module may use. They know nothing of MCP or of identities.
 
 pub(crate) mod body;
 pub(crate) mod clock;

@@ -1,4 +1,4 @@
-//! The URL that clients call, from which every URL that we publish is made.
+//! The public URL of an endpoint. Every URL that the layers publish is derived from it.
 
 use url::{Host, Url};
 
@@ -29,7 +29,7 @@ impl Resource {
         Ok(Self(url))
     }
 
-    /// The canonical form, which has no final slash.
+    /// Returns the URL in its canonical form, which has no final slash.
     pub fn url(&self) -> &str {
         self.0.as_str().trim_end_matches('/')
     }
@@ -46,7 +46,7 @@ impl Resource {
         self.0.origin().ascii_serialization()
     }
 
-    /// Whether nobody else can read what is sent there.
+    /// Returns whether the URL uses TLS or loopback, so that the network cannot read its requests.
     #[cfg(feature = "sign-in")]
     pub fn is_confidential(&self) -> bool {
         self.0.scheme() == "https" || is_loopback(&self.0)
@@ -57,7 +57,7 @@ impl Resource {
     }
 }
 
-/// Whether `url` names this machine, by address or as `localhost`.
+/// Returns whether `url` names this machine, by address or as `localhost`.
 pub fn is_loopback(url: &Url) -> bool {
     match url.host() {
         Some(Host::Domain(name)) => name == "localhost",

@@ -1,10 +1,10 @@
-//! A route's scopes: which imply others, how clients ask for them, and what one may look like.
+//! A route's OAuth scopes: which imply others, how clients request them, and their syntax.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::error::ConfigError;
 
-/// These are asked for by their short names at every provider.
+/// The scopes that clients request without a prefix at every provider.
 const OPENID: [&str; 4] = ["openid", "profile", "email", "offline_access"];
 
 #[derive(Clone, Debug, Default)]
@@ -13,7 +13,8 @@ pub(crate) struct RouteScopes {
     implied: BTreeMap<String, BTreeSet<String>>,
     /// What clients are told to request, if that is not what tokens hold.
     advertised: Vec<String>,
-    /// What a client puts before the name that a token holds, as Entra ID's put the application's URI.
+    /// The text that a client must put before a scope to request it. At Entra ID, a client requests
+    /// `api://app/read` to get a token with `read`.
     prefix: String,
 }
 
@@ -28,7 +29,8 @@ impl RouteScopes {
         Ok(())
     }
 
-    pub fn add(&mut self, broad: String, narrow: String) {
+    /// Records that `broad` implies `narrow`, and all that follows from that.
+    fn add(&mut self, broad: String, narrow: String) {
         let mut gained = self.implied.get(&narrow).cloned().unwrap_or_default();
         gained.insert(narrow);
         self.implied.entry(broad.clone()).or_default();
@@ -49,6 +51,8 @@ impl RouteScopes {
         self.implied.is_empty() && self.advertised.is_empty()
     }
 
+    /// Records the scopes that clients are told to request, and infers the prefix by comparing them with
+    /// the `required` scopes that tokens hold.
     pub fn advertise(&mut self, advertised: &[String], required: &[String]) {
         let mut prefixes = advertised
             .iter()
@@ -60,10 +64,11 @@ impl RouteScopes {
         self.advertised = advertised.to_vec();
     }
 
-    /// What a client must request for its token to hold `scopes`.
+    /// Returns the scopes that a client must request for its token to hold `scopes`.
     pub fn to_request<'a>(&self, scopes: impl Iterator<Item = &'a String>) -> Vec<String> {
         let mut request = self.advertised.clone();
-        // It stands for all that the client was granted, and Entra ID refuses any other beside it.
+        // `.default` stands for every scope that the client was granted, and Entra ID refuses a request
+        // that has another scope beside it.
         if request.iter().any(|scope| scope.ends_with("/.default")) {
             return request;
         }
@@ -82,7 +87,7 @@ impl RouteScopes {
     }
 }
 
-/// RFC 6749's `scope-token`, which is also what can stand inside a challenge's quotes.
+/// Returns whether `text` is a `scope-token` of RFC 6749. Such text is safe inside a challenge's quotes.
 pub(crate) fn is_scope(text: &str) -> bool {
     !text.is_empty()
         && text
@@ -90,17 +95,16 @@ pub(crate) fn is_scope(text: &str) -> bool {
             .all(|byte| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\\'))
 }
 
+/// Returns an error about `setting` if one of `scopes` is not a valid scope.
 pub(crate) fn check(setting: &'static str, scopes: &[String]) -> Result<(), ConfigError> {
-    scopes
-        .iter()
-        .find(|scope| !is_scope(scope))
-        .map_or(Ok(()), |scope| {
+    for scope in scopes {
+        if !is_scope(scope) {
             let fix = "give each scope as its own entry, without spaces or quotes";
-            Err(ConfigError::new(
-                setting,
-                format!("{scope:?} is not a scope: {fix}"),
-            ))
-        })
+            let message = format!("{scope:?} is not a scope: {fix}");
+            return Err(ConfigError::new(setting, message));
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]

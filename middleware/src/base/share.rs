@@ -1,7 +1,7 @@
-//! Fair shares of anything that can be counted.
+//! Divides a limited resource, such as memory or open requests, fairly between callers.
 //!
-//! There is one rule: nobody takes more than they leave free. The first holder can so have half, and the next
-//! half of the rest.
+//! A caller may use at most half of what other callers are not using. So the first caller can have
+//! half of the resource, and the next one half of the rest.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, Hash, RandomState};
@@ -13,7 +13,8 @@ use tokio::sync::Notify;
 
 use super::digest::DigestHasher;
 
-/// Whose share something counts against: a caller, or before authentication an address.
+/// The key under which the use of a [`Pool`] is counted. It stands for a caller or, before
+/// authentication, for a client's address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Holder(u64);
 
@@ -22,7 +23,8 @@ pub(crate) type ByHolder<T> = HashMap<Holder, T, BuildHasherDefault<DigestHasher
 impl Holder {
     /// Returns the holder that `name` stands for.
     pub fn of(name: impl Hash) -> Self {
-        // Keyed, so that nobody can aim for another's slot.
+        // The hash has a random key, so that a caller cannot choose a name that collides with another
+        // caller's. The key never changes, and gates share nothing through it.
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         Self(KEY.hash_one(name))
     }
@@ -31,18 +33,21 @@ impl Holder {
         Self::of(address.map(client_network))
     }
 
-    /// The same holder with a share of its own in `scope`.
+    /// Returns a holder that stands for this one within `scope`, such as a route. Its use of a pool is
+    /// counted separately for each scope.
     pub fn within(self, scope: Self) -> Self {
         Self(self.0 ^ scope.0)
     }
 
+    /// Returns the one of `slots` that this holder is assigned to. `slots` must not be empty.
     pub(crate) fn slot<T>(self, slots: &[T]) -> &T {
-        // Not by the bits that choose a bucket, since a slot may hold a table.
+        // A slot may hold a hash table, which chooses its buckets by the low bits.
         &slots[(self.0 >> 32) as usize % slots.len()]
     }
 }
 
-/// The address that stands for a client in its shares. Over IPv6, each has a /64 to choose from.
+/// Returns the address under which a client's use of resources is counted. For IPv6 that is its /64
+/// network, since one client can usually choose any address in it.
 pub fn client_network(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(address) => IpAddr::V6((address.to_bits() >> 64 << 64).into()),
@@ -50,12 +55,13 @@ pub fn client_network(address: IpAddr) -> IpAddr {
     }
 }
 
-/// A number that stands for whom a gate refused with `response`: the caller, or else the client's address.
+/// Returns a number that identifies whom a layer refused with `response`: the caller if they are
+/// known, and otherwise the client's address. It is `None` for a response that is not such a refusal.
 pub fn refused_sender<B>(response: &http::Response<B>) -> Option<u64> {
     response.extensions().get::<Holder>().map(|holder| holder.0)
 }
 
-/// A fixed amount of something, of which each holder may use at most half of what the others leave.
+/// A fixed amount of a resource. Each [`Holder`] may use at most half of what the others are not using.
 #[derive(Debug)]
 pub struct Pool {
     total: usize,
@@ -69,7 +75,7 @@ struct Counts {
     held: ByHolder<usize>,
 }
 
-/// A part of a pool, given back on drop.
+/// An amount that one holder has taken from a [`Pool`]. Dropping it gives the amount back.
 #[derive(Debug)]
 pub struct Share {
     pool: Arc<Pool>,
@@ -87,7 +93,7 @@ impl Pool {
         })
     }
 
-    /// Nothing yet, for `holder`.
+    /// Returns an empty share for `holder`, which [`Share::resize`] can grow.
     pub fn share(self: &Arc<Self>, holder: Holder) -> Share {
         Share {
             pool: Arc::clone(self),
@@ -96,20 +102,23 @@ impl Pool {
         }
     }
 
-    /// One more for `holder`, who may have at most `most`, and a few whenever there are any.
+    /// Takes one unit for `holder`, or returns `None` if they would then have more than `most` or more
+    /// than their fair share. A holder may always have four units, if the pool has them.
     pub fn take_one(self: &Arc<Self>, holder: Holder, most: usize) -> Option<Share> {
         const FEW: usize = 4;
         let mut share = self.share(holder);
-        share
-            .set(1, |used, held| {
-                used <= self.total && held <= most && (held <= FEW || held <= self.total - used)
-            })
-            .then_some(share)
+        let is_taken = share.set(1, |used, held| {
+            used <= self.total && held <= most && (held <= FEW || held <= self.total - used)
+        });
+        is_taken.then_some(share)
     }
 }
 
 impl Share {
-    /// A holder's only share needs no more than to fit, and the pool's only share not even that.
+    /// Changes the share to `amount`, and returns whether that was allowed. Shrinking always is.
+    ///
+    /// The limit of half has two exceptions, so that one large message can always be served. A holder's
+    /// only share may take all that is free, and the pool's only share may be of any size.
     pub fn resize(&mut self, amount: usize) -> bool {
         let total = self.pool.total;
         let shrinks = amount <= self.amount;
@@ -118,7 +127,7 @@ impl Share {
         })
     }
 
-    /// The same, once others have made room.
+    /// Changes the share to `amount`, after waiting until [`resize`](Self::resize) allows that.
     pub async fn wait_for(&mut self, amount: usize) {
         let pool = Arc::clone(&self.pool);
         loop {
@@ -130,12 +139,13 @@ impl Share {
         }
     }
 
-    /// Counts `amount` whatever the rule says.
+    /// Changes the share to `amount`, even if that exceeds the holder's share or the pool.
     pub fn force(&mut self, amount: usize) {
         self.set(amount, |_, _| true);
     }
 
-    /// `allows` is asked about what would be used in all, and by the holder.
+    /// Changes the share to `amount` if `allows` agrees. Its arguments are the amounts that would then be
+    /// in use in the whole pool, and by this share's holder.
     fn set(&mut self, amount: usize, allows: impl FnOnce(usize, usize) -> bool) -> bool {
         let mut counts = self.pool.counts.lock();
         let used = counts.used - self.amount + amount;
@@ -150,7 +160,9 @@ impl Share {
             counts.held.insert(self.holder, held);
         }
         drop(counts);
-        if amount < std::mem::replace(&mut self.amount, amount) {
+        let has_shrunk = amount < self.amount;
+        self.amount = amount;
+        if has_shrunk {
             self.pool.freed.notify_waiters();
         }
         true

@@ -1,20 +1,20 @@
-//! What a source tells an operator about itself.
+//! The types in which a verifier reports its health, for metrics and for `seatgate doctor`.
 
 /// A verifier's readiness, and its counters since it was built.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Status {
-    /// Whether it can give verdicts now.
+    /// Whether the verifier can judge tokens now.
     pub ready: bool,
-    /// Tokens answered from the cache.
+    /// How many tokens were answered from the cache.
     pub cache_hits: u64,
-    /// Tokens that had to be verified.
+    /// How many tokens were not in the cache, and had to be verified.
     pub cache_misses: u64,
-    /// Requests sent to the provider.
+    /// How many requests were sent to the provider.
     pub provider_calls: u64,
-    /// Those among them that brought no usable answer.
+    /// How many requests to the provider brought no usable answer.
     pub provider_failures: u64,
-    /// The seat registry's generation.
+    /// The seat registry's generation, or `None` for a verifier of another kind.
     pub generation: Option<u64>,
 }
 
@@ -31,7 +31,7 @@ impl Default for Status {
     }
 }
 
-/// The result of one check.
+/// The result of one diagnostic check of a verifier, as `seatgate doctor` prints it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Finding {
@@ -44,7 +44,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// A check that passed.
+    /// Creates the finding for a check that passed.
     pub fn pass(check: &'static str, detail: impl Into<String>) -> Self {
         Self {
             check,
@@ -53,7 +53,7 @@ impl Finding {
         }
     }
 
-    /// A check that failed.
+    /// Creates the finding for a check that failed. `fix` tells the operator what to do.
     pub fn fail(check: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
             check,

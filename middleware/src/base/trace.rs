@@ -1,6 +1,6 @@
 //! The events that the gateway's `explain` command follows.
 
-/// Marks the start of a step.
+/// Emits the trace event which says that a request has reached `step`.
 pub(crate) fn step(step: &'static str) {
     tracing::trace!(target: "seatgate::step", step);
 }

@@ -1,6 +1,4 @@
-//! A gate's settings.
-
-use crate::identity::presence::Presence;
+//! The builder that collects a gate's settings.
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +8,7 @@ use crate::base::error::ConfigError;
 use crate::graph::BindLayer;
 use crate::identity::groups::ForwardGroups;
 use crate::identity::names::Profile;
+use crate::identity::presence::Presence;
 use crate::identity::source::Sources;
 #[cfg(feature = "assertion")]
 use crate::layers::assertion::AssertionLayer;
@@ -28,7 +27,8 @@ use crate::policy::Policy;
 use crate::policy::policies::Policies;
 use crate::stage::AnyStage;
 
-/// The settings of a [`Gate`]. Every default is the safe one.
+/// The settings of a [`Gate`], from [`Gate::builder`]. Most of them are checked by
+/// [`build`](Self::build).
 #[must_use]
 pub struct GateBuilder {
     pub(super) url: String,
@@ -67,65 +67,66 @@ pub struct GateBuilder {
 }
 
 impl GateBuilder {
-    /// The endpoint's path as requests reach the gate, where a proxy or router has stripped a prefix from
-    /// the URL's.
+    /// Sets the endpoint's path as requests reach the gate, if a proxy or router strips a prefix from the
+    /// URL's path.
     pub fn path(mut self, path: impl Into<String>) -> Self {
         self.path = Some(path.into());
         self
     }
 
-    /// Host names to serve, besides the URL's and loopback names.
+    /// Adds names that a request's `Host` may have. The URL's host and loopback names are always allowed.
     pub fn allowed_hosts(mut self, hosts: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.hosts.extend(strings(hosts));
         self
     }
 
-    /// Origins whose pages may call, besides the URL's.
+    /// Adds origins whose web pages may call the endpoint. The URL's own origin is always allowed.
     pub fn allowed_origins(mut self, origins: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.origins.extend(strings(origins));
         self
     }
 
-    /// Headers that may carry the token in place of `Authorization`. The service never gets them.
+    /// Adds headers that may carry the token in place of `Authorization`. The service never gets them.
     pub fn token_headers(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.token_headers.extend(strings(names));
         self
     }
 
-    /// Globs for the groups that are stamped and signed, however many those are. Unless set, it is as many as
-    /// fit in 4 KiB. Policies see all groups.
+    /// Tells the service only the groups that match `globs`, however many those are. By default the stamp
+    /// and the assertion hold as many groups as fit in 4 KiB. Policies always see all groups.
     pub fn forward_groups(mut self, globs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.groups = ForwardGroups::matching(globs);
         self
     }
 
-    /// How long an event stream may be silent before it gets a comment, so that no proxy cuts it: 15 s unless
-    /// set. Zero sends none.
+    /// Sets how long an event stream may be silent before it gets a comment, so that no proxy closes it.
+    /// The default is 15 seconds, and zero sends no comments.
     pub fn keep_alive(mut self, interval: Duration) -> Self {
         self.keep_alive = interval;
         self
     }
 
-    /// The audiences of which an OAuth token must name one, in place of the URL.
+    /// Sets the audiences of which an OAuth token must name one. The default is the gate's URL.
     pub fn audiences(mut self, audiences: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.audiences = Some(strings(audiences));
         self
     }
 
-    /// The scopes that an OAuth token must hold.
+    /// Adds scopes that every OAuth token must hold.
     pub fn required_scopes(mut self, scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.required_scopes.extend(strings(scopes));
         self
     }
 
-    /// Further scopes that a person who signs in can grant a client, such as those that a policy asks for.
+    /// Adds scopes that a client can get by signing in, beside the required ones. List those that a policy
+    /// asks for.
     pub fn optional_scopes(mut self, scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.optional_scopes.extend(strings(scopes));
         self
     }
 
-    /// The scopes that clients are told to request, where a provider spells them differently from the
-    /// required ones that it puts in tokens.
+    /// Sets the scopes that clients are told to request. The default is the required scopes. Set this if a
+    /// provider spells a scope differently in requests and in tokens, as Entra ID does.
     pub fn advertised_scopes(
         mut self,
         scopes: impl IntoIterator<Item = impl Into<String>>,
@@ -150,52 +151,54 @@ impl GateBuilder {
         self
     }
 
-    /// The bounds on request bodies.
+    /// Sets the limits on request bodies, buffered bytes and open requests. Gates that get clones of one
+    /// [`Limits`] share their budgets.
     pub fn limits(mut self, limits: Limits) -> Self {
         self.limits = limits;
         self
     }
 
-    /// The anti-spoof guard, in place of the default one.
+    /// Replaces the default anti-spoof guard.
     pub fn guard(mut self, guard: AntiSpoofLayer) -> Self {
         self.guard = guard;
         self
     }
 
-    /// The key behind session ownership. Without it, sessions last as long as this gate.
+    /// Sets the key that ties sessions, streams and tasks to their owner. The default is a random key, with
+    /// which they last only as long as this gate.
     pub fn session_key(mut self, key: SessionKey) -> Self {
         self.session_key = Some(key);
         self
     }
 
-    /// How long a running call outlives its token's expiry or its source's outage: 5 minutes unless set,
-    /// and at most a day.
+    /// Sets how long a running call outlives its token's expiry or its source's outage. The default is
+    /// 5 minutes, and the most is a day.
     pub fn expiry_grace(mut self, grace: Duration) -> Self {
         self.grace = grace;
         self
     }
 
-    /// Believes what these proxies say of the client's address, scheme, host and port. Requests need a
+    /// Takes the client's address, scheme, host and port from the headers of these proxies. Requests need a
     /// [`PeerAddress`](crate::PeerAddress).
     pub fn trusted_proxies(mut self, proxies: TrustedProxies) -> Self {
         self.proxies = proxies;
         self
     }
 
-    /// Whether the callers of the [`profile`](Self::profile)'s backend are kept apart, as they are unless set.
+    /// Sets whether the callers of the [`profile`](Self::profile)'s backend are kept apart. By default they are.
     pub fn tenants(mut self, tenants: Tenants) -> Self {
         self.tenants = Some(tenants);
         self
     }
 
-    /// Tools to let through as they are called, though the [`profile`](Self::profile) does not know them or
-    /// they cross tenants.
+    /// Lets calls of `tools` through unchanged, even if the [`profile`](Self::profile) does not know them
+    /// or they cross tenants.
     pub fn trust_tools(mut self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.trusted_tools.extend(strings(tools));
         self
     }
 
-    /// Lets callers do and see only what `policy` allows. Without one they may do all.
+    /// Lets callers do and see only what `policy` allows. Without a policy, everything is allowed.
     pub fn policy(mut self, policy: impl Policy) -> Self {
         self.policies = Policies::of(policy);
         self
@@ -220,14 +223,16 @@ impl GateBuilder {
         self
     }
 
-    /// Binds every admitted caller to their node in an identity graph. Fails if the layer provisions for a
-    /// source that the gate does not have.
+    /// Binds every admitted caller to their node in an identity graph.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the layer creates nodes for a source that the gate does not have.
     #[cfg(feature = "graph")]
     pub fn graph(mut self, layer: BindLayer) -> Result<Self, ConfigError> {
-        layer
-            .provisioned
-            .iter()
-            .try_for_each(|name| self.sources.check_known("auto_provision", name))?;
+        for name in &layer.provisioned {
+            self.sources.check_known("auto_provision", name)?;
+        }
         self.bind = Some(Arc::new(layer.shared_names(self.sources.shared_names)));
         Ok(self)
     }
@@ -246,19 +251,24 @@ impl GateBuilder {
         self
     }
 
-    /// Notes in `presence` who is calling.
+    /// Records in `presence` who is calling.
     pub fn presence(mut self, presence: Presence) -> Self {
         self.presence = Some(presence);
         self
     }
 
-    /// The URLs of this server's other gates. `whoami` lists them, as places where a client may try its token.
+    /// Adds the URLs of this server's other gates. `whoami` lists them as places where a client may try its token.
     pub fn other_routes(mut self, urls: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.other_routes.extend(strings(urls));
         self
     }
 
-    /// Checks the settings and makes the gate.
+    /// Checks the settings and creates the gate.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the URL or another setting is invalid, or if the sources conflict or would admit anyone
+    /// who signs up at a public provider. [`ConfigError::setting`] names the setting.
     pub fn build(self) -> Result<Gate, ConfigError> {
         stack::build(self)
     }

@@ -1,4 +1,4 @@
-//! The whole stack as one layer, in the only right order.
+//! The gate, which is all of the layers as one, in the right order.
 
 mod builder;
 mod caller_budget;
@@ -29,7 +29,8 @@ use crate::mcp::refusal::Refusal;
 use crate::stage::order::LayerSet;
 use crate::stage::{AnyStage, Guarded};
 
-/// Every layer of this crate around one MCP endpoint.
+/// A tower layer that puts every check of this crate around one MCP endpoint. Clones share their
+/// state. The [crate's documentation](crate) has an example.
 ///
 /// Besides the endpoint, a gate answers `<endpoint>/whoami` and the OAuth metadata path. Any other path
 /// that reaches it is 404, so mount it around the MCP service and not around routes of another kind.
@@ -51,13 +52,17 @@ impl Gate {
         GateBuilder::new(url, sources.into())
     }
 
-    /// Whether `path` is one of this gate's, for choosing among several.
+    /// Returns whether this gate answers requests for `path`. A server with several gates routes by it.
     pub fn serves(&self, path: &str) -> bool {
         self.paths.serves(path) || self.metadata.serves(path)
     }
 
-    /// Verifies, admits and names the holder of `token` as for a request, on a transport other than HTTP. The
-    /// caller is not bound to a node of the graph, and no policy is asked.
+    /// Verifies `token` and admits its holder, for a transport other than HTTP. The caller is not bound
+    /// to a node of the graph, and no policy is asked.
+    ///
+    /// # Errors
+    ///
+    /// Returns the refusal that a request with this token would get.
     pub async fn authenticate(&self, token: &str) -> Result<Identity, Refusal> {
         self.auth
             .authenticator
@@ -65,7 +70,12 @@ impl Gate {
             .await
     }
 
-    /// The same for something that goes on running, and has to end with the credential.
+    /// Verifies `token` and admits its holder, and returns a watch that tells when they lose access. Use
+    /// it for work that goes on running outside an HTTP request.
+    ///
+    /// # Errors
+    ///
+    /// Returns the refusal that a request with this token would get.
     pub async fn watch(&self, token: &str) -> Result<CredentialWatch, Refusal> {
         let token = self.parse(token)?;
         let identity = self
@@ -81,12 +91,13 @@ impl Gate {
         ))
     }
 
-    /// Has `successor` judge this gate's open streams from now on, as after a change of settings. Those of
-    /// callers or calls that it refuses end; with `None`, all do. If its policy differs, listeners are told that
-    /// their lists have changed.
+    /// Makes `successor` judge this gate's running calls and open streams from now on, as after a reload.
+    ///
+    /// A call or stream ends if `successor` refuses its caller or its message. With `None`, all of them
+    /// end. If the policy differs, listening clients are told that their lists have changed.
     pub fn hand_over(&self, successor: Option<&Gate>) {
         match successor {
-            // Handing over to oneself, or back again, would send streams round in a circle.
+            // A chain of successors must have no cycle, so it may lead neither to this gate nor to a retired one.
             Some(next) if Arc::ptr_eq(&self.auth, &next.auth) => {}
             Some(next) if !next.auth.is_retired() => {
                 next.session_key.take_over(&self.session_key);

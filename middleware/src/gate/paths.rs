@@ -1,4 +1,4 @@
-//! The paths that a gate serves. No other gets past it.
+//! The stage that serves a gate's public documents, and answers 404 for any path that is not the gate's.
 
 use crate::base::error::ConfigError;
 use crate::layers::metadata::publish;
@@ -7,9 +7,9 @@ use crate::stage::{Call, Check, CheckResult};
 
 #[derive(Debug)]
 pub(super) struct Paths {
-    /// Without a final slash, so the root is empty.
+    /// The endpoint's path without a final slash, so it is empty for the root.
     endpoint: String,
-    /// JSON that anyone may read, by path.
+    /// The path and JSON text of each document that needs no token.
     documents: Vec<(&'static str, String)>,
 }
 
@@ -55,6 +55,7 @@ impl Paths {
         )
     }
 
+    /// Returns whether `path` is the endpoint or its `whoami`, which both need a token.
     fn is_guarded(&self, path: &str) -> bool {
         matches!(path.strip_prefix(&self.endpoint), Some("" | "/")) || self.is_whoami(path)
     }

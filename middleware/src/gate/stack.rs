@@ -1,4 +1,4 @@
-//! The order of a gate's stages.
+//! Builds a gate's stages from its settings, and puts them in order.
 
 use std::sync::Arc;
 
@@ -52,37 +52,38 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         .map(|presence| presence.at(resource.url()));
     let authenticate = AuthenticateLayer::at(auth);
     let auth = Arc::clone(authenticate.auth());
-    let documents = settings
-        .public_keys
-        .map(|keys| (KEYS_PATH, keys))
-        .into_iter()
-        .collect();
-    let paths = Arc::new(Paths::new(
-        settings.path.as_deref().unwrap_or(resource.path()),
-        documents,
-    )?);
+    let mut documents = Vec::new();
+    if let Some(keys) = settings.public_keys {
+        documents.push((KEYS_PATH, keys));
+    }
+    let endpoint = settings.path.as_deref().unwrap_or(resource.path());
+    let paths = Arc::new(Paths::new(endpoint, documents)?);
     let metadata = metadata.endpoint_path(paths.endpoint());
-    let key = settings.session_key.map_or_else(SessionKey::random, Ok)?;
+    let key = match settings.session_key {
+        Some(key) => key,
+        None => SessionKey::random()?,
+    };
     scopes::check("scopes", &settings.optional_scopes)?;
-    let implied = settings
-        .implied_scopes
-        .into_iter()
-        .flat_map(|(scope, implied)| implied.into_iter().chain([scope]));
-    let optional_scopes = settings
-        .optional_scopes
-        .into_iter()
-        .chain(implied)
-        .collect();
+    let mut optional_scopes = settings.optional_scopes;
+    for (scope, implied) in settings.implied_scopes {
+        optional_scopes.extend(implied);
+        optional_scopes.push(scope);
+    }
+    let authorize = if policies.is_empty() {
+        None
+    } else {
+        stage(PolicyLayer::of(policies).limits(settings.limits.clone()))
+    };
     let stamp = StampLayer::default().trusted_proxies(settings.proxies);
 
     let stages = [
         // Outermost, so that it sees every refusal.
         settings.audit,
-        // Before anything is told to a foreign page, and around every answer that needs CORS headers.
+        // Early, so that a foreign web page learns nothing and every answer gets its CORS headers.
         stage(origin),
         stage(metadata.clone()),
         Some(Arc::clone(&paths) as AnyStage),
-        // Audience and admission too. Before inspection, so that a stranger cannot have a body buffered.
+        // Before inspection, so that a stranger cannot have a body buffered. It also checks the audience.
         stage(authenticate),
         settings.bind,
         stage(Whoami {
@@ -98,8 +99,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         settings.lease,
         // Before the policy, so that rules judge the arguments that the backend will get.
         tenancy.as_ref().and_then(TenancyLayer::confiner),
-        stage(PolicyLayer::of(policies.clone()).limits(settings.limits))
-            .filter(|_| !policies.is_empty()),
+        authorize,
         // After the body has been read, which can take long enough for a reload to happen.
         stage(ReloadCheck(Arc::clone(&auth))),
     ]
@@ -122,7 +122,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         metadata,
         session_key: key,
         auth,
-        optional_scopes,
+        optional_scopes: optional_scopes.into(),
     })
 }
 
@@ -157,15 +157,14 @@ fn stage(stage: impl Stage) -> Option<AnyStage> {
 }
 
 fn origin(settings: &GateBuilder) -> Result<OriginLayer, ConfigError> {
-    let layer = OriginLayer::new(&settings.url)?;
-    let layer = settings
-        .hosts
-        .iter()
-        .try_fold(layer, |layer, host| layer.allow_host(host))?;
-    settings
-        .origins
-        .iter()
-        .try_fold(layer, |layer, origin| layer.allow_origin(origin))
+    let mut layer = OriginLayer::new(&settings.url)?;
+    for host in &settings.hosts {
+        layer = layer.allow_host(host)?;
+    }
+    for origin in &settings.origins {
+        layer = layer.allow_origin(origin)?;
+    }
+    Ok(layer)
 }
 
 fn authenticator(
@@ -187,29 +186,32 @@ fn authenticator(
     for (scope, implied) in &settings.implied_scopes {
         route_scopes.add_checked(scope, implied)?;
     }
-    if let Some(advertised) = settings
-        .advertised_scopes
-        .as_ref()
-        .filter(|it| **it != settings.required_scopes)
+    if let Some(advertised) = &settings.advertised_scopes
+        && *advertised != settings.required_scopes
     {
         route_scopes.advertise(advertised, &settings.required_scopes);
     }
-    authenticator.route_scopes = (!route_scopes.is_empty()).then(|| Arc::new(route_scopes));
+    if !route_scopes.is_empty() {
+        authenticator.route_scopes = Some(Arc::new(route_scopes));
+    }
     Ok(authenticator)
 }
 
+/// Returns the tenancy layer if the gate has a profile. Without one, it refuses the settings that need it.
 fn tenancy(settings: &GateBuilder) -> Result<Option<TenancyLayer>, ConfigError> {
-    let setting = match settings.profile {
-        Some(profile) => {
-            let layer = TenancyLayer::new(profile).tenants(settings.tenants.unwrap_or_default());
-            return layer
-                .limits(settings.limits.clone())
-                .trust_tools(&settings.trusted_tools)
-                .map(Some);
-        }
-        None if settings.tenants.is_some() => "tenants",
-        None if !settings.trusted_tools.is_empty() => "trust_tools",
-        None => return Ok(None),
+    if let Some(profile) = settings.profile {
+        let layer = TenancyLayer::new(profile)
+            .tenants(settings.tenants.unwrap_or_default())
+            .limits(settings.limits.clone())
+            .trust_tools(&settings.trusted_tools)?;
+        return Ok(Some(layer));
+    }
+    let setting = if settings.tenants.is_some() {
+        "tenants"
+    } else if !settings.trusted_tools.is_empty() {
+        "trust_tools"
+    } else {
+        return Ok(None);
     };
     let fix = r#"add profile = "memory-core", or drop this"#;
     Err(ConfigError::new(

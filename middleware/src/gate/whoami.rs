@@ -1,4 +1,4 @@
-//! `<endpoint>/whoami`: who the gate takes the caller for.
+//! The stage that answers `<endpoint>/whoami` with the caller's identity.
 
 use std::sync::Arc;
 
@@ -36,7 +36,13 @@ impl Check for Whoami {
 }
 
 fn describe(caller: &Identity) -> Value {
-    let named = |text| Some(text).filter(|_| !caller.is_anonymous());
+    let named = |text| {
+        if caller.is_anonymous() {
+            None
+        } else {
+            Some(text)
+        }
+    };
     let mut answer = json!({
         "userId": named(caller.user_id()),
         "username": named(caller.display_name()),
@@ -73,8 +79,10 @@ fn describe(caller: &Identity) -> Value {
             json!(account.map(|account| &account.display_name)),
         ),
     ];
-    for (key, value) in details.into_iter().filter(|(_, value)| !value.is_null()) {
-        answer[key] = value;
+    for (key, value) in details {
+        if !value.is_null() {
+            answer[key] = value;
+        }
     }
     answer
 }

@@ -1,4 +1,4 @@
-//! The question that a policy answers, and its answer.
+//! The [`Policy`] trait, which decides what a caller may do, and its [`Decision`].
 
 pub(crate) mod action;
 pub(crate) mod filter;
@@ -37,17 +37,21 @@ use crate::mcp::refusal::Refusal;
 /// let layer = PolicyLayer::new(ReadOnly);
 /// ```
 pub trait Policy: Send + Sync + 'static {
-    /// Whether `caller` may do `action`. An error denies, and is what the caller is told.
+    /// Decides whether `caller` may do `action`.
+    ///
+    /// # Errors
+    ///
+    /// An error denies the action, and the caller gets that refusal.
     fn decide(
         &self,
         caller: &Identity,
         action: &Action<'_>,
     ) -> impl Future<Output = Result<Decision, Refusal>> + Send;
 
-    /// Whether `caller` sees `target` in a list: whether some call of it could be allowed.
+    /// Returns whether `caller` sees `target` in lists. It should be true if some call of it could be allowed.
     fn lists(&self, caller: &Identity, target: Target<'_>) -> bool;
 
-    /// A number that two policies share only if they decide alike. When a gate [hands over](crate::Gate::hand_over)
+    /// Returns a number that two policies share only if they decide alike. When a gate [hands over](crate::Gate::hand_over)
     /// to one whose policy has another number, or none, its open streams are judged again.
     fn fingerprint(&self) -> Option<u64> {
         None
@@ -81,7 +85,7 @@ pub enum ArgumentUse {
     Unknown,
 }
 
-/// A policy's answer. Two are equal whatever their [`cause`](Self::cause).
+/// A [`Policy`]'s verdict on one action. Comparing two decisions ignores their [`cause`](Self::cause).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Decision {
@@ -107,31 +111,26 @@ pub(super) enum Effect {
 }
 
 impl Decision {
-    /// The action may go ahead.
+    /// Creates a decision that allows the action.
     pub fn allow() -> Self {
-        Self {
-            effect: Effect::Allow,
-            rule: None,
-            cause: None,
-            is_only_reported: false,
-        }
+        Self::new(Effect::Allow)
     }
 
-    /// It may not.
+    /// Creates a decision that denies the action.
     pub fn deny() -> Self {
-        Self {
-            effect: Effect::Deny,
-            rule: None,
-            cause: None,
-            is_only_reported: false,
-        }
+        Self::new(Effect::Deny)
     }
 
-    /// It could with a token that held `scopes`. The holder of an OAuth token is challenged to get one;
-    /// any other caller cannot, and is denied.
+    /// Creates a decision that the action needs a token with `scopes`. A caller with an OAuth token is
+    /// challenged to get one. Any other caller cannot get one, and is denied.
     pub fn needs_scopes(scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let scopes = scopes.into_iter().map(Into::into).collect();
+        Self::new(Effect::NeedsScopes(scopes))
+    }
+
+    fn new(effect: Effect) -> Self {
         Self {
-            effect: Effect::NeedsScopes(scopes.into_iter().map(Into::into).collect()),
+            effect,
             rule: None,
             cause: None,
             is_only_reported: false,
@@ -146,7 +145,7 @@ impl Decision {
         }
     }
 
-    /// Says why, for whoever reads [`cause`](Self::cause). The caller is not told.
+    /// Sets the reason for the decision, which goes into the audit trail. The caller is not told.
     pub fn because(self, cause: impl Into<Cow<'static, str>>) -> Self {
         Self {
             cause: Some(cause.into()),
@@ -163,17 +162,18 @@ impl Decision {
         }
     }
 
-    /// Whether it allows what the policy would have denied.
+    /// Returns whether this is a denial that [`only_reported`](Self::only_reported) has turned into an allowance.
     pub fn is_only_reported(&self) -> bool {
         self.is_only_reported
     }
 
-    /// Why it was made, if the policy said. That of `Rules` never quotes an argument.
+    /// Returns the reason for the decision, if the policy gave one. `Rules` never quotes an argument in it.
     pub fn cause(&self) -> Option<&str> {
         self.cause.as_deref()
     }
 
-    /// The scopes with which the action could go ahead, if it lacks only those.
+    /// Returns the scopes with which the action would be allowed. The list is empty unless the decision
+    /// was made by [`needs_scopes`](Self::needs_scopes).
     pub fn needed_scopes(&self) -> &[String] {
         if let Effect::NeedsScopes(scopes) = &self.effect {
             scopes
@@ -182,12 +182,12 @@ impl Decision {
         }
     }
 
-    /// The rule that decided, if the policy named one.
+    /// Returns the name of the rule that decided, if the policy named one.
     pub fn rule(&self) -> Option<&str> {
         self.rule.as_deref()
     }
 
-    /// Whether the action may go ahead.
+    /// Returns whether the action is allowed.
     pub fn is_allowed(&self) -> bool {
         self.effect == Effect::Allow
     }

@@ -14,11 +14,11 @@ use crate::mcp::message::Message;
 use crate::mcp::method::LONGEST_NAME;
 use crate::mcp::refusal::Refusal;
 
-/// Cheap to clone. With none, all is allowed.
+/// A list of policies that is cheap to clone. An empty list allows everything.
 #[derive(Clone, Default)]
 pub(crate) struct Policies(Arc<[BoxPolicy]>);
 
-/// Any [`Policy`] under one type, for choosing at run time. Cheap to clone.
+/// A [`Policy`] of any type, for choosing a policy at run time. It is cheap to clone.
 #[derive(Clone)]
 pub struct BoxPolicy {
     policy: Arc<dyn DynPolicy>,
@@ -27,7 +27,7 @@ pub struct BoxPolicy {
 }
 
 impl BoxPolicy {
-    /// Decides as `policy` does.
+    /// Wraps `policy`, which makes all the decisions.
     pub fn new(policy: impl Policy) -> Self {
         Self {
             fingerprint: policy.fingerprint(),
@@ -70,7 +70,7 @@ impl Policies {
         Self([BoxPolicy::new(policy)].into())
     }
 
-    /// These, and then `others`.
+    /// Returns these policies followed by `others`.
     pub fn and(&self, others: &Self) -> Self {
         Self(self.0.iter().chain(&*others.0).cloned().collect())
     }
@@ -84,7 +84,7 @@ impl Policies {
         self.0.iter().all(Policy::is_pure)
     }
 
-    /// Whether both are known to decide alike.
+    /// Returns whether both lists are known to decide alike.
     pub fn are_the_same_as(&self, others: &Self) -> bool {
         let same = |(one, other): (&BoxPolicy, &BoxPolicy)| {
             Arc::ptr_eq(&one.policy, &other.policy)
@@ -93,6 +93,7 @@ impl Policies {
         self.0.len() == others.0.len() && self.0.iter().zip(&*others.0).all(same)
     }
 
+    /// Returns whether every policy lists `target` for `caller`.
     pub fn lists(&self, caller: &Identity, target: Target<'_>) -> bool {
         let is_listed_for = |caller: &Identity| {
             self.0
@@ -114,7 +115,8 @@ impl Policies {
         if self.is_empty() {
             return true;
         }
-        // A stub cuts a name off at that length, less a part of a character.
+        // A stub shortens a long name to `LONGEST_NAME` bytes or up to three fewer. The rules cannot judge
+        // a name that may have been shortened.
         if stub
             .name()
             .is_some_and(|name| name.len() + 4 > LONGEST_NAME)
@@ -218,7 +220,8 @@ impl fmt::Debug for Policies {
     }
 }
 
-/// A challenge that no login can meet would only start a pointless one.
+/// Returns whether a new login could give `caller` the `scopes` that they lack. If not, a challenge
+/// would only send their client through a useless login.
 fn could_gain(caller: &Identity, scopes: &[String]) -> bool {
     matches!(
         caller.principal().credential(),

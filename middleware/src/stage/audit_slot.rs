@@ -1,8 +1,8 @@
 //! How layers that are mounted one by one report to an audit layer further out.
 
-use http::HeaderValue;
 use std::sync::Arc;
 
+use http::HeaderValue;
 use parking_lot::Mutex;
 
 use super::Call;
@@ -38,25 +38,26 @@ impl AuditSlot {
         }
     }
 
-    /// Layers finish from the inside out, and the innermost knows best.
+    /// Records what one layer knows of `call`. A field that is already set stays, since layers finish
+    /// from the inside out and the innermost knows most.
     pub fn note(&self, call: &Call) {
         let mut fields = self.fields.lock();
-        fields.identity = fields.identity.take().or_else(|| call.identity.clone());
-        fields.message = fields.message.take().or_else(|| call.message.clone());
-        fields.reported = fields.reported.take().or_else(|| call.reported.clone());
-        fields.decision = fields.decision.take().or_else(|| call.decision.clone());
-        fields.former_holder = fields
-            .former_holder
-            .take()
-            .or_else(|| call.former_holder.clone());
-        fields.interruption = fields
-            .interruption
-            .take()
-            .or_else(|| call.interruption.clone());
+        fill(&mut fields.identity, call.identity.as_ref());
+        fill(&mut fields.message, call.message.as_ref());
+        fill(&mut fields.reported, call.reported.as_ref());
+        fill(&mut fields.decision, call.decision.as_ref());
+        fill(&mut fields.former_holder, call.former_holder.as_ref());
+        fill(&mut fields.interruption, call.interruption.as_ref());
         fields.forwarded.get_or_insert(call.forwarded);
     }
 
     pub fn take(&self) -> AuditFields {
         std::mem::take(&mut *self.fields.lock())
+    }
+}
+
+fn fill<T: Clone>(field: &mut Option<T>, value: Option<&T>) {
+    if field.is_none() {
+        *field = value.cloned();
     }
 }

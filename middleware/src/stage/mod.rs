@@ -1,4 +1,5 @@
-//! What every layer shares: a [`Stage`] holds the decision, and [`Guarded`] makes stages a tower service.
+//! The machinery behind every layer. A [`Stage`] holds one layer's logic, and [`Guarded`] runs a list
+//! of stages as a tower service.
 
 pub(crate) mod abort;
 pub(crate) mod audit_slot;
@@ -8,8 +9,6 @@ pub(crate) mod interruption;
 pub(crate) mod order;
 pub(crate) mod read;
 
-use self::connection::ClientConnection;
-use http::HeaderValue;
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -18,11 +17,12 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::header::WWW_AUTHENTICATE;
-use http::{Method, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
 use tokio::sync::SetOnce;
 use tower::Service;
 
 use self::audit_slot::AuditSlot;
+use self::connection::ClientConnection;
 use self::interruption::Interruption;
 use self::order::LayerSet;
 use crate::base::body::{Body, BoxError};
@@ -37,7 +37,10 @@ use crate::mcp::refusal::Refusal;
 use crate::policy::Decision;
 use crate::policy::started_by::StartedBy;
 
-/// The service that each of this crate's layers wraps around `S`.
+/// The service that a [`Gate`](crate::Gate), or any other layer of this crate, wraps around `S`.
+///
+/// It accepts any request body, and gives `S` a [`Body`]. A refused request gets a response, so its
+/// only errors are those of `S`.
 #[derive(Clone)]
 pub struct Guarded<S> {
     stages: Arc<[AnyStage]>,
@@ -83,7 +86,10 @@ where
                 Ok(()) => next.run(&mut call).await,
                 Err(refusal) => Err(refusal),
             };
-            inner.error.map_or_else(|| Ok(call.respond(outcome)), Err)
+            match inner.error {
+                Some(error) => Err(error),
+                None => Ok(call.respond(outcome)),
+            }
         })
     }
 }
@@ -113,20 +119,21 @@ pub(crate) trait Stage: Send + Sync + 'static {
 
     fn run(&self, call: &mut Call, next: Next<'_>) -> impl Future<Output = StageResult> + Send;
 
-    /// The outcome for a call that needs no wait and whose response stays as it is. Passing the stage then takes no future.
+    /// Returns the outcome if the stage can decide without waiting and need not edit the response, which
+    /// saves allocating a future. With `None`, [`run`](Self::run) is called.
     fn at_once(&self, _call: &mut Call) -> Option<CheckResult> {
         None
     }
 }
 
-/// A stage that never waits and leaves the response alone, so that passing it takes no future of its own.
+/// A stage that never waits and never edits the response, written as a plain function.
 pub(crate) trait Check: Send + Sync + 'static {
     const NAME: &'static str;
 
     fn check(&self, call: &mut Call) -> CheckResult;
 }
 
-/// A refusal, an answer, or `None` for a call that goes on.
+/// The outcome of a [`Check`]: a refusal, a response of its own, or `Ok(None)` to pass the call on.
 pub(crate) type CheckResult = Result<Option<Response<Body>>, Refusal>;
 
 impl<T: Check> Stage for T {
@@ -168,28 +175,29 @@ pub(crate) use stage_layer;
 
 /// A request, and what the stages so far have learned about it.
 pub(crate) struct Call {
-    /// Empty once the inner service has it.
+    /// The request. It is replaced by an empty one when the inner service gets it.
     pub request: Request<Body>,
     pub method: Method,
     /// The client's connection, if the server has put it in the request's extensions.
     pub connection: Option<Arc<ClientConnection>>,
-    /// The client's, once the authenticate stage has looked.
+    /// The client's address, which the authenticate stage sets.
     pub address: Option<IpAddr>,
     pub identity: Option<Identity>,
-    /// What proved the identity. It never leaves the layer that verified it.
+    /// The token that proved the identity. It is not passed to the inner service.
     pub token: Option<Arc<Token>>,
-    /// `None` before inspection, and for a GET or DELETE.
+    /// The parsed body. It is `None` before inspection, and for a GET or DELETE.
     pub message: Option<Message>,
+    /// The metadata URL and scopes that a `WWW-Authenticate` header names.
     pub challenge: Option<Arc<Challenge>>,
-    /// The earlier calls whose stream or tasks this one goes on with.
+    /// The earlier calls that started the stream or the tasks which this call resumes.
     pub resumes: Vec<StartedBy>,
-    /// What a guard in report mode would have refused.
+    /// The refusal that the anti-spoof guard would have given, if it were not in report mode.
     pub reported: Option<Refusal>,
     /// What a policy or a limit decided.
     pub decision: Option<Decision>,
-    /// The id of its audit line, if it gets one.
+    /// The id of the call's audit line, if the route is audited.
     pub request_id: Option<HeaderValue>,
-    /// Whose the refused token was.
+    /// The person whom an expired, replaced or revoked token was issued to, for the audit trail.
     pub former_holder: Option<Identity>,
     /// Learns why a stage ended the call. The authenticate stage creates it.
     pub interruption: Option<Interruption>,
@@ -199,7 +207,7 @@ pub(crate) struct Call {
     pub forwarded: bool,
     /// Where the authenticate stage waits to learn the message, which later stages read.
     pub message_slot: Option<MessageSlot>,
-    /// An audit layer that is mounted further out, by itself.
+    /// Where to report to an audit layer that is mounted by itself, further out.
     audit_slot: Option<AuditSlot>,
 }
 
@@ -219,11 +227,12 @@ struct AnonymousIdentity(Identity);
 #[derive(Clone, Default)]
 pub(crate) struct MessageSlot(pub Arc<SetOnce<Message>>);
 
+/// Carries [`Call::resumes`] between layers that are mounted one by one.
 #[derive(Clone)]
 struct ResumedCalls(Vec<StartedBy>);
 
 impl Call {
-    /// The caller, or a 500 if no authentication ran before this stage.
+    /// Returns the caller, or a 500 if no authentication ran before this stage.
     pub fn identity(&self) -> Result<&Identity, Refusal> {
         self.identity.as_ref().ok_or_else(|| {
             tracing::error!(
@@ -233,7 +242,8 @@ impl Call {
         })
     }
 
-    /// The same for a stage that vouches for the caller to the service.
+    /// Returns the caller, or a 500 unless a credential layer has verified them. Stages that vouch for
+    /// the caller to the service use this, so that they never accept an identity made up for a test.
     pub fn verified_identity(&self) -> Result<&Identity, Refusal> {
         let identity = self.identity()?;
         if identity.is_unverified() {
@@ -245,34 +255,28 @@ impl Call {
         Ok(identity)
     }
 
-    /// Whether the response only waits for news, so that ending it loses no work.
+    /// Returns whether the response only waits for notifications, so that ending it loses no work.
     pub fn is_listening(&self) -> bool {
         self.method == Method::GET
             || self.message.as_ref().and_then(Message::method) == Some(LISTEN)
     }
 
-    /// Whose share the call counts against: the caller's, or else that of the client's address.
+    /// Returns whose share the call counts against: the caller's, or else that of the client's address.
     pub fn holder(&self) -> Option<Holder> {
-        let address = || {
-            self.address
-                .map(|address| Holder::of_address(Some(address)))
-        };
-        self.identity
-            .as_ref()
-            .map(Identity::holder)
-            .or_else(address)
+        if let Some(caller) = &self.identity {
+            return Some(caller.holder());
+        }
+        Some(Holder::of_address(Some(self.address?)))
     }
 
-    /// Turns a refusal into its response, for a stage that edits every response.
+    /// Turns the outcome of the stages into the response that the client gets.
     pub fn respond(&self, outcome: StageResult) -> Response<Body> {
         match outcome {
             Ok(mut response) => {
                 // A service that refuses a token by itself does not know where clients get another.
                 if response.status() == StatusCode::UNAUTHORIZED
-                    && let Some((refusal, challenge)) = response
-                        .extensions()
-                        .get::<Refusal>()
-                        .zip(self.challenge.as_ref())
+                    && let Some(refusal) = response.extensions().get::<Refusal>()
+                    && let Some(challenge) = &self.challenge
                     && let Some(header) = refusal.challenge(challenge)
                 {
                     response.headers_mut().insert(WWW_AUTHENTICATE, header);
@@ -282,12 +286,10 @@ impl Call {
             Err(refusal) => {
                 let mut response =
                     refusal.respond(self.message.as_ref(), self.challenge.as_deref());
-                if let Some(denial) = self
-                    .decision
-                    .clone()
-                    .filter(|decision| !decision.is_allowed())
+                if let Some(decision) = &self.decision
+                    && !decision.is_allowed()
                 {
-                    response.extensions_mut().insert(denial);
+                    response.extensions_mut().insert(decision.clone());
                 }
                 if let Some(sender) = self.holder() {
                     response.extensions_mut().insert(sender);
@@ -297,19 +299,20 @@ impl Call {
         }
     }
 
+    /// Starts a call with what layers further out have left in the extensions of `request`.
     fn new(request: Request<Body>) -> Self {
         let known = request.extensions();
+        let anonymous = known.get().map(|AnonymousIdentity(caller)| caller);
+        let resumes = match known.get() {
+            Some(ResumedCalls(calls)) => calls.clone(),
+            None => Vec::new(),
+        };
         Self {
             method: request.method().clone(),
-            identity: known
-                .get::<Identity>()
-                .or_else(|| known.get().map(|AnonymousIdentity(caller)| caller))
-                .cloned(),
+            identity: known.get::<Identity>().or(anonymous).cloned(),
             message: known.get().cloned(),
             challenge: known.get().cloned(),
-            resumes: known
-                .get()
-                .map_or_else(Vec::new, |ResumedCalls(calls)| calls.clone()),
+            resumes,
             connection: known.get().cloned(),
             address: None,
             token: None,
@@ -328,14 +331,17 @@ impl Call {
         }
     }
 
+    /// Takes the request for the inner service, and puts what the stages have learned into its extensions.
     fn take_request(&mut self) -> Request<Body> {
         let mut request = std::mem::take(&mut self.request);
         let known = request.extensions_mut();
         known.insert(self.passed);
-        match self.identity.clone() {
-            Some(caller) if caller.is_anonymous() => drop(known.insert(AnonymousIdentity(caller))),
-            Some(caller) => drop(known.insert(caller)),
-            None => {}
+        if let Some(caller) = self.identity.clone() {
+            if caller.is_anonymous() {
+                known.insert(AnonymousIdentity(caller));
+            } else {
+                known.insert(caller);
+            }
         }
         if let Some(message) = &self.message {
             known.insert(message.clone());
@@ -391,6 +397,7 @@ impl<'a> Next<'a> {
     }
 }
 
+/// [`Stage`] as a trait object.
 pub(crate) trait DynStage: Send + Sync {
     fn name(&self) -> &'static str;
     fn run_boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, StageResult>;
@@ -402,19 +409,22 @@ impl<T: Stage> DynStage for T {
     }
 
     fn run_boxed<'a>(&'a self, call: &'a mut Call, next: Next<'a>) -> BoxFuture<'a, StageResult> {
-        match self.at_once(call).map(Result::transpose) {
+        match self.at_once(call) {
             None => Box::pin(self.run(call, next)),
-            Some(None) => next.run(call),
-            Some(Some(outcome)) => Box::pin(std::future::ready(outcome)),
+            Some(Ok(None)) => next.run(call),
+            Some(Ok(Some(response))) => Box::pin(std::future::ready(Ok(response))),
+            Some(Err(refusal)) => Box::pin(std::future::ready(Err(refusal))),
         }
     }
 }
 
+/// The inner service as a trait object.
 trait Inner: Send {
     fn call(&mut self, call: &mut Call) -> BoxFuture<'_, StageResult>;
 }
 
-/// The inner service. Its error waits here while the stages unwind, so they need not be generic over it.
+/// The inner service, after it was polled ready. Its error is kept here until all stages have returned,
+/// so that they need not be generic over the error's type.
 struct ReadyService<S, E> {
     service: S,
     error: Option<E>,
@@ -431,14 +441,13 @@ where
     fn call(&mut self, call: &mut Call) -> BoxFuture<'_, StageResult> {
         let request = call.take_request();
         Box::pin(async {
-            self.service
-                .call(request)
-                .await
-                .map(|response| response.map(|body| Body::new(body).buffer_if_ready()))
-                .map_err(|error| {
+            match self.service.call(request).await {
+                Ok(response) => Ok(response.map(|body| Body::new(body).buffer_if_ready())),
+                Err(error) => {
                     self.error = Some(error);
-                    Refusal::UpstreamUnavailable
-                })
+                    Err(Refusal::UpstreamUnavailable)
+                }
+            }
         })
     }
 }

@@ -1,11 +1,11 @@
-//! Getting a request's body into memory, within limits.
+//! Reads a request's body into memory, within the limits on size, time and shared memory.
 
-use futures_util::poll;
 use std::iter::successors;
 use std::pin::pin;
 use std::task::Poll;
 
 use bytes::Bytes;
+use futures_util::poll;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
 use http::{HeaderMap, Request};
 use http_body::Body as _;
@@ -26,12 +26,9 @@ pub(crate) async fn json_body(
     limits: &Limits,
     reservation: Reservation,
 ) -> Result<Bytes, Refusal> {
-    let is_chunked = check_media(request.headers()).ok_or(Refusal::UnsupportedMedia)?;
-    let mut collecting = pin!(collect(
-        std::mem::take(request.body_mut()),
-        limits,
-        reservation
-    ));
+    let is_chunked = check_media(request.headers())?;
+    let body = std::mem::take(request.body_mut());
+    let mut collecting = pin!(collect(body, limits, reservation));
     // The usual body has come with its head, and needs no timer.
     let bytes = match poll!(&mut collecting) {
         Poll::Ready(bytes) => bytes?,
@@ -48,21 +45,23 @@ pub(crate) async fn json_body(
     Ok(bytes)
 }
 
-/// Makes sure that a GET or DELETE smuggles no message past inspection.
+/// Refuses a GET or DELETE that has a body, since a message in it would not be inspected.
 pub(crate) async fn no_body(request: &mut Request<Body>, limits: &Limits) -> Result<(), Refusal> {
     let mut body = std::mem::take(request.body_mut());
     request.headers_mut().remove(TRANSFER_ENCODING);
     let first = Box::pin(timeout(limits.body_timeout, next_data(&mut body)))
         .await
         .map_err(|_| Refusal::RequestTimeout)??;
-    first.map_or(Ok(()), |_| {
-        Err(Refusal::BadRequest("only a POST may have a body".into()))
-    })
+    if first.is_some() {
+        return Err(Refusal::BadRequest("only a POST may have a body".into()));
+    }
+    Ok(())
 }
 
-/// Whether it is chunked, or `None` unless it is plain JSON. Backends decode other charsets and encodings, and would
-/// then read what we did not.
-fn check_media(headers: &HeaderMap) -> Option<bool> {
+/// Refuses a body that is not declared as plain JSON in UTF-8, and returns whether it is chunked.
+///
+/// A backend would decode another charset or encoding, and then read a message that was not inspected.
+fn check_media(headers: &HeaderMap) -> Result<bool, Refusal> {
     let is =
         |text: &[u8], expected: &str| text.trim_ascii().eq_ignore_ascii_case(expected.as_bytes());
     let is_json = |declared: &[u8]| {
@@ -85,11 +84,17 @@ fn check_media(headers: &HeaderMap) -> Option<bool> {
         } else {
             name != CONTENT_ENCODING || is(value.as_bytes(), "identity")
         };
-        is_plain.then_some(())?;
+        if !is_plain {
+            return Err(Refusal::UnsupportedMedia);
+        }
     }
-    (types == 1).then_some(is_chunked)
+    if types != 1 {
+        return Err(Refusal::UnsupportedMedia);
+    }
+    Ok(is_chunked)
 }
 
+/// Reads all of `body`, and grows `reservation` as its bytes arrive.
 async fn collect(
     mut body: Body,
     limits: &Limits,
@@ -112,14 +117,16 @@ async fn collect(
             room =
                 room_for(needed, declared).unwrap_or_else(|| needed.max(room * 2).min(limits.body));
             reservation.resize(room)?;
-            // Pages that are never written cost nothing, whereas each step would leave a copy behind.
+            // A large buffer is allocated at its likely final size. Pages that are never written cost no
+            // memory, whereas each reallocation would leave a copy with the allocator.
             let most = if declared >= needed {
                 declared
             } else {
                 limits.body.min(room.saturating_mul(GROWTH * GROWTH))
             };
             if room > held.capacity() {
-                held.reserve_exact(if room > SMALL { most } else { room } - held.len());
+                let capacity = if room > SMALL { most } else { room };
+                held.reserve_exact(capacity - held.len());
             }
         }
         held.extend_from_slice(&data);
@@ -127,22 +134,26 @@ async fn collect(
     Ok(reservation.attach(held))
 }
 
-/// Steps that end at the declared length. They are few and large, since the allocator keeps the memory
-/// of each earlier one for a while.
+/// Returns how much to reserve for `needed` bytes of a body of `declared` length, or `None` if the body
+/// is longer than that. It is the smallest of `declared`, `declared / 16` and so on that is enough.
+///
+/// The steps are few and large, since the allocator keeps each earlier buffer for a while.
 fn room_for(needed: usize, declared: usize) -> Option<usize> {
     successors(Some(declared), |room| Some(room / GROWTH))
         .take_while(|room| *room >= needed)
         .last()
 }
 
-/// The next bytes, if any. Trailers are dropped: they could carry headers past the stamp.
+/// Returns the next bytes of `body`, or `None` at its end. Trailers are dropped, since they could carry headers past the stamp.
 async fn next_data(body: &mut Body) -> Result<Option<Bytes>, Refusal> {
     while !body.is_end_stream()
         && let Some(frame) = body.frame().await
     {
         let frame = frame
             .map_err(|_| Refusal::BadRequest("the body broke off, so send it again".into()))?;
-        if let Some(data) = frame.into_data().ok().filter(|data| !data.is_empty()) {
+        if let Ok(data) = frame.into_data()
+            && !data.is_empty()
+        {
             return Ok(Some(data));
         }
     }

@@ -1,4 +1,4 @@
-//! Taking out of a reply what the caller could not call or read.
+//! Removes from a reply the tools, prompts and resources that the caller may not call or read.
 
 #[cfg(test)]
 #[cfg(feature = "rules")]
@@ -19,18 +19,21 @@ const PRIVATE: &str = r#""private""#;
 /// The member of a `skills/get` result that holds its one skill.
 const SKILL: &str = "skill";
 
-/// One caller's view of one response.
+/// Edits one response, so that it shows only what one caller may see.
 pub(crate) struct Filter {
     /// The list that the result must have.
     owed: Option<&'static List>,
     /// The resource that the caller was allowed to read, and so sees even if it is not listed.
     allowed: Option<String>,
+    /// Whether the request is of revision 2026-07-28 or later, whose results have a `cacheScope`.
     modern: bool,
+    /// Returns whether the caller may see a target.
     shows: Box<dyn Fn(Target<'_>) -> bool + Send + Sync>,
 }
 
 impl Filter {
-    /// The filter for the reply to `request`, which holds `message`, or `None` if that can hold nothing to take out.
+    /// Returns the filter for the reply to `request`, whose body is `message`. It is `None` if that reply
+    /// can hold nothing to remove.
     pub fn for_reply_to(
         request: &Request<Body>,
         message: Option<&Message>,
@@ -49,7 +52,8 @@ impl Filter {
         Some(Rewrite::new(filter, strictness))
     }
 
-    /// False if the result is a skill that the caller may not see.
+    /// Removes hidden entries from the lists in `result`, and marks it as private for caches. It returns
+    /// false if the whole result must go, because it is a skill that the caller may not see.
     fn edit_result(&self, result: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
         let [a, b, c, d, e, f] = LISTS.map(|list| list.array);
         let [arrays @ .., skill, scope, result_type] = json::pick(
@@ -68,7 +72,7 @@ impl Filter {
                     is_private = true;
                     edits.retain(array, |entry, edits| self.keeps(list.entries, entry, edits));
                 }
-                // Go writes an empty list so.
+                // Go servers write an empty list as `null`.
                 Some("null") => is_private = true,
                 _ if self.owed.is_some_and(|owed| owed.array == list.array) => {
                     return Err(Unreadable("its result lacks the list"));
@@ -76,7 +80,7 @@ impl Filter {
                 _ => {}
             }
         }
-        // Even on a page that lost nothing, since all pages must have one scope.
+        // A page from which nothing was removed is private too, since all pages must have one scope.
         match scope {
             Some(scope) if is_private && scope != PRIVATE => edits.replace(scope, PRIVATE),
             None if is_private && (self.modern || result_type.is_some()) => {
@@ -87,6 +91,7 @@ impl Filter {
         Ok(true)
     }
 
+    /// Returns whether the caller may see `entry` of a list. It also removes a skill's hidden files.
     fn keeps(&self, entries: Entries, entry: &str, edits: &mut Edits<'_>) -> bool {
         let member = |name: &str| json::members(entry).find(|(key, _)| key.decoded() == name);
         let name = member(entries.key()).and_then(|(_, name)| json::string(name));
@@ -111,7 +116,7 @@ impl Filter {
         is_shown
     }
 
-    /// Filters a listener's news by whatever `shows` says at the time.
+    /// Returns the filter for a listening stream. `shows` is asked anew for each notification.
     pub fn for_news(shows: impl Fn(Target<'_>) -> bool + Send + Sync + 'static) -> Rewrite<Self> {
         Rewrite::new(
             Self {
@@ -151,13 +156,14 @@ impl Editor for Filter {
         if method.and_then(json::string).as_deref() == Some(RESOURCE_UPDATED) {
             return Ok(self.keeps(Entries::Resources, params.unwrap_or_default(), edits));
         }
-        error
-            .or(method)
-            .map(|_| true)
-            .ok_or(Unreadable("it is not a JSON-RPC message"))
+        if error.is_none() && method.is_none() {
+            return Err(Unreadable("it is not a JSON-RPC message"));
+        }
+        Ok(true)
     }
 }
 
+/// Returns how strictly the reply to `request` must be read, or `None` if it cannot hold a list.
 fn strictness(request: &Request<Body>, message: Option<&Message>) -> Option<Strictness> {
     // Any earlier answer can be replayed on a GET stream.
     let Some(message) = message else {
@@ -176,10 +182,12 @@ fn strictness(request: &Request<Body>, message: Option<&Message>) -> Option<Stri
     }
 }
 
+/// Returns the URI that `message` names, if its method is about one resource.
 fn resource_of(message: &Message) -> Option<String> {
-    let params = message
-        .params()
-        .filter(|_| message.method().map(method::names) == Some(method::TargetKind::Resource))?;
+    if method::names(message.method()?) != method::TargetKind::Resource {
+        return None;
+    }
+    let params = message.params()?;
     let [uri] = json::pick(params, ["uri"]).ok()?;
     json::string(uri?).map(String::from)
 }
