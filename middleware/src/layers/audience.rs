@@ -1,4 +1,4 @@
-//! The layer for a route's audiences and scopes, where no gate checks them.
+//! The layer that checks a token's audience and scopes. A gate does this in its credential check.
 
 use crate::base::error::ConfigError;
 use crate::identity::audience::AudienceCheck;
@@ -12,14 +12,22 @@ use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 pub struct AudienceLayer(AudienceCheck);
 
 impl AudienceLayer {
-    /// Accepts a token that names any of `audiences`.
+    /// Creates a layer that accepts a token which names any of `audiences`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list is empty or has an empty entry.
     pub fn new(
         audiences: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<Self, ConfigError> {
         AudienceCheck::new(audiences).map(Self)
     }
 
-    /// Also asks for all of `scopes`.
+    /// Sets the scopes that a token must hold.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a scope is empty, or has a space, a quote or a backslash.
     pub fn required_scopes(
         self,
         scopes: impl IntoIterator<Item = impl Into<String>>,

@@ -1,4 +1,4 @@
-//! The anti-spoof guard: no tool argument may say who the caller is.
+//! The anti-spoof guard, which refuses tool arguments that claim to say who the caller is.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -41,28 +41,31 @@ pub struct AntiSpoofLayer {
     mode: GuardMode,
     nested: bool,
     keys: Vec<GuardedKey>,
-    /// For tools with exceptions, the keys that are left.
+    /// For each tool that has exceptions, the keys that are still guarded.
     keys_of: HashMap<String, Vec<GuardedKey>>,
     limits: Limits,
 }
 
-/// What the guard does about a hit.
+/// What an [`AntiSpoofLayer`] does when an argument has a guarded key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GuardMode {
     /// Refuses the call.
     #[default]
     Enforce,
-    /// Logs the hit and forwards the call.
+    /// Logs the key and forwards the call.
     Report,
-    /// Does not look.
+    /// Does not check the arguments.
     Off,
 }
 
 #[derive(Clone, Debug)]
 struct GuardedKey {
+    /// The key as it was configured.
     name: String,
+    /// The key after case folding.
     folded: String,
+    /// The folded key, split at its dots.
     path: Vec<String>,
 }
 
@@ -75,7 +78,11 @@ impl Default for AntiSpoofLayer {
 }
 
 impl AntiSpoofLayer {
-    /// Guards `keys` in place of the default ones.
+    /// Creates a guard for `keys`, in place of the default ones.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list is empty, or if a key is empty or has an empty part, as `a..b` does.
     pub fn new(keys: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
         let keys: Vec<GuardedKey> = keys
             .into_iter()
@@ -100,19 +107,24 @@ impl AntiSpoofLayer {
         Ok(Self::guarding(keys))
     }
 
-    /// Sets what happens on a hit.
+    /// Sets what happens when an argument has a guarded key. The default is to refuse the call.
     pub fn mode(mut self, mode: GuardMode) -> Self {
         self.mode = mode;
         self
     }
 
-    /// Looks at every depth. Some tools carry other people's names in nested data, so this is off by default.
+    /// Sets whether keys are guarded at every depth of the arguments. This is off by default, since some
+    /// tools carry other people's names in nested data.
     pub fn nested(mut self, nested: bool) -> Self {
         self.nested = nested;
         self
     }
 
-    /// Lets the one tool `tool` take `keys`.
+    /// Lets calls of the tool named `tool` have the guarded `keys`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `tool` is a glob, or if one of `keys` is not guarded.
     pub fn allow(
         mut self,
         tool: &str,
@@ -129,7 +141,8 @@ impl AntiSpoofLayer {
             .entry(tool.to_owned())
             .or_insert_with(|| self.keys.clone());
         for key in keys {
-            let (key, folded) = (key.as_ref(), Key::fold(key.as_ref().trim()));
+            let key = key.as_ref();
+            let folded = Key::fold(key.trim());
             if self.keys.iter().all(|guarded| guarded.folded != folded) {
                 let names: Vec<&str> = self
                     .keys
@@ -154,7 +167,11 @@ impl AntiSpoofLayer {
         self
     }
 
-    /// Judges one message, for transports other than HTTP.
+    /// Checks one message, for a transport other than HTTP.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Refusal::IdentitySpoof`] if an argument has a guarded key and the mode is `Enforce`.
     pub fn check(&self, message: &Message) -> Result<(), Refusal> {
         self.judge(message).map(drop)
     }
@@ -174,7 +191,8 @@ impl AntiSpoofLayer {
         self.mode != GuardMode::Off && message.arguments().is_some_and(|text| text.len() >= LONG)
     }
 
-    /// `Ok` holds what report mode let through.
+    /// Refuses a message that has a guarded key. In report mode it logs the key, and returns the refusal
+    /// as `Ok(Some(_))`.
     fn judge(&self, message: &Message) -> Result<Option<Refusal>, Refusal> {
         let Some(key) = self.find(message) else {
             return Ok(None);
@@ -197,8 +215,12 @@ impl AntiSpoofLayer {
         Ok(Some(refusal))
     }
 
+    /// Returns the first guarded key in the arguments of a tool call.
     fn find(&self, message: &Message) -> Option<&str> {
-        let tool = message.tool().filter(|_| self.mode != GuardMode::Off)?;
+        if self.mode == GuardMode::Off {
+            return None;
+        }
+        let tool = message.tool()?;
         let keys = self.keys_of.get(tool).unwrap_or(&self.keys);
         let arguments = message.arguments()?;
         if let Some(hit) = self.scan(keys, arguments, Vec::new()) {
@@ -207,20 +229,32 @@ impl AntiSpoofLayer {
         // The Python SDK decodes an argument that is a string of JSON, so such a string can hold keys too.
         // Its quotes would be escaped, so arguments without a backslash need no second look.
         memchr::memchr(b'\\', arguments.as_bytes())?;
-        json::members(arguments).find_map(|(key, value)| {
-            let text = Key(value.strip_prefix('"')?.strip_suffix('"')?);
-            let key = key.folded();
-            let leads_on = |guarded: &GuardedKey| {
-                guarded.path.len() > 1 && key.eq_ignore_ascii_case(&guarded.path[0])
-            };
-            let text = (self.nested || keys.iter().any(leads_on)).then(|| text.decoded())?;
-            text.trim_start()
-                .starts_with(['{', '['])
-                .then(|| self.scan(keys, &text, vec![key]))?
-        })
+        json::members(arguments).find_map(|(key, value)| self.scan_string(keys, key, value))
     }
 
-    /// The first of `keys` in `value`, which stands at `path`.
+    /// Returns the first of `keys` in the argument `key`, if its `value` is a string that holds JSON.
+    fn scan_string<'k>(
+        &self,
+        keys: &'k [GuardedKey],
+        key: Key<'_>,
+        value: &str,
+    ) -> Option<&'k str> {
+        let escaped = Key(value.strip_prefix('"')?.strip_suffix('"')?);
+        let key = key.folded();
+        let starts_a_path = keys
+            .iter()
+            .any(|guarded| guarded.path.len() > 1 && key.eq_ignore_ascii_case(&guarded.path[0]));
+        if !self.nested && !starts_a_path {
+            return None;
+        }
+        let text = escaped.decoded();
+        if !text.trim_start().starts_with(['{', '[']) {
+            return None;
+        }
+        self.scan(keys, &text, vec![key])
+    }
+
+    /// Returns the first of `keys` in the JSON `value`. `path` holds the keys that lead to `value`.
     fn scan<'k, 'a>(
         &self,
         keys: &'k [GuardedKey],
@@ -231,7 +265,7 @@ impl AntiSpoofLayer {
         let mut open: Vec<usize> = Vec::new();
         for event in json::events(value) {
             match event {
-                // Only a string can be this deep. What cannot be followed is not let through.
+                // Only JSON inside a string can be this deep. It is refused, since it cannot be checked.
                 Event::Open if open.len() > DEEPEST => {
                     return keys.last().map(|guarded| guarded.name.as_str());
                 }
@@ -240,7 +274,7 @@ impl AntiSpoofLayer {
                 Event::Key(key) => {
                     path.truncate(*open.last()?);
                     let key = key.folded();
-                    // In JavaScript its members can become those of the object around it.
+                    // In JavaScript, the members of `__proto__` can act as members of the object around it.
                     if !key.eq_ignore_ascii_case(PROTO) {
                         path.push(key);
                         if let Some(hit) = keys
@@ -303,16 +337,15 @@ impl GuardedKey {
         }
     }
 
-    /// A dotted name matches nested keys, and also one key that holds the dots.
+    /// Returns whether `path` leads to this key. The key `a.b` matches `b` inside `a`, and also a single
+    /// key `a.b`. With `nested`, it matches at any depth.
     fn is_at(&self, path: &[Cow<'_, str>], nested: bool) -> bool {
         let ends_with = |names: &[String]| {
-            path.len().checked_sub(names.len()).is_some_and(|start| {
-                (nested || start == 0)
-                    && path[start..]
-                        .iter()
-                        .zip(names)
-                        .all(|(key, name)| key.eq_ignore_ascii_case(name))
-            })
+            let Some(start) = path.len().checked_sub(names.len()) else {
+                return false;
+            };
+            let mut pairs = path[start..].iter().zip(names);
+            (nested || start == 0) && pairs.all(|(key, name)| key.eq_ignore_ascii_case(name))
         };
         ends_with(&self.path)
             || (self.path.len() > 1 && ends_with(std::slice::from_ref(&self.folded)))

@@ -23,14 +23,21 @@ use crate::stage::{Call, Check, CheckResult, StageResult, stage_layer};
 pub struct MetadataLayer {
     resource: Resource,
     path: String,
-    /// Where it also is, for an ingress that strips a prefix and routes nothing outside it.
+    /// A second path for the metadata, below the endpoint. It serves an ingress that strips a prefix and
+    /// routes nothing outside that prefix.
     beside: Option<String>,
     sources: Vec<Source>,
     challenge: Arc<Challenge>,
 }
 
 impl MetadataLayer {
-    /// For the resource at `url`, whose tokens come from `sources` and should have `scopes`.
+    /// Creates the layer for the endpoint at `url`. The metadata names the authorization servers of
+    /// `sources`, and tells clients to request `scopes`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a scope is invalid, or unless `url` is an `http` or `https` URL without credentials, query
+    /// or fragment.
     pub fn new(url: &str, sources: &[Source], scopes: &[String]) -> Result<Self, ConfigError> {
         let resource = Resource::parse(url)?;
         scopes::check("advertised_scopes", scopes)?;
@@ -90,7 +97,7 @@ impl MetadataLayer {
             .into_iter()
             .flat_map(Source::authorization_servers)
             .collect();
-        // The gateway's own goes before all.
+        // Clients use the first server, so the gateway's own authorization server goes first.
         servers.sort_by_key(|server| {
             !format!("{}/", self.resource.url()).starts_with(&format!("{server}/"))
         });
@@ -123,7 +130,7 @@ impl Check for MetadataLayer {
     }
 }
 
-/// Answers a request for a JSON document that can only be read.
+/// Answers a GET or HEAD with the JSON `document`, and any other method with 405.
 pub(crate) fn publish(method: &Method, document: impl FnOnce() -> String) -> StageResult {
     match *method {
         Method::GET | Method::HEAD => Ok(json_response(document())),

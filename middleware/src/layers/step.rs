@@ -1,4 +1,4 @@
-//! A step of the library user's own.
+//! The [`Step`] trait, with which a user of the library adds a check to a gate.
 
 use http::Request;
 use http::request::Parts;
@@ -13,7 +13,11 @@ use crate::stage::{Call, Next, Stage, StageResult};
 ///
 /// It runs once for each request that is about to be forwarded: not for `whoami`, nor again for an open stream.
 pub trait Step: Send + Sync + 'static {
-    /// `Ok` lets the request go on. An error is what the caller is told, and the service never sees the request.
+    /// Checks one request, and may add headers or extensions to it.
+    ///
+    /// # Errors
+    ///
+    /// An error refuses the request. The caller gets that refusal, and the service never sees the request.
     fn run(&self, request: StepRequest<'_>) -> impl Future<Output = Result<(), Refusal>> + Send;
 }
 
@@ -23,11 +27,12 @@ pub trait Step: Send + Sync + 'static {
 pub struct StepRequest<'a> {
     /// The verified caller.
     pub caller: &'a Identity,
-    /// The token that proved them.
+    /// The token that the caller sent.
     pub token: &'a Token,
-    /// `None` for a GET or DELETE.
+    /// The request's message, or `None` for a GET or DELETE.
     pub message: Option<&'a Message>,
-    /// Headers and extensions for the service. The stamp follows, so an identity header does not get through.
+    /// The headers and extensions that the service will get. The stamp comes later, and removes any
+    /// identity header that a step adds.
     pub head: &'a mut Parts,
 }
 

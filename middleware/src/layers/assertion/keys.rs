@@ -42,8 +42,12 @@ impl AssertionKeys {
         })
     }
 
-    /// Also publishes the key of `secret`, without signing with it: the next one before a rotation, and the
-    /// previous one after it.
+    /// Also publishes the key of `secret`, without signing with it. Pass the next secret before a rotation, and
+    /// the previous one after it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `secret` is shorter than 32 bytes.
     pub fn overlap(mut self, secret: &[u8]) -> Result<Self, ConfigError> {
         let public = jwk(&derive("overlap_secret_file", secret)?);
         if !self.published.contains(&public) {
@@ -52,7 +56,7 @@ impl AssertionKeys {
         Ok(self)
     }
 
-    /// The public keys as a JWK set. A [`Gate`](crate::Gate) serves it at `/.well-known/seatgate/jwks.json`.
+    /// Returns the public keys as a JWK set. A [`Gate`](crate::Gate) serves it at `/.well-known/seatgate/jwks.json`.
     pub fn jwks(&self) -> String {
         json!({"keys": self.published}).to_string()
     }
@@ -75,7 +79,7 @@ impl fmt::Debug for AssertionKeys {
     }
 }
 
-/// Backends may pin the key, so the derivation must not change.
+/// Derives a signing key from `secret`. Backends may pin the key, so the derivation must not change.
 fn derive(setting: &'static str, secret: &[u8]) -> Result<Ed25519KeyPair, ConfigError> {
     if secret.len() < SHORTEST_SECRET {
         let fix = "make one with `openssl rand -base64 32`";

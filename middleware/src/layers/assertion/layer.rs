@@ -1,7 +1,4 @@
-//! Signing an identity, and keeping the result for its next requests.
-
-use crate::base::digest::DigestHasher;
-use foldhash::quality::RandomState;
+//! Signs a caller's identity, and caches the result for their next requests.
 use std::borrow::Cow;
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault};
@@ -9,6 +6,7 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use foldhash::quality::RandomState;
 use http::{HeaderName, HeaderValue};
 use quick_cache::Weighter;
 use quick_cache::sync::{Cache, DefaultLifecycle};
@@ -16,6 +14,7 @@ use serde::Serialize;
 
 use super::AssertionKeys;
 use crate::base::clock;
+use crate::base::digest::DigestHasher;
 use crate::base::error::ConfigError;
 use crate::identity::Identity;
 use crate::identity::groups::ForwardGroups;
@@ -46,11 +45,11 @@ pub struct AssertionLayer {
     keys: AssertionKeys,
     issuer: String,
     audience: String,
-    /// In seconds.
+    /// How many seconds an assertion is valid.
     lifetime: u64,
     groups: ForwardGroups,
     hasher: RandomState,
-    /// By the hash of their claims.
+    /// Recent assertions, by the hash of their claims.
     signed: Arc<SignedCache>,
 }
 
@@ -59,12 +58,16 @@ type SignedCache = Cache<u64, Arc<Signed>, BySize, BuildHasherDefault<DigestHash
 struct Signed {
     identity: Identity,
     header: HeaderValue,
-    /// The Unix times at which it is handed out.
+    /// The Unix times during which the assertion is reused.
     fresh: Range<u64>,
 }
 
 impl AssertionLayer {
-    /// Signs with `keys`. The service must insist on this `issuer` and `audience`.
+    /// Creates a layer that signs with `keys`. The service must check for this `issuer` and `audience`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `issuer` or `audience` is empty.
     pub fn new(keys: AssertionKeys, issuer: &str, audience: &str) -> Result<Self, ConfigError> {
         if issuer.trim().is_empty() || audience.trim().is_empty() {
             let message = "an assertion needs an issuer and an audience, or any service's would pass: name them";
@@ -81,7 +84,12 @@ impl AssertionLayer {
         })
     }
 
-    /// How long an assertion is valid: a minute unless set. It is reused for the first half of that.
+    /// Sets how long an assertion is valid. The default is a minute. An assertion is reused for the first
+    /// half of that time.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `lifetime` is between 10 seconds and an hour.
     pub fn lifetime(self, lifetime: Duration) -> Result<Self, ConfigError> {
         if !LIFETIMES.contains(&lifetime.as_secs()) {
             return Err(ConfigError::new(
@@ -118,15 +126,16 @@ impl AssertionLayer {
         &self.keys
     }
 
+    /// Returns the assertion for `identity`, from the cache if it has a fresh one.
     pub(super) fn header(&self, identity: &Identity) -> Option<HeaderValue> {
         let now = clock::now().duration_since(UNIX_EPOCH).ok()?.as_secs();
         let caller = Caller::of(identity, &self.groups);
         let key = self.hasher.hash_one(&caller);
         // The hash only finds a candidate. Nobody gets an assertion whose claims are not exactly theirs.
-        let fits = |signed: &Arc<Signed>| {
-            signed.fresh.contains(&now) && Caller::of(&signed.identity, &self.groups) == caller
-        };
-        if let Some(signed) = self.signed.get(&key).filter(fits) {
+        if let Some(signed) = self.signed.get(&key)
+            && signed.fresh.contains(&now)
+            && Caller::of(&signed.identity, &self.groups) == caller
+        {
             return Some(signed.header.clone());
         }
         let claims = Claims {
@@ -213,7 +222,7 @@ struct Claims<'a> {
     caller: Caller<'a>,
 }
 
-/// All that the `X-Auth-*` headers say, under the same names but for `sub`.
+/// The claims about the caller. They match the `X-Auth-*` headers by name, except that `sub` is the user id.
 #[derive(Hash, PartialEq, Serialize)]
 struct Caller<'a> {
     sub: &'a str,

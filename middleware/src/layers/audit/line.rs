@@ -1,4 +1,4 @@
-//! What a line says.
+//! The fields of an audit line, and how they are filled in.
 
 use std::borrow::Cow;
 use std::time::SystemTime;
@@ -18,7 +18,7 @@ use crate::policy::Decision;
 use crate::stage::Call;
 use crate::stage::interruption::Interruption;
 
-/// Of any text that a caller chose, so that a caller cannot choose the size of a line.
+/// The most bytes kept of any text that a caller chose, so that a caller cannot make a line large.
 const LONGEST_TEXT: usize = 256;
 const LONGEST_LIST: usize = 2048;
 const LONGEST_ARGUMENTS: usize = 4096;
@@ -72,7 +72,7 @@ struct Credential<'a> {
     issuer: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<&'a str>,
-    /// `None` if they are too long.
+    /// The caller's groups, or `None` if they take more than [`LONGEST_LIST`] bytes. The same holds for the scopes.
     groups: Option<&'a [String]>,
     scopes: Option<&'a [String]>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -92,14 +92,18 @@ struct FormerHolder<'a> {
 
 /// Those of a call's arguments that the operator has asked for.
 pub(super) struct Arguments<'a> {
+    /// The recorded arguments, as a JSON object.
     kept: Box<RawValue>,
-    /// The other keys, or `*` for any more.
+    /// The keys that were left out. A final `*` stands for any further keys.
     omitted: Vec<Cow<'a, str>>,
 }
 
 impl<'a> Arguments<'a> {
     pub fn of(message: Option<&'a Message>, globs: &[WildMatch]) -> Option<Self> {
-        let message = message.filter(|message| !globs.is_empty() && message.name().is_some())?;
+        let message = message?;
+        if globs.is_empty() || message.name().is_none() {
+            return None;
+        }
         let mut kept = String::new();
         let mut omitted = Vec::new();
         for (index, (key, value)) in
@@ -112,7 +116,7 @@ impl<'a> Arguments<'a> {
             let name = key.decoded();
             let fits = kept.len() + key.0.len() + value.len() < LONGEST_ARGUMENTS;
             if fits && globs.iter().any(|glob| glob.matches(&name)) {
-                // JSON has line breaks only as white space.
+                // A line break in JSON can only be white space, so replacing it changes no value.
                 kept.extend([",\"", key.0, "\":", &value.replace(['\r', '\n'], " ")]);
             } else {
                 omitted.push(name);
@@ -154,7 +158,7 @@ impl<'a> Credential<'a> {
 }
 
 impl RequestRecord<'_> {
-    /// `None` for what anyone may have: public documents and preflights.
+    /// Returns the encoded line, or `None` for a public document or a preflight, which are not recorded.
     pub fn line(&self) -> Option<Vec<u8>> {
         let verdict = self.verdict()?;
         let call = self.call;
@@ -179,6 +183,10 @@ impl RequestRecord<'_> {
                 .and_then(Interruption::cause)
                 .or(decision.and_then(Decision::cause)),
         };
+        let prompt = match message {
+            Some(message) if method == Some(PROMPTS_GET) => message.name(),
+            _ => None,
+        };
         let would_deny = self.would_deny().then(|| Refusal::DeniedByPolicy.reason());
         Some(encode(&Line {
             time: Time(self.time),
@@ -198,10 +206,7 @@ impl RequestRecord<'_> {
             status: self.status.map(|status| status.as_u16()),
             http_method: cut(call.method.as_str()),
             credential: caller.map(Credential::of),
-            prompt: message
-                .and_then(Message::name)
-                .filter(|_| method == Some(PROMPTS_GET))
-                .map(cut),
+            prompt: prompt.map(cut),
             guarded_key,
             cause: cause.map(cut),
             token_of: call.former_holder.as_ref().map(|holder| FormerHolder {
@@ -224,6 +229,7 @@ impl RequestRecord<'_> {
             .is_some_and(Decision::is_only_reported)
     }
 
+    /// Returns the line's `verdict`, or `None` for a request that needed no token.
     fn verdict(&self) -> Option<&'static str> {
         let passed = if self.call.reported.is_some() || self.would_deny() {
             "report"
@@ -250,7 +256,7 @@ impl RequestRecord<'_> {
     }
 }
 
-/// The line that stands where `count` others are missing.
+/// Returns the line that marks where `count` lines were lost.
 pub(super) fn gap(count: u64) -> Vec<u8> {
     #[derive(Serialize)]
     struct Gap {
@@ -263,6 +269,7 @@ pub(super) fn gap(count: u64) -> Vec<u8> {
     })
 }
 
+/// Returns a line with the time, `event` and the members of `details`.
 pub(super) fn event(event: &str, details: &impl Serialize) -> Vec<u8> {
     #[derive(Serialize)]
     struct Event<'a, T> {
@@ -286,6 +293,7 @@ fn encode(line: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
+/// Shortens `text` to at most [`LONGEST_TEXT`] bytes.
 pub(super) fn cut(text: &str) -> &str {
     &text[..text.floor_char_boundary(LONGEST_TEXT)]
 }

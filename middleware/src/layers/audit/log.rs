@@ -18,6 +18,7 @@ use crate::base::share::{ByHolder, Holder};
 /// How long lines gather before they are written, unless there are `BATCH` bytes of them sooner.
 const GATHER: Duration = Duration::from_millis(100);
 const BATCH: usize = 256 << 10;
+/// From this many queued bytes on, each caller is held to a fair share of the queue.
 const BACKLOG: usize = 2 * BATCH;
 const LARGEST_QUEUE: usize = 8 << 20;
 const LONGEST_FLUSH: Duration = Duration::from_secs(5);
@@ -31,7 +32,11 @@ const BETWEEN_COMPLAINTS: Duration = Duration::from_secs(10);
 pub struct AuditLog(Arc<Handle>);
 
 impl AuditLog {
-    /// Appends to the file at `path`. A new one is readable only by its owner.
+    /// Creates a log that appends to the file at `path`. A new file is readable only by its owner.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file cannot be opened, or the writing thread cannot be started.
     pub fn open(path: impl Into<PathBuf>) -> Result<Self, ConfigError> {
         let path = path.into();
         let file = open(&path).map_err(|error| {
@@ -44,7 +49,11 @@ ConfigError::unavailable("path", message, error)
         Self::start(Box::new(file), Some(path))
     }
 
-    /// Writes to `writer`, such as [`std::io::stdout`].
+    /// Creates a log that writes to `writer`, such as [`std::io::stdout`].
+    ///
+    /// # Errors
+    ///
+    /// Fails if the writing thread cannot be started.
     pub fn new(writer: impl Write + Send + 'static) -> Result<Self, ConfigError> {
         Self::start(Box::new(writer), None)
     }
@@ -82,7 +91,7 @@ ConfigError::unavailable("path", message, error)
         self.append(&line::event(event, details), Holder::default);
     }
 
-    /// How many lines could not be written.
+    /// Returns how many lines could not be written.
     pub fn lost(&self) -> u64 {
         self.shared().lost.load(Ordering::Relaxed)
     }
@@ -92,7 +101,8 @@ ConfigError::unavailable("path", message, error)
         self.shared().unwritten.load(Ordering::Relaxed)
     }
 
-    /// While lines back up, `holder` gets no more of the queue than is left of it.
+    /// Queues `line`, or counts it as lost. During a backlog, `holder` may use at most half of the space that
+    /// others are not using.
     pub(crate) fn append(&self, line: &[u8], holder: impl FnOnce() -> Holder) {
         let shared = self.shared();
         let mut queue = shared.queue();
@@ -105,7 +115,8 @@ ConfigError::unavailable("path", message, error)
         };
         if before + *held + 2 * line.len() > LARGEST_QUEUE {
             drop(queue);
-            return shared.lose(1, &"lines come faster than they can be written");
+            shared.lose(1, &"lines come faster than they can be written");
+            return;
         }
         *held += line.len();
         queue.lines.extend_from_slice(line);
@@ -148,7 +159,7 @@ impl fmt::Debug for AuditLog {
     }
 }
 
-/// With the last clone of a log gone, its thread writes what is left and ends.
+/// The part of a log that its clones share. When it is dropped, the thread writes what is left and ends.
 struct Handle(Arc<Shared>);
 
 impl Drop for Handle {
@@ -172,8 +183,9 @@ struct Shared {
 #[derive(Default)]
 struct Queue {
     lines: Vec<u8>,
-    /// The bytes that each has added to a backlog.
+    /// How many bytes each caller has added during a backlog.
     held: ByHolder<usize>,
+    /// How many flushes have been requested.
     flushes: u64,
     reopen: bool,
     closed: bool,
@@ -184,6 +196,7 @@ impl Shared {
         self.queue.lock()
     }
 
+    /// Counts lost lines, and logs an error at most once in [`BETWEEN_COMPLAINTS`].
     fn lose(&self, count: u64, cause: &dyn fmt::Display) {
         let total = self.lost.fetch_add(count, Ordering::Relaxed) + count;
         let mut complained = self.complained.lock();
@@ -198,7 +211,7 @@ struct Writer {
     shared: Arc<Shared>,
     sink: Box<dyn Write + Send>,
     path: Option<PathBuf>,
-    /// How many of the lost lines the trail already owns up to.
+    /// How many of the lost lines a gap line in the trail already reports.
     marked: u64,
     /// Whether a failed write stopped in the middle of a line.
     torn: bool,
@@ -242,7 +255,8 @@ impl Writer {
         wake.wait_while_for(&mut queue, |queue| !is_urgent(queue), GATHER);
         std::mem::swap(&mut work.lines, &mut queue.lines);
         queue.held = ByHolder::default();
-        (work.flushes, work.closed) = (queue.flushes, queue.closed);
+        work.flushes = queue.flushes;
+        work.closed = queue.closed;
         work.reopen = std::mem::take(&mut queue.reopen);
     }
 

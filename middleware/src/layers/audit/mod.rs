@@ -1,4 +1,4 @@
-//! One line per decision.
+//! The layer that writes an audit line for each request that is allowed or refused.
 
 mod line;
 mod log;
@@ -6,24 +6,23 @@ mod outcome;
 #[cfg(test)]
 mod tests;
 
-use self::line::Arguments;
-use self::outcome::Watched;
-use crate::mcp::refusal::Refusal;
-use http::header::CONTENT_LENGTH;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
-use wildmatch::WildMatch;
 
+use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use wildmatch::WildMatch;
 
 pub use log::AuditLog;
 
-use self::line::RequestRecord;
-use crate::base::body::Body;
+use self::line::{Arguments, RequestRecord};
+use self::outcome::Watched;
+use crate::base::body::{Body, is_event_stream};
 use crate::base::share::Holder;
 use crate::base::{clock, headers};
+use crate::mcp::refusal::Refusal;
 use crate::stage::audit_slot::AuditSlot;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
@@ -53,12 +52,13 @@ pub struct AuditLayer {
     log: AuditLog,
     arguments: Arc<[WildMatch]>,
     ids: Arc<RequestIds>,
-    /// A gate's stages share one [`Call`]. Layers that are mounted one by one have to report back.
+    /// Whether the layer is mounted by itself. The layers inside it then have their own [`Call`], and report
+    /// back through an [`AuditSlot`].
     alone: bool,
 }
 
 impl AuditLayer {
-    /// `route` tells this endpoint's lines from those of others in the same log.
+    /// Creates a layer that writes to `log`. Each line names the endpoint as `route`.
     pub fn new(route: &str, log: AuditLog) -> Self {
         Self {
             route: route.into(),
@@ -81,7 +81,7 @@ impl AuditLayer {
         }
     }
 
-    /// The layer as a gate mounts it.
+    /// Returns the layer as a stage of a gate.
     pub(crate) fn of_gate(self) -> Self {
         Self {
             alone: false,
@@ -118,16 +118,19 @@ impl Stage for AuditLayer {
                 .to_traceable_json(response.extensions().get(), Some(&entry.id))
                 .into();
             response.headers_mut().remove(CONTENT_LENGTH);
-        } else if let Some(watched) = watched.filter(|_| response.status().is_success()) {
-            let is_event_stream = crate::base::body::is_event_stream(response.headers());
-            response = response.map(|body| watched.over(body, is_event_stream));
+        } else if let Some(watched) = watched
+            && response.status().is_success()
+        {
+            let is_stream = is_event_stream(response.headers());
+            response = response.map(|body| watched.over(body, is_stream));
         }
         response.headers_mut().insert(REQUEST_ID, entry.id.clone());
         Ok(response)
     }
 }
 
-/// A line that is owed. A caller who hangs up drops the request's future, and must not get by unrecorded.
+/// A request's line before it is written. Dropping it writes the line, so that a caller who hangs up is
+/// recorded too.
 struct PendingLine<'a> {
     layer: &'a AuditLayer,
     call: &'a mut Call,
@@ -138,15 +141,16 @@ struct PendingLine<'a> {
 }
 
 impl PendingLine<'_> {
-    /// Returns what records the outcome, where there can be one.
+    /// Writes the line. If the call can still fail or be cut, it returns what records that outcome.
     fn write(&mut self, response: Option<&Response<Body>>) -> Option<Watched> {
         self.written = true;
         let call = &mut *self.call;
         if let Some(audit_slot) = self.audit_slot.take() {
             audit_slot.note(call);
             let inner = audit_slot.take();
-            (call.identity, call.message, call.former_holder) =
-                (inner.identity, inner.message, inner.former_holder);
+            call.identity = inner.identity;
+            call.message = inner.message;
+            call.former_holder = inner.former_holder;
             call.reported = inner.reported;
             call.decision = inner.decision;
             call.interruption = inner.interruption;

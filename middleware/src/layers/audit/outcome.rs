@@ -1,14 +1,13 @@
-//! A second line for a call that fails or is cut after its reply has begun.
+//! Writes a second audit line for a call that fails or is cut after its reply has begun.
 
-use memchr::memmem::Finder;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::{HeaderValue, Response};
 use http_body::{Frame, SizeHint};
+use memchr::memmem::Finder;
 use serde_json::json;
 
 use super::{AuditLayer, AuditLog, line};
@@ -19,7 +18,7 @@ use crate::mcp::reply::{Answer, AnswerScanner, PEEK};
 use crate::stage::interruption::Interruption;
 use crate::stage::{Call, abort};
 
-/// Writes its line when it is dropped, unless all went well.
+/// Follows one reply. When it is dropped, it writes the outcome line unless the call succeeded.
 pub(super) struct Watched {
     log: AuditLog,
     route: Arc<str>,
@@ -27,8 +26,9 @@ pub(super) struct Watched {
     caller: Identity,
     request: Option<Message>,
     interruption: Option<Interruption>,
-    /// Only a tool's reply is read.
+    /// Finds the answer in the reply. It is `None` unless the request is a tool call.
     scanner: Option<AnswerScanner>,
+    /// Whether the reply's body was wrapped. If not, there is no outcome to record.
     is_passed_on: bool,
 }
 
@@ -38,6 +38,7 @@ struct WatchedBody {
 }
 
 impl Watched {
+    /// Returns `None` unless the service got the call, and it is a tool call or its reply is still arriving.
     pub fn of(
         layer: &AuditLayer,
         call: &Call,
@@ -48,11 +49,11 @@ impl Watched {
             .message
             .as_ref()
             .is_some_and(|message| message.tool().is_some());
-        let caller = call
-            .identity
-            .as_ref()
-            .filter(|_| call.forwarded && (is_tool_call || abort::is_still_arriving(response)))?;
-        // A long one would count against the budget for bodies as long as the reply lasts.
+        if !call.forwarded || !(is_tool_call || abort::is_still_arriving(response)) {
+            return None;
+        }
+        let caller = call.identity.as_ref()?;
+        // A long message would count against the memory budget for as long as the reply lasts.
         let names = |message: &Message| {
             if message.as_bytes().len() > 1024 {
                 message.stub()
@@ -72,14 +73,9 @@ impl Watched {
         })
     }
 
+    /// Wraps the reply's `body`, unless it is plainly a successful result.
     pub fn over(mut self, body: Body, is_event_stream: bool) -> Body {
-        // Most replies are whole, with a result, no other message, and no key that ends like `error` or `isError`.
-        static SIGNS: LazyLock<[Finder<'static>; 3]> =
-            LazyLock::new(|| ["\"result\"", "rror\"", "\"method\""].map(Finder::new));
-        let whole = body.whole().filter(|bytes| bytes.len() <= PEEK);
-        if whole.is_some_and(|bytes| {
-            SIGNS.each_ref().map(|sign| sign.find(bytes).is_some()) == [true, false, false]
-        }) {
+        if body.whole().is_some_and(|bytes| is_plain_result(bytes)) {
             return body;
         }
         self.is_passed_on = true;
@@ -93,11 +89,25 @@ impl Watched {
     }
 }
 
+/// Returns whether a whole reply has a result, no other message, and no key that ends like `error` or
+/// `isError`. Most replies do, and need no scanning.
+fn is_plain_result(reply: &[u8]) -> bool {
+    static SIGNS: LazyLock<[Finder<'static>; 3]> =
+        LazyLock::new(|| ["\"result\"", "rror\"", "\"method\""].map(Finder::new));
+    let [result, error, method] = &*SIGNS;
+    reply.len() <= PEEK
+        && result.find(reply).is_some()
+        && error.find(reply).is_none()
+        && method.find(reply).is_none()
+}
+
 impl Drop for Watched {
     fn drop(&mut self) {
+        if !self.is_passed_on {
+            return;
+        }
         let cause = self.interruption.as_ref().and_then(Interruption::cause);
         let (outcome, code) = match (self.scanner.as_ref().map(AnswerScanner::answer), cause) {
-            _ if !self.is_passed_on => return,
             (Some(Some(Answer::Result)), _) | (None, None) => return,
             (Some(Some(Answer::FailedResult)), _) => ("tool-error", None),
             (_, Some(_)) => ("cut", None),
@@ -132,12 +142,10 @@ impl http_body::Body for WatchedBody {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        let data = frame.iter().flatten().find_map(Frame::data_ref);
-        if let Some((scanner, data)) = self
-            .watched
-            .as_mut()
-            .and_then(|it| it.scanner.as_mut())
-            .zip(data)
+        if let Some(Ok(frame)) = &frame
+            && let Some(data) = frame.data_ref()
+            && let Some(watched) = &mut self.watched
+            && let Some(scanner) = &mut watched.scanner
         {
             scanner.feed(data);
             if scanner.answer().is_some() {

@@ -41,9 +41,9 @@ impl Write for Disk {
 async fn a_full_disk_loses_lines_openly_and_spoils_no_later_one() {
     let disk = Disk::with_room(6);
     let log = AuditLog::new(disk.clone()).unwrap();
-    [b"one\n", b"two\n", b"six\n"]
-        .iter()
-        .for_each(|line| log.append(*line, Default::default));
+    for line in [b"one\n", b"two\n", b"six\n"] {
+        log.append(line, Default::default);
+    }
     log.flush().await;
     assert_eq!(log.lost(), 2);
 
@@ -63,7 +63,9 @@ async fn a_stalled_disk_blocks_no_request_and_every_line_is_written_or_counted()
     let line = [&[b'x'; 4095][..], b"\n"].concat();
     {
         let _stall = disk.0.lock().unwrap();
-        (0..5000).for_each(|_| log.append(&line, Default::default));
+        for _ in 0..5000 {
+            log.append(&line, Default::default);
+        }
         log.append(b"quiet\n", || crate::base::share::Holder::of("quiet"));
     }
     log.flush().await;

@@ -154,55 +154,54 @@ impl Stage for AuthenticateLayer {
     const NAME: &'static str = "authenticate";
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
-        let others = &self.0.authenticator.token_headers;
-        call.address = self.0.proxies.client_of(call);
-        let text = Token::text_in(call.request.headers(), others)?;
-        let repeated = call
+        let auth = &self.0;
+        let other_headers = &auth.authenticator.token_headers;
+        call.address = auth.proxies.client_of(call);
+        let text = Token::text_in(call.request.headers(), other_headers)?;
+        let remembered = call
             .connection
             .as_ref()
             .and_then(|connection| connection.recall_token(text, call.address));
-        let is_new = repeated.is_none();
-        let token = repeated.map_or_else(
-            || {
-                Token::parse(text).map(|it| {
-                    Arc::new(it.sent_from(call.address, self.0.limits.shared_scheduler()))
-                })
-            },
-            Ok,
-        )?;
-        token_headers::remove(call.request.headers_mut(), others);
+        let is_new = remembered.is_none();
+        let token = match remembered {
+            Some(token) => token,
+            None => {
+                let scheduler = auth.limits.shared_scheduler();
+                Arc::new(Token::parse(text)?.sent_from(call.address, scheduler))
+            }
+        };
+        token_headers::remove(call.request.headers_mut(), other_headers);
+
+        // Only a request that has to wait for its verdict counts against its address.
         let verdict = {
-            let mut verdict = pin!(
-                self.0
-                    .authenticator
-                    .authenticate(&token, &mut call.identity)
-            );
+            let mut verdict = pin!(auth.authenticator.authenticate(&token, &mut call.identity));
             match poll!(&mut verdict) {
                 Poll::Ready(verdict) => verdict,
                 Poll::Pending => {
-                    let _waiting = self.0.limits.wait_for_verdict(token.sender())?;
-                    // Polling it again at once would cut short a turn that it has yielded.
+                    let _waiting = auth.limits.wait_for_verdict(token.sender())?;
+                    // The check may have yielded to let other callers run. Polling it again at once
+                    // would undo that.
                     pending!();
                     verdict.await
                 }
             }
         };
-        let identity = verdict.inspect_err(|refusal| {
-            if call.request_id.is_some() {
-                call.former_holder = self.0.authenticator.former_holder(&token, refusal);
-            }
-        })?;
+        if let Err(refusal) = &verdict
+            && call.request_id.is_some()
+        {
+            call.former_holder = auth.authenticator.former_holder(&token, refusal);
+        }
+        let identity = verdict?;
         tracing::trace!(
             user = identity.user_id(),
             source = identity.source_name(),
             issuer = identity.issuer(),
             "admitted"
         );
-        call.connection
-            .iter()
-            .filter(|_| is_new)
-            .for_each(|connection| connection.remember_token(&token));
+        if is_new && let Some(connection) = &call.connection {
+            connection.remember_token(&token);
+        }
         call.token = Some(Arc::clone(&token));
-        watch::serve(&self.0, token, identity, call, next).await
+        watch::serve(auth, token, identity, call, next).await
     }
 }

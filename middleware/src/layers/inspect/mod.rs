@@ -10,15 +10,15 @@ use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 /// Reads a POST's body within [`Limits`], and puts it on the request as a [`Message`] or refuses it. The
 /// service gets the original bytes. A GET or DELETE must have no body, and other methods are refused.
 ///
-/// It needs a credential layer outside it, so that a stranger cannot make it buffer a body. Layers that
-/// need a message inspect with the default limits if this layer has not run.
+/// It needs a credential layer outside it, so that a stranger cannot make it buffer a body. Without this
+/// layer, the first layer that needs the message reads it within its own limits.
 #[derive(Clone, Debug, Default)]
 pub struct InspectLayer {
     limits: Limits,
 }
 
 impl InspectLayer {
-    /// Inspects within `limits`.
+    /// Creates a layer that reads bodies within `limits`.
     pub fn new(limits: Limits) -> Self {
         Self { limits }
     }

@@ -1,4 +1,4 @@
-//! One live session per seat.
+//! The layer that allows each seat one live session.
 
 mod store;
 #[cfg(test)]
@@ -43,7 +43,8 @@ pub struct SingleSessionLayer {
 }
 
 impl SingleSessionLayer {
-    /// Keeps leases in memory. A seat has one for each `route`.
+    /// Creates a layer that keeps its leases in memory. `route` names the endpoint, and a seat has one lease
+    /// on each.
     pub fn new(route: &str) -> Self {
         Self {
             route: route.into(),
@@ -60,7 +61,11 @@ impl SingleSessionLayer {
         self
     }
 
-    /// How long a silent session keeps its seat: 30 s unless set.
+    /// Sets how long a silent session keeps its seat. The default is 30 seconds.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `term` is between a second and a day.
     pub fn lease(mut self, term: Duration) -> Result<Self, ConfigError> {
         if !(Duration::from_secs(1)..=Duration::from_secs(24 * 60 * 60)).contains(&term) {
             return Err(ConfigError::new(
@@ -96,11 +101,10 @@ impl Stage for SingleSessionLayer {
         }
         let session = holder_of(call.request.headers());
         let opens = call.message.as_ref().and_then(Message::method) == Some(INITIALIZE);
-        let Some((plane, generation)) = caller
-            .principal()
-            .seat()
-            .filter(|_| opens || session.is_some())
-        else {
+        if !opens && session.is_none() {
+            return next.run(call).await;
+        }
+        let Some((plane, generation)) = caller.principal().seat() else {
             return next.run(call).await;
         };
         let key = self.store.key(
@@ -123,6 +127,8 @@ impl Stage for SingleSessionLayer {
     }
 }
 
+/// Takes `lease`, runs the call, and keeps the lease until the response ends. After an `initialize`, the
+/// lease passes to the new session.
 async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult {
     lease.take(lease.holder.clone()).await?;
     let interruption = call.interruption.clone().unwrap_or_default();
@@ -132,16 +138,15 @@ async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult
         () = lease.keep(&interruption) => Err(Refusal::CallInterrupted),
     };
     let status = outcome.as_ref().ok().map(|response| response.status());
-    let accepted = outcome
-        .as_ref()
-        .ok()
-        .filter(|response| response.status().is_success());
-    let opened = accepted.and_then(|response| holder_of(response.headers()));
-    if let Some(session) = opened.filter(|session| *session != lease.holder) {
+    if let Ok(response) = &outcome
+        && response.status().is_success()
+        && let Some(session) = holder_of(response.headers())
+        && session != lease.holder
+    {
         lease.take(session).await?;
         lease.provisional = false;
     } else if lease.provisional || status == Some(StatusCode::NOT_FOUND) {
-        // Before the answer, because the client's next move is to initialize again.
+        // The lease is released before the client gets the answer, since it will initialize again at once.
         lease.release().await;
         return outcome;
     }
@@ -158,7 +163,7 @@ async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult
 struct Lease {
     key: LeaseKey,
     holder: String,
-    /// Held for an `initialize`, whose session has no id yet.
+    /// Whether the lease is held for an `initialize`, whose session has no id yet.
     provisional: bool,
     renewed: Instant,
 }
@@ -166,15 +171,19 @@ struct Lease {
 impl Lease {
     fn new(key: LeaseKey, session: Option<String>) -> Result<Self, Refusal> {
         let provisional = session.is_none();
+        let holder = match session {
+            Some(session) => session,
+            None => random_holder()?,
+        };
         Ok(Self {
             key,
-            holder: session.map_or_else(random_holder, Ok)?,
+            holder,
             provisional,
             renewed: Instant::now(),
         })
     }
 
-    /// Has `holder` hold the seat, if it is free or this request's.
+    /// Gives the seat to `holder`, if it is free or this request holds it.
     async fn take(&mut self, holder: String) -> Result<(), Refusal> {
         self.renewed = Instant::now();
         if !self
@@ -210,7 +219,7 @@ impl Lease {
         }
     }
 
-    /// If this fails, the lease lapses by itself.
+    /// Frees the seat. If the store cannot be reached, the lease lapses by itself.
     async fn release(mut self) {
         drop(self.key.apply(&self.holder, Operation::Release).await);
         self.provisional = false;
@@ -230,7 +239,8 @@ impl Drop for Lease {
     }
 }
 
-/// A digest, so that a lease has a fixed size and Redis learns no session id.
+/// Returns the name under which the session in `headers` holds a lease. It is a digest of the id, so that
+/// it has a fixed size and Redis learns no session id.
 fn holder_of(headers: &HeaderMap) -> Option<String> {
     headers
         .get(SESSION_ID)

@@ -1,4 +1,4 @@
-//! Who holds which seat, in memory or in Redis.
+//! Records which session holds each seat's lease, in memory or in Redis.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,7 +9,8 @@ use tokio::time::Instant;
 
 use crate::mcp::refusal::Refusal;
 
-/// A lease that was just written is not written again, which spares a durable Redis a sync per request.
+/// The script for [`LeaseKey::apply`]. It does not rewrite a lease that was just written, which spares a
+/// durable Redis one sync for each request.
 #[cfg(feature = "redis")]
 static APPLY: std::sync::LazyLock<redis::Script> = std::sync::LazyLock::new(|| {
     redis::Script::new(
@@ -34,10 +35,12 @@ pub(super) enum LeaseStore {
 
 #[derive(Clone, Copy)]
 pub(super) enum Operation<'a> {
-    /// Sets the holder, also of a free seat.
+    /// Gives the seat to this holder.
     Give(&'a str),
-    /// Leaves a free seat free, so that a stream that outlives its session does not take the seat back.
+    /// Extends the lease. A free seat stays free, so that a stream which outlives its session does not take
+    /// the seat back.
     Renew,
+    /// Frees the seat.
     Release,
 }
 
@@ -65,7 +68,7 @@ impl LeaseStore {
 }
 
 impl LeaseKey {
-    /// Grants the request in one step, or answers `false` if someone other than `asker` holds the seat.
+    /// Applies `request` atomically. It returns `false`, and changes nothing, if someone other than `asker` holds the seat.
     pub async fn apply(&self, asker: &str, request: Operation<'_>) -> Result<bool, Refusal> {
         match &self.store {
             LeaseStore::Memory(table) => Ok(table.lock().apply(self, asker, request)),
@@ -91,7 +94,7 @@ impl LeaseKey {
     }
 }
 
-/// Holders, and when their leases lapse.
+/// The holder of each lease, and when it lapses.
 #[derive(Default)]
 pub(super) struct MemoryTable(HashMap<String, (String, Instant)>);
 
@@ -101,11 +104,13 @@ impl MemoryTable {
         let held = self.0.get_mut(&key.key).filter(|(_, until)| *until > now);
         match (held, request) {
             (Some((holder, _)), _) if holder != asker => return false,
-            (_, Operation::Release) => drop(self.0.remove(&key.key)),
+            (_, Operation::Release) => {
+                self.0.remove(&key.key);
+            }
             (Some((_, until)), Operation::Renew) => *until = now + key.term,
             (None, Operation::Renew) => {}
             (_, Operation::Give(next)) => {
-                // Lapsed leases make room before the table grows.
+                // Lapsed leases are removed before the table grows.
                 if self.0.len() == self.0.capacity() {
                     self.0.retain(|_, (_, until)| *until > now);
                     self.0.reserve(self.0.len());

@@ -1,4 +1,4 @@
-//! `Host`, `Origin` and CORS: the defence against DNS rebinding and foreign web pages.
+//! The layer that checks `Host` and `Origin` and serves CORS, against DNS rebinding and foreign web pages.
 
 mod cors;
 
@@ -15,7 +15,7 @@ use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, CheckResult, Next, Stage, StageResult, stage_layer};
 
 /// Refuses a foreign `Host` or `Origin`, answers preflights without a token, and lets scripts of an
-/// allowed origin read refusals. Mount it outermost.
+/// allowed origin read refusals. Mount it outside the credential layer.
 ///
 /// ```
 /// let layer = seatgate::OriginLayer::new("https://mcp.example.com/mcp")?
@@ -30,7 +30,11 @@ pub struct OriginLayer {
 }
 
 impl OriginLayer {
-    /// Allows the host and origin of `url`, and loopback names as hosts.
+    /// Creates a layer that allows the host and origin of `url`, and loopback names as hosts.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `url` is an `http` or `https` URL without credentials, query or fragment.
     pub fn new(url: &str) -> Result<Self, ConfigError> {
         let resource = Resource::parse(url)?;
         let hosts = [resource.host(), "localhost", "127.0.0.1", "[::1]"]
@@ -43,6 +47,10 @@ impl OriginLayer {
     }
 
     /// Allows another host name, on any port.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `host` is not a host name, or has a scheme, path or wildcard.
     pub fn allow_host(mut self, host: &str) -> Result<Self, ConfigError> {
         let invalid = || {
             let fix = "write a name such as mcp.example.com, with no scheme, path or wildcard";
@@ -61,7 +69,11 @@ impl OriginLayer {
         Ok(self)
     }
 
-    /// Allows pages of another origin.
+    /// Allows the web pages of another origin, such as `https://app.example.com`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `origin` is not an origin, or has a path or wildcard.
     pub fn allow_origin(mut self, origin: &str) -> Result<Self, ConfigError> {
         let invalid = || {
             let fix = "write one such as https://app.example.com, with no path or wildcard";
@@ -80,20 +92,18 @@ impl OriginLayer {
         Ok(self)
     }
 
-    /// HTTP/2 and absolute-form requests name the host in the URI. Every name that is given must pass.
+    /// Refuses a request unless it names a host, and every host that it names is allowed. HTTP/2 and
+    /// absolute-form requests name one in the URI.
     fn check_host(&self, request: &Request<Body>) -> Result<(), Refusal> {
         let header = only(request.headers(), &HOST).map_err(|Repeated| Refusal::ForbiddenHost)?;
         let in_uri = request
             .uri()
             .authority()
             .map(|authority| authority.as_str().as_bytes());
-        let mut named = header
-            .map(HeaderValue::as_bytes)
-            .into_iter()
-            .chain(in_uri)
-            .peekable();
-        if named.peek().is_some()
-            && named.all(|authority| self.hosts.iter().any(|host| is_on(authority, host)))
+        let is_allowed = |authority: &[u8]| self.hosts.iter().any(|host| is_on(authority, host));
+        if (header.is_some() || in_uri.is_some())
+            && header.map(HeaderValue::as_bytes).is_none_or(is_allowed)
+            && in_uri.is_none_or(is_allowed)
         {
             return Ok(());
         }
@@ -120,8 +130,10 @@ impl Stage for OriginLayer {
     const NAME: &'static str = "origin";
 
     fn at_once(&self, call: &mut Call) -> Option<CheckResult> {
-        (!call.request.headers().contains_key(ORIGIN))
-            .then(|| self.check_host(&call.request).map(|()| None))
+        if call.request.headers().contains_key(ORIGIN) {
+            return None;
+        }
+        Some(self.check_host(&call.request).map(|()| None))
     }
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
@@ -136,15 +148,15 @@ impl Stage for OriginLayer {
     }
 }
 
-/// Whether `authority` is `host`, with or without a port.
+/// Returns whether `authority` is `host`, with or without a port.
 fn is_on(authority: &[u8], host: &str) -> bool {
-    authority
-        .split_at_checked(host.len())
-        .is_some_and(|(name, rest)| {
-            let is_port = |rest: &[u8]| {
-                rest.strip_prefix(b":")
-                    .is_some_and(|port| port.iter().all(u8::is_ascii_digit))
-            };
-            name.eq_ignore_ascii_case(host.as_bytes()) && (rest.is_empty() || is_port(rest))
-        })
+    let Some((name, rest)) = authority.split_at_checked(host.len()) else {
+        return false;
+    };
+    let is_port_or_empty = match rest {
+        [] => true,
+        [b':', port @ ..] => port.iter().all(u8::is_ascii_digit),
+        _ => false,
+    };
+    name.eq_ignore_ascii_case(host.as_bytes()) && is_port_or_empty
 }

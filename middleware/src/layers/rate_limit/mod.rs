@@ -1,4 +1,4 @@
-//! Rate limits per caller and tool.
+//! The layer that limits how often each caller may call, in all or for each tool.
 
 mod memory;
 #[cfg(feature = "redis")]
@@ -43,7 +43,13 @@ pub struct RateLimit {
 }
 
 impl RateLimit {
-    /// Allows `requests` in each `per`, not counting the handshake, pings, list calls and notifications.
+    /// Creates a limit of `requests` in each period `per`. The handshake, pings, list calls and notifications
+    /// are not counted.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `requests` is zero, if `per` is longer than a year, or if the rate is above one request in a
+    /// microsecond.
     pub fn new(requests: u32, per: Duration) -> Result<Self, ConfigError> {
         let requests = NonZeroU32::new(requests).ok_or_else(|| {
             ConfigError::new(
@@ -67,6 +73,10 @@ impl RateLimit {
     }
 
     /// Counts only the calls of these tools. In a glob, `*` stands for any text and `?` for one character.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list is empty or has an empty entry.
     pub fn tools(
         self,
         globs: impl IntoIterator<Item = impl AsRef<str>>,
@@ -93,6 +103,7 @@ impl RateLimit {
         }
     }
 
+    /// Returns the same limit with fresh counts, which no clone shares.
     fn anew(self) -> Self {
         Self {
             buckets: Arc::new(Buckets::new(self.requests, self.per)),
@@ -100,7 +111,8 @@ impl RateLimit {
         }
     }
 
-    /// Equal for limits that count alike, so that replicas agree whatever the order of their limits.
+    /// Returns the limit's id in Redis. It depends only on the route and on how the limit counts, so replicas
+    /// agree on it whatever the order of their limits.
     fn id(&self, route: &str) -> Digest {
         let mut globs: Vec<String> = self.tools.iter().map(WildMatch::pattern).collect();
         globs.sort();
@@ -145,7 +157,7 @@ struct RouteLimit {
     limit: RateLimit,
 }
 
-/// One request's claim on one allowance.
+/// The bucket of one limit that a request counts against.
 struct Charge<'a> {
     to: &'a RouteLimit,
     caller: Holder,
@@ -155,7 +167,8 @@ struct Charge<'a> {
 type Digest = u128;
 
 impl RateLimitLayer {
-    /// `route` tells this endpoint's counts from those of others in the same Redis.
+    /// Creates a layer that enforces `limits`. `route` names the endpoint, so that its counts stay apart from
+    /// those of other endpoints in the same Redis.
     pub fn new(route: &str, limits: impl IntoIterator<Item = RateLimit>) -> Self {
         let mut placed: Vec<RouteLimit> = Vec::new();
         for (limit, place) in limits.into_iter().zip(1..) {
@@ -177,7 +190,7 @@ impl RateLimitLayer {
         }
     }
 
-    /// Shares the counts with every replica on `redis`. While it is down, each counts by itself.
+    /// Shares the counts with every replica on `redis`. While Redis is down, each replica counts by itself.
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn shared(self, redis: crate::store::redis::Redis) -> Self {
@@ -194,11 +207,12 @@ impl RateLimitLayer {
         self
     }
 
+    /// Returns the buckets that `message` counts against, one for each limit that covers it.
     fn charges(&self, caller: &Identity, message: &Message) -> Vec<Charge<'_>> {
         if message.method().is_none_or(is_free) {
             return Vec::new();
         }
-        // Another spelling, which a lenient backend would take, must not be another allowance.
+        // The name is folded, so that another spelling, which a lenient backend would accept, has no bucket of its own.
         let tool = message
             .tool()
             .map(|name| Key::fold(name[..name.floor_char_boundary(LONGEST_NAME)].trim()));
@@ -208,41 +222,51 @@ impl RateLimitLayer {
                     .as_ref()
                     .is_some_and(|tool| limit.tools.iter().any(|glob| glob.matches(tool)))
         };
-        let bucket = |limit: &RateLimit| {
-            let tool = tool
-                .as_deref()
-                .filter(|_| limit.per_tool)
-                .unwrap_or_default();
-            hash([caller.issuer(), caller.subject(), tool])
-        };
-        let counting = self.limits.iter().filter(|placed| counts(&placed.limit));
-        counting
-            .map(|to| Charge {
+        let mut charges = Vec::new();
+        for to in self.limits.iter() {
+            if !counts(&to.limit) {
+                continue;
+            }
+            let bucket_tool = match &tool {
+                Some(tool) if to.limit.per_tool => tool.as_str(),
+                _ => "",
+            };
+            charges.push(Charge {
                 to,
                 caller: caller.holder(),
-                bucket: bucket(&to.limit),
-            })
-            .collect()
+                bucket: hash([caller.issuer(), caller.subject(), bucket_tool]),
+            });
+        }
+        charges
     }
 
-    /// Takes all of `charges` or none. The error is the limit that holds out longest, and for how long.
+    /// Counts the request against all of `charges`, or against none if a bucket is empty. The error holds the
+    /// limit with the longest wait, and that wait.
     async fn take<'a>(&self, charges: &[Charge<'a>]) -> Result<(), (&'a RouteLimit, Duration)> {
         let longest_wait = |ask: fn(&Buckets, Holder, Digest) -> Result<(), Duration>| {
-            let waits = charges.iter().filter_map(|charge| {
-                ask(&charge.to.limit.buckets, charge.caller, charge.bucket)
-                    .err()
-                    .map(|wait| (charge.to, wait))
-            });
-            waits.max_by_key(|(_, wait)| *wait).map_or(Ok(()), Err)
+            let mut longest: Option<(&RouteLimit, Duration)> = None;
+            for charge in charges {
+                if let Err(wait) = ask(&charge.to.limit.buckets, charge.caller, charge.bucket)
+                    && longest.is_none_or(|(_, other)| wait >= other)
+                {
+                    longest = Some((charge.to, wait));
+                }
+            }
+            match longest {
+                Some(longest) => Err(longest),
+                None => Ok(()),
+            }
         };
         #[cfg(feature = "redis")]
         if let Some(shared) = &self.shared {
-            // Counting here too spares Redis a flood, and leaves no fresh allowance for an outage to hand out.
+            // The request is also counted in memory. That keeps a flood away from Redis, and an outage does not
+            // give anyone a fresh allowance.
             longest_wait(Buckets::peek)?;
             if let Some(verdict) = shared.take(charges).await {
                 verdict?;
-                // Redis has decided, whatever other requests have taken here meanwhile.
-                return longest_wait(Buckets::take).or(Ok(()));
+                // Redis has allowed the request, so the verdict of the count in memory is ignored.
+                let _ = longest_wait(Buckets::take);
+                return Ok(());
             }
         }
         if charges.len() > 1 {
@@ -275,7 +299,7 @@ impl Stage for RateLimitLayer {
     }
 }
 
-/// Keys in Redis are made of these, so the format must not change.
+/// Returns the digest of `fields`. Keys in Redis are made of such digests, so the format must not change.
 fn hash<'a>(fields: impl IntoIterator<Item = &'a str>) -> Digest {
     let mut input = Vec::with_capacity(128);
     for field in fields {

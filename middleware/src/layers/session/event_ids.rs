@@ -2,7 +2,6 @@
 //!
 //! The official SDKs' event stores replay whichever stream an id belongs to, in any session.
 
-use memchr::memmem::Finder;
 use std::pin::Pin;
 use std::sync::LazyLock;
 use std::task::{Context, Poll, ready};
@@ -11,6 +10,7 @@ use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, ETAG};
 use http::{HeaderValue, Method, Response};
 use http_body::Frame;
+use memchr::memmem::Finder;
 
 use super::key::{Handle, Owner};
 use crate::base::body::{Body, BoxError, is_event_stream};
@@ -25,7 +25,8 @@ use crate::stage::Call;
 /// A longer id gets no MAC, so it resumes nothing.
 const LONGEST_ID: usize = 4096;
 
-/// Gives the service its own id back, and notes the call that its stream stems from.
+/// Checks that the request's `Last-Event-ID` is `owner`'s, puts the service's own id in the header, and
+/// records which call started that stream.
 pub(super) fn open(call: &mut Call, owner: &Owner) -> Result<(), Refusal> {
     let headers = call.request.headers_mut();
     let presented = only(headers, &LAST_EVENT_ID).map_err(|Repeated| {
@@ -42,12 +43,15 @@ pub(super) fn open(call: &mut Call, owner: &Owner) -> Result<(), Refusal> {
             );
             call.resumes.push(started_by);
         }
-        Some(_) => drop(headers.remove(LAST_EVENT_ID)),
+        Some(_) => {
+            headers.remove(LAST_EVENT_ID);
+        }
         None => {}
     }
     Ok(())
 }
 
+/// Returns whether `response` may hold an event id.
 pub(super) fn may_be_in(response: &Response<Body>) -> bool {
     static ID: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("id:"));
     is_event_stream(response.headers())
@@ -61,13 +65,13 @@ pub(super) fn may_be_in(response: &Response<Body>) -> bool {
 pub(super) fn seal(
     mut response: Response<Body>,
     owner: Owner,
-    started_by: impl FnOnce() -> StartedBy,
+    started_by: StartedBy,
 ) -> Response<Body> {
     response.headers_mut().remove(CONTENT_LENGTH);
     response.headers_mut().remove(ETAG);
-    let mut lines = IdLines::new(owner, started_by());
+    let mut lines = IdLines::new(owner, started_by);
     response.map(|body| match body.whole() {
-        // A reply that is already made keeps a known length, and so needs no watching.
+        // A small body that is in memory stays there, so that the credential layer need not watch it.
         Some(bytes) if bytes.len() <= reply::PEEK => lines.seal(bytes.clone()).into(),
         _ => Body::new(SealedIds { body, lines }),
     })

@@ -120,16 +120,24 @@ fn open_message(message: &Message, owner: &Owner) -> Result<Opened, Refusal> {
             handles.push((Handle::Task, value));
         } else if name == LISTEN && key.resembles("notifications") {
             for ids in alike(value, "taskIds") {
-                // Anything but an array is taken as one id, which it fails to be.
-                let ids = json::elements(ids).chain(Some(ids).filter(|ids| !ids.starts_with('[')));
-                handles.extend(ids.take(MOST_HANDLES + 1).map(|id| (Handle::Task, id)));
+                // A value that is not an array is checked as one id.
+                if !ids.starts_with('[') {
+                    handles.push((Handle::Task, ids));
+                }
+                for id in json::elements(ids).take(MOST_HANDLES + 1) {
+                    handles.push((Handle::Task, id));
+                }
             }
         }
         asks_for_a_task |= key.0 == "task";
     }
     handles.retain(|(_, value)| *value != "null");
 
-    let list_id = message.id().filter(|_| name == TASKS_LIST);
+    let list_id = if name == TASKS_LIST {
+        message.id()
+    } else {
+        None
+    };
     if !handles.is_empty() || list_id.is_some() {
         let text = str::from_utf8(message.as_bytes()).unwrap_or_default();
         let mut edits = Edits::new(text);

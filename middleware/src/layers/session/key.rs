@@ -14,8 +14,8 @@ use crate::policy::started_by::StartedBy;
 
 const SHORTEST_SECRET: usize = 32;
 
-/// The key behind the ownership of sessions, tasks and streams. Replicas must share it, and those last only as
-/// long as it does.
+/// The key that ties sessions, streams and tasks to their owner. Replicas must share it. Ids that were
+/// sealed with one key are refused under another.
 #[derive(Clone)]
 pub struct SessionKey(Arc<Keys>);
 
@@ -27,7 +27,11 @@ struct Keys {
 }
 
 impl SessionKey {
-    /// From a secret of at least 32 bytes.
+    /// Creates the key from `secret`, which must be random.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `secret` is shorter than 32 bytes.
     pub fn new(secret: &[u8]) -> Result<Self, ConfigError> {
         if secret.len() < SHORTEST_SECRET {
             let message = format!(
@@ -39,13 +43,17 @@ impl SessionKey {
         Ok(Self::of(vec![hmac::Key::new(hmac::HMAC_SHA256, secret)]))
     }
 
-    /// Also opens what was sealed under `previous`, during a rotation.
+    /// Returns a key that also accepts the ids which `previous` sealed, for use while rotating the secret.
     #[must_use]
     pub fn also_opening(self, previous: &Self) -> Self {
         Self::of([&self.0.all[..], &previous.0.all].concat())
     }
 
-    /// A key for this process alone.
+    /// Creates a random key. Its ids are not valid on another replica, or after a restart.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the system gives no random bytes.
     pub fn random() -> Result<Self, ConfigError> {
         let mut secret = [0; SHORTEST_SECRET];
         getrandom::fill(&mut secret).map_err(|error| {
@@ -66,7 +74,7 @@ impl SessionKey {
     }
 }
 
-/// What a server gives a client to find its state again.
+/// A kind of id that a server gives a client, by which the server later finds its state again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Handle {
     Session,
@@ -75,7 +83,7 @@ pub(super) enum Handle {
     RequestState,
 }
 
-/// One caller on one route.
+/// One caller on one route, for whom ids are sealed and opened.
 #[derive(Clone)]
 pub(super) struct Owner {
     key: SessionKey,
@@ -97,7 +105,7 @@ impl Owner {
         &self.key.0.started
     }
 
-    /// What follows the service's `own` handle in the one that this owner gets.
+    /// Returns the text that seals the service's `own` id for this owner: a dot and the MAC.
     pub fn suffix(&self, handle: Handle, own: &[u8]) -> String {
         self.suffix_under(&self.key.0.all[0], handle, own)
     }
@@ -108,30 +116,29 @@ impl Owner {
         suffix
     }
 
-    /// The service's own handle, if `sealed` is this owner's.
+    /// Returns the service's own id, if `sealed` was sealed for this owner.
     pub fn open<'a>(&self, handle: Handle, sealed: &'a [u8]) -> Option<&'a [u8]> {
-        let (own, suffix) = sealed.split_at(sealed.iter().rposition(|&byte| byte == b'.')?);
-        let fits = |key| {
-            constant_time::verify_slices_are_equal(
-                suffix,
-                self.suffix_under(key, handle, own).as_bytes(),
-            )
-        };
-        self.key
-            .0
-            .all
-            .iter()
-            .any(|key| fits(key).is_ok())
-            .then_some(own)
+        let dot = sealed.iter().rposition(|&byte| byte == b'.')?;
+        let (own, suffix) = sealed.split_at(dot);
+        for key in &self.key.0.all {
+            let expected = self.suffix_under(key, handle, own);
+            if constant_time::verify_slices_are_equal(suffix, expected.as_bytes()).is_ok() {
+                return Some(own);
+            }
+        }
+        None
     }
 
-    /// The same as [`suffix`](Self::suffix) for a handle that also says which call it stems from.
+    /// Returns the text that seals the service's `own` id for this owner, together with the call that
+    /// started its stream or task.
     pub fn suffix_with(&self, handle: Handle, own: &[u8], started_by: &StartedBy) -> String {
         let call = format!(".{}", URL_SAFE_NO_PAD.encode(&*started_by.0));
         let mac = self.suffix(handle, &[own, call.as_bytes()].concat());
         call + &mac
     }
 
+    /// Returns the service's own id and the call that started it, if `sealed` was made for this owner by
+    /// [`suffix_with`](Self::suffix_with).
     pub fn open_with<'a>(&self, handle: Handle, sealed: &'a [u8]) -> Option<(&'a [u8], StartedBy)> {
         let both = self.open(handle, sealed)?;
         let dot = both.iter().rposition(|&byte| byte == b'.')?;
@@ -139,7 +146,7 @@ impl Owner {
         Some((&both[..dot], StartedBy(call.into())))
     }
 
-    /// What the MAC is over. Handles must outlive an upgrade, so this format must not change.
+    /// Returns the input of the MAC. Sealed ids must outlive an upgrade, so this format must not change.
     pub fn signed(&self, handle: Handle, own: &[u8]) -> Vec<u8> {
         let label = match handle {
             Handle::Session => "seatgate session 1",

@@ -1,4 +1,4 @@
-//! Sessions, tasks and streams belong to whoever started them, and streams end with their credential.
+//! The layer that ties sessions, streams and tasks to the caller who started them.
 
 mod event_ids;
 mod handles;
@@ -6,8 +6,6 @@ mod key;
 mod sealer;
 mod started;
 
-use crate::base::digest::are_equal;
-use crate::stage::connection::OpenedSession;
 use std::sync::Arc;
 
 use http::HeaderValue;
@@ -15,12 +13,14 @@ use http::HeaderValue;
 pub use key::SessionKey;
 
 use self::key::{Handle, Owner};
+use crate::base::digest::are_equal;
 use crate::base::headers::{Repeated, only};
 use crate::mcp::SESSION_ID;
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
 use crate::policy::started_by::StartedBy;
+use crate::stage::connection::OpenedSession;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 /// Ties each `Mcp-Session-Id`, event id, task id and `requestState` to the caller who got it.
@@ -37,7 +37,8 @@ pub struct SessionLayer {
 }
 
 impl SessionLayer {
-    /// `route` tells this endpoint's sessions from those of others under the same key.
+    /// Creates a layer that seals ids with `key`. `route` names the endpoint, so that its ids are not valid
+    /// at another endpoint with the same key.
     pub fn new(route: &str, key: SessionKey) -> Self {
         Self {
             route: route.into(),
@@ -69,40 +70,39 @@ impl Stage for SessionLayer {
 
         let mut response = next.run(call).await?;
         if let Some(id) = response.headers().get(SESSION_ID) {
-            let sealed = known
-                .filter(|(known, _)| known == id)
-                .map(|(_, sealed)| sealed)
-                .or_else(|| {
+            let sealed = match known {
+                Some((own, sealed)) if own == id => sealed,
+                _ => {
                     let suffix = owner.suffix(Handle::Session, id.as_bytes());
-                    HeaderValue::from_bytes(&[id.as_bytes(), suffix.as_bytes()].concat()).ok()
-                });
-            response
-                .headers_mut()
-                .insert(SESSION_ID, sealed.ok_or(Refusal::UpstreamInvalid)?);
+                    HeaderValue::from_bytes(&[id.as_bytes(), suffix.as_bytes()].concat())
+                        .map_err(|_| Refusal::UpstreamInvalid)?
+                }
+            };
+            response.headers_mut().insert(SESSION_ID, sealed);
         }
-        if let Some(sealer) = sealer.filter(|sealer| !sealer.spares(&response)) {
-            response = Box::pin(sealer.apply(
-                response,
-                self.limits.reserve_reply(call.identity()?.holder()),
-            ))
-            .await?;
+        if let Some(sealer) = sealer
+            && !sealer.spares(&response)
+        {
+            let reservation = self.limits.reserve_reply(call.identity()?.holder());
+            response = Box::pin(sealer.apply(response, reservation)).await?;
         }
-        // From 2026-07-28 on, no stream can be resumed.
+        // From revision 2026-07-28 on, no stream can be resumed.
         if call.message.as_ref().is_some_and(Message::is_modern) || !event_ids::may_be_in(&response)
         {
             return Ok(response);
         }
-        // The answer to `tasks/result` is the task's own.
-        let started_by = || {
-            earlier
-                .or_else(|| call.message.as_ref().map(StartedBy::of))
-                .unwrap_or_default()
-        };
-        Ok(event_ids::seal(response, owner, started_by))
+        // A stream that resumes another, or that carries a task's result, belongs to the earlier call.
+        let started_by = earlier.or_else(|| call.message.as_ref().map(StartedBy::of));
+        Ok(event_ids::seal(
+            response,
+            owner,
+            started_by.unwrap_or_default(),
+        ))
     }
 }
 
-/// Gives the service its own session id back, and returns that and the sealed one.
+/// Checks that the request's session is `owner`'s, and puts the service's own id in the header. It returns
+/// that id and the sealed one, or `None` if the request has no session.
 fn open_session(
     call: &mut Call,
     owner: &Owner,
@@ -120,42 +120,33 @@ fn open_session(
         headers.remove(SESSION_ID);
         return Ok(None);
     }
-    let caller = call
-        .identity
-        .as_ref()
-        .ok_or(Refusal::Misconfigured)?
-        .principal();
-    let is_the_same = |last: &&OpenedSession| {
-        Arc::ptr_eq(&last.route, route)
-            && (last.caller.issuer(), last.caller.subject()) == (caller.issuer(), caller.subject())
-            && are_equal(last.sealed.as_bytes(), sealed.as_bytes())
-    };
-    let mut last = call
-        .connection
-        .as_ref()
-        .map(|connection| connection.session.lock());
-    let (id, sealed) = match last.as_deref().and_then(Option::as_ref).filter(is_the_same) {
-        Some(last) => (last.own.clone(), last.sealed.clone()),
-        None => {
-            // Copies, since a header keeps the whole buffer that it was read into.
-            let copy = |bytes| HeaderValue::from_bytes(bytes).map_err(|_| Refusal::UnknownSession);
-            let own = copy(
-                owner
-                    .open(Handle::Session, sealed.as_bytes())
-                    .ok_or(Refusal::UnknownSession)?,
-            )?;
-            let sealed = copy(sealed.as_bytes())?;
-            if let Some(last) = last.as_deref_mut() {
-                *last = Some(OpenedSession {
-                    route: Arc::clone(route),
-                    caller: caller.clone(),
-                    sealed: sealed.clone(),
-                    own: own.clone(),
-                });
-            }
-            (own, sealed)
-        }
-    };
-    headers.insert(SESSION_ID, id.clone());
-    Ok(Some((id, sealed)))
+    let caller = call.identity.as_ref().ok_or(Refusal::Misconfigured)?;
+    let caller = caller.principal();
+    let connection = call.connection.as_deref();
+    // The connection remembers its last session, which saves computing the MAC again.
+    if let Some(connection) = connection
+        && let Some(last) = &*connection.session.lock()
+        && Arc::ptr_eq(&last.route, route)
+        && last.caller.issuer() == caller.issuer()
+        && last.caller.subject() == caller.subject()
+        && are_equal(last.sealed.as_bytes(), sealed.as_bytes())
+    {
+        headers.insert(SESSION_ID, last.own.clone());
+        return Ok(Some((last.own.clone(), last.sealed.clone())));
+    }
+    let own = owner.open(Handle::Session, sealed.as_bytes());
+    // Both ids are copied, since a header value keeps alive the whole buffer that it was read into.
+    let copy = |bytes| HeaderValue::from_bytes(bytes).map_err(|_| Refusal::UnknownSession);
+    let own = copy(own.ok_or(Refusal::UnknownSession)?)?;
+    let sealed = copy(sealed.as_bytes())?;
+    if let Some(connection) = connection {
+        *connection.session.lock() = Some(OpenedSession {
+            route: Arc::clone(route),
+            caller: caller.clone(),
+            sealed: sealed.clone(),
+            own: own.clone(),
+        });
+    }
+    headers.insert(SESSION_ID, own.clone());
+    Ok(Some((own, sealed)))
 }

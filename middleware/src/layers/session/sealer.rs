@@ -15,7 +15,7 @@ use crate::policy::started_by::StartedBy;
 
 const LIST_ID: &str = "\"seatgate-tasks/";
 
-/// A handle that it misses is of no use to anybody.
+/// Edits one reply. An id that it misses is harmless, since no request with an unsealed id gets through.
 pub(super) struct Sealer {
     pub owner: Owner,
     /// The tasks that the request has shown to be the caller's.
@@ -24,8 +24,10 @@ pub(super) struct Sealer {
     pub starts: Option<StartedBy>,
 }
 
-/// An id for a `tasks/list` that the caller cannot give to another request. Servers route answers by id, and
-/// other answers are not read.
+/// Returns an unguessable request id for a `tasks/list`, which holds the client's `id`.
+///
+/// Servers route answers by id. With a known id, a caller could have the list sent as the answer to
+/// another request, whose reply is not filtered.
 pub(super) fn disguise_id(id: &str) -> Result<String, Refusal> {
     let mut nonce = [0; 16];
     getrandom::fill(&mut nonce).map_err(|_| Refusal::Overloaded)?;
@@ -36,6 +38,7 @@ pub(super) fn disguise_id(id: &str) -> Result<String, Refusal> {
     ))
 }
 
+/// Returns the client's id inside one that [`disguise_id`] made.
 fn original_id(id: &str) -> Option<String> {
     let encoded = id
         .strip_prefix(LIST_ID)?
@@ -47,26 +50,24 @@ fn original_id(id: &str) -> Option<String> {
 }
 
 impl Sealer {
-    /// Whether `id` is absent or a task of the caller's, which is then sealed. With `may_be_new`, any task is
-    /// taken for the one that the call has started.
+    /// Seals the task `id`, and returns false if it is not one of the caller's. An absent id returns true.
+    /// With `may_be_new`, an unknown task is recorded as the one that this call has started.
     fn seal_task(&self, id: Option<&str>, may_be_new: bool, edits: &mut Edits<'_>) -> bool {
-        let Some((value, own)) = id.zip(id.and_then(json::string)) else {
-            return id.is_none();
+        let Some(value) = id else {
+            return true;
         };
-        let named = self
-            .tasks
-            .iter()
-            .find(|(known, _)| *known == own)
-            .map(|(_, call)| call.clone());
-        let new = || {
-            let call = self.starts.clone().filter(|_| may_be_new)?;
-            self.owner.started().add(&self.owner, &own, call.clone());
-            Some(call)
+        let Some(own) = json::string(value) else {
+            return false;
         };
-        let Some(call) = named
-            .or_else(|| self.owner.started().find(&self.owner, &own))
-            .or_else(new)
-        else {
+        let started = self.owner.started();
+        let call = if let Some((_, call)) = self.tasks.iter().find(|(known, _)| *known == own) {
+            call.clone()
+        } else if let Some(call) = started.find(&self.owner, &own) {
+            call
+        } else if may_be_new && let Some(call) = &self.starts {
+            started.add(&self.owner, &own, call.clone());
+            call.clone()
+        } else {
             return false;
         };
         append(
@@ -83,7 +84,9 @@ impl Sealer {
         for id in [id, member(task, TASK_ID), related(meta)] {
             self.seal_task(id, true, edits);
         }
-        if let Some((value, own)) = state.zip(state.and_then(json::string)) {
+        if let Some(value) = state
+            && let Some(own) = json::string(value)
+        {
             append(
                 value,
                 self.owner.suffix(Handle::RequestState, own.as_bytes()),
@@ -109,7 +112,9 @@ impl Editor for Sealer {
 
     fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
         let [id, result, name, params] = json::pick(message, ["id", "result", "method", "params"])?;
-        if let Some((id, original)) = id.zip(id.and_then(original_id)) {
+        if let Some(id) = id
+            && let Some(original) = original_id(id)
+        {
             edits.replace(id, original);
         }
         match (result, name.and_then(json::string)) {
@@ -138,6 +143,7 @@ fn append(value: &str, suffix: String, edits: &mut Edits<'_>) {
     edits.replace(&value[value.len() - 1..], suffix + "\"");
 }
 
+/// Returns the id of the related task in a message's `_meta`.
 fn related(meta: Option<&str>) -> Option<&str> {
     member(member(meta, RELATED_TASK), TASK_ID)
 }

@@ -1,15 +1,16 @@
-//! The identity as headers, for a service behind a proxy hop.
+//! The layer that writes the caller's identity into request headers, for a service behind a proxy hop.
+//! Those headers are called the stamp.
 
 mod forwarded;
 mod scrub;
 mod writer;
 
-use self::writer::Writer;
 use http::HeaderName;
 
 pub use forwarded::{PeerAddress, TrustedProxies};
 
 use self::forwarded::RequestOrigin;
+use self::writer::Writer;
 use crate::base::error::ConfigError;
 use crate::base::resource::Resource;
 use crate::identity::Identity;
@@ -36,7 +37,8 @@ const PREFERRED_USERNAME: HeaderName = HeaderName::from_static("x-preferred-user
 /// caller's as `X-Auth-*` headers. It needs a credential layer outside it.
 ///
 /// It also removes every header that could pass for the client's address, scheme, host or port, and writes
-/// the address if the request has a [`PeerAddress`]. In a gate it writes the other three too.
+/// the address if the request has a [`PeerAddress`]. With a
+/// [`public_url`](Self::public_url), and in a gate, it writes the other three too.
 #[derive(Clone, Debug, Default)]
 pub struct StampLayer {
     profile: Option<Profile>,
@@ -46,8 +48,10 @@ pub struct StampLayer {
 }
 
 impl StampLayer {
-    /// Also writes the headers of a backend's profile. The credential layer must have the same profile, or
-    /// ids that it would have refused or mapped get a 500.
+    /// Creates a layer that also writes the headers which the backend of `profile` reads.
+    ///
+    /// The credential layer must have the same profile. Otherwise a caller whose id that profile would have
+    /// refused or changed gets a 500.
     pub fn new(profile: Profile) -> Self {
         Self {
             profile: Some(profile),
@@ -55,7 +59,7 @@ impl StampLayer {
         }
     }
 
-    /// Believes what these proxies say of the client's address.
+    /// Takes the client's address from the headers of these proxies.
     #[must_use]
     pub fn trusted_proxies(self, proxies: TrustedProxies) -> Self {
         Self { proxies, ..self }
@@ -147,7 +151,7 @@ impl Check for StampLayer {
     }
 }
 
-/// Whether a backend could take the header `name` for one that a gate writes.
+/// Returns whether a backend could take the header `name` for one that a gate writes.
 pub fn is_stamp(name: &HeaderName) -> bool {
     let name = name
         .as_str()

@@ -1,5 +1,5 @@
-//! Removing what a client sent that a backend could take for an identity or an address, or that could undo
-//! a stamp.
+//! Removes the client's headers that a backend could take for an identity or an address, or that could
+//! make the next hop drop the stamp.
 
 use http::header::{AUTHORIZATION, CONNECTION, COOKIE};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -93,10 +93,11 @@ const FORWARDING: &[&str] = &[
     "x-real-",
 ];
 
-/// Vendors have names of their own for the address, and they end alike: `True-Client-IP`, `X-ProxyUser-Ip`.
+/// The last words of vendors' headers for the client's address, such as `True-Client-IP` and `X-ProxyUser-Ip`.
 const ADDRESS_ENDS: &[&str] = &["clientip", "ip", "ipaddress", "ipv4", "ipv6", "realip"];
 
-/// These endings count only alone or after one of `OWNERS`: `X-Url-Scheme` goes, `X-Database-Host` stays.
+/// Last words that mark a forwarding header only if they stand alone or after one of [`OWNERS`]. So
+/// `X-Url-Scheme` is removed, and `X-Database-Host` stays.
 const PARTS: &[&str] = &[
     "addr", "address", "host", "https", "port", "proto", "protocol", "scheme", "ssl",
 ];
@@ -104,7 +105,7 @@ const OWNERS: &[&str] = &[
     "client", "http", "ip", "original", "proxy", "remote", "request", "source", "url", "x",
 ];
 
-/// These were checked in this spelling only.
+/// The headers that earlier stages have checked. Other spellings of them were not checked, and are removed.
 const CHECKED: [&str; 9] = [
     "content-encoding",
     "content-length",
@@ -117,51 +118,58 @@ const CHECKED: [&str; 9] = [
     "transfer-encoding",
 ];
 
+/// Removes the client's credentials, and every header that could pass for an identity or an address.
 pub(super) fn scrub(headers: &mut HeaderMap) {
     headers.remove(AUTHORIZATION);
-    let mut doomed = Vec::new();
+    let mut unwanted = Vec::new();
     let mut has_our_cookie = false;
     for (name, value) in &*headers {
         if name == CONNECTION {
-            // The next hop would drop whatever it names. Doing it here leaves it nothing to do to a stamp.
-            let named = value
-                .as_bytes()
-                .split(|&byte| byte == b',')
-                .map(<[u8]>::trim_ascii);
-            doomed.extend(
-                named
-                    .flat_map(HeaderName::from_bytes)
-                    .filter(|name| !CHECKED.contains(&name.as_str())),
-            );
+            // The next hop would drop every header that `Connection` names, even one of the stamp. So
+            // those headers are dropped here, before the stamp is written.
+            for named in value.as_bytes().split(|&byte| byte == b',') {
+                if let Ok(named) = HeaderName::from_bytes(named.trim_ascii())
+                    && !CHECKED.contains(&named.as_str())
+                {
+                    unwanted.push(named);
+                }
+            }
         }
         has_our_cookie |= name == COOKIE && is_sign_in_cookie(value.as_bytes());
-        doomed.extend(is_dangerous(name.as_str()).then(|| name.clone()));
+        if is_dangerous(name.as_str()) {
+            unwanted.push(name.clone());
+        }
     }
-    for name in doomed {
+    for name in unwanted {
         headers.remove(name);
     }
     if has_our_cookie {
-        let all = headers
-            .get_all(COOKIE)
-            .iter()
-            .flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
-        let others: Vec<&[u8]> = all
-            .map(<[u8]>::trim_ascii)
-            .filter(|cookie| !is_sign_in_cookie(cookie))
-            .collect();
-        match HeaderValue::try_from(others.join(&b"; "[..]))
-            .ok()
-            .filter(|line| !line.is_empty())
-        {
-            Some(line) => headers.insert(COOKIE, line),
-            None => headers.remove(COOKIE),
-        };
+        remove_sign_in_cookies(headers);
     }
 }
 
+/// Removes the cookies that signing in sets, and keeps all others.
+fn remove_sign_in_cookies(headers: &mut HeaderMap) {
+    let mut others = Vec::new();
+    for line in headers.get_all(COOKIE) {
+        for cookie in line.as_bytes().split(|&byte| byte == b';') {
+            if !is_sign_in_cookie(cookie) {
+                others.push(cookie.trim_ascii());
+            }
+        }
+    }
+    let line = others.join(&b"; "[..]);
+    match HeaderValue::try_from(line) {
+        Ok(line) if !line.is_empty() => headers.insert(COOKIE, line),
+        _ => headers.remove(COOKIE),
+    };
+}
+
+/// Returns whether a header of this name must not reach the service.
+///
 /// CGI, WSGI and PHP turn all punctuation into `_`, so to them `X_Auth.User` is `X-Auth-User`.
 fn is_dangerous(name: &str) -> bool {
-    // Nearly every request has these, and they are spared the lists.
+    // Nearly every request has these headers, so they skip the search through the lists.
     if matches!(
         name,
         "host"
@@ -190,6 +198,7 @@ fn is_dangerous(name: &str) -> bool {
         || is_forwarding(name)
 }
 
+/// Returns whether a backend could take a header of this name for the client's address, scheme, host or port.
 fn is_forwarding(name: &str) -> bool {
     let mut words = name.rsplit('-');
     let last = words.next().unwrap_or_default();

@@ -15,7 +15,7 @@ const LONGEST_SHOWN_KEY: usize = 64;
 /// Leaves no `:`, so that no user's prefix begins with another's, and nothing that JSON escapes.
 const IN_ID: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
-/// Refuses a call, or notes what to add so that it keeps to its caller.
+/// A function that refuses a call, or adds the arguments that confine it to its caller's data.
 pub(super) type Confinement = fn(&mut Arguments<'_>) -> Result<(), Refusal>;
 
 pub(super) struct Arguments<'a> {
@@ -84,9 +84,9 @@ impl<'a> Arguments<'a> {
             .push((key.to_owned(), Value::from(text).to_string()));
     }
 
-    /// Has `sessionId` begin with `@user:`, so that it can only name a session of the caller's, with no
-    /// record of who owns which. With `defaults`, a call that names none gets the transport's session, as it
-    /// would from the backend.
+    /// Makes `sessionId` begin with `@user:`, so that it can name only a session of the caller's. That needs no
+    /// record of who owns which session. With `defaults`, a call that names no session gets the transport's,
+    /// as it would from the backend.
     pub fn own_session(&mut self, defaults: bool) -> Result<(), Refusal> {
         let prefix = format!("@{}:", percent_encode(self.user.as_bytes(), IN_ID));
         let current = || format!("{prefix}{}", percent_encode(self.transport_session, IN_ID));
@@ -104,7 +104,7 @@ impl<'a> Arguments<'a> {
         Ok(())
     }
 
-    /// The message with all that was added, or `None` if nothing was.
+    /// Returns the message with all that was added, or `None` if nothing was.
     pub fn finish(mut self) -> Option<Vec<u8>> {
         self.edits
             .add_members(self.params, &["arguments"], &self.added);

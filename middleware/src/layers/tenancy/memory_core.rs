@@ -11,7 +11,8 @@ use crate::mcp::refusal::Refusal;
 pub(super) enum ToolRule {
     /// The tool keeps to its caller as long as a call has only these arguments.
     Pass(&'static [&'static str]),
-    /// The same, once the function has checked or completed the arguments' values.
+    /// The tool keeps to its caller if a call has only these arguments, and the function has checked or
+    /// completed their values.
     Confine(&'static [&'static str], Confinement),
     /// No argument makes the tool safe. The text says what it does, and follows "this tool".
     Refuse(&'static str),

@@ -1,4 +1,4 @@
-//! Keeping the callers of one backend out of each other's data, where the backend does not.
+//! The layer that keeps callers out of each other's data, for a backend that does not do so itself.
 
 mod arguments;
 mod memory_core;
@@ -34,8 +34,8 @@ pub enum Tenants {
 /// Refuses and unlists the tools of a [`Profile`]'s backend that cross tenants or that it does not know, and
 /// confines the others to the caller by their arguments. A [`Gate`](crate::Gate) with a profile has it.
 ///
-/// It needs a credential layer with the same profile outside it. Mount the guard, policies and rate limits
-/// inside it: there, [`Message::tool`](crate::Message::tool) is the tool that the backend will run.
+/// It needs a credential layer with the same profile outside it. Mount the guard, sessions, policies
+/// and rate limits inside it. There, [`Message::tool`](crate::Message::tool) is the tool that the backend will run.
 ///
 /// ```
 /// use seatgate::{Profile, TenancyLayer};
@@ -52,7 +52,7 @@ pub struct TenancyLayer {
 }
 
 impl TenancyLayer {
-    /// Keeps apart the tenants of `profile`'s backend.
+    /// Creates a layer that keeps apart the tenants of `profile`'s backend.
     pub fn new(profile: Profile) -> Self {
         Self {
             profile,
@@ -68,7 +68,11 @@ impl TenancyLayer {
         self
     }
 
-    /// Lets `tools` through as they are called, though the profile does not know them or they cross tenants.
+    /// Lets calls of `tools` through unchanged, even if the profile does not know them or they cross tenants.
+    ///
+    /// # Errors
+    ///
+    /// Fails if an entry is not one tool's exact name, or is a name under which the backend runs another tool.
     pub fn trust_tools(
         mut self,
         tools: impl IntoIterator<Item = impl AsRef<str>>,
@@ -76,32 +80,33 @@ impl TenancyLayer {
         for tool in tools {
             let tool = tool.as_ref().trim();
             let run = memory_core::tool_run_for(tool);
-            let fault = if run.is_empty() || tool.contains(['*', '?', ',', ' ']) {
-                format!("{tool:?} is not a tool's name: name each tool exactly, by itself")
-            } else if run != tool {
-                format!("Memory Core runs {tool:?} as {run:?}: write that name")
-            } else {
-                self.trusted.insert(tool.to_owned());
-                continue;
-            };
-            return Err(ConfigError::new("trust_tools", fault));
+            if run.is_empty() || tool.contains(['*', '?', ',', ' ']) {
+                let message =
+                    format!("{tool:?} is not a tool's name: name each tool exactly, by itself");
+                return Err(ConfigError::new("trust_tools", message));
+            }
+            if run != tool {
+                let message = format!("Memory Core runs {tool:?} as {run:?}: write that name");
+                return Err(ConfigError::new("trust_tools", message));
+            }
+            self.trusted.insert(tool.to_owned());
         }
         Ok(self)
     }
 
-    /// The budget that a body with an added argument counts against, and the bounds on one that no layer
-    /// further out has read.
+    /// Sets the memory budget for the messages that the layer rewrites, the scheduler for long messages,
+    /// and the limits for reading the body if no layer further out has read it.
     pub fn limits(mut self, limits: Limits) -> Self {
         self.limits = limits;
         self
     }
 
-    /// The stage after which a message names the tool that the backend will run.
+    /// Returns the stage that works out which tool the backend will run.
     pub(crate) fn resolver(&self) -> AnyStage {
         Arc::new(Resolve(self.limits.clone()))
     }
 
-    /// The stage that checks and completes arguments.
+    /// Returns the stage that checks and completes arguments, or `None` if tenants are shared.
     pub(crate) fn confiner(&self) -> Option<AnyStage> {
         let confine = Confine {
             tools: self.tools()?,
@@ -111,7 +116,7 @@ impl TenancyLayer {
         Some(Arc::new(confine))
     }
 
-    /// What refuses and unlists whole tools.
+    /// Returns the policy that refuses and unlists whole tools. It is empty if tenants are shared.
     pub(crate) fn policies(&self) -> Policies {
         self.tools().map(Policies::of).unwrap_or_default()
     }

@@ -1,4 +1,5 @@
-//! The three steps: name the tool, judge it, and confine its arguments.
+//! The three parts of the tenancy layer, which resolve the tool's name, judge the tool, and confine its
+//! arguments to the caller.
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -16,7 +17,8 @@ use crate::policy::action::{Action, Target};
 use crate::policy::{ArgumentUse, Decision, Policy};
 use crate::stage::{Call, CheckResult, Next, Stage, StageResult};
 
-/// Has the message name the tool that the backend will run.
+/// The stage that records in the message which tool the backend will run. Memory Core accepts several
+/// names for one tool.
 pub(super) struct Resolve(pub Limits);
 
 impl Stage for Resolve {
@@ -34,7 +36,7 @@ impl Stage for Resolve {
     }
 }
 
-/// The profile's verdicts, less those that the operator has overruled.
+/// The policy that applies the profile's verdict on each tool, except for tools that the operator trusts.
 #[derive(Clone)]
 pub(super) struct Tools {
     pub trusted: BTreeSet<String>,
@@ -50,7 +52,7 @@ impl Tools {
         Some(memory_core::verdict(tool))
     }
 
-    /// What `target` does to other tenants, if no argument can prevent it.
+    /// Returns what `target` does to other tenants, if it must be refused whatever its arguments.
     fn harm(&self, target: Target<'_>) -> Option<&'static str> {
         let Target::Tool(name) = target else {
             return None;

@@ -73,10 +73,8 @@ async fn filtered(request: Request<Body>, kind: &'static str, reply: &str) -> St
 
 #[tokio::test]
 async fn what_is_kept_stays_byte_for_byte() {
-    let (a, b) = (
-        r#"{ "x":1.10e+400, "n\u0061me" : "\u0061" }"#,
-        r#"{"name":"b","x":{"name":"a"}}"#,
-    );
+    let a = r#"{ "x":1.10e+400, "n\u0061me" : "\u0061" }"#;
+    let b = r#"{"name":"b","x":{"name":"a"}}"#;
     for (sent, expected) in [
         (format!("[ {a} ,\n{a} ]"), format!("[ {a} ,\n{a} ]")),
         (

@@ -1,4 +1,4 @@
-//! Verifying a token again whenever the verdict could have changed.
+//! Verifies the token of a running call or an open stream again, whenever the verdict could have changed.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -18,18 +18,22 @@ use crate::mcp::method::LISTEN;
 use crate::mcp::refusal::Refusal;
 use crate::policy::policies::Policies;
 
-/// Most calls are over by then, and are never judged twice.
+/// How old a request is when it is first judged again. Most calls are over by then.
 const FIRST_RECHECK: Duration = Duration::from_millis(250);
-/// Keeps a source that changes all the time from making its streams spin.
+/// The pause after a source reports a change, so that frequent changes do not cause a busy loop.
 const SETTLE: Duration = Duration::from_millis(50);
+/// How soon a token that could not be checked is tried again.
 const RETRY: Duration = Duration::from_secs(1);
+/// How long a verdict is trusted if its verifier does not say.
 const DEFAULT_FRESHNESS: Duration = Duration::from_secs(30);
 
-/// A caller, and the token that has to stay good for as long as something runs for them.
+/// Tells when a caller loses access, so that work which runs for them can stop. It comes from
+/// [`Gate::watch`](crate::Gate::watch).
 pub struct CredentialWatch {
     auth: Arc<RouteAuth>,
     token: Arc<Token>,
     identity: Identity,
+    /// Whether the response only waits for notifications. Such a stream gets no grace period.
     listening: bool,
     first_recheck: Instant,
     outage_since: Option<Instant>,
@@ -40,13 +44,14 @@ pub struct CredentialWatch {
 }
 
 impl CredentialWatch {
-    /// Who the token's holder is.
+    /// Returns the identity of the token's holder.
     pub fn identity(&self) -> &Identity {
         &self.identity
     }
 
-    /// Resolves, with the cause, when the gate would end a running call of this caller's: at once for a
-    /// revocation, and after its `expiry_grace` for an expiry, a rotation or an outage.
+    /// Waits until the gate would end a running call of this caller, and returns the cause, such as
+    /// `revoked-token`. That is at once after a revocation, and `expiry_grace` after an expiry, a rotation or
+    /// the start of an outage.
     pub async fn ended(mut self) -> &'static str {
         self.follow().await
     }
@@ -118,7 +123,7 @@ impl CredentialWatch {
                 auth.grace
             };
             let caller = self.identity.clone();
-            // Neither the state, the expiry nor a block waits for a provider that is slow to answer.
+            // These run side by side, so that a slow provider cannot delay a block, an expiry or a reload.
             tokio::select! {
                 biased;
                 () = auth.authenticator.until_blocked(&caller) => return Refusal::UserBlocked.reason(),
@@ -132,22 +137,28 @@ impl CredentialWatch {
     /// Resolves when `auth` would no longer serve this request, for any reason but expiry.
     async fn withdrawal(&mut self, auth: &RouteAuth, grace: Duration) -> &'static str {
         let authenticator = &auth.authenticator;
-        // New rules do not wait for a provider either.
+        // The rules are checked first, so that a slow provider cannot delay them.
         if let Err(cause) = self.review(auth).await {
             return cause;
         }
         loop {
-            // Polled before the verdict, so that no change slips in between.
+            // This is polled before the token is verified, so that a change during that check is not lost.
             let mut changed = pin!(authenticator.changed());
-            let missed = (&mut changed).now_or_never().is_some();
-            let verdict = match authenticator.authenticate(&self.token, &mut None).await {
-                Err(Refusal::StaleGeneration) => authenticator
-                    .authenticate_successor(&self.identity)
-                    .await
-                    .and(Err(Refusal::StaleGeneration)),
-                verdict => verdict,
+            let has_changed = (&mut changed).now_or_never().is_some();
+            let next_change = async {
+                if !has_changed {
+                    changed.await;
+                }
+                sleep(SETTLE).await;
             };
-            // Few verdicts on an expired token say whether it was also withdrawn.
+            let mut verdict = authenticator.authenticate(&self.token, &mut None).await;
+            // A rotated token only starts the grace period, unless its seat was also shut out.
+            if matches!(verdict, Err(Refusal::StaleGeneration))
+                && let Err(refusal) = authenticator.authenticate_successor(&self.identity).await
+            {
+                verdict = Err(refusal);
+            }
+            // Providers refuse an expired token in many ways. Only `RevokedToken` shows that it was withdrawn.
             let has_only_expired = self.identity.principal().is_expired()
                 && verdict.as_ref().err() != Some(&Refusal::RevokedToken);
             if (has_only_expired || verdict.as_ref().is_err_and(is_lapse))
@@ -157,10 +168,7 @@ impl CredentialWatch {
                 return refusal.reason();
             }
             if has_only_expired {
-                if !missed {
-                    changed.await;
-                }
-                sleep(SETTLE).await;
+                next_change.await;
                 continue;
             }
             let recheck_at = match self.next_recheck(verdict, grace) {
@@ -172,7 +180,7 @@ impl CredentialWatch {
             }
             tokio::select! {
                 () = sleep_until(recheck_at) => {}
-                () = async { if !missed { changed.await; } sleep(SETTLE).await } => {}
+                () = next_change => {}
             }
         }
     }
@@ -205,6 +213,7 @@ impl CredentialWatch {
             .unwrap_or_default()
     }
 
+    /// Judges the request's message again, if the rules or the caller's groups have changed.
     async fn review(&mut self, auth: &RouteAuth) -> Result<(), &'static str> {
         let Some(review) = &mut self.review else {
             return Ok(());
@@ -212,6 +221,7 @@ impl CredentialWatch {
         review.check(&auth.policies, &self.identity).await
     }
 
+    /// Returns when to verify the token again after `verdict`, or else why the request must end now.
     fn next_recheck(
         &mut self,
         verdict: Result<Identity, Refusal>,
@@ -275,10 +285,8 @@ async fn expiry(identity: &Identity, grace: Duration) {
     else {
         return std::future::pending().await;
     };
-    while let Some(left) = end
-        .duration_since(clock::now())
-        .ok()
-        .filter(|left| !left.is_zero())
+    while let Ok(left) = end.duration_since(clock::now())
+        && !left.is_zero()
     {
         sleep(left.min(DEFAULT_FRESHNESS)).await;
     }

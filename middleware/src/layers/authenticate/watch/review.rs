@@ -18,16 +18,18 @@ use crate::policy::policies::Policies;
 /// A request up to this size is copied out of the budget for bodies. Of a larger one only the names are kept.
 const LARGEST_KEPT: usize = 4096;
 
+/// What is needed to judge one open response again.
 pub(super) struct PolicyRecheck {
-    /// `None` for a GET.
+    /// The request's message, or `None` for a GET.
     request: Option<Request>,
+    /// The policies and the identity with which the request was last judged.
     judged: PolicyContext,
     listener: Option<ListeningStream>,
 }
 
 enum Request {
     Whole(Message),
-    /// Without its arguments.
+    /// Only the message's id, method and name.
     Named(Message),
 }
 
@@ -37,16 +39,16 @@ struct PolicyContext {
     caller: Identity,
 }
 
-/// A stream that only waits for news.
+/// A stream that only waits for notifications.
 struct ListeningStream {
-    /// Events of our own for it.
+    /// Adds the gate's own events to the stream.
     events: mpsc::Sender<String>,
-    /// What filters its news.
+    /// The policies and the identity by which the stream's notifications are filtered.
     view: Arc<ArcSwap<PolicyContext>>,
 }
 
 impl PolicyRecheck {
-    /// `policies` have let `caller` send `request`.
+    /// Starts from the fact that `policies` have let `caller` send `request`.
     pub fn new(request: Option<&Message>, policies: &Policies, caller: &Identity) -> Self {
         let request = request.map(|message| {
             if message.as_bytes().len() <= LARGEST_KEPT {
@@ -84,7 +86,8 @@ impl PolicyRecheck {
         (receiver, filter)
     }
 
-    /// `Err` holds why the response must end. It may be cancelled, and then starts over.
+    /// Judges the request again if `policies` or the groups of `caller` have changed. The error says why the
+    /// response must end. Cancelling this future loses nothing, since the next call starts over.
     pub async fn check(
         &mut self,
         policies: &Policies,
@@ -113,42 +116,41 @@ impl PolicyRecheck {
             listener.view.store(Arc::new(self.judged.clone()));
             let news = self.news(verdict.as_ref().err());
             if !news.is_empty() {
-                // A full queue already says as much.
+                // If the queue is full, it already holds the same notifications.
                 drop(listener.events.try_send(news));
             }
         }
         match verdict {
             Err(refusal) => Err(refusal.reason()),
-            // What its session has subscribed to is not known here. Its client opens another, under the new rules.
+            // The subscriptions behind a GET stream are not known here. Its client opens another stream,
+            // which follows the new rules.
             Ok(()) if self.request.is_none() => Err("rules-changed"),
             Ok(()) => Ok(()),
         }
     }
 
-    /// That the lists have changed, as far as the listener asked to hear it, and why its stream ends.
+    /// Returns the events for a listening stream whose rules have changed: the `list_changed` notifications
+    /// that its client asked for, and then the error for `refusal`.
     fn news(&self, refusal: Option<&Refusal>) -> String {
         let request = self.subscription();
-        let params = request
-            .and_then(Message::id)
-            .map_or_else(String::new, |id| {
-                format!(
-                    r#","params":{{"_meta":{{"io.modelcontextprotocol/subscriptionId":{id}}}}}"#
-                )
-            });
-        let changes = LIST_CHANGES
-            .iter()
-            .filter(|(flag, _)| request.is_none() || self.wanted(flag) == Some("true"))
-            .map(|(_, method)| {
-                format!(
-                    r#"{{"jsonrpc":"2.0","method":{}{params}}}"#,
-                    Value::from(*method)
-                )
-            });
-        let ending = refusal.map(|refusal| refusal.to_json(request));
-        changes
-            .chain(ending)
-            .map(|message| sse::message(&message))
-            .collect()
+        let params = match request.and_then(Message::id) {
+            Some(id) => format!(
+                r#","params":{{"_meta":{{"io.modelcontextprotocol/subscriptionId":{id}}}}}"#
+            ),
+            None => String::new(),
+        };
+        let mut events = String::new();
+        for (flag, method) in &LIST_CHANGES {
+            if request.is_none() || self.wanted(flag) == Some("true") {
+                let method = Value::from(*method);
+                let notification = format!(r#"{{"jsonrpc":"2.0","method":{method}{params}}}"#);
+                events.push_str(&sse::message(&notification));
+            }
+        }
+        if let Some(refusal) = refusal {
+            events.push_str(&sse::message(&refusal.to_json(request)));
+        }
+        events
     }
 
     fn subscription(&self) -> Option<&Message> {
@@ -158,7 +160,7 @@ impl PolicyRecheck {
         }
     }
 
-    /// A member of the filter that a `subscriptions/listen` sent.
+    /// Returns the member `name` of the filter that a `subscriptions/listen` sent.
     fn wanted(&self, name: &'static str) -> Option<&str> {
         let filter = json::alike(self.subscription()?.params()?, "notifications").next()?;
         json::alike(filter, name).next()

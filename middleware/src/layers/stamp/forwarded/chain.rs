@@ -1,5 +1,5 @@
-//! Reading a trusted proxy's headers. Each proxy appends to what it was sent, so they are read from the
-//! right, and no further than trusted proxies wrote.
+//! Reads a trusted proxy's forwarding headers. Each proxy appends to what it was sent, so the headers are
+//! read from the right, and only as far as trusted proxies wrote them.
 
 use std::net::IpAddr;
 
@@ -30,7 +30,7 @@ impl<'a> ForwardedHop<'a> {
         }
     }
 
-    /// `peer` is trusted.
+    /// Reads what the trusted proxy `peer` says of the client, in `Forwarded` or in `X-Forwarded-*`.
     pub fn read(headers: &'a HeaderMap, peer: IpAddr, trusts: impl Fn(IpAddr) -> bool) -> Self {
         let standard = || {
             let hops = lines(headers, &FORWARDED).flat_map(|line| split_outside_quotes(line, b','));
@@ -55,29 +55,36 @@ impl<'a> ForwardedHop<'a> {
         }
     }
 
-    /// Most proxies write one family of headers and pass on the client's other one. Nothing shows which is
-    /// which, so only what both say is believed.
+    /// Returns what both hops agree on, or `None` if their addresses differ.
+    ///
+    /// Most proxies write one family of headers, and pass on what the client sent in the other. Nothing shows
+    /// which is which.
     fn shared_with(self, other: Self) -> Option<Self> {
-        (self.address == other.address).then(|| Self {
-            scheme: self.scheme.filter(|_| self.scheme == other.scheme),
-            host: self.host.filter(|_| self.host == other.host),
-            ..Self::of(self.address)
-        })
+        if self.address != other.address {
+            return None;
+        }
+        let mut shared = Self::of(self.address);
+        if self.scheme == other.scheme {
+            shared.scheme = self.scheme;
+        }
+        if self.host == other.host {
+            shared.host = self.host;
+        }
+        Some(shared)
     }
 }
 
-/// `name`, `name:port`, `[v6]` or `[v6]:port`. The brackets stay.
+/// Splits `name`, `name:port`, `[v6]` or `[v6]:port` into the host, with any brackets, and the port. It
+/// returns `None` if the port is not a number.
 pub(super) fn split_port(authority: &str) -> Option<(&str, Option<u16>)> {
-    match authority
-        .rsplit_once(':')
-        .filter(|_| !authority.ends_with(']'))
-    {
-        Some((name, digits)) => Some((name, Some(port(digits)?))),
-        None => Some((authority, None)),
+    match authority.rsplit_once(':') {
+        Some((name, digits)) if !authority.ends_with(']') => Some((name, Some(port(digits)?))),
+        _ => Some((authority, None)),
     }
 }
 
-/// Stops at a hop that cannot be read: skipping it would lead into the client's part.
+/// Follows `hops`, nearest first, and returns the first that is not a trusted proxy. It stops before a hop
+/// that cannot be parsed, since the hops beyond it may have been written by the client.
 fn walk<'a>(
     peer: IpAddr,
     hops: impl Iterator<Item = &'a [u8]>,
@@ -94,7 +101,8 @@ fn walk<'a>(
     nearest
 }
 
-/// Last line first. As bytes, since the client's part of a line need not be text.
+/// Returns the values of the header `name`, last first. They are bytes, since the client's part of a line
+/// need not be text.
 fn lines<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
@@ -106,6 +114,7 @@ fn lines<'a>(
         .map(|line| line.as_bytes())
 }
 
+/// Returns the comma-separated items of the header `name`, last first.
 fn items<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
@@ -113,7 +122,8 @@ fn items<'a>(
     lines(headers, name).flat_map(|line| line.rsplit(|&byte| byte == b','))
 }
 
-/// From the right, so that a quote which the client left open cannot swallow the proxy's element.
+/// Splits `bytes` at each `separator` outside quotes. It works from the right, so that a quote which the
+/// client left open cannot hide the proxy's element.
 fn split_outside_quotes(bytes: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
     let mut quoted = false;
     bytes.rsplit(move |&byte| {
@@ -122,7 +132,7 @@ fn split_outside_quotes(bytes: &[u8], separator: u8) -> impl Iterator<Item = &[u
     })
 }
 
-/// One element of RFC 7239's `Forwarded`.
+/// Parses one element of RFC 7239's `Forwarded`, such as `for=192.0.2.1;proto=https`.
 fn element(bytes: &[u8]) -> Option<ForwardedHop<'_>> {
     // No address, scheme or host needs an escape, and an escaped quote would have misled the split.
     if text(bytes)?.contains('\\') {
@@ -135,11 +145,17 @@ fn element(bytes: &[u8]) -> Option<ForwardedHop<'_>> {
             .strip_prefix('"')
             .and_then(|rest| rest.strip_suffix('"'))
             .unwrap_or(value);
-        let slot = found
-            .iter_mut()
-            .find(|(known, _)| name.eq_ignore_ascii_case(known));
-        if value.contains('"') || slot.is_some_and(|(_, slot)| slot.replace(value).is_some()) {
+        if value.contains('"') {
             return None;
+        }
+        for (known, slot) in &mut found {
+            if name.eq_ignore_ascii_case(known) {
+                // A parameter that is given twice is ambiguous.
+                if slot.is_some() {
+                    return None;
+                }
+                *slot = Some(value);
+            }
         }
     }
     let [node, scheme, host] = found.map(|(_, value)| value);
@@ -151,22 +167,20 @@ fn element(bytes: &[u8]) -> Option<ForwardedHop<'_>> {
     })
 }
 
-/// With or without a port, which RFC 7239 lets a proxy obfuscate as `_name`.
+/// Parses an address, with or without a port. RFC 7239 lets a proxy obfuscate the port as `_name`.
 fn address(node: &str) -> Option<IpAddr> {
-    let bare = || {
-        let name = match node.rsplit_once(":_") {
-            Some((name, _)) => name,
-            None => split_port(node)?.0,
-        };
-        match name.strip_prefix('[') {
-            Some(rest) => rest.strip_suffix(']')?.parse().ok().map(IpAddr::V6),
-            None => name.parse().ok().map(IpAddr::V4),
-        }
+    if let Ok(address) = node.parse::<IpAddr>() {
+        return Some(address.to_canonical());
+    }
+    let name = match node.rsplit_once(":_") {
+        Some((name, _)) => name,
+        None => split_port(node)?.0,
     };
-    node.parse()
-        .ok()
-        .or_else(bare)
-        .map(|address: IpAddr| address.to_canonical())
+    let address = match name.strip_prefix('[') {
+        Some(rest) => IpAddr::V6(rest.strip_suffix(']')?.parse().ok()?),
+        None => IpAddr::V4(name.parse().ok()?),
+    };
+    Some(address.to_canonical())
 }
 
 fn port(digits: &str) -> Option<u16> {
@@ -174,5 +188,8 @@ fn port(digits: &str) -> Option<u16> {
 }
 
 fn text(bytes: &[u8]) -> Option<&str> {
-    (bytes.len() <= LONGEST_HOP).then(|| str::from_utf8(bytes.trim_ascii()).ok())?
+    if bytes.len() > LONGEST_HOP {
+        return None;
+    }
+    str::from_utf8(bytes.trim_ascii()).ok()
 }

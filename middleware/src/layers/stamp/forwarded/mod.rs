@@ -1,13 +1,10 @@
-//! Where a request came from: the client's address, and the scheme, host and port that it called.
+//! Works out where a request came from: the client's address, and the scheme, host and port that it called.
 
 mod chain;
 mod site;
 #[cfg(test)]
 mod tests;
 
-use super::writer::Writer;
-use crate::stage::Call;
-use crate::stage::connection::ClientConnection;
 use std::borrow::Cow;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -18,7 +15,10 @@ use ipnet::{IpNet, Ipv4Net};
 
 use self::chain::ForwardedHop;
 pub(super) use self::site::RequestOrigin;
+use super::writer::Writer;
 use crate::base::error::ConfigError;
+use crate::stage::Call;
+use crate::stage::connection::ClientConnection;
 
 const X_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const X_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
@@ -51,7 +51,11 @@ pub struct TrustedProxies {
 }
 
 impl TrustedProxies {
-    /// Takes addresses, and networks such as `10.0.0.0/8`.
+    /// Trusts the proxies at `networks`, each of which is an address or a network such as `10.0.0.0/8`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if an entry is neither, has host bits set as `10.0.0.1/8` does, or covers every address.
     pub fn new(networks: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
         let networks = networks
             .into_iter()
@@ -62,7 +66,7 @@ impl TrustedProxies {
         })
     }
 
-    /// Host names that a proxy may report, besides that of the gate's URL. No other is believed, because most
+    /// Sets the host names that a proxy may report, besides that of the gate's URL. No other is believed, because most
     /// proxies pass on a client's `X-Forwarded-Host`.
     #[must_use]
     pub fn allowed_hosts(mut self, hosts: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
@@ -74,8 +78,10 @@ impl TrustedProxies {
         self
     }
 
-    /// The nearest address that is not a trusted proxy's, or that of the last proxy where the headers do not
-    /// tell. `None` without a [`PeerAddress`]. The answer is the same before and after the stamp.
+    /// Returns the client's address, or `None` if `request` has no [`PeerAddress`].
+    ///
+    /// It is the nearest address in the forwarding headers that is not a trusted proxy's. If the headers do not
+    /// tell, it is that of the last proxy. The answer is the same before and after the stamp is written.
     pub fn client_address<B>(&self, request: &Request<B>) -> Option<IpAddr> {
         self.report(request.headers(), peer_of(request))
             .map(|report| report.address)
@@ -86,7 +92,8 @@ impl TrustedProxies {
             .map(|report| report.address)
     }
 
-    /// What the service is to be told. `public` stands in for whatever no trusted proxy has reported.
+    /// Returns the address, scheme, host and port to tell the service. Whatever no trusted proxy has reported
+    /// comes from `public`.
     pub(super) fn resolve<'a>(
         &self,
         headers: &HeaderMap,
@@ -100,6 +107,7 @@ impl TrustedProxies {
         }
     }
 
+    /// Returns what is known of the client: what `peer` reports if it is trusted, or else `peer` itself.
     fn report<'a>(&self, headers: &'a HeaderMap, peer: Option<IpAddr>) -> Option<ForwardedHop<'a>> {
         let trusts = |address: IpAddr| {
             self.networks
@@ -123,7 +131,7 @@ pub(super) fn peer_of_call(call: &Call) -> Option<IpAddr> {
         .or_else(|| peer_of(&call.request))
 }
 
-/// A listener on `[::]` sees IPv4 peers as `::ffff:a.b.c.d`.
+/// Returns the peer's address in canonical form, since a listener on `[::]` sees IPv4 peers as `::ffff:a.b.c.d`.
 fn peer_of<B>(request: &Request<B>) -> Option<IpAddr> {
     let extensions = request.extensions();
     if let Some(connection) = extensions.get::<Arc<ClientConnection>>() {
@@ -138,7 +146,7 @@ pub(super) struct Forwarded<'a> {
 }
 
 impl Forwarded<'_> {
-    /// Each header gets one value, so it does not matter which end of a chain the service reads.
+    /// Writes the forwarding headers. Each gets one value, so it does not matter which end of a chain the service reads.
     pub fn write(self, stamp: &mut Writer<'_>, connection: Option<&ClientConnection>) {
         let mut parameters = "";
         if let Some(site) = &self.site {
@@ -164,6 +172,7 @@ impl Forwarded<'_> {
     }
 }
 
+/// Parses one entry of `trusted_proxies`. An IPv4-mapped network becomes the IPv4 network.
 fn network(text: &str) -> Result<IpNet, ConfigError> {
     let refuse = |why: &str| ConfigError::new("trusted_proxies", format!("{text:?} {why}"));
     let parsed = match text.parse::<IpAddr>() {

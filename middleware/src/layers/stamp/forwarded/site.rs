@@ -1,20 +1,20 @@
 //! The scheme, host and port that a client called.
 
-use crate::layers::stamp::writer::Writer;
 use std::borrow::Cow;
 
 use super::chain::{ForwardedHop, split_port};
 use super::{X_HOST, X_PORT, X_PROTO};
 use crate::base::resource::Resource;
+use crate::layers::stamp::writer::Writer;
 
-/// Kept as text, so that the usual request formats none of them.
+/// A scheme, host and port. They are kept as text, so that the usual request need not format them.
 #[derive(Clone, Debug)]
 pub(in crate::layers::stamp) struct RequestOrigin {
     is_https: bool,
-    /// With the port, unless that is the scheme's own.
+    /// The host and port, without the port if it is the scheme's default.
     host: String,
     port: String,
-    /// Its part of the `Forwarded` line.
+    /// The `proto` and `host` parameters of the `Forwarded` header.
     pub parameters: String,
 }
 
@@ -26,43 +26,38 @@ impl RequestOrigin {
         Self::new(scheme == "https", name, port)
     }
 
-    /// With what a trusted proxy has reported. Its host must be this one, or among `hosts`.
+    /// Returns this origin with the parts that a trusted proxy has reported. A reported host counts only if it
+    /// is this origin's, or among `hosts`.
     pub(super) fn amended(
         &self,
         report: Option<&ForwardedHop<'_>>,
         hosts: &[String],
     ) -> Cow<'_, Self> {
-        let amend = |report: &ForwardedHop<'_>| {
-            let own = split_port(&self.host)?;
-            let known = |(name, port): (&str, Option<u16>)| {
-                let mut names = hosts.iter().map(String::as_str).chain([own.0]);
-                Some((
-                    names.find(|known| known.eq_ignore_ascii_case(name))?,
-                    port.or(report.port),
-                ))
-            };
-            let (name, port) = report
-                .host
-                .and_then(split_port)
-                .and_then(known)
-                .unwrap_or((own.0, report.port.or(own.1)));
-            let says = |scheme: &str| {
-                report
-                    .scheme
-                    .is_some_and(|said| said.eq_ignore_ascii_case(scheme))
-            };
-            Self::new(
-                says("https") || (self.is_https && !says("http")),
-                name,
-                port,
-            )
+        if let Some(report) = report
+            && (report.scheme.is_some() || report.host.is_some() || report.port.is_some())
+            && let Some(amended) = self.with_report(report, hosts)
+        {
+            return Cow::Owned(amended);
+        }
+        Cow::Borrowed(self)
+    }
+
+    fn with_report(&self, report: &ForwardedHop<'_>, hosts: &[String]) -> Option<Self> {
+        let (mut name, own_port) = split_port(&self.host)?;
+        let mut port = report.port.or(own_port);
+        let mut allowed = hosts.iter().map(String::as_str).chain([name]);
+        if let Some((reported, reported_port)) = report.host.and_then(split_port)
+            && let Some(known) = allowed.find(|known| known.eq_ignore_ascii_case(reported))
+        {
+            name = known;
+            port = reported_port.or(report.port);
+        }
+        let is_https = match report.scheme {
+            Some(scheme) if scheme.eq_ignore_ascii_case("https") => true,
+            Some(scheme) if scheme.eq_ignore_ascii_case("http") => false,
+            _ => self.is_https,
         };
-        report
-            .filter(|report| {
-                report.scheme.is_some() || report.host.is_some() || report.port.is_some()
-            })
-            .and_then(amend)
-            .map_or(Cow::Borrowed(self), Cow::Owned)
+        Self::new(is_https, name, port)
     }
 
     pub(super) fn write(&self, stamp: &mut Writer<'_>) {

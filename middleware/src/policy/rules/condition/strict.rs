@@ -117,7 +117,10 @@ fn is_in(value: &dyn Val, container: &dyn Val) -> Result<bool, ExecutionError> {
         // The keys of an argument are all strings, so the first speaks for the others.
         Kind::Map if !found => {
             let key = container.as_iterable().and_then(|keys| keys.iter().next());
-            key.map_or(Ok(false), |key| equals(value, key))
+            match key {
+                Some(key) => equals(value, key),
+                None => Ok(false),
+            }
         }
         _ => Ok(found),
     }
