@@ -1,11 +1,11 @@
-//! A verifier of one's own.
+//! A custom verifier, which accepts API keys.
 
 use std::collections::HashMap;
 
 use seatgate::{Principal, Refusal, Token, Verdict, Verifier};
 use tokio::sync::watch;
 
-/// Users by key. A real one would keep each key's [`Token::digest`].
+/// The user of each key. A real verifier would keep each key's [`Token::digest`] in place of the key.
 #[derive(Clone)]
 pub struct ApiKeys(watch::Sender<HashMap<&'static str, &'static str>>);
 
@@ -37,6 +37,7 @@ impl Verifier for ApiKeys {
         }
     }
 
+    /// Tells the gate that a key was revoked, so that it checks running calls again at once.
     async fn changed(&self) {
         let _ = self.0.subscribe().changed().await;
     }

@@ -36,7 +36,7 @@ async fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A job that would never end.
+/// A job that revokes its own key, and would never end by itself.
 async fn revoked_midway(keys: &ApiKeys) {
     keys.revoke("key_1");
     std::future::pending().await
@@ -54,7 +54,7 @@ fn handler(caller: &Identity, plan: Plan) -> String {
     format!("served {} on the {} plan", caller.user_id(), plan.0)
 }
 
-/// What the handler said, or why it was not asked.
+/// Calls `tool` through `gate`, and returns the handler's answer or the reason for the refusal.
 async fn call(gate: &Gate, key: &str, tool: &str) -> anyhow::Result<String> {
     let message =
         json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool}});
@@ -64,35 +64,26 @@ async fn call(gate: &Gate, key: &str, tool: &str) -> anyhow::Result<String> {
         .body(Body::from(message.to_string()))?;
     let service = service_fn(async |request: Request<Body>| {
         let known = request.extensions();
-        let text = known
-            .get()
-            .zip(known.get())
-            .map(|(caller, plan)| handler(caller, *plan));
-        Ok::<_, Infallible>(Response::new(Body::from(text.unwrap_or_default())))
+        let text = match (known.get::<Identity>(), known.get::<Plan>()) {
+            (Some(caller), Some(plan)) => handler(caller, *plan),
+            _ => String::new(),
+        };
+        Ok::<_, Infallible>(Response::new(Body::from(text)))
     });
     let (head, body) = gate.layer(service).oneshot(request).await?.into_parts();
 
     // A refusal's response carries the refusal, and the decision behind it.
-    Ok(
-        match (
-            head.extensions.get::<Refusal>(),
-            head.extensions.get::<Decision>(),
-        ) {
-            (Some(Refusal::DeniedByPolicy), Some(denial)) => {
-                format!(
-                    "{}: {}",
-                    denial.rule().unwrap_or("no rule"),
-                    denial.cause().unwrap_or("denied")
-                )
-            }
-            (Some(refusal), _) => refusal.to_string(),
-            (None, _) => String::from_utf8(
-                body.collect()
-                    .await
-                    .map_err(anyhow::Error::from_boxed)?
-                    .to_bytes()
-                    .into(),
-            )?,
-        },
-    )
+    let refusal = head.extensions.get::<Refusal>();
+    if let Some(Refusal::DeniedByPolicy) = refusal
+        && let Some(denial) = head.extensions.get::<Decision>()
+    {
+        let rule = denial.rule().unwrap_or("no rule");
+        let cause = denial.cause().unwrap_or("denied");
+        return Ok(format!("{rule}: {cause}"));
+    }
+    if let Some(refusal) = refusal {
+        return Ok(refusal.to_string());
+    }
+    let body = body.collect().await.map_err(anyhow::Error::from_boxed)?;
+    Ok(String::from_utf8(body.to_bytes().into())?)
 }

@@ -1,8 +1,8 @@
-//! A token that came by another way, such as with a job from a queue.
+//! Checks a token that did not come over HTTP, such as one that came with a job from a queue.
 
 use seatgate::{Gate, Refusal};
 
-/// Runs `job` for the holder of `token`, and drops it if the token stops being good.
+/// Runs `job` for the holder of `token`, and drops it if they lose access.
 pub async fn run_job(
     gate: &Gate,
     token: &str,

@@ -1,20 +1,18 @@
-//! A policy of one's own, and choosing between two at run time.
+//! A custom policy, and how to choose between two policies at run time.
 
 use seatgate::{
     Action, BoxPolicy, ConfigError, Decision, Identity, Policy, Refusal, Rule, Rules, Target,
 };
 
 pub fn choose(read_only: bool) -> Result<BoxPolicy, ConfigError> {
-    Ok(if read_only {
-        BoxPolicy::new(ReadOnly)
-    } else {
-        BoxPolicy::new(Rules::new([
-            Rule::allow(),
-            Rule::deny().tools(["drop_*"])?.named("no-drops"),
-        ]))
-    })
+    if read_only {
+        return Ok(BoxPolicy::new(ReadOnly));
+    }
+    let no_drops = Rule::deny().tools(["drop_*"])?.named("no-drops");
+    Ok(BoxPolicy::new(Rules::new([Rule::allow(), no_drops])))
 }
 
+/// Lets everyone call the `get_*` tools, and editors call all.
 pub struct ReadOnly;
 
 impl Policy for ReadOnly {

@@ -1,4 +1,4 @@
-//! A step of one's own, which refuses some callers and tells the handler about the others.
+//! A custom step, which refuses callers without a plan and tells the handler the plan of the others.
 
 use std::collections::HashMap;
 

@@ -62,7 +62,7 @@ async fn main() -> anyhow::Result<()> {
     } else {
         Some(mint_seats(&options).await?)
     };
-    // So that the demo seats can be written to before their first request.
+    // The demo seats get their nodes now, so that they can receive mail before their first request.
     let identities: Vec<_> = options
         .seats
         .iter()
@@ -130,7 +130,8 @@ async fn serve_http(
 async fn mint_seats(options: &Options) -> anyhow::Result<Registry> {
     let registry = Registry::file(options.dir.join("registry.json"), "memory-service")?;
     let registry = registry.tokens_dir(options.dir.join("tokens"));
-    // The registry knows who has had a token. Its file may have been handed over, or the seat revoked.
+    // Whether a seat exists is read from the registry, since its token file may have been moved away.
+    // A revoked seat is still listed, and so is not minted again.
     let seats = match registry.list().await {
         Err(SeatError::NoRegistry(_)) => Vec::new(),
         roster => roster?.seats,

@@ -80,8 +80,11 @@ impl Server {
             Status::Read => Some(true),
             Status::Unread => Some(false),
         };
-        (query.owner, query.from, query.thread) = (args.to, args.from_identity, args.thread_id);
-        (query.concepts, query.include_archived) = (args.tagged_concepts, args.include_archived);
+        query.owner = args.to;
+        query.from = args.from_identity;
+        query.thread = args.thread_id;
+        query.concepts = args.tagged_concepts;
+        query.include_archived = args.include_archived;
         query.page = Page::new(args.limit, args.offset)?;
         let page = self.graph.messages(&me, query).await?;
         reply(

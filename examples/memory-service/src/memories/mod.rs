@@ -37,7 +37,7 @@ impl Memories {
         Ok(Self(Arc::new(Mutex::new(db))))
     }
 
-    /// Returns the memory as it was stored.
+    /// Stores `memory` for `tenant`, and returns it with its id and timestamp.
     pub async fn add(&self, tenant: &Tenant, memory: AddMemory) -> Result<Value> {
         let tenant = tenant.clone();
         self.with(move |db| {
@@ -54,7 +54,7 @@ impl Memories {
         self.with(move |db| search(db, &tenant, &query)).await
     }
 
-    /// SQLite blocks, so it runs off the async threads.
+    /// Runs `work` with the connection on a blocking thread, since SQLite blocks.
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Connection) -> Result<T> + Send + 'static,
@@ -93,6 +93,8 @@ fn connect(path: &Path) -> Result<Connection> {
     Ok(db)
 }
 
+/// Stores and indexes one memory. Each tenant has a range of row ids, called a shelf, so that a search reads
+/// only the tenant's own part of the index.
 fn insert(db: &Connection, tenant: &Tenant, memory: &AddMemory) -> Result<Value> {
     let mut stored = json!(memory);
     ensure!(
@@ -142,7 +144,8 @@ fn search(db: &Connection, tenant: &Tenant, query: &QueryMemories) -> Result<Vec
         .collect()
 }
 
-/// The tenant's own shelf and the one without an owner, as JSON. In single-tenant mode, all of them.
+/// Returns, as a JSON array, the tenant's own shelf and the shelf without an owner. In single-tenant mode it
+/// returns all shelves.
 fn visible_shelves(db: &Connection, tenant: &Tenant) -> rusqlite::Result<String> {
     let all = "SELECT json_group_array(shelf) FROM shelves";
     match tenant.user_id() {
@@ -155,8 +158,9 @@ fn visible_shelves(db: &Connection, tenant: &Tenant) -> rusqlite::Result<String>
     }
 }
 
-/// Punctuation parts words, as it does in the index: kept, it would make one word a phrase of any length.
-/// In quotes, FTS5 takes `OR` and `NEAR` for text.
+/// Splits `query` into words, and quotes each so that FTS5 takes even `OR` and `NEAR` for text.
+///
+/// It splits at punctuation, as the index does. Otherwise one "word" could be a phrase of any length.
 fn quoted_words(query: &str) -> Result<BTreeSet<String>> {
     ensure!(
         query.len() <= LONGEST_QUERY,
