@@ -1,8 +1,8 @@
 //! Tower layers that put one verified identity on every MCP request.
 //!
-//! A [`Gate`] is the whole stack as one layer. It verifies the caller's token, refuses arguments that
-//! claim to be someone else, ties sessions to their owner, stamps the identity and only then calls your
-//! service:
+//! A [`Gate`] is the whole stack as one layer. It verifies the caller's token, refuses arguments
+//! that claim to be someone else, ties sessions to their owner, stamps the identity and only then
+//! calls your service:
 //!
 //! ```text
 //! audit → origin → authenticate → audience → admit → inspect → session → authorize → stamp → service
@@ -35,9 +35,9 @@
 //!
 //! # Mounting single layers
 //!
-//! Each stage is also a layer of its own. A layer that is in a wrong order, or lacks a layer that it
-//! needs, answers 500 and never calls the inner service. Give the layers clones of one [`Limits`], so
-//! that they share one memory budget.
+//! Each stage is also a layer of its own. A layer that is in a wrong order, or lacks a layer that
+//! it needs, answers 500 and never calls the inner service. Give the layers clones of one
+//! [`Limits`], so that they share one memory budget.
 //!
 //! ```
 //! use seatgate::{
@@ -58,8 +58,8 @@
 //!
 //! # What the service gets
 //!
-//! Every layer takes any [`http_body::Body`], hands the inner service a [`Body`], keeps the inner error
-//! type and returns a [`Refusal`] as a response.
+//! Every layer takes any [`http_body::Body`], hands the inner service a [`Body`], keeps the inner
+//! error type and returns a [`Refusal`] as a response.
 //!
 //! Handlers find the [`Identity`] and the [`Message`] in the request's extensions. With the `axum`
 //! feature, `Identity` is an extractor.

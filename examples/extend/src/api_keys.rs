@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use seatgate::{Principal, Refusal, Token, Verdict, Verifier};
 use tokio::sync::watch;
 
-/// The user of each key. A real verifier would keep each key's [`Token::digest`] in place of the key.
+/// The user of each key. A real verifier would keep each key's [`Token::digest`] in place of the
+/// key.
 #[derive(Clone)]
 pub struct ApiKeys(watch::Sender<HashMap<&'static str, &'static str>>);
 

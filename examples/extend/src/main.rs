@@ -1,4 +1,5 @@
-//! Sends calls through a gate that has a verifier, a policy and a step of its own, and prints what becomes of them.
+//! Sends calls through a gate that has a verifier, a policy and a step of its own, and prints what
+//! becomes of them.
 
 mod api_keys;
 mod outside_http;

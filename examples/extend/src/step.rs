@@ -1,4 +1,5 @@
-//! A custom step, which refuses callers without a plan and tells the handler the plan of the others.
+//! A custom step, which refuses callers without a plan and tells the handler the plan of the
+//! others.
 
 use std::collections::HashMap;
 

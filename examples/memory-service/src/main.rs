@@ -1,4 +1,5 @@
-//! A multi-tenant MCP service with the Seatgate layers mounted inside it. See docs/memory-service.md.
+//! A multi-tenant MCP service with the Seatgate layers mounted inside it. See
+//! docs/memory-service.md.
 
 mod arguments;
 mod memories;
@@ -39,7 +40,8 @@ struct Options {
     /// A seat to create, if it is new
     #[arg(long = "seat", value_name = "NAME", default_values = ["alice", "bob", "carol"])]
     seats: Vec<String>,
-    /// `blocked`, where direct messages need consent, or `open`; NEO_MAILBOX_DEFAULT_REPLY_POLICY overrides it
+    /// `blocked`, where direct messages need consent, or `open`; NEO_MAILBOX_DEFAULT_REPLY_POLICY
+    /// overrides it
     #[arg(long, value_name = "POLICY", default_value = "blocked")]
     reply_policy: ReplyPolicy,
 }
@@ -130,8 +132,8 @@ async fn serve_http(
 async fn mint_seats(options: &Options) -> anyhow::Result<Registry> {
     let registry = Registry::file(options.dir.join("registry.json"), "memory-service")?;
     let registry = registry.tokens_dir(options.dir.join("tokens"));
-    // Whether a seat exists is read from the registry, since its token file may have been moved away.
-    // A revoked seat is still listed, and so is not minted again.
+    // Whether a seat exists is read from the registry, since its token file may have been moved
+    // away. A revoked seat is still listed, and so is not minted again.
     let seats = match registry.list().await {
         Err(SeatError::NoRegistry(_)) => Vec::new(),
         roster => roster?.seats,

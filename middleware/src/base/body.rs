@@ -17,8 +17,8 @@ pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// The largest body that is expected to fit into a connection's buffers at once.
 const SMALL_BODY: usize = 64 << 10;
 
-/// A request or response body. It holds either bytes that are already in memory, or a stream that is passed on
-/// frame by frame.
+/// A request or response body. It holds either bytes that are already in memory, or a stream that
+/// is passed on frame by frame.
 pub struct Body(Kind);
 
 enum Kind {
@@ -56,14 +56,17 @@ impl Body {
 
     /// Returns whether the body is in memory and small enough to be written out in one go.
     ///
-    /// A known length is not enough for that: the bytes behind a `Content-Length` can arrive at any later time.
+    /// A known length is not enough for that: the bytes behind a `Content-Length` can arrive at any
+    /// later time.
     pub(crate) fn is_small_and_whole(&self) -> bool {
         self.whole().is_some_and(|bytes| bytes.len() <= SMALL_BODY)
     }
 
-    /// Turns a stream into bytes if it is small and all of it is ready in one frame. It never waits.
+    /// Turns a stream into bytes if it is small and all of it is ready in one frame. It never
+    /// waits.
     ///
-    /// Most handlers answer with such a body, which then needs none of the work that a real stream does.
+    /// Most handlers answer with such a body, which then needs none of the work that a real stream
+    /// does.
     pub(crate) fn buffer_if_ready(mut self) -> Self {
         let Kind::Stream(stream) = &mut self.0 else {
             return self;
@@ -148,8 +151,8 @@ impl http_body::Body for Body {
 
 /// A body whose frames are at most 32 KiB long.
 ///
-/// hyper copies each frame into a buffer that never shrinks, so one large frame would cost its connection that
-/// much memory for good.
+/// hyper copies each frame into a buffer that never shrinks, so one large frame would cost its
+/// connection that much memory for good.
 #[derive(Debug)]
 pub struct Framed {
     body: Body,
@@ -232,7 +235,8 @@ impl http_body::Body for Peeked {
     }
 }
 
-/// Returns the size of `held` bytes followed by `rest`. It is unknown unless the exact length of `rest` is known.
+/// Returns the size of `held` bytes followed by `rest`. It is unknown unless the exact length of
+/// `rest` is known.
 fn length_after(held: usize, rest: &Body) -> SizeHint {
     match rest.size_hint().exact() {
         Some(length) => SizeHint::with_exact(length.saturating_add(held as u64)),
@@ -249,7 +253,8 @@ pub(crate) fn json_response(json: String) -> Response<Body> {
     response
 }
 
-/// Returns whether the `Content-Type` in `headers` is that of server-sent events, `text/event-stream`.
+/// Returns whether the `Content-Type` in `headers` is that of server-sent events,
+/// `text/event-stream`.
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
     let Some(value) = headers.get(CONTENT_TYPE) else {
         return false;

@@ -2,7 +2,8 @@
 
 use std::time::SystemTime;
 
-/// Returns the real time in the format of JavaScript's `toISOString`, for files that Memory Core reads too.
+/// Returns the real time in the format of JavaScript's `toISOString`, for files that Memory Core
+/// reads too.
 pub(crate) fn timestamp() -> String {
     format!("{:.3}", jiff::Timestamp::now())
 }

@@ -19,7 +19,8 @@ pub struct ConfigError {
 pub enum ConfigErrorKind {
     /// The value is wrong, and would be wrong on any machine.
     InvalidValue,
-    /// The system could not provide what the setting needs, such as a file, a thread or random bytes.
+    /// The system could not provide what the setting needs, such as a file, a thread or random
+    /// bytes.
     Unavailable,
 }
 
@@ -29,7 +30,8 @@ impl ConfigError {
         self.kind
     }
 
-    /// Returns the name that the setting has in the gateway's configuration, so that a caller can point at it.
+    /// Returns the name that the setting has in the gateway's configuration, so that a caller can
+    /// point at it.
     pub fn setting(&self) -> &'static str {
         self.setting
     }
@@ -44,7 +46,8 @@ impl ConfigError {
         }
     }
 
-    /// Creates the error for a failure of the system. `message` should include the text of `source`.
+    /// Creates the error for a failure of the system. `message` should include the text of
+    /// `source`.
     pub(crate) fn unavailable(
         setting: &'static str,
         message: impl Into<String>,

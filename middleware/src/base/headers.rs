@@ -21,8 +21,8 @@ pub(crate) fn only<'a>(
 /// The start of the name of every cookie that signing in sets, after an optional `__Host-`.
 pub(crate) const COOKIE_PREFIX: &str = "seatgate-oauth-";
 
-/// Returns whether a `Cookie` or `Set-Cookie` value holds one of the cookies that signing in sets. No
-/// upstream may read or set those.
+/// Returns whether a `Cookie` or `Set-Cookie` value holds one of the cookies that signing in sets.
+/// No upstream may read or set those.
 pub fn is_sign_in_cookie(value: &[u8]) -> bool {
     memchr::memmem::find(value, COOKIE_PREFIX.as_bytes()).is_some()
 }

@@ -1,4 +1,5 @@
-//! Shares processor time between callers, so that one caller's heavy work does not delay another's small calls.
+//! Shares processor time between callers, so that one caller's heavy work does not delay another's
+//! small calls.
 
 use std::fmt;
 use std::hash::Hash;
@@ -12,22 +13,24 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::share::Holder;
 
-/// Work on fewer bytes costs no more than the rest of a request, and needs no turn. Checking a signature costs about
-/// as much as parsing this many.
+/// Work on fewer bytes costs no more than the rest of a request, and needs no turn. Checking a
+/// signature costs about as much as parsing this many.
 pub(crate) const SHORT: usize = 4 << 10;
 /// Parsing this many bytes can take a millisecond, which repays the move to another thread.
 pub(crate) const LONG: usize = 32 << 10;
 /// Callers are spread over this many queues by a keyed hash.
 const QUEUES: usize = 256;
 
-/// Makes callers take turns at work that grows with its input, such as parsing a message or evaluating rules.
+/// Makes callers take turns at work that grows with its input, such as parsing a message or
+/// evaluating rules.
 ///
-/// Work is measured in bytes. After 32 KiB of a caller's work, the runtime serves its other tasks before that caller
-/// goes on. A single piece of 32 KiB or more runs on one of tokio's blocking threads: one piece at a time for each
-/// caller, and on at most half of the cores. Only the work itself moves there, never a request's handler.
+/// Work is measured in bytes. After 32 KiB of a caller's work, the runtime serves its other tasks
+/// before that caller goes on. A single piece of 32 KiB or more runs on one of tokio's blocking
+/// threads: one piece at a time for each caller, and on at most half of the cores. Only the work
+/// itself moves there, never a request's handler.
 ///
-/// Clones share their queues. Each [`Limits`](crate::Limits) has a scheduler, so gates with the same limits already
-/// share one. Make your own to share it more widely:
+/// Clones share their queues. Each [`Limits`](crate::Limits) has a scheduler, so gates with the
+/// same limits already share one. Make your own to share it more widely:
 ///
 /// ```
 /// use seatgate::{Limits, Scheduler};
@@ -47,8 +50,8 @@ pub struct Scheduler(Arc<LazyLock<Queues>>);
 
 /// The queues are made on first use, so that a `Limits` which only parses messages stays cheap.
 struct Queues {
-    /// The queues for work on the runtime's workers. Each counts the bytes that it has let through since it last
-    /// yielded.
+    /// The queues for work on the runtime's workers. Each counts the bytes that it has let through
+    /// since it last yielded.
     on_worker: [Mutex<usize>; QUEUES],
     /// The queues for work on blocking threads.
     off_worker: [Arc<Mutex<()>>; QUEUES],
@@ -63,7 +66,8 @@ impl Default for Scheduler {
 }
 
 impl Scheduler {
-    /// Waits until `caller` may do work on the current thread that costs as much as parsing `bytes` bytes.
+    /// Waits until `caller` may do work on the current thread that costs as much as parsing `bytes`
+    /// bytes.
     ///
     /// `caller` is any value that identifies whom the work is for, such as a user id or an address.
     pub fn wait_for_turn(&self, caller: impl Hash, bytes: usize) -> BoxFuture<'static, ()> {
@@ -72,8 +76,9 @@ impl Scheduler {
         async move { scheduler.turn(caller, bytes).await }.boxed()
     }
 
-    /// Runs `work` for `caller`, whose cost is that of parsing `bytes` bytes, and returns its result. Short work runs
-    /// at once, longer work waits for the caller's turn, and long work runs on a blocking thread.
+    /// Runs `work` for `caller`, whose cost is that of parsing `bytes` bytes, and returns its
+    /// result. Short work runs at once, longer work waits for the caller's turn, and long work runs
+    /// on a blocking thread.
     ///
     /// # Panics
     ///
@@ -104,7 +109,8 @@ impl Scheduler {
         work()
     }
 
-    /// Counts `bytes` of work against `caller`, and first lets other tasks run if that makes more than [`LONG`].
+    /// Counts `bytes` of work against `caller`, and first lets other tasks run if that makes more
+    /// than [`LONG`].
     pub(crate) async fn turn(&self, caller: Holder, bytes: usize) {
         if let Ok(mut spent) = caller.slot(&self.0.on_worker).try_lock()
             && *spent + bytes <= LONG
@@ -112,8 +118,8 @@ impl Scheduler {
             *spent += bytes;
             return;
         }
-        // The wait is a task of its own. Otherwise any other wake of the caller's task would end the yield, and a
-        // future that is no longer polled would keep the queue locked.
+        // The wait is a task of its own. Otherwise any other wake of the caller's task would end
+        // the yield, and a future that is no longer polled would keep the queue locked.
         let queues = Arc::clone(&self.0);
         let turn = tokio::spawn(async move {
             let mut spent = caller.slot(&queues.on_worker).lock().await;
@@ -126,7 +132,8 @@ impl Scheduler {
         let _ = AbortOnDropHandle::new(turn).await;
     }
 
-    /// Runs `work` on a blocking thread, after the earlier work of `caller` and once a thread is free.
+    /// Runs `work` on a blocking thread, after the earlier work of `caller` and once a thread is
+    /// free.
     pub(crate) async fn offload<T: Send + 'static>(
         &self,
         caller: Holder,
@@ -137,7 +144,8 @@ impl Scheduler {
             .await;
         let thread = Arc::clone(&self.0.threads).acquire_owned().await;
         let running = spawn_blocking(move || {
-            // The work keeps both even if its request is dropped, or hanging up would be a way past the limits.
+            // The work keeps both even if its request is dropped, or hanging up would be a way past
+            // the limits.
             let _place = place;
             let _thread = thread;
             work()

@@ -19,7 +19,8 @@ pub(crate) struct RouteScopes {
 }
 
 impl RouteScopes {
-    /// Records that `scope` implies each of `implied`. It fails if one of them is not a valid scope.
+    /// Records that `scope` implies each of `implied`. It fails if one of them is not a valid
+    /// scope.
     pub fn add_checked(&mut self, scope: &str, implied: &[String]) -> Result<(), ConfigError> {
         check("implied_scopes", implied)?;
         check("implied_scopes", &[scope.to_owned()])?;
@@ -51,8 +52,8 @@ impl RouteScopes {
         self.implied.is_empty() && self.advertised.is_empty()
     }
 
-    /// Records the scopes that clients are told to request, and infers the prefix by comparing them with
-    /// the `required` scopes that tokens hold.
+    /// Records the scopes that clients are told to request, and infers the prefix by comparing them
+    /// with the `required` scopes that tokens hold.
     pub fn advertise(&mut self, advertised: &[String], required: &[String]) {
         let mut prefixes = advertised
             .iter()
@@ -67,8 +68,8 @@ impl RouteScopes {
     /// Returns the scopes that a client must request for its token to hold `scopes`.
     pub fn to_request<'a>(&self, scopes: impl Iterator<Item = &'a String>) -> Vec<String> {
         let mut request = self.advertised.clone();
-        // `.default` stands for every scope that the client was granted, and Entra ID refuses a request
-        // that has another scope beside it.
+        // `.default` stands for every scope that the client was granted, and Entra ID refuses a
+        // request that has another scope beside it.
         if request.iter().any(|scope| scope.ends_with("/.default")) {
             return request;
         }
@@ -87,7 +88,8 @@ impl RouteScopes {
     }
 }
 
-/// Returns whether `text` is a `scope-token` of RFC 6749. Such text is safe inside a challenge's quotes.
+/// Returns whether `text` is a `scope-token` of RFC 6749. Such text is safe inside a challenge's
+/// quotes.
 pub(crate) fn is_scope(text: &str) -> bool {
     !text.is_empty()
         && text

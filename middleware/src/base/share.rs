@@ -23,8 +23,8 @@ pub(crate) type ByHolder<T> = HashMap<Holder, T, BuildHasherDefault<DigestHasher
 impl Holder {
     /// Returns the holder that `name` stands for.
     pub fn of(name: impl Hash) -> Self {
-        // The hash has a random key, so that a caller cannot choose a name that collides with another
-        // caller's. The key never changes, and gates share nothing through it.
+        // The hash has a random key, so that a caller cannot choose a name that collides with
+        // another caller's. The key never changes, and gates share nothing through it.
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         Self(KEY.hash_one(name))
     }
@@ -33,8 +33,8 @@ impl Holder {
         Self::of(address.map(client_network))
     }
 
-    /// Returns a holder that stands for this one within `scope`, such as a route. Its use of a pool is
-    /// counted separately for each scope.
+    /// Returns a holder that stands for this one within `scope`, such as a route. Its use of a pool
+    /// is counted separately for each scope.
     pub fn within(self, scope: Self) -> Self {
         Self(self.0 ^ scope.0)
     }
@@ -56,12 +56,14 @@ pub fn client_network(address: IpAddr) -> IpAddr {
 }
 
 /// Returns a number that identifies whom a layer refused with `response`: the caller if they are
-/// known, and otherwise the client's address. It is `None` for a response that is not such a refusal.
+/// known, and otherwise the client's address. It is `None` for a response that is not such a
+/// refusal.
 pub fn refused_sender<B>(response: &http::Response<B>) -> Option<u64> {
     response.extensions().get::<Holder>().map(|holder| holder.0)
 }
 
-/// A fixed amount of a resource. Each [`Holder`] may use at most half of what the others are not using.
+/// A fixed amount of a resource. Each [`Holder`] may use at most half of what the others are not
+/// using.
 #[derive(Debug)]
 pub struct Pool {
     total: usize,
@@ -102,8 +104,8 @@ impl Pool {
         }
     }
 
-    /// Takes one unit for `holder`, or returns `None` if they would then have more than `most` or more
-    /// than their fair share. A holder may always have four units, if the pool has them.
+    /// Takes one unit for `holder`, or returns `None` if they would then have more than `most` or
+    /// more than their fair share. A holder may always have four units, if the pool has them.
     pub fn take_one(self: &Arc<Self>, holder: Holder, most: usize) -> Option<Share> {
         const FEW: usize = 4;
         let mut share = self.share(holder);
@@ -117,8 +119,8 @@ impl Pool {
 impl Share {
     /// Changes the share to `amount`, and returns whether that was allowed. Shrinking always is.
     ///
-    /// The limit of half has two exceptions, so that one large message can always be served. A holder's
-    /// only share may take all that is free, and the pool's only share may be of any size.
+    /// The limit of half has two exceptions, so that one large message can always be served. A
+    /// holder's only share may take all that is free, and the pool's only share may be of any size.
     pub fn resize(&mut self, amount: usize) -> bool {
         let total = self.pool.total;
         let shrinks = amount <= self.amount;
@@ -144,8 +146,8 @@ impl Share {
         self.set(amount, |_, _| true);
     }
 
-    /// Changes the share to `amount` if `allows` agrees. Its arguments are the amounts that would then be
-    /// in use in the whole pool, and by this share's holder.
+    /// Changes the share to `amount` if `allows` agrees. Its arguments are the amounts that would
+    /// then be in use in the whole pool, and by this share's holder.
     fn set(&mut self, amount: usize, allows: impl FnOnce(usize, usize) -> bool) -> bool {
         let mut counts = self.pool.counts.lock();
         let used = counts.used - self.amount + amount;

@@ -67,14 +67,15 @@ pub struct GateBuilder {
 }
 
 impl GateBuilder {
-    /// Sets the endpoint's path as requests reach the gate, if a proxy or router strips a prefix from the
-    /// URL's path.
+    /// Sets the endpoint's path as requests reach the gate, if a proxy or router strips a prefix
+    /// from the URL's path.
     pub fn path(mut self, path: impl Into<String>) -> Self {
         self.path = Some(path.into());
         self
     }
 
-    /// Adds names that a request's `Host` may have. The URL's host and loopback names are always allowed.
+    /// Adds names that a request's `Host` may have. The URL's host and loopback names are always
+    /// allowed.
     pub fn allowed_hosts(mut self, hosts: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.hosts.extend(strings(hosts));
         self
@@ -86,21 +87,22 @@ impl GateBuilder {
         self
     }
 
-    /// Adds headers that may carry the token in place of `Authorization`. The service never gets them.
+    /// Adds headers that may carry the token in place of `Authorization`. The service never gets
+    /// them.
     pub fn token_headers(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.token_headers.extend(strings(names));
         self
     }
 
-    /// Tells the service only the groups that match `globs`, however many those are. By default the stamp
-    /// and the assertion hold as many groups as fit in 4 KiB. Policies always see all groups.
+    /// Tells the service only the groups that match `globs`, however many those are. By default the
+    /// stamp and the assertion hold as many groups as fit in 4 KiB. Policies always see all groups.
     pub fn forward_groups(mut self, globs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.groups = ForwardGroups::matching(globs);
         self
     }
 
-    /// Sets how long an event stream may be silent before it gets a comment, so that no proxy closes it.
-    /// The default is 15 seconds, and zero sends no comments.
+    /// Sets how long an event stream may be silent before it gets a comment, so that no proxy
+    /// closes it. The default is 15 seconds, and zero sends no comments.
     pub fn keep_alive(mut self, interval: Duration) -> Self {
         self.keep_alive = interval;
         self
@@ -118,15 +120,15 @@ impl GateBuilder {
         self
     }
 
-    /// Adds scopes that a client can get by signing in, beside the required ones. List those that a policy
-    /// asks for.
+    /// Adds scopes that a client can get by signing in, beside the required ones. List those that a
+    /// policy asks for.
     pub fn optional_scopes(mut self, scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.optional_scopes.extend(strings(scopes));
         self
     }
 
-    /// Sets the scopes that clients are told to request. The default is the required scopes. Set this if a
-    /// provider spells a scope differently in requests and in tokens, as Entra ID does.
+    /// Sets the scopes that clients are told to request. The default is the required scopes. Set
+    /// this if a provider spells a scope differently in requests and in tokens, as Entra ID does.
     pub fn advertised_scopes(
         mut self,
         scopes: impl IntoIterator<Item = impl Into<String>>,
@@ -145,14 +147,15 @@ impl GateBuilder {
         self
     }
 
-    /// Follows a backend's naming rules, adds its headers, and keeps its [`tenants`](Self::tenants) apart.
+    /// Follows a backend's naming rules, adds its headers, and keeps its [`tenants`](Self::tenants)
+    /// apart.
     pub fn profile(mut self, profile: Profile) -> Self {
         self.profile = Some(profile);
         self
     }
 
-    /// Sets the limits on request bodies, buffered bytes and open requests. Gates that get clones of one
-    /// [`Limits`] share their budgets.
+    /// Sets the limits on request bodies, buffered bytes and open requests. Gates that get clones
+    /// of one [`Limits`] share their budgets.
     pub fn limits(mut self, limits: Limits) -> Self {
         self.limits = limits;
         self
@@ -164,35 +167,36 @@ impl GateBuilder {
         self
     }
 
-    /// Sets the key that ties sessions, streams and tasks to their owner. The default is a random key, with
-    /// which they last only as long as this gate.
+    /// Sets the key that ties sessions, streams and tasks to their owner. The default is a random
+    /// key, with which they last only as long as this gate.
     pub fn session_key(mut self, key: SessionKey) -> Self {
         self.session_key = Some(key);
         self
     }
 
-    /// Sets how long a running call outlives its token's expiry or its source's outage. The default is
-    /// 5 minutes, and the most is a day.
+    /// Sets how long a running call outlives its token's expiry or its source's outage. The default
+    /// is 5 minutes, and the most is a day.
     pub fn expiry_grace(mut self, grace: Duration) -> Self {
         self.grace = grace;
         self
     }
 
-    /// Takes the client's address, scheme, host and port from the headers of these proxies. Requests need a
-    /// [`PeerAddress`](crate::PeerAddress).
+    /// Takes the client's address, scheme, host and port from the headers of these proxies.
+    /// Requests need a [`PeerAddress`](crate::PeerAddress).
     pub fn trusted_proxies(mut self, proxies: TrustedProxies) -> Self {
         self.proxies = proxies;
         self
     }
 
-    /// Sets whether the callers of the [`profile`](Self::profile)'s backend are kept apart. By default they are.
+    /// Sets whether the callers of the [`profile`](Self::profile)'s backend are kept apart. By
+    /// default they are.
     pub fn tenants(mut self, tenants: Tenants) -> Self {
         self.tenants = Some(tenants);
         self
     }
 
-    /// Lets calls of `tools` through unchanged, even if the [`profile`](Self::profile) does not know them
-    /// or they cross tenants.
+    /// Lets calls of `tools` through unchanged, even if the [`profile`](Self::profile) does not
+    /// know them or they cross tenants.
     pub fn trust_tools(mut self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.trusted_tools.extend(strings(tools));
         self
@@ -204,7 +208,8 @@ impl GateBuilder {
         self
     }
 
-    /// Adds a check of your own, after the policy and before the rate limits. Steps run in the order given.
+    /// Adds a check of your own, after the policy and before the rate limits. Steps run in the
+    /// order given.
     pub fn step(mut self, step: impl Step) -> Self {
         self.steps.push(Arc::new(StepStage(step)));
         self
@@ -237,7 +242,8 @@ impl GateBuilder {
         Ok(self)
     }
 
-    /// Signs the identity for the service, and publishes the keys at `/.well-known/seatgate/jwks.json`.
+    /// Signs the identity for the service, and publishes the keys at
+    /// `/.well-known/seatgate/jwks.json`.
     #[cfg(feature = "assertion")]
     pub fn assertion(mut self, assertion: AssertionLayer) -> Self {
         self.public_keys = Some(assertion.keys().jwks());
@@ -257,7 +263,8 @@ impl GateBuilder {
         self
     }
 
-    /// Adds the URLs of this server's other gates. `whoami` lists them as places where a client may try its token.
+    /// Adds the URLs of this server's other gates. `whoami` lists them as places where a client may
+    /// try its token.
     pub fn other_routes(mut self, urls: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.other_routes.extend(strings(urls));
         self
@@ -267,8 +274,8 @@ impl GateBuilder {
     ///
     /// # Errors
     ///
-    /// Fails if the URL or another setting is invalid, or if the sources conflict or would admit anyone
-    /// who signs up at a public provider. [`ConfigError::setting`] names the setting.
+    /// Fails if the URL or another setting is invalid, or if the sources conflict or would admit
+    /// anyone who signs up at a public provider. [`ConfigError::setting`] names the setting.
     pub fn build(self) -> Result<Gate, ConfigError> {
         stack::build(self)
     }

@@ -32,10 +32,11 @@ pub struct Admitted {
 }
 
 impl Gate {
-    /// Runs `request` through the gate, and calls `send` if it is admitted. It returns the response of `send`, or the
-    /// gate's own.
+    /// Runs `request` through the gate, and calls `send` if it is admitted. It returns the response
+    /// of `send`, or the gate's own.
     ///
-    /// This is the same as using the gate as a layer, except that `send` gets the stamp as header lines.
+    /// This is the same as using the gate as a layer, except that `send` gets the stamp as header
+    /// lines.
     pub fn forward<F>(
         &self,
         mut request: Request<Body>,
@@ -64,7 +65,8 @@ impl Gate {
 }
 
 impl Admitted {
-    /// Moves the stamp out of the headers of `request`. The gate has removed all such headers of the client's.
+    /// Moves the stamp out of the headers of `request`. The gate has removed all such headers of
+    /// the client's.
     fn new(mut request: Request<Body>) -> Self {
         let headers = request.headers_mut();
         let names: Vec<HeaderName> = headers

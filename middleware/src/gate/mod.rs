@@ -32,8 +32,9 @@ use crate::stage::{AnyStage, Guarded};
 /// A tower layer that puts every check of this crate around one MCP endpoint. Clones share their
 /// state. The [crate's documentation](crate) has an example.
 ///
-/// Besides the endpoint, a gate answers `<endpoint>/whoami` and the OAuth metadata path. Any other path
-/// that reaches it is 404, so mount it around the MCP service and not around routes of another kind.
+/// Besides the endpoint, a gate answers `<endpoint>/whoami` and the OAuth metadata path. Any other
+/// path that reaches it is 404, so mount it around the MCP service and not around routes of another
+/// kind.
 #[derive(Clone)]
 pub struct Gate {
     stages: Arc<[AnyStage]>,
@@ -52,13 +53,14 @@ impl Gate {
         GateBuilder::new(url, sources.into())
     }
 
-    /// Returns whether this gate answers requests for `path`. A server with several gates routes by it.
+    /// Returns whether this gate answers requests for `path`. A server with several gates routes by
+    /// it.
     pub fn serves(&self, path: &str) -> bool {
         self.paths.serves(path) || self.metadata.serves(path)
     }
 
-    /// Verifies `token` and admits its holder, for a transport other than HTTP. The caller is not bound
-    /// to a node of the graph, and no policy is asked.
+    /// Verifies `token` and admits its holder, for a transport other than HTTP. The caller is not
+    /// bound to a node of the graph, and no policy is asked.
     ///
     /// # Errors
     ///
@@ -70,8 +72,8 @@ impl Gate {
             .await
     }
 
-    /// Verifies `token` and admits its holder, and returns a watch that tells when they lose access. Use
-    /// it for work that goes on running outside an HTTP request.
+    /// Verifies `token` and admits its holder, and returns a watch that tells when they lose
+    /// access. Use it for work that goes on running outside an HTTP request.
     ///
     /// # Errors
     ///
@@ -91,13 +93,15 @@ impl Gate {
         ))
     }
 
-    /// Makes `successor` judge this gate's running calls and open streams from now on, as after a reload.
+    /// Makes `successor` judge this gate's running calls and open streams from now on, as after a
+    /// reload.
     ///
-    /// A call or stream ends if `successor` refuses its caller or its message. With `None`, all of them
-    /// end. If the policy differs, listening clients are told that their lists have changed.
+    /// A call or stream ends if `successor` refuses its caller or its message. With `None`, all of
+    /// them end. If the policy differs, listening clients are told that their lists have changed.
     pub fn hand_over(&self, successor: Option<&Gate>) {
         match successor {
-            // A chain of successors must have no cycle, so it may lead neither to this gate nor to a retired one.
+            // A chain of successors must have no cycle, so it may lead neither to this gate nor to
+            // a retired one.
             Some(next) if Arc::ptr_eq(&self.auth, &next.auth) => {}
             Some(next) if !next.auth.is_retired() => {
                 next.session_key.take_over(&self.session_key);

@@ -1,4 +1,5 @@
-//! The stage that serves a gate's public documents, and answers 404 for any path that is not the gate's.
+//! The stage that serves a gate's public documents, and answers 404 for any path that is not the
+//! gate's.
 
 use crate::base::error::ConfigError;
 use crate::layers::metadata::publish;

@@ -83,7 +83,8 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         stage(origin),
         stage(metadata.clone()),
         Some(Arc::clone(&paths) as AnyStage),
-        // Before inspection, so that a stranger cannot have a body buffered. It also checks the audience.
+        // Before inspection, so that a stranger cannot have a body buffered. It also checks the
+        // audience.
         stage(authenticate),
         settings.bind,
         stage(Whoami {
@@ -126,7 +127,8 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
     })
 }
 
-/// Returns the layers that the gate counts as, when other layers are mounted around it or inside it.
+/// Returns the layers that the gate counts as, when other layers are mounted around it or inside
+/// it.
 ///
 /// Its audit, origin and metadata stages are left out. They are outside the gate's own credential
 /// check, whatever is outside the gate.
@@ -197,7 +199,8 @@ fn authenticator(
     Ok(authenticator)
 }
 
-/// Returns the tenancy layer if the gate has a profile. Without one, it refuses the settings that need it.
+/// Returns the tenancy layer if the gate has a profile. Without one, it refuses the settings that
+/// need it.
 fn tenancy(settings: &GateBuilder) -> Result<Option<TenancyLayer>, ConfigError> {
     if let Some(profile) = settings.profile {
         let layer = TenancyLayer::new(profile)

@@ -6,8 +6,9 @@ use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 /// Narrows the audiences that a verifier accepts to those of one route, and asks for scopes.
 ///
-/// It needs a credential layer outside it, and runs on cached verdicts too. Seat, GitLab, GitHub and
-/// local tokens are not OAuth grants for a resource: they have neither audiences nor scopes, and pass.
+/// It needs a credential layer outside it, and runs on cached verdicts too. Seat, GitLab, GitHub
+/// and local tokens are not OAuth grants for a resource: they have neither audiences nor scopes,
+/// and pass.
 #[derive(Clone, Debug)]
 pub struct AudienceLayer(AudienceCheck);
 

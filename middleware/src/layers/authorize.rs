@@ -11,11 +11,11 @@ use crate::policy::filter::Filter;
 use crate::policy::policies::Policies;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
-/// Refuses what a [`Policy`] does not allow, and removes from replies what it does not list: tools, prompts,
-/// resources, their contents and notifications about them. See [`Policy`] for an example.
+/// Refuses what a [`Policy`] does not allow, and removes from replies what it does not list: tools,
+/// prompts, resources, their contents and notifications about them. See [`Policy`] for an example.
 ///
-/// It needs a credential layer outside it. A [`SessionLayer`](crate::SessionLayer) must be outside it too, since that
-/// layer finds out which earlier call a resumed stream or a task belongs to.
+/// It needs a credential layer outside it. A [`SessionLayer`](crate::SessionLayer) must be outside
+/// it too, since that layer finds out which earlier call a resumed stream or a task belongs to.
 #[derive(Clone, Debug)]
 pub struct PolicyLayer {
     policies: Policies,
@@ -28,8 +28,9 @@ impl PolicyLayer {
         Self::of(Policies::of(policy))
     }
 
-    /// Sets the memory budget for the replies that the layer holds in order to filter them, the scheduler for long
-    /// messages, and the limits for reading the body if no layer further out has read it.
+    /// Sets the memory budget for the replies that the layer holds in order to filter them, the
+    /// scheduler for long messages, and the limits for reading the body if no layer further out has
+    /// read it.
     #[must_use]
     pub fn limits(mut self, limits: Limits) -> Self {
         self.limits = limits;
@@ -71,8 +72,8 @@ impl Stage for PolicyLayer {
     }
 }
 
-/// Refuses the call unless `policies` allow its message, and every earlier call whose stream or task it resumes. The
-/// decision is noted in the call.
+/// Refuses the call unless `policies` allow its message, and every earlier call whose stream or
+/// task it resumes. The decision is noted in the call.
 pub(crate) async fn judge(
     call: &mut Call,
     policies: &Policies,
@@ -80,7 +81,8 @@ pub(crate) async fn judge(
 ) -> Result<(), Refusal> {
     let caller = call.identity()?.clone();
     match &call.message {
-        // Each condition may read the whole message, so the work is long from a smaller size on than parsing is.
+        // Each condition may read the whole message, so the work is long from a smaller size on
+        // than parsing is.
         Some(message) if message.as_bytes().len() >= SHORT && policies.are_pure() => {
             let holder = caller.holder();
             let caller = caller.clone();

@@ -22,11 +22,11 @@ const DEFAULT_KEYS: [&str; 8] = [
     "agent.authorLogin",
 ];
 
-/// Refuses a `tools/call` whose arguments hold an identity key, whatever its value, with a failed tool
-/// result that the model can correct. It needs a credential layer outside it.
+/// Refuses a `tools/call` whose arguments hold an identity key, whatever its value, with a failed
+/// tool result that the model can correct. It needs a credential layer outside it.
 ///
-/// Keys match after unescaping and Unicode case folding, at the top level of the arguments. A dot names a
-/// nested key.
+/// Keys match after unescaping and Unicode case folding, at the top level of the arguments. A dot
+/// names a nested key.
 ///
 /// ```
 /// use seatgate::{AntiSpoofLayer, Limits, Message};
@@ -69,8 +69,8 @@ struct GuardedKey {
     path: Vec<String>,
 }
 
-/// Guards `userId`, `agentId`, `agentIdentityNodeId`, `githubLogin`, `from`, `sender`, `authorLogin` and
-/// `agent.authorLogin`.
+/// Guards `userId`, `agentId`, `agentIdentityNodeId`, `githubLogin`, `from`, `sender`,
+/// `authorLogin` and `agent.authorLogin`.
 impl Default for AntiSpoofLayer {
     fn default() -> Self {
         Self::guarding(DEFAULT_KEYS.map(GuardedKey::new).into())
@@ -113,8 +113,8 @@ impl AntiSpoofLayer {
         self
     }
 
-    /// Sets whether keys are guarded at every depth of the arguments. This is off by default, since some
-    /// tools carry other people's names in nested data.
+    /// Sets whether keys are guarded at every depth of the arguments. This is off by default, since
+    /// some tools carry other people's names in nested data.
     pub fn nested(mut self, nested: bool) -> Self {
         self.nested = nested;
         self
@@ -159,8 +159,8 @@ impl AntiSpoofLayer {
         Ok(self)
     }
 
-    /// Sets the limits for reading the body, if no layer further out has read it, and the scheduler for scanning long
-    /// arguments. A gate uses its own limits.
+    /// Sets the limits for reading the body, if no layer further out has read it, and the scheduler
+    /// for scanning long arguments. A gate uses its own limits.
     #[must_use]
     pub fn limits(mut self, limits: Limits) -> Self {
         self.limits = limits;
@@ -171,7 +171,8 @@ impl AntiSpoofLayer {
     ///
     /// # Errors
     ///
-    /// Returns [`Refusal::IdentitySpoof`] if an argument has a guarded key and the mode is `Enforce`.
+    /// Returns [`Refusal::IdentitySpoof`] if an argument has a guarded key and the mode is
+    /// `Enforce`.
     pub fn check(&self, message: &Message) -> Result<(), Refusal> {
         self.judge(message).map(drop)
     }
@@ -186,13 +187,14 @@ impl AntiSpoofLayer {
         }
     }
 
-    /// Returns whether scanning the arguments of `message` takes long enough to be moved to another thread.
+    /// Returns whether scanning the arguments of `message` takes long enough to be moved to another
+    /// thread.
     fn has_long_scan(&self, message: &Message) -> bool {
         self.mode != GuardMode::Off && message.arguments().is_some_and(|text| text.len() >= LONG)
     }
 
-    /// Refuses a message that has a guarded key. In report mode it logs the key, and returns the refusal
-    /// as `Ok(Some(_))`.
+    /// Refuses a message that has a guarded key. In report mode it logs the key, and returns the
+    /// refusal as `Ok(Some(_))`.
     fn judge(&self, message: &Message) -> Result<Option<Refusal>, Refusal> {
         let Some(key) = self.find(message) else {
             return Ok(None);
@@ -226,13 +228,15 @@ impl AntiSpoofLayer {
         if let Some(hit) = self.scan(keys, arguments, Vec::new()) {
             return Some(hit);
         }
-        // The Python SDK decodes an argument that is a string of JSON, so such a string can hold keys too.
-        // Its quotes would be escaped, so arguments without a backslash need no second look.
+        // The Python SDK decodes an argument that is a string of JSON, so such a string can hold
+        // keys too. Its quotes would be escaped, so arguments without a backslash need no second
+        // look.
         memchr::memchr(b'\\', arguments.as_bytes())?;
         json::members(arguments).find_map(|(key, value)| self.scan_string(keys, key, value))
     }
 
-    /// Returns the first of `keys` in the argument `key`, if its `value` is a string that holds JSON.
+    /// Returns the first of `keys` in the argument `key`, if its `value` is a string that holds
+    /// JSON.
     fn scan_string<'k>(
         &self,
         keys: &'k [GuardedKey],
@@ -265,7 +269,8 @@ impl AntiSpoofLayer {
         let mut open: Vec<usize> = Vec::new();
         for event in json::events(value) {
             match event {
-                // Only JSON inside a string can be this deep. It is refused, since it cannot be checked.
+                // Only JSON inside a string can be this deep. It is refused, since it cannot be
+                // checked.
                 Event::Open if open.len() > DEEPEST => {
                     return keys.last().map(|guarded| guarded.name.as_str());
                 }
@@ -274,7 +279,8 @@ impl AntiSpoofLayer {
                 Event::Key(key) => {
                     path.truncate(*open.last()?);
                     let key = key.folded();
-                    // In JavaScript, the members of `__proto__` can act as members of the object around it.
+                    // In JavaScript, the members of `__proto__` can act as members of the object
+                    // around it.
                     if !key.eq_ignore_ascii_case(PROTO) {
                         path.push(key);
                         if let Some(hit) = keys
@@ -337,8 +343,8 @@ impl GuardedKey {
         }
     }
 
-    /// Returns whether `path` leads to this key. The key `a.b` matches `b` inside `a`, and also a single
-    /// key `a.b`. With `nested`, it matches at any depth.
+    /// Returns whether `path` leads to this key. The key `a.b` matches `b` inside `a`, and also a
+    /// single key `a.b`. With `nested`, it matches at any depth.
     fn is_at(&self, path: &[Cow<'_, str>], nested: bool) -> bool {
         let ends_with = |names: &[String]| {
             let Some(start) = path.len().checked_sub(names.len()) else {

@@ -14,17 +14,17 @@ use crate::mcp::challenge::{Challenge, is_advertisable};
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Check, CheckResult, StageResult, stage_layer};
 
-/// Serves a resource's OAuth metadata without a token, and makes the challenges of the layers inside it
-/// point there. Every URL comes from the configured resource, never from a request.
+/// Serves a resource's OAuth metadata without a token, and makes the challenges of the layers
+/// inside it point there. Every URL comes from the configured resource, never from a request.
 ///
-/// If no source has an authorization server, the metadata path is 404 and challenges do not name it:
-/// a client with a static token would otherwise drop it and start a login.
+/// If no source has an authorization server, the metadata path is 404 and challenges do not name
+/// it: a client with a static token would otherwise drop it and start a login.
 #[derive(Clone, Debug)]
 pub struct MetadataLayer {
     resource: Resource,
     path: String,
-    /// A second path for the metadata, below the endpoint. It serves an ingress that strips a prefix and
-    /// routes nothing outside that prefix.
+    /// A second path for the metadata, below the endpoint. It serves an ingress that strips a
+    /// prefix and routes nothing outside that prefix.
     beside: Option<String>,
     sources: Vec<Source>,
     challenge: Arc<Challenge>,
@@ -36,8 +36,8 @@ impl MetadataLayer {
     ///
     /// # Errors
     ///
-    /// Fails if a scope is invalid, or unless `url` is an `http` or `https` URL without credentials, query
-    /// or fragment.
+    /// Fails if a scope is invalid, or unless `url` is an `http` or `https` URL without
+    /// credentials, query or fragment.
     pub fn new(url: &str, sources: &[Source], scopes: &[String]) -> Result<Self, ConfigError> {
         let resource = Resource::parse(url)?;
         scopes::check("advertised_scopes", scopes)?;
@@ -65,8 +65,9 @@ impl MetadataLayer {
         })
     }
 
-    /// Sets the endpoint's path as requests reach this layer, if an ingress strips a prefix from the
-    /// URL's path. The metadata is then also served below the endpoint, and challenges point there.
+    /// Sets the endpoint's path as requests reach this layer, if an ingress strips a prefix from
+    /// the URL's path. The metadata is then also served below the endpoint, and challenges point
+    /// there.
     #[must_use]
     pub fn endpoint_path(self, path: &str) -> Self {
         let endpoint = path.trim_end_matches('/');

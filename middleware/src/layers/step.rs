@@ -9,15 +9,18 @@ use crate::mcp::message::Message;
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Next, Stage, StageResult};
 
-/// A check of your own inside a [`Gate`](crate::Gate), added with [`GateBuilder::step`](crate::GateBuilder::step).
+/// A check of your own inside a [`Gate`](crate::Gate), added with
+/// [`GateBuilder::step`](crate::GateBuilder::step).
 ///
-/// It runs once for each request that is about to be forwarded: not for `whoami`, nor again for an open stream.
+/// It runs once for each request that is about to be forwarded: not for `whoami`, nor again for an
+/// open stream.
 pub trait Step: Send + Sync + 'static {
     /// Checks one request, and may add headers or extensions to it.
     ///
     /// # Errors
     ///
-    /// An error refuses the request. The caller gets that refusal, and the service never sees the request.
+    /// An error refuses the request. The caller gets that refusal, and the service never sees the
+    /// request.
     fn run(&self, request: StepRequest<'_>) -> impl Future<Output = Result<(), Refusal>> + Send;
 }
 

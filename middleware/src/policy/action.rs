@@ -39,8 +39,8 @@ impl<'a> Target<'a> {
     }
 }
 
-/// One thing that a message asks for. A completion or subscription is about the prompt or resource that it
-/// names, and one that names several is several actions.
+/// One thing that a message asks for. A completion or subscription is about the prompt or resource
+/// that it names, and one that names several is several actions.
 pub struct Action<'a> {
     method: &'a str,
     target: ToTarget,
@@ -75,7 +75,8 @@ impl<'a> Action<'a> {
         let Some(method) = message.method() else {
             return Ok(Vec::new());
         };
-        // Without a name it is judged as the empty one, and the service says in its own way what is missing.
+        // Without a name it is judged as the empty one, and the service says in its own way what is
+        // missing.
         let name = Some(message.tool().or(message.name()).unwrap_or_default().into());
         let only = match method::names(method) {
             TargetKind::Free => return Ok(Vec::new()),

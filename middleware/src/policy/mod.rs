@@ -14,10 +14,11 @@ use self::action::{Action, Target};
 use crate::identity::Identity;
 use crate::mcp::refusal::Refusal;
 
-/// Decides what a caller may do. `Rules` is one; mount any with [`PolicyLayer`](crate::PolicyLayer).
+/// Decides what a caller may do. `Rules` is one; mount any with
+/// [`PolicyLayer`](crate::PolicyLayer).
 ///
-/// A policy is not asked about the handshake, discovery, pings, list calls, notifications or a client's
-/// responses.
+/// A policy is not asked about the handshake, discovery, pings, list calls, notifications or a
+/// client's responses.
 ///
 /// ```
 /// use seatgate::{Action, Decision, Identity, Policy, PolicyLayer, Refusal, Target};
@@ -48,26 +49,30 @@ pub trait Policy: Send + Sync + 'static {
         action: &Action<'_>,
     ) -> impl Future<Output = Result<Decision, Refusal>> + Send;
 
-    /// Returns whether `caller` sees `target` in lists. It should be true if some call of it could be allowed.
+    /// Returns whether `caller` sees `target` in lists. It should be true if some call of it could
+    /// be allowed.
     fn lists(&self, caller: &Identity, target: Target<'_>) -> bool;
 
-    /// Returns a number that two policies share only if they decide alike. When a gate [hands over](crate::Gate::hand_over)
-    /// to one whose policy has another number, or none, its open streams are judged again.
+    /// Returns a number that two policies share only if they decide alike. When a gate [hands
+    /// over](crate::Gate::hand_over) to one whose policy has another number, or none, its open
+    /// streams are judged again.
     fn fingerprint(&self) -> Option<u64> {
         None
     }
 
-    /// Returns whether [`decide`](Self::decide) only computes, and never waits for I/O or a timer. A pure policy
-    /// judges messages of 4 KiB or more on a blocking thread, where it cannot delay other callers' requests. The
-    /// default is `false`, and such a policy always runs in the request's task.
+    /// Returns whether [`decide`](Self::decide) only computes, and never waits for I/O or a timer.
+    /// A pure policy judges messages of 4 KiB or more on a blocking thread, where it cannot delay
+    /// other callers' requests. The default is `false`, and such a policy always runs in the
+    /// request's task.
     fn is_pure(&self) -> bool {
         false
     }
 
     /// Returns how the verdict on `caller`'s calls of `target` depends on their arguments.
     ///
-    /// The arguments of a running call of over 4 KiB are not kept. When the policy changes, such a call goes on only
-    /// if its arguments do not matter to the new policy, or are checked exactly as they were.
+    /// The arguments of a running call of over 4 KiB are not kept. When the policy changes, such a
+    /// call goes on only if its arguments do not matter to the new policy, or are checked exactly
+    /// as they were.
     fn argument_use(&self, _caller: &Identity, _target: Target<'_>) -> ArgumentUse {
         ArgumentUse::Unknown
     }
@@ -79,13 +84,15 @@ pub trait Policy: Send + Sync + 'static {
 pub enum ArgumentUse {
     /// The arguments do not matter, so [`Policy::lists`] gives the whole verdict.
     Ignored,
-    /// The arguments are checked. Two policies give the same number only if they allow the same arguments.
+    /// The arguments are checked. Two policies give the same number only if they allow the same
+    /// arguments.
     Checked(u64),
     /// The policy does not say.
     Unknown,
 }
 
-/// A [`Policy`]'s verdict on one action. Comparing two decisions ignores their [`cause`](Self::cause).
+/// A [`Policy`]'s verdict on one action. Comparing two decisions ignores their
+/// [`cause`](Self::cause).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Decision {
@@ -121,8 +128,8 @@ impl Decision {
         Self::new(Effect::Deny)
     }
 
-    /// Creates a decision that the action needs a token with `scopes`. A caller with an OAuth token is
-    /// challenged to get one. Any other caller cannot get one, and is denied.
+    /// Creates a decision that the action needs a token with `scopes`. A caller with an OAuth token
+    /// is challenged to get one. Any other caller cannot get one, and is denied.
     pub fn needs_scopes(scopes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let scopes = scopes.into_iter().map(Into::into).collect();
         Self::new(Effect::NeedsScopes(scopes))
@@ -153,7 +160,8 @@ impl Decision {
         }
     }
 
-    /// Turns a denial into an allowance that the audit trail marks `report`, with the same rule and cause.
+    /// Turns a denial into an allowance that the audit trail marks `report`, with the same rule and
+    /// cause.
     pub fn only_reported(self) -> Self {
         Self {
             is_only_reported: self.is_only_reported || !self.is_allowed(),
@@ -162,18 +170,20 @@ impl Decision {
         }
     }
 
-    /// Returns whether this is a denial that [`only_reported`](Self::only_reported) has turned into an allowance.
+    /// Returns whether this is a denial that [`only_reported`](Self::only_reported) has turned into
+    /// an allowance.
     pub fn is_only_reported(&self) -> bool {
         self.is_only_reported
     }
 
-    /// Returns the reason for the decision, if the policy gave one. `Rules` never quotes an argument in it.
+    /// Returns the reason for the decision, if the policy gave one. `Rules` never quotes an
+    /// argument in it.
     pub fn cause(&self) -> Option<&str> {
         self.cause.as_deref()
     }
 
-    /// Returns the scopes with which the action would be allowed. The list is empty unless the decision
-    /// was made by [`needs_scopes`](Self::needs_scopes).
+    /// Returns the scopes with which the action would be allowed. The list is empty unless the
+    /// decision was made by [`needs_scopes`](Self::needs_scopes).
     pub fn needed_scopes(&self) -> &[String] {
         if let Effect::NeedsScopes(scopes) = &self.effect {
             scopes

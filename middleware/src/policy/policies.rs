@@ -103,8 +103,8 @@ impl Policies {
         is_listed_for(caller) && caller.at_provider().as_ref().is_none_or(is_listed_for)
     }
 
-    /// Returns whether a call of which only the names in `stub` are left is certain to be allowed for `caller`, given
-    /// that the policies `earlier` allowed it for `earlier_caller`.
+    /// Returns whether a call of which only the names in `stub` are left is certain to be allowed
+    /// for `caller`, given that the policies `earlier` allowed it for `earlier_caller`.
     pub fn still_allow(
         &self,
         caller: &Identity,
@@ -115,8 +115,8 @@ impl Policies {
         if self.is_empty() {
             return true;
         }
-        // A stub shortens a long name to `LONGEST_NAME` bytes or up to three fewer. The rules cannot judge
-        // a name that may have been shortened.
+        // A stub shortens a long name to `LONGEST_NAME` bytes or up to three fewer. The rules
+        // cannot judge a name that may have been shortened.
         if stub
             .name()
             .is_some_and(|name| name.len() + 4 > LONGEST_NAME)

@@ -30,17 +30,17 @@ pub(crate) struct OwnEvents {
     pub keep_alive: Duration,
 }
 
-/// Returns whether `response` has to be passed to [`abort_when`]. Only a small body that is already in memory
-/// does not, since it goes out together with the response's head.
+/// Returns whether `response` has to be passed to [`abort_when`]. Only a small body that is already
+/// in memory does not, since it goes out together with the response's head.
 pub(crate) fn is_still_arriving(response: &Response<Body>) -> bool {
     !response.body().is_small_and_whole()
 }
 
-/// Ends `response` when `over` resolves, and drops its body, which cancels the call behind it. `guard` is dropped
-/// together with that body, whichever way the response ends.
+/// Ends `response` when `over` resolves, and drops its body, which cancels the call behind it.
+/// `guard` is dropped together with that body, whichever way the response ends.
 ///
-/// `over` runs in a task of its own. A body is not polled while its client does not read, and such a client must
-/// neither keep its call alive nor collect the backlog later.
+/// `over` runs in a task of its own. A body is not polled while its client does not read, and such
+/// a client must neither keep its call alive nor collect the backlog later.
 pub(crate) fn abort_when(
     over: impl Future<Output = ()> + Send + 'static,
     guard: impl Send + 'static,
@@ -60,7 +60,8 @@ pub(crate) fn abort_when(
         Ending::Error
     };
     let source = Arc::new(Mutex::new(Some(Source {
-        // In small frames, so that an abort also withholds the rest of a large body that is in memory.
+        // In small frames, so that an abort also withholds the rest of a large body that is in
+        // memory.
         body: Framed::new(body),
         _guard: guard,
     })));
@@ -99,8 +100,8 @@ struct Source<G> {
 
 /// How the response ends if it is aborted now.
 enum Ending {
-    /// An event stream simply stops. If that is between two events, a waiting request first gets an error, so
-    /// that its client does not wait for a result.
+    /// An event stream simply stops. If that is between two events, a waiting request first gets an
+    /// error, so that its client does not wait for a result.
     Events {
         waiting: Option<WaitingRequest>,
         position: sse::Position,
@@ -223,7 +224,8 @@ impl WaitingRequest {
             return None;
         }
         Some(Self {
-            // The whole message would count against the memory budget for as long as the stream is open.
+            // The whole message would count against the memory budget for as long as the stream is
+            // open.
             message: message.stub(),
             request_id: call.request_id.clone(),
         })

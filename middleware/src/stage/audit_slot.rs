@@ -38,8 +38,8 @@ impl AuditSlot {
         }
     }
 
-    /// Records what one layer knows of `call`. A field that is already set stays, since layers finish
-    /// from the inside out and the innermost knows most.
+    /// Records what one layer knows of `call`. A field that is already set stays, since layers
+    /// finish from the inside out and the innermost knows most.
     pub fn note(&self, call: &Call) {
         let mut fields = self.fields.lock();
         fill(&mut fields.identity, call.identity.as_ref());

@@ -12,11 +12,13 @@ use crate::identity::token::Token;
 /// A longer token is not remembered, so that an idle connection stays small.
 const LONGEST_REMEMBERED: usize = 8 << 10;
 
-/// One client's connection. A server makes one for each connection that it accepts, and puts a clone of the `Arc` in
-/// the extensions of each request. It takes the place of a [`PeerAddress`](crate::PeerAddress).
+/// One client's connection. A server makes one for each connection that it accepts, and puts a
+/// clone of the `Arc` in the extensions of each request. It takes the place of a
+/// [`PeerAddress`](crate::PeerAddress).
 ///
-/// The connection remembers its last valid token and session id, so that a request which repeats them costs a
-/// comparison and no hash. Every request's token is still checked for expiry, revocation and blocks.
+/// The connection remembers its last valid token and session id, so that a request which repeats
+/// them costs a comparison and no hash. Every request's token is still checked for expiry,
+/// revocation and blocks.
 #[derive(Debug)]
 pub struct ClientConnection {
     pub(crate) peer: IpAddr,
@@ -28,8 +30,8 @@ pub struct ClientConnection {
 /// A session id whose MAC has been checked.
 #[derive(Debug)]
 pub(crate) struct OpenedSession {
-    /// The route of the session layer that checked the id. It is compared by pointer, which also identifies that
-    /// layer's key.
+    /// The route of the session layer that checked the id. It is compared by pointer, which also
+    /// identifies that layer's key.
     pub route: Arc<str>,
     pub caller: Principal,
     /// The id as the client sent it.
@@ -56,7 +58,8 @@ impl ClientConnection {
         self.peer
     }
 
-    /// Returns the remembered token, if it has this `text` and was sent for the client at `address`.
+    /// Returns the remembered token, if it has this `text` and was sent for the client at
+    /// `address`.
     pub(crate) fn recall_token(&self, text: &[u8], address: Option<IpAddr>) -> Option<Arc<Token>> {
         let token = self.token.lock().clone()?;
         token.is(text, address).then_some(token)

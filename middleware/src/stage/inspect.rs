@@ -13,8 +13,8 @@ use crate::mcp::mirror;
 use crate::mcp::refusal::Refusal;
 
 impl Call {
-    /// Calls [`inspect`](Self::inspect) if that is still needed. The future is smaller, which suits a stage that
-    /// usually finds the request inspected.
+    /// Calls [`inspect`](Self::inspect) if that is still needed. The future is smaller, which suits
+    /// a stage that usually finds the request inspected.
     pub async fn ensure_inspected(&mut self, limits: &Limits) -> Result<(), Refusal> {
         if self.message.is_some() && self.identity.is_some() && self.method == Method::POST {
             return Ok(());
@@ -22,8 +22,8 @@ impl Call {
         Box::pin(self.inspect(limits)).await
     }
 
-    /// Reads and parses the body of a POST, unless an earlier stage has. It refuses a GET or DELETE that has a body,
-    /// and every other method.
+    /// Reads and parses the body of a POST, unless an earlier stage has. It refuses a GET or DELETE
+    /// that has a body, and every other method.
     pub async fn inspect(&mut self, limits: &Limits) -> Result<(), Refusal> {
         let caller = self.identity()?.holder();
         match self.method {

@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, OnceLock};
 
-/// Tells a service whether a call was ended because its caller lost access, for example by a revocation, an expiry or
-/// new rules. It is in the extensions of every request that has passed a credential layer.
+/// Tells a service whether a call was ended because its caller lost access, for example by a
+/// revocation, an expiry or new rules. It is in the extensions of every request that has passed a
+/// credential layer.
 ///
-/// The layers end a call by dropping the service's future or its response's body, and so does a client that hangs up.
-/// The signal is set before that drop and only in the first case, so a `Drop` implementation can tell the two apart
-/// and cancel work that would otherwise go on.
+/// The layers end a call by dropping the service's future or its response's body, and so does a
+/// client that hangs up. The signal is set before that drop and only in the first case, so a `Drop`
+/// implementation can tell the two apart and cancel work that would otherwise go on.
 ///
 /// ```
 /// use seatgate::Interruption;

@@ -1,5 +1,5 @@
-//! The machinery behind every layer. A [`Stage`] holds one layer's logic, and [`Guarded`] runs a list
-//! of stages as a tower service.
+//! The machinery behind every layer. A [`Stage`] holds one layer's logic, and [`Guarded`] runs a
+//! list of stages as a tower service.
 
 pub(crate) mod abort;
 pub(crate) mod audit_slot;
@@ -112,15 +112,16 @@ impl<S> Guarded<S> {
     }
 }
 
-/// One step on a request's path. It refuses, answers, or calls `next` and may then edit the response.
+/// One step on a request's path. It refuses, answers, or calls `next` and may then edit the
+/// response.
 pub(crate) trait Stage: Send + Sync + 'static {
     /// The step's name in traces.
     const NAME: &'static str;
 
     fn run(&self, call: &mut Call, next: Next<'_>) -> impl Future<Output = StageResult> + Send;
 
-    /// Returns the outcome if the stage can decide without waiting and need not edit the response, which
-    /// saves allocating a future. With `None`, [`run`](Self::run) is called.
+    /// Returns the outcome if the stage can decide without waiting and need not edit the response,
+    /// which saves allocating a future. With `None`, [`run`](Self::run) is called.
     fn at_once(&self, _call: &mut Call) -> Option<CheckResult> {
         None
     }
@@ -219,7 +220,8 @@ impl Drop for Call {
     }
 }
 
-/// Carries a caller without a user id between layers, where handlers cannot take it for an [`Identity`].
+/// Carries a caller without a user id between layers, where handlers cannot take it for an
+/// [`Identity`].
 #[derive(Clone)]
 struct AnonymousIdentity(Identity);
 
@@ -242,8 +244,9 @@ impl Call {
         })
     }
 
-    /// Returns the caller, or a 500 unless a credential layer has verified them. Stages that vouch for
-    /// the caller to the service use this, so that they never accept an identity made up for a test.
+    /// Returns the caller, or a 500 unless a credential layer has verified them. Stages that vouch
+    /// for the caller to the service use this, so that they never accept an identity made up for a
+    /// test.
     pub fn verified_identity(&self) -> Result<&Identity, Refusal> {
         let identity = self.identity()?;
         if identity.is_unverified() {
@@ -261,7 +264,8 @@ impl Call {
             || self.message.as_ref().and_then(Message::method) == Some(LISTEN)
     }
 
-    /// Returns whose share the call counts against: the caller's, or else that of the client's address.
+    /// Returns whose share the call counts against: the caller's, or else that of the client's
+    /// address.
     pub fn holder(&self) -> Option<Holder> {
         if let Some(caller) = &self.identity {
             return Some(caller.holder());
@@ -331,7 +335,8 @@ impl Call {
         }
     }
 
-    /// Takes the request for the inner service, and puts what the stages have learned into its extensions.
+    /// Takes the request for the inner service, and puts what the stages have learned into its
+    /// extensions.
     fn take_request(&mut self) -> Request<Body> {
         let mut request = std::mem::take(&mut self.request);
         let known = request.extensions_mut();
@@ -423,8 +428,8 @@ trait Inner: Send {
     fn call(&mut self, call: &mut Call) -> BoxFuture<'_, StageResult>;
 }
 
-/// The inner service, after it was polled ready. Its error is kept here until all stages have returned,
-/// so that they need not be generic over the error's type.
+/// The inner service, after it was polled ready. Its error is kept here until all stages have
+/// returned, so that they need not be generic over the error's type.
 struct ReadyService<S, E> {
     service: S,
     error: Option<E>,

@@ -20,7 +20,8 @@ use crate::mcp::refusal::Refusal;
 /// A body counts against the budget with at most this many times the bytes that have come.
 const GROWTH: usize = 16;
 
-/// Takes the body of a POST. It counts against the budget until the last copy of the bytes is dropped.
+/// Takes the body of a POST. It counts against the budget until the last copy of the bytes is
+/// dropped.
 pub(crate) async fn json_body(
     request: &mut Request<Body>,
     limits: &Limits,
@@ -60,7 +61,8 @@ pub(crate) async fn no_body(request: &mut Request<Body>, limits: &Limits) -> Res
 
 /// Refuses a body that is not declared as plain JSON in UTF-8, and returns whether it is chunked.
 ///
-/// A backend would decode another charset or encoding, and then read a message that was not inspected.
+/// A backend would decode another charset or encoding, and then read a message that was not
+/// inspected.
 fn check_media(headers: &HeaderMap) -> Result<bool, Refusal> {
     let is =
         |text: &[u8], expected: &str| text.trim_ascii().eq_ignore_ascii_case(expected.as_bytes());
@@ -117,8 +119,8 @@ async fn collect(
             room =
                 room_for(needed, declared).unwrap_or_else(|| needed.max(room * 2).min(limits.body));
             reservation.resize(room)?;
-            // A large buffer is allocated at its likely final size. Pages that are never written cost no
-            // memory, whereas each reallocation would leave a copy with the allocator.
+            // A large buffer is allocated at its likely final size. Pages that are never written
+            // cost no memory, whereas each reallocation would leave a copy with the allocator.
             let most = if declared >= needed {
                 declared
             } else {
@@ -134,8 +136,9 @@ async fn collect(
     Ok(reservation.attach(held))
 }
 
-/// Returns how much to reserve for `needed` bytes of a body of `declared` length, or `None` if the body
-/// is longer than that. It is the smallest of `declared`, `declared / 16` and so on that is enough.
+/// Returns how much to reserve for `needed` bytes of a body of `declared` length, or `None` if the
+/// body is longer than that. It is the smallest of `declared`, `declared / 16` and so on that is
+/// enough.
 ///
 /// The steps are few and large, since the allocator keeps each earlier buffer for a while.
 fn room_for(needed: usize, declared: usize) -> Option<usize> {
@@ -144,7 +147,8 @@ fn room_for(needed: usize, declared: usize) -> Option<usize> {
         .last()
 }
 
-/// Returns the next bytes of `body`, or `None` at its end. Trailers are dropped, since they could carry headers past the stamp.
+/// Returns the next bytes of `body`, or `None` at its end. Trailers are dropped, since they could
+/// carry headers past the stamp.
 async fn next_data(body: &mut Body) -> Result<Option<Bytes>, Refusal> {
     while !body.is_end_stream()
         && let Some(frame) = body.frame().await

@@ -1,5 +1,5 @@
-//! The service's own storage. Every function takes the [`Tenant`]: writes are tagged with it, and reads
-//! filtered by it.
+//! The service's own storage. Every function takes the [`Tenant`]: writes are tagged with it, and
+//! reads filtered by it.
 
 #[cfg(test)]
 mod tests;
@@ -93,8 +93,8 @@ fn connect(path: &Path) -> Result<Connection> {
     Ok(db)
 }
 
-/// Stores and indexes one memory. Each tenant has a range of row ids, called a shelf, so that a search reads
-/// only the tenant's own part of the index.
+/// Stores and indexes one memory. Each tenant has a range of row ids, called a shelf, so that a
+/// search reads only the tenant's own part of the index.
 fn insert(db: &Connection, tenant: &Tenant, memory: &AddMemory) -> Result<Value> {
     let mut stored = json!(memory);
     ensure!(
@@ -144,8 +144,8 @@ fn search(db: &Connection, tenant: &Tenant, query: &QueryMemories) -> Result<Vec
         .collect()
 }
 
-/// Returns, as a JSON array, the tenant's own shelf and the shelf without an owner. In single-tenant mode it
-/// returns all shelves.
+/// Returns, as a JSON array, the tenant's own shelf and the shelf without an owner. In
+/// single-tenant mode it returns all shelves.
 fn visible_shelves(db: &Connection, tenant: &Tenant) -> rusqlite::Result<String> {
     let all = "SELECT json_group_array(shelf) FROM shelves";
     match tenant.user_id() {
@@ -160,7 +160,8 @@ fn visible_shelves(db: &Connection, tenant: &Tenant) -> rusqlite::Result<String>
 
 /// Splits `query` into words, and quotes each so that FTS5 takes even `OR` and `NEAR` for text.
 ///
-/// It splits at punctuation, as the index does. Otherwise one "word" could be a phrase of any length.
+/// It splits at punctuation, as the index does. Otherwise one "word" could be a phrase of any
+/// length.
 fn quoted_words(query: &str) -> Result<BTreeSet<String>> {
     ensure!(
         query.len() <= LONGEST_QUERY,

@@ -85,7 +85,8 @@ fn other_tenants_memories_change_neither_the_ranking_nor_the_work() {
     for _ in 0..500 {
         insert(&db, &bob, &memory("the merger")).unwrap();
     }
-    // A range that SQLite checked itself, and not inside the index, would cost steps for each of Bob's.
+    // A range that SQLite checked itself, and not inside the index, would cost steps for each of
+    // Bob's.
     assert_eq!(observe(), before);
 }
 
@@ -151,7 +152,8 @@ fn a_file_of_a_newer_release_is_refused() {
     assert!(format!("{error:#}").contains("newer release"));
 }
 
-/// One tenant's 200 messages and 200 memories lie evenly among those of 50 others, with the same words.
+/// One tenant's 200 messages and 200 memories lie evenly among those of 50 others, with the same
+/// words.
 #[tokio::test]
 #[ignore = "a benchmark: see docs/memory-service.md"]
 async fn time_beside_other_tenants() {

@@ -24,7 +24,8 @@ async fn main() -> anyhow::Result<()> {
         // One layer alone is enough for a route that is not MCP.
         .route("/profile", get(profile).layer(SeatTokenLayer::new(seats)?))
         .route("/health", get(async || "ok\n"))
-        // The gate takes what is left: /mcp, /mcp/whoami and the OAuth metadata. Any other path is 404.
+        // The gate takes what is left: /mcp, /mcp/whoami and the OAuth metadata. Any other path is
+        // 404.
         .fallback_service(gate.layer(post(mcp).with_state(())));
 
     println!("{url}\n{}", folder.path().join("ada.token").display());

@@ -37,7 +37,8 @@ async fn main() -> anyhow::Result<()> {
     }
 }
 
-/// Stands in for an MCP service. Only admitted requests get here, with the caller in their extensions.
+/// Stands in for an MCP service. Only admitted requests get here, with the caller in their
+/// extensions.
 async fn mcp(request: Request<Body>) -> Result<Response<Body>, Infallible> {
     let (Some(caller), Some(message)) = (
         request.extensions().get::<Identity>(),

@@ -15,8 +15,8 @@ use crate::base::error::ConfigError;
 
 const SHORTEST_SECRET: usize = 32;
 
-/// An Ed25519 signing key, and the public keys that backends are told to accept. A key is derived from a
-/// secret, so replicas that share the secret share the key.
+/// An Ed25519 signing key, and the public keys that backends are told to accept. A key is derived
+/// from a secret, so replicas that share the secret share the key.
 #[derive(Clone)]
 pub struct AssertionKeys {
     signer: Arc<Ed25519KeyPair>,
@@ -42,8 +42,8 @@ impl AssertionKeys {
         })
     }
 
-    /// Also publishes the key of `secret`, without signing with it. Pass the next secret before a rotation, and
-    /// the previous one after it.
+    /// Also publishes the key of `secret`, without signing with it. Pass the next secret before a
+    /// rotation, and the previous one after it.
     ///
     /// # Errors
     ///
@@ -56,7 +56,8 @@ impl AssertionKeys {
         Ok(self)
     }
 
-    /// Returns the public keys as a JWK set. A [`Gate`](crate::Gate) serves it at `/.well-known/seatgate/jwks.json`.
+    /// Returns the public keys as a JWK set. A [`Gate`](crate::Gate) serves it at
+    /// `/.well-known/seatgate/jwks.json`.
     pub fn jwks(&self) -> String {
         json!({"keys": self.published}).to_string()
     }
@@ -79,7 +80,8 @@ impl fmt::Debug for AssertionKeys {
     }
 }
 
-/// Derives a signing key from `secret`. Backends may pin the key, so the derivation must not change.
+/// Derives a signing key from `secret`. Backends may pin the key, so the derivation must not
+/// change.
 fn derive(setting: &'static str, secret: &[u8]) -> Result<Ed25519KeyPair, ConfigError> {
     if secret.len() < SHORTEST_SECRET {
         let fix = "make one with `openssl rand -base64 32`";

@@ -26,11 +26,11 @@ const DEFAULT_LIFETIME: u64 = 60;
 const LIFETIMES: RangeInclusive<u64> = 10..=3600;
 const CACHED_BYTES: u64 = 16 << 20;
 
-/// Writes the caller's whole identity into `X-Auth-Assertion`, as a short-lived JWT for one service. A
-/// service that checks it need not trust the network between itself and this layer.
+/// Writes the caller's whole identity into `X-Auth-Assertion`, as a short-lived JWT for one
+/// service. A service that checks it need not trust the network between itself and this layer.
 ///
-/// It needs a credential layer outside it. Mount it inside [`StampLayer`](crate::StampLayer), which would
-/// take the header for a client's.
+/// It needs a credential layer outside it. Mount it inside [`StampLayer`](crate::StampLayer), which
+/// would take the header for a client's.
 ///
 /// ```
 /// use seatgate::{AssertionKeys, AssertionLayer};
@@ -63,7 +63,8 @@ struct Signed {
 }
 
 impl AssertionLayer {
-    /// Creates a layer that signs with `keys`. The service must check for this `issuer` and `audience`.
+    /// Creates a layer that signs with `keys`. The service must check for this `issuer` and
+    /// `audience`.
     ///
     /// # Errors
     ///
@@ -84,8 +85,8 @@ impl AssertionLayer {
         })
     }
 
-    /// Sets how long an assertion is valid. The default is a minute. An assertion is reused for the first
-    /// half of that time.
+    /// Sets how long an assertion is valid. The default is a minute. An assertion is reused for the
+    /// first half of that time.
     ///
     /// # Errors
     ///
@@ -104,16 +105,16 @@ impl AssertionLayer {
         })
     }
 
-    /// Signs only the groups that match `globs`, however many those are. By default the layer signs as
-    /// many groups as fit in 4 KiB. A gate uses its own
+    /// Signs only the groups that match `globs`, however many those are. By default the layer signs
+    /// as many groups as fit in 4 KiB. A gate uses its own
     /// [`forward_groups`](crate::GateBuilder::forward_groups).
     #[must_use]
     pub fn forward_groups(self, globs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.of_gate(ForwardGroups::matching(globs))
     }
 
-    /// Returns the layer with `groups` and an empty cache. Layers with different globs must not share
-    /// a cache, since each compares a cached identity by its own globs.
+    /// Returns the layer with `groups` and an empty cache. Layers with different globs must not
+    /// share a cache, since each compares a cached identity by its own globs.
     pub(crate) fn of_gate(self, groups: ForwardGroups) -> Self {
         Self {
             groups,
@@ -131,7 +132,8 @@ impl AssertionLayer {
         let now = clock::now().duration_since(UNIX_EPOCH).ok()?.as_secs();
         let caller = Caller::of(identity, &self.groups);
         let key = self.hasher.hash_one(&caller);
-        // The hash only finds a candidate. Nobody gets an assertion whose claims are not exactly theirs.
+        // The hash only finds a candidate. Nobody gets an assertion whose claims are not exactly
+        // theirs.
         if let Some(signed) = self.signed.get(&key)
             && signed.fresh.contains(&now)
             && Caller::of(&signed.identity, &self.groups) == caller
@@ -222,7 +224,8 @@ struct Claims<'a> {
     caller: Caller<'a>,
 }
 
-/// The claims about the caller. They match the `X-Auth-*` headers by name, except that `sub` is the user id.
+/// The claims about the caller. They match the `X-Auth-*` headers by name, except that `sub` is the
+/// user id.
 #[derive(Hash, PartialEq, Serialize)]
 struct Caller<'a> {
     sub: &'a str,

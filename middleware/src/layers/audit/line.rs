@@ -72,7 +72,8 @@ struct Credential<'a> {
     issuer: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<&'a str>,
-    /// The caller's groups, or `None` if they take more than [`LONGEST_LIST`] bytes. The same holds for the scopes.
+    /// The caller's groups, or `None` if they take more than [`LONGEST_LIST`] bytes. The same holds
+    /// for the scopes.
     groups: Option<&'a [String]>,
     scopes: Option<&'a [String]>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -158,7 +159,8 @@ impl<'a> Credential<'a> {
 }
 
 impl RequestRecord<'_> {
-    /// Returns the encoded line, or `None` for a public document or a preflight, which are not recorded.
+    /// Returns the encoded line, or `None` for a public document or a preflight, which are not
+    /// recorded.
     pub fn line(&self) -> Option<Vec<u8>> {
         let verdict = self.verdict()?;
         let call = self.call;

@@ -24,10 +24,11 @@ const LARGEST_QUEUE: usize = 8 << 20;
 const LONGEST_FLUSH: Duration = Duration::from_secs(5);
 const BETWEEN_COMPLAINTS: Duration = Duration::from_secs(10);
 
-/// Where audit lines go. Clones share one queue and one writing thread, so no request waits for a disk.
+/// Where audit lines go. Clones share one queue and one writing thread, so no request waits for a
+/// disk.
 ///
-/// A line that cannot be written, or finds its caller's share of an 8 MiB queue used up, is counted in [`lost`](Self::lost) and
-/// logged as an error, and the trail gets a line that marks the gap.
+/// A line that cannot be written, or finds its caller's share of an 8 MiB queue used up, is counted
+/// in [`lost`](Self::lost) and logged as an error, and the trail gets a line that marks the gap.
 #[derive(Clone)]
 pub struct AuditLog(Arc<Handle>);
 
@@ -58,13 +59,15 @@ ConfigError::unavailable("path", message, error)
         Self::start(Box::new(writer), None)
     }
 
-    /// Opens the file's path anew, as after log rotation. If that fails, lines still go to the old file.
+    /// Opens the file's path anew, as after log rotation. If that fails, lines still go to the old
+    /// file.
     pub fn reopen(&self) {
         self.shared().queue().reopen = true;
         self.shared().wake.notify_one();
     }
 
-    /// Waits until every line so far is written or lost, for at most 5 seconds. Call it before exiting.
+    /// Waits until every line so far is written or lost, for at most 5 seconds. Call it before
+    /// exiting.
     pub async fn flush(&self) {
         let shared = self.shared();
         let ticket = {
@@ -86,7 +89,8 @@ ConfigError::unavailable("path", message, error)
         }
     }
 
-    /// Adds a line of your own, such as what an operator did. It gets `time` and `event` before the members of `details`.
+    /// Adds a line of your own, such as what an operator did. It gets `time` and `event` before the
+    /// members of `details`.
     pub fn record(&self, event: &str, details: &serde_json::Map<String, serde_json::Value>) {
         self.append(&line::event(event, details), Holder::default);
     }
@@ -96,13 +100,14 @@ ConfigError::unavailable("path", message, error)
         self.shared().lost.load(Ordering::Relaxed)
     }
 
-    /// Returns how many lines are waiting to be written. If any are after [`flush`](Self::flush), the writer is stuck.
+    /// Returns how many lines are waiting to be written. If any are after [`flush`](Self::flush),
+    /// the writer is stuck.
     pub fn unwritten(&self) -> u64 {
         self.shared().unwritten.load(Ordering::Relaxed)
     }
 
-    /// Queues `line`, or counts it as lost. During a backlog, `holder` may use at most half of the space that
-    /// others are not using.
+    /// Queues `line`, or counts it as lost. During a backlog, `holder` may use at most half of the
+    /// space that others are not using.
     pub(crate) fn append(&self, line: &[u8], holder: impl FnOnce() -> Holder) {
         let shared = self.shared();
         let mut queue = shared.queue();
@@ -159,7 +164,8 @@ impl fmt::Debug for AuditLog {
     }
 }
 
-/// The part of a log that its clones share. When it is dropped, the thread writes what is left and ends.
+/// The part of a log that its clones share. When it is dropped, the thread writes what is left and
+/// ends.
 struct Handle(Arc<Shared>);
 
 impl Drop for Handle {
@@ -239,7 +245,8 @@ impl Writer {
         }
     }
 
-    /// Sleeps until there is something to do, and trades the emptied buffer in `work` for the full one.
+    /// Sleeps until there is something to do, and trades the emptied buffer in `work` for the full
+    /// one.
     fn wait_for(&self, work: &mut Queue) {
         let Shared { wake, .. } = &*self.shared;
         let is_urgent = |queue: &Queue| {

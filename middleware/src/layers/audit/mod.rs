@@ -29,11 +29,13 @@ use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const LONGEST_REQUEST_ID: usize = 128;
 
-/// Writes one JSON line for each request that the layers inside it allow or refuse, so mount it outermost.
-/// A line never holds a token, and only the [`arguments`](Self::arguments) that were asked for. A tool call that fails
-/// or is cut after its reply began gets a second line, with the outcome.
+/// Writes one JSON line for each request that the layers inside it allow or refuse, so mount it
+/// outermost. A line never holds a token, and only the [`arguments`](Self::arguments) that were
+/// asked for. A tool call that fails or is cut after its reply began gets a second line, with the
+/// outcome.
 ///
-/// The request and its response get the line's id as `X-Request-Id`, and a refusal's text ends with it.
+/// The request and its response get the line's id as `X-Request-Id`, and a refusal's text ends with
+/// it.
 ///
 /// ```no_run
 /// use seatgate::{AuditLayer, AuditLog};
@@ -52,8 +54,8 @@ pub struct AuditLayer {
     log: AuditLog,
     arguments: Arc<[WildMatch]>,
     ids: Arc<RequestIds>,
-    /// Whether the layer is mounted by itself. The layers inside it then have their own [`Call`], and report
-    /// back through an [`AuditSlot`].
+    /// Whether the layer is mounted by itself. The layers inside it then have their own [`Call`],
+    /// and report back through an [`AuditSlot`].
     alone: bool,
 }
 
@@ -129,8 +131,8 @@ impl Stage for AuditLayer {
     }
 }
 
-/// A request's line before it is written. Dropping it writes the line, so that a caller who hangs up is
-/// recorded too.
+/// A request's line before it is written. Dropping it writes the line, so that a caller who hangs
+/// up is recorded too.
 struct PendingLine<'a> {
     layer: &'a AuditLayer,
     call: &'a mut Call,
@@ -180,7 +182,8 @@ impl Drop for PendingLine<'_> {
     }
 }
 
-/// Makes request ids: a random prefix, which tells layers and processes apart, followed by a counter.
+/// Makes request ids: a random prefix, which tells layers and processes apart, followed by a
+/// counter.
 #[derive(Debug)]
 struct RequestIds {
     prefix: u64,
@@ -195,7 +198,8 @@ impl RequestIds {
         }
     }
 
-    /// Returns the id that an ingress gave the request if it is short and printable. Otherwise it sets a new one.
+    /// Returns the id that an ingress gave the request if it is short and printable. Otherwise it
+    /// sets a new one.
     fn assign(&self, headers: &mut HeaderMap) -> HeaderValue {
         if let Ok(Some(id)) = headers::only(headers, &REQUEST_ID)
             && (1..=LONGEST_REQUEST_ID).contains(&id.len())

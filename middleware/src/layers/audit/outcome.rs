@@ -38,7 +38,8 @@ struct WatchedBody {
 }
 
 impl Watched {
-    /// Returns `None` unless the service got the call, and it is a tool call or its reply is still arriving.
+    /// Returns `None` unless the service got the call, and it is a tool call or its reply is still
+    /// arriving.
     pub fn of(
         layer: &AuditLayer,
         call: &Call,
@@ -89,8 +90,8 @@ impl Watched {
     }
 }
 
-/// Returns whether a whole reply has a result, no other message, and no key that ends like `error` or
-/// `isError`. Most replies do, and need no scanning.
+/// Returns whether a whole reply has a result, no other message, and no key that ends like `error`
+/// or `isError`. Most replies do, and need no scanning.
 fn is_plain_result(reply: &[u8]) -> bool {
     static SIGNS: LazyLock<[Finder<'static>; 3]> =
         LazyLock::new(|| ["\"result\"", "rror\"", "\"method\""].map(Finder::new));

@@ -81,8 +81,8 @@ impl AuthenticateLayer {
         Ok(Self::at(auth))
     }
 
-    /// Sets how long an event stream may be silent before it gets a comment, so that no proxy closes
-    /// it. The default is 15 seconds, and zero sends no comments.
+    /// Sets how long an event stream may be silent before it gets a comment, so that no proxy
+    /// closes it. The default is 15 seconds, and zero sends no comments.
     #[must_use]
     pub fn keep_alive(self, interval: Duration) -> Self {
         let mut auth = self.0.copy();
@@ -99,11 +99,13 @@ impl AuthenticateLayer {
         Self::at(auth)
     }
 
-    /// Adds headers that may carry the token in place of `Authorization`. The service never gets them.
+    /// Adds headers that may carry the token in place of `Authorization`. The service never gets
+    /// them.
     ///
     /// # Errors
     ///
-    /// Fails if a name is not a header's, or is that of a header with another use, such as `Cookie`.
+    /// Fails if a name is not a header's, or is that of a header with another use, such as
+    /// `Cookie`.
     pub fn token_headers(
         self,
         names: impl IntoIterator<Item = impl AsRef<str>>,

@@ -7,11 +7,12 @@ use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
-/// Reads a POST's body within [`Limits`], and puts it on the request as a [`Message`] or refuses it. The
-/// service gets the original bytes. A GET or DELETE must have no body, and other methods are refused.
+/// Reads a POST's body within [`Limits`], and puts it on the request as a [`Message`] or refuses
+/// it. The service gets the original bytes. A GET or DELETE must have no body, and other methods
+/// are refused.
 ///
-/// It needs a credential layer outside it, so that a stranger cannot make it buffer a body. Without this
-/// layer, the first layer that needs the message reads it within its own limits.
+/// It needs a credential layer outside it, so that a stranger cannot make it buffer a body. Without
+/// this layer, the first layer that needs the message reads it within its own limits.
 #[derive(Clone, Debug, Default)]
 pub struct InspectLayer {
     limits: Limits,

@@ -29,12 +29,13 @@ const DEFAULT_TERM: Duration = Duration::from_secs(30);
 
 /// Refuses a seat's second live session on one route, with [`Refusal::SeatInUse`].
 ///
-/// A session holds its seat's lease while it has a request or stream open, and for a term after that. It
-/// gives the lease up with `DELETE`, or when the service no longer knows it. Requests without a session,
-/// as all are from revision 2026-07-28 on, and callers that are not seats are not limited.
+/// A session holds its seat's lease while it has a request or stream open, and for a term after
+/// that. It gives the lease up with `DELETE`, or when the service no longer knows it. Requests
+/// without a session, as all are from revision 2026-07-28 on, and callers that are not seats are
+/// not limited.
 ///
-/// Mount it inside [`SessionLayer`](crate::SessionLayer), or
-/// give it to [`GateBuilder::single_session`](crate::GateBuilder::single_session). Clones share their leases.
+/// Mount it inside [`SessionLayer`](crate::SessionLayer), or give it to
+/// [`GateBuilder::single_session`](crate::GateBuilder::single_session). Clones share their leases.
 #[derive(Clone)]
 pub struct SingleSessionLayer {
     route: Arc<str>,
@@ -43,8 +44,8 @@ pub struct SingleSessionLayer {
 }
 
 impl SingleSessionLayer {
-    /// Creates a layer that keeps its leases in memory. `route` names the endpoint, and a seat has one lease
-    /// on each.
+    /// Creates a layer that keeps its leases in memory. `route` names the endpoint, and a seat has
+    /// one lease on each.
     pub fn new(route: &str) -> Self {
         Self {
             route: route.into(),
@@ -53,7 +54,8 @@ impl SingleSessionLayer {
         }
     }
 
-    /// Keeps leases in Redis, so that replicas agree. It costs each request of a session one round trip.
+    /// Keeps leases in Redis, so that replicas agree. It costs each request of a session one round
+    /// trip.
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn redis(mut self, redis: &crate::store::redis::Redis) -> Self {
@@ -120,15 +122,16 @@ impl Stage for SingleSessionLayer {
         if call.method != Method::DELETE {
             return serve(lease, call, next).await;
         }
-        // A session that has lost its seat may still be ended. Whatever the service says, its client is done.
+        // A session that has lost its seat may still be ended. Whatever the service says, its
+        // client is done.
         let outcome = next.run(call).await;
         lease.release().await;
         outcome
     }
 }
 
-/// Takes `lease`, runs the call, and keeps the lease until the response ends. After an `initialize`, the
-/// lease passes to the new session.
+/// Takes `lease`, runs the call, and keeps the lease until the response ends. After an
+/// `initialize`, the lease passes to the new session.
 async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult {
     lease.take(lease.holder.clone()).await?;
     let interruption = call.interruption.clone().unwrap_or_default();
@@ -146,7 +149,8 @@ async fn serve(mut lease: Lease, call: &mut Call, next: Next<'_>) -> StageResult
         lease.take(session).await?;
         lease.provisional = false;
     } else if lease.provisional || status == Some(StatusCode::NOT_FOUND) {
-        // The lease is released before the client gets the answer, since it will initialize again at once.
+        // The lease is released before the client gets the answer, since it will initialize again
+        // at once.
         lease.release().await;
         return outcome;
     }
@@ -205,7 +209,8 @@ impl Lease {
         Ok(())
     }
 
-    /// Renews the lease for as long as it is polled. If another session takes it, this sets `interruption` and resolves.
+    /// Renews the lease for as long as it is polled. If another session takes it, this sets
+    /// `interruption` and resolves.
     async fn keep(&mut self, interruption: &Interruption) {
         loop {
             sleep_until(self.renewed + self.key.term / 3).await;
@@ -239,8 +244,8 @@ impl Drop for Lease {
     }
 }
 
-/// Returns the name under which the session in `headers` holds a lease. It is a digest of the id, so that
-/// it has a fixed size and Redis learns no session id.
+/// Returns the name under which the session in `headers` holds a lease. It is a digest of the id,
+/// so that it has a fixed size and Redis learns no session id.
 fn holder_of(headers: &HeaderMap) -> Option<String> {
     headers
         .get(SESSION_ID)

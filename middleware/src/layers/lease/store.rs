@@ -9,8 +9,8 @@ use tokio::time::Instant;
 
 use crate::mcp::refusal::Refusal;
 
-/// The script for [`LeaseKey::apply`]. It does not rewrite a lease that was just written, which spares a
-/// durable Redis one sync for each request.
+/// The script for [`LeaseKey::apply`]. It does not rewrite a lease that was just written, which
+/// spares a durable Redis one sync for each request.
 #[cfg(feature = "redis")]
 static APPLY: std::sync::LazyLock<redis::Script> = std::sync::LazyLock::new(|| {
     redis::Script::new(
@@ -37,8 +37,8 @@ pub(super) enum LeaseStore {
 pub(super) enum Operation<'a> {
     /// Gives the seat to this holder.
     Give(&'a str),
-    /// Extends the lease. A free seat stays free, so that a stream which outlives its session does not take
-    /// the seat back.
+    /// Extends the lease. A free seat stays free, so that a stream which outlives its session does
+    /// not take the seat back.
     Renew,
     /// Frees the seat.
     Release,
@@ -68,7 +68,8 @@ impl LeaseStore {
 }
 
 impl LeaseKey {
-    /// Applies `request` atomically. It returns `false`, and changes nothing, if someone other than `asker` holds the seat.
+    /// Applies `request` atomically. It returns `false`, and changes nothing, if someone other than
+    /// `asker` holds the seat.
     pub async fn apply(&self, asker: &str, request: Operation<'_>) -> Result<bool, Refusal> {
         match &self.store {
             LeaseStore::Memory(table) => Ok(table.lock().apply(self, asker, request)),

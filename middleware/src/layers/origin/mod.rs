@@ -1,4 +1,5 @@
-//! The layer that checks `Host` and `Origin` and serves CORS, against DNS rebinding and foreign web pages.
+//! The layer that checks `Host` and `Origin` and serves CORS, against DNS rebinding and foreign web
+//! pages.
 
 mod cors;
 
@@ -92,8 +93,8 @@ impl OriginLayer {
         Ok(self)
     }
 
-    /// Refuses a request unless it names a host, and every host that it names is allowed. HTTP/2 and
-    /// absolute-form requests name one in the URI.
+    /// Refuses a request unless it names a host, and every host that it names is allowed. HTTP/2
+    /// and absolute-form requests name one in the URI.
     fn check_host(&self, request: &Request<Body>) -> Result<(), Refusal> {
         let header = only(request.headers(), &HOST).map_err(|Repeated| Refusal::ForbiddenHost)?;
         let in_uri = request

@@ -1,10 +1,11 @@
 //! Counts one limit's requests in this process, in bounded memory.
 //!
-//! The algorithm is GCRA, a token bucket whose whole state is the time at which it is full again. The script in
-//! `shared.rs` is the same algorithm for Redis.
+//! The algorithm is GCRA, a token bucket whose whole state is the time at which it is full again.
+//! The script in `shared.rs` is the same algorithm for Redis.
 //!
-//! The buckets are not in a cache, because evicting a bucket would refill it. A bucket is dropped only once it is
-//! full again. A request for which there is no room is counted in an overflow bucket.
+//! The buckets are not in a cache, because evicting a bucket would refill it. A bucket is dropped
+//! only once it is full again. A request for which there is no room is counted in an overflow
+//! bucket.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -41,8 +42,8 @@ pub(super) struct Buckets {
 #[derive(Default)]
 struct Table {
     buckets: HashMap<Digest, Bucket>,
-    /// When each overflow bucket is full again. A keyed hash assigns each caller one of them. The list is empty
-    /// until room first runs out.
+    /// When each overflow bucket is full again. A keyed hash assigns each caller one of them. The
+    /// list is empty until room first runs out.
     overflow: Vec<Cell<Duration>>,
     next_sweep: Duration,
 }
@@ -64,7 +65,8 @@ impl Buckets {
         }
     }
 
-    /// Takes one request from `caller`'s bucket `key`. If it is empty, the error is the wait until it has one.
+    /// Takes one request from `caller`'s bucket `key`. If it is empty, the error is the wait until
+    /// it has one.
     pub fn take(&self, caller: Holder, key: Digest) -> Result<(), Duration> {
         let mut table = self.table.lock();
         let now = self.start.elapsed();
@@ -72,7 +74,8 @@ impl Buckets {
             bucket.full_at = self.after_one_more(bucket.full_at, now)?;
             return Ok(());
         }
-        // A new bucket starts where the overflow bucket stands, so that getting room earns no extra requests.
+        // A new bucket starts where the overflow bucket stands, so that getting room earns no extra
+        // requests.
         let full_at = self.after_one_more(table.overflow_full_at(caller), now)?;
         table.sweep(now);
         if let Some(room) = self.room.take_one(caller, MOST_BUCKETS_PER_CALLER) {
@@ -100,7 +103,8 @@ impl Buckets {
         self.after_one_more(full_at, self.start.elapsed()).map(drop)
     }
 
-    /// Returns when a bucket is full again after one more request, or else how long that request has to wait.
+    /// Returns when a bucket is full again after one more request, or else how long that request
+    /// has to wait.
     fn after_one_more(&self, full_at: Duration, now: Duration) -> Result<Duration, Duration> {
         let full_at = full_at.max(now) + self.interval;
         let latest = now + self.period;

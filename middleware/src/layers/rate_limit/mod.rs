@@ -29,7 +29,8 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 /// Redis tells the time in microseconds.
 const SHORTEST_INTERVAL: Duration = Duration::from_micros(1);
 
-/// How many requests each caller may make. An allowance can be spent at once, and comes back evenly.
+/// How many requests each caller may make. An allowance can be spent at once, and comes back
+/// evenly.
 ///
 /// Clones share their counts, until one of them is changed.
 #[derive(Clone, Debug)]
@@ -43,13 +44,13 @@ pub struct RateLimit {
 }
 
 impl RateLimit {
-    /// Creates a limit of `requests` in each period `per`. The handshake, pings, list calls and notifications
-    /// are not counted.
+    /// Creates a limit of `requests` in each period `per`. The handshake, pings, list calls and
+    /// notifications are not counted.
     ///
     /// # Errors
     ///
-    /// Fails if `requests` is zero, if `per` is longer than a year, or if the rate is above one request in a
-    /// microsecond.
+    /// Fails if `requests` is zero, if `per` is longer than a year, or if the rate is above one
+    /// request in a microsecond.
     pub fn new(requests: u32, per: Duration) -> Result<Self, ConfigError> {
         let requests = NonZeroU32::new(requests).ok_or_else(|| {
             ConfigError::new(
@@ -72,7 +73,8 @@ impl RateLimit {
         })
     }
 
-    /// Counts only the calls of these tools. In a glob, `*` stands for any text and `?` for one character.
+    /// Counts only the calls of these tools. In a glob, `*` stands for any text and `?` for one
+    /// character.
     ///
     /// # Errors
     ///
@@ -111,8 +113,8 @@ impl RateLimit {
         }
     }
 
-    /// Returns the limit's id in Redis. It depends only on the route and on how the limit counts, so replicas
-    /// agree on it whatever the order of their limits.
+    /// Returns the limit's id in Redis. It depends only on the route and on how the limit counts,
+    /// so replicas agree on it whatever the order of their limits.
     fn id(&self, route: &str) -> Digest {
         let mut globs: Vec<String> = self.tools.iter().map(WildMatch::pattern).collect();
         globs.sort();
@@ -130,8 +132,8 @@ impl RateLimit {
     }
 }
 
-/// Refuses a caller who is over any of its [`RateLimit`]s, with 429 and `Retry-After`. A refused call uses
-/// up nothing. It needs a credential layer outside it.
+/// Refuses a caller who is over any of its [`RateLimit`]s, with 429 and `Retry-After`. A refused
+/// call uses up nothing. It needs a credential layer outside it.
 ///
 /// ```
 /// use std::time::Duration;
@@ -167,8 +169,8 @@ struct Charge<'a> {
 type Digest = u128;
 
 impl RateLimitLayer {
-    /// Creates a layer that enforces `limits`. `route` names the endpoint, so that its counts stay apart from
-    /// those of other endpoints in the same Redis.
+    /// Creates a layer that enforces `limits`. `route` names the endpoint, so that its counts stay
+    /// apart from those of other endpoints in the same Redis.
     pub fn new(route: &str, limits: impl IntoIterator<Item = RateLimit>) -> Self {
         let mut placed: Vec<RouteLimit> = Vec::new();
         for (limit, place) in limits.into_iter().zip(1..) {
@@ -190,7 +192,8 @@ impl RateLimitLayer {
         }
     }
 
-    /// Shares the counts with every replica on `redis`. While Redis is down, each replica counts by itself.
+    /// Shares the counts with every replica on `redis`. While Redis is down, each replica counts by
+    /// itself.
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn shared(self, redis: crate::store::redis::Redis) -> Self {
@@ -212,7 +215,8 @@ impl RateLimitLayer {
         if message.method().is_none_or(is_free) {
             return Vec::new();
         }
-        // The name is folded, so that another spelling, which a lenient backend would accept, has no bucket of its own.
+        // The name is folded, so that another spelling, which a lenient backend would accept, has
+        // no bucket of its own.
         let tool = message
             .tool()
             .map(|name| Key::fold(name[..name.floor_char_boundary(LONGEST_NAME)].trim()));
@@ -240,8 +244,8 @@ impl RateLimitLayer {
         charges
     }
 
-    /// Counts the request against all of `charges`, or against none if a bucket is empty. The error holds the
-    /// limit with the longest wait, and that wait.
+    /// Counts the request against all of `charges`, or against none if a bucket is empty. The error
+    /// holds the limit with the longest wait, and that wait.
     async fn take<'a>(&self, charges: &[Charge<'a>]) -> Result<(), (&'a RouteLimit, Duration)> {
         let longest_wait = |ask: fn(&Buckets, Holder, Digest) -> Result<(), Duration>| {
             let mut longest: Option<(&RouteLimit, Duration)> = None;
@@ -259,8 +263,8 @@ impl RateLimitLayer {
         };
         #[cfg(feature = "redis")]
         if let Some(shared) = &self.shared {
-            // The request is also counted in memory. That keeps a flood away from Redis, and an outage does not
-            // give anyone a fresh allowance.
+            // The request is also counted in memory. That keeps a flood away from Redis, and an
+            // outage does not give anyone a fresh allowance.
             longest_wait(Buckets::peek)?;
             if let Some(verdict) = shared.take(charges).await {
                 verdict?;
@@ -299,7 +303,8 @@ impl Stage for RateLimitLayer {
     }
 }
 
-/// Returns the digest of `fields`. Keys in Redis are made of such digests, so the format must not change.
+/// Returns the digest of `fields`. Keys in Redis are made of such digests, so the format must not
+/// change.
 fn hash<'a>(fields: impl IntoIterator<Item = &'a str>) -> Digest {
     let mut input = Vec::with_capacity(128);
     for field in fields {

@@ -25,8 +25,8 @@ use crate::stage::Call;
 /// A longer id gets no MAC, so it resumes nothing.
 const LONGEST_ID: usize = 4096;
 
-/// Checks that the request's `Last-Event-ID` is `owner`'s, puts the service's own id in the header, and
-/// records which call started that stream.
+/// Checks that the request's `Last-Event-ID` is `owner`'s, puts the service's own id in the header,
+/// and records which call started that stream.
 pub(super) fn open(call: &mut Call, owner: &Owner) -> Result<(), Refusal> {
     let headers = call.request.headers_mut();
     let presented = only(headers, &LAST_EVENT_ID).map_err(|Repeated| {
@@ -71,13 +71,15 @@ pub(super) fn seal(
     response.headers_mut().remove(ETAG);
     let mut lines = IdLines::new(owner, started_by);
     response.map(|body| match body.whole() {
-        // A small body that is in memory stays there, so that the credential layer need not watch it.
+        // A small body that is in memory stays there, so that the credential layer need not watch
+        // it.
         Some(bytes) if bytes.len() <= reply::PEEK => lines.seal(bytes.clone()).into(),
         _ => Body::new(SealedIds { body, lines }),
     })
 }
 
-/// Appends a MAC to each `id` line of an event stream. It delays nothing, since the MAC goes where the line ends.
+/// Appends a MAC to each `id` line of an event stream. It delays nothing, since the MAC goes where
+/// the line ends.
 struct IdLines {
     owner: Owner,
     started_by: StartedBy,

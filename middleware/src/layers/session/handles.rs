@@ -1,6 +1,7 @@
 //! Task ids and `requestState` carry a MAC over their owner.
 //!
-//! MCP has a server tie both to the caller's credential, which a server behind a gateway never sees.
+//! MCP has a server tie both to the caller's credential, which a server behind a gateway never
+//! sees.
 
 use http::Method;
 use http::header::ACCEPT_ENCODING;
@@ -33,8 +34,8 @@ struct Opened {
     strictness: Option<Strictness>,
 }
 
-/// Checks the handles in the call's message and gives the service its own values back. It returns the editor that
-/// seals the handles in the reply, if the reply can hold any.
+/// Checks the handles in the call's message and gives the service its own values back. It returns
+/// the editor that seals the handles in the reply, if the reply can hold any.
 pub(super) async fn open(
     call: &mut Call,
     owner: &Owner,
@@ -60,7 +61,8 @@ pub(super) async fn open(
     if let Some(replacement) = opened.replacement {
         let original = call.message.clone();
         Box::pin(call.replace_message(replacement.into(), limits)).await?;
-        // The id of a `tasks/list` was replaced too. Later stages answer the client under the id that it knows.
+        // The id of a `tasks/list` was replaced too. Later stages answer the client under the id
+        // that it knows.
         if original.as_ref().and_then(Message::method) == Some(TASKS_LIST) {
             call.message = original;
         }
@@ -99,7 +101,8 @@ fn open_message(message: &Message, owner: &Owner) -> Result<Opened, Refusal> {
             "write the method in lower case, without spaces".into(),
         ));
     }
-    // The server would say the same, but the id must not reach one of an earlier revision unchecked.
+    // The server would say the same, but the id must not reach one of an earlier revision
+    // unchecked.
     if name == method::TASKS_RESULT && message.is_modern() {
         return Err(Refusal::UnknownMethod);
     }
@@ -147,7 +150,8 @@ fn open_message(message: &Message, owner: &Owner) -> Result<Opened, Refusal> {
         }
         opened.replacement = edits.apply();
     }
-    // From 2026-07-28 on, the server alone decides whether it answers with a task or asks for input.
+    // From 2026-07-28 on, the server alone decides whether it answers with a task or asks for
+    // input.
     let may_get_one = message.is_modern()
         && !matches!(
             method::names(name),
@@ -161,7 +165,8 @@ fn open_message(message: &Message, owner: &Owner) -> Result<Opened, Refusal> {
     Ok(opened)
 }
 
-/// Puts the service's own value in place of each of `handles`, and notes in `tasks` those that are tasks.
+/// Puts the service's own value in place of each of `handles`, and notes in `tasks` those that are
+/// tasks.
 fn open_each(
     handles: &[(Handle, &str)],
     owner: &Owner,

@@ -14,8 +14,8 @@ use crate::policy::started_by::StartedBy;
 
 const SHORTEST_SECRET: usize = 32;
 
-/// The key that ties sessions, streams and tasks to their owner. Replicas must share it. Ids that were
-/// sealed with one key are refused under another.
+/// The key that ties sessions, streams and tasks to their owner. Replicas must share it. Ids that
+/// were sealed with one key are refused under another.
 #[derive(Clone)]
 pub struct SessionKey(Arc<Keys>);
 
@@ -43,7 +43,8 @@ impl SessionKey {
         Ok(Self::of(vec![hmac::Key::new(hmac::HMAC_SHA256, secret)]))
     }
 
-    /// Returns a key that also accepts the ids which `previous` sealed, for use while rotating the secret.
+    /// Returns a key that also accepts the ids which `previous` sealed, for use while rotating the
+    /// secret.
     #[must_use]
     pub fn also_opening(self, previous: &Self) -> Self {
         Self::of([&self.0.all[..], &previous.0.all].concat())
@@ -63,7 +64,8 @@ impl SessionKey {
         Self::new(&secret)
     }
 
-    /// Keeps listing the tasks that were started under `earlier`, whose gate this key's gate replaces.
+    /// Keeps listing the tasks that were started under `earlier`, whose gate this key's gate
+    /// replaces.
     pub(crate) fn take_over(&self, earlier: &Self) {
         self.0.started.take_over(&earlier.0.started);
     }
@@ -129,16 +131,16 @@ impl Owner {
         None
     }
 
-    /// Returns the text that seals the service's `own` id for this owner, together with the call that
-    /// started its stream or task.
+    /// Returns the text that seals the service's `own` id for this owner, together with the call
+    /// that started its stream or task.
     pub fn suffix_with(&self, handle: Handle, own: &[u8], started_by: &StartedBy) -> String {
         let call = format!(".{}", URL_SAFE_NO_PAD.encode(&*started_by.0));
         let mac = self.suffix(handle, &[own, call.as_bytes()].concat());
         call + &mac
     }
 
-    /// Returns the service's own id and the call that started it, if `sealed` was made for this owner by
-    /// [`suffix_with`](Self::suffix_with).
+    /// Returns the service's own id and the call that started it, if `sealed` was made for this
+    /// owner by [`suffix_with`](Self::suffix_with).
     pub fn open_with<'a>(&self, handle: Handle, sealed: &'a [u8]) -> Option<(&'a [u8], StartedBy)> {
         let both = self.open(handle, sealed)?;
         let dot = both.iter().rposition(|&byte| byte == b'.')?;
@@ -146,7 +148,8 @@ impl Owner {
         Some((&both[..dot], StartedBy(call.into())))
     }
 
-    /// Returns the input of the MAC. Sealed ids must outlive an upgrade, so this format must not change.
+    /// Returns the input of the MAC. Sealed ids must outlive an upgrade, so this format must not
+    /// change.
     pub fn signed(&self, handle: Handle, own: &[u8]) -> Vec<u8> {
         let label = match handle {
             Handle::Session => "seatgate session 1",

@@ -25,10 +25,10 @@ use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 /// Ties each `Mcp-Session-Id`, event id, task id and `requestState` to the caller who got it.
 ///
-/// The client gets the service's id plus a MAC over that id, the route, the issuer and the subject; the
-/// service gets its own id back. So ownership needs no store, holds across replicas that share the key,
-/// and survives a token refresh. Someone else's session is answered like one that does not exist.
-/// It needs a credential layer outside it.
+/// The client gets the service's id plus a MAC over that id, the route, the issuer and the subject;
+/// the service gets its own id back. So ownership needs no store, holds across replicas that share
+/// the key, and survives a token refresh. Someone else's session is answered like one that does not
+/// exist. It needs a credential layer outside it.
 #[derive(Clone, Debug)]
 pub struct SessionLayer {
     route: Arc<str>,
@@ -37,8 +37,8 @@ pub struct SessionLayer {
 }
 
 impl SessionLayer {
-    /// Creates a layer that seals ids with `key`. `route` names the endpoint, so that its ids are not valid
-    /// at another endpoint with the same key.
+    /// Creates a layer that seals ids with `key`. `route` names the endpoint, so that its ids are
+    /// not valid at another endpoint with the same key.
     pub fn new(route: &str, key: SessionKey) -> Self {
         Self {
             route: route.into(),
@@ -47,8 +47,8 @@ impl SessionLayer {
         }
     }
 
-    /// Sets the memory budget for the messages that the layer rewrites, the scheduler for long messages,
-    /// and the limits for reading the body if no layer further out has read it.
+    /// Sets the memory budget for the messages that the layer rewrites, the scheduler for long
+    /// messages, and the limits for reading the body if no layer further out has read it.
     #[must_use]
     pub fn limits(self, limits: Limits) -> Self {
         Self { limits, ..self }
@@ -91,7 +91,8 @@ impl Stage for SessionLayer {
         {
             return Ok(response);
         }
-        // A stream that resumes another, or that carries a task's result, belongs to the earlier call.
+        // A stream that resumes another, or that carries a task's result, belongs to the earlier
+        // call.
         let started_by = earlier.or_else(|| call.message.as_ref().map(StartedBy::of));
         Ok(event_ids::seal(
             response,
@@ -101,8 +102,8 @@ impl Stage for SessionLayer {
     }
 }
 
-/// Checks that the request's session is `owner`'s, and puts the service's own id in the header. It returns
-/// that id and the sealed one, or `None` if the request has no session.
+/// Checks that the request's session is `owner`'s, and puts the service's own id in the header. It
+/// returns that id and the sealed one, or `None` if the request has no session.
 fn open_session(
     call: &mut Call,
     owner: &Owner,

@@ -1,4 +1,5 @@
-//! Seals the task ids and `requestState` of a reply to their owner, and takes others' tasks out of it.
+//! Seals the task ids and `requestState` of a reply to their owner, and takes others' tasks out of
+//! it.
 
 use std::sync::LazyLock;
 
@@ -15,7 +16,8 @@ use crate::policy::started_by::StartedBy;
 
 const LIST_ID: &str = "\"seatgate-tasks/";
 
-/// Edits one reply. An id that it misses is harmless, since no request with an unsealed id gets through.
+/// Edits one reply. An id that it misses is harmless, since no request with an unsealed id gets
+/// through.
 pub(super) struct Sealer {
     pub owner: Owner,
     /// The tasks that the request has shown to be the caller's.
@@ -50,8 +52,9 @@ fn original_id(id: &str) -> Option<String> {
 }
 
 impl Sealer {
-    /// Seals the task `id`, and returns false if it is not one of the caller's. An absent id returns true.
-    /// With `may_be_new`, an unknown task is recorded as the one that this call has started.
+    /// Seals the task `id`, and returns false if it is not one of the caller's. An absent id
+    /// returns true. With `may_be_new`, an unknown task is recorded as the one that this call has
+    /// started.
     fn seal_task(&self, id: Option<&str>, may_be_new: bool, edits: &mut Edits<'_>) -> bool {
         let Some(value) = id else {
             return true;

@@ -1,4 +1,5 @@
-//! The tasks that each caller has started through this process, which are the ones that `tasks/list` shows.
+//! The tasks that each caller has started through this process, which are the ones that
+//! `tasks/list` shows.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -51,7 +52,8 @@ impl StartedTasks {
         Some(started_by.clone())
     }
 
-    /// Shares the table of `earlier` from now on, so that a reload loses no task. Its own entries move there.
+    /// Shares the table of `earlier` from now on, so that a reload loses no task. Its own entries
+    /// move there.
     pub fn take_over(&self, earlier: &Self) {
         let shared = earlier.0.load_full();
         let own = self.0.swap(Arc::clone(&shared));

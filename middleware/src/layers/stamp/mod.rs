@@ -1,5 +1,5 @@
-//! The layer that writes the caller's identity into request headers, for a service behind a proxy hop.
-//! Those headers are called the stamp.
+//! The layer that writes the caller's identity into request headers, for a service behind a proxy
+//! hop. Those headers are called the stamp.
 
 mod forwarded;
 mod scrub;
@@ -33,11 +33,11 @@ const PLANE: HeaderName = HeaderName::from_static("x-auth-plane");
 const GENERATION: HeaderName = HeaderName::from_static("x-auth-generation");
 const PREFERRED_USERNAME: HeaderName = HeaderName::from_static("x-preferred-username");
 
-/// Removes the client's `Authorization` and every header that could pass for an identity, then writes the
-/// caller's as `X-Auth-*` headers. It needs a credential layer outside it.
+/// Removes the client's `Authorization` and every header that could pass for an identity, then
+/// writes the caller's as `X-Auth-*` headers. It needs a credential layer outside it.
 ///
-/// It also removes every header that could pass for the client's address, scheme, host or port, and writes
-/// the address if the request has a [`PeerAddress`]. With a
+/// It also removes every header that could pass for the client's address, scheme, host or port, and
+/// writes the address if the request has a [`PeerAddress`]. With a
 /// [`public_url`](Self::public_url), and in a gate, it writes the other three too.
 #[derive(Clone, Debug, Default)]
 pub struct StampLayer {
@@ -50,8 +50,8 @@ pub struct StampLayer {
 impl StampLayer {
     /// Creates a layer that also writes the headers which the backend of `profile` reads.
     ///
-    /// The credential layer must have the same profile. Otherwise a caller whose id that profile would have
-    /// refused or changed gets a 500.
+    /// The credential layer must have the same profile. Otherwise a caller whose id that profile
+    /// would have refused or changed gets a 500.
     pub fn new(profile: Profile) -> Self {
         Self {
             profile: Some(profile),
@@ -65,8 +65,8 @@ impl StampLayer {
         Self { proxies, ..self }
     }
 
-    /// Also writes the scheme, host and port that the client called. They are those of `url`, unless a
-    /// trusted proxy reports others.
+    /// Also writes the scheme, host and port that the client called. They are those of `url`,
+    /// unless a trusted proxy reports others.
     ///
     /// # Errors
     ///
@@ -76,8 +76,8 @@ impl StampLayer {
         Ok(self)
     }
 
-    /// Writes only the groups that match `globs`, however many those are. By default the layer writes as
-    /// many groups as fit in 4 KiB.
+    /// Writes only the groups that match `globs`, however many those are. By default the layer
+    /// writes as many groups as fit in 4 KiB.
     #[must_use]
     pub fn forward_groups(mut self, globs: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.groups = ForwardGroups::matching(globs);

@@ -1,5 +1,5 @@
-//! Removes the client's headers that a backend could take for an identity or an address, or that could
-//! make the next hop drop the stamp.
+//! Removes the client's headers that a backend could take for an identity or an address, or that
+//! could make the next hop drop the stamp.
 
 use http::header::{AUTHORIZATION, CONNECTION, COOKIE};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -75,7 +75,8 @@ const SINGLES: &[&str] = &[
     "trailer",
 ];
 
-/// Families in which a proxy states the client's address, or the scheme, host or port that it called.
+/// Families in which a proxy states the client's address, or the scheme, host or port that it
+/// called.
 const FORWARDING: &[&str] = &[
     "cf-connecting-",
     "cf-ip",
@@ -93,7 +94,8 @@ const FORWARDING: &[&str] = &[
     "x-real-",
 ];
 
-/// The last words of vendors' headers for the client's address, such as `True-Client-IP` and `X-ProxyUser-Ip`.
+/// The last words of vendors' headers for the client's address, such as `True-Client-IP` and
+/// `X-ProxyUser-Ip`.
 const ADDRESS_ENDS: &[&str] = &["clientip", "ip", "ipaddress", "ipv4", "ipv6", "realip"];
 
 /// Last words that mark a forwarding header only if they stand alone or after one of [`OWNERS`]. So
@@ -105,7 +107,8 @@ const OWNERS: &[&str] = &[
     "client", "http", "ip", "original", "proxy", "remote", "request", "source", "url", "x",
 ];
 
-/// The headers that earlier stages have checked. Other spellings of them were not checked, and are removed.
+/// The headers that earlier stages have checked. Other spellings of them were not checked, and are
+/// removed.
 const CHECKED: [&str; 9] = [
     "content-encoding",
     "content-length",
@@ -118,15 +121,16 @@ const CHECKED: [&str; 9] = [
     "transfer-encoding",
 ];
 
-/// Removes the client's credentials, and every header that could pass for an identity or an address.
+/// Removes the client's credentials, and every header that could pass for an identity or an
+/// address.
 pub(super) fn scrub(headers: &mut HeaderMap) {
     headers.remove(AUTHORIZATION);
     let mut unwanted = Vec::new();
     let mut has_our_cookie = false;
     for (name, value) in &*headers {
         if name == CONNECTION {
-            // The next hop would drop every header that `Connection` names, even one of the stamp. So
-            // those headers are dropped here, before the stamp is written.
+            // The next hop would drop every header that `Connection` names, even one of the stamp.
+            // So those headers are dropped here, before the stamp is written.
             for named in value.as_bytes().split(|&byte| byte == b',') {
                 if let Ok(named) = HeaderName::from_bytes(named.trim_ascii())
                     && !CHECKED.contains(&named.as_str())
@@ -198,7 +202,8 @@ fn is_dangerous(name: &str) -> bool {
         || is_forwarding(name)
 }
 
-/// Returns whether a backend could take a header of this name for the client's address, scheme, host or port.
+/// Returns whether a backend could take a header of this name for the client's address, scheme,
+/// host or port.
 fn is_forwarding(name: &str) -> bool {
     let mut words = name.rsplit('-');
     let last = words.next().unwrap_or_default();

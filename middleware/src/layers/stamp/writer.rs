@@ -11,7 +11,8 @@ const IN_LIST: &AsciiSet = &IN_VALUE.add(b',');
 const USUAL_HEADERS: usize = 14;
 const USUAL_BYTES: usize = 384;
 
-/// Adds headers to a request. Their values share one allocation, and a header with an empty value is left out.
+/// Adds headers to a request. Their values share one allocation, and a header with an empty value
+/// is left out.
 pub(super) struct Writer<'a> {
     headers: &'a mut HeaderMap,
     /// The value that is being written.
@@ -44,7 +45,8 @@ impl<'a> Writer<'a> {
         self.finish(name);
     }
 
-    /// Writes `parts` one after another, unencoded. They must be visible ASCII that no caller has chosen.
+    /// Writes `parts` one after another, unencoded. They must be visible ASCII that no caller has
+    /// chosen.
     pub fn put_plain(&mut self, name: HeaderName, parts: &[&str]) {
         for part in parts {
             self.value.extend_from_slice(part.as_bytes());

@@ -84,9 +84,9 @@ impl<'a> Arguments<'a> {
             .push((key.to_owned(), Value::from(text).to_string()));
     }
 
-    /// Makes `sessionId` begin with `@user:`, so that it can name only a session of the caller's. That needs no
-    /// record of who owns which session. With `defaults`, a call that names no session gets the transport's,
-    /// as it would from the backend.
+    /// Makes `sessionId` begin with `@user:`, so that it can name only a session of the caller's.
+    /// That needs no record of who owns which session. With `defaults`, a call that names no
+    /// session gets the transport's, as it would from the backend.
     pub fn own_session(&mut self, defaults: bool) -> Result<(), Refusal> {
         let prefix = format!("@{}:", percent_encode(self.user.as_bytes(), IN_ID));
         let current = || format!("{prefix}{}", percent_encode(self.transport_session, IN_ID));

@@ -11,8 +11,8 @@ use crate::mcp::refusal::Refusal;
 pub(super) enum ToolRule {
     /// The tool keeps to its caller as long as a call has only these arguments.
     Pass(&'static [&'static str]),
-    /// The tool keeps to its caller if a call has only these arguments, and the function has checked or
-    /// completed their values.
+    /// The tool keeps to its caller if a call has only these arguments, and the function has
+    /// checked or completed their values.
     Confine(&'static [&'static str], Confinement),
     /// No argument makes the tool safe. The text says what it does, and follows "this tool".
     Refuse(&'static str),
@@ -284,7 +284,8 @@ fn direct_message(call: &mut Arguments<'_>) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Refuses broadcasts. One passes the `blocked` reply policy and a `BLOCKED_BY`, and anyone may list them.
+/// Refuses broadcasts. One passes the `blocked` reply policy and a `BLOCKED_BY`, and anyone may
+/// list them.
 fn no_broadcast(call: &mut Arguments<'_>) -> Result<(), Refusal> {
     if call.text("to")?.as_deref() == Some(BROADCAST) {
         return Err(crosses(

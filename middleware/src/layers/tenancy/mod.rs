@@ -31,11 +31,13 @@ pub enum Tenants {
     Shared,
 }
 
-/// Refuses and unlists the tools of a [`Profile`]'s backend that cross tenants or that it does not know, and
-/// confines the others to the caller by their arguments. A [`Gate`](crate::Gate) with a profile has it.
+/// Refuses and unlists the tools of a [`Profile`]'s backend that cross tenants or that it does not
+/// know, and confines the others to the caller by their arguments. A [`Gate`](crate::Gate) with a
+/// profile has it.
 ///
-/// It needs a credential layer with the same profile outside it. Mount the guard, sessions, policies
-/// and rate limits inside it. There, [`Message::tool`](crate::Message::tool) is the tool that the backend will run.
+/// It needs a credential layer with the same profile outside it. Mount the guard, sessions,
+/// policies and rate limits inside it. There, [`Message::tool`](crate::Message::tool) is the tool
+/// that the backend will run.
 ///
 /// ```
 /// use seatgate::{Profile, TenancyLayer};
@@ -68,11 +70,13 @@ impl TenancyLayer {
         self
     }
 
-    /// Lets calls of `tools` through unchanged, even if the profile does not know them or they cross tenants.
+    /// Lets calls of `tools` through unchanged, even if the profile does not know them or they
+    /// cross tenants.
     ///
     /// # Errors
     ///
-    /// Fails if an entry is not one tool's exact name, or is a name under which the backend runs another tool.
+    /// Fails if an entry is not one tool's exact name, or is a name under which the backend runs
+    /// another tool.
     pub fn trust_tools(
         mut self,
         tools: impl IntoIterator<Item = impl AsRef<str>>,
@@ -94,8 +98,8 @@ impl TenancyLayer {
         Ok(self)
     }
 
-    /// Sets the memory budget for the messages that the layer rewrites, the scheduler for long messages,
-    /// and the limits for reading the body if no layer further out has read it.
+    /// Sets the memory budget for the messages that the layer rewrites, the scheduler for long
+    /// messages, and the limits for reading the body if no layer further out has read it.
     pub fn limits(mut self, limits: Limits) -> Self {
         self.limits = limits;
         self

@@ -1,5 +1,5 @@
-//! The three parts of the tenancy layer, which resolve the tool's name, judge the tool, and confine its
-//! arguments to the caller.
+//! The three parts of the tenancy layer, which resolve the tool's name, judge the tool, and confine
+//! its arguments to the caller.
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -17,8 +17,8 @@ use crate::policy::action::{Action, Target};
 use crate::policy::{ArgumentUse, Decision, Policy};
 use crate::stage::{Call, CheckResult, Next, Stage, StageResult};
 
-/// The stage that records in the message which tool the backend will run. Memory Core accepts several
-/// names for one tool.
+/// The stage that records in the message which tool the backend will run. Memory Core accepts
+/// several names for one tool.
 pub(super) struct Resolve(pub Limits);
 
 impl Stage for Resolve {
@@ -36,7 +36,8 @@ impl Stage for Resolve {
     }
 }
 
-/// The policy that applies the profile's verdict on each tool, except for tools that the operator trusts.
+/// The policy that applies the profile's verdict on each tool, except for tools that the operator
+/// trusts.
 #[derive(Clone)]
 pub(super) struct Tools {
     pub trusted: BTreeSet<String>,

@@ -32,8 +32,8 @@ pub(crate) struct Filter {
 }
 
 impl Filter {
-    /// Returns the filter for the reply to `request`, whose body is `message`. It is `None` if that reply
-    /// can hold nothing to remove.
+    /// Returns the filter for the reply to `request`, whose body is `message`. It is `None` if that
+    /// reply can hold nothing to remove.
     pub fn for_reply_to(
         request: &Request<Body>,
         message: Option<&Message>,
@@ -52,8 +52,9 @@ impl Filter {
         Some(Rewrite::new(filter, strictness))
     }
 
-    /// Removes hidden entries from the lists in `result`, and marks it as private for caches. It returns
-    /// false if the whole result must go, because it is a skill that the caller may not see.
+    /// Removes hidden entries from the lists in `result`, and marks it as private for caches. It
+    /// returns false if the whole result must go, because it is a skill that the caller may not
+    /// see.
     fn edit_result(&self, result: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
         let [a, b, c, d, e, f] = LISTS.map(|list| list.array);
         let [arrays @ .., skill, scope, result_type] = json::pick(
@@ -80,7 +81,8 @@ impl Filter {
                 _ => {}
             }
         }
-        // A page from which nothing was removed is private too, since all pages must have one scope.
+        // A page from which nothing was removed is private too, since all pages must have one
+        // scope.
         match scope {
             Some(scope) if is_private && scope != PRIVATE => edits.replace(scope, PRIVATE),
             None if is_private && (self.modern || result_type.is_some()) => {
@@ -91,7 +93,8 @@ impl Filter {
         Ok(true)
     }
 
-    /// Returns whether the caller may see `entry` of a list. It also removes a skill's hidden files.
+    /// Returns whether the caller may see `entry` of a list. It also removes a skill's hidden
+    /// files.
     fn keeps(&self, entries: Entries, entry: &str, edits: &mut Edits<'_>) -> bool {
         let member = |name: &str| json::members(entry).find(|(key, _)| key.decoded() == name);
         let name = member(entries.key()).and_then(|(_, name)| json::string(name));
@@ -152,7 +155,8 @@ impl Editor for Filter {
         if let Some(result) = result.filter(|result| *result != "null") {
             return self.edit_result(result, edits);
         }
-        // An update may be about a resource below the one that was subscribed to, or one denied since.
+        // An update may be about a resource below the one that was subscribed to, or one denied
+        // since.
         if method.and_then(json::string).as_deref() == Some(RESOURCE_UPDATED) {
             return Ok(self.keeps(Entries::Resources, params.unwrap_or_default(), edits));
         }
@@ -175,8 +179,8 @@ fn strictness(request: &Request<Body>, message: Option<&Message>) -> Option<Stri
     } else if name == method::LISTEN {
         Some(Strictness::Strict)
     } else {
-        // Servers route a session's answers by request id, so a caller who uses one id twice can have a
-        // list sent here.
+        // Servers route a session's answers by request id, so a caller who uses one id twice can
+        // have a list sent here.
         let is_routed = message.id().is_some() && request.headers().contains_key(SESSION_ID);
         is_routed.then_some(Strictness::Lenient)
     }

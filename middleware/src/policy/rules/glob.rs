@@ -84,8 +84,8 @@ impl<'a> MatchInput<'a> {
         } else {
             glob.may_match(readings)
         };
-        // One resource in common is enough for an allow rule if only some must be allowed, and for a
-        // deny rule if all must be.
+        // One resource in common is enough for an allow rule if only some must be allowed, and for
+        // a deny rule if all must be.
         let overlap_counts = allows == (self.reach == Quantifier::Some);
         covers
             || (overlap_counts

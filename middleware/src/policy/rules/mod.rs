@@ -25,7 +25,8 @@ use crate::mcp::json::Key;
 use crate::mcp::method;
 use crate::mcp::refusal::Refusal;
 
-/// A [`Policy`] of [`Rule`]s. An action needs an allow rule, any deny rule wins, and order does not matter.
+/// A [`Policy`] of [`Rule`]s. An action needs an allow rule, any deny rule wins, and order does not
+/// matter.
 ///
 /// ```
 /// use seatgate::{PolicyLayer, Rule, Rules};
@@ -54,7 +55,8 @@ struct Named {
 }
 
 impl Rules {
-    /// A rule without a name is known by its place: `#1`, `#2` and so on. With no rules, all is denied.
+    /// A rule without a name is known by its place: `#1`, `#2` and so on. With no rules, all is
+    /// denied.
     pub fn new(rules: impl IntoIterator<Item = Rule>) -> Self {
         let named = rules.into_iter().zip(1..).map(|(rule, place)| Named {
             name: rule
@@ -88,7 +90,8 @@ impl Rules {
     }
 
     fn judge(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
-        // Completions tell of every resource that a template can name, so all of those must be allowed.
+        // Completions tell of every resource that a template can name, so all of those must be
+        // allowed.
         let subject = MatchInput::new(action.method(), action.target(), Quantifier::All);
         let arguments = Arguments::new(action.arguments(), &self.mentioned);
         let holds = |named: &Named| match named.rule.holds(caller, action.target(), &arguments) {
@@ -239,7 +242,8 @@ impl Policy for Rules {
         if denying.is_empty() && allowing.is_empty() {
             return ArgumentUse::Ignored;
         }
-        // A condition may compare an argument with the caller's groups, which can change while a call runs.
+        // A condition may compare an argument with the caller's groups, which can change while a
+        // call runs.
         let mut hasher = DefaultHasher::new();
         format!("{:?}", (denying, allowing, caller.groups())).hash(&mut hasher);
         ArgumentUse::Checked(hasher.finish())

@@ -1,7 +1,8 @@
 //! Globs over resource URIs.
 //!
-//! Backends differ in what they decode, cut off and resolve before they look a URI up. So a URI is read
-//! in each of those ways: an allow rule must match every reading, and a deny rule needs to match only one.
+//! Backends differ in what they decode, cut off and resolve before they look a URI up. So a URI is
+//! read in each of those ways: an allow rule must match every reading, and a deny rule needs to
+//! match only one.
 
 use percent_encoding::percent_decode_str;
 use url::Url;
@@ -94,7 +95,8 @@ impl Readings {
         let mut loose = Vec::new();
         for form in forms.into_iter().flatten() {
             for text in [loosen(form), loosen(without_query(form))] {
-                // A folder is the same with or without its slash, and Windows drops final dots and spaces.
+                // A folder is the same with or without its slash, and Windows drops final dots and
+                // spaces.
                 let bare = text.trim_end_matches(['/', '.', ' ']);
                 loose.extend([bare.to_owned(), format!("{bare}/"), text.clone()]);
             }
@@ -127,7 +129,8 @@ impl Template {
     }
 }
 
-/// Decodes until nothing changes, since a chain of proxies and frameworks can decode more than once.
+/// Decodes until nothing changes, since a chain of proxies and frameworks can decode more than
+/// once.
 fn decode(uri: &str) -> Option<String> {
     let mut text = uri.to_owned();
     for _ in 0..=MOST_DECODINGS {

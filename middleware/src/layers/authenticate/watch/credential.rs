@@ -1,4 +1,5 @@
-//! Verifies the token of a running call or an open stream again, whenever the verdict could have changed.
+//! Verifies the token of a running call or an open stream again, whenever the verdict could have
+//! changed.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -37,7 +38,8 @@ pub struct CredentialWatch {
     listening: bool,
     first_recheck: Instant,
     outage_since: Option<Instant>,
-    /// Whether a reload has taken an issuer from the caller's source since the token was last verified.
+    /// Whether a reload has taken an issuer from the caller's source since the token was last
+    /// verified.
     has_lost_issuer: bool,
     /// `None` until the request's message is known.
     pub(super) review: Option<PolicyRecheck>,
@@ -50,8 +52,8 @@ impl CredentialWatch {
     }
 
     /// Waits until the gate would end a running call of this caller, and returns the cause, such as
-    /// `revoked-token`. That is at once after a revocation, and `expiry_grace` after an expiry, a rotation or
-    /// the start of an outage.
+    /// `revoked-token`. That is at once after a revocation, and `expiry_grace` after an expiry, a
+    /// rotation or the start of an outage.
     pub async fn ended(mut self) -> &'static str {
         self.follow().await
     }
@@ -80,8 +82,8 @@ impl CredentialWatch {
         sleep_until(self.first_recheck).await;
     }
 
-    /// Also ends the watch once the rules no longer allow `message`, which `policies` have let `caller` send.
-    /// `message` is `None` for a GET or DELETE.
+    /// Also ends the watch once the rules no longer allow `message`, which `policies` have let
+    /// `caller` send. `message` is `None` for a GET or DELETE.
     pub(super) fn review_message(
         &mut self,
         message: Option<&Message>,
@@ -123,7 +125,8 @@ impl CredentialWatch {
                 auth.grace
             };
             let caller = self.identity.clone();
-            // These run side by side, so that a slow provider cannot delay a block, an expiry or a reload.
+            // These run side by side, so that a slow provider cannot delay a block, an expiry or a
+            // reload.
             tokio::select! {
                 biased;
                 () = auth.authenticator.until_blocked(&caller) => return Refusal::UserBlocked.reason(),
@@ -142,7 +145,8 @@ impl CredentialWatch {
             return cause;
         }
         loop {
-            // This is polled before the token is verified, so that a change during that check is not lost.
+            // This is polled before the token is verified, so that a change during that check is
+            // not lost.
             let mut changed = pin!(authenticator.changed());
             let has_changed = (&mut changed).now_or_never().is_some();
             let next_change = async {
@@ -158,7 +162,8 @@ impl CredentialWatch {
             {
                 verdict = Err(refusal);
             }
-            // Providers refuse an expired token in many ways. Only `RevokedToken` shows that it was withdrawn.
+            // Providers refuse an expired token in many ways. Only `RevokedToken` shows that it was
+            // withdrawn.
             let has_only_expired = self.identity.principal().is_expired()
                 && verdict.as_ref().err() != Some(&Refusal::RevokedToken);
             if (has_only_expired || verdict.as_ref().is_err_and(is_lapse))
@@ -185,8 +190,8 @@ impl CredentialWatch {
         }
     }
 
-    /// Admits the caller by what their token last proved, when the token itself cannot be verified. So a grace period
-    /// does not outlast a reload that shuts them out.
+    /// Admits the caller by what their token last proved, when the token itself cannot be verified.
+    /// So a grace period does not outlast a reload that shuts them out.
     async fn readmit(&self, auth: &RouteAuth) -> Result<Identity, Refusal> {
         let Some(source) = self.source_at(auth) else {
             return Err(Refusal::NotAdmitted);
@@ -221,7 +226,8 @@ impl CredentialWatch {
         review.check(&auth.policies, &self.identity).await
     }
 
-    /// Returns when to verify the token again after `verdict`, or else why the request must end now.
+    /// Returns when to verify the token again after `verdict`, or else why the request must end
+    /// now.
     fn next_recheck(
         &mut self,
         verdict: Result<Identity, Refusal>,
@@ -259,8 +265,8 @@ impl CredentialWatch {
     }
 }
 
-/// Returns whether `refusal` only means that the token has run out or cannot be checked now, and not that its holder
-/// has lost access. A provider can find a token expired before our clock does.
+/// Returns whether `refusal` only means that the token has run out or cannot be checked now, and
+/// not that its holder has lost access. A provider can find a token expired before our clock does.
 fn is_lapse(refusal: &Refusal) -> bool {
     matches!(
         refusal,
@@ -277,7 +283,8 @@ fn names(identity: &Identity) -> [&str; 3] {
     [identity.user_id(), identity.issuer(), identity.subject()]
 }
 
-/// Resolves `grace` after the credential expires. It sleeps in steps, since the wall clock can jump.
+/// Resolves `grace` after the credential expires. It sleeps in steps, since the wall clock can
+/// jump.
 async fn expiry(identity: &Identity, grace: Duration) {
     let Some(end) = identity
         .expires_at()

@@ -1,8 +1,9 @@
 //! Ends calls and responses whose credential is no longer valid, or that the rules no longer allow.
 //!
-//! A credential that is withdrawn (revoked, blocked or no longer admitted) ends everything at once. One that only
-//! expires, is rotated or cannot be checked ends listening streams, but gives a running call a grace period,
-//! because a client whose call is cut repeats it, side effects included.
+//! A credential that is withdrawn (revoked, blocked or no longer admitted) ends everything at once.
+//! One that only expires, is rotated or cannot be checked ends listening streams, but gives a
+//! running call a grace period, because a client whose call is cut repeats it, side effects
+//! included.
 
 mod credential;
 mod reload;
@@ -43,8 +44,8 @@ struct InFlight {
 
 /// Runs the remaining stages and the service for an authenticated caller.
 ///
-/// Until the response's last byte, the request counts against the caller's share of open requests, and it is ended
-/// if the caller loses access.
+/// Until the response's last byte, the request counts against the caller's share of open requests,
+/// and it is ended if the caller loses access.
 pub(crate) async fn serve(
     auth: &Arc<RouteAuth>,
     token: Arc<Token>,
@@ -93,7 +94,8 @@ pub(crate) async fn serve(
 
 /// Resolves, with the cause, when a call whose response has not begun must end.
 ///
-/// `admitted_by` and `caller` are the route's settings and the identity as they were when the call was admitted.
+/// `admitted_by` and `caller` are the route's settings and the identity as they were when the call
+/// was admitted.
 async fn watch_until_response(
     watch: &mut CredentialWatch,
     message: &MessageSlot,
@@ -116,7 +118,8 @@ async fn watch_until_response(
     .await
 }
 
-/// Wraps the body of `response`, so that it ends when `watch` says so and keeps `in_flight` until then.
+/// Wraps the body of `response`, so that it ends when `watch` says so and keeps `in_flight` until
+/// then.
 async fn watch_response(
     mut response: Response<Body>,
     mut watch: CredentialWatch,

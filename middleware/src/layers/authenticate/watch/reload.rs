@@ -1,4 +1,5 @@
-//! Holds a request to the newest rules, if its gate was replaced while the request's body was arriving.
+//! Holds a request to the newest rules, if its gate was replaced while the request's body was
+//! arriving.
 
 use std::sync::Arc;
 
@@ -7,8 +8,8 @@ use crate::layers::authorize;
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, CheckResult, Next, Stage, StageResult};
 
-/// Without this stage, a caller could start a request, wait for a reload that denies it, and only then send the
-/// body. The old gate would pass it to the service.
+/// Without this stage, a caller could start a request, wait for a reload that denies it, and only
+/// then send the body. The old gate would pass it to the service.
 pub(crate) struct ReloadCheck(pub Arc<RouteAuth>);
 
 impl Stage for ReloadCheck {

@@ -15,7 +15,8 @@ use crate::mcp::{json, sse};
 use crate::policy::filter::Filter;
 use crate::policy::policies::Policies;
 
-/// A request up to this size is copied out of the budget for bodies. Of a larger one only the names are kept.
+/// A request up to this size is copied out of the budget for bodies. Of a larger one only the names
+/// are kept.
 const LARGEST_KEPT: usize = 4096;
 
 /// What is needed to judge one open response again.
@@ -69,7 +70,8 @@ impl PolicyRecheck {
         }
     }
 
-    /// Returns the events to put into a listening stream, and the filter for one that names resources.
+    /// Returns the events to put into a listening stream, and the filter for one that names
+    /// resources.
     pub fn listen(&mut self) -> (mpsc::Receiver<String>, Option<Rewrite<Filter>>) {
         let (events, receiver) = mpsc::channel(2);
         let view = Arc::new(ArcSwap::from_pointee(self.judged.clone()));
@@ -86,8 +88,9 @@ impl PolicyRecheck {
         (receiver, filter)
     }
 
-    /// Judges the request again if `policies` or the groups of `caller` have changed. The error says why the
-    /// response must end. Cancelling this future loses nothing, since the next call starts over.
+    /// Judges the request again if `policies` or the groups of `caller` have changed. The error
+    /// says why the response must end. Cancelling this future loses nothing, since the next call
+    /// starts over.
     pub async fn check(
         &mut self,
         policies: &Policies,
@@ -122,15 +125,15 @@ impl PolicyRecheck {
         }
         match verdict {
             Err(refusal) => Err(refusal.reason()),
-            // The subscriptions behind a GET stream are not known here. Its client opens another stream,
-            // which follows the new rules.
+            // The subscriptions behind a GET stream are not known here. Its client opens another
+            // stream, which follows the new rules.
             Ok(()) if self.request.is_none() => Err("rules-changed"),
             Ok(()) => Ok(()),
         }
     }
 
-    /// Returns the events for a listening stream whose rules have changed: the `list_changed` notifications
-    /// that its client asked for, and then the error for `refusal`.
+    /// Returns the events for a listening stream whose rules have changed: the `list_changed`
+    /// notifications that its client asked for, and then the error for `refusal`.
     fn news(&self, refusal: Option<&Refusal>) -> String {
         let request = self.subscription();
         let params = match request.and_then(Message::id) {

@@ -85,7 +85,8 @@ impl RouteAuth {
         });
     }
 
-    /// Returns the settings that are in force for this route after all reloads, or `None` if it was removed.
+    /// Returns the settings that are in force for this route after all reloads, or `None` if it was
+    /// removed.
     pub fn current(self: &Arc<Self>) -> Option<Arc<Self>> {
         let mut current = Arc::clone(self);
         loop {

@@ -150,7 +150,8 @@ impl Stream {
         }
     }
 
-    /// The whole seconds until the service's end is dropped, or `None` if it lasts an hour. Nothing is read.
+    /// The whole seconds until the service's end is dropped, or `None` if it lasts an hour. Nothing
+    /// is read.
     pub async fn lasts(&self) -> Option<u64> {
         let start = Instant::now();
         timeout(Duration::from_secs(3600), self.feed.closed())

@@ -252,7 +252,8 @@ async fn a_dropped_stream_leaves_no_watcher_behind() {
 async fn an_open_stream_does_not_hold_its_body_against_the_budget() {
     // Bodies under 2 KiB are not counted, and those over 4 KiB are kept by name only.
     for size in [3 << 10, 20 << 10] {
-        // Small messages get a quarter of the budget, so there is room for one such body and not for two.
+        // Small messages get a quarter of the budget, so there is room for one such body and not
+        // for two.
         let limits = Limits::default().buffered(size * 6);
         let gate = FakeVerifier::always(alice()).gate().limits(limits);
         let gate = gate.build().unwrap();
@@ -399,7 +400,8 @@ async fn a_revocation_ends_a_call_whose_token_has_expired() {
 async fn a_large_call_ends_when_new_rules_would_have_to_read_its_arguments() {
     use crate::policy::rules::{Rule, Rules};
 
-    // A rule is written as its effect and tool, and then the owner that its condition asks for, if it has one.
+    // A rule is written as its effect and tool, and then the owner that its condition asks for, if
+    // it has one.
     let gate = |rules: &[&str]| {
         let rules = rules.iter().map(|text| {
             let words: Vec<_> = text.split(' ').collect();

@@ -1,5 +1,5 @@
-//! Reads a trusted proxy's forwarding headers. Each proxy appends to what it was sent, so the headers are
-//! read from the right, and only as far as trusted proxies wrote them.
+//! Reads a trusted proxy's forwarding headers. Each proxy appends to what it was sent, so the
+//! headers are read from the right, and only as far as trusted proxies wrote them.
 
 use std::net::IpAddr;
 
@@ -30,7 +30,8 @@ impl<'a> ForwardedHop<'a> {
         }
     }
 
-    /// Reads what the trusted proxy `peer` says of the client, in `Forwarded` or in `X-Forwarded-*`.
+    /// Reads what the trusted proxy `peer` says of the client, in `Forwarded` or in
+    /// `X-Forwarded-*`.
     pub fn read(headers: &'a HeaderMap, peer: IpAddr, trusts: impl Fn(IpAddr) -> bool) -> Self {
         let standard = || {
             let hops = lines(headers, &FORWARDED).flat_map(|line| split_outside_quotes(line, b','));
@@ -57,8 +58,8 @@ impl<'a> ForwardedHop<'a> {
 
     /// Returns what both hops agree on, or `None` if their addresses differ.
     ///
-    /// Most proxies write one family of headers, and pass on what the client sent in the other. Nothing shows
-    /// which is which.
+    /// Most proxies write one family of headers, and pass on what the client sent in the other.
+    /// Nothing shows which is which.
     fn shared_with(self, other: Self) -> Option<Self> {
         if self.address != other.address {
             return None;
@@ -74,8 +75,8 @@ impl<'a> ForwardedHop<'a> {
     }
 }
 
-/// Splits `name`, `name:port`, `[v6]` or `[v6]:port` into the host, with any brackets, and the port. It
-/// returns `None` if the port is not a number.
+/// Splits `name`, `name:port`, `[v6]` or `[v6]:port` into the host, with any brackets, and the
+/// port. It returns `None` if the port is not a number.
 pub(super) fn split_port(authority: &str) -> Option<(&str, Option<u16>)> {
     match authority.rsplit_once(':') {
         Some((name, digits)) if !authority.ends_with(']') => Some((name, Some(port(digits)?))),
@@ -83,8 +84,9 @@ pub(super) fn split_port(authority: &str) -> Option<(&str, Option<u16>)> {
     }
 }
 
-/// Follows `hops`, nearest first, and returns the first that is not a trusted proxy. It stops before a hop
-/// that cannot be parsed, since the hops beyond it may have been written by the client.
+/// Follows `hops`, nearest first, and returns the first that is not a trusted proxy. It stops
+/// before a hop that cannot be parsed, since the hops beyond it may have been written by the
+/// client.
 fn walk<'a>(
     peer: IpAddr,
     hops: impl Iterator<Item = &'a [u8]>,
@@ -101,8 +103,8 @@ fn walk<'a>(
     nearest
 }
 
-/// Returns the values of the header `name`, last first. They are bytes, since the client's part of a line
-/// need not be text.
+/// Returns the values of the header `name`, last first. They are bytes, since the client's part of
+/// a line need not be text.
 fn lines<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
@@ -122,8 +124,8 @@ fn items<'a>(
     lines(headers, name).flat_map(|line| line.rsplit(|&byte| byte == b','))
 }
 
-/// Splits `bytes` at each `separator` outside quotes. It works from the right, so that a quote which the
-/// client left open cannot hide the proxy's element.
+/// Splits `bytes` at each `separator` outside quotes. It works from the right, so that a quote
+/// which the client left open cannot hide the proxy's element.
 fn split_outside_quotes(bytes: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
     let mut quoted = false;
     bytes.rsplit(move |&byte| {

@@ -1,4 +1,5 @@
-//! Works out where a request came from: the client's address, and the scheme, host and port that it called.
+//! Works out where a request came from: the client's address, and the scheme, host and port that it
+//! called.
 
 mod chain;
 mod site;
@@ -26,8 +27,8 @@ const X_PORT: HeaderName = HeaderName::from_static("x-forwarded-port");
 const X_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 const X_REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 
-/// The address at the other end of a request's connection. Put it in the request's extensions, outside the
-/// gate. Without it no proxy is trusted, and the service is told no address.
+/// The address at the other end of a request's connection. Put it in the request's extensions,
+/// outside the gate. Without it no proxy is trusted, and the service is told no address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PeerAddress(pub IpAddr);
 
@@ -51,11 +52,13 @@ pub struct TrustedProxies {
 }
 
 impl TrustedProxies {
-    /// Trusts the proxies at `networks`, each of which is an address or a network such as `10.0.0.0/8`.
+    /// Trusts the proxies at `networks`, each of which is an address or a network such as
+    /// `10.0.0.0/8`.
     ///
     /// # Errors
     ///
-    /// Fails if an entry is neither, has host bits set as `10.0.0.1/8` does, or covers every address.
+    /// Fails if an entry is neither, has host bits set as `10.0.0.1/8` does, or covers every
+    /// address.
     pub fn new(networks: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
         let networks = networks
             .into_iter()
@@ -66,8 +69,8 @@ impl TrustedProxies {
         })
     }
 
-    /// Sets the host names that a proxy may report, besides that of the gate's URL. No other is believed, because most
-    /// proxies pass on a client's `X-Forwarded-Host`.
+    /// Sets the host names that a proxy may report, besides that of the gate's URL. No other is
+    /// believed, because most proxies pass on a client's `X-Forwarded-Host`.
     #[must_use]
     pub fn allowed_hosts(mut self, hosts: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let name = |host: &str| Some(chain::split_port(host.trim())?.0.to_ascii_lowercase());
@@ -80,8 +83,9 @@ impl TrustedProxies {
 
     /// Returns the client's address, or `None` if `request` has no [`PeerAddress`].
     ///
-    /// It is the nearest address in the forwarding headers that is not a trusted proxy's. If the headers do not
-    /// tell, it is that of the last proxy. The answer is the same before and after the stamp is written.
+    /// It is the nearest address in the forwarding headers that is not a trusted proxy's. If the
+    /// headers do not tell, it is that of the last proxy. The answer is the same before and after
+    /// the stamp is written.
     pub fn client_address<B>(&self, request: &Request<B>) -> Option<IpAddr> {
         self.report(request.headers(), peer_of(request))
             .map(|report| report.address)
@@ -92,8 +96,8 @@ impl TrustedProxies {
             .map(|report| report.address)
     }
 
-    /// Returns the address, scheme, host and port to tell the service. Whatever no trusted proxy has reported
-    /// comes from `public`.
+    /// Returns the address, scheme, host and port to tell the service. Whatever no trusted proxy
+    /// has reported comes from `public`.
     pub(super) fn resolve<'a>(
         &self,
         headers: &HeaderMap,
@@ -107,7 +111,8 @@ impl TrustedProxies {
         }
     }
 
-    /// Returns what is known of the client: what `peer` reports if it is trusted, or else `peer` itself.
+    /// Returns what is known of the client: what `peer` reports if it is trusted, or else `peer`
+    /// itself.
     fn report<'a>(&self, headers: &'a HeaderMap, peer: Option<IpAddr>) -> Option<ForwardedHop<'a>> {
         let trusts = |address: IpAddr| {
             self.networks
@@ -131,7 +136,8 @@ pub(super) fn peer_of_call(call: &Call) -> Option<IpAddr> {
         .or_else(|| peer_of(&call.request))
 }
 
-/// Returns the peer's address in canonical form, since a listener on `[::]` sees IPv4 peers as `::ffff:a.b.c.d`.
+/// Returns the peer's address in canonical form, since a listener on `[::]` sees IPv4 peers as
+/// `::ffff:a.b.c.d`.
 fn peer_of<B>(request: &Request<B>) -> Option<IpAddr> {
     let extensions = request.extensions();
     if let Some(connection) = extensions.get::<Arc<ClientConnection>>() {
@@ -146,7 +152,8 @@ pub(super) struct Forwarded<'a> {
 }
 
 impl Forwarded<'_> {
-    /// Writes the forwarding headers. Each gets one value, so it does not matter which end of a chain the service reads.
+    /// Writes the forwarding headers. Each gets one value, so it does not matter which end of a
+    /// chain the service reads.
     pub fn write(self, stamp: &mut Writer<'_>, connection: Option<&ClientConnection>) {
         let mut parameters = "";
         if let Some(site) = &self.site {

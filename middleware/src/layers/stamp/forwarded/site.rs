@@ -26,8 +26,8 @@ impl RequestOrigin {
         Self::new(scheme == "https", name, port)
     }
 
-    /// Returns this origin with the parts that a trusted proxy has reported. A reported host counts only if it
-    /// is this origin's, or among `hosts`.
+    /// Returns this origin with the parts that a trusted proxy has reported. A reported host counts
+    /// only if it is this origin's, or among `hosts`.
     pub(super) fn amended(
         &self,
         report: Option<&ForwardedHop<'_>>,

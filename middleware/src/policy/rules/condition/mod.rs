@@ -25,7 +25,8 @@ use crate::mcp::refusal::Refusal;
 /// evaluating a condition.
 static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib();
-    // These fail only on a name that is declared already, and the standard library has none of these.
+    // These fail only on a name that is declared already, and the standard library has none of
+    // these.
     let _ = env.add_extension(cel::extensions::strings);
     let _ = strict::declare(&mut env);
     let _ = paths::declare(&mut env);
@@ -138,7 +139,8 @@ impl Condition {
                 .map(|holds| *holds.inner())
                 .ok_or("its value is not true or false")
         };
-        // The interpreter works on a caller's values, and a panic in it must deny like any other failure.
+        // The interpreter works on a caller's values, and a panic in it must deny like any other
+        // failure.
         catch_unwind(AssertUnwindSafe(evaluate))
             .unwrap_or(Err("it cannot be evaluated"))
             .map_err(Failure::Failed)

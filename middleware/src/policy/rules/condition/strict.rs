@@ -1,7 +1,8 @@
 //! Operators that fail on an argument of the wrong type, where CEL's own would just say no.
 //!
-//! Backends convert: the Python SDK takes `"5"` for 5, `"true"` for true, and a string of JSON for what it
-//! holds. To plain CEL, `"true" == true` is false, so a deny rule would let that call through.
+//! Backends convert: the Python SDK takes `"5"` for 5, `"true"` for true, and a string of JSON for
+//! what it holds. To plain CEL, `"true" == true` is false, so a deny rule would let that call
+//! through.
 
 use cel::common::ast::operators::{EQUALS, IN, INDEX, NOT_EQUALS, OPT_INDEX, OPT_SELECT};
 use cel::common::ast::{CallExpr, Expr};
