@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
-use crate::secrets::read_file;
+use crate::secrets::{FileError, read_file};
 
 /// The files that a configuration was built from, as they were at one time.
 ///
@@ -56,9 +56,12 @@ impl FromIterator<Read> for Files {
 impl Read {
     /// Notes what reading `path` gave. An error counts as content, so that a file which appears is
     /// a change.
-    pub(super) fn new(path: &Path, content: &Result<Vec<u8>, String>) -> Self {
+    pub(super) fn new(path: &Path, content: &Result<Vec<u8>, FileError>) -> Self {
         let mut hasher = DefaultHasher::new();
-        content.hash(&mut hasher);
+        match content {
+            Ok(bytes) => bytes.hash(&mut hasher),
+            Err(error) => error.to_string().hash(&mut hasher),
+        }
         Self {
             path: path.to_owned(),
             digest: hasher.finish(),

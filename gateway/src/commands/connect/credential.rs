@@ -8,7 +8,7 @@ use secrecy::{ExposeSecret, SecretString};
 use crate::client::login::LoginStore;
 use crate::client::renewal::{LoginError, Renewer};
 use crate::error::UsageError;
-use crate::secrets::read_secret;
+use crate::secrets::{FileError, read_secret};
 
 /// The source of `connect`'s tokens.
 #[derive(Clone)]
@@ -20,8 +20,8 @@ pub enum Credential {
 /// The reason why a [`Credential`] has no token.
 #[derive(Debug, thiserror::Error)]
 pub enum TokenError {
-    #[error("{0}")]
-    File(String),
+    #[error(transparent)]
+    File(FileError),
     #[error(transparent)]
     Login(LoginError),
 }
@@ -66,17 +66,15 @@ impl Credential {
     }
 }
 
-fn read_token(path: &Path) -> Result<SecretString, String> {
+/// Reads a token file, and checks that its content can be sent in a header.
+fn read_token(path: &Path) -> Result<SecretString, FileError> {
     let token = read_secret(path)?;
-    if !token
-        .expose_secret()
-        .bytes()
-        .all(|byte| byte.is_ascii_graphic())
-    {
-        return Err(format!(
-            "{} holds a space or a character outside ASCII: keep only the token in it",
-            path.display()
-        ));
+    let text = token.expose_secret();
+    if !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(FileError::BadContent {
+            path: path.to_owned(),
+            problem: "holds a space or a character outside ASCII: keep only the token in it",
+        });
     }
     Ok(token)
 }
