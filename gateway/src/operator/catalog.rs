@@ -1,23 +1,28 @@
-//! The tools that an upstream lists, asked for as a client would under the name `seatgate-doctor`.
+//! Lists an upstream's tools as an MCP client would, under the user name `seatgate-doctor`.
 
 use std::time::Duration;
 
 use http::{HeaderValue, Method};
 use http_body_util::BodyExt;
+use seatgate::util::method::{INITIALIZE, INITIALIZED, TOOLS_LIST};
+use seatgate::util::protocol::{
+    META_CLIENT_CAPABILITIES, META_CLIENT_INFO, META_VERSION, METHOD_HEADER, MODERN, NEWEST_LEGACY,
+    SESSION_ID, VERSION_HEADER,
+};
+use seatgate::util::sse;
 use seatgate::{Body, Finding, Gate, Refusal};
 use serde_json::{Value, json};
 use tower::{Layer, ServiceExt};
 
 use crate::assemble::simulation::{self, TOKEN};
 use crate::config::Route;
-use crate::upstream::{MOST_PAGES, Upstream, answer_in};
+use crate::upstream::{MOST_PAGES, Upstream, parse_answer};
 
-const LEGACY: &str = "2025-11-25";
-const MODERN: &str = "2026-07-28";
 const PATIENCE: Duration = Duration::from_secs(10);
 const LARGEST_PAGE: usize = 16 << 20;
 
-/// Whether the upstream works, and its tools if it lists them. `gate` is [`simulation::doctors_gate`].
+/// Checks that the upstream works, and returns its tools if it lists them. `gate` comes from
+/// [`simulation::doctors_gate`].
 pub async fn try_upstream(
     upstream: &Upstream,
     route: &Route,
@@ -43,25 +48,21 @@ pub async fn try_upstream(
     if client.session.is_some() {
         drop(tokio::time::timeout(PATIENCE, client.send(None)).await);
     }
-    let fix = match &tools {
-        Ok(_) => return (finding, tools.ok().flatten()),
+    let refusal = match tools {
+        Ok(tools) => return (finding, tools),
         Err(Refusal::UpstreamRefused) if acts_as_caller => return (finding, None),
-        Err(Refusal::UpstreamRefused) => {
-            "check the key in upstream_bearer_file or upstream_header, and that it takes any user"
-        }
-        Err(_) => "read its log",
+        Err(refusal) => refusal,
     };
-    let reason = tools.err().map_or("", |refusal| refusal.reason());
-    (
-        Finding::fail(
-            "upstream",
-            format!("a call with an identity fails with {reason}"),
-            fix,
-        ),
-        None,
-    )
+    let fix = if refusal == Refusal::UpstreamRefused {
+        "check the key in upstream_bearer_file or upstream_header, and that it takes any user"
+    } else {
+        "read its log"
+    };
+    let detail = format!("a call with an identity fails with {}", refusal.reason());
+    (Finding::fail("upstream", detail, fix), None)
 }
 
+/// One conversation with an upstream, whose requests pass through the route's gate.
 struct Client<'a> {
     upstream: &'a Upstream,
     gate: &'a Gate,
@@ -71,33 +72,12 @@ struct Client<'a> {
 }
 
 impl Client<'_> {
+    /// Returns the tools of all pages, or `None` if the upstream answers without a list.
     async fn tools(&mut self) -> Result<Option<Vec<Value>>, Refusal> {
-        let info = json!({"name": "seatgate-doctor", "version": env!("CARGO_PKG_VERSION")});
-        let params = json!({"protocolVersion": LEGACY, "capabilities": {}, "clientInfo": info});
-        let greeting = self.ask("initialize", params).await?;
-        let mut params = json!({});
-        if greeting.is_object() {
-            self.version = Some(
-                greeting["protocolVersion"]
-                    .as_str()
-                    .unwrap_or(LEGACY)
-                    .to_owned(),
-            );
-            self.send(Some(
-                json!({"jsonrpc": "2.0", "method": "notifications/initialized"}),
-            ))
-            .await?;
-        } else {
-            self.version = Some(MODERN.to_owned());
-            params["_meta"] = json!({
-                "io.modelcontextprotocol/protocolVersion": MODERN,
-                "io.modelcontextprotocol/clientCapabilities": {},
-                "io.modelcontextprotocol/clientInfo": info,
-            });
-        }
+        let mut params = self.open().await?;
         let mut all = Vec::new();
         for _ in 0..MOST_PAGES {
-            let mut page = self.ask("tools/list", params.clone()).await?;
+            let mut page = self.ask(TOOLS_LIST, params.clone()).await?;
             let Value::Array(tools) = page["tools"].take() else {
                 return Ok(None);
             };
@@ -110,64 +90,119 @@ impl Client<'_> {
         Ok(Some(all))
     }
 
-    /// The result, or `null` where that is no object.
-    async fn ask(&mut self, method: &str, params: Value) -> Result<Value, Refusal> {
-        let mut body = self
-            .send(Some(
-                json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}),
-            ))
-            .await?;
-        let mut bytes = Vec::new();
-        // A stream may stay open after its answer.
-        while let Some(Ok(frame)) = body.frame().await.filter(|_| bytes.len() < LARGEST_PAGE) {
-            bytes.extend(frame.into_data().unwrap_or_default());
-            if bytes.ends_with(b"\n") && answer_in(&bytes).is_some() {
-                break;
-            }
+    /// Tries the legacy handshake, and takes a server that refuses it for a modern one. Returns the
+    /// `params` that each further request needs.
+    async fn open(&mut self) -> Result<Value, Refusal> {
+        let info = json!({"name": "seatgate-doctor", "version": env!("CARGO_PKG_VERSION")});
+        let params =
+            json!({"protocolVersion": NEWEST_LEGACY, "capabilities": {}, "clientInfo": info});
+        let greeting = self.ask(INITIALIZE, params).await?;
+        if !greeting.is_object() {
+            self.version = Some(MODERN.to_owned());
+            return Ok(json!({"_meta": {
+                META_VERSION: MODERN,
+                META_CLIENT_CAPABILITIES: {},
+                META_CLIENT_INFO: info,
+            }}));
         }
-        Ok(answer_in(&bytes)
-            .map(|mut answer| answer["result"].take())
-            .filter(Value::is_object)
-            .unwrap_or_default())
+        let version = greeting["protocolVersion"].as_str();
+        self.version = Some(version.unwrap_or(NEWEST_LEGACY).to_owned());
+        let initialized = json!({"jsonrpc": "2.0", "method": INITIALIZED});
+        self.send(Some(initialized)).await?;
+        Ok(json!({}))
     }
 
-    /// Without a message, it ends the session.
+    /// Sends a request, and returns its result. That is `null` if the reply holds no result.
+    async fn ask(&mut self, method: &str, params: Value) -> Result<Value, Refusal> {
+        let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
+        let body = self.send(Some(request)).await?;
+        match read_answer(body).await {
+            Some(mut answer) if answer["result"].is_object() => Ok(answer["result"].take()),
+            _ => Ok(Value::Null),
+        }
+    }
+
+    /// Posts `message`. Without a message, it ends the session.
     async fn send(&mut self, message: Option<Value>) -> Result<Body, Refusal> {
         let mut request = simulation::request(self.path, TOKEN);
-        request = self
-            .session
-            .iter()
-            .fold(request, |request, id| request.header("mcp-session-id", id));
-        request = self.version.iter().fold(request, |request, version| {
-            request.header("mcp-protocol-version", version)
-        });
+        if let Some(id) = &self.session {
+            request = request.header(SESSION_ID, id);
+        }
+        if let Some(version) = &self.version {
+            request = request.header(VERSION_HEADER, version);
+        }
         let request = match message {
             Some(message) => {
                 let method = message["method"].as_str().unwrap_or_default();
                 request
-                    .header("mcp-method", method)
+                    .header(METHOD_HEADER, method)
                     .body(Body::from(message.to_string()))
             }
             None => request.method(Method::DELETE).body(Body::default()),
         };
         let request = request.map_err(|_| Refusal::UpstreamInvalid)?;
-        let Ok(response) = self
-            .gate
-            .layer(self.upstream.clone())
-            .oneshot(request)
-            .await;
+        let service = self.gate.layer(self.upstream.clone());
+        let Ok(response) = service.oneshot(request).await;
         if response.status().is_server_error() {
-            return Err(response
-                .extensions()
-                .get()
-                .cloned()
-                .unwrap_or(Refusal::UpstreamInvalid));
+            let refusal = response.extensions().get::<Refusal>().cloned();
+            return Err(refusal.unwrap_or(Refusal::UpstreamInvalid));
         }
-        self.session = response
-            .headers()
-            .get("mcp-session-id")
-            .cloned()
-            .or(self.session.take());
+        if let Some(id) = response.headers().get(SESSION_ID) {
+            self.session = Some(id.clone());
+        }
         Ok(response.into_body())
+    }
+}
+
+/// Reads the JSON-RPC response in a reply. A stream may stay open after it, so reading stops there.
+///
+/// The media type is ignored, because some servers label JSON as an event stream or the reverse.
+async fn read_answer(mut body: Body) -> Option<Value> {
+    let mut decoder = sse::Decoder::new(LARGEST_PAGE);
+    let mut whole = Vec::new();
+    while let Some(Ok(frame)) = body.frame().await {
+        let chunk = frame.into_data().unwrap_or_default();
+        if whole.len() + chunk.len() > LARGEST_PAGE {
+            return None;
+        }
+        whole.extend_from_slice(&chunk);
+        let mut unread = &chunk[..];
+        while let Some(event) = decoder.next_event(&mut unread).ok()? {
+            if let Some(message) = event.message()
+                && let Some(answer) = parse_answer(message.as_bytes())
+            {
+                return Some(answer);
+            }
+        }
+    }
+    parse_answer(&whole)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use bytes::Bytes;
+    use futures_util::{FutureExt, StreamExt, stream};
+    use http_body::Frame;
+    use http_body_util::StreamBody;
+
+    use super::*;
+
+    #[test]
+    fn an_answer_is_read_from_json_and_byte_by_byte_from_a_stream_that_stays_open() {
+        let answer = json!({"id": 1, "result": {"name": "é"}});
+        let found = read_answer(Body::from(format!("{answer:#}"))).now_or_never();
+        assert_eq!(found, Some(Some(answer.clone())));
+
+        let data = format!("{answer:#}").replace('\n', "\ndata:");
+        for ending in ["\n", "\r\n", "\r"] {
+            let text = format!("\u{feff}data:{data}\n\n").replace('\n', ending);
+            let frames = stream::iter(text.into_bytes())
+                .map(|byte| Ok::<_, Infallible>(Frame::data(Bytes::from(vec![byte]))))
+                .chain(stream::pending());
+            let found = read_answer(Body::new(StreamBody::new(frames))).now_or_never();
+            assert_eq!(found, Some(Some(answer.clone())), "{ending:?}");
+        }
     }
 }

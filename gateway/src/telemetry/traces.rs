@@ -11,6 +11,8 @@ use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithTonicConf
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::SdkTracerProvider;
+use seatgate::util::method::PROMPTS_GET;
+use seatgate::util::protocol::VERSION_HEADER;
 use seatgate::{Message, Refusal};
 use tracing::field::Empty;
 use tracing::{Level, Span, Subscriber};
@@ -163,7 +165,7 @@ impl Trace {
             "mcp.protocol.version",
             request
                 .headers()
-                .get("mcp-protocol-version")
+                .get(VERSION_HEADER)
                 .and_then(|value| value.to_str().ok()),
         );
         trace.continue_from(|name| Some(request.headers().get(name)?.to_str().ok()?.to_owned()));
@@ -213,7 +215,7 @@ impl Trace {
         let Some(method) = message.method() else {
             return;
         };
-        let prompt = message.name().filter(|_| method == "prompts/get");
+        let prompt = message.name().filter(|_| method == PROMPTS_GET);
         let name = message
             .tool()
             .or(prompt)

@@ -68,7 +68,7 @@ pub fn answer_in(mut reply: &[u8]) -> Option<Value> {
 }
 
 /// Parses `json` if it is a message with a result or an error.
-fn parse_answer(json: &[u8]) -> Option<Value> {
+pub fn parse_answer(json: &[u8]) -> Option<Value> {
     let message: Value = serde_json::from_slice(json).ok()?;
     if message.get("result").is_none() && message.get("error").is_none() {
         return None;
@@ -126,4 +126,23 @@ fn timed_out(upstream: &str) -> Refusal {
         "the upstream did not begin its reply in time"
     );
     Refusal::UpstreamTimeout
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_answer_is_found_in_json_and_in_a_stream_with_any_line_ending() {
+        let answer = r#"{"id":1,"result":{"tools":[]}}"#;
+        let mut replies = vec![answer.to_owned(), format!("\u{feff}data: {answer}\n\n")];
+        for ending in ["\n", "\r\n", "\r"] {
+            let stream = format!("data: {{\"method\":\"m\"}}\n\nid: 1\ndata: {answer}\n\n");
+            replies.push(stream.replace('\n', ending));
+        }
+        for reply in replies {
+            let found = answer_in(reply.as_bytes()).map(|found| found.to_string());
+            assert_eq!(found.as_deref(), Some(answer), "{reply:?}");
+        }
+    }
 }

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::challenge::Challenge;
 use super::message::Message;
+use super::protocol;
 use crate::base::body::{Body, json_response};
 
 /// Why a request was not served. `Display` tells the caller what to do, and never holds a secret.
@@ -337,10 +338,10 @@ impl Refusal {
     fn code(&self) -> i32 {
         match self {
             Self::MalformedMessage(_) => -32600,
-            Self::HeaderMismatch(_) => -32020,
+            Self::HeaderMismatch(_) => protocol::HEADER_MISMATCH,
             Self::UnknownSession => -32001,
-            Self::UnknownMethod => -32601,
-            Self::UnknownTask | Self::UnknownState => -32602,
+            Self::UnknownMethod => protocol::METHOD_NOT_FOUND,
+            Self::UnknownTask | Self::UnknownState => protocol::INVALID_PARAMS,
             _ => i32::from(self.row().0) * 100,
         }
     }

@@ -7,12 +7,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::{Mutex, MutexGuard};
 use rmcp::model::{RequestId, ServerJsonRpcMessage, ServerResult};
 use seatgate::Message;
+use seatgate::util::method::{
+    ACKNOWLEDGED, INITIALIZE, LIST_CHANGES, RESOURCE_UPDATED, TOOLS_LIST,
+};
+use seatgate::util::protocol::INTERNAL_ERROR;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
-
-const ACKNOWLEDGED: &str = "notifications/subscriptions/acknowledged";
 
 /// A client's request, which may be sent more than once.
 #[derive(Clone)]
@@ -78,7 +80,11 @@ impl Call {
 
 impl Answer {
     pub fn failure(id: &RequestId, outcome: Outcome, message: &str) -> Self {
-        Self::error(id, outcome, &json!({"code": -32603, "message": message}))
+        Self::error(
+            id,
+            outcome,
+            &json!({"code": INTERNAL_ERROR, "message": message}),
+        )
     }
 
     pub fn truncated(id: &RequestId) -> Self {
@@ -168,7 +174,8 @@ impl PendingRequests {
         let reply: Value = serde_json::from_str(&answer.text).unwrap_or_default();
         self.hold(call, answer);
         let message = reply["error"]["message"].as_str().unwrap_or_default();
-        json!({"jsonrpc": "2.0", "id": call.id, "error": {"code": -32603, "message": message}})
+        let error = json!({"code": INTERNAL_ERROR, "message": message});
+        json!({"jsonrpc": "2.0", "id": call.id, "error": error})
     }
 
     /// Releases the answer that rmcp has now seen. With none held, rmcp made this one up for a lost stream.
@@ -233,33 +240,30 @@ impl PendingRequests {
 fn catch_up(acknowledgement: &str) -> Vec<String> {
     let params = &serde_json::from_str::<Value>(acknowledgement).unwrap_or_default()["params"];
     let followed = &params["notifications"];
-    let lists = ["tools", "prompts", "resources"]
-        .into_iter()
-        .filter(|list| followed[format!("{list}ListChanged")] == true)
-        .map(|list| (format!("notifications/{list}/list_changed"), json!({})));
-    let uris = followed["resourceSubscriptions"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    let resources = uris.map(|uri| {
-        (
-            "notifications/resources/updated".to_owned(),
-            json!({"uri": uri}),
-        )
-    });
-    let notify = |(method, mut details): (String, Value)| {
+    let notification = |method: &str, mut details: Value| {
         if let Some(meta) = params.get("_meta") {
             details["_meta"] = meta.clone();
         }
         json!({"jsonrpc": "2.0", "method": method, "params": details}).to_string()
     };
-    lists.chain(resources).map(notify).collect()
+    let mut notifications = Vec::new();
+    for (flag, method) in LIST_CHANGES {
+        if followed[flag] == true {
+            notifications.push(notification(method, json!({})));
+        }
+    }
+    if let Some(uris) = followed["resourceSubscriptions"].as_array() {
+        for uri in uris {
+            notifications.push(notification(RESOURCE_UPDATED, json!({"uri": uri})));
+        }
+    }
+    notifications
 }
 
 /// The part of a result that rmcp acts on, in a form that its types are sure to take.
 fn gist(call: &Call, result: &str) -> Value {
     let parse = |text| serde_json::from_str::<Value>(text).unwrap_or_default();
-    if call.is("initialize") {
+    if call.is(INITIALIZE) {
         let agreed = parse(result);
         let asked = parse(call.message.params().unwrap_or_default());
         let version = agreed["protocolVersion"]
@@ -267,7 +271,7 @@ fn gist(call: &Call, result: &str) -> Value {
             .or(asked["protocolVersion"].as_str());
         return json!({"protocolVersion": version, "capabilities": {}, "serverInfo": {"name": "", "version": ""}});
     }
-    if call.is("tools/list")
+    if call.is(TOOLS_LIST)
         && call.message.protocol_version().is_some()
         && let Some(tools) = parse(result)["tools"].as_array()
     {

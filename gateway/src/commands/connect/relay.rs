@@ -7,6 +7,8 @@ use futures_util::future::{AbortHandle, BoxFuture, abortable};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rmcp::model::RequestId;
+use seatgate::util::method::{LISTEN, TOOLS_CALL, TOOLS_LIST};
+use seatgate::util::protocol::META_PREFIX;
 use seatgate::{Limits, Message, Refusal};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -24,7 +26,6 @@ const MOST_BYTES: usize = 2 * LARGEST_MESSAGE;
 const MOST_PAGES: usize = 100;
 /// How long answers are waited for after the end of input.
 const LAST_ANSWERS: Duration = Duration::from_secs(60);
-const LISTEN: &str = "subscriptions/listen";
 
 pub struct Relay {
     gateway: GatewayClient,
@@ -157,7 +158,7 @@ impl Relay {
 async fn pursue(first: impl Future<Output = Answer>, session: Session, request: Request) -> Answer {
     let mut answer = first.await;
     // A client on stdio knows nothing of headers, so it would not list the tools again by itself.
-    if answer.outcome == Outcome::HeaderMismatch && request.call.is("tools/call") {
+    if answer.outcome == Outcome::HeaderMismatch && request.call.is(TOOLS_CALL) {
         list_tools(&session, &request).await;
         return session.ask(&request).await;
     }
@@ -187,11 +188,11 @@ async fn list_tools(session: &Session, request: &Request) -> Option<()> {
         .get_mut("_meta")?
         .take();
     meta.as_object_mut()?
-        .retain(|key, _| key.starts_with("io.modelcontextprotocol/"));
+        .retain(|key, _| key.starts_with(META_PREFIX));
     let mut params = json!({"_meta": meta});
     for page in 0..MOST_PAGES {
         let id = format!("seatgate/list/{page}/{}", request.call.message.id()?);
-        let list = json!({"jsonrpc": "2.0", "id": id, "method": "tools/list", "params": params});
+        let list = json!({"jsonrpc": "2.0", "id": id, "method": TOOLS_LIST, "params": params});
         let list = Message::parse(list.to_string(), &Limits::default()).ok()?;
         let Outgoing::Request(list) = Outgoing::of(list).ok()? else {
             break;

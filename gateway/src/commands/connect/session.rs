@@ -13,6 +13,8 @@ use rmcp::transport::common::client_side_sse::ExponentialBackoff;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
 use rmcp::transport::{StreamableHttpClientTransport, Transport};
 use seatgate::Message;
+use seatgate::util::method::{INITIALIZE, INITIALIZED, PING};
+use seatgate::util::protocol::{ASSUMED_LEGACY, META_VERSION};
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
@@ -25,7 +27,6 @@ use super::transport::{FIRST_PAUSE, HttpTransport, LONGEST_PAUSE, LocalOnly};
 /// Requests whose response has not begun. Further ones wait their turn.
 const CONCURRENT_POSTS: usize = 128;
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
-const INITIALIZED: &str = "notifications/initialized";
 
 /// Messages are queued in the order of the calls here, whenever their futures are polled.
 #[derive(Clone)]
@@ -123,13 +124,13 @@ impl Outgoing {
         match &mut *typed {
             ClientJsonRpcMessage::Request(request) => {
                 let call = Call::new(request.id.clone(), message);
-                if call.is("initialize") {
+                if call.is(INITIALIZE) {
                     // rmcp keeps a session only for an `initialize` that fits its types, and servers take more.
                     let client = json!({"name": "", "version": ""});
                     let params =
                         json!({"protocolVersion": "", "capabilities": {}, "clientInfo": client});
                     request.request =
-                        serde_json::from_value(json!({"method": "initialize", "params": params}))?;
+                        serde_json::from_value(json!({"method": INITIALIZE, "params": params}))?;
                 }
                 request.request.extensions_mut().insert(call.clone());
                 return Ok(Self::Request(Request { call, typed }));
@@ -219,11 +220,9 @@ fn primer(first: &Outgoing) -> Option<ClientJsonRpcMessage> {
         Outgoing::Request(request) => request.call.message.protocol_version(),
         Outgoing::Other(_) => None,
     };
-    let meta = json!({"io.modelcontextprotocol/protocolVersion": version.unwrap_or("2025-03-26")});
-    serde_json::from_value(
-        json!({"jsonrpc": "2.0", "id": "seatgate/primer", "method": "ping", "params": {"_meta": meta}}),
-    )
-    .ok()
+    let params = json!({"_meta": {META_VERSION: version.unwrap_or(ASSUMED_LEGACY)}});
+    let ping = json!({"jsonrpc": "2.0", "id": "seatgate/primer", "method": PING, "params": params});
+    serde_json::from_value(ping).ok()
 }
 
 fn unsent_initialized() -> ClientJsonRpcMessage {

@@ -7,20 +7,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStream, TryStreamExt};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use reqwest::Response;
 use rmcp::model::{ClientJsonRpcMessage, GetExtensions};
 use rmcp::transport::common::client_side_sse::BoxedSseResponse;
 use rmcp::transport::streamable_http_client::{
-    StreamableHttpClient, StreamableHttpError, StreamableHttpPostResponse as Reply,
+    SseError, StreamableHttpClient, StreamableHttpError, StreamableHttpPostResponse as Reply,
 };
 use seatgate::Message;
-use seatgate::util::protocol::SESSION_ID;
+use seatgate::util::method::{DISCOVER, INITIALIZE};
+use seatgate::util::protocol::{HEADER_MISMATCH, LAST_EVENT_ID, METHOD_HEADER, SESSION_ID};
 use seatgate::util::{is_event_stream, says_session_is_lost, sse};
 use serde_json::{Value, json};
-use sse_stream::{Error as SseError, Sse};
 use tokio::time::{Instant, sleep};
 
 use super::LARGEST_MESSAGE;
@@ -39,6 +39,8 @@ const OF_A_CALL: &str = "\0";
 
 type Error = StreamableHttpError<Infallible>;
 type Headers = HashMap<HeaderName, HeaderValue>;
+/// An event as rmcp takes it. rmcp does not export this type by name.
+type RmcpEvent = <BoxedSseResponse as TryStream>::Ok;
 
 /// In a message's extensions: it only moves rmcp's transport along, and is not sent.
 #[derive(Clone)]
@@ -83,7 +85,7 @@ impl StreamableHttpClient for HttpTransport {
             }
             _ => {
                 // rmcp leaves its first request's in place.
-                headers.remove("mcp-method");
+                headers.remove(METHOD_HEADER);
                 None
             }
         };
@@ -142,7 +144,7 @@ impl StreamableHttpClient for HttpTransport {
         if let Ok(id) = HeaderValue::try_from(last_event.trim_start_matches(OF_A_CALL))
             && !id.is_empty()
         {
-            headers.insert("last-event-id", id);
+            headers.insert(LAST_EVENT_ID, id);
         }
         let deadline = Instant::now() + SHORT_PATIENCE;
         let mut pause = FIRST_PAUSE;
@@ -194,7 +196,7 @@ impl HttpTransport {
             tracing::warn!("{message}");
             failed(Answer::failure(&call.id, kind, message))
         };
-        let is_handshake = call.is("initialize") || call.is("server/discover");
+        let is_handshake = call.is(INITIALIZE) || call.is(DISCOVER);
         let patience = if is_handshake {
             SHORT_PATIENCE
         } else {
@@ -265,7 +267,7 @@ impl HttpTransport {
         if !(error["code"].is_i64() && error["message"].is_string()) {
             return fail(kind, &self.gateway.explain_status(status));
         }
-        let mismatch = status == StatusCode::BAD_REQUEST && error["code"] == -32020;
+        let mismatch = status == StatusCode::BAD_REQUEST && error["code"] == HEADER_MISMATCH;
         failed(Answer::error(
             &call.id,
             if mismatch {
@@ -286,12 +288,8 @@ impl HttpTransport {
             let call = call.clone();
             async move {
                 let received = event.map_err(|error| SseError::Body(error.into()))?;
-                let mut event = Sse {
-                    event: None,
-                    data: None,
-                    id: received.id.clone(),
-                    retry: received.retry,
-                };
+                let mut event = RmcpEvent::default();
+                event.id = received.id.clone();
                 if let Some(text) = received.message() {
                     let shown = pending.receive(text, call.as_ref()).await;
                     event.data = shown.map(|shown| shown.to_string());
@@ -303,6 +301,7 @@ impl HttpTransport {
                     .id
                     .filter(|id| resumable && !id.is_empty())
                     .map(|id| format!("{mark}{id}"));
+                event.retry = received.retry;
                 Ok(event)
             }
         });

@@ -25,6 +25,7 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri, header};
 use http_body_util::Full;
 use seatgate::upstream_token::UpstreamToken;
+use seatgate::util::protocol::SESSION_ID;
 use seatgate::{Body, Refusal};
 use tokio::time::{Instant, timeout_at};
 
@@ -145,7 +146,7 @@ impl Upstream {
     ) -> impl Future<Output = Result<Response<Body>, Refusal>> + use<> {
         let target = Arc::clone(&self.0);
         let sent = Sent {
-            in_session: request.headers().contains_key("mcp-session-id"),
+            in_session: request.headers().contains_key(SESSION_ID),
             token: request.extensions_mut().remove(),
             assertion: request.headers().get("x-auth-assertion").cloned(),
         };
