@@ -21,7 +21,7 @@ use seatgate::util::{ClientConnection, Framed, refused_sender};
 use seatgate::{Body, PeerAddress, Refusal, Scheduler};
 
 use super::Shared;
-use super::activity::{Activity, Holder, RequestGuard};
+use super::activity::{Activity, ConnectionOwner, RequestGuard};
 use crate::telemetry::Trace;
 
 pub(super) const LARGEST_HEAD: usize = 64 << 10;
@@ -147,9 +147,9 @@ async fn pace_refusal(
     guard.count(true);
 }
 
-fn caller_of(headers: &HeaderMap, peer: PeerAddress) -> Holder {
+fn caller_of(headers: &HeaderMap, peer: PeerAddress) -> ConnectionOwner {
     static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    Holder::Caller(KEY.hash_one(headers.get(AUTHORIZATION).ok_or(peer.0)))
+    ConnectionOwner::Caller(KEY.hash_one(headers.get(AUTHORIZATION).ok_or(peer.0)))
 }
 
 /// hyper's limit is on its buffer, which one read can overshoot.

@@ -18,7 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 
 /// A client's request, which may be sent more than once.
 #[derive(Clone)]
-pub struct Call {
+pub struct RelayedCall {
     pub id: RequestId,
     pub message: Message,
     acknowledged: Arc<AtomicBool>,
@@ -49,7 +49,7 @@ pub struct PendingRequests {
 }
 
 struct Waiting {
-    call: Call,
+    call: RelayedCall,
     answer: Option<Answer>,
     asker: oneshot::Sender<Answer>,
 }
@@ -64,7 +64,7 @@ struct Envelope<'a> {
     error: Option<Value>,
 }
 
-impl Call {
+impl RelayedCall {
     pub fn new(id: RequestId, message: Message) -> Self {
         Self {
             id,
@@ -108,7 +108,7 @@ impl PendingRequests {
         }
     }
 
-    pub fn expect(&self, call: Call) -> oneshot::Receiver<Answer> {
+    pub fn expect(&self, call: RelayedCall) -> oneshot::Receiver<Answer> {
         let (asker, answer) = oneshot::channel();
         self.waiting().insert(
             call.id.clone(),
@@ -127,7 +127,7 @@ impl PendingRequests {
 
     /// Takes one message, which came in reply to `call` or on a GET stream. The server's requests and
     /// notifications go straight to the client. For a response, this returns what rmcp should be shown.
-    pub async fn receive(&self, text: &str, call: Option<&Call>) -> Option<Value> {
+    pub async fn receive(&self, text: &str, call: Option<&RelayedCall>) -> Option<Value> {
         let envelope = Some(text).filter(|text| text.trim_start().starts_with('{'));
         let Some(envelope) = envelope.and_then(|text| serde_json::from_str::<Envelope>(text).ok())
         else {
@@ -170,7 +170,7 @@ impl PendingRequests {
     }
 
     /// Keeps an error for the client, and returns what rmcp should be shown.
-    pub fn refuse(&self, call: &Call, answer: Answer) -> Value {
+    pub fn refuse(&self, call: &RelayedCall, answer: Answer) -> Value {
         let reply: Value = serde_json::from_str(&answer.text).unwrap_or_default();
         self.hold(call, answer);
         let message = reply["error"]["message"].as_str().unwrap_or_default();
@@ -222,7 +222,7 @@ impl PendingRequests {
         self.waiting().clear();
     }
 
-    fn hold(&self, call: &Call, answer: Answer) {
+    fn hold(&self, call: &RelayedCall, answer: Answer) {
         // rmcp repeats `initialize` by itself, and another call may have its id by then.
         let is_same =
             |waiting: &&mut Waiting| Arc::ptr_eq(&waiting.call.acknowledged, &call.acknowledged);
@@ -261,7 +261,7 @@ fn catch_up(acknowledgement: &str) -> Vec<String> {
 }
 
 /// The part of a result that rmcp acts on, in a form that its types are sure to take.
-fn gist(call: &Call, result: &str) -> Value {
+fn gist(call: &RelayedCall, result: &str) -> Value {
     let parse = |text| serde_json::from_str::<Value>(text).unwrap_or_default();
     if call.is(INITIALIZE) {
         let agreed = parse(result);

@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::gateway_client::GatewayClient;
-use super::pending::{Answer, Call, PendingRequests};
+use super::pending::{Answer, PendingRequests, RelayedCall};
 use super::transport::{FIRST_PAUSE, HttpTransport, LONGEST_PAUSE, LocalOnly};
 
 /// Requests whose response has not begun. Further ones wait their turn.
@@ -45,7 +45,7 @@ pub enum Outgoing {
 
 #[derive(Clone)]
 pub struct Request {
-    pub call: Call,
+    pub call: RelayedCall,
     typed: Box<ClientJsonRpcMessage>,
 }
 
@@ -123,7 +123,7 @@ impl Outgoing {
         let mut typed: Box<ClientJsonRpcMessage> = serde_json::from_slice(message.as_bytes())?;
         match &mut *typed {
             ClientJsonRpcMessage::Request(request) => {
-                let call = Call::new(request.id.clone(), message);
+                let call = RelayedCall::new(request.id.clone(), message);
                 if call.is(INITIALIZE) {
                     // rmcp keeps a session only for an `initialize` that fits its types, and servers take more.
                     let client = json!({"name": "", "version": ""});

@@ -25,7 +25,7 @@ use tokio::time::{Instant, sleep};
 
 use super::LARGEST_MESSAGE;
 use super::gateway_client::{GatewayClient, is_transient};
-use super::pending::{Answer, Call, Outcome, PendingRequests};
+use super::pending::{Answer, Outcome, PendingRequests, RelayedCall};
 use crate::client::endpoint::body_of;
 
 pub const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -68,7 +68,7 @@ impl StreamableHttpClient for HttpTransport {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         let original = match &message {
             ClientJsonRpcMessage::Request(request) => {
-                return match request.request.extensions().get::<Call>() {
+                return match request.request.extensions().get::<RelayedCall>() {
                     Some(call) => self.ask(call, &headers).await,
                     None => reply(
                         json!({"jsonrpc": "2.0", "id": request.id, "result": {}}),
@@ -190,7 +190,7 @@ impl HttpTransport {
     }
 
     /// Every failure becomes the call's answer, but for a lost session, which rmcp replaces.
-    async fn ask(&self, call: &Call, headers: &HeaderMap) -> Result<Reply, Error> {
+    async fn ask(&self, call: &RelayedCall, headers: &HeaderMap) -> Result<Reply, Error> {
         let failed = |answer| reply(self.pending.refuse(call, answer), None);
         let fail = |kind, message: &str| {
             tracing::warn!("{message}");
@@ -280,7 +280,12 @@ impl HttpTransport {
     }
 
     /// Hands each event's message to its pending request, and leaves rmcp what it needs to resume and finish.
-    fn events(&self, response: Response, call: Option<Call>, of_a_call: bool) -> BoxedSseResponse {
+    fn events(
+        &self,
+        response: Response,
+        call: Option<RelayedCall>,
+        of_a_call: bool,
+    ) -> BoxedSseResponse {
         let chunks = response.bytes_stream().map_err(reqwest::Error::without_url);
         let pending = Arc::clone(&self.pending);
         let events = sse::events(chunks, LARGEST_MESSAGE).then(move |event| {

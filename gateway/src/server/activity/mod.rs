@@ -39,7 +39,7 @@ struct State {
     is_new: bool,
     /// Between requests, HTTP/2 exchanges frames that begin none.
     is_http2: bool,
-    holder: Holder,
+    holder: ConnectionOwner,
     is_evicted: bool,
     /// Whether a write has had to wait, for the client or for its turn, since the last flush.
     is_unflushed: bool,
@@ -49,7 +49,7 @@ struct State {
 
 /// Whose connection it is.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Holder {
+pub(super) enum ConnectionOwner {
     Address(IpAddr),
     /// By the hash of the first credentials that were served on it.
     Caller(u64),
@@ -66,7 +66,7 @@ impl Activity {
             is_new: true,
             blocked_since: None,
             is_http2: false,
-            holder: Holder::Address(client_network(peer)),
+            holder: ConnectionOwner::Address(client_network(peer)),
             is_evicted: false,
             is_unflushed: false,
             charged: 0,
@@ -82,12 +82,12 @@ impl Activity {
             activity: self.clone(),
             counted: true,
             is_evicted: state.is_evicted,
-            is_unknown: matches!(state.holder, Holder::Address(_)),
+            is_unknown: matches!(state.holder, ConnectionOwner::Address(_)),
         }
     }
 
     /// Whose it is and since when it is idle, if it is. One whose client has stopped reading counts too.
-    pub fn idle(&self) -> Option<(Holder, Instant)> {
+    pub fn idle(&self) -> Option<(ConnectionOwner, Instant)> {
         let state = self.state();
         state.is_idle().then_some((state.holder, state.idle_since))
     }
@@ -100,7 +100,7 @@ impl Activity {
     }
 
     /// Returns whose connection this is.
-    pub fn holder(&self) -> Holder {
+    pub fn holder(&self) -> ConnectionOwner {
         self.state().holder
     }
 
@@ -152,11 +152,11 @@ pub(super) struct RequestGuard {
 }
 
 impl RequestGuard {
-    pub fn served(&self, caller: Holder) {
+    pub fn served(&self, caller: ConnectionOwner) {
         self.activity.state().holder = caller;
     }
 
-    pub fn holder(&self) -> Holder {
+    pub fn holder(&self) -> ConnectionOwner {
         self.activity.state().holder
     }
 
