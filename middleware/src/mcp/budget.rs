@@ -1,4 +1,4 @@
-//! The bytes of requests and replies that are in memory.
+//! Counts the bytes of requests and replies that are held in memory, against `limits.buffered`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,13 +9,15 @@ use super::refusal::Refusal;
 use crate::base::scheduler::Scheduler;
 use crate::base::share::{Holder, Pool, Share};
 
-/// Less than a connection's own buffers, and so bounded with the open requests.
+/// A message of up to this size is not counted. It is smaller than a connection's own buffers, so
+/// the limit on open requests bounds it.
 const UNCOUNTED: usize = 2 << 10;
-/// Up to this size, messages have a quarter of the budget to themselves.
+/// Messages of up to this size have a quarter of the budget to themselves.
 pub(crate) const SMALL: usize = 256 << 10;
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const OVER: Refusal = Refusal::OverShare("memory for large messages");
 
+/// The memory for messages, in one pool for small messages and one for large ones.
 #[derive(Debug)]
 pub(crate) struct Budget {
     small: Arc<Pool>,
@@ -43,11 +45,11 @@ impl Budget {
     }
 }
 
-/// One message's part of the budget, given back on drop.
+/// One message's part of the budget. Dropping it gives that part back.
 pub(crate) struct Reservation {
     budget: Arc<Budget>,
     pub holder: Holder,
-    /// With whether it is of the pool for large messages.
+    /// The reserved bytes, and whether they come from the pool for large messages.
     share: Option<(Share, bool)>,
 }
 
@@ -65,20 +67,30 @@ impl Reservation {
         &self.budget.scheduler
     }
 
-    /// Makes it `bytes` in all, or refuses. A request can be sent again.
+    /// Changes the reservation to `bytes` in all, without waiting. It is for requests, which a
+    /// client can send again.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the caller's share of the budget has no room for `bytes`.
     pub fn resize(&mut self, bytes: usize) -> Result<(), Refusal> {
-        if self
-            .share_for(bytes)
-            .is_none_or(|share| share.resize(bytes))
+        if let Some(share) = self.share_for(bytes)
+            && !share.resize(bytes)
         {
-            Ok(())
-        } else {
-            Err(OVER)
+            return Err(OVER);
         }
+        Ok(())
     }
 
-    /// The same within a minute, for a reply. Ask once for a small and once for a large size, each the most that
-    /// it can come to, so that nobody who holds a large share waits.
+    /// Changes the reservation to `bytes` in all, and waits for room. It is for replies, which
+    /// cannot be sent again.
+    ///
+    /// Call it at most once for a small size and once for a large size, each time with the most
+    /// that the reply can need. Then no reply waits while it holds a large share.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no room within a minute.
     pub async fn wait_for(&mut self, bytes: usize) -> Result<(), Refusal> {
         let _earlier = self.share.take();
         let Some(share) = self.share_for(bytes) else {
@@ -89,14 +101,15 @@ impl Reservation {
             .map_err(|_| OVER)
     }
 
-    /// Counts `bytes` that replace a message which was admitted, and so are never refused.
+    /// Changes the reservation to `bytes` even if that exceeds the budget. It is for bytes that
+    /// replace a message which was already admitted.
     pub fn force(&mut self, bytes: usize) {
-        self.share_for(bytes)
-            .into_iter()
-            .for_each(|share| share.force(bytes));
+        if let Some(share) = self.share_for(bytes) {
+            share.force(bytes);
+        }
     }
 
-    /// `bytes`, which keep the share until their last copy is dropped. The reservation is then empty.
+    /// Moves the reservation into `bytes`, which keep it until their last clone is dropped.
     pub fn attach(&mut self, bytes: Vec<u8>) -> Bytes {
         if self.share.is_some() {
             self.force(bytes.len());
@@ -110,21 +123,24 @@ impl Reservation {
         }
     }
 
+    /// Returns a share of the pool that fits a message of `bytes`, or `None` if such a message is
+    /// not counted. A share of the other pool is given back.
     fn share_for(&mut self, bytes: usize) -> Option<&mut Share> {
         let is_large = bytes > SMALL;
-        self.share
-            .take_if(|(_, was_large)| bytes <= UNCOUNTED || *was_large != is_large);
+        if bytes <= UNCOUNTED {
+            self.share = None;
+            return None;
+        }
+        self.share.take_if(|(_, was_large)| *was_large != is_large);
         let pool = if is_large {
             &self.budget.large
         } else {
             &self.budget.small
         };
-        (bytes > UNCOUNTED).then(|| {
-            &mut self
-                .share
-                .get_or_insert_with(|| (pool.share(self.holder), is_large))
-                .0
-        })
+        let (share, _) = self
+            .share
+            .get_or_insert_with(|| (pool.share(self.holder), is_large));
+        Some(share)
     }
 }
 

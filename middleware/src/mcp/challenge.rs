@@ -12,35 +12,34 @@ pub(crate) struct Challenge {
 }
 
 impl Challenge {
-    /// The `WWW-Authenticate` value, asking for `scopes` or else the route's own.
+    /// Returns the value of `WWW-Authenticate`. It asks for `scopes` if they are given, and
+    /// otherwise for the route's own.
     pub fn header(&self, error: Option<&str>, scopes: Option<&[String]>) -> Option<HeaderValue> {
         let scopes = scopes.unwrap_or(&self.scopes).iter().map(String::as_str);
         let scope = scopes
             .filter(|scope| is_advertisable(scope))
             .collect::<Vec<_>>()
             .join(" ");
-        let parameters: Vec<String> = [
-            ("error", error),
-            ("resource_metadata", self.metadata_url.as_deref()),
-            (
-                "scope",
-                Some(scope.as_str()).filter(|scope| !scope.is_empty()),
-            ),
-        ]
-        .into_iter()
-        .filter_map(|(name, value)| Some(format!("{name}=\"{}\"", value?)))
-        .collect();
-        // RFC 6750 wants at least one parameter.
-        let parameters = if parameters.is_empty() {
-            "realm=\"mcp\"".to_owned()
-        } else {
-            parameters.join(", ")
-        };
-        HeaderValue::try_from(format!("Bearer {parameters}")).ok()
+        let mut parameters = Vec::new();
+        if let Some(error) = error {
+            parameters.push(format!("error=\"{error}\""));
+        }
+        if let Some(url) = &self.metadata_url {
+            parameters.push(format!("resource_metadata=\"{url}\""));
+        }
+        if !scope.is_empty() {
+            parameters.push(format!("scope=\"{scope}\""));
+        }
+        // RFC 6750 requires at least one parameter.
+        if parameters.is_empty() {
+            parameters.push("realm=\"mcp\"".to_owned());
+        }
+        HeaderValue::try_from(format!("Bearer {}", parameters.join(", "))).ok()
     }
 }
 
-/// A refresh token is the client's affair, so a resource does not ask for `offline_access`.
+/// Returns whether a route may ask clients for `scope`. It never asks for `offline_access`, because
+/// only the client knows whether it needs a refresh token.
 pub(crate) fn is_advertisable(scope: &str) -> bool {
     scopes::is_scope(scope) && scope != "offline_access"
 }

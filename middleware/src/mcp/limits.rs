@@ -11,11 +11,13 @@ use crate::base::share::{Holder, Pool, Share};
 
 const MIB: usize = 1 << 20;
 const LARGEST_BODY: usize = 1024 * MIB;
-/// The parser recurses once per level.
+/// The highest depth limit that can be set. The parser recurses once for each level.
 pub(crate) const DEEPEST: usize = 1024;
 
-/// Bounds on requests. Clones draw on one budget of buffered bytes and open requests, of which no caller can take
-/// more than they leave free.
+/// Limits on the size of a request, and on the memory and the number of all open requests.
+///
+/// Clones share one budget of memory and of open requests. A caller may use at most half of what
+/// other callers are not using.
 #[derive(Clone, Debug)]
 pub struct Limits {
     pub(crate) body: usize,
@@ -24,7 +26,8 @@ pub struct Limits {
     budget: Arc<Budget>,
     requests: Arc<Pool>,
     requests_per_caller: usize,
-    /// A caller has a share on each route, so that one stuck upstream leaves them the others.
+    /// Identifies the route. A caller has a separate share on each route, so that one stuck
+    /// upstream does not keep them from the others.
     route: Holder,
 }
 
@@ -43,7 +46,11 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// The largest body in bytes: 4 MiB unless set, and at most 1 GiB.
+    /// Sets the size limit for a request's body, in bytes. The default is 4 MiB.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `bytes` is between 1 byte and 1 GiB.
     pub fn body(mut self, bytes: usize) -> Result<Self, ConfigError> {
         if !(1..=LARGEST_BODY).contains(&bytes) {
             return Err(ConfigError::new(
@@ -55,7 +62,12 @@ impl Limits {
         Ok(self)
     }
 
-    /// The deepest nesting of objects and arrays, the message itself included: 128 unless set, and at most 1024.
+    /// Sets how deeply objects and arrays may be nested, counting the message itself. The default
+    /// is 128.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `levels` is between 1 and 1024.
     pub fn depth(mut self, levels: usize) -> Result<Self, ConfigError> {
         if !(1..=DEEPEST).contains(&levels) {
             return Err(ConfigError::new(
@@ -67,26 +79,28 @@ impl Limits {
         Ok(self)
     }
 
-    /// How long a whole body may take to arrive: 30 s unless set.
+    /// Sets how long a whole body may take to arrive. The default is 30 s.
     pub fn body_timeout(mut self, timeout: Duration) -> Self {
         self.body_timeout = timeout;
         self
     }
 
-    /// How many bytes of requests and replies may be held at once: 64 MiB unless set. A quarter of that is kept
-    /// for messages of up to 256 KiB. One message always fits where no other is held.
+    /// Sets how many bytes of requests and replies may be in memory at once. The default is 64 MiB.
+    ///
+    /// A quarter of that is reserved for messages of up to 256 KiB. A message always fits while no
+    /// other is held.
     pub fn buffered(mut self, bytes: usize) -> Self {
         self.budget = Budget::new(bytes, self.budget.scheduler.clone());
         self
     }
 
-    /// How many requests may be open at once, streams included: 16,384 unless set.
+    /// Sets how many requests and streams may be open at once. The default is 16,384.
     pub fn requests(mut self, count: usize) -> Self {
         self.requests = Pool::new(count);
         self
     }
 
-    /// How many of those may be one caller's, at one gate: 512 unless set.
+    /// Sets how many requests and streams one caller may have open at one gate. The default is 512.
     pub fn requests_per_caller(mut self, count: usize) -> Self {
         self.requests_per_caller = count;
         self
@@ -98,7 +112,7 @@ impl Limits {
         self
     }
 
-    /// The largest body in bytes, for a caller that reads messages itself.
+    /// Returns the size limit for a request's body in bytes, for code that reads messages itself.
     pub fn max_body(&self) -> usize {
         self.body
     }
@@ -108,6 +122,7 @@ impl Limits {
         &self.budget.scheduler
     }
 
+    /// Returns limits with the same budget, in which callers have separate shares for `route`.
     pub(crate) fn of_route(self, route: &str) -> Self {
         Self {
             route: Holder::of(route),
@@ -115,15 +130,20 @@ impl Limits {
         }
     }
 
+    /// Returns an empty reservation for one of `caller`'s requests on this route.
     pub(crate) fn reserve(&self, caller: Holder) -> Reservation {
         Reservation::new(&self.budget, caller.within(self.route))
     }
 
-    /// A caller has one share for replies on all routes, apart from those for the requests that wait for them.
+    /// Returns an empty reservation for a reply to `caller`.
+    ///
+    /// A caller has one share for replies on all routes. It is separate from their shares for
+    /// requests, because a request holds its memory while it waits for the reply.
     pub(crate) fn reserve_reply(&self, caller: Holder) -> Reservation {
         Reservation::new(&self.budget, caller)
     }
 
+    /// Counts one more open request of `caller`, until the result is dropped.
     pub(crate) fn open_request(&self, caller: Holder) -> Result<Share, Refusal> {
         let share = self
             .requests
@@ -131,7 +151,8 @@ impl Limits {
         share.ok_or(Refusal::OverShare("open requests and streams"))
     }
 
-    /// For a request whose token is still being checked. An address may be a whole company's.
+    /// Counts a request from `address` whose token is still being checked. `requests_per_caller`
+    /// does not apply, because a whole company may share one address.
     pub(crate) fn wait_for_verdict(&self, address: Holder) -> Result<Share, Refusal> {
         let share = self
             .requests

@@ -1,8 +1,11 @@
-//! Servers that answer an unknown session with 400 or 401, where the specification has 404.
+//! Recognizes servers that answer an unknown session with 400 or 401, where MCP specifies 404.
 
 use serde_json::Value;
 
-/// As the official SDKs and their examples have put it.
+/// A longer body is not one of the known messages, so it is not parsed.
+const LONGEST_BODY: usize = 1024;
+
+/// The messages that the official SDKs and their examples send for an unknown session.
 const MESSAGES: [&str; 7] = [
     "no valid session id provided",
     "no valid session id",
@@ -13,13 +16,16 @@ const MESSAGES: [&str; 7] = [
     "server not initialized",
 ];
 
-/// Whether the body of such a reply, to a request that named a session, says that the session is gone. Clients then
-/// send the request again, so a tool's own error that merely mentions a session does not count.
+/// Returns whether `body`, from a 400 or 401 reply to a request in a session, says that the server
+/// does not know the session.
+///
+/// Only the whole message of a known SDK counts. Clients send the request again after a lost
+/// session, so a tool's own error that mentions a session must not match.
 pub fn says_session_is_lost(body: &[u8]) -> bool {
-    let text = str::from_utf8(body)
-        .ok()
-        .filter(|text| text.len() <= 1024)
-        .unwrap_or_default();
+    if body.len() > LONGEST_BODY {
+        return false;
+    }
+    let text = str::from_utf8(body).unwrap_or_default();
     let json: Value = serde_json::from_str(text).unwrap_or_default();
     let message = json["error"]["message"]
         .as_str()

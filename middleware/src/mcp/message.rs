@@ -1,12 +1,12 @@
 //! One JSON-RPC message: the original bytes, and what was read from them.
 
-use bytestring::ByteString;
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use bytestring::ByteString;
 
 use super::json::{self, Key};
 use super::limits::Limits;
@@ -16,7 +16,8 @@ use super::refusal::Refusal;
 
 pub(crate) const PROTO: &str = "__proto__";
 
-/// A request, notification or response that every JSON parser reads the same way. Cheap to clone.
+/// A JSON-RPC request, notification or response that every JSON parser reads in the same way.
+/// Clones share their bytes.
 #[derive(Clone)]
 pub struct Message(Arc<Parsed>);
 
@@ -28,22 +29,29 @@ struct Parsed {
     arguments: Option<Range<usize>>,
     method: Option<Name>,
     name: Option<Name>,
-    /// Where the backend runs another tool than `name`.
+    /// The tool that the backend runs, if that differs from `name`.
     tool: Option<String>,
     version: Option<String>,
 }
 
-/// A string of the message.
+/// The method of a message, or the name of what it acts on.
 #[derive(Clone)]
 enum Name {
+    /// The position of the string in the message's text.
     At(Range<usize>),
-    /// One with escapes, or one whose message is not kept.
+    /// A copy, for a string that has escapes or whose message's text is not kept.
     Copied(Box<str>),
 }
 
 impl Message {
-    /// Parses one message, or refuses it: a batch, anything but UTF-8 JSON, a repeated key at any depth,
-    /// or a key of the envelope or of `params` in a spelling that only some backends would match.
+    /// Parses one JSON-RPC message.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`Refusal::TooLarge`] if `bytes` are over the body limit. Returns
+    /// [`Refusal::MalformedMessage`] for a batch, for anything but JSON-RPC in UTF-8, for nesting
+    /// past the depth limit, for a repeated key at any depth, and for a key of the message or of
+    /// `params` in a spelling that only some backends would match.
     pub fn parse(bytes: impl Into<Bytes>, limits: &Limits) -> Result<Self, Refusal> {
         let bytes: Bytes = bytes.into();
         if bytes.len() > limits.body {
@@ -84,9 +92,8 @@ impl Message {
                 "a message has exactly one of `method`, `result` and `error`",
             ));
         }
-        let is_id = |id: &str| id.starts_with(|first: char| matches!(first, '"' | '-' | '0'..='9'));
-        if id.is_some_and(|id| !(is_id(id) || id == "null" && error.is_some())) {
-            return Err(malformed("`id` must be a string or a number"));
+        if let Some(id) = id {
+            check_id(id, error.is_some())?;
         }
         let method = method.map(|method| text_of("method", method)).transpose()?;
         let params = object("params", params)?;
@@ -94,20 +101,21 @@ impl Message {
             name,
             arguments,
             version,
-        } = method
-            .as_deref()
-            .map(|method| read_params(method, id, outline.members(params.unwrap_or_default())))
-            .transpose()?
-            .unwrap_or_default();
+        } = match &method {
+            Some(method) => read_params(method, id, outline.members(params.unwrap_or_default()))?,
+            None => Params::default(),
+        };
 
         let span = |part: &str| json::offset(text, part)..json::offset(text, part) + part.len();
         let id = id.map(span);
         let params = params.map(span);
         let arguments = arguments.map(span);
-        let [method, name] = [method, name].map(|name| match name? {
-            Cow::Borrowed(name) => Some(Name::At(span(name))),
-            Cow::Owned(name) => Some(Name::Copied(name.into())),
-        });
+        let locate = |name: Cow<'_, str>| match name {
+            Cow::Borrowed(name) => Name::At(span(name)),
+            Cow::Owned(name) => Name::Copied(name.into()),
+        };
+        let method = method.map(locate);
+        let name = name.map(locate);
         Ok(Self(Arc::new(Parsed {
             text: whole,
             id,
@@ -120,58 +128,59 @@ impl Message {
         })))
     }
 
-    /// The bytes as they were sent, with any argument that a [`TenancyLayer`](crate::TenancyLayer) has added.
+    /// Returns the message as it was sent, with any argument that a
+    /// [`TenancyLayer`](crate::TenancyLayer) has added.
     pub fn as_bytes(&self) -> &[u8] {
         self.0.text.as_bytes()
     }
 
-    /// The id as JSON text, such as `7` or `"a"`. A notification has none.
+    /// Returns the id as JSON text, such as `7` or `"a"`. A notification has no id.
     pub fn id(&self) -> Option<&str> {
         self.part(&self.0.id)
     }
 
-    /// The method. A response has none.
+    /// Returns the method. A response has no method.
     pub fn method(&self) -> Option<&str> {
         self.text_of(&self.0.method)
     }
 
-    /// What the method acts on, as `Mcp-Name` mirrors it: a tool's or prompt's name, a resource's URI or a task's id.
+    /// Returns what the method acts on: a tool's or prompt's name, a resource's URI or a task's id.
+    /// The header `Mcp-Name` repeats this value.
     pub fn name(&self) -> Option<&str> {
         self.text_of(&self.0.name)
     }
 
-    /// The tool's name, if this is a `tools/call`. Behind a [`Profile`](crate::Profile) it is the tool that the
-    /// backend will run, which may be only a part of [`name`](Self::name).
+    /// Returns the tool's name, if this is a `tools/call`.
+    ///
+    /// Behind a [`Profile`](crate::Profile) it is the tool that the backend will run, which may be
+    /// only a part of [`name`](Self::name).
     pub fn tool(&self) -> Option<&str> {
-        self.0
-            .tool
-            .as_deref()
-            .or(self.name())
-            .filter(|_| self.method() == Some(TOOLS_CALL))
+        if self.method() != Some(TOOLS_CALL) {
+            return None;
+        }
+        self.0.tool.as_deref().or(self.name())
     }
 
-    /// The `params` object as JSON text.
+    /// Returns the `params` object as JSON text.
     pub fn params(&self) -> Option<&str> {
         self.part(&self.0.params)
     }
 
-    /// The `arguments` object of a `tools/call` or `prompts/get` as JSON text.
+    /// Returns the `arguments` object of a `tools/call` or `prompts/get` as JSON text.
     pub fn arguments(&self) -> Option<&str> {
         self.part(&self.0.arguments)
     }
 
-    /// The protocol revision in `_meta`, which only revisions from 2026-07-28 on put there.
+    /// Returns the protocol revision that `_meta` names. Revisions before 2026-07-28 name none.
     pub fn protocol_version(&self) -> Option<&str> {
         self.0.version.as_deref()
     }
 
-    /// Notes which tool the backend runs for the name that was called.
+    /// Records which tool the backend runs. `run_for` maps the name that was called to that tool.
     pub(crate) fn resolve_tool(&mut self, run_for: fn(&str) -> &str) {
-        if let Some(tool) = self
-            .tool()
-            .map(run_for)
-            .filter(|tool| Some(*tool) != self.tool())
-        {
+        let Some(called) = self.tool() else { return };
+        let tool = run_for(called);
+        if tool != called {
             let tool = tool.to_owned();
             Arc::make_mut(&mut self.0).tool = Some(tool);
         }
@@ -186,7 +195,7 @@ impl Message {
         self.0.text.as_bytes().clone()
     }
 
-    /// A copy that does not count against the budget for bodies.
+    /// Returns a copy that does not count against the memory budget for messages.
     pub(crate) fn detached(&self) -> Self {
         Self(Arc::new(Parsed {
             text: ByteString::from(&*self.0.text),
@@ -194,7 +203,7 @@ impl Message {
         }))
     }
 
-    /// A copy with only the id and the names, which does not keep the body in memory.
+    /// Returns a copy with only the id and the names, which does not keep the body in memory.
     pub(crate) fn stub(&self) -> Self {
         let id = self.id().unwrap_or_default();
         let short = |name: &str| name[..name.floor_char_boundary(LONGEST_NAME)].to_owned();
@@ -211,7 +220,7 @@ impl Message {
         }))
     }
 
-    /// Takes over from the message that this one replaces which tool the backend runs.
+    /// Prepares this message to replace `earlier`, by copying which tool the backend runs.
     pub(crate) fn replacing(mut self, earlier: Option<&Self>) -> Self {
         Arc::make_mut(&mut self.0).tool = earlier.and_then(|earlier| earlier.0.tool.clone());
         self
@@ -233,7 +242,7 @@ impl Message {
     }
 }
 
-/// Leaves out the arguments, which may be anyone's secrets.
+/// The output leaves out the arguments, because they may hold secrets.
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Message")
@@ -243,6 +252,7 @@ impl fmt::Debug for Message {
     }
 }
 
+/// What is read from a request's `params`.
 #[derive(Default)]
 struct Params<'a> {
     name: Option<Cow<'a, str>>,
@@ -256,7 +266,7 @@ fn read_params<'a>(
     params: impl Iterator<Item = (Key<'a>, &'a str)>,
 ) -> Result<Params<'a>, Refusal> {
     let is_call = method == TOOLS_CALL;
-    // A lenient backend would run it, and the guard would not have looked.
+    // A lenient backend would run `Tools/Call` as a tool call, which the guard would not check.
     if !is_call && Key::fold(method.trim()) == TOOLS_CALL {
         return Err(malformed("write the method exactly as `tools/call`"));
     }
@@ -274,13 +284,14 @@ fn read_params<'a>(
         return Err(malformed("a `tools/call` needs an `id` and `params.name`"));
     }
     let [version] = pick(json::members(meta.unwrap_or_default()), [META_VERSION])?;
+    let arguments = if name_key == Some("name") {
+        object("arguments", arguments)?
+    } else {
+        None
+    };
     Ok(Params {
         name,
-        arguments: if name_key == Some("name") {
-            object("arguments", arguments)?
-        } else {
-            None
-        },
+        arguments,
         version: version.and_then(json::string).map(Cow::into_owned),
     })
 }
@@ -293,20 +304,32 @@ fn pick<'a, const N: usize>(
         .map_err(|json::CaseMismatch(name)| malformed(format!("write the key exactly as `{name}`")))
 }
 
-/// Copying an object in JavaScript can turn the members of `__proto__` into inherited ones.
+/// Checks that `id` is a string or a number. Only an error response may have the id `null`.
+fn check_id(id: &str, is_error: bool) -> Result<(), Refusal> {
+    let is_string_or_number = id.starts_with(|first: char| matches!(first, '"' | '-' | '0'..='9'));
+    if is_string_or_number || (is_error && id == "null") {
+        return Ok(());
+    }
+    Err(malformed("`id` must be a string or a number"))
+}
+
+/// Refuses a `__proto__` member. Copying an object in JavaScript can turn its members into
+/// inherited ones, which the guard would not have seen.
 fn refuse_proto(value: Option<&str>) -> Result<(), Refusal> {
-    value.map_or(Ok(()), |_| {
-        Err(malformed(
+    if value.is_some() {
+        return Err(malformed(
             "`__proto__` cannot be a key of the message or of `params`",
-        ))
-    })
+        ));
+    }
+    Ok(())
 }
 
 fn text_of<'a>(key: &str, value: &'a str) -> Result<Cow<'a, str>, Refusal> {
     json::string(value).ok_or_else(|| malformed(format!("`{key}` must be a string of valid text")))
 }
 
-/// Positional or stringified arguments have no keys to guard, yet some backends take them.
+/// Checks that the member `key` is an object, `null` or missing. Some backends accept arguments in
+/// an array or a string, where the guard would find no keys to check.
 fn object<'a>(key: &str, value: Option<&'a str>) -> Result<Option<&'a str>, Refusal> {
     match value {
         None | Some("null") => Ok(None),

@@ -55,7 +55,8 @@ pub const LIST_CHANGES: [(&str, &str); 3] = [
     ),
 ];
 
-/// Of a name or URI. Matching takes time in proportion to it.
+/// The longest name or URI in bytes. Matching one against rules takes time in proportion to its
+/// length.
 pub(crate) const LONGEST_NAME: usize = 8192;
 
 /// A request that a client can send.
@@ -68,12 +69,12 @@ pub(crate) struct Method {
     mirrors: Option<&'static str>,
 }
 
-/// What a request names, and so what judges it.
+/// The kind of thing that a request names, which decides the rules that apply to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum TargetKind {
-    /// Nothing, and a client needs it just to connect and look around.
+    /// The request names nothing, and every client needs it to connect or to see lists.
     Free,
-    /// Nothing, so it is judged by its method. So is any method that the table lacks.
+    /// The request names nothing, so rules match its method. Unknown methods are of this kind.
     Nothing,
     Tool,
     Prompt,
@@ -93,6 +94,7 @@ pub(crate) struct List {
     pub entries: Entries,
 }
 
+/// The kind of entry that a [`List`] holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Entries {
     Tools,
@@ -130,7 +132,7 @@ static CONTENTS: List = List {
 pub(crate) static LISTS: [&List; 6] =
     [&TOOLS, &PROMPTS, &RESOURCES, &TEMPLATES, &SKILLS, &CONTENTS];
 
-/// The most frequent first.
+/// The known requests. The table is searched in order, so the most frequent come first.
 pub(crate) static METHODS: [Method; 23] = [
     row(TOOLS_CALL, TargetKind::Tool, None).mirroring("name"),
     row(INITIALIZE, TargetKind::Free, None),
@@ -184,7 +186,7 @@ impl Method {
 }
 
 impl Entries {
-    /// The member that names an entry.
+    /// Returns the member that holds an entry's name.
     pub fn key(self) -> &'static str {
         match self {
             Self::Tools | Self::Prompts => "name",
@@ -194,38 +196,41 @@ impl Entries {
     }
 }
 
+/// Returns the kind of thing that a message with `method` names.
 pub(crate) fn names(method: &str) -> TargetKind {
-    let usual = if method.starts_with("notifications/") {
-        TargetKind::Free
-    } else {
-        TargetKind::Nothing
-    };
-    find(method).map_or(usual, |method| method.names)
+    match find(method) {
+        Some(known) => known.names,
+        None if method.starts_with("notifications/") => TargetKind::Free,
+        None => TargetKind::Nothing,
+    }
 }
 
+/// Returns the list that the result of `method` holds, if it holds one.
 pub(crate) fn returns(method: &str) -> Option<&'static List> {
     find(method)?.returns
 }
 
+/// Returns the member of `params` that the header `Mcp-Name` repeats for `method`.
 pub(crate) fn name_key(method: &str) -> Option<&'static str> {
     find(method)?.mirrors
 }
 
-/// Whether no rule or limit may block `method`.
+/// Returns whether `method` is exempt from all rules and rate limits.
 pub(crate) fn is_free(method: &str) -> bool {
     names(method) == TargetKind::Free
 }
 
-/// Whether a lenient backend would take `method`, such as `Prompts/Get`, for one whose request or result
-/// has to be checked.
+/// Returns whether `method`, such as `Prompts/Get`, is another spelling of a method whose request
+/// or result has to be checked. A lenient backend would run it as that method.
 pub(crate) fn imitates_another(method: &str) -> bool {
     let is_checked = |known: &Method| known.names != TargetKind::Free || known.returns.is_some();
-    find(method).is_none() && {
-        let folded = Key::fold(method.trim());
-        METHODS
-            .iter()
-            .any(|known| is_checked(known) && known.name.eq_ignore_ascii_case(&folded))
+    if find(method).is_some() {
+        return false;
     }
+    let folded = Key::fold(method.trim());
+    METHODS
+        .iter()
+        .any(|known| is_checked(known) && known.name.eq_ignore_ascii_case(&folded))
 }
 
 fn find(method: &str) -> Option<&'static Method> {

@@ -12,10 +12,11 @@ use super::message::Message;
 use super::protocol;
 use crate::base::body::{Body, json_response};
 
-/// Why a request was not served. `Display` tells the caller what to do, and never holds a secret.
+/// The reason why a request was not served. Its text tells the caller what to do, and never holds a
+/// secret.
 ///
-/// A refusal's response has the refusal in its extensions, the [`Message`] if one was read, and the
-/// [`Decision`](crate::Decision) of a policy or rate limit that denied it.
+/// The response for a refusal has the refusal in its extensions. It also has the [`Message`] if one
+/// was read, and the [`Decision`](crate::Decision) if a policy or rate limit denied the request.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
@@ -58,7 +59,7 @@ pub enum Refusal {
     /// There is no token with which the upstream could act as the caller. Holds why, and what the caller can do.
     #[error("This server acts as you, and has no token for that: {0}.")]
     NoUpstreamToken(Cow<'static, str>),
-    /// The caller is who they say, and may not enter.
+    /// The token is valid, but its source's allowlist does not admit the caller.
     #[error("Your account is not admitted to this server. Ask the operator to allow it.")]
     NotAdmitted,
     /// An operator has blocked the caller.
@@ -88,7 +89,8 @@ pub enum Refusal {
     /// The policy does not let this caller send this message.
     #[error("The access policy does not allow this call. Change the call, or ask the operator.")]
     DeniedByPolicy,
-    /// The same from a [`Step`](crate::Step) or a handler, which tells the caller why and what to do.
+    /// A [`Step`](crate::Step) or a handler denied the call. Holds the text that tells the caller
+    /// why, and what to do.
     #[error("{0}")]
     Denied(Cow<'static, str>),
     /// The call could read or change another tenant's data. Holds why, and what the caller can do.
@@ -98,6 +100,8 @@ pub enum Refusal {
     #[error(
         "Your access ended while the call was running. It may have taken effect: check before repeating it."
     )]
+    /// The token expired or was revoked while the call was running, so the service may have seen
+    /// the call.
     CallInterrupted,
     /// An argument claims an identity. Holds the guarded key.
     #[error("Identity-override spoof rejected: '{0}' is set by the server. Call again without it.")]
@@ -154,6 +158,8 @@ pub enum Refusal {
     #[error(
         "The identity provider refuses this server, or is not where it looks. Keep your token, and tell the operator."
     )]
+    /// The identity provider's answer shows that its URL or the gateway's secret is wrong. Holds
+    /// how long the caller should wait.
     ProviderMisconfigured(Duration),
     /// The seat registry, Redis or the identity graph cannot be used.
     #[error("The server cannot reach its own records. Keep your token and try again shortly.")]
@@ -165,6 +171,8 @@ pub enum Refusal {
     #[error(
         "You have reached your share of this server's {0}. End some of your calls, or try again shortly."
     )]
+    /// The caller has used up their share of a resource that all callers use. Holds the resource's
+    /// name.
     OverShare(&'static str),
     /// A layer ran without its prerequisite, or a setting is wrong.
     #[error("The server is set up wrongly. Its log tells the operator why.")]
@@ -197,7 +205,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// Every [`reason`](Self::reason).
+    /// Every value that [`reason`](Self::reason) can return, in sorted order.
     #[rustfmt::skip]
     pub const REASONS: &[&str] = &[
         "bad-request", "call-interrupted", "crosses-tenants", "denied-by-policy", "expired-token",
@@ -212,27 +220,31 @@ impl Refusal {
         "upstream-unavailable", "user-blocked", "wrong-audience", "wrong-plane",
     ];
 
-    /// The stable name in `X-Seatgate-Reason`.
+    /// Returns the refusal's stable name, which is sent in the header `X-Seatgate-Reason`.
     pub fn reason(&self) -> &'static str {
         self.row().1
     }
 
-    /// The HTTP status, which is 200 instead where the refusal is a tool result.
+    /// Returns the refusal's HTTP status. A response that reports the refusal as a failed tool
+    /// result has the status 200 instead.
     pub fn status(&self) -> StatusCode {
         StatusCode::from_u16(self.row().0).unwrap_or(StatusCode::FORBIDDEN)
     }
 
-    /// The response to a request that held `message`, for a service that refuses by itself.
+    /// Returns the HTTP response that refuses a request with `message`, for a service that makes
+    /// its own refusals.
     pub fn into_reply(self, message: Option<&Message>) -> Response<Body> {
         self.respond(message, None)
     }
 
-    /// The JSON-RPC reply to `message`: an error, or a failed tool result where the model can correct itself.
+    /// Returns the JSON-RPC response that refuses `message`. It is a failed tool result if the
+    /// model could correct its call, and otherwise an error.
     pub fn to_json(&self, message: Option<&Message>) -> String {
         self.to_traceable_json(message, None)
     }
 
-    /// The same with the id of its audit line. That is in the text too, since clients show little else.
+    /// Returns [`to_json`](Self::to_json) with the id of the request's audit line. The id is also
+    /// put into the text, because most clients show nothing else.
     pub(crate) fn to_traceable_json(
         &self,
         message: Option<&Message>,
@@ -240,10 +252,10 @@ impl Refusal {
     ) -> String {
         let reason = self.reason();
         let request_id = request_id.and_then(|id| id.to_str().ok());
-        let text = request_id.map_or_else(
-            || self.to_string(),
-            |id| format!("{self} (Request id: {id})"),
-        );
+        let text = match request_id {
+            Some(id) => format!("{self} (Request id: {id})"),
+            None => self.to_string(),
+        };
         let (member, value) = if self.is_tool_result(message) {
             let mut result = json!({
                 "content": [{"type": "text", "text": text}],
@@ -253,16 +265,16 @@ impl Refusal {
             if message.is_some_and(Message::is_modern) {
                 result["resultType"] = "complete".into();
             }
-            request_id
-                .into_iter()
-                .for_each(|id| result["_meta"]["seatgate/requestId"] = id.into());
+            if let Some(id) = request_id {
+                result["_meta"]["seatgate/requestId"] = id.into();
+            }
             ("result", result)
         } else {
             let mut error =
                 json!({"code": self.code(), "message": text, "data": {"reason": reason}});
-            request_id
-                .into_iter()
-                .for_each(|id| error["data"]["requestId"] = id.into());
+            if let Some(id) = request_id {
+                error["data"]["requestId"] = id.into();
+            }
             ("error", error)
         };
         // The id is echoed as it was written, so that no number loses a digit.
@@ -273,6 +285,7 @@ impl Refusal {
         format!(r#"{{"jsonrpc":"2.0","id":{id},"{member}":{value}}}"#)
     }
 
+    /// Builds the HTTP response. `challenge` holds the route's parameters for `WWW-Authenticate`.
     pub(crate) fn respond(
         self,
         message: Option<&Message>,
@@ -308,6 +321,7 @@ impl Refusal {
         response
     }
 
+    /// Returns the value of `WWW-Authenticate`, if this refusal has one.
     pub(crate) fn challenge(&self, challenge: &Challenge) -> Option<HeaderValue> {
         match self {
             Self::MissingToken => challenge.header(None, None),
@@ -324,6 +338,7 @@ impl Refusal {
         }
     }
 
+    /// Returns whether this refusal of `message` is sent as a failed tool result.
     fn is_tool_result(&self, message: Option<&Message>) -> bool {
         matches!(
             self,
@@ -334,7 +349,8 @@ impl Refusal {
         ) && message.and_then(Message::tool).is_some()
     }
 
-    /// MCP reserves the negative range, so our own codes are the HTTP status times 100.
+    /// Returns the JSON-RPC error code. MCP reserves the negative codes, so Seatgate's own are the
+    /// HTTP status times 100.
     fn code(&self) -> i32 {
         match self {
             Self::MalformedMessage(_) => -32600,
@@ -346,6 +362,7 @@ impl Refusal {
         }
     }
 
+    /// Returns the HTTP status and the reason.
     fn row(&self) -> (u16, &'static str) {
         match self {
             Self::BadRequest(_) => (400, "bad-request"),
@@ -373,7 +390,7 @@ impl Refusal {
             Self::CrossesTenants(_) => (403, "crosses-tenants"),
             Self::CallInterrupted => (403, "call-interrupted"),
             Self::IdentitySpoof(_) => (403, "identity-spoof"),
-            // Not 404, on which a client would drop its session.
+            // These are not 404, because a client drops its session on a 404.
             Self::UnknownTask => (403, "unknown-task"),
             Self::UnknownState => (403, "unknown-state"),
             Self::UnknownStream => (403, "unknown-stream"),
@@ -408,7 +425,7 @@ impl axum_core::response::IntoResponse for Refusal {
     }
 }
 
-/// Rounded up, so that a client that obeys it is not early.
+/// Returns `wait` in whole seconds, rounded up so that a client does not retry too early.
 fn seconds(wait: &Duration) -> u64 {
     wait.as_secs()
         .saturating_add(u64::from(wait.subsec_nanos() > 0))

@@ -1,4 +1,4 @@
-//! Decoding strings, and comparing keys the way that the most lenient backend would.
+//! Decodes JSON strings, and compares keys in the way that the most lenient backend would.
 
 use std::borrow::Cow;
 
@@ -9,7 +9,8 @@ use unicase::UniCase;
 pub(crate) struct Key<'a>(pub &'a str);
 
 impl<'a> Key<'a> {
-    /// The key without escapes. Half a surrogate pair becomes U+FFFD, as it does in Go.
+    /// Returns the key with its escapes decoded. Half a surrogate pair becomes U+FFFD, as it does
+    /// in Go.
     pub fn decoded(self) -> Cow<'a, str> {
         if !self.0.contains('\\') {
             return self.0.into();
@@ -36,7 +37,8 @@ impl<'a> Key<'a> {
         String::from_utf16_lossy(&units).into()
     }
 
-    /// A form in which keys that some backend takes for one are equal, ignoring ASCII case.
+    /// Returns the key in a form for comparing without case. If some backend treats two keys as the
+    /// same, their folded forms differ at most in ASCII case.
     pub fn folded(self) -> Cow<'a, str> {
         if self.0.bytes().all(|byte| byte.is_ascii() && byte != b'\\') {
             return self.0.into();
@@ -44,7 +46,8 @@ impl<'a> Key<'a> {
         Self::fold(&self.decoded()).into()
     }
 
-    /// Whether some backend would take it for `name`: they also take a key in other cases, or in snake case.
+    /// Returns whether some backend would read this key as `name`. For example, `User_ID` resembles
+    /// `userId`.
     pub fn resembles(self, name: &str) -> bool {
         let letters = |byte: u8| (byte != b'_').then(|| byte.to_ascii_lowercase());
         self.folded()
@@ -53,15 +56,18 @@ impl<'a> Key<'a> {
             .eq(name.bytes().filter_map(letters))
     }
 
-    /// Unicode case folding, plus the two Turkish i's that Java and .NET equate with `i`, up to the first
-    /// NUL, where C stops reading.
+    /// Applies Unicode case folding to `text`.
+    ///
+    /// The two Turkish i's become `i`, as in Java and .NET. The text ends at its first NUL, where C
+    /// stops reading.
     pub fn fold(text: &str) -> String {
         let text = text.split('\0').next().unwrap_or_default();
         UniCase::new(text.replace(['\u{130}', '\u{131}'], "i")).to_folded_case()
     }
 }
 
-/// The text of a JSON string, or `None` for any other value and for text that backends read differently.
+/// Decodes a JSON string. Returns `None` for any other value, and for a string with a NUL or half a
+/// surrogate pair, which backends read differently.
 pub(crate) fn string(value: &str) -> Option<Cow<'_, str>> {
     let inner = value.strip_prefix('"')?.strip_suffix('"')?;
     if !inner.contains('\\') {

@@ -23,11 +23,17 @@ fn any_json() -> impl Strategy<Value = Value> {
 
 fn all_keys(value: &Value, keys: &mut Vec<String>) {
     match value {
-        Value::Array(items) => items.iter().for_each(|item| all_keys(item, keys)),
-        Value::Object(map) => map.iter().for_each(|(key, item)| {
-            keys.push(key.clone());
-            all_keys(item, keys);
-        }),
+        Value::Array(items) => {
+            for item in items {
+                all_keys(item, keys);
+            }
+        }
+        Value::Object(map) => {
+            for (key, item) in map {
+                keys.push(key.clone());
+                all_keys(item, keys);
+            }
+        }
         _ => {}
     }
 }

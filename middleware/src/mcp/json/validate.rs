@@ -289,7 +289,10 @@ impl<'a> Parser<'a> {
     }
 
     fn literal(&mut self, word: &str) -> Result<(), Invalid> {
-        word.bytes().try_for_each(|byte| self.expect(byte))
+        for byte in word.bytes() {
+            self.expect(byte)?;
+        }
+        Ok(())
     }
 
     fn skip_space(&mut self) {

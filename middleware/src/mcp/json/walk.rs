@@ -1,4 +1,5 @@
-//! Reading JSON that [`validate`](super::validate) has accepted. On other text the results mean nothing.
+//! Reads JSON that [`validate`](super::validate) has accepted. The results for any other text are
+//! meaningless.
 
 use std::iter::from_fn;
 
@@ -8,7 +9,11 @@ use super::Key;
 #[derive(Debug)]
 pub(crate) struct CaseMismatch(pub &'static str);
 
-/// The values of `object`'s members `names`, in one pass.
+/// Returns the value of each of `names` in `object`, in one pass.
+///
+/// # Errors
+///
+/// Fails if the object has one of the names in another case, such as `Method` for `method`.
 pub(crate) fn pick<'a, const N: usize>(
     object: &'a str,
     names: [&'static str; N],
@@ -16,6 +21,7 @@ pub(crate) fn pick<'a, const N: usize>(
     pick_among(members(object), names)
 }
 
+/// Does what [`pick`] does, for members that have already been found.
 pub(crate) fn pick_among<'a, const N: usize>(
     members: impl Iterator<Item = (Key<'a>, &'a str)>,
     names: [&'static str; N],
@@ -40,7 +46,7 @@ pub(crate) fn pick_among<'a, const N: usize>(
     Ok(values)
 }
 
-/// The keys and values of an object, as they are written. Any other value has none.
+/// Returns the keys and values of an object as they are written, or nothing for any other value.
 pub(crate) fn members(object: &str) -> impl Iterator<Item = (Key<'_>, &str)> {
     let mut rest = object
         .trim_ascii_start()
@@ -62,14 +68,14 @@ pub(crate) fn members(object: &str) -> impl Iterator<Item = (Key<'_>, &str)> {
     })
 }
 
-/// The values of the members that some backend would take for `name`.
+/// Returns the values of the members whose key [resembles](Key::resembles) `name`.
 pub(crate) fn alike<'a>(object: &'a str, name: &'static str) -> impl Iterator<Item = &'a str> {
     members(object)
         .filter(move |(key, _)| key.resembles(name))
         .map(|(_, value)| value)
 }
 
-/// The elements of an array, as they are written. Any other value has none.
+/// Returns the elements of an array as they are written, or nothing for any other value.
 pub(crate) fn elements(array: &str) -> impl Iterator<Item = &str> {
     let mut rest = array.strip_prefix('[').unwrap_or_default();
     from_fn(move || {
@@ -79,23 +85,23 @@ pub(crate) fn elements(array: &str) -> impl Iterator<Item = &str> {
             .trim_ascii_start()
             .strip_prefix(',')
             .unwrap_or_default();
-        Some(element).filter(|element| !element.is_empty())
+        (!element.is_empty()).then_some(element)
     })
 }
 
-/// Where `part`, which is a slice of `whole`, begins.
+/// Returns the offset of `part` in `whole`, of which it must be a slice.
 pub(crate) fn offset(whole: &str, part: &str) -> usize {
     part.as_ptr().addr() - whole.as_ptr().addr()
 }
 
-/// The structure of the objects in a value. Arrays and scalars make no event.
+/// The start of an object, one of its keys, or its end. Arrays and scalars produce no event.
 pub(crate) enum Event<'a> {
     Open,
     Key(Key<'a>),
     Close,
 }
 
-/// Every object and key in `value`, at any depth, in one pass.
+/// Returns the events for every object in `value`, at any depth, in one pass.
 pub(crate) fn events(value: &str) -> impl Iterator<Item = Event<'_>> {
     let bytes = value.as_bytes();
     let mut at = 0;
@@ -118,7 +124,7 @@ pub(crate) fn events(value: &str) -> impl Iterator<Item = Event<'_>> {
     })
 }
 
-/// The index after the quote that ends the string whose text starts at `at`.
+/// Returns the index after the closing quote of the string whose text starts at `at`.
 pub(super) fn string_end(bytes: &[u8], mut at: usize) -> usize {
     while let Some(offset) = bytes
         .get(at..)
@@ -133,7 +139,7 @@ pub(super) fn string_end(bytes: &[u8], mut at: usize) -> usize {
     bytes.len()
 }
 
-/// The length of the value that `bytes` begin with.
+/// Returns the length of the value at the start of `bytes`.
 fn value_end(bytes: &[u8]) -> usize {
     if !matches!(bytes.first(), Some(b'"' | b'{' | b'[')) {
         return bytes

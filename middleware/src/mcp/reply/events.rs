@@ -1,4 +1,4 @@
-//! Editing a stream of server-sent events, however it is framed and wherever it is split.
+//! Edits a stream of server-sent events, however it is framed and wherever it is split.
 //!
 //! Lines pass as soon as they are whole. Only an event with data is held, from its first `data` line to
 //! the blank line that ends it.
@@ -17,30 +17,34 @@ use crate::mcp::budget::{Reservation, SMALL};
 use crate::mcp::refusal::Refusal;
 use crate::mcp::sse::{self, Line, Piece, PieceKind, Position, RawEvent};
 
+/// A response body that edits each event of the upstream's stream.
 pub(super) struct Events<E> {
     /// `None` once the stream is over.
     body: Option<Body>,
     /// `None` while `task` has it.
     parser: Option<Parser<E>>,
-    /// Work that has to wait for memory or for its turn. It is a task, because a body whose client does not read
-    /// is not polled, and would hold up the queue.
+    /// The processing of a chunk that has to wait for memory or for the scheduler. It runs as a
+    /// task, because a body is not polled while its client does not read, and would then block the
+    /// scheduler's queue.
     task: Option<AbortOnDropHandle<(Parser<E>, Output)>>,
 }
 
+/// The state of the edit between two chunks.
 struct Parser<E> {
     rewrite: Rewrite<E>,
     reservation: Reservation,
-    /// How much of that has been granted.
+    /// How many bytes may be held before more have to be reserved.
     room: usize,
-    /// The lines of the event in hand, then the line that is not whole yet, which begins at `line`.
+    /// The complete lines of the current event, followed by the line that is still arriving.
     held: Vec<u8>,
+    /// Where in `held` the line that is still arriving begins.
     line: usize,
     position: Position,
     /// Whether the current event is too large to hold, and is passing to the client unread.
     is_passing_unread: bool,
 }
 
-/// What goes to the client, and whether the stream may go on.
+/// The bytes for the client, and whether the stream continues after them.
 type Output = (Bytes, bool);
 
 impl<E: Editor> http_body::Body for Events<E> {
@@ -60,7 +64,10 @@ impl<E: Editor> http_body::Body for Events<E> {
                 this.parser = Some(parser);
                 output
             } else {
-                let (Some(body), Some(parser)) = (&mut this.body, &mut this.parser) else {
+                let Some(body) = &mut this.body else {
+                    return Poll::Ready(None);
+                };
+                let Some(parser) = &mut this.parser else {
                     return Poll::Ready(None);
                 };
                 let chunk = ready!(Pin::new(body).poll_frame(cx)).transpose()?;
@@ -108,6 +115,7 @@ impl<E: Editor> Events<E> {
 }
 
 impl<E: Editor> Parser<E> {
+    /// Reserves memory for a large event, and then runs [`take`](Self::take) through the scheduler.
     async fn take_in_turn(mut self, chunk: Option<Bytes>) -> (Self, Output) {
         let bytes = chunk.as_deref().unwrap_or_default();
         let size = self.held.len() + bytes.len();
@@ -139,17 +147,18 @@ impl<E: Editor> Parser<E> {
         scheduler.run_for(caller, cost, take).await
     }
 
-    /// Takes the next chunk, or with `None` the end of the stream.
+    /// Processes the next chunk. `None` means that the stream has ended.
     fn take(&mut self, chunk: Option<&[u8]>) -> Output {
         let mut out = Vec::new();
         let fed = match chunk {
             Some(chunk) => self.feed(chunk, &mut out),
             None => self.finish(&mut out),
         };
-        let goes_on = fed
-            .map_err(|unreadable| out.extend(self.last_event(&unreadable.into()).bytes()))
-            .is_ok();
-        // Only a whole event is this large, and it takes its share along.
+        let goes_on = fed.is_ok();
+        if let Err(unreadable) = fed {
+            out.extend(self.last_event(&unreadable.into()).bytes());
+        }
+        // Only a complete event makes the output this large, so the reservation moves with it.
         let out = if out.len() > PEEK || self.held.len() <= PEEK {
             self.room = PEEK;
             self.reservation.attach(out)

@@ -1,4 +1,4 @@
-//! Editing the messages of a reply, whether it is JSON or a stream of events.
+//! Edits the messages in a reply, whether the reply is JSON or an event stream.
 
 mod answer;
 mod events;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::header::{CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH, ETAG};
-use http::{HeaderValue, Response};
+use http::{HeaderMap, HeaderValue, Response};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use memchr::memmem::Finder;
@@ -23,41 +23,47 @@ use super::refusal::Refusal;
 use crate::base::body::{Body, is_event_stream};
 use crate::base::scheduler;
 
-/// Of a JSON reply or one event, which has to be held whole to be edited.
+/// The size limit for a JSON reply or one event, which has to be in memory whole to be edited.
 pub(crate) const LARGEST_MESSAGE: usize = 16 << 20;
-/// How much of a message is searched for [`Prefilter`], where one without them may pass unread.
+/// How much of a message's start is searched by the [`Prefilter`], unless the reply is strict.
 pub(crate) const PEEK: usize = 64 << 10;
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
-/// What is done to each JSON-RPC message of one reply.
+/// Edits each JSON-RPC message of one reply.
 pub(crate) trait Editor: Send + Unpin + 'static {
+    /// Returns the prefilter that finds the messages which may need editing.
     fn markers(&self) -> &'static Prefilter;
 
-    /// Notes the changes to `message`, which is valid JSON, and tells whether it is passed on at all.
+    /// Records the changes to `message`, which is valid JSON. Returns false if the message must be
+    /// dropped.
     fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable>;
 }
 
-/// Texts of which a message has at least one if it needs editing. They spare most messages a parse.
+/// A list of strings, at least one of which occurs in every message that needs editing. Most
+/// messages have none of them, and so are not parsed.
 pub(crate) struct Prefilter(Vec<Finder<'static>>);
 
-/// How much doubt a reply is given.
+/// What happens to a message that cannot be edited.
 #[derive(Clone, Debug)]
 pub(crate) enum Strictness {
-    /// It is the answer to this request, which is edited or withheld.
+    /// The reply answers this request, so it is parsed even without a marker. It is withheld if it
+    /// cannot be edited.
     Required(Message),
-    /// What might need editing is edited or withheld.
+    /// A message with a marker is withheld if it cannot be edited, and so is any message that is
+    /// too large to search.
     Strict,
-    /// The same, but what is not JSON passes, and so does a large message that begins without a sign.
+    /// A message passes if it is not JSON, or is too large and has no marker in its start. One that
+    /// is too large and has a marker there is withheld.
     Lenient,
-    /// Whatever cannot be edited passes.
+    /// Any message that cannot be edited passes unchanged.
     BestEffort,
 }
 
-/// A message may need editing and cannot be edited. Holds why.
+/// The reason why a message that may need editing cannot be edited.
 #[derive(Debug)]
 pub(crate) struct Unreadable(pub &'static str);
 
-/// An editor at work on one reply.
+/// Applies an [`Editor`] to one reply.
 pub(crate) struct Rewrite<E> {
     editor: E,
     strictness: Strictness,
@@ -68,87 +74,97 @@ impl<E: Editor> Rewrite<E> {
         Self { editor, strictness }
     }
 
-    /// Whether `response` is whole and short, and [`apply`](Self::apply) would find nothing to do.
+    /// Returns whether `response` certainly needs no editing, so that [`apply`](Self::apply) can be
+    /// skipped. Only a short body that has arrived whole is searched.
     pub fn spares(&self, response: &Response<Body>) -> bool {
-        let whole = response
-            .body()
-            .whole()
-            .filter(|bytes| bytes.len() < scheduler::SHORT);
-        !self.is_strict() && whole.is_some_and(|bytes| !self.editor.markers().are_in(bytes))
+        let Some(bytes) = response.body().whole() else {
+            return false;
+        };
+        !self.is_strict() && bytes.len() < scheduler::SHORT && !self.editor.markers().are_in(bytes)
     }
 
-    /// What has to be held whole counts against `reservation` until the client has it.
+    /// Edits `response`. A message that is held in memory counts against `reservation` until it has
+    /// been sent to the client.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the reply breaks off, if there is no memory for it in time, or if it has to be
+    /// withheld.
     pub async fn apply(
         mut self,
         response: Response<Body>,
-        mut reservation: Reservation,
+        reservation: Reservation,
     ) -> Result<Response<Body>, Refusal> {
         let (mut head, mut body) = response.into_parts();
-        // Clients tell protocol eras apart by error pages, which need not be JSON.
+        // Clients tell protocol revisions apart by error pages, which need not be JSON.
         if !head.status.is_success() && self.is_strict() {
             self.strictness = Strictness::Strict;
         }
-        if head
-            .headers
-            .get_all(CONTENT_ENCODING)
-            .iter()
-            .any(|coding| coding != "identity")
-        {
+        let codings = head.headers.get_all(CONTENT_ENCODING);
+        if codings.iter().any(|coding| coding != "identity") {
             self.give_up("it is compressed")?;
         } else if is_event_stream(&head.headers) {
             head.headers.remove(CONTENT_LENGTH);
             head.headers.remove(ETAG);
             body = Body::new(Events::new(body, self, reservation));
         } else {
-            let mut held = Vec::new();
-            let mut is_whole = read(&mut body, &mut held, PEEK, &reservation).await?;
-            if !is_whole && self.must_hold(&held) {
-                is_whole = match Box::pin(read_large(&mut body, &mut held, &mut reservation)).await
-                {
-                    Err(Refusal::OverShare(_))
-                        if matches!(self.strictness, Strictness::BestEffort) =>
-                    {
-                        false
-                    }
-                    // The call has run, so this must not invite a retry.
-                    Err(Refusal::OverShare(_)) => return Err(Refusal::UpstreamTimeout),
-                    outcome => outcome?,
-                };
-            }
-            if !is_whole {
-                self.release(&held, "it is over 16 MiB, or took over 60 s to arrive")?;
-                return Ok(Response::from_parts(
-                    head,
-                    resume(reservation.attach(held), body),
-                ));
-            }
-            let size = held.len();
-            let edit = move || (self.edit(&held), held);
-            let scheduler = reservation.scheduler();
-            let (edited, mut held) = scheduler.run_for(reservation.holder, size, edit).await;
-            if let Some(edited) = edited? {
-                head.headers.remove(CONTENT_LENGTH);
-                head.headers.remove(ETAG);
-                head.headers
-                    .insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-                held = edited.into_bytes();
-            }
-            body = reservation.attach(held).into();
+            body = self.edit_json(&mut head.headers, body, reservation).await?;
         }
         Ok(Response::from_parts(head, body))
     }
 
-    /// The message as the caller may see it, or `None` if that is as it stands.
+    /// Reads and edits a body that is not an event stream, and updates `headers` if it changed.
+    async fn edit_json(
+        self,
+        headers: &mut HeaderMap,
+        mut body: Body,
+        mut reservation: Reservation,
+    ) -> Result<Body, Refusal> {
+        let mut held = Vec::new();
+        let mut is_whole = read(&mut body, &mut held, PEEK, &reservation).await?;
+        if !is_whole && self.must_hold(&held) {
+            let may_pass_unedited = matches!(self.strictness, Strictness::BestEffort);
+            is_whole = match Box::pin(read_large(&mut body, &mut held, &mut reservation)).await {
+                Err(Refusal::OverShare(_)) if may_pass_unedited => false,
+                // The call has run, so the refusal must not tell the client to repeat it.
+                Err(Refusal::OverShare(_)) => return Err(Refusal::UpstreamTimeout),
+                outcome => outcome?,
+            };
+        }
+        if !is_whole {
+            self.release(&held, "it is over 16 MiB, or took over 60 s to arrive")?;
+            return Ok(resume(reservation.attach(held), body));
+        }
+        let size = held.len();
+        let edit = move || (self.edit(&held), held);
+        let scheduler = reservation.scheduler();
+        let (edited, mut held) = scheduler.run_for(reservation.holder, size, edit).await;
+        if let Some(edited) = edited? {
+            headers.remove(CONTENT_LENGTH);
+            headers.remove(ETAG);
+            headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+            held = edited.into_bytes();
+        }
+        Ok(reservation.attach(held).into())
+    }
+
+    /// Returns the message as the caller may see it, or `None` if it passes unchanged.
     fn edit(&self, message: &[u8]) -> Result<Option<String>, Unreadable> {
         let is_owed =
             matches!(self.strictness, Strictness::Required(_)) && !message.trim_ascii().is_empty();
         if !is_owed && !self.editor.markers().are_in(message) {
             return Ok(None);
         }
-        self.try_edit(message)
-            .or_else(|Unreadable(cause)| self.give_up(cause).map(|()| None))
+        match self.try_edit(message) {
+            Ok(edited) => Ok(edited),
+            Err(Unreadable(cause)) => {
+                self.give_up(cause)?;
+                Ok(None)
+            }
+        }
     }
 
+    /// Parses and edits one message or a batch. An empty result means that the message is dropped.
     fn try_edit(&self, message: &[u8]) -> Result<Option<String>, Unreadable> {
         let text = str::from_utf8(message).map_err(|_| Unreadable("it is not UTF-8"))?;
         let value = text.trim_start_matches('\u{feff}').trim_ascii();
@@ -179,7 +195,7 @@ impl<E: Editor> Rewrite<E> {
         )
     }
 
-    /// Whether the rest of a message that begins with `start` has to be waited for.
+    /// Returns whether a message that begins with `start` has to be read to its end and edited.
     fn must_hold(&self, start: &[u8]) -> bool {
         self.is_strict()
             || self
@@ -188,7 +204,7 @@ impl<E: Editor> Rewrite<E> {
                 .are_in(&start[..start.len().min(PEEK)])
     }
 
-    /// For a message of which only `start` can be held: `Ok` if it may pass as it is.
+    /// Checks that a message may pass unedited, when only its `start` could be read.
     fn release(&self, start: &[u8], cause: &'static str) -> Result<(), Unreadable> {
         let may_pass = matches!(self.strictness, Strictness::BestEffort) || !self.must_hold(start);
         if may_pass {
@@ -198,7 +214,7 @@ impl<E: Editor> Rewrite<E> {
         }
     }
 
-    /// For what cannot be read: `Ok` if it may pass as it is.
+    /// Checks that a reply may pass unedited, when it cannot be parsed.
     fn give_up(&self, cause: &'static str) -> Result<(), Unreadable> {
         if self.is_strict() {
             Err(Unreadable(cause))
@@ -219,7 +235,7 @@ impl Prefilter {
     }
 
     fn are_in(&self, text: &[u8]) -> bool {
-        self.0.iter().any(|sign| sign.find(text).is_some())
+        self.0.iter().any(|marker| marker.find(text).is_some())
     }
 }
 
@@ -239,7 +255,8 @@ impl From<json::CaseMismatch> for Unreadable {
     }
 }
 
-/// Reads `body` into `held` until that has over `most` bytes, and tells whether all of it came, in time.
+/// Reads `body` into `held` until that has more than `most` bytes, for up to a minute. Returns
+/// whether the whole body was read.
 async fn read(
     body: &mut Body,
     held: &mut Vec<u8>,
@@ -265,7 +282,7 @@ async fn read(
         .unwrap_or(Ok(false))
 }
 
-/// The same for a message that may be up to [`LARGEST_MESSAGE`], once there is room for it.
+/// Reserves memory for a message of up to [`LARGEST_MESSAGE`], and then continues to [`read`] it.
 async fn read_large(
     body: &mut Body,
     held: &mut Vec<u8>,
@@ -279,7 +296,7 @@ async fn read_large(
         let room = declared.unwrap_or(most);
         if (held.len()..=most).contains(&room) {
             reservation.wait_for(room).await?;
-            // Pages that are never written cost nothing, whereas each doubling would leave a copy behind.
+            // Unwritten pages use no memory, whereas growing by doubling would leave copies behind.
             held.reserve_exact(room - held.len());
             if read(body, held, most, reservation).await? {
                 return Ok(true);
@@ -289,7 +306,7 @@ async fn read_large(
     Ok(false)
 }
 
-/// The body of which `held` was [`read`], from its start.
+/// Returns a body that consists of `held`, which was already read, followed by `rest`.
 fn resume(held: Bytes, rest: Body) -> Body {
     let held = stream::iter([Ok(Frame::data(held))]);
     Body::new(StreamBody::new(held.chain(BodyStream::new(rest))))
