@@ -1,28 +1,33 @@
-//! What a provider has proved, by token digest. Only a valid token gets in, so junk evicts nobody.
+//! Caches a provider's answers by the digest of the token. Only valid tokens are cached, so invalid
+//! ones cannot evict them.
 
-use quick_cache::sync::{Cache, DefaultLifecycle};
-use quick_cache::{OptionsBuilder, UnitWeighter, Weighter};
 use std::hash::BuildHasherDefault;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
+use quick_cache::sync::{Cache, DefaultLifecycle};
+use quick_cache::{OptionsBuilder, UnitWeighter, Weighter};
 use tokio::time::Instant;
 
 use crate::base::clock;
 use crate::base::digest::DigestHasher;
 use crate::base::status::Status;
 
-/// What an entry costs beside its text.
+/// The bytes that an entry takes in addition to its value's text.
 const OVERHEAD: usize = 500;
 
+/// The SHA-256 of a token.
 pub type Digest = [u8; 32];
 
-/// What a provider has said about a token.
+/// A provider's answer about a valid token, as a [`ValueCache`] stores it.
 pub trait Cacheable: Clone + Send + Sync + 'static {
-    /// Roughly the bytes that it takes.
+    /// Returns roughly how many bytes the value takes.
     fn size(&self) -> usize;
+    /// Returns when the token expires, if that is known.
     fn expires_at(&self) -> Option<SystemTime>;
+    /// Returns until when the value may be used without asking the provider again.
     fn fresh_until(&self) -> Option<Instant>;
+    /// Marks the value as fresh for `lifetime` from now.
     fn fresh_for(self, lifetime: Duration) -> Self;
 }
 
@@ -45,10 +50,12 @@ pub fn of_recent_entries<V: Clone>(capacity: usize) -> Cache<Digest, V> {
     )
 }
 
+/// A cache of a provider's answers, bounded by their size in bytes.
 pub struct ValueCache<V> {
     entries: Cache<Digest, Entry<V>, BySize, BuildHasherDefault<DigestHasher>>,
+    /// How long an entry is remembered after it was stored, even if it is no longer fresh.
     memory: Duration,
-    /// Only entries of this epoch hold.
+    /// Entries that were stored under an earlier epoch are ignored. Raising it empties the cache.
     epoch: AtomicU64,
     hits: AtomicU64,
     misses: AtomicU64,
@@ -71,7 +78,7 @@ impl<V: Cacheable> Weighter<Digest, Entry<V>> for BySize {
 }
 
 impl<V: Cacheable> ValueCache<V> {
-    /// Holds about `bytes`. Entries are forgotten after `memory`, fresh or not.
+    /// Creates a cache of about `bytes`, whose entries are forgotten after `memory`.
     pub fn new(bytes: u64, memory: Duration) -> Self {
         let most = bytes as usize / OVERHEAD;
         let hasher = BuildHasherDefault::default();
@@ -85,36 +92,33 @@ impl<V: Cacheable> ValueCache<V> {
         }
     }
 
+    /// Returns the value for `digest` if it is still fresh, and counts that as a hit.
     pub fn fresh(&self, digest: &Digest) -> Option<V> {
-        let Entry { value, .. } = self
-            .entries
-            .get(digest)
-            .filter(|entry| entry.epoch == self.epoch())?;
-        value
-            .fresh_until()
-            .filter(|until| Instant::now() < *until)?;
+        let entry = self.entries.get(digest)?;
+        if entry.epoch != self.epoch() || entry.value.fresh_until()? <= Instant::now() {
+            return None;
+        }
         self.hits.fetch_add(1, Relaxed);
-        Some(value)
+        Some(entry.value)
     }
 
-    /// The last verdict, fresh or not.
+    /// Returns the latest value for `digest`, even if it is no longer fresh.
     pub fn known(&self, digest: &Digest) -> Option<V> {
-        let holds =
-            |entry: &Entry<V>| entry.epoch == self.epoch() && entry.kept_at.elapsed() < self.memory;
-        self.entries
-            .get(digest)
-            .filter(holds)
-            .map(|entry| entry.value)
+        let entry = self.entries.get(digest)?;
+        if entry.epoch != self.epoch() || entry.kept_at.elapsed() >= self.memory {
+            return None;
+        }
+        Some(entry.value)
     }
 
-    /// Counts a miss. Returns the epoch to [`keep`](Self::keep) its verdict under, so that a verdict that
-    /// was in the making when all were voided is void too.
+    /// Counts a miss, and returns the epoch to pass to [`keep`](Self::keep). If the cache is
+    /// emptied while the token is being checked, the result of that check is then ignored too.
     pub fn miss(&self) -> u64 {
         self.misses.fetch_add(1, Relaxed);
         self.epoch()
     }
 
-    /// Makes `value` fresh for `lifetime`, but never past its expiry.
+    /// Stores `value` as fresh for `lifetime`, but never past its expiry, and returns it.
     pub fn keep(&self, digest: Digest, value: V, lifetime: Duration, epoch: u64) -> V {
         let left = value
             .expires_at()
@@ -131,40 +135,34 @@ impl<V: Cacheable> ValueCache<V> {
         value
     }
 
-    /// Copies what `earlier` holds, fresh for at most `lifetime`.
+    /// Copies the entries of `earlier`. None of them stays fresh for longer than `lifetime`.
     pub fn take_over(&self, earlier: &Self, lifetime: Duration) {
         let latest = Instant::now() + lifetime;
-        for (digest, Entry { value, kept_at, .. }) in earlier
-            .entries
-            .iter()
-            .filter(|(_, entry)| entry.epoch == earlier.epoch())
-        {
-            let value = if value.fresh_until() > Some(latest) {
-                value.fresh_for(lifetime)
-            } else {
-                value
-            };
-            self.entries.insert(
-                digest,
-                Entry {
-                    value,
-                    epoch: self.epoch(),
-                    kept_at,
-                },
-            );
+        for (digest, mut entry) in earlier.entries.iter() {
+            if entry.epoch != earlier.epoch() {
+                continue;
+            }
+            if entry.value.fresh_until() > Some(latest) {
+                entry.value = entry.value.fresh_for(lifetime);
+            }
+            entry.epoch = self.epoch();
+            self.entries.insert(digest, entry);
         }
     }
 
+    /// Removes the entry for `digest`.
     pub fn forget(&self, digest: &Digest) {
         self.entries.remove(digest);
     }
 
+    /// Invalidates all entries, including those of checks that are still running.
     #[cfg(feature = "oidc")]
     pub fn void_all(&self) {
         self.epoch
             .fetch_add(1, std::sync::atomic::Ordering::Release);
     }
 
+    /// Adds this cache's hits and misses to `status`.
     pub fn add_counts(&self, mut status: Status) -> Status {
         status.cache_hits += self.hits.load(Relaxed);
         status.cache_misses += self.misses.load(Relaxed);

@@ -1,4 +1,4 @@
-//! The caps on calls to a provider.
+//! Limits how many calls go to a provider at once, and how many of them may fail.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,22 +9,27 @@ use tokio::time::Instant;
 
 use crate::base::share::{Holder, Pool, Share};
 
+/// How many calls of one queue run at once.
 const AT_ONCE: usize = 32;
+/// How many calls one queue holds.
 const WAITING: usize = 4096;
+/// Addresses are hashed into this many slots, so that their number takes no memory.
 const ADDRESS_SLOTS: usize = 256;
 const LARGEST_BURST: u32 = 300;
+/// After this many failed calls in a minute, an address may use only half of the allowance.
 const SEVERAL: u32 = 10;
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// A rate that is paid after the fact, so that only the calls that turn out wasted need count.
+/// A token bucket that is charged after a call, so that only the calls that failed are counted.
 pub struct RejectionLimiter {
     interval: Duration,
     burst: Duration,
-    /// When all that was spent is earned back.
+    /// When the bucket is full again.
     settled: Mutex<Instant>,
 }
 
 impl RejectionLimiter {
+    /// Creates a bucket that holds `burst` calls, and gains one in each `interval`.
     pub fn new(burst: u32, interval: Duration) -> Self {
         Self {
             interval,
@@ -33,24 +38,27 @@ impl RejectionLimiter {
         }
     }
 
-    /// How long until there is something to spend, if there is nothing now.
+    /// Returns how long the next call has to wait, or `None` if it can be made now.
     pub fn wait(&self) -> Option<Duration> {
         left(*self.settled.lock())?
             .checked_sub(self.burst)
             .filter(|wait| !wait.is_zero())
     }
 
+    /// Counts one failed call.
     pub fn spend(&self) {
         let mut settled = self.settled.lock();
         *settled = Instant::now().max(*settled) + self.interval;
     }
 }
 
-/// How many calls about new tokens may come to nothing. An address that has had several such lately can use only
-/// half of that, so that it keeps no newcomer elsewhere waiting.
+/// Limits how many calls about new tokens may fail.
+///
+/// An address with several recent failures may use only half of the allowance, so that it cannot
+/// keep new callers at other addresses waiting.
 pub struct Allowance {
     all: RejectionLimiter,
-    /// The same rate with half the burst.
+    /// A bucket with the same rate as `all`, and half of its size.
     half: RejectionLimiter,
     by_address: [RejectionLimiter; ADDRESS_SLOTS],
 }
@@ -66,16 +74,21 @@ impl Allowance {
         }
     }
 
+    /// Returns how long a new token from `address` has to wait, or `None` if it can be checked now.
     pub fn wait(&self, address: Holder) -> Option<Duration> {
-        self.all
-            .wait()
-            .max(address.slot(&self.by_address).wait().and(self.half.wait()))
+        let wait = self.all.wait();
+        let has_failed_often = address.slot(&self.by_address).wait().is_some();
+        if has_failed_often {
+            return wait.max(self.half.wait());
+        }
+        wait
     }
 
+    /// Counts one failed call about a token from `address`.
     pub fn spend(&self, address: Holder) {
         self.all.spend();
         self.half.spend();
-        // At most two minutes' worth, so that an address is soon forgiven.
+        // An address is charged for at most two minutes ahead, so that it recovers soon.
         let own = address.slot(&self.by_address);
         if own.wait().is_none_or(|wait| wait < MINUTE) {
             own.spend();
@@ -83,7 +96,8 @@ impl Allowance {
     }
 }
 
-/// One queue of calls, in which an address gets a fair share of the places and half of the turns.
+/// A queue of calls to a provider. One address gets a fair share of its places, and at most half of
+/// the calls that run at once.
 pub struct CallQueue {
     places: Arc<Pool>,
     turns: Semaphore,
@@ -101,10 +115,13 @@ impl CallQueue {
         }
     }
 
+    /// Takes a place in the queue, or returns `None` if `address` has used up its share.
     pub fn join(&self, address: Holder) -> Option<Share> {
         self.places.take_one(address, usize::MAX)
     }
 
+    /// Waits until a call from `address` may run, for as long as it holds the permits. Returns
+    /// `None` after `patience`.
     pub async fn turn(
         &self,
         address: Holder,
@@ -119,17 +136,19 @@ impl CallQueue {
         tokio::time::timeout(patience, both).await.ok()?
     }
 
+    /// Stops new calls for at least `wait`.
     pub fn pause(&self, wait: Duration) {
         let mut until = self.paused_until.lock();
         *until = (*until).max(Instant::now() + wait);
     }
 
+    /// Returns how much of a pause is left.
     pub fn paused_for(&self) -> Option<Duration> {
         left(*self.paused_until.lock())
     }
 }
 
-/// The time until `deadline`, if it is still ahead.
+/// Returns the time until `deadline`, or `None` if it has passed.
 pub fn left(deadline: Instant) -> Option<Duration> {
     deadline
         .checked_duration_since(Instant::now())

@@ -1,4 +1,4 @@
-//! What every provider has in common.
+//! The settings that all providers have in common.
 
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use crate::base::resource::is_loopback;
 
 const YEAR: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
-/// How a provider is reached, and how long its answers hold. Start from `default()` and set fields.
+/// How a provider is reached, and how long its answers are cached. Start from `default()` and set
+/// fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ProviderSettings {
@@ -17,13 +18,15 @@ pub struct ProviderSettings {
     pub ca_pem: Option<String>,
     /// Permits plain http to a host that is not loopback.
     pub allow_http: bool,
-    /// How long the provider has for one verdict: 5 s.
+    /// How long the provider may take to judge one token. The default is 5 s.
     pub timeout: Duration,
-    /// How long the provider's yes holds. `None` is 30 s for introspection, and 5 minutes for GitLab and GitHub.
+    /// How long a token that the provider accepted is cached. `None` means 30 s for introspection,
+    /// and 5 minutes for GitLab and GitHub.
     pub cache_ttl: Option<Duration>,
-    /// How much longer it holds while the provider is out: not at all.
+    /// How long after `cache_ttl` a cached token is still accepted while the provider is down. The
+    /// default is zero.
     pub stale_grace: Duration,
-    /// How many calls about unknown tokens may end in anything but a yes: 300 a minute.
+    /// How many calls about unknown tokens may fail or be rejected in a minute. The default is 300.
     pub rejections_per_minute: u32,
 }
 
@@ -41,7 +44,8 @@ impl Default for ProviderSettings {
 }
 
 impl ProviderSettings {
-    /// Parses the value of `setting`. Errors do not quote it, since it may hold a password.
+    /// Parses the URL in `setting`, and checks that a credential may be sent there. The error does
+    /// not quote the URL, since it may hold a password.
     pub(crate) fn url(&self, setting: &'static str, text: &str) -> Result<Url, ConfigError> {
         let usable = |url: &Url| {
             matches!(url.scheme(), "http" | "https")
@@ -65,8 +69,10 @@ impl ProviderSettings {
         Ok(url)
     }
 
+    /// Checks that each setting is within its range.
     pub(super) fn check(&self) -> Result<(), ConfigError> {
-        let wrong = if self.timeout.is_zero() || self.timeout > Duration::from_secs(300) {
+        let (setting, range) = if self.timeout.is_zero() || self.timeout > Duration::from_secs(300)
+        {
             ("timeout", "more than 0s and at most 5m")
         } else if self.cache_ttl.is_some_and(|ttl| ttl > YEAR) {
             ("cache_ttl", "at most a year")
@@ -77,9 +83,7 @@ impl ProviderSettings {
         } else {
             return Ok(());
         };
-        Err(ConfigError::new(
-            wrong.0,
-            format!("{} must be {}", wrong.0, wrong.1),
-        ))
+        let message = format!("{setting} must be {range}");
+        Err(ConfigError::new(setting, message))
     }
 }

@@ -1,4 +1,4 @@
-//! Trusting the certificates of a CA file.
+//! Sets up TLS clients that trust only the certificates of a CA file.
 
 use std::sync::Arc;
 
@@ -12,10 +12,11 @@ use rustls::{
     SignatureScheme,
 };
 
-/// Starts a TLS client that trusts only `certificates`, or `None` if none of them can be read.
+/// Starts the configuration of a TLS client that trusts only `certificates`. Returns `None` if none
+/// of them can be read.
 ///
-/// A server may also present one of them itself. `openssl req -x509` marks its certificates as CAs, and rustls alone
-/// refuses those from a server.
+/// A server may also present one of these certificates as its own. `openssl req -x509` marks its
+/// certificates as CAs, and by default rustls refuses those from a server.
 pub fn tls_trusting(
     certificates: Vec<CertificateDer<'static>>,
 ) -> Option<ConfigBuilder<ClientConfig, WantsClientCert>> {
@@ -38,6 +39,7 @@ pub fn tls_trusting(
     )
 }
 
+/// Verifies a chain as webpki does, and also accepts a trusted certificate itself.
 #[derive(Debug)]
 struct CaFileVerifier {
     chains: Arc<WebPkiServerVerifier>,
@@ -57,7 +59,7 @@ impl ServerCertVerifier for CaFileVerifier {
             .chains
             .verify_server_cert(presented, intermediates, name, ocsp, now)
         {
-            // webpki checks the dates before this, so only the name is left.
+            // webpki reports this error after it has checked the dates, so only the name is left.
             Err(Error::InvalidCertificate(CertificateError::Other(cause)))
                 if cause.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity)
                     && self.certificates.contains(presented) =>
@@ -93,7 +95,8 @@ impl ServerCertVerifier for CaFileVerifier {
     }
 }
 
-/// One with no names at all passes: its key is a trusted CA's, and could sign itself any name.
+/// Checks that a trusted certificate is valid for `name`. A certificate without any names passes,
+/// because its key could sign a certificate for any name.
 fn check_name(certificate: &CertificateDer<'_>, name: &ServerName<'_>) -> Result<(), Error> {
     match verify_server_name(&ParsedCertificate::try_from(certificate)?, name) {
         Err(Error::InvalidCertificate(CertificateError::NotValidForNameContext {

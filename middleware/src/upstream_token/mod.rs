@@ -35,15 +35,18 @@ use crate::outbound::lookup::{CachedLookup, Failure};
 use crate::outbound::tokens::ProviderTokens;
 use crate::sign_in::SignIn;
 
-/// Of a token whose provider names no expiry.
+/// The lifetime in seconds that is assumed for a token whose provider names no expiry.
 const USUAL_LIFETIME: u64 = 60 * 60;
-/// In seconds: how long before its expiry a token is given up.
+/// How many seconds before its expiry a token is replaced.
 const MARGIN: u64 = 30;
-/// A backend that refuses every token costs the provider one call per caller in this time.
+/// A caller's token is replaced at most once in this time, so that a backend which refuses every
+/// token cannot flood the provider.
 const PACE: Duration = Duration::from_secs(5);
 
-/// A [`Step`] that puts an [`UpstreamToken`] into each request's extensions, and refuses a caller for whom there is
-/// none. It keeps one token for each of the callers' own, so give every route its own source.
+/// A [`Step`] that puts an [`UpstreamToken`] into each request's extensions, and refuses a caller
+/// for whom it can get none.
+///
+/// It caches one upstream token for each caller's token, so give every route its own source.
 #[derive(Clone)]
 pub struct TokenSource(Arc<Inner>);
 
@@ -55,7 +58,7 @@ struct Inner {
     replaced_at: Cache<Digest, Instant>,
 }
 
-/// The token for one request.
+/// The token with which the backend acts as the caller of one request.
 #[derive(Clone)]
 pub struct UpstreamToken {
     issued: Issued,
@@ -63,7 +66,7 @@ pub struct UpstreamToken {
     subject: Subject,
 }
 
-/// A caller, and what proved them.
+/// A caller, and the token with which they authenticated.
 #[derive(Clone)]
 struct Subject {
     caller: Identity,
@@ -71,6 +74,7 @@ struct Subject {
     digest: Digest,
 }
 
+/// An upstream token as it is cached.
 #[derive(Clone)]
 struct Issued {
     token: Arc<SecretString>,
@@ -79,24 +83,35 @@ struct Issued {
 }
 
 impl TokenSource {
-    /// The provider's access token from the caller's sign-in.
+    /// Creates a source of the access tokens that the provider issued when each caller signed in.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the client for calls to the provider cannot be set up.
     pub fn provider(sign_in: &SignIn) -> Result<Self, ConfigError> {
         Self::new(None, Some(sign_in))
     }
 
-    /// One that the caller's issuer gives in exchange for theirs, or for the provider's from their `sign_in`.
+    /// Creates a source that exchanges each caller's token at its issuer. For a caller who used
+    /// `sign_in`, it exchanges the provider's token from that sign-in.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `exchange` has no issuer or has an invalid scope, or if an on-behalf-of exchange
+    /// has an audience or no scopes.
     pub fn exchange(exchange: Exchange, sign_in: Option<&SignIn>) -> Result<Self, ConfigError> {
         exchange.check()?;
         Self::new(Some(exchange), sign_in)
     }
 
-    /// Starts with the tokens of `earlier`, which has the same settings.
+    /// Copies the cached tokens of `earlier`, which must have the same settings. Call it when a
+    /// reload replaces a source.
     pub fn take_over(&self, earlier: &Self) {
         self.0.lookup.take_over(&earlier.0.lookup);
     }
 
     fn new(exchange: Option<Exchange>, sign_in: Option<&SignIn>) -> Result<Self, ConfigError> {
-        // Room for a refresh and then an exchange, each of which has its provider's own timeout.
+        // This timeout covers a refresh followed by an exchange. Each also has its own timeout.
         let settings = ProviderSettings {
             timeout: Duration::from_secs(20),
             ..ProviderSettings::default()
@@ -110,6 +125,8 @@ impl TokenSource {
         })))
     }
 
+    /// Returns the cached token for `subject`, or fetches one. `refused` is a token that the
+    /// backend has just refused.
     async fn get(&self, subject: &Subject, refused: Option<&Issued>) -> Result<Issued, Refusal> {
         let fetch = || Arc::clone(&self.0).fetch(subject.clone(), refused.cloned());
         self.0
@@ -155,6 +172,7 @@ impl Inner {
         }
     }
 
+    /// Gets a new upstream token, and checks that it can be sent and is not the caller's own.
     async fn fetch(
         self: Arc<Self>,
         subject: Subject,
@@ -162,41 +180,22 @@ impl Inner {
     ) -> Result<Issued, Failure> {
         let caller = &subject.caller;
         let token = subject.token.expose_secret();
-        let sign_in = self
-            .sign_in
-            .as_ref()
-            .filter(|_| matches!(caller.principal().credential(), Credential::Granted(_)));
+        let sign_in = match caller.principal().credential() {
+            Credential::Granted(_) => self.sign_in.as_ref(),
+            _ => None,
+        };
         let tokens = match (&self.exchange, sign_in) {
             (None, None) => {
-                return Err(Refusal::NoUpstreamToken(
-                    "sign in through this server's own pages".into(),
-                )
-                .into());
+                let fix = "sign in through this server's own pages";
+                return Err(Refusal::NoUpstreamToken(fix.into()).into());
             }
             (None, Some(sign_in)) => {
-                sign_in
-                    .provider_tokens(
-                        token,
-                        refused.as_ref().map(|issued| issued.token.expose_secret()),
-                    )
-                    .await?
+                let refused = refused.as_ref().map(|issued| issued.token.expose_secret());
+                sign_in.provider_tokens(token, refused).await?
             }
             (Some(exchange), None) => exchange.run(caller, token, None).await?,
             (Some(exchange), Some(sign_in)) => {
-                let own = sign_in.provider_tokens(token, None).await?.access;
-                match exchange
-                    .run(caller, &own, Some(sign_in.credentials()))
-                    .await
-                {
-                    // A refresh tells whether it is the grant that is dead.
-                    Err(Failure::Rejected(Refusal::NoUpstreamToken(_))) => {
-                        let renewed = sign_in.provider_tokens(token, Some(&own)).await?.access;
-                        exchange
-                            .run(caller, &renewed, Some(sign_in.credentials()))
-                            .await?
-                    }
-                    outcome => outcome?,
-                }
+                exchange_signed_in(exchange, sign_in, caller, token).await?
             }
         };
         if tokens.access == token || !tokens.access.bytes().all(|byte| byte.is_ascii_graphic()) {
@@ -209,8 +208,27 @@ impl Inner {
     }
 }
 
+/// Exchanges the provider's token from the sign-in that issued the caller's `token`.
+async fn exchange_signed_in(
+    exchange: &Exchange,
+    sign_in: &SignIn,
+    caller: &Identity,
+    token: &str,
+) -> Result<ProviderTokens, Failure> {
+    let client = Some(sign_in.credentials());
+    let current = sign_in.provider_tokens(token, None).await?.access;
+    match exchange.run(caller, &current, client).await {
+        // The provider may have ended the sign-in. A refresh shows that, and then fails with a 401.
+        Err(Failure::Rejected(Refusal::NoUpstreamToken(_))) => {
+            let renewed = sign_in.provider_tokens(token, Some(&current)).await?.access;
+            exchange.run(caller, &renewed, client).await
+        }
+        outcome => outcome,
+    }
+}
+
 impl UpstreamToken {
-    /// The token itself. Never log it, or show it to a client.
+    /// Returns the token's text. Never log it or show it to a client.
     pub fn expose(&self) -> &str {
         self.issued.token.expose_secret()
     }
@@ -220,8 +238,11 @@ impl UpstreamToken {
         clock::now() >= self.issued.good_until
     }
 
-    /// For when the backend has answered 401 to it. Replaces it for the next call, and returns what to tell the
-    /// caller: a 401 if their sign-in is dead.
+    /// Reports that the backend answered 401 to this token, which is then replaced for the next
+    /// call.
+    ///
+    /// Returns the refusal for the caller: a 401 if their sign-in has ended, and otherwise
+    /// [`Refusal::UpstreamRefused`].
     pub async fn refused(&self) -> Refusal {
         let inner = &self.source.0;
         let digest = self.subject.digest;
@@ -229,11 +250,10 @@ impl UpstreamToken {
             return Refusal::UpstreamRefused;
         }
         inner.lookup.cache.forget(&digest);
-        let replaced = self.source.get(&self.subject, Some(&self.issued)).await;
-        replaced
-            .err()
-            .filter(|refusal| refusal.status() == 401)
-            .unwrap_or(Refusal::UpstreamRefused)
+        match self.source.get(&self.subject, Some(&self.issued)).await {
+            Err(refusal) if refusal.status() == 401 => refusal,
+            _ => Refusal::UpstreamRefused,
+        }
     }
 }
 

@@ -1,7 +1,7 @@
-//! Asking a provider about a token once for all who wait, and riding out its bad days.
+//! Asks a provider about a token once for all requests that wait for it, and handles its outages.
 //!
-//! Tokens that the provider once vouched for have a queue of their own, and rejections a cache of their own,
-//! so junk can neither starve nor evict a known caller.
+//! A token is *known* if the provider has accepted it before. Known tokens have their own queue,
+//! and rejections have their own cache, so invalid tokens cannot delay or evict a known caller.
 
 #[cfg(test)]
 mod tests;
@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
@@ -24,13 +25,13 @@ use crate::base::clock;
 use crate::base::share::Holder;
 use crate::base::status::Status;
 use crate::mcp::refusal::Refusal;
-use parking_lot::Mutex;
 
-/// Room for 10,000 callers with a dozen groups each.
+/// The size of the cache, which is enough for 10,000 callers with a dozen groups each.
 const CACHED_BYTES: u64 = 12 << 20;
+/// How long the provider is not asked again about a token that it has rejected once.
 const REJECTION_TTL: Duration = Duration::from_secs(10);
 const MOST_REFUSALS: usize = 16_384;
-/// A token that is rejected again is left alone six times as long, up to this.
+/// Each further rejection of a token is cached six times as long as the last, up to this time.
 const LONGEST_REJECTION: Duration = Duration::from_secs(10 * 60);
 /// How long after its last verdict a token still counts as known.
 const MEMORY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -38,21 +39,45 @@ const MEMORY: Duration = Duration::from_secs(24 * 60 * 60);
 const SHORT_WAIT: Duration = Duration::from_millis(250);
 const BUSY: Refusal = Refusal::ProviderUnavailable(Duration::from_secs(1));
 
+/// The cache and the queues in front of one provider.
 pub struct CachedLookup<V> {
     pub client: Arc<Client>,
     pub cache: ValueCache<V>,
     ttl: Duration,
-    /// Rejections and requests to wait, with when they began and how long they hold.
-    refusals: Cache<Digest, (Refusal, Instant, Duration)>,
+    refusals: Cache<Digest, RecentRefusal>,
     in_flight: Mutex<HashMap<Digest, InFlight<V>>>,
     known: CallQueue,
     unknown: CallQueue,
+    /// Limits the failed calls about tokens that have not been seen before.
     rejections: Allowance,
-    /// For asking again about tokens that were rejected.
+    /// Limits the calls about tokens that the provider has already rejected.
     repeats: RejectionLimiter,
 }
 
-/// Why a token was not proven.
+/// How the latest call about a token failed: with a rejection, or with an outage.
+#[derive(Clone)]
+struct RecentRefusal {
+    refusal: Refusal,
+    since: Instant,
+    /// How long the refusal is repeated without asking the provider again.
+    lifetime: Duration,
+}
+
+impl RecentRefusal {
+    fn new(refusal: Refusal, lifetime: Duration) -> Self {
+        Self {
+            refusal,
+            since: Instant::now(),
+            lifetime,
+        }
+    }
+
+    fn is_rejection(&self) -> bool {
+        !matches!(self.refusal, Refusal::ProviderUnavailable(_))
+    }
+}
+
+/// The reason why a call did not show a token to be valid.
 pub enum Failure {
     Rejected(Refusal),
     Outage(Outage),
@@ -61,6 +86,8 @@ pub enum Failure {
 type InFlight<V> = Shared<BoxFuture<'static, Result<V, Refusal>>>;
 
 impl<V: Cacheable> CachedLookup<V> {
+    /// Creates a lookup that caches answers for `usual_ttl`, unless the client's settings name
+    /// another time.
     pub fn new(client: Arc<Client>, usual_ttl: Duration) -> Arc<Self> {
         let settings = &client.settings;
         let ttl = settings.cache_ttl.unwrap_or(usual_ttl);
@@ -78,7 +105,14 @@ impl<V: Cacheable> CachedLookup<V> {
         })
     }
 
-    /// The cached value, or else that of `fetch`, which runs once for all who wait for it.
+    /// Returns the cached value for `digest`, or else runs `fetch` once for all who wait for it.
+    /// `sender` returns whose share of the queue the call uses.
+    ///
+    /// During an outage, a value that is within `stale_grace` is returned instead of an error.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the provider rejects the token, or cannot be asked now.
     pub async fn get_or_fetch<F>(
         self: &Arc<Self>,
         digest: &Digest,
@@ -97,31 +131,35 @@ impl<V: Cacheable> CachedLookup<V> {
         } else {
             flight.await
         };
-        outcome.or_else(|refusal| match refusal {
-            Refusal::ProviderUnavailable(wait) => {
+        match outcome {
+            Err(Refusal::ProviderUnavailable(wait)) => {
                 self.stale(digest).ok_or_else(|| self.client.refusal(wait))
             }
-            _ => Err(refusal),
-        })
+            outcome => outcome,
+        }
     }
 
+    /// Copies the cached values of `earlier`, which this lookup replaces in a reload.
     pub fn take_over(&self, earlier: &Self) {
         self.cache.take_over(&earlier.cache, self.ttl);
     }
 
+    /// Returns the counters of the provider and of the cache.
     pub fn status(&self) -> Status {
         self.cache.add_counts(self.client.status())
     }
 
+    /// Returns the cached value if its token has not expired and it is within `stale_grace`.
     fn stale(&self, digest: &Digest) -> Option<V> {
-        let value = self
-            .cache
-            .known(digest)
-            .filter(|value| value.expires_at().is_none_or(|time| time > clock::now()))?;
+        let value = self.cache.known(digest)?;
+        if value.expires_at().is_some_and(|time| time <= clock::now()) {
+            return None;
+        }
         let grace = left(value.fresh_until()? + self.client.settings.stale_grace)?;
         Some(value.fresh_for(grace.min(self.ttl)))
     }
 
+    /// Returns the running call about `digest`, or starts one if the limits allow it.
     fn join_or_start<F>(
         self: &Arc<Self>,
         digest: Digest,
@@ -155,8 +193,9 @@ impl<V: Cacheable> CachedLookup<V> {
             let _place = place;
             guard.0.fetch(digest, sender, is_known, answer).await
         };
-        // A task, so that a caller who hangs up neither wastes the call nor fails the others. It is spawned
-        // outside the lock, which its `InFlightGuard` takes even if a closing runtime drops it at once.
+        // The call runs as a task, so that it goes on for the others if this caller hangs up. It is
+        // spawned after the lock is released: a runtime that is shutting down drops the task at
+        // once, and its `InFlightGuard` then takes the lock.
         let (finish, outcome) = tokio::sync::oneshot::channel();
         let flight = outcome
             .map(|outcome| outcome.unwrap_or(Err(BUSY)))
@@ -172,6 +211,8 @@ impl<V: Cacheable> CachedLookup<V> {
         flight
     }
 
+    /// Returns the queue for a call about `digest`, or the refusal if the provider must not be
+    /// asked now.
     fn may_ask(
         &self,
         digest: &Digest,
@@ -179,17 +220,16 @@ impl<V: Cacheable> CachedLookup<V> {
         is_known: bool,
     ) -> Result<&CallQueue, Refusal> {
         let mut is_new = !is_known;
-        match self
-            .refusals
-            .get(digest)
-            .map(|(refusal, since, time)| (refusal, left(since + time)))
-        {
-            Some((Refusal::ProviderUnavailable(_), Some(wait))) => {
+        if let Some(recent) = self.refusals.get(digest) {
+            let wait = left(recent.since + recent.lifetime);
+            if recent.is_rejection() {
+                if wait.is_some() || self.repeats.wait().is_some() {
+                    return Err(recent.refusal);
+                }
+                is_new = false;
+            } else if let Some(wait) = wait {
                 return Err(Refusal::ProviderUnavailable(wait));
             }
-            Some((Refusal::ProviderUnavailable(_), None)) | None => {}
-            Some((refusal, wait)) if wait.or(self.repeats.wait()).is_some() => return Err(refusal),
-            Some(_) => is_new = false,
         }
         let queue = if is_known { &self.known } else { &self.unknown };
         if let Some(wait) = queue.paused_for() {
@@ -207,6 +247,7 @@ impl<V: Cacheable> CachedLookup<V> {
         Ok(queue)
     }
 
+    /// Waits for a turn in the queue, runs the call `answer`, and caches its outcome.
     async fn fetch(
         &self,
         digest: Digest,
@@ -220,14 +261,15 @@ impl<V: Cacheable> CachedLookup<V> {
             .turn(sender, patience)
             .await
             .ok_or(BUSY)?;
-        // Those ahead in the queue may have spent the allowance.
+        // The calls ahead in the queue may have used up the allowance.
         self.may_ask(&digest, sender, is_known)?;
-        let is_rejection =
-            |(refusal, ..): &(Refusal, _, _)| !matches!(refusal, Refusal::ProviderUnavailable(_));
         let earlier = self.refusals.get(&digest);
-        // A token that keeps meeting a fault is paid for once, or its retries would keep all newcomers out.
+        // Only a token's first failure counts against the allowance. Otherwise its retries during
+        // an outage would keep all new callers out.
         let is_new = !is_known && earlier.is_none();
-        let rejected_for = earlier.filter(is_rejection).map(|(.., time)| time);
+        let rejected_for = earlier
+            .filter(RecentRefusal::is_rejection)
+            .map(|rejection| rejection.lifetime);
         let epoch = self.cache.miss();
         let late = || {
             Outage::new(
@@ -238,7 +280,10 @@ impl<V: Cacheable> CachedLookup<V> {
         let outcome = timeout(patience, answer)
             .await
             .unwrap_or_else(|_| Err(late().into()));
-        let is_personal = matches!(&outcome, Err(Failure::Outage(outage)) if outage.backoff == BackoffScope::Owner);
+        let is_personal = match &outcome {
+            Err(Failure::Outage(outage)) => outage.backoff == BackoffScope::Owner,
+            _ => false,
+        };
         if rejected_for.is_some() {
             self.repeats.spend();
         } else if outcome.is_err() && is_new && !is_personal {
@@ -256,7 +301,7 @@ impl<V: Cacheable> CachedLookup<V> {
                 let time =
                     rejected_for.map_or(REJECTION_TTL, |time| LONGEST_REJECTION.min(time * 6));
                 self.refusals
-                    .insert(digest, (refusal.clone(), Instant::now(), time));
+                    .insert(digest, RecentRefusal::new(refusal.clone(), time));
                 Err(refusal)
             }
             Err(Failure::Outage(outage)) => {
@@ -275,11 +320,12 @@ impl<V: Cacheable> CachedLookup<V> {
         }
     }
 
-    /// Honours `Retry-After`. What a provider says about an unknown token never pauses known callers.
+    /// Pauses calls for as long as the provider's `Retry-After` asks. An answer about an unknown
+    /// token never pauses the calls about known ones.
     fn hold_back(&self, digest: Digest, is_known: bool, outage: &Outage) {
         let wait = outage.retry_after.unwrap_or_default();
         self.refusals
-            .insert(digest, (outage.refusal(), Instant::now(), wait));
+            .insert(digest, RecentRefusal::new(outage.refusal(), wait));
         if matches!(
             outage.backoff,
             BackoffScope::Everyone | BackoffScope::UnknownTokens
@@ -292,7 +338,7 @@ impl<V: Cacheable> CachedLookup<V> {
     }
 }
 
-/// Takes a call off the list however it ends.
+/// Removes a call from `in_flight` when it is dropped, however the call ended.
 struct InFlightGuard<V>(Arc<CachedLookup<V>>, Digest);
 
 impl<V> Drop for InFlightGuard<V> {
