@@ -1,4 +1,4 @@
-//! One shared secret, for a server that only this machine can reach.
+//! Verifies one shared secret, for a server that only this machine can reach.
 
 use std::fmt;
 
@@ -14,8 +14,9 @@ use crate::mcp::refusal::Refusal;
 const ISSUER: &str = "urn:seatgate:local";
 const SHORTEST: usize = 16;
 
-/// Admits whoever holds one token. It must be the only source of its route, and the server should listen
-/// on loopback only.
+/// Admits anyone who sends one fixed token.
+///
+/// It must be the only source of its route, and the server should listen only on loopback.
 #[derive(Clone)]
 pub struct LocalBearerVerifier {
     digest: [u8; 32],
@@ -23,8 +24,12 @@ pub struct LocalBearerVerifier {
 }
 
 impl LocalBearerVerifier {
-    /// The holder of `token` enters without an [`Identity`](crate::Identity), unless it is given a
-    /// [`user`](Self::user).
+    /// Creates a verifier for `token`. Its holder has no [`Identity`](crate::Identity) unless
+    /// [`user`](Self::user) names one.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `token` consists of 16 or more visible ASCII characters.
     pub fn new(token: &str) -> Result<Self, ConfigError> {
         if token.len() < SHORTEST || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             let message = "a local bearer token is 16 or more visible ASCII characters: make one with \
@@ -37,7 +42,11 @@ impl LocalBearerVerifier {
         })
     }
 
-    /// Names the holder. A leading `@` is dropped.
+    /// Sets the user id of the token's holder. A leading `@` is dropped.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `user` is empty.
     pub fn user(self, user: &str) -> Result<Self, ConfigError> {
         match bare_name(user) {
             "" => Err(ConfigError::new(

@@ -1,4 +1,4 @@
-//! What the verifiers that ask a provider share.
+//! Helpers for the verifiers that ask a provider.
 
 use std::time::{Duration, SystemTime};
 
@@ -27,6 +27,7 @@ impl Cacheable for Principal {
     }
 }
 
+/// Converts the outcome of a lookup into a verdict, in which an outage differs from a rejection.
 pub fn verdict(outcome: Result<Principal, Refusal>) -> Verdict {
     match outcome {
         Ok(principal) => Verdict::Valid(principal),
@@ -37,7 +38,7 @@ pub fn verdict(outcome: Result<Principal, Refusal>) -> Verdict {
     }
 }
 
-/// Logs why a token is refused, for `seatgate explain`.
+/// Returns the refusal of an invalid token, and logs `cause` and `fix` for `seatgate explain`.
 pub fn invalid(cause: &'static str, fix: &str) -> Refusal {
     tracing::debug!(fix, "a token is refused: {cause}");
     Refusal::InvalidToken(cause.into())

@@ -1,4 +1,4 @@
-//! The calls that one token makes to a forge's API.
+//! Makes the calls to a forge's API that identify one token.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -18,50 +18,60 @@ use crate::outbound::lookup::Failure;
 
 const PAGE: usize = 100;
 const MOST_PAGES: usize = 20;
-/// Both forges count by the minute, and GitHub bans clients that keep asking.
+/// The wait after a rate limit that names no time. Both forges count by the minute, and GitHub bans
+/// clients that keep asking.
 pub(super) const THROTTLE_WAIT: Duration = Duration::from_secs(60);
 const FAULT_WAIT: Duration = Duration::from_secs(2);
 
+/// Calls a forge's API with one caller's token.
 pub(super) struct ApiClient<A> {
     pub forge: Arc<Forge<A>>,
     pub token: SecretString,
 }
 
-/// Groups, and why they may not be all.
+/// A list of groups, with the reason why it may be incomplete.
 pub(super) struct Listing<T> {
     pub items: Vec<T>,
     pub unknown: Option<Unknown>,
 }
 
 impl<A: Api> ApiClient<A> {
-    /// A 200, or the forge's no to the token.
+    /// Fetches `path`. The reply is either a 200 or the forge's rejection of the token, and
+    /// anything else is an outage.
     pub async fn get(&self, path: &str) -> Result<Reply, Outage> {
         let reply = self.send(path).await?;
-        A::outage(&reply).map_or(Ok(reply), Err)
+        match A::outage(&reply) {
+            Some(outage) => Err(outage),
+            None => Ok(reply),
+        }
     }
 
-    /// The same after the forge has named the token's owner, so that a failure is about them.
+    /// Fetches `path` for a token whose owner is already known. An outage then delays only this
+    /// token, and the API's own 4xx errors count as rejections.
     pub async fn get_own(&self, path: &str) -> Result<Reply, Outage> {
         let reply = self.send(path).await?;
         let is_refusal = matches!(reply.status.as_u16(), 400 | 404 | 410 | 422)
             && !(reply.member("message").is_empty() && reply.member("error").is_empty());
-        A::outage(&reply)
-            .filter(|_| !is_refusal)
-            .map(|outage| personal(outage, &reply))
-            .map_or(Ok(reply), Err)
+        match A::outage(&reply) {
+            Some(outage) if !is_refusal => Err(personal(outage, &reply)),
+            _ => Ok(reply),
+        }
     }
 
+    /// Fetches `path`, and returns the reply whatever its status.
     pub async fn send(&self, path: &str) -> Result<Reply, Outage> {
         let url = self.forge.url(path)?;
         let reply = self.forge.lookup.client.call(Method::GET, &url, |request| {
-            let request = request.bearer_auth(self.token.expose_secret());
-            A::HEADERS.iter().fold(request, |request, (name, value)| {
-                request.header(*name, *value)
-            })
+            let mut request = request.bearer_auth(self.token.expose_secret());
+            for (name, value) in A::HEADERS {
+                request = request.header(*name, *value);
+            }
+            request
         });
         reply.await
     }
 
+    /// Builds the principal for the account `id`. `name` is its display name.
     pub fn principal(
         &self,
         id: u64,
@@ -94,7 +104,7 @@ impl<A: Api> ApiClient<A> {
             }))
     }
 
-    /// Every page of a list of groups. `path` ends in `?` or `&`.
+    /// Fetches every page of a list of groups. `path` must end in `?` or `&`.
     pub async fn groups<T: DeserializeOwned>(&self, path: &str) -> Result<Listing<T>, Failure> {
         let mut groups = Vec::new();
         let mut unknown = None;
@@ -142,7 +152,7 @@ impl<A: Api> ApiClient<A> {
         )
     }
 
-    /// Whether `group` is one that [`with_groups`](Self::with_groups) could keep.
+    /// Returns whether [`with_groups`](Self::with_groups) could keep `group`.
     #[cfg(feature = "gitlab")]
     pub fn wants(&self, principal: &Principal, group: &str) -> bool {
         let entries = self.forge.options.only_groups.as_ref();
@@ -153,7 +163,8 @@ impl<A: Api> ApiClient<A> {
         })
     }
 
-    /// Gives `principal` those of the groups that are wanted.
+    /// Adds the listed groups to `principal`. With `only_groups`, it adds only the first group that
+    /// matches each entry.
     pub fn with_groups(&self, principal: Principal, listing: Listing<String>) -> Principal {
         let Listing {
             items: mut groups,
@@ -174,11 +185,14 @@ impl<A: Api> ApiClient<A> {
                 "set read_groups = true if rules need others",
             ));
         }
-        unknown
-            .into_iter()
-            .fold(principal.with_groups(groups), Principal::with_unknown)
+        let principal = principal.with_groups(groups);
+        match unknown {
+            Some(unknown) => principal.with_unknown(unknown),
+            None => principal,
+        }
     }
 
+    /// Returns `items` as an incomplete list, or rejects the token if all groups are required.
     fn incomplete<T>(
         &self,
         items: Vec<T>,
@@ -200,7 +214,7 @@ impl<A: Api> ApiClient<A> {
     }
 }
 
-/// `outage` as one that holds up this token, and no other.
+/// Changes `outage` so that it delays only this token, and no other caller's.
 pub(super) fn personal(outage: Outage, reply: &Reply) -> Outage {
     let usual = if reply.status == StatusCode::TOO_MANY_REQUESTS {
         THROTTLE_WAIT

@@ -1,4 +1,4 @@
-//! Users' tokens of GitHub or of one GitHub Enterprise instance.
+//! Verifies users' tokens at GitHub or at one GitHub Enterprise instance.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -15,7 +15,7 @@ use crate::outbound::client::{BackoffScope, Outage, Reply};
 use crate::outbound::lookup::Failure;
 use crate::verifiers::remote::invalid;
 
-/// The hourly quota of an address that shows no valid token.
+/// GitHub's hourly quota for requests from one address that have no valid token.
 const ANONYMOUS_QUOTA: u64 = 60;
 
 forge_verifier! {
@@ -34,7 +34,8 @@ forge_verifier! {
 }
 
 impl GitHubVerifier {
-    /// `url` is the API's: `https://api.github.com`, or `https://HOST/api/v3` for Enterprise Server.
+    /// Starts building a verifier for the API at `url`. That is `https://api.github.com`, or
+    /// `https://HOST/api/v3` for Enterprise Server.
     pub fn builder(url: impl Into<String>) -> GitHubBuilder {
         GitHubBuilder(Options {
             url: url.into(),
@@ -117,17 +118,19 @@ impl Api for GitHub {
             let fix = "create a new token, and check that `url` is the instance that issued it";
             return Err(invalid("GitHub says that it is unknown, expired or revoked", fix).into());
         }
-        let user: Option<User> = (reply.status == StatusCode::OK)
-            .then(|| reply.json())
-            .transpose()?;
+        let mut user: Option<User> = None;
+        if reply.status == StatusCode::OK {
+            user = Some(reply.json()?);
+        }
         let Some(user) = user.filter(|user| user.suspended_at.is_none()) else {
             let fix = "use the token of a user who is not suspended";
             return Err(invalid("GitHub does not let it read its user", fix).into());
         };
-        let principal = with_grant(api, api.principal(user.id, user.login, user.name)?, &reply);
-        let principal = expiry(&reply)
-            .into_iter()
-            .fold(principal, Principal::with_expiry);
+        let principal = api.principal(user.id, user.login, user.name)?;
+        let mut principal = with_grant(api, principal, &reply);
+        if let Some(time) = expiry(&reply) {
+            principal = principal.with_expiry(time);
+        }
 
         let organizations: Listing<Organization> = api.groups("/user/orgs?").await?;
         let teams: Listing<Team> = api.groups("/user/teams?").await?;
@@ -135,20 +138,18 @@ impl Api for GitHub {
             .unknown
             .or(teams.unknown)
             .or_else(|| hidden_groups(&principal, &reply));
-        let teams = teams
-            .items
-            .into_iter()
-            .map(|team| format!("{}/{}", team.organization.login, team.slug));
-        let items = organizations
-            .items
-            .into_iter()
-            .map(|org| org.login)
-            .chain(teams)
-            .collect();
+        let mut items = Vec::new();
+        for organization in organizations.items {
+            items.push(organization.login);
+        }
+        for team in teams.items {
+            items.push(format!("{}/{}", team.organization.login, team.slug));
+        }
         Ok(api.with_groups(principal, Listing { items, unknown }))
     }
 }
 
+/// Adds the token's scopes and OAuth application, which GitHub reports in the headers of `reply`.
 fn with_grant(api: &ApiClient<GitHub>, principal: Principal, reply: &Reply) -> Principal {
     let principal = match reply.header("x-oauth-scopes") {
         Some(list) => {
@@ -170,23 +171,25 @@ fn with_grant(api: &ApiClient<GitHub>, principal: Principal, reply: &Reply) -> P
     }
 }
 
-/// To a fine-grained token or an application, GitHub lists only the organizations that let it in.
+/// Returns the reason why GitHub's lists may lack some groups. A fine-grained token or an
+/// application sees only the organizations that have approved it.
 fn hidden_groups(principal: &Principal, reply: &Reply) -> Option<Unknown> {
     let reads_all = principal
         .scopes()
         .iter()
         .any(|scope| ["read:org", "write:org", "admin:org"].contains(&&**scope));
-    let cause = "GitHub may show this kind of token only some of its owner's organizations";
-    (!reads_all || reply.header("x-oauth-client-id").is_some()).then(|| {
-        Unknown::new(
-            ClaimKind::Groups,
-            cause,
-            "use a classic personal token with the scope read:org",
-        )
-    })
+    if reads_all && reply.header("x-oauth-client-id").is_none() {
+        return None;
+    }
+    Some(Unknown::new(
+        ClaimKind::Groups,
+        "GitHub may show this kind of token only some of its owner's organizations",
+        "use a classic personal token with the scope read:org",
+    ))
 }
 
-/// GitHub has been seen to send the present time in place of the expiry, so that is not believed.
+/// Returns when the token expires. GitHub sometimes sends the current time in this header, so a
+/// time that is not in the future is ignored.
 fn expiry(reply: &Reply) -> Option<SystemTime> {
     let text = reply
         .header("github-authentication-token-expiration")?
@@ -198,6 +201,7 @@ fn expiry(reply: &Reply) -> Option<SystemTime> {
     (time > reply.date().unwrap_or_else(clock::now) + Duration::from_secs(1)).then_some(time)
 }
 
+/// Returns whether a 403 or 429 reports one of GitHub's rate limits.
 fn is_throttle(reply: &Reply) -> bool {
     let message = reply.member("message");
     reply.status == StatusCode::TOO_MANY_REQUESTS
@@ -208,11 +212,14 @@ fn is_throttle(reply: &Reply) -> bool {
             .any(|words| message.contains(words))
 }
 
+/// Returns the outage for a rate limit, with how long it lasts and whose tokens it affects.
 fn throttle(reply: &Reply) -> Outage {
     let number = |name: &str| reply.header(name)?.parse::<u64>().ok();
     let reset = || {
-        let time =
-            number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0))?;
+        if number("x-ratelimit-remaining") != Some(0) {
+            return None;
+        }
+        let time = number("x-ratelimit-reset")?;
         UNIX_EPOCH
             .checked_add(Duration::from_secs(time))?
             .duration_since(clock::now())

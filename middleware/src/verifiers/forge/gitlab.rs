@@ -1,4 +1,4 @@
-//! Personal, project, group and OAuth tokens of one GitLab instance.
+//! Verifies personal, project, group and OAuth tokens at one GitLab instance.
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
@@ -19,8 +19,9 @@ use crate::outbound::client::{Outage, Reply};
 use crate::outbound::lookup::Failure;
 use crate::verifiers::remote::invalid;
 
-/// How many groups one token is asked about singly, in all and at a time.
+/// The most groups whose membership is checked one by one for a token.
 const MOST_CHECKS: usize = 64;
+/// How many of a token's membership checks run at once.
 const CHECKS_AT_ONCE: usize = 8;
 
 forge_verifier! {
@@ -38,7 +39,8 @@ forge_verifier! {
 }
 
 impl GitLabVerifier {
-    /// `url` is the instance's, with its relative root if it has one, and without `/api/v4`.
+    /// Starts building a verifier for the instance at `url`. Include the instance's relative root
+    /// if it has one, and leave out `/api/v4`.
     pub fn builder(url: impl Into<String>) -> GitLabBuilder {
         GitLabBuilder(Options {
             url: url.into(),
@@ -69,6 +71,7 @@ struct Member {
     membership_state: Option<String>,
 }
 
+/// The answer of `/oauth/token/info`.
 #[derive(Deserialize)]
 struct Grant {
     application: Option<Application>,
@@ -124,22 +127,26 @@ impl Api for GitLab {
             return Err(refusal(&reply).into());
         }
         let user: User = reply.json()?;
-        // `locked` is not read. It stops only passwords, and any stranger can cause it with three wrong ones.
+        // `locked` is ignored, because anyone can lock an account with three wrong passwords.
         if user.state.as_deref() != Some("active") {
             let fix = "have an administrator activate it";
             tracing::debug!(expected = "active", received = ?user.state, fix, "a GitLab account is refused");
             return Err(Refusal::InvalidToken("its GitLab account is not active".into()).into());
         }
-        // A bot's name is its token's, which any maintainer can choose.
-        let name = user.name.filter(|_| user.bot != Some(true));
+        // A bot is named after its token, and any maintainer can choose that name.
+        let is_bot = user.bot == Some(true);
+        let name = if is_bot { None } else { user.name };
         let principal = with_grant(api, api.principal(user.id, user.username, name)?).await?;
         let groups = groups(api, &principal, user.id).await?;
         Ok(api.with_groups(principal, groups))
     }
 }
 
-/// No one list has them all. That by access level lacks the groups that invited one of the user's. The
-/// other has those, but also mere parents and the groups of single projects, so each is checked.
+/// Finds all groups of which `user` is a member.
+///
+/// GitLab has no single list of them. The list by access level lacks the groups that invited one of
+/// the user's groups. The list of related groups has those, but also parent groups and the groups
+/// of single projects, so the membership in each of these is checked.
 async fn groups(
     api: &ApiClient<GitLab>,
     principal: &Principal,
@@ -158,7 +165,7 @@ async fn groups(
     let related: Listing<Group> = api.groups("/api/v4/groups?all_available=false&").await?;
     groups.unknown = related.unknown;
     let mut members: HashSet<String> = groups.items.iter().cloned().collect();
-    // Parents first, since their members are members of all below them.
+    // Parents are checked first, since their members are members of all their subgroups.
     let mut by_depth = BTreeMap::<usize, Vec<String>>::new();
     for Group { full_path: path } in related.items {
         if !members.contains(&path) && api.wants(principal, &path) {
@@ -209,7 +216,8 @@ async fn groups(
     Ok(groups)
 }
 
-/// Whether `user` is at least a guest of `group`, by any way. `None` if GitLab will not say.
+/// Returns whether `user` is at least a guest of `group`, directly or not. Returns `None` if the
+/// token may not read the group's members.
 async fn is_member(
     api: &ApiClient<GitLab>,
     group: &str,
@@ -233,6 +241,7 @@ async fn is_member(
     }
 }
 
+/// Returns the refusal for GitLab's 401 or 403 to a token.
 fn refusal(reply: &Reply) -> Refusal {
     if reply.status == StatusCode::UNAUTHORIZED {
         let fix = "create a new token, and check that `url` is the instance that issued it";
@@ -255,7 +264,8 @@ fn refusal(reply: &Reply) -> Refusal {
     invalid("GitLab does not let its account use the API", fix)
 }
 
-/// Only an OAuth token belongs to an application, and those have no prefix.
+/// Adds the scopes, expiry and application of an OAuth token. A token with a prefix is a personal,
+/// project or group token, which has no application.
 async fn with_grant(api: &ApiClient<GitLab>, principal: Principal) -> Result<Principal, Outage> {
     let unread = |principal: Principal| {
         principal.with_unknown_scopes("this token's scopes are not read", OTHER_SOURCES)
@@ -270,15 +280,16 @@ async fn with_grant(api: &ApiClient<GitLab>, principal: Principal) -> Result<Pri
     if matches!(reply.status.as_u16(), 400 | 401 | 404) {
         return Ok(unread(principal));
     }
-    let grant: Grant = GitLab::outage(&reply)
-        .map_or_else(|| reply.json(), |outage| Err(personal(outage, &reply)))?;
-    let expiry = grant
-        .expires_in
-        .map(|seconds| clock::now() + Duration::from_secs(seconds.into()));
-    let principal = expiry.into_iter().fold(principal, Principal::with_expiry);
-    let client = grant.application.and_then(|application| application.uid);
-    Ok(client
-        .into_iter()
-        .fold(principal, Principal::with_client)
-        .with_scopes(grant.scope.unwrap_or_default()))
+    if let Some(outage) = GitLab::outage(&reply) {
+        return Err(personal(outage, &reply));
+    }
+    let grant: Grant = reply.json()?;
+    let mut principal = principal;
+    if let Some(seconds) = grant.expires_in {
+        principal = principal.with_expiry(clock::now() + Duration::from_secs(seconds.into()));
+    }
+    if let Some(client) = grant.application.and_then(|application| application.uid) {
+        principal = principal.with_client(client);
+    }
+    Ok(principal.with_scopes(grant.scope.unwrap_or_default()))
 }

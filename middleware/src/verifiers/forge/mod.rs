@@ -1,4 +1,4 @@
-//! GitLab and GitHub: providers that say whose a token is when it calls their API.
+//! Verifies tokens of GitLab and GitHub, called forges here, by calling their API with the token.
 
 /// Declares the public types of one forge over [`Forge`].
 macro_rules! forge_verifier {
@@ -13,45 +13,53 @@ macro_rules! forge_verifier {
         pub struct $builder(super::Options);
 
         impl $builder {
-            /// How the instance is reached, and how long its answers hold.
+            /// Sets how the instance is reached, and how long its answers are cached.
             pub fn settings(mut self, settings: $crate::outbound::ProviderSettings) -> Self {
                 self.0.settings = settings;
                 self
             }
 
-            /// Prefixes that mark a token as this instance's, besides the usual ones.
+            /// Adds prefixes that mark a token as this instance's, besides the usual ones.
             pub fn token_prefixes(mut self, prefixes: impl IntoIterator<Item = impl Into<String>>) -> Self {
                 self.0.prefixes.extend(prefixes.into_iter().map(Into::into));
                 self
             }
 
-            /// Whether to ask for the holder's groups. An allowlist of groups needs them.
+            /// Sets whether the caller's groups are fetched. An allowlist of groups needs them.
             pub fn groups(mut self, lookup: super::GroupLookup) -> Self {
                 self.0.groups = lookup;
                 self
             }
 
-            /// Keeps only the first group that each of `entries` stands for, as in an
-            /// [`Allowlist`](crate::Allowlist). Hundreds of groups would overflow a backend's headers.
-            /// The others are then unknown to rules.
+            /// Keeps only the first group that matches each of `entries`, which are written as in
+            /// an [`Allowlist`](crate::Allowlist).
+            ///
+            /// Use it where hundreds of groups would overflow a backend's headers. Rules then treat
+            /// the caller's other groups as unknown.
             pub fn only_groups(mut self, entries: impl IntoIterator<Item = impl Into<String>>) -> Self {
                 self.0.only_groups = Some(entries.into_iter().map(Into::into).collect());
                 self
             }
 
-            /// Whether to find the OAuth application of a token. An allowlist of clients needs it.
+            /// Sets whether a token's OAuth application is looked up. An allowlist of clients needs
+            /// it.
             pub fn clients(mut self, clients: bool) -> Self {
                 self.0.clients = clients;
                 self
             }
 
-            /// Makes the numeric id the user id, so that renaming an account changes nothing.
+            /// Sets whether the user id is the account's numeric id, which a rename does not
+            /// change.
             pub fn numeric_ids(mut self, numeric: bool) -> Self {
                 self.0.numeric_ids = numeric;
                 self
             }
 
-            /// Checks the settings, without the network.
+            /// Builds the verifier, without using the network.
+            ///
+            /// # Errors
+            ///
+            /// Fails if the URL, a token prefix or a provider setting is invalid.
             pub fn build(self) -> Result<$verifier, $crate::base::error::ConfigError> {
                 super::Forge::new(self.0).map($verifier)
             }
@@ -63,7 +71,8 @@ macro_rules! forge_verifier {
                 std::sync::Arc::new(std::sync::Arc::clone(&self.0))
             }
 
-            /// Starts with what `earlier` has learned, whose settings may differ only in times and limits.
+            /// Copies the cached verdicts of `earlier`, whose settings may differ only in times and
+            /// limits. Call it when a reload replaces a verifier.
             pub fn take_over(&self, earlier: &Self) {
                 self.0.lookup.take_over(&earlier.0.lookup);
             }
@@ -75,7 +84,10 @@ macro_rules! forge_verifier {
             }
 
             async fn verify(&self, token: &$crate::identity::token::Token) -> $crate::identity::verifier::Verdict {
-                if self.0.claims(token) { self.0.judge(token).await } else { $crate::identity::verifier::Verdict::NotMine }
+                if !self.0.claims(token) {
+                    return $crate::identity::verifier::Verdict::NotMine;
+                }
+                self.0.judge(token).await
             }
 
             fn takes_opaque_tokens(&self) -> bool {
@@ -144,19 +156,21 @@ pub enum GroupLookup {
     Required,
 }
 
-/// What differs between forges.
+/// The parts of verifying a token that differ between GitLab and GitHub.
 trait Api: Sized + Send + Sync + 'static {
     const KIND: &'static str;
     const PROVIDER: &'static str;
     const SHAPE: Shape;
-    /// Those of users' tokens.
+    /// The prefixes of the tokens that belong to a user.
     const PREFIXES: &'static [&'static str];
     const PUBLIC_HOSTS: &'static [&'static str];
     /// The API of the public instance, whichever of its hosts is configured.
     const PUBLIC_API: &'static str;
     const USER_PATH: &'static str;
     const HEADERS: &'static [(&'static str, &'static str)];
+    /// The advice for an operator whose `url` is wrong.
     const URL_FIX: &'static str;
+    /// The advice for a caller whose token may not list their groups.
     const GROUPS_FIX: &'static str;
     #[cfg(feature = "sign-in")]
     const OAUTH: OAuthSettings;
@@ -167,9 +181,10 @@ trait Api: Sized + Send + Sync + 'static {
         base.to_owned()
     }
 
-    /// The outage that `reply` reports, if it is neither a 200 nor a no to the token.
+    /// Returns the outage that `reply` reports, unless it is a 200 or a rejection of the token.
     fn outage(reply: &Reply) -> Option<Outage>;
 
+    /// Asks the forge whose token `api` holds, and for that account's groups.
     fn identify(api: &ApiClient<Self>) -> impl Future<Output = Result<Principal, Failure>> + Send;
 }
 
@@ -195,8 +210,9 @@ struct Options {
     numeric_ids: bool,
 }
 
+/// The verifier for one instance of a forge.
 struct Forge<A> {
-    /// Without a final slash.
+    /// The instance's URL, without a final slash.
     base: String,
     is_public: bool,
     options: Options,
@@ -225,11 +241,10 @@ impl<A: Api> Forge<A> {
         let is_public =
             A::PUBLIC_HOSTS.contains(&url.host_str().unwrap_or_default().trim_end_matches('.'));
         let base = if is_public {
-            A::PUBLIC_API
+            A::PUBLIC_API.to_owned()
         } else {
-            url.as_str().trim_end_matches('/')
-        }
-        .to_owned();
+            url.as_str().trim_end_matches('/').to_owned()
+        };
         let lookup = CachedLookup::new(
             Arc::new(Client::new(&base, options.settings.clone())?),
             USUAL_TTL,
@@ -251,11 +266,13 @@ impl<A: Api> Forge<A> {
         prefixes.any(|prefix| token.starts_with(prefix))
     }
 
-    /// A custom prefix cannot claim what is plainly another provider's.
+    /// Returns whether `token` has one of this forge's prefixes. A custom prefix never matches a
+    /// token that has another provider's shape.
     fn claims(&self, token: &Token) -> bool {
         self.has_prefix(token.expose()) && (*token.shape() == A::SHAPE || token.is_opaque())
     }
 
+    /// Returns the cached verdict on `token`, or asks the forge.
     async fn judge(self: &Arc<Self>, token: &Token) -> Verdict {
         let ask = || {
             let api = ApiClient {
@@ -271,23 +288,23 @@ impl<A: Api> Forge<A> {
                 .known(token.digest())
                 .is_some_and(|known| known.is_expired())
         };
-        match verdict(
-            self.lookup
-                .get_or_fetch(token.digest(), || token.sender(), ask)
-                .await,
-        ) {
+        let outcome = self
+            .lookup
+            .get_or_fetch(token.digest(), || token.sender(), ask)
+            .await;
+        match verdict(outcome) {
             Verdict::Unavailable(_) if has_expired() => Verdict::Invalid(Refusal::ExpiredToken),
             verdict => verdict,
         }
     }
 
-    /// Appended as text, because `Url::join` would drop a relative URL root.
+    /// Appends `path` to the instance's URL. `Url::join` would drop a relative URL root.
     fn url(&self, path: &str) -> Result<Url, Outage> {
         Url::parse(&[&self.base, path].concat())
             .map_err(|error| Outage::new(error.to_string(), A::URL_FIX))
     }
 
-    /// Without a token, the API must answer 401.
+    /// Checks for `doctor` that the API answers 401 without a token, and that the clocks agree.
     async fn diagnose(&self) -> Vec<Finding> {
         let reply = async {
             self.lookup
@@ -311,7 +328,9 @@ impl<A: Api> Forge<A> {
                 A::URL_FIX,
             ),
         };
-        [reached].into_iter().chain(reply.clock()).collect()
+        let mut findings = vec![reached];
+        findings.extend(reply.clock());
+        findings
     }
 }
 
@@ -322,7 +341,9 @@ pub(crate) trait OAuthForge: Send + Sync {
     fn name(&self) -> &str;
     fn authorization_endpoint(&self) -> String;
     fn token_endpoint(&self) -> String;
+    /// Returns the scope that the verifier needs to read a person and, if configured, their groups.
     fn usual_scope(&self) -> &'static str;
+    /// Asks the forge whose `token` it is, without using the cache.
     fn person(
         &self,
         token: &str,

@@ -1,4 +1,4 @@
-//! Access tokens of an OAuth or OpenID Connect issuer.
+//! Verifies the access tokens of an OAuth or OpenID Connect issuer.
 
 mod builder;
 mod claims;
@@ -64,7 +64,8 @@ struct Inner {
 }
 
 impl OidcVerifier {
-    /// `issuer` is the `iss` of the tokens, to the letter. A token must name one of `audiences`.
+    /// Starts building a verifier. A token's `iss` must equal `issuer` exactly, and its `aud` must
+    /// name one of `audiences`.
     pub fn builder(
         issuer: impl Into<String>,
         audiences: impl IntoIterator<Item = impl Into<String>>,
@@ -72,15 +73,15 @@ impl OidcVerifier {
         OidcBuilder::new(issuer.into(), builder::strings(audiences))
     }
 
-    /// Starts with the keys and verdicts of `earlier`, whose settings may differ only in audiences, times and
-    /// limits. Verdicts are kept with their audiences, which a [`Gate`](crate::Gate) checks again.
+    /// Copies the keys and cached verdicts of `earlier`, whose settings may differ only in
+    /// audiences, times and limits. Call it when a reload replaces a verifier.
+    ///
+    /// A verdict is cached with its token's audiences, which a [`Gate`](crate::Gate) checks on
+    /// every request.
     pub fn take_over(&self, earlier: &Self) {
         self.0.issuer.take_over(&earlier.0.issuer);
-        if let Some((ours, theirs)) = self
-            .0
-            .introspection
-            .as_ref()
-            .zip(earlier.0.introspection.as_ref())
+        if let Some(ours) = &self.0.introspection
+            && let Some(theirs) = &earlier.0.introspection
         {
             ours.lookup.take_over(&theirs.lookup);
         }
@@ -91,6 +92,8 @@ impl OidcVerifier {
         Self(Arc::new(inner))
     }
 
+    /// Verifies a JWT with the issuer's keys, and caches the result. An unknown key id causes the
+    /// keys to be fetched again.
     async fn check_signature(&self, token: &Token) -> Result<Principal, Refusal> {
         self.0.keep_current();
         let issuer = &self.0.issuer;
@@ -104,7 +107,7 @@ impl OidcVerifier {
                 .refetch(|| jwt.verified(&issuer.keys.load()).is_ok())
                 .await?;
         }
-        // Nothing below waits, so of all who waited for the keys with this token, the first serves the rest.
+        // Another request with this token may have verified it while this one waited.
         if let Some(principal) = issuer.cache.fresh(token.digest()) {
             return Ok(principal);
         }
@@ -141,6 +144,7 @@ impl OidcVerifier {
             .keep(*token.digest(), principal, SIGNATURE_TTL, epoch))
     }
 
+    /// Asks the issuer about `token`, unless the answer is cached.
     async fn introspect(&self, token: &Token) -> Verdict {
         let Some(introspection) = &self.0.introspection else {
             return Verdict::NotMine;
@@ -179,7 +183,7 @@ impl Verifier for OidcVerifier {
         if let Some(principal) = self.recall(token) {
             return Verdict::Valid(principal);
         }
-        // Boxed, so that a cache hit does not carry their state.
+        // The futures below are boxed, so that the future of a cache hit stays small.
         match token.shape() {
             Shape::Jwt { issuer: Some(name) } if self.0.issuer.locator.may_be(name) => {
                 if self.0.checks_signatures {
@@ -208,16 +212,14 @@ impl Verifier for OidcVerifier {
         let Shape::Jwt { issuer: Some(name) } = token.shape() else {
             return None;
         };
-        let jwt = Jwt::parse(token.expose())
-            .ok()
-            .filter(|_| issuer.is_called(name))?;
+        let jwt = Jwt::parse(token.expose()).ok()?;
+        if !issuer.is_called(name) {
+            return None;
+        }
+        let claims = jwt.verified(&issuer.keys.load()).ok()?;
         rules
             .naming
-            .principal(
-                name,
-                &jwt.verified(&issuer.keys.load()).ok()?,
-                issuer.sends_usernames(),
-            )
+            .principal(name, &claims, issuer.sends_usernames())
             .ok()
     }
 
