@@ -46,6 +46,10 @@ pub enum BodyError {
 
 impl Endpoint {
     /// Parses a URL, and refuses plain http to a host that is not loopback.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `text` is not an http or https URL, has a user or password, or is exposed.
     pub fn parse(text: &str) -> Result<Self, EndpointError> {
         let endpoint = Self::parse_even_if_exposed(text)?;
         if endpoint.is_exposed() {
@@ -55,6 +59,10 @@ impl Endpoint {
     }
 
     /// Parses a URL for a command that has the flag `--allow-http`.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`parse`](Self::parse) does, except that `allow_http` permits an exposed URL.
     pub fn parse_allowing(text: &str, allow_http: bool) -> Result<Self, EndpointError> {
         let endpoint = Self::parse_even_if_exposed(text)?;
         if endpoint.is_exposed() && !allow_http {
@@ -68,6 +76,7 @@ impl Endpoint {
         self.0.scheme() == "http" && !is_loopback(&self.0)
     }
 
+    /// Returns the whole URL, whose query may hold a secret.
     pub fn url(&self) -> &Url {
         &self.0
     }
@@ -83,6 +92,10 @@ impl Endpoint {
     }
 
     /// Creates an HTTP client for this URL. It never repeats a request, since a tool call could then run twice.
+    ///
+    /// # Errors
+    ///
+    /// Fails if no CA certificates can be loaded for an https URL.
     pub fn client(&self) -> anyhow::Result<Client> {
         const FAILURE: &str = "cannot set up TLS: install CA certificates, or set SSL_CERT_FILE";
         http_client_builder(&self.0, ca_file().as_deref())
@@ -138,6 +151,10 @@ pub fn ca_file() -> Option<String> {
 }
 
 /// Reads the whole body of `response`, if it has at most `limit` bytes.
+///
+/// # Errors
+///
+/// Fails if the body is longer than `limit`, or breaks off.
 pub async fn body_of(response: Response, limit: usize) -> Result<bytes::Bytes, BodyError> {
     match Limited::new(reqwest::Body::from(response), limit)
         .collect()

@@ -25,6 +25,7 @@ const EARLIEST_RENEWAL: Duration = Duration::from_secs(60);
 const LOCK_PATIENCE: Duration = TIMEOUT.saturating_mul(2);
 const LOCK_POLL: Duration = Duration::from_millis(20);
 
+/// The flag that names the folder of stored logins.
 #[derive(clap::Args)]
 pub struct LoginDir {
     /// Where logins are stored [default: ~/.local/state/seatgate/logins]
@@ -68,6 +69,10 @@ pub struct Login {
 
 impl LoginDir {
     /// Returns the place of the login for `gateway`, whether or not one is stored.
+    ///
+    /// # Errors
+    ///
+    /// Fails if no folder was given and the user has no home folder.
     pub fn store(&self, gateway: &Endpoint) -> Result<LoginStore, UsageError> {
         // XDG_STATE_HOME is not used, because MCP clients give their servers little more than HOME and PATH.
         let dir = match (&self.login_dir, std::env::home_dir()) {
@@ -89,8 +94,10 @@ impl LoginStore {
     /// Returns the other URLs with the same origin that have a login in this folder, in sorted order.
     pub fn others_of_same_origin(&self) -> Vec<Endpoint> {
         let mut others = Vec::new();
-        let (Ok(own), Ok(entries)) = (Endpoint::parse(&self.url), std::fs::read_dir(&self.dir))
-        else {
+        let Ok(own) = Endpoint::parse(&self.url) else {
+            return others;
+        };
+        let Ok(entries) = std::fs::read_dir(&self.dir) else {
             return others;
         };
         for entry in entries.flatten() {
@@ -105,11 +112,17 @@ impl LoginStore {
         others
     }
 
+    /// Returns the path of the login's file, which may not exist.
     pub fn path(&self) -> PathBuf {
         self.dir.join(&self.name).with_extension("json")
     }
 
     /// Reads the login. It needs no lock.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file is missing, unreadable or damaged, is from a later release, or is for
+    /// another URL.
     pub fn load(&self) -> anyhow::Result<Login> {
         let path = self.path();
         let again = format!("run `seatgate login {}`", self.url);
@@ -149,6 +162,10 @@ impl LoginStore {
     }
 
     /// Creates the folder if necessary, and waits up to 30 s for the lock.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the lock file cannot be opened, or another process keeps the lock.
     pub async fn lock(&self) -> anyhow::Result<Lock> {
         let path = self.path().with_extension("lock");
         let file = DirBuilder::new()
@@ -172,15 +189,21 @@ impl LoginStore {
                 Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
                     sleep(LOCK_POLL).await;
                 }
-                Err(error) => bail!(
-                    "cannot lock {}: {error}; look for a stopped seatgate",
-                    path.display()
-                ),
+                Err(error) => {
+                    let path = path.display();
+                    let message =
+                        format!("cannot lock {path}: {error}; look for a stopped seatgate");
+                    return Err(anyhow::Error::new(error).context(message));
+                }
             }
         }
     }
 
     /// Replaces the file in one step, so that readers need no lock.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the folder or the file cannot be written.
     pub fn save(&self, login: &Login, _: &Lock) -> anyhow::Result<()> {
         let write = || -> io::Result<()> {
             // A temporary file is created with mode 0600.
@@ -195,6 +218,11 @@ impl LoginStore {
 }
 
 impl Login {
+    /// Creates the login for `gateway` from the tokens of a sign-in.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the gateway is to get the ID token, and the provider sent none.
     pub fn new(
         gateway: &Endpoint,
         provider: Provider,
@@ -216,6 +244,10 @@ impl Login {
     }
 
     /// Spends the refresh token, and returns the login with its new tokens.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no refresh token, or the provider refuses it or cannot be reached.
     pub async fn renewed(mut self) -> anyhow::Result<Self> {
         let token = self
             .refresh_token

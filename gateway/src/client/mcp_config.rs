@@ -1,4 +1,4 @@
-//! The entries with which an MCP client reaches a gateway.
+//! Writes the configuration entries with which an MCP client reaches a gateway.
 
 use std::path::Path;
 
@@ -8,6 +8,7 @@ use super::endpoint::Endpoint;
 use super::short_digest;
 use crate::error::UsageError;
 
+/// An MCP client whose configuration format is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum McpClientKind {
     ClaudeCode,
@@ -24,14 +25,21 @@ pub struct Entry {
     way: Way,
 }
 
+/// How the client reaches the gateway.
 enum Way {
-    /// The client signs in by itself.
+    /// The client calls this URL, and signs in by itself.
     Url(String),
+    /// The client runs this program with these arguments, as a stdio server.
     Command(String, Vec<String>),
 }
 
 impl Entry {
-    /// `route` tells it from the seat's other entries, where there are any.
+    /// Creates the entry that runs `seatgate connect` with a seat's token file. If the seat has
+    /// several entries, `route` is added to the name to tell them apart.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the path of this program or of the token file cannot be found, or is not UTF-8.
     pub fn of_seat(
         seat: &str,
         route: Option<&str>,
@@ -42,11 +50,9 @@ impl Entry {
         let program = std::env::current_exe()?;
         let token_file = std::path::absolute(token_file)?;
         let mut args = vec!["connect", url, "--token-file", text_of(&token_file)?];
-        args.extend(
-            Endpoint::parse_allowing(url, true)
-                .is_ok_and(|url| url.is_exposed())
-                .then_some("--allow-http"),
-        );
+        if Endpoint::parse_allowing(url, true).is_ok_and(|url| url.is_exposed()) {
+            args.push("--allow-http");
+        }
         let way = Way::Command(
             text_of(&program)?.to_owned(),
             args.into_iter().map(str::to_owned).collect(),
@@ -57,24 +63,23 @@ impl Entry {
         })
     }
 
-    /// For someone on another machine, who has `seatgate` on their PATH if the entry has to `connect`.
+    /// Creates the entry for a person on another machine. With `connects` it runs `seatgate
+    /// connect`, which must be on their `PATH`, and otherwise it names the URL.
     pub fn of_person(route: &str, url: &str, connects: bool) -> Self {
-        let command = || {
-            Way::Command(
-                "seatgate".to_owned(),
-                vec!["connect".to_owned(), url.to_owned()],
-            )
+        let way = if connects {
+            let args = vec!["connect".to_owned(), url.to_owned()];
+            Way::Command("seatgate".to_owned(), args)
+        } else {
+            Way::Url(url.to_owned())
         };
         Self {
             name: format!("seatgate{}", route_suffix(route)),
-            way: if connects {
-                command()
-            } else {
-                Way::Url(url.to_owned())
-            },
+            way,
         }
     }
 
+    /// Returns the entry in `client`'s format. It fails if the client would expand part of it as a
+    /// variable.
     fn to_json(&self, client: McpClientKind) -> Result<Value, UsageError> {
         let (kind, mut server, texts) = match &self.way {
             Way::Url(url) if client == McpClientKind::Gemini => {
@@ -107,7 +112,7 @@ impl Entry {
 }
 
 impl McpClientKind {
-    /// Where the entry goes.
+    /// Returns the name of the file that holds this client's servers, as it is shown to a person.
     pub fn file(self) -> &'static str {
         match self {
             Self::ClaudeCode => ".mcp.json in the project",
@@ -119,7 +124,8 @@ impl McpClientKind {
         }
     }
 
-    /// What starts a variable in this client's strings. None of them documents a way to escape it.
+    /// Returns the text that starts a variable in this client's configuration. No client documents
+    /// a way to escape it.
     fn variable_mark(self) -> Option<&'static str> {
         match self {
             Self::ClaudeCode | Self::Vscode | Self::Cursor => Some("${"),
@@ -129,12 +135,16 @@ impl McpClientKind {
     }
 }
 
-/// What to merge into `client`'s configuration, without a final newline.
+/// Returns the text to merge into `client`'s configuration, without a final newline.
+///
+/// # Errors
+///
+/// Fails if the client would expand part of an entry as a variable.
 pub fn render(client: McpClientKind, entries: &[Entry]) -> anyhow::Result<String> {
-    let servers = entries
-        .iter()
-        .map(|entry| Ok((entry.name.clone(), entry.to_json(client)?)));
-    let servers: serde_json::Map<_, _> = servers.collect::<Result<_, UsageError>>()?;
+    let mut servers = serde_json::Map::new();
+    for entry in entries {
+        servers.insert(entry.name.clone(), entry.to_json(client)?);
+    }
     Ok(match client {
         McpClientKind::Codex => toml::to_string(&json!({"mcp_servers": servers}))?
             .trim_end()
@@ -144,7 +154,8 @@ pub fn render(client: McpClientKind, entries: &[Entry]) -> anyhow::Result<String
     })
 }
 
-/// `/docs/mcp` gives `-docs-mcp`. A digest keeps apart the paths that could give the same.
+/// Turns a route's path into the end of an entry's name, such as `-docs-mcp` for `/docs/mcp`. A
+/// digest is added if another path could give the same text.
 fn route_suffix(path: &str) -> String {
     let path = path.trim_end_matches('/');
     let plain = path.replace(|char: char| !char.is_ascii_alphanumeric(), "-");
@@ -155,8 +166,10 @@ fn route_suffix(path: &str) -> String {
     }
 }
 
-/// Clients build tool names from this, and only letters, digits and `-` suit them all. A digest keeps
-/// apart the seats whose names had to change.
+/// Returns the name of a seat's entry.
+///
+/// Clients build tool names from it, and only letters, digits and `-` work in all of them. If other
+/// characters had to be replaced, a digest keeps the name unique.
 fn server_name(seat: &str) -> String {
     let seat = seat.strip_prefix('@').unwrap_or(seat);
     let plain = seat.replace(|char: char| !char.is_ascii_alphanumeric(), "-");

@@ -55,6 +55,10 @@ pub struct ProviderError {
 
 impl Provider {
     /// Prepares for OAuth requests, without using the network.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `SSL_CERT_FILE` holds no certificate.
     pub fn connect(&self) -> Result<Connection<'_>, ConfigError> {
         Ok(Connection {
             provider: self,
@@ -63,6 +67,7 @@ impl Provider {
         })
     }
 
+    /// Returns the client's id and secret.
     pub fn credentials(&self) -> ClientCredentials {
         ClientCredentials {
             id: self.client_id.clone(),
@@ -71,6 +76,10 @@ impl Provider {
     }
 
     /// Spends `refresh_token` on new tokens.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the provider refuses the token or gives no usable answer.
     pub async fn refresh(&self, refresh_token: &str) -> anyhow::Result<ProviderTokens> {
         let scope = self.refresh_scopes.join(" ");
         let mut extra = Vec::new();
@@ -87,8 +96,10 @@ impl Provider {
 }
 
 impl Connection<'_> {
+    /// Returns the OAuth client, which sends the provider's resource indicator if there is one.
     pub fn oauth(&self) -> OAuthClient<'_> {
-        let resource = Some(self.provider.resource.as_str()).filter(|uri| !uri.is_empty());
+        let resource = self.provider.resource.as_str();
+        let resource = (!resource.is_empty()).then_some(resource);
         OAuthClient::new(&self.http, &self.credentials, ClientAuth::Form).resource(resource)
     }
 }
@@ -115,6 +126,10 @@ impl ProviderError {
 }
 
 /// Creates the HTTP client for providers. It trusts `SSL_CERT_FILE` if that is set.
+///
+/// # Errors
+///
+/// Fails if `SSL_CERT_FILE` holds no certificate.
 pub fn http_client(timeout: Duration) -> Result<ProviderClient, ConfigError> {
     let mut settings = ProviderSettings::default();
     settings.timeout = timeout;

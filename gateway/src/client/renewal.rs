@@ -52,6 +52,7 @@ pub enum LoginError {
 }
 
 impl Renewer {
+    /// Creates a renewer for the login in `store`, without reading it.
     pub fn new(store: LoginStore) -> Arc<Self> {
         Arc::new(Self {
             store,
@@ -64,6 +65,11 @@ impl Renewer {
     ///
     /// A token that is near its expiry is returned at once and renewed in the background. One that has expired or
     /// was refused is renewed first.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the login cannot be read, or if it has to be renewed and that fails or takes over
+    /// 15 s.
     pub async fn access_token(
         self: &Arc<Self>,
         refused: Option<&str>,

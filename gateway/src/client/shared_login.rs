@@ -14,6 +14,10 @@ use crate::error::UsageError;
 const MOST_TRIED: usize = 8;
 
 /// Returns the store of `route`'s own login. If it has none and another route's login fits, returns that one's.
+///
+/// # Errors
+///
+/// Fails if there is no folder for logins.
 pub async fn store_for(dir: &LoginDir, route: &Endpoint) -> Result<LoginStore, UsageError> {
     let other = route_with_usable_login(dir, route).await;
     dir.store(other.as_ref().unwrap_or(route))

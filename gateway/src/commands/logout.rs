@@ -19,6 +19,12 @@ pub struct Args {
     dir: LoginDir,
 }
 
+/// Revokes and deletes the login for one URL.
+///
+/// # Errors
+///
+/// Fails if the file cannot be deleted, or if revoking fails. In the second case the file is still
+/// deleted.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let gateway = Endpoint::parse(&args.url).map_err(UsageError::from)?;
     let store = shared_login::store_for(&args.dir, &gateway).await?;

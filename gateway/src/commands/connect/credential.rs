@@ -28,6 +28,10 @@ pub enum TokenError {
 
 impl Credential {
     /// Uses the token file at `path`, after checking that it can be read now.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless the file holds one token of visible ASCII characters.
     pub fn file(path: PathBuf) -> Result<Self, UsageError> {
         // The usual error quotes the path, and clients keep their servers' stderr in logs.
         if path.to_str().is_some_and(|text| text.starts_with("sgs_")) && !path.exists() {
@@ -40,6 +44,10 @@ impl Credential {
     }
 
     /// Uses the login in `store`, after checking that it can be read now.
+    ///
+    /// # Errors
+    ///
+    /// Fails if no login is stored, or it cannot be read.
     pub fn login(store: LoginStore) -> Result<Self, UsageError> {
         store
             .load()
@@ -48,6 +56,10 @@ impl Credential {
     }
 
     /// Returns the current token. A login is renewed first if it still holds the token that was `refused`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file or the login cannot be read, or the login cannot be renewed.
     pub async fn token(&self, refused: Option<SecretString>) -> Result<SecretString, TokenError> {
         match self {
             Self::File(path) => read_token(path).map_err(TokenError::File),

@@ -48,6 +48,11 @@ pub enum SendError {
 }
 
 impl GatewayClient {
+    /// Creates a client for `endpoint`, without using the network.
+    ///
+    /// # Errors
+    ///
+    /// Fails if no CA certificates can be loaded for an https URL.
     pub fn new(endpoint: Endpoint, credential: Credential) -> anyhow::Result<Self> {
         Ok(Self {
             http: endpoint.client()?,
@@ -58,6 +63,11 @@ impl GatewayClient {
 
     /// Sends a request, and repeats it while that is safe and may help. Each attempt waits up to `patience` for the
     /// response to begin.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no token, the gateway cannot be reached, or no response begins in time. A
+    /// response with any status is `Ok`.
     pub async fn send(
         &self,
         method: Method,

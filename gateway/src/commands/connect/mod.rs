@@ -5,8 +5,9 @@
 //! stdout ← pending ←─────────────────────────────┘
 //! ```
 //!
-//! rmcp keeps the session, mirrors headers and resumes streams. Its types drop the fields that they do not
-//! know, so each message's own text travels beside them, and that text is what both ends get.
+//! rmcp keeps the session, sets the `Mcp-*` headers and resumes streams. Its types drop the fields
+//! that they do not know, so each message's original text is kept beside rmcp's copy. The client
+//! and the server both get that original text.
 
 mod credential;
 mod gateway_client;
@@ -15,7 +16,6 @@ mod relay;
 mod session;
 mod transport;
 
-use crate::client::shared_login;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -31,13 +31,15 @@ use self::gateway_client::GatewayClient;
 use self::relay::Relay;
 use crate::client::endpoint::Endpoint;
 use crate::client::login::LoginDir;
+use crate::client::shared_login;
 use crate::error::UsageError;
 use crate::process::lines;
 use crate::process::signals::signals;
 
-/// In either direction.
+/// The size limit for a message from the client or from the server.
 const LARGEST_MESSAGE: usize = 32 << 20;
 const QUEUED_LINES: usize = 4;
+/// How long the client has to read the remaining output after its input has ended.
 const LAST_OUTPUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
@@ -54,6 +56,11 @@ pub struct Args {
     logins: LoginDir,
 }
 
+/// Relays messages until the input ends or a signal arrives, and then ends the session.
+///
+/// # Errors
+///
+/// Fails before relaying anything if the URL, the token file or the stored login cannot be used.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let endpoint =
         Endpoint::parse_allowing(&args.url, args.allow_http).map_err(UsageError::from)?;
@@ -71,7 +78,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         () = relay.run(lines::from_stdin(&limits), &limits) => false,
         _ = signals.next() => true,
     };
-    // Ending the session frees a seat that may have only one.
+    // A seat may be limited to one session, so the next client needs this one to be ended.
     relay.close().await;
     credential.settle().await;
     if !interrupted {
@@ -83,10 +90,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// Writes each message to stdout as one line.
 async fn write_lines(mut lines: mpsc::Receiver<String>) -> std::io::Result<()> {
     let mut stdout = tokio::io::stdout();
     while let Some(json) = lines.recv().await {
-        // JSON has line breaks only as white space.
+        // A line break in JSON can only be white space, so it can become a space.
         stdout
             .write_all((json.trim().replace(['\r', '\n'], " ") + "\n").as_bytes())
             .await?;

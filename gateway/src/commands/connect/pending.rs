@@ -1,4 +1,4 @@
-//! What the server sends, on its way to the client in the server's own words.
+//! Passes the server's messages to the client unchanged, and matches responses to requests.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,6 +21,8 @@ use tokio::sync::{mpsc, oneshot};
 pub struct RelayedCall {
     pub id: RequestId,
     pub message: Message,
+    /// Whether the server has acknowledged this subscription before. Clones share the flag, so its
+    /// address also identifies the call.
     acknowledged: Arc<AtomicBool>,
 }
 
@@ -30,19 +32,23 @@ pub struct Answer {
     pub outcome: Outcome,
 }
 
+/// How a request ended, which decides whether it is sent again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
+    /// The server answered, or refused in a way that repeating will not change.
     Final,
-    /// The server did not run it, for want of the right `Mcp-*` headers.
+    /// The server did not run the request, because its `Mcp-*` headers were missing or wrong.
     HeaderMismatch,
-    /// A failure that may be over soon.
+    /// The request failed, and might succeed a little later.
     Transient,
     /// The reply's stream ended early.
     Truncated,
 }
 
-/// An answer waits here until rmcp has seen it too. Otherwise the client could call a tool before rmcp
-/// knows which arguments to mirror.
+/// The requests that wait for their answers.
+///
+/// An answer is held here until rmcp has seen it too. Otherwise the client could call a tool before
+/// rmcp has learned from the tool list which arguments go into headers.
 pub struct PendingRequests {
     client: mpsc::Sender<String>,
     waiting: Mutex<HashMap<RequestId, Waiting>>,
@@ -54,6 +60,7 @@ struct Waiting {
     asker: oneshot::Sender<Answer>,
 }
 
+/// The members that tell what kind of message the server sent.
 #[derive(Deserialize)]
 struct Envelope<'a> {
     #[serde(default)]
@@ -62,6 +69,16 @@ struct Envelope<'a> {
     #[serde(borrow)]
     result: Option<&'a RawValue>,
     error: Option<Value>,
+}
+
+impl<'a> Envelope<'a> {
+    fn parse(text: &'a str) -> Option<Self> {
+        // serde would also read a struct from an array, which would be a batch.
+        if !text.trim_start().starts_with('{') {
+            return None;
+        }
+        serde_json::from_str(text).ok()
+    }
 }
 
 impl RelayedCall {
@@ -73,12 +90,14 @@ impl RelayedCall {
         }
     }
 
+    /// Returns whether this is a request for `method`.
     pub fn is(&self, method: &str) -> bool {
         self.message.method() == Some(method)
     }
 }
 
 impl Answer {
+    /// Creates an internal error with `message` as the answer to the request `id`.
     pub fn failure(id: &RequestId, outcome: Outcome, message: &str) -> Self {
         Self::error(
             id,
@@ -87,11 +106,13 @@ impl Answer {
         )
     }
 
+    /// Creates the answer for a request whose stream ended before its response.
     pub fn truncated(id: &RequestId) -> Self {
         let message = "The connection ended before the answer came. The call may have taken effect: check before repeating it.";
         Self::failure(id, Outcome::Truncated, message)
     }
 
+    /// Creates the answer that carries the JSON-RPC `error` object.
     pub fn error(id: &RequestId, outcome: Outcome, error: &Value) -> Self {
         Self {
             text: json!({"jsonrpc": "2.0", "id": id, "error": error}).to_string(),
@@ -101,6 +122,7 @@ impl Answer {
 }
 
 impl PendingRequests {
+    /// Creates an empty table. The server's requests and notifications go to `client`.
     pub fn new(client: mpsc::Sender<String>) -> Self {
         Self {
             client,
@@ -108,6 +130,7 @@ impl PendingRequests {
         }
     }
 
+    /// Registers `call`, and returns the channel on which its answer will arrive.
     pub fn expect(&self, call: RelayedCall) -> oneshot::Receiver<Answer> {
         let (asker, answer) = oneshot::channel();
         self.waiting().insert(
@@ -121,36 +144,39 @@ impl PendingRequests {
         answer
     }
 
+    /// Stops waiting for the answer to the request `id`.
     pub fn forget(&self, id: &RequestId) {
         self.waiting().remove(id);
     }
 
-    /// Takes one message, which came in reply to `call` or on a GET stream. The server's requests and
-    /// notifications go straight to the client. For a response, this returns what rmcp should be shown.
+    /// Handles one message from the server, which came in the reply to `call` or on a GET stream.
+    ///
+    /// A request or notification goes straight to the client. A response is held, and the result is
+    /// the shortened form of it that rmcp has to see.
     pub async fn receive(&self, text: &str, call: Option<&RelayedCall>) -> Option<Value> {
-        let envelope = Some(text).filter(|text| text.trim_start().starts_with('{'));
-        let Some(envelope) = envelope.and_then(|text| serde_json::from_str::<Envelope>(text).ok())
-        else {
+        let Some(envelope) = Envelope::parse(text) else {
             tracing::warn!("dropped something from the server that is not one JSON-RPC message");
             return None;
         };
         if let Some(method) = envelope.method {
-            // The client subscribed once, however often we did.
-            let again = method == ACKNOWLEDGED
+            // A subscription is renewed when its stream ends, but the client made it only once.
+            let is_renewal = method == ACKNOWLEDGED
                 && call.is_some_and(|call| call.acknowledged.swap(true, Ordering::Relaxed));
-            for line in if again {
+            let lines = if is_renewal {
                 catch_up(text)
             } else {
                 vec![text.to_owned()]
-            } {
+            };
+            for line in lines {
                 let _ = self.client.send(line).await;
             }
             return None;
         }
         let id = RequestId::deserialize(&envelope.id).ok();
-        let call = call
-            .cloned()
-            .or_else(|| Some(self.waiting().get(id.as_ref()?)?.call.clone()))?;
+        let call = match call {
+            Some(call) => call.clone(),
+            None => self.waiting().get(id.as_ref()?)?.call.clone(),
+        };
         let is_its_own = id.as_ref() == Some(&call.id);
         let answer = Answer {
             text: text.to_owned(),
@@ -169,7 +195,7 @@ impl PendingRequests {
         }
     }
 
-    /// Keeps an error for the client, and returns what rmcp should be shown.
+    /// Holds an error as the answer to `call`, and returns the form of it that rmcp has to see.
     pub fn refuse(&self, call: &RelayedCall, answer: Answer) -> Value {
         let reply: Value = serde_json::from_str(&answer.text).unwrap_or_default();
         self.hold(call, answer);
@@ -178,7 +204,10 @@ impl PendingRequests {
         json!({"jsonrpc": "2.0", "id": call.id, "error": error})
     }
 
-    /// Releases the answer that rmcp has now seen. With none held, rmcp made this one up for a lost stream.
+    /// Delivers the held answer to the request that rmcp has `seen` a response for.
+    ///
+    /// If no answer is held, rmcp made the response up because the stream was lost. The request
+    /// then ends as truncated.
     pub fn release(&self, seen: &ServerJsonRpcMessage) {
         let (id, result) = match seen {
             ServerJsonRpcMessage::Response(response) => {
@@ -208,7 +237,7 @@ impl PendingRequests {
         let _ = asker.send(answer);
     }
 
-    /// Ends one call that rmcp could not send.
+    /// Ends a request that rmcp could not send, with `message` as its error.
     pub fn fail(&self, id: &RequestId, message: &str) {
         if let Some(waiting) = self.waiting().remove(id) {
             let _ = waiting
@@ -217,16 +246,16 @@ impl PendingRequests {
         }
     }
 
-    /// Ends every call. Their askers see that no answer came.
+    /// Ends all requests without an answer.
     pub fn close(&self) {
         self.waiting().clear();
     }
 
     fn hold(&self, call: &RelayedCall, answer: Answer) {
         // rmcp repeats `initialize` by itself, and another call may have its id by then.
-        let is_same =
-            |waiting: &&mut Waiting| Arc::ptr_eq(&waiting.call.acknowledged, &call.acknowledged);
-        if let Some(waiting) = self.waiting().get_mut(&call.id).filter(is_same) {
+        if let Some(waiting) = self.waiting().get_mut(&call.id)
+            && Arc::ptr_eq(&waiting.call.acknowledged, &call.acknowledged)
+        {
             waiting.answer = Some(answer);
         }
     }
@@ -236,7 +265,8 @@ impl PendingRequests {
     }
 }
 
-/// Nothing is replayed to a new subscription, so the client hears that all it follows may have changed.
+/// Returns a change notification for each list and resource in a renewed subscription's
+/// `acknowledgement`. The server does not replay what the client missed in between.
 fn catch_up(acknowledgement: &str) -> Vec<String> {
     let params = &serde_json::from_str::<Value>(acknowledgement).unwrap_or_default()["params"];
     let followed = &params["notifications"];
@@ -260,7 +290,7 @@ fn catch_up(acknowledgement: &str) -> Vec<String> {
     notifications
 }
 
-/// The part of a result that rmcp acts on, in a form that its types are sure to take.
+/// Returns the part of `result` that rmcp acts on, in a form that its types always accept.
 fn gist(call: &RelayedCall, result: &str) -> Value {
     let parse = |text| serde_json::from_str::<Value>(text).unwrap_or_default();
     if call.is(INITIALIZE) {

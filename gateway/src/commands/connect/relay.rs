@@ -1,4 +1,4 @@
-//! The client's side: every request gets one answer, unless the client cancels it.
+//! Reads the client's messages, and gives each request one answer unless the client cancels it.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -21,17 +21,21 @@ use super::session::{Outgoing, Request, Session, cancelled_by};
 use super::transport::{FIRST_PAUSE, LONGEST_PAUSE};
 use crate::process::lines::Line;
 
+/// How many requests may wait for their answers at once.
 const MOST_REQUESTS: usize = 1024;
+/// How many bytes all waiting requests may hold together.
 const MOST_BYTES: usize = 2 * LARGEST_MESSAGE;
 const MOST_PAGES: usize = 100;
 /// How long answers are waited for after the end of input.
 const LAST_ANSWERS: Duration = Duration::from_secs(60);
 
+/// The client's side of `connect`.
 pub struct Relay {
     gateway: GatewayClient,
     client: mpsc::Sender<String>,
     session: Option<Session>,
     open: HashMap<RequestId, InFlightRequest>,
+    /// The messages that are being sent. A request yields its answer, and any other message `None`.
     running: FuturesUnordered<BoxFuture<'static, Option<(RequestId, Answer)>>>,
 }
 
@@ -41,6 +45,7 @@ struct InFlightRequest {
 }
 
 impl Relay {
+    /// Creates a relay that has no session yet. Its output goes to `client`.
     pub fn new(gateway: GatewayClient, client: mpsc::Sender<String>) -> Self {
         Self {
             gateway,
@@ -51,7 +56,7 @@ impl Relay {
         }
     }
 
-    /// Returns when the input has ended and has been answered, or when the client stops reading.
+    /// Relays `input` until it has ended and been answered, or until the client stops reading.
     pub async fn run(&mut self, mut input: mpsc::Receiver<Line>, limits: &Limits) {
         loop {
             tokio::select! {
@@ -61,15 +66,17 @@ impl Relay {
                 // Past the limit on requests, there is still room for cancellations and replies.
                 line = input.recv(), if self.running.len() < 2 * MOST_REQUESTS => {
                     let Some(line) = line else { break };
-                    if !line.is_blank() && let Err(refusal) = self.take(&line, limits).await {
-                        let _ = self.client.send(line.refuse(&refusal)).await;
-                    }
+                    self.relay_line(&line, limits).await;
                 }
             }
         }
-        self.open
-            .extract_if(|_, open| open.message.method() == Some(LISTEN))
-            .for_each(|(_, open)| open.task.abort());
+        // A subscription never ends by itself, so its answer is not waited for.
+        let subscriptions = self
+            .open
+            .extract_if(|_, open| open.message.method() == Some(LISTEN));
+        for (_, subscription) in subscriptions {
+            subscription.task.abort();
+        }
         let rest = async {
             while let Some(done) = self.running.next().await {
                 self.finish(done).await;
@@ -83,13 +90,24 @@ impl Relay {
         }
     }
 
+    /// Ends the session, if there is one.
     pub async fn close(self) {
         if let Some(session) = self.session {
             session.close().await;
         }
     }
 
-    async fn take(&mut self, line: &Line, limits: &Limits) -> Result<(), Refusal> {
+    /// Starts sending the message in `line`, or tells the client why it is refused.
+    async fn relay_line(&mut self, line: &Line, limits: &Limits) {
+        if line.is_blank() {
+            return;
+        }
+        if let Err(refusal) = self.start_sending(line, limits).await {
+            let _ = self.client.send(line.refuse(&refusal)).await;
+        }
+    }
+
+    async fn start_sending(&mut self, line: &Line, limits: &Limits) -> Result<(), Refusal> {
         let outgoing = Outgoing::of(line.parse(limits)?).map_err(|_| {
             Refusal::MalformedMessage(
                 "the id must be a string or an integer, and all text valid Unicode".into(),
@@ -112,11 +130,12 @@ impl Relay {
             }
         }
         let session = self.session_for(&outgoing).await;
-        self.running.push(match outgoing {
+        let sending = match outgoing {
             Outgoing::Request(request) => {
                 let id = request.call.id.clone();
                 let message = request.call.message.clone();
-                let (answer, task) = abortable(pursue(session.ask(&request), session, request));
+                let (answer, task) =
+                    abortable(answer_or_repeat(session.ask(&request), session, request));
                 self.open
                     .insert(id.clone(), InFlightRequest { message, task });
                 answer.map(|answer| Some((id, answer.ok()?))).boxed()
@@ -127,11 +146,13 @@ impl Relay {
                 }
                 session.tell(*message).map(|()| None).boxed()
             }
-        });
+        };
+        self.running.push(sending);
         Ok(())
     }
 
-    /// Each `initialize` starts afresh, whether it follows a failed one or a `server/discover`.
+    /// Returns the session in which to send `outgoing`. Every `initialize` opens a new one, even
+    /// after a failed `initialize` or a `server/discover`.
     async fn session_for(&mut self, outgoing: &Outgoing) -> Session {
         if let Some(old) = self
             .session
@@ -146,6 +167,7 @@ impl Relay {
             .clone()
     }
 
+    /// Passes a finished request's answer to the client.
     async fn finish(&mut self, done: Option<(RequestId, Answer)>) {
         if let Some((id, answer)) = done {
             self.open.remove(&id);
@@ -154,15 +176,20 @@ impl Relay {
     }
 }
 
-/// Sends a request again in the two cases where that repeats no effect.
-async fn pursue(first: impl Future<Output = Answer>, session: Session, request: Request) -> Answer {
+/// Waits for the `first` answer to `request`, and sends the request again where that is harmless:
+/// after a header mismatch, and when a subscription's stream ends.
+async fn answer_or_repeat(
+    first: impl Future<Output = Answer>,
+    session: Session,
+    request: Request,
+) -> Answer {
     let mut answer = first.await;
     // A client on stdio knows nothing of headers, so it would not list the tools again by itself.
     if answer.outcome == Outcome::HeaderMismatch && request.call.is(TOOLS_CALL) {
         list_tools(&session, &request).await;
         return session.ask(&request).await;
     }
-    // A rotation or an expiry ends a listening stream.
+    // The gateway ends a subscription's stream when its token is rotated or expires.
     if answer.outcome == Outcome::Truncated && request.call.is(LISTEN) {
         let mut pause = FIRST_PAUSE;
         while matches!(answer.outcome, Outcome::Truncated | Outcome::Transient)
@@ -181,7 +208,8 @@ async fn pursue(first: impl Future<Output = Answer>, session: Session, request: 
     answer
 }
 
-/// Has rmcp see every page of the tool list, from which it learns the `Mcp-Param-*` headers.
+/// Fetches every page of the tool list, from which rmcp learns the `Mcp-Param-*` headers. The
+/// result has no meaning: `None` only ends the function early.
 async fn list_tools(session: &Session, request: &Request) -> Option<()> {
     let mut meta = serde_json::from_str::<Value>(request.call.message.params()?)
         .ok()?

@@ -1,9 +1,10 @@
-//! One life of rmcp's transport: a session, or a run of requests that need none.
+//! Runs one instance of rmcp's transport, for a session or for requests that need no session.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use rmcp::model::{
     ClientJsonRpcMessage, ClientNotification, ClientRequest, ClientResult, CustomNotification,
@@ -24,46 +25,55 @@ use super::gateway_client::GatewayClient;
 use super::pending::{Answer, PendingRequests, RelayedCall};
 use super::transport::{FIRST_PAUSE, HttpTransport, LONGEST_PAUSE, LocalOnly};
 
-/// Requests whose response has not begun. Further ones wait their turn.
+/// How many requests may wait for their response to begin. Further requests are queued.
 const CONCURRENT_POSTS: usize = 128;
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
-/// Messages are queued in the order of the calls here, whenever their futures are polled.
+/// A handle on a running transport.
+///
+/// Messages are sent in the order in which [`ask`](Self::ask) and [`tell`](Self::tell) are called,
+/// regardless of when their futures are polled.
 #[derive(Clone)]
 pub struct Session {
-    /// The relay bounds what is in flight.
+    /// The messages to send. The relay limits how many are in flight, so the channel needs no
+    /// bound.
     queue: mpsc::UnboundedSender<Queued>,
     pending: Arc<PendingRequests>,
     closing: CancellationToken,
 }
 
-/// A client's message in rmcp's terms.
+/// A message from the client, parsed into rmcp's types.
 pub enum Outgoing {
     Request(Request),
+    /// A notification or a response.
     Other(Box<ClientJsonRpcMessage>),
 }
 
+/// A request from the client, both as its original text and in rmcp's types.
 #[derive(Clone)]
 pub struct Request {
     pub call: RelayedCall,
     typed: Box<ClientJsonRpcMessage>,
 }
 
-/// The sender is dropped once the message has gone out.
+/// A message to send, with a channel that is dropped once it has been sent.
 type Queued = (ClientJsonRpcMessage, Option<oneshot::Sender<()>>);
 
 impl Session {
-    /// For a conversation that begins with `first`, which the caller still has to send.
+    /// Starts a transport for a conversation that begins with `first`. The caller still has to send
+    /// that message.
     pub fn open(gateway: GatewayClient, client: mpsc::Sender<String>, first: &Outgoing) -> Self {
         let mut backoff = ExponentialBackoff::default();
-        (backoff.base_duration, backoff.max_delay) = (FIRST_PAUSE, Some(LONGEST_PAUSE));
-        // The transport knows the URL.
+        backoff.base_duration = FIRST_PAUSE;
+        backoff.max_delay = Some(LONGEST_PAUSE);
+        // rmcp needs no URL, because `HttpTransport` has it.
         let mut config = StreamableHttpClientTransportConfig::with_uri("");
         config.retry_config = Arc::new(backoff);
         config.max_concurrent_requests = CONCURRENT_POSTS;
         config.control_request_timeout = LONGEST_PAUSE * 6;
         config.session_recovery_timeout = LONGEST_PAUSE;
-        (config.allow_stateless, config.reinit_on_expired_session) = (true, true);
+        config.allow_stateless = true;
+        config.reinit_on_expired_session = true;
 
         let pending = Arc::new(PendingRequests::new(client));
         let closing = CancellationToken::new();
@@ -88,6 +98,7 @@ impl Session {
         }
     }
 
+    /// Queues `request`, and returns a future for its answer.
     pub fn ask(&self, request: &Request) -> impl Future<Output = Answer> + use<> {
         let id = request.call.id.clone();
         let answer = self.pending.expect(request.call.clone());
@@ -97,7 +108,7 @@ impl Session {
         async move { answer.await.unwrap_or_else(|_| Answer::truncated(&id)) }
     }
 
-    /// Sends a notification or a response.
+    /// Queues a notification or a response, and returns a future that resolves once it is sent.
     pub fn tell(&self, message: ClientJsonRpcMessage) -> impl Future<Output = ()> + use<> {
         if let Some(id) = cancelled_by(&message) {
             self.pending.forget(id);
@@ -107,11 +118,12 @@ impl Session {
         async move { drop(sent.await) }
     }
 
+    /// Returns whether the transport has stopped, so that further messages need a new session.
     pub fn is_closed(&self) -> bool {
         self.queue.is_closed()
     }
 
-    /// Ends the session, or gives up on that after 5 s.
+    /// Ends the session at the server, and waits up to 5 s for that.
     pub async fn close(&self) {
         self.closing.cancel();
         self.queue.closed().await;
@@ -119,13 +131,19 @@ impl Session {
 }
 
 impl Outgoing {
+    /// Parses `message` into rmcp's types, and attaches its original text.
+    ///
+    /// # Errors
+    ///
+    /// Fails if rmcp cannot represent the message, as with an id that is a fraction.
     pub fn of(message: Message) -> serde_json::Result<Self> {
         let mut typed: Box<ClientJsonRpcMessage> = serde_json::from_slice(message.as_bytes())?;
         match &mut *typed {
             ClientJsonRpcMessage::Request(request) => {
                 let call = RelayedCall::new(request.id.clone(), message);
                 if call.is(INITIALIZE) {
-                    // rmcp keeps a session only for an `initialize` that fits its types, and servers take more.
+                    // rmcp keeps a session only if `initialize` fits its types, which are stricter than
+                    // servers are. So rmcp sees a placeholder, and the server gets the original.
                     let client = json!({"name": "", "version": ""});
                     let params =
                         json!({"protocolVersion": "", "capabilities": {}, "clientInfo": client});
@@ -148,12 +166,13 @@ impl Outgoing {
         Ok(Self::Other(typed))
     }
 
+    /// Returns whether this is an `initialize` request.
     pub fn is_initialize(&self) -> bool {
         matches!(self, Self::Request(request) if is_initialize(&request.typed))
     }
 }
 
-/// The request that `message` cancels, if it is a cancellation.
+/// Returns the id of the request that `message` cancels, if it is a cancellation.
 pub fn cancelled_by(message: &ClientJsonRpcMessage) -> Option<&RequestId> {
     match notification_in(message)? {
         ClientNotification::CancelledNotification(cancelled) => {
@@ -163,6 +182,8 @@ pub fn cancelled_by(message: &ClientJsonRpcMessage) -> Option<&RequestId> {
     }
 }
 
+/// Passes queued messages to rmcp and releases the answers that it has seen, until the session
+/// closes.
 async fn drive(
     mut transport: StreamableHttpClientTransport<HttpTransport>,
     mut queued: mpsc::UnboundedReceiver<Queued>,
@@ -182,21 +203,14 @@ async fn drive(
             Some(()) = sending.next() => {}
             next = queued.recv() => {
                 let Some((message, sent)) = next else { break };
-                // rmcp takes whatever follows `initialize` for `initialized`, and would drop its answer.
-                let is_initialized = matches!(notification_in(&message), Some(ClientNotification::InitializedNotification(_)));
-                let filler = (after_initialize && !is_initialized).then(|| (unsent_initialized(), None));
-                after_initialize = is_initialize(&message);
-                for (message, sent) in filler.into_iter().chain([(message, sent)]) {
-                    let id = if let ClientJsonRpcMessage::Request(request) = &message { Some(request.id.clone()) } else { None };
-                    let send = transport.send(message);
-                    let pending = Arc::clone(&pending);
-                    sending.push(async move {
-                        if let (Err(error), Some(id)) = (send.await, id) {
-                            pending.fail(&id, &format!("The session ended, and no new one could be opened: {error}"));
-                        }
-                        drop(sent);
-                    });
+                // rmcp treats whatever follows `initialize` as `initialized`, and would drop its
+                // answer. So it gets a stand-in if the client skipped that notification.
+                if after_initialize && !is_initialized(&message) {
+                    let stand_in = unsent_initialized();
+                    sending.push(start_sending(&mut transport, stand_in, None, &pending));
                 }
+                after_initialize = is_initialize(&message);
+                sending.push(start_sending(&mut transport, message, sent, &pending));
             }
         }
     }
@@ -212,8 +226,34 @@ async fn drive(
     pending.close();
 }
 
-/// rmcp does nothing else until its first request is answered, and takes the revision from it. Unless that
-/// is `initialize`, it gets one that the transport answers at once.
+/// Hands `message` to rmcp. The future ends a request that could not be sent, and then drops `sent`.
+fn start_sending(
+    transport: &mut StreamableHttpClientTransport<HttpTransport>,
+    message: ClientJsonRpcMessage,
+    sent: Option<oneshot::Sender<()>>,
+    pending: &Arc<PendingRequests>,
+) -> BoxFuture<'static, ()> {
+    let id = match &message {
+        ClientJsonRpcMessage::Request(request) => Some(request.id.clone()),
+        _ => None,
+    };
+    let send = transport.send(message);
+    let pending = Arc::clone(pending);
+    Box::pin(async move {
+        if let Err(error) = send.await
+            && let Some(id) = id
+        {
+            let message = format!("The session ended, and no new one could be opened: {error}");
+            pending.fail(&id, &message);
+        }
+        drop(sent);
+    })
+}
+
+/// Returns a request to give rmcp before `first`, unless `first` is `initialize`.
+///
+/// rmcp takes the revision from its first request, and sends nothing else until that is answered.
+/// [`HttpTransport`] answers this ping at once, without sending it.
 fn primer(first: &Outgoing) -> Option<ClientJsonRpcMessage> {
     let version = match first {
         _ if first.is_initialize() => return None,
@@ -225,6 +265,7 @@ fn primer(first: &Outgoing) -> Option<ClientJsonRpcMessage> {
     serde_json::from_value(ping).ok()
 }
 
+/// Returns an `initialized` notification that completes rmcp's handshake and is not sent.
 fn unsent_initialized() -> ClientJsonRpcMessage {
     let mut notification = CustomNotification::new(INITIALIZED, None);
     notification.extensions.insert(LocalOnly);
@@ -232,7 +273,17 @@ fn unsent_initialized() -> ClientJsonRpcMessage {
 }
 
 fn is_initialize(message: &ClientJsonRpcMessage) -> bool {
-    matches!(message, ClientJsonRpcMessage::Request(request) if matches!(request.request, ClientRequest::InitializeRequest(_)))
+    let ClientJsonRpcMessage::Request(request) = message else {
+        return false;
+    };
+    matches!(request.request, ClientRequest::InitializeRequest(_))
+}
+
+fn is_initialized(message: &ClientJsonRpcMessage) -> bool {
+    matches!(
+        notification_in(message),
+        Some(ClientNotification::InitializedNotification(_))
+    )
 }
 
 fn notification_in(message: &ClientJsonRpcMessage) -> Option<&ClientNotification> {

@@ -1,4 +1,4 @@
-//! The HTTP side of rmcp's transport.
+//! Makes the HTTP requests of rmcp's transport.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -28,13 +28,17 @@ use super::gateway_client::{GatewayClient, is_transient};
 use super::pending::{Answer, Outcome, PendingRequests, RelayedCall};
 use crate::client::endpoint::body_of;
 
+/// The pause before a stream is first reopened. It doubles with each failure.
 pub const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// The longest pause between attempts to reopen a stream.
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// Everything else queues behind a handshake, so it gets less time than a call.
+/// How long a handshake or a notification may take. All other messages wait behind a handshake, so
+/// it gets less time than a call.
 const SHORT_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a call's response may take to begin.
 const LONG_PATIENCE: Duration = Duration::from_secs(60 * 60);
-/// Marks the event ids of a call's stream, which unlike the listening stream is not resumed for ever. No
-/// server's id has this character.
+/// The prefix that marks an event id as belonging to a call's stream. Such a stream is resumed only
+/// for a limited time, unlike the listening stream. A server's event id cannot contain NUL.
 const OF_A_CALL: &str = "\0";
 
 type Error = StreamableHttpError<Infallible>;
@@ -42,14 +46,16 @@ type Headers = HashMap<HeaderName, HeaderValue>;
 /// An event as rmcp takes it. rmcp does not export this type by name.
 type RmcpEvent = <BoxedSseResponse as TryStream>::Ok;
 
-/// In a message's extensions: it only moves rmcp's transport along, and is not sent.
+/// An extension that marks a notification as meant only for rmcp, so that it is not sent.
 #[derive(Clone)]
 pub struct LocalOnly;
 
+/// The HTTP client under rmcp. It sends each message's original text, with the current token.
 #[derive(Clone)]
 pub struct HttpTransport {
     gateway: GatewayClient,
     pending: Arc<PendingRequests>,
+    /// Whether the server has ever answered a GET with a stream.
     has_listened: Arc<AtomicBool>,
 }
 
@@ -84,16 +90,16 @@ impl StreamableHttpClient for HttpTransport {
                 extensions.get::<Message>()
             }
             _ => {
-                // rmcp leaves its first request's in place.
+                // A response has no method, but rmcp still passes the header of its first request.
                 headers.remove(METHOD_HEADER);
                 None
             }
         };
-        let body = original.map_or_else(
-            || serde_json::to_vec(&message),
-            |text| Ok(text.as_bytes().to_vec()),
-        )?;
-        // Nobody waits for these, and rmcp would take a failure for the end of the transport.
+        let body = match original {
+            Some(original) => original.as_bytes().to_vec(),
+            None => serde_json::to_vec(&message)?,
+        };
+        // A failure is only logged. No answer is expected, and rmcp would stop on an error.
         match self
             .gateway
             .send(Method::POST, &headers, body.into(), SHORT_PATIENCE)
@@ -129,7 +135,8 @@ impl StreamableHttpClient for HttpTransport {
         Ok(())
     }
 
-    /// rmcp gives up on a first failure or a 401, but a new token may be on its way.
+    /// Opens or resumes a stream. It retries by itself, because rmcp gives up after one failure or
+    /// a 401, even though a new token may be about to arrive.
     async fn get_stream(
         &self,
         _: Arc<str>,
@@ -160,7 +167,7 @@ impl StreamableHttpClient for HttpTransport {
                     self.has_listened.store(true, Ordering::Relaxed);
                     return Ok(self.events(response, None, of_a_call));
                 }
-                // From a server that never served a GET, a 404 says nothing of the session.
+                // A 404 means a lost session only if this server is known to serve GET.
                 Ok(response)
                     if response.status() == StatusCode::NOT_FOUND
                         && self.has_listened.load(Ordering::Relaxed) =>
@@ -181,6 +188,7 @@ impl StreamableHttpClient for HttpTransport {
 }
 
 impl HttpTransport {
+    /// Creates a transport that sends through `gateway`, and gives the replies to `pending`.
     pub fn new(gateway: GatewayClient, pending: Arc<PendingRequests>) -> Self {
         Self {
             gateway,
@@ -189,13 +197,9 @@ impl HttpTransport {
         }
     }
 
-    /// Every failure becomes the call's answer, but for a lost session, which rmcp replaces.
+    /// Sends `call`, and reads its reply. A lost session is an error, so that rmcp opens a new one.
+    /// Every other failure becomes the call's answer.
     async fn ask(&self, call: &RelayedCall, headers: &HeaderMap) -> Result<Reply, Error> {
-        let failed = |answer| reply(self.pending.refuse(call, answer), None);
-        let fail = |kind, message: &str| {
-            tracing::warn!("{message}");
-            failed(Answer::failure(&call.id, kind, message))
-        };
         let is_handshake = call.is(INITIALIZE) || call.is(DISCOVER);
         let patience = if is_handshake {
             SHORT_PATIENCE
@@ -209,7 +213,7 @@ impl HttpTransport {
             .await
         {
             Ok(response) => response,
-            Err(error) => return fail(Outcome::Transient, &error.to_string()),
+            Err(error) => return self.fail(call, Outcome::Transient, &error.to_string()),
         };
         let status = response.status();
         if status == StatusCode::NOT_FOUND && headers.contains_key(SESSION_ID) {
@@ -226,7 +230,7 @@ impl HttpTransport {
                 session,
             ));
         }
-        let kind = if is_transient(&response) {
+        let mut outcome = if is_transient(&response) {
             Outcome::Transient
         } else {
             Outcome::Final
@@ -234,27 +238,17 @@ impl HttpTransport {
         let body = match body_of(response, LARGEST_MESSAGE).await {
             Ok(body) => body,
             Err(cause) => {
-                return fail(
-                    Outcome::Transient,
-                    &self.gateway.no_answer(cause).to_string(),
-                );
+                let error = self.gateway.no_answer(cause);
+                return self.fail(call, Outcome::Transient, &error.to_string());
             }
         };
         if status.is_success() {
-            return match self
-                .pending
-                .receive(str::from_utf8(&body).unwrap_or_default(), Some(call))
-                .await
-            {
-                Some(shown) => reply(shown, session),
-                None => fail(
-                    kind,
-                    &self
-                        .gateway
-                        .no_answer("its reply is no JSON-RPC response to the call")
-                        .to_string(),
-                ),
-            };
+            let text = str::from_utf8(&body).unwrap_or_default();
+            if let Some(shown) = self.pending.receive(text, Some(call)).await {
+                return reply(shown, session);
+            }
+            let cause = "its reply is no JSON-RPC response to the call";
+            return self.fail(call, outcome, &self.gateway.no_answer(cause).to_string());
         }
         if status == StatusCode::BAD_REQUEST
             && headers.contains_key(SESSION_ID)
@@ -262,24 +256,28 @@ impl HttpTransport {
         {
             return Err(Error::SessionExpired);
         }
-        // A refusal that came before the body was read has no id, which is all that a stdio client goes by.
         let error = &serde_json::from_slice::<Value>(&body).unwrap_or_default()["error"];
         if !(error["code"].is_i64() && error["message"].is_string()) {
-            return fail(kind, &self.gateway.explain_status(status));
+            return self.fail(call, outcome, &self.gateway.explain_status(status));
         }
-        let mismatch = status == StatusCode::BAD_REQUEST && error["code"] == HEADER_MISMATCH;
-        failed(Answer::error(
-            &call.id,
-            if mismatch {
-                Outcome::HeaderMismatch
-            } else {
-                kind
-            },
-            error,
-        ))
+        if status == StatusCode::BAD_REQUEST && error["code"] == HEADER_MISMATCH {
+            outcome = Outcome::HeaderMismatch;
+        }
+        // A refusal has no id if the gateway did not read the body. A stdio client needs the id to
+        // match the error to its request, so the error is sent with the call's.
+        let answer = Answer::error(&call.id, outcome, error);
+        reply(self.pending.refuse(call, answer), None)
     }
 
-    /// Hands each event's message to its pending request, and leaves rmcp what it needs to resume and finish.
+    /// Logs `message`, and makes it the error that answers `call`.
+    fn fail(&self, call: &RelayedCall, outcome: Outcome, message: &str) -> Result<Reply, Error> {
+        tracing::warn!("{message}");
+        let answer = Answer::failure(&call.id, outcome, message);
+        reply(self.pending.refuse(call, answer), None)
+    }
+
+    /// Reads an event stream. Each message goes to the pending requests, and rmcp gets only what it
+    /// needs to finish a call or to resume the stream.
     fn events(
         &self,
         response: Response,
@@ -294,18 +292,19 @@ impl HttpTransport {
             async move {
                 let received = event.map_err(|error| SseError::Body(error.into()))?;
                 let mut event = RmcpEvent::default();
-                event.id = received.id.clone();
                 if let Some(text) = received.message() {
                     let shown = pending.receive(text, call.as_ref()).await;
                     event.data = shown.map(|shown| shown.to_string());
                 }
-                // Revisions that put their version in the message have no resumption.
+                // Modern revisions, which name their version in the message, cannot resume.
                 let resumable = call.is_none_or(|call| call.message.protocol_version().is_none());
-                let mark = if of_a_call { OF_A_CALL } else { "" };
-                event.id = event
-                    .id
-                    .filter(|id| resumable && !id.is_empty())
-                    .map(|id| format!("{mark}{id}"));
+                if resumable
+                    && let Some(id) = received.id
+                    && !id.is_empty()
+                {
+                    let mark = if of_a_call { OF_A_CALL } else { "" };
+                    event.id = Some(format!("{mark}{id}"));
+                }
                 event.retry = received.retry;
                 Ok(event)
             }
@@ -318,7 +317,13 @@ fn reply(message: Value, session: Option<String>) -> Result<Reply, Error> {
     Ok(Reply::Json(serde_json::from_value(message)?, session))
 }
 
+/// Returns the `Mcp-*` headers that rmcp derived from a message, together with the session id.
 fn headers(mirrored: Headers, session: Option<&str>) -> HeaderMap {
-    let session = session.and_then(|id| Some((SESSION_ID, HeaderValue::try_from(id).ok()?)));
-    mirrored.into_iter().chain(session).collect()
+    let mut headers: HeaderMap = mirrored.into_iter().collect();
+    if let Some(id) = session
+        && let Ok(id) = HeaderValue::try_from(id)
+    {
+        headers.append(SESSION_ID, id);
+    }
+    headers
 }

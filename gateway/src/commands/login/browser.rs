@@ -36,6 +36,10 @@ pub struct Redirect {
 
 impl Redirect {
     /// Listens on 127.0.0.1. `host` is only the name that the redirect URI uses for it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the port is in use.
     pub async fn listen(host: &str, port: u16) -> anyhow::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
             .await
@@ -50,6 +54,11 @@ impl Redirect {
 }
 
 /// Shows the person the provider's login page, waits for the redirect, and redeems its code.
+///
+/// # Errors
+///
+/// Fails if nobody signs in within 10 minutes, the redirect is from another provider, or the
+/// provider refuses.
 pub async fn sign_in(
     provider: &Provider,
     server: &Server,

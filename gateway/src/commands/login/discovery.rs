@@ -36,6 +36,11 @@ struct ResourceMetadata {
 }
 
 /// Finds where to sign in for `gateway`. `issuer` is the user's choice, and `has_client` says if they gave a client id.
+///
+/// # Errors
+///
+/// Fails if the gateway or its provider cannot be reached, their metadata names another resource or
+/// issuer, or the user has to choose among several providers.
 pub async fn discover(
     gateway: &Endpoint,
     issuer: Option<&str>,
@@ -86,6 +91,11 @@ impl Discovered {
 }
 
 impl Server {
+    /// Returns the endpoint that issues tokens.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the server names none, or one that a credential must not be sent to.
     pub fn token_endpoint(&self) -> anyhow::Result<Endpoint> {
         self.endpoint(
             "token_endpoint",
@@ -93,6 +103,11 @@ impl Server {
         )
     }
 
+    /// Returns the endpoint that starts a device flow.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the server names none, or one that a credential must not be sent to.
     pub fn device_endpoint(&self) -> anyhow::Result<Endpoint> {
         self.endpoint(
             "device_authorization_endpoint",
@@ -100,6 +115,11 @@ impl Server {
         )
     }
 
+    /// Returns the endpoint that the browser opens.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the server names no usable one, or lists its PKCE methods without S256.
     pub fn authorization_endpoint(&self) -> anyhow::Result<Endpoint> {
         const IF_MISSING: &str = "has no browser sign-in with PKCE (S256): try --device";
         // Some providers that support PKCE publish no list of methods.

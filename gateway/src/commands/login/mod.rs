@@ -62,6 +62,11 @@ pub struct Args {
     dir: LoginDir,
 }
 
+/// Signs in for each URL that cannot use another route's login.
+///
+/// # Errors
+///
+/// Stops at the first URL for which the sign-in fails, or whose gateway refuses the token.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     // A mistake in any URL is reported before the first sign-in.
     let mut routes = Vec::new();
