@@ -10,7 +10,7 @@ use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use rmcp::{schemars, tool, tool_router};
 use tokio::net::TcpListener;
 
-/// Starts it on a free loopback port, and returns its URL.
+/// Starts the server on a free loopback port, and returns its URL.
 pub(super) async fn start() -> std::io::Result<String> {
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)

@@ -1,4 +1,4 @@
-//! The files that `seatgate dev` keeps. A second run changes only what its flags say.
+//! Creates and updates the files of `seatgate dev`. A later run changes only what its flags set.
 
 use std::fs::{DirBuilder, File};
 use std::io::Write;
@@ -7,13 +7,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use anyhow::Context as _;
-use toml_edit::{DocumentMut, value};
+use toml_edit::{DocumentMut, Table, value};
 
 use crate::config::{ConfigFlag, FILE_NAME, Purpose};
 use crate::error::UsageError;
 use crate::secrets::random_secret;
 
-/// Marks a configuration as ours to edit.
+/// The first words of a configuration that `dev` may edit.
 const HEADING: &str = "# Written by `seatgate dev`.";
 const TEMPLATE: &str = r#" Each run sets listen, the upstream and profile from its flags, and keeps other edits.
 listen = ""
@@ -29,12 +29,35 @@ registry = "registry.json"
 tokens_dir = "tokens"
 "#;
 
+/// The names that `.gitignore` lists. The folder may hold the user's files too, so it is not
+/// ignored as a whole.
+const OWN_FILES: [&str; 10] = [
+    ".gitignore",
+    FILE_NAME,
+    "gateway.secret",
+    "registry.json*",
+    "pins.sqlite*",
+    "curl.header",
+    "tokens/",
+    "homes/",
+    "blocks.json*",
+    "audit.jsonl*",
+];
+
+/// The MCP server behind the gateway.
 pub(super) enum Target<'a> {
     Url(String),
     Command(&'a [String]),
 }
 
-/// Keeps `dir` to this process. A second run would point the first, which follows the file, at its own upstream.
+/// Creates `dir` and locks it for as long as the returned file is open.
+///
+/// A second run would otherwise rewrite the configuration, and the first would reload it and
+/// forward to the wrong upstream.
+///
+/// # Errors
+///
+/// Fails if the folder cannot be created, or another `dev` has locked it.
 pub(super) fn claim(dir: &Path) -> anyhow::Result<File> {
     let made = DirBuilder::new()
         .recursive(true)
@@ -52,7 +75,13 @@ pub(super) fn claim(dir: &Path) -> anyhow::Result<File> {
     Ok(folder)
 }
 
-/// Makes what is missing in `dir`, and returns the flag that loads its configuration.
+/// Creates the files that `dir` lacks, applies the flags to its configuration, and returns the flag
+/// that loads it.
+///
+/// # Errors
+///
+/// Fails if the folder has a configuration that is invalid or that `dev` did not write, or if a
+/// file cannot be written.
 pub(super) fn prepare(
     dir: &Path,
     listen: SocketAddr,
@@ -87,6 +116,24 @@ pub(super) fn prepare(
             file.display()
         ))
     })?;
+    set_upstream(route, upstream)?;
+    if let Some(profile) = profile {
+        route["profile"] = value(profile);
+    } else {
+        route.remove("profile");
+    }
+
+    ignore_own_files(dir)?;
+    let secret_file = dir.join("gateway.secret");
+    if !secret_file.exists() {
+        write_private(&secret_file, &format!("{}\n", random_secret()?))?;
+    }
+    write_private(&file, &config.to_string())?;
+    Ok(flag)
+}
+
+/// Points `route` at `upstream`, and removes the keys of the other kind of upstream.
+fn set_upstream(route: &mut Table, upstream: &Target<'_>) -> anyhow::Result<()> {
     match upstream {
         Target::Url(url) => {
             route.retain(|key, _| !matches!(key, "command" | "process"));
@@ -96,12 +143,9 @@ pub(super) fn prepare(
             route.remove("upstream");
             route["command"] = value(words.iter().collect::<toml_edit::Array>());
             let process = route.entry("process").or_insert_with(toml_edit::table);
-            process["dir"] = value(
-                std::env::current_dir()?
-                    .to_str()
-                    .context("this folder's path is not UTF-8")?,
-            );
-            // Here the caller and the operator are one person, who expects the server to see their files.
+            let dir = std::env::current_dir()?;
+            process["dir"] = value(dir.to_str().context("this folder's path is not UTF-8")?);
+            // Here the caller is also the operator, and expects the server to see their files.
             if process.get("sandbox").is_none() && process.get("network").is_none() {
                 process["sandbox"] = value("off");
             }
@@ -110,55 +154,37 @@ pub(super) fn prepare(
             }
         }
     }
-    match profile {
-        Some(profile) => route["profile"] = value(profile),
-        None => drop(route.remove("profile")),
-    }
+    Ok(())
+}
 
-    // The folder may be one with other files in it, so only ours are ignored.
-    let ignored = [
-        ".gitignore",
-        FILE_NAME,
-        "gateway.secret",
-        "registry.json*",
-        "pins.sqlite*",
-        "curl.header",
-        "tokens/",
-        "homes/",
-        "blocks.json*",
-        "audit.jsonl*",
-    ]
-    .map(|name| format!("/{name}\n"));
-    let ignore_file = dir.join(".gitignore");
-    let listed = std::fs::read_to_string(&ignore_file).unwrap_or_default();
-    if !listed.contains("/gateway.secret") {
-        let mut file = std::fs::OpenOptions::new()
-            .create(true)
-            .append(true)
-            .open(&ignore_file)?;
-        write!(
-            file,
-            "{}{}",
-            if listed.is_empty() { "" } else { "\n" },
-            ignored.concat()
-        )?;
+/// Adds [`OWN_FILES`] to the folder's `.gitignore`, unless an earlier run has done so.
+fn ignore_own_files(dir: &Path) -> std::io::Result<()> {
+    let path = dir.join(".gitignore");
+    let listed = std::fs::read_to_string(&path).unwrap_or_default();
+    if listed.contains("/gateway.secret") {
+        return Ok(());
     }
-    if !dir.join("gateway.secret").exists() {
-        write_private(
-            &dir.join("gateway.secret"),
-            &format!("{}\n", random_secret()?),
-        )?;
+    let mut file = File::options().create(true).append(true).open(&path)?;
+    if !listed.is_empty() {
+        writeln!(file)?;
     }
-    write_private(&file, &config.to_string())?;
-    Ok(flag)
+    for name in OWN_FILES {
+        writeln!(file, "/{name}")?;
+    }
+    Ok(())
 }
 
 /// Replaces `path` in one step, with mode 0600.
+///
+/// # Errors
+///
+/// Fails if the file's folder cannot be written.
 pub(super) fn write_private(path: &Path, text: &str) -> anyhow::Result<()> {
-    let write = || {
+    let write = || -> std::io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
         file.write_all(text.as_bytes())?;
-        std::io::Result::Ok(file.persist(path).map(drop)?)
+        file.persist(path)?;
+        Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

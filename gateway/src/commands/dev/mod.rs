@@ -1,4 +1,4 @@
-//! `seatgate dev`: a working gateway from nothing.
+//! `seatgate dev`: creates a configuration and seats, and serves them on loopback.
 
 mod backend;
 mod folder;
@@ -46,6 +46,11 @@ pub struct Args {
     command: Vec<String>,
 }
 
+/// Prepares the folder, prints how to call the gateway, and serves until it is stopped.
+///
+/// # Errors
+///
+/// Fails if a flag is invalid, the folder cannot be used, or the gateway cannot start.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     if !args.listen.ip().is_loopback() {
         return Err(UsageError::new(
@@ -55,11 +60,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let is_built_in = args.upstream.is_none() && args.command.is_empty();
     let upstream = match &args.upstream {
-        Some(url) => Target::Url(
-            http::parse_url(url)
-                .map(|_| url.clone())
-                .map_err(UsageError::new)?,
-        ),
+        Some(url) => {
+            http::parse_url(url).map_err(UsageError::new)?;
+            Target::Url(url.clone())
+        }
         None if is_built_in => Target::Url(backend::start().await?),
         None => Target::Command(&args.command),
     };
@@ -96,16 +100,18 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         .map(|route| config.resource_url(route))
         .unwrap_or_default();
     let client = McpClientKind::ClaudeCode;
+    let backend = if is_built_in {
+        "a built-in MCP server"
+    } else {
+        "your MCP server"
+    };
+    let curl = curl_line(&url, &header_file, is_built_in)?;
+    let entry = render(client, &[Entry::of_seat(seat, None, &url, &token_file)?])?;
     println!(
-        "Seatgate serves {url} in front of {}.\n\nCall it as the seat {seat}:\n\n{}\n\nOr add this to {}:\n\n{}\n",
-        if is_built_in {
-            "a built-in MCP server"
-        } else {
-            "your MCP server"
-        },
-        curl_line(&url, &header_file, is_built_in)?,
+        "Seatgate serves {url} in front of {backend}.\n\n\
+         Call it as the seat {seat}:\n\n{curl}\n\n\
+         Or add this to {}:\n\n{entry}\n",
         client.file(),
-        render(client, &[Entry::of_seat(seat, None, &url, &token_file)?])?,
     );
     if let Some(process) = config.route.first().and_then(|it| it.process.as_ref()) {
         describe_process(process, &dir.join(FILE_NAME));
@@ -127,6 +133,7 @@ fn describe_process(process: &Process, file: &Path) {
     }
 }
 
+/// Mints those of the seats `names` that do not exist. A revoked seat is an error.
 async fn mint_missing(registry: &Registry, names: &[&str]) -> anyhow::Result<()> {
     let seats = match registry.list().await {
         Err(SeatError::NoRegistry(_)) => Vec::new(),
@@ -156,7 +163,8 @@ async fn mint_missing(registry: &Registry, names: &[&str]) -> anyhow::Result<()>
     }
 }
 
-/// Another server's tools are not known, so there the gateway itself is asked who calls.
+/// Returns a shell command that shows who the caller is. It calls the built-in server's `whoami`
+/// tool, or for any other server the gateway's `whoami` endpoint.
 fn curl_line(url: &str, header_file: &Path, built_in: bool) -> anyhow::Result<String> {
     let header = shlex::try_quote(&format!("@{}", header_file.display()))?.into_owned();
     let url = if built_in {
@@ -170,11 +178,11 @@ fn curl_line(url: &str, header_file: &Path, built_in: bool) -> anyhow::Result<St
     } else {
         shlex::try_quote(&url)?.into_owned()
     };
-    let call = format!(
-        " -H 'Content-Type: application/json' -H 'Accept: application/json, text/event-stream' -d '{WHOAMI_CALL}'"
-    );
-    Ok(format!(
-        "curl -sS {target} -H {header}{}",
-        if built_in { &call } else { "" }
-    ))
+    let mut line = format!("curl -sS {target} -H {header}");
+    if built_in {
+        line.push_str(" -H 'Content-Type: application/json'");
+        line.push_str(" -H 'Accept: application/json, text/event-stream'");
+        line.push_str(&format!(" -d '{WHOAMI_CALL}'"));
+    }
+    Ok(line)
 }

@@ -15,6 +15,7 @@ use rustix::process::Signal;
 use seatgate::stdio::{Caller, IDENTITY_VARIABLE};
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -23,6 +24,7 @@ use crate::process::group::Group;
 use crate::process::signals::signals;
 
 const SOURCE_VARIABLE: &str = "SEATGATE_IDENTITY_SOURCE";
+/// The signals that are forwarded to the server.
 const PASSED_ON: [Signal; 6] = [
     Signal::HUP,
     Signal::INT,
@@ -31,6 +33,7 @@ const PASSED_ON: [Signal; 6] = [
     Signal::USR1,
     Signal::USR2,
 ];
+/// How long the server has to exit after SIGTERM, before it gets SIGKILL.
 const TERM_TO_KILL: Duration = Duration::from_secs(5);
 const QUEUED_REFUSALS: usize = 16;
 
@@ -46,12 +49,17 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
+/// Runs the server as the local user, relays its input and output, and returns its exit status.
+///
+/// # Errors
+///
+/// Fails if a setting is invalid, the user cannot be determined, or the server cannot be started.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (guard, limits) = args.settings.load()?;
     let caller = Caller::resolve()
         .await
         .map_err(|error| UsageError::new(error.to_string()))?;
-    // Before the server exists, so that no signal ends us and leaves it behind.
+    // Signals are caught before the server starts, so that none can leave it running alone.
     let mut signals = pin!(signals(&PASSED_ON)?);
     let (mut child, group) = start(&args.command, &caller)?;
     tracing::info!(
@@ -60,36 +68,26 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         "started the server"
     );
 
-    let (to_server, from_server) = child
-        .stdin
-        .take()
-        .zip(child.stdout.take())
-        .context("the server has no pipes")?;
+    let to_server = child.stdin.take().context("the server has no pipes")?;
+    let from_server = child.stdout.take().context("the server has no pipes")?;
     let (refuse, refusals) = mpsc::channel(QUEUED_REFUSALS);
     let exited = CancellationToken::new();
     let output = tokio::spawn(pipes::to_client(from_server, refusals, exited.clone()));
     let input = tokio::spawn(pipes::to_server(to_server, guard, limits, refuse));
 
-    let mut stops = pin!(
-        stream::once(async {
-            // A write to a server that is stuck never gets as far as the end of the input.
-            let input_ended = async {
-                tokio::select! { _ = input => {}, () = pipes::hang_up(std::io::stdin()) => {} }
-                sleep(args.grace).await;
-            };
-            let client_left = async {
-                pipes::hang_up(std::io::stdout()).await;
-                sleep(args.grace.min(TERM_TO_KILL)).await;
-            };
-            tokio::select! { () = input_ended => {}, () = client_left => {} }
-            tracing::warn!("the server has outlived its client, or its input by more than --grace, so it is being stopped");
-            Signal::TERM
-        })
-        .chain(stream::once(async {
-            sleep(TERM_TO_KILL).await;
-            Signal::KILL
-        }))
-    );
+    let terminate = stream::once(async {
+        wait_until_abandoned(input, args.grace).await;
+        tracing::warn!(
+            "the server has outlived its client, or its input by more than --grace, \
+             so it is being stopped"
+        );
+        Signal::TERM
+    });
+    let kill = stream::once(async {
+        sleep(TERM_TO_KILL).await;
+        Signal::KILL
+    });
+    let mut stops = pin!(terminate.chain(kill));
     let status = loop {
         let signal = tokio::select! {
             status = child.wait() => break status?,
@@ -103,11 +101,35 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     tokio::select! {
         _ = output => {}
         _ = signals.next() => {}
-        () = sleep(args.grace.max(TERM_TO_KILL)) => tracing::warn!("the client left the last output unread"),
+        () = sleep(args.grace.max(TERM_TO_KILL)) => {
+            tracing::warn!("the client left the last output unread");
+        }
     }
     Ok(exit_code(status))
 }
 
+/// Resolves `grace` after the client's input has ended, or sooner if the client stops reading.
+/// `input` is the task that forwards the input.
+async fn wait_until_abandoned(input: JoinHandle<()>, grace: Duration) {
+    let input_ended = async {
+        // If the server is stuck, the task blocks in a write and never sees the input's end.
+        tokio::select! {
+            _ = input => {}
+            () = pipes::hang_up(std::io::stdin()) => {}
+        }
+        sleep(grace).await;
+    };
+    let client_left = async {
+        pipes::hang_up(std::io::stdout()).await;
+        sleep(grace.min(TERM_TO_KILL)).await;
+    };
+    tokio::select! {
+        () = input_ended => {}
+        () = client_left => {}
+    }
+}
+
+/// Starts the server in a process group of its own, with `caller` in its environment.
 fn start(words: &[OsString], caller: &Caller) -> anyhow::Result<(Child, Group)> {
     let (program, args) = words.split_first().context("name the server after `--`")?;
     let mut command = Command::new(program);
@@ -121,14 +143,13 @@ fn start(words: &[OsString], caller: &Caller) -> anyhow::Result<(Child, Group)> 
         .stdin(Stdio::piped())
         .stdout(Stdio::piped());
     Group::spawn(&mut command).map_err(|error| {
-        anyhow::anyhow!(
-            "cannot start {}: {error}; check its name and PATH",
-            program.display()
-        )
+        let program = program.display();
+        let message = format!("cannot start {program}: {error}; check its name and PATH");
+        anyhow::Error::new(error).context(message)
     })
 }
 
-/// As a shell reports it.
+/// Returns the server's exit code, or 128 plus the signal that killed it, as a shell does.
 fn exit_code(status: ExitStatus) -> ExitCode {
     let code = status
         .code()

@@ -1,4 +1,4 @@
-//! The two directions between the client and the server.
+//! Copies messages from the client to the server, and from the server to the client.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -14,12 +14,14 @@ use tokio_util::sync::CancellationToken;
 
 use crate::process::lines::{self, Line};
 
-/// Whatever the server left running may hold its stdout open, so the end of output is not waited for
-/// beyond this silence, nor beyond what a pipe can hold.
+/// After the server has exited, its output counts as ended once it is silent for this long. A
+/// process that the server left behind may keep the pipe open.
 const LAST_WORDS: Duration = Duration::from_millis(500);
+/// The most output that is copied after the server has exited, which is what a pipe can hold.
 const LARGEST_PIPE: usize = 1 << 20;
 
-/// Forwards the lines that pass, as they were written. Returning closes the server's input.
+/// Forwards unchanged each line of stdin that the guard allows, and sends the refusals of the
+/// others to `refuse`. The server's input is closed when this returns.
 pub async fn to_server(
     mut server: ChildStdin,
     guard: AntiSpoofLayer,
@@ -38,48 +40,99 @@ pub async fn to_server(
     }
 }
 
-/// Copies the server's output without holding a line in memory, and puts refusals between its lines.
+/// Copies the server's output to stdout without buffering a line, and inserts `refusals` between
+/// its lines. `exited` is cancelled when the server has exited.
+///
+/// # Errors
+///
+/// Fails if the server's output cannot be read, or the client has closed stdout.
 pub async fn to_client(
     mut server: ChildStdout,
     mut refusals: mpsc::Receiver<String>,
     exited: CancellationToken,
 ) -> io::Result<()> {
-    let mut client = stdout();
+    let mut output = Output {
+        stdout: stdout(),
+        is_between_lines: true,
+    };
     let mut chunk = vec![0; 64 << 10];
-    let mut between_lines = true;
-    let mut open = true;
+    let mut is_open = true;
     let mut since_exit = 0;
-    while since_exit <= LARGEST_PIPE && (open || !exited.is_cancelled()) {
+    while since_exit <= LARGEST_PIPE && (is_open || !exited.is_cancelled()) {
         tokio::select! {
             biased;
-            Some(reply) = refusals.recv(), if between_lines || !open => {
-                reply_with(&mut client, &reply, &mut between_lines).await?;
+            Some(refusal) = refusals.recv(), if output.is_between_lines || !is_open => {
+                output.write_refusal(&refusal).await?;
             }
-            read = server.read(&mut chunk), if open => {
+            read = server.read(&mut chunk), if is_open => {
                 let bytes = &chunk[..read?];
-                open = !bytes.is_empty();
-                since_exit += if exited.is_cancelled() { bytes.len() } else { 0 };
-                // A busy server's chunks may never end where a line does.
-                let (whole, rest) = bytes.split_at(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
-                client.write_all(whole).await?;
-                between_lines |= !whole.is_empty();
-                while between_lines && let Ok(reply) = refusals.try_recv() {
-                    reply_with(&mut client, &reply, &mut between_lines).await?;
+                is_open = !bytes.is_empty();
+                if exited.is_cancelled() {
+                    since_exit += bytes.len();
                 }
-                client.write_all(rest).await?;
-                between_lines &= rest.is_empty();
+                output.write_chunk(bytes, &mut refusals).await?;
             }
-            () = async { exited.cancelled().await; if open { sleep(LAST_WORDS).await } } => break,
+            () = end_of_output(&exited, is_open) => break,
         }
-        client.flush().await?;
+        output.stdout.flush().await?;
     }
-    while let Ok(reply) = refusals.try_recv() {
-        reply_with(&mut client, &reply, &mut between_lines).await?;
+    while let Ok(refusal) = refusals.try_recv() {
+        output.write_refusal(&refusal).await?;
     }
-    client.flush().await
+    output.stdout.flush().await
 }
 
-/// Resolves when the other end of `pipe` is closed, whatever is still in it.
+/// Resolves when the server has exited, and [`LAST_WORDS`] later if its output is still open.
+async fn end_of_output(exited: &CancellationToken, is_open: bool) {
+    exited.cancelled().await;
+    if is_open {
+        sleep(LAST_WORDS).await;
+    }
+}
+
+/// The stream that the client reads.
+struct Output {
+    stdout: Stdout,
+    /// Whether everything written so far consists of whole lines.
+    is_between_lines: bool,
+}
+
+impl Output {
+    /// Writes a chunk of the server's output, with the waiting `refusals` after its last whole
+    /// line. They cannot wait for the chunk's end, since a busy server's may never be a line's end.
+    async fn write_chunk(
+        &mut self,
+        chunk: &[u8],
+        refusals: &mut mpsc::Receiver<String>,
+    ) -> io::Result<()> {
+        let end_of_lines = memchr::memrchr(b'\n', chunk).map_or(0, |last| last + 1);
+        let (lines, rest) = chunk.split_at(end_of_lines);
+        if !lines.is_empty() {
+            self.stdout.write_all(lines).await?;
+            self.is_between_lines = true;
+        }
+        while self.is_between_lines
+            && let Ok(refusal) = refusals.try_recv()
+        {
+            self.write_refusal(&refusal).await?;
+        }
+        if !rest.is_empty() {
+            self.stdout.write_all(rest).await?;
+            self.is_between_lines = false;
+        }
+        Ok(())
+    }
+
+    /// Writes `refusal` on a line of its own, after ending any line that the server left unfinished.
+    async fn write_refusal(&mut self, refusal: &str) -> io::Result<()> {
+        let start = if self.is_between_lines { "" } else { "\n" };
+        self.is_between_lines = true;
+        let line = format!("{start}{refusal}\n");
+        self.stdout.write_all(line.as_bytes()).await
+    }
+}
+
+/// Resolves when the other end of `pipe` is closed, even if unread bytes are still in it.
 pub async fn hang_up(pipe: impl AsFd + Send + 'static) {
     let wait = move || {
         let mut watched = [PollFd::new(&pipe, PollFlags::empty())];
@@ -94,18 +147,7 @@ pub async fn hang_up(pipe: impl AsFd + Send + 'static) {
     }
 }
 
-async fn reply_with(client: &mut Stdout, reply: &str, between_lines: &mut bool) -> io::Result<()> {
-    let start = if std::mem::replace(between_lines, true) {
-        ""
-    } else {
-        "\n"
-    };
-    client
-        .write_all(format!("{start}{reply}\n").as_bytes())
-        .await
-}
-
-/// The error is the reply.
+/// Checks one line from the client. The error is the JSON-RPC response that refuses it.
 fn judge(line: &Line, guard: &AntiSpoofLayer, limits: &Limits) -> Result<(), String> {
     if line.is_blank() {
         return Ok(());
@@ -113,7 +155,7 @@ fn judge(line: &Line, guard: &AntiSpoofLayer, limits: &Limits) -> Result<(), Str
     let message = line
         .parse(limits)
         .map_err(|refusal| line.refuse(&refusal))?;
-    // JSON takes it for a space and Python for a line break, so one message could hide another.
+    // A CR is white space in JSON, but a line break for Python, so it could hide a second message.
     if message.as_bytes().trim_ascii().contains(&b'\r') {
         let cause = "a carriage return is inside the line, so leave it out";
         return Err(line.refuse(&Refusal::MalformedMessage(cause.into())));

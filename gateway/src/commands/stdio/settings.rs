@@ -35,17 +35,25 @@ pub struct Flags {
 }
 
 impl Flags {
-    /// A configuration is never looked for: one in the client's working folder could turn the guard off.
+    /// Returns the guard and the limits, from the file in `--config` or else from the flags.
+    ///
+    /// No configuration file is searched for, because one in the client's working folder could turn
+    /// the guard off.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a flag or the configuration is invalid, or if `--route` is needed and names no
+    /// route.
     pub fn load(&self) -> Result<(AntiSpoofLayer, Limits), UsageError> {
         if self.config.is_none() {
             return self
                 .of_flags()
                 .map_err(|error| UsageError::new(error.to_string()));
         }
-        let (config, mut cx) = ConfigFlag {
+        let flag = ConfigFlag {
             config: self.config.clone(),
-        }
-        .load(Purpose::Check)?;
+        };
+        let (config, mut cx) = flag.load(Purpose::Check)?;
         let limits = gate::body_limits(&config.limits, &mut cx)?;
         if config.route.is_empty() && self.route.is_none() {
             return Ok((AntiSpoofLayer::default(), limits));
@@ -67,11 +75,9 @@ impl Flags {
                 "only the route's guard applies here, and not its rules or limits"
             );
         }
-        let guard = gate::guard(&route.guard);
-        Ok((
-            guard.map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?,
-            limits,
-        ))
+        let guard = gate::guard(&route.guard)
+            .map_err(|error| cx.locate_error(&format!("route.{index}.guard"), error))?;
+        Ok((guard, limits))
     }
 
     fn of_flags(&self) -> Result<(AntiSpoofLayer, Limits), ConfigError> {
@@ -85,20 +91,15 @@ impl Flags {
         } else {
             AntiSpoofLayer::new(&self.key)?
         };
-        let guard = guard.mode(mode).nested(self.nested);
-        let guard = self
-            .allow
-            .iter()
-            .try_fold(guard, |guard, (tool, key)| guard.allow(tool, [key]))?;
-        let limits = Limits::default();
-        Ok((
-            guard,
-            if let Some(bytes) = self.max_line {
-                limits.body(bytes)?
-            } else {
-                limits
-            },
-        ))
+        let mut guard = guard.mode(mode).nested(self.nested);
+        for (tool, key) in &self.allow {
+            guard = guard.allow(tool, [key])?;
+        }
+        let mut limits = Limits::default();
+        if let Some(bytes) = self.max_line {
+            limits = limits.body(bytes)?;
+        }
+        Ok((guard, limits))
     }
 }
 
