@@ -19,10 +19,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Shared, accept};
 
-/// A connection serves one request, so this bounds everything about it.
+/// How long a connection may stay open. It serves only one request, so it needs no other timeout.
 const LIFETIME: Duration = Duration::from_secs(5);
 
-/// A probe is answered at once, so where connections run out it is the oldest that goes.
+/// Serves the admin port. When too many connections are open the oldest is closed, since a real
+/// probe is answered at once.
 pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
     let mut open = VecDeque::<AbortOnDropHandle<_>>::new();
     loop {
@@ -39,10 +40,9 @@ pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
             .keep_alive(false)
             .max_buf_size(16 << 10)
             .serve_connection(TokioIo::new(stream), service);
-        open.push_back(AbortOnDropHandle::new(tokio::spawn(tokio::time::timeout(
-            LIFETIME, connection,
-        ))));
-        // Or a burst would push out probes that have not been looked at yet.
+        let task = tokio::spawn(tokio::time::timeout(LIFETIME, connection));
+        open.push_back(AbortOnDropHandle::new(task));
+        // Without this, a burst of connections could close probes before they are answered.
         tokio::task::yield_now().await;
     }
 }
@@ -51,44 +51,50 @@ fn answer<B>(request: &Request<B>, shared: &Shared) -> Response<Body> {
     if !matches!(*request.method(), Method::GET | Method::HEAD) {
         return Refusal::MethodNotAllowed("GET, HEAD").into_reply(None);
     }
+    match request.uri().path() {
+        "/healthz" => text_response("text/plain", "ok\n".to_owned()),
+        "/readyz" => readiness(shared),
+        "/metrics" => metrics(shared),
+        _ => Refusal::NotFound.into_reply(None),
+    }
+}
+
+/// Returns the state of each source, with the status 503 unless the gateway is ready.
+fn readiness(shared: &Shared) -> Response<Body> {
     let setup = shared.setup.load();
-    let sources = &setup.routes.sources;
-    let (ok, kind, text) = match request.uri().path() {
-        "/healthz" => (true, "text/plain", "ok\n".to_owned()),
-        "/readyz" => {
-            let states: serde_json::Map<_, _> = sources
-                .iter()
-                .map(|source| (source.name().to_owned(), source.status().ready.into()))
-                .collect();
-            let leaving = shared.leaving.load(Ordering::Relaxed);
-            let ready = !leaving && setup.routes.is_ready();
-            let blocks = setup.routes.knows_blocks();
-            let body = json!({"ready": ready, "shuttingDown": leaving, "sources": states, "userBlocks": blocks});
-            (ready, "application/json", format!("{body}\n"))
-        }
-        "/metrics" => {
-            shared
-                .metrics
-                .connections
-                .set(shared.connections.len() as i64);
-            (
-                true,
-                prometheus_text::CONTENT_TYPE,
-                shared.metrics.render(
-                    sources,
-                    setup.routes.sign_in.as_ref().map(|(_, grants)| grants),
-                    setup.audit.as_ref().map_or(0, AuditLog::lost),
-                ),
-            )
-        }
-        _ => return Refusal::NotFound.into_reply(None),
-    };
+    let mut sources = serde_json::Map::new();
+    for source in &setup.routes.sources {
+        sources.insert(source.name().to_owned(), source.status().ready.into());
+    }
+    let is_leaving = shared.leaving.load(Ordering::Relaxed);
+    let is_ready = !is_leaving && setup.routes.is_ready();
+    let body = json!({
+        "ready": is_ready,
+        "shuttingDown": is_leaving,
+        "sources": sources,
+        "userBlocks": setup.routes.knows_blocks(),
+    });
+    let mut response = text_response("application/json", format!("{body}\n"));
+    if !is_ready {
+        *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+    }
+    response
+}
+
+fn metrics(shared: &Shared) -> Response<Body> {
+    let setup = shared.setup.load();
+    let metrics = &shared.metrics;
+    metrics.connections.set(shared.connections.len() as i64);
+    let text = metrics.render(
+        &setup.routes.sources,
+        setup.routes.sign_in.as_ref().map(|(_, grants)| grants),
+        setup.audit.as_ref().map_or(0, AuditLog::lost),
+    );
+    text_response(prometheus_text::CONTENT_TYPE, text)
+}
+
+fn text_response(kind: &'static str, text: String) -> Response<Body> {
     let mut response = Response::new(text.into());
-    *response.status_mut() = if ok {
-        StatusCode::OK
-    } else {
-        StatusCode::SERVICE_UNAVAILABLE
-    };
     response
         .headers_mut()
         .insert(CONTENT_TYPE, HeaderValue::from_static(kind));

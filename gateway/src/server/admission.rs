@@ -13,12 +13,12 @@ use tokio::time::Instant;
 use super::activity::Activity;
 use super::memory::Meter;
 
-/// Of one caller, or of one address before it has shown a good token.
+/// The most idle connections of one caller, or of one address before it has sent a valid token.
 const MOST_IDLE_OF_ONE: usize = 1024;
-/// A sweep holds up the worker for what it closes, and for what it looks at. So it comes after this many new
-/// connections, or after this fraction of the open ones if that is more.
+/// Idle connections are looked for after this many new connections, or after this fraction of the
+/// open ones if that is more. A sweep blocks a worker, so it must not run for every connection.
 const SWEEP_EVERY: usize = 64;
-/// After finding every connection busy, how long nobody looks again.
+/// After a sweep has found every connection busy, no other sweep runs for this long.
 const BUSY_FOR: Duration = Duration::from_millis(50);
 
 /// The connections that a listener has let in.
@@ -45,12 +45,14 @@ impl Admitted {
         }
     }
 
+    /// Starts tracking a connection for which [`make_room`](Self::make_room) found room.
     pub fn add(&mut self, connection: OpenConnection) {
         self.open.push(connection);
         self.since_sweep += 1;
     }
 
-    /// Whether one more fits within `most`, after closing idle ones if need be. At most `running` are still open.
+    /// Returns whether one more connection fits within `most`, and closes idle ones if that is
+    /// necessary. `running` is an upper bound on how many are still open.
     pub fn make_room(&mut self, most: usize, running: usize) -> bool {
         if self.open.len().min(running) < most
             && self.since_sweep < SWEEP_EVERY.max(self.open.len() / SWEEP_EVERY)
@@ -62,11 +64,11 @@ impl Admitted {
         }
         self.since_sweep = 0;
         self.open.retain(|open| !open.task.is_finished());
-        // Several at once, so that a flood does not cost a sweep for each connection.
-        let needed = (self.open.len() + 1)
-            .checked_sub(most)
-            .filter(|over| *over > 0)
-            .map_or(0, |over| over + most / 32);
+        let mut needed = (self.open.len() + 1).saturating_sub(most);
+        if needed > 0 {
+            // Closing some more spares a flood of connections from causing a sweep for each.
+            needed += most / 32;
+        }
         self.close_idle(needed);
         let has_room = self.open.len() < most;
         if !has_room {
@@ -116,29 +118,25 @@ impl Admitted {
         closing.len()
     }
 
+    /// Closes `needed` idle connections, and any beyond [`MOST_IDLE_OF_ONE`] of one owner. It
+    /// starts with the oldest of whoever has the most.
     fn close_idle(&mut self, needed: usize) {
-        let states = self
-            .open
-            .iter()
-            .enumerate()
-            .filter_map(|(index, open)| Some((open.activity.idle()?, index)));
-        let mut idle: Vec<_> = states.collect();
-        idle.sort_unstable_by_key(|((_, since), _)| Reverse(*since));
-        // A connection's rank is the number of its holder's that have been idle for less long.
+        let mut idle = Vec::new();
+        for (index, open) in self.open.iter().enumerate() {
+            if let Some((owner, since)) = open.activity.idle() {
+                idle.push((owner, since, index));
+            }
+        }
+        idle.sort_unstable_by_key(|(_, since, _)| Reverse(*since));
+
+        // A connection's rank is how many of its owner's connections became idle after it.
         let mut counts = HashMap::new();
-        let rank = |((holder, since), index)| {
-            (
-                Reverse(
-                    *counts
-                        .entry(holder)
-                        .and_modify(|count| *count += 1)
-                        .or_insert(0),
-                ),
-                since,
-                index,
-            )
-        };
-        let mut ranked: Vec<(Reverse<usize>, _, _)> = idle.into_iter().map(rank).collect();
+        let mut ranked = Vec::with_capacity(idle.len());
+        for (owner, since, index) in idle {
+            let count = counts.entry(owner).or_insert(0);
+            ranked.push((Reverse(*count), since, index));
+            *count += 1;
+        }
         ranked.sort_unstable();
         for (closed, (Reverse(rank), _, index)) in ranked.into_iter().enumerate() {
             let OpenConnection { activity, task, .. } = &self.open[index];

@@ -1,4 +1,4 @@
-//! One client's connection, in HTTP/1.1 or HTTP/2, with or without TLS.
+//! Serves one client's connection, in HTTP/1.1 or HTTP/2, with or without TLS.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -28,7 +28,8 @@ use super::{Shared, exchange};
 
 /// At shutdown, how long a connection stays open for a request that may already be on its way.
 const LAST_CALL: Duration = Duration::from_secs(1);
-/// The size of the turn that a new connection takes, and a TLS handshake again.
+/// The work that the scheduler counts for a new connection, and again for its TLS handshake, in
+/// bytes.
 const OPENING: usize = 8 << 10;
 
 /// How much of a reply HTTP/2 queues for one stream, and how much TLS encrypts ahead of the socket.
@@ -36,7 +37,8 @@ const SEND_BUFFER: usize = 16 << 10;
 
 static PROTOCOLS: LazyLock<auto::Builder<TokioExecutor>> = LazyLock::new(|| {
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    // `Activity` times heads. Frames are queued and not copied, since a copy would grow a buffer that never shrinks.
+    // `Activity` enforces the header timeout. `writev` queues frames without copying them, which
+    // would grow a buffer that never shrinks.
     builder
         .http1()
         .header_read_timeout(None)
@@ -54,18 +56,19 @@ static PROTOCOLS: LazyLock<auto::Builder<TokioExecutor>> = LazyLock::new(|| {
     builder
 });
 
-/// A few connections over the limit are told so. Any more are just closed. `waiting` is held until the
-/// connection's turn has come.
+/// Starts the task for a connection that has just been accepted. `waiting` is released once the
+/// scheduler lets the connection start.
+///
+/// If there is no room, up to `shared.spare` connections are answered with 503, and any more are
+/// closed at once.
 pub(super) fn spawn(
     (stream, peer): (TcpStream, SocketAddr),
     waiting: Option<OwnedSemaphorePermit>,
     admitted: &mut Admitted,
     shared: &Arc<Shared>,
 ) {
-    let (peer, activity) = (
-        PeerAddress(peer.ip()),
-        Activity::new(peer.ip(), shared.scheduler.clone()),
-    );
+    let peer = PeerAddress(peer.ip());
+    let activity = Activity::new(peer.0, shared.scheduler.clone());
     let setup = shared.setup.load();
     let running = shared.connections.len();
     let turned_away = !admitted.make_room(setup.limits.connections, running);
@@ -119,6 +122,8 @@ pub(super) fn spawn(
     }
 }
 
+/// Answers requests until the connection closes, times out, or is cut by a shutdown. With
+/// `turned_away`, every request gets 503.
 async fn serve(
     socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     peer: PeerAddress,
@@ -147,24 +152,25 @@ async fn serve(
         } else {
             limits.idle_timeout
         };
-        // HTTP/1.1 can close safely only in a response, which `exchange` sees to.
+        // HTTP/1.1 can close safely only with a response, so `exchange` sets `Connection: close`.
         if activity.is_http2() && (draining || turned_away) {
             connection.as_mut().graceful_shutdown();
         }
         let now = Instant::now();
         let deadline = activity.deadline(&limits, between_requests);
         if deadline.is_some_and(|deadline| deadline <= now) {
-            // HTTP/2 clients are told, so that they repeat a request that crosses the close.
+            // GOAWAY lets an HTTP/2 client repeat a request that it sent just before the close.
             connection.as_mut().graceful_shutdown();
             let _ = timeout(LAST_CALL, connection).await;
             return;
         }
-        // No deadline that arises in the meantime can fall before this.
+        // Any deadline that is set while the timer runs is later than this time.
         let soonest = now + limits.header_timeout.min(between_requests);
         timer
             .as_mut()
             .reset(deadline.map_or(soonest, |deadline| deadline.min(soonest)));
-        // Both keep this task's waker once they have it, and polling either takes a lock that all connections share.
+        // Polling the timer or the shutdown token takes a lock that all connections share. Both keep
+        // this task's waker, so after the first poll they are polled only when they may be ready.
         let mut is_first = true;
         let interruption = poll_fn(|cx| {
             let is_first = std::mem::take(&mut is_first);
@@ -177,15 +183,18 @@ async fn serve(
             }
         });
         let is_shutdown = tokio::select! {
-            biased;
-            _ = &mut connection => return,
-            // A task that has used up its turn would be woken once more, and not be heard then.
-            is_shutdown = tokio::task::unconstrained(interruption) => is_shutdown,
-        };
+                    biased;
+                    _ = &mut connection => return,
+                    // Without `unconstrained`, tokio's budget could make that first poll return early, before
+        // the waker is registered.
+                    is_shutdown = tokio::task::unconstrained(interruption) => is_shutdown,
+                };
         if is_shutdown {
-            if std::mem::replace(&mut draining, true) {
+            // The first cancellation starts the draining, and the second cuts the connection.
+            if draining {
                 return;
             }
+            draining = true;
             shutdown.set(shared.cut.cancelled());
         }
     }

@@ -1,4 +1,4 @@
-//! One request and its response: to the route's gate, with the accounts kept.
+//! Passes one request to its route's gate, and records its metrics, trace and activity.
 
 use std::convert::Infallible;
 use std::future::ready;
@@ -24,12 +24,17 @@ use super::Shared;
 use super::activity::{Activity, ConnectionOwner, RequestGuard};
 use crate::telemetry::Trace;
 
+/// The size limit for a request's head.
 pub(super) const LARGEST_HEAD: usize = 64 << 10;
-/// hyper's own limit for HTTP/1.1.
+/// The most headers in a request. hyper has this limit for HTTP/1.1, and it is applied to HTTP/2
+/// too.
 const MOST_FIELDS: usize = 100;
-/// No upstream paces a client that repeats a refused request, so each refusal takes a turn of this size.
+/// The work that the scheduler counts for a refusal, in bytes. Refusals never wait for an upstream,
+/// so nothing else would slow down a client that repeats them.
 const REFUSAL: usize = 8 << 10;
 
+/// Returns the response to `request`. With `turned_away` that is a 503, because the listener has no
+/// room for the connection.
 pub(super) fn answer(
     request: Request<Incoming>,
     connection: &Arc<ClientConnection>,
@@ -78,7 +83,7 @@ pub(super) fn answer(
     let shared = Arc::clone(shared);
     async move {
         let mut response = response.await;
-        // 502 and 504 were paced by the upstream, and the call may have arrived there.
+        // A 502 or 504 is not delayed, since its request has already waited for the upstream.
         if response.extensions().get::<Refusal>().is_some()
             && !matches!(response.status().as_u16(), 502 | 504)
         {
@@ -96,24 +101,25 @@ pub(super) fn answer(
                 .headers_mut()
                 .insert(CONNECTION, HeaderValue::from_static("close"));
         }
-        // Metadata and preflights are served to anyone, but not in answer to a POST.
-        caller
-            .filter(|_| is_post && response.status().is_success())
-            .into_iter()
-            .for_each(|caller| guard.served(caller));
+        // Only a successful POST shows that a token is valid. Anyone gets metadata and preflights.
+        if let Some(caller) = caller
+            && is_post
+            && response.status().is_success()
+        {
+            guard.served(caller);
+        }
         if is_post {
             failures.note(&response);
         }
-        trace.iter().for_each(|trace| trace.answer(&response));
+        if let Some(trace) = &trace {
+            trace.answer(&response);
+        }
         let mut open_stream = None;
         if let Some((metrics, start)) = measured {
             metrics.answered(&response, start.elapsed());
-            open_stream = response
-                .body()
-                .size_hint()
-                .exact()
-                .is_none()
-                .then(|| GaugeGuard::new(&metrics.streams));
+            if response.body().size_hint().exact().is_none() {
+                open_stream = Some(GaugeGuard::new(&metrics.streams));
+            }
         }
         if is_http2 {
             guard.count(false);
@@ -129,8 +135,12 @@ pub(super) fn answer(
     }
 }
 
-/// A waiting refusal never keeps its connection from being closed for room, and a connection holds only one.
-/// So in HTTP/2, where there could be 200, they are sent at once and the next requests wait unread.
+/// Slows down a client whose request was refused, without keeping its connection from being
+/// evicted.
+///
+/// In HTTP/1.1 the refusal waits for a turn, and the connection counts as idle meanwhile. In
+/// HTTP/2, 200 refusals could wait on one connection, so each is sent at once and delays the next
+/// read instead.
 async fn pace_refusal(
     scheduler: &Scheduler,
     guard: &mut RequestGuard,
@@ -147,12 +157,14 @@ async fn pace_refusal(
     guard.count(true);
 }
 
+/// Identifies a caller by a keyed hash of their `Authorization` header, or else of their address.
 fn caller_of(headers: &HeaderMap, peer: PeerAddress) -> ConnectionOwner {
     static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     ConnectionOwner::Caller(KEY.hash_one(headers.get(AUTHORIZATION).ok_or(peer.0)))
 }
 
-/// hyper's limit is on its buffer, which one read can overshoot.
+/// Returns whether the request's head is over the limits. hyper limits only its buffer, which a
+/// single read can exceed.
 fn is_too_large<B>(request: &Request<B>) -> bool {
     let target = request
         .uri()
@@ -165,10 +177,11 @@ fn is_too_large<B>(request: &Request<B>) -> bool {
     request.headers().len() > MOST_FIELDS || target + fields.sum::<usize>() > LARGEST_HEAD
 }
 
-/// A response's body, and what lasts as long as it does.
+/// A response's body, together with the guards that must live until it ends.
 pub(super) struct Reply {
     body: Framed,
-    /// The body's error. hyper drops what it has not yet written when it gets one, so it is held until then.
+    /// Yields the body's error once the earlier frames are written. hyper discards its unwritten
+    /// frames when it gets an error.
     failure: Option<BoxFuture<'static, <Body as http_body::Body>::Error>>,
     guard: RequestGuard,
     is_http2: bool,
@@ -214,6 +227,7 @@ impl http_body::Body for Reply {
     }
 }
 
+/// Adds one to a gauge for as long as it lives.
 struct GaugeGuard(Gauge);
 
 impl GaugeGuard {

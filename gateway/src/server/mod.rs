@@ -1,4 +1,4 @@
-//! A running gateway: its listeners, and its life from the first connection to the last.
+//! Runs a gateway: binds its listeners, accepts connections, and shuts down.
 
 mod activity;
 mod admin;
@@ -12,8 +12,6 @@ mod reload;
 mod tests;
 mod watchdog;
 
-use parking_lot::Mutex;
-use seatgate::{Presence, Scheduler};
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -23,6 +21,8 @@ use std::time::Duration;
 use anyhow::Context as _;
 use arc_swap::ArcSwap;
 use futures_util::FutureExt;
+use parking_lot::Mutex;
+use seatgate::{Presence, Scheduler};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -63,20 +63,21 @@ struct Shared {
     scheduler: Scheduler,
     /// Why the latest reload was refused.
     reload_error: Mutex<Option<String>>,
+    /// Whether spans are exported.
     traces: bool,
     /// See [`descriptors::spare`].
     spare: usize,
     /// Set as soon as a shutdown is asked for.
     leaving: AtomicBool,
-    /// Cancelled when connections are to wind down.
+    /// Cancelled when connections should close after their running requests.
     draining: CancellationToken,
-    /// Cancelled when their time for that is up.
+    /// Cancelled when `shutdown_timeout` is over, which closes the remaining connections.
     cut: CancellationToken,
     connections: TaskTracker,
     memory: Arc<MemoryBudget>,
 }
 
-/// A gateway that has its ports and is ready to run.
+/// A gateway that has bound its ports and is ready to run.
 pub struct Server {
     shared: Arc<Shared>,
     listener: TcpListener,
@@ -88,6 +89,11 @@ pub struct Server {
 }
 
 impl Server {
+    /// Loads the configuration, binds the ports and builds the routes.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the configuration is invalid, or a port or store cannot be opened.
     pub async fn bind(flag: ConfigFlag) -> anyhow::Result<Self> {
         let (log, tracing) = telemetry::init_logs_and_traces();
         let stop = StopSignals([
@@ -104,12 +110,15 @@ impl Server {
             .admin_listen
             .map(|address| listen(address, "admin_listen"))
             .transpose()?;
-        // Port 0 has become a real one, which the default public URL needs.
+        // The default public URL needs the real port, if the configuration has port 0.
         config.listen = listener.local_addr()?;
         let metrics = Metrics::new();
         let presence = cx.once(Presence::default());
         let scheduler = cx.once(Scheduler::default());
-        admin.iter().for_each(|_| drop(cx.once(metrics.clone())));
+        // Routes keep metrics only if there is an admin port to read them from.
+        if admin.is_some() {
+            cx.once(metrics.clone());
+        }
         let setup = Setup::build(&config, &mut cx)?;
         let shared = Arc::new(Shared {
             setup: ArcSwap::from_pointee(setup),
@@ -143,11 +152,20 @@ impl Server {
         })
     }
 
+    /// Returns the address that clients connect to.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the system cannot report the socket's address.
     pub fn address(&self) -> std::io::Result<SocketAddr> {
         self.listener.local_addr()
     }
 
     /// Serves until SIGTERM or SIGINT, then lets calls in flight finish.
+    ///
+    /// # Errors
+    ///
+    /// Fails if audit lines are still unwritten at the end.
     pub async fn run(mut self) -> anyhow::Result<()> {
         let shared = self.shared;
         let admin = self
@@ -155,10 +173,14 @@ impl Server {
             .as_ref()
             .map(TcpListener::local_addr)
             .transpose()?;
-        tracing::info!(address = %self.listener.local_addr()?, admin = admin.map(tracing::field::display), "listening");
-        self.admin
-            .into_iter()
-            .for_each(|listener| drop(tokio::spawn(admin::serve(listener, Arc::clone(&shared)))));
+        tracing::info!(
+            address = %self.listener.local_addr()?,
+            admin = admin.map(tracing::field::display),
+            "listening"
+        );
+        if let Some(listener) = self.admin {
+            tokio::spawn(admin::serve(listener, Arc::clone(&shared)));
+        }
         let reloads = tokio::spawn(self.reloader.run());
 
         let mut admitted = Admitted::new();
@@ -181,7 +203,7 @@ impl Server {
             never = serve(&self.listener, &mut admitted, &shared) => match never {},
         };
         reloads.abort();
-        // Clients whose connections wait in the backlog take them for accepted.
+        // Connections in the kernel's backlog already look open to their clients, so they are served.
         for _ in 0..BACKLOG {
             let Some(Ok(accepted)) =
                 tokio::task::unconstrained(self.listener.accept()).now_or_never()
@@ -194,7 +216,9 @@ impl Server {
 
         let setup = shared.setup.load_full();
         shared.draining.cancel();
-        setup.routes.all.iter().for_each(|route| route.gate.drain());
+        for route in &setup.routes.all {
+            route.gate.drain();
+        }
         shared.connections.close();
         tokio::select! {
             _ = timeout(setup.limits.shutdown_timeout, shared.connections.wait()) => {}
@@ -232,8 +256,9 @@ async fn serve(
     admitted: &mut Admitted,
     shared: &Arc<Shared>,
 ) -> Infallible {
-    // In a flood, connections wait by address here and not in the backlog's one line. They look idle
-    // meanwhile, so there are too few of them to be closed for that.
+    // During a flood, accepted connections wait in the scheduler, which is fair between addresses,
+    // unlike the kernel's backlog. They look idle meanwhile, so their number is kept too low for
+    // them to be evicted.
     let most_waiting = shared
         .spare
         .min(shared.setup.load().limits.connections / 32);
@@ -264,6 +289,7 @@ async fn serve(
     }
 }
 
+/// The handlers for SIGTERM and SIGINT.
 struct StopSignals([Signal; 2]);
 
 impl StopSignals {
@@ -273,15 +299,17 @@ impl StopSignals {
     }
 }
 
+/// Binds `address`. `key` is its name in the configuration, for the error.
 fn listen(address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
     let bind = || {
         let socket = if address.is_ipv4() {
-            TcpSocket::new_v4()
+            TcpSocket::new_v4()?
         } else {
-            TcpSocket::new_v6()
-        }?;
+            TcpSocket::new_v6()?
+        };
         socket.set_reuseaddr(true)?;
-        // Connections inherit these. A silent stream has no deadline, so keep-alive is what notices a vanished client.
+        // Accepted connections inherit these options. A silent stream has no deadline, so only TCP
+        // keep-alive notices a client that has vanished.
         socket.set_nodelay(true)?;
         let probes = TcpKeepalive::new()
             .with_time(Duration::from_secs(30))
@@ -297,13 +325,15 @@ fn listen(address: SocketAddr, key: &str) -> anyhow::Result<TcpListener> {
     })
 }
 
+/// Returns the next connection, and retries for as long as accepting fails.
 async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
             Ok(accepted) => return accepted,
             Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
-                tracing::warn!(%error, fix = "raise the limit on open files, or lower limits.connections", "cannot accept");
+                let fix = "raise the limit on open files, or lower limits.connections";
+                tracing::warn!(%error, fix, "cannot accept");
                 sleep(Duration::from_millis(100)).await;
             }
         }

@@ -1,4 +1,4 @@
-//! Replacing the setup on SIGHUP, or when a file that it was built from changes.
+//! Reloads the configuration on SIGHUP, or when a file that it was built from changes.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -15,15 +15,18 @@ use crate::config::{ConfigFlag, Context, Files, Purpose};
 use crate::error::UsageError;
 
 const POLL: Duration = Duration::from_millis(500);
-/// How long a changed source or store has to become ready, and how soon one that did not is tried again.
+/// How long a changed source or store has to become ready.
 const WARM_UP: Duration = Duration::from_secs(5);
+/// How soon a configuration is tried again if one of its sources or stores did not become ready.
 const RETRY: Duration = Duration::from_secs(15);
 
+/// The task that watches for changes, and replaces the running setup.
 pub(super) struct Reloader {
     hangup: Signal,
     loader: Loader,
 }
 
+/// The state of reloading, which moves to a blocking thread for each poll.
 struct Loader {
     flag: ConfigFlag,
     /// The context of the setup in force.
@@ -34,13 +37,20 @@ struct Loader {
     polled: Files,
     /// `listen` and `admin_listen` as the first configuration gave them.
     asked: (SocketAddr, Option<SocketAddr>),
+    /// The address that the listener really has, which differs from `listen` for port 0.
     bound: SocketAddr,
-    /// When to try files again that were refused for what may be a passing outage.
+    /// When to try again a configuration that was refused for what may be a temporary outage.
     retry: Option<Instant>,
     shared: Arc<Shared>,
 }
 
 impl Reloader {
+    /// Prepares to reload the configuration of `cx`. `asked` are its `listen` and `admin_listen`,
+    /// and `bound` is the listener's real address.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the handler for SIGHUP cannot be installed.
     pub fn new(
         flag: ConfigFlag,
         cx: Context,
@@ -48,7 +58,8 @@ impl Reloader {
         bound: SocketAddr,
         shared: Arc<Shared>,
     ) -> std::io::Result<Self> {
-        // Pinned, so that a file which goes missing is an error, and not a switch to the next in line.
+        // The path is fixed now. If the file goes missing, that is an error, and no other
+        // configuration file is searched for.
         let flag = ConfigFlag {
             config: cx.file().map(ToOwned::to_owned).or(flag.config),
         };
@@ -68,6 +79,7 @@ impl Reloader {
         })
     }
 
+    /// Checks for changes twice a second and on SIGHUP, until the task is aborted.
     pub async fn run(self) {
         let Self {
             mut hangup,
@@ -82,7 +94,8 @@ impl Reloader {
             match turn.await {
                 Ok(returned) => loader = returned,
                 Err(error) => {
-                    return tracing::error!(%error, "reloading has stopped: restart to change settings");
+                    tracing::error!(%error, "reloading has stopped: restart to change settings");
+                    return;
                 }
             }
         }
@@ -90,24 +103,24 @@ impl Reloader {
 }
 
 impl Loader {
+    /// Reloads if SIGHUP was `signalled`, if the files have changed, or if a retry is due.
     fn turn(&mut self, signalled: bool) {
         let now = self.tried.reread();
         // The first half of a file that is being written can be a valid configuration without its rules,
         // so a change has to be seen twice.
         let settled = std::mem::replace(&mut self.polled, now.clone()) == now;
         if signalled {
-            self.shared
-                .setup
-                .load()
-                .audit
-                .iter()
-                .for_each(seatgate::AuditLog::reopen);
-        } else if !settled
-            || (now == self.tried && self.retry.is_none_or(|time| Instant::now() < time))
-        {
-            return;
+            if let Some(audit) = &self.shared.setup.load().audit {
+                audit.reopen();
+            }
+        } else {
+            let is_retry_due = self.retry.is_some_and(|time| time <= Instant::now());
+            if !settled || (now == self.tried && !is_retry_due) {
+                return;
+            }
         }
-        (self.tried, self.retry) = (now, None);
+        self.tried = now;
+        self.retry = None;
         let outcome = self.reload();
         self.shared.metrics.reloaded(outcome.is_ok());
         *self.shared.reload_error.lock() = outcome.as_ref().err().map(ToString::to_string);
@@ -119,26 +132,28 @@ impl Loader {
         }
     }
 
+    /// Builds a new setup and puts it in force. On an error the old one stays.
     fn reload(&mut self) -> Result<(), UsageError> {
         let (mut config, mut cx) = self.flag.load(Purpose::Run)?;
         if (config.listen, config.admin_listen) != self.asked {
             config.review(&cx)?;
             tracing::warn!("a change of listen or admin_listen takes effect at the next start");
         }
-        (config.listen, config.admin_listen) = (self.bound, self.asked.1);
+        let (_, admin_listen) = self.asked;
+        config.listen = self.bound;
+        config.admin_listen = admin_listen;
         if config.state != self.cx.state() {
             Handle::current().block_on(left_behind::check(&config, &cx))?;
         }
         cx.begin_reload(&self.cx);
         cx.once(self.shared.presence.clone());
         cx.once(self.shared.scheduler.clone());
-        self.asked
-            .1
-            .iter()
-            .for_each(|_| drop(cx.once(self.shared.metrics.clone())));
+        if admin_listen.is_some() {
+            cx.once(self.shared.metrics.clone());
+        }
         let built = Setup::build(&config, &mut cx);
         cx.parts.drop_inherited();
-        // A file that only the bad configuration names may be the one that gets mended.
+        // The new configuration's files are watched even if it is bad, since the fix may be in one.
         self.tried = cx.files().including(self.tried.clone());
         let setup = Arc::new(built?);
 
@@ -156,13 +171,16 @@ impl Loader {
             let successor = setup.routes.all.iter().find(|new| new.path == route.path);
             route.gate.hand_over(successor.map(|new| &new.gate));
         }
-        (self.tried, self.cx) = (cx.files(), cx);
+        self.tried = cx.files();
+        self.cx = cx;
         Ok(())
     }
 }
 
-/// A source or the store of blocks, if it is ready in `old` and does not become so in `new`. A mistyped issuer,
-/// plane or file parses well, and would lock callers out.
+/// Returns the name of a source, or of the block list, that is ready in `old` and does not become
+/// ready in `new` within [`WARM_UP`].
+///
+/// A mistyped issuer, plane or file name is a valid configuration, but would lock callers out.
 fn lost_part(old: &Setup, new: &Setup) -> Option<String> {
     let was_ready = |name: &str| {
         old.routes
@@ -178,9 +196,11 @@ fn lost_part(old: &Setup, new: &Setup) -> Option<String> {
             .iter()
             .find(|new| !new.status().ready && was_ready(new.name()));
         let loses_blocks = old.routes.knows_blocks() && !new.routes.knows_blocks();
-        let lost = source
-            .map(|source| format!("the source {:?}", source.name()))
-            .or_else(|| loses_blocks.then(|| "the store of `user_blocks`".to_owned()))?;
+        let lost = match source {
+            Some(source) => format!("the source {:?}", source.name()),
+            None if loses_blocks => "the store of `user_blocks`".to_owned(),
+            None => return None,
+        };
         if Instant::now() >= deadline {
             return Some(lost);
         }

@@ -54,7 +54,8 @@ fn a_warm_request_allocates_no_more_often_than_its_budget() {
     let address = server.as_ref().unwrap().address().unwrap();
     runtime.spawn(server.unwrap().run());
     let counts = BUDGETS.map(|(path, _)| {
-        let ((go, turns), (done, mut answers)) = (mpsc::channel(), tokio::sync::mpsc::channel(1));
+        let (go, turns) = mpsc::channel();
+        let (done, mut answers) = tokio::sync::mpsc::channel(1);
         let start =
             format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\n");
         std::thread::spawn(move || {

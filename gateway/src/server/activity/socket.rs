@@ -1,4 +1,4 @@
-//! The socket that reports what a connection is doing, and paces it.
+//! A socket wrapper that records a connection's activity, and makes large transfers yield.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -12,13 +12,14 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::Activity;
 
+/// How long the client's remaining bytes are discarded before the connection is closed.
 const LINGER: Duration = Duration::from_secs(2);
 /// A read or write of this many bytes is part of a large transfer.
 const BULK: usize = 8 << 10;
-/// How much of those a connection moves before it lets others go first.
+/// After this many bytes of a large transfer, a connection lets other connections run.
 const BULK_PER_TURN: usize = 32 << 10;
 
-/// The turns that one direction of a connection takes.
+/// Makes one direction of a connection yield to others during a large transfer.
 #[derive(Default)]
 struct Pace {
     since_turn: usize,
@@ -34,14 +35,16 @@ impl Pace {
         Poll::Ready(())
     }
 
+    /// Counts `bytes` that were read or written, and queues for a turn once there are enough.
     fn moved(&mut self, bytes: usize, activity: &Activity) {
-        if bytes >= BULK {
-            self.since_turn += bytes;
-            if self.since_turn >= BULK_PER_TURN {
-                let state = activity.state();
-                let bytes = std::mem::take(&mut self.since_turn);
-                self.turn = Some(state.scheduler.wait_for_turn(state.holder, bytes));
-            }
+        if bytes < BULK {
+            return;
+        }
+        self.since_turn += bytes;
+        if self.since_turn >= BULK_PER_TURN {
+            let state = activity.state();
+            let bytes = std::mem::take(&mut self.since_turn);
+            self.turn = Some(state.scheduler.wait_for_turn(state.holder, bytes));
         }
     }
 }
@@ -52,7 +55,7 @@ pub(in crate::server) struct TrackedSocket<T> {
     activity: Activity,
     blocked: bool,
     is_unflushed: bool,
-    /// Once our side is closed, until when the client's is read.
+    /// The end of [`LINGER`], once the gateway has closed its side.
     linger: Option<Pin<Box<Sleep>>>,
     reads: Pace,
     writes: Pace,
@@ -60,20 +63,20 @@ pub(in crate::server) struct TrackedSocket<T> {
 
 impl<T> TrackedSocket<T> {
     pub fn new(socket: T, activity: Activity) -> Self {
-        let (reads, writes) = Default::default();
         Self {
             socket,
             activity,
             blocked: false,
             is_unflushed: false,
             linger: None,
-            reads,
-            writes,
+            reads: Pace::default(),
+            writes: Pace::default(),
         }
     }
 
     fn set_unflushed(&mut self, is_unflushed: bool) {
-        if std::mem::replace(&mut self.is_unflushed, is_unflushed) != is_unflushed {
+        if self.is_unflushed != is_unflushed {
+            self.is_unflushed = is_unflushed;
             self.activity.state().is_unflushed = is_unflushed;
         }
     }
@@ -157,8 +160,10 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TrackedSocket<T> {
         result
     }
 
-    /// Closing with unread bytes resets the connection, and a client that is still sending a refused
-    /// body would lose the refusal. So what it sends is discarded for a moment.
+    /// Closes the gateway's side, and then discards what the client sends for up to [`LINGER`].
+    ///
+    /// Closing a socket with unread bytes resets the connection. A client that is still sending a
+    /// refused body would then never see the refusal.
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let Self { socket, linger, .. } = &mut *self;
         if linger.is_none() {
