@@ -1,4 +1,5 @@
-//! Calls by rule and by tool. A tool has a label only once the upstream has listed it, so no caller can add one.
+//! Counts calls by rule and by tool. A tool gets a label only after the upstream has listed it, so
+//! a caller cannot add labels.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,37 +14,40 @@ use super::metrics::Labels;
 
 const MOST_TOOLS: usize = 512;
 const LONGEST_NAME: usize = 128;
-/// After a list that held nothing new.
+/// How long tool lists are not read after one that had no new tool.
 const BETWEEN_LOOKS: Duration = Duration::from_secs(60);
 const NO_RULE: &str = "(none)";
 const UNLISTED: &str = "(unlisted)";
 
+/// The counters of all routes.
 #[derive(Clone, Default)]
 pub(super) struct Families {
     pub decisions: Family<Labels, Counter>,
     pub tool_calls: Family<Labels, Counter>,
-    /// By route, so that they outlast a reload.
+    /// The known tools of each route. They are kept here so that they survive a reload.
     tools: Arc<Mutex<HashMap<String, Arc<Tools>>>>,
 }
 
-/// One route's.
+/// One route's counters of calls.
 pub struct CallMetrics {
     route: String,
     families: Families,
-    /// Of the allow rules, by name.
+    /// The counter of each allow rule, by the rule's name.
     allowed: HashMap<String, Counter>,
     tools: Arc<Tools>,
 }
 
 #[derive(Default)]
 struct Tools {
-    /// Denied, and forwarded.
+    /// For each tool, the counters of its denied and its forwarded calls.
     counters: RwLock<HashMap<String, [Counter; 2]>>,
+    /// When a tool list is next read. `None` means at once.
     next_look: Mutex<Option<Instant>>,
 }
 
 impl CallMetrics {
-    /// `rules` holds each rule's name, and whether it allows.
+    /// Creates the route's counters at zero. `rules` holds each rule's name, and whether it is an
+    /// allow rule.
     pub(super) fn new(families: &Families, route: &str, rules: &[(String, bool)]) -> Self {
         let tools = Arc::clone(families.tools.lock().entry(route.to_owned()).or_default());
         let mut metrics = Self {
@@ -52,21 +56,22 @@ impl CallMetrics {
             allowed: HashMap::new(),
             tools,
         };
-        let denying = rules
-            .iter()
-            .filter(|(_, allows)| !allows)
-            .map(|(name, _)| name.as_str());
-        for name in denying.chain((!rules.is_empty()).then_some(NO_RULE)) {
-            drop(["deny", "report"].map(|verdict| metrics.rule_counter(name, verdict)));
+        for (name, allows) in rules {
+            if *allows {
+                let counter = metrics.rule_counter(name, "allow");
+                metrics.allowed.insert(name.clone(), counter);
+            } else {
+                metrics.create_denial_counters(name);
+            }
         }
-        let allowing = rules.iter().filter(|(_, allows)| *allows);
-        metrics.allowed = allowing
-            .map(|(name, _)| (name.clone(), metrics.rule_counter(name, "allow")))
-            .collect();
+        if !rules.is_empty() {
+            metrics.create_denial_counters(NO_RULE);
+        }
         metrics.add_tools([UNLISTED]);
         metrics
     }
 
+    /// Counts one call under its tool, and under the rule that decided it.
     pub fn count(
         &self,
         message: Option<&Message>,
@@ -75,10 +80,10 @@ impl CallMetrics {
     ) {
         if let Some(tool) = message.and_then(Message::tool) {
             let counters = self.tools.counters.read();
-            counters
-                .get(tool)
-                .or(counters.get(UNLISTED))
-                .inspect(|pair| _ = pair[usize::from(is_forwarded)].inc());
+            if let Some([denied, forwarded]) = counters.get(tool).or(counters.get(UNLISTED)) {
+                let counter = if is_forwarded { forwarded } else { denied };
+                counter.inc();
+            }
         }
         let Some(decision) = decision else { return };
         let rule = decision.rule().unwrap_or(NO_RULE);
@@ -91,7 +96,8 @@ impl CallMetrics {
         }
     }
 
-    /// Whether the next list of tools is worth reading. If so, none after it is for a while.
+    /// Returns whether the next tool list should be read for new names. After true it returns false
+    /// for a minute, unless that list has a new name.
     pub fn wants_a_list(&self) -> bool {
         let mut next_look = self.tools.next_look.lock();
         let now = Instant::now();
@@ -102,20 +108,25 @@ impl CallMetrics {
         is_due
     }
 
-    /// A list with news may have another page.
+    /// Creates counters for the tools `names`. If any is new, the next list is read too, since it
+    /// may be a further page.
     pub fn add_tools<'a>(&self, names: impl IntoIterator<Item = &'a str>) {
         let mut counters = self.tools.counters.write();
-        for name in names
-            .into_iter()
-            .filter(|name| name.len() <= LONGEST_NAME && is_plain(name))
-        {
-            if counters.len() <= MOST_TOOLS && !counters.contains_key(name) {
-                let counter =
-                    |verdict| self.counter(&self.families.tool_calls, ("tool", name), verdict);
-                counters.insert(name.to_owned(), ["deny", "allow"].map(counter));
-                *self.tools.next_look.lock() = None;
+        for name in names {
+            let is_usable = name.len() <= LONGEST_NAME && is_plain(name);
+            if !is_usable || counters.len() > MOST_TOOLS || counters.contains_key(name) {
+                continue;
             }
+            let counter =
+                |verdict| self.counter(&self.families.tool_calls, ("tool", name), verdict);
+            counters.insert(name.to_owned(), [counter("deny"), counter("allow")]);
+            *self.tools.next_look.lock() = None;
         }
+    }
+
+    fn create_denial_counters(&self, rule: &str) {
+        self.rule_counter(rule, "deny");
+        self.rule_counter(rule, "report");
     }
 
     fn rule_counter(&self, rule: &str, verdict: &str) -> Counter {
@@ -134,7 +145,7 @@ impl CallMetrics {
     }
 }
 
-/// Whether it can stand in a label's quotes as it is.
+/// Returns whether `text` can be a label's value without escaping.
 fn is_plain(text: &str) -> bool {
     !text.contains(|char: char| char.is_control() || matches!(char, '"' | '\\'))
 }

@@ -1,4 +1,4 @@
-//! What has gone wrong on a route since its last good call, for `doctor`.
+//! Remembers a route's failures since its last successful call, for `doctor`.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
@@ -10,9 +10,10 @@ use parking_lot::Mutex;
 use seatgate::Refusal;
 use tokio::time::Instant;
 
-/// On a quiet route, no good call comes to show that a fault has been mended.
+/// How long a failure is reported. On a quiet route, no successful call may come to clear it.
 const MEMORY: Duration = Duration::from_secs(120);
 
+/// The 5xx responses of one route since its last successful call.
 #[derive(Default)]
 pub struct Failures {
     is_failing: AtomicBool,
@@ -20,6 +21,8 @@ pub struct Failures {
 }
 
 impl Failures {
+    /// Counts `response` if it is a server error, or clears all counts if it is a success. A caller
+    /// who is over their own share is not a failure of the route.
     pub fn note<B>(&self, response: &Response<B>) {
         let refusal = || response.extensions().get::<Refusal>();
         if response.status().is_server_error() && !matches!(refusal(), Some(Refusal::OverShare(_)))
@@ -38,13 +41,14 @@ impl Failures {
         }
     }
 
+    /// Returns each reason that occurred in the last two minutes, with its count.
     pub fn recent(&self) -> Vec<(&'static str, u64)> {
-        let by_reason = self.by_reason.lock();
-        let recent = by_reason
-            .iter()
-            .filter(|(_, (_, latest))| latest.elapsed() < MEMORY);
+        let mut recent = Vec::new();
+        for (reason, (count, latest)) in self.by_reason.lock().iter() {
+            if latest.elapsed() < MEMORY {
+                recent.push((*reason, *count));
+            }
+        }
         recent
-            .map(|(reason, (count, _))| (*reason, *count))
-            .collect()
     }
 }

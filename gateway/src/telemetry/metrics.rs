@@ -1,7 +1,5 @@
 //! Prometheus metrics. Every label's values come from the configuration or a fixed list, never from a caller.
 
-use super::calls::{CallMetrics, Families};
-use super::processes::ProcessFamilies;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,13 +13,27 @@ use prometheus_client::registry::Registry;
 use seatgate::sign_in::{Event, Grants};
 use seatgate::{Refusal, Source, Status};
 
+use super::calls::{CallMetrics, Families};
+use super::processes::ProcessFamilies;
+
 const SECONDS: [f64; 13] = [
     0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0,
 ];
 const CLASSES: [&str; 4] = ["2xx", "3xx", "4xx", "5xx"];
 
+/// The refusals that are a verdict on a call. Any other is about the request, or comes after the
+/// call was counted as forwarded.
+const DENIALS: [&str; 5] = [
+    "denied-by-policy",
+    "insufficient-scope",
+    "identity-spoof",
+    "crosses-tenants",
+    "rate-limited",
+];
+
 pub(super) type Labels = Vec<(&'static str, String)>;
 
+/// The metrics of one gateway, which survive reloads. Clones share their counters.
 #[derive(Clone)]
 pub struct Metrics {
     calls: Families,
@@ -35,7 +47,7 @@ pub struct Metrics {
     config_current: Gauge,
 }
 
-/// One route's series, looked up once and not per request.
+/// One route's series. They are looked up once, so that a request does not have to.
 pub struct RouteMetrics {
     route: String,
     requests: [Counter; 4],
@@ -46,6 +58,7 @@ pub struct RouteMetrics {
 }
 
 impl Metrics {
+    /// Creates the metrics of a gateway that has served nothing.
     pub fn new() -> Self {
         let metrics = Self {
             calls: Families::default(),
@@ -65,8 +78,10 @@ impl Metrics {
         metrics
     }
 
-    /// Every series starts at 0, since a rate misses the first step of one that did not. For `rules`, see
-    /// [`CallMetrics::new`].
+    /// Returns the series of `route`. `rules` holds each rule's name, and whether it is an allow
+    /// rule.
+    ///
+    /// Every series is created at zero, because Prometheus's `rate` misses a series' first sample.
     pub fn of_route(&self, route: &str, rules: &[(String, bool)]) -> Arc<RouteMetrics> {
         for reason in Refusal::REASONS {
             self.refusals.get_or_create_owned(&vec![
@@ -89,12 +104,14 @@ impl Metrics {
         })
     }
 
+    /// Counts an attempt to reload the configuration.
     pub fn reloaded(&self, succeeded: bool) {
         self.reload_counter(succeeded).inc();
         self.config_current.set(succeeded.into());
     }
 
-    /// The text for a scrape. Sources and the audit log keep their own counts, which are read here.
+    /// Returns the text for a scrape. Sources, grants and the audit log keep their own counts,
+    /// which are read now.
     pub fn render(&self, sources: &[Source], grants: Option<&Grants>, audit_lost: u64) -> String {
         let statuses: Vec<(Labels, Status)> = sources
             .iter()
@@ -109,11 +126,10 @@ impl Metrics {
         };
         let gauge = |level: fn(&Status) -> Option<i64>| {
             let family = Family::<Labels, Gauge>::default();
-            for (labels, level) in statuses
-                .iter()
-                .filter_map(|(labels, status)| Some((labels, level(status)?)))
-            {
-                family.get_or_create(labels).set(level);
+            for (labels, status) in &statuses {
+                if let Some(level) = level(status) {
+                    family.get_or_create(labels).set(level);
+                }
             }
             family
         };
@@ -204,17 +220,16 @@ impl Metrics {
         self.processes.register(&mut all);
         if let Some(grants) = grants {
             let events = Family::<Labels, Counter>::default();
-            for (event, (succeeded, result)) in Event::ALL
-                .into_iter()
-                .flat_map(|event| [(event, (true, "success")), (event, (false, "failure"))])
-            {
-                let labels = vec![
-                    ("event", event.name().to_owned()),
-                    ("result", result.to_owned()),
-                ];
-                events
-                    .get_or_create(&labels)
-                    .inc_by(grants.count(event, succeeded));
+            for event in Event::ALL {
+                for (succeeded, result) in [(true, "success"), (false, "failure")] {
+                    let labels = vec![
+                        ("event", event.name().to_owned()),
+                        ("result", result.to_owned()),
+                    ];
+                    events
+                        .get_or_create(&labels)
+                        .inc_by(grants.count(event, succeeded));
+                }
             }
             all.register(
                 "grant_events",
@@ -229,33 +244,24 @@ impl Metrics {
     }
 
     fn reload_counter(&self, succeeded: bool) -> Counter {
-        self.reloads.get_or_create_owned(&vec![(
-            "result",
-            if succeeded { "success" } else { "failure" }.to_owned(),
-        )])
+        let result = if succeeded { "success" } else { "failure" };
+        self.reloads
+            .get_or_create_owned(&vec![("result", result.to_owned())])
     }
 }
 
 impl RouteMetrics {
+    /// Counts a response, which began `after` its request.
     pub fn answered<B>(&self, response: &Response<B>, after: Duration) {
-        self.requests[usize::from(response.status().as_u16() / 100).clamp(2, 5) - 2].inc();
+        // The counters are those of `CLASSES`, which begin with 2xx.
+        let class = usize::from(response.status().as_u16() / 100).clamp(2, 5);
+        self.requests[class - 2].inc();
         self.latency.observe(after.as_secs_f64());
         if let Some(refusal) = response.extensions().get::<Refusal>() {
-            // The others are no verdict on a call, or come after it was counted as forwarded.
-            if [
-                "denied-by-policy",
-                "insufficient-scope",
-                "identity-spoof",
-                "crosses-tenants",
-                "rate-limited",
-            ]
-            .contains(&refusal.reason())
-            {
-                self.calls.count(
-                    response.extensions().get(),
-                    response.extensions().get(),
-                    false,
-                );
+            if DENIALS.contains(&refusal.reason()) {
+                let message = response.extensions().get();
+                let decision = response.extensions().get();
+                self.calls.count(message, decision, false);
             }
             self.refusals
                 .get_or_create(&vec![

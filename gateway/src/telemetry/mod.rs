@@ -25,13 +25,15 @@ pub use traces::{Trace, Tracing};
 
 const QUEUED_LINES: usize = 4096;
 
-/// For a command that runs and ends.
+/// Sends logs straight to stderr, for a command that is not a server.
 pub fn init_logs() {
     tracing_subscriber::registry().with(logs(stderr)).init();
 }
 
-/// For a server, which must not stand still when nobody reads its log: lines are queued, dropped when the
-/// queue is full, and flushed when the guard is dropped. Traces are exported if `OTEL_*` asks for it.
+/// Sets up logs for a server, and the export of traces if the `OTEL_*` variables ask for it.
+///
+/// A server must not block when nobody reads its log. So lines are queued, dropped when the queue
+/// is full, and flushed when the guard is dropped.
 pub fn init_logs_and_traces() -> (LogGuard, Option<Tracing>) {
     let mut warnings = Vec::new();
     let tracing = Tracing::from_environment(&mut warnings);
@@ -43,9 +45,9 @@ pub fn init_logs_and_traces() -> (LogGuard, Option<Tracing>) {
         Some(tracing) => subscriber.with(tracing.layer()).init(),
         None => subscriber.init(),
     }
-    warnings
-        .iter()
-        .for_each(|warning| tracing::warn!("{warning}"));
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
     (LogGuard(Some(guard)), tracing)
 }
 
@@ -54,14 +56,19 @@ pub struct LogGuard(Option<WorkerGuard>);
 
 impl Drop for LogGuard {
     fn drop(&mut self) {
-        // The guard complains on stdout when it runs out of time, and that may be the same full pipe.
-        let (guard, (done, finished)) = (self.0.take(), std::sync::mpsc::channel::<()>());
-        std::thread::spawn(move || drop((guard, done)));
+        // If the flush times out, the guard prints to stdout, which may be the same full pipe. So
+        // it is dropped on a thread that can be left behind.
+        let guard = self.0.take();
+        let (done, finished) = std::sync::mpsc::channel::<()>();
+        std::thread::spawn(move || {
+            drop(guard);
+            drop(done);
+        });
         let _ = finished.recv_timeout(std::time::Duration::from_secs(1));
     }
 }
 
-/// Readable on a terminal, and JSON otherwise.
+/// Returns the layer that writes log lines: as text on a terminal, and otherwise as JSON.
 fn logs<S, W>(writer: W) -> impl Layer<S>
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
@@ -70,12 +77,12 @@ where
     let asked = std::env::var("SEATGATE_LOG")
         .ok()
         .filter(|filter| !filter.trim().is_empty());
-    // A misspelt level reads as a target's name, which alone would silence even errors.
+    // A misspelt level is read as a target's name. Without `warn,` it would silence even errors.
     let wanted = EnvFilter::new(format!(
         "warn,{}",
         asked.as_deref().unwrap_or("seatgate=info")
     ));
-    // Dependencies dump headers and messages at their finer levels, so those stay off whatever is asked for.
+    // Dependencies log headers and messages below the warn level, so that output is always off.
     let safe =
         filter_fn(|event| event.target().starts_with("seatgate") || *event.level() <= Level::WARN);
     let lines = fmt::layer().with_writer(writer);

@@ -1,4 +1,4 @@
-//! One span per request, in the MCP semantic conventions, exported over OTLP.
+//! Exports one span for each request over OTLP, following the semantic conventions for MCP.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -7,7 +7,9 @@ use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{TraceContextExt, TracerProvider};
 use opentelemetry_otlp::tonic_types::transport::ClientTlsConfig;
-use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithTonicConfig};
+use opentelemetry_otlp::{
+    ExporterBuildError, Protocol, SpanExporter, WithExportConfig, WithTonicConfig,
+};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::SdkTracerProvider;
@@ -25,75 +27,31 @@ use tracing_subscriber::registry::LookupSpan;
 const TARGET: &str = "mcp_request";
 const CONTEXT_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 const LONGEST_ATTRIBUTE: usize = 128;
+/// A longer `traceparent` or `tracestate` is ignored.
+const LONGEST_CONTEXT: usize = 512;
 
+/// The exporter of spans.
 pub struct Tracing(SdkTracerProvider);
 
 impl Tracing {
-    /// OpenTelemetry's specification has a value that cannot be used ignored, with one of `warnings`.
+    /// Sets up the exporter that the `OTEL_*` variables ask for, if they ask for one.
+    ///
+    /// As OpenTelemetry specifies, a value that cannot be used is ignored and added to `warnings`.
     pub(super) fn from_environment(warnings: &mut Vec<String>) -> Option<Self> {
-        let var = |name: &str| {
-            std::env::var(name)
-                .ok()
-                .filter(|value| !value.trim().is_empty())
-        };
-        let otlp = |name: &str| {
-            var(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
-                .or_else(|| var(&format!("OTEL_EXPORTER_OTLP_{name}")))
-        };
-        if var("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+        if !is_export_wanted(warnings) {
             return None;
         }
-        let exporters = var("OTEL_TRACES_EXPORTER")
-            .unwrap_or_default()
-            .to_lowercase();
-        let names = || exporters.split(',').map(str::trim);
-        for name in names().filter(|name| !matches!(*name, "" | "otlp" | "none")) {
-            warnings.push(format!(
-                "{name:?} in OTEL_TRACES_EXPORTER is ignored: set it to otlp or none"
-            ));
-        }
-        let is_named = |wanted| names().any(|name| name == wanted);
-        if !is_named("otlp") && (is_named("none") || otlp("ENDPOINT").is_none()) {
-            return None;
-        }
-        let exporter = match otlp("PROTOCOL")
-            .unwrap_or_default()
-            .trim()
-            .to_lowercase()
-            .as_str()
-        {
-            "grpc" if otlp("ENDPOINT").is_some_and(|url| url.starts_with("https:")) => {
-                let tls = ClientTlsConfig::new().with_native_roots();
-                SpanExporter::builder()
-                    .with_tonic()
-                    .with_protocol(Protocol::Grpc)
-                    .with_tls_config(tls)
-                    .build()
-            }
-            "grpc" => SpanExporter::builder()
-                .with_tonic()
-                .with_protocol(Protocol::Grpc)
-                .build(),
-            protocol => {
-                if !matches!(protocol, "" | "http/protobuf") {
-                    warnings.push(format!(
-                        "{protocol:?} in OTEL_EXPORTER_OTLP_PROTOCOL is ignored: http/protobuf is used"
-                    ));
-                }
-                SpanExporter::builder()
-                    .with_http()
-                    .with_protocol(Protocol::HttpBinary)
-                    .build()
+        let exporter = match exporter(warnings) {
+            Ok(exporter) => exporter,
+            Err(error) => {
+                warnings.push(format!(
+                    "no traces are exported: check the OTEL_* variables: {error}"
+                ));
+                return None;
             }
         };
-        let failed = |error| {
-            warnings.push(format!(
-                "no traces are exported: check the OTEL_* variables: {error}"
-            ))
-        };
-        let exporter = exporter.map_err(failed).ok()?;
-        let named = var("OTEL_SERVICE_NAME").is_some()
-            || var("OTEL_RESOURCE_ATTRIBUTES")
+        let named = variable("OTEL_SERVICE_NAME").is_some()
+            || variable("OTEL_RESOURCE_ATTRIBUTES")
                 .is_some_and(|attributes| attributes.contains("service.name="));
         let resource = if named {
             Resource::builder()
@@ -108,6 +66,7 @@ impl Tracing {
         ))
     }
 
+    /// Returns the layer that hands the spans of requests to this exporter.
     pub(super) fn layer<S: Subscriber + for<'a> LookupSpan<'a>>(&self) -> impl Layer<S> + use<S> {
         let spans = tracing_opentelemetry::layer().with_tracer(self.0.tracer("seatgate"));
         let spans = spans
@@ -118,7 +77,7 @@ impl Tracing {
         spans.with_filter(Targets::new().with_target(TARGET, Level::INFO))
     }
 
-    /// Sends what is still buffered.
+    /// Exports the spans that are still buffered, for up to 3 s.
     pub async fn finish(self) {
         let flush = tokio::task::spawn_blocking(move || {
             self.0.shutdown_with_timeout(Duration::from_secs(3))
@@ -129,11 +88,69 @@ impl Tracing {
     }
 }
 
+/// Returns the value of an environment variable. A blank value counts as unset.
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var(name).ok()?;
+    (!value.trim().is_empty()).then_some(value)
+}
+
+/// Returns an OTLP setting, such as `ENDPOINT`. The variable for traces overrides the general one.
+fn otlp_setting(name: &str) -> Option<String> {
+    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
+        .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+}
+
+/// Returns whether the variables name the OTLP exporter, or give an endpoint and do not turn it off.
+fn is_export_wanted(warnings: &mut Vec<String>) -> bool {
+    if variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+        return false;
+    }
+    let exporters = variable("OTEL_TRACES_EXPORTER").unwrap_or_default();
+    let mut names_otlp = false;
+    let mut names_none = false;
+    for name in exporters.to_lowercase().split(',') {
+        match name.trim() {
+            "" => {}
+            "otlp" => names_otlp = true,
+            "none" => names_none = true,
+            name => warnings.push(format!(
+                "{name:?} in OTEL_TRACES_EXPORTER is ignored: set it to otlp or none"
+            )),
+        }
+    }
+    names_otlp || (!names_none && otlp_setting("ENDPOINT").is_some())
+}
+
+/// Builds the exporter for the configured protocol, which is gRPC or else protobuf over HTTP.
+fn exporter(warnings: &mut Vec<String>) -> Result<SpanExporter, ExporterBuildError> {
+    let protocol = otlp_setting("PROTOCOL").unwrap_or_default();
+    let protocol = protocol.trim().to_lowercase();
+    if protocol == "grpc" {
+        let mut builder = SpanExporter::builder()
+            .with_tonic()
+            .with_protocol(Protocol::Grpc);
+        if otlp_setting("ENDPOINT").is_some_and(|url| url.starts_with("https:")) {
+            builder = builder.with_tls_config(ClientTlsConfig::new().with_native_roots());
+        }
+        return builder.build();
+    }
+    if !matches!(protocol.as_str(), "" | "http/protobuf") {
+        warnings.push(format!(
+            "{protocol:?} in OTEL_EXPORTER_OTLP_PROTOCOL is ignored: http/protobuf is used"
+        ));
+    }
+    SpanExporter::builder()
+        .with_http()
+        .with_protocol(Protocol::HttpBinary)
+        .build()
+}
+
 /// The span of one request. It ends when the last clone is dropped.
 #[derive(Clone)]
 pub struct Trace(Span);
 
 impl Trace {
+    /// Starts the span of `request`, as a child of the span that its `traceparent` header names.
     pub fn start<B>(request: &Request<B>, route: &str) -> Self {
         let known = [
             Method::GET,
@@ -172,7 +189,7 @@ impl Trace {
         trace
     }
 
-    /// Describes the message, and makes this span the parent of the upstream's.
+    /// Records `message`, and sets the `headers` that make this span the parent of the upstream's.
     pub fn forward(&self, message: Option<&Message>, headers: &mut HeaderMap) {
         if let Some(message) = message {
             self.describe(message);
@@ -181,16 +198,16 @@ impl Trace {
         TraceContextPropagator::new().inject_context(&self.0.context(), &mut context);
         for name in CONTEXT_HEADERS {
             headers.remove(name);
-            if let Some(value) = context
-                .get(name)
-                .filter(|value| !value.is_empty())
-                .and_then(|value| HeaderValue::from_str(value).ok())
+            if let Some(value) = context.get(name)
+                && !value.is_empty()
+                && let Ok(value) = HeaderValue::from_str(value)
             {
                 headers.insert(name, value);
             }
         }
     }
 
+    /// Records the status of `response`, and the reason if it is a refusal.
     pub fn answer<B>(&self, response: &Response<B>) {
         if let Some(message) = response.extensions().get::<Message>() {
             self.describe(message);
@@ -199,27 +216,31 @@ impl Trace {
         let refusal = response.extensions().get::<Refusal>();
         self.0
             .set_attribute("http.response.status_code", i64::from(status.as_u16()));
-        self.set_text(
-            "error.type",
-            refusal
-                .map(Refusal::reason)
-                .or_else(|| status.is_server_error().then(|| status.as_str())),
-        );
+        if let Some(refusal) = refusal {
+            self.set_text("error.type", Some(refusal.reason()));
+        } else if status.is_server_error() {
+            self.set_text("error.type", Some(status.as_str()));
+        }
         if status.is_server_error() {
             self.0.record("otel.status_code", "error");
         }
     }
 
-    /// Leaves out arguments, resource URIs and session ids, which can hold secrets.
+    /// Records the method, id and tool of `message`. Arguments, resource URIs and session ids are
+    /// left out, because they can hold secrets.
     fn describe(&self, message: &Message) {
         let Some(method) = message.method() else {
             return;
         };
-        let prompt = message.name().filter(|_| method == PROMPTS_GET);
-        let name = message
-            .tool()
-            .or(prompt)
-            .map_or_else(|| cut(method), |target| format!("{method} {}", cut(target)));
+        let prompt = if method == PROMPTS_GET {
+            message.name()
+        } else {
+            None
+        };
+        let name = match message.tool().or(prompt) {
+            Some(target) => format!("{method} {}", cut(target)),
+            None => cut(method),
+        };
         self.0.record("otel.name", name);
         self.set_text("mcp.method.name", Some(method));
         self.set_text(
@@ -233,7 +254,7 @@ impl Trace {
         self.set_text("gen_ai.tool.name", message.tool());
         self.set_text("gen_ai.prompt.name", prompt);
 
-        // MCP clients carry the context in the message, where it names the call and not just the HTTP request.
+        // A context in `_meta` overrides that of the headers, since it belongs to this very call.
         #[derive(serde::Deserialize)]
         struct Params {
             _meta: Meta,
@@ -257,15 +278,20 @@ impl Trace {
         }
     }
 
+    /// Sets this span's parent from the W3C trace context whose fields `field` looks up, if it is
+    /// valid.
     fn continue_from(&self, field: impl Fn(&str) -> Option<String>) {
-        let fields = CONTEXT_HEADERS
-            .into_iter()
-            .filter_map(|name| Some((name.to_owned(), field(name)?)));
-        let fields: HashMap<String, String> =
-            fields.filter(|(_, value)| value.len() <= 512).collect();
+        let mut fields = HashMap::new();
+        for name in CONTEXT_HEADERS {
+            if let Some(value) = field(name)
+                && value.len() <= LONGEST_CONTEXT
+            {
+                fields.insert(name.to_owned(), value);
+            }
+        }
         let parent = TraceContextPropagator::new().extract(&fields);
         if parent.span().span_context().is_valid() {
-            // Fails only once the span has started, and then it has its parent.
+            // This fails only if the span has started, and by then it has its parent.
             let _ = self.0.set_parent(parent);
         }
     }
