@@ -92,6 +92,14 @@ fn a_lifetime_is_read_in_each_form_that_providers_send() {
 }
 
 #[test]
+fn scopes_are_separated_by_spaces_or_commas() {
+    for sent in ["a:read b", "a:read,b"] {
+        let tokens = read(200, &json!({"access_token": "a", "scope": sent})).unwrap();
+        assert_eq!(tokens.scopes.unwrap(), ["a:read", "b"]);
+    }
+}
+
+#[test]
 fn a_refusal_is_told_from_an_outage() {
     for (status, body, is_refusal) in [
         (200, json!({"error": "bad_refresh_token"}), true),
