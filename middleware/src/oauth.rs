@@ -1,7 +1,9 @@
-//! The OAuth 2.0 client with which Seatgate talks to providers, for programs that get tokens from the same ones.
+//! The OAuth 2.0 client with which Seatgate talks to providers, for programs that get tokens from
+//! the same ones.
 //!
-//! [`ProviderClient`] makes the HTTP calls, finds a provider's endpoints and registers clients. [`OAuthClient`] has
-//! the flows: authorization code with PKCE, device, refresh, token exchange and revocation.
+//! [`ProviderClient`] makes the HTTP calls, finds a provider's endpoints and registers clients.
+//! [`OAuthClient`] has the flows: authorization code with PKCE, device, refresh, token exchange and
+//! revocation.
 //!
 //! ```no_run
 //! use seatgate::ProviderSettings;

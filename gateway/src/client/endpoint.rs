@@ -19,7 +19,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 #[serde(try_from = "String")]
 pub struct Endpoint(Url);
 
-/// The reason why a URL cannot be an [`Endpoint`]. The text quotes at most the origin, since the rest may be a secret.
+/// The reason why a URL cannot be an [`Endpoint`]. The text quotes at most the origin, since the
+/// rest may be a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum EndpointError {
     #[error("that is not a web address: write one such as https://mcp.example.com/mcp")]
@@ -91,7 +92,8 @@ impl Endpoint {
         self.origin() + self.0.path().trim_end_matches('/')
     }
 
-    /// Creates an HTTP client for this URL. It never repeats a request, since a tool call could then run twice.
+    /// Creates an HTTP client for this URL. It never repeats a request, since a tool call could
+    /// then run twice.
     ///
     /// # Errors
     ///

@@ -41,7 +41,8 @@ pub struct LoginStore {
     url: String,
 }
 
-/// An exclusive file lock, which a process must hold to write the login. The system releases it if the process dies.
+/// An exclusive file lock, which a process must hold to write the login. The system releases it if
+/// the process dies.
 pub struct Lock {
     _file: File,
 }
@@ -59,7 +60,8 @@ pub struct Login {
     /// When renewal in the background begins.
     pub renew_at: Option<Timestamp>,
     pub expires_at: Option<Timestamp>,
-    /// The arguments of the command that made the login, so that an error can say how to sign in again.
+    /// The arguments of the command that made the login, so that an error can say how to sign in
+    /// again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub arguments: Vec<String>,
     /// Members that a later release added. They are written back unchanged.
@@ -74,7 +76,8 @@ impl LoginDir {
     ///
     /// Fails if no folder was given and the user has no home folder.
     pub fn store(&self, gateway: &Endpoint) -> Result<LoginStore, UsageError> {
-        // XDG_STATE_HOME is not used, because MCP clients give their servers little more than HOME and PATH.
+        // XDG_STATE_HOME is not used, because MCP clients give their servers little more than HOME
+        // and PATH.
         let dir = match (&self.login_dir, std::env::home_dir()) {
             (Some(dir), _) => dir.clone(),
             (None, Some(home)) => home.join(".local/state/seatgate/logins"),
@@ -91,7 +94,8 @@ impl LoginDir {
 }
 
 impl LoginStore {
-    /// Returns the other URLs with the same origin that have a login in this folder, in sorted order.
+    /// Returns the other URLs with the same origin that have a login in this folder, in sorted
+    /// order.
     pub fn others_of_same_origin(&self) -> Vec<Endpoint> {
         let mut others = Vec::new();
         let Ok(own) = Endpoint::parse(&self.url) else {

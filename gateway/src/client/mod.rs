@@ -1,4 +1,5 @@
-//! The client side of a gateway: the code that `connect`, `login`, `logout` and the client configurations share.
+//! The client side of a gateway: the code that `connect`, `login`, `logout` and the client
+//! configurations share.
 
 pub mod endpoint;
 pub mod login;

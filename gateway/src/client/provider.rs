@@ -1,4 +1,5 @@
-//! The authorization server as `login`, `logout` and `connect` see it, on top of the library's OAuth client.
+//! The authorization server as `login`, `logout` and `connect` see it, on top of the library's
+//! OAuth client.
 
 use std::time::Duration;
 
@@ -16,10 +17,12 @@ use super::endpoint::{Endpoint, ca_file};
 
 /// The time limit of most requests.
 pub const TIMEOUT: Duration = Duration::from_secs(15);
-/// A token request gets longer, because an abandoned reply may hold the only refresh token that still works.
+/// A token request gets longer, because an abandoned reply may hold the only refresh token that
+/// still works.
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// All that it takes to get tokens for one gateway. Its fields are part of the stored login's format.
+/// All that it takes to get tokens for one gateway. Its fields are part of the stored login's
+/// format.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Provider {
     pub issuer: String,
@@ -33,7 +36,8 @@ pub struct Provider {
     /// The scopes that a renewal asks for, at a provider that wants them again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refresh_scopes: Vec<String>,
-    /// Whether the gateway gets the ID token, because it cannot check this provider's access tokens.
+    /// Whether the gateway gets the ID token, because it cannot check this provider's access
+    /// tokens.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub sends_id_token: bool,
 }
@@ -144,7 +148,8 @@ pub fn challenge_parameter(headers: &HeaderMap, name: &str) -> Option<String> {
         if let Some(value) = bearer_parameter(line, name) {
             return Some(value);
         }
-        // The parser stops at a challenge that is a single token, as Negotiate's is. So try again after it.
+        // The parser stops at a challenge that is a single token, as Negotiate's is. So try again
+        // after it.
         if let Some(start) = line.to_ascii_lowercase().rfind("bearer ")
             && let Some(value) = bearer_parameter(&line[start..], name)
         {
@@ -163,7 +168,8 @@ fn bearer_parameter(line: &str, name: &str) -> Option<String> {
     Some(value.to_unescaped())
 }
 
-/// Makes a server's text safe to print: it is cut to 500 characters, and control characters become spaces.
+/// Makes a server's text safe to print: it is cut to 500 characters, and control characters become
+/// spaces.
 pub fn printable(text: &str) -> String {
     text.chars()
         .take(500)

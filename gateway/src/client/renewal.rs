@@ -1,7 +1,7 @@
 //! Keeps a stored login's access token current.
 //!
-//! Providers end the whole login when a refresh token is used twice. So only one task of one process spends each
-//! refresh token, and the provider's reply is never dropped.
+//! Providers end the whole login when a refresh token is used twice. So only one task of one
+//! process spends each refresh token, and the provider's reply is never dropped.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,7 +31,8 @@ pub struct Renewer {
     store: LoginStore,
     /// The latest renewal, and when it began.
     latest: Mutex<Option<(Renewal, Instant)>>,
-    /// A renewed login that could not be written. Its lock keeps other processes from using the spent token in the file.
+    /// A renewed login that could not be written. Its lock keeps other processes from using the
+    /// spent token in the file.
     unsaved: Mutex<Option<(Login, Arc<Lock>)>>,
 }
 
@@ -63,8 +64,8 @@ impl Renewer {
 
     /// Returns an access token. `refused` is a token that the gateway has just refused.
     ///
-    /// A token that is near its expiry is returned at once and renewed in the background. One that has expired or
-    /// was refused is renewed first.
+    /// A token that is near its expiry is returned at once and renewed in the background. One that
+    /// has expired or was refused is renewed first.
     ///
     /// # Errors
     ///
@@ -98,7 +99,8 @@ impl Renewer {
 
     /// Waits for a renewal that is under way. Call it before the process exits.
     ///
-    /// If the renewed login cannot be stored, the file is deleted, because its refresh token is spent.
+    /// If the renewed login cannot be stored, the file is deleted, because its refresh token is
+    /// spent.
     pub async fn settle(&self) {
         let latest = self.latest.lock().take();
         if let Some((renewal, _)) = latest {
@@ -127,7 +129,8 @@ impl Renewer {
         self.store.load()
     }
 
-    /// Returns the renewal that is under way or began within `pause`, or else starts one for `seen`.
+    /// Returns the renewal that is under way or began within `pause`, or else starts one for
+    /// `seen`.
     fn join_or_start(self: &Arc<Self>, seen: &Login, pause: Duration) -> Renewal {
         let mut latest = self.latest.lock();
         if let Some((renewal, began)) = &*latest
@@ -150,7 +153,8 @@ impl Renewer {
         renewal
     }
 
-    /// Renews the login under the file's lock, unless another process has replaced `seen` meanwhile.
+    /// Renews the login under the file's lock, unless another process has replaced `seen`
+    /// meanwhile.
     async fn renew(&self, seen: &Login) -> anyhow::Result<String> {
         let held = self
             .unsaved

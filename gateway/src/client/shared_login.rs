@@ -13,7 +13,8 @@ use crate::error::UsageError;
 /// How many other routes' logins are tried.
 const MOST_TRIED: usize = 8;
 
-/// Returns the store of `route`'s own login. If it has none and another route's login fits, returns that one's.
+/// Returns the store of `route`'s own login. If it has none and another route's login fits, returns
+/// that one's.
 ///
 /// # Errors
 ///
@@ -23,7 +24,8 @@ pub async fn store_for(dir: &LoginDir, route: &Endpoint) -> Result<LoginStore, U
     dir.store(other.as_ref().unwrap_or(route))
 }
 
-/// Finds another route whose login `route` accepts. Returns `None` if `route` has a login of its own.
+/// Finds another route whose login `route` accepts. Returns `None` if `route` has a login of its
+/// own.
 pub async fn route_with_usable_login(dir: &LoginDir, route: &Endpoint) -> Option<Endpoint> {
     let own = dir.store(route).ok()?;
     if own.path().exists() {
@@ -35,7 +37,8 @@ pub async fn route_with_usable_login(dir: &LoginDir, route: &Endpoint) -> Option
         renewer.settle().await;
         let Ok(token) = token else { continue };
         let token = token.expose_secret();
-        // Another server may share the origin. So the token goes to `route` only after its own gateway claims that URL.
+        // Another server may share the origin. So the token goes to `route` only after its own
+        // gateway claims that URL.
         if serves_too(&other, token, route).await
             && matches!(whoami::ask(route, token).await, Whoami::Accepted(_))
         {
@@ -45,7 +48,8 @@ pub async fn route_with_usable_login(dir: &LoginDir, route: &Endpoint) -> Option
     None
 }
 
-/// Returns whether the gateway of `known`, asked with `token`, lists `route` among its other routes.
+/// Returns whether the gateway of `known`, asked with `token`, lists `route` among its other
+/// routes.
 async fn serves_too(known: &Endpoint, token: &str, route: &Endpoint) -> bool {
     let Whoami::Accepted(answer) = whoami::ask(known, token).await else {
         return false;

@@ -47,7 +47,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Revokes the stored login at its provider. Returns false if the provider has no revocation endpoint.
+/// Revokes the stored login at its provider. Returns false if the provider has no revocation
+/// endpoint.
 async fn revoke(store: &LoginStore) -> anyhow::Result<bool> {
     let login = store.load()?;
     let client = http_client(TIMEOUT)?;

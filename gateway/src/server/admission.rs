@@ -1,7 +1,8 @@
-//! Decides which connections are closed when there are too many, or when their buffers hold too much memory.
+//! Decides which connections are closed when there are too many, or when their buffers hold too
+//! much memory.
 //!
-//! To make room for a new connection, only idle ones are closed. To free memory, busy ones are too. Either way, those of
-//! whoever has the most go first. Requests have their own shares, in the gate.
+//! To make room for a new connection, only idle ones are closed. To free memory, busy ones are too.
+//! Either way, those of whoever has the most go first. Requests have their own shares, in the gate.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -77,7 +78,8 @@ impl Admitted {
         has_room
     }
 
-    /// Closes connections until the rest hold a little less than `limit` bytes, and returns how many it closed.
+    /// Closes connections until the rest hold a little less than `limit` bytes, and returns how
+    /// many it closed.
     ///
     /// It always closes the largest connection of whoever then holds the most.
     pub fn free_memory(&mut self, limit: usize) -> usize {

@@ -169,8 +169,9 @@ async fn serve(
         timer
             .as_mut()
             .reset(deadline.map_or(soonest, |deadline| deadline.min(soonest)));
-        // Polling the timer or the shutdown token takes a lock that all connections share. Both keep
-        // this task's waker, so after the first poll they are polled only when they may be ready.
+        // Polling the timer or the shutdown token takes a lock that all connections share. Both
+        // keep this task's waker, so after the first poll they are polled only when they may be
+        // ready.
         let mut is_first = true;
         let interruption = poll_fn(|cx| {
             let is_first = std::mem::take(&mut is_first);
@@ -185,7 +186,8 @@ async fn serve(
         let is_shutdown = tokio::select! {
                     biased;
                     _ = &mut connection => return,
-                    // Without `unconstrained`, tokio's budget could make that first poll return early, before
+                    // Without `unconstrained`, tokio's budget could make that first poll return
+                    // early, before
         // the waker is registered.
                     is_shutdown = tokio::task::unconstrained(interruption) => is_shutdown,
                 };

@@ -15,7 +15,8 @@ use crate::control::{self, ActiveCaller, Health, Question, RunningConfig};
 /// The pause after `accept` has failed, as it does when file descriptors run out.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// Serves the socket. It takes one connection at a time, which is enough since only the operator gets an answer.
+/// Serves the socket. It takes one connection at a time, which is enough since only the operator
+/// gets an answer.
 pub(super) async fn serve(listener: UnixListener, shared: Arc<Shared>) {
     loop {
         let Ok((stream, _)) = listener.accept().await else {

@@ -42,7 +42,8 @@ use crate::process::descriptors;
 use crate::telemetry::{self, LogGuard, Metrics, Tracing};
 
 const BACKLOG: u32 = 4096;
-/// How much of a reply the kernel takes before it can send it. Otherwise it takes megabytes for a client that does not read.
+/// How much of a reply the kernel takes before it can send it. Otherwise it takes megabytes for a
+/// client that does not read.
 #[cfg(target_os = "linux")]
 const UNSENT_IN_KERNEL: u32 = 32 << 10;
 /// The least time between two passes over all connections to free memory.
@@ -51,7 +52,8 @@ const BETWEEN_PASSES: Duration = Duration::from_millis(5);
 const LAST_WRITES: Duration = Duration::from_secs(1);
 /// How long calls that are cut at `shutdown_timeout` get to queue their audit lines.
 const CUTTING: Duration = Duration::from_secs(2);
-/// How much longer the process waits for the audit trail. It covers [`CUTTING`] and the 5 s that a flush may take.
+/// How much longer the process waits for the audit trail. It covers [`CUTTING`] and the 5 s that a
+/// flush may take.
 const TRAIL_GRACE: Duration = Duration::from_secs(7);
 
 /// What all connections share.
@@ -203,7 +205,8 @@ impl Server {
             never = serve(&self.listener, &mut admitted, &shared) => match never {},
         };
         reloads.abort();
-        // Connections in the kernel's backlog already look open to their clients, so they are served.
+        // Connections in the kernel's backlog already look open to their clients, so they are
+        // served.
         for _ in 0..BACKLOG {
             let Some(Ok(accepted)) =
                 tokio::task::unconstrained(self.listener.accept()).now_or_never()

@@ -106,8 +106,8 @@ impl Loader {
     /// Reloads if SIGHUP was `signalled`, if the files have changed, or if a retry is due.
     fn turn(&mut self, signalled: bool) {
         let now = self.tried.reread();
-        // The first half of a file that is being written can be a valid configuration without its rules,
-        // so a change has to be seen twice.
+        // The first half of a file that is being written can be a valid configuration without its
+        // rules, so a change has to be seen twice.
         let settled = std::mem::replace(&mut self.polled, now.clone()) == now;
         if signalled {
             if let Some(audit) = &self.shared.setup.load().audit {

@@ -97,7 +97,8 @@ fn a_warm_request_allocates_no_more_often_than_its_budget() {
     );
 }
 
-/// The address of a server that answers `/events` in a session with an event stream, and all else with JSON.
+/// The address of a server that answers `/events` in a session with an event stream, and all else
+/// with JSON.
 fn upstream() -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();

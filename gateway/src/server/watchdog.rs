@@ -11,8 +11,8 @@ pub(super) struct Watchdog {
 }
 
 impl Watchdog {
-    /// Ends the process after `time`. If [`Self::report_trail`] has not been called by then, it waits up to
-    /// `trail_grace` longer for that.
+    /// Ends the process after `time`. If [`Self::report_trail`] has not been called by then, it
+    /// waits up to `trail_grace` longer for that.
     pub fn start(time: Duration, trail_grace: Duration) -> Self {
         let (trail_is_written, report) = mpsc::channel();
         std::thread::spawn(move || {
@@ -26,7 +26,8 @@ impl Watchdog {
         Self { trail_is_written }
     }
 
-    /// Tells the watchdog whether every audit line has left the queue. Only the first report counts.
+    /// Tells the watchdog whether every audit line has left the queue. Only the first report
+    /// counts.
     pub fn report_trail(&self, is_written: bool) {
         // The thread is gone only if the process is already exiting.
         let _ = self.trail_is_written.send(is_written);

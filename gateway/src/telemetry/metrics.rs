@@ -1,4 +1,5 @@
-//! Prometheus metrics. Every label's values come from the configuration or a fixed list, never from a caller.
+//! Prometheus metrics. Every label's values come from the configuration or a fixed list, never from
+//! a caller.
 
 use std::sync::Arc;
 use std::time::Duration;

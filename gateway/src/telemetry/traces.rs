@@ -23,7 +23,8 @@ use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::registry::LookupSpan;
 
-/// Only spans of this target are exported. They are never entered, so no log line ends up in a trace.
+/// Only spans of this target are exported. They are never entered, so no log line ends up in a
+/// trace.
 const TARGET: &str = "mcp_request";
 const CONTEXT_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 const LONGEST_ATTRIBUTE: usize = 128;
@@ -100,7 +101,8 @@ fn otlp_setting(name: &str) -> Option<String> {
         .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
-/// Returns whether the variables name the OTLP exporter, or give an endpoint and do not turn it off.
+/// Returns whether the variables name the OTLP exporter, or give an endpoint and do not turn it
+/// off.
 fn is_export_wanted(warnings: &mut Vec<String>) -> bool {
     if variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
         return false;

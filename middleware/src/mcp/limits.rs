@@ -106,7 +106,8 @@ impl Limits {
         self
     }
 
-    /// Shares processor time through `scheduler`, in place of a scheduler that only these limits and their clones use.
+    /// Shares processor time through `scheduler`, in place of a scheduler that only these limits
+    /// and their clones use.
     pub fn scheduler(mut self, scheduler: Scheduler) -> Self {
         self.budget = self.budget.with_scheduler(scheduler);
         self

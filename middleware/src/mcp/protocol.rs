@@ -1,7 +1,7 @@
 //! The revisions of MCP, and the names that it gives to headers, `_meta` keys and error codes.
 //!
-//! A *legacy* revision starts with an `initialize` handshake and may have sessions. A *modern* revision has
-//! neither, and names itself in the `_meta` of every request.
+//! A *legacy* revision starts with an `initialize` handshake and may have sessions. A *modern*
+//! revision has neither, and names itself in the `_meta` of every request.
 
 use http::HeaderName;
 

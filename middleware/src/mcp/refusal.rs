@@ -51,12 +51,14 @@ pub enum Refusal {
     /// The seat, or the sign-in, was revoked.
     #[error("This token was revoked. Sign in again, or ask the operator for a new seat.")]
     RevokedToken,
-    /// The provider wants more of the caller before it issues a token for the upstream. Holds its challenge, in base64.
+    /// The provider wants more of the caller before it issues a token for the upstream. Holds its
+    /// challenge, in base64.
     #[error(
         "Your identity provider asks for more before this server may act as you. Sign in again."
     )]
     InsufficientClaims(String),
-    /// There is no token with which the upstream could act as the caller. Holds why, and what the caller can do.
+    /// There is no token with which the upstream could act as the caller. Holds why, and what the
+    /// caller can do.
     #[error("This server acts as you, and has no token for that: {0}.")]
     NoUpstreamToken(Cow<'static, str>),
     /// The token is valid, but its source's allowlist does not admit the caller.
@@ -73,7 +75,8 @@ pub enum Refusal {
     /// The identity graph holds the user id for someone or something else.
     #[error("Your user name already belongs to someone else here. Ask the operator to resolve it.")]
     IdentityCollision,
-    /// The token lacks a scope. Holds the scopes that a new token should have, held and missing alike.
+    /// The token lacks a scope. Holds the scopes that a new token should have, held and missing
+    /// alike.
     #[error("The token lacks a scope. Get one with: {}.", .0.join(" "))]
     InsufficientScope(Vec<String>),
     /// The `Origin` is not allowed.

@@ -31,10 +31,11 @@ pub trait Cacheable: Clone + Send + Sync + 'static {
     fn fresh_for(self, lifetime: Duration) -> Self;
 }
 
-/// Creates a cache of up to `capacity` entries that matter only for a short time, such as recent failures.
+/// Creates a cache of up to `capacity` entries that matter only for a short time, such as recent
+/// failures.
 ///
-/// By default, `quick_cache` gives 97% of its room to older entries, and soon evicts a new one that is not read
-/// again. This cache keeps half of its room for new entries.
+/// By default, `quick_cache` gives 97% of its room to older entries, and soon evicts a new one that
+/// is not read again. This cache keeps half of its room for new entries.
 pub fn of_recent_entries<V: Clone>(capacity: usize) -> Cache<Digest, V> {
     let options = OptionsBuilder::new()
         .estimated_items_capacity(capacity)

@@ -1,4 +1,5 @@
-//! Makes the HTTP calls to one provider, within limits on time and size, and tracks whether the provider is healthy.
+//! Makes the HTTP calls to one provider, within limits on time and size, and tracks whether the
+//! provider is healthy.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -21,7 +22,8 @@ use crate::base::status::Status;
 use crate::mcp::refusal::Refusal;
 
 const LARGEST_REPLY: usize = 1 << 20;
-/// For this long after a failure, the provider counts as failing and the same failure is not warned about again.
+/// For this long after a failure, the provider counts as failing and the same failure is not warned
+/// about again.
 const RECENT: Duration = Duration::from_secs(10);
 
 /// The connections to one provider, and the counters that `/ready` and the metrics report for it.
@@ -29,7 +31,8 @@ pub struct Client {
     /// The provider's URL, for logs.
     name: String,
     pub settings: ProviderSettings,
-    /// Each kind of URL has its own proxy and TLS settings, and so its own client, which is made on first use.
+    /// Each kind of URL has its own proxy and TLS settings, and so its own client, which is made on
+    /// first use.
     remote_https: OnceLock<reqwest::Client>,
     loopback_https: OnceLock<reqwest::Client>,
     plain_http: OnceLock<reqwest::Client>,
@@ -63,7 +66,8 @@ impl Client {
         })
     }
 
-    /// Sends a request, to which `complete` adds the headers and body. A reply with any status is `Ok`.
+    /// Sends a request, to which `complete` adds the headers and body. A reply with any status is
+    /// `Ok`.
     pub async fn call(
         &self,
         method: Method,
@@ -107,7 +111,8 @@ impl Client {
         }
     }
 
-    /// Counts and logs a failure. A repeated failure is logged at debug level, so an outage cannot flood the log.
+    /// Counts and logs a failure. A repeated failure is logged at debug level, so an outage cannot
+    /// flood the log.
     pub fn failed(&self, outage: &Outage) {
         self.failures.fetch_add(1, Relaxed);
         self.is_misconfigured.store(outage.is_lasting, Relaxed);
@@ -126,7 +131,8 @@ impl Client {
         }
     }
 
-    /// Returns the 503 for a caller whose token the provider could not judge. It says if the settings are at fault.
+    /// Returns the 503 for a caller whose token the provider could not judge. It says if the
+    /// settings are at fault.
     pub fn refusal(&self, wait: Duration) -> Refusal {
         if self.is_misconfigured.load(Relaxed) && self.is_failing() {
             return Refusal::ProviderMisconfigured(wait);
@@ -142,7 +148,8 @@ impl Client {
             .is_some_and(|(at, _)| at.elapsed() < RECENT)
     }
 
-    /// Returns the counters. A provider that has answered once stays ready, because cached callers can still be served.
+    /// Returns the counters. A provider that has answered once stays ready, because cached callers
+    /// can still be served.
     pub fn status(&self) -> Status {
         Status {
             ready: self.has_answered.load(Relaxed) || !self.is_failing(),

@@ -12,7 +12,8 @@ const OAUTH: &str = "/.well-known/oauth-authorization-server";
 
 /// An authorization server's discovery document.
 ///
-/// A member of an unexpected type counts as absent, so an odd member that nobody uses causes no error.
+/// A member of an unexpected type counts as absent, so an odd member that nobody uses causes no
+/// error.
 #[derive(Clone, Debug)]
 pub struct ServerMetadata(Map<String, Value>);
 
@@ -41,7 +42,8 @@ impl ServerMetadata {
         self.0.get(member).is_some_and(|value| value == true)
     }
 
-    /// Returns whether this is Entra ID's v2.0 endpoint, which tells the resource from the URIs of the scopes.
+    /// Returns whether this is Entra ID's v2.0 endpoint, which tells the resource from the URIs of
+    /// the scopes.
     pub fn is_entra(&self) -> bool {
         self.issuer().trim_end_matches('/').ends_with("/v2.0")
             || self.text("cloud_instance_name").is_some()
@@ -52,16 +54,18 @@ impl ServerMetadata {
         self.is_entra() || self.text("access_token_issuer").is_some()
     }
 
-    /// Returns whether a request for `offline_access` needs `prompt=consent` to get a refresh token.
+    /// Returns whether a request for `offline_access` needs `prompt=consent` to get a refresh
+    /// token.
     ///
-    /// OpenID Connect says that it does. Keycloak, Okta, Auth0 and Entra ID do not need the prompt, and Entra ID
-    /// refuses it where users may not give consent.
+    /// OpenID Connect says that it does. Keycloak, Okta, Auth0 and Entra ID do not need the prompt,
+    /// and Entra ID refuses it where users may not give consent.
     pub fn needs_consent_to_refresh(&self) -> bool {
         let marks = ["/realms/", "/oauth2/aus", "/oauth2/default", ".auth0.com/"];
         !self.is_entra() && !marks.iter().any(|mark| self.issuer().contains(mark))
     }
 
-    /// Returns whether an authorization response with the parameter `iss`, or without one, can be from this server.
+    /// Returns whether an authorization response with the parameter `iss`, or without one, can be
+    /// from this server.
     ///
     /// By RFC 9207, a code that another provider issued must not be sent to this one.
     pub fn could_have_sent(&self, iss: Option<&str>) -> bool {
@@ -83,7 +87,8 @@ impl ServerMetadata {
             .unwrap_or_else(|| self.token_endpoint_auth())
     }
 
-    /// Chooses from the list `member`, if there is one. Basic is RFC 8414's default, so it is preferred.
+    /// Chooses from the list `member`, if there is one. Basic is RFC 8414's default, so it is
+    /// preferred.
     fn auth_listed_in(&self, member: &str) -> Option<ClientAuth> {
         if self.lists(member, "client_secret_post")?
             && !self.lists(member, "client_secret_basic")?
@@ -93,10 +98,11 @@ impl ServerMetadata {
         Some(ClientAuth::Basic)
     }
 
-    /// Tries `places` in order, and returns the first document together with the reply that held it.
+    /// Tries `places` in order, and returns the first document together with the reply that held
+    /// it.
     ///
-    /// Servers and their firewalls answer an unknown path with almost any status. So the search ends early only
-    /// when the provider is unreachable, overloaded or down.
+    /// Servers and their firewalls answer an unknown path with almost any status. So the search
+    /// ends early only when the provider is unreachable, overloaded or down.
     pub(crate) async fn find<'a, F>(
         places: &'a [Url],
         get: impl Fn(&'a Url) -> F,
@@ -135,7 +141,8 @@ impl ServerMetadata {
     }
 }
 
-/// Returns the URLs at which the document of `issuer` may be. OpenID's is first, because it always names the keys.
+/// Returns the URLs at which the document of `issuer` may be. OpenID's is first, because it always
+/// names the keys.
 pub fn well_known(issuer: &Url) -> Vec<Url> {
     let path = issuer.path().trim_end_matches('/');
     let at = |path: String| {

@@ -16,10 +16,12 @@ use crate::base::resource::is_loopback;
 /// Node closes an idle connection after 5 s, and a request that is sent just then fails.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// Starts an HTTP client that may carry credentials to `url`. Add the timeouts that the caller needs.
+/// Starts an HTTP client that may carry credentials to `url`. Add the timeouts that the caller
+/// needs.
 ///
-/// The client follows no redirect. It uses `HTTPS_PROXY` only for https to a host that is not loopback, because a
-/// proxy can read plain http. It trusts only the certificates in `ca_pem` if that is given, and otherwise the system's.
+/// The client follows no redirect. It uses `HTTPS_PROXY` only for https to a host that is not
+/// loopback, because a proxy can read plain http. It trusts only the certificates in `ca_pem` if
+/// that is given, and otherwise the system's.
 ///
 /// # Errors
 ///

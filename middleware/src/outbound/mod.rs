@@ -1,5 +1,5 @@
-//! Everything that calls a provider: the HTTP client and its limits, discovery, the OAuth client, and the cache of
-//! the provider's verdicts.
+//! Everything that calls a provider: the HTTP client and its limits, discovery, the OAuth client,
+//! and the cache of the provider's verdicts.
 
 pub mod cache;
 pub mod client;

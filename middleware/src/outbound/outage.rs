@@ -19,7 +19,8 @@ const USUAL_WAIT: Duration = Duration::from_secs(2);
 
 /// The reason why a provider gave no usable answer.
 ///
-/// Its text includes the innermost cause. It never holds a token, a URL's query or text from the provider's reply.
+/// Its text includes the innermost cause. It never holds a token, a URL's query or text from the
+/// provider's reply.
 #[derive(Clone, Debug)]
 pub struct Outage {
     pub(crate) kind: OutageKind,
@@ -55,7 +56,8 @@ pub enum OutageKind {
 pub enum BackoffScope {
     /// All callers, because the provider is down.
     Everyone,
-    /// Callers with tokens that the provider has not accepted before, since invalid tokens may have spent its quota.
+    /// Callers with tokens that the provider has not accepted before, since invalid tokens may have
+    /// spent its quota.
     UnknownTokens,
     /// Only the token's owner, whose own quota is spent or whose account has a problem.
     Owner,

@@ -13,8 +13,8 @@ use crate::base::error::ConfigError;
 
 /// An HTTP client for OAuth providers. Clones share their connections.
 ///
-/// Each call has a timeout, and each reply a limit of 1 MiB. The client follows no redirect, and refuses plain http
-/// to a host that is not loopback unless its settings allow that.
+/// Each call has a timeout, and each reply a limit of 1 MiB. The client follows no redirect, and
+/// refuses plain http to a host that is not loopback unless its settings allow that.
 #[derive(Clone)]
 pub struct ProviderClient(pub(crate) Arc<Client>);
 

@@ -86,7 +86,8 @@ impl Reply {
         http_date(self.header(DATE.as_str())?)
     }
 
-    /// Compares the provider's clock with ours, for `doctor`. Returns `None` if the reply has no date.
+    /// Compares the provider's clock with ours, for `doctor`. Returns `None` if the reply has no
+    /// date.
     pub fn clock(&self) -> Option<Finding> {
         let (skew, side) = match self.date()?.duration_since(clock::now()) {
             Ok(skew) => (skew, "ahead of"),

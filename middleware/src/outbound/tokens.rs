@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The tokens from one successful token request. The type has no `Debug`, so that they cannot reach a log.
+/// The tokens from one successful token request. The type has no `Debug`, so that they cannot reach
+/// a log.
 ///
-/// Grants store this type in its serialized form, so the names of its serialized fields must not change.
+/// Grants store this type in its serialized form, so the names of its serialized fields must not
+/// change.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct ProviderTokens {

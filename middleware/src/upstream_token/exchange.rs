@@ -64,8 +64,9 @@ impl Exchange {
         }
     }
 
-    /// Exchanges the tokens of the source named `source` at its `issuer`, as the client `client_id`. For a caller
-    /// who used the gateway's sign-in, the sign-in's client is used instead.
+    /// Exchanges the tokens of the source named `source` at its `issuer`, as the client
+    /// `client_id`. For a caller who used the gateway's sign-in, the sign-in's client is used
+    /// instead.
     pub fn issuer(
         mut self,
         source: &str,
@@ -103,7 +104,8 @@ impl Exchange {
         scopes::check("scopes", &self.scopes)
     }
 
-    /// Exchanges `caller`'s `token`. `client` replaces the client that is configured for the caller's source.
+    /// Exchanges `caller`'s `token`. `client` replaces the client that is configured for the
+    /// caller's source.
     pub(super) async fn run(
         &self,
         caller: &Identity,
@@ -139,7 +141,8 @@ impl Exchange {
     }
 }
 
-/// Returns what to tell the caller, if the issuer refused this caller's exchange and not the gateway's client.
+/// Returns what to tell the caller, if the issuer refused this caller's exchange and not the
+/// gateway's client.
 ///
 /// Only a claims challenge becomes a 401, because signing in again fixes no other refusal.
 fn refusal_for_caller(error: &OAuthError) -> Option<Refusal> {

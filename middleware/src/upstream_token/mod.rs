@@ -1,4 +1,5 @@
-//! Tokens with which the service behind a gate acts as the caller. The caller's own token never reaches it.
+//! Tokens with which the service behind a gate acts as the caller. The caller's own token never
+//! reaches it.
 //!
 //! ```
 //! use seatgate::upstream_token::{Exchange, TokenSource};
@@ -155,7 +156,8 @@ impl Step for TokenSource {
 }
 
 impl Inner {
-    /// Returns whether the token for `digest` may be replaced now. That is true at most once in each [`PACE`].
+    /// Returns whether the token for `digest` may be replaced now. That is true at most once in
+    /// each [`PACE`].
     fn may_replace(&self, digest: &Digest) -> bool {
         let now = Instant::now();
         let entry = self.replaced_at.entry(digest, None, |_, last| {

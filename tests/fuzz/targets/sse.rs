@@ -1,4 +1,5 @@
-//! The SSE decoder reads a stream as a model of the HTML standard does, however the stream is split.
+//! The SSE decoder reads a stream as a model of the HTML standard does, however the stream is
+//! split.
 //!
 //! An input is the size of a chunk, a size limit for one event, and then the stream.
 

@@ -55,7 +55,8 @@ impl Credential {
         Ok(Self::Login(Renewer::new(store)))
     }
 
-    /// Returns the current token. A login is renewed first if it still holds the token that was `refused`.
+    /// Returns the current token. A login is renewed first if it still holds the token that was
+    /// `refused`.
     ///
     /// # Errors
     ///

@@ -1,7 +1,7 @@
 //! Sends one HTTP request to the gateway with the current token.
 //!
-//! A request is repeated only when it cannot have run: after a 401 or a refused session, or when no connection
-//! was made.
+//! A request is repeated only when it cannot have run: after a 401 or a refused session, or when no
+//! connection was made.
 
 use std::time::Duration;
 
@@ -19,8 +19,8 @@ use crate::client::endpoint::Endpoint;
 use crate::client::whoami::REASON_HEADER;
 use crate::error::describe;
 
-/// The pauses between attempts, which add up to 3 s. They bridge a rotation, which reaches the token file and the
-/// gateway at different moments and in either order.
+/// The pauses between attempts, which add up to 3 s. They bridge a rotation, which reaches the
+/// token file and the gateway at different moments and in either order.
 const PAUSES_IN_MILLISECONDS: [u64; 6] = [50, 150, 300, 500, 1000, 1000];
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -33,7 +33,8 @@ pub struct GatewayClient {
     credential: Credential,
 }
 
-/// The reason why a request got no response. The text is for the MCP client, and says whether the call may have run.
+/// The reason why a request got no response. The text is for the MCP client, and says whether the
+/// call may have run.
 #[derive(Debug, thiserror::Error)]
 pub enum SendError {
     #[error("Nothing was sent: {}.", describe(.0))]
@@ -61,8 +62,8 @@ impl GatewayClient {
         })
     }
 
-    /// Sends a request, and repeats it while that is safe and may help. Each attempt waits up to `patience` for the
-    /// response to begin.
+    /// Sends a request, and repeats it while that is safe and may help. Each attempt waits up to
+    /// `patience` for the response to begin.
     ///
     /// # Errors
     ///
@@ -107,7 +108,8 @@ impl GatewayClient {
         }
     }
 
-    /// Returns the error for a request that was sent, and whose answer did not arrive because of `cause`.
+    /// Returns the error for a request that was sent, and whose answer did not arrive because of
+    /// `cause`.
     pub fn no_answer(&self, cause: impl Into<BoxError>) -> SendError {
         SendError::NoAnswer {
             url: self.endpoint.resource(),

@@ -142,8 +142,9 @@ impl Outgoing {
             ClientJsonRpcMessage::Request(request) => {
                 let call = RelayedCall::new(request.id.clone(), message);
                 if call.is(INITIALIZE) {
-                    // rmcp keeps a session only if `initialize` fits its types, which are stricter than
-                    // servers are. So rmcp sees a placeholder, and the server gets the original.
+                    // rmcp keeps a session only if `initialize` fits its types, which are stricter
+                    // than servers are. So rmcp sees a placeholder, and the server gets the
+                    // original.
                     let client = json!({"name": "", "version": ""});
                     let params =
                         json!({"protocolVersion": "", "capabilities": {}, "clientInfo": client});
@@ -226,7 +227,8 @@ async fn drive(
     pending.close();
 }
 
-/// Hands `message` to rmcp. The future ends a request that could not be sent, and then drops `sent`.
+/// Hands `message` to rmcp. The future ends a request that could not be sent, and then drops
+/// `sent`.
 fn start_sending(
     transport: &mut StreamableHttpClientTransport<HttpTransport>,
     message: ClientJsonRpcMessage,

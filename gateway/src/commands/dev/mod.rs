@@ -85,7 +85,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         .ok_or_else(|| anyhow!("the seat {seat:?} has no token file"))?;
     let token = read_secret(&token_file)
         .map_err(|cause| anyhow!("{cause}; `seatgate seat rotate` writes new tokens"))?;
-    // curl reads the header from a file, which keeps the token out of its arguments and the shell's history.
+    // curl reads the header from a file, which keeps the token out of its arguments and the shell's
+    // history.
     let header_file = dir.join("curl.header");
     folder::write_private(
         &header_file,

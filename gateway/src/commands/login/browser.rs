@@ -1,4 +1,5 @@
-//! Signs in through a browser on this machine, by the authorization code flow with a redirect to loopback.
+//! Signs in through a browser on this machine, by the authorization code flow with a redirect to
+//! loopback.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -106,7 +107,8 @@ pub async fn sign_in(
     Ok(outcome.map_err(|error| ProviderError::new(&provider.issuer, error))?)
 }
 
-/// Tries to open `url` in a browser. The URL is on the screen too, so a missing browser is not an error.
+/// Tries to open `url` in a browser. The URL is on the screen too, so a missing browser is not an
+/// error.
 fn open(url: &Url) {
     let usual = if cfg!(target_os = "macos") {
         "open"
@@ -123,7 +125,8 @@ fn open(url: &Url) {
         .spawn();
 }
 
-/// Waits for the redirect that carries `state`. Any web page can send the browser here, so other requests are ignored.
+/// Waits for the redirect that carries `state`. Any web page can send the browser here, so other
+/// requests are ignored.
 async fn wait_for_redirect(listener: TcpListener, state: String) -> anyhow::Result<Parameters> {
     let (sender, mut arrivals) = mpsc::channel(1);
     let callback = async move |Query(parameters): Query<Parameters>| {
@@ -155,7 +158,8 @@ async fn wait_for_redirect(listener: TcpListener, state: String) -> anyhow::Resu
     )
 }
 
-/// Returns the authorization code of a redirect, after checking that `server` sent it and did not refuse.
+/// Returns the authorization code of a redirect, after checking that `server` sent it and did not
+/// refuse.
 fn code_in(mut parameters: Parameters, server: &ServerMetadata) -> anyhow::Result<String> {
     let issuer = printable(server.issuer());
     ensure!(

@@ -1,4 +1,5 @@
-//! Finds a gateway's authorization server from its URL, in the steps that the MCP specification lays out.
+//! Finds a gateway's authorization server from its URL, in the steps that the MCP specification
+//! lays out.
 
 use anyhow::{Context, anyhow, bail, ensure};
 use http::header::{ACCEPT, CONTENT_TYPE};
@@ -35,7 +36,8 @@ struct ResourceMetadata {
     scopes_supported: Vec<String>,
 }
 
-/// Finds where to sign in for `gateway`. `issuer` is the user's choice, and `has_client` says if they gave a client id.
+/// Finds where to sign in for `gateway`. `issuer` is the user's choice, and `has_client` says if
+/// they gave a client id.
 ///
 /// # Errors
 ///
@@ -49,7 +51,8 @@ pub async fn discover(
     let http = http_client(TIMEOUT)?;
     let challenge = challenge(&http, gateway).await?;
     let metadata = resource_metadata(&http, gateway, &challenge).await?;
-    // Without this check, one server could make us fetch a token that is meant for another, and hand it over.
+    // Without this check, one server could make us fetch a token that is meant for another, and
+    // hand it over.
     ensure!(
         Endpoint::parse(&metadata.resource)
             .is_ok_and(|named| named.resource() == gateway.resource()),
@@ -62,7 +65,8 @@ pub async fn discover(
     };
     let mut issuers = metadata.authorization_servers;
     if issuer.is_none() {
-        // The gateway's own sign-in takes any client, whereas a given client id is most likely the provider's.
+        // The gateway's own sign-in takes any client, whereas a given client id is most likely the
+        // provider's.
         let is_preferred = |issuer: &String| is_own_sign_in(gateway, issuer) != has_client;
         if issuers.iter().any(is_preferred) {
             issuers.retain(is_preferred);
@@ -76,7 +80,8 @@ pub async fn discover(
 }
 
 impl Discovered {
-    /// Returns the gateway's scopes, after those that the provider wants before it gives a refresh token.
+    /// Returns the gateway's scopes, after those that the provider wants before it gives a refresh
+    /// token.
     pub fn usual_scopes(&self) -> Vec<String> {
         let mut scopes = Vec::new();
         for scope in ["openid", "offline_access"] {
@@ -133,7 +138,8 @@ impl Server {
         self.endpoint("authorization_endpoint", IF_MISSING)
     }
 
-    /// Returns the endpoint `member`. `if_missing` follows the issuer in the error for a server that lacks it.
+    /// Returns the endpoint `member`. `if_missing` follows the issuer in the error for a server
+    /// that lacks it.
     fn endpoint(&self, member: &str, if_missing: &str) -> anyhow::Result<Endpoint> {
         let issuer = printable(self.metadata.issuer());
         let url = self
@@ -167,7 +173,8 @@ async fn challenge(http: &ProviderClient, gateway: &Endpoint) -> anyhow::Result<
     Ok(response.into_parts().0.headers)
 }
 
-/// Fetches the gateway's metadata from the URL in its `challenge`, or else from the well-known URLs.
+/// Fetches the gateway's metadata from the URL in its `challenge`, or else from the well-known
+/// URLs.
 async fn resource_metadata(
     http: &ProviderClient,
     gateway: &Endpoint,

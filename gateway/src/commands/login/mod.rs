@@ -1,4 +1,5 @@
-//! `seatgate login`: signs a person in at the gateway's provider, and stores the tokens for `connect`.
+//! `seatgate login`: signs a person in at the gateway's provider, and stores the tokens for
+//! `connect`.
 
 mod browser;
 mod discovery;
@@ -22,7 +23,8 @@ use crate::secrets::read_secret;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The MCP endpoint, such as https://mcp.example.com/mcp. Several share a login where its token fits
+    /// The MCP endpoint, such as https://mcp.example.com/mcp. Several share a login where its token
+    /// fits
     #[arg(required = true, value_name = "URL")]
     urls: Vec<String>,
     /// Sign in even if the login for another route fits, as for a second account
@@ -55,7 +57,8 @@ pub struct Args {
     /// The provider to use, if the gateway names several
     #[arg(long, value_name = "URL")]
     issuer: Option<String>,
-    /// The resource indicator, if the provider knows the gateway by another name; '' sends none [default: URL]
+    /// The resource indicator, if the provider knows the gateway by another name; '' sends none
+    /// [default: URL]
     #[arg(long, value_name = "URI")]
     resource: Option<String>,
     #[command(flatten)]
@@ -125,7 +128,8 @@ async fn sign_in(gateway: Endpoint, args: &Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Finds the gateway's provider, registers a client if none was given, and runs the browser or device flow.
+/// Finds the gateway's provider, registers a client if none was given, and runs the browser or
+/// device flow.
 async fn get_tokens(
     gateway: &Endpoint,
     secret: Option<SecretString>,
@@ -182,7 +186,8 @@ async fn get_tokens(
     Login::new(gateway, provider, tokens)
 }
 
-/// Registers this program as a client: for the browser flow if there is a `redirect`, or else for the device flow.
+/// Registers this program as a client: for the browser flow if there is a `redirect`, or else for
+/// the device flow.
 async fn register(
     server: &Server,
     redirect: Option<&Redirect>,

@@ -123,7 +123,8 @@ impl Output {
         Ok(())
     }
 
-    /// Writes `refusal` on a line of its own, after ending any line that the server left unfinished.
+    /// Writes `refusal` on a line of its own, after ending any line that the server left
+    /// unfinished.
     async fn write_refusal(&mut self, refusal: &str) -> io::Result<()> {
         let start = if self.is_between_lines { "" } else { "\n" };
         self.is_between_lines = true;

@@ -1,9 +1,10 @@
-//! Counts the memory that connections and their buffers hold, so that all of them together stay within one bound.
+//! Counts the memory that connections and their buffers hold, so that all of them together stay
+//! within one bound.
 //!
-//! hyper, rustls and the kernel do not tell what they allocate, so the amounts are estimates from what passes through a
-//! connection. Counting never refuses or waits. When the total passes the bound, the listener closes connections of
-//! whoever holds the most: see [`super::admission`]. Messages that the gate reads whole count against
-//! `limits.buffered` instead.
+//! hyper, rustls and the kernel do not tell what they allocate, so the amounts are estimates from
+//! what passes through a connection. Counting never refuses or waits. When the total passes the
+//! bound, the listener closes connections of whoever holds the most: see [`super::admission`].
+//! Messages that the gate reads whole count against `limits.buffered` instead.
 
 mod reply;
 
@@ -26,7 +27,8 @@ const TLS: usize = 12 << 10;
 const HTTP2: usize = 24 << 10;
 /// An open request: its state in the gate, and its connection to the upstream.
 const REQUEST: usize = 32 << 10;
-/// How often a request's head is in memory: as it was read, as headers, and as it is written to the upstream.
+/// How often a request's head is in memory: as it was read, as headers, and as it is written to the
+/// upstream.
 const HEAD_COPIES: usize = 3;
 /// This much input fits into the buffers that every connection has.
 const USUAL_INPUT: usize = 6 << 10;
@@ -79,7 +81,8 @@ struct MeterState {
 #[derive(Default)]
 struct Input {
     is_http2: bool,
-    /// The requests whose replies have not begun, and whose heads and bodies may so be in those buffers.
+    /// The requests whose replies have not begun, and whose heads and bodies may so be in those
+    /// buffers.
     unanswered: usize,
     /// The bytes that were read since there last was no such request.
     received: usize,
@@ -109,7 +112,8 @@ impl Meter {
         self.0.held.load(Relaxed)
     }
 
-    /// Counts `bytes` that were read from the socket. An unfinished TLS handshake or head stays in memory.
+    /// Counts `bytes` that were read from the socket. An unfinished TLS handshake or head stays in
+    /// memory.
     pub fn note_received(&self, bytes: usize) {
         let mut input = self.0.input.lock();
         input.received = input.received.saturating_add(bytes);
@@ -233,7 +237,8 @@ pub(super) struct MeteredRequest {
 }
 
 impl MeteredRequest {
-    /// Wraps the body of the request's reply, which goes on counting until its last byte is written.
+    /// Wraps the body of the request's reply, which goes on counting until its last byte is
+    /// written.
     pub fn reply<B>(mut self, body: B) -> MeteredReply<B> {
         MeteredReply::new(body, self.charge.take(), self.is_http2)
     }

@@ -8,13 +8,13 @@ use http_body::{Body, Frame, SizeHint};
 
 use super::Charge;
 
-/// What backs up behind a reply while its client is slower than its upstream: the kernel's buffers on both sides, and
-/// those of TLS and of the connection to the upstream.
+/// What backs up behind a reply while its client is slower than its upstream: the kernel's buffers
+/// on both sides, and those of TLS and of the connection to the upstream.
 const BACKLOG: usize = 400 << 10;
 /// What a queue takes for one frame, beside its bytes.
 const FRAME: usize = 256;
-/// An HTTP/1.1 reply gets its next frame once fewer bytes than this wait to be written. hyper would queue 64 KiB.
-/// HTTP/2 has a setting for the same purpose.
+/// An HTTP/1.1 reply gets its next frame once fewer bytes than this wait to be written. hyper would
+/// queue 64 KiB. HTTP/2 has a setting for the same purpose.
 const MOST_UNWRITTEN: usize = 8 << 10;
 
 /// A reply's body, with the memory that is counted for its request.
@@ -22,7 +22,8 @@ pub(in crate::server) struct MeteredReply<B> {
     body: B,
     charge: Charge,
     is_http2: bool,
-    /// Whether `charge` includes [`BACKLOG`]. It does from each frame until the body has to wait for the upstream.
+    /// Whether `charge` includes [`BACKLOG`]. It does from each frame until the body has to wait
+    /// for the upstream.
     has_backlog: bool,
 }
 
@@ -61,7 +62,8 @@ impl<B> MeteredReply<B> {
     /// Counts `bytes` until hyper drops them.
     fn queue(&mut self, bytes: Bytes, is_last: bool) -> QueuedBytes {
         let charge = if is_last {
-            // HTTP/2 drops a body that has ended, while its last frame may wait for the client indefinitely.
+            // HTTP/2 drops a body that has ended, while its last frame may wait for the client
+            // indefinitely.
             self.has_backlog = false;
             self.charge.grow(bytes.len() + FRAME);
             self.charge.take()

@@ -1,4 +1,5 @@
-//! The body of an upstream's reply, which drives its connection and returns it to the pool at its end.
+//! The body of an upstream's reply, which drives its connection and returns it to the pool at its
+//! end.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -22,7 +23,8 @@ pub(super) struct ReplyBody {
     incoming: Incoming,
     /// `None` once the body has ended or failed.
     connection: Option<Box<Connection>>,
-    /// The pool that gets the connection back and the caller for whom it is kept, if it may be used again.
+    /// The pool that gets the connection back and the caller for whom it is kept, if it may be used
+    /// again.
     reuse: Option<(Arc<Pool>, Owner)>,
     /// Data that has been read and not yet passed on.
     data: Bytes,
@@ -46,8 +48,9 @@ impl ReplyBody {
         }
     }
 
-    /// Returns plain bytes if the whole body came with the head, however it was framed, and otherwise a stream.
-    /// It does not wait. The gate has to watch a stream until its end, and can pass bytes straight on.
+    /// Returns plain bytes if the whole body came with the head, however it was framed, and
+    /// otherwise a stream. It does not wait. The gate has to watch a stream until its end, and can
+    /// pass bytes straight on.
     pub async fn into_body(mut self) -> Body {
         poll_fn(|cx| {
             self.read_available(cx);
@@ -62,8 +65,8 @@ impl ReplyBody {
 
     /// Reads into `self.data` what has arrived, up to about one frame.
     ///
-    /// The chunks are copied. Each is a slice of hyper's read buffer, and a short event that waits for a slow client
-    /// would keep that whole buffer alive while hyper allocates the next.
+    /// The chunks are copied. Each is a slice of hyper's read buffer, and a short event that waits
+    /// for a slow client would keep that whole buffer alive while hyper allocates the next.
     fn read_available(&mut self, cx: &mut Context<'_>) {
         let mut joined = Vec::new();
         while joined.len() < JOINED_FRAME {

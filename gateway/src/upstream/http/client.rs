@@ -31,9 +31,10 @@ pub(super) struct Reuse {
     pub owner: Owner,
     /// Whether the connection is kept after any 2xx, and not only after a 200.
     ///
-    /// After an error the server may have left the body unread, and would take it for the next request. Some do that
-    /// after a 202 as well, and others follow it with a second reply. In Streamable HTTP a 202 is rare enough to cost a
-    /// connection, while an SSE server answers every message with one.
+    /// After an error the server may have left the body unread, and would take it for the next
+    /// request. Some do that after a 202 as well, and others follow it with a second reply. In
+    /// Streamable HTTP a 202 is rare enough to cost a connection, while an SSE server answers every
+    /// message with one.
     pub after_any_success: bool,
 }
 
@@ -52,13 +53,16 @@ impl Client {
         }
     }
 
-    /// Sends `request`, and returns the reply once its head has come. Without `reuse` it gets a connection of its own.
+    /// Sends `request`, and returns the reply once its head has come. Without `reuse` it gets a
+    /// connection of its own.
     ///
-    /// A request moves to another connection only if none of it was written, so no call ever runs twice.
+    /// A request moves to another connection only if none of it was written, so no call ever runs
+    /// twice.
     ///
     /// # Errors
     ///
-    /// Fails if there is no connection, if the reply is not valid HTTP/1.1, or if it has not begun by `deadline`.
+    /// Fails if there is no connection, if the reply is not valid HTTP/1.1, or if it has not begun
+    /// by `deadline`.
     pub async fn send(
         &self,
         mut request: Outgoing,
@@ -105,7 +109,8 @@ impl Client {
         if let Some(timeout) = announced_timeout(&headers) {
             self.pool.note_announced_timeout(timeout);
         }
-        // A request's body counts against `limits.buffered` only until this returns, so it must be gone by then.
+        // A request's body counts against `limits.buffered` only until this returns, so it must be
+        // gone by then.
         if connection.is_sending() {
             let patience = if status.is_success() {
                 LATE_READING

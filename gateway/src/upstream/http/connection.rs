@@ -1,8 +1,8 @@
 //! One HTTP/1.1 connection to an upstream, on hyper's client.
 //!
-//! hyper expects its connection future to run in a task of its own. Here the task that waits for the reply polls it,
-//! which saves two hand-overs between tasks for each request and one for each chunk. It also means that dropping a call
-//! closes its connection.
+//! hyper expects its connection future to run in a task of its own. Here the task that waits for
+//! the reply polls it, which saves two hand-overs between tasks for each request and one for each
+//! chunk. It also means that dropping a call closes its connection.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -35,7 +35,8 @@ pub(super) struct Connection {
     /// The future that reads and writes the socket. It is `None` once the connection has closed.
     driver: Option<http1::Connection<TokioIo<Socket>, Full<Bytes>>>,
     writes: Arc<WriteState>,
-    /// The timer for a reply's head. Moving one timer forward costs far less than setting one for each request.
+    /// The timer for a reply's head. Moving one timer forward costs far less than setting one for
+    /// each request.
     deadline: Pin<Box<Sleep>>,
     idle_waker: Arc<IdleWaker>,
 }
@@ -85,7 +86,8 @@ impl Connection {
         }))
     }
 
-    /// Sends `request`, and waits for the reply's head. Its body arrives only while [`Self::drive`] is called.
+    /// Sends `request`, and waits for the reply's head. Its body arrives only while [`Self::drive`]
+    /// is called.
     ///
     /// # Errors
     ///
@@ -99,7 +101,8 @@ impl Connection {
         let mut response = pin!(self.sender.try_send_request(request));
         poll_fn(|cx| {
             self.drive(cx);
-            // Only `drive` can complete the response, so it needs no waker. With ours, this task would wake itself.
+            // Only `drive` can complete the response, so it needs no waker. With ours, this task
+            // would wake itself.
             if let Poll::Ready(outcome) = poll_unconstrained(response.as_mut(), Waker::noop()) {
                 return Poll::Ready(outcome.map_err(|mut error| Unanswered {
                     unsent: error.take_message().map(Box::new),
@@ -116,7 +119,8 @@ impl Connection {
         .await
     }
 
-    /// Reads and writes as far as the socket allows. hyper passes any error on to the response or its body.
+    /// Reads and writes as far as the socket allows. hyper passes any error on to the response or
+    /// its body.
     pub fn drive(&mut self, cx: &mut Context<'_>) {
         if let Some(driver) = &mut self.driver
             && Pin::new(driver).poll(cx).is_ready()
@@ -145,8 +149,8 @@ impl Connection {
         }
     }
 
-    /// Whether the connection can carry another request: it is open, and nothing has followed the last reply.
-    /// If it can, [`Self::closed_at`] will tell when that ended.
+    /// Whether the connection can carry another request: it is open, and nothing has followed the
+    /// last reply. If it can, [`Self::closed_at`] will tell when that ended.
     pub fn check_idle(&mut self) -> bool {
         *self.idle_waker.woken_at.lock() = None;
         let waker = Waker::from(Arc::clone(&self.idle_waker));
@@ -158,7 +162,8 @@ impl Connection {
         self.driver.is_some() && self.sender.is_ready() && !self.writes.is_abandoned()
     }
 
-    /// Returns when the upstream closed this idle connection or sent bytes that nobody asked for, if it has.
+    /// Returns when the upstream closed this idle connection or sent bytes that nobody asked for,
+    /// if it has.
     pub fn closed_at(&mut self) -> Option<Instant> {
         let woken_at = (*self.idle_waker.woken_at.lock())?;
         if self.check_idle() {
@@ -169,8 +174,8 @@ impl Connection {
 
     /// Closes the connection with a TCP reset.
     ///
-    /// After an ordinary close its local port stays in `TIME_WAIT` for a minute. At some 500 new connections a second
-    /// to one address, the ports would run out.
+    /// After an ordinary close its local port stays in `TIME_WAIT` for a minute. At some 500 new
+    /// connections a second to one address, the ports would run out.
     pub fn reset(&mut self) {
         if let Some(driver) = self.driver.take() {
             driver.into_parts().io.inner().stream.reset_on_close();
@@ -178,7 +183,8 @@ impl Connection {
     }
 }
 
-/// Polls `future` regardless of tokio's budget, which would make a busy task take a ready future for a pending one.
+/// Polls `future` regardless of tokio's budget, which would make a busy task take a ready future
+/// for a pending one.
 fn poll_unconstrained<F: Future>(future: Pin<&mut F>, waker: &Waker) -> Poll<F::Output> {
     pin!(unconstrained(future)).poll(&mut Context::from_waker(waker))
 }

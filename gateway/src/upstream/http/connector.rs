@@ -1,4 +1,5 @@
-//! Opens connections to one upstream: directly, over a Unix socket or through a proxy, with TLS for `https`.
+//! Opens connections to one upstream: directly, over a Unix socket or through a proxy, with TLS for
+//! `https`.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,8 +19,9 @@ use super::error::SendError;
 use super::resolver::Resolver;
 use super::socket::ByteStream;
 
-/// The kernel's buffer for what an upstream sends. Left to itself, Linux lets that grow to megabytes, which a client
-/// that stops reading would fill, and which count against a container's memory.
+/// The kernel's buffer for what an upstream sends. Left to itself, Linux lets that grow to
+/// megabytes, which a client that stops reading would fill, and which count against a container's
+/// memory.
 const RECEIVE_BUFFER: usize = 128 << 10;
 /// How much of a request TLS encrypts ahead of the socket.
 const TLS_BUFFER: usize = 16 << 10;
@@ -46,7 +48,8 @@ pub enum Via {
 }
 
 impl Connector {
-    /// Creates a connector for the upstream at `uri`. `timeout` covers all steps of opening a connection.
+    /// Creates a connector for the upstream at `uri`. `timeout` covers all steps of opening a
+    /// connection.
     pub fn new(uri: &Uri, via: Via, tls: ClientConfig, timeout: Duration) -> Self {
         let mut tcp = HttpConnector::new_with_resolver(Resolver::system());
         tcp.enforce_http(false);
@@ -54,7 +57,8 @@ impl Connector {
         tcp.set_recv_buffer_size(Some(RECEIVE_BUFFER));
         // hyper divides this time among a name's addresses, so that a dead one does not use it all.
         tcp.set_connect_timeout(Some(timeout));
-        // A silent stream has no deadline, so only TCP keep-alive notices an upstream that has vanished.
+        // A silent stream has no deadline, so only TCP keep-alive notices an upstream that has
+        // vanished.
         tcp.set_keepalive(Some(Duration::from_secs(60)));
         Self {
             uri: uri.clone(),
@@ -65,8 +69,8 @@ impl Connector {
         }
     }
 
-    /// Whether a proxy reads each request. Such a request names its whole URL and carries the proxy's credentials.
-    /// An `https` upstream is reached through a tunnel instead.
+    /// Whether a proxy reads each request. Such a request names its whole URL and carries the
+    /// proxy's credentials. An `https` upstream is reached through a tunnel instead.
     pub(super) fn uses_plain_proxy(&self) -> bool {
         matches!(self.via, Via::Proxy(..)) && !self.is_https()
     }

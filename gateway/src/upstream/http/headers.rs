@@ -20,7 +20,8 @@ impl FixedHeaders {
         Self { host, configured }
     }
 
-    /// Turns the headers of a request that has passed its gate into those for the upstream. hyper adds the length.
+    /// Turns the headers of a request that has passed its gate into those for the upstream. hyper
+    /// adds the length.
     pub fn apply(&self, headers: &mut HeaderMap) {
         let mut unwanted = Vec::new();
         for name in headers.keys() {
@@ -36,7 +37,8 @@ impl FixedHeaders {
         if let Some(host) = &self.host {
             headers.insert(header::HOST, host.clone());
         }
-        // Replies are filtered and redacted here, so none may be compressed. Without this header, any coding is allowed.
+        // Replies are filtered and redacted here, so none may be compressed. Without this header,
+        // any coding is allowed.
         headers.insert(
             header::ACCEPT_ENCODING,
             HeaderValue::from_static("identity"),
@@ -101,8 +103,8 @@ fn is_about_the_hop(name: &str) -> bool {
 
 /// Whether a client's header is not passed on.
 ///
-/// The gateway has checked where a browser's request comes from. A server that saw `Sec-Fetch-Site` without `Origin`
-/// would refuse a page that is allowed, as Go's `CrossOriginProtection` does.
+/// The gateway has checked where a browser's request comes from. A server that saw `Sec-Fetch-Site`
+/// without `Origin` would refuse a page that is allowed, as Go's `CrossOriginProtection` does.
 fn stops_at_the_gateway(name: &str) -> bool {
     matches!(name, "origin" | "expect") || name.starts_with("sec-fetch-") || is_hop_by_hop(name)
 }

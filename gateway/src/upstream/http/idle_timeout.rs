@@ -1,7 +1,8 @@
 //! Estimates how long an upstream keeps an idle connection open.
 //!
-//! A request that is sent just as the upstream closes its connection fails, and cannot be repeated, since it may have
-//! arrived. So the pool stops using a connection well before the upstream is expected to close it.
+//! A request that is sent just as the upstream closes its connection fails, and cannot be repeated,
+//! since it may have arrived. So the pool stops using a connection well before the upstream is
+//! expected to close it.
 
 use std::time::Duration;
 
@@ -13,9 +14,11 @@ pub(super) const LONGEST_IDLE: Duration = Duration::from_secs(4);
 const SHORTEST_IDLE: Duration = Duration::from_millis(50);
 /// How long an estimate lasts without being confirmed.
 const ESTIMATE_LIFETIME: Duration = Duration::from_secs(60);
-/// How many separate closes show that the upstream has a timeout. Fewer may be restarts or accidents.
+/// How many separate closes show that the upstream has a timeout. Fewer may be restarts or
+/// accidents.
 const CLOSES_NEEDED: u32 = 3;
-/// Closes that are nearer to each other than this count as one, since a restart closes all connections at once.
+/// Closes that are nearer to each other than this count as one, since a restart closes all
+/// connections at once.
 const SAME_CLOSE: Duration = Duration::from_millis(250);
 
 /// What is known of an upstream's timeout for idle connections.
@@ -26,7 +29,8 @@ pub(super) struct IdleTimeout {
     closes: Option<Closes>,
 }
 
-/// A series of idle connections that the upstream closed, and that no other idle connection has outlasted.
+/// A series of idle connections that the upstream closed, and that no other idle connection has
+/// outlasted.
 struct Closes {
     count: u32,
     /// The longest that one of them had been idle.
@@ -57,7 +61,8 @@ impl IdleTimeout {
         self.announced = Some((timeout, Instant::now()));
     }
 
-    /// Records that the upstream closed a connection at `closed_at`, which had then been idle for `idle`.
+    /// Records that the upstream closed a connection at `closed_at`, which had then been idle for
+    /// `idle`.
     pub fn note_closed(&mut self, idle: Duration, closed_at: Instant) {
         match &mut self.closes {
             Some(closes) if closes.latest.elapsed() < ESTIMATE_LIFETIME => {
@@ -77,7 +82,8 @@ impl IdleTimeout {
         }
     }
 
-    /// Records that a connection is still open after `idle`. If others were closed much sooner, that was no timeout.
+    /// Records that a connection is still open after `idle`. If others were closed much sooner,
+    /// that was no timeout.
     pub fn note_open(&mut self, idle: Duration) {
         if let Some(closes) = &self.closes
             && idle > closes.longest_idle + margin(closes.longest_idle).max(SHORTEST_IDLE)
@@ -87,7 +93,8 @@ impl IdleTimeout {
     }
 }
 
-/// How far an upstream may be from its `timeout` when it closes a connection, with the network's delay.
+/// How far an upstream may be from its `timeout` when it closes a connection, with the network's
+/// delay.
 fn margin(timeout: Duration) -> Duration {
     (timeout / 2).min(Duration::from_secs(1))
 }

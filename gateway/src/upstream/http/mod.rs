@@ -1,7 +1,8 @@
 //! Forwards a request that has passed its gate to an upstream over HTTP/1.1.
 //!
-//! [`Upstream`] addresses the request and filters the reply. Below it, `client` sends the request on a `connection`
-//! from the `pool`, which keeps each one for its `owner`, or on a new one from the `connector`.
+//! [`Upstream`] addresses the request and filters the reply. Below it, `client` sends the request
+//! on a `connection` from the `pool`, which keeps each one for its `owner`, or on a new one from
+//! the `connector`.
 
 mod body;
 mod client;
@@ -38,7 +39,8 @@ pub use self::headers::is_settable;
 use self::owner::Owner;
 use self::redact::Secrets;
 
-/// A connection that has carried larger headers is not kept, since its write buffer never shrinks again.
+/// A connection that has carried larger headers is not kept, since its write buffer never shrinks
+/// again.
 const LARGEST_POOLED_HEAD: usize = 16 << 10;
 
 /// An MCP server that speaks HTTP, as one route reaches it. Clones share their connections.
@@ -49,7 +51,8 @@ pub struct Upstream(Arc<Target>);
 pub struct Settings {
     /// The upstream's URL.
     pub uri: Uri,
-    /// The headers that every request gets. A value that is marked as sensitive is redacted however short it is.
+    /// The headers that every request gets. A value that is marked as sensitive is redacted however
+    /// short it is.
     pub headers: HeaderMap,
     /// How long a reply may take to begin.
     pub response_timeout: Duration,
@@ -108,15 +111,17 @@ impl Upstream {
         &self.0.uri
     }
 
-    /// Sends `request` to the upstream's URL. Dropping the future, or the reply's body, closes the call there.
+    /// Sends `request` to the upstream's URL. Dropping the future, or the reply's body, closes the
+    /// call there.
     ///
-    /// The request has its whole body, and the stamp in its headers. Its `Identity` extension decides which connections
-    /// it may use, and an `UpstreamToken` becomes its bearer token. Its own path and query are not sent: nothing has
-    /// inspected them, and they may hold a token.
+    /// The request has its whole body, and the stamp in its headers. Its `Identity` extension
+    /// decides which connections it may use, and an `UpstreamToken` becomes its bearer token. Its
+    /// own path and query are not sent: nothing has inspected them, and they may hold a token.
     ///
     /// # Errors
     ///
-    /// Returns a refusal if the upstream does not answer in time, or with a reply that cannot be passed on.
+    /// Returns a refusal if the upstream does not answer in time, or with a reply that cannot be
+    /// passed on.
     pub(super) fn send(
         &self,
         request: Request<Body>,
@@ -124,11 +129,13 @@ impl Upstream {
         self.send_to(self.0.request_target.clone(), request, false)
     }
 
-    /// Sends `request` as [`Self::send`] does, but to the path and query of an SSE server's `endpoint`.
+    /// Sends `request` as [`Self::send`] does, but to the path and query of an SSE server's
+    /// `endpoint`.
     ///
     /// # Errors
     ///
-    /// Returns a refusal if the upstream does not answer in time, or with a reply that cannot be passed on.
+    /// Returns a refusal if the upstream does not answer in time, or with a reply that cannot be
+    /// passed on.
     pub(super) fn post_message(
         &self,
         endpoint: &Uri,
@@ -217,7 +224,8 @@ impl Target {
         Refusal::UpstreamUnavailable
     }
 
-    /// Reads and filters a reply that is no success. If the upstream refused the caller's token, that is dropped.
+    /// Reads and filters a reply that is no success. If the upstream refused the caller's token,
+    /// that is dropped.
     async fn relay_error(
         &self,
         response: Response<Body>,
@@ -249,7 +257,8 @@ impl Target {
 ///
 /// # Errors
 ///
-/// Returns a message for the operator unless `text` is an http or https URL without a user or password.
+/// Returns a message for the operator unless `text` is an http or https URL without a user or
+/// password.
 pub fn parse_url(text: &str) -> Result<Uri, &'static str> {
     let expected =
         r#"the upstream must be an http or https URL, such as "http://127.0.0.1:3001/mcp""#;
@@ -263,7 +272,8 @@ pub fn parse_url(text: &str) -> Result<Uri, &'static str> {
     url.as_str().parse().map_err(|_| expected)
 }
 
-/// Returns what a request line names: the path and query of `resource`, and for a proxy also the origin of `upstream`.
+/// Returns what a request line names: the path and query of `resource`, and for a proxy also the
+/// origin of `upstream`.
 fn request_target(connector: &Connector, upstream: &Uri, resource: &Uri) -> Uri {
     let mut parts = http::uri::Parts::default();
     if connector.uses_plain_proxy() {

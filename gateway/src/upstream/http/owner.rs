@@ -1,14 +1,16 @@
 //! Whose requests an upstream connection may carry.
 //!
-//! A backend can leave a request's body unread or answer twice. Those bytes then turn up in the next exchange on the
-//! same connection, and HTTP/1.1 gives no way to tell. So by default a connection serves one caller for its whole life.
+//! A backend can leave a request's body unread or answer twice. Those bytes then turn up in the
+//! next exchange on the same connection, and HTTP/1.1 gives no way to tell. So by default a
+//! connection serves one caller for its whole life.
 
 use std::hash::{Hash, Hasher};
 
 use http::Request;
 use seatgate::Identity;
 
-/// The key under which a route keeps an idle connection. Only a request with an equal owner gets that connection.
+/// The key under which a route keeps an idle connection. Only a request with an equal owner gets
+/// that connection.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Owner {
     /// Any caller of a route with `share_connections`.
@@ -20,7 +22,8 @@ pub(super) enum Owner {
 }
 
 impl Owner {
-    /// Returns the caller of `request`, or `None` if that cannot be told. Such a request gets a connection of its own.
+    /// Returns the caller of `request`, or `None` if that cannot be told. Such a request gets a
+    /// connection of its own.
     pub fn of<B>(request: &Request<B>) -> Option<Self> {
         if let Some(identity) = request.extensions().get::<Identity>() {
             return Some(Self::Caller(SameRights(identity.clone())));
@@ -34,8 +37,8 @@ impl Owner {
 
 /// An identity that equals another of the same subject, client, scopes and groups.
 ///
-/// A refreshed token keeps its connections. A person's narrower token must not get the late reply to a call that was
-/// made with a wider one, so it counts as another caller.
+/// A refreshed token keeps its connections. A person's narrower token must not get the late reply
+/// to a call that was made with a wider one, so it counts as another caller.
 #[derive(Clone)]
 pub(super) struct SameRights(Identity);
 
@@ -55,7 +58,8 @@ impl PartialEq for SameRights {
 impl Eq for SameRights {}
 
 impl Hash for SameRights {
-    /// Leaves out the scopes and groups, which can be long and rarely differ for one subject and client.
+    /// Leaves out the scopes and groups, which can be long and rarely differ for one subject and
+    /// client.
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.0.subject().hash(state);
         self.0.client().hash(state);

@@ -1,7 +1,8 @@
 //! One route's idle connections to its upstream, each kept for the caller who last used it.
 //!
-//! Taking and keeping a connection cost the same however many callers there are. The pool belongs to one route of one
-//! configuration, so no connection passes between routes or outlives a reload by more than its running call.
+//! Taking and keeping a connection cost the same however many callers there are. The pool belongs
+//! to one route of one configuration, so no connection passes between routes or outlives a reload
+//! by more than its running call.
 
 use std::collections::VecDeque;
 use std::hash::RandomState;
@@ -29,7 +30,8 @@ pub(super) struct Pool(Mutex<PoolState>);
 
 #[derive(Default)]
 struct PoolState {
-    /// Each owner's connections, oldest first. No list is empty. The owner who used one longest ago comes first.
+    /// Each owner's connections, oldest first. No list is empty. The owner who used one longest ago
+    /// comes first.
     by_owner: LinkedHashMap<Owner, VecDeque<IdleConnection>, RandomState>,
     count: usize,
     timeout: IdleTimeout,
@@ -62,7 +64,8 @@ impl Pool {
         is_open.then_some(newest.connection)
     }
 
-    /// Keeps `connection` for the next request of `owner`, if it can carry one. A full pool closes another for it.
+    /// Keeps `connection` for the next request of `owner`, if it can carry one. A full pool closes
+    /// another for it.
     pub fn keep(self: &Arc<Self>, owner: Owner, mut connection: Box<Connection>) {
         if !connection.check_idle() {
             return;
@@ -74,7 +77,8 @@ impl Pool {
             tokio::spawn(Self::sweep(Arc::downgrade(self)));
         }
         drop(state);
-        // With more callers than places this happens on every request, so it must not use up the local ports.
+        // With more callers than places this happens on every request, so it must not use up the
+        // local ports.
         if let Some(mut surplus) = surplus {
             surplus.reset();
         }
@@ -101,8 +105,8 @@ impl Pool {
 }
 
 impl PoolState {
-    /// Adds `connection`, and returns the one that has to be closed for it. That is `connection` itself if other
-    /// routes have all the places.
+    /// Adds `connection`, and returns the one that has to be closed for it. That is `connection`
+    /// itself if other routes have all the places.
     fn insert(&mut self, owner: Owner, connection: Box<Connection>) -> Option<Box<Connection>> {
         let mut surplus = None;
         let permit = match self.new_permit(&owner) {
@@ -140,7 +144,8 @@ impl PoolState {
             && self.by_owner.get(owner).map_or(0, VecDeque::len) >= MOST_IDLE_PER_OWNER
     }
 
-    /// Removes the oldest connection of `owner` if they are at their limit, or else of the least recent owner.
+    /// Removes the oldest connection of `owner` if they are at their limit, or else of the least
+    /// recent owner.
     fn evict_for(&mut self, owner: &Owner) -> Option<IdleConnection> {
         let loser = if self.has_most(owner) {
             owner.clone()

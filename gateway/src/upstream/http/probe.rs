@@ -16,10 +16,11 @@ const PING: &str = r#"{"jsonrpc":"2.0","id":1,"method":"ping"}"#;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Upstream {
-    /// Sends a ping without a session or an identity, which creates nothing at any server, and judges the answer.
+    /// Sends a ping without a session or an identity, which creates nothing at any server, and
+    /// judges the answer.
     ///
-    /// `is_memory_core` means that the upstream must refuse such a call. `acts_as_caller` means that real calls carry
-    /// an upstream token, so that a challenge is to be expected.
+    /// `is_memory_core` means that the upstream must refuse such a call. `acts_as_caller` means
+    /// that real calls carry an upstream token, so that a challenge is to be expected.
     pub async fn diagnose(&self, is_memory_core: bool, acts_as_caller: bool) -> Finding {
         let name = self.0.name();
         let response = match self.ping().await {

@@ -1,7 +1,7 @@
 //! Finds the secrets that the gateway sends to an upstream in what the upstream sends back.
 //!
-//! Error pages quote the URL and headers of the request. The caller must not learn from them the credentials with
-//! which they could go round the gateway.
+//! Error pages quote the URL and headers of the request. The caller must not learn from them the
+//! credentials with which they could go round the gateway.
 
 use std::ops::Range;
 
@@ -13,11 +13,14 @@ use memchr::memmem;
 use super::unescape::unescape;
 use crate::upstream::REDACTED;
 
-/// A value of this length is taken for a secret wherever it stands. A shorter one can be ordinary text by chance.
+/// A value of this length is taken for a secret wherever it stands. A shorter one can be ordinary
+/// text by chance.
 const DISTINCTIVE_LENGTH: usize = 8;
-/// A segment of the upstream's path of this length is taken for a key, as hosted servers put one there.
+/// A segment of the upstream's path of this length is taken for a key, as hosted servers put one
+/// there.
 const KEY_IN_PATH_LENGTH: usize = 16;
-/// How many levels of escaping are removed, as for a percent-encoded URL in JSON inside an HTML page.
+/// How many levels of escaping are removed, as for a percent-encoded URL in JSON inside an HTML
+/// page.
 const MOST_LEVELS: usize = 3;
 
 /// The values that must not reach a caller.
@@ -41,7 +44,8 @@ enum Place {
 }
 
 impl Secrets {
-    /// Adds the query's values, and the long segments of the path. The configuration admits no user or password.
+    /// Adds the query's values, and the long segments of the path. The configuration admits no user
+    /// or password.
     pub fn add_url(&mut self, uri: &Uri) {
         for segment in uri.path().split('/') {
             if segment.len() >= KEY_IN_PATH_LENGTH {
@@ -123,8 +127,9 @@ impl Secrets {
         }
     }
 
-    /// Adds a value that may be a key or a mere setting. A short word or number, such as `json` or `1`, counts only
-    /// after its name: clients read error messages, and replacing it everywhere would damage them.
+    /// Adds a value that may be a key or a mere setting. A short word or number, such as `json` or
+    /// `1`, counts only after its name: clients read error messages, and replacing it everywhere
+    /// would damage them.
     fn add_setting(&mut self, name: &str, value: &[u8]) {
         let looks_like_a_key = value.len() > 4
             && value.iter().any(u8::is_ascii_digit)
@@ -211,8 +216,8 @@ fn split_once(text: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {
 
 /// Replaces the upstream's `address` with `upstream` where it stands as a whole word.
 ///
-/// Error pages quote the host that they were called by. Clients tell protocol revisions apart by these bodies, so
-/// nothing but the address itself may change.
+/// Error pages quote the host that they were called by. Clients tell protocol revisions apart by
+/// these bodies, so nothing but the address itself may change.
 pub(super) fn conceal_address(text: &[u8], address: &str) -> Vec<u8> {
     // A host such as `mcp` or `server` is also an ordinary word, unless it is introduced as a host.
     let is_ordinary = address.bytes().all(|byte| byte.is_ascii_alphabetic());
@@ -250,7 +255,8 @@ mod tests {
         String::from_utf8(secrets.redact(text.as_bytes())).unwrap()
     }
 
-    /// Escapes the punctuation in `text` that `choices` picks, and always the character that begins an escape.
+    /// Escapes the punctuation in `text` that `choices` picks, and always the character that begins
+    /// an escape.
     fn escape(text: &str, kind: usize, choices: u64) -> String {
         let mut escaped = String::new();
         for byte in text.bytes() {

@@ -15,7 +15,8 @@ use super::headers::{list_items, remove_hop_headers};
 use super::redact::conceal_address;
 use super::{Sent, Target};
 
-/// The largest error page that is passed on. Each is held whole, outside `limits.buffered`, and searched on a worker.
+/// The largest error page that is passed on. Each is held whole, outside `limits.buffered`, and
+/// searched on a worker.
 const LARGEST_ERROR: usize = 64 << 10;
 
 /// Prepares a 2xx reply for the client. Its headers are filtered, and its body is not searched.
@@ -27,7 +28,8 @@ pub(super) fn success(
     let headers = response.headers_mut();
     filter_headers(headers, target, |name, value| {
         let holds_token = token.is_some_and(|token| contains(value, token.expose()));
-        // An operator's header can repeat a protocol version or a media type, which the client needs.
+        // An operator's header can repeat a protocol version or a media type, which the client
+        // needs.
         holds_token || (!belongs_to_the_protocol(name) && target.secrets.occur_in(value))
     });
     if is_event_stream(headers) {
@@ -39,12 +41,13 @@ pub(super) fn success(
     response
 }
 
-/// Prepares a reply with any other status for the client, without the upstream's address and secrets.
+/// Prepares a reply with any other status for the client, without the upstream's address and
+/// secrets.
 ///
 /// # Errors
 ///
-/// Returns a refusal for a reply that the client could not act on, or would misread: a redirect, a 401 or 407, a lost
-/// session, a head that was too large, and a page that breaks off.
+/// Returns a refusal for a reply that the client could not act on, or would misread: a redirect, a
+/// 401 or 407, a lost session, a head that was too large, and a page that breaks off.
 pub(super) async fn error(
     response: Response<Body>,
     target: &Target,
@@ -90,8 +93,8 @@ pub(super) async fn error(
     Ok(Response::from_parts(head, Bytes::from(page).into()))
 }
 
-/// Reads an error page. It returns no bytes for one that cannot be searched for secrets: one that is too large, or
-/// compressed though the upstream was asked not to.
+/// Reads an error page. It returns no bytes for one that cannot be searched for secrets: one that
+/// is too large, or compressed though the upstream was asked not to.
 async fn read_page(headers: &HeaderMap, body: Body) -> Result<Bytes, Refusal> {
     if is_compressed(headers) {
         return Ok(Bytes::new());
@@ -103,7 +106,8 @@ async fn read_page(headers: &HeaderMap, body: Body) -> Result<Bytes, Refusal> {
     }
 }
 
-/// Returns the refusal for an upstream's 401, which no client can fix. Some servers say so of a session they have lost.
+/// Returns the refusal for an upstream's 401, which no client can fix. Some servers say so of a
+/// session they have lost.
 async fn unauthorized(body: Body, upstream: &str, in_session: bool) -> Refusal {
     let page = tokio::time::timeout(Duration::from_secs(1), Limited::new(body, 1024).collect());
     if in_session
@@ -147,7 +151,8 @@ fn headers_too_large(upstream: &str) -> Refusal {
     Refusal::HeadersTooLarge
 }
 
-/// Removes the headers that concern this hop, tell where the upstream is, speak for the gateway or hold a secret.
+/// Removes the headers that concern this hop, tell where the upstream is, speak for the gateway or
+/// hold a secret.
 fn filter_headers(
     headers: &mut HeaderMap,
     target: &Target,
@@ -173,7 +178,8 @@ fn belongs_to_the_protocol(name: &HeaderName) -> bool {
     matches!(name, "content-type" | "cache-control" | "date") || name.starts_with("mcp-")
 }
 
-/// Whether only the gateway may send this header: it names a location, a challenge, a CORS rule or a sign-in cookie.
+/// Whether only the gateway may send this header: it names a location, a challenge, a CORS rule or
+/// a sign-in cookie.
 fn is_reserved(name: &HeaderName, value: &[u8]) -> bool {
     match name.as_str() {
         "alt-svc" | "content-location" | "location" | "refresh" | "via" | "www-authenticate"

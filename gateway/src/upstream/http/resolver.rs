@@ -1,7 +1,7 @@
 //! Looks up an upstream's host name, once for all calls that wait for it.
 //!
-//! The system's look-up blocks a thread and cannot be cancelled. With one for each call, a slow name server would use
-//! up the blocking threads that all routes need for files.
+//! The system's look-up blocks a thread and cannot be cancelled. With one for each call, a slow
+//! name server would use up the blocking threads that all routes need for files.
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -34,8 +34,8 @@ pub(super) struct Resolver {
 #[derive(Default)]
 struct ResolverState {
     in_flight: Option<Shared<BoxFuture<'static, Answer>>>,
-    /// The addresses that the latest look-up found, and when. A failed look-up clears them: the name may be gone, and
-    /// its address another server's, which must not get callers' requests.
+    /// The addresses that the latest look-up found, and when. A failed look-up clears them: the
+    /// name may be gone, and its address another server's, which must not get callers' requests.
     previous: Option<(Vec<SocketAddr>, Instant)>,
 }
 
@@ -52,7 +52,8 @@ impl Resolver {
         }
     }
 
-    /// Starts a look-up on a blocking thread. It records its answer even if no call waits for it any more.
+    /// Starts a look-up on a blocking thread. It records its answer even if no call waits for it
+    /// any more.
     fn start(&self, name: Name) -> Shared<BoxFuture<'static, Answer>> {
         let this = self.clone();
         let task = tokio::task::spawn_blocking(move || {

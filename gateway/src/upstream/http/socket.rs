@@ -1,7 +1,9 @@
-//! The socket below hyper's client, which keeps a reply readable when its request cannot be written in full.
+//! The socket below hyper's client, which keeps a reply readable when its request cannot be written
+//! in full.
 //!
-//! An upstream may answer before it has read a request's body, and then close the connection or never read the rest.
-//! hyper would report the failed write and lose the answer, or hold on to the body for as long as the reply lasts.
+//! An upstream may answer before it has read a request's body, and then close the connection or
+//! never read the rest. hyper would report the failed write and lose the answer, or hold on to the
+//! body for as long as the reply lasts.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
@@ -16,7 +18,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::client::TlsStream;
 
-/// The most that one read returns. hyper doubles its read buffer whenever a read fills it, so this keeps it at 16 KiB.
+/// The most that one read returns. hyper doubles its read buffer whenever a read fills it, so this
+/// keeps it at 16 KiB.
 const LARGEST_READ: usize = (16 << 10) - 1;
 
 /// A TCP or Unix stream, with or without TLS.
@@ -67,14 +70,16 @@ impl WriteState {
     }
 }
 
-/// A stream that discards writes once the upstream has closed it, so that reading tells how the request ended.
+/// A stream that discards writes once the upstream has closed it, so that reading tells how the
+/// request ended.
 pub(super) struct Socket {
     pub stream: Box<dyn ByteStream>,
     pub writes: Arc<WriteState>,
 }
 
 impl Socket {
-    /// Runs `write` on the stream. If writes are abandoned, before or by this one, it returns `discarded` instead.
+    /// Runs `write` on the stream. If writes are abandoned, before or by this one, it returns
+    /// `discarded` instead.
     fn write_or_discard<T>(
         &mut self,
         discarded: T,
@@ -108,7 +113,8 @@ impl AsyncRead for Socket {
     ) -> Poll<io::Result<()>> {
         let mut stream = (&mut self.stream).take(LARGEST_READ as u64);
         match ready!(Pin::new(&mut stream).poll_read(cx, buffer)) {
-            // Many servers close TLS without a `close_notify`. HTTP's framing tells whether something is missing.
+            // Many servers close TLS without a `close_notify`. HTTP's framing tells whether
+            // something is missing.
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
             outcome => Poll::Ready(outcome),
         }

@@ -1,12 +1,14 @@
-//! Undoes the escaping with which servers quote a request: percent-encoding, HTML entities and backslash escapes.
+//! Undoes the escaping with which servers quote a request: percent-encoding, HTML entities and
+//! backslash escapes.
 //!
-//! Servers mix these freely, and differ in which characters they escape. Searching the unescaped text finds a secret
-//! in all of its spellings.
+//! Servers mix these freely, and differ in which characters they escape. Searching the unescaped
+//! text finds a secret in all of its spellings.
 
 /// A text with one level of escaping removed.
 pub(super) struct Unescaped {
     pub text: Vec<u8>,
-    /// For each byte of `text`, and for its end, the position in the escaped text at which it begins.
+    /// For each byte of `text`, and for its end, the position in the escaped text at which it
+    /// begins.
     pub origins: Vec<usize>,
 }
 

@@ -9,8 +9,8 @@ use super::{elements, members, offset};
 
 /// A list of changes to one valid JSON text, which [`apply`](Self::apply) makes all at once.
 ///
-/// The methods name a value by a slice of that text, such as [`members`] and [`elements`] return. No two changes
-/// may overlap.
+/// The methods name a value by a slice of that text, such as [`members`] and [`elements`] return.
+/// No two changes may overlap.
 pub(crate) struct Edits<'a> {
     text: &'a str,
     changes: Vec<(Range<usize>, Cow<'static, str>)>,
@@ -29,7 +29,8 @@ impl<'a> Edits<'a> {
         let start = offset(self.text, part);
         let replacement = replacement.into();
         match self.changes.last_mut() {
-            // Adjacent removals become one change, so cutting a long run of elements takes no memory.
+            // Adjacent removals become one change, so cutting a long run of elements takes no
+            // memory.
             Some((last, _)) if replacement.is_empty() && last.end == start => {
                 last.end += part.len();
             }
@@ -43,7 +44,8 @@ impl<'a> Edits<'a> {
         self.replace(&string[1..1], quoted[1..quoted.len() - 1].to_owned());
     }
 
-    /// Adds members to the object at `path` within `value`. Each is a key that the object lacks, and JSON text.
+    /// Adds members to the object at `path` within `value`. Each is a key that the object lacks,
+    /// and JSON text.
     ///
     /// An object is created wherever the path leads to nothing, or to a value of another type.
     pub fn add_members(&mut self, value: &str, path: &[&str], added: &[(String, String)]) {
@@ -67,9 +69,11 @@ impl<'a> Edits<'a> {
         self.replace(&value[1..1], text);
     }
 
-    /// Sets the value at `path` within `value` to the JSON text `new`, and creates objects on the way as needed.
+    /// Sets the value at `path` within `value` to the JSON text `new`, and creates objects on the
+    /// way as needed.
     ///
-    /// If a key on the path is repeated, every occurrence is changed, so that all parsers read the new value.
+    /// If a key on the path is repeated, every occurrence is changed, so that all parsers read the
+    /// new value.
     pub fn set(&mut self, value: &str, path: &[&str], new: &str) {
         let Some((key, rest)) = path.split_first() else {
             self.replace(value, new.to_owned());
@@ -107,7 +111,8 @@ impl<'a> Edits<'a> {
         }
     }
 
-    /// Removes each element of `array` for which `keep` returns false. `keep` may edit the elements that it keeps.
+    /// Removes each element of `array` for which `keep` returns false. `keep` may edit the elements
+    /// that it keeps.
     pub fn retain(&mut self, array: &str, mut keep: impl FnMut(&str, &mut Self) -> bool) {
         let mut removal = Removal::new(array);
         for element in elements(array) {
@@ -142,8 +147,8 @@ impl<'a> Edits<'a> {
 
 /// Removes items from one array or object, each together with one comma.
 ///
-/// An item that follows a kept item takes the comma before it. Items before the first kept item take the comma
-/// after them.
+/// An item that follows a kept item takes the comma before it. Items before the first kept item
+/// take the comma after them.
 struct Removal<'a> {
     container: &'a str,
     has_kept_any: bool,

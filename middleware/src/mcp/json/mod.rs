@@ -1,7 +1,8 @@
 //! Checks, reads and edits JSON as text.
 //!
-//! Values are checked against the grammar but never converted, so numbers of any size and unusual escapes pass
-//! through unchanged. Only keys are decoded, to find those that two parsers would read differently.
+//! Values are checked against the grammar but never converted, so numbers of any size and unusual
+//! escapes pass through unchanged. Only keys are decoded, to find those that two parsers would read
+//! differently.
 //!
 //! ```
 //! use seatgate::util::json::Object;
@@ -29,5 +30,6 @@ pub(crate) use walk::{
     CaseMismatch, Event, alike, elements, events, members, offset, pick, pick_among,
 };
 
-/// How many levels deep a server's message may be nested. The validator recurses once for each level.
+/// How many levels deep a server's message may be nested. The validator recurses once for each
+/// level.
 pub(crate) const DEEPEST_REPLY: usize = 512;

@@ -16,12 +16,13 @@ const MOST_INDEXED: usize = 16;
 
 /// A JSON object whose text stays as it was written, except where it is changed.
 ///
-/// A path is a list of keys, from the outermost object inwards. If a key is repeated, reading returns its last
-/// value, as in JavaScript, and a change applies to all of its values.
+/// A path is a list of keys, from the outermost object inwards. If a key is repeated, reading
+/// returns its last value, as in JavaScript, and a change applies to all of its values.
 #[derive(Clone)]
 pub struct Object {
     text: String,
-    /// Where each top-level key and its value are, so that finding `id` does not scan a large `result`.
+    /// Where each top-level key and its value are, so that finding `id` does not scan a large
+    /// `result`.
     index: Option<Vec<(Range<usize>, Range<usize>)>>,
 }
 
@@ -92,7 +93,8 @@ impl Object {
         &self.text
     }
 
-    /// Returns the object's JSON text on one line. A line break in JSON is white space, so it becomes a space.
+    /// Returns the object's JSON text on one line. A line break in JSON is white space, so it
+    /// becomes a space.
     pub fn into_line(self) -> String {
         if memchr::memchr2(b'\r', b'\n', self.text.as_bytes()).is_none() {
             return self.text;

@@ -1,4 +1,5 @@
-//! Checks a text against RFC 8259's grammar and a depth limit, and refuses an object that repeats a key.
+//! Checks a text against RFC 8259's grammar and a depth limit, and refuses an object that repeats a
+//! key.
 
 use std::borrow::Cow;
 use std::hash::{BuildHasher, Hasher, RandomState};
@@ -8,7 +9,8 @@ use super::walk::{members, offset, string_end};
 
 /// Up to this many keys, comparing every pair is cheaper than hashing.
 const FEW_KEYS: usize = 8;
-/// Once the open objects have this many keys, memory is reserved for as many as the rest of the text could hold.
+/// Once the open objects have this many keys, memory is reserved for as many as the rest of the
+/// text could hold.
 const MANY_KEYS: usize = 4096;
 /// How many members an [`Outline`] can record.
 const MOST_OUTLINED: usize = 12;
@@ -32,8 +34,9 @@ pub enum Invalid {
     NotAnObject,
 }
 
-/// Checks that `text`, which must be under 4 GiB, is one JSON value at most `depth` levels deep that repeats no
-/// key. In the outer `caseless` levels, keys that differ only in case count as repeated.
+/// Checks that `text`, which must be under 4 GiB, is one JSON value at most `depth` levels deep
+/// that repeats no key. In the outer `caseless` levels, keys that differ only in case count as
+/// repeated.
 pub(crate) fn validate(text: &str, depth: usize, caseless: usize) -> Result<(), Invalid> {
     outline(text, depth, caseless).map(drop)
 }
@@ -48,8 +51,8 @@ pub(super) fn check_grammar(text: &str, depth: usize) -> Result<(), Invalid> {
     Parser::new(text, depth, None).parse().map(drop)
 }
 
-/// The positions of the members in a text's two outer levels. It saves scanning a message's envelope and `params`
-/// a second time.
+/// The positions of the members in a text's two outer levels. It saves scanning a message's
+/// envelope and `params` a second time.
 pub(crate) struct Outline<'a> {
     text: &'a str,
     members: [OutlinedMember; MOST_OUTLINED],
@@ -69,7 +72,8 @@ struct OutlinedMember {
 }
 
 impl<'a> Outline<'a> {
-    /// Returns the same as [`members`]. `object` is empty, or a slice of the text at one of its two outer levels.
+    /// Returns the same as [`members`]. `object` is empty, or a slice of the text at one of its two
+    /// outer levels.
     pub fn members(&self, object: &'a str) -> impl Iterator<Item = (Key<'a>, &'a str)> {
         let object = object.trim_ascii_start();
         let mut recorded: &[OutlinedMember] = &[];
@@ -101,7 +105,8 @@ impl<'a> Outline<'a> {
     }
 }
 
-/// A key of an object that is still being parsed. It takes eight bytes, which keeps memory near the text's size.
+/// A key of an object that is still being parsed. It takes eight bytes, which keeps memory near the
+/// text's size.
 #[derive(Clone, Copy)]
 struct OpenKey {
     /// The key's length. [`find_repeated_by_hash`] overwrites it with the key's hash.
@@ -116,7 +121,8 @@ struct Parser<'a> {
     /// The offset of the next byte to read.
     at: usize,
     depth: usize,
-    /// In how many outer levels keys are compared without case. `None` allows repeated keys everywhere.
+    /// In how many outer levels keys are compared without case. `None` allows repeated keys
+    /// everywhere.
     caseless: Option<usize>,
     /// The keys of all open objects, outermost first.
     keys: Vec<OpenKey>,
@@ -332,7 +338,8 @@ impl<'a> Parser<'a> {
 
 /// Returns how many bytes come before the first quote, backslash or control character.
 ///
-/// It tests eight bytes at a time. Most strings end within 16 bytes, and longer ones go on in blocks of 32.
+/// It tests eight bytes at a time. Most strings end within 16 bytes, and longer ones go on in
+/// blocks of 32.
 fn plain_run(bytes: &[u8]) -> usize {
     let mut at = 0;
     while let Some(word) = bytes[at..].first_chunk() {
@@ -354,14 +361,16 @@ fn is_special(byte: u8) -> bool {
     (byte == b'"') | (byte == b'\\') | (byte < 0x20)
 }
 
-/// Returns whether `block` has no special byte. `fold` has no early exit, so it compiles to vector instructions.
+/// Returns whether `block` has no special byte. `fold` has no early exit, so it compiles to vector
+/// instructions.
 fn is_plain(block: &[u8; 32]) -> bool {
     !block
         .iter()
         .fold(false, |any, &byte| any | is_special(byte))
 }
 
-/// Returns a word whose lowest set bit lies in the first special byte of `word`, or zero if there is none.
+/// Returns a word whose lowest set bit lies in the first special byte of `word`, or zero if there
+/// is none.
 fn special_bytes(word: u64) -> u64 {
     const ONES: u64 = u64::from_ne_bytes([1; 8]);
     fn bytes_below(word: u64, limit: u8) -> u64 {
@@ -372,7 +381,8 @@ fn special_bytes(word: u64) -> u64 {
     quotes | backslashes | bytes_below(word, 0x20)
 }
 
-/// Returns the start of a key that equals an earlier key of the same object. It may reorder and overwrite `keys`.
+/// Returns the start of a key that equals an earlier key of the same object. It may reorder and
+/// overwrite `keys`.
 fn find_repeated(text: &str, keys: &mut [OpenKey], caseless: bool) -> Option<u32> {
     if keys.len() > FEW_KEYS {
         return find_repeated_by_hash(text, keys, caseless);

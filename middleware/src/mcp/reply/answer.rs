@@ -12,7 +12,8 @@ pub(crate) enum Answer {
     Error(Option<i64>),
 }
 
-/// Looks for the [`Answer`] in a reply. It does not validate, so its finding means nothing if the reply is not JSON.
+/// Looks for the [`Answer`] in a reply. It does not validate, so its finding means nothing if the
+/// reply is not JSON.
 pub(crate) struct AnswerScanner {
     /// `None` if the reply is plain JSON.
     events: Option<Tokenizer>,

@@ -1,7 +1,7 @@
 //! Edits a stream of server-sent events, however it is framed and wherever it is split.
 //!
-//! Lines pass as soon as they are whole. Only an event with data is held, from its first `data` line to
-//! the blank line that ends it.
+//! Lines pass as soon as they are whole. Only an event with data is held, from its first `data`
+//! line to the blank line that ends it.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -187,7 +187,8 @@ impl<E: Editor> Parser<E> {
         Ok(())
     }
 
-    /// Adds `piece` to the held event. If the event outgrows what may be held, it passes unread or is refused.
+    /// Adds `piece` to the held event. If the event outgrows what may be held, it passes unread or
+    /// is refused.
     fn hold(&mut self, piece: Piece<'_>, out: &mut Vec<u8>) -> Result<(), Unreadable> {
         let was_within_peek = self.held.len() <= PEEK;
         self.held.extend_from_slice(piece.bytes);
@@ -205,20 +206,23 @@ impl<E: Editor> Parser<E> {
         Ok(())
     }
 
-    /// Edits an event that the end of the stream cuts short, because some clients act on such an event.
+    /// Edits an event that the end of the stream cuts short, because some clients act on such an
+    /// event.
     fn finish(&mut self, out: &mut Vec<u8>) -> Result<(), Unreadable> {
         self.end_line(out)?;
         self.end_event(out)
     }
 
-    /// Handles the last held line, which is now complete. Lines before an event's first `data` line are sent at once.
+    /// Handles the last held line, which is now complete. Lines before an event's first `data` line
+    /// are sent at once.
     fn end_line(&mut self, out: &mut Vec<u8>) -> Result<(), Unreadable> {
         let line = Line::first_of(&self.held[self.line..]);
         let is_blank = line.text.is_empty();
         let is_data = line.data().is_some();
         if self.rewrite.is_strict() && !line.has_plain_name() {
-            // The line may be unfiltered JSON under the wrong media type. It becomes an empty comment. If it were
-            // removed, a CR before it and an LF after it would join, which could merge two events.
+            // The line may be unfiltered JSON under the wrong media type. It becomes an empty
+            // comment. If it were removed, a CR before it and an LF after it would join, which
+            // could merge two events.
             let text = self.line..self.held.len() - line.ending.len();
             self.held.splice(text, *b":");
         }
@@ -236,13 +240,15 @@ impl<E: Editor> Parser<E> {
         let mut event = std::mem::take(&mut self.held);
         match self.edit_data(RawEvent(&event)) {
             Ok(None) if event.len() > PEEK => {
-                // A large event's buffer becomes the output, so that the event is not in memory twice.
+                // A large event's buffer becomes the output, so that the event is not in memory
+                // twice.
                 event.splice(..0, std::mem::take(out));
                 *out = event;
             }
             Ok(None) => out.extend_from_slice(&event),
             Ok(Some(edited)) => RawEvent(&event).write_with_data(&edited, out),
-            // The event keeps its id. Otherwise the client would resume before it, and get it again and again.
+            // The event keeps its id. Otherwise the client would resume before it, and get it again
+            // and again.
             Err(unreadable) if matches!(self.rewrite.strictness, Strictness::Strict) => {
                 let error = Refusal::from(unreadable).to_json(None);
                 RawEvent(&event).write_with_data(&error, out);
@@ -263,7 +269,8 @@ impl<E: Editor> Parser<E> {
         self.rewrite.edit(&data)
     }
 
-    /// Returns the event that reports `refusal` and ends the stream. It is too late to send an HTTP status.
+    /// Returns the event that reports `refusal` and ends the stream. It is too late to send an HTTP
+    /// status.
     fn last_event(&self, refusal: &Refusal) -> String {
         let request = match &self.rewrite.strictness {
             Strictness::Required(request) => Some(request),

@@ -10,7 +10,8 @@ use crate::base::body::BoxError;
 
 /// The fields between two blank lines. Bytes that are not UTF-8 are replaced with U+FFFD.
 ///
-/// An event may have no data: MCP servers send an `id` or a `retry` by itself, for the client to resume with.
+/// An event may have no data: MCP servers send an `id` or a `retry` by itself, for the client to
+/// resume with.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Event {
     /// The event's type, from its last `event` field. An empty type counts as none.
@@ -24,8 +25,8 @@ pub struct Event {
 }
 
 impl Event {
-    /// Returns the JSON-RPC message that this event carries: its data, unless that is blank or the event has a
-    /// type other than `message`.
+    /// Returns the JSON-RPC message that this event carries: its data, unless that is blank or the
+    /// event has a type other than `message`.
     pub fn message(&self) -> Option<&str> {
         if !matches!(self.kind.as_deref(), None | Some("message")) {
             return None;
@@ -45,7 +46,8 @@ pub enum ReadError {
     Transport(#[source] BoxError),
 }
 
-/// Turns the chunks of one stream into [`Event`]s. An event that the stream's end cuts short is never returned.
+/// Turns the chunks of one stream into [`Event`]s. An event that the stream's end cuts short is
+/// never returned.
 pub struct Decoder {
     tokenizer: Tokenizer,
     limit: usize,
@@ -72,11 +74,13 @@ impl Decoder {
         }
     }
 
-    /// Takes bytes off the front of `chunk` until an event is complete. Returns `None` once `chunk` is empty.
+    /// Takes bytes off the front of `chunk` until an event is complete. Returns `None` once `chunk`
+    /// is empty.
     ///
     /// # Errors
     ///
-    /// Returns [`ReadError::TooLarge`] as soon as an event passes the limit. Stop reading the stream then.
+    /// Returns [`ReadError::TooLarge`] as soon as an event passes the limit. Stop reading the
+    /// stream then.
     pub fn next_event(&mut self, chunk: &mut &[u8]) -> Result<Option<Event>, ReadError> {
         while let Some(token) = self.tokenizer.next_token(chunk) {
             match token {
@@ -117,7 +121,8 @@ impl Decoder {
         Ok(())
     }
 
-    /// Stores the field's value. The standard has a client ignore an id with a NUL, and a delay that is no number.
+    /// Stores the field's value. The standard has a client ignore an id with a NUL, and a delay
+    /// that is no number.
     fn end_field(&mut self, field: Field) {
         let value = into_text(take(&mut self.value));
         match field {
@@ -158,7 +163,8 @@ pub fn parse(mut bytes: &[u8]) -> Vec<Event> {
     events
 }
 
-/// Decodes a stream of chunks into events of at most `limit` bytes each. The stream ends after its first error.
+/// Decodes a stream of chunks into events of at most `limit` bytes each. The stream ends after its
+/// first error.
 pub fn events<S, E>(chunks: S, limit: usize) -> impl Stream<Item = Result<Event, ReadError>>
 where
     S: Stream<Item = Result<Bytes, E>>,

@@ -1,7 +1,8 @@
 //! Reads and writes server-sent events (SSE), by the rules of the WHATWG HTML standard.
 //!
-//! A line ends with CR, LF or CRLF, and a blank line ends an event. A chunk of the stream may end anywhere, even
-//! between a CR and its LF. A byte-order mark at the start, comments and unknown fields are skipped.
+//! A line ends with CR, LF or CRLF, and a blank line ends an event. A chunk of the stream may end
+//! anywhere, even between a CR and its LF. A byte-order mark at the start, comments and unknown
+//! fields are skipped.
 //!
 //! ```
 //! use seatgate::util::sse;
@@ -36,7 +37,8 @@ const BOM: &[u8] = "\u{feff}".as_bytes();
 
 /// Returns the event that carries the JSON-RPC message `json`.
 ///
-/// The message takes a single `data` line. A line break in JSON can only be white space, so it becomes a space.
+/// The message takes a single `data` line. A line break in JSON can only be white space, so it
+/// becomes a space.
 pub fn message(json: &str) -> String {
     const START: &str = "event: message\ndata:";
     const END: &str = "\n\n";

@@ -1,4 +1,5 @@
-//! Finds where the lines and events of a stream end. Every reader of event streams is built on this.
+//! Finds where the lines and events of a stream end. Every reader of event streams is built on
+//! this.
 
 /// Tracks how far into a line and an event a stream has got. It keeps none of the stream's bytes.
 #[derive(Clone, Debug, Default)]

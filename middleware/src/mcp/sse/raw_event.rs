@@ -1,7 +1,9 @@
-//! Reads and replaces the data of a buffered event, and keeps the rest of it as the server framed it.
+//! Reads and replaces the data of a buffered event, and keeps the rest of it as the server framed
+//! it.
 //!
-//! The standard allows a byte-order mark only at the start of a stream, but clients that decode line by line skip
-//! one on any line. A filter has to see all that a client might, so this code skips it on any line too.
+//! The standard allows a byte-order mark only at the start of a stream, but clients that decode
+//! line by line skip one on any line. A filter has to see all that a client might, so this code
+//! skips it on any line too.
 
 use std::borrow::Cow;
 use std::iter::from_fn;
@@ -36,8 +38,8 @@ impl<'a> RawEvent<'a> {
 
     /// Writes the event to `out`, with `data` in place of its own data.
     ///
-    /// The new data goes where the last `data` line was. If `data` is empty, the event gets no `data` line, and a
-    /// client takes only its id.
+    /// The new data goes where the last `data` line was. If `data` is empty, the event gets no
+    /// `data` line, and a client takes only its id.
     pub fn write_with_data(self, data: &str, out: &mut Vec<u8>) {
         let mut data_lines_left = self.lines().filter(|line| line.data().is_some()).count();
         for line in self.lines() {
@@ -89,7 +91,8 @@ impl<'a> Line<'a> {
         }
     }
 
-    /// Returns whether the line looks like a field or a comment, as opposed to other text such as bare JSON.
+    /// Returns whether the line looks like a field or a comment, as opposed to other text such as
+    /// bare JSON.
     pub fn has_plain_name(&self) -> bool {
         let mut name = self.text.iter().take_while(|&&byte| byte != b':');
         name.all(|&byte| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_'))

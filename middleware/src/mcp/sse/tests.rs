@@ -1,4 +1,5 @@
-//! Compares the streaming readers with the standard's algorithm, applied to the whole stream at once.
+//! Compares the streaming readers with the standard's algorithm, applied to the whole stream at
+//! once.
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};

@@ -48,7 +48,8 @@ enum State {
 }
 
 impl Tokenizer {
-    /// Takes bytes off the front of `chunk` until it has a token. Returns `None` once `chunk` is empty.
+    /// Takes bytes off the front of `chunk` until it has a token. Returns `None` once `chunk` is
+    /// empty.
     pub fn next_token<'a>(&mut self, chunk: &mut &'a [u8]) -> Option<Token<'a>> {
         loop {
             let piece = self.position.next_piece(chunk)?;

@@ -50,8 +50,8 @@ impl OAuthClient<'_> {
         url
     }
 
-    /// Exchanges the `code` that the browser brought back for tokens. `verifier` and `redirect_uri` are those of the
-    /// [`AuthorizationRequest`].
+    /// Exchanges the `code` that the browser brought back for tokens. `verifier` and `redirect_uri`
+    /// are those of the [`AuthorizationRequest`].
     ///
     /// # Errors
     ///

@@ -1,4 +1,5 @@
-//! The device flow (RFC 8628), in which a person enters a short code in a browser on another device.
+//! The device flow (RFC 8628), in which a person enters a short code in a browser on another
+//! device.
 
 use std::time::Duration;
 
@@ -22,7 +23,8 @@ const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 pub struct DeviceAuthorization {
     /// The page that the person has to open.
     pub verification_url: Url,
-    /// The code that the person has to enter. It is the provider's text, so it may hold control characters.
+    /// The code that the person has to enter. It is the provider's text, so it may hold control
+    /// characters.
     pub user_code: String,
     device_code: String,
     verifier: String,
@@ -78,8 +80,9 @@ impl OAuthClient<'_> {
     ///
     /// # Errors
     ///
-    /// Fails if the person or the provider refuses, or the code expires. While the provider is down, polling goes on
-    /// more slowly, and the outage is returned only if it lasts until the code expires.
+    /// Fails if the person or the provider refuses, or the code expires. While the provider is
+    /// down, polling goes on more slowly, and the outage is returned only if it lasts until the
+    /// code expires.
     pub async fn finish_device_flow(
         &self,
         token_endpoint: &Url,

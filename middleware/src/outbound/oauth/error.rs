@@ -8,7 +8,8 @@ use crate::mcp::refusal::Refusal;
 use crate::outbound::lookup::Failure;
 use crate::outbound::outage::Outage;
 
-/// The error codes that are about the person or their grant. Any other is about our client, or is temporary.
+/// The error codes that are about the person or their grant. Any other is about our client, or is
+/// temporary.
 const GRANT_ERRORS: [&str; 8] = [
     "access_denied",
     "bad_refresh_token",
@@ -27,7 +28,8 @@ pub enum OAuthError {
     /// The provider answered with an OAuth error, which repeating the request will not change.
     #[error("the provider refused: {0}")]
     Refused(#[source] ErrorResponse),
-    /// The provider could not be reached, is overloaded, or sent something other than an OAuth response.
+    /// The provider could not be reached, is overloaded, or sent something other than an OAuth
+    /// response.
     #[error(transparent)]
     Unavailable(#[from] Outage),
     /// The provider issued something other than a bearer access token.
@@ -40,7 +42,8 @@ pub enum OAuthError {
 
 /// An error response by RFC 6749, section 5.2.
 ///
-/// The fields are the provider's own text. They may quote a token or hold control characters, so keep them out of logs.
+/// The fields are the provider's own text. They may quote a token or hold control characters, so
+/// keep them out of logs.
 #[derive(thiserror::Error)]
 #[error("{}", self.safe_code())]
 #[non_exhaustive]
@@ -56,12 +59,14 @@ pub struct ErrorResponse {
 }
 
 impl ErrorResponse {
-    /// Returns whether the error is about the person or their grant, so that they have to sign in again.
+    /// Returns whether the error is about the person or their grant, so that they have to sign in
+    /// again.
     pub fn is_about_the_grant(&self) -> bool {
         GRANT_ERRORS.contains(&self.code.as_str())
     }
 
-    /// Returns up to 40 letters and underscores of the code, which is safe to log or to show to a caller.
+    /// Returns up to 40 letters and underscores of the code, which is safe to log or to show to a
+    /// caller.
     pub fn safe_code(&self) -> String {
         self.code
             .chars()
@@ -70,7 +75,8 @@ impl ErrorResponse {
             .collect()
     }
 
-    /// Returns whether the provider is only overloaded or broken for now, so that the request may be repeated.
+    /// Returns whether the provider is only overloaded or broken for now, so that the request may
+    /// be repeated.
     pub(super) fn is_temporary(&self) -> bool {
         let is_busy = self.status.is_server_error() || self.status == StatusCode::TOO_MANY_REQUESTS;
         // Auth0 sends the device flow's `slow_down` with 429.
@@ -87,7 +93,8 @@ impl fmt::Debug for ErrorResponse {
     }
 }
 
-/// Decides whether a failed token request ends the caller's sign-in (401), or is the operator's problem (503).
+/// Decides whether a failed token request ends the caller's sign-in (401), or is the operator's
+/// problem (503).
 impl From<OAuthError> for Failure {
     fn from(error: OAuthError) -> Self {
         let response = match error {

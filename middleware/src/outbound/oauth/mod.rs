@@ -23,10 +23,11 @@ use super::credentials::{ClientAuth, ClientCredentials};
 use super::provider_client::ProviderClient;
 use super::tokens::ProviderTokens;
 
-/// Makes OAuth requests as one registered client. It borrows all that it needs, so make one for each use.
+/// Makes OAuth requests as one registered client. It borrows all that it needs, so make one for
+/// each use.
 ///
-/// Each method takes the URL of its endpoint, from [`ServerMetadata`](super::discovery::ServerMetadata) or from
-/// configuration.
+/// Each method takes the URL of its endpoint, from
+/// [`ServerMetadata`](super::discovery::ServerMetadata) or from configuration.
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct OAuthClient<'a> {
@@ -37,7 +38,8 @@ pub struct OAuthClient<'a> {
 }
 
 impl<'a> OAuthClient<'a> {
-    /// Creates a client that calls through `http`. If it has a secret, it sends that in the way that `auth` names.
+    /// Creates a client that calls through `http`. If it has a secret, it sends that in the way
+    /// that `auth` names.
     pub fn new(
         http: &'a ProviderClient,
         credentials: &'a ClientCredentials,
@@ -65,7 +67,8 @@ impl<'a> OAuthClient<'a> {
         Self { resource, ..self }
     }
 
-    /// Spends `refresh_token` on new tokens. `extra` are parameters that this provider wants again, such as `scope`.
+    /// Spends `refresh_token` on new tokens. `extra` are parameters that this provider wants again,
+    /// such as `scope`.
     ///
     /// If the result has no refresh token, the old one is still valid.
     ///
@@ -90,7 +93,8 @@ impl<'a> OAuthClient<'a> {
     ///
     /// # Errors
     ///
-    /// Fails if the provider refuses, gives no usable answer, or issues anything but a bearer access token.
+    /// Fails if the provider refuses, gives no usable answer, or issues anything but a bearer
+    /// access token.
     pub async fn exchange(
         &self,
         token_endpoint: &Url,
@@ -119,7 +123,8 @@ impl<'a> OAuthClient<'a> {
     ///
     /// # Errors
     ///
-    /// Fails if the provider refuses, gives no usable answer, or issues anything but a bearer access token.
+    /// Fails if the provider refuses, gives no usable answer, or issues anything but a bearer
+    /// access token.
     pub async fn exchange_on_behalf_of(
         &self,
         token_endpoint: &Url,
@@ -159,7 +164,8 @@ impl<'a> OAuthClient<'a> {
         .await
     }
 
-    /// Makes a token request whose result will be sent to another service, and so must be a bearer access token.
+    /// Makes a token request whose result will be sent to another service, and so must be a bearer
+    /// access token.
     async fn request_bearer_token(
         &self,
         token_endpoint: &Url,
@@ -181,7 +187,8 @@ impl<'a> OAuthClient<'a> {
         response.tokens()
     }
 
-    /// Makes a request that names `scopes`. An empty list is left out, because providers refuse an empty `scope`.
+    /// Makes a request that names `scopes`. An empty list is left out, because providers refuse an
+    /// empty `scope`.
     async fn request_with_scopes(
         &self,
         endpoint: &Url,
@@ -205,7 +212,8 @@ impl<'a> OAuthClient<'a> {
         Success::of(&self.post(endpoint, &form).await?)
     }
 
-    /// Posts `form` with the client's credentials, which go in a header or in the form but never in both.
+    /// Posts `form` with the client's credentials, which go in a header or in the form but never in
+    /// both.
     async fn post(&self, endpoint: &Url, form: &[(&str, &str)]) -> Result<Reply, Outage> {
         let endpoint = self.http.allowed_url(endpoint.as_str())?;
         let id = self.credentials.id.as_str();

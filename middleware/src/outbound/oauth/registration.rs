@@ -12,8 +12,8 @@ use crate::outbound::provider_client::ProviderClient;
 impl ProviderClient {
     /// Registers a public client named `name`, for a program that runs on a person's own machine.
     ///
-    /// With a `redirect_uri` the client is for the authorization code flow, and without one for the device flow.
-    /// Some providers issue a secret even to a public client.
+    /// With a `redirect_uri` the client is for the authorization code flow, and without one for the
+    /// device flow. Some providers issue a secret even to a public client.
     ///
     /// # Errors
     ///

@@ -1,7 +1,7 @@
 //! Reads the JSON that OAuth endpoints answer with.
 //!
-//! Most providers depart from the standard in some member. So only the members that are used are read, and a
-//! member of an unexpected type counts as absent.
+//! Most providers depart from the standard in some member. So only the members that are used are
+//! read, and a member of an unexpected type counts as absent.
 
 use std::time::Duration;
 

@@ -19,8 +19,8 @@ use crate::verifiers::remote::invalid;
 const ANONYMOUS_QUOTA: u64 = 60;
 
 forge_verifier! {
-    /// Verifies tokens at the `/user` of GitHub's API. Groups are organizations, and teams as `org/team`.
-    /// Clones share their cache.
+    /// Verifies tokens at the `/user` of GitHub's API. Groups are organizations, and teams as
+    /// `org/team`. Clones share their cache.
     ///
     /// ```
     /// use seatgate::{Allowlist, GitHubPatLayer, GitHubVerifier, Source};

@@ -108,7 +108,8 @@ impl Api for GitLab {
         // The API's own 403s are JSON. Any other comes from a firewall or a ban on this address.
         let is_from_api =
             || !(reply.member("error").is_empty() && reply.member("message").is_empty());
-        // The limits of single endpoints are per user, and unlike the throttles they answer in JSON.
+        // The limits of single endpoints are per user, and unlike the throttles they answer in
+        // JSON.
         let is_owners_limit = || match reply.header("ratelimit-name") {
             Some(name) => name.starts_with("throttle_authenticated"),
             None => reply.status == StatusCode::TOO_MANY_REQUESTS && reply.body.starts_with(b"{"),
@@ -228,7 +229,8 @@ async fn is_member(
         .send(&format!("/api/v4/groups/{group}/members/all/{user}"))
         .await?;
     match (reply.status, GitLab::outage(&reply)) {
-        // A proxy that decodes the `%2F` gets a 404 too, but one with `error` in place of `message`.
+        // A proxy that decodes the `%2F` gets a 404 too, but one with `error` in place of
+        // `message`.
         (StatusCode::NOT_FOUND, _) => Ok((!reply.member("message").is_empty()).then_some(false)),
         (_, Some(outage)) => Err(personal(outage, &reply)),
         (StatusCode::OK, None) => {

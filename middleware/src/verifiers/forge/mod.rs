@@ -143,14 +143,16 @@ const USUAL_TTL: Duration = Duration::from_secs(5 * 60);
 const CLIENT_NOT_READ: &str = "a token's application is read only with allow_clients";
 const OTHER_SOURCES: &str = "leave this source out of the rule's `sources`";
 
-/// Whether a verifier asks GitLab or GitHub for a caller's groups, which takes a token with more scope.
+/// Whether a verifier asks GitLab or GitHub for a caller's groups, which takes a token with more
+/// scope.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GroupLookup {
     /// Callers' groups are unknown, so every deny rule on a group applies to them.
     #[default]
     Off,
-    /// A token that may not list all its groups has those that it could list, and the rest are unknown.
+    /// A token that may not list all its groups has those that it could list, and the rest are
+    /// unknown.
     IfReadable,
     /// A token that may not list its groups is refused.
     Required,

@@ -41,8 +41,8 @@ use crate::identity::verifier::{Verdict, Verifier};
 use crate::mcp::refusal::Refusal;
 pub use crate::outbound::credentials::ClientAuth;
 
-/// Verifies one issuer's tokens: JWTs by signature, and others by RFC 7662 introspection. Clones share
-/// their keys and cache.
+/// Verifies one issuer's tokens: JWTs by signature, and others by RFC 7662 introspection. Clones
+/// share their keys and cache.
 ///
 /// ```
 /// use seatgate::{BearerLayer, OidcVerifier};
@@ -199,7 +199,8 @@ impl Verifier for OidcVerifier {
     fn recall(&self, token: &Token) -> Option<Principal> {
         match &self.0.introspection {
             _ if self.0.checks_signatures => self.0.issuer.cache.fresh(token.digest()),
-            // That cache also holds opaque tokens, which are this source's only where a route says so.
+            // That cache also holds opaque tokens, which are this source's only where a route says
+            // so.
             Some(introspection) if token.expose().starts_with("eyJ") => {
                 introspection.lookup.cache.fresh(token.digest())
             }

@@ -29,7 +29,8 @@ async fn connected() -> (Client, DuplexStream) {
     (client, upstream)
 }
 
-/// Sends `body`, and has the upstream answer with `reply` after the first byte. A `|` stands for CRLF.
+/// Sends `body`, and has the upstream answer with `reply` after the first byte. A `|` stands for
+/// CRLF.
 async fn exchange(
     client: &Client,
     upstream: &mut DuplexStream,
