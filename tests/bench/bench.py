@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import callers
+import commands
 import confinement
 import cost
 import counts
@@ -27,7 +28,7 @@ def main() -> None:
         "only",
         nargs="*",
         help="cases of the first table, or cost, callers, counts, latency, bodies, streams, trail, neighbours, "
-        "stdio or confinement",
+        "commands, stdio or confinement",
     )
     parser.add_argument("--gateway", required=True)
     parser.add_argument("--rounds", type=int, default=7, choices=range(2, 101), metavar="2..100")
@@ -38,6 +39,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=10_000, help="to hold open, if descriptors allow")
     parser.add_argument("--idle", type=int, default=30, help="seconds for which the streams are watched")
     parser.add_argument("--lines", type=int, default=1_000_000, help="of the audit trail")
+    parser.add_argument("--people", type=int, default=2000, help="in the smaller stores of the commands")
     args = parser.parse_args()
     # So that the servers are ended too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -54,6 +56,7 @@ def main() -> None:
             "bodies": lambda: shapes.bodies(stage, args.mebibytes),
             "streams": lambda: shapes.streams(stage, args.streams, args.idle),
             "trail": lambda: trail.report(stage, args.lines),
+            "commands": lambda: commands.report(stage, args.people),
             "neighbours": lambda: neighbours.report(stage),
             "stdio": lambda: stdio.report(stage, args.rounds),
             "confinement": lambda: confinement.report(stage, args.rounds),

@@ -1,0 +1,81 @@
+"""CPU time of the operator's commands with many people, and with ten times as many.
+
+Each person has a pin and a grant, and there are as many seats as people. The grants are copies of one real sign-in.
+A command that takes names gets a tenth of them. The time is user and system time together, of one run on files.
+"""
+
+import json
+import resource
+import secrets
+import sqlite3
+import subprocess
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import sign_in
+from stage import Stage
+
+
+def report(stage: Stage, people: int) -> None:
+    few, many = (dict(measure(stage.aside(f"commands-{count}"), count)) for count in (people, people * 10))
+    print(f"| Command | {people:,} people | {people * 10:,} people | Ratio |\n|---|---|---|---|")
+    for name, seconds in few.items():
+        print(f"| `{name}` | {seconds:.2f} s | {many[name]:.2f} s | {many[name] / seconds:.1f} |")
+
+
+def measure(stage: Stage, count: int) -> Iterator[tuple[str, float]]:
+    """Fills the stores, and yields each command with its seconds."""
+    serve = sign_in.command(stage)
+    with stage.run(serve) as gateway:
+        sign_in.token(gateway)
+    with open(serve[-1], "a") as config:
+        config.write('\n[seats]\nuser_prefix = "seat:"\n[audit]\npath = "trail.jsonl"\n')
+
+    def run(name: str, *arguments: str, prints: str = "") -> tuple[str, float]:
+        """Runs a command, whose output must have the text `prints`."""
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        command = [stage.gateway, *name.split(), *arguments, "--config", serve[-1]]
+        done = subprocess.run(command, cwd=stage.folder, capture_output=True, text=True, check=False)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        # `doctor` fails because no gateway runs.
+        if (done.returncode and name != "doctor") or prints not in done.stdout:
+            raise SystemExit(f"seatgate {name} failed:\n{done.stdout[-1000:]}\n{done.stderr[-1000:]}")
+        return name, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+    users = [f"user-{number}" for number in range(count)]
+    seats = [f"agent-{number}" for number in range(count)]
+    tenth = count // 10
+    yield run("seat mint", *seats, prints=seats[-1])
+    run("backup", "all.backup")
+    issuer = add_people(stage, users)
+    yield run("identity pin", "pins.json", prints=f"accounts pinned: {count}")
+    yield run("restore", "all.backup", prints=f"grants: {count} restored")
+    yield run("backup", "later.backup")
+    yield run("user list", prints=users[-1])
+    yield run("grant list", prints=users[-1])
+    yield run("seat list", prints=seats[-1])
+    yield run("identity pins", prints=users[-1])
+    yield run("check", prints=f"grants: {count + 1} in force")
+    yield run("doctor", prints=f"{count + 1} are in force")
+    yield run("grant revoke --user", users[-1], prints="Revoked")
+    yield run("user block", *users[:tenth], prints=f'revoked the grant of "{users[tenth - 1]}"')
+    yield run("user unblock", users[0], prints="Unblocked")
+    yield run("seat revoke", *seats[:tenth], prints=seats[tenth - 1])
+    yield run("seat rotate", prints=seats[-1])
+    yield run("identity unpin --issuer", issuer, prints=f"accounts unpinned: {count + 1}")
+
+
+def add_people(stage: Stage, users: list[str]) -> str:
+    """Puts a grant for each user into all.backup and a pin into pins.json, and returns their issuer."""
+    with closing(sqlite3.connect(stage.folder / "all.backup")) as backup, backup:
+        manifest = json.loads(backup.execute("SELECT manifest FROM SeatgateBackup").fetchone()[0])
+        real: dict[str, Any] = json.loads(manifest["grants"]["grants"][0])
+        issuer: str = real["person"]["issuer"]
+        for user in users:
+            person = real["person"] | {"subject": user, "login": user}
+            grant = real | {"id": secrets.token_urlsafe(16), "user": user, "person": person}
+            manifest["grants"]["grants"].append(json.dumps(grant))
+        backup.execute("UPDATE SeatgateBackup SET manifest = ?", [json.dumps(manifest)])
+    stage.write("pins.json", json.dumps([{"name": user, "issuer": issuer, "subject": user} for user in users]))
+    return issuer
