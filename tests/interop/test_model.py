@@ -1,8 +1,9 @@
 """Random sequences of commands and faults, judged by a model of who has been shut out.
 
 Two things must hold. Nobody who was shut out gets in, unless a restore warned that it could not
-know, or the store lost the change and the gateway did not outlive that. And each command that took
-effect has its event in the audit trail. Until data is first lost, everyone else must get in, too.
+know, or the store lost the change and no gateway outlived that. What a gateway outlived binds later
+gateways too. And each command that took effect has its event in the audit trail. Until data is
+first lost, everyone else must get in, too.
 
 SEATGATE_MODEL_SEEDS chooses the seeds: `17` is that one, and `0-199` is a range. Even seeds run on
 files and odd ones on Redis. A new kind of state adds a row to KINDS.
@@ -30,6 +31,8 @@ STEPS_PER_SEED = 16
 AT_ONCE = int(os.environ.get("SEATGATE_MODEL_AT_ONCE", "4"))
 #: Longer than a gateway takes to read its stores again, on a machine that is not busy.
 POLL = 0.25
+#: A gateway that runs this long after a loss has outlived it, even on a busy machine.
+OUTLIVE = 3.0
 PEOPLE = ("ada", "bob", "cy")
 
 
@@ -151,6 +154,9 @@ class Run:
         self.stored = set()
         self.on_trail = set()
         self.seen_by_gateway = set()
+        #: What a gateway had seen when the store lost data, and must therefore record there.
+        self.outlived = set()
+        self.lost_at = 0.0
         self.in_snapshot = None
         self.in_lost_replica = None
         self.in_backup = None
@@ -323,16 +329,23 @@ class Run:
             unknown = self.made - self.made_before_backup - self.stored
             assert not unknown, f"the restore cannot know of {unknown}, and did not warn"
         self.seen_by_gateway &= self.stored
+        self.outlived &= self.stored
         time.sleep(POLL)
 
     # Faults
 
     def kill_gateway(self):
         self.note("the gateway is killed, and starts again")
+        if self.outlived - self.stored:
+            time.sleep(max(0, self.lost_at + OUTLIVE - time.monotonic()))
         self.site.gateway.kill()
         self.site.gateway.start()
-        # It has read its stores by the time that it has judged every token.
-        self.seen_by_gateway = set(self.stored)
+        self.seen_by_gateway = set(self.outlived)
+        for token in self.tokens:
+            # A gateway that refuses a store does not take in what has changed there.
+            if self.site.call(token.text)[0] != 503:
+                self.seen_by_gateway |= token.ended_by & self.stored
+        self.seen_by_gateway |= {change for change in self.stored if change.status == 403}
 
     def lose_trail(self):
         self.note("the audit file is deleted")
@@ -354,6 +367,10 @@ class Run:
         self.note("all data is lost")
         self.storage.flush()
         self.lose_all_but(set())
+        if not has_replicas(self):
+            # A deleted SQLite file takes no mark. It has no grant left either, until an older copy
+            # is put back, which is a second loss.
+            self.outlived = {change for change in self.outlived if not change.is_deletion}
 
     def lose_replica(self):
         self.note("a replica is cut off")
@@ -375,6 +392,8 @@ class Run:
     def lose_all_but(self, kept):
         self.is_calm = False
         self.stored = set(kept)
+        self.outlived = set(self.seen_by_gateway)
+        self.lost_at = time.monotonic()
         time.sleep(POLL)
 
 

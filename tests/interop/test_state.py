@@ -1,10 +1,12 @@
 """Every kind of state through a lost replica, a rollback, a flush and an outage of a real Redis."""
 
+import copy
 import time
 from contextlib import ExitStack
 
 import pytest
 
+from support.gateway import Gateway
 from support.process import free_port, wait_until
 from support.site import BLOCKED, CANNOT_KNOW, SERVED, UNAVAILABLE, Site
 from support.storage import Files, Replicated
@@ -93,6 +95,55 @@ def test_grants_that_went_back_in_time_admit_nobody_until_a_restore(site_on, rep
     assert site.call(alice["access_token"]) == REVOKED
     site.gateway.restart()
     site.comes_to(alice["access_token"], REVOKED)
+
+
+@pytest.mark.parametrize("replicas", [None, 0], ids=["files", "redis"])
+def test_a_loss_that_one_gateway_outlived_binds_a_second_that_starts_later(
+    site_on, replicas, tmp_path
+):
+    site = site_on(replicas)
+    seats = site.gateway.mint("revoked", "kept")
+    site.gateway.start()
+    alice, bob = (signed_in(site, name)["access_token"] for name in ("alice", "bob"))
+    carol, dave = (site.provider.personal_token(name) for name in ("carol", "dave"))
+    site.run("backup all.backup")
+    site.storage.snapshot()
+    site.run("seat revoke revoked")
+    site.run("grant revoke --user alice")
+    site.run("user block --unseen carol dave")
+    site.comes_to(dave, BLOCKED)
+    site.run("user unblock dave")
+    shut_out = {seats["revoked"]: REVOKED, alice: REVOKED, carol: BLOCKED}
+    for token, verdict in (shut_out | {dave: SERVED}).items():
+        site.comes_to(token, verdict)
+
+    site.storage.roll_back()
+    wait_until(lambda: "has written back" in site.gateway.log(), "the blocks to be written back")
+    for token in (seats["kept"], bob):
+        site.comes_to(token, UNAVAILABLE)
+    assert "no gateway trusts it" in site.run("doctor", check=False).stdout
+
+    second = copy.copy(site)
+    second.gateway = Gateway(tmp_path / "second")
+    second.configure()
+    config = second.gateway.config
+    config.write_text(f'public_url = "{site.gateway.url}"\n{config.read_text()}')
+    with second.gateway:
+        site.gateway.kill()
+        site.gateway.start()
+        for each in (second, site):
+            each.comes_to(dave, SERVED)
+            assert each.call(carol) == BLOCKED
+            for token in (*seats.values(), alice, bob):
+                assert each.call(token) == UNAVAILABLE
+
+        site.run("restore all.backup")
+        site.gateway.restart()
+        for each in (second, site):
+            for token in (seats["kept"], bob, dave):
+                each.comes_to(token, SERVED)
+            for token, verdict in shut_out.items():
+                assert each.call(token) == verdict
 
 
 def test_a_restore_repeats_withdrawals_from_before_its_backup(site_on):

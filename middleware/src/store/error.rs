@@ -26,7 +26,7 @@ pub enum ErrorKind {
     Missing,
     /// The store holds something that this release cannot read.
     Damaged,
-    /// The store has lost a change that this process saw in it.
+    /// The store has lost a change that this process or another saw in it.
     RolledBack,
     /// The change that was asked for is not valid. Nothing was written.
     InvalidInput,

@@ -1,10 +1,11 @@
 //! The backend for a document in a plain file, which a person can edit and a Kubernetes Secret can hold.
 //!
-//! Only the document is stored. Its stamp is made from the file's metadata, and there is no change log.
+//! The document's stamp is made from the file's metadata, and there is no change log. A [mark](super::mark) is kept in
+//! a second file, whose name ends in `.lost`.
 
 use std::fs::{self, Metadata};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -13,6 +14,7 @@ use bytes::Bytes;
 use super::backend::{Backend, Outcome, Page, StoreFuture, Swap};
 use super::disk::{self, StagedFile, blocking, io_error};
 use super::document::{DOCUMENT_KEY, STAMP_KEY};
+use super::mark::MARK_KEY;
 use super::{ErrorKind, StoreError};
 
 /// The coarsest clock of a common file system. Two writes this close can leave the same metadata.
@@ -40,6 +42,7 @@ impl Backend for DocumentFile {
             for key in keys {
                 values.push(match key.as_str() {
                     DOCUMENT_KEY => read_document(&path)?,
+                    MARK_KEY => read_document(&mark_path(&path))?,
                     STAMP_KEY => read_stamp(&path)?,
                     _ => None,
                 });
@@ -57,22 +60,27 @@ impl Backend for DocumentFile {
     fn swap(&self, swaps: Vec<Swap>) -> StoreFuture<'_, Outcome> {
         let path = Arc::clone(&self.path);
         Box::pin(blocking(move || {
-            let Some(swap) = swaps.into_iter().find(|swap| swap.key == DOCUMENT_KEY) else {
+            let is_stored = |swap: &Swap| swap.key == DOCUMENT_KEY || swap.key == MARK_KEY;
+            // No write changes both the document and the mark.
+            let Some(swap) = swaps.into_iter().find(is_stored) else {
                 return Ok(Outcome::Done(()));
             };
             // Writing through a symbolic link keeps the link, and gives all of the file's names one lock.
-            let path = fs::canonicalize(&path).unwrap_or_else(|_| path.to_path_buf());
+            let document = fs::canonicalize(&path).unwrap_or_else(|_| path.to_path_buf());
             // Only comparing needs no lock, so it works in a read-only folder.
             let _lock = if swap.is_change() {
-                Some(disk::lock(&path.with_added_extension("lock"))?)
+                Some(disk::lock(&document.with_added_extension("lock"))?)
             } else {
                 None
             };
+            let is_mark = swap.key == MARK_KEY;
+            let path = if is_mark { mark_path(&path) } else { document };
             if read_document(&path)? != swap.old {
                 return Ok(Outcome::Conflict(swap.key));
             }
             if swap.is_change() {
                 let written = match &swap.new {
+                    Some(bytes) if is_mark => replace_mark(&path, bytes),
                     Some(bytes) => replace(&path, bytes),
                     None => disk::remove(&path),
                 };
@@ -81,6 +89,10 @@ impl Backend for DocumentFile {
             Ok(Outcome::Done(()))
         }))
     }
+}
+
+fn mark_path(document: &Path) -> PathBuf {
+    document.with_added_extension("lost")
 }
 
 /// Follows symbolic links afresh each time, which is how the swap of a Kubernetes Secret is seen.
@@ -139,6 +151,19 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let draft = StagedFile::write(&draft_path, path, bytes)?;
     if let Ok(old) = fs::metadata(path) {
         draft.file.set_permissions(old.permissions())?;
+    }
+    draft.commit()
+}
+
+/// Replaces a mark atomically. Anyone may read it, since it holds no secret and commands may run as another user.
+fn replace_mark(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft_path = path.with_added_extension("draft");
+    let draft = StagedFile::write(&draft_path, path, bytes)?;
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::PermissionsExt;
+        let mode = fs::Permissions::from_mode(0o644);
+        draft.file.set_permissions(mode)?;
     }
     draft.commit()
 }

@@ -1,4 +1,6 @@
 //! The task that keeps a copy of a table in memory up to date, and knows how far the copy can be trusted.
+//!
+//! When the table loses changes, the task records that in the table, so that the knowledge outlives this process.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -20,6 +22,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 /// How long a caller waits for an early poll.
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
+/// How long to wait after a failure to record a loss.
+const RECORD_PAUSE: Duration = Duration::from_secs(1);
 pub(crate) const DEFAULT_STALE_GRACE: Duration = Duration::from_secs(5);
 
 /// A copy in memory of a table, or of the part of it that is in use.
@@ -32,6 +36,20 @@ pub(crate) trait View: Send + Sync + 'static {
         table: &Table,
         change: Change,
     ) -> impl Future<Output = Result<bool, StoreError>> + Send;
+
+    /// Takes in the [mark](super::mark) that some follower has left. The next update is for [`Change::AnyKey`].
+    fn learn(&self, _mark: &[u8]) {}
+
+    /// Writes to the table what the copy knows and the table has lost. `mark` is the one that the table had.
+    ///
+    /// It is called after every successful poll, so it must do no I/O while nothing is lost.
+    fn write_back(
+        &self,
+        _table: &Table,
+        _mark: Option<&Bytes>,
+    ) -> impl Future<Output = Result<(), StoreError>> + Send {
+        async { Ok(()) }
+    }
 }
 
 /// How one kind of state is followed.
@@ -42,7 +60,8 @@ pub(crate) struct FollowPolicy {
     pub consequence: &'static str,
     /// Whether the copy stands for a whole outage, and not only for the stale grace.
     pub outlasts_outage: bool,
-    /// Whether a rollback makes the copy unusable. Otherwise the view gets [`Change::AnyKey`], and decides.
+    /// Whether a rollback makes the copy unusable, and is marked in the table. Otherwise the view gets
+    /// [`Change::AnyKey`], and decides.
     pub refuses_rollback: bool,
 }
 
@@ -68,7 +87,7 @@ struct Shared<V> {
 /// What the polls so far have found.
 #[derive(Clone, Default)]
 struct FollowState {
-    /// The position that the view reflects.
+    /// The position that the view reflects, or the one that the table's mark says was lost.
     position: Option<Position>,
     /// When the latest successful poll began. Any failure but an outage clears it.
     confirmed_at: Option<Instant>,
@@ -76,6 +95,12 @@ struct FollowState {
     failure: Option<StoreError>,
     /// Whether a rollback was refused and has not been resolved. It stays set through an outage.
     is_rolled_back: bool,
+}
+
+/// The latest failure to record a loss.
+struct RecordFailure {
+    error: StoreError,
+    at: Instant,
 }
 
 /// Checks the value of a `stale_grace` setting.
@@ -185,16 +210,15 @@ impl<V: View> Follower<V> {
         }))
     }
 
-    /// Reads `keys` from the table itself. Fails if it has lost a write that this follower saw, even between polls.
+    /// Reads `keys` from the table itself. Fails if it has lost a write that some follower saw, even between polls.
     pub async fn read(&self, keys: Vec<String>) -> Result<Vec<Option<Bytes>>, StoreError> {
         let shared = &self.shared;
         let state = shared.state.load_full();
         if state.is_rolled_back {
             return Err(shared.rolled_back());
         }
-        let Some(position) = &state.position else {
-            return shared.table.read(keys).await;
-        };
+        let unread = Position::default();
+        let position = state.position.as_ref().unwrap_or(&unread);
         let values = shared.table.read_unless_rolled_back(position, keys).await?;
         values.ok_or_else(|| shared.rolled_back())
     }
@@ -203,12 +227,13 @@ impl<V: View> Follower<V> {
 impl<V: View> Shared<V> {
     async fn run(&self) {
         let mut was_usable = false;
+        let mut record_failure = None;
         loop {
             let began = Instant::now();
             let old = self.state.load_full();
             let mut new = FollowState::clone(&old);
             let mut has_changed = false;
-            match self.poll(&old).await {
+            match self.poll(&mut new).await {
                 Ok((position, view_changed)) => {
                     has_changed = view_changed;
                     new = FollowState {
@@ -234,6 +259,8 @@ impl<V: View> Shared<V> {
                 self.changes.send_replace(());
             }
             was_usable = is_usable;
+            // This comes after the new state is in force, so that a slow write delays no refusal.
+            self.try_to_record_loss(&mut record_failure).await;
             self.polls.send_replace(Some(began));
 
             sleep(SHORTEST_INTERVAL).await;
@@ -244,15 +271,22 @@ impl<V: View> Shared<V> {
     }
 
     /// Updates the view if the table has changed. Returns the new position, and whether a verdict may differ.
-    async fn poll(&self, state: &FollowState) -> Result<(Position, bool), StoreError> {
+    async fn poll(&self, state: &mut FollowState) -> Result<(Position, bool), StoreError> {
         let position = self.table.position().await?;
         let progress = match &state.position {
             Some(known) => self.table.progress(known, &position).await?,
             None => Progress::Advanced(Change::AnyKey),
         };
+        let known_mark = state.position.as_ref().and_then(|it| it.mark.as_ref());
+        let is_mark_new = position.mark.as_ref() != known_mark;
         let change = match progress {
             Progress::RolledBack if self.policy.refuses_rollback => return Err(self.rolled_back()),
             Progress::TooFarAhead if state.is_rolled_back => return Err(self.rolled_back()),
+            _ if self.policy.refuses_rollback && position.mark.is_some() => {
+                // This follower can then mark the table again, if the mark is lost too.
+                state.position = position.marked_as_lost();
+                return Err(self.rolled_back());
+            }
             Progress::RolledBack => {
                 let subject = self.policy.subject;
                 tracing::warn!(
@@ -264,10 +298,13 @@ impl<V: View> Shared<V> {
             }
             Progress::TooFarAhead => Change::AnyKey,
             // The store may have restarted and lost quiet writes, or the view may be half updated.
-            _ if state.failure.is_some() => Change::AnyKey,
+            _ if state.failure.is_some() || is_mark_new => Change::AnyKey,
             Progress::Advanced(change) => change,
             Progress::Unchanged => return Ok((position, false)),
         };
+        if is_mark_new && let Some(mark) = &position.mark {
+            self.view.learn(mark);
+        }
         let has_changed = self.view.update(&self.table, change).await?;
         // A writer that keeps no log may have revoked something. Only a log entry lets its loss be noticed.
         if self.policy.refuses_rollback
@@ -277,6 +314,40 @@ impl<V: View> Shared<V> {
             tracing::debug!(%error, "cannot log a change to {}", self.table);
         }
         Ok((position, has_changed))
+    }
+
+    /// Records a loss, if there is one. A store that refuses, such as a read-only one, is asked again every second.
+    async fn try_to_record_loss(&self, failure: &mut Option<RecordFailure>) {
+        if let Some(failure) = failure
+            && failure.at.elapsed() < RECORD_PAUSE
+        {
+            return;
+        }
+        let Err(error) = self.record_loss().await else {
+            *failure = None;
+            return;
+        };
+        if failure.as_ref().is_none_or(|last| last.error != error) {
+            let subject = self.policy.subject;
+            let fix = "mend the store before this gateway stops";
+            tracing::warn!(%error, fix, "cannot record lost changes to {subject}, so other gateways may not know of them");
+        }
+        let at = Instant::now();
+        *failure = Some(RecordFailure { error, at });
+    }
+
+    /// Writes to the table what the latest poll found that it has lost.
+    async fn record_loss(&self) -> Result<(), StoreError> {
+        let state = self.state.load_full();
+        let Some(position) = &state.position else {
+            return Ok(());
+        };
+        let mark = position.mark.as_ref();
+        match state.failure.as_ref().map(StoreError::kind) {
+            None => self.view.write_back(&self.table, mark).await,
+            Some(ErrorKind::RolledBack) => self.table.mark_rollback(position).await,
+            Some(_) => Ok(()),
+        }
     }
 
     fn is_usable(&self, state: &FollowState) -> bool {
@@ -289,8 +360,8 @@ impl<V: View> Shared<V> {
 
     fn rolled_back(&self) -> StoreError {
         let message = format!(
-            "{} went backwards: it has lost changes to {} that this gateway saw, perhaps a revocation; put the \
-             newest data back or run `seatgate restore`, or else revoke again what was revoked and restart the gateway",
+            "{} went backwards: it has lost changes to {} that a gateway saw, perhaps a revocation; put the \
+             newest data back or run `seatgate restore`, with a backup made now if there is no other",
             self.table, self.policy.subject
         );
         StoreError::new(ErrorKind::RolledBack, message)

@@ -21,6 +21,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::backend::{Outcome, Swap, WRITE_COUNT_KEY};
+use super::mark::MARK_KEY;
 use super::retry::{REQUEST_PATIENCE, Retry, contended};
 use super::table::Table;
 use super::{StoreError, Written};
@@ -33,7 +34,7 @@ pub(super) const CLOCK_SKEW: u64 = 300;
 
 /// The end of the log.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
-struct Head {
+pub(super) struct Head {
     /// Zero until the first restore, and then the time of the latest, in Unix microseconds.
     epoch: u64,
     /// The number of the latest entry. The first is 1.
@@ -53,11 +54,13 @@ struct Entry {
 }
 
 /// A table's state at one moment, as far as a follower needs to remember it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Position {
-    stamp: Option<Bytes>,
-    head: Option<Head>,
-    write_count: u64,
+    pub(super) stamp: Option<Bytes>,
+    pub(super) head: Option<Head>,
+    pub(super) write_count: u64,
+    /// The table's [mark](super::mark), if a follower has left one.
+    pub(super) mark: Option<Bytes>,
 }
 
 /// What may have changed in a table.
@@ -120,7 +123,7 @@ impl Table {
         Ok(())
     }
 
-    /// Marks the end of a restore. Followers that saw a rollback then trust the table again.
+    /// Logs the end of a restore, and deletes the mark. Followers that saw a rollback then trust the table again.
     pub async fn begin_epoch(&self) -> Result<Receipt, StoreError> {
         let outcome = self.append(Vec::new(), true).await?;
         outcome.done().ok_or_else(contended)
@@ -128,12 +131,13 @@ impl Table {
 
     /// Reads the table's present position.
     pub async fn position(&self) -> Result<Position, StoreError> {
-        let keys = [self.stamp_key, HEAD_KEY, WRITE_COUNT_KEY].map(String::from);
+        let keys = [self.stamp_key, HEAD_KEY, WRITE_COUNT_KEY, MARK_KEY].map(String::from);
         let mut values = self.read(keys.into()).await?.into_iter();
         Ok(Position {
             stamp: values.next().flatten(),
             head: parse(values.next().flatten()),
             write_count: parse(values.next().flatten()).unwrap_or(0),
+            mark: values.next().flatten(),
         })
     }
 
@@ -177,18 +181,25 @@ impl Table {
         Ok(Progress::Advanced(Change::Keys(keys)))
     }
 
-    /// Reads `keys`, and checks in the same step that the table has lost nothing since `known`. `None` if it has.
+    /// Reads `keys`, and checks in the same step that the table has lost nothing since `known`. `None` if it has, or
+    /// if it is marked.
     pub async fn read_unless_rolled_back(
         &self,
         known: &Position,
         mut keys: Vec<String>,
     ) -> Result<Option<Vec<Option<Bytes>>>, StoreError> {
-        let Some(known_head) = &known.head else {
-            return self.read(keys).await.map(Some);
-        };
-        keys.push(entry_key(known_head.number));
-        keys.push(HEAD_KEY.to_owned());
+        if let Some(known_head) = &known.head {
+            keys.push(entry_key(known_head.number));
+            keys.push(HEAD_KEY.to_owned());
+        }
+        keys.push(MARK_KEY.to_owned());
         let mut values = self.read(keys).await?;
+        if values.pop().flatten().is_some() {
+            return Ok(None);
+        }
+        let Some(known_head) = &known.head else {
+            return Ok(Some(values));
+        };
         let Some(head) = parse::<Head>(values.pop().flatten()) else {
             return Ok(None);
         };
@@ -276,6 +287,10 @@ impl Table {
             None => (0, 1),
         };
         if begins_epoch {
+            // The new epoch must also be later than the one that was lost, whatever the clock says.
+            if let Some(lost) = parse::<Head>(position.mark.clone()) {
+                epoch = epoch.max(lost.epoch);
+            }
             let now = jiff::Timestamp::now().as_microsecond().unsigned_abs();
             epoch = now.max(epoch.saturating_add(1));
         }
@@ -317,6 +332,13 @@ impl Table {
         for ((key, old), new) in slots.into_iter().zip(old_values).zip(new_values) {
             swaps.push(Swap { key, old, new });
         }
+        if begins_epoch {
+            swaps.push(Swap {
+                key: MARK_KEY.to_owned(),
+                old: position.mark,
+                new: None,
+            });
+        }
         let receipt = Receipt {
             key: entry_key(number),
             value: entry,
@@ -354,6 +376,6 @@ pub(super) fn entry_key(number: u64) -> String {
 }
 
 /// Damaged bookkeeping counts as absent. Followers take that for a rollback, and the next write replaces it.
-fn parse<T: DeserializeOwned>(value: Option<Bytes>) -> Option<T> {
+pub(super) fn parse<T: DeserializeOwned>(value: Option<Bytes>) -> Option<T> {
     serde_json::from_slice(&value?).ok()
 }

@@ -41,8 +41,8 @@
 )]
 
 // From the bottom up: a `backend` maps keys to values (`file`, `sqlite`, `redis`). A `table` adds a change `log`, which
-// a `follower` polls to keep a copy in memory. A table holds one `document` or many `records`, and `typed` is the
-// public API for records.
+// a `follower` polls to keep a copy in memory. A follower that finds a loss leaves a `mark`. A table holds one
+// `document` or many `records`, and `typed` is the public API for records.
 pub(crate) mod backend;
 pub(crate) mod cache;
 pub(crate) mod disk;
@@ -51,6 +51,7 @@ mod error;
 mod file;
 pub(crate) mod follower;
 pub(crate) mod log;
+pub(crate) mod mark;
 pub(crate) mod records;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;

@@ -81,9 +81,11 @@ impl Table {
         self.backend.swap(swaps).await
     }
 
-    /// Checks whether the backend can be written and keeps what was written.
+    /// Checks whether the backend can be written and keeps what was written, and whether it is marked as rolled back.
     pub async fn diagnose(&self) -> Vec<Finding> {
-        self.backend.diagnose().await
+        let mut findings = self.backend.diagnose().await;
+        findings.extend(self.diagnose_mark().await);
+        findings
     }
 }
 

@@ -90,6 +90,12 @@ async fn an_older_registry_is_reported_by_the_running_gateway_and_after_a_restar
             .contains("its source seats can check no token")
     );
     team.restart().await;
+    team.refuses(&team.ci, "store-unavailable").await;
+
+    // Without the mark, as beside a read-only registry, only the trail knows.
+    team.gateway.child.kill().await.unwrap();
+    std::fs::remove_file(team.folder.path("registry.json.lost")).unwrap();
+    team.gateway = team.folder.serve().await;
     let explained = output(&mut team.folder.command(&["explain"]), &team.ci)
         .await
         .stdout;

@@ -129,7 +129,7 @@ async fn a_command_with_several_names_goes_on_after_one_fails_and_records_the_ot
 
 #[tokio::test]
 async fn a_lost_file_lifts_no_block_and_a_damaged_one_lets_nobody_in() {
-    let team = Team::start("").await;
+    let mut team = Team::start("").await;
     let before = r#"{"formatVersion":1,"blocks":[]}"#;
     team.run("user block --unseen alice").await;
     team.refuses(&team.token("alice", &[]), "user-blocked")
@@ -143,12 +143,20 @@ async fn a_lost_file_lifts_no_block_and_a_damaged_one_lets_nobody_in() {
     .await;
     team.refuses(&team.token("alice", &[]), "user-blocked")
         .await;
-    assert!(
-        team.attempt("doctor")
-            .await
-            .stdout
-            .contains("has lost the blocks")
-    );
+    team.gateway.event("this gateway has written back").await;
+    team.restart().await;
+    team.refuses(&team.token("alice", &[]), "user-blocked")
+        .await;
+
+    // If no gateway outlives the loss, only the trail knows of it.
+    team.gateway.child.kill().await.unwrap();
+    team.folder.write("blocks.json", before);
+    team.gateway = team.folder.serve().await;
+    let report = team.attempt("doctor").await.stdout;
+    assert!(report.contains("has lost the blocks"), "{report}");
+    team.run("user block --unseen alice").await;
+    team.refuses(&team.token("alice", &[]), "user-blocked")
+        .await;
     team.run("user unblock alice").await;
     eventually("she is back", async || {
         team.gateway.ping(&team.token("alice", &[])).await.verdict() == SERVED

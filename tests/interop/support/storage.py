@@ -5,6 +5,7 @@ import socket
 import sqlite3
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from tempfile import mkdtemp
 from threading import Thread
 from typing import Protocol, Self
 
@@ -67,9 +68,15 @@ class Files:
         self._replace(empty)
 
     def _replace(self, folder: Path) -> None:
-        old = self.folder.rename(self.folder.with_name("old"))
-        folder.rename(self.folder)
-        shutil.rmtree(old)
+        """Swaps the folder. A gateway may make a new one in between, to record the loss."""
+
+        def has_moved() -> bool:
+            self.folder.rename(mkdtemp(prefix="old-", dir=self.folder.parent))
+            with suppress(OSError):
+                folder.rename(self.folder)
+            return not folder.exists()
+
+        wait_until(has_moved, "the folder to be replaced")
 
 
 class Server(Redis):

@@ -1,6 +1,6 @@
 //! The stored list of blocks, the changes to it, and an index that says whether a caller is blocked.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -88,6 +88,27 @@ impl List {
             return Err(damaged());
         }
         Ok(list)
+    }
+
+    /// Adds the entries of `seen` that this list has lost, and returns whether there were any. It lifts no block, and
+    /// sets none that this list has as lifted later.
+    pub fn recover(&mut self, seen: &Self) -> bool {
+        let restores = seen.blocks.iter().cloned().map(BlockChange::Restore);
+        let mut recovered = self.apply(&restores.collect::<Vec<_>>());
+        // The entry of a lifted block keeps a replica that missed the lifting from setting the block again.
+        let mut users: HashSet<String> = self.blocks.iter().map(|it| it.user.clone()).collect();
+        for block in &seen.blocks {
+            if users.insert(block.user.clone()) {
+                self.blocks.push(block.clone());
+                recovered += 1;
+            }
+        }
+        recovered > 0
+    }
+
+    /// Serializes the list for the store.
+    pub fn to_text(&self) -> String {
+        format!("{:#}\n", serde_json::json!(self))
     }
 
     /// Applies `changes` in order, and returns how many took effect. A changed user's entry moves to the end.

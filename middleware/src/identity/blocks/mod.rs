@@ -5,11 +5,11 @@ mod list;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use parking_lot::Mutex;
-use serde_json::json;
 
 pub use self::list::{Block, BlockChange};
 use self::list::{Index, List};
@@ -25,7 +25,8 @@ use crate::store::{StoreError, Written};
 /// The blocked users, in a file or in Redis. Give it to [`Sources::user_blocks`](crate::Sources::user_blocks).
 ///
 /// Callers are judged from a copy in memory, which follows the store within a second. Nobody enters until the store has
-/// been read, or while it is damaged. While Redis does not answer, the copy is used. Clones share the copy.
+/// been read, or while it is damaged. While Redis does not answer, the copy is used. Blocks that the store loses
+/// are written back from the copy. Clones share the copy.
 #[derive(Clone)]
 pub struct UserBlocks {
     table: Table,
@@ -35,8 +36,11 @@ pub struct UserBlocks {
 /// The copy in memory.
 #[derive(Default)]
 struct BlocksInForce {
+    /// Every entry that was seen, lifted ones too.
     list: Mutex<List>,
     index: ArcSwap<Index>,
+    /// Whether the store lacked some of `list` when it was last read.
+    has_lost_entries: AtomicBool,
 }
 
 impl UserBlocks {
@@ -118,7 +122,7 @@ impl UserBlocks {
             if applied == 0 {
                 return self.table.confirm(None, 0).await;
             }
-            let new = format!("{:#}\n", json!(list));
+            let new = list.to_text();
             if let Some(receipt) = self.table.replace_document(old, new.into()).await? {
                 return self.table.confirm(Some(receipt), applied).await;
             }
@@ -209,15 +213,36 @@ impl View for BlocksInForce {
         let mut list = parse(table.document_after(&change).await?.as_ref(), table)?;
         let mut known = self.list.lock();
         // A store that was emptied, or put back from an older copy, lifts no block.
-        let seen = known.blocks.iter().cloned().map(BlockChange::Restore);
-        list.apply(&seen.collect::<Vec<_>>());
-        list.blocks.retain(|block| block.in_force);
+        self.has_lost_entries.store(list.recover(&known), Relaxed);
         if list == *known {
             return Ok(false);
         }
         self.index.store(Arc::new(Index::of(&list)));
         *known = list;
         Ok(true)
+    }
+
+    async fn write_back(&self, table: &Table, _mark: Option<&Bytes>) -> Result<(), StoreError> {
+        if !self.has_lost_entries.load(Relaxed) {
+            return Ok(());
+        }
+        let old = table.document().await?;
+        let mut list = parse(old.as_ref(), table)?;
+        let has_recovered = list.recover(&self.list.lock());
+        if has_recovered {
+            let receipt = table.replace_document(old, list.to_text().into()).await?;
+            if receipt.is_none() {
+                // Another writer came first, so this is tried again after the next poll.
+                return Ok(());
+            }
+            let fix = "run `seatgate doctor`";
+            tracing::warn!(
+                fix,
+                "{table} had lost user blocks, which this gateway has written back"
+            );
+        }
+        self.has_lost_entries.store(false, Relaxed);
+        Ok(())
     }
 }
 
@@ -248,7 +273,8 @@ mod tests {
 
     fn in_force(blocks: &UserBlocks) -> Vec<String> {
         let list = blocks.follower.view().list.lock();
-        list.blocks.iter().map(|block| block.user.clone()).collect()
+        let blocks = list.blocks.iter().filter(|block| block.in_force);
+        blocks.map(|block| block.user.clone()).collect()
     }
 
     #[tokio::test(start_paused = true)]
@@ -275,6 +301,32 @@ mod tests {
         blocks.unblock("alice").await.unwrap();
         blocks.follower.catch_up().await;
         assert!(blocks.is_ready() && in_force(&blocks).is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn lost_blocks_are_written_back_but_not_one_that_was_lifted() {
+        let backend = MemoryBackend::default();
+        let [current, behind, later] = [(); 3].map(|()| UserBlocks::new(backend.table()));
+        current.follow();
+        for user in ["alice", "bob"] {
+            current.block(user, &[]).await.unwrap();
+        }
+        // This replica is not following, so it misses the lifting of a block.
+        let stale = behind.follower.view();
+        stale.update(&behind.table, Change::AnyKey).await.unwrap();
+        current.unblock("bob").await.unwrap();
+        current.follower.catch_up().await;
+
+        backend.flush();
+        current.follower.catch_up().await;
+        drop(current);
+        let written_back = backend.snapshot();
+        for blocks in [later, behind] {
+            blocks.follow();
+            blocks.follower.catch_up().await;
+            assert_eq!(in_force(&blocks), ["alice"]);
+        }
+        assert_eq!(backend.snapshot(), written_back);
     }
 
     #[tokio::test]

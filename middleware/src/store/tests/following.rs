@@ -43,6 +43,18 @@ impl Site {
         Self::new(false, true).await
     }
 
+    /// Replaces the follower with a strict one that has seen nothing, as a restart does.
+    fn restart(&mut self) {
+        let policy = FollowPolicy {
+            subject: "the things",
+            consequence: "nothing works",
+            outlasts_outage: false,
+            refuses_rollback: true,
+        };
+        self.follower = Follower::new(self.backend.table(), Recorder::default(), policy);
+        self.follower.start();
+    }
+
     async fn new(outlasts_outage: bool, refuses_rollback: bool) -> Self {
         let backend = MemoryBackend::default();
         let table = backend.table();
@@ -220,6 +232,55 @@ async fn only_a_restore_ends_a_rollback_not_an_outage_or_a_log_that_has_moved_on
     drop(site.table.begin_epoch().await.unwrap());
     assert_eq!(site.failure().await, None);
     assert!(site.read().await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mark_passes_from_follower_to_follower_until_a_restore() {
+    let mut site = Site::strict().await;
+    site.lose_a_write().await;
+    let older = site.backend.snapshot();
+    // Each loss takes the mark with it, and only the follower that was started last outlives it.
+    for content in [&older, &Content::new(), &older] {
+        site.backend.roll_back(content);
+        site.poll().await;
+        site.restart();
+        // Before the first poll.
+        assert_eq!(site.read().await, Err(ErrorKind::RolledBack));
+        assert_eq!(site.failure().await, Some(ErrorKind::RolledBack));
+    }
+    assert_eq!(site.table.diagnose().await.len(), 1);
+
+    drop(site.table.begin_epoch().await.unwrap());
+    assert_eq!(site.failure().await, None);
+    site.restart();
+    assert_eq!(site.failure().await, None);
+    assert!(site.table.diagnose().await.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mark_that_races_with_a_restore_never_outlasts_it() {
+    for head_start in 0..16 {
+        let backend = MemoryBackend::default();
+        let table = backend.table();
+        announce(&table, "revocation", "1").await;
+        let known = table.position().await.unwrap();
+        backend.flush();
+        let after = async |turns: i32| {
+            for _ in 0..turns {
+                tokio::task::yield_now().await;
+            }
+        };
+        let mark = async {
+            after(head_start).await;
+            table.mark_rollback(&known).await.unwrap();
+        };
+        let restore = async {
+            after(4).await;
+            drop(table.begin_epoch().await.unwrap());
+        };
+        tokio::join!(mark, restore);
+        assert!(!backend.snapshot().contains_key("~lost"), "{head_start}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

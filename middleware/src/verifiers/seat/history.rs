@@ -9,13 +9,22 @@ use parking_lot::Mutex;
 use super::digest::DigestMap;
 use super::document::Document;
 use super::index::{Index, TokenState};
+use super::mark::{Counters, Mark, brings_back};
 
 /// What verifiers have seen of a plane's registry, by which they refuse an older copy of it.
 ///
 /// It is kept in memory. Give the same one to [`SeatVerifier::with_history`](super::SeatVerifier::with_history)
-/// when a change of settings replaces a verifier.
+/// when a change of settings replaces a verifier. A verifier that finds the registry lost or older also writes it to
+/// the store, for verifiers in other processes.
 #[derive(Clone, Default)]
-pub struct History(Arc<Mutex<Option<Seen>>>);
+pub struct History(Arc<Mutex<Memory>>);
+
+#[derive(Default)]
+struct Memory {
+    seen: Option<Seen>,
+    /// What the marks in the store have said since a registry was last accepted.
+    learned: Option<Mark>,
+}
 
 /// The newest registry that was accepted.
 struct Seen {
@@ -28,26 +37,74 @@ struct Seen {
 impl History {
     /// Records `index` as the newest, or says how it went backwards.
     pub(super) fn advance(&self, document: &Document, index: &Arc<Index>) -> Result<(), String> {
-        let mut seen = self.0.lock();
-        let mut withdrawn = DigestMap::default();
-        if let Some(seen) = &mut *seen {
-            seen.check_counters(document)?;
+        let mut memory = self.0.lock();
+        if let Some(seen) = &memory.seen {
+            seen.counters().check(document)?;
             seen.check_tokens(index)?;
-            withdrawn = std::mem::take(&mut seen.withdrawn);
+        }
+        if let Some(mark) = &memory.learned {
+            mark.check(document, index)?;
+        }
+
+        let mut withdrawn = DigestMap::default();
+        if let Some(seen) = memory.seen.take() {
+            withdrawn = seen.withdrawn;
             // A registry of an earlier generation is refused anyway, so its tokens need not be remembered.
             withdrawn.retain(|_, generation| *generation == index.generation);
+            let is_begun_anew = document.begun_at != seen.begun_at;
             for (digest, state) in &seen.index.tokens {
-                if !matches!(state, TokenState::Stale) && !index.tokens.contains_key(digest) {
+                let is_remembered = match state {
+                    TokenState::Stale => false,
+                    // A token that went with its whole registry was lost, so a restore may bring it back.
+                    TokenState::Valid(_) => !is_begun_anew,
+                    TokenState::Replaced(_) | TokenState::Revoked(_) => true,
+                };
+                if is_remembered && !index.tokens.contains_key(digest) {
                     withdrawn.insert(*digest, index.generation);
                 }
             }
         }
-        *seen = Some(Seen {
+        if let Some(mark) = memory.learned.take() {
+            for digest in mark.withdrawn {
+                withdrawn.insert(digest, index.generation);
+            }
+        }
+        memory.seen = Some(Seen {
             begun_at: document.begun_at,
             index: Arc::clone(index),
             withdrawn,
         });
         Ok(())
+    }
+
+    /// Adds what another verifier has seen.
+    pub(super) fn learn(&self, mut mark: Mark) {
+        let mut memory = self.0.lock();
+        if let Some(earlier) = &memory.learned {
+            mark.merge(earlier);
+        }
+        memory.learned = Some(mark);
+    }
+
+    /// Makes the mark that passes this history on. Returns `None` if nothing has been seen or learned.
+    pub(super) fn to_mark(&self) -> Option<Mark> {
+        let memory = self.0.lock();
+        let Some(seen) = &memory.seen else {
+            return memory.learned.clone();
+        };
+        let mut mark = Mark {
+            counters: seen.counters(),
+            withdrawn: seen.withdrawn.keys().copied().collect(),
+        };
+        for (digest, state) in &seen.index.tokens {
+            if !matches!(state, TokenState::Valid(_)) {
+                mark.withdrawn.insert(*digest);
+            }
+        }
+        if let Some(learned) = &memory.learned {
+            mark.merge(learned);
+        }
+        Some(mark)
     }
 }
 
@@ -58,32 +115,11 @@ impl fmt::Debug for History {
 }
 
 impl Seen {
-    /// Refuses a registry whose start, generation or revision is earlier than the one that was
-    /// seen.
-    fn check_counters(&self, next: &Document) -> Result<(), String> {
-        let Index {
-            generation,
-            revision,
-            ..
-        } = *self.index;
-        // Memory Core's own rotation drops the members that it does not know.
-        let rotated_by_memory_core = next.format_version == 0 && next.generation > generation;
-        if next.begun_at > self.begun_at || (rotated_by_memory_core && self.begun_at.is_none()) {
-            Ok(())
-        } else if next.begun_at < self.begun_at {
-            Err("it was begun before the one that it replaces".into())
-        } else if next.generation < generation {
-            Err(format!(
-                "it has generation {} after generation {generation} was seen",
-                next.generation
-            ))
-        } else if next.revision < revision {
-            Err(format!(
-                "it has revision {} after revision {revision} was seen",
-                next.revision
-            ))
-        } else {
-            Ok(())
+    fn counters(&self) -> Counters {
+        Counters {
+            begun_at: self.begun_at,
+            generation: self.index.generation,
+            revision: self.index.revision,
         }
     }
 
@@ -104,12 +140,7 @@ impl Seen {
                     ));
                 }
                 None if !self.withdrawn.contains_key(digest) => {}
-                _ => {
-                    return Err(format!(
-                        "it brings back a withdrawn token of {:?}",
-                        seat.login()
-                    ));
-                }
+                _ => return Err(brings_back(seat.login())),
             }
         }
         Ok(())

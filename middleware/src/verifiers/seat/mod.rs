@@ -9,6 +9,7 @@ mod error;
 mod history;
 mod index;
 mod lifecycle;
+mod mark;
 mod plane;
 mod registry;
 mod restore;

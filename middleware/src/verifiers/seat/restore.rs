@@ -15,6 +15,7 @@ use super::token_files::{TokenFiles, read_token, token_path};
 use super::{Minted, Registry, SeatError};
 use crate::store::Unconfirmed;
 use crate::store::disk::blocking;
+use crate::store::mark::MARK_KEY;
 use crate::store::retry::contended;
 
 /// A copy of a registry, and of the tokens in its files. `Debug` does not show them.
@@ -59,7 +60,8 @@ impl Registry {
     /// are still valid to their files.
     ///
     /// What happened since the backup is applied first: the seats `revoked` are revoked again, and those for which
-    /// `was_rotated` holds get new tokens.
+    /// `was_rotated` holds get new tokens. Verifiers that found the registry older then accept it, unless it has a
+    /// token that they saw withdrawn.
     ///
     /// # Errors
     ///
@@ -87,7 +89,8 @@ impl Registry {
         };
         let old_revision = document.revision;
         let mut tokens = self.withdraw_again(&mut document, &saved, revoked, was_rotated)?;
-        if !is_kept {
+        let begins_anew = !is_kept || self.table.get(MARK_KEY).await?.is_some();
+        if begins_anew {
             // Gateways that saw later revisions then accept it, and still refuse any token that they saw withdrawn.
             document.begun_at = Some(Timestamp::now());
             document.format_version = FORMAT_VERSION;
@@ -107,7 +110,7 @@ impl Registry {
             files.write_journal(&tokens).await?;
         }
         let mut receipt = None;
-        if !is_kept || document.revision != old_revision {
+        if begins_anew || document.revision != old_revision {
             let new = document.to_bytes()?.into();
             let written = self.table.replace_document(old, new).await?;
             receipt = Some(written.ok_or_else(contended)?);

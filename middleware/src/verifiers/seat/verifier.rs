@@ -20,7 +20,7 @@ use crate::store::follower::Follower;
 /// Verifies seat tokens against a copy of the [`Registry`] that follows it within a second.
 ///
 /// A valid token costs one look-up in memory. While the registry is missing, unreadable or older than one
-/// that was seen before, every seat is answered 503. Clones share the copy.
+/// that a verifier of this store has seen, every seat is answered 503. Clones share the copy.
 #[derive(Clone)]
 pub struct SeatVerifier {
     pub(super) follower: Arc<Follower<RegistryCache>>,

@@ -60,7 +60,7 @@ async fn a_restored_copy_cannot_undo_a_revocation_even_once_its_revision_has_cau
 }
 
 #[tokio::test]
-async fn history_carries_over_to_the_next_verifier_and_a_fresh_one_trusts_what_it_finds() {
+async fn history_carries_over_to_the_next_verifier_and_through_the_store_to_a_fresh_one() {
     let site = Site::new();
     let history = History::default();
     let token = site.mint("alice").await;
@@ -70,11 +70,80 @@ async fn history_carries_over_to_the_next_verifier_and_a_fresh_one_trusts_what_i
     assert_eq!(verdict(&remembering(), &token).await, "stale-generation");
 
     site.write(copy);
-    assert_eq!(verdict(&remembering(), &token).await, "store-unavailable");
+    let witness = remembering();
+    assert_eq!(verdict(&witness, &token).await, "store-unavailable");
+    while !site.path("registry.json.lost").exists() {
+        witness.follower.catch_up().await;
+    }
     assert_eq!(
         verdict(&SeatVerifier::new(&site.registry).unwrap(), &token).await,
-        "alice"
+        "store-unavailable"
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mark_passes_from_verifier_to_verifier_until_the_registry_is_mended() {
+    let backend = MemoryBackend::default();
+    let registry = Registry::new(backend.table(), "local").unwrap();
+    let seats = registry.mint(["alice", "bob"]).await.unwrap();
+    let [alice, bob] = [0, 1].map(|number| seats[number].expose_token());
+    let older = backend.snapshot();
+    registry.mint(["carol"]).await.unwrap();
+    registry.revoke("alice").await.unwrap();
+    let mut verifier = SeatVerifier::new(&registry).unwrap();
+    assert_eq!(verdict(&verifier, alice).await, "revoked-token");
+
+    // Each loss takes the mark with it, and only the verifier that was started last outlives it.
+    for content in [&Default::default(), &older, &older] {
+        backend.roll_back(content);
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        verifier = SeatVerifier::new(&registry).unwrap();
+        assert_eq!(verdict(&verifier, bob).await, "store-unavailable");
+    }
+
+    let backup = registry.backup().await.unwrap().unwrap();
+    registry.restore(&backup, &[], |_| false).await.unwrap();
+    assert_eq!(verdict(&verifier, alice).await, "store-unavailable");
+    registry.revoke("alice").await.unwrap();
+    assert_eq!(verdict(&verifier, bob).await, "bob");
+    assert_eq!(verdict(&verifier, alice).await, "revoked-token");
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    assert!(!backend.snapshot().contains_key("~lost"));
+}
+
+#[tokio::test]
+async fn an_older_registry_is_refused_even_where_no_mark_can_be_written() {
+    let site = Site::new();
+    let token = site.mint("alice").await;
+    let copy = site.read();
+    site.registry.revoke("alice").await.unwrap();
+    let newest = site.read();
+    assert_eq!(site.verdict(&token).await, "revoked-token");
+
+    // A folder in the draft's place makes the write fail for any user.
+    fs::create_dir(site.path("registry.json.lost.draft")).unwrap();
+    site.write(copy);
+    assert_eq!(site.verdict(&token).await, "store-unavailable");
+    assert!(!site.path("registry.json.lost").exists());
+    site.write(newest);
+    assert_eq!(site.verdict(&token).await, "revoked-token");
+}
+
+#[tokio::test]
+async fn a_restore_may_bring_back_the_tokens_of_a_registry_that_was_lost_and_begun_anew() {
+    let site = Site::new();
+    let token = site.mint("alice").await;
+    assert_eq!(site.verdict(&token).await, "alice");
+    let backup = site.registry.backup().await.unwrap().unwrap();
+    fs::remove_file(site.path("registry.json")).unwrap();
+    assert_eq!(site.verdict(&site.mint("bob").await).await, "bob");
+
+    fs::remove_file(site.path("registry.json")).unwrap();
+    site.registry
+        .restore(&backup, &[], |_| false)
+        .await
+        .unwrap();
+    assert_eq!(site.verdict(&token).await, "alice");
 }
 
 #[tokio::test]
