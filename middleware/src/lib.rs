@@ -75,6 +75,8 @@ mod mcp;
 pub mod oauth;
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
 mod outbound;
+#[cfg(feature = "sign-in")]
+pub mod pages;
 mod policy;
 pub mod seat;
 #[cfg(feature = "sign-in")]

@@ -1,7 +1,7 @@
 """Gets one of the gateway's own access tokens, as a client and a person's browser would.
 
-It registers a client, consents, returns from the provider with a code, and redeems the gateway's code with PKCE. The
-provider is the backend's GitLab stand-in, which takes any code and says that the person is alice.
+It registers a client, consents, returns from the provider with a code, confirms the account, and redeems the gateway's
+code with PKCE. The provider is the backend's GitLab stand-in, which takes any code and says that the person is alice.
 """
 
 import hashlib
@@ -43,6 +43,10 @@ def token(gateway: Running) -> str:
             cookies[name] = value
         return page, dict(parse_qsl(urlsplit(response.getheader("Location", "")).query))
 
+    def allow(page: str) -> dict[str, str]:
+        sealed = html.unescape(re.findall(r'name="request" value="([^"]+)"', page)[0])
+        return visit("authorize", urlencode({"request": sealed, "decision": "allow"}))[1]
+
     metadata = {"client_name": "bench", "redirect_uris": [REDIRECT], "token_endpoint_auth_method": "none"}
     client = {
         "client_id": json.loads(visit("register", json.dumps(metadata))[0])["client_id"],
@@ -53,9 +57,9 @@ def token(gateway: Running) -> str:
     consent, _ = visit(
         "authorize?" + urlencode(client | proof | {"response_type": "code", "resource": f"{origin}/mcp"})
     )
-    sealed = html.unescape(re.findall(r'name="request" value="([^"]+)"', consent)[0])
-    _, to_provider = visit("authorize", urlencode({"request": sealed, "decision": "allow"}))
-    _, to_client = visit("callback?" + urlencode({"code": "any", "state": to_provider["state"]}))
+    to_provider = allow(consent)
+    confirmation, _ = visit("callback?" + urlencode({"code": "any", "state": to_provider["state"]}))
+    to_client = allow(confirmation)
     redemption = {"grant_type": "authorization_code", "code": to_client["code"], "code_verifier": verifier}
     access: str = json.loads(visit("token", urlencode(client | redemption))[0])["access_token"]
     if not access.startswith("sga_"):

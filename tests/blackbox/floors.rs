@@ -11,7 +11,7 @@ const LIBRARY: &[&[&str]] = &[
     &["policy", "verifiers"],
     &["stage"],
     &["layers", "graph"],
-    &["gate"],
+    &["gate", "pages"],
     &["sign_in"],
     &["upstream_token"],
     &["lib", "oauth", "seat", "testing", "util"],

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use seatgate::sign_in::{Grants, SignIn, SignInLayer};
 use seatgate::util::ClientConnection;
 use seatgate::{Body, Gate, Source, UserBlocks};
 use tower::{Layer, Service, ServiceExt, service_fn};
 
+use super::pages::Pages;
 use super::simulation::Simulation;
 use super::{blocks, gate, sources, upstream};
 use crate::config::rule::Effect;
@@ -24,6 +26,7 @@ pub struct Routes {
     /// The routes in the order of the configuration. There is at least one.
     pub all: Vec<Route>,
     pub sign_in: Option<(SignInLayer, Grants)>,
+    pages: Arc<Pages>,
     blocks: Option<UserBlocks>,
 }
 
@@ -104,10 +107,11 @@ impl Routes {
                 upstream,
             });
         }
+        let pages = Arc::new(Pages::build(config, cx)?);
         let sign_in = if simulation.is_some() {
             None
         } else {
-            sign_in(config, &all, cx)?
+            sign_in(config, &all, &pages, cx)?
         };
         let blocks = blocks::open(config, cx)?;
         if cx.purpose == Purpose::Run
@@ -119,6 +123,7 @@ impl Routes {
             sources,
             all,
             sign_in,
+            pages,
             blocks,
         })
     }
@@ -140,11 +145,31 @@ impl Routes {
             .find(|&index| self.all[index].gate.serves(path))
             .unwrap_or(0)
     }
+
+    /// Answers a request that prefers HTML as `route` would, but with a page for the root, for a
+    /// missing token and for an unknown path.
+    pub fn call_for_browser(
+        &self,
+        route: &Route,
+        request: Request<Body>,
+        connection: &Arc<ClientConnection>,
+    ) -> BoxFuture<'static, Response<Body>> {
+        let path = request.uri().path().to_owned();
+        if path == "/" && !route.gate.serves(&path) {
+            return self.pages.root(request);
+        }
+        let pages = Arc::clone(&self.pages);
+        let response = route.call(request, connection);
+        response
+            .map(move |response| pages.explain(&path, response))
+            .boxed()
+    }
 }
 
 fn sign_in(
     config: &Config,
     routes: &[Route],
+    pages: &Pages,
     cx: &Context,
 ) -> Result<Option<(SignInLayer, Grants)>, UsageError> {
     if let Some(table) = &config.sign_in {
@@ -154,7 +179,9 @@ fn sign_in(
     let Some(sign_in) = cx.first::<SignIn>() else {
         return Ok(None);
     };
-    let endpoints = sign_in.endpoints(routes.iter().map(|route| &route.gate));
+    let gates = routes.iter().map(|route| &route.gate);
+    let listings = pages.routes.iter().map(|page| page.listing.clone());
+    let endpoints = sign_in.listed_endpoints(gates.zip(listings));
     let endpoints = endpoints.map_err(|error| cx.locate_error("sign_in", error))?;
     if let Some(index) = routes
         .iter()

@@ -60,6 +60,12 @@ fn builder(
     if let Some(time) = table.grant_ttl {
         builder = builder.grant_ttl(time.0);
     }
+    if let Some(time) = table.session_ttl {
+        builder = builder.session_ttl(time.0);
+    }
+    if let Some(time) = table.refresh_grace {
+        builder = builder.refresh_grace(time.0);
+    }
     if let Some(log) = audit::audit_log(config, cx)? {
         builder = builder.audit(log);
     }

@@ -112,6 +112,23 @@ impl Entry {
 }
 
 impl McpClientKind {
+    /// Returns the client's name for people.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ClaudeCode => "Claude Code",
+            Self::ClaudeDesktop => "Claude Desktop",
+            Self::Vscode => "VS Code",
+            Self::Cursor => "Cursor",
+            Self::Codex => "Codex",
+            Self::Gemini => "Gemini CLI",
+        }
+    }
+
+    /// Returns whether the client's file can name a URL. Claude Desktop's takes only commands.
+    pub fn takes_urls(self) -> bool {
+        self != Self::ClaudeDesktop
+    }
+
     /// Returns the name of the file that holds this client's servers, as it is shown to a person.
     pub fn file(self) -> &'static str {
         match self {

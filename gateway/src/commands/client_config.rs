@@ -51,8 +51,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let mut entries = Vec::new();
     let mut logins = Vec::new();
     for (_, route) in choose_routes(routes, args.route.as_deref())? {
-        // Claude Desktop's file takes only commands.
-        let takes_urls = args.client != McpClientKind::ClaudeDesktop;
+        let takes_urls = args.client.takes_urls();
         let connects =
             args.connect || !takes_urls || !signs_in_at.is_some_and(|name| route.accepts(name));
         entries.push(Entry::of_person(

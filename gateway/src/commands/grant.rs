@@ -60,7 +60,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 let grants: Vec<Value> = grants.iter().map(document).collect();
                 format!("{:#}\n", json!({"grants": grants}))
             } else {
-                let headings = ["ID", "USER", "CLIENT", "RESOURCE", "SINCE"];
+                let headings = ["ID", "USER", "CLIENT", "RESOURCE", "SINCE", "LAST USED"];
                 table(headings, grants.into_iter().map(row))
             };
             std::io::stdout().write_all(text.as_bytes())?;
@@ -115,16 +115,19 @@ fn document(grant: &GrantSummary) -> Value {
         "scopes": grant.scopes,
         "createdAt": time(grant.created_at),
         "expiresAt": time(grant.expires_at),
+        "firstUsedAt": grant.first_used_at.map(time),
+        "lastUsedAt": grant.last_used_at.map(time),
     })
 }
 
-fn row(grant: GrantSummary) -> [String; 5] {
+fn row(grant: GrantSummary) -> [String; 6] {
     [
         grant.id,
         grant.user,
         grant.client_name,
         grant.resource,
         time(grant.created_at),
+        grant.last_used_at.map_or_else(|| "-".to_owned(), time),
     ]
 }
 

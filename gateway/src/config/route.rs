@@ -17,6 +17,10 @@ use crate::error::UsageError;
 pub struct Route {
     /// The path at which clients call the route, such as `/mcp`.
     pub path: String,
+    /// Its name on the pages that people see. By default the path.
+    pub title: Option<String>,
+    /// What it is for, shown to the people who may use it.
+    pub description: Option<String>,
     /// The MCP server's URL. A route with `command` has none.
     #[serde(default)]
     pub upstream: String,

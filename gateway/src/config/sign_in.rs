@@ -27,9 +27,13 @@ pub struct SignIn {
     pub stale_grace: Option<HumanDuration>,
     /// How long an access token lasts.
     pub token_ttl: Option<HumanDuration>,
-    /// How long a sign-in lasts.
+    /// How long a client stays connected.
     pub grant_ttl: Option<HumanDuration>,
-    /// Redirect URIs beside loopback and the well-known clients'.
+    /// How long a browser's session lasts.
+    pub session_ttl: Option<HumanDuration>,
+    /// How long a refresh token still works after it has been replaced.
+    pub refresh_grace: Option<HumanDuration>,
+    /// Redirect URIs beside loopback and the well-known clients'. A path may end in `*`.
     #[serde(default)]
     pub allow_redirects: Vec<String>,
     /// Further hosts whose client ID metadata documents are fetched.

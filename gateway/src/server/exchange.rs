@@ -17,6 +17,7 @@ use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Versio
 use http_body::{Body as _, Frame, SizeHint};
 use hyper::body::Incoming;
 use prometheus_client::metrics::gauge::Gauge;
+use seatgate::pages::prefers_html;
 use seatgate::util::{ClientConnection, Framed, refused_sender};
 use seatgate::{Body, PeerAddress, Refusal, Scheduler};
 
@@ -76,6 +77,8 @@ pub(super) fn answer(
     } else if let Some((sign_in, _)) = sign_in {
         request.extensions_mut().insert(peer);
         Either::Left(sign_in.clone().answer(request).boxed())
+    } else if prefers_html(&request) {
+        Either::Left(setup.routes.call_for_browser(route, request, connection))
     } else {
         Either::Right(route.call(request, connection))
     };

@@ -26,4 +26,17 @@ pub struct ProviderTokens {
     /// The access token's lifetime at the moment when it was issued. It is not serialized.
     #[serde(skip)]
     pub lifetime: Option<Duration>,
+    /// The refresh token's lifetime at the moment when it was issued, if the provider named one. It
+    /// is not serialized.
+    #[serde(skip)]
+    pub refresh_lifetime: Option<Duration>,
+}
+
+#[cfg(feature = "sign-in")]
+impl ProviderTokens {
+    /// Returns whether the access token is valid for more than `seconds` from now.
+    pub(crate) fn lasts(&self, seconds: u64) -> bool {
+        let then = crate::base::clock::unix() + seconds;
+        self.expires_at.is_none_or(|time| time > then)
+    }
 }

@@ -1,6 +1,6 @@
 //! Builds a [`SignIn`], and validates its settings.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use secrecy::{ExposeSecret, SecretSlice, SecretString};
@@ -18,6 +18,8 @@ use crate::layers::audit::AuditLog;
 use crate::outbound::credentials::ClientCredentials;
 
 const DAY: u64 = 24 * 60 * 60;
+/// The least default for `refresh_grace`, in seconds.
+const LEAST_USUAL_GRACE: u64 = 120;
 
 /// The settings of a [`SignIn`].
 #[must_use]
@@ -29,6 +31,8 @@ pub struct SignInBuilder {
     declared: Vec<Scope>,
     token_ttl: u64,
     grant_ttl: u64,
+    session_ttl: u64,
+    refresh_grace: Option<u64>,
     redirects: Vec<String>,
     document_hosts: Vec<String>,
     listed: Vec<ListedClient>,
@@ -68,7 +72,8 @@ impl SignInBuilder {
         }
     }
 
-    /// Sets how long a sign-in lasts before the person must log in again. The default is 30 days.
+    /// Sets how long a client stays connected before the person must consent again. The default is
+    /// 30 days.
     pub fn grant_ttl(self, time: Duration) -> Self {
         Self {
             grant_ttl: time.as_secs(),
@@ -76,8 +81,26 @@ impl SignInBuilder {
         }
     }
 
+    /// Sets how long a browser's session lasts. Until it ends, the person connects further clients
+    /// without logging in again. The default is 12 hours.
+    pub fn session_ttl(self, time: Duration) -> Self {
+        Self {
+            session_ttl: time.as_secs(),
+            ..self
+        }
+    }
+
+    /// Sets how long a refresh token still works after it has been replaced. The default is the
+    /// [`token_ttl`](Self::token_ttl), and at least two minutes.
+    pub fn refresh_grace(self, time: Duration) -> Self {
+        Self {
+            refresh_grace: Some(time.as_secs()),
+            ..self
+        }
+    }
+
     /// Adds redirect URIs that any client may use, beside loopback addresses and the well-known
-    /// clients' callbacks.
+    /// clients' callbacks. A final `*` after a path allows every URI that begins that way.
     pub fn allow_redirects(mut self, uris: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.redirects.extend(uris.into_iter().map(Into::into));
         self
@@ -156,11 +179,17 @@ impl SignInBuilder {
                 "token_ttl must be between 1s and 24h",
             ));
         }
-        if !(1..=366 * DAY).contains(&self.grant_ttl) {
-            return Err(ConfigError::new(
-                "grant_ttl",
-                "grant_ttl must be between 1s and a year",
-            ));
+        let usual_grace = self.token_ttl.max(LEAST_USUAL_GRACE);
+        let refresh_grace = self.refresh_grace.unwrap_or(usual_grace);
+        for (setting, seconds) in [
+            ("grant_ttl", self.grant_ttl),
+            ("session_ttl", self.session_ttl),
+            ("refresh_grace", refresh_grace),
+        ] {
+            if !(1..=366 * DAY).contains(&seconds) {
+                let message = format!("{setting} must be between 1s and a year");
+                return Err(ConfigError::new(setting, message));
+            }
         }
         if let Some(list) = &self.scopes {
             scopes::check("scopes", list)?;
@@ -194,7 +223,10 @@ impl SignInBuilder {
             keys,
             token_ttl: self.token_ttl,
             grant_ttl: self.grant_ttl,
+            session_ttl: self.session_ttl,
+            refresh_grace,
             audit: self.audit,
+            reviews: Once::new(),
             grants,
             url,
         })))
@@ -212,6 +244,8 @@ impl SignInBuilder {
             declared: Vec::new(),
             token_ttl: 60 * 60,
             grant_ttl: 30 * DAY,
+            session_ttl: DAY / 2,
+            refresh_grace: None,
             redirects: Vec::new(),
             document_hosts: Vec::new(),
             listed: Vec::new(),

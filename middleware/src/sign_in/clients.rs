@@ -22,6 +22,7 @@ use crate::outbound::ProviderSettings;
 use crate::outbound::cache::Cacheable;
 use crate::outbound::client::Client as HttpClient;
 use crate::outbound::lookup::{CachedLookup, Failure};
+use crate::pages::text::readable;
 
 const REGISTERED: &str = "sgd_";
 const DOCUMENT_HOSTS: [&str; 6] = [
@@ -34,6 +35,8 @@ const DOCUMENT_HOSTS: [&str; 6] = [
 ];
 const LARGEST_DOCUMENT: usize = 16 << 10;
 const LONGEST_NAME: usize = 80;
+/// The name of a client that gave none, or none that is visible.
+pub(super) const UNNAMED: &str = "An unnamed application";
 const LONGEST_URL: usize = 512;
 /// The most bytes of redirect URIs that a client may register. Its id contains them, and has to fit
 /// into a URL.
@@ -60,6 +63,32 @@ pub(super) struct Client {
     /// The client's id, shortened if the client registered itself.
     pub id: String,
     pub name: String,
+    /// Whether the id is the URL of a document that was not fetched, so that anyone could claim it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unverified: bool,
+    /// How the client has authenticated at the token endpoint. It may never do so with less.
+    #[serde(default, skip_serializing_if = "Assurance::is_public")]
+    pub assurance: Assurance,
+}
+
+/// What the token endpoint knows of a client's identity, from least to most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Assurance {
+    /// It has only named its id.
+    #[default]
+    Public,
+    /// The operator lists it, without a secret.
+    Listed,
+    /// It has presented its secret.
+    Secret,
+}
+
+/// A client that has authenticated at the token endpoint.
+pub(super) struct Authenticated {
+    /// The id as in [`Client`].
+    pub id: String,
+    pub assurance: Assurance,
 }
 
 /// A client's own name and redirect URIs. The id of a registered client is this data with a MAC, so
@@ -76,6 +105,28 @@ pub(super) struct Metadata {
     salt: String,
     #[serde(skip)]
     fresh_until: Option<Instant>,
+}
+
+impl Client {
+    /// Returns the id that rules, allowlists and backends may rely on.
+    pub fn known_id(&self) -> Option<&str> {
+        if self.is_unverified {
+            return None;
+        }
+        Some(&self.id)
+    }
+
+    /// Returns the host that vouches for the client, if its id is a URL that was not merely
+    /// claimed.
+    pub fn document_host(&self) -> Option<&str> {
+        self.known_id()?.strip_prefix("https://")?.split('/').next()
+    }
+}
+
+impl Assurance {
+    fn is_public(&self) -> bool {
+        *self == Self::Public
+    }
 }
 
 impl Clients {
@@ -134,36 +185,32 @@ impl Clients {
     }
 
     /// Registers the client that `request` describes. Returns its id, its secret if it asked for
-    /// one, and its metadata. The error is an RFC 7591 code with a description.
+    /// one, and its metadata, which has only the allowed redirect URIs. The error is an RFC 7591
+    /// code with a description.
     pub fn register(
         &self,
         keys: &Keys,
         request: &Value,
     ) -> Result<(String, Option<String>, Metadata), (&'static str, String)> {
         let mut metadata = Metadata::of(request);
-        if !request.is_object()
-            || metadata
-                .redirects
-                .iter()
-                .map(|uri| uri.len() + 3)
-                .sum::<usize>()
-                > LONGEST_REDIRECTS
-        {
-            return Err((
-                "invalid_client_metadata",
-                "Send one JSON object, with few and short redirect_uris.".into(),
-            ));
+        let too_much = || {
+            let fix = "Send one JSON object, with few and short redirect_uris.";
+            ("invalid_client_metadata", fix.to_owned())
+        };
+        if !request.is_object() {
+            return Err(too_much());
         }
-        let is_allowed =
-            |uri: &String| Redirect::parse(uri).is_some_and(|uri| self.redirects.allow(&uri));
-        if metadata.redirects.is_empty() {
+        let Some(first) = metadata.redirects.first().cloned() else {
             return Err((
                 "invalid_redirect_uri",
                 "Send redirect_uris: only the authorization code flow is offered.".into(),
             ));
-        }
-        if let Some(uri) = metadata.redirects.iter().find(|uri| !is_allowed(uri)) {
-            let uri = uri.replace(
+        };
+        metadata
+            .redirects
+            .retain(|uri| Redirect::parse(uri).is_some_and(|uri| self.redirects.allow(&uri)));
+        if metadata.redirects.is_empty() {
+            let uri = first.replace(
                 |char: char| !char.is_ascii_graphic() || matches!(char, '"' | '\\'),
                 "?",
             );
@@ -172,6 +219,10 @@ impl Clients {
                 "invalid_redirect_uri",
                 format!("{uri} is not allowed. {fix}"),
             ));
+        }
+        let size: usize = metadata.redirects.iter().map(|uri| uri.len() + 3).sum();
+        if size > LONGEST_REDIRECTS {
+            return Err(too_much());
         }
         if matches!(
             request["token_endpoint_auth_method"].as_str(),
@@ -200,13 +251,25 @@ impl Clients {
         address: Holder,
     ) -> Result<(Client, bool, Redirect), Refusal> {
         let listed = self.listed.iter().find(|client| client.id == id);
+        let mut is_unverified = false;
         let metadata = match listed {
             Some(client) => Metadata {
                 name: client.name.clone(),
                 redirects: client.redirects.clone(),
                 ..Metadata::default()
             },
-            None if id.starts_with("https://") => self.document(id, address).await?,
+            None if id.starts_with("https://") => {
+                let url = document_url(id)
+                    .ok_or_else(|| refuse("the application's client id is not a valid address"))?;
+                let document = self.document(&url, address).await;
+                is_unverified = document.is_none();
+                // Clients never fall back to registration, so it is done for them.
+                document.unwrap_or_else(|| Metadata {
+                    name: url.authority().to_owned(),
+                    redirects: Vec::from_iter(wanted.map(str::to_owned)),
+                    ..Metadata::default()
+                })
+            }
             None => registered(keys, id)
                 .ok_or_else(|| refuse("this server does not know the application's client id"))?,
         };
@@ -217,6 +280,8 @@ impl Clients {
         let client = Client {
             id: short_id(id),
             name: metadata.name,
+            is_unverified,
+            assurance: Assurance::Public,
         };
         if let Some(redirect) = wanted.and_then(Redirect::parse)
             && metadata.redirects.iter().any(|own| redirect.is(own))
@@ -238,42 +303,52 @@ impl Clients {
         }
     }
 
-    /// Authenticates a client at the token endpoint, and returns its short id. A client that has a
-    /// secret must present it.
-    pub fn authenticate(&self, keys: &Keys, id: &str, secret: Option<&str>) -> Option<String> {
-        let is_right = match self.listed.iter().find(|client| client.id == id) {
-            Some(client) => client.secret.as_ref().is_none_or(|expected| {
-                secret
-                    .is_some_and(|secret| is_same(sha256(secret), sha256(expected.expose_secret())))
-            }),
-            None if self.listed_url(id).is_some() || registered(keys, id)?.salt.is_empty() => true,
-            None => secret.is_some_and(|secret| keys.has_signed("client secret", id, secret)),
+    /// Authenticates a client at the token endpoint. A client that has a secret must present it.
+    pub fn authenticate(
+        &self,
+        keys: &Keys,
+        id: &str,
+        secret: Option<&str>,
+    ) -> Option<Authenticated> {
+        let assurance = match self.listed.iter().find(|client| client.id == id) {
+            Some(ListedClient { secret: None, .. }) => Assurance::Listed,
+            Some(ListedClient {
+                secret: Some(expected),
+                ..
+            }) => {
+                if !is_same(sha256(secret?), sha256(expected.expose_secret())) {
+                    return None;
+                }
+                Assurance::Secret
+            }
+            None if document_url(id).is_some() || registered(keys, id)?.salt.is_empty() => {
+                Assurance::Public
+            }
+            None if keys.has_signed("client secret", id, secret?) => Assurance::Secret,
+            None => return None,
         };
-        if is_right { Some(short_id(id)) } else { None }
-    }
-
-    /// Returns `id` as the URL of a metadata document, if its host is one that documents are
-    /// fetched from.
-    fn listed_url(&self, id: &str) -> Option<Url> {
-        document_url(id).filter(|url| {
-            self.document_hosts
-                .iter()
-                .any(|host| host == url.authority())
+        Some(Authenticated {
+            id: short_id(id),
+            assurance,
         })
     }
 
-    /// Fetches the metadata document of the client `id`, or takes it from the cache.
-    async fn document(&self, id: &str, address: Holder) -> Result<Metadata, Refusal> {
-        let url = self.listed_url(id).ok_or_else(|| {
-            let host = document_url(id)
-                .map(|url| format!(", {},", url.authority()))
-                .unwrap_or_default();
-            Refusal::BadRequest(
-                format!("the application's host{host} is not in client_document_hosts").into(),
-            )
-        })?;
+    /// Fetches the metadata document at `url`, or takes it from the cache. Returns `None` if its
+    /// host is not listed, or does not serve a valid one.
+    async fn document(&self, url: &Url, address: Holder) -> Option<Metadata> {
+        let hosts = &self.document_hosts;
+        if hosts.iter().all(|host| host != url.authority()) {
+            let fix = "add its host to client_document_hosts, if you trust it";
+            tracing::info!(
+                received = url.as_str(),
+                fix,
+                "a client's document is not fetched, so the client is unverified"
+            );
+            return None;
+        }
         let fetch = || {
             let client = Arc::clone(&self.documents.client);
+            let url = url.clone();
             async move {
                 let reply = client
                     .call(Method::GET, &url, |request| {
@@ -293,33 +368,26 @@ impl Clients {
                 Err(refuse("the application's address holds no valid description").into())
             }
         };
-        self.documents
-            .get_or_fetch(&sha256(id), || address, fetch)
-            .await
+        let digest = sha256(url.as_str());
+        let document = self
+            .documents
+            .get_or_fetch(&digest, || address, fetch)
+            .await;
+        if let Err(refusal) = &document {
+            let fix = "check that the gateway can reach this URL";
+            tracing::info!(received = url.as_str(), %refusal, fix, "a client's document cannot be had, so the client is unverified");
+        }
+        document.ok()
     }
 }
 
 impl Metadata {
     /// Reads a registration request or a metadata document.
     fn of(json: &Value) -> Self {
-        // Control, zero-width and direction characters could make a name read as another.
-        let is_shown = |char: &char| {
-            !char.is_control()
-                && !matches!(char, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-        };
-        let name: String = json["client_name"]
-            .as_str()
-            .unwrap_or_default()
-            .chars()
-            .filter(is_shown)
-            .take(LONGEST_NAME)
-            .collect();
+        let name = json["client_name"].as_str().unwrap_or_default();
         let redirects = json["redirect_uris"].as_array().into_iter().flatten();
         Self {
-            name: Some(name.trim())
-                .filter(|name| !name.is_empty())
-                .unwrap_or("An unnamed application")
-                .to_owned(),
+            name: readable(name, LONGEST_NAME).unwrap_or_else(|| UNNAMED.to_owned()),
             redirects: redirects
                 .map(|uri| uri.as_str().unwrap_or_default().to_owned())
                 .collect(),

@@ -4,13 +4,14 @@ use serde::{Deserialize, Serialize};
 
 use super::clients::Client;
 use super::keys::{ACCESS, GrantId, Keys, REFRESH, digest};
+use super::login::TokenSet;
+use crate::base::clock;
 use crate::identity::principal::stored::Person;
 use crate::store::{ErrorKind, StoreError};
 
-pub(super) const VERSION: u64 = 1;
-/// Clients refresh from several processes at once, and lose replies.
-const REPLACED_GRACE: u64 = 120;
-/// Of each kind.
+/// Format 1 held the provider's tokens in each grant. Format 2 names a login instead.
+pub(super) const VERSION: u64 = 2;
+/// The most access tokens that a grant keeps, and the most refresh tokens.
 const MOST_TOKENS: usize = 32;
 
 /// Times are Unix seconds. Tokens are kept as digests, so a copy of the store admits nobody.
@@ -31,20 +32,36 @@ pub(super) struct Grant {
     /// refresh that names them gets the others, and no error.
     #[serde(default)]
     pub withheld: Vec<String>,
+    /// The scopes that the route offered at the consent, and that the client did not ask for.
+    #[serde(default)]
+    pub unasked: Vec<String>,
     pub created_at: u64,
     pub expires_at: u64,
+    pub first_used_at: Option<u64>,
+    pub last_used_at: Option<u64>,
     pub code: Code,
     pub access: Vec<AccessToken>,
     pub refresh: Vec<RefreshToken>,
-    /// The provider's, sealed.
+    /// `None` in format 1.
+    pub login: Option<LoginLink>,
+    /// The provider's answer from which [`person`](Self::person) was taken.
+    #[serde(default)]
+    pub answer_id: String,
+    /// When the provider's refresh token lapses unless the client refreshes.
+    pub renew_by: Option<u64>,
+    /// In format 1, the provider's tokens, encrypted.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub tokens: String,
-    /// When the provider last vouched for the person, and how often it has.
-    pub checked_at: u64,
-    pub checks: u64,
-    /// While one replica asks the provider, which takes each of its refresh tokens once.
+    /// In format 1, until when one replica may spend the provider's refresh token.
+    #[serde(default, skip_serializing)]
     pub checking_until: u64,
-    /// Random, so that no two claims to that turn are the same text.
-    pub checker: String,
+}
+
+/// Names the token set of a login on which something depends.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(super) struct LoginLink {
+    pub owner: String,
+    pub set: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -65,15 +82,13 @@ pub(super) struct AccessToken {
 pub(super) struct RefreshToken {
     digest: String,
     pub replaced_at: Option<u64>,
-    /// The grant's, when this was issued.
-    pub checks: u64,
 }
 
 impl Grant {
     /// Parses a stored grant. The parser's own error is dropped, because it could quote the grant.
     pub fn parse(text: &[u8]) -> Result<Self, StoreError> {
         match serde_json::from_slice::<Self>(text) {
-            Ok(grant) if grant.version == VERSION => Ok(grant),
+            Ok(grant) if (1..=VERSION).contains(&grant.version) => Ok(grant),
             _ => Err(StoreError::new(
                 ErrorKind::Damaged,
                 "a grant is damaged, or was written by a later release: upgrade seatgate",
@@ -81,9 +96,19 @@ impl Grant {
         }
     }
 
-    /// Groups a person's grants.
-    pub fn owner(person: &Person) -> String {
-        digest(&format!("{}\0{}", person.issuer, person.subject))
+    /// Returns the id of the person's login, under which their records are listed.
+    pub fn owner(&self) -> String {
+        match &self.login {
+            Some(link) => link.owner.clone(),
+            None => owner_of(&self.person),
+        }
+    }
+
+    /// Takes over the `person` from the provider's answer in `set`.
+    pub fn adopt(&mut self, person: &Person, set: &TokenSet) {
+        self.person = person.clone();
+        self.answer_id.clone_from(&set.answer_id);
+        self.renew_by = set.renew_by;
     }
 
     /// What [`tokens`](Self::tokens) are sealed for, so that they open in no other grant.
@@ -99,28 +124,31 @@ impl Grant {
         );
     }
 
-    /// The entry of `token`, if that may still be used.
-    pub fn refresh_token(&self, token: &str, now: u64) -> Option<&RefreshToken> {
+    /// Returns the entry of `token`, unless it was replaced more than `grace` seconds ago.
+    pub fn refresh_token(&self, token: &str, now: u64, grace: u64) -> Option<&RefreshToken> {
         let digest = digest(token);
         self.refresh
             .iter()
-            .find(|known| known.digest == digest && known.is_good(now))
+            .find(|known| known.digest == digest && known.is_good(now, grace))
     }
 
-    /// An access token that lasts until `expires_at`, and the refresh token that follows `presented`.
+    /// An access token that lasts until `expires_at`, and the refresh token that follows
+    /// `presented`.
     ///
-    /// All who present one token get the same successor, so a client's processes never hold rival tokens.
+    /// All who present one token get the same successor, so a client's processes never hold rival
+    /// tokens.
     pub fn issue(
         &mut self,
         keys: &Keys,
         id: &GrantId,
         access: (u64, Vec<String>),
         presented: Option<&str>,
-        now: u64,
+        grace: u64,
     ) -> [String; 2] {
+        let now = clock::unix();
         let (expires_at, scopes) = access;
         let refresh = match presented {
-            Some(token) => self.replace(keys, id, token, now),
+            Some(token) => self.replace(keys, id, token, now, grace),
             None => keys.mint(REFRESH, id, self.expires_at),
         };
         let access = keys.derive(
@@ -133,7 +161,7 @@ impl Grant {
         self.access
             .retain(|token| token.expires_at > now && token.digest != access_digest);
         self.refresh
-            .retain(|token| token.is_good(now) && token.digest != refresh_digest);
+            .retain(|token| token.is_good(now, grace) && token.digest != refresh_digest);
         self.access.push(AccessToken {
             digest: access_digest,
             expires_at,
@@ -142,7 +170,6 @@ impl Grant {
         self.refresh.push(RefreshToken {
             digest: refresh_digest,
             replaced_at: None,
-            checks: self.checks,
         });
         self.access
             .drain(..self.access.len().saturating_sub(MOST_TOKENS));
@@ -152,7 +179,7 @@ impl Grant {
     }
 
     /// Begins the grace of `token`, and returns the newest of its successors.
-    fn replace(&mut self, keys: &Keys, id: &GrantId, token: &str, now: u64) -> String {
+    fn replace(&mut self, keys: &Keys, id: &GrantId, token: &str, now: u64, grace: u64) -> String {
         for known in self
             .refresh
             .iter_mut()
@@ -162,7 +189,7 @@ impl Grant {
         }
         let mut token = token.to_owned();
         while self
-            .refresh_token(&token, now)
+            .refresh_token(&token, now, grace)
             .is_some_and(|known| known.replaced_at.is_some())
         {
             token = keys.derive(REFRESH, id, self.expires_at, &token);
@@ -172,8 +199,12 @@ impl Grant {
 }
 
 impl RefreshToken {
-    fn is_good(&self, now: u64) -> bool {
-        self.replaced_at
-            .is_none_or(|time| now <= time + REPLACED_GRACE)
+    fn is_good(&self, now: u64, grace: u64) -> bool {
+        self.replaced_at.is_none_or(|time| now <= time + grace)
     }
+}
+
+/// Returns the id of the login of `person`.
+pub(super) fn owner_of(person: &Person) -> String {
+    digest(&format!("{}\0{}", person.issuer, person.subject))
 }

@@ -1,5 +1,6 @@
 //! The store of grants: listing, loading, saving and revoking them.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -10,7 +11,9 @@ use bytes::Bytes;
 
 use super::events::Event;
 use super::grant::Grant;
-use super::storage::{FILE_FORMAT, GrantCache, GrantFormat, KEY_PREFIX, STAMP_KEY, table_key};
+use super::storage::{
+    FILE_FORMAT, GrantCache, GrantFormat, KEY_PREFIX, STAMP_KEY, table_key, to_text,
+};
 use crate::base::clock;
 use crate::base::error::ConfigError;
 use crate::layers::audit::AuditLog;
@@ -52,6 +55,10 @@ pub struct GrantSummary {
     pub created_at: SystemTime,
     /// When the person has to sign in again.
     pub expires_at: SystemTime,
+    /// When the client first used a token of the grant, if it has.
+    pub first_used_at: Option<SystemTime>,
+    /// When the client last used a token of the grant. It may be up to five minutes behind.
+    pub last_used_at: Option<SystemTime>,
 }
 
 pub(super) struct Shared {
@@ -66,9 +73,20 @@ pub(super) struct Loaded {
     pub text: Bytes,
 }
 
+impl Loaded {
+    /// Returns the write that stores the changed grant, unless someone else has changed it.
+    pub fn swap(&self) -> Swap {
+        Swap {
+            key: table_key(&self.grant.id),
+            old: Some(self.text.clone()),
+            new: Some(to_text(&self.grant)),
+        }
+    }
+}
+
 impl Grants {
-    /// Keeps grants in the SQLite file at `path`, which is created with mode 0600 if there is none. Processes on one
-    /// machine may share it. This blocks, so call it at start.
+    /// Keeps grants in the SQLite file at `path`, which is created with mode 0600 if there is none.
+    /// Processes on one machine may share it. This blocks, so call it at start.
     ///
     /// # Errors
     ///
@@ -78,7 +96,8 @@ impl Grants {
         Ok(Self::new(Table::new(file, STAMP_KEY)))
     }
 
-    /// Opens the SQLite file at `path` for reading only. A missing file counts as empty, and is not created.
+    /// Opens the SQLite file at `path` for reading only. A missing file counts as empty, and is not
+    /// created.
     ///
     /// # Errors
     ///
@@ -94,8 +113,8 @@ impl Grants {
         Self::new(redis.table(&["grants", "texts"], STAMP_KEY))
     }
 
-    /// Sets how long tokens are judged from memory while the store does not answer, for these grants and their clones.
-    /// The default is 5 s.
+    /// Sets how long tokens are judged from memory while the store does not answer, for these
+    /// grants and their clones. The default is 5 s.
     ///
     /// # Errors
     ///
@@ -105,7 +124,8 @@ impl Grants {
         Ok(self)
     }
 
-    /// Starts following the store now, and not at the first request, so that a rollback before then is noticed.
+    /// Starts following the store now, and not at the first request, so that a rollback before then
+    /// is noticed.
     ///
     /// # Panics
     ///
@@ -114,17 +134,21 @@ impl Grants {
         self.0.store.start();
     }
 
-    /// Lists the grants that are in force, oldest first. A damaged one is left out, with a warning in the log.
+    /// Lists the grants that are in force, oldest first. A damaged one is left out, with a warning
+    /// in the log.
     ///
     /// # Errors
     ///
     /// Fails if the store cannot be read.
     pub async fn list(&self) -> Result<Vec<GrantSummary>, StoreError> {
-        Ok(self.of(None).await?.into_iter().map(summary).collect())
+        let grants = parse_in_force(self.records().list(KEY_PREFIX).await?);
+        Ok(grants.into_iter().map(summary).collect())
     }
 
-    /// Ends a grant on every gateway within a second, and records that in `audit`. Returns false if there is no such
-    /// grant. If a Redis replica does not confirm the change, that is logged.
+    /// Ends a grant on every gateway within a second, and records that in `audit`. Returns false if
+    /// there is no such grant. If a Redis replica does not confirm the change, that is logged.
+    ///
+    /// The person's browser sessions end too, so that connecting a client again takes a new login.
     ///
     /// # Errors
     ///
@@ -134,7 +158,8 @@ impl Grants {
         Ok(!written.log_warning().is_empty())
     }
 
-    /// Ends all of these grants in one write, as [`revoke`](Self::revoke) ends one. Returns those that were in force.
+    /// Ends all of these grants in one write, as [`revoke`](Self::revoke) ends one. Returns those
+    /// that were in force.
     ///
     /// # Errors
     ///
@@ -144,7 +169,25 @@ impl Grants {
         ids: &[String],
         audit: Option<&AuditLog>,
     ) -> Result<Written<Vec<GrantSummary>>, StoreError> {
+        // The sessions end first, so that none of them connects a client in place of a revoked one.
+        let keys: Vec<String> = ids.iter().map(|id| table_key(id)).collect();
+        let mut owners = BTreeSet::new();
+        for text in self.records().table.read(keys).await?.into_iter().flatten() {
+            owners.extend(Grant::parse(&text).ok().map(|grant| grant.owner()));
+        }
+        for owner in &owners {
+            self.end_sessions_of(owner).await?;
+        }
         let ended = self.end_all(ids, "by-operator", audit).await?;
+        for owner in owners {
+            // Only a gateway can revoke the login at the provider, so it is marked for their next
+            // review.
+            if let Ok(Some(mut loaded)) = self.login(&owner).await {
+                loaded.login.review_at = 0;
+                // A full store takes no such write. The login then ends at its usual review.
+                drop(self.records().write_quietly(loaded.swap()).await);
+            }
+        }
         Ok(ended.map(|grants| grants.into_iter().map(summary).collect()))
     }
 
@@ -169,15 +212,6 @@ impl Grants {
         &self.0.store.follower
     }
 
-    /// Lists the grants in force of one [owner](Grant::owner), or of everyone, oldest first.
-    pub(super) async fn of(&self, owner: Option<String>) -> Result<Vec<Grant>, StoreError> {
-        let records = match owner {
-            Some(owner) => self.records().of_owner(&owner).await?,
-            None => self.records().list(KEY_PREFIX).await?,
-        };
-        Ok(parse_in_force(records))
-    }
-
     /// Reads a grant from the store itself. Returns `None` if it has expired or was revoked.
     pub(super) async fn load(&self, id: &str) -> Result<Option<Loaded>, StoreError> {
         let key = table_key(id);
@@ -199,31 +233,15 @@ impl Grants {
 
     /// Stores a changed grant. Returns false if someone else has changed it since it was loaded.
     pub(super) async fn save(&self, loaded: &Loaded) -> Result<bool, StoreError> {
-        let swap = Swap {
-            key: table_key(&loaded.grant.id),
-            old: Some(loaded.text.clone()),
-            new: Some(to_text(&loaded.grant)),
-        };
+        let swap = loaded.swap();
         if !swap.is_change() {
             return Ok(true);
         }
         self.records().write_quietly(swap).await
     }
 
-    /// Ends a grant during a request. When this returns, the grant's tokens no longer work in this process.
-    pub(super) async fn end(
-        &self,
-        grant: &Grant,
-        reason: &'static str,
-        audit: Option<&AuditLog>,
-    ) -> Result<(), StoreError> {
-        let ids = std::slice::from_ref(&grant.id);
-        self.end_all(ids, reason, audit).await?.log_warning();
-        Ok(())
-    }
-
     /// Deletes the grants `ids`, and records and returns those that were in force.
-    async fn end_all(
+    pub(super) async fn end_all(
         &self,
         ids: &[String],
         reason: &'static str,
@@ -248,11 +266,15 @@ impl fmt::Debug for Grants {
     }
 }
 
-/// Parses stored grants, and returns those that are neither damaged nor expired, oldest first.
-fn parse_in_force(records: impl IntoIterator<Item = (String, Bytes)>) -> Vec<Grant> {
+/// Parses the grants among `records`, and returns those that are neither damaged nor expired,
+/// oldest first.
+pub(super) fn parse_in_force(records: impl IntoIterator<Item = (String, Bytes)>) -> Vec<Grant> {
     let now = clock::unix();
     let mut grants = Vec::new();
     for (key, text) in records {
+        if !key.starts_with(KEY_PREFIX) {
+            continue;
+        }
         match Grant::parse(&text) {
             Ok(grant) if grant.expires_at > now => grants.push(grant),
             Ok(_) => {}
@@ -261,11 +283,6 @@ fn parse_in_force(records: impl IntoIterator<Item = (String, Bytes)>) -> Vec<Gra
     }
     grants.sort_by_key(|grant| grant.created_at);
     grants
-}
-
-fn to_text(grant: &Grant) -> Bytes {
-    // A grant has only strings, numbers and lists, which always serialize.
-    serde_json::to_vec(grant).unwrap_or_default().into()
 }
 
 fn summary(grant: Grant) -> GrantSummary {
@@ -281,5 +298,7 @@ fn summary(grant: Grant) -> GrantSummary {
         scopes: grant.scopes,
         created_at: time(grant.created_at),
         expires_at: time(grant.expires_at),
+        first_used_at: grant.first_used_at.map(time),
+        last_used_at: grant.last_used_at.map(time),
     }
 }

@@ -1,7 +1,9 @@
-//! A small authorization server, so that a person can sign in from any MCP client with only the URL.
+//! A small authorization server, so that a person can sign in from any MCP client with only the
+//! URL.
 //!
-//! Toward the provider it is one registered application, and toward MCP it takes any number of clients. It keeps no
-//! passwords and no users: the provider says who someone is, and the source's admission who may enter.
+//! Toward the provider it is one registered application, and toward MCP it takes any number of
+//! clients. It keeps no passwords and no users: the provider says who someone is, and the source's
+//! admission who may enter.
 //!
 //! ```no_run
 //! use seatgate::sign_in::{Grants, SignIn};
@@ -22,11 +24,16 @@
 mod backup;
 mod builder;
 mod clients;
+mod ending;
 mod endpoints;
 mod events;
 mod grant;
 mod grants;
 mod keys;
+mod lending;
+mod login;
+mod logins;
+mod migrate;
 mod provider;
 mod recheck;
 mod redirects;
@@ -34,10 +41,11 @@ mod scopes;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod verifier;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 pub use self::backup::GrantBackup;
 pub use self::builder::SignInBuilder;
@@ -54,9 +62,10 @@ use crate::base::error::ConfigError;
 use crate::base::resource::Resource;
 use crate::gate::Gate;
 use crate::layers::audit::AuditLog;
+use crate::pages::Listing;
 
-/// Issues tokens, and is the [`Verifier`](crate::Verifier) for them. Give it to the provider's source with
-/// [`Source::also`](crate::Source::also).
+/// Issues tokens, and is the [`Verifier`](crate::Verifier) for them. Give it to the provider's
+/// source with [`Source::also`](crate::Source::also).
 #[derive(Clone)]
 pub struct SignIn(Arc<Server>);
 
@@ -68,15 +77,19 @@ struct Server {
     grants: Grants,
     keys: Keys,
     keys_fingerprint: u128,
-    /// In seconds.
+    /// This and the other times are in seconds.
     token_ttl: u64,
     grant_ttl: u64,
+    session_ttl: u64,
+    refresh_grace: u64,
     audit: Option<AuditLog>,
+    /// Starts the task that reviews logins.
+    reviews: Once,
 }
 
 impl SignIn {
-    /// For the server at `public_url`, which is registered at `provider` as `client_id`, with the redirect URI
-    /// `<public_url>/oauth/callback`.
+    /// For the server at `public_url`, which is registered at `provider` as `client_id`, with the
+    /// redirect URI `<public_url>/oauth/callback`.
     pub fn builder(
         public_url: &str,
         provider: impl Into<Provider>,
@@ -85,11 +98,24 @@ impl SignIn {
         SignInBuilder::new(public_url, provider.into(), client_id)
     }
 
-    /// The layer that answers `/oauth/*` and the metadata, for those of `gates` that take these tokens. Mount it
-    /// outside them.
+    /// The layer that answers `/oauth/*` and the metadata, for those of `gates` that take these
+    /// tokens. Mount it outside them.
     pub fn endpoints<'a>(
         &self,
         gates: impl IntoIterator<Item = &'a Gate>,
+    ) -> Result<SignInLayer, ConfigError> {
+        self.listed_endpoints(gates.into_iter().map(|gate| (gate, Listing::default())))
+    }
+
+    /// Returns the same layer as [`endpoints`](Self::endpoints), whose pages show each gate's route
+    /// with the title, description and client entries of its listing.
+    ///
+    /// # Errors
+    ///
+    /// Fails if none of the gates takes this server's tokens.
+    pub fn listed_endpoints<'a>(
+        &self,
+        gates: impl IntoIterator<Item = (&'a Gate, Listing)>,
     ) -> Result<SignInLayer, ConfigError> {
         SignInLayer::new(Arc::clone(&self.0), gates)
     }

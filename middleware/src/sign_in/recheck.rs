@@ -1,100 +1,89 @@
-//! Asking the provider about a grant's person again, once for all who wait on any replica.
+//! Asks the provider about a person again, once for all who wait on any replica.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::grant::Grant;
-use super::grants::Loaded;
-use super::keys::{ACCESS, encode, random};
+use super::Server;
+use super::grant::LoginLink;
+use super::keys::{encode, random};
+use super::login::{Login, TokenSet};
+use super::logins::LoadedLogin;
 use super::provider::Occasion;
-use super::{Server, SignIn};
 use crate::base::clock;
 use crate::base::share::Holder;
-use crate::identity::principal::stored::Person;
+use crate::identity::principal::stored::ProviderAnswer;
 use crate::mcp::refusal::Refusal;
-use crate::outbound::credentials::ClientCredentials;
 use crate::outbound::lookup::Failure;
 use crate::outbound::tokens::ProviderTokens;
 
-/// Clients give up after 10 s.
+/// How long a request waits for the provider. Clients give up after 10 s.
 pub(super) const PATIENCE: Duration = Duration::from_secs(8);
-pub(super) const POLL: Duration = Duration::from_millis(50);
 pub(super) const BUSY: Refusal = Refusal::ProviderUnavailable(Duration::from_secs(2));
-/// In seconds.
-const RENEWAL_MARGIN: u64 = 60;
+/// How many seconds before its expiry the provider's access token is replaced.
+pub(super) const RENEWAL_MARGIN: u64 = 60;
+const POLL: Duration = Duration::from_millis(50);
+/// How old an answer may be, in seconds, that serves a person who is over their rate of checks.
+const THROTTLED_AGE: u64 = 10;
 
-impl SignIn {
-    /// The provider's tokens for the holder of our access `token`. They are renewed if they are about to expire, or if
-    /// a backend has `refused` the access token.
-    pub(crate) async fn provider_tokens(
-        &self,
-        token: &str,
-        refused: Option<&str>,
-    ) -> Result<ProviderTokens, Refusal> {
-        let server = &self.0;
-        let id = encode(
-            server
-                .keys
-                .minted(ACCESS, token)
-                .ok_or(Refusal::RevokedToken)?
-                .grant,
-        );
+/// One question to the provider, about the holder of one token set.
+struct Check {
+    owner: String,
+    set: TokenSet,
+    /// The grant whose refresh asks, if one does.
+    grant: Option<String>,
+}
+
+impl Server {
+    /// Returns the token set that `link` names, with a current answer from the provider.
+    ///
+    /// The stored answer serves if `is_enough` accepts it, or if it arrives during this call.
+    /// Otherwise the provider is asked, for `grant` if one is given. A 5xx refusal is an outage.
+    /// Any other means that the set is gone, and the person has to log in again.
+    pub(super) async fn vouch(
+        self: &Arc<Self>,
+        link: &LoginLink,
+        grant: Option<&str>,
+        is_enough: impl Fn(&TokenSet) -> bool,
+    ) -> Result<TokenSet, Refusal> {
         let deadline = Instant::now() + PATIENCE;
-        let mut checks_before = None;
+        let started_at = clock::unix();
+        let pace = Holder::of(&link.owner).slot(&self.application.paces);
+        let mut first_answer = None;
         while Instant::now() < deadline {
-            let loaded = server
-                .grants
-                .load(&id)
-                .await?
-                .ok_or(Refusal::RevokedToken)?;
-            let grant = loaded.grant.clone();
-            let now = clock::unix();
-            let tokens: ProviderTokens = server
-                .keys
-                .open(&grant.seal_purpose(), &grant.tokens)
-                .ok_or(Refusal::ExpiredToken)?;
-            let lasts = |seconds| {
-                refused != Some(&tokens.access)
-                    && tokens.expires_at.is_none_or(|time| time > now + seconds)
-            };
-            if *checks_before.get_or_insert(grant.checks) != grant.checks || lasts(RENEWAL_MARGIN) {
-                return Ok(tokens);
+            let loaded = self.grants.login(&link.owner).await?;
+            let loaded = loaded.ok_or(Refusal::RevokedToken)?;
+            let set = loaded.login.set(&link.set).ok_or(Refusal::RevokedToken)?;
+            let set = set.clone();
+            let first_answer = first_answer.get_or_insert_with(|| set.answer_id.clone());
+            // The extra second allows for the clock of the replica that asked.
+            let is_new = *first_answer != set.answer_id && set.answered_at + 1 >= started_at;
+            let is_throttled = pace.wait().is_some();
+            let is_spared = is_throttled && grant.is_some() && set.age() <= THROTTLED_AGE;
+            if is_new || is_spared || is_enough(&set) {
+                return Ok(set);
             }
-            if grant.checking_until > now {
+            if is_throttled || set.locked_until > clock::unix() {
                 sleep(POLL).await;
-            } else if let Err(refusal) = server.recheck(loaded).await {
-                if refusal.status().is_server_error() {
-                    return if lasts(1) { Ok(tokens) } else { Err(refusal) };
-                }
-                server
-                    .grants
-                    .end(&grant, "by-provider", server.audit.as_ref())
-                    .await?;
+                continue;
+            }
+            let check = Check {
+                owner: link.owner.clone(),
+                set,
+                grant: grant.map(str::to_owned),
+            };
+            // As a task, so that a client that hangs up cannot lose the only refresh token.
+            let task = tokio::spawn(Arc::clone(self).check(loaded, check));
+            match timeout_at(deadline, task).await {
+                Ok(Ok(outcome)) => outcome?,
+                _ => break,
             }
         }
         Err(BUSY)
     }
 
-    /// The gateway's client at the provider.
-    pub(crate) fn credentials(&self) -> &ClientCredentials {
-        &self.0.application.credentials
-    }
-}
-
-impl Server {
-    /// Runs as a task, so that a client that hangs up cannot make us lose the provider's only refresh token.
-    pub(super) async fn recheck(self: &Arc<Self>, loaded: Loaded) -> Result<(), Refusal> {
-        let check = timeout(PATIENCE, tokio::spawn(Arc::clone(self).check(loaded))).await;
-        check
-            .ok()
-            .and_then(Result::ok)
-            .ok_or(BUSY)?
-            .map_err(|failure| self.refusal(failure))
-    }
-
-    /// Logs an outage, and says what it means for the caller.
+    /// Logs an outage, and returns what `failure` means for the caller.
     pub(super) fn refusal(&self, failure: Failure) -> Refusal {
         match failure {
             Failure::Rejected(refusal) => refusal,
@@ -106,85 +95,132 @@ impl Server {
         }
     }
 
-    /// Asks the provider about the grant's person and stores its answer, unless another has begun to.
-    async fn check(self: Arc<Self>, mut loaded: Loaded) -> Result<(), Failure> {
+    /// Locks the set, asks the provider, and stores its answer. It does nothing if the login has
+    /// changed since it was loaded.
+    async fn check(self: Arc<Self>, mut loaded: LoadedLogin, check: Check) -> Result<(), Refusal> {
         let application = &self.application;
-        let purpose = loaded.grant.seal_purpose();
         let patience = application.client().settings.timeout;
-        let _turn = application
-            .refreshes
-            .turn(holder(&loaded.grant), patience)
-            .await
-            .ok_or(BUSY)?;
-        let old: ProviderTokens = self
-            .keys
-            .open(&purpose, &loaded.grant.tokens)
-            .ok_or(Refusal::ExpiredToken)?;
-        // Long enough for discovery, the refresh and storing its answer.
-        loaded.grant.checking_until = clock::unix() + 3 * patience.as_secs() + 5;
-        loaded.grant.checker = encode(random::<12>());
-        if !self.grants.save(&loaded).await.map_err(Refusal::from)? {
+        let holder = Holder::of(&check.owner);
+        let turn = application.refreshes.turn(holder, patience).await;
+        let _turn = turn.ok_or(BUSY)?;
+        if let Some(set) = loaded.login.set_with_id(&check.set.id) {
+            // Long enough for discovery, the refresh, reading the person and storing the answer.
+            let longest = application.refresh_timeout() + 3 * patience;
+            set.locked_until = clock::unix() + longest.as_secs() + 5;
+            set.lock_id = encode(random::<12>());
+        }
+        if !self.grants.records().write_quietly(loaded.swap()).await? {
             return Ok(());
         }
-        let id = &loaded.grant.id;
-        let proof = async {
-            let tokens = application.refresh(old).await?;
-            // At once, since the old ones may be dead now.
-            self.update(id, |grant| grant.tokens = self.keys.seal(&purpose, &tokens))
-                .await?;
-            let previous = &loaded.grant.person;
-            let audiences = self.scopes.audiences(&loaded.grant.resource);
-            let identify = application.identify(&tokens, Occasion::Refresh(previous), audiences);
-            let person = timeout(patience, identify).await.map_err(|_| BUSY)??;
-            if person.subject != previous.subject {
-                return Err(Failure::from(Refusal::InvalidToken(
-                    "the provider now names someone else".into(),
-                )));
-            }
-            Ok(person)
+        holder.slot(&application.paces).spend();
+
+        let refusal = match self.ask(&check).await {
+            Ok(answer) => return self.store_answer(&check, answer).await,
+            Err(failure) => self.refusal(failure),
         };
-        let proof = proof.await;
-        // After a no, the others wait on until the grant is gone.
-        if !matches!(&proof, Err(Failure::Rejected(refusal)) if !refusal.status().is_server_error())
-        {
-            self.update(id, |grant| Self::note(grant, proof.as_ref().ok()))
-                .await?;
+        if refusal.status().is_server_error() {
+            self.update_set(&check, |set| set.locked_until = 0).await?;
+        } else if !self.end_set(&check.owner, &check.set).await? {
+            // A new visit has replaced the set meanwhile, so the refusal is about nothing in use.
+            return Ok(());
         }
-        proof.map(drop)
+        Err(refusal)
     }
 
-    /// Ends the turn at the provider, and records what it said about the person, if it answered.
-    fn note(grant: &mut Grant, answer: Option<&Person>) {
-        grant.checking_until = 0;
-        if let Some(person) = answer {
-            grant.checked_at = clock::unix();
-            grant.checks += 1;
-            grant.person = person.clone();
-        }
-    }
-
-    /// Tries through a short outage of the store.
-    async fn update(&self, id: &str, change: impl Fn(&mut Grant)) -> Result<(), Refusal> {
-        let deadline = Instant::now() + PATIENCE;
-        let mut failure = None;
-        while Instant::now() < deadline {
-            let attempt = async {
-                let Some(mut loaded) = self.grants.load(id).await? else {
-                    return Ok(true);
-                };
-                change(&mut loaded.grant);
-                self.grants.save(&loaded).await
-            };
-            match attempt.await {
-                Ok(true) => return Ok(()),
-                outcome => failure = outcome.err(),
+    /// Renews the set's tokens, and returns what the provider says about their holder.
+    async fn ask(&self, check: &Check) -> Result<ProviderAnswer, Failure> {
+        let old = check.set.tokens(&self.keys).ok_or(Refusal::ExpiredToken)?;
+        // At a forge, a renewal ends the access token that an upstream server is being sent.
+        if self.application.lends_forge_tokens() && old.lasts(RENEWAL_MARGIN) {
+            match self.identify_again(check, &old).await {
+                Err(Failure::Rejected(refusal)) if !refusal.status().is_server_error() => {}
+                outcome => {
+                    // This moves the tokens to the current secret.
+                    let store = |set: &mut TokenSet| set.store_tokens(&self.keys, &old);
+                    self.update_set(check, store).await?;
+                    return outcome;
+                }
             }
-            sleep(POLL).await;
         }
-        Err(failure.map_or(Refusal::StoreUnavailable, Into::into))
+        let tokens = self.application.refresh(old).await?;
+        // The new tokens are stored before anything else can fail, because the old ones are spent.
+        let store = |set: &mut TokenSet| set.store_tokens(&self.keys, &tokens);
+        self.update_set(check, store).await?;
+        self.identify_again(check, &tokens).await
     }
-}
 
-pub(super) fn holder(grant: &Grant) -> Holder {
-    Holder::of(&grant.person.subject)
+    /// Returns the holder of `tokens`, who must still be the set's person.
+    async fn identify_again(
+        &self,
+        check: &Check,
+        tokens: &ProviderTokens,
+    ) -> Result<ProviderAnswer, Failure> {
+        let application = &self.application;
+        let previous = &check.set.answer;
+        let routes = self.scopes.all_audiences();
+        let identify = application.identify(tokens, Occasion::Refresh(previous), routes);
+        let patience = application.client().settings.timeout;
+        let answer = timeout(patience, identify).await.map_err(|_| BUSY)??;
+        if !previous.people().any(|known| answer.names(&known.subject)) {
+            return Err(Refusal::InvalidToken("the provider now names someone else".into()).into());
+        }
+        Ok(answer)
+    }
+
+    /// Stores the provider's answer, and unlocks the set. A migrated set then joins the shared one.
+    async fn store_answer(&self, check: &Check, answer: ProviderAnswer) -> Result<(), Refusal> {
+        let mut shared_name = None;
+        if let Some(scopes) = &check.set.migrated_scopes {
+            // The earlier release asked the provider for fewer scopes, so only those that it gave
+            // count.
+            let mut scopes = scopes.clone();
+            scopes.retain(|scope| answer.may_grant(scope));
+            shared_name = self.set_name(&scopes).await.ok();
+        }
+        let now = clock::unix();
+        let answer_id = encode(random::<12>());
+        let store = |login: &mut Login| {
+            if let Some(set) = login.set_with_id(&check.set.id) {
+                set.answer = answer.clone();
+                set.answer_id.clone_from(&answer_id);
+                set.answered_at = now;
+                set.answered_for.clone_from(&check.grant);
+                set.locked_until = 0;
+            }
+            if let Some(name) = &shared_name {
+                login.merge(&check.set.id, name, now.saturating_sub(self.token_ttl));
+            }
+        };
+        self.grants.update_login(&check.owner, store).await?;
+        Ok(())
+    }
+
+    /// Changes the set that is being checked, unless it has been replaced.
+    async fn update_set(
+        &self,
+        check: &Check,
+        change: impl Fn(&mut TokenSet),
+    ) -> Result<(), Refusal> {
+        let update = |login: &mut Login| {
+            if let Some(set) = login.set_with_id(&check.set.id) {
+                change(set);
+            }
+        };
+        self.grants.update_login(&check.owner, update).await?;
+        Ok(())
+    }
+
+    /// Returns the name of the token set that serves a client with `scopes`.
+    pub(super) async fn set_name(&self, scopes: &[String]) -> Result<String, Failure> {
+        let mut asked = self.provider_scopes(scopes).await?;
+        asked.sort();
+        Ok(asked.join(" "))
+    }
+
+    /// Returns the scopes to ask of the provider for a client with `scopes`.
+    pub(super) async fn provider_scopes(&self, scopes: &[String]) -> Result<Vec<String>, Failure> {
+        let mut wanted = scopes.to_vec();
+        wanted.retain(|scope| !self.scopes.is_granted_by_person(scope));
+        self.application.scopes_to_ask(&wanted).await
+    }
 }

@@ -92,12 +92,30 @@ impl Redirect {
 
 /// The redirect URIs that any client may use: loopback, the well-known clients' and
 /// `allow_redirects`.
-pub(super) struct Redirects(Vec<String>);
+pub(super) struct Redirects {
+    exact: Vec<String>,
+    /// The entries that ended in `*`, without it.
+    prefixes: Vec<String>,
+}
 
 impl Redirects {
     pub fn new(allowed: Vec<String>) -> Result<Self, ConfigError> {
-        check("allow_redirects", &allowed)?;
-        Ok(Self(allowed))
+        let mut exact = Vec::new();
+        let mut prefixes = Vec::new();
+        for uri in allowed {
+            match uri.strip_suffix('*') {
+                Some(prefix) if is_prefix(prefix) => prefixes.push(prefix.to_owned()),
+                _ if uri.contains('*') => {
+                    let fix =
+                        "a wildcard can only end a path, as in https://app.example.com/callback/*";
+                    let message = format!("{uri:?} cannot be a redirect URI: {fix}");
+                    return Err(ConfigError::new("allow_redirects", message));
+                }
+                _ => exact.push(uri),
+            }
+        }
+        check("allow_redirects", &exact)?;
+        Ok(Self { exact, prefixes })
     }
 
     pub fn allow(&self, redirect: &Redirect) -> bool {
@@ -107,13 +125,32 @@ impl Redirects {
                     .bytes()
                     .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
+        let begins_with = |prefix: &String| {
+            let rest = redirect.0.as_str().strip_prefix(prefix.as_str());
+            rest.is_some_and(stays_below)
+        };
         redirect.is_loopback()
+            || self.prefixes.iter().any(begins_with)
             || redirect.0.as_str().strip_prefix(CHATGPT).is_some_and(is_id)
             || WELL_KNOWN
                 .into_iter()
-                .chain(self.0.iter().map(String::as_str))
+                .chain(self.exact.iter().map(String::as_str))
                 .any(|known| redirect.is(known))
     }
+}
+
+/// Returns whether `text` may stand before a final `*`. It needs a path, because a whole host is
+/// likely to have some page that redirects anywhere.
+fn is_prefix(text: &str) -> bool {
+    !text.contains(['*', '?'])
+        && Redirect::parse(text).is_some_and(|Redirect(url)| url.path().len() > 1)
+}
+
+/// Returns whether the `rest` of a URI after an allowed prefix is plain path segments. Servers
+/// differ on `%2f`, `;` and `..`, which could lead out of the prefix.
+fn stays_below(rest: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~/".contains(&byte);
+    rest.bytes().all(is_plain) && !rest.contains("..")
 }
 
 /// Fails if one of the configured `uris` cannot be a redirect URI.

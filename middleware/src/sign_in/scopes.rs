@@ -117,6 +117,12 @@ impl ScopeRules {
         Some(self.routes.read().get(resource)?.audiences.clone())
     }
 
+    /// Returns the audiences of each route.
+    pub fn all_audiences(&self) -> Vec<Audiences> {
+        let routes = self.routes.read();
+        routes.values().map(|it| it.audiences.clone()).collect()
+    }
+
     /// Returns the names of all declared scopes.
     pub fn names(&self) -> impl Iterator<Item = &String> {
         self.declared.iter().map(|scope| &scope.name)

@@ -1,14 +1,18 @@
-//! How grants are stored, and the copy in memory of those that are in use.
+//! How grants, logins and browser sessions are stored, and the copy in memory of the grants in use.
 //!
-//! The key `g:<id>` holds a grant as JSON. In Redis that is the first release's layout, so replicas of both releases
-//! can share the hash. That release's SQLite tables are migrated.
+//! The key `g:<id>` holds a grant as JSON, `l:<owner>` a login, and `s:<id>` a session. In Redis
+//! the grants are where the first release kept them. That release's SQLite tables are migrated.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use bytes::Bytes;
 use quick_cache::sync::Cache;
+use serde::{Deserialize, Serialize};
 
 use super::grant::Grant;
 use super::keys::{GrantId, decode, encode};
+use super::login::{Login, StoredSession};
 use crate::identity::principal::Principal;
 use crate::store::StoreError;
 use crate::store::cache::{CacheKey, RecordCache};
@@ -19,6 +23,8 @@ use crate::store::sqlite::{FileFormat, Migration};
 use crate::store::table::Table;
 
 pub(super) const KEY_PREFIX: &str = "g:";
+pub(super) const LOGIN_PREFIX: &str = "l:";
+pub(super) const SESSION_PREFIX: &str = "s:";
 /// The first release counts revoked grants here, and its gateways watch the count.
 pub(super) const STAMP_KEY: &str = "ended";
 const CACHED_BYTES: u64 = 12 << 20;
@@ -40,16 +46,33 @@ pub(super) const FILE_FORMAT: FileFormat = FileFormat {
 
 pub(super) struct GrantFormat;
 
+/// The member that tells the kinds of record apart. A grant has none.
+#[derive(Deserialize)]
+struct Kind {
+    kind: Option<String>,
+}
+
 impl RecordFormat for GrantFormat {
     fn key_prefix(&self) -> &'static str {
-        KEY_PREFIX
+        ""
     }
 
     fn metadata(&self, text: &[u8]) -> Option<Metadata> {
-        let grant = Grant::parse(text).ok()?;
+        let Kind { kind } = serde_json::from_slice(text).ok()?;
+        let (expires_at, owner) = match kind.as_deref() {
+            Some("login") => (None, Login::parse(text).ok()?.owner),
+            Some("session") => {
+                let session = StoredSession::parse(text).ok()?;
+                (Some(session.expires_at), session.owner)
+            }
+            _ => {
+                let grant = Grant::parse(text).ok()?;
+                (Some(grant.expires_at), grant.owner())
+            }
+        };
         Some(Metadata {
-            expires_at: Some(grant.expires_at),
-            owner: Some(Grant::owner(&grant.person)),
+            expires_at,
+            owner: Some(owner),
         })
     }
 }
@@ -58,17 +81,23 @@ impl RecordFormat for GrantFormat {
 pub(super) struct GrantCache {
     /// The value is `None` for a grant that the store does not have.
     pub in_use: RecordCache<GrantId, Option<Arc<InUse>>>,
-    /// The keys of grants that this process saw revoked. They stay revoked even if a restore brings them back.
+    /// The keys of grants and sessions that this process saw ended. They stay revoked even if a
+    /// restore brings them back.
     pub revoked: Cache<String, ()>,
+    /// How often a login has been announced as replaced.
+    pub replaced_logins: AtomicU64,
 }
 
 /// All that is needed to judge a grant's access tokens without the store.
 pub(super) struct InUse {
     pub provider: String,
-    /// The fingerprint of the secrets and settings that this was made under. The cache outlasts a change of either.
+    /// The fingerprint of the secrets and settings that this was made under. The cache outlasts a
+    /// change of either.
     pub fingerprint: u128,
     /// The digest of each access token, and its holder.
     pub tokens: Vec<(Vec<u8>, Principal)>,
+    /// The latest use that has been written to the store, in Unix seconds.
+    pub used_at: AtomicU64,
 }
 
 impl InUse {
@@ -84,16 +113,21 @@ impl GrantCache {
         Self {
             in_use: RecordCache::new(CACHED_BYTES),
             revoked: Cache::new(REMEMBERED_REVOCATIONS),
+            replaced_logins: AtomicU64::new(0),
         }
     }
 }
 
 impl View for GrantCache {
     async fn update(&self, table: &Table, change: Change) -> Result<bool, StoreError> {
-        // The only announced change to a grant is its revocation.
+        // The only announced change to a grant or a session is its end.
         if let Change::Keys(keys) = &change {
             for key in keys {
-                self.revoked.insert(key.clone(), ());
+                if key.starts_with(LOGIN_PREFIX) {
+                    self.replaced_logins.fetch_add(1, Relaxed);
+                } else {
+                    self.revoked.insert(key.clone(), ());
+                }
             }
         }
         self.in_use.update(table, change).await
@@ -113,4 +147,18 @@ impl CacheKey for GrantId {
 /// Returns the key under which the grant `id` is stored.
 pub(super) fn table_key(id: &str) -> String {
     format!("{KEY_PREFIX}{id}")
+}
+
+pub(super) fn login_key(owner: &str) -> String {
+    format!("{LOGIN_PREFIX}{owner}")
+}
+
+pub(super) fn session_key(id: &str) -> String {
+    format!("{SESSION_PREFIX}{id}")
+}
+
+/// Returns the stored form of a record. Records have only strings, numbers and lists, which always
+/// serialize.
+pub(super) fn to_text(record: &impl Serialize) -> Bytes {
+    serde_json::to_vec(record).unwrap_or_default().into()
 }

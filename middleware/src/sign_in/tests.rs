@@ -1,3 +1,4 @@
+mod pages;
 mod storage;
 
 use std::time::Duration;
@@ -10,8 +11,9 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use super::clients::Client;
-use super::grant::{Code, Grant, VERSION};
+use super::grant::{Code, Grant};
 use super::keys::{ACCESS, CODE, REFRESH, digest, encode};
+use super::login::Login;
 use super::redirects::{Redirect, Redirects};
 use super::*;
 use crate::base::clock;
@@ -70,18 +72,19 @@ impl Site {
         }
     }
 
-    /// A grant as the callback leaves it.
+    /// Returns a grant of format 1 as the callback left it, and its code.
     fn grant(&self) -> (Grant, String) {
         let keys = &self.sign_in.0.keys;
         let now = clock::unix();
         let code = keys.mint(CODE, &ID, now + 60);
         let mut grant = Grant {
-            version: VERSION,
+            version: 1,
             id: encode(ID),
             provider: ISSUER.into(),
             client: Client {
                 id: "app".into(),
                 name: "App".into(),
+                ..Client::default()
             },
             resource: URL.into(),
             expires_at: now + 900,
@@ -161,33 +164,49 @@ async fn an_access_token_lasts_its_ttl() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_replaced_refresh_token_yields_the_newest_for_two_minutes_and_then_ends_the_grant() {
-    let site = Site::new("");
-    let ((mut grant, _), now) = (site.grant(), clock::unix());
-    let mut issue = |after: Option<&str>| {
-        grant.issue(
-            &site.sign_in.0.keys,
-            &ID,
-            (now + 600, Vec::new()),
-            after,
-            now,
-        )
-    };
-    let [_, first] = issue(None);
-    let [_, second] = issue(Some(&first));
-    let [access, third] = issue(Some(&second));
-    site.sign_in.grants().insert(&grant).await.unwrap();
-    let refresh = || {
-        site.post(
-            "/oauth/token",
-            format!("client_id=app&grant_type=refresh_token&refresh_token={first}"),
-        )
-    };
-    sleep(Duration::from_secs(110)).await;
-    assert_eq!(refresh().await["refresh_token"], third);
-    sleep(Duration::from_secs(12)).await;
-    assert_eq!(refresh().await["error"], "invalid_grant");
-    assert_eq!(site.user(&access).await, Err(Refusal::RevokedToken));
+async fn a_replaced_refresh_token_yields_the_newest_for_the_grace_and_then_ends_the_grant() {
+    for (token_ttl, configured, grace) in
+        [(3600, None, 3600), (60, None, 120), (3600, Some(30), 30)]
+    {
+        let site = Site::with("", |mut builder| {
+            if let Some(seconds) = configured {
+                builder = builder.refresh_grace(Duration::from_secs(seconds));
+            }
+            builder.token_ttl(Duration::from_secs(token_ttl))
+        });
+        let server = &site.sign_in.0;
+        let (mut grant, _) = site.grant();
+        grant.expires_at = clock::unix() + 86_400;
+        let mut issue = |after: Option<&str>| {
+            let access = (clock::unix() + 7200, Vec::new());
+            grant.issue(&server.keys, &ID, access, after, grace)
+        };
+        let [_, first] = issue(None);
+        let [_, second] = issue(Some(&first));
+        let [access, third] = issue(Some(&second));
+        server.grants.insert(&grant).await.unwrap();
+        let (_, link) = server.linked(&grant.id).await.unwrap().unwrap();
+        let form = format!("client_id=app&grant_type=refresh_token&refresh_token={first}");
+
+        tokio::time::advance(Duration::from_secs(grace - 10)).await;
+        // There is no provider here, so its answer is made recent.
+        let renew = |login: &mut Login| login.sets[0].answered_at = clock::unix();
+        server
+            .grants
+            .update_login(&link.owner, renew)
+            .await
+            .unwrap();
+        assert_eq!(
+            site.post("/oauth/token", form.clone()).await["refresh_token"],
+            third
+        );
+        tokio::time::advance(Duration::from_secs(12)).await;
+        assert_eq!(
+            site.post("/oauth/token", form).await["error"],
+            "invalid_grant"
+        );
+        assert_eq!(site.user(&access).await, Err(Refusal::RevokedToken));
+    }
 }
 
 #[tokio::test]
@@ -280,7 +299,7 @@ async fn a_released_grant_is_read_again_from_the_providers_stored_token() {
             &ID,
             (now + 600, vec!["admin".into(), "mcp".into()]),
             None,
-            now,
+            120,
         );
         site.sign_in.grants().insert(&grant).await.unwrap();
 
@@ -295,7 +314,7 @@ async fn a_released_grant_is_read_again_from_the_providers_stored_token() {
 #[tokio::test]
 async fn a_grant_of_a_later_format_admits_nobody_and_hides_no_other() {
     let fixture = include_str!("fixtures/grants-1.sql");
-    let site = Site::new(&fixture.replace(r#""version":1"#, r#""version":2"#));
+    let site = Site::new(&fixture.replace(r#""version":1"#, r#""version":3"#));
     let access = fixture
         .lines()
         .find_map(|line| line.strip_prefix("-- access: "))

@@ -1,16 +1,18 @@
 //! Judging the tokens that were issued here.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::SignIn;
 use super::grant::{AccessToken, Grant};
 use super::keys::{ACCESS, GrantId, TokenParts, decode, encode};
+use super::login::TokenSet;
 use super::storage::InUse;
 use crate::base::clock;
 use crate::base::status::Finding;
 use crate::identity::principal::Principal;
-use crate::identity::principal::stored::ProviderScopes;
+use crate::identity::principal::stored::{Person, ProviderScopes};
 use crate::identity::token::Token;
 use crate::identity::verifier::{Verdict, Verifier};
 use crate::mcp::refusal::Refusal;
@@ -46,7 +48,10 @@ impl Verifier for SignIn {
         if !self.0.grants.follower().is_usable() {
             return None;
         }
-        self.holder(&*self.cached(&parts.grant)??, token)
+        let grant = self.cached(&parts.grant)??;
+        let principal = self.holder(&grant, token)?;
+        self.0.grants.note_use(&parts.grant, &grant);
+        Some(principal)
     }
 
     fn former_holder(&self, token: &Token) -> Option<Principal> {
@@ -76,7 +81,8 @@ impl Verifier for SignIn {
 }
 
 impl SignIn {
-    /// Judges a token that was issued here, from the cache if that settles it, and otherwise from the store.
+    /// Judges a token that was issued here, from the cache if that settles it, and otherwise from
+    /// the store.
     async fn judge(&self, token: &Token, parts: TokenParts) -> Result<Verdict, StoreError> {
         self.0.grants.follow();
         self.0.grants.follower().require_usable().await?;
@@ -84,17 +90,19 @@ impl SignIn {
         let grant = match self.cached(&parts.grant) {
             Some(None) => None,
             Some(Some(grant)) if is_expired || self.holder(&grant, token).is_some() => Some(grant),
-            // A token that the cached grant lacks may have just been issued, perhaps by another replica.
+            // A token that the cached grant lacks may have just been issued, perhaps by another
+            // replica.
             _ => self.read(parts.grant).await?,
         };
         let Some(grant) = grant else {
             let fix = "sign in again; `seatgate grant list` shows the grants in force";
             return Ok(refuse(Refusal::RevokedToken, fix));
         };
-        Ok(match self.holder(&grant, token) {
-            Some(principal) => Verdict::Valid(principal),
-            None => refuse(Refusal::ExpiredToken, "have the client refresh it"),
-        })
+        let Some(principal) = self.holder(&grant, token) else {
+            return Ok(refuse(Refusal::ExpiredToken, "have the client refresh it"));
+        };
+        self.0.grants.note_use(&parts.grant, &grant);
+        Ok(Verdict::Valid(principal))
     }
 
     /// Looks a grant up in the cache. `Some(None)` means that the store is known not to have it.
@@ -134,6 +142,7 @@ impl SignIn {
             provider: grant.provider.clone(),
             fingerprint: self.0.fingerprint(),
             tokens: grant.access.iter().filter_map(holder).collect(),
+            used_at: AtomicU64::new(grant.last_used_at.unwrap_or_default()),
         }
     }
 
@@ -168,12 +177,23 @@ impl super::Server {
         let application = &self.application.credentials.id;
         let principal = grant
             .person
-            .principal(&grant.resource, scopes, &grant.client.id, application)
+            .principal(
+                &grant.resource,
+                scopes,
+                grant.client.known_id(),
+                application,
+            )
             .with_provider_scopes(at_provider);
         match provider.unknown {
             Some([cause, fix]) => principal.with_unknown_scopes(cause, fix),
             None => principal,
         }
+    }
+
+    /// Returns the person as the provider's answer in `set` describes them for the route
+    /// `resource`. Returns `None` if the answer was read before that route was known.
+    pub(super) fn person_at<'a>(&self, set: &'a TokenSet, resource: &str) -> Option<&'a Person> {
+        set.answer.at(self.scopes.audiences(resource).as_ref())
     }
 
     /// Brings a grant from a release that did not record the provider's scopes up to date, in

@@ -90,6 +90,7 @@ impl TokenSource {
     ///
     /// Fails if the client for calls to the provider cannot be set up.
     pub fn provider(sign_in: &SignIn) -> Result<Self, ConfigError> {
+        sign_in.lend_tokens();
         Self::new(None, Some(sign_in))
     }
 
@@ -140,10 +141,20 @@ impl TokenSource {
 impl Step for TokenSource {
     async fn run(&self, request: StepRequest<'_>) -> Result<(), Refusal> {
         let token = Arc::new(request.token.expose().into());
+        let mut digest = *request.token.digest();
+        if let (None, Some(sign_in)) = (&self.0.exchange, &self.0.sign_in) {
+            // The cache key changes when a new login may have ended a cached token.
+            for (byte, change) in digest
+                .iter_mut()
+                .zip(sign_in.token_generation().to_le_bytes())
+            {
+                *byte ^= change;
+            }
+        }
         let subject = Subject {
             caller: request.caller.clone(),
             token,
-            digest: *request.token.digest(),
+            digest,
         };
         let issued = self.get(&subject, None).await?;
         request.head.extensions.insert(UpstreamToken {

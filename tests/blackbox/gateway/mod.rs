@@ -5,6 +5,7 @@ mod connections;
 mod dev;
 mod error_pages;
 mod forwarding;
+mod landing;
 mod routes;
 mod surroundings;
 mod tenants;

@@ -72,16 +72,19 @@ pub async fn sign_in(gateway: &Gateway, path: &str, scope: &str) -> String {
         ("scope", scope),
     ];
     let mut browser = crate::sign_in::Browser::default();
-    let page = browser
+    let mut reply = browser
         .send(http().get(url("/oauth/authorize")).query(&request))
         .await;
-    let decision = [("request", page.field("request")), ("decision", "allow")];
-    let mut reply = browser
-        .send(http().post(url("/oauth/authorize")).form(&decision))
-        .await;
     while !reply.header("location").starts_with(REDIRECT) {
-        assert_ne!(reply.header("location"), "", "{reply:?}");
-        reply = browser.send(http().get(reply.header("location"))).await;
+        // A page asks for consent, or to confirm the account.
+        let next = if reply.status == 200 {
+            let decision = [("request", reply.field("request")), ("decision", "allow")];
+            http().post(url("/oauth/authorize")).form(&decision)
+        } else {
+            assert_ne!(reply.header("location"), "", "{reply:?}");
+            http().get(reply.header("location"))
+        };
+        reply = browser.send(next).await;
     }
     let redemption = [
         ("grant_type", "authorization_code"),

@@ -51,8 +51,7 @@ async fn consent_is_asked_every_time_before_the_provider_and_a_no_goes_back_to_t
     let browser = &mut Browser::default();
     let callback = site.allow(browser, &[]).await;
     assert!(
-        browser
-            .send(http().get(callback))
+        site.arrive(browser, &callback)
             .await
             .parameters()
             .contains_key("code")
@@ -117,7 +116,7 @@ async fn the_form_and_the_callback_work_only_in_the_browser_that_began_and_a_sta
             && site.provider.state().forms.is_empty()
     );
     assert!(
-        own.send(http().get(&callback))
+        site.arrive(own, &callback)
             .await
             .parameters()
             .contains_key("code")

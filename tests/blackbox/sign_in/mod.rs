@@ -1,14 +1,20 @@
 //! Signing in through the gateway's own authorization server.
 
+mod browsers;
 mod clients;
 mod consent;
+mod escalation;
+mod forges;
+mod login;
 mod operating;
 pub mod provider;
+mod renewal;
 mod rights;
 mod rights_property;
 mod tokens;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::json;
 
@@ -19,6 +25,9 @@ pub const PUBLIC: &str = "https://mcp.example.com";
 pub const RESOURCE: &str = "https://mcp.example.com/mcp";
 const REDIRECT: &str = "http://127.0.0.1:7/callback";
 const VERIFIER: &str = "a-verifier-that-has-at-least-forty-three-characters";
+
+/// Numbers authorization requests, so that none repeats another.
+static REQUESTS: AtomicUsize = AtomicUsize::new(0);
 
 /// Names and values, where an empty value leaves a parameter out.
 type Changes<'a> = &'a [(&'a str, &'a str)];
@@ -93,6 +102,29 @@ impl Site {
         self.redeem(code, &[]).await.pair()
     }
 
+    /// Replaces `from` with `to` in the configuration, and waits for the reload.
+    async fn reconfigure(&self, from: &str, to: &str) {
+        let reloads = || self.gateway.events("reloaded the configuration").len();
+        let before = reloads();
+        let folder = &self.gateway.folder;
+        let config = folder.read("seatgate.toml");
+        assert!(config.contains(from), "{config}");
+        folder.write("seatgate.toml", config.replace(from, to));
+        eventually("it has reloaded", async || reloads() > before).await;
+    }
+
+    /// Connects a client in `browser`, by way of the provider if need be, and returns its tokens.
+    async fn connect(&self, browser: &mut Browser, changes: Changes<'_>) -> [String; 2] {
+        let state = format!("request {}", REQUESTS.fetch_add(1, Ordering::Relaxed));
+        let changes = [changes, &[("state", &state)]].concat();
+        let page = self.consent_page(browser, &changes).await;
+        let mut reply = browser.send(self.decision(&page, "allow")).await;
+        if !reply.header("location").starts_with(REDIRECT) {
+            reply = self.arrive(browser, &self.callback(&reply).await).await;
+        }
+        self.redeem(&reply.parameters()["code"], &[]).await.pair()
+    }
+
     fn url(&self, url: &str) -> String {
         if url.starts_with('/') {
             self.gateway.url.clone() + url
@@ -150,11 +182,20 @@ impl Site {
             .await
     }
 
-    /// The callback's answer, after all steps in one browser.
+    /// The last answer, after all steps in one browser.
     async fn authorize(&self, changes: Changes<'_>) -> Reply {
         let browser = &mut Browser::default();
         let callback = self.allow(browser, changes).await;
-        browser.send(http().get(callback)).await
+        self.arrive(browser, &callback).await
+    }
+
+    /// Opens the `callback`, and confirms the account if the page asks for that.
+    async fn arrive(&self, browser: &mut Browser, callback: &str) -> Reply {
+        let reply = browser.send(http().get(callback)).await;
+        if reply.status != 200 {
+            return reply;
+        }
+        browser.send(self.decision(&reply, "allow")).await
     }
 
     async fn redeem(&self, code: &str, changes: Changes<'_>) -> Reply {
@@ -217,7 +258,11 @@ impl Browser {
                 .unwrap()
                 .split_once('=')
                 .unwrap();
-            self.0.insert(name.to_owned(), value.to_owned());
+            if value.is_empty() {
+                self.0.remove(name);
+            } else {
+                self.0.insert(name.to_owned(), value.to_owned());
+            }
         }
         reply
     }

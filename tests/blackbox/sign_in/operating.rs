@@ -241,7 +241,7 @@ async fn login_needs_no_client_id_and_logout_revokes() {
     let callback = site
         .callback(&browser.send(site.decision(&page, "allow")).await)
         .await;
-    send(http().get(browser.send(http().get(callback)).await.header("location"))).await;
+    send(http().get(site.arrive(browser, &callback).await.header("location"))).await;
     assert!(login.wait().await.unwrap().success());
     assert!(
         folder

@@ -1,18 +1,20 @@
-//! A stand-in for an OpenID provider's login and token endpoint: OpenID Connect Core 3.1 and 12, RFC 7636, RFC 8693,
-//! and Entra ID's on-behalf-of flow.
+//! A stand-in for an OpenID provider's login and token endpoint: OpenID Connect Core 3.1 and 12,
+//! RFC 7636, RFC 8693, and Entra ID's on-behalf-of flow.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use axum::Json;
+use axum::body::Body;
 use axum::response::{IntoResponse, Redirect, Response};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use crate::support::{Issuer, Seen, Upstream};
+use crate::support::{Issuer, Seen, Upstream, unix_time};
 
 pub type Form = HashMap<String, String>;
 
@@ -41,6 +43,16 @@ pub struct State {
     /// The answer to every token request.
     pub failure: Option<(u16, Value)>,
     pub lifetime: u64,
+    /// Changes to each token reply.
+    pub reply: Option<Value>,
+    /// How long the body of a token reply takes. The refresh token is spent at once.
+    pub delay: Duration,
+    /// Signs the tokens in place of the issuer, with keys that it does not publish.
+    pub signer: Option<Arc<Issuer>>,
+    /// Every authorization request.
+    pub visits: Vec<Form>,
+    /// Every token that the gateway has revoked.
+    pub revoked: Vec<String>,
     /// Every token request.
     pub forms: Vec<Form>,
     /// Every access token.
@@ -62,6 +74,7 @@ impl Provider {
             json!({"authorization_endpoint": login, "token_endpoint": token, "scopes_supported": scopes}),);
         issuer.announce(json!({"userinfo_endpoint": server.url() + "/userinfo", "introspection_endpoint": server.url() + "/introspect"}),
         );
+        issuer.announce(json!({"revocation_endpoint": server.url() + "/revoke"}));
         let state = Arc::new(Mutex::new(State {
             user: "alice".into(),
             lifetime: 3600,
@@ -103,6 +116,7 @@ impl State {
                 "{}?code=c-{1}&state={1}",
                 asked["redirect_uri"], asked["state"]
             );
+            self.visits.push(asked.clone());
             self.grants
                 .insert(format!("c-{}", asked["state"]), (self.user.clone(), asked));
             return Redirect::to(&back).into_response();
@@ -114,6 +128,13 @@ impl State {
         if seen.uri.path().ends_with("/introspect") {
             return self.introspect(&sent["token"]);
         }
+        if seen.uri.path().ends_with("/revoke") {
+            self.grants.remove(&sent["token"]);
+            self.revoked.push(sent["token"].clone());
+            return StatusCode::OK.into_response();
+        }
+        let signer = self.signer.clone();
+        let issuer = signer.as_deref().unwrap_or(issuer);
         self.forms.push(sent.clone());
         let is_client = seen.header("authorization")
             == format!("Basic {}", STANDARD.encode("gateway:hush"))
@@ -131,7 +152,14 @@ impl State {
         };
         self.issued
             .extend(body["access_token"].as_str().map(str::to_owned));
-        (StatusCode::from_u16(status).unwrap(), Json(body)).into_response()
+        let delay = self.delay;
+        let text = futures_util::stream::once(async move {
+            tokio::time::sleep(delay).await;
+            Ok::<_, std::convert::Infallible>(body.to_string())
+        });
+        let status = StatusCode::from_u16(status).unwrap();
+        let kind = [("content-type", "application/json")];
+        (status, kind, Body::from_stream(text)).into_response()
     }
 
     fn user_info(&self, token: &str) -> Response {
@@ -172,7 +200,8 @@ impl State {
             .collect::<Vec<_>>()
             .join(" ");
         let subject = format!("id-{user}");
-        let id_claims = json!({"preferred_username": user, "nonce": asked["nonce"]});
+        let id_claims =
+            json!({"preferred_username": user, "nonce": asked["nonce"], "auth_time": unix_time()});
         let id_token = issuer.token_with(&subject, "gateway", amended(id_claims, &self.claims));
         let access_claims = json!({"preferred_username": user, "scope": scope});
         let jwt = issuer.token_with(
@@ -194,7 +223,7 @@ impl State {
         reply
             .as_object_mut()?
             .retain(|member, _| !self.omitted.contains(&member.as_str()));
-        Some(reply)
+        Some(amended(reply, &self.reply))
     }
 }
 

@@ -150,6 +150,8 @@ async fn the_providers_token_is_renewed_before_it_expires_or_when_refused_and_a_
     site.provider.state().lifetime = 30;
     let [token, _] = site.sign_in(&[]).await;
     site.provider.state().lifetime = 3600;
+    // Another person, since one person's grants share their tokens.
+    site.provider.state().user = "bob".into();
     let ([doomed, _], issued) = (site.sign_in(&[]).await, |at: usize| {
         site.provider.state().issued[at].clone()
     });

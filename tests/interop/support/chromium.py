@@ -15,6 +15,7 @@ from support.keycloak_realm import PASSWORD
 from support.process import PATIENCE, Process, free_port, listening
 
 PLAYWRIGHT = "playwright-core@1.64.1"
+AXE = "axe-core@4.14.1"
 FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -24,6 +25,8 @@ FLAGS = [
     "--disable-sync",
 ]
 
+_names = count()
+
 
 class Chromium(Process):
     """The `chromium` on `PATH`. `hosts` gives the loopback port that stands for each host name."""
@@ -32,10 +35,9 @@ class Chromium(Process):
         executable = shutil.which("chromium")
         assert executable, "chromium is not on PATH; docs/testing.md lists what is needed"
         self.port = free_port()
-        self._names = count()
         rules = [f"MAP {host} 127.0.0.1:{port}" for host, port in (hosts or {}).items()]
         rules += ["MAP localhost 127.0.0.1", "MAP * ~NOTFOUND", "EXCLUDE 127.0.0.1"]
-        packages = install.npm("playwright", PLAYWRIGHT)
+        packages = install.npm("playwright", PLAYWRIGHT, AXE)
         argv = install.node_script(install.SCRIPTS / "chromium.mjs", packages, directory)
         argv += [executable, str(self.port), *FLAGS, f"--host-resolver-rules={','.join(rules)}"]
         super().__init__("chromium", argv, directory, ready=lambda: listening(self.port))
@@ -48,7 +50,7 @@ class Chromium(Process):
     @contextmanager
     def tab(self) -> Iterator["Tab"]:
         """Opens a tab without cookies."""
-        tab = Tab(self.port, next(self._names))
+        tab = Tab(self.port, next(_names))
         try:
             yield tab
         finally:
@@ -60,7 +62,8 @@ class Tab:
 
     def __init__(self, port: int, name: int) -> None:
         self.url, self.status = "about:blank", 0
-        self._driver, self._name = f"http://127.0.0.1:{port}", name
+        self._port, self._name = port, name
+        self._driver = f"http://127.0.0.1:{port}"
 
     def do(self, action: str, *arguments: object) -> Any:
         """Runs one of the actions in scripts/chromium.mjs, and returns its value."""
@@ -73,6 +76,12 @@ class Tab:
         assert not answer["blocked"]
         self.url, self.status = answer["url"], answer["status"]
         return answer.get("value")
+
+    def beside(self) -> "Tab":
+        """Opens another tab with the same cookies. It closes with this one."""
+        other = Tab(self._port, next(_names))
+        self.do("beside", other._name)
+        return other
 
     def open(self, url: str) -> None:
         self.do("open", url)
@@ -97,11 +106,17 @@ class Tab:
         self.press("Sign in")
 
     def sign_in(self, url: str, user: str) -> None:
-        """Opens an authorization request, allows it and logs in at the provider."""
+        """Opens an authorization request, allows it and logs in at the provider.
+
+        Where the provider does not say that the login is new, it confirms the account too.
+        """
         self.open(url)
         assert self.heading.startswith("Connect "), f"{self.url} is no consent page: {self.text}"
         self.press("Allow")
         self.log_in(user)
+        if self.heading.startswith("Connect "):
+            assert user in self.text, f"the page names another account: {self.text}"
+            self.press("Allow")
 
 
 @pytest.fixture(scope="module")

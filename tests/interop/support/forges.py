@@ -1,7 +1,7 @@
 """Stand-ins for signing in at GitLab and GitHub, written from their documentation.
 
 GitLab: "OAuth 2.0 identity provider API". GitHub: "Authorizing OAuth apps" and "Refreshing user
-access tokens". Each has one application, whose secret is `CLIENT_SECRET`.
+access tokens", "Delete an app token". Each has one application, whose secret is `CLIENT_SECRET`.
 """
 
 import json
@@ -46,6 +46,9 @@ class Forge(WebServer, ABC):
     authorize_path: str
     token_path: str
     user_path: str
+    revoke_path = ""
+    #: How many tokens one person can have for one set of scopes. A further one ends the oldest.
+    most_tokens: int | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -63,6 +66,14 @@ class Forge(WebServer, ABC):
         with self._lock:
             self._authorizations = [each for each in self._authorizations if each.user != user]
 
+    def live_tokens(self, user: str) -> list[str]:
+        """Returns a person's access tokens that work, oldest first."""
+        return [each.access for each in self._authorizations if each.user == user and each.access]
+
+    def remember(self, authorization: Authorization) -> None:
+        """Adds what a person agreed to in an earlier run."""
+        self._authorizations.append(authorization)
+
     def answer(self, exchange: Exchange) -> None:
         path, _, query = exchange.path.partition("?")
         asked, form = dict(parse_qsl(query)), dict(parse_qsl(exchange.body.decode()))
@@ -73,6 +84,8 @@ class Forge(WebServer, ABC):
                 self._authorize(exchange, asked, form)
             elif (exchange.command, path) == ("POST", self.token_path):
                 self._token(exchange, asked | form)
+            elif path == self.revoke_path:
+                self._revoke(exchange, form)
             elif path != self.user_path:
                 _json(exchange, 404, {"message": "Not Found"})
             elif found := self._find("access", exchange.headers.get("authorization", "")[7:]):
@@ -106,7 +119,26 @@ class Forge(WebServer, ABC):
                 return None
         if found:
             found.code = found.access = found.refresh = ""
+            self._make_room(found)
         return found
+
+    def _make_room(self, new: Authorization) -> None:
+        if self.most_tokens is None:
+            return
+        holder = (new.user, new.asked.get("scope"))
+        live = [each for each in self._authorizations if each.access]
+        rivals = [each for each in live if (each.user, each.asked.get("scope")) == holder]
+        for oldest in rivals[: 1 - self.most_tokens]:
+            oldest.access = oldest.refresh = ""
+
+    def _revoke(self, exchange: Exchange, form: Form) -> None:
+        """Answers as RFC 7009 says, which GitLab follows."""
+        if (form.get("client_id"), form.get("client_secret")) != (APPLICATION, self.secret):
+            return _json(exchange, 403, {"error": "unauthorized_client"})
+        token = form.get("token")
+        if found := self._find("access", token) or self._find("refresh", token):
+            found.access = found.refresh = ""
+        _json(exchange, 200, {})
 
     @abstractmethod
     def _token(self, exchange: Exchange, form: Form) -> None: ...
@@ -119,6 +151,7 @@ class GitLab(Forge):
     """Its tokens last two hours, and a refresh ends both old ones."""
 
     authorize_path, token_path, user_path = "/oauth/authorize", "/oauth/token", "/api/v4/user"
+    revoke_path = "/oauth/revoke"
 
     def source(self) -> str:
         return f'[gitlab]\nurl = "{self.url}"\n'
@@ -152,6 +185,8 @@ class GitHubOAuthApp(Forge):
 
     authorize_path, token_path = "/login/oauth/authorize", "/login/oauth/access_token"
     user_path = "/api/v3/user"
+    revoke_path = f"/api/v3/applications/{APPLICATION}/token"
+    most_tokens = 10
 
     def source(self) -> str:
         return f'[github]\nurl = "{self.url}/api/v3"\n'
@@ -170,6 +205,14 @@ class GitHubOAuthApp(Forge):
             _json(exchange, 200, answer)
         else:
             exchange.reply(200, urlencode(answer), "application/x-www-form-urlencoded")
+
+    def _revoke(self, exchange: Exchange, form: Form) -> None:
+        given = b64decode(exchange.headers.get("authorization", "").removeprefix("Basic ")).decode()
+        found = self._find("access", json.loads(exchange.body).get("access_token"))
+        if exchange.command != "DELETE" or given != f"{APPLICATION}:{self.secret}" or not found:
+            return _json(exchange, 404, {"message": "Not Found"})
+        found.access = found.refresh = ""
+        exchange.reply(204)
 
     def _issue(self, found: Authorization) -> Json:
         found.access = f"gho_{secrets.token_hex(18)}"

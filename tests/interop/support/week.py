@@ -225,6 +225,10 @@ class Team:
             login = {"username": user, "password": PASSWORD}
             back = browser.post(sent.headers["location"], data=login)
             done = browser.get(back.headers["location"])
+            if done.is_success:
+                # The page asks to confirm the account, in its last form.
+                fields = Page(done.text).fields
+                done = browser.post(form.action, data=fields | {"decision": "allow"})
         tab = SimpleNamespace(url=done.headers.get("location", ""), text=done.text)
         return client.redeem(cast(Tab, tab))
 

@@ -7,7 +7,7 @@ use rustls::CertificateError;
 use seatgate::oauth::ProviderClient;
 use seatgate::util::{certificate_error, http_client_builder, root_cause};
 use seatgate::{Finding, ProviderSettings};
-use serde_json::Value;
+use serde_json::{Value, json};
 use url::Url;
 
 use super::Outcome;
@@ -132,14 +132,36 @@ async fn authorization_server(issuer: &str) -> Finding {
         return Finding::fail(CHECK, detail, "set `issuer` to the provider's own spelling");
     }
     let has_pkce = document.lists("code_challenge_methods_supported", "S256") == Some(true);
-    let way = match (has_pkce, document.text("registration_endpoint").is_some()) {
-        (false, _) => "announces no PKCE, so clients must bring a token",
-        (true, false) => {
-            "signs in clients that were registered with it, `seatgate login` among them"
-        }
-        (true, true) => "lets clients register and sign in",
+    let way = match document.text("registration_endpoint") {
+        _ if !has_pkce => "announces no PKCE, so clients must bring a token",
+        None => "signs in clients that were registered with it, `seatgate login` among them",
+        Some(endpoint) => match registration_status(endpoint).await {
+            Some(401 | 403) => {
+                "refuses anonymous registration from here, so it signs in only clients that were registered with \
+                 it; with [sign_in], any client can sign in through the gateway"
+            }
+            Some(200 | 201 | 400) => "lets clients register and sign in",
+            _ => "announces registration, but its endpoint gave no usable answer",
+        },
     };
     Finding::pass(CHECK, format!("{issuer} {way}"))
+}
+
+/// Asks to register a client, and returns the status of the reply. The redirect URI has a fragment,
+/// which RFC 6749 forbids. So a provider that lets strangers register answers 400 and stores
+/// nothing.
+async fn registration_status(endpoint: &str) -> Option<u16> {
+    let metadata = json!({
+        "client_name": "seatgate doctor",
+        "redirect_uris": ["http://127.0.0.1/callback#invalid"],
+        "token_endpoint_auth_method": "none",
+    });
+    let client = http_client(endpoint).ok()?;
+    let request = client
+        .post(endpoint)
+        .header("content-type", "application/json");
+    let response = request.body(metadata.to_string()).send().await.ok()?;
+    Some(response.status().as_u16())
 }
 
 async fn document(client: &Client, url: &str) -> Option<Value> {

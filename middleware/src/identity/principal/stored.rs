@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Credential, Principal, ProviderAccount};
+use crate::identity::audience::Audiences;
 use crate::identity::unknown::{ClaimKind, Unknown};
 
 /// A person as their provider last described them. The fields are part of the stored format of
@@ -12,7 +13,7 @@ pub(crate) struct Person {
     pub issuer: String,
     pub subject: String,
     pub login: String,
-    display_name: Option<String>,
+    pub display_name: Option<String>,
     groups: Vec<String>,
     claims: Vec<(String, Vec<String>)>,
     /// For each unknown fact: its name in [`KINDS`], the cause and the fix.
@@ -33,6 +34,59 @@ pub(crate) struct ProviderScopes {
     pub grantable: Vec<String>,
     /// Why `held` may be incomplete, and how the operator can fix that.
     pub unknown: Option<[String; 2]>,
+}
+
+/// What one set of a provider's tokens says about a person, for every route. Logins store it.
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct ProviderAnswer {
+    pub person: Person,
+    /// The access token's audiences, if `person` is its holder. That description then counts only
+    /// at routes that would accept the token.
+    pub audiences: Option<Vec<String>>,
+    /// The person at the other routes, if there were any.
+    pub elsewhere: Option<Person>,
+    /// Whether the access token was a JWT of the issuer's that could be verified.
+    pub has_jwt: bool,
+    /// When the person last proved who they are, by the ID token, in Unix seconds.
+    #[serde(skip)]
+    pub auth_time: Option<u64>,
+}
+
+impl ProviderAnswer {
+    /// Returns an answer that describes `person` alike for every route.
+    pub fn of(person: Person) -> Self {
+        Self {
+            person,
+            audiences: None,
+            elsewhere: None,
+            has_jwt: false,
+            auth_time: None,
+        }
+    }
+
+    /// Returns the person at a route with these audiences, if the answer has a description for it.
+    pub fn at(&self, route: Option<&Audiences>) -> Option<&Person> {
+        match (&self.audiences, route) {
+            (Some(received), Some(route)) if !route.accepts(received) => self.elsewhere.as_ref(),
+            _ => Some(&self.person),
+        }
+    }
+
+    /// Returns each description of the person.
+    pub fn people(&self) -> impl Iterator<Item = &Person> {
+        std::iter::once(&self.person).chain(&self.elsewhere)
+    }
+
+    /// Returns whether the answer is about the account `subject`.
+    pub fn names(&self, subject: &str) -> bool {
+        self.people().any(|person| person.subject == subject)
+    }
+
+    /// Returns whether the provider has given `scope`, for some route.
+    pub fn may_grant(&self, scope: &String) -> bool {
+        let mut scopes = self.people().filter_map(|person| person.scopes.as_ref());
+        scopes.any(|scopes| scopes.grantable.contains(scope))
+    }
 }
 
 impl ProviderScopes {
@@ -87,6 +141,20 @@ impl Person {
         }
     }
 
+    /// Returns the name by which the person knows their account. At a forge that is the username,
+    /// even where user ids are numeric.
+    pub fn account_name(&self) -> &str {
+        match &self.account {
+            Some([_, _, username]) => username,
+            None => &self.login,
+        }
+    }
+
+    /// Returns whether the provider left out the person's groups or one of their names.
+    pub fn has_unknown_facts(&self) -> bool {
+        !self.unknown.is_empty()
+    }
+
     /// Returns a principal with the person's names, and without their groups, claims or scopes.
     pub fn names(&self) -> Principal {
         let mut principal = Principal::new(&self.issuer, &self.subject, &self.login);
@@ -122,18 +190,25 @@ impl Person {
     }
 
     /// Returns the person as the holder of a token that `client` got for `resource` with `scopes`.
-    /// `application` is the gateway's client id at the provider.
+    /// `application` is the gateway's client id at the provider. `client` is `None` for an
+    /// unverified one.
     pub fn principal(
         &self,
         resource: &str,
         scopes: Vec<String>,
-        client: &str,
+        client: Option<&str>,
         application: &str,
     ) -> Principal {
         let mut principal = Principal::new(&self.issuer, &self.subject, &self.login)
             .with_groups(self.groups.clone())
-            .with_scopes(scopes)
-            .with_client(client);
+            .with_scopes(scopes);
+        principal = match client {
+            Some(client) => principal.with_client(client),
+            None => principal.with_unknown_client(
+                "the client's metadata document was not fetched",
+                "add its host to client_document_hosts, and have the person sign in again",
+            ),
+        };
         for unknown in self.unknown_facts() {
             principal = principal.with_unknown(unknown);
         }

@@ -21,6 +21,26 @@ const GRANT_ERRORS: [&str; 8] = [
     "unverified_user_email",
 ];
 
+/// The error codes that are about the client's own registration, or about the provider's health.
+const CLIENT_ERRORS: [&str; 8] = [
+    "incorrect_client_credentials",
+    "invalid_client",
+    "redirect_uri_mismatch",
+    "server_error",
+    "slow_down",
+    "temporarily_unavailable",
+    "unauthorized_client",
+    "unsupported_grant_type",
+];
+
+/// The descriptions with which Gitea sends `unauthorized_client` for a bad code or refresh token.
+/// It uses the same error code for a wrong secret.
+const GITEA_GRANT_ERRORS: [&str; 3] = [
+    "client is not authorized",
+    "token was already used",
+    "unable to parse refresh token",
+];
+
 /// The reason why an OAuth request failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -62,7 +82,22 @@ impl ErrorResponse {
     /// Returns whether the error is about the person or their grant, so that they have to sign in
     /// again.
     pub fn is_about_the_grant(&self) -> bool {
+        let description = self.description.as_deref().unwrap_or_default();
         GRANT_ERRORS.contains(&self.code.as_str())
+            || (self.code == "unauthorized_client" && GITEA_GRANT_ERRORS.contains(&description))
+    }
+
+    /// Returns whether the error, as the answer to a refresh, means that the refresh token will
+    /// never work again.
+    ///
+    /// Providers have many codes for that, such as Auth0's `mfa_required` and Dex's
+    /// `invalid_request`. So every error counts that is not about the client's own registration.
+    pub fn ends_refresh_token(&self) -> bool {
+        let description = self.description.as_deref().unwrap_or_default();
+        let is_about_the_client = CLIENT_ERRORS.contains(&self.code.as_str())
+            || self.status == StatusCode::UNAUTHORIZED
+            || description.contains("client_secret");
+        self.is_about_the_grant() || !is_about_the_client
     }
 
     /// Returns up to 40 letters and underscores of the code, which is safe to log or to show to a

@@ -8,6 +8,8 @@ mod response;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use http::Method;
 use http::header::ACCEPT;
 use secrecy::ExposeSecret;
@@ -35,6 +37,7 @@ pub struct OAuthClient<'a> {
     credentials: &'a ClientCredentials,
     auth: ClientAuth,
     resource: Option<&'a str>,
+    timeout: Option<Duration>,
 }
 
 impl<'a> OAuthClient<'a> {
@@ -59,12 +62,21 @@ impl<'a> OAuthClient<'a> {
             credentials,
             auth,
             resource: None,
+            timeout: None,
         }
     }
 
     /// Sets the resource indicator (RFC 8707) that goes with every authorization and token request.
     pub fn resource(self, resource: Option<&'a str>) -> Self {
         Self { resource, ..self }
+    }
+
+    /// Sets how long each request may take, in place of the timeout in the provider's settings.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self {
+            timeout: Some(timeout),
+            ..self
+        }
     }
 
     /// Spends `refresh_token` on new tokens. `extra` are parameters that this provider wants again,
@@ -233,6 +245,9 @@ impl<'a> OAuthClient<'a> {
                     form.extend([("client_id", id), ("client_secret", secret)]);
                 }
                 (None, _) => form.push(("client_id", id)),
+            }
+            if let Some(timeout) = self.timeout {
+                request = request.timeout(timeout);
             }
             // GitHub answers with a form unless it is asked for JSON.
             request.header(ACCEPT, "application/json").form(&form)

@@ -74,6 +74,12 @@ impl Success {
         let scopes = self.0["scope"]
             .as_str()
             .map(|list| list.split([' ', ',']).map(str::to_owned).collect());
+        // The first is Keycloak's name, and the second GitHub's. Keycloak sends zero for an offline
+        // token.
+        let refresh_lifetime = self
+            .seconds("refresh_expires_in")
+            .or_else(|| self.seconds("refresh_token_expires_in"))
+            .filter(|time| !time.is_zero());
         Ok(ProviderTokens {
             access: self.required("access_token")?,
             refresh: self.text("refresh_token"),
@@ -81,6 +87,7 @@ impl Success {
             scopes,
             id_token: self.text("id_token"),
             lifetime,
+            refresh_lifetime,
         })
     }
 }

@@ -155,7 +155,18 @@ impl Rules {
                     failure(outcome)
                 )
             }
-            None => "no allow rule is for this caller and call".to_owned(),
+            None => {
+                let mut cause = "no allow rule is for this caller and call".to_owned();
+                for Named { name, rule } in &self.allow {
+                    if rule.covers(&subject)
+                        && let Some(unknown) = rule.unknown(caller)
+                    {
+                        cause += &format!("; rule {name} may be, but {}", unknown.cause);
+                        break;
+                    }
+                }
+                cause
+            }
         };
         match unmet {
             Some((name, outcome)) => {

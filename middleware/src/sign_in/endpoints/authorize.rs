@@ -1,59 +1,72 @@
-//! Serves `/oauth/authorize`: it shows the consent page, and then sends the browser to the
-//! provider.
+//! Serves `/oauth/authorize`: it checks a client's request, and acts on the person's decision.
 //!
 //! The provider remembers its own consent for the gateway's one application, and would skip it for
-//! every client. The gateway therefore asks each time.
+//! every client. The gateway therefore asks each time, before any visit to the provider.
+
+use std::collections::BTreeSet;
 
 use http::Response;
 use serde::{Deserialize, Serialize};
 
 use super::Endpoints;
-use super::pages::{self, Consent, Problem, ShownScope};
+use super::callback::Errand;
+use super::consent::{Authorization, Consented};
+use super::consent_page::{ConsentForm, Occasion};
+use super::problem::Problem;
 use super::request::Incoming;
 use super::route::Route;
+use super::visitor::{Visitor, has_lapsed};
 use crate::base::body::Body;
+use crate::base::clock;
 use crate::mcp::refusal::Refusal;
-use crate::sign_in::clients::Client;
-use crate::sign_in::keys::{decode, digest, encode, is_same, random};
+use crate::pages::frame::redirect;
+use crate::sign_in::keys::{decode, digest};
 use crate::sign_in::redirects::Redirect;
 
-const BROWSER: &str = "browser";
-/// The longest `state` of a client. With the rest of a [`Flow`], it has to fit into a cookie.
+/// The longest `state` of a client. With the rest of its request, it has to fit into a cookie.
 const LONGEST_STATE: usize = 1024;
+/// How long after a client's request a page still offers to start it again, in seconds.
+const RESUMABLE: u64 = 24 * 60 * 60;
 
-/// A client's checked authorization request. It travels encrypted, first in the consent form and
-/// then in a cookie.
-#[derive(Deserialize, Serialize)]
-pub(super) struct Authorization {
-    pub client: Client,
-    pub redirect: String,
-    pub state: Option<String>,
-    pub challenge: String,
-    pub resource: String,
-    pub scopes: Vec<String>,
+/// An OAuth error code with its description.
+type Rejection = (&'static str, &'static str);
+
+/// A client's request that waits for a person's decision. The browser carries it, encrypted.
+#[derive(Clone, Deserialize, Serialize)]
+pub(super) struct Pending {
+    /// Its `resource` is empty until the person has chosen a route, if the client named none.
+    pub asked: Authorization,
+    /// Whether the client named itself, and was not listed by the operator.
+    pub chose_name: bool,
+    asked_at: u64,
 }
 
-/// The state of one login at the provider, kept in a cookie until the callback.
-#[derive(Deserialize, Serialize)]
-pub(super) struct Flow {
-    pub state: String,
-    pub verifier: String,
-    /// `None` for a person who wants to see their grants.
-    pub authorization: Option<Authorization>,
-}
+impl Pending {
+    pub fn is_resumable(&self) -> bool {
+        clock::unix() <= self.asked_at + RESUMABLE
+    }
 
-impl Flow {
-    /// Returns the name of a flow's cookie. Each flow has its own, so that one browser can run
-    /// several at once.
-    pub fn cookie(state: &str) -> String {
-        format!("flow-{}", &digest(state)[..12])
+    /// Derives the request's id from its content and the browser. A reload, a second tab and the
+    /// Back button then all answer the same request, which makes one grant.
+    pub fn bind(&mut self, visitor: &mut Visitor<'_>) {
+        self.asked.id.clear();
+        let content = serde_json::to_string(&self.asked).unwrap_or_default();
+        self.asked.id = digest(&format!("{} {content}", visitor.browser()))[..22].to_owned();
     }
 }
 
 impl Endpoints {
     /// Checks an authorization request, and shows the consent page.
-    pub(super) async fn ask_consent(&self, request: &Incoming) -> Result<Response<Body>, Problem> {
-        let server = &self.server;
+    pub(super) async fn ask_consent(
+        &self,
+        request: &Incoming,
+        visitor: &mut Visitor<'_>,
+    ) -> Result<Response<Body>, Problem> {
+        if let Some(sealed) = request.get("resume") {
+            let pending = self.resume(sealed)?;
+            let occasion = Occasion::Resumed;
+            return self.show_consent(visitor, pending, occasion).await;
+        }
         // Until the client and its redirect URI are checked, errors are shown and never redirected.
         let id = match request.get("client_id") {
             Some(id) if !request.is_repeated("redirect_uri") => id,
@@ -62,120 +75,143 @@ impl Endpoints {
                 return Err(Refusal::BadRequest(cause.into()).into());
             }
         };
-        let (client, chose_name, redirect) = server
+        let server = &self.server;
+        let wanted = request.get("redirect_uri");
+        let found = server
             .clients
-            .find(
-                &server.keys,
-                id,
-                request.get("redirect_uri"),
-                request.address,
-            )
-            .await?;
-        let mut authorization = Authorization {
-            client,
-            redirect: redirect.0.to_string(),
-            state: request.get("state").map(str::to_owned),
-            challenge: request.get("code_challenge").unwrap_or_default().to_owned(),
-            resource: String::new(),
-            scopes: Vec::new(),
-        };
-        let route = match self.check(request) {
-            Ok(route) => route,
-            Err((error, why)) => {
-                return self.back_to(
-                    &authorization,
-                    &[("error", error), ("error_description", why)],
-                );
-            }
-        };
-        authorization.resource.clone_from(&route.resource);
-        authorization.scopes = route.grantable(request.get("scope"));
-
-        let browser: String = self
-            .cookie(request, BROWSER)
-            .unwrap_or_else(|| encode(random::<16>()));
-        let mut response = pages::render(&Consent {
-            base: server.url.url(),
-            client: &authorization.client.name,
+            .find(&server.keys, id, wanted, request.address);
+        let (client, chose_name, redirect) = found.await?;
+        let mut pending = Pending {
+            asked: Authorization {
+                id: String::new(),
+                client,
+                redirect: redirect.0.into(),
+                state: request.get("state").map(str::to_owned),
+                challenge: request.get("code_challenge").unwrap_or_default().to_owned(),
+                resource: String::new(),
+                scopes: Vec::new(),
+            },
             chose_name,
-            resource: &authorization.resource,
-            scopes: authorization
-                .scopes
-                .iter()
-                .map(|name| ShownScope {
-                    name,
-                    description: server.scopes.description(name),
-                })
-                .collect(),
-            redirect_host: &redirect.host(),
-            is_loopback: redirect.is_loopback(),
-            provider: server
-                .application
-                .name()
-                .split('/')
-                .nth(2)
-                .unwrap_or_default(),
-            request: &self.seal("consent", &(&browser, &authorization)),
-        });
-        self.set_cookie(&mut response, BROWSER, Some(&browser));
-        Ok(response)
+            asked_at: clock::unix(),
+        };
+        match check(request).and_then(|()| self.route_named_by(request)) {
+            Ok(Some(route)) => {
+                pending.asked.resource.clone_from(&route.resource);
+                pending.asked.scopes = route.grantable(request.get("scope"));
+            }
+            Ok(None) => {
+                let mut known = BTreeSet::new();
+                for route in &self.routes {
+                    known.extend(route.named_in(request.get("scope")));
+                }
+                pending.asked.scopes = known.into_iter().cloned().collect();
+            }
+            Err((error, why)) => {
+                let answer = [("error", error), ("error_description", why)];
+                return self.back_to(&pending.asked, &answer);
+            }
+        }
+        self.show_consent(visitor, pending, Occasion::Asked).await
     }
 
     /// Handles the consent form, which must come from the browser that was shown the page.
+    /// `loaded` is the result of loading the browser's session.
     pub(super) async fn take_decision(
         &self,
         request: &Incoming,
+        visitor: &mut Visitor<'_>,
+        loaded: Result<(), Refusal>,
     ) -> Result<Response<Body>, Problem> {
-        let opened = request
-            .get("request")
-            .and_then(|sealed| self.open::<(String, Authorization)>("consent", sealed));
-        let (shown_to, authorization) = opened.ok_or_else(Problem::expired)?;
-        if !self
-            .cookie(request, BROWSER)
-            .is_some_and(|browser: String| is_same(browser, &shown_to))
-        {
-            return Err(Problem::other_browser());
+        let sealed = request.get("request").unwrap_or_default();
+        let form: ConsentForm = self
+            .open("consent", sealed)
+            .ok_or_else(Problem::unreadable)?;
+        let mut pending = form.pending;
+        if !visitor.is_browser(&form.browser) {
+            return Err(Problem::no_cookie().about(&pending));
         }
-        match request.get("decision") {
-            Some("allow") => {
-                self.redirect_of(&authorization)?;
-                self.visit_provider(request, Some(authorization)).await
+        pending.bind(visitor);
+        if request.get("decision") != Some("allow") {
+            let why = ("error_description", "The person said no.");
+            return self.back_to(&pending.asked, &[("error", "access_denied"), why]);
+        }
+        loaded.map_err(|refusal| Problem::from(refusal).about(&pending))?;
+        self.route_of(&pending)?;
+        self.check_unanswered(&pending).await?;
+        if has_lapsed(form.shown_at) {
+            return Err(Problem::expired().about(&pending));
+        }
+        if visitor.session.is_none() {
+            let errand = Errand::connect(&pending, None);
+            return self.visit_provider(request, visitor, errand).await;
+        }
+        if visitor.owner() != form.owner.as_deref() {
+            let occasion = Occasion::AccountChanged;
+            return self.show_consent(visitor, pending, occasion).await;
+        }
+        if let Some(response) = self.connect(visitor, &pending).await? {
+            return Ok(response);
+        }
+        let errand = Errand::connect(&pending, form.owner);
+        self.visit_provider(request, visitor, errand).await
+    }
+
+    /// Connects the client in the name of the session's person, and redirects to it with the code.
+    /// Returns `None` if the browser has to visit the provider first.
+    pub(super) async fn connect(
+        &self,
+        visitor: &Visitor<'_>,
+        pending: &Pending,
+    ) -> Result<Option<Response<Body>>, Problem> {
+        let asked = &pending.asked;
+        self.route_of(pending)?;
+        let Some(session) = &visitor.session else {
+            return Ok(None);
+        };
+        match self.consent(session, asked).await {
+            Ok(Consented::Code(code)) => self.back_to(asked, &[("code", &code)]).map(Some),
+            Ok(Consented::NeedsVisit) => Ok(None),
+            Ok(Consented::AlreadyAnswered) => Err(Problem::answered(pending)),
+            Ok(Consented::NotAdmitted(refusal)) => {
+                Err(Problem::not_admitted(&session.account, refusal).about(pending))
             }
-            _ => self.back_to(
-                &authorization,
-                &[
-                    ("error", "access_denied"),
-                    ("error_description", "The person said no."),
-                ],
-            ),
+            Err(refusal) => Err(Problem::from(refusal).about(pending)),
         }
     }
 
-    /// Starts a flow, and redirects the browser to the provider's login.
-    pub(super) async fn visit_provider(
-        &self,
-        request: &Incoming,
-        authorization: Option<Authorization>,
-    ) -> Result<Response<Body>, Problem> {
-        let flow = Flow {
-            state: encode(random::<32>()),
-            verifier: encode(random::<32>()),
-            authorization,
-        };
-        let application = &self.server.application;
-        let wanted = flow.authorization.as_ref().map(|asked| {
-            let mut scopes = asked.scopes.clone();
-            scopes.retain(|scope| !self.server.scopes.is_granted_by_person(scope));
-            scopes
-        });
-        let url = application.login_url(&flow.state, &flow.verifier, wanted.as_deref());
-        let url = application
-            .for_stranger(request.address, url)
-            .await
-            .map_err(|failure| self.server.refusal(failure))?;
-        let mut response = pages::redirect(url.as_str());
-        self.set_cookie(&mut response, &Flow::cookie(&flow.state), Some(&flow));
-        Ok(response)
+    /// Fails if the request has made a grant already.
+    pub(super) async fn check_unanswered(&self, pending: &Pending) -> Result<(), Problem> {
+        match self.is_answered(&pending.asked).await {
+            Ok(false) => Ok(()),
+            Ok(true) => Err(Problem::answered(pending)),
+            Err(refusal) => Err(Problem::from(refusal).about(pending)),
+        }
+    }
+
+    /// Returns the request's route, if the settings still have it and still allow the redirect URI.
+    /// Every step checks this, because a reload can change both.
+    pub(super) fn route_of(&self, pending: &Pending) -> Result<&Route, Problem> {
+        self.redirect_of(&pending.asked)?;
+        let mut routes = self.routes.iter();
+        let route = routes.find(|route| route.resource == pending.asked.resource);
+        route.ok_or_else(|| Problem::from(Refusal::NotFound).about(pending))
+    }
+
+    /// Returns the address of the consent page for `pending`.
+    pub(super) fn resume_url(&self, pending: &Pending) -> String {
+        let sealed = self.seal("resume", pending);
+        format!("{}/oauth/authorize?resume={sealed}", self.server.url.url())
+    }
+
+    /// Opens the request in a `resume` parameter.
+    pub(super) fn resume(&self, sealed: &str) -> Result<Pending, Problem> {
+        let pending: Pending = self
+            .open("resume", sealed)
+            .ok_or_else(Problem::unreadable)?;
+        if !pending.is_resumable() {
+            return Err(Problem::expired().about(&pending));
+        }
+        Ok(pending)
     }
 
     /// Redirects the browser back to the client, with the parameters in `answer`.
@@ -184,8 +220,7 @@ impl Endpoints {
         authorization: &Authorization,
         answer: &[(&str, &str)],
     ) -> Result<Response<Body>, Problem> {
-        self.address_of(authorization, answer)
-            .map(|url| pages::redirect(&url))
+        Ok(redirect(&self.address_of(authorization, answer)?))
     }
 
     /// Returns the client's redirect URI with `answer`, the client's `state` and the gateway's
@@ -205,66 +240,67 @@ impl Endpoints {
     }
 
     /// Returns the request's redirect URI, if the settings still allow it.
-    fn redirect_of(&self, authorization: &Authorization) -> Result<Redirect, Problem> {
+    pub(super) fn redirect_of(&self, authorization: &Authorization) -> Result<Redirect, Problem> {
+        let clients = &self.server.clients;
         if let Some(redirect) = Redirect::parse(&authorization.redirect)
-            && self
-                .server
-                .clients
-                .allow(&authorization.client.id, &redirect)
+            && clients.allow(&authorization.client.id, &redirect)
         {
             return Ok(redirect);
         }
         Err(Refusal::BadRequest("the application's address is no longer allowed".into()).into())
     }
 
-    /// Checks the remaining parameters of an authorization request, and returns its route. The
-    /// error is an OAuth error code with a description.
-    fn check(&self, request: &Incoming) -> Result<&Route, (&'static str, &'static str)> {
-        let is_challenge = |text| decode(text).is_some_and(|digest| digest.len() == 32);
-        if ["response_type", "scope", "state"]
-            .iter()
-            .any(|name| request.is_repeated(name))
-        {
+    /// Returns the route that the request's `resource` names, or `None` if the person has to
+    /// choose.
+    fn route_named_by(&self, request: &Incoming) -> Result<Option<&Route>, Rejection> {
+        let mut named: Option<&Route> = None;
+        for url in request.all("resource") {
+            match self.routes.iter().find(|route| route.is_at(url)) {
+                Some(route) if named.is_none_or(|other| other.resource == route.resource) => {
+                    named = Some(route);
+                }
+                // Some clients name only the gateway, and those of revision 2025-03-26 name
+                // nothing.
+                None if url.trim_end_matches('/') == self.server.url.url() => {}
+                _ => {
+                    let fix = "Send as resource the URL of one MCP endpoint of this server.";
+                    return Err(("invalid_target", fix));
+                }
+            }
+        }
+        match self.routes.as_slice() {
+            [only] => Ok(Some(only)),
+            _ => Ok(named),
+        }
+    }
+}
+
+/// Checks the parameters of an authorization request, other than its client and its resource.
+fn check(request: &Incoming) -> Result<(), Rejection> {
+    for name in ["response_type", "scope", "state"] {
+        if request.is_repeated(name) {
             return Err(("invalid_request", "Send each parameter once."));
         }
-        match request.get("response_type") {
-            Some("code") => {}
-            Some(_) => {
-                return Err((
-                    "unsupported_response_type",
-                    "Only response_type=code is offered.",
-                ));
-            }
-            None => return Err(("invalid_request", "Send response_type=code.")),
-        }
-        if request.get("code_challenge_method") != Some("S256")
-            || !request.get("code_challenge").is_some_and(is_challenge)
-        {
-            return Err((
-                "invalid_request",
-                "PKCE is required: send code_challenge, with code_challenge_method=S256.",
-            ));
-        }
-        if request
-            .get("state")
-            .is_some_and(|state| state.len() + state.matches(['"', '\\']).count() > LONGEST_STATE)
-        {
-            return Err(("invalid_request", "The state may have at most 1024 bytes."));
-        }
-        // Clients of revision 2025-03-26 name no resource, and some name only the origin.
-        let named = request
-            .get("resource")
-            .filter(|url| url.trim_end_matches('/') != self.server.url.url());
-        let route = match (named, self.routes.as_slice()) {
-            (None, [only]) if !request.is_repeated("resource") => Some(only),
-            _ => self
-                .routes
-                .iter()
-                .find(|route| request.get("resource").is_some_and(|url| route.is_at(url))),
-        };
-        route.ok_or((
-            "invalid_target",
-            "Send as resource the URL of one MCP endpoint of this server.",
-        ))
     }
+    match request.get("response_type") {
+        Some("code") => {}
+        Some(_) => {
+            let why = "Only response_type=code is offered.";
+            return Err(("unsupported_response_type", why));
+        }
+        None => return Err(("invalid_request", "Send response_type=code.")),
+    }
+    let challenge = request.get("code_challenge").and_then(decode);
+    if request.get("code_challenge_method") != Some("S256")
+        || challenge.is_none_or(|digest| digest.len() != 32)
+    {
+        let why = "PKCE is required: send code_challenge, with code_challenge_method=S256.";
+        return Err(("invalid_request", why));
+    }
+    // The state is measured as JSON, which is the form in which the browser carries it.
+    let state = serde_json::Value::from(request.get("state").unwrap_or_default());
+    if state.to_string().len() > LONGEST_STATE + "\"\"".len() {
+        return Err(("invalid_request", "The state may have at most 1024 bytes."));
+    }
+    Ok(())
 }

@@ -1,84 +1,110 @@
-//! Reads and sets the cookies that tie a sign-in to one browser. Their values are encrypted, and
-//! carry their own expiry.
+//! Reads a browser's cookies, and collects the changes that its response makes to them.
+//!
+//! `__Host-` cookies need `Path=/`, so all gateways under one host see each other's. Names
+//! therefore never repeat between gateways, and the bounds apply to the host as a whole.
 
 use http::header::{COOKIE, SET_COOKIE};
-use http::{HeaderValue, Response};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use http::{HeaderMap, HeaderValue};
 
-use super::Endpoints;
-use super::request::Incoming;
-use crate::base::body::Body;
-use crate::base::clock;
 use crate::base::headers::COOKIE_PREFIX;
 
-/// How long a person has to read a page or to log in, in seconds.
-pub(super) const LIFETIME: u64 = 15 * 60;
+/// The sign-in cookies of one request. Names are given without their common prefix.
+pub(super) struct Jar {
+    is_https: bool,
+    /// Sorted by name.
+    cookies: Vec<(String, String)>,
+    changes: Vec<HeaderValue>,
+}
 
-impl Endpoints {
-    /// Encrypts `value` for a browser to carry. It expires after [`LIFETIME`].
-    pub(super) fn seal(&self, purpose: &str, value: &impl Serialize) -> String {
-        self.server
-            .keys
-            .seal(purpose, &(clock::unix() + LIFETIME, value))
-    }
-
-    /// Decrypts what [`seal`](Self::seal) encrypted, unless it has expired.
-    pub(super) fn open<T: DeserializeOwned>(&self, purpose: &str, sealed: &str) -> Option<T> {
-        let (end, value): (u64, T) = self.server.keys.open(purpose, sealed)?;
-        (clock::unix() < end).then_some(value)
-    }
-
-    /// Returns the decrypted value of the request's cookie `name`.
-    pub(super) fn cookie<T: DeserializeOwned>(&self, request: &Incoming, name: &str) -> Option<T> {
-        let start = format!("{}=", self.cookie_name(name));
-        let lines = request
-            .headers
-            .get_all(COOKIE)
-            .iter()
-            .filter_map(|line| str::from_utf8(line.as_bytes()).ok());
-        self.open(
-            name,
-            lines
-                .flat_map(|line| line.split(';'))
-                .find_map(|cookie| cookie.trim().strip_prefix(&start))?,
-        )
-    }
-
-    /// Sets the cookie `name` to `value`, or deletes it if `value` is `None`.
-    pub(super) fn set_cookie(
-        &self,
-        response: &mut Response<Body>,
-        name: &str,
-        value: Option<&impl Serialize>,
-    ) {
-        let age = if value.is_some() { LIFETIME } else { 0 };
-        let value = match value {
-            Some(value) => self.seal(name, value),
-            None => String::new(),
+impl Jar {
+    pub fn read(headers: &HeaderMap, is_https: bool) -> Self {
+        let mut jar = Self {
+            is_https,
+            cookies: Vec::new(),
+            changes: Vec::new(),
         };
-        let secure = if self.is_https() { "; Secure" } else { "" };
-        let line = format!(
-            "{}={value}; Max-Age={age}; Path=/; HttpOnly; SameSite=Lax{secure}",
-            self.cookie_name(name)
-        );
-        if let Ok(line) = HeaderValue::try_from(line) {
-            response.headers_mut().append(SET_COOKIE, line);
+        let prefix = jar.full_name("");
+        for line in headers.get_all(COOKIE) {
+            // Another application's cookie on the same line need not be UTF-8.
+            for cookie in String::from_utf8_lossy(line.as_bytes()).split(';') {
+                if let Some(rest) = cookie.trim().strip_prefix(&prefix)
+                    && let Some((name, value)) = rest.split_once('=')
+                    && !value.is_empty()
+                {
+                    jar.cookies.push((name.to_owned(), value.to_owned()));
+                }
+            }
+        }
+        jar.cookies.sort();
+        jar
+    }
+
+    /// Returns the names and values of the cookies whose name begins with `start`, sorted by name.
+    pub fn all<'a>(&'a self, start: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.cookies
+            .iter()
+            .filter(move |(name, _)| name.starts_with(start))
+            .map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// Sets a cookie for `max_age` seconds, or without one until the browser closes.
+    pub fn set(&mut self, name: &str, value: &str, max_age: Option<u64>) {
+        self.cookies.retain(|(known, _)| known != name);
+        self.cookies.push((name.to_owned(), value.to_owned()));
+        self.cookies.sort();
+        self.change(name, value, max_age);
+    }
+
+    /// Deletes a cookie, if the browser has it.
+    pub fn remove(&mut self, name: &str) {
+        let before = self.cookies.len();
+        self.cookies.retain(|(known, _)| known != name);
+        if self.cookies.len() < before {
+            self.change(name, "", Some(0));
         }
     }
 
-    /// Returns a cookie's full name. Over https it begins with `__Host-`, so that no other host of
-    /// the domain can set it.
-    fn cookie_name(&self, name: &str) -> String {
-        [
-            if self.is_https() { "__Host-" } else { "" },
-            COOKIE_PREFIX,
-            name,
-        ]
-        .concat()
+    /// Deletes cookies whose name begins with `start`, from the first name on, until the others
+    /// take at most `bytes` of a request. The cookie `keep` always stays.
+    pub fn trim(&mut self, start: &str, bytes: usize, keep: &str) {
+        let mut sizes = Vec::new();
+        for (name, value) in self.all(start) {
+            let size = self.full_name(name).len() + value.len() + "=; ".len();
+            sizes.push((name.to_owned(), size));
+        }
+        let mut total: usize = sizes.iter().map(|(_, size)| size).sum();
+        for (name, size) in sizes {
+            if total > bytes && name != keep {
+                self.remove(&name);
+                total -= size;
+            }
+        }
     }
 
-    fn is_https(&self) -> bool {
-        self.server.url.url().starts_with("https:")
+    /// Adds the changes to a response's headers.
+    pub fn write(self, headers: &mut HeaderMap) {
+        for line in self.changes {
+            headers.append(SET_COOKIE, line);
+        }
+    }
+
+    fn change(&mut self, name: &str, value: &str, max_age: Option<u64>) {
+        let mut line = format!("{}={value}", self.full_name(name));
+        if let Some(seconds) = max_age {
+            line += &format!("; Max-Age={seconds}");
+        }
+        line += "; Path=/; HttpOnly; SameSite=Lax";
+        if self.is_https {
+            line += "; Secure";
+        }
+        if let Ok(line) = HeaderValue::try_from(line) {
+            self.changes.push(line);
+        }
+    }
+
+    /// Over https a name begins with `__Host-`, so that no other host of the domain can set it.
+    fn full_name(&self, name: &str) -> String {
+        let host_only = if self.is_https { "__Host-" } else { "" };
+        format!("{host_only}{COOKIE_PREFIX}{name}")
     }
 }

@@ -4,12 +4,16 @@
 mod account;
 mod authorize;
 mod callback;
+mod consent;
+mod consent_page;
 mod cookies;
-mod pages;
+mod problem;
 mod refresh;
 mod request;
 mod route;
+mod session;
 mod token;
+mod visitor;
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,15 +22,18 @@ use http::header::{self, HeaderValue};
 use http::{Method, Request, Response, StatusCode};
 use serde_json::{Value, json};
 
-use self::pages::Problem;
+use self::account::AccountView;
+use self::problem::Problem;
 use self::request::Incoming;
 use self::route::Route;
+use self::visitor::Visitor;
 use super::Server;
 use crate::base::body::{Body, json_response};
 use crate::base::error::ConfigError;
 use crate::base::share::{Holder, Pool};
 use crate::gate::Gate;
 use crate::mcp::refusal::Refusal;
+use crate::pages::Listing;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
 const METADATA: &str = "/.well-known/oauth-authorization-server";
@@ -41,7 +48,6 @@ struct Endpoints {
     /// The routes that offer sign-in. There is at least one.
     routes: Vec<Route>,
     requests: Arc<Pool>,
-    refreshes: refresh::Pace,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,7 +59,7 @@ enum Endpoint {
     Revoke,
     Authorize,
     Callback,
-    Grants,
+    Account(AccountView),
 }
 
 /// An RFC 6749 error code and its description, for a client.
@@ -73,7 +79,7 @@ impl SignInLayer {
         };
         let is_page = matches!(
             endpoint,
-            Endpoint::Authorize | Endpoint::Callback | Endpoint::Grants
+            Endpoint::Authorize | Endpoint::Callback | Endpoint::Account(_)
         );
         let address =
             Holder::of_address(self.0.routes[0].gate.auth.proxies.client_address(&request));
@@ -87,17 +93,13 @@ impl SignInLayer {
             Ok::<_, Refusal>((Incoming::read(request, address, scheduler).await?, share))
         };
         let mut response = match request.await {
-            Ok((request, _share)) if is_page => self
-                .0
-                .page(endpoint, &request)
-                .await
-                .unwrap_or_else(Problem::page),
+            Ok((request, _share)) if is_page => self.0.page(endpoint, &request).await,
             Ok((request, _share)) => self
                 .0
                 .api(endpoint, &request)
                 .await
                 .unwrap_or_else(OAuthError::response),
-            Err(refusal) if is_page => Problem::from(refusal).page(),
+            Err(refusal) if is_page => self.0.show_problem(refusal.into(), None),
             Err(refusal) => OAuthError::from(refusal).response(),
         };
         let headers = response.headers_mut();
@@ -119,11 +121,11 @@ impl SignInLayer {
 
     pub(super) fn new<'a>(
         server: Arc<Server>,
-        gates: impl IntoIterator<Item = &'a Gate>,
+        gates: impl IntoIterator<Item = (&'a Gate, Listing)>,
     ) -> Result<Self, ConfigError> {
         let routes: Vec<Route> = gates
             .into_iter()
-            .filter_map(|gate| Route::register(gate, &server))
+            .filter_map(|(gate, listing)| Route::register(gate, listing, &server))
             .collect();
         if routes.is_empty() {
             return Err(ConfigError::new(
@@ -135,7 +137,6 @@ impl SignInLayer {
             server,
             routes,
             requests: Pool::new(MOST_REQUESTS),
-            refreshes: refresh::Pace::new(),
         })))
     }
 }
@@ -168,7 +169,8 @@ impl Endpoints {
             "/oauth/revoke" => Endpoint::Revoke,
             "/oauth/authorize" => Endpoint::Authorize,
             "/oauth/callback" => Endpoint::Callback,
-            "/oauth/grants" => Endpoint::Grants,
+            "/oauth/account" | "/oauth/account/" => Endpoint::Account(AccountView::Whole),
+            "/oauth/grants" => Endpoint::Account(AccountView::Clients),
             // Under a path prefix, this is the only place at which clients look for metadata.
             "/.well-known/openid-configuration" if !prefix.is_empty() => Endpoint::OpenIdMetadata,
             _ if ["", prefix].contains(&path.strip_prefix(METADATA)?.trim_end_matches('/')) => {
@@ -178,22 +180,51 @@ impl Endpoints {
         })
     }
 
+    /// Answers a browser with a page or a redirect, and with the changes to its cookies.
+    async fn page(&self, endpoint: Endpoint, request: &Incoming) -> Response<Body> {
+        let mut visitor = Visitor::new(self, request);
+        let mut response = match Box::pin(self.dispatch(endpoint, request, &mut visitor)).await {
+            Ok(response) => response,
+            Err(mut problem) => {
+                problem.is_reloadable =
+                    request.method == Method::GET && endpoint != Endpoint::Callback;
+                self.show_problem(problem, Some(&mut visitor))
+            }
+        };
+        visitor.trim_browsers();
+        visitor.jar.write(response.headers_mut());
+        response
+    }
+
     /// Dispatches to the endpoints that a browser visits. A form must come from the gateway's own
     /// origin.
-    async fn page(
+    async fn dispatch(
         &self,
         endpoint: Endpoint,
         request: &Incoming,
+        visitor: &mut Visitor<'_>,
     ) -> Result<Response<Body>, Problem> {
+        let loaded = visitor.load_session().await;
         if request.method == Method::POST && !request.is_from(&self.server.url.origin()) {
-            return Err(Problem::other_browser());
+            return Err(Problem::other_site());
         }
+        // Signing out, saying no and a new login work even if the session cannot be checked now.
         match (endpoint, &request.method) {
-            (Endpoint::Authorize, &Method::GET) => self.ask_consent(request).await,
-            (Endpoint::Authorize, &Method::POST) => self.take_decision(request).await,
-            (Endpoint::Callback, &Method::GET) => self.callback(request).await,
-            (Endpoint::Grants, &Method::GET) => self.show_grants(request).await,
-            (Endpoint::Grants, &Method::POST) => self.disconnect(request).await,
+            (Endpoint::Authorize, &Method::GET) => {
+                loaded?;
+                self.ask_consent(request, visitor).await
+            }
+            (Endpoint::Authorize, &Method::POST) => {
+                self.take_decision(request, visitor, loaded).await
+            }
+            (Endpoint::Callback, &Method::GET) => self.callback(request, visitor).await,
+            (Endpoint::Account(view), &Method::GET) => {
+                loaded?;
+                self.show_account(view, request, visitor).await
+            }
+            (Endpoint::Account(view), &Method::POST) => {
+                self.take_action(view, request, visitor, loaded).await
+            }
             _ => Err(Refusal::MethodNotAllowed("GET").into()),
         }
     }

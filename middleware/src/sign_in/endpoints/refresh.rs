@@ -1,10 +1,8 @@
 //! Serves the `refresh_token` grant, which asks the provider about the person again before it
 //! issues new tokens.
 
-use std::time::Duration;
-
 use http::Response;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::request::Incoming;
 use super::route::Route;
@@ -13,88 +11,109 @@ use super::{Endpoints, OAuthError};
 use crate::base::body::Body;
 use crate::base::clock;
 use crate::mcp::refusal::Refusal;
-use crate::outbound::queue::RejectionLimiter;
 use crate::sign_in::Event;
-use crate::sign_in::grant::Grant;
-use crate::sign_in::keys::REFRESH;
+use crate::sign_in::clients::Authenticated;
+use crate::sign_in::grant::{Grant, LoginLink};
+use crate::sign_in::keys::{REFRESH, encode};
+use crate::sign_in::login::TokenSet;
 use crate::sign_in::provider::is_spelling_of;
-use crate::sign_in::recheck::{BUSY, PATIENCE, POLL, holder};
-
-/// Rate limits on refreshes that reach the provider. Each person is hashed to one of them.
-pub(super) struct Pace([RejectionLimiter; 256]);
-
-impl Pace {
-    pub fn new() -> Self {
-        Self(std::array::from_fn(|_| {
-            RejectionLimiter::new(30, Duration::from_secs(1))
-        }))
-    }
-}
+use crate::sign_in::recheck::{BUSY, PATIENCE};
 
 impl Endpoints {
     /// Issues new tokens for a refresh token.
     ///
-    /// Concurrent refreshes of a grant, on any replica, share one call to the provider. So this
-    /// loops: it loads the grant, and then issues tokens if the provider's answer is recent, waits
-    /// if another request is asking, or else asks itself.
+    /// Concurrent refreshes of a person's grants, on any replica, share one call to the provider.
+    /// This loops because another request may change the grant before the new tokens are stored.
     pub(super) async fn refresh(
         &self,
         request: &Incoming,
-        client: &str,
+        client: &Authenticated,
     ) -> Result<Response<Body>, OAuthError> {
         let server = &self.server;
         let token = required(request, "refresh_token")?;
         let id = server.keys.minted(REFRESH, token).ok_or_else(ended)?.grant;
         let deadline = Instant::now() + PATIENCE;
-        let mut checks_before = None;
-        while Instant::now() < deadline {
-            let (mut loaded, route) = self.load(&id, client, request).await?;
-            let grant = &loaded.grant;
-            let now = clock::unix();
+        let mut vouched: Option<TokenSet> = None;
+        loop {
+            let (mut loaded, link) = server.linked(&encode(id)).await?.ok_or_else(ended)?;
+            let grant = &mut loaded.grant;
+            let route = self.route_of_grant(grant, client, request)?;
             // The token was issued here and has been replaced, so it may have been stolen.
-            let Some(entry) = grant.refresh_token(token, now) else {
+            let Some(entry) = grant.refresh_token(token, clock::unix(), server.refresh_grace)
+            else {
                 return Err(self.end(grant, "token-reused").await);
             };
+            let is_repeated = entry.replaced_at.is_some();
             let mut scopes = narrowed(grant, route, request.get("scope"))?;
-            let pace = holder(grant).slot(&self.refreshes.0);
-            let was_checked_meanwhile = *checks_before.get_or_insert(grant.checks) != grant.checks;
-            let is_retry = entry.replaced_at.is_some();
-            // A check has just ended, and the request that began it has not stored new tokens yet.
-            let was_just_checked = entry.checks != grant.checks && now <= grant.checked_at + 1;
-            let is_throttled = pace.wait().is_some() && now <= grant.checked_at + 10;
-            let is_recent = was_checked_meanwhile || is_retry || was_just_checked || is_throttled;
-            // A check by an earlier release did not record the provider's scopes.
-            let is_checked = is_recent && grant.person.scopes.is_some();
-            if is_checked {
-                let principal = server.principal(grant, &grant.scopes);
-                let identity = match route.admit(principal, &mut None).await {
-                    Ok(identity) => identity,
-                    Err(refusal) => return Err(self.refuse(grant, refusal, "not-admitted").await),
-                };
-                loaded.grant.user = identity.user_id().to_owned();
-                loaded.grant.keep_scopes(identity.scopes());
-                scopes.retain(|scope| loaded.grant.scopes.contains(scope));
-                if let Some(response) = self.issue(&id, &mut loaded, scopes, Some(token)).await? {
-                    server.grants.record(
-                        server.audit.as_ref(),
-                        Event::Refresh,
-                        true,
-                        None,
-                        &loaded.grant,
-                    );
-                    return Ok(response);
+            let Some(set) = &vouched else {
+                match self.vouch_for(grant, &link, is_repeated).await {
+                    Ok(set) => vouched = Some(set),
+                    Err(refusal) => return Err(self.refuse(grant, refusal, "by-provider").await),
                 }
-            } else if grant.checking_until > now || pace.wait().is_some() {
-                sleep(POLL).await;
-            } else {
-                pace.spend();
-                let grant = grant.clone();
-                if let Err(refusal) = server.recheck(loaded).await {
-                    return Err(self.refuse(&grant, refusal, "by-provider").await);
-                }
+                continue;
+            };
+            if let Err(refusal) = self.readmit(grant, route, set).await {
+                return Err(self.refuse(grant, refusal, "not-admitted").await);
+            }
+            grant.client.assurance = client.assurance;
+            scopes.retain(|scope| grant.scopes.contains(scope));
+            // No token outlasts the provider's answer by more than `token_ttl`.
+            let lifetime = server.token_ttl.saturating_sub(set.age().saturating_sub(1));
+            let issued = self.issue(&id, &mut loaded, scopes, lifetime, Some(token));
+            if let Some(response) = issued.await? {
+                let audit = server.audit.as_ref();
+                let grant = &loaded.grant;
+                server
+                    .grants
+                    .record(audit, Event::Refresh, true, None, grant);
+                return Ok(response);
+            }
+            if Instant::now() >= deadline {
+                return Err(BUSY.into());
             }
         }
-        Err(BUSY.into())
+    }
+
+    /// Returns the grant's token set, with the provider's answer for this refresh.
+    ///
+    /// A recent answer serves a client that repeats a refresh, and one that gave up waiting for it.
+    async fn vouch_for(
+        &self,
+        grant: &Grant,
+        link: &LoginLink,
+        is_repeated: bool,
+    ) -> Result<TokenSet, Refusal> {
+        let server = &self.server;
+        let is_enough = |set: &TokenSet| {
+            let was_missed =
+                set.answered_for.as_ref() == Some(&grant.id) && set.answer_id != grant.answer_id;
+            (is_repeated || was_missed)
+                && set.age() <= server.token_ttl / 2
+                && server.person_at(set, &grant.resource).is_some()
+        };
+        server.vouch(link, Some(&grant.id), is_enough).await
+    }
+
+    /// Brings `grant` up to date with the provider's answer in `set`, and admits its person again.
+    async fn readmit(
+        &self,
+        grant: &mut Grant,
+        route: &Route,
+        set: &TokenSet,
+    ) -> Result<(), Refusal> {
+        // A replica that has not loaded this route yet may have read the answer.
+        let person = self.server.person_at(set, &grant.resource).ok_or(BUSY)?;
+        if person.subject != grant.person.subject {
+            return Err(Refusal::InvalidToken(
+                "the provider now names someone else".into(),
+            ));
+        }
+        grant.adopt(person, set);
+        let principal = self.server.principal(grant, &grant.scopes);
+        let identity = route.admit(principal, &mut None).await?;
+        grant.user = identity.user_id().to_owned();
+        grant.keep_scopes(identity.scopes());
+        Ok(())
     }
 
     /// Records a failed refresh. A refusal ends the grant with `reason`, and an outage keeps it.
@@ -116,6 +135,9 @@ impl Endpoints {
 
 /// Returns the scopes for the new access token. A client may ask for fewer than the person
 /// consented to, and never for more.
+///
+/// Many clients repeat their first request's scopes at every refresh. So only a scope that the
+/// client could have asked for at the consent, and did not, is an error. Others are left out.
 fn narrowed(grant: &Grant, route: &Route, asked: Option<&str>) -> Result<Vec<String>, OAuthError> {
     let is_named = |scope: &String| {
         asked
@@ -126,16 +148,15 @@ fn narrowed(grant: &Grant, route: &Route, asked: Option<&str>) -> Result<Vec<Str
     let known = route.grantable(asked);
     for scope in &known {
         // A missing required scope ends the grant instead, so that the client signs in again.
-        let is_new = !grant.scopes.contains(scope) && !grant.withheld.contains(scope);
-        if is_new && !route.required.contains(scope) {
+        if grant.unasked.contains(scope) && !route.required.contains(scope) {
             return Err(OAuthError(
                 "invalid_scope",
                 "The person has not granted that scope. Sign in again for it.".into(),
             ));
         }
     }
-    if !known.iter().any(is_named) {
-        return Ok(grant.scopes.clone());
+    if known.iter().any(is_named) {
+        return Ok(known);
     }
-    Ok(known)
+    Ok(route.still_offered(&grant.scopes))
 }

@@ -26,9 +26,8 @@ pub(super) struct Incoming {
     pub headers: HeaderMap,
     pub address: Holder,
     pub body: Bytes,
-    /// The form of a POST, or else the query. The value is `None` for a parameter that was sent
-    /// twice with different values.
-    parameters: HashMap<String, Option<String>>,
+    /// The form of a POST, or else the query. Each parameter has its different values.
+    parameters: HashMap<String, Vec<String>>,
 }
 
 impl Incoming {
@@ -53,17 +52,15 @@ impl Incoming {
         }
         // Strangers' requests wait behind the calls of people who have signed in.
         scheduler.turn(address, SHORT).await;
-        let mut parameters = HashMap::new();
+        let mut parameters: HashMap<String, Vec<String>> = HashMap::new();
         // RFC 6749 has an empty parameter count as absent.
         for (name, value) in form_urlencoded::parse(encoded).into_owned() {
             if value.is_empty() {
                 continue;
             }
-            let first = parameters
-                .entry(name)
-                .or_insert_with(|| Some(value.clone()));
-            if first.as_ref() != Some(&value) {
-                *first = None;
+            let values = parameters.entry(name).or_default();
+            if !values.contains(&value) {
+                values.push(value);
             }
         }
         Ok(Self {
@@ -75,12 +72,21 @@ impl Incoming {
         })
     }
 
+    /// Returns the value of a parameter, unless it was sent with several.
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.parameters.get(name)?.as_deref()
+        match self.all(name) {
+            [value] => Some(value),
+            _ => None,
+        }
+    }
+
+    /// Returns the different values with which a parameter was sent.
+    pub fn all(&self, name: &str) -> &[String] {
+        self.parameters.get(name).map_or(&[], Vec::as_slice)
     }
 
     pub fn is_repeated(&self, name: &str) -> bool {
-        self.parameters.get(name) == Some(&None)
+        self.all(name).len() > 1
     }
 
     /// Returns whether a form could have come from a page at `origin`. A request without `Origin`

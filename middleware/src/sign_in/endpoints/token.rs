@@ -9,19 +9,19 @@ use crate::base::body::Body;
 use crate::base::clock;
 use crate::mcp::refusal::Refusal;
 use crate::sign_in::Server;
+use crate::sign_in::clients::Authenticated;
 use crate::sign_in::grant::Grant;
 use crate::sign_in::grants::Loaded;
 use crate::sign_in::keys::{ACCESS, CODE, GrantId, REFRESH, digest, encode, is_same};
 use crate::sign_in::redirects::Redirect;
 use crate::store::StoreError;
 
-const PARAMETERS: [&str; 7] = [
+const PARAMETERS: [&str; 6] = [
     "grant_type",
     "code",
     "code_verifier",
     "redirect_uri",
     "refresh_token",
-    "resource",
     "scope",
 ];
 
@@ -33,6 +33,7 @@ impl Endpoints {
                 "Send each parameter once.".into(),
             ));
         }
+        self.server.start_reviews();
         match required(request, "grant_type")? {
             "authorization_code" => self.redeem(request, &self.client(request)?).await,
             "refresh_token" => self.refresh(request, &self.client(request)?).await,
@@ -55,73 +56,70 @@ impl Endpoints {
             .or_else(|| server.keys.minted(ACCESS, token))
             && let Some(Loaded { grant, .. }) = server.grants.load(&encode(parts.grant)).await?
         {
-            if grant.client.id != client {
+            if grant.client.id != client.id {
                 return Err(invalid_grant("The token was issued to another client."));
             }
-            server
-                .grants
-                .end(&grant, "by-client", server.audit.as_ref())
-                .await?;
+            server.end(&grant, "by-client").await?;
         }
         Ok(json(&serde_json::json!({})))
     }
 
-    /// Loads the grant `id` with its route. It must belong to `client`, and to the resource that
-    /// the request names.
-    pub(super) async fn load(
+    /// Returns the route of `grant`, which must belong to `client` and to the resource that the
+    /// request names.
+    pub(super) fn route_of_grant(
         &self,
-        id: &GrantId,
-        client: &str,
+        grant: &Grant,
+        client: &Authenticated,
         request: &Incoming,
-    ) -> Result<(Loaded, &Route), OAuthError> {
-        let is_theirs = |loaded: &Loaded| {
-            loaded.grant.client.id == client
-                && loaded.grant.provider == self.server.application.name()
-        };
-        let loaded = self
-            .server
-            .grants
-            .load(&encode(id))
-            .await?
-            .filter(is_theirs)
-            .ok_or_else(ended)?;
-        let route = self
-            .routes
-            .iter()
-            .find(|route| route.resource == loaded.grant.resource)
-            .ok_or_else(ended)?;
-        if request.get("resource").is_some_and(|url| {
-            !route.is_at(url) && url.trim_end_matches('/') != self.server.url.url()
-        }) {
-            return Err(OAuthError(
-                "invalid_target",
-                "The grant is for another resource. Sign in for this one.".into(),
-            ));
+    ) -> Result<&Route, OAuthError> {
+        // A client that is no longer listed must not get by without the secret that it needed.
+        if grant.client.id != client.id || client.assurance < grant.client.assurance {
+            return Err(ended());
         }
-        Ok((loaded, route))
+        let mut routes = self.routes.iter();
+        let route = routes.find(|route| route.resource == grant.resource);
+        let route = route.ok_or_else(ended)?;
+        for url in request.all("resource") {
+            if !route.is_at(url) && url.trim_end_matches('/') != self.server.url.url() {
+                return Err(OAuthError(
+                    "invalid_target",
+                    "The grant is for another resource. Sign in for this one.".into(),
+                ));
+            }
+        }
+        Ok(route)
     }
 
     /// Adds a new pair of tokens to the grant, saves it, and returns the token reply. Returns
-    /// `None` if someone else has changed the grant since it was loaded.
+    /// `None` if someone else has changed the grant since it was loaded. The access token lasts at
+    /// most `lifetime` seconds.
     pub(super) async fn issue(
         &self,
         id: &GrantId,
         loaded: &mut Loaded,
         scopes: Vec<String>,
+        mut lifetime: u64,
         presented: Option<&str>,
     ) -> Result<Option<Response<Body>>, StoreError> {
         let server = &self.server;
         let now = clock::unix();
         let scope = scopes.join(" ");
-        let lifetime = server
-            .token_ttl
+        if let Some(time) = loaded.grant.renew_by {
+            // A busy client then refreshes before the provider's refresh token lapses.
+            lifetime = lifetime.min(time.saturating_sub(now) / 2);
+        }
+        let lifetime = lifetime
+            .max(1)
             .min(loaded.grant.expires_at.saturating_sub(now));
         // `now` is rounded down, and a client counts the whole lifetime from here.
         let expires_at = (now + lifetime + 1).min(loaded.grant.expires_at);
-        let [access, refresh] =
-            loaded
-                .grant
-                .issue(&server.keys, id, (expires_at, scopes), presented, now);
+        let [access, refresh] = loaded.grant.issue(
+            &server.keys,
+            id,
+            (expires_at, scopes),
+            presented,
+            server.refresh_grace,
+        );
         let mut reply = serde_json::json!({"access_token": access, "token_type": "Bearer", "expires_in": lifetime, "refresh_token": refresh});
         if !scope.is_empty() {
             reply["scope"] = scope.into();
@@ -134,24 +132,19 @@ impl Endpoints {
 
     /// Ends `grant`, and returns the error that tells its client to sign in again.
     pub(super) async fn end(&self, grant: &Grant, reason: &'static str) -> OAuthError {
-        match self
-            .server
-            .grants
-            .end(grant, reason, self.server.audit.as_ref())
-            .await
-        {
+        match self.server.end(grant, reason).await {
             Ok(()) => ended(),
             Err(error) => error.into(),
         }
     }
 
-    /// Authenticates the client, and returns its short id.
-    fn client(&self, request: &Incoming) -> Result<String, OAuthError> {
+    /// Authenticates the client that sent `request`.
+    fn client(&self, request: &Incoming) -> Result<Authenticated, OAuthError> {
         let Server { clients, keys, .. } = &*self.server;
         if let Some((id, secret)) = request.client()
-            && let Some(id) = clients.authenticate(keys, &id, secret.as_deref())
+            && let Some(client) = clients.authenticate(keys, &id, secret.as_deref())
         {
-            return Ok(id);
+            return Ok(client);
         }
         Err(OAuthError(
             "invalid_client",
@@ -160,7 +153,11 @@ impl Endpoints {
     }
 
     /// Serves the `authorization_code` grant. Redeeming a code twice ends its grant.
-    async fn redeem(&self, request: &Incoming, client: &str) -> Result<Response<Body>, OAuthError> {
+    async fn redeem(
+        &self,
+        request: &Incoming,
+        client: &Authenticated,
+    ) -> Result<Response<Body>, OAuthError> {
         let code = required(request, "code")?;
         let verifier = required(request, "code_verifier")?;
         let parts = self
@@ -168,11 +165,14 @@ impl Endpoints {
             .keys
             .minted(CODE, code)
             .ok_or_else(|| invalid_grant("The code is unknown."))?;
-        let (mut loaded, _) = self.load(&parts.grant, client, request).await?;
+        let id = encode(parts.grant);
+        let (mut loaded, _) = self.server.linked(&id).await?.ok_or_else(ended)?;
         let grant = &mut loaded.grant;
+        self.route_of_grant(grant, client, request)?;
         let is_same_redirect =
             |uri| Redirect::parse(uri).is_some_and(|uri| uri.0.as_str() == grant.redirect);
-        // PKCE is checked before reuse. Otherwise a code from a browser's history could end the grant.
+        // PKCE is checked before reuse. Otherwise a code from a browser's history could end the
+        // grant.
         if !(43..=128).contains(&verifier.len())
             || !is_same(&grant.code.challenge, digest(verifier))
         {
@@ -192,11 +192,15 @@ impl Endpoints {
             ));
         }
         grant.expires_at = clock::unix() + self.server.grant_ttl;
-        self.server.upgrade(grant).await;
+        grant.client.assurance = client.assurance;
         let principal = self.server.principal(grant, &grant.scopes);
         grant.keep_scopes(principal.scopes());
         let scopes = grant.scopes.clone();
-        match self.issue(&parts.grant, &mut loaded, scopes, None).await? {
+        let lifetime = self.server.token_ttl;
+        match self
+            .issue(&parts.grant, &mut loaded, scopes, lifetime, None)
+            .await?
+        {
             Some(response) => Ok(response),
             None => Err(self.end(&loaded.grant, "code-reused").await),
         }

@@ -1,22 +1,27 @@
-//! The gateway's side of a sign-in at the provider, where the gateway is one registered OAuth application.
+//! The gateway's side of a sign-in at the provider, where the gateway is one registered OAuth
+//! application.
+
+mod revoke;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use url::Url;
 
 use super::keys::digest;
-use crate::base::clock;
 use crate::base::error::ConfigError;
 use crate::base::share::Holder;
 use crate::base::status::Finding;
 use crate::identity::audience::Audiences;
-use crate::identity::principal::stored::{Person, ProviderScopes};
+use crate::identity::principal::stored::{Person, ProviderAnswer, ProviderScopes};
 use crate::mcp::refusal::Refusal;
 use crate::outbound::client::{Client, Outage};
 use crate::outbound::credentials::{ClientAuth, ClientCredentials};
+use crate::outbound::discovery::ServerMetadata;
 use crate::outbound::lookup::Failure;
-use crate::outbound::oauth::{AuthorizationRequest, OAuthClient};
-use crate::outbound::queue::{Allowance, CallQueue};
+use crate::outbound::oauth::{AuthorizationRequest, OAuthClient, OAuthError};
+use crate::outbound::queue::{Allowance, CallQueue, RejectionLimiter};
 use crate::outbound::tokens::ProviderTokens;
 use crate::verifiers::forge::OAuthForge;
 use crate::verifiers::forge::github::GitHubVerifier;
@@ -25,6 +30,10 @@ use crate::verifiers::oidc::{OidcVerifier, PersonQuery};
 
 const OFFLINE: &str = "offline_access";
 const INVALID_CODES_PER_MINUTE: u32 = 300;
+const GOOGLE: &str = "https://accounts.google.com";
+/// The least time that the provider gets for a refresh. Giving up sooner could lose the only
+/// refresh token, which the provider may have replaced already.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The provider at which people sign in. Convert a reference to the source's verifier into it.
 #[derive(Clone)]
@@ -70,14 +79,18 @@ pub(super) struct Application {
     pub junk: Allowance,
     /// The queue for refreshes, shared out by person.
     pub refreshes: CallQueue,
+    /// Rate limits on refreshes. Each person is hashed to one of them.
+    pub paces: [RejectionLimiter; 256],
+    /// Whether some route sends the provider's access tokens to its upstream.
+    pub lends_tokens: AtomicBool,
 }
 
 /// Says why the provider's tokens are being read.
 pub(super) enum Occasion<'a> {
     /// A person has come back from the provider's login, which had this PKCE verifier.
     SignIn { verifier: &'a str },
-    /// The tokens of this person have been refreshed.
-    Refresh(&'a Person),
+    /// The tokens that gave this answer have been refreshed.
+    Refresh(&'a ProviderAnswer),
 }
 
 impl Application {
@@ -109,10 +122,13 @@ impl Application {
             strangers: CallQueue::new(),
             junk: Allowance::new(INVALID_CODES_PER_MINUTE),
             refreshes: CallQueue::new(),
+            paces: std::array::from_fn(|_| RejectionLimiter::new(30, Duration::from_secs(1))),
+            lends_tokens: AtomicBool::new(false),
         })
     }
 
-    /// Returns the provider's configured URL. A grant is valid only at the provider that it was made at.
+    /// Returns the provider's configured URL. A grant is valid only at the provider that it was
+    /// made at.
     pub fn name(&self) -> &str {
         match &self.kind {
             Kind::Oidc(oidc) => oidc.name(),
@@ -142,43 +158,69 @@ impl Application {
         call.await
     }
 
-    /// Returns the URL of the provider's login page.
-    ///
-    /// `wants` are the scopes that the MCP client asked for. It is `None` for a person who only opens the account
-    /// page, and so needs no refresh token.
-    pub async fn login_url(
-        &self,
-        state: &str,
-        verifier: &str,
-        wants: Option<&[String]>,
-    ) -> Result<Url, Failure> {
+    /// Returns whether upstreams are sent the access tokens of a forge, where a refresh ends them.
+    pub fn lends_forge_tokens(&self) -> bool {
+        matches!(self.kind, Kind::Forge(_)) && self.lends_tokens.load(Relaxed)
+    }
+
+    pub fn refresh_timeout(&self) -> Duration {
+        self.client().settings.timeout.max(REFRESH_TIMEOUT)
+    }
+
+    /// Returns the scopes that every sign-in asks for, and those of `wanted` that the provider has.
+    pub async fn scopes_to_ask(&self, wanted: &[String]) -> Result<Vec<String>, Failure> {
         let mut scopes = self.scopes().await?;
-        let needs_refresh_token = wants.is_some();
         if let Kind::Oidc(oidc) = &self.kind {
             // `can_be_asked_for` needs the discovery document to be loaded.
             oidc.metadata().await?;
         }
-        for scope in wants.unwrap_or_default() {
+        for scope in wanted {
             if self.can_be_asked_for(scope)
                 && !scopes.iter().any(|full| is_spelling_of(full, scope))
             {
                 scopes.push(scope.clone());
             }
         }
-        scopes.retain(|scope| needs_refresh_token || scope != OFFLINE);
+        Ok(scopes)
+    }
+
+    /// Returns whether a new visit would ask the provider for any of `scopes`.
+    pub fn could_give_any(&self, scopes: &[String]) -> bool {
+        scopes.iter().any(|scope| self.can_be_asked_for(scope))
+    }
+
+    /// Returns the URL of the provider's login page. With `another_account`, the provider is asked
+    /// not to reuse its own session unseen.
+    pub async fn login_url(
+        &self,
+        state: &str,
+        verifier: &str,
+        scopes: &[String],
+        another_account: bool,
+    ) -> Result<Url, Failure> {
         let nonce = nonce(verifier);
         let mut extra = Vec::new();
+        let mut prompts = Vec::new();
         let endpoint = match &self.kind {
-            Kind::Forge(forge) => forge.authorization_endpoint(),
+            Kind::Forge(forge) => {
+                if another_account {
+                    prompts.push(forge.switch_prompt());
+                }
+                forge.authorization_endpoint()
+            }
             Kind::Oidc(oidc) => {
                 let metadata = oidc.metadata().await?;
                 extra.push(("nonce", nonce.as_str()));
-                if needs_refresh_token && metadata.issuer() == "https://accounts.google.com" {
-                    extra.extend([("access_type", "offline"), ("prompt", "consent")]);
+                if another_account {
+                    prompts.push(switch_prompt(&metadata));
+                }
+                if metadata.issuer() == GOOGLE {
+                    extra.push(("access_type", "offline"));
+                    prompts.push("consent");
                 } else if scopes.iter().any(|scope| scope == OFFLINE)
                     && metadata.needs_consent_to_refresh()
                 {
-                    extra.push(("prompt", "consent"));
+                    prompts.push("consent");
                 }
                 metadata
                     .text("authorization_endpoint")
@@ -186,6 +228,10 @@ impl Application {
                     .to_owned()
             }
         };
+        let prompt = prompts.join(" ");
+        if !prompt.is_empty() {
+            extra.push(("prompt", prompt.as_str()));
+        }
         let endpoint = self
             .client()
             .settings
@@ -193,7 +239,7 @@ impl Application {
             .map_err(|_| no_sign_in())?;
         let request = AuthorizationRequest {
             redirect_uri: &self.callback,
-            scopes: &scopes,
+            scopes,
             state,
             verifier,
             extra: &extra,
@@ -203,7 +249,8 @@ impl Application {
         Ok(oauth.authorization_url(&endpoint, request))
     }
 
-    /// Returns whether a redirect that names `issuer`, or none, can be from this provider (RFC 9207).
+    /// Returns whether a redirect that names `issuer`, or none, can be from this provider (RFC
+    /// 9207).
     pub async fn could_have_sent(&self, issuer: Option<&str>) -> Result<bool, Failure> {
         let Kind::Oidc(oidc) = &self.kind else {
             return Ok(true);
@@ -219,10 +266,11 @@ impl Application {
             .await?)
     }
 
-    /// Gets new tokens. Without a refresh token, it returns the old ones for as long as they are valid.
+    /// Gets new tokens. Without a refresh token, it returns the old ones for as long as they are
+    /// valid.
     pub async fn refresh(&self, old: ProviderTokens) -> Result<ProviderTokens, Failure> {
         let Some(token) = &old.refresh else {
-            if old.expires_at.is_some_and(|time| time <= clock::unix()) {
+            if !old.lasts(0) {
                 return Err(Refusal::ExpiredToken.into());
             }
             if let Kind::Oidc(oidc) = &self.kind {
@@ -240,7 +288,17 @@ impl Application {
             Kind::Forge(_) => extra.push(("redirect_uri", &self.callback)),
         }
         let (oauth, url) = self.token_endpoint().await?;
-        let new = oauth.refresh(&url, token, &extra).await?;
+        let oauth = oauth.timeout(self.refresh_timeout());
+        let new = match oauth.refresh(&url, token, &extra).await {
+            Err(OAuthError::Refused(response)) if response.ends_refresh_token() => {
+                let code = response.safe_code();
+                tracing::info!(received = code, "the provider has ended a login");
+                return Err(
+                    Refusal::InvalidToken("the provider has ended the sign-in".into()).into(),
+                );
+            }
+            outcome => outcome?,
+        };
         // The old scopes are not carried over: if the provider names none, they are unknown.
         Ok(ProviderTokens {
             refresh: new.refresh.or(old.refresh),
@@ -248,17 +306,17 @@ impl Application {
         })
     }
 
-    /// Returns the person whom the provider's `tokens` name. `audiences` are those of the route
-    /// that they sign in for.
+    /// Returns what the provider's `tokens` say about their person, for routes with these
+    /// audiences.
     pub async fn identify(
         &self,
         tokens: &ProviderTokens,
         occasion: Occasion<'_>,
-        audiences: Option<Audiences>,
-    ) -> Result<Person, Failure> {
+        routes: Vec<Audiences>,
+    ) -> Result<ProviderAnswer, Failure> {
         match &self.kind {
             Kind::Oidc(oidc) => {
-                let mut query = self.query(audiences);
+                let mut query = self.query(routes);
                 match occasion {
                     Occasion::SignIn { verifier } => query.nonce = Some(nonce(verifier)),
                     Occasion::Refresh(previous) => query.previous = Some(previous),
@@ -272,7 +330,7 @@ impl Application {
                 {
                     scopes.grantable = tokens.scopes.clone().unwrap_or_default();
                 }
-                Ok(person)
+                Ok(ProviderAnswer::of(person))
             }
         }
     }
@@ -287,9 +345,10 @@ impl Application {
     ) -> Result<Person, Refusal> {
         match &self.kind {
             Kind::Oidc(oidc) => {
-                // In an outage, the scopes that depend on the document stay unknown until a refresh.
+                // In an outage, the scopes that depend on the document stay unknown until a
+                // refresh.
                 drop(oidc.metadata().await);
-                oidc.reread(person, tokens, &self.query(audiences))
+                oidc.reread(person, tokens, &self.query(Vec::from_iter(audiences)))
             }
             Kind::Forge(_) => {
                 person.scopes = Some(ProviderScopes {
@@ -301,12 +360,12 @@ impl Application {
         }
     }
 
-    fn query(&self, audiences: Option<Audiences>) -> PersonQuery<'_> {
+    fn query(&self, routes: Vec<Audiences>) -> PersonQuery<'_> {
         PersonQuery {
             client_id: &self.credentials.id,
             nonce: None,
             previous: None,
-            audiences,
+            routes,
             named_scopes: &self.named_scopes,
         }
     }
@@ -321,8 +380,8 @@ impl Application {
         }
     }
 
-    /// Checks the application's id and secret for `doctor`, by redeeming a made-up code. A provider complains about
-    /// the code only after it has accepted the application.
+    /// Checks the application's id and secret for `doctor`, by redeeming a made-up code. A provider
+    /// complains about the code only after it has accepted the application.
     pub async fn diagnose(&self) -> Finding {
         let register = format!("its redirect URI must be {}", self.callback);
         match self.redeem("seatgate-doctor", &digest("")).await {
@@ -382,10 +441,22 @@ impl Application {
     }
 }
 
-/// Returns whether `full` is `scope`, alone or after an application's URI, as in `api://billing/read`.
+/// Returns whether `full` is `scope`, alone or after an application's URI, as in
+/// `api://billing/read`.
 pub(super) fn is_spelling_of(full: &str, scope: &str) -> bool {
     full.strip_suffix(scope)
         .is_some_and(|start| start.is_empty() || (start.ends_with('/') && start.contains("://")))
+}
+
+/// Returns the `prompt` that lets a person use another account. Only `login` is supported
+/// everywhere.
+fn switch_prompt(metadata: &ServerMetadata) -> &'static str {
+    let is_listed = metadata.lists("prompt_values_supported", "select_account") == Some(true);
+    if is_listed || metadata.is_entra() || metadata.issuer() == GOOGLE {
+        "select_account"
+    } else {
+        "login"
+    }
 }
 
 /// Derives the OpenID nonce from the PKCE verifier, so that a sign-in has only one secret to keep.

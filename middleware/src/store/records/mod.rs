@@ -119,6 +119,12 @@ impl Records {
         self.commit_quietly(&[self.edit(swap)]).await
     }
 
+    /// Applies all of `swaps` or none without telling followers, and says whether they took place.
+    pub async fn write_all_quietly(&self, swaps: Vec<Swap>) -> Result<bool, StoreError> {
+        let edits: Vec<Edit> = swaps.into_iter().map(|swap| self.edit(swap)).collect();
+        self.commit_quietly(&edits).await
+    }
+
     /// Applies a compare-and-set to one record, and tells followers. Returns `None` if the record had changed.
     pub async fn announce(&self, swap: Swap) -> Result<Option<Receipt>, StoreError> {
         let edits = [self.edit(swap)];

@@ -85,6 +85,8 @@ impl Api for GitHub {
     const OAUTH: super::OAuthSettings = super::OAuthSettings {
         authorization_path: "/login/oauth/authorize",
         token_path: "/login/oauth/access_token",
+        revocation_path: None,
+        switch_prompt: "select_account",
         user_scope: "read:user",
         groups_scope: "read:org",
     };

@@ -100,6 +100,8 @@ impl Api for GitLab {
     const OAUTH: super::OAuthSettings = super::OAuthSettings {
         authorization_path: "/oauth/authorize",
         token_path: "/oauth/token",
+        revocation_path: Some("/oauth/revoke"),
+        switch_prompt: "login",
         user_scope: "read_user",
         groups_scope: "read_api",
     };

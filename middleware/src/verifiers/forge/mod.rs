@@ -195,6 +195,10 @@ trait Api: Sized + Send + Sync + 'static {
 struct OAuthSettings {
     authorization_path: &'static str,
     token_path: &'static str,
+    /// The path of RFC 7009's endpoint. GitHub has none, and revokes tokens through its API.
+    revocation_path: Option<&'static str>,
+    /// The value of `prompt` that lets a person use another account.
+    switch_prompt: &'static str,
     /// The scope that lets a token read its user.
     user_scope: &'static str,
     /// The scope that lets a token read its user's groups as well.
@@ -343,6 +347,8 @@ pub(crate) trait OAuthForge: Send + Sync {
     fn name(&self) -> &str;
     fn authorization_endpoint(&self) -> String;
     fn token_endpoint(&self) -> String;
+    fn revocation_endpoint(&self) -> Option<String>;
+    fn switch_prompt(&self) -> &'static str;
     /// Returns the scope that the verifier needs to read a person and, if configured, their groups.
     fn usual_scope(&self) -> &'static str;
     /// Asks the forge whose `token` it is, without using the cache.
@@ -368,6 +374,14 @@ impl<A: Api> OAuthForge for Arc<Forge<A>> {
 
     fn token_endpoint(&self) -> String {
         A::web_url(&self.base) + A::OAUTH.token_path
+    }
+
+    fn revocation_endpoint(&self) -> Option<String> {
+        Some(A::web_url(&self.base) + A::OAUTH.revocation_path?)
+    }
+
+    fn switch_prompt(&self) -> &'static str {
+        A::OAUTH.switch_prompt
     }
 
     fn usual_scope(&self) -> &'static str {

@@ -272,6 +272,8 @@ impl OidcBuilder {
             issuer: Arc::new(issuer),
             rules,
             introspection,
+            #[cfg(feature = "sign-in")]
+            client_auth: self.client_auth,
             checks_signatures: self.validation != Validation::Introspect,
             refresh: self.jwks_refresh.unwrap_or(USUAL_REFRESH),
             refresher: std::sync::OnceLock::new(),

@@ -58,6 +58,9 @@ struct Inner {
     issuer: Arc<Issuer>,
     rules: ClaimRules,
     introspection: Option<Introspection>,
+    /// How the operator has said that secrets are sent to the issuer.
+    #[cfg(feature = "sign-in")]
+    client_auth: Option<ClientAuth>,
     checks_signatures: bool,
     refresh: Duration,
     refresher: OnceLock<AbortOnDropHandle<()>>,

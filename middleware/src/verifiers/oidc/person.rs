@@ -14,9 +14,10 @@ use super::values::{each, find, text};
 use super::well_known::is_auth0;
 use crate::identity::audience::Audiences;
 use crate::identity::principal::Principal;
-use crate::identity::principal::stored::{Person, ProviderScopes};
+use crate::identity::principal::stored::{Person, ProviderAnswer, ProviderScopes};
 use crate::identity::unknown::{ClaimKind, Unknown};
 use crate::mcp::refusal::Refusal;
+use crate::outbound::client::Outage;
 use crate::outbound::lookup::Failure;
 use crate::outbound::tokens::ProviderTokens;
 use crate::verifiers::remote::invalid;
@@ -42,12 +43,27 @@ pub(crate) struct PersonQuery<'a> {
     pub client_id: &'a str,
     /// The nonce of a new sign-in, which needs an ID token.
     pub nonce: Option<String>,
-    /// At a refresh, the person as they were last read.
-    pub previous: Option<&'a Person>,
-    /// The route's audiences, where the tokens are for a route.
-    pub audiences: Option<Audiences>,
+    /// At a refresh, what the provider said before.
+    pub previous: Option<&'a ProviderAnswer>,
+    /// The audiences of each route that the tokens may serve.
+    pub routes: Vec<Audiences>,
     /// The scopes that the operator has named as the provider's.
     pub named_scopes: &'a [String],
+}
+
+impl PersonQuery<'_> {
+    /// Returns what it means that a new token fails a check. At a refresh the provider has just
+    /// vouched for the person, so a clock that differs or an unknown key is only an outage.
+    fn unreadable(&self, failure: Failure) -> Failure {
+        match failure {
+            Failure::Rejected(refusal) if self.previous.is_some() => Outage::new(
+                format!("a token from a refresh cannot be used: {refusal}"),
+                "check the provider's clock and its published keys",
+            )
+            .into(),
+            failure => failure,
+        }
+    }
 }
 
 impl OidcVerifier {
@@ -56,9 +72,12 @@ impl OidcVerifier {
         &self,
         tokens: &ProviderTokens,
         query: &PersonQuery<'_>,
-    ) -> Result<Person, Failure> {
+    ) -> Result<ProviderAnswer, Failure> {
         let id_token = match (&tokens.id_token, query.nonce.as_deref()) {
-            (Some(token), nonce) => Some(self.id_token(token, query.client_id, nonce).await?),
+            (Some(token), nonce) => {
+                let claims = self.id_token(token, query.client_id, nonce).await;
+                Some(claims.map_err(|failure| query.unreadable(failure))?)
+            }
             (None, Some(_)) => {
                 return Err(
                     invalid("the provider sent no ID token", "put openid in `scopes`").into(),
@@ -66,40 +85,71 @@ impl OidcVerifier {
             }
             (None, None) => None,
         };
-        let issuer = &self.0.issuer;
+        let id_token = id_token.as_ref();
         let access = self.access_claims(&tokens.access, query).await?;
-        if let Some(access) = &access
-            && self.is_for_route(access, query)
-        {
-            let mut principal =
-                self.0
-                    .rules
-                    .principal(&issuer.name(), access, issuer.sends_usernames())?;
-            if access["name"].is_null()
-                && let Some(name) = id_token.as_ref().and_then(display_name)
-            {
-                principal = principal.with_display_name(name);
-            }
-            return Ok(Person::of(&principal));
-        }
-
-        let is_jwt = access.is_some() && self.unverified_claims(&tokens.access).is_some();
-        let mut claims = self
-            .personal_claims(&tokens.access, id_token.as_ref(), is_jwt)
-            .await?;
+        let has_jwt = access.is_some() && self.unverified_claims(&tokens.access).is_some();
         let access = access.unwrap_or_default();
-        check_times(&access)?;
-        let scopes = self.add_access_claims(&mut claims, &access, tokens, query);
-        let named = match query.previous {
-            Some(previous) if id_token.is_none() => self.name_again(previous, &claims)?,
-            _ => {
-                self.0
-                    .rules
-                    .naming
-                    .principal(&issuer.name(), &claims, issuer.sends_usernames())?
-            }
+        check_times(&access).map_err(|refusal| query.unreadable(refusal.into()))?;
+
+        let received = self.0.rules.audiences_in(&access);
+        let is_for_a_route = self.is_for_route(&access, query);
+        let is_for_all = is_for_a_route && query.routes.iter().all(|it| it.accepts(&received));
+        let mut pieced = None;
+        if !is_for_all {
+            let claims = self
+                .personal_claims(&tokens.access, id_token, has_jwt)
+                .await?;
+            pieced = Some(self.piece_together(claims, &access, tokens, query)?);
+        }
+        let mut answer = match pieced {
+            Some(person) if !is_for_a_route => ProviderAnswer::of(person),
+            elsewhere => ProviderAnswer {
+                audiences: Some(received),
+                elsewhere,
+                ..ProviderAnswer::of(self.token_holder(&access, id_token)?)
+            },
         };
-        let mut person = Person::of(&self.0.rules.describe(named, &claims));
+        answer.has_jwt = has_jwt;
+        answer.auth_time = id_token.and_then(|claims| claims["auth_time"].as_u64());
+        Ok(answer)
+    }
+
+    /// Returns the holder of an `access` token that a route would accept. The ID token adds only a
+    /// name to show.
+    fn token_holder(&self, access: &Value, id_token: Option<&Value>) -> Result<Person, Refusal> {
+        let issuer = &self.0.issuer;
+        let rules = &self.0.rules;
+        let mut principal = rules.principal(&issuer.name(), access, issuer.sends_usernames())?;
+        if access["name"].is_null()
+            && let Some(name) = id_token.and_then(display_name)
+        {
+            principal = principal.with_display_name(name);
+        }
+        Ok(Person::of(&principal))
+    }
+
+    /// Returns the person for a route that would not accept the `access` token, from their personal
+    /// `claims` and from what counts of that token.
+    fn piece_together(
+        &self,
+        mut claims: Value,
+        access: &Value,
+        tokens: &ProviderTokens,
+        query: &PersonQuery<'_>,
+    ) -> Result<Person, Refusal> {
+        let issuer = &self.0.issuer;
+        let rules = &self.0.rules;
+        let scopes = self.add_access_claims(&mut claims, access, tokens, query);
+        let named = match query.previous {
+            Some(previous) if tokens.id_token.is_none() => {
+                let previous = previous.elsewhere.as_ref().unwrap_or(&previous.person);
+                self.name_again(previous, &claims)?
+            }
+            _ => rules
+                .naming
+                .principal(&issuer.name(), &claims, issuer.sends_usernames())?,
+        };
+        let mut person = Person::of(&rules.describe(named, &claims));
         person.scopes = Some(scopes);
         Ok(person)
     }
@@ -145,6 +195,14 @@ impl OidcVerifier {
         let jwt = match self.claims(token).await {
             Ok(claims) if self.is_issuer_of(&claims) => Some(claims),
             Err(outage @ Refusal::ProviderUnavailable(_)) => return Err(outage.into()),
+            // The last token could be verified, so this one probably has a key that is not
+            // published yet.
+            Err(refusal)
+                if query.previous.is_some_and(|previous| previous.has_jwt)
+                    && self.unverified_claims(token).is_some() =>
+            {
+                return Err(query.unreadable(refusal.into()));
+            }
             _ => None,
         };
         let Some(introspection) = &self.0.introspection else {
@@ -265,13 +323,12 @@ impl OidcVerifier {
         }
     }
 
+    /// Returns whether some route would accept a token with the claims `access`.
     fn is_for_route(&self, access: &Value, query: &PersonQuery<'_>) -> bool {
         let received = self.0.rules.audiences_in(access);
+        let routes = &query.routes;
         self.0.rules.audiences.accepts(&received)
-            && query
-                .audiences
-                .as_ref()
-                .is_none_or(|ours| ours.accepts(&received))
+            && (routes.is_empty() || routes.iter().any(|route| route.accepts(&received)))
     }
 
     /// Returns whether the scopes of a token that is not for the route were defined by another API.

@@ -18,6 +18,9 @@ use crate::outbound::lookup::Failure;
 
 use crate::verifiers::remote::invalid;
 
+/// The path of userinfo at Gitea and Forgejo.
+const GITEA_USERINFO: &str = "/login/oauth/userinfo";
+
 impl OidcVerifier {
     pub(crate) fn client(&self) -> &Client {
         &self.0.issuer.client
@@ -73,9 +76,9 @@ impl OidcVerifier {
         let url = document
             .text(member)
             .map(|text| self.0.issuer.locator.endpoint(self.client(), member, text));
-        Ok(url
-            .transpose()?
-            .map(|url| (url, document.token_endpoint_auth())))
+        let auth = self.0.client_auth;
+        let auth = auth.unwrap_or_else(|| document.token_endpoint_auth());
+        Ok(url.transpose()?.map(|url| (url, auth)))
     }
 
     /// Fails if userinfo says that `token` is no longer valid. It passes at an issuer without
@@ -143,7 +146,7 @@ impl OidcVerifier {
 
     /// Returns the answer of userinfo. It is `None` if there is no such endpoint, or if it refuses
     /// `token`.
-    pub(super) async fn user_info(&self, token: &str) -> Result<Option<Value>, Outage> {
+    pub(super) async fn user_info(&self, token: &str) -> Result<Option<Value>, Failure> {
         let Some((url, _)) = self.endpoint("userinfo_endpoint").await? else {
             return Ok(None);
         };
@@ -152,8 +155,19 @@ impl OidcVerifier {
             .call(Method::GET, &url, |request| request.bearer_auth(token))
             .await?;
         if reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS {
-            return Err(reply.outage());
+            return Err(reply.outage().into());
         }
-        Ok(reply.json().ok())
+        let profile = reply.json().ok();
+        // Gitea renews the tokens of a disabled account, and answers only here with a page that
+        // says so.
+        if profile.is_none()
+            && reply.status == StatusCode::OK
+            && url.path().ends_with(GITEA_USERINFO)
+        {
+            return Err(
+                Refusal::InvalidToken("the provider has disabled the account".into()).into(),
+            );
+        }
+        Ok(profile)
     }
 }

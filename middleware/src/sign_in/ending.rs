@@ -1,0 +1,159 @@
+//! Ends grants, token sets and logins. A login ends with the last grant or browser session that
+//! needs it, and its tokens are then revoked at the provider.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::Server;
+use super::grant::Grant;
+use super::login::{Login, TokenSet};
+use super::storage::login_key;
+use crate::base::share::Holder;
+use crate::store::StoreError;
+use crate::store::backend::Swap;
+
+/// How often a gateway looks for logins whose last grant has expired, or was revoked by a command.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(600);
+
+impl Server {
+    /// Ends a grant during a request. When this returns, its tokens no longer work in this process.
+    pub(super) async fn end(
+        self: &Arc<Self>,
+        grant: &Grant,
+        reason: &'static str,
+    ) -> Result<(), StoreError> {
+        let ids = std::slice::from_ref(&grant.id);
+        let ended = self.grants.end_all(ids, reason, self.audit.as_ref());
+        ended.await?.log_warning();
+        self.review_soon(grant.owner());
+        Ok(())
+    }
+
+    /// Acts on the provider's refusal of `refused`: it ends the set, the grants that use it, and
+    /// the person's browser sessions. Returns false, and ends nothing, if the set is no longer in
+    /// use.
+    pub(super) async fn end_set(
+        self: &Arc<Self>,
+        owner: &str,
+        refused: &TokenSet,
+    ) -> Result<bool, StoreError> {
+        let grants = self.grants.dependents(owner).await?.grants;
+        let remove = |login: &mut Login| {
+            login.set_with_id(&refused.id)?;
+            let mut ids = Vec::new();
+            for grant in &grants {
+                if let Some(link) = &grant.login
+                    && login.set(&link.set).is_some_and(|set| set.id == refused.id)
+                {
+                    ids.push(grant.id.clone());
+                }
+            }
+            login.sets.retain(|set| set.id != refused.id);
+            Some(ids)
+        };
+        let Some(ids) = self.grants.update_login(owner, remove).await?.flatten() else {
+            return Ok(false);
+        };
+        let ended = self
+            .grants
+            .end_all(&ids, "by-provider", self.audit.as_ref());
+        ended.await?.log_warning();
+        // The old tokens of one migrated grant say nothing about the browser's later login.
+        if refused.migrated_scopes.is_none() {
+            self.grants.end_sessions_of(owner).await?;
+        }
+        self.review_soon(owner.to_owned());
+        Ok(true)
+    }
+
+    /// Starts the regular review of logins, unless it runs already.
+    pub(super) fn start_reviews(self: &Arc<Self>) {
+        self.reviews.call_once(|| {
+            tokio::spawn(keep_reviewed(Arc::downgrade(self)));
+        });
+    }
+
+    /// Reviews the login of `owner` in the background.
+    pub(super) fn review_soon(self: &Arc<Self>, owner: String) {
+        let server = Arc::clone(self);
+        tokio::spawn(async move {
+            if let Err(error) = server.review(&owner).await {
+                tracing::debug!(%error, "a login could not be reviewed, which is tried again later");
+            }
+        });
+    }
+
+    /// Ends the login of `owner` if nothing needs it any more, and otherwise sets its next review.
+    async fn review(&self, owner: &str) -> Result<(), StoreError> {
+        // The login is read first. A visit after that changes it, and so makes the write below
+        // fail.
+        let Some(mut loaded) = self.grants.login(owner).await? else {
+            return Ok(());
+        };
+        let dependents = self.grants.dependents(owner).await?;
+        let records = self.grants.records();
+        if let Some(expiry) = dependents.last_expiry() {
+            loaded.login.review_at = expiry;
+            // While there is a session, a consent may be about to use any set.
+            if dependents.sessions.is_empty() {
+                loaded.login.prune(&dependents.set_names(), 0);
+            }
+            let swap = loaded.swap();
+            if swap.is_change() {
+                records.write_quietly(swap).await?;
+            }
+            return Ok(());
+        }
+        let deletion = Swap {
+            key: login_key(owner),
+            old: loaded.text,
+            new: None,
+        };
+        if records.write_quietly(deletion).await? {
+            self.revoke_at_provider(&loaded.login).await;
+        }
+        Ok(())
+    }
+
+    /// Asks the provider once to revoke the tokens of a login that has ended.
+    async fn revoke_at_provider(&self, login: &Login) {
+        let application = &self.application;
+        if login.provider != application.name() {
+            return;
+        }
+        let patience = application.client().settings.timeout;
+        let holder = Holder::of(&login.owner);
+        let Some(_turn) = application.refreshes.turn(holder, patience).await else {
+            return;
+        };
+        for set in &login.sets {
+            if let Some(tokens) = set.tokens(&self.keys)
+                && let Err(error) = application.revoke(&tokens).await
+            {
+                tracing::info!(%error, "the provider did not revoke the tokens of a login that has ended");
+            }
+        }
+    }
+
+    async fn review_all_due(&self) -> Result<(), StoreError> {
+        self.grants.follower().require_usable().await?;
+        for owner in self.grants.logins_to_review().await? {
+            self.review(&owner).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Reviews the logins that are due, for as long as `server` is in use.
+async fn keep_reviewed(server: Weak<Server>) {
+    while let Some(server) = server.upgrade() {
+        server.grants.follow();
+        if let Err(error) = server.review_all_due().await {
+            tracing::debug!(%error, "logins could not be reviewed, which is tried again later");
+        }
+        drop(server);
+        sleep(REVIEW_INTERVAL).await;
+    }
+}
