@@ -230,6 +230,19 @@ def test_the_realm_file_lets_no_client_register_itself(realm):
     assert realm.register({"redirect_uris": [CALLBACK]}).status_code == 403
 
 
+@pytest.mark.parametrize(
+    "name, verdict",
+    [("realm", "refuses anonymous registration"), ("open_realm", "lets clients register")],
+)
+def test_doctor_says_whether_clients_can_register(name, verdict, serve, gateway, request):
+    realm = request.getfixturevalue(name)
+    serve(realm)
+    clients = realm.admin("GET", "/clients")
+
+    assert verdict in gateway.run("doctor", check=False).stdout
+    assert len(realm.admin("GET", "/clients")) == len(clients)
+
+
 @pytest.mark.parametrize("client", [TYPESCRIPT_CLIENTS[0], TYPESCRIPT_CLIENTS[-1]], ids=str)
 def test_a_client_registers_itself_and_calls(client, serve, url, open_realm, tmp_path):
     realm = open_realm

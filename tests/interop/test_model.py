@@ -68,11 +68,16 @@ def mint(run):
 
 def sign_in(run):
     name = run.random.choice(PEOPLE)
+    logins = run.site.logins
     tokens = run.site.sign_in(name)
     run.note(f"{name} signs in: {'done' if tokens else 'refused'}")
     if not tokens:
         assert not run.is_calm or run.blocks.get(name), "a sign-in failed for no reason"
         return None
+    if run.is_calm:
+        has_used_session = run.site.logins == logins
+        assert has_used_session == (name in run.sessions), "a session outlived its end, or was lost"
+    run.sessions.add(name)
     run.refresh_tokens[tokens["access_token"]] = tokens
     return name, tokens["access_token"]
 
@@ -145,6 +150,8 @@ class Run:
         self.steps = []
         self.tokens = []
         self.refresh_tokens = {}
+        #: The people whose browser has a session, which connects a client without a login.
+        self.sessions = set()
         #: For each user, their blocks that nobody has lifted.
         self.blocks = {}
         #: Whether no data has been lost yet.
@@ -269,6 +276,7 @@ class Run:
             assert not (self.is_calm and chosen.works), "the command failed for no reason"
             return
         self.expect_event(withdrawal.event, None if is_for_all else chosen.user)
+        self.sessions.discard(chosen.user)
         for token in tokens:
             token.is_doubtful = True
             if token.works or not token.kind.is_deleted:
@@ -283,6 +291,7 @@ class Run:
             users = [user for user in users if self.has_event("user-block", user)]
         for user in users:
             self.expect_event("user-block", user)
+            self.sessions.discard(user)
             self.blocks.setdefault(user, set()).add(self.record(user, 403))
         for token in self.tokens:
             if token.user in users and token.kind.event_at_block:

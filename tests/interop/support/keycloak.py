@@ -79,6 +79,12 @@ class Keycloak(Process):
         realm.create(json.loads(text))
         return realm
 
+    def plain_realm(self) -> Realm:
+        """Creates a realm that has only Keycloak's default settings."""
+        realm = Realm(self.url, f"plain-{next(self._copies)}")
+        realm.create({"enabled": True})
+        return realm
+
 
 def distribution() -> Path:
     """Returns the folder of Keycloak, built to start with `--optimized`."""

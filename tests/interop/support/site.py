@@ -70,6 +70,9 @@ class Site:
             limits=httpx.Limits(max_keepalive_connections=0),
         )
         self._client: signing_in.BareClient | None = None
+        #: How often someone has typed their password at the provider.
+        self.logins = 0
+        self._browsers: dict[str, httpx.Cookies] = {}
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -134,13 +137,14 @@ class Site:
         )
 
     def sign_in(self, user: str) -> Json | None:
-        """Signs a person in and returns their tokens, or None if the gateway refuses."""
+        """Connects a client in the person's own browser. Returns None if the gateway refuses."""
         if not self._client:
             self._client = signing_in.BareClient(
                 self.gateway.url, self._http.post, "Notes", _REDIRECT
             )
-        self._http.cookies.clear()
-        page = self._http.get(self._client.link())
+        self._http.cookies = self._browsers.get(user, httpx.Cookies())
+        self._browsers[user] = self._http.cookies
+        page = self._http.get(self._client.link(state=secrets.token_hex(8)))
         for _ in range(10):
             for cookie in self._http.cookies.jar:
                 cookie.secure = False
@@ -166,6 +170,7 @@ class Site:
     def _submit(self, page: httpx.Response, user: str) -> httpx.Response:
         """Logs in on the provider's page, or consents on the gateway's."""
         if str(page.url).startswith(self.provider.url + "/"):
+            self.logins += 1
             return self._http.post(page.url, data={"username": user, "password": PASSWORD})
         form = Form(page.text)
         assert form.action, page.text
