@@ -8,7 +8,7 @@ use http::HeaderMap;
 use http::request::Parts;
 use seatgate::upstream_token::UpstreamToken;
 use seatgate::util::CallerBudget;
-use seatgate::{Gate, Identity, Refusal, Step, StepRequest};
+use seatgate::{Gate, Identity, Interruption, Refusal, Step, StepRequest};
 use secrecy::SecretString;
 
 use crate::upstream::REDACTED;
@@ -40,6 +40,8 @@ pub struct Caller {
     pub headers: HeaderMap,
     pub upstream_token: Option<UpstreamToken>,
     pub(super) credential: Option<Credential>,
+    /// Tells whether the gate has ended the request.
+    pub(super) interruption: Interruption,
     pub(super) budget: Option<CallerBudget>,
     /// Whether one server serves all of this person's tokens.
     pub(super) shares_server: bool,
@@ -78,6 +80,7 @@ impl Caller {
         Ok(Self {
             headers: head.headers,
             upstream_token: head.extensions.remove(),
+            interruption: head.extensions.remove().unwrap_or_default(),
             budget: Some(gate.budget_of(&credential.identity)),
             credential: Some(credential),
             shares_server,

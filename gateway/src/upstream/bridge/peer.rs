@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
-use seatgate::Refusal;
 use seatgate::util::{Holder, method};
+use seatgate::{Interruption, Refusal};
 use serde_json::json;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -74,8 +74,10 @@ enum OnDrop {
     /// The server is told to cancel it.
     Cancel,
     /// It goes on, and keeps the server from being idle for up to `timeout` more. `silent_since` is set while the
-    /// server has sent nothing for the call, and the time then counts from there.
+    /// server has sent nothing for the call, and the time then counts from there. A call that the gate has
+    /// ended is cancelled instead.
     Finish {
+        interruption: Interruption,
         timeout: Duration,
         silent_since: Option<Instant>,
     },
@@ -197,6 +199,7 @@ impl Peer {
             OnDrop::Cancel
         } else {
             OnDrop::Finish {
+                interruption: requester.caller.interruption.clone(),
                 timeout: requester.response_timeout,
                 silent_since: Some(Instant::now()),
             }
@@ -431,21 +434,22 @@ impl Drop for PendingCall {
             // It has been cancelled already.
             return;
         }
-        match self.on_drop {
+        match &self.on_drop {
             OnDrop::Forget => {
                 calls.by_id.remove(&self.id);
             }
-            OnDrop::Cancel => {
-                drop(calls);
-                self.peer.cancel_by_id(self.id);
-            }
             OnDrop::Finish {
+                interruption,
                 timeout,
                 silent_since,
-            } => {
+            } if !interruption.is_interrupted() => {
                 let now = Instant::now();
-                let expires = silent_since.unwrap_or(now) + timeout;
+                let expires = silent_since.unwrap_or(now) + *timeout;
                 call.detach(expires.max(now + CANCELLATION_GRACE));
+            }
+            OnDrop::Cancel | OnDrop::Finish { .. } => {
+                drop(calls);
+                self.peer.cancel_by_id(self.id);
             }
         }
     }
