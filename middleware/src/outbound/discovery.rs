@@ -49,6 +49,16 @@ impl ServerMetadata {
             || self.text("cloud_instance_name").is_some()
     }
 
+    /// Returns whether the server may keep only the newest refresh token of a person and client.
+    /// Dex does, and so do Gitea and Forgejo with `INVALIDATE_REFRESH_TOKENS`.
+    pub fn keeps_one_refresh_token(&self) -> bool {
+        let issuer = self.issuer().trim_end_matches('/');
+        let url = |member: &str| self.text(member).unwrap_or_default();
+        let is_dex = url("authorization_endpoint").strip_prefix(issuer) == Some("/auth")
+            && url("jwks_uri").strip_prefix(issuer) == Some("/keys");
+        is_dex || url("token_endpoint").ends_with("/login/oauth/access_token")
+    }
+
     /// Returns whether a refresh has to name the scopes again, as it does at Entra ID and AD FS.
     pub fn refreshes_by_scope(&self) -> bool {
         self.is_entra() || self.text("access_token_issuer").is_some()

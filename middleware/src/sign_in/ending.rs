@@ -64,7 +64,6 @@ impl Server {
         if refused.migrated_scopes.is_none() {
             self.grants.end_sessions_of(owner).await?;
         }
-        self.review_soon(owner.to_owned());
         Ok(true)
     }
 

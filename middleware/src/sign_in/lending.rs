@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::SignIn;
 use super::keys::{ACCESS, encode};
 use super::login::TokenSet;
-use super::recheck::RENEWAL_MARGIN;
+use super::recheck::{Purpose, RENEWAL_MARGIN};
 use crate::mcp::refusal::Refusal;
 use crate::outbound::credentials::ClientCredentials;
 use crate::outbound::tokens::ProviderTokens;
@@ -27,7 +27,7 @@ impl SignIn {
                 .is_some_and(|tokens| refused != Some(&tokens.access) && tokens.lasts(seconds))
         };
         let is_enough = |set: &TokenSet| lasts(set, RENEWAL_MARGIN);
-        let set = match server.vouch(&link, None, is_enough).await {
+        let set = match server.vouch(&link, Purpose::Other, is_enough).await {
             Ok(set) => set,
             // In an outage, the old access token serves for as long as it lasts.
             Err(outage) if outage.status().is_server_error() => {

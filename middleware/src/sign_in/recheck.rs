@@ -27,24 +27,34 @@ const POLL: Duration = Duration::from_millis(50);
 /// How old an answer may be, in seconds, that serves a person who is over their rate of checks.
 const THROTTLED_AGE: u64 = 10;
 
+/// Says what the provider's answer is needed for.
+#[derive(Clone, PartialEq)]
+pub(super) enum Purpose {
+    /// The refresh of the grant with this id.
+    Refresh(String),
+    /// A new visit to the provider, whose tokens are about to join the login.
+    NewVisit,
+    /// A consent, a browser's session, or a token for an upstream.
+    Other,
+}
+
 /// One question to the provider, about the holder of one token set.
 struct Check {
     owner: String,
     set: TokenSet,
-    /// The grant whose refresh asks, if one does.
-    grant: Option<String>,
+    purpose: Purpose,
 }
 
 impl Server {
     /// Returns the token set that `link` names, with a current answer from the provider.
     ///
     /// The stored answer serves if `is_enough` accepts it, or if it arrives during this call.
-    /// Otherwise the provider is asked, for `grant` if one is given. A 5xx refusal is an outage.
-    /// Any other means that the set is gone, and the person has to log in again.
+    /// Otherwise the provider is asked. A 5xx refusal is an outage. Any other means that the set is
+    /// gone, and the person has to log in again.
     pub(super) async fn vouch(
         self: &Arc<Self>,
         link: &LoginLink,
-        grant: Option<&str>,
+        purpose: Purpose,
         is_enough: impl Fn(&TokenSet) -> bool,
     ) -> Result<TokenSet, Refusal> {
         let deadline = Instant::now() + PATIENCE;
@@ -60,7 +70,7 @@ impl Server {
             // The extra second allows for the clock of the replica that asked.
             let is_new = *first_answer != set.answer_id && set.answered_at + 1 >= started_at;
             let is_throttled = pace.wait().is_some();
-            let is_spared = is_throttled && grant.is_some() && set.age() <= THROTTLED_AGE;
+            let is_spared = is_throttled && purpose != Purpose::Other && set.age() <= THROTTLED_AGE;
             if is_new || is_spared || is_enough(&set) {
                 return Ok(set);
             }
@@ -71,7 +81,7 @@ impl Server {
             let check = Check {
                 owner: link.owner.clone(),
                 set,
-                grant: grant.map(str::to_owned),
+                purpose: purpose.clone(),
             };
             // As a task, so that a client that hangs up cannot lose the only refresh token.
             let task = tokio::spawn(Arc::clone(self).check(loaded, check));
@@ -81,6 +91,37 @@ impl Server {
             }
         }
         Err(BUSY)
+    }
+
+    /// Asks the provider about the earlier tokens of `owner`, before a new visit stores the set
+    /// `name`. If it refuses them, the grants and sessions that rest on them end.
+    ///
+    /// Otherwise a login after a password reset would bring back the clients and browsers of
+    /// whoever had the old password. The error is an outage.
+    pub(super) async fn check_earlier_login(
+        self: &Arc<Self>,
+        owner: &str,
+        name: &str,
+    ) -> Result<(), Refusal> {
+        let provider = self.application.name();
+        let login = self.grants.login_or_new(owner, provider).await?.login;
+        // Grants rest on the set that is being replaced, and sessions on the freshest one.
+        let Some(set) = login.set(name).or_else(|| login.freshest_set()) else {
+            return Ok(());
+        };
+        let is_unused = self.grants.dependents(owner).await?.last_expiry().is_none();
+        let is_ended_anyway = self.application.ends_earlier_tokens().await;
+        if is_unused || is_ended_anyway.map_err(|outage| self.refusal(outage.into()))? {
+            return Ok(());
+        }
+        let link = LoginLink {
+            owner: owner.to_owned(),
+            set: set.name.clone(),
+        };
+        match self.vouch(&link, Purpose::NewVisit, |_| false).await {
+            Err(outage) if outage.status().is_server_error() => Err(outage),
+            _ => Ok(()),
+        }
     }
 
     /// Logs an outage, and returns what `failure` means for the caller.
@@ -123,6 +164,9 @@ impl Server {
         } else if !self.end_set(&check.owner, &check.set).await? {
             // A new visit has replaced the set meanwhile, so the refusal is about nothing in use.
             return Ok(());
+        } else if check.purpose != Purpose::NewVisit {
+            // A review revokes the login's other tokens, which can end a new visit's tokens too.
+            self.review_soon(check.owner.clone());
         }
         Err(refusal)
     }
@@ -184,7 +228,10 @@ impl Server {
                 set.answer = answer.clone();
                 set.answer_id.clone_from(&answer_id);
                 set.answered_at = now;
-                set.answered_for.clone_from(&check.grant);
+                set.answered_for = match &check.purpose {
+                    Purpose::Refresh(grant) => Some(grant.clone()),
+                    Purpose::NewVisit | Purpose::Other => None,
+                };
                 set.locked_until = 0;
             }
             if let Some(name) = &shared_name {

@@ -141,6 +141,41 @@ async fn a_session_connects_nothing_once_the_provider_or_the_operator_has_ended_
 }
 
 #[tokio::test]
+async fn a_new_login_brings_back_no_client_or_browser_that_the_provider_has_shut_out() {
+    // With `admin`, the new login's tokens are a set of their own.
+    for scope in ["", "admin"] {
+        let site = Site::start("", "", "[[sign_in.scope]]\nname = 'admin'\n").await;
+        let old_browser = &mut Browser::default();
+        let [access, refresh] = site.connect(old_browser, &[]).await;
+        // Alice resets her password, and logs in with the new one in another browser.
+        site.provider.state().end_grants();
+        let [_, new] = site.sign_in(&[("scope", scope)]).await;
+
+        let reply = site.refresh(&refresh, &[]).await;
+        assert_eq!(reply.json()["error"], "invalid_grant", "{scope}");
+        assert_eq!(site.refusal(&access).await, "revoked-token");
+        site.connect(old_browser, &[("scope", scope)]).await;
+        assert_eq!(site.visits(), 3, "{scope}");
+        assert_eq!(site.refresh(&new, &[]).await.status, 200);
+    }
+}
+
+#[tokio::test]
+async fn a_new_login_ends_no_client_where_the_provider_keeps_one_refresh_token() {
+    let provider = Provider::start().await;
+    // Gitea and Forgejo are recognized by this path.
+    let token_endpoint = provider.server.url() + "/login/oauth/access_token";
+    provider
+        .issuer
+        .announce(json!({"token_endpoint": token_endpoint}));
+    let site = Site::start_at(provider, Upstream::route, "", "", "").await;
+    let [_, refresh] = site.sign_in(&[]).await;
+    site.provider.state().end_grants();
+    site.sign_in(&[]).await;
+    assert_eq!(site.refresh(&refresh, &[]).await.status, 200);
+}
+
+#[tokio::test]
 async fn a_reused_refresh_token_ends_only_its_own_grant() {
     let site = Site::start("", "", "refresh_grace = '1s'").await;
     let browser = &mut Browser::default();
@@ -169,7 +204,7 @@ async fn the_login_is_revoked_at_the_provider_when_the_last_that_needs_it_ends()
     assert_eq!(site.provider.state().revoked, [""; 0]);
     site.post("/oauth/revoke", &[("token", &second)], &[]).await;
     eventually("the provider's token is revoked", async || {
-        site.provider.state().revoked == ["r-3"]
+        site.provider.state().revoked == ["r-4"]
     })
     .await;
 }

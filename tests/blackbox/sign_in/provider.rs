@@ -22,7 +22,8 @@ pub type Form = HashMap<String, String>;
 pub struct Provider {
     pub issuer: Arc<Issuer>,
     state: Arc<Mutex<State>>,
-    _server: Upstream,
+    /// Serves the login, the token endpoint and the others that discovery names.
+    pub server: Upstream,
 }
 
 #[derive(Default)]
@@ -86,7 +87,7 @@ impl Provider {
         Self {
             issuer,
             state,
-            _server: server,
+            server,
         }
     }
 

@@ -14,7 +14,7 @@ use crate::sign_in::clients::Client;
 use crate::sign_in::grant::{Code, Grant, LoginLink, VERSION};
 use crate::sign_in::keys::{CODE, GrantId, digest, encode};
 use crate::sign_in::login::TokenSet;
-use crate::sign_in::recheck::BUSY;
+use crate::sign_in::recheck::{BUSY, Purpose};
 use crate::sign_in::storage::table_key;
 
 /// How long an authorization code lasts, in seconds.
@@ -86,7 +86,7 @@ impl Endpoints {
                 && set.age() <= VISIT_ANSWER_AGE
                 && server.person_at(set, &route.resource).is_some()
         };
-        let set = match server.vouch(&link, None, is_enough).await {
+        let set = match server.vouch(&link, Purpose::Other, is_enough).await {
             Ok(set) => set,
             Err(outage) if outage.status().is_server_error() => return Err(outage),
             Err(_) => return Ok(Consented::NeedsVisit),

@@ -17,7 +17,7 @@ use crate::sign_in::grant::{Grant, LoginLink};
 use crate::sign_in::keys::{REFRESH, encode};
 use crate::sign_in::login::TokenSet;
 use crate::sign_in::provider::is_spelling_of;
-use crate::sign_in::recheck::{BUSY, PATIENCE};
+use crate::sign_in::recheck::{BUSY, PATIENCE, Purpose};
 
 impl Endpoints {
     /// Issues new tokens for a refresh token.
@@ -91,7 +91,8 @@ impl Endpoints {
                 && set.age() <= server.token_ttl / 2
                 && server.person_at(set, &grant.resource).is_some()
         };
-        server.vouch(link, Some(&grant.id), is_enough).await
+        let purpose = Purpose::Refresh(grant.id.clone());
+        server.vouch(link, purpose, is_enough).await
     }
 
     /// Brings `grant` up to date with the provider's answer in `set`, and admits its person again.

@@ -19,6 +19,7 @@ use crate::sign_in::grant::{Grant, LoginLink, owner_of};
 use crate::sign_in::keys::{digest, encode, random};
 use crate::sign_in::login::{StoredSession, TokenSet};
 use crate::sign_in::provider::Occasion;
+use crate::sign_in::recheck::Purpose;
 use crate::sign_in::storage::{session_key, to_text};
 use crate::store::StoreError;
 use crate::store::backend::Swap;
@@ -157,6 +158,7 @@ impl Endpoints {
         let scopes = self.visit_scopes(asked.map(|asked| asked.scopes.as_slice()));
         let name = server.set_name(&scopes).await;
         let name = name.map_err(|failure| server.refusal(failure))?;
+        server.check_earlier_login(&stored.owner, &name).await?;
         let set = TokenSet::new(name, &server.keys, &tokens, answer.clone());
         self.store_visit(&key, &stored, set).await?;
         let has_just_logged_in = answer
@@ -384,7 +386,7 @@ impl Endpoints {
                 owner: login.owner,
                 set: set.name,
             };
-            set = server.vouch(&link, None, |_| false).await?;
+            set = server.vouch(&link, Purpose::Other, |_| false).await?;
         }
         let client = stored.client.as_ref();
         self.admit_anywhere(&set.answer, client, &mut None).await?;

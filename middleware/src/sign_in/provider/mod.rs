@@ -163,6 +163,15 @@ impl Application {
         matches!(self.kind, Kind::Forge(_)) && self.lends_tokens.load(Relaxed)
     }
 
+    /// Returns whether a new login can itself end the person's earlier refresh token. The
+    /// provider's refusal of that token then says nothing about them.
+    pub async fn ends_earlier_tokens(&self) -> Result<bool, Outage> {
+        match &self.kind {
+            Kind::Oidc(oidc) => Ok(oidc.metadata().await?.keeps_one_refresh_token()),
+            Kind::Forge(_) => Ok(false),
+        }
+    }
+
     pub fn refresh_timeout(&self) -> Duration {
         self.client().settings.timeout.max(REFRESH_TIMEOUT)
     }
