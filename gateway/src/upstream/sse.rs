@@ -148,7 +148,7 @@ impl Conversation<'_> {
                 continue;
             };
             let text = redact(
-                message.into(),
+                redact(message.into(), self.upstream.message_secrets()),
                 self.tokens.lock().iter().map(UpstreamToken::expose),
             )
             .into_owned();

@@ -168,3 +168,35 @@ async fn an_endpoint_on_another_origin_gets_nothing() {
         assert_eq!((other.count(), upstream.count()), (0, 1));
     }
 }
+
+#[tokio::test]
+async fn a_configured_secret_is_redacted_from_the_servers_messages_and_a_setting_is_not() {
+    let upstream = Upstream::start().await;
+    upstream.script(|seen| (seen.method == "POST").then(|| StatusCode::ACCEPTED.into_response()));
+    let folder = Folder::with_config(&format!(
+        "{}transport = 'sse'\nupstream_bearer_file = 'bearer'\n\
+         [[route.upstream_header]]\nname = 'X-Api-Key'\nvalue_file = 'key'\n\
+         [[route.upstream_header]]\nname = 'X-Team'\nvalue = 'accounting'\n{SEATS}",
+        upstream.route()
+    ));
+    folder.write("bearer", "the-bearer-token");
+    folder.write("key", "the-api-key");
+    let token = folder.mint("alice").await;
+    let gateway = folder.serve().await;
+    let mut pending = Client::new(&gateway, token).begin(initialize());
+    eventually("the stream is open", async || upstream.count() == 1).await;
+    let endpoint = "event: endpoint\ndata: /messages\n\n".to_owned();
+    upstream.stream().send(endpoint).await.unwrap();
+    eventually("a message has come", async || upstream.count() == 2).await;
+
+    let seen = upstream.last();
+    let quoted = ["authorization", "x-api-key", "x-team"].map(|name| seen.header(name));
+    let mut answer = initialized();
+    answer["instructions"] = quoted.join(", ").into();
+    let event = format!("data: {}\n\n", result(&seen.json(), answer));
+    upstream.stream().send(event).await.unwrap();
+    assert_eq!(
+        pending.next().await["result"]["instructions"],
+        "Bearer [redacted], [redacted], accounting"
+    );
+}

@@ -28,6 +28,7 @@ use http_body_util::Full;
 use seatgate::upstream_token::UpstreamToken;
 use seatgate::util::protocol::SESSION_ID;
 use seatgate::{Body, Refusal};
+use secrecy::{ExposeSecret, SecretString};
 use tokio::time::{Instant, timeout_at};
 
 use self::client::{Client, Reuse};
@@ -37,7 +38,7 @@ use self::error::SendError;
 use self::headers::FixedHeaders;
 pub use self::headers::is_settable;
 use self::owner::Owner;
-use self::redact::Secrets;
+use self::redact::{Secrets, distinctive_secrets};
 
 /// A connection that has carried larger headers is not kept, since its write buffer never shrinks
 /// again.
@@ -68,6 +69,8 @@ struct Target {
     request_target: Uri,
     headers: FixedHeaders,
     secrets: Secrets,
+    /// Those of the secrets that are also redacted from an SSE server's messages.
+    message_secrets: Vec<SecretString>,
     response_timeout: Duration,
     share_connections: bool,
 }
@@ -98,6 +101,7 @@ impl Upstream {
         Self(Arc::new(Target {
             request_target: request_target(&connector, &settings.uri, &settings.uri),
             client: Client::new(connector),
+            message_secrets: distinctive_secrets(&headers),
             headers: FixedHeaders::new(&settings.uri, headers),
             uri: settings.uri,
             secrets,
@@ -109,6 +113,12 @@ impl Upstream {
     /// Returns the upstream's URL, which may hold a secret.
     pub(super) fn uri(&self) -> &Uri {
         &self.0.uri
+    }
+
+    /// Returns the configured secrets that must not be passed on in an SSE server's messages.
+    pub(super) fn message_secrets(&self) -> impl Iterator<Item = &str> {
+        let secrets = &self.0.message_secrets;
+        secrets.iter().map(ExposeSecret::expose_secret)
     }
 
     /// Sends `request` to the upstream's URL. Dropping the future, or the reply's body, closes the

@@ -7,8 +7,9 @@ use std::ops::Range;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use http::{HeaderName, HeaderValue, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use memchr::memmem;
+use secrecy::SecretString;
 
 use super::unescape::unescape;
 use crate::upstream::REDACTED;
@@ -64,16 +65,9 @@ impl Secrets {
 
     /// Adds a header's value, and the parts of it that a server may quote alone.
     pub fn add_header(&mut self, name: &HeaderName, value: &HeaderValue) {
-        let bytes = value.as_bytes();
-        // Of `Bearer abc`, only `abc` is secret.
-        let mut credentials = bytes;
-        if name.as_str().ends_with("authorization")
-            && let Some((scheme, rest)) = split_once(bytes, b' ')
-        {
-            credentials = rest.trim_ascii();
-            if scheme.eq_ignore_ascii_case(b"basic") {
-                self.add_basic(credentials);
-            }
+        let (scheme, credentials) = split_scheme(name, value);
+        if scheme.eq_ignore_ascii_case(b"basic") {
+            self.add_basic(credentials);
         }
         if value.is_sensitive() {
             self.add_secret(credentials);
@@ -207,6 +201,33 @@ fn ends_with_name(text: &[u8], name: &[u8]) -> bool {
     text[start..].iter().zip(name).all(|(found, wanted)| {
         found.eq_ignore_ascii_case(wanted) || (*found, *wanted) == (b'_', b'-')
     })
+}
+
+/// Returns the values in `headers` that are marked as sensitive, and are too long to occur by
+/// chance. Unlike a mere setting, such a value can be redacted from results without damaging them.
+pub(super) fn distinctive_secrets(headers: &HeaderMap) -> Vec<SecretString> {
+    let mut secrets = Vec::new();
+    for (name, value) in headers {
+        let (_, credentials) = split_scheme(name, value);
+        if value.is_sensitive()
+            && credentials.len() >= DISTINCTIVE_LENGTH
+            && let Ok(text) = str::from_utf8(credentials)
+        {
+            secrets.push(SecretString::from(text));
+        }
+    }
+    secrets
+}
+
+/// Splits a value such as `Bearer abc` into its scheme and its secret part. The scheme is empty in
+/// a header that has none.
+fn split_scheme<'a>(name: &HeaderName, value: &'a HeaderValue) -> (&'a [u8], &'a [u8]) {
+    if name.as_str().ends_with("authorization")
+        && let Some((scheme, rest)) = split_once(value.as_bytes(), b' ')
+    {
+        return (scheme, rest.trim_ascii());
+    }
+    (&[], value.as_bytes())
 }
 
 fn split_once(text: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {
