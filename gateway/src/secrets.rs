@@ -5,12 +5,36 @@ use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
 
 use crate::error::UsageError;
 
 /// No configuration, key set or certificate bundle is near this size.
 const LARGEST_FILE: u64 = 4 << 20;
+
+/// A secret that can be compared, so that it can be among the settings of a part that reloads keep.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(transparent)]
+pub struct Secret(SecretString);
+
+impl From<SecretString> for Secret {
+    fn from(secret: SecretString) -> Self {
+        Self(secret)
+    }
+}
+
+impl ExposeSecret<str> for Secret {
+    fn expose_secret(&self) -> &str {
+        self.0.expose_secret()
+    }
+}
+
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.expose_secret() == other.expose_secret()
+    }
+}
 
 /// The reason why a file cannot be used. The text names the cause and the fix, and never quotes
 /// the file's content.

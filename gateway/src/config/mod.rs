@@ -25,13 +25,14 @@ use serde::Deserialize;
 
 use crate::error::UsageError;
 
+pub use crate::secrets::Secret;
 pub use context::{Context, Purpose};
 pub use files::Files;
 pub use limits::{ConnectionLimits, Limits};
 pub use reuse::Reused;
 pub use route::Route;
 pub use tls::Tls;
-pub use values::{ByteSize, HumanDuration, Secret};
+pub use values::{ByteSize, HumanDuration};
 
 /// Where `seatgate dev` keeps its files.
 pub const DEV_DIR: &str = ".seatgate";

@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use schemars::JsonSchema;
-use secrecy::{ExposeSecret, SecretString};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -19,29 +18,6 @@ pub struct HumanDuration(#[schemars(with = "String")] pub Duration);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, JsonSchema)]
 #[schemars(extend("type" = ["string", "integer"]))]
 pub struct ByteSize(#[schemars(with = "String")] pub usize);
-
-/// A secret that can be compared, so that it can be among the settings of a part that reloads keep.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(transparent)]
-pub struct Secret(SecretString);
-
-impl From<SecretString> for Secret {
-    fn from(secret: SecretString) -> Self {
-        Self(secret)
-    }
-}
-
-impl ExposeSecret<str> for Secret {
-    fn expose_secret(&self) -> &str {
-        self.0.expose_secret()
-    }
-}
-
-impl PartialEq for Secret {
-    fn eq(&self, other: &Self) -> bool {
-        self.expose_secret() == other.expose_secret()
-    }
-}
 
 impl<'de> Deserialize<'de> for HumanDuration {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

@@ -11,11 +11,11 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::process::{Child, Command};
 
 use super::bridge::Caller;
-use crate::config::Secret;
 use crate::process::group::Group;
 use crate::sandbox::network::proxy::{Proxy, ProxyUser};
 use crate::sandbox::temporary::TemporaryFolder;
 use crate::sandbox::{Sandbox, homes, launcher};
+use crate::secrets::Secret;
 
 /// A shorter value from `secret_files` is not redacted, because ordinary text would match it.
 const SHORTEST_REDACTED: usize = 8;
