@@ -253,7 +253,13 @@ async fn a_table_that_was_rolled_back_is_not_swept() {
     sleep(MINUTE / 2).await;
     backend.roll_back(&older);
     sleep(15 * MINUTE).await;
-    assert_eq!(backend.snapshot(), older);
+    let mut content = backend.snapshot();
+    // The mark is the only write.
+    assert!(content.remove("~lost").is_some());
+    let mut expected = older;
+    let writes: u64 = serde_json::from_slice(&expected[WRITE_COUNT_KEY]).unwrap();
+    expected.insert(WRITE_COUNT_KEY.into(), (writes + 1).to_string().into());
+    assert_eq!(content, expected);
 }
 
 #[tokio::test(start_paused = true)]
