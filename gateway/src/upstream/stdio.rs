@@ -10,15 +10,12 @@ use percent_encoding::percent_decode_str;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::process::{Child, Command};
 
-use super::bridge::Caller;
+use super::bridge::{Caller, SHORTEST_REDACTED};
 use crate::process::group::Group;
 use crate::sandbox::network::proxy::{Proxy, ProxyUser};
 use crate::sandbox::temporary::TemporaryFolder;
 use crate::sandbox::{Sandbox, homes, launcher};
 use crate::secrets::Secret;
-
-/// A shorter value from `secret_files` is not redacted, because ordinary text would match it.
-const SHORTEST_REDACTED: usize = 8;
 
 /// A route's command, and all that its processes are given. A reload keeps them while this stays equal.
 #[derive(Clone, PartialEq)]

@@ -82,6 +82,28 @@ async fn messages_cross_whole_past_a_banner_and_stderr_is_logged_with_its_caller
 }
 
 #[tokio::test]
+async fn a_secret_with_line_breaks_and_quotes_reaches_neither_a_client_nor_the_log() {
+    let key = "-----BEGIN KEY-----\nhushed+\"first\"\nhushed/second\n-----END KEY-----";
+    let keys = Folder::new();
+    keys.write("key.pem", key);
+    let stage = Stage::start(&format!("secret_files.TOKEN = {:?}", keys.path("key.pem"))).await;
+    let (alice, mut process) = stage.open(&stage.alice).await;
+
+    let mut pending = alice.begin(work());
+    let holding = |key: &str| json!({"text": key, "json": json!({"key": key}).to_string()});
+    process.answer("tools/call", holding(key)).await;
+    assert_eq!(pending.next().await["result"], holding("[redacted]"));
+
+    // The stand-in has printed the key on stderr.
+    process.say(key).await;
+    eventually("both copies are logged", async || {
+        stage.gateway.events("a server wrote").len() == 8
+    })
+    .await;
+    assert!(!stage.gateway.log().contains("hushed"));
+}
+
+#[tokio::test]
 async fn calls_without_a_session_whose_ids_and_progress_tokens_collide_each_get_their_own() {
     let stage = Stage::start("").await;
     let call = |name| {

@@ -1,6 +1,5 @@
 //! The caller of one request: what a server is told about them, and the token that the bridge watches.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use aws_lc_rs::digest::{Context, SHA256};
@@ -10,8 +9,6 @@ use seatgate::upstream_token::UpstreamToken;
 use seatgate::util::CallerBudget;
 use seatgate::{Gate, Identity, Interruption, Refusal, Step, StepRequest};
 use secrecy::SecretString;
-
-use crate::upstream::REDACTED;
 
 /// A SHA-256 digest, which stands for a token or for a list of names.
 pub type Digest = [u8; 32];
@@ -168,19 +165,6 @@ impl Caller {
         let value = self.headers.get(name).and_then(|value| value.to_str().ok());
         value.unwrap_or_default()
     }
-}
-
-/// Replaces each of `secrets` in `text`, which a server has sent.
-pub fn redact<'a, 'b>(
-    mut text: Cow<'a, str>,
-    secrets: impl IntoIterator<Item = &'b str>,
-) -> Cow<'a, str> {
-    for secret in secrets {
-        if text.contains(secret) {
-            text = text.replace(secret, REDACTED).into();
-        }
-    }
-    text
 }
 
 /// Digests a list of strings so that no two lists give the same digest.

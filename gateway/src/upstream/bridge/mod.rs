@@ -8,7 +8,7 @@
 //! | `request`, `sanitize`, `reply` | An HTTP request in, and its response out |
 //! | `sessions`, `session`, `parked` | What outlives a server |
 //! | `table`, `instance`, `credentials`, `room`, `scheduler` | Which server a request gets, and when one stops |
-//! | `peer`, `calls`, `inbound`, `intake` | JSON-RPC with one server |
+//! | `peer`, `calls`, `inbound`, `intake`, `redact` | JSON-RPC with one server |
 //! | `handshake`, `legacy_client`, `modern_client`, `translate` | The two eras of MCP |
 //! | `pipes`, `server_log` | The [`Transport`] of a process |
 
@@ -26,6 +26,7 @@ mod parked;
 mod peer;
 mod pipes;
 mod probe;
+mod redact;
 mod reply;
 mod request;
 mod requester;
@@ -51,10 +52,11 @@ use seatgate::Gate;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub use self::caller::{Caller, KeepCredential, redact};
+pub use self::caller::{Caller, KeepCredential};
 pub use self::ending::{Ending, StopCause};
 pub use self::intake::{Intake, LARGEST_MESSAGE, too_large};
 pub use self::peer::{Outgoing, Peer};
+pub use self::redact::{SHORTEST_REDACTED, redact};
 pub use self::table::Servers;
 use crate::process::memory::MemoryLimit;
 use crate::telemetry::ProcessMetrics;

@@ -14,10 +14,10 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::caller::redact;
 use super::ending::{Ending, StopCause};
 use super::intake::Intake;
 use super::peer::{Outgoing, Peer};
+use super::redact::redact;
 use super::server_log::ServerLog;
 use super::{Channel, Transport};
 use crate::process::group::Group;
@@ -82,7 +82,7 @@ async fn serve(program: &Program, channel: Channel) -> io::Result<()> {
     if let Some(token) = &caller.upstream_token {
         secrets.push(token.expose());
     }
-    let log = ServerLog::new(program, &route, user);
+    let log = ServerLog::new(program, &route, user, &secrets);
     let stdout_closed = CancellationToken::new();
     let both_closed = CancellationToken::new();
 
@@ -96,7 +96,7 @@ async fn serve(program: &Program, channel: Channel) -> io::Result<()> {
             }
             stdout_closed.cancel();
         };
-        tokio::join!(read_stdout, read_log(stderr, &secrets, &log));
+        tokio::join!(read_stdout, read_log(stderr, &log));
         both_closed.cancel();
         std::future::pending().await
     };
@@ -207,7 +207,7 @@ async fn read_line(
 }
 
 /// Logs each line of `stderr`. Of a very long line it logs the start.
-async fn read_log(stderr: ChildStderr, secrets: &[&str], log: &ServerLog<'_>) {
+async fn read_log(stderr: ChildStderr, log: &ServerLog<'_>) {
     let mut stderr = BufReader::new(stderr);
     let mut is_start_of_line = true;
     loop {
@@ -221,10 +221,7 @@ async fn read_log(stderr: ChildStderr, secrets: &[&str], log: &ServerLog<'_>) {
             return;
         }
         if is_start_of_line {
-            log.write(
-                "stderr",
-                &redact(String::from_utf8_lossy(&part), secrets.iter().copied()),
-            );
+            log.write("stderr", &String::from_utf8_lossy(&part));
         }
         is_start_of_line = part.ends_with(b"\n");
     }

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::ending::Ending;
+use super::redact::{redact, with_their_lines};
 use crate::upstream::stdio::Program;
 
 const LONGEST_LINE: usize = 2048;
@@ -21,6 +22,7 @@ pub struct ServerLog<'a> {
     program: &'a Program,
     route: &'a str,
     user: &'a str,
+    secrets: Vec<&'a str>,
     state: Mutex<State>,
 }
 
@@ -31,7 +33,7 @@ struct State {
 }
 
 impl<'a> ServerLog<'a> {
-    pub fn new(program: &'a Program, route: &'a str, user: &'a str) -> Self {
+    pub fn new(program: &'a Program, route: &'a str, user: &'a str, secrets: &[&'a str]) -> Self {
         let state = State {
             period_start: Instant::now(),
             lines_in_period: 0,
@@ -41,12 +43,14 @@ impl<'a> ServerLog<'a> {
             program,
             route,
             user,
+            secrets: with_their_lines(secrets),
             state: Mutex::new(state),
         }
     }
 
-    /// Logs `line`, which the process wrote to `stream`. Its secrets must have been redacted.
+    /// Logs `line`, which the process wrote to `stream`, without its secrets.
     pub fn write(&self, stream: &str, line: &str) {
+        let line = redact(line.into(), self.secrets.iter().copied());
         let line = line.trim_end();
         if line.is_empty() {
             return;
