@@ -85,8 +85,9 @@ pub(super) fn build(
         route: route_settings(route),
     };
     let memory_limit = match config.limits.process_memory {
-        Some(ByteSize(0)) => {
-            let message = "process_memory would stop every server at once: make it larger";
+        Some(ByteSize(bytes)) if bytes < 1 << 20 => {
+            let message = "process_memory would stop every server at once: make it larger, and give its unit, \
+                           as in \"512MiB\"";
             return Err(cx.error("limits.process_memory", message));
         }
         Some(ByteSize(bytes)) => MemoryLimit::Fixed(bytes),

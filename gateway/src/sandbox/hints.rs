@@ -40,6 +40,8 @@ const OPEN_FILES: &str = "the sandbox may be in the way: in [route.process], add
 const OPEN_CODE: &str = "the working folder is the caller's home, and the sandbox shows only the program's own \
                          code: keep the server in a folder apart from the configuration, and name that folder \
                          in `dir` or `read` of [route.process]";
+const NO_PROGRAM: &str = "install the program in the gateway's PATH or give its full path, and give each argument an \
+                          entry of its own in `command`";
 const MOVING: &str = "the sandbox refuses to move or link a file from a folder that is not in `write`, and before \
                       Linux 5.19 between any two folders";
 
@@ -53,6 +55,9 @@ impl Sandbox {
             Network::Hosts(_) => Some(USE_PROXY),
             Network::None | Network::Https => Some(OPEN_NETWORK),
         };
+        if line.starts_with("seatgate: cannot start ") && line.contains("no such file") {
+            return Some(NO_PROGRAM);
+        }
         if mentions(&NO_DNS) && self.network != Network::Https {
             return network_fix;
         }

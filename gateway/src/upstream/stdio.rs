@@ -78,6 +78,13 @@ impl Program {
             // A missing program gives the same error with and without the launcher.
             self.path.metadata()?;
         }
+        if let Some(folder) = &self.working_folder
+            && !folder.is_dir()
+        {
+            // Spawning would fail with the same error as for a missing program.
+            let message = format!("its `dir`, {}, is not a folder", folder.display());
+            return Err(io::Error::new(io::ErrorKind::NotFound, message));
+        }
         let temporary = TemporaryFolder::create()?;
         let temporary_path = temporary.path().to_owned();
         let mut resources = ProcessResources {

@@ -113,9 +113,6 @@ async fn without_home_each_caller_has_a_lasting_home_and_none_reads_anothers_or_
 #[tokio::test]
 async fn a_home_that_the_last_release_made_is_still_the_callers() {
     let folder = folder_with("home = 'homes'");
-    let script = folder.path("server.sh").display().to_string();
-    let config = folder.read("seatgate.toml").replace("server.sh", &script);
-    folder.write("seatgate.toml", config);
     folder.write(&format!("homes/{ALICE}/memory.jsonl"), "kept");
     let (_gateway, alice, bob) = serve(&folder).await;
     let both = "echo more >>memory.jsonl; cat $HOME/memory.jsonl";
@@ -394,6 +391,7 @@ async fn mistakes_in_the_sandboxs_keys_are_refused_with_the_fix() {
         ("network = 'none'\nsandbox = 'off'", "drop one"),
         ("sandbox = 'on'", "required"),
         ("ports = [0]", "nonzero"),
+        ("[limits]\nprocess_memory = 512", "give its unit"),
         ("write = ['{home}/a']", "always open"),
         ("home = 'server.sh/homes'", "no home can be made"),
         ("secret_files.KEY = 'hush'", "does not exist"),
@@ -408,6 +406,22 @@ async fn mistakes_in_the_sandboxs_keys_are_refused_with_the_fix() {
             message.contains(text) && !message.contains("hush"),
             "{keys}: {message}"
         );
+    }
+}
+
+#[tokio::test]
+async fn doctor_names_the_cause_when_a_server_cannot_find_its_folder_its_program_or_its_script() {
+    let in_one_string = Folder::with_config(&format!(
+        "[[route]]\npath = '/mcp'\ncommand = ['sh server.sh']\n{SEATS}"
+    ));
+    for (folder, text) in [
+        (folder_with("dir = 'absent'"), "absent, is not a folder"),
+        (folder_with("home = '.'"), "server.sh, which no server gets"),
+        (in_one_string, "an entry of its own in `command`"),
+    ] {
+        let report = folder.run(&["doctor"]).await;
+        assert_eq!(report.status, Some(1), "{report:?}");
+        assert!(report.stdout.contains(text), "{report:?}");
     }
 }
 

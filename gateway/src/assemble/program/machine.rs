@@ -77,6 +77,14 @@ pub fn diagnose(
         );
         findings.push(Finding::pass(CHECK, detail));
     }
+    for path in sandbox.files.named_but_private() {
+        let detail = format!(
+            "`command` names {}, which no server gets: it is among the homes, secrets or stores",
+            path.display()
+        );
+        let fix = "keep it apart from `home` and from the gateway's own files; give a key by `secret_files`";
+        findings.push(Finding::fail(CHECK, detail, fix));
+    }
     for path in sandbox.files.missing() {
         let detail = format!("{} does not exist", path.display());
         let fix = "create it, or take it out of `read` or `write`";

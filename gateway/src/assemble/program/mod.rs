@@ -64,10 +64,10 @@ pub(super) fn build(
     let folder = absolute(table.dir.as_deref().unwrap_or(Path::new(".")), cx)?;
     let mut arguments = arguments.to_vec();
     let mut working_folder = None;
-    match (&table.dir, &table.home) {
-        (Some(_), None) => working_folder = Some(folder.clone()),
-        (None, None) => locate_scripts(&mut arguments, &folder),
-        (_, Some(_)) => {}
+    if table.dir.is_some() && table.home.is_none() {
+        working_folder = Some(folder.clone());
+    } else {
+        locate_scripts(&mut arguments, &folder);
     }
     let mut built = Program {
         name: program.rsplit('/').next().unwrap_or(program).to_owned(),

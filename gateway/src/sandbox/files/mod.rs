@@ -84,6 +84,14 @@ impl FileAccess {
         listed.filter(|path| !path.exists()).collect()
     }
 
+    /// Returns the paths that the command names, but that the server does not get because they are private.
+    pub fn named_but_private(&self) -> Vec<PathBuf> {
+        let private = self.private.resolve();
+        let mut named = resolve(&self.invocation.named());
+        named.retain(|path| private.contains(path));
+        named.into_iter().collect()
+    }
+
     /// Returns the folders of the program in which it sees only code, because they are not its alone.
     pub fn shared_folders(&self) -> Vec<PathBuf> {
         let private = self.private.resolve();

@@ -57,6 +57,18 @@ impl Invocation {
         search.found
     }
 
+    /// Returns the program, if it is given by its path, and the files and folders that the arguments name.
+    pub(super) fn named(&self) -> Vec<PathBuf> {
+        let mut paths = Vec::new();
+        if self.program.is_absolute() {
+            paths.push(self.program.clone());
+        }
+        for argument in &self.arguments {
+            paths.extend(self.path_in(argument));
+        }
+        paths
+    }
+
     /// Returns the path that an argument such as `/srv/docs` or `--config=/srv/a.json` names, if it exists.
     fn path_in(&self, argument: &str) -> Option<PathBuf> {
         let value = match argument.split_once('=') {
