@@ -20,6 +20,9 @@ const DISTINCTIVE_LENGTH: usize = 8;
 /// A segment of the upstream's path of this length is taken for a key, as hosted servers put one
 /// there.
 const KEY_IN_PATH_LENGTH: usize = 16;
+/// This many bytes from the start of a longer secret count as the secret, since servers cut what
+/// they quote.
+const RECOGNIZED_START: usize = 16;
 /// How many levels of escaping are removed, as for a percent-encoded URL in JSON inside an HTML
 /// page.
 const MOST_LEVELS: usize = 3;
@@ -158,8 +161,10 @@ impl Secrets {
     fn find(&self, text: &[u8], levels: usize) -> Vec<Range<usize>> {
         let mut found = Vec::new();
         for secret in &self.0 {
-            for start in memmem::find_iter(text, &secret.value) {
-                let end = start + secret.value.len();
+            let beginning = &secret.value[..secret.value.len().min(RECOGNIZED_START)];
+            for start in memmem::find_iter(text, beginning) {
+                let pairs = text[start..].iter().zip(&secret.value);
+                let end = start + pairs.take_while(|(found, wanted)| found == wanted).count();
                 if secret.place.is_between(&text[..start], &text[end..]) {
                     found.push(start..end);
                 }
@@ -332,6 +337,16 @@ mod tests {
                 r#"{"id":1,"error":"/mcp?v=1&amp;mode=error, {'mode': ['error']}, hunter2"}"#
             ),
             r#"{"id":1,"error":"/mcp?v=[redacted]&amp;mode=[redacted], {'mode': ['[redacted]']}, [redacted]"}"#
+        );
+    }
+
+    #[test]
+    fn a_secret_that_the_server_has_cut_short_is_redacted() {
+        let mut secrets = Secrets::default();
+        secrets.add_secret(b"sk-live-0123456789abcdefghij");
+        assert_eq!(
+            redact(&secrets, "sk-live-0123456789ab... is no sk-live- key"),
+            "[redacted]... is no sk-live- key"
         );
     }
 
