@@ -210,6 +210,27 @@ async fn the_login_is_revoked_at_the_provider_when_the_last_that_needs_it_ends()
 }
 
 #[tokio::test]
+async fn a_gateway_revokes_the_login_whose_last_grant_a_command_has_revoked() {
+    let mut site = Site::start("", "", "").await;
+    let folder = site.gateway.folder.clone();
+    let [_, refresh] = site.sign_in(&[]).await;
+    site.gateway.child.kill().await.unwrap();
+    let revoked = folder.run(&["grant", "revoke", "--user", "alice"]).await;
+    assert_eq!(revoked.status, Some(0));
+
+    // A gateway's first review follows its first token request.
+    site.gateway = folder.serve().await;
+    assert_eq!(
+        site.refresh(&refresh, &[]).await.text("error"),
+        "invalid_grant"
+    );
+    eventually("the provider's token is revoked", async || {
+        site.provider.state().revoked == ["r-1"]
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_restored_grant_has_its_login_and_no_browser_has_its_session() {
     let mut site = Site::start("", "", "").await;
     let folder = site.gateway.folder.clone();
