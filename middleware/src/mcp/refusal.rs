@@ -441,16 +441,17 @@ mod tests {
 
     #[test]
     fn the_list_of_reasons_is_that_of_the_table() {
-        let rows = include_str!("refusal.rs")
-            .lines()
-            .filter_map(|line| line.split_once("=> (")?.1.split('"').nth(1));
-        let rows: BTreeSet<&str> = rows
-            .filter(|reason| {
-                reason
-                    .bytes()
-                    .all(|byte| byte.is_ascii_lowercase() || byte == b'-')
-            })
-            .collect();
+        // A row is a tuple such as `(400, "bad-request")`, wherever rustfmt breaks its match arm.
+        let source = include_str!("refusal.rs");
+        let (table, _) = source.split_once("#[cfg(test)]").unwrap();
+        let mut rows = BTreeSet::new();
+        for tuple in table.split('(') {
+            if let Some((status, rest)) = tuple.split_once(", \"")
+                && status.parse::<u16>().is_ok()
+            {
+                rows.insert(rest.split('"').next().unwrap());
+            }
+        }
         assert_eq!(Vec::from_iter(rows), super::Refusal::REASONS);
     }
 }
