@@ -43,23 +43,35 @@ pub fn unverified_identity(principal: Principal) -> Identity {
     })
 }
 
-/// `text` as a verifier would get it.
+/// Returns `text` as the token that a verifier would get.
 pub fn token(text: &str) -> Token {
     Token::new(text)
 }
 
-/// A request, or the refusal that a gate would give it.
+/// Builds a JSON-RPC request, and parses it as a gate does.
+///
+/// # Errors
+///
+/// Returns the refusal that a gate would give the request.
 pub fn message(method: &str, params: Value) -> Result<Message, Refusal> {
     let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
     Message::parse(request.to_string(), &Limits::default())
 }
 
-/// A `tools/call`.
+/// Builds a `tools/call` request for the tool `name`, and parses it as a gate does.
+///
+/// # Errors
+///
+/// Returns the refusal that a gate would give the request.
 pub fn tool_call(name: &str, arguments: Value) -> Result<Message, Refusal> {
     message("tools/call", json!({"name": name, "arguments": arguments}))
 }
 
-/// What `policy` decides about `message`, asked as a gate asks it. The error is the policy's own.
+/// Asks `policy` about `message` as a gate does, and returns its decision.
+///
+/// # Errors
+///
+/// Fails if the policy does, or if the message does not say what it acts on.
 pub async fn decide(
     policy: &impl Policy,
     caller: &Identity,
@@ -76,6 +88,10 @@ pub async fn decide(
 }
 
 /// Runs `step` for a POST of `message`, and returns the head that the service would get.
+///
+/// # Errors
+///
+/// Returns the step's refusal.
 pub async fn run_step(
     step: &impl Step,
     caller: &Identity,

@@ -59,7 +59,7 @@ struct AllRoutes;
 #[derive(PartialEq)]
 enum BridgedServer {
     Process(Program),
-    Sse(HttpSettings),
+    Sse(Box<HttpSettings>),
 }
 
 /// Builds the upstream of `config.route[index]`, which sits behind `gate`.
@@ -77,7 +77,7 @@ pub(super) fn build(
     }
     let server = match &route.command {
         Some(_) => BridgedServer::Process(program::build(config, index, cx)?),
-        None => BridgedServer::Sse(HttpSettings::read(config, route, place, cx)?),
+        None => BridgedServer::Sse(Box::new(HttpSettings::read(config, route, place, cx)?)),
     };
     let settings = BridgeSettings {
         profile: route.profile(),

@@ -60,13 +60,13 @@ impl Line {
             .strip_prefix("\u{feff}".as_bytes())
             .unwrap_or(&self.bytes);
         let _ = serde_json::Deserializer::from_slice(text).deserialize_map(&mut envelope);
-        let request = envelope.id.filter(|_| envelope.has_method).and_then(|id| {
-            Message::parse(
-                format!(r#"{{"jsonrpc":"2.0","id":{id},"method":""}}"#),
-                &Limits::default(),
-            )
-            .ok()
-        });
+        let mut request = None;
+        if envelope.has_method
+            && let Some(id) = envelope.id
+        {
+            let stand_in = format!(r#"{{"jsonrpc":"2.0","id":{id},"method":""}}"#);
+            request = Message::parse(stand_in, &Limits::default()).ok();
+        }
         refusal.to_json(request.as_ref())
     }
 }

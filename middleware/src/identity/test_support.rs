@@ -73,7 +73,10 @@ where
     let response = service.oneshot(post(caller, message)).await.unwrap();
     match response.extensions().get::<crate::mcp::refusal::Refusal>() {
         Some(refusal) => refusal.reason(),
-        None => Some("served").filter(|_| response.status() == 202).unwrap(),
+        None => {
+            assert_eq!(response.status(), 202);
+            "served"
+        }
     }
 }
 

@@ -17,8 +17,8 @@ pub(crate) mod session;
 pub(crate) mod stamp;
 pub(crate) mod step;
 pub(crate) mod tenancy;
+#[cfg(test)]
 #[cfg(all(
-    test,
     feature = "assertion",
     feature = "graph",
     feature = "rate-limit",

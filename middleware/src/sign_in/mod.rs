@@ -98,8 +98,12 @@ impl SignIn {
         SignInBuilder::new(public_url, provider.into(), client_id)
     }
 
-    /// The layer that answers `/oauth/*` and the metadata, for those of `gates` that take these
-    /// tokens. Mount it outside them.
+    /// Returns the layer that answers `/oauth/*` and the metadata, for those of `gates` that take
+    /// this server's tokens. Mount it outside them.
+    ///
+    /// # Errors
+    ///
+    /// Fails if none of the gates takes this server's tokens.
     pub fn endpoints<'a>(
         &self,
         gates: impl IntoIterator<Item = &'a Gate>,
@@ -120,7 +124,7 @@ impl SignIn {
         SignInLayer::new(Arc::clone(&self.0), gates)
     }
 
-    /// Its store.
+    /// Returns the store that holds this server's grants.
     pub fn grants(&self) -> &Grants {
         &self.0.grants
     }

@@ -164,9 +164,9 @@ async fn a_restore_brings_back_lost_grants_and_none_that_was_revoked_or_renewed_
     );
 
     site.gateway.child.kill().await.unwrap();
-    ["", "-wal", "-shm"]
-        .iter()
-        .for_each(|end| std::fs::remove_file(folder.path(&format!("grants.sqlite{end}"))).unwrap());
+    for end in ["", "-wal", "-shm"] {
+        std::fs::remove_file(folder.path(&format!("grants.sqlite{end}"))).unwrap();
+    }
     site.gateway = folder.serve().await;
     assert_eq!(site.refusal(&kept[0]).await, "revoked-token");
     assert!(

@@ -13,9 +13,9 @@ use super::*;
 /// With `keys` for the route, and `files` beside it.
 async fn start(keys: &str, files: &[(&str, &str)]) -> (Gateway, String) {
     let folder = Folder::with_config(&format!("[[route]]\npath = '/mcp'\n{keys}\n{SEATS}"));
-    files
-        .iter()
-        .for_each(|(name, text)| folder.write(name, text));
+    for (name, text) in files {
+        folder.write(name, text);
+    }
     let token = folder.mint("alice").await;
     (folder.serve().await, token)
 }

@@ -181,9 +181,9 @@ fn check_guard(guard: &AntiSpoofLayer, nested: bool, message: &Message, reading:
         .collect();
     let hits = |is_proto: fn(&str) -> bool| {
         let mut found = Vec::new();
-        arguments
-            .into_iter()
-            .for_each(|tree| dotted_paths(tree, "", nested, is_proto, &mut found));
+        if let Some(tree) = arguments {
+            dotted_paths(tree, "", nested, is_proto, &mut found);
+        }
         for (at, tree) in strings
             .iter()
             .filter_map(|(at, text)| Some((at, Tree::parse(text)?)))
@@ -218,9 +218,9 @@ fn dotted_paths(
     found: &mut Vec<String>,
 ) {
     if let Tree::Array(elements) = tree {
-        elements
-            .iter()
-            .for_each(|element| dotted_paths(element, at, nested, is_proto, found));
+        for element in elements {
+            dotted_paths(element, at, nested, is_proto, found);
+        }
     }
     for (key, value) in tree.members() {
         if is_proto(key) {

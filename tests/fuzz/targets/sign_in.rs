@@ -54,11 +54,9 @@ fuzz_target!(|text: &str| {
         return;
     };
     let registered: Value = serde_json::from_str(registered.body()).expect("JSON");
-    registered["redirect_uris"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .for_each(|uri| check_address(uri.as_str().expect("text")));
+    for uri in registered["redirect_uris"].as_array().into_iter().flatten() {
+        check_address(uri.as_str().expect("text"));
+    }
     let id = registered["client_id"].as_str().unwrap_or_default();
     let [query, form] = [query, form].map(|text| text.replace("ID", id));
 
@@ -76,10 +74,9 @@ fuzz_target!(|text: &str| {
         .filter_map(|(method, path)| send(method, path, &form, header))
     {
         assert!(!page.body().contains("<x"), "markup passed");
-        page.headers()
-            .get("location")
-            .into_iter()
-            .for_each(|to| check_address(to.to_str().expect("ASCII")));
+        if let Some(to) = page.headers().get("location") {
+            check_address(to.to_str().expect("ASCII"));
+        }
     }
     if let Some(reply) = send("POST", "/oauth/token", &form, header) {
         assert!(reply.status().is_client_error() && reply.headers()["cache-control"] == "no-store");

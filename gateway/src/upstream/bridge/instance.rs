@@ -72,7 +72,7 @@ pub struct Lease(Arc<Instance>);
 
 impl Instance {
     /// Prepares a server for `audience`, and returns the first lease on it with the channel for its transport.
-    pub fn new(
+    pub fn prepare(
         route: &Bridged,
         audience: Audience,
         requester: &Requester,

@@ -88,7 +88,7 @@ impl Servers {
             return Err(Refusal::OverShare("running servers"));
         }
 
-        let (lease, channel) = Instance::new(route, audience.clone(), requester, opening());
+        let (lease, channel) = Instance::prepare(route, audience.clone(), requester, opening());
         lease.watch_credential(&requester.caller, &route.gate);
         let mut predecessors = Vec::new();
         for other in instances.iter() {

@@ -56,7 +56,8 @@ impl Site {
 
 /// Returns the text of `page` from `start` to the next quotation mark.
 fn after<'a>(page: &'a Response<String>, start: &str) -> &'a str {
-    let (_, rest) = page.body().split_once(start).expect(page.body());
+    let body = page.body();
+    let (_, rest) = body.split_once(start).expect(body);
     rest.split_once('"').unwrap().0
 }
 
