@@ -13,9 +13,12 @@ use super::storage::login_key;
 use crate::base::share::Holder;
 use crate::store::StoreError;
 use crate::store::backend::Swap;
+use crate::store::retry::{REQUEST_PATIENCE, Retry};
 
 /// How often a gateway looks for logins whose last grant has expired, or was revoked by a command.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(600);
+/// The name of a token set that no login has. No scope has a quotation mark.
+const NO_SET: &str = "\"lapsed\"";
 
 impl Server {
     /// Ends a grant during a request. When this returns, its tokens no longer work in this process.
@@ -34,6 +37,9 @@ impl Server {
     /// Acts on the provider's refusal of `refused`: it ends the set, the grants that use it, and
     /// the person's browser sessions. Returns false, and ends nothing, if the set is no longer in
     /// use.
+    ///
+    /// If the set has only expired, and has no refresh token, the provider has refused nothing. Its
+    /// grants then keep their access tokens, and end at their next refresh.
     pub(super) async fn end_set(
         self: &Arc<Self>,
         owner: &str,
@@ -56,15 +62,36 @@ impl Server {
         let Some(ids) = self.grants.update_login(owner, remove).await?.flatten() else {
             return Ok(false);
         };
-        let ended = self
-            .grants
-            .end_all(&ids, "by-provider", self.audit.as_ref());
-        ended.await?.log_warning();
+        let tokens = refused.tokens(&self.keys);
+        if tokens.is_some_and(|tokens| tokens.refresh.is_none() && !tokens.lasts(0)) {
+            for id in &ids {
+                self.unlink(id).await?;
+            }
+        } else {
+            let audit = self.audit.as_ref();
+            let ended = self.grants.end_all(&ids, "by-provider", audit);
+            ended.await?.log_warning();
+        }
         // The old tokens of one migrated grant say nothing about the browser's later login.
         if refused.migrated_scopes.is_none() {
             self.grants.end_sessions_of(owner).await?;
         }
         Ok(true)
+    }
+
+    /// Takes the grant `id` off its token set, so that a later login does not renew it.
+    async fn unlink(&self, id: &str) -> Result<(), StoreError> {
+        let retry = Retry::within(REQUEST_PATIENCE);
+        while let Some(mut loaded) = self.grants.load(id).await? {
+            if let Some(link) = &mut loaded.grant.login {
+                link.set = NO_SET.to_owned();
+            }
+            if self.grants.save(&loaded).await? {
+                break;
+            }
+            retry.pause().await?;
+        }
+        Ok(())
     }
 
     /// Starts the regular review of logins, unless it runs already.

@@ -186,7 +186,8 @@ impl Server {
                 }
             }
         }
-        let tokens = self.application.refresh(old).await?;
+        let is_accepted = check.purpose == Purpose::NewVisit;
+        let tokens = self.application.refresh(old, is_accepted).await?;
         // The new tokens are stored before anything else can fail, because the old ones are spent.
         let store = |set: &mut TokenSet| set.store_tokens(&self.keys, &tokens);
         self.update_set(check, store).await?;

@@ -43,6 +43,8 @@ pub struct State {
     pub omitted: Vec<&'static str>,
     /// The answer to every token request.
     pub failure: Option<(u16, Value)>,
+    /// The answer to every refresh.
+    pub refresh_failure: Option<(u16, Value)>,
     pub lifetime: u64,
     /// Changes to each token reply.
     pub reply: Option<Value>,
@@ -142,7 +144,11 @@ impl State {
             || sent
                 .get("client_secret")
                 .is_some_and(|secret| secret == "hush");
-        let (status, body) = match self.failure.clone() {
+        let mut failure = self.failure.clone();
+        if sent.contains_key("refresh_token") {
+            failure = failure.or(self.refresh_failure.clone());
+        }
+        let (status, body) = match failure {
             Some(failure) => failure,
             None if !is_client => (401, json!({"error": "invalid_client"})),
             None => self

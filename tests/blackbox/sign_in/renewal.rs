@@ -93,6 +93,8 @@ async fn every_refusal_of_the_refresh_token_is_invalid_grant_and_none_of_the_app
             "temporarily_unavailable",
         ),
         (429, "too_many_requests", "", "temporarily_unavailable"),
+        (404, "Realm does not exist", "", "temporarily_unavailable"),
+        (408, "Request Timeout", "", "temporarily_unavailable"),
     ] {
         let [_, refresh] = site.sign_in(&[]).await;
         let body = json!({"error": error, "error_description": description});
@@ -176,4 +178,41 @@ async fn the_token_endpoint_takes_two_spellings_of_the_grants_route_and_no_other
         let reply = send(http().post(site.url("/oauth/token")).form(&form)).await;
         assert_eq!(reply.status, status, "{second}");
     }
+}
+
+#[tokio::test]
+async fn a_login_without_a_refresh_token_lapses_and_takes_no_clients_access_token_along() {
+    let site = Site::start("", "", "").await;
+    site.provider.state().omitted = vec!["refresh_token"];
+    site.provider.state().lifetime = 1;
+    let browser = &mut Browser::default();
+    let [first, refresh] = site.connect(browser, &[]).await;
+    let expiry = unix_time() + 1;
+    eventually("the login has lapsed", async || unix_time() > expiry).await;
+
+    site.provider.state().lifetime = 3600;
+    let [second, _] = site.connect(browser, &[]).await;
+    assert_eq!(site.provider.state().visits.len(), 2);
+    assert_eq!(site.gateway.ping(&first).await.verdict(), SERVED);
+
+    // Nothing shows that the first client's person had the present password.
+    let reply = site.refresh(&refresh, &[]).await;
+    assert_eq!(reply.json()["error"], "invalid_grant");
+    assert_eq!(site.gateway.ping(&second).await.verdict(), SERVED);
+}
+
+#[tokio::test]
+async fn tokens_of_a_replaced_application_keep_nobody_from_logging_in() {
+    let site = Site::start("", "", "").await;
+    let [_, old] = site.sign_in(&[]).await;
+    // By itself, this answer could also mean that the gateway's secret is wrong.
+    let refusal = json!({"error": "unauthorized_client"});
+    site.provider.state().refresh_failure = Some((401, refusal));
+    assert_eq!(site.refresh(&old, &[]).await.status, 503);
+
+    let [access, _] = site.sign_in(&[]).await;
+
+    assert_eq!(site.gateway.ping(&access).await.verdict(), SERVED);
+    let reply = site.refresh(&old, &[]).await;
+    assert_eq!(reply.json()["error"], "invalid_grant");
 }

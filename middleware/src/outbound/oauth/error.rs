@@ -91,13 +91,15 @@ impl ErrorResponse {
     /// never work again.
     ///
     /// Providers have many codes for that, such as Auth0's `mfa_required` and Dex's
-    /// `invalid_request`. So every error counts that is not about the client's own registration.
+    /// `invalid_request`. So every error counts that is not about the client's own registration, and
+    /// that has a status with which providers refuse. A 404 comes from a wrong path, a realm that is
+    /// being restored, or an application that GitHub does not know.
     pub fn ends_refresh_token(&self) -> bool {
         let description = self.description.as_deref().unwrap_or_default();
-        let is_about_the_client = CLIENT_ERRORS.contains(&self.code.as_str())
-            || self.status == StatusCode::UNAUTHORIZED
-            || description.contains("client_secret");
-        self.is_about_the_grant() || !is_about_the_client
+        let is_about_the_client =
+            CLIENT_ERRORS.contains(&self.code.as_str()) || description.contains("client_secret");
+        let is_refusal = matches!(self.status.as_u16(), 200 | 400 | 403);
+        self.is_about_the_grant() || (is_refusal && !is_about_the_client)
     }
 
     /// Returns up to 40 letters and underscores of the code, which is safe to log or to show to a

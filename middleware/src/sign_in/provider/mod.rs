@@ -29,6 +29,8 @@ use crate::verifiers::forge::gitlab::GitLabVerifier;
 use crate::verifiers::oidc::{OidcVerifier, PersonQuery};
 
 const OFFLINE: &str = "offline_access";
+/// The error codes with which some providers refuse another application's refresh token.
+const OTHER_APPLICATION: [&str; 2] = ["invalid_client", "unauthorized_client"];
 const INVALID_CODES_PER_MINUTE: u32 = 300;
 const GOOGLE: &str = "https://accounts.google.com";
 /// The least time that the provider gets for a refresh. Giving up sooner could lose the only
@@ -277,7 +279,14 @@ impl Application {
 
     /// Gets new tokens. Without a refresh token, it returns the old ones for as long as they are
     /// valid.
-    pub async fn refresh(&self, old: ProviderTokens) -> Result<ProviderTokens, Failure> {
+    ///
+    /// `is_accepted` says that the provider has just accepted the application's id and secret. If it
+    /// now refuses the application, the tokens were issued to another one and will never work.
+    pub async fn refresh(
+        &self,
+        old: ProviderTokens,
+        is_accepted: bool,
+    ) -> Result<ProviderTokens, Failure> {
         let Some(token) = &old.refresh else {
             if !old.lasts(0) {
                 return Err(Refusal::ExpiredToken.into());
@@ -299,7 +308,10 @@ impl Application {
         let (oauth, url) = self.token_endpoint().await?;
         let oauth = oauth.timeout(self.refresh_timeout());
         let new = match oauth.refresh(&url, token, &extra).await {
-            Err(OAuthError::Refused(response)) if response.ends_refresh_token() => {
+            Err(OAuthError::Refused(response))
+                if response.ends_refresh_token()
+                    || (is_accepted && OTHER_APPLICATION.contains(&response.code.as_str())) =>
+            {
                 let code = response.safe_code();
                 tracing::info!(received = code, "the provider has ended a login");
                 return Err(
