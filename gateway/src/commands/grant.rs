@@ -14,6 +14,8 @@ use crate::operator::changes::Changes;
 use crate::operator::in_force;
 use crate::operator::table::table;
 
+const NO_MATCH: &str = "no grant matches: `seatgate grant list` shows ids and users";
+
 /// The arguments of `seatgate grant`.
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,7 +52,7 @@ enum Command {
 ///
 /// # Errors
 ///
-/// Fails if there is no `[sign_in]`, its store is unavailable, or no grant matches a revocation.
+/// Fails if there is no `[sign_in]`, its store is unavailable, or a revocation matches nothing.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (config, mut cx) = in_force::load(&args.config, Purpose::Check).await?;
     match args.command {
@@ -72,11 +74,19 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             if let Some(id) = id {
                 ids.retain(|known| *known == id);
             }
-            ensure!(
-                !ids.is_empty(),
-                "no grant matches: `seatgate grant list` shows ids and users"
-            );
+            ensure!(user.is_some() || !ids.is_empty(), NO_MATCH);
             let (_, mut cx) = cx.for_purpose(Purpose::Run).into_config()?;
+            // A browser's session can connect a client, so it ends even if the user has no grant.
+            if let Some(user) = &user {
+                let user = user.trim_start_matches('@');
+                let store = grants::grants(&config, &mut cx)?;
+                let browsers = store.sign_out_browsers(&[user]).await?;
+                if ids.is_empty() {
+                    ensure!(browsers > 0, NO_MATCH);
+                    say!("{user:?} has no grant, and is now signed out in every browser.");
+                    return Ok(ExitCode::SUCCESS);
+                }
+            }
             let mut changes = Changes::new(&config, &cx);
             for grant in changes.revoke_grants(&ids, &config, &mut cx).await? {
                 say!(

@@ -10,7 +10,7 @@ use seatgate::seat::SeatChange;
 use seatgate::{Block, BlockChange, UserBlocks};
 use serde_json::{Value, json};
 
-use crate::assemble::{blocks, records};
+use crate::assemble::{blocks, grants, records};
 use crate::config::pins::has_provider;
 use crate::config::{Config, ConfigFlag, Context, Purpose};
 use crate::operator::changes::Changes;
@@ -129,6 +129,9 @@ async fn block(
     }
     revoke_seats(chosen.values(), &mut changes, config, &mut cx).await;
     revoke_grants(chosen.values(), &mut changes, config, &mut cx).await;
+    if let Err(error) = sign_out_browsers(&chosen, config, &mut cx).await {
+        eprintln!("Their browsers are refused, but an unblock would let those in again: {error}");
+    }
     if let Err(error) = revoke_records(&chosen, &mut changes, config, &mut cx).await {
         changes.fail(format!(
             "the block is in force, but the user's records are not revoked, so run this again: {error}"
@@ -217,6 +220,20 @@ async fn revoke_seats(
             }
         }
     }
+}
+
+/// Ends the people's browser sessions, which someone can have without any grant.
+async fn sign_out_browsers(
+    people: &BTreeMap<String, Person>,
+    config: &Config,
+    cx: &mut Context,
+) -> anyhow::Result<()> {
+    if config.sign_in.is_some() {
+        let users: Vec<&str> = people.keys().map(String::as_str).collect();
+        let store = grants::grants(config, cx)?;
+        store.sign_out_browsers(&users).await?;
+    }
+    Ok(())
 }
 
 async fn revoke_grants(

@@ -70,6 +70,9 @@ pub(super) struct StoredSession {
     version: u64,
     /// The [owner](Login::owner) of the login.
     pub owner: String,
+    /// The person's user id when the session began.
+    #[serde(default)]
+    pub user: String,
     /// The client with which the person was admitted, if they needed one.
     pub client: Option<Client>,
     /// The id of the authorization request for which the browser visited the provider.
@@ -201,6 +204,7 @@ impl StoredSession {
         Self {
             version: VERSION,
             owner,
+            user: String::new(),
             client: None,
             visited_for: None,
             expires_at,

@@ -62,6 +62,28 @@ impl Dependents {
 }
 
 impl Grants {
+    /// Ends every browser session of the people with these user ids, and returns how many there
+    /// were. Their grants stay.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the store cannot be read or written.
+    pub async fn sign_out_browsers(&self, users: &[&str]) -> Result<usize, StoreError> {
+        let mut ids = Vec::new();
+        for (key, text) in self.records().list(SESSION_PREFIX).await? {
+            if let Some(id) = key.strip_prefix(SESSION_PREFIX)
+                && let Ok(session) = StoredSession::parse(&text)
+                && users.contains(&session.user.as_str())
+                && session.expires_at > clock::unix()
+            {
+                ids.push(id.to_owned());
+            }
+        }
+        let listed: Vec<&str> = ids.iter().map(String::as_str).collect();
+        self.end_sessions(listed).await?;
+        Ok(ids.len())
+    }
+
     /// Reads the login of `owner`.
     pub(super) async fn login(&self, owner: &str) -> Result<Option<LoadedLogin>, StoreError> {
         let Some(text) = self.0.store.get(&login_key(owner)).await? else {

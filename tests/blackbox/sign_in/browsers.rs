@@ -244,3 +244,52 @@ async fn a_resource_may_be_spelled_in_two_ways_but_names_one_route() {
         }
     }
 }
+
+#[tokio::test]
+async fn an_operator_signs_out_someone_who_has_a_session_and_no_grant() {
+    let site = Site::start("", "", "").await;
+    let alice = &mut Browser::default();
+    site.open_account(alice).await;
+    site.provider.state().user = "bob".into();
+    let bob = &mut Browser::default();
+    site.open_account(bob).await;
+
+    let revoke = ["grant", "revoke", "--user", "alice"];
+    assert_eq!(site.gateway.folder.run(&revoke).await.status, Some(0));
+
+    let account = || http().get(site.url("/oauth/account"));
+    assert_eq!(alice.send(account()).await.status, 303);
+    assert_eq!(bob.send(account()).await.status, 200);
+    assert_ne!(site.gateway.folder.run(&revoke).await.status, Some(0));
+}
+
+#[tokio::test]
+async fn a_listed_clients_name_is_the_operators_even_if_its_id_is_a_url() {
+    let id = "https://app.example.com/client.json";
+    let table = format!("[[sign_in.client]]\nid = '{id}'\nredirects = ['{REDIRECT}']");
+    let site = Site::start("", "", &table).await;
+    let browser = &mut Browser::default();
+    let page = site.consent_page(browser, &[("client_id", id)]).await;
+    assert!(page.text.contains("has listed this"), "{page:?}");
+    assert!(!page.text.contains("published by"));
+}
+
+#[tokio::test]
+async fn an_unblock_brings_back_no_session() {
+    let site = Site::start("", "", "").await;
+    let browser = &mut Browser::default();
+    site.open_account(browser).await;
+
+    let folder = &site.gateway.folder;
+    let blocked = folder.run(&["user", "block", "--unseen", "alice"]).await;
+    let unblocked = folder.run(&["user", "unblock", "alice"]).await;
+    assert_eq!([blocked.status, unblocked.status], [Some(0); 2]);
+    eventually("the block is lifted", async || {
+        let token = site.provider.token("alice", RESOURCE);
+        site.gateway.ping(&token).await.verdict() == SERVED
+    })
+    .await;
+
+    let page = browser.send(http().get(site.url("/oauth/account"))).await;
+    assert_eq!(page.status, 303);
+}

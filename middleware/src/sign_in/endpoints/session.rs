@@ -153,7 +153,12 @@ impl Endpoints {
         let mut stored = StoredSession::new(owner.clone(), clock::unix() + server.session_ttl);
         let key = SessionKey { owner, id };
         stored.visited_for = asked.map(|asked| asked.id.clone());
-        stored.client = self.admit_visitor(&answer, &stored.owner, asked).await?;
+        let mut named = None;
+        let admitted = self.admit_visitor(&answer, &key.owner, asked, &mut named);
+        stored.client = admitted.await?;
+        if let Some(identity) = named {
+            stored.user = identity.user_id().to_owned();
+        }
 
         let scopes = self.visit_scopes(asked.map(|asked| asked.scopes.as_slice()));
         let name = server.set_name(&scopes).await;
@@ -288,16 +293,16 @@ impl Endpoints {
 
     /// Checks that some route admits the visitor, so that a stranger cannot fill the store. Returns
     /// the client with which they were admitted, since `allow_clients` may admit them with no
-    /// other.
+    /// other. `named` is set to their identity.
     async fn admit_visitor(
         &self,
         answer: &ProviderAnswer,
         owner: &str,
         asked: Option<&Authorization>,
+        named: &mut Option<Identity>,
     ) -> Result<Option<Client>, VisitError> {
         let server = &self.server;
-        let mut named = None;
-        let refusal = match self.admit_anywhere(answer, None, &mut named).await {
+        let refusal = match self.admit_anywhere(answer, None, named).await {
             Ok(()) => return Ok(None),
             Err(outage) if outage.status().is_server_error() => return Err(outage.into()),
             Err(refusal) => refusal,
@@ -307,7 +312,7 @@ impl Endpoints {
             clients.push(grant.client);
         }
         for client in clients {
-            match self.admit_anywhere(answer, Some(&client), &mut named).await {
+            match self.admit_anywhere(answer, Some(&client), named).await {
                 Ok(()) => return Ok(Some(client)),
                 Err(outage) if outage.status().is_server_error() => return Err(outage.into()),
                 Err(_) => {}
