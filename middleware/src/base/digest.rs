@@ -19,6 +19,8 @@ pub(crate) fn sha256_half(bytes: impl AsRef<[u8]>) -> u128 {
 }
 
 /// A hasher for keys that are already uniform, such as digests. It only combines their bytes.
+///
+/// A key must be written in multiples of eight bytes, because any remainder is ignored.
 #[derive(Default)]
 pub(crate) struct DigestHasher(u64);
 

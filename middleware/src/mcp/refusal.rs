@@ -157,7 +157,7 @@ pub enum Refusal {
     /// The identity provider gave no verdict. Holds the wait.
     #[error("The identity provider cannot be asked now. Keep your token and try again in {} s.", seconds(.0))]
     ProviderUnavailable(Duration),
-    /// The same, where its answer points at a wrong URL or secret.
+    /// The identity provider gave no verdict, and its answer points to a wrong URL or secret.
     #[error(
         "The identity provider refuses this server, or is not where it looks. Keep your token, and tell the operator."
     )]

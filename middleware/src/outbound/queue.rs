@@ -20,15 +20,16 @@ const LARGEST_BURST: u32 = 300;
 const SEVERAL: u32 = 10;
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// A token bucket that is charged after a call, so that only the calls that failed are counted.
-pub struct RejectionLimiter {
+/// A token bucket whose check and charge are separate steps, so that its user can count only some
+/// calls, such as those that failed.
+pub struct TokenBucket {
     interval: Duration,
     burst: Duration,
     /// When the bucket is full again.
     settled: Mutex<Instant>,
 }
 
-impl RejectionLimiter {
+impl TokenBucket {
     /// Creates a bucket that holds `burst` calls, and gains one in each `interval`.
     pub fn new(burst: u32, interval: Duration) -> Self {
         Self {
@@ -45,7 +46,7 @@ impl RejectionLimiter {
             .filter(|wait| !wait.is_zero())
     }
 
-    /// Counts one failed call.
+    /// Counts one call.
     pub fn spend(&self) {
         let mut settled = self.settled.lock();
         *settled = Instant::now().max(*settled) + self.interval;
@@ -57,10 +58,10 @@ impl RejectionLimiter {
 /// An address with several recent failures may use only half of the allowance, so that it cannot
 /// keep new callers at other addresses waiting.
 pub struct Allowance {
-    all: RejectionLimiter,
+    all: TokenBucket,
     /// A bucket with the same rate as `all`, and half of its size.
-    half: RejectionLimiter,
-    by_address: [RejectionLimiter; ADDRESS_SLOTS],
+    half: TokenBucket,
+    by_address: [TokenBucket; ADDRESS_SLOTS],
 }
 
 impl Allowance {
@@ -68,9 +69,9 @@ impl Allowance {
         let burst = per_minute.min(LARGEST_BURST);
         let interval = MINUTE / per_minute;
         Self {
-            all: RejectionLimiter::new(burst, interval),
-            half: RejectionLimiter::new(burst.div_ceil(2), interval),
-            by_address: std::array::from_fn(|_| RejectionLimiter::new(SEVERAL, MINUTE / SEVERAL)),
+            all: TokenBucket::new(burst, interval),
+            half: TokenBucket::new(burst.div_ceil(2), interval),
+            by_address: std::array::from_fn(|_| TokenBucket::new(SEVERAL, MINUTE / SEVERAL)),
         }
     }
 

@@ -23,11 +23,11 @@ pub struct LandingPages {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Access {
-    /// Their client signs them in at the gateway.
+    /// The person's MCP client signs them in at the gateway.
     SignIn,
-    /// They log in at the route's identity provider.
+    /// The person logs in at the route's identity provider.
     Provider,
-    /// They get a token from the operator, or bring their own.
+    /// The person gets a token from the operator, or brings their own.
     Token,
 }
 

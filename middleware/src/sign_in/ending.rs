@@ -47,7 +47,7 @@ impl Server {
     ) -> Result<bool, StoreError> {
         let grants = self.grants.dependents(owner).await?.grants;
         let remove = |login: &mut Login| {
-            login.set_with_id(&refused.id)?;
+            login.find_set_mut(&refused.id)?;
             let mut ids = Vec::new();
             for grant in &grants {
                 if let Some(link) = &grant.login

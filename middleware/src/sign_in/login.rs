@@ -103,7 +103,8 @@ impl Login {
         self.sets.iter().find(|set| set.name == name)
     }
 
-    pub fn set_with_id(&mut self, id: &str) -> Option<&mut TokenSet> {
+    /// Returns the set with this `id`, or `None` if it has been replaced or has ended.
+    pub fn find_set_mut(&mut self, id: &str) -> Option<&mut TokenSet> {
         self.sets.iter_mut().find(|set| set.id == id)
     }
 

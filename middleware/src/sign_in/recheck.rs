@@ -10,7 +10,7 @@ use super::grant::LoginLink;
 use super::keys::{encode, random};
 use super::login::{Login, TokenSet};
 use super::logins::LoadedLogin;
-use super::provider::Occasion;
+use super::provider::TokenOrigin;
 use crate::base::clock;
 use crate::base::share::Holder;
 use crate::identity::principal::stored::ProviderAnswer;
@@ -59,7 +59,7 @@ impl Server {
     ) -> Result<TokenSet, Refusal> {
         let deadline = Instant::now() + PATIENCE;
         let started_at = clock::unix();
-        let pace = Holder::of(&link.owner).slot(&self.application.paces);
+        let refresh_limit = Holder::of(&link.owner).slot(&self.application.refresh_limits);
         let mut first_answer = None;
         while Instant::now() < deadline {
             let loaded = self.grants.login(&link.owner).await?;
@@ -69,9 +69,11 @@ impl Server {
             let first_answer = first_answer.get_or_insert_with(|| set.answer_id.clone());
             // The extra second allows for the clock of the replica that asked.
             let is_new = *first_answer != set.answer_id && set.answered_at + 1 >= started_at;
-            let is_throttled = pace.wait().is_some();
-            let is_spared = is_throttled && purpose != Purpose::Other && set.age() <= THROTTLED_AGE;
-            if is_new || is_spared || is_enough(&set) {
+            let is_throttled = refresh_limit.wait().is_some();
+            // A person over the limit on refreshes gets a recent answer, and does not have to wait.
+            let is_recent_enough =
+                is_throttled && purpose != Purpose::Other && set.age() <= THROTTLED_AGE;
+            if is_new || is_recent_enough || is_enough(&set) {
                 return Ok(set);
             }
             if is_throttled || set.locked_until > clock::unix() {
@@ -144,7 +146,7 @@ impl Server {
         let holder = Holder::of(&check.owner);
         let turn = application.refreshes.turn(holder, patience).await;
         let _turn = turn.ok_or(BUSY)?;
-        if let Some(set) = loaded.login.set_with_id(&check.set.id) {
+        if let Some(set) = loaded.login.find_set_mut(&check.set.id) {
             // Long enough for discovery, the refresh, reading the person and storing the answer.
             let longest = application.refresh_timeout() + 3 * patience;
             set.locked_until = clock::unix() + longest.as_secs() + 5;
@@ -153,7 +155,7 @@ impl Server {
         if !self.grants.records().write_quietly(loaded.swap()).await? {
             return Ok(());
         }
-        holder.slot(&application.paces).spend();
+        holder.slot(&application.refresh_limits).spend();
 
         let refusal = match self.ask(&check).await {
             Ok(answer) => return self.store_answer(&check, answer).await,
@@ -203,7 +205,7 @@ impl Server {
         let application = &self.application;
         let previous = &check.set.answer;
         let routes = self.scopes.all_audiences();
-        let identify = application.identify(tokens, Occasion::Refresh(previous), routes);
+        let identify = application.identify(tokens, TokenOrigin::Refresh(previous), routes);
         let patience = application.client().settings.timeout;
         let answer = timeout(patience, identify).await.map_err(|_| BUSY)??;
         if !previous.people().any(|known| answer.names(&known.subject)) {
@@ -225,7 +227,7 @@ impl Server {
         let now = clock::unix();
         let answer_id = encode(random::<12>());
         let store = |login: &mut Login| {
-            if let Some(set) = login.set_with_id(&check.set.id) {
+            if let Some(set) = login.find_set_mut(&check.set.id) {
                 set.answer = answer.clone();
                 set.answer_id.clone_from(&answer_id);
                 set.answered_at = now;
@@ -250,7 +252,7 @@ impl Server {
         change: impl Fn(&mut TokenSet),
     ) -> Result<(), Refusal> {
         let update = |login: &mut Login| {
-            if let Some(set) = login.set_with_id(&check.set.id) {
+            if let Some(set) = login.find_set_mut(&check.set.id) {
                 change(set);
             }
         };

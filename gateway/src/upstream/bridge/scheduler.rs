@@ -31,7 +31,7 @@ const MOST_PLANNED: usize = 256;
 
 /// Admits servers, and stops those that have to make room.
 #[derive(Default)]
-pub struct Scheduler {
+pub struct ProcessScheduler {
     inner: Mutex<Inner>,
     changed: Notify,
 }
@@ -54,7 +54,7 @@ struct Scheduled {
     is_settled: bool,
 }
 
-impl Scheduler {
+impl ProcessScheduler {
     /// Sets the value of `limits.process_memory`.
     pub fn set_memory_limit(&self, limit: MemoryLimit) {
         self.inner.lock().memory_limit = limit;

@@ -15,7 +15,7 @@ use super::handshake::{Greeting, Opening};
 use super::instance::{Instance, Lease};
 use super::requester::Requester;
 use super::rpc::Rpc;
-use super::scheduler::Scheduler;
+use super::scheduler::ProcessScheduler;
 use super::sessions::{Audience, Sessions};
 use super::{Bridged, Channel};
 
@@ -32,7 +32,7 @@ pub struct Servers {
     pub(super) call_slots: Arc<Pool>,
     /// Oldest first. One that is stopping stays until it is gone.
     instances: Mutex<Vec<Arc<Instance>>>,
-    scheduler: Arc<Scheduler>,
+    scheduler: Arc<ProcessScheduler>,
 }
 
 impl Default for Servers {

@@ -114,7 +114,7 @@ impl Owner {
 
     fn suffix_under(&self, key: &hmac::Key, handle: Handle, own: &[u8]) -> String {
         let mut suffix = String::from(".");
-        URL_SAFE_NO_PAD.encode_string(hmac::sign(key, &self.signed(handle, own)), &mut suffix);
+        URL_SAFE_NO_PAD.encode_string(hmac::sign(key, &self.mac_input(handle, own)), &mut suffix);
         suffix
     }
 
@@ -150,7 +150,7 @@ impl Owner {
 
     /// Returns the input of the MAC. Sealed ids must outlive an upgrade, so this format must not
     /// change.
-    pub fn signed(&self, handle: Handle, own: &[u8]) -> Vec<u8> {
+    pub fn mac_input(&self, handle: Handle, own: &[u8]) -> Vec<u8> {
         let label = match handle {
             Handle::Session => "seatgate session 1",
             Handle::Event => "seatgate event 1",

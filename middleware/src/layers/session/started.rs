@@ -32,15 +32,15 @@ struct CallerTasks {
 impl StartedTasks {
     /// Notes that `owner` has started the task that the service calls `task`.
     pub fn add(&self, owner: &Owner, task: &str, started_by: StartedBy) {
-        let caller = digest(owner, "");
-        let task = digest(owner, task);
+        let caller = caller_key(owner);
+        let task = task_key(owner, task);
         self.0.load().lock().add(caller, task, started_by);
     }
 
     /// Returns the call with which `owner` started `task`, if they did.
     pub fn find(&self, owner: &Owner, task: &str) -> Option<StartedBy> {
-        let caller = digest(owner, "");
-        let task = digest(owner, task);
+        let caller = caller_key(owner);
+        let task = task_key(owner, task);
         let table = self.0.load();
         let table = table.lock();
         let (_, started_by) = table
@@ -88,8 +88,14 @@ impl Table {
     }
 }
 
-fn digest(owner: &Owner, task: &str) -> u128 {
-    sha256_half(owner.signed(Handle::Task, task.as_bytes()))
+/// Returns the key under which the tasks of `owner` on their route are kept.
+fn caller_key(owner: &Owner) -> u128 {
+    task_key(owner, "")
+}
+
+/// Returns a digest of `task` and its owner. It has a fixed size, however long the task's id is.
+fn task_key(owner: &Owner, task: &str) -> u128 {
+    sha256_half(owner.mac_input(Handle::Task, task.as_bytes()))
 }
 
 #[cfg(test)]

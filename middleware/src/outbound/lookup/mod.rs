@@ -20,7 +20,7 @@ use tracing::instrument::WithSubscriber;
 
 use super::cache::{Cacheable, Digest, ValueCache, of_recent_entries};
 use super::client::{BackoffScope, Client, Outage};
-use super::queue::{Allowance, CallQueue, RejectionLimiter, left};
+use super::queue::{Allowance, CallQueue, TokenBucket, left};
 use crate::base::clock;
 use crate::base::share::Holder;
 use crate::base::status::Status;
@@ -51,7 +51,7 @@ pub struct CachedLookup<V> {
     /// Limits the failed calls about tokens that have not been seen before.
     rejections: Allowance,
     /// Limits the calls about tokens that the provider has already rejected.
-    repeats: RejectionLimiter,
+    repeats: TokenBucket,
 }
 
 /// How the latest call about a token failed: with a rejection, or with an outage.
@@ -100,7 +100,7 @@ impl<V: Cacheable> CachedLookup<V> {
             known: CallQueue::new(),
             unknown: CallQueue::new(),
             rejections: Allowance::new(rate),
-            repeats: RejectionLimiter::new(rate.min(10), Duration::from_secs(60) / rate),
+            repeats: TokenBucket::new(rate.min(10), Duration::from_secs(60) / rate),
             client,
         })
     }

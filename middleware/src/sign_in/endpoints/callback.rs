@@ -126,7 +126,7 @@ impl Endpoints {
             in_cookie = state.pending.take();
             text = self.state_text(&visit, &state);
         }
-        let name = flow_cookie(&visit.state, &state);
+        let name = flow_cookie_name(&visit.state, &state);
         let value = self.seal("flow", &Flow(visit, terms, in_cookie));
         visitor.jar.set(&name, &value, Some(LIFETIME));
         visitor.jar.trim(FLOW, FLOW_BYTES, &name);
@@ -144,7 +144,7 @@ impl Endpoints {
         let state = self.open::<State>(&format!("state {id}"), sealed);
         let state = state.ok_or_else(Problem::unreadable)?;
 
-        let name = flow_cookie(id, &state);
+        let name = flow_cookie_name(id, &state);
         let flow = visitor
             .jar
             .all(&name)
@@ -158,7 +158,7 @@ impl Endpoints {
                 let errand = Errand { pending, terms };
                 self.finish(request, visitor, &visit, errand).await
             }
-            _ => self.after_the_end(visitor, state).await,
+            _ => self.answer_stale_callback(visitor, state).await,
         }
     }
 
@@ -214,6 +214,9 @@ impl Endpoints {
 
     /// Does what the visit was for. A client is connected only to an account that the person has
     /// seen on the consent page, or has just logged in to.
+    ///
+    /// `has_just_logged_in` is true only if the provider's `auth_time` falls within this visit. A
+    /// provider that still has a session sends the browser back without asking the person anything.
     async fn go_on(
         &self,
         visitor: &mut Visitor<'_>,
@@ -248,7 +251,7 @@ impl Endpoints {
 
     /// Answers a callback whose visit is over or is not this browser's, as after Back or a reload.
     /// The provider's code is not used, since a provider ends a login whose code comes twice.
-    async fn after_the_end(
+    async fn answer_stale_callback(
         &self,
         visitor: &mut Visitor<'_>,
         state: State,
@@ -278,7 +281,7 @@ impl Endpoints {
 }
 
 /// Returns the name of a visit's cookie. Names sort by age, across all gateways under a host.
-fn flow_cookie(id: &str, state: &State) -> String {
+fn flow_cookie_name(id: &str, state: &State) -> String {
     format!("{FLOW}{:09x}-{}", state.began_at, &digest(id)[..8])
 }
 

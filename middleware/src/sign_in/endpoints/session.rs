@@ -18,7 +18,7 @@ use crate::sign_in::clients::Client;
 use crate::sign_in::grant::{Grant, LoginLink, owner_of};
 use crate::sign_in::keys::{digest, encode, random};
 use crate::sign_in::login::{StoredSession, TokenSet};
-use crate::sign_in::provider::Occasion;
+use crate::sign_in::provider::TokenOrigin;
 use crate::sign_in::recheck::Purpose;
 use crate::sign_in::storage::{session_key, to_text};
 use crate::store::StoreError;
@@ -277,11 +277,11 @@ impl Endpoints {
                 return Err(used_answer().into());
             }
             let tokens = application.redeem(code, &visit.verifier).await?;
-            let occasion = Occasion::SignIn {
+            let origin = TokenOrigin::SignIn {
                 verifier: &visit.verifier,
             };
             let routes = server.scopes.all_audiences();
-            let answer = application.identify(&tokens, occasion, routes).await?;
+            let answer = application.identify(&tokens, origin, routes).await?;
             Ok((tokens, answer))
         };
         let outcome = application.for_stranger(request.address, ask).await;

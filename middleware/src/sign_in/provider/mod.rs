@@ -21,7 +21,7 @@ use crate::outbound::credentials::{ClientAuth, ClientCredentials};
 use crate::outbound::discovery::ServerMetadata;
 use crate::outbound::lookup::Failure;
 use crate::outbound::oauth::{AuthorizationRequest, OAuthClient, OAuthError};
-use crate::outbound::queue::{Allowance, CallQueue, RejectionLimiter};
+use crate::outbound::queue::{Allowance, CallQueue, TokenBucket};
 use crate::outbound::tokens::ProviderTokens;
 use crate::verifiers::forge::OAuthForge;
 use crate::verifiers::forge::github::GitHubVerifier;
@@ -82,13 +82,13 @@ pub(super) struct Application {
     /// The queue for refreshes, shared out by person.
     pub refreshes: CallQueue,
     /// Rate limits on refreshes. Each person is hashed to one of them.
-    pub paces: [RejectionLimiter; 256],
+    pub refresh_limits: [TokenBucket; 256],
     /// Whether some route sends the provider's access tokens to its upstream.
     pub lends_tokens: AtomicBool,
 }
 
-/// Says why the provider's tokens are being read.
-pub(super) enum Occasion<'a> {
+/// Says how the provider's tokens were obtained.
+pub(super) enum TokenOrigin<'a> {
     /// A person has come back from the provider's login, which had this PKCE verifier.
     SignIn { verifier: &'a str },
     /// The tokens that gave this answer have been refreshed.
@@ -124,7 +124,7 @@ impl Application {
             strangers: CallQueue::new(),
             junk: Allowance::new(INVALID_CODES_PER_MINUTE),
             refreshes: CallQueue::new(),
-            paces: std::array::from_fn(|_| RejectionLimiter::new(30, Duration::from_secs(1))),
+            refresh_limits: std::array::from_fn(|_| TokenBucket::new(30, Duration::from_secs(1))),
             lends_tokens: AtomicBool::new(false),
         })
     }
@@ -332,15 +332,15 @@ impl Application {
     pub async fn identify(
         &self,
         tokens: &ProviderTokens,
-        occasion: Occasion<'_>,
+        origin: TokenOrigin<'_>,
         routes: Vec<Audiences>,
     ) -> Result<ProviderAnswer, Failure> {
         match &self.kind {
             Kind::Oidc(oidc) => {
                 let mut query = self.query(routes);
-                match occasion {
-                    Occasion::SignIn { verifier } => query.nonce = Some(nonce(verifier)),
-                    Occasion::Refresh(previous) => query.previous = Some(previous),
+                match origin {
+                    TokenOrigin::SignIn { verifier } => query.nonce = Some(nonce(verifier)),
+                    TokenOrigin::Refresh(previous) => query.previous = Some(previous),
                 }
                 oidc.person(tokens, &query).await
             }

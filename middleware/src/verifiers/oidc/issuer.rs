@@ -20,7 +20,7 @@ use crate::mcp::refusal::Refusal;
 use crate::outbound::cache::ValueCache;
 use crate::outbound::client::{Client, Outage};
 use crate::outbound::discovery::ServerMetadata;
-use crate::outbound::queue::{RejectionLimiter, left};
+use crate::outbound::queue::{TokenBucket, left};
 
 /// The longest that a signature check is trusted without another.
 pub const SIGNATURE_TTL: Duration = Duration::from_secs(60 * 60);
@@ -44,7 +44,7 @@ pub struct Issuer {
     pub key_withdrawn: Notify,
     /// Whether a discovery document has shown that anyone can sign up.
     has_sign_up: AtomicBool,
-    refetches: RejectionLimiter,
+    refetches: TokenBucket,
     /// The result of the latest fetch. The lock is held while a fetch runs.
     last: Arc<Mutex<Option<FetchRecord>>>,
 }
@@ -82,7 +82,7 @@ impl Issuer {
             cache: ValueCache::new(CACHED_BYTES, SIGNATURE_TTL),
             key_withdrawn: Notify::new(),
             has_sign_up: AtomicBool::new(false),
-            refetches: RejectionLimiter::new(REFETCH_BURST, REFETCH_INTERVAL),
+            refetches: TokenBucket::new(REFETCH_BURST, REFETCH_INTERVAL),
             last: Arc::default(),
         }
     }

@@ -21,6 +21,7 @@ const COLLECTION: &str = "@collection";
 
 pub(super) type Answer<'b, 'v> = Result<CowVal<'b, 'v>, ExecutionError>;
 
+/// Adds the strict operators to `env`, under the names that [`substitute`] writes.
 pub(super) fn declare(env: &mut Env) -> Result<(), DeclarationError> {
     env.add_overload(SAME, SAME, vec![DYN_TYPE, DYN_TYPE], |pair| {
         binary(&pair, equals)
@@ -79,6 +80,8 @@ pub(super) fn any_equals(value: &dyn Val, items: &dyn Val) -> Result<bool, Execu
     outcome
 }
 
+/// Returns the error for a value of the wrong type. It needs no details, because only its variant
+/// is reported.
 pub(super) fn wrong_type() -> ExecutionError {
     ExecutionError::no_such_overload("", Vec::new())
 }
@@ -182,7 +185,7 @@ fn present<'b, 'v>(value: &'b (dyn Val + 'v)) -> Option<&'b (dyn Val + 'v)> {
 fn kind(value: &dyn Val) -> Kind {
     match value.get_type().kind() {
         Kind::Int | Kind::UInt => Kind::Double,
-        // The caller's name, as it is compared.
+        // Only a `Comparison`, which the compiler puts in the place of `user` or the like, has this type.
         Kind::Dyn => Kind::String,
         other => other,
     }
