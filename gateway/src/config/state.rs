@@ -17,6 +17,16 @@ const GRANTS_FILE: &str = "grants.sqlite";
 const GRAPH_FILE: &str = "graph.sqlite";
 const RECORDS_FILE: &str = "records.sqlite";
 const REGISTRY_FILE: &str = "registry.json";
+/// The mark that a gateway leaves beside a registry which is lost or older.
+const REGISTRY_MARK_FILE: &str = "registry.json.lost";
+/// The files of the stores that can be in a folder or in Redis.
+const STORE_FILES: [&str; 5] = [
+    REGISTRY_FILE,
+    GRANTS_FILE,
+    BLOCKS_FILE,
+    PINS_FILE,
+    RECORDS_FILE,
+];
 const HOMES: &str = "homes";
 const KEY: &str = "state";
 const REDIS: &str = "redis";
@@ -91,15 +101,7 @@ pub fn is_folder_in_use(config: &Config, cx: &Context) -> bool {
     let Some(folder) = chosen_folder(config, cx) else {
         return false;
     };
-    [
-        REGISTRY_FILE,
-        GRANTS_FILE,
-        BLOCKS_FILE,
-        PINS_FILE,
-        RECORDS_FILE,
-    ]
-    .iter()
-    .any(|name| folder.join(name).exists())
+    STORE_FILES.iter().any(|name| folder.join(name).exists())
 }
 
 /// Returns the identity graph's file, or `None` without `[graph]`. A graph is never in Redis.
@@ -192,6 +194,14 @@ pub(super) fn check(config: &Config, cx: &Context) -> Result<(), UsageError> {
             r#"state is a folder such as "state", or "redis" with the URL in [redis]"#,
         ));
     }
+    // Replicas would each keep their own state in a folder called `Redis`.
+    if text != REDIS && text.eq_ignore_ascii_case(REDIS) {
+        let message = format!(r#"write "redis" in lower case, or "./{text}" for a folder"#);
+        return Err(cx.error(KEY, message));
+    }
+    if text.starts_with('~') {
+        return Err(cx.error(KEY, "~ is not expanded here: write the whole path"));
+    }
     if text == REDIS && config.redis.is_none() {
         return Err(cx.error(KEY, "there is no Redis to keep state in: add [redis]"));
     }
@@ -223,6 +233,36 @@ pub(super) fn check(config: &Config, cx: &Context) -> Result<(), UsageError> {
                  files away, set `state`, and run `seatgate restore FILE`."
             .to_owned(),
     };
+    Err(cx.error(KEY, message))
+}
+
+/// Checks that a reload leaves no store behind in the folder that `state` named until now. `old` is that value.
+///
+/// # Errors
+///
+/// Fails if that folder has a store's file with data, and `config` no longer uses the file.
+pub fn check_reload(old: &str, config: &Config, cx: &Context) -> Result<(), UsageError> {
+    if old.trim() == REDIS {
+        return Ok(());
+    }
+    let folder = cx.path(Path::new(old.trim()));
+    let in_use = paths(config, cx);
+    let mut left_behind = Vec::new();
+    for name in STORE_FILES.into_iter().chain([GRAPH_FILE]) {
+        let file = folder.join(name);
+        if holds_data(&file) && !in_use.iter().any(|path| is_same_file(&file, path)) {
+            left_behind.push(name);
+        }
+    }
+    if left_behind.is_empty() {
+        return Ok(());
+    }
+    let message = format!(
+        "state would leave data behind: {} holds {}.\nTo move: stop the gateway and move the files, or use \
+         `seatgate backup` and `restore`.",
+        folder.display(),
+        left_behind.join(", ")
+    );
     Err(cx.error(KEY, message))
 }
 
@@ -324,6 +364,8 @@ fn moved_stores(config: &Config, cx: &Context) -> Vec<Moved> {
     {
         let from = cx.path(Path::new(REGISTRY_FILE));
         add("seats", Some("seats.registry"), from, REGISTRY_FILE);
+        let from = cx.path(Path::new(REGISTRY_MARK_FILE));
+        add("the mark of lost seats", None, from, REGISTRY_MARK_FILE);
     }
     if config.sign_in.as_ref().is_some_and(|it| it.store.is_none()) {
         let from = default.join(GRANTS_FILE);

@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use super::Shared;
 use crate::assemble::left_behind;
 use crate::assemble::setup::Setup;
-use crate::config::{ConfigFlag, Context, Files, Purpose};
+use crate::config::{ConfigFlag, Context, Files, Purpose, state};
 use crate::error::UsageError;
 
 const POLL: Duration = Duration::from_millis(500);
@@ -142,7 +142,11 @@ impl Loader {
         let (_, admin_listen) = self.asked;
         config.listen = self.bound;
         config.admin_listen = admin_listen;
-        if config.state != self.cx.state() {
+        let old_state = self.cx.state();
+        if config.state != old_state {
+            if let Some(old) = &old_state {
+                state::check_reload(old, &config, &cx)?;
+            }
             Handle::current().block_on(left_behind::check(&config, &cx))?;
         }
         cx.begin_reload(&self.cx);

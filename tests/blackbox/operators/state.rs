@@ -99,6 +99,69 @@ async fn state_is_refused_until_the_old_files_are_moved_as_it_says() {
 }
 
 #[tokio::test]
+async fn a_reload_that_changes_or_removes_state_lifts_no_block() {
+    let issuer = Issuer::start().await;
+    let upstream = Upstream::start().await;
+    // There are no seats, since a missing registry would stop the reload by itself.
+    let with = |top: &str| {
+        let (source, route) = (issuer.table(), upstream.route());
+        format!("{top}\n{source}{route}audiences = ['{AUDIENCE}']")
+    };
+    let folder = Folder::with_config(&with("state = 'state'"));
+    let blocked = folder.run(&["user", "block", "--unseen", "ada"]).await;
+    assert_eq!(blocked.status, Some(0), "{blocked:?}");
+    let gateway = folder.serve().await;
+    let ada = issuer.token("ada", AUDIENCE);
+
+    for (refusals, top) in ["state = 'other'", ""].into_iter().enumerate() {
+        folder.configure(&with(top));
+        eventually("the reload is refused", async || {
+            gateway.events("kept the old").len() > refusals
+        })
+        .await;
+        assert_eq!(gateway.ping(&ada).await.verdict().1, "user-blocked");
+    }
+    folder.configure(&with("state = './state'"));
+    gateway.event("reloaded").await;
+    assert_eq!(gateway.ping(&ada).await.verdict().1, "user-blocked");
+    assert_eq!(upstream.count(), 0);
+}
+
+#[tokio::test]
+async fn the_mark_of_an_older_registry_is_reported_and_kept_until_any_backup_is_restored() {
+    let mut team = Team::start("").await;
+    let empty = Folder::with_config(&team.config("", ""));
+    assert_eq!(empty.run(&["backup", "saved"]).await.status, Some(0));
+    std::fs::copy(empty.path("saved"), team.folder.path("saved")).unwrap();
+    let older = team.folder.read("registry.json");
+    let kept = team.folder.mint("kept").await;
+    assert_eq!(team.gateway.ping(&kept).await.verdict(), SERVED);
+    team.folder.write("registry.json", &older);
+    eventually("the mark is written", async || {
+        team.folder.path("registry.json.lost").exists()
+    })
+    .await;
+    team.gateway.child.kill().await.unwrap();
+
+    std::fs::remove_file(team.folder.path("audit.jsonl")).unwrap();
+    let report = team.attempt("doctor").await.stdout;
+    assert!(report.contains("no gateway trusts it"), "{report}");
+    std::fs::remove_file(team.folder.path("registry.json")).unwrap();
+    let report = team.attempt("doctor").await.stdout;
+    assert!(report.contains("a gateway has seen one"), "{report}");
+    team.folder.write("registry.json", &older);
+
+    team.folder.configure(&team.config("state = 'state'", ""));
+    let refused = team.attempt("check").await.stderr;
+    assert!(refused.contains("registry.json.lost"), "{refused}");
+    team.folder.configure(&team.config("", ""));
+
+    team.run("restore saved").await;
+    team.gateway = team.folder.serve().await;
+    assert_eq!(team.gateway.ping(&team.ci).await.verdict(), SERVED);
+}
+
+#[tokio::test]
 async fn state_may_name_the_folder_where_the_files_already_are() {
     let team = Team::start("").await;
     team.reload("state = '.'", "").await;
@@ -111,6 +174,8 @@ async fn a_state_that_names_no_place_is_explained() {
     for (value, fix) in [
         ("redis", "add [redis]"),
         ("redis://127.0.0.1:6379", "the URL in [redis]"),
+        ("Redis", "in lower case"),
+        ("~/state", "write the whole path"),
         (" ", "state is a folder"),
         ("seatgate.toml", "is a file"),
     ] {

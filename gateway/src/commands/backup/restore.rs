@@ -167,7 +167,7 @@ impl Restore<'_> {
         };
         let registry = assemble::seats::registry(&self.config, &mut self.cx)?;
         let Some(backup) = &self.manifest.seats else {
-            return Ok(seats::withdraw_again(&registry, &self.history, &mut self.changes).await?);
+            return Ok(seats::repair(&registry, &self.history, &mut self.changes).await?);
         };
         let blocked_seats = self
             .blocked

@@ -52,10 +52,24 @@ pub(super) async fn restore(
     Ok(registry.list().await?.revision)
 }
 
+/// Repairs the live registry when the backup has none, as when it was made before the first mint.
+pub(super) async fn repair(
+    registry: &Registry,
+    history: &History,
+    changes: &mut Changes,
+) -> Result<(), SeatError> {
+    withdraw_again(registry, history, changes).await?;
+    // Restoring the registry over itself lets gateways that saw a rollback trust it again.
+    if let Some(live) = registry.backup().await? {
+        commit(registry.restore(&live, &[], |_| false).await?, changes).await;
+    }
+    Ok(())
+}
+
 /// Withdraws every token that was minted before the trail's latest revocation or rotation of its seat.
 ///
 /// This finds what the backup cannot show: a registry that was rolled back to before or after the backup.
-pub(super) async fn withdraw_again(
+async fn withdraw_again(
     registry: &Registry,
     history: &History,
     changes: &mut Changes,

@@ -4,10 +4,13 @@ use std::path::Path;
 
 use super::digest::Digest;
 use super::document::Document;
+use super::index::Index;
+use super::mark::Mark;
 use super::token_files::{read_token, token_path};
 use super::{Registry, SeatError};
 use crate::base::status::Finding;
 use crate::store::disk::{self, blocking};
+use crate::store::mark::MARK_KEY;
 
 /// Checks the registry, its store and its token files, without changing anything.
 pub(super) async fn diagnose(registry: &Registry) -> Vec<Finding> {
@@ -15,8 +18,19 @@ pub(super) async fn diagnose(registry: &Registry) -> Vec<Finding> {
     if let Some(path) = &registry.path {
         findings.extend(registry_mode(path));
     }
+    let mark = read_mark(registry).await;
     let document = match registry.load().await {
         Ok(document) => document,
+        Err(SeatError::NoRegistry(place)) if mark.is_some() => {
+            findings.push(Finding::fail(
+                "registry",
+                format!(
+                    "there is no seat registry at {place}, though a gateway has seen one there"
+                ),
+                "run `seatgate restore`; if there is no backup, run `seat mint` with every name",
+            ));
+            return findings;
+        }
         Err(error) => {
             findings.push(unusable(&error));
             return findings;
@@ -33,6 +47,15 @@ pub(super) async fn diagnose(registry: &Registry) -> Vec<Finding> {
         registry.table
     );
     findings.push(Finding::pass("registry", detail));
+    if let Some(mark) = mark
+        && let Err(how) = mark.check(&document, &Index::of(&document, &registry.plane))
+    {
+        findings.push(Finding::fail(
+            "lost changes",
+            format!("the seat registry went backwards, so no gateway trusts it: {how}"),
+            "put the newest copy back; or revoke or rotate again what it revives, and run `seatgate restore`",
+        ));
+    }
     findings.push(Finding::pass("plane", &document.plane_id));
     // A gateway needs no token files, and usually has none.
     if let Some(folder) = registry.tokens_dir.clone()
@@ -42,6 +65,12 @@ pub(super) async fn diagnose(registry: &Registry) -> Vec<Finding> {
         findings.extend(checked.unwrap_or_default());
     }
     findings
+}
+
+/// Reads the mark of a verifier that found the registry lost or older. A damaged mark counts as absent.
+async fn read_mark(registry: &Registry) -> Option<Mark> {
+    let text = registry.table.get(MARK_KEY).await.ok()??;
+    serde_json::from_slice(&text).ok()
 }
 
 /// Makes the finding for a registry that cannot be loaded.
