@@ -71,15 +71,18 @@ pub fn exist(config: &Config, cx: &Context) -> bool {
     }
 }
 
-/// Returns what `seatgate doctor` reports about the records, which is nothing while there are none.
+/// Returns what `seatgate doctor` reports about the records. While there are none, it reports only that the
+/// store has lost changes, as after a flush.
 ///
 /// # Errors
 ///
 /// Fails if the store cannot be opened, or a secret cannot be read.
 pub async fn diagnose(config: &Config, cx: &mut Context) -> Result<Vec<Finding>, UsageError> {
-    let all = open_without_secret(config, cx)?.backup().await;
-    if all.is_ok_and(|all| all.is_empty()) {
-        return Ok(Vec::new());
+    let store = open_without_secret(config, cx)?;
+    if store.backup().await.is_ok_and(|all| all.is_empty()) {
+        let mut findings = store.diagnose().await;
+        findings.retain(|finding| finding.check == "lost changes");
+        return Ok(findings);
     }
     Ok(open(config, cx)?.diagnose().await)
 }

@@ -4,16 +4,28 @@
 //! deletes the mark. A view that judges rollbacks by content, as the seat registry's does, chooses its own text.
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::StoreError;
 use super::backend::Swap;
 use super::log::{Head, Position, Progress, parse};
 use super::table::Table;
+use crate::base::clock;
 use crate::base::status::Finding;
 
 /// The key of the mark.
 pub(crate) const MARK_KEY: &str = "~lost";
+
+/// The mark in a table of records.
+#[derive(Deserialize, Serialize)]
+struct LogMark {
+    /// The end of the log that was lost.
+    #[serde(flatten)]
+    head: Option<Head>,
+    /// When the mark was written, in Unix seconds.
+    marked_at: u64,
+}
 
 impl Table {
     /// Marks the table as having lost the write at `known`, unless it is marked already or has that write again.
@@ -32,10 +44,14 @@ impl Table {
             old: now.stamp.clone(),
             new: now.stamp,
         };
+        let content = LogMark {
+            head: known.head.clone(),
+            marked_at: clock::unix(),
+        };
         let mark = Swap {
             key: MARK_KEY.to_owned(),
             old: None,
-            new: Some(json!(known.head).to_string().into()),
+            new: Some(json!(content).to_string().into()),
         };
         // After a conflict, the next poll judges the table again.
         let _ = self.write_quietly(vec![same_stamp, mark]).await?;
@@ -58,6 +74,12 @@ impl Table {
             let _ = self.write_quietly(vec![swap]).await?;
         }
         Ok(())
+    }
+
+    /// Returns whether the table has a mark that is older than `time`, in Unix seconds.
+    pub(super) async fn was_marked_before(&self, time: u64) -> Result<bool, StoreError> {
+        let mark = parse::<LogMark>(self.get(MARK_KEY).await?);
+        Ok(mark.is_some_and(|mark| mark.marked_at < time))
     }
 
     /// Reports a mark that only a restore deletes, if the table has one.

@@ -117,3 +117,23 @@ async fn without_records_no_command_makes_their_file_and_a_backup_keeps_format_1
     let backup = std::fs::read(team.folder.path("saved")).unwrap();
     assert!(String::from_utf8_lossy(&backup).contains(r#"{"formatVersion":1,"#));
 }
+
+#[tokio::test]
+async fn doctor_reports_a_store_of_records_that_was_emptied() {
+    let team = Team::with_lockers().await;
+    let witness = team.lockers();
+    assert!(witness.cached("alice").await.unwrap().is_some());
+    for end in ["", "-wal", "-shm"] {
+        _ = std::fs::remove_file(team.folder.path(&format!("records.sqlite{end}")));
+    }
+    eventually("the witness has let go of the file", async || {
+        witness.get("alice").await.is_err()
+    })
+    .await;
+    assert!(team.codes().await.is_empty());
+    eventually("doctor reports the loss", async || {
+        let report = team.attempt("doctor").await.stdout;
+        report.contains("no gateway trusts it")
+    })
+    .await;
+}

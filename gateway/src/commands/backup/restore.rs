@@ -368,6 +368,12 @@ fn describe(store: &str, report: &RestoreReport) {
             report.damaged
         );
     }
+    if report.is_backup_after_loss {
+        eprintln!(
+            "warning: {store}: the backup was made after the store had lost changes, so this restore cannot know of \
+             a lost revocation that is in no audit trail. Revoke those again, or run this again with --audit FILE."
+        );
+    }
     if report.undecided > 0 {
         eprintln!(
             "warning: {store}: {} were left out, since the store cannot tell whether they were revoked",

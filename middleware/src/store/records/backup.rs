@@ -20,6 +20,9 @@ pub struct RestoreReport {
     pub damaged: usize,
     /// How many missing records were left out because the store cannot tell whether they were revoked.
     pub undecided: usize,
+    /// Whether the backup was made after a gateway found that the store had lost changes. Such a backup lacks those
+    /// changes too, so a record that was revoked may be valid again.
+    pub is_backup_after_loss: bool,
 }
 
 impl Records {
@@ -30,7 +33,10 @@ impl Records {
         saved: BTreeMap<String, Bytes>,
         saved_at: u64,
     ) -> Result<Written<RestoreReport>, StoreError> {
-        let mut report = RestoreReport::default();
+        let mut report = RestoreReport {
+            is_backup_after_loss: self.table.was_marked_before(saved_at).await?,
+            ..RestoreReport::default()
+        };
         let mut unexpired = Vec::new();
         for (key, text) in saved {
             match self.format.metadata(&text) {

@@ -80,6 +80,7 @@ async fn restore(store: &RecordStore, backup: &StoreBackup) -> [usize; 3] {
         added,
         damaged,
         undecided,
+        ..
     } = written.value;
     [added, damaged, undecided]
 }
@@ -461,5 +462,25 @@ async fn format_1_opens_whole() {
         let backup = store.backup().await.unwrap();
         let empty = open(&MemoryBackend::default()).0;
         assert_eq!(restore(&empty, &backup).await, [2, 0, 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_tells_whether_its_backup_was_made_after_the_loss() {
+    for is_after_loss in [false, true] {
+        let backend = MemoryBackend::default();
+        let store = RecordStore::new(backend.table());
+        let notes = store.collection::<Note>();
+        assert!(notes.insert("a", &note_of("ada")).await.unwrap());
+        let mut backup = store.backup().await.unwrap();
+        let older = backend.snapshot();
+        assert_eq!(notes.revoke(["a"]).await.unwrap().value, ["a"]);
+        backend.roll_back(&older);
+        sleep(MINUTE).await;
+        if is_after_loss {
+            backup = store.backup().await.unwrap();
+        }
+        let written = store.restore(&backup, |_, _, _| false).await.unwrap();
+        assert_eq!(written.value.is_backup_after_loss, is_after_loss);
     }
 }

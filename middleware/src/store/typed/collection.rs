@@ -16,7 +16,7 @@ use crate::store::{StoreError, Written};
 
 /// The records of one kind in a [`RecordStore`], each under a key of your choice.
 ///
-/// Once the store has lost a revocation that this process saw, reading or adding a record fails with
+/// Once the store has lost a revocation that some process saw, reading or adding a record fails with
 /// [`ErrorKind::RolledBack`](crate::store::ErrorKind::RolledBack), until the store is restored.
 pub struct Collection<R> {
     store: RecordStore,
