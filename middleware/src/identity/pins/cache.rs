@@ -1,21 +1,25 @@
 //! What a gateway remembers of recent callers, so that their requests need no store.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use quick_cache::Equivalent;
 use quick_cache::sync::Cache;
-use tokio::time::Instant;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::time::{Instant, timeout};
 
 use super::claim::PinRequest;
 use super::record::{Record, account_key, parse_account_key};
 use crate::mcp::refusal::Refusal;
 use crate::store::cache::{CacheKey, Cached, RecordCache, Ticket};
 use crate::store::follower::{FollowPolicy, Follower};
+use crate::store::retry::REQUEST_PATIENCE;
 use crate::store::table::Table;
 
 const CACHED_BYTES: u64 = 32 << 20;
 const MOST_REFUSALS: usize = 1024;
+const MOST_LOCKS: usize = 1024;
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(1);
 
 /// The records of recent callers. They are used whatever state the store is in, so known callers outlast an outage.
@@ -24,6 +28,9 @@ pub(super) struct PinCache {
     /// Recent refusals by issuer, subject and name. They keep a refused caller who retries from
     /// slowing the store down for new callers.
     refusals: Cache<[String; 3], (Instant, Refusal)>,
+    /// A lock for each account that recently needed the store. An evicted lock costs only a
+    /// conflict between two writes, which is retried.
+    locks: Cache<Account, Arc<Mutex<()>>>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -53,6 +60,7 @@ impl PinCache {
         Self {
             follower,
             refusals: Cache::new(MOST_REFUSALS),
+            locks: Cache::new(MOST_LOCKS),
         }
     }
 
@@ -62,6 +70,14 @@ impl PinCache {
             issuer: claim.issuer,
             subject: claim.subject,
         })
+    }
+
+    /// Waits until no other request of the same account is at the store. Returns `None` if that
+    /// takes too long.
+    pub async fn lock_account(&self, claim: PinRequest<'_>) -> Option<OwnedMutexGuard<()>> {
+        let new_lock = || Ok::<_, Infallible>(Arc::default());
+        let Ok(lock) = self.locks.get_or_insert_with(&Account::of(claim), new_lock);
+        timeout(REQUEST_PATIENCE, lock.lock_owned()).await.ok()
     }
 
     /// Call this before reading a record that will be passed to [`insert`](Self::insert).
@@ -78,10 +94,6 @@ impl PinCache {
         text: Option<&[u8]>,
         ticket: Ticket,
     ) {
-        let account = Account {
-            issuer: claim.issuer.to_owned(),
-            subject: claim.subject.to_owned(),
-        };
         let mut size = claim.issuer.len() + claim.subject.len();
         for name in record.name.iter().chain(&record.aliases) {
             size += size_of::<String>() + name.len();
@@ -89,7 +101,7 @@ impl PinCache {
         let cached = Cached::new(Arc::clone(record), size, text);
         self.follower
             .view()
-            .insert(table, account, cached, ticket)
+            .insert(table, Account::of(claim), cached, ticket)
             .await;
     }
 
@@ -102,6 +114,15 @@ impl PinCache {
     pub fn note_refusal(&self, claim: PinRequest<'_>, refusal: Refusal) {
         self.refusals
             .insert(refusal_key(claim), (Instant::now(), refusal));
+    }
+}
+
+impl Account {
+    fn of(claim: PinRequest<'_>) -> Self {
+        Self {
+            issuer: claim.issuer.to_owned(),
+            subject: claim.subject.to_owned(),
+        }
     }
 }
 

@@ -159,6 +159,16 @@ impl UserPins {
         claim: PinRequest<'_>,
         denies: Denies<'_>,
     ) -> Result<Arc<Record>, Refusal> {
+        // A new caller's first requests arrive together. One goes to the store, and the others then
+        // find its result in the cache, so that they do not crowd out other callers' writes.
+        let Some(_lock) = self.cache.lock_account(claim).await else {
+            return Err(Refusal::StoreUnavailable);
+        };
+        if let Some(record) = self.cache.get(claim)
+            && claim.is_met_by(&record, denies)
+        {
+            return Ok(record);
+        }
         if let Some(refusal) = self.cache.recent_refusal(claim) {
             return Err(refusal);
         }
