@@ -249,6 +249,70 @@ async fn a_link_that_a_server_leaves_opens_nothing_at_its_next_start() {
 }
 
 #[tokio::test]
+async fn no_right_comes_from_a_link_or_a_file_that_any_routes_server_could_have_made() {
+    let folder = Folder::new();
+    let data = Folder::new();
+    let at = |name: &str| data.path(name).display().to_string();
+    let closed = [
+        "read",
+        "write",
+        "argument",
+        "chain",
+        "foreign",
+        "script",
+        "python/lib",
+    ];
+    for name in closed {
+        data.write(&format!("closed/{name}/page"), "text");
+    }
+    data.write("closed/python/bin/python3", "");
+    for name in [
+        "drop/script",
+        "drop/app/bin/tool",
+        "other/page",
+        "open/page",
+    ] {
+        data.write(name, "text");
+    }
+    // These two links are the operator's.
+    symlink("open", data.path("current")).unwrap();
+    symlink("drop/chain", data.path("alias")).unwrap();
+    symlink("../closed/foreign", data.path("other/link")).unwrap();
+    let arguments = ["drop/argument", "drop/script", "drop/app/bin/tool"].map(at);
+    let [argument, script, tool] = &arguments;
+    folder.write("server.sh", SHELL_SERVER);
+    folder.configure(&format!(
+        "[[route]]\npath = '/mcp'\ncommand = ['/bin/sh', 'server.sh', {argument:?}, {script:?}, {tool:?}]\n\
+         process = {{ read = {:?}, write = {:?} }}\n\
+         [[route]]\npath = '/other'\ncommand = ['/bin/cat']\nprocess = {{ write = [{:?}] }}\n{SEATS}",
+        ["drop/read", "drop/root", "alias", "other/link", "current"].map(at),
+        ["drop", "drop/write"].map(at),
+        at("other"),
+    ));
+    let (_gateway, alice, bob) = serve(&folder).await;
+    let plant = format!(
+        "cd {}; for n in read write argument chain; do ln -s ../closed/$n $n; done; ln -s / root; \
+         echo '#!{}' >script; echo home = {} >app/pyvenv.cfg; chmod +x script app/bin/tool",
+        at("drop"),
+        at("closed/script/page"),
+        at("closed/python/bin"),
+    );
+    run(&alice, &plant).await.unwrap();
+    for name in closed {
+        let page = format!("closed/{name}/page");
+        assert!(!can_read(&bob, &data, &page).await, "{name}");
+    }
+    assert!(can_read(&bob, &data, "current/page").await);
+
+    let checked = folder.run(&["check", "--offline"]).await;
+    assert_eq!(checked.status, Some(0), "{checked:?}");
+    assert!(
+        checked.stderr.contains("a server could have made"),
+        "{checked:?}"
+    );
+}
+
+#[tokio::test]
 async fn a_server_does_not_get_a_descriptor_that_the_gateway_inherited() {
     let folder = folder_with("");
     let token = folder.mint("alice").await;

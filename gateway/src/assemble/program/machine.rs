@@ -36,6 +36,9 @@ pub fn check_machine(config: &Config, cx: &mut Context) -> Result<(), UsageError
             let message = format!("{} does not exist, so it is not opened", path.display());
             tracing::warn!("{}", cx.error(place, message));
         }
+        for link in sandbox.files.unfollowed_links() {
+            tracing::warn!("{}", cx.error(place, describe_link(&link)));
+        }
     }
     Ok(())
 }
@@ -90,7 +93,15 @@ pub fn diagnose(
         let fix = "create it, or take it out of `read` or `write`";
         findings.push(Finding::fail(CHECK, detail, fix));
     }
+    for link in sandbox.files.unfollowed_links() {
+        let fix = "remove the link, or name its target if the server is meant to have that";
+        findings.push(Finding::fail(CHECK, describe_link(&link), fix));
+    }
     Ok(findings)
+}
+
+fn describe_link(link: &Path) -> String {
+    format!("{link:?} is a link that a server could have made, so its target is not opened")
 }
 
 fn check_folders(program: &Program, place: &str, cx: &Context) -> Result<(), UsageError> {

@@ -1,5 +1,6 @@
 //! Builds a stdio route's [`Sandbox`], and refuses settings that would open it to the gateway's own things.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use crate::config::upstream::{NetworkName, NetworkSetting};
 use crate::config::{Config, Context};
 use crate::error::UsageError;
 use crate::sandbox::Sandbox;
-use crate::sandbox::files::{FileAccess, Invocation, Private};
+use crate::sandbox::files::{FileAccess, Invocation, Private, Writable};
 use crate::sandbox::network::hosts::HostList;
 use crate::sandbox::network::proxy::ProxySettings;
 use crate::sandbox::network::{Endpoint, Network};
@@ -35,8 +36,10 @@ pub(super) fn build(
     let table = route.process.clone().unwrap_or_default();
 
     let private = private::collect(config, route, cx)?;
-    let read = granted_paths(&table.read, "read", &private, place, cx)?;
-    let write = granted_paths(&table.write, "write", &private, place, cx)?;
+    let all_write = write_of_all_routes(config, cx)?;
+    let writable = Writable::new(&all_write);
+    let read = granted_paths(&table.read, "read", &private, &writable, place, cx)?;
+    let write = granted_paths(&table.write, "write", &private, &writable, place, cx)?;
     let unguarded = unguarded::collect(config, cx)?;
     let network = match &table.network {
         None | Some(NetworkSetting::Named(NetworkName::Https)) => Network::Https,
@@ -55,7 +58,7 @@ pub(super) fn build(
         }
     };
     let sandbox = Sandbox {
-        files: FileAccess::new(invocation(program), read, write, private),
+        files: FileAccess::new(invocation(program), read, write, all_write, private),
         network,
         ports: table.ports.iter().map(|port| port.get()).collect(),
     };
@@ -63,11 +66,25 @@ pub(super) fn build(
     Ok(sandbox)
 }
 
+/// Returns the entries of `write` on every route, made absolute.
+fn write_of_all_routes(config: &Config, cx: &Context) -> Result<BTreeSet<PathBuf>, UsageError> {
+    let mut paths = BTreeSet::new();
+    for route in &config.route {
+        if let Some(table) = &route.process {
+            for entry in &table.write {
+                paths.insert(absolute(entry, cx)?);
+            }
+        }
+    }
+    Ok(paths)
+}
+
 /// Makes the entries of `read` or `write` absolute, and refuses one that overlaps something private.
 fn granted_paths(
     entries: &[PathBuf],
     key: &str,
     private: &Private,
+    writable: &Writable,
     place: &str,
     cx: &Context,
 ) -> Result<Vec<PathBuf>, UsageError> {
@@ -81,7 +98,10 @@ fn granted_paths(
             return Err(cx.error(place, message));
         }
         let path = absolute(entry, cx)?;
-        if let Some(held) = private.overlap(&path) {
+        // A server's link opens nothing, and must not keep the gateway from starting.
+        if writable.link_in(&path).is_none()
+            && let Some(held) = private.overlap(&path)
+        {
             let message = format!(
                 "`{key}` has {entry:?}, which would open {} to the server. No server gets the configuration, a \
                  secret, a store, the audit trail or other callers' folders: name a folder apart from those",

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
 
+use super::Writable;
+
 const SOURCE_EXTENSIONS: [&str; 9] = ["py", "js", "mjs", "cjs", "ts", "mts", "rb", "php", "jar"];
 /// A file with one of these names marks the top folder of a project.
 const PROJECT_FILES: [&str; 4] = ["package.json", "pyproject.toml", "setup.py", "deno.json"];
@@ -33,16 +35,19 @@ pub struct Invocation {
 /// The paths that a search has found so far.
 struct Search<'a> {
     search_path: &'a OsStr,
+    writable: &'a Writable,
     found: Vec<PathBuf>,
 }
 
 impl Invocation {
     /// Returns the files and folders that the command needs to read. Some may not exist.
     ///
-    /// Nothing is ever looked up in a caller's home, where the server could have left a link to anything.
-    pub(super) fn needs(&self) -> Vec<PathBuf> {
+    /// Nothing is ever looked up in a caller's home, where the server could have left a link to anything. For
+    /// the same reason, no link, `#!` line or `pyvenv.cfg` in `writable` is followed.
+    pub(super) fn needs(&self, writable: &Writable) -> Vec<PathBuf> {
         let mut search = Search {
             search_path: &self.search_path,
+            writable,
             found: self.named_by_variables.clone(),
         };
         search.add_program(&self.program, 0);
@@ -93,13 +98,15 @@ impl Search<'_> {
         let Some(path) = self.locate(program) else {
             return;
         };
-        let Ok(real) = path.canonicalize() else {
+        let Some(real) = self.writable.resolve(&path) else {
             return;
         };
         // A venv's `python` is a link to another installation, and it needs both.
         self.add_installation(&path);
         let is_installed = self.add_installation(&real);
-        if let Some(interpreter) = interpreter_of(&real) {
+        if !self.writable.contains(&real)
+            && let Some(interpreter) = interpreter_of(&real)
+        {
             self.add_program(&interpreter, depth + 1);
         }
         if !is_installed && is_source_file(&real) {
@@ -114,7 +121,7 @@ impl Search<'_> {
     }
 
     fn add_argument(&mut self, path: &Path) {
-        let Ok(real) = path.canonicalize() else {
+        let Some(real) = self.writable.resolve(path) else {
             return;
         };
         if real.is_file() && is_executable(&real) {
@@ -163,11 +170,19 @@ impl Search<'_> {
             return;
         }
         self.found.push(venv.to_owned());
-        let settings = std::fs::read_to_string(venv.join("pyvenv.cfg")).unwrap_or_default();
+        let mut settings = String::new();
+        if let Some(file) = self.writable.resolve(&venv.join("pyvenv.cfg")) {
+            if self.writable.contains(&file) {
+                return;
+            }
+            settings = std::fs::read_to_string(file).unwrap_or_default();
+        }
         for line in settings.lines() {
             if let Some((key, value)) = line.split_once('=')
                 && key.trim() == "home"
-                && let Ok(python) = Path::new(value.trim()).join("python3").canonicalize()
+                && let Some(python) = self
+                    .writable
+                    .resolve(&Path::new(value.trim()).join("python3"))
             {
                 self.add_installation(&python);
             }
