@@ -415,6 +415,22 @@ async fn check_refuses_a_read_or_write_that_holds_something_private() {
 }
 
 #[tokio::test]
+async fn check_refuses_a_path_that_starts_with_a_tilde() {
+    for keys in [
+        "home = '~/x'",
+        "dir = '~'",
+        "read = ['~/x']",
+        "write = ['~alice/x']",
+    ] {
+        let message = refusal_of_check(&folder_with(keys)).await;
+        assert!(
+            message.contains("~: write the full path"),
+            "{keys}: {message}"
+        );
+    }
+}
+
+#[tokio::test]
 async fn check_refuses_a_network_that_reaches_a_server_which_takes_no_credential() {
     let http = "[[route]]\npath = '/other'\nupstream = 'http://127.0.0.1:3001/mcp'";
     let https = "[[route]]\npath = '/other'\nupstream = 'https://wiki.invalid/mcp'";

@@ -60,6 +60,14 @@ pub(super) fn build(
     };
     let token_variable = route.upstream_token.as_ref().and_then(|it| it.env.clone());
     check_variable_names(&table, token_variable.as_ref(), place, cx)?;
+    for (key, path) in [("home", &table.home), ("dir", &table.dir)] {
+        if let Some(path) = path
+            && path.to_string_lossy().starts_with('~')
+        {
+            let message = format!("`{key}` does not expand ~: write the full path");
+            return Err(cx.error(&format!("{place}.{key}"), message));
+        }
+    }
 
     let folder = absolute(table.dir.as_deref().unwrap_or(Path::new(".")), cx)?;
     let mut arguments = arguments.to_vec();

@@ -91,7 +91,8 @@ fn granted_paths(
     let place = &format!("{place}.{key}");
     let mut paths = Vec::new();
     for entry in entries {
-        if entry.to_string_lossy().contains("{home}") || entry.starts_with("~") {
+        let text = entry.to_string_lossy();
+        if text.contains("{home}") || text.starts_with('~') {
             let message = format!(
                 "`{key}` expands neither {{home}} nor ~: write the full path; the caller's home is always open"
             );
