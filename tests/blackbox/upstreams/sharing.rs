@@ -188,6 +188,47 @@ async fn a_call_finishes_when_a_new_token_lists_groups_in_another_order_or_lists
 }
 
 #[tokio::test]
+async fn unanswered_questions_do_not_hold_up_the_process_that_replaces_theirs() {
+    let people = People::start("").await;
+    let member = people.alice(json!({"groups": ["a"]}));
+    let (session, mut first) = people.spool.open(&member).await;
+    first.confirm(&session).await;
+    // One question goes to a session, and one to a client that has none.
+    let mut earlier = session.begin(work());
+    let earlier_call = first.expect("tools/call").await;
+    first.say(question("q", "sampling/createMessage")).await;
+    let asked = earlier.next().await;
+    first.say(result(&earlier_call, json!({}))).await;
+    earlier.next().await;
+    let mut stream = session.listen().await;
+    let mut modern = member.modern("tools/call", json!({"name": "work"}));
+    let parked = first.expect("tools/call").await;
+    first.say(question("p", "elicitation/create")).await;
+    assert_eq!(
+        modern.next().await["result"]["resultType"],
+        "input_required"
+    );
+
+    let mut demoted = people.alice(json!({"groups": []})).begin(work());
+    let mut told = Vec::new();
+    for _ in 0..2 {
+        told.push(serde_json::from_str::<Value>(&first.line().await.unwrap()).unwrap());
+    }
+    told.sort_by_key(|message| message["method"].is_string());
+    assert_eq!(
+        [&told[0]["id"], &told[0]["error"]["code"]],
+        [&json!("q"), &json!(-32603)]
+    );
+    assert_eq!(told[1]["params"]["requestId"], parked["id"]);
+    assert_eq!(stream.next().await["params"]["requestId"], asked["id"]);
+    first.say(result(&parked, json!({}))).await;
+    first.ends().await;
+    let mut second = people.spool.initialized().await;
+    second.answer("tools/call", json!({})).await;
+    assert_eq!(demoted.next().await["result"], json!({}));
+}
+
+#[tokio::test]
 async fn a_question_and_a_log_message_go_only_to_the_client_whose_call_is_running() {
     let stage = Stage::start("").await;
     let (first, second, mut process) = two_sessions(&stage).await;

@@ -16,7 +16,7 @@ use serde_json::value::RawValue;
 use super::calls::{CallKind, OpenCall, OpenCalls};
 use super::intake::Intake;
 use super::peer::Peer;
-use super::requester::{Origin, ROOTS_LIST};
+use super::requester::{Origin, QUESTIONS_CLOSED, ROOTS_LIST};
 use super::rpc::{
     ENDED_SUBSCRIPTION, LONGEST_ID, PROGRESS_TOKEN, REQUEST_ID, Rpc, SUBSCRIPTION, URI,
 };
@@ -91,6 +91,22 @@ impl Peer {
                 _ => {
                     session.push(&notification);
                 }
+            }
+        }
+    }
+
+    /// Fails the server's unanswered questions and any later ones, so that no call of its waits for a person.
+    pub(super) fn close_questions(&self) {
+        {
+            // With this lock, no question is halfway to its session.
+            let _calls = self.calls();
+            self.questions_closed.cancel();
+        }
+        for session in self.audience.sessions() {
+            for envelope in session.questions_of(self) {
+                let withdrawal = Rpc::calling(method::CANCELLED, &json!({}));
+                self.pass_cancellation(withdrawal.with(REQUEST_ID, &envelope.id()));
+                self.try_send(envelope.error(INTERNAL_ERROR, QUESTIONS_CLOSED));
             }
         }
     }
@@ -214,6 +230,9 @@ impl Peer {
         };
 
         let mut calls = self.calls();
+        if self.questions_closed.is_cancelled() {
+            return Err(envelope.error(INTERNAL_ERROR, QUESTIONS_CLOSED));
+        }
         let origin = calls.cause_of(&question).cloned();
         if question.method() == ROOTS_LIST {
             calls.roots_changed_by = None;

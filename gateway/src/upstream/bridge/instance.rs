@@ -26,6 +26,8 @@ use crate::telemetry::ProcessMetrics;
 
 /// How often a server that is to stop is checked for whether its calls have ended.
 const DRAIN_POLL: Duration = Duration::from_millis(25);
+/// How long a retired server may still wait for a client's answer. Its successor waits 30 s for it to end.
+const QUESTION_GRACE: Duration = Duration::from_secs(10);
 
 /// One server, which serves one caller.
 pub struct Instance {
@@ -54,6 +56,8 @@ pub struct Instance {
     usage: Mutex<Usage>,
     memory: Mutex<Option<usize>>,
     stop_requested: Notify,
+    /// Cancelled once the server takes no new calls.
+    retired: CancellationToken,
     /// Has one more reference for each stream that needs the server to notice changes to resources.
     resource_watchers: Arc<()>,
 }
@@ -63,8 +67,6 @@ struct Usage {
     last_used: Instant,
     /// Set once the server is to stop as soon as it has no call.
     pending_stop: Option<StopCause>,
-    /// Whether it takes no new calls meanwhile.
-    is_retired: bool,
 }
 
 /// One request's use of a server. A server is not idle while it has a lease.
@@ -111,10 +113,10 @@ impl Instance {
                 leases: 1,
                 last_used: Instant::now(),
                 pending_stop: None,
-                is_retired: false,
             }),
             memory: Mutex::new(None),
             stop_requested: Notify::new(),
+            retired: CancellationToken::new(),
             resource_watchers: Arc::new(()),
             launcher,
         };
@@ -132,7 +134,7 @@ impl Instance {
     /// Returns a lease, unless the server takes no new calls.
     pub fn lease(self: &Arc<Self>) -> Option<Lease> {
         let mut usage = self.usage.lock();
-        if usage.is_retired || self.is_ending() {
+        if self.retired.is_cancelled() || self.is_ending() {
             return None;
         }
         usage.leases += 1;
@@ -307,7 +309,7 @@ impl Instance {
 
     /// Has the server take no new calls, and stop after those that it has.
     pub fn retire(&self, cause: StopCause) {
-        self.usage.lock().is_retired = true;
+        self.retired.cancel();
         self.stop_when_free(cause);
     }
 
@@ -335,8 +337,15 @@ impl Instance {
             self.retire(StopCause::Replaced);
             std::future::pending().await
         };
+        let close_questions = async {
+            self.retired.cancelled().await;
+            sleep(QUESTION_GRACE).await;
+            self.peer.close_questions();
+            std::future::pending().await
+        };
         tokio::select! {
             () = route_changed => {}
+            () = close_questions => {}
             () = self.stop_after_idle_time() => {}
             () = self.stop_when_requested() => {}
             () = self.stop_with_session() => {}

@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use super::handshake::modernize;
 use super::instance::Instance;
 use super::reply::ToClient;
-use super::requester::Requester;
+use super::requester::{QUESTIONS_CLOSED, Requester};
 use super::rpc::{LEVEL, LOG_LEVEL, Level, REQUEST_STATE, RESULT_TYPE, Rpc, URI};
 use super::session::Asker;
 use super::{subscriptions, translate};
@@ -198,15 +198,16 @@ async fn ask(
         );
         return Ok(question.error(protocol::INTERNAL_ERROR, &text));
     };
+    let envelope = question.envelope();
     client
         .send(translate::question_for_legacy(question, id))
         .await?;
+    let answer = instance.peer.questions_closed.run_until_cancelled(answer);
+    let Some(answer) = instance.peer.until_ended(answer).await? else {
+        return Ok(envelope.error(protocol::INTERNAL_ERROR, QUESTIONS_CLOSED));
+    };
     // The sender is dropped when the session ends.
-    instance
-        .peer
-        .until_ended(answer)
-        .await?
-        .map_err(|_| Refusal::UnknownSession)
+    answer.map_err(|_| Refusal::UnknownSession)
 }
 
 /// Returns the URI of a request that subscribes or unsubscribes. Other requests can be large, and are not searched.

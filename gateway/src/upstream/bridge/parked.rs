@@ -51,7 +51,7 @@ impl ParkedCalls {
     }
 }
 
-/// Keeps `parked` for `owner` until its client comes back, its server ends or its time is over.
+/// Keeps `parked` for `owner` until its client comes back, its server ends or is replaced, or its time is over.
 pub fn park(owner: &Arc<Owner>, parked: ParkedCall) {
     parked.call.park();
     let peer = Arc::clone(parked.call.peer());
@@ -59,8 +59,9 @@ pub fn park(owner: &Arc<Owner>, parked: ParkedCall) {
     let mut calls = owner.parked.lock();
     let owner = Arc::clone(owner);
     let give_up = tokio::spawn(async move {
-        // It is given up in either case.
-        let _ = peer.until_ended(tokio::time::sleep(LONGEST_WAIT)).await;
+        let wait = tokio::time::timeout(LONGEST_WAIT, peer.questions_closed.cancelled());
+        // It is given up in every case.
+        let _ = peer.until_ended(wait).await;
         owner.parked.lock().take(|parked| parked.state == state);
     });
     if calls.0.len() >= MOST_PARKED {

@@ -42,6 +42,8 @@ pub struct Peer {
     undelivered: TaskTracker,
     calls: Mutex<OpenCalls>,
     is_greeted: AtomicBool,
+    /// Cancelled once the server may no longer wait for a client's answer.
+    pub(super) questions_closed: CancellationToken,
     over: CancellationToken,
     ending: OnceLock<Ending>,
 }
@@ -94,6 +96,7 @@ impl Peer {
             undelivered: TaskTracker::new(),
             calls: Mutex::default(),
             is_greeted: AtomicBool::new(false),
+            questions_closed: CancellationToken::new(),
             over: CancellationToken::new(),
             ending: OnceLock::new(),
         };

@@ -14,6 +14,9 @@ use super::session::Session;
 pub const SAMPLING: &str = "sampling/createMessage";
 pub const ELICITATION: &str = "elicitation/create";
 pub const ROOTS_LIST: &str = "roots/list";
+/// The error for a question that a retired server may no longer ask.
+pub const QUESTIONS_CLOSED: &str =
+    "The server is being replaced, and cannot wait for the client's answer. Call again.";
 
 /// The sender of one request.
 #[derive(Clone)]

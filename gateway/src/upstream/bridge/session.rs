@@ -268,6 +268,19 @@ impl Session {
         self.state.lock().questions.remove(&id)
     }
 
+    /// Returns the envelopes of the questions of `server` that the client has not answered.
+    pub fn questions_of(&self, server: &Peer) -> Vec<Rpc> {
+        let mut envelopes = Vec::new();
+        for asker in self.state.lock().questions.values() {
+            if let Asker::Server { peer, envelope } = asker
+                && std::ptr::eq(peer.as_ptr(), server)
+            {
+                envelopes.push(envelope.clone());
+            }
+        }
+        envelopes
+    }
+
     /// Removes the question that `server` asked under `server_id`, and returns the id that the client knows.
     pub fn withdraw_question(&self, server: &Peer, server_id: &str) -> Option<u64> {
         let mut state = self.state.lock();
