@@ -346,6 +346,42 @@ async fn a_tasks_messages_go_to_the_client_that_started_it() {
 }
 
 #[tokio::test]
+async fn a_task_is_neither_listed_nor_served_to_a_client_with_other_rights() {
+    let people = People::start("").await;
+    let editor = people.alice(json!({"scope": "read write", "azp": "editor"}));
+    let (editor, mut process) = people.spool.open(&editor).await;
+    process.confirm(&editor).await;
+    let task = json!({"taskId": "t", "status": "working"});
+    let mut started = editor.begin(rpc("tools/call", json!({"name": "work", "task": {}})));
+    process.answer("tools/call", json!({"task": task})).await;
+    let sealed = started.next().await["result"]["task"].take();
+    let named = json!({"taskId": sealed["taskId"]});
+
+    for claims in [
+        json!({"scope": "read", "azp": "editor"}),
+        json!({"scope": "read write", "azp": "agent"}),
+    ] {
+        let other = people.alice(claims);
+        for method in ["tasks/get", "tasks/result", "tasks/cancel"] {
+            let refusal = other.refusal(rpc(method, named.clone())).await;
+            assert_eq!(refusal, (403, "unknown-task".into()), "{method}");
+        }
+        // The list is the next thing that the process reads, so it saw none of those requests.
+        let mut list = other.begin(rpc("tasks/list", json!({})));
+        process.answer("tasks/list", json!({"tasks": [task]})).await;
+        assert_eq!(list.next().await["result"]["tasks"], json!([]));
+    }
+
+    let refreshed = people.alice(json!({"scope": "write read", "azp": "editor"}));
+    let mut list = refreshed.begin(rpc("tasks/list", json!({})));
+    process.answer("tasks/list", json!({"tasks": [task]})).await;
+    assert_eq!(list.next().await["result"]["tasks"], json!([sealed]));
+    let mut fetched = refreshed.begin(rpc("tasks/result", named));
+    process.answer("tasks/result", json!({"done": true})).await;
+    assert_eq!(fetched.next().await["result"]["done"], true);
+}
+
+#[tokio::test]
 async fn each_session_has_its_own_log_level_and_subscriptions() {
     let stage = Stage::start("").await;
     let (first, second, mut process) = two_sessions(&stage).await;

@@ -140,6 +140,15 @@ impl Caller {
         digest(parts)
     }
 
+    /// Digests the client id and the scopes, in which one person's tokens can differ while they share a server.
+    pub(super) fn rights(&self) -> Digest {
+        let mut parts: Vec<&str> = self.header("x-auth-scopes").split([',', ' ']).collect();
+        parts.sort_unstable();
+        parts.dedup();
+        parts.push(self.header("x-auth-client"));
+        digest(parts)
+    }
+
     /// Runs `work`, which parses or edits a message of `bytes`, so that a large one holds up no other caller.
     pub(super) async fn compute<T: Send + 'static>(
         &self,

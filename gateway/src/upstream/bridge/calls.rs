@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use seatgate::util::json::Object;
 use seatgate::util::{Share, method};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::Instant;
@@ -19,6 +20,7 @@ pub const CANCELLATION_GRACE: Duration = Duration::from_secs(5);
 const MOST_TASKS: usize = 256;
 /// How long a task is remembered if the server names a longer time, or none.
 const LONGEST_TASK: Duration = Duration::from_secs(60 * 60);
+const LISTED_TASKS: &[&str] = &["result", "tasks"];
 const RELATED_TASK: &[&str] = &[
     "params",
     "_meta",
@@ -137,6 +139,29 @@ impl OpenCalls {
         });
     }
 
+    /// Whether the task `id` is known to have been started by a client other than the one at `origin`.
+    pub fn is_anothers_task(&self, id: &str, origin: &Origin) -> bool {
+        self.task(id).is_some_and(|task| !task.belongs_to(origin))
+    }
+
+    /// Takes the tasks out of a list `response` that the client at `origin` is not known to have started.
+    pub fn keep_own_tasks(&self, response: Rpc, origin: &Origin) -> Rpc {
+        if !response.as_str().contains("taskId") || !response.has(LISTED_TASKS) {
+            return response;
+        }
+        let mut listed: Vec<Object> = response.get(LISTED_TASKS).unwrap_or_default();
+        listed.retain(|entry| {
+            let id: Option<String> = entry.get(&["taskId"]);
+            let task = id.and_then(|id| self.task(&id));
+            task.is_some_and(|task| task.belongs_to(origin))
+        });
+        response.with(LISTED_TASKS, &listed)
+    }
+
+    fn task(&self, id: &str) -> Option<&Task> {
+        self.tasks.iter().find(|task| task.id == id)
+    }
+
     /// Gives up the calls and tasks whose time is over.
     pub fn prune(&mut self) {
         let now = Instant::now();
@@ -231,6 +256,13 @@ impl OpenCalls {
                 .is_some_and(|origin| origin.client == *client);
             is_own && call.is_work() && call.sender.is_some()
         })
+    }
+}
+
+impl Task {
+    /// Whether `origin` is the client that started the task. It may come back with a new session and a new token.
+    fn belongs_to(&self, origin: &Origin) -> bool {
+        self.origin.client == origin.client || self.origin.rights == origin.rights
     }
 }
 

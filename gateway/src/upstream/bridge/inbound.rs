@@ -205,6 +205,9 @@ impl Peer {
             };
             if let Some(origin) = &call.origin {
                 calls.note_task(id, origin, &response);
+                if call.kind == CallKind::Listing {
+                    response = calls.keep_own_tasks(response, origin);
+                }
             }
             call
         };

@@ -189,13 +189,20 @@ impl Peer {
     ///
     /// # Errors
     ///
-    /// Refuses the request if the server has too many open calls, or has ended.
+    /// Refuses the request if it names another client's task, or if the server has too many open calls or has ended.
     pub(super) async fn call(
         self: &Arc<Self>,
         request: Rpc,
         requester: &Requester,
     ) -> Result<PendingCall, Refusal> {
-        let kind = CallKind::of(&request.method());
+        let name = request.method();
+        if name.starts_with("tasks/")
+            && let Some(task) = request.get::<String>(&["params", "taskId"])
+            && self.calls().is_anothers_task(&task, &requester.origin())
+        {
+            return Err(Refusal::UnknownTask);
+        }
+        let kind = CallKind::of(&name);
         let mut call = self.start_call(request, kind, Some(requester)).await?;
         // From revision 2026-07-28 on, a client cancels a call by closing its response. Before, that means nothing.
         call.on_drop = if requester.is_modern {

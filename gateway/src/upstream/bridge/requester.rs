@@ -39,6 +39,8 @@ pub struct Origin {
     /// Stands for one client: a session, or without sessions a token.
     pub client: Digest,
     pub token: Digest,
+    /// See [`Caller::rights`].
+    pub rights: Digest,
     pub session: Weak<Session>,
 }
 
@@ -56,16 +58,19 @@ pub struct Abilities {
 impl Requester {
     pub fn origin(&self) -> Origin {
         let token = self.caller.token_digest();
+        let rights = self.caller.rights();
         match &self.session {
             // A session keeps its identity when its token is refreshed.
             Some(session) => Origin {
                 client: digest([session.id.as_str(), self.caller.header("x-auth-client")]),
                 token,
+                rights,
                 session: Arc::downgrade(session),
             },
             None => Origin {
                 client: token,
                 token,
+                rights,
                 session: Weak::new(),
             },
         }
