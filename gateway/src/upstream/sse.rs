@@ -132,6 +132,8 @@ impl Sse {
             endpoint,
             tokens: Mutex::new(first_caller.upstream_token.iter().cloned().collect()),
         };
+        // Only the latest request's headers are kept.
+        drop(first_caller);
         tokio::select! {
             outcome = conversation.read(events) => outcome,
             outcome = conversation.write(outgoing, &caller) => outcome,

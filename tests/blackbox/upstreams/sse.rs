@@ -200,3 +200,23 @@ async fn a_configured_secret_is_redacted_from_the_servers_messages_and_a_setting
         "Bearer [redacted], [redacted], accounting"
     );
 }
+
+#[tokio::test]
+async fn headers_that_are_too_large_to_keep_with_a_connection_are_refused() {
+    let upstream = Upstream::start().await;
+    let folder = Folder::with_config(&format!("{}transport = 'sse'\n{SEATS}", upstream.route()));
+    let token = folder.mint("alice").await;
+    let gateway = folder.serve().await;
+    let alice = Client::new(&gateway, token);
+    let padded = |bytes: usize| {
+        alice
+            .post(initialize())
+            .header("x-padding", "x".repeat(bytes))
+    };
+    let before = upstream.count();
+    let reply = send(padded(17 << 10)).await;
+    assert_eq!((reply.status, upstream.count()), (400, before));
+    assert!(reply.text.contains("16 KiB of headers"), "{reply:?}");
+    send(padded(8 << 10)).await;
+    assert_eq!(upstream.last().header("x-padding").len(), 8 << 10);
+}

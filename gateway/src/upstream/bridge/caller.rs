@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use aws_lc_rs::digest::{Context, SHA256};
-use http::HeaderMap;
 use http::request::Parts;
+use http::{HeaderMap, HeaderValue};
 use seatgate::upstream_token::UpstreamToken;
 use seatgate::util::CallerBudget;
 use seatgate::{Gate, Identity, Interruption, Refusal, Step, StepRequest};
@@ -12,6 +12,9 @@ use secrecy::SecretString;
 
 /// A SHA-256 digest, which stands for a token or for a list of names.
 pub type Digest = [u8; 32];
+
+/// The most bytes in the headers of a request to an SSE server, beside the identity stamp.
+const LARGEST_KEPT_HEADERS: usize = 16 << 10;
 
 /// The variables that describe the person, each with the stamp header that it is copied from.
 const PERSON_VARIABLES: [(&str, &str); 7] = [
@@ -82,6 +85,31 @@ impl Caller {
             credential: Some(credential),
             shares_server,
         })
+    }
+
+    /// Prepares the headers to be kept for as long as an SSE connection lasts.
+    ///
+    /// # Errors
+    ///
+    /// Refuses the request if its headers are too large for that.
+    pub(super) fn keep_headers(&mut self) -> Result<(), Refusal> {
+        let mut bytes = 0;
+        for (name, value) in &mut self.headers {
+            if !name.as_str().starts_with("x-auth-") {
+                bytes += name.as_str().len() + value.len();
+            }
+            // A header value keeps alive the whole buffer that it was read into.
+            if let Ok(mut copy) = HeaderValue::from_bytes(value.as_bytes()) {
+                copy.set_sensitive(value.is_sensitive());
+                *value = copy;
+            }
+        }
+        if bytes > LARGEST_KEPT_HEADERS {
+            return Err(Refusal::BadRequest(
+                "send at most 16 KiB of headers to this server, beside the token".into(),
+            ));
+        }
+        Ok(())
     }
 
     /// Returns the user id as the stamp encodes it. It is empty for a local bearer token without a user.

@@ -45,7 +45,10 @@ impl Bridged {
     ) -> Result<Response<Body>, Refusal> {
         let http_method = head.method.clone();
         let settings = self.settings();
-        let caller = Caller::of(head, &self.gate, settings.shares_process())?;
+        let mut caller = Caller::of(head, &self.gate, settings.shares_process())?;
+        if !settings.is_process() {
+            caller.keep_headers()?;
+        }
         let exchange = Exchange {
             route: self,
             owner: self.servers.sessions.owner(&settings.path, &caller),

@@ -24,7 +24,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// The most servers of one caller on one route that may wait to start.
 const MOST_WAITING_EACH: usize = 64;
 /// The most open calls at all servers together. The gate no longer counts a call once its client has gone.
-const TOTAL_OPEN_CALLS: usize = 32_768;
+const TOTAL_OPEN_CALLS: usize = 16_384;
 
 /// The running servers and the sessions of a gateway. They last through reloads.
 pub struct Servers {
@@ -252,5 +252,54 @@ fn announce_if_different(instance: &Instance) {
                 session.push(&Arc::new(Rpc::calling(notification, &json!({}))));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::upstream::bridge::peer::Peer;
+    use crate::upstream::bridge::requester::Abilities;
+    use crate::upstream::bridge::sessions::Reach;
+
+    /// Has a new caller make 128 calls and leave. Returns their server's peer, and how many calls it took.
+    async fn abandon_calls(servers: &Servers) -> (Arc<Peer>, usize) {
+        let (peer, mut outgoing) = Peer::new(Audience {
+            owner: Arc::default(),
+            reach: Reach::Caller,
+        });
+        let requester = Requester {
+            caller: Arc::default(),
+            session: None,
+            is_modern: false,
+            abilities: Abilities::default(),
+            response_timeout: Duration::from_secs(600),
+            call_slots: Arc::clone(&servers.call_slots),
+        };
+        let request = Rpc::calling(method::TOOLS_CALL, &json!({}));
+        let mut taken = 0;
+        for _ in 0..128 {
+            let is_taken = peer.call(request.clone(), &requester).await.is_ok();
+            assert_eq!(outgoing.try_recv().is_ok(), is_taken);
+            taken += usize::from(is_taken);
+        }
+        (peer, taken)
+    }
+
+    #[tokio::test]
+    async fn the_open_calls_of_all_servers_stay_within_the_total() {
+        let servers = Servers::default();
+        let mut peers = Vec::new();
+        let mut total = 0;
+        for _ in 0..150 {
+            let (peer, taken) = abandon_calls(&servers).await;
+            peers.push(peer);
+            total += taken;
+        }
+        assert_eq!(total, TOTAL_OPEN_CALLS);
+
+        peers[0].end(StopCause::Crashed);
+        let (_, taken) = abandon_calls(&servers).await;
+        assert_eq!(taken, 64, "one caller gets half of what is free");
     }
 }
