@@ -172,6 +172,12 @@ async fn the_providers_token_is_renewed_before_it_expires_or_when_refused_and_a_
     );
     assert_eq!(bearer(&site, &token).await, issued(3));
     site.provider.state().end_grants();
+    // This call ends the grant. If it is slow, it is cut like any other open call of that grant.
+    let ending = site.gateway.ping(&doomed).await;
+    assert!(
+        ending.status == 401 || ending.verdict() == (403, "call-interrupted"),
+        "{ending:?}"
+    );
     let reply = site.gateway.ping(&doomed).await;
     assert!(
         reply.status == 401
