@@ -216,8 +216,9 @@ def test_grants_of_format_1_go_on_working_and_come_to_share_one_login(store, gat
         assert len(before) == 2, "the migration has revoked a token"
 
         gateway.restart()
+        refreshes = gitlab.refreshes
         alive = [refresh(each).raise_for_status().json() for each in alive]
 
         assert [verdict(each) for each in alive] == [SERVED] * 2
-        assert gitlab.refreshes == 4
+        assert gitlab.refreshes == refreshes + 2
         assert len(set(before) & set(gitlab.live_tokens("alice"))) == 1, "they share no login"
