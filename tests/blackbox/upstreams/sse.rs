@@ -217,6 +217,11 @@ async fn headers_that_are_too_large_to_keep_with_a_connection_are_refused() {
     let reply = send(padded(17 << 10)).await;
     assert_eq!((reply.status, upstream.count()), (400, before));
     assert!(reply.text.contains("16 KiB of headers"), "{reply:?}");
-    send(padded(8 << 10)).await;
+    // This upstream names no endpoint, so the request stays open.
+    let _pending = Pending::of(padded(8 << 10));
+    eventually("the stream is requested", async || {
+        upstream.count() > before
+    })
+    .await;
     assert_eq!(upstream.last().header("x-padding").len(), 8 << 10);
 }
