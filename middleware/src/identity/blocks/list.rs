@@ -83,7 +83,8 @@ impl List {
             StoreError::new(ErrorKind::Damaged, message)
         };
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let list: Self = serde_json::from_slice(text).map_err(|_| damaged())?;
+        let list: Self =
+            serde_json::from_slice(text).map_err(|error| damaged().caused_by(error))?;
         if list.format_version != FORMAT_VERSION {
             return Err(damaged());
         }
