@@ -15,7 +15,9 @@ use url::Url;
 use super::ProviderSettings;
 use super::http::{http_client_builder, tls_from_pem};
 pub use super::outage::{BackoffScope, Outage};
-pub use super::reply::{LEEWAY, Reply};
+#[cfg(feature = "oidc")]
+pub use super::reply::LEEWAY;
+pub use super::reply::Reply;
 use crate::base::error::ConfigError;
 use crate::base::resource::is_loopback;
 use crate::base::status::Status;

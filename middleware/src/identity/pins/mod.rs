@@ -20,8 +20,10 @@ pub use operator::{PinChange, PinnedAccount};
 use self::cache::PinCache;
 pub(super) use self::claim::PinRequest;
 use self::claim::{Denies, Settled};
+pub(crate) use self::record::NamePin;
 pub(super) use self::record::Record;
-pub(crate) use self::record::{NamePin, STAMP_KEY};
+#[cfg(any(feature = "sqlite", feature = "redis"))]
+pub(crate) use self::record::STAMP_KEY;
 #[cfg(feature = "sqlite")]
 use crate::base::error::ConfigError;
 use crate::mcp::refusal::Refusal;

@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-pub(crate) use self::file::{FileFormat, Migration, SqliteFile};
+#[cfg(any(test, feature = "sign-in"))]
+pub(crate) use self::file::Migration;
+pub(crate) use self::file::{FileFormat, SqliteFile};
 pub(crate) use self::pool::{Pool, transact};
 use super::disk::private_file;
 
