@@ -213,6 +213,18 @@ mod tests {
     }
 
     #[test]
+    fn a_share_may_always_shrink_and_the_only_one_may_be_of_any_size() {
+        let pool = Pool::new(48);
+        let mut large = pool.share(Holder::of("alice"));
+        assert!(large.resize(100));
+        let mut small = pool.share(Holder::of("bob"));
+        assert!(!small.resize(1));
+        small.force(1);
+        assert!(!large.resize(101));
+        assert!(large.resize(99));
+    }
+
+    #[test]
     fn the_addresses_of_one_ipv6_network_share() {
         let of = |text: &str| Holder::of_address(text.parse().ok());
         assert!(
