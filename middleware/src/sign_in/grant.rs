@@ -47,6 +47,8 @@ pub(super) struct Grant {
     /// The provider's answer from which [`person`](Self::person) was taken.
     #[serde(default)]
     pub answer_id: String,
+    /// When the provider gave that answer. `None` in format 1.
+    pub answered_at: Option<u64>,
     /// When the provider's refresh token lapses unless the client refreshes.
     pub renew_by: Option<u64>,
     /// In format 1, the provider's tokens, encrypted.
@@ -108,6 +110,7 @@ impl Grant {
     pub fn adopt(&mut self, person: &Person, set: &TokenSet) {
         self.person = person.clone();
         self.answer_id.clone_from(&set.answer_id);
+        self.answered_at = Some(set.answered_at);
         self.renew_by = set.renew_by;
     }
 

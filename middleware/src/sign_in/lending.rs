@@ -42,6 +42,11 @@ impl SignIn {
                 return Err(Refusal::RevokedToken);
             }
         };
+        // The set is from before any route passed tokens on, and has the scopes of other clients.
+        if set.is_widened() {
+            server.end(&loaded.grant, "by-provider").await?;
+            return Err(Refusal::RevokedToken);
+        }
         let mut tokens = set.tokens(&server.keys).ok_or(Refusal::ExpiredToken)?;
         if server.application.lends_forge_tokens() {
             // A cached copy must be gone before another client's renewal can end the token.
@@ -49,6 +54,11 @@ impl SignIn {
             tokens.expires_at = expiry.map(|time| time.saturating_sub(RENEWAL_MARGIN));
         }
         Ok(tokens)
+    }
+
+    /// Notes that a route sends the provider's access tokens to its upstream, or exchanges them.
+    pub(crate) fn pass_tokens_on(&self) {
+        self.0.application.passes_tokens.store(true, Relaxed);
     }
 
     /// Notes that a route sends the provider's access tokens to its upstream.

@@ -16,6 +16,9 @@ use crate::outbound::tokens::ProviderTokens;
 use crate::store::{ErrorKind, StoreError};
 
 const VERSION: u64 = 1;
+/// Begins the name of a token set that was asked for the scopes of all clients. No scope has a
+/// quotation mark.
+pub(super) const WIDENED: &str = "\"all\" ";
 
 /// The tokens that the provider has issued to the gateway for one person.
 #[derive(Clone, Deserialize, Serialize)]
@@ -27,8 +30,8 @@ pub(super) struct Login {
     /// The provider's configured URL.
     pub provider: String,
     pub sets: Vec<TokenSet>,
-    /// For each migrated grant whose own tokens have been merged away: the name that the grant
-    /// knows, and the name of the set that serves it now.
+    /// For each set that has been merged into another: the name that its grants know, and the name
+    /// of the set that serves them now.
     pub aliases: BTreeMap<String, String>,
     /// When to look whether anything still needs the login. It has no expiry, because its tokens
     /// are revoked at the provider when it ends.
@@ -41,12 +44,17 @@ pub(super) struct Login {
 /// The provider's tokens for one set of scopes, and what the provider last said about the person.
 #[derive(Clone, Deserialize, Serialize)]
 pub(super) struct TokenSet {
-    /// The scopes that were asked of the provider, sorted and joined by spaces.
+    /// The scopes that were asked of the provider, sorted and joined by spaces. It may begin with
+    /// [`WIDENED`].
     pub name: String,
     /// Random text. A new visit to the provider replaces the set with one of another id.
     pub id: String,
     /// The provider's tokens, encrypted.
     tokens: String,
+    /// The gateway's client id under which the provider last accepted the tokens, if it has.
+    pub application: Option<String>,
+    /// Since when the provider has renewed the tokens without an answer that could be read.
+    pub unread_since: Option<u64>,
     /// When the refresh token lapses unless it is used, if the provider said so.
     pub renew_by: Option<u64>,
     pub answer: ProviderAnswer,
@@ -118,8 +126,23 @@ impl Login {
         let before = self.sets.len();
         self.sets.retain(|other| other.name != set.name);
         let is_replaced = self.sets.len() < before;
+        self.aliases.remove(&set.name);
         self.sets.push(set);
         is_replaced
+    }
+
+    /// Drops the other sets, and has the set `name` serve their grants. Migrated sets stay, because
+    /// the provider has yet to judge them.
+    pub fn merge_all_into(&mut self, name: &str) {
+        let is_merged = |set: &mut TokenSet| set.name != name && set.migrated_scopes.is_none();
+        for merged in self.sets.extract_if(.., is_merged) {
+            for target in self.aliases.values_mut() {
+                if *target == merged.name {
+                    name.clone_into(target);
+                }
+            }
+            self.aliases.insert(merged.name, name.to_owned());
+        }
     }
 
     /// Merges the migrated set `id`, which the provider has just accepted, into the shared set
@@ -129,6 +152,14 @@ impl Login {
             return;
         };
         let mut migrated = self.sets.remove(index);
+        // The migrated tokens may have fewer scopes than a set that `name` has been merged into.
+        if let Some(wider) = self.set(name)
+            && wider.name != name
+        {
+            let target = wider.name.clone();
+            self.aliases.insert(migrated.name, target);
+            return;
+        }
         let old_name = std::mem::replace(&mut migrated.name, name.to_owned());
         self.aliases.insert(old_name, name.to_owned());
         migrated.migrated_scopes = None;
@@ -164,6 +195,8 @@ impl TokenSet {
             name,
             id: encode(random::<12>()),
             tokens: String::new(),
+            application: None,
+            unread_since: None,
             renew_by: None,
             answer,
             answer_id: encode(random::<12>()),
@@ -187,6 +220,11 @@ impl TokenSet {
         if let Some(lifetime) = tokens.refresh_lifetime {
             self.renew_by = Some(clock::unix().saturating_add(lifetime.as_secs()));
         }
+    }
+
+    /// Returns whether the tokens may have scopes that a client which they serve did not ask for.
+    pub fn is_widened(&self) -> bool {
+        self.name.starts_with(WIDENED)
     }
 
     /// Returns how many seconds ago the provider vouched for the person.

@@ -34,10 +34,12 @@ mod lending;
 mod login;
 mod logins;
 mod migrate;
+mod pacing;
 mod provider;
 mod recheck;
 mod redirects;
 mod scopes;
+mod set_names;
 mod storage;
 #[cfg(test)]
 mod tests;

@@ -59,7 +59,6 @@ impl Server {
     ) -> Result<TokenSet, Refusal> {
         let deadline = Instant::now() + PATIENCE;
         let started_at = clock::unix();
-        let refresh_limit = Holder::of(&link.owner).slot(&self.application.refresh_limits);
         let mut first_answer = None;
         while Instant::now() < deadline {
             let loaded = self.grants.login(&link.owner).await?;
@@ -69,7 +68,7 @@ impl Server {
             let first_answer = first_answer.get_or_insert_with(|| set.answer_id.clone());
             // The extra second allows for the clock of the replica that asked.
             let is_new = *first_answer != set.answer_id && set.answered_at + 1 >= started_at;
-            let is_throttled = refresh_limit.wait().is_some();
+            let is_throttled = self.application.refresh_limits.is_throttled(&link.owner);
             // A person over the limit on refreshes gets a recent answer, and does not have to wait.
             let is_recent_enough =
                 is_throttled && purpose != Purpose::Other && set.age() <= THROTTLED_AGE;
@@ -148,14 +147,17 @@ impl Server {
         let _turn = turn.ok_or(BUSY)?;
         if let Some(set) = loaded.login.find_set_mut(&check.set.id) {
             // Long enough for discovery, the refresh, reading the person and storing the answer.
-            let longest = application.refresh_timeout() + 3 * patience;
+            let mut longest = application.refresh_timeout() + 3 * patience;
+            if self.is_of_another_application(set) {
+                longest += patience;
+            }
             set.locked_until = clock::unix() + longest.as_secs() + 5;
             set.lock_id = encode(random::<12>());
         }
         if !self.grants.records().write_quietly(loaded.swap()).await? {
             return Ok(());
         }
-        holder.slot(&application.refresh_limits).spend();
+        application.refresh_limits.spend(&check.owner);
 
         let refusal = match self.ask(&check).await {
             Ok(answer) => return self.store_answer(&check, answer).await,
@@ -188,12 +190,23 @@ impl Server {
                 }
             }
         }
-        let is_accepted = check.purpose == Purpose::NewVisit;
+        // The application is tried first, so that a mistyped `client_id` signs nobody out.
+        let is_accepted = check.purpose == Purpose::NewVisit
+            || (self.is_of_another_application(&check.set) && self.application.is_accepted().await);
         let tokens = self.application.refresh(old, is_accepted).await?;
         // The new tokens are stored before anything else can fail, because the old ones are spent.
-        let store = |set: &mut TokenSet| set.store_tokens(&self.keys, &tokens);
+        let store = |set: &mut TokenSet| {
+            set.store_tokens(&self.keys, &tokens);
+            set.unread_since.get_or_insert_with(clock::unix);
+        };
         self.update_set(check, store).await?;
         self.identify_again(check, &tokens).await
+    }
+
+    /// Returns whether `client_id` has changed since the provider last accepted the tokens of `set`.
+    fn is_of_another_application(&self, set: &TokenSet) -> bool {
+        let current = &self.application.credentials.id;
+        set.application.as_ref().is_some_and(|id| id != current)
     }
 
     /// Returns the holder of `tokens`, who must still be the set's person.
@@ -203,9 +216,16 @@ impl Server {
         tokens: &ProviderTokens,
     ) -> Result<ProviderAnswer, Failure> {
         let application = &self.application;
-        let previous = &check.set.answer;
+        let mut previous = check.set.answer.clone();
+        // An access token that can no longer be verified is an outage at first. If that lasts, or a
+        // new visit has just succeeded, the token is read as a new visit would read it.
+        let unread_since = check.set.unread_since;
+        let has_lasted = unread_since.is_some_and(|time| time + self.token_ttl < clock::unix());
+        if has_lasted || check.purpose == Purpose::NewVisit {
+            previous.has_jwt = false;
+        }
         let routes = self.scopes.all_audiences();
-        let identify = application.identify(tokens, TokenOrigin::Refresh(previous), routes);
+        let identify = application.identify(tokens, TokenOrigin::Refresh(&previous), routes);
         let patience = application.client().settings.timeout;
         let answer = timeout(patience, identify).await.map_err(|_| BUSY)??;
         if !previous.people().any(|known| answer.names(&known.subject)) {
@@ -222,7 +242,7 @@ impl Server {
             // count.
             let mut scopes = scopes.clone();
             scopes.retain(|scope| answer.may_grant(scope));
-            shared_name = self.set_name(&scopes).await.ok();
+            shared_name = self.exact_set_name(&scopes).await.ok();
         }
         let now = clock::unix();
         let answer_id = encode(random::<12>());
@@ -231,6 +251,8 @@ impl Server {
                 set.answer = answer.clone();
                 set.answer_id.clone_from(&answer_id);
                 set.answered_at = now;
+                set.application = Some(self.application.credentials.id.clone());
+                set.unread_since = None;
                 set.answered_for = match &check.purpose {
                     Purpose::Refresh(grant) => Some(grant.clone()),
                     Purpose::NewVisit | Purpose::Other => None,
@@ -258,19 +280,5 @@ impl Server {
         };
         self.grants.update_login(&check.owner, update).await?;
         Ok(())
-    }
-
-    /// Returns the name of the token set that serves a client with `scopes`.
-    pub(super) async fn set_name(&self, scopes: &[String]) -> Result<String, Failure> {
-        let mut asked = self.provider_scopes(scopes).await?;
-        asked.sort();
-        Ok(asked.join(" "))
-    }
-
-    /// Returns the scopes to ask of the provider for a client with `scopes`.
-    pub(super) async fn provider_scopes(&self, scopes: &[String]) -> Result<Vec<String>, Failure> {
-        let mut wanted = scopes.to_vec();
-        wanted.retain(|scope| !self.scopes.is_granted_by_person(scope));
-        self.application.scopes_to_ask(&wanted).await
     }
 }

@@ -78,6 +78,8 @@ pub(super) struct ScopeRules {
 pub(super) struct RouteTerms {
     pub audiences: Audiences,
     pub implied: Option<Arc<RouteScopes>>,
+    /// The required scopes, and those that a client may ask for.
+    pub offered: Vec<String>,
 }
 
 impl ScopeRules {
@@ -121,6 +123,12 @@ impl ScopeRules {
     pub fn all_audiences(&self) -> Vec<Audiences> {
         let routes = self.routes.read();
         routes.values().map(|it| it.audiences.clone()).collect()
+    }
+
+    /// Returns the scopes that some route offers. A scope may be listed more than once.
+    pub fn all_offered(&self) -> Vec<String> {
+        let routes = self.routes.read();
+        routes.values().flat_map(|it| it.offered.clone()).collect()
     }
 
     /// Returns the names of all declared scopes.

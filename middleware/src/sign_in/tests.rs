@@ -87,6 +87,7 @@ impl Site {
                 ..Client::default()
             },
             resource: URL.into(),
+            created_at: now,
             expires_at: now + 900,
             code: Code {
                 digest: digest(&code),

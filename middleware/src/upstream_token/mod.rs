@@ -113,6 +113,9 @@ impl TokenSource {
     }
 
     fn new(exchange: Option<Exchange>, sign_in: Option<&SignIn>) -> Result<Self, ConfigError> {
+        if let Some(sign_in) = sign_in {
+            sign_in.pass_tokens_on();
+        }
         // This timeout covers a refresh followed by an exchange. Each also has its own timeout.
         let settings = ProviderSettings {
             timeout: Duration::from_secs(20),

@@ -6,6 +6,7 @@ mod consent;
 mod escalation;
 mod forges;
 mod login;
+mod one_refresh_token;
 mod operating;
 pub mod provider;
 mod renewal;

@@ -52,6 +52,10 @@ pub struct State {
     pub delay: Duration,
     /// Signs the tokens in place of the issuer, with keys that it does not publish.
     pub signer: Option<Arc<Issuer>>,
+    /// Does the same for access tokens alone.
+    pub access_signer: Option<Arc<Issuer>>,
+    /// Whether a new refresh token ends the user's earlier ones, as at Dex.
+    pub keeps_one_refresh_token: bool,
     /// Every authorization request.
     pub visits: Vec<Form>,
     /// Every token that the gateway has revoked.
@@ -211,7 +215,8 @@ impl State {
             json!({"preferred_username": user, "nonce": asked["nonce"], "auth_time": unix_time()});
         let id_token = issuer.token_with(&subject, "gateway", amended(id_claims, &self.claims));
         let access_claims = json!({"preferred_username": user, "scope": scope});
-        let jwt = issuer.token_with(
+        let access_issuer = self.access_signer.as_deref().unwrap_or(issuer);
+        let jwt = access_issuer.token_with(
             &subject,
             "provider",
             amended(access_claims, &self.access_claims),
@@ -222,6 +227,10 @@ impl State {
             jwt.clone()
         };
         self.holders.insert(access.clone(), (user.clone(), jwt));
+        if self.keeps_one_refresh_token {
+            self.grants
+                .retain(|key, (holder, _)| key.starts_with("c-") || *holder != user);
+        }
         self.grants.insert(format!("r-{number}"), (user, asked));
         let mut reply = json!({
             "access_token": access, "token_type": "Bearer", "expires_in": self.lifetime, "scope": scope,

@@ -216,3 +216,104 @@ async fn tokens_of_a_replaced_application_keep_nobody_from_logging_in() {
     let reply = site.refresh(&old, &[]).await;
     assert_eq!(reply.json()["error"], "invalid_grant");
 }
+
+#[tokio::test]
+async fn a_changed_client_id_asks_for_a_new_sign_in_and_a_mistyped_one_does_not() {
+    let site = Site::start("", "client_auth = 'form'", "").await;
+    let [_, refresh] = site.sign_in(&[]).await;
+    site.reconfigure("client_id = 'gateway'", "client_id = 'other'")
+        .await;
+    let refusal = Some((401, json!({"error": "unauthorized_client"})));
+    site.provider.state().failure = refusal.clone();
+    assert_eq!(site.refresh(&refresh, &[]).await.status, 503);
+
+    // Now the provider knows the application, and refuses only the other one's token.
+    site.provider.state().failure = None;
+    site.provider.state().refresh_failure = refusal;
+    let reply = site.refresh(&refresh, &[]).await;
+    assert_eq!(reply.json()["error"], "invalid_grant");
+}
+
+/// Has the provider sign its access tokens with a key that it never publishes.
+async fn hide_the_access_key(site: &Site) {
+    let unpublished = Arc::new(Issuer::start().await);
+    unpublished.add_key();
+    let mut state = site.provider.state();
+    state.access_claims = Some(json!({"iss": site.provider.issuer.url(), "scope": "admin"}));
+    state.access_signer = Some(unpublished);
+}
+
+#[tokio::test]
+async fn access_tokens_that_can_no_longer_be_verified_keep_nobody_from_logging_in() {
+    let site = Site::start("", "", "").await;
+    let [_, old] = site.sign_in(&[]).await;
+    hide_the_access_key(&site).await;
+    assert_eq!(site.refresh(&old, &[]).await.status, 503);
+
+    let [access, _] = site.sign_in(&[]).await;
+    assert_eq!(site.gateway.ping(&access).await.verdict(), SERVED);
+    assert_eq!(site.refresh(&old, &[]).await.status, 200);
+}
+
+#[tokio::test]
+async fn access_tokens_that_stay_unverifiable_are_read_as_opaque_and_their_claims_do_not_count() {
+    let settings = "token_ttl = '2s'\n[[sign_in.scope]]\nname = 'admin'\n";
+    let site = Site::start("", "", settings).await;
+    let [_, refresh] = site.sign_in(&[("scope", "admin")]).await;
+    hide_the_access_key(&site).await;
+    site.provider.state().withheld = vec!["admin"];
+    assert_eq!(site.refresh(&refresh, &[]).await.status, 503);
+
+    let end = unix_time() + 2;
+    eventually("the fault has lasted", async || unix_time() > end).await;
+    let reply = site.refresh(&refresh, &[]).await;
+    assert_eq!(reply.status, 200, "{reply:?}");
+    assert!(reply.json()["scope"].is_null(), "{reply:?}");
+}
+
+#[tokio::test]
+async fn the_first_access_token_counts_from_the_providers_answer() {
+    let site = Site::start("", "", "").await;
+    let code = &site.authorize(&[]).await.parameters()["code"];
+    let later = unix_time() + 3;
+    eventually("time has passed", async || unix_time() >= later).await;
+    let reply = site.redeem(code, &[]).await;
+    let lifetime = reply.json()["expires_in"].as_u64().unwrap();
+    assert!((3500..=3598).contains(&lifetime), "{lifetime}");
+}
+
+#[tokio::test]
+async fn a_code_that_is_older_than_token_ttl_serves_only_a_person_who_is_still_enabled() {
+    let site = Site::start("", "", "token_ttl = '2s'").await;
+    for (is_disabled, status) in [(false, 200), (true, 400)] {
+        let code = &site.authorize(&[]).await.parameters()["code"];
+        if is_disabled {
+            site.provider.state().end_grants();
+        }
+        let later = unix_time() + 3;
+        eventually("time has passed", async || unix_time() >= later).await;
+        assert_eq!(site.redeem(code, &[]).await.status, status);
+    }
+}
+
+#[tokio::test]
+async fn only_the_person_who_refreshes_too_often_is_paced() {
+    let site = Site::start("", "", "").await;
+    let [_, mut alice] = site.sign_in(&[]).await;
+    site.provider.state().user = "bob".into();
+    let [_, bob] = site.sign_in(&[]).await;
+    let calls = || site.provider.state().forms.len();
+    let mut is_paced = false;
+    for _ in 0..200 {
+        let before = calls();
+        [_, alice] = site.refresh(&alice, &[]).await.pair();
+        is_paced = calls() == before;
+        if is_paced {
+            break;
+        }
+    }
+    assert!(is_paced);
+    let before = calls();
+    site.refresh(&bob, &[]).await.pair();
+    assert_eq!(calls(), before + 1);
+}

@@ -91,6 +91,9 @@ impl Endpoints {
             Err(outage) if outage.status().is_server_error() => return Err(outage),
             Err(_) => return Ok(Consented::NeedsVisit),
         };
+        if set.is_widened() && server.application.passes_tokens_on() {
+            return Ok(Consented::NeedsVisit);
+        }
         let person = server.person_at(&set, &route.resource).ok_or(BUSY)?;
 
         let mut grant = self.draft_grant(asked, route, person);

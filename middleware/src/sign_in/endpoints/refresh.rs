@@ -57,8 +57,7 @@ impl Endpoints {
             }
             grant.client.assurance = client.assurance;
             scopes.retain(|scope| grant.scopes.contains(scope));
-            // No token outlasts the provider's answer by more than `token_ttl`.
-            let lifetime = server.token_ttl.saturating_sub(set.age().saturating_sub(1));
+            let lifetime = self.lifetime(grant);
             let issued = self.issue(&id, &mut loaded, scopes, lifetime, Some(token));
             if let Some(response) = issued.await? {
                 let audit = server.audit.as_ref();
@@ -72,6 +71,33 @@ impl Endpoints {
                 return Err(BUSY.into());
             }
         }
+    }
+
+    /// Returns how many seconds a new access token of `grant` may last. No token outlasts the
+    /// provider's answer by more than `token_ttl`.
+    pub(super) fn lifetime(&self, grant: &Grant) -> u64 {
+        let answered_at = grant.answered_at.unwrap_or(grant.created_at);
+        // The time of the answer is rounded down.
+        let age = clock::unix().saturating_sub(answered_at + 1);
+        self.server.token_ttl.saturating_sub(age)
+    }
+
+    /// Judges the person of `grant` again, because its code is redeemed long after the provider's
+    /// answer. A refusal ends the grant.
+    pub(super) async fn judge_again(
+        &self,
+        grant: &mut Grant,
+        link: &LoginLink,
+        route: &Route,
+    ) -> Result<(), OAuthError> {
+        let set = match self.vouch_for(grant, link, true).await {
+            Ok(set) => set,
+            Err(refusal) => return Err(self.refuse(grant, refusal, "by-provider").await),
+        };
+        if let Err(refusal) = self.readmit(grant, route, &set).await {
+            return Err(self.refuse(grant, refusal, "not-admitted").await);
+        }
+        Ok(())
     }
 
     /// Returns the grant's token set, with the provider's answer for this refresh.

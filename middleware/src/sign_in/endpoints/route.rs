@@ -48,7 +48,7 @@ impl Route {
         let audience = authenticator.audience.as_ref()?;
         let resource = audience.resource.clone()?;
         let required = audience.scopes.clone();
-        let optional = gate
+        let optional: Vec<String> = gate
             .optional_scopes
             .iter()
             .chain(server.scopes.names())
@@ -57,6 +57,7 @@ impl Route {
         let terms = RouteTerms {
             audiences: audience.audiences.clone(),
             implied: authenticator.route_scopes.clone(),
+            offered: required.iter().chain(&optional).cloned().collect(),
         };
         server.scopes.add_route(&resource, terms);
         Some(Self {

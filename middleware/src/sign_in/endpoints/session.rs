@@ -164,7 +164,8 @@ impl Endpoints {
         let name = server.set_name(&scopes).await;
         let name = name.map_err(|failure| server.refusal(failure))?;
         server.check_earlier_login(&stored.owner, &name).await?;
-        let set = TokenSet::new(name, &server.keys, &tokens, answer.clone());
+        let mut set = TokenSet::new(name, &server.keys, &tokens, answer.clone());
+        set.application = Some(server.application.credentials.id.clone());
         self.store_visit(&key, &stored, set).await?;
         let has_just_logged_in = answer
             .auth_time
@@ -345,6 +346,8 @@ impl Endpoints {
         let server = &self.server;
         let grants = &server.grants;
         let id = digest(&key.id);
+        let has_one_set = server.has_one_set().await;
+        let has_one_set = has_one_set.map_err(|failure| server.refusal(failure))?;
         let retry = Retry::within(REQUEST_PATIENCE);
         loop {
             let provider = server.application.name();
@@ -354,6 +357,9 @@ impl Endpoints {
                 return Err(used_answer());
             }
             let is_replaced = loaded.login.put(set.clone());
+            if has_one_set {
+                loaded.login.merge_all_into(&set.name);
+            }
             loaded.login.prune(&dependents.set_names(), MOST_SPARE_SETS);
             loaded.login.review_at = session.expires_at;
             let insertion = Swap {

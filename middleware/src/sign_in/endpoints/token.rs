@@ -166,9 +166,9 @@ impl Endpoints {
             .minted(CODE, code)
             .ok_or_else(|| invalid_grant("The code is unknown."))?;
         let id = encode(parts.grant);
-        let (mut loaded, _) = self.server.linked(&id).await?.ok_or_else(ended)?;
+        let (mut loaded, link) = self.server.linked(&id).await?.ok_or_else(ended)?;
         let grant = &mut loaded.grant;
-        self.route_of_grant(grant, client, request)?;
+        let route = self.route_of_grant(grant, client, request)?;
         let is_same_redirect =
             |uri| Redirect::parse(uri).is_some_and(|uri| uri.0.as_str() == grant.redirect);
         // PKCE is checked before reuse. Otherwise a code from a browser's history could end the
@@ -191,12 +191,15 @@ impl Endpoints {
                 "The redirect_uri is not that of the authorization request.",
             ));
         }
+        if self.lifetime(grant) <= self.server.token_ttl / 2 {
+            self.judge_again(grant, &link, route).await?;
+        }
         grant.expires_at = clock::unix() + self.server.grant_ttl;
         grant.client.assurance = client.assurance;
         let principal = self.server.principal(grant, &grant.scopes);
         grant.keep_scopes(principal.scopes());
         let scopes = grant.scopes.clone();
-        let lifetime = self.server.token_ttl;
+        let lifetime = self.lifetime(grant);
         match self
             .issue(&parts.grant, &mut loaded, scopes, lifetime, None)
             .await?

@@ -1,6 +1,7 @@
 //! The gateway's side of a sign-in at the provider, where the gateway is one registered OAuth
 //! application.
 
+mod probe;
 mod revoke;
 
 use std::sync::Arc;
@@ -10,9 +11,9 @@ use std::time::Duration;
 use url::Url;
 
 use super::keys::digest;
+use super::pacing::Pacing;
 use crate::base::error::ConfigError;
 use crate::base::share::Holder;
-use crate::base::status::Finding;
 use crate::identity::audience::Audiences;
 use crate::identity::principal::stored::{Person, ProviderAnswer, ProviderScopes};
 use crate::mcp::refusal::Refusal;
@@ -21,7 +22,7 @@ use crate::outbound::credentials::{ClientAuth, ClientCredentials};
 use crate::outbound::discovery::ServerMetadata;
 use crate::outbound::lookup::Failure;
 use crate::outbound::oauth::{AuthorizationRequest, OAuthClient, OAuthError};
-use crate::outbound::queue::{Allowance, CallQueue, TokenBucket};
+use crate::outbound::queue::{Allowance, CallQueue};
 use crate::outbound::tokens::ProviderTokens;
 use crate::verifiers::forge::OAuthForge;
 use crate::verifiers::forge::github::GitHubVerifier;
@@ -81,10 +82,12 @@ pub(super) struct Application {
     pub junk: Allowance,
     /// The queue for refreshes, shared out by person.
     pub refreshes: CallQueue,
-    /// Rate limits on refreshes. Each person is hashed to one of them.
-    pub refresh_limits: [TokenBucket; 256],
+    /// Each person's rate limit on refreshes.
+    pub refresh_limits: Pacing,
     /// Whether some route sends the provider's access tokens to its upstream.
     pub lends_tokens: AtomicBool,
+    /// Whether some route does that, or exchanges those tokens for its upstream's.
+    pub passes_tokens: AtomicBool,
 }
 
 /// Says how the provider's tokens were obtained.
@@ -124,8 +127,9 @@ impl Application {
             strangers: CallQueue::new(),
             junk: Allowance::new(INVALID_CODES_PER_MINUTE),
             refreshes: CallQueue::new(),
-            refresh_limits: std::array::from_fn(|_| TokenBucket::new(30, Duration::from_secs(1))),
+            refresh_limits: Pacing::new(),
             lends_tokens: AtomicBool::new(false),
+            passes_tokens: AtomicBool::new(false),
         })
     }
 
@@ -163,6 +167,11 @@ impl Application {
     /// Returns whether upstreams are sent the access tokens of a forge, where a refresh ends them.
     pub fn lends_forge_tokens(&self) -> bool {
         matches!(self.kind, Kind::Forge(_)) && self.lends_tokens.load(Relaxed)
+    }
+
+    /// Returns whether upstreams are sent the provider's access tokens, or tokens made from them.
+    pub fn passes_tokens_on(&self) -> bool {
+        self.passes_tokens.load(Relaxed)
     }
 
     /// Returns whether a new login can itself end the person's earlier refresh token. The
@@ -398,26 +407,6 @@ impl Application {
         match &self.kind {
             Kind::Oidc(oidc) => oidc.offers(scope) || (is_named && !oidc.assigns_scopes()),
             Kind::Forge(_) => is_named,
-        }
-    }
-
-    /// Checks the application's id and secret for `doctor`, by redeeming a made-up code. A provider
-    /// complains about the code only after it has accepted the application.
-    pub async fn diagnose(&self) -> Finding {
-        let register = format!("its redirect URI must be {}", self.callback);
-        match self.redeem("seatgate-doctor", &digest("")).await {
-            Err(Failure::Outage(outage)) => Finding::fail(
-                "sign-in",
-                format!("{}; {register}", outage.cause),
-                outage.fix,
-            ),
-            _ => Finding::pass(
-                "sign-in",
-                format!(
-                    "the provider takes the application {:?}; {register}",
-                    self.credentials.id
-                ),
-            ),
         }
     }
 
