@@ -29,7 +29,8 @@ class Gateway(Process):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.config = directory / "seatgate.toml"
-        argv: list[str | Path] = [binary(), "serve", "--config", self.config]
+        self.program = binary()
+        argv: list[str | Path] = [self.program, "serve", "--config", self.config]
         super().__init__("seatgate", argv, directory, env=env, ready=lambda: listening(self.port))
 
     def move_to(self, port: int) -> Self:
@@ -39,7 +40,7 @@ class Gateway(Process):
 
     def use(self, program: Path) -> Self:
         """Takes another executable, such as an earlier release, for commands and the next start."""
-        self.argv[0] = program
+        self.program = self.argv[0] = program
         return self
 
     def configure(self, *parts: str) -> Self:
@@ -52,7 +53,7 @@ class Gateway(Process):
         self, *args: str | Path, stdin: str = "", check: bool = True
     ) -> subprocess.CompletedProcess[str]:
         """Runs another subcommand with this gateway's `--config`."""
-        argv = [self.argv[0], *args, "--config", self.config]
+        argv = [self.program, *args, "--config", self.config]
         return process.run(argv, self.directory, stdin=stdin, env=self.env, check=check)
 
     def mint(self, *names: str) -> dict[str, str]:

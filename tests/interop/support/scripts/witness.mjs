@@ -11,7 +11,7 @@ const FLOOD = `data: ${'x'.repeat(16384)}\n\n`;
 const LIST = `{"tools":[{"name":"echo","description":"${'x'.repeat(12 << 20)}"},{"name":"drop"}]}`;
 const IDLE = Number(process.argv[3] ?? Infinity);
 const ALLOWED = /^(host|connection|content-(type|length)|mcp-session-id|x-(serial|sender|request-id))$/;
-const THE_GATEWAYS = /^(x-auth-|x-forwarded-|x-real-ip$|forwarded$)/;
+const THE_GATEWAYS = /^(x-auth-|x-forwarded-|x-real-ip$|forwarded$|accept-encoding$)/;
 
 // The envelope is the sender's own, and large bodies need not be parsed to read it.
 function envelope(request, body) {
