@@ -58,7 +58,7 @@ struct AllRoutes;
 
 #[derive(PartialEq)]
 enum BridgedServer {
-    Process(Program),
+    Process(Box<Program>),
     Sse(Box<HttpSettings>),
 }
 
@@ -76,7 +76,7 @@ pub(super) fn build(
         return Ok(Upstream::StreamableHttp(settings.build()));
     }
     let server = match &route.command {
-        Some(_) => BridgedServer::Process(program::build(config, index, cx)?),
+        Some(_) => BridgedServer::Process(Box::new(program::build(config, index, cx)?)),
         None => BridgedServer::Sse(Box::new(HttpSettings::read(config, route, place, cx)?)),
     };
     let settings = BridgeSettings {
@@ -121,7 +121,7 @@ impl BridgeSettings {
     fn build(&self) -> Bridge {
         let route = self.route.clone();
         match &self.server {
-            BridgedServer::Process(program) => Bridge::new(program.clone(), route),
+            BridgedServer::Process(program) => Bridge::new(Program::clone(program), route),
             BridgedServer::Sse(http) => Bridge::new(Sse(http.build()), route),
         }
     }
