@@ -76,18 +76,19 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             }
             ensure!(user.is_some() || !ids.is_empty(), NO_MATCH);
             let (_, mut cx) = cx.for_purpose(Purpose::Run).into_config()?;
+            let mut changes = Changes::new(&config, &cx);
             // A browser's session can connect a client, so it ends even if the user has no grant.
             if let Some(user) = &user {
                 let user = user.trim_start_matches('@');
                 let store = grants::grants(&config, &mut cx)?;
-                let browsers = store.sign_out_browsers(&[user]).await?;
+                let written = store.sign_out_browsers(&[user]).await?;
+                let browsers = changes.commit(written, Vec::new()).await;
                 if ids.is_empty() {
                     ensure!(browsers > 0, NO_MATCH);
                     say!("{user:?} has no grant, and is now signed out in every browser.");
-                    return Ok(ExitCode::SUCCESS);
+                    return Ok(changes.finish());
                 }
             }
-            let mut changes = Changes::new(&config, &cx);
             for grant in changes.revoke_grants(&ids, &config, &mut cx).await? {
                 say!(
                     "Revoked {} of {:?}, for {:?}.",

@@ -129,7 +129,7 @@ async fn block(
     }
     revoke_seats(chosen.values(), &mut changes, config, &mut cx).await;
     revoke_grants(chosen.values(), &mut changes, config, &mut cx).await;
-    if let Err(error) = sign_out_browsers(&chosen, config, &mut cx).await {
+    if let Err(error) = sign_out_browsers(&chosen, &mut changes, config, &mut cx).await {
         eprintln!("Their browsers are refused, but an unblock would let those in again: {error}");
     }
     if let Err(error) = revoke_records(&chosen, &mut changes, config, &mut cx).await {
@@ -225,13 +225,15 @@ async fn revoke_seats(
 /// Ends the people's browser sessions, which someone can have without any grant.
 async fn sign_out_browsers(
     people: &BTreeMap<String, Person>,
+    changes: &mut Changes,
     config: &Config,
     cx: &mut Context,
 ) -> anyhow::Result<()> {
     if config.sign_in.is_some() {
         let users: Vec<&str> = people.keys().map(String::as_str).collect();
         let store = grants::grants(config, cx)?;
-        store.sign_out_browsers(&users).await?;
+        let written = store.sign_out_browsers(&users).await?;
+        changes.commit(written, Vec::new()).await;
     }
     Ok(())
 }

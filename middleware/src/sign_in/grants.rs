@@ -175,9 +175,7 @@ impl Grants {
         for text in self.records().table.read(keys).await?.into_iter().flatten() {
             owners.extend(Grant::parse(&text).ok().map(|grant| grant.owner()));
         }
-        for owner in &owners {
-            self.end_sessions_of(owner).await?;
-        }
+        self.delete_sessions_of(&owners).await?;
         let ended = self.end_all(ids, "by-operator", audit).await?;
         for owner in owners {
             // Only a gateway can revoke the login at the provider, so it is marked for their next

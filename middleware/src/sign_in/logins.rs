@@ -1,6 +1,8 @@
 //! Loads and stores logins and browser sessions. They are in the table of the grants, so that one
 //! write can change a login together with what depends on it.
 
+use std::collections::BTreeSet;
+
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,9 +14,9 @@ use super::grants::parse_in_force;
 use super::login::{Login, StoredSession};
 use super::storage::{LOGIN_PREFIX, SESSION_PREFIX, login_key, session_key, to_text};
 use crate::base::clock;
-use crate::store::StoreError;
 use crate::store::backend::Swap;
 use crate::store::retry::{REQUEST_PATIENCE, Retry, contended};
+use crate::store::{StoreError, Written};
 
 /// How long a change to a login is tried again. It may hold the provider's only refresh token.
 const UPDATE_PATIENCE: Duration = Duration::from_secs(30);
@@ -68,7 +70,7 @@ impl Grants {
     /// # Errors
     ///
     /// Fails if the store cannot be read or written.
-    pub async fn sign_out_browsers(&self, users: &[&str]) -> Result<usize, StoreError> {
+    pub async fn sign_out_browsers(&self, users: &[&str]) -> Result<Written<usize>, StoreError> {
         let mut ids = Vec::new();
         for (key, text) in self.records().list(SESSION_PREFIX).await? {
             if let Some(id) = key.strip_prefix(SESSION_PREFIX)
@@ -80,8 +82,7 @@ impl Grants {
             }
         }
         let listed: Vec<&str> = ids.iter().map(String::as_str).collect();
-        self.end_sessions(listed).await?;
-        Ok(ids.len())
+        Ok(self.delete_sessions(listed).await?.map(|()| ids.len()))
     }
 
     /// Reads the login of `owner`.
@@ -200,17 +201,38 @@ impl Grants {
         Ok(session.filter(|session| session.expires_at > clock::unix()))
     }
 
-    /// Ends the browser sessions `ids`.
+    /// Deletes the browser sessions `ids` in one write.
+    async fn delete_sessions(
+        &self,
+        ids: impl IntoIterator<Item = &str>,
+    ) -> Result<Written<()>, StoreError> {
+        let keys = ids.into_iter().map(session_key).collect();
+        let deleted = self.records().delete(keys).await?;
+        self.records().table.confirm(deleted.receipt, ()).await
+    }
+
+    /// Ends the browser sessions `ids` during a request, and logs if a replica has not confirmed that.
     pub(super) async fn end_sessions(
         &self,
         ids: impl IntoIterator<Item = &str>,
     ) -> Result<(), StoreError> {
-        let keys = ids.into_iter().map(session_key).collect();
-        let deleted = self.records().delete(keys).await?;
-        if deleted.receipt.is_some() {
-            let table = &self.records().table;
-            table.confirm(deleted.receipt, ()).await?.log_warning();
+        self.delete_sessions(ids).await?.log_warning();
+        Ok(())
+    }
+
+    /// Deletes every browser session of `owners` in one write, and does not wait for replicas. A
+    /// replica that confirms the caller's next write has this one too.
+    pub(super) async fn delete_sessions_of(
+        &self,
+        owners: impl IntoIterator<Item = &String>,
+    ) -> Result<(), StoreError> {
+        let mut keys = BTreeSet::new();
+        for owner in owners {
+            for (id, _) in self.dependents(owner).await?.sessions {
+                keys.insert(session_key(&id));
+            }
         }
+        self.records().delete(keys).await?;
         Ok(())
     }
 
