@@ -368,12 +368,14 @@ class Run:
 
     def roll_back(self):
         self.note("the snapshot is put back")
+        self.let_gateway_poll()
         self.storage.roll_back()
         self.in_lost_replica = None
         self.lose_all_but(self.in_snapshot)
 
     def flush(self):
         self.note("all data is lost")
+        self.let_gateway_poll()
         self.storage.flush()
         self.lose_all_but(set())
         if not has_replicas(self):
@@ -394,9 +396,14 @@ class Run:
     def fail_over(self):
         kept, self.in_lost_replica = self.in_lost_replica, None
         self.note(f"a replica is promoted: {'a current one' if kept is None else 'the lost one'}")
+        self.let_gateway_poll()
         self.storage.fail_over()
         if kept is not None:
             self.lose_all_but(kept)
+
+    def let_gateway_poll(self):
+        """A request can find a withdrawal before the gateway has read it in the store's log."""
+        time.sleep(2 * POLL)
 
     def lose_all_but(self, kept):
         self.is_calm = False

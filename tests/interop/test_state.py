@@ -81,6 +81,8 @@ def test_grants_that_went_back_in_time_admit_nobody_until_a_restore(site_on, rep
     site.storage.snapshot()
     site.run("grant revoke --user alice")
     site.comes_to(alice["access_token"], REVOKED)
+    # A request can find the revocation before the gateway has read it in the store's log.
+    time.sleep(2)
 
     getattr(site.storage, loss)()
     site.comes_to(bob["access_token"], UNAVAILABLE)
