@@ -248,7 +248,8 @@ def test_all_state_works_at_an_endpoint_in_cluster_mode(site_on):
         site.comes_to(token, REVOKED)
     site.storage.flush()
     site.run("restore all.backup")
-    site.comes_to(signed_in(site, "carol")["access_token"], SERVED)
+    carol = wait_until(lambda: site.sign_in("carol"), "the gateway to notice the restore")
+    site.comes_to(carol["access_token"], SERVED)
     assert "CROSSSLOT" not in site.gateway.log()
 
 
