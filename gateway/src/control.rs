@@ -33,6 +33,8 @@ pub enum Question {
     Health,
     /// Asks for the configuration in force. The answer is a [`RunningConfig`].
     Config,
+    /// Has the gateway close each connection after its next reply. The answer is `()`.
+    Drain,
     /// Has the gateway write an event, given by name and details, to its audit trail. The answer is whether it has
     /// a trail.
     Record(String, Map<String, Value>),

@@ -9,6 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import httpx
 import pytest
 
 from support.mcp_client import McpClient, refusal_of
@@ -279,3 +280,18 @@ def test_doctor_reports_a_redis_that_could_forget_a_revocation(redis, replica):
     redis.kill()
     done = gateway.run("doctor", check=False)
     assert done.returncode == 1 and "check that it runs" in done.stdout
+
+
+def test_a_new_registry_is_ready_for_its_first_seat_and_an_emptied_one_is_not(redis, replica):
+    def ready():
+        return httpx.get(f"{gateway.url}/readyz", trust_env=False).status_code == 200
+
+    gateway = replica(redis.url).start()
+    wait_until(ready, "readiness without a seat")
+    token = gateway.run("seat", "mint", "alice", "--print").stdout.strip()
+    comes_to(gateway, token, SERVED)
+    assert not gateway.token_file("alice").parent.exists()
+
+    redis.cli("FLUSHALL")
+    comes_to(gateway, token, UNAVAILABLE)
+    assert not ready()

@@ -129,8 +129,12 @@ impl Routes {
     }
 
     /// Whether anyone can enter. One provider's outage must not take the other sources out of service.
+    ///
+    /// A gateway that only waits for its first seat is ready too, since that seat is minted in the running pod.
     pub fn is_ready(&self) -> bool {
-        self.knows_blocks() && self.sources.iter().any(|source| source.status().ready)
+        let mut statuses = self.sources.iter().map(Source::status);
+        let is_new = statuses.clone().all(|status| status.awaits_first_token);
+        self.knows_blocks() && (is_new || statuses.any(|status| status.ready))
     }
 
     /// Whether the user blocks have been read, or are off.

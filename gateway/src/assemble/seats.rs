@@ -39,6 +39,17 @@ pub fn registry(config: &Config, cx: &mut Context) -> Result<Registry, UsageErro
         .map_err(|error| cx.locate_error("seats", error))
 }
 
+/// Opens the registry as [`registry`] does, but so that it writes no token to a file.
+///
+/// # Errors
+///
+/// Fails if there is no `[seats]`, or on a mistake in it.
+pub fn registry_without_files(config: &Config, cx: &mut Context) -> Result<Registry, UsageError> {
+    RegistrySettings::read(config, cx)?
+        .build_without_files()
+        .map_err(|error| cx.locate_error("seats", error))
+}
+
 /// Builds the credential source for seats. The list is empty without `[seats]`.
 ///
 /// # Errors
@@ -83,6 +94,10 @@ impl RegistrySettings {
     }
 
     fn build(&self) -> Result<Registry, ConfigError> {
+        Ok(self.build_without_files()?.tokens_dir(&self.tokens_dir))
+    }
+
+    fn build_without_files(&self) -> Result<Registry, ConfigError> {
         let mut registry = match &self.location {
             Location::File(path) => Registry::file(path, &self.plane)?,
             Location::Redis(redis) => Registry::redis(redis, &self.plane)?,
@@ -90,7 +105,7 @@ impl RegistrySettings {
         if let Some(HumanDuration(grace)) = self.stale_grace {
             registry = registry.stale_grace(grace)?;
         }
-        Ok(registry.tokens_dir(&self.tokens_dir))
+        Ok(registry)
     }
 }
 

@@ -79,7 +79,9 @@ pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
     let mut user = args.user.as_deref().map(UserFilter::new);
     let mut has_printed = false;
+    let mut period = Period::default();
     let gaps = trail::read(&args.files, "", |line, bytes| {
+        period.include(&line.time);
         // This filter comes first, because it learns from lines that the others leave out.
         if let Some(user) = &mut user
             && !user.matches(line)
@@ -110,8 +112,54 @@ pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     if !has_printed {
         eprintln!("No line matches.");
     }
+    // A log that was rotated has lost its older lines, and nothing in it says so.
+    let is_piped = args.files.iter().any(|file| file.as_os_str() == "-");
+    let asks_for_earlier = args.since.is_some_and(|since| since < period.first);
+    if !has_printed || is_piped || asks_for_earlier {
+        period.report(is_piped);
+    }
     gaps.report();
     Ok(ExitCode::SUCCESS)
+}
+
+/// The time that the lines which were read cover. The logs of several replicas are in no order.
+#[derive(Default)]
+struct Period {
+    lines: u64,
+    first: String,
+    last: String,
+}
+
+impl Period {
+    fn include(&mut self, time: &str) {
+        self.lines += 1;
+        if time.is_empty() {
+            return;
+        }
+        if self.first.is_empty() || time < self.first.as_str() {
+            time.clone_into(&mut self.first);
+        }
+        if time > self.last.as_str() {
+            time.clone_into(&mut self.last);
+        }
+    }
+
+    fn report(&self, is_piped: bool) {
+        let lines = self.lines;
+        if self.first.is_empty() {
+            eprintln!("Read {lines} audit line(s).");
+        } else {
+            let first = self.first.escape_debug();
+            let last = self.last.escape_debug();
+            eprintln!("Read {lines} audit line(s), from {first} to {last}.");
+        }
+        if is_piped {
+            eprintln!(
+                "A container's log begins at its last rotation or restart. To keep older lines, \
+                 set audit.path to a file on a volume."
+            );
+        }
+    }
 }
 
 /// The filter of `--user`. Once it has seen one of the user's accounts, it follows that through a rename.

@@ -7,6 +7,7 @@ mod client_config;
 mod connect;
 mod dev;
 mod doctor;
+mod drain;
 mod explain;
 mod grant;
 mod identity;
@@ -50,6 +51,8 @@ pub enum Command {
     Who(who::Args),
     /// Succeed if the gateway that runs here is ready
     Ready(ConfigFlag),
+    /// Have the gateway that runs here close each connection after its next reply
+    Drain(ConfigFlag),
     /// Search the audit trail
     Audit(audit::Args),
     /// Block, unblock and list users
@@ -100,6 +103,7 @@ impl Command {
             Self::Check(args) => check::run(&args),
             Self::Who(args) => block_on(who::run(args)),
             Self::Ready(flag) => block_on(ready::run(flag)),
+            Self::Drain(flag) => block_on(drain::run(flag)),
             Self::Audit(args) => block_on(audit::run(args)),
             Self::User(args) => block_on(user::run(args)),
             Self::Backup(args) => block_on(backup::backup(args)),

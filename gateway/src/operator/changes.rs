@@ -61,8 +61,23 @@ impl Changes {
         config: &Config,
         cx: &mut Context,
     ) -> anyhow::Result<SeatOutcome> {
+        let registry = seats::registry(config, cx)?;
+        self.seats_in(&registry, change, config).await
+    }
+
+    /// Changes seats as [`seats`](Self::seats) does, in a `registry` that the command has opened.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the registry is unavailable or refuses the change.
+    pub async fn seats_in(
+        &mut self,
+        registry: &seatgate::seat::Registry,
+        change: SeatChange,
+        config: &Config,
+    ) -> anyhow::Result<SeatOutcome> {
         let started = trail::written(Timestamp::now());
-        let written = seats::registry(config, cx)?.apply(change.clone()).await?;
+        let written = registry.apply(change.clone()).await?;
         let outcome = &written.value;
         let minted = outcome.minted.iter().map(|seat| Some(seat.name()));
         let revoked = outcome.revoked.iter().map(|name| Some(name.as_str()));

@@ -1,4 +1,4 @@
-//! The admin listener: `/healthz`, `/readyz` and `/metrics`.
+//! The admin listener, with `/healthz`, `/readyz` and `/metrics`, and the probes on the traffic port.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -59,6 +59,21 @@ fn answer<B>(request: &Request<B>, shared: &Shared) -> Response<Body> {
     }
 }
 
+/// Returns the status for a probe on the traffic port, or `None` if `request` is not one.
+///
+/// Load balancers probe by address, so any `Host` is answered. Anyone may ask, so the answer has no body.
+pub(super) fn probe_status<B>(request: &Request<B>, shared: &Shared) -> Option<StatusCode> {
+    if !matches!(*request.method(), Method::GET | Method::HEAD) {
+        return None;
+    }
+    match request.uri().path() {
+        "/healthz" => Some(StatusCode::OK),
+        "/readyz" if shared.is_ready() => Some(StatusCode::OK),
+        "/readyz" => Some(StatusCode::SERVICE_UNAVAILABLE),
+        _ => None,
+    }
+}
+
 /// Returns the state of each source, with the status 503 unless the gateway is ready.
 fn readiness(shared: &Shared) -> Response<Body> {
     let setup = shared.setup.load();
@@ -67,7 +82,7 @@ fn readiness(shared: &Shared) -> Response<Body> {
         sources.insert(source.name().to_owned(), source.status().ready.into());
     }
     let is_leaving = shared.leaving.load(Ordering::Relaxed);
-    let is_ready = !is_leaving && setup.routes.is_ready();
+    let is_ready = shared.is_ready();
     let body = json!({
         "ready": is_ready,
         "shuttingDown": is_leaving,

@@ -28,6 +28,9 @@ use super::{Shared, exchange};
 
 /// At shutdown, how long a connection stays open for a request that may already be on its way.
 const LAST_CALL: Duration = Duration::from_secs(1);
+/// During a drain, how long an idle connection stays open. Closing it races with the client's next
+/// request, so a client that is still calling gets the time to be told in a reply.
+const DRAIN_IDLE: Duration = Duration::from_secs(3);
 /// The work that the scheduler counts for a new connection, and again for its TLS handshake, in
 /// bytes.
 const OPENING: usize = 8 << 10;
@@ -55,6 +58,16 @@ static PROTOCOLS: LazyLock<auto::Builder<TokioExecutor>> = LazyLock::new(|| {
         .max_concurrent_streams(200);
     builder
 });
+
+/// How far the gateway is on its way out, as one connection has noticed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Serving,
+    /// Since this time, clients are asked to connect anew. The listener is still open.
+    Closing(Instant),
+    /// The listener is closed, and only running requests are waited for.
+    Draining,
+}
 
 /// Starts the task for a connection that has just been accepted. `waiting` is released once the
 /// scheduler lets the connection start.
@@ -141,23 +154,26 @@ async fn serve(
     let socket = TokioIo::new(TrackedSocket::new(socket, activity.clone()));
     let mut connection = pin!(PROTOCOLS.serve_connection(socket, service));
     let mut timer = pin!(sleep(Duration::ZERO));
-    let mut shutdown = pin!(shared.draining.cancelled());
-    let mut draining = false;
+    let mut shutdown = pin!(shared.closing.cancelled());
+    let mut phase = Phase::Serving;
     loop {
         let limits = shared.setup.load().limits;
         // HTTP/2 closes by itself once its streams end, and until then a slow reader looks idle.
-        let hurried = turned_away || (draining && !activity.is_http2());
-        let between_requests = if hurried {
-            LAST_CALL
-        } else {
-            limits.idle_timeout
+        let between_requests = match phase {
+            _ if turned_away => LAST_CALL,
+            Phase::Closing(_) if !activity.is_http2() => DRAIN_IDLE.min(limits.idle_timeout),
+            Phase::Draining if !activity.is_http2() => LAST_CALL,
+            _ => limits.idle_timeout,
         };
         // HTTP/1.1 can close safely only with a response, so `exchange` sets `Connection: close`.
-        if activity.is_http2() && (draining || turned_away) {
+        if activity.is_http2() && (phase != Phase::Serving || turned_away) {
             connection.as_mut().graceful_shutdown();
         }
         let now = Instant::now();
-        let deadline = activity.deadline(&limits, between_requests);
+        let mut deadline = activity.deadline(&limits, between_requests);
+        if let Phase::Closing(since) = phase {
+            deadline = deadline.map(|deadline| deadline.max(since + DRAIN_IDLE));
+        }
         if deadline.is_some_and(|deadline| deadline <= now) {
             // GOAWAY lets an HTTP/2 client repeat a request that it sent just before the close.
             connection.as_mut().graceful_shutdown();
@@ -183,21 +199,26 @@ async fn serve(
                 Poll::Pending
             }
         });
-        let is_shutdown = tokio::select! {
-                    biased;
-                    _ = &mut connection => return,
-                    // Without `unconstrained`, tokio's budget could make that first poll return
-                    // early, before
+        // Without `unconstrained`, tokio's budget could make that first poll return early, before
         // the waker is registered.
-                    is_shutdown = tokio::task::unconstrained(interruption) => is_shutdown,
-                };
-        if is_shutdown {
-            // The first cancellation starts the draining, and the second cuts the connection.
-            if draining {
-                return;
+        let is_shutdown = tokio::select! {
+            biased;
+            _ = &mut connection => return,
+            is_shutdown = tokio::task::unconstrained(interruption) => is_shutdown,
+        };
+        if !is_shutdown {
+            continue;
+        }
+        match phase {
+            Phase::Serving => {
+                phase = Phase::Closing(Instant::now());
+                shutdown.set(shared.draining.cancelled());
             }
-            draining = true;
-            shutdown.set(shared.cut.cancelled());
+            Phase::Closing(_) => {
+                phase = Phase::Draining;
+                shutdown.set(shared.cut.cancelled());
+            }
+            Phase::Draining => return,
         }
     }
 }

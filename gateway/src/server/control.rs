@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use seatgate::AuditLog;
@@ -39,6 +38,11 @@ async fn answer(mut stream: UnixStream, shared: &Shared) -> io::Result<()> {
                 reload_error: shared.reload_error.lock().clone(),
             };
             control::write(&mut stream, &config).await
+        }
+        Question::Drain => {
+            tracing::info!("draining: each connection closes after its next reply");
+            shared.leave();
+            control::write(&mut stream, &()).await
         }
         Question::Record(event, details) => {
             let audit = shared.setup.load().audit.clone();
@@ -80,7 +84,7 @@ fn health(shared: &Shared) -> Health {
         }
     }
     Health {
-        is_ready: !shared.leaving.load(Ordering::Relaxed) && setup.routes.is_ready(),
+        is_ready: shared.is_ready(),
         unready_sources,
         reload_error: shared.reload_error.lock().clone(),
         audit_lines_lost: setup.audit.as_ref().map_or(0, AuditLog::lost),

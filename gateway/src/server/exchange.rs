@@ -21,8 +21,8 @@ use seatgate::pages::prefers_html;
 use seatgate::util::{ClientConnection, Framed, refused_sender};
 use seatgate::{Body, PeerAddress, Refusal, Scheduler};
 
-use super::Shared;
 use super::activity::{Activity, ConnectionOwner, RequestGuard};
+use super::{Shared, admin};
 use crate::telemetry::Trace;
 
 /// The size limit for a request's head.
@@ -49,10 +49,14 @@ pub(super) fn answer(
     let setup = shared.setup.load();
     let index = setup.routes.find(request.uri().path());
     let route = &setup.routes.all[index];
-    let measured = route
-        .metrics
-        .clone()
-        .map(|metrics| (metrics, Instant::now()));
+    let probe = match admin::probe_status(&request, shared) {
+        Some(status) if !route.gate.serves(request.uri().path()) => Some(status),
+        _ => None,
+    };
+    let measured = match &route.metrics {
+        Some(metrics) if probe.is_none() => Some((Arc::clone(metrics), Instant::now())),
+        _ => None,
+    };
     let failures = Arc::clone(&route.failures);
 
     let turned_away = turned_away || guard.is_evicted;
@@ -64,16 +68,16 @@ pub(super) fn answer(
     let is_post = request.method() == Method::POST && sign_in.is_none();
     let caller = guard.is_unknown.then(|| caller_of(request.headers(), peer));
     let mut request = request.map(Body::new);
-    let trace = shared.traces.then(|| Trace::start(&request, &route.path));
+    let trace = (shared.traces && probe.is_none()).then(|| Trace::start(&request, &route.path));
     if let Some(trace) = &trace {
         request.extensions_mut().insert(trace.clone());
     }
     let response = if turned_away {
         Either::Left(ready(Refusal::Overloaded.into_reply(None)).boxed())
     } else if is_too_large(&request) {
-        let mut response = Response::default();
-        *response.status_mut() = StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE;
-        Either::Left(ready(response).boxed())
+        Either::Left(bare(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE))
+    } else if let Some(status) = probe {
+        Either::Left(bare(status))
     } else if let Some((sign_in, _)) = sign_in {
         request.extensions_mut().insert(peer);
         Either::Left(sign_in.clone().answer(request).boxed())
@@ -136,6 +140,13 @@ pub(super) fn answer(
             _trace: trace,
         }))
     }
+}
+
+/// Returns a response that has only a status.
+fn bare(status: StatusCode) -> BoxFuture<'static, Response<Body>> {
+    let mut response = Response::default();
+    *response.status_mut() = status;
+    ready(response).boxed()
 }
 
 /// Slows down a client whose request was refused, without keeping its connection from being

@@ -69,14 +69,29 @@ struct Shared {
     traces: bool,
     /// See [`descriptors::spare`].
     spare: usize,
-    /// Set as soon as a shutdown is asked for.
+    /// Set as soon as a drain or a shutdown is asked for.
     leaving: AtomicBool,
-    /// Cancelled when connections should close after their running requests.
+    /// Cancelled together with `leaving`, to wake the connections.
+    closing: CancellationToken,
+    /// Cancelled once the listener is closed, when connections should end with their running requests.
     draining: CancellationToken,
     /// Cancelled when `shutdown_timeout` is over, which closes the remaining connections.
     cut: CancellationToken,
     connections: TaskTracker,
     memory: Arc<MemoryBudget>,
+}
+
+impl Shared {
+    /// Turns readiness off, and closes each connection after its next reply. The listener stays open.
+    fn leave(&self) {
+        self.leaving.store(true, Ordering::Release);
+        self.closing.cancel();
+    }
+
+    /// Whether a load balancer should send requests here.
+    fn is_ready(&self) -> bool {
+        !self.leaving.load(Ordering::Relaxed) && self.setup.load().routes.is_ready()
+    }
 }
 
 /// A gateway that has bound its ports and is ready to run.
@@ -131,6 +146,7 @@ impl Server {
             traces: tracing.is_some(),
             spare: descriptors::spare(),
             leaving: AtomicBool::new(false),
+            closing: CancellationToken::new(),
             draining: CancellationToken::new(),
             cut: CancellationToken::new(),
             connections: TaskTracker::new(),
@@ -189,7 +205,7 @@ impl Server {
         let leave = async {
             self.stop.next().await;
             tracing::info!("shutting down");
-            shared.leaving.store(true, Ordering::Relaxed);
+            shared.leave();
             // Load balancers go on sending for a moment after they are told to stop.
             let limits = shared.setup.load().limits;
             let time = limits.shutdown_delay + limits.shutdown_timeout + LAST_WRITES;

@@ -6,6 +6,9 @@
 pub struct Status {
     /// Whether the verifier can judge tokens now.
     pub ready: bool,
+    /// Whether the verifier is not ready only because no token has been issued yet, as with a new seat registry in
+    /// Redis.
+    pub awaits_first_token: bool,
     /// How many tokens were answered from the cache.
     pub cache_hits: u64,
     /// How many tokens were not in the cache, and had to be verified.
@@ -22,6 +25,7 @@ impl Default for Status {
     fn default() -> Self {
         Self {
             ready: true,
+            awaits_first_token: false,
             cache_hits: 0,
             cache_misses: 0,
             provider_calls: 0,

@@ -1,6 +1,7 @@
 //! A gateway in production: probes, telemetry, limits, reloads, shutdown, and the commands that explain it.
 
 mod admin;
+mod cluster;
 mod explain;
 mod lifecycle;
 mod limits;

@@ -1,4 +1,4 @@
-//! `seatgate seat`: mints, rotates, revokes and lists seats. Tokens go to their files, and never to the terminal.
+//! `seatgate seat`: mints, rotates, revokes and lists seats. Tokens go to their files, unless `--print` asks for one.
 
 pub mod config;
 mod list;
@@ -7,6 +7,7 @@ use std::io::Write as _;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anyhow::Context as _;
 use seatgate::seat::{SeatChange, SeatError, SeatOutcome};
 
 use crate::assemble::seats;
@@ -29,6 +30,9 @@ enum Command {
         /// Letters, digits, `.`, `_` and `-`
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
+        /// Write one seat's token to stdout, and to no file
+        #[arg(long)]
+        print: bool,
         #[command(flatten)]
         config: ConfigFlag,
     },
@@ -72,8 +76,18 @@ enum Command {
 /// Fails if there is no `[seats]`, or the registry is unavailable or refuses the change.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.command {
-        Command::Mint { names, config } => {
+        Command::Mint {
+            names,
+            print,
+            config,
+        } => {
             refuse_tokens(&names)?;
+            if print {
+                if names.len() > 1 {
+                    return Err(UsageError::new("--print writes one token: give one name").into());
+                }
+                return mint_to_stdout(SeatChange::Mint(names), &config).await;
+            }
             apply(SeatChange::Mint(names), &config).await
         }
         Command::Rotate {
@@ -128,6 +142,21 @@ async fn apply(change: SeatChange, flag: &ConfigFlag) -> anyhow::Result<ExitCode
     describe(&change, &outcome);
     for name in outcome.unknown {
         changes.fail(SeatError::UnknownSeat(name));
+    }
+    Ok(changes.finish())
+}
+
+/// Mints a seat and prints its token, which is then the only copy.
+async fn mint_to_stdout(change: SeatChange, flag: &ConfigFlag) -> anyhow::Result<ExitCode> {
+    let (config, mut cx) = flag.load(Purpose::Run)?;
+    let registry = seats::registry_without_files(&config, &mut cx)?;
+    let mut changes = Changes::new(&config, &cx);
+    let outcome = changes.seats_in(&registry, change, &config).await;
+    let outcome = outcome.map_err(|error| classify(error, &cx))?;
+    for seat in &outcome.minted {
+        writeln!(std::io::stdout(), "{}", seat.expose_token()).context(
+            "the seat is minted, but its token could not be written: revoke it, and mint another",
+        )?;
     }
     Ok(changes.finish())
 }

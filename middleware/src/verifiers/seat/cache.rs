@@ -100,6 +100,14 @@ impl RegistryCache {
     }
 }
 
+impl Snapshot {
+    /// Whether the store has no registry, and is not known ever to have had one.
+    pub fn is_new_store(&self) -> bool {
+        matches!(self.content, Err(SeatError::NoRegistry(_)))
+            && matches!(self.marking, Marking::Leave)
+    }
+}
+
 impl Marking {
     /// Writes `mark`, if there is one.
     fn of(mark: Option<Mark>) -> Self {

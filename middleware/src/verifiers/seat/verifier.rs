@@ -169,8 +169,13 @@ impl Verifier for SeatVerifier {
 
     fn status(&self) -> Status {
         let generation = self.with_index(|index| Some(index.generation));
+        // A missing file is more likely a wrong path or a missing volume than a new registry.
+        let awaits_first_token = self.registry().path.is_none()
+            && self.follower.is_usable()
+            && self.follower.view().snapshot.load().is_new_store();
         Status {
             ready: generation.is_some(),
+            awaits_first_token,
             generation,
             ..Status::default()
         }
