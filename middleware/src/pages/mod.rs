@@ -27,3 +27,4 @@ pub(crate) mod time;
 pub use self::accept::prefers_html;
 pub use self::landing::{Access, LandingPages};
 pub use self::listing::{ClientEntry, Listing};
+pub use self::text::visible;

@@ -1,4 +1,6 @@
-//! Makes a name that someone else chose fit to be shown.
+//! Makes text that someone else chose fit to be shown.
+
+use std::borrow::Cow;
 
 use icu_properties::CodePointSetData;
 use icu_properties::props::{DefaultIgnorableCodePoint, GraphemeExtend};
@@ -50,6 +52,41 @@ pub(crate) fn readable(text: &str, longest: usize) -> Option<String> {
         return None;
     }
     Some(shown.into_iter().collect())
+}
+
+/// Returns `text` with each character that a reader could not see written as a JSON escape, such as
+/// `\u200b`. Use it for text that a person reviews, where nothing may be hidden or removed.
+///
+/// Control, direction and zero-width characters are escaped, and so are private-use characters and
+/// every blank but the space, the tab and the line feed. JSON that `serde_json` wrote stays valid,
+/// and keeps its meaning.
+///
+/// ```
+/// assert_eq!(seatgate::pages::visible("a\u{200b}b\u{e0041}"), r"a\u200bb\udb40\udc41");
+/// ```
+pub fn visible(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_hidden) {
+        return Cow::Borrowed(text);
+    }
+    let mut shown = String::with_capacity(text.len());
+    for char in text.chars() {
+        if is_hidden(char) {
+            for unit in char.encode_utf16(&mut [0; 2]) {
+                shown.push_str(&format!("\\u{unit:04x}"));
+            }
+        } else {
+            shown.push(char);
+        }
+    }
+    Cow::Owned(shown)
+}
+
+fn is_hidden(char: char) -> bool {
+    match char {
+        ' '..='~' | '\t' | '\n' => false,
+        BRAILLE_BLANK | '\u{e000}'..='\u{f8ff}' | '\u{f0000}'.. => true,
+        _ => char.is_whitespace() || is_invisible(char),
+    }
 }
 
 /// Returns whether `char` changes the character before it: an accent, a joiner or a selector.
@@ -117,6 +154,16 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn json_keeps_its_meaning_when_it_is_made_visible(
+            text in "(.|[\\\\\"\u{200d}\u{7f}\u{85}\u{2028}\u{202e}\u{e0041}\r\n]){0,24}",
+        ) {
+            let json = serde_json::to_string_pretty(&[&text]).unwrap();
+            let shown = visible(&json);
+            prop_assert!(!shown.contains(is_hidden));
+            prop_assert_eq!(serde_json::from_str::<[String; 1]>(&shown).unwrap(), [text]);
+        }
 
         #[test]
         fn the_result_is_bounded_and_stays_as_it_is(
