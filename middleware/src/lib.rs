@@ -97,6 +97,7 @@ pub use base::error::{ConfigError, ConfigErrorKind};
 pub use base::scheduler::Scheduler;
 pub use base::status::{Finding, Status};
 pub use gate::{Gate, GateBuilder};
+pub use identity::actor::Actor;
 pub use identity::admission::{Admission, Allowlist};
 pub use identity::blocks::{Block, BlockChange, UserBlocks};
 pub use identity::names::Profile;

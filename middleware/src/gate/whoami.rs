@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::paths::Paths;
 use crate::identity::Identity;
+use crate::identity::actor::Actor;
 use crate::layers::metadata::publish;
 use crate::stage::{Call, Check, CheckResult};
 
@@ -55,6 +56,7 @@ fn describe(caller: &Identity) -> Value {
     let account = caller.provider();
     let details = [
         ("client", json!(caller.client())),
+        ("actor", json!(caller.actor().map(Actor::name))),
         ("plane", json!(caller.plane())),
         ("generation", json!(caller.generation())),
         (

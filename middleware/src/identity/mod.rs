@@ -1,6 +1,7 @@
 //! Establishes who is calling: tokens, verifiers, sources, admission, and the resulting
 //! [`Identity`].
 
+pub(crate) mod actor;
 pub(crate) mod admission;
 pub(crate) mod audience;
 pub(crate) mod authenticator;
@@ -21,6 +22,7 @@ pub(crate) mod verifier;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use self::actor::Actor;
 use self::names::is_among;
 use self::principal::{Principal, ProviderAccount};
 use crate::base::scopes::RouteScopes;
@@ -35,12 +37,21 @@ pub(crate) const UNVERIFIED: &str = "testing";
 /// It is in the extensions of every request that passed a credential layer, except for a local bearer
 /// token that has no user.
 #[derive(Clone, Debug)]
-pub struct Identity(Arc<IdentityInner>, Aliases, ScopeView);
+pub struct Identity(Arc<IdentityInner>, Aliases, View);
+
+/// As whom an [`Identity`] is being judged. The default is the token that was sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct View {
+    scopes: ScopeView,
+    /// How many agents are left off the end of the chain.
+    ancestor: usize,
+}
 
 /// Which scopes an [`Identity`] shows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum ScopeView {
     /// Those of the token that was sent.
+    #[default]
     Token,
     /// Those of the provider's token from which it was made.
     Provider,
@@ -108,7 +119,7 @@ impl Identity {
 
     /// Returns the token's scopes.
     pub fn scopes(&self) -> &[String] {
-        match (self.2, self.provider_scopes()) {
+        match (self.2.scopes, self.provider_scopes()) {
             (ScopeView::Provider, Some(scopes)) => scopes,
             _ => self.principal().scopes(),
         }
@@ -144,6 +155,18 @@ impl Identity {
     /// Returns the OAuth client that the token was issued to.
     pub fn client(&self) -> Option<&str> {
         self.principal().client()
+    }
+
+    /// Returns the agent that acts for this user, if the token is an agent's. Everything else here
+    /// describes the user.
+    pub fn actor(&self) -> Option<&Actor> {
+        self.principal().actor()?.chain().nth(self.2.ancestor)
+    }
+
+    /// Returns the [id](Actor::id) of the actor's token, or an empty string if the user acts
+    /// themselves.
+    pub fn actor_id(&self) -> &str {
+        self.actor().map_or("", Actor::id)
     }
 
     /// Returns when the credential expires, if it has an expiry.
@@ -189,18 +212,30 @@ impl Identity {
     }
 
     pub(crate) fn new(facts: IdentityInner) -> Self {
-        Self(Arc::new(facts), None, ScopeView::Token)
+        Self(Arc::new(facts), None, View::default())
     }
 
-    /// For a token from signing in, returns the caller with the scopes of their provider's token.
-    /// A call is allowed only if it is allowed to that identity too.
-    pub(crate) fn at_provider(&self) -> Option<Self> {
-        self.provider_scopes()?;
-        Some(Self(
-            Arc::clone(&self.0),
-            self.1.clone(),
-            ScopeView::Provider,
-        ))
+    /// Returns the holder of each token from which this one was made: the provider's token behind a
+    /// sign-in, and each ancestor of an agent. A call is allowed only if it is allowed to them too.
+    pub(crate) fn other_views(&self) -> impl Iterator<Item = Self> + Send + '_ {
+        let agents = self.actor().map_or(0, |actor| actor.chain().count());
+        let kinds = if self.provider_scopes().is_some() {
+            2
+        } else {
+            1
+        };
+        // The number 0 would be this identity itself.
+        (1..(agents + 1) * kinds).rev().map(move |number| {
+            let view = View {
+                scopes: [ScopeView::Token, ScopeView::Provider][number % kinds],
+                ancestor: number / kinds,
+            };
+            Self(Arc::clone(&self.0), self.1.clone(), view)
+        })
+    }
+
+    pub(crate) fn has_tool_list(&self) -> bool {
+        self.actor().is_some_and(Actor::has_tool_list)
     }
 
     /// Returns the caller under the `name` that is pinned to their account, with their other names

@@ -92,6 +92,11 @@ pub enum Refusal {
     /// The policy does not let this caller send this message.
     #[error("The access policy does not allow this call. Change the call, or ask the operator.")]
     DeniedByPolicy,
+    /// The agent's token has a list of tools, and the call asks for something else.
+    #[error(
+        "This token is limited to a list of tools, and this is not on it. Use a listed tool, or ask whoever gave you the token for another."
+    )]
+    NotDelegated,
     /// A [`Step`](crate::Step) or a handler denied the call. Holds the text that tells the caller
     /// why, and what to do.
     #[error("{0}")]
@@ -215,7 +220,7 @@ impl Refusal {
         "forbidden-host", "forbidden-origin", "header-mismatch", "headers-too-large", "identity-collision",
         "identity-spoof", "insufficient-claims", "insufficient-scope", "invalid-token", "malformed-message",
         "malformed-token", "method-not-allowed", "misconfigured", "missing-token", "no-upstream-token",
-        "not-admitted", "not-found", "overloaded", "provider-unavailable", "rate-limited", "request-timeout",
+        "not-admitted", "not-delegated", "not-found", "overloaded", "provider-unavailable", "rate-limited", "request-timeout",
         "revoked-token", "seat-in-use", "stale-generation", "store-unavailable", "too-large",
         "unknown-method",
         "unknown-session", "unknown-state", "unknown-stream", "unknown-task", "unknown-token",
@@ -347,6 +352,7 @@ impl Refusal {
             self,
             Self::IdentitySpoof(_)
                 | Self::DeniedByPolicy
+                | Self::NotDelegated
                 | Self::Denied(_)
                 | Self::CrossesTenants(_)
         ) && message.and_then(Message::tool).is_some()
@@ -390,6 +396,7 @@ impl Refusal {
             Self::ForbiddenOrigin => (403, "forbidden-origin"),
             Self::ForbiddenHost => (403, "forbidden-host"),
             Self::DeniedByPolicy | Self::Denied(_) => (403, "denied-by-policy"),
+            Self::NotDelegated => (403, "not-delegated"),
             Self::CrossesTenants(_) => (403, "crosses-tenants"),
             Self::CallInterrupted => (403, "call-interrupted"),
             Self::IdentitySpoof(_) => (403, "identity-spoof"),

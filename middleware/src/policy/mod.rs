@@ -6,6 +6,7 @@ pub(crate) mod policies;
 #[cfg(feature = "rules")]
 pub(crate) mod rules;
 pub(crate) mod started_by;
+mod tool_list;
 
 use std::borrow::Cow;
 use std::sync::Arc;

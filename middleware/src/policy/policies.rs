@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 use super::action::{Action, Target};
-use super::{ArgumentUse, Decision, Effect, Policy};
+use super::{ArgumentUse, Decision, Effect, Policy, tool_list};
 use crate::identity::Identity;
 use crate::identity::audience::step_up;
 use crate::identity::principal::Credential;
@@ -100,7 +100,9 @@ impl Policies {
                 .iter()
                 .all(|boxed| boxed.policy.lists(caller, target))
         };
-        is_listed_for(caller) && caller.at_provider().as_ref().is_none_or(is_listed_for)
+        tool_list::covers(caller, target)
+            && is_listed_for(caller)
+            && caller.other_views().all(|view| is_listed_for(&view))
     }
 
     /// Returns whether a call of which only the names in `stub` are left is certain to be allowed
@@ -126,8 +128,6 @@ impl Policies {
         let Ok(actions) = Action::all_of(stub) else {
             return false;
         };
-        let at_provider = caller.at_provider();
-        let earlier_at_provider = earlier_caller.at_provider();
         for action in &actions {
             let target = action.target();
             if !self.lists(caller, target)
@@ -135,10 +135,12 @@ impl Policies {
             {
                 return false;
             }
-            // A token from signing in is also judged as the provider's token.
-            if let Some(caller) = &at_provider {
-                let earlier_caller = earlier_at_provider.as_ref().unwrap_or(earlier_caller);
-                if !self.ask_nothing_new(caller, target, earlier, earlier_caller) {
+            // A token is also judged as each token from which it was made.
+            let mut earlier_views = earlier_caller.other_views();
+            for view in caller.other_views() {
+                let earlier_view = earlier_views.next();
+                let earlier_view = earlier_view.as_ref().unwrap_or(earlier_caller);
+                if !self.ask_nothing_new(&view, target, earlier, earlier_view) {
                     return false;
                 }
             }
@@ -169,21 +171,26 @@ impl Policies {
     /// Asks every policy about every action in `message`, and stores the decision that settled
     /// the outcome in `decisive`.
     ///
-    /// A token from signing in is judged twice: as the provider's token, and as itself.
+    /// A token is judged as each token from which it was made, and then as itself.
     pub async fn judge(
         &self,
         caller: &Identity,
         message: &Message,
         decisive: &mut Option<Decision>,
     ) -> Result<(), Refusal> {
+        tool_list::check(caller, message)?;
         if self.is_empty() {
             return Ok(());
         }
         let actions = Action::all_of(message)?;
-        let at_provider = caller.at_provider();
+        let mut others = caller.other_views();
         // One challenge names every scope that the message needs.
         let mut needed: Vec<String> = Vec::new();
-        for view in at_provider.iter().chain([caller]) {
+        let mut is_last = false;
+        while !is_last {
+            let other = others.next();
+            is_last = other.is_none();
+            let view = other.as_ref().unwrap_or(caller);
             for boxed in &*self.0 {
                 for action in &actions {
                     let decision = boxed.policy.decide(view, action).await?;

@@ -168,12 +168,13 @@ impl Caller {
         digest(parts)
     }
 
-    /// Digests the client id and the scopes, in which one person's tokens can differ while they share a server.
+    /// Digests the client id, the actor and the scopes, in which one person's tokens can differ while they share a server.
     pub(super) fn rights(&self) -> Digest {
         let mut parts: Vec<&str> = self.header("x-auth-scopes").split([',', ' ']).collect();
         parts.sort_unstable();
         parts.dedup();
         parts.push(self.header("x-auth-client"));
+        parts.push(self.identity().map_or("", Identity::actor_id));
         digest(parts)
     }
 

@@ -17,7 +17,7 @@ type Members<'a> = BTreeMap<String, &'a RawValue>;
 
 /// Copies a client's `message` as its server is to see it, and counts the copy under `permit`.
 ///
-/// With an `identity`, a request also tells the server the scopes and client of the caller's token.
+/// With an `identity`, a request also tells the server the scopes, client and actor of the caller's token.
 ///
 /// # Errors
 ///
@@ -88,6 +88,9 @@ fn add_token_facts(request: Rpc, identity: &Identity) -> Rpc {
     meta = meta.with(&["seatgate/scopes"], &identity.scopes());
     if let Some(client) = identity.client() {
         meta = meta.with(&["seatgate/client"], &client);
+    }
+    if let Some(actor) = identity.actor() {
+        meta = meta.with(&["seatgate/actor"], &actor.name());
     }
     request.with(&["params", "_meta"], &meta)
 }

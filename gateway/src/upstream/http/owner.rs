@@ -35,7 +35,7 @@ impl Owner {
     }
 }
 
-/// An identity that equals another of the same subject, client, scopes and groups.
+/// An identity that equals another of the same subject, client, actor, scopes and groups.
 ///
 /// A refreshed token keeps its connections. A person's narrower token must not get the late reply
 /// to a call that was made with a wider one, so it counts as another caller.
@@ -50,6 +50,7 @@ impl PartialEq for SameRights {
             && this.source_name() == other.source_name()
             && this.user_id() == other.user_id()
             && this.client() == other.client()
+            && this.actor() == other.actor()
             && this.scopes() == other.scopes()
             && this.groups() == other.groups()
     }
@@ -63,5 +64,6 @@ impl Hash for SameRights {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.0.subject().hash(state);
         self.0.client().hash(state);
+        self.0.actor_id().hash(state);
     }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
+use super::actor::Actor;
 use super::unknown::{ClaimKind, Text, Unknown};
 
 /// A verified token's holder, who has not yet been admitted or given a user id. It is cheap to
@@ -68,6 +69,7 @@ struct Claims {
     provider_scopes: Option<Box<[String]>>,
     groups: Box<[String]>,
     client: Option<Box<str>>,
+    actor: Option<Actor>,
     /// The gateway's own client at the provider, through which the holder signed in.
     application: Option<Box<str>>,
     kept: Box<[(String, Vec<String>)]>,
@@ -142,6 +144,14 @@ impl Principal {
         self.with(|claims| claims.client = Some(text(client)))
     }
 
+    /// Says that the token is held by `actor`, which acts for this principal.
+    ///
+    /// Policies must then allow each call for the actor, for each of its ancestors, and for the
+    /// principal alone.
+    pub fn with_actor(self, actor: Actor) -> Self {
+        self.with(|claims| claims.actor = Some(actor))
+    }
+
     /// Adds the values of a claim, for [`Allowlist::claim`](crate::Allowlist::claim).
     pub fn with_claim(self, name: impl Into<String>, values: Vec<String>) -> Self {
         self.with(|claims| push(&mut claims.kept, (name.into(), values)))
@@ -214,6 +224,11 @@ impl Principal {
     /// Returns the OAuth client that the token was issued to.
     pub fn client(&self) -> Option<&str> {
         self.0.client.as_deref()
+    }
+
+    /// Returns the agent that acts for this principal, if the token is an agent's.
+    pub fn actor(&self) -> Option<&Actor> {
+        self.0.actor.as_ref()
     }
 
     /// Returns whether [`groups`](Self::groups) lists all of the holder's groups.

@@ -17,6 +17,7 @@ use crate::base::clock;
 use crate::base::digest::DigestHasher;
 use crate::base::error::ConfigError;
 use crate::identity::Identity;
+use crate::identity::actor::Actor;
 use crate::identity::groups::ForwardGroups;
 use crate::mcp::refusal::Refusal;
 use crate::stage::{Call, Check, CheckResult, stage_layer};
@@ -225,7 +226,7 @@ struct Claims<'a> {
 }
 
 /// The claims about the caller. They match the `X-Auth-*` headers by name, except that `sub` is the
-/// user id.
+/// user id and `act` the actor.
 #[derive(Hash, PartialEq, Serialize)]
 struct Caller<'a> {
     sub: &'a str,
@@ -239,6 +240,8 @@ struct Caller<'a> {
     groups_partial: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     client: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    act: Option<&'a Actor>,
     #[serde(skip_serializing_if = "Option::is_none")]
     agent: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -260,6 +263,7 @@ impl<'a> Caller<'a> {
             groups,
             groups_partial,
             client: identity.client(),
+            act: identity.actor(),
             agent: identity.node_id(),
             plane: identity.plane(),
             generation: identity.generation(),

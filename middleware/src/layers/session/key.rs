@@ -151,6 +151,17 @@ impl Owner {
     /// Returns the input of the MAC. Sealed ids must outlive an upgrade, so this format must not
     /// change.
     pub fn mac_input(&self, handle: Handle, own: &[u8]) -> Vec<u8> {
+        let mut input = self.mac_input_of_user(handle, own);
+        // An agent's ids belong to its token, and to no other agent of the same user.
+        if let Some(actor) = self.caller.actor() {
+            input.extend((actor.id().len() as u64).to_be_bytes());
+            input.extend(actor.id().as_bytes());
+        }
+        input
+    }
+
+    /// Returns the part of the MAC's input that a user has in common with their agents.
+    pub fn mac_input_of_user(&self, handle: Handle, own: &[u8]) -> Vec<u8> {
         let label = match handle {
             Handle::Session => "seatgate session 1",
             Handle::Event => "seatgate event 1",

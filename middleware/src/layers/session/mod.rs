@@ -15,6 +15,7 @@ pub use key::SessionKey;
 use self::key::{Handle, Owner};
 use crate::base::digest::are_equal;
 use crate::base::headers::{Repeated, only};
+use crate::identity::actor::Actor;
 use crate::mcp::SESSION_ID;
 use crate::mcp::limits::Limits;
 use crate::mcp::message::Message;
@@ -130,6 +131,7 @@ fn open_session(
         && Arc::ptr_eq(&last.route, route)
         && last.caller.issuer() == caller.issuer()
         && last.caller.subject() == caller.subject()
+        && last.caller.actor().map(Actor::id) == caller.actor().map(Actor::id)
         && are_equal(last.sealed.as_bytes(), sealed.as_bytes())
     {
         headers.insert(SESSION_ID, last.own.clone());

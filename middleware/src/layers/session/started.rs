@@ -88,9 +88,10 @@ impl Table {
     }
 }
 
-/// Returns the key under which the tasks of `owner` on their route are kept.
+/// Returns the key under which the tasks of `owner` on their route are kept. A user's agents share
+/// it, so that making agents pushes no other user out of the table.
 fn caller_key(owner: &Owner) -> u128 {
-    task_key(owner, "")
+    sha256_half(owner.mac_input_of_user(Handle::Task, b""))
 }
 
 /// Returns a digest of `task` and its owner. It has a fixed size, however long the task's id is.

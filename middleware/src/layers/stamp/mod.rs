@@ -28,6 +28,7 @@ const SCOPES: HeaderName = HeaderName::from_static("x-auth-scopes");
 const GROUPS: HeaderName = HeaderName::from_static("x-auth-groups");
 const GROUPS_PARTIAL: HeaderName = HeaderName::from_static("x-auth-groups-partial");
 const CLIENT: HeaderName = HeaderName::from_static("x-auth-client");
+const ACTOR: HeaderName = HeaderName::from_static("x-auth-actor");
 const AGENT: HeaderName = HeaderName::from_static("x-auth-agent");
 const PLANE: HeaderName = HeaderName::from_static("x-auth-plane");
 const GENERATION: HeaderName = HeaderName::from_static("x-auth-generation");
@@ -119,6 +120,9 @@ impl StampLayer {
         stamp.put_list(GROUPS, &groups);
         stamp.put(GROUPS_PARTIAL, partial.unwrap_or_default());
         stamp.put(CLIENT, identity.client().unwrap_or_default());
+        if let Some(actor) = identity.actor() {
+            stamp.put(ACTOR, actor.name());
+        }
         stamp.put(AGENT, identity.node_id().unwrap_or_default());
         stamp.put(PLANE, identity.plane().unwrap_or_default());
         if let Some(generation) = identity.generation() {

@@ -44,20 +44,20 @@ pub enum Prediction {
 impl Rules {
     /// Predicts what the rules would decide about `call` if they were enforced.
     pub fn predict(&self, caller: &Identity, call: KnownCall<'_>) -> Prediction {
-        let own = self.predict_once(caller, call);
-        let Some(at_provider) = caller.at_provider() else {
-            return own;
-        };
-        match (self.predict_once(&at_provider, call), own) {
-            (denied @ Prediction::Denied(Some(_)), _)
-            | (_, denied @ Prediction::Denied(_))
-            | (denied @ Prediction::Denied(None), _) => denied,
-            (open @ Prediction::Depends { .. }, _) => open,
-            (Prediction::Allowed(_), own) => own,
+        let mut prediction = self.predict_once(caller, call);
+        for view in caller.other_views() {
+            prediction = match (self.predict_once(&view, call), prediction) {
+                (denied @ Prediction::Denied(Some(_)), _)
+                | (_, denied @ Prediction::Denied(_))
+                | (denied @ Prediction::Denied(None), _) => denied,
+                (open @ Prediction::Depends { .. }, _) => open,
+                (Prediction::Allowed(_), own) => own,
+            };
         }
+        prediction
     }
 
-    /// Predicts for the one set of scopes that `caller` shows.
+    /// Predicts for the one set of scopes and the one actor that `caller` shows.
     fn predict_once(&self, caller: &Identity, call: KnownCall<'_>) -> Prediction {
         let name = call.name.unwrap_or_default();
         let mut missing = call.missing.to_vec();
@@ -81,11 +81,11 @@ impl Rules {
 
     /// Returns the names of the allow and deny rules that are for `caller`, whatever they cover.
     pub fn names_for(&self, caller: &Identity) -> Vec<&str> {
-        let at_provider = caller.at_provider();
+        let others = Vec::from_iter(caller.other_views());
         let mut names = Vec::new();
         for named in self.allow.iter().chain(&self.deny) {
             let rule = &named.rule;
-            let mut views = at_provider.iter().chain([caller]);
+            let mut views = others.iter().chain([caller]);
             let has_scopes = if rule.allows {
                 rule.missing_scopes(caller) == 0
             } else {

@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
 
+use super::act::actor_in;
 use super::names::{Naming, client};
 use super::values::{ListClaim, each, find, text};
 use crate::base::clock;
@@ -52,6 +53,9 @@ impl ClaimRules {
         let mut principal = self
             .holder(issuer, claims, sends_usernames)?
             .with_audiences(audiences);
+        if let Some(actor) = actor_in(claims)? {
+            principal = principal.with_actor(actor);
+        }
         if let Some(expiry) = expiry {
             principal = principal.with_expiry(expiry);
         }

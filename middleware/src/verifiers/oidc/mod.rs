@@ -1,5 +1,6 @@
 //! Verifies the access tokens of an OAuth or OpenID Connect issuer.
 
+mod act;
 mod builder;
 mod claims;
 mod diagnose;

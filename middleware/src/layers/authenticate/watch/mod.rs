@@ -28,9 +28,10 @@ use crate::base::share::Share;
 use crate::identity::Identity;
 use crate::identity::presence::OpenRequest;
 use crate::identity::token::Token;
+use crate::layers::authorize::PolicyLayer;
 use crate::mcp::refusal::Refusal;
 use crate::stage::abort::{self, OwnEvents};
-use crate::stage::{Call, MessageSlot, Next, StageResult};
+use crate::stage::{Call, MessageSlot, Next, Stage, StageResult};
 
 pub(crate) const DEFAULT_GRACE: Duration = Duration::from_secs(300);
 /// Load balancers cut a silent connection after 30 s or more.
@@ -73,9 +74,16 @@ pub(crate) async fn serve(
         // Set here, so that the service sees it when its future is dropped.
         interruption.set(watch_until_response(&mut watch, &message, auth, &identity).await);
     };
+    let rest = async {
+        // A tool list holds even where no policy layer follows.
+        if identity.has_tool_list() && auth.policies.is_empty() {
+            return Box::pin(run_with_tool_list(auth, call, next)).await;
+        }
+        next.run(call).await
+    };
     let outcome = tokio::select! {
         biased;
-        outcome = next.run(call) => outcome,
+        outcome = rest => outcome,
         // A 401 would invite the client to send the call again.
         () = interrupted => Err(Refusal::CallInterrupted),
     };
@@ -90,6 +98,13 @@ pub(crate) async fn serve(
     watch.review_message(call.message.as_ref(), &auth.policies, &identity);
     // Boxed, so that the many small responses do not carry its state.
     Box::pin(watch_response(response, watch, in_flight, auth, call)).await
+}
+
+/// Runs the remaining stages behind a policy layer that has no policy, and so enforces only the
+/// caller's tool list.
+async fn run_with_tool_list(auth: &RouteAuth, call: &mut Call, next: Next<'_>) -> StageResult {
+    let layer = PolicyLayer::of(auth.policies.clone()).limits(auth.limits.clone());
+    layer.run(call, next).await
 }
 
 /// Resolves, with the cause, when a call whose response has not begun must end.

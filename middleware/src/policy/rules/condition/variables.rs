@@ -14,11 +14,13 @@ use super::paths::{self, text};
 use super::spelling::CallerAlias;
 use super::strict::{any_equals, wrong_type};
 use crate::identity::Identity;
+use crate::identity::actor::Actor;
 use crate::identity::unknown::ClaimKind;
 use crate::policy::rules::rule::{is_in_group, may_be_in_group, may_be_user};
 
-pub(super) const CALLER_FIELDS: [&str; 10] = [
+pub(super) const CALLER_FIELDS: [&str; 11] = [
     "user", "id", "subject", "issuer", "source", "groups", "scopes", "client", "agent", "plane",
+    "actor",
 ];
 
 /// This and the next three are the variable names that the compiler substitutes for a
@@ -109,6 +111,7 @@ fn field<'a>(
         "client" => text(caller.client().unwrap_or_default()),
         "agent" => text(caller.node_id().unwrap_or_default()),
         "plane" => text(caller.plane().unwrap_or_default()),
+        "actor" => text(caller.actor().map_or("", Actor::name)),
         _ => return None,
     })
 }

@@ -1,0 +1,209 @@
+//! Defines [`Actor`]: the agent that acts for a caller, and the agents that it acts for in turn.
+
+use std::sync::Arc;
+
+use serde::ser::{Serialize, SerializeMap, Serializer};
+use wildmatch::WildMatch;
+
+use crate::base::error::ConfigError;
+
+const LONGEST_NAME: usize = 64;
+
+/// An agent that acts for the user of an [`Identity`](crate::Identity). It is cheap to clone.
+///
+/// A sub-agent's actor has a [`parent`](Self::parent), and may use only the tools that every agent
+/// of its chain may use. An actor serializes as the `act` claim of RFC 8693.
+///
+/// ```
+/// use seatgate::Actor;
+///
+/// let ci = Actor::new("ci", None)?.with_tools(["get_*"]);
+/// let reviewer = Actor::new("reviewer", Some(ci))?;
+/// assert_eq!(reviewer.name(), "ci/reviewer");
+/// assert!(!reviewer.allows_tool("delete_note"));
+/// # Ok::<(), seatgate::ConfigError>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Actor(Arc<Link>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Link {
+    parent: Option<Actor>,
+    /// The names from the first agent to this one, joined by `/`.
+    name: Box<str>,
+    /// `None` where the name is all that tells two actors of one user apart.
+    id: Option<Box<str>>,
+    tools: Option<ToolList>,
+}
+
+#[derive(Clone, Debug)]
+struct ToolList {
+    globs: Box<[String]>,
+    /// Those of the globs that have a wildcard, compiled.
+    patterns: Box<[WildMatch]>,
+}
+
+impl Actor {
+    /// Creates the agent `name`, which acts for `parent`, or else for the user directly.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `name` has 1 to 64 ASCII letters, digits, spaces and signs of `-_.:@`, and
+    /// neither begins nor ends with a space.
+    pub fn new(name: &str, parent: Option<Self>) -> Result<Self, ConfigError> {
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b" -_.:@".contains(&byte);
+        if !(1..=LONGEST_NAME).contains(&name.len())
+            || !name.bytes().all(is_plain)
+            || name.trim() != name
+        {
+            let message = format!(
+                "an agent's name has 1 to {LONGEST_NAME} ASCII letters, digits, inner spaces and \
+                 signs of -_.:@"
+            );
+            return Err(ConfigError::new("name", message));
+        }
+        Ok(Self::named(name, parent))
+    }
+
+    /// Limits the agent to the tools that match one of `globs`. It can then use no prompt and no
+    /// resource. In a glob, `*` stands for any text and `?` for one character.
+    #[must_use]
+    pub fn with_tools(mut self, globs: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let globs: Box<[String]> = globs.into_iter().map(Into::into).collect();
+        let wild = globs.iter().filter(|glob| glob.contains(['*', '?']));
+        let patterns = wild.map(|glob| WildMatch::new(glob)).collect();
+        Arc::make_mut(&mut self.0).tools = Some(ToolList { globs, patterns });
+        self
+    }
+
+    /// Returns the names from the first agent of the chain to this one, joined by `/`. Callers
+    /// choose the names, and two tokens can have the same.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Returns the id of the agent's token, to which its sessions and tasks belong. An actor that
+    /// a provider names has no token of ours, and its id is its name.
+    pub fn id(&self) -> &str {
+        self.0.id.as_deref().unwrap_or(self.name())
+    }
+
+    /// Returns the agent from whose token this one's was made.
+    pub fn parent(&self) -> Option<&Self> {
+        self.0.parent.as_ref()
+    }
+
+    /// Returns the globs of this agent's own tool list. Those of its ancestors apply too.
+    pub fn tools(&self) -> Option<&[String]> {
+        Some(&self.0.tools.as_ref()?.globs)
+    }
+
+    /// Returns whether this agent or an ancestor is limited to a list of tools.
+    pub fn has_tool_list(&self) -> bool {
+        self.chain().any(|actor| actor.0.tools.is_some())
+    }
+
+    /// Returns whether every tool list of the chain has `tool`.
+    pub fn allows_tool(&self, tool: &str) -> bool {
+        let mut lists = self.chain().filter_map(|actor| actor.0.tools.as_ref());
+        lists.all(|list| list.has(tool))
+    }
+
+    /// Creates an agent under any `name` that has no `/`.
+    pub(crate) fn named(name: &str, parent: Option<Self>) -> Self {
+        let name = match &parent {
+            Some(parent) => [parent.name(), "/", name].concat().into(),
+            None => name.into(),
+        };
+        Self(Arc::new(Link {
+            parent,
+            name,
+            id: None,
+            tools: None,
+        }))
+    }
+
+    /// Returns this agent's own part of the [`name`](Self::name).
+    pub(crate) fn own_name(&self) -> &str {
+        self.name().rsplit('/').next().unwrap_or_default()
+    }
+
+    /// Returns this agent, and then its ancestors.
+    pub(crate) fn chain(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |actor| actor.parent())
+    }
+}
+
+impl Serialize for Actor {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut claim = serializer.serialize_map(None)?;
+        claim.serialize_entry("sub", self.own_name())?;
+        if let Some(parent) = self.parent() {
+            claim.serialize_entry("act", parent)?;
+        }
+        claim.end()
+    }
+}
+
+impl ToolList {
+    fn has(&self, tool: &str) -> bool {
+        self.globs.iter().any(|glob| glob == tool)
+            || self.patterns.iter().any(|pattern| pattern.matches(tool))
+    }
+}
+
+impl PartialEq for ToolList {
+    fn eq(&self, other: &Self) -> bool {
+        self.globs == other.globs
+    }
+}
+
+impl Eq for ToolList {}
+
+impl std::hash::Hash for ToolList {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.globs.hash(state);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_chain_nests_as_an_act_claim_and_keeps_every_list() {
+        let ci = Actor::new("ci", None).unwrap().with_tools(["get_*", "add"]);
+        let reviewer = Actor::new("reviewer", Some(ci)).unwrap();
+        let reviewer = reviewer.with_tools(["*_note", "add"]);
+        assert_eq!(
+            json!(reviewer),
+            json!({"sub": "reviewer", "act": {"sub": "ci"}})
+        );
+        for (tool, is_allowed) in [
+            ("get_note", true),
+            ("add", true),
+            ("ADD", false),
+            ("get_mail", false),
+            ("delete_note", false),
+        ] {
+            assert_eq!(reviewer.allows_tool(tool), is_allowed, "{tool}");
+        }
+    }
+
+    #[test]
+    fn a_name_cannot_pass_for_a_chain_or_hide_anything() {
+        for name in [
+            "",
+            "a/b",
+            " a",
+            "a\n",
+            "a%2Fb",
+            "\u{202e}a",
+            &"a".repeat(65),
+        ] {
+            assert!(Actor::new(name, None).is_err(), "{name:?}");
+        }
+    }
+}
