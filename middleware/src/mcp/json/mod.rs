@@ -16,6 +16,7 @@
 mod edits;
 mod key;
 mod object;
+mod scan;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -24,6 +25,7 @@ mod walk;
 pub(crate) use edits::Edits;
 pub(crate) use key::{Key, string};
 pub use object::Object;
+pub(crate) use scan::{StringEnd, find_string_end};
 pub use validate::Invalid;
 pub(crate) use validate::{outline, validate};
 pub(crate) use walk::{

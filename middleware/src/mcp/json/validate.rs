@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use std::hash::{BuildHasher, Hasher, RandomState};
 
 use super::Key;
-use super::walk::{members, offset, string_end};
+use super::scan::{string_end, text_run};
+use super::walk::{members, offset};
 
 /// Up to this many keys, comparing every pair is cheaper than hashing.
 const FEW_KEYS: usize = 8;
@@ -242,13 +243,21 @@ impl<'a> Parser<'a> {
         }
     }
 
+    #[inline]
     fn string(&mut self) -> Result<(), Invalid> {
         self.expect(b'"')?;
         loop {
-            self.at += plain_run(self.rest());
+            self.at += text_run(self.rest());
             if self.eat(b'"') {
                 return Ok(());
             }
+            self.escapes()?;
+        }
+    }
+
+    /// Parses one or more escapes in a row. Some servers write all text outside ASCII that way.
+    fn escapes(&mut self) -> Result<(), Invalid> {
+        loop {
             self.at += match self.rest() {
                 [
                     b'\\',
@@ -262,6 +271,9 @@ impl<'a> Parser<'a> {
                 }
                 _ => return Err(self.syntax()),
             };
+            if self.peek() != b'\\' {
+                return Ok(());
+            }
         }
     }
 
@@ -336,70 +348,42 @@ impl<'a> Parser<'a> {
     }
 }
 
-/// Returns how many bytes come before the first quote, backslash or control character.
-///
-/// It tests eight bytes at a time. Most strings end within 16 bytes, and longer ones go on in
-/// blocks of 32.
-fn plain_run(bytes: &[u8]) -> usize {
-    let mut at = 0;
-    while let Some(word) = bytes[at..].first_chunk() {
-        let found = special_bytes(u64::from_le_bytes(*word));
-        if found != 0 {
-            return at + found.trailing_zeros() as usize / 8;
-        }
-        at += 8;
-        if at == 16 {
-            let (blocks, _) = bytes[at..].as_chunks();
-            at += 32 * blocks.iter().take_while(|block| is_plain(block)).count();
-        }
-    }
-    let tail = bytes[at..].iter().take_while(|&&byte| !is_special(byte));
-    at + tail.count()
-}
-
-fn is_special(byte: u8) -> bool {
-    (byte == b'"') | (byte == b'\\') | (byte < 0x20)
-}
-
-/// Returns whether `block` has no special byte. `fold` has no early exit, so it compiles to vector
-/// instructions.
-fn is_plain(block: &[u8; 32]) -> bool {
-    !block
-        .iter()
-        .fold(false, |any, &byte| any | is_special(byte))
-}
-
-/// Returns a word whose lowest set bit lies in the first special byte of `word`, or zero if there
-/// is none.
-fn special_bytes(word: u64) -> u64 {
-    const ONES: u64 = u64::from_ne_bytes([1; 8]);
-    fn bytes_below(word: u64, limit: u8) -> u64 {
-        word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7)
-    }
-    let quotes = bytes_below(word ^ (ONES * u64::from(b'"')), 1);
-    let backslashes = bytes_below(word ^ (ONES * u64::from(b'\\')), 1);
-    quotes | backslashes | bytes_below(word, 0x20)
-}
-
 /// Returns the start of a key that equals an earlier key of the same object. It may reorder and
 /// overwrite `keys`.
 fn find_repeated(text: &str, keys: &mut [OpenKey], caseless: bool) -> Option<u32> {
-    if keys.len() > FEW_KEYS {
-        return find_repeated_by_hash(text, keys, caseless);
+    if keys.len() <= FEW_KEYS && all_differ_plainly(text.as_bytes(), keys) {
+        return None;
     }
-    let mut forms = [const { Cow::Borrowed("") }; FEW_KEYS];
+    find_repeated_by_hash(text, keys, caseless)
+}
+
+fn all_differ_plainly(text: &[u8], keys: &[OpenKey]) -> bool {
     for (index, key) in keys.iter().enumerate() {
-        let written = &text[key.start as usize..][..key.length_or_hash as usize];
-        let form = comparable_form(written, caseless);
-        if forms[..index]
-            .iter()
-            .any(|earlier| is_same(earlier, &form, caseless))
-        {
-            return Some(key.start);
+        for earlier in &keys[..index] {
+            if !differ_plainly(&text[earlier.start as usize..], &text[key.start as usize..]) {
+                return false;
+            }
         }
-        forms[index] = form;
     }
-    None
+    true
+}
+
+/// Returns whether the keys at the start of `one` and `other` differ without being decoded. They do
+/// if they differ in more than case before either has an escape or a byte outside ASCII.
+fn differ_plainly(one: &[u8], other: &[u8]) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii() && byte != b'\\';
+    for (&a, &b) in one.iter().zip(other) {
+        if !is_plain(a) || !is_plain(b) {
+            return false;
+        }
+        if !a.eq_ignore_ascii_case(&b) {
+            return true;
+        }
+        if a == b'"' {
+            return false;
+        }
+    }
+    false
 }
 
 /// Sorts the keys by hash, and compares only those whose hashes are equal.

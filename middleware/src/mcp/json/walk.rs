@@ -4,6 +4,7 @@
 use std::iter::from_fn;
 
 use super::Key;
+use super::scan::{container_end, string_end};
 
 /// An object has this key in a spelling that only a backend which ignores case would match.
 #[derive(Debug)]
@@ -124,42 +125,14 @@ pub(crate) fn events(value: &str) -> impl Iterator<Item = Event<'_>> {
     })
 }
 
-/// Returns the index after the closing quote of the string whose text starts at `at`.
-pub(super) fn string_end(bytes: &[u8], mut at: usize) -> usize {
-    while let Some(offset) = bytes
-        .get(at..)
-        .and_then(|rest| memchr::memchr2(b'"', b'\\', rest))
-    {
-        at += offset + 1;
-        if bytes[at - 1] == b'"' {
-            return at;
-        }
-        at += 1;
-    }
-    bytes.len()
-}
-
 /// Returns the length of the value at the start of `bytes`.
 fn value_end(bytes: &[u8]) -> usize {
-    if !matches!(bytes.first(), Some(b'"' | b'{' | b'[')) {
-        return bytes
+    match bytes.first() {
+        Some(b'"') => string_end(bytes, 1),
+        Some(b'{' | b'[') => container_end(bytes),
+        _ => bytes
             .iter()
             .take_while(|byte| !matches!(byte, b',' | b'}' | b']') && !byte.is_ascii_whitespace())
-            .count();
+            .count(),
     }
-    let mut at = 0;
-    let mut open = 0_usize;
-    while let Some(byte) = bytes.get(at) {
-        at += 1;
-        match byte {
-            b'"' => at = string_end(bytes, at),
-            b'{' | b'[' => open += 1,
-            b'}' | b']' => open = open.saturating_sub(1),
-            _ => continue,
-        }
-        if open == 0 {
-            break;
-        }
-    }
-    at
 }

@@ -1,5 +1,6 @@
 //! Finds out how a call ended by scanning its reply as it passes, without buffering any of it.
 
+use crate::mcp::json::{StringEnd, find_string_end};
 use crate::mcp::sse::{Field, Token, Tokenizer};
 
 /// The way in which a server answered a request.
@@ -84,10 +85,8 @@ impl MessageScanner {
         while self.answer.is_none()
             && let Some((&byte, rest)) = bytes.split_first()
         {
-            if self.is_in_string && !self.is_after_backslash && !matches!(byte, b'"' | b'\\') {
-                let plain = memchr::memchr2(b'"', b'\\', bytes).unwrap_or(bytes.len());
-                self.word.extend(&bytes[..plain]);
-                bytes = &bytes[plain..];
+            if self.is_in_string && !self.is_after_backslash {
+                bytes = self.read_string(bytes);
             } else {
                 self.read_byte(byte);
                 bytes = rest;
@@ -95,16 +94,24 @@ impl MessageScanner {
         }
     }
 
-    /// Reads a byte outside a string, or a quote or escape within one.
+    /// Reads up to the end of the current string, and returns the bytes that follow it. A word with
+    /// an escape keeps its backslash, and so matches no key of interest.
+    fn read_string<'a>(&mut self, bytes: &'a [u8]) -> &'a [u8] {
+        let end = find_string_end(bytes);
+        if let StringEnd::At(quote) = end {
+            self.word.extend(&bytes[..quote]);
+            self.is_in_string = false;
+            return &bytes[quote + 1..];
+        }
+        self.word.extend(bytes);
+        self.is_after_backslash = end == StringEnd::AfterEscape;
+        &[]
+    }
+
+    /// Reads a byte outside a string, or one that follows a backslash.
     fn read_byte(&mut self, byte: u8) {
         match byte {
             _ if self.is_after_backslash => self.is_after_backslash = false,
-            b'\\' if self.is_in_string => {
-                self.is_after_backslash = true;
-                // The backslash keeps the word from matching any key of interest.
-                self.word.extend(&[byte]);
-            }
-            b'"' if self.is_in_string => self.is_in_string = false,
             b'"' => {
                 self.is_in_string = true;
                 self.word.clear();
