@@ -109,13 +109,22 @@ impl Scheduler {
         work()
     }
 
+    /// Counts `bytes` of work against `caller` if they may do it now, and returns whether they may.
+    pub(crate) fn try_turn(&self, caller: Holder, bytes: usize) -> bool {
+        let Ok(mut spent) = caller.slot(&self.0.on_worker).try_lock() else {
+            return false;
+        };
+        let has_room = *spent + bytes <= LONG;
+        if has_room {
+            *spent += bytes;
+        }
+        has_room
+    }
+
     /// Counts `bytes` of work against `caller`, and first lets other tasks run if that makes more
     /// than [`LONG`].
     pub(crate) async fn turn(&self, caller: Holder, bytes: usize) {
-        if let Ok(mut spent) = caller.slot(&self.0.on_worker).try_lock()
-            && *spent + bytes <= LONG
-        {
-            *spent += bytes;
+        if self.try_turn(caller, bytes) {
             return;
         }
         // The wait is a task of its own. Otherwise any other wake of the caller's task would end

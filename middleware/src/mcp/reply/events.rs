@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http_body::Frame;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Editor, LARGEST_MESSAGE, PEEK, Rewrite, Strictness, Unreadable};
+use super::{Editor, LARGEST_MESSAGE, PEEK, Rewrite, Strictness, Unreadable, editing_cost};
 use crate::base::body::{Body, BoxError};
 use crate::base::scheduler;
 use crate::mcp::budget::{Reservation, SMALL};
@@ -72,7 +72,7 @@ impl<E: Editor> http_body::Body for Events<E> {
                 };
                 let chunk = ready!(Pin::new(body).poll_frame(cx)).transpose()?;
                 let chunk = chunk.map(|frame| frame.into_data().unwrap_or_default());
-                if parser.held.len() + chunk.as_ref().map_or(0, Bytes::len) >= scheduler::SHORT {
+                if !parser.may_take_now(chunk.as_deref()) {
                     if let Some(parser) = this.parser.take() {
                         let task = tokio::spawn(parser.take_in_turn(chunk));
                         this.task = Some(AbortOnDropHandle::new(task));
@@ -115,11 +115,34 @@ impl<E: Editor> Events<E> {
 }
 
 impl<E: Editor> Parser<E> {
+    /// Returns whether `chunk` needs no wait, either for memory or for the scheduler.
+    fn may_take_now(&self, chunk: Option<&[u8]>) -> bool {
+        if self.lacks_room(self.held.len() + chunk.map_or(0, <[u8]>::len)) {
+            return false;
+        }
+        let cost = self.cost(chunk);
+        let scheduler = self.reservation.scheduler();
+        cost < scheduler::SHORT || scheduler.try_turn(self.reservation.holder, cost)
+    }
+
+    /// Returns whether more memory must be reserved before `size` bytes are held.
+    fn lacks_room(&self, size: usize) -> bool {
+        self.held.len() > PEEK && self.room < size.min(LARGEST_MESSAGE)
+    }
+
+    /// Returns the work that the scheduler counts for `chunk`. Until a line ends, it is only copied.
+    fn cost(&self, chunk: Option<&[u8]>) -> usize {
+        let ends_a_line = chunk.is_none_or(|bytes| memchr::memchr2(b'\r', b'\n', bytes).is_some());
+        if !ends_a_line || self.is_passing_unread {
+            return 0;
+        }
+        editing_cost(self.held.len() + chunk.map_or(0, <[u8]>::len))
+    }
+
     /// Reserves memory for a large event, and then runs [`take`](Self::take) through the scheduler.
     async fn take_in_turn(mut self, chunk: Option<Bytes>) -> (Self, Output) {
-        let bytes = chunk.as_deref().unwrap_or_default();
-        let size = self.held.len() + bytes.len();
-        if self.held.len() > PEEK && self.room < size.min(LARGEST_MESSAGE) {
+        let size = self.held.len() + chunk.as_ref().map_or(0, Bytes::len);
+        if self.lacks_room(size) {
             self.room = if size <= SMALL {
                 SMALL
             } else {
@@ -131,13 +154,7 @@ impl<E: Editor> Parser<E> {
             }
             self.held.reserve_exact(self.room - self.held.len());
         }
-        // Until a line ends, the chunk is only copied.
-        let ends_a_line = chunk.is_none() || memchr::memchr2(b'\r', b'\n', bytes).is_some();
-        let cost = if ends_a_line && !self.is_passing_unread {
-            size
-        } else {
-            0
-        };
+        let cost = self.cost(chunk.as_deref());
         let scheduler = self.reservation.scheduler().clone();
         let caller = self.reservation.holder;
         let take = move || {
@@ -198,7 +215,7 @@ impl<E: Editor> Parser<E> {
             self.rewrite
                 .release(&self.held, "an event is over 16 MiB")?;
             self.is_passing_unread = piece.kind != PieceKind::BlankLine;
-            out.extend(std::mem::take(&mut self.held));
+            move_to_end(std::mem::take(&mut self.held), out);
             self.line = 0;
         } else if piece.kind != PieceKind::Text {
             self.end_line(out)?;
@@ -237,15 +254,9 @@ impl<E: Editor> Parser<E> {
 
     /// Edits the held event, which is now complete, and appends it to `out`.
     fn end_event(&mut self, out: &mut Vec<u8>) -> Result<(), Unreadable> {
-        let mut event = std::mem::take(&mut self.held);
+        let event = std::mem::take(&mut self.held);
         match self.edit_data(RawEvent(&event)) {
-            Ok(None) if event.len() > PEEK => {
-                // A large event's buffer becomes the output, so that the event is not in memory
-                // twice.
-                event.splice(..0, std::mem::take(out));
-                *out = event;
-            }
-            Ok(None) => out.extend_from_slice(&event),
+            Ok(None) => move_to_end(event, out),
             Ok(Some(edited)) => RawEvent(&event).write_with_data(&edited, out),
             // The event keeps its id. Otherwise the client would resume before it, and get it again
             // and again.
@@ -277,5 +288,16 @@ impl<E: Editor> Parser<E> {
             _ => None,
         };
         sse::message(&refusal.to_json(request))
+    }
+}
+
+/// Appends `event` to `out`. The longer one's buffer is kept, so that a large event is never in
+/// memory twice.
+fn move_to_end(mut event: Vec<u8>, out: &mut Vec<u8>) {
+    if event.len() > out.len() {
+        event.splice(..0, out.iter().copied());
+        *out = event;
+    } else {
+        out.extend_from_slice(&event);
     }
 }

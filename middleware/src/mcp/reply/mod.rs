@@ -80,7 +80,9 @@ impl<E: Editor> Rewrite<E> {
         let Some(bytes) = response.body().whole() else {
             return false;
         };
-        !self.is_strict() && bytes.len() < scheduler::SHORT && !self.editor.markers().are_in(bytes)
+        !self.is_strict()
+            && editing_cost(bytes.len()) < scheduler::SHORT
+            && !self.editor.markers().are_in(bytes)
     }
 
     /// Edits `response`. A message that is held in memory counts against `reservation` until it has
@@ -135,10 +137,10 @@ impl<E: Editor> Rewrite<E> {
             self.release(&held, "it is over 16 MiB, or took over 60 s to arrive")?;
             return Ok(resume(reservation.attach(held), body));
         }
-        let size = held.len();
+        let cost = editing_cost(held.len());
         let edit = move || (self.edit(&held), held);
         let scheduler = reservation.scheduler();
-        let (edited, mut held) = scheduler.run_for(reservation.holder, size, edit).await;
+        let (edited, mut held) = scheduler.run_for(reservation.holder, cost, edit).await;
         if let Some(edited) = edited? {
             headers.remove(CONTENT_LENGTH);
             headers.remove(ETAG);
@@ -253,6 +255,12 @@ impl From<json::CaseMismatch> for Unreadable {
     fn from(_: json::CaseMismatch) -> Self {
         Self("a key is in the wrong case")
     }
+}
+
+/// Returns the work that the scheduler counts for editing `size` bytes of a reply. That is less than
+/// for a request, whose sender can choose the shape that is slowest to parse.
+fn editing_cost(size: usize) -> usize {
+    size / 4
 }
 
 /// Reads `body` into `held` until that has more than `most` bytes, for up to a minute. Returns
