@@ -15,8 +15,9 @@ use super::connection::Connection;
 use super::owner::Owner;
 use super::pool::Pool;
 
-/// Chunks that have already arrived are joined until they make a frame of this size.
-const JOINED_FRAME: usize = 4 << 10;
+/// Chunks that have already arrived are joined until they make a frame of this size. Each frame
+/// costs a write to the client, and stays in memory while the client does not read.
+const JOINED_FRAME: usize = 24 << 10;
 
 /// A reply's body. Dropping it before its end closes the connection.
 pub(super) struct ReplyBody {
