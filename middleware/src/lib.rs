@@ -101,6 +101,7 @@ pub use identity::actor::Actor;
 pub use identity::admission::{Admission, Allowlist};
 pub use identity::blocks::{Block, BlockChange, UserBlocks};
 pub use identity::names::Profile;
+pub use identity::owner::SeatOwner;
 pub use identity::pins::{PinChange, PinnedAccount, UserPins};
 pub use identity::presence::{Presence, Present};
 pub use identity::principal::{Principal, ProviderAccount};

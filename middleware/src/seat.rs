@@ -21,7 +21,7 @@
 
 pub use crate::verifiers::seat::{
     History, Minted, Registry, Restored, Roster, Seat, SeatBackup, SeatChange, SeatError,
-    SeatOutcome, SeatVerifier,
+    SeatOutcome, SeatTerms, SeatVerifier,
 };
 
 /// The credential layer for seat tokens: `SeatTokenLayer::new(verifier)`.

@@ -200,6 +200,7 @@ async fn revoke_seats(
         if let Some((seat, false)) = &person.seat {
             seats.push(seat.clone());
         }
+        seats.extend_from_slice(&person.owned_seats);
     }
     if seats.is_empty() {
         return;

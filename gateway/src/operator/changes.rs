@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::process::ExitCode;
 
 use jiff::Timestamp;
-use seatgate::seat::{SeatChange, SeatOutcome};
+use seatgate::seat::{Registry, SeatChange, SeatOutcome};
 use seatgate::sign_in::GrantSummary;
 use seatgate::store::{RecordStore, RevokedRecord, Unconfirmed, Written};
 use seatgate::{BlockChange, UserBlocks};
@@ -65,14 +65,14 @@ impl Changes {
         self.seats_in(&registry, change, config).await
     }
 
-    /// Changes seats as [`seats`](Self::seats) does, in a `registry` that the command has opened.
+    /// Does the same as [`seats`](Self::seats), with a `registry` that the caller has opened.
     ///
     /// # Errors
     ///
-    /// Fails if the registry is unavailable or refuses the change.
+    /// Fails if the registry cannot be used, or refuses the change.
     pub async fn seats_in(
         &mut self,
-        registry: &seatgate::seat::Registry,
+        registry: &Registry,
         change: SeatChange,
         config: &Config,
     ) -> anyhow::Result<SeatOutcome> {
@@ -82,7 +82,7 @@ impl Changes {
         let minted = outcome.minted.iter().map(|seat| Some(seat.name()));
         let revoked = outcome.revoked.iter().map(|name| Some(name.as_str()));
         let (name, seats): (_, Vec<Option<&str>>) = match change {
-            SeatChange::Mint(_) => ("seat-mint", minted.collect()),
+            SeatChange::Mint(_) | SeatChange::MintWith(..) => ("seat-mint", minted.collect()),
             SeatChange::Reinstate(_) => ("seat-reinstate", minted.collect()),
             SeatChange::Revoke(_) => ("seat-revoke", revoked.collect()),
             SeatChange::RotateAll => ("seat-rotate", vec![None]),
@@ -91,12 +91,17 @@ impl Changes {
         let prefix = config.seats.as_ref().map_or("", |it| &it.user_prefix);
         let mut events = Vec::new();
         for seat in seats {
-            let details = json!({
+            let mut details = json!({
                 "caller": seat.map(|seat| format!("{prefix}{seat}")),
                 "seat": seat,
                 "revision": outcome.revision,
                 "started": started,
             });
+            if let SeatChange::MintWith(_, terms) = &change
+                && !terms.is_empty()
+            {
+                details["terms"] = json!(terms);
+            }
             events.push(Event::new(name, details));
         }
         Ok(self.commit(written, events).await)

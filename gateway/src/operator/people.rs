@@ -40,6 +40,8 @@ pub struct Person {
     pub accounts: BTreeSet<(String, String)>,
     /// The name of their seat, and whether it is revoked.
     pub seat: Option<(String, bool)>,
+    /// The names of the seats that they own, apart from revoked ones.
+    pub owned_seats: Vec<String>,
     pub grants: Vec<GrantSummary>,
 }
 
@@ -167,6 +169,11 @@ impl People {
             return Ok(());
         };
         for seat in roster.seats {
+            if !seat.revoked
+                && let Some(owner) = seat.terms.owner()
+            {
+                self.entry(&owner.user).owned_seats.push(seat.name.clone());
+            }
             let person = self.entry(&format!("{}{}", table.user_prefix, seat.name));
             let account = (roster.issuer.clone(), seat.name.clone());
             person.accounts.insert(account);

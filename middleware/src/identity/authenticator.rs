@@ -13,6 +13,7 @@ use http::HeaderName;
 use super::audience::AudienceCheck;
 use super::blocks::UserBlocks;
 use super::names::{NamingRules, Profile, is_among};
+use super::owner::SeatOwner;
 use super::pins::{PinRequest, Record, UserPins};
 use super::principal::Principal;
 use super::source::{SAY_WHO_MAY_ENTER, Source, Sources};
@@ -33,6 +34,8 @@ pub(crate) struct Authenticator {
     opaque: Option<Source>,
     /// The token prefixes of the sources that this route does not accept.
     foreign: Vec<String>,
+    /// Every source of the deployment. A seat's owner may come from one that this route does not accept.
+    all_sources: Vec<Source>,
     denied: Vec<String>,
     names: NamingRules,
     pins: Option<UserPins>,
@@ -60,6 +63,7 @@ impl Authenticator {
             opaque: choose_opaque(sources, &accepted)?,
             foreign: others.flat_map(|source| source.reserved.clone()).collect(),
             sources: accepted,
+            all_sources: sources.all.clone(),
             denied: sources.denied.clone(),
             names: NamingRules {
                 prefixes: prefixes.collect(),
@@ -140,6 +144,9 @@ impl Authenticator {
             return Err(Refusal::NotAdmitted);
         }
         self.check_blocks(&identity).await?;
+        if let Some(owner) = identity.owner() {
+            Box::pin(self.check_owner(owner)).await?;
+        }
         let pins = if identity.is_anonymous() {
             None
         } else {
@@ -215,6 +222,23 @@ impl Authenticator {
             return Ok(());
         };
         blocks.check(caller).await
+    }
+
+    /// Refuses a seat whose owner is in `deny_users`, or is refused by their provider.
+    async fn check_owner(&self, owner: &SeatOwner) -> Result<(), Refusal> {
+        let names = self.names.with_ids([&owner.user].into_iter());
+        if self.denied.iter().any(|name| is_among(&names, name)) {
+            let fix = "take the name off deny_users, or mint a seat with another owner";
+            tracing::info!(received = ?owner.user, fix, "a seat's owner is denied");
+            return Err(Refusal::NotAdmitted);
+        }
+        for source in &self.all_sources {
+            let login = owner.user.strip_prefix(source.prefix());
+            for verifier in source.verifiers() {
+                verifier.check_owner(owner, login).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Checks the caller against the user pins. Returns them under their pinned name if their

@@ -8,6 +8,7 @@ pub(crate) mod authenticator;
 pub(crate) mod blocks;
 pub(crate) mod groups;
 pub(crate) mod names;
+pub(crate) mod owner;
 pub(crate) mod pins;
 pub(crate) mod presence;
 pub(crate) mod principal;
@@ -24,6 +25,7 @@ use std::time::SystemTime;
 
 use self::actor::Actor;
 use self::names::is_among;
+use self::owner::SeatOwner;
 use self::principal::{Principal, ProviderAccount};
 use crate::base::scopes::RouteScopes;
 use crate::base::share::Holder;
@@ -182,6 +184,11 @@ impl Identity {
     /// Returns a seat token's generation, which counts the mintings of all seat tokens.
     pub fn generation(&self) -> Option<u64> {
         self.principal().seat().map(|(_, generation)| generation)
+    }
+
+    /// Returns the person who answers for the caller's seat, if it has an owner.
+    pub fn owner(&self) -> Option<&SeatOwner> {
+        self.principal().owner()
     }
 
     /// Returns the caller's account at GitLab or GitHub.

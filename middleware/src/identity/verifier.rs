@@ -2,6 +2,7 @@
 
 use futures_util::future::BoxFuture;
 
+use super::owner::SeatOwner;
 use super::principal::Principal;
 use super::token::Token;
 use crate::base::status::{Finding, Status};
@@ -100,6 +101,17 @@ pub trait Verifier: Send + Sync + 'static {
         None
     }
 
+    /// Refuses a seat if this verifier's provider no longer vouches for the seat's `owner`. `login` is
+    /// the owner's name without the source's prefix, if it has that prefix. This runs on every
+    /// request of a seat that has an owner, so it should cache what is costly.
+    fn check_owner(
+        &self,
+        _owner: &SeatOwner,
+        _login: Option<&str>,
+    ) -> impl Future<Output = Result<(), Refusal>> + Send {
+        async { Ok(()) }
+    }
+
     /// Returns the verifier's readiness and counters, without doing I/O.
     fn status(&self) -> Status {
         Status::default()
@@ -141,6 +153,11 @@ pub(super) trait DynVerifier: Send + Sync {
     fn changed(&self) -> BoxFuture<'_, ()>;
     fn successor(&self, replaced: &Principal) -> Option<Principal>;
     fn former_holder(&self, token: &Token) -> Option<Principal>;
+    fn check_owner<'a>(
+        &'a self,
+        owner: &'a SeatOwner,
+        login: Option<&'a str>,
+    ) -> BoxFuture<'a, Result<(), Refusal>>;
     fn status(&self) -> Status;
     fn diagnose(&self) -> BoxFuture<'_, Vec<Finding>>;
 }
@@ -192,6 +209,14 @@ impl<V: Verifier> DynVerifier for V {
 
     fn former_holder(&self, token: &Token) -> Option<Principal> {
         Verifier::former_holder(self, token)
+    }
+
+    fn check_owner<'a>(
+        &'a self,
+        owner: &'a SeatOwner,
+        login: Option<&'a str>,
+    ) -> BoxFuture<'a, Result<(), Refusal>> {
+        Box::pin(Verifier::check_owner(self, owner, login))
     }
 
     fn status(&self) -> Status {

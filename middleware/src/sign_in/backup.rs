@@ -103,7 +103,7 @@ impl Grants {
         // review.
         for text in &backup.logins {
             if let Ok(login) = Login::parse(text.as_bytes())
-                && owners.contains(&login.owner)
+                && (owners.contains(&login.owner) || login.hold.is_some())
             {
                 let unless_present = Swap {
                     key: login_key(&login.owner),

@@ -7,6 +7,7 @@ use secrecy::{ExposeSecret, SecretSlice, SecretString};
 
 use super::clients::{Clients, ListedClient};
 use super::keys::Keys;
+use super::owners::OwnerVerdicts;
 use super::provider::{Application, Provider};
 use super::redirects::Redirects;
 use super::scopes::{Scope, ScopeRules};
@@ -226,6 +227,7 @@ impl SignInBuilder {
             session_ttl: self.session_ttl,
             refresh_grace,
             audit: self.audit,
+            owners: OwnerVerdicts::new(),
             reviews: Once::new(),
             grants,
             url,

@@ -9,7 +9,8 @@ use tokio::time::sleep;
 use super::Server;
 use super::grant::Grant;
 use super::login::{Login, TokenSet};
-use super::storage::login_key;
+use super::storage::{login_key, to_text};
+use crate::base::clock;
 use crate::base::share::Holder;
 use crate::store::StoreError;
 use crate::store::backend::Swap;
@@ -120,11 +121,14 @@ impl Server {
         };
         let dependents = self.grants.dependents(owner).await?;
         let records = self.grants.records();
-        if let Some(expiry) = dependents.last_expiry() {
+        let hold = loaded.login.hold.as_ref().map(|hold| hold.until);
+        let held_until = hold.filter(|time| *time > clock::unix());
+        if let Some(expiry) = dependents.last_expiry().max(held_until) {
             loaded.login.review_at = expiry;
             // While there is a session, a consent may be about to use any set.
             if dependents.sessions.is_empty() {
-                loaded.login.prune(&dependents.set_names(), 0);
+                let spare = usize::from(held_until.is_some());
+                loaded.login.prune(&dependents.set_names(), spare);
             }
             let swap = loaded.swap();
             if swap.is_change() {
@@ -132,11 +136,17 @@ impl Server {
             }
             return Ok(());
         }
-        let deletion = Swap {
+        let mut deletion = Swap {
             key: login_key(owner),
             old: loaded.text,
             new: None,
         };
+        if hold.is_some() {
+            // Without this record, the person's seats would pass as those of someone who never signed in.
+            let mut empty = Login::new(owner.to_owned(), &loaded.login.provider);
+            empty.hold.clone_from(&loaded.login.hold);
+            deletion.new = Some(to_text(&empty));
+        }
         if records.write_quietly(deletion).await? {
             self.revoke_at_provider(&loaded.login).await;
         }

@@ -39,6 +39,18 @@ pub(super) struct Login {
     /// How often the login has been announced to replicas, which hear only of a record that
     /// changes.
     pub announcements: u64,
+    /// Set once the person owns a seat. The login is then never deleted, though its tokens end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold: Option<SeatHold>,
+}
+
+/// Says that seats depend on a login.
+#[derive(Clone, Deserialize, Serialize)]
+pub(super) struct SeatHold {
+    /// The name under which the seats know their owner.
+    pub user: String,
+    /// Until when the login's tokens are kept for the seats alone.
+    pub until: u64,
 }
 
 /// The provider's tokens for one set of scopes, and what the provider last said about the person.
@@ -98,6 +110,7 @@ impl Login {
             aliases: BTreeMap::new(),
             review_at: u64::MAX,
             announcements: 0,
+            hold: None,
         }
     }
 

@@ -34,6 +34,7 @@ mod lending;
 mod login;
 mod logins;
 mod migrate;
+mod owners;
 mod pacing;
 mod provider;
 mod recheck;
@@ -56,6 +57,7 @@ pub use self::endpoints::SignInLayer;
 pub use self::events::Event;
 pub use self::grants::{GrantSummary, Grants};
 use self::keys::Keys;
+use self::owners::OwnerVerdicts;
 use self::provider::Application;
 pub use self::provider::Provider;
 use self::scopes::ScopeRules;
@@ -77,6 +79,7 @@ struct Server {
     clients: Clients,
     scopes: ScopeRules,
     grants: Grants,
+    owners: OwnerVerdicts,
     keys: Keys,
     keys_fingerprint: u128,
     /// This and the other times are in seconds.

@@ -11,6 +11,7 @@ use super::login::TokenSet;
 use super::storage::InUse;
 use crate::base::clock;
 use crate::base::status::Finding;
+use crate::identity::owner::SeatOwner;
 use crate::identity::principal::Principal;
 use crate::identity::principal::stored::{Person, ProviderScopes};
 use crate::identity::token::Token;
@@ -58,6 +59,10 @@ impl Verifier for SignIn {
         let parts = self.0.keys.minted(ACCESS, token.expose())?;
         let grant = self.cached(&parts.grant)??;
         grant.tokens.first().map(|(_, holder)| holder.clone())
+    }
+
+    async fn check_owner(&self, owner: &SeatOwner, login: Option<&str>) -> Result<(), Refusal> {
+        self.0.check_owner(owner, login).await
     }
 
     fn authorization_server(&self) -> Option<String> {

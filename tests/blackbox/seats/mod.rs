@@ -4,6 +4,7 @@ mod commands;
 mod crashes;
 mod following;
 mod sessions;
+mod terms;
 
 use serde_json::Value;
 

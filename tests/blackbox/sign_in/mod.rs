@@ -8,6 +8,7 @@ mod forges;
 mod login;
 mod one_refresh_token;
 mod operating;
+mod owners;
 pub mod provider;
 mod renewal;
 mod rights;

@@ -1,5 +1,6 @@
 //! `seatgate seat list`: formats the seats as a table or as JSON.
 
+use jiff::Timestamp;
 use seatgate::seat::{Registry, Roster, Seat, SeatError};
 use serde_json::{Value, json};
 
@@ -27,6 +28,9 @@ fn document(roster: &Roster, registry: &Registry) -> Value {
             "generation": seat.generation,
             "mintedAt": seat.minted_at,
             "revokedAt": seat.revoked_at,
+            "expiresAt": expiry(seat),
+            "groups": seat.terms.groups(),
+            "owner": seat.terms.owner().map(|owner| &owner.user),
             "tokenFile": registry.token_path(&seat.name).map(|path| path.display().to_string()),
         })
     };
@@ -62,12 +66,37 @@ fn table(roster: &Roster) -> String {
             &shown(&seat.name),
             status(seat),
             &seat.generation.to_string(),
-            &shown(since),
+            &(shown(since) + &terms(seat)),
         );
     }
     text
 }
 
 fn status(seat: &Seat) -> &'static str {
-    if seat.revoked { "revoked" } else { "active" }
+    if seat.revoked {
+        "revoked"
+    } else if seat.terms.is_expired() {
+        "expired"
+    } else {
+        "active"
+    }
+}
+
+fn expiry(seat: &Seat) -> Option<Timestamp> {
+    Timestamp::try_from(seat.terms.expires_at()?).ok()
+}
+
+/// Describes the seat's expiry, groups and owner, for the end of its line.
+fn terms(seat: &Seat) -> String {
+    let mut text = String::new();
+    if let Some(time) = expiry(seat) {
+        text += &format!("  until {time:.0}");
+    }
+    if !seat.terms.groups().is_empty() {
+        text += &format!("  groups {}", seat.terms.groups().join(",").escape_debug());
+    }
+    if let Some(owner) = seat.terms.owner() {
+        text += &format!("  owner {}", owner.user.escape_debug());
+    }
+    text
 }

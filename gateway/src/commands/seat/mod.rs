@@ -1,13 +1,13 @@
-//! `seatgate seat`: mints, rotates, revokes and lists seats. Tokens go to their files, unless `--print` asks for one.
+//! `seatgate seat`: mints, rotates, revokes and lists seats. Tokens go to their files, unless `--print` is given.
 
 pub mod config;
 mod list;
+mod mint;
 
 use std::io::Write as _;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Context as _;
 use seatgate::seat::{SeatChange, SeatError, SeatOutcome};
 
 use crate::assemble::seats;
@@ -26,16 +26,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Give each seat its token of the current generation, in tokens_dir/NAME.token
-    Mint {
-        /// Letters, digits, `.`, `_` and `-`
-        #[arg(required = true, value_name = "NAME")]
-        names: Vec<String>,
-        /// Write one seat's token to stdout, and to no file
-        #[arg(long)]
-        print: bool,
-        #[command(flatten)]
-        config: ConfigFlag,
-    },
+    Mint(mint::Args),
     /// Replace one seat's token, or without a name open the next generation, with a new token for every seat
     Rotate {
         /// The seat
@@ -76,20 +67,7 @@ enum Command {
 /// Fails if there is no `[seats]`, or the registry is unavailable or refuses the change.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     match args.command {
-        Command::Mint {
-            names,
-            print,
-            config,
-        } => {
-            refuse_tokens(&names)?;
-            if print {
-                if names.len() > 1 {
-                    return Err(UsageError::new("--print writes one token: give one name").into());
-                }
-                return mint_to_stdout(SeatChange::Mint(names), &config).await;
-            }
-            apply(SeatChange::Mint(names), &config).await
-        }
+        Command::Mint(args) => mint::run(args).await,
         Command::Rotate {
             name,
             overlap,
@@ -131,11 +109,7 @@ fn refuse_tokens(names: &[String]) -> Result<(), UsageError> {
 }
 
 async fn apply(change: SeatChange, flag: &ConfigFlag) -> anyhow::Result<ExitCode> {
-    let (config, mut cx) = match change {
-        // A gateway refuses to reload until a new registry exists, and it is `mint` that makes it.
-        SeatChange::Mint(_) => flag.load(Purpose::Run)?,
-        _ => in_force::load(flag, Purpose::Run).await?,
-    };
+    let (config, mut cx) = in_force::load(flag, Purpose::Run).await?;
     let mut changes = Changes::new(&config, &cx);
     let outcome = changes.seats(change.clone(), &config, &mut cx).await;
     let outcome = outcome.map_err(|error| classify(error, &cx))?;
@@ -146,25 +120,12 @@ async fn apply(change: SeatChange, flag: &ConfigFlag) -> anyhow::Result<ExitCode
     Ok(changes.finish())
 }
 
-/// Mints a seat and prints its token, which is then the only copy.
-async fn mint_to_stdout(change: SeatChange, flag: &ConfigFlag) -> anyhow::Result<ExitCode> {
-    let (config, mut cx) = flag.load(Purpose::Run)?;
-    let registry = seats::registry_without_files(&config, &mut cx)?;
-    let mut changes = Changes::new(&config, &cx);
-    let outcome = changes.seats_in(&registry, change, &config).await;
-    let outcome = outcome.map_err(|error| classify(error, &cx))?;
-    for seat in &outcome.minted {
-        writeln!(std::io::stdout(), "{}", seat.expose_token()).context(
-            "the seat is minted, but its token could not be written: revoke it, and mint another",
-        )?;
-    }
-    Ok(changes.finish())
-}
-
 /// Turns an error that the arguments or the configuration caused into a usage error, which has its own exit status.
 fn classify(error: anyhow::Error, cx: &Context) -> anyhow::Error {
     match error.downcast_ref() {
-        Some(SeatError::BadName(_)) => UsageError::new(error.to_string()).into(),
+        Some(SeatError::BadName(_) | SeatError::BadTerms(_)) => {
+            UsageError::new(error.to_string()).into()
+        }
         Some(SeatError::WrongPlane(..)) => cx.error("seats.plane", error).into(),
         _ => error,
     }

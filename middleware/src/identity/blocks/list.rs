@@ -9,6 +9,7 @@ use unicase::UniCase;
 
 use crate::base::clock;
 use crate::identity::Identity;
+use crate::identity::owner::SeatOwner;
 use crate::identity::unknown::ClaimKind;
 use crate::store::{ErrorKind, StoreError};
 
@@ -239,6 +240,25 @@ impl Index {
             || (caller.user_id() != caller.name() && is_named(caller.user_id()))
             || caller.aliases().iter().any(|alias| is_named(alias))
             || (self.has_bare_names && caller.principal().unknown(ClaimKind::Login).is_some())
+            || caller.owner().is_some_and(|owner| self.has_owner(owner))
+    }
+
+    /// Whether a seat's `owner` is blocked, under their name or under one of their accounts.
+    fn has_owner(&self, owner: &SeatOwner) -> bool {
+        let is_blocked_account = |(issuer, subject): &(String, String)| {
+            self.subjects
+                .get(subject)
+                .is_some_and(|issuers| issuers.contains(issuer))
+        };
+        if owner.accounts.iter().any(is_blocked_account) {
+            return true;
+        }
+        // As for a caller, the name does not count where both accounts are known and differ.
+        let name = UniCase::new(&owner.user).to_folded_case();
+        self.names.get(&name).is_some_and(|issuers| {
+            let mut accounts = owner.accounts.iter();
+            !accounts.any(|(issuer, _)| issuers.contains(issuer))
+        })
     }
 }
 

@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
 use super::actor::Actor;
+use super::owner::SeatOwner;
 use super::unknown::{ClaimKind, Text, Unknown};
 
 /// A verified token's holder, who has not yet been admitted or given a user id. It is cheap to
@@ -77,6 +78,7 @@ struct Claims {
     expires_at: Option<SystemTime>,
     fresh_until: Option<Instant>,
     seat: Option<(Box<str>, u64)>,
+    owner: Option<Arc<SeatOwner>>,
     provider: Option<Box<ProviderAccount>>,
     ignores_case: bool,
     anonymous: bool,
@@ -183,6 +185,12 @@ impl Principal {
     /// Sets the time from which the token is refused, whatever the verifier says.
     pub fn with_expiry(self, time: SystemTime) -> Self {
         self.with(|claims| claims.expires_at = Some(time))
+    }
+
+    /// Names the person who answers for this holder. The token is refused while they are blocked or
+    /// denied, or while their provider refuses them.
+    pub fn with_owner(self, owner: SeatOwner) -> Self {
+        self.with(|claims| claims.owner = Some(Arc::new(owner)))
     }
 
     /// Sets how long from now this verdict holds. Open streams are judged again after that. The
@@ -342,6 +350,10 @@ impl Principal {
             .seat
             .as_ref()
             .map(|(plane, generation)| (&**plane, *generation))
+    }
+
+    pub(crate) fn owner(&self) -> Option<&SeatOwner> {
+        self.0.owner.as_deref()
     }
 
     pub(crate) fn provider(&self) -> Option<&ProviderAccount> {

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::ser::PrettyFormatter;
 use serde_json::value::RawValue;
 
-use super::SeatError;
 use super::digest::{Digest, DigestMap};
+use super::{SeatError, SeatTerms};
 use crate::store::disk::LARGEST_FILE;
 
 pub(super) const FORMAT_VERSION: u64 = 1;
@@ -42,6 +42,24 @@ pub(super) struct Document {
     pub unknown: Members,
 }
 
+/// The registry as it is written. The rows of seats that have [terms](SeatTerms) are set apart, so
+/// that Memory Core and earlier releases, which would ignore the terms, do not know those tokens.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Stored {
+    #[serde(flatten)]
+    plain: Document,
+    #[serde(skip_serializing_if = "RowsWithTerms::is_empty")]
+    with_terms: RowsWithTerms,
+}
+
+#[derive(Serialize)]
+struct RowsWithTerms {
+    rows: Vec<Row>,
+    revoked: Vec<Row>,
+    replaced: Vec<Row>,
+}
+
 /// One token, and the seat that it belongs to.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -60,6 +78,8 @@ pub(super) struct Row {
     /// When the overlap of a replaced token ends. It is absent if the token has none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub valid_until: Option<Timestamp>,
+    #[serde(skip_serializing_if = "SeatTerms::is_empty")]
+    pub terms: SeatTerms,
     #[serde(flatten)]
     pub unknown: Members,
 }
@@ -86,7 +106,8 @@ impl Document {
             &mut bytes,
             PrettyFormatter::with_indent(b"    "),
         );
-        self.serialize(&mut json)
+        Stored::of(self.clone())
+            .serialize(&mut json)
             .map_err(|error| SeatError::Unusable(error.to_string()))?;
         bytes.push(b'\n');
         if bytes.len() > LARGEST_FILE {
@@ -141,7 +162,9 @@ impl Document {
         };
         let objects = "a list of objects";
         let digests = "a list of SHA-256 digests";
-        let document = Self {
+        let mut with_terms: Unread<'_> =
+            optional(&mut top, "withTerms", "an object")?.unwrap_or_default();
+        let mut document = Self {
             format_version,
             revision: optional(&mut top, "revision", "a whole number")?.unwrap_or(0),
             begun_at: optional(&mut top, "begunAt", "a time")?,
@@ -155,6 +178,16 @@ impl Document {
             retired_hashes: optional(&mut top, "retiredHashes", digests)?.unwrap_or_default(),
             unknown: rest(top),
         };
+        // These come first, so that a rotation keeps the terms of a name that an earlier release minted again.
+        for (key, list) in [
+            ("rows", &mut document.rows),
+            ("revoked", &mut document.revoked),
+            ("replaced", &mut document.replaced),
+        ] {
+            let mut all = rows(optional(&mut with_terms, key, objects)?.unwrap_or_default())?;
+            all.append(list);
+            *list = all;
+        }
         document.check_one_identity_per_token()?;
         Ok(document)
     }
@@ -175,7 +208,32 @@ impl Document {
     }
 }
 
+impl Stored {
+    fn of(mut plain: Document) -> Self {
+        let take = |rows: &mut Vec<Row>| -> Vec<Row> {
+            rows.extract_if(.., |row| !row.terms.is_empty()).collect()
+        };
+        let with_terms = RowsWithTerms {
+            rows: take(&mut plain.rows),
+            revoked: take(&mut plain.revoked),
+            replaced: take(&mut plain.replaced),
+        };
+        Self { plain, with_terms }
+    }
+}
+
+impl RowsWithTerms {
+    fn is_empty(&self) -> bool {
+        self.rows.is_empty() && self.revoked.is_empty() && self.replaced.is_empty()
+    }
+}
+
 impl Row {
+    /// Whether an earlier release has opened a generation after this row's, without seeing the row.
+    pub fn was_left_behind(&self, generation: u64) -> bool {
+        !self.terms.is_empty() && self.token_generation != Some(generation)
+    }
+
     /// Returns the seat's name, without the prefixes of its node id.
     pub fn name(&self) -> &str {
         let id = &self.agent_identity_node_id;
@@ -199,6 +257,8 @@ impl Row {
             revoked_at: optional(&mut row, "revokedAt", "a string")?,
             revoked_in_generation: optional(&mut row, "revokedInGeneration", "a whole number")?,
             valid_until: optional(&mut row, "validUntil", "a time")?,
+            terms: optional(&mut row, "terms", "terms that this release knows")?
+                .unwrap_or_default(),
             unknown: rest(row),
         })
     }

@@ -26,6 +26,12 @@ pub enum SeatError {
     /// This seat has no token to replace.
     #[error("the seat {0:?} is revoked: `seat rotate NAME --reinstate` gives it a token again")]
     Revoked(String),
+    /// This seat is past its expiry, which a new token would not change.
+    #[error("the seat {0:?} has expired: `seat mint NAME` makes it anew")]
+    Expired(String),
+    /// A new seat cannot have this expiry, group or owner. Holds the cause and the fix.
+    #[error("{0}")]
+    BadTerms(String),
     /// Nothing has been minted at this place.
     #[error("there is no seat registry at {0}: `seat mint NAME` creates it")]
     NoRegistry(String),

@@ -33,8 +33,9 @@ impl Index {
     pub fn of(document: &Document, plane: &Plane) -> Self {
         let issuer = plane.issuer();
         let seat = |row: &Row| {
-            Principal::new(&issuer, row.name(), row.name())
-                .with_seat(&plane.name, document.generation)
+            let seat = Principal::new(&issuer, row.name(), row.name())
+                .with_seat(&plane.name, document.generation);
+            row.terms.apply_to(seat)
         };
         let live: HashSet<&str> = document.rows.iter().map(Row::name).collect();
 
@@ -53,6 +54,9 @@ impl Index {
             {
                 expiry = until.try_into().unwrap_or(UNIX_EPOCH);
             }
+            if let Some(end) = row.terms.expires_at() {
+                expiry = expiry.min(end);
+            }
             tokens.insert(
                 row.token_hash,
                 TokenState::Replaced(seat(row).with_expiry(expiry)),
@@ -69,7 +73,12 @@ impl Index {
             tokens.insert(row.token_hash, TokenState::Stale);
         }
         for row in &document.rows {
-            tokens.insert(row.token_hash, TokenState::Valid(seat(row)));
+            let state = if row.was_left_behind(document.generation) {
+                TokenState::Stale
+            } else {
+                TokenState::Valid(seat(row))
+            };
+            tokens.insert(row.token_hash, state);
         }
         for row in document.newly_revoked() {
             tokens.insert(row.token_hash, TokenState::Revoked(seat(row)));

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::document::{Document, FORMAT_VERSION, Members, Row};
 use super::plane::Plane;
-use super::{Minted, SeatError};
+use super::{Minted, SeatError, SeatTerms};
 use crate::base::clock;
 
 const LONGEST_NAME: usize = 128;
@@ -28,8 +28,13 @@ impl Document {
         }
     }
 
-    /// Mints all of `names`, or none.
-    pub fn mint(&mut self, names: &[&str], plane: &Plane) -> Result<Vec<Minted>, SeatError> {
+    /// Mints all of `names`, or none. The name of a seat that has expired is free again.
+    pub fn mint(
+        &mut self,
+        names: &[&str],
+        terms: &SeatTerms,
+        plane: &Plane,
+    ) -> Result<Vec<Minted>, SeatError> {
         if names.is_empty() {
             return Ok(Vec::new());
         }
@@ -38,9 +43,12 @@ impl Document {
                 "a registry holds at most 100,000 seats: use a second plane".into(),
             ));
         }
+        let returning: HashSet<&str> = names.iter().copied().collect();
+        for rows in [&mut self.rows, &mut self.replaced] {
+            rows.retain(|row| !(row.terms.is_expired() && returning.contains(row.name())));
+        }
         self.check_free(names)?;
         self.revise()?;
-        let returning: HashSet<&str> = names.iter().copied().collect();
         self.revoked.retain(|row| !returning.contains(row.name()));
 
         let now = clock::timestamp();
@@ -55,6 +63,7 @@ impl Document {
                 revoked_at: None,
                 revoked_in_generation: None,
                 valid_until: None,
+                terms: terms.clone(),
                 unknown: Members::new(),
             });
             all_minted.push(minted);

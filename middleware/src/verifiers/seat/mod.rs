@@ -14,6 +14,7 @@ mod plane;
 mod registry;
 mod restore;
 mod roster;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -26,5 +27,6 @@ pub use history::History;
 pub use registry::Registry;
 pub use restore::{Restored, SeatBackup};
 pub use roster::{Roster, Seat};
+pub use terms::SeatTerms;
 pub use token::Minted;
 pub use verifier::SeatVerifier;

@@ -204,7 +204,7 @@ impl Registry {
     async fn transact(&self, change: &SeatChange) -> Result<Written<SeatOutcome>, SeatError> {
         let mut files = None;
         if let Some(folder) = &self.tokens_dir {
-            if !matches!(change, SeatChange::Mint(_)) {
+            if !change.is_mint() {
                 // Fails before the folder and its lock file are made for a registry that is not there.
                 self.load().await?;
             }
@@ -228,7 +228,7 @@ impl Registry {
         let old = self.table.document().await?;
         let mut document = match (&old, change) {
             (Some(bytes), _) => self.parse(bytes)?,
-            (None, SeatChange::Mint(_)) => Document::begin(&self.plane),
+            (None, change) if change.is_mint() => Document::begin(&self.plane),
             (None, _) => return Err(SeatError::NoRegistry(self.table.to_string())),
         };
         let mut tokens = match files {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::SeatTerms;
 use super::document::{Document, Row};
 
 /// A registry's seats, without their digests.
@@ -34,6 +35,8 @@ pub struct Seat {
     pub minted_at: Option<String>,
     /// When it was revoked, in RFC 3339.
     pub revoked_at: Option<String>,
+    /// Its expiry, groups and owner.
+    pub terms: SeatTerms,
 }
 
 impl Roster {
@@ -44,6 +47,7 @@ impl Roster {
             revoked,
             minted_at: row.minted_at.clone(),
             revoked_at: row.revoked_at.clone(),
+            terms: row.terms.clone(),
         };
         let mut by_name = BTreeMap::new();
         for row in &document.revoked {

@@ -163,6 +163,7 @@ impl Verifier for SeatVerifier {
     fn former_holder(&self, token: &Token) -> Option<Principal> {
         self.with_index(|index| match index.state_of(token)? {
             TokenState::Replaced(seat) | TokenState::Revoked(seat) => Some(seat.clone()),
+            TokenState::Valid(seat) if seat.is_expired() => Some(seat.clone()),
             TokenState::Valid(_) | TokenState::Stale => None,
         })
     }

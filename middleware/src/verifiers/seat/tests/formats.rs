@@ -9,7 +9,7 @@ use crate::verifiers::seat::document::Document;
 
 const MEMORY_CORE: &str = include_str!("fixtures/memory-core.json");
 const FORMAT_1: &str = include_str!("fixtures/format-1.json");
-const ADA: &str =
+pub(super) const ADA: &str =
     "sgs_local_2_0101010101010101010101010101010101010101010101010101010101010101_df9bbeb8";
 const GRACE: &str =
     "sgs_local_2_0202020202020202020202020202020202020202020202020202020202020202_cb46d1f2";

@@ -1,6 +1,7 @@
 mod following;
 mod formats;
 mod lifecycle;
+mod terms;
 
 use std::fs;
 use std::path::PathBuf;
