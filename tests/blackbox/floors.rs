@@ -1,4 +1,4 @@
-//! Imports run one way. docs/architecture.md draws the same floors.
+//! Imports run one way. CONTRIBUTING.md draws the same floors.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-"""Node, Python and Go read every admitted body as the gateway did. See docs/robustness.md.
+"""Node, Python and Go read every admitted body as the gateway did. See tests/ROBUSTNESS.md.
 
 The gateway shows its reading of the method and tool in the audit trail. It shows its reading of
 the arguments' keys through one route for each key, whose guard refuses that key alone.

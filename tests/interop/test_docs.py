@@ -20,7 +20,9 @@ from support.gateway import binary
 Schema = dict[str, Any]
 
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES = sorted({*MANUAL, *ROOT.glob("*.md")})
+PAGES = sorted(
+    {*MANUAL, *ROOT.glob("*.md"), *ROOT.glob("tests/*.md"), *ROOT.glob("examples/*/README.md")}
+)
 TOML = [block for page in MANUAL for block in docs.blocks(page) if block.language == "toml"]
 #: TOML that is no configuration. Each has a check of its own: below, and in tests/install/run.
 SEED, CARGO = "[[identity]]", "[dependencies]"

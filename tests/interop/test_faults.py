@@ -1,4 +1,4 @@
-"""The gateway under load while its neighbours fail. See docs/robustness.md.
+"""The gateway under load while its neighbours fail. See tests/ROBUSTNESS.md.
 
 Each test ends with `finish`, which checks every request's stamp and outcome against the upstream.
 """

@@ -1,6 +1,6 @@
 """Many callers share a bounded number of real stdio servers, and keep their sessions and data.
 
-With `-s`, the tests print the figures of the section on sizing in docs/upstreams.md.
+With `-s`, the tests print the figures of the section on sizing in docs/stdio-servers.md.
 """
 
 import json

@@ -3,7 +3,7 @@
 
     tests/released/check.py [COMMIT]
 
-The released code comes unchanged from git history. See docs/testing.md.
+The released code comes unchanged from git history. See tests/README.md.
 """
 
 import re

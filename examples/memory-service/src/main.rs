@@ -1,5 +1,5 @@
 //! A multi-tenant MCP service with the Seatgate layers mounted inside it. See
-//! docs/memory-service.md.
+//! examples/memory-service/README.md.
 
 mod arguments;
 mod memories;

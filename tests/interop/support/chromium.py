@@ -33,7 +33,7 @@ class Chromium(Process):
 
     def __init__(self, directory: Path, hosts: Mapping[str, int] | None = None) -> None:
         executable = shutil.which("chromium")
-        assert executable, "chromium is not on PATH; docs/testing.md lists what is needed"
+        assert executable, "chromium is not on PATH; tests/README.md lists what is needed"
         self.port = free_port()
         rules = [f"MAP {host} 127.0.0.1:{port}" for host, port in (hosts or {}).items()]
         rules += ["MAP localhost 127.0.0.1", "MAP * ~NOTFOUND", "EXCLUDE 127.0.0.1"]

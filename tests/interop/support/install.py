@@ -106,7 +106,7 @@ def step(argv: Sequence[str | Path], cwd: Path, env: Mapping[str, str] | None = 
     """Runs one command of an install in the user's environment, where mirrors are configured."""
     environment = {**os.environ, **(env or {})}
     if not shutil.which(argv[0], path=environment["PATH"]):
-        raise RuntimeError(f"{argv[0]} is not on PATH; docs/testing.md lists what is needed")
+        raise RuntimeError(f"{argv[0]} is not on PATH; tests/README.md lists what is needed")
     done = subprocess.run(
         argv,
         cwd=cwd,

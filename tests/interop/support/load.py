@@ -15,7 +15,7 @@ from typing import NamedTuple
 from support import install
 from support.process import Process, free_port, listening, wait_until
 
-#: Whether to run at the size that docs/robustness.md reports, or at one that suits CI.
+#: Whether to run at the size that tests/ROBUSTNESS.md reports, or at one that suits CI.
 FULL = os.environ.get("SEATGATE_SIZE") == "full"
 
 #: The serial numbers of a test's own requests, for those that may reach the upstream and the rest.

@@ -155,7 +155,7 @@ fn a_file_of_a_newer_release_is_refused() {
 /// One tenant's 200 messages and 200 memories lie evenly among those of 50 others, with the same
 /// words.
 #[tokio::test]
-#[ignore = "a benchmark: see docs/memory-service.md"]
+#[ignore = "a benchmark: see examples/memory-service/README.md"]
 async fn time_beside_other_tenants() {
     let mut worlds = Vec::new();
     for rows in [10_000, 100_000] {
