@@ -102,6 +102,7 @@ pub struct Route {
 #[serde(rename_all = "kebab-case")]
 enum ProfileName {
     MemoryCore,
+    KnowledgeBase,
 }
 
 /// Whether a profile keeps its callers' data apart.
@@ -149,6 +150,10 @@ impl Route {
                 Some(Profile::MemoryCoreUnmapped)
             }
             ProfileName::MemoryCore => Some(Profile::MemoryCore),
+            ProfileName::KnowledgeBase if self.map_names == Some(false) => {
+                Some(Profile::KnowledgeBaseUnmapped)
+            }
+            ProfileName::KnowledgeBase => Some(Profile::KnowledgeBase),
         }
     }
 

@@ -31,12 +31,26 @@ pub enum Profile {
     /// Neo.mjs Memory Core, without mapping ids. Use it for data that is already stored under ids
     /// such as e-mail addresses.
     MemoryCoreUnmapped,
+    /// Neo.mjs Knowledge Base. A caller has the same id as under [`MemoryCore`](Self::MemoryCore). The id
+    /// `neo-shared` is refused too, because everyone reads that tenant's documents.
+    KnowledgeBase,
+    /// Neo.mjs Knowledge Base, without mapping ids.
+    KnowledgeBaseUnmapped,
 }
 
 impl Profile {
+    /// Whether the backend is Knowledge Base.
+    pub(crate) fn is_knowledge_base(self) -> bool {
+        matches!(self, Self::KnowledgeBase | Self::KnowledgeBaseUnmapped)
+    }
+
+    fn maps_names(self) -> bool {
+        matches!(self, Self::MemoryCore | Self::KnowledgeBase)
+    }
+
     /// Whether `identity` has the user id that this profile gives it.
     pub(crate) fn has_named(self, identity: &Identity) -> bool {
-        if self == Self::MemoryCore && identity.has_aliases() && looks_mapped(identity.name()) {
+        if self.maps_names() && identity.has_aliases() && looks_mapped(identity.name()) {
             return true;
         }
         !identity.is_anonymous()
@@ -54,13 +68,16 @@ impl Profile {
         if looks_mapped(name) {
             return Err("it imitates a mapped id");
         }
-        match self {
-            Self::MemoryCore => Ok((!fits_memory_core(name)).then(|| mapped(name))),
-            Self::MemoryCoreUnmapped if name.starts_with('@') => {
-                Err("Memory Core would drop its `@`")
-            }
-            Self::MemoryCoreUnmapped => Ok(None),
+        if self.is_knowledge_base() && name == "neo-shared" {
+            return Err("Knowledge Base shows that tenant's documents to everyone");
         }
+        if self.maps_names() {
+            return Ok((!fits_memory_core(name)).then(|| mapped(name)));
+        }
+        if name.starts_with('@') {
+            return Err("the backend would drop its `@`");
+        }
+        Ok(None)
     }
 }
 
@@ -76,7 +93,7 @@ impl NamingRules {
     /// Checks and maps a pinned `name` as [`assign`](Self::assign) does. A pin from the identity
     /// graph may be mapped already, and is then kept.
     pub fn assign_pinned(&self, prefix: &str, name: &str) -> Result<Option<String>, Refusal> {
-        if self.profile == Some(Profile::MemoryCore) && looks_mapped(name) {
+        if self.profile.is_some_and(Profile::maps_names) && looks_mapped(name) {
             return Ok(None);
         }
         self.assign(prefix, name)
@@ -223,6 +240,20 @@ mod tests {
         }
         assert_eq!(Profile::MemoryCoreUnmapped.map("a@example.com"), Ok(None));
         assert!(Profile::MemoryCoreUnmapped.map("@alice").is_err());
+    }
+
+    #[test]
+    fn knowledge_base_has_memory_cores_ids_and_reserves_its_shared_tenant() {
+        let name = "a@example.com";
+        assert_eq!(
+            Profile::KnowledgeBase.map(name),
+            Profile::MemoryCore.map(name)
+        );
+        assert_eq!(Profile::KnowledgeBaseUnmapped.map(name), Ok(None));
+        assert!(Profile::KnowledgeBase.map("neo-shared").is_err());
+        for name in ["neo-shared", "@neo-shared"] {
+            assert!(Profile::KnowledgeBaseUnmapped.map(name).is_err());
+        }
     }
 
     #[test]

@@ -40,6 +40,9 @@ class MemoryCore(Process):
     need `with_memories`.
     """
 
+    #: The server's folder in the package, which is also the name of its profile.
+    PROFILE = "memory-core"
+
     def __init__(self, directory: Path, env: Mapping[str, str] | None = None) -> None:
         self.port, self.chroma_port, self.embedding_port = free_port(), free_port(), free_port()
         self.url = f"http://127.0.0.1:{self.port}/mcp"
@@ -64,8 +67,8 @@ class MemoryCore(Process):
         }
         preload = install.SCRIPTS / "listen_on_loopback.mjs"
         super().__init__(
-            "memory-core",
-            [install.node(), "--import", preload, "ai/mcp/server/memory-core/mcp-server.mjs"],
+            self.PROFILE,
+            [install.node(), "--import", preload, f"ai/mcp/server/{self.PROFILE}/mcp-server.mjs"],
             directory,
             cwd=package(),
             env={**settings, **(env or {})},
@@ -74,17 +77,25 @@ class MemoryCore(Process):
 
     def route(self, path: str = "/mcp") -> str:
         """Returns the gateway's `[[route]]` for this server."""
-        return f'[[route]]\npath = "{path}"\nupstream = "{self.url}"\nprofile = "memory-core"\n'
+        return f'[[route]]\npath = "{path}"\nupstream = "{self.url}"\nprofile = "{self.PROFILE}"\n'
 
     def direct(self, user: str) -> McpClient:
         """Opens a session as `user` without the gateway, to see what the server really holds."""
         return McpClient(self.url, headers={"X-Preferred-Username": user}).connect()
 
 
+class KnowledgeBase(MemoryCore):
+    """The package's other server, which takes the same settings. It needs `with_memories`."""
+
+    PROFILE = "knowledge-base"
+
+
 @contextmanager
-def with_memories(directory: Path, env: Mapping[str, str] | None = None) -> Iterator[MemoryCore]:
-    """Runs Memory Core with the real Chroma and the package's own stand-in embedding server."""
-    core = MemoryCore(directory, env)
+def with_memories(
+    directory: Path, env: Mapping[str, str] | None = None, kind: type[MemoryCore] = MemoryCore
+) -> Iterator[MemoryCore]:
+    """Runs the server with the real Chroma and the package's own stand-in embedding server."""
+    core = kind(directory, env)
     # The server is the package's native module. Its many dependencies serve only the client.
     python = install.pip("chroma", "--no-deps", CHROMA) / "bin/python"
     main = "import sys, chromadb_rust_bindings as chroma; chroma.cli(sys.argv)"

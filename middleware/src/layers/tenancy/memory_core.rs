@@ -192,9 +192,9 @@ pub(super) const TOOLS: [(&str, ToolRule); 36] = [
     ("get_sqlite_holder_diagnostics", SHOWS_HOST),
 ];
 
-/// Returns the verdict on `tool`. A tool that the table does not have is refused.
-pub(super) fn verdict(tool: &str) -> ToolRule {
-    match TOOLS.iter().find(|(name, _)| *name == tool) {
+/// Returns the verdict on `tool`. A tool that `table` does not have is refused.
+pub(super) fn verdict(table: &[(&str, ToolRule)], tool: &str) -> ToolRule {
+    match table.iter().find(|(name, _)| *name == tool) {
         Some((_, rule)) => *rule,
         None => Refuse("is not known to keep to its caller"),
     }

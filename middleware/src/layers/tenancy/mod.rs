@@ -1,6 +1,7 @@
 //! The layer that keeps callers out of each other's data, for a backend that does not do so itself.
 
 mod arguments;
+mod knowledge_base;
 mod memory_core;
 mod stages;
 #[cfg(test)]
@@ -90,7 +91,7 @@ impl TenancyLayer {
                 return Err(ConfigError::new("trust_tools", message));
             }
             if run != tool {
-                let message = format!("Memory Core runs {tool:?} as {run:?}: write that name");
+                let message = format!("the server runs {tool:?} as {run:?}: write that name");
                 return Err(ConfigError::new("trust_tools", message));
             }
             self.trusted.insert(tool.to_owned());
@@ -114,7 +115,6 @@ impl TenancyLayer {
     pub(crate) fn confiner(&self) -> Option<AnyStage> {
         let confine = Confine {
             tools: self.tools()?,
-            profile: self.profile,
             limits: self.limits.clone(),
         };
         Some(Arc::new(confine))
@@ -127,6 +127,7 @@ impl TenancyLayer {
 
     fn tools(&self) -> Option<Tools> {
         (self.tenants == Tenants::Private).then(|| Tools {
+            profile: self.profile,
             trusted: self.trusted.clone(),
         })
     }

@@ -7,6 +7,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use http::HeaderValue;
 
 use super::arguments::Arguments;
+use super::knowledge_base;
 use super::memory_core::{self, ToolRule, tool_run_for};
 use crate::identity::Identity;
 use crate::identity::names::Profile;
@@ -40,6 +41,7 @@ impl Stage for Resolve {
 /// trusts.
 #[derive(Clone)]
 pub(super) struct Tools {
+    pub profile: Profile,
     pub trusted: BTreeSet<String>,
 }
 
@@ -50,7 +52,12 @@ impl Tools {
         if self.trusted.contains(tool) {
             return None;
         }
-        Some(memory_core::verdict(tool))
+        let table: &[_] = if self.profile.is_knowledge_base() {
+            &knowledge_base::TOOLS
+        } else {
+            &memory_core::TOOLS
+        };
+        Some(memory_core::verdict(table, tool))
     }
 
     /// Returns what `target` does to other tenants, if it must be refused whatever its arguments.
@@ -88,14 +95,14 @@ impl Policy for Tools {
     }
 
     fn fingerprint(&self) -> Option<u64> {
-        Some(BuildHasherDefault::<DefaultHasher>::default().hash_one(&self.trusted))
+        let settings = (self.profile.is_knowledge_base(), &self.trusted);
+        Some(BuildHasherDefault::<DefaultHasher>::default().hash_one(settings))
     }
 }
 
 /// Refuses arguments that the profile does not know, and checks and completes those that it does.
 pub(super) struct Confine {
     pub tools: Tools,
-    pub profile: Profile,
     pub limits: Limits,
 }
 
@@ -113,7 +120,7 @@ impl Stage for Confine {
             Some(ToolRule::Refuse(_)) | None => return next.run(call).await,
         };
         let caller = call.identity()?.clone();
-        if !self.profile.has_named(&caller) {
+        if !self.tools.profile.has_named(&caller) {
             tracing::error!(
                 "TenancyLayer has a profile that the credential layer lacks: give both the same"
             );
