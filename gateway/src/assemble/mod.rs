@@ -8,6 +8,7 @@ pub mod grants;
 pub mod graph;
 pub mod left_behind;
 mod location;
+mod memory_bounds;
 mod pages;
 pub mod pins;
 pub mod program;

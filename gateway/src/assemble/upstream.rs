@@ -11,6 +11,7 @@ use http::{HeaderMap, HeaderValue, Uri};
 use seatgate::{Gate, Profile};
 use secrecy::ExposeSecret;
 
+use super::memory_bounds;
 use super::program;
 use super::tls::{ClientTls, TlsError};
 use crate::config::upstream::Per;
@@ -82,7 +83,7 @@ pub(super) fn build(
     let settings = BridgeSettings {
         profile: route.profile(),
         server,
-        route: route_settings(route),
+        route: route_settings(config, route),
     };
     let memory_limit = match config.limits.process_memory {
         Some(ByteSize(bytes)) if bytes < 1 << 20 => {
@@ -128,11 +129,11 @@ impl BridgeSettings {
 }
 
 /// Reads `[route.process]` with its defaults. An SSE connection costs far less than a process, and has no home.
-fn route_settings(route: &Route) -> RouteSettings {
+fn route_settings(config: &Config, route: &Route) -> RouteSettings {
     let table = route.process.clone().unwrap_or_default();
     let (max, max_per_caller, per) = match route.command {
         Some(_) => (64, 4, Per::Caller),
-        None => (1024, 16, Per::Session),
+        None => (memory_bounds::sse_connections(config), 16, Per::Session),
     };
     RouteSettings {
         path: route.path.clone(),

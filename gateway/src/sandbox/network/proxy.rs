@@ -33,7 +33,7 @@ use crate::process::descriptors;
 /// Further connections of a process wait until one of these ends.
 const CONNECTIONS_PER_PROCESS: usize = 64;
 /// The most that is buffered of a request, and again of a plain HTTP reply. A head must fit in it.
-const BUFFER: usize = 32 << 10;
+pub const BUFFER: usize = 32 << 10;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
 /// For looking up a name and connecting, together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);

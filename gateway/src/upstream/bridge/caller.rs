@@ -14,7 +14,7 @@ use secrecy::SecretString;
 pub type Digest = [u8; 32];
 
 /// The most bytes in the headers of a request to an SSE server, beside the identity stamp.
-const LARGEST_KEPT_HEADERS: usize = 16 << 10;
+pub const LARGEST_KEPT_HEADERS: usize = 16 << 10;
 
 /// The variables that describe the person, each with the stamp header that it is copied from.
 const PERSON_VARIABLES: [(&str, &str); 7] = [

@@ -58,6 +58,10 @@ pub use self::intake::{Intake, LARGEST_MESSAGE, too_large};
 pub use self::peer::{Outgoing, Peer};
 pub use self::redact::{SHORTEST_REDACTED, redact};
 pub use self::table::Servers;
+#[cfg(test)]
+pub use self::{
+    caller::LARGEST_KEPT_HEADERS, sessions::TOTAL_BYTES as SESSION_BYTES, table::TOTAL_OPEN_CALLS,
+};
 use crate::process::memory::MemoryLimit;
 use crate::telemetry::ProcessMetrics;
 

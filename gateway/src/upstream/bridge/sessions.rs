@@ -18,7 +18,7 @@ use crate::secrets::random_secret;
 /// The most sessions of one caller on one route. Many clients never delete theirs.
 const MOST_SESSIONS_EACH: usize = 256;
 /// The most memory for all sessions together.
-const TOTAL_BYTES: usize = 16 << 20;
+pub const TOTAL_BYTES: usize = 16 << 20;
 /// The sessions are measured again each time that they may have grown by this much.
 const RECOUNT_AFTER: usize = TOTAL_BYTES / 32;
 /// Roughly the memory of an [`Owner`] without sessions.

@@ -24,7 +24,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// The most servers of one caller on one route that may wait to start.
 const MOST_WAITING_EACH: usize = 64;
 /// The most open calls at all servers together. The gate no longer counts a call once its client has gone.
-const TOTAL_OPEN_CALLS: usize = 16_384;
+pub const TOTAL_OPEN_CALLS: usize = 16_384;
 
 /// The running servers and the sessions of a gateway. They last through reloads.
 pub struct Servers {
