@@ -48,7 +48,12 @@ impl ClaimRules {
                 "a token names no audience"
             );
         }
-        self.audiences.check(&audiences)?;
+        self.audiences.check(&audiences).inspect_err(|_| {
+            tracing::debug!(
+                claim = self.audience_claim,
+                "the audience comes from this claim"
+            );
+        })?;
 
         let mut principal = self
             .holder(issuer, claims, sends_usernames)?
@@ -80,6 +85,9 @@ impl ClaimRules {
     ) -> Result<Principal, Refusal> {
         let named = self.naming.principal(issuer, claims, sends_usernames)?;
         let (scopes, unknown_scopes) = self.scopes.read(claims);
+        if !self.scopes.claims.is_empty() {
+            tracing::trace!(claims = ?self.scopes.claims, received = ?scopes, "the scopes come from these claims");
+        }
         let mut roles = Vec::new();
         if self.scopes.claims.iter().any(|claim| claim == "roles") {
             let is_role =
@@ -106,6 +114,9 @@ impl ClaimRules {
     /// Adds the groups, the display name and the kept claims in `claims` to `principal`.
     pub fn describe(&self, mut principal: Principal, claims: &Value) -> Principal {
         let (groups, unknown_groups) = self.groups.read(claims);
+        if !self.groups.claims.is_empty() {
+            tracing::trace!(claims = ?self.groups.claims, received = ?groups, "the groups come from these claims");
+        }
         principal = principal.with_groups(groups);
         if let Some(unknown) = unknown_groups {
             principal = principal.with_unknown(unknown);
@@ -145,6 +156,7 @@ pub fn check_times(claims: &Value) -> Result<Option<SystemTime>, Refusal> {
             .as_f64()
             .map(|seconds| Some(UNIX_EPOCH + Duration::from_secs_f64(seconds.clamp(0.0, LATEST))))
             .ok_or_else(|| {
+                tracing::debug!(claim = name, "this claim is not a number");
                 invalid(
                     "one of its times is not a number",
                     "have the provider send seconds",
@@ -192,18 +204,22 @@ fn check_kind(claims: &Value) -> Result<(), Refusal> {
             .as_str()
             .is_some_and(|kind| kinds.iter().any(|other| kind.eq_ignore_ascii_case(other)))
     };
-    if is("typ", &["ID", "Refresh", "Offline", "Logout"])
-        || ["token_type", "token_use"]
-            .iter()
-            .any(|claim| is(claim, &["refresh_token", "refresh", "id"]))
-        || claims["events"].is_object()
-    {
+    let other_kinds = ["refresh_token", "refresh", "id"];
+    let signs = [
+        ("typ", is("typ", &["ID", "Refresh", "Offline", "Logout"])),
+        ("token_type", is("token_type", &other_kinds)),
+        ("token_use", is("token_use", &other_kinds)),
+        ("events", claims["events"].is_object()),
+    ];
+    if let Some((claim, _)) = signs.into_iter().find(|(_, is_shown)| *is_shown) {
+        tracing::debug!(claim, "this claim shows the token's kind");
         return Err(invalid(
             "it is not an access token",
             "send the access token, not the ID or refresh token",
         ));
     }
     if !claims["cnf"].is_null() {
+        tracing::debug!(claim = "cnf", "this claim binds the token to a key");
         let fix = "have the provider issue plain bearer tokens, without DPoP or mutual TLS";
         return Err(invalid(
             "it is bound to a key, and no proof of that is checked here",

@@ -53,6 +53,7 @@ impl Naming {
             tracing::warn!(expected = ?self.user, ?received, fix, "a token names nobody");
             return Err(Refusal::InvalidToken("it names nobody".into()));
         };
+        tracing::debug!(claim, received = ?name, "the user's name comes from this claim");
         if !self.can_rely_on(claim, claims) {
             let fix = "verify the address at the provider, and have it send `email_verified`; if all its \
                        addresses are verified, set assume_email_verified = true";
