@@ -11,6 +11,7 @@ mod drain;
 mod explain;
 mod grant;
 mod identity;
+mod import;
 mod login;
 mod logout;
 mod ready;
@@ -39,6 +40,8 @@ use crate::telemetry;
 pub enum Command {
     /// Try it with no set-up: mint a seat, serve on loopback and print a working call
     Dev(dev::Args),
+    /// Print routes for the servers in an MCP client's JSON file, and save their secrets as files
+    Import(import::Args),
     /// Run the gateway
     Serve(ConfigFlag),
     /// Validate the configuration and read its stores, or replay an audit trail through it
@@ -93,12 +96,16 @@ impl Command {
     ///
     /// Returns the command's own error.
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        // These two set up their own: a server also traces, and `explain` prints the events itself.
-        if !matches!(self, Self::Serve(_) | Self::Dev(_) | Self::Explain(_)) {
+        // These set up their own: a server also traces, and `explain` and `doctor` print the events themselves.
+        if !matches!(
+            self,
+            Self::Serve(_) | Self::Dev(_) | Self::Explain(_) | Self::Doctor(_)
+        ) {
             telemetry::init_logs();
         }
         match self {
             Self::Dev(args) => block_on(dev::run(args)),
+            Self::Import(args) => import::run(&args),
             Self::Serve(flag) => block_on(serve::run(flag)),
             Self::Check(args) => check::run(&args),
             Self::Who(args) => block_on(who::run(args)),

@@ -13,7 +13,8 @@ use toml::de::{DeTable, DeValue};
 use super::files::{Files, Read};
 use super::mistakes::hint;
 use super::reuse::Parts;
-use super::{Config, Secret, state};
+use super::sensitive::is_surely_a_path;
+use super::{Config, Secret, state, suggestions};
 use crate::error::UsageError;
 use crate::secrets::{one_line, read_file, text_of};
 
@@ -108,7 +109,9 @@ impl Context {
             let index = self.line_index(offset).unwrap_or(0);
             let line = self.text.lines().nth(index).unwrap_or_default();
             let message = error.message();
-            self.error_at(offset, format!("{message}{}", hint(message, line)))
+            let improved = suggestions::improve(message);
+            let improved = improved.unwrap_or_else(|| format!("{message}{}", hint(message, line)));
+            self.error_at(offset, improved)
         })
     }
 
@@ -148,20 +151,30 @@ impl Context {
     }
 
     /// Makes an error on the line of `place`. If the file lacks that key, it is on the line of the
-    /// nearest table around it.
+    /// nearest table around it. If the key names a file that exists, so does the error.
     pub fn error(&self, place: &str, message: impl Display) -> UsageError {
-        self.error_at(self.locate(place).offset, message)
+        let position = self.locate(place);
+        let mut message = message.to_string();
+        let named = position
+            .file
+            .or_else(|| self.locate(&format!("{place}_file")).file);
+        if let Some(path) = named.map(|path| self.path(&path))
+            && path.is_file()
+            && !message.contains(&*path.to_string_lossy())
+        {
+            message += &format!(" (the file is {})", path.display());
+        }
+        self.error_at(position.offset, message)
     }
 
     /// Puts an error of the library on the line of the setting that it names. The setting is sought
     /// in the table `place`, and then at the top level.
     pub fn locate_error(&self, place: &str, error: ConfigError) -> UsageError {
-        let within = self.locate(&format!("{place}.{}", error.setting()));
-        let top = self.locate(error.setting());
-        if top.is_exact && !within.is_exact {
-            self.error_at(top.offset, error)
+        let within = format!("{place}.{}", error.setting());
+        if self.locate(error.setting()).is_exact && !self.locate(&within).is_exact {
+            self.error(error.setting(), &error)
         } else {
-            self.error_at(within.offset, error)
+            self.error(&within, error)
         }
     }
 
@@ -198,11 +211,15 @@ impl Context {
         if matches!(self.path(path).try_exists(), Ok(true)) {
             return bytes;
         }
-        // The error does not quote the path, because people paste the secret itself here.
-        Err(self.error(
-            place,
-            "the file named here does not exist: check the path, which starts at this file's folder",
-        ))
+        // People paste the secret itself here, and the error must not repeat that.
+        let file = if is_surely_a_path(path) {
+            self.path(path).display().to_string()
+        } else {
+            let key = place.rsplit('.').next().unwrap_or(place);
+            format!("the file that `{key}` names")
+        };
+        let fix = "check the path, which starts at this file's folder";
+        Err(self.error(place, format!("{file} does not exist: {fix}")))
     }
 
     /// Reads a file as [`bytes`](Self::bytes) does, as text without a byte-order mark.
@@ -370,6 +387,9 @@ impl Context {
             position.offset = Some(next.span().start);
         }
         position.is_exact = true;
+        if place.ends_with("_file") {
+            position.file = value.as_str().map(PathBuf::from);
+        }
         position
     }
 }
@@ -381,6 +401,8 @@ struct Position {
     offset: Option<usize>,
     /// Whether the text has the place itself.
     is_exact: bool,
+    /// The place's value, if its key is one that names a file.
+    file: Option<PathBuf>,
 }
 
 #[cfg(test)]

@@ -85,38 +85,16 @@ impl Config {
 /// enough.
 pub(super) fn hint(message: &str, line: &str) -> &'static str {
     let is_heading = line.trim_start().starts_with('[');
-    let top_level = [
-        "listen",
-        "public_url",
-        "admin_listen",
-        "allowed_hosts",
-        "allowed_origins",
-        "secret_file",
-        "secret_env",
-        "shared_names",
-        "deny_users",
-        "opaque_tokens",
-        "state",
-        "user_pins",
-        "user_blocks",
-        "previous_secret_file",
-        "previous_secret_env",
-        "trusted_proxies",
-        "token_headers",
-    ];
     if line.contains(['\u{a0}', '\u{201c}', '\u{201d}']) {
         "; the line has curly quotes or a no-break space, so type it again"
     } else if message.contains("expected a sequence") && is_heading {
         "; there can be several of these, so write the heading with double brackets, as in [[route]]"
+    } else if message.contains("expected a sequence") && line.trim_start().starts_with("command") {
+        r#"; write a list of the program and each argument, as in ["npx", "-y", "some-server"]"#
     } else if message.contains("expected a sequence") {
         r#"; write a list, as in ["one"]"#
     } else if message.starts_with("invalid") && line.trim_start().starts_with("[[") {
         "; there is only one of these, so write the heading with single brackets"
-    } else if top_level
-        .iter()
-        .any(|key| message.starts_with(&format!("unknown field `{key}`")))
-    {
-        "; this key belongs above the first table"
     } else {
         ""
     }

@@ -30,6 +30,14 @@ pub fn init_logs() {
     tracing_subscriber::registry().with(logs(stderr)).init();
 }
 
+/// Returns the layer that logs to stderr, if `SEATGATE_LOG` is set.
+pub fn logs_if_asked<S>() -> Option<impl Layer<S>>
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+{
+    std::env::var_os("SEATGATE_LOG").map(|_| logs(stderr))
+}
+
 /// Sets up logs for a server, and the export of traces if the `OTEL_*` variables ask for it.
 ///
 /// A server must not block when nobody reads its log. So lines are queued, dropped when the queue

@@ -3,8 +3,10 @@
 mod admin;
 mod cluster;
 mod explain;
+mod import;
 mod lifecycle;
 mod limits;
+mod messages;
 mod proxies;
 mod reload;
 mod traces;

@@ -2,6 +2,7 @@
 
 mod discovery;
 mod tools;
+mod warnings;
 
 use std::collections::HashSet;
 use std::os::unix::fs::PermissionsExt;
@@ -13,6 +14,7 @@ use seatgate::{Finding, Gate, Source};
 use serde::Serialize;
 use serde_json::json;
 
+use self::warnings::{Warning, Warnings};
 use crate::assemble::program;
 use crate::assemble::setup::Setup;
 use crate::assemble::simulation::doctors_gate;
@@ -59,6 +61,7 @@ struct Row<'a> {
 ///
 /// Fails on a mistake in the configuration.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let warnings = Warnings::install();
     let (config, mut cx) = args.flag.load(Purpose::Check)?;
     let routes = Setup::build(&config, &mut cx)?.routes;
     let mut groups = vec![examine_gateway(&config, &mut cx).await?];
@@ -76,7 +79,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     groups.extend(of_sources);
     groups.extend(of_routes);
     drop_repeats_about_redis(&mut groups);
-    Ok(print(&groups, args.json))
+    Ok(print(&groups, &warnings.take(), args.json))
 }
 
 /// Checks the secrets' files, the stores, `deny_users` and any gateway that runs here.
@@ -139,8 +142,8 @@ fn drop_repeats_about_redis(groups: &mut [Group]) {
     }
 }
 
-/// Prints every outcome, and returns the exit status.
-fn print(groups: &[Group], as_json: bool) -> ExitCode {
+/// Prints every outcome, with those that need attention first, and returns the exit status.
+fn print(groups: &[Group], warnings: &[Warning], as_json: bool) -> ExitCode {
     let mut rows = Vec::new();
     for group in groups {
         for outcome in &group.outcomes {
@@ -148,30 +151,54 @@ fn print(groups: &[Group], as_json: bool) -> ExitCode {
         }
     }
     let failures = rows.iter().filter(|row| row.fix.is_some()).count();
+    let warnings: Vec<Row<'_>> = warnings.iter().map(Row::of_warning).collect();
     if as_json {
-        say!("{:#}", json!({"ok": failures == 0, "checks": rows}));
+        let report = json!({"ok": failures == 0, "checks": rows, "warnings": warnings});
+        say!("{report:#}");
     } else {
-        for row in rows {
-            say!(
-                "{:<8}{}, {}: {}",
-                row.status,
-                row.subject,
-                row.check,
-                row.detail
-            );
-            if let Some(fix) = row.fix {
-                say!("{:<8}fix: {fix}", "");
+        let summary = match (failures, warnings.len()) {
+            (0, 0) => "Nothing to fix.".to_owned(),
+            (0, count) => format!("Nothing to fix. {count} warning(s)."),
+            (count, _) => format!("{count} to fix."),
+        };
+        rows.extend(warnings);
+        for status in ["failed", "warning", "skipped", "ok"] {
+            for row in rows.iter().filter(|row| row.status == status) {
+                row.print();
             }
         }
-        match failures {
-            0 => say!("\nNothing to fix."),
-            count => say!("\n{count} to fix."),
-        }
+        say!("\n{summary}");
     }
     if failures == 0 {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE
+    }
+}
+
+impl<'a> Row<'a> {
+    fn of_warning(warning: &'a Warning) -> Self {
+        Self {
+            subject: "gateway",
+            check: "log",
+            status: "warning",
+            detail: &warning.detail,
+            fix: warning.fix.as_deref(),
+        }
+    }
+
+    fn print(&self) {
+        let Self {
+            status,
+            subject,
+            check,
+            detail,
+            ..
+        } = self;
+        say!("{status:<8}{subject}, {check}: {detail}");
+        if let Some(fix) = self.fix {
+            say!("{:<8}fix: {fix}", "");
+        }
     }
 }
 
