@@ -1,5 +1,7 @@
 //! The `seatgate` command: configuration, listeners, forwarding and tools. Every decision about a request
 //! is the library's.
+// To prove the bridge's tasks `Send`, the compiler walks through a connector to its HTTP clients.
+#![recursion_limit = "256"]
 
 /// `println!` that goes on when nobody reads, so that `| head` cannot stop a command halfway.
 macro_rules! say {

@@ -65,6 +65,8 @@
 //! feature, `Identity` is an extractor.
 
 mod base;
+#[cfg(feature = "sign-in")]
+pub mod connections;
 mod gate;
 #[cfg(feature = "graph")]
 pub mod graph;

@@ -1,5 +1,6 @@
 //! Helpers for a proxy or client around the layers, which has to read a URL or a reply as they do.
 
+pub use crate::base::address::is_public;
 pub use crate::base::body::{Framed, is_event_stream};
 pub use crate::base::headers::{is_sign_in_cookie, is_spelling_of};
 pub use crate::base::resource::is_loopback;

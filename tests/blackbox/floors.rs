@@ -11,6 +11,7 @@ const LIBRARY: &[&[&str]] = &[
     &["policy", "verifiers"],
     &["stage"],
     &["layers", "graph"],
+    &["connections"],
     &["gate", "pages"],
     &["sign_in"],
     &["upstream_token"],

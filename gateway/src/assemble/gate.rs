@@ -34,6 +34,9 @@ pub(super) fn build(
     if let Some(tokens) = upstream_token::source(config, index, cx)? {
         gate = gate.step(tokens);
     }
+    if let Some(connector) = super::connections::for_gate(config, index, cx)? {
+        gate = gate.connection(connector);
+    }
     if config.route[index].is_bridged() {
         gate = gate.step(KeepCredential);
     }

@@ -3,6 +3,7 @@
 mod assertion;
 pub mod audit;
 pub mod blocks;
+pub mod connections;
 pub mod gate;
 pub mod grants;
 pub mod graph;

@@ -24,6 +24,9 @@ pub(super) fn source(
     let Some(table) = &route.upstream_token else {
         return Ok(None);
     };
+    if table.is_connection() {
+        return Ok(None);
+    }
     let sign_in = cx.first::<SignIn>();
     let mut exchange = if table.kind == TokenKind::OnBehalfOf {
         Exchange::on_behalf_of()

@@ -5,6 +5,7 @@ mod backup;
 mod check;
 mod client_config;
 mod connect;
+mod connection;
 mod dev;
 mod doctor;
 mod drain;
@@ -78,6 +79,8 @@ pub enum Command {
     Logout(logout::Args),
     /// List and revoke people's sign-ins
     Grant(grant::Args),
+    /// Store, list and remove callers' keys and tokens for third parties
+    Connection(connection::Args),
     /// Run a stdio MCP server behind the identity chain and the anti-spoof guard
     Stdio(stdio::Args),
     /// Manage user pins and the identity graph
@@ -124,6 +127,7 @@ impl Command {
             Self::Login(args) => block_on(login::run(args)),
             Self::Logout(args) => block_on(logout::run(args)),
             Self::Grant(args) => block_on(grant::run(args)),
+            Self::Connection(args) => block_on(connection::run(args)),
             Self::Stdio(args) => block_on(stdio::run(args)),
             Self::Identity(args) => block_on(identity::run(args)),
             Self::Reap => {

@@ -16,7 +16,7 @@ use crate::config::{Config, ConfigFlag, Context, Purpose};
 use crate::operator::changes::Changes;
 use crate::operator::people::{People, Person, user_id};
 use crate::operator::table::table;
-use crate::operator::{in_force, journal};
+use crate::operator::{connections, in_force, journal};
 
 /// Similar names are suggested only for a command with at most this many names, since each is a full search.
 const MOST_NAMES_WITH_HINTS: usize = 20;
@@ -131,6 +131,10 @@ async fn block(
     revoke_grants(chosen.values(), &mut changes, config, &mut cx).await;
     if let Err(error) = sign_out_browsers(&chosen, &mut changes, config, &mut cx).await {
         eprintln!("Their browsers are refused, but an unblock would let those in again: {error}");
+    }
+    // Whatever this leaves behind is deleted with the other records, which needs no secret.
+    if let Err(error) = connections::remove_of(&chosen, &mut changes, config, &mut cx).await {
+        eprintln!("Their tokens for third parties are not revoked there: {error}");
     }
     if let Err(error) = revoke_records(&chosen, &mut changes, config, &mut cx).await {
         changes.fail(format!(

@@ -125,6 +125,24 @@ pub struct Token {
     pub scopes: Vec<String>,
     /// With `command`: the environment variable in which the server gets the token.
     pub env: Option<String>,
+    /// For a key or OAuth: the header whose whole value is the credential, in place of a bearer token.
+    pub header: Option<String>,
+    /// For a key or OAuth: what pages call the key or the account.
+    pub label: Option<String>,
+    /// For a key or OAuth: the page at which people get their key, or learn about the account.
+    pub help_url: Option<String>,
+    /// For OAuth: the third party's authorization server. By default it is discovered from `upstream`.
+    pub issuer: Option<String>,
+    /// For OAuth: the authorization endpoint of a third party that publishes no metadata.
+    pub authorization_endpoint: Option<String>,
+    /// For OAuth: the token endpoint of a third party that publishes no metadata.
+    pub token_endpoint: Option<String>,
+    /// For OAuth: the gateway's application at the third party. Without one, the gateway registers itself.
+    pub client_id: Option<String>,
+    /// The file that holds the application's secret.
+    pub client_secret_file: Option<PathBuf>,
+    /// The variable that stands in for `client_secret_file`.
+    pub client_secret_env: Option<String>,
 }
 
 /// How the gateway gets a token for the upstream.
@@ -134,6 +152,96 @@ pub enum TokenKind {
     Provider,
     Exchange,
     OnBehalfOf,
+    Key,
+    Oauth,
+}
+
+impl Token {
+    /// Whether the token is each caller's own credential at a third party.
+    pub fn is_connection(&self) -> bool {
+        matches!(self.kind, TokenKind::Key | TokenKind::Oauth)
+    }
+
+    /// Returns the first key that does not go with `kind` or with the others, and why.
+    fn mistake(&self, is_process: bool) -> Option<(&'static str, String)> {
+        let is_oauth = self.kind == TokenKind::Oauth;
+        let is_connection = self.is_connection();
+        let keys = [
+            (
+                "upstream_token.audience",
+                self.audience.is_some(),
+                !is_connection,
+            ),
+            (
+                "upstream_token.scopes",
+                !self.scopes.is_empty(),
+                self.kind != TokenKind::Key,
+            ),
+            (
+                "upstream_token.header",
+                self.header.is_some(),
+                is_connection,
+            ),
+            ("upstream_token.label", self.label.is_some(), is_connection),
+            (
+                "upstream_token.help_url",
+                self.help_url.is_some(),
+                is_connection,
+            ),
+            ("upstream_token.issuer", self.issuer.is_some(), is_oauth),
+            (
+                "upstream_token.authorization_endpoint",
+                self.authorization_endpoint.is_some(),
+                is_oauth,
+            ),
+            (
+                "upstream_token.token_endpoint",
+                self.token_endpoint.is_some(),
+                is_oauth,
+            ),
+            (
+                "upstream_token.client_id",
+                self.client_id.is_some(),
+                is_oauth,
+            ),
+            (
+                "upstream_token.client_secret_file",
+                self.client_secret_file.is_some(),
+                is_oauth,
+            ),
+            (
+                "upstream_token.client_secret_env",
+                self.client_secret_env.is_some(),
+                is_oauth,
+            ),
+        ];
+        for (place, is_set, fits) in keys {
+            if is_set && !fits {
+                let key = place.trim_start_matches("upstream_token.");
+                return Some((
+                    place,
+                    format!("`{key}` does not go with this `kind`: drop it, or change the kind"),
+                ));
+            }
+        }
+        if self.header.is_some() && is_process {
+            let message =
+                "`header` is for a server that speaks HTTP: with `command`, set only `env`";
+            return Some(("upstream_token.header", message.to_owned()));
+        }
+        let has_secret = self.client_secret_file.is_some() || self.client_secret_env.is_some();
+        if has_secret && self.client_id.is_none() {
+            let message = "the secret belongs to no application: add client_id";
+            return Some(("upstream_token.client_id", message.to_owned()));
+        }
+        None
+    }
+
+    /// Whether the token is sent in the `Authorization` header.
+    fn is_authorization(&self) -> bool {
+        let header = self.header.as_ref();
+        header.is_none_or(|name| name.trim().eq_ignore_ascii_case("authorization"))
+    }
 }
 
 impl Route {
@@ -169,6 +277,9 @@ impl Route {
                 key,
                 format!("`{key}` is for a server that speaks HTTP: drop it, or `command`"),
             ));
+        }
+        if let Some(mistake) = token.and_then(|token| token.mistake(is_process)) {
+            return Some(mistake);
         }
         let process = self.process.clone().unwrap_or_default();
         let opens_the_sandbox = !process.read.is_empty()
@@ -245,7 +356,10 @@ impl Route {
                 "there is no proxy: add upstream_proxy",
             ),
             (
-                usize::from(has_bearer) + usize::from(token.is_some()) + authorizations.count() > 1,
+                usize::from(has_bearer)
+                    + usize::from(token.is_some_and(Token::is_authorization))
+                    + authorizations.count()
+                    > 1,
                 "upstream_token",
                 "keep only one of upstream_bearer_file, upstream_token and an Authorization header",
             ),

@@ -2,6 +2,7 @@
 
 pub mod catalog;
 pub mod changes;
+pub mod connections;
 pub mod health;
 pub mod in_force;
 pub mod journal;

@@ -1,5 +1,6 @@
 //! Utilities that every other module may use. They know nothing of MCP or of identities.
 
+pub(crate) mod address;
 pub(crate) mod body;
 pub(crate) mod clock;
 pub(crate) mod digest;

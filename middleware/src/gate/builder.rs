@@ -59,6 +59,8 @@ pub struct GateBuilder {
     pub(super) bind: Option<AnyStage>,
     pub(super) lease: Option<AnyStage>,
     pub(super) steps: Vec<AnyStage>,
+    #[cfg(feature = "sign-in")]
+    pub(super) connector: Option<crate::connections::Connector>,
     pub(super) rate_limit: Option<AnyStage>,
     #[cfg(feature = "assertion")]
     pub(super) assertion: Option<AssertionLayer>,
@@ -215,6 +217,18 @@ impl GateBuilder {
         self
     }
 
+    /// Adds the `stage` that lends the credentials of `connector`, whose pages sign-in then serves.
+    #[cfg(feature = "sign-in")]
+    pub(crate) fn with_connector(
+        mut self,
+        connector: crate::connections::Connector,
+        stage: AnyStage,
+    ) -> Self {
+        self.connector = Some(connector);
+        self.steps.push(stage);
+        self
+    }
+
     /// Limits how often each caller may call.
     #[cfg(feature = "rate-limit")]
     pub fn rate_limits(mut self, limits: RateLimitLayer) -> Self {
@@ -310,6 +324,8 @@ impl GateBuilder {
             bind: None,
             lease: None,
             steps: Vec::new(),
+            #[cfg(feature = "sign-in")]
+            connector: None,
             rate_limit: None,
             #[cfg(feature = "assertion")]
             assertion: None,

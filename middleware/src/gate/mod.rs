@@ -45,6 +45,8 @@ pub struct Gate {
     pub(crate) auth: Arc<RouteAuth>,
     #[cfg_attr(not(feature = "sign-in"), expect(dead_code))]
     pub(crate) optional_scopes: Arc<[String]>,
+    #[cfg(feature = "sign-in")]
+    pub(crate) connector: Option<crate::connections::Connector>,
 }
 
 impl Gate {

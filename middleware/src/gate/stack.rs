@@ -124,6 +124,8 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         session_key: key,
         auth,
         optional_scopes: optional_scopes.into(),
+        #[cfg(feature = "sign-in")]
+        connector: settings.connector,
     })
 }
 

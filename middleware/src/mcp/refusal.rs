@@ -61,6 +61,14 @@ pub enum Refusal {
     /// caller can do.
     #[error("This server acts as you, and has no token for that: {0}.")]
     NoUpstreamToken(Cow<'static, str>),
+    /// The route acts with the caller's own account at a third party, and they have no connection
+    /// that works. Holds why, and where to connect.
+    #[error("{0}")]
+    NotConnected(String),
+    /// The caller's token for a third party could not be refreshed in time for this call. Holds
+    /// what the caller can do.
+    #[error("{0}")]
+    ThirdPartyUnavailable(String),
     /// The token is valid, but its source's allowlist does not admit the caller.
     #[error("Your account is not admitted to this server. Ask the operator to allow it.")]
     NotAdmitted,
@@ -212,6 +220,12 @@ pub enum Refusal {
     UpstreamTimeout,
 }
 
+/// In the extensions of a refusal's response, this says that its body is not the refusal's usual
+/// one, and must be kept.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "sign-in"), allow(dead_code))]
+pub(crate) struct OwnBody;
+
 impl Refusal {
     /// Every value that [`reason`](Self::reason) can return, in sorted order.
     #[rustfmt::skip]
@@ -220,7 +234,7 @@ impl Refusal {
         "forbidden-host", "forbidden-origin", "header-mismatch", "headers-too-large", "identity-collision",
         "identity-spoof", "insufficient-claims", "insufficient-scope", "invalid-token", "malformed-message",
         "malformed-token", "method-not-allowed", "misconfigured", "missing-token", "no-upstream-token",
-        "not-admitted", "not-delegated", "not-found", "overloaded", "provider-unavailable", "rate-limited", "request-timeout",
+        "not-admitted", "not-connected", "not-delegated", "not-found", "overloaded", "provider-unavailable", "rate-limited", "request-timeout",
         "revoked-token", "seat-in-use", "stale-generation", "store-unavailable", "too-large",
         "unknown-method",
         "unknown-session", "unknown-state", "unknown-stream", "unknown-task", "unknown-token",
@@ -311,9 +325,10 @@ impl Refusal {
             Self::RateLimited(wait)
             | Self::ProviderUnavailable(wait)
             | Self::ProviderMisconfigured(wait) => Some((RETRY_AFTER, seconds(wait).into())),
-            Self::StoreUnavailable | Self::Overloaded | Self::OverShare(_) => {
-                Some((RETRY_AFTER, 1.into()))
-            }
+            Self::StoreUnavailable
+            | Self::ThirdPartyUnavailable(_)
+            | Self::Overloaded
+            | Self::OverShare(_) => Some((RETRY_AFTER, 1.into())),
             Self::MethodNotAllowed(methods) => HeaderValue::from_str(methods)
                 .ok()
                 .map(|value| (ALLOW, value)),
@@ -355,6 +370,7 @@ impl Refusal {
                 | Self::NotDelegated
                 | Self::Denied(_)
                 | Self::CrossesTenants(_)
+                | Self::NotConnected(_)
         ) && message.and_then(Message::tool).is_some()
     }
 
@@ -388,6 +404,8 @@ impl Refusal {
             Self::RevokedToken => (401, "revoked-token"),
             Self::InsufficientClaims(_) => (401, "insufficient-claims"),
             Self::NoUpstreamToken(_) => (403, "no-upstream-token"),
+            Self::NotConnected(_) => (403, "not-connected"),
+            Self::ThirdPartyUnavailable(_) => (503, "provider-unavailable"),
             Self::NotAdmitted => (403, "not-admitted"),
             Self::UserBlocked => (403, "user-blocked"),
             Self::UnusableIdentity => (403, "unusable-identity"),

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use url::Url;
 
 use super::ProviderSettings;
-use super::http::{http_client_builder, tls_from_pem};
+use super::http::{PublicResolver, http_client_builder, tls_from_pem};
 pub use super::outage::{BackoffScope, Outage};
 #[cfg(feature = "oidc")]
 pub use super::reply::LEEWAY;
@@ -38,6 +38,8 @@ pub struct Client {
     remote_https: OnceLock<reqwest::Client>,
     loopback_https: OnceLock<reqwest::Client>,
     plain_http: OnceLock<reqwest::Client>,
+    /// A host that is called only at its public addresses.
+    public_only: Option<String>,
     calls: AtomicU64,
     failures: AtomicU64,
     has_answered: AtomicBool,
@@ -60,12 +62,22 @@ impl Client {
             remote_https: OnceLock::new(),
             loopback_https: OnceLock::new(),
             plain_http: OnceLock::new(),
+            public_only: None,
             calls: AtomicU64::new(0),
             failures: AtomicU64::new(0),
             has_answered: AtomicBool::new(false),
             is_misconfigured: AtomicBool::new(false),
             last_warning: Mutex::new(None),
         })
+    }
+
+    /// Has the client connect only to the public addresses of `host`, whose name a third party chose.
+    #[cfg(feature = "sign-in")]
+    pub fn only_if_public(self, host: &str) -> Self {
+        Self {
+            public_only: Some(host.to_owned()),
+            ..self
+        }
     }
 
     /// Sends a request, to which `complete` adds the headers and body. A reply with any status is
@@ -170,8 +182,12 @@ impl Client {
         if let Some(client) = cell.get() {
             return Ok(client);
         }
-        let client = http_client_builder(url, self.settings.ca_pem.as_deref())
-            .map_err(|error| Outage::not_sent(error, "correct ca_file"))?
+        let mut builder = http_client_builder(url, self.settings.ca_pem.as_deref())
+            .map_err(|error| Outage::not_sent(error, "correct ca_file"))?;
+        if let Some(host) = &self.public_only {
+            builder = builder.dns_resolver(PublicResolver(host.clone()));
+        }
+        let client = builder
             .build()
             .map_err(|error| Outage::of_transport(url, error))?;
         Ok(cell.get_or_init(|| client))

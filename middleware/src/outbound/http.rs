@@ -4,17 +4,41 @@ use std::error::Error;
 use std::time::Duration;
 
 use reqwest::ClientBuilder;
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use rustls::ClientConfig;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use url::Url;
 
 use super::tls::tls_trusting;
+use crate::base::address::is_public;
+use crate::base::body::BoxError;
 use crate::base::error::ConfigError;
 use crate::base::resource::is_loopback;
 
 /// Node closes an idle connection after 5 s, and a request that is sent just then fails.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// Resolves one host to its public addresses alone. The check is on the addresses that are then
+/// used, so a second answer from DNS cannot get past it. A proxy's name resolves as usual.
+pub(super) struct PublicResolver(pub String);
+
+impl Resolve for PublicResolver {
+    fn resolve(&self, name: Name) -> Resolving {
+        let must_be_public = name.as_str().eq_ignore_ascii_case(&self.0);
+        let name = name.as_str().to_owned();
+        Box::pin(async move {
+            let mut addresses = Vec::from_iter(tokio::net::lookup_host((name, 0)).await?);
+            if must_be_public {
+                addresses.retain(|address| is_public(address.ip()));
+            }
+            if addresses.is_empty() {
+                return Err(BoxError::from("the host has no public address"));
+            }
+            Ok(Box::new(addresses.into_iter()) as Addrs)
+        })
+    }
+}
 
 /// Starts an HTTP client that may carry credentials to `url`. Add the timeouts that the caller
 /// needs.

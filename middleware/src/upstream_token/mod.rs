@@ -12,12 +12,14 @@
 //! # Ok::<(), seatgate::ConfigError>(())
 //! ```
 
+mod connection;
 mod exchange;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use http::HeaderName;
 use quick_cache::sync::{Cache, EntryAction, EntryResult};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::Instant;
@@ -25,6 +27,7 @@ use tokio::time::Instant;
 pub use self::exchange::Exchange;
 use crate::base::clock;
 use crate::base::error::ConfigError;
+use crate::connections::Lent;
 use crate::identity::Identity;
 use crate::identity::principal::Credential;
 use crate::layers::step::{Step, StepRequest};
@@ -61,7 +64,18 @@ struct Inner {
 
 /// The token with which the backend acts as the caller of one request.
 #[derive(Clone)]
-pub struct UpstreamToken {
+pub struct UpstreamToken(Origin);
+
+#[derive(Clone)]
+enum Origin {
+    Provider(FromProvider),
+    /// The caller's own account at a third party.
+    Connection(Lent),
+}
+
+/// A token from the caller's identity provider.
+#[derive(Clone)]
+struct FromProvider {
     issued: Issued,
     source: TokenSource,
     subject: Subject,
@@ -160,11 +174,12 @@ impl Step for TokenSource {
             digest,
         };
         let issued = self.get(&subject, None).await?;
-        request.head.extensions.insert(UpstreamToken {
+        let token = UpstreamToken(Origin::Provider(FromProvider {
             issued,
             source: self.clone(),
             subject,
-        });
+        }));
+        request.head.extensions.insert(token);
         Ok(())
     }
 }
@@ -246,20 +261,72 @@ async fn exchange_signed_in(
 impl UpstreamToken {
     /// Returns the token's text. Never log it or show it to a client.
     pub fn expose(&self) -> &str {
-        self.issued.token.expose_secret()
+        match &self.0 {
+            Origin::Provider(token) => token.issued.token.expose_secret(),
+            Origin::Connection(lent) => lent.expose(),
+        }
+    }
+
+    /// Returns the header whose whole value is the token, or `None` if it is a bearer token.
+    pub fn header(&self) -> Option<&HeaderName> {
+        match &self.0 {
+            Origin::Provider(_) => None,
+            Origin::Connection(lent) => lent.header(),
+        }
     }
 
     /// Whether the token has expired or is about to, so that whoever keeps a copy needs a new one.
     pub fn is_expiring(&self) -> bool {
-        clock::now() >= self.issued.good_until
+        match &self.0 {
+            Origin::Provider(token) => clock::now() >= token.issued.good_until,
+            Origin::Connection(lent) => lent.is_expiring(),
+        }
+    }
+
+    /// Whether both are from a caller's connection, and this one has replaced `other` there.
+    pub fn supersedes(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Origin::Connection(own), Origin::Connection(other)) => own.supersedes(other),
+            _ => false,
+        }
+    }
+
+    /// Resolves when the caller has removed the connection that the token is from. For any other
+    /// token it never does.
+    pub async fn removed(&self) {
+        match &self.0 {
+            Origin::Provider(_) => std::future::pending().await,
+            Origin::Connection(lent) => lent.removed().await,
+        }
+    }
+
+    /// Reports that the backend accepted this token, so that its connection no longer shows as
+    /// refused.
+    ///
+    /// # Panics
+    ///
+    /// May panic outside a Tokio runtime.
+    pub fn accepted(&self) {
+        if let Origin::Connection(lent) = &self.0 {
+            lent.accepted();
+        }
     }
 
     /// Reports that the backend answered 401 to this token, which is then replaced for the next
-    /// call.
+    /// call if it can be.
     ///
-    /// Returns the refusal for the caller: a 401 if their sign-in has ended, and otherwise
-    /// [`Refusal::UpstreamRefused`].
+    /// Returns the refusal for the caller: a 401 if their sign-in has ended,
+    /// [`Refusal::NotConnected`] if they have to connect again, and otherwise a 5xx.
     pub async fn refused(&self) -> Refusal {
+        match &self.0 {
+            Origin::Provider(token) => token.refused().await,
+            Origin::Connection(lent) => lent.refused().await,
+        }
+    }
+}
+
+impl FromProvider {
+    async fn refused(&self) -> Refusal {
         let inner = &self.source.0;
         let digest = self.subject.digest;
         if !inner.may_replace(&digest) {

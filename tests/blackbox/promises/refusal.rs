@@ -19,6 +19,8 @@ axis! {
         Expiry,
         Revocation,
         Block,
+        /// The routes act with each caller's own key for a third party, and Alice's is removed.
+        Disconnection,
         /// A reload adds a rule that denies Alice every tool.
         ReloadDeniesTools,
         /// A reload puts Alice in `deny_users`.
@@ -110,6 +112,12 @@ impl Refusal {
             Self::Expiry => traits.expiry.map(Expected::alice_only),
             Self::Revocation => traits.revocation.map(Expected::alice_only),
             Self::Block => traits.user.map(|()| Expected::alice_only("user-blocked")),
+            Self::Disconnection if credential == Credential::Seat => {
+                Ok(Expected::alice_only("not-connected"))
+            }
+            Self::Disconnection => {
+                Err("a connection belongs to an account, whichever credential proves it")
+            }
             // New rules end everyone's GET stream, because its subscriptions cannot be judged again.
             Self::ReloadDeniesTools => traits.user.map(|()| Expected {
                 bobs_stream: Fate::Ends,

@@ -12,6 +12,7 @@ use super::sign_in::{Forge, sign_in};
 use super::upstream::Upstream;
 use crate::gateway::SEATS;
 use crate::providers::stand_in::{Provider, SECRET};
+use crate::sign_in::connections::set_key;
 use crate::sign_in::provider::Provider as Login;
 use crate::support::{Folder, Gateway, eventually, unix_time};
 
@@ -56,6 +57,13 @@ impl Stage {
         if credential == Credential::Seat {
             folder.mint("alice").await;
             folder.mint("bob").await;
+        }
+        if refusal == Refusal::Disconnection {
+            for upstream in Upstream::ALL {
+                for user in ["alice", "bob"] {
+                    set_key(&folder, &upstream.path(), user, &format!("key-of-{user}")).await;
+                }
+            }
         }
         Self {
             gateway: folder.serve().await,
@@ -130,6 +138,7 @@ impl Stage {
             | Refusal::Guard
             | Refusal::Expiry => {}
             Refusal::Revocation => self.revoke().await,
+            Refusal::Disconnection => self.run(&["connection", "remove", "--user", "alice"]).await,
             Refusal::Block => self.run(&["user", "block", "alice"]).await,
             Refusal::ReloadDeniesTools
             | Refusal::ReloadDeniesUser
@@ -211,6 +220,14 @@ impl Setup {
                 config += "required_scopes = ['admin']\n";
             }
             config += &format!("{}\n", backend.route_keys(upstream));
+            if self.refusal == Refusal::Disconnection {
+                let env = if upstream.reached_by() == "Program" {
+                    ", env = 'KEY'"
+                } else {
+                    ""
+                };
+                config += &format!("upstream_token = {{ kind = 'key'{env} }}\n");
+            }
             config += &format!("rule = [{}]\n", self.rules(is_reloaded));
         }
         config + &self.source()

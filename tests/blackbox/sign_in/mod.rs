@@ -2,6 +2,7 @@
 
 mod browsers;
 mod clients;
+pub mod connections;
 mod consent;
 mod escalation;
 mod forges;

@@ -24,6 +24,12 @@ pub struct History {
     /// The latest block or unblock of each user.
     pub blocks: BTreeMap<String, BlockEvent>,
     pub revoked_grants: HashSet<String>,
+    /// When each connection was last made. A caller who connects again gets the same key.
+    pub connections: HashMap<String, Timestamp>,
+    /// When each grant or record was last revoked.
+    pub revocations: HashMap<String, Timestamp>,
+    /// The connections that were made or replaced since the backup.
+    pub new_connections: HashSet<String>,
     /// The grants whose sign-in is in the trail. Had one been revoked, the trail would have that too.
     pub signed_in_grants: HashSet<String>,
     /// The grants that were refreshed since the backup. That withdraws the tokens which the backup knows.
@@ -134,7 +140,18 @@ impl History {
                 let user = line.caller.to_string();
                 self.blocks.insert(user, BlockEvent { time, accounts });
             }
-            "revocation" => _ = self.revoked_grants.insert(line.grant.to_string()),
+            "revocation" => {
+                self.revoked_grants.insert(line.grant.to_string());
+                let latest = self.revocations.entry(line.grant.to_string()).or_default();
+                *latest = (*latest).max(time);
+            }
+            "connection" => {
+                let latest = self.connections.entry(line.grant.to_string()).or_default();
+                *latest = (*latest).max(time);
+                if is_since_backup {
+                    self.new_connections.insert(line.grant.to_string());
+                }
+            }
             "sign-in" if is_allowed => _ = self.signed_in_grants.insert(line.grant.to_string()),
             "refresh" if is_allowed && is_since_backup => {
                 self.refreshed_grants.insert(line.grant.to_string());

@@ -307,7 +307,8 @@ impl Restore<'_> {
         }
         let blocked: HashSet<&str> = self.blocked.iter().map(|it| &*it.user).collect();
         let has_ended = |_kind: &str, key: &str, owner: Option<&str>| {
-            self.history.revoked_grants.contains(key)
+            let revoked_at = self.history.revocations.get(key);
+            (revoked_at.is_some() && revoked_at >= self.history.connections.get(key))
                 || owner.is_some_and(|owner| blocked.contains(owner))
         };
         let store = records::open_without_secret(&self.config, &mut self.cx)?;
@@ -317,7 +318,10 @@ impl Restore<'_> {
         }
         // Even an empty backup is restored, since that lets gateways that saw a rollback trust the store again.
         let backup = self.manifest.records.clone().unwrap_or_default();
-        let written = store.restore(&backup, has_ended).await?;
+        let is_outdated = |kind: &str, key: &str, owner: Option<&str>| {
+            has_ended(kind, key, owner) || self.history.new_connections.contains(key)
+        };
+        let written = store.restore(&backup, is_outdated).await?;
         let report = self.changes.commit(written, Vec::new()).await;
         if !backup.is_empty() {
             describe("records", &report);

@@ -75,6 +75,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (of_sources, mut of_routes) = tokio::join!(join_all(source_checks), join_all(route_checks));
     for (index, group) in of_routes.iter_mut().enumerate() {
         group.add(program::diagnose(&config, index, &mut cx)?);
+        if let Some(connector) = crate::assemble::connections::connector(&config, index, &mut cx)? {
+            group.add(connector.diagnose().await);
+        }
     }
     groups.extend(of_sources);
     groups.extend(of_routes);

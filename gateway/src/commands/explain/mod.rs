@@ -22,6 +22,7 @@ use crate::assemble::simulation::{self, Simulation, TOKEN};
 use crate::config::route::choose_routes;
 use crate::config::{Config, ConfigFlag, Context, Purpose};
 use crate::error::UsageError;
+use crate::operator::connections;
 use crate::operator::health;
 
 const LONGEST_INPUT: u64 = 64 * 1024;
@@ -65,7 +66,17 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         let caller =
             made_up.insert(MadeUp::new(&args.caller, simulation, &routes, &config, &mut cx).await?);
         if args.tool.is_none() {
-            return access::report(caller, &routes, &chosen, &config, &mut cx, args.json).await;
+            let status =
+                access::report(caller, &routes, &chosen, &config, &mut cx, args.json).await?;
+            for (index, _) in &chosen {
+                if !args.json
+                    && let Some(connection) =
+                        connections::explain(*index, args.caller.user.as_deref(), &cx).await?
+                {
+                    say!("{connection}");
+                }
+            }
+            return Ok(status);
         }
         caller
             .enter(&config, settings, &[])
@@ -82,6 +93,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     {
         how_to_get = caller.how_to_get(&config, decision.needed_scopes());
     }
+    let name = extensions.get::<Identity>().map(Identity::name);
     let explanation = Explanation {
         route: &route.path,
         caller: made_up.as_ref(),
@@ -91,6 +103,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         refusal,
         decision,
         how_to_get,
+        connection: connections::explain(index, name, &cx).await?,
         warnings: warnings(&route.path, &config, &mut cx).await,
     };
     if args.json {
@@ -116,6 +129,7 @@ struct Explanation<'a> {
     decision: Option<&'a Decision>,
     /// How the caller can get the scopes that the call needs.
     how_to_get: Option<String>,
+    connection: Option<connections::Explained>,
     warnings: Vec<String>,
 }
 
@@ -132,6 +146,7 @@ impl Explanation<'_> {
             "rule": self.decision.and_then(Decision::rule),
             "cause": self.decision.and_then(Decision::cause),
             "wouldDeny": self.decision.is_some_and(Decision::is_only_reported),
+            "connection": self.connection,
             "warnings": self.warnings,
             "as": self.caller,
             "howToGet": self.how_to_get,
@@ -156,6 +171,9 @@ impl Explanation<'_> {
         }
         if let Some(how) = &self.how_to_get {
             say!("The call needs {how}.");
+        }
+        if let Some(connection) = &self.connection {
+            say!("{connection}");
         }
         for warning in &self.warnings {
             say!("warning: {warning}");

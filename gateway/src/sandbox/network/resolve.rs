@@ -6,9 +6,10 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
 
+use seatgate::util::is_public;
 use url::Host;
 
-use super::hosts::{Listed, is_public};
+use super::hosts::Listed;
 
 /// A host and a TCP port.
 #[derive(Clone, Debug, PartialEq)]

@@ -47,15 +47,20 @@ impl Instance {
         }
 
         let token = Arc::clone(&credential.token);
+        let upstream_token = caller.upstream_token.clone();
         let gate = gate.clone();
         let instance = Arc::downgrade(self);
         let task = tokio::spawn(async move {
             let watch = gate.watch(token.expose_secret()).await;
             // Otherwise the server would keep this configuration alive through every reload.
             drop(gate);
-            let reason = match watch {
-                Ok(watch) => watch.ended().await,
-                Err(refusal) => refusal.reason(),
+            let reason = match (watch, upstream_token) {
+                (Ok(watch), None) => watch.ended().await,
+                (Ok(watch), Some(upstream_token)) => tokio::select! {
+                    reason = watch.ended() => reason,
+                    () = upstream_token.removed() => "not-connected",
+                },
+                (Err(refusal), _) => refusal.reason(),
             };
             if let Some(instance) = instance.upgrade() {
                 instance.credential_ended(&digest, reason);

@@ -194,6 +194,14 @@ impl Instance {
         own.is_expiring() || requester.client == origin.client || requester.token == origin.token
     }
 
+    /// Whether the process has a credential that its caller's connection no longer has.
+    pub fn has_superseded_upstream_token(&self, requester: &Requester) -> bool {
+        match (&self.upstream_token, &requester.caller.upstream_token) {
+            (Some((own, _)), Some(new)) => own.expose() != new.expose() && new.supersedes(own),
+            _ => false,
+        }
+    }
+
     /// Whether the process's upstream token was got with the caller's own token `token`.
     pub fn has_upstream_token_of(&self, token: &Digest) -> bool {
         self.upstream_token

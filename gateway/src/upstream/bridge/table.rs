@@ -75,7 +75,10 @@ impl Servers {
             if !is_usable {
                 continue;
             }
-            if instance.has_outdated_upstream_token(requester) {
+            if instance.has_superseded_upstream_token(requester) {
+                // The new credential may be for another account, so even a busy server takes no further call.
+                instance.retire(StopCause::Replaced);
+            } else if instance.has_outdated_upstream_token(requester) {
                 instance.stop_if_idle(StopCause::Replaced);
             }
             if let Some(lease) = instance.lease() {

@@ -2,6 +2,8 @@
 
 use http::header::{self, HeaderName};
 use http::{HeaderMap, HeaderValue, Uri};
+use seatgate::Refusal;
+use seatgate::upstream_token::UpstreamToken;
 use seatgate::util::{is_spelling_of, is_stamp};
 
 /// The headers that every request to one upstream gets.
@@ -51,6 +53,34 @@ impl FixedHeaders {
     fn replaces(&self, name: &HeaderName) -> bool {
         self.configured.keys().any(|own| is_spelling_of(name, own))
     }
+}
+
+/// Adds the caller's upstream token to `headers`, in place of whatever the client sent under that name.
+///
+/// # Errors
+///
+/// Fails if the token cannot stand in a header.
+pub(super) fn add_token(headers: &mut HeaderMap, token: &UpstreamToken) -> Result<(), Refusal> {
+    let (name, value) = match token.header() {
+        Some(name) => {
+            while let Some(other) = headers
+                .keys()
+                .find(|other| is_spelling_of(other, name))
+                .cloned()
+            {
+                headers.remove(other);
+            }
+            (name.clone(), HeaderValue::from_str(token.expose()))
+        }
+        None => {
+            let bearer = ["Bearer ", token.expose()].concat();
+            (header::AUTHORIZATION, HeaderValue::try_from(bearer))
+        }
+    };
+    let mut value = value.map_err(|_| Refusal::Misconfigured)?;
+    value.set_sensitive(true);
+    headers.insert(name, value);
+    Ok(())
 }
 
 /// Whether an operator may set the header `name` with `[[route.upstream_header]]`.

@@ -177,6 +177,9 @@ impl Upstream {
             let response = target.client.send(outgoing?, reuse, deadline).await;
             let response = response.map_err(|error| target.refusal(&error))?;
             if response.status().is_success() {
+                if let Some(token) = &sent.token {
+                    token.accepted();
+                }
                 return Ok(reply::success(response, &target, sent.token.as_ref()));
             }
             // Boxed, so that the usual request's future has no room for reading an error page.
@@ -209,9 +212,7 @@ impl Target {
         let body = body.whole().ok_or(Refusal::Misconfigured)?;
         self.headers.apply(&mut head.headers);
         if let Some(token) = token {
-            let bearer = HeaderValue::try_from(format!("Bearer {}", token.expose()));
-            let bearer = bearer.map_err(|_| Refusal::Misconfigured)?;
-            head.headers.insert(header::AUTHORIZATION, bearer);
+            headers::add_token(&mut head.headers, token)?;
         }
         let mut outgoing = Request::new(Full::new(body.clone()));
         *outgoing.method_mut() = head.method;

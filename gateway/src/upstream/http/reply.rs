@@ -56,7 +56,7 @@ pub(super) async fn error(
     let (mut head, body) = response.into_parts();
     let upstream = target.name();
     if head.status == StatusCode::UNAUTHORIZED {
-        return Err(unauthorized(body, upstream, sent.in_session).await);
+        return Err(unauthorized(body, upstream, sent).await);
     }
     check_status(head.status, upstream)?;
 
@@ -108,15 +108,20 @@ async fn read_page(headers: &HeaderMap, body: Body) -> Result<Bytes, Refusal> {
 
 /// Returns the refusal for an upstream's 401, which no client can fix. Some servers say so of a
 /// session they have lost.
-async fn unauthorized(body: Body, upstream: &str, in_session: bool) -> Refusal {
+async fn unauthorized(body: Body, upstream: &str, sent: &Sent) -> Refusal {
     let page = tokio::time::timeout(Duration::from_secs(1), Limited::new(body, 1024).collect());
-    if in_session
+    if sent.in_session
         && let Ok(Ok(page)) = page.await
         && says_session_is_lost(&page.to_bytes())
     {
         return Refusal::UnknownSession;
     }
-    let fix = "turn its own authentication off, have it trust the gateway's headers, or set upstream_bearer_file";
+    let fix = match sent.token {
+        Some(_) => "if it refuses every caller's token, check [route.upstream_token]",
+        None => {
+            "turn its own authentication off, have it trust the gateway's headers, or set upstream_bearer_file"
+        }
+    };
     tracing::warn!(upstream, fix, "the upstream answered 401");
     Refusal::UpstreamRefused
 }

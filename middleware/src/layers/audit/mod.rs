@@ -22,7 +22,7 @@ use self::outcome::Watched;
 use crate::base::body::{Body, is_event_stream};
 use crate::base::share::Holder;
 use crate::base::{clock, headers};
-use crate::mcp::refusal::Refusal;
+use crate::mcp::refusal::{OwnBody, Refusal};
 use crate::stage::audit_slot::AuditSlot;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 
@@ -115,7 +115,9 @@ impl Stage for AuditLayer {
         let outcome = next.run(entry.call).await;
         let mut response = entry.call.respond(outcome);
         let watched = entry.write(Some(&response));
-        if let Some(refusal) = response.extensions().get::<Refusal>() {
+        if let Some(refusal) = response.extensions().get::<Refusal>()
+            && response.extensions().get::<OwnBody>().is_none()
+        {
             *response.body_mut() = refusal
                 .to_traceable_json(response.extensions().get(), Some(&entry.id))
                 .into();

@@ -2,12 +2,21 @@
 
 use http::Method;
 use http::header::ACCEPT;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::response::Success;
 use super::{OAuthError, device};
 use crate::outbound::credentials::ClientCredentials;
 use crate::outbound::provider_client::ProviderClient;
+
+/// A client as a provider has registered it.
+pub(crate) struct Registered {
+    pub id: String,
+    pub secret: Option<String>,
+    /// Its `token_endpoint_auth_method`, which need not be the one that was asked for.
+    #[cfg_attr(not(feature = "sign-in"), expect(dead_code))]
+    pub auth_method: Option<String>,
+}
 
 impl ProviderClient {
     /// Registers a public client named `name`, for a program that runs on a person's own machine.
@@ -36,14 +45,28 @@ impl ProviderClient {
             "response_types": response_type.as_slice(),
             "token_endpoint_auth_method": "none",
         });
+        let registered = self.register(registration_endpoint, &metadata).await?;
+        Ok(ClientCredentials {
+            id: registered.id,
+            secret: registered.secret.map(Into::into),
+        })
+    }
+
+    /// Registers the client that `metadata` describes.
+    pub(crate) async fn register(
+        &self,
+        registration_endpoint: &str,
+        metadata: &Value,
+    ) -> Result<Registered, OAuthError> {
         let endpoint = self.0.allowed_url(registration_endpoint)?;
         let call = self.0.call(Method::POST, &endpoint, |request| {
-            request.header(ACCEPT, "application/json").json(&metadata)
+            request.header(ACCEPT, "application/json").json(metadata)
         });
         let response = Success::of(&call.await?)?;
-        Ok(ClientCredentials {
+        Ok(Registered {
             id: response.required("client_id")?,
-            secret: response.text("client_secret").map(Into::into),
+            secret: response.text("client_secret"),
+            auth_method: response.text("token_endpoint_auth_method"),
         })
     }
 }

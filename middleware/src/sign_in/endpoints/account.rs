@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Endpoints;
 use super::callback::Errand;
+use super::connections::ShownConnection;
 use super::problem::Problem;
 use super::request::Incoming;
 use super::route::{Route, ShownScope};
@@ -48,6 +49,7 @@ struct AccountPage<'a> {
     /// `None` on the page that lists only the clients.
     servers: Option<Vec<ShownServer<'a>>>,
     clients: Vec<ShownClient<'a>>,
+    connections: Vec<ShownConnection<'a>>,
 }
 
 struct ShownServer<'a> {
@@ -117,8 +119,10 @@ impl Endpoints {
         frame.follows_click = frame.notice.is_some();
 
         let mut servers = None;
+        let mut connections = Vec::new();
         if view == AccountView::Whole {
             let routes = self.routes_of(session).await?;
+            connections = self.shown_connections(&routes, session).await?;
             servers = Some(routes.into_iter().map(shown_server).collect());
         }
         let grants = self.grants_of(session).await?;
@@ -128,6 +132,7 @@ impl Endpoints {
             form_key,
             owner: &session.stored.owner,
             servers,
+            connections,
             clients: grants.iter().map(|it| self.shown_client(it)).collect(),
         };
         Ok(render(StatusCode::OK, &page))

@@ -39,6 +39,9 @@ pub(super) struct Pending {
     /// Whether the client named itself, and was not listed by the operator.
     pub chose_name: bool,
     asked_at: u64,
+    /// Whether the person has been asked for their account at the route's third party.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_asked_to_connect: bool,
 }
 
 impl Pending {
@@ -93,6 +96,7 @@ impl Endpoints {
             },
             chose_name,
             asked_at: clock::unix(),
+            was_asked_to_connect: false,
         };
         match check(request).and_then(|()| self.route_named_by(request)) {
             Ok(Some(route)) => {
@@ -164,10 +168,15 @@ impl Endpoints {
         pending: &Pending,
     ) -> Result<Option<Response<Body>>, Problem> {
         let asked = &pending.asked;
-        self.route_of(pending)?;
+        let route = self.route_of(pending)?;
         let Some(session) = &visitor.session else {
             return Ok(None);
         };
+        // This comes first, because a grant's code lasts only a minute.
+        match self.ask_to_connect(route, session, pending).await {
+            Ok(None) => {}
+            outcome => return outcome.map_err(|refusal| Problem::from(refusal).about(pending)),
+        }
         match self.consent(session, asked).await {
             Ok(Consented::Code(code)) => self.back_to(asked, &[("code", &code)]).map(Some),
             Ok(Consented::NeedsVisit) => Ok(None),

@@ -4,6 +4,7 @@
 mod account;
 mod authorize;
 mod callback;
+mod connections;
 mod consent;
 mod consent_page;
 mod cookies;
@@ -23,6 +24,7 @@ use http::{Method, Request, Response, StatusCode};
 use serde_json::{Value, json};
 
 use self::account::AccountView;
+use self::connections::ConnectionPath;
 use self::problem::Problem;
 use self::request::Incoming;
 use self::route::Route;
@@ -60,6 +62,8 @@ enum Endpoint {
     Authorize,
     Callback,
     Account(AccountView),
+    /// A path for the third party of the route with this index.
+    Connection(usize, ConnectionPath),
 }
 
 /// An RFC 6749 error code and its description, for a client.
@@ -79,7 +83,10 @@ impl SignInLayer {
         };
         let is_page = matches!(
             endpoint,
-            Endpoint::Authorize | Endpoint::Callback | Endpoint::Account(_)
+            Endpoint::Connection(_, ConnectionPath::Page | ConnectionPath::Callback)
+                | Endpoint::Authorize
+                | Endpoint::Callback
+                | Endpoint::Account(_)
         );
         let address =
             Holder::of_address(self.0.routes[0].gate.auth.proxies.client_address(&request));
@@ -162,6 +169,9 @@ impl Stage for SignInLayer {
 
 impl Endpoints {
     fn endpoint(&self, path: &str) -> Option<Endpoint> {
+        if let Some((index, path)) = self.connection_path(path) {
+            return Some(Endpoint::Connection(index, path));
+        }
         let prefix = self.server.url.path();
         Some(match path {
             "/oauth/register" => Endpoint::Register,
@@ -217,6 +227,10 @@ impl Endpoints {
             (Endpoint::Authorize, &Method::POST) => {
                 self.take_decision(request, visitor, loaded).await
             }
+            (Endpoint::Connection(index, path), _) => {
+                loaded?;
+                self.serve_connection(index, path, request, visitor).await
+            }
             (Endpoint::Callback, &Method::GET) => self.callback(request, visitor).await,
             (Endpoint::Account(view), &Method::GET) => {
                 loaded?;
@@ -240,11 +254,21 @@ impl Endpoints {
             (Endpoint::Metadata | Endpoint::OpenIdMetadata, &Method::GET | &Method::HEAD) => {
                 Ok(json(&self.metadata(endpoint)))
             }
+            (Endpoint::Connection(index, _), &Method::GET | &Method::HEAD) => {
+                let connector = self.routes[index].gate.connector.as_ref();
+                Ok(match connector.and_then(|it| it.client_document()) {
+                    Some(document) => json(&document),
+                    None => Refusal::NotFound.into_reply(None),
+                })
+            }
             (Endpoint::Register, &Method::POST) => self.register(request),
             (Endpoint::Token, &Method::POST) => self.token(request).await,
             (Endpoint::Revoke, &Method::POST) => self.revoke(request).await,
             _ => {
-                let allowed = if matches!(endpoint, Endpoint::Metadata | Endpoint::OpenIdMetadata) {
+                let allowed = if matches!(
+                    endpoint,
+                    Endpoint::Metadata | Endpoint::OpenIdMetadata | Endpoint::Connection(..)
+                ) {
                     "GET"
                 } else {
                     "POST"

@@ -118,6 +118,16 @@ impl Problem {
         )
     }
 
+    /// For a form or a third party's answer that is not of this browser's session.
+    pub fn connection_elsewhere() -> Self {
+        Self::new(
+            "No account was connected now",
+            "This step was begun under another sign-in or in another browser, has been finished already, or waited for more than 15 minutes.",
+            "Your account page shows what is connected, and lets you start again. If someone sent you this link, close it.",
+            Remedy::None,
+        )
+    }
+
     pub fn other_site() -> Self {
         Self::new(
             "This form came from another site",

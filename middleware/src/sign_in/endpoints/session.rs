@@ -221,6 +221,24 @@ impl Endpoints {
         Ok(routes)
     }
 
+    /// Returns who the session's person is at `route`, or `None` if it does not admit them with
+    /// `client`, or else with the session's client. The error is an outage.
+    pub(super) async fn identity_at(
+        &self,
+        route: &Route,
+        session: &Session,
+        client: Option<&Client>,
+    ) -> Result<Option<Identity>, Refusal> {
+        let client = client.or(session.stored.client.as_ref());
+        let mut named = None;
+        let verdict = self.admit_at(route, &session.answer, client, &mut named);
+        match verdict.await {
+            Ok(()) => Ok(named),
+            Err(outage) if outage.status().is_server_error() => Err(outage),
+            Err(_) => Ok(None),
+        }
+    }
+
     /// Returns the grants of the person's connected clients, newest first.
     pub(super) async fn grants_of(&self, session: &Session) -> Result<Vec<Grant>, Refusal> {
         let owner = &session.stored.owner;
