@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -54,11 +55,25 @@ def all_cases(stage: Stage, callers: int) -> dict[str, Case]:
 
         return Case(plain, command, lambda at, _: mint(at), peer)
 
+    def connection() -> Case:
+        """The `seat` case, on a route that sends the seat's own key upstream."""
+        mint = functools.cache(lambda at: at.mint("seats", ["alice"]))
+
+        def command(at: Stage) -> list[str]:
+            mint(at)
+            serve = at.seatgate("seats", more='upstream_token = { kind = "key" }')
+            store = [at.gateway, "connection", "set", "--config", serve[-1], "--route", "/mcp", "--user", "alice"]
+            subprocess.run(store, input=b"k" * 40, check=True, capture_output=True)
+            return serve
+
+        return Case(plain, command, lambda at, _: mint(at), "seat")
+
     return {
         "sign-in": Case(plain, sign_in.command, lambda _, proxy: [sign_in.token(proxy)], "haproxy-cached"),
         "gitlab": Case(plain, lambda at: at.seatgate("gitlab"), lambda *_: [GITLAB_TOKEN], "haproxy-cached"),
         "seat-10000": seats([f"seat{index}" for index in range(callers)], "seat"),
         "seat": seats(["alice"], "haproxy-cached"),
+        "connection": connection(),
         "haproxy-cached": haproxy(plain),
         "jwt": gateway(plain, "haproxy-cached"),
         "jwt-10000": Case(plain, Stage.seatgate, many, "jwt"),

@@ -83,7 +83,7 @@ def completed(fragment: str, schema: Schema) -> str:
     if not SOURCES & config.keys():
         text += '[gitlab]\nallow_users = ["ada"]\n' if '"gitlab"' in text else OIDC + APPLICATION
     if "client_id" not in config.get("sign_in", {}) and (
-        "sign_in" in config or "provider" in kinds
+        "sign_in" in config or kinds & {"provider", "oauth"}
     ):
         text += "[sign_in]\n" + APPLICATION
     # A pod's files are not here.

@@ -23,7 +23,7 @@ import pytest
 
 from support import process
 from support.process import wait_until
-from support.site import CANNOT_KNOW, SERVED, Site
+from support.site import CANNOT_KNOW, KEYED, SERVED, Site
 from support.storage import Files, Replicated
 
 STEPS_PER_SEED = 16
@@ -56,6 +56,8 @@ class Kind:
     event_at_block: str | None = None
     #: Whether withdrawing a token deletes its record. It then ends only those that the store has.
     is_deleted: bool = False
+    #: The status that a withdrawn token gets.
+    refused_with: int = 401
 
 
 def mint(run):
@@ -88,6 +90,18 @@ def personal_token(run):
     return name, run.site.provider.personal_token(name)
 
 
+def connect_key(run):
+    name = f"k{len(run.steps)}"
+    token = run.site.provider.personal_token(name)
+    # The command knows only people who have called.
+    run.site.call(token)
+    if run.command(f"connection set --route {KEYED} --user {name}", stdin="a-key").returncode != 0:
+        assert not run.is_calm, "the command failed for no reason"
+        return None
+    run.expect_event("connection", name)
+    return name, f"{KEYED} {token}"
+
+
 SEAT = Kind(
     "seat",
     mint,
@@ -110,6 +124,14 @@ KINDS = [
         event_at_block="revocation",
     ),
     Kind("provider's token", personal_token),
+    Kind(
+        "connection",
+        connect_key,
+        (Withdrawal("connection remove --user {name}", "revocation"),),
+        is_deleted=True,
+        event_at_block="revocation",
+        refused_with=403,
+    ),
 ]
 
 
@@ -236,8 +258,8 @@ class Run:
     def note(self, text):
         self.steps[-1].append(text)
 
-    def command(self, line):
-        done = self.site.run(line, check=False)
+    def command(self, line, stdin=""):
+        done = self.site.run(line, check=False, stdin=stdin)
         output = (done.stdout + done.stderr).strip().replace("\n", "\n        ")
         self.note(f"seatgate {line}: status {done.returncode}\n        {output}")
         return done
@@ -248,7 +270,7 @@ class Run:
         assert (name, user) in found, f"there is no event {name} of {user} among {found}"
 
     def end(self, token):
-        token.ended_by.add(self.record(token.user, 401, token.kind.is_deleted))
+        token.ended_by.add(self.record(token.user, token.kind.refused_with, token.kind.is_deleted))
 
     def record(self, user, status, is_deletion=False):
         change = Change(len(self.steps), user, status, is_deletion)
@@ -354,7 +376,9 @@ class Run:
             # A gateway that refuses a store does not take in what has changed there.
             if self.site.call(token.text)[0] != 503:
                 self.seen_by_gateway |= token.ended_by & self.stored
-        self.seen_by_gateway |= {change for change in self.stored if change.status == 403}
+        self.seen_by_gateway |= {
+            it for it in self.stored if it.status == 403 and not it.is_deletion
+        }
 
     def lose_trail(self):
         self.note("the audit file is deleted")
@@ -449,7 +473,7 @@ def play(seed, directory):
     """Returns None, or the account of a failure."""
     with ExitStack() as stack:
         storage = stack.enter_context(Replicated(directory)) if seed % 2 else Files(directory)
-        run = Run(seed, stack.enter_context(Site(directory / "gateway", storage)))
+        run = Run(seed, stack.enter_context(Site(directory / "gateway", storage, takes_keys=True)))
         try:
             run.play()
         except Exception as error:

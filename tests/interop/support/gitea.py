@@ -63,6 +63,12 @@ class Gitea(Process):
         person = {"username": name, "email": f"{name}@example.com", "password": PASSWORD}
         self._api("POST", "/admin/users", {**person, "must_change_password": False})
 
+    def personal_token(self, name: str) -> str:
+        """Returns a new access token of this person, as their settings page would show it."""
+        asked = {"name": "seatgate", "scopes": ["read:user"]}
+        token: str = self._api("POST", f"/users/{name}/tokens", asked)["sha1"]
+        return token
+
     def disable(self, name: str) -> None:
         """Does what an administrator does with "Disable Sign-In"."""
         self._api("PATCH", f"/admin/users/{name}", {"login_name": name, "prohibit_login": True})

@@ -29,8 +29,13 @@ BLOCKED: Verdict = (403, "user-blocked")
 #: What `restore` says when it cannot know what was withdrawn since the backup.
 CANNOT_KNOW = "no audit trail covers"
 
+#: The route that acts with each caller's own key. A token for it is `KEYED`, a space and the token.
+KEYED = "/keyed"
+
 _REDIRECT = "http://127.0.0.1:7/callback"
 _PING = '{"jsonrpc":"2.0","id":1,"method":"ping"}'
+#: The gateway answers a ping itself for a caller without a key.
+_READ = '{"jsonrpc":"2.0","id":1,"method":"resources/read","params":{"uri":"note:1"}}'
 
 
 class _Upstream(WebServer):
@@ -55,7 +60,8 @@ class Site:
     Seats have the prefix `seat:`. Entering it as a context starts all but the gateway.
     """
 
-    def __init__(self, directory: Path, storage: Storage) -> None:
+    def __init__(self, directory: Path, storage: Storage, *, takes_keys: bool = False) -> None:
+        self._takes_keys = takes_keys
         self.gateway = Gateway(directory)
         self.storage = storage
         self.trail = directory / "audit.jsonl"
@@ -91,12 +97,14 @@ class Site:
         def key(name: str, file: str) -> str:
             return "" if state else f'{name} = "{self.storage.place(file)}"\n'
 
+        keyed = f'[[route]]\npath = "{KEYED}"\nupstream = "{self._upstream.url}/mcp"\n'
         signing_in.configure(
             self.gateway,
             APPLICATION,
             f'state = "{state}"' if state else "",
             key("user_blocks", "blocks.json") + key("user_pins", "pins.sqlite"),
             f'[[route]]\npath = "/mcp"\nupstream = "{self._upstream.url}/mcp"',
+            keyed + 'upstream_token = { kind = "key" }' if self._takes_keys else "",
             '[audit]\npath = "audit.jsonl"',
             '[seats]\nuser_prefix = "seat:"\n' + key("registry", "registry.json"),
             self.provider.source() + 'allow_anyone = true\ntimeout = "60s"',
@@ -104,9 +112,11 @@ class Site:
             keys=key("store", "grants.sqlite") + sign_in,
         )
 
-    def run(self, line: str, *, check: bool = True) -> subprocess.CompletedProcess[str]:
+    def run(
+        self, line: str, *, check: bool = True, stdin: str = ""
+    ) -> subprocess.CompletedProcess[str]:
         """Runs a command, given as one line."""
-        return self.gateway.run(*line.split(), check=check)
+        return self.gateway.run(*line.split(), check=check, stdin=stdin)
 
     def events(self) -> list[Json]:
         """Returns the lines that commands have added to the audit file."""
@@ -116,9 +126,10 @@ class Site:
     def call(self, token: str) -> Verdict:
         """Sends a request, and checks that the upstream saw it only if it was served."""
         before = self._upstream.calls
-        headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
+        path, _, bearer = token.rpartition(" ")
+        headers = {"authorization": f"Bearer {bearer}", "content-type": "application/json"}
         with closing(HTTPConnection("127.0.0.1", self.gateway.port, PATIENCE)) as connection:
-            connection.request("POST", "/mcp", _PING, headers)
+            connection.request("POST", path or "/mcp", _READ if path else _PING, headers)
             reply = connection.getresponse()
             reply.read()
         verdict = (reply.status, reply.getheader("x-seatgate-reason"))
