@@ -101,3 +101,10 @@ groups:
         annotations:
           summary: "A stdio server of {{ $labels.route }} was killed in a call, for want of memory"
           description: The log says whose it was. Raise limits.process_memory, or the container's memory limit.
+
+      - alert: SeatgateToolsChanged
+        expr: max by (job, route) (seatgate_tool_changes) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The server of {{ $labels.route }} differs from its tool lock"
+          description: What differs is withheld. Review it with `seatgate tools diff`, then run `seatgate tools lock`.

@@ -67,6 +67,9 @@ pub struct Health {
     pub audit_lines_lost: u64,
     /// For each route whose latest calls failed: its path, the reason and how many.
     pub failures: Vec<(String, String, u64)>,
+    /// For each route whose server lately differed from its tool lock: its path, and the differences.
+    #[serde(default)]
+    pub tool_changes: Vec<(String, Vec<String>)>,
 }
 
 /// The configuration that a gateway runs with.

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use crate::error::UsageError;
 
 /// No configuration, key set or certificate bundle is near this size.
-const LARGEST_FILE: u64 = 4 << 20;
+pub const LARGEST_FILE: u64 = 4 << 20;
 
 /// A secret that can be compared, so that it can be among the settings of a part that reloads keep.
 #[derive(Clone, Debug, Deserialize)]

@@ -129,6 +129,7 @@ pub use layers::session::{SessionKey, SessionLayer};
 pub use layers::stamp::{PeerAddress, StampLayer, TrustedProxies};
 pub use layers::step::{Step, StepRequest};
 pub use layers::tenancy::{TenancyLayer, Tenants};
+pub use layers::tool_lock::{ToolChange, ToolChangeKind, ToolLockLayer};
 pub use mcp::limits::Limits;
 pub use mcp::message::Message;
 pub use mcp::refusal::Refusal;
@@ -138,6 +139,7 @@ pub use policy::action::{Action, Target};
 pub use policy::policies::BoxPolicy;
 #[cfg(feature = "rules")]
 pub use policy::rules::{KnownCall, Prediction, Rule, Rules};
+pub use policy::tool_lock::ToolLock;
 pub use policy::{ArgumentUse, Decision, Policy};
 pub use stage::Guarded;
 pub use stage::interruption::Interruption;

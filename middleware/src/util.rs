@@ -7,6 +7,7 @@ pub use crate::base::resource::is_loopback;
 pub use crate::base::share::{Holder, Pool, Share, client_network, refused_sender};
 pub use crate::gate::{Admitted, BufferPermit, CallerBudget};
 pub use crate::layers::stamp::is_stamp;
+pub use crate::layers::tool_lock::ToolsVersion;
 pub use crate::mcp::lost_session::says_session_is_lost;
 pub use crate::mcp::{json, method, protocol, sse};
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]

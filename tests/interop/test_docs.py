@@ -100,6 +100,8 @@ def provide(config: Any, folder: Path) -> Iterator[tuple[str, str]]:
         elif key.endswith("_file"):
             assert not Path(value).is_absolute(), f"{value} would be made outside {folder}"
             write(folder / value, content(key, folder), 0o600)
+        elif key == "tools_lock":
+            write(folder / value, '{"version": 1, "tools": []}', 0o600)
         elif key == "command":
             write(folder / "bin" / Path(value[0]).name, "#!/bin/sh\n", 0o700)
         else:

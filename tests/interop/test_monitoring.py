@@ -46,6 +46,7 @@ CASES = {
         'seat_generation{instance="b"}': ("1x12 2x18", "1x30"),
     },
     "SeatgateAuditLinesLost": {"audit_lines_lost_total{}": ("3x30", "0x25 3x5")},
+    "SeatgateToolsChanged": {"tool_changes{}": ("2x10 0x20", "0x25 2x5")},
     "SeatgateServersCrashing": {
         'process_stops_total{cause="idle"}': ("0+10x30", "0x30"),
         'process_stops_total{cause="crashed"}': ("0x25 1x5", "0+2x30"),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use seatgate::{
     AntiSpoofLayer, AuditLayer, ConfigError, Gate, GateBuilder, Scheduler, SessionKey, Source,
-    Sources, Tenants, TrustedProxies,
+    Sources, Tenants, ToolLockLayer, TrustedProxies,
 };
 use secrecy::ExposeSecret;
 
@@ -23,6 +23,7 @@ pub(super) fn build(
     config: &Config,
     index: usize,
     sources: &[Source],
+    tool_lock: Option<ToolLockLayer>,
     cx: &mut Context,
 ) -> Result<Gate, UsageError> {
     let mut gate = with_route_settings(config, index, sources, cx)?;
@@ -49,6 +50,9 @@ pub(super) fn build(
     if let Some(log) = audit::audit_log(config, cx)? {
         let arguments = config.audit.iter().flat_map(|table| &table.arguments);
         gate = gate.audit(AuditLayer::new(&config.route[index].path, log).arguments(arguments));
+    }
+    if let Some(layer) = tool_lock {
+        gate = gate.tool_lock(layer);
     }
     if let Some(presence) = cx.first() {
         gate = gate.presence(presence);

@@ -25,5 +25,6 @@ pub mod sign_in;
 pub mod simulation;
 mod sources;
 mod tls;
+pub mod tools_lock;
 mod upstream;
 mod upstream_token;

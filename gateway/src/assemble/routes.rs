@@ -7,12 +7,12 @@ use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use seatgate::sign_in::{Grants, SignIn, SignInLayer};
 use seatgate::util::ClientConnection;
-use seatgate::{Body, Gate, Source, UserBlocks};
+use seatgate::{Body, Gate, Source, ToolLockLayer, UserBlocks};
 use tower::{Layer, Service, ServiceExt, service_fn};
 
 use super::pages::Pages;
 use super::simulation::Simulation;
-use super::{blocks, gate, sources, upstream};
+use super::{blocks, gate, sources, tools_lock, upstream};
 use crate::config::rule::Effect;
 use crate::config::{Config, Context, Purpose};
 use crate::error::UsageError;
@@ -35,6 +35,8 @@ pub struct Route {
     pub path: String,
     pub gate: Gate,
     pub upstream: Upstream,
+    /// The gate's tool lock, which knows what it withholds.
+    pub tool_lock: Option<ToolLockLayer>,
     /// The route's metrics, or `None` without `admin_listen`.
     pub metrics: Option<Arc<RouteMetrics>>,
     pub failures: Arc<Failures>,
@@ -80,7 +82,8 @@ impl Routes {
         let mut all: Vec<Route> = Vec::new();
         for (index, route) in config.route.iter().enumerate() {
             let place = format!("route.{index}");
-            let gate = gate::build(config, index, &sources, cx)?;
+            let tool_lock = tools_lock::layer(config, index, cx)?;
+            let gate = gate::build(config, index, &sources, tool_lock.clone(), cx)?;
             if let Some(other) = all
                 .iter()
                 .find(|other| other.gate.serves(&route.path) || gate.serves(&other.path))
@@ -105,6 +108,7 @@ impl Routes {
                 path: route.path.clone(),
                 gate,
                 upstream,
+                tool_lock,
             });
         }
         let pages = Arc::new(Pages::build(config, cx)?);

@@ -20,6 +20,7 @@ mod schema;
 mod seat;
 mod serve;
 mod stdio;
+mod tools;
 mod user;
 mod who;
 
@@ -51,6 +52,8 @@ pub enum Command {
     Doctor(doctor::Args),
     /// Say what the gateway decides for a token on stdin, or for a user by name
     Explain(explain::Args),
+    /// Lock the tools that the servers offer, or show how they have changed
+    Tools(tools::Args),
     /// Show the callers and open streams of the running gateway
     Who(who::Args),
     /// Succeed if the gateway that runs here is ready
@@ -111,6 +114,7 @@ impl Command {
             Self::Import(args) => import::run(&args),
             Self::Serve(flag) => block_on(serve::run(flag)),
             Self::Check(args) => check::run(&args),
+            Self::Tools(args) => block_on(tools::run(args)),
             Self::Who(args) => block_on(who::run(args)),
             Self::Ready(flag) => block_on(ready::run(flag)),
             Self::Drain(flag) => block_on(drain::run(flag)),

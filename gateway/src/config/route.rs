@@ -84,6 +84,8 @@ pub struct Route {
     pub upstream_header: Vec<Header>,
     /// The token with which the upstream acts as the caller.
     pub upstream_token: Option<Token>,
+    /// The file of reviewed tools, from `seatgate tools lock`. A tool that it lacks, or that has changed, is withheld.
+    pub tools_lock: Option<PathBuf>,
     /// Refuses arguments that claim an identity.
     #[serde(default)]
     pub guard: Guard,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::{HeaderValue, Method};
 use http_body_util::BodyExt;
-use seatgate::util::method::{INITIALIZE, INITIALIZED, TOOLS_LIST};
+use seatgate::util::method::{DISCOVER, INITIALIZE, INITIALIZED, TOOLS_LIST};
 use seatgate::util::protocol::{
     META_CLIENT_CAPABILITIES, META_CLIENT_INFO, META_VERSION, METHOD_HEADER, MODERN, NEWEST_LEGACY,
     SESSION_ID, VERSION_HEADER,
@@ -16,21 +16,41 @@ use tower::{Layer, ServiceExt};
 
 use crate::assemble::simulation::{self, TOKEN};
 use crate::config::Route;
-use crate::upstream::{MOST_PAGES, Upstream, parse_answer};
+use crate::upstream::{MOST_PAGES, Offer, Upstream, Visit, parse_answer};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const LARGEST_PAGE: usize = 16 << 20;
 
-/// Checks that the upstream works, and returns its tools if it lists them. `gate` comes from
+/// Checks that the upstream works, and returns what it offers if it lists its tools. `gate` comes from
 /// [`simulation::doctors_gate`].
 pub async fn try_upstream(
     upstream: &Upstream,
     route: &Route,
     gate: &Gate,
-) -> (Finding, Option<Vec<Value>>) {
+) -> (Finding, Option<Offer>) {
+    let how = match route.tools_lock {
+        Some(_) => capable_visit(route),
+        None => Visit::plain(),
+    };
+    visit(upstream, route, gate, &how).await
+}
+
+/// Returns the visit with which the server of `route` offers every tool that any client could get.
+pub fn capable_visit(route: &Route) -> Visit {
+    let passes_roots = route.process.as_ref().and_then(|table| table.client_roots);
+    Visit::capable(passes_roots.unwrap_or(!route.is_bridged()))
+}
+
+/// Does what [`try_upstream`] does, as the client that `visit` describes.
+pub async fn visit(
+    upstream: &Upstream,
+    route: &Route,
+    gate: &Gate,
+    visit: &Visit,
+) -> (Finding, Option<Offer>) {
     let acts_as_caller = route.upstream_token.is_some();
     let (finding, tools) = upstream
-        .diagnose(route.profile().is_some(), acts_as_caller)
+        .diagnose(route.profile().is_some(), acts_as_caller, visit)
         .await;
     if finding.fix.is_some() || route.is_bridged() {
         return (finding, tools);
@@ -38,6 +58,7 @@ pub async fn try_upstream(
     let mut client = Client {
         upstream,
         gate,
+        visit,
         path: &route.path,
         session: None,
         version: None,
@@ -66,6 +87,7 @@ pub async fn try_upstream(
 struct Client<'a> {
     upstream: &'a Upstream,
     gate: &'a Gate,
+    visit: &'a Visit,
     path: &'a str,
     session: Option<HeaderValue>,
     version: Option<String>,
@@ -73,43 +95,52 @@ struct Client<'a> {
 
 impl Client<'_> {
     /// Returns the tools of all pages, or `None` if the upstream answers without a list.
-    async fn tools(&mut self) -> Result<Option<Vec<Value>>, Refusal> {
-        let mut params = self.open().await?;
-        let mut all = Vec::new();
+    async fn tools(&mut self) -> Result<Option<Offer>, Refusal> {
+        let (mut params, greeting) = self.open().await?;
+        let mut offer = Offer {
+            instructions: greeting["instructions"].as_str().map(str::to_owned),
+            ..Offer::default()
+        };
         for _ in 0..MOST_PAGES {
             let mut page = self.ask(TOOLS_LIST, params.clone()).await?;
             let Value::Array(tools) = page["tools"].take() else {
                 return Ok(None);
             };
-            all.extend(tools);
+            offer.tools.extend(tools);
             params["cursor"] = page["nextCursor"].take();
-            if !params["cursor"].is_string() {
+            if params["cursor"].as_str().is_none_or(str::is_empty) {
+                offer.is_whole = true;
                 break;
             }
         }
-        Ok(Some(all))
+        Ok(Some(offer))
     }
 
     /// Tries the legacy handshake, and takes a server that refuses it for a modern one. Returns the
-    /// `params` that each further request needs.
-    async fn open(&mut self) -> Result<Value, Refusal> {
+    /// `params` that each further request needs, and the server's greeting.
+    async fn open(&mut self) -> Result<(Value, Value), Refusal> {
+        let mut capabilities = self.visit.capabilities.clone();
         let info = json!({"name": "seatgate-doctor", "version": env!("CARGO_PKG_VERSION")});
-        let params =
-            json!({"protocolVersion": NEWEST_LEGACY, "capabilities": {}, "clientInfo": info});
+        let params = json!({"protocolVersion": NEWEST_LEGACY, "capabilities": capabilities, "clientInfo": info});
         let greeting = self.ask(INITIALIZE, params).await?;
         if !greeting.is_object() {
             self.version = Some(MODERN.to_owned());
-            return Ok(json!({"_meta": {
+            if let Some(capabilities) = capabilities.as_object_mut() {
+                capabilities.remove("tasks");
+            }
+            let params = json!({"_meta": {
                 META_VERSION: MODERN,
-                META_CLIENT_CAPABILITIES: {},
+                META_CLIENT_CAPABILITIES: capabilities,
                 META_CLIENT_INFO: info,
-            }}));
+            }});
+            let greeting = self.ask(DISCOVER, params.clone()).await?;
+            return Ok((params, greeting));
         }
         let version = greeting["protocolVersion"].as_str();
         self.version = Some(version.unwrap_or(NEWEST_LEGACY).to_owned());
         let initialized = json!({"jsonrpc": "2.0", "method": INITIALIZED});
         self.send(Some(initialized)).await?;
-        Ok(json!({}))
+        Ok((json!({}), greeting))
     }
 
     /// Sends a request, and returns its result. That is `null` if the reply holds no result.
@@ -125,6 +156,9 @@ impl Client<'_> {
     /// Posts `message`. Without a message, it ends the session.
     async fn send(&mut self, message: Option<Value>) -> Result<Body, Refusal> {
         let mut request = simulation::request(self.path, TOKEN);
+        if let Some(token) = &self.visit.token {
+            request = request.extension(token.clone());
+        }
         if let Some(id) = &self.session {
             request = request.header(SESSION_ID, id);
         }

@@ -14,6 +14,11 @@ pub const ALLOWS_NOTHING: &str =
     "its rules only deny, so every call is refused and every list is empty";
 /// The fix for a route that has only deny rules.
 pub const ALLOW_THE_REST: &str = r#"to allow the rest, add a rule that has only effect = "allow""#;
+/// The fix for a server that differs from its tool lock.
+pub const REVIEW_THE_LOCK: &str =
+    "review it with `seatgate tools diff`, and accept it with `seatgate tools lock`";
+/// The most items that one finding names.
+const MOST_NAMED: usize = 10;
 /// For how many unmatched entries of `deny_users` a similar name is sought.
 const MOST_SEARCHES: usize = 20;
 
@@ -104,6 +109,15 @@ pub async fn idle_denials(config: &Config, cx: &mut Context) -> Vec<String> {
     notes
 }
 
+/// Joins the first few of `items`, and counts the rest.
+pub fn some_of(items: &[String]) -> String {
+    let named = items[..items.len().min(MOST_NAMED)].join(", ");
+    match items.len().saturating_sub(MOST_NAMED) {
+        0 => named,
+        rest => format!("{named}, and {rest} more"),
+    }
+}
+
 /// Reports grants that are in force although the audit trail has them as revoked.
 async fn revived_grants(config: &Config, cx: &mut Context) -> Option<Finding> {
     let in_force = grants::grants(config, cx).ok()?.list().await.ok()?;
@@ -140,6 +154,15 @@ fn faults(health: Health, route: Option<&str>) -> Vec<(String, &'static str)> {
             format!("it has lost {lost} audit line(s) since it started"),
             "check what the trail is written to, then restart it",
         ));
+    }
+    for (path, changes) in health.tool_changes {
+        if route.is_none_or(|route| route == path) {
+            let changes = some_of(&changes);
+            faults.push((
+                format!("in the last 15 minutes {path} differed from its tool lock: {changes}"),
+                REVIEW_THE_LOCK,
+            ));
+        }
     }
     for (path, reason, count) in health.failures {
         if route.is_none_or(|route| route == path) {

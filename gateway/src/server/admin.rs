@@ -100,6 +100,11 @@ fn metrics(shared: &Shared) -> Response<Body> {
     let setup = shared.setup.load();
     let metrics = &shared.metrics;
     metrics.connections.set(shared.connections.len() as i64);
+    metrics.set_tool_changes(setup.routes.all.iter().map(|route| {
+        let lock = route.tool_lock.as_ref();
+        let count = lock.map_or(0, |lock| lock.changes().len());
+        (route.path.as_str(), count)
+    }));
     let text = metrics.render(
         &setup.routes.sources,
         setup.routes.sign_in.as_ref().map(|(_, grants)| grants),

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use seatgate::AuditLog;
+use seatgate::{AuditLog, ToolLockLayer};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
@@ -78,7 +78,13 @@ fn health(shared: &Shared) -> Health {
         }
     }
     let mut failures = Vec::new();
+    let mut tool_changes = Vec::new();
     for route in &setup.routes.all {
+        let changes = route.tool_lock.iter().flat_map(ToolLockLayer::changes);
+        let changes: Vec<String> = changes.map(|change| change.to_string()).collect();
+        if !changes.is_empty() {
+            tool_changes.push((route.path.clone(), changes));
+        }
         for (reason, count) in route.failures.recent() {
             failures.push((route.path.clone(), reason.into(), count));
         }
@@ -89,5 +95,6 @@ fn health(shared: &Shared) -> Health {
         reload_error: shared.reload_error.lock().clone(),
         audit_lines_lost: setup.audit.as_ref().map_or(0, AuditLog::lost),
         failures,
+        tool_changes,
     }
 }

@@ -24,12 +24,13 @@ const CLASSES: [&str; 4] = ["2xx", "3xx", "4xx", "5xx"];
 
 /// The refusals that are a verdict on a call. Any other is about the request, or comes after the
 /// call was counted as forwarded.
-const DENIALS: [&str; 5] = [
+const DENIALS: [&str; 6] = [
     "denied-by-policy",
     "insufficient-scope",
     "identity-spoof",
     "crosses-tenants",
     "rate-limited",
+    "tool-changed",
 ];
 
 pub(super) type Labels = Vec<(&'static str, String)>;
@@ -46,6 +47,7 @@ pub struct Metrics {
     pub processes: ProcessFamilies,
     reloads: Family<Labels, Counter>,
     config_current: Gauge,
+    tool_changes: Family<Labels, Gauge>,
 }
 
 /// One route's series. They are looked up once, so that a request does not have to.
@@ -71,6 +73,7 @@ impl Metrics {
             processes: ProcessFamilies::default(),
             reloads: Family::default(),
             config_current: Gauge::default(),
+            tool_changes: Family::default(),
         };
         metrics.config_current.set(1);
         for succeeded in [true, false] {
@@ -109,6 +112,15 @@ impl Metrics {
     pub fn reloaded(&self, succeeded: bool) {
         self.reload_counter(succeeded).inc();
         self.config_current.set(succeeded.into());
+    }
+
+    /// Sets, for each route, how many differences from its tool lock were seen lately.
+    pub fn set_tool_changes<'a>(&self, routes: impl Iterator<Item = (&'a str, usize)>) {
+        self.tool_changes.clear();
+        for (route, count) in routes {
+            let labels = vec![("route", route.to_owned())];
+            self.tool_changes.get_or_create(&labels).set(count as i64);
+        }
     }
 
     /// Returns the text for a scrape. Sources, grants and the audit log keep their own counts,
@@ -217,6 +229,11 @@ impl Metrics {
             "audit_lines_lost",
             "Audit lines that could not be written",
             lost,
+        );
+        all.register(
+            "tool_changes",
+            "Differences from the tool lock that were seen in the last 15 minutes",
+            self.tool_changes.clone(),
         );
         self.processes.register(&mut all);
         if let Some(grants) = grants {

@@ -3,6 +3,7 @@
 pub mod bridge;
 pub mod http;
 pub mod metered;
+mod offer;
 pub mod sse;
 pub mod stdio;
 
@@ -19,6 +20,7 @@ use serde_json::Value;
 use tower::Service;
 
 use self::bridge::Bridged;
+pub use self::offer::{Offer, Visit};
 use crate::telemetry::Trace;
 
 /// Stands for an upstream token wherever a server repeats it.
@@ -40,13 +42,14 @@ impl Upstream {
         &self,
         is_memory_core: bool,
         acts_as_caller: bool,
-    ) -> (Finding, Option<Vec<Value>>) {
+        visit: &Visit,
+    ) -> (Finding, Option<Offer>) {
         match self {
             Self::StreamableHttp(upstream) => (
                 upstream.diagnose(is_memory_core, acts_as_caller).await,
                 None,
             ),
-            Self::Bridged(upstream) => upstream.diagnose(acts_as_caller).await,
+            Self::Bridged(upstream) => upstream.diagnose(acts_as_caller, visit).await,
         }
     }
 }

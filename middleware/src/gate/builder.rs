@@ -22,6 +22,7 @@ use crate::layers::session::SessionKey;
 use crate::layers::stamp::TrustedProxies;
 use crate::layers::step::{Step, StepStage};
 use crate::layers::tenancy::Tenants;
+use crate::layers::tool_lock::ToolLockLayer;
 use crate::mcp::limits::Limits;
 use crate::policy::Policy;
 use crate::policy::policies::Policies;
@@ -53,6 +54,7 @@ pub struct GateBuilder {
     pub(super) session_key: Option<SessionKey>,
     pub(super) grace: Duration,
     pub(super) policies: Policies,
+    pub(super) tool_lock: Option<ToolLockLayer>,
     pub(super) audit: Option<AnyStage>,
     pub(super) presence: Option<Presence>,
     pub(super) other_routes: Vec<String>,
@@ -210,6 +212,15 @@ impl GateBuilder {
         self
     }
 
+    /// Holds the service to the tools in the layer's lock.
+    ///
+    /// The layer may call the service twice for one request, so the gate must be mounted as a layer.
+    /// [`Gate::forward`] can send only once.
+    pub fn tool_lock(mut self, layer: ToolLockLayer) -> Self {
+        self.tool_lock = Some(layer);
+        self
+    }
+
     /// Adds a check of your own, after the policy and before the rate limits. Steps run in the
     /// order given.
     pub fn step(mut self, step: impl Step) -> Self {
@@ -318,6 +329,7 @@ impl GateBuilder {
             session_key: None,
             grace: DEFAULT_GRACE,
             policies: Policies::default(),
+            tool_lock: None,
             audit: None,
             presence: None,
             other_routes: Vec::new(),

@@ -19,6 +19,9 @@ use crate::layers::origin::OriginLayer;
 use crate::layers::session::{SessionKey, SessionLayer};
 use crate::layers::stamp::StampLayer;
 use crate::layers::tenancy::TenancyLayer;
+use crate::layers::tool_lock::LockedNameCheck;
+use crate::policy::policies::Policies;
+use crate::policy::tool_lock::LockedNames;
 use crate::stage::order::{LayerKind, LayerSet};
 use crate::stage::{AnyStage, Stage};
 
@@ -43,7 +46,14 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         .and(&settings.policies);
     let mut auth = RouteAuth::new(authenticator);
     auth.set_grace(settings.grace)?;
-    auth.policies = policies.clone();
+    let lock = settings
+        .tool_lock
+        .as_ref()
+        .map(|layer| layer.lock().clone());
+    auth.policies = match &lock {
+        Some(lock) => Policies::of(LockedNames(lock.clone())).and(&policies),
+        None => policies.clone(),
+    };
     auth.keep_alive = settings.keep_alive;
     auth.limits = settings.limits.clone();
     auth.proxies = settings.proxies.clone();
@@ -103,6 +113,8 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         authorize,
         // After the body has been read, which can take long enough for a reload to happen.
         stage(ReloadCheck(Arc::clone(&auth))),
+        // After the policy, so that a denied caller cannot find out which tools are locked.
+        lock.and_then(|lock| stage(LockedNameCheck(lock))),
     ]
     .into_iter()
     .chain(settings.steps.into_iter().map(Some))
@@ -115,6 +127,10 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         settings
             .assertion
             .and_then(|assertion| stage(assertion.of_gate(settings.groups))),
+        // Innermost, so that its own `tools/list` has the caller's stamp and upstream token.
+        settings
+            .tool_lock
+            .and_then(|layer| stage(layer.limits(settings.limits.clone()))),
     ]);
     Ok(Gate {
         stages: stages.flatten().collect(),

@@ -25,3 +25,4 @@ pub(crate) mod tenancy;
     feature = "rules"
 ))]
 mod tests;
+pub(crate) mod tool_lock;

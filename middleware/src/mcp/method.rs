@@ -42,6 +42,8 @@ pub const PROGRESS: &str = "notifications/progress";
 pub const LOG: &str = "notifications/message";
 /// The notification that a resource has changed.
 pub const RESOURCE_UPDATED: &str = "notifications/resources/updated";
+/// The notification that the list of tools has changed.
+pub const TOOLS_CHANGED: &str = "notifications/tools/list_changed";
 /// The notification that a task has changed, as revision 2025-11-25 names it and as the tasks
 /// extension does.
 pub(crate) const TASK_NOTIFICATIONS: [&str; 2] =
@@ -49,7 +51,7 @@ pub(crate) const TASK_NOTIFICATIONS: [&str; 2] =
 /// For each list, the flag with which a [`LISTEN`] request asks to hear of changes, and the
 /// notification it gets.
 pub const LIST_CHANGES: [(&str, &str); 3] = [
-    ("toolsListChanged", "notifications/tools/list_changed"),
+    ("toolsListChanged", TOOLS_CHANGED),
     ("promptsListChanged", "notifications/prompts/list_changed"),
     (
         "resourcesListChanged",

@@ -119,6 +119,11 @@ pub enum Refusal {
     /// The token expired or was revoked while the call was running, so the service may have seen
     /// the call.
     CallInterrupted,
+    /// The tool is not in the route's [`ToolLock`](crate::ToolLock), or differs from it.
+    #[error(
+        "This tool is unknown, or has changed since the operator reviewed it, so the call was not made. Use another tool, or ask the operator to lock this one."
+    )]
+    ToolChanged,
     /// An argument claims an identity. Holds the guarded key.
     #[error("Identity-override spoof rejected: '{0}' is set by the server. Call again without it.")]
     IdentitySpoof(String),
@@ -236,6 +241,7 @@ impl Refusal {
         "malformed-token", "method-not-allowed", "misconfigured", "missing-token", "no-upstream-token",
         "not-admitted", "not-connected", "not-delegated", "not-found", "overloaded", "provider-unavailable", "rate-limited", "request-timeout",
         "revoked-token", "seat-in-use", "stale-generation", "store-unavailable", "too-large",
+        "tool-changed",
         "unknown-method",
         "unknown-session", "unknown-state", "unknown-stream", "unknown-task", "unknown-token",
         "unsupported-media", "unusable-identity", "upstream-invalid", "upstream-refused", "upstream-timeout",
@@ -366,6 +372,7 @@ impl Refusal {
         matches!(
             self,
             Self::IdentitySpoof(_)
+                | Self::ToolChanged
                 | Self::DeniedByPolicy
                 | Self::NotDelegated
                 | Self::Denied(_)
@@ -418,6 +425,7 @@ impl Refusal {
             Self::CrossesTenants(_) => (403, "crosses-tenants"),
             Self::CallInterrupted => (403, "call-interrupted"),
             Self::IdentitySpoof(_) => (403, "identity-spoof"),
+            Self::ToolChanged => (403, "tool-changed"),
             // These are not 404, because a client drops its session on a 404.
             Self::UnknownTask => (403, "unknown-task"),
             Self::UnknownState => (403, "unknown-state"),

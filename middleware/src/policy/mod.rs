@@ -7,6 +7,7 @@ pub(crate) mod policies;
 pub(crate) mod rules;
 pub(crate) mod started_by;
 mod tool_list;
+pub(crate) mod tool_lock;
 
 use std::borrow::Cow;
 use std::sync::Arc;

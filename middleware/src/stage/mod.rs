@@ -72,6 +72,7 @@ where
         let clone = self.inner.clone();
         let mut inner = ReadyService {
             service: std::mem::replace(&mut self.inner, clone),
+            is_ready: true,
             error: None,
         };
         let stages = Arc::clone(&self.stages);
@@ -303,6 +304,19 @@ impl Call {
         }
     }
 
+    /// Starts a call of a stage's own, by the same caller, which sends `message` in `request`. The
+    /// stages further out never hear of it.
+    pub fn beside(&self, mut request: Request<Body>, message: Message) -> Self {
+        request.extensions_mut().remove::<AuditSlot>();
+        request.extensions_mut().remove::<MessageSlot>();
+        let mut call = Self::new(request);
+        call.identity = self.identity.clone();
+        call.message = Some(message);
+        call.interruption = self.interruption.clone();
+        call.passed = self.passed;
+        call
+    }
+
     /// Starts a call with what layers further out have left in the extensions of `request`.
     fn new(request: Request<Body>) -> Self {
         let known = request.extensions();
@@ -382,6 +396,14 @@ pub(crate) struct Next<'a> {
 }
 
 impl<'a> Next<'a> {
+    /// Returns the same stages and service, for a stage that calls them more than once.
+    pub fn reborrow(&mut self) -> Next<'_> {
+        Next {
+            stages: self.stages,
+            inner: &mut *self.inner,
+        }
+    }
+
     pub fn run<'c>(self, call: &'c mut Call) -> BoxFuture<'c, StageResult>
     where
         'a: 'c,
@@ -432,6 +454,8 @@ trait Inner: Send {
 /// returned, so that they need not be generic over the error's type.
 struct ReadyService<S, E> {
     service: S,
+    /// False once the service has been called. It must be polled again before another call.
+    is_ready: bool,
     error: Option<E>,
 }
 
@@ -446,6 +470,12 @@ where
     fn call(&mut self, call: &mut Call) -> BoxFuture<'_, StageResult> {
         let request = call.take_request();
         Box::pin(async {
+            if !std::mem::take(&mut self.is_ready)
+                && let Err(error) = std::future::poll_fn(|cx| self.service.poll_ready(cx)).await
+            {
+                self.error = Some(error);
+                return Err(Refusal::UpstreamUnavailable);
+            }
             match self.service.call(request).await {
                 Ok(response) => Ok(response.map(|body| Body::new(body).buffer_if_ready())),
                 Err(error) => {

@@ -8,6 +8,7 @@ mod doctor;
 mod offboarding;
 mod records;
 mod state;
+mod tool_locks;
 mod trail;
 
 use axum::response::IntoResponse;

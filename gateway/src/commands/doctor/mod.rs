@@ -1,6 +1,7 @@
 //! `seatgate doctor`: tries everything that the configuration depends on.
 
 mod discovery;
+mod lock;
 mod tools;
 mod warnings;
 
@@ -16,11 +17,11 @@ use serde_json::json;
 
 use self::warnings::{Warning, Warnings};
 use crate::assemble::program;
+use crate::assemble::routes::Route;
 use crate::assemble::setup::Setup;
 use crate::assemble::simulation::doctors_gate;
 use crate::config::{Config, ConfigFlag, Context, Purpose};
 use crate::operator::{catalog, health};
-use crate::upstream::Upstream;
 
 /// The arguments of `seatgate doctor`.
 #[derive(clap::Args)]
@@ -69,7 +70,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut route_checks = Vec::new();
     for (index, route) in routes.all.iter().enumerate() {
         let gate = doctors_gate(&config, index, &mut cx)?;
-        route_checks.push(examine_route(&config, index, &route.upstream, gate));
+        route_checks.push(examine_route(&config, index, route, gate));
     }
     let source_checks = routes.sources.iter().map(examine_source);
     let (of_sources, mut of_routes) = tokio::join!(join_all(source_checks), join_all(route_checks));
@@ -118,18 +119,22 @@ async fn examine_source(source: &Source) -> Group {
 
 /// Calls the upstream of `config.route[index]` through `gate`, and follows the route's challenge as
 /// a client would.
-async fn examine_route(config: &Config, index: usize, upstream: &Upstream, gate: Gate) -> Group {
+async fn examine_route(config: &Config, index: usize, built: &Route, gate: Gate) -> Group {
     let route = &config.route[index];
     let url = config.resource_url(route);
-    let ((finding, listed), discovery) = tokio::join!(
-        catalog::try_upstream(upstream, route, &gate),
+    let ((finding, offer), discovery) = tokio::join!(
+        catalog::try_upstream(&built.upstream, route, &gate),
         discovery::walk(&url)
     );
     let mut group = Group::new(format!("route {}", route.path));
     group.add([finding]);
-    group
-        .outcomes
-        .extend(tools::compare(route, listed.as_deref()));
+    let listed = offer.as_ref().map(|offer| offer.tools.as_slice());
+    group.outcomes.extend(tools::compare(route, listed));
+    if let Some(layer) = &built.tool_lock {
+        group
+            .outcomes
+            .push(lock::compare(layer.lock(), offer.as_ref()));
+    }
     group.outcomes.extend(discovery);
     group
 }

@@ -18,6 +18,7 @@ use crate::config::rule::{Effect, Rule};
 use crate::config::{Config, Context, Route};
 use crate::operator::catalog;
 use crate::operator::table::table;
+use crate::upstream::Offer;
 
 /// What the caller may do on one route.
 #[derive(Default, Serialize)]
@@ -110,7 +111,7 @@ async fn access(
         ..Access::default()
     };
     let gate = doctors_gate(config, index, cx)?;
-    let Some(tools) = catalog::try_upstream(&route.upstream, settings, &gate)
+    let Some(Offer { tools, .. }) = catalog::try_upstream(&route.upstream, settings, &gate)
         .await
         .1
     else {
@@ -134,12 +135,19 @@ async fn access(
     };
     let step_ups = step_ups(made_up, route, settings, config).await;
     let mut judged = Vec::new();
-    for name in tools.iter().filter_map(|tool| tool["name"].as_str()) {
+    for tool in &tools {
+        let Some(name) = tool["name"].as_str() else {
+            continue;
+        };
+        let lock = route.tool_lock.as_ref();
         let prediction = predict(rules.as_ref(), caller, name);
         let (verdict, why) = match prediction {
             Prediction::Denied(Some(rule)) => ("denied", format!("rule {rule}")),
             Prediction::Denied(None) => {
                 ("denied", why_not_allowed(rules.as_ref(), &step_ups, name))
+            }
+            _ if lock.is_some_and(|layer| !layer.lock().admits(tool)) => {
+                ("denied", "it differs from the tool lock".to_owned())
             }
             _ if !is_shown(name) => ("denied", "the profile keeps tenants apart".to_owned()),
             Prediction::Allowed(Some(rule)) => ("allowed", format!("rule {rule}")),

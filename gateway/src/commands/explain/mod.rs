@@ -10,7 +10,8 @@ use std::io::{IsTerminal, Read, stdin};
 use std::process::ExitCode;
 
 use http::{Request, Response};
-use seatgate::{Body, Decision, Identity, Refusal};
+use seatgate::util::method::TOOLS_LIST;
+use seatgate::{Body, Decision, Identity, Message, Refusal};
 use serde_json::json;
 use serde_json::value::RawValue;
 use tower::{Layer, ServiceExt, service_fn};
@@ -224,7 +225,16 @@ async fn pass(
 ) -> anyhow::Result<Response<Body>> {
     let request = simulation::request(&route.path, token).body(Body::from(message))?;
     let end = service_fn(move |request: Request<Body>| {
-        let mut response = Response::new(Body::from(reply.clone()));
+        let mut reply = reply.clone();
+        // A tool lock lists before a call. An empty list leaves it to judge by the tool's name.
+        if let Some(message) = request.extensions().get::<Message>()
+            && message.method() == Some(TOOLS_LIST)
+            && reply.is_empty()
+        {
+            let id = message.id().unwrap_or("null");
+            reply = format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{{"tools":[]}}}}"#);
+        }
+        let mut response = Response::new(Body::from(reply));
         *response.extensions_mut() = request.into_parts().0.extensions;
         std::future::ready(Ok::<_, Infallible>(response))
     });

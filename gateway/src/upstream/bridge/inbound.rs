@@ -167,6 +167,9 @@ impl Peer {
     /// Passes `message` on. Returns the answer if it is a request that the bridge answers itself.
     fn route(self: &Arc<Self>, message: Rpc) -> Option<Rpc> {
         let method = message.method();
+        if method == method::TOOLS_CHANGED {
+            self.note_tools_changed();
+        }
         if message.is_response() {
             self.finish_call(message);
         } else if message.is_request() {

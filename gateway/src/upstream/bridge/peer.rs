@@ -3,13 +3,13 @@
 //! Each call gets an id of the bridge's own, so that the ids of several clients cannot collide. The `inbound` module
 //! takes what the server sends.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
-use seatgate::util::{Holder, method};
+use seatgate::util::{Holder, ToolsVersion, method};
 use seatgate::{Interruption, Refusal};
 use serde_json::json;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
@@ -42,6 +42,7 @@ pub struct Peer {
     undelivered: TaskTracker,
     calls: Mutex<OpenCalls>,
     is_greeted: AtomicBool,
+    tools_version: AtomicU64,
     /// Cancelled once the server may no longer wait for a client's answer.
     pub(super) questions_closed: CancellationToken,
     over: CancellationToken,
@@ -85,6 +86,11 @@ enum OnDrop {
     },
 }
 
+fn new_tools_version() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
 impl Peer {
     /// Returns the peer, and the messages that a transport has to write to the server.
     pub(super) fn new(audience: Audience) -> (Arc<Self>, mpsc::Receiver<Outgoing>) {
@@ -96,11 +102,23 @@ impl Peer {
             undelivered: TaskTracker::new(),
             calls: Mutex::default(),
             is_greeted: AtomicBool::new(false),
+            tools_version: AtomicU64::new(new_tools_version()),
             questions_closed: CancellationToken::new(),
             over: CancellationToken::new(),
             ending: OnceLock::new(),
         };
         (Arc::new(peer), receiver)
+    }
+
+    /// Returns a version that no other server has, and that changes when this one announces a change of its tools.
+    pub(super) fn tools_version(&self) -> ToolsVersion {
+        ToolsVersion(self.tools_version.load(Ordering::Relaxed))
+    }
+
+    /// Notes that the server has announced a change of its tools.
+    pub(super) fn note_tools_changed(&self) {
+        self.tools_version
+            .store(new_tools_version(), Ordering::Relaxed);
     }
 
     /// Fails every open call, and makes the transport stop the server. Only the first ending counts.

@@ -16,7 +16,7 @@ use super::peer::Peer;
 use super::rpc::Rpc;
 use super::sessions::{Audience, Reach};
 use super::{Bridged, Caller, Channel};
-use crate::upstream::MOST_PAGES;
+use crate::upstream::{MOST_PAGES, Offer, Visit};
 
 const CHECK: &str = "upstream";
 /// How long the server may take. A first `npx` downloads its package.
@@ -28,11 +28,12 @@ impl Bridged {
     /// Starts the server for a made-up caller, and returns a finding with the tools that it lists.
     ///
     /// `acts_as_caller` tells that the route has an upstream token, without which a server may refuse to answer.
-    pub async fn diagnose(&self, acts_as_caller: bool) -> (Finding, Option<Vec<Value>>) {
+    pub async fn diagnose(&self, acts_as_caller: bool, visit: &Visit) -> (Finding, Option<Offer>) {
         let settings = self.settings();
         let transport = &self.bridge.launcher.transport;
         let mut caller = Caller {
             shares_server: settings.shares_process(),
+            upstream_token: visit.token.clone(),
             ..Caller::default()
         };
         if settings.is_process() {
@@ -54,7 +55,7 @@ impl Bridged {
             process_id: Arc::default(),
         };
         let list = async {
-            let tools = tokio::time::timeout(PATIENCE, list_tools(&peer)).await;
+            let tools = tokio::time::timeout(PATIENCE, list_tools(&peer, visit)).await;
             peer.end(Ending::from(StopCause::Idle).because("it did not answer within a minute"));
             tools.unwrap_or(Err(Refusal::UpstreamTimeout))
         };
@@ -62,7 +63,7 @@ impl Bridged {
 
         let name = transport.name();
         let finding = match &tools {
-            Ok(Some(tools)) => {
+            Ok(Some(Offer { tools, .. })) => {
                 let names: Vec<String> = tools
                     .iter()
                     .take(MOST_NAMES)
@@ -108,22 +109,28 @@ impl Bridged {
 }
 
 /// Opens the conversation and reads every page of `tools/list`. Returns `None` if the server refuses `initialize`.
-async fn list_tools(peer: &Arc<Peer>) -> Result<Option<Vec<Value>>, Refusal> {
+async fn list_tools(peer: &Arc<Peer>, visit: &Visit) -> Result<Option<Offer>, Refusal> {
     let opening = Opening {
-        initialize: Opening::own_initialize(&Object::default()),
+        initialize: Opening::own_initialize(&Object::of(&visit.capabilities)),
         probes: false,
         is_shared: false,
         session: None,
     };
     let greeting = opening.greet(peer).await?;
     peer.set_greeted();
-    match greeting {
-        Greeting::Legacy(_) => peer.send(handshake::initialized(), None).await?,
-        Greeting::Modern(_) => {}
+    let answer = match &greeting {
+        Greeting::Legacy(answer) => {
+            peer.send(handshake::initialized(), None).await?;
+            answer
+        }
+        Greeting::Modern(answer) => answer,
         Greeting::Refused(_) => return Ok(None),
-    }
+    };
 
-    let mut tools = Vec::new();
+    let mut offer = Offer {
+        instructions: answer.get(&["result", "instructions"]),
+        ..Offer::default()
+    };
     let mut params = json!({});
     for _ in 0..MOST_PAGES {
         let mut request = Rpc::calling(method::TOOLS_LIST, &params);
@@ -131,14 +138,17 @@ async fn list_tools(peer: &Arc<Peer>) -> Result<Option<Vec<Value>>, Refusal> {
             request = handshake::modernize(request, &opening.initialize);
         }
         let page = peer.ask(request).await?;
-        tools.extend(
-            page.get::<Vec<Value>>(&["result", "tools"])
-                .unwrap_or_default(),
-        );
-        let Some(cursor) = page.get::<String>(&["result", "nextCursor"]) else {
+        // Go servers write an empty list as `null`.
+        let Some(tools) = page.get::<Option<Vec<Value>>>(&["result", "tools"]) else {
             break;
         };
+        offer.tools.extend(tools.unwrap_or_default());
+        let cursor: String = page.get(&["result", "nextCursor"]).unwrap_or_default();
+        if cursor.is_empty() {
+            offer.is_whole = true;
+            break;
+        }
         params = json!({"cursor": cursor});
     }
-    Ok(Some(tools))
+    Ok(Some(offer))
 }

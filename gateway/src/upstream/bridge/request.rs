@@ -7,7 +7,7 @@ use http::header::ACCEPT;
 use http::request::Parts;
 use http::{HeaderValue, Method, Response, StatusCode};
 use seatgate::util::json::Object;
-use seatgate::util::{method, protocol, sse};
+use seatgate::util::{ToolsVersion, method, protocol, sse};
 use seatgate::{Body, Message, Refusal};
 
 use super::caller::Caller;
@@ -30,6 +30,9 @@ struct Exchange<'a> {
     route: &'a Bridged,
     owner: Arc<Owner>,
     requester: Requester,
+    /// The version of the server whose tools the route's lock has compared for this call.
+    checked_tools: Option<ToolsVersion>,
+    lists_tools: bool,
 }
 
 impl Bridged {
@@ -45,12 +48,15 @@ impl Bridged {
     ) -> Result<Response<Body>, Refusal> {
         let http_method = head.method.clone();
         let settings = self.settings();
+        let checked_tools = head.extensions.get().copied();
         let mut caller = Caller::of(head, &self.gate, settings.shares_process())?;
         if !settings.is_process() {
             caller.keep_headers()?;
         }
         let exchange = Exchange {
             route: self,
+            checked_tools,
+            lists_tools: message.and_then(Message::method) == Some(method::TOOLS_LIST),
             owner: self.servers.sessions.owner(&settings.path, &caller),
             requester: Requester {
                 caller: Arc::new(caller),
@@ -365,6 +371,16 @@ impl Exchange<'_> {
         greeting: Arc<Greeting>,
         request: Rpc,
     ) -> Result<Response<Body>, Refusal> {
+        let tools_version = lease.peer.tools_version();
+        if self
+            .checked_tools
+            .is_some_and(|checked| checked != tools_version)
+        {
+            // The lock lists this server's tools, and then sends the call again.
+            let mut response = reply::empty(StatusCode::CONFLICT);
+            response.extensions_mut().insert(tools_version);
+            return Ok(response);
+        }
         let requester = self.requester.clone();
         let servers = Arc::clone(&self.route.servers);
         let envelope = request.envelope();
@@ -393,7 +409,11 @@ impl Exchange<'_> {
                 }
             }
         };
-        self.respond(envelope, call).await
+        let mut response = self.respond(envelope, call).await?;
+        if self.lists_tools {
+            response.extensions_mut().insert(tools_version);
+        }
+        Ok(response)
     }
 
     /// Responds with the messages that `produce` sends. `envelope` has the id of the request.
