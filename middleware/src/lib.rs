@@ -111,6 +111,7 @@ pub use identity::source::{Source, Sources};
 pub use identity::token::Token;
 pub use identity::verifier::{Verdict, Verifier};
 pub use identity::{Identity, stdio};
+pub use layers::approvals::{Approval, ApprovalArguments, ApprovalOutcome, Approvals};
 #[cfg(feature = "assertion")]
 pub use layers::assertion::{AssertionKeys, AssertionLayer};
 pub use layers::audience::AudienceLayer;
@@ -133,12 +134,14 @@ pub use layers::tool_lock::{ToolChange, ToolChangeKind, ToolLockLayer};
 pub use mcp::limits::Limits;
 pub use mcp::message::Message;
 pub use mcp::refusal::Refusal;
+pub use mcp::waiting_call::WaitingCall;
 #[cfg(any(feature = "oidc", feature = "gitlab", feature = "github"))]
 pub use outbound::ProviderSettings;
 pub use policy::action::{Action, Target};
+pub use policy::approvers::Approvers;
 pub use policy::policies::BoxPolicy;
 #[cfg(feature = "rules")]
-pub use policy::rules::{KnownCall, Prediction, Rule, Rules};
+pub use policy::rules::{KnownCall, PredictedApproval, Prediction, Rule, Rules};
 pub use policy::tool_lock::ToolLock;
 pub use policy::{ArgumentUse, Decision, Policy};
 pub use stage::Guarded;

@@ -10,7 +10,8 @@ use seatgate::{
 use secrecy::ExposeSecret;
 
 use super::{
-    assertion, audit, blocks, graph, pins, rate_limits, rules, seats, secret, upstream_token,
+    approvals, assertion, audit, blocks, graph, pins, rate_limits, rules, seats, secret,
+    upstream_token,
 };
 use crate::config::route::{Guard, TenantsName};
 use crate::config::rule::Effect;
@@ -32,6 +33,7 @@ pub(super) fn build(
     if let Some(rules) = rules::rules(config, index, cx)? {
         gate = gate.policy(rules);
     }
+    gate = approvals::extend(gate, config, index, cx)?;
     if let Some(tokens) = upstream_token::source(config, index, cx)? {
         gate = gate.step(tokens);
     }

@@ -97,7 +97,7 @@ impl Routes {
             let upstream = upstream::build(config, index, &gate, cx)?;
             let rules: Vec<_> = route
                 .named_rules()
-                .map(|(name, rule)| (name, rule.effect == Effect::Allow))
+                .map(|(name, rule)| (name, rule.effect != Effect::Deny))
                 .collect();
             let metrics = cx
                 .first::<Metrics>()

@@ -4,7 +4,7 @@ use seatgate::{ConfigError, Rules};
 
 use super::sources;
 use crate::config::route::RulesMode;
-use crate::config::rule::{Effect, Rule};
+use crate::config::rule::{Approvers, Effect, OwnPerson, Rule};
 use crate::config::{Config, Context};
 use crate::error::UsageError;
 
@@ -32,6 +32,7 @@ pub fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<Option<R
         if let Some(names) = &rule.sources {
             check_sources(names, &place, config, cx)?;
         }
+        check_approvers(rule, &place, cx)?;
         rules.push(compile(rule).map_err(|error| cx.locate_error(&place, error))?);
     }
     let rules = Rules::new(rules);
@@ -60,11 +61,35 @@ fn check_sources(
     Ok(())
 }
 
+/// Refuses an approve rule without approvers, and any other rule with them.
+fn check_approvers(rule: &Rule, place: &str, cx: &Context) -> Result<(), UsageError> {
+    match (rule.effect == Effect::Approve, rule.approvers.is_some()) {
+        (true, false) => Err(cx.error(
+            &format!("{place}.effect"),
+            r#"an approve rule must say who approves: add approvers = { groups = ["leads"] }, or approvers = "self""#,
+        )),
+        (false, true) => Err(cx.error(
+            &format!("{place}.approvers"),
+            r#"only an approve rule has approvers: write effect = "approve", or take them out"#,
+        )),
+        _ => Ok(()),
+    }
+}
+
 fn compile(table: &Rule) -> Result<seatgate::Rule, ConfigError> {
-    let mut rule = match table.effect {
-        Effect::Allow => seatgate::Rule::allow(),
-        Effect::Deny => seatgate::Rule::deny(),
+    let mut rule = match &table.approvers {
+        Some(Approvers::Own(OwnPerson::Person)) => {
+            seatgate::Rule::approve(seatgate::Approvers::own_person())
+        }
+        Some(Approvers::Named(named)) => {
+            seatgate::Rule::approve(seatgate::Approvers::named(&named.users, &named.groups)?)
+        }
+        None if table.effect == Effect::Allow => seatgate::Rule::allow(),
+        None => seatgate::Rule::deny(),
     };
+    if table.mode == RulesMode::Report {
+        rule = rule.only_report()?;
+    }
     if let Some(tools) = &table.tools {
         rule = rule.tools(tools)?;
     }

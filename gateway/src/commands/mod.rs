@@ -1,5 +1,6 @@
 //! The command line. Results go to stdout, and logs to stderr.
 
+mod approval;
 mod audit;
 mod backup;
 mod check;
@@ -84,6 +85,8 @@ pub enum Command {
     Grant(grant::Args),
     /// Store, list and remove callers' keys and tokens for third parties
     Connection(connection::Args),
+    /// List, allow and deny the calls that wait for approval
+    Approval(approval::Args),
     /// Run a stdio MCP server behind the identity chain and the anti-spoof guard
     Stdio(stdio::Args),
     /// Manage user pins and the identity graph
@@ -132,6 +135,7 @@ impl Command {
             Self::Logout(args) => block_on(logout::run(args)),
             Self::Grant(args) => block_on(grant::run(args)),
             Self::Connection(args) => block_on(connection::run(args)),
+            Self::Approval(args) => block_on(approval::run(args)),
             Self::Stdio(args) => block_on(stdio::run(args)),
             Self::Identity(args) => block_on(identity::run(args)),
             Self::Reap => {

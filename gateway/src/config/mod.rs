@@ -1,5 +1,6 @@
 //! The configuration file: its keys, where it is found, and its mistakes. `assemble` builds what it describes.
 
+pub mod approvals;
 pub mod assertion;
 mod context;
 mod files;
@@ -113,6 +114,8 @@ pub struct Config {
     pub graph: Option<stores::Graph>,
     /// The signed identity, for routes with `assertion = true`.
     pub assertion: Option<assertion::Assertion>,
+    /// How calls wait for approval.
+    pub approvals: Option<approvals::Approvals>,
     /// The audit trail, which has one line for each decision.
     pub audit: Option<stores::Audit>,
     /// Bounds on requests and connections.

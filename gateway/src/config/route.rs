@@ -133,10 +133,10 @@ impl Route {
             .map(|(rule, place)| (rule.name.clone().unwrap_or(format!("#{place}")), rule))
     }
 
-    /// Whether the route enforces rules, and all of them are deny rules.
+    /// Whether the route enforces rules, and none of them is an allow rule.
     pub fn allows_nothing(&self) -> bool {
         let only_denies =
-            !self.rule.is_empty() && self.rule.iter().all(|rule| rule.effect == Effect::Deny);
+            !self.rule.is_empty() && self.rule.iter().all(|rule| rule.effect != Effect::Allow);
         only_denies && self.rules_mode == RulesMode::Enforce
     }
 

@@ -4,13 +4,19 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::HumanDuration;
+use super::route::RulesMode;
 
-/// A rule that allows or denies calls.
+/// A rule that allows or denies calls, or holds them for approval.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
     /// A deny rule wins over any allow rule.
     pub effect: Effect,
+    /// For an approve rule: who may allow the call.
+    pub approvers: Option<Approvers>,
+    /// With "report", this deny or approve rule only records what it would do.
+    #[serde(default)]
+    pub mode: RulesMode,
     /// The rule's name in the audit trail and the metrics.
     pub name: Option<String>,
     /// Globs for the tools that the rule matches.
@@ -39,11 +45,45 @@ pub struct Rule {
 pub enum Effect {
     Allow,
     Deny,
+    Approve,
+}
+
+/// Who may allow a call that an approve rule holds.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(
+    untagged,
+    expecting = r#"`approvers` is "self", or a table such as { groups = ["leads"], users = ["ada"] }"#
+)]
+pub enum Approvers {
+    Own(OwnPerson),
+    Named(NamedApprovers),
+}
+
+/// The caller, or a seat's owner.
+#[derive(Debug, Deserialize, JsonSchema)]
+pub enum OwnPerson {
+    #[serde(rename = "self")]
+    Person,
+}
+
+/// Approvers by name. The caller and a seat's owner never count as one.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NamedApprovers {
+    /// Any of these users may approve.
+    pub users: Vec<String>,
+    /// Members of any of these groups may approve.
+    pub groups: Vec<String>,
 }
 
 impl Rule {
-    /// Whether the rule needs to know the groups of callers from `source`.
+    /// Whether the rule needs to know the groups of callers or approvers from `source`.
     pub fn asks_groups_of(&self, source: &str) -> bool {
+        if let Some(Approvers::Named(named)) = &self.approvers
+            && !named.groups.is_empty()
+        {
+            return true;
+        }
         if let Some(names) = &self.sources
             && !names.iter().any(|name| name.trim() == source)
         {

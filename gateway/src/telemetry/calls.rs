@@ -46,8 +46,8 @@ struct Tools {
 }
 
 impl CallMetrics {
-    /// Creates the route's counters at zero. `rules` holds each rule's name, and whether it is an
-    /// allow rule.
+    /// Creates the route's counters at zero. `rules` holds each rule's name, and whether it can
+    /// let a call pass.
     pub(super) fn new(families: &Families, route: &str, rules: &[(String, bool)]) -> Self {
         let tools = Arc::clone(families.tools.lock().entry(route.to_owned()).or_default());
         let mut metrics = Self {
@@ -89,6 +89,8 @@ impl CallMetrics {
         let rule = decision.rule().unwrap_or(NO_RULE);
         if decision.is_only_reported() {
             self.rule_counter(rule, "report").inc();
+        } else if !decision.approvers().is_empty() {
+            self.rule_counter(rule, "approval").inc();
         } else if !decision.is_allowed() {
             self.rule_counter(rule, "deny").inc();
         } else if let Some(counter) = self.allowed.get(rule) {

@@ -10,6 +10,7 @@ use crate::identity::groups::ForwardGroups;
 use crate::identity::names::Profile;
 use crate::identity::presence::Presence;
 use crate::identity::source::Sources;
+use crate::layers::approvals::Approvals;
 #[cfg(feature = "assertion")]
 use crate::layers::assertion::AssertionLayer;
 use crate::layers::audit::AuditLayer;
@@ -55,6 +56,7 @@ pub struct GateBuilder {
     pub(super) grace: Duration,
     pub(super) policies: Policies,
     pub(super) tool_lock: Option<ToolLockLayer>,
+    pub(super) approvals: Option<Approvals>,
     pub(super) audit: Option<AnyStage>,
     pub(super) presence: Option<Presence>,
     pub(super) other_routes: Vec<String>,
@@ -221,6 +223,13 @@ impl GateBuilder {
         self
     }
 
+    /// Lets calls wait in `approvals` when the policy asks for that. Without this, they are refused.
+    /// With sign-in, people decide on the account page. Give all gates the same store.
+    pub fn approvals(mut self, approvals: Approvals) -> Self {
+        self.approvals = Some(approvals);
+        self
+    }
+
     /// Adds a check of your own, after the policy and before the rate limits. Steps run in the
     /// order given.
     pub fn step(mut self, step: impl Step) -> Self {
@@ -330,6 +339,7 @@ impl GateBuilder {
             grace: DEFAULT_GRACE,
             policies: Policies::default(),
             tool_lock: None,
+            approvals: None,
             audit: None,
             presence: None,
             other_routes: Vec::new(),

@@ -22,6 +22,7 @@ use self::paths::Paths;
 use crate::identity::Identity;
 use crate::identity::source::Sources;
 use crate::identity::token::Token;
+use crate::layers::approvals::Approvals;
 use crate::layers::authenticate::watch::{CredentialWatch, RouteAuth, RouteState};
 use crate::layers::metadata::MetadataLayer;
 use crate::layers::session::SessionKey;
@@ -47,6 +48,8 @@ pub struct Gate {
     pub(crate) optional_scopes: Arc<[String]>,
     #[cfg(feature = "sign-in")]
     pub(crate) connector: Option<crate::connections::Connector>,
+    #[cfg_attr(not(feature = "sign-in"), expect(dead_code))]
+    pub(crate) approvals: Option<Approvals>,
 }
 
 impl Gate {

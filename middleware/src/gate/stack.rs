@@ -10,6 +10,7 @@ use crate::base::resource::Resource;
 use crate::base::scopes::{self, RouteScopes};
 use crate::identity::audience::AudienceCheck;
 use crate::identity::authenticator::Authenticator;
+use crate::layers::approvals::{ApprovalCheck, Phase};
 use crate::layers::authenticate::watch::{ReloadCheck, RouteAuth};
 use crate::layers::authenticate::{AuthenticateLayer, token_headers};
 use crate::layers::authorize::PolicyLayer;
@@ -84,6 +85,18 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
     } else {
         stage(PolicyLayer::of(policies).limits(settings.limits.clone()))
     };
+    let [ask_approval, use_approval] = [Phase::Ask, Phase::Use].map(|phase| {
+        stage(ApprovalCheck {
+            approvals: settings.approvals.clone()?,
+            route: Some(paths.endpoint())
+                .filter(|path| !path.is_empty())
+                .unwrap_or("/")
+                .into(),
+            limits: settings.limits.clone(),
+            blocks: settings.sources.blocks.clone(),
+            phase,
+        })
+    });
     let stamp = StampLayer::default().trusted_proxies(settings.proxies);
 
     let stages = [
@@ -117,10 +130,14 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         lock.and_then(|lock| stage(LockedNameCheck(lock))),
     ]
     .into_iter()
+    // After everything that judges the call, so that nobody is asked about one that is denied.
+    .chain([ask_approval])
     .chain(settings.steps.into_iter().map(Some))
     .chain([
         // After the policy, so that a denied call uses up no allowance.
         settings.rate_limit,
+        // After everything that can refuse the call, so that an approval is not used up in vain.
+        use_approval,
         // Last, so that nothing the client sent can follow it.
         stage(stamp.of_gate(&resource, settings.profile, settings.groups.clone())),
         #[cfg(feature = "assertion")]
@@ -142,6 +159,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         optional_scopes: optional_scopes.into(),
         #[cfg(feature = "sign-in")]
         connector: settings.connector,
+        approvals: settings.approvals,
     })
 }
 

@@ -186,7 +186,7 @@ pub struct Sources {
     accepted: Option<Vec<String>>,
     pub(crate) shared_names: bool,
     pub(super) pins: Option<UserPins>,
-    pub(super) blocks: Option<UserBlocks>,
+    pub(crate) blocks: Option<UserBlocks>,
 }
 
 impl Sources {

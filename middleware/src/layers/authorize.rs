@@ -3,6 +3,7 @@
 use http::header::ACCEPT_ENCODING;
 use tokio::runtime::Handle;
 
+use super::approvals::{ApprovalCheck, Approvals, Phase};
 use crate::base::scheduler::SHORT;
 use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
@@ -20,6 +21,7 @@ use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
 pub struct PolicyLayer {
     policies: Policies,
     limits: Limits,
+    approvals: Option<ApprovalCheck>,
 }
 
 impl PolicyLayer {
@@ -33,7 +35,24 @@ impl PolicyLayer {
     /// read it.
     #[must_use]
     pub fn limits(mut self, limits: Limits) -> Self {
+        if let Some(check) = &mut self.approvals {
+            check.limits = limits.clone();
+        }
         self.limits = limits;
+        self
+    }
+
+    /// Lets calls wait in `approvals` when the policy asks for that. `route` is the endpoint's path,
+    /// and an approval holds for no other. Without this, such calls are refused.
+    #[must_use]
+    pub fn approvals(mut self, route: &str, approvals: Approvals) -> Self {
+        self.approvals = Some(ApprovalCheck {
+            approvals,
+            route: route.into(),
+            limits: self.limits.clone(),
+            blocks: None,
+            phase: Phase::Use,
+        });
         self
     }
 
@@ -41,6 +60,7 @@ impl PolicyLayer {
         Self {
             policies,
             limits: Limits::default(),
+            approvals: None,
         }
     }
 }
@@ -53,6 +73,11 @@ impl Stage for PolicyLayer {
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         call.ensure_inspected(&self.limits).await?;
         judge(call, &self.policies, &self.limits).await?;
+        if call.awaits_approval
+            && let Some(check) = &self.approvals
+        {
+            Box::pin(check.settle(call)).await?;
+        }
 
         let caller = call.identity()?.clone();
         let holder = caller.holder();
@@ -73,14 +98,14 @@ impl Stage for PolicyLayer {
 }
 
 /// Refuses the call unless `policies` allow its message, and every earlier call whose stream or
-/// task it resumes. The decision is noted in the call.
+/// task it resumes. The decision is noted in the call, as is a need for approval.
 pub(crate) async fn judge(
     call: &mut Call,
     policies: &Policies,
     limits: &Limits,
 ) -> Result<(), Refusal> {
     let caller = call.identity()?.clone();
-    match &call.message {
+    let verdict = match &call.message {
         // Each condition may read the whole message, so the work is long from a smaller size on
         // than parsing is.
         Some(message) if message.as_bytes().len() >= SHORT && policies.are_pure() => {
@@ -96,10 +121,14 @@ pub(crate) async fn judge(
             let (verdict, decision) =
                 Box::pin(limits.shared_scheduler().offload(holder, judge)).await;
             call.decision = decision;
-            verdict?;
+            verdict
         }
-        Some(message) => policies.judge(&caller, message, &mut call.decision).await?,
-        None => {}
+        Some(message) => policies.judge(&caller, message, &mut call.decision).await,
+        None => Ok(()),
+    };
+    match verdict {
+        Err(Refusal::ApprovalRequired(_)) => call.awaits_approval = true,
+        verdict => verdict?,
     }
     for earlier in &call.resumes {
         if !earlier.is_allowed(|target| policies.lists(&caller, target)) {

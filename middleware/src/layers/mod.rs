@@ -1,5 +1,6 @@
 //! One module for each stage of a request. `gate` puts them in order.
 
+pub(crate) mod approvals;
 #[cfg(feature = "assertion")]
 pub(crate) mod assertion;
 pub(crate) mod audience;

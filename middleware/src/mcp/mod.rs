@@ -12,5 +12,6 @@ pub mod protocol;
 pub(crate) mod refusal;
 pub(crate) mod reply;
 pub mod sse;
+pub(crate) mod waiting_call;
 
 pub(crate) use self::protocol::SESSION_ID;

@@ -10,6 +10,7 @@ use serde_json::json;
 use super::challenge::Challenge;
 use super::message::Message;
 use super::protocol;
+use super::waiting_call::{WaitingCall, advice};
 use crate::base::body::{Body, json_response};
 
 /// The reason why a request was not served. Its text tells the caller what to do, and never holds a
@@ -109,6 +110,10 @@ pub enum Refusal {
     /// why, and what to do.
     #[error("{0}")]
     Denied(Cow<'static, str>),
+    /// A person must allow the call first. Holds the request that was made of them, or `None` if
+    /// there is no store of approvals to make one in.
+    #[error("{}", advice(.0.as_deref()))]
+    ApprovalRequired(Option<Box<WaitingCall>>),
     /// The call could read or change another tenant's data. Holds why, and what the caller can do.
     #[error("This server keeps its users apart, and {0}, or ask the operator about `trust_tools`.")]
     CrossesTenants(Cow<'static, str>),
@@ -235,6 +240,7 @@ impl Refusal {
     /// Every value that [`reason`](Self::reason) can return, in sorted order.
     #[rustfmt::skip]
     pub const REASONS: &[&str] = &[
+        "approval-required",
         "bad-request", "call-interrupted", "crosses-tenants", "denied-by-policy", "expired-token",
         "forbidden-host", "forbidden-origin", "header-mismatch", "headers-too-large", "identity-collision",
         "identity-spoof", "insufficient-claims", "insufficient-scope", "invalid-token", "malformed-message",
@@ -295,6 +301,9 @@ impl Refusal {
             }
             if let Some(id) = request_id {
                 result["_meta"]["seatgate/requestId"] = id.into();
+            }
+            if let Self::ApprovalRequired(Some(waiting)) = self {
+                result["_meta"]["seatgate/approvalId"] = waiting.id.as_str().into();
             }
             ("result", result)
         } else {
@@ -373,6 +382,7 @@ impl Refusal {
             self,
             Self::IdentitySpoof(_)
                 | Self::ToolChanged
+                | Self::ApprovalRequired(_)
                 | Self::DeniedByPolicy
                 | Self::NotDelegated
                 | Self::Denied(_)
@@ -423,6 +433,7 @@ impl Refusal {
             Self::DeniedByPolicy | Self::Denied(_) => (403, "denied-by-policy"),
             Self::NotDelegated => (403, "not-delegated"),
             Self::CrossesTenants(_) => (403, "crosses-tenants"),
+            Self::ApprovalRequired(_) => (403, "approval-required"),
             Self::CallInterrupted => (403, "call-interrupted"),
             Self::IdentitySpoof(_) => (403, "identity-spoof"),
             Self::ToolChanged => (403, "tool-changed"),

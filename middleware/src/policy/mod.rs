@@ -1,6 +1,7 @@
 //! The [`Policy`] trait, which decides what a caller may do, and its [`Decision`].
 
 pub(crate) mod action;
+pub(crate) mod approvers;
 pub(crate) mod filter;
 pub(crate) mod policies;
 #[cfg(feature = "rules")]
@@ -13,6 +14,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use self::action::{Action, Target};
+use self::approvers::Approvers;
 use crate::identity::Identity;
 use crate::mcp::refusal::Refusal;
 
@@ -101,7 +103,8 @@ pub struct Decision {
     pub(super) effect: Effect,
     pub(super) rule: Option<Arc<str>>,
     cause: Option<Cow<'static, str>>,
-    is_only_reported: bool,
+    /// The reason of the refusal that the call would have got, if it is only reported.
+    reported_reason: Option<&'static str>,
 }
 
 impl PartialEq for Decision {
@@ -117,6 +120,8 @@ pub(super) enum Effect {
     Allow,
     Deny,
     NeedsScopes(Vec<String>),
+    /// Each entry must be satisfied. There is at least one.
+    NeedsApproval(Vec<Approvers>),
 }
 
 impl Decision {
@@ -137,12 +142,27 @@ impl Decision {
         Self::new(Effect::NeedsScopes(scopes))
     }
 
+    /// Creates a decision that a tool call runs only after one of `approvers` has allowed it. The
+    /// call is refused unless the gate or layer has [`Approvals`](crate::Approvals). An action that
+    /// is no tool call is denied.
+    pub fn needs_approval(approvers: Approvers) -> Self {
+        Self::new(Effect::NeedsApproval(vec![approvers]))
+    }
+
+    /// Turns a need for approval into an allowance, once the approval `id` has been used.
+    pub(crate) fn approved(self, id: &str) -> Self {
+        Self {
+            effect: Effect::Allow,
+            ..self.because(format!("approval {id}"))
+        }
+    }
+
     fn new(effect: Effect) -> Self {
         Self {
             effect,
             rule: None,
             cause: None,
-            is_only_reported: false,
+            reported_reason: None,
         }
     }
 
@@ -162,11 +182,16 @@ impl Decision {
         }
     }
 
-    /// Turns a denial into an allowance that the audit trail marks `report`, with the same rule and
-    /// cause.
+    /// Turns a denial, or a need for approval, into an allowance that the audit trail marks
+    /// `report`, with the same rule and cause.
     pub fn only_reported(self) -> Self {
+        let reported_reason = match self.effect {
+            Effect::Allow => self.reported_reason,
+            Effect::NeedsApproval(_) => Some(Refusal::ApprovalRequired(None).reason()),
+            Effect::Deny | Effect::NeedsScopes(_) => Some(Refusal::DeniedByPolicy.reason()),
+        };
         Self {
-            is_only_reported: self.is_only_reported || !self.is_allowed(),
+            reported_reason,
             effect: Effect::Allow,
             ..self
         }
@@ -175,7 +200,23 @@ impl Decision {
     /// Returns whether this is a denial that [`only_reported`](Self::only_reported) has turned into
     /// an allowance.
     pub fn is_only_reported(&self) -> bool {
-        self.is_only_reported
+        self.reported_reason.is_some()
+    }
+
+    /// Returns the [reason](Refusal::reason) with which the action would have been refused, if the
+    /// decision is only reported.
+    pub fn reported_reason(&self) -> Option<&'static str> {
+        self.reported_reason
+    }
+
+    /// Returns who has to allow the action: one person for each entry. The list is empty unless the
+    /// action [needs approval](Self::needs_approval).
+    pub fn approvers(&self) -> &[Approvers] {
+        if let Effect::NeedsApproval(approvers) = &self.effect {
+            approvers
+        } else {
+            &[]
+        }
     }
 
     /// Returns the reason for the decision, if the policy gave one. `Rules` never quotes an

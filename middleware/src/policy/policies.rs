@@ -6,6 +6,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 use super::action::{Action, Target};
+use super::approvers::Approvers;
 use super::{ArgumentUse, Decision, Effect, Policy, tool_list};
 use crate::identity::Identity;
 use crate::identity::audience::step_up;
@@ -171,7 +172,9 @@ impl Policies {
     /// Asks every policy about every action in `message`, and stores the decision that settled
     /// the outcome in `decisive`.
     ///
-    /// A token is judged as each token from which it was made, and then as itself.
+    /// A token is judged as each token from which it was made, and then as itself. If only approval
+    /// is missing, the error is [`Refusal::ApprovalRequired`], and `decisive` names every approver
+    /// whom any policy asked for.
     pub async fn judge(
         &self,
         caller: &Identity,
@@ -186,6 +189,7 @@ impl Policies {
         let mut others = caller.other_views();
         // One challenge names every scope that the message needs.
         let mut needed: Vec<String> = Vec::new();
+        let mut approvers = Vec::new();
         let mut is_last = false;
         while !is_last {
             let other = others.next();
@@ -195,6 +199,7 @@ impl Policies {
                 for action in &actions {
                     let decision = boxed.policy.decide(view, action).await?;
                     let earlier_stands = !needed.is_empty()
+                        || (!approvers.is_empty() && decision.needed_scopes().is_empty())
                         || (decision.is_allowed()
                             && decisive.as_ref().is_some_and(Decision::is_only_reported));
                     if !earlier_stands || decision.effect == Effect::Deny {
@@ -205,7 +210,10 @@ impl Policies {
                         Effect::NeedsScopes(scopes) if could_gain(caller, &scopes) => {
                             needed.extend(scopes);
                         }
-                        Effect::NeedsScopes(_) | Effect::Deny => {
+                        Effect::NeedsApproval(more) if message.tool().is_some() => {
+                            approvers.extend(more);
+                        }
+                        Effect::NeedsScopes(_) | Effect::NeedsApproval(_) | Effect::Deny => {
                             return Err(Refusal::DeniedByPolicy);
                         }
                     }
@@ -213,7 +221,7 @@ impl Policies {
             }
         }
         if needed.is_empty() {
-            return Ok(());
+            return require_approval(approvers, decisive);
         }
         needed.sort();
         needed.dedup();
@@ -225,6 +233,20 @@ impl fmt::Debug for Policies {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Policies").finish_non_exhaustive()
     }
+}
+
+/// Refuses a call for which any `approvers` were asked, and names all of them in `decisive`.
+fn require_approval(
+    mut approvers: Vec<Approvers>,
+    decisive: &mut Option<Decision>,
+) -> Result<(), Refusal> {
+    if approvers.is_empty() {
+        return Ok(());
+    }
+    approvers.sort();
+    approvers.dedup();
+    decisive.get_or_insert_with(Decision::deny).effect = Effect::NeedsApproval(approvers);
+    Err(Refusal::ApprovalRequired(None))
 }
 
 /// Returns whether a new login could give `caller` the `scopes` that they lack. If not, a challenge

@@ -197,6 +197,9 @@ pub(crate) struct Call {
     pub reported: Option<Refusal>,
     /// What a policy or a limit decided.
     pub decision: Option<Decision>,
+    /// Whether the call needs an approval that it has not used yet. The inner service never gets
+    /// such a call.
+    pub awaits_approval: bool,
     /// The id of the call's audit line, if the route is audited.
     pub request_id: Option<HeaderValue>,
     /// The person whom an expired, replaced or revoked token was issued to, for the audit trail.
@@ -336,6 +339,7 @@ impl Call {
             token: None,
             reported: None,
             decision: None,
+            awaits_approval: false,
             request_id: known
                 .get()
                 .map(|audit_slot: &AuditSlot| audit_slot.request_id.clone()),
@@ -409,6 +413,9 @@ impl<'a> Next<'a> {
         'a: 'c,
     {
         let Some((stage, stages)) = self.stages.split_first() else {
+            if call.awaits_approval {
+                return Box::pin(std::future::ready(Err(Refusal::ApprovalRequired(None))));
+            }
             step("service");
             call.forwarded = true;
             return self.inner.call(call);

@@ -7,11 +7,35 @@ const ROUTE: &str = "[[route]]\npath = \"/mcp\"\nupstream = \"http://127.0.0.1:1
 async fn a_mistake_is_named_with_its_line() {
     let allow = "[[route.rule]]\neffect = \"allow\"\n[[route.rule]]\neffect = \"allow\"\n";
     let deny = "[[route.rule]]\neffect = \"deny\"\n";
+    let approve = "[[route.rule]]\neffect = \"approve\"\n";
+    let by_self = format!("{approve}approvers = \"self\"\n");
     // The mistake is on each case's last line.
     for (settings, expected) in [
         (
             format!("{allow}when = 'args.a == caller.name'"),
             "column 17: caller has no `name`",
+        ),
+        (format!("{allow}mode = 'report'"), "only a deny or approve"),
+        (approve.to_owned(), "must say who approves"),
+        (format!("{deny}approvers = 'self'"), "only an approve rule"),
+        (format!("{approve}approvers = {{}}"), "names nobody"),
+        (format!("{approve}approvers = 'ada'"), "or a table such as"),
+        (
+            format!("{approve}approvers = {{ group = ['a'] }}"),
+            "or a table such as",
+        ),
+        (
+            format!("{approve}approvers = {{ users = ['*'] }}"),
+            "whole names",
+        ),
+        (format!("{by_self}prompts = ['a']"), "only tool calls"),
+        (
+            format!("{by_self}[approvals]\nttl = '8d'"),
+            "between 1s and 7d",
+        ),
+        (
+            "[approvals]\nwebhook_url_file = 'short'".into(),
+            "not a URL",
         ),
         (format!("{allow}tools = []"), "`tools` is empty"),
         (format!("{allow}tool = [\"a\"]"), "unknown field `tool`"),

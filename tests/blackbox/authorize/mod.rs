@@ -1,5 +1,6 @@
 //! Rules, rate limits, the signed assertion and the audit trail.
 
+mod approvals;
 mod assertion;
 mod audit;
 mod config;

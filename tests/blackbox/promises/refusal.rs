@@ -4,7 +4,7 @@ use super::axis;
 use super::credential::{Claim, Credential};
 
 axis! {
-    /// A way of being refused. The first five refuse one call, and the others shut Alice out.
+    /// A way of being refused. The first six refuse one call, and the others shut Alice out.
     Refusal {
         /// A deny rule names Alice and the tool.
         DeniedUser,
@@ -16,6 +16,8 @@ axis! {
         MissingScope,
         /// An argument claims to be Bob.
         Guard,
+        /// An approve rule names Alice and the tool, and nobody allows the call.
+        Unapproved,
         Expiry,
         Revocation,
         Block,
@@ -109,6 +111,9 @@ impl Refusal {
                 Err(_) => Expected::one_call("denied-by-policy"),
             }),
             Self::Guard => Ok(Expected::one_call("identity-spoof")),
+            Self::Unapproved => traits
+                .user
+                .map(|()| Expected::one_call("approval-required")),
             Self::Expiry => traits.expiry.map(Expected::alice_only),
             Self::Revocation => traits.revocation.map(Expected::alice_only),
             Self::Block => traits.user.map(|()| Expected::alice_only("user-blocked")),

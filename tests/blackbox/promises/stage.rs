@@ -136,6 +136,7 @@ impl Stage {
             | Refusal::DeniedScope
             | Refusal::MissingScope
             | Refusal::Guard
+            | Refusal::Unapproved
             | Refusal::Expiry => {}
             Refusal::Revocation => self.revoke().await,
             Refusal::Disconnection => self.run(&["connection", "remove", "--user", "alice"]).await,
@@ -250,6 +251,9 @@ impl Setup {
             Refusal::MissingScope => "{ effect = 'allow', tools = ['quick', 'slow'] }, \
                  { effect = 'allow', users = ['bob'] }, \
                  { effect = 'allow', tools = ['after'], scopes = ['admin'] }"
+                .to_owned(),
+            Refusal::Unapproved => "{ effect = 'allow' }, \
+                 { effect = 'approve', tools = ['after'], users = ['alice'], approvers.users = ['lea'] }"
                 .to_owned(),
             Refusal::ReloadDeniesTools if is_reloaded => {
                 allow_all_but("tools = ['*'], users = ['alice']")

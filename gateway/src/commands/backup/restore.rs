@@ -316,10 +316,19 @@ impl Restore<'_> {
         if !revoked.is_empty() {
             say!("records: {} revoked again", revoked.len());
         }
+        // An approval in the backup, or in a store that went back in time, may have been used since.
+        let is_approval =
+            |kind: &str, _: &str, _: Option<&str>| seatgate::Approvals::KINDS.contains(&kind);
+        let withdrawn = self.changes.revoke_records(&store, is_approval).await?;
+        if !withdrawn.is_empty() {
+            say!("approvals: all are withdrawn, so their callers ask again");
+        }
         // Even an empty backup is restored, since that lets gateways that saw a rollback trust the store again.
         let backup = self.manifest.records.clone().unwrap_or_default();
         let is_outdated = |kind: &str, key: &str, owner: Option<&str>| {
-            has_ended(kind, key, owner) || self.history.new_connections.contains(key)
+            is_approval(kind, key, owner)
+                || has_ended(kind, key, owner)
+                || self.history.new_connections.contains(key)
         };
         let written = store.restore(&backup, is_outdated).await?;
         let report = self.changes.commit(written, Vec::new()).await;

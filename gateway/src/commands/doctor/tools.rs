@@ -54,12 +54,12 @@ fn missing_tools(route: &Route, tools: &[Value]) -> Vec<Finding> {
             }
         }
     };
-    // Deny rules and limits ignore case, and allow rules do not.
+    // Only allow rules match with regard to case.
     for (name, rule) in route.named_rules() {
         check(
             format!("rule {name}"),
             &rule.tools,
-            rule.effect == Effect::Deny,
+            rule.effect != Effect::Allow,
         );
     }
     for (index, limit) in route.limit.iter().enumerate() {

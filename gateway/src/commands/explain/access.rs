@@ -141,6 +141,7 @@ async fn access(
         };
         let lock = route.tool_lock.as_ref();
         let prediction = predict(rules.as_ref(), caller, name);
+        let approval = approval(rules.as_ref(), caller, name);
         let (verdict, why) = match prediction {
             Prediction::Denied(Some(rule)) => ("denied", format!("rule {rule}")),
             Prediction::Denied(None) => {
@@ -150,6 +151,7 @@ async fn access(
                 ("denied", "it differs from the tool lock".to_owned())
             }
             _ if !is_shown(name) => ("denied", "the profile keeps tenants apart".to_owned()),
+            Prediction::Allowed(_) if !approval.is_empty() => ("approval", approval),
             Prediction::Allowed(Some(rule)) => ("allowed", format!("rule {rule}")),
             Prediction::Allowed(None) => ("allowed", String::new()),
             Prediction::Depends { rule, .. } => {
@@ -216,15 +218,31 @@ fn why_not_allowed(rules: Option<&Rules>, step_ups: &[StepUp], tool: &str) -> St
 
 /// Predicts what `rules` say about a call of `tool` with unknown arguments.
 fn predict(rules: Option<&Rules>, caller: &Identity, tool: &str) -> Prediction {
-    let call = KnownCall {
+    match rules {
+        Some(rules) => rules.predict(caller, call_of(tool)),
+        None => Prediction::Allowed(None),
+    }
+}
+
+/// Says whose approval a call of `tool` needs. The text is empty if it needs none.
+fn approval(rules: Option<&Rules>, caller: &Identity, tool: &str) -> String {
+    let mut reasons = Vec::new();
+    for needed in rules.map_or_else(Vec::new, |it| it.predict_approvals(caller, call_of(tool))) {
+        let verb = match needed.depends_on {
+            Some(_) => "reads the arguments, and may need",
+            None => "needs",
+        };
+        reasons.push(format!("rule {} {verb} {}", needed.rule, needed.approvers));
+    }
+    reasons.join("; ")
+}
+
+fn call_of(tool: &str) -> KnownCall<'_> {
+    KnownCall {
         method: "tools/call",
         name: Some(tool),
         arguments: None,
         missing: &["args"],
-    };
-    match rules {
-        Some(rules) => rules.predict(caller, call),
-        None => Prediction::Allowed(None),
     }
 }
 
@@ -247,10 +265,12 @@ fn describe((name, rule): (String, &Rule)) -> String {
     } else {
         parts.join("; ")
     };
-    let verb = if rule.effect == Effect::Allow {
-        "allows"
-    } else {
-        "denies"
+    let verb = match (rule.effect, rule.mode) {
+        (Effect::Allow, _) => "allows",
+        (Effect::Deny, RulesMode::Enforce) => "denies",
+        (Effect::Deny, RulesMode::Report) => "only reports that it would deny",
+        (Effect::Approve, RulesMode::Enforce) => "needs approval for",
+        (Effect::Approve, RulesMode::Report) => "only reports that it would need approval for",
     };
     match &rule.when {
         Some(condition) => format!("{name} {verb} {about} when {}", condition.trim()),

@@ -163,6 +163,7 @@ impl Explanation<'_> {
         }
         let Self { route, status, .. } = self;
         match (self.refusal, self.user) {
+            (Some(Refusal::ApprovalRequired(_)), _) => say!("\nThe call would wait for approval."),
             (Some(refusal), _) => say!("\nRefused with {status} {}. {refusal}", refusal.reason()),
             (None, Some(user)) => say!("\nAdmitted to {route} as {user:?}."),
             (None, None) => say!("\nAdmitted to {route} without an identity."),
@@ -194,10 +195,13 @@ fn print_reason(decision: &Decision) {
     if parts.is_empty() {
         return;
     }
-    let lead = if decision.is_only_reported() {
-        "The rules only report, and would deny it"
-    } else {
-        "Why"
+    for approvers in decision.approvers() {
+        parts.push(format!("it needs the approval of {approvers}"));
+    }
+    let lead = match decision.reported_reason() {
+        Some("approval-required") => "The rules only report, and would hold it for approval",
+        Some(_) => "The rules only report, and would deny it",
+        None => "Why",
     };
     say!("{lead}: {}.", parts.join("; "));
 }

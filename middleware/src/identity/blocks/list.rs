@@ -244,7 +244,7 @@ impl Index {
     }
 
     /// Whether a seat's `owner` is blocked, under their name or under one of their accounts.
-    fn has_owner(&self, owner: &SeatOwner) -> bool {
+    pub fn has_owner(&self, owner: &SeatOwner) -> bool {
         let is_blocked_account = |(issuer, subject): &(String, String)| {
             self.subjects
                 .get(subject)

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 pub use self::list::{Block, BlockChange};
 use self::list::{Index, List};
 use super::Identity;
+use super::owner::SeatOwner;
 use crate::base::status::Finding;
 use crate::mcp::refusal::Refusal;
 use crate::store::follower::{FollowPolicy, Follower, View};
@@ -187,6 +188,12 @@ impl UserBlocks {
             }
             changed.await;
         }
+    }
+
+    /// Returns whether the person with this name and account is blocked.
+    pub(crate) fn has_account(&self, name: &str, issuer: &str, subject: &str) -> bool {
+        let person = SeatOwner::new(name, vec![(issuer.to_owned(), subject.to_owned())]);
+        self.follower.view().index.load().has_owner(&person)
     }
 
     fn is_blocked(&self, caller: &Identity) -> bool {

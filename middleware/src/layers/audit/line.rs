@@ -189,7 +189,7 @@ impl RequestRecord<'_> {
             Some(message) if method == Some(PROMPTS_GET) => message.name(),
             _ => None,
         };
-        let would_deny = self.would_deny().then(|| Refusal::DeniedByPolicy.reason());
+        let would_deny = decision.and_then(Decision::reported_reason);
         Some(encode(&Line {
             time: Time(self.time),
             request_id: self.request_id,

@@ -1,5 +1,6 @@
-//! The built-in policy: allow and deny rules, with conditions in CEL.
+//! The built-in policy: allow, deny and approve rules, with conditions in CEL.
 
+mod approve;
 mod condition;
 mod glob;
 mod prediction;
@@ -12,6 +13,7 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
+pub use approve::PredictedApproval;
 pub use prediction::{KnownCall, Prediction};
 pub use rule::Rule;
 
@@ -45,7 +47,11 @@ pub struct Rules {
     mentioned: HashSet<String>,
     allow: Vec<Named>,
     deny: Vec<Named>,
+    approve: Vec<Named>,
     only_report: bool,
+    /// All the rules, if some only report. Those are in none of the lists above, so they cannot
+    /// affect what is enforced.
+    trial: Option<Box<Rules>>,
 }
 
 #[derive(Clone, Debug)]
@@ -65,18 +71,35 @@ impl Rules {
                 .unwrap_or_else(|| format!("#{place}").into()),
             rule,
         });
-        let (allow, deny): (Vec<Named>, _) = named.partition(|named| named.rule.allows);
-        let keys = allow
-            .iter()
-            .chain(&deny)
-            .flat_map(|named| named.rule.mentions());
+        let mut all: Vec<Named> = named.collect();
+        let mut trial = None;
+        if all.iter().any(|named| named.rule.only_reports) {
+            trial = Some(Box::new(Self::enforcing(all.clone())));
+            all.retain(|named| !named.rule.only_reports);
+        }
         Self {
-            mentioned: keys
-                .map(|key| Key::fold(key).to_ascii_lowercase())
-                .collect(),
+            trial,
+            ..Self::enforcing(all)
+        }
+    }
+
+    fn enforcing(all: Vec<Named>) -> Self {
+        let keys = all.iter().flat_map(|named| named.rule.mentions());
+        let mentioned = keys
+            .map(|key| Key::fold(key).to_ascii_lowercase())
+            .collect();
+        let (allow, others): (Vec<Named>, Vec<Named>) =
+            all.into_iter().partition(|named| named.rule.allows);
+        let (approve, deny) = others
+            .into_iter()
+            .partition(|named| named.rule.approvers.is_some());
+        Self {
+            mentioned,
             allow,
             deny,
+            approve,
             only_report: false,
+            trial: None,
         }
     }
 
@@ -87,6 +110,23 @@ impl Rules {
             only_report: true,
             ..self
         }
+    }
+
+    /// Judges `action` by the allow and deny rules, and then by the approve rules.
+    fn enforce(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
+        let decision = self.judge(caller, action)?;
+        if !decision.is_allowed() {
+            return Ok(decision);
+        }
+        Ok(self.hold(caller, action)?.unwrap_or(decision))
+    }
+
+    /// Allows `action`, and says what enforcing these rules would have done.
+    fn report(&self, caller: &Identity, action: &Action<'_>) -> Decision {
+        let decision = self.enforce(caller, action).unwrap_or_else(|_| {
+            Decision::deny().because("a backend could read the arguments in another way")
+        });
+        decision.only_reported()
     }
 
     fn judge(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
@@ -191,12 +231,14 @@ impl Rules {
 
 impl Policy for Rules {
     async fn decide(&self, caller: &Identity, action: &Action<'_>) -> Result<Decision, Refusal> {
-        match self.judge(caller, action) {
-            decision if !self.only_report => decision,
-            Ok(decision) => Ok(decision.only_reported()),
-            Err(_) => Ok(Decision::deny()
-                .because("a backend could read the arguments in another way")
-                .only_reported()),
+        let trial = self.trial.as_deref();
+        if self.only_report {
+            return Ok(trial.unwrap_or(self).report(caller, action));
+        }
+        let decision = self.enforce(caller, action)?;
+        match trial {
+            Some(trial) if decision.is_allowed() => Ok(trial.report(caller, action)),
+            _ => Ok(decision),
         }
     }
 
@@ -218,7 +260,8 @@ impl Policy for Rules {
                     .unwrap_or(!rule.allows)
             }
         };
-        self.only_report || (!self.deny.iter().any(applies) && self.allow.iter().any(applies))
+        self.only_report
+            || (!self.denying(caller, target).any(applies) && self.allow.iter().any(applies))
     }
 
     fn argument_use(&self, caller: &Identity, target: Target<'_>) -> ArgumentUse {
@@ -233,7 +276,7 @@ impl Policy for Rules {
         let mut denying = Vec::new();
         let mut allowing = Vec::new();
         let mut is_allowed_outright = false;
-        for Named { rule, .. } in self.deny.iter().chain(&self.allow) {
+        for Named { rule, .. } in self.denying(caller, target).chain(&self.allow) {
             if !rule.covers(&subject) || !rule.is_for(caller) || rule.missing_scopes(caller) > 0 {
                 continue;
             }
@@ -266,7 +309,9 @@ impl Policy for Rules {
 
     fn fingerprint(&self) -> Option<u64> {
         let mut hasher = DefaultHasher::new();
-        format!("{:?}", (&self.allow, &self.deny, self.only_report)).hash(&mut hasher);
+        let all = self.trial.as_deref().unwrap_or(self);
+        let rules = (&all.allow, &all.deny, &all.approve, self.only_report);
+        format!("{rules:?}").hash(&mut hasher);
         Some(hasher.finish())
     }
 }

@@ -42,7 +42,9 @@ pub enum Prediction {
 }
 
 impl Rules {
-    /// Predicts what the rules would decide about `call` if they were enforced.
+    /// Predicts what the rules would decide about `call` if they were enforced. A rule that
+    /// [only reports](super::Rule::only_report) is left out. An allowed call may still
+    /// [wait for approval](Self::predict_approvals).
     pub fn predict(&self, caller: &Identity, call: KnownCall<'_>) -> Prediction {
         let mut prediction = self.predict_once(caller, call);
         for view in caller.other_views() {
@@ -79,11 +81,12 @@ impl Rules {
         self.predict_for(caller, call, target, &missing)
     }
 
-    /// Returns the names of the allow and deny rules that are for `caller`, whatever they cover.
+    /// Returns the names of the rules that are for `caller`, whatever they cover.
     pub fn names_for(&self, caller: &Identity) -> Vec<&str> {
         let others = Vec::from_iter(caller.other_views());
         let mut names = Vec::new();
-        for named in self.allow.iter().chain(&self.deny) {
+        let all = self.trial.as_deref().unwrap_or(self);
+        for named in all.allow.iter().chain(&all.deny).chain(&all.approve) {
             let rule = &named.rule;
             let mut views = others.iter().chain([caller]);
             let has_scopes = if rule.allows {
@@ -140,7 +143,7 @@ impl Rules {
         let subject = MatchInput::new(call.method, target, Quantifier::All);
         let arguments = Arguments::new(call.arguments, &self.mentioned);
         let mut may_be_denied = None;
-        for Named { name, rule } in &self.deny {
+        for Named { name, rule } in self.denying(caller, target) {
             match rule.applies(caller, &subject, &arguments, missing) {
                 Ok(true) => return Prediction::Denied(Some(name.to_string())),
                 Ok(false) => {}

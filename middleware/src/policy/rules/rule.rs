@@ -13,8 +13,9 @@ use crate::identity::admission::may_have_prefix;
 use crate::identity::unknown::{ClaimKind, Unknown};
 use crate::mcp::method::{self, TargetKind, is_free};
 use crate::policy::action::Target;
+use crate::policy::approvers::Approvers;
 
-/// One allow or deny rule of [`Rules`](crate::Rules).
+/// One allow, deny or approve rule of [`Rules`](crate::Rules).
 ///
 /// A rule covers whatever its `tools`, `prompts`, `resources` or `methods` match, or everything if
 /// it has none of them. It applies to a call that it covers when all its other parts hold.
@@ -22,6 +23,9 @@ use crate::policy::action::Target;
 #[must_use]
 pub struct Rule {
     pub(super) allows: bool,
+    /// Makes a rule that does not allow an approve rule.
+    pub(super) approvers: Option<Approvers>,
+    pub(super) only_reports: bool,
     pub(super) name: Option<Arc<str>>,
     tools: Vec<NameGlob>,
     prompts: Vec<NameGlob>,
@@ -39,6 +43,8 @@ impl Rule {
     pub fn allow() -> Self {
         Self {
             allows: true,
+            approvers: None,
+            only_reports: false,
             name: None,
             tools: Vec::new(),
             prompts: Vec::new(),
@@ -61,6 +67,34 @@ impl Rule {
             allows: false,
             ..Self::allow()
         }
+    }
+
+    /// Creates a rule that holds every tool call for `approvers`, until other methods narrow it.
+    ///
+    /// It allows nothing by itself, and a deny rule wins over it. It matches as a
+    /// [deny rule](Self::deny) does. If several apply to a call, each must be satisfied.
+    pub fn approve(approvers: Approvers) -> Self {
+        Self {
+            approvers: Some(approvers),
+            ..Self::deny()
+        }
+    }
+
+    /// Makes a deny or approve rule only record what it would do, while the other rules hold.
+    ///
+    /// # Errors
+    ///
+    /// Fails for an allow rule.
+    pub fn only_report(self) -> Result<Self, ConfigError> {
+        if self.allows {
+            let message = "only a deny or approve rule can report: take `mode` out, or try the \
+                           rule with `seatgate check --replay`";
+            return Err(ConfigError::new("mode", message));
+        }
+        Ok(Self {
+            only_reports: true,
+            ..self
+        })
     }
 
     /// Sets the rule's name in the audit trail.
@@ -96,6 +130,7 @@ impl Rule {
         self,
         globs: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, ConfigError> {
+        self.refuse_if_approving("prompts")?;
         Ok(Self {
             prompts: self.globs(&entries("prompts", globs)?),
             ..self
@@ -112,6 +147,7 @@ impl Rule {
         self,
         globs: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, ConfigError> {
+        self.refuse_if_approving("resources")?;
         Ok(Self {
             resources: entries("resources", globs)?
                 .iter()
@@ -133,6 +169,7 @@ impl Rule {
         self,
         globs: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, ConfigError> {
+        self.refuse_if_approving("methods")?;
         let globs = entries("methods", globs)?;
         let refuse = |message: String| Err(ConfigError::new("methods", message));
         for method in &globs {
@@ -386,6 +423,14 @@ impl Rule {
         } else {
             condition.may_hold(caller, tool, arguments)
         }
+    }
+
+    fn refuse_if_approving(&self, setting: &'static str) -> Result<(), ConfigError> {
+        if self.approvers.is_some() {
+            let message = format!("only tool calls can wait for approval: take `{setting}` out");
+            return Err(ConfigError::new(setting, message));
+        }
+        Ok(())
     }
 
     fn globs(&self, globs: &[String]) -> Vec<NameGlob> {

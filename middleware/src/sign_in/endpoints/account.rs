@@ -5,6 +5,7 @@ use http::{Response, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use super::Endpoints;
+use super::approvals::ShownApprovals;
 use super::callback::Errand;
 use super::connections::ShownConnection;
 use super::problem::Problem;
@@ -50,6 +51,7 @@ struct AccountPage<'a> {
     servers: Option<Vec<ShownServer<'a>>>,
     clients: Vec<ShownClient<'a>>,
     connections: Vec<ShownConnection<'a>>,
+    approvals: Option<ShownApprovals>,
 }
 
 struct ShownServer<'a> {
@@ -120,7 +122,9 @@ impl Endpoints {
 
         let mut servers = None;
         let mut connections = Vec::new();
+        let mut approvals = None;
         if view == AccountView::Whole {
+            approvals = self.shown_approvals(session, request).await?;
             let routes = self.routes_of(session).await?;
             connections = self.shown_connections(&routes, session).await?;
             servers = Some(routes.into_iter().map(shown_server).collect());
@@ -133,6 +137,7 @@ impl Endpoints {
             owner: &session.stored.owner,
             servers,
             connections,
+            approvals,
             clients: grants.iter().map(|it| self.shown_client(it)).collect(),
         };
         Ok(render(StatusCode::OK, &page))
@@ -163,6 +168,11 @@ impl Endpoints {
             Some("switch") => {
                 let errand = Errand::switch(pending, visitor);
                 self.visit_provider(request, visitor, errand).await
+            }
+            Some("approval") => {
+                loaded?;
+                let notice = self.decide_approval(request, visitor).await?;
+                Ok(self.to_account(view, visitor, Some(notice)))
             }
             Some("sign-in") => {
                 let errand = Errand::open_account(view);

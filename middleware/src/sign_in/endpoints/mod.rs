@@ -2,6 +2,7 @@
 //! unknown caller, and every request is bounded in size and time.
 
 mod account;
+mod approvals;
 mod authorize;
 mod callback;
 mod connections;
@@ -34,6 +35,7 @@ use crate::base::body::{Body, json_response};
 use crate::base::error::ConfigError;
 use crate::base::share::{Holder, Pool};
 use crate::gate::Gate;
+use crate::layers::approvals::Approvals;
 use crate::mcp::refusal::Refusal;
 use crate::pages::Listing;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
@@ -50,6 +52,8 @@ struct Endpoints {
     /// The routes that offer sign-in. There is at least one.
     routes: Vec<Route>,
     requests: Arc<Pool>,
+    /// The approvals of the first gate that has any, even if it takes no token from signing in.
+    approvals: Option<Approvals>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -130,6 +134,8 @@ impl SignInLayer {
         server: Arc<Server>,
         gates: impl IntoIterator<Item = (&'a Gate, Listing)>,
     ) -> Result<Self, ConfigError> {
+        let gates = Vec::from_iter(gates);
+        let approvals = gates.iter().find_map(|(gate, _)| gate.approvals.clone());
         let routes: Vec<Route> = gates
             .into_iter()
             .filter_map(|(gate, listing)| Route::register(gate, listing, &server))
@@ -144,6 +150,7 @@ impl SignInLayer {
             server,
             routes,
             requests: Pool::new(MOST_REQUESTS),
+            approvals,
         })))
     }
 }

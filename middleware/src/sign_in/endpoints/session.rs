@@ -239,6 +239,15 @@ impl Endpoints {
         }
     }
 
+    /// Returns the session's person as the first route that admits them knows them.
+    pub(super) async fn identity_of(&self, session: &Session) -> Result<Identity, Refusal> {
+        let client = session.stored.client.as_ref();
+        let mut named = None;
+        self.admit_anywhere(&session.answer, client, &mut named)
+            .await?;
+        named.ok_or(Refusal::NotAdmitted)
+    }
+
     /// Returns the grants of the person's connected clients, newest first.
     pub(super) async fn grants_of(&self, session: &Session) -> Result<Vec<Grant>, Refusal> {
         let owner = &session.stored.owner;

@@ -262,7 +262,7 @@ impl RecordStore {
         findings
     }
 
-    pub(super) fn new(table: Table) -> Self {
+    pub(crate) fn new(table: Table) -> Self {
         let envelopes = Arc::new(Envelopes::default());
         let records = Records::new(table, envelopes.clone());
         let cache = RecordCache::new(CACHED_BYTES);

@@ -27,6 +27,7 @@ impl Stage for ReloadCheck {
         let current = self.0.current().ok_or(Refusal::NotFound)?;
         if !current.policies.are_the_same_as(&self.0.policies) {
             call.decision = None;
+            call.awaits_approval = false;
             authorize::judge(call, &current.policies, &current.limits).await?;
         }
         next.run(call).await

@@ -101,7 +101,13 @@ impl PolicyRecheck {
             return Ok(());
         }
         let verdict = match &self.request {
-            Some(Request::Whole(message)) => policies.judge(caller, message, &mut None).await,
+            Some(Request::Whole(message)) => {
+                match policies.judge(caller, message, &mut None).await {
+                    // Approval is needed to start a call, and this one is already running.
+                    Err(Refusal::ApprovalRequired(_)) => Ok(()),
+                    verdict => verdict,
+                }
+            }
             Some(Request::Named(stub)) => {
                 if policies.still_allow(caller, stub, &self.judged.policies, &self.judged.caller) {
                     Ok(())

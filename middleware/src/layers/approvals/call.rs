@@ -1,0 +1,63 @@
+//! Decides when two tool calls are equal, by writing their parameters in one canonical form.
+//!
+//! White space, the order of keys and the choice of escapes do not count, because a model or an SDK
+//! may change them when it repeats a call. Numbers count as they are written.
+
+use serde_json::Value;
+
+use super::ApprovalArguments;
+use crate::mcp::json::{self, Key};
+use crate::mcp::message::Message;
+
+/// Returns the canonical parameters of the tool call `message`.
+pub(super) fn arguments_of(message: &Message) -> ApprovalArguments {
+    let mut arguments = String::new();
+    write_value(message.arguments().unwrap_or("{}"), &mut arguments);
+
+    // `_meta` has a progress token and trace ids, which differ with every attempt.
+    let others = json::members(message.params().unwrap_or_default())
+        .filter(|(key, _)| !matches!(&*key.decoded(), "name" | "arguments" | "_meta"));
+    let mut other_params = String::new();
+    write_object(others.collect(), &mut other_params);
+    ApprovalArguments {
+        arguments,
+        other_params,
+    }
+}
+
+/// Appends `value` to `text`. The message's depth limit bounds the recursion.
+fn write_value(value: &str, text: &mut String) {
+    if value.starts_with('{') {
+        write_object(json::members(value).collect(), text);
+    } else if value.starts_with('[') {
+        text.push('[');
+        for (index, element) in json::elements(value).enumerate() {
+            if index > 0 {
+                text.push(',');
+            }
+            write_value(element, text);
+        }
+        text.push(']');
+    } else if let Some(string) = json::string(value) {
+        text.push_str(&Value::from(string).to_string());
+    } else {
+        text.push_str(value);
+    }
+}
+
+fn write_object(mut members: Vec<(Key<'_>, &str)>, text: &mut String) {
+    // Some backends take `user_id` and `userID` for one key, and use the last. The sort is stable,
+    // so such keys keep their order.
+    members
+        .sort_by_cached_key(|(key, _)| key.folded().to_ascii_lowercase().replace(['_', '-'], ""));
+    text.push('{');
+    for (index, (key, value)) in members.into_iter().enumerate() {
+        if index > 0 {
+            text.push(',');
+        }
+        write_value(&format!("\"{}\"", key.0), text);
+        text.push(':');
+        write_value(value, text);
+    }
+    text.push('}');
+}
