@@ -62,7 +62,7 @@ def serve(keycloak):
 @pytest.fixture
 def new_client():
     with WebServer() as application:
-        yield lambda url: BareClient(url, poster(url), "Notes", f"{application.url}/callback")
+        yield lambda url: BareClient(url, poster(url), "Editor", f"{application.url}/callback")
 
 
 def allow(tab, link, user=None):

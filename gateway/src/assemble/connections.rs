@@ -5,7 +5,7 @@ use seatgate::connections::{Connector, ConnectorBuilder, OAuthSettings};
 use seatgate::oauth::ClientCredentials;
 use secrecy::ExposeSecret;
 
-use super::records;
+use super::{records, tools_lock};
 use crate::config::state::{self, Place};
 use crate::config::upstream::{Token, TokenKind};
 use crate::config::{Config, Context, Purpose, Route};
@@ -35,9 +35,12 @@ pub(super) fn for_gate(
     index: usize,
     cx: &mut Context,
 ) -> Result<Option<Connector>, UsageError> {
-    let Some(builder) = builder(config, index, cx)? else {
+    let Some(mut builder) = builder(config, index, cx)? else {
         return Ok(None);
     };
+    if let Some(lock) = tools_lock::read(config, index, cx)? {
+        builder = builder.tools(lock.tools().cloned().collect());
+    }
     build(builder, config, index, cx).map(Some)
 }
 

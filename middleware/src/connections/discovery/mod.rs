@@ -1,16 +1,17 @@
 //! Finds a third party's authorization server, and the client as which the gateway acts there.
 
+mod authority;
 mod resource;
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use url::Url;
 
+use self::authority::Application;
+pub(super) use self::authority::Authority;
 use self::resource::ProtectedResource;
 use super::reach::Reach;
 use super::{CALLBACK_PATH, DOCUMENT_PATH, OAuthSettings};
@@ -19,10 +20,10 @@ use crate::base::resource::is_loopback;
 use crate::base::scopes;
 use crate::base::status::Finding;
 use crate::outbound::ProviderSettings;
-use crate::outbound::client::{Client, Outage};
-use crate::outbound::credentials::{ClientAuth, ClientCredentials};
+use crate::outbound::client::Outage;
+use crate::outbound::credentials::ClientCredentials;
 use crate::outbound::discovery::ServerMetadata;
-use crate::outbound::oauth::{OAuthClient, OAuthError};
+use crate::outbound::oauth::OAuthError;
 use crate::outbound::provider_client::ProviderClient;
 
 /// How long what was discovered and registered serves new connections. A third party may forget a
@@ -49,34 +50,6 @@ pub(super) struct ThirdParty {
     reach: Reach,
     /// The latest outcome of discovery, and until when it serves.
     latest: Mutex<Option<(Instant, Result<Authority, Outage>)>>,
-}
-
-/// An authorization server, and the gateway's client there. It is stored with every connection.
-#[derive(Clone, PartialEq, Deserialize, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Authority {
-    /// `None` if the operator gave only endpoints.
-    pub issuer: Option<String>,
-    /// Whether the server promises `iss` in every authorization response.
-    pub sends_iss: bool,
-    pub authorization_endpoint: Url,
-    pub token_endpoint: Url,
-    pub revocation_endpoint: Option<Url>,
-    pub resource: Option<String>,
-    pub scopes: Vec<String>,
-    pub client_id: String,
-    /// The secret of a registration. That of the operator's application is never stored.
-    pub client_secret: Option<String>,
-    /// Whether the client comes from dynamic registration.
-    pub is_registered: bool,
-    pub uses_basic: bool,
-}
-
-/// What it takes to call one endpoint of an [`Authority`].
-pub(super) struct Application<'a> {
-    http: Arc<Client>,
-    credentials: ClientCredentials,
-    authority: &'a Authority,
 }
 
 impl ThirdParty {
@@ -209,8 +182,9 @@ impl ThirdParty {
 
     async fn find_and_register(&self) -> Result<Authority, Outage> {
         let (mut authority, metadata) = self.find().await?;
-        let (Some(metadata), true) = (metadata, authority.client_id.is_empty()) else {
-            return Ok(authority);
+        let metadata = match metadata {
+            Some(metadata) if authority.client_id.is_empty() => metadata,
+            _ => return Ok(authority),
         };
         let endpoint = self.registration_endpoint(&metadata)?;
         let is_offered = |method: &&str| metadata.lists(AUTH_METHODS, method) != Some(false);
@@ -355,29 +329,6 @@ impl ThirdParty {
             "response_types": ["code"],
             "token_endpoint_auth_method": auth_method,
         })
-    }
-}
-
-impl Authority {
-    /// Whether an authorization response with this `iss`, or without one, can be from this server
-    /// (RFC 9207).
-    pub fn could_have_sent(&self, iss: Option<&str>) -> bool {
-        match (iss, &self.issuer) {
-            (Some(iss), Some(issuer)) => iss == issuer,
-            _ => !self.sends_iss,
-        }
-    }
-}
-
-impl Application<'_> {
-    pub fn client(&self) -> OAuthClient<'_> {
-        let auth = if self.authority.uses_basic {
-            ClientAuth::Basic
-        } else {
-            ClientAuth::Form
-        };
-        OAuthClient::over(&self.http, &self.credentials, auth)
-            .resource(self.authority.resource.as_deref())
     }
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Endpoints;
 use super::approvals::ShownApprovals;
 use super::callback::Errand;
-use super::connections::ShownConnection;
+use super::connections_page::ShownConnection;
 use super::problem::Problem;
 use super::request::Incoming;
 use super::route::{Route, ShownScope};

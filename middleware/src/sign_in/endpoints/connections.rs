@@ -1,7 +1,6 @@
 //! Serves the pages with which a person connects their account at a third party: during a sign-in,
 //! and from the account page.
 
-use askama::Template;
 use http::{Method, Response, StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -10,6 +9,7 @@ use super::Endpoints;
 use super::account::AccountView;
 use super::authorize::Pending;
 use super::callback::Errand;
+use super::connections_page::describe;
 use super::problem::Problem;
 use super::request::Incoming;
 use super::route::Route;
@@ -18,17 +18,13 @@ use super::visitor::{Visitor, has_lapsed};
 use crate::base::body::Body;
 use crate::base::clock;
 use crate::connections::{
-    AttemptError, CALLBACK_PATH, Callback, Connection, ConnectionState, Connector, DOCUMENT_PATH,
-    Key, Owner, PAGE_PATH,
+    CALLBACK_PATH, Callback, Connection, ConnectionState, Connector, DOCUMENT_PATH, Key, Owner,
+    PAGE_PATH,
 };
 use crate::identity::Identity;
 use crate::mcp::refusal::Refusal;
-use crate::pages::frame::{Frame, redirect, render};
-use crate::pages::text::readable;
-use crate::pages::time::Moment;
+use crate::pages::frame::redirect;
 use crate::sign_in::keys::digest;
-
-const LONGEST_ERROR: usize = 60;
 
 /// Which of a route's paths for connections a request is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,42 +37,18 @@ pub(super) enum ConnectionPath {
 /// A client's request that the person has allowed, and that waits while they connect. The browser
 /// carries it, encrypted.
 #[derive(Deserialize, Serialize)]
-struct Waiting {
-    pending: Pending,
+pub(super) struct Waiting {
+    pub pending: Pending,
     /// Names the browser session in which the client was allowed. No other can go on with it.
     session: String,
     allowed_at: u64,
 }
 
-/// A route's third party, as a page shows it to one person.
-pub(super) struct ShownConnection<'a> {
-    pub title: &'a str,
-    pub label: Option<&'a str>,
-    pub help_url: Option<&'a str>,
-    /// Where its forms are sent, below the gateway's URL.
-    pub path: String,
-    pub takes_key: bool,
-    pub connected: Option<Moment>,
-    /// Why the connection that the person has does not work.
-    pub fault: Option<&'static str>,
-}
-
-#[derive(Template)]
-#[template(path = "connect.html")]
-struct ConnectPage<'a> {
-    frame: Frame,
-    form_key: String,
-    owner: String,
-    connection: ShownConnection<'a>,
-    /// The encrypted [`Waiting`].
-    next: Option<&'a str>,
-}
-
 /// One request about one person's connection.
-struct Visit<'a> {
-    route: &'a Route,
-    connector: &'a Connector,
-    identity: Identity,
+pub(super) struct Visit<'a> {
+    pub route: &'a Route,
+    pub connector: &'a Connector,
+    pub identity: Identity,
     /// Names the browser's session.
     session: String,
 }
@@ -99,24 +71,6 @@ impl Endpoints {
         Some((self.routes.iter().position(is_meant)?, which))
     }
 
-    /// Returns the third parties of those of `routes` that have one, for the account page.
-    pub(super) async fn shown_connections<'a>(
-        &self,
-        routes: &[&'a Route],
-        session: &Session,
-    ) -> Result<Vec<ShownConnection<'a>>, Refusal> {
-        let mut all = Vec::new();
-        for &route in routes {
-            if let Some(connector) = &route.gate.connector
-                && let Some(identity) = self.identity_at(route, session, None).await?
-            {
-                let connection = connector.connection(Owner::of(&identity)).await?;
-                all.push(shown(route, connector, connection.as_ref()));
-            }
-        }
-        Ok(all)
-    }
-
     /// Redirects to the page that asks for a connection, if the route of the allowed request
     /// `pending` needs one that the person lacks, and they have not been asked.
     pub(super) async fn ask_to_connect(
@@ -125,8 +79,9 @@ impl Endpoints {
         session: &Session,
         pending: &Pending,
     ) -> Result<Option<Response<Body>>, Refusal> {
-        let (Some(connector), false) = (&route.gate.connector, pending.was_asked_to_connect) else {
-            return Ok(None);
+        let connector = match &route.gate.connector {
+            Some(connector) if !pending.was_asked_to_connect => connector,
+            _ => return Ok(None),
         };
         let client = Some(&pending.asked.client);
         let Some(identity) = self.identity_at(route, session, client).await? else {
@@ -321,31 +276,6 @@ impl Endpoints {
         })
     }
 
-    /// Shows the page that asks for one connection. `fault` is why the last try failed.
-    async fn connect_page(
-        &self,
-        visit: &Visit<'_>,
-        visitor: &mut Visitor<'_>,
-        next: Option<&str>,
-        fault: Option<(StatusCode, String)>,
-    ) -> Result<Response<Body>, Problem> {
-        let connection = visit.connector.connection(Owner::of(&visit.identity));
-        let connection = connection.await.map_err(Refusal::from)?;
-        let waiting = next.and_then(|sealed| self.open::<Waiting>("connect", sealed));
-        let mut frame = visitor.frame(waiting.map(|it| self.seal("resume", &it.pending)));
-        let (status, notice) = fault.unzip();
-        frame.notice = notice;
-        frame.follows_click = true;
-        let page = ConnectPage {
-            frame,
-            form_key: visitor.form_key(),
-            owner: visitor.owner().unwrap_or_default().to_owned(),
-            connection: shown(visit.route, visit.connector, connection.as_ref()),
-            next,
-        };
-        Ok(render(status.unwrap_or(StatusCode::OK), &page))
-    }
-
     fn record_connection(&self, event: &str, visit: &Visit<'_>, connection: &Connection) {
         let Some(audit) = &self.server.audit else {
             return;
@@ -363,53 +293,6 @@ impl Endpoints {
             "reason": "by-person",
         });
         audit.append(format!("{line}\n").as_bytes(), || visit.identity.holder());
-    }
-}
-
-/// Returns the status and the words with which a page reports `error`. The store's outage has a
-/// page of its own.
-fn describe(
-    error: AttemptError,
-    visit: &Visit<'_>,
-    request: &Incoming,
-) -> Result<(StatusCode, String), Refusal> {
-    let title = visit.route.title();
-    match error {
-        AttemptError::Store(error) => Err(error.into()),
-        AttemptError::Declined => {
-            let code = readable(request.get("error").unwrap_or_default(), LONGEST_ERROR);
-            let code = code.as_deref().unwrap_or("no reason");
-            let text = format!("{title} was not connected. It gave this reason: {code}.");
-            Ok((StatusCode::BAD_REQUEST, text))
-        }
-        AttemptError::ThirdParty => Ok((
-            StatusCode::BAD_GATEWAY,
-            format!(
-                "{title} could not be connected now. Try again, and if this comes back, tell whoever runs this server. Its log says why."
-            ),
-        )),
-    }
-}
-
-fn shown<'a>(
-    route: &'a Route,
-    connector: &'a Connector,
-    connection: Option<&Connection>,
-) -> ShownConnection<'a> {
-    ShownConnection {
-        title: route.title(),
-        label: connector.label(),
-        help_url: connector.help_url(),
-        path: format!("{PAGE_PATH}{}", connector.route()),
-        takes_key: connector.redirect_uri().is_none(),
-        connected: connection.map(|it| Moment::at(it.connected_at_in_seconds())),
-        fault: match connection.map(Connection::state) {
-            Some(ConnectionState::Refused) => {
-                Some("The third party refused your key or token. Connect again.")
-            }
-            Some(ConnectionState::Expired) => Some("This connection has expired. Connect again."),
-            _ => None,
-        },
     }
 }
 

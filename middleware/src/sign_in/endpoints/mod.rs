@@ -6,6 +6,7 @@ mod approvals;
 mod authorize;
 mod callback;
 mod connections;
+mod connections_page;
 mod consent;
 mod consent_page;
 mod cookies;

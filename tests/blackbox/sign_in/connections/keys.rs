@@ -262,6 +262,60 @@ async fn a_seats_key_goes_in_its_header_and_to_no_other_origin() {
 }
 
 #[tokio::test]
+async fn a_caller_without_a_key_is_listed_the_locked_tools_that_the_rules_allow() {
+    let upstream = Upstream::start().await;
+    let keys = "tools_lock = 'tools.json'\nrule = [{ effect = 'allow', tools = ['read'] }]";
+    let folder = Folder::with_config(&format!("{}{keys}\n{KEY}{SEATS}", upstream.route()));
+    let [read, write] =
+        ["read", "write"].map(|name| json!({"name": name, "inputSchema": {"type": "object"}}));
+    let lock = seatgate::ToolLock::new(vec![read.clone(), write], None).unwrap();
+    folder.write("tools.json", lock.to_json());
+    let token = folder.mint("ci").await;
+    let gateway = folder.serve().await;
+    let reply = gateway.call(&token, rpc("tools/list", json!({}))).await;
+    assert_eq!(reply.json()["result"]["tools"], json!([read]));
+    let reply = gateway.call(&token, tool_call("read", json!({}))).await;
+    assert_eq!(reply.verdict(), NOT_CONNECTED);
+    assert_eq!(upstream.count(), 0);
+}
+
+#[tokio::test]
+async fn an_sse_server_gets_the_key_on_its_stream_and_its_messages_and_cannot_show_it() {
+    let upstream = Upstream::start().await;
+    let (gateway, token) =
+        with_seats(&format!("{}transport = 'sse'\n{KEY}", upstream.route())).await;
+    set_key(&gateway.folder, "/mcp", "ci", "key-of-ci").await;
+    let info = json!({"name": "key-of-ci", "version": "1"});
+    let hello = json!({"protocolVersion": "2024-11-05", "capabilities": {}, "clientInfo": info, "serverInfo": info});
+    let initialize = async || gateway.call(&token, rpc("initialize", hello.clone())).await;
+
+    upstream.script(|_| Some(StatusCode::UNAUTHORIZED.into_response()));
+    let refused = initialize().await;
+    assert!(refused.text.contains("refused the key"), "{refused:?}");
+
+    upstream.script(|seen| (seen.method == "POST").then(|| StatusCode::ACCEPTED.into_response()));
+    let server = async {
+        eventually("the stream is open", async || upstream.count() == 2).await;
+        assert_eq!(upstream.last().header("authorization"), "Bearer key-of-ci");
+        let stream = upstream.stream();
+        stream
+            .send("event: endpoint\ndata: /messages\n\n".into())
+            .await
+            .unwrap();
+        eventually("a message has come", async || upstream.count() == 3).await;
+        let seen = upstream.last();
+        assert_eq!(seen.header("authorization"), "Bearer key-of-ci");
+        let answer = json!({"jsonrpc": "2.0", "id": seen.json()["id"], "result": hello});
+        stream.send(format!("data: {answer}\n\n")).await.unwrap();
+    };
+    let (reply, ()) = tokio::join!(initialize(), server);
+    assert!(
+        reply.text.contains("[redacted]") && !reply.text.contains("key-of-ci"),
+        "{reply:?}"
+    );
+}
+
+#[tokio::test]
 async fn a_stdio_server_gets_its_callers_latest_key_and_cannot_show_it() {
     const SCRIPT: &str = r#"while read -r line; do
       id=${line#*\"id\":}; id=${id%%[,\}]*}

@@ -35,7 +35,12 @@ async fn oauth_site(keys: &str) -> (Site, ThirdParty) {
         "[[route]]\npath = '/mcp'\ntitle = 'Tracker'\nupstream = '{}/mcp'\n[route.upstream_token]\nkind = 'oauth'\n{keys}\n",
         third_party.url
     );
-    (Site::start_with(|_| route, "", "", "").await, third_party)
+    // Without any root, no https client could be set up.
+    let roots = Certificate::new().pem();
+    (
+        Site::start_with(|_| route, "", "", &roots).await,
+        third_party,
+    )
 }
 
 impl Site {

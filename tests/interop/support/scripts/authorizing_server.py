@@ -97,6 +97,7 @@ settings = AuthSettings(
     issuer_url=URL,
     resource_server_url=f"{URL}/mcp",
     required_scopes=["notes"],
+    validate_token_resource=True,
     client_registration_options=ClientRegistrationOptions(enabled=True, valid_scopes=["notes"]),
     revocation_options=RevocationOptions(enabled=True),
 )
