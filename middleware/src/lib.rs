@@ -101,6 +101,7 @@ pub use base::status::{Finding, Status};
 pub use gate::{Gate, GateBuilder};
 pub use identity::actor::Actor;
 pub use identity::admission::{Admission, Allowlist};
+pub use identity::agents::{Agents, DelegatedToken, Delegation, DelegationError};
 pub use identity::blocks::{Block, BlockChange, UserBlocks};
 pub use identity::names::Profile;
 pub use identity::owner::SeatOwner;

@@ -1,6 +1,7 @@
 //! Tests that see the gateway as its users do: as a program, over HTTP.
 #![allow(clippy::unwrap_used, reason = "a failed unwrap is a failed test")]
 
+mod agents;
 mod authorize;
 mod bad_days;
 mod behaviour;

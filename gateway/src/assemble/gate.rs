@@ -10,7 +10,7 @@ use seatgate::{
 use secrecy::ExposeSecret;
 
 use super::{
-    approvals, assertion, audit, blocks, graph, pins, rate_limits, rules, seats, secret,
+    agents, approvals, assertion, audit, blocks, graph, pins, rate_limits, rules, seats, secret,
     upstream_token,
 };
 use crate::config::route::{Guard, TenantsName};
@@ -162,6 +162,9 @@ fn with_route_settings(
     }
     if let Some(blocks) = blocks::open(config, cx)? {
         sources = sources.user_blocks(blocks);
+    }
+    if let Some(agents) = agents::agents(config, cx)? {
+        sources = sources.agents(agents);
     }
     if let Some(name) = &config.opaque_tokens {
         sources = sources.opaque_tokens(name);

@@ -1,5 +1,6 @@
 //! Builds the gates, upstreams and stores that a configuration describes.
 
+mod agents;
 pub mod approvals;
 mod assertion;
 pub mod audit;

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
-use seatgate::sign_in::{Grants, SignIn, SignInLayer};
+use seatgate::sign_in::{Grants, SignIn, SignInLayer, TokenExchangeLayer};
 use seatgate::util::ClientConnection;
 use seatgate::{Body, Gate, Source, ToolLockLayer, UserBlocks};
 use tower::{Layer, Service, ServiceExt, service_fn};
 
 use super::pages::Pages;
 use super::simulation::Simulation;
-use super::{blocks, gate, sources, tools_lock, upstream};
+use super::{agents, blocks, gate, sources, tools_lock, upstream};
 use crate::config::rule::Effect;
 use crate::config::{Config, Context, Purpose};
 use crate::error::UsageError;
@@ -26,6 +26,8 @@ pub struct Routes {
     /// The routes in the order of the configuration. There is at least one.
     pub all: Vec<Route>,
     pub sign_in: Option<(SignInLayer, Grants)>,
+    /// The token endpoint of a gateway that has `[agents]` and no `[sign_in]`.
+    pub exchange: Option<TokenExchangeLayer>,
     pages: Arc<Pages>,
     blocks: Option<UserBlocks>,
 }
@@ -117,6 +119,7 @@ impl Routes {
         } else {
             sign_in(config, &all, &pages, cx)?
         };
+        let exchange = agents::endpoints(config, &all, cx)?;
         let blocks = blocks::open(config, cx)?;
         if cx.purpose == Purpose::Run
             && let Some(blocks) = &blocks
@@ -127,6 +130,7 @@ impl Routes {
             sources,
             all,
             sign_in,
+            exchange,
             pages,
             blocks,
         })
@@ -188,7 +192,10 @@ fn sign_in(
         return Ok(None);
     };
     let gates = routes.iter().map(|route| &route.gate);
-    let listings = pages.routes.iter().map(|page| page.listing.clone());
+    let listings = pages.routes.iter().zip(routes).map(|(page, route)| {
+        let service = route.gate.layer(route.upstream.clone());
+        page.listing.clone().tools_from(service)
+    });
     let endpoints = sign_in.listed_endpoints(gates.zip(listings));
     let endpoints = endpoints.map_err(|error| cx.locate_error("sign_in", error))?;
     if let Some(index) = routes

@@ -63,6 +63,9 @@ fn builder(
     if let Some(time) = table.session_ttl {
         builder = builder.session_ttl(time.0);
     }
+    if let Some(agents) = &config.agents {
+        builder = builder.agent_tokens(agents.max_ttl());
+    }
     if let Some(time) = table.refresh_grace {
         builder = builder.refresh_grace(time.0);
     }

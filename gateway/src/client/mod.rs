@@ -1,6 +1,7 @@
-//! The client side of a gateway: the code that `connect`, `login`, `logout` and the client
+//! The client side of a gateway: the code that `connect`, `delegate`, `login`, `logout` and the client
 //! configurations share.
 
+pub mod credential;
 pub mod endpoint;
 pub mod login;
 pub mod mcp_config;

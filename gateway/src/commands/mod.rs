@@ -7,6 +7,7 @@ mod check;
 mod client_config;
 mod connect;
 mod connection;
+mod delegate;
 mod dev;
 mod doctor;
 mod drain;
@@ -77,6 +78,8 @@ pub enum Command {
     Seat(seat::Args),
     /// Relay a stdio MCP client to a gateway, with a seat's token or a stored login
     Connect(connect::Args),
+    /// Print a narrower, short-lived token for a sub-agent
+    Delegate(delegate::Args),
     /// Sign a person in for `connect`
     Login(login::Args),
     /// Revoke and delete a stored login
@@ -131,6 +134,7 @@ impl Command {
             Self::Explain(args) => block_on(explain::run(args)),
             Self::Seat(args) => block_on(seat::run(args)),
             Self::Connect(args) => block_on(connect::run(args)),
+            Self::Delegate(args) => block_on(delegate::run(args)),
             Self::Login(args) => block_on(login::run(args)),
             Self::Logout(args) => block_on(logout::run(args)),
             Self::Grant(args) => block_on(grant::run(args)),

@@ -1,5 +1,6 @@
 //! The configuration file: its keys, where it is found, and its mistakes. `assemble` builds what it describes.
 
+pub mod agents;
 pub mod approvals;
 pub mod assertion;
 mod context;
@@ -108,6 +109,8 @@ pub struct Config {
     pub sign_in: Option<sign_in::SignIn>,
     /// The source that gives each agent a token of its own.
     pub seats: Option<stores::Seats>,
+    /// Lets callers make delegated tokens, and people make tokens for their agents.
+    pub agents: Option<agents::Agents>,
     /// The Redis in which replicas share state.
     pub redis: Option<stores::Redis>,
     /// The identity graph.

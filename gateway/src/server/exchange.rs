@@ -65,7 +65,9 @@ pub(super) fn answer(
         .sign_in
         .as_ref()
         .filter(|(endpoints, _)| endpoints.serves(request.uri().path()));
-    let is_post = request.method() == Method::POST && sign_in.is_none();
+    let exchange = setup.routes.exchange.as_ref();
+    let exchange = exchange.filter(|endpoints| endpoints.serves(request.uri().path()));
+    let is_post = request.method() == Method::POST && sign_in.is_none() && exchange.is_none();
     let caller = guard.is_unknown.then(|| caller_of(request.headers(), peer));
     let mut request = request.map(Body::new);
     let trace = (shared.traces && probe.is_none()).then(|| Trace::start(&request, &route.path));
@@ -81,6 +83,9 @@ pub(super) fn answer(
     } else if let Some((sign_in, _)) = sign_in {
         request.extensions_mut().insert(peer);
         Either::Left(sign_in.clone().answer(request).boxed())
+    } else if let Some(exchange) = exchange {
+        request.extensions_mut().insert(peer);
+        Either::Left(exchange.clone().answer(request).boxed())
     } else if prefers_html(&request) {
         Either::Left(setup.routes.call_for_browser(route, request, connection))
     } else {

@@ -146,7 +146,7 @@ impl Key {
             "The key is longer than 8 KiB. Copy only the key."
         } else if !key.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
             "The key has a line break, or a character that is not printable ASCII. Copy only the key."
-        } else if ["sga_", "sgr_", "sgs_"]
+        } else if ["sga_", "sgr_", "sgs_", "sgx_"]
             .iter()
             .any(|own| key.starts_with(own))
         {

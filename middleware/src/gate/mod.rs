@@ -2,6 +2,7 @@
 
 mod builder;
 mod caller_budget;
+mod delegate;
 mod forward;
 mod paths;
 mod stack;

@@ -8,6 +8,7 @@ use super::{Gate, GateBuilder};
 use crate::base::error::ConfigError;
 use crate::base::resource::Resource;
 use crate::base::scopes::{self, RouteScopes};
+use crate::identity::agents::Agents;
 use crate::identity::audience::AudienceCheck;
 use crate::identity::authenticator::Authenticator;
 use crate::layers::approvals::{ApprovalCheck, Phase};
@@ -80,7 +81,13 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         optional_scopes.extend(implied);
         optional_scopes.push(scope);
     }
-    let authorize = if policies.is_empty() {
+    // An agent's tool list must be checked after a profile has said which tool a name stands for.
+    let has_agents = auth
+        .authenticator
+        .agents
+        .as_ref()
+        .is_some_and(Agents::allows_delegation);
+    let authorize = if policies.is_empty() && !(has_agents && tenancy.is_some()) {
         None
     } else {
         stage(PolicyLayer::of(policies).limits(settings.limits.clone()))
@@ -113,6 +120,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         stage(Whoami {
             paths: Arc::clone(&paths),
             other_routes: settings.other_routes,
+            delegated_resource: has_agents.then(|| resource.url().to_owned()),
         }),
         stage(InspectLayer::new(settings.limits.clone())),
         // Before all that judges a tool by its name.

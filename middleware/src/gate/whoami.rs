@@ -15,6 +15,8 @@ use crate::stage::{Call, Check, CheckResult};
 pub(super) struct Whoami {
     pub paths: Arc<Paths>,
     pub other_routes: Vec<String>,
+    /// The route's URL, if its callers can delegate.
+    pub delegated_resource: Option<String>,
 }
 
 impl Check for Whoami {
@@ -27,6 +29,9 @@ impl Check for Whoami {
         let mut answer = describe(call.identity()?);
         if !self.other_routes.is_empty() {
             answer["otherRoutes"] = json!(self.other_routes);
+        }
+        if let Some(resource) = &self.delegated_resource {
+            answer["delegation"] = json!({"resource": resource, "path": self.paths.endpoint()});
         }
         let mut response = publish(&call.method, || format!("{answer}\n"))?;
         response

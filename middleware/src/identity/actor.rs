@@ -8,6 +8,8 @@ use wildmatch::WildMatch;
 use crate::base::error::ConfigError;
 
 const LONGEST_NAME: usize = 64;
+const MOST_TOOLS: usize = 256;
+const LONGEST_TOOL: usize = 128;
 
 /// An agent that acts for the user of an [`Identity`](crate::Identity). It is cheap to clone.
 ///
@@ -34,6 +36,8 @@ struct Link {
     /// `None` where the name is all that tells two actors of one user apart.
     id: Option<Box<str>>,
     tools: Option<ToolList>,
+    /// The scopes to which the agent's token was narrowed, if it was.
+    scopes: Option<Box<[String]>>,
 }
 
 #[derive(Clone, Debug)]
@@ -120,7 +124,28 @@ impl Actor {
             name,
             id: None,
             tools: None,
+            scopes: None,
         }))
+    }
+
+    /// Returns whether the agent's token was made here, and not by a provider.
+    pub(crate) fn holds_own_token(&self) -> bool {
+        self.0.id.is_some()
+    }
+
+    pub(crate) fn with_id(mut self, id: &str) -> Self {
+        Arc::make_mut(&mut self.0).id = Some(id.into());
+        self
+    }
+
+    pub(crate) fn with_scopes(mut self, scopes: &[String]) -> Self {
+        Arc::make_mut(&mut self.0).scopes = Some(scopes.into());
+        self
+    }
+
+    /// Returns the scopes to which this agent or its nearest ancestor was narrowed.
+    pub(crate) fn scopes(&self) -> Option<&[String]> {
+        self.chain().find_map(|actor| actor.0.scopes.as_deref())
     }
 
     /// Returns this agent's own part of the [`name`](Self::name).
@@ -132,6 +157,20 @@ impl Actor {
     pub(crate) fn chain(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |actor| actor.parent())
     }
+}
+
+/// Checks a tool list that a caller has written. The error says what is wrong with it.
+pub(crate) fn check_tools(globs: &[String]) -> Result<(), &'static str> {
+    if globs.len() > MOST_TOOLS {
+        return Err("a list has at most 256 entries, so use a glob such as get_*");
+    }
+    let is_plain = |glob: &String| {
+        (1..=LONGEST_TOOL).contains(&glob.len()) && glob.bytes().all(|it| it.is_ascii_graphic())
+    };
+    if !globs.iter().all(is_plain) {
+        return Err("a tool's name or glob has 1 to 128 ASCII characters, without spaces");
+    }
+    Ok(())
 }
 
 impl Serialize for Actor {

@@ -39,23 +39,13 @@ impl AudienceCheck {
     /// Checks the caller's audience and scopes. Static credentials, such as seat tokens, are
     /// exempt.
     pub fn check(&self, identity: &Identity) -> Result<(), Refusal> {
+        if let Some(derived) = identity.principal().derived() {
+            self.check_route(&derived.resource)?;
+        }
         match identity.principal().credential() {
             Credential::Static => return Ok(()),
             Credential::OAuth(received) => self.audiences.check(received)?,
-            Credential::Granted(resource) => match &self.resource {
-                Some(own) if **own == **resource => {}
-                Some(own) => {
-                    let fix = "sign in with this route's URL";
-                    tracing::debug!(
-                        expected = own,
-                        received = &**resource,
-                        fix,
-                        "a token is for another route"
-                    );
-                    return Err(Refusal::WrongAudience);
-                }
-                None => self.audiences.check(&[resource.to_string()])?,
-            },
+            Credential::Granted(resource) => self.check_route(resource)?,
             Credential::Unspecified => {}
         }
         if self.scopes.iter().all(|scope| identity.has_scope(scope)) {
@@ -63,6 +53,24 @@ impl AudienceCheck {
         }
         tracing::info!(expected = ?self.scopes, received = ?identity.scopes(), fix = "request the expected scopes", "a token lacks a required scope");
         Err(step_up(identity, &self.scopes))
+    }
+
+    /// Refuses a token that this gateway issued for another route than this one.
+    fn check_route(&self, resource: &str) -> Result<(), Refusal> {
+        match &self.resource {
+            Some(own) if own == resource => Ok(()),
+            Some(own) => {
+                let fix = "sign in, or delegate, with this route's URL";
+                tracing::debug!(
+                    expected = own,
+                    received = resource,
+                    fix,
+                    "a token is for another route"
+                );
+                Err(Refusal::WrongAudience)
+            }
+            None => self.audiences.check(&[resource.to_owned()]),
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::select_all;
 use http::HeaderName;
 
+use super::agents::{self, Agents};
 use super::audience::AudienceCheck;
 use super::blocks::UserBlocks;
 use super::names::{NamingRules, Profile, is_among};
@@ -41,6 +42,7 @@ pub(crate) struct Authenticator {
     pins: Option<UserPins>,
     blocks: Option<UserBlocks>,
     shared_names: bool,
+    pub agents: Option<Agents>,
     /// The headers that may carry a token, beside `Authorization`.
     pub token_headers: Vec<HeaderName>,
     pub audience: Option<AudienceCheck>,
@@ -72,6 +74,7 @@ impl Authenticator {
             pins: sources.pins.clone(),
             blocks: sources.blocks.clone(),
             shared_names: sources.shared_names,
+            agents: sources.agents.clone(),
             token_headers: Vec::new(),
             audience: None,
             route_scopes: None,
@@ -86,10 +89,12 @@ impl Authenticator {
         &self.sources
     }
 
-    /// Resolves when a verdict may have changed, at a source or in the pins.
+    /// Resolves when a verdict may have changed, at a source, in the pins or among delegated tokens.
     pub async fn changed(&self) {
         let sources = self.sources.iter().map(|source| source.changed().boxed());
-        select_all(sources.chain(self.pins.iter().map(|pins| pins.changed().boxed()))).await;
+        let pins = self.pins.iter().map(|pins| pins.changed().boxed());
+        let agents = self.agents.iter().map(|agents| agents.changed().boxed());
+        select_all(sources.chain(pins).chain(agents)).await;
     }
 
     /// Verifies `token` and admits its holder. `proven` is set to the caller even if they are then
@@ -99,7 +104,13 @@ impl Authenticator {
         token: &Token,
         proven: &mut Option<Identity>,
     ) -> Result<Identity, Refusal> {
-        let (source, principal) = self.verify(token).await?;
+        let (source, principal) = match &self.agents {
+            // Boxed, so that other tokens' requests do not carry its state.
+            Some(agents) if token.expose().starts_with(agents::PREFIX) => {
+                Box::pin(self.verify_delegated(agents, token)).await?
+            }
+            _ => self.verify_original(token).await?,
+        };
         self.admit(source, principal, proven).await
     }
 
@@ -197,6 +208,9 @@ impl Authenticator {
         ) {
             return None;
         }
+        if let Some((source, holder)) = self.former_delegate(token) {
+            return self.name(source, holder).ok();
+        }
         for source in &self.sources {
             if let Some(holder) = source
                 .verifiers()
@@ -289,7 +303,10 @@ impl Authenticator {
 
     /// Finds the source that owns `token`, and returns it with the token's holder. Caches are asked
     /// first, then each verifier, and last the source of opaque tokens.
-    async fn verify(&self, token: &Token) -> Result<(&Source, Principal), Refusal> {
+    pub(super) async fn verify_original(
+        &self,
+        token: &Token,
+    ) -> Result<(&Source, Principal), Refusal> {
         for source in &self.sources {
             for verifier in source.verifiers() {
                 if let Some(principal) = verifier.recall(token) {
@@ -352,6 +369,10 @@ impl Authenticator {
             Shape::Access => (
                 "a token from signing in",
                 invalid("nobody signs in for this route"),
+            ),
+            Shape::Delegated => (
+                "a delegated token, for [agents]",
+                invalid("delegation is off here"),
             ),
             Shape::Refresh => ("a refresh token", invalid("it is not an access token")),
             Shape::GitLab => (

@@ -3,6 +3,7 @@
 
 pub(crate) mod actor;
 pub(crate) mod admission;
+pub(crate) mod agents;
 pub(crate) mod audience;
 pub(crate) mod authenticator;
 pub(crate) mod blocks;
@@ -123,7 +124,10 @@ impl Identity {
     pub fn scopes(&self) -> &[String] {
         match (self.2.scopes, self.provider_scopes()) {
             (ScopeView::Provider, Some(scopes)) => scopes,
-            _ => self.principal().scopes(),
+            _ => {
+                let narrowed = self.actor().and_then(Actor::scopes);
+                narrowed.unwrap_or_else(|| self.principal().scopes())
+            }
         }
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use futures_util::future::{join_all, select_all};
 
 use super::admission::{Admission, DynAdmission, RequireLogin, bare_name, may_have_prefix};
+use super::agents::Agents;
 use super::blocks::UserBlocks;
 use super::names::begins_with;
 use super::pins::UserPins;
@@ -187,6 +188,7 @@ pub struct Sources {
     pub(crate) shared_names: bool,
     pub(super) pins: Option<UserPins>,
     pub(crate) blocks: Option<UserBlocks>,
+    pub(super) agents: Option<Agents>,
 }
 
 impl Sources {
@@ -227,6 +229,12 @@ impl Sources {
     /// Refuses the users in `blocks`, which can change while the gate runs.
     pub fn user_blocks(mut self, blocks: UserBlocks) -> Self {
         self.blocks = Some(blocks);
+        self
+    }
+
+    /// Accepts the delegated tokens of `agents`, which callers make from the tokens of these sources.
+    pub fn agents(mut self, agents: Agents) -> Self {
+        self.agents = Some(agents);
         self
     }
 

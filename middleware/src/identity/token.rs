@@ -47,6 +47,8 @@ pub(crate) enum Shape {
     Seat,
     /// Begins with `sga_`: an access token from signing in here.
     Access,
+    /// Begins with `sgx_`: a delegated token.
+    Delegated,
     /// Begins with `sgr_` or `sgc_`: the refresh token or the code that goes with one.
     Refresh,
     /// 32 bytes in canonical base64url, as Memory Core's seat tokens and some providers' opaque ones are.
@@ -87,6 +89,15 @@ impl Token {
     pub(crate) fn sent_from(mut self, address: Option<IpAddr>, scheduler: &Scheduler) -> Self {
         self.address = address;
         self.scheduler = Some(scheduler.clone());
+        self
+    }
+
+    /// Notes that this token arrived inside `outer`, or in the same request, if there is one.
+    pub(crate) fn sent_with(mut self, outer: Option<&Self>) -> Self {
+        if let Some(outer) = outer {
+            self.address = outer.address;
+            self.scheduler.clone_from(&outer.scheduler);
+        }
         self
     }
 
@@ -214,6 +225,8 @@ impl Shape {
             Self::Seat
         } else if begins(&["sga_"]) {
             Self::Access
+        } else if begins(&["sgx_"]) {
+            Self::Delegated
         } else if begins(&["sgr_", "sgc_"]) {
             Self::Refresh
         } else if begins(&GITLAB) {
@@ -233,7 +246,7 @@ impl Shape {
     /// secret inside could be any provider's, so no provider gets it.
     fn is_mistyped(text: &str) -> bool {
         let known = || {
-            ["sgs_", "sga_", "sgr_", "eyJ"]
+            ["sgs_", "sga_", "sgr_", "sgx_", "eyJ"]
                 .iter()
                 .chain(&GITLAB)
                 .chain(&GITHUB)

@@ -1,6 +1,13 @@
 //! Defines [`Listing`]: how a route is shown to people.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+
+use http::{Request, Response};
+use tower::Service;
+
+use super::tools::RouteService;
+use crate::base::body::Body;
 
 /// How a route is shown on the consent page, the account page and its own page.
 ///
@@ -13,6 +20,7 @@ pub struct Listing {
     pub(crate) entries: Vec<ClientEntry>,
     /// For each scope, the globs of the tools that it adds.
     pub(crate) scope_tools: BTreeMap<String, BTreeSet<String>>,
+    pub(crate) service: Option<RouteService>,
 }
 
 /// The text with which one MCP client reaches a route, ready to paste into the client's file.
@@ -41,6 +49,18 @@ impl Listing {
     /// Adds the entry for one client. Anyone who knows the route's URL can read it.
     pub fn entry(mut self, entry: ClientEntry) -> Self {
         self.entries.push(entry);
+        self
+    }
+
+    /// Sets the route's whole service, with its gate. A person who makes a token for an agent then
+    /// ticks tools from the list that it gives them. Without it, they type the names.
+    pub fn tools_from<S>(mut self, service: S) -> Self
+    where
+        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible>,
+        S: Clone + Send + Sync + 'static,
+        S::Future: Send,
+    {
+        self.service = Some(RouteService::new(service));
         self
     }
 

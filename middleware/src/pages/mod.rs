@@ -23,6 +23,7 @@ mod landing;
 mod listing;
 pub(crate) mod text;
 pub(crate) mod time;
+pub(crate) mod tools;
 
 pub use self::accept::prefers_html;
 pub use self::landing::{Access, LandingPages};

@@ -9,6 +9,7 @@ use super::action::{Action, Target};
 use super::approvers::Approvers;
 use super::{ArgumentUse, Decision, Effect, Policy, tool_list};
 use crate::identity::Identity;
+use crate::identity::actor::Actor;
 use crate::identity::audience::step_up;
 use crate::identity::principal::Credential;
 use crate::mcp::message::Message;
@@ -252,6 +253,10 @@ fn require_approval(
 /// Returns whether a new login could give `caller` the `scopes` that they lack. If not, a challenge
 /// would only send their client through a useless login.
 fn could_gain(caller: &Identity, scopes: &[String]) -> bool {
+    // An agent that holds a token of ours cannot log in.
+    if caller.actor().is_some_and(Actor::holds_own_token) {
+        return false;
+    }
     matches!(
         caller.principal().credential(),
         Credential::OAuth(_) | Credential::Granted(_)

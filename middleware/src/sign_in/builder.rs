@@ -34,6 +34,7 @@ pub struct SignInBuilder {
     grant_ttl: u64,
     session_ttl: u64,
     refresh_grace: Option<u64>,
+    agent_ttl: Option<u64>,
     redirects: Vec<String>,
     document_hosts: Vec<String>,
     listed: Vec<ListedClient>,
@@ -96,6 +97,15 @@ impl SignInBuilder {
     pub fn refresh_grace(self, time: Duration) -> Self {
         Self {
             refresh_grace: Some(time.as_secs()),
+            ..self
+        }
+    }
+
+    /// Lets people make tokens for their agents on the account page, which last at most `max_ttl`.
+    /// The gates' sources need [`Agents`](crate::Agents) too.
+    pub fn agent_tokens(self, max_ttl: Duration) -> Self {
+        Self {
+            agent_ttl: Some(max_ttl.as_secs()),
             ..self
         }
     }
@@ -186,6 +196,7 @@ impl SignInBuilder {
             ("grant_ttl", self.grant_ttl),
             ("session_ttl", self.session_ttl),
             ("refresh_grace", refresh_grace),
+            ("max_ttl", self.agent_ttl.unwrap_or(DAY)),
         ] {
             if !(1..=366 * DAY).contains(&seconds) {
                 let message = format!("{setting} must be between 1s and a year");
@@ -225,6 +236,7 @@ impl SignInBuilder {
             token_ttl: self.token_ttl,
             grant_ttl: self.grant_ttl,
             session_ttl: self.session_ttl,
+            agent_ttl: self.agent_ttl,
             refresh_grace,
             audit: self.audit,
             owners: OwnerVerdicts::new(),
@@ -248,6 +260,7 @@ impl SignInBuilder {
             grant_ttl: 30 * DAY,
             session_ttl: DAY / 2,
             refresh_grace: None,
+            agent_ttl: None,
             redirects: Vec::new(),
             document_hosts: Vec::new(),
             listed: Vec::new(),

@@ -47,11 +47,14 @@ impl Server {
         refused: &TokenSet,
     ) -> Result<bool, StoreError> {
         let grants = self.grants.dependents(owner).await?.grants;
+        // An agent outlasts a login that has only lapsed, and is suspended until the next one.
+        let spares_agents = self.has_lapsed(refused);
         let remove = |login: &mut Login| {
             login.find_set_mut(&refused.id)?;
             let mut ids = Vec::new();
             for grant in &grants {
                 if let Some(link) = &grant.login
+                    && !(spares_agents && grant.agent.is_some())
                     && login.set(&link.set).is_some_and(|set| set.id == refused.id)
                 {
                     ids.push(grant.id.clone());

@@ -48,7 +48,7 @@ impl Grants {
     ) {
         self.0.counts[event as usize * 2 + usize::from(succeeded)].fetch_add(1, Relaxed);
         let Some(audit) = audit else { return };
-        let line = json!({
+        let mut line = json!({
             "time": clock::timestamp(),
             "event": event.name(),
             "caller": grant.user,
@@ -61,6 +61,14 @@ impl Grants {
             "verdict": if succeeded { "allow" } else { "deny" },
             "reason": reason,
         });
+        if let Some(terms) = &grant.agent {
+            if event == Event::SignIn {
+                line["event"] = json!("delegation");
+            }
+            line["actor"] = json!(terms.name);
+            line["actor_id"] = json!(grant.id);
+            line["tools"] = json!(terms.tools);
+        }
         audit.append(format!("{line}\n").as_bytes(), || {
             Holder::of(&grant.person.subject)
         });

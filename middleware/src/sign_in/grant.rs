@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::agent_tokens::AgentTerms;
 use super::clients::Client;
 use super::keys::{ACCESS, GrantId, Keys, REFRESH, digest};
 use super::login::TokenSet;
@@ -51,6 +52,9 @@ pub(super) struct Grant {
     pub answered_at: Option<u64>,
     /// When the provider's refresh token lapses unless the client refreshes.
     pub renew_by: Option<u64>,
+    /// Set if a person made the grant for an agent, on the account page.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent: Option<AgentTerms>,
     /// In format 1, the provider's tokens, encrypted.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub tokens: String,

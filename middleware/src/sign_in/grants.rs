@@ -59,6 +59,10 @@ pub struct GrantSummary {
     pub first_used_at: Option<SystemTime>,
     /// When the client last used a token of the grant. It may be up to five minutes behind.
     pub last_used_at: Option<SystemTime>,
+    /// The agent's name, if the person made the grant for an agent.
+    pub agent: Option<String>,
+    /// The globs of the tools that such an agent may use.
+    pub tools: Option<Vec<String>>,
 }
 
 pub(super) struct Shared {
@@ -298,5 +302,7 @@ fn summary(grant: Grant) -> GrantSummary {
         expires_at: time(grant.expires_at),
         first_used_at: grant.first_used_at.map(time),
         last_used_at: grant.last_used_at.map(time),
+        agent: grant.agent.as_ref().map(|terms| terms.name.clone()),
+        tools: grant.agent.map(|terms| terms.tools),
     }
 }

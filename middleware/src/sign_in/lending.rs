@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::SignIn;
+use super::agent_tokens::suspended;
 use super::keys::{ACCESS, encode};
 use super::login::TokenSet;
 use super::recheck::{Purpose, RENEWAL_MARGIN};
@@ -37,6 +38,7 @@ impl SignIn {
                     _ => return Err(outage),
                 }
             }
+            Err(_) if loaded.grant.agent.is_some() => return Err(suspended()),
             Err(_) => {
                 server.end(&loaded.grant, "by-provider").await?;
                 return Err(Refusal::RevokedToken);

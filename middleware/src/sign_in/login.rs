@@ -97,6 +97,9 @@ pub(super) struct StoredSession {
     pub client: Option<Client>,
     /// The id of the authorization request for which the browser visited the provider.
     pub visited_for: Option<String>,
+    /// When the person came back from the provider.
+    #[serde(default)]
+    pub began_at: u64,
     pub expires_at: u64,
 }
 
@@ -259,6 +262,7 @@ impl StoredSession {
             user: String::new(),
             client: None,
             visited_for: None,
+            began_at: clock::unix(),
             expires_at,
         }
     }

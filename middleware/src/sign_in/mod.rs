@@ -21,6 +21,7 @@
 //! # Ok::<(), seatgate::ConfigError>(())
 //! ```
 
+mod agent_tokens;
 mod backup;
 mod builder;
 mod clients;
@@ -53,7 +54,7 @@ use std::sync::{Arc, Once};
 pub use self::backup::GrantBackup;
 pub use self::builder::SignInBuilder;
 use self::clients::Clients;
-pub use self::endpoints::SignInLayer;
+pub use self::endpoints::{SignInLayer, TokenExchangeLayer};
 pub use self::events::Event;
 pub use self::grants::{GrantSummary, Grants};
 use self::keys::Keys;
@@ -87,6 +88,8 @@ struct Server {
     grant_ttl: u64,
     session_ttl: u64,
     refresh_grace: u64,
+    /// The longest lifetime of an agent's token, or `None` if people cannot make any.
+    agent_ttl: Option<u64>,
     audit: Option<AuditLog>,
     /// Starts the task that reviews logins.
     reviews: Once,

@@ -94,6 +94,8 @@ pub(super) struct InUse {
     /// The fingerprint of the secrets and settings that this was made under. The cache outlasts a
     /// change of either.
     pub fingerprint: u128,
+    /// From when the provider must be asked again before a token is accepted, in Unix seconds.
+    pub vouched_until: u64,
     /// The digest of each access token, and its holder.
     pub tokens: Vec<(Vec<u8>, Principal)>,
     /// The latest use that has been written to the store, in Unix seconds.

@@ -92,13 +92,29 @@ impl SignIn {
         self.0.grants.follow();
         self.0.grants.follower().require_usable().await?;
         let is_expired = parts.expires_at <= clock::unix();
-        let grant = match self.cached(&parts.grant) {
+        let mut grant = match self.cached(&parts.grant) {
             Some(None) => None,
             Some(Some(grant)) if is_expired || self.holder(&grant, token).is_some() => Some(grant),
             // A token that the cached grant lacks may have just been issued, perhaps by another
             // replica.
             _ => self.read(parts.grant).await?,
         };
+        if !is_expired
+            && grant
+                .as_ref()
+                .is_some_and(|it| it.vouched_until <= clock::unix())
+        {
+            match self.0.recheck_agent(&encode(parts.grant)).await {
+                Ok(()) => grant = self.read(parts.grant).await?,
+                Err(outage) if outage.status().is_server_error() => {
+                    return Ok(Verdict::Unavailable(outage));
+                }
+                Err(refusal) => {
+                    let fix = "have the agent's owner sign in on the account page";
+                    return Ok(refuse(refusal, fix));
+                }
+            }
+        }
         let Some(grant) = grant else {
             let fix = "sign in again; `seatgate grant list` shows the grants in force";
             return Ok(refuse(Refusal::RevokedToken, fix));
@@ -136,8 +152,16 @@ impl SignIn {
     }
 
     fn in_use(&self, grant: &Grant) -> InUse {
+        let vouched_until = self.0.vouched_until(grant);
         let holder = |token: &AccessToken| {
-            let principal = self.0.principal(grant, &token.scopes);
+            let mut principal = self.0.principal(grant, &token.scopes);
+            if let Some(actor) = grant.actor() {
+                // An open stream then has the provider asked in time, as a new request would.
+                let left = vouched_until.saturating_sub(clock::unix());
+                principal = principal
+                    .with_actor(actor)
+                    .fresh_for(Duration::from_secs(left));
+            }
             Some((
                 decode(&token.digest)?,
                 principal.with_expiry(UNIX_EPOCH + Duration::from_secs(token.expires_at)),
@@ -146,6 +170,7 @@ impl SignIn {
         InUse {
             provider: grant.provider.clone(),
             fingerprint: self.0.fingerprint(),
+            vouched_until,
             tokens: grant.access.iter().filter_map(holder).collect(),
             used_at: AtomicU64::new(grant.last_used_at.unwrap_or_default()),
         }
@@ -159,6 +184,7 @@ impl SignIn {
             .find(|(digest, _)| digest == token.digest())?;
         (grant.provider == self.0.application.name()
             && grant.fingerprint == self.0.fingerprint()
+            && (grant.vouched_until == u64::MAX || grant.vouched_until > clock::unix())
             && !principal.is_expired())
         .then(|| principal.clone())
     }
@@ -223,9 +249,10 @@ impl super::Server {
         }
     }
 
-    /// Returns a number that changes with the secrets and with the settings that decide scopes.
+    /// Returns a number that changes with the secrets and with the settings that decide scopes and agents' tokens.
     fn fingerprint(&self) -> u128 {
-        self.keys_fingerprint ^ u128::from(self.scopes.fingerprint())
+        let agents = u128::from(self.agent_ttl.map_or(0, |_| self.token_ttl)) << 64;
+        self.keys_fingerprint ^ u128::from(self.scopes.fingerprint()) ^ agents
     }
 }
 

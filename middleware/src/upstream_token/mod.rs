@@ -157,8 +157,15 @@ impl TokenSource {
 
 impl Step for TokenSource {
     async fn run(&self, request: StepRequest<'_>) -> Result<(), Refusal> {
-        let token = Arc::new(request.token.expose().into());
-        let mut digest = *request.token.digest();
+        // The provider knows only the token at the root of a delegated one.
+        let original = match request.caller.principal().derived() {
+            Some(derived) => derived.root.as_deref().ok_or_else(|| {
+                Refusal::NoUpstreamToken("sign in through this server's own pages".into())
+            })?,
+            None => request.token,
+        };
+        let token = Arc::new(original.expose().into());
+        let mut digest = *original.digest();
         if let (None, Some(sign_in)) = (&self.0.exchange, &self.0.sign_in) {
             // The cache key changes when a new login may have ended a cached token.
             for (byte, change) in digest

@@ -8,9 +8,10 @@ use super::upstream::Upstream;
 use crate::floors::sources;
 
 /// The prefix of each token that the gateway issues, and the credential that it is or why it is none.
-const PREFIXES: [(&str, Result<Credential, &str>); 5] = [
+const PREFIXES: [(&str, Result<Credential, &str>); 6] = [
     ("sgs_", Ok(Credential::Seat)),
     ("sga_", Ok(Credential::OidcSignIn)),
+    ("sgx_", Ok(Credential::Delegated)),
     (
         "sgr_",
         Err("a refresh token is good only at the token endpoint"),

@@ -16,6 +16,10 @@ axis! {
         OidcSignIn,
         GitLabSignIn,
         GitHubSignIn,
+        /// A sub-agent's token, two deep below a seat.
+        Delegated,
+        /// A token that a person has made on the account page.
+        AgentToken,
     }
 }
 
@@ -115,6 +119,15 @@ impl Credential {
                 ..local
             },
             Self::OidcSignIn => sign_in,
+            Self::Delegated => Traits {
+                groups: Err("its groups are its seat's"),
+                expiry: Ok("expired-token"),
+                ..Self::Seat.traits()
+            },
+            Self::AgentToken => Traits {
+                step_up: Err("an agent cannot log in for another scope"),
+                ..sign_in
+            },
             Self::GitLabSignIn => Traits {
                 scopes: Ok(Claim::Unknown),
                 ..sign_in

@@ -55,6 +55,8 @@ a_test_for_each_credential! {
     are_kept_for_a_sign_in_at_an_oidc_provider: OidcSignIn,
     are_kept_for_a_sign_in_at_gitlab: GitLabSignIn,
     are_kept_for_a_sign_in_at_github: GitHubSignIn,
+    are_kept_for_a_delegated_token: Delegated,
+    are_kept_for_an_agents_token: AgentToken,
 }
 
 /// How many gateways one test runs at a time.

@@ -10,8 +10,10 @@ use super::credential::Credential;
 use super::refusal::Refusal;
 use super::sign_in::{Forge, sign_in};
 use super::upstream::Upstream;
+use crate::agents::delegate;
 use crate::gateway::SEATS;
 use crate::providers::stand_in::{Provider, SECRET};
+use crate::sign_in::agents::{agent_form, filled, open_account, token_on};
 use crate::sign_in::connections::set_key;
 use crate::sign_in::provider::Provider as Login;
 use crate::support::{Folder, Gateway, eventually, unix_time};
@@ -54,7 +56,7 @@ impl Stage {
         folder.write("sign-in.secret", "hush");
         folder.write("local.token", LOCAL_TOKEN);
         folder.configure(&setup.config(&backend, false));
-        if credential == Credential::Seat {
+        if matches!(credential, Credential::Seat | Credential::Delegated) {
             folder.mint("alice").await;
             folder.mint("bob").await;
         }
@@ -95,6 +97,7 @@ impl Stage {
                 let file = format!("tokens/{user}.token");
                 self.gateway.folder.read(&file).trim().to_owned()
             }
+            Credential::Delegated => return self.delegate_everywhere(user, lifetime).await,
             Credential::Jwt => {
                 describe_grant(&mut facts, scope, lifetime);
                 setup.login.issuer.token_with(user, AUDIENCE, facts)
@@ -109,13 +112,16 @@ impl Stage {
                 opaque
             }
             Credential::LocalBearer | Credential::AnonymousBearer => LOCAL_TOKEN.to_owned(),
-            Credential::OidcSignIn => {
+            Credential::OidcSignIn | Credential::AgentToken => {
                 {
                     let mut provider = setup.login.state();
                     provider.user = user.to_owned();
                     facts["aud"] = AUDIENCE.into();
                     provider.access_claims = Some(facts);
                     provider.withheld = vec!["admin", if is_alice { "" } else { "read-only" }];
+                }
+                if setup.credential == Credential::AgentToken {
+                    return self.make_agents_everywhere(lifetime).await;
                 }
                 return self.sign_in_everywhere(lifetime).await;
             }
@@ -152,7 +158,9 @@ impl Stage {
 
     async fn revoke(&self) {
         match self.setup.credential {
-            Credential::Seat => self.run(&["seat", "revoke", "alice"]).await,
+            Credential::Seat | Credential::Delegated => {
+                self.run(&["seat", "revoke", "alice"]).await
+            }
             Credential::Jwt => unreachable!("its traits say that it cannot be revoked"),
             Credential::Introspected | Credential::GitLab | Credential::GitHub => {
                 self.setup.api.revoke("token-of-alice");
@@ -162,7 +170,10 @@ impl Stage {
                 folder.write("local.token", "another-local-bearer-token");
                 self.gateway.signal(Signal::HUP);
             }
-            Credential::OidcSignIn | Credential::GitLabSignIn | Credential::GitHubSignIn => {
+            Credential::OidcSignIn
+            | Credential::GitLabSignIn
+            | Credential::GitHubSignIn
+            | Credential::AgentToken => {
                 self.run(&["grant", "revoke", "--user", "alice"]).await;
             }
         }
@@ -179,6 +190,46 @@ impl Stage {
         let mut tokens = Vec::new();
         for upstream in Upstream::ALL {
             tokens.push(sign_in(&self.gateway, &upstream.path(), "admin").await);
+        }
+        tokens
+    }
+
+    /// Makes a grandchild of `user`'s seat for each route. The `lifetime` is that of its parent.
+    async fn delegate_everywhere(&self, user: &str, lifetime: Option<Duration>) -> Vec<String> {
+        let gateway = &self.gateway;
+        let seat = gateway.folder.read(&format!("tokens/{user}.token"));
+        let seconds = lifetime.map_or(3600, |time| time.as_secs()).to_string();
+        let mut tokens = Vec::new();
+        for upstream in Upstream::ALL {
+            let resource = format!("{}{}", gateway.url, upstream.path());
+            let form = [
+                ("resource", &*resource),
+                ("tool", "*"),
+                ("expires_in", &*seconds),
+            ];
+            let parent = delegate(gateway, seat.trim(), &form).await;
+            tokens.push(delegate(gateway, &parent, &form[..1]).await);
+        }
+        tokens
+    }
+
+    /// Logs in on the account page, and makes an agent's token for each route.
+    async fn make_agents_everywhere(&self, lifetime: Option<Duration>) -> Vec<String> {
+        let gateway = &self.gateway;
+        let mut browser = open_account(gateway, &gateway.url).await;
+        let seconds = lifetime.map_or(3600, |time| time.as_secs()).to_string();
+        let mut tokens = Vec::new();
+        for upstream in Upstream::ALL {
+            let resource = format!("{}{}", gateway.url, upstream.path());
+            let form = agent_form(gateway, &mut browser, &resource).await;
+            let fields = [
+                ("name", "nightly"),
+                ("patterns", "*"),
+                ("expires_in", &*seconds),
+            ];
+            tokens.push(token_on(
+                &browser.send(filled(gateway, &form, &fields)).await,
+            ));
         }
         tokens
     }
@@ -272,6 +323,12 @@ impl Setup {
         let sign_in = "[sign_in]\nclient_id = 'gateway'\nclient_secret_file = 'sign-in.secret'\n";
         match self.credential {
             Credential::Seat => SEATS.to_owned(),
+            Credential::Delegated => format!("[agents]\n{SEATS}"),
+            Credential::AgentToken => {
+                format!(
+                    "[agents]\n{oidc}{sign_in}scopes = ['openid', 'offline_access', 'read-only']\n"
+                )
+            }
             Credential::Jwt => oidc,
             Credential::Introspected => self.api.oidc("neo") + "cache_ttl = '1s'\n",
             Credential::GitLab => gitlab,

@@ -1,5 +1,6 @@
 //! Signing in through the gateway's own authorization server.
 
+pub mod agents;
 mod approvals;
 mod browsers;
 mod clients;

@@ -14,7 +14,7 @@ use seatgate::util::root_cause;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::{sleep, timeout};
 
-use super::credential::{Credential, TokenError};
+use crate::client::credential::{Credential, TokenError};
 use crate::client::endpoint::Endpoint;
 use crate::client::whoami::REASON_HEADER;
 use crate::error::describe;

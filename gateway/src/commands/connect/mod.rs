@@ -9,7 +9,6 @@
 //! that they do not know, so each message's original text is kept beside rmcp's copy. The client
 //! and the server both get that original text.
 
-mod credential;
 mod gateway_client;
 mod pending;
 mod relay;
@@ -26,9 +25,9 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use self::credential::Credential;
 use self::gateway_client::GatewayClient;
 use self::relay::Relay;
+use crate::client::credential::Credential;
 use crate::client::endpoint::Endpoint;
 use crate::client::login::LoginDir;
 use crate::client::shared_login;

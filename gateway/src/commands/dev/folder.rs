@@ -31,12 +31,13 @@ tokens_dir = "tokens"
 
 /// The names that `.gitignore` lists. The folder may hold the user's files too, so it is not
 /// ignored as a whole.
-const OWN_FILES: [&str; 10] = [
+const OWN_FILES: [&str; 11] = [
     ".gitignore",
     FILE_NAME,
     "gateway.secret",
     "registry.json*",
     "pins.sqlite*",
+    "records.sqlite*",
     "curl.header",
     "tokens/",
     "homes/",
@@ -107,6 +108,7 @@ pub(super) fn prepare(
     }
     let mut config: DocumentMut = text.parse()?;
     config["listen"] = value(listen.to_string());
+    config.entry("agents").or_insert_with(toml_edit::table);
     let route = config
         .get_mut("route")
         .and_then(|routes| routes.as_array_of_tables_mut()?.get_mut(0));
@@ -157,18 +159,24 @@ fn set_upstream(route: &mut Table, upstream: &Target<'_>) -> anyhow::Result<()> 
     Ok(())
 }
 
-/// Adds [`OWN_FILES`] to the folder's `.gitignore`, unless an earlier run has done so.
+/// Adds those of [`OWN_FILES`] to the folder's `.gitignore` that it lacks.
 fn ignore_own_files(dir: &Path) -> std::io::Result<()> {
     let path = dir.join(".gitignore");
     let listed = std::fs::read_to_string(&path).unwrap_or_default();
-    if listed.contains("/gateway.secret") {
+    let is_missing = |name: &&str| {
+        !listed
+            .lines()
+            .any(|line| line.strip_prefix('/') == Some(name))
+    };
+    let missing: Vec<&str> = OWN_FILES.into_iter().filter(is_missing).collect();
+    if missing.is_empty() {
         return Ok(());
     }
     let mut file = File::options().create(true).append(true).open(&path)?;
     if !listed.is_empty() {
         writeln!(file)?;
     }
-    for name in OWN_FILES {
+    for name in missing {
         writeln!(file, "/{name}")?;
     }
     Ok(())

@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
 use super::actor::Actor;
+use super::agents::Derived;
 use super::owner::SeatOwner;
 use super::unknown::{ClaimKind, Text, Unknown};
 
@@ -20,7 +21,7 @@ use super::unknown::{ClaimKind, Text, Unknown};
 /// verifier that could not find them all must say so, as with
 /// [`with_unknown_groups`](Self::with_unknown_groups).
 #[derive(Clone, Debug)]
-pub struct Principal(Arc<Claims>);
+pub struct Principal(Arc<Claims>, Option<Arc<Derived>>);
 
 /// An account at GitLab or GitHub.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -98,13 +99,14 @@ impl Principal {
         let subject = text(subject);
         let login = text(login);
         let holder = Holder::of((&issuer, &subject));
-        Self(Arc::new(Claims {
+        let claims = Claims {
             issuer,
             subject,
             login,
             holder,
             ..Claims::default()
-        }))
+        };
+        Self(Arc::new(claims), None)
     }
 
     /// Adds a name to show to people.
@@ -183,7 +185,10 @@ impl Principal {
     }
 
     /// Sets the time from which the token is refused, whatever the verifier says.
-    pub fn with_expiry(self, time: SystemTime) -> Self {
+    pub fn with_expiry(mut self, time: SystemTime) -> Self {
+        if let Some(derived) = &mut self.1 {
+            Arc::make_mut(derived).expires_at = time;
+        }
         self.with(|claims| claims.expires_at = Some(time))
     }
 
@@ -236,7 +241,10 @@ impl Principal {
 
     /// Returns the agent that acts for this principal, if the token is an agent's.
     pub fn actor(&self) -> Option<&Actor> {
-        self.0.actor.as_ref()
+        match &self.1 {
+            Some(derived) => derived.actor.as_ref(),
+            None => self.0.actor.as_ref(),
+        }
     }
 
     /// Returns whether [`groups`](Self::groups) lists all of the holder's groups.
@@ -332,12 +340,21 @@ impl Principal {
     }
 
     pub(crate) fn expires_at(&self) -> Option<SystemTime> {
-        self.0.expires_at
+        let own = self.derived().map(|derived| derived.expires_at);
+        self.0.expires_at.into_iter().chain(own).min()
+    }
+
+    /// Returns this principal as the holder of a delegated token that was made from their own.
+    pub(crate) fn with_derived(self, derived: Arc<Derived>) -> Self {
+        Self(self.0, Some(derived))
+    }
+
+    pub(crate) fn derived(&self) -> Option<&Derived> {
+        self.1.as_deref()
     }
 
     pub(crate) fn is_expired(&self) -> bool {
-        self.0
-            .expires_at
+        self.expires_at()
             .is_some_and(|time| time <= crate::base::clock::now())
     }
 
@@ -374,6 +391,9 @@ impl Principal {
         size += claims.client.as_deref().map_or(0, str::len);
         size += list_size(&claims.scopes) + list_size(&claims.roles) + list_size(&claims.groups);
         size += claims.provider_scopes.as_deref().map_or(0, list_size);
+        for actor in claims.actor.iter().flat_map(Actor::chain) {
+            size += 128 + actor.name().len() + actor.tools().map_or(0, list_size);
+        }
         if let Credential::OAuth(audiences) = &claims.credential {
             size += list_size(audiences);
         }

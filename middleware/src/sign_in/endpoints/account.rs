@@ -5,6 +5,7 @@ use http::{Response, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use super::Endpoints;
+use super::agents::AgentsSection;
 use super::approvals::ShownApprovals;
 use super::callback::Errand;
 use super::connections_page::ShownConnection;
@@ -52,6 +53,7 @@ struct AccountPage<'a> {
     clients: Vec<ShownClient<'a>>,
     connections: Vec<ShownConnection<'a>>,
     approvals: Option<ShownApprovals>,
+    agents: Option<AgentsSection<'a>>,
 }
 
 struct ShownServer<'a> {
@@ -123,11 +125,13 @@ impl Endpoints {
         let mut servers = None;
         let mut connections = Vec::new();
         let mut approvals = None;
+        let mut agents = None;
         if view == AccountView::Whole {
             approvals = self.shown_approvals(session, request).await?;
             let routes = self.routes_of(session).await?;
             connections = self.shown_connections(&routes, session).await?;
             servers = Some(routes.into_iter().map(shown_server).collect());
+            agents = self.agents_section(session).await?;
         }
         let grants = self.grants_of(session).await?;
         let page = AccountPage {
@@ -138,6 +142,7 @@ impl Endpoints {
             servers,
             connections,
             approvals,
+            agents,
             clients: grants.iter().map(|it| self.shown_client(it)).collect(),
         };
         Ok(render(StatusCode::OK, &page))

@@ -176,7 +176,8 @@ impl Endpoints {
         grant: Grant,
     ) -> Result<Consented, Refusal> {
         let server = &self.server;
-        let earlier = server.grants.dependents(&grant.owner()).await?.grants;
+        let mut earlier = server.grants.dependents(&grant.owner()).await?.grants;
+        earlier.retain(|grant| grant.agent.is_none());
         if !server.grants.insert(&grant).await? {
             let answer = self.earlier_answer(session, asked).await?;
             return Ok(answer.unwrap_or(Consented::AlreadyAnswered));

@@ -2,6 +2,7 @@
 //! unknown caller, and every request is bounded in size and time.
 
 mod account;
+mod agents;
 mod approvals;
 mod authorize;
 mod callback;
@@ -10,6 +11,7 @@ mod connections_page;
 mod consent;
 mod consent_page;
 mod cookies;
+mod exchange;
 mod problem;
 mod refresh;
 mod request;
@@ -27,6 +29,8 @@ use serde_json::{Value, json};
 
 use self::account::AccountView;
 use self::connections::ConnectionPath;
+pub use self::exchange::TokenExchangeLayer;
+use self::exchange::{Exchange, TOKEN_EXCHANGE};
 use self::problem::Problem;
 use self::request::Incoming;
 use self::route::Route;
@@ -34,7 +38,7 @@ use self::visitor::Visitor;
 use super::Server;
 use crate::base::body::{Body, json_response};
 use crate::base::error::ConfigError;
-use crate::base::share::{Holder, Pool};
+use crate::base::share::Pool;
 use crate::gate::Gate;
 use crate::layers::approvals::Approvals;
 use crate::mcp::refusal::Refusal;
@@ -52,6 +56,7 @@ struct Endpoints {
     server: Arc<Server>,
     /// The routes that offer sign-in. There is at least one.
     routes: Vec<Route>,
+    exchange: Exchange,
     requests: Arc<Pool>,
     /// The approvals of the first gate that has any, even if it takes no token from signing in.
     approvals: Option<Approvals>,
@@ -69,6 +74,7 @@ enum Endpoint {
     Account(AccountView),
     /// A path for the third party of the route with this index.
     Connection(usize, ConnectionPath),
+    Agents,
 }
 
 /// An RFC 6749 error code and its description, for a client.
@@ -92,18 +98,9 @@ impl SignInLayer {
                 | Endpoint::Authorize
                 | Endpoint::Callback
                 | Endpoint::Account(_)
+                | Endpoint::Agents
         );
-        let address =
-            Holder::of_address(self.0.routes[0].gate.auth.proxies.client_address(&request));
-        let request = async {
-            let share = self
-                .0
-                .requests
-                .take_one(address, usize::MAX)
-                .ok_or(Refusal::OverShare("sign-in requests"))?;
-            let scheduler = self.0.routes[0].gate.auth.limits.shared_scheduler();
-            Ok::<_, Refusal>((Incoming::read(request, address, scheduler).await?, share))
-        };
+        let request = Incoming::admit(request, &self.0.routes[0].gate, &self.0.requests);
         let mut response = match request.await {
             Ok((request, _share)) if is_page => self.0.page(endpoint, &request).await,
             Ok((request, _share)) => self
@@ -137,6 +134,7 @@ impl SignInLayer {
     ) -> Result<Self, ConfigError> {
         let gates = Vec::from_iter(gates);
         let approvals = gates.iter().find_map(|(gate, _)| gate.approvals.clone());
+        let exchange = Exchange::new(gates.iter().map(|(gate, _)| *gate), server.audit.clone());
         let routes: Vec<Route> = gates
             .into_iter()
             .filter_map(|(gate, listing)| Route::register(gate, listing, &server))
@@ -150,6 +148,7 @@ impl SignInLayer {
         Ok(Self(Arc::new(Endpoints {
             server,
             routes,
+            exchange,
             requests: Pool::new(MOST_REQUESTS),
             approvals,
         })))
@@ -188,6 +187,7 @@ impl Endpoints {
             "/oauth/authorize" => Endpoint::Authorize,
             "/oauth/callback" => Endpoint::Callback,
             "/oauth/account" | "/oauth/account/" => Endpoint::Account(AccountView::Whole),
+            "/oauth/agents" if self.server.agent_ttl.is_some() => Endpoint::Agents,
             "/oauth/grants" => Endpoint::Account(AccountView::Clients),
             // Under a path prefix, this is the only place at which clients look for metadata.
             "/.well-known/openid-configuration" if !prefix.is_empty() => Endpoint::OpenIdMetadata,
@@ -246,6 +246,14 @@ impl Endpoints {
             }
             (Endpoint::Account(view), &Method::POST) => {
                 self.take_action(view, request, visitor, loaded).await
+            }
+            (Endpoint::Agents, &Method::GET) => {
+                loaded?;
+                self.show_agent_form(request, visitor).await
+            }
+            (Endpoint::Agents, &Method::POST) => {
+                loaded?;
+                self.take_agent_form(request, visitor).await
             }
             _ => Err(Refusal::MethodNotAllowed("GET").into()),
         }
@@ -310,6 +318,11 @@ impl Endpoints {
             "client_id_metadata_document_supported": true,
             "authorization_response_iss_parameter_supported": true,
         });
+        if self.exchange.allows_delegation()
+            && let Some(grant_types) = document["grant_types_supported"].as_array_mut()
+        {
+            grant_types.push(TOKEN_EXCHANGE.into());
+        }
         // Only required scopes are listed, because some clients ask for every listed scope.
         let required: std::collections::BTreeSet<_> = self
             .routes

@@ -1,6 +1,8 @@
 //! Reads a request to a sign-in endpoint, within limits on size and time.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
@@ -13,7 +15,8 @@ use url::form_urlencoded;
 
 use crate::base::body::Body;
 use crate::base::scheduler::{SHORT, Scheduler};
-use crate::base::share::Holder;
+use crate::base::share::{Holder, Pool, Share};
+use crate::gate::Gate;
 use crate::mcp::refusal::Refusal;
 use crate::store::StoreError;
 
@@ -25,12 +28,28 @@ pub(super) struct Incoming {
     pub method: Method,
     pub headers: HeaderMap,
     pub address: Holder,
+    pub ip: Option<IpAddr>,
     pub body: Bytes,
     /// The form of a POST, or else the query. Each parameter has its different values.
     parameters: HashMap<String, Vec<String>>,
 }
 
 impl Incoming {
+    /// Counts `request` against its address in `pool`, and reads it. `gate` says which proxies are
+    /// trusted.
+    pub async fn admit(
+        request: Request<Body>,
+        gate: &Gate,
+        pool: &Arc<Pool>,
+    ) -> Result<(Self, Share), Refusal> {
+        let ip = gate.auth.proxies.client_address(&request);
+        let address = Holder::of_address(ip);
+        let share = pool.take_one(address, usize::MAX);
+        let share = share.ok_or(Refusal::OverShare("sign-in requests"))?;
+        let request = Self::read(request, address, gate.auth.limits.shared_scheduler()).await?;
+        Ok((Self { ip, ..request }, share))
+    }
+
     pub async fn read(
         request: Request<Body>,
         address: Holder,
@@ -67,6 +86,7 @@ impl Incoming {
             method: head.method,
             headers: head.headers,
             address,
+            ip: None,
             body,
             parameters,
         })

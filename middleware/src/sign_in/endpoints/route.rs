@@ -105,10 +105,7 @@ impl Route {
     /// Returns whether `url` is the route's URL. The case of scheme and host, a final slash and a
     /// query are ignored.
     pub fn is_at(&self, url: &str) -> bool {
-        url::Url::parse(url).is_ok_and(|url| {
-            url.fragment().is_none()
-                && url[..url::Position::AfterPath].trim_end_matches('/') == self.resource
-        })
+        is_url_of(url, &self.resource)
     }
 
     /// Returns the required scopes, and those in `asked` that the route knows. Unknown ones are
@@ -156,4 +153,12 @@ impl Route {
             .admit(&self.source, principal, named)
             .await
     }
+}
+
+/// Returns whether `url` names the route `resource`, as in [`Route::is_at`].
+pub(super) fn is_url_of(url: &str, resource: &str) -> bool {
+    url::Url::parse(url).is_ok_and(|url| {
+        url.fragment().is_none()
+            && url[..url::Position::AfterPath].trim_end_matches('/') == resource
+    })
 }

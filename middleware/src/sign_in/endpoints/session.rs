@@ -252,7 +252,7 @@ impl Endpoints {
     pub(super) async fn grants_of(&self, session: &Session) -> Result<Vec<Grant>, Refusal> {
         let owner = &session.stored.owner;
         let mut grants = self.server.grants.dependents(owner).await?.grants;
-        grants.retain(|grant| grant.code.is_spent);
+        grants.retain(|grant| grant.code.is_spent && grant.agent.is_none());
         grants.reverse();
         Ok(grants)
     }

@@ -7,6 +7,7 @@ use super::route::Route;
 use super::{Endpoints, OAuthError, json};
 use crate::base::body::Body;
 use crate::base::clock;
+use crate::identity::agents;
 use crate::mcp::refusal::Refusal;
 use crate::sign_in::Server;
 use crate::sign_in::clients::Authenticated;
@@ -37,16 +38,19 @@ impl Endpoints {
         match required(request, "grant_type")? {
             "authorization_code" => self.redeem(request, &self.client(request)?).await,
             "refresh_token" => self.refresh(request, &self.client(request)?).await,
-            _ => Err(OAuthError(
-                "unsupported_grant_type",
-                "Use authorization_code or refresh_token.".into(),
-            )),
+            _ => self.exchange.token(request).await,
         }
     }
 
     /// Ends the whole grant of an access or refresh token. As RFC 7009 requires, an unknown token
     /// succeeds too.
     pub(super) async fn revoke(&self, request: &Incoming) -> Result<Response<Body>, OAuthError> {
+        if request
+            .get("token")
+            .is_some_and(|token| token.starts_with(agents::PREFIX))
+        {
+            return self.exchange.revoke(request).await;
+        }
         let client = self.client(request)?;
         let token = required(request, "token")?;
         let server = &self.server;

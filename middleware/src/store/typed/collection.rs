@@ -31,6 +31,9 @@ pub struct Versioned<R> {
     version: Bytes,
 }
 
+/// Stands in the cache for a record that the store does not have.
+struct Absent;
+
 impl<R: Record> Collection<R> {
     pub(super) fn new(store: RecordStore) -> Self {
         const {
@@ -95,6 +98,30 @@ impl<R: Record> Collection<R> {
             .insert(&followed.records.table, read.table_key, cached, ticket)
             .await;
         Ok(Some(record))
+    }
+
+    /// Returns a record as [`cached`](Self::cached) does, and also remembers that there is none. Other processes then
+    /// see a new record only once it has been [replaced](Self::replace).
+    pub(crate) async fn cached_or_absent(&self, key: &str) -> Result<Option<Arc<R>>, StoreError> {
+        let followed = &self.store.followed;
+        followed.start();
+        followed.follower.require_usable().await?;
+        let cache = followed.follower.view();
+        let table_key = Self::table_key(key);
+        if cache
+            .get(&table_key)
+            .is_some_and(|(record, _)| record.is::<Absent>())
+        {
+            return Ok(None);
+        }
+        let ticket = cache.ticket();
+        // Boxed, so that the usual answer above does not carry its state.
+        let record = Box::pin(self.cached(key)).await?;
+        if record.is_none() {
+            let absent = Cached::new((Arc::new(Absent) as _, None), table_key.len(), None);
+            Box::pin(cache.insert(&followed.records.table, table_key, absent, ticket)).await;
+        }
+        Ok(record)
     }
 
     /// Lists all records of this kind by key. One that cannot be decoded is left out, with a warning in the log.

@@ -10,7 +10,7 @@ use crate::client::renewal::{LoginError, Renewer};
 use crate::error::UsageError;
 use crate::secrets::{FileError, read_secret};
 
-/// The source of `connect`'s tokens.
+/// The source of a command's tokens.
 #[derive(Clone)]
 pub enum Credential {
     File(PathBuf),
@@ -34,7 +34,12 @@ impl Credential {
     /// Fails unless the file holds one token of visible ASCII characters.
     pub fn file(path: PathBuf) -> Result<Self, UsageError> {
         // The usual error quotes the path, and clients keep their servers' stderr in logs.
-        if path.to_str().is_some_and(|text| text.starts_with("sgs_")) && !path.exists() {
+        let is_token = |text: &str| {
+            ["sgs_", "sga_", "sgx_"]
+                .iter()
+                .any(|it| text.starts_with(it))
+        };
+        if path.to_str().is_some_and(is_token) && !path.exists() {
             return Err(UsageError::new(
                 "--token-file takes a file's path, and this looks like the token itself",
             ));

@@ -1,0 +1,159 @@
+//! Remembers which delegated tokens were revoked before their expiry, in one bounded record for
+//! each user.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+use super::envelope::{Envelope, Link};
+use super::mint::LONGEST_TTL;
+use crate::base::clock;
+use crate::store::retry::{REQUEST_PATIENCE, Retry};
+use crate::store::{Collection, Record, RecordStore, StoreError};
+
+/// The most unexpired tokens that a record lists.
+const MOST_LISTED: usize = 2000;
+
+#[derive(Clone)]
+pub(super) struct Revocations {
+    store: RecordStore,
+    lists: Collection<RevokedTokens>,
+}
+
+/// One user's revoked tokens. Times are Unix seconds. It has no owner, so that no command removes
+/// it together with a user's other records.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct RevokedTokens {
+    /// For each token's id: when its chain began, and when it expires.
+    tokens: BTreeMap<String, (u64, u64)>,
+    /// Every chain that began by this time is revoked. It is set when the list overflows.
+    begun_by: u64,
+    expires_at: u64,
+}
+
+impl Record for RevokedTokens {
+    const KIND: &'static str = "revoked-delegations";
+
+    fn expires_at(&self) -> Option<SystemTime> {
+        UNIX_EPOCH.checked_add(Duration::from_secs(self.expires_at))
+    }
+}
+
+impl Revocations {
+    pub fn new(store: &RecordStore) -> Self {
+        Self {
+            store: store.clone(),
+            lists: store.collection(),
+        }
+    }
+
+    pub async fn changed(&self) {
+        self.store.changed().await;
+    }
+
+    /// Returns whether a token of the chain `links` is revoked. It reads the store only for a
+    /// user's first request, and after a change.
+    pub async fn has(&self, user: &str, began_at: u64, links: &[Link]) -> Result<bool, StoreError> {
+        let list = self.lists.cached_or_absent(user).await?;
+        Ok(list.is_some_and(|list| list.has(began_at, links)))
+    }
+
+    /// Revokes the token of `envelope` and its descendants, on every replica. Returns false if it
+    /// was revoked already.
+    pub async fn add(&self, envelope: &Envelope) -> Result<bool, StoreError> {
+        let retry = Retry::within(REQUEST_PATIENCE);
+        // No token that exists now outlasts this time.
+        let expires_at = clock::unix() + LONGEST_TTL + 60;
+        loop {
+            let Some(mut list) = self.lists.get(&envelope.user).await? else {
+                // Replicas are not told of a new record, so it begins empty and is then replaced.
+                let empty = RevokedTokens {
+                    expires_at,
+                    ..RevokedTokens::default()
+                };
+                if !self.lists.insert(&envelope.user, &empty).await? {
+                    retry.pause().await?;
+                }
+                continue;
+            };
+            if list.record.has(envelope.began_at, &envelope.links) {
+                return Ok(false);
+            }
+            list.record.add(envelope);
+            list.record.expires_at = expires_at;
+            if self.lists.replace(&list).await?.log_warning() {
+                return Ok(true);
+            }
+            retry.pause().await?;
+        }
+    }
+}
+
+impl RevokedTokens {
+    fn has(&self, began_at: u64, links: &[Link]) -> bool {
+        began_at <= self.begun_by || links.iter().any(|link| self.tokens.contains_key(&link.id))
+    }
+
+    fn add(&mut self, envelope: &Envelope) {
+        if let Some(link) = envelope.links.last() {
+            let times = (envelope.began_at, envelope.expires_at);
+            self.tokens.insert(link.id.clone(), times);
+        }
+        // A revocation never fails for lack of room. The oldest chains end as a whole instead.
+        let now = clock::unix();
+        self.tokens.retain(|_, (_, expires_at)| *expires_at > now);
+        if self.tokens.len() > MOST_LISTED
+            && let Some(oldest) = self.tokens.values().map(|(began_at, _)| *began_at).min()
+        {
+            self.begun_by = self.begun_by.max(oldest);
+            self.tokens.retain(|_, (began_at, _)| *began_at > oldest);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::identity::agents::Root;
+
+    fn envelope(number: u64) -> Envelope {
+        Envelope {
+            root: Root::Token(String::new()),
+            user: String::new(),
+            resource: String::new(),
+            began_at: number,
+            expires_at: u64::MAX,
+            links: vec![Link {
+                id: number.to_string(),
+                name: None,
+                tools: None,
+                scopes: None,
+            }],
+        }
+    }
+
+    #[test]
+    fn a_full_list_stays_bounded_and_forgets_no_revocation() {
+        let revoked = 1..=MOST_LISTED as u64 + 50;
+        let mut list = RevokedTokens::default();
+        for number in revoked.clone() {
+            list.add(&envelope(number));
+        }
+        assert_eq!(list.tokens.len(), MOST_LISTED);
+        for number in 1..=revoked.end() + 1 {
+            let is_listed = list.has(number, &envelope(number).links);
+            assert_eq!(is_listed, revoked.contains(&number), "{number}");
+        }
+    }
+
+    #[test]
+    fn the_first_format_is_read() {
+        let text = include_str!("fixtures/revoked-1.json");
+        let list: RevokedTokens = serde_json::from_str(text).unwrap();
+        for (number, is_revoked) in [(100, true), (200, true), (201, false)] {
+            assert_eq!(list.has(number, &envelope(number).links), is_revoked);
+        }
+    }
+}

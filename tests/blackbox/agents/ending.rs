@@ -1,0 +1,70 @@
+//! How a tree of delegated tokens ends.
+
+use super::*;
+
+async fn comes_to(gateway: &Gateway, token: &str, reason: &str) {
+    let has_reason = async || gateway.ping(token).await.verdict().1 == reason;
+    eventually(&format!("the token gets {reason:?}"), has_reason).await;
+}
+
+#[tokio::test]
+async fn revoking_a_token_ends_its_tree_on_every_replica_and_nothing_else() {
+    let site = Site::start("").await;
+    let replica = site.gateway.folder.serve().await;
+    let parent = site.child(&site.seat, "ci", &[]).await;
+    let namesake = site.child(&site.seat, "ci", &[]).await;
+    let child = site.child(&parent, "reviewer", &[]).await;
+    let grandchild = site.child(&child, "linter", &["lint"]).await;
+    let stream = listen(&replica, &grandchild).await;
+
+    revoke(&site.gateway, &child).await;
+
+    ended(stream).await;
+    for token in [&child, &grandchild] {
+        assert_eq!(site.reason_for(token, "lint").await, "revoked-token");
+        assert_eq!(replica.ping(token).await.verdict().1, "revoked-token");
+        assert_eq!(exchange(&replica, token, &[]).await.status, 400);
+    }
+    for token in [&site.seat, &parent, &namesake] {
+        assert_eq!(replica.ping(token).await.verdict(), SERVED);
+    }
+    revoke(&site.gateway, "sgx_unknown").await;
+    let again = site.child(&parent, "reviewer", &[]).await;
+    let restarted = site.gateway.folder.serve().await;
+    comes_to(&restarted, &again, "").await;
+    assert_eq!(restarted.ping(&child).await.verdict().1, "revoked-token");
+}
+
+#[tokio::test]
+async fn revoking_or_rotating_the_seat_ends_the_whole_tree() {
+    for (command, reason) in [("revoke", "revoked-token"), ("rotate", "stale-generation")] {
+        let site = Site::start("").await;
+        let child = site.child(&site.seat, "ci", &[]).await;
+        let grandchild = site.child(&child, "reviewer", &[]).await;
+        let stream = listen(&site.gateway, &grandchild).await;
+
+        let output = site.gateway.folder.run(&["seat", command, "alice"]).await;
+        assert_eq!(output.status, Some(0), "{output:?}");
+
+        ended(stream).await;
+        for token in [&child, &grandchild] {
+            assert_eq!(site.reason_for(token, "read").await, reason);
+        }
+    }
+}
+
+#[tokio::test]
+async fn taking_agents_out_of_the_configuration_ends_every_token() {
+    let site = Site::start("").await;
+    let token = site.child(&site.seat, "ci", &[]).await;
+    let stream = listen(&site.gateway, &token).await;
+    let folder = &site.gateway.folder;
+    folder.write(
+        "seatgate.toml",
+        folder.read("seatgate.toml").replace("[agents]", ""),
+    );
+
+    ended(stream).await;
+    assert_eq!(site.reason_for(&token, "read").await, "invalid-token");
+    assert_eq!(exchange(&site.gateway, &site.seat, &[]).await.status, 404);
+}
