@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import delegated
 import sign_in
 from stage import GITLAB_TOKEN, RULES, Running, Stage, tool_call
 from traffic import Client, Traffic
@@ -73,6 +74,10 @@ def all_cases(stage: Stage, callers: int) -> dict[str, Case]:
         "gitlab": Case(plain, lambda at: at.seatgate("gitlab"), lambda *_: [GITLAB_TOKEN], "haproxy-cached"),
         "seat-10000": seats([f"seat{index}" for index in range(callers)], "seat"),
         "seat": seats(["alice"], "haproxy-cached"),
+        "delegated": Case(plain, delegated.command, lambda at, proxy: delegated.tokens(at, proxy, 1), "seat"),
+        "delegated-10000": Case(
+            plain, delegated.command, lambda at, proxy: delegated.tokens(at, proxy, callers), "seat-10000"
+        ),
         "connection": connection(),
         "haproxy-cached": haproxy(plain),
         "jwt": gateway(plain, "haproxy-cached"),
