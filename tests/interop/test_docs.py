@@ -155,8 +155,8 @@ def test_no_configuration_hides_in_a_block_of_another_language() -> None:
     blocks = [block for page in MANUAL for block in docs.blocks(page)]
     assert [str(block) for block in blocks if not block.language] == []
     table = re.compile(r"^\[\[?[a-z_.]+\]\]?$", re.MULTILINE)
-    # The tutorial's are run.
-    others = [it for it in blocks if it.language != "toml" and it.page.name != "tutorial.md"]
+    are_run = {"tutorial.md", "approvals.md"}
+    others = [it for it in blocks if it.language != "toml" and it.page.name not in are_run]
     assert [str(block) for block in others if table.search(block.text)] == []
 
 

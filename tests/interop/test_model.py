@@ -3,12 +3,14 @@
 Two things must hold. Nobody who was shut out gets in, unless a restore warned that it could not
 know, or the store lost the change and no gateway outlived that. What a gateway outlived binds later
 gateways too. And each command that took effect has its event in the audit trail. Until data is
-first lost, everyone else must get in, too.
+first lost, everyone else must get in, too. An approval that was used or denied is a change of the
+same kind: its call never runs again.
 
 SEATGATE_MODEL_SEEDS chooses the seeds: `17` is that one, and `0-199` is a range. Even seeds run on
 files and odd ones on Redis. A new kind of state adds a row to KINDS.
 """
 
+import json
 import os
 import random
 import shutil
@@ -34,6 +36,8 @@ POLL = 0.25
 #: A gateway that runs this long after a loss has outlived it, even on a busy machine.
 OUTLIVE = 3.0
 PEOPLE = ("ada", "bob", "cy")
+RULES = 'rule = [{ effect = "allow" }, { effect = "approve", approvers.users = ["lea"] }]'
+WAITS = (200, "approval-required")
 
 
 @dataclass(frozen=True)
@@ -162,6 +166,16 @@ class Token:
         return self.kind.user_prefix + self.name
 
 
+@dataclass
+class Approval:
+    """A call that the operator has allowed, and its use or denial if it has ended."""
+
+    id: str
+    token: Token
+    call: str
+    ended_by: Change | None = None
+
+
 class Run:
     """One seed: the real site, and what the model knows of it."""
 
@@ -172,6 +186,7 @@ class Run:
         self.steps = []
         self.tokens = []
         self.refresh_tokens = {}
+        self.approvals = []
         #: The people whose browser has a session, which connects a client without a login.
         self.sessions = set()
         #: For each user, their blocks that nobody has lifted.
@@ -196,6 +211,7 @@ class Run:
         self.site.gateway.start()
         for kind in KINDS:
             self.step(Run.issue, kind)
+        self.step(Run.approve)
         for _ in range(STEPS_PER_SEED):
             possible = [row for row in STEPS if row.is_possible(self)]
             [row] = self.random.choices(possible, [row.weight for row in possible])
@@ -212,6 +228,10 @@ class Run:
         self.find_new_seat_tokens()
         for token in self.tokens:
             self.judge(token)
+        for approval in self.approvals:
+            if approval.ended_by in self.stored | self.seen_by_gateway:
+                verdict = self.site.call(approval.token.text, approval.call)
+                assert verdict != SERVED, f"{approval.id} ran after step {approval.ended_by.step}"
 
     def judge(self, token):
         changes = token.ended_by | self.blocks.get(token.user, set())
@@ -339,6 +359,50 @@ class Run:
         self.expect_event("user-unblock", user)
         del self.blocks[user]
 
+    def approvable(self):
+        """Returns the tokens that work on the route with the approve rule."""
+        return [token for token in self.tokens if token.works and " " not in token.text]
+
+    def unused_approvals(self):
+        return [approval for approval in self.approvals if not approval.ended_by]
+
+    def approve(self):
+        token = self.random.choice(self.approvable())
+        arguments = {"step": len(self.steps)}
+        params = {"name": "delete", "arguments": arguments}
+        call = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
+        verdict = self.site.call(token.text, call)
+        self.note(f"the {token.kind.name} of {token.name} asks for approval: {verdict}")
+        assert verdict == WAITS or (verdict != SERVED and not self.is_calm), "it did not wait"
+        listed = self.site.run("approval list --json", check=False).stdout or '{"approvals":[]}'
+        ids = [it["id"] for it in json.loads(listed)["approvals"] if it["arguments"] == arguments]
+        if not ids or self.command(f"approval allow {ids[0]}").returncode != 0:
+            assert not self.is_calm, "the command failed for no reason"
+            return
+        self.expect_event("approval-decision", token.user)
+        self.approvals.append(Approval(ids[0], token, call))
+
+    def end_approval(self):
+        approval = self.random.choice(self.unused_approvals())
+        token = approval.token
+        is_use = self.random.random() < 0.7
+        if is_use:
+            verdict = self.site.call(token.text, approval.call)
+            self.note(f"the call of approval {approval.id} is repeated: {verdict}")
+            has_ended = verdict == SERVED
+        elif has_ended := self.command(f"approval deny {approval.id}").returncode == 0:
+            self.expect_event("approval-decision", token.user)
+        if not has_ended:
+            is_intact = self.is_calm and token.works and not self.was_blocked(token.user)
+            assert not is_intact, "the approval was lost"
+            return
+        approval.ended_by = self.record(token.user, 200, is_deletion=True)
+        if is_use:
+            self.seen_by_gateway.add(approval.ended_by)
+
+    def was_blocked(self, user):
+        return any((change.user, change.status) == (user, 403) for change in self.made)
+
     def back_up(self):
         if self.command("backup new.backup").returncode != 0:
             assert not self.is_calm, "the command failed for no reason"
@@ -451,6 +515,8 @@ def has_replicas(run):
 STEPS = [
     Step(Run.issue, 5),
     Step(Run.withdraw, 6),
+    Step(Run.approve, 1, Run.approvable),
+    Step(Run.end_approval, 5, Run.unused_approvals),
     Step(Run.block, 3),
     Step(Run.unblock, 2, lambda run: run.blocks),
     Step(Run.back_up, 6, lambda run: run.in_backup is None),
@@ -473,7 +539,8 @@ def play(seed, directory):
     """Returns None, or the account of a failure."""
     with ExitStack() as stack:
         storage = stack.enter_context(Replicated(directory)) if seed % 2 else Files(directory)
-        run = Run(seed, stack.enter_context(Site(directory / "gateway", storage, takes_keys=True)))
+        site = Site(directory / "gateway", storage, takes_keys=True, rules=RULES)
+        run = Run(seed, stack.enter_context(site))
         try:
             run.play()
         except Exception as error:

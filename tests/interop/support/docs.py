@@ -74,13 +74,13 @@ def localised(example: str, addresses: Mapping[str, str]) -> str:
     return example
 
 
-def run_tutorial(seatgate: Path, home: Path) -> None:
-    """Types the tutorial's `sh` blocks into one shell, and fails unless each prints what is shown.
+def run_tutorial(seatgate: Path, home: Path, page: str = "tutorial.md") -> None:
+    """Types the page's `sh` blocks into one shell, and fails unless each prints what is shown.
 
     That is the `text` block after it, or nothing if there is none.
     """
     steps: list[tuple[Block, str]] = []
-    for found in blocks(ROOT / "docs/tutorial.md"):
+    for found in blocks(ROOT / "docs" / page):
         if found.language == "sh":
             steps.append((found, ""))
         else:

@@ -60,7 +60,10 @@ class Site:
     Seats have the prefix `seat:`. Entering it as a context starts all but the gateway.
     """
 
-    def __init__(self, directory: Path, storage: Storage, *, takes_keys: bool = False) -> None:
+    def __init__(
+        self, directory: Path, storage: Storage, *, takes_keys: bool = False, rules: str = ""
+    ) -> None:
+        self._rules = rules
         self._takes_keys = takes_keys
         self.gateway = Gateway(directory)
         self.storage = storage
@@ -103,7 +106,7 @@ class Site:
             APPLICATION,
             f'state = "{state}"' if state else "",
             key("user_blocks", "blocks.json") + key("user_pins", "pins.sqlite"),
-            f'[[route]]\npath = "/mcp"\nupstream = "{self._upstream.url}/mcp"',
+            f'[[route]]\npath = "/mcp"\nupstream = "{self._upstream.url}/mcp"\n{self._rules}',
             keyed + 'upstream_token = { kind = "key" }' if self._takes_keys else "",
             '[audit]\npath = "audit.jsonl"',
             '[seats]\nuser_prefix = "seat:"\n' + key("registry", "registry.json"),
@@ -123,19 +126,19 @@ class Site:
         lines = self.trail.read_text().splitlines() if self.trail.exists() else []
         return [json.loads(line) for line in lines if '"operator":' in line]
 
-    def call(self, token: str) -> Verdict:
+    def call(self, token: str, message: str = _PING) -> Verdict:
         """Sends a request, and checks that the upstream saw it only if it was served."""
         before = self._upstream.calls
         path, _, bearer = token.rpartition(" ")
         headers = {"authorization": f"Bearer {bearer}", "content-type": "application/json"}
         with closing(HTTPConnection("127.0.0.1", self.gateway.port, PATIENCE)) as connection:
-            connection.request("POST", path or "/mcp", _READ if path else _PING, headers)
+            connection.request("POST", path or "/mcp", _READ if path else message, headers)
             reply = connection.getresponse()
             reply.read()
         verdict = (reply.status, reply.getheader("x-seatgate-reason"))
         # A call that is cut on its way was admitted first.
         if verdict[1] == "call-interrupted":
-            return self.call(token)
+            return self.call(token, message)
         assert self._upstream.calls - before == (verdict == SERVED), verdict
         return verdict
 
