@@ -245,9 +245,15 @@ fn describe(line: &Line<'_>) -> String {
         ("", &line.reason),
         ("rule ", &line.rule),
         ("", &line.cause),
+        ("approval ", &line.approval),
+        ("by ", &line.approver),
         ("by ", &line.operator),
     ];
     let mut why = Vec::new();
+    // The tool takes the column in which an event is otherwise named.
+    if line.tool.is_some() {
+        why.extend(line.event.get().map(str::to_owned));
+    }
     for (label, text) in labelled {
         if let Some(text) = text.get() {
             why.push(format!("{label}{text}"));

@@ -33,6 +33,8 @@ pub struct Line<'a> {
     pub event: Text<'a>,
     pub outcome: Text<'a>,
     pub operator: Text<'a>,
+    pub approval: Text<'a>,
+    pub approver: Text<'a>,
     pub grant: Text<'a>,
     pub seat: Text<'a>,
     pub started: Text<'a>,

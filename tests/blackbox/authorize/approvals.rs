@@ -117,6 +117,8 @@ async fn an_allowed_call_runs_once_and_each_step_is_audited() {
         r#"[null,"deny","alice","deletes"]"#,
     ];
     assert_eq!(steps, expected);
+    let rows = stage.succeed(&["audit", "--event", "approval"]).await;
+    assert!(rows.contains(&format!("approval-use; rule deletes; approval {id}")));
     assert!(!(gateway.folder.read("audit.log") + &gateway.log()).contains("secret-plan"));
 }
 

@@ -13,6 +13,7 @@ use crate::base::clock;
 use crate::base::digest::sha256;
 use crate::identity::Identity;
 use crate::identity::owner::SeatOwner;
+use crate::identity::unknown::ClaimKind;
 use crate::policy::approvers::{Approvers, Who};
 use crate::store::Record;
 
@@ -152,9 +153,13 @@ impl Request {
         let Who::Named { users, groups } = &approvers.0 else {
             return self.is_for(person);
         };
+        // Someone whose name is not known could be an owner who is known only by name.
+        let is_nameless = person.principal().unknown(ClaimKind::Login).is_some();
+        let may_be_owner =
+            |owner: &SeatOwner| owner.may_be(person) || (is_nameless && owner.accounts.is_empty());
         let may_be_involved = self.caller.is(person)
             || person.may_be_named(&self.caller.name)
-            || self.owner.as_ref().is_some_and(|it| it.may_be(person));
+            || self.owner.as_ref().is_some_and(may_be_owner);
         let is_listed = |own: &str, names: &[String]| {
             let principal = person.principal();
             names.iter().any(|name| principal.same_name(own, name))

@@ -203,6 +203,19 @@ async fn neither_the_caller_nor_an_owner_nor_an_agent_is_a_named_approver() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn what_is_not_known_of_a_person_makes_them_no_approver() {
+    let replica = Replica::new(&MemoryBackend::default(), &[leads()]);
+    let id = replica.ask(&seat(Some("alice"))).await;
+    let nameless = lead("4711").principal().clone();
+    for person in [
+        nameless.with_unknown_login("no claim", "add it"),
+        principal("lea").with_unknown_groups("no claim", "add it"),
+    ] {
+        assert!(!replica.decide(&id, &identity(person), true).await);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn self_is_exactly_the_person_and_denies_a_seat_without_an_owner() {
     let replica = Replica::new(&MemoryBackend::default(), &[Approvers::own_person()]);
     assert_eq!(replica.delete(&seat(None), PATH).await, DENIED);
