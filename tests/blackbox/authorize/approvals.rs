@@ -4,6 +4,7 @@ use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
 use super::Stage;
+use crate::agents::delegate;
 use crate::support::*;
 
 const WAITS: (u16, &str) = (200, "approval-required");
@@ -312,4 +313,29 @@ async fn a_rule_that_only_reports_changes_nothing_while_the_others_hold() {
         (stage.upstream.count(), stage.waiting().await.len()),
         (4, 1)
     );
+}
+
+#[tokio::test]
+async fn delegating_gets_past_no_approve_rule_and_inherits_no_approval() {
+    let own = "[[route.rule]]\neffect = 'approve'\ntools = ['pay']\napprovers = 'self'\n";
+    // The rule is not for agents, and holds them all the same, as it holds their ancestor.
+    let rules = RULES.replace("approvers =", "when = 'caller.actor == \"\"'\napprovers =");
+    let stage = Stage::start(&format!("{own}{rules}[agents]\n")).await;
+    let gateway = &stage.gateway;
+    let child = delegate(gateway, &stage.alice, &[("name", "helper")]).await;
+    stage.approve(&delete()).await;
+    assert_eq!(gateway.call(&child, delete()).await.verdict(), WAITS);
+    let pay = tool_call("pay", json!({}));
+    assert_eq!(gateway.call(&child, &pay).await.verdict(), DENIED);
+
+    let mint = ["seat", "mint", "owned", "--owner", "ada", "--print"];
+    let owned = stage.succeed(&mint).await;
+    let is_known = async || gateway.ping(owned.trim()).await.status == 200;
+    eventually("the seat is known", is_known).await;
+    let child = delegate(gateway, owned.trim(), &[("name", "payer")]).await;
+    assert_eq!(gateway.call(&child, &pay).await.verdict(), WAITS);
+    let mut waiting = stage.waiting().await;
+    waiting.retain(|call| call["actor"] == "payer");
+    assert_eq!(waiting[0]["approvers"], "ada");
+    assert_eq!(stage.upstream.last().json()["method"], "ping");
 }
