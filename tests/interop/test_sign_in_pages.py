@@ -13,7 +13,7 @@ import pytest
 from support.chromium import Chromium
 from support.gateway import SEATS
 from support.keycloak_realm import CLIENT_SECRET
-from support.mcp_client import McpClient
+from support.mcp_client import McpClient, refusal_of
 from support.pages import BASE, WEB, RememberingGitLab, Site, shows
 from support.process import free_port, wait_until
 from support.signing_in import BareClient, configure, poster
@@ -24,6 +24,22 @@ CURSOR = "cursor://anysphere.cursor-mcp/oauth/callback"
 ANSWERED = "You have already allowed this request"
 NOWHERE = f'[[route]]\npath = "/mcp"\nupstream = "http://127.0.0.1:{free_port()}/mcp"'
 FOCUSED = "document.activeElement.innerText"
+EVERY_SECTION = """
+[route.upstream_token]
+kind = "key"
+label = "Tracker API key"
+
+[[route.rule]]
+effect = "allow"
+tools = ["list_issues", "close_issue"]
+
+[[route.rule]]
+effect = "approve"
+tools = ["close_issue"]
+approvers = "self"
+
+[agents]
+"""
 
 
 def started(directory, base):
@@ -318,6 +334,34 @@ def test_a_block_ends_the_session(site, tab):
 
 
 # The account page
+
+
+def test_the_account_page_holds_every_section_at_once(site, tab, loopback):
+    """This is also the picture in the README."""
+    site.serve(tables=EVERY_SECTION)
+    try:
+        open_account(tab, "grace")
+        tokens = connect(tab, site.client("Claude Code", loopback))
+        assert site.whoami(tokens) == "grace"
+        site.gateway.run(
+            "connection", "set", "--route", "/tracker", "--user", "grace", stdin="k" * 20
+        )
+        tab.open(f"{BASE}/oauth/agents?resource={BASE}/tracker")
+        tab.do("fill", "name", "triage")
+        tab.do("fill", "patterns", "list_issues close_issue")
+        tab.press("Make token")
+        token = tab.do("evaluate", "document.getElementById('token').innerText")
+        agent = McpClient(f"{site.address}/tracker", token)
+        assert refusal_of(agent.try_call("close_issue", {"number": 412})) == (
+            200,
+            "approval-required",
+        )
+
+        tab.open(ACCOUNT)
+        words = ["Claude Code", "triage", "412", "Connected since"]
+        shows(tab, "account-full", 200, "Your account", *words)
+    finally:
+        site.serve()
 
 
 def test_the_account_page_has_servers_entries_and_clients(site, tab, loopback, browser):

@@ -81,9 +81,12 @@ class Site:
         self.address = f"https://127.0.0.1:{self.gateway.port}"
         gitlab.callback = f"{base}/oauth/callback"
 
-    def serve(self, path: str = "/mcp", keys: str = "") -> None:
-        """Starts or restarts the gateway, with Notes at `path` and further `keys` of sign-in."""
-        routes = ROUTES.format(path=path, upstream=f"http://127.0.0.1:{free_port()}/mcp")
+    def serve(self, path: str = "/mcp", keys: str = "", tables: str = "") -> None:
+        """Starts or restarts the gateway, with Notes at `path` and further `keys` of sign-in.
+
+        `tables` come right after the route of Tracker.
+        """
+        routes = ROUTES.format(path=path, upstream=f"http://127.0.0.1:{free_port()}/mcp") + tables
         tls = f'[tls]\ncert_file = "{self.certificates.certificate}"\n'
         tls += f'key_file = "{self.certificates.key}"'
         top = f'public_url = "{self.base}"\ndeny_users = ["dave"]'
