@@ -204,6 +204,28 @@ async fn a_refused_key_leads_to_the_account_page_and_is_kept() {
 }
 
 #[tokio::test]
+async fn an_agent_uses_its_persons_connection_and_cannot_open_their_page() {
+    let site = Site::start(&format!("{KEY}[agents]"), "", "").await;
+    let alice = site.unconnected("alice").await;
+    let agent = crate::agents::delegate(&site.gateway, &alice.token, &[("name", "helper")]).await;
+    let call = async || {
+        site.gateway
+            .call(&agent, tool_call("work", json!({})))
+            .await
+    };
+    assert_eq!(call().await.verdict(), NOT_CONNECTED);
+    let form = [("decision", "allow"), ("secret", "the-agents-key")];
+    let reply = send(http().post(site.url(PAGE)).bearer_auth(&agent).form(&form)).await;
+    assert!(reply.is_error_page(), "{reply:?}");
+
+    set_key(&site.gateway.folder, "/mcp", "alice", "alices-key").await;
+    assert_eq!(call().await.verdict(), SERVED);
+    let seen = site.upstream.last();
+    assert_eq!(seen.header("authorization"), "Bearer alices-key");
+    assert_eq!(seen.header("x-auth-actor"), "helper");
+}
+
+#[tokio::test]
 async fn a_form_counts_only_from_its_own_browser_and_account() {
     let site = Site::start(KEY, "", "").await;
     let mut alice = site.unconnected("alice").await;

@@ -55,7 +55,8 @@ class Provider:
             expires_at=time.time() + 300,
             **params.model_dump(exclude={"state"}),
         )
-        return construct_redirect_uri(str(params.redirect_uri), code=code, state=params.state)
+        back: str = construct_redirect_uri(str(params.redirect_uri), code=code, state=params.state)
+        return back
 
     async def load_authorization_code(self, _: Client, code: str) -> AuthorizationCode | None:
         return self.codes.pop(code, None)
