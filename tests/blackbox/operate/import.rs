@@ -146,7 +146,7 @@ async fn vs_codes_inputs_placeholders_and_with_the_flag_any_key_become_personal(
     let file = json!({
         "inputs": [{"id": "key", "type": "promptString", "description": "Tracker key", "password": true}],
         "servers": {
-            "a": {"command": "sh", "env": {"TRACKER_KEY": "${input:key}"}},
+            "a": {"command": "sh", "args": ["--no-auth", "a"], "env": {"MAX_TOKENS": 4096, "TRACKER_KEY": "${input:key}"}},
             "b": {"url": "https://example.com", "headers": {"X-Api-Key": "<YOUR_KEY>"}},
             "c": {"url": "https://example.com", "headers": {"Authorization": "Bearer hush"}},
         },

@@ -84,7 +84,8 @@ impl<'a> Draft<'a> {
         let reference = Reference::of(text);
         let is_asked_for =
             matches!(reference, Some(Reference::Input(_))) || (is_secret && is_placeholder(text));
-        let wants_personal = is_asked_for || (is_secret && self.args.personal && !is_switch(text));
+        let wants_personal =
+            is_asked_for || (self.args.personal && is_key_name(name) && !is_switch(text));
         if wants_personal && may_be_personal && self.personal_key.is_none() {
             let mut label = format!("{name} for {}", self.slug);
             if let Some(Reference::Input(id)) = reference
@@ -191,6 +192,20 @@ impl<'a> Draft<'a> {
 pub(super) fn is_usable_name(name: &str) -> bool {
     let is_usable = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte);
     (1..=128).contains(&name.len()) && name.bytes().all(is_usable)
+}
+
+/// Whether `name` is that of a key itself, unlike `AUTH_MODE` and `MAX_TOKENS`.
+fn is_key_name(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let endings = [
+        "key",
+        "token",
+        "secret",
+        "password",
+        "_pat",
+        "authorization",
+    ];
+    endings.iter().any(|ending| name.ends_with(ending))
 }
 
 /// Whether `text` is empty or a truth value, as in `USE_AUTH=false`.

@@ -94,7 +94,7 @@ fn command(words: &[String], has_cwd: bool, draft: &mut Draft<'_>) -> Vec<String
             0 => "the program".to_owned(),
             _ => format!("argument {index}"),
         };
-        let is_flag = word.starts_with('-');
+        let is_flag = word.starts_with('-') && !word.starts_with("--no-");
         let is_secret = holds_secret(&word) || (follows_secret_flag && !word.starts_with("--"));
         follows_secret_flag = is_flag && !word.contains('=') && is_secret_name(&word);
         if is_secret && !is_existing_path(&word) {
