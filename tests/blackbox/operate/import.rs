@@ -164,6 +164,7 @@ async fn vs_codes_inputs_placeholders_and_with_the_flag_any_key_become_personal(
     assert_eq!(json!(keys), expected);
     assert!(!folder.path("secrets").exists());
     assert!(output.stderr.contains("on their account page"));
+    assert_valid(&folder, &output.stdout).await;
 
     let settings = json!({"editor.tabSize": 2, "mcp": file});
     let (routes, _) = import(&folder, "settings.json", settings, &["--secrets", "keys"]).await;
