@@ -1,7 +1,7 @@
 //! Builds sign-in from `[sign_in]`.
 
 use seatgate::Source;
-use seatgate::sign_in::{GrantedBy, Provider, Scope, SignIn, SignInBuilder};
+use seatgate::sign_in::{ClientKeys, GrantedBy, Provider, Scope, SignIn, SignInBuilder};
 use secrecy::ExposeSecret;
 
 use super::grants::grants;
@@ -76,21 +76,37 @@ fn builder(
         builder = builder.scope(declared_scope(scope));
     }
     for (index, client) in table.client.iter().enumerate() {
-        let stem = format!("sign_in.client.{index}.secret");
-        let secret = cx.secret(
-            &stem,
-            client.secret_file.as_deref(),
-            client.secret_env.as_deref(),
-        )?;
-        let name = client.name.as_ref().unwrap_or(&client.id);
-        builder = builder.client(
-            &client.id,
-            name,
-            &client.redirects,
-            secret.as_ref().map(ExposeSecret::expose_secret),
-        );
+        builder = with_client(builder, client, &format!("sign_in.client.{index}"), cx)?;
     }
     Ok(builder)
+}
+
+/// Adds the client of the `[[sign_in.client]]` at `place`, with its secret or its keys.
+fn with_client(
+    builder: SignInBuilder,
+    client: &sign_in::Client,
+    place: &str,
+    cx: &mut Context,
+) -> Result<SignInBuilder, UsageError> {
+    let secret = cx.secret(
+        &format!("{place}.secret"),
+        client.secret_file.as_deref(),
+        client.secret_env.as_deref(),
+    )?;
+    let secret = secret.as_ref().map(ExposeSecret::expose_secret);
+    let jwks = cx.optional_text(&format!("{place}.jwks_file"), client.jwks_file.as_deref())?;
+    let name = client.name.as_ref().unwrap_or(&client.id);
+    let keys = match (secret, &client.jwks_url, jwks) {
+        (_, None, None) => return Ok(builder.client(&client.id, name, &client.redirects, secret)),
+        (None, Some(url), None) => ClientKeys::url(url),
+        (None, None, Some(jwks)) => ClientKeys::jwks(&jwks),
+        _ => {
+            let message = "a client authenticates in one way: keep one of its secret, jwks_url and jwks_file";
+            return Err(cx.error(place, message));
+        }
+    };
+    let keys = keys.map_err(|error| cx.locate_error(place, error))?;
+    Ok(builder.client_with_keys(&client.id, name, &client.redirects, keys))
 }
 
 fn declared_scope(table: &sign_in::Scope) -> Scope {

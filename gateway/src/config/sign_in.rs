@@ -77,11 +77,16 @@ pub struct Client {
     /// The client's name on the consent page.
     pub name: Option<String>,
     /// The client's redirect URIs.
+    #[serde(default)]
     pub redirects: Vec<String>,
     /// The file that holds the client's secret, if it has one.
     pub secret_file: Option<PathBuf>,
     /// The environment variable that holds the client's secret.
     pub secret_env: Option<String>,
+    /// The URL of the client's public keys, with which it authenticates by `private_key_jwt`.
+    pub jwks_url: Option<String>,
+    /// The file that holds those keys.
+    pub jwks_file: Option<PathBuf>,
 }
 
 impl SignIn {

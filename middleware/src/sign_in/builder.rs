@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use secrecy::{ExposeSecret, SecretSlice, SecretString};
 
+use super::client_keys::ClientKeys;
 use super::clients::{Clients, ListedClient};
 use super::keys::Keys;
 use super::owners::OwnerVerdicts;
@@ -128,7 +129,8 @@ impl SignInBuilder {
         self
     }
 
-    /// Adds a client that cannot register itself.
+    /// Adds a client that cannot register itself. One with a secret needs no `redirects` if it only
+    /// presents identity assertions.
     pub fn client(
         mut self,
         id: &str,
@@ -144,6 +146,26 @@ impl SignInBuilder {
             name,
             redirects,
             secret: secret.map(SecretString::from),
+            keys: None,
+        });
+        self
+    }
+
+    /// Adds a client that authenticates by `private_key_jwt`. With client credentials it acts as
+    /// the seat whose name is `id`, if there is one. It needs `redirects` only to sign people in.
+    pub fn client_with_keys(
+        mut self,
+        id: &str,
+        name: &str,
+        redirects: &[String],
+        keys: ClientKeys,
+    ) -> Self {
+        self.listed.push(ListedClient {
+            id: id.to_owned(),
+            name: name.to_owned(),
+            redirects: redirects.to_vec(),
+            secret: None,
+            keys: Some(keys),
         });
         self
     }

@@ -12,6 +12,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 use url::Url;
 
+use super::client_keys::{ClientKeys, KeyFetcher};
 use super::keys::{Keys, decode, digest, encode, is_same, random};
 use super::redirects::{self, Redirect, Redirects};
 use crate::base::digest::sha256;
@@ -48,6 +49,7 @@ pub(super) struct ListedClient {
     pub name: String,
     pub redirects: Vec<String>,
     pub secret: Option<SecretString>,
+    pub keys: Option<ClientKeys>,
 }
 
 pub(super) struct Clients {
@@ -55,6 +57,18 @@ pub(super) struct Clients {
     redirects: Redirects,
     document_hosts: Vec<String>,
     documents: Arc<CachedLookup<Metadata>>,
+    pub fetcher: KeyFetcher,
+}
+
+/// What is known of the keys of a client that has sent an assertion.
+pub(super) enum KeysOfClient {
+    Known(ClientKeys),
+    /// The client's document or keys are at a host that is not listed, so it counts as public.
+    NotFetched,
+    /// The client's document cannot be had now.
+    Unavailable,
+    /// The client is unknown, or has no keys.
+    None,
 }
 
 /// A client as a grant stores it.
@@ -82,6 +96,8 @@ pub(super) enum Assurance {
     Listed,
     /// It has presented its secret.
     Secret,
+    /// It has signed an assertion with its key.
+    Key,
 }
 
 /// A client that has authenticated at the token endpoint.
@@ -89,6 +105,8 @@ pub(super) struct Authenticated {
     /// The id as in [`Client`].
     pub id: String,
     pub assurance: Assurance,
+    /// Whether it sent an assertion that an outage kept from being checked.
+    pub has_unchecked_assertion: bool,
 }
 
 /// A client's own name and redirect URIs. The id of a registered client is this data with a MAC, so
@@ -103,6 +121,12 @@ pub(super) struct Metadata {
     /// for a public client.
     #[serde(rename = "s", default, skip_serializing_if = "String::is_empty")]
     salt: String,
+    /// The keys that the client's document names.
+    #[serde(skip)]
+    keys: Option<ClientKeys>,
+    /// Whether the document allows no other authentication than `private_key_jwt`.
+    #[serde(skip)]
+    needs_assertion: bool,
     #[serde(skip)]
     fresh_until: Option<Instant>,
 }
@@ -140,8 +164,10 @@ impl Clients {
                 !client.id.is_empty() && client.id.bytes().all(|byte| byte.is_ascii_graphic());
             let is_taken = client.id.starts_with(REGISTERED)
                 || listed[..at].iter().any(|other| other.id == client.id);
-            if !is_plain || is_taken || client.redirects.is_empty() {
-                let fix = "give each client an id of its own, without spaces, and at least one redirect URI";
+            let is_of_use =
+                !client.redirects.is_empty() || client.secret.is_some() || client.keys.is_some();
+            if !is_plain || is_taken || !is_of_use {
+                let fix = "give each client an id of its own, without spaces, and at least one redirect URI, a secret or keys";
                 return Err(ConfigError::new(
                     "client",
                     format!("{:?} cannot be a client: {fix}", client.id),
@@ -181,6 +207,7 @@ impl Clients {
             redirects,
             document_hosts,
             documents,
+            fetcher: KeyFetcher::new()?,
         })
     }
 
@@ -261,7 +288,9 @@ impl Clients {
             None if id.starts_with("https://") => {
                 let url = document_url(id)
                     .ok_or_else(|| refuse("the application's client id is not a valid address"))?;
-                let document = self.document(&url, address).await;
+                let mut document = self.document(&url, address).await;
+                // The document's word cannot be kept if its keys are not fetched.
+                document.take_if(|it| it.needs_assertion && self.keys_within_reach(it).is_none());
                 is_unverified = document.is_none();
                 // Clients never fall back to registration, so it is done for them.
                 document.unwrap_or_else(|| Metadata {
@@ -281,7 +310,11 @@ impl Clients {
             id: short_id(id),
             name: metadata.name,
             is_unverified,
-            assurance: Assurance::Public,
+            assurance: if metadata.needs_assertion {
+                Assurance::Key
+            } else {
+                Assurance::Public
+            },
         };
         if let Some(redirect) = wanted.and_then(Redirect::parse)
             && metadata.redirects.iter().any(|own| redirect.is(own))
@@ -303,7 +336,8 @@ impl Clients {
         }
     }
 
-    /// Authenticates a client at the token endpoint. A client that has a secret must present it.
+    /// Authenticates a client at the token endpoint. A client that has a secret must present it, and
+    /// a listed one that has keys is refused.
     pub fn authenticate(
         &self,
         keys: &Keys,
@@ -311,6 +345,7 @@ impl Clients {
         secret: Option<&str>,
     ) -> Option<Authenticated> {
         let assurance = match self.listed.iter().find(|client| client.id == id) {
+            Some(ListedClient { keys: Some(_), .. }) => return None,
             Some(ListedClient { secret: None, .. }) => Assurance::Listed,
             Some(ListedClient {
                 secret: Some(expected),
@@ -330,7 +365,45 @@ impl Clients {
         Some(Authenticated {
             id: short_id(id),
             assurance,
+            has_unchecked_assertion: false,
         })
+    }
+
+    /// Returns whether the operator lists a client with this `id`.
+    pub fn is_listed(&self, id: &str) -> bool {
+        self.listed.iter().any(|client| client.id == id)
+    }
+
+    /// Looks up the keys of the client `id`, in its listing or else in its document.
+    pub async fn keys_of(&self, id: &str, address: Holder) -> KeysOfClient {
+        if let Some(client) = self.listed.iter().find(|client| client.id == id) {
+            let keys = client.keys.clone();
+            return keys.map_or(KeysOfClient::None, KeysOfClient::Known);
+        }
+        let Some(url) = document_url(id) else {
+            return KeysOfClient::None;
+        };
+        if self.document_hosts.iter().all(|it| it != url.authority()) {
+            return KeysOfClient::NotFetched;
+        }
+        match self.document(&url, address).await {
+            None => KeysOfClient::Unavailable,
+            Some(Metadata { keys: None, .. }) => KeysOfClient::None,
+            Some(document) => self
+                .keys_within_reach(&document)
+                .map_or(KeysOfClient::NotFetched, KeysOfClient::Known),
+        }
+    }
+
+    /// Returns the keys of a client's `document`, unless they are at a host that is not listed.
+    fn keys_within_reach(&self, document: &Metadata) -> Option<ClientKeys> {
+        let keys = document.keys.clone()?;
+        if !keys.is_within(&self.document_hosts) {
+            let fix = "add the host of its jwks_uri to client_document_hosts, if you trust it";
+            tracing::info!(client = ?document.name, fix, "a client's keys are not fetched");
+            return None;
+        }
+        Some(keys)
     }
 
     /// Fetches the metadata document at `url`, or takes it from the cache. Returns `None` if its
@@ -363,7 +436,7 @@ impl Clients {
                     && document["client_id"] == url.as_str()
                     && document["client_name"].is_string()
                 {
-                    return Ok(Metadata::of(&document));
+                    return Ok(Metadata::of_document(&document));
                 }
                 Err(refuse("the application's address holds no valid description").into())
             }
@@ -382,6 +455,18 @@ impl Clients {
 }
 
 impl Metadata {
+    /// Reads a metadata document, with the ways in which its client authenticates.
+    fn of_document(document: &Value) -> Self {
+        let methods = document["token_endpoint_auth_methods_supported"].as_array();
+        let may_be_public = methods.is_some_and(|all| all.iter().any(|method| method == "none"));
+        Self {
+            keys: ClientKeys::of_document(document),
+            needs_assertion: document["token_endpoint_auth_method"] == "private_key_jwt"
+                && !may_be_public,
+            ..Self::of(document)
+        }
+    }
+
     /// Reads a registration request or a metadata document.
     fn of(json: &Value) -> Self {
         let name = json["client_name"].as_str().unwrap_or_default();
@@ -398,10 +483,9 @@ impl Metadata {
 
 impl Cacheable for Metadata {
     fn size(&self) -> usize {
-        self.redirects
-            .iter()
-            .map(|uri| uri.len() + size_of::<String>())
-            .sum()
+        let redirects = self.redirects.iter();
+        let size: usize = redirects.map(|uri| uri.len() + size_of::<String>()).sum();
+        size + self.keys.as_ref().map_or(0, ClientKeys::size)
     }
 
     fn expires_at(&self) -> Option<SystemTime> {
@@ -431,7 +515,7 @@ fn registered(keys: &Keys, id: &str) -> Option<Metadata> {
 
 /// Returns the id that grants and backends see. A registered client's long id is shortened to a
 /// digest.
-fn short_id(id: &str) -> String {
+pub(super) fn short_id(id: &str) -> String {
     if id.starts_with(REGISTERED) {
         format!("{REGISTERED}{}", &digest(id)[..22])
     } else {

@@ -22,8 +22,10 @@
 //! ```
 
 mod agent_tokens;
+mod assertion;
 mod backup;
 mod builder;
+mod client_keys;
 mod clients;
 mod ending;
 mod endpoints;
@@ -40,6 +42,7 @@ mod pacing;
 mod provider;
 mod recheck;
 mod redirects;
+mod replay;
 mod scopes;
 mod set_names;
 mod storage;
@@ -53,6 +56,7 @@ use std::sync::{Arc, Once};
 
 pub use self::backup::GrantBackup;
 pub use self::builder::SignInBuilder;
+pub use self::client_keys::ClientKeys;
 use self::clients::Clients;
 pub use self::endpoints::{SignInLayer, TokenExchangeLayer};
 pub use self::events::Event;

@@ -1,6 +1,7 @@
 //! How grants, logins and browser sessions are stored, and the copy in memory of the grants in use.
 //!
-//! The key `g:<id>` holds a grant as JSON, `l:<owner>` a login, and `s:<id>` a session. In Redis
+//! The key `g:<id>` holds a grant as JSON, `l:<owner>` a login, `s:<id>` a session, and `j:<subject>` the
+//! ids of used assertions. In Redis
 //! the grants are where the first release kept them. That release's SQLite tables are migrated.
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::grant::Grant;
 use super::keys::{GrantId, decode, encode};
 use super::login::{Login, StoredSession};
+use super::replay::SpentIds;
 use crate::identity::principal::Principal;
 use crate::store::StoreError;
 use crate::store::cache::{CacheKey, RecordCache};
@@ -25,6 +27,7 @@ use crate::store::table::Table;
 pub(super) const KEY_PREFIX: &str = "g:";
 pub(super) const LOGIN_PREFIX: &str = "l:";
 pub(super) const SESSION_PREFIX: &str = "s:";
+pub(super) const SPENT_PREFIX: &str = "j:";
 /// The first release counts revoked grants here, and its gateways watch the count.
 pub(super) const STAMP_KEY: &str = "ended";
 const CACHED_BYTES: u64 = 12 << 20;
@@ -61,6 +64,12 @@ impl RecordFormat for GrantFormat {
         let Kind { kind } = serde_json::from_slice(text).ok()?;
         let (expires_at, owner) = match kind.as_deref() {
             Some("login") => (None, Login::parse(text).ok()?.owner),
+            Some("assertions") => {
+                return Some(Metadata {
+                    expires_at: Some(SpentIds::parse(text).ok()?.expires_at()),
+                    owner: None,
+                });
+            }
             Some("session") => {
                 let session = StoredSession::parse(text).ok()?;
                 (Some(session.expires_at), session.owner)

@@ -8,6 +8,7 @@ mod authorize;
 mod callback;
 mod connections;
 mod connections_page;
+mod client_auth;
 mod consent;
 mod consent_page;
 mod cookies;
@@ -44,6 +45,7 @@ use crate::layers::approvals::Approvals;
 use crate::mcp::refusal::Refusal;
 use crate::pages::Listing;
 use crate::stage::{Call, Next, Stage, StageResult, stage_layer};
+use crate::verifiers::oidc::ALGORITHMS;
 
 const METADATA: &str = "/.well-known/oauth-authorization-server";
 const MOST_REQUESTS: usize = 1024;
@@ -302,7 +304,7 @@ impl Endpoints {
     /// Returns the authorization server's metadata (RFC 8414).
     fn metadata(&self, endpoint: Endpoint) -> Value {
         let url = self.server.url.url();
-        let methods = ["none", "client_secret_basic", "client_secret_post"];
+        let methods = ["none", "client_secret_basic", "client_secret_post", "private_key_jwt"];
         let mut document = json!({
             "issuer": url,
             "authorization_endpoint": format!("{url}/oauth/authorize"),
@@ -315,6 +317,8 @@ impl Endpoints {
             "code_challenge_methods_supported": ["S256"],
             "token_endpoint_auth_methods_supported": methods,
             "revocation_endpoint_auth_methods_supported": methods,
+            "token_endpoint_auth_signing_alg_values_supported": ALGORITHMS,
+            "revocation_endpoint_auth_signing_alg_values_supported": ALGORITHMS,
             "client_id_metadata_document_supported": true,
             "authorization_response_iss_parameter_supported": true,
         });

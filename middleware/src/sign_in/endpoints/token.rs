@@ -2,6 +2,7 @@
 
 use http::Response;
 
+use super::client_auth::{has_assertion, keys_unavailable};
 use super::request::Incoming;
 use super::route::Route;
 use super::{Endpoints, OAuthError, json};
@@ -9,8 +10,7 @@ use crate::base::body::Body;
 use crate::base::clock;
 use crate::identity::agents;
 use crate::mcp::refusal::Refusal;
-use crate::sign_in::Server;
-use crate::sign_in::clients::Authenticated;
+use crate::sign_in::clients::{Assurance, Authenticated};
 use crate::sign_in::grant::Grant;
 use crate::sign_in::grants::Loaded;
 use crate::sign_in::keys::{ACCESS, CODE, GrantId, REFRESH, digest, encode, is_same};
@@ -36,8 +36,8 @@ impl Endpoints {
         }
         self.server.start_reviews();
         match required(request, "grant_type")? {
-            "authorization_code" => self.redeem(request, &self.client(request)?).await,
-            "refresh_token" => self.refresh(request, &self.client(request)?).await,
+            "authorization_code" => self.redeem(request, &self.client(request).await?).await,
+            "refresh_token" => self.refresh(request, &self.client(request).await?).await,
             _ => self.exchange.token(request).await,
         }
     }
@@ -51,7 +51,7 @@ impl Endpoints {
         {
             return self.exchange.revoke(request).await;
         }
-        let client = self.client(request)?;
+        let client = self.client(request).await?;
         let token = required(request, "token")?;
         let server = &self.server;
         if let Some(parts) = server
@@ -76,6 +76,15 @@ impl Endpoints {
         client: &Authenticated,
         request: &Incoming,
     ) -> Result<&Route, OAuthError> {
+        if grant.client.id == client.id && grant.client.assurance == Assurance::Key {
+            if client.has_unchecked_assertion {
+                return Err(keys_unavailable());
+            }
+            if client.assurance == Assurance::Public && !has_assertion(request) {
+                let why = "This sign-in needs the client's assertion: use private_key_jwt.";
+                return Err(OAuthError("invalid_client", why.into()));
+            }
+        }
         // A client that is no longer listed must not get by without the secret that it needed.
         if grant.client.id != client.id || client.assurance < grant.client.assurance {
             return Err(ended());
@@ -140,20 +149,6 @@ impl Endpoints {
             Ok(()) => ended(),
             Err(error) => error.into(),
         }
-    }
-
-    /// Authenticates the client that sent `request`.
-    fn client(&self, request: &Incoming) -> Result<Authenticated, OAuthError> {
-        let Server { clients, keys, .. } = &*self.server;
-        if let Some((id, secret)) = request.client()
-            && let Some(client) = clients.authenticate(keys, &id, secret.as_deref())
-        {
-            return Ok(client);
-        }
-        Err(OAuthError(
-            "invalid_client",
-            "The client is unknown, or its secret is wrong.".into(),
-        ))
     }
 
     /// Serves the `authorization_code` grant. Redeeming a code twice ends its grant.

@@ -198,7 +198,7 @@ pub fn check_times(claims: &Value) -> Result<Option<SystemTime>, Refusal> {
 
 /// Refuses ID, refresh and logout tokens, and tokens that are bound to a key. Providers sign and
 /// introspect those too.
-fn check_kind(claims: &Value) -> Result<(), Refusal> {
+pub fn check_kind(claims: &Value) -> Result<(), Refusal> {
     let is = |claim: &str, kinds: &[&str]| {
         claims[claim]
             .as_str()

@@ -13,6 +13,9 @@ use crate::verifiers::remote::invalid;
 /// A JWT whose signature has not been checked.
 pub struct Jwt<'a> {
     pub kid: Option<String>,
+    /// The `typ` header, in lower case and without `application/`.
+    #[cfg_attr(not(feature = "sign-in"), expect(dead_code))]
+    pub kind: String,
     algorithm: &'static str,
     signed: &'a str,
     claims: &'a str,
@@ -32,6 +35,12 @@ struct Header {
 impl<'a> Jwt<'a> {
     /// Splits `text`, and refuses an algorithm, extension or `typ` that is not accepted.
     pub fn parse(text: &'a str) -> Result<Self, Refusal> {
+        Self::parse_as(text, "at+jwt")
+    }
+
+    /// Splits `text` as [`parse`](Self::parse) does. A `typ` that says what the JWT is for must be
+    /// `expected`, so that one kind of JWT never passes for another.
+    pub fn parse_as(text: &'a str, expected: &str) -> Result<Self, Refusal> {
         let (signed, signature) = text.rsplit_once('.').ok_or_else(damaged)?;
         let (header, claims) = signed.split_once('.').ok_or_else(damaged)?;
         let header: Header = decode(header).ok_or_else(damaged)?;
@@ -57,7 +66,8 @@ impl<'a> Jwt<'a> {
             ));
         }
         let kind = header.typ.unwrap_or_default().to_ascii_lowercase();
-        if kind.ends_with("+jwt") && kind.trim_start_matches("application/") != "at+jwt" {
+        let kind = kind.trim_start_matches("application/").to_owned();
+        if kind.ends_with("+jwt") && kind != expected {
             return Err(invalid(
                 "it is not an access token",
                 "send the access token",
@@ -65,6 +75,7 @@ impl<'a> Jwt<'a> {
         }
         Ok(Self {
             kid: header.kid,
+            kind,
             algorithm,
             signed,
             claims,

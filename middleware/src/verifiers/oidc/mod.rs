@@ -5,6 +5,8 @@ mod builder;
 mod claims;
 mod diagnose;
 mod discovery;
+#[cfg(feature = "sign-in")]
+mod identity_assertion;
 mod introspect;
 mod issuer;
 mod jwt;
@@ -29,9 +31,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::builder::{OidcBuilder, Validation};
 use self::claims::ClaimRules;
+#[cfg(feature = "sign-in")]
+pub(crate) use self::identity_assertion::ID_JAG;
 use self::introspect::Introspection;
 use self::issuer::{Issuer, SIGNATURE_TTL};
-use self::jwt::Jwt;
+pub(crate) use self::jwt::Jwt;
+#[cfg(feature = "sign-in")]
+pub(crate) use self::keys::{ALGORITHMS, Jwks, KeySet};
 #[cfg(feature = "sign-in")]
 pub(crate) use self::person::PersonQuery;
 use super::remote::{invalid, verdict};
