@@ -45,6 +45,8 @@ pub enum Question {
 #[serde(rename_all = "camelCase")]
 pub struct ActiveCaller {
     pub user: String,
+    /// The agent that acts for the user, if one does.
+    pub actor: Option<String>,
     pub source: String,
     /// The route's URL.
     pub url: String,

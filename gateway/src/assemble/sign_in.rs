@@ -101,7 +101,8 @@ fn with_client(
         (None, Some(url), None) => ClientKeys::url(url),
         (None, None, Some(jwks)) => ClientKeys::jwks(&jwks),
         _ => {
-            let message = "a client authenticates in one way: keep one of its secret, jwks_url and jwks_file";
+            let message =
+                "a client authenticates in one way: keep one of its secret, jwks_url and jwks_file";
             return Err(cx.error(place, message));
         }
     };

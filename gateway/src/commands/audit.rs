@@ -11,7 +11,7 @@ use wildmatch::WildMatch;
 
 use crate::config::{ConfigFlag, Purpose};
 use crate::error::UsageError;
-use crate::operator::table::row;
+use crate::operator::table::{acting, row};
 use crate::operator::{in_force, journal};
 use crate::trail::{self, Line, Text};
 
@@ -26,9 +26,12 @@ pub struct Args {
     /// Audit files, or - for stdin [default: the configured one and its rotated files]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// By user id or subject, also of a token that was expired or revoked
+    /// By user id or subject, also their seats, and a token that was expired or revoked
     #[arg(long, value_name = "USER")]
     user: Option<String>,
+    /// An agent with its sub-agents, such as ci or 'ci/review-*', or the id of one agent's token
+    #[arg(long, value_name = "AGENT", allow_hyphen_values = true)]
+    actor: Option<String>,
     /// A name or a glob
     #[arg(long, value_name = "TOOL")]
     tool: Option<String>,
@@ -76,6 +79,7 @@ pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         }
     }
     let tool = args.tool.as_deref().map(WildMatch::new);
+    let actor = args.actor.as_deref().map(ActorFilter::new);
     let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
     let mut user = args.user.as_deref().map(UserFilter::new);
     let mut has_printed = false;
@@ -91,6 +95,9 @@ pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         if let Some(glob) = &tool
             && !line.tool.get().is_some_and(|name| glob.matches(name))
         {
+            return Ok(());
+        }
+        if actor.as_ref().is_some_and(|actor| !actor.matches(line)) {
             return Ok(());
         }
         if !args.matches(line) {
@@ -186,7 +193,9 @@ impl<'a> UserFilter<'a> {
         if !line.is_about(self.user) {
             return false;
         }
-        if line.subject.is_some() && self.accounts.len() < MOST_ACCOUNTS {
+        // An owner's seat has an account of its own, which may pass to another owner.
+        let is_of_their_seat = line.owner.eq_ignore_ascii_case(self.user);
+        if line.subject.is_some() && !is_of_their_seat && self.accounts.len() < MOST_ACCOUNTS {
             self.accounts
                 .push((line.source.to_string(), line.subject.to_string()));
         }
@@ -194,8 +203,34 @@ impl<'a> UserFilter<'a> {
     }
 }
 
+/// The filter of `--actor`.
+struct ActorFilter<'a> {
+    text: &'a str,
+    glob: WildMatch,
+}
+
+impl<'a> ActorFilter<'a> {
+    fn new(text: &'a str) -> Self {
+        Self {
+            text,
+            glob: WildMatch::new(text),
+        }
+    }
+
+    /// Whether the line's chain of agents, or a beginning of it, matches.
+    fn matches(&self, line: &Line<'_>) -> bool {
+        let Some(chain) = line.acting_agent() else {
+            return false;
+        };
+        let mut ancestors = chain.match_indices('/').map(|(end, _)| &chain[..end]);
+        line.actor_id.get() == Some(self.text)
+            || self.glob.matches(chain)
+            || ancestors.any(|name| self.glob.matches(name))
+    }
+}
+
 impl Args {
-    /// Whether `line` passes every filter but `--user` and `--tool`.
+    /// Whether `line` passes every filter but `--user`, `--actor` and `--tool`.
     fn matches(&self, line: &Line<'_>) -> bool {
         if let Some(verdict) = &self.verdict
             && *line.verdict != **verdict
@@ -264,12 +299,14 @@ fn describe(line: &Line<'_>) -> String {
     {
         why.push(arguments.get().to_owned());
     }
+    let user = former
+        .as_deref()
+        .unwrap_or(first(&[&line.caller, &line.seat]));
+    let user = acting(user, line.acting_agent());
     let cells = [
         &*line.time,
         first(&[&line.request_id]),
-        former
-            .as_deref()
-            .unwrap_or(first(&[&line.caller, &line.seat])),
+        &user,
         first(&[&line.route]),
         first(&[&line.tool, &line.prompt, &line.method, &line.event]),
         first(&[&line.outcome, &line.verdict]),

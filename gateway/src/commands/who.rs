@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::config::{ConfigFlag, Purpose};
 use crate::control::{self, ActiveCaller, Question};
-use crate::operator::table::table;
+use crate::operator::table::{acting, table};
 
 /// The arguments of `seatgate who`.
 #[derive(clap::Args)]
@@ -54,7 +54,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 fn row(caller: ActiveCaller) -> [String; 6] {
     [
-        caller.user,
+        acting(&caller.user, caller.actor.as_deref()),
         caller.source,
         caller.url,
         caller.calls.to_string(),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use seatgate::seat::{Roster, SeatError};
+use seatgate::seat::{Roster, SeatError, SeatTerms};
 use seatgate::sign_in::GrantSummary;
 
 use super::journal;
@@ -40,6 +40,8 @@ pub struct Person {
     pub accounts: BTreeSet<(String, String)>,
     /// The name of their seat, and whether it is revoked.
     pub seat: Option<(String, bool)>,
+    /// The expiry, groups and owner of their seat.
+    pub seat_terms: SeatTerms,
     /// The names of the seats that they own, apart from revoked ones.
     pub owned_seats: Vec<String>,
     pub grants: Vec<GrantSummary>,
@@ -177,6 +179,7 @@ impl People {
             let person = self.entry(&format!("{}{}", table.user_prefix, seat.name));
             let account = (roster.issuer.clone(), seat.name.clone());
             person.accounts.insert(account);
+            person.seat_terms = seat.terms;
             person.seat = Some((seat.name, seat.revoked));
         }
         Ok(())

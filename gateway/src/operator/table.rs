@@ -38,3 +38,11 @@ pub fn row<const N: usize>(cells: [&str; N], widths: [usize; N]) -> String {
 fn is_control(char: char) -> bool {
     char.is_control() || matches!(char, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
+
+/// Names a user together with the agent that acts for them, as in `alice via ci/reviewer`.
+pub fn acting(user: &str, actor: Option<&str>) -> String {
+    match actor {
+        Some(actor) => format!("{user} via {actor}"),
+        None => user.to_owned(),
+    }
+}

@@ -60,6 +60,7 @@ fn callers(shared: &Shared) -> Vec<ActiveCaller> {
         callers.push(ActiveCaller {
             last_seen: caller.last_seen.try_into().unwrap_or_default(),
             user: caller.user,
+            actor: caller.actor,
             source: caller.source,
             url: caller.url,
             calls: caller.calls,

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::Deref;
 
 use jiff::Timestamp;
-use seatgate::Principal;
+use seatgate::{Actor, Principal, SeatOwner};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -27,6 +27,9 @@ pub struct Line<'a> {
     pub issuer: Text<'a>,
     pub name: Text<'a>,
     pub client: Text<'a>,
+    pub actor: Text<'a>,
+    pub actor_id: Text<'a>,
+    pub owner: Text<'a>,
     pub prompt: Text<'a>,
     pub cause: Text<'a>,
     pub backup_of: Text<'a>,
@@ -56,6 +59,8 @@ pub struct FormerHolder<'a> {
     #[serde(borrow)]
     pub user: Text<'a>,
     pub subject: Text<'a>,
+    #[serde(default)]
+    pub actor: Text<'a>,
 }
 
 /// A string member of a line. It dereferences to an empty string if the member is absent or `null`.
@@ -93,7 +98,8 @@ impl Line<'_> {
         self.name.get().unwrap_or(&self.caller)
     }
 
-    /// Whether the line is about `user`, by id, name or subject, or about a token that was theirs.
+    /// Whether the line is about `user`, by id, name or subject, or about a seat that they own or a token
+    /// that was theirs.
     pub fn is_about(&self, user: &str) -> bool {
         let is_user = |name: &Text<'_>| name.eq_ignore_ascii_case(user);
         if let Some(holder) = &self.token_of
@@ -101,9 +107,32 @@ impl Line<'_> {
         {
             return true;
         }
-        [&self.caller, &self.name, &self.subject, &self.seat]
-            .into_iter()
-            .any(is_user)
+        [
+            &self.caller,
+            &self.name,
+            &self.subject,
+            &self.seat,
+            &self.owner,
+        ]
+        .into_iter()
+        .any(is_user)
+    }
+
+    /// Returns the chain of agents that acted, also if their token had expired or was revoked.
+    pub fn acting_agent(&self) -> Option<&str> {
+        let former = || self.token_of.as_ref()?.actor.get();
+        self.actor.get().or_else(former)
+    }
+
+    /// Gives `principal` the line's actor, without its list of tools, and its seat's owner.
+    pub fn with_actor_and_owner(&self, mut principal: Principal) -> Principal {
+        if let Some(chain) = self.actor.get() {
+            principal = principal.with_actor(Actor::from_chain(chain));
+        }
+        if let Some(user) = self.owner.get() {
+            principal = principal.with_owner(SeatOwner::new(user, Vec::new()));
+        }
+        principal
     }
 
     /// Marks each of `facts`, from a line's `unknown` list, as unknown for `principal`.

@@ -10,6 +10,8 @@ use crate::base::error::ConfigError;
 const LONGEST_NAME: usize = 64;
 const MOST_TOOLS: usize = 256;
 const LONGEST_TOOL: usize = 128;
+/// More agents than a provider's chain and our own can have together.
+const LONGEST_CHAIN: usize = 16;
 
 /// An agent that acts for the user of an [`Identity`](crate::Identity). It is cheap to clone.
 ///
@@ -67,6 +69,17 @@ impl Actor {
             return Err(ConfigError::new("name", message));
         }
         Ok(Self::named(name, parent))
+    }
+
+    /// Makes the actor whose [`name`](Self::name) is `chain`, as an audit line has it, to judge a
+    /// call again. It has no list of tools, and its names are not checked.
+    pub fn from_chain(chain: &str) -> Self {
+        let mut names = chain.split('/');
+        let mut actor = Self::named(names.next().unwrap_or_default(), None);
+        for name in names.take(LONGEST_CHAIN) {
+            actor = Self::named(name, Some(actor));
+        }
+        actor
     }
 
     /// Limits the agent to the tools that match one of `globs`. It can then use no prompt and no

@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use parking_lot::Mutex;
 
 use super::Identity;
+use super::actor::Actor;
 use crate::base::clock;
 use crate::base::share::{ByHolder, Holder};
 
@@ -15,7 +16,7 @@ use crate::base::share::{ByHolder, Holder};
 /// between its calls.
 const MEMORY: Duration = Duration::from_secs(5 * 60);
 const SHARDS: usize = 16;
-/// How many idle callers a shard holds. Beyond that, it drops all callers who have nothing open.
+/// How many idle callers a shard holds. Beyond that, it drops those who have nothing open.
 const MOST_IDLE: usize = 1024;
 
 /// A table of the current callers of all gates that were [given it](crate::GateBuilder::presence).
@@ -23,12 +24,14 @@ const MOST_IDLE: usize = 1024;
 #[derive(Clone, Debug, Default)]
 pub struct Presence(Arc<[Mutex<Shard>; SHARDS]>);
 
-/// One caller's activity at one gate.
+/// The activity of one caller, or of one of their agents, at one gate.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Present {
     /// The user id.
     pub user: String,
+    /// The [name](Actor::name) of the agent that acts for the user, if one does.
+    pub actor: Option<String>,
     /// The name of the caller's source.
     pub source: String,
     /// The gate's URL.
@@ -51,6 +54,7 @@ struct Shard {
 #[derive(Debug)]
 struct Entry {
     user: Box<str>,
+    actor: Option<Box<str>>,
     source: Arc<str>,
     url: Arc<str>,
     calls: AtomicUsize,
@@ -80,6 +84,7 @@ impl Presence {
         for shard in &*self.0 {
             all.extend(shard.lock().callers.values().map(|entry| Present {
                 user: entry.user.to_string(),
+                actor: entry.actor.as_deref().map(str::to_owned),
                 source: entry.source.to_string(),
                 url: entry.url.to_string(),
                 calls: entry.calls.load(Relaxed),
@@ -90,7 +95,9 @@ impl Presence {
         all.retain(|caller| {
             caller.calls + caller.streams > 0 || caller.last_seen + MEMORY > clock::now()
         });
-        all.sort_by(|one, other| (&one.user, &one.url).cmp(&(&other.user, &other.url)));
+        all.sort_by(|one, other| {
+            (&one.user, &one.url, &one.actor).cmp(&(&other.user, &other.url, &other.actor))
+        });
         all
     }
 
@@ -106,7 +113,11 @@ impl Presence {
 impl RoutePresence {
     /// Counts a new request of `caller` as a running call.
     pub fn enter(&self, caller: &Identity) -> OpenRequest {
-        let key = caller.holder().within(self.scope);
+        let actor = caller.actor().map(Actor::name);
+        let mut key = caller.holder().within(self.scope);
+        if let Some(name) = actor {
+            key = key.within(Holder::of(("actor", name)));
+        }
         let mut shard = key.slot(&*self.table.0).lock();
         let entry = match shard
             .callers
@@ -116,13 +127,11 @@ impl RoutePresence {
             Some(entry) => Arc::clone(entry),
             None => {
                 if shard.callers.len() >= shard.busy + MOST_IDLE {
-                    shard
-                        .callers
-                        .retain(|_, entry| Arc::strong_count(entry) > 1);
-                    shard.busy = shard.callers.len();
+                    shard.drop_idle();
                 }
                 let entry = Arc::new(Entry {
                     user: caller.user_id().into(),
+                    actor: actor.map(Box::from),
                     source: Arc::clone(&caller.0.source_name),
                     url: Arc::clone(&self.url),
                     calls: AtomicUsize::new(0),
@@ -139,6 +148,20 @@ impl RoutePresence {
         OpenRequest {
             entry,
             is_stream: false,
+        }
+    }
+}
+
+impl Shard {
+    /// Drops idle agents, and idle users only if they fill half of the room. Callers name their own
+    /// agents, and must not be able to push other users off the list that way.
+    fn drop_idle(&mut self) {
+        let is_busy = |entry: &Arc<Entry>| Arc::strong_count(entry) > 1;
+        self.callers
+            .retain(|_, entry| is_busy(entry) || entry.actor.is_none());
+        self.busy = self.callers.values().filter(|it| is_busy(it)).count();
+        if self.callers.len() >= self.busy + MOST_IDLE / 2 {
+            self.callers.retain(|_, entry| is_busy(entry));
         }
     }
 }

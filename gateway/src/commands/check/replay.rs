@@ -230,6 +230,7 @@ fn principal(line: &Line<'_>, login: &str) -> Principal {
     if let Some(scopes) = Line::list(line.provider_scopes) {
         principal = principal.with_provider_scopes(scopes);
     }
+    let principal = line.with_actor_and_owner(principal);
     Line::with_unknown(principal.with_groups(groups).with_scopes(scopes), &unknown)
 }
 

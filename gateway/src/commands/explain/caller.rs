@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use seatgate::{Principal, Source};
+use seatgate::{Actor, Principal, Source};
 use serde::Serialize;
 
 use crate::assemble::routes::Routes;
@@ -29,6 +29,9 @@ pub struct Args {
     /// One of their token's scopes; repeatable [default: those of that line, and the route's required ones]
     #[arg(long, value_name = "SCOPE", requires = "user")]
     scope: Vec<String>,
+    /// The agent that acts for them, such as ci or ci/reviewer
+    #[arg(long, value_name = "AGENT", requires = "user")]
+    actor: Option<String>,
 }
 
 /// A simulated caller. It is printed at the top of the report, and is `as` in the JSON.
@@ -36,6 +39,8 @@ pub struct Args {
 #[serde(rename_all = "camelCase")]
 pub struct MadeUp {
     user: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    actor: Option<String>,
     #[serde(rename = "source")]
     source_name: String,
     groups: Vec<String>,
@@ -95,7 +100,7 @@ impl MadeUp {
             _ => asked.to_owned(),
         };
         let person = people.get(&user);
-        let latest = latest_line(&user, named.map(Source::name), config, cx)?;
+        let mut latest = latest_line(&user, named.map(Source::name), config, cx)?;
         let source = match named {
             Some(source) => source,
             None => {
@@ -116,6 +121,19 @@ impl MadeUp {
         let mut principal = Principal::new(issuer, subject, login);
         if let Some(client) = latest.client.or(listed_client) {
             principal = principal.with_client(client);
+        }
+        if let Some(chain) = &args.actor {
+            principal = principal.with_actor(Actor::from_chain(chain));
+        }
+        if is_seat && let Some(person) = person {
+            let terms = &person.seat_terms;
+            latest.groups = terms.groups().to_vec();
+            if let Some(time) = terms.expires_at() {
+                principal = principal.with_expiry(time);
+            }
+            if let Some(owner) = terms.owner() {
+                principal = principal.with_owner(owner.clone());
+            }
         }
         let or_latest = |given: &Vec<String>, seen| {
             if given.is_empty() {
@@ -139,6 +157,7 @@ impl MadeUp {
             None => false,
         };
         Ok(Self {
+            actor: args.actor.clone(),
             unknown,
             can_sign_in,
             provider_scopes: if args.scope.is_empty() {
@@ -255,6 +274,9 @@ impl fmt::Display for MadeUp {
                 ". Nobody has called under that name, or has such a seat."
             ),
         }?;
+        if let Some(actor) = &self.actor {
+            write!(f, "\nThrough the agent {actor:?}, with no list of tools.")?;
+        }
         if !self.unknown.is_empty() {
             write!(
                 f,

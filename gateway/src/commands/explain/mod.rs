@@ -11,7 +11,7 @@ use std::process::ExitCode;
 
 use http::{Request, Response};
 use seatgate::util::method::TOOLS_LIST;
-use seatgate::{Body, Decision, Identity, Message, Refusal};
+use seatgate::{Actor, Body, Decision, Identity, Message, Refusal};
 use serde_json::json;
 use serde_json::value::RawValue;
 use tower::{Layer, ServiceExt, service_fn};
@@ -86,6 +86,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let route = &routes.all[index];
     let response = pass(route, &token, message, String::new()).await?;
     let extensions = response.extensions();
+    let identity = extensions.get::<Identity>();
     let refusal = extensions.get::<Refusal>();
     let decision = extensions.get::<Decision>();
     let mut how_to_get = None;
@@ -100,7 +101,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         caller: made_up.as_ref(),
         steps: recorder.finish(refusal.is_some()),
         status: response.status().as_u16(),
-        user: extensions.get::<Identity>().map(Identity::user_id),
+        user: identity.map(Identity::user_id),
+        actor: identity.and_then(Identity::actor).map(Actor::name),
+        owner: identity
+            .and_then(Identity::owner)
+            .map(|it| it.user.as_str()),
         refusal,
         decision,
         how_to_get,
@@ -126,6 +131,9 @@ struct Explanation<'a> {
     steps: Vec<Step>,
     status: u16,
     user: Option<&'a str>,
+    actor: Option<&'a str>,
+    /// The owner of the caller's seat.
+    owner: Option<&'a str>,
     refusal: Option<&'a Refusal>,
     decision: Option<&'a Decision>,
     /// How the caller can get the scopes that the call needs.
@@ -140,6 +148,8 @@ impl Explanation<'_> {
             "route": self.route,
             "admitted": self.refusal.is_none(),
             "userId": self.user,
+            "actor": self.actor,
+            "owner": self.owner,
             "status": self.status,
             "reason": self.refusal.map(Refusal::reason),
             "message": self.refusal.map(Refusal::to_string),
@@ -167,6 +177,12 @@ impl Explanation<'_> {
             (Some(refusal), _) => say!("\nRefused with {status} {}. {refusal}", refusal.reason()),
             (None, Some(user)) => say!("\nAdmitted to {route} as {user:?}."),
             (None, None) => say!("\nAdmitted to {route} without an identity."),
+        }
+        if let (Some(actor), Some(user)) = (self.actor, self.user) {
+            say!("The agent {actor:?} acts for {user:?}.");
+        }
+        if let Some(owner) = self.owner {
+            say!("The seat's owner is {owner:?}.");
         }
         if let Some(decision) = self.decision {
             print_reason(decision);

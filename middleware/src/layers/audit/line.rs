@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 use wildmatch::WildMatch;
 
 use crate::identity::Identity;
+use crate::identity::actor::Actor;
 use crate::identity::unknown::ClaimKind;
 use crate::mcp::json;
 use crate::mcp::message::Message;
@@ -80,6 +81,15 @@ struct Credential<'a> {
     provider_scopes: Option<&'a [String]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     client: Option<&'a str>,
+    /// The chain of agents that act for the caller.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    actor: Option<&'a str>,
+    /// The id of the last agent's token, which tells apart agents of one name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    actor_id: Option<&'a str>,
+    /// The owner of the caller's seat.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    owner: Option<&'a str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     unknown: Vec<&'static str>,
 }
@@ -89,6 +99,8 @@ struct FormerHolder<'a> {
     user: &'a str,
     source: &'a str,
     subject: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    actor: Option<&'a str>,
 }
 
 /// Those of a call's arguments that the operator has asked for.
@@ -153,6 +165,12 @@ impl<'a> Credential<'a> {
             scopes: has_room_for_scopes.then(|| caller.scopes()),
             provider_scopes: caller.provider_scopes().filter(short),
             client: caller.client().map(cut),
+            actor: caller.actor().map(Actor::name),
+            actor_id: caller
+                .actor()
+                .filter(|actor| actor.id() != actor.name())
+                .map(Actor::id),
+            owner: caller.owner().map(|owner| owner.user.as_str()),
             unknown: unknown.map(|(_, name)| name).collect(),
         }
     }
@@ -215,6 +233,7 @@ impl RequestRecord<'_> {
                 user: holder.user_id(),
                 source: holder.source_name(),
                 subject: holder.subject(),
+                actor: holder.actor().map(Actor::name),
             }),
             arguments: self.arguments.as_ref().map(|arguments| &*arguments.kept),
             omitted: self

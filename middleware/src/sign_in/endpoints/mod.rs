@@ -304,7 +304,12 @@ impl Endpoints {
     /// Returns the authorization server's metadata (RFC 8414).
     fn metadata(&self, endpoint: Endpoint) -> Value {
         let url = self.server.url.url();
-        let methods = ["none", "client_secret_basic", "client_secret_post", "private_key_jwt"];
+        let methods = [
+            "none",
+            "client_secret_basic",
+            "client_secret_post",
+            "private_key_jwt",
+        ];
         let mut document = json!({
             "issuer": url,
             "authorization_endpoint": format!("{url}/oauth/authorize"),
