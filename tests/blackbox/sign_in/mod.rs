@@ -3,6 +3,7 @@
 pub mod agents;
 mod approvals;
 mod browsers;
+mod client_assertions;
 mod clients;
 pub mod connections;
 mod consent;

@@ -70,6 +70,11 @@ impl Issuer {
 
     /// The same with `changes` to its claims, where `null` removes one.
     pub fn token_with(&self, subject: &str, audience: &str, changes: Value) -> String {
+        self.typed_token("JWT", subject, audience, changes)
+    }
+
+    /// The same with `kind` as the `typ` of its header.
+    pub fn typed_token(&self, kind: &str, subject: &str, audience: &str, changes: Value) -> String {
         let mut claims =
             json!({"iss": self.url(), "sub": subject, "aud": audience, "exp": unix_time() + 3600});
         let members = claims.as_object_mut().unwrap();
@@ -77,8 +82,7 @@ impl Issuer {
         members.retain(|_, value| !value.is_null());
 
         let keys = self.state.keys.lock().unwrap();
-        let header =
-            json!({"alg": "ES256", "typ": "JWT", "kid": format!("key-{}", keys.len() - 1)});
+        let header = json!({"alg": "ES256", "typ": kind, "kid": format!("key-{}", keys.len() - 1)});
         let signed = format!(
             "{}.{}",
             URL_SAFE_NO_PAD.encode(header.to_string()),

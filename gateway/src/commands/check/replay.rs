@@ -176,6 +176,8 @@ impl Replay {
             &*line.subject,
             &*line.issuer,
             &*line.client,
+            &*line.actor,
+            &*line.owner,
         ];
         self.key.clear();
         self.key
