@@ -68,6 +68,24 @@ def fleet_on(tmp_path):
         yield make
 
 
+def test_the_last_release_refuses_a_seat_with_terms_and_serves_the_others(fleet_on):
+    fleet = fleet_on("redis", "old")
+    plain = fleet.old.gateway.mint("plain")["plain"]
+    flags = {"expiring": "--ttl 1h", "grouped": "--group ci", "owned": "--owner ada"}
+    minted = [fleet.new.run(f"seat mint {name} {flags[name]} --print") for name in flags]
+    tokens = [done.stdout.strip() for done in minted]
+    fleet.start()
+    # The last release rewrites the registry, and must keep the rows that it does not know.
+    fleet.both_come_to(fleet.old.gateway.mint("later")["later"], SERVED)
+    fleet.both_come_to(plain, SERVED)
+    for token in tokens:
+        fleet.new.comes_to(token, SERVED)
+        assert fleet.old.call(token) == (401, "unknown-token")
+    fleet.old.run("seat rotate")
+    for token in tokens:
+        fleet.both_come_to(token, STALE)
+
+
 def pinned(site):
     return json.loads(site.run("identity pins --json").stdout)
 

@@ -1,7 +1,7 @@
 //! Builds sign-in from `[sign_in]`.
 
-use seatgate::Source;
 use seatgate::sign_in::{ClientKeys, GrantedBy, Provider, Scope, SignIn, SignInBuilder};
+use seatgate::{OidcVerifier, Source};
 use secrecy::ExposeSecret;
 
 use super::grants::grants;
@@ -32,6 +32,29 @@ pub(super) fn extend(
         .build(grants, secret.expose_secret())
         .map_err(|error| cx.locate_error("sign_in", error))?;
     Ok(source.also(cx.once(sign_in)))
+}
+
+/// Has sign-in accept the assertions of each `[[oidc]]` with `identity_assertions`. `issuers` are the
+/// verifiers of all those tables, in their order.
+pub(super) fn accept_identity_assertions(
+    issuers: &[OidcVerifier],
+    config: &Config,
+    cx: &Context,
+) -> Result<(), UsageError> {
+    for (index, (table, issuer)) in config.oidc.iter().zip(issuers).enumerate() {
+        if !table.identity_assertions {
+            continue;
+        }
+        let place = format!("oidc.{index}.identity_assertions");
+        let Some(sign_in) = cx.first::<SignIn>() else {
+            let message = "clients present identity assertions to the gateway's authorization server: add [sign_in]";
+            return Err(cx.error(&place, message));
+        };
+        sign_in
+            .accept_identity_assertions(&table.name, issuer)
+            .map_err(|error| cx.error(&place, error))?;
+    }
+    Ok(())
 }
 
 fn builder(

@@ -12,7 +12,7 @@ use crate::assemble::grants;
 use crate::config::{Config, ConfigFlag, Context, Purpose};
 use crate::operator::changes::Changes;
 use crate::operator::in_force;
-use crate::operator::table::table;
+use crate::operator::table::{acting, table};
 
 const NO_MATCH: &str = "no grant matches: `seatgate grant list` shows ids and users";
 
@@ -27,7 +27,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Show who has signed in, with which client
+    /// Show who has signed in with which client, and their agents' tokens
     List {
         /// Only this user's
         #[arg(long, value_name = "USER")]
@@ -36,7 +36,7 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Sign a client, or all of a user's, out
+    /// End a sign-in or an agent's token, or all of a user's
     #[command(group = clap::ArgGroup::new("which").required(true))]
     Revoke {
         /// As `grant list` shows it
@@ -62,7 +62,15 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 let grants: Vec<Value> = grants.iter().map(document).collect();
                 format!("{:#}\n", json!({"grants": grants}))
             } else {
-                let headings = ["ID", "USER", "CLIENT", "RESOURCE", "SINCE", "LAST USED"];
+                let headings = [
+                    "ID",
+                    "USER",
+                    "CLIENT",
+                    "RESOURCE",
+                    "SINCE",
+                    "LAST USED",
+                    "KIND",
+                ];
                 table(headings, grants.into_iter().map(row))
             };
             std::io::stdout().write_all(text.as_bytes())?;
@@ -118,7 +126,10 @@ async fn of_user(
 fn document(grant: &GrantSummary) -> Value {
     json!({
         "id": grant.id,
+        "kind": kind(grant),
         "user": grant.user,
+        "actor": grant.agent,
+        "tools": grant.tools,
         "subject": grant.subject,
         "client": grant.client,
         "clientName": grant.client_name,
@@ -131,15 +142,25 @@ fn document(grant: &GrantSummary) -> Value {
     })
 }
 
-fn row(grant: GrantSummary) -> [String; 6] {
+fn row(grant: GrantSummary) -> [String; 7] {
+    let kind = kind(&grant).to_owned();
     [
         grant.id,
-        grant.user,
+        acting(&grant.user, grant.agent.as_deref()),
         grant.client_name,
         grant.resource,
         time(grant.created_at),
         grant.last_used_at.map_or_else(|| "-".to_owned(), time),
+        kind,
     ]
+}
+
+fn kind(grant: &GrantSummary) -> &'static str {
+    if grant.agent.is_some() {
+        "agent"
+    } else {
+        "sign-in"
+    }
 }
 
 fn time(time: SystemTime) -> String {

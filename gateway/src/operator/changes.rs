@@ -162,6 +162,7 @@ impl Changes {
                 "client": grant.client,
                 "client_name": grant.client_name,
                 "grant": grant.id,
+                "actor": grant.agent,
                 "verdict": "allow",
                 "reason": "by-operator",
             });

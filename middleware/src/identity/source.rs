@@ -146,6 +146,12 @@ impl Source {
                 .is_some_and(|it| DynAdmission::lists_by_name(&**it, principal))
     }
 
+    /// Asks only the source's first verifier about `token`. That admits nobody.
+    #[cfg(feature = "sign-in")]
+    pub(crate) async fn verify(&self, token: &super::token::Token) -> super::verifier::Verdict {
+        self.verifier.verify(token).await
+    }
+
     pub(super) fn verifiers(&self) -> impl DoubleEndedIterator<Item = &Arc<dyn DynVerifier>> {
         std::iter::once(&self.verifier).chain(&self.others)
     }

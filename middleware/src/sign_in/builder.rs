@@ -262,6 +262,7 @@ impl SignInBuilder {
             refresh_grace,
             audit: self.audit,
             owners: OwnerVerdicts::new(),
+            asserting_issuers: Default::default(),
             reviews: Once::new(),
             grants,
             url,

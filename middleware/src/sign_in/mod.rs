@@ -51,8 +51,11 @@ mod tests;
 mod usage;
 mod verifier;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Once};
+
+use parking_lot::RwLock;
 
 pub use self::backup::GrantBackup;
 pub use self::builder::SignInBuilder;
@@ -72,6 +75,7 @@ use crate::base::resource::Resource;
 use crate::gate::Gate;
 use crate::layers::audit::AuditLog;
 use crate::pages::Listing;
+use crate::verifiers::oidc::OidcVerifier;
 
 /// Issues tokens, and is the [`Verifier`](crate::Verifier) for them. Give it to the provider's
 /// source with [`Source::also`](crate::Source::also).
@@ -82,6 +86,8 @@ struct Server {
     url: Resource,
     application: Application,
     clients: Clients,
+    /// The issuers whose identity assertions are accepted, by the name of their source.
+    asserting_issuers: RwLock<BTreeMap<String, OidcVerifier>>,
     scopes: ScopeRules,
     grants: Grants,
     owners: OwnerVerdicts,
@@ -134,6 +140,27 @@ impl SignIn {
         gates: impl IntoIterator<Item = (&'a Gate, Listing)>,
     ) -> Result<SignInLayer, ConfigError> {
         SignInLayer::new(Arc::clone(&self.0), gates)
+    }
+
+    /// Accepts the identity assertions (ID-JAG) of `issuer`, the verifier of the source named
+    /// `source`, at the token endpoint. They work at the gates that accept that source, and whose
+    /// sources have [`Agents`](crate::Agents).
+    ///
+    /// # Errors
+    ///
+    /// Fails if `issuer` only introspects, and so has no keys to check an assertion with.
+    pub fn accept_identity_assertions(
+        &self,
+        source: &str,
+        issuer: &OidcVerifier,
+    ) -> Result<(), ConfigError> {
+        if !issuer.checks_signatures() {
+            let message = r#"an identity assertion is checked by its signature: drop validate = "introspect""#;
+            return Err(ConfigError::new("identity_assertions", message));
+        }
+        let mut issuers = self.0.asserting_issuers.write();
+        issuers.insert(source.to_owned(), issuer.clone());
+        Ok(())
     }
 
     /// Returns the store that holds this server's grants.

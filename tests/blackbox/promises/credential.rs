@@ -20,6 +20,10 @@ axis! {
         Delegated,
         /// A token that a person has made on the account page.
         AgentToken,
+        /// From client credentials, of a client with keys whose seat has groups and an expiry.
+        ClientKey,
+        /// From a provider's identity assertion.
+        IdentityAssertion,
     }
 }
 
@@ -89,10 +93,10 @@ impl Credential {
                 verifier: "SeatVerifier",
                 user: Ok(()),
                 bystander: Ok(()),
-                groups: Err("a seat has no groups"),
+                groups: Err("this seat has no groups, and `ClientKey` stands for one that has"),
                 scopes: Err("a seat has no scopes"),
                 step_up: Err(IS_STATIC),
-                expiry: Err("a seat lasts until it is revoked or rotated"),
+                expiry: Err("this seat has no ttl, and `ClientKey` stands for one that has"),
                 revocation: Ok("revoked-token"),
             },
             Self::Jwt => Traits {
@@ -128,6 +132,12 @@ impl Credential {
                 step_up: Err("an agent cannot log in for another scope"),
                 ..sign_in
             },
+            Self::ClientKey => Traits {
+                groups: Ok(Claim::Known),
+                expiry: Ok("expired-token"),
+                ..Self::Seat.traits()
+            },
+            Self::IdentityAssertion => Self::Jwt.traits(),
             Self::GitLabSignIn => Traits {
                 scopes: Ok(Claim::Unknown),
                 ..sign_in

@@ -8,6 +8,7 @@ mod backend;
 mod cell;
 mod coverage;
 mod credential;
+mod extensions;
 mod refusal;
 mod sign_in;
 mod stage;
@@ -57,6 +58,8 @@ a_test_for_each_credential! {
     are_kept_for_a_sign_in_at_github: GitHubSignIn,
     are_kept_for_a_delegated_token: Delegated,
     are_kept_for_an_agents_token: AgentToken,
+    are_kept_for_a_client_with_keys: ClientKey,
+    are_kept_for_an_identity_assertion: IdentityAssertion,
 }
 
 /// How many gateways one test runs at a time.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::backend::Backend;
 use super::credential::Credential;
+use super::extensions;
 use super::refusal::Refusal;
 use super::sign_in::{Forge, sign_in};
 use super::upstream::Upstream;
@@ -60,6 +61,10 @@ impl Stage {
             folder.mint("alice").await;
             folder.mint("bob").await;
         }
+        if credential == Credential::ClientKey {
+            // The gateway needs a registry at its start.
+            folder.mint("first").await;
+        }
         if refusal == Refusal::Disconnection {
             for upstream in Upstream::ALL {
                 for user in ["alice", "bob"] {
@@ -98,6 +103,19 @@ impl Stage {
                 self.gateway.folder.read(&file).trim().to_owned()
             }
             Credential::Delegated => return self.delegate_everywhere(user, lifetime).await,
+            Credential::ClientKey => {
+                let ttl = format!("{}s", lifetime.map_or(3600, |time| time.as_secs()));
+                let group = if is_alice { GROUP } else { "staff" };
+                self.run(&["seat", "mint", user, "--ttl", &ttl, "--group", group])
+                    .await;
+                return extensions::by_key(&self.gateway, &setup.login.issuer, user).await;
+            }
+            Credential::IdentityAssertion => {
+                self.set_token_ttl(lifetime).await;
+                facts["scope"] = scope.into();
+                let issuer = &setup.login.issuer;
+                return extensions::by_assertion(&self.gateway, issuer, user, facts).await;
+            }
             Credential::Jwt => {
                 describe_grant(&mut facts, scope, lifetime);
                 setup.login.issuer.token_with(user, AUDIENCE, facts)
@@ -158,10 +176,12 @@ impl Stage {
 
     async fn revoke(&self) {
         match self.setup.credential {
-            Credential::Seat | Credential::Delegated => {
+            Credential::Seat | Credential::Delegated | Credential::ClientKey => {
                 self.run(&["seat", "revoke", "alice"]).await
             }
-            Credential::Jwt => unreachable!("its traits say that it cannot be revoked"),
+            Credential::Jwt | Credential::IdentityAssertion => {
+                unreachable!("its traits say that it cannot be revoked")
+            }
             Credential::Introspected | Credential::GitLab | Credential::GitHub => {
                 self.setup.api.revoke("token-of-alice");
             }
@@ -179,14 +199,18 @@ impl Stage {
         }
     }
 
-    /// Signs in once for each route. The client asks for `admin`, which no provider here gives.
-    async fn sign_in_everywhere(&self, lifetime: Option<Duration>) -> Vec<String> {
+    async fn set_token_ttl(&self, lifetime: Option<Duration>) {
         if let Some(lifetime) = lifetime {
             // The configuration ends in `[sign_in]`.
             let config = self.setup.config(&self.backend, false);
             self.reload(&format!("{config}token_ttl = '{}s'", lifetime.as_secs()))
                 .await;
         }
+    }
+
+    /// Signs in once for each route. The client asks for `admin`, which no provider here gives.
+    async fn sign_in_everywhere(&self, lifetime: Option<Duration>) -> Vec<String> {
+        self.set_token_ttl(lifetime).await;
         let mut tokens = Vec::new();
         for upstream in Upstream::ALL {
             tokens.push(sign_in(&self.gateway, &upstream.path(), "admin").await);
@@ -328,6 +352,15 @@ impl Setup {
                 format!(
                     "[agents]\n{oidc}{sign_in}scopes = ['openid', 'offline_access', 'read-only']\n"
                 )
+            }
+            Credential::ClientKey => {
+                let keys = format!("jwks_url = '{}/jwks'", self.login.issuer.url());
+                let clients = format!("[{{ id = 'alice', {keys} }}, {{ id = 'bob', {keys} }}]");
+                format!("{SEATS}{oidc}user_prefix = 'person:'\n{sign_in}client = {clients}\n")
+            }
+            Credential::IdentityAssertion => {
+                let clients = "[{ id = 'editor', secret_file = 'sign-in.secret' }]";
+                format!("{oidc}identity_assertions = true\n{sign_in}client = {clients}\n")
             }
             Credential::Jwt => oidc,
             Credential::Introspected => self.api.oidc("neo") + "cache_ttl = '1s'\n",

@@ -3,12 +3,14 @@
 pub mod agents;
 mod approvals;
 mod browsers;
-mod client_assertions;
+pub mod client_assertions;
+mod client_credentials;
 mod clients;
 pub mod connections;
 mod consent;
 mod escalation;
 mod forges;
+mod identity_assertions;
 mod login;
 mod one_refresh_token;
 mod operating;

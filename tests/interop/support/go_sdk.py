@@ -1,4 +1,4 @@
-"""The programs in `scripts/go`: a client and a server on the official Go SDK, and a JSON reader."""
+"""The programs in `scripts/go`: clients and a server on the official Go SDK, and a JSON reader."""
 
 import json
 from pathlib import Path
@@ -35,7 +35,7 @@ class GoServer(Process):
         return [json.loads(rest) for word, _, rest in lines if word == "request"]
 
 
-def program(name: Literal["client", "server", "readbodies"]) -> Path:
+def program(name: Literal["client", "machine", "server", "readbodies"]) -> Path:
     """Returns one of the executables, built anew when a source has changed."""
     go = install.conda("go", GO) / "bin/go"
     sources = [path.read_text() for path in sorted(SOURCES.rglob("*")) if path.is_file()]

@@ -31,7 +31,7 @@ fn providers(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageErro
         tables.push((source, place));
         issuers.push(verifier);
     }
-    cx.once(Issuers(issuers));
+    cx.once(Issuers(issuers.clone()));
     if let Some(gitlab) = &config.gitlab {
         tables.push((forge::gitlab(gitlab, config, cx)?, "gitlab".into()));
     }
@@ -41,6 +41,7 @@ fn providers(config: &Config, cx: &mut Context) -> Result<Vec<Source>, UsageErro
     if let Some(local) = &config.local_bearer {
         tables.push((local::source(local, config, cx)?, "local_bearer".into()));
     }
+    super::sign_in::accept_identity_assertions(&issuers, config, cx)?;
     check_apart(&tables, config, cx)?;
     Ok(tables.into_iter().map(|(source, _)| source).collect())
 }

@@ -66,6 +66,9 @@ provider_table! {
         /// Trusts `email` without `email_verified`.
         #[serde(default)]
         assume_email_verified: bool,
+        /// Accepts the issuer's ID-JAG assertions at the token endpoint.
+        #[serde(default)]
+        identity_assertions: bool,
     }
 }
 

@@ -10,6 +10,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode};
 use serde_json::{Value, json};
 use url::form_urlencoded;
 
+use super::client_credentials::CLIENT_CREDENTIALS;
 use super::request::Incoming;
 use super::route::is_url_of;
 use super::token::required;
@@ -160,6 +161,7 @@ impl Exchange {
         }
         match required(request, "grant_type")? {
             TOKEN_EXCHANGE if self.allows_delegation() => self.delegate(request).await,
+            CLIENT_CREDENTIALS if self.has_seats() => self.client_credentials(request).await,
             TOKEN_EXCHANGE => Err(DelegationError::Off.into()),
             _ => Err(OAuthError(
                 "unsupported_grant_type",
@@ -311,7 +313,7 @@ fn terms(request: &Incoming) -> Result<Delegation, OAuthError> {
 }
 
 /// Parses a token in a form. Verifying it counts against the sender's address.
-fn sent(text: &str, gate: &Gate, request: &Incoming) -> Result<Token, Refusal> {
+pub(super) fn sent(text: &str, gate: &Gate, request: &Incoming) -> Result<Token, Refusal> {
     let scheduler = gate.auth.limits.shared_scheduler();
     Ok(Token::parse(text.as_bytes())?.sent_from(request.ip, scheduler))
 }

@@ -6,13 +6,16 @@ mod agents;
 mod approvals;
 mod authorize;
 mod callback;
+mod client_auth;
+mod client_credentials;
+mod connections;
 mod connections;
 mod connections_page;
-mod client_auth;
 mod consent;
 mod consent_page;
 mod cookies;
 mod exchange;
+mod identity_assertion;
 mod problem;
 mod refresh;
 mod request;
@@ -29,9 +32,11 @@ use http::{Method, Request, Response, StatusCode};
 use serde_json::{Value, json};
 
 use self::account::AccountView;
+use self::client_credentials::CLIENT_CREDENTIALS;
 use self::connections::ConnectionPath;
 pub use self::exchange::TokenExchangeLayer;
 use self::exchange::{Exchange, TOKEN_EXCHANGE};
+use self::identity_assertion::{ID_JAG_PROFILE, JWT_BEARER};
 use self::problem::Problem;
 use self::request::Incoming;
 use self::route::Route;
@@ -318,7 +323,7 @@ impl Endpoints {
             "revocation_endpoint": format!("{url}/oauth/revoke"),
             "response_types_supported": ["code"],
             "response_modes_supported": ["query"],
-            "grant_types_supported": ["authorization_code", "refresh_token"],
+            "grant_types_supported": self.grant_types(),
             "code_challenge_methods_supported": ["S256"],
             "token_endpoint_auth_methods_supported": methods,
             "revocation_endpoint_auth_methods_supported": methods,
@@ -327,10 +332,8 @@ impl Endpoints {
             "client_id_metadata_document_supported": true,
             "authorization_response_iss_parameter_supported": true,
         });
-        if self.exchange.allows_delegation()
-            && let Some(grant_types) = document["grant_types_supported"].as_array_mut()
-        {
-            grant_types.push(TOKEN_EXCHANGE.into());
+        if self.takes_identity_assertions() {
+            document["authorization_grant_profiles_supported"] = json!([ID_JAG_PROFILE]);
         }
         // Only required scopes are listed, because some clients ask for every listed scope.
         let required: std::collections::BTreeSet<_> = self
@@ -348,6 +351,21 @@ impl Endpoints {
             document["id_token_signing_alg_values_supported"] = json!([]);
         }
         document
+    }
+
+    /// Returns the grant types that can succeed here.
+    fn grant_types(&self) -> Vec<&'static str> {
+        let mut types = vec!["authorization_code", "refresh_token"];
+        if self.exchange.allows_delegation() {
+            types.push(TOKEN_EXCHANGE);
+        }
+        if self.exchange.has_seats() {
+            types.push(CLIENT_CREDENTIALS);
+        }
+        if self.takes_identity_assertions() {
+            types.push(JWT_BEARER);
+        }
+        types
     }
 
     /// Serves dynamic client registration (RFC 7591).

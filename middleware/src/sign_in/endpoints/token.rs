@@ -3,6 +3,8 @@
 use http::Response;
 
 use super::client_auth::{has_assertion, keys_unavailable};
+use super::client_credentials::CLIENT_CREDENTIALS;
+use super::identity_assertion::JWT_BEARER;
 use super::request::Incoming;
 use super::route::Route;
 use super::{Endpoints, OAuthError, json};
@@ -38,6 +40,12 @@ impl Endpoints {
         match required(request, "grant_type")? {
             "authorization_code" => self.redeem(request, &self.client(request).await?).await,
             "refresh_token" => self.refresh(request, &self.client(request).await?).await,
+            CLIENT_CREDENTIALS if self.exchange.has_seats() => {
+                Box::pin(self.client_credentials(request)).await
+            }
+            JWT_BEARER if self.takes_identity_assertions() => {
+                Box::pin(self.redeem_assertion(request)).await
+            }
             _ => self.exchange.token(request).await,
         }
     }
