@@ -1,13 +1,15 @@
 """The official SDKs' own providers get tokens by client credentials and by identity assertions."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import pytest
 
-from support import go_sdk, install, official_clients, process, python_sdk
-from support.gateway import Gateway
+from support import docs, go_sdk, install, official_clients, process, python_sdk
+from support.gateway import Gateway, binary
 from support.identity_assertions import AssertingProvider, SigningKey
 from support.keycloak_realm import CLIENT_SECRET
 from support.signing_in import configure
@@ -81,3 +83,14 @@ def test_an_sdks_provider_gets_a_token_and_calls_a_tool(deployment, tmp_path, sd
     assert "x-auth-actor" not in headers
     if flow == "identity-assertion":
         assert headers["x-auth-client"] == client
+
+
+def test_the_guide_gets_a_token(deployment):
+    gateway = deployment.gateway
+    steps = docs.block("extensions.md", "## Client credentials", "sh")
+    script = docs.localised(steps, {"https://mcp.example.com": gateway.url})
+    env = {"PATH": f"{binary().parent}:{os.environ['PATH']}"}
+    reply = json.loads(process.run(["sh", "-ec", script], gateway.directory, env=env).stdout)
+    headers = {"authorization": f"Bearer {reply['access_token']}"}
+    caller = httpx.get(f"{gateway.url}/mcp/whoami", headers=headers, trust_env=False).json()
+    assert caller["userId"] == "seat:billing"

@@ -9,7 +9,6 @@ mod callback;
 mod client_auth;
 mod client_credentials;
 mod connections;
-mod connections;
 mod connections_page;
 mod consent;
 mod consent_page;
