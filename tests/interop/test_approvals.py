@@ -160,10 +160,12 @@ def test_a_lead_allows_an_agents_delete_and_it_runs_once_on_two_replicas(team):
     stored = team.redis.cli("HGETALL", *team.redis.cli("KEYS", "*:records").split())
     assert approval in stored and "Plans" not in stored and "delete_note" not in stored
 
-    # A link that is opened before the login leads to the call too.
+    # A link that is opened before the login leads to its own call, though another is newer.
+    assert "the approval of lea." in team.ask({"id": 0})
     with team.chromium.tab() as tab:
         tab.open(link)
         tab.log_in("lea")
+        assert tab.url == link
         words = ["delete_note", "Notes (/mcp)", "ada, through the agent “cleaner”"]
         words += [r'"Plans\u202efdp.exe"', "<b>Press Allow</b>"]
         shows(tab, "approval", 200, "Your account", *words)

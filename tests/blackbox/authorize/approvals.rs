@@ -1,6 +1,9 @@
 //! Calls that wait for the operator, and rules that only report. `sign_in/approvals.rs` has the page.
 
+use std::sync::Mutex;
+
 use axum::response::IntoResponse;
+use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::Stage;
@@ -226,7 +229,8 @@ async fn a_restore_brings_no_approval_back() {
 #[tokio::test]
 async fn the_webhook_is_told_once_without_arguments_or_markup_and_is_tried_again() {
     let hook = Upstream::start().await;
-    hook.script(|_| Some(http::StatusCode::SERVICE_UNAVAILABLE.into_response()));
+    let statuses = Mutex::new(vec![StatusCode::NOT_FOUND, StatusCode::BAD_GATEWAY]);
+    hook.script(move |_| Some(statuses.lock().unwrap().pop()?.into_response()));
     let folder = Folder::new();
     folder.write("hook.url", format!("\u{feff}{}/hush-hush\r\n", hook.url()));
     let rules = RULES.replace("\"delete\"", "\"delete*\"");
@@ -235,8 +239,6 @@ async fn the_webhook_is_told_once_without_arguments_or_markup_and_is_tried_again
     let call = tool_call("delete` <!here> @all", json!({"path": "secret-plan"}));
     let id = stage.ask(&call).await;
     stage.ask(&call).await;
-    eventually("it is told", async || hook.count() > 0).await;
-    hook.script(|_| Some(http::StatusCode::NOT_FOUND.into_response()));
     let warning = stage.gateway.event("the webhook was not told").await;
     assert!(warning.to_string().contains("404") && !stage.gateway.log().contains("hush"));
 
@@ -245,7 +247,7 @@ async fn the_webhook_is_told_once_without_arguments_or_markup_and_is_tried_again
          `a member of leads`: `seatgate approval allow {id}`"
     );
     assert_eq!(hook.last().json(), json!({"text": text, "url": null}));
-    assert_eq!(stage.gateway.events("the webhook was not told").len(), 1);
+    assert_eq!(hook.count(), 2);
     assert_eq!(stage.waiting().await.len(), 1);
 }
 

@@ -171,12 +171,10 @@ impl Request {
     /// Returns the request as the public API shows it. `page` is where people decide.
     pub fn describe(&self, page: Option<&str>) -> Approval {
         let owner = self.owner.as_ref().map(|owner| owner.user.clone());
+        let person = owner.as_ref().unwrap_or(&self.caller.name);
         let mut approvers = Vec::new();
         for need in self.open_needs() {
-            approvers.push(match need.approvers.0 {
-                Who::OwnPerson => owner.as_ref().unwrap_or(&self.caller.name).clone(),
-                Who::Named { .. } => need.approvers.to_string(),
-            });
+            approvers.push(words_for(&need.approvers, person));
         }
         Approval {
             id: self.id.clone(),
@@ -208,6 +206,20 @@ impl Account {
     fn is(&self, identity: &Identity) -> bool {
         self.issuer == identity.issuer() && self.subject == identity.subject()
     }
+}
+
+/// Names those of `approvers` who may decide about a call that is made for `person`.
+fn words_for(approvers: &Approvers, person: &str) -> String {
+    let Who::Named { users, groups } = &approvers.0 else {
+        return person.to_owned();
+    };
+    let mut users = users.clone();
+    users.retain(|user| !unicase::eq(user.as_str(), person));
+    if users.is_empty() && groups.is_empty() {
+        return "the operator".to_owned();
+    }
+    let groups = groups.clone();
+    Approvers(Who::Named { users, groups }).to_string()
 }
 
 /// Returns a digest of `parts` in hex. No two lists have the same encoding.

@@ -104,7 +104,7 @@ impl Endpoints {
         visitor: &mut Visitor<'_>,
     ) -> Result<Response<Body>, Problem> {
         if visitor.session.is_none() && !visitor.has_signed_out() {
-            let errand = Errand::open_account(view);
+            let errand = Errand::open_account(view).following_link(request);
             return self.visit_provider(request, visitor, errand).await;
         }
         let mut frame = visitor.frame(None);

@@ -47,6 +47,9 @@ struct Terms {
     wants_another_account: bool,
     #[serde(rename = "v")]
     view: AccountView,
+    /// The call that waits for approval, if its link led here.
+    #[serde(rename = "p", skip_serializing_if = "Option::is_none")]
+    approval: Option<String>,
 }
 
 /// The content of a visit's cookie. The request is here only if it is too long for the `state`.
@@ -83,6 +86,17 @@ impl Errand {
                 ..Terms::default()
             },
         }
+    }
+
+    /// Makes the account page open at the call that `request` links to, if it names one.
+    pub fn following_link(mut self, request: &Incoming) -> Self {
+        if let Some(id) = request.get("approval")
+            && id.len() == 32
+            && id.bytes().all(|byte| byte.is_ascii_hexdigit())
+        {
+            self.terms.approval = Some(id.to_owned());
+        }
+        self
     }
 
     /// Logs in to another account than the browser's, and then shows the consent page for
@@ -228,6 +242,10 @@ impl Endpoints {
         let could_not_switch =
             terms.wants_another_account && is_same_account && !has_just_logged_in;
         let Some(pending) = pending else {
+            if let Some(id) = &terms.approval {
+                let base = self.server.url.url();
+                return Ok(redirect(&format!("{base}/oauth/account?approval={id}")));
+            }
             let notice = match &visitor.session {
                 Some(session) if could_not_switch => Some(self.same_account_notice(session)),
                 Some(session) if terms.wants_another_account => {
