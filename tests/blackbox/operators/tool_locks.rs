@@ -309,3 +309,41 @@ async fn a_lock_file_opens_as_editors_save_it_and_a_bad_one_is_never_passed_over
             .contains("write it with `seatgate tools lock`")
     );
 }
+
+#[tokio::test]
+async fn locking_with_each_users_connection_gathers_the_tools_that_any_of_them_sees() {
+    let upstream = Upstream::start().await;
+    upstream.script(|seen| {
+        let authorization = seen.header("authorization");
+        let Some(key) = authorization.strip_prefix("Bearer ") else {
+            return Some(http::StatusCode::UNAUTHORIZED.into_response());
+        };
+        let mut offer = Offer {
+            pages: vec![json!([tool(&key.replace("key", "tool"), "Works.")])],
+            ..Offer::default()
+        };
+        answer(&mut offer, seen)
+    });
+    let route = upstream.route();
+    let folder = Folder::with_config(&format!(
+        "[seats]\n{route}{LOCK}[route.upstream_token]\nkind = 'key'\n"
+    ));
+    let refused = folder.run(&["tools", "lock"]).await;
+    assert!(refused.stderr.contains("pass --user"), "{refused:?}");
+
+    for name in ["ada", "bob"] {
+        folder.mint(name).await;
+        let lock = ["tools", "lock", "--user", name];
+        let early = folder.run(&lock).await;
+        assert!(early.stderr.contains("no working connection"), "{early:?}");
+        let set = ["connection", "set", "--route", "/mcp", "--user", name];
+        let set = output(&mut folder.command(&set), &format!("key-of-{name}")).await;
+        assert_eq!(set.status, Some(0), "{set:?}");
+        let done = folder.run(&lock).await;
+        assert_eq!(done.status, Some(0), "{done:?}");
+    }
+    let text = folder.read("locks/mcp.json");
+    assert!(text.contains("tool-of-ada") && text.contains("tool-of-bob"));
+    let diff = folder.run(&["tools", "diff", "--user", "ada"]).await;
+    assert_eq!(diff.status, Some(0), "{diff:?}");
+}

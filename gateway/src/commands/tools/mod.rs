@@ -11,16 +11,19 @@ use std::process::ExitCode;
 use anyhow::{Context as _, anyhow, bail};
 use seatgate::ToolLock;
 use seatgate::pages::visible;
+use seatgate::upstream_token::UpstreamToken;
 use serde_json::json;
 
 use self::diff::Difference;
+use crate::assemble::connections::connector;
 use crate::assemble::routes::Routes;
 use crate::assemble::simulation::doctors_gate;
 use crate::assemble::tools_lock;
 use crate::config::route::choose_routes;
+use crate::config::upstream::Token;
 use crate::config::{Config, ConfigFlag, Context, Purpose};
 use crate::error::UsageError;
-use crate::operator::catalog;
+use crate::operator::{catalog, connections};
 use crate::secrets::{LARGEST_FILE, read_file, text_of};
 
 /// The arguments of `seatgate tools`.
@@ -229,16 +232,23 @@ impl Survey {
     async fn compare(&mut self, index: usize) -> anyhow::Result<Comparison> {
         let locked = self.file(index).map_or(Ok(None), |path| read(&path));
         let route = &self.config.route[index];
-        let visit = catalog::capable_visit(route);
+        let mut visit = catalog::capable_visit(route);
+        if let Some(user) = &self.user {
+            visit.token = connection_of(user, index, &self.cx).await?;
+        }
         let gate = doctors_gate(&self.config, index, &mut self.cx)?;
         let upstream = &self.routes.all[index].upstream;
         let (finding, offer) = catalog::visit(upstream, route, &gate, &visit).await;
         if let Some(fix) = finding.fix {
             bail!("{}; {fix}", finding.detail);
         }
+        let needs_account = route
+            .upstream_token
+            .as_ref()
+            .is_some_and(Token::is_connection);
         let offer = match offer {
             Some(offer) if offer.is_whole => offer,
-            None if route.upstream_token.is_some() && self.user.is_none() => {
+            None if needs_account && self.user.is_none() => {
                 bail!("the server lists no tools without a person's account: pass --user");
             }
             _ => bail!("the server gave no whole list of tools: read its log"),
@@ -261,6 +271,27 @@ impl Survey {
         let route = &self.config.route[index].path;
         eprintln!("error: {route}: {}", visible(&format!("{error:#}")));
     }
+}
+
+/// Returns the credential of `user`, if the route at `index` acts with each caller's own account.
+async fn connection_of(
+    user: &str,
+    index: usize,
+    cx: &Context,
+) -> anyhow::Result<Option<UpstreamToken>> {
+    // An expired token has to be refreshed, which changes the store.
+    let (config, mut cx) = cx.for_purpose(Purpose::Run).into_config()?;
+    let Some(connector) = connector(&config, index, &mut cx)? else {
+        return Ok(None);
+    };
+    let person = connections::person(user, &config, &mut cx).await?;
+    for owner in connections::owners(&person) {
+        match UpstreamToken::of_connection(&connector, owner).await {
+            Err(refusal) if refusal.reason() == "not-connected" => {}
+            outcome => return Ok(Some(outcome?)),
+        }
+    }
+    bail!("{user:?} has no working connection there: `seatgate connection list` shows who has one")
 }
 
 /// Reads a lock file. Returns `None` if it does not exist, or is empty.
