@@ -150,6 +150,8 @@ def answer_questions(team, seats):
     assert tools_in(promoted) == dict.fromkeys(TOOLS, "allowed")
     as_bob = team.follow("seatgate explain --as alice", {"alice": "bob"})
     assert tools_in(as_bob) == dict.fromkeys(TOOLS, "allowed")
+    on_mcp = team.follow("seatgate explain --tool drop_table --who").partition("/local")[0]
+    assert re.findall(r"^  (\S+) +person +allowed +rule (\S+)", on_mcp, re.M) == [("bob", "admins")]
     one_call = "seatgate explain --as alice --route /mcp --tool query_notes --arguments"
     judged = team.follow(f"""{one_call} '{{"owner": "bob"}}'""", status=1)
     assert "Refused with 200 denied-by-policy" in judged

@@ -115,9 +115,14 @@ impl Context {
         })
     }
 
+    /// Parses this context's text again.
+    pub fn config(&self) -> Option<Config> {
+        self.parse().ok()
+    }
+
     /// Returns the value of the top-level `state` key in this context's text.
     pub fn state(&self) -> Option<String> {
-        self.parse::<Config>().ok()?.state
+        self.config()?.state
     }
 
     /// Returns the configuration's text.

@@ -7,7 +7,7 @@ use super::HumanDuration;
 use super::route::RulesMode;
 
 /// A rule that allows or denies calls, or holds them for approval.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
     /// A deny rule wins over any allow rule.
@@ -49,7 +49,7 @@ pub enum Effect {
 }
 
 /// Who may allow a call that an approve rule holds.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(
     untagged,
     expecting = r#"`approvers` is "self", or a table such as { groups = ["leads"], users = ["ada"] }"#
@@ -60,14 +60,14 @@ pub enum Approvers {
 }
 
 /// The caller, or a seat's owner.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, PartialEq, Deserialize, JsonSchema)]
 pub enum OwnPerson {
     #[serde(rename = "self")]
     Person,
 }
 
 /// Approvers by name. The caller and a seat's owner never count as one.
-#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[derive(Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NamedApprovers {
     /// Any of these users may approve.

@@ -8,6 +8,7 @@ mod control;
 mod exchange;
 mod memory;
 mod reload;
+mod rule_changes;
 #[cfg(test)]
 mod tests;
 mod watchdog;

@@ -9,6 +9,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 
 use super::Shared;
+use super::rule_changes::{self, Version};
 use crate::assemble::left_behind;
 use crate::assemble::setup::Setup;
 use crate::config::{ConfigFlag, Context, Files, Purpose, state};
@@ -174,6 +175,17 @@ impl Loader {
         for route in &old.routes.all {
             let successor = setup.routes.all.iter().find(|new| new.path == route.path);
             route.gate.hand_over(successor.map(|new| &new.gate));
+        }
+        if let Some(old_config) = self.cx.config() {
+            let before = Version {
+                config: &old_config,
+                setup: &old,
+            };
+            let after = Version {
+                config: &config,
+                setup: &setup,
+            };
+            rule_changes::record(&before, &after);
         }
         self.tried = cx.files();
         self.cx = cx;

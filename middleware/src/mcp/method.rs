@@ -200,6 +200,13 @@ impl Entries {
     }
 }
 
+/// Returns each known request that a client can send, and whether a policy is asked about it.
+pub fn requests() -> impl Iterator<Item = (&'static str, bool)> {
+    METHODS
+        .iter()
+        .map(|known| (known.name, known.names != TargetKind::Free))
+}
+
 /// Returns the kind of thing that a message with `method` names.
 pub(crate) fn names(method: &str) -> TargetKind {
     match find(method) {

@@ -1,5 +1,6 @@
 //! A platform team's jobs: asking, changing rules, off-boarding, and backing up.
 
+mod access;
 mod actors;
 mod asking;
 mod backup;

@@ -276,3 +276,28 @@ async fn a_token_from_signing_in_delegates_with_its_client_and_ends_with_its_gra
         .await;
     assert_eq!(site.refusal(&child).await, "revoked-token");
 }
+
+#[tokio::test]
+async fn explain_who_judges_an_agents_token_by_its_own_tools() {
+    let site = start("", "").await;
+    let (_, token) = make(&site).await;
+    comes_to(&site, &token, SERVED).await;
+    let folder = &site.gateway.folder;
+    eventually("the call is recorded", async || {
+        folder.read("audit.log").contains("tools/call")
+    })
+    .await;
+    for (tool, verdict) in [("read", "allowed"), ("write", "denied")] {
+        let said = folder
+            .run(&["explain", "--who", "--json", "--tool", tool])
+            .await;
+        let report: serde_json::Value = serde_json::from_str(&said.stdout).expect(&said.stderr);
+        let callers = report["routes"][0]["callers"].as_array().unwrap();
+        let found: Vec<serde_json::Value> = callers
+            .iter()
+            .map(|caller| json!([caller["user"], caller["actor"], caller["verdict"]]))
+            .collect();
+        let expected = json!([["alice", null, "allowed"], ["alice", "nightly", verdict]]);
+        assert_eq!(json!(found), expected);
+    }
+}

@@ -1,10 +1,13 @@
 //! `seatgate check`: builds everything that `serve` would, runs none of it, and says what it would do.
 
+mod judge;
 mod replay;
 mod report;
+mod rules;
 mod scopes;
 mod stores;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -26,6 +29,9 @@ pub struct Args {
     /// Say who would lose or gain what, of the calls in these audit files; - is stdin
     #[arg(long, value_name = "FILE", num_args = 1..)]
     replay: Vec<PathBuf>,
+    /// The configuration to compare with [default: seatgate.toml beside the draft, else the recorded verdicts]
+    #[arg(long, value_name = "FILE", requires = "replay")]
+    current: Option<PathBuf>,
     /// Print the replay as JSON
     #[arg(long, requires = "replay")]
     json: bool,
@@ -42,13 +48,21 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let _entered = idle.enter();
     let (config, mut cx) = args.config.load(Purpose::Check)?;
     if !args.replay.is_empty() {
-        return replay::run(config, cx, &args.replay, args.json);
+        return replay::run(config, cx, args.current.as_deref(), &args.replay, args.json);
     }
     let routes = Setup::build(&config, &mut cx)?.routes;
     let stores = if args.offline {
         Vec::new()
     } else {
         runtime()?.block_on(stores::read(&config, &mut cx))?
+    };
+    let seat_groups = if args.offline {
+        BTreeSet::new()
+    } else {
+        runtime()?.block_on(rules::seat_groups(
+            &config,
+            &mut cx.for_purpose(Purpose::Check),
+        ))
     };
     let names: Vec<&str> = routes.sources.iter().map(seatgate::Source::name).collect();
     say!("{} is valid", cx.name());
@@ -63,7 +77,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         } else if route.rules_mode == RulesMode::Report {
             say!("    its rules only report, so they deny nothing");
         }
-        for warning in scopes::warnings(&config, &cx, route) {
+        let mut warnings = scopes::warnings(&config, &cx, route);
+        warnings.extend(rules::warnings(&config, route, &seat_groups));
+        for warning in warnings {
             say!("    warning: {warning}");
         }
     }

@@ -19,16 +19,19 @@ const HEADINGS: [&str; 5] = ["USER", "ROUTE", "CALL", "WHY", "CALLS"];
 pub enum Change {
     Loss,
     Gain,
+    Approval,
     Unknown,
 }
 
 /// The counts of one replay.
 #[derive(Default)]
 pub struct Report {
+    /// The current configuration's file, or `None` if the draft is compared with the recorded verdicts.
+    pub compared_with: Option<String>,
     /// For each [`Change`], the number of calls per row. A key is the user, route, reason and call,
     /// joined by NUL.
-    rows: [BTreeMap<Box<str>, u64>; 3],
-    calls: [u64; 3],
+    rows: [BTreeMap<Box<str>, u64>; 4],
+    calls: [u64; 4],
     used: usize,
     unlisted: u64,
     unchanged: u64,
@@ -84,13 +87,17 @@ impl Report {
 
     /// Writes row by row, so that a large report is not held in memory twice.
     fn write_json(&self, out: &mut impl Write) -> std::io::Result<()> {
-        let [lost, gained, unknown] = self.calls;
+        let [lost, gained, approval, unknown] = self.calls;
         let calls = json!({
-            "unchanged": self.unchanged, "lose": lost, "gain": gained, "unknown": unknown,
+            "unchanged": self.unchanged, "lose": lost, "gain": gained, "approval": approval, "unknown": unknown,
             "skipped": self.skipped, "unlisted": self.unlisted,
         });
-        write!(out, "{{\"calls\":{calls}")?;
-        for (name, rows) in ["lose", "gain", "unknown"].iter().zip(&self.rows) {
+        let compared_with = json!(self.compared_with);
+        write!(out, "{{\"comparedWith\":{compared_with},\"calls\":{calls}")?;
+        for (name, rows) in ["lose", "gain", "approval", "unknown"]
+            .iter()
+            .zip(&self.rows)
+        {
             write!(out, ",\n\"{name}\":[")?;
             for (index, ([user, route, call, why], calls)) in cells(rows).enumerate() {
                 let entry =
@@ -103,9 +110,20 @@ impl Report {
     }
 
     fn write_tables(&self, out: &mut impl Write) -> std::io::Result<()> {
-        for (title, rows) in ["Would lose", "Would gain", "Cannot be judged"]
-            .iter()
-            .zip(&self.rows)
+        let baseline = self.compared_with.as_deref();
+        writeln!(
+            out,
+            "Compared with {}.\n",
+            baseline.unwrap_or("the recorded verdicts")
+        )?;
+        for (title, rows) in [
+            "Would lose",
+            "Would gain",
+            "Would need approval",
+            "Cannot be judged",
+        ]
+        .iter()
+        .zip(&self.rows)
         {
             if rows.is_empty() {
                 continue;
@@ -132,11 +150,14 @@ impl Report {
             unlisted,
             ..
         } = self;
-        let [lost, gained, unknown] = self.calls;
+        let [lost, gained, approval, unknown] = self.calls;
         writeln!(
             out,
             "Calls: {unchanged} unchanged, {lost} lost, {gained} gained, {unknown} that cannot be judged."
         )?;
+        if approval > 0 {
+            writeln!(out, "{approval} more would need approval.")?;
+        }
         if *skipped > 0 {
             writeln!(
                 out,

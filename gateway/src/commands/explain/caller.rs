@@ -6,15 +6,15 @@ use std::fmt;
 use seatgate::{Actor, Principal, Source};
 use serde::Serialize;
 
+use super::latest::{Latest, latest_line};
 use crate::assemble::routes::Routes;
 use crate::assemble::simulation::Simulation;
 use crate::config::{Config, Context, Route};
 use crate::error::UsageError;
-use crate::operator::journal;
-use crate::operator::people::People;
-use crate::trail::{self, Line};
+use crate::operator::people::{People, Person};
+use crate::trail::Line;
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 #[group(id = "made-up")]
 pub struct Args {
     /// Ask about this user, with no token. Without --tool, list all that they may use
@@ -72,6 +72,15 @@ pub struct MadeUp {
     principal: Principal,
 }
 
+/// What has been looked up about one user.
+pub struct Subject<'a> {
+    pub user: String,
+    pub person: Option<&'a Person>,
+    /// Their source, if it is known.
+    pub source: Option<&'a Source>,
+    pub latest: Latest,
+}
+
 impl MadeUp {
     pub async fn new(
         args: &Args,
@@ -92,15 +101,37 @@ impl MadeUp {
             .as_deref()
             .map(|name| source_named(routes, name))
             .transpose()?;
-        let mut user = match (named, people.find(asked).as_slice()) {
+        let user = match (named, people.find(asked).as_slice()) {
             (Some(source), _) if !asked.starts_with(source.prefix()) => {
                 format!("{}{asked}", source.prefix())
             }
             (None, [person]) => person.name.clone(),
             _ => asked.to_owned(),
         };
-        let person = people.get(&user);
-        let mut latest = latest_line(&user, named.map(Source::name), config, cx)?;
+        let subject = Subject {
+            person: people.get(&user),
+            latest: latest_line(&user, named.map(Source::name), config, cx)?,
+            source: named,
+            user,
+        };
+        Self::of(subject, args, simulation, routes, config, cx)
+    }
+
+    /// Builds the caller from what has been looked up about them. It reads no store and no file.
+    pub fn of(
+        subject: Subject<'_>,
+        args: &Args,
+        simulation: Simulation,
+        routes: &Routes,
+        config: &Config,
+        cx: &Context,
+    ) -> anyhow::Result<Self> {
+        let Subject {
+            mut user,
+            person,
+            source: named,
+            mut latest,
+        } = subject;
         let source = match named {
             Some(source) => source,
             None => {
@@ -108,7 +139,7 @@ impl MadeUp {
                 guess_source(routes, &mut user, &latest.source, has_seat)?
             }
         };
-        let login = &user[source.prefix().len()..];
+        let login = user.strip_prefix(source.prefix()).unwrap_or(&user);
         let is_seat = source.name() == "seats";
         let mut accounts = person.iter().flat_map(|person| &person.accounts);
         let account =
@@ -190,6 +221,17 @@ impl MadeUp {
     /// Makes this the caller of the simulated token on `route`, with the `extra` scopes beside
     /// their own. The error says why the route would take no token of theirs.
     pub fn enter(&self, config: &Config, route: &Route, extra: &[String]) -> Result<(), String> {
+        self.enter_as(config, route, extra, None)
+    }
+
+    /// Does what [`enter`](Self::enter) does, with `actor` as the agent that acts for the caller.
+    pub fn enter_as(
+        &self,
+        config: &Config,
+        route: &Route,
+        extra: &[String],
+        actor: Option<Actor>,
+    ) -> Result<(), String> {
         let Self {
             simulation,
             source,
@@ -219,8 +261,29 @@ impl MadeUp {
         if let Some(scopes) = &self.provider_scopes {
             principal = principal.with_provider_scopes([&scopes[..], &added].concat());
         }
+        if let Some(actor) = actor {
+            principal = principal.with_actor(actor);
+        }
         simulation.set(config, route, source, principal);
         Ok(())
+    }
+
+    pub fn user(&self) -> &str {
+        &self.user
+    }
+
+    pub fn is_seat(&self) -> bool {
+        self.source_name == "seats"
+    }
+
+    /// Whether nothing says which groups they have.
+    pub fn lacks_groups(&self) -> bool {
+        self.lacks_groups
+    }
+
+    /// Returns the time of the audit line that their groups and scopes are from.
+    pub fn as_of(&self) -> Option<&str> {
+        self.as_of.as_deref()
     }
 
     /// Says how this caller can get a token with the `needed` scopes. Returns `None` for a caller
@@ -337,58 +400,4 @@ fn source_named<'a>(routes: &'a Routes, name: &str) -> Result<&'a Source, UsageE
                 "there is no source {name:?}: choose among {names:?}"
             ))
         })
-}
-
-/// What a user's latest audit line says about them.
-#[derive(Default)]
-struct Latest {
-    time: Option<String>,
-    source: String,
-    groups: Vec<String>,
-    scopes: Vec<String>,
-    client: Option<String>,
-    provider_scopes: Option<Vec<String>>,
-    unknown: Vec<String>,
-    has_groups: bool,
-}
-
-/// Finds the latest request of `user` in the audit files, starting with the newest file.
-fn latest_line(
-    user: &str,
-    source: Option<&str>,
-    config: &Config,
-    cx: &Context,
-) -> anyhow::Result<Latest> {
-    let mut bytes = Vec::new();
-    let quoted = serde_json::to_string(user)?;
-    for file in journal::files(config, cx).into_iter().rev() {
-        trail::read(&[file], &quoted, |line, text| {
-            if line.rule_name() == user
-                && line.issuer.is_some()
-                && !line.event.is_some()
-                && source.is_none_or(|name| *line.source == *name)
-            {
-                text.clone_into(&mut bytes);
-            }
-            Ok(())
-        })?;
-        if let Ok(line) = serde_json::from_slice::<Line<'_>>(&bytes) {
-            let has_groups = line.groups.is_some();
-            let mut unknown = Line::list(line.unknown).unwrap_or_default();
-            if !has_groups {
-                unknown.push("groups".to_owned());
-            }
-            return Ok(Latest {
-                time: line.time.get().map(str::to_owned),
-                source: line.source.to_string(),
-                groups: Line::list(line.groups).unwrap_or_default(),
-                scopes: Line::list(line.scopes).unwrap_or_default(),
-                provider_scopes: Line::list(line.provider_scopes),
-                client: line.client.get().map(str::to_owned),
-                unknown,
-                has_groups,
-            });
-        }
-    }
-    Ok(Latest::default())
 }

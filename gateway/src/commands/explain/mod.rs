@@ -3,7 +3,9 @@
 
 mod access;
 mod caller;
+mod latest;
 mod steps;
+mod who;
 
 use std::convert::Infallible;
 use std::io::{IsTerminal, Read, stdin};
@@ -11,7 +13,7 @@ use std::process::ExitCode;
 
 use http::{Request, Response};
 use seatgate::util::method::TOOLS_LIST;
-use seatgate::{Actor, Body, Decision, Identity, Message, Refusal};
+use seatgate::{Actor, Body, Decision, Identity, Limits, Message, Refusal};
 use serde_json::json;
 use serde_json::value::RawValue;
 use tower::{Layer, ServiceExt, service_fn};
@@ -34,7 +36,7 @@ pub struct Args {
     flag: ConfigFlag,
     #[command(flatten)]
     caller: caller::Args,
-    /// The route to try [default: the first, or all where --as has no --tool]
+    /// The route to try [default: the first, or all with --who, and where --as has no --tool]
     #[arg(long, value_name = "PATH")]
     route: Option<String>,
     /// Try a call of this tool, not a ping. The upstream is never called
@@ -43,6 +45,9 @@ pub struct Args {
     /// The tool's arguments
     #[arg(long, value_name = "JSON", requires = "tool")]
     arguments: Option<String>,
+    /// List who may call --tool, among all known people, seats and agents
+    #[arg(long, requires = "tool", conflicts_with = "user")]
+    who: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -51,6 +56,20 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (mut config, mut cx) = args.flag.load(Purpose::Check)?;
     let message = message(&args)?;
+    if args.who {
+        let simulation = Simulation::new(&mut config);
+        let routes = Routes::build_for(&config, Some(&simulation), &mut cx)?;
+        // Predictions take arguments on trust, so they must first pass as a message.
+        Message::parse(message, &Limits::default())
+            .map_err(|it| UsageError::new(it.to_string()))?;
+        let chosen = choose_routes(config.route.iter().enumerate(), args.route.as_deref())?;
+        let question = who::Question {
+            tool: args.tool.as_deref().unwrap_or_default(),
+            arguments: args.arguments.as_deref().map(str::trim),
+            routes: &chosen,
+        };
+        return who::report(question, &simulation, &routes, &config, &mut cx, args.json).await;
+    }
     let mut simulation = None;
     let mut token = TOKEN.to_owned();
     if args.caller.user.is_some() {
