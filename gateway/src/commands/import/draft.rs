@@ -80,7 +80,8 @@ impl<'a> Draft<'a> {
     /// Decides where the value `text` of the variable or header `name` is kept. A route has at most one personal
     /// key, and a value can be it only if `may_be_personal`.
     pub fn place(&mut self, name: &str, text: &str, may_be_personal: bool) -> Origin {
-        let is_secret = is_secret_name(name);
+        let is_count = name.to_ascii_lowercase().ends_with("tokens") && text.parse::<u32>().is_ok();
+        let is_secret = is_secret_name(name) && !is_count;
         let reference = Reference::of(text);
         let is_asked_for =
             matches!(reference, Some(Reference::Input(_))) || (is_secret && is_placeholder(text));
