@@ -51,7 +51,7 @@ impl Endpoints {
             return Err(refused("it was issued to another client"));
         }
         // The token would not carry the actor, and so would pass the rules that deny it.
-        if person.actor().is_some() {
+        if !claims["act"].is_null() {
             return Err(refused("it has an act claim, which is not supported"));
         }
 
