@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 
@@ -118,15 +118,16 @@ SEAT = Kind(
     user_prefix="seat:",
     event_at_block="seat-revoke",
 )
+GRANT = Kind(
+    "grant",
+    sign_in,
+    (Withdrawal("grant revoke --user {name}", "revocation"),),
+    is_deleted=True,
+    event_at_block="revocation",
+)
 KINDS = [
     SEAT,
-    Kind(
-        "grant",
-        sign_in,
-        (Withdrawal("grant revoke --user {name}", "revocation"),),
-        is_deleted=True,
-        event_at_block="revocation",
-    ),
+    GRANT,
     Kind("provider's token", personal_token),
     Kind(
         "connection",
@@ -160,6 +161,8 @@ class Token:
     works: bool = False
     #: Whether a command may have ended it, though the model cannot be sure.
     is_doubtful: bool = False
+    #: The tokens between this one and the root of its kind, whose fate it shares.
+    chain: tuple[str, ...] = ()
 
     @property
     def user(self):
@@ -212,6 +215,8 @@ class Run:
         for kind in KINDS:
             self.step(Run.issue, kind)
         self.step(Run.approve)
+        self.step(Run.make_agents_token)
+        self.step(Run.delegate)
         for _ in range(STEPS_PER_SEED):
             possible = [row for row in STEPS if row.is_possible(self)]
             [row] = self.random.choices(possible, [row.weight for row in possible])
@@ -237,7 +242,7 @@ class Run:
         changes = token.ended_by | self.blocks.get(token.user, set())
         binding = changes & (self.stored | self.seen_by_gateway)
         new = {change for change in binding if change.step == len(self.steps)}
-        what = f"the {token.kind.name} of {token.name}"
+        what = f"the {' -> '.join([token.kind.name, *token.chain])} of {token.name}"
         if new and token.works:
             # The gateway has a moment to notice. A withdrawal shows even behind a block.
             status = min(change.status for change in new)
@@ -307,6 +312,30 @@ class Run:
         kind = kind or self.random.choice(KINDS)
         if issued := kind.issue(self):
             self.add(Token(kind, *issued))
+
+    def make_agents_token(self):
+        """It is a grant of the person's, so every command that ends those must end it."""
+        if not (issued := sign_in(self)):
+            return
+        self.add(Token(GRANT, *issued))
+        name = issued[0]
+        text = self.site.make_agents_token(name)
+        self.note(f"{name} makes an agent's token: {'done' if text else 'refused'}")
+        assert text or not self.is_calm, "making an agent's token failed for no reason"
+        if text:
+            self.add(Token(GRANT, name, text, chain=("agent's token",)))
+
+    def delegate(self):
+        """Whatever has ended or will end the parent must end the child."""
+        parents = [it for it in self.tokens if len(it.chain) < 3 and KEYED not in it.text]
+        parent = self.random.choice(parents)
+        text = self.site.delegate(parent.text)
+        what = f"a {parent.kind.name} of {parent.name}"
+        self.note(f"{what} delegates: {'done' if text else 'refused'}")
+        assert text or not (self.is_calm and parent.works), "delegating failed for no reason"
+        if text:
+            chain = (*parent.chain, "delegated token")
+            self.tokens.append(replace(parent, text=text, chain=chain, ended_by={*parent.ended_by}))
 
     def withdraw(self):
         chosen = self.some_holder([kind for kind in KINDS if kind.withdrawals])
@@ -514,6 +543,8 @@ def has_replicas(run):
 
 STEPS = [
     Step(Run.issue, 5),
+    Step(Run.make_agents_token, 1),
+    Step(Run.delegate, 3),
     Step(Run.withdraw, 6),
     Step(Run.approve, 1, Run.approvable),
     Step(Run.end_approval, 5, Run.unused_approvals),
@@ -539,7 +570,7 @@ def play(seed, directory):
     """Returns None, or the account of a failure."""
     with ExitStack() as stack:
         storage = stack.enter_context(Replicated(directory)) if seed % 2 else Files(directory)
-        site = Site(directory / "gateway", storage, takes_keys=True, rules=RULES)
+        site = Site(directory / "gateway", storage, takes_keys=True, rules=RULES, agents=True)
         run = Run(seed, stack.enter_context(site))
         try:
             run.play()

@@ -1,6 +1,7 @@
 """A gateway with every kind of state, small enough to be set up hundreds of times."""
 
 import json
+import re
 import secrets
 import subprocess
 from contextlib import ExitStack, closing
@@ -61,9 +62,16 @@ class Site:
     """
 
     def __init__(
-        self, directory: Path, storage: Storage, *, takes_keys: bool = False, rules: str = ""
+        self,
+        directory: Path,
+        storage: Storage,
+        *,
+        takes_keys: bool = False,
+        rules: str = "",
+        agents: bool = False,
     ) -> None:
         self._rules = rules
+        self._has_agents = agents
         self._takes_keys = takes_keys
         self.gateway = Gateway(directory)
         self.storage = storage
@@ -108,6 +116,7 @@ class Site:
             key("user_blocks", "blocks.json") + key("user_pins", "pins.sqlite"),
             f'[[route]]\npath = "/mcp"\nupstream = "{self._upstream.url}/mcp"\n{self._rules}',
             keyed + 'upstream_token = { kind = "key" }' if self._takes_keys else "",
+            "[agents]" if self._has_agents else "",
             '[audit]\npath = "audit.jsonl"',
             '[seats]\nuser_prefix = "seat:"\n' + key("registry", "registry.json"),
             self.provider.source() + 'allow_anyone = true\ntimeout = "60s"',
@@ -172,6 +181,29 @@ class Site:
             else:
                 return None
         raise AssertionError(f"signing in never ended; the last page was {page.text}")
+
+    def make_agents_token(self, user: str) -> str | None:
+        """Makes a token in the browser in which the person has just signed in, unless refused."""
+        self._http.cookies = self._browsers[user]
+        page = self._http.get("/oauth/agents", params={"resource": f"{self.gateway.url}/mcp"})
+        if not page.is_success:
+            return None
+        fields = {"name": "nightly", "patterns": "*", "expires_in": "86400"}
+        page = self._http.post("/oauth/agents", data=Form(page.text).fields | fields)
+        found = re.search(r'id="token">([^<]+)<', page.text)
+        return found[1] if found else None
+
+    def delegate(self, parent: str) -> str | None:
+        """Returns a delegated token for `/mcp`, or None if the gateway refuses."""
+        form = {
+            "grant_type": "urn:ietf:params:oauth:grant-type:token-exchange",
+            "subject_token": parent,
+            "subject_token_type": "urn:ietf:params:oauth:token-type:access_token",
+            "resource": f"{self.gateway.url}/mcp",
+            "expires_in": "3600",
+        }
+        token: str | None = self._http.post("/oauth/token", data=form).json().get("access_token")
+        return token
 
     def refresh(self, tokens: Json) -> httpx.Response:
         assert self._client, "nobody has signed in"
