@@ -1,5 +1,6 @@
 //! Defines [`Actor`]: the agent that acts for a caller, and the agents that it acts for in turn.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
@@ -9,6 +10,8 @@ use crate::base::error::ConfigError;
 
 const LONGEST_NAME: usize = 64;
 const MOST_TOOLS: usize = 256;
+/// A caller writes both the patterns and the names that they are tried on, so both are bounded.
+const MOST_PATTERNS: usize = 32;
 const LONGEST_TOOL: usize = 128;
 /// More agents than a provider's chain and our own can have together.
 const LONGEST_CHAIN: usize = 16;
@@ -27,10 +30,10 @@ const LONGEST_CHAIN: usize = 16;
 /// assert!(!reviewer.allows_tool("delete_note"));
 /// # Ok::<(), seatgate::ConfigError>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Actor(Arc<Link>);
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct Link {
     parent: Option<Actor>,
     /// The names from the first agent to this one, joined by `/`.
@@ -83,7 +86,8 @@ impl Actor {
     }
 
     /// Limits the agent to the tools that match one of `globs`. It can then use no prompt and no
-    /// resource. In a glob, `*` stands for any text and `?` for one character.
+    /// resource. In a glob, `*` stands for any text and `?` for one character, in a name
+    /// of up to 128 bytes.
     #[must_use]
     pub fn with_tools(mut self, globs: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let globs: Box<[String]> = globs.into_iter().map(Into::into).collect();
@@ -161,6 +165,22 @@ impl Actor {
         self.chain().find_map(|actor| actor.0.scopes.as_deref())
     }
 
+    /// Estimates the bytes that the chain takes, to weigh it in a cache.
+    #[cfg(any(
+        feature = "assertion",
+        feature = "oidc",
+        feature = "gitlab",
+        feature = "github"
+    ))]
+    pub(crate) fn size(&self) -> usize {
+        let size_of_link = |actor: &Self| {
+            let scopes = actor.0.scopes.as_deref();
+            let lists = actor.tools().into_iter().chain(scopes);
+            192 + actor.name().len() + lists.map(list_size).sum::<usize>()
+        };
+        self.chain().map(size_of_link).sum()
+    }
+
     /// Returns this agent's own part of the [`name`](Self::name).
     pub(crate) fn own_name(&self) -> &str {
         self.name().rsplit('/').next().unwrap_or_default()
@@ -172,10 +192,27 @@ impl Actor {
     }
 }
 
+/// Estimates the bytes that an actor's list of tools or scopes takes, with its compiled patterns.
+pub(crate) fn list_size(list: &[String]) -> usize {
+    let size = |text: &String| {
+        let pattern = usize::from(text.contains(['*', '?'])) * (64 + 4 * text.len());
+        48 + text.len() + pattern
+    };
+    list.iter().map(size).sum()
+}
+
 /// Checks a tool list that a caller has written. The error says what is wrong with it.
 pub(crate) fn check_tools(globs: &[String]) -> Result<(), &'static str> {
     if globs.len() > MOST_TOOLS {
         return Err("a list has at most 256 entries, so use a glob such as get_*");
+    }
+    if globs
+        .iter()
+        .filter(|glob| glob.contains(['*', '?']))
+        .count()
+        > MOST_PATTERNS
+    {
+        return Err("a list has at most 32 globs with a wildcard");
     }
     let is_plain = |glob: &String| {
         (1..=LONGEST_TOOL).contains(&glob.len()) && glob.bytes().all(|it| it.is_ascii_graphic())
@@ -200,7 +237,8 @@ impl Serialize for Actor {
 impl ToolList {
     fn has(&self, tool: &str) -> bool {
         self.globs.iter().any(|glob| glob == tool)
-            || self.patterns.iter().any(|pattern| pattern.matches(tool))
+            || (tool.len() <= LONGEST_TOOL
+                && self.patterns.iter().any(|pattern| pattern.matches(tool)))
     }
 }
 
@@ -212,9 +250,10 @@ impl PartialEq for ToolList {
 
 impl Eq for ToolList {}
 
-impl std::hash::Hash for ToolList {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.globs.hash(state);
+impl Hash for Actor {
+    /// Leaves out the lists, which can be long and never differ for one id.
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.name(), self.id()).hash(state);
     }
 }
 
@@ -242,6 +281,16 @@ mod tests {
         ] {
             assert_eq!(reviewer.allows_tool(tool), is_allowed, "{tool}");
         }
+    }
+
+    #[test]
+    fn the_work_of_matching_is_bounded() {
+        let patterns = vec!["*a".to_owned(); MOST_PATTERNS + 1];
+        assert!(check_tools(&patterns).is_err());
+        assert!(check_tools(&patterns[1..]).is_ok());
+        let actor = Actor::new("ci", None).unwrap().with_tools(["*"]);
+        assert!(actor.allows_tool(&"a".repeat(LONGEST_TOOL)));
+        assert!(!actor.allows_tool(&"a".repeat(LONGEST_TOOL + 1)));
     }
 
     #[test]

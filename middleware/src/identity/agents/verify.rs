@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::Agents;
 use super::envelope::{Envelope, Link, Root};
-use crate::identity::actor::Actor;
+use crate::identity::actor::{Actor, list_size};
 use crate::identity::authenticator::Authenticator;
 use crate::identity::principal::Principal;
 use crate::identity::source::Source;
@@ -13,8 +13,9 @@ use crate::identity::token::Token;
 use crate::mcp::refusal::Refusal;
 use crate::store::StoreError;
 
-/// The bytes that a cached token takes beyond twice its length.
-const OVERHEAD: usize = 600;
+/// The bytes that a cached token takes beyond its length and its links.
+const OVERHEAD: usize = 400;
+const LINK_OVERHEAD: usize = 300;
 
 /// What a delegated token changes about the principal of its root.
 #[derive(Clone, Debug)]
@@ -91,6 +92,12 @@ impl OpenedRoot {
 
 impl Opened {
     fn new(envelope: Envelope, token: &Token) -> Self {
+        let mut size = OVERHEAD + token.expose().len();
+        for link in &envelope.links {
+            // A list is held by the link and by its actor.
+            let lists = link.tools.iter().chain(&link.scopes);
+            size += LINK_OVERHEAD + 2 * lists.map(|list| list_size(list)).sum::<usize>();
+        }
         Self {
             root: OpenedRoot::of(&envelope.root, &envelope.resource, Some(token)),
             user: envelope.user,
@@ -99,7 +106,7 @@ impl Opened {
             expires_at: envelope.expires_at,
             links: envelope.links.into(),
             derived: OnceLock::new(),
-            size: OVERHEAD + 2 * token.expose().len(),
+            size,
         }
     }
 

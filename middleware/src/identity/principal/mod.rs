@@ -391,9 +391,7 @@ impl Principal {
         size += claims.client.as_deref().map_or(0, str::len);
         size += list_size(&claims.scopes) + list_size(&claims.roles) + list_size(&claims.groups);
         size += claims.provider_scopes.as_deref().map_or(0, list_size);
-        for actor in claims.actor.iter().flat_map(Actor::chain) {
-            size += 128 + actor.name().len() + actor.tools().map_or(0, list_size);
-        }
+        size += claims.actor.as_ref().map_or(0, Actor::size);
         if let Credential::OAuth(audiences) = &claims.credential {
             size += list_size(audiences);
         }

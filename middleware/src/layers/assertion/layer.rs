@@ -211,7 +211,8 @@ impl Weighter<u64, Arc<Signed>> for BySize {
     fn weight(&self, _: &u64, signed: &Arc<Signed>) -> u64 {
         // The identity is about as large as the header, plus any groups that the header left out.
         let groups: usize = signed.identity.groups().iter().map(String::len).sum();
-        (signed.header.len() * 2 + groups) as u64
+        let actor = signed.identity.actor().map_or(0, Actor::size);
+        (signed.header.len() * 2 + groups + actor) as u64
     }
 }
 
