@@ -108,6 +108,20 @@ def test_tools_that_only_a_capable_client_gets_are_locked_too(gateway, tmp_path)
         assert refusal_of(alice.try_call("get-env")) == (404, "unknown-session")
 
 
+def test_one_lock_fits_both_eras_of_the_python_sdk(gateway, everything_server):
+    gateway.configure(
+        f'[[route]]\npath = "/mcp"\nupstream = "{everything_server.url}"', LOCK, SEATS
+    )
+    gateway.run("tools", "lock")
+    lock = json.loads((gateway.directory / "tools.json").read_text())
+    token = gateway.mint("alice")["alice"]
+    url = f"{gateway.start().url}/mcp"
+    for client in (McpClient(url, token, revision=MODERN), McpClient(url, token).connect()):
+        assert not client.call("test_simple_text").get("isError")
+        assert sorted(listed(client)) == [tool["name"] for tool in lock["tools"]]
+    assert "differs from the tool lock" not in gateway.log()
+
+
 def listed(client):
     return [tool["name"] for tool in result_of(client.request("tools/list"))["tools"]]
 
