@@ -3,6 +3,7 @@
 
 mod access;
 mod caller;
+mod known;
 mod latest;
 mod steps;
 mod who;

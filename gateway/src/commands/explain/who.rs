@@ -1,16 +1,16 @@
 //! `explain --tool NAME --who`: judges one tool for every person, seat and agent that is known.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashSet;
 use std::process::ExitCode;
 
 use http_body_util::BodyExt;
-use jiff::{SignedDuration, Timestamp};
 use seatgate::util::method::{TOOLS_CALL, TOOLS_LIST};
-use seatgate::{Actor, Identity, KnownCall, Prediction, Refusal, Rules};
+use seatgate::{Identity, KnownCall, Prediction, Refusal, Rules};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::caller::{self, MadeUp, Subject};
+use super::known::{Agent, agents, kinds, read_trail};
 use super::latest::Latest;
 use super::pass;
 use crate::assemble::routes::{self, Routes};
@@ -20,14 +20,8 @@ use crate::config::pins::has_provider;
 use crate::config::route::RulesMode;
 use crate::config::{Config, Context, Route};
 use crate::operator::journal;
-use crate::operator::people::{People, Person};
+use crate::operator::people::People;
 use crate::operator::table::table;
-use crate::trail::{self, Line};
-
-/// The longest that a delegated token lasts. An agent that last called before that has no such token.
-const LONGEST_DELEGATION: SignedDuration = SignedDuration::from_hours(24);
-/// The most agents to take from the audit trail. Callers choose their names.
-const MOST_AGENTS: usize = 100_000;
 
 /// The call that is asked about, and where.
 pub struct Question<'a> {
@@ -77,25 +71,6 @@ struct RouteReport<'a> {
     built: &'a routes::Route,
     #[serde(skip)]
     rules: Option<Rules>,
-}
-
-/// What the audit trail says about one user id.
-#[derive(Default)]
-struct Seen {
-    /// The latest line with a seat's token, and the latest with any other.
-    as_seat: Vec<u8>,
-    as_person: Vec<u8>,
-    /// For each agent that has acted for them lately, by whether it was for the seat, its name and its route: its
-    /// token's id.
-    agents: BTreeMap<(bool, String, String), String>,
-}
-
-/// An agent that acts for the caller on one route.
-struct Agent<'a> {
-    actor: Actor,
-    route: &'a str,
-    /// False if the token may have a list of tools that `actor` lacks.
-    has_known_tools: bool,
 }
 
 /// Prints who may make the call of `question`. The status is 0 unless it is denied to everyone.
@@ -179,93 +154,6 @@ pub async fn report(
     } else {
         ExitCode::FAILURE
     })
-}
-
-/// Returns whether `person` is to be judged as a seat, as an account at a provider, or as both.
-fn kinds(person: &Person) -> Vec<bool> {
-    match person.seat {
-        None => vec![false],
-        Some(_) if person.accounts.len() > 1 => vec![false, true],
-        Some(_) => vec![true],
-    }
-}
-
-/// Returns the agents of `person`: those with a stored token, and those that the trail has seen lately,
-/// unless their token's id is `accounted_for`.
-fn agents<'a>(
-    person: &'a Person,
-    is_seat: bool,
-    seen: &'a Seen,
-    accounted_for: &HashSet<String>,
-    config: &'a Config,
-) -> Vec<Agent<'a>> {
-    let mut agents = Vec::new();
-    for grant in &person.grants {
-        let route = config
-            .route
-            .iter()
-            .find(|it| config.resource_url(it) == grant.resource);
-        if !is_seat && let (Some(name), Some(route)) = (&grant.agent, route) {
-            let mut actor = Actor::from_chain(name);
-            if let Some(globs) = &grant.tools {
-                actor = actor.with_tools(globs);
-            }
-            agents.push(Agent {
-                actor,
-                route: &route.path,
-                has_known_tools: true,
-            });
-        }
-    }
-    for ((of_seat, name, route), id) in &seen.agents {
-        if *of_seat == is_seat && !accounted_for.contains(id) {
-            agents.push(Agent {
-                actor: Actor::from_chain(name),
-                route,
-                has_known_tools: false,
-            });
-        }
-    }
-    agents
-}
-
-/// Finds each known user's latest request and recent agents, in one pass over the audit files.
-fn read_trail(
-    people: &People,
-    config: &Config,
-    cx: &Context,
-) -> anyhow::Result<HashMap<String, Seen>> {
-    let since = trail::written(Timestamp::now() - LONGEST_DELEGATION);
-    let mut all: HashMap<String, Seen> = HashMap::new();
-    for person in people.all() {
-        all.insert(person.name.clone(), Seen::default());
-    }
-    let mut agent_count = 0;
-    let each = |line: &Line<'_>, text: &[u8]| {
-        if line.event.is_some() || !line.issuer.is_some() {
-            return Ok(());
-        }
-        let Some(seen) = all.get_mut(line.rule_name()) else {
-            return Ok(());
-        };
-        let is_seat = &*line.source == "seats";
-        if is_seat {
-            text.clone_into(&mut seen.as_seat);
-        } else {
-            text.clone_into(&mut seen.as_person);
-        }
-        if let Some(actor) = line.actor.get()
-            && *line.time >= *since
-            && agent_count < MOST_AGENTS
-        {
-            let key = (is_seat, actor.to_owned(), line.route.to_string());
-            let earlier = seen.agents.insert(key, line.actor_id.to_string());
-            agent_count += usize::from(earlier.is_none());
-        }
-        Ok(())
-    };
-    trail::read(&journal::files(config, cx), "\"issuer\":", each)?;
-    Ok(all)
 }
 
 /// Says what the lists cannot know.
