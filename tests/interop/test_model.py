@@ -24,8 +24,9 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 from support import process
+from support.extended_site import ExtendedSite
 from support.process import wait_until
-from support.site import CANNOT_KNOW, KEYED, SERVED, Site
+from support.site import CANNOT_KNOW, KEYED, SERVED
 from support.storage import Files, Replicated
 
 STEPS_PER_SEED = 16
@@ -66,10 +67,27 @@ class Kind:
 
 def mint(run):
     name = f"s{len(run.steps)}"
-    if run.command(f"seat mint {name}").returncode != 0:
+    terms = run.random.choice(["", " --ttl 1d --group ci --owner dee"])
+    if run.command(f"seat mint {name}{terms}").returncode != 0:
         return None
     run.expect_event("seat-mint", f"seat:{name}")
-    return name, run.site.gateway.token_file(name).read_text().strip()
+    token = run.site.gateway.token_file(name).read_text().strip()
+    # Whatever ends the seat's token must end the one that client credentials get for it.
+    derived = run.site.by_client_credentials(name, token)
+    assert derived or not run.is_calm, "client credentials failed for no reason"
+    if derived:
+        run.add(Token(SEAT, name, derived))
+    return name, token
+
+
+def identity_assertion(run):
+    name = run.random.choice(PEOPLE)
+    token = run.site.by_identity_assertion(name)
+    run.note(f"an identity assertion names {name}: {'done' if token else 'refused'}")
+    if not token:
+        assert not run.is_calm or run.blocks.get(f"sso:{name}"), "it failed for no reason"
+        return None
+    return name, token
 
 
 def sign_in(run):
@@ -129,6 +147,7 @@ KINDS = [
     SEAT,
     GRANT,
     Kind("provider's token", personal_token),
+    Kind("identity assertion's token", identity_assertion, user_prefix="sso:"),
     Kind(
         "connection",
         connect_key,
@@ -570,7 +589,9 @@ def play(seed, directory):
     """Returns None, or the account of a failure."""
     with ExitStack() as stack:
         storage = stack.enter_context(Replicated(directory)) if seed % 2 else Files(directory)
-        site = Site(directory / "gateway", storage, takes_keys=True, rules=RULES, agents=True)
+        site = ExtendedSite(
+            directory / "gateway", storage, takes_keys=True, rules=RULES, agents=True
+        )
         run = Run(seed, stack.enter_context(site))
         try:
             run.play()
