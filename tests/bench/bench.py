@@ -63,7 +63,7 @@ def main() -> None:
         }
         if unknown := set(args.only) - {*parts, *cases}:
             parser.error(f"unknown: {', '.join(unknown)}; choose among {', '.join([*parts, *cases])}")
-        with stage.run(stage.backend_command(), cores="1", address=stage.backend):
+        with stage.run_redis(), stage.run(stage.backend_command(), cores="1", address=stage.backend):
             for name, part in parts.items():
                 if not args.only or name in args.only or (name == "cost" and chosen):
                     # Or a part's alice would keep the name from the next part's, who has another issuer.

@@ -8,7 +8,8 @@ import statistics
 import threading
 from pathlib import Path
 
-from cases import MIB, Case, started
+from case import Case
+from cases import MIB, started
 from stage import Stage
 from traffic import Client, Traffic
 

@@ -3,26 +3,16 @@
 import contextlib
 import functools
 import subprocess
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import delegated
 import sign_in
-from stage import GITLAB_TOKEN, RULES, Running, Stage, tool_call
+from case import Case
+from features import feature_cases
+from stage import GITLAB_TOKEN, RULES, Stage, tool_call
 from traffic import Client, Traffic
 
 MIB = 1 << 20
-
-
-@dataclass
-class Case:
-    traffic: Traffic
-    command: Callable[[Stage], list[str]]
-    tokens: Callable[[Stage, Running], list[str]]
-    peer: str = ""
-    #: No token is sent twice to one process.
-    once: bool = False
-    cores: str = "0"
 
 
 def all_cases(stage: Stage, callers: int) -> dict[str, Case]:
@@ -93,6 +83,7 @@ def all_cases(stage: Stage, callers: int) -> dict[str, Case]:
         "events-late": gateway(late, "haproxy-events-late"),
         "tls-h2": gateway(secure, more=tls),
         "jwt-1mib": gateway(large),
+        **feature_cases(stage),
     }
 
 
@@ -116,6 +107,6 @@ def floor(
     stage: Stage, traffic: Traffic, under: tuple[str, ...] = (), options: tuple[str, ...] = ()
 ) -> Iterator[Client]:
     """nginx with no authentication. It is sent a JWT all the same."""
-    command = [*under, *stage.nginx(traffic.upstream, traffic.tls), *options]
+    command = [*under, *stage.nginx(traffic.upstream, traffic.tls, traffic.secure_upstream), *options]
     with stage.run(command, address=stage.floor, tls=traffic.tls) as nginx:
         yield Client(stage, nginx, traffic, [stage.issuer.token("alice")])

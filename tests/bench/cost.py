@@ -10,7 +10,8 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cases import Case, floor, started
+from case import Case
+from cases import floor, started
 from stage import Stage
 from traffic import Client
 

@@ -17,7 +17,8 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from cases import Case, floor, started
+from case import Case
+from cases import floor, started
 from stage import Stage
 from traffic import Client
 

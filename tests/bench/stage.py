@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import certificate
+import replies
 from issuer import Issuer
 
 REPLY = json.dumps({"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": "x" * 118}]}})
@@ -90,6 +91,9 @@ class Stage:
         self.backend, self.reader, self.proxy, self.floor = (free_address() for _ in range(4))
         #: Backends that answer with an event stream: in one packet, and with the event a millisecond after the head.
         self.events, self.late_events = free_address(), free_address()
+        #: A backend for each of the large replies.
+        self.large = {name: free_address() for name in replies.LARGE}
+        self.secure_backend, self.collector, self.redis = (free_address() for _ in range(3))
         self.certificate, self.key = map(self.write, ("certificate.pem", "key.pem"), certificate.self_signed())
         self.issuer = Issuer(f"http://{self.backend}", f"http://{self.proxy}/mcp")
 
@@ -128,6 +132,16 @@ class Stage:
             process.wait(40)
             (self.folder / "audit.jsonl").unlink(missing_ok=True)
 
+    @contextlib.contextmanager
+    def run_redis(self) -> Iterator[None]:
+        host, port = self.redis.split(":")
+        command = ["taskset", "-c", "1", "redis-server", "--bind", host, "--port", port, "--save", ""]
+        with subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL) as process:
+            try:
+                yield
+            finally:
+                process.terminate()
+
     def backend_command(self) -> list[str]:
         """A fixed reply that echoes the stamp, with the issuer's keys and GitLab's answer beside it.
 
@@ -137,12 +151,25 @@ class Stage:
         """
         stream = f"""default_type text/event-stream; add_header Cache-Control no-cache;
             add_header Mcp-Session-Id {SESSION}; add_header X-Seen $http_x_auth_user;"""
+        # nginx's worker reads the large replies, and does so as another user if it is started by root.
+        self.folder.chmod(0o755)
+        large = ""
+        for name, reply in replies.LARGE.items():
+            self.write(name, f"event: message\ndata: {reply}\n\n")
+            large += f"""server {{
+              listen {self.large[name]} backlog=4096; {stream}
+              location = /mcp {{ error_page 405 =200 /{name}; return 405; }}
+              location = /{name} {{ root {self.folder}; open_file_cache max=4; ssi on; ssi_types text/event-stream; }}
+            }}"""
         return self._nginx(
             "backend",
             f"""
+            {large}
+            server {{ listen {self.collector}; default_type application/x-protobuf; return 200; }}
             upstream fixed {{ server {self.backend}; keepalive 16; }}
             server {{
               listen {self.backend} backlog=4096;
+              listen {self.secure_backend} ssl; ssl_certificate {self.certificate}; ssl_certificate_key {self.key};
               location = /mcp {{ add_header X-Seen $http_x_auth_user; return 200 '{REPLY}'; }}
               location = /fallible {{ if ($http_x_fail) {{ return 200 '{TOOL_ERROR}'; }} return 200 '{REPLY}'; }}
               location = /oauth/token {{ return 200 '{GITLAB_GRANT}'; }}
@@ -171,16 +198,17 @@ class Stage:
             modules="include /etc/nginx/modules-enabled/*echo.conf;",
         )
 
-    def nginx(self, upstream: str = "", tls: bool = False) -> list[str]:
+    def nginx(self, upstream: str = "", tls: bool = False, secure_upstream: bool = False) -> list[str]:
         """A plain proxy with no authentication, at `floor`, so that it can run beside another."""
         secure = (
             f" ssl http2; ssl_protocols TLSv1.3; ssl_certificate {self.certificate}; ssl_certificate_key {self.key}"
         )
+        scheme = "https" if secure_upstream else "http"
         return self._nginx(
             "proxy",
             f"""
             upstream mcp {{ server {upstream or self.backend}; keepalive 128; keepalive_requests 100000000; }}
-            server {{ listen {self.floor}{secure if tls else ""}; location / {{ proxy_pass http://mcp; }} }}""",
+            server {{ listen {self.floor}{secure if tls else ""}; location / {{ proxy_pass {scheme}://mcp; }} }}""",
         )
 
     def haproxy(self, cached: bool, upstream: str = "") -> list[str]:

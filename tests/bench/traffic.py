@@ -24,6 +24,11 @@ class Traffic:
     events: bool = False
     #: HTTP/2 over TLS 1.3 in place of plain HTTP/1.1. The upstream is reached as before.
     tls: bool = False
+    secure_upstream: bool = False
+    #: Each call has a connection of its own.
+    closes: bool = False
+    #: What the reply must contain.
+    expects: str = REPLY
 
 
 class Client:
@@ -39,8 +44,8 @@ class Client:
             self._headers |= {"Mcp-Session-Id": session, "MCP-Protocol-Version": REVISION}
         response, body = self._call(traffic.body)
         is_stream = response.getheader("Content-Type") == "text/event-stream"
-        if response.status != 200 or REPLY not in body or (traffic.events and not is_stream):
-            raise SystemExit(f"{stage.folder.name} did not pass the reply on: {response.status} {body}")
+        if response.status != 200 or traffic.expects not in body or (traffic.events and not is_stream):
+            raise SystemExit(f"{stage.folder.name} did not pass the reply on: {response.status} {body[:500]}")
 
     def for_seconds(self, seconds: int, new_tokens: list[str] | None = None) -> int:
         """Full load, and the number of requests answered. Each of `new_tokens` is sent at most once."""
@@ -50,6 +55,8 @@ class Client:
         tokens = self._stage.write("tokens.txt", "\n".join(new_tokens or self._tokens))
         script = str(Path(__file__).with_name("load.lua"))
         wrk = ["wrk", "-t1", f"-c{self._traffic.in_flight}", f"-d{seconds}s", "--timeout", "30s", "-s", script]
+        if self._traffic.closes:
+            wrk += ["-H", "Connection: close"]
         output = self._run(wrk, "--", tokens, self._body, "once" if new_tokens else "again")
         return self._checked(*map(int, output.split("RESULT")[1].split()))
 

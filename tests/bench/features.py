@@ -1,0 +1,46 @@
+"""Cases that each change one thing about the small call: its message, its reply, its connection or a feature."""
+
+import dataclasses
+
+import replies
+from case import Case
+from stage import Stage, tool_call
+from traffic import Traffic
+
+LIST = b'{"jsonrpc":"2.0","id":1,"method":"tools/list"}'
+BY_NAME = '[[route.rule]]\neffect = "allow"\n[[route.rule]]\neffect = "deny"\ntools = ["tool_1?"]\n'
+BY_ARGUMENT = '[[route.rule]]\neffect = "allow"\nwhen = \'args.path.startsWith("/notes/")\'\n'
+AUDIT = '[audit]\npath = "audit.jsonl"\n'
+
+
+def feature_cases(stage: Stage) -> dict[str, Case]:
+    plain = Traffic(stage.backend)
+    listing = Traffic(stage.large["list"], LIST, events=True, expects='"tool_99"')
+    result = Traffic(stage.large["result"], events=True, expects=replies.LARGE["result"])
+    writing = Traffic(stage.backend, tool_call({"path": "/notes/a.txt", "text": replies.prose(8 << 10)}, "write"))
+    recalling = Traffic(stage.events, tool_call({"query": "x" * 180}, "query_raw_memories"), events=True)
+    secure = dataclasses.replace(plain, upstream=stage.secure_backend, secure_upstream=True)
+    limit = f'[[route.limit]]\nrequests = 1000000\nper = "1s"\n[redis]\nurl = "redis://{stage.redis}"\n'
+    collector = f"OTEL_EXPORTER_OTLP_ENDPOINT=http://{stage.collector}"
+    https = f'upstream = "https://{stage.secure_backend}/mcp"\nupstream_ca_file = "{stage.certificate}"'
+
+    def one(*_: object) -> list[str]:
+        return [stage.issuer.token("alice")]
+
+    def gateway(traffic: Traffic, more: str = "") -> Case:
+        return Case(traffic, lambda at: at.seatgate(more=more, upstream=traffic.upstream), one)
+
+    return {
+        "limit-in-redis": gateway(plain, limit),
+        "graph": gateway(plain, '[graph]\npath = "graph.sqlite"\n'),
+        "tracing": Case(plain, lambda at: ["env", collector, *at.seatgate()], one),
+        "memory-core": gateway(recalling, 'profile = "memory-core"\n'),
+        "list-100-filtered": gateway(listing, BY_NAME),
+        "result-64k": gateway(result),
+        "result-64k-rules": gateway(result, BY_NAME),
+        "result-64k-audit": gateway(result, AUDIT),
+        "arguments-8k-rules": gateway(writing, BY_NAME),
+        "arguments-8k-condition": gateway(writing, BY_ARGUMENT),
+        "new-connection": gateway(dataclasses.replace(plain, closes=True)),
+        "https-upstream": Case(secure, lambda at: at.seatgate_with(https), one),
+    }
