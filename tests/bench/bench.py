@@ -14,6 +14,7 @@ import commands
 import confinement
 import cost
 import counts
+import lister
 import neighbours
 import shapes
 import stdio
@@ -63,7 +64,8 @@ def main() -> None:
         }
         if unknown := set(args.only) - {*parts, *cases}:
             parser.error(f"unknown: {', '.join(unknown)}; choose among {', '.join([*parts, *cases])}")
-        with stage.run_redis(), stage.run(stage.backend_command(), cores="1", address=stage.backend):
+        backend = stage.run(stage.backend_command(), cores="1", address=stage.backend)
+        with stage.run_redis(), lister.serving(stage.lister), backend:
             for name, part in parts.items():
                 if not args.only or name in args.only or (name == "cost" and chosen):
                     # Or a part's alice would keep the name from the next part's, who has another issuer.

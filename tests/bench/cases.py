@@ -92,7 +92,7 @@ def started(stage: Stage, case: Case, under: tuple[str, ...] = (), only_one: boo
     """A proxy that has refused five bad tokens and stamped a good one. With `only_one` it sees none of the case's."""
     with stage.run([*under, *case.command(stage)], case.cores, tls=case.traffic.tls) as proxy:
         tokens = [stage.issuer.token("warm-up")] if only_one else case.tokens(stage, proxy)
-        status, user = proxy.post(tokens[0])
+        status, user = proxy.post(tokens[0], case.traffic.body)
         if status != 200 or user not in ("alice", "user0", "seat0", "warm-up"):
             raise SystemExit(f"{stage.folder.name} did not stamp a good token: {status} {user}")
         altered = tokens[0][:-12] + ("1" if tokens[0][-12] == "0" else "0") + tokens[0][-11:]

@@ -5,6 +5,8 @@ from urllib.parse import urlencode
 
 from stage import Running, Stage
 
+FORM = "application/x-www-form-urlencoded"
+
 
 def command(stage: Stage) -> list[str]:
     if not (stage.folder / "tokens").exists():
@@ -12,19 +14,24 @@ def command(stage: Stage) -> list[str]:
     return stage.seatgate("seats", "[agents]")
 
 
-def tokens(stage: Stage, gateway: Running, count: int) -> list[str]:
-    form = {
+def form(stage: Stage, name: str) -> str:
+    """The request for a token for the sub-agent `name`."""
+    fields = {
         "grant_type": "urn:ietf:params:oauth:grant-type:token-exchange",
         "subject_token": (stage.folder / "tokens/alice.token").read_text().strip(),
         "subject_token_type": "urn:ietf:params:oauth:token-type:access_token",
+        "name": name,
         "tool": "search",
         "expires_in": "86400",
     }
-    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    return urlencode(fields)
+
+
+def tokens(stage: Stage, gateway: Running, count: int) -> list[str]:
     made = []
     with gateway.connect() as connection:
         for index in range(count):
-            connection.request("POST", "/oauth/token", urlencode(form | {"name": f"agent{index}"}), headers)
+            connection.request("POST", "/oauth/token", form(stage, f"agent{index}"), {"Content-Type": FORM})
             response = connection.getresponse()
             answer = json.loads(response.read())
             if response.status != 200:

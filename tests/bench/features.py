@@ -1,8 +1,11 @@
 """Cases that each change one thing about the small call: its message, its reply, its connection or a feature."""
 
 import dataclasses
+import json
 
+import lister
 import replies
+import sign_in
 from case import Case
 from stage import Stage, tool_call
 from traffic import Traffic
@@ -31,6 +34,7 @@ def feature_cases(stage: Stage) -> dict[str, Case]:
         return Case(traffic, lambda at: at.seatgate(more=more, upstream=traffic.upstream), one)
 
     return {
+        "everything": Case(plain, everything, lambda _, proxy: [sign_in.token(proxy)]),
         "limit-in-redis": gateway(plain, limit),
         "graph": gateway(plain, '[graph]\npath = "graph.sqlite"\n'),
         "tracing": Case(plain, lambda at: ["env", collector, *at.seatgate()], one),
@@ -44,3 +48,10 @@ def feature_cases(stage: Stage) -> dict[str, Case]:
         "new-connection": gateway(dataclasses.replace(plain, closes=True)),
         "https-upstream": Case(secure, lambda at: at.seatgate_with(https), one),
     }
+
+
+def everything(stage: Stage) -> list[str]:
+    """Sign-in, rules, a lock, audit, and the person's own key for the upstream."""
+    stage.write("tools.json", json.dumps({"version": 1, "tools": lister.TOOLS}))
+    route = f'upstream = "http://{stage.backend}/locked"\ntools_lock = "tools.json"\n'
+    return sign_in.command(stage, f'{route}upstream_token = {{ kind = "key" }}\n{BY_NAME}{AUDIT}')

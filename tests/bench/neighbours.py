@@ -4,6 +4,7 @@ import contextlib
 import functools
 import http.client
 import itertools
+import json
 import os
 import resource
 import signal
@@ -13,10 +14,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import delegated
 import noise
 from issuer import Issuer, b64
-from noise import Noise
+from noise import Flood, Noise
 from stage import BODY, GITLAB_TOKEN, Running, Stage, post, tool_call
+from stdio import SERVER
+from traffic import INITIALIZE
 
 MIB = 1 << 20
 RATE = 400
@@ -33,7 +37,7 @@ RULES = '[[route.rule]]\neffect = "allow"\ntools = ["search", "judged", "tool_*0
 @dataclass
 class Row:
     name: str
-    noise: Noise
+    noise: Noise | Flood
     #: What the noisy client must have seen, or it did not do what the row says.
     proof: str
     source: str = "jwt"
@@ -69,13 +73,24 @@ def new_signatures(issuer: Issuer, good: list[str]) -> Iterator[bytes]:
         yield request(f"{head}.{b64(claims.encode())}.{signature}")
 
 
-def rows(issuer: Issuer) -> list[Row]:
+def rows(stage: Stage) -> list[Row]:
     """Each process that makes a row's noise gets its own copy of the requests."""
-    token = issuer.token("noisy", aud=[issuer.audience, issuer.audience.replace("/mcp", "/other")])
+    issuer = stage.issuer
+    audiences = [issuer.audience.replace("/mcp", path) for path in ("/mcp", "/other", "/stdio")]
+    token = issuer.token("noisy", aud=audiences)
 
     def same(body: bytes, reply: str = "small") -> Iterator[bytes]:
         return itertools.repeat(request(token, body, "/other", reply))
 
+    def flood(path: str, body: bytes, *options: str) -> Flood:
+        headers = ["-H", f"Authorization: Bearer {token}", "-H", "Content-Type: application/json"]
+        return Flood(path, [*options, *headers, "-d", stage.write(f"flood{path.replace('/', '-')}", body)])
+
+    stdio = f'[[route]]\npath = "/stdio"\ncommand = {json.dumps(SERVER)}\n[route.process]\nper = "session"\n'
+    stage.mint("seats", ["alice"])
+    seats = '[seats]\nregistry = "one.json"\nuser_prefix = "seat:"\n[agents]\n'
+    form = stage.write("flood-form", delegated.form(stage, "agent"))
+    minting = Flood("/oauth/token", ["--h1", "-c64", "-H", f"Content-Type: {delegated.FORM}", "-d", form])
     stalled = itertools.cycle([request(issuer.token(f"noisy{n}"), b" " * 4 * MIB)[:-1] for n in range(6)])
     # Of one user, since each new user would wait for the write of their pin.
     signatures = new_signatures(issuer, [issuer.token("noisy", jti=str(index)) for index in range(2000)])
@@ -93,6 +108,9 @@ def rows(issuer: Issuer) -> list[Row]:
         Row("Junk tokens", Noise(64, junk, "repeats"), "503", source="gitlab-1s"),
         Row("Hung upstream", Noise(2000, same(tool_call({"query": "x" * 8000}), "none"), "holds"), "503"),
         Row("Unread audit log", Noise(64, denied, "repeats"), "200", config='[audit]\npath = "audit.pipe"'),
+        Row("HTTP/2 streams", flood("/mcp", BODY, "-c8", "-m200"), "2xx"),
+        Row("Starting servers", flood("/stdio", INITIALIZE, "--h1", "-c16"), "2xx", config=stdio),
+        Row("Delegating", minting, "2xx", config=seats),
     ]
 
 
@@ -102,7 +120,7 @@ def report(stage: Stage) -> None:
     os.mkfifo(pipe := stage.folder / "audit.pipe")
     print("| Noise | Cores | Lost | Alone | Beside it | Direct | Peak | Result | The noisy client got |")
     print("|---|---|---|---|---|---|---|---|---|")
-    for row in rows(stage.issuer):
+    for row in rows(stage):
         for cores in ("0", "0,1"):
             # Opened for writing too, so that it does not wait for a writer.
             with pipe.open("r+b", buffering=0):

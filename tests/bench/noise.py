@@ -71,6 +71,23 @@ class Noise:
             await asyncio.sleep(0)
 
 
+@dataclass
+class Flood:
+    """h2load sends one request over and over. Unlike `Noise`, it speaks HTTP/2 and reads chunked replies."""
+
+    path: str
+    options: list[str]
+
+    async def make(self, address: str, seen: Counter[str]) -> None:
+        """Counts in `seen` the classes of the statuses that came, such as `2xx`."""
+        while True:
+            command = ["h2load", "-D1", *self.options, f"http://{address}{self.path}"]
+            load = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+            output, _ = await load.communicate()
+            for count, kind in re.findall(r"([1-9]\d*) (\dxx)", output.decode()):
+                seen[kind] += int(count)
+
+
 def upstream(listener: socket.socket) -> Work:
     """Answers as the header `X-Reply` says: `small`, `large`, `long`, `stream` or `none`."""
     results: dict[bytes, object] = {

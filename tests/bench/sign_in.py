@@ -19,9 +19,12 @@ from stage import Running, Stage
 REDIRECT = "http://127.0.0.1/callback"
 
 
-def command(stage: Stage) -> list[str]:
+def command(stage: Stage, route: str = "") -> list[str]:
+    """`route` follows the route's `path`, and by default names the usual upstream."""
     os.chmod(stage.write("sign-in.secret", secrets.token_hex(16)), 0o600)
-    return stage.seatgate("gitlab", '[sign_in]\nclient_id = "bench"\nclient_secret_file = "sign-in.secret"')
+    route = route or f'upstream = "http://{stage.backend}/mcp"'
+    sign_in = '[sign_in]\nclient_id = "bench"\nclient_secret_file = "sign-in.secret"'
+    return stage.seatgate_with(f"{route}\n{sign_in}", "gitlab")
 
 
 def token(gateway: Running) -> str:
@@ -43,9 +46,11 @@ def token(gateway: Running) -> str:
             cookies[name] = value
         return page, dict(parse_qsl(urlsplit(response.getheader("Location", "")).query))
 
-    def allow(page: str) -> dict[str, str]:
-        sealed = html.unescape(re.findall(r'name="request" value="([^"]+)"', page)[0])
-        return visit("authorize", urlencode({"request": sealed, "decision": "allow"}))[1]
+    def allow(page: str, path: str = "authorize", **typed: str) -> tuple[str, dict[str, str]]:
+        """Sends the page's form."""
+        hidden = re.findall(r'type="hidden" name="([^"]+)" value="([^"]*)"', page)
+        fields = {name: html.unescape(value) for name, value in hidden}
+        return visit(path, urlencode(fields | typed | {"decision": "allow"}))
 
     metadata = {"client_name": "bench", "redirect_uris": [REDIRECT], "token_endpoint_auth_method": "none"}
     client = {
@@ -57,9 +62,13 @@ def token(gateway: Running) -> str:
     consent, _ = visit(
         "authorize?" + urlencode(client | proof | {"response_type": "code", "resource": f"{origin}/mcp"})
     )
-    to_provider = allow(consent)
+    _, to_provider = allow(consent)
     confirmation, _ = visit("callback?" + urlencode({"code": "any", "state": to_provider["state"]}))
-    to_client = allow(confirmation)
+    _, to_client = allow(confirmation)
+    if "code" not in to_client:
+        # The route wants the person's own key.
+        question, _ = visit("connect/mcp?" + urlencode(to_client))
+        _, to_client = allow(question, "connect/mcp", secret=secrets.token_hex(20))
     redemption = {"grant_type": "authorization_code", "code": to_client["code"], "code_verifier": verifier}
     access: str = json.loads(visit("token", urlencode(client | redemption))[0])["access_token"]
     if not access.startswith("sga_"):

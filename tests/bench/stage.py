@@ -70,9 +70,9 @@ class Running:
             return contextlib.closing(http.client.HTTPSConnection(self.address, timeout=30, context=context))
         return contextlib.closing(http.client.HTTPConnection(self.address, timeout=30))
 
-    def post(self, token: str) -> tuple[int, str]:
+    def post(self, token: str, body: bytes = BODY) -> tuple[int, str]:
         with self.connect() as connection:
-            return post(connection, token)
+            return post(connection, token, body)
 
     def cpu_seconds(self) -> float:
         threads = (path for pid in self.pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
@@ -93,7 +93,7 @@ class Stage:
         self.events, self.late_events = free_address(), free_address()
         #: A backend for each of the large replies.
         self.large = {name: free_address() for name in replies.LARGE}
-        self.secure_backend, self.collector, self.redis = (free_address() for _ in range(3))
+        self.secure_backend, self.collector, self.redis, self.lister = (free_address() for _ in range(4))
         self.certificate, self.key = map(self.write, ("certificate.pem", "key.pem"), certificate.self_signed())
         self.issuer = Issuer(f"http://{self.backend}", f"http://{self.proxy}/mcp")
 
@@ -171,6 +171,10 @@ class Stage:
               listen {self.backend} backlog=4096;
               listen {self.secure_backend} ssl; ssl_certificate {self.certificate}; ssl_certificate_key {self.key};
               location = /mcp {{ add_header X-Seen $http_x_auth_user; return 200 '{REPLY}'; }}
+              location = /locked {{
+                if ($content_length != {len(BODY)}) {{ proxy_pass http://{self.lister}; break; }}
+                add_header X-Seen $http_x_auth_user; return 200 '{REPLY}';
+              }}
               location = /fallible {{ if ($http_x_fail) {{ return 200 '{TOOL_ERROR}'; }} return 200 '{REPLY}'; }}
               location = /oauth/token {{ return 200 '{GITLAB_GRANT}'; }}
               location = /jwks.json {{ return 200 '{self.issuer.jwks()}'; }}
