@@ -206,6 +206,7 @@ async fn neither_a_handler_nor_a_policy_that_may_wait_changes_thread_for_a_large
     /// Names the thread that it ran on as its rule.
     struct OnThread {
         is_pure: bool,
+        passes: usize,
     }
     impl Policy for OnThread {
         async fn decide(&self, _: &Identity, _: &Action<'_>) -> Result<Decision, Refusal> {
@@ -219,19 +220,25 @@ async fn neither_a_handler_nor_a_policy_that_may_wait_changes_thread_for_a_large
         fn is_pure(&self) -> bool {
             self.is_pure
         }
+
+        fn argument_passes(&self) -> usize {
+            self.passes
+        }
     }
     fn thread() -> String {
         format!("{:?}", std::thread::current().id())
     }
 
-    for (size, is_pure, policy_moves) in [
-        (10, true, false),
-        (5_000, true, true),
-        (1 << 20, true, true),
-        (1 << 20, false, false),
+    for (size, is_pure, passes, policy_moves) in [
+        (10, true, 100, false),
+        (5_000, true, 1, false),
+        (5_000, true, 4, true),
+        (1 << 20, true, 0, false),
+        (1 << 20, true, usize::MAX, true),
+        (1 << 20, false, 4, false),
     ] {
         let source = Source::new("keys", Prefixed("a", Principal::into_static));
-        let gate = Gate::builder(URL, source).policy(OnThread { is_pure });
+        let gate = Gate::builder(URL, source).policy(OnThread { is_pure, passes });
         let handler = service_fn(async |request: Request<Body>| {
             let decision = request.extensions().get::<Decision>().unwrap();
             let mut response = Response::new(Body::from(thread()));

@@ -4,7 +4,7 @@ use http::header::ACCEPT_ENCODING;
 use tokio::runtime::Handle;
 
 use super::approvals::{ApprovalCheck, Approvals, Phase};
-use crate::base::scheduler::SHORT;
+use crate::base::scheduler::{LONG, SHORT};
 use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 use crate::policy::Policy;
@@ -105,10 +105,17 @@ pub(crate) async fn judge(
     limits: &Limits,
 ) -> Result<(), Refusal> {
     let caller = call.identity()?.clone();
-    let verdict = match &call.message {
-        // Each condition may read the whole message, so the work is long from a smaller size on
-        // than parsing is.
+    let cost = match &call.message {
         Some(message) if message.as_bytes().len() >= SHORT && policies.are_pure() => {
+            policies.cost(&caller, message.as_bytes().len())
+        }
+        _ => 0,
+    };
+    if (SHORT..LONG).contains(&cost) {
+        Box::pin(limits.shared_scheduler().turn(caller.holder(), cost)).await;
+    }
+    let verdict = match &call.message {
+        Some(message) if cost >= LONG => {
             let holder = caller.holder();
             let caller = caller.clone();
             let message = message.clone();

@@ -65,11 +65,17 @@ pub trait Policy: Send + Sync + 'static {
     }
 
     /// Returns whether [`decide`](Self::decide) only computes, and never waits for I/O or a timer.
-    /// A pure policy judges messages of 4 KiB or more on a blocking thread, where it cannot delay
-    /// other callers' requests. The default is `false`, and such a policy always runs in the
-    /// request's task.
+    /// A pure policy judges long messages on a blocking thread, where it cannot delay other callers'
+    /// requests. The default is `false`, and such a policy always runs in the request's task.
     fn is_pure(&self) -> bool {
         false
+    }
+
+    /// Returns how many times [`decide`](Self::decide) may read through a call's arguments. A message
+    /// counts as long for a pure policy once that makes 16 KiB, and never below 4 KiB. The default
+    /// is 4.
+    fn argument_passes(&self) -> usize {
+        4
     }
 
     /// Returns how the verdict on `caller`'s calls of `target` depends on their arguments.

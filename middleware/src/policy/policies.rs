@@ -26,6 +26,7 @@ pub struct BoxPolicy {
     policy: Arc<dyn DynPolicy>,
     fingerprint: Option<u64>,
     is_pure: bool,
+    argument_passes: usize,
 }
 
 impl BoxPolicy {
@@ -34,6 +35,7 @@ impl BoxPolicy {
         Self {
             fingerprint: policy.fingerprint(),
             is_pure: policy.is_pure(),
+            argument_passes: policy.argument_passes(),
             policy: Arc::new(policy),
         }
     }
@@ -54,6 +56,10 @@ impl Policy for BoxPolicy {
 
     fn is_pure(&self) -> bool {
         self.is_pure
+    }
+
+    fn argument_passes(&self) -> usize {
+        self.argument_passes
     }
 
     fn argument_use(&self, caller: &Identity, target: Target<'_>) -> ArgumentUse {
@@ -84,6 +90,15 @@ impl Policies {
     /// Returns whether every policy is [pure](Policy::is_pure).
     pub fn are_pure(&self) -> bool {
         self.0.iter().all(Policy::is_pure)
+    }
+
+    /// Returns the work that the scheduler counts for judging `size` bytes for `caller`. Reading
+    /// arguments into a condition's values costs about twice what parsing them does.
+    pub fn cost(&self, caller: &Identity, size: usize) -> usize {
+        let views = 1 + caller.other_views().count();
+        let passes = self.0.iter().map(Policy::argument_passes);
+        let passes = passes.fold(0, usize::saturating_add);
+        passes.saturating_mul(2 * views * size)
     }
 
     /// Returns whether both lists are known to decide alike.

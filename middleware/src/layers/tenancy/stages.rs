@@ -94,6 +94,10 @@ impl Policy for Tools {
         true
     }
 
+    fn argument_passes(&self) -> usize {
+        0
+    }
+
     fn fingerprint(&self) -> Option<u64> {
         let settings = (self.profile.is_knowledge_base(), &self.trusted);
         Some(BuildHasherDefault::<DefaultHasher>::default().hash_one(settings))

@@ -307,6 +307,12 @@ impl Policy for Rules {
         true
     }
 
+    fn argument_passes(&self) -> usize {
+        let rules = self.allow.iter().chain(&self.deny).chain(&self.approve);
+        let enforced = rules.filter(|named| named.rule.reads_arguments()).count();
+        enforced + self.trial.as_deref().map_or(0, Policy::argument_passes)
+    }
+
     fn fingerprint(&self) -> Option<u64> {
         let mut hasher = DefaultHasher::new();
         let all = self.trial.as_deref().unwrap_or(self);

@@ -241,6 +241,10 @@ impl Policy for LockedNames {
         true
     }
 
+    fn argument_passes(&self) -> usize {
+        0
+    }
+
     fn argument_use(&self, _: &Identity, _: Target<'_>) -> ArgumentUse {
         ArgumentUse::Ignored
     }
