@@ -301,3 +301,25 @@ async fn explain_who_judges_an_agents_token_by_its_own_tools() {
         assert_eq!(json!(found), expected);
     }
 }
+
+#[tokio::test]
+async fn the_operators_list_tells_an_agents_token_from_a_sign_in() {
+    let site = start("", "").await;
+    make(&site).await;
+    site.sign_in(&[]).await;
+    let folder = &site.gateway.folder;
+    let text = folder.run(&["grant", "list"]).await.stdout;
+    assert!(text.contains("alice via nightly"), "{text}");
+    let listed = folder.run(&["grant", "list", "--json"]).await.stdout;
+    let listed: serde_json::Value = listed.parse().unwrap();
+    let grants = listed["grants"].as_array().unwrap().iter();
+    let shown: Vec<_> = grants
+        .map(|it| json!([it["kind"], it["user"], it["actor"], it["tools"]]))
+        .collect();
+    for expected in [
+        json!(["agent", "alice", "nightly", ["read"]]),
+        json!(["sign-in", "alice", null, null]),
+    ] {
+        assert!(shown.contains(&expected), "{shown:?}");
+    }
+}
