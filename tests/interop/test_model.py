@@ -182,6 +182,8 @@ class Token:
     is_doubtful: bool = False
     #: The tokens between this one and the root of its kind, whose fate it shares.
     chain: tuple[str, ...] = ()
+    #: The text of each token from which this one was delegated.
+    ancestors: tuple[str, ...] = ()
 
     @property
     def user(self):
@@ -354,7 +356,23 @@ class Run:
         assert text or not (self.is_calm and parent.works), "delegating failed for no reason"
         if text:
             chain = (*parent.chain, "delegated token")
-            self.tokens.append(replace(parent, text=text, chain=chain, ended_by={*parent.ended_by}))
+            child = replace(parent, text=text, chain=chain, ended_by={*parent.ended_by})
+            child.ancestors = (*parent.ancestors, parent.text)
+            self.tokens.append(child)
+
+    def revocable(self):
+        return [token for token in self.tokens if token.ancestors and token.works]
+
+    def revoke_delegated(self):
+        chosen = self.random.choice(self.revocable())
+        is_revoked = self.site.revoke_delegated(chosen.text)
+        self.note(f"a delegated token of {chosen.name} is revoked: {is_revoked}")
+        assert is_revoked or not self.is_calm, "the revocation failed for no reason"
+        for token in self.tokens:
+            if chosen.text in (token.text, *token.ancestors):
+                token.is_doubtful = True
+                if is_revoked:
+                    token.ended_by.add(self.record(token.user, 401, is_deletion=True))
 
     def withdraw(self):
         chosen = self.some_holder([kind for kind in KINDS if kind.withdrawals])
@@ -465,6 +483,10 @@ class Run:
         done = self.command("restore all.backup")
         assert done.returncode == 0, "the restore failed"
         self.expect_event("restore", None)
+        # It ends every token of this form, and gateways have a moment to notice.
+        for token in self.tokens:
+            if token.text.startswith("sgx_"):
+                token.is_doubtful, token.works = True, False
         if CANNOT_KNOW in done.stderr:
             self.stored = self.on_trail | {it for it in self.in_backup if not it.is_deletion}
         else:
@@ -564,6 +586,7 @@ STEPS = [
     Step(Run.issue, 5),
     Step(Run.make_agents_token, 1),
     Step(Run.delegate, 3),
+    Step(Run.revoke_delegated, 2, Run.revocable),
     Step(Run.withdraw, 6),
     Step(Run.approve, 1, Run.approvable),
     Step(Run.end_approval, 5, Run.unused_approvals),

@@ -54,6 +54,29 @@ async fn revoking_or_rotating_the_seat_ends_the_whole_tree() {
 }
 
 #[tokio::test]
+async fn a_restore_does_not_bring_back_a_token_that_was_revoked_after_the_backup() {
+    let mut site = Site::start("").await;
+    let folder = site.gateway.folder.clone();
+    let token = site.child(&site.seat, "ci", &[]).await;
+    assert_eq!(folder.run(&["backup", "all.backup"]).await.status, Some(0));
+    revoke(&site.gateway, &token).await;
+    site.gateway.child.kill().await.unwrap();
+    for ending in ["", "-wal", "-shm"] {
+        drop(std::fs::remove_file(
+            folder.path(&format!("records.sqlite{ending}")),
+        ));
+    }
+
+    let output = folder.run(&["restore", "all.backup"]).await;
+
+    assert!(output.stdout.contains("delegate again"), "{output:?}");
+    site.gateway = folder.serve().await;
+    assert_eq!(site.reason_for(&token, "read").await, "revoked-token");
+    let next = site.child(&site.seat, "ci", &[]).await;
+    assert_eq!(site.reason_for(&next, "read").await, "");
+}
+
+#[tokio::test]
 async fn taking_agents_out_of_the_configuration_ends_every_token() {
     let site = Site::start("").await;
     let token = site.child(&site.seat, "ci", &[]).await;

@@ -205,6 +205,9 @@ class Site:
         token: str | None = self._http.post("/oauth/token", data=form).json().get("access_token")
         return token
 
+    def revoke_delegated(self, token: str) -> bool:
+        return self._http.post("/oauth/revoke", data={"token": token}).is_success
+
     def refresh(self, tokens: Json) -> httpx.Response:
         assert self._client, "nobody has signed in"
         return self._client.refresh(tokens)

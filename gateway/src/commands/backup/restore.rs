@@ -302,7 +302,9 @@ impl Restore<'_> {
     /// Restores the records of every other kind. A blocked user's, and those that the trail has as revoked, are left
     /// out, and are revoked again if the store has them.
     async fn records(&mut self) -> anyhow::Result<()> {
-        if self.manifest.records.is_none() && !records::exist(&self.config, &self.cx) {
+        let has_agents = self.config.agents.is_some();
+        if self.manifest.records.is_none() && !has_agents && !records::exist(&self.config, &self.cx)
+        {
             return Ok(());
         }
         let blocked: HashSet<&str> = self.blocked.iter().map(|it| &*it.user).collect();
@@ -334,6 +336,12 @@ impl Restore<'_> {
         let report = self.changes.commit(written, Vec::new()).await;
         if !backup.is_empty() {
             describe("records", &report);
+        }
+        // The store may have lost the revocation of a delegated token.
+        if has_agents {
+            let written = seatgate::Agents::revoke_all(&store).await?;
+            self.changes.commit(written, Vec::new()).await;
+            say!("delegated tokens: all have ended, so their callers delegate again");
         }
         Ok(())
     }

@@ -29,7 +29,7 @@ use self::revocations::Revocations;
 pub(crate) use self::verify::Derived;
 use self::verify::Opened;
 use crate::base::error::ConfigError;
-use crate::store::RecordStore;
+use crate::store::{RecordStore, StoreError, Written};
 
 const CACHED_BYTES: u64 = 14 << 20;
 const ESTIMATED_ENTRIES: usize = 2048;
@@ -110,6 +110,16 @@ impl Agents {
         self.keys = Arc::new(self.keys.with_previous(secret)?);
         self.opened = cache();
         Ok(self)
+    }
+
+    /// Ends every delegated token that has been made so far, on every replica that uses `store`.
+    /// Call it after restoring the store, which may have lost revocations.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the store cannot be written.
+    pub async fn revoke_all(store: &RecordStore) -> Result<Written, StoreError> {
+        Revocations::new(store).add_all().await
     }
 
     pub(crate) fn allows_delegation(&self) -> bool {

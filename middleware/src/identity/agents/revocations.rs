@@ -5,15 +5,18 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
 
 use super::envelope::{Envelope, Link};
 use super::mint::LONGEST_TTL;
 use crate::base::clock;
 use crate::store::retry::{REQUEST_PATIENCE, Retry};
-use crate::store::{Collection, Record, RecordStore, StoreError};
+use crate::store::{Collection, Record, RecordStore, StoreError, Written};
 
 /// The most unexpired tokens that a record lists.
 const MOST_LISTED: usize = 2000;
+/// The key of the record that applies to every user. A user's own key is longer.
+const EVERYONE: &str = "all";
 
 #[derive(Clone)]
 pub(super) struct Revocations {
@@ -28,7 +31,7 @@ pub(super) struct Revocations {
 pub(super) struct RevokedTokens {
     /// For each token's id: when its chain began, and when it expires.
     tokens: BTreeMap<String, (u64, u64)>,
-    /// Every chain that began by this time is revoked. It is set when the list overflows.
+    /// Every chain that began by this time is revoked. It is set when the list overflows, and by a restore.
     begun_by: u64,
     expires_at: u64,
 }
@@ -56,35 +59,72 @@ impl Revocations {
     /// Returns whether a token of the chain `links` is revoked. It reads the store only for a
     /// user's first request, and after a change.
     pub async fn has(&self, user: &str, began_at: u64, links: &[Link]) -> Result<bool, StoreError> {
-        let list = self.lists.cached_or_absent(user).await?;
-        Ok(list.is_some_and(|list| list.has(began_at, links)))
+        for key in [user, EVERYONE] {
+            let list = self.lists.cached_or_absent(key).await?;
+            if list.is_some_and(|list| list.has(began_at, links)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Revokes the token of `envelope` and its descendants, on every replica. Returns false if it
     /// was revoked already.
     pub async fn add(&self, envelope: &Envelope) -> Result<bool, StoreError> {
+        if self
+            .has(&envelope.user, envelope.began_at, &envelope.links)
+            .await?
+        {
+            return Ok(false);
+        }
+        self.change(&envelope.user, |list| list.add(envelope))
+            .await?
+            .log_warning();
+        Ok(true)
+    }
+
+    /// Revokes every token that has been made so far.
+    pub async fn add_all(&self) -> Result<Written, StoreError> {
+        let now = clock::unix();
+        let written = self
+            .change(EVERYONE, |list| list.begun_by = list.begun_by.max(now))
+            .await?;
+        // Times are whole seconds, and a token that is made after this returns must work.
+        let since_epoch = clock::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        sleep(
+            Duration::from_secs(now + 1)
+                .saturating_sub(since_epoch)
+                .min(Duration::from_secs(1)),
+        )
+        .await;
+        Ok(written)
+    }
+
+    async fn change(
+        &self,
+        key: &str,
+        change: impl Fn(&mut RevokedTokens),
+    ) -> Result<Written, StoreError> {
         let retry = Retry::within(REQUEST_PATIENCE);
         // No token that exists now outlasts this time.
         let expires_at = clock::unix() + LONGEST_TTL + 60;
         loop {
-            let Some(mut list) = self.lists.get(&envelope.user).await? else {
+            let Some(mut list) = self.lists.get(key).await? else {
                 // Replicas are not told of a new record, so it begins empty and is then replaced.
                 let empty = RevokedTokens {
                     expires_at,
                     ..RevokedTokens::default()
                 };
-                if !self.lists.insert(&envelope.user, &empty).await? {
+                if !self.lists.insert(key, &empty).await? {
                     retry.pause().await?;
                 }
                 continue;
             };
-            if list.record.has(envelope.began_at, &envelope.links) {
-                return Ok(false);
-            }
-            list.record.add(envelope);
+            change(&mut list.record);
             list.record.expires_at = expires_at;
-            if self.lists.replace(&list).await?.log_warning() {
-                return Ok(true);
+            let written = self.lists.replace(&list).await?;
+            if written.value {
+                return Ok(written.map(drop));
             }
             retry.pause().await?;
         }
