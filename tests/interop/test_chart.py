@@ -20,6 +20,9 @@ ROUTES = CHART / "ci/routes-values.yaml"
 SCALED = {"autoscaling": {"enabled": True}}
 OTHER = {"name": "other", "image": "other:1"}
 SEES_DATA = {**OTHER, "volumeMounts": [{"name": "data", "mountPath": "/mnt/"}]}
+STDIO = {"command": ["server"], "process": {"home": "/homes"}}
+PERSONAL_KEYS = {"upstream_token": {"kind": "key"}}
+TRAIL = "/var/lib/seatgate/audit.jsonl"
 
 
 def route(**keys):
@@ -63,6 +66,20 @@ def test_the_examples_pass_the_linter(tmp_path, example):
         ({"backend": {"enabled": False}}, "there is no route"),
         (route(), "either upstream or command"),
         ({**NO_VOLUME, **route(command=["a"]), "config": {"user_blocks": "off"}}, "process.home"),
+        ({**NO_VOLUME, **route(command=["a"], process={"home": "homes"})}, "are on no volume"),
+        ({**REPLICAS, **route(**STDIO)}, "set callerAffinity"),
+        ({**REPLICAS, "config": {"state": "state"}}, "cannot share a folder of state"),
+        ({"config": {"state": "/etc/seatgate"}}, "config.state is on no volume"),
+        ({"config": {"state": "redis"}}, "config.state names Redis"),
+        ({**REPLICAS, "config": {"agents": {}}}, "agents' tokens need a place"),
+        ({**REPLICAS, "route": {"rule": [{"effect": "approve"}]}}, "approvals need a place"),
+        ({**NO_VOLUME, "route": PERSONAL_KEYS}, "connections need a place"),
+        (
+            {**NO_VOLUME, "route": PERSONAL_KEYS, "config": REDIS, "sharedSecret": {"name": ""}},
+            "a secret that outlasts the pod",
+        ),
+        ({"route": {"tools_lock": "a.json"}}, r"--set-file 'files.a\.json=FILE'"),
+        ({"files": {"seatgate.toml": ""}}, "seatgate.toml"),
         (route(path="/mcp/", upstream="http://a/mcp"), "two routes have the path /mcp"),
         (route(upstream="http://localhost:9090/mcp"), "leads back to the gateway"),
         (route(upstream="http://127.0.0.1:8001/mcp"), "nothing in the pod serves"),
@@ -157,16 +174,52 @@ def test_the_usual_values_reach_the_pod(restricted):
 @pytest.mark.parametrize(
     ("audit", "written"),
     [
-        (None, {"path": "-"}),
-        (True, {"path": "-"}),
+        (None, {"path": TRAIL}),
+        (True, {"path": TRAIL}),
         (False, None),
-        ({"arguments": ["query"]}, {"path": "-", "arguments": ["query"]}),
-        ({"path": "/var/lib/seatgate/audit.jsonl"}, {"path": "/var/lib/seatgate/audit.jsonl"}),
+        ({"arguments": ["query"]}, {"path": TRAIL, "arguments": ["query"]}),
+        ({"path": "-"}, {"path": "-"}),
     ],
 )
 def test_audit_is_on_unless_it_is_turned_off(tmp_path, audit, written):
     values = None if audit is None else {"config": {"audit": audit}}
     assert tomllib.loads(sign_in_settings(tmp_path, values)).get("audit") == written
+
+
+@pytest.mark.parametrize(
+    ("values", "state"),
+    [
+        ({"config": {"state": "state"}}, "/var/lib/seatgate/state"),
+        ({"config": {"state": "/var/lib/seatgate"}}, "/var/lib/seatgate"),
+        ({"config": {"state": "redis", **REDIS}}, "redis"),
+        ({**REPLICAS, "config": {"state": "redis", **REDIS}}, "redis"),
+    ],
+)
+def test_state_is_the_one_place_of_every_store(tmp_path, values, state):
+    settings = tomllib.loads(sign_in_settings(tmp_path, values))
+    assert settings["state"] == state
+    assert not {"user_pins", "user_blocks"} & settings.keys()
+    assert "store" not in settings["sign_in"]
+
+
+@pytest.mark.parametrize(
+    ("values", "strategy"),
+    [(NO_VOLUME, "Recreate"), ({**REPLICAS, "callerAffinity": True}, "RollingUpdate")],
+)
+def test_two_pods_share_homes_only_if_affinity_is_declared(tmp_path, values, strategy):
+    values = {**values, **route(**STDIO)}
+    text = helm(tmp_path, "template", "mcp", CHART, "-f", BASE, values=values).stdout
+    assert f"type: {strategy}\n" in text
+
+
+def test_the_check_of_an_upgrade_takes_no_claim_and_no_traffic(tmp_path):
+    only = "--show-only=templates/check.yaml"
+    text = helm(tmp_path, "template", "mcp", CHART, "-f", BASE, only).stdout
+    assert "kind: Job" in text
+    assert "persistentVolumeClaim" not in text
+    assert "app.kubernetes.io/name: seatgate-check\n" in text
+    off = helm(tmp_path, "template", "mcp", CHART, "-f", BASE, values={"checkUpgrades": False})
+    assert "kind: Job" not in off.stdout
 
 
 def test_a_second_route_to_memory_core_gets_its_profile_too(tmp_path):

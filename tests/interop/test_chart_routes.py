@@ -90,16 +90,16 @@ def test_sign_in_is_served_under_a_path(restricted, seat_secret, oidc_provider):
         assert unrouted(router, "/oauth/register")
 
 
-def test_an_httproute_does_not_cut_streams_and_gains_no_defaults(restricted):
+def test_an_httproute_has_no_timeout_unless_asked_and_gains_no_defaults(restricted):
     restricted.install("routes")
     stored = restricted.get("httproute/mcp")["spec"]
-    assert [rule["timeouts"] for rule in stored["rules"]] == [{"request": "0s"}] * 2
+    assert [rule.get("timeouts") for rule in stored["rules"]] == [None, None]
     manifest = restricted.helm("get", "manifest", "mcp")
     (written,) = (each for each in manifest.split("\n---\n") if "kind: HTTPRoute" in each)
     parsed = restricted.kubectl("create", "--dry-run=client", "-ojson", "-f-", stdin=written)
     assert json.loads(parsed.stdout)["spec"] == stored
 
-    for timeout, expected in [("1h30m", {"request": "1h30m"}), ("", None)]:
+    for timeout, expected in [("1h30m", {"request": "1h30m"}), ("0s", {"request": "0s"})]:
         restricted.install("routes", {"httpRoute": {"timeout": timeout}})
         assert restricted.get("httproute/mcp")["spec"]["rules"][0].get("timeouts") == expected
 

@@ -1,21 +1,18 @@
 """The chart and the Kustomize base on a real API server, and their settings in a real gateway."""
 
-import json
 import tomllib
-from urllib.parse import urlsplit
 
 import pytest
 
 from support.deployment import CHART, DEPLOY, deployed_memory_core, node_probe_passes
 from support.docs import block
-from support.gateway import binary
-from support.ingress import Router, Rule
-from support.mcp_client import LEGACY, MODERN, McpClient, refusal_of
+from support.mcp_client import MODERN, McpClient, refusal_of
 from support.pod import Pod
-from support.process import answers, run, wait_until
+from support.process import answers, wait_until
 
-EXAMPLES = ["memory-core", "oidc", "replicas", "routes", "sign-in"]
+EXAMPLES = ["memory-core", "oidc", "replicas", "routes", "sign-in", "stdio", "team"]
 OVERLAYS_REDIS = "redis://mcp-redis:6379"
+TRAIL = "/var/lib/seatgate/audit.jsonl"
 SELECTOR = ["app.kubernetes.io/name", "app.kubernetes.io/instance"]
 GENERIC = {"backend": {"kind": "generic"}}
 SHARED = {"replicas": 2, "persistence": {"enabled": False}, **GENERIC}
@@ -27,18 +24,14 @@ def token(seat_secret):
     return seat_secret["alice"]
 
 
-def test_every_example_of_the_chart_is_tested_here():
+def test_every_example_of_the_chart_is_tested_here_or_in_pods():
     assert sorted(each.name for each in (CHART / "ci").iterdir()) == [
         f"{name}-values.yaml" for name in EXAMPLES
     ]
 
 
-@pytest.mark.parametrize("tool", ["helm", "kustomize"])
-def test_memory_core_is_protected_and_serves_a_seat(restricted, token, tool):
-    if tool == "helm":
-        assert f"http://mcp.{restricted.name}.svc:8080/mcp" in restricted.install("memory-core")
-    else:
-        restricted.kubectl("apply", "--server-side", "-k", DEPLOY / "kustomize/base")
+def test_the_kustomize_base_protects_memory_core_and_serves_a_seat(restricted, token):
+    restricted.kubectl("apply", "--server-side", "-k", DEPLOY / "kustomize/base")
     pod = sound_pod(restricted)
     assert restricted.get("deployment/mcp")["spec"]["strategy"] == {"type": "Recreate"}
 
@@ -137,13 +130,12 @@ def test_the_overlay_fronts_another_backend(restricted, token, whoami_server, re
         assert alice.data("whoami")["headers"]["x-auth-user"] == "alice"
 
 
-@pytest.mark.parametrize("setup", ["helm", "helm-replicas", "base", "any-backend"])
+@pytest.mark.parametrize("setup", ["helm-replicas", "base", "any-backend"])
 def test_the_operators_commands_in_the_docs_work_and_a_block_lasts(
     restricted, seat_secret, whoami_server, redis, setup
 ):
-    if setup.startswith("helm"):
-        values = GENERIC if setup == "helm" else {**SHARED, "config": REDIS}
-        restricted.install("memory-core", values)
+    if setup == "helm-replicas":
+        restricted.install("memory-core", {**SHARED, "config": REDIS})
     else:
         restricted.kubectl("apply", "--server-side", "-k", DEPLOY / "kustomize" / setup)
     addresses = {f"http://127.0.0.1:{8000 if 'any' in setup else 3001}/mcp": whoami_server.url}
@@ -152,15 +144,18 @@ def test_the_operators_commands_in_the_docs_work_and_a_block_lasts(
         addresses[OVERLAYS_REDIS] = redis.url
     pod = Pod(restricted)
     commands = block("deploy.md", "## Operating", "sh")
-    assert ",".join(f"{key}={pod.labels[key]}" for key in SELECTOR) in commands
+    search = block("deploy.md", "### The audit trail", "sh")
+    assert ",".join(f"{key}={pod.labels[key]}" for key in SELECTOR) in search
+    commands += search if is_shared else "gw audit --user alice"
 
     with pod.gateway().on_loopback(addresses) as gateway:
         McpClient(f"{gateway.url}/mcp", seat_secret["alice"]).connect()
-        wait_until(lambda: '"initialize"' in gateway.log(), "the call's audit line")
+        trail = gateway.log_path if is_shared else gateway.files.path(TRAIL)
+        wait_until(lambda: '"initialize"' in trail.read_text(), "the call's audit line")
         printed = gateway.shell(commands)
         for expected in ["LAST CALL", 'Blocked "alice"', "1 in force", "initialize"]:
             assert expected in printed.stdout
-        wait_until(lambda: '"event":"user-block"' in gateway.log(), "the block's audit line")
+        wait_until(lambda: '"event":"user-block"' in trail.read_text(), "the block's audit line")
 
     if is_shared:
         gateway = Pod(restricted).gateway().on_loopback(addresses)
@@ -219,41 +214,11 @@ def test_the_secret_is_rotated_with_no_restart_and_no_lost_session(
         assert (status(old, first), status(new, first)) == (404, 200)
 
 
-@pytest.mark.parametrize("tool", ["helm", "kustomize"])
-def test_a_client_in_the_cluster_does_as_the_docs_say(restricted, token, whoami_server, tool):
-    addresses = {"http://127.0.0.1:3001/mcp": whoami_server.url}
-    if tool == "helm":
-        assert "needs --allow-http" in restricted.install("memory-core")
-        addresses[restricted.name] = "mcp"
-    else:
-        restricted.kubectl("apply", "--server-side", "-k", DEPLOY / "kustomize/base")
-    command = block("deploy.md", "## Clients in the cluster", "sh").split()
-    url = urlsplit(command[2])
-    mounted = restricted.directory / "alice.token"
-    mounted.write_text(token + "\n")
-    mounted.chmod(0o644)
-    hello = {
-        "protocolVersion": LEGACY,
-        "capabilities": {},
-        "clientInfo": {"name": "a", "version": "1"},
-    }
-    message = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello})
-
-    gateway = Pod(restricted).gateway().on_loopback(addresses)
-    with gateway, Router(url.netloc, [Rule("/", gateway.port)]) as service:
-        McpClient(service.url + url.path, token).connect()
-        # No test can own the Service's name. This address too is this machine, and is no loopback.
-        command[2] = f"http://0.0.0.0:{service.server_port}{url.path}"
-        command[0], command[-1] = binary(), mounted
-        done = run(command, restricted.directory, stdin=message + "\n")
-        assert "serverInfo" in json.loads(done.stdout)["result"]
-
-        command.remove("--allow-http")
-        assert "--allow-http" in run(command, restricted.directory, check=False).stderr
-
-
 def test_new_rules_restart_no_pod_and_gain_no_blanket_allowance(restricted, token):
-    restricted.install("memory-core")
+    notes = restricted.install("memory-core")
+    assert f"http://mcp.{restricted.name}.svc:8080/mcp" in notes
+    assert "needs --allow-http" in notes
+    sound_pod(restricted)
     before = restricted.pod_template()
     own = {"effect": "allow", "tools": ["list_*"]}
     restricted.install("memory-core", {"route": {"rule": [own]}})
@@ -290,6 +255,7 @@ def sound_pod(namespace, admitted_ports=(8080,)):
     """Has the API server admit the pod, and checks what every way to deploy promises."""
     pod = Pod(namespace)
     assert pod.sidecar["restartPolicy"] == "Always"
+    assert pod.sidecar["lifecycle"]["preStop"]["exec"]["command"] == ["seatgate", "drain"]
     drain = pod.backend["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert 0 < drain < pod.spec["terminationGracePeriodSeconds"]
     assert pod.spec["automountServiceAccountToken"] is False

@@ -7,6 +7,10 @@ publicUrl: ""
 # More than one needs sharedSecret, and config.redis unless all callers are seats. Memory Core runs as one.
 replicas: 1
 
+# Declares that your ingress or mesh sends all requests of one caller to one pod. Without it, a route with
+# `command` runs as one replica, because two processes that write one caller's home can lose each other's writes.
+callerAffinity: false
+
 # Takes the place of replicas. Needs sharedSecret and config.redis.
 autoscaling:
   enabled: false
@@ -29,9 +33,17 @@ sharedSecret:
   previousKey: ""
 
 # seatgate.toml as YAML; see docs/configuration.md. It needs at least one credential source.
-# The chart writes listen, admin_listen, public_url, secret_file and the routes, and gives user_pins,
-# user_blocks, sign_in.store and seats.tokens_dir a place. Audit lines go to stdout; `audit: false` stops them.
+# The chart writes listen, admin_listen, public_url, secret_file and the routes. Unless `state` is set, it keeps state
+# on the volume of one replica, or else in Redis. A relative `state` or process.home is below /var/lib/seatgate.
+# Audit lines go to audit.jsonl in that folder, or without the volume to stdout; `audit: false` stops them.
 config: {}
+
+# Files beside seatgate.toml, by name, such as a route's tools_lock. They are in a ConfigMap, so give no secret.
+files: {}
+
+# Before an upgrade, a Job runs `seatgate check --offline` on the new configuration, and a refusal fails the upgrade.
+# Turn it off if the configuration needs a file from an init container, a writable claim or a Secret of the same upgrade.
+checkUpgrades: true
 
 # The keys of the backend's [[route]], such as accept, guard, rule and limit. The chart writes upstream.
 route:
@@ -90,7 +102,7 @@ backend:
     requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 1Gi}
 
-# The backend's data, and one replica's user pins, blocks and grants. When off, it lasts as long as the pod.
+# The backend's data, and one replica's state, audit trail and callers' homes. When off, it lasts as long as the pod.
 persistence:
   enabled: true
   mountPath: /data
@@ -128,8 +140,9 @@ httpRoute:
   parentRefs: []
   labels: {}
   annotations: {}
-  # It bounds a whole stream, and Envoy's default is 15s. "0s" is none; "" leaves the field out.
-  timeout: 0s
+  # It bounds a whole stream. "" leaves the field out, since not every controller supports it; "0s" is no limit.
+  # Set "0s" with a controller that is built on Envoy, whose default is 15s.
+  timeout: ""
   filters: []
 
 # The backend trusts whoever reaches its port. This policy admits only the gateway's.

@@ -20,6 +20,7 @@ spec:
         runAsUser: 65532
         runAsGroup: 65532
         fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile:
           type: RuntimeDefault
       initContainers:
@@ -45,6 +46,11 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, port: admin}
             timeoutSeconds: 3
+          # Clients must give up their kept-alive connections while this pod can still answer on them.
+          lifecycle:
+            preStop:
+              exec:
+                command: [seatgate, drain]
           resources:
             requests: {cpu: 50m, memory: 64Mi}
             limits: {memory: 512Mi}

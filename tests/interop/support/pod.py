@@ -58,7 +58,9 @@ class Namespace:
     def install(self, example: str, values: Json | None = None) -> str:
         """Installs or upgrades the release `mcp` with one of the chart's example values."""
         file = CHART / f"ci/{example}-values.yaml"
-        return self.helm("upgrade", "--install", "mcp", CHART, "--values", file, values=values)
+        # No kubelet would run the Job that checks an upgrade.
+        flags = ["--install", "--no-hooks", f"--values={file}"]
+        return self.helm("upgrade", "mcp", CHART, *flags, values=values)
 
     def pod_template(self, deployment: str = "mcp") -> Json:
         """Returns the pod that a Deployment asks for."""

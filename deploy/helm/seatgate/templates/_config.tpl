@@ -1,3 +1,12 @@
+{{/* The files of /etc/seatgate. */}}
+{{- define "seatgate.configFiles" -}}
+{{- range $name, $text := .Values.files -}}
+{{ quote $name }}: {{ toJson $text }}
+{{ end -}}
+seatgate.toml: |
+  {{- include "seatgate.config" . | trim | nindent 2 }}
+{{- end }}
+
 {{/* seatgate.toml: the user's settings, and those that follow from the pod. */}}
 {{- define "seatgate.config" -}}
 {{- $v := .Values }}
@@ -12,6 +21,9 @@
 {{- $prefix := include "seatgate.keptPrefix" . }}
 {{- range $route := $routes }}
   {{- $_ := set $route "path" (print $prefix $route.path) }}
+  {{- with dig "process" "home" "" $route }}
+    {{- $_ := set $route.process "home" (include "seatgate.writable" .) }}
+  {{- end }}
   {{- /* Any route to Memory Core that lacked its profile would be a way around it. */}}
   {{- if and $v.backend.enabled (eq $v.backend.kind "memory-core") (eq (include "seatgate.localPort" $route) (toString (int $v.backend.port))) }}
     {{- $_ := set $route "profile" "memory-core" }}
@@ -35,7 +47,10 @@
     {{- $_ := set $config "previous_secret_file" (printf "/run/secrets/%s/%s" . $v.sharedSecret.previousKey) }}
   {{- end }}
 {{- end }}
-{{- if not (hasKey $config "user_pins") }}
+{{- with include "seatgate.stateFolder" . }}
+  {{- $_ := set $config "state" . }}
+{{- end }}
+{{- if not (or $config.state (hasKey $config "user_pins")) }}
   {{- if include "seatgate.hasState" . }}
     {{- $_ := set $config "user_pins" "/var/lib/seatgate/pins.sqlite" }}
   {{- else if $config.redis }}
@@ -43,7 +58,7 @@
   {{- end }}
 {{- end }}
 {{- /* The gateway's own default is Redis, or else the volume, and it notices a move between them. */}}
-{{- if not (or $config.user_blocks $config.redis (include "seatgate.hasState" .)) }}
+{{- if not (or $config.state $config.user_blocks $config.redis (include "seatgate.hasState" .)) }}
   {{- $_ := set $config "user_blocks" "off" }}
 {{- end }}
 {{- with $config.seats }}
@@ -54,9 +69,11 @@
 {{- if eq (toJson $config.audit) "false" }}
   {{- $_ := unset $config "audit" }}
 {{- else }}
-  {{- $_ := set $config "audit" (merge (kindIs "map" $config.audit | ternary $config.audit dict) (dict "path" "-")) }}
+  {{- /* The kubelet rotates a container's output away, and `restore` needs the whole trail. */}}
+  {{- $path := include "seatgate.hasState" . | empty | ternary "-" "/var/lib/seatgate/audit.jsonl" }}
+  {{- $_ := set $config "audit" (merge (kindIs "map" $config.audit | ternary $config.audit dict) (dict "path" $path)) }}
 {{- end }}
-{{- if and $config.sign_in (not (hasKey $config.sign_in "store")) }}
+{{- if and $config.sign_in (not $config.state) (not (hasKey $config.sign_in "store")) }}
   {{- $store := include "seatgate.hasState" . | empty | ternary "redis" "/var/lib/seatgate/grants.sqlite" }}
   {{- $_ := set $config.sign_in "store" $store }}
 {{- end }}

@@ -38,6 +38,11 @@ readinessProbe:
 livenessProbe:
   httpGet: {path: /healthz, port: admin}
   timeoutSeconds: 3
+# Clients must give up their kept-alive connections while this pod can still answer on them.
+lifecycle:
+  preStop:
+    exec:
+      command: [seatgate, drain]
 resources:
   {{- toYaml $gateway.resources | nindent 2 }}
 securityContext:

@@ -137,3 +137,20 @@ secret-{{ sha256sum . | trunc 10 }}
 {{- define "seatgate.hasState" -}}
 {{ if and .Values.persistence.enabled (not (include "seatgate.replicated" .)) }}true{{ end }}
 {{- end }}
+
+{{/* Takes a path for the gateway to write. A relative one is put on the volume, since /etc/seatgate is read-only. */}}
+{{- define "seatgate.writable" -}}
+{{ isAbs . | ternary . (clean (print "/var/lib/seatgate/" .)) }}
+{{- end }}
+
+{{/* The folder that config.state names, if it names one. */}}
+{{- define "seatgate.stateFolder" -}}
+{{- with .Values.config.state }}
+  {{- if ne (lower .) "redis" }}{{ include "seatgate.writable" . }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* Not empty if a route starts a stdio server. */}}
+{{- define "seatgate.hasCommand" -}}
+{{ range .Values.routes }}{{ if .command }}true{{ end }}{{ end }}
+{{- end }}

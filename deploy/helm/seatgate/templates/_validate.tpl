@@ -47,6 +47,10 @@
   {{- end }}
 {{- end }}
 
+{{- include "seatgate.validateState" . }}
+{{- /* Whether a store that has no key of its own gets a place that lasts. */}}
+{{- $hasPlace := or $v.config.state $v.config.redis (include "seatgate.hasState" .) }}
+
 {{- with $v.config.sign_in }}
   {{- if not (pick $v.config "oidc" "gitlab" "github" | values | compact) }}
     {{- fail "config.sign_in has no provider to sign in at: add config.oidc, gitlab or github" }}
@@ -68,7 +72,8 @@
   {{- end }}
   {{- $hasState := include "seatgate.hasState" $ }}
   {{- $store := .store | default (empty $hasState | ternary "redis" "/var/lib/seatgate/grants.sqlite") }}
-  {{- if eq $store "redis" }}
+  {{- if and $v.config.state (not .store) }}
+  {{- else if eq $store "redis" }}
     {{- if not $v.config.redis }}
       {{- fail "grants need a place that lasts and that every replica shares: add config.redis, or keep them on the volume of one replica with persistence.enabled" }}
     {{- end }}
@@ -89,7 +94,7 @@
   {{- fail "replicas cannot share a file of user pins: add config.redis, and drop config.user_pins" }}
 {{- end }}
 {{- $hasProvider := pick $v.config "oidc" "gitlab" "github" | keys }}
-{{- if and $hasProvider (not (or $pins $v.config.redis (include "seatgate.hasState" .))) }}
+{{- if and $hasProvider (not (or $pins $hasPlace)) }}
   {{- fail "user pins need a place that lasts and that every replica shares: add config.redis, or run one replica with persistence.enabled" }}
 {{- end }}
 
@@ -98,7 +103,7 @@
   {{- fail "config.user_blocks must be text: YAML reads a bare off as false, so put it in quotes" }}
 {{- else if not $blocks }}
   {{- /* Seats can be revoked without blocks. */}}
-  {{- if and (or $hasProvider $v.autoscaling.enabled) (not (or $v.config.redis (include "seatgate.hasState" .))) }}
+  {{- if and (or $hasProvider $v.autoscaling.enabled) (not $hasPlace) }}
     {{- fail "user blocks need a place that lasts and that every replica shares: add config.redis, or do without `seatgate user block` by setting config.user_blocks to \"off\"" }}
   {{- end }}
 {{- else if eq $blocks "redis" }}
@@ -115,7 +120,7 @@
 {{- if kindIs "map" $v.config.audit }}
   {{- $path := $v.config.audit.path | default "-" }}
   {{- if not (or (eq $path "-") (hasPrefix "/dev/" $path) (include "seatgate.onVolume" (list . $path))) }}
-    {{- fail "config.audit.path is on no volume: drop it for stdout, or name a file below one of gateway.volumeMounts" }}
+    {{- fail "config.audit.path is on no volume: drop it, or name a file below one of gateway.volumeMounts" }}
   {{- end }}
 {{- end }}
 
@@ -137,6 +142,40 @@
 {{- end }}
 {{- end }}
 
+{{/* config.state, and the features whose records have no place but that one. */}}
+{{- define "seatgate.validateState" -}}
+{{- $v := .Values }}
+{{- $folder := include "seatgate.stateFolder" . }}
+{{- if $folder }}
+  {{- if include "seatgate.replicated" . }}
+    {{- fail "replicas cannot share a folder of state: add config.redis, and set config.state to redis" }}
+  {{- else if not (include "seatgate.onVolume" (list . (print $folder "/any"))) }}
+    {{- fail "config.state is on no volume: set persistence.enabled and name /var/lib/seatgate, or name a folder below one of gateway.volumeMounts" }}
+  {{- end }}
+{{- else if and $v.config.state (not $v.config.redis) }}
+  {{- fail "config.state names Redis, and there is none: add config.redis" }}
+{{- end }}
+
+{{- $features := hasKey $v.config "agents" | ternary (list "agents' tokens") list }}
+{{- range append ($v.routes | default list) $v.route }}
+  {{- if has (dig "upstream_token" "kind" "" .) (list "key" "oauth") }}
+    {{- $features = append $features "third-party connections" }}
+  {{- end }}
+  {{- range .rule }}
+    {{- if eq (.effect | default "") "approve" }}
+      {{- $features = append $features "approvals" }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- if and $features (not (or $folder (include "seatgate.hasState" .))) }}
+  {{- if not $v.config.redis }}
+    {{- fail (printf "%s need a place that lasts and that every replica shares: add config.redis, or run one replica with persistence.enabled" (first $features)) }}
+  {{- else if not $v.sharedSecret.name }}
+    {{- fail (printf "%s need a secret that outlasts the pod: set sharedSecret.name to a Secret with 32 random bytes" (first $features)) }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "seatgate.validateRoutes" -}}
 {{- $v := .Values }}
 {{- if not $v.backend.enabled }}
@@ -153,13 +192,22 @@
   {{- end }}
   {{- $seen = append $seen . }}
 {{- end }}
+{{- range append ($v.routes | default list) $v.route }}
+  {{- if and .tools_lock (not (isAbs .tools_lock)) (not (hasKey ($v.files | default dict) (clean .tools_lock))) }}
+    {{- fail (printf "the lock of the route %s is not in the pod: add it with --set-file 'files.%s=FILE'" .path (replace "." "\\." .tools_lock)) }}
+  {{- end }}
+{{- end }}
 {{- range $v.routes }}
+  {{- if and .command (include "seatgate.replicated" $) (not $v.callerAffinity) }}
+    {{- fail (printf "two replicas would start the server of %s for one caller, and both would write one home: run one replica, or send each caller to one pod and set callerAffinity" .path) }}
+  {{- end }}
   {{- if eq (empty .upstream) (empty .command) }}
     {{- fail (printf "the route %s needs either upstream or command" .path) }}
   {{- end }}
-  {{- $hasPlaceForHomes := or (dig "process" "home" "" .) (ne ($v.config.state | default "redis") "redis") (include "seatgate.onVolume" (list $ "/var/lib/seatgate/homes")) }}
+  {{- $home := dig "process" "home" "" . | default (print (include "seatgate.stateFolder" $ | default ".") "/homes") }}
+  {{- $hasPlaceForHomes := or (isAbs $home) (include "seatgate.onVolume" (list $ (include "seatgate.writable" $home))) }}
   {{- if and .command (not $hasPlaceForHomes) }}
-    {{- fail (printf "callers' homes at the route %s are on no volume: set its process.home to a folder below one of gateway.volumeMounts" .path) }}
+    {{- fail (printf "callers' homes at the route %s are on no volume: run one replica with persistence.enabled, or set its process.home to a folder below one of gateway.volumeMounts" .path) }}
   {{- end }}
   {{- $port := include "seatgate.localPort" . | int }}
   {{- if has $port (list (int $v.gateway.port) (int $v.gateway.adminPort)) }}

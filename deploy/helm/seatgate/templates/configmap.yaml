@@ -3,5 +3,4 @@ kind: ConfigMap
 metadata:
   {{- include "seatgate.metadata" . | nindent 2 }}
 data:
-  seatgate.toml: |
-    {{- include "seatgate.config" . | trim | nindent 4 }}
+  {{- include "seatgate.configFiles" . | nindent 2 }}

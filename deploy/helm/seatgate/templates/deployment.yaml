@@ -1,5 +1,4 @@
 {{- include "seatgate.validate" . }}
-{{- $name := include "seatgate.name" . }}
 {{- $pod := .Values.pod -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -15,7 +14,8 @@ spec:
   replicas: {{ int .Values.replicas }}
   {{- end }}
   strategy:
-    {{- if include "seatgate.hasState" . }}
+    {{- $writesHomes := and (include "seatgate.hasCommand" .) (not .Values.callerAffinity) }}
+    {{- if or (include "seatgate.hasState" .) (include "seatgate.stateFolder" .) $writesHomes }}
     # Two pods must not open the same data.
     type: Recreate
     {{- else }}
@@ -40,8 +40,7 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add .Values.backend.drainSeconds 20 }}
       securityContext:
-        {{- $restricted := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
-        {{- merge (dict) $pod.securityContext $restricted | toYaml | nindent 8 }}
+        {{- include "seatgate.podSecurityContext" . | nindent 8 }}
       {{- range $key, $value := omit $pod "labels" "annotations" "securityContext" "volumes" "containers" "initContainers" }}
       {{- with $value }}
       {{- dict $key . | toYaml | nindent 6 }}
@@ -68,39 +67,4 @@ spec:
         - {{ include "seatgate.hideState" (list $ (include "seatgate.extraContainer" (list . $drain))) | indent 10 | trim }}
         {{- end }}
       volumes:
-        - name: config
-          configMap:
-            name: {{ $name | quote }}
-        - name: data
-          {{- if .Values.persistence.enabled }}
-          persistentVolumeClaim:
-            claimName: {{ .Values.persistence.existingClaim | default $name | quote }}
-          {{- else }}
-          emptyDir: {}
-          {{- end }}
-        - name: tmp
-          emptyDir: {}
-        - name: gateway-tmp
-          emptyDir: {}
-        {{- if include "seatgate.hasState" . }}
-        - name: gateway-state-mask
-          emptyDir: {}
-        {{- end }}
-        {{- $backendSecrets := .Values.backend.enabled | ternary .Values.backend.secrets list }}
-        {{- range concat (include "seatgate.gatewaySecrets" . | fromJsonArray) $backendSecrets | uniq }}
-        - name: {{ include "seatgate.secretVolume" . }}
-          secret:
-            secretName: {{ quote . }}
-            defaultMode: 288 # 0440
-        {{- end }}
-        {{- if .Values.gateway.clusterCredentials }}
-        - name: cluster
-          projected:
-            defaultMode: 288 # 0440
-            sources:
-              - serviceAccountToken: {path: token}
-              - configMap: {name: kube-root-ca.crt}
-        {{- end }}
-        {{- with $pod.volumes }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- include "seatgate.volumes" . | nindent 8 }}
