@@ -11,13 +11,16 @@ PACKAGES = ["buildah=1.43.0", "netavark=1.17.2"]
 
 
 class Buildah:
-    """Builds and runs images with `chroot` isolation, which needs no container runtime."""
+    """Builds and runs images with `chroot` isolation, which needs no container runtime.
 
-    def __init__(self, directory: Path) -> None:
+    A `layered` store copies far less. Its mounts are each command's own, so `mount` is of no use.
+    """
+
+    def __init__(self, directory: Path, *, layered: bool = False) -> None:
         assert os.geteuid() == 0, "the image scenario changes user inside a chroot: run it as root"
         self.directory = directory
         prefix = install.conda("buildah", *PACKAGES)
-        self._policy = prefix / "etc/containers/policy.json"
+        self.policy = prefix / "etc/containers/policy.json"
         # buildah wants its network helper at hand, even when it makes no network.
         (helper,) = prefix.glob("**/netavark")
         settings = directory / "containers.conf"
@@ -30,7 +33,9 @@ class Buildah:
             "BUILDAH_ISOLATION": "chroot",
             "TMPDIR": str(directory),
         }
-        self.command: list[str | Path] = [prefix / "bin/buildah", "--storage-driver=vfs"]
+        self.command: list[str | Path] = ["unshare", "--mount"] if layered else []
+        self.command.append(prefix / "bin/buildah")
+        self.command.append(f"--storage-driver={'overlay' if layered else 'vfs'}")
         self.command += [f"--root={directory / 'store'}", f"--runroot={directory / 'run'}"]
 
     def run(self, *args: str | Path, check: bool = True) -> subprocess.CompletedProcess[str]:
@@ -39,7 +44,7 @@ class Buildah:
 
     def offline(self, command: str, *args: str | Path) -> str:
         """Runs `build` or `from` on local images alone, and returns what it printed."""
-        flags = ["--pull=never", f"--signature-policy={self._policy}"]
+        flags = ["--pull=never", f"--signature-policy={self.policy}"]
         return self.run(command, *flags, *args).stdout.strip()
 
 

@@ -65,6 +65,14 @@ def block(page: str, heading: str, language: str) -> str:
     return found[1]
 
 
+def steps(page: str, heading: str) -> list[str]:
+    """Returns the `sh` blocks between the line `heading` of `docs/<page>` and the next heading."""
+    text = (ROOT / "docs" / page).read_text().partition(f"\n{heading}\n")[2].partition("\n##")[0]
+    found = [fence[3] for fence in _FENCE.finditer(text) if fence[2] == "sh"]
+    assert found, f"docs/{page} has no commands under {heading!r}"
+    return found
+
+
 def localised(example: str, addresses: Mapping[str, str]) -> str:
     """Puts a test's own addresses into an example, and fails if a made-up host is left."""
     for theirs, ours in addresses.items():

@@ -1,4 +1,4 @@
-"""A real kube-apiserver on etcd. It validates objects and issues tokens; no pod ever runs."""
+"""A real kube-apiserver on etcd. It validates objects and issues tokens; cluster.py adds a node."""
 
 import json
 import secrets
@@ -25,7 +25,7 @@ class Etcd(Process):
         self.url = f"http://127.0.0.1:{free_port()}"
         peer = f"http://127.0.0.1:{free_port()}"
         argv: list[str | Path] = [
-            _program("etcd"),
+            program("etcd"),
             f"--data-dir={directory / 'etcd'}",
             f"--listen-client-urls={self.url}",
             f"--advertise-client-urls={self.url}",
@@ -43,7 +43,7 @@ class Kubernetes(Process):
     cluster, discovery and the key set need a service account's token.
     """
 
-    def __init__(self, directory: Path, etcd: Etcd) -> None:
+    def __init__(self, directory: Path, etcd: Etcd, *flags: str) -> None:
         port = free_port()
         self.url = self.issuer = f"https://127.0.0.1:{port}"
         certificates = Certificates(directory)
@@ -59,7 +59,7 @@ class Kubernetes(Process):
         trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.write_to_path(signing_key)
 
         argv: list[str | Path] = [
-            _program("kube-apiserver"),
+            program("kube-apiserver"),
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             f"--secure-port={port}",
@@ -74,6 +74,7 @@ class Kubernetes(Process):
             f"--service-account-issuer={self.issuer}",
             f"--service-account-key-file={signing_key}",
             f"--service-account-signing-key-file={signing_key}",
+            *flags,
         ]
         super().__init__("kube-apiserver", argv, directory, ready=self._serves)
 
@@ -82,7 +83,7 @@ class Kubernetes(Process):
     ) -> subprocess.CompletedProcess[str]:
         """Runs kubectl as the administrator."""
         env = {"KUBECONFIG": str(self.kubeconfig)}
-        argv = [_program("kubectl"), *args]
+        argv = [program("kubectl"), *args]
         return process.run(argv, self.directory, stdin=stdin, env=env, check=check)
 
     def token(self, account: str, audience: str | None = None, namespace: str = "default") -> str:
@@ -133,7 +134,8 @@ def gateway_api(kubernetes: Kubernetes) -> None:
     kubernetes.kubectl("wait", "--for=condition=Established", "-f", definition)
 
 
-def _program(name: str) -> Path:
+def program(name: str) -> Path:
+    """Returns one of Kubernetes' programs, or etcd."""
     return install.conda("kubernetes", *PACKAGES) / "bin" / name
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from support import install
 from support.browser import Form
+from support.certificates import Certificates
 from support.process import PATIENCE, Process, free_port, listening
 
 PACKAGE = "oidc-provider@9.16.1"
@@ -90,6 +91,19 @@ class OidcProvider(Process):
         reply = httpx.post(self.issuer + path, data=form, timeout=PATIENCE, trust_env=False)
         assert reply.is_success, f"{path} answered {reply.status_code}: {reply.text}"
         return reply
+
+    def serve_pods(self, host: str, certificates: Certificates, redirect: str) -> None:
+        """Moves the issuer to HTTPS on a node's address, and lets the gateway sign people in."""
+        self.issuer = self.issuer.replace("http://127.0.0.1", f"https://{host}")
+        pem = {"cert": certificates.certificate.read_text(), "key": certificates.key.read_text()}
+        self._settings["tls"] = {"host": host, **pem}
+        application = {"client_id": "seatgate", "client_secret": CLIENT_SECRET}
+        flows = {
+            "grant_types": ["authorization_code", "refresh_token"],
+            "redirect_uris": [redirect],
+        }
+        self._settings["clients"] = [application | flows]
+        self._save()
 
     def restart_with_keys(self, *names: str) -> Self:
         """Restarts, publishing these keys and signing with the first. It begins with `first`."""

@@ -1,11 +1,12 @@
 // Runs oidc-provider as oidc_provider.py describes. Its argument is a settings file.
 import { generateKeyPairSync } from 'node:crypto';
 import { existsSync, readFileSync, writeFileSync } from 'node:fs';
+import { createServer } from 'node:https';
 import Provider from 'oidc-provider';
 
 // Read on each use, so that a test can change how tokens are issued without a restart.
 const settings = () => JSON.parse(readFileSync(process.argv[2], 'utf8'));
-const { port, keys, clients, scopes, defaultResource } = settings();
+const { port, keys, clients, scopes, defaultResource, tls } = settings();
 
 // Account ids differ from user names, so that a test can tell which claim the gateway used.
 const userName = (accountId) => accountId?.replace(/^id-/, '');
@@ -19,7 +20,7 @@ function signingKey(kid) {
   return JSON.parse(readFileSync(file, 'utf8'));
 }
 
-const provider = new Provider(`http://127.0.0.1:${port}`, {
+const provider = new Provider(tls ? `https://${tls.host}:${port}` : `http://127.0.0.1:${port}`, {
   clients,
   jwks: { keys: keys.map(signingKey) },
   scopes: ['openid', 'offline_access', ...scopes],
@@ -56,4 +57,5 @@ provider.use(async (ctx, next) => {
 for (const event of ['server_error', 'authorization.error', 'grant.error', 'introspection.error']) {
   provider.on(event, (_, error) => console.log(event, error.error_description, error.error_detail));
 }
+if (tls) createServer(tls, provider.callback()).listen(port, tls.host);
 provider.listen(port, '127.0.0.1');
