@@ -33,6 +33,21 @@ impl Owner {
         }
         Some(Self::Anonymous)
     }
+
+    /// Returns whether this is an agent, of which one user can make any number.
+    pub fn is_agent(&self) -> bool {
+        matches!(self, Self::Caller(SameRights(caller)) if caller.actor().is_some())
+    }
+
+    /// Returns whether both are one user, or agents of one user.
+    pub fn has_user_of(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Caller(SameRights(this)), Self::Caller(SameRights(other))) => {
+                this.user_id() == other.user_id()
+            }
+            _ => false,
+        }
+    }
 }
 
 /// An identity that equals another of the same subject, client, actor, scopes and groups.

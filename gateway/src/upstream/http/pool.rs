@@ -1,8 +1,9 @@
 //! One route's idle connections to its upstream, each kept for the caller who last used it.
 //!
-//! Taking and keeping a connection cost the same however many callers there are. The pool belongs
-//! to one route of one configuration, so no connection passes between routes or outlives a reload
-//! by more than its running call.
+//! Taking and keeping a connection cost the same however many callers there are, except that a pool
+//! which is half full is searched for an agent's user. The pool belongs to one route of one
+//! configuration, so no connection passes between routes or outlives a reload by more than its
+//! running call.
 
 use std::collections::VecDeque;
 use std::hash::RandomState;
@@ -109,10 +110,15 @@ impl PoolState {
     /// itself if other routes have all the places.
     fn insert(&mut self, owner: Owner, connection: Box<Connection>) -> Option<Box<Connection>> {
         let mut surplus = None;
-        let permit = match self.new_permit(&owner) {
+        let loser = self.loser_at_limit(&owner);
+        let free = match loser {
+            Some(_) => None,
+            None => self.new_permit(),
+        };
+        let permit = match free {
             Some(permit) => permit,
             None => {
-                let Some(evicted) = self.evict_for(&owner) else {
+                let Some(evicted) = self.evict(loser) else {
                     return Some(connection);
                 };
                 surplus = Some(evicted.connection);
@@ -131,26 +137,36 @@ impl PoolState {
         surplus
     }
 
-    /// Returns a place for one more connection of `owner`, unless one of the limits is reached.
-    fn new_permit(&self, owner: &Owner) -> Option<SemaphorePermit<'static>> {
-        if self.count >= MOST_IDLE || self.has_most(owner) {
+    /// Returns a place for one more connection, unless the pool or the process has none left.
+    fn new_permit(&self) -> Option<SemaphorePermit<'static>> {
+        if self.count >= MOST_IDLE {
             return None;
         }
         descriptors::for_idle()
     }
 
-    fn has_most(&self, owner: &Owner) -> bool {
-        self.count >= MOST_IDLE_PER_OWNER
-            && self.by_owner.get(owner).map_or(0, VecDeque::len) >= MOST_IDLE_PER_OWNER
+    /// Returns who has to make room if `owner` is at their limit. A user's agents have one limit
+    /// together with the user, and the least recent of them all makes room.
+    fn loser_at_limit(&self, owner: &Owner) -> Option<Owner> {
+        if self.count < MOST_IDLE_PER_OWNER {
+            return None;
+        }
+        if !owner.is_agent() {
+            let held = self.by_owner.get(owner)?.len();
+            return (held >= MOST_IDLE_PER_OWNER).then(|| owner.clone());
+        }
+        let all = self.by_owner.iter();
+        let mut related = all.filter(|(other, _)| other.has_user_of(owner));
+        let (least_recent, connections) = related.next()?;
+        let others: usize = related.map(|(_, connections)| connections.len()).sum();
+        (connections.len() + others >= MOST_IDLE_PER_OWNER).then(|| least_recent.clone())
     }
 
-    /// Removes the oldest connection of `owner` if they are at their limit, or else of the least
-    /// recent owner.
-    fn evict_for(&mut self, owner: &Owner) -> Option<IdleConnection> {
-        let loser = if self.has_most(owner) {
-            owner.clone()
-        } else {
-            self.by_owner.front()?.0.clone()
+    /// Removes the oldest connection of `loser`, or else of the least recent owner.
+    fn evict(&mut self, loser: Option<Owner>) -> Option<IdleConnection> {
+        let loser = match loser {
+            Some(loser) => loser,
+            None => self.by_owner.front()?.0.clone(),
         };
         let connections = self.by_owner.get_mut(&loser)?;
         let evicted = connections.pop_front()?;
@@ -267,6 +283,22 @@ mod tests {
         let mut burst = Vec::new();
         for _ in 0..2 * MOST_IDLE {
             burst.push(keep(&pool, caller(1)).await);
+        }
+        assert_eq!(pool.0.lock().count, MOST_IDLE_PER_OWNER + 1);
+        assert!(pool.take(&caller(0)).is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_users_agents_take_no_other_users_connection() {
+        let pool = Arc::<Pool>::default();
+        let _quiet = keep(&pool, caller(0)).await;
+        let mut burst = Vec::new();
+        for number in 0..2 * MOST_IDLE {
+            let actor = seatgate::Actor::new(&format!("agent{number}"), None).unwrap();
+            let mut request = http::Request::new(());
+            let identity = unverified_identity(principal("user1").with_actor(actor));
+            request.extensions_mut().insert(identity);
+            burst.push(keep(&pool, Owner::of(&request).unwrap()).await);
         }
         assert_eq!(pool.0.lock().count, MOST_IDLE_PER_OWNER + 1);
         assert!(pool.take(&caller(0)).is_some());
