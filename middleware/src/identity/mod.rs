@@ -245,6 +245,16 @@ impl Identity {
         })
     }
 
+    /// Returns whether `other` has the same groups and scopes. A provider can change those while a
+    /// token stays the same.
+    pub(crate) fn has_rights_of(&self, other: &Self) -> bool {
+        self.groups() == other.groups()
+            && self.groups_known() == other.groups_known()
+            && self.principal().scopes() == other.principal().scopes()
+            && self.provider_scopes() == other.provider_scopes()
+            && self.scopes_known() == other.scopes_known()
+    }
+
     pub(crate) fn has_tool_list(&self) -> bool {
         self.actor().is_some_and(Actor::has_tool_list)
     }

@@ -89,3 +89,11 @@ pub async fn listen(gateway: &Gateway, token: &str) -> reqwest::Response {
     let stream = request.header("accept", "text/event-stream").send();
     stream.await.unwrap().error_for_status().unwrap()
 }
+
+/// Calls the tool `stream`, which does not finish by itself.
+pub async fn start_call(gateway: &Gateway, token: &str) -> reqwest::Response {
+    let request = post(&gateway.mcp(), tool_call("stream", json!({})));
+    let call = request.bearer_auth(token).send().await.unwrap();
+    assert_eq!(call.headers()["content-type"], "text/event-stream");
+    call
+}

@@ -3,7 +3,7 @@
 use axum::response::IntoResponse;
 
 use super::*;
-use crate::agents::{EXCHANGE, delegate, listen};
+use crate::agents::{EXCHANGE, delegate, listen, start_call};
 
 const USUAL: [(&str, &str); 3] = [
     ("name", "nightly"),
@@ -233,6 +233,28 @@ async fn the_agent_follows_what_the_provider_says_about_its_person() {
     for token in [&token, &child] {
         assert_eq!(site.refusal(token).await, "revoked-token");
     }
+}
+
+#[tokio::test]
+async fn an_agents_running_call_ends_when_its_person_gets_a_scope_that_denies_it() {
+    let rules = "rule = [{ effect = 'allow' }, { effect = 'deny', scopes = ['suspended'] }]";
+    let site = start(rules, "token_ttl = '1s'").await;
+    let set_scope = |scope| {
+        site.provider.state().access_claims = Some(json!({"aud": RESOURCE, "scope": scope}));
+    };
+    set_scope("openid");
+    let mut browser = open_account(&site.gateway, PUBLIC).await;
+    let form = agent_form(&site.gateway, &mut browser, RESOURCE).await;
+    let fields = [USUAL[0], ("tool", "stream"), USUAL[2]];
+    let token = token_on(&browser.send(filled(&site.gateway, &form, &fields)).await);
+    let call = start_call(&site.gateway, &token).await;
+
+    set_scope("openid suspended");
+
+    assert!(ended(call).await.contains("open"));
+    let again = tool_call("stream", json!({}));
+    let again = site.gateway.call(&token, again).await;
+    assert_eq!(again.verdict(), (200, "denied-by-policy"));
 }
 
 #[tokio::test]

@@ -218,7 +218,7 @@ impl CredentialWatch {
             .unwrap_or_default()
     }
 
-    /// Judges the request's message again, if the rules or the caller's groups have changed.
+    /// Judges the request's message again, if the rules or the caller's rights have changed.
     async fn review(&mut self, auth: &RouteAuth) -> Result<(), &'static str> {
         let Some(review) = &mut self.review else {
             return Ok(());
@@ -243,7 +243,7 @@ impl CredentialWatch {
                     .principal()
                     .fresh_until()
                     .unwrap_or(now + DEFAULT_FRESHNESS);
-                if current.groups() != self.identity.groups() {
+                if !current.has_rights_of(&self.identity) {
                     self.identity = current;
                 }
                 Ok(if fresh_until > now {

@@ -1,4 +1,4 @@
-//! Judges an open response again when the rules, or the caller's groups, change.
+//! Judges an open response again when the rules, or the caller's groups or scopes, change.
 
 use std::sync::Arc;
 
@@ -88,7 +88,7 @@ impl PolicyRecheck {
         (receiver, filter)
     }
 
-    /// Judges the request again if `policies` or the groups of `caller` have changed. The error
+    /// Judges the request again if `policies` or the rights of `caller` have changed. The error
     /// says why the response must end. Cancelling this future loses nothing, since the next call
     /// starts over.
     pub async fn check(
@@ -96,8 +96,8 @@ impl PolicyRecheck {
         policies: &Policies,
         caller: &Identity,
     ) -> Result<(), &'static str> {
-        let is_regrouped = !policies.is_empty() && caller.groups() != self.judged.caller.groups();
-        if !is_regrouped && policies.are_the_same_as(&self.judged.policies) {
+        let has_new_rights = !policies.is_empty() && !caller.has_rights_of(&self.judged.caller);
+        if !has_new_rights && policies.are_the_same_as(&self.judged.policies) {
             return Ok(());
         }
         let verdict = match &self.request {
