@@ -23,7 +23,7 @@ impl Gate {
     }
 
     /// Ends a delegated token, the tokens that were made from it, and their open streams, on every
-    /// replica within a second. Returns false if `token` is no delegated token that is in force.
+    /// replica within a second. Returns false if there was nothing to revoke.
     ///
     /// # Errors
     ///

@@ -95,6 +95,12 @@ pub trait Verifier: Send + Sync + 'static {
         None
     }
 
+    /// Returns false if this verifier would take no token of `issuer`. That ends the tokens which
+    /// the gateway issued on that issuer's word while the source had another verifier.
+    fn may_trust(&self, _issuer: &str) -> bool {
+        true
+    }
+
     /// Returns whom a token was provably issued to, after it was refused as expired, replaced or
     /// revoked. This names them in the audit trail, and admits nobody.
     fn former_holder(&self, _token: &Token) -> Option<Principal> {
@@ -152,6 +158,8 @@ pub(super) trait DynVerifier: Send + Sync {
     fn signs_people_in(&self) -> bool;
     fn changed(&self) -> BoxFuture<'_, ()>;
     fn successor(&self, replaced: &Principal) -> Option<Principal>;
+    #[cfg(feature = "sign-in")]
+    fn may_trust(&self, issuer: &str) -> bool;
     fn former_holder(&self, token: &Token) -> Option<Principal>;
     fn check_owner<'a>(
         &'a self,
@@ -205,6 +213,11 @@ impl<V: Verifier> DynVerifier for V {
 
     fn successor(&self, replaced: &Principal) -> Option<Principal> {
         Verifier::successor(self, replaced)
+    }
+
+    #[cfg(feature = "sign-in")]
+    fn may_trust(&self, issuer: &str) -> bool {
+        Verifier::may_trust(self, issuer)
     }
 
     fn former_holder(&self, token: &Token) -> Option<Principal> {

@@ -91,3 +91,35 @@ async fn taking_agents_out_of_the_configuration_ends_every_token() {
     assert_eq!(site.reason_for(&token, "read").await, "invalid-token");
     assert_eq!(exchange(&site.gateway, &site.seat, &[]).await.status, 404);
 }
+
+#[tokio::test]
+async fn a_revocation_ends_a_call_that_has_outlasted_its_token() {
+    let site = Site::start("").await;
+    let token = delegate(&site.gateway, &site.seat, &[("expires_in", "3")]).await;
+    let call = start_call(&site.gateway, &token).await;
+    comes_to(&site.gateway, &token, "expired-token").await;
+    assert!(!site.upstream.stream().is_closed());
+
+    revoke(&site.gateway, &token).await;
+
+    ended(call).await;
+}
+
+#[tokio::test]
+async fn a_token_that_is_revoked_while_its_route_is_gone_stays_revoked() {
+    let site = Site::start("").await;
+    let token = site.child(&site.seat, "ci", &[]).await;
+    let folder = &site.gateway.folder;
+    let config = folder.read("seatgate.toml");
+    folder.write(
+        "seatgate.toml",
+        config.replacen("\"/mcp\"", "\"/other\"", 1),
+    );
+    comes_to(&site.gateway, &site.seat, "not-found").await;
+
+    revoke(&site.gateway, &token).await;
+
+    folder.write("seatgate.toml", config);
+    comes_to(&site.gateway, &site.seat, "").await;
+    assert_eq!(site.reason_for(&token, "read").await, "revoked-token");
+}

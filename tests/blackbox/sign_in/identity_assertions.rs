@@ -157,3 +157,32 @@ async fn only_an_issuer_that_is_marked_has_its_assertions_accepted() {
     let checked = alone.run(&["check"]).await;
     assert!(checked.stderr.contains("add [sign_in]"), "{checked:?}");
 }
+
+#[tokio::test]
+async fn a_token_ends_when_its_source_gets_another_issuer() {
+    let site = Site::start("", ON, CLIENTS).await;
+    let reply = site.present(&site.id_jag(json!({})), &[]).await;
+    let token = reply.text("access_token");
+    let stream = crate::agents::listen(&site.gateway, &token).await;
+
+    let next = Provider::start().await;
+    let [from, to] = [&site.provider, &next].map(|provider| provider.issuer.table());
+    site.reconfigure(&from, &to).await;
+
+    assert_eq!(site.refusal(&token).await, "invalid-token");
+    ended(stream).await;
+}
+
+#[tokio::test]
+async fn a_revocation_succeeds_only_where_it_ends_the_token() {
+    let site = Site::start("", ON, CLIENTS).await;
+    let reply = site.present(&site.id_jag(json!({})), &[]).await;
+    let token = reply.text("access_token");
+    let form = [("token", token.as_str())];
+    let reply = site.post("/oauth/revoke", &form, &[]).await;
+    assert_eq!(reply.text("error"), "unsupported_token_type");
+
+    site.reconfigure("[sign_in]", "[agents]\n[sign_in]").await;
+    assert_eq!(site.post("/oauth/revoke", &form, &[]).await.status, 200);
+    assert_eq!(site.refusal(&token).await, "revoked-token");
+}

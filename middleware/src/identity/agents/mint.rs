@@ -20,6 +20,8 @@ use crate::mcp::refusal::Refusal;
 /// In seconds, like [`LONGEST_TTL`].
 const USUAL_TTL: u64 = 15 * 60;
 pub(super) const LONGEST_TTL: u64 = 24 * 60 * 60;
+/// For how long a running call can outlast its token, and so still be ended by a revocation.
+const LONGEST_GRACE: u64 = 24 * 60 * 60;
 const DEEPEST: usize = 3;
 /// A token has to fit into a request's headers, and into the form that makes its child.
 const LONGEST_TOKEN: usize = 12 << 10;
@@ -190,13 +192,13 @@ impl Authenticator {
             .await
     }
 
-    /// Revokes a delegated token and its descendants. Returns false if it had ended already, or is
-    /// not this gateway's.
+    /// Revokes a delegated token and its descendants. Returns false if it was revoked already,
+    /// expired long ago, or is not this gateway's.
     pub(crate) async fn revoke_delegated(&self, token: &Token) -> Result<bool, Refusal> {
         if let Some(agents) = &self.agents
             && let Some(revocations) = &agents.revocations
             && let Ok(envelope) = agents.envelope(token)
-            && envelope.expires_at > clock::unix()
+            && envelope.expires_at.saturating_add(LONGEST_GRACE) > clock::unix()
         {
             return revocations.add(&envelope).await.map_err(unavailable);
         }

@@ -15,6 +15,10 @@ use crate::store::{Collection, Record, RecordStore, StoreError, Written};
 
 /// The most unexpired tokens that a record lists.
 const MOST_LISTED: usize = 2000;
+/// The most of them in one tree, so that a sub-agent cannot end its user's other trees.
+const MOST_OF_A_TREE: usize = MOST_LISTED / 2;
+/// For how many seconds a token is listed at least, so that every running call finds it there.
+const SHORTEST_LISTING: u64 = 60;
 /// The key of the record that applies to every user. A user's own key is longer.
 const EVERYONE: &str = "all";
 
@@ -29,8 +33,9 @@ pub(super) struct Revocations {
 #[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct RevokedTokens {
-    /// For each token's id: when its chain began, and when it expires.
-    tokens: BTreeMap<String, (u64, u64)>,
+    /// For each token's id: when its chain began, until when it is listed, and the id of the
+    /// chain's first token.
+    tokens: BTreeMap<String, (u64, u64, String)>,
     /// Every chain that began by this time is revoked. It is set when the list overflows, and by a restore.
     begun_by: u64,
     expires_at: u64,
@@ -137,18 +142,30 @@ impl RevokedTokens {
     }
 
     fn add(&mut self, envelope: &Envelope) {
-        if let Some(link) = envelope.links.last() {
-            let times = (envelope.began_at, envelope.expires_at);
-            self.tokens.insert(link.id.clone(), times);
-        }
-        // A revocation never fails for lack of room. The oldest chains end as a whole instead.
+        let (Some(first), Some(last)) = (envelope.links.first(), envelope.links.last()) else {
+            return;
+        };
         let now = clock::unix();
-        self.tokens.retain(|_, (_, expires_at)| *expires_at > now);
+        self.tokens.retain(|_, (_, until, _)| *until > now);
+        let entry = |until| (envelope.began_at, until, first.id.clone());
+
+        // A revocation never fails for lack of room. Its own tree ends as a whole instead.
+        let of_tree = self.tokens.values().filter(|(.., tree)| *tree == first.id);
+        if of_tree.count() >= MOST_OF_A_TREE {
+            self.tokens.retain(|_, (.., tree)| *tree != first.id);
+            let until = now + LONGEST_TTL + SHORTEST_LISTING;
+            self.tokens.insert(first.id.clone(), entry(until));
+            return;
+        }
+        let until = envelope.expires_at.max(now + SHORTEST_LISTING);
+        self.tokens.insert(last.id.clone(), entry(until));
+
+        // If many trees fill the list, the oldest of them end.
         if self.tokens.len() > MOST_LISTED
-            && let Some(oldest) = self.tokens.values().map(|(began_at, _)| *began_at).min()
+            && let Some(oldest) = self.tokens.values().map(|(began_at, ..)| *began_at).min()
         {
             self.begun_by = self.begun_by.max(oldest);
-            self.tokens.retain(|_, (began_at, _)| *began_at > oldest);
+            self.tokens.retain(|_, (began_at, ..)| *began_at > oldest);
         }
     }
 }
@@ -186,6 +203,22 @@ mod tests {
             let is_listed = list.has(number, &envelope(number).links);
             assert_eq!(is_listed, revoked.contains(&number), "{number}");
         }
+    }
+
+    #[test]
+    fn a_sub_agent_that_revokes_without_end_ends_only_its_own_tree() {
+        let mut list = RevokedTokens::default();
+        for number in 0..=MOST_LISTED as u64 {
+            let mut child = envelope(200);
+            child.links.extend(envelope(1000 + number).links);
+            if !list.has(child.began_at, &child.links) {
+                list.add(&child);
+            }
+            assert!(list.has(child.began_at, &child.links));
+        }
+        assert_eq!(list.tokens.len(), 1);
+        assert!(list.has(200, &envelope(200).links));
+        assert!(!list.has(100, &envelope(100).links));
     }
 
     #[test]

@@ -222,7 +222,14 @@ impl Authenticator {
                 }
             }
             #[cfg(feature = "sign-in")]
-            OpenedRoot::Person(source, holder) => Ok((source_named(source)?, holder.clone())),
+            OpenedRoot::Person(source, holder) => {
+                let source = source_named(source)?;
+                if !source.verifier.may_trust(holder.issuer()) {
+                    let cause = "this route no longer trusts its issuer";
+                    return Err(Refusal::InvalidToken(cause.into()));
+                }
+                Ok((source, holder.clone()))
+            }
         }
     }
 

@@ -174,15 +174,18 @@ impl Exchange {
     /// RFC 7009 requires, an unknown token succeeds too.
     pub async fn revoke(&self, request: &Incoming) -> Result<Response<Body>, OAuthError> {
         let text = required(request, "token")?;
-        for gate in &self.gates {
+        if let Ok(token) = Token::parse(text.as_bytes())
+            && let Some(gate) = self.gate_of(&token)
+        {
             let authenticator = &gate.auth.authenticator;
-            let Ok(token) = sent(text, gate, request) else {
-                break;
-            };
-            if authenticator.route_of_delegated(&token).as_deref() != Some(authenticator.resource())
-            {
-                continue;
+            let agents = authenticator.agents.as_ref();
+            if !agents.is_some_and(Agents::allows_delegation) {
+                return Err(OAuthError(
+                    "unsupported_token_type",
+                    "This token works until it expires. To revoke it, ask the operator to add [agents].".into(),
+                ));
             }
+            let token = sent(text, gate, request)?;
             let holder = authenticator.authenticate(&token, &mut None).await;
             if authenticator.revoke_delegated(&token).await?
                 && let Ok(holder) = holder
@@ -192,6 +195,21 @@ impl Exchange {
             }
         }
         Ok(json_reply(&json!({})))
+    }
+
+    /// Returns the gate that made the delegated `token`. If that route is not served now, it returns
+    /// another that can read the token, because the route may come back.
+    fn gate_of(&self, token: &Token) -> Option<&Gate> {
+        let mut other = None;
+        for gate in &self.gates {
+            let authenticator = &gate.auth.authenticator;
+            match authenticator.route_of_delegated(token) {
+                Some(route) if route == authenticator.resource() => return Some(gate),
+                Some(_) => other = Some(gate),
+                None => {}
+            }
+        }
+        other
     }
 
     /// Returns the gate that the request's `resource` or `audience` names, or else the only one.

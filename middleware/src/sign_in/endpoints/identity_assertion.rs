@@ -15,6 +15,7 @@ use crate::gate::Gate;
 use crate::identity::agents::{Delegation, DelegationError, Root};
 use crate::identity::principal::Principal;
 use crate::identity::principal::stored::Person;
+use crate::identity::verifier::Verifier;
 use crate::mcp::refusal::Refusal;
 use crate::sign_in::assertion::Assertion;
 use crate::sign_in::clients::{Assurance, Authenticated, short_id};
@@ -115,7 +116,7 @@ impl Endpoints {
         let issuers = self.server.asserting_issuers.read();
         for source in gate.auth.authenticator.sources() {
             if let Some(verifier) = issuers.get(source.name())
-                && verifier.may_be_called(iss.as_str().unwrap_or_default())
+                && verifier.may_trust(iss.as_str().unwrap_or_default())
             {
                 return Ok((source.name().to_owned(), verifier.clone()));
             }

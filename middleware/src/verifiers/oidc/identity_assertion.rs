@@ -18,11 +18,6 @@ impl OidcVerifier {
         self.0.checks_signatures
     }
 
-    /// Returns whether `name` could be the `iss` of this verifier's issuer.
-    pub(crate) fn may_be_called(&self, name: &str) -> bool {
-        self.0.issuer.locator.may_be(name)
-    }
-
     /// Checks that the issuer signed `jwt`, and returns its claims and the person whom they name, as
     /// an access token with those claims would. Its audience and times are left to the caller.
     pub(crate) async fn read_identity_assertion(

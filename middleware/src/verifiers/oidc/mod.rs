@@ -250,6 +250,10 @@ impl Verifier for OidcVerifier {
         self.0.issuer.has_sign_up()
     }
 
+    fn may_trust(&self, issuer: &str) -> bool {
+        self.0.issuer.locator.may_be(issuer)
+    }
+
     fn authorization_server(&self) -> Option<String> {
         Some(self.0.issuer.authorization_server())
     }
