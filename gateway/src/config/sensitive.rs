@@ -21,9 +21,11 @@ const SECRET_PARTS: [&str; 11] = [
     "private",
 ];
 /// Words that do so only on their own, since `path` and `keyboard` contain some of them.
-const SECRET_WORDS: [&str; 9] = [
-    "key", "keys", "pass", "pwd", "pw", "auth", "pat", "dsn", "sig",
+const SECRET_WORDS: [&str; 11] = [
+    "keys", "pw", "auth", "pat", "dsn", "sig", "pin", "cred", "creds", "login", "mnemonic",
 ];
+/// Words that do so also at the end of another, as in `PGPASS` and `accessKey`.
+const SECRET_ENDINGS: [&str; 3] = ["key", "pass", "pwd"];
 /// How well-known kinds of token begin.
 const TOKEN_PREFIXES: [&str; 10] = [
     "sk-",
@@ -40,11 +42,11 @@ const TOKEN_PREFIXES: [&str; 10] = [
 
 /// Whether the variable, flag, header or parameter `name` usually holds a secret.
 pub fn is_secret_name(name: &str) -> bool {
-    let is_camel_case_key = name.ends_with("Key");
     let name = name.to_ascii_lowercase();
-    is_camel_case_key
-        || SECRET_PARTS.iter().any(|part| name.contains(part))
-        || runs(&name).any(|word| SECRET_WORDS.contains(&word))
+    let has_secret_ending =
+        |word: &str| word != "bypass" && SECRET_ENDINGS.iter().any(|end| word.ends_with(end));
+    SECRET_PARTS.iter().any(|part| name.contains(part))
+        || runs(&name).any(|word| SECRET_WORDS.contains(&word) || has_secret_ending(word))
 }
 
 /// Whether `text` has a random-looking part, a URL with a password, or a value under a secret's name.
@@ -60,7 +62,15 @@ pub fn holds_secret(text: &str) -> bool {
         let is_uuid = word.len() == 36 && word.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
         is_uuid || TOKEN_PREFIXES.iter().any(|start| word.starts_with(start))
     };
-    runs(text).any(is_random) || words.any(is_token) || has_login(text) || has_named_secret(text)
+    // A shell's command line or a header, as in `--password x` and `Bearer x`.
+    let is_announced = text.split_whitespace().rev().skip(1).any(|word| {
+        word.eq_ignore_ascii_case("bearer") || (word.starts_with('-') && is_secret_name(word))
+    });
+    is_announced
+        || runs(text).any(is_random)
+        || words.any(is_token)
+        || has_login(text)
+        || has_named_secret(text)
 }
 
 /// Whether `text` is surely no secret, such as a number, a few words or a URL without a query.
@@ -164,6 +174,8 @@ mod tests {
             "Server=db;Password=abc",
             "--figma-api-key=abc",
             "sk-abc",
+            "Bearer abc",
+            "server --dbpass abc",
         ] {
             assert!(holds_secret(secret) && !is_plain(secret), "{secret}");
         }

@@ -120,7 +120,7 @@ async fn a_remote_server_gets_its_token_and_headers_also_from_behind_mcp_remote(
 async fn variables_and_projects_are_carried_over_and_an_open_upstream_closes_port_443() {
     let folder = Folder::new();
     folder.write("app/server.sh", "");
-    let local = json!({"command": "sh -e", "args": ["${workspaceFolder}/server.sh", "${MODE:-fast}"],
+    let local = json!({"command": "sh -e", "args": ["${workspaceFolder}/server.sh", "--mode=${MODE:-fast}"],
                        "env": {"TOKEN": "${env:TOKEN}", "HOME": "/home/a"}});
     let file = json!({
         "mcpServers": {"a/b": local, "oauth": {"url": "https://mcp.example.com/sse"}},
@@ -132,7 +132,7 @@ async fn variables_and_projects_are_carried_over_and_an_open_upstream_closes_por
     let (routes, output) = import(&folder, "app/.cursor/mcp.json", file, &[]).await;
     let script = folder.path("app/server.sh").canonicalize().unwrap();
     let expected = json!([
-        {"path": "/a-b", "title": "a/b", "command": ["sh", "-e", script, "fast"],
+        {"path": "/a-b", "title": "a/b", "command": ["sh", "-e", script, "--mode=fast"],
          "process": {"pass_env": ["TOKEN"], "network": ["*"]}},
         {"path": "/oauth-2", "title": "oauth", "upstream": "https://mcp.example.com/sse", "transport": "sse"},
         {"path": "/a-b-2", "title": "a/b", "upstream": "https://example.com", "upstream_bearer_env": "TOKEN"},
@@ -228,6 +228,100 @@ async fn what_cannot_be_carried_over_is_a_comment_with_its_reason_and_the_rest_i
         );
         assert!(output.stderr.contains("Imported 1 of 2") && !output.stderr.contains('\u{1b}'));
     }
+    assert!(!folder.path("secrets").exists());
+}
+
+#[tokio::test]
+async fn a_password_that_is_a_plain_word_is_not_printed_wherever_it_stands() {
+    let lines = [
+        "npx -y mysql-mcp -p hush",
+        "mysql-mcp -phush",
+        "npx -y erp-mcp admin hush",
+        "uvx erp-mcp --read-only -- hush",
+        "mcp-proxy -H authorization 'Bearer hush'",
+        "npx mcp-remote https://example.com --header Authorization: Bearer hush",
+        "bash -c 'server --password hush'",
+        "server --dbpass hush",
+        "server --db ${DB_PASSWORD:-hush}",
+        "server --user admin:hush",
+        "server --connect scott/hush@db:1521/xe",
+        "server https://example.com?k=hush",
+        "docker run -e DB=hush image",
+        "env DB=hush server",
+        "DB=hush server",
+    ];
+    let urls = [
+        "https://example.com/mcp?k=hush",
+        "https://example.com/mcp?hush",
+        "https://example.com/p_hush-3fA_9x-Qw7Lk",
+        "https://example.com/${TOKEN:-hush}",
+        "https://${HOST}/mcp?k=hush",
+    ];
+    let env = json!({"DB": "hush", "PGPASS": "hush", "MYSQL_PASS": "/hush", "DB_USER": "me:hush"});
+    let mut servers = json!({
+        "env": {"command": "sh", "env": env},
+        "header": {"url": "https://example.com", "headers": {"X-Access": "hush"}},
+    });
+    for (index, line) in lines.iter().enumerate() {
+        servers[format!("line{index}")] = json!({"command": line});
+    }
+    for (index, url) in urls.iter().enumerate() {
+        servers[format!("url{index}")] = json!({"url": url});
+    }
+    let folder = Folder::new();
+    let (_, output) = import(&folder, "mcp.json", json!({"mcpServers": servers}), &[]).await;
+    assert!(output.stderr.contains("Imported 2 of 22"), "{output:?}");
+    assert_eq!(folder.read("secrets/env.DB"), "hush\n");
+    assert_eq!(folder.read("secrets/header.X-Access"), "hush\n");
+    assert_valid(&folder, &output.stdout).await;
+}
+
+#[tokio::test]
+async fn usual_commands_are_printed_and_a_doubtful_word_only_on_request() {
+    let folder = Folder::new();
+    for line in [
+        "npx -y @azure/mcp@latest server start",
+        "npx -p typescript -p some-mcp some-mcp --browser chrome --port 8080",
+        "uvx --from git+https://example.com/a.git --with mcp==1.2 a --local-timezone=Europe/Berlin",
+        "uv --directory /srv/absent run main.py",
+        "python3 -m weather https://example.com/v1?read_only=true",
+        "java -jar server.jar -t stdio",
+    ] {
+        let file = json!({"mcpServers": {"a": {"command": line}}});
+        let (routes, output) = import(&folder, "mcp.json", file, &[]).await;
+        let words: Vec<&str> = line.split(' ').collect();
+        assert_eq!(routes[0]["command"], json!(words), "{output:?}");
+    }
+    let file = json!({"mcpServers": {
+        "a": {"command": "npx devops-mcp contoso"},
+        "b": {"command": "npx devops-mcp --token hush"},
+    }});
+    let (_, output) = import(&folder, "mcp.json", &file, &[]).await;
+    assert!(output.stderr.contains("--show-args") && !output.stdout.contains("contoso"));
+    let (routes, output) = import(&folder, "mcp.json", &file, &["--show-args"]).await;
+    assert_eq!(routes[0]["command"][2], "contoso");
+    assert!(output.stderr.contains("Imported 1 of 2"));
+}
+
+#[tokio::test]
+async fn what_held_only_on_the_clients_machine_is_replaced_or_named() {
+    let folder = Folder::new();
+    folder.write("app/main.py", "");
+    let file = json!({
+        "a": {"command": "/absent/.nvm/bin/npx", "env": {"PATH": "/opt/bin:/usr/bin", "DB_PORT": 3306}},
+        "b": {"command": "cmd", "args": ["/c", "npx -y b"], "env": {"PATH": "C:\\Windows"}},
+        "c": {"command": "uv", "args": ["--directory", ".", "run", "c"]},
+        "d": {"url": "https://example.com", "headers": {"Authorization": "Bearer $API_KEY"}},
+    });
+    let (routes, output) = import(&folder, "app/.mcp.json", file, &[]).await;
+    assert_eq!(routes[0]["command"], json!(["npx"]));
+    assert_eq!(routes[0]["process"]["env"]["PATH"], "/opt/bin:/usr/bin");
+    assert!(output.stderr.contains("DB_PORT, add that to `ports`"));
+    assert_eq!(routes[1]["command"], json!(["npx", "-y", "b"]));
+    assert_eq!(routes[1]["process"], Value::Null);
+    let app = folder.path("app").canonicalize().unwrap();
+    assert_eq!(routes[2]["command"][2], json!(app));
+    assert_eq!(routes[3]["upstream_token"]["kind"], "key");
     assert!(!folder.path("secrets").exists());
 }
 

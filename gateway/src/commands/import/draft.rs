@@ -7,6 +7,7 @@ use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, value};
 
 use super::Args;
 use super::file::ClientFile;
+use super::harmless::{is_setting, is_switch};
 use super::variables::{self, Reference};
 use crate::config::sensitive::{is_plain, is_secret_name};
 
@@ -73,6 +74,17 @@ impl<'a> Draft<'a> {
         self.obstacles.push(why.into());
     }
 
+    /// Leaves the server out because `what` may hold a password, unless the operator has said that it does not.
+    /// Returns whether it must be hidden.
+    pub fn hides_doubtful(&mut self, what: &str) -> bool {
+        if !self.args.show_args {
+            self.leave_out(format!(
+                "{what} could hold a password: if it does not, import with --show-args"
+            ));
+        }
+        !self.args.show_args
+    }
+
     pub fn is_imported(&self) -> bool {
         self.obstacles.is_empty()
     }
@@ -80,8 +92,7 @@ impl<'a> Draft<'a> {
     /// Decides where the value `text` of the variable or header `name` is kept. A route has at most one personal
     /// key, and a value can be it only if `may_be_personal`.
     pub fn place(&mut self, name: &str, text: &str, may_be_personal: bool) -> Origin {
-        let is_count = name.to_ascii_lowercase().ends_with("tokens") && text.parse::<u32>().is_ok();
-        let is_secret = is_secret_name(name) && !is_count;
+        let is_secret = is_secret_name(name);
         let reference = Reference::of(text);
         let is_asked_for =
             matches!(reference, Some(Reference::Input(_))) || (is_secret && is_placeholder(text));
@@ -109,10 +120,16 @@ impl<'a> Draft<'a> {
         if let Some(Reference::Environment(variable)) = reference {
             return Origin::Environment(variable.to_owned());
         }
-        if is_switch(text) || (!is_secret && is_plain(text)) {
+        if is_setting(name, text) {
             return Origin::Text(text.to_owned());
         }
-        self.keep_in_file(name, text)
+        let origin = self.keep_in_file(name, text);
+        if !is_secret && is_plain(text) {
+            self.note(format!(
+                "if {name} is no secret, write it into the route, or the gateway redacts it from replies"
+            ));
+        }
+        origin
     }
 
     /// Keeps `text` in a file, with any variables in it taken from this command's environment.
@@ -209,16 +226,14 @@ fn is_key_name(name: &str) -> bool {
     endings.iter().any(|ending| name.ends_with(ending))
 }
 
-/// Whether `text` is empty or a truth value, as in `USE_AUTH=false`.
-fn is_switch(text: &str) -> bool {
-    ["", "true", "false", "0", "1", "none"].contains(&text.trim().to_ascii_lowercase().as_str())
-}
-
-/// Whether `text` is what a server's README has in place of a key, such as `<YOUR_TOKEN>`.
+/// Whether `text` is what a server's README has in place of a key, such as `<YOUR_TOKEN>` or `$API_KEY`.
 fn is_placeholder(text: &str) -> bool {
+    let is_shell_variable = text.strip_prefix('$').is_some_and(|name| {
+        name.contains('_') && name.chars().all(|it| it.is_ascii_uppercase() || it == '_')
+    });
     let text = text.to_ascii_lowercase();
-    (text.starts_with('<') && text.ends_with('>'))
-        || ["your_", "your-", "your "]
-            .iter()
-            .any(|start| text.starts_with(start))
+    is_shell_variable
+        || (text.starts_with('<') && text.ends_with('>'))
+        || text.starts_with("your ")
+        || ["your_", "your-"].iter().any(|part| text.contains(part))
 }

@@ -60,6 +60,15 @@ impl ClientFile {
         if let Some(projects) = root["projects"].as_object() {
             tables.extend(projects.values().map(|project| &project["mcpServers"]));
         }
+        // A plugin's file, and a snippet from a README, have the servers at the top.
+        let is_server = |entry: &Value| entry["command"].is_string() || entry["url"].is_string();
+        if tables.is_empty()
+            && root
+                .as_object()
+                .is_some_and(|it| it.values().all(is_server))
+        {
+            tables.push(&root);
+        }
         let mut servers = Vec::new();
         for (name, entry) in tables.into_iter().filter_map(Value::as_object).flatten() {
             let server = Server::read(name, entry);

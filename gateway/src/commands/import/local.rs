@@ -1,12 +1,13 @@
 //! Turns a server that the client starts into a route with `command`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use toml_edit::{Array, Item, Table, value};
 use url::Url;
 
 use super::draft::{Draft, HIDDEN, Origin, is_usable_name};
 use super::file::Server;
+use super::harmless::{CommandLine, is_runner, is_windows_path, names_a_place};
 use super::variables::{expand, has_variable};
 use crate::config::sensitive::{holds_secret, is_secret_name, is_surely_a_path};
 use crate::upstream::bridge::Caller;
@@ -63,6 +64,12 @@ pub(super) fn words(server: &Server) -> Vec<String> {
         && flag.eq_ignore_ascii_case("/c")
     {
         words.drain(..2);
+        if let [line] = &words[..]
+            && !line.contains('\\')
+            && let Some(split) = shlex::split(line)
+        {
+            words = split;
+        }
     }
     if let Some(program) = words.first_mut()
         && let Some(bare) = program
@@ -88,14 +95,19 @@ fn command(words: &[String], has_cwd: bool, draft: &mut Draft<'_>) -> Vec<String
     }
     let mut command = Vec::new();
     let mut follows_secret_flag = false;
-    for (index, word) in words.iter().enumerate() {
-        let mut word = expand(word, draft.file);
+    let mut line = CommandLine::default();
+    for (index, written) in words.iter().enumerate() {
+        let mut word = expand(written, draft.file);
+        let is_explained = line.explains(&word) || is_existing_path(&word);
         let what = match index {
             0 => "the program".to_owned(),
             _ => format!("argument {index}"),
         };
         let is_flag = word.starts_with('-') && !word.starts_with("--no-");
-        let is_secret = holds_secret(&word) || (follows_secret_flag && !word.starts_with("--"));
+        // As written, `${PASSWORD:-default}` still has its name.
+        let is_secret = holds_secret(written)
+            || holds_secret(&word)
+            || (follows_secret_flag && !word.starts_with("--"));
         follows_secret_flag = is_flag && !word.contains('=') && is_secret_name(&word);
         if is_secret && !is_existing_path(&word) {
             draft.leave_out(format!(
@@ -106,15 +118,34 @@ fn command(words: &[String], has_cwd: bool, draft: &mut Draft<'_>) -> Vec<String
             continue;
         }
         check_portable(&what, &word, draft);
+        if !is_explained && draft.hides_doubtful(&what) {
+            command.push(HIDDEN.to_owned());
+            continue;
+        }
         let in_project = draft.file.project.join(&word);
+        let is_project_folder =
+            index > 0 && ["--directory", "--project"].contains(&words[index - 1].as_str());
         if index > 0
             && !has_cwd
             && let Some(moved) = data_argument(&word)
         {
             note_moved(&what, draft);
             word = moved;
-        } else if !has_cwd && word.contains(['/', '.']) && in_project.is_file() {
-            word = in_project.display().to_string();
+        } else if !has_cwd
+            && ((word.contains(['/', '.']) && in_project.is_file())
+                || (is_project_folder && in_project.is_dir()))
+        {
+            word = in_project
+                .components()
+                .collect::<PathBuf>()
+                .display()
+                .to_string();
+        } else if index == 0 && word.starts_with('/') && !in_project.exists() && is_runner(program)
+        {
+            draft.note(format!(
+                "{word:?} does not exist on this machine, so {program} is looked up in PATH"
+            ));
+            program.clone_into(&mut word);
         } else if word.starts_with('/') && !Path::new(&word).exists() {
             draft.note(format!("{word:?} does not exist on this machine"));
         } else if word.starts_with('/') && Path::new(&word).is_dir() {
@@ -132,8 +163,7 @@ fn command(words: &[String], has_cwd: bool, draft: &mut Draft<'_>) -> Vec<String
 fn check_portable(what: &str, text: &str, draft: &mut Draft<'_>) {
     if has_variable(text) || text.contains("{home}") {
         draft.leave_out(format!("{what} has a variable: write its value"));
-    } else if matches!(text.as_bytes(), [drive, b':', b'\\' | b'/', ..] if drive.is_ascii_alphabetic())
-    {
+    } else if is_windows_path(text) {
         draft.leave_out(format!(
             "{what} is a path on Windows: write the one on this machine"
         ));
@@ -149,8 +179,18 @@ fn variable(name: &str, text: &str, draft: &mut Draft<'_>) {
             "{name} is not carried over, since the gateway sets it for each caller"
         ));
     }
-    let is_path =
-        is_existing_path(text) || (text.starts_with('/') && is_surely_a_path(Path::new(text)));
+    if name != MEMORY_FILE && is_windows_path(text) {
+        return draft.note(format!(
+            "{name} is not carried over, since it is a path on Windows"
+        ));
+    }
+    let is_path = is_existing_path(text)
+        || (text.starts_with('/') && OPEN_PATHS.contains(&name) && !has_variable(text))
+        || (text.starts_with('/')
+            && is_surely_a_path(Path::new(text))
+            && (names_a_place(name)
+                || Path::new(text).extension().is_some()
+                || !is_secret_name(name)));
     let origin = if name == MEMORY_FILE {
         if !text.is_empty() {
             note_moved(name, draft);
@@ -168,6 +208,11 @@ fn variable(name: &str, text: &str, draft: &mut Draft<'_>) {
         Origin::Text(text.to_owned())
     } else {
         note_port(text, draft);
+        if name.ends_with("PORT") && text.parse::<u16>().is_ok_and(|port| port != 443) {
+            draft.note(format!(
+                "if it connects to the port in {name}, add that to `ports`"
+            ));
+        }
         match draft.place(name, text, true) {
             // `pass_env` cannot rename a variable.
             Origin::Environment(other) if other != name => draft.keep_in_file(name, text),

@@ -2,6 +2,7 @@
 
 mod draft;
 mod file;
+mod harmless;
 mod local;
 mod remote;
 mod variables;
@@ -34,6 +35,9 @@ pub struct Args {
     /// Have each person paste their own key for a server, in place of the one in the file
     #[arg(long)]
     personal: bool,
+    /// Also print the arguments and URLs that cannot be told from a password
+    #[arg(long)]
+    show_args: bool,
 }
 
 /// Runs `seatgate import`. Routes go to stdout, and notes to stderr.

@@ -6,9 +6,10 @@ use url::Url;
 
 use super::draft::{Draft, HIDDEN, Origin, is_usable_name};
 use super::file::Server;
+use super::harmless::is_plain_url;
 use super::local;
 use super::variables::{expand, fill, has_variable};
-use crate::config::sensitive::holds_secret;
+use crate::config::sensitive::{holds_secret, is_plain, is_secret_name};
 use crate::upstream::http::is_settable;
 
 /// Returns the remote server that `server` reaches through `mcp-remote`, as Claude Desktop has to.
@@ -39,19 +40,24 @@ pub(super) fn behind_bridge(server: &Server) -> Option<Server> {
 }
 
 pub(super) fn convert(server: &Server, draft: &mut Draft<'_>) {
-    let text = expand(server.url.as_deref().unwrap_or_default().trim(), draft.file);
+    let written = server.url.as_deref().unwrap_or_default().trim();
+    let text = expand(written, draft.file);
     let url = Url::parse(&text).ok();
     let url = url.filter(|url| ["http", "https"].contains(&url.scheme()));
     let mut shown = text.clone();
-    if holds_secret(&text) {
+    if holds_secret(written) || holds_secret(&text) {
         draft.leave_out(
             "its URL seems to hold a secret: give that in `headers` and import again, or copy the URL yourself",
         );
         shown = HIDDEN.to_owned();
     } else if has_variable(&text) {
         draft.leave_out("its URL has a variable: write its value");
+        shown = HIDDEN.to_owned();
     } else if url.is_none() {
         draft.leave_out("its URL is not one of HTTP or HTTPS");
+        shown = HIDDEN.to_owned();
+    } else if !url.as_ref().is_some_and(is_plain_url) && draft.hides_doubtful("its URL") {
+        shown = HIDDEN.to_owned();
     }
     draft.route["upstream"] = value(shown);
     let is_sse = match &server.transport {
@@ -110,6 +116,8 @@ fn header(name: &str, text: &str, headers: &mut ArrayOfTables, draft: &mut Draft
             "{name} comes from {variable} in the gateway's own environment: set it there"
         ));
     }
+    // A plain word under an unknown name is kept in a file too, but the server may not ask for it.
+    let may_be_credential = is_secret_name(name) || !is_plain(text);
     let (key, text) = match origin {
         Origin::Personal(mut key) => {
             if bearer.is_none() {
@@ -134,5 +142,5 @@ fn header(name: &str, text: &str, headers: &mut ArrayOfTables, draft: &mut Draft
     table["name"] = value(name);
     table[key] = value(text);
     headers.push(table);
-    key != "value"
+    key != "value" && may_be_credential
 }
