@@ -62,6 +62,9 @@ pub struct ActiveCaller {
 pub struct Health {
     /// Whether `/readyz` answers 200.
     pub is_ready: bool,
+    /// Whether a drain or a shutdown has begun.
+    #[serde(default)]
+    pub is_leaving: bool,
     /// The credential sources that can check no token.
     pub unready_sources: Vec<String>,
     /// Why the files on disk are not in force.

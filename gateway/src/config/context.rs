@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
 use super::files::{Files, Read};
-use super::mistakes::hint;
+use super::mistakes::{hint, without_value};
 use super::reuse::Parts;
 use super::sensitive::is_surely_a_path;
 use super::{Config, Secret, state, suggestions};
@@ -110,7 +110,8 @@ impl Context {
             let line = self.text.lines().nth(index).unwrap_or_default();
             let message = error.message();
             let improved = suggestions::improve(message);
-            let improved = improved.unwrap_or_else(|| format!("{message}{}", hint(message, line)));
+            let improved = improved
+                .unwrap_or_else(|| format!("{}{}", without_value(message), hint(message, line)));
             self.error_at(offset, improved)
         })
     }

@@ -81,12 +81,27 @@ impl Config {
     }
 }
 
+/// Returns the parser's `message` without the text that it quotes, which may be a secret, as in
+/// `upstream_token = "..."`.
+pub(super) fn without_value(message: &str) -> String {
+    let quoted = message.strip_prefix("invalid type: string ");
+    match quoted.and_then(|rest| rest.rsplit_once(", expected ")) {
+        Some((_, kind)) if kind.starts_with("struct ") || kind == "a map" => {
+            "invalid type: string, expected a table".to_owned()
+        }
+        Some((_, kind)) => format!("invalid type: string, expected {kind}"),
+        None => message.to_owned(),
+    }
+}
+
 /// Returns advice to append to the parser's `message` about `line`. It is empty if the message says
 /// enough.
 pub(super) fn hint(message: &str, line: &str) -> &'static str {
     let is_heading = line.trim_start().starts_with('[');
     if line.contains(['\u{a0}', '\u{201c}', '\u{201d}']) {
         "; the line has curly quotes or a no-break space, so type it again"
+    } else if line.trim_start().starts_with('{') && message.contains("expected key") {
+        "; this looks like JSON, and `seatgate import FILE` turns a client's JSON file into routes"
     } else if message.contains("expected a sequence") && is_heading {
         "; there can be several of these, so write the heading with double brackets, as in [[route]]"
     } else if message.contains("expected a sequence") && line.trim_start().starts_with("command") {

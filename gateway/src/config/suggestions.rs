@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::Config;
 
 /// Keys of a client's `mcpServers` file, with one key of the table where people write them, and ours.
-const FOREIGN: [(&[&str], &str, &str); 7] = [
+const FOREIGN: [(&[&str], &str, &str); 9] = [
     (
         &["args"],
         "upstream",
@@ -31,6 +31,12 @@ const FOREIGN: [(&[&str], &str, &str); 7] = [
         &["headers"],
         "upstream",
         "give each header a [[route.upstream_header]], and a bearer token in `upstream_bearer_file`",
+    ),
+    (&["name"], "upstream", "a route's name is its `title`"),
+    (
+        &["type"],
+        "upstream",
+        r#"`command` or `upstream` says what kind the server is, and an SSE server needs transport = "sse""#,
     ),
     (
         &["cwd"],

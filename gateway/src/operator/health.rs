@@ -136,6 +136,12 @@ async fn revived_grants(config: &Config, cx: &mut Context) -> Option<Finding> {
 /// Lists what is wrong in one gateway, each with its fix.
 fn faults(health: Health, route: Option<&str>) -> Vec<(String, &'static str)> {
     let mut faults = Vec::new();
+    if health.is_leaving {
+        faults.push((
+            "it is not ready, because it was drained or is shutting down".to_owned(),
+            "restart it",
+        ));
+    }
     for source in health.unready_sources {
         faults.push((
             format!("its source {source} can check no token"),

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use seatgate::{AuditLog, ToolLockLayer};
@@ -92,6 +93,7 @@ fn health(shared: &Shared) -> Health {
     }
     Health {
         is_ready: shared.is_ready(),
+        is_leaving: shared.leaving.load(Ordering::Relaxed),
         unready_sources,
         reload_error: shared.reload_error.lock().clone(),
         audit_lines_lost: setup.audit.as_ref().map_or(0, AuditLog::lost),

@@ -55,6 +55,8 @@ async fn after_a_drain_each_connection_closes_with_its_next_reply_and_new_ones_a
     assert_eq!(gateway.ping(&token).await.verdict(), SERVED);
     assert_eq!(admin(&gateway, "/readyz").await.status, 503);
     assert_eq!(admin(&gateway, "/healthz").await.status, 200);
+    let report = gateway.folder.run(&["doctor"]).await;
+    assert!(report.stdout.contains("it was drained"), "{report:?}");
 }
 
 #[tokio::test]

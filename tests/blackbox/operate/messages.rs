@@ -38,6 +38,13 @@ async fn an_unknown_key_leads_to_ours() {
         ("", "network = 'none'", "belongs under [route.process]"),
         ("", "state = 'a'", "above the first table"),
         ("[mcpServers.a]", "", "`seatgate import FILE`"),
+        ("", "name = 'a'", "its `title`"),
+        ("", "type = 'stdio'", "`command` or `upstream`"),
+        (r#"{"mcpServers": {}}"#, "", "looks like JSON"),
+        ("", "upstream_token = 'hunter2'", "expected a table"),
+        ("redis = 'redis://:hunter2@db'", "", "expected a table"),
+        ("", "process.env = 'A=hunter2'", "expected a table"),
+        ("", "command = 'a -p hunter2'", "each argument"),
         ("zzzzzz = 1", "", "expected one of `listen`"),
     ] {
         let error = error_of(&folder, top, rest).await;
