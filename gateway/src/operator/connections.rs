@@ -1,20 +1,23 @@
 //! What operators' commands share about callers' accounts at third parties.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use anyhow::{Context as _, bail};
 use futures_util::{StreamExt, stream};
 use seatgate::connections::{Connection, Connector, Owner};
+use seatgate::{Identity, Refusal};
 use serde::Serialize;
 use serde_json::json;
 
 use super::changes::Changes;
 use super::journal::Event;
-use super::people::{People, Person};
+use super::people::{People, Person, roster, user_id};
 use crate::assemble::{connections, records};
 use crate::config::{Config, Context, Purpose};
 
+/// The start of the issuer of every seat. Its plane follows.
+const SEAT_ISSUER: &str = "urn:seatgate:plane:";
 /// The most revocations that are sent to third parties at once.
 const MOST_REVOCATIONS: usize = 8;
 
@@ -94,7 +97,7 @@ pub fn event(name: &'static str, connection: &Connection) -> Event {
     Event::new(name, details)
 }
 
-/// Removes the connections of `people`, as [`remove`] does.
+/// Removes the connections of `people` and of the revoked seats that they own, as [`remove`] does.
 ///
 /// # Errors
 ///
@@ -105,13 +108,81 @@ pub async fn remove_of(
     config: &Config,
     cx: &mut Context,
 ) -> anyhow::Result<()> {
-    let mut tables = config.route.iter().flat_map(|route| &route.upstream_token);
-    if !tables.any(|table| table.is_connection()) {
+    if !are_used(config) {
         return Ok(());
     }
     let mut theirs = list(config, cx).await?;
     theirs.retain(|it| people.values().any(|person| belongs_to(it, person)));
-    remove(theirs, changes, config, cx).await
+    remove(theirs, changes, config, cx).await?;
+    let owned = people.values().flat_map(|person| &person.owned_seats);
+    remove_of_ended_seats(&Vec::from_iter(owned.cloned()), changes, config, cx).await
+}
+
+/// Removes the keys of those of the seats `names` that are revoked, have expired or do not exist.
+/// A seat's account is its name, so the next seat of that name would otherwise act with them.
+///
+/// # Errors
+///
+/// Fails if the registry cannot be read, or as [`remove`] does.
+pub async fn remove_of_ended_seats(
+    names: &[String],
+    changes: &mut Changes,
+    config: &Config,
+    cx: &mut Context,
+) -> anyhow::Result<()> {
+    if names.is_empty() || !are_used(config) {
+        return Ok(());
+    }
+    let mut ended: BTreeSet<&str> = names.iter().map(|name| user_id(name)).collect();
+    let mut own_issuer = None;
+    if let Some(roster) = roster(config, cx).await? {
+        own_issuer = Some(roster.issuer);
+        for seat in roster.seats {
+            if !seat.revoked && !seat.terms.is_expired() {
+                ended.remove(seat.name.as_str());
+            }
+        }
+    }
+    let mut theirs = list(config, cx).await?;
+    theirs.retain(|it| {
+        let (issuer, name) = it.account();
+        // A registry that was deleted has left the keys of all its seats.
+        let is_seat = match &own_issuer {
+            Some(own) => issuer == own,
+            None => issuer.starts_with(SEAT_ISSUER),
+        };
+        is_seat && ended.contains(name)
+    });
+    delete(&mut theirs, changes, config, cx).await?;
+    // Not on stdout, where `seat mint --print` writes only the token.
+    for connection in &theirs {
+        eprintln!("{}", revoke(connection, &[]).await);
+    }
+    Ok(())
+}
+
+/// Whether any route acts with its callers' own accounts.
+fn are_used(config: &Config) -> bool {
+    let mut tables = config.route.iter().flat_map(|route| &route.upstream_token);
+    tables.any(|table| table.is_connection())
+}
+
+/// Deletes `chosen` from the store, and leaves in it those that still existed.
+async fn delete(
+    chosen: &mut Vec<Connection>,
+    changes: &mut Changes,
+    config: &Config,
+    cx: &mut Context,
+) -> anyhow::Result<()> {
+    if chosen.is_empty() {
+        return Ok(());
+    }
+    let written = Connection::remove(&records::open(config, cx)?, chosen).await?;
+    let removed: BTreeSet<&str> = written.value.iter().map(String::as_str).collect();
+    chosen.retain(|it| removed.contains(it.id()));
+    let events = chosen.iter().map(|it| event("revocation", it)).collect();
+    changes.commit(written, events).await;
+    Ok(())
 }
 
 /// Deletes `chosen`, then asks each third party to revoke its tokens, and says what came of each.
@@ -126,14 +197,10 @@ pub async fn remove(
     config: &Config,
     cx: &mut Context,
 ) -> anyhow::Result<()> {
+    delete(&mut chosen, changes, config, cx).await?;
     if chosen.is_empty() {
         return Ok(());
     }
-    let written = Connection::remove(&records::open(config, cx)?, &chosen).await?;
-    chosen.retain(|it| written.value.iter().any(|id| id == it.id()));
-    let events = chosen.iter().map(|it| event("revocation", it)).collect();
-    changes.commit(written, events).await;
-
     let connectors =
         connectors(config, cx).context("the connections are deleted, but not revoked")?;
     let mut revocations = stream::iter(&chosen)
@@ -160,7 +227,7 @@ async fn revoke(connection: &Connection, connectors: &[Connector]) -> String {
     format!("  removed the connection of {user:?} to {route}, {there}")
 }
 
-/// Says, for `explain`, whether `user` has connected an account for `config.route[index]`, and which redirect URI to
+/// Says, for `explain`, whether `caller` has connected an account for `config.route[index]`, and which redirect URI to
 /// register. Returns `None` if the route needs no account.
 ///
 /// # Errors
@@ -168,7 +235,7 @@ async fn revoke(connection: &Connection, connectors: &[Connector]) -> String {
 /// Fails on a mistake in the configuration, or if the store cannot be read.
 pub async fn explain(
     index: usize,
-    user: Option<&str>,
+    caller: Option<&Identity>,
     cx: &Context,
 ) -> anyhow::Result<Option<Explained>> {
     // A simulation has taken `upstream_token` out of its configuration.
@@ -177,16 +244,18 @@ pub async fn explain(
         return Ok(None);
     };
     let mut status = None;
-    if let Some(user) = user {
-        let all = list(&config, &mut cx).await?;
-        let own = all
-            .iter()
-            .find(|it| it.user() == user && connector.serves(it));
+    let mut refusal = None;
+    if let Some(caller) = caller {
+        let owner = Owner::of(caller);
+        let own = connector.connection(owner).await?;
         status = Some(own.map_or("not-connected", |it| it.state().name()));
+        let is_seat = caller.issuer().starts_with(SEAT_ISSUER);
+        refusal = connector.check(owner, is_seat).await.err();
     }
     Ok(Some(Explained {
         route: config.route[index].path.clone(),
         status,
+        refusal,
         redirect_uri: connector.redirect_uri().map(str::to_owned),
     }))
 }
@@ -198,6 +267,9 @@ pub struct Explained {
     route: String,
     /// `None` if the caller is not known.
     status: Option<&'static str>,
+    /// What a call gets that everything else lets through.
+    #[serde(skip)]
+    pub refusal: Option<Refusal>,
     redirect_uri: Option<String>,
 }
 

@@ -59,6 +59,18 @@ impl Connector {
         }))
     }
 
+    /// Checks that a call of `owner` would find a credential. `is_seat` chooses the advice.
+    ///
+    /// # Errors
+    ///
+    /// Fails with the refusal that the call would get.
+    pub async fn check(&self, owner: Owner<'_>, is_seat: bool) -> Result<(), Refusal> {
+        match self.lend(owner, is_seat).await? {
+            Lookup::Found(_) => Ok(()),
+            Lookup::Absent(state) => Err(self.not_connected(state, is_seat)),
+        }
+    }
+
     /// Returns the refusal that tells a caller why they have no usable connection, and where to get
     /// one.
     pub(crate) fn not_connected(&self, state: Option<ConnectionState>, is_seat: bool) -> Refusal {

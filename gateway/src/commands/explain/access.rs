@@ -17,6 +17,7 @@ use crate::config::route::RulesMode;
 use crate::config::rule::{Effect, Rule};
 use crate::config::{Config, Context, Route};
 use crate::operator::catalog;
+use crate::operator::connections::{self, Explained};
 use crate::operator::table::table;
 use crate::upstream::Offer;
 
@@ -32,6 +33,8 @@ struct Access {
     rules: Option<Vec<String>>,
     /// The verdict on each tool, or `None` if the upstream gave no list.
     tools: Option<Vec<Tool>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    connection: Option<Explained>,
 }
 
 #[derive(Serialize)]
@@ -58,7 +61,9 @@ pub async fn report(
             let verdict = routes.all[index].gate.authenticate(TOKEN).await;
             verdict.map_err(|refusal: Refusal| format!("{}. {refusal}", refusal.reason()))
         };
-        let access = match entry.await {
+        let entry = entry.await;
+        let connection = connections::explain(index, entry.as_ref().ok(), cx).await?;
+        let access = match entry {
             Ok(identity) => access(caller, &identity, routes, index, config, cx).await?,
             Err(refusal) => Access {
                 refusal: Some(refusal),
@@ -67,6 +72,7 @@ pub async fn report(
         };
         all.push(Access {
             route: route.path.clone(),
+            connection,
             ..access
         });
     }
@@ -76,6 +82,9 @@ pub async fn report(
         say!("{caller}");
         for access in &all {
             access.print();
+            if let Some(connection) = &access.connection {
+                say!("  {connection}");
+            }
         }
     }
     Ok(if all.iter().any(|access| access.refusal.is_none()) {

@@ -87,17 +87,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         let caller =
             made_up.insert(MadeUp::new(&args.caller, simulation, &routes, &config, &mut cx).await?);
         if args.tool.is_none() {
-            let status =
-                access::report(caller, &routes, &chosen, &config, &mut cx, args.json).await?;
-            for (index, _) in &chosen {
-                if !args.json
-                    && let Some(connection) =
-                        connections::explain(*index, args.caller.user.as_deref(), &cx).await?
-                {
-                    say!("{connection}");
-                }
-            }
-            return Ok(status);
+            return access::report(caller, &routes, &chosen, &config, &mut cx, args.json).await;
         }
         caller
             .enter(&config, settings, &[])
@@ -107,7 +97,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let response = pass(route, &token, message, String::new()).await?;
     let extensions = response.extensions();
     let identity = extensions.get::<Identity>();
-    let refusal = extensions.get::<Refusal>();
+    let mut refusal = extensions.get::<Refusal>();
     let decision = extensions.get::<Decision>();
     let mut how_to_get = None;
     if let Some(caller) = &made_up
@@ -115,11 +105,18 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     {
         how_to_get = caller.how_to_get(&config, decision.needed_scopes());
     }
-    let name = extensions.get::<Identity>().map(Identity::name);
+    let mut steps = recorder.finish(refusal.is_some());
+    let connection = connections::explain(index, identity, &cx).await?;
+    // The gate of a simulation looks for no credential.
+    let unconnected = connection.as_ref().and_then(|it| it.refusal.as_ref());
+    if made_up.is_some() && refusal.is_none() && unconnected.is_some() {
+        refusal = unconnected;
+        steps.push(Step::refused("connection"));
+    }
     let explanation = Explanation {
         route: &route.path,
         caller: made_up.as_ref(),
-        steps: recorder.finish(refusal.is_some()),
+        steps,
         status: response.status().as_u16(),
         user: identity.map(Identity::user_id),
         actor: identity.and_then(Identity::actor).map(Actor::name),
@@ -129,7 +126,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         refusal,
         decision,
         how_to_get,
-        connection: connections::explain(index, name, &cx).await?,
+        connection: connection.as_ref(),
         warnings: warnings(&route.path, &config, &mut cx).await,
     };
     if args.json {
@@ -158,7 +155,7 @@ struct Explanation<'a> {
     decision: Option<&'a Decision>,
     /// How the caller can get the scopes that the call needs.
     how_to_get: Option<String>,
-    connection: Option<connections::Explained>,
+    connection: Option<&'a connections::Explained>,
     warnings: Vec<String>,
 }
 

@@ -97,6 +97,14 @@ impl Visit for Note {
 }
 
 impl Step {
+    pub fn refused(step: &str) -> Self {
+        Self {
+            step: step.to_owned(),
+            verdict: "refused",
+            notes: Vec::new(),
+        }
+    }
+
     pub fn print(&self) {
         say!("{:<9}{}", self.verdict, self.step);
         for Note(fields) in &self.notes {

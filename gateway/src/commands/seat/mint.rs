@@ -13,6 +13,7 @@ use crate::assemble::{grants, seats};
 use crate::config::{Config, ConfigFlag, Context, Purpose};
 use crate::error::UsageError;
 use crate::operator::changes::Changes;
+use crate::operator::connections;
 use crate::operator::people::{People, user_id};
 
 /// The arguments of `seatgate seat mint`.
@@ -68,8 +69,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     } else {
         seats::registry(&config, &mut cx)?
     };
-    let change = SeatChange::MintWith(args.names, terms);
     let mut changes = Changes::new(&config, &cx);
+    connections::remove_of_ended_seats(&args.names, &mut changes, &config, &mut cx)
+        .await
+        .map_err(|error| classify(error, &cx))?;
+    let change = SeatChange::MintWith(args.names, terms);
     let outcome = changes.seats_in(&registry, change.clone(), &config).await;
     let outcome = outcome.map_err(|error| classify(error, &cx))?;
     if args.print {

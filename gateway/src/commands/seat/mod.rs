@@ -14,7 +14,7 @@ use crate::assemble::seats;
 use crate::config::{ConfigFlag, Context, Purpose};
 use crate::error::UsageError;
 use crate::operator::changes::Changes;
-use crate::operator::in_force;
+use crate::operator::{connections, in_force};
 
 /// The arguments of `seatgate seat`.
 #[derive(clap::Args)]
@@ -114,6 +114,14 @@ async fn apply(change: SeatChange, flag: &ConfigFlag) -> anyhow::Result<ExitCode
     let outcome = changes.seats(change.clone(), &config, &mut cx).await;
     let outcome = outcome.map_err(|error| classify(error, &cx))?;
     describe(&change, &outcome);
+    if let SeatChange::Revoke(names) = &change
+        && let Err(error) =
+            connections::remove_of_ended_seats(names, &mut changes, &config, &mut cx).await
+    {
+        changes.fail(format!(
+            "the seats are revoked, but their keys are not removed, so run this again: {error}"
+        ));
+    }
     for name in outcome.unknown {
         changes.fail(SeatError::UnknownSeat(name));
     }

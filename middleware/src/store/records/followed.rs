@@ -79,7 +79,11 @@ async fn keep_swept<V: View>(followed: Weak<FollowedRecords<V>>) {
         // A long sweep must not keep the follower alive.
         drop(followed);
         if is_usable && let Err(error) = records.sweep_if_due().await {
-            tracing::debug!(%error, "expired records could not be deleted, which is tried again in a minute");
+            tracing::debug!(
+                target: "seatgate::progress",
+                %error,
+                "expired records could not be deleted, which is tried again in a minute"
+            );
         }
         drop(records);
         sleep(SWEEP_CHECK).await;
