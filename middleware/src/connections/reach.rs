@@ -38,7 +38,7 @@ impl Reach {
             ca_pem,
             ..ProviderSettings::default()
         };
-        let client = Client::new("a third party", settings)?;
+        let client = Client::new("a third party", settings)?.timing_connects();
         self.trusted.push((url.clone(), Arc::new(client)));
         Ok(())
     }
@@ -76,7 +76,7 @@ impl Reach {
         }
         self.discovered.get_or_insert_with(host, || {
             match Client::new(host, ProviderSettings::default()) {
-                Ok(client) => Ok(Arc::new(client.only_if_public(host))),
+                Ok(client) => Ok(Arc::new(client.only_if_public(host).timing_connects())),
                 Err(error) => Err(Outage::new(error.to_string(), "check the settings")),
             }
         })

@@ -95,6 +95,7 @@ pub(super) struct Grant {
     /// Whether the last refresh left the refresh token as it was.
     pub keeps_refresh_token: bool,
     /// When a replica began the refresh whose outcome is not stored yet. This is the lock.
+    /// Once it has lapsed, the refresh counts as interrupted.
     pub refresh_began_at: Option<u64>,
     /// The earliest time for another refresh, after one that failed.
     pub retry_at: u64,
@@ -358,7 +359,12 @@ impl Grant {
             .is_some_and(|time| clock::unix() < time.saturating_add(LONGEST_REFRESH))
     }
 
-    /// Whether there is a refresh token that may be sent. After a replica has died in a refresh,
+    /// Marks a refresh whose outcome will never be known, as a lock that has lapsed does.
+    pub fn interrupt(&mut self) {
+        self.refresh_began_at = Some(0);
+    }
+
+    /// Whether there is a refresh token that may be sent. After a refresh that was interrupted,
     /// the token may have been spent, so it is sent again only if it is known not to rotate.
     pub fn can_refresh(&self) -> bool {
         let was_interrupted = self.refresh_began_at.is_some() && !self.is_locked();

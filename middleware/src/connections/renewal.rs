@@ -1,5 +1,6 @@
 //! Refreshes a connection's access token, once for all who wait on any replica, and revokes tokens.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
@@ -16,7 +17,7 @@ use crate::store::Versioned;
 /// How long a request waits for a refresh. Clients give up after 10 s.
 const PATIENCE: Duration = Duration::from_secs(8);
 const POLL: Duration = Duration::from_millis(100);
-/// How long the third party may take over a refresh. It is less than the lock lasts.
+/// How long the third party may take over a refresh. With a probe, it is less than the lock lasts.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long the outcome of a refresh is offered to a store that fails. It may hold the only
 /// refresh token.
@@ -122,14 +123,24 @@ impl Connector {
         Ok(())
     }
 
+    /// Sends the refresh token. A refresh without an answer can cost the connection, so after one
+    /// nobody else's token is sent until the third party answers again.
     async fn ask(&self, grant: &Grant) -> Result<ProviderTokens, OAuthError> {
         let (Some(third_party), Some(refresh)) = (&self.0.oauth, &grant.refresh) else {
-            return Err(Outage::new("the route does not use OAuth", "connect again").into());
+            let outage = Outage::new("the route does not use OAuth", "connect again");
+            return Err(before_sending(outage));
         };
         let endpoint = &grant.authority.token_endpoint;
-        let application = third_party.application(&grant.authority, endpoint)?;
+        let application = third_party.application(&grant.authority, endpoint);
+        let application = application.map_err(before_sending)?;
+        if third_party.is_silent.load(Relaxed) {
+            application.probe(endpoint).await.map_err(before_sending)?;
+        }
         let client = application.client().timeout(REFRESH_TIMEOUT);
-        client.refresh(endpoint, refresh, &[]).await
+        let outcome = client.refresh(endpoint, refresh, &[]).await;
+        let is_silent = outcome.as_ref().is_err_and(is_unanswered);
+        third_party.is_silent.store(is_silent, Relaxed);
+        outcome
     }
 
     /// Stores the outcome of the refresh of `locked`, through conflicts and outages of the store.
@@ -165,6 +176,17 @@ impl Connector {
 /// Whether `token` can stand in a header and in a variable.
 pub(super) fn is_sendable(token: &str) -> bool {
     token.len() <= LONGEST_SECRET && token.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+/// Returns `outage` as the failure of a refresh whose token was not sent.
+fn before_sending(mut outage: Outage) -> OAuthError {
+    outage.may_have_acted = false;
+    outage.into()
+}
+
+/// Whether the third party may have replaced the refresh token in an answer that was lost.
+fn is_unanswered(error: &OAuthError) -> bool {
+    matches!(error, OAuthError::Unavailable(outage) if outage.may_have_acted())
 }
 
 /// Changes `stored` by the outcome of its refresh, and unlocks it.
@@ -204,6 +226,10 @@ fn apply(stored: &mut Stored, outcome: &Result<ProviderTokens, OAuthError>, caus
         {
             grant.retry_at = now + REFUSAL_PAUSE;
             stored.refused_at = Some(now);
+        }
+        Err(error) if is_unanswered(error) => {
+            grant.interrupt();
+            grant.retry_at = now + OUTAGE_PAUSE;
         }
         Err(_) => grant.retry_at = now + OUTAGE_PAUSE,
     }

@@ -102,6 +102,33 @@ async fn a_warm_call_does_not_read_the_store() {
     assert_eq!(lent().await, "first-key");
 }
 
+#[tokio::test]
+async fn a_third_party_that_refuses_connections_leaves_the_refresh_token_usable() {
+    // It is bound and does not listen.
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let url = format!("http://{}", socket.local_addr().unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let store = RecordStore::open(folder.path().join("records.sqlite")).unwrap();
+    let settings = OAuthSettings {
+        upstream: Some(url.clone()),
+        ..OAuthSettings::default()
+    };
+    let connector = Connector::oauth("/tracker", &url, settings)
+        .public_url("https://mcp.example.com")
+        .build(&store.secret(&[1; 32], None).unwrap())
+        .unwrap();
+    let fixture = FORMAT_1.replace("https://tracker.example.com", &url);
+    let mut stored: Stored = serde_json::from_str(&fixture).unwrap();
+    stored.binding.clone_from(&connector.0.binding);
+    connector.put(stored).await.unwrap().log_warning();
+
+    let refusal = connector.check(owner(), false).await.unwrap_err();
+    assert_eq!(refusal.reason(), "provider-unavailable");
+    let connection = connector.connection(owner()).await.unwrap().unwrap();
+    assert!(connection.stored.grant.unwrap().retry_at > 0);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

@@ -40,6 +40,7 @@ pub struct Client {
     plain_http: OnceLock<reqwest::Client>,
     /// A host that is called only at its public addresses.
     public_only: Option<String>,
+    connect_timeout: Option<Duration>,
     calls: AtomicU64,
     failures: AtomicU64,
     has_answered: AtomicBool,
@@ -63,6 +64,7 @@ impl Client {
             loopback_https: OnceLock::new(),
             plain_http: OnceLock::new(),
             public_only: None,
+            connect_timeout: None,
             calls: AtomicU64::new(0),
             failures: AtomicU64::new(0),
             has_answered: AtomicBool::new(false),
@@ -76,6 +78,16 @@ impl Client {
     pub fn only_if_public(self, host: &str) -> Self {
         Self {
             public_only: Some(host.to_owned()),
+            ..self
+        }
+    }
+
+    /// Gives connecting a timeout of its own, so that a request with a longer one that never left
+    /// can be told from one that got no answer.
+    #[cfg(feature = "sign-in")]
+    pub fn timing_connects(self) -> Self {
+        Self {
+            connect_timeout: Some(self.settings.timeout),
             ..self
         }
     }
@@ -186,6 +198,9 @@ impl Client {
             .map_err(|error| Outage::not_sent(error, "correct ca_file"))?;
         if let Some(host) = &self.public_only {
             builder = builder.dns_resolver(PublicResolver(host.clone()));
+        }
+        if let Some(timeout) = self.connect_timeout {
+            builder = builder.connect_timeout(timeout);
         }
         let client = builder
             .build()

@@ -32,6 +32,7 @@ pub struct Outage {
     pub(crate) backoff: BackoffScope,
     /// Whether the answer points at a wrong URL or secret, so that waiting will not help.
     pub(crate) is_lasting: bool,
+    pub(crate) may_have_acted: bool,
     pub(crate) source: Option<Arc<dyn Error + Send + Sync>>,
 }
 
@@ -69,6 +70,12 @@ impl Outage {
         self.kind
     }
 
+    /// Returns whether the provider may have acted on the request, so that repeating it could spend
+    /// a code or a token twice. It has not if the request was never sent, or if it reported a failure.
+    pub fn may_have_acted(&self) -> bool {
+        self.may_have_acted
+    }
+
     /// Creates an outage of the kind [`OutageKind::BadReply`].
     pub(crate) fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
@@ -78,6 +85,7 @@ impl Outage {
             retry_after: None,
             backoff: BackoffScope::Everyone,
             is_lasting: false,
+            may_have_acted: true,
             source: None,
         }
     }
@@ -87,6 +95,7 @@ impl Outage {
         Self {
             kind: OutageKind::NotSent,
             cause: error.to_string(),
+            may_have_acted: false,
             source: Some(Arc::new(error)),
             ..Self::new("", fix)
         }
@@ -95,8 +104,10 @@ impl Outage {
     /// Creates the outage for a call to `url` that failed before its reply was complete.
     pub(super) fn of_transport(url: &Url, error: impl Into<BoxError>) -> Self {
         let mut kind = OutageKind::Network;
+        let mut may_have_acted = true;
         let error: BoxError = match error.into().downcast::<reqwest::Error>() {
             Ok(error) => {
+                may_have_acted = !error.is_connect() && !error.is_builder();
                 if error.is_timeout() {
                     kind = OutageKind::Timeout;
                 } else if error.is_builder() {
@@ -120,6 +131,7 @@ impl Outage {
         let fix = "check the URL, the network and `timeout`; a private CA needs ca_file";
         Self {
             kind,
+            may_have_acted,
             source: Some(error.into()),
             ..Self::new(cause, fix)
         }

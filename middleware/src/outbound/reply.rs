@@ -66,6 +66,8 @@ impl Reply {
         let cause = format!("{} answered {}", without_query(&self.url), self.status);
         let mut outage = Outage::new(cause, fix).asking_for(self.retry_after());
         outage.is_lasting = matches!(self.status.as_u16(), 300..=405);
+        // With these a proxy says that it stopped waiting for the provider. The second is Cloudflare's.
+        outage.may_have_acted = matches!(self.status.as_u16(), 504 | 524);
         if self.status == StatusCode::TOO_MANY_REQUESTS {
             outage.backoff = BackoffScope::UnknownTokens;
         }

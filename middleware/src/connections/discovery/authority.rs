@@ -1,13 +1,17 @@
 //! The authorization server and client that a connection's tokens come from.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use http::Method;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::outbound::client::Client;
+use crate::outbound::client::{Client, Outage};
 use crate::outbound::credentials::{ClientAuth, ClientCredentials};
 use crate::outbound::oauth::OAuthClient;
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// An authorization server, and the gateway's client there. It is stored with every connection.
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
@@ -49,6 +53,18 @@ impl Authority {
 }
 
 impl Application<'_> {
+    /// Checks that `endpoint` answers at all, with a request that holds no credential.
+    pub async fn probe(&self, endpoint: &Url) -> Result<(), Outage> {
+        let get = self.http.call(Method::GET, endpoint, |request| {
+            request.timeout(PROBE_TIMEOUT)
+        });
+        let outage = get.await?.outage();
+        if outage.may_have_acted() {
+            return Err(outage);
+        }
+        Ok(())
+    }
+
     pub fn client(&self) -> OAuthClient<'_> {
         let auth = if self.authority.uses_basic {
             ClientAuth::Basic

@@ -3,6 +3,7 @@
 mod authority;
 mod resource;
 
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -38,6 +39,8 @@ const REGISTER_BY_HAND: &str = "register an application there with this route's 
 /// The OAuth side of one route's third party.
 pub(super) struct ThirdParty {
     pub redirect_uri: String,
+    /// Whether the latest refresh got no answer.
+    pub is_silent: AtomicBool,
     /// The URL of the client ID metadata document, if a third party could fetch it.
     document_url: Option<String>,
     client_name: String,
@@ -100,6 +103,7 @@ impl ThirdParty {
         let host = own.as_ref().and_then(Url::host_str).unwrap_or_default();
         Ok(Self {
             redirect_uri: format!("{public_url}{CALLBACK_PATH}{route}"),
+            is_silent: AtomicBool::new(false),
             document_url,
             client_name: format!("Seatgate at {host}"),
             upstream,
@@ -221,8 +225,8 @@ impl ThirdParty {
         }
         let (mut issuer, resource) = self.find_issuer().await?;
         let mut metadata = self.metadata_of(&issuer).await?;
-        // Slack and Atlassian have named another issuer than the URL that was asked. The upstream could as well have
-        // named that one itself, so it is taken if its own metadata agrees.
+        // Slack and Atlassian have named another issuer than the URL that was asked. The upstream
+        // could as well have named that one itself, so it is taken if its own metadata agrees.
         if self.issuer.is_none() && !is_same_issuer(metadata.issuer(), &issuer) {
             issuer = self.reach.parse(metadata.issuer())?;
             metadata = self.metadata_of(&issuer).await?;

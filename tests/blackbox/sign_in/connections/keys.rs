@@ -8,15 +8,15 @@ use super::{NOT_CONNECTED, PAGE, PUBLIC, Site, set_key};
 use crate::gateway::SEATS;
 use crate::support::*;
 
-const KEY: &str = "[route.upstream_token]\nkind = 'key'\n";
+pub(super) const KEY: &str = "[route.upstream_token]\nkind = 'key'\n";
 
-async fn listed(folder: &Folder) -> Value {
+pub(super) async fn listed(folder: &Folder) -> Value {
     let output = folder.run(&["connection", "list", "--json"]).await;
     serde_json::from_str::<Value>(&output.stdout).expect(&output.stderr)["connections"].take()
 }
 
 /// Starts a gateway with the seats `ci` and `other`, and returns the token of `ci`.
-async fn with_seats(route: &str) -> (Gateway, String) {
+pub(super) async fn with_seats(route: &str) -> (Gateway, String) {
     let folder = Folder::with_config(&format!("[audit]\npath = 'audit.log'\n{route}\n{SEATS}"));
     let token = folder.mint("ci").await;
     folder.mint("other").await;

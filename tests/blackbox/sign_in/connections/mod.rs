@@ -3,6 +3,9 @@
 mod keys;
 mod known_faults;
 mod oauth;
+mod refreshes;
+mod reported;
+mod seats;
 mod third_party;
 
 use serde_json::json;
@@ -108,6 +111,14 @@ impl Site {
         }
         form.extend_from_slice(fields);
         browser.send(http().post(self.url(PAGE)).form(&form)).await
+    }
+
+    /// Calls until the verdict is `verdict`.
+    async fn work_until(&self, person: &Person, verdict: (u16, &str)) {
+        eventually(&format!("a call gets {verdict:?}"), async || {
+            self.work(person).await.verdict() == verdict
+        })
+        .await;
     }
 
     async fn work(&self, person: &Person) -> Reply {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use axum::body::Body;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::{Json, Router};
@@ -30,6 +31,10 @@ pub struct State {
     pub keeps_refresh_tokens: bool,
     /// The answer to every refresh.
     pub refresh_failure: Option<(u16, Value)>,
+    /// Whether a proxy answers 504 for the token endpoint, which acts on each request all the same.
+    pub is_silent: bool,
+    /// Whether the token endpoint's replies break off.
+    pub breaks_off: bool,
     /// Changes to each token reply, to the resource's metadata and to the server's.
     pub reply: Value,
     pub resource: Value,
@@ -122,7 +127,19 @@ impl State {
                 self.grants.insert(code, (self.user.clone(), asked));
                 Redirect::to(&back).into_response()
             }
-            "/token" => self.token(&form(body)),
+            "/token" => {
+                let mut response = StatusCode::METHOD_NOT_ALLOWED.into_response();
+                if head.method == "POST" {
+                    response = self.token(&form(body));
+                }
+                if self.is_silent {
+                    response = StatusCode::GATEWAY_TIMEOUT.into_response();
+                } else if self.breaks_off {
+                    let chunks = [Ok("{"), Err(std::io::Error::other("broken"))];
+                    *response.body_mut() = Body::from_stream(futures_util::stream::iter(chunks));
+                }
+                response
+            }
             "/revoke" => {
                 self.revoked.push(form(body)["token"].clone());
                 StatusCode::OK.into_response()
