@@ -217,7 +217,7 @@ impl GateBuilder {
     /// Holds the service to the tools in the layer's lock.
     ///
     /// The layer may call the service twice for one request, so the gate must be mounted as a layer.
-    /// [`Gate::forward`] can send only once.
+    /// [`Gate::forward`] answers 500.
     pub fn tool_lock(mut self, layer: ToolLockLayer) -> Self {
         self.tool_lock = Some(layer);
         self

@@ -36,7 +36,8 @@ impl Gate {
     /// of `send`, or the gate's own.
     ///
     /// This is the same as using the gate as a layer, except that `send` gets the stamp as header
-    /// lines.
+    /// lines. A [tool lock](crate::GateBuilder::tool_lock) sends requests of its own, and `send` can
+    /// be called only once. So a gate with a lock never calls `send`, and answers 500.
     pub fn forward<F>(
         &self,
         mut request: Request<Body>,
@@ -47,14 +48,20 @@ impl Gate {
         F: Future<Output = Response<Body>> + Send + 'static,
     {
         request.extensions_mut().insert(Arc::clone(connection));
-        // A service must be `Clone` and callable many times. The gate calls this one at most once.
-        let send = Arc::new(Mutex::new(Some(send)));
-        let service = service_fn(move |request| {
+        // A service must be `Clone` and callable many times. Only a tool lock calls it twice.
+        let send = if self.has_tool_lock { None } else { Some(send) };
+        let send = Arc::new(Mutex::new(send));
+        let service = service_fn(move |request: Request<Body>| {
             let send = send.lock().take();
             async move {
                 let response = match send {
                     Some(send) => send(Admitted::new(request)).await,
-                    None => Refusal::Misconfigured.into_reply(None),
+                    None => {
+                        tracing::error!(
+                            "Gate::forward cannot enforce a tool lock: mount the gate as a layer"
+                        );
+                        Refusal::Misconfigured.into_reply(request.extensions().get())
+                    }
                 };
                 Ok::<_, Infallible>(response)
             }

@@ -45,6 +45,7 @@ pub struct Gate {
     metadata: MetadataLayer,
     session_key: SessionKey,
     pub(crate) auth: Arc<RouteAuth>,
+    has_tool_lock: bool,
     #[cfg_attr(not(feature = "sign-in"), expect(dead_code))]
     pub(crate) optional_scopes: Arc<[String]>,
     #[cfg(feature = "sign-in")]

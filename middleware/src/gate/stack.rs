@@ -48,6 +48,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         .and(&settings.policies);
     let mut auth = RouteAuth::new(authenticator);
     auth.set_grace(settings.grace)?;
+    let has_tool_lock = settings.tool_lock.is_some();
     let lock = settings
         .tool_lock
         .as_ref()
@@ -100,7 +101,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
                 .unwrap_or("/")
                 .into(),
             limits: settings.limits.clone(),
-            blocks: settings.sources.blocks.clone(),
+            authenticator: Some(Arc::new(auth.authenticator.clone())),
             phase,
         })
     });
@@ -144,18 +145,18 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
     .chain([
         // After the policy, so that a denied call uses up no allowance.
         settings.rate_limit,
-        // After everything that can refuse the call, so that an approval is not used up in vain.
-        use_approval,
         // Last, so that nothing the client sent can follow it.
         stage(stamp.of_gate(&resource, settings.profile, settings.groups.clone())),
         #[cfg(feature = "assertion")]
         settings
             .assertion
             .and_then(|assertion| stage(assertion.of_gate(settings.groups))),
-        // Innermost, so that its own `tools/list` has the caller's stamp and upstream token.
+        // After the stamp, so that its own `tools/list` has the caller's stamp and upstream token.
         settings
             .tool_lock
             .and_then(|layer| stage(layer.limits(settings.limits.clone()))),
+        // After everything that can refuse the call, so that an approval is not used up in vain.
+        use_approval,
     ]);
     Ok(Gate {
         stages: stages.flatten().collect(),
@@ -164,6 +165,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         metadata,
         session_key: key,
         auth,
+        has_tool_lock,
         optional_scopes: optional_scopes.into(),
         #[cfg(feature = "sign-in")]
         connector: settings.connector,

@@ -202,6 +202,27 @@ async fn forward_hands_over_the_stamp_as_lines_and_nothing_that_could_pass_for_i
 }
 
 #[tokio::test]
+async fn forward_sends_nothing_through_a_gate_with_a_tool_lock() {
+    let source = Source::new("keys", Prefixed("a", Principal::into_static));
+    let lock = ToolLock::new([serde_json::json!({"name": "read"})], None).unwrap();
+    let gate = Gate::builder(URL, source).tool_lock(ToolLockLayer::new(lock));
+    let gate = gate.build().unwrap();
+    let connection = util::ClientConnection::new([192, 0, 2, 1].into());
+    for method in ["tools/call", "tools/list", "ping"] {
+        let message =
+            format!(r#"{{"jsonrpc":"2.0","id":1,"method":"{method}","params":{{"name":"read"}}}}"#);
+        let request = Request::post(URL)
+            .header("authorization", "Bearer a1")
+            .header("content-type", "application/json");
+        let request = request.body(Body::from(message)).unwrap();
+        let response = gate.forward(request, &connection, async |_| {
+            panic!("a request was sent");
+        });
+        assert_eq!(response.await.status(), 500, "{method}");
+    }
+}
+
+#[tokio::test]
 async fn neither_a_handler_nor_a_policy_that_may_wait_changes_thread_for_a_large_body() {
     /// Names the thread that it ran on as its rule.
     struct OnThread {

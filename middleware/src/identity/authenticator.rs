@@ -231,6 +231,17 @@ impl Authenticator {
         }
     }
 
+    /// Returns whether the person with this user id and account is blocked, or is in `deny_users`.
+    pub fn is_blocked_or_denied(&self, name: &str, issuer: &str, subject: &str) -> bool {
+        if let Some(blocks) = &self.blocks
+            && blocks.has_account(name, issuer, subject)
+        {
+            return true;
+        }
+        let names = self.names.with_ids([name.to_owned()].iter());
+        self.denied.iter().any(|denied| is_among(&names, denied))
+    }
+
     async fn check_blocks(&self, caller: &Identity) -> Result<(), Refusal> {
         let Some(blocks) = &self.blocks else {
             return Ok(());

@@ -50,7 +50,7 @@ impl PolicyLayer {
             approvals,
             route: route.into(),
             limits: self.limits.clone(),
-            blocks: None,
+            authenticator: None,
             phase: Phase::Use,
         });
         self

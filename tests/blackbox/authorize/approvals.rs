@@ -127,6 +127,22 @@ async fn an_allowed_call_runs_once_and_each_step_is_audited() {
 }
 
 #[tokio::test]
+async fn the_server_gets_no_key_of_meta_that_the_approver_has_not_seen() {
+    let stage = Stage::start(RULES).await;
+    stage.approve(&delete()).await;
+    let mut call = delete();
+    call["params"]["_meta"] = json!({"progressToken": 7, "example.com/recursive": true});
+    let reply = stage.gateway.call(&stage.alice, &call).await;
+    assert_eq!(reply.verdict(), SERVED);
+    let received = stage.upstream.last().json();
+    assert_eq!(received["params"]["_meta"], json!({"progressToken": 7}));
+
+    call["params"]["name"] = "read".into();
+    stage.gateway.call(&stage.alice, &call).await;
+    assert_eq!(stage.upstream.last().json(), call);
+}
+
+#[tokio::test]
 async fn a_denial_is_final_and_takes_an_approval_back() {
     let stage = Stage::start(RULES).await;
     let id = stage.approve(&delete()).await;

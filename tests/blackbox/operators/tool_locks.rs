@@ -279,6 +279,44 @@ async fn a_list_that_cannot_be_compared_passes_no_call_and_replaces_no_file() {
 }
 
 #[tokio::test]
+async fn an_approved_call_is_compared_with_a_new_list_and_a_change_keeps_its_approval() {
+    let locked = Locked::start().await;
+    let team = &locked.team;
+    let rules = "rule = [{ effect = 'allow' }, \
+                 { effect = 'approve', tools = ['deploy'], approvers = { users = ['lead'] } }]";
+    team.reload("", &format!("{LOCK}{rules}")).await;
+    let waiting = locked.call("deploy").await.json();
+    let id = waiting["result"]["_meta"]["seatgate/approvalId"].as_str();
+    team.run(&format!("approval allow {}", id.unwrap())).await;
+
+    // The list for this call has both tools unchanged.
+    assert_eq!(locked.call("search").await.verdict(), SERVED);
+    locked.change(|offer| offer.pages[1][0]["description"] = "Deletes.".into());
+    assert_eq!(locked.call("deploy").await.verdict().1, "tool-changed");
+    assert!(!locked.asked().contains(&"deploy".to_owned()));
+
+    locked.change(|offer| offer.pages[1][0]["description"] = "Ships.".into());
+    assert_eq!(locked.call("deploy").await.verdict(), SERVED);
+    assert_eq!(locked.call("deploy").await.verdict().1, "approval-required");
+    assert_eq!(locked.asked(), ["tools/list", "tools/list", "deploy"]);
+}
+
+#[tokio::test]
+async fn a_replay_shows_what_a_draft_of_the_lock_lets_in_and_keeps_out() {
+    let locked = Locked::start().await;
+    let team = &locked.team;
+    locked.call("deploy").await;
+    team.line_of(&locked.call("purge").await).await;
+    let lock = json!({"version": 1, "tools": [tool("purge", "Deletes.")]});
+    team.folder.write("locks/next.json", lock.to_string());
+    let draft = team.config("", "tools_lock = 'locks/next.json'");
+    team.folder.write("next.toml", draft);
+    let report = team.json("check -c next.toml --replay audit.jsonl").await;
+    assert_eq!(gist(&report["calls"], ["lose", "gain"]), json!([1, 1]));
+    assert_eq!(report["gain"][0]["call"], "purge");
+}
+
+#[tokio::test]
 async fn a_lock_file_opens_as_editors_save_it_and_a_bad_one_is_never_passed_over() {
     let locked = Locked::start().await;
     let team = &locked.team;

@@ -141,6 +141,20 @@ async fn an_approval_does_not_count_once_its_approver_is_blocked() {
 }
 
 #[tokio::test]
+async fn an_approval_does_not_count_once_its_approver_is_in_deny_users() {
+    let (site, seat) = site("{ users = ['lea'] }").await;
+    let link = site.delete(&seat).await.unwrap();
+    let mut lea = site.browser_of("lea", "staff").await;
+    let answer = site.allow_call(&mut lea, &link).await;
+    assert!(answer.text.contains("Allowed. It runs once"), "{answer:?}");
+    let folder = &site.gateway.folder;
+    let config = folder.read("seatgate.toml");
+    folder.write("seatgate.toml", format!("deny_users = ['Lea']\n{config}"));
+    site.gateway.event("reloaded the configuration").await;
+    assert_eq!(site.delete(&seat).await.as_ref(), Some(&link));
+}
+
+#[tokio::test]
 async fn self_is_the_owner_of_a_seat_and_nobody_else() {
     let (site, seat) = site("'self'").await;
     let link = site.delete(&seat).await.unwrap();

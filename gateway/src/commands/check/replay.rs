@@ -45,7 +45,7 @@ pub fn run(
     }
 
     let gaps = trail::read(files, "", |line, _| {
-        match recorded_fate(line) {
+        match recorded_fate(line, current.is_some()) {
             Some(recorded) => match change(line, recorded, &mut draft, current.as_mut()) {
                 Some((change, why)) => report.add(change, line, &why),
                 None => report.keep(),
@@ -78,12 +78,16 @@ fn judge_of(file: &Path) -> Result<Judge, UsageError> {
 }
 
 /// Returns what became of the recorded call. It is `None` if something other than admission or rules decided it.
-fn recorded_fate(line: &Line<'_>) -> Option<Fate> {
+///
+/// The trail does not say whether a tool lock lacked a tool or had another definition. So such a call counts only if
+/// the replay `has_current`, whose lock tells.
+fn recorded_fate(line: &Line<'_>, has_current: bool) -> Option<Fate> {
     match (&*line.verdict, &*line.reason) {
         _ if line.event.is_some() || !line.caller.is_some() => None,
         ("allow" | "report", _) | ("deny", "rate-limited") => Some(Fate::Allowed),
         ("deny", "approval-required") => Some(Fate::NeedsApproval),
         ("deny", "denied-by-policy" | "insufficient-scope" | "not-admitted") => Some(Fate::Denied),
+        ("deny", "tool-changed") if has_current => Some(Fate::Denied),
         _ => None,
     }
 }

@@ -6,8 +6,12 @@
 use serde_json::Value;
 
 use super::ApprovalArguments;
-use crate::mcp::json::{self, Key};
+use crate::mcp::json::{self, Edits, Key};
 use crate::mcp::message::Message;
+
+/// The keys of `_meta` that MCP reserves, beside those with [`RESERVED_PREFIX`].
+const RESERVED_META: [&str; 4] = ["progressToken", "traceparent", "tracestate", "baggage"];
+const RESERVED_PREFIX: &str = "io.modelcontextprotocol/";
 
 /// Returns the canonical parameters of the tool call `message`.
 pub(super) fn arguments_of(message: &Message) -> ApprovalArguments {
@@ -23,6 +27,31 @@ pub(super) fn arguments_of(message: &Message) -> ApprovalArguments {
         arguments,
         other_params,
     }
+}
+
+/// Returns the text of `message` without the keys of `_meta` that MCP does not reserve, or `None` if
+/// it has no such key.
+///
+/// A tool could read such a key as an argument that no approver has seen. It cannot be compared
+/// either, because clients put an id of their own there for each attempt.
+pub(super) fn without_custom_meta(message: &Message) -> Option<String> {
+    let (_, meta) = json::members(message.params()?).find(|(key, _)| key.decoded() == "_meta")?;
+    let mut kept = Vec::new();
+    let mut has_custom_key = false;
+    for (key, value) in json::members(meta) {
+        let name = key.decoded();
+        if RESERVED_META.contains(&&*name) || name.starts_with(RESERVED_PREFIX) {
+            kept.push(format!("\"{}\":{value}", key.0));
+        } else {
+            has_custom_key = true;
+        }
+    }
+    if !has_custom_key {
+        return None;
+    }
+    let mut edits = Edits::new(message.text());
+    edits.replace(meta, format!("{{{}}}", kept.join(",")));
+    edits.apply()
 }
 
 /// Appends `value` to `text`. The message's depth limit bounds the recursion.

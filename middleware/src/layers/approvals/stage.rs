@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::call::arguments_of;
+use super::call::{arguments_of, without_custom_meta};
 use super::record::{Account, Decider, Details, Ledger, Need, Request, digest};
 use super::{ApprovalArguments, Approvals};
 use crate::base::clock;
 use crate::identity::Identity;
-use crate::identity::blocks::UserBlocks;
+use crate::identity::authenticator::Authenticator;
 use crate::mcp::limits::Limits;
 use crate::mcp::refusal::Refusal;
 use crate::mcp::waiting_call::WaitingCall;
@@ -31,13 +31,13 @@ pub(crate) struct ApprovalCheck {
     pub approvals: Approvals,
     pub route: Arc<str>,
     pub limits: Limits,
-    /// An approval does not count once the person who gave it is blocked.
-    pub blocks: Option<UserBlocks>,
+    /// An approval does not count once this has blocked or denied the person who gave it.
+    pub authenticator: Option<Arc<Authenticator>>,
     pub phase: Phase,
 }
 
 /// A gate checks twice, so that a call which waits uses up no rate limit, and a call which a rate
-/// limit refuses uses up no approval.
+/// limit or a tool lock refuses uses up no approval.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
     /// An approved call passes, and its approval is left as it is.
@@ -86,6 +86,9 @@ impl ApprovalCheck {
         let size = message.params().unwrap_or_default().len();
         if size > LARGEST_CALL || name.len() > LONGEST_TOOL {
             return Err(refuse(call, "it is too large to approve", too_large()));
+        }
+        if let Some(text) = without_custom_meta(&message) {
+            Box::pin(call.replace_message(text.into_bytes(), &self.limits)).await?;
         }
         let scheduler = self.limits.shared_scheduler();
         // Nested values are read once for each level, so this can cost more than parsing did.
@@ -220,12 +223,14 @@ impl ApprovalCheck {
         }
     }
 
-    /// Takes back the approvals of people who have been blocked, and returns whether there was any.
+    /// Takes back the approvals of people who have been blocked or denied, and returns whether there
+    /// was any.
     fn withdraw_blocked(&self, request: &mut Request) -> bool {
         let mut has_changed = false;
         for need in &mut request.needs {
-            if let (Some(blocks), Some(Decider::Person(person))) = (&self.blocks, &need.allowed_by)
-                && blocks.has_account(&person.name, &person.issuer, &person.subject)
+            if let Some(authenticator) = &self.authenticator
+                && let Some(Decider::Person(person)) = &need.allowed_by
+                && authenticator.is_blocked_or_denied(&person.name, &person.issuer, &person.subject)
             {
                 need.allowed_by = None;
                 has_changed = true;

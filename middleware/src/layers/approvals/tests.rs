@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::call::arguments_of;
+use super::call::{arguments_of, without_custom_meta};
 use super::record::{Details, Ledger};
 use super::stage::{LARGEST_CALL, MOST_REQUESTS};
 use super::{ApprovalOutcome, Approvals};
@@ -341,6 +341,23 @@ fn calls_are_equal_only_if_no_backend_could_tell_them_apart() {
         ],
     ] {
         assert_ne!(canonical(one), canonical(other));
+    }
+}
+
+#[test]
+fn only_the_keys_that_mcp_reserves_stay_in_meta() {
+    let trimmed = |meta: &str| {
+        let text = tool_call("t", &format!(r#"{{"_meta":{{"a":1}}}},"_meta":{meta}"#));
+        without_custom_meta(&Message::parse(text, &Limits::default()).unwrap())
+    };
+    let reserved = r#"{"progress\u0054oken":1e999,"io.modelcontextprotocol/logLevel":"info"}"#;
+    for meta in [reserved, "{}", "null"] {
+        assert_eq!(trimmed(meta), None);
+    }
+    let mixed = reserved.replacen('{', r#"{ "force" : true, "Baggage": "", "#, 1);
+    for (meta, expected) in [(mixed.as_str(), reserved), (r#"{"a/b":[]}"#, "{}")] {
+        let rest = format!(r#"{{"_meta":{{"a":1}}}},"_meta":{expected}"#);
+        assert_eq!(trimmed(meta), Some(tool_call("t", &rest)));
     }
 }
 

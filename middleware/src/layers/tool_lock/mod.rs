@@ -188,6 +188,10 @@ impl Stage for ToolLockLayer {
         let response = if let Some(tool) = call.message.as_ref().and_then(Message::tool) {
             let position = self.shared.lock.position(tool);
             let position = position.ok_or(Refusal::ToolChanged)?;
+            if call.awaits_approval {
+                // An earlier list may be outdated, and this call can be tried only once.
+                views.forget(key);
+            }
             let response = if views.is_confirmed(key, position) {
                 next.run(call).await?
             } else {
