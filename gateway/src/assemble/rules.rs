@@ -12,19 +12,12 @@ use crate::error::UsageError;
 ///
 /// # Errors
 ///
-/// Fails on a rule with an invalid glob or condition, or an unknown source.
+/// Fails on a rule with an invalid glob or condition, or an unknown source. Also fails if the only
+/// rules of a route have `mode = "report"`.
 pub fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<Option<Rules>, UsageError> {
     let route = &config.route[index];
     if route.rule.is_empty() {
         return Ok(None);
-    }
-    if route.allows_nothing() {
-        let fix = r#"to allow the rest, add a rule that has only effect = "allow""#;
-        tracing::warn!(
-            route = route.path,
-            fix,
-            "a route has deny rules only, so it allows no call"
-        );
     }
     let mut rules = Vec::new();
     for (number, rule) in route.rule.iter().enumerate() {
@@ -34,6 +27,21 @@ pub fn rules(config: &Config, index: usize, cx: &mut Context) -> Result<Option<R
         }
         check_approvers(rule, &place, cx)?;
         rules.push(compile(rule).map_err(|error| cx.locate_error(&place, error))?);
+    }
+    if route.why_nothing_is_allowed().is_some() {
+        let fix = r#"to allow the rest, add a rule that has only effect = "allow""#;
+        // Whoever tries a route's first rule expects no call to be refused.
+        if route.rule.iter().all(|rule| rule.mode == RulesMode::Report) {
+            let message = format!(
+                "this rule only reports, but a route with rules refuses whatever no rule allows: {fix}"
+            );
+            return Err(cx.error(&format!("route.{index}.rule.0.mode"), message));
+        }
+        tracing::warn!(
+            route = route.path,
+            fix,
+            "a route has no allow rule, so it allows no call"
+        );
     }
     let rules = Rules::new(rules);
     Ok(Some(if route.rules_mode == RulesMode::Report {

@@ -133,11 +133,18 @@ impl Route {
             .map(|(rule, place)| (rule.name.clone().unwrap_or(format!("#{place}")), rule))
     }
 
-    /// Whether the route enforces rules, and none of them is an allow rule.
-    pub fn allows_nothing(&self) -> bool {
-        let only_denies =
-            !self.rule.is_empty() && self.rule.iter().all(|rule| rule.effect != Effect::Allow);
-        only_denies && self.rules_mode == RulesMode::Enforce
+    /// Says why the route refuses every call, if it enforces rules and none of them is an allow rule.
+    pub fn why_nothing_is_allowed(&self) -> Option<&'static str> {
+        let has = |effect| self.rule.iter().any(|rule| rule.effect == effect);
+        if self.rule.is_empty() || self.rules_mode == RulesMode::Report || has(Effect::Allow) {
+            None
+        } else if has(Effect::Approve) {
+            Some(
+                "an approve rule allows nothing by itself, so every call is refused and every list is empty",
+            )
+        } else {
+            Some("its rules only deny, so every call is refused and every list is empty")
+        }
     }
 
     /// Whether `path` is the route's path, ignoring final slashes.

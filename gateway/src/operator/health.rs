@@ -9,10 +9,7 @@ use crate::config::{Config, Context};
 use crate::control::{self, Health, Question};
 use crate::error::UsageError;
 
-/// What `check` and `doctor` say of a route that has only deny rules.
-pub const ALLOWS_NOTHING: &str =
-    "its rules only deny, so every call is refused and every list is empty";
-/// The fix for a route that has only deny rules.
+/// The fix for a route that has rules, and no allow rule.
 pub const ALLOW_THE_REST: &str = r#"to allow the rest, add a rule that has only effect = "allow""#;
 /// The fix for a server that differs from its tool lock.
 pub const REVIEW_THE_LOCK: &str =

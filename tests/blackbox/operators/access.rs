@@ -166,6 +166,24 @@ async fn a_reload_that_changes_rules_leaves_an_audit_event_and_another_leaves_no
 }
 
 #[tokio::test]
+async fn a_first_rule_that_only_reports_or_asks_for_approval_needs_an_allow_rule() {
+    let team = Team::start("").await;
+    team.folder.write("new.toml", team.config("", APPROVE));
+    let said = team.run("check -c new.toml").await;
+    assert!(said.contains("an approve rule allows nothing"), "{said}");
+
+    let trial = format!("{APPROVE}mode = 'report'\n");
+    team.folder.configure(&team.config("", &trial));
+    let kept = team.gateway.event("kept the old configuration").await;
+    assert!(kept.to_string().contains("to allow the rest"), "{kept}");
+    let deploy = tool_call("deploy", json!({}));
+    assert_eq!(team.gateway.call(&team.ci, &deploy).await.verdict(), SERVED);
+    team.reload("", &format!("{trial}[[route.rule]]\neffect = 'allow'"))
+        .await;
+    assert_eq!(team.gateway.call(&team.ci, &deploy).await.verdict(), SERVED);
+}
+
+#[tokio::test]
 async fn check_warns_of_a_method_that_no_rule_judges_and_of_a_group_that_sources_share() {
     let team = Team::start(RULES).await;
     let warnings = async |top: &str, rest: &str| {

@@ -16,7 +16,7 @@ use tokio::runtime::{Builder, Runtime};
 use crate::assemble::setup::Setup;
 use crate::config::route::RulesMode;
 use crate::config::{ConfigFlag, Purpose};
-use crate::operator::health::{ALLOW_THE_REST, ALLOWS_NOTHING};
+use crate::operator::health::ALLOW_THE_REST;
 
 /// The arguments of `seatgate check`.
 #[derive(clap::Args)]
@@ -72,8 +72,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             None => names.join(", "),
         };
         say!("  {} accepts {accepted}", config.resource_url(route));
-        if route.allows_nothing() {
-            say!("    warning: {ALLOWS_NOTHING}; {ALLOW_THE_REST}");
+        if let Some(why) = route.why_nothing_is_allowed() {
+            say!("    warning: {why}; {ALLOW_THE_REST}");
         } else if route.rules_mode == RulesMode::Report {
             say!("    its rules only report, so they deny nothing");
         }

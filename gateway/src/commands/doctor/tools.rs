@@ -9,7 +9,7 @@ use crate::assemble::gate::guard;
 use crate::config::Route;
 use crate::config::route::RulesMode;
 use crate::config::rule::Effect;
-use crate::operator::health::{ALLOW_THE_REST, ALLOWS_NOTHING};
+use crate::operator::health::ALLOW_THE_REST;
 
 const CHECK: &str = "tools";
 
@@ -17,8 +17,8 @@ const CHECK: &str = "tools";
 /// gave no list.
 pub(super) fn compare(route: &Route, tools: Option<&[Value]>) -> Vec<Outcome> {
     let mut outcomes = Vec::new();
-    if route.allows_nothing() {
-        let finding = Finding::fail("rules", ALLOWS_NOTHING, ALLOW_THE_REST);
+    if let Some(why) = route.why_nothing_is_allowed() {
+        let finding = Finding::fail("rules", why, ALLOW_THE_REST);
         outcomes.push(Outcome::Found(finding));
     } else if route.rules_mode == RulesMode::Report {
         let why = "they only report, and deny nothing";

@@ -239,13 +239,13 @@ impl RouteReport<'_> {
             };
             definition = locked.clone();
         }
-        let (verdict, why) = match &self.rules {
+        let (mut verdict, mut why) = match &self.rules {
             Some(rules) => by_rules(rules, &identity, caller, question),
             None => (Verdict::Allowed, "the route has no rules".to_owned()),
         };
         if self.only_reports && verdict != Verdict::Allowed {
-            let why = format!("the rules only report; otherwise: {why}");
-            return Ok((Verdict::Allowed, why));
+            verdict = Verdict::Allowed;
+            why = format!("the rules only report; otherwise: {why}");
         }
         if verdict <= Verdict::Approval
             && self.settings.profile().is_some()
