@@ -105,6 +105,11 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
             phase,
         })
     });
+    let reload_after_listing = if has_tool_lock {
+        stage(ReloadCheck(Arc::clone(&auth)))
+    } else {
+        None
+    };
     let stamp = StampLayer::default().trusted_proxies(settings.proxies);
 
     let stages = [
@@ -155,6 +160,8 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
         settings
             .tool_lock
             .and_then(|layer| stage(layer.limits(settings.limits.clone()))),
+        // The lock's own list can take long enough for a reload to happen.
+        reload_after_listing,
         // After everything that can refuse the call, so that an approval is not used up in vain.
         use_approval,
     ]);

@@ -302,6 +302,32 @@ async fn an_approved_call_is_compared_with_a_new_list_and_a_change_keeps_its_app
 }
 
 #[tokio::test]
+async fn a_rule_that_comes_while_the_gateway_lists_still_stops_the_call() {
+    let locked = Locked::start().await;
+    let team = &locked.team;
+    let offer = Arc::clone(&locked.offer);
+    let (release, released) = tokio::sync::watch::channel(false);
+    team.upstream.script(move |seen| {
+        let (head, body) = answer(&mut offer.lock().unwrap(), seen)?.into_parts();
+        let mut released = released.clone();
+        let late = futures_util::stream::once(async move {
+            released.wait_for(|is_released| *is_released).await.unwrap();
+            axum::body::to_bytes(body, usize::MAX).await
+        });
+        Some((head, axum::body::Body::from_stream(late)).into_response())
+    });
+    let deny = async {
+        eventually("the gateway lists", async || !locked.asked().is_empty()).await;
+        let rules = "rule = [{ effect = 'allow', tools = ['search'] }]";
+        team.reload("", &format!("{LOCK}{rules}")).await;
+        release.send(true).unwrap();
+    };
+    let (reply, ()) = tokio::join!(locked.call("deploy"), deny);
+    assert_eq!(reply.verdict(), (200, "denied-by-policy"));
+    assert_eq!(locked.asked(), ["tools/list"]);
+}
+
+#[tokio::test]
 async fn a_replay_shows_what_a_draft_of_the_lock_lets_in_and_keeps_out() {
     let locked = Locked::start().await;
     let team = &locked.team;
