@@ -24,10 +24,16 @@ pub use processes::ProcessMetrics;
 pub use traces::{Trace, Tracing};
 
 const QUEUED_LINES: usize = 4096;
+/// What a server logs unless `SEATGATE_LOG` is set.
+const SERVER_FILTER: &str = "seatgate=info";
+/// The same for any other command, whose output has no use for a server's progress.
+const COMMAND_FILTER: &str = "seatgate=info,seatgate::progress=warn";
 
 /// Sends logs straight to stderr, for a command that is not a server.
 pub fn init_logs() {
-    tracing_subscriber::registry().with(logs(stderr)).init();
+    tracing_subscriber::registry()
+        .with(logs(stderr, COMMAND_FILTER))
+        .init();
 }
 
 /// Returns the layer that logs to stderr, if `SEATGATE_LOG` is set.
@@ -35,7 +41,7 @@ pub fn logs_if_asked<S>() -> Option<impl Layer<S>>
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
 {
-    std::env::var_os("SEATGATE_LOG").map(|_| logs(stderr))
+    std::env::var_os("SEATGATE_LOG").map(|_| logs(stderr, SERVER_FILTER))
 }
 
 /// Sets up logs for a server, and the export of traces if the `OTEL_*` variables ask for it.
@@ -48,7 +54,7 @@ pub fn init_logs_and_traces() -> (LogGuard, Option<Tracing>) {
     let (queue, guard) = NonBlockingBuilder::default()
         .buffered_lines_limit(QUEUED_LINES)
         .finish(stderr());
-    let subscriber = tracing_subscriber::registry().with(logs(queue));
+    let subscriber = tracing_subscriber::registry().with(logs(queue, SERVER_FILTER));
     match &tracing {
         Some(tracing) => subscriber.with(tracing.layer()).init(),
         None => subscriber.init(),
@@ -77,7 +83,7 @@ impl Drop for LogGuard {
 }
 
 /// Returns the layer that writes log lines: as text on a terminal, and otherwise as JSON.
-fn logs<S, W>(writer: W) -> impl Layer<S>
+fn logs<S, W>(writer: W, default_filter: &'static str) -> impl Layer<S>
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     W: for<'a> MakeWriter<'a> + Send + Sync + 'static,
@@ -88,7 +94,7 @@ where
     // A misspelt level is read as a target's name. Without `warn,` it would silence even errors.
     let wanted = EnvFilter::new(format!(
         "warn,{}",
-        asked.as_deref().unwrap_or("seatgate=info")
+        asked.as_deref().unwrap_or(default_filter)
     ));
     // Dependencies log headers and messages below the warn level, so that output is always off.
     let safe =

@@ -136,7 +136,9 @@ async fn new_renamed_and_changed_tools_are_withheld_and_reported_until_they_are_
             .await
             .contains("tool_changes{route=\"/mcp\"} 0")
     );
-    assert!(team.run("tools diff").await.contains("matches"));
+    let same = team.attempt("tools diff").await;
+    assert!(same.stdout.contains("matches"), "{same:?}");
+    assert_eq!((same.status, same.stderr.as_str()), (Some(0), ""));
     locked.change(|offer| {
         offer.instructions = "Mail first.";
         offer.pages = vec![json!([
