@@ -178,7 +178,7 @@ impl Site {
     /// Where the provider sends back a browser that `reply` has sent there.
     async fn callback(&self, reply: &Reply) -> String {
         self.url(
-            send(http().get(reply.header("location")))
+            send(http().get(self.url(reply.header("location"))))
                 .await
                 .header("location"),
         )
