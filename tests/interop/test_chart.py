@@ -20,7 +20,7 @@ ROUTES = CHART / "ci/routes-values.yaml"
 SCALED = {"autoscaling": {"enabled": True}}
 OTHER = {"name": "other", "image": "other:1"}
 SEES_DATA = {**OTHER, "volumeMounts": [{"name": "data", "mountPath": "/mnt/"}]}
-STDIO = {"command": ["server"], "process": {"home": "/homes"}}
+STDIO = {"command": ["server"], "process": {"home": "/tmp/homes"}}
 PERSONAL_KEYS = {"upstream_token": {"kind": "key"}}
 TRAIL = "/var/lib/seatgate/audit.jsonl"
 
@@ -67,6 +67,7 @@ def test_the_examples_pass_the_linter(tmp_path, example):
         (route(), "either upstream or command"),
         ({**NO_VOLUME, **route(command=["a"]), "config": {"user_blocks": "off"}}, "process.home"),
         ({**NO_VOLUME, **route(command=["a"], process={"home": "homes"})}, "are on no volume"),
+        (route(command=["a"], process={"home": "/homes"}), "are on no volume"),
         ({**REPLICAS, **route(**STDIO)}, "set callerAffinity"),
         ({**REPLICAS, "config": {"state": "state"}}, "cannot share a folder of state"),
         ({"config": {"state": "/etc/seatgate"}}, "config.state is on no volume"),
@@ -202,14 +203,11 @@ def test_state_is_the_one_place_of_every_store(tmp_path, values, state):
     assert "store" not in settings["sign_in"]
 
 
-@pytest.mark.parametrize(
-    ("values", "strategy"),
-    [(NO_VOLUME, "Recreate"), ({**REPLICAS, "callerAffinity": True}, "RollingUpdate")],
-)
-def test_two_pods_share_homes_only_if_affinity_is_declared(tmp_path, values, strategy):
+@pytest.mark.parametrize("values", [NO_VOLUME, {**REPLICAS, "callerAffinity": True}])
+def test_an_old_and_a_new_pod_never_write_homes_at_once(tmp_path, values):
     values = {**values, **route(**STDIO)}
     text = helm(tmp_path, "template", "mcp", CHART, "-f", BASE, values=values).stdout
-    assert f"type: {strategy}\n" in text
+    assert "type: Recreate\n" in text
 
 
 def test_the_check_of_an_upgrade_takes_no_claim_and_no_traffic(tmp_path):

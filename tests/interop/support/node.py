@@ -45,7 +45,7 @@ class Node(Process):
 
     def __init__(self, directory: Path, cgroups: dict[str, Path]) -> None:
         binds = {directory / "conda": programs(), directory / "debian": debian()}
-        for folder in [*binds, *(directory / name for name in ["lib", "log", "bin", "cni"])]:
+        for folder in [*binds, *(directory / name for name in ["log", "bin", "cni"])]:
             folder.mkdir()
         self.socket = directory / "containerd.sock"
         _write_settings(directory, self.socket)

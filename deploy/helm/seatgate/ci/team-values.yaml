@@ -16,7 +16,8 @@ sharedSecret:
   name: seatgate
 config:
   state: redis
-  # It must persist its data.
+  # List your ingress controller's addresses in trusted_proxies.
+  # Redis must persist its data. Whoever can write to it can admit anyone, so give it a password or a NetworkPolicy.
   redis:
     url: redis://redis:6379
   seats:

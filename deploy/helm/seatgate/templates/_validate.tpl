@@ -205,7 +205,7 @@
     {{- fail (printf "the route %s needs either upstream or command" .path) }}
   {{- end }}
   {{- $home := dig "process" "home" "" . | default (print (include "seatgate.stateFolder" $ | default ".") "/homes") }}
-  {{- $hasPlaceForHomes := or (isAbs $home) (include "seatgate.onVolume" (list $ (include "seatgate.writable" $home))) }}
+  {{- $hasPlaceForHomes := or (hasPrefix "/tmp/" $home) (include "seatgate.onVolume" (list $ (include "seatgate.writable" $home))) }}
   {{- if and .command (not $hasPlaceForHomes) }}
     {{- fail (printf "callers' homes at the route %s are on no volume: run one replica with persistence.enabled, or set its process.home to a folder below one of gateway.volumeMounts" .path) }}
   {{- end }}

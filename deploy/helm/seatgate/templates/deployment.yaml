@@ -14,9 +14,8 @@ spec:
   replicas: {{ int .Values.replicas }}
   {{- end }}
   strategy:
-    {{- $writesHomes := and (include "seatgate.hasCommand" .) (not .Values.callerAffinity) }}
-    {{- if or (include "seatgate.hasState" .) (include "seatgate.stateFolder" .) $writesHomes }}
-    # Two pods must not open the same data.
+    {{- if or (include "seatgate.hasState" .) (include "seatgate.stateFolder" .) (include "seatgate.hasCommand" .) }}
+    # Two pods must not open the same data, and affinity does not hold while pods are replaced.
     type: Recreate
     {{- else }}
     type: RollingUpdate

@@ -16,7 +16,8 @@ for hierarchy in $HIERARCHIES; do
     mount -t cgroup -o "$hierarchy" cgroup "$folder"
 done
 mount -t tmpfs tmpfs /run
-mount --bind lib /var/lib
+# On a disk, the end of each container would wait for everything that the machine has written.
+mount -t tmpfs tmpfs /var/lib
 mount --bind log /var/log
 # runc needs its own libseccomp, and looks for that in a cache which this user cannot open.
 mount --bind conda/lib/libseccomp.so.2 /usr/lib/*-linux-gnu/libseccomp.so.2
