@@ -98,7 +98,7 @@ def test_a_client_in_another_pod_does_as_the_page_says(cluster, core):
     core.shell("kubectl create secret generic seat --from-file=$SEATS/tokens/alice.token")
     container = {
         "name": "agent",
-        "image": f"{REGISTRY}/seatgate-servers:0.1.0",
+        "image": f"{REGISTRY}/seatgate-servers:0.3.0",
         "command": ["sleep", "3600"],
         "volumeMounts": [{"name": "seat", "mountPath": "/run/secrets/seat"}],
     }
@@ -196,7 +196,7 @@ def team(cluster, core):
         home / "redis", settings=f"bind 127.0.0.1 {node.ADDRESS}\nprotected-mode no"
     )
     values = {
-        "gateway": {"image": f"{REGISTRY}/seatgate:0.1.0"},
+        "gateway": {"image": f"{REGISTRY}/seatgate:0.3.0"},
         "backend": {"image": BACKEND_IMAGE, "resources": {"requests": {"cpu": "10m"}}},
         "config": {
             "redis": {"url": f"redis://{node.ADDRESS}:{store.port}"},

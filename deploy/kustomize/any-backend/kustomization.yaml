@@ -4,7 +4,7 @@ kind: Kustomization
 resources: [../base, redis.yaml]
 # The names that you gave them.
 images:
-  - {name: seatgate, newName: seatgate, newTag: 0.1.0}
+  - {name: seatgate, newName: seatgate, newTag: 0.3.0}
   - {name: backend, newName: my-mcp-server, newTag: 1.0.0}
 configMapGenerator:
   - name: seatgate

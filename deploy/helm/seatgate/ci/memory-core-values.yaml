@@ -1,6 +1,6 @@
 # Memory Core for agents with seat tokens. The Secret "seatgate" holds registry.json and gateway.secret.
 gateway:
-  image: seatgate:0.1.0 # the name that you gave it
+  image: seatgate:0.3.0 # the name that you gave it
   secrets: [seatgate]
 backend:
   image: memory-core:13.1.0 # likewise

@@ -2,7 +2,7 @@
 # The Secret "seatgate" holds gateway.secret, and "oidc" holds client.secret.
 publicUrl: https://mcp.example.com
 gateway:
-  image: seatgate:0.1.0 # the name that you gave it
+  image: seatgate:0.3.0 # the name that you gave it
   secrets: [oidc]
 backend:
   image: memory-core:13.1.0 # likewise

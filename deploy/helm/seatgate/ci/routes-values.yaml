@@ -2,7 +2,7 @@
 # The Secret "seatgate" holds gateway.secret.
 publicUrl: https://example.com/tools
 gateway:
-  image: seatgate:0.1.0 # the name that you gave it
+  image: seatgate:0.3.0 # the name that you gave it
 backend:
   enabled: false
 routes:

@@ -3,7 +3,7 @@
 # The application's redirect URI is https://mcp.example.com/oauth/callback.
 publicUrl: https://mcp.example.com
 gateway:
-  image: seatgate:0.1.0 # the name that you gave it
+  image: seatgate:0.3.0 # the name that you gave it
   secrets: [oidc]
 backend:
   image: memory-core:13.1.0 # likewise

@@ -1,7 +1,7 @@
 # A Node and a Python server over stdio, with a confined process and a home on the volume for each caller.
 # The Secret "seatgate" holds registry.json and gateway.secret.
 gateway:
-  image: seatgate-servers:0.1.0 # built from deploy/servers/Containerfile
+  image: seatgate-servers:0.3.0 # built from deploy/servers/Containerfile
   secrets: [seatgate]
   # The servers run in this container.
   resources:

@@ -3,7 +3,7 @@
 publicUrl: https://mcp.example.com
 replicas: 2
 gateway:
-  image: seatgate:0.1.0 # the name that you gave it
+  image: seatgate:0.3.0 # the name that you gave it
   secrets: [oidc]
 backend:
   kind: generic
