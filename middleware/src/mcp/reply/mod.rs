@@ -11,7 +11,8 @@ use http::header::{CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH, ETAG};
 use http::{HeaderMap, HeaderValue, Response};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
-use memchr::memmem::Finder;
+use regex_automata::MatchKind;
+use regex_automata::util::prefilter::Prefilter as Searcher;
 
 pub(crate) use self::answer::{Answer, AnswerScanner};
 use self::events::Events;
@@ -41,7 +42,7 @@ pub(crate) trait Editor: Send + Unpin + 'static {
 
 /// A list of strings, at least one of which occurs in every message that needs editing. Most
 /// messages have none of them, and so are not parsed.
-pub(crate) struct Prefilter(Vec<Finder<'static>>);
+pub(crate) struct Prefilter(Searcher);
 
 /// What happens to a message that cannot be edited.
 #[derive(Clone, Debug)]
@@ -227,17 +228,16 @@ impl<E: Editor> Rewrite<E> {
 }
 
 impl Prefilter {
-    pub fn new(markers: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        Self(
-            markers
-                .into_iter()
-                .map(|marker| Finder::new(marker.as_ref()).into_owned())
-                .collect(),
-        )
+    /// Creates a prefilter that looks for all of `markers` in one pass. There must be at least one,
+    /// and none may be empty.
+    pub fn new(markers: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        let markers: Vec<_> = markers.into_iter().collect();
+        let searcher = Searcher::new(MatchKind::LeftmostFirst, &markers);
+        Self(searcher.expect("an editor has markers"))
     }
 
     fn are_in(&self, text: &[u8]) -> bool {
-        self.0.iter().any(|marker| marker.find(text).is_some())
+        self.0.find(text, (0..text.len()).into()).is_some()
     }
 }
 
