@@ -46,7 +46,7 @@ const QUEUES: usize = 256;
 /// # }
 /// ```
 #[derive(Clone)]
-pub struct Scheduler(Arc<LazyLock<Queues>>);
+pub struct Scheduler(Arc<LazyLock<Box<Queues>>>);
 
 /// The queues are made on first use, so that a `Limits` which only parses messages stays cheap.
 struct Queues {
@@ -61,7 +61,7 @@ struct Queues {
 
 impl Default for Scheduler {
     fn default() -> Self {
-        Self(Arc::new(LazyLock::new(Queues::new)))
+        Self(Arc::new(LazyLock::new(|| Box::new(Queues::new()))))
     }
 }
 

@@ -91,7 +91,7 @@ pub(super) fn build(mut settings: GateBuilder) -> Result<Gate, ConfigError> {
     let authorize = if policies.is_empty() && !(has_agents && tenancy.is_some()) {
         None
     } else {
-        stage(PolicyLayer::of(policies).limits(settings.limits.clone()))
+        stage(PolicyLayer::of(policies, settings.limits.clone()))
     };
     let [ask_approval, use_approval] = [Phase::Ask, Phase::Use].map(|phase| {
         stage(ApprovalCheck {

@@ -27,7 +27,7 @@ pub struct PolicyLayer {
 impl PolicyLayer {
     /// Creates a layer that enforces `policy`.
     pub fn new(policy: impl Policy) -> Self {
-        Self::of(Policies::of(policy))
+        Self::of(Policies::of(policy), Limits::default())
     }
 
     /// Sets the memory budget for the replies that the layer holds in order to filter them, the
@@ -56,10 +56,10 @@ impl PolicyLayer {
         self
     }
 
-    pub(crate) fn of(policies: Policies) -> Self {
+    pub(crate) fn of(policies: Policies, limits: Limits) -> Self {
         Self {
             policies,
-            limits: Limits::default(),
+            limits,
             approvals: None,
         }
     }

@@ -33,6 +33,7 @@ impl Call {
                 let bytes = read::json_body(&mut self.request, limits, reservation).await?;
                 *self.request.body_mut() = Body::from(bytes.clone());
                 let message = self.parse(bytes, limits).await?;
+                self.checked_depth = limits.depth;
                 let message = self.message.insert(message);
                 mirror::check(self.request.headers(), message)
             }
@@ -73,6 +74,7 @@ impl Call {
         mirror::follow(headers, self.message.as_ref(), &message);
         headers.insert(CONTENT_LENGTH, bytes.len().into());
         *self.request.body_mut() = Body::from(bytes);
+        self.checked_depth = wider.depth;
         Ok(self.message.insert(message))
     }
 }

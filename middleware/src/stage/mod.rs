@@ -189,6 +189,8 @@ pub(crate) struct Call {
     pub token: Option<Arc<Token>>,
     /// The parsed body. It is `None` before inspection, and for a GET or DELETE.
     pub message: Option<Message>,
+    /// The message is known to be nested no deeper than this.
+    pub checked_depth: usize,
     /// The metadata URL and scopes that a `WWW-Authenticate` header names.
     pub challenge: Option<Arc<Challenge>>,
     /// The earlier calls that started the stream or the tasks which this call resumes.
@@ -332,6 +334,7 @@ impl Call {
             method: request.method().clone(),
             identity: known.get::<Identity>().or(anonymous).cloned(),
             message: known.get().cloned(),
+            checked_depth: usize::MAX,
             challenge: known.get().cloned(),
             resumes,
             connection: known.get().cloned(),

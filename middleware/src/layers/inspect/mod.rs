@@ -32,7 +32,9 @@ impl Stage for InspectLayer {
 
     async fn run(&self, call: &mut Call, next: Next<'_>) -> StageResult {
         // A layer further out has inspected within its own limits, which may be wider.
-        if let Some(bytes) = call.message.as_ref().map(Message::bytes) {
+        if let Some(bytes) = call.message.as_ref().map(Message::bytes)
+            && (bytes.len() > self.limits.body || call.checked_depth > self.limits.depth)
+        {
             Box::pin(call.parse(bytes, &self.limits)).await?;
         }
         call.inspect(&self.limits).await?;

@@ -103,7 +103,7 @@ pub(crate) async fn serve(
 /// Runs the remaining stages behind a policy layer that has no policy, and so enforces only the
 /// caller's tool list.
 async fn run_with_tool_list(auth: &RouteAuth, call: &mut Call, next: Next<'_>) -> StageResult {
-    let layer = PolicyLayer::of(auth.policies.clone()).limits(auth.limits.clone());
+    let layer = PolicyLayer::of(auth.policies.clone(), auth.limits.clone());
     layer.run(call, next).await
 }
 
