@@ -20,6 +20,7 @@ def form(stage: Stage, name: str) -> str:
         "grant_type": "urn:ietf:params:oauth:grant-type:token-exchange",
         "subject_token": (stage.folder / "tokens/alice.token").read_text().strip(),
         "subject_token_type": "urn:ietf:params:oauth:token-type:access_token",
+        "resource": f"http://{stage.proxy}/mcp",
         "name": name,
         "tool": "search",
         "expires_in": "86400",
