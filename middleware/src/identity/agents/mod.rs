@@ -23,7 +23,9 @@ use quick_cache::Weighter;
 use quick_cache::sync::{Cache, DefaultLifecycle};
 
 use self::envelope::EnvelopeKeys;
-pub(crate) use self::envelope::{PREFIX, Root};
+pub(crate) use self::envelope::PREFIX;
+#[cfg(feature = "sign-in")]
+pub(crate) use self::envelope::Root;
 pub use self::mint::{DelegatedToken, Delegation, DelegationError};
 use self::revocations::Revocations;
 pub(crate) use self::verify::Derived;
