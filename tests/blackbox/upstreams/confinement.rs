@@ -415,6 +415,17 @@ async fn check_refuses_a_read_or_write_that_holds_something_private() {
 }
 
 #[tokio::test]
+async fn check_refuses_a_write_that_holds_a_tool_lock() {
+    let folder = Folder::with_config(&format!(
+        "[[route]]\npath = '/mcp'\ncommand = ['cat']\ntools_lock = 'drop/tools.json'\n\
+         [route.process]\nwrite = ['drop']\nnetwork = 'none'\n{SEATS}"
+    ));
+    folder.write("drop/tools.json", r#"{"version": 1, "tools": []}"#);
+    let message = refusal_of_check(&folder).await;
+    assert!(message.contains("which would open"), "{message}");
+}
+
+#[tokio::test]
 async fn check_refuses_a_path_that_starts_with_a_tilde() {
     for keys in [
         "home = '~/x'",

@@ -47,8 +47,9 @@ pub(super) fn collect(config: &Config, route: &Route, cx: &Context) -> Result<Pr
         if other.process.as_ref().is_some_and(|it| it.home.is_some()) {
             private.folders.push(homes_of(other, config, cx)?);
         }
-        if let Some(socket) = &other.upstream_socket {
-            private.files.push(absolute(socket, cx)?);
+        // A server that could write a lock could add its own tools to it.
+        for file in other.upstream_socket.iter().chain(&other.tools_lock) {
+            private.files.push(absolute(file, cx)?);
         }
     }
 
