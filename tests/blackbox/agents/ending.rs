@@ -123,3 +123,21 @@ async fn a_token_that_is_revoked_while_its_route_is_gone_stays_revoked() {
     comes_to(&site.gateway, &site.seat, "").await;
     assert_eq!(site.reason_for(&token, "read").await, "revoked-token");
 }
+
+#[tokio::test]
+async fn a_new_store_brings_back_no_revoked_token() {
+    let site = Site::start("").await;
+    let revoked = site.child(&site.seat, "ci", &[]).await;
+    revoke(&site.gateway, &revoked).await;
+    for file in ["records.sqlite", "records.sqlite-wal", "records.sqlite-shm"] {
+        let _ = std::fs::remove_file(site.gateway.folder.path(file));
+    }
+
+    let restarted = site.gateway.folder.serve().await;
+    let seen = site.upstream.count();
+    assert_eq!(restarted.ping(&revoked).await.status, 401);
+    let fresh = delegate(&restarted, &site.seat, &[("name", "ci")]).await;
+    assert_eq!(restarted.ping(&revoked).await.status, 401);
+    assert_eq!(site.upstream.count(), seen);
+    assert_eq!(restarted.ping(&fresh).await.verdict(), SERVED);
+}

@@ -135,13 +135,19 @@ async fn a_token_names_one_route() {
 }
 
 #[tokio::test]
-async fn making_tokens_stores_nothing() {
+async fn making_tokens_does_not_fill_the_store() {
     let site = Site::start("").await;
+    let stored_bytes = async || {
+        let path = site.gateway.folder.path("records.sqlite");
+        let records = seatgate::store::RecordStore::open_read_only(path).unwrap();
+        json!(records.backup().await.unwrap()).to_string().len()
+    };
+    // The first token gives the store its id.
+    site.child(&site.seat, "first", &[]).await;
+    let before = stored_bytes().await;
     for number in 0..100 {
         site.child(&site.seat, &format!("agent-{number}"), &["read"])
             .await;
     }
-    let path = site.gateway.folder.path("records.sqlite");
-    let records = seatgate::store::RecordStore::open_read_only(path).unwrap();
-    assert!(records.backup().await.unwrap().is_empty());
+    assert_eq!(stored_bytes().await, before);
 }

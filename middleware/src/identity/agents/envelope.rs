@@ -29,6 +29,9 @@ pub(super) struct Envelope {
     /// When the first token of the chain was made, in Unix seconds.
     #[serde(rename = "iat")]
     pub began_at: u64,
+    /// The id of the store that keeps the chain's revocations. It is empty without delegation.
+    #[serde(default)]
+    pub store: String,
     #[serde(rename = "exp")]
     pub expires_at: u64,
     /// One link for each token from the root's child to this one.

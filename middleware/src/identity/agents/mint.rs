@@ -233,6 +233,7 @@ impl Authenticator {
             user: URL_SAFE_NO_PAD.encode(&user[..16]),
             resource: self.resource().to_owned(),
             began_at: clock::unix(),
+            store: String::new(),
             expires_at: u64::MAX,
             links: Vec::new(),
         }
@@ -247,6 +248,11 @@ impl Authenticator {
         sent: Option<&Token>,
     ) -> Result<DelegatedToken, DelegationError> {
         let agents = self.agents_for(terms)?;
+        if envelope.links.is_empty()
+            && let Some(revocations) = &agents.revocations
+        {
+            envelope.store = revocations.store_id().await.map_err(unavailable)?;
+        }
         envelope.links.push(terms.link(parent)?);
         if envelope.links.iter().filter(|it| it.name.is_some()).count() > DEEPEST {
             let why = format!("a chain has at most {DEEPEST} delegated tokens, so use an ancestor");

@@ -2,6 +2,8 @@
 //! each user.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
@@ -21,6 +23,8 @@ const MOST_OF_A_TREE: usize = MOST_LISTED / 2;
 const SHORTEST_LISTING: u64 = 60;
 /// The key of the record that applies to every user. A user's own key is longer.
 const EVERYONE: &str = "all";
+/// The expiry of that record.
+const NEVER: u64 = u64::MAX;
 
 #[derive(Clone)]
 pub(super) struct Revocations {
@@ -38,6 +42,10 @@ pub(super) struct RevokedTokens {
     tokens: BTreeMap<String, (u64, u64, String)>,
     /// Every chain that began by this time is revoked. It is set when the list overflows, and by a restore.
     begun_by: u64,
+    /// In the record for everyone, a random id of this store. Each token carries it, so that a new
+    /// and empty store does not bring back the tokens that an earlier one had revoked.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    store: String,
     expires_at: u64,
 }
 
@@ -45,6 +53,9 @@ impl Record for RevokedTokens {
     const KIND: &'static str = "revoked-delegations";
 
     fn expires_at(&self) -> Option<SystemTime> {
+        if self.expires_at == NEVER {
+            return None;
+        }
         UNIX_EPOCH.checked_add(Duration::from_secs(self.expires_at))
     }
 }
@@ -61,23 +72,50 @@ impl Revocations {
         self.store.changed().await;
     }
 
-    /// Returns whether a token of the chain `links` is revoked. It reads the store only for a
-    /// user's first request, and after a change.
-    pub async fn has(&self, user: &str, began_at: u64, links: &[Link]) -> Result<bool, StoreError> {
-        for key in [user, EVERYONE] {
-            let list = self.lists.cached_or_absent(key).await?;
-            if list.is_some_and(|list| list.has(began_at, links)) {
-                return Ok(true);
-            }
+    /// Returns the id of the store, and gives it one if it has none.
+    pub async fn store_id(&self) -> Result<String, StoreError> {
+        if self.for_everyone().await?.is_none() {
+            self.change(EVERYONE, |_| {}).await?.log_warning();
         }
-        Ok(false)
+        // If the record is gone again, the empty id makes a token that is refused.
+        let list = self.for_everyone().await?;
+        Ok(list.map(|list| list.store.clone()).unwrap_or_default())
+    }
+
+    /// Returns whether a token of the chain `links` is revoked, or was made with another `store`.
+    /// It reads the store only for a user's first request, and after a change.
+    pub async fn has(
+        &self,
+        store: &str,
+        user: &str,
+        began_at: u64,
+        links: &[Link],
+    ) -> Result<bool, StoreError> {
+        let Some(everyone) = self.for_everyone().await? else {
+            return Ok(true);
+        };
+        if everyone.store != store || everyone.has(began_at, links) {
+            return Ok(true);
+        }
+        let list = self.lists.cached_or_absent(user).await?;
+        Ok(list.is_some_and(|list| list.has(began_at, links)))
+    }
+
+    /// An absence is never cached, since another replica may have just written the record.
+    async fn for_everyone(&self) -> Result<Option<Arc<RevokedTokens>>, StoreError> {
+        self.lists.cached(EVERYONE).await
     }
 
     /// Revokes the token of `envelope` and its descendants, on every replica. Returns false if it
     /// was revoked already.
     pub async fn add(&self, envelope: &Envelope) -> Result<bool, StoreError> {
         if self
-            .has(&envelope.user, envelope.began_at, &envelope.links)
+            .has(
+                &envelope.store,
+                &envelope.user,
+                envelope.began_at,
+                &envelope.links,
+            )
             .await?
         {
             return Ok(false);
@@ -111,13 +149,18 @@ impl Revocations {
         change: impl Fn(&mut RevokedTokens),
     ) -> Result<Written, StoreError> {
         let retry = Retry::within(REQUEST_PATIENCE);
-        // No token that exists now outlasts this time.
-        let expires_at = clock::unix() + LONGEST_TTL + 60;
+        let (expires_at, store) = if key == EVERYONE {
+            (NEVER, new_store_id())
+        } else {
+            // No token that exists now outlasts this time.
+            (clock::unix() + LONGEST_TTL + 60, String::new())
+        };
         loop {
             let Some(mut list) = self.lists.get(key).await? else {
                 // Replicas are not told of a new record, so it begins empty and is then replaced.
                 let empty = RevokedTokens {
                     expires_at,
+                    store: store.clone(),
                     ..RevokedTokens::default()
                 };
                 if !self.lists.insert(key, &empty).await? {
@@ -134,6 +177,11 @@ impl Revocations {
             retry.pause().await?;
         }
     }
+}
+
+/// The id need not be secret. It only has to differ from that of every other store.
+fn new_store_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one(clock::now()))
 }
 
 impl RevokedTokens {
@@ -181,6 +229,7 @@ mod tests {
             user: String::new(),
             resource: String::new(),
             began_at: number,
+            store: String::new(),
             expires_at: u64::MAX,
             links: vec![Link {
                 id: number.to_string(),

@@ -34,6 +34,7 @@ pub(super) struct Opened {
     user: String,
     resource: Arc<str>,
     began_at: u64,
+    store: String,
     expires_at: u64,
     links: Box<[Link]>,
     /// The root's own actor when the token was first verified, and what was derived from it.
@@ -103,6 +104,7 @@ impl Opened {
             user: envelope.user,
             resource: envelope.resource.into(),
             began_at: envelope.began_at,
+            store: envelope.store,
             expires_at: envelope.expires_at,
             links: envelope.links.into(),
             derived: OnceLock::new(),
@@ -183,7 +185,8 @@ impl Authenticator {
         let opened = agents.open(token)?;
         match &agents.revocations {
             Some(revocations) => {
-                let is_revoked = revocations.has(&opened.user, opened.began_at, &opened.links);
+                let is_revoked =
+                    revocations.has(&opened.store, &opened.user, opened.began_at, &opened.links);
                 if is_revoked.await.map_err(unavailable)? {
                     return Err(Refusal::RevokedToken);
                 }
