@@ -33,9 +33,6 @@ const MOST_FIELDS: usize = 100;
 /// The work that the scheduler counts for a refusal, in bytes. Refusals never wait for an upstream,
 /// so nothing else would slow down a client that repeats them.
 const REFUSAL: usize = 8 << 10;
-/// The work that the scheduler counts for an HTTP/2 request, in bytes. A few connections can bring
-/// a thousand small requests at once, which would otherwise all run before another caller's one.
-const STREAM: usize = 2 << 10;
 
 /// Returns the response to `request`. With `turned_away` that is a 503, because the listener has no
 /// room for the connection.
@@ -49,9 +46,6 @@ pub(super) fn answer(
     let peer = PeerAddress(connection.peer());
     let is_http2 = request.version() == Version::HTTP_2;
     let mut guard = activity.begin(is_http2);
-    if is_http2 {
-        guard.charge(STREAM);
-    }
     let setup = shared.setup.load();
     let index = setup.routes.find(request.uri().path());
     let route = &setup.routes.all[index];
