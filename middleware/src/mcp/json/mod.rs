@@ -16,15 +16,19 @@
 mod edits;
 mod key;
 mod object;
+mod outline;
+mod repeated;
 mod scan;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod validate;
 mod walk;
 
 pub(crate) use edits::Edits;
 pub(crate) use key::{Key, string};
 pub use object::Object;
+pub(crate) use outline::Outline;
 pub(crate) use scan::{StringEnd, find_string_end};
 pub use validate::Invalid;
 pub(crate) use validate::{outline, validate};

@@ -99,7 +99,7 @@ pub(super) fn container_end(bytes: &[u8]) -> usize {
 /// Returns how many bytes come before the first quote, backslash or control character. Most strings
 /// are short, so it tests only 16 bytes at a time.
 #[inline]
-fn plain_run(bytes: &[u8]) -> usize {
+pub(super) fn plain_run(bytes: &[u8]) -> usize {
     let (chunks, tail) = bytes.as_chunks::<16>();
     for (index, chunk) in chunks.iter().enumerate() {
         let chunk = u8x16::from_array(*chunk);

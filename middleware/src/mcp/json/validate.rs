@@ -1,20 +1,13 @@
 //! Checks a text against RFC 8259's grammar and a depth limit, and refuses an object that repeats a
 //! key.
 
-use std::borrow::Cow;
-use std::hash::{BuildHasher, Hasher, RandomState};
+use super::outline::{Outline, OutlinedMember};
+use super::repeated::{OpenKey, differ_plainly, find_repeated};
+use super::tokens::{expect, literal, number, peek, space, string};
 
-use super::Key;
-use super::scan::{string_end, text_run};
-use super::walk::{members, offset};
-
-/// Up to this many keys, comparing every pair is cheaper than hashing.
-const FEW_KEYS: usize = 8;
 /// Once the open objects have this many keys, memory is reserved for as many as the rest of the
 /// text could hold.
 const MANY_KEYS: usize = 4096;
-/// How many members an [`Outline`] can record.
-const MOST_OUTLINED: usize = 12;
 
 /// The reason why a text was refused as JSON. The message never quotes the text.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,75 +45,10 @@ pub(super) fn check_grammar(text: &str, depth: usize) -> Result<(), Invalid> {
     Parser::new(text, depth, None).parse().map(drop)
 }
 
-/// The positions of the members in a text's two outer levels. It saves scanning a message's
-/// envelope and `params` a second time.
-pub(crate) struct Outline<'a> {
-    text: &'a str,
-    members: [OutlinedMember; MOST_OUTLINED],
-    /// How many members the two levels have, which may be more than were recorded.
-    count: usize,
-}
-
-/// The byte offsets of one member.
-#[derive(Clone, Copy, Default)]
-struct OutlinedMember {
-    /// Where the object that has the member starts.
-    object: u32,
-    key_start: u32,
-    key_end: u32,
-    value_start: u32,
-    value_end: u32,
-}
-
-impl<'a> Outline<'a> {
-    /// Returns the same as [`members`]. `object` is empty, or a slice of the text at one of its two
-    /// outer levels.
-    pub fn members(&self, object: &'a str) -> impl Iterator<Item = (Key<'a>, &'a str)> {
-        let object = object.trim_ascii_start();
-        let mut recorded: &[OutlinedMember] = &[];
-        let mut start = 0;
-        // An object is scanned again only if the outline overflowed.
-        let mut to_scan = "";
-        if self.count > MOST_OUTLINED {
-            to_scan = object;
-        } else if !object.is_empty() {
-            recorded = &self.members[..self.count];
-            start = offset(self.text, object) as u32;
-        }
-        recorded
-            .iter()
-            .filter(move |member| member.object == start)
-            .map(|member| {
-                let key = &self.text[member.key_start as usize..member.key_end as usize];
-                let value = &self.text[member.value_start as usize..member.value_end as usize];
-                (Key(key), value)
-            })
-            .chain(members(to_scan))
-    }
-
-    fn record(&mut self, member: OutlinedMember) {
-        if let Some(slot) = self.members.get_mut(self.count) {
-            *slot = member;
-        }
-        self.count += 1;
-    }
-}
-
-/// A key of an object that is still being parsed. It takes eight bytes, which keeps memory near the
-/// text's size.
-#[derive(Clone, Copy)]
-struct OpenKey {
-    /// The key's length. [`find_repeated_by_hash`] overwrites it with the key's hash.
-    length_or_hash: u32,
-    /// The offset just after the key's opening quote.
-    start: u32,
-}
-
-/// A recursive-descent parser that builds no values.
+/// A recursive-descent parser that builds no values. Each method takes the offset at which its part
+/// starts, and returns the offset after it.
 struct Parser<'a> {
     text: &'a str,
-    /// The offset of the next byte to read.
-    at: usize,
     depth: usize,
     /// In how many outer levels keys are compared without case. `None` allows repeated keys
     /// everywhere.
@@ -134,87 +62,101 @@ impl<'a> Parser<'a> {
     fn new(text: &'a str, depth: usize, caseless: Option<usize>) -> Self {
         Self {
             text,
-            at: 0,
             depth,
             caseless,
             keys: Vec::with_capacity(16),
-            outline: Outline {
-                text,
-                members: [OutlinedMember::default(); MOST_OUTLINED],
-                count: 0,
-            },
+            outline: Outline::new(text),
         }
     }
 
     fn parse(mut self) -> Result<Outline<'a>, Invalid> {
-        self.value(0)?;
-        self.skip_space();
-        if self.at != self.text.len() {
-            return Err(self.syntax());
+        let bytes = self.text.as_bytes();
+        let end = self.value(space(bytes, 0), 0)?;
+        let end = space(bytes, end);
+        if end != bytes.len() {
+            return Err(Invalid::Syntax(end));
         }
         Ok(self.outline)
     }
 
-    /// Parses a value that is inside `level` objects and arrays.
-    fn value(&mut self, level: usize) -> Result<(), Invalid> {
-        self.skip_space();
-        match self.peek() {
+    /// Parses a value that is inside `level` objects and arrays. It is inlined, so that only
+    /// objects and arrays cost a call.
+    #[inline(always)]
+    fn value(&mut self, at: usize, level: usize) -> Result<usize, Invalid> {
+        let bytes = self.text.as_bytes();
+        match peek(bytes, at) {
+            b'"' => string(bytes, at).map(|(end, _)| end),
             b'{' | b'[' if level == self.depth => Err(Invalid::TooDeep(self.depth)),
-            b'{' => self.object(level + 1),
-            b'[' => self.sequence(b']', |parser| parser.value(level + 1)),
-            b'"' => self.string(),
-            b't' => self.literal("true"),
-            b'f' => self.literal("false"),
-            b'n' => self.literal("null"),
-            _ => self.number(),
+            b'{' => self.object(at, level + 1),
+            b'[' => self.array(at, level + 1),
+            b't' => literal(bytes, at, "true"),
+            b'f' => literal(bytes, at, "false"),
+            b'n' => literal(bytes, at, "null"),
+            _ => number(bytes, at),
         }
     }
 
-    fn object(&mut self, level: usize) -> Result<(), Invalid> {
+    fn array(&mut self, start: usize, level: usize) -> Result<usize, Invalid> {
+        let bytes = self.text.as_bytes();
+        let mut at = space(bytes, start + 1);
+        if peek(bytes, at) == b']' {
+            return Ok(at + 1);
+        }
+        loop {
+            at = space(bytes, self.value(at, level)?);
+            if peek(bytes, at) != b',' {
+                return expect(bytes, at, b']');
+            }
+            at = space(bytes, at + 1);
+        }
+    }
+
+    fn object(&mut self, start: usize, level: usize) -> Result<usize, Invalid> {
+        let bytes = self.text.as_bytes();
+        let mut at = space(bytes, start + 1);
+        if peek(bytes, at) == b'}' {
+            return Ok(at + 1);
+        }
         let first_key = self.keys.len();
-        let object = self.at;
-        self.sequence(b'}', |parser| parser.member(object, level))?;
-        if let Some(caseless) = self.caseless
-            && let Some(start) =
-                find_repeated(self.text, &mut self.keys[first_key..], level <= caseless)
-        {
-            return Err(Invalid::RepeatedKey(start as usize - 1));
+        let mut has_escaped_key = false;
+        loop {
+            let (after_key, is_escaped) = string(bytes, at)?;
+            has_escaped_key |= is_escaped;
+            let key = at + 1..after_key - 1;
+            self.push_key(key.start, key.end);
+            let after_colon = expect(bytes, space(bytes, after_key), b':')?;
+            let value_start = space(bytes, after_colon);
+            let value_end = self.value(value_start, level)?;
+            if level <= 2 {
+                self.outline.record(OutlinedMember {
+                    object: start as u32,
+                    key_start: key.start as u32,
+                    key_end: key.end as u32,
+                    value_start: value_start as u32,
+                    value_end: value_end as u32,
+                });
+            }
+            at = space(bytes, value_end);
+            if peek(bytes, at) != b',' {
+                break;
+            }
+            at = space(bytes, at + 1);
         }
-        self.keys.truncate(first_key);
-        Ok(())
+        let end = expect(bytes, at, b'}')?;
+        self.pop_keys(first_key, level, has_escaped_key)?;
+        Ok(end)
     }
 
-    /// Parses one key and value of the object that starts at the offset `object`.
-    fn member(&mut self, object: usize, level: usize) -> Result<(), Invalid> {
-        self.skip_space();
-        let key_start = self.at + 1;
-        self.string()?;
-        let key_end = self.at - 1;
-        if self.caseless.is_some() {
-            self.push_key(key_start, key_end);
-        }
-        self.skip_space();
-        self.expect(b':')?;
-        self.skip_space();
-        let value_start = self.at;
-        self.value(level)?;
-        if level <= 2 {
-            self.outline.record(OutlinedMember {
-                object: object as u32,
-                key_start: key_start as u32,
-                key_end: key_end as u32,
-                value_start: value_start as u32,
-                value_end: self.at as u32,
-            });
-        }
-        Ok(())
-    }
-
+    #[inline]
     fn push_key(&mut self, start: usize, end: usize) {
+        if self.caseless.is_none() {
+            return;
+        }
         if self.keys.len() == MANY_KEYS && self.keys.capacity() == MANY_KEYS {
             // Growing by doubling would leave each smaller allocation behind as resident memory.
-            let colons = memchr::memchr_iter(b':', self.rest()).count();
-            let shortest_members = self.rest().len() / r#""":0,"#.len();
+            let rest = &self.text.as_bytes()[end..];
+            let colons = memchr::memchr_iter(b':', rest).count();
+            let shortest_members = rest.len() / r#""":0,"#.len();
             self.keys.reserve_exact(colons.min(shortest_members) + 1);
         }
         self.keys.push(OpenKey {
@@ -223,218 +165,18 @@ impl<'a> Parser<'a> {
         });
     }
 
-    /// Parses an opening bracket, items separated by commas, and the bracket `close`.
-    fn sequence(
-        &mut self,
-        close: u8,
-        mut item: impl FnMut(&mut Self) -> Result<(), Invalid>,
-    ) -> Result<(), Invalid> {
-        self.at += 1;
-        self.skip_space();
-        if self.eat(close) {
-            return Ok(());
-        }
-        loop {
-            item(self)?;
-            self.skip_space();
-            if !self.eat(b',') {
-                return self.expect(close);
-            }
-        }
-    }
-
+    /// Checks and removes the keys from `first` on, which are those of the object that has just
+    /// ended.
     #[inline]
-    fn string(&mut self) -> Result<(), Invalid> {
-        self.expect(b'"')?;
-        loop {
-            self.at += text_run(self.rest());
-            if self.eat(b'"') {
-                return Ok(());
-            }
-            self.escapes()?;
+    fn pop_keys(&mut self, first: usize, level: usize, has_escapes: bool) -> Result<(), Invalid> {
+        let caseless = self.caseless.is_some_and(|levels| level <= levels);
+        let keys = &mut self.keys[first..];
+        if (has_escapes || !differ_plainly(self.text.as_bytes(), keys, caseless))
+            && let Some(start) = find_repeated(self.text, keys, caseless)
+        {
+            return Err(Invalid::RepeatedKey(start as usize - 1));
         }
-    }
-
-    /// Parses one or more escapes in a row. Some servers write all text outside ASCII that way.
-    fn escapes(&mut self) -> Result<(), Invalid> {
-        loop {
-            self.at += match self.rest() {
-                [
-                    b'\\',
-                    b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't',
-                    ..,
-                ] => 2,
-                [b'\\', b'u', a, b, c, d, ..]
-                    if [a, b, c, d].iter().all(|hex| hex.is_ascii_hexdigit()) =>
-                {
-                    6
-                }
-                _ => return Err(self.syntax()),
-            };
-            if self.peek() != b'\\' {
-                return Ok(());
-            }
-        }
-    }
-
-    fn number(&mut self) -> Result<(), Invalid> {
-        self.eat(b'-');
-        if !self.eat(b'0') {
-            self.digits()?;
-        }
-        if self.eat(b'.') {
-            self.digits()?;
-        }
-        if self.eat(b'e') || self.eat(b'E') {
-            self.at += usize::from(matches!(self.peek(), b'+' | b'-'));
-            self.digits()?;
-        }
+        self.keys.truncate(first);
         Ok(())
-    }
-
-    fn digits(&mut self) -> Result<(), Invalid> {
-        let count = self
-            .rest()
-            .iter()
-            .take_while(|byte| byte.is_ascii_digit())
-            .count();
-        self.at += count;
-        if count > 0 {
-            Ok(())
-        } else {
-            Err(self.syntax())
-        }
-    }
-
-    fn literal(&mut self, word: &str) -> Result<(), Invalid> {
-        for byte in word.bytes() {
-            self.expect(byte)?;
-        }
-        Ok(())
-    }
-
-    fn skip_space(&mut self) {
-        while matches!(self.peek(), b' ' | b'\t' | b'\n' | b'\r') {
-            self.at += 1;
-        }
-    }
-
-    fn expect(&mut self, byte: u8) -> Result<(), Invalid> {
-        if self.eat(byte) {
-            Ok(())
-        } else {
-            Err(self.syntax())
-        }
-    }
-
-    /// Moves past the next byte if it is `byte`, and returns whether it was.
-    fn eat(&mut self, byte: u8) -> bool {
-        let found = self.peek() == byte;
-        self.at += usize::from(found);
-        found
-    }
-
-    /// Returns the next byte. Past the end it returns NUL, which no grammar rule accepts.
-    fn peek(&self) -> u8 {
-        self.text.as_bytes().get(self.at).copied().unwrap_or(0)
-    }
-
-    fn rest(&self) -> &'a [u8] {
-        &self.text.as_bytes()[self.at..]
-    }
-
-    fn syntax(&self) -> Invalid {
-        Invalid::Syntax(self.at)
-    }
-}
-
-/// Returns the start of a key that equals an earlier key of the same object. It may reorder and
-/// overwrite `keys`.
-fn find_repeated(text: &str, keys: &mut [OpenKey], caseless: bool) -> Option<u32> {
-    if keys.len() <= FEW_KEYS && all_differ_plainly(text.as_bytes(), keys) {
-        return None;
-    }
-    find_repeated_by_hash(text, keys, caseless)
-}
-
-fn all_differ_plainly(text: &[u8], keys: &[OpenKey]) -> bool {
-    for (index, key) in keys.iter().enumerate() {
-        for earlier in &keys[..index] {
-            if !differ_plainly(&text[earlier.start as usize..], &text[key.start as usize..]) {
-                return false;
-            }
-        }
-    }
-    true
-}
-
-/// Returns whether the keys at the start of `one` and `other` differ without being decoded. They do
-/// if they differ in more than case before either has an escape or a byte outside ASCII.
-fn differ_plainly(one: &[u8], other: &[u8]) -> bool {
-    let is_plain = |byte: u8| byte.is_ascii() && byte != b'\\';
-    for (&a, &b) in one.iter().zip(other) {
-        if !is_plain(a) || !is_plain(b) {
-            return false;
-        }
-        if !a.eq_ignore_ascii_case(&b) {
-            return true;
-        }
-        if a == b'"' {
-            return false;
-        }
-    }
-    false
-}
-
-/// Sorts the keys by hash, and compares only those whose hashes are equal.
-fn find_repeated_by_hash(text: &str, keys: &mut [OpenKey], caseless: bool) -> Option<u32> {
-    // The hash function is randomly keyed, so a caller cannot choose keys that collide.
-    let random = RandomState::new();
-    for key in keys.iter_mut() {
-        let written = &text[key.start as usize..][..key.length_or_hash as usize];
-        let form = comparable_form(written, caseless);
-        let mut hasher = random.build_hasher();
-        if caseless {
-            hasher.write(form.to_ascii_lowercase().as_bytes());
-        } else {
-            hasher.write(form.as_bytes());
-        }
-        key.length_or_hash = hasher.finish() as u32;
-    }
-    keys.sort_unstable_by_key(|key| u64::from(key.length_or_hash) << 32 | u64::from(key.start));
-
-    let form_of = |key: &OpenKey| {
-        let start = key.start as usize;
-        comparable_form(
-            &text[start..string_end(text.as_bytes(), start) - 1],
-            caseless,
-        )
-    };
-    for same_hash in keys.chunk_by(|a, b| a.length_or_hash == b.length_or_hash) {
-        for (index, key) in same_hash.iter().enumerate().skip(1) {
-            let form = form_of(key);
-            let mut earlier = same_hash[..index].iter();
-            if earlier.any(|earlier| is_same(&form_of(earlier), &form, caseless)) {
-                return Some(key.start);
-            }
-        }
-    }
-    None
-}
-
-/// Returns a key, as it is written between its quotes, in the form that [`is_same`] compares.
-fn comparable_form(written: &str, caseless: bool) -> Cow<'_, str> {
-    if caseless {
-        Key(written).folded()
-    } else {
-        Key(written).decoded()
-    }
-}
-
-fn is_same(a: &str, b: &str, caseless: bool) -> bool {
-    if caseless {
-        a.eq_ignore_ascii_case(b)
-    } else {
-        a == b
     }
 }
