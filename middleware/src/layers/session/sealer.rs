@@ -11,7 +11,7 @@ use super::key::{Handle, Owner};
 use crate::mcp::json;
 use crate::mcp::method::TASK_NOTIFICATIONS;
 use crate::mcp::refusal::Refusal;
-use crate::mcp::reply::{Editor, Edits, Prefilter, Unreadable};
+use crate::mcp::reply::{Editor, Edits, Outline, Prefilter, Unreadable};
 use crate::policy::started_by::StartedBy;
 
 const LIST_ID: &str = "\"seatgate-tasks/";
@@ -81,9 +81,14 @@ impl Sealer {
         true
     }
 
-    fn seal_result(&self, result: &str, edits: &mut Edits<'_>) -> Result<(), Unreadable> {
+    fn seal_result<'a>(
+        &self,
+        message: &Outline<'a>,
+        result: &'a str,
+        edits: &mut Edits<'_>,
+    ) -> Result<(), Unreadable> {
         let [id, task, tasks, state, meta] =
-            json::pick(result, [TASK_ID, "task", "tasks", REQUEST_STATE, "_meta"])?;
+            message.pick(result, [TASK_ID, "task", "tasks", REQUEST_STATE, "_meta"])?;
         for id in [id, member(task, TASK_ID), related(meta)] {
             self.seal_task(id, true, edits);
         }
@@ -113,15 +118,16 @@ impl Editor for Sealer {
         &MARKERS
     }
 
-    fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
-        let [id, result, name, params] = json::pick(message, ["id", "result", "method", "params"])?;
+    fn edit(&self, message: &Outline<'_>, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
+        let [id, result, name, params] =
+            message.pick(message.text(), ["id", "result", "method", "params"])?;
         if let Some(id) = id
             && let Some(original) = original_id(id)
         {
             edits.replace(id, original);
         }
         match (result, name.and_then(json::string)) {
-            (Some(result), _) => self.seal_result(result, edits)?,
+            (Some(result), _) => self.seal_result(message, result, edits)?,
             // The server asks about a task of the client's, whose id the client chose.
             (None, Some(name)) if name.starts_with("tasks/") => {}
             (None, name) => {

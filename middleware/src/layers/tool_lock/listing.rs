@@ -21,7 +21,7 @@ use crate::mcp::protocol::{
     NAME_HEADER,
 };
 use crate::mcp::refusal::Refusal;
-use crate::mcp::reply::{Editor, Edits, Prefilter, Rewrite, Strictness, Unreadable};
+use crate::mcp::reply::{Editor, Edits, Outline, Prefilter, Rewrite, Strictness, Unreadable};
 use crate::mcp::{SESSION_ID, json};
 use crate::stage::{Call, Next};
 
@@ -156,8 +156,8 @@ impl Editor for PageReader {
         screen::markers()
     }
 
-    fn edit(&self, message: &str, _: &mut Edits<'_>) -> Result<bool, Unreadable> {
-        let [id, result, method] = json::pick(message, ["id", "result", "method"])?;
+    fn edit(&self, message: &Outline<'_>, _: &mut Edits<'_>) -> Result<bool, Unreadable> {
+        let [id, result, method] = message.pick(message.text(), ["id", "result", "method"])?;
         if method.is_none() && id.and_then(json::string).as_deref() == Some(&self.id) {
             let page = self.read(result);
             *self.answer.lock() = Some(page);

@@ -7,7 +7,7 @@ use super::{Entry, Shared, ToolChangeKind};
 use crate::identity::Identity;
 use crate::mcp::json;
 use crate::mcp::method::TOOLS_CHANGED;
-use crate::mcp::reply::{Editor, Edits, Prefilter, Unreadable};
+use crate::mcp::reply::{Editor, Edits, Outline, Prefilter, Unreadable};
 
 const INSTRUCTIONS: &str = "instructions";
 
@@ -29,9 +29,14 @@ pub(super) enum Purpose {
 }
 
 impl Screen {
-    fn edit_result(&self, result: &str, edits: &mut Edits<'_>) -> Result<(), Unreadable> {
+    fn edit_result<'a>(
+        &self,
+        message: &Outline<'a>,
+        result: &'a str,
+        edits: &mut Edits<'_>,
+    ) -> Result<(), Unreadable> {
         let [tools, instructions, capabilities] =
-            json::pick(result, ["tools", INSTRUCTIONS, "capabilities"])?;
+            message.pick(result, ["tools", INSTRUCTIONS, "capabilities"])?;
         match tools {
             Some(tools) if tools.starts_with('[') => self.edit_tools(tools, edits),
             // Go servers write an empty list as `null`.
@@ -85,10 +90,10 @@ impl Editor for Screen {
         markers()
     }
 
-    fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
-        let [result, method] = json::pick(message, ["result", "method"])?;
+    fn edit(&self, message: &Outline<'_>, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
+        let [result, method] = message.pick(message.text(), ["result", "method"])?;
         if let Some(result) = result {
-            self.edit_result(result, edits)?;
+            self.edit_result(message, result, edits)?;
         }
         if method.and_then(json::string).as_deref() == Some(TOOLS_CHANGED) {
             self.shared.views.doubt_all();

@@ -72,7 +72,9 @@ pub(super) fn find_repeated(text: &str, keys: &mut [OpenKey], caseless: bool) ->
         for (index, key) in same_hash.iter().enumerate().skip(1) {
             let form = form_of(key);
             let mut earlier = same_hash[..index].iter();
-            if earlier.any(|earlier| is_same(form_of(earlier).as_bytes(), form.as_bytes(), caseless)) {
+            if earlier
+                .any(|earlier| is_same(form_of(earlier).as_bytes(), form.as_bytes(), caseless))
+            {
                 return Some(key.start);
             }
         }

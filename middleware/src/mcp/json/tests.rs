@@ -50,6 +50,12 @@ proptest! {
             members(&text).map(|(key, item)| (key.decoded().into(), serde_json::from_str(item).unwrap())).collect();
         prop_assert_eq!(read, value.as_object().cloned().unwrap_or_default());
 
+        let outline = outline(&text, 16, 0).unwrap();
+        let written = |(key, item): (Key<'_>, &str)| (key.0.to_owned(), item.to_owned());
+        for object in members(&text).map(|(_, item)| item).chain([&*text]) {
+            prop_assert!(outline.members(object).map(written).eq(members(object).map(written)));
+        }
+
         let mut keys = Vec::new();
         all_keys(&value, &mut keys);
         let seen: Vec<_> = events(&text).filter_map(|event| match event {

@@ -18,7 +18,7 @@ pub(crate) use self::answer::{Answer, AnswerScanner};
 use self::events::Events;
 use super::budget::{Reservation, SMALL};
 use super::json;
-pub(crate) use super::json::Edits;
+pub(crate) use super::json::{Edits, Outline};
 use super::message::Message;
 use super::refusal::Refusal;
 use crate::base::body::{Body, is_event_stream};
@@ -35,9 +35,8 @@ pub(crate) trait Editor: Send + Unpin + 'static {
     /// Returns the prefilter that finds the messages which may need editing.
     fn markers(&self) -> &'static Prefilter;
 
-    /// Records the changes to `message`, which is valid JSON. Returns false if the message must be
-    /// dropped.
-    fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable>;
+    /// Records the changes to `message`. Returns false if the message must be dropped.
+    fn edit(&self, message: &Outline<'_>, edits: &mut Edits<'_>) -> Result<bool, Unreadable>;
 }
 
 /// A list of strings, at least one of which occurs in every message that needs editing. Most
@@ -171,21 +170,19 @@ impl<E: Editor> Rewrite<E> {
     fn try_edit(&self, message: &[u8]) -> Result<Option<String>, Unreadable> {
         let text = str::from_utf8(message).map_err(|_| Unreadable("it is not UTF-8"))?;
         let value = text.trim_start_matches('\u{feff}').trim_ascii();
-        json::validate(value, json::DEEPEST_REPLY, 0)
-            .map_err(|_| Unreadable("it is not JSON, or repeats a key"))?;
+        let whole = outline(value)?;
         let mut edits = Edits::new(text);
         if value.starts_with('[') {
             let mut outcome = Ok(());
             edits.retain(value, |message, edits| {
-                self.editor
-                    .edit(message, edits)
-                    .unwrap_or_else(|unreadable| {
-                        outcome = Err(unreadable);
-                        true
-                    })
+                let edited = outline(message).and_then(|message| self.editor.edit(&message, edits));
+                edited.unwrap_or_else(|unreadable| {
+                    outcome = Err(unreadable);
+                    true
+                })
             });
             outcome?;
-        } else if !self.editor.edit(value, &mut edits)? {
+        } else if !self.editor.edit(&whole, &mut edits)? {
             return Ok(Some(String::new()));
         }
         Ok(edits.apply())
@@ -255,6 +252,11 @@ impl From<json::CaseMismatch> for Unreadable {
     fn from(_: json::CaseMismatch) -> Self {
         Self("a key is in the wrong case")
     }
+}
+
+fn outline(json: &str) -> Result<Outline<'_>, Unreadable> {
+    json::outline(json, json::DEEPEST_REPLY, 0)
+        .map_err(|_| Unreadable("it is not JSON, or repeats a key"))
 }
 
 /// Returns the work that the scheduler counts for editing `size` bytes of a reply. That is less than

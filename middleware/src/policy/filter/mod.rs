@@ -12,7 +12,7 @@ use super::action::Target;
 use crate::base::body::Body;
 use crate::mcp::message::Message;
 use crate::mcp::method::{self, Entries, LISTS, LONGEST_NAME, List, RESOURCE_UPDATED};
-use crate::mcp::reply::{Editor, Edits, Prefilter, Rewrite, Strictness, Unreadable};
+use crate::mcp::reply::{Editor, Edits, Outline, Prefilter, Rewrite, Strictness, Unreadable};
 use crate::mcp::{SESSION_ID, json};
 
 const PRIVATE: &str = r#""private""#;
@@ -55,9 +55,14 @@ impl Filter {
     /// Removes hidden entries from the lists in `result`, and marks it as private for caches. It
     /// returns false if the whole result must go, because it is a skill that the caller may not
     /// see.
-    fn edit_result(&self, result: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
+    fn edit_result<'a>(
+        &self,
+        message: &Outline<'a>,
+        result: &'a str,
+        edits: &mut Edits<'_>,
+    ) -> Result<bool, Unreadable> {
         let [a, b, c, d, e, f] = LISTS.map(|list| list.array);
-        let [arrays @ .., skill, scope, result_type] = json::pick(
+        let [arrays @ .., skill, scope, result_type] = message.pick(
             result,
             [a, b, c, d, e, f, SKILL, "cacheScope", "resultType"],
         )?;
@@ -149,11 +154,11 @@ impl Editor for Filter {
         &MARKERS
     }
 
-    fn edit(&self, message: &str, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
+    fn edit(&self, message: &Outline<'_>, edits: &mut Edits<'_>) -> Result<bool, Unreadable> {
         let [result, error, method, params] =
-            json::pick(message, ["result", "error", "method", "params"])?;
+            message.pick(message.text(), ["result", "error", "method", "params"])?;
         if let Some(result) = result.filter(|result| *result != "null") {
-            return self.edit_result(result, edits);
+            return self.edit_result(message, result, edits);
         }
         // An update may be about a resource below the one that was subscribed to, or one denied
         // since.
