@@ -224,38 +224,27 @@ impl AntiSpoofLayer {
         }
         let tool = message.tool()?;
         let keys = self.keys_of.get(tool).unwrap_or(&self.keys);
-        let arguments = message.arguments()?;
-        if let Some(hit) = self.scan(keys, arguments, Vec::new()) {
-            return Some(hit);
-        }
-        // The Python SDK decodes an argument that is a string of JSON, so such a string can hold
-        // keys too. Its quotes would be escaped, so arguments without a backslash need no second
-        // look.
-        memchr::memchr(b'\\', arguments.as_bytes())?;
-        json::members(arguments).find_map(|(key, value)| self.scan_string(keys, key, value))
+        self.scan(keys, message.arguments()?, Vec::new())
     }
 
-    /// Returns the first of `keys` in the argument `key`, if its `value` is a string that holds
-    /// JSON.
-    fn scan_string<'k>(
-        &self,
-        keys: &'k [GuardedKey],
-        key: Key<'_>,
-        value: &str,
-    ) -> Option<&'k str> {
-        let escaped = Key(value.strip_prefix('"')?.strip_suffix('"')?);
-        let key = key.folded();
+    /// Returns the first of `keys` in the argument `key`, if its string holds JSON. `key` is
+    /// folded, and `written` is the text between the string's quotes.
+    ///
+    /// The Python SDK decodes an argument that is a string of JSON, so such a string can hold keys
+    /// too.
+    fn scan_string<'k>(&self, keys: &'k [GuardedKey], key: &str, written: &str) -> Option<&'k str> {
         let starts_a_path = keys
             .iter()
             .any(|guarded| guarded.path.len() > 1 && key.eq_ignore_ascii_case(&guarded.path[0]));
-        if !self.nested && !starts_a_path {
+        // The quotes of any key in it would be escaped.
+        if !(self.nested || starts_a_path) || !written.contains('\\') {
             return None;
         }
-        let text = escaped.decoded();
+        let text = Key(written).decoded();
         if !text.trim_start().starts_with(['{', '[']) {
             return None;
         }
-        self.scan(keys, &text, vec![key])
+        self.scan(keys, &text, vec![key.into()])
     }
 
     /// Returns the first of `keys` in the JSON `value`. `path` holds the keys that lead to `value`.
@@ -265,6 +254,7 @@ impl AntiSpoofLayer {
         value: &'a str,
         mut path: Vec<Cow<'a, str>>,
     ) -> Option<&'k str> {
+        let is_arguments = path.is_empty();
         // How many keys of the path lead to each open object.
         let mut open: Vec<usize> = Vec::new();
         for event in json::events(value) {
@@ -276,9 +266,15 @@ impl AntiSpoofLayer {
                 }
                 Event::Open => open.push(path.len()),
                 Event::Close => path.truncate(open.pop()?),
-                Event::Key(key) => {
+                Event::Key(key, string) => {
                     path.truncate(*open.last()?);
                     let key = key.folded();
+                    if is_arguments
+                        && open.len() == 1
+                        && let Some(hit) = string.and_then(|it| self.scan_string(keys, &key, it))
+                    {
+                        return Some(hit);
+                    }
                     // In JavaScript, the members of `__proto__` can act as members of the object
                     // around it.
                     if !key.eq_ignore_ascii_case(PROTO) {

@@ -191,6 +191,11 @@ impl Message {
         &self.0.text
     }
 
+    /// Returns the keys and values of `params`, without scanning the arguments.
+    pub(crate) fn params_members(&self) -> impl Iterator<Item = (Key<'_>, &str)> {
+        json::members_with_known(self.params().unwrap_or_default(), self.arguments())
+    }
+
     pub(crate) fn bytes(&self) -> Bytes {
         self.0.text.as_bytes().clone()
     }

@@ -111,7 +111,7 @@ fn open_message(message: &Message, owner: &Owner) -> Result<Opened, Refusal> {
     let names_a_task = name
         .get(..6)
         .is_some_and(|start| start.eq_ignore_ascii_case("tasks/"));
-    for (key, value) in json::members(message.params().unwrap_or_default()) {
+    for (key, value) in message.params_members() {
         if matches!(key.0, "name" | "arguments") {
             continue;
         } else if key.resembles("meta") {

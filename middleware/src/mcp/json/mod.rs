@@ -33,7 +33,8 @@ pub(crate) use scan::{StringEnd, find_string_end};
 pub use validate::Invalid;
 pub(crate) use validate::{outline, validate};
 pub(crate) use walk::{
-    CaseMismatch, Event, alike, elements, events, members, offset, pick, pick_among,
+    CaseMismatch, Event, alike, elements, events, members, members_with_known, offset, pick,
+    pick_among,
 };
 
 /// How many levels deep a server's message may be nested. The validator recurses once for each

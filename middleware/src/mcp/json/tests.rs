@@ -59,7 +59,7 @@ proptest! {
         let mut keys = Vec::new();
         all_keys(&value, &mut keys);
         let seen: Vec<_> = events(&text).filter_map(|event| match event {
-            Event::Key(key) => Some(key.decoded()),
+            Event::Key(key, _) => Some(key.decoded()),
             _ => None,
         }).collect();
         prop_assert_eq!(seen, keys);

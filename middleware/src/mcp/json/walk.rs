@@ -49,6 +49,14 @@ pub(crate) fn pick_among<'a, const N: usize>(
 
 /// Returns the keys and values of an object as they are written, or nothing for any other value.
 pub(crate) fn members(object: &str) -> impl Iterator<Item = (Key<'_>, &str)> {
+    members_with_known(object, None)
+}
+
+/// Does what [`members`] does, without scanning the value `known`, which is a slice of `object`.
+pub(crate) fn members_with_known<'a>(
+    object: &'a str,
+    known: Option<&'a str>,
+) -> impl Iterator<Item = (Key<'a>, &'a str)> {
     let mut rest = object
         .trim_ascii_start()
         .strip_prefix('{')
@@ -60,7 +68,11 @@ pub(crate) fn members(object: &str) -> impl Iterator<Item = (Key<'_>, &str)> {
             .trim_ascii_start()
             .strip_prefix(':')?
             .trim_ascii_start();
-        let (value, after) = value.split_at_checked(value_end(value.as_bytes()))?;
+        let length = match known {
+            Some(known) if known.as_ptr() == value.as_ptr() => known.len(),
+            _ => value_end(value.as_bytes()),
+        };
+        let (value, after) = value.split_at_checked(length)?;
         rest = after
             .trim_ascii_start()
             .strip_prefix(',')
@@ -98,7 +110,8 @@ pub(crate) fn offset(whole: &str, part: &str) -> usize {
 /// The start of an object, one of its keys, or its end. Arrays and scalars produce no event.
 pub(crate) enum Event<'a> {
     Open,
-    Key(Key<'a>),
+    /// A key, and its value as it is written between its quotes if that is a string.
+    Key(Key<'a>, Option<&'a str>),
     Close,
 }
 
@@ -115,9 +128,16 @@ pub(crate) fn events(value: &str) -> impl Iterator<Item = Event<'_>> {
                 b'"' => {
                     let start = at;
                     at = string_end(bytes, start);
-                    if bytes[at..].trim_ascii_start().starts_with(b":") {
-                        return value.get(start..at - 1).map(|key| Event::Key(Key(key)));
-                    }
+                    let Some(rest) = bytes[at..].trim_ascii_start().strip_prefix(b":") else {
+                        continue;
+                    };
+                    let key = Key(value.get(start..at - 1)?);
+                    let Some(rest) = rest.trim_ascii_start().strip_prefix(b"\"") else {
+                        return Some(Event::Key(key, None));
+                    };
+                    let start = bytes.len() - rest.len();
+                    at = string_end(bytes, start);
+                    return Some(Event::Key(key, value.get(start..at - 1)));
                 }
                 _ => {}
             }
