@@ -18,6 +18,8 @@ use super::share::Holder;
 pub(crate) const SHORT: usize = 4 << 10;
 /// Parsing this many bytes can take a millisecond, which repays the move to another thread.
 pub(crate) const LONG: usize = 32 << 10;
+/// The most work that one turn counts for, which bounds its wait.
+const LONGEST_TURN: usize = 64 * LONG;
 /// Callers are spread over this many queues by a keyed hash.
 const QUEUES: usize = 256;
 
@@ -122,8 +124,9 @@ impl Scheduler {
     }
 
     /// Counts `bytes` of work against `caller`, and first lets other tasks run if that makes more
-    /// than [`LONG`].
+    /// than [`LONG`]. They run once for each [`LONG`] in `bytes`.
     pub(crate) async fn turn(&self, caller: Holder, bytes: usize) {
+        let bytes = bytes.min(LONGEST_TURN);
         if self.try_turn(caller, bytes) {
             return;
         }
@@ -133,7 +136,9 @@ impl Scheduler {
         let turn = tokio::spawn(async move {
             let mut spent = caller.slot(&queues.on_worker).lock().await;
             if *spent + bytes > LONG {
-                yield_now().await;
+                for _ in 0..(bytes / LONG).max(1) {
+                    yield_now().await;
+                }
                 *spent = 0;
             }
             *spent += bytes;
@@ -251,6 +256,21 @@ mod tests {
         }
         futures_util::future::join_all(pieces).await;
         assert!(order.lock().iter().position(|queue| *queue == 2).unwrap() < 25);
+    }
+
+    #[tokio::test]
+    async fn others_run_more_often_before_a_longer_turn_but_not_without_end() {
+        let mut waits = Vec::new();
+        for bytes in [LONG + 1, 16 * LONG, usize::MAX] {
+            let mut turn = Scheduler::default().wait_for_turn("a", bytes);
+            let mut rounds = 0;
+            while (&mut turn).now_or_never().is_none() {
+                yield_now().await;
+                rounds += 1;
+            }
+            waits.push(rounds);
+        }
+        assert!(waits[0] < 8 && waits[1] >= 8 && waits[2] < 200, "{waits:?}");
     }
 
     #[tokio::test]

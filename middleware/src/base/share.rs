@@ -83,6 +83,7 @@ pub struct Share {
     pool: Arc<Pool>,
     holder: Holder,
     amount: usize,
+    holders_total: usize,
 }
 
 impl Pool {
@@ -101,6 +102,7 @@ impl Pool {
             pool: Arc::clone(self),
             holder,
             amount: 0,
+            holders_total: 0,
         }
     }
 
@@ -117,6 +119,11 @@ impl Pool {
 }
 
 impl Share {
+    /// Returns how much this share's holder had of the pool in all, when the share last changed.
+    pub(crate) fn holders_total(&self) -> usize {
+        self.holders_total
+    }
+
     /// Changes the share to `amount`, and returns whether that was allowed. Shrinking always is.
     ///
     /// The limit of half has two exceptions, so that one large message can always be served. A
@@ -164,6 +171,7 @@ impl Share {
         drop(counts);
         let has_shrunk = amount < self.amount;
         self.amount = amount;
+        self.holders_total = held;
         if has_shrunk {
             self.pool.freed.notify_waiters();
         }

@@ -36,6 +36,11 @@ use crate::stage::{Call, MessageSlot, Next, Stage, StageResult};
 pub(crate) const DEFAULT_GRACE: Duration = Duration::from_secs(300);
 /// Load balancers cut a silent connection after 30 s or more.
 pub(crate) const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(15);
+/// A caller with more open requests than this waits for a turn before each further one. Otherwise
+/// hundreds of their small calls would run before each step of another caller's one.
+const MANY_REQUESTS: usize = 64;
+/// The work that the scheduler counts for such a request, in bytes.
+const REQUEST_COST: usize = 4 << 10;
 
 /// What counts a request against its caller, until it is dropped.
 struct InFlight {
@@ -54,8 +59,10 @@ pub(crate) async fn serve(
     call: &mut Call,
     next: Next<'_>,
 ) -> StageResult {
+    let share = auth.limits.open_request(identity.holder())?;
+    let needs_turn = share.holders_total() > MANY_REQUESTS;
     let in_flight = InFlight {
-        _share: auth.limits.open_request(identity.holder())?,
+        _share: share,
         presence: auth.presence.as_ref().map(|route| route.enter(&identity)),
     };
     let message = call.message_slot.get_or_insert_default().clone();
@@ -75,6 +82,10 @@ pub(crate) async fn serve(
         interruption.set(watch_until_response(&mut watch, &message, auth, &identity).await);
     };
     let rest = async {
+        if needs_turn {
+            let scheduler = auth.limits.shared_scheduler();
+            Box::pin(scheduler.turn(identity.holder(), REQUEST_COST)).await;
+        }
         // A tool list holds even where no policy layer follows.
         if identity.has_tool_list() && auth.policies.is_empty() {
             return Box::pin(run_with_tool_list(auth, call, next)).await;

@@ -513,3 +513,26 @@ async fn new_rules_end_a_request_that_still_waits_for_its_reply_even_in_its_grac
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_of_small_calls_does_not_go_before_another_callers_one() {
+    let verifier = FakeVerifier::new(|token| Verdict::Valid(person(token)));
+    let gate = verifier.gate().build().unwrap();
+    let (arrive, mut arrivals) = mpsc::unbounded_channel();
+    let callers = [["noisy"; 400].as_slice(), &["quiet"]].concat();
+    for caller in callers {
+        let gate = gate.clone();
+        let arrive = arrive.clone();
+        let hang = async move {
+            arrive.send(caller).unwrap();
+            pending().await
+        };
+        tokio::spawn(async move { send(&gate, request(caller, CALL), hang).await });
+    }
+    let mut order = Vec::new();
+    while order.len() < 401 {
+        order.push(arrivals.recv().await.unwrap());
+    }
+    let place = order.iter().position(|caller| *caller == "quiet").unwrap();
+    assert!(place < 200, "{place}");
+}
