@@ -26,6 +26,10 @@ static GROUPS: Mutex<Groups> = Mutex::new(Groups {
     leaders: BTreeSet::new(),
 });
 
+/// Held from a spawn until the child is in [`GROUPS`], so that a child that exits at once is not taken for an orphan.
+/// It is a lock of its own, since a spawn lasts until the child has had the processor.
+static SPAWNING: Mutex<()> = Mutex::new(());
+
 struct Groups {
     /// The reaper's stdin, once it has been started.
     reaper: Option<ChildStdin>,
@@ -36,21 +40,27 @@ struct Groups {
 pub struct Group(Pid);
 
 impl Group {
-    /// Spawns `command` as the leader of a new process group.
+    /// Spawns `command` as the leader of a new process group. That blocks, so it is done on another thread. If the
+    /// future is dropped meanwhile, the group is killed.
     ///
     /// # Errors
     ///
     /// Fails if the command or the reaper cannot be started.
-    pub fn spawn(command: &mut Command) -> io::Result<(Child, Self)> {
+    pub async fn spawn(command: Command) -> io::Result<(Child, Self)> {
         orphans::adopt();
-        // The lock is held throughout, so that a child that exits at once is not taken for an orphan.
-        let mut groups = GROUPS.lock();
-        if groups.reaper.is_none() {
-            groups.reaper = Some(start_reaper()?);
+        tokio::task::spawn_blocking(move || Self::spawn_here(command)).await?
+    }
+
+    fn spawn_here(mut command: Command) -> io::Result<(Child, Self)> {
+        let _spawning = SPAWNING.lock();
+        if GROUPS.lock().reaper.is_none() {
+            let reaper = start_reaper()?;
+            GROUPS.lock().reaper = Some(reaper);
         }
         let child = command.process_group(0).kill_on_drop(true).spawn()?;
         let id = child.id().and_then(|id| i32::try_from(id).ok());
         let leader = id.and_then(Pid::from_raw).ok_or(io::ErrorKind::NotFound)?;
+        let mut groups = GROUPS.lock();
         groups.leaders.insert(leader.as_raw_pid());
         if let Err(error) = groups.tell_reaper(leader.as_raw_pid()) {
             tracing::warn!(%error, "the reaper is gone, so this child would outlive a SIGKILL");
@@ -99,6 +109,7 @@ impl Groups {
 
 /// Whether `pid` leads a [`Group`], so that the owner of its [`Child`] waits for it.
 pub(super) fn is_leader(pid: Pid) -> bool {
+    let _spawning = SPAWNING.lock();
     GROUPS.lock().leaders.contains(&pid.as_raw_pid())
 }
 

@@ -128,7 +128,7 @@ impl Program {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        let (child, group) = Group::spawn(&mut command)?;
+        let (child, group) = Group::spawn(command).await?;
         Ok(Started {
             child,
             group,

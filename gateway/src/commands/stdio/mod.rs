@@ -61,7 +61,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         .map_err(|error| UsageError::new(error.to_string()))?;
     // Signals are caught before the server starts, so that none can leave it running alone.
     let mut signals = pin!(signals(&PASSED_ON)?);
-    let (mut child, group) = start(&args.command, &caller)?;
+    let (mut child, group) = start(&args.command, &caller).await?;
     tracing::info!(
         user = caller.user_id().map(tracing::field::debug),
         source = caller.source(),
@@ -130,7 +130,7 @@ async fn wait_until_abandoned(input: JoinHandle<()>, grace: Duration) {
 }
 
 /// Starts the server in a process group of its own, with `caller` in its environment.
-fn start(words: &[OsString], caller: &Caller) -> anyhow::Result<(Child, Group)> {
+async fn start(words: &[OsString], caller: &Caller) -> anyhow::Result<(Child, Group)> {
     let (program, args) = words.split_first().context("name the server after `--`")?;
     let mut command = Command::new(program);
     match caller.user_id() {
@@ -142,7 +142,7 @@ fn start(words: &[OsString], caller: &Caller) -> anyhow::Result<(Child, Group)> 
         .env(SOURCE_VARIABLE, caller.source())
         .stdin(Stdio::piped())
         .stdout(Stdio::piped());
-    Group::spawn(&mut command).map_err(|error| {
+    Group::spawn(command).await.map_err(|error| {
         let program = program.display();
         let message = format!("cannot start {program}: {error}; check its name and PATH");
         anyhow::Error::new(error).context(message)
