@@ -9,7 +9,6 @@ use super::grant::Grant;
 use super::login::Login;
 use super::storage::{KEY_PREFIX, LOGIN_PREFIX, login_key, table_key};
 use crate::base::clock;
-use crate::store::backend::Swap;
 use crate::store::{RestoreReport, StoreError, Written};
 
 /// A copy of the grants and their logins as they are stored. Without the secret that sealed them,
@@ -101,18 +100,15 @@ impl Grants {
         }
         // A login admits nobody by itself. One that no restored grant needs ends at its next
         // review.
+        let mut logins = BTreeMap::new();
         for text in &backup.logins {
             if let Ok(login) = Login::parse(text.as_bytes())
                 && (owners.contains(&login.owner) || login.hold.is_some())
             {
-                let unless_present = Swap {
-                    key: login_key(&login.owner),
-                    old: None,
-                    new: Some(text.clone().into()),
-                };
-                self.records().write_quietly(unless_present).await?;
+                logins.insert(login_key(&login.owner), text.clone().into());
             }
         }
+        self.records().add_missing(&Vec::from_iter(logins)).await?;
         let mut written = self.records().restore(saved, backup.made_at).await?;
         written.value.damaged += damaged;
         self.follower().catch_up().await;

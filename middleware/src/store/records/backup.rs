@@ -26,6 +26,12 @@ pub struct RestoreReport {
 }
 
 impl Records {
+    /// Adds those of `records` that the table lacks, without telling followers.
+    pub async fn add_missing(&self, records: &[(String, Bytes)]) -> Result<(), StoreError> {
+        let missing = self.missing_among(records).await?;
+        self.add_all(&missing).await
+    }
+
     /// Adds those of `saved` that the table lacks, unless they have expired or were deleted since `saved_at`, in Unix
     /// seconds. Then it begins a new epoch, so that followers which saw a rollback trust the table again.
     pub async fn restore(
@@ -46,15 +52,7 @@ impl Records {
             }
         }
 
-        let mut missing = Vec::new();
-        for batch in unexpired.chunks(BATCH) {
-            let keys = batch.iter().map(|(key, _)| key.clone()).collect();
-            for (record, live) in batch.iter().zip(self.table.read(keys).await?) {
-                if live.is_none() {
-                    missing.push(record);
-                }
-            }
-        }
+        let mut missing = self.missing_among(&unexpired).await?;
         // The log is read after the records, so that it has every deletion that made one of them missing.
         if let Some(deleted) = self.table.keys_announced_since(saved_at).await? {
             missing.retain(|(key, _)| !deleted.contains(key));
@@ -63,21 +61,43 @@ impl Records {
             missing.clear();
         }
 
-        for batch in missing.chunks(BATCH) {
-            let mut edits = Vec::new();
+        self.add_all(&missing).await?;
+        report.added = missing.len();
+        let receipt = self.table.begin_epoch().await?;
+        self.table.confirm(Some(receipt), report).await
+    }
+
+    async fn missing_among<'a>(
+        &self,
+        records: &'a [(String, Bytes)],
+    ) -> Result<Vec<&'a (String, Bytes)>, StoreError> {
+        let mut missing = Vec::new();
+        for batch in records.chunks(BATCH) {
+            let keys = batch.iter().map(|(key, _)| key.clone()).collect();
+            for (record, live) in batch.iter().zip(self.table.read(keys).await?) {
+                if live.is_none() {
+                    missing.push(record);
+                }
+            }
+        }
+        Ok(missing)
+    }
+
+    /// Writes `records` in batches, and fails if one of them has been written meanwhile.
+    async fn add_all(&self, records: &[&(String, Bytes)]) -> Result<(), StoreError> {
+        for batch in records.chunks(BATCH) {
+            let mut swaps = Vec::new();
             for (key, text) in batch {
-                edits.push(self.edit(Swap {
+                swaps.push(Swap {
                     key: key.clone(),
                     old: None,
                     new: Some(text.clone()),
-                }));
+                });
             }
-            if !self.commit_quietly(&edits).await? {
+            if !self.write_all_quietly(swaps).await? {
                 return Err(contended());
             }
-            report.added += edits.len();
         }
-        let receipt = self.table.begin_epoch().await?;
-        self.table.confirm(Some(receipt), report).await
+        Ok(())
     }
 }
