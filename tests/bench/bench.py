@@ -14,7 +14,9 @@ import commands
 import confinement
 import cost
 import counts
+import layers
 import lister
+import local
 import neighbours
 import shapes
 import stdio
@@ -29,7 +31,7 @@ def main() -> None:
         "only",
         nargs="*",
         help="cases of the first table, or cost, callers, counts, latency, bodies, streams, trail, neighbours, "
-        "commands, stdio or confinement",
+        "commands, stdio, confinement, layers or local",
     )
     parser.add_argument("--gateway", required=True)
     parser.add_argument("--rounds", type=int, default=7, choices=range(2, 101), metavar="2..100")
@@ -61,6 +63,8 @@ def main() -> None:
             "neighbours": lambda: neighbours.report(stage),
             "stdio": lambda: stdio.report(stage, args.rounds),
             "confinement": lambda: confinement.report(stage, args.rounds),
+            "layers": lambda: layers.report(stage, args.rounds, args.seconds),
+            "local": lambda: local.report(stage, args.rounds),
         }
         if unknown := set(args.only) - {*parts, *cases}:
             parser.error(f"unknown: {', '.join(unknown)}; choose among {', '.join([*parts, *cases])}")

@@ -1,9 +1,11 @@
-"""CPU time of the operator's commands with many people, and with ten times as many.
+"""CPU time of the operator's commands and of the pages with many people, and with ten times as many.
 
-Each person has a pin and a grant, and there are as many seats as people. The grants are copies of one real sign-in.
-A command that takes names gets a tenth of them. The time is user and system time together, of one run on files.
+Each person has a pin, a grant and a login, which are copies of one real sign-in. There are as many seats as people.
+A command that takes names gets a tenth of them. The time is user and system time together, of one run on files. For a
+page it is the gateway's, on the first visit.
 """
 
+import hashlib
 import json
 import resource
 import secrets
@@ -14,14 +16,15 @@ from contextlib import closing
 from typing import Any
 
 import sign_in
-from stage import Stage
+from issuer import b64
+from stage import Running, Stage
 
 
 def report(stage: Stage, people: int) -> None:
     few, many = (dict(measure(stage.aside(f"commands-{count}"), count)) for count in (people, people * 10))
-    print(f"| Command | {people:,} people | {people * 10:,} people | Ratio |\n|---|---|---|---|")
+    print(f"| Command or page | {people:,} people | {people * 10:,} people | Ratio |\n|---|---|---|---|")
     for name, seconds in few.items():
-        print(f"| `{name}` | {seconds:.2f} s | {many[name]:.2f} s | {many[name] / seconds:.1f} |")
+        print(f"| {name} | {seconds * 1e3:.1f} ms | {many[name] * 1e3:.1f} ms | {many[name] / seconds:.1f} |")
 
 
 def measure(stage: Stage, count: int) -> Iterator[tuple[str, float]]:
@@ -30,7 +33,7 @@ def measure(stage: Stage, count: int) -> Iterator[tuple[str, float]]:
     with stage.run(serve) as gateway:
         sign_in.token(gateway)
     with open(serve[-1], "a") as config:
-        config.write('\n[seats]\nuser_prefix = "seat:"\n[audit]\npath = "trail.jsonl"\n')
+        config.write('\n[seats]\nuser_prefix = "seat:"\n[agents]\n[audit]\npath = "trail.jsonl"\n')
 
     def run(name: str, *arguments: str, prints: str = "") -> tuple[str, float]:
         """Runs a command, whose output must have the text `prints`."""
@@ -41,7 +44,7 @@ def measure(stage: Stage, count: int) -> Iterator[tuple[str, float]]:
         # `doctor` fails because no gateway runs.
         if (done.returncode and name != "doctor") or prints not in done.stdout:
             raise SystemExit(f"seatgate {name} failed:\n{done.stdout[-1000:]}\n{done.stderr[-1000:]}")
-        return name, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        return f"`{name}`", after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
     users = [f"user-{number}" for number in range(count)]
     seats = [f"agent-{number}" for number in range(count)]
@@ -58,6 +61,11 @@ def measure(stage: Stage, count: int) -> Iterator[tuple[str, float]]:
     yield run("identity pins", prints=users[-1])
     yield run("check", prints=f"grants: {count + 1} in force")
     yield run("doctor", prints=f"{count + 1} are in force")
+    yield run("explain --who --tool", "search", prints=users[-1])
+    yield run("explain --as", users[-1], prints=users[-1])
+    with stage.run(serve) as gateway:
+        yield from pages(gateway)
+        yield run("who")
     yield run("grant revoke --user", users[-1], prints="Revoked")
     yield run("user block", *users[:tenth], prints=f'revoked the grant of "{users[tenth - 1]}"')
     yield run("user unblock", users[0], prints="Unblocked")
@@ -66,16 +74,36 @@ def measure(stage: Stage, count: int) -> Iterator[tuple[str, float]]:
     yield run("identity unpin --issuer", issuer, prints=f"accounts unpinned: {count + 1}")
 
 
+def pages(gateway: Running) -> Iterator[tuple[str, float]]:
+    browser = sign_in.Browser(gateway)
+    before = gateway.cpu_seconds()
+    browser.sign_in()
+    yield "A whole sign-in", gateway.cpu_seconds() - before
+    for name, path, shows in [
+        ("The consent page", browser.consent, "alice"),
+        ("The account page", "/oauth/account", "bench"),
+        ("The form for an agent's token", "/oauth/agents", "<form"),
+        ("The list of servers", "/", "/mcp"),
+    ]:
+        before = gateway.cpu_seconds()
+        if shows not in browser.visit(path)[0]:
+            raise SystemExit(f"{name} does not show {shows}")
+        yield name, gateway.cpu_seconds() - before
+
+
 def add_people(stage: Stage, users: list[str]) -> str:
-    """Puts a grant for each user into all.backup and a pin into pins.json, and returns their issuer."""
+    """Puts a grant and a login for each user into all.backup and a pin into pins.json, and returns their issuer."""
     with closing(sqlite3.connect(stage.folder / "all.backup")) as backup, backup:
         manifest = json.loads(backup.execute("SELECT manifest FROM SeatgateBackup").fetchone()[0])
         real: dict[str, Any] = json.loads(manifest["grants"]["grants"][0])
+        login: dict[str, Any] = json.loads(manifest["grants"]["logins"][0])
         issuer: str = real["person"]["issuer"]
         for user in users:
             person = real["person"] | {"subject": user, "login": user}
-            grant = real | {"id": secrets.token_urlsafe(16), "user": user, "person": person}
-            manifest["grants"]["grants"].append(json.dumps(grant))
+            owner = {"owner": b64(hashlib.sha256(f"{issuer}\0{user}".encode()).digest())}
+            grant = {"id": secrets.token_urlsafe(16), "user": user, "person": person, "login": real["login"] | owner}
+            manifest["grants"]["grants"].append(json.dumps(real | grant))
+            manifest["grants"]["logins"].append(json.dumps(login | owner))
         backup.execute("UPDATE SeatgateBackup SET manifest = ?", [json.dumps(manifest)])
     stage.write("pins.json", json.dumps([{"name": user, "issuer": issuer, "subject": user} for user in users]))
     return issuer

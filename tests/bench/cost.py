@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import real
 from case import Case
 from cases import floor, started
 from stage import Stage
@@ -32,6 +33,8 @@ class Turn:
 def report(stage: Stage, cases: dict[str, Case], names: list[str], rounds: int, seconds: int) -> None:
     """Of the cases in `names` and their peers, or else of all."""
     wanted = {*names, *(cases[name].peer for name in names)} or set(cases)
+    if any(name.startswith("real-") for name in wanted):
+        real.record(stage)
     print("| Case | CPU | nginx | Ratio (quartiles) | Peer | Against it | Resident | Of that, not files | Peak |")
     print("|---|---|---|---|---|---|---|---|---|")
     for traffic in dict.fromkeys(case.traffic for name, case in cases.items() if name in wanted):

@@ -12,6 +12,7 @@ from traffic import Traffic
 
 LIST = b'{"jsonrpc":"2.0","id":1,"method":"tools/list"}'
 BY_NAME = '[[route.rule]]\neffect = "allow"\n[[route.rule]]\neffect = "deny"\ntools = ["tool_1?"]\n'
+WITHOUT_SOME = '[[route.rule]]\neffect = "allow"\n[[route.rule]]\neffect = "deny"\ntools = ["*delete*", "*upload*"]\n'
 BY_ARGUMENT = '[[route.rule]]\neffect = "allow"\nwhen = \'args.path.startsWith("/notes/")\'\n'
 AUDIT = '[audit]\npath = "audit.jsonl"\n'
 
@@ -20,6 +21,9 @@ def feature_cases(stage: Stage) -> dict[str, Case]:
     plain = Traffic(stage.backend)
     listing = Traffic(stage.large["list"], LIST, events=True, expects='"tool_99"')
     result = Traffic(stage.large["result"], events=True, expects=replies.LARGE["result"])
+    notion = Traffic(stage.large["notion"], LIST, events=True, expects='"API-post-search"')
+    playwright = Traffic(stage.large["playwright"], LIST, events=True, expects='"browser_click"')
+    source_code = Traffic(stage.large["filesystem"], events=True, expects="registerTool")
     writing = Traffic(stage.backend, tool_call({"path": "/notes/a.txt", "text": replies.prose(8 << 10)}, "write"))
     recalling = Traffic(stage.events, tool_call({"query": "x" * 180}, "query_raw_memories"), events=True)
     secure = dataclasses.replace(plain, upstream=stage.secure_backend, secure_upstream=True)
@@ -43,6 +47,9 @@ def feature_cases(stage: Stage) -> dict[str, Case]:
         "result-64k": gateway(result),
         "result-64k-rules": gateway(result, BY_NAME),
         "result-64k-audit": gateway(result, AUDIT),
+        "real-list-notion": gateway(notion, WITHOUT_SOME),
+        "real-list-playwright": gateway(playwright, WITHOUT_SOME),
+        "real-result-rules": gateway(source_code, WITHOUT_SOME),
         "arguments-8k-rules": gateway(writing, BY_NAME),
         "arguments-8k-condition": gateway(writing, BY_ARGUMENT),
         "new-connection": gateway(dataclasses.replace(plain, closes=True)),

@@ -23,3 +23,5 @@ LARGE = {
     "list": result({"tools": [tool(f"tool_{index}") for index in range(100)]}),
     "result": result({"content": [{"type": "text", "text": prose(64 << 10)}]}),
 }
+#: The replies that `real.record` gets from real servers.
+REAL = ["notion", "playwright", "filesystem"]

@@ -27,50 +27,58 @@ def command(stage: Stage, route: str = "") -> list[str]:
     return stage.seatgate_with(f"{route}\n{sign_in}", "gitlab")
 
 
-def token(gateway: Running) -> str:
-    origin, cookies = f"http://{gateway.address}", dict[str, str]()
+class Browser:
+    """A person's browser, with its cookies."""
 
-    def visit(path: str, body: str | None = None) -> tuple[str, dict[str, str]]:
+    def __init__(self, gateway: Running) -> None:
+        self._gateway, self._origin, self._cookies = gateway, f"http://{gateway.address}", dict[str, str]()
+        #: The path of the latest consent page.
+        self.consent = ""
+
+    def visit(self, path: str, body: str | None = None) -> tuple[str, dict[str, str]]:
         """The page, and the query of the address that it redirects to."""
         kind = "json" if body and body.startswith("{") else "x-www-form-urlencoded"
-        headers = {"Content-Type": f"application/{kind}", "Origin": origin} if body else {}
-        headers["Cookie"] = "; ".join(f"{name}={value}" for name, value in cookies.items())
-        with gateway.connect() as connection:
-            connection.request("POST" if body else "GET", f"/oauth/{path}", body, headers)
+        headers = {"Content-Type": f"application/{kind}", "Origin": self._origin} if body else {"Accept": "text/html"}
+        headers["Cookie"] = "; ".join(f"{name}={value}" for name, value in self._cookies.items())
+        with self._gateway.connect() as connection:
+            connection.request("POST" if body else "GET", path, body, headers)
             response = connection.getresponse()
             page = response.read().decode()
         if response.status >= 400:
-            raise SystemExit(f"signing in failed at {path.partition('?')[0]} with {response.status}: {page}")
+            raise SystemExit(f"{path.partition('?')[0]} failed with {response.status}: {page}")
         for cookie in response.headers.get_all("Set-Cookie", []):
             name, _, value = cookie.split(";")[0].partition("=")
-            cookies[name] = value
+            self._cookies[name] = value
         return page, dict(parse_qsl(urlsplit(response.getheader("Location", "")).query))
 
-    def allow(page: str, path: str = "authorize", **typed: str) -> tuple[str, dict[str, str]]:
+    def sign_in(self) -> str:
+        """Connects a new client, and returns its access token."""
+        metadata = {"client_name": "bench", "redirect_uris": [REDIRECT], "token_endpoint_auth_method": "none"}
+        registration, _ = self.visit("/oauth/register", json.dumps(metadata))
+        client = {"client_id": json.loads(registration)["client_id"], "redirect_uri": REDIRECT}
+        verifier = secrets.token_urlsafe(32)
+        proof = {"code_challenge": b64(hashlib.sha256(verifier.encode()).digest()), "code_challenge_method": "S256"}
+        request = client | proof | {"response_type": "code", "resource": f"{self._origin}/mcp"}
+        self.consent = f"/oauth/authorize?{urlencode(request)}"
+        _, to_provider = self._allow(self.visit(self.consent)[0])
+        confirmation, _ = self.visit("/oauth/callback?" + urlencode({"code": "any", "state": to_provider["state"]}))
+        _, to_client = self._allow(confirmation)
+        if "code" not in to_client:
+            # The route wants the person's own key.
+            question, _ = self.visit("/oauth/connect/mcp?" + urlencode(to_client))
+            _, to_client = self._allow(question, "/oauth/connect/mcp", secret=secrets.token_hex(20))
+        redemption = {"grant_type": "authorization_code", "code": to_client["code"], "code_verifier": verifier}
+        access: str = json.loads(self.visit("/oauth/token", urlencode(client | redemption))[0])["access_token"]
+        if not access.startswith("sga_"):
+            raise SystemExit("signing in did not give a token of the gateway's own")
+        return access
+
+    def _allow(self, page: str, path: str = "/oauth/authorize", **typed: str) -> tuple[str, dict[str, str]]:
         """Sends the page's form."""
         hidden = re.findall(r'type="hidden" name="([^"]+)" value="([^"]*)"', page)
         fields = {name: html.unescape(value) for name, value in hidden}
-        return visit(path, urlencode(fields | typed | {"decision": "allow"}))
+        return self.visit(path, urlencode(fields | typed | {"decision": "allow"}))
 
-    metadata = {"client_name": "bench", "redirect_uris": [REDIRECT], "token_endpoint_auth_method": "none"}
-    client = {
-        "client_id": json.loads(visit("register", json.dumps(metadata))[0])["client_id"],
-        "redirect_uri": REDIRECT,
-    }
-    verifier = secrets.token_urlsafe(32)
-    proof = {"code_challenge": b64(hashlib.sha256(verifier.encode()).digest()), "code_challenge_method": "S256"}
-    consent, _ = visit(
-        "authorize?" + urlencode(client | proof | {"response_type": "code", "resource": f"{origin}/mcp"})
-    )
-    _, to_provider = allow(consent)
-    confirmation, _ = visit("callback?" + urlencode({"code": "any", "state": to_provider["state"]}))
-    _, to_client = allow(confirmation)
-    if "code" not in to_client:
-        # The route wants the person's own key.
-        question, _ = visit("connect/mcp?" + urlencode(to_client))
-        _, to_client = allow(question, "connect/mcp", secret=secrets.token_hex(20))
-    redemption = {"grant_type": "authorization_code", "code": to_client["code"], "code_verifier": verifier}
-    access: str = json.loads(visit("token", urlencode(client | redemption))[0])["access_token"]
-    if not access.startswith("sga_"):
-        raise SystemExit("signing in did not give a token of the gateway's own")
-    return access
+
+def token(gateway: Running) -> str:
+    return Browser(gateway).sign_in()

@@ -92,7 +92,7 @@ class Stage:
         #: Backends that answer with an event stream: in one packet, and with the event a millisecond after the head.
         self.events, self.late_events = free_address(), free_address()
         #: A backend for each of the large replies.
-        self.large = {name: free_address() for name in replies.LARGE}
+        self.large = {name: free_address() for name in [*replies.LARGE, *replies.REAL]}
         self.secure_backend, self.collector, self.redis, self.lister = (free_address() for _ in range(4))
         self.certificate, self.key = map(self.write, ("certificate.pem", "key.pem"), certificate.self_signed())
         self.issuer = Issuer(f"http://{self.backend}", f"http://{self.proxy}/mcp")
@@ -108,6 +108,10 @@ class Stage:
         path = self.folder / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return str(path)
+
+    def write_event(self, name: str, reply: str) -> None:
+        """Sets what the backend `large[name]` answers."""
+        self.write(name, f"event: message\ndata: {reply}\n\n")
 
     @contextlib.contextmanager
     def run(self, command: list[str], cores: str = "0", address: str = "", tls: bool = False) -> Iterator[Running]:
@@ -153,9 +157,10 @@ class Stage:
             add_header Mcp-Session-Id {SESSION}; add_header X-Seen $http_x_auth_user;"""
         # nginx's worker reads the large replies, and does so as another user if it is started by root.
         self.folder.chmod(0o755)
-        large = ""
         for name, reply in replies.LARGE.items():
-            self.write(name, f"event: message\ndata: {reply}\n\n")
+            self.write_event(name, reply)
+        large = ""
+        for name in self.large:
             large += f"""server {{
               listen {self.large[name]} backlog=4096; {stream}
               location = /mcp {{ error_page 405 =200 /{name}; return 405; }}

@@ -5,7 +5,6 @@ import http.client
 import itertools
 import json
 import shlex
-import shutil
 import statistics
 import subprocess
 import sys
@@ -13,7 +12,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import npm
 from stage import Running, Stage
+from traffic import INITIALIZE, REVISION
 
 SUPERGATEWAY = "supergateway@4.0.0"
 HERE = Path(__file__).resolve().parent
@@ -21,12 +22,12 @@ SERVER = [sys.executable, "-I", "-S", str(HERE / "echo.py")]
 SERVERS = 128
 WARM_UP = 2000
 TURN = 200
-REVISION = "2025-11-25"
+INITIALIZED = b'{"jsonrpc": "2.0", "method": "notifications/initialized"}'
 QUERY = "x" * 180
 MIB = 1 << 20
 
 Call = Callable[[], None]
-_ids = itertools.count(1)
+_ids = itertools.count(2)
 
 
 def report(stage: Stage, rounds: int) -> None:
@@ -36,7 +37,7 @@ def report(stage: Stage, rounds: int) -> None:
     commands = {"seatgate": (stage.seatgate_with(route), stage.proxy), SUPERGATEWAY: (supergateway(stage), stage.floor)}
 
     with contextlib.ExitStack() as stack:
-        calls, bridges = {"no bridge": stack.enter_context(piped())}, {}
+        calls, bridges = {"no bridge": stack.enter_context(piped(SERVER))[0]}, {}
         for name, (command, address) in commands.items():
             bridges[name] = stack.enter_context(stage.run(command, address=address))
             calls[name] = session(stack.enter_context(bridges[name].connect()), token)
@@ -96,20 +97,29 @@ def memory(name: str, bridge: Running, token: str) -> None:
 
 
 @contextlib.contextmanager
-def piped() -> Iterator[Call]:
-    """The server with no bridge, on the core where a bridge would run it."""
-    with subprocess.Popen(["taskset", "-c", "0", *SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-
-        def exchange(message: bytes) -> bytes:
-            assert server.stdin and server.stdout
-            server.stdin.write(message + b"\n")
-            server.stdin.flush()
-            return server.stdout.readline()
-
-        yield caller(exchange)
+def piped(command: list[str], query: str = QUERY) -> Iterator[tuple[Call, Running]]:
+    """A stdio server that is spoken to directly, on the core where a bridge would run it."""
+    with subprocess.Popen(["taskset", "-c", "0", *command], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        exchange = speak_to(server)
+        yield caller(exchange, query), Running("", [server.pid])
 
 
-def session(connection: http.client.HTTPConnection, token: str, path: str = "/mcp") -> Call:
+def speak_to(server: "subprocess.Popen[bytes]") -> Callable[[bytes], bytes]:
+    """Opens a session with a stdio server, and returns what sends it a request and reads the next line."""
+    stdin, stdout = server.stdin, server.stdout
+    assert stdin and stdout
+
+    def exchange(message: bytes) -> bytes:
+        stdin.write(message + b"\n")
+        stdin.flush()
+        return stdout.readline()
+
+    exchange(INITIALIZE)
+    stdin.write(INITIALIZED + b"\n")
+    return exchange
+
+
+def session(connection: http.client.HTTPConnection, token: str, path: str = "/mcp", query: str = QUERY) -> Call:
     """Opens a session, which starts a server."""
     headers = {
         "Content-Type": "application/json",
@@ -127,17 +137,21 @@ def session(connection: http.client.HTTPConnection, token: str, path: str = "/mc
             headers.update({"Mcp-Session-Id": opened, "MCP-Protocol-Version": REVISION})
         return body
 
-    client = {"name": "bench", "version": "1"}
-    exchange(request("initialize", {"protocolVersion": REVISION, "capabilities": {}, "clientInfo": client}))
-    exchange(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}')
-    return caller(exchange)
+    exchange(INITIALIZE)
+    exchange(INITIALIZED)
+    return caller(exchange, query)
 
 
-def caller(exchange: Callable[[bytes], bytes]) -> Call:
+def caller(exchange: Callable[[bytes], bytes], query: str) -> Call:
+    """The server sends `query` back."""
+    written = json.dumps(query).encode()
+    template = request("tools/call", {"name": "search", "arguments": {"query": query}})
+    after_id = template[template.index(b', "method"') :]
+
     def call() -> None:
-        reply = exchange(request("tools/call", {"name": "search", "arguments": {"query": QUERY}}))
-        if QUERY.encode() not in reply:
-            raise SystemExit(f"a call was not answered by the server: {reply!r}")
+        reply = exchange(b'{"jsonrpc": "2.0", "id": %d%b' % (next(_ids), after_id))
+        if len(reply) < len(written) or written[:100] not in reply:
+            raise SystemExit(f"a call was not answered by the server: {reply[:500]!r}")
 
     return call
 
@@ -147,14 +161,8 @@ def request(method: str, params: dict[str, object]) -> bytes:
 
 
 def supergateway(stage: Stage) -> list[str]:
-    """At `floor`, with a process for each session and no log. It is installed beside our Python packages."""
-    if not shutil.which("npm"):
-        raise SystemExit("npm is missing; the stdio part needs it, and Node.js 20 or later")
-    folder = Path(sys.prefix, SUPERGATEWAY)
-    script = folder / "node_modules/supergateway/dist/index.js"
-    if not script.exists():
-        flags = ["--silent", "--ignore-scripts", "--no-audit", "--no-fund"]
-        subprocess.run(["npm", "install", "--prefix", folder, *flags, SUPERGATEWAY], check=True)
+    """At `floor`, with a process for each session and no log."""
+    script = npm.install(SUPERGATEWAY) / "dist/index.js"
     # It has no option for its address, and starts a server through a shell, which `exec` does away with.
     loopback = HERE.parent / "interop/support/scripts/listen_on_loopback.mjs"
     options = ["--outputTransport", "streamableHttp", "--stateful", "--logLevel", "none"]
