@@ -1,6 +1,7 @@
 """CPU time of the operator's commands and of the pages with many people, and with ten times as many.
 
 Each person has a pin, a grant and a login, which are copies of one real sign-in. There are as many seats as people.
+The configuration allows each person by name.
 A command that takes names gets a tenth of them. The time is user and system time together, of one run on files. For a
 page it is the gateway's, on the first visit.
 """
@@ -13,6 +14,7 @@ import sqlite3
 import subprocess
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import sign_in
@@ -32,8 +34,9 @@ def measure(stage: Stage, count: int) -> Iterator[tuple[str, float]]:
     serve = sign_in.command(stage)
     with stage.run(serve) as gateway:
         sign_in.token(gateway)
-    with open(serve[-1], "a") as config:
-        config.write('\n[seats]\nuser_prefix = "seat:"\n[agents]\n[audit]\npath = "trail.jsonl"\n')
+    users = [f"user-{number}" for number in range(count)]
+    config = Path(serve[-1]).read_text().replace('["alice"]', json.dumps(["alice", *users]))
+    Path(serve[-1]).write_text(f'{config}\n[seats]\nuser_prefix = "seat:"\n[agents]\n[audit]\npath = "trail.jsonl"\n')
 
     def run(name: str, *arguments: str, prints: str = "") -> tuple[str, float]:
         """Runs a command, whose output must have the text `prints`."""
@@ -46,7 +49,6 @@ def measure(stage: Stage, count: int) -> Iterator[tuple[str, float]]:
             raise SystemExit(f"seatgate {name} failed:\n{done.stdout[-1000:]}\n{done.stderr[-1000:]}")
         return f"`{name}`", after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
-    users = [f"user-{number}" for number in range(count)]
     seats = [f"agent-{number}" for number in range(count)]
     tenth = count // 10
     yield run("seat mint", *seats, prints=seats[-1])
@@ -80,7 +82,7 @@ def pages(gateway: Running) -> Iterator[tuple[str, float]]:
     browser.sign_in()
     yield "A whole sign-in", gateway.cpu_seconds() - before
     for name, path, shows in [
-        ("The consent page", browser.consent, "alice"),
+        ("The consent page", browser.new_request(secrets.token_urlsafe(32))[1], "alice"),
         ("The account page", "/oauth/account", "bench"),
         ("The form for an agent's token", "/oauth/agents", "<form"),
         ("The list of servers", "/", "/mcp"),

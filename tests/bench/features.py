@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import lister
 import replies
@@ -40,6 +41,7 @@ def feature_cases(stage: Stage) -> dict[str, Case]:
     return {
         "everything": Case(plain, everything, lambda _, proxy: [sign_in.token(proxy)]),
         "limit-in-redis": gateway(plain, limit),
+        "users-20000": Case(plain, many_users, one),
         "graph": gateway(plain, '[graph]\npath = "graph.sqlite"\n'),
         "tracing": Case(plain, lambda at: ["env", collector, *at.seatgate()], one),
         "memory-core": gateway(recalling, 'profile = "memory-core"\n'),
@@ -62,3 +64,12 @@ def everything(stage: Stage) -> list[str]:
     stage.write("tools.json", json.dumps({"version": 1, "tools": lister.TOOLS}))
     route = f'upstream = "http://{stage.backend}/locked"\ntools_lock = "tools.json"\n'
     return sign_in.command(stage, f'{route}upstream_token = {{ kind = "key" }}\n{BY_NAME}{AUDIT}')
+
+
+def many_users(stage: Stage) -> list[str]:
+    """The source's allowlist and an allow rule each name 20,000 users, of whom the caller is the last."""
+    users = json.dumps([*(f"user{index}" for index in range(19_999)), "alice"])
+    serve = stage.seatgate(more=f'[[route.rule]]\neffect = "allow"\nusers = {users}\n')
+    config = Path(serve[-1])
+    config.write_text(config.read_text().replace("[[oidc]]", f"[[oidc]]\nallow_users = {users}"))
+    return serve

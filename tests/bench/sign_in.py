@@ -32,8 +32,6 @@ class Browser:
 
     def __init__(self, gateway: Running) -> None:
         self._gateway, self._origin, self._cookies = gateway, f"http://{gateway.address}", dict[str, str]()
-        #: The path of the latest consent page.
-        self.consent = ""
 
     def visit(self, path: str, body: str | None = None) -> tuple[str, dict[str, str]]:
         """The page, and the query of the address that it redirects to."""
@@ -45,22 +43,26 @@ class Browser:
             response = connection.getresponse()
             page = response.read().decode()
         if response.status >= 400:
-            raise SystemExit(f"{path.partition('?')[0]} failed with {response.status}: {page}")
+            raise SystemExit(f"{path.partition('?')[0]} failed with {response.status}: {page[-1000:]}")
         for cookie in response.headers.get_all("Set-Cookie", []):
             name, _, value = cookie.split(";")[0].partition("=")
             self._cookies[name] = value
         return page, dict(parse_qsl(urlsplit(response.getheader("Location", "")).query))
 
-    def sign_in(self) -> str:
-        """Connects a new client, and returns its access token."""
+    def new_request(self, verifier: str) -> tuple[dict[str, str], str]:
+        """Registers a client. Returns the parameters that name it, and the path of its consent page."""
         metadata = {"client_name": "bench", "redirect_uris": [REDIRECT], "token_endpoint_auth_method": "none"}
         registration, _ = self.visit("/oauth/register", json.dumps(metadata))
         client = {"client_id": json.loads(registration)["client_id"], "redirect_uri": REDIRECT}
-        verifier = secrets.token_urlsafe(32)
         proof = {"code_challenge": b64(hashlib.sha256(verifier.encode()).digest()), "code_challenge_method": "S256"}
         request = client | proof | {"response_type": "code", "resource": f"{self._origin}/mcp"}
-        self.consent = f"/oauth/authorize?{urlencode(request)}"
-        _, to_provider = self._allow(self.visit(self.consent)[0])
+        return client, f"/oauth/authorize?{urlencode(request)}"
+
+    def sign_in(self) -> str:
+        """Connects a new client, and returns its access token."""
+        verifier = secrets.token_urlsafe(32)
+        client, consent = self.new_request(verifier)
+        _, to_provider = self._allow(self.visit(consent)[0])
         confirmation, _ = self.visit("/oauth/callback?" + urlencode({"code": "any", "state": to_provider["state"]}))
         _, to_client = self._allow(confirmation)
         if "code" not in to_client:
