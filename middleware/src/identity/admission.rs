@@ -1,13 +1,18 @@
 //! Decides whether a verified caller may enter. A valid token alone does not always admit its
 //! holder.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
-use super::principal::{Principal, ProviderAccount};
+use super::name_list::NameList;
+use super::principal::Principal;
 use super::unknown::{ClaimKind, Unknown};
 use crate::mcp::refusal::Refusal;
+
+/// How many of the listed users the log of a refusal names.
+const MOST_LOGGED: usize = 20;
 
 /// The claims that a stranger's token can have too. Requiring one of them does not say who may
 /// enter.
@@ -52,7 +57,9 @@ pub trait Admission: Send + Sync + 'static {
 /// refused. It must also have every listed claim. An allowlist with no entries admits nobody.
 #[derive(Clone, Debug, Default)]
 pub struct Allowlist {
-    users: Vec<String>,
+    users: NameList,
+    /// The logins of those users that are written as `login:id`, by id.
+    pinned: BTreeMap<String, NameList>,
     groups: Vec<String>,
     clients: Vec<String>,
     claims: Vec<(String, Vec<String>)>,
@@ -71,11 +78,16 @@ impl Allowlist {
 
     /// Adds `users` to the allowlist. A leading `@` is dropped.
     pub fn users(mut self, users: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        self.users.extend(
-            users
-                .into_iter()
-                .map(|user| bare_name(user.as_ref()).to_owned()),
-        );
+        let mut names = Vec::new();
+        for user in users {
+            let name = bare_name(user.as_ref());
+            if let Some((login, id)) = name.split_once(':') {
+                let logins = self.pinned.entry(id.to_owned()).or_default();
+                logins.extend([login.to_owned()]);
+            }
+            names.push(name.to_owned());
+        }
+        self.users.extend(names);
         self
     }
 
@@ -112,13 +124,20 @@ impl Allowlist {
         self
     }
 
+    /// Returns the logins of the entries `login:id` that have the id of the GitLab or GitHub account
+    /// of `caller`.
+    fn pinned_logins(&self, caller: &Principal) -> Option<&NameList> {
+        self.pinned.get(&caller.provider()?.user_id)
+    }
+
     /// Returns whether the lists of users, groups and clients admit `caller`. Claims are checked
     /// separately.
     fn admits(&self, caller: &Principal) -> bool {
         let person = if self.users.is_empty() && self.groups.is_empty() {
             self.anyone || !self.clients.is_empty() || !self.claims.is_empty()
         } else {
-            self.users.iter().any(|entry| lists_user(caller, entry))
+            self.pinned_logins(caller).is_some()
+                || has_caller(&self.users, caller)
                 || self.groups.iter().any(|entry| is_member(caller, entry))
         };
         person
@@ -165,18 +184,23 @@ impl Admission for Allowlist {
         }
         let received = (principal.login(), principal.groups(), principal.client());
         let fix = "add the user, one of the groups or the client to the source's allow_users, allow_groups or allow_clients";
-        tracing::info!(expected = ?self, ?received, fix, "a caller is not on the allowlist");
+        let users = self.users.as_slice();
+        let expected = format!(
+            "users {:?} ({} in all), groups {:?}, clients {:?}",
+            &users[..users.len().min(MOST_LOGGED)],
+            users.len(),
+            self.groups,
+            self.clients
+        );
+        tracing::info!(expected, ?received, fix, "a caller is not on the allowlist");
         Err(Refusal::NotAdmitted)
     }
 
     fn lists_by_name(&self, principal: &Principal) -> bool {
-        self.users
-            .iter()
-            .any(|entry| match pinned_login(principal, entry) {
-                // A listed account that renames itself to a reserved name was not listed by that name.
-                Some(login) => is_user(principal, login),
-                None => is_user(principal, entry),
-            })
+        // A listed account that renames itself to a reserved name was not listed by that name.
+        let pinned = self.pinned_logins(principal);
+        pinned.is_some_and(|logins| has_caller(logins, principal))
+            || has_caller(&self.users, principal)
     }
 
     /// A list of clients does not say who may enter, because anyone with an account can use a client.
@@ -225,28 +249,14 @@ pub(crate) fn may_have_prefix(name: &str, prefix: &str) -> bool {
     super::names::begins_with(name, prefix) || name.contains("--")
 }
 
-/// Returns whether an entry of the list of users admits `caller`.
-fn lists_user(caller: &Principal, entry: &str) -> bool {
-    pinned_login(caller, entry).is_some() || is_user(caller, entry)
-}
-
-/// Returns the login of an entry `login:id`, if `caller` is the GitLab or GitHub account with that id.
-fn pinned_login<'a>(caller: &Principal, entry: &'a str) -> Option<&'a str> {
-    let (login, id) = entry.split_once(':')?;
-    if caller.provider()?.user_id == id {
-        Some(login)
-    } else {
-        None
-    }
-}
-
-/// Returns whether the allowlist's `entry` names `caller`. With numeric user ids, the account's
-/// username counts too, unless it is all digits and could pass for another account's id.
-fn is_user(caller: &Principal, entry: &str) -> bool {
-    let is_username = |account: &ProviderAccount| caller.same_name(entry, &account.username);
-    caller.same_name(entry, caller.login())
-        || (caller.provider().is_some_and(is_username)
-            && !entry.bytes().all(|byte| byte.is_ascii_digit()))
+/// Returns whether `users` names `caller`. With numeric user ids, the account's username counts too,
+/// unless it is all digits and could pass for another account's id.
+fn has_caller(users: &NameList, caller: &Principal) -> bool {
+    users.has(caller.login(), caller)
+        || caller.provider().is_some_and(|account| {
+            let is_number = account.username.bytes().all(|byte| byte.is_ascii_digit());
+            !is_number && users.has(&account.username, caller)
+        })
 }
 
 fn is_member(caller: &Principal, entry: &str) -> bool {

@@ -8,6 +8,7 @@ pub(crate) mod audience;
 pub(crate) mod authenticator;
 pub(crate) mod blocks;
 pub(crate) mod groups;
+pub(crate) mod name_list;
 pub(crate) mod names;
 pub(crate) mod owner;
 pub(crate) mod pins;

@@ -10,6 +10,7 @@ use crate::base::error::ConfigError;
 use crate::base::scopes;
 use crate::identity::Identity;
 use crate::identity::admission::may_have_prefix;
+use crate::identity::name_list::NameList;
 use crate::identity::unknown::{ClaimKind, Unknown};
 use crate::mcp::method::{self, TargetKind, is_free};
 use crate::policy::action::Target;
@@ -31,7 +32,7 @@ pub struct Rule {
     prompts: Vec<NameGlob>,
     resources: Vec<UriGlob>,
     methods: Vec<NameGlob>,
-    users: Vec<String>,
+    users: NameList,
     groups: Vec<String>,
     sources: Vec<String>,
     pub(super) scopes: Vec<String>,
@@ -50,7 +51,7 @@ impl Rule {
             prompts: Vec::new(),
             resources: Vec::new(),
             methods: Vec::new(),
-            users: Vec::new(),
+            users: NameList::default(),
             groups: Vec::new(),
             sources: Vec::new(),
             scopes: Vec::new(),
@@ -209,10 +210,9 @@ impl Rule {
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, ConfigError> {
         let bare = |name: String| name.strip_prefix('@').map(str::to_owned).unwrap_or(name);
-        Ok(Self {
-            users: exact("users", names)?.into_iter().map(bare).collect(),
-            ..self
-        })
+        let mut users = NameList::default();
+        users.extend(exact("users", names)?.into_iter().map(bare));
+        Ok(Self { users, ..self })
     }
 
     /// Limits the rule to members of any of these groups.
@@ -301,12 +301,13 @@ impl Rule {
             names.is_empty() || names.iter().any(|name| fits(name))
         };
         // A denial holds for whoever it could be meant for.
-        let is_user =
-            |name: &str| caller.is_named(name) || (!self.allows && may_be_user(caller, name));
+        let is_user = self.users.is_empty()
+            || self.users.has(caller.name(), caller.principal())
+            || (!self.allows && any(self.users.as_slice(), &|name| may_be_user(caller, name)));
         let is_member = |name: &str| {
             is_in_group(caller, name) || (!self.allows && may_be_in_group(caller, name))
         };
-        any(&self.users, &is_user)
+        is_user
             && any(&self.groups, &is_member)
             && any(&self.sources, &|name| caller.source_name() == name)
     }
@@ -325,9 +326,9 @@ impl Rule {
     /// Returns a fact that the rule asks about, and that the provider did not tell about `caller`.
     pub(super) fn unknown<'a>(&self, caller: &'a Identity) -> Option<&'a Unknown> {
         let lists = [
-            (ClaimKind::Login, &self.users),
-            (ClaimKind::Groups, &self.groups),
-            (ClaimKind::Scopes, &self.scopes),
+            (ClaimKind::Login, self.users.as_slice()),
+            (ClaimKind::Groups, self.groups.as_slice()),
+            (ClaimKind::Scopes, self.scopes.as_slice()),
         ];
         let listed = lists
             .into_iter()
