@@ -101,13 +101,22 @@ fn remove_from_param(
     name: &str,
     is_removed: impl Fn(&str, &RawValue) -> Result<bool, Refusal>,
 ) -> Result<Rpc, Refusal> {
+    let is_named = |param: &str| fold(param).replace('_', "") == name;
+    // Most calls have no such member, and their arguments then need not be parsed again. A key outside ASCII may be
+    // one that has to be refused.
+    if !message
+        .keys(&["params"])
+        .any(|param| !param.is_ascii() || is_named(&param))
+    {
+        return Ok(message);
+    }
     let Some(params) = message.raw(&["params"]) else {
         return Ok(message);
     };
     let mut params = members(params)?;
     let mut cleaned = Vec::new();
     for (param, value) in &params {
-        if fold(param).replace('_', "") != name {
+        if !is_named(param) {
             continue;
         }
         let all = members(value)?;

@@ -71,6 +71,11 @@ impl Object {
             .filter_map(|(key, value)| Some((key.decoded(), serde_json::from_str(value).ok()?)))
     }
 
+    /// Returns the keys of the object at `path`. Half a surrogate pair in a key becomes U+FFFD.
+    pub fn keys(&self, path: &[&str]) -> impl Iterator<Item = Cow<'_, str>> {
+        members(self.find(path).unwrap_or_default()).map(|(key, _)| key.decoded())
+    }
+
     /// Sets the value at `path`, and creates the objects on the way to it.
     ///
     /// The object stays as it is if `path` is empty or `value` cannot be serialized.
@@ -239,6 +244,12 @@ mod tests {
             Object::parse(format!(r#"{{{kept},"id":1,"x":{{"y":2}}}}"#).as_bytes()).unwrap();
         let object = object.with(&["id"], &"a").without(&["x", "y"]);
         assert_eq!(object.as_str(), format!(r#"{{{kept},"id":"a","x":{{}}}}"#));
+        let keys = object
+            .clone()
+            .with(&["x", "a\n"], &[1])
+            .with(&["x", "b"], &1);
+        assert!(keys.keys(&["x"]).eq(["b", "a\n"]));
+        assert_eq!(keys.keys(&["z"]).count(), 0);
         assert_eq!(object.raw(&["z"]).unwrap().get(), "1e999");
         assert_eq!(serde_json::to_string(&object).unwrap(), object.as_str());
     }

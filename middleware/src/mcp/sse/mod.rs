@@ -44,9 +44,11 @@ pub fn message(json: &str) -> String {
     const END: &str = "\n\n";
     let mut event = String::with_capacity(START.len() + 1 + json.len() + END.len());
     event.push_str(START);
-    for line in json.split(['\r', '\n']) {
+    let mut start = 0;
+    for end in memchr::memchr2_iter(b'\r', b'\n', json.as_bytes()).chain([json.len()]) {
         event.push(' ');
-        event.push_str(line);
+        event.push_str(&json[start..end]);
+        start = end + 1;
     }
     event.push_str(END);
     event

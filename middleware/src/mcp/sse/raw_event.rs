@@ -106,10 +106,13 @@ impl<'a> Line<'a> {
             self.ending
         };
         out.reserve(data.len() + 64);
-        for (index, value) in data.split('\n').enumerate() {
-            if index > 0 {
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', data.as_bytes()).chain([data.len()]) {
+            if start > 0 {
                 out.extend_from_slice(separator);
             }
+            let value = &data[start..end];
+            start = end + 1;
             out.extend_from_slice(b"data:");
             // A client drops the first space, so a value that starts with one needs another.
             if self.text.starts_with(b"data: ") || value.starts_with(' ') {
