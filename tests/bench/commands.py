@@ -84,8 +84,7 @@ def pages(gateway: Running) -> Iterator[tuple[str, float]]:
     for name, path, shows in [
         ("The consent page", browser.new_request(secrets.token_urlsafe(32))[1], "alice"),
         ("The account page", "/oauth/account", "bench"),
-        ("The form for an agent's token", "/oauth/agents", "<form"),
-        ("The list of servers", "/", "/mcp"),
+        ("The form for an agent's token", f"/oauth/agents?resource=http://{gateway.address}/mcp", "agent-form\""),
     ]:
         before = gateway.cpu_seconds()
         if shows not in browser.visit(path)[0]:
