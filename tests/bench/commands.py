@@ -12,6 +12,7 @@ import resource
 import secrets
 import sqlite3
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -77,6 +78,13 @@ def measure(stage: Stage, count: int) -> Iterator[tuple[str, float]]:
 
 
 def pages(gateway: Running) -> Iterator[tuple[str, float]]:
+    sign_in.token(gateway)
+    # The first sign-in starts the store's housekeeping.
+    before = 0.0
+    while gateway.cpu_seconds() - before > 0.01:
+        before = gateway.cpu_seconds()
+        time.sleep(0.5)
+    yield "`serve`, until its stores are swept", before
     browser = sign_in.Browser(gateway)
     before = gateway.cpu_seconds()
     browser.sign_in()
@@ -84,7 +92,7 @@ def pages(gateway: Running) -> Iterator[tuple[str, float]]:
     for name, path, shows in [
         ("The consent page", browser.new_request(secrets.token_urlsafe(32))[1], "alice"),
         ("The account page", "/oauth/account", "bench"),
-        ("The form for an agent's token", f"/oauth/agents?resource=http://{gateway.address}/mcp", "agent-form\""),
+        ("The form for an agent's token", f"/oauth/agents?resource=http://{gateway.address}/mcp", 'agent-form"'),
     ]:
         before = gateway.cpu_seconds()
         if shows not in browser.visit(path)[0]:

@@ -181,15 +181,9 @@ impl Grants {
         }
         self.delete_sessions_of(&owners).await?;
         let ended = self.end_all(ids, "by-operator", audit).await?;
-        for owner in owners {
-            // Only a gateway can revoke the login at the provider, so it is marked for their next
-            // review.
-            if let Ok(Some(mut loaded)) = self.login(&owner).await {
-                loaded.login.review_at = 0;
-                // A full store takes no such write. The login then ends at its usual review.
-                drop(self.records().write_quietly(loaded.swap()).await);
-            }
-        }
+        // Only a gateway can revoke a login at the provider. If a full store takes no such write,
+        // the logins end at their usual review.
+        drop(self.mark_for_review(&owners).await);
         Ok(ended.map(|grants| grants.into_iter().map(summary).collect()))
     }
 

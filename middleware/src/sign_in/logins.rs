@@ -1,8 +1,7 @@
 //! Loads and stores logins and browser sessions. They are in the table of the grants, so that one
 //! write can change a login together with what depends on it.
 
-use std::collections::BTreeSet;
-
+use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,6 +15,7 @@ use super::storage::{LOGIN_PREFIX, SESSION_PREFIX, login_key, session_key, to_te
 use crate::base::clock;
 use crate::store::backend::Swap;
 use crate::store::retry::{REQUEST_PATIENCE, Retry, contended};
+use crate::store::table::BATCH;
 use crate::store::{StoreError, Written};
 
 /// How long a change to a login is tried again. It may hold the provider's only refresh token.
@@ -71,11 +71,12 @@ impl Grants {
     ///
     /// Fails if the store cannot be read or written.
     pub async fn sign_out_browsers(&self, users: &[&str]) -> Result<Written<usize>, StoreError> {
+        let users: HashSet<&str> = users.iter().copied().collect();
         let mut ids = Vec::new();
         for (key, text) in self.records().list(SESSION_PREFIX).await? {
             if let Some(id) = key.strip_prefix(SESSION_PREFIX)
                 && let Ok(session) = StoredSession::parse(&text)
-                && users.contains(&session.user.as_str())
+                && users.contains(session.user.as_str())
                 && session.expires_at > clock::unix()
             {
                 ids.push(id.to_owned());
@@ -125,6 +126,31 @@ impl Grants {
             }
         }
         Ok(owners)
+    }
+
+    /// Makes the logins of `owners` due at the gateways' next review.
+    pub(super) async fn mark_for_review(
+        &self,
+        owners: &BTreeSet<String>,
+    ) -> Result<(), StoreError> {
+        let keys: Vec<String> = owners.iter().map(|owner| login_key(owner)).collect();
+        for batch in keys.chunks(BATCH) {
+            let retry = Retry::within(REQUEST_PATIENCE);
+            loop {
+                let mut swaps = Vec::new();
+                for text in self.records().table.read(batch.to_vec()).await? {
+                    if let Some(Ok(mut login)) = text.as_deref().map(Login::parse) {
+                        login.review_at = 0;
+                        swaps.push(LoadedLogin { login, text }.swap());
+                    }
+                }
+                if self.records().write_all_quietly(swaps).await? {
+                    break;
+                }
+                retry.pause().await?;
+            }
+        }
+        Ok(())
     }
 
     /// Applies `change` to the login of `owner`, and returns its result, or `None` if there is no

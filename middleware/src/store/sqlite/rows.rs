@@ -8,9 +8,10 @@ use super::has_table;
 use crate::store::backend::{Outcome, Page, Swap, WRITE_COUNT_KEY};
 use crate::store::table::BATCH;
 
+/// The table has row ids, because without them a value of over 1 KB takes a page of its own.
 pub(super) fn create(db: &Connection, table: &str) -> Result<()> {
     db.execute_batch(&format!(
-        "CREATE TABLE IF NOT EXISTS {table} (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID"
+        "CREATE TABLE IF NOT EXISTS {table} (key TEXT PRIMARY KEY, value TEXT NOT NULL)"
     ))
 }
 
