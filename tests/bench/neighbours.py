@@ -109,6 +109,7 @@ def rows(stage: Stage) -> list[Row]:
         Row("Hung upstream", Noise(2000, same(tool_call({"query": "x" * 8000}), "none"), "holds"), "503"),
         Row("Unread audit log", Noise(64, denied, "repeats"), "200", config='[audit]\npath = "audit.pipe"'),
         Row("HTTP/2 streams", flood("/mcp", BODY, "-c8", "-m200"), "2xx"),
+        Row("Many connections", flood("/mcp", BODY, "--h1", "-c500"), "2xx"),
         Row("Starting servers", flood("/stdio", INITIALIZE, "--h1", "-c16"), "2xx", config=stdio),
         Row("Delegating", minting, "2xx", config=seats),
     ]
@@ -158,7 +159,7 @@ def quiet(stage: Stage, proxy: Running, token: str, seconds: float) -> Calls:
     A call straight to the backend follows each, and shows what the machine itself adds.
     """
     lost, times, direct = 0, [], []
-    with proxy.connect() as connection, Running(stage.backend, []).connect() as control:
+    with proxy.connect(noise.QUIET_SOURCE) as connection, Running(stage.backend, []).connect() as control:
         start = time.perf_counter()
         for index in range(int(RATE * seconds)):
             due = start + index / RATE

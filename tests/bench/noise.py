@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Literal
 
-#: Shares before authentication go by address, and the quiet caller has 127.0.0.1.
-SOURCE = "127.0.0.2"
+#: Shares before authentication go by address. h2load cannot choose its own, and has 127.0.0.1.
+SOURCE, QUIET_SOURCE = "127.0.0.2", "127.0.0.3"
 #: Linux's socket option, which Python names only from 3.12 on.
 BIND_ADDRESS_NO_PORT = 24
 LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)

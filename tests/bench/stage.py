@@ -64,11 +64,11 @@ class Running:
     #: The file of its certificate, if it speaks TLS.
     certificate: str = ""
 
-    def connect(self) -> contextlib.closing[http.client.HTTPConnection]:
+    def connect(self, source: str = "127.0.0.1") -> contextlib.closing[http.client.HTTPConnection]:
         if self.certificate:
             context = ssl.create_default_context(cafile=self.certificate)
             return contextlib.closing(http.client.HTTPSConnection(self.address, timeout=30, context=context))
-        return contextlib.closing(http.client.HTTPConnection(self.address, timeout=30))
+        return contextlib.closing(http.client.HTTPConnection(self.address, timeout=30, source_address=(source, 0)))
 
     def post(self, token: str, body: bytes = BODY) -> tuple[int, str]:
         with self.connect() as connection:
