@@ -523,16 +523,18 @@ async fn a_flood_of_small_calls_does_not_go_before_another_callers_one() {
     for caller in callers {
         let gate = gate.clone();
         let arrive = arrive.clone();
+        let request = request(caller, CALL);
+        let is_quiet = caller == "quiet";
         let hang = async move {
-            arrive.send(caller).unwrap();
+            arrive.send(is_quiet).unwrap();
             pending().await
         };
-        tokio::spawn(async move { send(&gate, request(caller, CALL), hang).await });
+        tokio::spawn(async move { send(&gate, request, hang).await });
     }
     let mut order = Vec::new();
     while order.len() < 401 {
         order.push(arrivals.recv().await.unwrap());
     }
-    let place = order.iter().position(|caller| *caller == "quiet").unwrap();
+    let place = order.iter().position(|is_quiet| *is_quiet).unwrap();
     assert!(place < 200, "{place}");
 }
