@@ -262,7 +262,7 @@ fn outline(json: &str) -> Result<Outline<'_>, Unreadable> {
 /// Returns the work that the scheduler counts for editing `size` bytes of a reply. That is less than
 /// for a request, whose sender can choose the shape that is slowest to parse.
 fn editing_cost(size: usize) -> usize {
-    size / 4
+    size / 8
 }
 
 /// Reads `body` into `held` until that has more than `most` bytes, for up to a minute. Returns
