@@ -10,7 +10,9 @@ use std::process::{ChildStdin, Stdio};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use rustix::process::{
+    Pid, Signal, getpriority_process, kill_process_group, setpriority_pgrp, test_kill_process_group,
+};
 use tokio::process::{Child, Command};
 
 use super::orphans;
@@ -71,6 +73,14 @@ impl Group {
     /// Returns the id of the child, which is also that of the group.
     pub fn leader(&self) -> Pid {
         self.0
+    }
+
+    /// Makes the group nicer than this process by `steps`, so that it gets the processor second.
+    pub fn lower_priority(&self, steps: i32) {
+        if let Ok(own) = getpriority_process(None) {
+            // All of it may be dead by now. The kernel lowers a value that is too high.
+            let _ = setpriority_pgrp(Some(self.0), own + steps);
+        }
     }
 
     /// Sends `signal` to every process in the group.

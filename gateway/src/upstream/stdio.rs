@@ -17,6 +17,9 @@ use crate::sandbox::temporary::TemporaryFolder;
 use crate::sandbox::{Sandbox, homes, launcher};
 use crate::secrets::Secret;
 
+/// How much nicer than the gateway a server is. Otherwise one caller's busy servers would delay everyone's requests.
+const NICENESS: i32 = 10;
+
 /// A route's command, and all that its processes are given. A reload keeps them while this stays equal.
 #[derive(Clone, PartialEq)]
 pub struct Program {
@@ -129,6 +132,7 @@ impl Program {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         let (child, group) = Group::spawn(command).await?;
+        group.lower_priority(NICENESS);
         Ok(Started {
             child,
             group,
