@@ -353,3 +353,37 @@ impl GuardedKey {
             || (self.path.len() > 1 && ends_with(std::slice::from_ref(&self.folded)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_string_that_is_an_argument_itself_is_read_as_json() {
+        let inner = r#" {"authorLogin": "x"}"#;
+        // Whether the arguments are refused, by default and with `nested`.
+        for (arguments, expected) in [
+            (json!({"a": "\"\\", "Agent": inner}), [true, true]),
+            (json!({"text": inner}), [false, true]),
+            (json!({"__proto__": inner}), [false, true]),
+            (json!({"agent": [inner]}), [false, false]),
+            (json!({"a": {"agent": inner}}), [false, false]),
+            (
+                json!({"agent": json!({"a": inner}).to_string()}),
+                [false, false],
+            ),
+            (json!({"a": "userId", "b": r#"":"#}), [false, false]),
+        ] {
+            let params = json!({"name": "t", "arguments": arguments});
+            let call = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params});
+            let message = Message::parse(format!("{call:#}"), &Limits::default()).unwrap();
+            let refused = [false, true].map(|nested| {
+                let guard = AntiSpoofLayer::default().nested(nested);
+                guard.check(&message).is_err()
+            });
+            assert_eq!(refused, expected, "{arguments}");
+        }
+    }
+}

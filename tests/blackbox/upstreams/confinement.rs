@@ -132,6 +132,17 @@ async fn a_process_cannot_read_the_environment_of_another_callers() {
 }
 
 #[tokio::test]
+async fn a_server_and_its_children_are_nicer_than_the_gateway() {
+    let own = rustix::process::getpriority_process(None).unwrap();
+    for keys in ["", "sandbox = 'off'"] {
+        let folder = folder_with(keys);
+        let (_gateway, alice, _) = serve(&folder).await;
+        let expected = (own + 10).min(19);
+        assert_eq!(run(&alice, "nice").await, Some(expected.to_string()));
+    }
+}
+
+#[tokio::test]
 async fn beside_the_configuration_a_server_sees_its_code_and_nothing_else() {
     let folder = folder_with("dir = '.'\n[audit]\npath = 'audit.jsonl'");
     let code = ["helper.py", "lib/part.txt", "node_modules/a/index.js"];

@@ -1,7 +1,8 @@
 //! Grants when their store fails, loses data, or comes from the first release.
 
 use super::*;
-use crate::sign_in::storage::STAMP_KEY;
+use crate::sign_in::storage::{STAMP_KEY, login_key, to_text};
+use crate::store::table::BATCH;
 use crate::store::tests::MemoryBackend;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -160,4 +161,35 @@ async fn a_file_of_format_1_is_read_in_place_and_its_revocations_outlast_the_mig
     }
     // A gateway of the first release that still has the file open gets an error, and so admits nobody.
     assert!(db.execute_batch("SELECT * FROM endings").is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn more_logins_than_one_write_takes_are_all_restored_and_all_reviewed_after_a_revocation() {
+    let backend = MemoryBackend::default();
+    let site = Site::on(open(&backend), |builder| builder);
+    let (mut grant, _) = site.grant();
+    let mut ids = Vec::new();
+    for number in 0..=BATCH {
+        grant.id = encode((number as u128).to_be_bytes());
+        grant.person.subject = number.to_string();
+        site.sign_in.grants().insert(&grant).await.unwrap();
+        let mut login = Login::new(grant.owner(), ISSUER);
+        login.review_at = grant.expires_at;
+        backend.set(
+            &login_key(&login.owner),
+            str::from_utf8(&to_text(&login)).unwrap(),
+        );
+        ids.push(grant.id.clone());
+    }
+    let backup = open(&backend).backup().await.unwrap();
+
+    let grants = open(&MemoryBackend::default());
+    assert_eq!(
+        grants.restore(&backup, |_, _, _| false).await,
+        Ok(BATCH + 1)
+    );
+    assert_eq!(grants.restore(&backup, |_, _, _| false).await, Ok(0));
+    assert_eq!(grants.logins_to_review().await.unwrap().len(), 0);
+    grants.revoke_all(&ids, None).await.unwrap().log_warning();
+    assert_eq!(grants.logins_to_review().await.unwrap().len(), BATCH + 1);
 }
