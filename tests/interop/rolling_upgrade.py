@@ -49,9 +49,14 @@ class Fleet:
         self.old.comes_to(token, verdict)
         self.new.comes_to(token, verdict)
 
-    def post_at_back(self, endpoint, **form):
+    def only_new_serves(self, token):
+        """The last release cannot read a grant that this one has made or refreshed."""
+        self.new.comes_to(token, SERVED)
+        self.old.comes_to(token, UNAVAILABLE)
+
+    def post_at_new(self, endpoint, **form):
         form["client_id"] = self.front._client.id
-        return poster(self.back.gateway.url)(f"/oauth/{endpoint}", data=form)
+        return poster(self.new.gateway.url)(f"/oauth/{endpoint}", data=form)
 
 
 @pytest.fixture
@@ -105,21 +110,23 @@ def test_whoever_one_release_shuts_out_is_refused_by_both(fleet_on, front, opera
         people["bob"]["access_token"]: REVOKED,
         fleet.front.provider.personal_token("bob"): BLOCKED,
         people["cy"]["access_token"]: REVOKED,
-        people["dee"]["access_token"]: SERVED,
     }
-    # Now both gateways have every token in memory.
+    # Now both gateways have in memory every token that they can read.
     for token in verdicts:
-        fleet.both_come_to(token, SERVED)
+        if front == "new" and token.startswith("sga_"):
+            fleet.only_new_serves(token)
+        else:
+            fleet.both_come_to(token, SERVED)
 
     for line in ("seat revoke revoked", "seat rotate rotated", "grant revoke --user ada"):
         operator.run(line)
     operator.run("user block bob")
-    assert fleet.post_at_back("revoke", token=people["cy"]["refresh_token"]).is_success
-    renewed = fleet.post_at_back(
+    assert fleet.post_at_new("revoke", token=people["cy"]["refresh_token"]).is_success
+    renewed = fleet.post_at_new(
         "token", grant_type="refresh_token", refresh_token=people["dee"]["refresh_token"]
     )
     assert renewed.is_success, renewed.text
-    verdicts[renewed.json()["access_token"]] = SERVED
+    fleet.only_new_serves(renewed.json()["access_token"])
 
     for token, verdict in verdicts.items():
         fleet.both_come_to(token, verdict)
@@ -130,6 +137,7 @@ def test_whoever_one_release_shuts_out_is_refused_by_both(fleet_on, front, opera
     assert "dee" in {account["name"] for account in pinned(fleet.old)}
 
     fleet.finish_upgrade()
+    fleet.both_come_to(renewed.json()["access_token"], SERVED)
     for token, verdict in verdicts.items():
         if verdict == SERVED:
             fleet.both_come_to(token, verdict)
@@ -143,13 +151,14 @@ def test_the_old_commands_miss_a_new_grant_but_their_block_and_a_sign_out_hold(f
     fleet.start()
     ada, bob = fleet.front.sign_in("ada"), fleet.front.sign_in("bob")
     for tokens in (ada, bob):
-        fleet.both_come_to(tokens["access_token"], SERVED)
+        fleet.only_new_serves(tokens["access_token"])
 
     missed = fleet.old.run("grant revoke --user ada", check=False)
     assert missed.returncode == 1 and "no grant matches" in missed.stderr
     fleet.old.run("user block ada")
-    fleet.both_come_to(ada["access_token"], BLOCKED)
-    assert fleet.post_at_back("revoke", token=bob["refresh_token"]).is_success
+    fleet.new.comes_to(ada["access_token"], BLOCKED)
+    assert fleet.old.call(ada["access_token"]) == UNAVAILABLE
+    assert fleet.post_at_new("revoke", token=bob["refresh_token"]).is_success
     fleet.both_come_to(bob["access_token"], REVOKED)
 
 
