@@ -67,9 +67,11 @@ def everything(stage: Stage) -> list[str]:
 
 
 def many_users(stage: Stage) -> list[str]:
-    """The source's allowlist and an allow rule each name 20,000 users, of whom the caller is the last."""
+    """The allowlist and an allow rule name 20,000 users. `deny_users` and a deny rule name 20,000 others."""
     users = json.dumps([*(f"user{index}" for index in range(19_999)), "alice"])
-    serve = stage.seatgate(more=f'[[route.rule]]\neffect = "allow"\nusers = {users}\n')
+    others = json.dumps([f"other{index}" for index in range(20_000)])
+    rules = f'[[route.rule]]\neffect = "allow"\nusers = {users}\n[[route.rule]]\neffect = "deny"\nusers = {others}\n'
+    serve = stage.seatgate(more=rules)
     config = Path(serve[-1])
-    config.write_text(config.read_text().replace("[[oidc]]", f"[[oidc]]\nallow_users = {users}"))
+    config.write_text(config.read_text().replace("[[oidc]]", f"deny_users = {others}\n[[oidc]]\nallow_users = {users}"))
     return serve

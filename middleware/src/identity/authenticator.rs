@@ -13,7 +13,8 @@ use http::HeaderName;
 use super::agents::{self, Agents};
 use super::audience::AudienceCheck;
 use super::blocks::UserBlocks;
-use super::names::{NamingRules, Profile, is_among};
+use super::deny_list::DenyList;
+use super::names::{NamingRules, Profile};
 use super::owner::SeatOwner;
 use super::pins::{PinRequest, Record, UserPins};
 use super::principal::Principal;
@@ -37,7 +38,7 @@ pub(crate) struct Authenticator {
     foreign: Vec<String>,
     /// Every source of the deployment. A seat's owner may come from one that this route does not accept.
     all_sources: Vec<Source>,
-    denied: Vec<String>,
+    denied: Arc<DenyList>,
     names: NamingRules,
     pins: Option<UserPins>,
     blocks: Option<UserBlocks>,
@@ -66,7 +67,7 @@ impl Authenticator {
             foreign: others.flat_map(|source| source.reserved.clone()).collect(),
             sources: accepted,
             all_sources: sources.all.clone(),
-            denied: sources.denied.clone(),
+            denied: Arc::new(DenyList::new(&sources.denied)),
             names: NamingRules {
                 prefixes: prefixes.collect(),
                 profile: None,
@@ -166,7 +167,7 @@ impl Authenticator {
         if pins.is_some() {
             require_subject(identity.principal())?;
         }
-        let is_denied = self.denies(&identity);
+        let is_denied = self.denied.may_name(&identity);
         if is_denied && pins.is_none() {
             return Err(denied(&identity));
         }
@@ -239,7 +240,7 @@ impl Authenticator {
             return true;
         }
         let names = self.names.with_ids([name.to_owned()].iter());
-        self.denied.iter().any(|denied| is_among(&names, denied))
+        self.denied.has_any(&names)
     }
 
     async fn check_blocks(&self, caller: &Identity) -> Result<(), Refusal> {
@@ -252,7 +253,7 @@ impl Authenticator {
     /// Refuses a seat whose owner is in `deny_users`, or is refused by their provider.
     async fn check_owner(&self, owner: &SeatOwner) -> Result<(), Refusal> {
         let names = self.names.with_ids([&owner.user].into_iter());
-        if self.denied.iter().any(|name| is_among(&names, name)) {
+        if self.denied.has_any(&names) {
             let fix = "take the name off deny_users, or mint a seat with another owner";
             tracing::info!(received = ?owner.user, fix, "a seat's owner is denied");
             return Err(Refusal::NotAdmitted);
@@ -274,12 +275,12 @@ impl Authenticator {
         source: &Source,
         caller: &Identity,
     ) -> Result<Option<Identity>, Refusal> {
-        let is_denied = |names: &[String]| self.denied.iter().any(|name| is_among(names, name));
         let known = |record: &Record| {
             self.names
                 .with_ids(record.name.iter().chain(&record.aliases))
         };
-        let denies = |record: &Record| !self.denied.is_empty() && is_denied(&known(record));
+        let denies =
+            |record: &Record| !self.denied.is_empty() && self.denied.has_any(&known(record));
         let record = pins.settle(self.claim(caller), denies).await?;
         if record.aliases.is_empty() && record.name.as_deref() == Some(caller.name()) {
             return Ok(None);
@@ -288,7 +289,7 @@ impl Authenticator {
         let Some(name) = record.name.clone() else {
             return Err(denied(caller));
         };
-        if is_denied(&names) {
+        if self.denied.has_any(&names) {
             return Err(denied(caller));
         }
         tracing::debug!(pinned = ?name, received = ?caller.name(), "the account keeps its first user id");
@@ -306,10 +307,6 @@ impl Authenticator {
             name,
             shared_names: self.shared_names,
         }
-    }
-
-    fn denies(&self, caller: &Identity) -> bool {
-        self.denied.iter().any(|name| caller.may_be_named(name))
     }
 
     /// Finds the source that owns `token`, and returns it with the token's holder. Caches are asked

@@ -7,6 +7,7 @@ pub(crate) mod agents;
 pub(crate) mod audience;
 pub(crate) mod authenticator;
 pub(crate) mod blocks;
+pub(crate) mod deny_list;
 pub(crate) mod groups;
 pub(crate) mod name_list;
 pub(crate) mod names;

@@ -10,6 +10,7 @@ use crate::base::error::ConfigError;
 use crate::base::scopes;
 use crate::identity::Identity;
 use crate::identity::admission::may_have_prefix;
+use crate::identity::deny_list::DenyList;
 use crate::identity::name_list::NameList;
 use crate::identity::unknown::{ClaimKind, Unknown};
 use crate::mcp::method::{self, TargetKind, is_free};
@@ -33,6 +34,8 @@ pub struct Rule {
     resources: Vec<UriGlob>,
     methods: Vec<NameGlob>,
     users: NameList,
+    /// The same users, as a rule that does not allow matches them.
+    denied_users: Arc<DenyList>,
     groups: Vec<String>,
     sources: Vec<String>,
     pub(super) scopes: Vec<String>,
@@ -52,6 +55,7 @@ impl Rule {
             resources: Vec::new(),
             methods: Vec::new(),
             users: NameList::default(),
+            denied_users: Arc::default(),
             groups: Vec::new(),
             sources: Vec::new(),
             scopes: Vec::new(),
@@ -212,7 +216,11 @@ impl Rule {
         let bare = |name: String| name.strip_prefix('@').map(str::to_owned).unwrap_or(name);
         let mut users = NameList::default();
         users.extend(exact("users", names)?.into_iter().map(bare));
-        Ok(Self { users, ..self })
+        Ok(Self {
+            denied_users: Arc::new(DenyList::new(users.as_slice())),
+            users,
+            ..self
+        })
     }
 
     /// Limits the rule to members of any of these groups.
@@ -303,13 +311,22 @@ impl Rule {
         // A denial holds for whoever it could be meant for.
         let is_user = self.users.is_empty()
             || self.users.has(caller.name(), caller.principal())
-            || (!self.allows && any(self.users.as_slice(), &|name| may_be_user(caller, name)));
+            || (!self.allows && self.may_have_user(caller));
         let is_member = |name: &str| {
             is_in_group(caller, name) || (!self.allows && may_be_in_group(caller, name))
         };
         is_user
             && any(&self.groups, &is_member)
             && any(&self.sources, &|name| caller.source_name() == name)
+    }
+
+    /// Returns whether `caller` [may be](may_be_user) one of the rule's users.
+    fn may_have_user(&self, caller: &Identity) -> bool {
+        if caller.principal().unknown(ClaimKind::Login).is_none() {
+            return self.denied_users.may_name(caller);
+        }
+        let users = self.users.as_slice();
+        users.iter().any(|name| may_be_user(caller, name))
     }
 
     /// Counts the rule's scopes that `caller` lacks. For a deny rule, unknown scopes count as held.
