@@ -181,9 +181,8 @@ impl Grants {
         }
         self.delete_sessions_of(&owners).await?;
         let ended = self.end_all(ids, "by-operator", audit).await?;
-        // Only a gateway can revoke a login at the provider. If a full store takes no such write,
-        // the logins end at their usual review.
-        drop(self.mark_for_review(&owners).await);
+        // Only a gateway can revoke a login at the provider.
+        self.mark_for_review(&owners).await;
         Ok(ended.map(|grants| grants.into_iter().map(summary).collect()))
     }
 

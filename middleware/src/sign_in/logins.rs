@@ -128,29 +128,32 @@ impl Grants {
         Ok(owners)
     }
 
-    /// Makes the logins of `owners` due at the gateways' next review.
-    pub(super) async fn mark_for_review(
-        &self,
-        owners: &BTreeSet<String>,
-    ) -> Result<(), StoreError> {
+    /// Makes the logins of `owners` due at the gateways' next review. A failure is only logged,
+    /// because each login still ends at its usual review.
+    pub(super) async fn mark_for_review(&self, owners: &BTreeSet<String>) {
         let keys: Vec<String> = owners.iter().map(|owner| login_key(owner)).collect();
         for batch in keys.chunks(BATCH) {
-            let retry = Retry::within(REQUEST_PATIENCE);
-            loop {
-                let mut swaps = Vec::new();
-                for text in self.records().table.read(batch.to_vec()).await? {
-                    if let Some(Ok(mut login)) = text.as_deref().map(Login::parse) {
-                        login.review_at = 0;
-                        swaps.push(LoadedLogin { login, text }.swap());
-                    }
-                }
-                if self.records().write_all_quietly(swaps).await? {
-                    break;
-                }
-                retry.pause().await?;
+            if let Err(error) = self.mark_batch_for_review(batch).await {
+                tracing::warn!(%error, "some logins are revoked at the provider later than usual");
             }
         }
-        Ok(())
+    }
+
+    async fn mark_batch_for_review(&self, keys: &[String]) -> Result<(), StoreError> {
+        let retry = Retry::within(REQUEST_PATIENCE);
+        loop {
+            let mut swaps = Vec::new();
+            for text in self.records().table.read(keys.to_vec()).await? {
+                if let Some(Ok(mut login)) = text.as_deref().map(Login::parse) {
+                    login.review_at = 0;
+                    swaps.push(LoadedLogin { login, text }.swap());
+                }
+            }
+            if self.records().write_all_quietly(swaps).await? {
+                return Ok(());
+            }
+            retry.pause().await?;
+        }
     }
 
     /// Applies `change` to the login of `owner`, and returns its result, or `None` if there is no

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::Records;
 use crate::store::backend::Swap;
-use crate::store::retry::contended;
+use crate::store::retry::{REQUEST_PATIENCE, Retry, contended};
 use crate::store::table::BATCH;
 use crate::store::{StoreError, Written};
 
@@ -26,10 +26,16 @@ pub struct RestoreReport {
 }
 
 impl Records {
-    /// Adds those of `records` that the table lacks, without telling followers.
+    /// Adds those of `records` that the table lacks, without telling followers. One that someone else writes
+    /// meanwhile is left as they wrote it.
     pub async fn add_missing(&self, records: &[(String, Bytes)]) -> Result<(), StoreError> {
-        let missing = self.missing_among(records).await?;
-        self.add_all(&missing).await
+        for batch in records.chunks(BATCH) {
+            let retry = Retry::within(REQUEST_PATIENCE);
+            while !self.add_all(&self.missing_among(batch).await?).await? {
+                retry.pause().await?;
+            }
+        }
+        Ok(())
     }
 
     /// Adds those of `saved` that the table lacks, unless they have expired or were deleted since `saved_at`, in Unix
@@ -61,7 +67,11 @@ impl Records {
             missing.clear();
         }
 
-        self.add_all(&missing).await?;
+        for batch in missing.chunks(BATCH) {
+            if !self.add_all(batch).await? {
+                return Err(contended());
+            }
+        }
         report.added = missing.len();
         let receipt = self.table.begin_epoch().await?;
         self.table.confirm(Some(receipt), report).await
@@ -83,21 +93,16 @@ impl Records {
         Ok(missing)
     }
 
-    /// Writes `records` in batches, and fails if one of them has been written meanwhile.
-    async fn add_all(&self, records: &[&(String, Bytes)]) -> Result<(), StoreError> {
-        for batch in records.chunks(BATCH) {
-            let mut swaps = Vec::new();
-            for (key, text) in batch {
-                swaps.push(Swap {
-                    key: key.clone(),
-                    old: None,
-                    new: Some(text.clone()),
-                });
-            }
-            if !self.write_all_quietly(swaps).await? {
-                return Err(contended());
-            }
+    /// Writes all of `records`, or returns false and writes none if the table has one of them.
+    async fn add_all(&self, records: &[&(String, Bytes)]) -> Result<bool, StoreError> {
+        let mut swaps = Vec::new();
+        for (key, text) in records {
+            swaps.push(Swap {
+                key: key.clone(),
+                old: None,
+                new: Some(text.clone()),
+            });
         }
-        Ok(())
+        self.write_all_quietly(swaps).await
     }
 }
