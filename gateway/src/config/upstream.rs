@@ -47,6 +47,8 @@ pub struct Process {
     pub max: Option<NonZeroUsize>,
     /// How many of the route's processes may be one caller's.
     pub max_per_caller: Option<NonZeroUsize>,
+    /// What is added to the gateway's nice value for the server, from 0 to 19. By default it is 10.
+    pub nice: Option<u8>,
     /// Whether each caller or each session has a process.
     pub per: Option<Per>,
     /// Whether the server is offered the client's roots.

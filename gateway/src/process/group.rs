@@ -29,7 +29,7 @@ static GROUPS: Mutex<Groups> = Mutex::new(Groups {
 });
 
 /// Held from a spawn until the child is in [`GROUPS`], so that a child that exits at once is not taken for an orphan.
-/// It is a lock of its own, since a spawn lasts until the child has had the processor.
+/// It is a lock of its own, because a spawn blocks until the child has called exec.
 static SPAWNING: Mutex<()> = Mutex::new(());
 
 struct Groups {
@@ -75,11 +75,11 @@ impl Group {
         self.0
     }
 
-    /// Makes the group nicer than this process by `steps`, so that it gets the processor second.
-    pub fn lower_priority(&self, steps: i32) {
+    /// Sets the group's nice value to that of this process plus `steps`. The kernel caps it at 19.
+    pub fn raise_nice_value(&self, steps: u8) {
         if let Ok(own) = getpriority_process(None) {
-            // All of it may be dead by now. The kernel lowers a value that is too high.
-            let _ = setpriority_pgrp(Some(self.0), own + steps);
+            // All of it may be dead by now.
+            let _ = setpriority_pgrp(Some(self.0), own + i32::from(steps));
         }
     }
 

@@ -17,9 +17,6 @@ use crate::sandbox::temporary::TemporaryFolder;
 use crate::sandbox::{Sandbox, homes, launcher};
 use crate::secrets::Secret;
 
-/// How much nicer than the gateway a server is. Otherwise one caller's busy servers would delay everyone's requests.
-const NICENESS: i32 = 10;
-
 /// A route's command, and all that its processes are given. A reload keeps them while this stays equal.
 #[derive(Clone, PartialEq)]
 pub struct Program {
@@ -40,6 +37,8 @@ pub struct Program {
     pub working_folder: Option<PathBuf>,
     /// The folder that holds a home for each caller.
     pub homes: PathBuf,
+    /// What is added to the gateway's nice value.
+    pub nice: u8,
     /// `None` with `sandbox = "off"`.
     pub sandbox: Option<Sandbox>,
 }
@@ -132,7 +131,7 @@ impl Program {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         let (child, group) = Group::spawn(command).await?;
-        group.lower_priority(NICENESS);
+        group.raise_nice_value(self.nice);
         Ok(Started {
             child,
             group,

@@ -124,7 +124,7 @@ impl Scheduler {
     }
 
     /// Counts `bytes` of work against `caller`, and first lets other tasks run if that makes more
-    /// than [`LONG`]. They run once for each [`LONG`] in `bytes`.
+    /// than [`LONG`]. They run once for each [`LONG`] in `bytes`, and at most 64 times.
     pub(crate) async fn turn(&self, caller: Holder, bytes: usize) {
         let bytes = bytes.min(LONGEST_TURN);
         if self.try_turn(caller, bytes) {

@@ -254,6 +254,7 @@ impl AntiSpoofLayer {
         value: &'a str,
         mut path: Vec<Cow<'a, str>>,
     ) -> Option<&'k str> {
+        // Only the arguments themselves have no path. Strings are not read inside a string.
         let is_arguments = path.is_empty();
         // How many keys of the path lead to each open object.
         let mut open: Vec<usize> = Vec::new();

@@ -134,12 +134,14 @@ async fn a_process_cannot_read_the_environment_of_another_callers() {
 #[tokio::test]
 async fn a_server_and_its_children_are_nicer_than_the_gateway() {
     let own = rustix::process::getpriority_process(None).unwrap();
-    for keys in ["", "sandbox = 'off'"] {
+    for (keys, steps) in [("", 10), ("sandbox = 'off'", 10), ("nice = 0", 0)] {
         let folder = folder_with(keys);
         let (_gateway, alice, _) = serve(&folder).await;
-        let expected = (own + 10).min(19);
+        let expected = (own + steps).min(19);
         assert_eq!(run(&alice, "nice").await, Some(expected.to_string()));
     }
+    let refusal = refusal_of_check(&folder_with("nice = 20")).await;
+    assert!(refusal.contains("from 0 to 19"), "{refusal}");
 }
 
 #[tokio::test]

@@ -20,6 +20,9 @@ use crate::secrets::text_of;
 use crate::upstream::bridge::Caller;
 use crate::upstream::stdio::Program;
 
+/// At the gateway's own priority, one caller's busy servers would delay everyone's requests.
+const DEFAULT_NICE: u8 = 10;
+const HIGHEST_NICE: u8 = 19;
 /// Variables of the gateway's that every server gets, beside [`CERTIFICATE_VARIABLES`].
 const ALWAYS_PASSED: [&str; 6] = [
     "PATH",
@@ -69,6 +72,12 @@ pub(super) fn build(
         }
     }
 
+    let nice = table.nice.unwrap_or(DEFAULT_NICE);
+    if nice > HIGHEST_NICE {
+        let message = format!("`nice` is {nice}: write a number from 0 to {HIGHEST_NICE}");
+        return Err(cx.error(&format!("{place}.nice"), message));
+    }
+
     let folder = absolute(table.dir.as_deref().unwrap_or(Path::new(".")), cx)?;
     let mut arguments = arguments.to_vec();
     let mut working_folder = None;
@@ -91,6 +100,7 @@ pub(super) fn build(
         token_variable,
         working_folder,
         homes: homes_of(route, config, cx)?,
+        nice,
         sandbox: None,
     };
     if table.sandbox != Some(SandboxMode::Off) {
