@@ -1,14 +1,12 @@
-"""CPU time of the operator's commands and of the pages with many people, and with ten times as many.
+"""The time of the operator's commands and of the pages with many people, and with ten times as many.
 
 Each person has a pin, a grant and a login, which are copies of one real sign-in. There are as many seats as people.
 The configuration allows each person by name.
-A command that takes names gets a tenth of them. The time is user and system time together, of one run on files. For a
-page it is the gateway's, on the first visit.
+A command that takes names gets a tenth of them. The time is that on the clock, of one run on files or of a first visit.
 """
 
 import hashlib
 import json
-import resource
 import secrets
 import sqlite3
 import subprocess
@@ -41,14 +39,14 @@ def measure(stage: Stage, count: int) -> Iterator[tuple[str, float]]:
 
     def run(name: str, *arguments: str, prints: str = "") -> tuple[str, float]:
         """Runs a command, whose output must have the text `prints`."""
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        began = time.perf_counter()
         command = [stage.gateway, *name.split(), *arguments, "--config", serve[-1]]
         done = subprocess.run(command, cwd=stage.folder, capture_output=True, text=True, check=False)
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        seconds = time.perf_counter() - began
         # `doctor` fails because no gateway runs.
         if (done.returncode and name != "doctor") or prints not in done.stdout:
             raise SystemExit(f"seatgate {name} failed:\n{done.stdout[-1000:]}\n{done.stderr[-1000:]}")
-        return f"`{name}`", after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        return f"`{name}`", seconds
 
     seats = [f"agent-{number}" for number in range(count)]
     tenth = count // 10
@@ -79,25 +77,24 @@ def measure(stage: Stage, count: int) -> Iterator[tuple[str, float]]:
 
 def pages(gateway: Running) -> Iterator[tuple[str, float]]:
     sign_in.token(gateway)
-    # The first sign-in starts the store's housekeeping.
+    # The first sign-in starts the store's housekeeping, which is waited for.
     before = 0.0
     while gateway.cpu_seconds() - before > 0.01:
         before = gateway.cpu_seconds()
         time.sleep(0.5)
-    yield "`serve`, until its stores are swept", before
     browser = sign_in.Browser(gateway)
-    before = gateway.cpu_seconds()
+    began = time.perf_counter()
     browser.sign_in()
-    yield "A whole sign-in", gateway.cpu_seconds() - before
+    yield "A whole sign-in", time.perf_counter() - began
     for name, path, shows in [
         ("The consent page", browser.new_request(secrets.token_urlsafe(32))[1], "alice"),
         ("The account page", "/oauth/account", "bench"),
         ("The form for an agent's token", f"/oauth/agents?resource=http://{gateway.address}/mcp", 'agent-form"'),
     ]:
-        before = gateway.cpu_seconds()
+        began = time.perf_counter()
         if shows not in browser.visit(path)[0]:
             raise SystemExit(f"{name} does not show {shows}")
-        yield name, gateway.cpu_seconds() - before
+        yield name, time.perf_counter() - began
 
 
 def add_people(stage: Stage, users: list[str]) -> str:
