@@ -214,22 +214,21 @@ def test_the_agents_own_person_cannot_approve_in_the_leads_place(team):
 
 def test_an_approval_does_not_run_after_a_block(team):
     _, agent = team.person_with_agent("bob")
-    advice = team.ask({"id": 4}, token=agent)
-    team.allow(advice)
+    team.allow(team.ask({"id": 4}, token=agent))
 
     def listed():
         waiting = json.loads(team.replicas[1].run("approval", "list", "--json").stdout)
         return [call["id"] for call in waiting["approvals"]]
 
-    approval = link_in(advice).rpartition("=")[2]
-    assert approval in listed()
+    undecided = link_in(team.ask({"id": 40}, token=agent)).rpartition("=")[2]
+    assert undecided in listed()
     team.replicas[0].run("user", "block", "bob")
     for replica in range(2):
         reply = team.client(replica, agent).try_call("delete_note", {"id": 4})
         assert refusal_of(reply) != SERVED
     assert team.runs({"id": 4}) == 0
     # A replica that has yet to see the block may have recorded a new request, which nobody allowed.
-    assert approval not in listed()
+    assert undecided not in listed()
 
 
 def test_an_approval_does_not_run_after_its_ttl(team):
