@@ -196,6 +196,14 @@ impl Message {
         json::members_with_known(self.params().unwrap_or_default(), self.arguments())
     }
 
+    /// Returns the `_meta` of `params` as JSON text.
+    pub(crate) fn meta(&self) -> Option<&str> {
+        let (_, meta) = self
+            .params_members()
+            .find(|(key, _)| key.decoded() == "_meta")?;
+        Some(meta)
+    }
+
     pub(crate) fn bytes(&self) -> Bytes {
         self.0.text.as_bytes().clone()
     }

@@ -19,7 +19,8 @@ pub(super) fn arguments_of(message: &Message) -> ApprovalArguments {
     write_value(message.arguments().unwrap_or("{}"), &mut arguments);
 
     // `_meta` has a progress token and trace ids, which differ with every attempt.
-    let others = json::members(message.params().unwrap_or_default())
+    let others = message
+        .params_members()
         .filter(|(key, _)| !matches!(&*key.decoded(), "name" | "arguments" | "_meta"));
     let mut other_params = String::new();
     write_object(others.collect(), &mut other_params);
@@ -35,7 +36,7 @@ pub(super) fn arguments_of(message: &Message) -> ApprovalArguments {
 /// A tool could read such a key as an argument that no approver has seen. It cannot be compared
 /// either, because clients put an id of their own there for each attempt.
 pub(super) fn without_custom_meta(message: &Message) -> Option<String> {
-    let (_, meta) = json::members(message.params()?).find(|(key, _)| key.decoded() == "_meta")?;
+    let meta = message.meta()?;
     let mut kept = Vec::new();
     let mut has_custom_key = false;
     for (key, value) in json::members(meta) {

@@ -174,10 +174,9 @@ fn list_message(
     cursor: Option<&str>,
     limits: &Limits,
 ) -> Result<Message, Refusal> {
-    let params = call.and_then(Message::params).unwrap_or_default();
-    let meta = json::members(params).find(|(key, _)| key.decoded() == "_meta");
+    let meta = call.and_then(Message::meta).unwrap_or_default();
     let mut introduction = Vec::new();
-    for (key, value) in json::members(meta.map_or("", |(_, meta)| meta)) {
+    for (key, value) in json::members(meta) {
         let key = key.decoded();
         if [META_VERSION, META_CLIENT_INFO, META_CLIENT_CAPABILITIES].contains(&&*key) {
             introduction.push(format!(r#""{key}":{value}"#));
