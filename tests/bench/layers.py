@@ -3,13 +3,13 @@
 Its routes take turns under full load. The one without a layer shows what axum itself takes.
 """
 
-import re
 import statistics
 import subprocess
 from pathlib import Path
 
 import replies
 from stage import BODY, Running, Stage, tool_call
+from traffic import answered_by_h2load
 
 #: The path of each row, and the body that is posted to it.
 ROWS = {
@@ -53,7 +53,4 @@ def load(stage: Stage, url: str, token: str, body: bytes, seconds: int) -> int:
     if body:
         command += ["-H", "Content-Type: application/json", "-d", stage.write("body.json", body)]
     output = subprocess.check_output([*command, url], text=True, timeout=600)
-    requests, failed = map(int, re.findall(r"(\d+) succeeded, (\d+) failed", output)[0])
-    if failed or not requests:
-        raise SystemExit(f"{url}: {failed} requests failed under load, and {requests} were answered")
-    return requests
+    return answered_by_h2load(url, output)

@@ -58,7 +58,7 @@ class Client:
         if self._traffic.closes:
             wrk += ["-H", "Connection: close"]
         output = self._run(wrk, "--", tokens, self._body, "once" if new_tokens else "again")
-        return self._checked(*map(int, output.split("RESULT")[1].split()))
+        return checked(self._stage.folder.name, *map(int, output.split("RESULT")[1].split()))
 
     def one_by_one(self, requests: int) -> None:
         """Exactly so many with the first token, on one connection."""
@@ -86,14 +86,20 @@ class Client:
         output = self._run(["h2load", protocol, *options, "-d", self._body, "-H", token])
         if self._traffic.tls and not ("Application protocol: h2" in output and "TLSv1.3" in output):
             raise SystemExit(f"{self._stage.folder.name} did not speak HTTP/2 over TLS 1.3:\n{output}")
-        return self._checked(*map(int, re.findall(r"(\d+) succeeded, (\d+) failed", output)[0]))
+        return answered_by_h2load(self._stage.folder.name, output)
 
     def _run(self, program: list[str], *after_url: str) -> str:
         headers = [part for name, value in self._headers.items() for part in ("-H", f"{name}: {value}")]
         command = ["taskset", "-c", "1", *program, *headers, self._url, *after_url]
         return subprocess.check_output(command, text=True, timeout=600)
 
-    def _checked(self, requests: int, failed: int) -> int:
-        if failed or not requests:
-            raise SystemExit(f"{self._stage.folder.name}: {failed} requests failed under load, of {requests}")
-        return requests
+
+def answered_by_h2load(name: str, output: str) -> int:
+    """The number of requests that h2load's `output` reports as answered."""
+    return checked(name, *map(int, re.findall(r"(\d+) succeeded, (\d+) failed", output)[0]))
+
+
+def checked(name: str, requests: int, failed: int) -> int:
+    if failed or not requests:
+        raise SystemExit(f"{name}: {failed} requests failed under load, of {requests}")
+    return requests
